@@ -1,0 +1,79 @@
+//! Certificate authorities, and signing with them.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use kubestead_spec::{PublicKey, Secret};
+use rcgen::{
+    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer,
+    KeyUsagePurpose, SerialNumber,
+};
+use time::OffsetDateTime;
+
+use crate::{Certificate, Error, Key, KeyPair, Profile, Result, random};
+
+/// Certificates start this many seconds early, for clocks that lag.
+pub(crate) const BACKDATE: i64 = 300;
+const AUTHORITY_LIFETIME: i64 = 10 * 365 * 86_400;
+
+/// An authority whose key is at hand.
+pub struct Signer {
+    pub certificate: Certificate,
+    key: Key,
+}
+
+fn params(names: Vec<String>, from: i64, until: i64) -> Result<CertificateParams> {
+    let time = |seconds| OffsetDateTime::from_unix_timestamp(seconds).map_err(|_| rcgen::Error::Time);
+    let mut params = CertificateParams::new(names)?;
+    (params.not_before, params.not_after) = (time(from)?, time(until)?);
+    params.distinguished_name = DistinguishedName::new();
+    params.serial_number = Some(SerialNumber::from_slice(&random::<16>()));
+    Ok(params)
+}
+
+impl Signer {
+    /// A new self-signed authority that lasts ten years.
+    pub fn generate(name: &str, now: Timestamp) -> Result<KeyPair> {
+        let key = Key::generate()?;
+        let mut params = params(Vec::new(), now.as_second() - BACKDATE, now.as_second() + AUTHORITY_LIFETIME)?;
+        params.distinguished_name.push(DnType::CommonName, name);
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::DigitalSignature];
+        Ok(KeyPair { cert: params.self_signed(&key.pair)?.pem(), key: key.pem().clone() })
+    }
+
+    /// Takes the first certificate of a bundle and its key.
+    pub fn new(bundle: &str, key: &Secret) -> Result<Self> {
+        let (certificate, key) = (Certificate::parse(bundle)?, Key::parse(key)?);
+        if !certificate.is_authority {
+            return Err(Error::NotAnAuthority(certificate.profile.user));
+        }
+        if certificate.key != key.public() {
+            return Err(Error::KeyMismatch(certificate.profile.user));
+        }
+        Ok(Self { certificate, key })
+    }
+
+    /// A certificate in PEM that does not outlast the authority.
+    pub fn sign(&self, profile: &Profile, key: &PublicKey, now: Timestamp, lifetime: Duration) -> Result<String> {
+        let (from, until) = (self.certificate.not_before, self.certificate.not_after);
+        if !(from..until).contains(&now) {
+            return Err(Error::AuthorityOutOfDate { name: self.certificate.profile.user.clone(), from, until, now });
+        }
+        let end = now.as_second().saturating_add_unsigned(lifetime.as_secs()).min(until.as_second());
+        let mut params = params(profile.serves.iter().cloned().collect(), now.as_second() - BACKDATE, end)?;
+        if let Some(group) = &profile.group {
+            params.distinguished_name.push(DnType::OrganizationName, group.as_str());
+        }
+        params.distinguished_name.push(DnType::CommonName, profile.user.as_str());
+        params.is_ca = IsCa::ExplicitNoCa;
+        params.use_authority_key_identifier_extension = true;
+        params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+        params.extended_key_usages.extend((!profile.serves.is_empty()).then_some(ExtendedKeyUsagePurpose::ServerAuth));
+        params.extended_key_usages.extend(profile.client.then_some(ExtendedKeyUsagePurpose::ClientAuth));
+
+        let key = rcgen::SubjectPublicKeyInfo::from_der(&Key::public_to_der(key)?).map_err(|_| Error::PublicKey)?;
+        let issuer = Issuer::from_ca_cert_der(&self.certificate.der.as_slice().into(), &self.key.pair)?;
+        Ok(params.signed_by(&key, &issuer)?.pem())
+    }
+}

@@ -1,0 +1,140 @@
+//! The content of `secrets.sops.yaml`. In each list the first entry signs, and all are trusted.
+
+use std::collections::BTreeMap;
+
+use base64::prelude::*;
+use jiff::Timestamp;
+use kubestead_spec::node::Authority;
+use kubestead_spec::{ClusterId, Name, PublicKey, Secret, check_format};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::{Error, Key, Result, Signable, Signed, Signer, random};
+
+const FORMAT: u32 = 1;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Secrets {
+    format: u32,
+    pub cluster_id: ClusterId,
+    pub cluster_name: Name,
+    pub authorities: BTreeMap<Authority, Vec<KeyPair>>,
+    pub service_account_keys: Vec<Secret>,
+    /// For Secrets at rest.
+    pub encryption_keys: Vec<EncryptionKey>,
+    /// For generations and rosters.
+    pub signing_keys: Vec<Secret>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct KeyPair {
+    pub cert: String,
+    pub key: Secret,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct EncryptionKey {
+    pub name: String,
+    /// 32 bytes in base64.
+    pub secret: Secret,
+}
+
+fn wrong(field: impl Into<String>, reason: impl ToString) -> Error {
+    Error::Secrets { field: field.into(), reason: reason.to_string() }
+}
+
+fn first<'a, T>(field: &str, list: &'a [T]) -> Result<&'a T> {
+    list.first().ok_or_else(|| wrong(field, "it is empty"))
+}
+
+impl Secrets {
+    pub fn generate(name: &Name, now: Timestamp) -> Result<Self> {
+        let authority = |authority, name| Ok((authority, vec![Signer::generate(name, now)?]));
+        let authorities = [
+            authority(Authority::Kubernetes, "kubernetes"),
+            authority(Authority::Etcd, "etcd-ca"),
+            authority(Authority::FrontProxy, "front-proxy-ca"),
+        ];
+        Ok(Self {
+            format: FORMAT,
+            cluster_id: ClusterId(random()),
+            cluster_name: name.clone(),
+            authorities: authorities.into_iter().collect::<Result<_>>()?,
+            service_account_keys: vec![Key::generate()?.pem().clone()],
+            encryption_keys: vec![EncryptionKey {
+                name: format!("key-{}", hex::encode(random::<4>())),
+                secret: Secret::new(BASE64_STANDARD.encode(random::<32>())),
+            }],
+            signing_keys: vec![Key::generate()?.pem().clone()],
+        })
+    }
+
+    /// Reads a decrypted file and checks every key in it.
+    pub fn from_value(mut value: Value) -> Result<Self> {
+        // A file that has been through sops as JSON holds its whole numbers as floats.
+        let format = value["format"].as_f64().ok_or_else(|| wrong("format", "it is missing"))? as u32;
+        check_format("the file", format, FORMAT)
+            .map_err(|invalid| wrong("format", format!("{}; {}", invalid.cause, invalid.cure)))?;
+        value["format"] = format.into();
+        let secrets: Self = serde_json::from_value(value).map_err(|error| {
+            // Any other message could quote a secret.
+            let message = Some(error.to_string()).filter(|message| message.starts_with("missing field"));
+            wrong("something", message.unwrap_or("a value has the wrong type or form".into()))
+        })?;
+        secrets.check().map(|()| secrets)
+    }
+
+    pub fn to_value(&self) -> Value {
+        serde_json::to_value(self).expect("secrets have text keys")
+    }
+
+    fn check(&self) -> Result<()> {
+        for authority in Authority::ALL {
+            let field = format!("the authority {}", authority.name());
+            first(&field, self.pairs(authority))?;
+            for pair in self.pairs(authority) {
+                Signer::new(&pair.cert, &pair.key).map_err(|error| wrong(&field, error))?;
+            }
+        }
+        first("serviceAccountKeys", &self.service_account_keys)?;
+        self.service_account_trust().map_err(|error| wrong("serviceAccountKeys", error))?;
+        first("encryptionKeys", &self.encryption_keys)?;
+        let sized = |key: &EncryptionKey| BASE64_STANDARD.decode(key.secret.expose()).is_ok_and(|key| key.len() == 32);
+        if !self.encryption_keys.iter().all(sized) {
+            return Err(wrong("encryptionKeys", "a key is not 32 bytes in base64"));
+        }
+        first("signingKeys", &self.signing_keys)?;
+        if !self.signing_keys.iter().all(|key| Key::parse(key).is_ok_and(|key| key.is_p256())) {
+            return Err(wrong("signingKeys", "a key is not ECDSA P-256"));
+        }
+        Ok(())
+    }
+
+    pub fn pairs(&self, authority: Authority) -> &[KeyPair] {
+        self.authorities.get(&authority).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn signer(&self, authority: Authority) -> Result<Signer> {
+        let pair = first(authority.name(), self.pairs(authority))?;
+        Signer::new(&pair.cert, &pair.key)
+    }
+
+    /// Every trusted certificate of an authority in PEM, the signer's first.
+    pub fn trust(&self, authority: Authority) -> String {
+        self.pairs(authority).iter().map(|pair| format!("{}\n", pair.cert.trim_end())).collect()
+    }
+
+    /// The public keys, in PEM, that tokens may be signed by.
+    pub fn service_account_trust(&self) -> Result<String> {
+        self.service_account_keys.iter().map(|key| Ok(Key::parse(key)?.public_pem())).collect()
+    }
+
+    pub fn trusted_signers(&self) -> Result<Vec<PublicKey>> {
+        self.signing_keys.iter().map(|key| Ok(Key::parse(key)?.public())).collect()
+    }
+
+    pub fn sign<T: Signable>(&self, content: &T) -> Result<Signed> {
+        Signed::new(content, self.cluster_id, &Key::parse(first("signingKeys", &self.signing_keys)?)?)
+    }
+}

@@ -1,0 +1,172 @@
+//! The SOPS file format, for age recipients.
+
+mod keyring;
+mod value;
+
+use aws_lc_rs::digest;
+use jiff::Timestamp;
+use kubestead_spec::yaml::{self, Kind, Node};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+pub use keyring::Keyring;
+use value::{DataKey, Plain};
+
+/// The release of sops whose format this writes.
+const VERSION: &str = "3.10.2";
+const UNENCRYPTED_SUFFIX: &str = "_unencrypted";
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("it is not a SOPS file: {0}")]
+    NotSops(String),
+    #[error("it has no age recipient, or is split across key groups")]
+    NoAgeRecipient,
+    #[error("none of your age keys opens it; it is encrypted for {}", .0.join(", "))]
+    NoKey(Vec<String>),
+    #[error("the value at `{0}` is damaged, or was moved or edited without sops")]
+    Value(String),
+    #[error("its checksum does not match: it was edited or merged without sops")]
+    Mac,
+    #[error("it holds something other than age keys, one to a line")]
+    KeyFile,
+    #[error("cannot encrypt for the age recipient {0:?}")]
+    Recipient(String),
+}
+
+type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Serialize, Deserialize)]
+struct Metadata {
+    #[serde(default)]
+    age: Vec<Wrapped>,
+    lastmodified: String,
+    mac: String,
+    #[serde(default, skip_serializing)]
+    mac_only_encrypted: bool,
+    #[serde(default)]
+    unencrypted_suffix: String,
+    version: String,
+}
+
+/// The data key, encrypted for one recipient.
+#[derive(Serialize, Deserialize)]
+struct Wrapped {
+    recipient: String,
+    enc: String,
+}
+
+/// One pass over a document, in its order, which the checksum depends on.
+struct Walk<'a> {
+    key: &'a DataKey,
+    mac: digest::Context,
+    mac_only_encrypted: bool,
+}
+
+impl<'a> Walk<'a> {
+    fn new(key: &'a DataKey, mac_only_encrypted: bool) -> Self {
+        let mut mac = digest::Context::new(&digest::SHA512);
+        if mac_only_encrypted {
+            mac.update(digest::digest(&digest::SHA256, b"sops").as_ref());
+        }
+        Self { key, mac, mac_only_encrypted }
+    }
+
+    fn checksum(self) -> String {
+        hex::encode_upper(self.mac.finish())
+    }
+
+    fn seal(&mut self, value: &Value, path: &str) -> Value {
+        match (value, Plain::of(value)) {
+            (Value::Object(map), _) => self.seal_map(map, path).into(),
+            (Value::Array(items), _) => items.iter().map(|item| self.seal(item, path)).collect(),
+            (_, Some(plain)) if !plain.text.is_empty() => {
+                self.mac.update(plain.text.as_bytes());
+                let exempt = path.split(':').any(|key| key.ends_with(UNENCRYPTED_SUFFIX));
+                if exempt { value.clone() } else { self.key.seal(&plain, path).into() }
+            }
+            _ => value.clone(),
+        }
+    }
+
+    fn seal_map(&mut self, map: &Map<String, Value>, path: &str) -> Map<String, Value> {
+        map.iter().map(|(key, value)| (key.clone(), self.seal(value, &format!("{path}{key}:")))).collect()
+    }
+
+    fn open(&mut self, node: &Node, path: &str) -> Result<Value> {
+        let damaged = || Error::Value(path.trim_end_matches(':').replace(':', "."));
+        match &node.kind {
+            Kind::Map(entries) => {
+                let mut map = Map::new();
+                for (key, value) in entries.iter().filter(|(key, _)| !path.is_empty() || key.text() != Some("sops")) {
+                    let key = key.text().unwrap_or_default();
+                    map.insert(key.to_owned(), self.open(value, &format!("{path}{key}:"))?);
+                }
+                Ok(map.into())
+            }
+            Kind::List(items) => {
+                let values = items.iter().filter(|item| !item.text().is_some_and(value::is_comment));
+                values.map(|item| self.open(item, path)).collect()
+            }
+            Kind::Scalar { text, .. } if value::is_sealed(text) => {
+                let plain = self.key.open(text, path).ok_or_else(damaged)?;
+                self.mac.update(plain.text.as_bytes());
+                plain.into_value().ok_or_else(damaged)
+            }
+            Kind::Scalar { .. } => {
+                let value: Value = yaml::typed(node).map_err(|_| damaged())?;
+                if let Some(plain) = Plain::of(&value).filter(|_| !self.mac_only_encrypted) {
+                    self.mac.update(plain.text.as_bytes());
+                }
+                Ok(value)
+            }
+        }
+    }
+}
+
+/// A SOPS file in YAML, under a new data key.
+pub fn encrypt(content: &Map<String, Value>, recipients: &[String], now: Timestamp) -> Result<String> {
+    let key = DataKey(crate::random());
+    let mut walk = Walk::new(&key, false);
+    let sealed = walk.seal_map(content, "");
+    let lastmodified = now.strftime("%Y-%m-%dT%H:%M:%SZ").to_string();
+    let wrap = |recipient: &String| Ok(Wrapped { recipient: recipient.clone(), enc: keyring::wrap(recipient, &key)? });
+    let metadata = Metadata {
+        age: recipients.iter().map(wrap).collect::<Result<_>>()?,
+        mac: key.seal(&Plain::text(walk.checksum()), &lastmodified),
+        lastmodified,
+        mac_only_encrypted: false,
+        unencrypted_suffix: UNENCRYPTED_SUFFIX.into(),
+        version: VERSION.into(),
+    };
+    if metadata.age.is_empty() {
+        return Err(Error::NoAgeRecipient);
+    }
+    #[derive(Serialize)]
+    struct File {
+        #[serde(flatten)]
+        sealed: Map<String, Value>,
+        sops: Metadata,
+    }
+    // sops takes an unquoted time for a timestamp, and then cannot read the file.
+    let time = format!("lastmodified: {}", metadata.lastmodified);
+    let quoted = format!("lastmodified: {:?}", metadata.lastmodified);
+    Ok(yaml::to_string(&File { sealed, sops: metadata }).replace(&time, &quoted))
+}
+
+/// The content of a SOPS file, in YAML or JSON, once its checksum holds.
+pub fn decrypt(root: &Node, keyring: &Keyring) -> Result<Value> {
+    let (_, metadata) = root.entry("sops").ok_or_else(|| Error::NotSops("it has no `sops` key".into()))?;
+    let metadata: Metadata = yaml::typed(metadata).map_err(|problem| Error::NotSops(problem.cause))?;
+    if metadata.age.is_empty() {
+        return Err(Error::NoAgeRecipient);
+    }
+    let key = metadata.age.iter().find_map(|wrapped| keyring.unwrap(&wrapped.enc));
+    let key =
+        key.ok_or_else(|| Error::NoKey(metadata.age.iter().map(|wrapped| wrapped.recipient.clone()).collect()))?;
+    let mut walk = Walk::new(&key, metadata.mac_only_encrypted);
+    let content = walk.open(root, "")?;
+    let checksum = walk.checksum();
+    key.open(&metadata.mac, &metadata.lastmodified).filter(|mac| mac.text == checksum).ok_or(Error::Mac)?;
+    Ok(content)
+}

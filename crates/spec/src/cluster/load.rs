@@ -1,0 +1,93 @@
+//! Bytes to a valid cluster, and the files that help to write one.
+
+use serde_json::Value;
+
+use super::{Cluster, Source, pending, validate};
+use crate::yaml::{self, Document};
+use crate::{Invalid, Name, Problem, Problems, Version};
+
+/// More problems than this are not listed.
+const MAX_PROBLEMS: usize = 20;
+
+/// A valid cluster file with its defaults filled in.
+#[derive(Debug)]
+pub struct Loaded {
+    pub cluster: Cluster,
+    pub warnings: Vec<String>,
+    document: Document,
+}
+
+impl Loaded {
+    /// Points at a field, by its dotted path, for a fault that only showed against a running cluster.
+    pub fn problem_at(&self, path: &str, invalid: Invalid) -> Problems {
+        self.document.problems(vec![invalid.at(self.document.root.locate(path))])
+    }
+}
+
+pub fn load(file: &str, bytes: &[u8]) -> Result<Loaded, Problems> {
+    let document = Document::read(file, bytes)?;
+    refuse(&document, pending::find(&document.root))?;
+    let mut cluster: Cluster = document.typed()?;
+    let faults = validate::faults(&cluster).0.into_iter().take(MAX_PROBLEMS);
+    refuse(&document, faults.map(|(path, invalid)| invalid.at(document.root.locate(&path))).collect())?;
+    fill_defaults(&mut cluster);
+    Ok(Loaded { warnings: validate::warnings(&cluster), cluster, document })
+}
+
+fn refuse(document: &Document, mut problems: Vec<Problem>) -> Result<(), Problems> {
+    problems.sort_by_key(|problem| problem.span.as_ref().map(|span| span.start));
+    problems.truncate(MAX_PROBLEMS);
+    if problems.is_empty() { Ok(()) } else { Err(document.problems(problems)) }
+}
+
+/// The defaults that depend on other fields.
+fn fill_defaults(cluster: &mut Cluster) {
+    cluster.spec.control_plane.run_workloads = Some(cluster.control_plane_runs_workloads());
+    let planes = &mut cluster.spec.control_plane;
+    let pools = cluster.spec.pools.iter_mut().map(|pool| (&mut pool.count, &pool.ids));
+    for (count, _) in pools.chain([(&mut planes.count, &planes.ids)]).filter(|(_, ids)| ids.is_none()) {
+        count.get_or_insert(1);
+    }
+}
+
+/// The JSON Schema of the cluster file, in the draft that editors know best.
+pub fn schema() -> Value {
+    schemars::generate::SchemaSettings::draft07().into_generator().into_root_schema_for::<Cluster>().to_value()
+}
+
+/// A commented file for a one-node cluster on this machine.
+pub fn template(name: &Name, source: Source, offline: bool) -> String {
+    let (name, source) = (yaml::to_string(name), yaml::to_string(&source));
+    let (name, source, version) = (name.trim_end(), source.trim_end(), Version::NEWEST_TESTED);
+    format!(
+        "\
+# Edit this file and run `kubestead apply`. `kubestead schema` prints a JSON Schema for your editor.
+apiVersion: kubestead.dev/v1
+kind: Cluster
+metadata:
+  name: {name}
+spec:
+  # An exact release, or 1.{minor} for its newest patch. cluster.lock records what was chosen.
+  version: {version}
+  artifacts:
+    # upstream: the official releases. packages: conda-forge (through micromamba) and Debian.
+    source: {source}
+  provider:
+    # Each node is a container on this machine. Offline nodes have no route out.
+    local: {{offline: {offline}}}
+  controlPlane:
+    # 1, 3 or 5. Three survive the loss of one.
+    count: 1
+  # Without pools, the control plane runs your pods.
+  # pools:
+  #   - name: web
+  #     count: 2
+  #     labels: {{tier: web}}
+  # These ranges cannot change once the cluster exists.
+  # network:
+  #   podCIDR: 10.244.0.0/16
+  #   serviceCIDR: 10.96.0.0/12
+",
+        minor = version.minor
+    )
+}

@@ -1,0 +1,210 @@
+//! The fields of the cluster file. Their comments are the descriptions in its JSON Schema.
+
+use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{Labels, Taint};
+use crate::{Cidr, Interval, Name, VersionRequest};
+
+/// Declares blocks of the file: camel-case keys, and no key that is not listed.
+macro_rules! blocks {
+    ($($item:item)*) => {$(
+        #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+        #[serde(rename_all = "camelCase", deny_unknown_fields)]
+        $item
+    )*};
+}
+
+blocks! {
+    /// A Kubernetes cluster, as Kubestead builds and runs it.
+    pub struct Cluster {
+        pub api_version: ApiVersion,
+        pub kind: Kind,
+        pub metadata: Metadata,
+        pub spec: Spec,
+    }
+
+    pub enum ApiVersion {
+        #[serde(rename = "kubestead.dev/v1")]
+        V1,
+    }
+
+    pub enum Kind {
+        #[serde(rename = "Cluster")]
+        Cluster,
+    }
+
+    pub struct Metadata {
+        /// The cluster's name, and the start of its nodes' names.
+        pub name: Name,
+        /// Labels of this document, for your own tools.
+        #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+        pub labels: Labels,
+        /// Annotations of this document, for your own tools.
+        #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+        pub annotations: BTreeMap<String, String>,
+    }
+
+    pub struct Spec {
+        /// The Kubernetes release, such as 1.34.3; or 1.34 for its newest patch, which is then locked.
+        pub version: VersionRequest,
+        #[serde(default)]
+        pub artifacts: Artifacts,
+        pub provider: Provider,
+        #[serde(default)]
+        pub control_plane: ControlPlane,
+        /// Groups of workers that are configured alike.
+        #[serde(default)]
+        pub pools: Vec<Pool>,
+        #[serde(default)]
+        pub network: Network,
+        #[serde(default)]
+        pub runtime: Runtime,
+        #[serde(default)]
+        pub rollout: Rollout,
+    }
+
+    /// Where the binaries come from.
+    #[derive(Default)]
+    #[serde(default)]
+    pub struct Artifacts {
+        pub source: Source,
+        /// For source `upstream`: a URL below which each download is found as `<host>/<path>`.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub mirror: Option<String>,
+    }
+
+    #[derive(Default, Copy, Eq)]
+    pub enum Source {
+        /// Each project's official releases.
+        #[default]
+        Upstream,
+        /// Kubernetes and CoreDNS from conda-forge, and the rest from Debian.
+        Packages,
+    }
+
+    /// Where the machines come from.
+    pub enum Provider {
+        /// Containers on this machine.
+        Local(Local),
+    }
+
+    #[derive(Default)]
+    #[serde(default)]
+    pub struct Local {
+        /// Give the nodes no route out of this machine.
+        pub offline: bool,
+    }
+
+    /// The nodes that run etcd and the Kubernetes API.
+    #[derive(Default)]
+    #[serde(default)]
+    pub struct ControlPlane {
+        /// 1, 3 or 5 nodes, with IDs from 1. The default is 1.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        #[schemars(extend("enum" = [1, 3, 5]))]
+        pub count: Option<u32>,
+        /// The nodes' IDs, in place of `count`.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub ids: Option<Vec<u32>>,
+        /// Whether ordinary pods are scheduled here. The default is true where there are no pools.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub run_workloads: Option<bool>,
+    }
+
+    pub struct Pool {
+        pub name: Name,
+        /// The number of nodes, with IDs from 1. The default is 1.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        pub count: Option<u32>,
+        /// The nodes' IDs, in place of `count`.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        pub ids: Option<Vec<u32>>,
+        /// Labels for each Node object.
+        #[serde(default)]
+        pub labels: Labels,
+        /// Taints for each Node object.
+        #[serde(default)]
+        pub taints: Vec<Taint>,
+    }
+
+    #[serde(default)]
+    pub struct Network {
+        /// The pods' addresses. Each node takes a /24 of it.
+        #[serde(rename = "podCIDR")]
+        pub pod_cidr: Cidr,
+        /// The Services' addresses: from a /12 to a /28.
+        #[serde(rename = "serviceCIDR")]
+        pub service_cidr: Cidr,
+        pub plugin: Plugin,
+        pub run_as: RunAs,
+        /// Only false is supported yet.
+        pub isolate_namespaces: bool,
+        /// The name server that pods are given. 0.0.0.0 means each node's own address.
+        pub dns_address: Ipv4Addr,
+    }
+
+    /// The pod network.
+    #[derive(Default, Copy)]
+    pub enum Plugin {
+        /// Standard CNI plugins, with VXLAN between nodes.
+        #[default]
+        Builtin,
+    }
+
+    /// What keeps the pod network's routes.
+    #[derive(Default, Copy)]
+    pub enum RunAs {
+        /// The agent on each node.
+        #[default]
+        Host,
+    }
+
+    /// The container runtime.
+    #[derive(Default, Copy)]
+    pub enum Runtime {
+        #[default]
+        Containerd,
+    }
+
+    /// How a change reaches running nodes.
+    #[serde(default)]
+    pub struct Rollout {
+        /// A node that is not healthy this long after a change returns to its previous configuration.
+        pub health_timeout: Interval,
+    }
+}
+
+impl Default for Network {
+    fn default() -> Self {
+        Self {
+            pod_cidr: Cidr::around([10, 244, 0, 0], 16),
+            service_cidr: Cidr::around([10, 96, 0, 0], 12),
+            plugin: Plugin::default(),
+            run_as: RunAs::default(),
+            isolate_namespaces: false,
+            dns_address: Ipv4Addr::UNSPECIFIED,
+        }
+    }
+}
+
+impl Network {
+    /// The address of the `kubernetes` Service.
+    pub fn api_service(&self) -> Ipv4Addr {
+        self.service_cidr.nth(1)
+    }
+
+    /// The address of the `kube-dns` Service.
+    pub fn dns_service(&self) -> Ipv4Addr {
+        self.service_cidr.nth(10)
+    }
+}
+
+impl Default for Rollout {
+    fn default() -> Self {
+        Self { health_timeout: Interval::minutes(2) }
+    }
+}

@@ -1,0 +1,173 @@
+//! The rules that span more than one field.
+
+use std::collections::BTreeSet;
+
+use super::nodes::{CONTROL_PLANE_LABEL, Group, POOL_LABEL};
+use super::pending::not_yet;
+use super::{Cluster, MAX_NODES, NODE_RANGE_LENGTH, Source};
+use crate::{Cidr, Invalid, Version};
+
+/// Faults by the dotted path of the field that has them.
+#[derive(Default)]
+pub(super) struct Faults(pub Vec<(String, Invalid)>);
+
+impl Faults {
+    pub fn add(&mut self, path: impl Into<String>, cause: impl Into<String>, cure: impl Into<String>) {
+        self.0.push((path.into(), Invalid::new(cause, cure)));
+    }
+}
+
+pub(super) fn faults(cluster: &Cluster) -> Faults {
+    let mut faults = Faults::default();
+    version(cluster, &mut faults);
+    artifacts(cluster, &mut faults);
+    network(cluster, &mut faults);
+    for group in cluster.groups() {
+        size(&group, &mut faults);
+        labels(&group, &mut faults);
+    }
+    // Names are not spelled out for a count in the billions.
+    if capacity(cluster, &mut faults) {
+        names(cluster, &mut faults);
+    }
+    faults
+}
+
+pub(super) fn warnings(cluster: &Cluster) -> Vec<String> {
+    let (minor, newest) = (cluster.spec.version.minor, Version::NEWEST_TESTED.minor);
+    let mut warnings = Vec::new();
+    if minor > newest {
+        warnings.push(format!("Kubernetes 1.{minor} is not tested: the newest tested minor is 1.{newest}"));
+    }
+    if !cluster.control_plane_runs_workloads() && cluster.groups().skip(1).all(|pool| pool.size() == 0) {
+        warnings.push("no node takes ordinary pods: add a worker, or set controlPlane.runWorkloads to true".into());
+    }
+    warnings
+}
+
+fn version(cluster: &Cluster, faults: &mut Faults) {
+    if cluster.spec.version.minor < Version::OLDEST_MINOR {
+        let cure = format!("use 1.{} to 1.{}", Version::OLDEST_MINOR, Version::NEWEST_TESTED.minor);
+        faults.add("spec.version", format!("Kubernetes {} is too old", cluster.spec.version), cure);
+    }
+}
+
+fn artifacts(cluster: &Cluster, faults: &mut Faults) {
+    let artifacts = &cluster.spec.artifacts;
+    let Some(mirror) = &artifacts.mirror else { return };
+    let path = "spec.artifacts.mirror";
+    if artifacts.source != Source::Upstream {
+        faults.add(path, "a mirror only serves the source `upstream`", "remove the mirror, or change the source");
+    } else if !["http://", "https://"].iter().any(|scheme| mirror.starts_with(scheme)) {
+        faults.add(path, "the mirror is not a URL", "write it as https://host/path");
+    } else if mirror.contains('@') {
+        faults.add(path, "a password in the mirror's URL would show in logs", "use a mirror that needs none");
+    }
+}
+
+fn network(cluster: &Cluster, faults: &mut Faults) {
+    let network = &cluster.spec.network;
+    let (pods, services) = (network.pod_cidr, network.service_cidr);
+    if pods.overlaps(services) {
+        let field = if pods == super::Network::default().pod_cidr { "serviceCIDR" } else { "podCIDR" };
+        let cause = format!("the pod range {pods} overlaps the service range {services}");
+        faults.add(format!("spec.network.{field}"), cause, "choose ranges that share no address");
+    }
+    if !(12..=28).contains(&services.length()) {
+        let cause = format!("the service range {services} is too large or too small");
+        faults.add("spec.network.serviceCIDR", cause, "use a range from /12 to /28");
+    }
+    let reserved = [([0, 0, 0, 0], 8), ([127, 0, 0, 0], 8), ([169, 254, 0, 0], 16), ([224, 0, 0, 0], 4)];
+    for (field, range) in [("podCIDR", pods), ("serviceCIDR", services)] {
+        let mut reserved = reserved.iter().map(|(address, length)| Cidr::around(*address, *length));
+        if let Some(reserved) = reserved.find(|reserved| reserved.overlaps(range)) {
+            let cause = format!("{range} overlaps {reserved}, which cannot be routed");
+            faults.add(format!("spec.network.{field}"), cause, "use a private range, such as a part of 10.0.0.0/8");
+        }
+    }
+    if network.isolate_namespaces {
+        faults.0.push(("spec.network.isolateNamespaces".into(), not_yet("`spec.network.isolateNamespaces: true`")));
+    }
+    if !network.dns_address.is_unspecified() {
+        faults.0.push(("spec.network.dnsAddress".into(), not_yet("a `spec.network.dnsAddress` other than 0.0.0.0")));
+    }
+}
+
+fn size(group: &Group<'_>, faults: &mut Faults) {
+    if group.count.is_some() && group.ids.is_some() {
+        faults.add(group.size_path(), "`count` and `ids` both say which nodes there are", "keep one of them");
+    }
+    if let Some(index) = group.ids.and_then(|ids| ids.iter().position(|id| *id == 0)) {
+        faults.add(format!("{}.ids.{index}", group.path), "0 is not a node ID", "IDs start at 1");
+    }
+    let cause = match group.size() {
+        _ if group.pool.is_some() => return,
+        1 | 3 | 5 => return,
+        0 => "a cluster needs a control plane".to_owned(),
+        size @ (2 | 4) => format!("a control plane of {size} survives no more failures than one of {}", size - 1),
+        size => format!("a control plane of {size} slows every write down"),
+    };
+    faults.add(group.size_path(), cause, "use 1, 3 or 5");
+}
+
+fn labels(group: &Group<'_>, faults: &mut Faults) {
+    let Some(pool) = group.pool else { return };
+    let taken = [POOL_LABEL, CONTROL_PLANE_LABEL, "kubernetes.io/hostname", "kubernetes.io/os", "kubernetes.io/arch"];
+    for key in pool.labels.keys().filter(|key| taken.contains(&key.0.as_str())) {
+        faults.add(format!("{}.labels", group.path), format!("the label {key} is set for you"), "remove it");
+    }
+    let mut seen = BTreeSet::new();
+    for (index, taint) in pool.taints.iter().enumerate() {
+        if !seen.insert((&taint.key, taint.effect)) {
+            let cause = format!("the taint {} is repeated with the same effect", taint.key);
+            faults.add(format!("{}.taints.{index}", group.path), cause, "keep one of them");
+        }
+    }
+}
+
+/// False where there are more nodes than any file may have.
+fn capacity(cluster: &Cluster, faults: &mut Faults) -> bool {
+    let total: usize = cluster.groups().map(|group| group.size()).sum();
+    let largest = cluster.groups().max_by_key(Group::size).map(|group| group.size_path()).unwrap_or_default();
+    if total > MAX_NODES {
+        faults.add(largest, format!("{total} nodes are more than the limit of {MAX_NODES}"), "use several clusters");
+        return false;
+    }
+    let pods = cluster.spec.network.pod_cidr;
+    let room = pods.subnets(NODE_RANGE_LENGTH).take(total).count();
+    if room < total {
+        let length = u32::from(NODE_RANGE_LENGTH) - total.next_power_of_two().ilog2();
+        let path = if pods == super::Network::default().pod_cidr { largest } else { "spec.network.podCIDR".into() };
+        let cause = format!("the pod range {pods} holds {room} nodes, and the file has {total}");
+        let cure = format!("each node takes a /{NODE_RANGE_LENGTH}: set network.podCIDR to a /{length} or larger");
+        faults.add(path, cause, cure);
+    }
+    true
+}
+
+fn names(cluster: &Cluster, faults: &mut Faults) {
+    let (mut pools, mut nodes) = (BTreeSet::new(), BTreeSet::new());
+    for group in cluster.groups() {
+        let name_path = group.pool.map_or("metadata.name".into(), |_| format!("{}.name", group.path));
+        match group.pool.map(|pool| pool.name.as_str()) {
+            Some("cp") => {
+                faults.add(name_path, "`cp` names the control plane's nodes", "give the pool another name");
+                continue;
+            }
+            Some(name) if !pools.insert(name) => {
+                faults.add(name_path, format!("two pools are named {name}"), "give each pool a name of its own");
+                continue;
+            }
+            _ => {}
+        }
+        let fault = group.names(cluster.name()).enumerate().find_map(|(index, name)| match name {
+            Err(invalid) => Some((name_path.clone(), invalid)),
+            Ok(name) if nodes.insert(name.clone()) => None,
+            Ok(name) => {
+                let invalid = Invalid::new(format!("two nodes would be named {name}"), "list each node once");
+                Some((format!("{}.{index}", group.size_path()), invalid))
+            }
+        });
+        faults.0.extend(fault);
+    }
+}

@@ -1,0 +1,64 @@
+//! Where things are on a node, and which ports it uses.
+
+use crate::Digest;
+
+/// The agent's state: identity, generations, roster and binaries.
+pub const STATE: &str = "/var/lib/kubestead";
+/// Binaries by hash, as `<sha256>/<name>`.
+pub const STORE: &str = "/var/lib/kubestead/store";
+/// A read-only store that a provider may mount, to save copying.
+pub const SEED: &str = "/var/lib/kubestead/seed";
+/// Links to the binaries of the current generation.
+pub const BIN: &str = "/var/lib/kubestead/bin";
+pub const AGENT: &str = "/var/lib/kubestead/bin/kubestead";
+/// The cluster that the node belongs to. A node without it is not enrolled.
+pub const ENROLMENT: &str = "/var/lib/kubestead/enrolment.json";
+/// etcd's `initial-cluster` settings, which the agent derives from the founding record.
+pub const ETCD_ENVIRONMENT: &str = "/var/lib/kubestead/etcd.env";
+/// The API servers that the balancer chooses from, which the agent derives from the roster.
+pub const API_SERVERS: &str = "/var/lib/kubestead/api-servers.json";
+pub const AGENT_SOCKET: &str = "/run/kubestead/agent.sock";
+
+pub const CONFIG: &str = "/etc/kubestead";
+/// On control-plane nodes, the key that signs generations and rosters.
+pub const SIGNING_KEY: &str = "/etc/kubestead/signing.key";
+pub const UNITS: &str = "/etc/systemd/system";
+pub const PKI: &str = "/etc/kubernetes/pki";
+pub const ETCD_DATA: &str = "/var/lib/etcd";
+pub const KUBELET_DATA: &str = "/var/lib/kubelet";
+pub const CONTAINERD_SOCKET: &str = "/run/containerd/containerd.sock";
+
+/// Where system programs live, whether or not the caller's `PATH` says so.
+pub const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+pub const CLUSTER_DOMAIN: &str = "cluster.local";
+pub const SANDBOX_IMAGE: &str = "localhost/kubestead/sandbox:1";
+
+pub mod port {
+    pub const DNS: u16 = 53;
+    pub const ETCD_CLIENT: u16 = 2379;
+    pub const ETCD_PEER: u16 = 2380;
+    /// Loopback only.
+    pub const ETCD_METRICS: u16 = 2381;
+    pub const API: u16 = 6443;
+    /// Loopback only.
+    pub const API_BALANCER: u16 = 6446;
+    pub const AGENT: u16 = 6447;
+    /// UDP.
+    pub const VXLAN: u16 = 8472;
+    /// Loopback only.
+    pub const DNS_METRICS: u16 = 9153;
+    /// Loopback only.
+    pub const KUBELET_HEALTH: u16 = 10248;
+    pub const KUBELET: u16 = 10250;
+    pub const PROXY_HEALTH: u16 = 10256;
+    /// Loopback only.
+    pub const CONTROLLER_MANAGER: u16 = 10257;
+    /// Loopback only.
+    pub const SCHEDULER: u16 = 10259;
+}
+
+/// A binary's place in a store, relative to the store.
+pub fn stored(sha256: &Digest, name: &str) -> String {
+    format!("{sha256}/{name}")
+}

@@ -1,0 +1,33 @@
+//! The vocabulary of Kubestead: the cluster file, the lock, the roster and `NodeSpec`. No I/O.
+
+pub mod cluster;
+pub mod facts;
+pub mod layout;
+pub mod lock;
+pub mod node;
+mod problem;
+pub mod roster;
+mod types;
+pub mod yaml;
+
+pub use problem::{BadInput, Invalid, Problem, Problems};
+pub use types::{Cidr, ClusterId, Digest, Interval, Name, PublicKey, Secret, Version, VersionRequest};
+
+/// Refuses a stored document that a newer release wrote, so that it is never misread or overwritten.
+pub fn check_format(what: &str, found: u32, known: u32) -> Result<(), Invalid> {
+    if (1..=known).contains(&found) {
+        return Ok(());
+    }
+    Err(Invalid::new(
+        format!("{what} has format {found}, and this kubestead reads up to format {known}"),
+        "use the release of kubestead that wrote it, or a newer one",
+    ))
+}
+
+/// Quotes a word so that a POSIX shell reads it back as it is.
+pub fn shell_quote(word: &str) -> String {
+    if !word.is_empty() && word.chars().all(|c| c.is_ascii_alphanumeric() || "/.-_:,@+".contains(c)) {
+        return word.to_owned();
+    }
+    format!("'{}'", word.replace('\'', r"'\''"))
+}

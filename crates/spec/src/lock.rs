@@ -1,0 +1,107 @@
+//! `cluster.lock`: the exact version and hash of every binary.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::cluster::Source;
+use crate::yaml::{self, Document};
+use crate::{Digest, Invalid, Name, Problems, Version, VersionRequest, check_format};
+
+pub const FORMAT: u32 = 1;
+
+/// One file, known by its content.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Artifact {
+    pub sha256: Digest,
+    pub size: u64,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Arch {
+    Amd64,
+    Arm64,
+}
+
+impl Arch {
+    /// The architecture that this program was built for.
+    pub const OURS: Self = if cfg!(target_arch = "aarch64") { Self::Arm64 } else { Self::Amd64 };
+}
+
+impl fmt::Display for Arch {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Amd64 => "amd64",
+            Self::Arm64 => "arm64",
+        })
+    }
+}
+
+/// Programs that are released together.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Package {
+    pub version: String,
+    pub binaries: BTreeMap<Name, Artifact>,
+}
+
+/// Everything that a node of one Kubernetes version and one architecture runs.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Release {
+    pub kubernetes: Version,
+    pub arch: Arch,
+    pub source: Source,
+    pub packages: BTreeMap<Name, Package>,
+}
+
+impl Release {
+    /// A binary and the version of its package.
+    pub fn binary(&self, name: &str) -> Option<(&str, Artifact)> {
+        self.binaries().find(|(candidate, ..)| candidate.as_str() == name).map(|(_, version, file)| (version, file))
+    }
+
+    pub fn binaries(&self) -> impl Iterator<Item = (&Name, &str, Artifact)> {
+        self.packages
+            .values()
+            .flat_map(|package| package.binaries.iter().map(|(name, file)| (name, package.version.as_str(), *file)))
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Lock {
+    pub format: u32,
+    pub releases: Vec<Release>,
+}
+
+impl Default for Lock {
+    fn default() -> Self {
+        Self { format: FORMAT, releases: Vec::new() }
+    }
+}
+
+impl Lock {
+    /// The newest locked release that satisfies a request.
+    pub fn release(&self, version: VersionRequest, source: Source, arch: Arch) -> Option<&Release> {
+        let fits =
+            |release: &&Release| version.admits(release.kubernetes) && (release.source, release.arch) == (source, arch);
+        self.releases.iter().filter(fits).max_by_key(|release| release.kubernetes)
+    }
+
+    pub fn parse(file: &str, bytes: &[u8]) -> Result<Self, Problems> {
+        let document = Document::read(file, bytes)?;
+        let format = document.root.entry("format").and_then(|(_, value)| value.text()?.parse().ok());
+        let unmarked = Invalid::new("the lock has no `format`", "restore the file from git, or delete it to lock anew");
+        format
+            .map_or(Err(unmarked), |format| check_format("the lock", format, FORMAT))
+            .map_err(|invalid| document.problems(vec![invalid.at(document.root.locate("format"))]))?;
+        document.typed()
+    }
+
+    pub fn to_yaml(&self) -> String {
+        format!("# Written by kubestead. Keep it in git, beside the cluster file.\n{}", yaml::to_string(self))
+    }
+}

@@ -1,0 +1,80 @@
+use std::fmt;
+use std::str::FromStr;
+
+use crate::Invalid;
+use crate::types::as_text;
+
+/// A program that runs as a systemd unit.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Component {
+    Agent,
+    ApiBalancer,
+    Etcd,
+    ApiServer,
+    ControllerManager,
+    Scheduler,
+    Containerd,
+    Kubelet,
+    KubeProxy,
+    CoreDns,
+}
+
+as_text!(Component, { "type": "string" });
+
+impl Component {
+    pub const ALL: [Self; 10] = [
+        Self::Agent,
+        Self::ApiBalancer,
+        Self::Etcd,
+        Self::ApiServer,
+        Self::ControllerManager,
+        Self::Scheduler,
+        Self::Containerd,
+        Self::Kubelet,
+        Self::KubeProxy,
+        Self::CoreDns,
+    ];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Agent => "agent",
+            Self::ApiBalancer => "api-balancer",
+            Self::Etcd => "etcd",
+            Self::ApiServer => "kube-apiserver",
+            Self::ControllerManager => "kube-controller-manager",
+            Self::Scheduler => "kube-scheduler",
+            Self::Containerd => "containerd",
+            Self::Kubelet => "kubelet",
+            Self::KubeProxy => "kube-proxy",
+            Self::CoreDns => "coredns",
+        }
+    }
+
+    pub fn binary(self) -> &'static str {
+        match self {
+            Self::Agent | Self::ApiBalancer => "kubestead",
+            other => other.name(),
+        }
+    }
+
+    pub fn unit(self) -> String {
+        format!("kubestead-{self}.service")
+    }
+}
+
+impl fmt::Display for Component {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+impl FromStr for Component {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        Self::ALL.into_iter().find(|component| component.name() == text).ok_or_else(|| {
+            let cure = format!("use one of: {}", Self::ALL.map(Self::name).join(", "));
+            Invalid::new(format!("there is no component {text:?}"), cure)
+        })
+    }
+}

@@ -1,0 +1,103 @@
+//! The certificates of a node and their files, under kubeadm's names where it has one.
+
+use serde::{Deserialize, Serialize};
+
+use crate::layout::PKI;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Authority {
+    Kubernetes,
+    Etcd,
+    FrontProxy,
+}
+
+impl Authority {
+    pub const ALL: [Self; 3] = [Self::Kubernetes, Self::Etcd, Self::FrontProxy];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Kubernetes => "ca",
+            Self::Etcd => "etcd/ca",
+            Self::FrontProxy => "front-proxy-ca",
+        }
+    }
+
+    /// Every trusted certificate, the signer's first.
+    pub fn trust_path(self) -> String {
+        format!("{PKI}/{}.crt", self.name())
+    }
+
+    pub fn key_path(self) -> String {
+        format!("{PKI}/{}.key", self.name())
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Leaf {
+    EtcdServer,
+    EtcdPeer,
+    EtcdAdmin,
+    ApiServer,
+    ApiServerEtcdClient,
+    ApiServerKubeletClient,
+    FrontProxyClient,
+    ControllerManager,
+    Scheduler,
+    KubeletClient,
+    KubeletServer,
+    KubeProxy,
+    CoreDns,
+}
+
+impl Leaf {
+    /// What every node has, and all that a worker may ask for.
+    pub const EVERY_NODE: [Self; 4] = [Self::KubeletClient, Self::KubeletServer, Self::KubeProxy, Self::CoreDns];
+
+    pub const CONTROL_PLANE: [Self; 9] = [
+        Self::EtcdServer,
+        Self::EtcdPeer,
+        Self::EtcdAdmin,
+        Self::ApiServer,
+        Self::ApiServerEtcdClient,
+        Self::ApiServerKubeletClient,
+        Self::FrontProxyClient,
+        Self::ControllerManager,
+        Self::Scheduler,
+    ];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::EtcdServer => "etcd/server",
+            Self::EtcdPeer => "etcd/peer",
+            Self::EtcdAdmin => "etcd/healthcheck-client",
+            Self::ApiServer => "apiserver",
+            Self::ApiServerEtcdClient => "apiserver-etcd-client",
+            Self::ApiServerKubeletClient => "apiserver-kubelet-client",
+            Self::FrontProxyClient => "front-proxy-client",
+            Self::ControllerManager => "controller-manager",
+            Self::Scheduler => "scheduler",
+            Self::KubeletClient => "kubelet-client",
+            Self::KubeletServer => "kubelet-server",
+            Self::KubeProxy => "kube-proxy",
+            Self::CoreDns => "coredns",
+        }
+    }
+
+    pub fn authority(self) -> Authority {
+        match self {
+            Self::EtcdServer | Self::EtcdPeer | Self::EtcdAdmin | Self::ApiServerEtcdClient => Authority::Etcd,
+            Self::FrontProxyClient => Authority::FrontProxy,
+            _ => Authority::Kubernetes,
+        }
+    }
+
+    pub fn cert_path(self) -> String {
+        format!("{PKI}/{}.crt", self.name())
+    }
+
+    pub fn key_path(self) -> String {
+        format!("{PKI}/{}.key", self.name())
+    }
+}

@@ -1,0 +1,180 @@
+//! `NodeSpec`: all that runs on one node. It knows nothing of clusters.
+
+mod component;
+mod leaf;
+
+use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+pub use component::Component;
+pub use leaf::{Authority, Leaf};
+
+use crate::lock::Artifact;
+use crate::{Cidr, Interval, Name, Secret, Version};
+
+/// Flags by name, without their dashes.
+pub type Flags = BTreeMap<String, String>;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct NodeSpec {
+    pub name: Name,
+    pub address: Ipv4Addr,
+    pub kubernetes: Version,
+    pub binaries: BTreeMap<Name, Binary>,
+    pub components: Components,
+    /// By absolute path. A unit restarts when a file that it names, directly or not, changes.
+    #[serde(default)]
+    pub files: BTreeMap<String, File>,
+    /// The certificates that the agent keeps fresh; none where the user brings them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub certificates: Option<Certificates>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub network: Option<PodNetwork>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Binary {
+    pub version: String,
+    #[serde(flatten)]
+    pub file: Artifact,
+}
+
+impl Binary {
+    /// The major and minor version, as in (3, 5) for `3.5.16-4`.
+    pub fn series(&self) -> (u32, u32) {
+        let mut numbers = self.version.split(|c: char| !c.is_ascii_digit()).filter_map(|part| part.parse().ok());
+        (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0))
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Components {
+    pub api_balancer: Option<Process>,
+    pub etcd: Option<Process>,
+    pub api_server: Option<Process>,
+    pub controller_manager: Option<Process>,
+    pub scheduler: Option<Process>,
+    pub containerd: Option<Containerd>,
+    pub kubelet: Option<Kubelet>,
+    pub kube_proxy: Option<Configured>,
+    pub coredns: Option<CoreDns>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Process {
+    pub flags: Flags,
+}
+
+/// A component with a configuration file. What `config` leaves out, host facts may fill in.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Configured {
+    pub flags: Flags,
+    pub config: Value,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Kubelet {
+    #[serde(flatten)]
+    pub process: Configured,
+    /// Kept from pods for our units, which the scheduler cannot see. Never more than half the host.
+    pub reserve: Resources,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Resources {
+    pub millicores: u32,
+    pub memory_mib: u64,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Containerd {
+    pub sandbox_image: String,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct CoreDns {
+    pub domain: String,
+    pub kubeconfig: String,
+    /// The address of the `kube-dns` Service. A node is healthy only once it answers.
+    pub service: Ipv4Addr,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum File {
+    Text(String),
+    Secret(Secret),
+}
+
+impl File {
+    pub fn content(&self) -> &str {
+        match self {
+            Self::Text(text) => text,
+            Self::Secret(secret) => secret.expose(),
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Certificates {
+    pub lifetime: Interval,
+    pub leaves: Vec<Leaf>,
+    /// More names and addresses for the API server's certificate.
+    #[serde(default)]
+    pub api_names: Vec<String>,
+}
+
+/// The built-in pod network.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct PodNetwork {
+    /// The pods of the whole cluster.
+    pub cluster: Cidr,
+    /// The pods of this node.
+    pub range: Cidr,
+}
+
+impl NodeSpec {
+    /// The same spec with hashes for secrets: fit to report, and equal exactly when the originals are.
+    pub fn redacted(&self) -> Self {
+        let mut spec = self.clone();
+        for file in spec.files.values_mut() {
+            if let File::Secret(secret) = file {
+                *secret = secret.redacted();
+            }
+        }
+        spec
+    }
+
+    pub fn binary(&self, name: &str) -> Option<&Binary> {
+        self.binaries.iter().find(|(candidate, _)| candidate.as_str() == name).map(|(_, binary)| binary)
+    }
+
+    pub fn file(&self, path: &str) -> Option<&str> {
+        self.files.get(path).map(File::content)
+    }
+
+    pub fn has_leaf(&self, leaf: Leaf) -> bool {
+        self.certificates.as_ref().is_some_and(|certificates| certificates.leaves.contains(&leaf))
+    }
+}
+
+/// A `NodeSpec` on its way to a node. It travels signed.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Generation {
+    pub number: u64,
+    /// The generation that the writer saw running. The node refuses the write if it runs another.
+    pub replaces: Option<u64>,
+    /// How long the node may take to become healthy before it returns to the previous generation.
+    pub health_timeout: Interval,
+    pub spec: NodeSpec,
+}

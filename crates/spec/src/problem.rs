@@ -1,0 +1,146 @@
+//! Errors that the user's input causes. Each names a cause and a cure.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use miette::{Diagnostic, LabeledSpan, NamedSource, SourceCode};
+
+/// A value that is wrong wherever it stands.
+///
+/// It prints as two lines, which is how the cure survives serde's text-only errors.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{cause}\n{cure}")]
+pub struct Invalid {
+    pub cause: String,
+    pub cure: String,
+}
+
+impl Invalid {
+    pub fn new(cause: impl Into<String>, cure: impl Into<String>) -> Self {
+        Self { cause: cause.into(), cure: cure.into() }
+    }
+
+    pub fn at(self, span: Range<usize>) -> Problem {
+        Problem { cause: self.cause, cure: self.cure, span: Some(span) }
+    }
+}
+
+/// A request that is refused as it stands, with no place in a file to point at. Exit status 2.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{}\nhelp: {}", .0.cause, .0.cure)]
+pub struct BadInput(pub Invalid);
+
+impl BadInput {
+    pub fn new(cause: impl Into<String>, cure: impl Into<String>) -> Self {
+        Self(Invalid::new(cause, cure))
+    }
+}
+
+/// Something wrong at a place in a file.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{cause}")]
+pub struct Problem {
+    pub cause: String,
+    pub cure: String,
+    /// Byte offsets into the decoded text.
+    pub span: Option<Range<usize>>,
+}
+
+impl Problem {
+    pub(crate) fn or_at(mut self, span: &Range<usize>) -> Self {
+        self.span.get_or_insert_with(|| span.clone());
+        self
+    }
+}
+
+impl From<Invalid> for Problem {
+    fn from(invalid: Invalid) -> Self {
+        Self { cause: invalid.cause, cure: invalid.cure, span: None }
+    }
+}
+
+/// Everything that is wrong with one file. Exit status 2.
+#[derive(Debug)]
+pub struct Problems {
+    source: Arc<NamedSource<String>>,
+    pub list: Vec<Problem>,
+}
+
+/// Longer lines are not quoted: they would bury the message.
+const MAX_QUOTED_LINE: usize = 400;
+
+impl Problems {
+    pub fn new(file: &str, text: &str, list: Vec<Problem>) -> Self {
+        Self { source: Arc::new(NamedSource::new(file, text.to_owned())), list }
+    }
+
+    pub fn file(&self) -> &str {
+        self.source.name()
+    }
+
+    /// The line and column of a problem, both from 1.
+    pub fn position(&self, problem: &Problem) -> (usize, usize) {
+        let offset = problem.span.as_ref().map_or(0, |span| span.start);
+        let text = self.source.inner();
+        let before = &text[..text.floor_char_boundary(offset)];
+        let line = before.rsplit('\n').next().unwrap_or_default();
+        (before.matches('\n').count() + 1, line.chars().count() + 1)
+    }
+
+    /// Each problem with the lines around it, for a report handler to draw.
+    pub fn diagnostics(&self) -> impl Iterator<Item = impl Diagnostic> {
+        self.list.iter().map(|problem| {
+            let (line, column) = self.position(problem);
+            let text = self.source.inner();
+            let quotable = text.lines().skip(line.saturating_sub(2)).take(3).all(|line| line.len() <= MAX_QUOTED_LINE);
+            // Marking only the first line of a block keeps the quotation short.
+            let span = problem.span.as_ref().filter(|_| quotable).and_then(|span| {
+                let first_line = text.get(span.clone())?.lines().next().unwrap_or_default();
+                Some(span.start..span.start + first_line.len())
+            });
+            let title = match span {
+                Some(_) => problem.cause.clone(),
+                None => format!("{}:{line}:{column}: {}", self.file(), problem.cause),
+            };
+            Located { title, cure: problem.cure.clone(), span, source_text: self.source.clone() }
+        })
+    }
+}
+
+impl fmt::Display for Problems {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (index, problem) in self.list.iter().enumerate() {
+            let (line, column) = self.position(problem);
+            let separator = if index == 0 { "" } else { "\n" };
+            write!(f, "{separator}{}:{line}:{column}: {}\nhelp: {}", self.file(), problem.cause, problem.cure)?;
+        }
+        Ok(())
+    }
+}
+
+impl std::error::Error for Problems {}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{title}")]
+struct Located {
+    title: String,
+    cure: String,
+    span: Option<Range<usize>>,
+    source_text: Arc<NamedSource<String>>,
+}
+
+impl Diagnostic for Located {
+    fn help(&self) -> Option<Box<dyn fmt::Display + '_>> {
+        Some(Box::new(&self.cure))
+    }
+
+    fn source_code(&self) -> Option<&dyn SourceCode> {
+        Some(self.source_text.as_ref())
+    }
+
+    fn labels(&self) -> Option<Box<dyn Iterator<Item = LabeledSpan> + '_>> {
+        let label = LabeledSpan::underline(self.span.clone()?);
+        Some(Box::new(std::iter::once(label)))
+    }
+}

@@ -1,0 +1,65 @@
+use std::fmt;
+use std::net::Ipv4Addr;
+use std::str::FromStr;
+
+use ipnet::{IpNet, Ipv4Net};
+
+use crate::Invalid;
+
+/// An IPv4 range with no host bits set.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Cidr(Ipv4Net);
+
+as_text!(Cidr, { "type": "string", "pattern": "^[0-9]+(\\.[0-9]+){3}/[0-9]+$" });
+
+impl Cidr {
+    /// The range of this length around an address. Lengths above 32 count as 32.
+    pub fn around(address: impl Into<Ipv4Addr>, length: u8) -> Self {
+        Self(Ipv4Net::new_assert(address.into(), length.min(32)).trunc())
+    }
+
+    pub fn length(self) -> u8 {
+        self.0.prefix_len()
+    }
+
+    /// The address at an offset from the start of the range.
+    pub fn nth(self, offset: u32) -> Ipv4Addr {
+        Ipv4Addr::from(u32::from(self.0.network()).wrapping_add(offset))
+    }
+
+    pub fn contains(self, address: Ipv4Addr) -> bool {
+        self.0.contains(&address)
+    }
+
+    pub fn overlaps(self, other: Self) -> bool {
+        self.0.contains(&other.0) || other.0.contains(&self.0)
+    }
+
+    /// The ranges of this length inside, in order; none if they would be larger than this one.
+    pub fn subnets(self, length: u8) -> impl Iterator<Item = Self> {
+        self.0.subnets(length).into_iter().flatten().map(Self)
+    }
+}
+
+impl FromStr for Cidr {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let example = "write an IPv4 range such as 10.244.0.0/16";
+        // Some programs read a leading zero as octal.
+        match text.parse::<IpNet>().ok().filter(|net| matches!(net, IpNet::V6(_)) || net.to_string() == text) {
+            Some(IpNet::V4(net)) if net == net.trunc() => Ok(Self(net)),
+            Some(IpNet::V4(net)) => {
+                Err(Invalid::new(format!("{text} is not the start of its range"), format!("write {}", net.trunc())))
+            }
+            Some(IpNet::V6(_)) => Err(Invalid::new("IPv6 ranges are not supported yet", example)),
+            None => Err(Invalid::new(format!("{text:?} is not an address range"), example)),
+        }
+    }
+}
+
+impl fmt::Display for Cidr {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}

@@ -1,0 +1,264 @@
+//! Writes that a crash cannot tear, and removal that stays within bounds.
+
+use std::ffi::OsStr;
+use std::fs::{self, File, Permissions};
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags, StatxFlags};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tempfile::NamedTempFile;
+
+pub const PUBLIC: u32 = 0o644;
+pub const PRIVATE: u32 = 0o600;
+pub const EXECUTABLE: u32 = 0o755;
+
+/// Turns "not found" into `None`, and nothing else: a file that cannot be read is not absent.
+pub fn optional<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+pub fn read(path: &Path) -> Result<Option<Vec<u8>>> {
+    optional(fs::read(path)).with_context(|| format!("cannot read {}", path.display()))
+}
+
+/// Reads no more than one byte past a limit, so that a wrong or endless file is refused at once.
+pub fn read_up_to(path: &Path, limit: usize) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    File::open(path)?.take(limit as u64 + 1).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
+/// The names in a folder, sorted; none if it does not exist.
+pub fn list(folder: &Path) -> Result<Vec<String>> {
+    let names = || -> io::Result<Vec<String>> {
+        let entries = optional(fs::read_dir(folder))?.into_iter().flatten();
+        entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
+    };
+    let mut names = names().with_context(|| format!("cannot list {}", folder.display()))?;
+    names.sort();
+    Ok(names)
+}
+
+fn parent(path: &Path) -> &Path {
+    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+/// Makes a folder and those above it, each on disk before this returns.
+pub fn make_folder(folder: &Path) -> io::Result<()> {
+    if folder.is_dir() {
+        return Ok(());
+    }
+    make_folder(parent(folder))?;
+    match fs::create_dir(folder) {
+        Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(error),
+        _ => sync_parent(folder),
+    }
+}
+
+pub fn sync_parent(path: &Path) -> io::Result<()> {
+    File::open(parent(path))?.sync_all()
+}
+
+fn stage(path: &Path, content: &[u8], mode: u32) -> io::Result<NamedTempFile> {
+    make_folder(parent(path))?;
+    let mut file = tempfile::Builder::new().prefix(".kubestead-").tempfile_in(parent(path))?;
+    file.write_all(content)?;
+    file.as_file().set_permissions(Permissions::from_mode(mode))?;
+    file.as_file().sync_all()?;
+    Ok(file)
+}
+
+/// Replaces a file whole. After a crash or a full disk, it has the old content or the new.
+pub fn write(path: &Path, content: impl AsRef<[u8]>, mode: u32) -> Result<()> {
+    let replace = || -> io::Result<()> {
+        stage(path, content.as_ref(), mode)?.persist(path)?;
+        sync_parent(path)
+    };
+    replace().with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// Like [`write`], but fails rather than replace a file.
+pub fn create(path: &Path, content: impl AsRef<[u8]>, mode: u32) -> Result<()> {
+    let create = || -> io::Result<()> {
+        stage(path, content.as_ref(), mode)?.persist_noclobber(path)?;
+        sync_parent(path)
+    };
+    create().with_context(|| format!("cannot create {}", path.display()))
+}
+
+/// Whether a plain file has this content and mode.
+pub fn holds(path: &Path, content: &[u8], mode: u32) -> bool {
+    let fits = |meta: fs::Metadata| {
+        meta.is_file() && meta.len() == content.len() as u64 && meta.permissions().mode() & 0o7777 == mode
+    };
+    fs::symlink_metadata(path).is_ok_and(fits) && fs::read(path).is_ok_and(|found| found == content)
+}
+
+/// Writes only what differs, and says whether it did.
+pub fn ensure(path: &Path, content: impl AsRef<[u8]>, mode: u32) -> Result<bool> {
+    if holds(path, content.as_ref(), mode) {
+        return Ok(false);
+    }
+    write(path, content, mode).map(|()| true)
+}
+
+/// Points a symbolic link at a target in one step, and says whether it had to.
+pub fn ensure_link(link: &Path, target: &Path) -> Result<bool> {
+    if fs::read_link(link).is_ok_and(|found| found == target) {
+        return Ok(false);
+    }
+    let replace = || -> io::Result<()> {
+        make_folder(parent(link))?;
+        let make = |temporary: &Path| std::os::unix::fs::symlink(target, temporary);
+        tempfile::Builder::new().prefix(".kubestead-").make_in(parent(link), make)?.persist(link)?;
+        sync_parent(link)
+    };
+    replace().with_context(|| format!("cannot link {}", link.display())).map(|()| true)
+}
+
+/// A JSON record that carries the version of its format.
+pub trait Record: Serialize + DeserializeOwned {
+    const FORMAT: u32;
+
+    fn load(path: &Path) -> Result<Option<Self>> {
+        #[derive(Deserialize)]
+        struct Marked {
+            format: u32,
+        }
+        let Some(bytes) = read(path)? else { return Ok(None) };
+        let damaged = || format!("{} is damaged", path.display());
+        let Marked { format } = serde_json::from_slice(&bytes).with_context(damaged)?;
+        kubestead_spec::check_format(&path.display().to_string(), format, Self::FORMAT)?;
+        serde_json::from_slice(&bytes).with_context(damaged)
+    }
+
+    fn to_bytes(&self) -> Result<Vec<u8>> {
+        #[derive(Serialize)]
+        struct Marked<'a, T> {
+            format: u32,
+            #[serde(flatten)]
+            record: &'a T,
+        }
+        Ok(serde_json::to_vec_pretty(&Marked { format: Self::FORMAT, record: self })?)
+    }
+
+    /// Writes it for root's eyes only, if it differs, and says whether it did.
+    fn save(&self, path: &Path) -> Result<bool> {
+        ensure(path, self.to_bytes()?, PRIVATE)
+    }
+}
+
+/// Removes a file or a tree without following a link or entering a mount.
+///
+/// Returns the mounts that it met. They stay, with the folders above them.
+pub fn remove_tree(path: &Path) -> Result<Vec<PathBuf>> {
+    let mut mounts = Vec::new();
+    let name = path.file_name().with_context(|| format!("refusing to remove {}", path.display()))?;
+    let mut remove = || -> io::Result<()> {
+        let Some(folder) = optional(File::open(parent(path)))? else { return Ok(()) };
+        let mount = rustix::fs::statx(&folder, "", AtFlags::EMPTY_PATH, StatxFlags::MNT_ID)?.stx_mnt_id;
+        remove_entry(folder.as_fd(), name, mount, path, &mut mounts)
+    };
+    remove().with_context(|| format!("cannot remove {}", path.display()))?;
+    Ok(mounts)
+}
+
+/// Like [`remove_tree`], but a mount is an error.
+pub fn remove(path: &Path) -> Result<()> {
+    if let Some(mount) = remove_tree(path)?.first() {
+        bail!("{} is a mount, so it and its data stay\nhelp: unmount it and run this again", mount.display());
+    }
+    Ok(())
+}
+
+fn remove_entry(
+    folder: BorrowedFd<'_>,
+    name: &OsStr,
+    mount: u64,
+    path: &Path,
+    mounts: &mut Vec<PathBuf>,
+) -> io::Result<()> {
+    let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT;
+    let found = rustix::fs::statx(folder, name, flags, StatxFlags::TYPE | StatxFlags::MNT_ID);
+    let Some(found) = optional(found.map_err(io::Error::from))? else { return Ok(()) };
+    if found.stx_mask & StatxFlags::MNT_ID.bits() == 0 {
+        return Err(io::Error::other("kernels before 5.8 cannot tell mounts apart"));
+    }
+    if found.stx_mnt_id != mount {
+        mounts.push(path.to_owned());
+        return Ok(());
+    }
+    if FileType::from_raw_mode(found.stx_mode.into()) != FileType::Directory {
+        return Ok(rustix::fs::unlinkat(folder, name, AtFlags::empty())?);
+    }
+    let inner =
+        rustix::fs::openat(folder, name, OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?;
+    let before = mounts.len();
+    for entry in Dir::read_from(&inner)?.collect::<Result<Vec<_>, _>>()? {
+        let child = OsStr::from_bytes(entry.file_name().to_bytes());
+        if child != "." && child != ".." {
+            remove_entry(inner.as_fd(), child, mount, &path.join(child), mounts)?;
+        }
+    }
+    if mounts.len() == before {
+        rustix::fs::unlinkat(folder, name, AtFlags::REMOVEDIR)?;
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ensure_writes_only_what_differs() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("a/b/file");
+        assert!(ensure(&path, "one", PRIVATE).unwrap());
+        assert!(!ensure(&path, "one", PRIVATE).unwrap());
+        assert!(ensure(&path, "one", PUBLIC).unwrap());
+        assert!(ensure(&path, "two", PUBLIC).unwrap());
+        assert!(create(&path, "three", PUBLIC).is_err());
+        assert_eq!(fs::read(&path).unwrap(), b"two");
+        assert_eq!(list(parent(&path)).unwrap(), ["file"]);
+    }
+
+    #[test]
+    fn removal_does_not_follow_links() {
+        let folder = tempfile::tempdir().unwrap();
+        let (ours, theirs) = (folder.path().join("ours"), folder.path().join("theirs"));
+        write(&theirs.join("data"), "keep", PUBLIC).unwrap();
+        ensure_link(&ours.join("deep/link"), &theirs).unwrap();
+        remove(&ours).unwrap();
+        remove(&ours).unwrap();
+        assert_eq!(list(folder.path()).unwrap(), ["theirs"]);
+        assert_eq!(list(&theirs).unwrap(), ["data"]);
+    }
+
+    #[test]
+    fn a_record_from_a_newer_release_is_refused() {
+        #[derive(Debug, PartialEq, Serialize, Deserialize)]
+        struct Note {
+            text: String,
+        }
+        impl Record for Note {
+            const FORMAT: u32 = 1;
+        }
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("note.json");
+        assert_eq!(Note::load(&path).unwrap(), None);
+        Note { text: "a".into() }.save(&path).unwrap();
+        assert_eq!(Note::load(&path).unwrap(), Some(Note { text: "a".into() }));
+        write(&path, r#"{"format": 2, "text": "a"}"#, PRIVATE).unwrap();
+        assert!(Note::load(&path).unwrap_err().to_string().contains("has format 2"));
+    }
+}

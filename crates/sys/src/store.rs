@@ -1,0 +1,205 @@
+//! Binaries by hash: the command line's cache and each node's store.
+//!
+//! A file enters only after its hash is checked and its data is on disk, and it then gets a fixed
+//! modification time. Any write moves that time, so a file that still has it needs no second hashing.
+
+use std::fs::{self, File, OpenOptions, Permissions};
+use std::io::{self, Read};
+use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result, ensure};
+use aws_lc_rs::digest;
+use kubestead_spec::lock::Artifact;
+use kubestead_spec::{Digest, Name, layout};
+
+use crate::files;
+
+#[derive(Debug, Clone)]
+pub struct Store {
+    root: PathBuf,
+}
+
+/// Whole even seconds in a recent year, which every file system can hold.
+fn seal() -> SystemTime {
+    SystemTime::UNIX_EPOCH + Duration::from_secs(1_000_000_000)
+}
+
+/// Copies a stream and returns its hash and size.
+pub fn copy_hashing(mut from: impl Read, mut to: impl io::Write) -> io::Result<Artifact> {
+    let (mut context, mut size, mut buffer) = (digest::Context::new(&digest::SHA256), 0, vec![0; 1 << 17]);
+    loop {
+        let count = from.read(&mut buffer)?;
+        if count == 0 {
+            return Ok(Artifact { sha256: context.finish().into(), size });
+        }
+        context.update(&buffer[..count]);
+        to.write_all(&buffer[..count])?;
+        size += count as u64;
+    }
+}
+
+pub fn measure(path: &Path) -> Result<Artifact> {
+    File::open(path)
+        .and_then(|file| copy_hashing(file, io::sink()))
+        .with_context(|| format!("cannot read {}", path.display()))
+}
+
+impl Store {
+    pub fn new(root: impl Into<PathBuf>) -> Self {
+        Self { root: root.into() }
+    }
+
+    pub fn path(&self, name: &Name, artifact: &Artifact) -> PathBuf {
+        self.root.join(layout::stored(&artifact.sha256, name.as_str()))
+    }
+
+    /// Whether the store holds this very content, ready to run.
+    pub fn has(&self, name: &Name, artifact: &Artifact) -> bool {
+        let path = self.path(name, artifact);
+        let Ok(meta) = fs::metadata(&path) else { return false };
+        if meta.len() != artifact.size || meta.permissions().mode() & 0o777 != files::EXECUTABLE {
+            return false;
+        }
+        if meta.modified().is_ok_and(|time| time == seal()) {
+            return true;
+        }
+        let whole = measure(&path).is_ok_and(|found| found == *artifact);
+        if whole {
+            // Where this fails, the only cost is hashing again.
+            let _ = File::open(&path).and_then(|file| file.set_modified(seal()));
+        }
+        whole
+    }
+
+    /// Stores a stream under its hash.
+    pub fn add(&self, name: &Name, content: impl Read) -> Result<Artifact> {
+        let add = || -> io::Result<Artifact> {
+            files::make_folder(&self.root)?;
+            let temporary = tempfile::Builder::new().prefix(".incoming-").tempfile_in(&self.root)?;
+            let artifact = copy_hashing(content, temporary.as_file())?;
+            self.admit(&temporary.into_temp_path(), name, &artifact)?;
+            Ok(artifact)
+        };
+        add().with_context(|| format!("cannot store {name} in {}", self.root.display()))
+    }
+
+    /// The file must not be open for writing, or it could not be run.
+    fn admit(&self, temporary: &Path, name: &Name, artifact: &Artifact) -> io::Result<()> {
+        let file = File::open(temporary)?;
+        file.set_permissions(Permissions::from_mode(files::EXECUTABLE))?;
+        file.set_modified(seal())?;
+        file.sync_all()?;
+        let path = self.path(name, artifact);
+        files::make_folder(&self.root.join(artifact.sha256.to_string()))?;
+        fs::rename(temporary, &path)?;
+        files::sync_parent(&path)
+    }
+
+    /// Takes a file from another store: by a hard link where both are on one file system, else by a copy.
+    pub fn share(&self, other: &Self, name: &Name, artifact: &Artifact) -> Result<()> {
+        if self.has(name, artifact) {
+            return Ok(());
+        }
+        let (from, to) = (other.path(name, artifact), self.path(name, artifact));
+        ensure!(other.has(name, artifact), "{} is missing or damaged", from.display());
+        files::remove(&to)?;
+        files::make_folder(&self.root.join(artifact.sha256.to_string()))?;
+        if fs::hard_link(&from, &to).is_err() {
+            ensure!(self.add(name, File::open(&from)?)? == *artifact, "{} changed while it was copied", from.display());
+        }
+        Ok(files::sync_parent(&to)?)
+    }
+
+    /// Refers to a file in another store, which must stay where it is. False if that one lacks it.
+    pub fn borrow(&self, other: &Self, name: &Name, artifact: &Artifact) -> Result<bool> {
+        if !other.has(name, artifact) {
+            return Ok(false);
+        }
+        files::ensure_link(&self.path(name, artifact), &other.path(name, artifact)).map(|_| true)
+    }
+
+    fn partial(&self, artifact: &Artifact) -> PathBuf {
+        self.root.join(format!("{}.partial", artifact.sha256))
+    }
+
+    /// How many bytes of an interrupted transfer are here.
+    pub fn received(&self, artifact: &Artifact) -> u64 {
+        fs::metadata(self.partial(artifact)).map_or(0, |meta| meta.len()).min(artifact.size)
+    }
+
+    /// Adds a piece of a transfer. The last piece checks the whole, and drops it if it is wrong.
+    pub fn receive(&self, name: &Name, artifact: &Artifact, offset: u64, piece: &[u8]) -> Result<()> {
+        let (partial, end) = (self.partial(artifact), offset.saturating_add(piece.len() as u64));
+        ensure!(offset <= self.received(artifact) && end <= artifact.size, "a piece of {name} is out of place");
+        let append = || -> io::Result<()> {
+            files::make_folder(&self.root)?;
+            let file = OpenOptions::new().create(true).truncate(false).write(true).open(&partial)?;
+            file.write_all_at(piece, offset)?;
+            file.set_len(end)
+        };
+        append().with_context(|| format!("cannot store {name} in {}", self.root.display()))?;
+        if end < artifact.size {
+            return Ok(());
+        }
+        let found = measure(&partial)?;
+        if found != *artifact {
+            files::remove(&partial)?;
+            anyhow::bail!("{name} arrived with SHA-256 {}, not {}", found.sha256, artifact.sha256);
+        }
+        self.admit(&partial, name, artifact).with_context(|| format!("cannot store {name}"))
+    }
+
+    /// Up to `length` bytes of a stored file.
+    pub fn piece(&self, name: &Name, artifact: &Artifact, offset: u64, length: usize) -> Result<Vec<u8>> {
+        ensure!(self.has(name, artifact), "{name} with SHA-256 {} is not in {}", artifact.sha256, self.root.display());
+        let mut piece = vec![0; artifact.size.saturating_sub(offset).min(length as u64) as usize];
+        File::open(self.path(name, artifact))?.read_exact_at(&mut piece, offset)?;
+        Ok(piece)
+    }
+
+    /// Removes every complete file but those with these hashes.
+    pub fn retain(&self, keep: impl Fn(&Digest) -> bool) -> Result<()> {
+        let unwanted = |name: &String| name.parse().is_ok_and(|digest| !keep(&digest));
+        files::list(&self.root)?.into_iter().filter(unwanted).try_for_each(|name| files::remove(&self.root.join(name)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn fixture() -> (tempfile::TempDir, Store, Name) {
+        let folder = tempfile::tempdir().unwrap();
+        let store = Store::new(folder.path().join("store"));
+        (folder, store, "tool".parse().unwrap())
+    }
+
+    #[test]
+    fn an_edit_of_the_same_size_is_noticed() {
+        let (_folder, store, name) = fixture();
+        let artifact = store.add(&name, &b"abc"[..]).unwrap();
+        assert_eq!(artifact.sha256.short(), "ba7816bf");
+        assert!(store.has(&name, &artifact));
+        fs::write(store.path(&name, &artifact), "abd").unwrap();
+        assert!(!store.has(&name, &artifact));
+        fs::write(store.path(&name, &artifact), "abc").unwrap();
+        assert!(store.has(&name, &artifact));
+    }
+
+    #[test]
+    fn a_transfer_resumes_and_is_checked() {
+        let (_folder, store, name) = fixture();
+        let artifact = Artifact { sha256: Digest::of(b"abcdef"), size: 6 };
+        store.receive(&name, &artifact, 0, b"abc").unwrap();
+        assert_eq!(store.received(&artifact), 3);
+        assert!(store.receive(&name, &artifact, 4, b"ef").is_err());
+        assert!(store.receive(&name, &artifact, 3, b"xyz").unwrap_err().to_string().contains("arrived with SHA-256"));
+        assert_eq!(store.received(&artifact), 0);
+        assert!(!store.has(&name, &artifact));
+        store.receive(&name, &artifact, 0, b"ab").unwrap();
+        store.receive(&name, &artifact, 2, b"cdef").unwrap();
+        assert_eq!(store.piece(&name, &artifact, 4, 100).unwrap(), b"ef");
+    }
+}
