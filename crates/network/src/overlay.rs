@@ -1,0 +1,150 @@
+//! The VXLAN device, and for each peer a route, a neighbour and a forwarding entry.
+//!
+//! A node's end of the overlay has the first address of its pod range and a hardware address made
+//! from that, so nothing has to be learned or announced.
+
+use std::collections::BTreeSet;
+use std::net::{IpAddr, Ipv4Addr};
+
+use anyhow::{Context, Result};
+use futures::TryStreamExt;
+use kubestead_spec::Cidr;
+use kubestead_spec::layout::port;
+use rtnetlink::packet_route::AddressFamily;
+use rtnetlink::packet_route::link::{InfoData, InfoVxlan, LinkAttribute, LinkFlags, LinkInfo, LinkMessage};
+use rtnetlink::packet_route::neighbour::{NeighbourAddress, NeighbourAttribute, NeighbourFlags, NeighbourMessage};
+use rtnetlink::packet_route::route::{RouteAddress, RouteAttribute, RouteHeader, RouteMessage};
+use rtnetlink::{LinkUnspec, LinkVxlan, RouteMessageBuilder};
+
+use crate::{Netlink, Topology, netlink};
+
+pub const DEVICE: &str = "kubestead0";
+const NETWORK_ID: u32 = 1;
+
+fn hardware_address(range: Cidr) -> Vec<u8> {
+    [[0x02, 0x6b].as_slice(), &range.nth(0).octets()].concat()
+}
+
+pub(crate) async fn keep(netlink: &Netlink, topology: &Topology, mtu: u32) -> Result<Vec<String>> {
+    let mut changes = Vec::new();
+    let index =
+        device(netlink, topology, mtu, &mut changes).await.with_context(|| format!("cannot set up {DEVICE}"))?;
+    let neighbours = neighbours(netlink, index, topology).await.context("cannot set the overlay's neighbours")?;
+    let routes = routes(netlink, index, topology).await.context("cannot set the routes to other nodes' pods")?;
+    if neighbours || routes {
+        changes.push(format!("set the routes to the pods of {} other nodes", topology.peers.len()));
+    }
+    Ok(changes)
+}
+
+fn is_ours(link: &LinkMessage, topology: &Topology) -> bool {
+    let local = |info: &LinkInfo| matches!(info, LinkInfo::Data(InfoData::Vxlan(settings)) if settings.contains(&InfoVxlan::Local(topology.address)));
+    link.attributes.contains(&LinkAttribute::Address(hardware_address(topology.pods.range)))
+        && link
+            .attributes
+            .iter()
+            .any(|attribute| matches!(attribute, LinkAttribute::LinkInfo(infos) if infos.iter().any(local)))
+}
+
+async fn device(netlink: &Netlink, topology: &Topology, mtu: u32, changes: &mut Vec<String>) -> Result<u32> {
+    let links = netlink.0.link();
+    // The kernel answers an unknown name with an error.
+    let find = || async { links.get().match_name(DEVICE).execute().try_next().await.ok().flatten() };
+    let link = match find().await {
+        Some(link) if is_ours(&link, topology) => link,
+        stale => {
+            if let Some(stale) = stale {
+                links.del(stale.header.index).execute().await?;
+            }
+            let vxlan = LinkVxlan::new(DEVICE, NETWORK_ID).local(topology.address).port(port::VXLAN).learning(false);
+            links.add(vxlan.address(hardware_address(topology.pods.range)).mtu(mtu).up().build()).execute().await?;
+            changes.push(format!("made the link {DEVICE}"));
+            find().await.context("it vanished")?
+        }
+    };
+    let index = link.header.index;
+    if netlink::mtu(&link) != Some(mtu) || !link.header.flags.contains(LinkFlags::Up) {
+        links.set(LinkUnspec::new_with_index(index).mtu(mtu).up().build()).execute().await?;
+        changes.push(format!("brought {DEVICE} up with MTU {mtu}"));
+    }
+    let own = topology.pods.range.nth(0);
+    if !netlink.holders(own).await?.contains(&index) {
+        netlink.0.address().add(index, own.into(), 32).replace().execute().await?;
+        changes.push(format!("gave {DEVICE} the address {own}"));
+    }
+    Ok(index)
+}
+
+/// The address and the hardware address of a neighbour or a forwarding entry.
+fn entry(message: &NeighbourMessage) -> Option<(Ipv4Addr, Vec<u8>)> {
+    let (mut address, mut hardware) = (None, None);
+    for attribute in &message.attributes {
+        match attribute {
+            NeighbourAttribute::Destination(NeighbourAddress::Inet(found)) => address = Some(*found),
+            NeighbourAttribute::Destination(NeighbourAddress::Other(bytes)) => {
+                address = <[u8; 4]>::try_from(bytes.as_slice()).ok().map(Ipv4Addr::from);
+            }
+            NeighbourAttribute::LinkLayerAddress(found) => hardware = Some(found.clone()),
+            _ => {}
+        }
+    }
+    address.zip(hardware)
+}
+
+async fn neighbours(netlink: &Netlink, index: u32, topology: &Topology) -> Result<bool> {
+    let (table, mut changed) = (netlink.0.neighbours(), false);
+    for family in [AddressFamily::Inet, AddressFamily::Bridge] {
+        let forwarding = family == AddressFamily::Bridge;
+        let wanted = |(peer, range): &(Ipv4Addr, Cidr)| {
+            (if forwarding { *peer } else { range.nth(0) }, hardware_address(*range))
+        };
+        let mut missing: BTreeSet<_> = topology.peers.iter().map(wanted).collect();
+        let found: Vec<NeighbourMessage> = table.get().set_address_family(family).execute().try_collect().await?;
+        for message in found.into_iter().filter(|message| message.header.ifindex == index) {
+            if entry(&message).is_some_and(|entry| !missing.remove(&entry)) {
+                table.del(message).execute().await?;
+                changed = true;
+            }
+        }
+        for (address, hardware) in missing {
+            let request = match forwarding {
+                true => table.add_bridge(index, &hardware).destination(IpAddr::V4(address)).flags(NeighbourFlags::Own),
+                false => table.add(index, IpAddr::V4(address)).link_layer_address(&hardware),
+            };
+            request.replace().execute().await?;
+            changed = true;
+        }
+    }
+    Ok(changed)
+}
+
+fn destination(route: &RouteMessage) -> Option<Cidr> {
+    route.attributes.iter().find_map(|attribute| match attribute {
+        RouteAttribute::Destination(RouteAddress::Inet(address)) => {
+            Some(Cidr::around(*address, route.header.destination_prefix_length))
+        }
+        _ => None,
+    })
+}
+
+async fn routes(netlink: &Netlink, index: u32, topology: &Topology) -> Result<bool> {
+    let (table, mut changed) = (netlink.0.route(), false);
+    let mut missing: BTreeSet<Cidr> = topology.peers.iter().map(|(_, range)| *range).collect();
+    let found: Vec<RouteMessage> =
+        table.get(RouteMessageBuilder::<Ipv4Addr>::new().build()).execute().try_collect().await?;
+    let ours = |route: &RouteMessage| {
+        route.header.table == RouteHeader::RT_TABLE_MAIN && route.attributes.contains(&RouteAttribute::Oif(index))
+    };
+    for route in found.into_iter().filter(ours) {
+        if destination(&route).is_some_and(|range| !missing.remove(&range)) {
+            table.del(route).execute().await?;
+            changed = true;
+        }
+    }
+    for range in missing {
+        let route = RouteMessageBuilder::<Ipv4Addr>::new().destination_prefix(range.nth(0), range.length());
+        table.add(route.gateway(range.nth(0)).output_interface(index).onlink().build()).replace().execute().await?;
+        changed = true;
+    }
+    Ok(changed)
+}

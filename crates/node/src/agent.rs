@@ -1,0 +1,143 @@
+//! What the agent's tasks share.
+
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use anyhow::Result;
+use kubestead_pki::Key;
+use kubestead_protocol::{Report, Running, Status};
+use kubestead_spec::facts::Facts;
+use kubestead_spec::layout;
+use kubestead_sys::store::Store;
+use tokio::sync::{Notify, watch};
+
+use crate::serve::Lease;
+use crate::state::State;
+
+/// A report waits this long for a fresh pass, and otherwise says that none finished.
+const FRESH_PASS: Duration = Duration::from_secs(8);
+const LONG_POLL: Duration = Duration::from_secs(1);
+
+/// The folder that stands for `/`. Only tests use another.
+#[derive(Debug, Clone)]
+pub struct Root(pub PathBuf);
+
+impl Root {
+    pub fn host() -> Self {
+        Self("/".into())
+    }
+
+    pub fn at(&self, path: impl AsRef<Path>) -> PathBuf {
+        self.0.join(path.as_ref().strip_prefix("/").unwrap_or(path.as_ref()))
+    }
+
+    pub(crate) fn state(&self, name: &str) -> PathBuf {
+        self.at(layout::STATE).join(name)
+    }
+
+    pub fn store(&self) -> Store {
+        Store::new(self.at(layout::STORE))
+    }
+
+    pub(crate) fn seed(&self) -> Store {
+        Store::new(self.at(layout::SEED))
+    }
+}
+
+/// The outcome of the last pass.
+#[derive(Clone)]
+pub(crate) struct Outcome {
+    /// The `State::epoch` that the pass began with.
+    pub epoch: u64,
+    /// The count of requests for a fresh pass that it answers.
+    pub request: u64,
+    pub revision: u64,
+    pub facts: Facts,
+    pub status: Status,
+}
+
+pub struct Agent {
+    pub(crate) root: Root,
+    /// The TLS port, which is the same on every node.
+    pub(crate) port: u16,
+    pub(crate) identity: Key,
+    state: Mutex<State>,
+    pub(crate) lease: Lease,
+    /// Ends the rest between two passes.
+    pub(crate) wake: Notify,
+    pub(crate) requests: watch::Sender<u64>,
+    pub(crate) outcome: watch::Sender<Outcome>,
+}
+
+impl Agent {
+    /// Reads the node's state, and makes its identity on first use.
+    pub fn open(root: Root, port: u16) -> Result<Arc<Self>> {
+        let (state, identity) = State::load(&root)?;
+        let status = Status { waiting: vec!["the agent is starting".into()], ..Status::default() };
+        let outcome = Outcome { epoch: 0, request: 0, revision: 0, facts: crate::facts::measure(&root, None), status };
+        Ok(Arc::new(Self {
+            root,
+            port,
+            identity,
+            state: Mutex::new(state),
+            lease: Lease::default(),
+            wake: Notify::new(),
+            requests: watch::Sender::new(0),
+            outcome: watch::Sender::new(outcome),
+        }))
+    }
+
+    pub(crate) fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Changes the state, and has the next pass start at once.
+    pub(crate) fn change<T>(&self, change: impl FnOnce(&mut State) -> Result<T>) -> Result<T> {
+        let mut state = self.state();
+        let result = change(&mut state)?;
+        state.epoch += 1;
+        self.wake.notify_one();
+        Ok(result)
+    }
+
+    pub(crate) async fn report(&self, since: Option<u64>) -> Report {
+        let mut outcomes = self.outcome.subscribe();
+        let mut wanted = 0;
+        if let Some(since) = since {
+            let _ = tokio::time::timeout(LONG_POLL, outcomes.wait_for(|outcome| outcome.revision != since)).await;
+        } else if self.state().generations.current().is_some() {
+            self.requests.send_modify(|count| {
+                *count += 1;
+                wanted = *count;
+            });
+            self.wake.notify_one();
+            let _ = tokio::time::timeout(FRESH_PASS, outcomes.wait_for(|outcome| outcome.request >= wanted)).await;
+        }
+        let Outcome { epoch, request, revision, facts, mut status } = outcomes.borrow().clone();
+        let state = self.state();
+        // What an earlier pass found must not pass for the health of what came after it.
+        if (epoch != state.epoch || request < wanted) && status.waiting.is_empty() {
+            status.waiting.push("the agent is checking the node".into());
+        }
+        let generations = &state.generations;
+        Report {
+            identity: self.identity.public(),
+            enrolment: state.enrolment().cloned(),
+            facts,
+            roster: state.roster().map(|roster| (roster.serial, roster.digest())),
+            founding: state.founding().cloned(),
+            has_etcd_data: crate::pass::etcd::has_data(&self.root),
+            had_etcd_data: state.had_etcd_data(),
+            generation: generations.current().map(|generation| Running {
+                number: generation.number,
+                confirmed: generations.is_confirmed(),
+                spec: generation.spec.redacted(),
+            }),
+            last_generation: generations.last(),
+            failed: generations.failure().cloned(),
+            revision,
+            status,
+        }
+    }
+}

@@ -1,0 +1,186 @@
+//! The API balancer: a TCP proxy on loopback that sends each connection to the first ready API
+//! server, and cuts the connections to one that has stopped being ready.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use kubestead_render::Probe;
+use kubestead_spec::layout::{self, port};
+use kubestead_sys::files::Record;
+use serde::{Deserialize, Serialize};
+use socket2::{SockRef, TcpKeepalive};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::sync::Notify;
+use tokio::task::AbortHandle;
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::Root;
+use crate::probe::Prober;
+
+const CONNECT: Duration = Duration::from_secs(1);
+/// A server that has not been ready for this long loses its connections, if another is ready.
+const GRACE: Duration = Duration::from_secs(3);
+
+/// The API servers, in order of preference.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Servers {
+    pub servers: Vec<SocketAddr>,
+    /// Longer in a large cluster, where every node asks every server.
+    pub probe_interval_ms: u64,
+}
+
+impl Record for Servers {
+    const FORMAT: u32 = 1;
+}
+
+struct Backend {
+    address: SocketAddr,
+    /// Since when it has not been ready; `None` while it is.
+    failing: Mutex<Option<Instant>>,
+    cut: Notify,
+}
+
+impl Backend {
+    fn failing(&self) -> std::sync::MutexGuard<'_, Option<Instant>> {
+        self.failing.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+#[derive(Clone, Default)]
+struct Pool(Arc<Mutex<Vec<Arc<Backend>>>>);
+
+impl Pool {
+    fn backends(&self) -> std::sync::MutexGuard<'_, Vec<Arc<Backend>>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn any_ready(&self) -> bool {
+        self.backends().iter().any(|backend| backend.failing().is_none())
+    }
+
+    /// The ready ones first. The others follow, since it may be the probe that is at fault.
+    fn candidates(&self) -> Vec<Arc<Backend>> {
+        let mut backends = self.backends().clone();
+        backends.sort_by_cached_key(|backend| backend.failing().is_some());
+        backends
+    }
+}
+
+pub(crate) fn listen(address: SocketAddr) -> Result<TcpListener> {
+    let listen = || {
+        let socket = TcpSocket::new_v4()?;
+        socket.set_reuseaddr(true)?;
+        socket.bind(address)?;
+        socket.listen(1024)
+    };
+    listen().with_context(|| format!("cannot listen on {address}"))
+}
+
+/// The next connection. Running out of descriptors passes, and must not end the server.
+pub(crate) async fn accept(listener: &TcpListener) -> TcpStream {
+    loop {
+        match listener.accept().await {
+            Ok((stream, _)) => {
+                keep_alive(&stream);
+                return stream;
+            }
+            Err(error) => tracing::warn!("cannot accept a connection: {error}"),
+        }
+        sleep(Duration::from_secs(1)).await;
+    }
+}
+
+/// Notices a peer that has lost power within half a minute. Where it cannot be set, that only takes longer.
+fn keep_alive(stream: &TcpStream) {
+    let timing =
+        TcpKeepalive::new().with_time(Duration::from_secs(15)).with_interval(Duration::from_secs(5)).with_retries(3);
+    let _ = SockRef::from(stream).set_tcp_keepalive(&timing);
+    let _ = stream.set_nodelay(true);
+}
+
+/// Runs the balancer of this host.
+pub async fn run() -> Result<()> {
+    let listener = listen((Ipv4Addr::LOCALHOST, port::API_BALANCER).into())?;
+    sd_notify::notify(&[sd_notify::NotifyState::Ready])?;
+    serve(Root::host(), listener).await
+}
+
+pub async fn serve(root: Root, listener: TcpListener) -> Result<()> {
+    let pool = Pool::default();
+    let connections = async {
+        loop {
+            tokio::spawn(proxy(pool.clone(), accept(&listener).await));
+        }
+    };
+    tokio::select! {
+        biased;
+        result = follow(&root, &pool) => result,
+        never = connections => never,
+    }
+}
+
+/// Keeps the pool equal to the agent's list. While that cannot be read, the last one holds.
+async fn follow(root: &Root, pool: &Pool) -> Result<()> {
+    let (prober, mut current, mut watchers) = (Arc::new(Prober::new(root.clone())), None, Vec::<AbortHandle>::new());
+    loop {
+        if let Ok(Some(list)) = Servers::load(&root.at(layout::API_SERVERS))
+            && current.as_ref() != Some(&list)
+        {
+            let old = pool.backends().clone();
+            let backend = |address: &SocketAddr| match old.iter().find(|backend| backend.address == *address) {
+                Some(known) => known.clone(),
+                None => {
+                    Arc::new(Backend { address: *address, failing: Some(Instant::now()).into(), cut: Notify::new() })
+                }
+            };
+            let new: Vec<_> = list.servers.iter().map(backend).collect();
+            old.iter()
+                .filter(|backend| !list.servers.contains(&backend.address))
+                .for_each(|gone| gone.cut.notify_waiters());
+            watchers.drain(..).for_each(|watcher| watcher.abort());
+            let interval = Duration::from_millis(list.probe_interval_ms);
+            let spawn =
+                |backend: &Arc<Backend>| tokio::spawn(watch(pool.clone(), backend.clone(), prober.clone(), interval));
+            watchers.extend(new.iter().map(|backend| spawn(backend).abort_handle()));
+            (*pool.backends(), current) = (new, Some(list));
+        }
+        sleep(Duration::from_secs(1)).await;
+    }
+}
+
+async fn watch(pool: Pool, backend: Arc<Backend>, prober: Arc<Prober>, interval: Duration) {
+    let (probe, address) = (Probe::api_ready(backend.address), backend.address);
+    loop {
+        let asked = Instant::now();
+        let result = prober.run(&probe).await;
+        let before = *backend.failing();
+        let failing = result.as_ref().err().map(|_| before.unwrap_or(asked));
+        *backend.failing() = failing;
+        match (&result, before) {
+            (Ok(()), Some(_)) => tracing::info!("{address} is ready"),
+            (Err(error), None) => tracing::warn!("{address} is not ready: {error:#}"),
+            _ => {}
+        }
+        let any_ready = pool.any_ready();
+        if any_ready && failing.is_some_and(|since| since.elapsed() >= GRACE) {
+            backend.cut.notify_waiters();
+        }
+        sleep(if any_ready { interval } else { interval / 4 }).await;
+    }
+}
+
+async fn proxy(pool: Pool, mut client: TcpStream) {
+    for backend in pool.candidates() {
+        let cut = backend.cut.notified();
+        let Ok(Ok(mut server)) = timeout(CONNECT, TcpStream::connect(backend.address)).await else { continue };
+        keep_alive(&server);
+        tokio::select! {
+            _ = tokio::io::copy_bidirectional(&mut client, &mut server) => {}
+            () = cut => {}
+        }
+        return;
+    }
+}

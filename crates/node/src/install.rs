@@ -1,0 +1,76 @@
+//! The two short-lived commands that the command line runs on a node.
+
+use std::fs::File;
+use std::io::{Read, Write};
+use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use kubestead_render::{agent_unit, unit_path};
+use kubestead_spec::node::Component;
+use kubestead_spec::{Name, layout};
+use kubestead_sys::{files, process, store};
+use tokio::time::{Instant, sleep};
+
+use crate::{Root, systemd};
+
+pub(crate) const OWN_BINARY: &str = "/proc/self/exe";
+/// How long systemd may take to answer on a machine that has just been started.
+const BOOT: Duration = Duration::from_secs(120);
+
+/// Installs this binary as the agent and starts it. An agent binary that is in place stays, since
+/// which one runs is for the node's generation to say.
+pub async fn install() -> Result<()> {
+    let (root, name) = (Root::host(), Component::Agent.binary().parse::<Name>()?);
+    let (link, store) = (root.at(layout::AGENT), root.store());
+    if process::run(layout::AGENT, ["--version"]).await.is_err() {
+        let own = store::measure(OWN_BINARY.as_ref())?;
+        if !store.borrow(&root.seed(), &name, &own)? {
+            store.add(&name, File::open(OWN_BINARY)?)?;
+        }
+        files::ensure_link(&link, &store.path(&name, &own))?;
+    }
+    let deadline = Instant::now() + BOOT;
+    while !root.at("/run/systemd/private").exists() && Instant::now() < deadline {
+        sleep(Duration::from_millis(10)).await;
+    }
+    let unit = root.at(unit_path(Component::Agent));
+    let known = unit.symlink_metadata().is_ok();
+    files::ensure(&unit, agent_unit(), files::PUBLIC)?;
+    // systemd reads a new unit by itself.
+    if known {
+        systemd::reload().await?;
+    }
+    process::run("systemctl", ["restart", &Component::Agent.unit()]).await?;
+    systemd::enable(&root, Component::Agent).map(drop)
+}
+
+/// Joins standard input and output to the running agent, and returns when either side ends.
+pub fn connect(patience: Duration) -> Result<()> {
+    let deadline = std::time::Instant::now() + patience;
+    let mut socket = loop {
+        match UnixStream::connect(layout::AGENT_SOCKET) {
+            Err(_) if std::time::Instant::now() < deadline => std::thread::sleep(Duration::from_millis(20)),
+            result => break result.context("the agent is not running")?,
+        }
+    };
+    let mut inward = socket.try_clone()?;
+    std::thread::spawn(move || {
+        // The other direction reports the end, once the agent has seen this one close.
+        let _ = pump(&mut std::io::stdin(), &mut inward);
+        let _ = inward.shutdown(Shutdown::Both);
+    });
+    Ok(pump(&mut socket, &mut std::io::stdout())?)
+}
+
+/// Copies with a flush after each read, which `io::copy` does not do.
+fn pump(from: &mut impl Read, to: &mut impl Write) -> std::io::Result<()> {
+    let mut buffer = vec![0; 1 << 16];
+    loop {
+        match from.read(&mut buffer)? {
+            0 => return Ok(()),
+            count => to.write_all(&buffer[..count]).and_then(|()| to.flush())?,
+        }
+    }
+}

@@ -1,0 +1,56 @@
+//! The guard on etcd's first start.
+//!
+//! etcd reads its `initial-cluster` settings only when it finds no data. They describe a new cluster
+//! until this member has had data, and from then on a cluster that cannot be joined. So a member that
+//! loses its data fails to start, even when systemd starts it with no agent watching.
+
+use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
+
+use anyhow::{Context, Result, ensure};
+use kubestead_spec::Name;
+use kubestead_spec::layout::{self, port};
+use kubestead_spec::node::NodeSpec;
+use kubestead_sys::files;
+
+use crate::{Agent, Root};
+
+/// What cannot be read counts as data.
+pub(crate) fn has_data(root: &Root) -> bool {
+    let log = files::list(&root.at(layout::ETCD_DATA).join("member/wal"));
+    log.map_or(true, |names| names.iter().any(|name| name.ends_with(".wal")))
+}
+
+fn environment(state: &str, members: &BTreeMap<Name, Ipv4Addr>, token: &str) -> String {
+    let members: Vec<String> =
+        members.iter().map(|(name, address)| format!("{name}=https://{address}:{}", port::ETCD_PEER)).collect();
+    let variables = [("", members.join(",")), ("_STATE", state.into()), ("_TOKEN", token.into())];
+    variables
+        .iter()
+        .map(|(suffix, value)| format!("ETCD_INITIAL_CLUSTER{suffix}={}\n", kubestead_spec::shell_quote(value)))
+        .collect()
+}
+
+/// An error means that etcd must not be started.
+pub(super) fn keep(agent: &Agent, spec: &NodeSpec) -> Result<()> {
+    if spec.components.etcd.is_none() {
+        return Ok(());
+    }
+    let (has_data, mut state) = (has_data(&agent.root), agent.state());
+    if has_data && !state.had_etcd_data() {
+        state.note_etcd_data()?;
+    }
+    let content = if state.had_etcd_data() {
+        environment("existing", &[(spec.name.clone(), spec.address)].into(), "none")
+    } else {
+        let founding = state.founding().context("etcd waits for the founding record")?;
+        environment("new", &founding.members, &founding.token)
+    };
+    files::ensure(&agent.root.at(layout::ETCD_ENVIRONMENT), content, files::PRIVATE)?;
+    ensure!(
+        has_data || !state.had_etcd_data(),
+        "etcd has lost its data in {}, and will not start empty: restore that folder from a backup",
+        layout::ETCD_DATA
+    );
+    Ok(())
+}

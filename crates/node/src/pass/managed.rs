@@ -1,0 +1,72 @@
+//! The rendered files and links.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use kubestead_render::{Rendered, TOOL_MARK, agent_unit, render, unit_path};
+use kubestead_spec::facts::Facts;
+use kubestead_spec::layout;
+use kubestead_spec::node::{Component, File, Generation};
+use kubestead_sys::files;
+
+use super::Findings;
+use crate::{Root, systemd};
+
+/// Whether a tool's path is free, or holds a script of ours or what is left of one.
+fn may_write_tool(root: &Root, path: &str) -> bool {
+    let path = root.at(path);
+    match path.symlink_metadata() {
+        Ok(meta) => {
+            meta.is_file()
+                && files::read_up_to(&path, TOOL_MARK.len())
+                    .is_ok_and(|start| start.is_empty() || start.starts_with(TOOL_MARK.as_bytes()))
+        }
+        Err(_) => true,
+    }
+}
+
+/// Returns whether a unit file changed.
+pub(super) fn keep(root: &Root, rendered: &Rendered, findings: &mut Findings) -> bool {
+    let (own_path, own_unit) = (unit_path(Component::Agent), agent_unit());
+    let mode = |file: &File| if matches!(file, File::Secret(_)) { files::PRIVATE } else { files::PUBLIC };
+    let plain = rendered.files.iter().map(|(path, file)| (path, file.content(), mode(file)));
+    let tools = rendered.tools.iter().filter(|(path, _)| may_write_tool(root, path));
+    let tools = tools.map(|(path, script)| (path, script.as_str(), files::EXECUTABLE));
+
+    let mut units_changed = false;
+    for (path, content, mode) in plain.chain(tools).chain([(&own_path, own_unit.as_str(), files::PUBLIC)]) {
+        if findings.attempt(files::ensure(&root.at(path), content, mode)) == Some(true) {
+            tracing::info!("wrote {path}");
+            units_changed |= path.starts_with(layout::UNITS);
+        }
+    }
+    // A link to a binary that is not here would leave the node without the one that it has.
+    for (link, target) in rendered.links.iter().filter(|(_, target)| root.at(target).exists()) {
+        findings.attempt(files::ensure_link(&root.at(link), target.as_ref()));
+    }
+    findings.attempt(systemd::enable(root, Component::Agent));
+    units_changed
+}
+
+/// Removes what only other generations have. Data stays.
+pub(super) async fn sweep(root: &Root, current: &Rendered, kept: &[Arc<Generation>], facts: &Facts) -> Result<()> {
+    for old in kept.iter().filter_map(|generation| render(&generation.spec, facts).ok()) {
+        let gone =
+            |component: &Component| !current.units.contains_key(component) && root.at(unit_path(*component)).exists();
+        let units: Vec<Component> = old.units.into_keys().filter(gone).collect();
+        systemd::stop(units.clone()).await?;
+        let plain = old.files.into_keys().filter(|path| !current.files.contains_key(path));
+        let links = old.links.into_keys().filter(|path| !current.links.contains_key(path));
+        let tools =
+            old.tools.into_keys().filter(|path| !current.tools.contains_key(path) && may_write_tool(root, path));
+        for path in units.iter().copied().map(systemd::boot_link).chain(plain).chain(links).chain(tools) {
+            if files::optional(std::fs::remove_file(root.at(&path)))?.is_some() {
+                tracing::info!("removed {path}");
+            }
+        }
+        if !units.is_empty() {
+            systemd::reload().await?;
+        }
+    }
+    Ok(())
+}

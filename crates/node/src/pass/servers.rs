@@ -1,0 +1,28 @@
+//! The list of API servers. It follows the roster, so a new control-plane node changes no generation.
+
+use anyhow::{Context, Result};
+use kubestead_spec::layout::{self, port};
+use kubestead_spec::node::NodeSpec;
+use kubestead_sys::files::Record;
+
+use crate::balancer::Servers;
+use crate::{Agent, peers};
+
+/// Each API server is asked no more often than this, by all nodes together.
+const PROBES_PER_SECOND: u64 = 200;
+
+pub(super) fn keep(agent: &Agent, spec: &NodeSpec) -> Result<()> {
+    if spec.components.api_balancer.is_none() {
+        return Ok(());
+    }
+    let roster = agent.state().roster().context("api-balancer waits for the roster")?;
+    let servers = peers::control_plane(&roster, &spec.name).into_iter();
+    let list = Servers {
+        servers: servers.map(|name| (roster.members[name].address, port::API).into()).collect(),
+        probe_interval_ms: 1000 * (roster.members.len() as u64).div_ceil(PROBES_PER_SECOND).max(1),
+    };
+    if list.save(&agent.root.at(layout::API_SERVERS))? {
+        tracing::info!("wrote {}", layout::API_SERVERS);
+    }
+    Ok(())
+}

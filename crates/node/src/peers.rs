@@ -1,0 +1,60 @@
+//! Calls to other agents.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use kubestead_protocol::{Channel, Stream, tls};
+use kubestead_spec::Name;
+use kubestead_spec::roster::Roster;
+
+use crate::Agent;
+
+const CONNECT: Duration = Duration::from_secs(3);
+pub(crate) const CALL: Duration = Duration::from_secs(30);
+
+pub(crate) async fn dial(agent: &Agent, node: &Name) -> Result<impl Stream + use<>> {
+    let roster = agent.state().roster().context("this node has no roster yet")?;
+    let member = roster.members.get(node).with_context(|| format!("{node} is not in the roster"))?;
+    let address = (member.address, agent.port).into();
+    let connected = tokio::time::timeout(CONNECT, tls::connect(address, &agent.identity, &member.identity)).await;
+    let unreachable = || format!("cannot reach the agent of {node} at {address}");
+    connected
+        .map_err(|_| anyhow!("no answer within {} s", CONNECT.as_secs()))
+        .with_context(unreachable)?
+        .with_context(unreachable)
+}
+
+/// The control-plane nodes, in the order that this node prefers: itself first, and otherwise from
+/// a place that differs between nodes, so that the load spreads.
+pub(crate) fn control_plane<'a>(roster: &'a Roster, own: &Name) -> Vec<&'a Name> {
+    let mut names: Vec<&Name> = roster.control_plane().map(|(name, _)| name).collect();
+    let spread = roster.members.get(own).map_or(0, |member| u32::from(member.pod_range.nth(0)) as usize >> 8);
+    let start = names.iter().position(|name| *name == own).or(spread.checked_rem(names.len()));
+    names.rotate_left(start.unwrap_or(0));
+    names
+}
+
+/// Asks the other control-plane agents in turn, until one obliges.
+pub(crate) async fn ask_control_plane<T, F: Future<Output = Result<T>>>(
+    agent: &Agent,
+    own: &Name,
+    ask: impl Fn(Channel) -> F,
+) -> Result<T> {
+    let roster = agent.state().roster().context("this node has no roster yet")?;
+    let mut failure = anyhow!("there is no other control-plane node to ask");
+    for node in control_plane(&roster, own).into_iter().filter(|node| *node != own) {
+        let attempt = async {
+            let channel = tokio::time::timeout(CONNECT, Channel::open(dial(agent, node).await?)).await;
+            ask(channel
+                .ok()
+                .and_then(Result::ok)
+                .with_context(|| format!("{node} does not accept this node's identity"))?)
+            .await
+        };
+        match attempt.await {
+            Ok(answer) => return Ok(answer),
+            Err(error) => failure = error,
+        }
+    }
+    Err(failure)
+}

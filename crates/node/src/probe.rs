@@ -1,0 +1,148 @@
+//! Running the probes that rendering describes.
+
+use std::collections::BTreeMap;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use http_body_util::{BodyExt, Empty, Limited};
+use hyper::body::Bytes;
+use hyper::client::conn::http1::{self, SendRequest};
+use hyper_util::rt::TokioIo;
+use kubestead_protocol::{Stream, tls};
+use kubestead_render::{Probe, Tls};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
+use tokio::net::{TcpStream, UdpSocket, UnixStream};
+
+use crate::Root;
+
+const DEADLINE: Duration = Duration::from_secs(3);
+/// A lost datagram is sent again after this long.
+const DNS_RETRY: Duration = Duration::from_millis(250);
+const MAX_BODY: usize = 1 << 20;
+
+type Connection = SendRequest<Empty<Bytes>>;
+
+/// Keeps HTTP connections open, since a handshake costs both sides more than the probe does.
+pub(crate) struct Prober {
+    root: Root,
+    idle: Mutex<BTreeMap<Probe, Connection>>,
+}
+
+impl Prober {
+    pub fn new(root: Root) -> Self {
+        Self { root, idle: Mutex::default() }
+    }
+
+    fn idle(&self) -> std::sync::MutexGuard<'_, BTreeMap<Probe, Connection>> {
+        self.idle.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Closes the open connections, so that the next probes use the certificates now on disk.
+    pub fn reset(&self) {
+        self.idle().clear();
+    }
+
+    pub async fn run(&self, probe: &Probe) -> Result<()> {
+        let run = async {
+            match probe {
+                Probe::Http { address, path, tls } => self.get(probe, *address, path, tls.as_ref()).await,
+                Probe::Tcp(address) => Ok(TcpStream::connect(address).await.map(drop)?),
+                Probe::Socket(path) => Ok(UnixStream::connect(self.root.at(path)).await.map(drop)?),
+                Probe::Exists(path) => self.root.at(path).metadata().map(drop).map_err(|_| anyhow!("no {path} yet")),
+                Probe::Dns { server, name } => resolve(*server, name).await,
+            }
+        };
+        tokio::time::timeout(DEADLINE, run).await.map_err(|_| anyhow!("no answer within {} s", DEADLINE.as_secs()))?
+    }
+
+    async fn get(&self, probe: &Probe, address: SocketAddr, path: &str, tls: Option<&Tls>) -> Result<()> {
+        let idle = self.idle().remove(probe);
+        let reused = match idle {
+            Some(mut connection) => exchange(&mut connection, path).await.ok().map(|answer| (connection, answer)),
+            None => None,
+        };
+        let (connection, (status, body)) = match reused {
+            Some(reused) => reused,
+            None => {
+                let mut connection = self.connect(address, tls).await?;
+                let answer = exchange(&mut connection, path).await?;
+                (connection, answer)
+            }
+        };
+        // A client certificate is bound to its connection, and a refused one may have been replaced.
+        if status != 401 {
+            self.idle().insert(probe.clone(), connection);
+        }
+        // Kubernetes marks each failing check with a minus.
+        let failing: Vec<&str> = body.lines().filter_map(|line| line.strip_prefix("[-]")?.split(' ').next()).collect();
+        match (status, failing.as_slice()) {
+            (200, _) => Ok(()),
+            (_, []) => bail!("HTTP status {status}"),
+            (_, [first, ..]) => bail!("{first} has not passed"),
+        }
+    }
+
+    async fn connect(&self, address: SocketAddr, tls: Option<&Tls>) -> Result<Connection> {
+        let stream = TcpStream::connect(address).await?;
+        stream.set_nodelay(true)?;
+        let stream: Box<dyn Stream> = match tls {
+            Some(tls) => {
+                let connector = tokio_rustls::TlsConnector::from(Arc::new(self.client_config(tls)?));
+                Box::new(connector.connect(ServerName::try_from(tls.server_name.clone())?, stream).await?)
+            }
+            None => Box::new(stream),
+        };
+        let (connection, driver) = http1::handshake(TokioIo::new(stream)).await?;
+        tokio::spawn(driver);
+        Ok(connection)
+    }
+
+    fn client_config(&self, tls: &Tls) -> Result<rustls::ClientConfig> {
+        let certificates = |path: &str| -> Result<Vec<CertificateDer<'static>>> {
+            let all = CertificateDer::pem_file_iter(self.root.at(path)).and_then(Iterator::collect);
+            all.with_context(|| format!("cannot read {path}"))
+        };
+        let mut roots = rustls::RootCertStore::empty();
+        roots.add_parsable_certificates(certificates(&tls.trust)?);
+        let builder = rustls::ClientConfig::builder_with_provider(tls::provider());
+        let builder = builder.with_safe_default_protocol_versions()?.with_root_certificates(roots);
+        let Some(leaf) = tls.client else { return Ok(builder.with_no_client_auth()) };
+        let key = PrivateKeyDer::from_pem_file(self.root.at(leaf.key_path())).ok();
+        let key = key.with_context(|| format!("cannot read {}", leaf.key_path()))?;
+        Ok(builder.with_client_auth_cert(certificates(&leaf.cert_path())?, key)?)
+    }
+}
+
+async fn exchange(connection: &mut Connection, path: &str) -> Result<(u16, String)> {
+    connection.ready().await?;
+    let request = hyper::Request::get(path).header("host", "localhost").header("user-agent", "kubestead");
+    let response = connection.send_request(request.body(Empty::new())?).await?;
+    let status = response.status().as_u16();
+    let body = Limited::new(response.into_body(), MAX_BODY).collect().await.map_err(|error| anyhow!(error))?;
+    Ok((status, String::from_utf8_lossy(&body.to_bytes()).into_owned()))
+}
+
+/// Asks for a name's address, and wants at least one answer.
+async fn resolve(server: SocketAddr, name: &str) -> Result<()> {
+    let id: [u8; 2] = kubestead_pki::random();
+    let mut query = [id.as_slice(), &[1, 0, 0, 1, 0, 0, 0, 0, 0, 0]].concat();
+    for label in name.split('.') {
+        query.push(label.len() as u8);
+        query.extend(label.bytes());
+    }
+    query.extend([0, 0, 1, 0, 1]);
+    loop {
+        // A new port each time, or conntrack would repeat what it did with the last try.
+        let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0)).await?;
+        socket.connect(server).await?;
+        socket.send(&query).await.map_err(|_| anyhow!("kube-proxy has no rule for {} yet", server.ip()))?;
+        let mut answer = [0; 512];
+        let Ok(received) = tokio::time::timeout(DNS_RETRY, socket.recv(&mut answer)).await else { continue };
+        let found = received? >= 12 && answer[..2] == id && answer[3] & 0xf == 0 && answer[6..8] != [0, 0];
+        ensure!(found, "{name} is not known yet");
+        return Ok(());
+    }
+}

@@ -1,0 +1,115 @@
+//! The agent's two doors: a socket for root on this host, and a TLS port for other agents.
+
+mod lease;
+mod requests;
+
+use std::net::Ipv4Addr;
+use std::os::unix::fs::PermissionsExt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use kubestead_protocol::tls::Acceptor;
+use kubestead_protocol::{Channel, Error, Request, Response, Stream};
+use kubestead_spec::{PublicKey, layout};
+use kubestead_sys::files;
+use tokio::net::{TcpListener, UnixListener};
+use tokio::sync::Semaphore;
+
+pub(crate) use lease::Lease;
+
+use crate::{Agent, peers};
+
+const HANDSHAKE: Duration = Duration::from_secs(10);
+/// Strangers on the port can hold no more than this many handshakes open.
+const MAX_HANDSHAKES: usize = 256;
+
+/// Who is at the other end.
+#[derive(Debug, Clone)]
+pub enum Caller {
+    Root,
+    /// What it may do is looked up for each request, so leaving the roster ends it.
+    Peer(PublicKey),
+}
+
+pub(crate) fn bind_socket(agent: &Agent) -> Result<UnixListener> {
+    let path = agent.root.at(layout::AGENT_SOCKET);
+    let bind = || -> Result<UnixListener> {
+        let folder = path.parent().context("it has no folder")?;
+        files::make_folder(folder)?;
+        std::fs::set_permissions(folder, std::fs::Permissions::from_mode(0o700))?;
+        files::remove(&path)?;
+        Ok(UnixListener::bind(&path)?)
+    };
+    bind().with_context(|| format!("cannot listen on {}", path.display()))
+}
+
+pub(crate) fn bind_port(agent: &Agent) -> Result<TcpListener> {
+    crate::balancer::listen((Ipv4Addr::UNSPECIFIED, agent.port).into())
+}
+
+pub(crate) async fn listen_socket(agent: Arc<Agent>, listener: UnixListener) -> Result<()> {
+    loop {
+        let (stream, _) = listener.accept().await.context("cannot accept on the agent's socket")?;
+        tokio::spawn(session(agent.clone(), stream, Caller::Root));
+    }
+}
+
+/// Serves the agents that the roster lists.
+pub async fn listen_tls(agent: Arc<Agent>, listener: TcpListener) -> Result<()> {
+    let judge = agent.clone();
+    let known = move |key: &PublicKey| judge.state().roster().is_some_and(|roster| roster.by_identity(key).is_some());
+    let (acceptor, handshakes) = (Acceptor::new(&agent.identity, known)?, Arc::new(Semaphore::new(MAX_HANDSHAKES)));
+    loop {
+        let permit = handshakes.clone().acquire_owned().await?;
+        let stream = crate::balancer::accept(&listener).await;
+        let (agent, acceptor) = (agent.clone(), acceptor.clone());
+        tokio::spawn(async move {
+            let accepted = tokio::time::timeout(HANDSHAKE, acceptor.accept(stream)).await;
+            drop(permit);
+            if let Ok(Ok((stream, peer))) = accepted {
+                session(agent, stream, Caller::Peer(peer)).await;
+            }
+        });
+    }
+}
+
+/// Answers one connection's requests until it ends.
+pub async fn session(agent: Arc<Agent>, stream: impl Stream + 'static, caller: Caller) {
+    if let Err(error) = converse(&agent, stream, &caller).await {
+        tracing::debug!("a connection ended: {error}");
+    }
+}
+
+async fn converse(
+    agent: &Arc<Agent>,
+    stream: impl Stream + 'static,
+    caller: &Caller,
+) -> kubestead_protocol::Result<()> {
+    let (mut channel, mut grip) = (Channel::open(stream).await?, None);
+    let refusal = |error: anyhow::Error| (Response::Refused(format!("{error:#}")), Vec::new());
+    loop {
+        let (request, body) = match channel.receive::<Request>().await {
+            Err(Error::Malformed) => {
+                channel.send(&Response::Refused(Error::Malformed.to_string()), &[]).await?;
+                continue;
+            }
+            other => other?,
+        };
+        let (response, body) = match (requests::authorise(agent, caller, &request, grip.as_ref()), request) {
+            (Err(error), _) => refusal(error),
+            (Ok(()), Request::Relay(node)) => match peers::dial(agent, &node).await {
+                Ok(mut onward) => {
+                    channel.send(&Response::Done, &[]).await?;
+                    tokio::io::copy_bidirectional(&mut channel.into_stream(), &mut onward).await?;
+                    return Ok(());
+                }
+                Err(error) => refusal(error),
+            },
+            (Ok(()), request) => {
+                requests::answer(agent, caller, request, body, &mut grip).await.unwrap_or_else(refusal)
+            }
+        };
+        channel.send(&response, &body).await?;
+    }
+}

@@ -1,0 +1,139 @@
+//! The numbered generations of a node: one file each, and a ledger whose single write is the switch.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use kubestead_protocol::{Enrolment, Failure};
+use kubestead_spec::node::Generation;
+use kubestead_sys::files::{self, Record};
+use serde::{Deserialize, Serialize};
+
+use super::{Held, load, recover};
+
+const LEDGER: &str = "ledger.json";
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+struct Ledger {
+    current: Option<u64>,
+    /// The last one that was healthy. While it is not the current one, that one is on trial.
+    confirmed: Option<u64>,
+    /// The healthy one before that.
+    previous: Option<u64>,
+    last: u64,
+    failed: Option<Failure>,
+}
+
+impl Record for Ledger {
+    const FORMAT: u32 = 1;
+}
+
+pub(crate) struct Generations {
+    folder: PathBuf,
+    ledger: Ledger,
+    held: BTreeMap<u64, Held<Generation>>,
+    /// When the current one's trial began, or began again after a restart.
+    since: Instant,
+}
+
+impl Generations {
+    pub(super) fn load(folder: PathBuf, enrolment: Option<&Enrolment>) -> Result<Self> {
+        let (mut held, mut highest) = (BTreeMap::new(), 0);
+        for name in files::list(&folder)? {
+            let Some(number) = name.strip_suffix(".json").and_then(|number| number.parse::<u64>().ok()) else {
+                continue;
+            };
+            highest = highest.max(number);
+            held.extend(load(&folder.join(name), enrolment)?.map(|generation| (number, generation)));
+        }
+        let newest = held.keys().next_back().copied();
+        let ledger =
+            recover(&folder.join(LEDGER))?.unwrap_or(Ledger { current: newest, last: highest, ..Ledger::default() });
+        Ok(Self { folder, ledger, held, since: Instant::now() })
+    }
+
+    fn path(&self, number: u64) -> PathBuf {
+        self.folder.join(format!("{number}.json"))
+    }
+
+    pub fn current(&self) -> Option<Arc<Generation>> {
+        self.held.get(&self.ledger.current?).map(|held| held.content.clone())
+    }
+
+    /// Every generation on disk, the current one included.
+    pub fn kept(&self) -> Vec<Arc<Generation>> {
+        self.held.values().map(|held| held.content.clone()).collect()
+    }
+
+    pub fn is_confirmed(&self) -> bool {
+        self.ledger.current == self.ledger.confirmed
+    }
+
+    pub fn last(&self) -> u64 {
+        self.ledger.last
+    }
+
+    pub fn failure(&self) -> Option<&Failure> {
+        self.ledger.failed.as_ref()
+    }
+
+    fn switch(&mut self, ledger: Ledger) -> Result<()> {
+        ledger.save(&self.folder.join(LEDGER))?;
+        (self.ledger, self.since) = (ledger, Instant::now());
+        Ok(())
+    }
+
+    pub(super) fn put(&mut self, new: Held<Generation>, ready: impl FnOnce(&Generation) -> Result<()>) -> Result<()> {
+        let (number, current) = (new.content.number, self.current());
+        if current.as_ref() == Some(&new.content) {
+            return Ok(());
+        }
+        ensure!(number > self.ledger.last, "generation {number} is not newer than generation {}", self.ledger.last);
+        let shown = |number: Option<u64>| number.map_or("none".into(), |number| number.to_string());
+        let (running, replaces) = (current.map(|current| current.number), new.content.replaces);
+        ensure!(
+            running == replaces,
+            "generation {number} replaces {}, but the node runs {}: something else changed it meanwhile",
+            shown(replaces),
+            shown(running)
+        );
+        ready(&new.content)?;
+        new.stored.save(&self.path(number))?;
+        self.switch(Ledger { current: Some(number), last: number, failed: None, ..self.ledger.clone() })?;
+        self.held.insert(number, new);
+        Ok(())
+    }
+
+    /// Marks a generation as healthy, if it is still the current one, and drops all but it and the one before.
+    pub fn confirm(&mut self, number: u64) -> Result<bool> {
+        if self.ledger.current != Some(number) || self.is_confirmed() {
+            return Ok(false);
+        }
+        self.switch(Ledger { confirmed: Some(number), previous: self.ledger.confirmed, ..self.ledger.clone() })?;
+        let keep = [Some(number), self.ledger.previous];
+        for (old, _) in self.held.extract_if(.., |old, _| !keep.contains(&Some(*old))).collect::<Vec<_>>() {
+            files::remove(&self.path(old))?;
+        }
+        Ok(true)
+    }
+
+    /// Returns to the confirmed generation once the one on trial has used up its time.
+    /// A node's first generation has nothing to return to, and goes on trying.
+    pub fn revert_if_late(&mut self, failure: Failure, now: Instant) -> Result<Option<u64>> {
+        let on_trial = self.current().filter(|current| current.number == failure.number && !self.is_confirmed());
+        let late = on_trial.is_some_and(|current| now.duration_since(self.since) >= current.health_timeout.duration());
+        let Some(confirmed) = self.ledger.confirmed.filter(|number| late && self.held.contains_key(number)) else {
+            return Ok(None);
+        };
+        self.switch(Ledger { current: Some(confirmed), failed: Some(failure), ..self.ledger.clone() })?;
+        Ok(Some(confirmed))
+    }
+
+    pub(super) fn records(&self) -> Result<Vec<(PathBuf, Vec<u8>)>> {
+        let generations = self.held.iter().map(|(number, held)| Ok((self.path(*number), held.stored.to_bytes()?)));
+        let ledger = (self.ledger.last > 0).then(|| Ok((self.folder.join(LEDGER), self.ledger.to_bytes()?)));
+        generations.chain(ledger).collect()
+    }
+}

@@ -1,0 +1,204 @@
+//! What a node stores about itself, and the rules for changing it. Memory changes only after the disk has.
+
+mod generations;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail, ensure};
+use kubestead_pki::{Key, Signable, Signed};
+use kubestead_protocol::Enrolment;
+use kubestead_spec::node::Generation;
+use kubestead_spec::roster::{Founding, Roster};
+use kubestead_spec::{Invalid, Secret, layout};
+use kubestead_sys::files::{self, Record};
+use serde::{Deserialize, Serialize};
+
+pub(crate) use generations::Generations;
+
+use crate::Root;
+
+const IDENTITY: &str = "identity.json";
+const ROSTER: &str = "roster.json";
+const FOUNDING: &str = "founding.json";
+const ETCD_MEMBER: &str = "etcd-member.json";
+
+macro_rules! records {
+    ($($item:item $type:ty;)*) => {$(
+        #[derive(Clone, Serialize, Deserialize)]
+        $item
+
+        impl Record for $type {
+            const FORMAT: u32 = 1;
+        }
+    )*};
+}
+
+records! {
+    struct Identity { key: Secret } Identity;
+    struct Enrolled { enrolment: Enrolment } Enrolled;
+    struct Stored { signed: Signed } Stored;
+    /// Its presence says that etcd has had data here.
+    struct EtcdMember {} EtcdMember;
+}
+
+/// A signed document and what it says.
+struct Held<T> {
+    stored: Stored,
+    content: Arc<T>,
+}
+
+/// Reads a record. A damaged one is set aside, so that the agent still starts and can be sent it again.
+fn recover<T: Record>(path: &Path) -> Result<Option<T>> {
+    match T::load(path) {
+        Err(error) if error.is::<serde_json::Error>() && !error.is::<Invalid>() => {
+            tracing::warn!("{error:#}; setting it aside");
+            std::fs::rename(path, path.with_extension("damaged")).map(|()| None).map_err(Into::into)
+        }
+        other => other,
+    }
+}
+
+fn open<T: Signable>(signed: Signed, enrolment: Option<&Enrolment>) -> Result<Held<T>> {
+    let enrolment = enrolment.context("this node belongs to no cluster yet")?;
+    Ok(Held { content: Arc::new(signed.open(enrolment.cluster, &enrolment.signers)?), stored: Stored { signed } })
+}
+
+fn load<T: Signable>(path: &Path, enrolment: Option<&Enrolment>) -> Result<Option<Held<T>>> {
+    let held = recover::<Stored>(path)?.map(|stored| open(stored.signed, enrolment));
+    Ok(held.and_then(|held| held.inspect_err(|error| tracing::warn!("ignoring {}: {error:#}", path.display())).ok()))
+}
+
+pub(crate) struct State {
+    root: Root,
+    /// Rises with every change.
+    pub epoch: u64,
+    enrolment: Option<Enrolment>,
+    roster: Option<Held<Roster>>,
+    founding: Option<Held<Founding>>,
+    had_etcd_data: bool,
+    pub generations: Generations,
+}
+
+impl State {
+    pub fn load(root: &Root) -> Result<(Self, Key)> {
+        let identity = match recover::<Identity>(&root.state(IDENTITY))? {
+            Some(identity) => Key::parse(&identity.key).with_context(|| format!("{IDENTITY} is damaged"))?,
+            None => Key::generate()?,
+        };
+        Identity { key: identity.pem().clone() }.save(&root.state(IDENTITY))?;
+        let enrolment = recover::<Enrolled>(&root.at(layout::ENROLMENT))?.map(|record| record.enrolment);
+        let state = Self {
+            root: root.clone(),
+            epoch: 0,
+            roster: load(&root.state(ROSTER), enrolment.as_ref())?,
+            founding: load(&root.state(FOUNDING), enrolment.as_ref())?,
+            had_etcd_data: root.state(ETCD_MEMBER).try_exists()?,
+            generations: Generations::load(root.state("generations"), enrolment.as_ref())?,
+            enrolment,
+        };
+        Ok((state, identity))
+    }
+
+    pub fn enrolment(&self) -> Option<&Enrolment> {
+        self.enrolment.as_ref()
+    }
+
+    pub fn roster(&self) -> Option<Arc<Roster>> {
+        self.roster.as_ref().map(|held| held.content.clone())
+    }
+
+    pub fn signed_roster(&self) -> Option<Signed> {
+        self.roster.as_ref().map(|held| held.stored.signed.clone())
+    }
+
+    pub fn founding(&self) -> Option<&Founding> {
+        self.founding.as_ref().map(|held| held.content.as_ref())
+    }
+
+    pub fn had_etcd_data(&self) -> bool {
+        self.had_etcd_data
+    }
+
+    pub fn note_etcd_data(&mut self) -> Result<()> {
+        EtcdMember {}.save(&self.root.state(ETCD_MEMBER))?;
+        self.had_etcd_data = true;
+        Ok(())
+    }
+
+    pub fn enrol(&mut self, enrolment: Enrolment) -> Result<()> {
+        if let Some(Enrolment { cluster, name, .. }) = &self.enrolment {
+            ensure!(*cluster == enrolment.cluster, "this host is the node {name} of another cluster, {cluster}");
+            ensure!(*name == enrolment.name, "this host is the node {name} already");
+            return Ok(());
+        }
+        Enrolled { enrolment: enrolment.clone() }.save(&self.root.at(layout::ENROLMENT))?;
+        // Documents that a damaged enrolment had made unreadable count again.
+        let epoch = self.epoch;
+        *self = Self { epoch, ..Self::load(&self.root)?.0 };
+        Ok(())
+    }
+
+    pub fn put_roster(&mut self, signed: Signed) -> Result<()> {
+        let new: Held<Roster> = open(signed, self.enrolment())?;
+        match self.roster() {
+            Some(old) if old == new.content => return Ok(()),
+            Some(old) if old.serial >= new.content.serial => {
+                bail!("roster {} does not follow roster {}, which this node has", new.content.serial, old.serial)
+            }
+            _ => {}
+        }
+        new.stored.save(&self.root.state(ROSTER))?;
+        self.roster = Some(new);
+        Ok(())
+    }
+
+    /// A record can be replaced only until the node is configured, since no member starts before that.
+    pub fn found(&mut self, signed: Signed) -> Result<()> {
+        let new: Held<Founding> = open(signed, self.enrolment())?;
+        if self.founding() == Some(&new.content) {
+            return Ok(());
+        }
+        let served = self.had_etcd_data || self.generations.last() > 0 || crate::pass::etcd::has_data(&self.root);
+        ensure!(!served, "this node has been started as part of a cluster, and cannot found another");
+        let named = self.enrolment().is_some_and(|enrolment| new.content.members.contains_key(&enrolment.name));
+        ensure!(named, "this node is not among the founding members");
+        new.stored.save(&self.root.state(FOUNDING))?;
+        self.founding = Some(new);
+        Ok(())
+    }
+
+    /// `ready` may refuse a generation that is signed and in order, but that the node could not run.
+    pub fn put_generation(&mut self, signed: Signed, ready: impl FnOnce(&Generation) -> Result<()>) -> Result<()> {
+        let new: Held<Generation> = open(signed, self.enrolment())?;
+        let name = &new.content.spec.name;
+        ensure!(self.enrolment().is_some_and(|own| own.name == *name), "this generation is for another node, {name}");
+        self.generations.put(new, ready)
+    }
+
+    /// Writes again whatever no longer matches memory, and returns the names.
+    pub fn restore(&self, identity: &Key) -> Result<Vec<String>> {
+        let mut records = vec![(self.root.state(IDENTITY), Identity { key: identity.pem().clone() }.to_bytes()?)];
+        if let Some(enrolment) = self.enrolment.clone() {
+            records.push((self.root.at(layout::ENROLMENT), Enrolled { enrolment }.to_bytes()?));
+        }
+        let signed = [
+            (ROSTER, self.roster.as_ref().map(|held| &held.stored)),
+            (FOUNDING, self.founding.as_ref().map(|held| &held.stored)),
+        ];
+        for (name, stored) in signed.into_iter().filter_map(|(name, stored)| Some((name, stored?))) {
+            records.push((self.root.state(name), stored.to_bytes()?));
+        }
+        if self.had_etcd_data {
+            records.push((self.root.state(ETCD_MEMBER), EtcdMember {}.to_bytes()?));
+        }
+        records.extend(self.generations.records()?);
+        let mut restored = Vec::new();
+        for (path, content) in records {
+            if files::ensure(&path, content, files::PRIVATE)? {
+                restored.push(path.display().to_string());
+            }
+        }
+        Ok(restored)
+    }
+}

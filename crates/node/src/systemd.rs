@@ -1,0 +1,83 @@
+//! Asking and telling systemd.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use kubestead_render::FINGERPRINT_VARIABLE;
+use kubestead_spec::node::Component;
+use kubestead_spec::{Digest, layout};
+use kubestead_sys::{files, process};
+
+use crate::Root;
+
+#[derive(Debug, Default, PartialEq)]
+pub(crate) struct UnitState {
+    /// Whether systemd runs it, or is about to again.
+    pub started: bool,
+    /// Between an exit and the next start.
+    pub resting: bool,
+    /// Whether systemd is stopping or restarting it already.
+    pub busy: bool,
+    pub pid: Option<u32>,
+    /// The fingerprint in the unit as systemd has loaded it.
+    pub loaded: Option<Digest>,
+}
+
+fn fingerprint<'a>(mut variables: impl Iterator<Item = &'a str>) -> Option<Digest> {
+    variables.find_map(|variable| variable.strip_prefix(FINGERPRINT_VARIABLE)?.strip_prefix('=')?.parse().ok())
+}
+
+/// The fingerprint that a process was started with; none in the moment before it has been executed.
+pub(crate) fn running_fingerprint(pid: u32) -> Option<Digest> {
+    fingerprint(String::from_utf8_lossy(&std::fs::read(format!("/proc/{pid}/environ")).ok()?).split('\0'))
+}
+
+fn parse(shown: &str) -> BTreeMap<Component, UnitState> {
+    let unit = |block: &str| {
+        let value =
+            |key: &str| block.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix('=')).unwrap_or_default();
+        let state = UnitState {
+            started: !matches!(value("ActiveState"), "inactive" | "failed"),
+            resting: value("SubState").starts_with("auto-restart"),
+            busy: value("ActiveState") == "deactivating",
+            pid: value("MainPID").parse().ok().filter(|pid| *pid != 0),
+            loaded: fingerprint(value("Environment").split(' ')),
+        };
+        Some((Component::ALL.into_iter().find(|component| component.unit() == value("Id"))?, state))
+    };
+    shown.split("\n\n").filter_map(unit).collect()
+}
+
+async fn systemctl(verb: &[&str], components: impl IntoIterator<Item = Component>) -> Result<String> {
+    let units: Vec<String> = components.into_iter().map(Component::unit).collect();
+    if units.is_empty() {
+        return Ok(String::new());
+    }
+    process::run("systemctl", verb.iter().copied().chain(units.iter().map(String::as_str))).await
+}
+
+pub(crate) async fn show(components: impl IntoIterator<Item = Component>) -> Result<BTreeMap<Component, UnitState>> {
+    Ok(parse(&systemctl(&["show", "--property=Id,ActiveState,SubState,MainPID,Environment"], components).await?))
+}
+
+pub(crate) async fn reload() -> Result<()> {
+    process::run("systemctl", ["daemon-reload"]).await.map(drop)
+}
+
+/// Starts units, stopping first those that run. It does not wait for them to be ready.
+pub(crate) async fn restart(components: impl IntoIterator<Item = Component>) -> Result<()> {
+    systemctl(&["restart", "--no-block"], components).await.map(drop)
+}
+
+pub(crate) async fn stop(components: impl IntoIterator<Item = Component>) -> Result<()> {
+    systemctl(&["stop"], components).await.map(drop)
+}
+
+pub(crate) fn boot_link(component: Component) -> String {
+    format!("{}/multi-user.target.wants/{}", layout::UNITS, component.unit())
+}
+
+/// Has a unit start at boot, as `systemctl enable` would, but with no reload.
+pub(crate) fn enable(root: &Root, component: Component) -> Result<bool> {
+    files::ensure_link(&root.at(boot_link(component)), kubestead_render::unit_path(component).as_ref())
+}

@@ -1,0 +1,91 @@
+//! Requests and their responses. Either may carry a body of raw bytes.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use jiff::Timestamp;
+use kubestead_pki::Signed;
+use kubestead_spec::lock::Artifact;
+use kubestead_spec::node::Leaf;
+use kubestead_spec::{ClusterId, Name, PublicKey};
+use serde::{Deserialize, Serialize};
+
+use crate::Report;
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Request {
+    /// Without `since`, the agent checks the node afresh. With it, the agent waits up to a second
+    /// for its status to differ from that revision.
+    Report {
+        since: Option<u64>,
+    },
+    /// Binds a blank node to a cluster. Only over standard input and output.
+    Enrol(Enrolment),
+    GetRoster,
+    PutRoster(Signed),
+    /// Records the founding. It starts nothing.
+    Found(Signed),
+    PutGeneration(Signed),
+    /// Asks which of these binaries the node lacks, and how much of each it has.
+    Stage(BTreeMap<Name, Artifact>),
+    /// The body is the piece.
+    PutArtifact {
+        name: Name,
+        artifact: Artifact,
+        offset: u64,
+    },
+    GetArtifact {
+        name: Name,
+        artifact: Artifact,
+        offset: u64,
+    },
+    /// Takes or renews this agent's part of the lease, for as long as the connection lasts.
+    Lease(Holder),
+    /// A worker asks for its certificates. The roster decides what they say.
+    Sign(BTreeMap<Leaf, PublicKey>),
+    /// After `Done`, the connection leads to that node's agent, starting with its greeting.
+    Relay(Name),
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Response {
+    Done,
+    Refused(String),
+    Report(Box<Report>),
+    Roster(Option<Signed>),
+    /// Each missing binary, with the offset that its upload resumes from.
+    Missing(BTreeMap<Name, u64>),
+    /// Someone else has the lease.
+    Held(Holder),
+    Certificates(BTreeMap<Leaf, String>),
+}
+
+/// The cluster that a node belongs to.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Enrolment {
+    pub cluster: ClusterId,
+    pub name: Name,
+    /// The keys whose generations and rosters the node takes.
+    pub signers: Vec<PublicKey>,
+}
+
+/// One run of a command that changes the cluster.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Holder {
+    /// Random, so that a run that reconnects is known again.
+    pub run: u64,
+    pub command: String,
+    pub user: String,
+    pub host: String,
+    pub pid: u32,
+    pub since: Timestamp,
+}
+
+impl fmt::Display for Holder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { command, user, host, pid, since, .. } = self;
+        write!(f, "`kubestead {command}`, run by {user} on {host} (process {pid}) since {since:.0}")
+    }
+}

@@ -1,0 +1,94 @@
+//! What an agent says of its node. It holds no secret.
+
+use jiff::Timestamp;
+use kubestead_spec::facts::Facts;
+use kubestead_spec::node::{Component, NodeSpec};
+use kubestead_spec::roster::Founding;
+use kubestead_spec::{Digest, PublicKey};
+use serde::{Deserialize, Serialize};
+
+use crate::Enrolment;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Report {
+    pub identity: PublicKey,
+    pub enrolment: Option<Enrolment>,
+    pub facts: Facts,
+    /// The serial and the hash of the roster that the node has.
+    pub roster: Option<(u64, Digest)>,
+    pub founding: Option<Founding>,
+    /// Whether etcd has data here now, and whether it ever had.
+    pub has_etcd_data: bool,
+    pub had_etcd_data: bool,
+    pub generation: Option<Running>,
+    /// The highest number that the node has taken. The next generation must be above it.
+    pub last_generation: u64,
+    /// The last generation, if it was rolled back.
+    pub failed: Option<Failure>,
+    /// Rises when `status` changes.
+    pub revision: u64,
+    pub status: Status,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Running {
+    pub number: u64,
+    /// Whether it has been healthy once.
+    pub confirmed: bool,
+    /// With hashes in place of secrets.
+    pub spec: NodeSpec,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Failure {
+    pub number: u64,
+    pub reason: String,
+    /// The components that were not healthy.
+    pub components: Vec<Component>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Status {
+    /// Why the node is not healthy; empty if it is.
+    pub waiting: Vec<String>,
+    pub components: Vec<ComponentStatus>,
+    pub certificates: Vec<CertificateStatus>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ComponentStatus {
+    pub name: Component,
+    pub state: ComponentState,
+    pub pid: Option<u32>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum ComponentState {
+    /// Not started, for want of an input.
+    Waiting,
+    /// Started, and not passing its checks.
+    Starting,
+    /// It exited, and systemd is about to start it again.
+    Restarting,
+    Running,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct CertificateStatus {
+    pub name: String,
+    pub not_after: Timestamp,
+}
+
+impl Report {
+    pub fn is_healthy(&self) -> bool {
+        self.status.waiting.is_empty()
+    }
+
+    /// Whether anything here shows that the cluster has been started.
+    pub fn has_served(&self) -> bool {
+        self.last_generation > 0 || self.has_etcd_data || self.had_etcd_data
+    }
+}

@@ -1,0 +1,59 @@
+//! The components that flags alone configure: etcd, the Kubernetes control plane and the API balancer.
+
+use kubestead_spec::layout::{self, port};
+use kubestead_spec::node::{Component, NodeSpec, Process};
+
+use crate::Probe;
+use crate::probe::loopback;
+use crate::unit::Service;
+
+pub(crate) fn services(spec: &NodeSpec) -> Vec<Service> {
+    let components = &spec.components;
+    let services = [
+        components.api_balancer.as_ref().map(balancer),
+        components.etcd.as_ref().map(etcd),
+        components.api_server.as_ref().map(|process| api_server(spec, process)),
+        components.controller_manager.as_ref().map(|process| controller(spec, Component::ControllerManager, process)),
+        components.scheduler.as_ref().map(|process| controller(spec, Component::Scheduler, process)),
+    ];
+    services.into_iter().flatten().collect()
+}
+
+fn balancer(process: &Process) -> Service {
+    let mut service = Service::new(Component::ApiBalancer, &process.flags);
+    service.arguments.splice(..0, ["agent".into(), "balance".into()]);
+    service.notifies = true;
+    service.needs.push(layout::API_SERVERS.into());
+    service.health.push(Probe::Tcp(loopback(port::API_BALANCER)).for_("its port"));
+    service
+}
+
+fn etcd(process: &Process) -> Service {
+    let mut service = Service::new(Component::Etcd, &process.flags);
+    service.notifies = true;
+    service.settings.push(format!("EnvironmentFile={}", layout::ETCD_ENVIRONMENT));
+    service.needs.push(layout::ETCD_ENVIRONMENT.into());
+    service.health.push(Probe::http(port::ETCD_METRICS, "/health").for_("a quorum"));
+    service
+}
+
+fn api_server(spec: &NodeSpec, process: &Process) -> Service {
+    let mut service = Service::new(Component::ApiServer, &process.flags);
+    service.notifies = true;
+    if spec.components.etcd.is_some() {
+        // Not a quorum: the API server can start up while etcd elects its leader.
+        service.gates.push(Probe::Exists(format!("{}/member/wal", layout::ETCD_DATA)).for_("etcd"));
+    }
+    service.health.push(Probe::api_ready(loopback(port::API)).for_("its readiness checks"));
+    service
+}
+
+fn controller(spec: &NodeSpec, component: Component, process: &Process) -> Service {
+    let mut service = Service::new(component, &process.flags);
+    if spec.components.api_server.is_some() {
+        service.gates.push(Probe::api_ready(loopback(port::API)).for_("the local API server"));
+    }
+    let port = if component == Component::Scheduler { port::SCHEDULER } else { port::CONTROLLER_MANAGER };
+    service.health.push(Probe::https(loopback(port), component.name(), "/healthz", None).for_("its health checks"));
+    service
+}

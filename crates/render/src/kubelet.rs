@@ -1,0 +1,84 @@
+//! The kubelet and kube-proxy, whose configuration files host facts complete.
+
+use kubestead_spec::facts::Facts;
+use kubestead_spec::layout::{self, port};
+use kubestead_spec::node::{Component, Configured, Leaf, NodeSpec};
+use serde_json::{Value, json};
+
+use crate::probe::api_gates;
+use crate::unit::{Service, open_files};
+use crate::{Error, Files, Probe, config_file};
+
+/// Gives `config` the keys of `defaults` that it lacks, at any depth.
+fn fill(config: &mut Value, defaults: Value) {
+    if let (Value::Object(config), Value::Object(defaults)) = (config, defaults) {
+        for (key, default) in defaults {
+            match config.get_mut(&key) {
+                Some(set) => fill(set, default),
+                None => drop(config.insert(key, default)),
+            }
+        }
+    }
+}
+
+fn configured(
+    component: Component,
+    process: &Configured,
+    defaults: Value,
+    files: &mut Files,
+) -> Result<Service, Error> {
+    let mut config = Some(process.config.clone()).filter(Value::is_object).ok_or(Error::Config(component))?;
+    fill(&mut config, defaults);
+    config.sort_all_objects();
+    let path = config_file(files, &format!("{component}.json"), format!("{config:#}\n"));
+    let mut service = Service::new(component, &process.flags);
+    service.arguments.insert(0, format!("--config={path}"));
+    Ok(service)
+}
+
+pub(crate) fn kubelet(spec: &NodeSpec, facts: &Facts, files: &mut Files) -> Result<Option<Service>, Error> {
+    let Some(kubelet) = &spec.components.kubelet else { return Ok(None) };
+    let resolvers = facts.resolvers.iter().map(|resolver| format!("nameserver {resolver}\n")).collect();
+    let resolvers = config_file(files, "resolv.conf", resolvers);
+    let mut defaults = json!({
+        "apiVersion": "kubelet.config.k8s.io/v1beta1",
+        "kind": "KubeletConfiguration",
+        "cgroupDriver": if facts.cgroup_v2 { "systemd" } else { "cgroupfs" },
+        "maxOpenFiles": open_files(facts),
+        "resolvConf": resolvers,
+        "kubeReserved": {
+            "cpu": format!("{}m", kubelet.reserve.millicores.min(facts.cpus * 500)),
+            "memory": format!("{}Mi", kubelet.reserve.memory_mib.min(facts.memory_mib / 2)),
+        },
+    });
+    if !facts.may_raise_limits {
+        defaults["oomScoreAdj"] = 0.into();
+    }
+    if !facts.cgroup_v2 && spec.kubernetes.minor >= 35 {
+        defaults["failCgroupV1"] = false.into();
+    }
+    let mut service = configured(Component::Kubelet, &kubelet.process, defaults, files)?;
+    service.notifies = true;
+    service.rereads.push(resolvers);
+    if spec.components.containerd.is_some() {
+        service.gates.push(Probe::Socket(layout::CONTAINERD_SOCKET.into()).for_("containerd"));
+    }
+    service.gates.extend(api_gates(spec, None));
+    service.health.push(Probe::http(port::KUBELET_HEALTH, "/healthz").for_("its health checks"));
+    Ok(Some(service))
+}
+
+pub(crate) fn kube_proxy(spec: &NodeSpec, facts: &Facts, files: &mut Files) -> Result<Option<Service>, Error> {
+    let Some(proxy) = &spec.components.kube_proxy else { return Ok(None) };
+    let mut defaults = json!({"apiVersion": "kubeproxy.config.k8s.io/v1alpha1", "kind": "KubeProxyConfiguration"});
+    if !facts.may_raise_limits {
+        defaults["oomScoreAdj"] = 0.into();
+    }
+    if facts.shared_kernel {
+        defaults["conntrack"] = json!({"maxPerCore": 0});
+    }
+    let mut service = configured(Component::KubeProxy, proxy, defaults, files)?;
+    service.gates = api_gates(spec, Some((Leaf::KubeProxy, format!("/api/v1/nodes/{}", spec.name))));
+    service.health.push(Probe::http(port::PROXY_HEALTH, "/livez").for_("its rules"));
+    Ok(Some(service))
+}

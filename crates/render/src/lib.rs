@@ -1,0 +1,89 @@
+//! A `NodeSpec` and the host's facts to files and systemd units. No I/O.
+
+mod control_plane;
+mod dns;
+mod kubelet;
+mod probe;
+mod runtime;
+mod tools;
+mod unit;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use kubestead_spec::facts::Facts;
+use kubestead_spec::node::{Component, File, NodeSpec};
+use kubestead_spec::{Digest, layout};
+
+pub use probe::{Check, Probe, Tls};
+pub use tools::TOOL_MARK;
+pub use unit::{FINGERPRINT_VARIABLE, agent_unit};
+
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    #[error("{0} runs the binary {1}, which the spec does not list")]
+    NoBinary(Component, &'static str),
+    #[error("{0:?} is not a plain absolute path")]
+    Path(String),
+    #[error("the configuration of {0} is not a block of keys")]
+    Config(Component),
+}
+
+/// What a host must look like.
+#[derive(Debug, Default, PartialEq)]
+pub struct Rendered {
+    /// By absolute path, unit files included.
+    pub files: BTreeMap<String, File>,
+    /// Symbolic links and their targets.
+    pub links: BTreeMap<String, String>,
+    /// Scripts for an operator at the node. They give way to a file that is not ours.
+    pub tools: BTreeMap<String, String>,
+    pub units: BTreeMap<Component, Unit>,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Unit {
+    /// Changes exactly when the process must restart. The process carries it in its environment.
+    pub fingerprint: Digest,
+    /// Files that must exist before it starts.
+    pub needs: BTreeSet<String>,
+    /// What else it would fail or back off without, in order.
+    pub gates: Vec<Check>,
+    /// What holds once it works, in order.
+    pub health: Vec<Check>,
+}
+
+pub fn unit_path(component: Component) -> String {
+    format!("{}/{}", layout::UNITS, component.unit())
+}
+
+pub fn render(spec: &NodeSpec, facts: &Facts) -> Result<Rendered, Error> {
+    let plain = |path: &&String| {
+        path.strip_prefix('/').is_some_and(|rest| rest.split('/').all(|part| !["", ".", ".."].contains(&part)))
+    };
+    if let Some(path) = spec.files.keys().find(|path| !plain(path)) {
+        return Err(Error::Path(path.clone()));
+    }
+    let mut out = Rendered { files: spec.files.clone(), tools: tools::render(spec), ..Rendered::default() };
+    for (name, binary) in &spec.binaries {
+        let target = format!("{}/{}", layout::STORE, layout::stored(&binary.file.sha256, name.as_str()));
+        out.links.insert(format!("{}/{name}", layout::BIN), target);
+    }
+    let mut services = control_plane::services(spec);
+    services.extend(runtime::service(spec, facts, &mut out.files));
+    services.extend(kubelet::kubelet(spec, facts, &mut out.files)?);
+    services.extend(kubelet::kube_proxy(spec, facts, &mut out.files)?);
+    services.extend(dns::service(spec, facts, &mut out.files));
+    for service in services {
+        service.render(spec, facts, &mut out)?;
+    }
+    Ok(out)
+}
+
+type Files = BTreeMap<String, File>;
+
+/// Adds a file to our configuration folder and returns its path.
+fn config_file(files: &mut Files, name: &str, content: String) -> String {
+    let path = format!("{}/{name}", layout::CONFIG);
+    files.insert(path.clone(), File::Text(content));
+    path
+}

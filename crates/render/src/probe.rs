@@ -1,0 +1,74 @@
+//! Questions that the agent asks of running components.
+
+use std::net::{Ipv4Addr, SocketAddr};
+
+use kubestead_spec::layout::port;
+use kubestead_spec::node::{Authority, Leaf, NodeSpec};
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Probe {
+    /// A GET answers 200.
+    Http {
+        address: SocketAddr,
+        path: String,
+        tls: Option<Tls>,
+    },
+    Tcp(SocketAddr),
+    /// A Unix socket takes connections.
+    Socket(String),
+    Exists(String),
+    /// A name server knows a name.
+    Dns {
+        server: SocketAddr,
+        name: String,
+    },
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Tls {
+    pub server_name: String,
+    pub trust: String,
+    pub client: Option<Leaf>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Check {
+    /// What is waited for, to follow "waits for".
+    pub what: String,
+    pub probe: Probe,
+}
+
+pub(crate) fn loopback(port: u16) -> SocketAddr {
+    (Ipv4Addr::LOCALHOST, port).into()
+}
+
+impl Probe {
+    pub(crate) fn http(port: u16, path: &str) -> Self {
+        Self::Http { address: loopback(port), path: path.into(), tls: None }
+    }
+
+    pub fn https(address: SocketAddr, server_name: &str, path: &str, client: Option<Leaf>) -> Self {
+        let tls = Tls { server_name: server_name.into(), trust: Authority::Kubernetes.trust_path(), client };
+        Self::Http { address, path: path.into(), tls: Some(tls) }
+    }
+
+    pub fn api_ready(address: SocketAddr) -> Self {
+        Self::https(address, "localhost", "/readyz", None)
+    }
+
+    pub(crate) fn for_(self, what: &str) -> Check {
+        Check { what: what.into(), probe: self }
+    }
+}
+
+/// Gates for a client of the API balancer: a ready server, then the client's own right to a path.
+pub(crate) fn api_gates(spec: &NodeSpec, access: Option<(Leaf, String)>) -> Vec<Check> {
+    if spec.components.api_balancer.is_none() {
+        return Vec::new();
+    }
+    let balancer = loopback(port::API_BALANCER);
+    let access = access
+        .filter(|(leaf, _)| spec.has_leaf(*leaf))
+        .map(|(leaf, path)| Probe::https(balancer, "localhost", &path, Some(leaf)).for_("its access to the API"));
+    [Probe::api_ready(balancer).for_("a ready API server")].into_iter().chain(access).collect()
+}

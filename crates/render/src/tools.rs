@@ -1,0 +1,39 @@
+//! Ready-configured commands for an operator at a node.
+
+use std::collections::BTreeMap;
+
+use kubestead_spec::layout::{self, port};
+use kubestead_spec::node::{Authority, Leaf, NodeSpec};
+use kubestead_spec::shell_quote;
+
+/// How every script of ours begins.
+pub const TOOL_MARK: &str = "#!/bin/sh\n# Written by Kubestead.\n";
+
+pub(crate) fn render(spec: &NodeSpec) -> BTreeMap<String, String> {
+    let runtime = format!("unix://{}", layout::CONTAINERD_SOCKET);
+    let etcd = vec![
+        ("ETCDCTL_ENDPOINTS", format!("https://127.0.0.1:{}", port::ETCD_CLIENT)),
+        ("ETCDCTL_CACERT", Authority::Etcd.trust_path()),
+        ("ETCDCTL_CERT", Leaf::EtcdAdmin.cert_path()),
+        ("ETCDCTL_KEY", Leaf::EtcdAdmin.key_path()),
+    ];
+    let tools = [
+        ("etcdctl", etcd),
+        ("crictl", vec![("CONTAINER_RUNTIME_ENDPOINT", runtime.clone()), ("IMAGE_SERVICE_ENDPOINT", runtime)]),
+        ("ctr", vec![("CONTAINERD_NAMESPACE", "k8s.io".into())]),
+    ];
+    let present = tools.into_iter().filter(|(name, _)| spec.binary(name).is_some());
+    present.map(|(name, defaults)| (format!("/usr/local/bin/{name}"), script(name, &defaults))).collect()
+}
+
+/// etcdctl refuses a flag beside its variable, so a default gives way to either.
+fn script(name: &str, defaults: &[(&str, String)]) -> String {
+    let default = |(variable, value): &(&str, String)| {
+        let set = format!("[ -n \"${{{variable}-}}\" ] || export {variable}={}", shell_quote(value));
+        match variable.strip_prefix("ETCDCTL_").map(str::to_lowercase) {
+            Some(flag) => format!("case \" $*\" in *\" --{flag}\"[=\\ ]*) ;; *) {set} ;; esac\n"),
+            None => set + "\n",
+        }
+    };
+    format!("{TOOL_MARK}{}exec {}/{name} \"$@\"\n", defaults.iter().map(default).collect::<String>(), layout::BIN)
+}

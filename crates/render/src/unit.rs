@@ -1,0 +1,135 @@
+//! systemd units. None is ordered after another: each restarts until it works.
+
+use std::collections::BTreeSet;
+use std::fmt::Write;
+
+use kubestead_spec::facts::Facts;
+use kubestead_spec::node::{Component, File, Flags, NodeSpec};
+use kubestead_spec::{Digest, layout};
+
+use crate::{Check, Error, Rendered, Unit, unit_path};
+
+pub const FINGERPRINT_VARIABLE: &str = "KUBESTEAD_FINGERPRINT";
+const WANTED_OPEN_FILES: u64 = 1 << 20;
+
+/// One component, before it becomes a unit.
+pub(crate) struct Service {
+    pub component: Component,
+    pub arguments: Vec<String>,
+    /// Whether it tells systemd that it is ready.
+    pub notifies: bool,
+    /// More lines for `[Service]`.
+    pub settings: Vec<String>,
+    /// Files that it needs and that no flag names.
+    pub needs: Vec<String>,
+    /// Files that it names and reads afresh by itself.
+    pub rereads: Vec<String>,
+    pub gates: Vec<Check>,
+    pub health: Vec<Check>,
+}
+
+pub(crate) fn open_files(facts: &Facts) -> u64 {
+    if facts.may_raise_limits { WANTED_OPEN_FILES } else { facts.max_open_files.min(WANTED_OPEN_FILES) }
+}
+
+/// Quotes a word of a command line so that systemd expands nothing in it.
+fn quote(word: &str) -> String {
+    if !word.is_empty() && word.chars().all(|c| c.is_ascii_alphanumeric() || "/.-_:,=@+".contains(c)) {
+        return word.to_owned();
+    }
+    let mut quoted = String::from('"');
+    for c in word.chars() {
+        let _ = match c {
+            '"' | '\\' => write!(quoted, "\\{c}"),
+            '%' | '$' => write!(quoted, "{c}{c}"),
+            _ if c.is_ascii_control() => write!(quoted, "\\x{:02x}", u32::from(c)),
+            _ => write!(quoted, "{c}"),
+        };
+    }
+    quoted + "\""
+}
+
+fn text(component: Component, command: &[String], notifies: bool, settings: &[String]) -> String {
+    let command = command.iter().map(|word| quote(word)).collect::<Vec<_>>().join(" \\\n  ");
+    let kind = if notifies { "notify" } else { "exec" };
+    let settings: String = settings.iter().map(|line| format!("{line}\n")).collect();
+    format!(
+        "\
+# Written by Kubestead, which undoes edits. Change the cluster file instead.
+[Unit]
+Description=Kubestead {component}
+StartLimitIntervalSec=0
+
+[Install]
+WantedBy=multi-user.target
+
+[Service]
+Type={kind}
+ExecStart={command}
+SyslogIdentifier={component}
+Restart=always
+RestartSec=1
+TimeoutStartSec=10min
+{settings}"
+    )
+}
+
+/// The agent's own unit. It runs through a link, so it is the same for every generation.
+pub fn agent_unit() -> String {
+    text(Component::Agent, &[layout::AGENT.into(), "agent".into()], true, &["OOMScoreAdjust=-900".into()])
+}
+
+impl Service {
+    pub fn new(component: Component, flags: &Flags) -> Self {
+        let arguments = flags.iter().map(|(name, value)| format!("--{name}={value}")).collect();
+        let (settings, needs, rereads, gates, health) = Default::default();
+        Self { component, arguments, notifies: false, settings, needs, rereads, gates, health }
+    }
+
+    /// The managed files and certificates that the arguments name, and those that these name in turn.
+    fn inputs(&self, spec: &NodeSpec, out: &Rendered) -> BTreeSet<String> {
+        let leaves = spec.certificates.iter().flat_map(|certificates| &certificates.leaves);
+        let mut candidates: Vec<String> = leaves.flat_map(|leaf| [leaf.cert_path(), leaf.key_path()]).collect();
+        candidates.extend(out.files.keys().cloned());
+        let (mut inputs, mut texts) = (BTreeSet::new(), vec![self.arguments.join(" ")]);
+        while let Some(text) = texts.pop() {
+            for path in candidates.extract_if(.., |path| text.contains(path.as_str())) {
+                texts.extend(out.files.get(&path).map(|file| file.content().to_owned()));
+                inputs.insert(path);
+            }
+        }
+        inputs
+    }
+
+    pub fn render(mut self, spec: &NodeSpec, facts: &Facts, out: &mut Rendered) -> Result<(), Error> {
+        let (component, binary) = (self.component, self.component.binary());
+        let program = out.links.get(&format!("{}/{binary}", layout::BIN)).ok_or(Error::NoBinary(component, binary))?;
+        let command = [std::slice::from_ref(program), &self.arguments].concat();
+        self.settings.push(format!("LimitNOFILE={}", open_files(facts)));
+        if facts.may_raise_limits {
+            self.settings.push("OOMScoreAdjust=-999".into());
+        }
+        let text = text(component, &command, self.notifies, &self.settings);
+
+        let mut needs = self.inputs(spec, out);
+        let read_once = needs.iter().filter(|path| !self.rereads.contains(path)).filter_map(|path| out.files.get(path));
+        let hashes: String = read_once.map(|file| Digest::of(file.content().as_bytes()).to_string()).collect();
+        let fingerprint = Digest::of(format!("{text}{hashes}").as_bytes());
+        needs.extend(self.needs.into_iter().chain([program.clone()]));
+
+        let text = format!("{text}Environment={FINGERPRINT_VARIABLE}={fingerprint}\n");
+        out.files.insert(unit_path(component), File::Text(text));
+        out.units.insert(component, Unit { fingerprint, needs, gates: self.gates, health: self.health });
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_flag_value_stays_text() {
+        assert_eq!(super::quote("--a=b,c"), "--a=b,c");
+        assert_eq!(super::quote("--a=$HOME 50% \"q\" \\\nUser=x"), r#""--a=$$HOME 50%% \"q\" \\\x0aUser=x""#);
+        assert_eq!(super::quote(";"), r#"";""#);
+    }
+}
