@@ -1,1 +1,85 @@
+//! The loop: observe, plan, execute, until there is nothing left to do.
 
+pub mod access;
+mod api;
+mod apply;
+mod execute;
+mod lease;
+mod link;
+mod observe;
+mod operate;
+mod status;
+mod ui;
+mod wait;
+mod workspace;
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use kubestead_plan::{Desired, Observed, Plan, Refusal};
+use kubestead_providers::Provider;
+use kubestead_providers::artifacts::Cache;
+use kubestead_spec::cluster::Cluster;
+
+pub use operate::LogOptions;
+pub use status::{NodeStatus, Status};
+pub use ui::{Event, Ui};
+pub use workspace::{Workspace, read_cluster};
+
+use crate::link::Links;
+
+/// Work on this many nodes at once.
+const PARALLEL: usize = 64;
+
+/// One command's view of one cluster.
+pub struct Engine {
+    workspace: Workspace,
+    desired: Desired,
+    cache: Cache,
+    provider: Arc<dyn Provider>,
+    links: Arc<Links>,
+    api: api::Servers,
+    ui: Arc<dyn Ui>,
+    /// The limit on each wait for nodes or the API.
+    patience: Duration,
+}
+
+impl Engine {
+    /// Reads the user's files. It changes nothing.
+    pub fn open(file: &Path, ui: Arc<dyn Ui>, patience: Duration) -> Result<Self> {
+        let workspace = Workspace::open(file)?;
+        workspace.file.warnings.iter().for_each(|warning| ui.event(Event::Warning(warning)));
+        let (desired, cache) = (workspace.desired()?, Cache::from_environment()?);
+        let provider = kubestead_providers::for_cluster(&desired.cluster, &cache);
+        let links = Arc::new(Links::new(provider.clone()));
+        Ok(Self { workspace, desired, cache, provider, links, api: api::Servers::default(), ui, patience })
+    }
+
+    pub fn cluster(&self) -> &Cluster {
+        &self.desired.cluster
+    }
+
+    /// The steps that `apply` would run now.
+    pub async fn plan(&self) -> Result<Plan> {
+        self.plan_for(&self.observe().await?)
+    }
+
+    fn plan_for(&self, observed: &Observed) -> Result<Plan> {
+        let plan = kubestead_plan::plan(&self.desired, observed).map_err(|refusal| self.explain(refusal))?;
+        let unsafe_plan = |violation| {
+            anyhow::anyhow!("the plan is not safe: {violation}\nhelp: nothing was done; please report this as a bug")
+        };
+        kubestead_plan::checker::check(&plan, observed).map_err(unsafe_plan)?;
+        Ok(plan)
+    }
+
+    /// Where an edit is at fault, the error points at it.
+    fn explain(&self, refusal: Refusal) -> anyhow::Error {
+        match &refusal.field {
+            Some(field) => self.workspace.file.problem_at(field, refusal.why).into(),
+            None => refusal.into(),
+        }
+    }
+}

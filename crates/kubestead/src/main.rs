@@ -1,1 +1,24 @@
-fn main() {}
+//! The command line: arguments, output and prompts.
+
+mod agent;
+mod arguments;
+mod commands;
+mod failure;
+mod output;
+mod progress;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use crate::arguments::{Arguments, Command};
+
+fn main() -> ExitCode {
+    let arguments = Arguments::parse();
+    let format = arguments.global.output;
+    let result = match arguments.command {
+        Command::Agent { task } => agent::run(task),
+        Command::Cluster(command) => commands::run(&arguments.global, command),
+    };
+    result.unwrap_or_else(|error| failure::report(&error, format))
+}

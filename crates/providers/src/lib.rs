@@ -1,1 +1,89 @@
+//! The outside world: machines, the ways to reach them, and artifacts.
 
+pub mod artifacts;
+pub mod local;
+mod transport;
+
+use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+
+use anyhow::Result;
+use async_trait::async_trait;
+use kubestead_protocol::Holder;
+use kubestead_spec::cluster::{self, Cluster};
+use kubestead_spec::{ClusterId, Name};
+use kubestead_sys::store::Store;
+
+pub use transport::{Reach, Transport};
+
+use crate::artifacts::Cache;
+
+/// All that a provider holds under a cluster's name.
+#[derive(Debug, Default)]
+pub struct Inventory {
+    pub owner: Option<ClusterId>,
+    /// What `prepare` would have to do.
+    pub work: Option<String>,
+    pub machines: BTreeMap<Name, MachineInfo>,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct MachineInfo {
+    pub address: Ipv4Addr,
+    pub running: bool,
+}
+
+/// Held for as long as a run may change machines.
+pub type Claim = Box<dyn Send + Sync>;
+
+/// The machines of one cluster. Every change can be killed and repeated, and checks the cluster's
+/// ID on whatever it deletes.
+#[async_trait]
+pub trait Provider: Send + Sync {
+    /// Fails rather than leave a machine out.
+    async fn inventory(&self) -> Result<Inventory>;
+
+    /// Names the privileges, tools or room that a change would lack.
+    fn check(&self) -> Result<()>;
+
+    /// Keeps other runs away while there are no agents to grant the lease.
+    fn claim(&self, holder: &Holder) -> Result<Claim>;
+
+    /// Makes or mends what the machines share.
+    async fn prepare(&self, id: ClusterId) -> Result<()>;
+
+    /// Makes a machine and starts it.
+    async fn create(&self, node: &Name) -> Result<Ipv4Addr>;
+
+    /// Restores power. A machine that runs is left alone.
+    async fn start(&self, node: &Name) -> Result<()>;
+
+    /// Cuts power, with no warning to the machine.
+    async fn stop(&self, node: &Name) -> Result<()>;
+
+    async fn delete(&self, id: ClusterId, node: &Name) -> Result<()>;
+
+    /// Removes what `prepare` made, once no machine is left.
+    async fn release(&self, id: ClusterId) -> Result<()>;
+
+    fn transport(&self, node: &Name) -> Result<Transport>;
+
+    /// A store that every machine sees read-only at `layout::SEED`, where the provider has one.
+    fn seed(&self) -> Option<Store>;
+}
+
+pub fn for_cluster(cluster: &Cluster, cache: &Cache) -> Arc<dyn Provider> {
+    match &cluster.spec.provider {
+        cluster::Provider::Local(settings) => {
+            let network = &cluster.spec.network;
+            let wish = local::Wish {
+                offline: settings.offline,
+                machines: cluster.nodes().len(),
+                avoid: vec![network.pod_cidr, network.service_cidr],
+                packages: Vec::new(),
+            };
+            Arc::new(local::Local::new(cluster.name().clone(), wish, cache.clone()))
+        }
+    }
+}

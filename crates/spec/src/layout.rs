@@ -23,7 +23,9 @@ pub const CONFIG: &str = "/etc/kubestead";
 /// On control-plane nodes, the key that signs generations and rosters.
 pub const SIGNING_KEY: &str = "/etc/kubestead/signing.key";
 pub const UNITS: &str = "/etc/systemd/system";
+pub const KUBECONFIGS: &str = "/etc/kubernetes";
 pub const PKI: &str = "/etc/kubernetes/pki";
+pub const AUDIT_LOG: &str = "/var/log/kubernetes/audit.log";
 pub const ETCD_DATA: &str = "/var/lib/etcd";
 pub const KUBELET_DATA: &str = "/var/lib/kubelet";
 pub const CONTAINERD_SOCKET: &str = "/run/containerd/containerd.sock";

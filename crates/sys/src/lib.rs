@@ -4,3 +4,25 @@ pub mod files;
 pub mod process;
 pub mod resolver;
 pub mod store;
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+
+/// An environment variable as a path. An empty one counts as unset.
+pub fn path_variable(name: &str) -> Option<PathBuf> {
+    std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
+}
+
+/// An XDG base folder: its variable, else its usual place in the home folder.
+pub fn xdg(variable: &str, in_home: &str) -> Result<PathBuf> {
+    let set = path_variable(variable).filter(|path| path.is_absolute());
+    set.or_else(|| Some(std::env::home_dir()?.join(in_home)))
+        .with_context(|| format!("there is no home folder\nhelp: set HOME or {variable}"))
+}
+
+/// Names a missing program and how to get it.
+pub fn require(program: &str, package: &str, purpose: &str) -> Result<()> {
+    let missing = || format!("{purpose} needs `{program}`, which is not installed\nhelp: install {package}");
+    process::find(program).map(drop).with_context(missing)
+}

@@ -95,14 +95,18 @@ macro_rules! unsigned {
 impl<'de> de::Deserializer<'de> for Reader<'_> {
     type Error = Problem;
 
-    /// With no type to go by, a scalar is read by YAML 1.2's core rules.
+    /// With no type to go by, a scalar is read as Kubernetes reads it, where `yes` is a boolean.
     fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Problem> {
         match (&self.0.kind, self.0.plain()) {
             (Kind::List(_), _) => self.deserialize_seq(visitor),
             (Kind::Map(_), _) => self.deserialize_map(visitor),
             _ if self.0.is_null() => visitor.visit_unit(),
-            (_, Some("true" | "True" | "TRUE")) => visitor.visit_bool(true),
-            (_, Some("false" | "False" | "FALSE")) => visitor.visit_bool(false),
+            (_, Some("true" | "True" | "TRUE" | "yes" | "Yes" | "YES" | "on" | "On" | "ON")) => {
+                visitor.visit_bool(true)
+            }
+            (_, Some("false" | "False" | "FALSE" | "no" | "No" | "NO" | "off" | "Off" | "OFF")) => {
+                visitor.visit_bool(false)
+            }
             (Kind::Scalar { text, plain }, _) => match (text.parse::<i64>(), text.parse::<f64>()) {
                 (Ok(number), _) if *plain && number.to_string() == **text => visitor.visit_i64(number),
                 (Err(_), Ok(number)) if *plain && number.is_finite() => visitor.visit_f64(number),

@@ -1,0 +1,117 @@
+//! Locking binaries, and getting them onto nodes.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+
+use anyhow::{Context, Result, bail, ensure};
+use kubestead_plan::Observed;
+use kubestead_protocol::{MAX_PIECE, Request, Response};
+use kubestead_spec::Name;
+use kubestead_spec::lock::{Arch, Artifact, Lock, Release};
+use kubestead_spec::node::{Component, NodeSpec};
+use kubestead_sys::store::Store;
+use tokio::sync::Mutex;
+
+use crate::workspace::OWN_BINARY;
+use crate::{Engine, Event};
+
+/// Nodes are staged together, and one fetch or copy serves them all.
+static SUPPLY: Mutex<()> = Mutex::const_new(());
+
+impl Engine {
+    fn arches(&self, observed: &Observed) -> BTreeSet<Arch> {
+        self.cluster().nodes().iter().map(|node| observed.arch(&node.name)).collect()
+    }
+
+    pub(super) async fn lock_artifacts(&self, observed: &Observed) -> Result<Lock> {
+        let (from, mut version, mut lock) =
+            (&self.cluster().spec.artifacts, self.desired.version(observed), Lock::default());
+        for arch in self.arches(observed) {
+            let release = match self.desired.release(observed, arch) {
+                Some(locked) => locked.clone(),
+                None => self.cache.resolve(from, version, arch).await?,
+            };
+            version = release.kubernetes.into();
+            lock.releases.push(release);
+        }
+        self.workspace.write_lock(&lock).map(|()| lock)
+    }
+
+    pub(super) async fn fetch_artifacts(&self, observed: &Observed) -> Result<()> {
+        for release in self.arches(observed).into_iter().filter_map(|arch| self.desired.release(observed, arch)) {
+            self.fetch(release).await?;
+        }
+        Ok(())
+    }
+
+    /// The seed has what the source may no longer.
+    pub(crate) async fn fetch(&self, release: &Release) -> Result<()> {
+        if let Some(seed) = self.provider.seed() {
+            let mut seeded = release.binaries().filter(|(name, _, file)| seed.has(name, file));
+            seeded.try_for_each(|(name, _, file)| self.cache.store().share(&seed, name, &file))?;
+        }
+        self.cache.fetch(&self.cluster().spec.artifacts, release).await
+    }
+
+    /// Puts this program into a store, as the agent.
+    pub(super) async fn supply_agent(&self, store: &Store) -> Result<Name> {
+        let (name, file, cache) = (Component::Agent.binary().parse()?, &self.desired.agent.file, self.cache.store());
+        let _turn = SUPPLY.lock().await;
+        if !cache.has(&name, file) {
+            ensure!(cache.add(&name, File::open(OWN_BINARY)?)? == *file, "this program changed while it ran");
+        }
+        store.share(&cache, &name, file).map(|()| name)
+    }
+
+    async fn missing(&self, node: &Name, wanted: &BTreeMap<Name, Artifact>) -> Result<BTreeMap<Name, u64>> {
+        match self.links.call(node, &Request::Stage(wanted.clone()), &[]).await? {
+            Response::Missing(missing) => {
+                Ok(missing.into_iter().filter(|(name, _)| wanted.contains_key(name)).collect())
+            }
+            _ => bail!(kubestead_protocol::Error::Malformed),
+        }
+    }
+
+    /// Sends what a node lacks of a spec's binaries, and only that.
+    pub(super) async fn stage(&self, spec: &NodeSpec, release: &Release) -> Result<()> {
+        let (node, store) = (&spec.name, self.cache.store());
+        let wanted: BTreeMap<Name, Artifact> =
+            spec.binaries.iter().map(|(name, binary)| (name.clone(), binary.file)).collect();
+        let mut missing = self.missing(node, &wanted).await?;
+        if missing.is_empty() {
+            return Ok(());
+        }
+        self.supply_agent(&store).await?;
+        let turn = SUPPLY.lock().await;
+        if missing.keys().any(|name| !store.has(name, &wanted[name])) {
+            self.fetch(release).await?;
+        }
+        if let Some(seed) = self.provider.seed() {
+            missing.keys().try_for_each(|name| seed.share(&store, name, &wanted[name]))?;
+            drop(turn);
+            missing = self.missing(node, &wanted).await?;
+        } else {
+            drop(turn);
+        }
+        for (name, offset) in missing {
+            self.upload(node, &name, wanted[&name], offset).await.with_context(|| format!("cannot send {name}"))?;
+        }
+        Ok(())
+    }
+
+    async fn upload(&self, node: &Name, name: &Name, artifact: Artifact, mut offset: u64) -> Result<()> {
+        let resumed = if offset > 0 { format!(", from byte {offset} on") } else { String::new() };
+        self.ui.event(Event::Waiting {
+            target: node.as_str(),
+            reason: &format!("sending {name} ({} MiB){resumed}", artifact.size >> 20),
+        });
+        loop {
+            let piece = self.cache.store().piece(name, &artifact, offset, MAX_PIECE)?;
+            self.links.call(node, &Request::PutArtifact { name: name.clone(), artifact, offset }, &piece).await?;
+            offset += piece.len() as u64;
+            if offset >= artifact.size {
+                return Ok(());
+            }
+        }
+    }
+}

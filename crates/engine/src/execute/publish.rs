@@ -1,0 +1,45 @@
+//! Writing our objects to the Kubernetes API.
+
+use anyhow::Result;
+use futures::stream::{self, StreamExt};
+use kubestead_plan::objects::{self, Write};
+
+use super::Stage;
+use crate::api::Refused;
+use crate::{Engine, PARALLEL};
+
+impl Engine {
+    /// Waits for an API server, and writes only what differs then. Kubelets write the same Nodes, so
+    /// a conflict means reading again.
+    pub(super) async fn publish(&self, stage: &Stage<'_>) -> Result<()> {
+        let waiting = self.waiting();
+        loop {
+            match self.publish_once(stage).await {
+                Ok(()) => return Ok(()),
+                Err(error)
+                    if error
+                        .downcast_ref::<Refused>()
+                        .is_some_and(|refused| matches!(refused.code, 400 | 403 | 422)) =>
+                {
+                    return Err(error);
+                }
+                Err(error) => waiting.on(self.cluster().name().as_str(), &format!("waiting for the API: {error:#}"))?,
+            }
+            waiting.pause().await;
+        }
+    }
+
+    async fn publish_once(&self, stage: &Stage<'_>) -> Result<()> {
+        let server = self.api_server(stage.observed).await?;
+        let writes = objects::writes(&self.desired, stage.roster, &server.observe().await?);
+        // The namespace must come before what is in it, and the rest is in a hurry.
+        let inside = format!("/namespaces/{}/", objects::NAMESPACE);
+        let (later, first): (Vec<&Write>, Vec<&Write>) = writes.iter().partition(|write| write.path.contains(&inside));
+        for writes in [first, later] {
+            let results: Vec<Result<()>> =
+                stream::iter(writes).map(|write| server.write(write)).buffered(PARALLEL).collect().await;
+            results.into_iter().collect::<Result<()>>()?;
+        }
+        Ok(())
+    }
+}

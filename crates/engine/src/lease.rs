@@ -1,0 +1,116 @@
+//! One writer at a time: the lease, which a majority of the existing control-plane agents grants.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, ensure};
+use futures::future::join_all;
+use jiff::Timestamp;
+use kubestead_plan::{MachineState, Observed};
+use kubestead_protocol::{Holder, LEASE_EXPIRY, Request};
+use kubestead_spec::Name;
+use kubestead_spec::cluster::Cluster;
+use tokio::sync::{oneshot, watch};
+use tokio::time::{Instant, sleep};
+
+use crate::link::{Held, Links};
+
+const RENEWAL: Duration = Duration::from_secs(10);
+/// The connections of a run that was just killed take a moment to close.
+const HANDOVER: Duration = Duration::from_secs(2);
+
+pub(crate) fn holder(command: &str) -> Holder {
+    let user = ["SUDO_USER", "USER", "LOGNAME"].into_iter().find_map(|name| std::env::var(name).ok());
+    Holder {
+        run: u64::from_be_bytes(kubestead_pki::random()),
+        command: command.into(),
+        user: user.unwrap_or_else(|| format!("user {}", rustix::process::getuid().as_raw())),
+        host: rustix::system::uname().nodename().to_string_lossy().into_owned(),
+        pid: std::process::id(),
+        since: Timestamp::now(),
+    }
+}
+
+#[derive(Clone, Default)]
+struct Votes {
+    /// Every control-plane machine that has an agent, or may have.
+    voters: usize,
+    granted: BTreeSet<Name>,
+}
+
+pub(crate) struct Lease {
+    holder: Holder,
+    links: Arc<Links>,
+    votes: watch::Sender<Votes>,
+}
+
+impl Lease {
+    /// The receiver gets the reason if the lease is ever lost. Renewal ends when the lease is dropped.
+    pub fn new(holder: Holder, links: Arc<Links>) -> (Self, oneshot::Receiver<anyhow::Error>) {
+        let ((votes, following), (lose, lost)) = (watch::channel(Votes::default()), oneshot::channel());
+        let renewal = renew(holder.clone(), links.clone(), following);
+        tokio::spawn(async move { renewal.await.map_err(|error| lose.send(error)) });
+        (Self { holder, links, votes }, lost)
+    }
+
+    /// Asks each control-plane agent that has not granted it yet, and returns whether one did now.
+    /// The order is the same in every run, so of two runs the first agent picks the winner.
+    pub async fn extend(&self, cluster: &Cluster, observed: &Observed) -> Result<bool> {
+        let declared = cluster.nodes().into_iter().filter(|node| node.is_control_plane()).map(|node| node.name);
+        let recorded = observed.roster.iter().flat_map(|roster| roster.control_plane()).map(|(name, _)| name.clone());
+        let exists = |name: &Name| {
+            observed.machines.get(name).is_some_and(|machine| !matches!(machine.state, MachineState::Blank))
+        };
+        let voters: BTreeSet<Name> = declared.chain(recorded).filter(exists).collect();
+        let mut granted = &self.votes.borrow().granted & &voters;
+        let (before, deadline) = (granted.len(), Instant::now() + HANDOVER);
+        for node in (&voters - &granted).into_iter().filter(|node| observed.report(node).is_some()) {
+            let mut answer = self.links.tell(&node, Request::Lease(self.holder.clone())).await;
+            while answer.as_ref().is_err_and(|error| error.is::<Held>()) && Instant::now() < deadline {
+                sleep(Duration::from_millis(50)).await;
+                answer = self.links.tell(&node, Request::Lease(self.holder.clone())).await;
+            }
+            match answer {
+                Ok(()) => drop(granted.insert(node)),
+                Err(error) if error.is::<Held>() => return Err(error),
+                Err(error) => tracing::debug!("{node} did not grant the lease: {error:#}"),
+            }
+        }
+        let grew = granted.len() > before;
+        self.votes.send_replace(Votes { voters: voters.len(), granted });
+        Ok(grew)
+    }
+
+    pub fn require_majority(&self) -> Result<()> {
+        let votes = self.votes.borrow();
+        let (granted, voters) = (votes.granted.len(), votes.voters);
+        ensure!(
+            voters == 0 || granted * 2 > voters,
+            "only {granted} of {voters} control-plane agents answer, and a change needs a majority\nhelp: bring the others back; `kubestead status` says what is wrong"
+        );
+        Ok(())
+    }
+}
+
+async fn renew(holder: Holder, links: Arc<Links>, votes: watch::Receiver<Votes>) -> Result<()> {
+    let mut held_at = Instant::now();
+    loop {
+        sleep(RENEWAL).await;
+        if votes.has_changed().is_err() {
+            return Ok(());
+        }
+        let (Votes { voters, granted }, asked) = (votes.borrow().clone(), Instant::now());
+        let answers = join_all(granted.iter().map(|node| links.tell(node, Request::Lease(holder.clone())))).await;
+        // A run that never had a majority is only waking nodes up.
+        if answers.iter().flatten().count() * 2 > voters || granted.len() * 2 <= voters {
+            held_at = asked;
+        } else if let Some(rival) = answers.into_iter().filter_map(Result::err).find(|error| error.is::<Held>()) {
+            return Err(rival);
+        } else if held_at.elapsed() + 2 * RENEWAL >= LEASE_EXPIRY {
+            return Err(anyhow!(
+                "the lease is lost, since most control-plane agents have stopped answering\nhelp: run this again once they are back"
+            ));
+        }
+    }
+}

@@ -1,0 +1,136 @@
+//! Connections to agents: one for each node, made again when it breaks.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use kubestead_protocol::{Channel, Error, Holder, Report, Request, Response};
+use kubestead_providers::{Provider, Reach};
+use kubestead_spec::Name;
+use tokio::process::Child;
+
+/// For a request that writes to a slow disk.
+const CALL: Duration = Duration::from_secs(120);
+/// For one that the agent answers from memory, or within a bounded wait of its own.
+const QUERY: Duration = Duration::from_secs(12);
+/// An agent that systemd is restarting is back within this time.
+pub(crate) const RESTART: Duration = Duration::from_secs(3);
+
+struct Connection {
+    channel: Channel,
+    _carrier: Box<Child>,
+}
+
+#[derive(Default)]
+struct Link {
+    connection: Option<Connection>,
+    /// The control-plane node that relays, where the node's own transport fails.
+    via: Option<Name>,
+    /// Presented again on each new connection, since the lease ends with the old one.
+    lease: Option<Holder>,
+}
+
+pub(crate) struct Links {
+    provider: Arc<dyn Provider>,
+    links: Mutex<BTreeMap<Name, Arc<tokio::sync::Mutex<Link>>>>,
+}
+
+/// Another run has the lease.
+#[derive(Debug, thiserror::Error)]
+#[error("the cluster is being changed by {0}\nhelp: wait for it to end, or stop it; the lease ends with it")]
+pub(crate) struct Held(pub Holder);
+
+impl Links {
+    pub fn new(provider: Arc<dyn Provider>) -> Self {
+        Self { provider, links: Mutex::default() }
+    }
+
+    fn link(&self, node: &Name) -> Arc<tokio::sync::Mutex<Link>> {
+        self.links.lock().unwrap_or_else(PoisonError::into_inner).entry(node.clone()).or_default().clone()
+    }
+
+    /// Drops all that is known of the way to a node, whose machine has stopped or gone.
+    pub fn forget(&self, node: &Name) {
+        self.links.lock().unwrap_or_else(PoisonError::into_inner).remove(node);
+    }
+
+    pub async fn relay(&self, node: &Name, via: Option<&Name>) {
+        self.link(node).lock().await.via = via.cloned();
+    }
+
+    async fn open(&self, node: &Name, link: &mut Link, patience: Duration) -> Result<Option<Reach>> {
+        let (mut channel, carrier) =
+            match self.provider.transport(link.via.as_ref().unwrap_or(node))?.reach(patience).await {
+                Reach::Agent(channel, carrier) => (channel, carrier),
+                _ if link.via.is_some() => bail!("the node that relays for it cannot be reached"),
+                other => return Ok(Some(other)),
+            };
+        if link.via.is_some() {
+            channel.call(&Request::Relay(node.clone()), &[], QUERY).await?;
+            channel = tokio::time::timeout(QUERY, Channel::open(channel.into_stream()))
+                .await
+                .context("the relay is silent")??;
+        }
+        if let Some(holder) = &link.lease
+            && let (Response::Held(other), _) = channel.call(&Request::Lease(holder.clone()), &[], QUERY).await?
+        {
+            bail!(Held(other));
+        }
+        link.connection = Some(Connection { channel, _carrier: carrier });
+        Ok(None)
+    }
+
+    /// Connects if need be. Where there is no agent to connect to, it returns what there is instead.
+    pub async fn connect(&self, node: &Name, patience: Duration) -> Result<Option<Reach>> {
+        let link = self.link(node);
+        let mut link = link.lock().await;
+        if link.connection.is_some() { Ok(None) } else { self.open(node, &mut link, patience).await }
+    }
+
+    /// Every request can be repeated, so one that meets a dead connection is sent once more.
+    pub async fn call(&self, node: &Name, request: &Request, body: &[u8]) -> Result<Response> {
+        let quick = matches!(request, Request::Report { .. } | Request::Lease(_) | Request::GetRoster);
+        let link = self.link(node);
+        let mut link = link.lock().await;
+        let mut may_retry = link.connection.is_some();
+        loop {
+            if link.connection.is_none() {
+                match self.open(node, &mut link, RESTART).await? {
+                    Some(Reach::Unreachable(reason)) => bail!("the machine cannot be reached: {reason}"),
+                    Some(Reach::AgentDown(_, reason)) => bail!("the agent does not answer: {reason}"),
+                    Some(_) => bail!("the machine has no agent"),
+                    None => {}
+                }
+            }
+            // Taken out meanwhile, so that a call that is cancelled leaves no half-used channel behind.
+            let mut connection = link.connection.take().context("no connection")?;
+            match connection.channel.call(request, body, if quick { QUERY } else { CALL }).await {
+                Err(Error::Io(_) | Error::Closed) if may_retry => may_retry = false,
+                answer @ (Ok(_) | Err(Error::Refused(_))) => {
+                    link.connection = Some(connection);
+                    if let (Request::Lease(holder), Ok((Response::Done, _))) = (request, &answer) {
+                        link.lease = Some(holder.clone());
+                    }
+                    return Ok(answer?.0);
+                }
+                Err(error) => return Err(error.into()),
+            }
+        }
+    }
+
+    pub async fn tell(&self, node: &Name, request: Request) -> Result<()> {
+        match self.call(node, &request, &[]).await? {
+            Response::Done => Ok(()),
+            Response::Held(holder) => Err(Held(holder).into()),
+            _ => Err(Error::Malformed.into()),
+        }
+    }
+
+    pub async fn report(&self, node: &Name, since: Option<u64>) -> Result<Box<Report>> {
+        match self.call(node, &Request::Report { since }, &[]).await? {
+            Response::Report(report) => Ok(report),
+            _ => Err(anyhow!(Error::Malformed)),
+        }
+    }
+}

@@ -1,0 +1,150 @@
+//! What an operator does to machines by hand: commands, logs, power and images.
+
+use std::fs::File;
+use std::path::Path;
+use std::process::Stdio;
+
+use anyhow::{Context, Result, bail, ensure};
+use futures::stream::{self, StreamExt};
+use kubestead_plan::{MachineState, Observed, ownership};
+use kubestead_providers::Transport;
+use kubestead_spec::node::Component;
+use kubestead_spec::{BadInput, Name, layout, yaml};
+use kubestead_sys::process;
+use tokio::process::Command;
+
+use crate::{Engine, Event, PARALLEL, lease};
+
+pub struct LogOptions {
+    pub component: Option<Component>,
+    pub lines: Option<u32>,
+    pub follow: bool,
+}
+
+impl LogOptions {
+    fn command(&self) -> Vec<String> {
+        let mut words = vec!["journalctl".into(), "--no-pager".into(), "--quiet".into()];
+        words.extend(self.component.map(|component| format!("--unit={}", component.unit())));
+        words.extend(self.lines.map(|lines| format!("--lines={lines}")));
+        words.extend(self.follow.then(|| "--follow".into()));
+        words
+    }
+}
+
+fn words(owned: &[String]) -> Vec<&str> {
+    owned.iter().map(String::as_str).collect()
+}
+
+impl Engine {
+    /// The provider's machines, once they are shown to be this cluster's.
+    pub(crate) async fn own_machines(&self) -> Result<Observed> {
+        let observed = self.observe_provider().await?;
+        ensure!(
+            !observed.machines.is_empty(),
+            "the cluster {} has no machines\nhelp: run `kubestead apply`",
+            self.cluster().name()
+        );
+        ownership(&self.desired, &observed).map_err(|refusal| self.explain(refusal))?;
+        Ok(observed)
+    }
+
+    fn find(&self, observed: &Observed, node: &str) -> Result<Name> {
+        if let Some(name) = observed.machines.keys().find(|name| name.as_str() == node) {
+            return Ok(name.clone());
+        }
+        ensure!(
+            self.cluster().nodes().iter().all(|declared| declared.name.as_str() != node),
+            "{node} does not exist yet\nhelp: run `kubestead apply`"
+        );
+        let names = || observed.machines.keys().map(Name::as_str);
+        let cure =
+            match names().find(|name| name.ends_with(&format!("-{node}"))).or_else(|| yaml::nearest(node, names())) {
+                Some(name) => format!("did you mean {name}?"),
+                None => "`kubestead status` lists the nodes".into(),
+            };
+        bail!(BadInput::new(format!("there is no node {node:?}"), cure))
+    }
+
+    fn running(&self, observed: &Observed, node: &Name) -> Result<Transport> {
+        let stopped = observed.machines.get(node).is_none_or(|machine| matches!(machine.state, MachineState::Stopped));
+        ensure!(!stopped, "{node} is stopped\nhelp: run `kubestead machine start {node}`");
+        self.provider.transport(node)
+    }
+
+    /// The local command that runs these words as root on a node.
+    pub async fn exec(&self, node: &str, arguments: &[String], terminal: bool) -> Result<Command> {
+        let observed = self.own_machines().await?;
+        // Through a shell, so that a missing program has the usual message and status.
+        let words = [&["sh", "-c", r#"exec "$@""#, "kubestead"], words(arguments).as_slice()].concat();
+        Ok(self.running(&observed, &self.find(&observed, node)?)?.command(&words, terminal))
+    }
+
+    pub async fn logs(&self, node: &str, options: &LogOptions) -> Result<Command> {
+        self.exec(node, &options.command(), false).await
+    }
+
+    pub(crate) async fn log_lines(&self, node: &Name, options: &LogOptions) -> Result<String> {
+        self.provider.transport(node)?.run(&words(&options.command()), &[], process::QUICK).await
+    }
+
+    /// Cuts or restores the power of machines, all at once. `consent` is asked once the names are known to be right.
+    pub async fn power(&self, nodes: &[String], on: bool, consent: impl FnOnce() -> Result<()>) -> Result<Vec<Name>> {
+        let observed = self.own_machines().await?;
+        let mut nodes = nodes.iter().map(|node| self.find(&observed, node)).collect::<Result<Vec<_>>>()?;
+        nodes.sort();
+        nodes.dedup();
+        consent()?;
+        // Cutting power waits for nobody, as with a real machine.
+        let _claim = if on { Some(self.provider.claim(&lease::holder("machine start"))?) } else { None };
+        if on && observed.provider_work.is_some() {
+            self.provider.check()?;
+            self.provider.prepare(self.secrets()?.cluster_id).await?;
+        }
+        let switch =
+            async |node: &Name| if on { self.provider.start(node).await } else { self.provider.stop(node).await };
+        self.on_each(&nodes, switch).await.map(|()| nodes)
+    }
+
+    async fn on_each(&self, nodes: &[Name], work: impl AsyncFn(&Name) -> Result<()>) -> Result<()> {
+        let work = async |node| work(node).await.with_context(|| format!("on {node}"));
+        crate::execute::summarise(
+            stream::iter(nodes).map(work).buffered(PARALLEL).filter_map(async |result| result.err()).collect().await,
+        )
+    }
+
+    /// Imports an image archive on every node, since any of them can be given a pod.
+    pub async fn load_image(&self, archive: &Path, consent: impl FnOnce() -> Result<()>) -> Result<Vec<Name>> {
+        let unreadable = |cause: String| {
+            BadInput::new(
+                format!("cannot read {}: {cause}", archive.display()),
+                "name a file from `docker save`, or an OCI archive",
+            )
+        };
+        let meta =
+            File::open(archive).and_then(|file| file.metadata()).map_err(|error| unreadable(error.to_string()))?;
+        ensure!(meta.is_file(), unreadable("it is not a plain file".into()));
+        let observed = self.own_machines().await?;
+        let nodes: Vec<Name> = observed.machines.keys().cloned().collect();
+        consent()?;
+        let ctr = format!("{}/ctr", layout::BIN);
+        // `docker save | gzip` is common, and containerd takes only the plain archive.
+        let compressed = kubestead_sys::files::read_up_to(archive, 1)? == [0x1f, 0x8b];
+        let script =
+            format!("{}{ctr} --namespace=k8s.io images import -", if compressed { "gzip -d | " } else { "exec " });
+        let load = async |node: &Name| {
+            let mut command = self.running(&observed, node)?.command(&["sh", "-c", &script], false);
+            command.stdin(File::open(archive)?).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
+            let output = tokio::time::timeout(self.patience, command.output())
+                .await
+                .context("the import did not finish; raise --timeout")??;
+            ensure!(output.status.success(), "{}", process::last_lines(&String::from_utf8_lossy(&output.stderr), 3));
+            ensure!(
+                !output.stdout.trim_ascii().is_empty(),
+                "the archive names no image\nhelp: save it by its name and tag, not by its ID"
+            );
+            self.ui.event(Event::Notice(&format!("{node}: loaded")));
+            Ok(())
+        };
+        self.on_each(&nodes, load).await.map(|()| nodes)
+    }
+}

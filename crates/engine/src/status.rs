@@ -1,0 +1,103 @@
+//! The state of a cluster, as `status` shows it. The JSON form is a stable interface.
+
+use std::net::Ipv4Addr;
+
+use anyhow::Result;
+use jiff::Timestamp;
+use kubestead_pki::Certificate;
+use kubestead_plan::{Observed, ownership, serving};
+use kubestead_protocol::ComponentStatus;
+use kubestead_spec::node::Authority;
+use kubestead_spec::{Name, Version};
+use serde::Serialize;
+
+use crate::Engine;
+
+#[derive(Debug, Serialize)]
+pub struct Status {
+    pub healthy: bool,
+    /// What the cluster waits for beyond its nodes.
+    pub waiting: Vec<String>,
+    pub nodes: Vec<NodeStatus>,
+    pub certificates: Vec<CertificateEntry>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct NodeStatus {
+    pub name: Name,
+    pub address: Option<Ipv4Addr>,
+    /// `control-plane` or `worker`.
+    pub role: &'static str,
+    pub pool: Option<Name>,
+    pub version: Option<Version>,
+    pub generation: Option<u64>,
+    pub healthy: bool,
+    pub waiting: Vec<String>,
+    pub components: Vec<ComponentStatus>,
+}
+
+#[derive(Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct CertificateEntry {
+    pub name: String,
+    /// None for an authority.
+    pub node: Option<Name>,
+    pub not_after: Timestamp,
+}
+
+fn node_status(observed: &Observed, name: &Name, pool: Option<&Name>) -> NodeStatus {
+    let (report, waiting) = (observed.report(name), serving::node_waits(observed, name));
+    NodeStatus {
+        name: name.clone(),
+        address: observed.machines.get(name).map(|machine| machine.address),
+        role: if pool.is_none() { "control-plane" } else { "worker" },
+        pool: pool.cloned(),
+        version: observed.spec(name).map(|spec| spec.kubernetes),
+        generation: report.and_then(|report| Some(report.generation.as_ref()?.number)),
+        healthy: waiting.is_empty(),
+        waiting,
+        components: report.map(|report| report.status.components.clone()).unwrap_or_default(),
+    }
+}
+
+impl Engine {
+    pub async fn status(&self) -> Result<Status> {
+        let observed = self.observe().await?;
+        ownership(&self.desired, &observed).map_err(|refusal| self.explain(refusal))?;
+        let declared = self.cluster().nodes();
+        let mut nodes: Vec<_> =
+            declared.iter().map(|node| node_status(&observed, &node.name, node.pool.map(|pool| &pool.name))).collect();
+        // A node that has left the file is still there until `apply` says otherwise.
+        let known: std::collections::BTreeSet<&Name> = declared.iter().map(|node| &node.name).collect();
+        let others =
+            observed.roster.iter().flat_map(|roster| &roster.members).filter(|(name, _)| !known.contains(name));
+        nodes.extend(others.map(|(name, member)| node_status(&observed, name, member.pool.as_ref())));
+
+        let mut certificates = Vec::new();
+        for (secrets, authority) in
+            self.desired.secrets.iter().flat_map(|secrets| Authority::ALL.map(|authority| (secrets, authority)))
+        {
+            let entry = |found: Certificate| CertificateEntry {
+                name: authority.name().into(),
+                node: None,
+                not_after: found.not_after,
+            };
+            certificates.extend(Certificate::parse_all(&secrets.trust(authority))?.into_iter().map(entry));
+        }
+        for (node, report) in observed.reports() {
+            let leaves = report.status.certificates.iter();
+            certificates.extend(leaves.map(|leaf| CertificateEntry {
+                name: leaf.name.clone(),
+                node: Some(node.clone()),
+                not_after: leaf.not_after,
+            }));
+        }
+        let waiting = Vec::from_iter(serving::cluster_waits(&observed));
+        Ok(Status {
+            healthy: waiting.is_empty() && nodes.iter().all(|node| node.healthy),
+            waiting,
+            nodes,
+            certificates,
+        })
+    }
+}

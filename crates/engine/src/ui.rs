@@ -1,0 +1,30 @@
+//! What the engine tells, and asks, whoever drives it.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use kubestead_plan::{Plan, Step};
+
+#[derive(Debug, Clone, Copy)]
+pub enum Event<'a> {
+    Notice(&'a str),
+    Warning(&'a str),
+    Started(&'a Step),
+    Finished(&'a Step, Duration),
+    Failed(&'a Step),
+    /// `target` is a node or the cluster.
+    Waiting {
+        target: &'a str,
+        reason: &'a str,
+    },
+    Serving(&'a str),
+}
+
+pub trait Ui: Send + Sync {
+    fn event(&self, event: Event<'_>);
+
+    /// Shows a plan that is about to run. An error stops the run. It may block.
+    ///
+    /// `covered` is true for the harmless rest of a plan that has been agreed to.
+    fn consent(&self, plan: &Plan, covered: bool) -> Result<()>;
+}

@@ -1,0 +1,126 @@
+//! Waits. Each shows its reason, and names it when its time is up.
+
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use futures::future::join_all;
+use kubestead_plan::{MachineState, Observed, serving};
+use kubestead_protocol::Report;
+use kubestead_spec::Name;
+use tokio::time::{Instant, sleep};
+
+use crate::link::Held;
+use crate::{Engine, Event};
+
+const POLL: Duration = Duration::from_millis(50);
+/// How long a restarted cluster's API is waited for before planning goes on without it.
+const BRIEFLY: Duration = Duration::from_secs(60);
+
+/// One wait's clock.
+pub(crate) struct Waiting<'a> {
+    engine: &'a Engine,
+    since: Instant,
+    limit: Duration,
+}
+
+impl Waiting<'_> {
+    /// Shows what is waited for, and fails once the time is up.
+    pub fn on(&self, target: &str, reason: &str) -> Result<()> {
+        self.engine.ui.event(Event::Waiting { target, reason });
+        if self.since.elapsed() < self.limit {
+            return Ok(());
+        }
+        let cure = "`kubestead status` and `kubestead logs` show more; on slow machines, raise --timeout";
+        Err(anyhow!("gave up on {target} after {} s: {reason}\nhelp: {cure}", self.limit.as_secs()))
+    }
+
+    /// Longer as the wait goes on.
+    pub async fn pause(&self) {
+        sleep((self.since.elapsed() / 100).clamp(POLL, Duration::from_secs(1))).await;
+    }
+}
+
+impl Engine {
+    pub(crate) fn waiting(&self) -> Waiting<'_> {
+        Waiting { engine: self, since: Instant::now(), limit: self.patience }
+    }
+
+    /// Follows a node's reports until `verdict` has no more reason to wait. The agent may restart meanwhile.
+    pub(crate) async fn await_node(
+        &self,
+        node: &Name,
+        extra: Duration,
+        verdict: impl Fn(&Report) -> Option<String>,
+    ) -> Result<Box<Report>> {
+        let (waiting, mut revision) = (Waiting { limit: self.patience + extra, ..self.waiting() }, u64::MAX);
+        loop {
+            match self.links.report(node, Some(revision)).await {
+                Ok(report) => match verdict(&report) {
+                    None => return Ok(report),
+                    Some(reason) => {
+                        waiting.on(node.as_str(), &reason)?;
+                        revision = report.revision;
+                    }
+                },
+                Err(error) if error.is::<Held>() => return Err(error),
+                Err(error) => {
+                    waiting.on(node.as_str(), &format!("{error:#}"))?;
+                    waiting.pause().await;
+                }
+            }
+        }
+    }
+
+    pub(crate) async fn await_healthy(&self, node: &Name) -> Result<Box<Report>> {
+        self.await_node(node, Duration::ZERO, |report| report.status.waiting.first().cloned()).await
+    }
+
+    pub(crate) async fn await_api_briefly(&self, observed: &Observed) {
+        let waiting = Waiting { limit: self.patience.min(BRIEFLY), ..self.waiting() };
+        while let Err(error) = self.api_server(observed).await {
+            if waiting.on(self.cluster().name().as_str(), &format!("no API server is ready: {error:#}")).is_err() {
+                return;
+            }
+            waiting.pause().await;
+        }
+    }
+
+    /// Returns once every node is healthy and Ready. A healthy node has had an answer from DNS through its Service.
+    pub(crate) async fn await_serving(&self, observed: &mut Observed) -> Result<()> {
+        let (cluster, names) = (self.cluster().name().as_str(), observed.machines.keys().cloned().collect::<Vec<_>>());
+        let unhealthy: Vec<&Name> =
+            names.iter().filter(|name| !observed.report(name).is_some_and(Report::is_healthy)).collect();
+        for (name, report) in
+            unhealthy.iter().zip(join_all(unhealthy.iter().map(|name| self.await_healthy(name))).await)
+        {
+            let report = report?;
+            observed
+                .machines
+                .entry((*name).clone())
+                .and_modify(|machine| machine.state = MachineState::Reporting(report));
+        }
+        let (waiting, mut pending) = (self.waiting(), names);
+        loop {
+            let mut late = Ok(());
+            pending.retain(|name| match serving::node_waits(observed, name).first() {
+                Some(reason) => {
+                    late = std::mem::replace(&mut late, Ok(())).and(waiting.on(name.as_str(), reason));
+                    true
+                }
+                None => {
+                    self.ui.event(Event::Serving(name.as_str()));
+                    false
+                }
+            });
+            late?;
+            match serving::cluster_waits(observed) {
+                Some(reason) => waiting.on(cluster, &reason)?,
+                None if pending.is_empty() => return Ok(()),
+                None => {}
+            }
+            waiting.pause().await;
+            let api = async { self.api_server(observed).await?.observe_readiness().await };
+            observed.api = api.await.map_err(|error| format!("{error:#}"));
+        }
+    }
+}

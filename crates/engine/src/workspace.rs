@@ -1,0 +1,154 @@
+//! The user's files: the cluster file, and beside it the secrets and the lock.
+
+use std::io::ErrorKind;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow};
+use jiff::Timestamp;
+use kubestead_pki::Secrets;
+use kubestead_pki::sops::{self, Keyring};
+use kubestead_plan::Desired;
+use kubestead_spec::cluster::{self, Loaded};
+use kubestead_spec::lock::Lock;
+use kubestead_spec::node::Binary;
+use kubestead_spec::{BadInput, yaml};
+use kubestead_sys::{files, store};
+
+use crate::{Event, Ui};
+
+pub(crate) const OWN_BINARY: &str = "/proc/self/exe";
+
+pub struct Workspace {
+    pub path: PathBuf,
+    pub file: Loaded,
+}
+
+/// Reads and validates a cluster file. It needs neither root nor a network.
+pub fn read_cluster(path: &Path) -> Result<Loaded> {
+    let bytes = files::read_up_to(path, yaml::MAX_FILE_BYTES).map_err(|error| match error.kind() {
+        ErrorKind::NotFound => BadInput::new(
+            format!("{} does not exist", path.display()),
+            "write one with `kubestead init`, or name yours with -f",
+        ),
+        _ => BadInput::new(format!("cannot read {}: {error}", path.display()), "name a readable cluster file with -f"),
+    })?;
+    Ok(cluster::load(&path.display().to_string(), &bytes)?)
+}
+
+fn read_optional(path: &Path) -> Result<Option<Vec<u8>>> {
+    files::optional(files::read_up_to(path, yaml::MAX_FILE_BYTES))
+        .with_context(|| format!("cannot read {}", path.display()))
+}
+
+/// Under sudo, a file in the user's folder should still be the user's.
+pub(crate) fn hand_over(path: &Path) -> Result<()> {
+    let folder = std::path::absolute(path)?.parent().map(Path::metadata).transpose()?;
+    if let Some(folder) = folder.filter(|_| rustix::process::geteuid().is_root()) {
+        // Some file systems have no owners to change.
+        let _ = std::os::unix::fs::chown(path, Some(folder.uid()), Some(folder.gid()));
+    }
+    Ok(())
+}
+
+/// Where sops itself looks for age keys.
+pub(crate) fn age_key_path() -> Result<PathBuf> {
+    let default = || Ok(kubestead_sys::xdg("XDG_CONFIG_HOME", ".config")?.join("sops/age/keys.txt"));
+    kubestead_sys::path_variable("SOPS_AGE_KEY_FILE").map_or_else(default, Ok)
+}
+
+fn keyring() -> Result<Keyring> {
+    let (mut keyring, path) = (Keyring::default(), age_key_path()?);
+    if let Some(keys) = std::env::var_os("SOPS_AGE_KEY") {
+        keyring.add(keys.as_encoded_bytes()).context("cannot use SOPS_AGE_KEY")?;
+    }
+    if let Some(keys) = read_optional(&path)? {
+        keyring.add(&keys).with_context(|| format!("cannot use {}", path.display()))?;
+    }
+    Ok(keyring)
+}
+
+impl Workspace {
+    pub fn open(path: &Path) -> Result<Self> {
+        Ok(Self { file: read_cluster(path)?, path: path.to_owned() })
+    }
+
+    fn secrets_path(&self) -> PathBuf {
+        self.path.with_file_name("secrets.sops.yaml")
+    }
+
+    fn lock_path(&self) -> PathBuf {
+        self.path.with_file_name("cluster.lock")
+    }
+
+    pub(crate) fn desired(&self) -> Result<Desired> {
+        let path = self.lock_path();
+        let lock = read_optional(&path)?.map(|bytes| Lock::parse(&path.display().to_string(), &bytes)).transpose()?;
+        let agent = Binary { version: env!("CARGO_PKG_VERSION").into(), file: store::measure(OWN_BINARY.as_ref())? };
+        Ok(Desired {
+            cluster: self.file.cluster.clone(),
+            secrets: self.secrets()?,
+            lock: lock.unwrap_or_default(),
+            agent,
+        })
+    }
+
+    /// None only if the file does not exist. One that does not open is an error, never a reason for new keys.
+    pub fn secrets(&self) -> Result<Option<Secrets>> {
+        let path = self.secrets_path();
+        let Some(bytes) = read_optional(&path)? else { return Ok(None) };
+        let restore = "restore the file from git; it is the only copy of the cluster's keys outside the cluster";
+        let fault = |cause: String, cure: &str| anyhow!("cannot open {}: {cause}\nhelp: {cure}", path.display());
+        // The problem is not quoted with its lines, which someone may have decrypted.
+        let document = yaml::Document::read("", &bytes).map_err(|problems| {
+            let first = problems
+                .list
+                .first()
+                .map(|problem| format!("line {}: {}", problems.position(problem).0, problem.cause));
+            fault(first.unwrap_or_default(), restore)
+        })?;
+        let key_path = age_key_path()?;
+        let content = sops::decrypt(&document.root, &keyring()?).map_err(|error| match error {
+            sops::Error::NoKey(_) => fault(
+                error.to_string(),
+                &format!("put that age key in {}, or name its file in SOPS_AGE_KEY_FILE", key_path.display()),
+            ),
+            _ => fault(error.to_string(), restore),
+        })?;
+        Secrets::from_value(content).map(Some).map_err(|error| fault(error.to_string(), restore))
+    }
+
+    /// Never replaces a secrets file or an age key.
+    pub(crate) fn generate_secrets(&self, ui: &dyn Ui) -> Result<Secrets> {
+        let key_path = age_key_path()?;
+        if keyring()?.recipient().is_none() && !key_path.exists() {
+            // If another run has just made one, that one serves.
+            match files::create(&key_path, Keyring::generate().expose(), files::PRIVATE) {
+                Ok(()) => ui.event(Event::Notice(&format!(
+                    "Made a new age key in {}. Back it up: without it, secrets.sops.yaml cannot be opened.",
+                    key_path.display()
+                ))),
+                Err(error) if !key_path.exists() => return Err(error),
+                Err(_) => {}
+            }
+            hand_over(&key_path)?;
+        }
+        let keyless = || {
+            format!(
+                "{} holds no age key\nhelp: add one with age-keygen, or remove the file to have one made",
+                key_path.display()
+            )
+        };
+        let (recipient, now) = (keyring()?.recipient().with_context(keyless)?, Timestamp::now());
+        let secrets = Secrets::generate(self.file.cluster.name(), now)?;
+        let content = secrets.to_value();
+        let text = sops::encrypt(content.as_object().context("secrets are a map")?, &[recipient], now)?;
+        files::create(&self.secrets_path(), text, files::PUBLIC)?;
+        hand_over(&self.secrets_path()).map(|()| secrets)
+    }
+
+    pub(crate) fn write_lock(&self, lock: &Lock) -> Result<()> {
+        files::write(&self.lock_path(), lock.to_yaml(), files::PUBLIC)?;
+        hand_over(&self.lock_path())
+    }
+}

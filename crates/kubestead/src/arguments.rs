@@ -1,0 +1,191 @@
+//! The commands and their flags. The comments are the help text.
+
+use std::net::Ipv4Addr;
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use kubestead_spec::node::Component;
+use kubestead_spec::{ClusterId, Interval, Name};
+
+/// Builds and runs a Kubernetes cluster from one file.
+#[derive(Parser)]
+#[command(name = "kubestead", version, max_term_width = 100)]
+#[command(
+    after_help = "Exit status: 0 done, 1 failed, 2 bad input or usage, 3 from `plan --check` when there are steps."
+)]
+pub struct Arguments {
+    #[command(flatten)]
+    pub global: Global,
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Options of every command")]
+pub struct Global {
+    /// The cluster file. Its secrets and its lock are beside it
+    #[arg(short, long, global = true, default_value = "cluster.yaml")]
+    pub file: PathBuf,
+    /// The form of the result
+    #[arg(short, long, global = true, value_name = "FORMAT", default_value = "text")]
+    pub output: Format,
+    /// Do not ask before changing something
+    #[arg(short, long, global = true)]
+    pub yes: bool,
+    /// The limit on each wait for a node or the API
+    #[arg(long, global = true, value_name = "TIME", default_value = "10m", env = "KUBESTEAD_TIMEOUT")]
+    pub timeout: Interval,
+    /// Print debug logs. They hold no secrets
+    #[arg(short, long, global = true)]
+    pub verbose: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Format {
+    Text,
+    Json,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    #[command(flatten)]
+    Cluster(ClusterCommand),
+    /// Run the node agent. systemd does this on each node
+    Agent {
+        #[command(subcommand)]
+        task: Option<AgentTask>,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum ClusterCommand {
+    /// Write a commented cluster file to start from
+    Init {
+        /// The cluster's name
+        #[arg(long, default_value = "demo")]
+        name: Name,
+        /// Where binaries come from
+        #[arg(long, default_value = "upstream")]
+        source: SourceChoice,
+        /// Give the nodes no route out of this machine
+        #[arg(long)]
+        offline: bool,
+    },
+    /// Print the JSON Schema of the cluster file
+    Schema,
+    /// Check the cluster file, without root or network
+    Validate,
+    /// Show the steps that `apply` would run
+    Plan {
+        /// Exit with status 3 if there are any
+        #[arg(long)]
+        check: bool,
+    },
+    /// Make the cluster match the file, and return once it serves
+    Apply,
+    /// Remove the cluster with all its data. Your files stay
+    Destroy {
+        /// The cluster's ID, as proof that it is the right one when the secrets file is lost
+        #[arg(long, value_name = "ID")]
+        cluster_id: Option<ClusterId>,
+    },
+    /// Show each node's health, and what it waits for
+    Status,
+    /// Print a kubeconfig for the administrator
+    Kubeconfig {
+        /// Add one that renews itself to your own kubeconfig, and switch to it
+        #[arg(long, conflicts_with_all = ["lifetime", "to"])]
+        merge: bool,
+        /// How long it is valid
+        #[arg(long, value_name = "TIME", default_value = "24h")]
+        lifetime: Interval,
+        /// Write it to this file, for your eyes only
+        #[arg(long, value_name = "FILE")]
+        to: Option<PathBuf>,
+    },
+    /// Run the matching kubectl against the cluster
+    Kubectl {
+        /// kubectl's own arguments, after `--`
+        #[arg(trailing_var_arg = true, value_name = "ARGS")]
+        arguments: Vec<String>,
+    },
+    /// Run a command as root on a node
+    Exec {
+        node: String,
+        /// The command and its arguments, after `--`
+        #[arg(trailing_var_arg = true, required = true)]
+        command: Vec<String>,
+    },
+    /// Read a node's journal
+    Logs {
+        node: String,
+        /// One component, such as kubelet or etcd
+        component: Option<Component>,
+        /// Only the last N lines
+        #[arg(short = 'n', long, value_name = "N")]
+        lines: Option<u32>,
+        /// Keep printing new lines
+        #[arg(long)]
+        follow: bool,
+    },
+    /// Cut and restore the power of machines
+    #[command(subcommand)]
+    Machine(Power),
+    /// Work with container images
+    #[command(subcommand)]
+    Image(Image),
+    /// The exec plugin that a merged kubeconfig calls
+    #[command(hide = true)]
+    Credential {
+        #[arg(long)]
+        kubeconfig: Option<PathBuf>,
+        #[arg(long)]
+        server: Vec<Ipv4Addr>,
+    },
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum SourceChoice {
+    /// Each project's official releases
+    Upstream,
+    /// conda-forge, through micromamba, and Debian
+    Packages,
+}
+
+#[derive(Subcommand)]
+pub enum Power {
+    /// Cut the power, with no drain and no shutdown
+    Stop {
+        #[arg(required = true, value_name = "NODE")]
+        nodes: Vec<String>,
+    },
+    /// Restore the power
+    Start {
+        #[arg(required = true, value_name = "NODE")]
+        nodes: Vec<String>,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum Image {
+    /// Put an image archive on every node
+    Load {
+        /// From `docker save`, or in OCI layout; plain or gzipped
+        #[arg(value_name = "TAR")]
+        archive: PathBuf,
+    },
+}
+
+/// What the command line and the units run on a node.
+#[derive(Subcommand)]
+pub enum AgentTask {
+    #[command(hide = true)]
+    Install,
+    #[command(hide = true)]
+    Connect {
+        #[arg(long, default_value_t = 0)]
+        wait: u64,
+    },
+    #[command(hide = true)]
+    Balance,
+}

@@ -1,0 +1,206 @@
+//! What each command does with the engine, and what it prints.
+
+use std::io::IsTerminal;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use kubestead_engine::{Engine, Event, LogOptions, Ui, access, read_cluster};
+use kubestead_spec::cluster::{self, Source};
+use kubestead_spec::{BadInput, Name, yaml};
+use kubestead_sys::files;
+use serde::Serialize;
+use serde_json::json;
+use tracing_subscriber::filter::{LevelFilter, Targets};
+use tracing_subscriber::prelude::*;
+
+use crate::arguments::{ClusterCommand, Format, Global, Image, Power, SourceChoice};
+use crate::output::{self, count};
+use crate::progress::Terminal;
+
+const STEPS_PENDING: u8 = 3;
+
+struct Run<'a> {
+    global: &'a Global,
+    terminal: Arc<Terminal>,
+}
+
+pub fn run(global: &Global, command: ClusterCommand) -> Result<ExitCode> {
+    // Only our own logs: a library's might hold a request, and with it a secret.
+    let ours =
+        Targets::new().with_target("kubestead", if global.verbose { LevelFilter::DEBUG } else { LevelFilter::WARN });
+    tracing_subscriber::registry()
+        .with(tracing_subscriber::fmt::layer().without_time().with_writer(std::io::stderr))
+        .with(ours)
+        .init();
+    let run = Run { global, terminal: Arc::new(Terminal::new(global.yes)) };
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
+    let result = runtime.block_on(run.dispatch(command));
+    run.terminal.clear();
+    runtime.shutdown_background();
+    result
+}
+
+/// Hands the process, with its terminal, signals and exit status, to another program.
+fn become_(command: &mut std::process::Command) -> Result<()> {
+    Err(command.exec()).with_context(|| format!("cannot run {:?}", command.get_program()))
+}
+
+impl Run<'_> {
+    fn engine(&self) -> Result<Engine> {
+        Engine::open(&self.global.file, self.terminal.clone(), self.global.timeout.duration())
+    }
+
+    fn print(&self, value: &impl Serialize, text: &str) -> Result<()> {
+        self.terminal.clear();
+        if self.global.output == Format::Json { output::json(value) } else { output::text(text) }
+    }
+
+    async fn dispatch(&self, command: ClusterCommand) -> Result<ExitCode> {
+        match command {
+            ClusterCommand::Init { name, source, offline } => self.init(&name, source, offline),
+            ClusterCommand::Schema => output::json(&cluster::schema()),
+            ClusterCommand::Validate => self.validate(),
+            ClusterCommand::Plan { check } => return self.plan(check).await,
+            ClusterCommand::Apply => self.apply().await,
+            ClusterCommand::Destroy { cluster_id } => {
+                let mut engine = self.engine()?;
+                let steps = engine.destroy(cluster_id).await?;
+                let outcome = if steps.is_empty() { "does not exist" } else { "is destroyed" };
+                self.print(&json!({"steps": steps}), &format!("The cluster {} {outcome}.", engine.cluster().name()))
+            }
+            ClusterCommand::Status => {
+                let status = self.engine()?.status().await?;
+                self.print(&status, &output::status(&status))
+            }
+            ClusterCommand::Kubeconfig { merge: true, .. } => {
+                let (path, context) = self.engine()?.merge_kubeconfig().await?;
+                self.print(
+                    &json!({"file": path, "context": context}),
+                    &format!("{} now uses the context {context}.", path.display()),
+                )
+            }
+            ClusterCommand::Kubeconfig { lifetime, to, .. } => {
+                self.kubeconfig(lifetime.duration(), to.as_deref()).await
+            }
+            ClusterCommand::Kubectl { arguments } => {
+                let (mut kubectl, _kubeconfig) = self.engine()?.kubectl(&arguments).await?;
+                become_(&mut kubectl)
+            }
+            ClusterCommand::Exec { node, command } => {
+                let terminal = std::io::stdin().is_terminal() && std::io::stdout().is_terminal();
+                become_(self.engine()?.exec(&node, &command, terminal).await?.as_std_mut())
+            }
+            ClusterCommand::Logs { node, component, lines, follow } => {
+                let mut journal = self.engine()?.logs(&node, &LogOptions { component, lines, follow }).await?;
+                become_(journal.stdin(std::process::Stdio::null()).as_std_mut())
+            }
+            ClusterCommand::Machine(power) => self.power(power).await,
+            ClusterCommand::Image(Image::Load { archive }) => {
+                let nodes =
+                    self.engine()?.load_image(&archive, || self.terminal.confirm("Load it onto every node?")).await?;
+                self.print(
+                    &json!({"nodes": nodes}),
+                    &format!("Loaded {} onto {}.", archive.display(), count(nodes.len(), "node")),
+                )
+            }
+            ClusterCommand::Credential { kubeconfig, server } => {
+                let (credential, notice) =
+                    access::credential(&self.global.file, kubeconfig.as_deref(), &server).await?;
+                notice.inspect(|notice| self.terminal.say(notice));
+                output::json(&credential)
+            }
+        }?;
+        Ok(ExitCode::SUCCESS)
+    }
+
+    fn init(&self, name: &Name, source: SourceChoice, offline: bool) -> Result<()> {
+        let (path, shown) = (&self.global.file, self.global.file.display());
+        if path.symlink_metadata().is_ok() {
+            bail!(BadInput::new(format!("{shown} exists already"), "edit it, or name another file with -f"));
+        }
+        let source = match source {
+            SourceChoice::Upstream => Source::Upstream,
+            SourceChoice::Packages => Source::Packages,
+        };
+        let text = cluster::template(name, source, offline);
+        cluster::load(&shown.to_string(), text.as_bytes())?;
+        files::create(path, text, files::PUBLIC)?;
+        self.print(&json!({"file": path}), &format!("Wrote {shown}. Edit it, then run `kubestead apply`."))
+    }
+
+    fn validate(&self) -> Result<()> {
+        let loaded = read_cluster(&self.global.file)?;
+        loaded.warnings.iter().for_each(|warning| self.terminal.event(Event::Warning(warning)));
+        let (cluster, nodes) = (&loaded.cluster, loaded.cluster.nodes());
+        let planes = nodes.iter().filter(|node| node.is_control_plane()).count();
+        let size = format!("{} and {}", count(planes, "control-plane node"), count(nodes.len() - planes, "worker"));
+        self.print(
+            cluster,
+            &format!(
+                "{} is valid: {} runs Kubernetes {} on {size}.",
+                self.global.file.display(),
+                cluster.name(),
+                cluster.spec.version
+            ),
+        )
+    }
+
+    async fn plan(&self, check: bool) -> Result<ExitCode> {
+        let plan = self.engine()?.plan().await?;
+        self.print(&json!({"steps": plan.steps().collect::<Vec<_>>(), "notes": plan.notes}), &output::plan(&plan))?;
+        Ok(if check && !plan.is_empty() { STEPS_PENDING.into() } else { ExitCode::SUCCESS })
+    }
+
+    async fn apply(&self) -> Result<()> {
+        let mut engine = self.engine()?;
+        let steps = engine.apply().await?;
+        let (cluster, seconds) = (engine.cluster(), self.terminal.elapsed().as_secs_f64());
+        let work = if steps.is_empty() {
+            "No steps".into()
+        } else {
+            format!("{} in {seconds:.1} s", count(steps.len(), "step"))
+        };
+        self.print(
+            &json!({"steps": steps}),
+            &format!("{work}. The cluster {} serves on {}.", cluster.name(), count(cluster.nodes().len(), "node")),
+        )
+    }
+
+    async fn kubeconfig(&self, lifetime: Duration, to: Option<&Path>) -> Result<()> {
+        let config = self.engine()?.kubeconfig(lifetime).await?;
+        let Some(path) = to else {
+            // `kubestead kubeconfig > file` must not leave a key for others to read.
+            if rustix::fs::fstat(std::io::stdout())
+                .is_ok_and(|stat| rustix::fs::FileType::from_raw_mode(stat.st_mode).is_file())
+            {
+                rustix::fs::fchmod(std::io::stdout(), files::PRIVATE.into())
+                    .context("cannot make the output file private")?;
+            }
+            return self.print(&config, &yaml::to_string(&config));
+        };
+        if path.symlink_metadata().is_ok() {
+            self.terminal.confirm(&format!("Replace {}?", path.display()))?;
+        }
+        files::write(path, yaml::to_string(&config), files::PRIVATE)?;
+        self.print(&json!({"file": path}), &format!("Wrote {}.", path.display()))
+    }
+
+    async fn power(&self, power: Power) -> Result<()> {
+        let (nodes, on, question, done) = match &power {
+            Power::Start { nodes } => (nodes, true, "Restore the power of", "Started"),
+            Power::Stop { nodes } => (nodes, false, "Cut the power of", "Stopped"),
+        };
+        let nodes = self
+            .engine()?
+            .power(nodes, on, || self.terminal.confirm(&format!("{question} {}?", nodes.join(", "))))
+            .await?;
+        self.print(
+            &json!({"nodes": nodes}),
+            &format!("{done} {}.", nodes.iter().map(Name::as_str).collect::<Vec<_>>().join(", ")),
+        )
+    }
+}

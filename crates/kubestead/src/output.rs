@@ -1,0 +1,135 @@
+//! Results, as text for people and as JSON for programs.
+
+use std::fmt::Write as _;
+use std::io::Write as _;
+
+use anyhow::Result;
+use jiff::Timestamp;
+use kubestead_engine::{NodeStatus, Status};
+use kubestead_plan::{Action, Change, Disruption, Plan, Step};
+use serde::Serialize;
+
+/// More changes than this in one step are counted, not listed. JSON has them all.
+const MAX_CHANGES: usize = 30;
+
+#[derive(Debug, thiserror::Error)]
+#[error("cannot write the result: {0}")]
+pub struct ClosedOutput(pub std::io::Error);
+
+pub fn text(text: &str) -> Result<()> {
+    let mut out = std::io::stdout().lock();
+    Ok(writeln!(out, "{}", text.trim_end()).and_then(|()| out.flush()).map_err(ClosedOutput)?)
+}
+
+pub fn json(value: &impl Serialize) -> Result<()> {
+    text(&serde_json::to_string_pretty(value)?)
+}
+
+pub fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+fn table<const N: usize>(rows: &[[String; N]]) -> Vec<String> {
+    let widths: [usize; N] = std::array::from_fn(|column| rows.iter().map(|row| row[column].len()).max().unwrap_or(0));
+    let line = |row: &[String; N]| {
+        row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect::<Vec<_>>().join("  ")
+    };
+    rows.iter().map(|row| line(row).trim_end().to_owned()).collect()
+}
+
+fn sign(step: &Step) -> &'static str {
+    match step.action {
+        _ if step.disruption == Disruption::Destroy => "-",
+        Action::ReleaseProvider => "-",
+        Action::ReconfigureNode | Action::UpdateRoster | Action::PublishObjects | Action::StartMachine => "~",
+        _ => "+",
+    }
+}
+
+fn change(change: &Change) -> String {
+    match (&change.old, &change.new) {
+        (Some(old), Some(new)) => format!("~ {}: {old} -> {new}", change.setting),
+        (None, Some(new)) => format!("+ {}: {new}", change.setting),
+        (old, None) => format!("- {}: {}", change.setting, old.as_deref().unwrap_or_default()),
+    }
+}
+
+pub fn plan(plan: &Plan) -> String {
+    let mut out = String::new();
+    let rows: Vec<_> = plan
+        .steps()
+        .map(|step| [format!("{} {}", sign(step), step.action), step.target.clone(), step.reason.clone()])
+        .collect();
+    for (step, line) in plan.steps().zip(table(&rows)) {
+        let mut details: Vec<String> = step.changes.iter().take(MAX_CHANGES).map(change).collect();
+        details.extend(step.changes.len().checked_sub(MAX_CHANGES + 1).map(|more| format!("and {} more", more + 1)));
+        if !step.restarts.is_empty() {
+            details.push(format!(
+                "restarts {}",
+                step.restarts.iter().map(|component| component.name()).collect::<Vec<_>>().join(", ")
+            ));
+        }
+        let _ = writeln!(out, "{line}");
+        out.extend(details.iter().map(|detail| format!("      {detail}\n")));
+    }
+    let with = |disruption| plan.steps().filter(|step| step.disruption == disruption).count();
+    let _ = match (rows.len(), with(Disruption::Destroy), with(Disruption::Restart)) {
+        (0, ..) => writeln!(out, "No steps: there is nothing to change."),
+        (steps, 0, 0) => writeln!(out, "\n{}, and nothing is disrupted.", count(steps, "step")),
+        (steps, 0, nodes) => writeln!(
+            out,
+            "\n{}. Components restart on {}; pods keep running.",
+            count(steps, "step"),
+            count(nodes, "node")
+        ),
+        (steps, machines, _) => {
+            writeln!(out, "\n{}. This destroys the data on {}.", count(steps, "step"), count(machines, "machine"))
+        }
+    };
+    out.extend(plan.notes.iter().map(|note| format!("{note}\n")));
+    out
+}
+
+fn time_left(until: Timestamp) -> String {
+    match until.duration_since(Timestamp::now()).as_mins() {
+        ..0 => "has expired".into(),
+        minutes @ 0..120 => format!("expires in {}", count(minutes as usize, "minute")),
+        minutes @ 120..2880 => format!("expires in {} hours", minutes / 60),
+        minutes => format!("expires in {} days", minutes / 1440),
+    }
+}
+
+pub fn status(status: &Status) -> String {
+    let shown = |value: Option<String>| value.unwrap_or("-".into());
+    let row = |node: &NodeStatus| {
+        let (address, version) =
+            (node.address.map(|address| address.to_string()), node.version.map(|version| version.to_string()));
+        [
+            node.name.to_string(),
+            node.role.into(),
+            shown(address),
+            shown(version),
+            if node.healthy { "healthy" } else { "not healthy" }.into(),
+        ]
+    };
+    let head = ["NODE", "ROLE", "ADDRESS", "VERSION", "STATE"].map(String::from);
+    let mut lines = table(&[head].into_iter().chain(status.nodes.iter().map(row)).collect::<Vec<_>>()).into_iter();
+    let mut out = lines.next().unwrap_or_default() + "\n";
+    for (node, line) in status.nodes.iter().zip(lines) {
+        let _ = writeln!(out, "{line}");
+        out.extend(node.waiting.iter().map(|reason| format!("    {reason}\n")));
+    }
+    let _ = match status.waiting.first() {
+        Some(reason) => writeln!(out, "\nThe cluster is not healthy: {reason}"),
+        None => writeln!(out, "\nThe cluster is {}.", if status.healthy { "healthy" } else { "not healthy" }),
+    };
+    if let Some(first) = status.certificates.iter().min_by_key(|certificate| certificate.not_after) {
+        let _ = writeln!(
+            out,
+            "The earliest of {} {}.",
+            count(status.certificates.len(), "certificate"),
+            time_left(first.not_after)
+        );
+    }
+    out
+}

@@ -1,0 +1,141 @@
+//! Progress and prompts, on standard error: a live line for each node on a terminal, and plain lines elsewhere.
+
+use std::collections::BTreeMap;
+use std::io::{IsTerminal, Write};
+use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail, ensure};
+use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
+use kubestead_engine::{Event, Ui};
+use kubestead_plan::Plan;
+use kubestead_spec::BadInput;
+
+use crate::output;
+
+/// More targets than fit a screen get plain lines.
+const MAX_LIVE_LINES: usize = 40;
+/// A plain log gets a target's reason for waiting no more often than this.
+const QUIET: Duration = Duration::from_secs(2);
+
+#[derive(Default)]
+struct Target {
+    line: Option<ProgressBar>,
+    last_wait: Option<(Instant, String)>,
+}
+
+pub struct Terminal {
+    yes: bool,
+    started: Instant,
+    /// None where standard error is no terminal.
+    live: Option<MultiProgress>,
+    targets: Mutex<BTreeMap<String, Target>>,
+}
+
+impl Terminal {
+    pub fn new(yes: bool) -> Self {
+        let live = Some(MultiProgress::new()).filter(|live| !live.is_hidden());
+        Self { yes, started: Instant::now(), live, targets: Mutex::default() }
+    }
+
+    fn targets(&self) -> std::sync::MutexGuard<'_, BTreeMap<String, Target>> {
+        self.targets.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn say(&self, text: &str) {
+        // Progress that nobody reads is no reason to stop half way.
+        let write = || drop(writeln!(std::io::stderr(), "{}", text.trim_end()));
+        self.live.as_ref().map_or_else(write, |live| live.suspend(write));
+    }
+
+    /// Takes the live lines off the screen.
+    pub fn clear(&self) {
+        std::mem::take(&mut *self.targets())
+            .into_values()
+            .filter_map(|target| target.line)
+            .for_each(|line| line.finish_and_clear());
+    }
+
+    pub fn elapsed(&self) -> Duration {
+        self.started.elapsed()
+    }
+
+    /// Shows a target's state. `mark` is for one that is at rest; `logged` says whether a plain log wants it.
+    fn show(&self, target: &str, mark: Option<&str>, state: &str, logged: bool) {
+        let mut targets = self.targets();
+        let room = targets.len() < MAX_LIVE_LINES;
+        let entry = targets.entry(target.to_owned()).or_insert_with(|| {
+            let line = self
+                .live
+                .as_ref()
+                .filter(|_| room)
+                .map(|live| live.add(ProgressBar::new_spinner().with_prefix(target.to_owned())));
+            line.inspect(|line| line.enable_steady_tick(Duration::from_millis(120)))
+                .map(|line| Target { line: Some(line), last_wait: None })
+                .unwrap_or_default()
+        });
+        match &entry.line {
+            Some(line) => {
+                let template = format!("{} {{prefix:24}} {{wide_msg}}", mark.unwrap_or("{spinner}"));
+                line.set_style(
+                    ProgressStyle::with_template(&template).unwrap_or_else(|_| ProgressStyle::default_spinner()),
+                );
+                line.set_message(state.lines().next().unwrap_or_default().to_owned());
+            }
+            None if logged => self.say(&format!("[{:6.1}s] {target}: {state}", self.elapsed().as_secs_f64())),
+            None => {}
+        }
+    }
+
+    fn is_news(&self, target: &str, reason: &str) -> bool {
+        let mut targets = self.targets();
+        let Some(Target { last_wait, .. }) = targets.get_mut(target) else { return true };
+        let news = last_wait.as_ref().is_none_or(|(at, last)| last != reason && at.elapsed() >= QUIET);
+        if news {
+            *last_wait = Some((Instant::now(), reason.to_owned()));
+        }
+        news
+    }
+
+    pub fn confirm(&self, question: &str) -> Result<()> {
+        if self.yes {
+            return Ok(());
+        }
+        if !std::io::stdin().is_terminal() || !std::io::stderr().is_terminal() {
+            bail!(BadInput::new(
+                "this would change something, and there is no terminal to ask on",
+                "pass --yes to go ahead"
+            ));
+        }
+        write!(std::io::stderr(), "{question} [y/N] ")?;
+        let mut answer = String::new();
+        std::io::stdin().read_line(&mut answer)?;
+        ensure!(matches!(answer.trim().to_lowercase().as_str(), "y" | "yes"), "cancelled");
+        Ok(())
+    }
+}
+
+impl Ui for Terminal {
+    fn event(&self, event: Event<'_>) {
+        match event {
+            Event::Notice(text) => self.say(text),
+            Event::Warning(text) => self.say(&format!("warning: {text}")),
+            Event::Started(step) => self.show(&step.target, None, &format!("{} ...", step.action), true),
+            Event::Finished(step, took) => self.show(
+                &step.target,
+                Some("✓"),
+                &format!("{} done in {:.1} s", step.action, took.as_secs_f64()),
+                true,
+            ),
+            Event::Failed(step) => self.show(&step.target, Some("×"), &format!("{} failed", step.action), true),
+            Event::Waiting { target, reason } => self.show(target, None, reason, self.is_news(target, reason)),
+            Event::Serving(node) => self.show(node, Some("✓"), "ready", true),
+        }
+    }
+
+    fn consent(&self, plan: &Plan, covered: bool) -> Result<()> {
+        self.clear();
+        self.say(&output::plan(plan));
+        if covered { Ok(()) } else { self.confirm("Go ahead?") }
+    }
+}

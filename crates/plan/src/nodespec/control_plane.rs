@@ -1,0 +1,188 @@
+//! etcd, the API server, the controller manager and the scheduler, with their keys.
+
+use kubestead_pki::Secrets;
+use kubestead_spec::cluster::Cluster;
+use kubestead_spec::layout::{self, PKI, port};
+use kubestead_spec::node::{Authority, File, Flags, Leaf, NodeSpec, Process};
+use kubestead_spec::{Secret, yaml};
+use serde_json::json;
+
+use super::{add_file, flags, kubeconfig};
+use crate::Refusal;
+
+pub(super) fn add(spec: &mut NodeSpec, cluster: &Cluster, secrets: &Secrets) -> Result<(), Refusal> {
+    for authority in Authority::ALL {
+        add_file(spec, authority.trust_path(), File::Text(secrets.trust(authority)));
+        spec.files.extend(
+            secrets.pairs(authority).first().map(|pair| (authority.key_path(), File::Secret(pair.key.clone()))),
+        );
+    }
+    let first = |path: String, keys: &[Secret]| keys.first().map(|key| (path, File::Secret(key.clone())));
+    spec.files.extend(first(format!("{PKI}/sa.key"), &secrets.service_account_keys));
+    spec.files.extend(first(layout::SIGNING_KEY.into(), &secrets.signing_keys));
+    add_file(spec, format!("{PKI}/sa.pub"), File::Text(secrets.service_account_trust()?));
+
+    if let Some(certificates) = &mut spec.certificates {
+        certificates.leaves.extend(Leaf::CONTROL_PLANE);
+        let names = ["kubernetes", "kubernetes.default", "kubernetes.default.svc"].map(String::from);
+        certificates.api_names =
+            [names.as_slice(), &[service_name(), cluster.spec.network.api_service().to_string()]].concat();
+    }
+    spec.components.etcd = Some(Process { flags: etcd(spec) });
+    spec.components.api_server = Some(Process { flags: api_server(spec, cluster, secrets) });
+    spec.components.controller_manager = Some(Process { flags: controller_manager(spec, cluster, secrets) });
+    spec.components.scheduler = Some(Process { flags: controller(spec, "scheduler", Leaf::Scheduler) });
+    Ok(())
+}
+
+fn service_name() -> String {
+    format!("kubernetes.default.svc.{}", layout::CLUSTER_DOMAIN)
+}
+
+/// The `initial-cluster` settings are not here: the agent derives them from the founding record.
+fn etcd(spec: &NodeSpec) -> Flags {
+    let (clients, peers) = (port::ETCD_CLIENT, port::ETCD_PEER);
+    let mut flags = flags! {
+        "name" => spec.name,
+        "data-dir" => layout::ETCD_DATA,
+        "listen-client-urls" => format!("https://127.0.0.1:{clients},https://{}:{clients}", spec.address),
+        "advertise-client-urls" => format!("https://{}:{clients}", spec.address),
+        "listen-peer-urls" => format!("https://{}:{peers}", spec.address),
+        "initial-advertise-peer-urls" => format!("https://{}:{peers}", spec.address),
+        "listen-metrics-urls" => format!("http://127.0.0.1:{}", port::ETCD_METRICS),
+        "cert-file" => Leaf::EtcdServer.cert_path(),
+        "key-file" => Leaf::EtcdServer.key_path(),
+        "trusted-ca-file" => Authority::Etcd.trust_path(),
+        "client-cert-auth" => true,
+        "peer-cert-file" => Leaf::EtcdPeer.cert_path(),
+        "peer-key-file" => Leaf::EtcdPeer.key_path(),
+        "peer-trusted-ca-file" => Authority::Etcd.trust_path(),
+        "peer-client-cert-auth" => true,
+        "snapshot-count" => 10_000,
+    };
+    // The API server's watch cache needs the progress notices. 3.6 renamed both settings.
+    flags.extend(match spec.binary("etcd").is_some_and(|etcd| etcd.series() >= (3, 6)) {
+        true => flags! {"watch-progress-notify-interval" => "5s", "feature-gates" => "InitialCorruptCheck=true"},
+        false => {
+            flags! {"experimental-watch-progress-notify-interval" => "5s", "experimental-initial-corrupt-check" => true}
+        }
+    });
+    flags
+}
+
+fn encryption(secrets: &Secrets) -> File {
+    let providers = json!([{"secretbox": {"keys": secrets.encryption_keys}}, {"identity": {}}]);
+    File::Secret(Secret::new(yaml::to_string(&json!({
+        "apiVersion": "apiserver.config.k8s.io/v1",
+        "kind": "EncryptionConfiguration",
+        "resources": [{"resources": ["secrets"], "providers": providers}],
+    }))))
+}
+
+/// Who did what, and never the content, which may be secret. Routine traffic is left out, or it
+/// would push everything else out of a capped log within hours.
+fn audit_policy() -> File {
+    let reads = ["get", "list", "watch"];
+    File::Text(yaml::to_string(&json!({
+        "apiVersion": "audit.k8s.io/v1",
+        "kind": "Policy",
+        "omitStages": ["RequestReceived"],
+        "rules": [
+            {"level": "None", "nonResourceURLs": ["/healthz*", "/livez*", "/readyz*", "/version"]},
+            {"level": "None", "users": ["system:apiserver"]},
+            {"level": "Metadata", "resources": [{"group": "", "resources": ["secrets", "pods/exec", "pods/attach", "pods/portforward"]}]},
+            {"level": "None", "verbs": reads},
+            {"level": "None", "resources": [
+                {"group": "", "resources": ["events"]},
+                {"group": "events.k8s.io"},
+                {"group": "coordination.k8s.io"},
+            ]},
+            {"level": "Metadata"},
+        ],
+    })))
+}
+
+fn api_server(spec: &mut NodeSpec, cluster: &Cluster, secrets: &Secrets) -> Flags {
+    flags! {
+        "advertise-address" => spec.address,
+        "secure-port" => port::API,
+        "tls-cert-file" => Leaf::ApiServer.cert_path(),
+        "tls-private-key-file" => Leaf::ApiServer.key_path(),
+        "client-ca-file" => Authority::Kubernetes.trust_path(),
+        "authorization-mode" => "Node,RBAC",
+        "enable-admission-plugins" => "NodeRestriction",
+        "allow-privileged" => true,
+        "profiling" => false,
+        "service-cluster-ip-range" => cluster.spec.network.service_cidr,
+
+        "etcd-servers" => format!("https://127.0.0.1:{}", port::ETCD_CLIENT),
+        "etcd-cafile" => Authority::Etcd.trust_path(),
+        "etcd-certfile" => Leaf::ApiServerEtcdClient.cert_path(),
+        "etcd-keyfile" => Leaf::ApiServerEtcdClient.key_path(),
+        "encryption-provider-config" => add_file(spec, format!("{}/encryption.yaml", layout::CONFIG), encryption(secrets)),
+
+        "kubelet-certificate-authority" => Authority::Kubernetes.trust_path(),
+        "kubelet-client-certificate" => Leaf::ApiServerKubeletClient.cert_path(),
+        "kubelet-client-key" => Leaf::ApiServerKubeletClient.key_path(),
+        "kubelet-preferred-address-types" => "InternalIP",
+
+        "service-account-issuer" => format!("https://{}", service_name()),
+        "service-account-key-file" => format!("{PKI}/sa.pub"),
+        "service-account-signing-key-file" => format!("{PKI}/sa.key"),
+
+        "proxy-client-cert-file" => Leaf::FrontProxyClient.cert_path(),
+        "proxy-client-key-file" => Leaf::FrontProxyClient.key_path(),
+        "requestheader-client-ca-file" => Authority::FrontProxy.trust_path(),
+        "requestheader-allowed-names" => "front-proxy-client",
+        "requestheader-username-headers" => "X-Remote-User",
+        "requestheader-group-headers" => "X-Remote-Group",
+        "requestheader-extra-headers-prefix" => "X-Remote-Extra-",
+
+        "audit-policy-file" => add_file(spec, format!("{}/audit-policy.yaml", layout::CONFIG), audit_policy()),
+        "audit-log-path" => layout::AUDIT_LOG,
+        "audit-log-maxage" => 30,
+        "audit-log-maxbackup" => 10,
+        "audit-log-maxsize" => 100,
+
+        // Pods reach API servers past the balancer, and need this long to be routed elsewhere.
+        "shutdown-delay-duration" => "5s",
+        "shutdown-send-retry-after" => true,
+        "shutdown-watch-termination-grace-period" => "2s",
+    }
+}
+
+/// What the controller manager and the scheduler share. Each uses the API server beside it, which
+/// is never of an older version.
+fn controller(spec: &mut NodeSpec, name: &str, leaf: Leaf) -> Flags {
+    let kubeconfig = kubeconfig(spec, name, port::API, leaf);
+    flags! {
+        "kubeconfig" => kubeconfig,
+        "authentication-kubeconfig" => kubeconfig,
+        "authorization-kubeconfig" => kubeconfig,
+        "authentication-skip-lookup" => true,
+        "client-ca-file" => Authority::Kubernetes.trust_path(),
+        "bind-address" => "127.0.0.1",
+        "tls-cert-file" => leaf.cert_path(),
+        "tls-private-key-file" => leaf.key_path(),
+        "leader-elect" => true,
+        "profiling" => false,
+    }
+}
+
+fn controller_manager(spec: &mut NodeSpec, cluster: &Cluster, secrets: &Secrets) -> Flags {
+    // It takes exactly one certificate to sign with, where the trust file may hold several.
+    let signer = secrets.pairs(Authority::Kubernetes).first().map(|pair| pair.cert.clone()).unwrap_or_default();
+    let mut flags = controller(spec, "controller-manager", Leaf::ControllerManager);
+    flags.extend(flags! {
+        "cluster-name" => cluster.name(),
+        "cluster-signing-cert-file" => add_file(spec, format!("{PKI}/ca-signer.crt"), File::Text(signer)),
+        "cluster-signing-key-file" => Authority::Kubernetes.key_path(),
+        "root-ca-file" => Authority::Kubernetes.trust_path(),
+        "service-account-private-key-file" => format!("{PKI}/sa.key"),
+        "use-service-account-credentials" => true,
+        "kube-api-qps" => 100,
+        "kube-api-burst" => 200,
+        "terminated-pod-gc-threshold" => 1000,
+    });
+    flags
+}

@@ -1,0 +1,82 @@
+//! Node objects: their pod range, and the file's labels and taints, which a kubelet may not all set itself.
+//!
+//! An annotation lists the labels and taints that are ours, so that those of others stay.
+
+use std::collections::BTreeMap;
+
+use kubestead_spec::cluster::{Cluster, NodeDecl};
+use kubestead_spec::roster::{Member, Roster};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::{Method, Write};
+use crate::{Api, Change, diff};
+
+const MANAGED: &str = "kubestead.dev/managed";
+
+#[derive(Default, Serialize, Deserialize)]
+struct Managed {
+    labels: Vec<String>,
+    taints: Vec<String>,
+}
+
+fn text(value: &Value) -> String {
+    value.as_str().unwrap_or_default().to_owned()
+}
+
+fn taint_id(taint: &Value) -> String {
+    format!("{}:{}", text(&taint["key"]), text(&taint["effect"]))
+}
+
+pub(super) fn writes(cluster: &Cluster, roster: &Roster, api: &Api) -> Vec<Write> {
+    let write =
+        |node: &NodeDecl<'_>| write(cluster, node, roster.members.get(&node.name)?, api.nodes.get(node.name.as_str()));
+    cluster.nodes().iter().filter_map(write).collect()
+}
+
+fn write(cluster: &Cluster, node: &NodeDecl<'_>, member: &Member, found: Option<&Value>) -> Option<Write> {
+    let name = &node.name;
+    let labels: BTreeMap<String, String> =
+        node.labels().iter().map(|(key, value)| (key.to_string(), value.to_string())).collect();
+    let taints: Vec<Value> = node.taints(cluster).iter().map(|taint| json!(taint)).collect();
+    let managed = Managed { labels: labels.keys().cloned().collect(), taints: taints.iter().map(taint_id).collect() };
+    let annotation = json!(managed).to_string();
+    let mut body = json!({
+        "metadata": {"labels": labels, "annotations": {MANAGED: annotation}},
+        "spec": {"podCIDR": member.pod_range, "podCIDRs": [member.pod_range], "taints": taints},
+    });
+    let Some(found) = found else {
+        (body["apiVersion"], body["kind"], body["metadata"]["name"]) = ("v1".into(), "Node".into(), json!(name));
+        let changes = vec![Change { setting: format!("Node {name}"), old: None, new: Some("current".into()) }];
+        return Some(Write { method: Method::Create, path: "/api/v1/nodes".into(), body, changes });
+    };
+
+    let recorded = text(&found["metadata"]["annotations"][MANAGED]);
+    let before: Managed = serde_json::from_str(&recorded).unwrap_or_default();
+    let is_ours = |taint: &Value| [&before, &managed].iter().any(|list| list.taints.contains(&taint_id(taint)));
+    let (ours, theirs): (Vec<Value>, Vec<Value>) =
+        found["spec"]["taints"].as_array().into_iter().flatten().cloned().partition(is_ours);
+    let settings = |labels: &Value, taints: &[Value], range: &Value| -> BTreeMap<String, String> {
+        let keys = before.labels.iter().chain(&managed.labels).filter(|key| labels[key].is_string());
+        let labels = keys.map(|key| (format!("{name} label {key}"), text(&labels[key])));
+        let taints = taints.iter().map(|taint| (format!("{name} taint {}", taint_id(taint)), text(&taint["value"])));
+        labels.chain(taints).chain(range.as_str().map(|range| (format!("{name} pod range"), range.into()))).collect()
+    };
+    let mut changes = diff::between(
+        &settings(&found["metadata"]["labels"], &ours, &found["spec"]["podCIDR"]),
+        &settings(&body["metadata"]["labels"], &taints, &body["spec"]["podCIDR"]),
+    );
+    if changes.is_empty() && recorded != annotation {
+        changes.push(Change {
+            setting: format!("{name} annotation {MANAGED}"),
+            old: Some(recorded),
+            new: Some(annotation),
+        });
+    }
+    for dropped in before.labels.iter().filter(|key| !labels.contains_key(*key)) {
+        body["metadata"]["labels"][dropped] = Value::Null;
+    }
+    body["spec"]["taints"] = [theirs, taints].concat().into();
+    body["metadata"]["resourceVersion"] = found["metadata"]["resourceVersion"].clone();
+    (!changes.is_empty()).then(|| Write { method: Method::Merge, path: format!("/api/v1/nodes/{name}"), body, changes })
+}

@@ -1,0 +1,111 @@
+//! What a run has seen. Each thing is present, provably absent, or unknown.
+
+use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
+
+use kubestead_protocol::Report;
+use kubestead_spec::lock::Arch;
+use kubestead_spec::node::NodeSpec;
+use kubestead_spec::roster::Roster;
+use kubestead_spec::{ClusterId, Name};
+use serde_json::Value;
+
+#[derive(Debug, Clone)]
+pub struct Observed {
+    /// The ID on what the provider holds under this cluster's name.
+    pub owner: Option<ClusterId>,
+    /// What the provider must make or mend before machines can run.
+    pub provider_work: Option<String>,
+    /// A machine that is not listed is absent: a provider that cannot list its machines fails the run.
+    pub machines: BTreeMap<Name, Machine>,
+    /// The newest that any node has.
+    pub roster: Option<Roster>,
+    /// The reason, if no API server answers.
+    pub api: Result<Api, String>,
+    /// The locked binaries that the cache lacks.
+    pub uncached: Vec<Name>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Machine {
+    pub address: Ipv4Addr,
+    pub arch: Arch,
+    pub state: MachineState,
+}
+
+#[derive(Debug, Clone)]
+pub enum MachineState {
+    /// Off, so what is on its disk is unknown.
+    Stopped,
+    Unknown(String),
+    /// It answers, and has never been a node.
+    Blank,
+    /// It answers, and holds an agent's or etcd's data, but no agent answers for it.
+    AgentDown(String),
+    Reporting(Box<Report>),
+}
+
+/// What the API server holds of ours.
+#[derive(Debug, Clone, Default)]
+pub struct Api {
+    /// By their paths in the API.
+    pub objects: BTreeMap<String, Value>,
+    pub nodes: BTreeMap<String, Value>,
+    /// Whether the `default` namespace has what a pod needs: its service account and the CA bundle.
+    pub takes_pods: bool,
+}
+
+impl Default for Observed {
+    /// No trace of a cluster.
+    fn default() -> Self {
+        let api = Err("the cluster does not exist".into());
+        Self { owner: None, provider_work: None, machines: BTreeMap::new(), roster: None, api, uncached: Vec::new() }
+    }
+}
+
+impl Machine {
+    pub fn report(&self) -> Option<&Report> {
+        match &self.state {
+            MachineState::Reporting(report) => Some(report),
+            _ => None,
+        }
+    }
+
+    /// Why nothing can be said of what is on this machine, if so.
+    pub fn doubt(&self) -> Option<String> {
+        match &self.state {
+            MachineState::Stopped => Some("the machine is stopped".into()),
+            MachineState::Unknown(reason) => Some(format!("the machine cannot be reached: {reason}")),
+            MachineState::AgentDown(reason) => Some(format!("the agent does not answer: {reason}")),
+            MachineState::Blank | MachineState::Reporting(_) => None,
+        }
+    }
+}
+
+impl Observed {
+    pub fn report(&self, node: &Name) -> Option<&Report> {
+        self.machines.get(node)?.report()
+    }
+
+    pub fn reports(&self) -> impl Iterator<Item = (&Name, &Report)> {
+        self.machines.iter().filter_map(|(name, machine)| Some((name, machine.report()?)))
+    }
+
+    /// What a node runs, with hashes for its secrets.
+    pub fn spec(&self, node: &Name) -> Option<&NodeSpec> {
+        self.report(node)?.generation.as_ref().map(|running| &running.spec)
+    }
+
+    pub fn specs(&self) -> impl Iterator<Item = &NodeSpec> {
+        self.machines.keys().filter_map(|node| self.spec(node))
+    }
+
+    /// Whether any node shows that this cluster has been started.
+    pub fn has_served(&self) -> bool {
+        self.reports().any(|(_, report)| report.has_served())
+    }
+
+    pub fn arch(&self, node: &Name) -> Arch {
+        self.machines.get(node).map_or(Arch::OURS, |machine| machine.arch)
+    }
+}

@@ -1,0 +1,49 @@
+//! Whether a cluster serves, and if not, what it waits for.
+
+use kubestead_spec::Name;
+use serde_json::Value;
+
+use crate::Observed;
+
+/// Empty for a node whose components are healthy and that Kubernetes will schedule pods on.
+pub fn node_waits(observed: &Observed, name: &Name) -> Vec<String> {
+    let Some(machine) = observed.machines.get(name) else { return vec!["the machine does not exist".into()] };
+    let Some(report) = machine.report() else { return vec![machine.doubt().unwrap_or("the machine is blank".into())] };
+    match &observed.api {
+        _ if !report.is_healthy() => report.status.waiting.clone(),
+        Ok(api) => unready(api.nodes.get(name.as_str())).into_iter().collect(),
+        Err(reason) => vec![format!("no API server answers: {reason}")],
+    }
+}
+
+/// What the cluster as a whole waits for, once its nodes wait for nothing.
+pub fn cluster_waits(observed: &Observed) -> Option<String> {
+    match &observed.api {
+        Ok(api) if api.takes_pods => None,
+        Ok(_) => Some("the controller manager has not set up the default namespace yet".into()),
+        Err(reason) => Some(format!("no API server answers: {reason}")),
+    }
+}
+
+fn items(list: &Value) -> &[Value] {
+    list.as_array().map_or(&[], Vec::as_slice)
+}
+
+fn unready(node: Option<&Value>) -> Option<String> {
+    let Some(node) = node else { return Some("its Node object does not exist".into()) };
+    let ready = items(&node["status"]["conditions"]).iter().find(|condition| condition["type"] == "Ready");
+    let lagging = |taint: &Value| {
+        taint["effect"] == "NoSchedule"
+            && ["node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable"].iter().any(|key| taint["key"] == *key)
+    };
+    match ready {
+        None => Some("its kubelet has not reported yet".into()),
+        Some(ready) if ready["status"] != "True" => {
+            Some(format!("its Node is not Ready: {}", ready["message"].as_str().unwrap_or_default()))
+        }
+        Some(_) if items(&node["spec"]["taints"]).iter().any(lagging) => {
+            Some("its Node is still tainted as not ready".into())
+        }
+        Some(_) => None,
+    }
+}

@@ -1,0 +1,179 @@
+//! Finding the binaries of a release, and keeping them in the cache by hash.
+
+mod download;
+mod packages;
+mod unpack;
+mod upstream;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+pub(crate) use packages::{DEADLINE, SUITE};
+
+use anyhow::{Context, Result, bail};
+use futures::future::try_join_all;
+use kubestead_spec::cluster::{Artifacts, Source};
+use kubestead_spec::lock::{Arch, Package, Release};
+use kubestead_spec::{Digest, Name, VersionRequest};
+use kubestead_sys::files::{self, Record};
+use kubestead_sys::store::Store;
+use serde::{Deserialize, Serialize};
+
+/// How long the answer to "which is the newest?" is reused, and how long scratch folders may lie about.
+const DAY: Duration = Duration::from_secs(86_400);
+
+type Packages = BTreeMap<Name, Package>;
+
+/// Packages that are fetched together.
+enum Lot {
+    Conda(VersionRequest),
+    Debian,
+    Upstream(upstream::Project),
+}
+
+/// What a lot turned out to hold, so that a warm cache needs no network.
+#[derive(Serialize, Deserialize)]
+struct Index {
+    packages: Packages,
+}
+
+impl Record for Index {
+    const FORMAT: u32 = 1;
+}
+
+/// Everything in it can be fetched or built again.
+#[derive(Debug, Clone)]
+pub struct Cache {
+    root: PathBuf,
+}
+
+fn is_older_than_a_day(path: &Path) -> bool {
+    path.metadata().and_then(|meta| meta.modified()).is_ok_and(|time| time.elapsed().is_ok_and(|age| age > DAY))
+}
+
+impl Cache {
+    /// `kubestead` in the XDG cache folder.
+    pub fn from_environment() -> Result<Self> {
+        Ok(Self { root: kubestead_sys::xdg("XDG_CACHE_HOME", ".cache")?.join("kubestead") })
+    }
+
+    pub fn store(&self) -> Store {
+        Store::new(self.root.join("store"))
+    }
+
+    pub fn folder(&self, name: &str) -> PathBuf {
+        self.root.join(name)
+    }
+
+    /// A folder on the cache's file system. What killed runs have left there goes after a day.
+    pub(crate) fn scratch(&self) -> Result<tempfile::TempDir> {
+        let parent = self.folder("scratch");
+        files::make_folder(&parent).with_context(|| format!("cannot make {}", parent.display()))?;
+        for old in files::list(&parent)?.iter().map(|name| parent.join(name)).filter(|path| is_older_than_a_day(path)) {
+            files::remove_tree(&old)?;
+        }
+        Ok(tempfile::tempdir_in(parent)?)
+    }
+
+    pub fn missing(&self, release: &Release) -> Vec<Name> {
+        let store = self.store();
+        release.binaries().filter(|(name, _, file)| !store.has(name, file)).map(|(name, ..)| name.clone()).collect()
+    }
+
+    fn holds(&self, packages: &Packages) -> bool {
+        let store = self.store();
+        packages.values().flat_map(|package| &package.binaries).all(|(name, file)| store.has(name, file))
+    }
+
+    async fn lots(&self, from: &Artifacts, version: VersionRequest, locked: Option<&Release>) -> Result<Vec<Lot>> {
+        Ok(match from.source {
+            Source::Packages => vec![Lot::Conda(version), Lot::Debian],
+            Source::Upstream => {
+                upstream::projects(from, version, locked).await?.into_iter().map(Lot::Upstream).collect()
+            }
+        })
+    }
+
+    async fn download(&self, from: &Artifacts, lot: &Lot, arch: Arch, locked: Option<&Release>) -> Result<Packages> {
+        match lot {
+            Lot::Conda(version) => packages::conda(self, *version, arch, locked).await,
+            Lot::Debian => packages::debian(self, arch, locked).await,
+            Lot::Upstream(project) => project.download(self, from, arch).await,
+        }
+    }
+
+    /// Chooses exact versions for a request, and leaves their binaries in the cache.
+    pub async fn resolve(&self, from: &Artifacts, version: VersionRequest, arch: Arch) -> Result<Release> {
+        let lots = self.lots(from, version, None).await?;
+        let packages: Packages = try_join_all(lots.iter().map(|lot| self.resolve_lot(from, lot, arch)))
+            .await?
+            .into_iter()
+            .flatten()
+            .collect();
+        let kubelet = packages.values().find(|package| package.binaries.keys().any(|name| name.as_str() == "kubelet"));
+        // conda's versions end in `=build`.
+        let found = kubelet
+            .and_then(|package| package.version.split('=').next()?.parse().ok())
+            .filter(|found| version.admits(*found));
+        let kubernetes = found.with_context(|| format!("the source did not deliver Kubernetes {version}"))?;
+        Ok(Release { kubernetes, arch, source: from.source, packages })
+    }
+
+    async fn resolve_lot(&self, from: &Artifacts, lot: &Lot, arch: Arch) -> Result<Packages> {
+        let (key, moves) = match lot {
+            Lot::Conda(version) => (format!("conda-{version}"), version.patch.is_none()),
+            Lot::Debian => ("debian".into(), true),
+            Lot::Upstream(project) => {
+                let origin = Digest::of(from.mirror.as_deref().unwrap_or_default().as_bytes()).short();
+                (format!("{}-{}-{origin}", project.name, project.version), false)
+            }
+        };
+        let path = self.folder("index").join(format!("{key}-{arch}.json"));
+        let known =
+            Index::load(&path).ok().flatten().map(|index| index.packages).filter(|packages| self.holds(packages));
+        if let Some(known) = known.as_ref().filter(|_| !moves || !is_older_than_a_day(&path)) {
+            return Ok(known.clone());
+        }
+        match (self.download(from, lot, arch, None).await, known) {
+            (Ok(packages), _) => {
+                let index = Index { packages };
+                files::write(&path, index.to_bytes()?, files::PUBLIC).map(|()| index.packages)
+            }
+            (Err(error), Some(known)) => {
+                tracing::warn!("using the cached packages, since newer ones cannot be looked for: {error:#}");
+                Ok(known)
+            }
+            (Err(error), None) => Err(error),
+        }
+    }
+
+    /// Brings a locked release's binaries into the cache. Only the locked hashes count.
+    pub async fn fetch(&self, from: &Artifacts, release: &Release) -> Result<()> {
+        let missing = self.missing(release);
+        if missing.is_empty() {
+            return Ok(());
+        }
+        let lots = self.lots(from, release.kubernetes.into(), Some(release)).await?;
+        let lacks = |package: &str| {
+            let mut packages = release.packages.iter().filter(|(name, _)| name.as_str() == package);
+            packages.any(|(_, package)| package.binaries.keys().any(|name| missing.contains(name)))
+        };
+        let needed = lots.iter().filter(|lot| match lot {
+            Lot::Conda(_) => packages::CONDA.iter().any(|(name, _)| lacks(name)),
+            Lot::Debian => packages::DEBIAN.iter().any(|(name, _)| lacks(name)),
+            Lot::Upstream(project) => lacks(project.name),
+        });
+        let cure = "to take what the source has now, delete cluster.lock and read the plan";
+        let fetched = try_join_all(needed.map(|lot| self.download(from, lot, release.arch, Some(release)))).await;
+        fetched.map_err(|error| {
+            anyhow::anyhow!("cannot fetch what cluster.lock names: {error:#}\nhelp: try again later; or, {cure}")
+        })?;
+        if let Some(name) = self.missing(release).first() {
+            bail!(
+                "the source's {name} does not have the SHA-256 in cluster.lock\nhelp: find out why it changed; {cure}"
+            );
+        }
+        Ok(())
+    }
+}

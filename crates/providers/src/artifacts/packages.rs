@@ -1,0 +1,118 @@
+//! The source `packages`: conda-forge and Debian, unpacked and never installed.
+
+use std::fs::File;
+use std::io::BufReader;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use kubestead_spec::lock::{Arch, Package, Release};
+use kubestead_spec::{Name, VersionRequest};
+use kubestead_sys::{files, process, require};
+use tokio::task::spawn_blocking;
+
+use super::{Cache, Packages, unpack};
+
+pub(crate) const SUITE: &str = "trixie";
+pub(crate) const DEADLINE: Duration = Duration::from_secs(3600);
+pub(super) const CNI_PLUGINS: &[&str] = &["ptp", "host-local", "loopback", "portmap"];
+
+/// Each package, and the binaries that are taken from it.
+pub(super) const CONDA: [(&str, &[&str]); 4] = [
+    ("kubernetes-server", &["kube-apiserver", "kube-controller-manager", "kube-scheduler"]),
+    ("kubernetes-node", &["kubelet", "kube-proxy"]),
+    ("kubernetes-client", &["kubectl"]),
+    ("coredns", &["coredns"]),
+];
+pub(super) const DEBIAN: [(&str, &[&str]); 5] = [
+    ("etcd-server", &["etcd"]),
+    ("etcd-client", &["etcdctl", "etcdutl"]),
+    ("containerd", &["containerd", "containerd-shim-runc-v2", "ctr"]),
+    ("runc", &["runc"]),
+    ("containernetworking-plugins", CNI_PLUGINS),
+];
+
+/// Both package managers take `name=version`.
+fn pinned(package: &str, locked: Option<&Release>) -> Option<String> {
+    let (_, found) = locked?.packages.iter().find(|(name, _)| name.as_str() == package)?;
+    Some(format!("{package}={}", found.version))
+}
+
+pub(super) async fn conda(
+    cache: &Cache,
+    version: VersionRequest,
+    arch: Arch,
+    locked: Option<&Release>,
+) -> Result<Packages> {
+    require("micromamba", "micromamba, or set artifacts.source to upstream", "the source `packages`")?;
+    let (scratch, store) = (cache.scratch()?, cache.store());
+    let prefix = scratch.path().join("environment");
+    let platform = if arch == Arch::Arm64 { "linux-aarch64" } else { "linux-64" };
+    let mut command = process::command(
+        "micromamba",
+        ["create", "--yes", "--quiet", "--no-deps", "-c", "conda-forge", "--platform", platform],
+    );
+    let request = |package: &str| if package == "coredns" { package.into() } else { format!("{package}={version}") };
+    command
+        .arg("--prefix")
+        .arg(&prefix)
+        .args(CONDA.map(|(package, _)| pinned(package, locked).unwrap_or_else(|| request(package))));
+    process::finish(&mut command, &[], DEADLINE)
+        .await
+        .with_context(|| format!("cannot get Kubernetes {version} from conda-forge"))?;
+
+    let installed = files::list(&prefix.join("conda-meta"))?;
+    let collect = move |(package, binaries): (&str, &[&str])| -> Result<(Name, Package)> {
+        let version =
+            installed.iter().find_map(|record| record.strip_prefix(package)?.strip_prefix('-')?.strip_suffix(".json"));
+        let version = version.with_context(|| format!("micromamba did not install {package}"))?.replace('-', "=");
+        let add = |binary: &&str| {
+            let (name, file) = (binary.parse::<Name>()?, File::open(prefix.join("bin").join(binary)));
+            Ok((
+                name.clone(),
+                store.add(&name, file.with_context(|| format!("the package {package} has no {binary}"))?)?,
+            ))
+        };
+        Ok((package.parse()?, Package { version, binaries: binaries.iter().map(add).collect::<Result<_>>()? }))
+    };
+    spawn_blocking(move || CONDA.into_iter().map(collect).collect()).await?
+}
+
+pub(super) async fn debian(cache: &Cache, arch: Arch, locked: Option<&Release>) -> Result<Packages> {
+    require("mmdebstrap", "the packages mmdebstrap and debian-archive-keyring", "the source `packages`")?;
+    let (scratch, store) = (cache.scratch()?, cache.store());
+    let archive = scratch.path().join("packages.tar");
+    let include = DEBIAN.map(|(package, _)| pinned(package, locked).unwrap_or(package.into())).join(",");
+    let mut command = process::command("mmdebstrap", ["--quiet", "--variant=extract", "--skip=check/qemu"]);
+    command.args([format!("--architectures={arch}"), format!("--include={include}")]);
+    // The names of the downloaded files hold their versions.
+    command.arg(r#"--extract-hook=ls "$1"/var/cache/apt/archives >"$1"/downloads"#).arg(SUITE).arg(&archive);
+    process::finish(&mut command, &[], DEADLINE)
+        .await
+        .context("cannot get etcd, containerd, runc and the CNI plugins from Debian")?;
+
+    spawn_blocking(move || {
+        let (names, mut downloads) = (DEBIAN.map(|(_, binaries)| binaries).concat(), String::new());
+        let in_programs = |path: &Path| {
+            ["usr/bin", "usr/sbin", "usr/lib/cni"]
+                .iter()
+                .any(|folder| path.parent().is_some_and(|parent| parent.ends_with(folder)))
+        };
+        let wanted = |path: &Path| unpack::by_file_name(path, &names).filter(|_| in_programs(path));
+        let found = unpack::binaries(BufReader::new(File::open(archive)?), &store, wanted, |path, content| {
+            if path == Path::new("./downloads") {
+                content.read_to_string(&mut downloads)?;
+            }
+            Ok(())
+        })?;
+        let collect = |(package, binaries): (&str, &[&str])| {
+            let version =
+                downloads.lines().find_map(|file| file.strip_prefix(package)?.strip_prefix('_')?.split('_').next());
+            let version =
+                version.with_context(|| format!("mmdebstrap did not download {package}"))?.replace("%3a", ":");
+            Ok((package.parse()?, Package { version, binaries: unpack::select(&found, package, binaries)? }))
+        };
+        DEBIAN.into_iter().map(collect).collect()
+    })
+    .await?
+}

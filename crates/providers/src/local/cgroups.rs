@@ -1,0 +1,65 @@
+//! Ending all that runs in a machine's cgroups, and removing them. It needs nothing of runc's state,
+//! which a killed run may have left half written.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use kubestead_sys::{files, process};
+use rustix::process::{Pid, Signal, kill_process};
+use tokio::time::{Instant, sleep};
+
+const ROOT: &str = "/sys/fs/cgroup";
+
+pub(super) fn is_v2() -> bool {
+    Path::new(ROOT).join("cgroup.controllers").exists()
+}
+
+/// Where runc may put a cgroup that this process names relatively: below our own on v1, beside it on v2.
+pub(super) fn places(name: &str) -> Result<BTreeSet<PathBuf>> {
+    let own = fs::read_to_string("/proc/self/cgroup")?;
+    let own = own.lines().filter_map(|line| Some(Path::new(line.splitn(3, ':').nth(2)?.trim_start_matches('/'))));
+    let parents: BTreeSet<&Path> = own.flat_map(Path::ancestors).collect();
+    let hierarchies = if is_v2() { vec![String::new()] } else { files::list(ROOT.as_ref())? };
+    Ok(hierarchies
+        .iter()
+        .flat_map(|hierarchy| parents.iter().map(move |parent| Path::new(ROOT).join(hierarchy).join(parent).join(name)))
+        .collect())
+}
+
+/// Any step may fail while processes are still on their way out; the caller tries again.
+fn clear(cgroup: &Path) {
+    for pid in fs::read_to_string(cgroup.join("cgroup.procs")).unwrap_or_default().lines() {
+        let _ = pid.parse().ok().and_then(Pid::from_raw).map(|pid| kill_process(pid, Signal::KILL));
+    }
+    // A frozen process on v1 dies only once it is thawed.
+    if cgroup.join("freezer.state").exists() {
+        let _ = fs::write(cgroup.join("freezer.state"), "THAWED");
+    }
+    for child in fs::read_dir(cgroup)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
+    {
+        clear(&child.path());
+    }
+    let _ = fs::remove_dir(cgroup);
+}
+
+pub(super) async fn remove(places: &BTreeSet<PathBuf>) -> Result<()> {
+    let deadline = Instant::now() + process::QUICK;
+    loop {
+        places.iter().filter(|place| place.exists()).for_each(|place| clear(place));
+        let Some(left) = places.iter().find(|place| place.exists()) else { return Ok(()) };
+        ensure!(
+            Instant::now() < deadline,
+            "the processes in {} did not end within {} s",
+            left.display(),
+            process::QUICK.as_secs()
+        );
+        sleep(Duration::from_millis(20)).await;
+    }
+}

@@ -1,0 +1,93 @@
+//! The OCI configuration of a machine.
+
+use std::path::Path;
+
+use anyhow::Result;
+use kubestead_spec::{Name, layout};
+use rustix::thread::CapabilitySet;
+use serde_json::{Value, json};
+
+use super::cgroups;
+
+/// The kubelet refuses to run unless these machine-wide settings have these values, or it can set
+/// them. Each is covered by a file that says what it wants to hear.
+const KUBELET_SETTINGS: &str = "vm/overcommit_memory=1 vm/panic_on_oom=0 kernel/panic=10 kernel/panic_on_oops=1 \
+                                kernel/keys/root_maxkeys=1000000 kernel/keys/root_maxbytes=25000000";
+
+/// The first process, until it becomes systemd. runc will not make these mounts.
+fn boot_script() -> String {
+    let (cgroups, flags) = match cgroups::is_v2() {
+        true => ("", ""),
+        // With the root writable, systemd would mount more hierarchies, and those are the kernel's.
+        false => (
+            "mount -o remount,ro /sys/fs/cgroup",
+            "SYSTEMD_CGROUP_ENABLE_LEGACY_FORCE=1 systemd.unified_cgroup_hierarchy=0",
+        ),
+    };
+    format!(
+        r#"mount -o bind /proc/sys /proc/sys
+mount -o bind /proc/sys/net /proc/sys/net
+mount -o remount,bind,ro /proc/sys
+for setting in {KUBELET_SETTINGS}; do
+  path=/proc/sys/${{setting%=*}} cover=/run/cover.${{setting##*/}}
+  [ -e "$path" ] || continue
+  echo "${{setting#*=}}" >"$cover"
+  mount -o bind "$cover" "$path"
+done
+{cgroups}
+ln -sf null /dev/kmsg
+mount --make-rshared /
+exec /usr/lib/systemd/systemd {flags}"#
+    )
+}
+
+/// Those of the caller, less the ones that reach the kernel that all machines share.
+fn capabilities() -> Result<Vec<String>> {
+    use CapabilitySet as C;
+    let shared = C::SYS_MODULE
+        | C::SYS_TIME
+        | C::SYS_RAWIO
+        | C::SYS_RESOURCE
+        | C::SYSLOG
+        | C::AUDIT_CONTROL
+        | C::AUDIT_READ
+        | C::MAC_ADMIN;
+    let held = rustix::thread::capabilities(None)?.permitted;
+    Ok(held.difference(shared).iter_names().map(|(name, _)| format!("CAP_{name}")).collect())
+}
+
+pub(super) fn config(node: &Name, cgroup: &str, seed: &Path, resolvers: &Path) -> Result<Value> {
+    let special = |at: &str, kind: &str, options: &[&str]| json!({"destination": at, "type": kind, "source": kind, "options": options});
+    let bind = |at: &str, from: &Path, access: &str| json!({"destination": at, "type": "bind", "source": from, "options": ["bind", access]});
+    let capabilities = capabilities()?;
+    Ok(json!({
+        "ociVersion": "1.0.2",
+        "hostname": node,
+        "root": {"path": "rootfs"},
+        "process": {
+            "args": ["sh", "-ec", boot_script()],
+            "cwd": "/",
+            "env": ["container=kubestead", "HOME=/root", format!("PATH={}", layout::SYSTEM_PATH)],
+            "capabilities": {"bounding": capabilities, "effective": capabilities, "permitted": capabilities},
+        },
+        "mounts": [
+            special("/proc", "proc", &[]),
+            special("/sys", "sysfs", &["ro"]),
+            special("/sys/fs/cgroup", "cgroup", &["rw"]),
+            special("/dev", "tmpfs", &["mode=755"]),
+            special("/dev/pts", "devpts", &["newinstance", "ptmxmode=0666", "gid=5", "mode=620"]),
+            special("/dev/shm", "tmpfs", &[]),
+            special("/run", "tmpfs", &["mode=755"]),
+            // containerd's overlays cannot lie on an overlay.
+            bind("/var/lib", "var-lib".as_ref(), "rw"),
+            bind(layout::SEED, seed, "ro"),
+            bind("/etc/resolv.conf", resolvers, "ro"),
+        ],
+        "linux": {
+            // Relative, so that a machine stays within whatever limits its caller has.
+            "cgroupsPath": cgroup,
+            "resources": {"devices": [{"allow": true, "access": "rwm"}]},
+            "namespaces": (["cgroup", "ipc", "mount", "network", "pid", "uts"].map(|kind| json!({"type": kind}))),
+        },
+    }))
+}

@@ -1,0 +1,287 @@
+//! The local provider: each machine is a runc container with systemd as its first process.
+//!
+//! A cluster's disks and records are in `/var/lib/kubestead-local/<name>`, and what a reboot ends is
+//! in `/run/kubestead-local/<id>`. Links, tables and cgroups have the cluster's ID in their names.
+
+mod cgroups;
+mod claim;
+mod container;
+mod machine;
+mod nat;
+pub mod network;
+mod rootfs;
+
+use std::net::Ipv4Addr;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use async_trait::async_trait;
+use kubestead_protocol::Holder;
+use kubestead_spec::{BadInput, Cidr, ClusterId, Name};
+use kubestead_sys::files::{self, Record};
+use kubestead_sys::store::Store;
+use kubestead_sys::{require, resolver};
+use rustix::thread::CapabilitySet;
+use serde::{Deserialize, Serialize};
+
+use self::machine::Machine;
+use self::network::Network;
+use crate::artifacts::Cache;
+use crate::{Claim, Inventory, MachineInfo, Provider, Transport};
+
+const STATE: &str = "/var/lib/kubestead-local";
+const RUN: &str = "/run/kubestead-local";
+const STAMP: &str = "cluster.json";
+
+/// What the cluster file asks of this provider.
+pub struct Wish {
+    pub offline: bool,
+    pub machines: usize,
+    /// Ranges that the machines' subnet must not overlap.
+    pub avoid: Vec<Cidr>,
+    /// Debian packages beyond those that a node needs.
+    pub packages: Vec<&'static str>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Stamp {
+    id: ClusterId,
+    subnet: Cidr,
+}
+
+impl Record for Stamp {
+    const FORMAT: u32 = 1;
+}
+
+pub struct Local {
+    name: Name,
+    folder: PathBuf,
+    wish: Wish,
+    cache: Cache,
+    /// Held while an address is chosen.
+    addresses: tokio::sync::Mutex<()>,
+}
+
+/// The folder of every local cluster. `KUBESTEAD_LOCAL_DIR` moves it to another disk.
+fn state() -> PathBuf {
+    kubestead_sys::path_variable("KUBESTEAD_LOCAL_DIR")
+        .and_then(|path| std::path::absolute(path).ok())
+        .unwrap_or(STATE.into())
+}
+
+fn private_folder(path: &Path) -> Result<()> {
+    let make = || {
+        files::make_folder(path).and_then(|()| std::fs::set_permissions(path, std::fs::Permissions::from_mode(0o700)))
+    };
+    make().with_context(|| format!("cannot make {}", path.display()))
+}
+
+fn require_root() -> Result<()> {
+    ensure!(rustix::process::geteuid().is_root(), "the local provider needs root\nhelp: run this command with sudo");
+    Ok(())
+}
+
+impl Local {
+    pub fn new(name: Name, wish: Wish, cache: Cache) -> Self {
+        Self { folder: state().join(name.as_str()), name, wish, cache, addresses: Default::default() }
+    }
+
+    fn stamp(&self) -> Result<Option<Stamp>> {
+        if !self.folder.exists() {
+            return Ok(None);
+        }
+        require_root()?;
+        let stamp = Stamp::load(&self.folder.join(STAMP))?;
+        let unstamped = stamp.is_none() && !files::list(&self.folder)?.is_empty();
+        ensure!(
+            !unstamped,
+            "{} has no {STAMP}, so it is not provably ours\nhelp: move it away, or choose another name",
+            self.folder.display()
+        );
+        Ok(stamp)
+    }
+
+    fn existing(&self) -> Result<Stamp> {
+        self.stamp()?.with_context(|| format!("the cluster {} does not exist\nhelp: run `kubestead apply`", self.name))
+    }
+
+    /// The stamp, if there is one, once it is shown to be this cluster's.
+    fn owned(&self, id: ClusterId) -> Result<Option<Stamp>> {
+        match self.stamp()? {
+            Some(stamp) if stamp.id != id => {
+                bail!("{} belongs to another cluster, {}", self.folder.display(), stamp.id)
+            }
+            stamp => Ok(stamp),
+        }
+    }
+
+    fn network(&self, stamp: &Stamp) -> Network {
+        Network::new(Path::new(RUN).join(stamp.id.to_string()), stamp.id, stamp.subnet)
+    }
+
+    fn machine(&self, stamp: &Stamp, node: &Name) -> Machine {
+        Machine::new(&self.folder, self.network(stamp), stamp.id, node)
+    }
+
+    fn machines(&self, stamp: &Stamp) -> Result<Vec<(Name, Machine)>> {
+        let names = files::list(&self.folder.join(machine::FOLDER))?.into_iter().filter_map(|name| name.parse().ok());
+        Ok(names.map(|name| (Name::clone(&name), self.machine(stamp, &name))).collect())
+    }
+
+    /// What machines find in `/etc/resolv.conf`.
+    fn resolvers(&self) -> String {
+        let upstreams = resolver::upstreams(|path| std::fs::read_to_string(path).ok());
+        let reachable = upstreams.iter().filter(|server| server.is_ipv4() && !self.wish.offline);
+        reachable.map(|server| format!("nameserver {server}\n")).collect()
+    }
+
+    async fn work(&self, stamp: &Stamp) -> Result<Option<&'static str>> {
+        let network = self.network(stamp);
+        Ok(if !self.folder.join(rootfs::FOLDER).exists() {
+            Some("the machines' root file system is missing")
+        } else if !network.is_up() {
+            Some("the machines' network is down")
+        } else if network.is_online().await == self.wish.offline {
+            Some(if self.wish.offline {
+                "the machines must lose their route out"
+            } else {
+                "the machines need a route out"
+            })
+        } else if files::read(&self.folder.join(machine::RESOLVERS))?.as_deref() != Some(self.resolvers().as_bytes()) {
+            Some("this machine's name servers have changed")
+        } else {
+            None
+        })
+    }
+
+    /// Stamps the folder in the same step that makes it, with a subnet that nothing else uses.
+    async fn found_folder(&self, id: ClusterId) -> Result<Stamp> {
+        let _turn = claim::wait(&Path::new(RUN).join(".subnets")).await?;
+        let (state, mut taken) = (state(), self.wish.avoid.clone());
+        taken.extend(network::routed().await?.into_iter().map(|(range, _)| range));
+        for other in files::list(&state)? {
+            taken.extend(Stamp::load(&state.join(other).join(STAMP)).ok().flatten().map(|stamp| stamp.subnet));
+        }
+        let (stamp, new) =
+            (Stamp { id, subnet: network::free_subnet(&taken)? }, state.join(format!(".{}.new", self.name)));
+        private_folder(&new)?;
+        stamp.save(&new.join(STAMP))?;
+        std::fs::rename(&new, &self.folder).and_then(|()| files::sync_parent(&self.folder))?;
+        Ok(stamp)
+    }
+}
+
+#[async_trait]
+impl Provider for Local {
+    async fn inventory(&self) -> Result<Inventory> {
+        let Some(stamp) = self.stamp()? else {
+            return Ok(Inventory {
+                work: Some("the machines need a network and a root file system".into()),
+                ..Inventory::default()
+            });
+        };
+        let info = |(name, machine): (Name, Machine)| {
+            Ok((name, MachineInfo { address: machine.address()?, running: machine.is_running() }))
+        };
+        let machines = self.machines(&stamp)?.into_iter().map(info).collect::<Result<_>>()?;
+        Ok(Inventory { owner: Some(stamp.id), work: self.work(&stamp).await?.map(Into::into), machines })
+    }
+
+    fn check(&self) -> Result<()> {
+        if self.wish.machines > network::MAX_MACHINES {
+            let cause = format!(
+                "the local provider holds {} nodes, and the file has {}",
+                network::MAX_MACHINES,
+                self.wish.machines
+            );
+            bail!(BadInput::new(cause, "use fewer nodes"));
+        }
+        require_root()?;
+        let held = rustix::thread::capabilities(None)?.effective;
+        ensure!(
+            held.contains(CapabilitySet::SYS_ADMIN | CapabilitySet::NET_ADMIN),
+            "the local provider needs CAP_SYS_ADMIN and CAP_NET_ADMIN\nhelp: run it on the machine itself, or in a privileged container"
+        );
+        let mut tools = vec![
+            ("runc", "runc"),
+            ("ip", "iproute2"),
+            ("nsenter", "util-linux"),
+            ("unshare", "util-linux"),
+            ("flock", "util-linux"),
+        ];
+        tools.extend((!self.wish.offline).then_some(("nft", "nftables")));
+        if !self.folder.join(rootfs::FOLDER).exists() && !rootfs::cached(&self.cache, &self.wish.packages).exists() {
+            tools.push(("mmdebstrap", "mmdebstrap and debian-archive-keyring"));
+        }
+        tools.into_iter().try_for_each(|(program, package)| require(program, package, "the local provider"))
+    }
+
+    fn claim(&self, holder: &Holder) -> Result<Claim> {
+        require_root()?;
+        Ok(Box::new(claim::take(&Path::new(RUN).join(format!("{}.claim", self.name)), holder)?))
+    }
+
+    async fn prepare(&self, id: ClusterId) -> Result<()> {
+        let stamp = match self.owned(id)? {
+            Some(stamp) => stamp,
+            None => self.found_folder(id).await?,
+        };
+        let network = self.network(&stamp);
+        private_folder(&self.folder.join(machine::SEED))?;
+        // In place, since running machines have this very file mounted.
+        std::fs::write(self.folder.join(machine::RESOLVERS), self.resolvers())?;
+        let connect = async {
+            network.bring_up().await?;
+            network.set_online(!self.wish.offline).await
+        };
+        tokio::try_join!(rootfs::provide(&self.cache, &self.wish.packages, &self.folder), connect).map(drop)
+    }
+
+    async fn create(&self, node: &Name) -> Result<Ipv4Addr> {
+        let stamp = self.existing()?;
+        let machine = self.machine(&stamp, node);
+        let turn = self.addresses.lock().await;
+        let taken = self.machines(&stamp)?.iter().map(|(_, other)| other.address()).collect::<Result<Vec<_>>>()?;
+        let address =
+            self.network(&stamp).addresses().find(|address| !taken.contains(address)).context("the subnet is full")?;
+        machine.create(address).await?;
+        drop(turn);
+        machine.start().await.map(|()| address)
+    }
+
+    async fn start(&self, node: &Name) -> Result<()> {
+        let machine = self.machine(&self.existing()?, node);
+        if machine.is_running() { Ok(()) } else { machine.start().await }
+    }
+
+    async fn stop(&self, node: &Name) -> Result<()> {
+        self.machine(&self.existing()?, node).stop().await
+    }
+
+    async fn delete(&self, id: ClusterId, node: &Name) -> Result<()> {
+        match self.owned(id)? {
+            Some(stamp) => self.machine(&stamp, node).delete().await,
+            None => Ok(()),
+        }
+    }
+
+    async fn release(&self, id: ClusterId) -> Result<()> {
+        let Some(stamp) = self.owned(id)? else { return Ok(()) };
+        ensure!(self.machines(&stamp)?.is_empty(), "the cluster {} still has machines", self.name);
+        self.network(&stamp).take_down().await?;
+        // The stamp goes last, so that a killed run can still prove what is left to be ours.
+        for name in files::list(&self.folder)?.iter().filter(|name| *name != STAMP) {
+            files::remove(&self.folder.join(name))?;
+        }
+        files::remove(&self.folder)
+    }
+
+    fn transport(&self, node: &Name) -> Result<Transport> {
+        Ok(self.machine(&self.existing()?, node).transport())
+    }
+
+    fn seed(&self) -> Option<Store> {
+        Some(Store::new(self.folder.join(machine::SEED)))
+    }
+}

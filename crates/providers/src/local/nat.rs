@@ -1,0 +1,93 @@
+//! The way out for an online cluster.
+//!
+//! Forwarding is turned on only for the cluster's link and for the links that default routes leave
+//! by, and never for the whole machine. The last cluster to go turns off what we turned on.
+
+use std::fs;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use kubestead_spec::Cidr;
+use kubestead_sys::{files, process};
+
+use super::{claim, network};
+
+pub(super) struct Nat {
+    link: String,
+    subnet: Cidr,
+    /// A folder with an empty file for each of the machine's links that we made forward.
+    changed: PathBuf,
+}
+
+fn forwarding(link: &str) -> String {
+    format!("/proc/sys/net/ipv4/conf/{link}/forwarding")
+}
+
+fn forwards(link: &str) -> bool {
+    fs::read(forwarding(link)).is_ok_and(|value| value != b"0\n")
+}
+
+impl Nat {
+    pub fn new(link: &str, subnet: Cidr, changed: PathBuf) -> Self {
+        Self { link: link.to_owned(), subnet, changed }
+    }
+
+    pub async fn is_loaded(&self) -> bool {
+        let uplinks_forward = network::uplinks().await.is_ok_and(|links| links.iter().all(|link| forwards(link)));
+        uplinks_forward
+            && forwards(&self.link)
+            && process::run("nft", ["list", "table", "ip", &self.link]).await.is_ok()
+    }
+
+    async fn replace_table(&self, chains: Option<String>) -> Result<()> {
+        let table = &self.link;
+        let new = chains.map(|chains| format!("table ip {table} {{\n{chains}}}\n")).unwrap_or_default();
+        let script = format!("add table ip {table}\ndelete table ip {table}\n{new}");
+        process::finish(&mut process::command("nft", ["-f", "-"]), script.as_bytes(), process::QUICK).await.map(drop)
+    }
+
+    /// Docker and ufw drop forwarded packets in iptables' own chain, and only a rule there lets ours pass.
+    async fn let_through(&self, wanted: bool) -> Result<()> {
+        let Ok(chain) = process::run("iptables", ["--wait", "-S", "FORWARD"]).await else { return Ok(()) };
+        for direction in ["-i", "-o"] {
+            let present = chain.lines().any(|rule| rule == format!("-A FORWARD {direction} {} -j ACCEPT", self.link));
+            let verb = match (wanted && chain.contains("-P FORWARD DROP"), present) {
+                (true, false) => "-I",
+                (false, true) => "-D",
+                _ => continue,
+            };
+            process::run("iptables", ["--wait", verb, "FORWARD", direction, &self.link, "-j", "ACCEPT"]).await?;
+        }
+        Ok(())
+    }
+
+    pub async fn load(&self) -> Result<()> {
+        let (link, subnet) = (&self.link, self.subnet);
+        let _turn = claim::wait(&self.changed.with_extension("lock")).await?;
+        let chains = format!(
+            "chain outbound {{\n type nat hook postrouting priority srcnat\n ip saddr {subnet} oifname != {link:?} masquerade\n }}\n\
+             chain inbound {{\n type filter hook forward priority filter\n oifname {link:?} ct state != {{ established, related }} drop\n }}\n"
+        );
+        self.replace_table(Some(chains)).await?;
+        for uplink in network::uplinks().await?.iter().filter(|link| !forwards(link)) {
+            files::write(&self.changed.join(uplink), "", files::PUBLIC)?;
+            fs::write(forwarding(uplink), "1").with_context(|| format!("cannot turn on forwarding for {uplink}"))?;
+        }
+        fs::write(forwarding(link), "1")?;
+        self.let_through(true).await
+    }
+
+    pub async fn unload(&self) -> Result<()> {
+        let _turn = claim::wait(&self.changed.with_extension("lock")).await?;
+        self.let_through(false).await?;
+        self.replace_table(None).await?;
+        if process::run("nft", ["list", "tables"]).await?.contains("table ip ks-") {
+            return Ok(());
+        }
+        // If someone has made the machine a router since, it stays one.
+        for link in files::list(&self.changed)?.iter().filter(|_| !forwards("all")) {
+            files::optional(fs::write(forwarding(link), "0"))?;
+        }
+        files::remove(&self.changed)
+    }
+}

@@ -1,0 +1,96 @@
+//! The Debian root file system that machines share, below an overlay each.
+
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use kubestead_spec::Digest;
+use kubestead_spec::lock::Arch;
+use kubestead_sys::{files, process};
+
+use crate::artifacts::{Cache, DEADLINE, SUITE};
+
+pub(super) const FOLDER: &str = "root";
+
+/// iptables is for the portmap plugin. The last three are for people who look inside.
+const PACKAGES: &str =
+    "systemd,systemd-sysv,dbus,nftables,iptables,conntrack,libseccomp2,ca-certificates,iproute2,procps,curl";
+
+/// Run in the new root. The masked units would change the kernel that all machines share, or call out.
+const CUSTOMISE: &str = r#"
+cd "$1"
+for unit in systemd-sysctl.service systemd-modules-load.service modprobe@.service systemd-binfmt.service \
+    systemd-pstore.service systemd-random-seed.service systemd-journald-audit.socket proc-sys-fs-binfmt_misc.automount \
+    sys-kernel-config.mount sys-kernel-debug.mount sys-kernel-tracing.mount sys-fs-fuse-connections.mount \
+    dev-hugepages.mount getty.target getty-static.service console-getty.service systemd-logind.service \
+    apt-daily.timer apt-daily-upgrade.timer dpkg-db-backup.timer e2scrub_all.timer e2scrub_reap.service fstrim.timer \
+    ldconfig.service systemd-firstboot.service systemd-sysusers.service systemd-journal-catalog-update.service; do
+  ln -sf /dev/null "etc/systemd/system/$unit"
+done
+rm -f etc/systemd/system/multi-user.target.wants/etcd.service etc/systemd/system/multi-user.target.wants/containerd.service
+mkdir -p etc/systemd/journald.conf.d
+printf '[Journal]\nReadKMsg=no\nAudit=\nSystemMaxUse=200M\n' >etc/systemd/journald.conf.d/container.conf
+"#;
+
+/// A machine's `/var/lib` is a copy, so the package database moves out of it.
+fn slim(root: &Path) -> std::io::Result<()> {
+    fs::rename(root.join("var/lib/dpkg"), root.join("usr/lib/dpkg-database"))?;
+    std::os::unix::fs::symlink("/usr/lib/dpkg-database", root.join("var/lib/dpkg"))?;
+    files::optional(fs::remove_file(root.join("etc/resolv.conf")))?;
+    fs::write(root.join("etc/resolv.conf"), "")
+}
+
+fn include(extra: &[&str]) -> String {
+    [&[PACKAGES], extra].concat().join(",")
+}
+
+/// Its place in the cache. Another recipe gives another place.
+pub(super) fn cached(cache: &Cache, extra: &[&str]) -> PathBuf {
+    let recipe = Digest::of(format!("{}{CUSTOMISE}", include(extra)).as_bytes()).short();
+    cache.folder("rootfs").join(format!("{SUITE}-{}-{recipe}", Arch::OURS))
+}
+
+async fn build(cache: &Cache, extra: &[&str], target: &Path) -> Result<()> {
+    let scratch = cache.scratch()?;
+    super::private_folder(&cache.folder("rootfs"))?;
+    let root = scratch.path().join("root");
+    let mut command = process::command("unshare", ["--mount", "mmdebstrap", "--quiet", "--variant=minbase"]);
+    command
+        .args([format!("--include={}", include(extra)), format!("--customize-hook=set -e{CUSTOMISE}")])
+        .arg(SUITE)
+        .arg(&root);
+    process::finish(&mut command, &[], DEADLINE).await.context("cannot build the machines' root file system")?;
+    slim(&root)?;
+    rustix::fs::syncfs(File::open(&root)?)?;
+    // Another run may have built it meanwhile.
+    fs::rename(&root, target).or_else(|error| if target.exists() { Ok(()) } else { Err(error.into()) })
+}
+
+/// Gives a cluster a tree of its own, so that the cache can be deleted under it. Hard links make that cheap.
+pub(super) async fn provide(cache: &Cache, extra: &[&str], cluster: &Path) -> Result<()> {
+    let (from, new, to) = (cached(cache, extra), cluster.join(".root.new"), cluster.join(FOLDER));
+    if to.exists() {
+        return Ok(());
+    }
+    if !from.exists() {
+        build(cache, extra, &from).await?;
+    }
+    // A killed run's `cp` may still be writing, and holds this lock until it is done.
+    let lock = cluster.join(".root.lock");
+    let script = r#"rm -rf --one-file-system "$2"; cp -al "$1" "$2" 2>/dev/null || { rm -rf --one-file-system "$2"; cp -a "$1" "$2"; sync -f "$2"; }"#;
+    let arguments = [
+        lock.as_os_str(),
+        OsStr::new("sh"),
+        OsStr::new("-ec"),
+        OsStr::new(script),
+        OsStr::new("sh"),
+        from.as_os_str(),
+        new.as_os_str(),
+    ];
+    process::finish(&mut process::command("flock", arguments), &[], DEADLINE)
+        .await
+        .context("cannot copy the machines' root file system")?;
+    fs::rename(&new, &to)?;
+    Ok(files::sync_parent(&to)?)
+}
