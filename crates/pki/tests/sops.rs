@@ -1,4 +1,5 @@
 //! The SOPS format, against itself and against the real program.
+#![allow(clippy::unwrap_used)]
 
 use std::fs;
 use std::process::Command;
@@ -57,7 +58,7 @@ fn real_sops_opens_our_secrets_and_we_open_its_rewrite() {
 
 #[test]
 #[ignore = "needs sops"]
-fn we_open_comments_types_and_partial_encryption_from_real_sops() {
+fn real_sops_files_open_with_comments_types_and_partial_encryption() {
     let user = User::new();
     let plain = "# top\na: text # beside\nlist:\n  # inside\n  - 1\n  - 2.5\n  - {b: true}\nnone: null\nempty: ''\nn_unencrypted: {c: 7, d: false, e: x}\n";
     let expected = json!({"a": "text", "list": [1, 2.5, {"b": true}], "none": null, "empty": "", "n_unencrypted": {"c": 7, "d": false, "e": "x"}});

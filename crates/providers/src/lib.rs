@@ -82,6 +82,7 @@ pub fn for_cluster(cluster: &Cluster, cache: &Cache) -> Arc<dyn Provider> {
                 machines: cluster.nodes().len(),
                 avoid: vec![network.pod_cidr, network.service_cidr],
                 packages: Vec::new(),
+                seed_at: kubestead_spec::layout::SEED,
             };
             Arc::new(local::Local::new(cluster.name().clone(), wish, cache.clone()))
         }

@@ -58,7 +58,10 @@ impl Engine {
         let (name, file, cache) = (Component::Agent.binary().parse()?, &self.desired.agent.file, self.cache.store());
         let _turn = SUPPLY.lock().await;
         if !cache.has(&name, file) {
-            ensure!(cache.add(&name, File::open(OWN_BINARY)?)? == *file, "this program changed while it ran");
+            ensure!(
+                self.cache.add_agent(&name, File::open(OWN_BINARY)?)? == *file,
+                "this program changed while it ran"
+            );
         }
         store.share(&cache, &name, file).map(|()| name)
     }

@@ -14,7 +14,7 @@ pub(crate) use packages::{DEADLINE, SUITE};
 use anyhow::{Context, Result, bail};
 use futures::future::try_join_all;
 use kubestead_spec::cluster::{Artifacts, Source};
-use kubestead_spec::lock::{Arch, Package, Release};
+use kubestead_spec::lock::{Arch, Artifact, Package, Release};
 use kubestead_spec::{Digest, Name, VersionRequest};
 use kubestead_sys::files::{self, Record};
 use kubestead_sys::store::Store;
@@ -55,7 +55,11 @@ fn is_older_than_a_day(path: &Path) -> bool {
 impl Cache {
     /// `kubestead` in the XDG cache folder.
     pub fn from_environment() -> Result<Self> {
-        Ok(Self { root: kubestead_sys::xdg("XDG_CACHE_HOME", ".cache")?.join("kubestead") })
+        Ok(Self::at(kubestead_sys::xdg("XDG_CACHE_HOME", ".cache")?.join("kubestead")))
+    }
+
+    pub fn at(root: PathBuf) -> Self {
+        Self { root }
     }
 
     pub fn store(&self) -> Store {
@@ -74,6 +78,14 @@ impl Cache {
             files::remove_tree(&old)?;
         }
         Ok(tempfile::tempdir_in(parent)?)
+    }
+
+    /// Stores a build of the agent, and drops those that no run has stored for a day.
+    pub fn add_agent(&self, name: &Name, content: impl std::io::Read) -> Result<Artifact> {
+        let folder = |digest: &Digest| self.folder("store").join(digest.to_string());
+        self.store()
+            .retain(|digest| !(folder(digest).join(name.as_str()).exists() && is_older_than_a_day(&folder(digest))))?;
+        self.store().add(name, content)
     }
 
     pub fn missing(&self, release: &Release) -> Vec<Name> {

@@ -56,7 +56,7 @@ fn capabilities() -> Result<Vec<String>> {
     Ok(held.difference(shared).iter_names().map(|(name, _)| format!("CAP_{name}")).collect())
 }
 
-pub(super) fn config(node: &Name, cgroup: &str, seed: &Path, resolvers: &Path) -> Result<Value> {
+pub(super) fn config(node: &Name, cgroup: &str, (seed, seed_at): (&Path, &str), resolvers: &Path) -> Result<Value> {
     let special = |at: &str, kind: &str, options: &[&str]| json!({"destination": at, "type": kind, "source": kind, "options": options});
     let bind = |at: &str, from: &Path, access: &str| json!({"destination": at, "type": "bind", "source": from, "options": ["bind", access]});
     let capabilities = capabilities()?;
@@ -80,7 +80,7 @@ pub(super) fn config(node: &Name, cgroup: &str, seed: &Path, resolvers: &Path) -
             special("/run", "tmpfs", &["mode=755"]),
             // containerd's overlays cannot lie on an overlay.
             bind("/var/lib", "var-lib".as_ref(), "rw"),
-            bind(layout::SEED, seed, "ro"),
+            bind(seed_at, seed, "ro"),
             bind("/etc/resolv.conf", resolvers, "ro"),
         ],
         "linux": {

@@ -114,13 +114,17 @@ impl Machine {
         Ok(files::sync_parent(&self.disk)?)
     }
 
-    pub async fn start(&self) -> Result<()> {
+    pub async fn start(&self, seed_at: &str) -> Result<()> {
         let address = self.address()?;
         self.stop().await?;
         let mut power = Power { cgroups: cgroups::places(&self.cgroup)?, running: None };
         power.save(&self.power())?;
-        let config =
-            container::config(&self.name, &self.cgroup, &self.cluster.join(SEED), &self.cluster.join(RESOLVERS))?;
+        let config = container::config(
+            &self.name,
+            &self.cgroup,
+            (&self.cluster.join(SEED), seed_at),
+            &self.cluster.join(RESOLVERS),
+        )?;
         fs::write(self.disk.join("config.json"), config.to_string())?;
 
         let pid = self.create_container().await.with_context(|| format!("cannot start the machine {}", self.name))?;

@@ -42,6 +42,8 @@ pub struct Wish {
     pub avoid: Vec<Cidr>,
     /// Debian packages beyond those that a node needs.
     pub packages: Vec<&'static str>,
+    /// Where machines see the seed.
+    pub seed_at: &'static str,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -85,6 +87,11 @@ fn require_root() -> Result<()> {
 impl Local {
     pub fn new(name: Name, wish: Wish, cache: Cache) -> Self {
         Self { folder: state().join(name.as_str()), name, wish, cache, addresses: Default::default() }
+    }
+
+    /// The cluster's folder on this machine.
+    pub fn folder(&self) -> &Path {
+        &self.folder
     }
 
     fn stamp(&self) -> Result<Option<Stamp>> {
@@ -247,12 +254,12 @@ impl Provider for Local {
             self.network(&stamp).addresses().find(|address| !taken.contains(address)).context("the subnet is full")?;
         machine.create(address).await?;
         drop(turn);
-        machine.start().await.map(|()| address)
+        machine.start(self.wish.seed_at).await.map(|()| address)
     }
 
     async fn start(&self, node: &Name) -> Result<()> {
         let machine = self.machine(&self.existing()?, node);
-        if machine.is_running() { Ok(()) } else { machine.start().await }
+        if machine.is_running() { Ok(()) } else { machine.start(self.wish.seed_at).await }
     }
 
     async fn stop(&self, node: &Name) -> Result<()> {

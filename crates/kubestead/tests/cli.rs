@@ -1,0 +1,119 @@
+//! The command line, as far as it goes without a cluster.
+#![allow(clippy::unwrap_used)]
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
+
+use kubestead_testkit::{Cluster, run};
+use serde_json::{Value, json};
+
+fn user() -> Cluster {
+    Cluster::new(env!("CARGO_BIN_EXE_kubestead"), json!({}))
+}
+
+fn files(user: &Cluster) -> Vec<String> {
+    kubestead_sys::files::list(&user.path("")).unwrap()
+}
+
+#[test]
+fn init_writes_a_valid_file_and_never_replaces_one() {
+    let user = user();
+    let before = fs::read(user.path("cluster.yaml")).unwrap();
+    user.run(&["init"]).fails(2, &["exists already"]);
+    assert_eq!(fs::read(user.path("cluster.yaml")).unwrap(), before);
+    user.run(&["init", "-f", "new/c.yaml", "--name", "shop"]).ok();
+    let file = user.run(&["validate", "-f", "new/c.yaml", "-o", "json"]).json();
+    assert_eq!(file["metadata"]["name"], "shop");
+    assert_eq!(file["spec"]["controlPlane"], json!({"count": 1, "runWorkloads": true}));
+    assert_eq!(file["spec"]["network"]["podCIDR"], "10.244.0.0/16");
+    assert_eq!(user.run(&["schema"]).json()["title"], "Cluster");
+}
+
+#[test]
+fn bad_input_is_status_2_with_a_place_and_a_hint_and_changes_nothing() {
+    let user = user();
+    let text = "apiVersion: kubestead.dev/v1\nkind: Cluster\nmetadata: {name: demo}\nspec:\n  version: 1.34\n  provider: {local: {}}\n  controlPlane:\n    count: 2\n";
+    fs::write(user.path("cluster.yaml"), text).unwrap();
+    for command in ["validate", "plan", "apply", "destroy", "status"] {
+        let refusal =
+            user.run(&[command, "--yes"]).fails(2, &["cluster.yaml:8:12", " 8 │     count: 2", "help: use 1, 3 or 5"]);
+        assert_eq!(refusal.stdout, "");
+    }
+    let errors: Value = serde_json::from_str(&user.run(&["validate", "-o", "json"]).fails(2, &[]).stdout).unwrap();
+    assert_eq!((&errors["errors"][0]["line"], &errors["errors"][0]["column"]), (&json!(8), &json!(12)));
+    assert_eq!(files(&user), ["cluster.yaml"]);
+    user.run(&["validate", "-f", "absent.yaml"]).fails(2, &["absent.yaml does not exist", "kubestead init"]);
+    user.run(&["validate", "-f", "/dev/zero"]).fails(2, &["larger than the limit"]);
+    user.run(&["logs", "n", "kubelte"]).fails(2, &["kubelet"]);
+}
+
+#[test]
+fn a_plan_for_a_new_cluster_says_that_it_founds_one_and_writes_nothing() {
+    let mut user = user();
+    user.edit(json!({"version": "1.35"}));
+    let shown = user.run(&["plan", "--check"]).fails(3, &["warning: Kubernetes 1.35 is not tested"]).stdout;
+    assert!(shown.contains("a new and empty one starts on"), "{shown}");
+    let first = &user.run(&["plan", "-o", "json"]).json()["steps"][0];
+    assert_eq!(
+        [&first["action"], &first["target"], &first["disruption"]],
+        ["generate-secrets", "secrets.sops.yaml", "none"]
+    );
+    assert!(first["reason"].is_string());
+    assert_eq!(user.status()["healthy"], false);
+    assert!(user.run(&["destroy"]).ok().contains("does not exist"));
+    user.run(&["kubectl", "--", "version"]).fails(1, &["has no machines", "kubestead apply"]);
+    assert_eq!(files(&user), ["cluster.yaml"]);
+}
+
+#[test]
+fn without_root_a_file_validates_and_apply_names_the_cure() {
+    let user = user();
+    fs::set_permissions(user.path(""), fs::Permissions::from_mode(0o755)).unwrap();
+    // Through cp: a descriptor that is open for writing here could leak to another test's child.
+    run(std::process::Command::new("cp").arg(&user.program).arg(user.path("kubestead")), &[]).ok();
+    let as_nobody = |arguments: &[&str]| {
+        let mut command = user.as_user(&user.path("kubestead"));
+        if rustix::process::geteuid().is_root() {
+            command.uid(65534).gid(65534);
+        }
+        run(command.args(arguments), &[])
+    };
+    as_nobody(&["validate"]).ok();
+    as_nobody(&["apply", "--yes"]).fails(1, &["needs root", "sudo"]);
+}
+
+#[test]
+fn secrets_that_do_not_open_are_never_replaced() {
+    let user = user();
+    let secrets =
+        kubestead_pki::Secrets::generate(&user.name.parse().unwrap(), jiff::Timestamp::now()).unwrap().to_value();
+    let mut stranger = kubestead_pki::sops::Keyring::default();
+    stranger.add(kubestead_pki::sops::Keyring::generate().expose().as_bytes()).unwrap();
+    let recipient = stranger.recipient().unwrap();
+    let locked = kubestead_pki::sops::encrypt(
+        secrets.as_object().unwrap(),
+        std::slice::from_ref(&recipient),
+        jiff::Timestamp::now(),
+    );
+    let cases = [
+        (locked.unwrap(), recipient.as_str()),
+        (String::new(), "is empty"),
+        (format!("{secrets:#}"), "not a SOPS file"),
+    ];
+    for (text, cause) in cases {
+        fs::write(user.path("secrets.sops.yaml"), &text).unwrap();
+        let refusal = user.run(&["apply", "--yes", "--verbose"]).fails(1, &["cannot open secrets.sops.yaml", cause]);
+        assert!(!refusal.stderr.contains("PRIVATE KEY"));
+        assert_eq!(fs::read_to_string(user.path("secrets.sops.yaml")).unwrap(), text);
+        assert_eq!(files(&user), ["cluster.yaml", "secrets.sops.yaml"]);
+    }
+    fs::remove_file(user.path("secrets.sops.yaml")).unwrap();
+}
+
+#[test]
+fn a_lock_from_a_newer_release_is_refused() {
+    let user = user();
+    fs::write(user.path("cluster.lock"), "format: 2\nsomething: new\n").unwrap();
+    user.run(&["plan"]).fails(2, &["cluster.lock:1:9", "has format 2", "newer"]);
+}

@@ -1,0 +1,63 @@
+//! Three control-plane nodes and two workers, shared by scenarios that each leave them healthy.
+
+mod access;
+mod changes;
+mod outages;
+mod security;
+mod traffic;
+
+use kubestead_testkit::{Cluster, scenarios, turn};
+use serde_json::json;
+
+const PLANES: [&str; 3] = ["cp-1", "cp-2", "cp-3"];
+const NODES: [&str; 5] = ["cp-1", "cp-2", "cp-3", "w-1", "w-2"];
+
+#[test]
+#[ignore = "needs containers"]
+fn a_highly_available_cluster() {
+    let _turn = turn();
+    let mut cluster = crate::cluster(
+        json!({"controlPlane": {"count": 3}, "pools": [{"name": "w", "count": 2, "labels": {"tier": "web"}}]}),
+    );
+    scenarios!(&mut cluster =>
+        apply_runs_the_plan_and_returns_once_it_serves,
+        traffic::the_workload_is_served_across_nodes,
+        traffic::names_services_and_ports_work_across_nodes,
+        traffic::logs_exec_and_port_forward_work,
+        security::a_pod_gets_what_rbac_grants_and_no_more,
+        security::the_defaults_are_safe,
+        security::a_worker_holds_no_power_over_the_cluster,
+        changes::a_second_apply_changes_nothing,
+        access::kubeconfigs_are_private_and_short_lived,
+        access::operators_have_commands_logs_and_tools,
+        changes::what_cannot_be_done_safely_is_refused,
+        changes::one_run_writes_at_a_time,
+        changes::a_bad_generation_is_rolled_back_by_the_node,
+        outages::any_one_control_plane_node_can_be_off,
+        outages::the_cluster_comes_back_by_itself_after_a_power_cut,
+        changes::a_new_node_changes_no_other,
+        changes::a_new_build_replaces_the_agents_and_nothing_else,
+    );
+}
+
+fn apply_runs_the_plan_and_returns_once_it_serves(cluster: &Cluster) {
+    let planned = cluster.plan();
+    assert_eq!(cluster.apply(), planned);
+    let status = cluster.status();
+    assert_eq!(status["healthy"], true, "{status:#}");
+    let running = |index: usize| -> Vec<String> {
+        let components = status["nodes"][index]["components"].as_array().unwrap().iter();
+        components
+            .filter(|unit| unit["state"] == "running" && unit["pid"].is_u64())
+            .map(|unit| unit["name"].as_str().unwrap().into())
+            .collect()
+    };
+    assert_eq!(running(4), ["agent", "api-balancer", "containerd", "kubelet", "kube-proxy", "coredns"]);
+    assert_eq!(running(0)[2..6], ["etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler"]);
+    assert_eq!(
+        [&status["nodes"][0]["role"], &status["nodes"][4]["role"], &status["nodes"][4]["version"]],
+        ["control-plane", "worker", "1.34.3"]
+    );
+    assert_eq!(cluster.kubectl("get nodes -l tier=web -o name").ok().lines().count(), 2);
+    assert_eq!(cluster.on("cp-2", "etcdctl member list").ok().matches("started").count(), 3);
+}

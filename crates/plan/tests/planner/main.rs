@@ -1,0 +1,7 @@
+//! The planner, against a model of a cluster that its own steps change.
+#![allow(clippy::unwrap_used)]
+
+mod convergence;
+mod plans;
+mod rendering;
+mod world;

@@ -1,0 +1,70 @@
+//! Creating a cluster. Our clock runs from `apply` with a warm cache, through node boot and
+//! `image load`, until the workload is served. The two tools take turns, so both meet the same noise.
+
+use kubestead_testkit::{Cluster, workload};
+use serde_json::{Value, json};
+
+use crate::Bench;
+use crate::kubeadm::Kubeadm;
+use crate::report::seconds;
+
+pub const KUBEADM_FIVE: &str = "kubeadm 3 + 2";
+
+pub fn three_and_two() -> Value {
+    json!({"controlPlane": {"count": 3}, "pools": [{"name": "w", "count": 2}]})
+}
+
+pub fn create(cluster: &Cluster, client: &str) -> f64 {
+    workload::image();
+    seconds(|| {
+        cluster.apply();
+        cluster.load_image();
+        workload::serve(&cluster.node("cp-1"), &cluster.node(client), |arguments, input| {
+            cluster.kubectl_with(arguments, input)
+        });
+    })
+}
+
+pub fn kubeadm(planes: usize, workers: usize) -> f64 {
+    let kubeadm = Kubeadm::prepare(planes, workers, &["1.34.3"]);
+    seconds(|| kubeadm.create())
+}
+
+fn warm_cache(bench: &Bench) {
+    Cluster::new(&bench.program, json!({})).apply();
+}
+
+pub fn one_node(bench: &mut Bench) {
+    const SERIES: &str = "Create one node";
+    warm_cache(bench);
+    for _ in 0..bench.runs {
+        bench.report.sample("kubeadm 1", kubeadm(1, 0));
+        bench.report.sample(SERIES, create(&Cluster::new(&bench.program, json!({})), "cp-1"));
+    }
+    bench.report.ratio(SERIES, "kubeadm 1", 0.6);
+}
+
+fn agent_megabytes(cluster: &Cluster, node: &str) -> f64 {
+    let pid = cluster.pids()[&(node.to_owned(), "agent".to_owned())];
+    let kibibytes: f64 =
+        cluster.on(node, &format!("awk '/VmRSS/ {{print $2}}' /proc/{pid}/status")).ok().parse().unwrap();
+    kibibytes * 1024.0 / 1e6
+}
+
+pub fn five_nodes(bench: &mut Bench) {
+    let [series, no_op, worker, plane] =
+        ["Create 3 + 2", "No-op apply, five nodes", "Agent memory, worker", "Agent memory, control plane"];
+    warm_cache(bench);
+    for _ in 0..bench.runs {
+        bench.report.sample(KUBEADM_FIVE, kubeadm(3, 2));
+        let cluster = Cluster::new(&bench.program, three_and_two());
+        bench.report.sample(series, create(&cluster, "w-2"));
+        (0..3).for_each(|_| bench.report.sample(no_op, seconds(|| assert_eq!(cluster.apply(), [""; 0]))));
+        bench.report.sample(worker, agent_megabytes(&cluster, "w-1"));
+        bench.report.sample(plane, agent_megabytes(&cluster, "cp-1"));
+    }
+    bench.report.ratio(series, KUBEADM_FIVE, 0.5);
+    bench.report.limit(no_op, "s", 1.0);
+    bench.report.limit(worker, "MB", 30.0);
+    bench.report.limit(plane, "MB", 40.0);
+}

@@ -1,0 +1,191 @@
+//! A cluster by real kubeadm, from the same binaries as ours, on bare hosts.
+//!
+//! Off its clock, and so in its favour: booting the hosts, starting the runtime, loading images and
+//! setting up the pod network. Workers join while the control plane does.
+
+use std::fs;
+use std::path::PathBuf;
+
+use kubestead_providers::artifacts::Cache;
+use kubestead_spec::yaml;
+use kubestead_testkit::{Lab, Output, run, shell, workload};
+use serde_json::{Value, json};
+
+const ETCD_TAG: &str = "3.5.16-0";
+const TOKEN: &str = "bench0.0123456789abcdef";
+const LENIENT: &str = "--ignore-preflight-errors=all";
+
+pub struct Kubeadm {
+    lab: Lab,
+    planes: usize,
+}
+
+/// conda-forge's binaries of one version.
+fn environment(version: &str) -> PathBuf {
+    let folder = Cache::from_environment().unwrap().folder("bench").join(version);
+    if !folder.join("bin/kubeadm").exists() {
+        let packages = ["server", "node", "client"].map(|part| format!("kubernetes-{part}={version}"));
+        let mut command = std::process::Command::new("micromamba");
+        run(
+            command.args(["create", "-qy", "-c", "conda-forge", "coredns", "--prefix"]).arg(&folder).args(packages),
+            &[],
+        )
+        .ok();
+    }
+    folder
+}
+
+impl Kubeadm {
+    /// The cluster starts at the first version, and the hosts have the images of all.
+    pub fn prepare(planes: usize, workers: usize, versions: &[&str]) -> Self {
+        let packages = ["containerd", "runc", "containernetworking-plugins", "etcd-server", "catatonit"];
+        let kubeadm = Self { lab: Lab::up(planes + workers, &packages), planes };
+        let share = kubeadm.lab.share();
+        fs::copy(workload::image(), share.join("busybox.tar")).unwrap();
+        for version in versions {
+            let (from, to) = (environment(version).join("bin"), share.join(version));
+            shell(&format!("cp -al {from:?} {to:?} 2>/dev/null || cp -aT {from:?} {to:?}")).ok();
+            kubeadm.build_images(version);
+        }
+        (0..planes + workers).for_each(|host| kubeadm.prepare_host(host, versions[0]));
+        kubeadm
+    }
+
+    fn image_names(&self, version: &str) -> String {
+        self.lab.on(0, &format!("/share/{version}/kubeadm config images list --kubernetes-version {version}")).ok()
+    }
+
+    /// Each image that kubeadm would pull, as its program and the libraries that this loads.
+    fn build_images(&self, version: &str) {
+        for name in self.image_names(version).lines() {
+            let (repository, _) = name.split_once(':').unwrap();
+            let part = repository.rsplit('/').next().unwrap();
+            let (name, programs, entrypoint) = match part {
+                "pause" => (name.to_owned(), "/usr/bin/catatonit".to_owned(), json!(["catatonit", "-P"])),
+                "etcd" => (format!("{repository}:{ETCD_TAG}"), "/usr/bin/etcd".into(), Value::Null),
+                "kube-proxy" => (name.into(), format!("/share/{version}/{part} /usr/sbin/nft"), Value::Null),
+                _ => (name.into(), format!("/share/{version}/{part}"), json!([part])),
+            };
+            // /bin/true brings the loader, which conda-forge's programs need although they load nothing.
+            let script = format!(
+                "for file in {programs} $(ldd /bin/true {programs} 2>/dev/null | grep -o '/lib[^ ]*'); do echo $file $(realpath $file); done"
+            );
+            let content = |line: &str| {
+                let (path, real) = line.split_once(' ').unwrap();
+                let place = if path.starts_with("/lib") {
+                    path.to_owned()
+                } else {
+                    format!("/usr/local/bin/{}", path.rsplit('/').next().unwrap())
+                };
+                let source = real
+                    .strip_prefix("/share/")
+                    .map_or_else(|| self.lab.root().join(&real[1..]), |shared| self.lab.share().join(shared));
+                (place, fs::read(source).unwrap())
+            };
+            let files: std::collections::BTreeMap<String, Vec<u8>> =
+                self.lab.on(0, &script).ok().lines().map(content).collect();
+            let files: Vec<(&str, &[u8])> =
+                files.iter().map(|(path, content)| (path.as_str(), content.as_slice())).collect();
+            let archive = kubestead_node::image::archive(
+                &name,
+                &files,
+                &json!({"Entrypoint": entrypoint, "Env": ["PATH=/usr/local/bin"]}),
+            );
+            fs::write(self.lab.share().join(format!("{part}-{version}.tar")), archive.unwrap()).unwrap();
+        }
+    }
+
+    fn prepare_host(&self, host: usize, version: &str) {
+        let (lab, systemd_driver) = (&self.lab, std::path::Path::new("/sys/fs/cgroup/cgroup.controllers").exists());
+        let sandbox = self.image_names(version).lines().find(|name| name.contains("pause")).unwrap().to_owned();
+        let cri = r#"plugins."io.containerd.grpc.v1.cri""#;
+        let runtime = format!(
+            "version = 2\n[{cri}]\nsandbox_image = {sandbox:?}\nrestrict_oom_score_adj = true\ndisable_apparmor = true\ncni.bin_dir = '/usr/lib/cni'\n\
+             [{cri}.containerd.runtimes.runc]\nruntime_type = 'io.containerd.runc.v2'\noptions.SystemdCgroup = {systemd_driver}\n"
+        );
+        lab.write(host, "/etc/containerd/config.toml", runtime);
+        lab.write(
+            host,
+            "/etc/systemd/system/containerd.service.d/container.conf",
+            "[Service]\nOOMScoreAdjust=0\nExecStartPre=\n",
+        );
+        let kubelet = "[Unit]\nStartLimitIntervalSec=0\n[Service]\nRestart=always\nRestartSec=1\nEnvironmentFile=-/var/lib/kubelet/kubeadm-flags.env\n\
+            ExecStart=/usr/local/bin/kubelet --config=/var/lib/kubelet/config.yaml --kubeconfig=/etc/kubernetes/kubelet.conf \
+            --bootstrap-kubeconfig=/etc/kubernetes/bootstrap-kubelet.conf $KUBELET_KUBEADM_ARGS\n";
+        lab.write(host, "/etc/systemd/system/kubelet.service", kubelet);
+        // The hosts share a link, so plain routes do.
+        let ipam =
+            json!({"type": "host-local", "subnet": format!("10.244.{host}.0/24"), "routes": [{"dst": "0.0.0.0/0"}]});
+        lab.write(
+            host,
+            "/etc/cni/net.d/pods.conflist",
+            json!({"cniVersion": "1.0.0", "name": "pods", "plugins": [{"type": "ptp", "ipam": ipam}]}).to_string(),
+        );
+        let peers = lab.addresses.iter().enumerate().filter(|(peer, _)| *peer != host);
+        let routes: String =
+            peers.map(|(peer, address)| format!("ip route add 10.244.{peer}.0/24 via {address}\n")).collect();
+        let script = format!(
+            "{routes}echo 1 >/proc/sys/net/ipv4/ip_forward
+             for program in kubeadm kubelet kubectl; do ln -s /share/{version}/$program /usr/local/bin; done
+             systemctl daemon-reload; systemctl start containerd
+             for image in /share/*.tar; do ctr -n k8s.io images import $image; done; ulimit -Hn"
+        );
+        let open_files: u64 = lab.on(host, &script).ok().lines().last().unwrap().parse().unwrap();
+        let documents = [
+            json!({"apiVersion": "kubeadm.k8s.io/v1beta4", "kind": "InitConfiguration", "bootstrapTokens": [{"token": TOKEN}],
+                "certificateKey": "0".repeat(64), "nodeRegistration": {"taints": [], "imagePullPolicy": "Never"}}),
+            json!({"apiVersion": "kubeadm.k8s.io/v1beta4", "kind": "ClusterConfiguration", "kubernetesVersion": version,
+                "controlPlaneEndpoint": self.endpoint(), "networking": {"podSubnet": "10.244.0.0/16"}, "etcd": {"local": {"imageTag": ETCD_TAG}}}),
+            json!({"apiVersion": "kubelet.config.k8s.io/v1beta1", "kind": "KubeletConfiguration", "failSwapOn": false, "oomScoreAdj": 0,
+                "cgroupDriver": if systemd_driver { "systemd" } else { "cgroupfs" }, "maxOpenFiles": open_files,
+                "imageGCHighThresholdPercent": 100, "evictionHard": {"nodefs.available": "256Mi", "imagefs.available": "256Mi"}}),
+            json!({"apiVersion": "kubeproxy.config.k8s.io/v1alpha1", "kind": "KubeProxyConfiguration", "mode": "nftables",
+                "oomScoreAdj": 0, "conntrack": {"maxPerCore": 0}}),
+        ];
+        lab.write(host, "/root/kubeadm.yaml", documents.map(|document| yaml::to_string(&document)).join("---\n"));
+    }
+
+    fn endpoint(&self) -> String {
+        format!("{}:6443", self.lab.addresses[0])
+    }
+
+    fn kubectl(&self, arguments: &[&str], input: &str) -> Output {
+        self.lab.feed(
+            0,
+            &[&["kubectl", "--kubeconfig=/etc/kubernetes/admin.conf"], arguments].concat(),
+            input.as_bytes(),
+        )
+    }
+
+    /// conda-forge's CoreDNS is older than the options that kubeadm gives its cache.
+    fn simplify_corefile(&self) -> Result<String, String> {
+        let script = r"export KUBECONFIG=/etc/kubernetes/admin.conf
+            kubectl -n kube-system get configmap coredns -o yaml | sed '/disable \(success\|denial\)/d' | kubectl replace -f -";
+        self.lab.on(0, script).result()
+    }
+
+    fn serve(&self) {
+        workload::serve(&Lab::hostname(0), &Lab::hostname(self.lab.addresses.len() - 1), |arguments, input| {
+            self.kubectl(arguments, input)
+        });
+    }
+
+    pub fn create(&self) {
+        let lab = &self.lab;
+        lab.on(0, &format!("kubeadm init --config /root/kubeadm.yaml --upload-certs {LENIENT}")).ok();
+        self.simplify_corefile().unwrap();
+        let join = &format!(
+            "kubeadm join {} --token {TOKEN} --discovery-token-unsafe-skip-ca-verification {LENIENT}",
+            self.endpoint()
+        );
+        std::thread::scope(|scope| {
+            for worker in self.planes..lab.addresses.len() {
+                scope.spawn(move || lab.on(worker, join).ok());
+            }
+            for plane in 1..self.planes {
+                lab.on(plane, &format!("{join} --control-plane --certificate-key {}", "0".repeat(64))).ok();
+            }
+        });
+        self.serve();
+    }
+}

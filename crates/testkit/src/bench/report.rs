@@ -1,0 +1,71 @@
+//! Samples, their medians, and the table.
+
+use std::collections::BTreeMap;
+use std::time::Instant;
+
+#[derive(Default)]
+pub struct Report {
+    samples: BTreeMap<String, Vec<f64>>,
+    rows: Vec<[String; 5]>,
+}
+
+pub fn seconds(work: impl FnOnce()) -> f64 {
+    // What setting up has left in the page cache must not be written out on the clock.
+    kubestead_testkit::shell("sync").ok();
+    let started = Instant::now();
+    work();
+    started.elapsed().as_secs_f64()
+}
+
+impl Report {
+    pub fn sample(&mut self, series: &str, value: f64) {
+        eprintln!("{series}: {value:.2}");
+        self.samples.entry(series.to_owned()).or_default().push(value);
+    }
+
+    pub fn has(&self, series: &str) -> bool {
+        self.samples.contains_key(series)
+    }
+
+    /// The median, and how it is shown with its range.
+    fn summary(&self, series: &str, unit: &str) -> (f64, String) {
+        let mut values = self.samples[series].clone();
+        values.sort_by(f64::total_cmp);
+        let (last, median) = (values.len() - 1, (values[(values.len() - 1) / 2] + values[values.len() / 2]) / 2.0);
+        let digits = if median < 2.0 { 2 } else { 1 };
+        (median, format!("{median:.digits$} {unit} ({:.digits$} to {:.digits$})", values[0], values[last]))
+    }
+
+    fn verdict(value: f64, limit: f64, unit: &str) -> String {
+        format!("{limit}{unit}: {}", if value <= limit { "met" } else { "MISSED" })
+    }
+
+    /// A row for a series of seconds whose target is a share of another's.
+    pub fn ratio(&mut self, series: &str, baseline: &str, limit: f64) {
+        let ((ours, ours_shown), (theirs, theirs_shown)) = (self.summary(series, "s"), self.summary(baseline, "s"));
+        let ratio = ours / theirs;
+        self.rows.push([
+            series.into(),
+            ours_shown,
+            theirs_shown,
+            format!("{ratio:.2}"),
+            Self::verdict(ratio, limit, ""),
+        ]);
+    }
+
+    pub fn limit(&mut self, series: &str, unit: &str, limit: f64) {
+        let (median, shown) = self.summary(series, unit);
+        self.rows.push([
+            series.into(),
+            shown,
+            String::new(),
+            String::new(),
+            Self::verdict(median, limit, &format!(" {unit}")),
+        ]);
+    }
+
+    pub fn table(&self) -> String {
+        let rows = self.rows.iter().map(|row| format!("| {} |\n", row.join(" | ")));
+        format!("| Work | Kubestead | kubeadm | Ratio | At most |\n|---|---|---|---|---|\n{}", rows.collect::<String>())
+    }
+}

@@ -1,0 +1,234 @@
+//! A user's folder, and the real program run in it.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use kubestead_pki::Secrets;
+use kubestead_pki::sops::{self, Keyring};
+use kubestead_spec::yaml;
+use serde_json::{Value, json};
+
+use crate::{Background, Output, eventually, run, unique, workload};
+
+/// Destroyed when dropped, after a failure too.
+pub struct Cluster {
+    pub name: String,
+    pub program: PathBuf,
+    pub environment: BTreeMap<&'static str, PathBuf>,
+    spec: Value,
+    folder: tempfile::TempDir,
+}
+
+/// A JSON merge patch: null removes a key.
+fn merge(target: &mut Value, patch: Value) {
+    let (Some(map), Value::Object(patch)) = (target.as_object_mut(), &patch) else { return *target = patch };
+    for (key, value) in patch {
+        match value {
+            Value::Null => drop(map.remove(key)),
+            value => merge(map.entry(key).or_insert(Value::Null), value.clone()),
+        }
+    }
+}
+
+impl Cluster {
+    /// A file for one offline local node from `packages`, changed by a patch to its `spec`. Nothing runs yet.
+    pub fn new(program: impl Into<PathBuf>, patch: Value) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let environment = [
+            ("SOPS_AGE_KEY_FILE", folder.path().join("age.key")),
+            ("KUBECONFIG", folder.path().join("user-kubeconfig")),
+        ]
+        .into();
+        let spec =
+            json!({"version": "1.34.3", "artifacts": {"source": "packages"}, "provider": {"local": {"offline": true}}});
+        let mut cluster = Self { name: unique("t"), program: program.into(), environment, spec, folder };
+        cluster.edit(patch);
+        cluster
+    }
+
+    pub fn edit(&mut self, patch: Value) {
+        merge(&mut self.spec, patch);
+        let file = json!({"apiVersion": "kubestead.dev/v1", "kind": "Cluster", "metadata": {"name": self.name}, "spec": self.spec});
+        fs::write(self.path("cluster.yaml"), yaml::to_string(&file)).unwrap();
+    }
+
+    /// Runs something with an edit in place, and then takes the edit back.
+    pub fn with_edit<T>(&mut self, patch: Value, work: impl FnOnce(&Self) -> T) -> T {
+        let before = self.spec.clone();
+        self.edit(patch);
+        let result = work(self);
+        self.spec = before;
+        self.edit(json!({}));
+        result
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    /// The full name of a node such as `cp-1`.
+    pub fn node(&self, suffix: &str) -> String {
+        format!("{}-{suffix}", self.name)
+    }
+
+    /// Any program, with this user's folder and environment.
+    pub fn as_user(&self, program: &Path) -> Command {
+        let mut command = Command::new(program);
+        command
+            .current_dir(&self.folder)
+            .envs(&self.environment)
+            .env_remove("SOPS_AGE_KEY")
+            .env("KUBESTEAD_TIMEOUT", "4m");
+        command
+    }
+
+    pub fn command(&self, arguments: &[&str]) -> Command {
+        let mut command = self.as_user(&self.program);
+        command.args(arguments);
+        command
+    }
+
+    pub fn run(&self, arguments: &[&str]) -> Output {
+        run(&mut self.command(arguments), &[])
+    }
+
+    pub fn start(&self, arguments: &[&str]) -> Background {
+        Background::start(&mut self.command(arguments))
+    }
+
+    /// Steps as `action target`, with the cluster's name taken off node names.
+    pub fn describe(&self, result: &Value) -> Vec<String> {
+        let describe =
+            |step: &Value| format!("{} {}", step["action"].as_str().unwrap(), step["target"].as_str().unwrap());
+        let short = |text: String| text.replace(&self.node(""), "").replace(&self.name, "cluster");
+        result["steps"].as_array().unwrap().iter().map(describe).map(short).collect()
+    }
+
+    #[track_caller]
+    pub fn plan(&self) -> Vec<String> {
+        self.describe(&self.run(&["plan", "-o", "json"]).json())
+    }
+
+    #[track_caller]
+    pub fn apply(&self) -> Vec<String> {
+        self.describe(&self.run(&["apply", "--yes", "-o", "json"]).json())
+    }
+
+    #[track_caller]
+    pub fn status(&self) -> Value {
+        self.run(&["status", "-o", "json"]).json()
+    }
+
+    #[track_caller]
+    pub fn await_healthy(&self) -> Value {
+        eventually("a healthy cluster", || {
+            let status = self.status();
+            if status["healthy"] == true { Ok(status) } else { Err(self.run(&["status"]).stdout) }
+        })
+    }
+
+    pub fn nodes(&self) -> Vec<Value> {
+        self.status()["nodes"].as_array().unwrap().clone()
+    }
+
+    pub fn address(&self, suffix: &str) -> String {
+        self.nodes().iter().find(|node| node["name"] == self.node(suffix)).unwrap()["address"]
+            .as_str()
+            .unwrap()
+            .to_owned()
+    }
+
+    /// Every component's process ID, by node suffix and component.
+    pub fn pids(&self) -> BTreeMap<(String, String), u64> {
+        let mut pids = BTreeMap::new();
+        for node in self.nodes() {
+            let suffix = node["name"].as_str().unwrap().replace(&self.node(""), "");
+            for component in node["components"].as_array().unwrap() {
+                pids.insert(
+                    (suffix.clone(), component["name"].as_str().unwrap().to_owned()),
+                    component["pid"].as_u64().unwrap_or(0),
+                );
+            }
+        }
+        pids
+    }
+
+    /// The words are split at spaces.
+    pub fn kubectl(&self, words: &str) -> Output {
+        self.kubectl_with(&words.split(' ').collect::<Vec<_>>(), "")
+    }
+
+    pub fn kubectl_with(&self, arguments: &[&str], input: &str) -> Output {
+        run(self.command(&["kubectl", "--"]).args(arguments), input.as_bytes())
+    }
+
+    #[track_caller]
+    pub fn create(&self, objects: &[Value]) {
+        self.kubectl_with(
+            &["apply", "-f", "-"],
+            &json!({"apiVersion": "v1", "kind": "List", "items": objects}).to_string(),
+        )
+        .ok();
+    }
+
+    /// Runs a script as root on a node.
+    pub fn on(&self, suffix: &str, script: &str) -> Output {
+        self.run(&["exec", &self.node(suffix), "--", "sh", "-ec", script])
+    }
+
+    /// Runs a script in a pod.
+    pub fn in_pod(&self, pod: &str, script: &str) -> Output {
+        self.kubectl_with(&["exec", pod, "--", "busybox", "sh", "-ec", script], "")
+    }
+
+    #[track_caller]
+    pub fn power(&self, verb: &str, suffixes: &[&str]) {
+        run(self.command(&["machine", verb, "--yes"]).args(suffixes.iter().map(|suffix| self.node(suffix))), &[]).ok();
+    }
+
+    #[track_caller]
+    pub fn load_image(&self) {
+        self.run(&["image", "load", "--yes", workload::image().to_str().unwrap()]).ok();
+    }
+
+    /// Runs the workload afresh between two nodes, and returns once it has been served.
+    #[track_caller]
+    pub fn serve(&self, server: &str, client: &str) {
+        self.kubectl("delete pod web client --ignore-not-found --force").ok();
+        workload::serve(&self.node(server), &self.node(client), |arguments, input| self.kubectl_with(arguments, input));
+    }
+
+    pub fn secrets(&self) -> Secrets {
+        let mut keyring = Keyring::default();
+        keyring.add(&fs::read(&self.environment["SOPS_AGE_KEY_FILE"]).unwrap()).unwrap();
+        let root = yaml::parse(&fs::read_to_string(self.path("secrets.sops.yaml")).unwrap()).unwrap();
+        Secrets::from_value(sops::decrypt(&root, &keyring).unwrap()).unwrap()
+    }
+
+    fn explain_failure(&self) {
+        let status = self.run(&["status"]);
+        eprintln!("{}{}", status.stdout, status.stderr);
+        for node in status.stdout.lines().filter(|line| line.contains("not healthy") && !line.starts_with("The")) {
+            eprintln!("{}", self.run(&["logs", node.split(' ').next().unwrap(), "agent", "-n", "15"]).stdout);
+        }
+    }
+}
+
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        if !self.path("secrets.sops.yaml").exists() {
+            return;
+        }
+        if std::thread::panicking() {
+            self.explain_failure();
+            if std::env::var_os("KEEP_FAILED").is_some() {
+                self.folder.disable_cleanup(true);
+                return eprintln!("the cluster is kept in {}", self.folder.path().display());
+            }
+        }
+        let destroyed = self.run(&["destroy", "--yes"]).result();
+        assert!(destroyed.is_ok() || std::thread::panicking(), "{destroyed:?}");
+    }
+}

@@ -1,0 +1,53 @@
+//! Real clusters and bare hosts for the tests and the benchmark. Whatever goes wrong here panics.
+#![allow(clippy::unwrap_used)]
+
+mod cluster;
+mod lab;
+pub mod mirror;
+mod run;
+pub mod workload;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+pub use cluster::Cluster;
+pub use lab::Lab;
+pub use run::{Background, Output, run, shell};
+
+/// Long enough for anything on a busy machine. No test asserts on speed.
+pub const PATIENCE: Duration = Duration::from_secs(240);
+
+/// Tests that run containers take turns, since two cores bear one cluster.
+pub fn turn() -> MutexGuard<'static, ()> {
+    static TURN: Mutex<()> = Mutex::new(());
+    TURN.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Waits for a state that is bound to come, and panics with the last reason if it does not.
+#[track_caller]
+pub fn eventually<T>(what: &str, mut attempt: impl FnMut() -> Result<T, String>) -> T {
+    let started = Instant::now();
+    loop {
+        match attempt() {
+            Ok(value) => return value,
+            Err(reason) => assert!(started.elapsed() < PATIENCE, "gave up waiting for {what}: {reason}"),
+        }
+        std::thread::sleep((started.elapsed() / 20).clamp(Duration::from_millis(50), Duration::from_secs(1)));
+    }
+}
+
+/// A name that no other run on this machine has.
+pub fn unique(prefix: &str) -> String {
+    format!("{prefix}{:04x}", u16::from_be_bytes(kubestead_pki::random()))
+}
+
+/// Runs the parts of a test that share a cluster, and names each as it starts.
+#[macro_export]
+macro_rules! scenarios {
+    ($subject:expr => $($scenario:path),+ $(,)?) => {$(
+        let started = std::time::Instant::now();
+        eprintln!("-- {}", stringify!($scenario));
+        $scenario($subject);
+        eprintln!("   passed in {:.1} s", started.elapsed().as_secs_f64());
+    )+};
+}

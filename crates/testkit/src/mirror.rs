@@ -1,0 +1,124 @@
+//! A loopback web server with the layout of upstream's download sites, which cannot be reached from a test.
+
+use std::collections::BTreeMap;
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpListener;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use kubestead_spec::Digest;
+
+#[derive(Default)]
+pub struct Site {
+    /// By `<host>/<path>`.
+    pub files: BTreeMap<String, Vec<u8>>,
+    /// Files whose next download breaks off half way.
+    pub flaky: Vec<String>,
+    pub requests: Vec<String>,
+}
+
+pub struct Mirror {
+    pub url: String,
+    site: Arc<Mutex<Site>>,
+}
+
+fn answer(site: &Mutex<Site>, mut stream: std::net::TcpStream) -> std::io::Result<()> {
+    let head: Vec<String> =
+        BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
+    let path = head.first().and_then(|line| line.split(' ').nth(1)).unwrap_or_default().trim_start_matches('/');
+    let mut site = site.lock().unwrap();
+    site.requests.push(path.to_owned());
+    let (broken, body) = (site.flaky.extract_if(.., |file| file == path).count() > 0, site.files.get(path).cloned());
+    drop(site);
+    let (status, body) = body.map_or(("404 Not Found", Vec::new()), |body| ("200 OK", body));
+    write!(stream, "HTTP/1.1 {status}\r\nContent-Length: {}\r\nConnection: close\r\n\r\n", body.len())?;
+    stream.write_all(&body[..if broken { body.len() / 2 } else { body.len() }])
+}
+
+fn tarball(folder: &str, names: &[&str], binary: &dyn Fn(&str) -> Vec<u8>) -> Vec<u8> {
+    let mut archive = tar::Builder::new(GzEncoder::new(Vec::new(), Compression::none()));
+    for (name, content) in names.iter().map(|name| (*name, binary(name))).chain([("README.md", b"words".to_vec())]) {
+        let mut header = tar::Header::new_gnu();
+        header.set_size(content.len() as u64);
+        archive.append_data(&mut header, format!("{folder}{name}"), content.as_slice()).unwrap();
+    }
+    archive.into_inner().unwrap().finish().unwrap()
+}
+
+impl Mirror {
+    /// Publishes a Kubernetes release as the newest of its minor, and the projects that go with it.
+    /// `binary` gives each program's content.
+    pub fn with_release(kubernetes: &str, etcd: &str, binary: impl Fn(&str) -> Vec<u8>) -> Self {
+        let (arch, minor) = (kubestead_spec::lock::Arch::OURS, kubernetes.rsplit_once('.').unwrap().0);
+        let mut files = BTreeMap::from([(
+            format!("dl.k8s.io/release/stable-{minor}.txt"),
+            format!("v{kubernetes}\n").into_bytes(),
+        )]);
+        for name in ["kube-apiserver", "kube-controller-manager", "kube-scheduler", "kubelet", "kube-proxy", "kubectl"]
+        {
+            let (path, content) = (format!("dl.k8s.io/release/v{kubernetes}/bin/linux/{arch}/{name}"), binary(name));
+            files.extend([(format!("{path}.sha256"), Digest::of(&content).to_string().into_bytes()), (path, content)]);
+        }
+        let mut release = |repository: &str, version: &str, file: &str, checksums: &str, content: Vec<u8>| {
+            let (folder, file) = (
+                format!("github.com/{repository}/releases/download/v{version}"),
+                file.replace('V', version).replace('A', &arch.to_string()),
+            );
+            let lines = format!("{}  another-file\n{}  {file}\n", Digest::of(b""), Digest::of(&content));
+            let signed =
+                format!("-----BEGIN PGP SIGNED MESSAGE-----\nHash: SHA256\n\n{lines}-----BEGIN PGP SIGNATURE-----\n");
+            let text = if file.starts_with("runc") { signed } else { lines };
+            files.extend([
+                (format!("{folder}/{}", checksums.replace('*', &file)), text.into_bytes()),
+                (format!("{folder}/{file}"), content),
+            ]);
+        };
+        let pack = |folder: &str, names: &[&str]| tarball(folder, names, &binary);
+        release(
+            "etcd-io/etcd",
+            etcd,
+            "etcd-vV-linux-A.tar.gz",
+            "SHA256SUMS",
+            pack(&format!("etcd-v{etcd}-linux-{arch}/"), &["etcd", "etcdctl", "etcdutl"]),
+        );
+        release(
+            "containerd/containerd",
+            "2.1.5",
+            "containerd-static-V-linux-A.tar.gz",
+            "*.sha256sum",
+            pack("bin/", &["containerd", "containerd-shim-runc-v2", "ctr"]),
+        );
+        release("opencontainers/runc", "1.3.3", "runc.A", "runc.sha256sum", binary("runc"));
+        release(
+            "containernetworking/plugins",
+            "1.8.0",
+            "cni-plugins-linux-A-vV.tgz",
+            "*.sha256",
+            pack("./", &["ptp", "host-local", "loopback", "portmap"]),
+        );
+        release("coredns/coredns", "1.12.1", "coredns_V_linux_A.tgz", "*.sha256", pack("", &["coredns"]));
+        release(
+            "kubernetes-sigs/cri-tools",
+            &format!("{minor}.0"),
+            "crictl-vV-linux-A.tar.gz",
+            "*.sha256",
+            pack("", &["crictl"]),
+        );
+
+        let (listener, site) =
+            (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::new(Mutex::new(Site { files, ..Site::default() })));
+        let (url, served) = (format!("http://{}", listener.local_addr().unwrap()), site.clone());
+        std::thread::spawn(move || {
+            for stream in listener.incoming().flatten() {
+                let site = served.clone();
+                std::thread::spawn(move || answer(&site, stream));
+            }
+        });
+        Self { url, site }
+    }
+
+    pub fn site(&self) -> MutexGuard<'_, Site> {
+        self.site.lock().unwrap()
+    }
+}

@@ -1,0 +1,136 @@
+//! Running programs.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::process::{Child, Command, Stdio};
+use std::sync::mpsc::{Receiver, channel};
+
+use serde_json::Value;
+
+use crate::PATIENCE;
+
+#[derive(Debug)]
+pub struct Output {
+    pub command: String,
+    pub code: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+pub fn run(command: &mut Command, input: &[u8]) -> Output {
+    let mut child =
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().expect("it starts");
+    let mut stdin = child.stdin.take().unwrap();
+    let output = std::thread::scope(|scope| {
+        scope.spawn(move || stdin.write_all(input));
+        child.wait_with_output().unwrap()
+    });
+    let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+    Output {
+        command: format!("{:?}", command.get_args().collect::<Vec<_>>()),
+        code: output.status.code(),
+        stdout,
+        stderr,
+    }
+}
+
+/// Runs a script on this machine.
+pub fn shell(script: &str) -> Output {
+    run(Command::new("sh").args(["-ec", script]), &[])
+}
+
+impl Output {
+    pub fn result(self) -> Result<String, String> {
+        match self.code {
+            Some(0) => Ok(self.stdout),
+            code => Err(format!("{} ended with {code:?}\n{}{}", self.command, self.stdout, self.stderr)),
+        }
+    }
+
+    /// Standard output, trimmed, of a command that must have succeeded.
+    #[track_caller]
+    pub fn ok(self) -> String {
+        match self.result() {
+            Ok(stdout) => stdout.trim().to_owned(),
+            Err(failure) => panic!("{failure}"),
+        }
+    }
+
+    #[track_caller]
+    pub fn json(self) -> Value {
+        serde_json::from_str(&self.ok()).expect("the output is JSON")
+    }
+
+    /// Asserts the exit status, and that standard error says each of these things.
+    #[track_caller]
+    pub fn fails(self, code: i32, words: &[&str]) -> Self {
+        let fits = self.code == Some(code) && words.iter().all(|word| self.stderr.contains(word));
+        assert!(
+            fits,
+            "{} should end with {code} and say {words:?}, not {:?}:\n{}{}",
+            self.command, self.code, self.stdout, self.stderr
+        );
+        self
+    }
+}
+
+/// A program whose lines can be awaited. It is killed when dropped.
+pub struct Background {
+    child: Child,
+    lines: Receiver<String>,
+    pub seen: Vec<String>,
+}
+
+impl Background {
+    pub fn start(command: &mut Command) -> Self {
+        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        let (sender, lines) = channel();
+        let streams: [Box<dyn Read + Send>; 2] =
+            [Box::new(child.stdout.take().unwrap()), Box::new(child.stderr.take().unwrap())];
+        for (stream, sender) in streams.into_iter().zip([sender.clone(), sender]) {
+            std::thread::spawn(move || {
+                BufReader::new(stream).lines().map_while(Result::ok).try_for_each(|line| sender.send(line))
+            });
+        }
+        Self { child, lines, seen: Vec::new() }
+    }
+
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
+    #[track_caller]
+    pub fn await_line(&mut self, words: &str) -> String {
+        self.await_any(&[words])
+    }
+
+    #[track_caller]
+    pub fn await_any(&mut self, choices: &[&str]) -> String {
+        loop {
+            let Ok(line) = self.lines.recv_timeout(PATIENCE) else {
+                panic!("no line said {choices:?}:\n{}", self.seen.join("\n"))
+            };
+            self.seen.push(line.clone());
+            if choices.iter().any(|words| line.contains(words)) {
+                return line;
+            }
+        }
+    }
+
+    pub fn send(&mut self, text: &str) {
+        self.child.stdin.as_mut().unwrap().write_all(text.as_bytes()).unwrap();
+    }
+
+    /// Its exit status and all that it said.
+    pub fn finish(mut self) -> (Option<i32>, String) {
+        let code = self.child.wait().unwrap().code();
+        self.seen.extend(self.lines.iter());
+        (code, self.seen.join("\n"))
+    }
+}
+
+impl Drop for Background {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
