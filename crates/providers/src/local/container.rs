@@ -45,6 +45,7 @@ exec /usr/lib/systemd/systemd {flags}"#
 fn capabilities() -> Result<Vec<String>> {
     use CapabilitySet as C;
     let shared = C::SYS_MODULE
+        | C::SYS_BOOT
         | C::SYS_TIME
         | C::SYS_RAWIO
         | C::SYS_RESOURCE
