@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-pub(crate) use packages::{DEADLINE, SUITE};
+pub(crate) use packages::{DEADLINE, SUITE, finish_mmdebstrap};
 
 use anyhow::{Context, Result, bail};
 use futures::future::try_join_all;

@@ -32,6 +32,11 @@ pub(super) const DEBIAN: [(&str, &[&str]); 5] = [
     ("containernetworking-plugins", CNI_PLUGINS),
 ];
 
+/// When mmdebstrap fails, it hangs up on its whole process group, so it gets one of its own.
+pub(crate) async fn finish_mmdebstrap(command: &mut tokio::process::Command) -> Result<()> {
+    process::finish(command.process_group(0), &[], DEADLINE).await.map(drop)
+}
+
 /// Both package managers take `name=version`.
 fn pinned(package: &str, locked: Option<&Release>) -> Option<String> {
     let (_, found) = locked?.packages.iter().find(|(name, _)| name.as_str() == package)?;
@@ -87,7 +92,7 @@ pub(super) async fn debian(cache: &Cache, arch: Arch, locked: Option<&Release>) 
     command.args([format!("--architectures={arch}"), format!("--include={include}")]);
     // The names of the downloaded files hold their versions.
     command.arg(r#"--extract-hook=ls "$1"/var/cache/apt/archives >"$1"/downloads"#).arg(SUITE).arg(&archive);
-    process::finish(&mut command, &[], DEADLINE)
+    finish_mmdebstrap(&mut command)
         .await
         .context("cannot get etcd, containerd, runc and the CNI plugins from Debian")?;
 

@@ -9,7 +9,7 @@ use kubestead_spec::Digest;
 use kubestead_spec::lock::Arch;
 use kubestead_sys::{files, process};
 
-use crate::artifacts::{Cache, DEADLINE, SUITE};
+use crate::artifacts::{Cache, DEADLINE, SUITE, finish_mmdebstrap};
 
 pub(super) const FOLDER: &str = "root";
 
@@ -60,7 +60,7 @@ async fn build(cache: &Cache, extra: &[&str], target: &Path) -> Result<()> {
         .args([format!("--include={}", include(extra)), format!("--customize-hook=set -e{CUSTOMISE}")])
         .arg(SUITE)
         .arg(&root);
-    process::finish(&mut command, &[], DEADLINE).await.context("cannot build the machines' root file system")?;
+    finish_mmdebstrap(&mut command).await.context("cannot build the machines' root file system")?;
     slim(&root)?;
     rustix::fs::syncfs(File::open(&root)?)?;
     // Another run may have built it meanwhile.
