@@ -8,7 +8,8 @@ use serde_json::json;
 /// Every process, mount, link, rule, cgroup and folder that bears the cluster's ID or name.
 pub fn leftovers(cluster: &Cluster) -> String {
     let (id, name) = (cluster.secrets().cluster_id.short(), &cluster.name);
-    let everything = "cat /proc/[0-9]*/cgroup /proc/self/mountinfo; ip -o link; nft list ruleset; find /sys/fs/cgroup /run/kubestead-local -maxdepth 6; ls -a /var/lib/kubestead-local";
+    // A process in a deleted cgroup has ended, and only waits for init to reap it.
+    let everything = "grep -hv deleted /proc/[0-9]*/cgroup; cat /proc/self/mountinfo; ip -o link; nft list ruleset; find /sys/fs/cgroup /run/kubestead-local -maxdepth 6; ls -a /var/lib/kubestead-local";
     shell(&format!("(set +e; {everything}) 2>/dev/null | grep -e {id} -e {name} || true")).ok()
 }
 
