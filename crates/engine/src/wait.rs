@@ -5,8 +5,9 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 use futures::future::join_all;
 use kubestead_plan::{MachineState, Observed, serving};
-use kubestead_protocol::Report;
+use kubestead_protocol::{ComponentState, ComponentStatus, Report};
 use kubestead_spec::Name;
+use kubestead_spec::node::Component;
 use tokio::time::{Instant, sleep};
 
 use crate::link::Held;
@@ -73,6 +74,17 @@ impl Engine {
 
     pub(crate) async fn await_healthy(&self, node: &Name) -> Result<Box<Report>> {
         self.await_node(node, Duration::ZERO, |report| report.status.waiting.first().cloned()).await
+    }
+
+    /// What etcd or the API server waits for on a control-plane node, which says more than a refused connection.
+    pub(crate) async fn control_plane_waits(&self, observed: &Observed) -> Option<String> {
+        let (node, _) = self.control_plane(observed).into_iter().find(|(_, machine)| machine.report().is_some())?;
+        let report = self.links.report(node, Some(u64::MAX)).await.ok()?;
+        let down = |unit: &ComponentStatus| {
+            matches!(unit.name, Component::Etcd | Component::ApiServer) && unit.state != ComponentState::Running
+        };
+        let reason = report.status.waiting.first().filter(|_| report.status.components.iter().any(down))?;
+        Some(format!("on {node}, {reason}"))
     }
 
     pub(crate) async fn await_api_briefly(&self, observed: &Observed) {

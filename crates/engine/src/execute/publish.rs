@@ -23,7 +23,10 @@ impl Engine {
                 {
                     return Err(error);
                 }
-                Err(error) => waiting.on(self.cluster().name().as_str(), &format!("waiting for the API: {error:#}"))?,
+                Err(error) => {
+                    let reason = self.control_plane_waits(stage.observed).await.unwrap_or_else(|| format!("{error:#}"));
+                    waiting.on(self.cluster().name().as_str(), &format!("waiting for the API: {reason}"))?;
+                }
             }
             waiting.pause().await;
         }

@@ -59,7 +59,7 @@ pub fn names_services_and_ports_work_across_nodes(cluster: &Cluster) {
     }
     assert_eq!(cluster.on("cp-2", &format!("curl -sS -m 10 {cluster_ip}")).ok(), "served");
     assert!(
-        cluster.in_pod("far", "busybox nslookup web.default.svc.cluster.local 10.96.0.10").ok().contains(cluster_ip)
+        cluster.in_pod("far", "busybox nslookup open.default.svc.cluster.local 10.96.0.10").ok().contains(cluster_ip)
     );
     assert!(
         cluster
