@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail};
 use kubestead_plan::{Action, Disruption, Observed, Plan, Step, ownership, plan_destroy};
-use kubestead_spec::{BadInput, ClusterId};
+use kubestead_spec::{BadInput, ClusterId, Name};
 
 use crate::lease::{self, Lease};
 use crate::{Engine, Event};
@@ -28,7 +28,7 @@ impl Engine {
     async fn converge(&mut self, lease: &Lease) -> Result<Vec<Step>> {
         let (mut done, mut rounds) = (Vec::new(), 0);
         loop {
-            let mut observed = self.observe().await?;
+            let mut observed = self.observe_for_plan().await?;
             let planned = self.plan_for(&observed);
             // What was seen before the lease was held may be another run's work in progress.
             if !planned.as_ref().is_ok_and(Plan::is_empty) && lease.extend(self.cluster(), &observed).await? {
@@ -88,9 +88,17 @@ impl Engine {
     }
 
     /// Removes all that bears the cluster's ID. `id` stands in for a lost secrets file.
-    pub async fn destroy(&mut self, id: Option<ClusterId>) -> Result<Vec<Step>> {
-        let holder = lease::holder("destroy");
-        if self.provider.inventory().await?.owner.is_none() {
+    /// `forgotten` are borrowed hosts to leave as they are.
+    pub async fn destroy(&mut self, id: Option<ClusterId>, forgotten: &[Name]) -> Result<Vec<Step>> {
+        let (holder, borrows) = (lease::holder("destroy"), self.cluster().spec.provider.borrows());
+        let nodes = self.cluster().nodes();
+        if let Some(name) = forgotten.iter().find(|name| !borrows || nodes.iter().all(|node| node.name != **name)) {
+            bail!(BadInput::new(
+                format!("{name} is not one of the file's hosts"),
+                "--forget is for a host of yours that is gone"
+            ));
+        }
+        if !borrows && self.provider.inventory().await?.owner.is_none() {
             return Ok(Vec::new());
         }
         let _claim = self.provider.claim(&holder)?;
@@ -102,18 +110,22 @@ impl Engine {
                     "check which cluster you mean"
                 ))
             }
-            (Some(_), _) => {}
+            (Some(_), _) | (_, None) => {}
             (None, _) => ownership(&self.desired, &observed).map_err(|mut refusal| {
                 refusal.why.cure += "; or, to destroy that cluster without its secrets, pass its ID to --cluster-id";
                 self.explain(refusal)
             })?,
         }
+        if plan_destroy(self.cluster(), &observed, forgotten)?.is_empty() {
+            return Ok(Vec::new());
+        }
         // A broken cluster must still go, so this needs no majority, only that nobody else is at work.
         let (lease, _lost) = Lease::new(holder, self.links.clone());
         if let Ok(seen) = self.observe_machines().await {
             lease.extend(self.cluster(), &seen).await?;
+            observed.roster = seen.roster;
         }
-        let plan = plan_destroy(self.cluster().name(), &observed);
+        let plan = plan_destroy(self.cluster(), &observed, forgotten)?;
         self.consent(&plan, false)?;
         self.execute(&plan, &mut observed, &lease).await?;
         self.ui.event(Event::Notice("The cluster file, the secrets and the lock stay."));

@@ -3,9 +3,12 @@
 pub mod access;
 mod api;
 mod apply;
+mod bundle;
+mod doctor;
 mod execute;
 mod lease;
 mod link;
+mod named;
 mod observe;
 mod operate;
 mod status;
@@ -23,7 +26,8 @@ use kubestead_providers::Provider;
 use kubestead_providers::artifacts::Cache;
 use kubestead_spec::cluster::Cluster;
 
-pub use operate::LogOptions;
+pub use bundle::{BundleOptions, Bundled};
+pub use operate::{Handover, LogOptions};
 pub use status::{NodeStatus, Status};
 pub use ui::{Event, Ui};
 pub use workspace::{Workspace, read_cluster};
@@ -52,8 +56,8 @@ impl Engine {
         let workspace = Workspace::open(file)?;
         workspace.file.warnings.iter().for_each(|warning| ui.event(Event::Warning(warning)));
         let (desired, cache) = (workspace.desired()?, Cache::from_environment()?);
-        let provider = kubestead_providers::for_cluster(&desired.cluster, &cache);
-        let links = Arc::new(Links::new(provider.clone()));
+        let provider = kubestead_providers::for_cluster(&desired.cluster, file, &desired.lock, &cache);
+        let links = Arc::new(Links::new(provider.clone(), patience));
         Ok(Self { workspace, desired, cache, provider, links, api: api::Servers::default(), ui, patience })
     }
 
@@ -63,7 +67,7 @@ impl Engine {
 
     /// The steps that `apply` would run now.
     pub async fn plan(&self) -> Result<Plan> {
-        self.plan_for(&self.observe().await?)
+        self.plan_for(&self.observe_for_plan().await?)
     }
 
     fn plan_for(&self, observed: &Observed) -> Result<Plan> {

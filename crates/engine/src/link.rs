@@ -10,9 +10,9 @@ use kubestead_providers::{Provider, Reach};
 use kubestead_spec::Name;
 use tokio::process::Child;
 
-/// For a request that writes to a slow disk.
-const CALL: Duration = Duration::from_secs(120);
-/// For one that the agent answers from memory, or within a bounded wait of its own.
+/// How much longer than a query a request may take that writes to a slow disk.
+const CALL_FACTOR: u32 = 10;
+/// The least that an agent gets for what it answers from memory, or within a bounded wait of its own.
 const QUERY: Duration = Duration::from_secs(12);
 /// An agent that systemd is restarting is back within this time.
 pub(crate) const RESTART: Duration = Duration::from_secs(3);
@@ -27,12 +27,15 @@ struct Link {
     connection: Option<Connection>,
     /// The control-plane node that relays, where the node's own transport fails.
     via: Option<Name>,
+    /// A relay that has failed is not tried again in this run, since each try takes its time.
+    relay_failed: bool,
     /// Presented again on each new connection, since the lease ends with the old one.
     lease: Option<Holder>,
 }
 
 pub(crate) struct Links {
     provider: Arc<dyn Provider>,
+    query: Duration,
     links: Mutex<BTreeMap<Name, Arc<tokio::sync::Mutex<Link>>>>,
 }
 
@@ -42,8 +45,9 @@ pub(crate) struct Links {
 pub(crate) struct Held(pub Holder);
 
 impl Links {
-    pub fn new(provider: Arc<dyn Provider>) -> Self {
-        Self { provider, links: Mutex::default() }
+    /// `patience` is the run's limit on waits. On hosts that need more of it, answers take longer too.
+    pub fn new(provider: Arc<dyn Provider>, patience: Duration) -> Self {
+        Self { provider, query: (patience / 20).max(QUERY), links: Mutex::default() }
     }
 
     fn link(&self, node: &Name) -> Arc<tokio::sync::Mutex<Link>> {
@@ -55,25 +59,35 @@ impl Links {
         self.links.lock().unwrap_or_else(PoisonError::into_inner).remove(node);
     }
 
-    pub async fn relay(&self, node: &Name, via: Option<&Name>) {
-        self.link(node).lock().await.via = via.cloned();
+    /// Returns false, and changes nothing, where a relay has failed before.
+    pub async fn relay(&self, node: &Name, via: &Name) -> bool {
+        let link = self.link(node);
+        let mut link = link.lock().await;
+        link.via = Some(via.clone()).filter(|_| !link.relay_failed);
+        link.via.is_some()
+    }
+
+    pub async fn give_up_relay(&self, node: &Name) {
+        let link = self.link(node);
+        let mut link = link.lock().await;
+        (link.via, link.relay_failed) = (None, true);
     }
 
     async fn open(&self, node: &Name, link: &mut Link, patience: Duration) -> Result<Option<Reach>> {
         let (mut channel, carrier) =
-            match self.provider.transport(link.via.as_ref().unwrap_or(node))?.reach(patience).await {
+            match self.provider.transport(link.via.as_ref().unwrap_or(node)).await?.reach(self.query, patience).await {
                 Reach::Agent(channel, carrier) => (channel, carrier),
                 _ if link.via.is_some() => bail!("the node that relays for it cannot be reached"),
                 other => return Ok(Some(other)),
             };
         if link.via.is_some() {
-            channel.call(&Request::Relay(node.clone()), &[], QUERY).await?;
-            channel = tokio::time::timeout(QUERY, Channel::open(channel.into_stream()))
+            channel.call(&Request::Relay(node.clone()), &[], self.query).await?;
+            channel = tokio::time::timeout(self.query, Channel::open(channel.into_stream()))
                 .await
                 .context("the relay is silent")??;
         }
         if let Some(holder) = &link.lease
-            && let (Response::Held(other), _) = channel.call(&Request::Lease(holder.clone()), &[], QUERY).await?
+            && let (Response::Held(other), _) = channel.call(&Request::Lease(holder.clone()), &[], self.query).await?
         {
             bail!(Held(other));
         }
@@ -105,7 +119,7 @@ impl Links {
             }
             // Taken out meanwhile, so that a call that is cancelled leaves no half-used channel behind.
             let mut connection = link.connection.take().context("no connection")?;
-            match connection.channel.call(request, body, if quick { QUERY } else { CALL }).await {
+            match connection.channel.call(request, body, self.query * if quick { 1 } else { CALL_FACTOR }).await {
                 Err(Error::Io(_) | Error::Closed) if may_retry => may_retry = false,
                 answer @ (Ok(_) | Err(Error::Refused(_))) => {
                     link.connection = Some(connection);

@@ -1,14 +1,14 @@
 //! Finding out what there is. It changes nothing and takes no lease.
 
-use std::collections::BTreeSet;
-use std::net::Ipv4Addr;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use futures::stream::{self, StreamExt};
 use kubestead_pki::Secrets;
-use kubestead_plan::{Machine, MachineState, Observed};
+use kubestead_plan::{Machine, MachineState, Observed, preflight};
 use kubestead_protocol::{Request, Response};
+use kubestead_providers::borrowed::closed_paths;
 use kubestead_providers::{MachineInfo, Reach};
 use kubestead_spec::Name;
 use kubestead_spec::lock::Arch;
@@ -31,57 +31,101 @@ impl Engine {
         Ok(observed)
     }
 
+    /// With the ways between new hosts and the rest tried too.
+    pub(crate) async fn observe_for_plan(&self) -> Result<Observed> {
+        let observed = self.observe().await?;
+        let closed = closed_paths(self.provider.as_ref(), &preflight::paths(self.cluster(), &observed, false)).await;
+        Ok(Observed { closed, ..observed })
+    }
+
     /// What the provider alone can say.
     pub(crate) async fn observe_provider(&self) -> Result<Observed> {
         let inventory = self.provider.inventory().await?;
-        let machine = |(name, info): (Name, MachineInfo)| {
-            let state =
-                if info.running { MachineState::Unknown("it was not asked".into()) } else { MachineState::Stopped };
-            (name, Machine { address: info.address, arch: Arch::OURS, state })
+        let unasked = || MachineState::Unknown("it was not asked".into());
+        let machine = |info: MachineInfo| match info {
+            MachineInfo::Made { address, running } => {
+                Machine::new(Some(address), if running { unasked() } else { MachineState::Stopped })
+            }
+            MachineInfo::Borrowed(Err(reason)) => Machine::new(None, MachineState::Unknown(reason)),
+            MachineInfo::Borrowed(Ok(survey)) => Machine {
+                address: None,
+                arch: survey.machine.parse().unwrap_or(Arch::OURS),
+                state: if survey.owner.is_some() { unasked() } else { MachineState::Blank },
+                survey: Some(survey.into()),
+            },
         };
-        let machines = inventory.machines.into_iter().map(machine).collect();
-        Ok(Observed { owner: inventory.owner, provider_work: inventory.work, machines, ..Observed::default() })
+        let machines: BTreeMap<Name, Machine> =
+            inventory.machines.into_iter().map(|(name, info)| (name, machine(info))).collect();
+        // Among borrowed hosts, the stamps say whose the cluster's name is.
+        let (stamps, ours) = (
+            || machines.values().filter_map(Machine::owner),
+            self.desired.secrets.as_ref().map(|secrets| secrets.cluster_id),
+        );
+        let stamp = stamps()
+            .find(|owner| Some(owner.cluster) == ours)
+            .or(stamps().find(|owner| owner.cluster_name.as_ref() == Some(self.cluster().name())));
+        let owner = inventory.owner.or(stamp.map(|owner| owner.cluster));
+        Ok(Observed { owner, provider_work: inventory.work, machines, ..Observed::default() })
     }
 
     /// Everything but the Kubernetes API.
     pub(crate) async fn observe_machines(&self) -> Result<Observed> {
         let mut observed = self.observe_provider().await?;
-        let running =
-            observed.machines.iter_mut().filter(|(_, machine)| !matches!(machine.state, MachineState::Stopped));
-        let look = async |(name, machine): (&Name, &mut Machine)| {
-            *machine = self.observe_machine(name, machine.address, RESTART).await
+        let owner = observed.owner;
+        let has_agent = |machine: &Machine| match &machine.survey {
+            Some(survey) => survey.owner.as_ref().is_some_and(|stamp| Some(stamp.cluster) == owner),
+            None => machine.address.is_some() && !matches!(machine.state, MachineState::Stopped),
         };
-        stream::iter(running).for_each_concurrent(PARALLEL, look).await;
+        let look = async |(name, machine): (&Name, &mut Machine)| {
+            *machine = self.observe_machine(name, machine, RESTART).await
+        };
+        stream::iter(observed.machines.iter_mut().filter(|(_, machine)| has_agent(machine)))
+            .for_each_concurrent(PARALLEL, look)
+            .await;
         observed.roster = self.newest_roster(&observed).await?;
         self.observe_through_relay(&mut observed).await;
+        for node in self.cluster().nodes() {
+            let recorded = observed.recorded_address(&node.name);
+            if let Some(machine) = observed.machines.get_mut(&node.name).filter(|machine| machine.address.is_none()) {
+                let chosen = machine
+                    .survey
+                    .as_ref()
+                    .and_then(|survey| preflight::address(self.cluster(), &node, survey, recorded).ok());
+                machine.address = chosen.or(recorded);
+            }
+        }
         Ok(observed)
     }
 
-    pub(crate) async fn observe_machine(&self, node: &Name, address: Ipv4Addr, patience: Duration) -> Machine {
+    /// What is known of a machine, with what its agent says now.
+    pub(crate) async fn observe_machine(&self, node: &Name, known: &Machine, patience: Duration) -> Machine {
+        let unknown = |error: anyhow::Error| (known.arch, MachineState::Unknown(format!("{error:#}")));
         let (arch, state) = match self.links.connect(node, patience).await {
             Ok(Some(Reach::Blank(arch))) => (arch, MachineState::Blank),
             Ok(Some(Reach::AgentDown(arch, reason))) => (arch, MachineState::AgentDown(reason)),
-            Ok(Some(Reach::Unreachable(reason))) => (Arch::OURS, MachineState::Unknown(reason)),
-            Ok(_) => match self.links.report(node, None).await {
-                Ok(report) => (report.facts.arch, MachineState::Reporting(report)),
-                Err(error) => (Arch::OURS, MachineState::Unknown(format!("{error:#}"))),
-            },
-            Err(error) => (Arch::OURS, MachineState::Unknown(format!("{error:#}"))),
+            Ok(Some(Reach::Unreachable(reason))) => (known.arch, MachineState::Unknown(reason)),
+            Ok(_) => self
+                .links
+                .report(node, None)
+                .await
+                .map_or_else(unknown, |report| (report.facts.arch, MachineState::Reporting(report))),
+            Err(error) => unknown(error),
         };
-        Machine { address, arch, state }
+        Machine { address: known.address, arch, state, survey: known.survey.clone() }
     }
 
     /// A member whose own transport fails may still answer on its agent's port.
     async fn observe_through_relay(&self, observed: &mut Observed) {
         let Some(roster) = observed.roster.clone() else { return };
         let Some((relay, _)) = roster.control_plane().find(|(name, _)| observed.report(name).is_some()) else { return };
-        let unknown =
-            observed.machines.iter_mut().filter(|(_, machine)| matches!(machine.state, MachineState::Unknown(_)));
+        let silent = |machine: &Machine| matches!(machine.state, MachineState::Unknown(_)) && machine.survey.is_none();
+        let unknown = observed.machines.iter_mut().filter(|(_, machine)| silent(machine));
         let look = async |(name, machine): (&Name, &mut Machine)| {
-            self.links.relay(name, Some(relay)).await;
-            match self.observe_machine(name, machine.address, Duration::ZERO).await {
-                relayed if relayed.report().is_some() => *machine = relayed,
-                _ => self.links.relay(name, None).await,
+            if self.links.relay(name, relay).await {
+                match self.observe_machine(name, machine, Duration::ZERO).await {
+                    relayed if relayed.report().is_some() => *machine = relayed,
+                    _ => self.links.give_up_relay(name).await,
+                }
             }
         };
         stream::iter(unknown.filter(|(name, _)| roster.members.contains_key(name)))
@@ -125,6 +169,14 @@ impl Engine {
             .control_plane(observed)
             .into_iter()
             .filter(|(_, machine)| !matches!(machine.state, MachineState::Stopped));
-        self.api.ready(&running.map(|(_, machine)| machine.address).collect::<Vec<_>>(), self.secrets()?).await
+        self.api_server_among(running.map(|(name, _)| name)).await
+    }
+
+    pub(crate) async fn api_server_among(&self, nodes: impl Iterator<Item = &Name>) -> Result<Server> {
+        let route = |node: &str| {
+            let node = node.parse::<Name>();
+            async move { self.provider.api(&node?).await }
+        };
+        self.api.ready(&nodes.map(Name::to_string).collect::<Vec<_>>(), route, self.secrets()?).await
     }
 }

@@ -6,14 +6,24 @@ use std::process::Stdio;
 
 use anyhow::{Context, Result, bail, ensure};
 use futures::stream::{self, StreamExt};
-use kubestead_plan::{MachineState, Observed, ownership};
+use kubestead_plan::{Machine, MachineState, Observed, ownership};
 use kubestead_providers::Transport;
+use kubestead_spec::cluster::NodeDecl;
 use kubestead_spec::node::Component;
 use kubestead_spec::{BadInput, Name, layout, yaml};
 use kubestead_sys::process;
 use tokio::process::Command;
 
 use crate::{Engine, Event, PARALLEL, lease};
+
+/// A program that takes over the terminal.
+pub struct Handover {
+    pub command: Command,
+    /// Whether it works only while this process and its engine live. If not, it may replace them.
+    pub needs_us: bool,
+    /// Must stay open.
+    pub memory: Option<File>,
+}
 
 pub struct LogOptions {
     pub component: Option<Component>,
@@ -40,7 +50,7 @@ impl Engine {
     pub(crate) async fn own_machines(&self) -> Result<Observed> {
         let observed = self.observe_provider().await?;
         ensure!(
-            !observed.machines.is_empty(),
+            observed.owner.is_some() && !observed.machines.is_empty(),
             "the cluster {} has no machines\nhelp: run `kubestead apply`",
             self.cluster().name()
         );
@@ -65,30 +75,41 @@ impl Engine {
         bail!(BadInput::new(format!("there is no node {node:?}"), cure))
     }
 
-    fn running(&self, observed: &Observed, node: &Name) -> Result<Transport> {
+    async fn running(&self, observed: &Observed, node: &Name) -> Result<Transport> {
         let stopped = observed.machines.get(node).is_none_or(|machine| matches!(machine.state, MachineState::Stopped));
         ensure!(!stopped, "{node} is stopped\nhelp: run `kubestead machine start {node}`");
-        self.provider.transport(node)
+        self.provider.transport(node).await
     }
 
     /// The local command that runs these words as root on a node.
-    pub async fn exec(&self, node: &str, arguments: &[String], terminal: bool) -> Result<Command> {
-        let observed = self.own_machines().await?;
+    pub async fn exec(&self, node: &str, arguments: &[String], terminal: bool) -> Result<Handover> {
+        let observed = match self.cluster().spec.provider.borrows() {
+            // It is the user's own login, so no other host need be asked, and this one need be no node yet.
+            true => {
+                let machine = |node: NodeDecl<'_>| (node.name, Machine::new(None, MachineState::Blank));
+                Observed { machines: self.cluster().nodes().into_iter().map(machine).collect(), ..Observed::default() }
+            }
+            false => self.own_machines().await?,
+        };
+        let transport = self.running(&observed, &self.find(&observed, node)?).await?;
         // Through a shell, so that a missing program has the usual message and status.
-        let words = [&["sh", "-c", r#"exec "$@""#, "kubestead"], words(arguments).as_slice()].concat();
-        Ok(self.running(&observed, &self.find(&observed, node)?)?.command(&words, terminal))
+        let command = transport.shell(r#"exec "$@""#, &words(arguments), terminal);
+        Ok(Handover { command, needs_us: transport.needs_us(), memory: None })
     }
 
-    pub async fn logs(&self, node: &str, options: &LogOptions) -> Result<Command> {
+    pub async fn logs(&self, node: &str, options: &LogOptions) -> Result<Handover> {
         self.exec(node, &options.command(), false).await
     }
 
     pub(crate) async fn log_lines(&self, node: &Name, options: &LogOptions) -> Result<String> {
-        self.provider.transport(node)?.run(&words(&options.command()), &[], process::QUICK).await
+        self.provider.transport(node).await?.run(&words(&options.command()), &[], process::QUICK).await
     }
 
     /// Cuts or restores the power of machines, all at once. `consent` is asked once the names are known to be right.
     pub async fn power(&self, nodes: &[String], on: bool, consent: impl FnOnce() -> Result<()>) -> Result<Vec<Name>> {
+        if self.cluster().spec.provider.borrows() {
+            bail!(BadInput::new("this provider cannot switch the power of your own hosts", "use their console"));
+        }
         let observed = self.own_machines().await?;
         let mut nodes = nodes.iter().map(|node| self.find(&observed, node)).collect::<Result<Vec<_>>>()?;
         nodes.sort();
@@ -132,7 +153,10 @@ impl Engine {
         let script =
             format!("{}{ctr} --namespace=k8s.io images import -", if compressed { "gzip -d | " } else { "exec " });
         let load = async |node: &Name| {
-            let mut command = self.running(&observed, node)?.command(&["sh", "-c", &script], false);
+            let machine = &observed.machines[node];
+            let foreign = machine.survey.is_some() && machine.owner().map(|owner| owner.cluster) != observed.owner;
+            ensure!(!foreign, "it is no node of this cluster yet\nhelp: run `kubestead apply`");
+            let mut command = self.running(&observed, node).await?.command(&["sh", "-c", &script], false);
             command.stdin(File::open(archive)?).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
             let output = tokio::time::timeout(self.patience, command.output())
                 .await

@@ -40,7 +40,7 @@ pub struct NodeStatus {
 #[serde(rename_all = "camelCase")]
 pub struct CertificateEntry {
     pub name: String,
-    /// None for an authority.
+    /// None for an authority, and for the user's own certificate.
     pub node: Option<Name>,
     pub not_after: Timestamp,
 }
@@ -49,7 +49,7 @@ fn node_status(observed: &Observed, name: &Name, pool: Option<&Name>) -> NodeSta
     let (report, waiting) = (observed.report(name), serving::node_waits(observed, name));
     NodeStatus {
         name: name.clone(),
-        address: observed.machines.get(name).map(|machine| machine.address),
+        address: observed.machines.get(name).and_then(|machine| machine.address).or(observed.recorded_address(name)),
         role: if pool.is_none() { "control-plane" } else { "worker" },
         pool: pool.cloned(),
         version: observed.spec(name).map(|spec| spec.kubernetes),
@@ -63,15 +63,22 @@ fn node_status(observed: &Observed, name: &Name, pool: Option<&Name>) -> NodeSta
 impl Engine {
     pub async fn status(&self) -> Result<Status> {
         let observed = self.observe().await?;
-        ownership(&self.desired, &observed).map_err(|refusal| self.explain(refusal))?;
+        observed
+            .owner
+            .map_or(Ok(()), |_| ownership(&self.desired, &observed))
+            .map_err(|refusal| self.explain(refusal))?;
+        self.status_of(&observed)
+    }
+
+    pub(crate) fn status_of(&self, observed: &Observed) -> Result<Status> {
         let declared = self.cluster().nodes();
         let mut nodes: Vec<_> =
-            declared.iter().map(|node| node_status(&observed, &node.name, node.pool.map(|pool| &pool.name))).collect();
+            declared.iter().map(|node| node_status(observed, &node.name, node.pool.map(|pool| &pool.name))).collect();
         // A node that has left the file is still there until `apply` says otherwise.
         let known: std::collections::BTreeSet<&Name> = declared.iter().map(|node| &node.name).collect();
         let others =
             observed.roster.iter().flat_map(|roster| &roster.members).filter(|(name, _)| !known.contains(name));
-        nodes.extend(others.map(|(name, member)| node_status(&observed, name, member.pool.as_ref())));
+        nodes.extend(others.map(|(name, member)| node_status(observed, name, member.pool.as_ref())));
 
         let mut certificates = Vec::new();
         for (secrets, authority) in
@@ -84,6 +91,13 @@ impl Engine {
             };
             certificates.extend(Certificate::parse_all(&secrets.trust(authority))?.into_iter().map(entry));
         }
+        let own = self.cluster().spec.api.certificate.as_ref().and_then(|own| self.desired.files.get(&own.cert_file));
+        let own = own.and_then(|pem| Certificate::parse(pem.expose()).ok());
+        certificates.extend(own.map(|own| CertificateEntry {
+            name: "api.certificate".into(),
+            node: None,
+            not_after: own.not_after,
+        }));
         for (node, report) in observed.reports() {
             let leaves = report.status.certificates.iter();
             certificates.extend(leaves.map(|leaf| CertificateEntry {
@@ -92,7 +106,7 @@ impl Engine {
                 not_after: leaf.not_after,
             }));
         }
-        let waiting = Vec::from_iter(serving::cluster_waits(&observed));
+        let waiting = Vec::from_iter(serving::cluster_waits(observed));
         Ok(Status {
             healthy: waiting.is_empty() && nodes.iter().all(|node| node.healthy),
             waiting,

@@ -1,11 +1,13 @@
 //! Waits. Each shows its reason, and names it when its time is up.
 
+use std::collections::BTreeMap;
+use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use futures::future::join_all;
 use kubestead_plan::{MachineState, Observed, serving};
-use kubestead_protocol::{ComponentState, ComponentStatus, Report};
+use kubestead_protocol::{ComponentState, Report};
 use kubestead_spec::Name;
 use kubestead_spec::node::Component;
 use tokio::time::{Instant, sleep};
@@ -22,9 +24,23 @@ pub(crate) struct Waiting<'a> {
     engine: &'a Engine,
     since: Instant,
     limit: Duration,
+    /// How often each node had failed when this wait first saw it.
+    failures: Mutex<BTreeMap<Name, u32>>,
+}
+
+pub(crate) fn runs(report: &Report, component: Component) -> bool {
+    report.status.components.iter().any(|unit| unit.name == component && unit.state == ComponentState::Running)
 }
 
 impl Waiting<'_> {
+    /// Fails on what the user must mend, once the node has tried it during this wait.
+    fn unless_blocked(&self, node: &Name, report: &Report) -> Result<()> {
+        let (reason, tries) = report.status.blocked.clone().unwrap_or_default();
+        let before = *self.failures.lock().unwrap_or_else(PoisonError::into_inner).entry(node.clone()).or_insert(tries);
+        ensure!(tries <= before, "on {node}, {reason}\nhelp: mend the file or the host, and run this again");
+        Ok(())
+    }
+
     /// Shows what is waited for, and fails once the time is up.
     pub fn on(&self, target: &str, reason: &str) -> Result<()> {
         self.engine.ui.event(Event::Waiting { target, reason });
@@ -43,7 +59,7 @@ impl Waiting<'_> {
 
 impl Engine {
     pub(crate) fn waiting(&self) -> Waiting<'_> {
-        Waiting { engine: self, since: Instant::now(), limit: self.patience }
+        Waiting { engine: self, since: Instant::now(), limit: self.patience, failures: Mutex::default() }
     }
 
     /// Follows a node's reports until `verdict` has no more reason to wait. The agent may restart meanwhile.
@@ -59,6 +75,10 @@ impl Engine {
                 Ok(report) => match verdict(&report) {
                     None => return Ok(report),
                     Some(reason) => {
+                        // A node that has a generation to return to gives its own verdict.
+                        if !report.proven {
+                            waiting.unless_blocked(node, &report)?;
+                        }
                         waiting.on(node.as_str(), &reason)?;
                         revision = report.revision;
                     }
@@ -76,15 +96,25 @@ impl Engine {
         self.await_node(node, Duration::ZERO, |report| report.status.waiting.first().cloned()).await
     }
 
-    /// What etcd or the API server waits for on a control-plane node, which says more than a refused connection.
-    pub(crate) async fn control_plane_waits(&self, observed: &Observed) -> Option<String> {
-        let (node, _) = self.control_plane(observed).into_iter().find(|(_, machine)| machine.report().is_some())?;
-        let report = self.links.report(node, Some(u64::MAX)).await.ok()?;
-        let down = |unit: &ComponentStatus| {
-            matches!(unit.name, Component::Etcd | Component::ApiServer) && unit.state != ComponentState::Running
-        };
-        let reason = report.status.waiting.first().filter(|_| report.status.components.iter().any(down))?;
-        Some(format!("on {node}, {reason}"))
+    /// Why no API server runs, as the agents see it. That says more than a refused connection, and costs less.
+    pub(crate) async fn control_plane_waits(
+        &self,
+        observed: &Observed,
+        waiting: &Waiting<'_>,
+    ) -> Result<Option<String>> {
+        let planes = self.control_plane(observed).into_iter().filter(|(_, machine)| machine.report().is_some());
+        let reports =
+            join_all(planes.map(async |(node, _)| Some((node, self.links.report(node, Some(u64::MAX)).await.ok()?))))
+                .await;
+        let mut reasons = Vec::new();
+        for (node, report) in reports.into_iter().flatten() {
+            if runs(&report, Component::ApiServer) {
+                return Ok(None);
+            }
+            waiting.unless_blocked(node, &report)?;
+            reasons.extend(report.status.waiting.first().map(|reason| format!("on {node}, {reason}")));
+        }
+        Ok(reasons.into_iter().next())
     }
 
     pub(crate) async fn await_api_briefly(&self, observed: &Observed) {

@@ -9,15 +9,15 @@ use jiff::Timestamp;
 use kubestead_pki::Secrets;
 use kubestead_pki::sops::{self, Keyring};
 use kubestead_plan::Desired;
-use kubestead_spec::cluster::{self, Loaded};
-use kubestead_spec::lock::Lock;
-use kubestead_spec::node::Binary;
+use kubestead_spec::cluster::{self, Artifacts, Loaded};
+use kubestead_spec::lock::{Arch, Lock};
+use kubestead_spec::node::Authority;
 use kubestead_spec::{BadInput, yaml};
-use kubestead_sys::{files, store};
+use kubestead_sys::files;
 
-use crate::{Event, Ui};
+use crate::{Event, Ui, named};
 
-pub(crate) const OWN_BINARY: &str = "/proc/self/exe";
+const OWN_BINARY: &str = "/proc/self/exe";
 
 pub struct Workspace {
     pub path: PathBuf,
@@ -57,7 +57,7 @@ pub(crate) fn age_key_path() -> Result<PathBuf> {
     kubestead_sys::path_variable("SOPS_AGE_KEY_FILE").map_or_else(default, Ok)
 }
 
-fn keyring() -> Result<Keyring> {
+pub(crate) fn keyring() -> Result<Keyring> {
     let (mut keyring, path) = (Keyring::default(), age_key_path()?);
     if let Some(keys) = std::env::var_os("SOPS_AGE_KEY") {
         keyring.add(keys.as_encoded_bytes()).context("cannot use SOPS_AGE_KEY")?;
@@ -84,13 +84,34 @@ impl Workspace {
     pub(crate) fn desired(&self) -> Result<Desired> {
         let path = self.lock_path();
         let lock = read_optional(&path)?.map(|bytes| Lock::parse(&path.display().to_string(), &bytes)).transpose()?;
-        let agent = Binary { version: env!("CARGO_PKG_VERSION").into(), file: store::measure(OWN_BINARY.as_ref())? };
-        Ok(Desired {
+        let mut desired = Desired {
             cluster: self.file.cluster.clone(),
             secrets: self.secrets()?,
             lock: lock.unwrap_or_default(),
-            agent,
-        })
+            bundled: Vec::new(),
+            agents: [(Arch::OURS, named::agent(&self.agent_file(Arch::OURS))?)].into(),
+            files: Default::default(),
+            faults: Vec::new(),
+        };
+        named::read(self, &mut desired);
+        Ok(desired)
+    }
+
+    /// Where a path in the cluster file leads.
+    pub(crate) fn resolve(&self, path: &str) -> PathBuf {
+        kubestead_providers::beside(&self.path, path)
+    }
+
+    /// The file's `artifacts`, with a path that holds from here.
+    pub(crate) fn artifacts(&self) -> Artifacts {
+        let artifacts = self.file.cluster.spec.artifacts.clone();
+        Artifacts { path: artifacts.path.as_ref().map(|path| self.resolve(path).display().to_string()), ..artifacts }
+    }
+
+    /// This very program, where it fits.
+    pub(crate) fn agent_file(&self, arch: Arch) -> PathBuf {
+        let named = self.file.cluster.spec.artifacts.agents.get(&arch).filter(|_| arch != Arch::OURS);
+        named.map_or(OWN_BINARY.into(), |path| self.resolve(path))
     }
 
     /// None only if the file does not exist. One that does not open is an error, never a reason for new keys.
@@ -119,7 +140,7 @@ impl Workspace {
     }
 
     /// Never replaces a secrets file or an age key.
-    pub(crate) fn generate_secrets(&self, ui: &dyn Ui) -> Result<Secrets> {
+    pub(crate) fn generate_secrets(&self, desired: &Desired, ui: &dyn Ui) -> Result<Secrets> {
         let key_path = age_key_path()?;
         if keyring()?.recipient().is_none() && !key_path.exists() {
             // If another run has just made one, that one serves.
@@ -140,7 +161,8 @@ impl Workspace {
             )
         };
         let (recipient, now) = (keyring()?.recipient().with_context(keyless)?, Timestamp::now());
-        let secrets = Secrets::generate(self.file.cluster.name(), now)?;
+        let mut secrets = Secrets::generate(self.file.cluster.name(), now)?;
+        secrets.authorities.extend(named::own_authority(desired)?.map(|pair| (Authority::Kubernetes, vec![pair])));
         let content = secrets.to_value();
         let text = sops::encrypt(content.as_object().context("secrets are a map")?, &[recipient], now)?;
         files::create(&self.secrets_path(), text, files::PUBLIC)?;

@@ -16,7 +16,14 @@ pub fn run(task: Option<AgentTask>) -> Result<ExitCode> {
         None => runtime()?.block_on(kubestead_node::run()),
         Some(AgentTask::Install) => runtime()?.block_on(kubestead_node::install()),
         Some(AgentTask::Balance) => runtime()?.block_on(kubestead_node::balancer::run()),
-        Some(AgentTask::Connect { wait }) => kubestead_node::connect(Duration::from_secs(wait)),
+        Some(AgentTask::Connect { api: true, .. }) => kubestead_node::connect_api(),
+        Some(AgentTask::Connect { wait, .. }) => kubestead_node::connect(Duration::from_secs(wait)),
+        Some(AgentTask::Wipe { cluster }) => {
+            let mounts = runtime()?.block_on(kubestead_node::wipe(cluster))?;
+            mounts.iter().try_for_each(|mount| {
+                crate::output::text(&format!("{} is a mount, so it and its data stay", mount.display()))
+            })
+        }
     }?;
     Ok(ExitCode::SUCCESS)
 }

@@ -1,9 +1,10 @@
 //! The commands and their flags. The comments are the help text.
 
-use std::net::Ipv4Addr;
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
+use kubestead_spec::cluster::Source;
+use kubestead_spec::lock::Arch;
 use kubestead_spec::node::Component;
 use kubestead_spec::{ClusterId, Interval, Name};
 
@@ -88,6 +89,9 @@ pub enum ClusterCommand {
         /// The cluster's ID, as proof that it is the right one when the secrets file is lost
         #[arg(long, value_name = "ID")]
         cluster_id: Option<ClusterId>,
+        /// Leave this host of yours as it is, since it is gone for good
+        #[arg(long, value_name = "NODE")]
+        forget: Vec<Name>,
     },
     /// Show each node's health, and what it waits for
     Status,
@@ -134,13 +138,34 @@ pub enum ClusterCommand {
     /// Work with container images
     #[command(subcommand)]
     Image(Image),
+    /// Pack the binaries and chosen images into one file, for a site without internet
+    Bundle {
+        /// The file to write
+        #[arg(long, value_name = "FILE")]
+        to: PathBuf,
+        /// An archive from `docker save`, or docker://NAME:TAG to pull with skopeo
+        #[arg(long = "image", value_name = "IMAGE")]
+        images: Vec<String>,
+        /// Where the binaries come from [default: the file's source]
+        #[arg(long)]
+        source: Option<SourceChoice>,
+        /// amd64 or arm64 [default: this machine's, and those in the lock and in artifacts.agents]
+        #[arg(long = "arch", value_name = "ARCH")]
+        arches: Vec<Arch>,
+    },
+    /// Find what is wrong, and write a support bundle without secrets
+    Doctor {
+        /// The bundle to write [default: support-<time>.tar.gz]
+        #[arg(long, value_name = "FILE")]
+        to: Option<PathBuf>,
+    },
     /// The exec plugin that a merged kubeconfig calls
     #[command(hide = true)]
     Credential {
         #[arg(long)]
         kubeconfig: Option<PathBuf>,
         #[arg(long)]
-        server: Vec<Ipv4Addr>,
+        server: Vec<String>,
     },
 }
 
@@ -150,6 +175,15 @@ pub enum SourceChoice {
     Upstream,
     /// conda-forge, through micromamba, and Debian
     Packages,
+}
+
+impl From<SourceChoice> for Source {
+    fn from(choice: SourceChoice) -> Self {
+        match choice {
+            SourceChoice::Upstream => Self::Upstream,
+            SourceChoice::Packages => Self::Packages,
+        }
+    }
 }
 
 #[derive(Subcommand)]
@@ -185,7 +219,11 @@ pub enum AgentTask {
     Connect {
         #[arg(long, default_value_t = 0)]
         wait: u64,
+        #[arg(long)]
+        api: bool,
     },
+    #[command(hide = true)]
+    Wipe { cluster: ClusterId },
     #[command(hide = true)]
     Balance,
 }

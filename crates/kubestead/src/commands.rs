@@ -1,15 +1,16 @@
 //! What each command does with the engine, and what it prints.
 
 use std::io::IsTerminal;
-use std::os::unix::process::CommandExt;
-use std::path::Path;
+
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use kubestead_engine::{Engine, Event, LogOptions, Ui, access, read_cluster};
-use kubestead_spec::cluster::{self, Source};
+use kubestead_engine::{BundleOptions, Engine, Event, LogOptions, Ui, access, read_cluster};
+use kubestead_plan::preflight::Severity;
+use kubestead_spec::cluster;
 use kubestead_spec::{BadInput, Name, yaml};
 use kubestead_sys::files;
 use serde::Serialize;
@@ -18,6 +19,7 @@ use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
 
 use crate::arguments::{ClusterCommand, Format, Global, Image, Power, SourceChoice};
+use crate::handover;
 use crate::output::{self, count};
 use crate::progress::Terminal;
 
@@ -36,17 +38,19 @@ pub fn run(global: &Global, command: ClusterCommand) -> Result<ExitCode> {
         .with(tracing_subscriber::fmt::layer().without_time().with_writer(std::io::stderr))
         .with(ours)
         .init();
+    // Each host takes a few descriptors.
+    let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile);
+    let _ = rustix::process::setrlimit(
+        rustix::process::Resource::Nofile,
+        rustix::process::Rlimit { current: limit.maximum, ..limit },
+    );
     let run = Run { global, terminal: Arc::new(Terminal::new(global.yes)) };
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
     let result = runtime.block_on(run.dispatch(command));
     run.terminal.clear();
-    runtime.shutdown_background();
+    // Long enough for tasks to drop what they hold, such as a connection's folder.
+    runtime.shutdown_timeout(Duration::from_millis(200));
     result
-}
-
-/// Hands the process, with its terminal, signals and exit status, to another program.
-fn become_(command: &mut std::process::Command) -> Result<()> {
-    Err(command.exec()).with_context(|| format!("cannot run {:?}", command.get_program()))
 }
 
 impl Run<'_> {
@@ -66,9 +70,9 @@ impl Run<'_> {
             ClusterCommand::Validate => self.validate(),
             ClusterCommand::Plan { check } => return self.plan(check).await,
             ClusterCommand::Apply => self.apply().await,
-            ClusterCommand::Destroy { cluster_id } => {
+            ClusterCommand::Destroy { cluster_id, forget } => {
                 let mut engine = self.engine()?;
-                let steps = engine.destroy(cluster_id).await?;
+                let steps = engine.destroy(cluster_id, &forget).await?;
                 let outcome = if steps.is_empty() { "does not exist" } else { "is destroyed" };
                 self.print(&json!({"steps": steps}), &format!("The cluster {} {outcome}.", engine.cluster().name()))
             }
@@ -87,17 +91,24 @@ impl Run<'_> {
                 self.kubeconfig(lifetime.duration(), to.as_deref()).await
             }
             ClusterCommand::Kubectl { arguments } => {
-                let (mut kubectl, _kubeconfig) = self.engine()?.kubectl(&arguments).await?;
-                become_(&mut kubectl)
+                let engine = self.engine()?;
+                return handover::run(engine.kubectl(&arguments).await?).await;
             }
             ClusterCommand::Exec { node, command } => {
-                let terminal = std::io::stdin().is_terminal() && std::io::stdout().is_terminal();
-                become_(self.engine()?.exec(&node, &command, terminal).await?.as_std_mut())
+                let (engine, terminal) =
+                    (self.engine()?, std::io::stdin().is_terminal() && std::io::stdout().is_terminal());
+                return handover::run(engine.exec(&node, &command, terminal).await?).await;
             }
             ClusterCommand::Logs { node, component, lines, follow } => {
-                let mut journal = self.engine()?.logs(&node, &LogOptions { component, lines, follow }).await?;
-                become_(journal.stdin(std::process::Stdio::null()).as_std_mut())
+                let engine = self.engine()?;
+                let mut journal = engine.logs(&node, &LogOptions { component, lines, follow }).await?;
+                journal.command.stdin(std::process::Stdio::null());
+                return handover::run(journal).await;
             }
+            ClusterCommand::Bundle { to, images, source, arches } => {
+                self.bundle(&to, &BundleOptions { source: source.map(Into::into), arches, images }).await
+            }
+            ClusterCommand::Doctor { to } => return self.doctor(to).await,
             ClusterCommand::Machine(power) => self.power(power).await,
             ClusterCommand::Image(Image::Load { archive }) => {
                 let nodes =
@@ -122,11 +133,7 @@ impl Run<'_> {
         if path.symlink_metadata().is_ok() {
             bail!(BadInput::new(format!("{shown} exists already"), "edit it, or name another file with -f"));
         }
-        let source = match source {
-            SourceChoice::Upstream => Source::Upstream,
-            SourceChoice::Packages => Source::Packages,
-        };
-        let text = cluster::template(name, source, offline);
+        let text = cluster::template(name, source.into(), offline);
         cluster::load(&shown.to_string(), text.as_bytes())?;
         files::create(path, text, files::PUBLIC)?;
         self.print(&json!({"file": path}), &format!("Wrote {shown}. Edit it, then run `kubestead apply`."))
@@ -182,11 +189,40 @@ impl Run<'_> {
             }
             return self.print(&config, &yaml::to_string(&config));
         };
-        if path.symlink_metadata().is_ok() {
-            self.terminal.confirm(&format!("Replace {}?", path.display()))?;
-        }
+        self.may_write(path)?;
         files::write(path, yaml::to_string(&config), files::PRIVATE)?;
         self.print(&json!({"file": path}), &format!("Wrote {}.", path.display()))
+    }
+
+    fn may_write(&self, path: &Path) -> Result<()> {
+        match path.symlink_metadata() {
+            Ok(found) if !found.is_file() && !found.is_symlink() => {
+                bail!(BadInput::new(format!("{} is not a plain file", path.display()), "name a file"))
+            }
+            Ok(_) => self.terminal.confirm(&format!("Replace {}?", path.display())),
+            Err(_) => Ok(()),
+        }
+    }
+
+    async fn bundle(&self, to: &Path, options: &BundleOptions) -> Result<()> {
+        let engine = self.engine()?;
+        self.may_write(to)?;
+        let bundled = engine.bundle(to, options).await?;
+        let (images, size, hash) = (count(bundled.images.len(), "image"), bundled.file.size >> 20, bundled.file.sha256);
+        self.print(&bundled, &format!("Wrote {} with {images}: {size} MiB, SHA-256 {hash}.", to.display()))
+    }
+
+    async fn doctor(&self, to: Option<PathBuf>) -> Result<ExitCode> {
+        let (engine, now) = (self.engine()?, jiff::Timestamp::now().strftime("%Y%m%d-%H%M%S"));
+        let to = to.unwrap_or_else(|| format!("support-{now}.tar.gz").into());
+        self.may_write(&to)?;
+        let findings = engine.doctor(&to).await?;
+        let problems = findings.iter().filter(|finding| finding.severity == Severity::Problem).count();
+        self.print(
+            &json!({"healthy": problems == 0, "findings": findings, "bundle": to}),
+            &output::diagnosis(&findings, problems, &to),
+        )?;
+        Ok(if problems == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
     }
 
     async fn power(&self, power: Power) -> Result<()> {

@@ -4,6 +4,7 @@ mod agent;
 mod arguments;
 mod commands;
 mod failure;
+mod handover;
 mod output;
 mod progress;
 

@@ -2,10 +2,12 @@
 
 use std::fmt::Write as _;
 use std::io::Write as _;
+use std::path::Path;
 
 use anyhow::Result;
 use jiff::Timestamp;
 use kubestead_engine::{NodeStatus, Status};
+use kubestead_plan::preflight::{Finding, Severity};
 use kubestead_plan::{Action, Change, Disruption, Plan, Step};
 use serde::Serialize;
 
@@ -41,7 +43,11 @@ fn sign(step: &Step) -> &'static str {
     match step.action {
         _ if step.disruption == Disruption::Destroy => "-",
         Action::ReleaseProvider => "-",
-        Action::ReconfigureNode | Action::UpdateRoster | Action::PublishObjects | Action::StartMachine => "~",
+        Action::ReconfigureNode
+        | Action::MoveNode
+        | Action::UpdateRoster
+        | Action::PublishObjects
+        | Action::StartMachine => "~",
         _ => "+",
     }
 }
@@ -75,6 +81,9 @@ pub fn plan(plan: &Plan) -> String {
     let with = |disruption| plan.steps().filter(|step| step.disruption == disruption).count();
     let _ = match (rows.len(), with(Disruption::Destroy), with(Disruption::Restart)) {
         (0, ..) => writeln!(out, "No steps: there is nothing to change."),
+        (steps, 0, _) if with(Disruption::Pods) > 0 => {
+            writeln!(out, "\n{}. Pods restart on {}.", count(steps, "step"), count(with(Disruption::Pods), "node"))
+        }
         (steps, 0, 0) => writeln!(out, "\n{}, and nothing is disrupted.", count(steps, "step")),
         (steps, 0, nodes) => writeln!(
             out,
@@ -132,4 +141,17 @@ pub fn status(status: &Status) -> String {
         );
     }
     out
+}
+
+pub fn diagnosis(findings: &[Finding], problems: usize, bundle: &Path) -> String {
+    let line = |finding: &Finding| {
+        format!("{}: {finding}\n", if finding.severity == Severity::Problem { "problem" } else { "warning" })
+    };
+    let (lines, warnings) =
+        (findings.iter().map(line).collect::<String>(), count(findings.len() - problems, "warning"));
+    format!(
+        "{lines}Found {} and {warnings}. Wrote the support bundle {}.",
+        count(problems, "problem"),
+        bundle.display()
+    )
 }

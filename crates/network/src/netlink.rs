@@ -1,4 +1,4 @@
-//! Reading links and addresses from the kernel.
+//! The kernel's links and addresses.
 
 use std::net::{IpAddr, Ipv4Addr};
 
@@ -28,6 +28,12 @@ impl Netlink {
     pub(crate) async fn holders(&self, address: Ipv4Addr) -> Result<Vec<u32>> {
         let found = self.0.address().get().set_address_filter(IpAddr::V4(address)).execute();
         found.map_ok(|message| message.header.index).try_collect().await.context("cannot list addresses")
+    }
+
+    /// With its addresses and routes. One that does not exist is no error.
+    pub async fn remove_link(&self, name: &str) -> Result<()> {
+        let Ok(Some(link)) = self.0.link().get().match_name(name).execute().try_next().await else { return Ok(()) };
+        self.0.link().del(link.header.index).execute().await.with_context(|| format!("cannot remove the link {name}"))
     }
 
     /// The MTU of the link that has an address, if one has.

@@ -135,6 +135,7 @@ impl Agent {
                 spec: generation.spec.redacted(),
             }),
             last_generation: generations.last(),
+            proven: generations.is_proven(),
             failed: generations.failure().cloned(),
             revision,
             status,

@@ -1,8 +1,8 @@
-//! The two short-lived commands that the command line runs on a node.
+//! The short-lived commands that the command line runs on a node.
 
 use std::fs::File;
 use std::io::{Read, Write};
-use std::net::Shutdown;
+use std::net::{Ipv4Addr, Shutdown, TcpStream};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
@@ -26,7 +26,7 @@ pub async fn install() -> Result<()> {
     let (link, store) = (root.at(layout::AGENT), root.store());
     if process::run(layout::AGENT, ["--version"]).await.is_err() {
         let own = store::measure(OWN_BINARY.as_ref())?;
-        if !store.borrow(&root.seed(), &name, &own)? {
+        if !store.has(&name, &own) && !store.borrow(&root.seed(), &name, &own)? {
             store.add(&name, File::open(OWN_BINARY)?)?;
         }
         files::ensure_link(&link, &store.path(&name, &own))?;
@@ -58,6 +58,20 @@ pub fn connect(patience: Duration) -> Result<()> {
     let mut inward = socket.try_clone()?;
     std::thread::spawn(move || {
         // The other direction reports the end, once the agent has seen this one close.
+        let _ = pump(&mut std::io::stdin(), &mut inward);
+        let _ = inward.shutdown(Shutdown::Both);
+    });
+    Ok(pump(&mut socket, &mut std::io::stdout())?)
+}
+
+/// Joins standard input and output to this node's API server. It needs no running agent.
+pub fn connect_api() -> Result<()> {
+    let mut socket =
+        TcpStream::connect((Ipv4Addr::LOCALHOST, layout::port::API)).context("the API server does not listen")?;
+    socket.set_nodelay(true)?;
+    writeln!(std::io::stdout(), "{}", kubestead_protocol::API_MARK)?;
+    let mut inward = socket.try_clone()?;
+    std::thread::spawn(move || {
         let _ = pump(&mut std::io::stdin(), &mut inward);
         let _ = inward.shutdown(Shutdown::Both);
     });

@@ -3,7 +3,7 @@
 mod agent;
 pub mod balancer;
 mod facts;
-pub mod image;
+
 mod install;
 mod pass;
 mod peers;
@@ -11,14 +11,16 @@ mod probe;
 mod serve;
 mod state;
 mod systemd;
+mod wipe;
 
 use anyhow::Result;
 use kubestead_network::Netlink;
 use kubestead_spec::layout::port;
 
 pub use agent::{Agent, Root};
-pub use install::{connect, install};
+pub use install::{connect, connect_api, install};
 pub use serve::{Caller, listen_tls, session};
+pub use wipe::wipe;
 
 /// Runs the agent of this host until it fails, or must make way for another binary.
 pub async fn run() -> Result<()> {

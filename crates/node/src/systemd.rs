@@ -73,6 +73,16 @@ pub(crate) async fn stop(components: impl IntoIterator<Item = Component>) -> Res
     systemctl(&["stop"], components).await.map(drop)
 }
 
+/// Stops units at once, with all that they started. A gentle API server would wait for an etcd that is gone.
+pub(crate) async fn kill(components: Vec<Component>) -> Result<()> {
+    systemctl(&["stop", "--no-block"], components.clone()).await?;
+    for component in &components {
+        // It fails for one that has no process left.
+        let _ = systemctl(&["kill", "--signal=KILL"], [*component]).await;
+    }
+    stop(components).await
+}
+
 pub(crate) fn boot_link(component: Component) -> String {
     format!("{}/multi-user.target.wants/{}", layout::UNITS, component.unit())
 }

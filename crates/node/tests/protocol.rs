@@ -88,6 +88,7 @@ impl Node {
             kubernetes: "1.34.3".parse().unwrap(),
             binaries: BTreeMap::new(),
             components: Default::default(),
+            host: Default::default(),
             files: [(authority.trust_path(), File::Text(self.secrets.trust(authority))), (authority.key_path(), key)]
                 .into(),
             certificates: Some(certificates),

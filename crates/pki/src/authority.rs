@@ -39,7 +39,16 @@ impl Signer {
         params.distinguished_name.push(DnType::CommonName, name);
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::DigitalSignature];
-        Ok(KeyPair { cert: params.self_signed(&key.pair)?.pem(), key: key.pem().clone() })
+        Ok(KeyPair { cert: params.self_signed(&key.pair)?.pem(), key: key.pem().clone(), chain: String::new() })
+    }
+
+    /// A user's own authority: the certificate that the key belongs to, wherever it stands among its chain.
+    pub fn import(bundle: &str, key: &Secret, now: Timestamp) -> Result<KeyPair> {
+        let (mut chain, public) = (Certificate::parse_all(bundle)?, Key::parse(key)?.public());
+        let own = chain.iter().position(|certificate| certificate.key == public).unwrap_or(0);
+        let cert = (own < chain.len()).then(|| chain.remove(own)).ok_or(Error::Certificate)?.to_pem();
+        Self::new(&cert, key)?.sign(&Profile::client("trial", None), &public, now, Duration::from_secs(60))?;
+        Ok(KeyPair { cert, key: key.clone(), chain: chain.iter().map(Certificate::to_pem).collect() })
     }
 
     /// Takes the first certificate of a bundle and its key.

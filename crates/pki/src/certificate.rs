@@ -72,7 +72,8 @@ impl Certificate {
             client: x509.extended_key_usage().ok()?.is_some_and(|usage| usage.value.client_auth),
             serves: serves.collect(),
         };
-        let (key, is_authority) = (Key::public_from_der(x509.public_key().raw), x509.is_ca());
+        let may_sign = x509.key_usage().ok()?.is_none_or(|usage| usage.value.key_cert_sign());
+        let (key, is_authority) = (Key::public_from_der(x509.public_key().raw), x509.is_ca() && may_sign);
         let not_before = Timestamp::from_second(x509.validity().not_before.timestamp()).ok()?;
         let not_after = Timestamp::from_second(x509.validity().not_after.timestamp()).unwrap_or(Timestamp::MAX);
         Some(Self { der, profile, key, is_authority, not_before, not_after })
@@ -81,6 +82,16 @@ impl Certificate {
     pub fn to_pem(&self) -> String {
         let config = pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF);
         pem::encode_config(&pem::Pem::new("CERTIFICATE", self.der.clone()), config)
+    }
+
+    /// Whether it serves a name, by itself or by a wildcard for the first label.
+    pub fn covers(&self, name: &str) -> bool {
+        let wildcard = name.split_once('.').map(|(_, domain)| format!("*.{domain}"));
+        self.profile
+            .serves
+            .iter()
+            .map(|served| served.to_ascii_lowercase())
+            .any(|served| served == name || Some(served) == wildcard)
     }
 
     pub fn is_signed_by(&self, authority: &Self) -> bool {

@@ -31,6 +31,10 @@ pub struct Secrets {
 pub struct KeyPair {
     pub cert: String,
     pub key: Secret,
+    /// The authorities above an intermediate. Clients need them; the cluster must not trust them, or
+    /// all that they ever signed would open it.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub chain: String,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -123,6 +127,12 @@ impl Secrets {
     /// Every trusted certificate of an authority in PEM, the signer's first.
     pub fn trust(&self, authority: Authority) -> String {
         self.pairs(authority).iter().map(|pair| format!("{}\n", pair.cert.trim_end())).collect()
+    }
+
+    /// What a client of the API trusts.
+    pub fn client_trust(&self) -> String {
+        let chains = self.pairs(Authority::Kubernetes).iter().map(|pair| pair.chain.as_str());
+        self.trust(Authority::Kubernetes) + &chains.collect::<String>()
     }
 
     /// The public keys, in PEM, that tokens may be signed by.

@@ -17,6 +17,7 @@ fn flatten(path: String, value: &Value, out: &mut BTreeMap<String, String>) {
             map.iter().for_each(|(key, value)| flatten(format!("{prefix}{key}"), value, out));
         }
         Value::Null => {}
+        Value::Array(items) if items.is_empty() => {}
         Value::String(text) => drop(out.insert(path, text.clone())),
         other => drop(out.insert(path, other.to_string())),
     }
@@ -30,6 +31,7 @@ fn settings(spec: &NodeSpec) -> BTreeMap<String, String> {
         String::new(),
         &serde_json::json!({
             "address": spec.address, "kubernetes": spec.kubernetes, "certificates": spec.certificates, "network": spec.network,
+            "host": spec.host,
         }),
         &mut settings,
     );
@@ -52,7 +54,13 @@ pub(crate) fn between(old: &BTreeMap<String, String>, new: &BTreeMap<String, Str
 
 /// Both specs must be redacted.
 pub(crate) fn changes(old: &NodeSpec, new: &NodeSpec) -> Vec<Change> {
-    between(&settings(old), &settings(new))
+    let mut changes = between(&settings(old), &settings(new));
+    // Even a hash would let a reader of the plan try passwords.
+    for change in changes.iter_mut().filter(|change| change.setting.ends_with(".login.password")) {
+        change.old = change.old.take().map(|_| "a secret".into());
+        change.new = change.new.take().map(|_| "a new secret".into());
+    }
+    changes
 }
 
 /// The running components that the node will restart, by the same rendering that it uses itself.

@@ -6,29 +6,38 @@ mod nodespec;
 pub mod objects;
 mod observed;
 mod planner;
+pub mod preflight;
 pub mod roster;
 pub mod serving;
 mod step;
 
-use kubestead_pki::Secrets;
+use std::collections::BTreeMap;
+
+use kubestead_pki::{Certificate, Secrets};
 use kubestead_spec::cluster::Cluster;
 use kubestead_spec::lock::{Arch, Lock, Release};
 use kubestead_spec::node::Binary;
-use kubestead_spec::{Invalid, VersionRequest};
+use kubestead_spec::{Invalid, Secret, VersionRequest};
 
 pub use nodespec::node_spec;
 pub use observed::{Api, Machine, MachineState, Observed};
 pub use planner::{founding, ownership, plan, plan_destroy};
 pub use step::{Action, Change, Disruption, Plan, Step};
 
-/// The user's three files, and the agent that this program would install.
+/// The user's files, and the agents that this program would install.
 #[derive(Debug, Clone)]
 pub struct Desired {
     pub cluster: Cluster,
     /// None while the secrets file does not exist.
     pub secrets: Option<Secrets>,
     pub lock: Lock,
-    pub agent: Binary,
+    /// What the bundle offers, with source `bundle`.
+    pub bundled: Vec<Release>,
+    pub agents: BTreeMap<Arch, Binary>,
+    /// The content of the files that the cluster file names, by those names.
+    pub files: BTreeMap<String, Secret>,
+    /// What is wrong with them. It stops a plan, but not `status` or `destroy`.
+    pub faults: Vec<Refusal>,
 }
 
 impl Desired {
@@ -42,6 +51,26 @@ impl Desired {
     pub fn release(&self, observed: &Observed, arch: Arch) -> Option<&Release> {
         self.lock.release(self.version(observed), self.cluster.spec.artifacts.source, arch)
     }
+
+    pub fn file(&self, name: &str) -> Result<&Secret, Refusal> {
+        self.files.get(name).ok_or_else(|| Refusal::new(format!("cannot read {name}"), "put the file back"))
+    }
+
+    /// The API's names for which the user's own certificate is served. Pods and nodes ask for none of them.
+    pub fn own_names(&self) -> Vec<String> {
+        let api = &self.cluster.spec.api;
+        let own =
+            api.certificate.as_ref().and_then(|own| Certificate::parse(self.files.get(&own.cert_file)?.expose()).ok());
+        let internal = |name: &str| {
+            ["localhost", "kubernetes"].contains(&name)
+                || name.starts_with("kubernetes.default")
+                || name.parse::<std::net::IpAddr>().is_ok()
+        };
+        api.all_names()
+            .into_iter()
+            .filter(|name| !internal(name) && own.as_ref().is_some_and(|own| own.covers(name)))
+            .collect()
+    }
 }
 
 /// Why there is no plan. Nothing has been changed.
@@ -54,11 +83,11 @@ pub struct Refusal {
 }
 
 impl Refusal {
-    fn new(cause: impl Into<String>, cure: impl Into<String>) -> Self {
+    pub fn new(cause: impl Into<String>, cure: impl Into<String>) -> Self {
         Self { why: Invalid::new(cause, cure), field: None }
     }
 
-    fn at(self, field: impl Into<String>) -> Self {
+    pub fn at(self, field: impl Into<String>) -> Self {
         Self { field: Some(field.into()), ..self }
     }
 }

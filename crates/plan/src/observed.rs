@@ -2,11 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
+use std::sync::Arc;
 
 use kubestead_protocol::Report;
-use kubestead_spec::lock::Arch;
+use kubestead_spec::lock::{Arch, Lock};
 use kubestead_spec::node::NodeSpec;
 use kubestead_spec::roster::Roster;
+use kubestead_spec::survey::{Owner, Path, Survey};
 use kubestead_spec::{ClusterId, Name};
 use serde_json::Value;
 
@@ -24,13 +26,18 @@ pub struct Observed {
     pub api: Result<Api, String>,
     /// The locked binaries that the cache lacks.
     pub uncached: Vec<Name>,
+    /// The ways between hosts that were tried and are closed.
+    pub closed: Vec<Path>,
 }
 
 #[derive(Debug, Clone)]
 pub struct Machine {
-    pub address: Ipv4Addr,
+    /// None for a borrowed host that has not answered, or has no address that fits.
+    pub address: Option<Ipv4Addr>,
     pub arch: Arch,
     pub state: MachineState,
+    /// Only for a borrowed host that has answered.
+    pub survey: Option<Arc<Survey>>,
 }
 
 #[derive(Debug, Clone)]
@@ -59,11 +66,28 @@ impl Default for Observed {
     /// No trace of a cluster.
     fn default() -> Self {
         let api = Err("the cluster does not exist".into());
-        Self { owner: None, provider_work: None, machines: BTreeMap::new(), roster: None, api, uncached: Vec::new() }
+        Self {
+            owner: None,
+            provider_work: None,
+            machines: BTreeMap::new(),
+            roster: None,
+            api,
+            uncached: Vec::new(),
+            closed: Vec::new(),
+        }
     }
 }
 
 impl Machine {
+    pub fn new(address: Option<Ipv4Addr>, state: MachineState) -> Self {
+        Self { address, arch: Arch::OURS, state, survey: None }
+    }
+
+    /// The stamp on a borrowed host.
+    pub fn owner(&self) -> Option<&Owner> {
+        self.survey.as_ref()?.owner.as_ref()
+    }
+
     pub fn report(&self) -> Option<&Report> {
         match &self.state {
             MachineState::Reporting(report) => Some(report),
@@ -103,6 +127,17 @@ impl Observed {
     /// Whether any node shows that this cluster has been started.
     pub fn has_served(&self) -> bool {
         self.reports().any(|(_, report)| report.has_served())
+    }
+
+    /// The address that a node has been given, which its machine may no longer have.
+    pub fn recorded_address(&self, node: &Name) -> Option<Ipv4Addr> {
+        self.spec(node).map(|spec| spec.address).or_else(|| Some(self.roster.as_ref()?.members.get(node)?.address))
+    }
+
+    /// The host keys that were met, and that the lock does not have yet.
+    pub fn unpinned<'a>(&'a self, lock: &'a Lock) -> impl Iterator<Item = (&'a Name, &'a Vec<String>)> {
+        let met = self.machines.iter().filter_map(|(name, machine)| Some((name, &machine.survey.as_ref()?.host_keys)));
+        met.filter(|(name, keys)| !keys.is_empty() && !lock.host_keys.contains_key(*name))
     }
 
     pub fn arch(&self, node: &Name) -> Arch {

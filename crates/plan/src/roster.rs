@@ -25,7 +25,7 @@ pub fn next(cluster: &Cluster, observed: &Observed) -> Roster {
         let seen = observed
             .machines
             .get(&node.name)
-            .and_then(|machine| Some((machine.address, machine.report()?.identity.clone())));
+            .and_then(|machine| Some((machine.address?, machine.report()?.identity.clone())));
         let Some((address, identity)) =
             seen.or_else(|| recorded(&node.name).map(|old| (old.address, old.identity.clone())))
         else {

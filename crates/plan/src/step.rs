@@ -31,6 +31,7 @@ pub enum Action {
     GenerateSecrets,
     LockArtifacts,
     FetchArtifacts,
+    PinHostKeys,
     PrepareProvider,
     CreateMachine,
     StartMachine,
@@ -41,8 +42,12 @@ pub enum Action {
     ConfigureNode,
     /// A later generation. The step lasts until it is healthy or has been rolled back.
     ReconfigureNode,
+    /// A generation with another address. The node is healthy only once our objects name it too.
+    MoveNode,
     PublishObjects,
     DeleteMachine,
+    /// Takes all that is ours off a borrowed host.
+    WipeHost,
     ReleaseProvider,
 }
 
@@ -52,6 +57,8 @@ pub enum Disruption {
     None,
     /// Components restart. Pods keep running.
     Restart,
+    /// The node's pods restart too.
+    Pods,
     /// Data is lost for good.
     Destroy,
 }
@@ -106,7 +113,9 @@ impl Step {
                 | UpdateRoster
                 | ConfigureNode
                 | ReconfigureNode
+                | MoveNode
                 | DeleteMachine
+                | WipeHost
         );
         self.target.parse().ok().filter(|_| on_node)
     }
@@ -118,6 +127,7 @@ impl fmt::Display for Action {
             Self::GenerateSecrets => "generate-secrets",
             Self::LockArtifacts => "lock-artifacts",
             Self::FetchArtifacts => "fetch-artifacts",
+            Self::PinHostKeys => "pin-host-keys",
             Self::PrepareProvider => "prepare-provider",
             Self::CreateMachine => "create-machine",
             Self::StartMachine => "start-machine",
@@ -126,8 +136,10 @@ impl fmt::Display for Action {
             Self::FoundCluster => "found-cluster",
             Self::ConfigureNode => "configure-node",
             Self::ReconfigureNode => "reconfigure-node",
+            Self::MoveNode => "move-node",
             Self::PublishObjects => "publish-objects",
             Self::DeleteMachine => "delete-machine",
+            Self::WipeHost => "wipe-host",
             Self::ReleaseProvider => "release-provider",
         })
     }

@@ -12,6 +12,9 @@ pub use report::{CertificateStatus, ComponentState, ComponentStatus, Failure, Re
 /// Raised only for a change that an older peer would misread. New fields and requests need none.
 pub const VERSION: u32 = 1;
 
+/// The line that `agent connect --api` prints before it carries the API's bytes.
+pub const API_MARK: &str = "kubestead-api";
+
 /// A lease that its holder has not renewed for this long is free, even if the connection lingers.
 pub const LEASE_EXPIRY: std::time::Duration = std::time::Duration::from_secs(60);
 

@@ -1,5 +1,7 @@
 //! What an agent says of its node. It holds no secret.
 
+use std::net::Ipv4Addr;
+
 use jiff::Timestamp;
 use kubestead_spec::facts::Facts;
 use kubestead_spec::node::{Component, NodeSpec};
@@ -24,6 +26,9 @@ pub struct Report {
     pub generation: Option<Running>,
     /// The highest number that the node has taken. The next generation must be above it.
     pub last_generation: u64,
+    /// Whether any generation has been healthy.
+    #[serde(default)]
+    pub proven: bool,
     /// The last generation, if it was rolled back.
     pub failed: Option<Failure>,
     /// Rises when `status` changes.
@@ -52,6 +57,12 @@ pub struct Failure {
 pub struct Status {
     /// Why the node is not healthy; empty if it is.
     pub waiting: Vec<String>,
+    /// A reason among those that waiting is unlikely to cure, and how many tries have failed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub blocked: Option<(String, u32)>,
+    /// The address that etcd and the pods know the node by. It follows the generation's.
+    #[serde(default)]
+    pub address: Option<Ipv4Addr>,
     pub components: Vec<ComponentStatus>,
     pub certificates: Vec<CertificateStatus>,
 }

@@ -1,21 +1,27 @@
 //! The outside world: machines, the ways to reach them, and artifacts.
 
 pub mod artifacts;
+pub mod borrowed;
+mod claim;
 pub mod local;
+mod ssh;
 mod transport;
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Result;
 use async_trait::async_trait;
 use kubestead_protocol::Holder;
 use kubestead_spec::cluster::{self, Cluster};
+use kubestead_spec::lock::Lock;
+use kubestead_spec::survey::Survey;
 use kubestead_spec::{ClusterId, Name};
 use kubestead_sys::store::Store;
 
-pub use transport::{Reach, Transport};
+pub use transport::{ApiRoute, Reach, Transport};
 
 use crate::artifacts::Cache;
 
@@ -28,10 +34,12 @@ pub struct Inventory {
     pub machines: BTreeMap<Name, MachineInfo>,
 }
 
-#[derive(Debug, Clone, Copy)]
-pub struct MachineInfo {
-    pub address: Ipv4Addr,
-    pub running: bool,
+#[derive(Debug)]
+pub enum MachineInfo {
+    /// One that the provider made.
+    Made { address: Ipv4Addr, running: bool },
+    /// One of the user's, or why it cannot be reached.
+    Borrowed(Result<Box<Survey>, String>),
 }
 
 /// Held for as long as a run may change machines.
@@ -67,13 +75,23 @@ pub trait Provider: Send + Sync {
     /// Removes what `prepare` made, once no machine is left.
     async fn release(&self, id: ClusterId) -> Result<()>;
 
-    fn transport(&self, node: &Name) -> Result<Transport>;
+    async fn transport(&self, node: &Name) -> Result<Transport>;
+
+    /// The way from this machine to a node's API server.
+    async fn api(&self, node: &Name) -> Result<ApiRoute>;
 
     /// A store that every machine sees read-only at `layout::SEED`, where the provider has one.
     fn seed(&self) -> Option<Store>;
 }
 
-pub fn for_cluster(cluster: &Cluster, cache: &Cache) -> Arc<dyn Provider> {
+/// A path in a cluster file, which is relative to that file or to the home folder.
+pub fn beside(file: &Path, path: &str) -> PathBuf {
+    let in_home = path.strip_prefix("~/").and_then(|rest| Some(std::env::home_dir()?.join(rest)));
+    in_home.unwrap_or_else(|| file.parent().unwrap_or(file).join(path))
+}
+
+/// `file` is where the cluster was read from.
+pub fn for_cluster(cluster: &Cluster, file: &Path, lock: &Lock, cache: &Cache) -> Arc<dyn Provider> {
     match &cluster.spec.provider {
         cluster::Provider::Local(settings) => {
             let network = &cluster.spec.network;
@@ -85,6 +103,9 @@ pub fn for_cluster(cluster: &Cluster, cache: &Cache) -> Arc<dyn Provider> {
                 seed_at: kubestead_spec::layout::SEED,
             };
             Arc::new(local::Local::new(cluster.name().clone(), wish, cache.clone()))
+        }
+        cluster::Provider::Host(_) | cluster::Provider::Ssh(_) => {
+            Arc::new(borrowed::Borrowed::new(cluster, file, lock))
         }
     }
 }

@@ -1,25 +1,83 @@
 //! Running a command as root on a machine, and reaching its agent that way.
 
+use std::fs::File;
 use std::path::PathBuf;
 use std::process::Stdio;
+use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
-use kubestead_protocol::Channel;
+use anyhow::{Context, Result, anyhow, bail};
+use kubestead_protocol::{API_MARK, Channel, Stream};
 use kubestead_spec::layout;
 use kubestead_spec::lock::Arch;
 use kubestead_sys::process;
-use tokio::io::AsyncReadExt;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
+use tokio::net::TcpStream;
 use tokio::process::{Child, Command};
 use tokio::time::timeout;
 
+use crate::ssh::Connection;
+
 const MARK: &str = "kubestead-host:";
-/// How long a machine may take to answer.
-const ANSWER: Duration = Duration::from_secs(12);
+
+/// ssh's own exit status, as against that of the command.
+const SSH_FAILED: i32 = 255;
 
 #[derive(Debug, Clone)]
 pub enum Transport {
     Runc { root: PathBuf, container: String },
+    Host { sudo: bool },
+    Ssh(Arc<Connection>),
+}
+
+#[derive(Debug, Clone)]
+pub enum ApiRoute {
+    /// To the API's port at this name or address.
+    Direct(String),
+    /// Through a command on the node, so it needs neither an open port nor SSH's forwarding.
+    Tunnel(Transport),
+}
+
+impl ApiRoute {
+    pub async fn open(&self) -> Result<Box<dyn Stream>> {
+        let transport = match self {
+            Self::Direct(host) => {
+                let stream = TcpStream::connect((host.as_str(), layout::port::API)).await?;
+                return Ok(stream.set_nodelay(true).map(|()| Box::new(stream))?);
+            }
+            Self::Tunnel(transport) => transport,
+        };
+        let mut command = transport.command(&[layout::AGENT, "agent", "connect", "--api"], false);
+        // It ends when its input does.
+        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
+        let (output, input) = child.stdout.take().zip(child.stdin.take()).context("both were piped")?;
+        let (mut output, mut line) = (BufReader::new(output), Vec::new());
+        while output.read_until(b'\n', &mut line).await? > 0 {
+            if line.trim_ascii_end().ends_with(API_MARK.as_bytes()) {
+                return Ok(Box::new(tokio::io::join(output, input)));
+            }
+        }
+        let said = child.wait_with_output().await?.stderr;
+        bail!("{}", process::last_lines(&String::from_utf8_lossy(&said), 1).trim_start_matches("error: "))
+    }
+
+    /// Where a client on this machine that is not ours would connect, if that is known to work.
+    pub fn host(&self) -> Option<&str> {
+        match self {
+            Self::Direct(host) => Some(host.as_str()).filter(|host| *host != "127.0.0.1"),
+            Self::Tunnel(Transport::Ssh(connection)) => connection.direct_host.as_deref(),
+            Self::Tunnel(_) => None,
+        }
+    }
+}
+
+/// The words of a command, without what carried it.
+fn unwrap_failure(error: anyhow::Error) -> anyhow::Error {
+    match error.downcast_ref::<process::Failed>() {
+        Some(failed) if failed.status.code() == Some(SSH_FAILED) => anyhow!("the connection was lost. {}", failed.said),
+        Some(failed) if !failed.said.is_empty() => anyhow!("{}", failed.said.trim_start_matches("error: ")),
+        _ => error,
+    }
 }
 
 /// What is found at the far end.
@@ -44,15 +102,34 @@ impl Transport {
                 command.arg(container).args(arguments);
                 command
             }
+            Self::Host { sudo: true } => process::command("sudo", [&["-n", "--"], arguments].concat()),
+            Self::Host { sudo: false } => process::command("env", [&["--"], arguments].concat()),
+            Self::Ssh(connection) => connection.command(arguments, terminal),
         }
     }
 
-    pub async fn run(&self, arguments: &[&str], input: &[u8], deadline: Duration) -> Result<String> {
-        process::finish(&mut self.command(arguments, false), input, deadline).await
+    /// Runs a script, which finds system programs whatever the login's `PATH` is.
+    pub fn shell(&self, script: &str, arguments: &[&str], terminal: bool) -> Command {
+        let script = format!("PATH=$PATH:{}; {script}", layout::SYSTEM_PATH);
+        self.command(&[&["sh", "-c", &script, "kubestead"], arguments].concat(), terminal)
     }
 
-    /// Changes nothing on the machine. `patience` is for an agent that is still starting.
-    pub async fn reach(&self, patience: Duration) -> Reach {
+    /// Whether its commands work only while this process lives.
+    pub fn needs_us(&self) -> bool {
+        matches!(self, Self::Ssh(_))
+    }
+
+    pub async fn run(&self, arguments: &[&str], input: &[u8], deadline: Duration) -> Result<String> {
+        process::finish(&mut self.command(arguments, false), input, deadline).await.map_err(unwrap_failure)
+    }
+
+    /// Runs a script with the rest of a file as its input.
+    pub async fn feed(&self, script: &str, input: File, deadline: Duration) -> Result<String> {
+        process::finish_reading(&mut self.shell(script, &[], false), input, deadline).await.map_err(unwrap_failure)
+    }
+
+    /// Changes nothing on the machine. It may take `answer` to answer, and `patience` more for an agent that is starting.
+    pub async fn reach(&self, answer: Duration, patience: Duration) -> Reach {
         let (agent, enrolment, data) = (layout::AGENT, layout::ENROLMENT, layout::ETCD_DATA);
         // The mark tells a machine that answered from a transport that failed.
         let script = format!(
@@ -71,10 +148,10 @@ impl Transport {
             }
         };
         let pipes = child.stdout.take().zip(child.stdin.take()).expect("both were piped");
-        let failure = match timeout(ANSWER + patience, Channel::open(tokio::io::join(pipes.0, pipes.1))).await {
+        let failure = match timeout(answer + patience, Channel::open(tokio::io::join(pipes.0, pipes.1))).await {
             Ok(Ok(channel)) => return Reach::Agent(channel, Box::new(child)),
             Ok(Err(error)) => error.to_string(),
-            Err(_) => format!("no answer within {} s", (ANSWER + patience).as_secs()),
+            Err(_) => format!("no answer within {} s", (answer + patience).as_secs()),
         };
         let mut said = Vec::new();
         if let Some(stderr) = child.stderr.take() {
@@ -91,10 +168,9 @@ fn explain(said: &str, failure: String) -> Reach {
         return Reach::Unreachable(reason(said));
     };
     let (machine, held) = facts.trim().split_once(' ').unwrap_or_default();
-    let arch = match machine {
-        "x86_64" => Arch::Amd64,
-        "aarch64" | "arm64" => Arch::Arm64,
-        other => return Reach::Unreachable(format!("its architecture is {other}; only amd64 and arm64 are supported")),
+    let arch = match machine.parse::<Arch>() {
+        Ok(arch) => arch,
+        Err(unsupported) => return Reach::Unreachable(unsupported.cause),
     };
     if held == "blank" {
         Reach::Blank(arch)

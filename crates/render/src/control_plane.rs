@@ -40,6 +40,7 @@ fn etcd(process: &Process) -> Service {
 fn api_server(spec: &NodeSpec, process: &Process) -> Service {
     let mut service = Service::new(Component::ApiServer, &process.flags);
     service.notifies = true;
+    service.rereads.push(layout::OWN_CERTIFICATE.into());
     if spec.components.etcd.is_some() {
         // Not a quorum: the API server can start up while etcd elects its leader.
         service.gates.push(Probe::Exists(format!("{}/member/wal", layout::ETCD_DATA)).for_("etcd"));

@@ -10,7 +10,7 @@ use crate::unit::{Service, open_files};
 use crate::{Error, Files, Probe, config_file};
 
 /// Gives `config` the keys of `defaults` that it lacks, at any depth.
-fn fill(config: &mut Value, defaults: Value) {
+pub fn fill(config: &mut Value, defaults: Value) {
     if let (Value::Object(config), Value::Object(defaults)) = (config, defaults) {
         for (key, default) in defaults {
             match config.get_mut(&key) {
@@ -44,6 +44,7 @@ pub(crate) fn kubelet(spec: &NodeSpec, facts: &Facts, files: &mut Files) -> Resu
         "apiVersion": "kubelet.config.k8s.io/v1beta1",
         "kind": "KubeletConfiguration",
         "cgroupDriver": if facts.cgroup_v2 { "systemd" } else { "cgroupfs" },
+        "failSwapOn": spec.host.swap_off,
         "maxOpenFiles": open_files(facts),
         "resolvConf": resolvers,
         "kubeReserved": {
@@ -53,6 +54,13 @@ pub(crate) fn kubelet(spec: &NodeSpec, facts: &Facts, files: &mut Files) -> Resu
     });
     if !facts.may_raise_limits {
         defaults["oomScoreAdj"] = 0.into();
+    }
+    if facts.shared_kernel {
+        // The disk is another machine's. By percentages, a large and fairly full one would evict every
+        // pod, and collect images that cannot be pulled again.
+        defaults["evictionHard"] =
+            json!({"memory.available": "100Mi", "nodefs.available": "256Mi", "imagefs.available": "256Mi"});
+        defaults["imageGCHighThresholdPercent"] = 100.into();
     }
     if !facts.cgroup_v2 && spec.kubernetes.minor >= 35 {
         defaults["failCgroupV1"] = false.into();

@@ -14,6 +14,7 @@ use kubestead_spec::facts::Facts;
 use kubestead_spec::node::{Component, File, NodeSpec};
 use kubestead_spec::{Digest, layout};
 
+pub use kubelet::fill;
 pub use probe::{Check, Probe, Tls};
 pub use tools::TOOL_MARK;
 pub use unit::{FINGERPRINT_VARIABLE, agent_unit};
@@ -63,6 +64,11 @@ pub fn render(spec: &NodeSpec, facts: &Facts) -> Result<Rendered, Error> {
     if let Some(path) = spec.files.keys().find(|path| !plain(path)) {
         return Err(Error::Path(path.clone()));
     }
+    let mut facts = facts.clone();
+    if !spec.host.resolvers.is_empty() {
+        facts.resolvers = spec.host.resolvers.iter().map(|server| (*server).into()).collect();
+    }
+    let facts = &facts;
     let mut out = Rendered { files: spec.files.clone(), tools: tools::render(spec), ..Rendered::default() };
     for (name, binary) in &spec.binaries {
         let target = format!("{}/{}", layout::STORE, layout::stored(&binary.file.sha256, name.as_str()));

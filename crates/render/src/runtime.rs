@@ -1,26 +1,38 @@
 //! containerd, and the CNI configuration that it reads.
 
 use kubestead_spec::facts::Facts;
-use kubestead_spec::layout;
-use kubestead_spec::node::{Component, Flags, NodeSpec, PodNetwork};
+use kubestead_spec::node::{Component, Containerd, File, Flags, NodeSpec, PodNetwork, Registry};
+use kubestead_spec::{Endpoint, Secret, layout, shell_quote};
 use serde_json::{Value, json};
 
 use crate::unit::Service;
 use crate::{Files, Probe, config_file};
 
 const CNI_FOLDER: &str = "cni";
+const REGISTRY_FOLDER: &str = "registries";
 
 pub(crate) fn service(spec: &NodeSpec, facts: &Facts, files: &mut Files) -> Option<Service> {
     let containerd = spec.components.containerd.as_ref()?;
     let version = spec.binary("containerd").map_or((2, 1), |binary| binary.series());
-    let config = toml::to_string(&config(version, &containerd.sandbox_image, facts))
-        .expect("the value is a table without nulls");
-    let path = config_file(files, "containerd.toml", config);
+    let (path, config) = (format!("{}/containerd.toml", layout::CONFIG), as_toml(&config(version, containerd, facts)));
+    let has_logins = containerd.registries.values().any(|registry| registry.login.is_some());
+    files.insert(path.clone(), if has_logins { File::Secret(Secret::new(config)) } else { File::Text(config) });
+    for (host, registry) in &containerd.registries {
+        config_file(files, &format!("{REGISTRY_FOLDER}/{host}/hosts.toml"), hosts(host, registry, containerd));
+    }
+
     let mut service = Service::new(Component::Containerd, &Flags::from([("config".into(), path)]));
     service.notifies = true;
     // The shims outlive the daemon, and the pods with them.
     service.settings.extend(["KillMode=process", "Delegate=yes", "TasksMax=infinity"].map(String::from));
     service.settings.push(format!("Environment=PATH={}:{}", layout::BIN, layout::SYSTEM_PATH));
+    if let Some(proxy) = &spec.host.proxy {
+        let lines =
+            proxy.variables().into_iter().map(|(name, value)| format!("{name}={}\n", shell_quote(value.expose())));
+        let path = format!("{}/proxy.env", layout::CONFIG);
+        files.insert(path.clone(), File::Secret(Secret::new(lines.collect::<String>())));
+        service.settings.push(format!("EnvironmentFile={path}"));
+    }
     service.health.push(Probe::Socket(layout::CONTAINERD_SOCKET.into()).for_("its socket"));
     if let Some(network) = spec.network {
         let name = format!("{CNI_FOLDER}/10-kubestead.conflist");
@@ -32,7 +44,35 @@ pub(crate) fn service(spec: &NodeSpec, facts: &Facts, files: &mut Files) -> Opti
     Some(service)
 }
 
-fn config(version: (u32, u32), sandbox_image: &str, facts: &Facts) -> Value {
+fn as_toml(value: &Value) -> String {
+    toml::to_string(value).expect("the value is a table without nulls")
+}
+
+/// containerd reads this for each pull, so a change restarts nothing. It tries the mirrors in the order of the text.
+fn hosts(host: &str, registry: &Registry, containerd: &Containerd) -> String {
+    let settings = |mut settings: Value, of: Option<&Registry>| {
+        if let Some(trust) = of.and_then(|registry| registry.trust.as_ref()) {
+            settings["ca"] = json!(trust);
+        }
+        settings
+    };
+    let server = format!("{}://{}", if registry.plain_http { "http" } else { "https" }, real_host(host));
+    let mirror = |url: &String| {
+        let own = Endpoint::of_url(url).and_then(|endpoint| containerd.registries.get(&endpoint.to_string()));
+        let mut mirror = settings(json!({"capabilities": ["pull", "resolve"]}), own);
+        // A path that has the API's version in it is the whole prefix, as with a project of a pull-through cache.
+        mirror["override_path"] = url.contains("/v2/").into();
+        as_toml(&json!({"host": {url: mirror}}))
+    };
+    as_toml(&settings(json!({"server": server}), Some(registry)))
+        + &registry.mirrors.iter().map(mirror).collect::<String>()
+}
+
+fn real_host(host: &str) -> &str {
+    if host == "docker.io" { "registry-1.docker.io" } else { host }
+}
+
+fn config(version: (u32, u32), containerd: &Containerd, facts: &Facts) -> Value {
     let mut runtime = json!({
         "restrict_oom_score_adj": !facts.may_raise_limits,
         "cni": {"conf_dir": format!("{}/{CNI_FOLDER}", layout::CONFIG)},
@@ -50,14 +90,27 @@ fn config(version: (u32, u32), sandbox_image: &str, facts: &Facts) -> Value {
     } else {
         runtime["cni"]["bin_dir"] = layout::BIN.into();
     }
-    if version < (2, 0) {
-        runtime["sandbox_image"] = sandbox_image.into();
-        return json!({"version": 2, "plugins": {"io.containerd.grpc.v1.cri": runtime}});
+    let mut registry = json!({"config_path": format!("{}/{REGISTRY_FOLDER}", layout::CONFIG)});
+    for (host, login) in
+        containerd.registries.iter().filter_map(|(host, registry)| Some((host, registry.login.as_ref()?)))
+    {
+        registry["configs"][real_host(host)]["auth"] = json!(login);
     }
-    json!({"version": 3, "plugins": {
-        "io.containerd.cri.v1.runtime": runtime,
-        "io.containerd.cri.v1.images": {"pinned_images": {"sandbox": sandbox_image}},
-    }})
+    let (format, plugins) = if version < (2, 0) {
+        (runtime["sandbox_image"], runtime["registry"]) = (json!(containerd.sandbox_image), registry);
+        (2, json!({"io.containerd.grpc.v1.cri": runtime}))
+    } else {
+        let images = json!({"pinned_images": {"sandbox": containerd.sandbox_image}, "registry": registry, "use_local_image_pull": true});
+        (3, json!({"io.containerd.cri.v1.runtime": runtime, "io.containerd.cri.v1.images": images}))
+    };
+    json!({
+        "version": format,
+        "root": layout::CONTAINERD_DATA,
+        "state": layout::CONTAINERD_STATE,
+        // It would make folders in /opt.
+        "disabled_plugins": ["io.containerd.internal.v1.opt"],
+        "plugins": plugins,
+    })
 }
 
 /// Pods are routed, not bridged, so Services work between neighbours without `br_netfilter`.

@@ -91,7 +91,7 @@ impl Service {
         let leaves = spec.certificates.iter().flat_map(|certificates| &certificates.leaves);
         let mut candidates: Vec<String> = leaves.flat_map(|leaf| [leaf.cert_path(), leaf.key_path()]).collect();
         candidates.extend(out.files.keys().cloned());
-        let (mut inputs, mut texts) = (BTreeSet::new(), vec![self.arguments.join(" ")]);
+        let (mut inputs, mut texts) = (BTreeSet::new(), vec![self.arguments.join(" "), self.settings.join(" ")]);
         while let Some(text) = texts.pop() {
             for path in candidates.extract_if(.., |path| text.contains(path.as_str())) {
                 texts.extend(out.files.get(&path).map(|file| file.content().to_owned()));
@@ -106,6 +106,10 @@ impl Service {
         let program = out.links.get(&format!("{}/{binary}", layout::BIN)).ok_or(Error::NoBinary(component, binary))?;
         let command = [std::slice::from_ref(program), &self.arguments].concat();
         self.settings.push(format!("LimitNOFILE={}", open_files(facts)));
+        if component != Component::Containerd {
+            // A proxy that the host gives to every unit must not come between the cluster's own parts.
+            self.settings.push("UnsetEnvironment=HTTP_PROXY HTTPS_PROXY http_proxy https_proxy".into());
+        }
         if facts.may_raise_limits {
             self.settings.push("OOMScoreAdjust=-999".into());
         }

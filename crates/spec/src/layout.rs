@@ -11,6 +11,8 @@ pub const SEED: &str = "/var/lib/kubestead/seed";
 /// Links to the binaries of the current generation.
 pub const BIN: &str = "/var/lib/kubestead/bin";
 pub const AGENT: &str = "/var/lib/kubestead/bin/kubestead";
+/// The first thing that we put on a borrowed host, and the last that we take away.
+pub const OWNER: &str = "/var/lib/kubestead/owner.json";
 /// The cluster that the node belongs to. A node without it is not enrolled.
 pub const ENROLMENT: &str = "/var/lib/kubestead/enrolment.json";
 /// etcd's `initial-cluster` settings, which the agent derives from the founding record.
@@ -25,9 +27,31 @@ pub const SIGNING_KEY: &str = "/etc/kubestead/signing.key";
 pub const UNITS: &str = "/etc/systemd/system";
 pub const KUBECONFIGS: &str = "/etc/kubernetes";
 pub const PKI: &str = "/etc/kubernetes/pki";
+/// The user's own certificate for the API, with its key: one file, so that both change at once.
+pub const OWN_CERTIFICATE: &str = "/etc/kubernetes/pki/apiserver-sni.pem";
 pub const AUDIT_LOG: &str = "/var/log/kubernetes/audit.log";
 pub const ETCD_DATA: &str = "/var/lib/etcd";
 pub const KUBELET_DATA: &str = "/var/lib/kubelet";
+/// Upstream's default is below /usr, which may be read-only.
+pub const VOLUME_PLUGINS: &str = "/var/lib/kubelet/volume-plugins";
+/// Not containerd's default, where a host's earlier container engine may have left its data.
+pub const CONTAINERD_DATA: &str = "/var/lib/kubestead-containerd";
+pub const CONTAINERD_STATE: &str = "/run/kubestead-containerd";
+/// Folders that a node fills, and that a host may have had before. `destroy` removes only those that it had not.
+pub const SHARED_FOLDERS: [&str; 12] = [
+    KUBECONFIGS,
+    CONFIG,
+    STATE,
+    ETCD_DATA,
+    KUBELET_DATA,
+    CONTAINERD_DATA,
+    "/var/lib/cni",
+    "/var/log/kubernetes",
+    "/var/log/pods",
+    "/var/log/containers",
+    "/run/containerd",
+    "/run/netns",
+];
 pub const CONTAINERD_SOCKET: &str = "/run/containerd/containerd.sock";
 
 /// Where system programs live, whether or not the caller's `PATH` says so.
@@ -53,6 +77,8 @@ pub mod port {
     /// Loopback only.
     pub const KUBELET_HEALTH: u16 = 10248;
     pub const KUBELET: u16 = 10250;
+    /// Loopback only.
+    pub const PROXY_METRICS: u16 = 10249;
     pub const PROXY_HEALTH: u16 = 10256;
     /// Loopback only.
     pub const CONTROLLER_MANAGER: u16 = 10257;

@@ -7,11 +7,12 @@ pub mod lock;
 pub mod node;
 mod problem;
 pub mod roster;
+pub mod survey;
 mod types;
 pub mod yaml;
 
 pub use problem::{BadInput, Invalid, Problem, Problems};
-pub use types::{Cidr, ClusterId, Digest, Interval, Name, PublicKey, Secret, Version, VersionRequest};
+pub use types::{Cidr, ClusterId, Digest, Endpoint, Interval, Name, PublicKey, Secret, Text, Version, VersionRequest};
 
 /// Refuses a stored document that a newer release wrote, so that it is never misread or overwritten.
 pub fn check_format(what: &str, found: u32, known: u32) -> Result<(), Invalid> {

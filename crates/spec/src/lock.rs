@@ -10,6 +10,8 @@ use crate::yaml::{self, Document};
 use crate::{Digest, Invalid, Name, Problems, Version, VersionRequest, check_format};
 
 pub const FORMAT: u32 = 1;
+/// The package of a release whose files are image archives.
+pub const IMAGES: &str = "images";
 
 /// One file, known by its content.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -18,7 +20,7 @@ pub struct Artifact {
     pub size: u64,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Arch {
     Amd64,
@@ -28,6 +30,19 @@ pub enum Arch {
 impl Arch {
     /// The architecture that this program was built for.
     pub const OURS: Self = if cfg!(target_arch = "aarch64") { Self::Arm64 } else { Self::Amd64 };
+}
+
+impl std::str::FromStr for Arch {
+    type Err = Invalid;
+
+    /// Takes the kernel's names too.
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        match text {
+            "amd64" | "x86_64" => Ok(Self::Amd64),
+            "arm64" | "aarch64" => Ok(Self::Arm64),
+            _ => Err(Invalid::new(format!("the architecture {text} is not supported"), "use amd64 or arm64")),
+        }
+    }
 }
 
 impl fmt::Display for Arch {
@@ -58,6 +73,19 @@ pub struct Release {
 }
 
 impl Release {
+    /// Whether it has Debian's builds, which need the host's libraries.
+    pub fn is_from_debian(&self) -> bool {
+        self.packages.keys().any(|package| package.as_str() == "etcd-server")
+    }
+
+    /// The image archives that came in a bundle.
+    pub fn images(&self) -> impl Iterator<Item = &Name> {
+        self.packages
+            .iter()
+            .filter(|(name, _)| name.as_str() == IMAGES)
+            .flat_map(|(_, package)| package.binaries.keys())
+    }
+
     /// A binary and the version of its package.
     pub fn binary(&self, name: &str) -> Option<(&str, Artifact)> {
         self.binaries().find(|(candidate, ..)| candidate.as_str() == name).map(|(_, version, file)| (version, file))
@@ -75,11 +103,14 @@ impl Release {
 pub struct Lock {
     pub format: u32,
     pub releases: Vec<Release>,
+    /// Each node's SSH host keys, as lines of `known_hosts` without the host.
+    #[serde(default, rename = "hostKeys", skip_serializing_if = "BTreeMap::is_empty")]
+    pub host_keys: BTreeMap<Name, Vec<String>>,
 }
 
 impl Default for Lock {
     fn default() -> Self {
-        Self { format: FORMAT, releases: Vec::new() }
+        Self { format: FORMAT, releases: Vec::new(), host_keys: BTreeMap::new() }
     }
 }
 

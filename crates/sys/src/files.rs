@@ -17,6 +17,8 @@ use tempfile::NamedTempFile;
 pub const PUBLIC: u32 = 0o644;
 pub const PRIVATE: u32 = 0o600;
 pub const EXECUTABLE: u32 = 0o755;
+/// How the name of a file begins while it is being written.
+pub const TEMPORARY: &str = ".kubestead-";
 
 /// Turns "not found" into `None`, and nothing else: a file that cannot be read is not absent.
 pub fn optional<T>(result: io::Result<T>) -> io::Result<Option<T>> {
@@ -68,10 +70,10 @@ pub fn sync_parent(path: &Path) -> io::Result<()> {
     File::open(parent(path))?.sync_all()
 }
 
-fn stage(path: &Path, content: &[u8], mode: u32) -> io::Result<NamedTempFile> {
+fn stage(path: &Path, mode: u32, fill: impl FnOnce(&File) -> io::Result<()>) -> io::Result<NamedTempFile> {
     make_folder(parent(path))?;
-    let mut file = tempfile::Builder::new().prefix(".kubestead-").tempfile_in(parent(path))?;
-    file.write_all(content)?;
+    let file = tempfile::Builder::new().prefix(TEMPORARY).tempfile_in(parent(path))?;
+    fill(file.as_file())?;
     file.as_file().set_permissions(Permissions::from_mode(mode))?;
     file.as_file().sync_all()?;
     Ok(file)
@@ -79,8 +81,13 @@ fn stage(path: &Path, content: &[u8], mode: u32) -> io::Result<NamedTempFile> {
 
 /// Replaces a file whole. After a crash or a full disk, it has the old content or the new.
 pub fn write(path: &Path, content: impl AsRef<[u8]>, mode: u32) -> Result<()> {
+    write_with(path, mode, |mut file| file.write_all(content.as_ref()))
+}
+
+/// Like [`write`], for content that does not fit in memory.
+pub fn write_with(path: &Path, mode: u32, fill: impl FnOnce(&File) -> io::Result<()>) -> Result<()> {
     let replace = || -> io::Result<()> {
-        stage(path, content.as_ref(), mode)?.persist(path)?;
+        stage(path, mode, fill)?.persist(path)?;
         sync_parent(path)
     };
     replace().with_context(|| format!("cannot write {}", path.display()))
@@ -89,7 +96,7 @@ pub fn write(path: &Path, content: impl AsRef<[u8]>, mode: u32) -> Result<()> {
 /// Like [`write`], but fails rather than replace a file.
 pub fn create(path: &Path, content: impl AsRef<[u8]>, mode: u32) -> Result<()> {
     let create = || -> io::Result<()> {
-        stage(path, content.as_ref(), mode)?.persist_noclobber(path)?;
+        stage(path, mode, |mut file| file.write_all(content.as_ref()))?.persist_noclobber(path)?;
         sync_parent(path)
     };
     create().with_context(|| format!("cannot create {}", path.display()))
@@ -119,7 +126,7 @@ pub fn ensure_link(link: &Path, target: &Path) -> Result<bool> {
     let replace = || -> io::Result<()> {
         make_folder(parent(link))?;
         let make = |temporary: &Path| std::os::unix::fs::symlink(target, temporary);
-        tempfile::Builder::new().prefix(".kubestead-").make_in(parent(link), make)?.persist(link)?;
+        tempfile::Builder::new().prefix(TEMPORARY).make_in(parent(link), make)?.persist(link)?;
         sync_parent(link)
     };
     replace().with_context(|| format!("cannot link {}", link.display())).map(|()| true)
@@ -130,15 +137,18 @@ pub trait Record: Serialize + DeserializeOwned {
     const FORMAT: u32;
 
     fn load(path: &Path) -> Result<Option<Self>> {
+        read(path)?.map(|bytes| Self::from_bytes(&path.display().to_string(), &bytes)).transpose()
+    }
+
+    fn from_bytes(what: &str, bytes: &[u8]) -> Result<Self> {
         #[derive(Deserialize)]
         struct Marked {
             format: u32,
         }
-        let Some(bytes) = read(path)? else { return Ok(None) };
-        let damaged = || format!("{} is damaged", path.display());
-        let Marked { format } = serde_json::from_slice(&bytes).with_context(damaged)?;
-        kubestead_spec::check_format(&path.display().to_string(), format, Self::FORMAT)?;
-        serde_json::from_slice(&bytes).with_context(damaged)
+        let damaged = || format!("{what} is damaged");
+        let Marked { format } = serde_json::from_slice(bytes).with_context(damaged)?;
+        kubestead_spec::check_format(what, format, Self::FORMAT)?;
+        serde_json::from_slice(bytes).with_context(damaged)
     }
 
     fn to_bytes(&self) -> Result<Vec<u8>> {
@@ -155,6 +165,10 @@ pub trait Record: Serialize + DeserializeOwned {
     fn save(&self, path: &Path) -> Result<bool> {
         ensure(path, self.to_bytes()?, PRIVATE)
     }
+}
+
+impl Record for kubestead_spec::survey::Owner {
+    const FORMAT: u32 = 1;
 }
 
 /// Removes a file or a tree without following a link or entering a mount.

@@ -1,6 +1,8 @@
 //! What both the agent and the command line need of the operating system.
 
+pub mod cgroups;
 pub mod files;
+pub mod image;
 pub mod process;
 pub mod resolver;
 pub mod store;

@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::io::ErrorKind;
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
-use std::process::Stdio;
+use std::process::{ExitStatus, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -34,10 +34,28 @@ pub async fn run(program: &str, arguments: impl IntoIterator<Item = impl AsRef<O
     finish(&mut command(program, arguments), &[], QUICK).await
 }
 
+/// A program that ran and did not succeed.
+#[derive(Debug, thiserror::Error)]
+#[error("`{title}` failed ({status}): {said}")]
+pub struct Failed {
+    title: String,
+    pub status: ExitStatus,
+    /// Its last lines.
+    pub said: String,
+}
+
 /// Feeds a command its input, waits for it, and returns what it printed.
 pub async fn finish(command: &mut Command, input: &[u8], deadline: Duration) -> Result<String> {
+    attend(command, if input.is_empty() { Stdio::null() } else { Stdio::piped() }, input, deadline).await
+}
+
+/// Like [`finish`], with the rest of a file as the input.
+pub async fn finish_reading(command: &mut Command, input: std::fs::File, deadline: Duration) -> Result<String> {
+    attend(command, input.into(), &[], deadline).await
+}
+
+async fn attend(command: &mut Command, stdin: Stdio, input: &[u8], deadline: Duration) -> Result<String> {
     let title = title(command);
-    let stdin = if input.is_empty() { Stdio::null() } else { Stdio::piped() };
     let spawned = command.stdin(stdin).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true).spawn();
     let mut child = spawned.map_err(|error| match error.kind() {
         ErrorKind::NotFound => anyhow!("cannot run `{title}`: the program is not installed"),
@@ -55,7 +73,7 @@ pub async fn finish(command: &mut Command, input: &[u8], deadline: Duration) -> 
     let output = tokio::time::timeout(deadline, both).await.ok().with_context(late)??;
     if !output.status.success() {
         let said = if output.stderr.trim_ascii().is_empty() { &output.stdout } else { &output.stderr };
-        bail!("`{title}` failed ({}): {}", output.status, last_lines(&String::from_utf8_lossy(said), 10));
+        bail!(Failed { title, status: output.status, said: last_lines(&String::from_utf8_lossy(said), 10) });
     }
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }

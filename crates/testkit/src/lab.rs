@@ -62,7 +62,10 @@ impl Lab {
     }
 
     pub fn feed(&self, host: usize, arguments: &[&str], input: &[u8]) -> Output {
-        run(self.provider.transport(&name(host)).unwrap().command(arguments, false).as_std_mut(), input)
+        run(
+            self.runtime.block_on(self.provider.transport(&name(host))).unwrap().command(arguments, false).as_std_mut(),
+            input,
+        )
     }
 
     pub fn on(&self, host: usize, script: &str) -> Output {

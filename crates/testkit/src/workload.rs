@@ -19,7 +19,7 @@ pub fn image() -> &'static Path {
         let tools = Cache::from_environment().unwrap().folder("test-tools");
         let busybox = fs::read(tools.join("bin/busybox")).expect("`scripts/setup --tests` provides busybox");
         let archive =
-            kubestead_node::image::archive(IMAGE, &[("bin/busybox", &busybox)], &json!({"Env": ["PATH=/bin"]}));
+            kubestead_sys::image::archive(IMAGE, &[("bin/busybox", &busybox)], &json!({"Env": ["PATH=/bin"]}));
         files::ensure(&tools.join("busybox.tar"), archive.unwrap(), files::PUBLIC).unwrap();
         tools.join("busybox.tar")
     })

@@ -1,16 +1,14 @@
 //! Kubeconfig documents.
 
-use std::net::Ipv4Addr;
 use std::path::{Path, absolute};
 
 use anyhow::Result;
 use base64::prelude::*;
-use kubestead_pki::Secrets;
+use kubestead_kubeapi::{Credential, SERVER_NAME};
 use kubestead_spec::Name;
-use kubestead_spec::node::Authority;
+use kubestead_spec::layout::port;
 use serde_json::{Value, json};
 
-use super::{Credential, server_url};
 use crate::workspace::age_key_path;
 
 pub(super) const PLUGIN_API: &str = "client.authentication.k8s.io/v1";
@@ -27,7 +25,7 @@ pub(super) fn embedded(credential: &Credential) -> Value {
     })
 }
 
-pub(super) fn plugin(cluster_file: &Path, kubeconfig: &Path, servers: &[Ipv4Addr]) -> Result<Value> {
+pub(super) fn plugin(cluster_file: &Path, kubeconfig: &Path, servers: &[String]) -> Result<Value> {
     let text = |path: &Path| anyhow::Ok(absolute(path)?.display().to_string());
     let mut arguments =
         vec!["credential".into(), "--file".into(), text(cluster_file)?, "--kubeconfig".into(), text(kubeconfig)?];
@@ -42,13 +40,33 @@ pub(super) fn plugin(cluster_file: &Path, kubeconfig: &Path, servers: &[Ipv4Addr
     }}))
 }
 
-pub(super) fn document(secrets: &Secrets, server: Ipv4Addr, user: Value) -> Value {
-    let name = entry_name(&secrets.cluster_name);
-    let trust = BASE64_STANDARD.encode(secrets.trust(Authority::Kubernetes));
+pub(super) fn url(host: &str, port: Option<u16>) -> String {
+    format!("https://{host}:{}", port.unwrap_or(port::API))
+}
+
+/// Where a kubeconfig connects, and how it knows the server.
+pub(super) struct Target {
+    pub url: String,
+    /// None for the system's authorities.
+    pub trust: Option<String>,
+    /// Whether the URL has a host that the certificate lacks.
+    pub by_alias: bool,
+    pub proxy: Option<String>,
+}
+
+pub(super) fn document(cluster: &Name, target: Target, user: Value) -> Value {
+    let settings = [
+        ("server", Some(target.url)),
+        ("certificate-authority-data", target.trust.map(|pem| BASE64_STANDARD.encode(pem))),
+        ("tls-server-name", target.by_alias.then(|| SERVER_NAME.into())),
+        ("proxy-url", target.proxy),
+    ];
+    let (name, settings) =
+        (entry_name(cluster), Value::from_iter(settings.into_iter().filter_map(|(key, value)| Some((key, value?)))));
     json!({
         "apiVersion": "v1",
         "kind": "Config",
-        "clusters": [{"name": name, "cluster": {"server": server_url(server), "certificate-authority-data": trust}}],
+        "clusters": [{"name": name, "cluster": settings}],
         "users": [{"name": name, "user": user}],
         "contexts": [{"name": name, "context": {"cluster": name, "user": name}}],
         "current-context": name,

@@ -2,91 +2,150 @@
 
 mod kubeconfig;
 mod merge;
+mod tunnel;
 
 use std::fs::File;
 use std::io::Write;
-use std::net::Ipv4Addr;
+
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
+use futures::future::join_all;
 use jiff::Timestamp;
+use kubestead_kubeapi::Credential;
 use kubestead_pki::{ADMIN_GROUP, Certificate, Key, Profile, Secrets};
-use kubestead_plan::Observed;
-use kubestead_spec::layout::port;
+use kubestead_providers::ApiRoute;
+use kubestead_spec::Name;
 use kubestead_spec::lock::Arch;
 use kubestead_spec::node::Authority;
-use kubestead_spec::{Name, Secret};
 use rustix::fs::{MemfdFlags, Mode};
 use serde_json::{Value, json};
 
-use crate::api::Servers;
-use crate::{Engine, Workspace};
+use self::kubeconfig::{Target, url};
+use crate::api::{Server, Servers};
+use crate::{Engine, Handover, Workspace};
 
 const HOUR: Duration = Duration::from_secs(3600);
 /// Long enough for a watch or a port-forward that runs all day.
 const IN_MEMORY: Duration = Duration::from_secs(24 * 3600);
 
-pub(crate) struct Credential {
-    pub certificate: String,
-    pub key: Secret,
+fn issue(secrets: &Secrets, profile: &Profile, lifetime: Duration) -> Result<Credential> {
+    let key = Key::generate()?;
+    let certificate =
+        secrets.signer(Authority::Kubernetes)?.sign(profile, &key.public(), Timestamp::now(), lifetime)?;
+    Ok(Credential { certificate, key: key.pem().clone() })
 }
 
-impl Credential {
-    fn new(secrets: &Secrets, profile: &Profile, lifetime: Duration) -> Result<Self> {
-        let key = Key::generate()?;
-        let certificate =
-            secrets.signer(Authority::Kubernetes)?.sign(profile, &key.public(), Timestamp::now(), lifetime)?;
-        Ok(Self { certificate, key: key.pem().clone() })
-    }
-
-    /// Needs no binding, so it can make the first one and mend a deleted one. It never leaves this process.
-    pub fn for_engine(secrets: &Secrets) -> Result<Self> {
-        Self::new(secrets, &Profile::client("kubestead", Some("system:masters")), IN_MEMORY)
-    }
-
-    fn for_admin(secrets: &Secrets, lifetime: Duration) -> Result<Self> {
-        Self::new(secrets, &Profile::client("kubestead-admin", Some(ADMIN_GROUP)), lifetime)
-    }
+/// Needs no binding, so it can make the first one and mend a deleted one. It never leaves this process.
+pub(crate) fn for_engine(secrets: &Secrets) -> Result<Credential> {
+    issue(secrets, &Profile::client("kubestead", Some("system:masters")), IN_MEMORY)
 }
 
-pub(crate) fn server_url(address: Ipv4Addr) -> String {
-    format!("https://{address}:{}", port::API)
+fn for_admin(secrets: &Secrets, lifetime: Duration) -> Result<Credential> {
+    issue(secrets, &Profile::client("kubestead-admin", Some(ADMIN_GROUP)), lifetime)
 }
 
 impl Engine {
-    async fn live_server(&self, observed: &Observed) -> Result<Ipv4Addr> {
+    fn planes(&self) -> Vec<Name> {
+        self.cluster().nodes().into_iter().filter(|node| node.is_control_plane()).map(|node| node.name).collect()
+    }
+
+    async fn live_server(&self) -> Result<Server> {
+        let found = match self.cluster().spec.provider.borrows() {
+            // Its certificate shows whose a server is, so this needs neither root nor the other hosts.
+            true => {
+                self.secrets()?;
+                self.api_server_among(self.planes().iter()).await
+            }
+            false => self.api_server(&self.own_machines().await?).await,
+        };
         let cure = "`kubestead status` says why, and `kubestead apply` starts a stopped cluster";
-        Ok(self
-            .api_server(observed)
-            .await
-            .map_err(|error| anyhow!("no API server is ready: {error:#}\nhelp: {cure}"))?
-            .address)
+        found.map_err(|error| anyhow!("no API server is ready: {error:#}\nhelp: {cure}"))
+    }
+
+    /// Where a control-plane node is for other clients on this machine, and whether its certificate lacks that name.
+    async fn host_of(&self, node: &Name, server: &Server) -> Result<(String, bool)> {
+        let route = self.provider.api(node).await.ok();
+        if let Some(route @ ApiRoute::Direct(_)) = &route
+            && let Some(host) = route.host()
+        {
+            return Ok((host.into(), false));
+        }
+        let object = server.client.get(&format!("/api/v1/nodes/{node}")).await?.unwrap_or_default();
+        let internal =
+            object["status"]["addresses"].as_array().into_iter().flatten().find(|entry| entry["type"] == "InternalIP");
+        let own = internal.and_then(|entry| entry["address"].as_str());
+        let host = route
+            .as_ref()
+            .and_then(ApiRoute::host)
+            .or(own)
+            .with_context(|| format!("{node} has not reported its address yet"))?;
+        Ok((host.into(), Some(host) != own))
+    }
+
+    /// What the file says, else a live server.
+    async fn target(&self) -> Result<Target> {
+        let (api, trust) = (&self.cluster().spec.api, self.secrets().map(|secrets| Some(secrets.client_trust())));
+        let Some(address) = &api.address else {
+            let server = self.live_server().await?;
+            let (host, by_alias) = self.host_of(&server.name.parse()?, &server).await?;
+            return Ok(Target { url: url(&host, None), trust: trust?, by_alias, proxy: None });
+        };
+        let trust = match &api.certificate {
+            Some(own)
+                if self.desired.file(&own.cert_file).map(|_| self.desired.own_names())?.contains(&address.host) =>
+            {
+                own.ca_file.as_ref().map(|file| self.desired.file(file)).transpose()?.map(|pem| pem.expose().into())
+            }
+            _ => trust?,
+        };
+        Ok(Target { url: url(&address.host, address.port), trust, by_alias: false, proxy: None })
     }
 
     /// A kubeconfig that needs nothing else until it expires. It holds a key.
     pub async fn kubeconfig(&self, lifetime: Duration) -> Result<Value> {
-        let (server, secrets) = (self.live_server(&self.own_machines().await?).await?, self.secrets()?);
-        Ok(kubeconfig::document(secrets, server, kubeconfig::embedded(&Credential::for_admin(secrets, lifetime)?)))
+        let (target, secrets) = (self.target().await?, self.secrets()?);
+        Ok(kubeconfig::document(&secrets.cluster_name, target, kubeconfig::embedded(&for_admin(secrets, lifetime)?)))
     }
 
     /// Adds this cluster to the user's kubeconfig, with no key in it. Returns that file and the context's name.
     pub async fn merge_kubeconfig(&self) -> Result<(PathBuf, String)> {
-        let observed = self.own_machines().await?;
-        let (server, secrets, path) = (self.live_server(&observed).await?, self.secrets()?, merge::users_file()?);
-        let servers: Vec<Ipv4Addr> = self.control_plane(&observed).iter().map(|(_, machine)| machine.address).collect();
-        let user = kubeconfig::plugin(&self.workspace.path, &path, &servers)?;
-        merge::add(&path, &kubeconfig::document(secrets, server, user))?;
-        Ok((path, kubeconfig::entry_name(&secrets.cluster_name)))
+        let (mut target, name, path) = (self.target().await?, &self.secrets()?.cluster_name, merge::users_file()?);
+        let mut servers = Vec::new();
+        if self.cluster().spec.api.address.is_none() {
+            let live = self.live_server().await?;
+            for (host, by_alias) in
+                join_all(self.planes().iter().map(|node| self.host_of(node, &live))).await.into_iter().flatten()
+            {
+                servers.push(host);
+                target.by_alias |= by_alias;
+            }
+        }
+        merge::add(
+            &path,
+            &kubeconfig::document(name, target, kubeconfig::plugin(&self.workspace.path, &path, &servers)?),
+        )?;
+        Ok((path, kubeconfig::entry_name(name)))
     }
 
-    /// The matching kubectl, and the memory that holds its kubeconfig, which must stay open.
-    pub async fn kubectl(&self, arguments: &[String]) -> Result<(std::process::Command, File)> {
-        let config = self.kubeconfig(IN_MEMORY).await?;
+    /// The matching kubectl, on our own way to a live server.
+    pub async fn kubectl(&self, arguments: &[String]) -> Result<Handover> {
+        let (route, secrets) = (self.live_server().await?.route, self.secrets()?);
+        let (host, proxy) = match route {
+            ApiRoute::Direct(host) => (host, None),
+            ApiRoute::Tunnel(_) => {
+                (format!("{}.kubestead.invalid", secrets.cluster_id.short()), Some(tunnel::serve(route).await?))
+            }
+        };
+        let needs_us = proxy.is_some();
+        let target = Target { url: url(&host, None), trust: Some(secrets.client_trust()), by_alias: needs_us, proxy };
+        let config =
+            kubeconfig::document(&secrets.cluster_name, target, kubeconfig::embedded(&for_admin(secrets, IN_MEMORY)?));
         let (spec, name) = (&self.cluster().spec, "kubectl".parse::<Name>()?);
         let release = match self.desired.lock.release(spec.version, spec.artifacts.source, Arch::OURS) {
             Some(locked) => locked.clone(),
-            None => self.cache.resolve(&spec.artifacts, spec.version, Arch::OURS).await?,
+            None => self.cache.resolve(&self.workspace.artifacts(), spec.version, Arch::OURS).await?,
         };
         let (_, file) = release.binary(name.as_str()).context("cluster.lock lacks kubectl")?;
         if !self.cache.store().has(&name, &file) {
@@ -95,11 +154,13 @@ impl Engine {
         let mut memory = File::from(rustix::fs::memfd_create("kubeconfig", MemfdFlags::empty())?);
         rustix::fs::fchmod(&memory, Mode::RUSR | Mode::WUSR)?;
         memory.write_all(config.to_string().as_bytes())?;
-        let mut command = std::process::Command::new(self.cache.store().path(&name, &file));
+        let mut command = tokio::process::Command::new(self.cache.store().path(&name, &file));
         command
             .args(arguments)
             .env("KUBECONFIG", format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&memory)));
-        Ok((command, memory))
+        let exempt = ["NO_PROXY", "no_proxy"].into_iter().find_map(|name| std::env::var(name).ok()).unwrap_or_default();
+        command.env("NO_PROXY", format!("{host},{exempt}"));
+        Ok(Handover { command, needs_us, memory: Some(memory) })
     }
 }
 
@@ -107,31 +168,28 @@ impl Engine {
 ///
 /// A kubeconfig names one server. If that one is not ready and another is, the file is pointed at the
 /// other. The client that called has read the file already, so this helps from its next run on.
-pub async fn credential(
-    file: &Path,
-    kubeconfig: Option<&Path>,
-    servers: &[Ipv4Addr],
-) -> Result<(Value, Option<String>)> {
+pub async fn credential(file: &Path, kubeconfig: Option<&Path>, servers: &[String]) -> Result<(Value, Option<String>)> {
     let secrets =
         Workspace::open(file)?.secrets()?.context("secrets.sops.yaml does not exist\nhelp: get it back from git")?;
     let (entry, api, mut notice) = (kubeconfig::entry_name(&secrets.cluster_name), Servers::default(), None);
     let named = kubeconfig.and_then(|path| Some((path, merge::server(path, &entry)?)));
+    let direct = |host: &str| std::future::ready(Ok(ApiRoute::Direct(host.into())));
     // A server that the user has put there is theirs to keep.
     if let Some((path, current)) =
-        named.and_then(|(path, url)| Some((path, *servers.iter().find(|known| server_url(**known) == url)?)))
+        named.and_then(|(path, named)| Some((path, servers.iter().find(|host| url(host, None) == named)?)))
         && servers.len() > 1
-        && api.ready(&[current], &secrets).await.is_err()
-        && let Ok(live) = api.ready(servers, &secrets).await
-        && live.address != current
+        && api.ready(std::slice::from_ref(current), direct, &secrets).await.is_err()
+        && let Ok(live) = api.ready(servers, direct, &secrets).await
+        && live.name != *current
     {
-        merge::point_at(path, &entry, &server_url(live.address))?;
+        merge::point_at(path, &entry, &url(&live.name, None))?;
         notice = Some(format!(
             "The API server at {current} is not ready. {} now names {}: run the command again.",
             path.display(),
-            live.address
+            live.name
         ));
     }
-    let credential = Credential::for_admin(&secrets, HOUR)?;
+    let credential = for_admin(&secrets, HOUR)?;
     let status = json!({
         "expirationTimestamp": Certificate::parse(&credential.certificate)?.renew_at(),
         "clientCertificateData": credential.certificate,

@@ -12,7 +12,6 @@ use kubestead_spec::node::{Component, NodeSpec};
 use kubestead_sys::store::Store;
 use tokio::sync::Mutex;
 
-use crate::workspace::OWN_BINARY;
 use crate::{Engine, Event};
 
 /// Nodes are staged together, and one fetch or copy serves them all.
@@ -24,8 +23,8 @@ impl Engine {
     }
 
     pub(super) async fn lock_artifacts(&self, observed: &Observed) -> Result<Lock> {
-        let (from, mut version, mut lock) =
-            (&self.cluster().spec.artifacts, self.desired.version(observed), Lock::default());
+        let (from, mut version) = (&self.workspace.artifacts(), self.desired.version(observed));
+        let mut lock = Lock { releases: Vec::new(), ..self.desired.lock.clone() };
         for arch in self.arches(observed) {
             let release = match self.desired.release(observed, arch) {
                 Some(locked) => locked.clone(),
@@ -50,17 +49,21 @@ impl Engine {
             let mut seeded = release.binaries().filter(|(name, _, file)| seed.has(name, file));
             seeded.try_for_each(|(name, _, file)| self.cache.store().share(&seed, name, &file))?;
         }
-        self.cache.fetch(&self.cluster().spec.artifacts, release).await
+        self.cache.fetch(&self.workspace.artifacts(), release).await
     }
 
-    /// Puts this program into a store, as the agent.
-    pub(super) async fn supply_agent(&self, store: &Store) -> Result<Name> {
-        let (name, file, cache) = (Component::Agent.binary().parse()?, &self.desired.agent.file, self.cache.store());
+    pub(super) fn agent(&self, arch: Arch) -> Result<Artifact> {
+        self.desired.agents.get(&arch).map(|agent| agent.file).with_context(|| format!("there is no agent for {arch}"))
+    }
+
+    /// Puts the agent for an architecture into a store.
+    pub(super) async fn supply_agent(&self, store: &Store, arch: Arch) -> Result<Name> {
+        let (name, file, cache) = (Component::Agent.binary().parse()?, &self.agent(arch)?, self.cache.store());
         let _turn = SUPPLY.lock().await;
         if !cache.has(&name, file) {
             ensure!(
-                self.cache.add_agent(&name, File::open(OWN_BINARY)?)? == *file,
-                "this program changed while it ran"
+                self.cache.add_agent(&name, File::open(self.workspace.agent_file(arch))?)? == *file,
+                "the agent's file changed during this run"
             );
         }
         store.share(&cache, &name, file).map(|()| name)
@@ -84,7 +87,7 @@ impl Engine {
         if missing.is_empty() {
             return Ok(());
         }
-        self.supply_agent(&store).await?;
+        self.supply_agent(&store, release.arch).await?;
         let turn = SUPPLY.lock().await;
         if missing.keys().any(|name| !store.has(name, &wanted[name])) {
             self.fetch(release).await?;
@@ -97,17 +100,30 @@ impl Engine {
             drop(turn);
         }
         for (name, offset) in missing {
-            self.upload(node, &name, wanted[&name], offset).await.with_context(|| format!("cannot send {name}"))?;
+            let mut sent = self.upload(node, &name, wanted[&name], offset).await;
+            // What an earlier run left may be damaged. The node has dropped it by now.
+            if offset > 0
+                && sent
+                    .as_ref()
+                    .is_err_and(|error| matches!(error.downcast_ref(), Some(kubestead_protocol::Error::Refused(_))))
+            {
+                sent = self.upload(node, &name, wanted[&name], 0).await;
+            }
+            sent.with_context(|| format!("cannot send {name}"))?;
         }
         Ok(())
     }
 
+    pub(super) fn announce_upload(&self, node: &Name, what: &str, artifact: Artifact, offset: u64) {
+        let reason = format!("sending {what} ({} MiB)", artifact.size >> 20);
+        self.ui.event(Event::Waiting { target: node.as_str(), reason: &reason });
+        if offset > 0 {
+            self.ui.event(Event::Notice(&format!("{node}: resuming the upload of {what} from byte {offset}")));
+        }
+    }
+
     async fn upload(&self, node: &Name, name: &Name, artifact: Artifact, mut offset: u64) -> Result<()> {
-        let resumed = if offset > 0 { format!(", from byte {offset} on") } else { String::new() };
-        self.ui.event(Event::Waiting {
-            target: node.as_str(),
-            reason: &format!("sending {name} ({} MiB){resumed}", artifact.size >> 20),
-        });
+        self.announce_upload(node, name.as_str(), artifact, offset);
         loop {
             let piece = self.cache.store().piece(name, &artifact, offset, MAX_PIECE)?;
             self.links.call(node, &Request::PutArtifact { name: name.clone(), artifact, offset }, &piece).await?;

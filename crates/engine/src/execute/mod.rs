@@ -1,6 +1,7 @@
 //! The executor. It runs each step once, and leaves every choice to the planner.
 
 mod artifacts;
+mod hosts;
 mod nodes;
 mod publish;
 
@@ -78,9 +79,12 @@ impl Engine {
         let node = || step.node().context("the step names no node");
         let owner = || observed.owner.context("nothing bears the cluster's ID");
         match step.action {
-            Action::GenerateSecrets => Ok(Outcome::Secrets(self.workspace.generate_secrets(self.ui.as_ref())?.into())),
+            Action::GenerateSecrets => {
+                Ok(Outcome::Secrets(self.workspace.generate_secrets(&self.desired, self.ui.as_ref())?.into()))
+            }
             Action::LockArtifacts => self.lock_artifacts(observed).await.map(Outcome::Lock),
             Action::FetchArtifacts => self.fetch_artifacts(observed).await.map(done),
+            Action::PinHostKeys => self.pin_host_keys(observed).map(Outcome::Lock),
             Action::PrepareProvider => self.provider.prepare(self.secrets()?.cluster_id).await.map(done),
             Action::CreateMachine => self.create_machine(&node()?).await.map(Outcome::Machine),
             Action::StartMachine => self.start_machine(&node()?, observed).await.map(Outcome::Machine),
@@ -92,11 +96,13 @@ impl Engine {
             Action::FoundCluster => self.found(observed).await.map(done),
             Action::ConfigureNode => self.configure(&node()?, stage).await.map(|_| Outcome::Done),
             Action::ReconfigureNode => self.reconfigure(&node()?, step, stage).await.map(Outcome::Machine),
+            Action::MoveNode => self.move_node(&node()?, step, stage).await.map(Outcome::Machine),
             Action::PublishObjects => self.publish(stage).await.map(done),
             Action::DeleteMachine => {
                 self.links.forget(&node()?);
                 self.provider.delete(owner()?, &node()?).await.map(done)
             }
+            Action::WipeHost => self.wipe_host(&node()?, observed).await.map(done),
             Action::ReleaseProvider => self.provider.release(owner()?).await.map(done),
         }
     }

@@ -5,12 +5,13 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use kubestead_plan::{Machine, MachineState, Observed, Step, checker, node_spec};
 use kubestead_protocol::{Enrolment, Failure, Report, Request};
-use kubestead_spec::lock::Arch;
-use kubestead_spec::node::Generation;
+
+use kubestead_spec::node::{Component, Generation};
 use kubestead_spec::{Name, layout};
 
 use super::Stage;
 use crate::link::RESTART;
+use crate::wait::runs;
 use crate::{Engine, LogOptions};
 
 /// How long a machine may take from power to a running agent.
@@ -22,27 +23,31 @@ fn machine<'a>(observed: &'a Observed, node: &Name) -> Result<&'a Machine> {
 
 impl Engine {
     pub(super) async fn create_machine(&self, node: &Name) -> Result<Machine> {
-        Ok(Machine { address: self.provider.create(node).await?, arch: Arch::OURS, state: MachineState::Blank })
+        Ok(Machine::new(Some(self.provider.create(node).await?), MachineState::Blank))
     }
 
     pub(super) async fn start_machine(&self, node: &Name, observed: &Observed) -> Result<Machine> {
         self.links.forget(node);
         self.provider.start(node).await?;
-        Ok(self.observe_machine(node, machine(observed, node)?.address, BOOT.min(self.patience)).await)
+        Ok(self.observe_machine(node, machine(observed, node)?, BOOT.max(self.patience / 10).min(self.patience)).await)
     }
 
     pub(super) async fn install_agent(&self, node: &Name, observed: &Observed) -> Result<Machine> {
         let (secrets, machine) = (self.secrets()?, machine(observed, node)?);
         if machine.report().is_none() {
-            let name = self.supply_agent(&self.provider.seed().context("this provider has no seed")?).await?;
-            let program =
-                format!("{}/{}", layout::SEED, layout::stored(&self.desired.agent.file.sha256, name.as_str()));
-            self.provider.transport(node)?.run(&[&program, "agent", "install"], &[], self.patience).await?;
+            let program = match self.provider.seed() {
+                Some(seed) => {
+                    let name = self.supply_agent(&seed, machine.arch).await?;
+                    format!("{}/{}", layout::SEED, layout::stored(&self.agent(machine.arch)?.sha256, name.as_str()))
+                }
+                None => self.send_agent(node, machine, secrets.cluster_id).await?,
+            };
+            self.provider.transport(node).await?.run(&[&program, "agent", "install"], &[], self.patience).await?;
         }
         let enrolment =
             Enrolment { cluster: secrets.cluster_id, name: node.clone(), signers: secrets.trusted_signers()? };
         self.links.tell(node, Request::Enrol(enrolment)).await?;
-        let found = self.observe_machine(node, machine.address, RESTART).await;
+        let found = self.observe_machine(node, machine, RESTART).await;
         found.doubt().map_or(Ok(found), |doubt| bail!(doubt))
     }
 
@@ -60,7 +65,7 @@ impl Engine {
         let ((declared, member), report) = known.context("the node has not reported")?;
         let release =
             self.desired.release(observed, observed.arch(node)).context("cluster.lock has no release for it")?;
-        let spec = node_spec(cluster, self.secrets()?, release, &self.desired.agent, &declared, member)?;
+        let spec = node_spec(&self.desired, release, &declared, member)?;
         self.stage(&spec, release).await?;
         Ok(Generation {
             number: report.last_generation + 1,
@@ -75,6 +80,23 @@ impl Engine {
         let number = self.configure(node, stage).await?.number;
         let report = self.await_trial(node, number).await?;
         Ok(Machine { state: MachineState::Reporting(report), ..machine(stage.observed, node)?.clone() })
+    }
+
+    /// It waits only for the control plane, since the rest needs the objects that are published next.
+    pub(super) async fn move_node(&self, node: &Name, step: &Step, stage: &Stage<'_>) -> Result<Machine> {
+        let number = self.configure(node, stage).await?.number;
+        let verdict = |report: &Report| {
+            let current = report.generation.as_ref().is_some_and(|running| running.number == number);
+            let back = report.status.address == machine(stage.observed, node).ok()?.address
+                && runs(report, Component::ApiServer);
+            (current && !back && checker::takes_a_member_down(step))
+                .then(|| report.status.waiting.first().cloned().unwrap_or_default())
+        };
+        let report = self.await_node(node, Duration::ZERO, verdict).await?;
+        match report.failed.as_ref().filter(|failure| failure.number == number) {
+            Some(failure) => Err(self.rolled_back(node, failure).await),
+            None => Ok(Machine { state: MachineState::Reporting(report), ..machine(stage.observed, node)?.clone() }),
+        }
     }
 
     /// A change goes no further while an earlier run's is still on trial elsewhere, and takes no

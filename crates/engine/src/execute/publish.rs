@@ -2,10 +2,11 @@
 
 use anyhow::Result;
 use futures::stream::{self, StreamExt};
+use kubestead_kubeapi::refusal;
 use kubestead_plan::objects::{self, Write};
 
 use super::Stage;
-use crate::api::Refused;
+
 use crate::{Engine, PARALLEL};
 
 impl Engine {
@@ -14,20 +15,15 @@ impl Engine {
     pub(super) async fn publish(&self, stage: &Stage<'_>) -> Result<()> {
         let waiting = self.waiting();
         loop {
-            match self.publish_once(stage).await {
-                Ok(()) => return Ok(()),
-                Err(error)
-                    if error
-                        .downcast_ref::<Refused>()
-                        .is_some_and(|refused| matches!(refused.code, 400 | 403 | 422)) =>
-                {
-                    return Err(error);
-                }
-                Err(error) => {
-                    let reason = self.control_plane_waits(stage.observed).await.unwrap_or_else(|| format!("{error:#}"));
-                    waiting.on(self.cluster().name().as_str(), &format!("waiting for the API: {reason}"))?;
-                }
-            }
+            let reason = match self.control_plane_waits(stage.observed, &waiting).await? {
+                Some(reason) => reason,
+                None => match self.publish_once(stage).await {
+                    Ok(()) => return Ok(()),
+                    Err(error) if matches!(refusal(&error), Some(400 | 403 | 422)) => return Err(error),
+                    Err(error) => format!("{error:#}"),
+                },
+            };
+            waiting.on(self.cluster().name().as_str(), &format!("waiting for the API: {reason}"))?;
             waiting.pause().await;
         }
     }

@@ -13,7 +13,7 @@ use super::Findings;
 use crate::{Root, systemd};
 
 /// Whether a tool's path is free, or holds a script of ours or what is left of one.
-fn may_write_tool(root: &Root, path: &str) -> bool {
+pub(crate) fn may_write_tool(root: &Root, path: &str) -> bool {
     let path = root.at(path);
     match path.symlink_metadata() {
         Ok(meta) => {

@@ -4,14 +4,19 @@
 pub(crate) mod binaries;
 
 pub(crate) mod etcd;
+mod images;
+mod job;
+mod kernel;
 pub(crate) mod leaves;
-mod managed;
+pub(crate) mod managed;
+mod moved;
+pub(crate) mod prepare;
 mod rest;
-mod sandbox;
 mod servers;
 mod units;
 
 use std::collections::BTreeSet;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -21,9 +26,10 @@ use kubestead_protocol::{ComponentState, Failure, Status};
 use kubestead_render::{Probe, render};
 use kubestead_spec::facts::Facts;
 use kubestead_spec::lock::Artifact;
-use kubestead_spec::node::{Component, Generation, NodeSpec};
+use kubestead_spec::node::{Component, Generation, HostSetup, NodeSpec};
 use kubestead_sys::store;
 
+use self::job::Job;
 use crate::agent::Outcome;
 use crate::probe::Prober;
 use crate::{Agent, facts, install};
@@ -36,11 +42,19 @@ struct Findings {
     pending: BTreeSet<Probe>,
     /// Whether something failed that only trying again can test.
     retry: bool,
+    /// Whether a job is under way, which has a deadline of its own.
+    working: bool,
 }
 
 impl Findings {
     fn wait(&mut self, reason: impl Into<String>) {
         self.status.waiting.push(reason.into());
+    }
+
+    /// A failure that the user must mend. `tries` tells a waiting run whether it is news.
+    fn block(&mut self, reason: String, tries: u32) {
+        self.status.blocked.get_or_insert((reason.clone(), tries));
+        self.wait(reason);
     }
 
     /// A part that fails is a reason to wait, and holds up no other part.
@@ -56,7 +70,10 @@ struct Pass {
     netlink: Netlink,
     network: Keeper,
     prober: Prober,
-    sandbox: sandbox::Sandbox,
+    sandbox: images::Sandbox,
+    kernel: kernel::Kernel,
+    preparation: Job<HostSetup>,
+    imports: Job<(Vec<PathBuf>, u32)>,
     own_binary: Artifact,
     /// The generation whose predecessors' leftovers have been removed.
     swept: Option<u64>,
@@ -68,7 +85,10 @@ pub(crate) async fn keep(agent: Arc<Agent>, netlink: Netlink) -> Result<()> {
         netlink,
         network: Keeper::default(),
         prober: Prober::new(agent.root.clone()),
-        sandbox: sandbox::Sandbox::default(),
+        sandbox: Default::default(),
+        kernel: Default::default(),
+        preparation: Default::default(),
+        imports: Default::default(),
         own_binary: store::measure(install::OWN_BINARY.as_ref())?,
         swept: None,
         agent: agent.clone(),
@@ -89,7 +109,7 @@ pub(crate) async fn keep(agent: Arc<Agent>, netlink: Netlink) -> Result<()> {
                     return Ok(());
                 }
                 pass.converge(generation, &facts, &mut findings).await;
-                let judged = pass.judge(generation, &findings.status);
+                let judged = pass.judge(generation, &findings);
                 findings.attempt(judged);
             }
             None => findings.wait("the node has no configuration yet"),
@@ -126,6 +146,14 @@ impl Pass {
             tracing::info!("wrote {path} again");
         }
         findings.attempt(binaries::keep(&agent, spec).await);
+        let work = || prepare::prepare(agent.root.clone(), spec.host.clone());
+        let doing = "the host is being prepared: packages, then the commands of `prepare`";
+        // A generation that has been healthy is kept whole, whatever has become of the host's packages.
+        if !self.preparation.drive(&agent, &spec.host, doing, findings, work).await
+            && !agent.state().generations.is_confirmed()
+        {
+            return;
+        }
         let Some(rendered) = findings.attempt(render(spec, facts).map_err(Into::into)) else { return };
         let units_changed = managed::keep(&agent.root, &rendered, findings);
         if self.swept != Some(generation.number) {
@@ -139,13 +167,23 @@ impl Pass {
             self.prober.reset();
         }
         findings.attempt(self.keep_network(spec, facts).await);
+        self.kernel.keep(&agent.root, &spec.host, facts, findings).await;
         let held_back = findings.attempt(etcd::keep(&agent, spec)).is_none().then_some(Component::Etcd);
         let kept = units::keep(&agent.root, &self.prober, &rendered, units_changed, held_back, findings).await;
         findings.attempt(kept);
+        let settled = moved::keep(&agent.root, spec, &findings.status).await;
+        findings.status.address = findings.attempt(settled).map(|()| spec.address);
         let runtime = findings.status.components.iter().find(|unit| unit.name == Component::Containerd);
         let runtime = runtime.filter(|unit| unit.state == ComponentState::Running).and_then(|unit| unit.pid);
         if let Some((containerd, pid)) = spec.components.containerd.as_ref().zip(runtime) {
             findings.attempt(self.sandbox.keep(&containerd.sandbox_image, pid).await);
+            let stored = |name| Some(agent.root.store().path(name, &spec.binaries.get(name)?.file));
+            let input = (containerd.images.iter().filter_map(stored).collect::<Vec<_>>(), pid);
+            self.imports
+                .drive(&agent, &input, "the bundle's images are being imported", findings, || {
+                    images::import(input.0.clone())
+                })
+                .await;
         }
     }
 
@@ -160,8 +198,11 @@ impl Pass {
     }
 
     /// Confirms a generation that is healthy, and gives up one that has had its time.
-    fn judge(&self, generation: &Generation, status: &Status) -> Result<()> {
-        let (number, mut state) = (generation.number, self.agent.state());
+    fn judge(&self, generation: &Generation, findings: &Findings) -> Result<()> {
+        let (number, status, mut state) = (generation.number, &findings.status, self.agent.state());
+        if findings.working {
+            state.generations.restart_trial();
+        }
         if status.waiting.is_empty() {
             if state.generations.confirm(number)? {
                 tracing::info!("generation {number} is healthy");
@@ -178,7 +219,10 @@ impl Pass {
             reason: status.waiting.join("; "),
             components: unhealthy.map(|unit| unit.name).collect(),
         };
-        if let Some(confirmed) = state.generations.revert_if_late(failure, Instant::now())? {
+        let hopeless = status.blocked.as_ref().map(|_| generation.health_timeout.duration());
+        if let Some(confirmed) =
+            state.generations.revert_if_late(failure, Instant::now() + hopeless.unwrap_or_default())?
+        {
             tracing::warn!("generation {number} was not healthy in time; returning to generation {confirmed}");
             state.epoch += 1;
             self.agent.wake.notify_one();

@@ -71,6 +71,15 @@ impl Generations {
         self.ledger.current == self.ledger.confirmed
     }
 
+    pub fn is_proven(&self) -> bool {
+        self.ledger.confirmed.is_some()
+    }
+
+    /// Starts the current one's time anew, for work that has a deadline of its own.
+    pub fn restart_trial(&mut self) {
+        self.since = Instant::now();
+    }
+
     pub fn last(&self) -> u64 {
         self.ledger.last
     }

@@ -1,16 +1,17 @@
 //! etcd, the API server, the controller manager and the scheduler, with their keys.
 
 use kubestead_pki::Secrets;
-use kubestead_spec::cluster::Cluster;
+use kubestead_spec::cluster::{Cluster, Tuning};
 use kubestead_spec::layout::{self, PKI, port};
 use kubestead_spec::node::{Authority, File, Flags, Leaf, NodeSpec, Process};
 use kubestead_spec::{Secret, yaml};
 use serde_json::json;
 
-use super::{add_file, flags, kubeconfig};
-use crate::Refusal;
+use super::{add_file, flags, kubeconfig, tuned};
+use crate::{Desired, Refusal};
 
-pub(super) fn add(spec: &mut NodeSpec, cluster: &Cluster, secrets: &Secrets) -> Result<(), Refusal> {
+pub(super) fn add(spec: &mut NodeSpec, desired: &Desired, secrets: &Secrets) -> Result<(), Refusal> {
+    let (cluster, planes) = (&desired.cluster, &desired.cluster.spec.control_plane);
     for authority in Authority::ALL {
         add_file(spec, authority.trust_path(), File::Text(secrets.trust(authority)));
         spec.files.extend(
@@ -25,14 +26,37 @@ pub(super) fn add(spec: &mut NodeSpec, cluster: &Cluster, secrets: &Secrets) -> 
     if let Some(certificates) = &mut spec.certificates {
         certificates.leaves.extend(Leaf::CONTROL_PLANE);
         let names = ["kubernetes", "kubernetes.default", "kubernetes.default.svc"].map(String::from);
-        certificates.api_names =
-            [names.as_slice(), &[service_name(), cluster.spec.network.api_service().to_string()]].concat();
+        certificates.api_names = [
+            names.as_slice(),
+            &[service_name(), cluster.spec.network.api_service().to_string()],
+            &cluster.spec.api.all_names(),
+        ]
+        .concat();
     }
-    spec.components.etcd = Some(Process { flags: etcd(spec) });
-    spec.components.api_server = Some(Process { flags: api_server(spec, cluster, secrets) });
-    spec.components.controller_manager = Some(Process { flags: controller_manager(spec, cluster, secrets) });
-    spec.components.scheduler = Some(Process { flags: controller(spec, "scheduler", Leaf::Scheduler) });
+    let mut api = tuned(api_server(spec, cluster, secrets), &planes.api_server.flags);
+    // A list of the user's adds to ours.
+    for plugins in
+        api.get_mut("enable-admission-plugins").into_iter().filter(|plugins| !plugins.contains("NodeRestriction"))
+    {
+        *plugins = format!("NodeRestriction,{plugins}").trim_end_matches(',').into();
+    }
+    api.extend(own_certificate(spec, desired)?);
+    let process = |ours, theirs: &Tuning| Some(Process { flags: tuned(ours, &theirs.flags) });
+    spec.components.etcd = process(etcd(spec), &planes.etcd);
+    spec.components.api_server = Some(Process { flags: api });
+    spec.components.controller_manager =
+        process(controller_manager(spec, cluster, secrets), &planes.controller_manager);
+    spec.components.scheduler = process(controller(spec, "scheduler", Leaf::Scheduler), &planes.scheduler);
     Ok(())
+}
+
+/// With its names spelled out, or a wildcard could answer for a name that nodes and pods use.
+fn own_certificate(spec: &mut NodeSpec, desired: &Desired) -> Result<Flags, Refusal> {
+    let Some(own) = &desired.cluster.spec.api.certificate else { return Ok(Flags::new()) };
+    let pem =
+        format!("{}\n{}", desired.file(&own.cert_file)?.expose().trim_end(), desired.file(&own.key_file)?.expose());
+    let path = add_file(spec, layout::OWN_CERTIFICATE.into(), File::Secret(Secret::new(pem)));
+    Ok(flags! {"tls-sni-cert-key" => format!("{path},{path}:{}", desired.own_names().join(","))})
 }
 
 fn service_name() -> String {
@@ -177,7 +201,8 @@ fn controller_manager(spec: &mut NodeSpec, cluster: &Cluster, secrets: &Secrets)
         "cluster-name" => cluster.name(),
         "cluster-signing-cert-file" => add_file(spec, format!("{PKI}/ca-signer.crt"), File::Text(signer)),
         "cluster-signing-key-file" => Authority::Kubernetes.key_path(),
-        "root-ca-file" => Authority::Kubernetes.trust_path(),
+        "root-ca-file" => add_file(spec, format!("{PKI}/ca-clients.crt"), File::Text(secrets.client_trust())),
+        "flex-volume-plugin-dir" => layout::VOLUME_PLUGINS,
         "service-account-private-key-file" => format!("{PKI}/sa.key"),
         "use-service-account-credentials" => true,
         "kube-api-qps" => 100,

@@ -4,18 +4,21 @@
 
 mod control_plane;
 mod every_node;
+mod host;
 
-use kubestead_pki::Secrets;
-use kubestead_spec::cluster::{Cluster, NodeDecl};
+use std::collections::BTreeMap;
+
+use kubestead_spec::cluster::NodeDecl;
 use kubestead_spec::lock::Release;
 use kubestead_spec::node::{
     Authority, Binary, Certificates, Component, Components, File, Flags, Leaf, NodeSpec, PodNetwork,
 };
 use kubestead_spec::roster::Member;
-use kubestead_spec::{Interval, layout, yaml};
+use kubestead_spec::{Interval, Text, layout, yaml};
 use serde_json::json;
 
-use crate::Refusal;
+use crate::preflight::no_agent;
+use crate::{Desired, Refusal};
 
 const LEAF_LIFETIME: Interval = Interval::hours(720);
 
@@ -37,19 +40,23 @@ const ON_CONTROL_PLANE: &[&str] =
 const WHERE_THE_SOURCE_HAS_IT: &[&str] = &["crictl"];
 
 pub fn node_spec(
-    cluster: &Cluster,
-    secrets: &Secrets,
+    desired: &Desired,
     release: &Release,
-    agent: &Binary,
     node: &NodeDecl<'_>,
     member: &Member,
 ) -> Result<NodeSpec, Refusal> {
+    let cluster = &desired.cluster;
+    let secrets =
+        desired.secrets.as_ref().ok_or_else(|| Refusal::new("there are no secrets yet", "run `kubestead apply`"))?;
+    let agent =
+        desired.agents.get(&release.arch).ok_or_else(|| Refusal { why: no_agent(release.arch), field: None })?;
     let mut spec = NodeSpec {
         name: node.name.clone(),
         address: member.address,
         kubernetes: release.kubernetes,
         binaries: Default::default(),
         components: Components::default(),
+        host: host::setup(desired, release, node, member.address)?,
         files: [(Authority::Kubernetes.trust_path(), File::Text(secrets.trust(Authority::Kubernetes)))].into(),
         certificates: Some(Certificates {
             lifetime: LEAF_LIFETIME,
@@ -65,15 +72,18 @@ pub fn node_spec(
             "restore the file from git, or delete it to lock anew",
         ));
     }
-    let wanted = release
-        .binaries()
-        .filter(|(name, ..)| required.contains(&name.as_str()) || WHERE_THE_SOURCE_HAS_IT.contains(&name.as_str()));
+    let wanted = release.binaries().filter(|(name, ..)| {
+        required.contains(&name.as_str())
+            || WHERE_THE_SOURCE_HAS_IT.contains(&name.as_str())
+            || release.images().any(|image| image == *name)
+    });
     spec.binaries.extend(wanted.map(|(name, version, file)| (name.clone(), Binary { version: version.into(), file })));
     spec.binaries.extend(Component::Agent.binary().parse().map(|name| (name, agent.clone())));
 
     every_node::add(&mut spec, cluster, node);
+    spec.components.containerd = Some(host::runtime(&mut spec, desired, release)?);
     if node.is_control_plane() {
-        control_plane::add(&mut spec, cluster, secrets)?;
+        control_plane::add(&mut spec, desired, secrets)?;
     }
     Ok(spec)
 }
@@ -85,6 +95,12 @@ macro_rules! flags {
     };
 }
 use flags;
+
+/// Our flags, with the user's over them.
+fn tuned(mut ours: Flags, theirs: &BTreeMap<String, Text>) -> Flags {
+    ours.extend(theirs.iter().map(|(name, value)| (name.clone(), value.to_string())));
+    ours
+}
 
 /// Adds a kubeconfig and returns its path. It names the certificate's files, which clients reread.
 fn kubeconfig(spec: &mut NodeSpec, name: &str, port: u16, leaf: Leaf) -> String {

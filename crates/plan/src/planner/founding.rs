@@ -10,7 +10,7 @@ use crate::{Action, Observed, Refusal, Step};
 pub fn founding(cluster: &Cluster, observed: &Observed, token: String) -> Founding {
     let planes = cluster.nodes().into_iter().filter(NodeDecl::is_control_plane);
     let members =
-        planes.filter_map(|node| Some((node.name.clone(), observed.machines.get(&node.name)?.address))).collect();
+        planes.filter_map(|node| Some((node.name.clone(), observed.machines.get(&node.name)?.address?))).collect();
     let mut records = observed.reports().filter_map(|(_, report)| report.founding.as_ref());
     records.find(|record| record.members == members).cloned().unwrap_or(Founding { token, members })
 }

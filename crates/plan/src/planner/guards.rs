@@ -1,6 +1,7 @@
 //! What is refused before any step.
 
 use kubestead_spec::cluster::NodeDecl;
+use kubestead_spec::layout;
 use kubestead_spec::node::{Authority, File, NodeSpec};
 
 use crate::{Desired, Observed, Refusal};
@@ -86,7 +87,9 @@ pub(super) fn in_place(old: &NodeSpec, new: &NodeSpec) -> Result<(), Refusal> {
         return Err(Refusal::new(cause, "put the source and cluster.lock back as they were").at("spec.artifacts"));
     }
     let trust = Authority::ALL.map(Authority::trust_path);
-    let is_key = |(path, file): &(&String, &File)| trust.contains(path) || matches!(file, File::Secret(_));
+    let is_key = |(path, file): &(&String, &File)| {
+        trust.contains(path) || (matches!(file, File::Secret(_)) && *path != layout::OWN_CERTIFICATE)
+    };
     match old.files.iter().filter(is_key).find(|(path, file)| new.files.get(*path).is_some_and(|new| new != *file)) {
         Some((path, _)) => Err(Refusal::new(
             format!("the keys in secrets.sops.yaml differ from those that {} has in {path}", old.name),

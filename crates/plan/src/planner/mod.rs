@@ -1,22 +1,29 @@
 //! The planner. It makes every choice, and the executor makes none.
 
+mod destroy;
 mod founding;
 mod guards;
+mod reconfigure;
 
 use kubestead_spec::cluster::NodeDecl;
-use kubestead_spec::node::Component;
+
 use kubestead_spec::roster::Roster;
 
+pub use destroy::plan_destroy;
 pub use founding::founding;
 pub use guards::ownership;
 
-use crate::{
-    Action, Desired, Disruption, MachineState, Observed, Plan, Refusal, Step, diff, node_spec, objects, roster,
-};
+use crate::{Action, Desired, MachineState, Observed, Plan, Refusal, Step, objects, preflight, roster};
 
 pub fn plan(desired: &Desired, observed: &Observed) -> Result<Plan, Refusal> {
+    if let Some(fault) = desired.faults.first() {
+        return Err(fault.clone());
+    }
+    // Where no host is ours yet, preflight has more to say of one that is down.
+    observed.owner.map_or(Ok(()), |_| ownership(desired, observed))?;
+    let (nodes, mut plan) =
+        (desired.cluster.nodes(), Plan { notes: preflight::check(desired, observed)?, ..Plan::default() });
     ownership(desired, observed)?;
-    let (nodes, mut plan) = (desired.cluster.nodes(), Plan::default());
     guards::supported(desired, observed, &nodes)?;
 
     // What a dormant machine holds is unknown, so nothing else is decided until it has spoken.
@@ -39,6 +46,7 @@ pub fn plan(desired: &Desired, observed: &Observed) -> Result<Plan, Refusal> {
     let roster_grows = new.iter().any(|node| observed.report(&node.name).is_none());
 
     plan.stage(local_files(desired, observed, &nodes, !new.is_empty()));
+    plan.stage(pin_host_keys(desired, observed));
     plan.stage(prepare_provider(desired, observed));
     let absent = new.iter().filter(|node| !observed.machines.contains_key(&node.name));
     plan.stage(absent.map(|node| Step::new(Action::CreateMachine, &node.name, "it does not exist")));
@@ -49,15 +57,26 @@ pub fn plan(desired: &Desired, observed: &Observed) -> Result<Plan, Refusal> {
         .filter(|node| roster_grows || observed.report(&node.name).is_some_and(|report| report.roster != current));
     plan.stage(behind.map(|node| Step::new(Action::UpdateRoster, &node.name, "it must know who the members are")));
     plan.stage(found);
-    plan.stage(new.iter().map(|node| {
+    let changes = reconfigure::decide(desired, observed, &roster, &reachable)?;
+    let first = new.iter().map(|node| {
         let role = if node.is_control_plane() { "a control-plane node" } else { "a worker" };
         Step::new(Action::ConfigureNode, &node.name, format!("it becomes {role}"))
-    }));
-    plan.stage(publish(desired, observed, &roster, roster_grows));
-    for node in reachable {
-        plan.stage(reconfigure(desired, observed, &roster, node)?);
-    }
+    });
+    plan.stage(first.chain(changes.afresh));
+    changes.moves.into_iter().for_each(|stage| plan.stage(stage));
+    let mut rest: Vec<Option<Step>> = changes.rolling.into_iter().map(Some).collect();
+    // An API that is down may be what the change is meant to mend.
+    let turn = if observed.api.is_err() && new.is_empty() && plan.stages.is_empty() { rest.len() } else { 0 };
+    rest.insert(turn, publish(desired, observed, &roster, roster_grows));
+    rest.into_iter().for_each(|step| plan.stage(step));
     Ok(plan)
+}
+
+fn pin_host_keys(desired: &Desired, observed: &Observed) -> Option<Step> {
+    let count = observed.unpinned(&desired.lock).count();
+    (count > 0).then(|| {
+        Step::new(Action::PinHostKeys, "cluster.lock", format!("{count} of the hosts are met for the first time"))
+    })
 }
 
 fn doubt(observed: &Observed, node: &NodeDecl<'_>) -> Option<String> {
@@ -107,41 +126,4 @@ fn publish(desired: &Desired, observed: &Observed, roster: &Roster, roster_grows
     let changes: Vec<_> = objects::writes(desired, roster, api).into_iter().flat_map(|write| write.changes).collect();
     let reason = if roster_grows { "there are new nodes" } else { "some differ from the file" };
     (roster_grows || !changes.is_empty()).then(|| step(reason.into()).changing(changes))
-}
-
-/// One node at a time, and the control plane first, which is the order of `Cluster::nodes`.
-fn reconfigure(
-    desired: &Desired,
-    observed: &Observed,
-    roster: &Roster,
-    node: &NodeDecl<'_>,
-) -> Result<Option<Step>, Refusal> {
-    let running = observed.report(&node.name).zip(observed.spec(&node.name)).zip(roster.members.get(&node.name));
-    let inputs = desired.secrets.as_ref().zip(desired.release(observed, observed.arch(&node.name)));
-    let Some((((report, old), member), (secrets, release))) = running.zip(inputs) else { return Ok(None) };
-    let new = node_spec(&desired.cluster, secrets, release, &desired.agent, node, member)?.redacted();
-    if new == *old {
-        return Ok(None);
-    }
-    guards::in_place(old, &new)?;
-    let reason = match &report.failed {
-        Some(failure) => format!("its configuration differs; the last change was rolled back: {}", failure.reason),
-        None => "its configuration differs".into(),
-    };
-    let restarts: Vec<Component> = diff::restarts(old, &new, &report.facts);
-    Ok(Some(
-        Step::new(Action::ReconfigureNode, &node.name, reason).restarting(restarts).changing(diff::changes(old, &new)),
-    ))
-}
-
-/// The steps of `destroy`, once `ownership` has passed.
-pub fn plan_destroy(cluster: &kubestead_spec::Name, observed: &Observed) -> Plan {
-    let mut plan = Plan::default();
-    let delete = |name| Step {
-        disruption: Disruption::Destroy,
-        ..Step::new(Action::DeleteMachine, name, "with all data on its disk")
-    };
-    plan.stage(observed.machines.keys().map(delete));
-    plan.stage(observed.owner.map(|_| Step::new(Action::ReleaseProvider, cluster, "what its machines shared")));
-    plan
 }

@@ -75,7 +75,15 @@ pub struct World {
 impl World {
     pub fn new(rest: &str) -> Self {
         let agent = Binary { version: "0.1.0".into(), file: artifact("agent") };
-        let desired = Desired { cluster: cluster(rest), secrets: None, lock: Lock::default(), agent };
+        let desired = Desired {
+            cluster: cluster(rest),
+            secrets: None,
+            lock: Lock::default(),
+            bundled: Vec::new(),
+            agents: [(Arch::OURS, agent)].into(),
+            files: Default::default(),
+            faults: Vec::new(),
+        };
         Self {
             desired,
             observed: Observed { provider_work: Some("it has no network".into()), ..Observed::default() },
@@ -127,6 +135,7 @@ impl World {
             had_etcd_data: false,
             generation: None,
             last_generation: 0,
+            proven: false,
             failed: None,
             revision: 0,
             status: Status::default(),
@@ -147,17 +156,14 @@ impl World {
     fn configure(&mut self, node: &str) {
         let (desired, roster) = (&self.desired, roster::next(&self.desired.cluster, &self.observed));
         let declared = desired.cluster.nodes().into_iter().find(|declared| declared.name.as_str() == node).unwrap();
-        let (secrets, release) =
-            (desired.secrets.as_ref().unwrap(), desired.release(&self.observed, Arch::OURS).unwrap());
-        let spec =
-            node_spec(&desired.cluster, secrets, release, &desired.agent, &declared, &roster.members[&declared.name])
-                .unwrap();
+        let release = desired.release(&self.observed, Arch::OURS).unwrap();
+        let spec = node_spec(desired, release, &declared, &roster.members[&declared.name]).unwrap();
         let report = self.report(node);
         assert!(
             report.roster.is_some() && (spec.components.etcd.is_none() || report.founding.is_some()),
             "{node} is configured too early"
         );
-        report.last_generation += 1;
+        (report.last_generation, report.proven) = (report.last_generation + 1, true);
         report.has_etcd_data = spec.components.etcd.is_some();
         report.generation = Some(Running { number: report.last_generation, confirmed: true, spec: spec.redacted() });
     }
@@ -191,11 +197,7 @@ impl World {
                     (self.desired.secrets.as_ref().map(|secrets| secrets.cluster_id), None);
             }
             Action::CreateMachine => {
-                let machine = Machine {
-                    address: (0xc612_0000 + self.counter).into(),
-                    arch: Arch::OURS,
-                    state: MachineState::Blank,
-                };
+                let machine = Machine::new(Some((0xc612_0000 + self.counter).into()), MachineState::Blank);
                 assert!(self.observed.machines.insert(name(target), machine).is_none());
             }
             Action::InstallAgent => *self.state(target) = MachineState::Reporting(self.enrolled(target).into()),
@@ -205,7 +207,7 @@ impl World {
                 self.observed.roster = Some(roster);
             }
             Action::FoundCluster => self.found(usize::MAX),
-            Action::ConfigureNode | Action::ReconfigureNode => self.configure(target),
+            Action::ConfigureNode | Action::ReconfigureNode | Action::MoveNode => self.configure(target),
             Action::PublishObjects => self.publish(),
             other => panic!("the model has no {other}"),
         }

@@ -1,5 +1,6 @@
 //! Finding the binaries of a release, and keeping them in the cache by hash.
 
+pub mod bundle;
 mod download;
 mod packages;
 mod unpack;
@@ -14,7 +15,7 @@ pub(crate) use packages::{DEADLINE, SUITE, finish_mmdebstrap};
 use anyhow::{Context, Result, bail};
 use futures::future::try_join_all;
 use kubestead_spec::cluster::{Artifacts, Source};
-use kubestead_spec::lock::{Arch, Artifact, Package, Release};
+use kubestead_spec::lock::{Arch, Artifact, Lock, Package, Release};
 use kubestead_spec::{Digest, Name, VersionRequest};
 use kubestead_sys::files::{self, Record};
 use kubestead_sys::store::Store;
@@ -101,6 +102,7 @@ impl Cache {
     async fn lots(&self, from: &Artifacts, version: VersionRequest, locked: Option<&Release>) -> Result<Vec<Lot>> {
         Ok(match from.source {
             Source::Packages => vec![Lot::Conda(version), Lot::Debian],
+            Source::Bundle => Vec::new(),
             Source::Upstream => {
                 upstream::projects(from, version, locked).await?.into_iter().map(Lot::Upstream).collect()
             }
@@ -115,8 +117,21 @@ impl Cache {
         }
     }
 
+    async fn unpack_bundle(&self, from: &Artifacts) -> Result<Vec<Release>> {
+        let (path, store) = (PathBuf::from(from.path.as_ref().context("artifacts.path is not set")?), self.store());
+        tokio::task::spawn_blocking(move || bundle::read(&path, Some(&store))).await?
+    }
+
     /// Chooses exact versions for a request, and leaves their binaries in the cache.
     pub async fn resolve(&self, from: &Artifacts, version: VersionRequest, arch: Arch) -> Result<Release> {
+        if from.source == Source::Bundle {
+            let offer = Lock { releases: self.unpack_bundle(from).await?, ..Lock::default() };
+            let has: Vec<String> =
+                offer.releases.iter().map(|release| format!("{} for {}", release.kubernetes, release.arch)).collect();
+            return offer.release(version, from.source, arch).cloned().with_context(|| {
+format!("the bundle lacks Kubernetes {version} for {arch}: it has {}\nhelp: make one for this file with `kubestead bundle`", has.join(", "))
+});
+        }
         let lots = self.lots(from, version, None).await?;
         let packages: Packages = try_join_all(lots.iter().map(|lot| self.resolve_lot(from, lot, arch)))
             .await?
@@ -166,6 +181,9 @@ impl Cache {
         if missing.is_empty() {
             return Ok(());
         }
+        if from.source == Source::Bundle {
+            self.unpack_bundle(from).await?;
+        }
         let lots = self.lots(from, release.kubernetes.into(), Some(release)).await?;
         let lacks = |package: &str| {
             let mut packages = release.packages.iter().filter(|(name, _)| name.as_str() == package);
@@ -176,7 +194,7 @@ impl Cache {
             Lot::Debian => packages::DEBIAN.iter().any(|(name, _)| lacks(name)),
             Lot::Upstream(project) => lacks(project.name),
         });
-        let cure = "to take what the source has now, delete cluster.lock and read the plan";
+        let cure = "to take what the source has now, set `releases: []` in cluster.lock and read the plan";
         let fetched = try_join_all(needed.map(|lot| self.download(from, lot, release.arch, Some(release)))).await;
         fetched.map_err(|error| {
             anyhow::anyhow!("cannot fetch what cluster.lock names: {error:#}\nhelp: try again later; or, {cure}")

@@ -4,10 +4,9 @@ use std::path::Path;
 
 use anyhow::Result;
 use kubestead_spec::{Name, layout};
+use kubestead_sys::cgroups;
 use rustix::thread::CapabilitySet;
 use serde_json::{Value, json};
-
-use super::cgroups;
 
 /// The kubelet refuses to run unless these machine-wide settings have these values, or it can set
 /// them. Each is covered by a file that says what it wants to hear.

@@ -9,11 +9,11 @@ use std::process::Stdio;
 use anyhow::{Context, Result, ensure};
 use kubestead_spec::{ClusterId, Digest, Name};
 use kubestead_sys::files::{self, Record};
-use kubestead_sys::process;
+use kubestead_sys::{cgroups, process};
 use serde::{Deserialize, Serialize};
 
 use super::network::{self, Network};
-use super::{cgroups, container, rootfs};
+use super::{container, rootfs};
 use crate::Transport;
 
 pub(super) const FOLDER: &str = "machines";
@@ -167,7 +167,7 @@ impl Machine {
     /// Also clears away whatever a killed start has left.
     pub async fn stop(&self) -> Result<()> {
         let Some(power) = Power::load(&self.power())? else { return Ok(()) };
-        let starting = super::claim::wait(&self.run.join("starting")).await?;
+        let starting = crate::claim::wait(&self.run.join("starting")).await?;
         // The cable goes first: a machine without power closes no connection.
         self.network.detach(self.address()?).await;
         cgroups::remove(&power.cgroups).await?;

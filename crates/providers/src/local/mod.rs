@@ -3,8 +3,6 @@
 //! A cluster's disks and records are in `/var/lib/kubestead-local/<name>`, and what a reboot ends is
 //! in `/run/kubestead-local/<id>`. Links, tables and cgroups have the cluster's ID in their names.
 
-mod cgroups;
-mod claim;
 mod container;
 mod machine;
 mod nat;
@@ -28,7 +26,7 @@ use serde::{Deserialize, Serialize};
 use self::machine::Machine;
 use self::network::Network;
 use crate::artifacts::Cache;
-use crate::{Claim, Inventory, MachineInfo, Provider, Transport};
+use crate::{ApiRoute, Claim, Inventory, MachineInfo, Provider, Transport, claim};
 
 const STATE: &str = "/var/lib/kubestead-local";
 const RUN: &str = "/run/kubestead-local";
@@ -189,7 +187,7 @@ impl Provider for Local {
             });
         };
         let info = |(name, machine): (Name, Machine)| {
-            Ok((name, MachineInfo { address: machine.address()?, running: machine.is_running() }))
+            Ok((name, MachineInfo::Made { address: machine.address()?, running: machine.is_running() }))
         };
         let machines = self.machines(&stamp)?.into_iter().map(info).collect::<Result<_>>()?;
         Ok(Inventory { owner: Some(stamp.id), work: self.work(&stamp).await?.map(Into::into), machines })
@@ -284,8 +282,12 @@ impl Provider for Local {
         files::remove(&self.folder)
     }
 
-    fn transport(&self, node: &Name) -> Result<Transport> {
+    async fn transport(&self, node: &Name) -> Result<Transport> {
         Ok(self.machine(&self.existing()?, node).transport())
+    }
+
+    async fn api(&self, node: &Name) -> Result<ApiRoute> {
+        Ok(ApiRoute::Direct(self.machine(&self.existing()?, node).address()?.to_string()))
     }
 
     fn seed(&self) -> Option<Store> {

@@ -10,7 +10,8 @@ use anyhow::{Context, Result};
 use kubestead_spec::Cidr;
 use kubestead_sys::{files, process};
 
-use super::{claim, network};
+use super::network;
+use crate::claim;
 
 pub(super) struct Nat {
     link: String,

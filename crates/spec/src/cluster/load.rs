@@ -44,8 +44,9 @@ fn refuse(document: &Document, mut problems: Vec<Problem>) -> Result<(), Problem
 fn fill_defaults(cluster: &mut Cluster) {
     cluster.spec.control_plane.run_workloads = Some(cluster.control_plane_runs_workloads());
     let planes = &mut cluster.spec.control_plane;
-    let pools = cluster.spec.pools.iter_mut().map(|pool| (&mut pool.count, &pool.ids));
-    for (count, _) in pools.chain([(&mut planes.count, &planes.ids)]).filter(|(_, ids)| ids.is_none()) {
+    let pools = cluster.spec.pools.iter_mut().map(|pool| (&mut pool.count, pool.ids.is_some() || pool.hosts.is_some()));
+    let first = (&mut planes.count, planes.ids.is_some() || planes.hosts.is_some());
+    for (count, _) in pools.chain([first]).filter(|(_, listed)| !listed) {
         count.get_or_insert(1);
     }
 }
@@ -75,6 +76,7 @@ spec:
   provider:
     # Each node is a container on this machine. Offline nodes have no route out.
     local: {{offline: {offline}}}
+    # Or `host: {{}}` for this machine itself, or `ssh: {{user: root}}` with `hosts:` in place of each `count:`.
   controlPlane:
     # 1, 3 or 5. Three survive the loss of one.
     count: 1

@@ -1,18 +1,39 @@
 //! The cluster file.
 
+/// Declares blocks of the file: camel-case keys, and no key that is not listed.
+macro_rules! blocks {
+    ($($item:item)*) => {$(
+        #[derive(Debug, Clone, PartialEq, serde::Serialize, serde::Deserialize, schemars::JsonSchema)]
+        #[serde(rename_all = "camelCase", deny_unknown_fields)]
+        $item
+    )*};
+}
+
+mod access;
 mod labels;
 mod load;
 mod model;
 mod nodes;
 mod pending;
+mod provider;
+mod system;
+mod tuning;
 mod validate;
 
+pub use access::{Api, KeyFiles, Pki, Registry, ServingFiles};
 pub use labels::{Effect, LabelKey, LabelValue, Labels, Taint};
 pub use load::{Loaded, load, schema, template};
 pub use model::*;
 pub use nodes::{CONTROL_PLANE_LABEL, NodeDecl};
+pub use provider::{Host, Local, Provider, Ssh, ThisHost};
+pub use system::{Proxy, Swap, System};
+pub use tuning::{KubeletTuning, Tuning};
 
 /// The most nodes that one file may describe.
 pub const MAX_NODES: usize = 10_000;
 /// Each node's pods get a range of this length out of `network.podCIDR`.
 pub const NODE_RANGE_LENGTH: u8 = 24;
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}

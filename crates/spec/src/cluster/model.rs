@@ -3,20 +3,9 @@
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
-
-use super::{Labels, Taint};
+use super::{Api, Host, KubeletTuning, Labels, Pki, Provider, Registry, System, Taint, Tuning, is_default};
+use crate::lock::Arch;
 use crate::{Cidr, Interval, Name, VersionRequest};
-
-/// Declares blocks of the file: camel-case keys, and no key that is not listed.
-macro_rules! blocks {
-    ($($item:item)*) => {$(
-        #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
-        #[serde(rename_all = "camelCase", deny_unknown_fields)]
-        $item
-    )*};
-}
 
 blocks! {
     /// A Kubernetes cluster, as Kubestead builds and runs it.
@@ -59,10 +48,22 @@ blocks! {
         /// Groups of workers that are configured alike.
         #[serde(default)]
         pub pools: Vec<Pool>,
+        #[serde(default, skip_serializing_if = "is_default")]
+        pub api: Api,
         #[serde(default)]
         pub network: Network,
         #[serde(default)]
         pub runtime: Runtime,
+        /// Mirrors and credentials for the runtime, by the registry's host, such as docker.io.
+        #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+        pub registries: BTreeMap<String, Registry>,
+        #[serde(default, skip_serializing_if = "is_default")]
+        pub pki: Pki,
+        #[serde(default, skip_serializing_if = "is_default")]
+        pub system: System,
+        /// Shell commands for root on every node, before anything starts. Each runs again when its text changes.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        pub prepare: Vec<String>,
         #[serde(default)]
         pub rollout: Rollout,
     }
@@ -75,6 +76,12 @@ blocks! {
         /// For source `upstream`: a URL below which each download is found as `<host>/<path>`.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub mirror: Option<String>,
+        /// For source `bundle`: the file that `kubestead bundle` wrote.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub path: Option<String>,
+        /// This release of kubestead, built for hosts of another architecture.
+        #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+        pub agents: BTreeMap<Arch, String>,
     }
 
     #[derive(Default, Copy, Eq)]
@@ -84,22 +91,12 @@ blocks! {
         Upstream,
         /// Kubernetes and CoreDNS from conda-forge, and the rest from Debian.
         Packages,
+        /// The file in `path`.
+        Bundle,
     }
 
-    /// Where the machines come from.
-    pub enum Provider {
-        /// Containers on this machine.
-        Local(Local),
-    }
 
-    #[derive(Default)]
-    #[serde(default)]
-    pub struct Local {
-        /// Give the nodes no route out of this machine.
-        pub offline: bool,
-    }
-
-    /// The nodes that run etcd and the Kubernetes API.
+/// The nodes that run etcd and the Kubernetes API.
     #[derive(Default)]
     #[serde(default)]
     pub struct ControlPlane {
@@ -110,9 +107,25 @@ blocks! {
         /// The nodes' IDs, in place of `count`.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub ids: Option<Vec<u32>>,
+        /// For the provider `ssh`: the servers, in place of `count`.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub hosts: Option<Vec<Host>>,
         /// Whether ordinary pods are scheduled here. The default is true where there are no pools.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub run_workloads: Option<bool>,
+        #[serde(skip_serializing_if = "is_default")]
+        pub api_server: Tuning,
+        #[serde(skip_serializing_if = "is_default")]
+        pub controller_manager: Tuning,
+        #[serde(skip_serializing_if = "is_default")]
+        pub scheduler: Tuning,
+        #[serde(skip_serializing_if = "is_default")]
+        pub etcd: Tuning,
+        #[serde(skip_serializing_if = "is_default")]
+        pub kubelet: KubeletTuning,
+        /// Shell commands for these nodes, after those of the whole cluster.
+        #[serde(skip_serializing_if = "Vec::is_empty")]
+        pub prepare: Vec<String>,
     }
 
     pub struct Pool {
@@ -123,12 +136,20 @@ blocks! {
         /// The nodes' IDs, in place of `count`.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         pub ids: Option<Vec<u32>>,
+        /// For the provider `ssh`: the servers, in place of `count`.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        pub hosts: Option<Vec<Host>>,
         /// Labels for each Node object.
         #[serde(default)]
         pub labels: Labels,
         /// Taints for each Node object.
         #[serde(default)]
         pub taints: Vec<Taint>,
+        #[serde(default, skip_serializing_if = "is_default")]
+        pub kubelet: KubeletTuning,
+        /// Shell commands for these nodes, after those of the whole cluster.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        pub prepare: Vec<String>,
     }
 
     #[serde(default)]
@@ -139,6 +160,9 @@ blocks! {
         /// The Services' addresses: from a /12 to a /28.
         #[serde(rename = "serviceCIDR")]
         pub service_cidr: Cidr,
+        /// On hosts with several addresses, the range of the one that the cluster uses.
+        #[serde(rename = "nodeCIDR", skip_serializing_if = "Option::is_none")]
+        pub node_cidr: Option<Cidr>,
         pub plugin: Plugin,
         pub run_as: RunAs,
         /// Only false is supported yet.
@@ -183,6 +207,7 @@ impl Default for Network {
         Self {
             pod_cidr: Cidr::around([10, 244, 0, 0], 16),
             service_cidr: Cidr::around([10, 96, 0, 0], 12),
+            node_cidr: None,
             plugin: Plugin::default(),
             run_as: RunAs::default(),
             isolate_namespaces: false,

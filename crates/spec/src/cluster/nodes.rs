@@ -1,6 +1,6 @@
 //! The nodes that a cluster file describes.
 
-use super::{Cluster, Effect, LabelKey, LabelValue, Labels, Pool, Taint};
+use super::{Cluster, Effect, Host, LabelKey, LabelValue, Labels, Pool, Taint};
 use crate::{Invalid, Name};
 
 pub const CONTROL_PLANE_LABEL: &str = "node-role.kubernetes.io/control-plane";
@@ -12,6 +12,8 @@ pub struct NodeDecl<'a> {
     pub name: Name,
     /// None for a control-plane node.
     pub pool: Option<&'a Pool>,
+    /// Its entry, with the provider `ssh`.
+    pub host: Option<&'a Host>,
 }
 
 impl NodeDecl<'_> {
@@ -45,22 +47,26 @@ pub(super) struct Group<'a> {
     pub pool: Option<&'a Pool>,
     pub count: Option<u32>,
     pub ids: Option<&'a [u32]>,
+    pub hosts: Option<&'a [Host]>,
 }
 
 impl Group<'_> {
     pub fn size(&self) -> usize {
-        self.ids.map_or(self.count.unwrap_or(1) as usize, <[u32]>::len)
+        self.hosts.map(<[Host]>::len).or(self.ids.map(<[u32]>::len)).unwrap_or(self.count.unwrap_or(1) as usize)
     }
 
     /// The path of the field that sets the size.
     pub fn size_path(&self) -> String {
-        format!("{}.{}", self.path, if self.ids.is_some() { "ids" } else { "count" })
+        format!("{}.{}", self.path, self.hosts.map(|_| "hosts").or(self.ids.map(|_| "ids")).unwrap_or("count"))
     }
 
     pub fn names(&self, cluster: &Name) -> impl Iterator<Item = Result<Name, Invalid>> {
-        let ids = self.ids.map_or_else(|| (1..=self.count.unwrap_or(1)).collect(), <[u32]>::to_vec);
+        let ids = self.ids.map_or_else(|| (1..=self.size() as u32).collect(), <[u32]>::to_vec);
         let group = self.pool.map_or("cp", |pool| pool.name.as_str());
-        ids.into_iter().map(move |id| {
+        ids.into_iter().enumerate().map(move |(index, id)| {
+            if let Some(name) = self.hosts.and_then(|hosts| hosts.get(index)?.name.clone()) {
+                return Ok(name);
+            }
             let name = format!("{cluster}-{group}-{id}");
             name.parse().map_err(|_| {
                 let cause = format!("the node name {name} is longer than {} characters", Name::MAX_LENGTH);
@@ -81,13 +87,19 @@ impl Cluster {
 
     pub(super) fn groups(&self) -> impl Iterator<Item = Group<'_>> {
         let planes = &self.spec.control_plane;
-        let first =
-            Group { path: "spec.controlPlane".into(), pool: None, count: planes.count, ids: planes.ids.as_deref() };
+        let first = Group {
+            path: "spec.controlPlane".into(),
+            pool: None,
+            count: planes.count,
+            ids: planes.ids.as_deref(),
+            hosts: planes.hosts.as_deref(),
+        };
         let pools = self.spec.pools.iter().enumerate().map(|(index, pool)| Group {
             path: format!("spec.pools.{index}"),
             pool: Some(pool),
             count: pool.count,
             ids: pool.ids.as_deref(),
+            hosts: pool.hosts.as_deref(),
         });
         std::iter::once(first).chain(pools)
     }
@@ -96,7 +108,12 @@ impl Cluster {
     pub fn nodes(&self) -> Vec<NodeDecl<'_>> {
         let mut nodes = Vec::new();
         for group in self.groups() {
-            nodes.extend(group.names(self.name()).flatten().map(|name| NodeDecl { name, pool: group.pool }));
+            let node = |(index, name)| NodeDecl {
+                name,
+                pool: group.pool,
+                host: group.hosts.and_then(|hosts| hosts.get(index)),
+            };
+            nodes.extend(group.names(self.name()).flatten().enumerate().map(node));
         }
         nodes
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::nodes::{CONTROL_PLANE_LABEL, Group, POOL_LABEL};
 use super::pending::not_yet;
-use super::{Cluster, MAX_NODES, NODE_RANGE_LENGTH, Source};
+use super::{Cluster, MAX_NODES, NODE_RANGE_LENGTH, Source, access, provider, system, tuning};
 use crate::{Cidr, Invalid, Version};
 
 /// Faults by the dotted path of the field that has them.
@@ -15,6 +15,12 @@ impl Faults {
     pub fn add(&mut self, path: impl Into<String>, cause: impl Into<String>, cure: impl Into<String>) {
         self.0.push((path.into(), Invalid::new(cause, cure)));
     }
+
+    pub fn login(&mut self, path: &str, username: &Option<String>, password_file: &Option<String>) {
+        if username.is_some() != password_file.is_some() {
+            self.add(path, "`username` and `passwordFile` go together", "give both, or neither");
+        }
+    }
 }
 
 pub(super) fn faults(cluster: &Cluster) -> Faults {
@@ -22,6 +28,9 @@ pub(super) fn faults(cluster: &Cluster) -> Faults {
     version(cluster, &mut faults);
     artifacts(cluster, &mut faults);
     network(cluster, &mut faults);
+    for validate in [provider::validate, access::validate, system::validate, tuning::validate] {
+        validate(cluster, &mut faults);
+    }
     for group in cluster.groups() {
         size(&group, &mut faults);
         labels(&group, &mut faults);
@@ -54,6 +63,14 @@ fn version(cluster: &Cluster, faults: &mut Faults) {
 
 fn artifacts(cluster: &Cluster, faults: &mut Faults) {
     let artifacts = &cluster.spec.artifacts;
+    if artifacts.path.is_some() != (artifacts.source == Source::Bundle) {
+        let field = if artifacts.path.is_some() { "path" } else { "source" };
+        faults.add(
+            format!("spec.artifacts.{field}"),
+            "`source: bundle` and `path` go together",
+            "give both, or neither",
+        );
+    }
     let Some(mirror) = &artifacts.mirror else { return };
     let path = "spec.artifacts.mirror";
     if artifacts.source != Source::Upstream {
@@ -72,6 +89,16 @@ fn network(cluster: &Cluster, faults: &mut Faults) {
         let field = if pods == super::Network::default().pod_cidr { "serviceCIDR" } else { "podCIDR" };
         let cause = format!("the pod range {pods} overlaps the service range {services}");
         faults.add(format!("spec.network.{field}"), cause, "choose ranges that share no address");
+    }
+    for (what, range) in [("pod", pods), ("service", services)] {
+        if let Some(nodes) = network.node_cidr.filter(|nodes| nodes.overlaps(range)) {
+            let cause = format!("the nodes' range {nodes} overlaps the {what} range {range}");
+            faults.add(
+                "spec.network.nodeCIDR",
+                cause,
+                format!("set network.{what}CIDR to a range that your network does not use"),
+            );
+        }
     }
     if !(12..=28).contains(&services.length()) {
         let cause = format!("the service range {services} is too large or too small");
@@ -96,6 +123,9 @@ fn network(cluster: &Cluster, faults: &mut Faults) {
 fn size(group: &Group<'_>, faults: &mut Faults) {
     if group.count.is_some() && group.ids.is_some() {
         faults.add(group.size_path(), "`count` and `ids` both say which nodes there are", "keep one of them");
+    }
+    if group.hosts.is_some() && (group.count.is_some() || group.ids.is_some()) {
+        faults.add(group.size_path(), "`hosts` says by itself which nodes there are", "remove `count` and `ids`");
     }
     if let Some(index) = group.ids.and_then(|ids| ids.iter().position(|id| *id == 0)) {
         faults.add(format!("{}.ids.{index}", group.path), "0 is not a node ID", "IDs start at 1");

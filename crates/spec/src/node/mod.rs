@@ -1,6 +1,7 @@
 //! `NodeSpec`: all that runs on one node. It knows nothing of clusters.
 
 mod component;
+mod host;
 mod leaf;
 
 use std::collections::BTreeMap;
@@ -10,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 pub use component::Component;
+pub use host::{HostSetup, LIBRARY_FOLDERS, Login, NEEDS, Proxy, percent_encode};
 pub use leaf::{Authority, Leaf};
 
 use crate::lock::Artifact;
@@ -26,6 +28,8 @@ pub struct NodeSpec {
     pub kubernetes: Version,
     pub binaries: BTreeMap<Name, Binary>,
     pub components: Components,
+    #[serde(default)]
+    pub host: HostSetup,
     /// By absolute path. A unit restarts when a file that it names, directly or not, changes.
     #[serde(default)]
     pub files: BTreeMap<String, File>,
@@ -96,6 +100,22 @@ pub struct Resources {
 #[serde(rename_all = "camelCase")]
 pub struct Containerd {
     pub sandbox_image: String,
+    /// By host.
+    #[serde(default)]
+    pub registries: BTreeMap<String, Registry>,
+    /// Those of the spec's binaries that are image archives, to import and keep.
+    #[serde(default)]
+    pub images: Vec<Name>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Registry {
+    pub mirrors: Vec<String>,
+    pub plain_http: bool,
+    /// The path of the authority to trust.
+    pub trust: Option<String>,
+    pub login: Option<Login>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -146,12 +166,21 @@ impl NodeSpec {
     /// The same spec with hashes for secrets: fit to report, and equal exactly when the originals are.
     pub fn redacted(&self) -> Self {
         let mut spec = self.clone();
-        for file in spec.files.values_mut() {
-            if let File::Secret(secret) = file {
-                *secret = secret.redacted();
-            }
-        }
+        spec.secrets_mut().for_each(|secret| *secret = secret.redacted());
         spec
+    }
+
+    /// Every secret in it.
+    pub fn secrets_mut(&mut self) -> impl Iterator<Item = &mut Secret> {
+        let files = self.files.values_mut().filter_map(|file| match file {
+            File::Secret(secret) => Some(secret),
+            File::Text(_) => None,
+        });
+        let registries = self.components.containerd.iter_mut().flat_map(|runtime| runtime.registries.values_mut());
+        let logins = registries
+            .map(|registry| &mut registry.login)
+            .chain(self.host.proxy.iter_mut().map(|proxy| &mut proxy.login));
+        files.chain(logins.flatten().map(|login| &mut login.password))
     }
 
     pub fn binary(&self, name: &str) -> Option<&Binary> {

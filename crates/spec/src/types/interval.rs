@@ -11,6 +11,10 @@ pub struct Interval(u32);
 as_text!(Interval, { "type": "string", "pattern": "^([0-9]+[dhms])+$" });
 
 impl Interval {
+    pub const fn seconds(seconds: u32) -> Self {
+        Self(seconds)
+    }
+
     pub const fn minutes(minutes: u32) -> Self {
         Self(minutes * 60)
     }

@@ -33,16 +33,20 @@ macro_rules! as_text {
 pub(crate) use as_text;
 
 mod cidr;
+mod endpoint;
 mod ids;
 mod interval;
 mod name;
 mod secret;
+mod text;
 mod version;
 
 pub use cidr::Cidr;
+pub use endpoint::Endpoint;
 pub use ids::{ClusterId, Digest, PublicKey};
 pub use interval::Interval;
 pub use name::Name;
 pub(crate) use name::is_dns_name;
 pub use secret::Secret;
+pub use text::Text;
 pub use version::{Version, VersionRequest};

@@ -68,13 +68,16 @@ impl Node {
     /// Where to point for a dotted path such as `spec.pools.0.name`: at a scalar itself, at the key
     /// of a block, and at the nearest key above where the file leaves the rest out.
     pub fn locate(&self, path: &str) -> Range<usize> {
-        let (mut node, mut span) = (self, self.span.start..self.span.start);
-        for step in path.split('.') {
-            let item = || node.items().get(step.parse::<usize>().ok()?).map(|item| (item, item));
-            let Some((key, value)) = node.entry(step).map(|(key, value)| (key, value)).or_else(item) else {
-                return span;
+        let (mut node, mut span, mut rest) = (self, self.span.start..self.span.start, path);
+        while !rest.is_empty() {
+            // A key may have dots of its own, as docker.io has.
+            let mut ends = std::iter::once(rest.len()).chain(rest.rmatch_indices('.').map(|(end, _)| end));
+            let step = |end: usize| {
+                let item = || node.items().get(rest[..end].parse::<usize>().ok()?).map(|item| (item, item));
+                Some((node.entry(&rest[..end]).map(|(key, value)| (key, value)).or_else(item)?, end))
             };
-            (node, span) = (value, key.span.clone());
+            let Some(((key, value), end)) = ends.find_map(step) else { return span };
+            (node, span, rest) = (value, key.span.clone(), rest.get(end + 1..).unwrap_or_default());
         }
         if node.text().is_some_and(|text| !text.is_empty()) { node.span.clone() } else { span }
     }

@@ -86,7 +86,7 @@ impl Kubeadm {
                 self.lab.on(0, &script).ok().lines().map(content).collect();
             let files: Vec<(&str, &[u8])> =
                 files.iter().map(|(path, content)| (path.as_str(), content.as_slice())).collect();
-            let archive = kubestead_node::image::archive(
+            let archive = kubestead_sys::image::archive(
                 &name,
                 &files,
                 &json!({"Entrypoint": entrypoint, "Env": ["PATH=/usr/local/bin"]}),
@@ -113,6 +113,9 @@ impl Kubeadm {
             ExecStart=/usr/local/bin/kubelet --config=/var/lib/kubelet/config.yaml --kubeconfig=/etc/kubernetes/kubelet.conf \
             --bootstrap-kubeconfig=/etc/kubernetes/bootstrap-kubelet.conf $KUBELET_KUBEADM_ARGS\n";
         lab.write(host, "/etc/systemd/system/kubelet.service", kubelet);
+        // CoreDNS does not start with no upstream. The lab's gateway stands in, and answers nothing.
+        let [a, b, c, _] = lab.addresses[host].octets();
+        lab.write(host, "/etc/pods-resolv.conf", format!("nameserver {a}.{b}.{c}.1\n"));
         // The hosts share a link, so plain routes do.
         let ipam =
             json!({"type": "host-local", "subnet": format!("10.244.{host}.0/24"), "routes": [{"dst": "0.0.0.0/0"}]});
@@ -138,6 +141,7 @@ impl Kubeadm {
                 "controlPlaneEndpoint": self.endpoint(), "networking": {"podSubnet": "10.244.0.0/16"}, "etcd": {"local": {"imageTag": ETCD_TAG}}}),
             json!({"apiVersion": "kubelet.config.k8s.io/v1beta1", "kind": "KubeletConfiguration", "failSwapOn": false, "oomScoreAdj": 0,
                 "cgroupDriver": if systemd_driver { "systemd" } else { "cgroupfs" }, "maxOpenFiles": open_files,
+                "resolvConf": "/etc/pods-resolv.conf",
                 "imageGCHighThresholdPercent": 100, "evictionHard": {"nodefs.available": "256Mi", "imagefs.available": "256Mi"}}),
             json!({"apiVersion": "kubeproxy.config.k8s.io/v1alpha1", "kind": "KubeProxyConfiguration", "mode": "nftables",
                 "oomScoreAdj": 0, "conntrack": {"maxPerCore": 0}}),

@@ -18,9 +18,12 @@ impl Agent {
     pub fn of(cluster: &Cluster, suffix: &str) -> Self {
         let (file, runtime) =
             (kubestead_engine::read_cluster(&cluster.path("cluster.yaml")).unwrap(), Runtime::new().unwrap());
-        let provider = kubestead_providers::for_cluster(&file.cluster, &Cache::from_environment().unwrap());
-        let transport = provider.transport(&cluster.node(suffix).parse().unwrap()).unwrap();
-        let Reach::Agent(channel, carrier) = runtime.block_on(transport.reach(Duration::from_secs(30))) else {
+        let cache = Cache::from_environment().unwrap();
+        let provider =
+            kubestead_providers::for_cluster(&file.cluster, &cluster.path("cluster.yaml"), &Default::default(), &cache);
+        let transport = runtime.block_on(provider.transport(&cluster.node(suffix).parse().unwrap())).unwrap();
+        let Reach::Agent(channel, carrier) = runtime.block_on(transport.reach(PATIENCE, Duration::from_secs(30)))
+        else {
             panic!("no agent answers")
         };
         Self { channel, carrier, runtime }

@@ -1,5 +1,5 @@
-//! Ending all that runs in a machine's cgroups, and removing them. It needs nothing of runc's state,
-//! which a killed run may have left half written.
+//! Ending all that runs in cgroups, and removing them. It needs nothing of a runtime's state, which
+//! a killed run may have left half written.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -7,26 +7,32 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use kubestead_sys::{files, process};
+
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::time::{Instant, sleep};
 
+use crate::{files, process};
+
 const ROOT: &str = "/sys/fs/cgroup";
 
-pub(super) fn is_v2() -> bool {
+pub fn is_v2() -> bool {
     Path::new(ROOT).join("cgroup.controllers").exists()
 }
 
 /// Where runc may put a cgroup that this process names relatively: below our own on v1, beside it on v2.
-pub(super) fn places(name: &str) -> Result<BTreeSet<PathBuf>> {
+pub fn places(name: &str) -> Result<BTreeSet<PathBuf>> {
     let own = fs::read_to_string("/proc/self/cgroup")?;
     let own = own.lines().filter_map(|line| Some(Path::new(line.splitn(3, ':').nth(2)?.trim_start_matches('/'))));
     let parents: BTreeSet<&Path> = own.flat_map(Path::ancestors).collect();
+
+    let place = |root: &PathBuf| parents.iter().map(|parent| root.join(parent).join(name)).collect::<Vec<_>>();
+    Ok(roots()?.iter().flat_map(place).collect())
+}
+
+/// The top of each hierarchy.
+pub fn roots() -> Result<Vec<PathBuf>> {
     let hierarchies = if is_v2() { vec![String::new()] } else { files::list(ROOT.as_ref())? };
-    Ok(hierarchies
-        .iter()
-        .flat_map(|hierarchy| parents.iter().map(move |parent| Path::new(ROOT).join(hierarchy).join(parent).join(name)))
-        .collect())
+    Ok(hierarchies.iter().map(|hierarchy| Path::new(ROOT).join(hierarchy)).collect())
 }
 
 /// Any step may fail while processes are still on their way out; the caller tries again.
@@ -49,7 +55,7 @@ fn clear(cgroup: &Path) {
     let _ = fs::remove_dir(cgroup);
 }
 
-pub(super) async fn remove(places: &BTreeSet<PathBuf>) -> Result<()> {
+pub async fn remove(places: &BTreeSet<PathBuf>) -> Result<()> {
     let deadline = Instant::now() + process::QUICK;
     loop {
         places.iter().filter(|place| place.exists()).for_each(|place| clear(place));

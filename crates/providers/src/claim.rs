@@ -10,7 +10,7 @@ use kubestead_protocol::Holder;
 use kubestead_sys::{files, process};
 use tokio::time::{Instant, sleep};
 
-pub(super) struct Locked {
+pub(crate) struct Locked {
     file: File,
     path: PathBuf,
 }
@@ -38,7 +38,7 @@ fn try_lock(path: &Path) -> Result<Option<Locked>> {
 }
 
 /// Fails at once if another run has it, and says which.
-pub(super) fn take(path: &Path, holder: &Holder) -> Result<Locked> {
+pub(crate) fn take(path: &Path, holder: &Holder) -> Result<Locked> {
     let Some(locked) = try_lock(path)? else {
         let other = std::fs::read_to_string(path).ok().filter(|text| !text.is_empty()).unwrap_or("another run".into());
         bail!("the cluster is being changed by {other}\nhelp: wait for it to end, or stop it");
@@ -49,7 +49,7 @@ pub(super) fn take(path: &Path, holder: &Holder) -> Result<Locked> {
 }
 
 /// For a lock that is only ever held briefly.
-pub(super) async fn wait(path: &Path) -> Result<Locked> {
+pub(crate) async fn wait(path: &Path) -> Result<Locked> {
     let deadline = Instant::now() + process::QUICK;
     loop {
         if let Some(locked) = try_lock(path)? {

@@ -1,0 +1,70 @@
+//! Packing what a cluster file needs for a site without internet.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use anyhow::{Result, bail};
+use kubestead_providers::artifacts::bundle;
+use kubestead_spec::cluster::{Artifacts, Source};
+use kubestead_spec::lock::{Arch, Artifact};
+use kubestead_spec::{BadInput, Version};
+use serde::Serialize;
+
+use crate::Engine;
+
+pub struct BundleOptions {
+    /// In place of the file's.
+    pub source: Option<Source>,
+    pub arches: Vec<Arch>,
+    pub images: Vec<String>,
+}
+
+#[derive(Serialize)]
+pub struct Bundled {
+    #[serde(flatten)]
+    pub file: Artifact,
+    pub kubernetes: BTreeSet<Version>,
+    pub arches: BTreeSet<Arch>,
+    pub images: BTreeSet<String>,
+}
+
+impl Engine {
+    /// It takes what the lock has, and changes neither that nor the cluster.
+    pub async fn bundle(&self, to: &Path, options: &BundleOptions) -> Result<Bundled> {
+        let (spec, lock) = (&self.cluster().spec, &self.desired.lock);
+        let from = Artifacts { source: options.source.unwrap_or(spec.artifacts.source), ..self.workspace.artifacts() };
+        if from.source == Source::Bundle {
+            bail!(BadInput::new(
+                "the file's source is a bundle itself",
+                "say what to pack, with --source upstream or --source packages"
+            ));
+        }
+        let mut arches: BTreeSet<Arch> = options.arches.iter().copied().collect();
+        if arches.is_empty() {
+            // This machine's is for kubectl.
+            arches.extend(
+                lock.releases
+                    .iter()
+                    .map(|release| release.arch)
+                    .chain(spec.artifacts.agents.keys().copied())
+                    .chain([Arch::OURS]),
+            );
+        }
+        let (mut releases, mut images, mut version) = (Vec::new(), BTreeSet::new(), spec.version);
+        for arch in &arches {
+            let mut release = match lock.release(version, from.source, *arch) {
+                Some(locked) => self.cache.fetch(&from, locked).await.map(|()| locked.clone())?,
+                None => self.cache.resolve(&from, version, *arch).await?,
+            };
+            version = release.kubernetes.into();
+            for image in &options.images {
+                images.extend(bundle::add_image(&self.cache, &mut release, image).await?);
+            }
+            releases.push(release);
+        }
+        let kubernetes = releases.iter().map(|release| release.kubernetes).collect();
+        let file = tokio::task::block_in_place(|| bundle::write(to, releases, &self.cache.store()))?;
+        crate::workspace::hand_over(to)?;
+        Ok(Bundled { file, kubernetes, arches, images })
+    }
+}

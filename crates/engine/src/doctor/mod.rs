@@ -1,0 +1,96 @@
+//! Finding what is wrong. It changes nothing on any node.
+
+mod scrub;
+mod support;
+
+use std::path::Path;
+
+use anyhow::Result;
+use jiff::{SignedDuration, Timestamp};
+use kubestead_plan::preflight::{self, Finding, Findings, Severity};
+use kubestead_plan::{MachineState, Observed, ownership};
+use kubestead_providers::borrowed::closed_paths;
+
+use crate::{Engine, Status};
+
+/// How long before its end a certificate that nobody renews is worth a warning.
+const NOTICE: SignedDuration = SignedDuration::from_hours(30 * 24);
+
+fn add_error(findings: &mut Findings, error: &dyn std::fmt::Display) {
+    let message = format!("{error:#}");
+    let (cause, cure) = message.split_once("\nhelp: ").unwrap_or((&message, "run this again with --verbose"));
+    findings.add(None, Severity::Problem, cause, cure);
+}
+
+fn examine_status(status: &Status, observed: &Observed, findings: &mut Findings) {
+    for node in &status.nodes {
+        let cure = match observed.machines.get(&node.name).map(|machine| &machine.state) {
+            Some(MachineState::Reporting(_)) => "`kubestead logs NODE [COMPONENT]` shows more",
+            Some(MachineState::Unknown(_)) => "check the machine, and the way to it",
+            _ => "run `kubestead apply`",
+        };
+        node.waiting.iter().for_each(|reason| findings.add(Some(&node.name), Severity::Problem, reason, cure));
+        if let Some(failure) = observed.report(&node.name).and_then(|report| report.failed.as_ref()) {
+            let cause = format!("its last change was rolled back: {}", failure.reason);
+            findings.add(Some(&node.name), Severity::Warning, cause, "correct the file, and run `kubestead apply`");
+        }
+    }
+    for reason in status.waiting.iter().filter(|_| status.nodes.iter().all(|node| node.healthy)) {
+        findings.add(None, Severity::Problem, reason, "`kubestead logs` on a control-plane node shows more");
+    }
+    for entry in
+        status.certificates.iter().filter(|entry| entry.node.is_none() && entry.not_after < Timestamp::now() + NOTICE)
+    {
+        let cause = format!("the certificate {} ends at {}", entry.name, entry.not_after);
+        findings.add(None, Severity::Warning, cause, "replace it before then");
+    }
+}
+
+impl Engine {
+    fn examine(&self, observed: &Observed) -> Findings {
+        let (mut findings, mut hosts) = (Findings::default(), Findings::default());
+        preflight::examine(&self.desired, observed, true, &mut findings);
+        preflight::examine(&self.desired, observed, false, &mut hosts);
+        let hosts_are_fit = hosts.into_list().iter().all(|finding| finding.severity == Severity::Warning);
+        if let Err(error) = self.provider.check() {
+            add_error(&mut findings, &error);
+        }
+        match self.plan_for(observed) {
+            Err(error) if hosts_are_fit || !self.desired.faults.is_empty() => add_error(&mut findings, &error),
+            Ok(plan) if !plan.is_empty() => {
+                let cause = if observed.owner.is_none() {
+                    "the cluster does not exist yet"
+                } else {
+                    "the cluster differs from the file"
+                };
+                findings.add(None, Severity::Warning, cause, "`kubestead plan` shows what `apply` would do");
+            }
+            _ => {}
+        }
+        if observed.owner.is_some() && ownership(&self.desired, observed).is_ok() {
+            match self.status_of(observed) {
+                Ok(status) => examine_status(&status, observed, &mut findings),
+                Err(error) => add_error(&mut findings, &error),
+            }
+        }
+        findings
+    }
+
+    /// Returns what it found, and writes a support bundle whatever that is.
+    pub async fn doctor(&self, bundle: &Path) -> Result<Vec<Finding>> {
+        let (findings, observed) = match self.observe().await {
+            Ok(mut observed) => {
+                observed.closed =
+                    closed_paths(self.provider.as_ref(), &preflight::paths(self.cluster(), &observed, true)).await;
+                (self.examine(&observed), observed)
+            }
+            Err(error) => {
+                let mut findings = Findings::default();
+                add_error(&mut findings, &error);
+                (findings, Observed::default())
+            }
+        };
+        let findings = findings.into_list();
+        self.write_support_bundle(bundle, &findings, &observed).await.map(|()| findings)
+    }
+}

@@ -1,0 +1,49 @@
+//! The steps that only borrowed hosts have.
+
+use anyhow::{Context, Result};
+use kubestead_plan::{Machine, Observed};
+use kubestead_providers::borrowed::place_agent;
+use kubestead_spec::lock::Lock;
+use kubestead_spec::survey::Owner;
+use kubestead_spec::{ClusterId, Name, layout};
+
+use crate::{Engine, Event};
+
+impl Engine {
+    pub(super) fn pin_host_keys(&self, observed: &Observed) -> Result<Lock> {
+        let mut lock = self.desired.lock.clone();
+        lock.host_keys.extend(observed.unpinned(&self.desired.lock).map(|(name, keys)| (name.clone(), keys.clone())));
+        self.workspace.write_lock(&lock).map(|()| lock)
+    }
+
+    /// Stamps a host and sends it the agent. Returns the agent's path there.
+    pub(super) async fn send_agent(&self, node: &Name, machine: &Machine, cluster: ClusterId) -> Result<String> {
+        let survey = machine.survey.as_ref().context("the host has not been surveyed")?;
+        let made = layout::SHARED_FOLDERS
+            .map(String::from)
+            .into_iter()
+            .filter(|folder| !survey.folders.contains(folder))
+            .collect();
+        let owner = Owner { cluster, name: node.clone(), cluster_name: Some(self.cluster().name().clone()), made };
+        let (source, agent) = (self.workspace.agent_file(machine.arch), self.agent(machine.arch)?);
+        let announce = |offset| self.announce_upload(node, "the agent", agent, offset);
+        place_agent(&self.provider.transport(node).await?, &owner, (&source, agent), self.patience, announce).await
+    }
+
+    /// By this release's agent, so that it works on a host that a killed run has left half done.
+    pub(super) async fn wipe_host(&self, node: &Name, observed: &Observed) -> Result<()> {
+        let (machine, cluster) =
+            observed.machines.get(node).zip(observed.owner).context("nothing bears the cluster's ID")?;
+        let program = match self.agent(machine.arch) {
+            Ok(_) => self.send_agent(node, machine, cluster).await?,
+            Err(_) => layout::AGENT.into(),
+        };
+        self.links.forget(node);
+        let wipe = [&program, "agent", "wipe", &cluster.to_string()];
+        let said = self.provider.transport(node).await?.run(&wipe, &[], self.patience).await?;
+        for notice in said.lines().filter(|line| line.starts_with('/')) {
+            self.ui.event(Event::Notice(&format!("{node}: {notice}")));
+        }
+        Ok(())
+    }
+}

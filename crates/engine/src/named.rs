@@ -1,0 +1,144 @@
+//! The files that a cluster file names: certificates, keys, passwords, agents and the bundle.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use jiff::Timestamp;
+use kubestead_pki::{Certificate, Key, KeyPair, Signer, sops};
+use kubestead_plan::{Desired, Refusal};
+use kubestead_providers::artifacts::bundle;
+use kubestead_spec::cluster::Source;
+use kubestead_spec::lock::Arch;
+use kubestead_spec::node::{Authority, Binary};
+use kubestead_spec::{Secret, yaml};
+use kubestead_sys::{files, store};
+
+use crate::Workspace;
+use crate::workspace::keyring;
+
+const MAX_BYTES: usize = 1 << 20;
+
+/// A file that `sops encrypt` has wrapped opens with the same age key as the secrets.
+fn text(path: &Path) -> Result<Secret> {
+    let bytes = files::read_up_to(path, MAX_BYTES)?;
+    ensure!(bytes.len() <= MAX_BYTES, "it is larger than 1 MiB");
+    let text = yaml::decode(&bytes).ok().context("it is not text")?;
+    ensure!(!text.trim().is_empty(), "it is empty");
+    let Some(root) = text.contains("ENC[AES256_GCM,").then(|| yaml::parse(&text).ok()).flatten() else {
+        return Ok(Secret::new(text));
+    };
+    let content = sops::decrypt(&root, &keyring()?)?;
+    Ok(Secret::new(content["data"].as_str().context("sops did not encrypt it whole; use --input-type binary")?))
+}
+
+pub(crate) fn agent(path: &Path) -> Result<Binary> {
+    Ok(Binary { version: env!("CARGO_PKG_VERSION").into(), file: store::measure(path)? })
+}
+
+fn foreign_agent(path: &Path, arch: Arch) -> Result<Binary> {
+    let (binary, header) = (agent(path)?, files::read_up_to(path, 19)?);
+    let machine = if arch == Arch::Arm64 { 0xb7 } else { 0x3e };
+    ensure!(
+        header.starts_with(b"\x7fELF") && header.get(18) == Some(&machine),
+        "{} is not a program for {arch}",
+        path.display()
+    );
+    Ok(binary)
+}
+
+pub(crate) fn own_authority(desired: &Desired) -> Result<Option<KeyPair>, Refusal> {
+    let Some(ca) = &desired.cluster.spec.pki.ca else { return Ok(None) };
+    let pair = Signer::import(desired.file(&ca.cert_file)?.expose(), desired.file(&ca.key_file)?, Timestamp::now());
+    let cure = "name a current CA certificate that may sign, and its unencrypted key";
+    pair.map(Some).map_err(|error| Refusal::new(error.to_string(), cure).at("spec.pki.ca"))
+}
+
+/// Once the secrets exist they hold the authority, so its files may go.
+fn check_authority(desired: &Desired) -> Result<(), Refusal> {
+    let Some(secrets) = &desired.secrets else { return own_authority(desired).map(drop) };
+    let Some(named) = desired.cluster.spec.pki.ca.as_ref().and_then(|ca| desired.files.get(&ca.cert_file)) else {
+        return Ok(());
+    };
+    let (named, held) =
+        (Certificate::parse_all(named.expose()).unwrap_or_default(), secrets.signer(Authority::Kubernetes)?);
+    if named.iter().any(|certificate| certificate.key == held.certificate.key) {
+        return Ok(());
+    }
+    let cure = "remove pki.ca; for a new cluster with this authority, start in a folder without that file";
+    Err(Refusal::new("secrets.sops.yaml holds another authority, and this cannot replace it", cure)
+        .at("spec.pki.ca.certFile"))
+}
+
+fn check_certificates(desired: &Desired) -> Result<(), Refusal> {
+    let parse = |field: &str, file: &str| {
+        let fault = |error: kubestead_pki::Error| {
+            Refusal::new(error.to_string(), "name a file that has -----BEGIN CERTIFICATE-----").at(field)
+        };
+        Certificate::parse(desired.file(file)?.expose()).map_err(fault)
+    };
+    let named = desired.cluster.named_files();
+    named
+        .iter()
+        .filter(|(field, _)| field.ends_with(".caFile"))
+        .try_for_each(|(field, file)| parse(field, file).map(drop))?;
+    let Some(own) = &desired.cluster.spec.api.certificate else { return Ok(()) };
+    let fault = |cause: String, cure: &str| Err(Refusal::new(cause, cure).at("spec.api.certificate"));
+    let certificate = parse("spec.api.certificate.certFile", &own.cert_file)?;
+    match Key::parse(desired.file(&own.key_file)?) {
+        Err(error) => fault(error.to_string(), "correct `keyFile`"),
+        Ok(key) if key.public() != certificate.key => fault(
+            format!("{} is not the key of {}", own.key_file, own.cert_file),
+            "put the server's certificate first, before its chain",
+        ),
+        Ok(_) if certificate.not_after < Timestamp::now() => {
+            fault(format!("{} expired at {}", own.cert_file, certificate.not_after), "renew it")
+        }
+        Ok(_) if desired.own_names().is_empty() => {
+            let serves = Vec::from_iter(certificate.profile.serves).join(", ");
+            fault(
+                format!("{} covers none of the API's names: it is for {serves}", own.cert_file),
+                "add such a name to api.names",
+            )
+        }
+        Ok(_) => Ok(()),
+    }
+}
+
+pub(crate) fn read(workspace: &Workspace, desired: &mut Desired) {
+    let cluster = &workspace.file.cluster;
+    let relative = "correct the path, which is relative to the cluster file";
+    for (field, name) in cluster.named_files() {
+        match text(&workspace.resolve(name)) {
+            Ok(content) => drop(desired.files.insert(name.into(), content)),
+            Err(_) if field.starts_with("spec.pki.") && desired.secrets.is_some() => {}
+            Err(error) => {
+                desired.faults.push(Refusal::new(format!("cannot read {name}: {error:#}"), relative).at(field))
+            }
+        }
+    }
+    desired.faults.extend([check_authority(desired), check_certificates(desired)].into_iter().filter_map(Result::err));
+    for arch in cluster.spec.artifacts.agents.keys().filter(|arch| **arch != Arch::OURS) {
+        match foreign_agent(&workspace.agent_file(*arch), *arch) {
+            Ok(agent) => drop(desired.agents.insert(*arch, agent)),
+            Err(error) => desired
+                .faults
+                .push(Refusal::new(format!("{error:#}"), relative).at(format!("spec.artifacts.agents.{arch}"))),
+        }
+    }
+    let Some(path) = cluster.spec.artifacts.path.as_ref().map(|path| workspace.resolve(path)) else { return };
+    let locked = desired.lock.releases.iter().any(|release| release.source == Source::Bundle);
+    match bundle::read(&path, None) {
+        // Another bundle in its place is an edit like any other, and the plan shows what it changes.
+        Ok(offered) => {
+            desired.lock.releases.retain(|release| release.source != Source::Bundle || offered.contains(release));
+            desired.bundled = offered;
+        }
+        // The cache or the nodes may have all that the lock names.
+        Err(_) if locked && !path.exists() => {}
+        Err(error) => {
+            let message = error.to_string();
+            let (cause, cure) = message.split_once("\nhelp: ").unwrap_or((&message, relative));
+            desired.faults.push(Refusal::new(cause, cure).at("spec.artifacts.path"));
+        }
+    }
+}

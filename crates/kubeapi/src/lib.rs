@@ -1,0 +1,134 @@
+//! Requests to the Kubernetes API, as JSON over one HTTP/2 connection.
+//!
+//! It takes any stream, since the command line reaches servers through a session of SSH, and a host
+//! allows only a few of those at once.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use http_body_util::{BodyExt, Full, Limited};
+pub use hyper::Method;
+use hyper::body::{Bytes, Incoming};
+use hyper::client::conn::http2;
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use kubestead_pki::{Certificate, Key};
+use kubestead_protocol::{Stream, tls};
+use kubestead_spec::Secret;
+use serde_json::Value;
+use tokio::time::timeout;
+
+const REQUEST: Duration = Duration::from_secs(30);
+const PING: Duration = Duration::from_secs(10);
+const PAGE: usize = 500;
+const MAX_BODY: usize = 256 << 20;
+/// A name that every API server has in its certificate from the cluster's CA.
+pub const SERVER_NAME: &str = "kubernetes";
+pub const JSON: &str = "application/json";
+
+/// The server answered, with an error.
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Refused {
+    pub code: u16,
+    message: String,
+}
+
+/// The status that a request was refused with, if it was.
+pub fn refusal(error: &anyhow::Error) -> Option<u16> {
+    error.downcast_ref::<Refused>().map(|refused| refused.code)
+}
+
+/// A client certificate and its key, in PEM.
+pub struct Credential {
+    pub certificate: String,
+    pub key: Secret,
+}
+
+#[derive(Clone)]
+pub struct Client(http2::SendRequest<Full<Bytes>>);
+
+fn plainly(error: impl Into<anyhow::Error>) -> anyhow::Error {
+    anyhow!("{}", error.into().root_cause())
+}
+
+impl Client {
+    pub async fn open(stream: impl Stream + 'static, trust: &str, credential: &Credential) -> Result<Self> {
+        let certificates =
+            |pem| anyhow::Ok(Certificate::parse_all(pem)?.into_iter().map(|certificate| certificate.der.into()));
+        let mut roots = rustls::RootCertStore::empty();
+        roots.add_parsable_certificates(certificates(trust)?);
+        let mut config = rustls::ClientConfig::builder_with_provider(tls::provider())
+            .with_safe_default_protocol_versions()?
+            .with_root_certificates(roots)
+            .with_client_auth_cert(
+                certificates(&credential.certificate)?.collect(),
+                Key::parse(&credential.key)?.der()?,
+            )?;
+        config.alpn_protocols = vec![b"h2".into()];
+        let stream =
+            tokio_rustls::TlsConnector::from(Arc::new(config)).connect(SERVER_NAME.try_into()?, stream).await?;
+        let mut builder = http2::Builder::new(TokioExecutor::new());
+        builder.timer(TokioTimer::new()).keep_alive_interval(PING).keep_alive_timeout(PING);
+        let (sender, connection) = builder.handshake(TokioIo::new(stream)).await?;
+        tokio::spawn(connection);
+        Ok(Self(sender))
+    }
+
+    async fn begin(&self, method: Method, path: &str, kind: &str, body: Vec<u8>) -> Result<Incoming> {
+        let request = hyper::Request::builder().method(method).uri(format!("https://{SERVER_NAME}{path}"));
+        let request = request.header("content-type", kind).header("user-agent", "kubestead").body(body.into())?;
+        let (head, body) = self.0.clone().send_request(request).await.map_err(plainly)?.into_parts();
+        if head.status.is_success() {
+            return Ok(body);
+        }
+        let said: Value = serde_json::from_slice(&collect(body).await?).unwrap_or_default();
+        let message = said["message"].as_str().map_or_else(|| head.status.to_string(), Into::into);
+        Err(Refused { code: head.status.as_u16(), message }.into())
+    }
+
+    async fn exchange(&self, method: Method, path: &str, kind: &str, body: Vec<u8>) -> Result<Bytes> {
+        let exchange = async { collect(self.begin(method, path, kind, body).await?).await };
+        timeout(REQUEST, exchange).await.map_err(|_| anyhow!("no answer within {} s", REQUEST.as_secs()))?
+    }
+
+    pub async fn text(&self, path: &str) -> Result<String> {
+        Ok(String::from_utf8_lossy(&self.exchange(Method::GET, path, JSON, Vec::new()).await?).into_owned())
+    }
+
+    /// `kind` is the content type, which says what sort of patch a body is.
+    pub async fn send(&self, method: Method, path: &str, kind: &str, body: &Value) -> Result<Value> {
+        let answer = self.exchange(method, path, kind, serde_json::to_vec(body)?).await;
+        Ok(serde_json::from_slice(&answer.with_context(|| format!("cannot write {}", without_query(path)))?)?)
+    }
+
+    pub async fn get(&self, path: &str) -> Result<Option<Value>> {
+        match self.exchange(Method::GET, path, JSON, Vec::new()).await {
+            Ok(answer) => Ok(Some(serde_json::from_slice(&answer)?)),
+            Err(error) if refusal(&error) == Some(404) => Ok(None),
+            Err(error) => Err(error.context(format!("cannot read {}", without_query(path)))),
+        }
+    }
+
+    /// Every page of a list.
+    pub async fn list(&self, path: &str) -> Result<Vec<Value>> {
+        let (mut items, mut token) = (Vec::new(), String::new());
+        loop {
+            let page = format!("{path}{}limit={PAGE}&continue={token}", if path.contains('?') { '&' } else { '?' });
+            let mut page = self.get(&page).await?.with_context(|| format!("{path} is not served"))?;
+            items.extend(page["items"].as_array_mut().map(std::mem::take).unwrap_or_default());
+            token = page["metadata"]["continue"].as_str().unwrap_or_default().to_owned();
+            if token.is_empty() {
+                return Ok(items);
+            }
+        }
+    }
+}
+
+fn without_query(path: &str) -> &str {
+    path.split('?').next().unwrap_or(path)
+}
+
+async fn collect(body: Incoming) -> Result<Bytes> {
+    Ok(Limited::new(body, MAX_BODY).collect().await.map_err(|error| plainly(anyhow!(error)))?.to_bytes())
+}

@@ -1,0 +1,81 @@
+//! Modules, swap and kernel settings. The agent sets them at each boot, so no file in /etc has to.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use kubestead_spec::facts::Facts;
+use kubestead_spec::node::HostSetup;
+use kubestead_sys::process;
+
+use super::Findings;
+use crate::Root;
+
+const NOT_OURS: &str = "this node shares its kernel with another machine";
+
+#[derive(Default)]
+pub(super) struct Kernel {
+    /// A module that is built in leaves no trace to look for.
+    loaded: BTreeSet<String>,
+    /// How the kernel words each value that we wrote.
+    wording: BTreeMap<(String, String), String>,
+    failures: u32,
+}
+
+impl Kernel {
+    pub async fn keep(&mut self, root: &Root, setup: &HostSetup, facts: &Facts, findings: &mut Findings) {
+        let mut results = Vec::new();
+        for module in &setup.modules {
+            results
+                .push(self.load(root, module, facts).await.with_context(|| format!("cannot load the module {module}")));
+        }
+        if setup.swap_off {
+            results.push(swap_off(root, facts).await.context("cannot turn swap off"));
+        }
+        for (key, value) in &setup.sysctls {
+            results.push(self.set(root, key, value).with_context(|| format!("cannot set {key} to {value:?}")));
+        }
+        for error in results.into_iter().filter_map(Result::err) {
+            self.failures += 1;
+            findings.block(format!("{error:#}"), self.failures);
+        }
+    }
+
+    async fn load(&mut self, root: &Root, module: &str, facts: &Facts) -> Result<()> {
+        if !self.loaded.contains(module) && !root.at("/sys/module").join(module.replace('-', "_")).exists() {
+            ensure!(!facts.shared_kernel, NOT_OURS);
+            process::run("modprobe", ["--", module]).await?;
+            tracing::info!("loaded the module {module}");
+            self.loaded.insert(module.into());
+        }
+        Ok(())
+    }
+
+    fn set(&mut self, root: &Root, key: &str, value: &str) -> Result<()> {
+        // With slashes, a key can name a link that has a dot.
+        let path = root.at("/proc/sys").join(if key.contains('/') { key.into() } else { key.replace('.', "/") });
+        let read = || match fs::read_to_string(&path) {
+            Ok(text) => Ok(text.split_whitespace().collect::<Vec<_>>().join(" ")),
+            Err(_) if !path.exists() => {
+                Err(anyhow!("the kernel has no such setting; it may need one of system.modules"))
+            }
+            Err(error) => Err(error.into()),
+        };
+        let (found, setting) = (read()?, (key.to_owned(), value.to_owned()));
+        if found != value && self.wording.get(&setting) != Some(&found) {
+            fs::write(&path, format!("{value}\n"))?;
+            self.wording.insert(setting, read()?);
+            tracing::info!("set {key} to {value}");
+        }
+        Ok(())
+    }
+}
+
+async fn swap_off(root: &Root, facts: &Facts) -> Result<()> {
+    if fs::read_to_string(root.at("/proc/swaps")).is_ok_and(|table| table.lines().count() > 1) {
+        ensure!(!facts.shared_kernel, NOT_OURS);
+        process::run("swapoff", ["--all"]).await?;
+        tracing::info!("turned swap off");
+    }
+    Ok(())
+}

@@ -1,0 +1,145 @@
+//! Installing packages, and running the user's own commands.
+
+use std::collections::BTreeSet;
+use std::fs::OpenOptions;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+use std::process::Stdio;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use kubestead_spec::node::{HostSetup, LIBRARY_FOLDERS, NEEDS};
+use kubestead_spec::{Digest, Interval, layout, shell_quote};
+use kubestead_sys::files::{self, Record};
+use kubestead_sys::process;
+use rustix::process::{Pid, Signal, kill_process};
+use serde::{Deserialize, Serialize};
+
+use crate::Root;
+
+/// How the scopes that commands run in are named.
+pub(crate) const SCOPE: &str = "kubestead-prepare-";
+/// The exit status of `timeout` when the time was up.
+const LATE: i32 = 124;
+
+/// The hashes of the commands that have succeeded.
+#[derive(Default, Serialize, Deserialize)]
+struct Prepared {
+    commands: BTreeSet<Digest>,
+}
+
+impl Record for Prepared {
+    const FORMAT: u32 = 1;
+}
+
+/// Ends a command that is no longer wanted. `timeout` passes the signal on to all that it started.
+struct Cancel(Option<Pid>);
+
+impl Drop for Cancel {
+    fn drop(&mut self) {
+        let _ = self.0.map(|pid| kill_process(pid, Signal::TERM));
+    }
+}
+
+/// It runs in a scope of its own, so that a restart of the agent does not cut dpkg off half way.
+/// The lock then keeps the next one waiting.
+async fn run(root: &Root, setup: &HostSetup, script: &str, may_cancel: bool) -> Result<()> {
+    let (file, log) = (root.state("prepare.sh"), root.state("prepare.log"));
+    files::write(&file, script, files::PRIVATE)?;
+    let output = OpenOptions::new().create(true).write(true).truncate(true).mode(files::PRIVATE).open(&log)?;
+    let limit = setup.timeout.unwrap_or(Interval::minutes(15));
+    let unit = format!("--unit={SCOPE}{}", u32::from_be_bytes(kubestead_pki::random()));
+    let mut command =
+        process::command("systemd-run", ["--scope", "--quiet", "--collect", &unit, "timeout", "--kill-after=10"]);
+    command
+        .arg(limit.duration().as_secs().to_string())
+        .args(["choom", "-n", "0", "--", "flock", "--close"])
+        .arg(root.state("prepare.lock"));
+    command.args(["sh", "-e"]).arg(&file).env_clear().current_dir("/");
+    command.envs([("PATH", layout::SYSTEM_PATH), ("HOME", "/root"), ("DEBIAN_FRONTEND", "noninteractive")]);
+    let proxy: Vec<_> = setup.proxy.iter().flat_map(|proxy| proxy.variables()).collect();
+    command.envs(proxy.iter().map(|(name, value)| (name, value.expose())));
+    let mut child = command
+        .stdin(Stdio::null())
+        .stdout(output.try_clone()?)
+        .stderr(output)
+        .spawn()
+        .context("cannot run systemd-run")?;
+    let mut cancel = Cancel(child.id().and_then(|pid| Pid::from_raw(pid as i32)).filter(|_| may_cancel));
+    let status = child.wait().await;
+    cancel.0 = None;
+    let mut said = process::last_lines(&String::from_utf8_lossy(&std::fs::read(&log)?), 3).replace('\n', "; ");
+    for (_, url) in proxy.iter().filter(|(_, value)| value.expose().contains('@')) {
+        said = said.replace(url.expose(), "<the proxy>");
+    }
+    said.truncate(said.floor_char_boundary(600));
+    match status? {
+        status if status.success() => Ok(()),
+        status if status.code() == Some(LATE) => bail!("it did not finish within system.timeout, {limit}: {said}"),
+        status => bail!("{status}: {said}"),
+    }
+}
+
+fn is_present(need: &str) -> bool {
+    process::find(need).is_some() || LIBRARY_FOLDERS.iter().any(|folder| Path::new(folder).join(need).exists())
+}
+
+async fn is_installed(package: &str, apt: bool) -> bool {
+    let ask = |program, arguments: [&str; 2]| process::command(program, arguments.into_iter().chain([package]));
+    let mut command =
+        if apt { ask("dpkg-query", ["-Wf", "${db:Status-Status}"]) } else { ask("rpm", ["-q", "--whatprovides"]) };
+    process::finish(&mut command, &[], Duration::from_secs(300))
+        .await
+        .is_ok_and(|state| !apt || state.starts_with("installed"))
+}
+
+async fn install(root: &Root, setup: &HostSetup) -> Result<()> {
+    let apt = process::find("apt-get").is_some();
+    let needed =
+        NEEDS.into_iter().filter(|(need, ..)| setup.needs.iter().any(|name| name == need) && !is_present(need));
+    let mut missing: Vec<String> =
+        needed.map(|(_, for_apt, for_dnf)| if apt { for_apt } else { for_dnf }.into()).collect();
+    for package in &setup.packages {
+        missing.extend((!is_installed(package, apt).await).then(|| package.clone()));
+    }
+    if missing.is_empty() {
+        return Ok(());
+    }
+    let names = missing.iter().map(|name| shell_quote(name)).collect::<Vec<_>>().join(" ");
+    // One source that is away, or an install that a power cut broke off, need not stop this one.
+    let script = match apt {
+        true => format!(
+            "dpkg --configure -a --force-confold || true\napt-get update -qq || true\n\
+             apt-get install -qqy --no-install-recommends --no-remove -o DPkg::Lock::Timeout=600 -o Dpkg::Options::=--force-confold {names}"
+        ),
+        false => format!("dnf install -qy --setopt=install_weak_deps=False {names}"),
+    };
+    run(root, setup, &script, false).await.map_err(|error| anyhow!("cannot install {names}: {error:#}"))?;
+    tracing::info!("installed {names}");
+    Ok(())
+}
+
+async fn commands(root: &Root, setup: &HostSetup) -> Result<()> {
+    let (path, hash) = (root.state("prepared.json"), |command: &String| Digest::of(command.as_bytes()));
+    let mut done = Prepared::load(&path).ok().flatten().unwrap_or_default();
+    // The text stays out of messages, since people put tokens into such commands.
+    for (number, command) in (1..).zip(&setup.prepare) {
+        if !done.commands.contains(&hash(command)) {
+            run(root, setup, command, true).await.with_context(|| format!("command {number} of `prepare` failed"))?;
+            done.commands.insert(hash(command));
+            done.save(&path)?;
+            tracing::info!("ran command {number} of `prepare`");
+        }
+    }
+    Prepared { commands: setup.prepare.iter().map(hash).collect() }.save(&path).map(drop)
+}
+
+/// The commands may use the packages, or may be what makes them installable.
+pub(super) async fn prepare(root: Root, setup: HostSetup) -> Result<()> {
+    let installed = install(&root, &setup).await;
+    match (commands(&root, &setup).await, installed) {
+        (Ok(()), Err(_)) if !setup.prepare.is_empty() => install(&root, &setup).await,
+        (Err(error), Err(earlier)) => Err(anyhow!("{earlier:#}; then {error:#}")),
+        (ran, installed) => ran.and(installed),
+    }
+}

@@ -1,0 +1,105 @@
+//! Removing files by their names. A folder goes only once it is empty, and only if the host did not have it.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use kubestead_spec::layout::{self, CONTAINERD_DATA, CONTAINERD_STATE, ETCD_DATA, KUBELET_DATA, SHARED_FOLDERS, STATE};
+use kubestead_spec::node::NodeSpec;
+use kubestead_sys::files;
+
+use crate::Root;
+use crate::pass::managed::may_write_tool;
+
+/// Folders, and what our components put there. A star stands for any text.
+const DATA: [(&str, &str); 9] = [
+    (ETCD_DATA, "member member.tmp"),
+    (KUBELET_DATA, "pods pki checkpoints device-plugins image_manager plugins_registry pod-resources *_state"),
+    ("/var/lib/kubelet/plugins", "kubernetes.io"),
+    (layout::VOLUME_PLUGINS, ""),
+    (CONTAINERD_DATA, "io.containerd.* tmpmounts"),
+    ("/var/lib/cni/results", ""),
+    ("/var/log/kubernetes", "audit*.log"),
+    ("/run/containerd", "containerd.sock containerd.sock.ttrpc s"),
+    ("/run/containerd/runc", "k8s.io"),
+];
+const LOGS: [&str; 2] = ["/var/log/pods", "/var/log/containers"];
+/// The agent's records. A seed is the host's own, and stays.
+const RECORDS: &str = "generations bin store etcd.env etcd-member.json api-servers.json address.json founding.json \
+    roster.json identity.json prepare.* prepared.json *.damaged";
+
+pub(super) struct Remover<'a> {
+    root: &'a Root,
+    made: Vec<String>,
+    emptied: BTreeSet<PathBuf>,
+    mounts: Vec<PathBuf>,
+}
+
+impl<'a> Remover<'a> {
+    /// `made` are those of the shared folders that the host did not have.
+    pub fn new(root: &'a Root, made: Vec<String>) -> Self {
+        Self { root, made, emptied: SHARED_FOLDERS.iter().map(PathBuf::from).collect(), mounts: Vec::new() }
+    }
+
+    fn entries(&mut self, folder: impl AsRef<Path>, patterns: &str) -> Result<()> {
+        let fits = |name: &String, pattern: &str| match pattern.split_once('*') {
+            Some((start, end)) => name.starts_with(start) && name.ends_with(end),
+            None => name == pattern,
+        };
+        let ours = |name: &String| {
+            name.starts_with(files::TEMPORARY) || patterns.split_whitespace().any(|pattern| fits(name, pattern))
+        };
+        for name in files::list(&self.root.at(&folder))?.into_iter().filter(ours) {
+            self.mounts.extend(files::remove_tree(&self.root.at(&folder).join(name))?);
+        }
+        self.emptied.extend(folder.as_ref().ancestors().map(Path::to_owned));
+        Ok(())
+    }
+
+    pub fn data(&mut self) -> Result<()> {
+        self.mounts.extend(files::remove_tree(&self.root.at(CONTAINERD_STATE))?);
+        DATA.into_iter().try_for_each(|(folder, patterns)| self.entries(folder, patterns))?;
+        let own_logs: Vec<&str> =
+            LOGS.into_iter().filter(|folder| self.made.iter().any(|made| made == folder)).collect();
+        own_logs.into_iter().try_for_each(|folder| self.entries(folder, "*_*"))
+    }
+
+    /// The files, tools and certificates of one generation. Its units go apart from them.
+    pub fn rendered(&mut self, spec: &NodeSpec) -> Result<()> {
+        let rendered = kubestead_render::render(spec, &crate::facts::measure(self.root, Some(1500)))?;
+        let leaves = spec
+            .certificates
+            .iter()
+            .flat_map(|certificates| &certificates.leaves)
+            .flat_map(|leaf| [leaf.cert_path(), leaf.key_path()]);
+        let tools = rendered.tools.into_keys().filter(|path| may_write_tool(self.root, path)).collect::<Vec<_>>();
+        for path in
+            rendered.files.into_keys().filter(|path| !path.starts_with(layout::UNITS)).chain(leaves).chain(tools)
+        {
+            self.mounts.extend(files::remove_tree(&self.root.at(&path))?);
+            Path::new(&path).parent().map_or(Ok(()), |folder| self.entries(folder, ""))?;
+        }
+        Ok(())
+    }
+
+    fn prune(&self) {
+        let ours = |folder: &&PathBuf| {
+            SHARED_FOLDERS.iter().any(|shared| {
+                folder.starts_with(shared)
+                    && (*folder != Path::new(shared) || self.made.iter().any(|made| made == shared))
+            })
+        };
+        // The deepest first. One that holds anything, or is a mount, stays.
+        self.emptied.iter().rev().filter(ours).for_each(|folder| drop(std::fs::remove_dir(self.root.at(folder))));
+    }
+
+    pub fn finish(mut self) -> Result<Vec<PathBuf>> {
+        self.entries("/run", "kubestead")?;
+        self.prune();
+        self.entries(STATE, RECORDS)?;
+        [layout::ENROLMENT, layout::OWNER].into_iter().try_for_each(|stamp| files::remove(&self.root.at(stamp)))?;
+        self.prune();
+        files::optional(std::fs::File::open(self.root.at("/var/lib")))?.map(rustix::fs::syncfs).transpose()?;
+        Ok(self.mounts)
+    }
+}

@@ -1,0 +1,64 @@
+//! Taking all that is ours off a borrowed host. It can be killed and repeated, since the stamp goes last.
+
+mod data;
+mod network;
+mod pods;
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use kubestead_render::unit_path;
+use kubestead_spec::node::Component;
+use kubestead_spec::survey::Owner;
+use kubestead_spec::{ClusterId, layout};
+use kubestead_sys::files::{self, Record};
+use kubestead_sys::process;
+
+use crate::pass::prepare::SCOPE;
+use crate::state::State;
+use crate::{Root, systemd};
+
+/// Returns the mounts that stay, with their data.
+pub async fn wipe(cluster: ClusterId) -> Result<Vec<PathBuf>> {
+    let root = Root::host();
+    let (owner, (state, _)) = (Owner::load(&root.at(layout::OWNER)).ok().flatten(), State::load(&root)?);
+    let claims: Vec<ClusterId> =
+        owner.iter().map(|owner| owner.cluster).chain(state.enrolment().map(|own| own.cluster)).collect();
+    ensure!(
+        !claims.is_empty() && claims.iter().all(|claim| *claim == cluster),
+        "this host does not bear the cluster's ID"
+    );
+
+    // Nothing may come back, now or at the next boot. The agent goes first, as it would mend the rest.
+    let present = |components: &[Component]| -> Vec<Component> {
+        components
+            .iter()
+            .copied()
+            .filter(|component| root.at(unit_path(*component)).symlink_metadata().is_ok())
+            .collect()
+    };
+    systemd::stop(present(&[Component::Agent])).await?;
+    process::run("systemctl", ["stop", &format!("{SCOPE}*.scope")]).await?;
+    Component::ALL.into_iter().try_for_each(|component| files::remove(&root.at(systemd::boot_link(component))))?;
+    let units = present(&Component::ALL);
+    let ran_pods = units.contains(&Component::Containerd);
+    systemd::kill(units.clone()).await?;
+    if ran_pods {
+        pods::end(&root).await?;
+        network::remove().await?;
+    }
+    let specs: Vec<_> = state.generations.kept().iter().map(|generation| generation.spec.clone()).collect();
+    if specs.iter().any(|spec| spec.host.swap_off) {
+        // What /etc/fstab lists; any other comes back at the next boot.
+        let _ = process::run("swapon", ["--all"]).await;
+    }
+    let mut remover = data::Remover::new(&root, owner.map(|owner| owner.made).unwrap_or_default());
+    if ran_pods {
+        remover.data()?;
+    }
+    specs.iter().try_for_each(|spec| remover.rendered(spec))?;
+    units.iter().try_for_each(|component| files::remove(&root.at(unit_path(*component))))?;
+    systemd::reload().await?;
+    let _ = process::run("systemctl", ["reset-failed", "kubestead-*"]).await;
+    remover.finish()
+}

@@ -1,0 +1,94 @@
+//! Ending the pods, and undoing the mounts that the kubelet and the runtime made for them.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use kubestead_spec::layout;
+use kubestead_spec::node::Component;
+use kubestead_sys::{cgroups, files, process};
+use rustix::mount::UnmountFlags;
+
+use crate::Root;
+
+const CNI_RESULTS: &str = "/var/lib/cni/results";
+
+/// The kernel writes a space, a tab, a newline and a backslash in octal.
+fn unescape(field: &[u8]) -> PathBuf {
+    let mut parts = field.split(|byte| *byte == b'\\');
+    let mut bytes = parts.next().unwrap_or_default().to_vec();
+    for (digits, rest) in parts.filter_map(|part| part.split_at_checked(3)) {
+        bytes.push(digits.iter().fold(0u8, |byte, digit| byte.wrapping_mul(8).wrapping_add(digit & 7)));
+        bytes.extend(rest);
+    }
+    OsString::from_vec(bytes).into()
+}
+
+/// Whether the kubelet or the runtime made this mount. One that a person made stays, even among theirs.
+fn is_a_pods(mount: &Path) -> bool {
+    let kubelet = Path::new(layout::KUBELET_DATA);
+    let pod = mount.strip_prefix(kubelet.join("pods")).ok().and_then(|inside| {
+        let mut steps = inside.iter();
+        let (pod, kind) = (steps.next()?, steps.next()?);
+        let known = kind == "volume-subpaths" || steps.next()?.to_str()?.starts_with("kubernetes.io~");
+        known.then(|| kubelet.join("pods").join(pod))
+    });
+    let within = |folder: PathBuf| mount.starts_with(&folder) && mount != folder;
+    pod.is_some_and(|pod| pod.join("plugins").exists())
+        || [kubelet.join("plugins/kubernetes.io"), layout::CONTAINERD_STATE.into()].into_iter().any(within)
+}
+
+fn unmount(path: &Path) -> Result<()> {
+    match rustix::mount::unmount(path, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW) {
+        // It went with another mount, or was none.
+        Ok(()) | Err(rustix::io::Errno::INVAL | rustix::io::Errno::NOENT) => Ok(()),
+        Err(error) => Err(error).with_context(|| format!("cannot unmount {}", path.display())),
+    }
+}
+
+/// Other programs have network namespaces too. The CNI's records of our own network say which are ours.
+fn remove_namespaces(root: &Root) -> Result<()> {
+    let (folder, names) = (root.at(CNI_RESULTS), files::list(&root.at(CNI_RESULTS))?);
+    for (name, pod) in
+        names.iter().filter_map(|name| Some((name, name.strip_prefix("kubestead-")?.strip_suffix("-eth0")?)))
+    {
+        let record = String::from_utf8_lossy(&std::fs::read(folder.join(name))?).into_owned();
+        for namespace in
+            record.split('"').filter_map(|text| text.strip_prefix("/var/run/netns/")).filter(|name| !name.contains('/'))
+        {
+            let path = root.at("/run/netns").join(namespace);
+            unmount(&path)?;
+            files::remove(&path)?;
+        }
+        files::remove(&folder.join(format!("cni-loopback-{pod}-lo")))?;
+        files::remove(&folder.join(name))?;
+    }
+    Ok(())
+}
+
+pub(super) async fn end(root: &Root) -> Result<()> {
+    // The shims outlive their unit, in its cgroup.
+    let shims = format!("system.slice/{}", Component::Containerd.unit());
+    let roots = cgroups::roots()?;
+    let places = |names: &[&str]| roots.iter().flat_map(|top| names.iter().map(|name| top.join(name))).collect();
+    cgroups::remove(&places(&[&shims])).await?;
+    cgroups::remove(&places(&["kubepods", "kubepods.slice"])).await?;
+    if cgroups::is_v2() {
+        // It fails where no kubelet got as far as making it.
+        let _ = process::run("systemctl", ["stop", "kubepods.slice"]).await;
+    }
+    let table = std::fs::read("/proc/self/mountinfo")?;
+    let mounts =
+        table.split(|byte| *byte == b'\n').filter_map(|line| line.split(|byte| *byte == b' ').nth(4)).map(unescape);
+    mounts.filter(|mount| is_a_pods(mount)).collect::<Vec<_>>().iter().rev().try_for_each(|mount| unmount(mount))?;
+    remove_namespaces(root)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_mount_point_is_read_as_it_is_named() {
+        assert_eq!(super::unescape(br"/a\040b\134c"), std::path::Path::new(r"/a b\c"));
+    }
+}

@@ -1,0 +1,166 @@
+//! A host by itself: whose it is, its system, and its room.
+
+use std::collections::BTreeMap;
+
+use kubestead_spec::Name;
+use kubestead_spec::lock::Arch;
+use kubestead_spec::survey::numbers;
+
+use super::{Findings, Severity, Subject, needs, no_agent};
+use crate::Observed;
+
+/// kube-proxy's nftables mode needs these two.
+const KERNEL: [u32; 2] = [5, 13];
+const NFT: [u32; 3] = [1, 0, 1];
+/// For `Type=exec`.
+const SYSTEMD: u32 = 240;
+/// What Debian trixie's runc is linked against.
+const DEBIAN_GLIBC: (u32, u32) = (2, 38);
+/// Far below the five minutes by which certificates start early.
+const CLOCK_SKEW: i64 = 60;
+const DISK_MIB: u64 = 2048;
+
+/// False for a host that is somebody else's, of which nothing more need be said.
+pub(super) fn belongs(subject: &mut Subject<'_>) -> bool {
+    let Some(owner) = &subject.survey.owner else { return true };
+    if Some(owner.cluster) != subject.observed.owner {
+        let cluster = owner.cluster_name.as_ref().map(|name| format!("{name}, ")).unwrap_or_default();
+        let cause =
+            format!("it is the node {} of another Kubestead cluster, {cluster}ID {}", owner.name, owner.cluster);
+        subject.refuse(cause, "run `kubestead destroy` with that cluster's files, or use another host");
+        return false;
+    }
+    if owner.name != subject.node.name {
+        let cure =
+            format!("names follow the order of `hosts`: give this entry `name: {}`, or put the order back", owner.name);
+        subject.refuse(format!("this host is the node {} already", owner.name), cure);
+        return false;
+    }
+    true
+}
+
+pub(super) fn examine(subject: &mut Subject<'_>) {
+    let survey = subject.survey;
+    if survey.system != "Linux" {
+        return subject.refuse(format!("it runs {}, not Linux", survey.system), "use a Linux host");
+    }
+    match survey.machine.parse::<Arch>() {
+        Ok(arch) if subject.desired.agents.contains_key(&arch) => {}
+        other => {
+            let why = other.map_or_else(|unsupported| unsupported, no_agent);
+            subject.refuse(why.cause, why.cure);
+        }
+    }
+    system(subject);
+    programs(subject);
+    if survey.clock_ahead.abs() > CLOCK_SKEW {
+        let (minutes, way) =
+            ((survey.clock_ahead.abs() + 30) / 60, if survey.clock_ahead > 0 { "ahead of" } else { "behind" });
+        let cause = format!("its clock is {minutes} min {way} this machine's, and certificates depend on it");
+        subject.unfit(cause, "set whichever is wrong, as with `timedatectl set-ntp true`");
+    }
+    // A member's binaries are in place.
+    let room = if subject.is_new() { DISK_MIB } else { DISK_MIB / 4 };
+    if let Some(free) = survey.free_mib.filter(|free| *free < room) {
+        subject.unfit(format!("/var/lib has {free} MiB free, and a node needs {room}"), "make room, or grow the disk");
+    }
+    for rival in &survey.rivals {
+        let cure = format!("use another host, or stop it for good, as with `systemctl disable --now {rival}`");
+        subject.unfit(format!("{rival} runs there, or starts at boot"), cure);
+    }
+    if subject.is_new() && !survey.occupied.is_empty() {
+        let cause =
+            format!("it has another Kubernetes' files, which we will not overwrite: {}", survey.occupied.join(", "));
+        subject.refuse(cause, "use another host, or move them away");
+    }
+}
+
+fn system(subject: &mut Subject<'_>) {
+    let survey = subject.survey;
+    if numbers(&survey.kernel).as_slice() < KERNEL.as_slice() {
+        subject.unfit(format!("its kernel is {}, and kube-proxy needs 5.13", survey.kernel), "upgrade the kernel");
+    }
+    match survey.systemd {
+        None => subject.unfit("systemd is not its init system", "use a distribution that boots with systemd"),
+        Some(old @ ..SYSTEMD) => {
+            subject.unfit(format!("its systemd is {old}, and {SYSTEMD} is needed"), "upgrade the distribution")
+        }
+        Some(_) => {}
+    }
+    for controller in
+        ["cpu", "cpuset", "memory", "pids"].into_iter().filter(|name| !survey.cgroup_controllers.contains(*name))
+    {
+        let cure = format!("add cgroup_enable={controller} to the kernel's command line, and reboot");
+        subject.unfit(format!("it lacks the {controller} controller of cgroups"), cure);
+    }
+    if survey.selinux_enforcing {
+        let cause = "SELinux is enforcing, and no policy lets systemd run our binaries";
+        subject.unfit(cause, "run `setenforce 0`, and set SELINUX=permissive in /etc/selinux/config");
+    }
+    if survey.noexec {
+        subject.unfit("/var/lib is mounted noexec", "mount a file system that allows programs at /var/lib/kubestead");
+    }
+    for field in subject.desired.cluster.spec.system.kernel_wide().into_iter().filter(|_| survey.shared_kernel) {
+        let cause = format!("it is a container, and system.{field} would change a kernel that is not its own");
+        subject.refuse(cause, "remove that field, and set it on the container's host");
+    }
+}
+
+fn programs(subject: &mut Subject<'_>) {
+    let (survey, spec, debian) = (subject.survey, &subject.desired.cluster.spec, subject.runs_debian_builds());
+    match survey.glibc {
+        None => subject.unfit("it has no glibc, which the kubelet needs", "use a distribution that has it"),
+        Some((major, minor)) if debian && (major, minor) < DEBIAN_GLIBC => subject.unfit(
+            format!("it has glibc {major}.{minor}, and Debian's containerd and runc need 2.38"),
+            "use the source `upstream`, or a newer distribution, such as Debian 13 or Ubuntu 24.04",
+        ),
+        Some(_) => {}
+    }
+    if let Some(old) = survey.nft.as_ref().filter(|version| numbers(version).as_slice() < NFT.as_slice()) {
+        subject.unfit(format!("its nft is {old}, and kube-proxy needs 1.0.1"), "upgrade nftables");
+    }
+    let missing: Vec<&str> =
+        needs(spec.version.minor, debian).into_iter().filter(|name| !survey.programs.contains(*name)).collect();
+    if !missing.is_empty()
+        && spec.prepare.is_empty()
+        && !["apt-get", "dnf"].iter().any(|manager| survey.programs.contains(*manager))
+    {
+        subject.unfit(
+            format!("it lacks {}, and has neither apt nor dnf", missing.join(", ")),
+            "install that, by hand or in `prepare`",
+        );
+    }
+    if !survey.programs.contains("sha256sum") {
+        subject.unfit("it lacks sha256sum, which checks the agent's upload", "install coreutils");
+    }
+}
+
+pub(super) fn advise(subject: &mut Subject<'_>) {
+    let advised = if subject.node.is_control_plane() { 1700 } else { 700 };
+    if let Some(memory) = subject.survey.memory_mib.filter(|memory| *memory < advised) {
+        subject.warn(format!("it has {memory} MiB of memory"), "give a control-plane node 2 GiB, and a worker 1");
+    }
+    if subject.survey.uses_proxy && subject.desired.cluster.spec.system.proxy.is_none() {
+        subject.warn("/etc/environment names a proxy, which the runtime will not use", "declare it in system.proxy");
+    }
+}
+
+pub(super) fn clones(observed: &Observed, findings: &mut Findings) {
+    let mut by_id = BTreeMap::<&str, Vec<(&Name, bool)>>::new();
+    for (name, survey) in observed.machines.iter().filter_map(|(name, machine)| Some((name, machine.survey.as_ref()?)))
+    {
+        by_id.entry(&survey.machine_id).or_default().push((name, survey.owner.is_none()));
+    }
+    for (id, hosts) in by_id.iter().filter(|(id, hosts)| !id.is_empty() && hosts.len() > 1) {
+        let severity = if hosts.iter().any(|(_, new)| *new) { Severity::Problem } else { Severity::Warning };
+        let cure = "list each host once; on a clone, empty /etc/machine-id and reboot";
+        for (name, _) in hosts {
+            findings.add(
+                Some(name),
+                severity,
+                format!("they have the same machine ID, {id}, so they are clones or one host"),
+                cure,
+            );
+        }
+    }
+}

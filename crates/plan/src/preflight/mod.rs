@@ -1,0 +1,161 @@
+//! Whether borrowed hosts are fit to be nodes. It judges surveys, so it finds every problem before any change.
+
+mod host;
+mod network;
+
+use kubestead_spec::cluster::{NodeDecl, Source};
+use kubestead_spec::lock::Arch;
+use kubestead_spec::survey::Survey;
+use kubestead_spec::{Invalid, Name};
+pub use network::{address, paths};
+use serde::Serialize;
+
+use crate::{Desired, Observed, Refusal};
+
+/// More hosts than this with one problem are counted, not named.
+const MAX_NAMED: usize = 12;
+
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct Finding {
+    /// Empty for the cluster as a whole.
+    pub nodes: Vec<Name>,
+    pub severity: Severity,
+    #[serde(rename = "message")]
+    pub cause: String,
+    #[serde(rename = "help")]
+    pub cure: String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Severity {
+    Problem,
+    Warning,
+}
+
+impl std::fmt::Display for Finding {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let mut names: Vec<String> = self.nodes.iter().take(MAX_NAMED).map(Name::to_string).collect();
+        names.extend(self.nodes.len().checked_sub(MAX_NAMED + 1).map(|more| format!("{} more", more + 1)));
+        let nodes = if names.is_empty() { String::new() } else { names.join(", ") + ": " };
+        write!(f, "{nodes}{}\n    help: {}", self.cause, self.cure)
+    }
+}
+
+/// Findings, each with all the nodes that share it.
+#[derive(Default)]
+pub struct Findings(std::collections::BTreeMap<(Severity, String, String), Vec<Name>>);
+
+impl Findings {
+    pub fn add(&mut self, node: Option<&Name>, severity: Severity, cause: impl Into<String>, cure: impl Into<String>) {
+        self.0.entry((severity, cause.into(), cure.into())).or_default().extend(node.cloned());
+    }
+
+    /// Problems first.
+    pub fn into_list(self) -> Vec<Finding> {
+        self.0.into_iter().map(|((severity, cause, cure), nodes)| Finding { nodes, severity, cause, cure }).collect()
+    }
+}
+
+/// One host under judgement.
+struct Subject<'a> {
+    desired: &'a Desired,
+    observed: &'a Observed,
+    node: &'a NodeDecl<'a>,
+    survey: &'a Survey,
+    findings: &'a mut Findings,
+}
+
+impl Subject<'_> {
+    fn is_new(&self) -> bool {
+        self.survey.owner.is_none()
+    }
+
+    /// What no plan can be made around.
+    fn refuse(&mut self, cause: impl Into<String>, cure: impl Into<String>) {
+        self.findings.add(Some(&self.node.name), Severity::Problem, cause, cure);
+    }
+
+    /// What keeps a host from joining. On a member it only warns, or one sick host would hold up every change.
+    fn unfit(&mut self, cause: impl Into<String>, cure: impl Into<String>) {
+        let severity = if self.is_new() { Severity::Problem } else { Severity::Warning };
+        self.findings.add(Some(&self.node.name), severity, cause, cure);
+    }
+
+    fn warn(&mut self, cause: impl Into<String>, cure: impl Into<String>) {
+        self.findings.add(Some(&self.node.name), Severity::Warning, cause, cure);
+    }
+
+    fn runs_debian_builds(&self) -> bool {
+        let release = self.desired.release(self.observed, self.observed.arch(&self.node.name));
+        let mut offered = release.into_iter().chain(&self.desired.bundled);
+        self.desired.cluster.spec.artifacts.source == Source::Packages
+            || offered.any(|release| release.is_from_debian())
+    }
+}
+
+/// The programs and libraries that a node takes from its host.
+pub(crate) fn needs(minor: u16, debian_builds: bool) -> Vec<&'static str> {
+    // iptables is for the portmap plugin. kube-proxy has done without conntrack since 1.32.
+    let needs = [
+        ("nft", true),
+        ("iptables", true),
+        ("mount", true),
+        ("conntrack", minor < 32),
+        ("libseccomp.so.2", debian_builds),
+    ];
+    needs.into_iter().filter(|(_, needed)| *needed).map(|(name, _)| name).collect()
+}
+
+pub(crate) fn no_agent(arch: Arch) -> Invalid {
+    Invalid::new(
+        format!("its architecture is {arch}, and this kubestead is for {}", Arch::OURS),
+        format!("build this release of kubestead for {arch}, and name that file in artifacts.agents.{arch}"),
+    )
+}
+
+/// `advice` adds what is worth saying only once about a host, for members too.
+pub fn examine(desired: &Desired, observed: &Observed, advice: bool, findings: &mut Findings) {
+    if !desired.cluster.spec.provider.borrows() {
+        return;
+    }
+    for node in &desired.cluster.nodes() {
+        let Some(machine) = observed.machines.get(&node.name) else { continue };
+        let Some(survey) = &machine.survey else {
+            if let Some(doubt) = machine.doubt().filter(|_| !observed.has_served()) {
+                let cure = "bring it back, or correct its entry; a cluster is founded only when every host is seen to be blank";
+                findings.add(Some(&node.name), Severity::Problem, doubt, cure);
+            }
+            continue;
+        };
+        let mut subject = Subject { desired, observed, node, survey, findings };
+        if host::belongs(&mut subject) {
+            host::examine(&mut subject);
+            network::examine(&mut subject);
+            if advice || subject.is_new() {
+                host::advise(&mut subject);
+                network::advise(&mut subject);
+            }
+        }
+    }
+    host::clones(observed, findings);
+    network::between(desired, observed, findings);
+}
+
+/// Refuses with every problem at once, or returns the warnings.
+pub(crate) fn check(desired: &Desired, observed: &Observed) -> Result<Vec<String>, Refusal> {
+    let mut findings = Findings::default();
+    examine(desired, observed, false, &mut findings);
+    let list = findings.into_list();
+    let line = |finding: &Finding| {
+        format!("{}{finding}", if finding.severity == Severity::Warning { "warning: " } else { "" })
+    };
+    match list.iter().filter(|finding| finding.severity == Severity::Problem).count() {
+        0 => Ok(list.iter().map(line).collect()),
+        count => {
+            let lines: String = list.iter().map(|finding| format!("\n  {}", line(finding))).collect();
+            let cause = format!("preflight found {count} problem{}{lines}", if count == 1 { "" } else { "s" });
+            Err(Refusal::new(cause, "nothing was changed; mend these and run this again"))
+        }
+    }
+}

@@ -1,0 +1,227 @@
+//! A host's address, its ports and routes, and the ways between hosts.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::Ipv4Addr;
+
+use kubestead_spec::cluster::{Cluster, NodeDecl};
+use kubestead_spec::layout::port;
+use kubestead_spec::survey::{Firewall, Path, Port, Survey};
+use kubestead_spec::{Cidr, Invalid, Name};
+
+use super::{Findings, Severity, Subject};
+use crate::{Desired, Observed};
+
+/// The address that a host has in the cluster: the declared one, else the one that it was given,
+/// else a private one that is beyond doubt, else the one that it is reached by.
+pub fn address(
+    cluster: &Cluster,
+    node: &NodeDecl<'_>,
+    survey: &Survey,
+    recorded: Option<Ipv4Addr>,
+) -> Result<Ipv4Addr, Invalid> {
+    let network = &cluster.spec.network;
+    // On a member, the pod range holds the addresses of our own links.
+    let usable = |address: &&Ipv4Addr| {
+        !address.is_link_local() && (survey.owner.is_none() || !network.pod_cidr.contains(**address))
+    };
+    let all: Vec<Ipv4Addr> = survey.addresses.iter().filter(usable).copied().collect();
+    let has =
+        if all.is_empty() { "none".into() } else { all.iter().map(Ipv4Addr::to_string).collect::<Vec<_>>().join(", ") };
+    if let Some(declared) = node.host.and_then(|host| host.private_address) {
+        let absent = || {
+            Invalid::new(
+                format!("it does not have the address {declared}; it has {has}"),
+                "correct its `privateAddress`",
+            )
+        };
+        return all.contains(&declared).then_some(declared).ok_or_else(absent);
+    }
+    let fit: Vec<Ipv4Addr> =
+        all.into_iter().filter(|address| network.node_cidr.is_none_or(|range| range.contains(*address))).collect();
+    let only =
+        |test: &dyn Fn(Ipv4Addr) -> bool| match fit.iter().filter(|address| test(**address)).collect::<Vec<_>>()[..] {
+            [one] => Some(*one),
+            _ => None,
+        };
+    let uplinks: Vec<&String> =
+        survey.routes.iter().filter(|(range, _)| range.length() == 0).map(|(_, link)| link).collect();
+    let on_uplink = |address| {
+        survey
+            .routes
+            .iter()
+            .any(|(range, link)| range.length() > 0 && range.contains(address) && uplinks.contains(&link))
+    };
+    let choices = [
+        only(&|address| Some(address) == recorded),
+        only(&|address| address.is_private()),
+        only(&|address| Some(address) == survey.login_address),
+        only(&|_| true),
+        only(&on_uplink).filter(|_| node.host.is_none()),
+    ];
+    choices.into_iter().flatten().next().ok_or_else(|| match network.node_cidr {
+        Some(range) if fit.is_empty() => {
+            Invalid::new(format!("it has no address in {range}; it has {has}"), "correct network.nodeCIDR")
+        }
+        _ => Invalid::new(
+            format!("it is not clear which of its IPv4 addresses the cluster should use; it has {has}"),
+            "set network.nodeCIDR, or `privateAddress` in its entry",
+        ),
+    })
+}
+
+/// The ports that a node listens on, each with its address.
+fn listens(control_plane: bool, own: Ipv4Addr) -> Vec<(Port, Ipv4Addr)> {
+    let (any, local) = (Ipv4Addr::UNSPECIFIED, Ipv4Addr::LOCALHOST);
+    let mut tcp = vec![(port::DNS, own)];
+    tcp.extend([port::AGENT, port::KUBELET, port::PROXY_HEALTH].map(|port| (port, any)));
+    tcp.extend(
+        [port::API_BALANCER, port::DNS_METRICS, port::KUBELET_HEALTH, port::PROXY_METRICS].map(|port| (port, local)),
+    );
+    if control_plane {
+        tcp.extend([(port::API, any), (port::ETCD_CLIENT, any), (port::ETCD_PEER, own)]);
+        tcp.extend([port::ETCD_METRICS, port::CONTROLLER_MANAGER, port::SCHEDULER].map(|port| (port, local)));
+    }
+    let udp = [(Port::Udp(port::DNS), own), (Port::Udp(port::VXLAN), any)];
+    tcp.into_iter().map(|(port, address)| (Port::Tcp(port), address)).chain(udp).collect()
+}
+
+fn taken_ports(survey: &Survey, control_plane: bool, own: Ipv4Addr) -> Vec<Port> {
+    let clashes = |(port, address): &(Port, Ipv4Addr)| {
+        let mut others = survey.listeners.iter().filter(|(other, _)| other == port);
+        others.any(|(_, bound)| bound == address || bound.is_unspecified() || address.is_unspecified())
+    };
+    listens(control_plane, own).into_iter().filter(clashes).map(|(port, _)| port).collect()
+}
+
+fn list(ports: impl IntoIterator<Item = Port>) -> String {
+    ports.into_iter().map(|port| port.to_string()).collect::<Vec<_>>().join(", ")
+}
+
+pub(super) fn examine(subject: &mut Subject<'_>) {
+    let (cluster, survey, node) = (&subject.desired.cluster, subject.survey, subject.node);
+    let own = address(cluster, node, survey, subject.observed.recorded_address(&node.name));
+    let own = own.map_err(|why| subject.refuse(why.cause, why.cure)).unwrap_or(Ipv4Addr::UNSPECIFIED);
+    let taken = taken_ports(survey, node.is_control_plane(), own);
+    if subject.is_new() && !taken.is_empty() {
+        subject.refuse(
+            format!("a node needs ports that are in use: {}", list(taken)),
+            "stop what `ss -lntup` shows on them",
+        );
+    }
+    let network = &cluster.spec.network;
+    // The pods' own links are named by the CNI plugin.
+    let ours = |link: &str| !subject.is_new() && (link == "kubestead0" || link.starts_with("veth"));
+    let routes = survey.routes.iter().filter(|(range, link)| range.length() >= 8 && !ours(link));
+    let routes: Vec<(Cidr, &str)> =
+        routes.map(|(range, link)| (*range, link.as_str())).chain([(Cidr::around(own, 32), "itself")]).collect();
+    for (what, range) in [("pod", network.pod_cidr), ("service", network.service_cidr)] {
+        if let Some((lan, link)) = routes.iter().find(|(lan, _)| lan.overlaps(range)) {
+            let cause = format!("the {what} range {range} overlaps {lan}, which it reaches by {link}");
+            subject.unfit(cause, format!("set network.{what}CIDR to a range that your network does not use"));
+        }
+    }
+    if survey.routes.iter().all(|(range, _)| !range.contains(network.api_service())) {
+        let cause = "it has no default route, so nothing on it can send to a Service";
+        subject.unfit(cause, "add one, even to a gateway that leads nowhere");
+    }
+}
+
+/// What one node must reach on another.
+fn opens(from_plane: bool, to_plane: bool) -> Vec<Port> {
+    let tcp = [
+        (port::ETCD_PEER, from_plane && to_plane),
+        (port::API, to_plane),
+        (port::AGENT, from_plane || to_plane),
+        (port::KUBELET, from_plane),
+    ];
+    tcp.into_iter()
+        .filter(|(_, needed)| *needed)
+        .map(|(port, _)| Port::Tcp(port))
+        .chain([Port::Udp(port::VXLAN)])
+        .collect()
+}
+
+pub(super) fn advise(subject: &mut Subject<'_>) {
+    let pods = subject.desired.cluster.spec.network.pod_cidr;
+    let ports: Vec<String> = opens(true, subject.node.is_control_plane()).iter().map(Port::to_string).collect();
+    let (name, how) = match subject.survey.firewall {
+        None => return,
+        Some(Firewall::Ufw) => {
+            let allow: String = ports.iter().map(|port| format!("ufw allow {port}; ")).collect();
+            ("ufw", format!("{allow}ufw allow from {pods}; ufw route allow from {pods}; ufw route allow to {pods}"))
+        }
+        Some(Firewall::Firewalld) => {
+            let allow: String = ports.iter().map(|port| format!(" --add-port={port}")).collect();
+            let trust = format!("firewall-cmd --permanent --zone=trusted --add-source={pods}");
+            ("firewalld", format!("firewall-cmd --permanent{allow}; {trust}; firewall-cmd --reload"))
+        }
+    };
+    let cause =
+        format!("{name} is on, and must let the other nodes reach {}, and pass the pods' traffic", ports.join(", "));
+    subject.warn(cause, format!("run `{how}`"));
+}
+
+/// The ways to try: between each host and every control-plane node, and between neighbours in the
+/// file, so that their number grows no faster than the hosts'. Without `all`, only those of new hosts.
+pub fn paths(cluster: &Cluster, observed: &Observed, all: bool) -> Vec<Path> {
+    struct End<'a> {
+        name: &'a Name,
+        plane: bool,
+        address: Ipv4Addr,
+        new: bool,
+        /// Whether a port that does not answer can be blamed on the way there.
+        answers: bool,
+    }
+    let nodes = cluster.nodes();
+    let end = |index: usize| {
+        let (node, machine) = (&nodes[index], observed.machines.get(&nodes[index].name)?);
+        let (survey, address, plane) = (machine.survey.as_ref()?, machine.address?, node.is_control_plane());
+        let new = survey.owner.is_none();
+        let answers = if new { taken_ports(survey, plane, address).is_empty() } else { machine.report()?.is_healthy() };
+        survey.programs.contains("bash").then_some(End { name: &node.name, plane, address, new, answers })
+    };
+    let ends: Vec<End<'_>> = (0..nodes.len()).filter_map(end).collect();
+    let planes = ends.iter().take_while(|end| end.plane).count();
+    let pairs = (0..ends.len()).flat_map(|one| {
+        (0..planes).chain([(one + 1) % ends.len()]).flat_map(move |other| [(one, other), (other, one)])
+    });
+    let mut paths = Vec::new();
+    for (from, to) in pairs
+        .filter(|(from, to)| from != to)
+        .collect::<BTreeSet<_>>()
+        .into_iter()
+        .map(|(from, to)| (&ends[from], &ends[to]))
+    {
+        // A member's overlay takes datagrams in the kernel, where nobody can see them arrive.
+        let ports = opens(from.plane, to.plane).into_iter().filter(|port| to.new || matches!(port, Port::Tcp(_)));
+        let path =
+            |port| Path { from: from.name.clone(), to: to.name.clone(), address: to.address, port, listen: to.new };
+        paths.extend(
+            ports.filter(|_| to.answers && from.address != to.address && (all || from.new || to.new)).map(path),
+        );
+    }
+    paths
+}
+
+pub(super) fn between(desired: &Desired, observed: &Observed, findings: &mut Findings) {
+    let mut closed = BTreeMap::<_, BTreeSet<Port>>::new();
+    for path in &observed.closed {
+        closed.entry((&path.from, &path.to, path.address)).or_default().insert(path.port);
+    }
+    for ((from, to, address), ports) in closed {
+        let cure = "open that in the hosts' and the network's firewalls; if the address is the wrong one, set network.nodeCIDR";
+        findings.add(Some(from), Severity::Problem, format!("cannot reach {to} at {address} on {}", list(ports)), cure);
+    }
+    let mut holders = BTreeMap::<Ipv4Addr, Vec<&Name>>::new();
+    let nodes = desired.cluster.nodes();
+    for node in &nodes {
+        let address = observed.machines.get(&node.name).and_then(|machine| machine.address);
+        address.into_iter().for_each(|address| holders.entry(address).or_default().push(&node.name));
+    }
+    for (address, names) in holders.iter().filter(|(_, names)| names.len() > 1) {
+        let cure = "list each host once; on hosts with several addresses, set network.nodeCIDR";
+        names.iter().for_each(|name| {
+            findings.add(Some(name), Severity::Problem, format!("they would share the address {address}"), cure)
+        });
+    }
+}

@@ -1,0 +1,68 @@
+//! Getting the agent onto a host that has only a shell.
+
+use std::fs::File;
+use std::io::{Seek, SeekFrom};
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use kubestead_spec::layout::{self, ENROLMENT, OWNER, SEED, STATE, STORE};
+use kubestead_spec::lock::Artifact;
+use kubestead_spec::node::Component;
+use kubestead_spec::survey::Owner;
+use kubestead_sys::files::Record;
+
+use crate::Transport;
+
+const MARK: &str = "kubestead-agent: ";
+
+/// Stamps the host unless it has a stamp, sends what it lacks of the binary, and returns the path there.
+///
+/// `announce` is told the byte from which an upload starts.
+pub async fn place_agent(
+    transport: &Transport,
+    owner: &Owner,
+    (source, artifact): (&Path, Artifact),
+    deadline: Duration,
+    announce: impl Fn(u64),
+) -> Result<String> {
+    let (hash, cluster) = (artifact.sha256, owner.cluster);
+    let (stored, partial) = (layout::stored(&hash, Component::Agent.binary()), format!("{STORE}/{hash}.partial"));
+    let whole = format!(r#"set -e; umask 022; whole() {{ [ "$(sha256sum <"$1")" = "{hash}  -" ]; }}"#);
+    // Of two clusters that claim a host at once, the link succeeds for one.
+    let claim = format!(
+        r#"{whole}
+mkdir -p {STATE}
+stamp=$(cat)
+if [ ! -s {OWNER} ] && [ ! -s {ENROLMENT} ]; then
+  [ ! -e {OWNER} ] || [ -s {OWNER} ] || rm {OWNER}
+  new={STATE}/.kubestead-$$; printf '%s\n' "$stamp" >$new; sync $new; ln $new {OWNER} || true; rm $new; sync {STATE}
+fi
+grep -qs {cluster} {OWNER} {ENROLMENT} || {{ echo 'another cluster has claimed it meanwhile' >&2; exit 1; }}
+for path in {STORE}/{stored} {SEED}/{stored}; do
+  if [ -x $path ] && whole $path; then echo "{MARK}$path"; exit; fi
+done
+echo "{MARK}$(stat -c %s {partial} 2>/dev/null || echo 0)""#
+    );
+    let said = transport.run(&["sh", "-c", &claim], &owner.to_bytes()?, deadline).await?;
+    let found = said.rsplit_once(MARK).context("the host's shell did not run our script")?.1.trim();
+    let Ok(received) = found.parse::<u64>() else { return Ok(found.into()) };
+
+    let send = async |offset: u64| {
+        announce(offset);
+        let mut rest = File::open(source)?;
+        rest.seek(SeekFrom::Start(offset))?;
+        // A cut connection ends `cat` as the end of the file does, and what has arrived by then must stay.
+        let receive = format!(
+            r#"{whole}
+mkdir -p {STORE}/{hash}; truncate -s {offset} {partial}; cat >>{partial}
+[ "$(stat -c %s {partial})" -ge {} ] || {{ echo 'the upload broke off' >&2; exit 1; }}
+whole {partial} || {{ rm {partial}; echo "{MARK}damaged"; exit; }}
+chmod 755 {partial}; sync {partial}; mv {partial} {STORE}/{stored}"#,
+            artifact.size
+        );
+        anyhow::Ok(!transport.feed(&receive, rest, deadline).await?.contains(MARK))
+    };
+    let arrived = send(received.min(artifact.size)).await? || (received > 0 && send(0).await?);
+    arrived.then(|| format!("{STORE}/{stored}")).context("the agent arrived with another SHA-256")
+}

@@ -1,0 +1,218 @@
+//! The providers `ssh` and `host`: the user's own machines. Nothing here can make, stop or delete one.
+
+mod agent;
+mod paths;
+mod survey;
+
+use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use agent::place_agent;
+use anyhow::{Context, Result, anyhow, bail};
+use async_trait::async_trait;
+use futures::stream::{self, StreamExt};
+use kubestead_protocol::Holder;
+use kubestead_spec::cluster::{self, Cluster, NodeDecl};
+use kubestead_spec::lock::Lock;
+use kubestead_spec::survey::Survey;
+use kubestead_spec::{BadInput, ClusterId, Digest, Name};
+use kubestead_sys::require;
+use kubestead_sys::store::Store;
+pub use paths::closed_paths;
+use tokio::sync::Mutex;
+
+use crate::ssh::{Connection, Login, Untrusted};
+use crate::{ApiRoute, Claim, Inventory, MachineInfo, Provider, Transport, beside, claim};
+
+/// Hosts that are down cost a timeout for each this many.
+const PARALLEL: usize = 256;
+const SURVEY: Duration = Duration::from_secs(60);
+
+#[derive(Default)]
+enum State {
+    #[default]
+    Untried,
+    Open(Arc<Connection>),
+    /// It is not tried again in this run, or each look at the cluster would wait for it anew.
+    Down(String),
+}
+
+struct Host {
+    /// None for this machine.
+    login: Option<Login>,
+    state: Mutex<State>,
+}
+
+pub struct Borrowed {
+    file: PathBuf,
+    hosts: BTreeMap<Name, Host>,
+}
+
+impl Host {
+    async fn transport(&self) -> Result<Transport> {
+        let Some(login) = &self.login else {
+            return Ok(Transport::Host { sudo: !rustix::process::geteuid().is_root() });
+        };
+        let mut state = self.state.lock().await;
+        let again;
+        let login = match &*state {
+            State::Open(connection) if connection.is_alive() => return Ok(Transport::Ssh(connection.clone())),
+            State::Down(reason) => bail!(reason.clone()),
+            State::Untried => login,
+            // What was met in this run holds for the rest of it, pinned or not.
+            State::Open(lost) => {
+                again = Login { pins: Some(lost.host_keys.clone()), ..login.clone() };
+                &again
+            }
+        };
+        match login.connect().await {
+            Ok(connection) => {
+                let connection = Arc::new(connection);
+                *state = State::Open(connection.clone());
+                Ok(Transport::Ssh(connection))
+            }
+            Err(error) => {
+                if matches!(*state, State::Untried) && !error.is::<Untrusted>() {
+                    *state = State::Down(format!("{error:#}"));
+                }
+                Err(error)
+            }
+        }
+    }
+
+    async fn survey(&self) -> Result<Box<Survey>> {
+        let transport = self.transport().await?;
+        let printed =
+            transport.run(&["sh", "-s"], survey::script().as_bytes(), SURVEY).await.map_err(|error| {
+                match (error.to_string().contains("sudo"), &self.login) {
+                    (true, Some(_)) => anyhow!("{error}; log in as root, or let this user run sudo without a password"),
+                    (true, None) => anyhow!("{error}; the provider `host` needs root, so run this command with sudo"),
+                    (false, _) => error,
+                }
+            })?;
+        let mut survey = survey::parse(&printed, jiff::Timestamp::now())?;
+        if let Transport::Ssh(connection) = transport {
+            (survey.login_address, survey.host_keys) = (connection.address, connection.host_keys.clone());
+        }
+        Ok(survey.into())
+    }
+}
+
+impl Borrowed {
+    pub fn new(cluster: &Cluster, file: &Path, lock: &Lock) -> Self {
+        let login = |node: &NodeDecl<'_>| {
+            let (cluster::Provider::Ssh(ssh), Some(host)) = (&cluster.spec.provider, node.host) else { return None };
+            Some(Login {
+                node: node.name.clone(),
+                address: host.address.clone(),
+                user: host.user.clone().or(ssh.user.clone()),
+                port: host.port.or(ssh.port),
+                key_file: ssh.key_file.as_ref().map(|path| beside(file, path)),
+                config_file: ssh.config_file.as_ref().map(|path| beside(file, path)),
+                timeout: ssh.connect_timeout.duration(),
+                pins: lock.host_keys.get(&node.name).cloned(),
+            })
+        };
+        let hosts = cluster
+            .nodes()
+            .iter()
+            .map(|node| (node.name.clone(), Host { login: login(node), state: Mutex::default() }))
+            .collect();
+        Self { file: file.to_owned(), hosts }
+    }
+
+    fn host(&self, node: &Name) -> Result<&Host> {
+        self.hosts.get(node).with_context(|| format!("{node} is not in the file"))
+    }
+}
+
+fn not_ours<T>() -> Result<T> {
+    bail!(BadInput::new(
+        "the hosts are yours, and this provider cannot switch, make or delete them",
+        "use their own console"
+    ))
+}
+
+#[async_trait]
+impl Provider for Borrowed {
+    async fn inventory(&self) -> Result<Inventory> {
+        self.check()?;
+        let surveys =
+            self.hosts.iter().map(async |(name, host)| (name.clone(), host.survey().await)).collect::<Vec<_>>();
+        let surveys: BTreeMap<Name, Result<Box<Survey>>> =
+            stream::iter(surveys).buffer_unordered(PARALLEL).collect().await;
+        let untrusted: Vec<String> = surveys
+            .values()
+            .filter_map(|survey| Some(survey.as_ref().err()?.downcast_ref::<Untrusted>()?.to_string()))
+            .collect();
+        if !untrusted.is_empty() {
+            bail!(untrusted.join("\n"));
+        }
+        let info = |(name, survey): (Name, Result<_>)| {
+            (name, MachineInfo::Borrowed(survey.map_err(|error| format!("{error:#}"))))
+        };
+        Ok(Inventory { owner: None, work: None, machines: surveys.into_iter().map(info).collect() })
+    }
+
+    fn check(&self) -> Result<()> {
+        let Some(login) = self.hosts.values().find_map(|host| host.login.as_ref()) else { return Ok(()) };
+        require("ssh", "OpenSSH's client", "the provider `ssh`")?;
+        for (field, file) in [("keyFile", &login.key_file), ("configFile", &login.config_file)] {
+            if let Some((file, error)) = file.as_ref().and_then(|file| Some((file, std::fs::File::open(file).err()?))) {
+                let cure = format!("correct provider.ssh.{field}, which is relative to the cluster file");
+                bail!(BadInput::new(format!("cannot read {}: {error}", file.display()), cure));
+            }
+        }
+        Ok(())
+    }
+
+    /// It keeps apart the runs from one folder. Between folders, each host's stamp and then the lease decide.
+    fn claim(&self, holder: &Holder) -> Result<Claim> {
+        let folder = Digest::of(self.file.canonicalize()?.as_os_str().as_encoded_bytes()).short();
+        let claims = crate::artifacts::Cache::from_environment()?.folder("claims");
+        Ok(Box::new(claim::take(&claims.join(folder), holder)?))
+    }
+
+    async fn prepare(&self, _: ClusterId) -> Result<()> {
+        not_ours()
+    }
+
+    async fn create(&self, _: &Name) -> Result<Ipv4Addr> {
+        not_ours()
+    }
+
+    async fn start(&self, _: &Name) -> Result<()> {
+        not_ours()
+    }
+
+    async fn stop(&self, _: &Name) -> Result<()> {
+        not_ours()
+    }
+
+    async fn delete(&self, _: ClusterId, _: &Name) -> Result<()> {
+        not_ours()
+    }
+
+    async fn release(&self, _: ClusterId) -> Result<()> {
+        not_ours()
+    }
+
+    async fn transport(&self, node: &Name) -> Result<Transport> {
+        self.check()?;
+        self.host(node)?.transport().await
+    }
+
+    async fn api(&self, node: &Name) -> Result<ApiRoute> {
+        Ok(match self.transport(node).await? {
+            Transport::Host { .. } => ApiRoute::Direct(Ipv4Addr::LOCALHOST.to_string()),
+            remote => ApiRoute::Tunnel(remote),
+        })
+    }
+
+    fn seed(&self) -> Option<Store> {
+        None
+    }
+}

@@ -1,0 +1,155 @@
+//! Asking a host what it is like, with nothing but its own shell.
+
+use std::net::Ipv4Addr;
+
+use anyhow::{Context, Result};
+use jiff::Timestamp;
+use kubestead_spec::node::{LIBRARY_FOLDERS, NEEDS};
+use kubestead_spec::survey::{Firewall, Owner, Port, Survey, numbers};
+use kubestead_spec::{Cidr, Invalid, layout, shell_quote};
+use kubestead_sys::files::Record;
+
+const MARK: &str = "kubestead-survey";
+const RIVALS: &str = "docker.service docker.socket containerd.service crio.service kubelet.service k3s.service \
+    k3s-agent.service rke2-server.service rke2-agent.service k0scontroller.service k0sworker.service \
+    snap.docker.dockerd.service snap.microk8s.daemon-kubelite.service snap.k8s.kubelet.service";
+const TOOLS: &str = "apt-get dnf bash sha256sum";
+/// What a node writes below /etc/kubestead. Other files there are left alone.
+const CONFIG: &str = "Corefile audit-policy.yaml cni containerd.toml encryption.yaml kube-proxy.json kubelet.json \
+    proxy.env registries resolv.conf signing.key";
+
+/// What a node would overwrite, or what shows that a kubelet has been here.
+fn written() -> String {
+    use layout::{AGENT, AUDIT_LOG, ETCD_DATA, KUBECONFIGS, KUBELET_DATA, PKI, UNITS};
+    let config: String = CONFIG.split_whitespace().map(|name| format!(" {}/{name}", layout::CONFIG)).collect();
+    format!(
+        "{KUBECONFIGS}/*.conf {KUBECONFIGS}/manifests/*.yaml {PKI}/*.crt {PKI}/*.key {PKI}/*.pub {PKI}/*.pem {PKI}/etcd \
+         {ETCD_DATA}/member {KUBELET_DATA}/pki {KUBELET_DATA}/config.yaml {KUBELET_DATA}/pods/*/containers {AUDIT_LOG} \
+         {UNITS}/kubestead-*.service {AGENT}{config}"
+    )
+}
+
+pub(super) fn script() -> String {
+    let variables = [
+        ("MARK", MARK.into()),
+        ("STATE", layout::STATE.into()),
+        ("OWNER", layout::OWNER.into()),
+        ("ENROLMENT", layout::ENROLMENT.into()),
+        ("PROGRAMS", format!("{TOOLS} {}", NEEDS.map(|(name, ..)| name).join(" "))),
+        ("LIBRARIES", LIBRARY_FOLDERS.join(" ")),
+        ("RIVALS", RIVALS.into()),
+        ("WRITTEN", written()),
+        ("FOLDERS", layout::SHARED_FOLDERS.join(" ")),
+    ];
+    let variables: String =
+        variables.iter().map(|(name, value): &(_, String)| format!("{name}={}\n", shell_quote(value))).collect();
+    format!("export LC_ALL=C PATH=\"$PATH:{}\"\n{variables}{}", layout::SYSTEM_PATH, include_str!("survey.sh"))
+}
+
+/// The kernel prints addresses in the host's byte order, which is little-endian on both architectures.
+fn hex_address(hex: &str) -> Option<Ipv4Addr> {
+    Some(u32::from_str_radix(hex, 16).ok()?.to_le_bytes().into())
+}
+
+fn route(words: &[&str]) -> Option<(Cidr, String)> {
+    let length = u32::from(hex_address(words.get(7)?)?).count_ones();
+    Some((Cidr::around(hex_address(words.get(1)?)?, length as u8), (*words.first()?).into()))
+}
+
+/// An IPv6 socket counts where it takes IPv4 too.
+fn listener(words: &[&str]) -> Option<(u16, Ipv4Addr)> {
+    let (address, port) = words.get(1)?.split_once(':')?;
+    let mapped =
+        address.strip_prefix("0000000000000000FFFF0000").or(address.bytes().all(|digit| digit == b'0').then_some("0"));
+    Some((u16::from_str_radix(port, 16).ok()?, hex_address(mapped.or((address.len() == 8).then_some(address))?)?))
+}
+
+/// A damaged stamp proves nothing, but one from a newer release must not pass for none.
+fn owner(text: &str) -> Result<Option<Owner>> {
+    match Owner::from_bytes(layout::OWNER, text.as_bytes()) {
+        Err(error) if error.is::<Invalid>() => Err(error),
+        other => Ok(other.ok()),
+    }
+}
+
+pub(super) fn parse(printed: &str, now: Timestamp) -> Result<Survey> {
+    let (_, lines) = printed.split_once(&format!("\n{MARK}\n")).context("its shell did not run our script")?;
+    let (mut survey, mut clock) = (Survey::default(), None);
+    for (key, value) in lines.lines().filter_map(|line| line.split_once(' ')) {
+        let words: Vec<&str> = value.split_whitespace().collect();
+        let word = |index: usize| words.get(index).copied().unwrap_or_default();
+        let mebibytes = |index: usize| word(index).parse::<u64>().ok().map(|kibibytes| kibibytes >> 10);
+        match key {
+            "uname" => [survey.system, survey.kernel, survey.machine] = [0, 1, 2].map(|index| word(index).into()),
+            "distribution" => survey.distribution = value.trim_start_matches("PRETTY_NAME=").trim_matches('"').into(),
+            "systemd" => survey.systemd = numbers(value).first().copied(),
+            "glibc" => survey.glibc = numbers(value).first_chunk().map(|[major, minor]| (*major, *minor)),
+            "machine-id" => survey.machine_id = word(0).into(),
+            "shared-kernel" => survey.shared_kernel = true,
+            "selinux" => survey.selinux_enforcing = value == "1",
+            "memory" => survey.memory_mib = mebibytes(1),
+            "controllers" => survey.cgroup_controllers.extend(value.split([' ', ',']).map(Into::into)),
+            "disk" => survey.free_mib = mebibytes(3),
+            "mount" => survey.noexec = value.split([',', ' ']).any(|option| option == "noexec"),
+            "address" => {
+                survey.addresses.extend(word(1).parse().ok().filter(|address: &Ipv4Addr| !address.is_loopback()))
+            }
+            "route" => survey.routes.extend(route(&words)),
+            "default" => survey.routes.push((Cidr::around([0; 4], 0), String::new())),
+            "program" => drop(survey.programs.insert(value.into())),
+            "nft" => survey.nft = word(1).strip_prefix('v').map(Into::into),
+            "unit" => match word(0).rsplit_once('.').map_or("", |(name, _)| name) {
+                "firewalld" => survey.firewall = Some(Firewall::Firewalld),
+                "ufw" => survey.firewall = Some(Firewall::Ufw),
+                rival => drop(survey.rivals.insert(rival.into())),
+            },
+            "proxy" => survey.uses_proxy = true,
+            "owner" => survey.owner = owner(value)?,
+            // A node that has lost its stamp still knows whose it is.
+            "enrolment" if survey.owner.is_none() => {
+                let record = serde_json::from_str::<serde_json::Value>(value).unwrap_or_default();
+                survey.owner = serde_json::from_value(record["enrolment"].clone()).ok();
+            }
+            "tcp" => survey.listeners.extend(listener(&words).map(|(port, address)| (Port::Tcp(port), address))),
+            "udp" => survey.listeners.extend(listener(&words).map(|(port, address)| (Port::Udp(port), address))),
+            "occupied" => survey.occupied.push(value.into()),
+            "folder" => survey.folders.push(value.into()),
+            "clock" => clock = value.parse::<i64>().ok(),
+            _ => {}
+        }
+    }
+    survey.clock_ahead = clock.context("its answer broke off")? - now.as_second();
+    Ok(survey)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_kernels_tables_are_read_past_a_login_banner() {
+        let printed = "Welcome\nclock 5\nkubestead-survey\nuname Linux 6.12.9-amd64 aarch64\nglibc glibc 2.41\nsystemd 257.7-1\n\
+            controllers cpu,cpuacct\naddress  |-- 192.0.2.7\naddress  /32 host LOCAL\naddress  |-- 127.0.0.1\n\
+            route Iface Destination Gateway Flags RefCnt Use Metric Mask\nroute eth0 000200C0 00000000 0001 0 0 0 00FFFFFF\n\
+            tcp 0: 3500007F:0035 00000000:0000 0A\ntcp 1: 00000000000000000000000000000000:192B 0:0 0A\n\
+            udp 2: 00000000000000000000000001000000:0035 0:0 07\nunit docker.socket loaded\nunit docker.sock\nunit ufw.service\n\
+            selinux 1\nowner {\nenrolment {\"enrolment\": {\"cluster\": \"07070707070707070707070707070707\", \"name\": \"a\"}}\nclock 1100\n";
+        let now = Timestamp::from_second(1000).unwrap();
+        let survey = parse(printed, now).unwrap();
+        assert_eq!(
+            (survey.machine.as_str(), survey.glibc, survey.systemd, survey.clock_ahead),
+            ("aarch64", Some((2, 41)), Some(257), 100)
+        );
+        assert_eq!(survey.addresses, [Ipv4Addr::new(192, 0, 2, 7)].into());
+        assert_eq!(survey.routes, [("192.0.2.0/24".parse().unwrap(), "eth0".into())]);
+        assert_eq!(
+            survey.listeners,
+            [(Port::Tcp(53), [127, 0, 0, 53].into()), (Port::Tcp(6443), [0; 4].into())].into()
+        );
+        assert_eq!((survey.rivals, survey.firewall), (["docker".into()].into(), Some(Firewall::Ufw)));
+        assert!(survey.selinux_enforcing && survey.cgroup_controllers.contains("cpu"));
+        assert_eq!(survey.owner.unwrap().name.as_str(), "a");
+        assert!(parse(printed.trim_end_matches("clock 1100\n"), now).is_err());
+        assert!(parse(&printed.replace("owner {", r#"owner {"format": 2}"#), now).is_err());
+    }
+}

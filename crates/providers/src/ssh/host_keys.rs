@@ -1,0 +1,109 @@
+//! Which keys a host may show: those in the lock, else those that the user knows, else the first one met.
+//!
+//! Each connection has a `known_hosts` of its own, so the user's is never written.
+
+use std::path::Path;
+
+use anyhow::{Result, bail};
+use kubestead_sys::process;
+
+use super::{Login, Settings};
+
+/// A host is not the one that it should be. It stops the whole run.
+#[derive(Debug, Clone, thiserror::Error)]
+#[error("{0}")]
+pub(crate) struct Untrusted(String);
+
+/// A line of `known_hosts` without its hosts and its comment.
+fn pin(line: &str) -> Option<String> {
+    match line.split_whitespace().collect::<Vec<_>>()[..] {
+        [first, ..] if first.starts_with('#') => None,
+        [marker, _, kind, key, ..] if marker.starts_with('@') => Some(format!("{marker} {kind} {key}")),
+        [_, kind, key, ..] => Some(format!("{kind} {key}")),
+        _ => None,
+    }
+}
+
+fn line(pin: &str) -> String {
+    match pin.split_once(' ').filter(|(marker, _)| marker.starts_with('@')) {
+        Some((marker, key)) => format!("{marker} * {key}\n"),
+        None => format!("* {pin}\n"),
+    }
+}
+
+async fn known_to_user(settings: &Settings) -> Vec<String> {
+    let (host, port) = (settings.get("hostname").unwrap_or_default(), settings.get("port").unwrap_or("22"));
+    let name = settings
+        .get("hostkeyalias")
+        .map_or_else(|| if port == "22" { host.into() } else { format!("[{host}]:{port}") }, String::from);
+    let files = ["userknownhostsfile", "globalknownhostsfile"]
+        .into_iter()
+        .filter_map(|key| settings.get(key))
+        .flat_map(str::split_whitespace);
+    let mut pins = Vec::new();
+    for file in files.map(|file| crate::beside(Path::new(""), file)).filter(|file| file.is_file()) {
+        // It fails where it finds nothing.
+        let found = process::run("ssh-keygen", ["-F".as_ref(), name.as_ref(), "-f".as_ref(), file.as_os_str()]).await;
+        pins.extend(found.unwrap_or_default().lines().filter_map(pin));
+    }
+    pins
+}
+
+/// Writes the connection's `known_hosts`, and returns the options that make it the only judge.
+pub(super) async fn options(login: &Login, settings: &Settings, file: &Path) -> Result<Vec<String>> {
+    let pins = match &login.pins {
+        Some(pins) => pins.clone(),
+        None => known_to_user(settings).await,
+    };
+    std::fs::write(file, pins.iter().map(|pin| line(pin)).collect::<String>())?;
+    let strict = login.pins.is_some() || matches!(settings.get("stricthostkeychecking"), Some("true" | "yes"));
+    let fixed = "GlobalKnownHostsFile=/dev/null UpdateHostKeys=no CheckHostIP=no HashKnownHosts=no VerifyHostKeyDNS=no \
+        NoHostAuthenticationForLocalhost=no";
+    let mut options: Vec<String> = fixed.split_whitespace().map(Into::into).collect();
+    options.push(format!("UserKnownHostsFile={}", file.display()));
+    options.push(format!("StrictHostKeyChecking={}", if strict { "yes" } else { "accept-new" }));
+    // Older clients do not know this option, and have no such command either.
+    options.extend(
+        settings.get("knownhostscommand").filter(|_| login.pins.is_some()).map(|_| "KnownHostsCommand=none".into()),
+    );
+    Ok(options)
+}
+
+/// What a connection that has succeeded was checked against.
+pub(super) fn trusted(file: &Path) -> Result<Vec<String>> {
+    let pins: std::collections::BTreeSet<String> = std::fs::read_to_string(file)?.lines().filter_map(pin).collect();
+    Ok(pins.into_iter().collect())
+}
+
+pub(super) fn refuse_if_untrusted(login: &Login, said: &str) -> Result<()> {
+    let Login { node, address, .. } = login;
+    // A jump host is checked by the user's own files, and its failure is followed by the target's.
+    if !said.trim_end().ends_with("Host key verification failed.") {
+        return Ok(());
+    }
+    bail!(Untrusted(match (&login.pins, said.contains("HAS CHANGED") || said.contains("REVOKED")) {
+        (Some(_), _) => format!(
+            "the host key of {node} at {address} has changed: it is not the one in cluster.lock\n\
+             help: someone may be posing as it; if you reinstalled or replaced it, delete {node} under `hostKeys` in cluster.lock"
+        ),
+        (None, true) => format!(
+            "the host key of {node} at {address} has changed: it is not the one in your known_hosts\n\
+             help: someone may be posing as it; if you reinstalled it, remove the old key with `ssh-keygen -R`"
+        ),
+        (None, false) => format!(
+            "the host key of {node} at {address} is not known, and your OpenSSH configuration takes no new one\n\
+             help: check its key, and add it to your known_hosts"
+        ),
+    }))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_pin_keeps_the_key_and_its_marker_and_holds_for_any_address() {
+        let again = |text: &str| super::pin(text).map(|pin| super::line(&pin));
+        assert_eq!(again("|1|c2FsdA==|aGFzaA== ssh-ed25519 AAAA me").unwrap(), "* ssh-ed25519 AAAA\n");
+        assert_eq!(again("@cert-authority *.example.com ssh-rsa BBBB").unwrap(), "@cert-authority * ssh-rsa BBBB\n");
+        assert_eq!(again("# Host a found: line 1"), None);
+    }
+}

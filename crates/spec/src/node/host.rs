@@ -1,0 +1,87 @@
+//! What the operating system must be like before components run on it.
+
+use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Interval, Secret};
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct HostSetup {
+    pub modules: Vec<String>,
+    pub sysctls: BTreeMap<String, String>,
+    pub swap_off: bool,
+    /// Programs and libraries from `NEEDS`, each installed only where it is missing.
+    pub needs: Vec<String>,
+    pub packages: Vec<String>,
+    /// Shell commands, each run once for its text.
+    pub prepare: Vec<String>,
+    /// The limit on installing, and on each command.
+    pub timeout: Option<Interval>,
+    /// In place of the host's own.
+    pub resolvers: Vec<Ipv4Addr>,
+    pub proxy: Option<Proxy>,
+}
+
+/// A program or a library, its package for apt, and its package for dnf.
+pub const NEEDS: [(&str, &str, &str); 5] = [
+    ("nft", "nftables", "nftables"),
+    ("iptables", "iptables", "iptables-nft"),
+    ("mount", "mount", "util-linux"),
+    ("conntrack", "conntrack", "conntrack-tools"),
+    ("libseccomp.so.2", "libseccomp2", "libseccomp"),
+];
+
+/// Where the libraries among `NEEDS` may be.
+pub const LIBRARY_FOLDERS: [&str; 6] = [
+    "/usr/lib/x86_64-linux-gnu",
+    "/usr/lib/aarch64-linux-gnu",
+    "/lib/x86_64-linux-gnu",
+    "/lib/aarch64-linux-gnu",
+    "/usr/lib64",
+    "/usr/lib",
+];
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Login {
+    pub username: String,
+    pub password: Secret,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Proxy {
+    pub http: Option<String>,
+    pub https: Option<String>,
+    pub login: Option<Login>,
+    pub exempt: Vec<String>,
+}
+
+/// As a part of a URL.
+pub fn percent_encode(text: &str) -> String {
+    let encode =
+        |byte: u8| if byte.is_ascii_alphanumeric() { char::from(byte).to_string() } else { format!("%{byte:02X}") };
+    text.bytes().map(encode).collect()
+}
+
+impl Proxy {
+    /// In both cases, since programs disagree on which they read.
+    pub fn variables(&self) -> Vec<(String, Secret)> {
+        let with_login = |url: &String| match &self.login {
+            Some(Login { username, password }) => url.replacen(
+                "://",
+                &format!("://{}:{}@", percent_encode(username), percent_encode(password.expose())),
+                1,
+            ),
+            None => url.clone(),
+        };
+        let values = [
+            ("http_proxy", self.http.as_ref().map(with_login)),
+            ("https_proxy", self.https.as_ref().map(with_login)),
+            ("no_proxy", Some(self.exempt.join(","))),
+        ];
+        let set = values.into_iter().filter_map(|(name, value)| Some((name, Secret::new(value?))));
+        set.flat_map(|(name, value)| [(name.to_owned(), value.clone()), (name.to_uppercase(), value)]).collect()
+    }
+}

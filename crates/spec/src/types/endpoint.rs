@@ -1,0 +1,50 @@
+use std::fmt;
+use std::net::Ipv4Addr;
+use std::str::FromStr;
+
+use super::is_dns_name;
+use crate::Invalid;
+
+/// A DNS name or an IPv4 address, perhaps with a port.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Endpoint {
+    pub host: String,
+    pub port: Option<u16>,
+}
+
+as_text!(Endpoint, { "type": "string" });
+
+impl Endpoint {
+    /// Where an `http` or `https` URL leads. A URL with a password, a space or a quote is none.
+    pub fn of_url(url: &str) -> Option<Self> {
+        let rest = url.strip_prefix("https://").or_else(|| url.strip_prefix("http://"))?;
+        let (authority, path) = rest.split_once('/').unwrap_or((rest, ""));
+        let plain = path.chars().all(|c| c.is_ascii_alphanumeric() || "/.-_~%".contains(c));
+        authority.parse().ok().filter(|_| plain)
+    }
+}
+
+impl FromStr for Endpoint {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let (host, port) = text.split_once(':').map_or((text, None), |(host, port)| (host, Some(port)));
+        let (host, port) = (host.to_ascii_lowercase(), port.map(|port| port.parse().ok().filter(|port| *port > 0)));
+        let numeric = host.chars().all(|c| c.is_ascii_digit() || c == '.');
+        let sound = if numeric { host.parse::<Ipv4Addr>().is_ok() } else { is_dns_name(&host) };
+        if sound && port != Some(None) {
+            return Ok(Self { host, port: port.flatten() });
+        }
+        Err(Invalid::new(
+            format!("{text:?} is not a host name or an IPv4 address"),
+            "write it as k8s.example.com or 192.0.2.7:6443, with no scheme and no path",
+        ))
+    }
+}
+
+impl fmt::Display for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.host)?;
+        self.port.map_or(Ok(()), |port| write!(f, ":{port}"))
+    }
+}
