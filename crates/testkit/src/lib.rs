@@ -5,6 +5,7 @@ mod cluster;
 mod lab;
 pub mod mirror;
 mod run;
+mod servers;
 pub mod workload;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -13,6 +14,7 @@ use std::time::{Duration, Instant};
 pub use cluster::Cluster;
 pub use lab::Lab;
 pub use run::{Background, Output, run, shell};
+pub use servers::Servers;
 
 /// Long enough for anything on a busy machine. No test asserts on speed.
 pub const PATIENCE: Duration = Duration::from_secs(240);

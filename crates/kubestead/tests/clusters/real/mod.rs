@@ -1,4 +1,5 @@
 mod agent;
+mod borrowed;
 mod five_nodes;
 pub mod interrupted;
 pub mod local;

@@ -1,0 +1,81 @@
+//! The providers `ssh` and `host`, on bare hosts with real sshd and no route out.
+
+mod bundle;
+mod leaving;
+mod preflight;
+mod running;
+mod site;
+
+use kubestead_testkit::{Cluster, Servers, scenarios, turn};
+
+/// The hosts that become nodes, and their nodes' names.
+const HOSTS: [usize; 3] = [0, 1, 2];
+const NODES: [&str; 3] = ["cp-1", "w-1", "w-2"];
+/// The jump host, the registry and the proxy.
+const GATE: usize = 3;
+
+/// The cluster goes first, while its hosts are there.
+pub struct Site {
+    cluster: Cluster,
+    servers: Servers,
+    /// Each host, before anything of ours was on it.
+    pristine: Vec<String>,
+}
+
+impl Site {
+    #[track_caller]
+    fn on(&self, host: usize, script: &str) -> String {
+        self.servers.lab.on(host, script).ok()
+    }
+
+    /// Every file, process, mount, link, rule and cgroup that could be ours.
+    fn traces(&self) -> Vec<String> {
+        let script = "find /etc /usr/local /usr/libexec /opt /root /var/lib /var/log /run -maxdepth 3 \
+              | grep -v -e /journal -e /systemd/[^s] -e ^/run/systemd -e ^/run/ssh -e ^/run/user -e ^/run/sudo -e ^/run/mount -e ^/var/lib/sudo -e ^/run/credentials -e wtmp -e lastlog -e xtables.lock -e ^/var/log/apt -e ^/var/lib/apt -e dpkg.log -e .updated | sort
+            { ps -eo args; cat /proc/mounts; ip -o link; nft list ruleset; find /sys/fs/cgroup -type d; systemctl list-units --all; } 2>&1 \
+              | grep -ie [k]ube[-ps] -e [c]ontainerd -e [c]ni -e [v]eth -e [e]tcd -e [b]usybox -e [s]ocket-activate | grep -v -e kubestead-local -e '/kubestead-[0-9a-f]*-host' || true";
+        HOSTS.map(|host| self.on(host, script)).into()
+    }
+
+    #[track_caller]
+    fn assert_pristine(&self) {
+        for (before, after) in self.pristine.iter().zip(self.traces()) {
+            let only = |one: &str, other: &str| {
+                one.lines().filter(|line| !other.lines().any(|known| known == *line)).collect::<Vec<_>>().join("\n")
+            };
+            assert!(
+                *before == after,
+                "new on the host:\n{}\ngone from it:\n{}",
+                only(&after, before),
+                only(before, &after)
+            );
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs containers"]
+fn a_cluster_on_the_users_own_hosts() {
+    let _turn = turn();
+    let mut site = site::build();
+    scenarios!(&mut site =>
+        preflight::every_problem_is_reported_at_once_and_nothing_changes,
+        preflight::a_host_that_cannot_be_used_is_named,
+        running::an_upload_that_is_cut_off_resumes,
+        running::a_failing_command_is_named_and_a_mended_one_runs,
+        running::it_serves_over_the_private_link,
+        running::a_second_apply_takes_one_connection_and_changes_nothing,
+        running::the_users_text_stays_text,
+        running::clients_get_the_users_certificates,
+        running::images_come_from_a_mirror_through_the_proxy,
+        running::a_changed_host_key_stops_the_run,
+        running::a_host_that_is_down_is_named_and_comes_back_prepared,
+        running::doctor_finds_a_fault_and_leaks_no_secret,
+        preflight::a_host_of_another_cluster_or_name_is_refused,
+        running::nodes_move_to_other_addresses,
+        leaving::destroy_removes_only_what_is_ours,
+        bundle::a_bundle_installs_through_a_jump_host_as_a_sudo_user,
+        bundle::this_host_becomes_the_cluster,
+        running::one_of_three_members_moves,
+    );
+}

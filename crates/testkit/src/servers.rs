@@ -1,0 +1,75 @@
+//! Bare hosts as a user's fresh servers: real sshd, a key for root, and no forwarding.
+
+use std::fs;
+use std::path::PathBuf;
+
+use serde_json::{Value, json};
+
+use crate::{Cluster, Lab, eventually, shell};
+
+pub struct Servers {
+    pub lab: Lab,
+    folder: tempfile::TempDir,
+}
+
+impl Servers {
+    pub fn up(count: usize, packages: &[&'static str]) -> Self {
+        let lab = Lab::up(count, &[&["openssh-server", "sudo"], packages].concat());
+        let servers = Self { lab, folder: tempfile::tempdir().unwrap() };
+        shell(&format!("ssh-keygen -qt ed25519 -N '' -f {:?}", servers.key())).ok();
+        for host in 0..count {
+            servers.lab.write(
+                host,
+                "/root/.ssh/authorized_keys",
+                fs::read(servers.key().with_extension("pub")).unwrap(),
+            );
+            servers.lab.write(host, "/etc/ssh/sshd_config.d/test.conf", "DisableForwarding yes\nMaxSessions 4\n");
+            servers.new_host_key(host);
+        }
+        servers
+    }
+
+    pub fn key(&self) -> PathBuf {
+        self.folder.path().join("key")
+    }
+
+    pub fn new_host_key(&self, host: usize) {
+        self.lab.on(host, "cd /etc/ssh; rm ssh_host_*; ssh-keygen -qt ed25519 -N '' -f ssh_host_ed25519_key").ok();
+        self.restart_sshd(host);
+    }
+
+    pub fn restart_sshd(&self, host: usize) {
+        self.lab.on(host, "systemctl reset-failed; systemctl restart ssh").ok();
+    }
+
+    pub fn restore_power(&self, host: usize) {
+        self.lab.restore_power(host);
+        eventually("sshd", || self.lab.on(host, "systemctl is-active ssh").result());
+    }
+
+    pub fn address(&self, host: usize) -> String {
+        self.lab.addresses[host].to_string()
+    }
+
+    pub fn entries(&self, hosts: impl IntoIterator<Item = usize>) -> Value {
+        hosts.into_iter().map(|host| json!({"address": self.address(host)})).collect()
+    }
+
+    /// A user's folder whose file has the first hosts as the control plane, and the next ones as the pool `w`.
+    /// The OpenSSH configuration of whoever runs the tests plays no part.
+    pub fn cluster(&self, program: impl Into<PathBuf>, planes: usize, workers: usize) -> Cluster {
+        let ssh = json!({"user": "root", "keyFile": self.key(), "configFile": "ssh_config"});
+        let mut spec =
+            json!({"provider": {"local": null, "ssh": ssh}, "controlPlane": {"hosts": self.entries(0..planes)}});
+        if workers > 0 {
+            spec["pools"] = json!([{"name": "w", "hosts": self.entries(planes..planes + workers)}]);
+        }
+        let cluster = Cluster::new(program, spec);
+        fs::write(
+            cluster.path("ssh_config"),
+            format!("UserKnownHostsFile {}\n", cluster.path("known_hosts").display()),
+        )
+        .unwrap();
+        cluster
+    }
+}
