@@ -23,6 +23,7 @@ table inet {TABLE} {{
   }}
   chain input {{
     type filter hook input priority filter - 5
+    iif lo return comment \"the host itself, from any of its addresses\"
     ip saddr @nodes return
     udp dport {vxlan} drop comment \"only nodes may send into the overlay\"
     ip daddr {address} ip saddr != {pods} meta l4proto {{ tcp, udp }} th dport {dns} drop comment \"DNS is for pods and nodes\"

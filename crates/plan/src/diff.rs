@@ -17,7 +17,9 @@ fn flatten(path: String, value: &Value, out: &mut BTreeMap<String, String>) {
             map.iter().for_each(|(key, value)| flatten(format!("{prefix}{key}"), value, out));
         }
         Value::Null => {}
-        Value::Array(items) if items.is_empty() => {}
+        Value::Array(items) if items.is_empty() || path == "host.prepare" => {
+            (1..).zip(items).for_each(|(number, item)| flatten(format!("{path}.{number}"), item, out));
+        }
         Value::String(text) => drop(out.insert(path, text.clone())),
         other => drop(out.insert(path, other.to_string())),
     }

@@ -84,12 +84,19 @@ fn etcd(spec: &NodeSpec) -> Flags {
         "peer-client-cert-auth" => true,
         "snapshot-count" => 10_000,
     };
-    // The API server's watch cache needs the progress notices. 3.6 renamed both settings.
+    // The API server's watch cache needs the progress notices. A host with several addresses may call
+    // from any of them, so a peer is known by its certificate alone. 3.6 renamed all three settings.
     flags.extend(match spec.binary("etcd").is_some_and(|etcd| etcd.series() >= (3, 6)) {
-        true => flags! {"watch-progress-notify-interval" => "5s", "feature-gates" => "InitialCorruptCheck=true"},
-        false => {
-            flags! {"experimental-watch-progress-notify-interval" => "5s", "experimental-initial-corrupt-check" => true}
-        }
+        true => flags! {
+            "watch-progress-notify-interval" => "5s",
+            "peer-skip-client-san-verification" => true,
+            "feature-gates" => "InitialCorruptCheck=true",
+        },
+        false => flags! {
+            "experimental-watch-progress-notify-interval" => "5s",
+            "experimental-peer-skip-client-san-verification" => true,
+            "experimental-initial-corrupt-check" => true,
+        },
     });
     flags
 }

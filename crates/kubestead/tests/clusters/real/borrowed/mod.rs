@@ -30,16 +30,24 @@ impl Site {
 
     /// Every file, process, mount, link, rule and cgroup that could be ours.
     fn traces(&self) -> Vec<String> {
-        let script = "find /etc /usr/local /usr/libexec /opt /root /var/lib /var/log /run -maxdepth 3 \
-              | grep -v -e /journal -e /systemd/[^s] -e ^/run/systemd -e ^/run/ssh -e ^/run/user -e ^/run/sudo -e ^/run/mount -e ^/var/lib/sudo -e ^/run/credentials -e wtmp -e lastlog -e xtables.lock -e ^/var/log/apt -e ^/var/lib/apt -e dpkg.log -e .updated | sort
-            { ps -eo args; cat /proc/mounts; ip -o link; nft list ruleset; find /sys/fs/cgroup -type d; systemctl list-units --all; } 2>&1 \
-              | grep -ie [k]ube[-ps] -e [c]ontainerd -e [c]ni -e [v]eth -e [e]tcd -e [b]usybox -e [s]ocket-activate | grep -v -e kubestead-local -e '/kubestead-[0-9a-f]*-host' || true";
-        HOSTS.map(|host| self.on(host, script)).into()
+        // What a login, a boot or apt leaves behind by itself.
+        let noise = "journal|^/run/(systemd|ssh|user|sudo|mount|motd|credentials|xtables|lock)|/(apt|sudo)(/|$)|wtmp|lastlog|dpkg.log|[.]updated";
+        let script = format!(
+            "find /etc /usr/local /usr/libexec /opt /root /var/lib /var/log /run -maxdepth 4 | grep -Ev '{noise}' | sort
+            {{ ps -eo args; cat /proc/mounts; ip -o link; nft list ruleset; find /sys/fs/cgroup -type d; systemctl list-units --all; }} 2>&1 |
+              grep -Ei '[k]ube|[c]ontainerd|[c]ni|[v]eth|[e]tcd|[b]usybox|[s]ocket-activate' | grep -Ev 'kubestead-local|maxdepth' || true"
+        );
+        HOSTS.map(|host| self.on(host, &script)).into()
     }
 
     #[track_caller]
     fn assert_pristine(&self) {
-        for (before, after) in self.pristine.iter().zip(self.traces()) {
+        self.assert_as(&self.pristine);
+    }
+
+    #[track_caller]
+    fn assert_as(&self, traces: &[String]) {
+        for (before, after) in traces.iter().zip(self.traces()) {
             let only = |one: &str, other: &str| {
                 one.lines().filter(|line| !other.lines().any(|known| known == *line)).collect::<Vec<_>>().join("\n")
             };

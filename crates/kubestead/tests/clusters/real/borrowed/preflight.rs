@@ -16,7 +16,10 @@ fn fake(site: &Site, host: usize, program: &str, script: &str) {
 
 pub fn every_problem_is_reported_at_once_and_nothing_changes(site: &mut Site) {
     let id = site.on(1, "cat /etc/machine-id");
-    site.on(0, "touch /etc/kubernetes/admin.conf; ip route add 10.244.7.0/24 dev eth0; mkdir /etc/ufw; echo ENABLED=yes >/etc/ufw/ufw.conf");
+    site.on(
+        0,
+        "touch /etc/kubernetes/admin.conf; ip route add 10.244.7.0/24 dev eth0; echo ENABLED=yes >/etc/ufw/ufw.conf",
+    );
     site.on(0, "nft 'add table inet wall; add chain inet wall in { type filter hook input priority 0; }; add rule inet wall in tcp dport 2380-6443 reject; add rule inet wall in udp dport 8472 drop'");
     site.on(1, "systemd-run --unit=docker sleep 1d; systemd-run --unit=squatter -p Type=exec systemd-socket-activate -l 10250 true; until ss -ltn | grep -q 10250; do sleep 0.1; done");
     fake(site, 1, "date", "exec /usr/bin/date -d '+7 minutes' \"$@\"");
@@ -39,7 +42,7 @@ pub fn every_problem_is_reported_at_once_and_nothing_changes(site: &mut Site) {
         "nothing was changed",
     ];
     site.cluster.run(&["apply", "--yes"]).fails(1, &problems);
-    assert_eq!(site.traces(), before);
+    site.assert_as(&before);
     assert!(!site.cluster.path("secrets.sops.yaml").exists() && !site.cluster.path("cluster.lock").exists());
 
     // An agent for that architecture answers the complaint, but only if it is one.
@@ -56,7 +59,10 @@ pub fn every_problem_is_reported_at_once_and_nothing_changes(site: &mut Site) {
             .contains("architecture")
     );
 
-    site.on(0, "rm -r /etc/kubernetes/admin.conf /etc/ufw; ip route delete 10.244.7.0/24; nft delete table inet wall");
+    site.on(
+        0,
+        "rm /etc/kubernetes/admin.conf /etc/ufw/ufw.conf; ip route delete 10.244.7.0/24; nft delete table inet wall",
+    );
     site.on(1, "systemctl stop docker squatter; systemctl reset-failed; rm /usr/local/bin/date");
     site.on(2, "umount /etc/machine-id; rm /run/clone /usr/local/bin/uname");
     assert_eq!(
