@@ -34,6 +34,10 @@ async fn in_time<T>(route: &ApiRoute, work: impl Future<Output = Result<T>>) -> 
 }
 
 impl Servers {
+    pub fn disconnect(&self) {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).take();
+    }
+
     /// The first to say that it is ready.
     pub async fn ready<F>(&self, names: &[String], route: impl Fn(&str) -> F, secrets: &Secrets) -> Result<Server>
     where

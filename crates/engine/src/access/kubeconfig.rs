@@ -51,7 +51,6 @@ pub(super) struct Target {
     pub trust: Option<String>,
     /// Whether the URL has a host that the certificate lacks.
     pub by_alias: bool,
-    pub proxy: Option<String>,
 }
 
 pub(super) fn document(cluster: &Name, target: Target, user: Value) -> Value {
@@ -59,7 +58,6 @@ pub(super) fn document(cluster: &Name, target: Target, user: Value) -> Value {
         ("server", Some(target.url)),
         ("certificate-authority-data", target.trust.map(|pem| BASE64_STANDARD.encode(pem))),
         ("tls-server-name", target.by_alias.then(|| SERVER_NAME.into())),
-        ("proxy-url", target.proxy),
     ];
     let (name, settings) =
         (entry_name(cluster), Value::from_iter(settings.into_iter().filter_map(|(key, value)| Some((key, value?)))));

@@ -90,7 +90,7 @@ impl Engine {
         let Some(address) = &api.address else {
             let server = self.live_server().await?;
             let (host, by_alias) = self.host_of(&server.name.parse()?, &server).await?;
-            return Ok(Target { url: url(&host, None), trust: trust?, by_alias, proxy: None });
+            return Ok(Target { url: url(&host, None), trust: trust?, by_alias });
         };
         let trust = match &api.certificate {
             Some(own)
@@ -100,7 +100,7 @@ impl Engine {
             }
             _ => trust?,
         };
-        Ok(Target { url: url(&address.host, address.port), trust, by_alias: false, proxy: None })
+        Ok(Target { url: url(&address.host, address.port), trust, by_alias: false })
     }
 
     /// A kubeconfig that needs nothing else until it expires. It holds a key.
@@ -132,14 +132,12 @@ impl Engine {
     /// The matching kubectl, on our own way to a live server.
     pub async fn kubectl(&self, arguments: &[String]) -> Result<Handover> {
         let (route, secrets) = (self.live_server().await?.route, self.secrets()?);
-        let (host, proxy) = match route {
+        self.api.disconnect();
+        let (host, port) = match route {
             ApiRoute::Direct(host) => (host, None),
-            ApiRoute::Tunnel(_) => {
-                (format!("{}.kubestead.invalid", secrets.cluster_id.short()), Some(tunnel::serve(route).await?))
-            }
+            ApiRoute::Tunnel(_) => ("127.0.0.1".into(), Some(tunnel::serve(route, secrets.cluster_id).await?)),
         };
-        let needs_us = proxy.is_some();
-        let target = Target { url: url(&host, None), trust: Some(secrets.client_trust()), by_alias: needs_us, proxy };
+        let target = Target { url: url(&host, port), trust: Some(secrets.client_trust()), by_alias: false };
         let config =
             kubeconfig::document(&secrets.cluster_name, target, kubeconfig::embedded(&for_admin(secrets, IN_MEMORY)?));
         let (spec, name) = (&self.cluster().spec, "kubectl".parse::<Name>()?);
@@ -160,7 +158,7 @@ impl Engine {
             .env("KUBECONFIG", format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&memory)));
         let exempt = ["NO_PROXY", "no_proxy"].into_iter().find_map(|name| std::env::var(name).ok()).unwrap_or_default();
         command.env("NO_PROXY", format!("{host},{exempt}"));
-        Ok(Handover { command, needs_us, memory: Some(memory) })
+        Ok(Handover { command, needs_us: port.is_some(), memory: Some(memory) })
     }
 }
 

@@ -1,28 +1,29 @@
-//! kubectl's way to an API server that only SSH reaches: a proxy on loopback that leads to that one place.
-//!
-//! As a proxy it leaves the server's URL the same in every run, which kubectl's cache goes by.
+//! kubectl's way to an API server that only SSH reaches: a port on loopback that leads there.
 
 use std::net::Ipv4Addr;
+use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use kubestead_providers::ApiRoute;
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use kubestead_spec::ClusterId;
 use tokio::net::{TcpListener, TcpStream};
+use tokio::time::{Instant, sleep};
 
-const MAX_HEAD: u64 = 16 << 10;
+/// sshd allows only so many sessions at once. kubectl closes the connections that it turns out not to need.
+const QUEUE: Duration = Duration::from_secs(8);
 
-async fn carry(client: TcpStream, route: ApiRoute) -> Result<()> {
+async fn carry(mut client: TcpStream, route: ApiRoute) -> Result<()> {
     client.set_nodelay(true)?;
-    let (mut client, mut head) = (BufReader::new(client), Vec::new());
-    let mut request = (&mut client).take(MAX_HEAD);
-    while !head.ends_with(b"\r\n\r\n") {
-        ensure!(request.read_until(b'\n', &mut head).await? > 0, "the request broke off");
-    }
-    let server = route.open().await?;
-    client.write_all(b"HTTP/1.1 200 OK\r\n\r\n").await?;
+    let deadline = Instant::now() + QUEUE;
+    let server = loop {
+        match route.open().await {
+            Err(_) if Instant::now() < deadline => sleep(Duration::from_millis(200)).await,
+            opened => break opened?,
+        }
+    };
     // A pipe cannot be half closed, so the first side to end ends both.
     let ((mut from_client, mut to_client), (mut from_server, mut to_server)) =
-        (tokio::io::split(client), tokio::io::split(server));
+        (client.split(), tokio::io::split(server));
     tokio::select! {
         sent = tokio::io::copy(&mut from_client, &mut to_server) => sent?,
         received = tokio::io::copy(&mut from_server, &mut to_client) => received?,
@@ -30,15 +31,18 @@ async fn carry(client: TcpStream, route: ApiRoute) -> Result<()> {
     Ok(())
 }
 
-/// Returns the proxy's URL. It serves until this process ends.
-pub(super) async fn serve(route: ApiRoute) -> Result<String> {
-    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
-    let url = format!("http://{}", listener.local_addr()?);
+/// Returns the port. It serves until this process ends.
+pub(super) async fn serve(route: ApiRoute, cluster: ClusterId) -> Result<u16> {
+    // kubectl keeps a cache for each port, so a cluster has its usual few.
+    let usual = 20_000 + u16::from_be_bytes([cluster.0[0], cluster.0[1]]) % 10_000;
+    let ports: Vec<_> = (usual..usual + 8).chain([0]).map(|port| (Ipv4Addr::LOCALHOST, port).into()).collect();
+    let listener = TcpListener::bind(ports.as_slice()).await?;
+    let port = listener.local_addr()?.port();
     tokio::spawn(async move {
         while let Ok((client, _)) = listener.accept().await {
             let carried = carry(client, route.clone());
             tokio::spawn(async { carried.await.inspect_err(|error| tracing::debug!("a tunnel ended: {error:#}")) });
         }
     });
-    Ok(url)
+    Ok(port)
 }

@@ -147,7 +147,7 @@ pub fn clients_get_the_users_certificates(site: &mut Site) {
 
     // A renewed certificate, its key now in a file that sops has encrypted, is served with no restart.
     let (cluster, pids) = (&site.cluster, site.cluster.pids());
-    let renew = r#"openssl req -x509 -key wildcard.key -CA root.crt -CAkey root.key -subj /CN=renewed -addext basicConstraints=CA:false -addext 'subjectAltName=DNS:*.example.test' -out wildcard.crt
+    let renew = r#"openssl req -x509 -days 90 -key wildcard.key -CA root.crt -CAkey root.key -subj /CN=renewed -addext basicConstraints=CA:false -addext 'subjectAltName=DNS:*.example.test' -out wildcard.crt
         SOPS_DISABLE_VERSION_CHECK=1 sops encrypt --in-place --age "$(grep -o 'age1[a-z0-9]*' secrets.sops.yaml | head -1)" wildcard.key"#;
     run(cluster.as_user("sh".as_ref()).args(["-ec", renew]), &[]).ok();
     assert_eq!(cluster.apply(), ["reconfigure-node cp-1"]);
