@@ -17,8 +17,10 @@ use tokio::time::timeout;
 use crate::access::for_engine;
 
 /// The server that was ready last, kept so that its connection is.
-#[derive(Default)]
-pub(crate) struct Servers(Mutex<Option<Server>>);
+pub(crate) struct Servers {
+    last: Mutex<Option<Server>>,
+    answer: Duration,
+}
 
 #[derive(Clone)]
 pub(crate) struct Server {
@@ -28,14 +30,19 @@ pub(crate) struct Server {
 }
 
 /// A tunnel takes a login's worth of work to open.
-async fn in_time<T>(route: &ApiRoute, work: impl Future<Output = Result<T>>) -> Result<T> {
-    let limit = Duration::from_secs(if matches!(route, ApiRoute::Direct(_)) { 4 } else { 15 });
+async fn in_time<T>(route: &ApiRoute, answer: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
+    let limit = answer * if matches!(route, ApiRoute::Direct(_)) { 1 } else { 4 };
     timeout(limit, work).await.map_err(|_| anyhow!("no answer within {} s", limit.as_secs()))?
 }
 
 impl Servers {
+    /// `patience` is the run's limit on waits. On hosts that need more of it, answers take longer too.
+    pub fn new(patience: Duration) -> Self {
+        Self { last: Mutex::default(), answer: (patience / 150).max(Duration::from_secs(4)) }
+    }
+
     pub fn disconnect(&self) {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).take();
+        self.last.lock().unwrap_or_else(PoisonError::into_inner).take();
     }
 
     /// The first to say that it is ready.
@@ -44,18 +51,27 @@ impl Servers {
         F: Future<Output = Result<ApiRoute>>,
     {
         ensure!(!names.is_empty(), "no control-plane machine is running");
-        let last = || self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let last = || self.last.lock().unwrap_or_else(PoisonError::into_inner);
         let known = last().take().filter(|server| names.contains(&server.name));
         let server = match known {
-            Some(server) if in_time(&server.route, server.client.text("/readyz")).await.is_ok() => server,
-            _ => select_ok(names.iter().map(|name| Box::pin(Server::open(name, route(name), secrets)))).await?.0,
+            Some(server) if in_time(&server.route, self.answer, server.client.text("/readyz")).await.is_ok() => server,
+            _ => {
+                select_ok(names.iter().map(|name| Box::pin(Server::open(name, route(name), secrets, self.answer))))
+                    .await?
+                    .0
+            }
         };
         Ok(last().insert(server).clone())
     }
 }
 
 impl Server {
-    async fn open(name: &str, route: impl Future<Output = Result<ApiRoute>>, secrets: &Secrets) -> Result<Self> {
+    async fn open(
+        name: &str,
+        route: impl Future<Output = Result<ApiRoute>>,
+        secrets: &Secrets,
+        answer: Duration,
+    ) -> Result<Self> {
         let open = async {
             let route = route.await?;
             let connect = async {
@@ -64,7 +80,7 @@ impl Server {
                         .await?;
                 client.text("/readyz").await.map(|_| client)
             };
-            anyhow::Ok(Self { name: name.into(), client: in_time(&route, connect).await?, route })
+            anyhow::Ok(Self { name: name.into(), client: in_time(&route, answer, connect).await?, route })
         };
         open.await.map_err(|error| {
             refusal(&error).map_or_else(|| anyhow!("{name}: {error:#}"), |_| anyhow!("{name} is not ready"))

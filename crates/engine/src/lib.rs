@@ -58,7 +58,7 @@ impl Engine {
         let (desired, cache) = (workspace.desired()?, Cache::from_environment()?);
         let provider = kubestead_providers::for_cluster(&desired.cluster, file, &desired.lock, &cache);
         let links = Arc::new(Links::new(provider.clone(), patience));
-        Ok(Self { workspace, desired, cache, provider, links, api: api::Servers::default(), ui, patience })
+        Ok(Self { workspace, desired, cache, provider, links, api: api::Servers::new(patience), ui, patience })
     }
 
     pub fn cluster(&self) -> &Cluster {

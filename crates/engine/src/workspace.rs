@@ -51,10 +51,23 @@ pub(crate) fn hand_over(path: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Where sops itself looks for age keys.
+/// The home folder of whoever ran sudo.
+fn callers_home() -> Option<PathBuf> {
+    let user = std::env::var("SUDO_UID").ok().filter(|_| rustix::process::geteuid().is_root())?;
+    let entry = std::process::Command::new("getent").args(["passwd", &user]).output().ok()?.stdout;
+    Some(PathBuf::from(String::from_utf8(entry).ok()?.split(':').nth(5)?)).filter(|home| home.is_dir())
+}
+
+/// Where sops itself looks for age keys. Under sudo that is the caller's place, unless only root has keys,
+/// so that the next command needs no sudo to open the secrets.
 pub(crate) fn age_key_path() -> Result<PathBuf> {
-    let default = || Ok(kubestead_sys::xdg("XDG_CONFIG_HOME", ".config")?.join("sops/age/keys.txt"));
-    kubestead_sys::path_variable("SOPS_AGE_KEY_FILE").map_or_else(default, Ok)
+    const KEYS: &str = "sops/age/keys.txt";
+    if let Some(named) = kubestead_sys::path_variable("SOPS_AGE_KEY_FILE") {
+        return Ok(named);
+    }
+    let own = kubestead_sys::xdg("XDG_CONFIG_HOME", ".config")?.join(KEYS);
+    let callers = callers_home().map(|home| home.join(".config").join(KEYS));
+    Ok(callers.filter(|_| !own.exists() && kubestead_sys::path_variable("XDG_CONFIG_HOME").is_none()).unwrap_or(own))
 }
 
 pub(crate) fn keyring() -> Result<Keyring> {
@@ -143,6 +156,8 @@ impl Workspace {
     pub(crate) fn generate_secrets(&self, desired: &Desired, ui: &dyn Ui) -> Result<Secrets> {
         let key_path = age_key_path()?;
         if keyring()?.recipient().is_none() && !key_path.exists() {
+            let new: Vec<&Path> =
+                key_path.ancestors().take_while(|path| !path.as_os_str().is_empty() && !path.exists()).collect();
             // If another run has just made one, that one serves.
             match files::create(&key_path, Keyring::generate().expose(), files::PRIVATE) {
                 Ok(()) => ui.event(Event::Notice(&format!(
@@ -152,7 +167,7 @@ impl Workspace {
                 Err(error) if !key_path.exists() => return Err(error),
                 Err(_) => {}
             }
-            hand_over(&key_path)?;
+            new.into_iter().rev().try_for_each(hand_over)?;
         }
         let keyless = || {
             format!(

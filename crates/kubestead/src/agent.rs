@@ -20,8 +20,9 @@ pub fn run(task: Option<AgentTask>) -> Result<ExitCode> {
         Some(AgentTask::Connect { wait, .. }) => kubestead_node::connect(Duration::from_secs(wait)),
         Some(AgentTask::Wipe { cluster }) => {
             let mounts = runtime()?.block_on(kubestead_node::wipe(cluster))?;
+            // Each on a line of its own, whatever a login script has printed.
             mounts.iter().try_for_each(|mount| {
-                crate::output::text(&format!("{} is a mount, so it and its data stay", mount.display()))
+                crate::output::text(&format!("\n{} is a mount, so it and its data stay", mount.display()))
             })
         }
     }?;

@@ -39,7 +39,12 @@ pub fn check(plan: &Plan, observed: &Observed) -> Result<(), Violation> {
             }
         }
         founded |= stage.iter().any(|step| step.action == Action::FoundCluster);
-        if stage.iter().filter(|step| takes_a_member_down(step)).count() > 1 {
+        // A member that has never been healthy, in a cluster that does not answer, holds up no quorum.
+        let counts = |step: &&Step| {
+            observed.api.is_ok()
+                || step.node().and_then(|node| observed.report(&node)).is_none_or(|report| report.proven)
+        };
+        if stage.iter().filter(counts).filter(|step| takes_a_member_down(step)).count() > 1 {
             return Err(Violation::Quorum);
         }
     }

@@ -17,8 +17,10 @@ fn flatten(path: String, value: &Value, out: &mut BTreeMap<String, String>) {
             map.iter().for_each(|(key, value)| flatten(format!("{prefix}{key}"), value, out));
         }
         Value::Null => {}
+        // People put tokens into such commands.
         Value::Array(items) if items.is_empty() || path == "host.prepare" => {
-            (1..).zip(items).for_each(|(number, item)| flatten(format!("{path}.{number}"), item, out));
+            let hash = |item: &Value| format!("text {}", Digest::of(item.to_string().as_bytes()).short());
+            out.extend((1..).zip(items).map(|(number, item)| (format!("{path}.{number}"), hash(item))));
         }
         Value::String(text) => drop(out.insert(path, text.clone())),
         other => drop(out.insert(path, other.to_string())),

@@ -48,6 +48,8 @@ pub struct Survey {
     /// Those of `layout::SHARED_FOLDERS` which exist.
     pub folders: Vec<String>,
     pub firewall: Option<Firewall>,
+    /// iptables' FORWARD chain.
+    pub forward_rules: Vec<String>,
     pub uses_proxy: bool,
     /// As they would be pinned.
     pub host_keys: Vec<String>,

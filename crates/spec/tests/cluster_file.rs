@@ -158,6 +158,42 @@ fn mistakes_are_located_and_have_a_hint() {
     refused("# nothing\n", "1:1", "empty", "kubestead init");
 }
 
+/// With `spec.provider.ssh` on line 7, one control-plane host on line 8, and then these lines.
+fn over_ssh(rest: &str) -> String {
+    file(&format!("  controlPlane: {{hosts: [{{address: a}}]}}\n{rest}")).replace("local", "ssh")
+}
+
+#[test]
+fn hosts_are_named_by_their_entry_or_their_place() {
+    let cluster =
+        load(over_ssh("  pools: [{name: web, hosts: [{address: b, name: edge}, {address: b, port: 2222}]}]")).unwrap();
+    assert_eq!(names(&cluster), ["demo-cp-1", "edge", "demo-web-2"]);
+    assert_eq!(load(yaml::to_string(&cluster)).unwrap(), cluster);
+    assert_eq!(names(&load(file("").replace("local", "host")).unwrap()), ["demo-cp-1"]);
+}
+
+#[test]
+fn mistakes_about_hosts_are_located_and_have_a_hint() {
+    let pool = |host: &str| over_ssh(&format!("  pools: [{{name: w, hosts: [{{{host}}}]}}]"));
+    refused(pool("address: a"), "9:39", "listed twice", "one node only");
+    refused(pool("address: root@b"), "9:39", "more than a host", "`user:`");
+    refused(pool("address: -oProxyCommand=x"), "9:39", "not a host that ssh takes", "alias");
+    refused(pool("address: b, name: demo-cp-1"), "9:29", "two nodes would be named", "once");
+    refused(over_ssh("  pools: [{name: w, count: 2}]"), "9:28", "makes no machines", "`hosts:");
+    refused(pool("address: b").replace("ssh", "local"), "8:18", "is for the provider `ssh`", "`count`");
+    refused(file("  pools: [{name: w}]").replace("local", "host"), "8:11", "this one machine", "`ssh`");
+    refused(file("  system: {swap: disable}"), "8:18", "share this machine's kernel", "remove it");
+    refused(over_ssh("  system: {packages: [systemd-]}"), "9:23", "not a name", "`prepare`");
+    refused(over_ssh("  system: {sysctls: {net/../../x: 1}}"), "9:12", "not a kernel setting", "sysctl prints");
+    refused(over_ssh("  system: {proxy: {http: 'http://a:b@c'}}"), "9:26", "not a plain URL", "`passwordFile`");
+    refused(over_ssh("  network: {nodeCIDR: 10.244.3.0/24}"), "9:23", "overlaps the pod range", "podCIDR");
+    refused(over_ssh("  api: {names: ['https://a']}"), "9:17", "not a DNS name", "no scheme");
+    refused(over_ssh("  registries: {docker.io: {mirrors: [m]}}"), "9:38", "not a plain URL", "https://host");
+    refused(over_ssh("  registries: {../x: {}}"), "9:16", "not a registry's host", "docker.io");
+    refused(over_ssh("  artifacts: {source: bundle}"), "9:23", "go together", "both");
+    refused(file("  controlPlane: {etcd: {flags: {data-dir: /x}}}"), "8:43", "our value of --data-dir", "remove it");
+}
+
 #[test]
 fn features_that_have_not_landed_are_refused() {
     refused(file("  backup: {keep: 3}"), "8:3", "`spec.backup` is not supported yet", "remove it");

@@ -76,8 +76,9 @@ impl Cluster {
     /// Any program, with this user's folder and environment.
     pub fn as_user(&self, program: &Path) -> Command {
         let mut command = Command::new(program);
-        command.current_dir(&self.folder).envs(&self.environment).env_remove("SOPS_AGE_KEY");
+
         command.env("KUBESTEAD_TIMEOUT", std::env::var("KUBESTEAD_TIMEOUT").unwrap_or("4m".into()));
+        command.current_dir(&self.folder).envs(&self.environment).env_remove("SOPS_AGE_KEY");
         command
     }
 

@@ -6,6 +6,7 @@ mod lab;
 pub mod mirror;
 mod run;
 mod servers;
+mod vm;
 pub mod workload;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -15,6 +16,7 @@ pub use cluster::Cluster;
 pub use lab::Lab;
 pub use run::{Background, Output, run, shell};
 pub use servers::Servers;
+pub use vm::VirtualMachine;
 
 /// Long enough for anything on a busy machine. No test asserts on speed.
 pub const PATIENCE: Duration = Duration::from_secs(240);

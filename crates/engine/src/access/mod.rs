@@ -169,7 +169,7 @@ impl Engine {
 pub async fn credential(file: &Path, kubeconfig: Option<&Path>, servers: &[String]) -> Result<(Value, Option<String>)> {
     let secrets =
         Workspace::open(file)?.secrets()?.context("secrets.sops.yaml does not exist\nhelp: get it back from git")?;
-    let (entry, api, mut notice) = (kubeconfig::entry_name(&secrets.cluster_name), Servers::default(), None);
+    let (entry, api, mut notice) = (kubeconfig::entry_name(&secrets.cluster_name), Servers::new(Duration::ZERO), None);
     let named = kubeconfig.and_then(|path| Some((path, merge::server(path, &entry)?)));
     let direct = |host: &str| std::future::ready(Ok(ApiRoute::Direct(host.into())));
     // A server that the user has put there is theirs to keep.

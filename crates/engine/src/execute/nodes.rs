@@ -84,6 +84,17 @@ impl Engine {
 
     /// It waits only for the control plane, since the rest needs the objects that are published next.
     pub(super) async fn move_node(&self, node: &Name, step: &Step, stage: &Stage<'_>) -> Result<Machine> {
+        if checker::takes_a_member_down(step)
+            && stage.observed.report(node).is_some_and(|report| runs(report, Component::Etcd))
+        {
+            for (other, _) in self.control_plane(stage.observed).into_iter().filter(|(other, _)| *other != node) {
+                let votes = |report: &Report| runs(report, Component::Etcd) && report.status.address.is_some();
+                self.await_node(other, Duration::ZERO, |report| {
+                    (!votes(report)).then(|| report.status.waiting.join("; "))
+                })
+                .await?;
+            }
+        }
         let number = self.configure(node, stage).await?.number;
         let verdict = |report: &Report| {
             let current = report.generation.as_ref().is_some_and(|running| running.number == number);
@@ -103,7 +114,7 @@ impl Engine {
     /// member down while another is not healthy.
     async fn await_turn(&self, node: &Name, step: &Step, observed: &Observed) -> Result<()> {
         for (other, report) in observed.reports().filter(|(other, _)| *other != node) {
-            if let Some(trial) = report.generation.as_ref().filter(|running| !running.confirmed && running.number > 1) {
+            if let Some(trial) = report.generation.as_ref().filter(|running| !running.confirmed && report.proven) {
                 self.await_trial(other, trial.number).await?;
             }
         }

@@ -44,7 +44,13 @@ pub(super) fn keep(agent: &Agent, spec: &NodeSpec) -> Result<()> {
         environment("existing", &[(spec.name.clone(), spec.address)].into(), "none")
     } else {
         let founding = state.founding().context("etcd waits for the founding record")?;
-        environment("new", &founding.members, &founding.token)
+        // A member may have moved before any had started.
+        let (roster, mut members) = (state.roster(), founding.members.clone());
+        for (name, address) in &mut members {
+            *address =
+                roster.as_ref().and_then(|roster| roster.members.get(name)).map_or(*address, |member| member.address);
+        }
+        environment("new", &members, &founding.token)
     };
     files::ensure(&agent.root.at(layout::ETCD_ENVIRONMENT), content, files::PRIVATE)?;
     ensure!(

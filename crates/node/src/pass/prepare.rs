@@ -17,8 +17,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::Root;
 
-/// How the scopes that commands run in are named.
-pub(crate) const SCOPE: &str = "kubestead-prepare-";
+/// How the scopes are named: of the user's commands, and of installs.
+const SCOPES: [&str; 2] = ["kubestead-prepare-", "kubestead-install-"];
 /// The exit status of `timeout` when the time was up.
 const LATE: i32 = 124;
 
@@ -48,7 +48,7 @@ async fn run(root: &Root, setup: &HostSetup, script: &str, may_cancel: bool) -> 
     files::write(&file, script, files::PRIVATE)?;
     let output = OpenOptions::new().create(true).write(true).truncate(true).mode(files::PRIVATE).open(&log)?;
     let limit = setup.timeout.unwrap_or(Interval::minutes(15));
-    let unit = format!("--unit={SCOPE}{}", u32::from_be_bytes(kubestead_pki::random()));
+    let unit = format!("--unit={}{}", SCOPES[usize::from(!may_cancel)], u32::from_be_bytes(kubestead_pki::random()));
     let mut command =
         process::command("systemd-run", ["--scope", "--quiet", "--collect", &unit, "timeout", "--kill-after=10"]);
     command
@@ -136,10 +136,21 @@ async fn commands(root: &Root, setup: &HostSetup) -> Result<()> {
 
 /// The commands may use the packages, or may be what makes them installable.
 pub(super) async fn prepare(root: Root, setup: HostSetup) -> Result<()> {
+    // Here it may take its time. The pass only has to catch swap that comes back, and reports a failure.
+    if setup.swap_off && !crate::facts::measure(&root, None).shared_kernel {
+        let _ = run(&root, &setup, "swapoff --all", true).await;
+    }
     let installed = install(&root, &setup).await;
     match (commands(&root, &setup).await, installed) {
         (Ok(()), Err(_)) if !setup.prepare.is_empty() => install(&root, &setup).await,
         (Err(error), Err(earlier)) => Err(anyhow!("{earlier:#}; then {error:#}")),
         (ran, installed) => ran.and(installed),
     }
+}
+
+/// Ends the user's commands with all that they started, and waits for an install, which must not be cut off.
+pub(crate) async fn end(root: &Root) -> Result<()> {
+    process::run("systemctl", ["stop", &format!("{}*.scope", SCOPES[0])]).await?;
+    let mut wait = process::command("flock", [root.state("prepare.lock").as_os_str(), "true".as_ref()]);
+    process::finish(&mut wait, &[], Duration::from_secs(3600)).await.map(drop)
 }

@@ -12,14 +12,14 @@ use crate::Root;
 use crate::pass::managed::may_write_tool;
 
 /// Folders, and what our components put there. A star stands for any text.
-const DATA: [(&str, &str); 9] = [
-    (ETCD_DATA, "member member.tmp"),
+const CONTROL_PLANE: [(&str, &str); 2] =
+    [(ETCD_DATA, "member member.tmp"), ("/var/log/kubernetes", "audit.log audit-2*.log")];
+const PODS: [(&str, &str); 7] = [
     (KUBELET_DATA, "pods pki checkpoints device-plugins image_manager plugins_registry pod-resources *_state"),
     ("/var/lib/kubelet/plugins", "kubernetes.io"),
     (layout::VOLUME_PLUGINS, ""),
     (CONTAINERD_DATA, "io.containerd.* tmpmounts"),
     ("/var/lib/cni/results", ""),
-    ("/var/log/kubernetes", "audit*.log"),
     ("/run/containerd", "containerd.sock containerd.sock.ttrpc s"),
     ("/run/containerd/runc", "k8s.io"),
 ];
@@ -56,9 +56,13 @@ impl<'a> Remover<'a> {
         Ok(())
     }
 
-    pub fn data(&mut self) -> Result<()> {
+    pub fn control_plane(&mut self) -> Result<()> {
+        CONTROL_PLANE.into_iter().try_for_each(|(folder, patterns)| self.entries(folder, patterns))
+    }
+
+    pub fn pods(&mut self) -> Result<()> {
         self.mounts.extend(files::remove_tree(&self.root.at(CONTAINERD_STATE))?);
-        DATA.into_iter().try_for_each(|(folder, patterns)| self.entries(folder, patterns))?;
+        PODS.into_iter().try_for_each(|(folder, patterns)| self.entries(folder, patterns))?;
         let own_logs: Vec<&str> =
             LOGS.into_iter().filter(|folder| self.made.iter().any(|made| made == folder)).collect();
         own_logs.into_iter().try_for_each(|folder| self.entries(folder, "*_*"))

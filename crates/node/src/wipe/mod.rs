@@ -14,7 +14,7 @@ use kubestead_spec::{ClusterId, layout};
 use kubestead_sys::files::{self, Record};
 use kubestead_sys::process;
 
-use crate::pass::prepare::SCOPE;
+use crate::pass::prepare;
 use crate::state::State;
 use crate::{Root, systemd};
 
@@ -38,7 +38,7 @@ pub async fn wipe(cluster: ClusterId) -> Result<Vec<PathBuf>> {
             .collect()
     };
     systemd::stop(present(&[Component::Agent])).await?;
-    process::run("systemctl", ["stop", &format!("{SCOPE}*.scope")]).await?;
+    prepare::end(&root).await?;
     Component::ALL.into_iter().try_for_each(|component| files::remove(&root.at(systemd::boot_link(component))))?;
     let units = present(&Component::ALL);
     let ran_pods = units.contains(&Component::Containerd);
@@ -54,7 +54,10 @@ pub async fn wipe(cluster: ClusterId) -> Result<Vec<PathBuf>> {
     }
     let mut remover = data::Remover::new(&root, owner.map(|owner| owner.made).unwrap_or_default());
     if ran_pods {
-        remover.data()?;
+        remover.pods()?;
+    }
+    if units.contains(&Component::Etcd) || state.had_etcd_data() {
+        remover.control_plane()?;
     }
     specs.iter().try_for_each(|spec| remover.rendered(spec))?;
     units.iter().try_for_each(|component| files::remove(&root.at(unit_path(*component))))?;

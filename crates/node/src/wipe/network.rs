@@ -4,27 +4,37 @@ use anyhow::Result;
 use kubestead_network::{DEVICE, rules};
 use kubestead_sys::process;
 
-/// The iptables chains of the kubelet and the portmap plugin.
-const CHAINS: [&str; 5] = ["KUBE-FIREWALL", "KUBE-IPTABLES-HINT", "KUBE-KUBELET-CANARY", "CNI-HOSTPORT-", "CNI-DN-"];
+const KUBELET: [&str; 3] = ["KUBE-FIREWALL", "KUBE-IPTABLES-HINT", "KUBE-KUBELET-CANARY"];
+/// The portmap plugin has a chain for each pod, and three that it shares with other users, such as Podman.
+const PORTMAP_POD: &str = "CNI-DN-";
+const PORTMAP_SHARED: &str = "CNI-HOSTPORT-";
+const OUR_NETWORK: &str = r#"name: \"kubestead\""#;
+
+fn target(rule: &str) -> &str {
+    rule.rsplit_once(" -j ").map_or("", |(_, target)| target)
+}
+
+fn undo_table(text: &str) -> Option<String> {
+    let name = text.lines().find(|line| line.starts_with('*'))?;
+    let rules: Vec<&str> = text.lines().filter_map(|line| line.strip_prefix("-A ")).collect();
+    let chains: Vec<&str> = text.lines().filter_map(|line| line.strip_prefix(':')?.split(' ').next()).collect();
+    let our_pods: Vec<&str> = rules.iter().filter(|rule| rule.contains(OUR_NETWORK)).map(|rule| target(rule)).collect();
+    let alone = chains.iter().all(|chain| !chain.starts_with(PORTMAP_POD) || our_pods.contains(chain));
+    let is_ours = |chain: &str| {
+        KUBELET.contains(&chain)
+            || (chain.starts_with(PORTMAP_POD) && our_pods.contains(&chain))
+            || (alone && chain.starts_with(PORTMAP_SHARED))
+    };
+    let enters = |rule: &&&str| is_ours(target(rule)) && !rule.split(' ').next().is_some_and(is_ours);
+    let ours = || chains.iter().filter(|chain| is_ours(chain));
+    let jumps = rules.iter().filter(enters).map(|rule| format!("-D {rule}\n"));
+    let removals = ["-F", "-X"].into_iter().flat_map(|verb| ours().map(move |chain| format!("{verb} {chain}\n")));
+    ours().next().map(|_| format!("{name}\n{}COMMIT\n", jumps.chain(removals).collect::<String>()))
+}
 
 /// What `iptables-save` printed, to input for `iptables-restore --noflush` that removes our chains.
 fn undo(saved: &str) -> Option<String> {
-    let ours = |chain: &str| CHAINS.iter().any(|name| chain.starts_with(name));
-    let table = |text: &str| {
-        let name = text.lines().find(|line| line.starts_with('*'))?;
-        let chains: Vec<&str> = text
-            .lines()
-            .filter_map(|line| line.strip_prefix(':')?.split(' ').next())
-            .filter(|chain| ours(chain))
-            .collect();
-        let enters = |rule: &&str| !ours(rule) && rule.rsplit_once(" -j ").is_some_and(|(_, target)| ours(target));
-        let jumps =
-            text.lines().filter_map(|line| line.strip_prefix("-A ")).filter(enters).map(|rule| format!("-D {rule}\n"));
-        let removals =
-            ["-F", "-X"].into_iter().flat_map(|verb| chains.iter().map(move |chain| format!("{verb} {chain}\n")));
-        (!chains.is_empty()).then(|| format!("{name}\n{}COMMIT\n", jumps.chain(removals).collect::<String>()))
-    };
-    Some(saved.split("\nCOMMIT").filter_map(table).collect::<String>()).filter(|script| !script.is_empty())
+    Some(saved.split("\nCOMMIT").filter_map(undo_table).collect::<String>()).filter(|script| !script.is_empty())
 }
 
 pub(super) async fn remove() -> Result<()> {
@@ -54,5 +64,15 @@ mod tests {
             "*filter\n-D INPUT -j KUBE-FIREWALL\n-F KUBE-FIREWALL\n-X KUBE-FIREWALL\nCOMMIT\n"
         );
         assert_eq!(super::undo("*raw\n:OUTPUT ACCEPT [0:0]\nCOMMIT\n"), None);
+    }
+
+    #[test]
+    fn another_users_published_ports_stay() {
+        let rule = |network: &str, chain: &str| {
+            format!(r#"CNI-HOSTPORT-DNAT --comment "dnat name: \"{network}\"" -j {chain}"#)
+        };
+        let (ours, theirs) = (rule("kubestead", "CNI-DN-1"), rule("podman", "CNI-DN-2"));
+        let saved = format!("*nat\n:CNI-HOSTPORT-DNAT -\n:CNI-DN-1 -\n:CNI-DN-2 -\n-A {ours}\n-A {theirs}\nCOMMIT\n");
+        assert_eq!(super::undo(&saved).unwrap(), format!("*nat\n-D {ours}\n-F CNI-DN-1\n-X CNI-DN-1\nCOMMIT\n"));
     }
 }

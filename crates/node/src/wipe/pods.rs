@@ -26,8 +26,7 @@ fn unescape(field: &[u8]) -> PathBuf {
 }
 
 /// Whether the kubelet or the runtime made this mount. One that a person made stays, even among theirs.
-fn is_a_pods(mount: &Path) -> bool {
-    let kubelet = Path::new(layout::KUBELET_DATA);
+fn is_a_pods(mount: &Path, kubelet: &Path) -> bool {
     let pod = mount.strip_prefix(kubelet.join("pods")).ok().and_then(|inside| {
         let mut steps = inside.iter();
         let (pod, kind) = (steps.next()?, steps.next()?);
@@ -81,7 +80,14 @@ pub(super) async fn end(root: &Root) -> Result<()> {
     let table = std::fs::read("/proc/self/mountinfo")?;
     let mounts =
         table.split(|byte| *byte == b'\n').filter_map(|line| line.split(|byte| *byte == b' ').nth(4)).map(unescape);
-    mounts.filter(|mount| is_a_pods(mount)).collect::<Vec<_>>().iter().rev().try_for_each(|mount| unmount(mount))?;
+    // The folder may be a link to a larger disk.
+    let kubelet = std::fs::canonicalize(layout::KUBELET_DATA).unwrap_or(layout::KUBELET_DATA.into());
+    mounts
+        .filter(|mount| is_a_pods(mount, &kubelet))
+        .collect::<Vec<_>>()
+        .iter()
+        .rev()
+        .try_for_each(|mount| unmount(mount))?;
     remove_namespaces(root)
 }
 

@@ -25,6 +25,7 @@ pub(super) fn decide(
     nodes: &[&NodeDecl<'_>],
 ) -> Result<Changes, Refusal> {
     let (mut changes, mut workers) = (Changes::default(), Vec::new());
+    let started = observed.reports().any(|(_, report)| report.has_etcd_data || report.had_etcd_data);
     for node in nodes {
         let running = observed.report(&node.name).zip(observed.spec(&node.name)).zip(roster.members.get(&node.name));
         let release = desired.release(observed, observed.arch(&node.name));
@@ -38,10 +39,29 @@ pub(super) fn decide(
         let step = |action, reason: String| {
             Step::new(action, &node.name, reason).restarting(restarts).changing(diff::changes(old, &new))
         };
-        if old.address != new.address {
+
+        if old.address != new.address
+            && started
+            && node.is_control_plane()
+            && !report.has_etcd_data
+            && !report.had_etcd_data
+        {
+            let cause =
+                format!("etcd was founded with {} at {}, and that member has never started", node.name, old.address);
+            return Err(Refusal::new(
+                cause,
+                "give it that address until the cluster serves, or run `kubestead destroy` to start afresh",
+            ));
+        }
+        if old.address != new.address && started {
             let reason = format!("its address changes from {} to {}", old.address, new.address);
             let step = Step { disruption: Disruption::Pods, ..step(Action::MoveNode, reason) };
-            if node.is_control_plane() { changes.moves.push(vec![step]) } else { workers.push(step) }
+            match node.is_control_plane() {
+                // One that has lost its old address is down already, and the others must wait for it.
+                true if report.facts.mtu.is_none() => changes.moves.insert(0, vec![step]),
+                true => changes.moves.push(vec![step]),
+                false => workers.push(step),
+            }
         } else if !report.proven && observed.api.is_err() {
             changes
                 .afresh

@@ -129,6 +129,9 @@ fn programs(subject: &mut Subject<'_>) {
             format!("it lacks {}, and has neither apt nor dnf", missing.join(", ")),
             "install that, by hand or in `prepare`",
         );
+    } else if !missing.is_empty() && subject.is_new() {
+        let cause = format!("it lacks {}, which its package manager will install", missing.join(", "));
+        subject.warn(cause, "where it reaches no package mirror, install that first; a bundle holds no packages");
     }
     if !survey.programs.contains("sha256sum") {
         subject.unfit("it lacks sha256sum, which checks the agent's upload", "install coreutils");

@@ -11,6 +11,9 @@ use kubestead_spec::{Cidr, Invalid, Name};
 use super::{Findings, Severity, Subject};
 use crate::{Desired, Observed};
 
+/// Links that lead to a host's own containers and virtual machines, and to no other host.
+const GUEST_BRIDGES: [&str; 8] = ["docker", "br-", "virbr", "podman", "cni", "lxdbr", "lxcbr", "incusbr"];
+
 /// The address that a host has in the cluster: the declared one, else the one that it was given,
 /// else a private one that is beyond doubt, else the one that it is reached by.
 pub fn address(
@@ -51,11 +54,17 @@ pub fn address(
             .iter()
             .any(|(range, link)| range.length() > 0 && range.contains(address) && uplinks.contains(&link))
     };
+    let inward = |address| {
+        let guests = |link: &str| GUEST_BRIDGES.iter().any(|name| link.starts_with(name));
+        survey.routes.iter().any(|(range, link)| {
+            range.length() > 0 && range.contains(address) && guests(link) && !uplinks.contains(&link)
+        })
+    };
     let choices = [
         only(&|address| Some(address) == recorded),
-        only(&|address| address.is_private()),
+        only(&|address| address.is_private() && !inward(address)),
         only(&|address| Some(address) == survey.login_address),
-        only(&|_| true),
+        only(&|address| !inward(address) || network.node_cidr.is_some()),
         only(&on_uplink).filter(|_| node.host.is_none()),
     ];
     choices.into_iter().flatten().next().ok_or_else(|| match network.node_cidr {
@@ -119,6 +128,14 @@ pub(super) fn examine(subject: &mut Subject<'_>) {
             let cause = format!("the {what} range {range} overlaps {lan}, which it reaches by {link}");
             subject.unfit(cause, format!("set network.{what}CIDR to a range that your network does not use"));
         }
+    }
+    let (pods, rules) = (network.pod_cidr, &survey.forward_rules);
+    let passes = |rule: &String| rule.contains(&pods.to_string()) && rule.ends_with("-j ACCEPT");
+    if survey.firewall.is_none() && rules.iter().any(|rule| rule == "-P FORWARD DROP") && !rules.iter().any(passes) {
+        let cure = format!(
+            "if Docker left it so, reboot; else add `-s {pods} -j ACCEPT` and `-d {pods} -j ACCEPT` to that chain for good"
+        );
+        subject.unfit("iptables drops what it forwards, and so all traffic of pods", cure);
     }
     if survey.routes.iter().all(|(range, _)| !range.contains(network.api_service())) {
         let cause = "it has no default route, so nothing on it can send to a Service";

@@ -3,5 +3,6 @@
 
 mod convergence;
 mod plans;
+mod preflight;
 mod rendering;
 mod world;

@@ -137,3 +137,25 @@ fn five_thousand_nodes_get_distinct_ranges_and_small_objects() {
     let writes = kubestead_plan::objects::writes(&world.desired, &roster, &Default::default());
     assert!(writes.iter().all(|write| write.body.to_string().len() < 100_000));
 }
+
+#[test]
+fn a_first_configuration_that_never_worked_is_corrected_on_all_members_at_once() {
+    let mut world = World::running("controlPlane: {count: 3, apiServer: {flags: {mistyped: 1}}}");
+    ["demo-cp-1", "demo-cp-2", "demo-cp-3"].iter().for_each(|plane| world.report(plane).proven = false);
+    (world.desired.cluster, world.observed.api) = (cluster("controlPlane: {count: 3}"), Err("down".into()));
+    assert_eq!(
+        outline(&world.plan().unwrap()),
+        ["configure-node cp-1, configure-node cp-2, configure-node cp-3", "publish-objects demo"]
+    );
+}
+
+#[test]
+fn a_plan_shows_neither_a_password_nor_a_command() {
+    let mut world = World::running("");
+    world.desired.cluster = cluster("prepare: [login canary], registries: {r.test: {username: u, passwordFile: p}}");
+    world.desired.files.insert("p".into(), kubestead_spec::Secret::new("canary"));
+    let plan = world.plan().unwrap();
+    let (shown, hash) = (format!("{plan:?}"), kubestead_spec::Digest::of(b"canary").short());
+    assert!(shown.contains("host.prepare.1") && !shown.contains("canary") && !shown.contains(&hash), "{shown}");
+    assert_eq!(plan.stages[1][0].restarts, [Component::Containerd]);
+}

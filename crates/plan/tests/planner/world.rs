@@ -17,8 +17,9 @@ pub const FIVE: &str = "controlPlane: {count: 3}, pools: [{name: web, count: 2}]
 /// `rest` is more of `spec`, in flow style.
 pub fn cluster(rest: &str) -> Cluster {
     let version = if rest.contains("version:") { "" } else { "version: 1.34.3," };
+    let provider = if rest.contains("provider:") { "" } else { "provider: {local: {}}," };
     let text = format!(
-        "apiVersion: kubestead.dev/v1\nkind: Cluster\nmetadata: {{name: demo}}\nspec: {{{version} provider: {{local: {{}}}}, {rest}}}"
+        "apiVersion: kubestead.dev/v1\nkind: Cluster\nmetadata: {{name: demo}}\nspec: {{{version} {provider} {rest}}}"
     );
     cluster::load("cluster.yaml", text.as_bytes()).unwrap().cluster
 }

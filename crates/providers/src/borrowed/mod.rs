@@ -8,7 +8,6 @@ use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
 
 pub use agent::place_agent;
 use anyhow::{Context, Result, anyhow, bail};
@@ -19,8 +18,8 @@ use kubestead_spec::cluster::{self, Cluster, NodeDecl};
 use kubestead_spec::lock::Lock;
 use kubestead_spec::survey::Survey;
 use kubestead_spec::{BadInput, ClusterId, Digest, Name};
-use kubestead_sys::require;
 use kubestead_sys::store::Store;
+use kubestead_sys::{process, require};
 pub use paths::closed_paths;
 use tokio::sync::Mutex;
 
@@ -29,7 +28,6 @@ use crate::{ApiRoute, Claim, Inventory, MachineInfo, Provider, Transport, beside
 
 /// Hosts that are down cost a timeout for each this many.
 const PARALLEL: usize = 256;
-const SURVEY: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 enum State {
@@ -85,8 +83,9 @@ impl Host {
 
     async fn survey(&self) -> Result<Box<Survey>> {
         let transport = self.transport().await?;
+        let deadline = self.login.as_ref().map_or(process::QUICK, |login| process::QUICK.max(login.timeout * 9));
         let printed =
-            transport.run(&["sh", "-s"], survey::script().as_bytes(), SURVEY).await.map_err(|error| {
+            transport.run(&["sh", "-s"], survey::script().as_bytes(), deadline).await.map_err(|error| {
                 match (error.to_string().contains("sudo"), &self.login) {
                     (true, Some(_)) => anyhow!("{error}; log in as root, or let this user run sudo without a password"),
                     (true, None) => anyhow!("{error}; the provider `host` needs root, so run this command with sudo"),

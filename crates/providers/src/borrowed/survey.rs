@@ -21,10 +21,11 @@ const CONFIG: &str = "Corefile audit-policy.yaml cni containerd.toml encryption.
 /// What a node would overwrite, or what shows that a kubelet has been here.
 fn written() -> String {
     use layout::{AGENT, AUDIT_LOG, ETCD_DATA, KUBECONFIGS, KUBELET_DATA, PKI, UNITS};
+    let rotated = AUDIT_LOG.replace(".log", "-2*.log");
     let config: String = CONFIG.split_whitespace().map(|name| format!(" {}/{name}", layout::CONFIG)).collect();
     format!(
         "{KUBECONFIGS}/*.conf {KUBECONFIGS}/manifests/*.yaml {PKI}/*.crt {PKI}/*.key {PKI}/*.pub {PKI}/*.pem {PKI}/etcd \
-         {ETCD_DATA}/member {KUBELET_DATA}/pki {KUBELET_DATA}/config.yaml {KUBELET_DATA}/pods/*/containers {AUDIT_LOG} \
+         {ETCD_DATA}/member {KUBELET_DATA}/pki {KUBELET_DATA}/config.yaml {KUBELET_DATA}/pods/*/containers {AUDIT_LOG} {rotated} \
          {UNITS}/kubestead-*.service {AGENT}{config}"
     )
 }
@@ -103,6 +104,7 @@ pub(super) fn parse(printed: &str, now: Timestamp) -> Result<Survey> {
                 "ufw" => survey.firewall = Some(Firewall::Ufw),
                 rival => drop(survey.rivals.insert(rival.into())),
             },
+            "forward" => survey.forward_rules.push(value.into()),
             "proxy" => survey.uses_proxy = true,
             "owner" => survey.owner = owner(value)?,
             // A node that has lost its stamp still knows whose it is.

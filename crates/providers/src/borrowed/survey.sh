@@ -42,6 +42,7 @@ survey() {
     for path in /etc/systemd/system/*.target.wants/$unit; do [ -e "$path" ] && say unit "${path##*/}"; done
   done
   grep -q '^ENABLED=yes' /etc/ufw/ufw.conf && say unit ufw.service
+  command -v iptables >/dev/null && iptables -S FORWARD | each forward
   grep -qi '^[^#]*https*_proxy=' /etc/environment && say proxy
 
   [ -e "$OWNER" ] && say owner "$(tr -d '\n' <"$OWNER")"

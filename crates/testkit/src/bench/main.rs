@@ -6,6 +6,7 @@
 mod create;
 mod kubeadm;
 mod report;
+mod ssh;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -19,7 +20,7 @@ pub struct Bench {
 }
 
 type Suite = (&'static str, fn(&mut Bench));
-const SUITES: &[Suite] = &[("one", create::one_node), ("five", create::five_nodes)];
+const SUITES: &[Suite] = &[("one", create::one_node), ("five", create::five_nodes), ("ssh", ssh::five_hosts)];
 
 fn main() -> ExitCode {
     let mut arguments: Vec<String> = std::env::args().skip(1).collect();

@@ -1,2 +1,4 @@
+mod dnf;
 mod kills;
 mod upstream;
+mod virtual_machine;
