@@ -45,13 +45,20 @@ pub fn unique(prefix: &str) -> String {
     format!("{prefix}{:04x}", u16::from_be_bytes(kubestead_pki::random()))
 }
 
+/// Whether `SKIP_SCENARIOS`, a list of words, leaves a scenario in. It saves time while one is worked on.
+pub fn is_wanted(scenario: &str) -> bool {
+    !std::env::var("SKIP_SCENARIOS").is_ok_and(|words| words.split_whitespace().any(|word| scenario.contains(word)))
+}
+
 /// Runs the parts of a test that share a cluster, and names each as it starts.
 #[macro_export]
 macro_rules! scenarios {
     ($subject:expr => $($scenario:path),+ $(,)?) => {$(
-        let started = std::time::Instant::now();
-        eprintln!("-- {}", stringify!($scenario));
-        $scenario($subject);
-        eprintln!("   passed in {:.1} s", started.elapsed().as_secs_f64());
+        if $crate::is_wanted(stringify!($scenario)) {
+            let started = std::time::Instant::now();
+            eprintln!("-- {}", stringify!($scenario));
+            $scenario($subject);
+            eprintln!("   passed in {:.1} s", started.elapsed().as_secs_f64());
+        }
     )+};
 }

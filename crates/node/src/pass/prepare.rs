@@ -150,7 +150,9 @@ pub(super) async fn prepare(root: Root, setup: HostSetup) -> Result<()> {
 
 /// Ends the user's commands with all that they started, and waits for an install, which must not be cut off.
 pub(crate) async fn end(root: &Root) -> Result<()> {
-    process::run("systemctl", ["stop", &format!("{}*.scope", SCOPES[0])]).await?;
+    let stop = |scope: &str| process::run("systemctl", ["stop".into(), format!("{scope}*.scope")]);
+    stop(SCOPES[0]).await?;
     let mut wait = process::command("flock", [root.state("prepare.lock").as_os_str(), "true".as_ref()]);
-    process::finish(&mut wait, &[], Duration::from_secs(3600)).await.map(drop)
+    process::finish(&mut wait, &[], Duration::from_secs(3600)).await?;
+    stop(SCOPES[1]).await.map(drop)
 }

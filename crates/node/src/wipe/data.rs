@@ -65,7 +65,7 @@ impl<'a> Remover<'a> {
         PODS.into_iter().try_for_each(|(folder, patterns)| self.entries(folder, patterns))?;
         let own_logs: Vec<&str> =
             LOGS.into_iter().filter(|folder| self.made.iter().any(|made| made == folder)).collect();
-        own_logs.into_iter().try_for_each(|folder| self.entries(folder, "*_*"))
+        own_logs.into_iter().try_for_each(|folder| self.entries(folder, "*"))
     }
 
     /// The files, tools and certificates of one generation. Its units go apart from them.

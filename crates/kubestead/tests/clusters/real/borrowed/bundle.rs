@@ -19,7 +19,7 @@ pub fn a_bundle_installs_through_a_jump_host_as_a_sudo_user(site: &mut Site) {
         ("REGISTRY_AUTH_FILE", cluster.path("auth.json")),
     ]);
     run(
-        cluster.as_user("skopeo".as_ref()).args(["login", "-u", "puller", "--password-stdin", &format!("{gate}:5000")]),
+        cluster.as_user("skopeo".as_ref()).args(["login", "--tls-verify=false", "-u", "puller", "--password-stdin", &format!("{gate}:5000")]),
         PASSWORD.as_bytes(),
     )
     .ok();

@@ -24,7 +24,7 @@ pub fn destroy_removes_only_what_is_ours(site: &Site) {
     cluster.create(&[object("PersistentVolume", volume), object("PersistentVolumeClaim", claim), pod]);
     cluster.kubectl("wait --for=condition=Ready pod/writer --timeout=240s").ok();
     site.on(1, "until [ -s /srv/volume/sub/file ]; do sleep 0.1; done");
-    let (by_hand, snapshot) = ("/var/lib/kubelet/pods/by hand", "/var/lib/etcd/snapshot.db");
+    let (by_hand, snapshot) = ("/var/lib/kubelet/checkpoints/by hand", "/var/lib/etcd/snapshot.db");
     site.on(2, &format!("mkdir '{by_hand}'; mount -t tmpfs none '{by_hand}'; echo kept >'{by_hand}/file'"));
     site.on(0, &format!("echo kept >{snapshot}"));
 
@@ -35,7 +35,7 @@ pub fn destroy_removes_only_what_is_ours(site: &Site) {
         site.on(
             2,
             &format!(
-                "cat '{by_hand}/file'; umount '{by_hand}'; rmdir '{by_hand}' /var/lib/kubelet/pods /var/lib/kubelet"
+                "cat '{by_hand}/file'; umount '{by_hand}'; rmdir '{by_hand}' /var/lib/kubelet/checkpoints /var/lib/kubelet"
             )
         ),
         "kept"

@@ -240,8 +240,8 @@ pub fn doctor_finds_a_fault_and_leaks_no_secret(site: &Site) {
 }
 
 /// Gives a host another private address in place of its own.
-fn renumber(site: &Site, host: usize, from: &str, to: &str) {
-    site.on(host, &format!("ip address delete {from}/24 dev lan; ip address add {to}/24 dev lan"));
+fn renumber(site: &Site, host: usize, to: &str) {
+    site.on(host, &format!("ip -4 address flush dev lan; ip address add {to}/24 dev lan"));
 }
 
 fn peer_addresses(site: &Site) -> String {
@@ -251,8 +251,8 @@ fn peer_addresses(site: &Site) -> String {
 
 pub fn nodes_move_to_other_addresses(site: &Site) {
     let cluster = &site.cluster;
-    renumber(site, 0, &private_address(0), "198.18.7.50");
-    renumber(site, 1, &private_address(1), "198.18.7.51");
+    renumber(site, 0, "198.18.7.50");
+    renumber(site, 1, "198.18.7.51");
     let shown = cluster.run(&["plan"]).ok();
     assert!(
         shown.contains("its address changes from 198.18.7.10 to 198.18.7.50")
@@ -271,13 +271,14 @@ pub fn nodes_move_to_other_addresses(site: &Site) {
 pub fn one_of_three_members_moves(site: &Site) {
     let mut cluster = site.servers.cluster(crate::program(), 3, 0);
     cluster.edit(json!({"network": {"nodeCIDR": "198.18.7.0/24"}}));
+    [(0, "198.18.7.50"), (1, "198.18.7.51")].into_iter().for_each(|(host, to)| renumber(site, host, to));
     cluster.apply();
-    renumber(site, 2, &private_address(2), "198.18.7.52");
+    renumber(site, 2, "198.18.7.52");
     assert!(cluster.apply().contains(&"move-node cp-3".into()));
     assert_eq!(peer_addresses(site), "https://198.18.7.50:2380 https://198.18.7.51:2380 https://198.18.7.52:2380");
 
-    renumber(site, 0, "198.18.7.50", "198.18.7.60");
-    renumber(site, 1, "198.18.7.51", "198.18.7.61");
+    renumber(site, 0, "198.18.7.60");
+    renumber(site, 1, "198.18.7.61");
     cluster.run(&["apply", "--yes"]).fails(1, &["2 of 3 control-plane nodes have lost their addresses"]);
 
     site.servers.lab.cut_power(2);
