@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use base64::prelude::*;
 use kubestead_spec::yaml;
 use kubestead_testkit::{run, workload};
 use serde_json::json;
@@ -12,17 +13,12 @@ use super::{GATE, HOSTS, Site};
 pub fn a_bundle_installs_through_a_jump_host_as_a_sudo_user(site: &mut Site) {
     let (gate, cluster) = (site.servers.address(GATE), &mut site.cluster);
     let (bundle, pulled) = (site.servers.lab.share().join("site.bundle"), format!("{gate}:5000/web:1"));
-    fs::write(cluster.path("registries.conf"), format!("[[registry]]\nlocation = '{gate}:5000'\ninsecure = true\n"))
+    let login = BASE64_STANDARD.encode(format!("puller:{PASSWORD}"));
+    fs::write(cluster.path("auth.json"), json!({"auths": {format!("{gate}:5000"): {"auth": login}}}).to_string())
         .unwrap();
-    cluster.environment.extend([
-        ("CONTAINERS_REGISTRIES_CONF", cluster.path("registries.conf")),
-        ("REGISTRY_AUTH_FILE", cluster.path("auth.json")),
-    ]);
-    run(
-        cluster.as_user("skopeo".as_ref()).args(["login", "--tls-verify=false", "-u", "puller", "--password-stdin", &format!("{gate}:5000")]),
-        PASSWORD.as_bytes(),
-    )
-    .ok();
+    cluster
+        .environment
+        .extend([("SSL_CERT_FILE", cluster.path("public.crt")), ("REGISTRY_AUTH_FILE", cluster.path("auth.json"))]);
     let mut pack = cluster.command(&["bundle", "-o", "json", "--image", &format!("docker://{pulled}"), "--image"]);
     let packed = run(pack.arg(workload::image()).arg("--to").arg(&bundle), &[]).json();
     assert_eq!(packed["images"], json!([pulled, workload::IMAGE]));

@@ -45,13 +45,13 @@ fn make_awkward(servers: &Servers, host: usize) {
 }
 
 /// A root with an intermediate for the cluster, and another authority for the API's wildcard and the registry.
-fn make_certificates(cluster: &Cluster) {
+fn make_certificates(cluster: &Cluster, gate: &str) {
     let script = r#"new() { name=$1; shift; openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 90 -subj "/CN=$name" -keyout "$name.key" -out "$name.crt" "$@" 2>&1; }
         leaf() { new "$1" -CA "$2.crt" -CAkey "$2.key" -addext basicConstraints=CA:false -addext "subjectAltName=DNS:$3"; }
         new root; new intermediate -CA root.crt -CAkey root.key; cat root.crt >>intermediate.crt
-        new public; leaf wildcard public '*.example.test'; leaf registry public registry.test
+        new public; leaf wildcard public '*.example.test'; leaf registry public "registry.test,IP:$0"
         new stranger -CA root.crt -CAkey root.key -addext basicConstraints=CA:false -subj /O=system:masters/CN=stranger"#;
-    run(cluster.as_user("sh".as_ref()).args(["-ec", script]), &[]).ok();
+    run(cluster.as_user("sh".as_ref()).args(["-ec", script, gate]), &[]).ok();
 }
 
 /// Only the proxy can resolve the registry's name.
@@ -100,7 +100,7 @@ pub fn build() -> Site {
     let servers = Servers::up(4, &["docker-registry", "apache2-utils", "tinyproxy"]);
     let mut cluster = servers.cluster(crate::program(), 1, 2);
     HOSTS.into_iter().for_each(|host| make_awkward(&servers, host));
-    make_certificates(&cluster);
+    make_certificates(&cluster, &servers.address(GATE));
     open_gate(&servers, &cluster);
     publish_package(&servers);
 
