@@ -1,11 +1,18 @@
 //! The images that need no registry: the one that every pod starts from, and those of a bundle.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use kubestead_protocol::ComponentState;
 use kubestead_spec::layout;
+use kubestead_spec::node::{Component, NodeSpec};
 use kubestead_sys::{image, process};
+
+use super::Findings;
+use super::job::Job;
+use crate::Agent;
 
 const PAUSE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/pause"));
 /// The label that keeps the kubelet from collecting an image.
@@ -14,9 +21,12 @@ const PIN: (&str, &str) = ("io.cri-containerd.pinned", "pinned");
 const RECHECK: Duration = Duration::from_secs(60);
 const IMPORT: Duration = Duration::from_secs(3600);
 
-/// When, and under which containerd process, the image was last seen.
-#[derive(Default)]
-pub(super) struct Sandbox(Option<(u32, Instant)>);
+/// Keeps the images in the runtime.
+pub(super) struct Images {
+    /// For the archives, and each containerd process.
+    import: Job<(Vec<PathBuf>, u32)>,
+    sandbox_seen: Option<Instant>,
+}
 
 pub(super) fn ctr_command(subject: &str) -> tokio::process::Command {
     process::command(&format!("{}/ctr", layout::BIN), ["--namespace=k8s.io", subject])
@@ -27,7 +37,7 @@ async fn ctr(arguments: &[&str], input: &[u8]) -> Result<String> {
 }
 
 /// Imports each archive whose images are not there, and pins them, since they could not be pulled again.
-pub(super) async fn import(archives: Vec<PathBuf>) -> Result<()> {
+async fn import(archives: Vec<PathBuf>) -> Result<()> {
     const FROM: &str = "kubestead.dev/archive";
     for path in archives {
         let (archive, names) = (path.file_name().unwrap_or_default().display(), image::names(&path)?);
@@ -45,26 +55,49 @@ pub(super) async fn import(archives: Vec<PathBuf>) -> Result<()> {
     Ok(())
 }
 
-impl Sandbox {
-    pub async fn keep(&mut self, name: &str, containerd: u32) -> Result<()> {
-        if name != layout::SANDBOX_IMAGE
-            || self.0.is_some_and(|(pid, seen)| pid == containerd && seen.elapsed() < RECHECK)
-        {
-            return Ok(());
+async fn make_sandbox() -> Result<()> {
+    let (name, (key, value)) = (layout::SANDBOX_IMAGE, PIN);
+    let make = async {
+        if ctr(&["list", "--quiet", &format!("name=={name},labels.{key:?}=={value}")], &[]).await?.trim().is_empty() {
+            let config = serde_json::json!({"Entrypoint": ["/pause"], "User": "65535:65535"});
+            ctr(&["import", "-"], &image::archive(name, &[("pause", PAUSE)], &config)?).await?;
+            ctr(&["label", name, &format!("{key}={value}")], &[]).await?;
+            tracing::info!("made the image {name}");
         }
-        let (key, value) = PIN;
-        let make = async {
-            if ctr(&["list", "--quiet", &format!("name=={name},labels.{key:?}=={value}")], &[]).await?.trim().is_empty()
-            {
-                let config = serde_json::json!({"Entrypoint": ["/pause"], "User": "65535:65535"});
-                ctr(&["import", "-"], &image::archive(name, &[("pause", PAUSE)], &config)?).await?;
-                ctr(&["label", name, &format!("{key}={value}")], &[]).await?;
-                tracing::info!("made the image {name}");
+        anyhow::Ok(())
+    };
+    make.await.context("cannot make the sandbox image")
+}
+
+impl Default for Images {
+    fn default() -> Self {
+        // A runtime that restarts under an import fails it once.
+        Self { import: Job::new(3), sandbox_seen: None }
+    }
+}
+
+impl Images {
+    pub async fn keep(&mut self, agent: &Arc<Agent>, spec: &NodeSpec, findings: &mut Findings) {
+        let runtime = findings.status.components.iter().find(|unit| unit.name == Component::Containerd);
+        let pid = runtime.filter(|unit| unit.state == ComponentState::Running).and_then(|unit| unit.pid);
+        let Some((containerd, pid)) = spec.components.containerd.as_ref().zip(pid) else { return };
+        let stored = |name| Some(agent.root.store().path(name, &spec.binaries.get(name)?.file));
+        let (archives, own_sandbox): (Vec<_>, _) =
+            (containerd.images.iter().filter_map(stored).collect(), containerd.sandbox_image == layout::SANDBOX_IMAGE);
+        let input = (archives.clone(), pid);
+        let work = || async move {
+            if own_sandbox {
+                make_sandbox().await?;
             }
-            anyhow::Ok(())
+            import(archives).await
         };
-        make.await.context("cannot make the sandbox image")?;
-        self.0 = Some((containerd, Instant::now()));
-        Ok(())
+        if !self.import.drive(agent, &input, "images are being imported", findings, work).await {
+            self.sandbox_seen = None;
+        } else if own_sandbox
+            && self.sandbox_seen.get_or_insert_with(Instant::now).elapsed() >= RECHECK
+            && findings.attempt(make_sandbox().await).is_some()
+        {
+            self.sandbox_seen = Some(Instant::now());
+        }
     }
 }

@@ -12,7 +12,7 @@ use super::Findings;
 use crate::Agent;
 
 /// Work that turns out to have nothing to do ends within the pass that starts it.
-const MOMENT: Duration = Duration::from_millis(250);
+const MOMENT: Duration = Duration::from_millis(20);
 const FIRST_RETRY: Duration = Duration::from_secs(3);
 const LAST_RETRY: Duration = Duration::from_secs(60);
 
@@ -26,15 +26,15 @@ pub(super) struct Job<Input> {
     current: Option<(Input, State)>,
     /// The last failure with this input, and their number.
     failure: Option<(String, u32)>,
-}
-
-impl<Input> Default for Job<Input> {
-    fn default() -> Self {
-        Self { current: None, failure: None }
-    }
+    /// After this many, it is the user's to mend.
+    tries: u32,
 }
 
 impl<Input: Clone + PartialEq> Job<Input> {
+    pub fn new(tries: u32) -> Self {
+        Self { current: None, failure: None, tries }
+    }
+
     /// Returns whether the work is done for this input. Work on an earlier one is cancelled.
     pub async fn drive<F>(
         &mut self,
@@ -75,7 +75,8 @@ impl<Input: Clone + PartialEq> Job<Input> {
         }
         match (&self.failure, &state) {
             (_, State::Done) => return true,
-            (Some((reason, count)), _) => findings.block(reason.clone(), *count),
+            (Some((reason, count)), _) if *count >= self.tries => findings.block(reason.clone(), *count),
+            (Some((reason, _)), _) => findings.wait(reason),
             (None, _) => {
                 findings.wait(doing);
                 findings.working = true;

@@ -16,7 +16,7 @@ mod servers;
 mod units;
 
 use std::collections::BTreeSet;
-use std::path::PathBuf;
+
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -70,10 +70,10 @@ struct Pass {
     netlink: Netlink,
     network: Keeper,
     prober: Prober,
-    sandbox: images::Sandbox,
+    images: images::Images,
     kernel: kernel::Kernel,
     preparation: Job<HostSetup>,
-    imports: Job<(Vec<PathBuf>, u32)>,
+
     own_binary: Artifact,
     /// The generation whose predecessors' leftovers have been removed.
     swept: Option<u64>,
@@ -85,10 +85,10 @@ pub(crate) async fn keep(agent: Arc<Agent>, netlink: Netlink) -> Result<()> {
         netlink,
         network: Keeper::default(),
         prober: Prober::new(agent.root.clone()),
-        sandbox: Default::default(),
+        images: Default::default(),
         kernel: Default::default(),
-        preparation: Default::default(),
-        imports: Default::default(),
+        preparation: Job::new(1),
+
         own_binary: store::measure(install::OWN_BINARY.as_ref())?,
         swept: None,
         agent: agent.clone(),
@@ -173,18 +173,7 @@ impl Pass {
         findings.attempt(kept);
         let settled = moved::keep(&agent.root, spec, &findings.status).await;
         findings.status.address = findings.attempt(settled).map(|()| spec.address);
-        let runtime = findings.status.components.iter().find(|unit| unit.name == Component::Containerd);
-        let runtime = runtime.filter(|unit| unit.state == ComponentState::Running).and_then(|unit| unit.pid);
-        if let Some((containerd, pid)) = spec.components.containerd.as_ref().zip(runtime) {
-            findings.attempt(self.sandbox.keep(&containerd.sandbox_image, pid).await);
-            let stored = |name| Some(agent.root.store().path(name, &spec.binaries.get(name)?.file));
-            let input = (containerd.images.iter().filter_map(stored).collect::<Vec<_>>(), pid);
-            self.imports
-                .drive(&agent, &input, "the bundle's images are being imported", findings, || {
-                    images::import(input.0.clone())
-                })
-                .await;
-        }
+        self.images.keep(&agent, spec, findings).await;
     }
 
     async fn keep_network(&mut self, spec: &NodeSpec, facts: &Facts) -> Result<()> {

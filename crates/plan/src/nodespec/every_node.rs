@@ -61,6 +61,8 @@ fn kube_proxy(spec: &mut NodeSpec, cluster: &Cluster) -> Configured {
         "clusterCIDR": cluster.spec.network.pod_cidr,
         "hostnameOverride": spec.name,
         "mode": "nftables",
+        // It writes only what has changed, so a new endpoint need not wait a second for company.
+        "nftables": {"minSyncPeriod": "100ms"},
         "nodePortAddresses": ["primary"],
     });
     Configured { flags: Default::default(), config }
