@@ -39,7 +39,7 @@ survey() {
 
   systemctl list-units --plain --no-legend --state=active,activating $RIVALS firewalld.service | each unit
   for unit in $RIVALS; do
-    for path in /etc/systemd/system/*.target.wants/$unit; do [ -e "$path" ] && say unit "${path##*/}"; done
+    for path in /etc/systemd/system/*.target.wants/"$unit"; do [ -e "$path" ] && say unit "${path##*/}"; done
   done
   grep -q '^ENABLED=yes' /etc/ufw/ufw.conf && say unit ufw.service
   command -v iptables >/dev/null && iptables -S FORWARD | each forward
