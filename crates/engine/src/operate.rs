@@ -150,8 +150,10 @@ impl Engine {
         let ctr = format!("{}/ctr", layout::BIN);
         // `docker save | gzip` is common, and containerd takes only the plain archive.
         let compressed = kubestead_sys::files::read_up_to(archive, 1)? == [0x1f, 0x8b];
-        let script =
-            format!("{}{ctr} --namespace=k8s.io images import -", if compressed { "gzip -d | " } else { "exec " });
+        let script = format!(
+            "{}{ctr} --namespace=k8s.io images import --local -",
+            if compressed { "gzip -d | " } else { "exec " }
+        );
         let load = async |node: &Name| {
             let machine = &observed.machines[node];
             let foreign = machine.survey.is_some() && machine.owner().map(|owner| owner.cluster) != observed.owner;

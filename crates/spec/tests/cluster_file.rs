@@ -147,6 +147,7 @@ fn mistakes_are_located_and_have_a_hint() {
     refused(file("  pools: [{count: 1}]"), "8:11", "`name` is missing", "add `name:`");
     refused(file("  pools: {name: a}"), "8:10", "expected a list", "`- `");
     refused(file("\tpools: []"), "8:2", "not valid YAML", "spaces");
+    refused(file("  pools:\u{a0}[]\n  network: {}"), "8:3", "not valid YAML", "line 8 has a no-break space");
     refused(file("---\nkind: Pod"), "9:1", "second YAML document", "one document");
     refused(file("").replace("1.34.3", "1.30"), "6:12", "1.30 is too old", "1.31 to 1.34");
     refused(file("").replace("1.34.3", "latest"), "6:12", "not a Kubernetes version", "1.34.3");

@@ -45,7 +45,7 @@ async fn import(archives: Vec<PathBuf>) -> Result<()> {
         if names.iter().all(|name| present.lines().any(|line| line == name)) {
             continue;
         }
-        let imported = process::finish(ctr_command("images").arg("import").arg(&path), &[], IMPORT).await;
+        let imported = process::finish(ctr_command("images").args(["import", "--local"]).arg(&path), &[], IMPORT).await;
         imported.with_context(|| format!("cannot import {}", names.join(", ")))?;
         for name in names {
             ctr(&["label", &name, &format!("{}={}", PIN.0, PIN.1), &format!("{FROM}={archive}")], &[]).await?;
@@ -60,7 +60,7 @@ async fn make_sandbox() -> Result<()> {
     let make = async {
         if ctr(&["list", "--quiet", &format!("name=={name},labels.{key:?}=={value}")], &[]).await?.trim().is_empty() {
             let config = serde_json::json!({"Entrypoint": ["/pause"], "User": "65535:65535"});
-            ctr(&["import", "-"], &image::archive(name, &[("pause", PAUSE)], &config)?).await?;
+            ctr(&["import", "--local", "-"], &image::archive(name, &[("pause", PAUSE)], &config)?).await?;
             ctr(&["label", name, &format!("{key}={value}")], &[]).await?;
             tracing::info!("made the image {name}");
         }

@@ -6,7 +6,7 @@ mod pods;
 
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use kubestead_render::unit_path;
 use kubestead_spec::node::Component;
 use kubestead_spec::survey::Owner;
@@ -21,6 +21,9 @@ use crate::{Root, systemd};
 /// Returns the mounts that stay, with their data.
 pub async fn wipe(cluster: ClusterId) -> Result<Vec<PathBuf>> {
     let root = Root::host();
+    // This goes on when the run that started it is killed. The next run's survey waits for the lock.
+    let folder = std::fs::File::open(root.at(layout::STATE)).context("this host bears no cluster's ID")?;
+    folder.lock()?;
     let (owner, (state, _)) = (Owner::load(&root.at(layout::OWNER)).ok().flatten(), State::load(&root)?);
     let claims: Vec<ClusterId> =
         owner.iter().map(|owner| owner.cluster).chain(state.enrolment().map(|own| own.cluster)).collect();

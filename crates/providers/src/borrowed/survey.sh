@@ -7,6 +7,8 @@ say() { printf '%s %s\n' "$1" "$2"; }
 each() { while IFS= read -r line || [ -n "$line" ]; do say "$1" "$line"; done; }
 
 survey() {
+  # Until a wipe that outlived its run has ended. The slash keeps flock from making a file.
+  flock --shared --wait 60 "$STATE/" true
   printf '\n%s\n' "$MARK"
   say uname "$(uname -srm)"
   grep ^PRETTY_NAME= /etc/os-release | each distribution

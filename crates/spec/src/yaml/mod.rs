@@ -32,7 +32,16 @@ impl Document {
         let text = decode(bytes).map_err(|(good, problem)| Problems::new(file, &good, vec![problem]))?;
         match parse(&text) {
             Ok(root) => Ok(Self { file: file.to_owned(), text, root }),
-            Err(problem) => Err(Problems::new(file, &text, vec![problem])),
+            Err(mut problem) => {
+                // Text from a web page has these, and nobody can see them.
+                if let Some(at) = text.find('\u{a0}') {
+                    problem.cure += &format!(
+                        "; line {} has a no-break space where a plain one may belong",
+                        text[..at].split('\n').count()
+                    );
+                }
+                Err(Problems::new(file, &text, vec![problem]))
+            }
         }
     }
 

@@ -22,6 +22,7 @@ fn seed(servers: &Servers, bench: &Bench, lock: &Lock) {
 
 pub fn five_hosts(bench: &mut Bench) {
     let [series, no_op, baseline] = ["Create 3 + 2 over SSH", "No-op apply over SSH", "kubeadm 3 + 2, beside SSH"];
+    let down = "Naming a silent host";
     let warm = Cluster::new(&bench.program, json!({}));
     warm.apply();
     let lock = Lock::parse("", &std::fs::read(warm.path("cluster.lock")).unwrap()).unwrap();
@@ -33,7 +34,15 @@ pub fn five_hosts(bench: &mut Bench) {
         let cluster = servers.cluster(&bench.program, 3, 2);
         bench.report.sample(series, create(&cluster, "w-2"));
         (0..3).for_each(|_| bench.report.sample(no_op, seconds(|| assert_eq!(cluster.apply(), [""; 0]))));
+        // Silent, as behind a firewall, which takes longest to notice.
+        servers
+            .lab
+            .on(4, "nft 'add table ip wall; add chain ip wall in { type filter hook input priority 0; policy drop; }'")
+            .ok();
+        bench.report.sample(down, seconds(|| drop(cluster.run(&["apply", "--yes"]).fails(1, &[&cluster.node("w-2")]))));
+        servers.lab.on(4, "nft delete table ip wall").ok();
     }
     bench.report.ratio(series, baseline, 0.5);
     bench.report.limit(no_op, "s", 1.5);
+    bench.report.limit(down, "s", 15.0);
 }

@@ -84,6 +84,6 @@ fn a_cluster_on_the_users_own_hosts() {
         leaving::destroy_removes_only_what_is_ours,
         bundle::a_bundle_installs_through_a_jump_host_as_a_sudo_user,
         bundle::this_host_becomes_the_cluster,
-        running::one_of_three_members_moves,
+        running::three_members_outlast_killed_runs_and_a_move,
     );
 }

@@ -268,10 +268,21 @@ pub fn nodes_move_to_other_addresses(site: &Site) {
     assert_eq!(cluster.plan(), [""; 0]);
 }
 
-pub fn one_of_three_members_moves(site: &Site) {
+pub fn three_members_outlast_killed_runs_and_a_move(site: &Site) {
     let mut cluster = site.servers.cluster(crate::program(), 3, 0);
     cluster.edit(json!({"network": {"nodeCIDR": "198.18.7.0/24"}}));
     [(0, "198.18.7.50"), (1, "198.18.7.51")].into_iter().for_each(|(host, to)| renumber(site, host, to));
+    let points = [
+        "pin-host-keys ...",
+        "install-agent ...",
+        "install-agent done",
+        "found-cluster ...",
+        "configure-node ...",
+        "publish-objects ...",
+    ];
+    for point in 0..points.len() {
+        cluster.start(&["apply", "--yes"]).await_any(&[&points[point..], &[": ready", " waits for "]].concat());
+    }
     cluster.apply();
     renumber(site, 2, "198.18.7.52");
     assert!(cluster.apply().contains(&"move-node cp-3".into()));
@@ -282,7 +293,9 @@ pub fn one_of_three_members_moves(site: &Site) {
     cluster.run(&["apply", "--yes"]).fails(1, &["2 of 3 control-plane nodes have lost their addresses"]);
 
     site.servers.lab.cut_power(2);
-    cluster.run(&["destroy", "--yes", "--forget", &cluster.node("cp-3")]).ok();
+    let destroy = ["destroy", "--yes", "--forget", &cluster.node("cp-3")];
+    cluster.start(&destroy).await_line("wipe-host done");
+    cluster.run(&destroy).ok();
     site.servers.restore_power(2);
     site.on(2, "iptables -N theirs");
     assert_eq!(cluster.describe(&cluster.run(&["destroy", "--yes", "-o", "json"]).json()), ["wipe-host cp-3"]);
