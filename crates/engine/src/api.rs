@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
 use futures::future::{select_ok, try_join_all};
-use kubestead_kubeapi::{Client, JSON, Method, refusal};
+use kubestead_kubeapi::{Client, refusal};
 use kubestead_pki::Secrets;
 use kubestead_plan::Api;
 use kubestead_plan::objects::{self, Write};
@@ -109,12 +109,6 @@ impl Server {
     }
 
     pub async fn write(&self, write: &Write) -> Result<()> {
-        let path = format!("{}?fieldManager=kubestead", write.path);
-        let (method, path, kind) = match write.method {
-            objects::Method::Apply => (Method::PATCH, path + "&force=true", "application/apply-patch+yaml"),
-            objects::Method::Create => (Method::POST, path, JSON),
-            objects::Method::Merge => (Method::PATCH, path, "application/merge-patch+json"),
-        };
-        self.client.send(method, &path, kind, &write.body).await.map(drop)
+        self.client.write(write.request()).await
     }
 }

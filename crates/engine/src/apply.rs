@@ -1,7 +1,7 @@
 //! The two commands that run plans.
 
 use anyhow::{Result, bail};
-use kubestead_plan::{Action, Disruption, Observed, Plan, Step, ownership, plan_destroy};
+use kubestead_plan::{Action, Disruption, Observed, Plan, Step, ownership, plan_destroy, serving};
 use kubestead_spec::{BadInput, ClusterId, Name};
 
 use crate::lease::{self, Lease};
@@ -37,6 +37,11 @@ impl Engine {
             let plan = planned?;
             if plan.is_empty() {
                 self.require_reachable(&observed)?;
+                for name in observed.machines.keys().filter(|name| observed.is_paused(name)) {
+                    self.ui.event(Event::Warning(&format!(
+                        "{name} is paused, so it is not waited for and repairs nothing"
+                    )));
+                }
                 return self.await_serving(&mut observed).await.map(|()| done);
             }
             rounds += 1;
@@ -73,11 +78,14 @@ impl Engine {
     }
 
     fn require_reachable(&self, observed: &Observed) -> Result<()> {
-        let lost: Vec<String> = observed
-            .machines
-            .iter()
-            .filter_map(|(name, machine)| Some(format!("{name}: {}", machine.doubt()?)))
-            .collect();
+        // A machine that joined by itself may also go by itself.
+        let fault = |name: &Name| match observed.is_revoked(name) {
+            true => serving::node_waits(observed, name).pop(),
+            false => observed.machines.get(name)?.doubt(),
+        };
+        let nodes = self.cluster().nodes();
+        let lost: Vec<String> =
+            nodes.iter().filter_map(|node| Some(format!("{}: {}", node.name, fault(&node.name)?))).collect();
         if !lost.is_empty() {
             bail!(
                 "{}\nhelp: nothing was deleted, and the other nodes are as the file says; run this again once it is back",

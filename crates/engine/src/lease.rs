@@ -19,6 +19,8 @@ use crate::link::{Held, Links};
 const RENEWAL: Duration = Duration::from_secs(10);
 /// The connections of a run that was just killed take a moment to close.
 const HANDOVER: Duration = Duration::from_secs(2);
+/// An agent holds it for a moment for each machine that joins.
+const AGENTS: Duration = Duration::from_secs(60);
 
 pub(crate) fn holder(command: &str) -> Holder {
     let user = ["SUDO_USER", "USER", "LOGNAME"].into_iter().find_map(|name| std::env::var(name).ok());
@@ -64,10 +66,12 @@ impl Lease {
         };
         let voters: BTreeSet<Name> = declared.chain(recorded).filter(exists).collect();
         let mut granted = &self.votes.borrow().granted & &voters;
-        let (before, deadline) = (granted.len(), Instant::now() + HANDOVER);
+        let (before, started) = (granted.len(), Instant::now());
+        let may_end =
+            |Held(holder): &Held| started.elapsed() < if holder.command == Holder::AGENT { AGENTS } else { HANDOVER };
         for node in (&voters - &granted).into_iter().filter(|node| observed.report(node).is_some()) {
             let mut answer = self.links.tell(&node, Request::Lease(self.holder.clone())).await;
-            while answer.as_ref().is_err_and(|error| error.is::<Held>()) && Instant::now() < deadline {
+            while answer.as_ref().is_err_and(|error| error.downcast_ref().is_some_and(may_end)) {
                 sleep(Duration::from_millis(50)).await;
                 answer = self.links.tell(&node, Request::Lease(self.holder.clone())).await;
             }

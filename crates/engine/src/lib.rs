@@ -8,10 +8,12 @@ mod doctor;
 mod execute;
 mod lease;
 mod link;
+mod members;
 mod named;
 mod observe;
 mod operate;
 mod status;
+mod tokens;
 mod ui;
 mod wait;
 mod workspace;
@@ -27,8 +29,9 @@ use kubestead_providers::artifacts::Cache;
 use kubestead_spec::cluster::Cluster;
 
 pub use bundle::{BundleOptions, Bundled};
-pub use operate::{Handover, LogOptions};
-pub use status::{NodeStatus, Status};
+pub use operate::{Handover, LogOptions, Logs};
+pub use status::{CertificateEntry, NodeStatus, Revocation, Status};
+pub use tokens::Token;
 pub use ui::{Event, Ui};
 pub use workspace::{Workspace, read_cluster};
 

@@ -1,7 +1,7 @@
 //! Connections to agents: one for each node, made again when it breaks.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -37,6 +37,9 @@ pub(crate) struct Links {
     provider: Arc<dyn Provider>,
     query: Duration,
     links: Mutex<BTreeMap<Name, Arc<tokio::sync::Mutex<Link>>>>,
+    /// The nodes that no provider knows, each with the control-plane node that passes requests on to it.
+    /// They share its connection, since sshd allows only a few.
+    forwarded: Mutex<BTreeMap<Name, Name>>,
 }
 
 /// Another run has the lease.
@@ -47,7 +50,7 @@ pub(crate) struct Held(pub Holder);
 impl Links {
     /// `patience` is the run's limit on waits. On hosts that need more of it, answers take longer too.
     pub fn new(provider: Arc<dyn Provider>, patience: Duration) -> Self {
-        Self { provider, query: (patience / 20).max(QUERY), links: Mutex::default() }
+        Self { provider, query: (patience / 20).max(QUERY), links: Mutex::default(), forwarded: Mutex::default() }
     }
 
     fn link(&self, node: &Name) -> Arc<tokio::sync::Mutex<Link>> {
@@ -57,6 +60,18 @@ impl Links {
     /// Drops all that is known of the way to a node, whose machine has stopped or gone.
     pub fn forget(&self, node: &Name) {
         self.links.lock().unwrap_or_else(PoisonError::into_inner).remove(node);
+    }
+
+    fn forwarded(&self) -> MutexGuard<'_, BTreeMap<Name, Name>> {
+        self.forwarded.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn forward(&self, node: &Name, via: &Name) {
+        self.forwarded().insert(node.clone(), via.clone());
+    }
+
+    pub fn is_forwarded(&self, node: &Name) -> bool {
+        self.forwarded().contains_key(node)
     }
 
     /// Returns false, and changes nothing, where a relay has failed before.
@@ -102,9 +117,16 @@ impl Links {
         if link.connection.is_some() { Ok(None) } else { self.open(node, &mut link, patience).await }
     }
 
-    /// Every request can be repeated, so one that meets a dead connection is sent once more.
     pub async fn call(&self, node: &Name, request: &Request, body: &[u8]) -> Result<Response> {
+        Ok(self.exchange(node, request, body).await?.0)
+    }
+
+    /// Every request can be repeated, so one that meets a dead connection is sent once more.
+    pub async fn exchange(&self, node: &Name, request: &Request, body: &[u8]) -> Result<(Response, Vec<u8>)> {
         let quick = matches!(request, Request::Report { .. } | Request::Lease(_) | Request::GetRoster);
+        let forward =
+            self.forwarded().get(node).map(|via| (via.clone(), Request::Forward(node.clone(), request.clone().into())));
+        let (node, request) = forward.as_ref().map_or((node, request), |(via, request)| (via, request));
         let link = self.link(node);
         let mut link = link.lock().await;
         let mut may_retry = link.connection.is_some();
@@ -126,7 +148,7 @@ impl Links {
                     if let (Request::Lease(holder), Ok((Response::Done, _))) = (request, &answer) {
                         link.lease = Some(holder.clone());
                     }
-                    return Ok(answer?.0);
+                    return Ok(answer?);
                 }
                 Err(error) => return Err(error.into()),
             }

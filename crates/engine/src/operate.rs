@@ -1,17 +1,19 @@
 //! What an operator does to machines by hand: commands, logs, power and images.
 
 use std::fs::File;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::process::Stdio;
 
 use anyhow::{Context, Result, bail, ensure};
 use futures::stream::{self, StreamExt};
 use kubestead_plan::{Machine, MachineState, Observed, ownership};
+use kubestead_protocol::{MAX_PIECE, Request};
 use kubestead_providers::Transport;
 use kubestead_spec::cluster::NodeDecl;
 use kubestead_spec::node::Component;
 use kubestead_spec::{BadInput, Name, layout, yaml};
-use kubestead_sys::process;
+use kubestead_sys::{process, store};
 use tokio::process::Command;
 
 use crate::{Engine, Event, PARALLEL, lease};
@@ -29,6 +31,12 @@ pub struct LogOptions {
     pub component: Option<Component>,
     pub lines: Option<u32>,
     pub follow: bool,
+}
+
+pub enum Logs {
+    Program(Handover),
+    /// From a node that joined by a token, which has no login.
+    Text(String),
 }
 
 impl LogOptions {
@@ -58,7 +66,7 @@ impl Engine {
         Ok(observed)
     }
 
-    fn find(&self, observed: &Observed, node: &str) -> Result<Name> {
+    pub(crate) fn find(&self, observed: &Observed, node: &str) -> Result<Name> {
         if let Some(name) = observed.machines.keys().find(|name| name.as_str() == node) {
             return Ok(name.clone());
         }
@@ -91,17 +99,44 @@ impl Engine {
             }
             false => self.own_machines().await?,
         };
-        let transport = self.running(&observed, &self.find(&observed, node)?).await?;
+        let name = match self.find(&observed, node) {
+            Err(_) if self.joined(node).await.is_some() => {
+                bail!(BadInput::new(
+                    format!("{node} joined by a token, and Kubestead has no login there"),
+                    "use your own; `logs`, `pause` and `resume` work"
+                ))
+            }
+            found => found?,
+        };
+        let transport = self.running(&observed, &name).await?;
         // Through a shell, so that a missing program has the usual message and status.
         let command = transport.shell(r#"exec "$@""#, &words(arguments), terminal);
         Ok(Handover { command, needs_us: transport.needs_us(), memory: None })
     }
 
-    pub async fn logs(&self, node: &str, options: &LogOptions) -> Result<Handover> {
-        self.exec(node, &options.command(), false).await
+    /// The node of this name, if it is not in the file and has joined by a token. It can then be called.
+    async fn joined(&self, node: &str) -> Option<Name> {
+        let name: Name =
+            node.parse().ok().filter(|name| self.cluster().nodes().iter().all(|declared| declared.name != *name))?;
+        self.observe_machines().await.ok()?.is_joined(&name).then_some(name)
+    }
+
+    pub async fn logs(&self, node: &str, options: &LogOptions) -> Result<Logs> {
+        match self.joined(node).await {
+            Some(_) if options.follow => bail!(BadInput::new(
+                format!("{node} joined by a token, so its journal cannot be followed"),
+                "leave out --follow"
+            )),
+            Some(name) => self.log_lines(&name, options).await.map(Logs::Text),
+            None => self.exec(node, &options.command(), false).await.map(Logs::Program),
+        }
     }
 
     pub(crate) async fn log_lines(&self, node: &Name, options: &LogOptions) -> Result<String> {
+        if self.links.is_forwarded(node) {
+            let request = Request::Logs { component: options.component, lines: options.lines.unwrap_or(u32::MAX) };
+            return Ok(String::from_utf8_lossy(&self.links.exchange(node, &request, &[]).await?.1).into_owned());
+        }
         self.provider.transport(node).await?.run(&words(&options.command()), &[], process::QUICK).await
     }
 
@@ -126,11 +161,23 @@ impl Engine {
         self.on_each(&nodes, switch).await.map(|()| nodes)
     }
 
-    async fn on_each(&self, nodes: &[Name], work: impl AsyncFn(&Name) -> Result<()>) -> Result<()> {
+    pub(crate) async fn on_each(&self, nodes: &[Name], work: impl AsyncFn(&Name) -> Result<()>) -> Result<()> {
         let work = async |node| work(node).await.with_context(|| format!("on {node}"));
         crate::execute::summarise(
             stream::iter(nodes).map(work).buffered(PARALLEL).filter_map(async |result| result.err()).collect().await,
         )
+    }
+
+    async fn send_image(&self, node: &Name, archive: &Path) -> Result<()> {
+        let (name, artifact, file) = ("image".parse::<Name>()?, store::measure(archive)?, File::open(archive)?);
+        for offset in (0..artifact.size).step_by(MAX_PIECE) {
+            let mut piece = vec![0; MAX_PIECE.min((artifact.size - offset) as usize)];
+            file.read_exact_at(&mut piece, offset)?;
+            self.links.call(node, &Request::PutArtifact { name: name.clone(), artifact, offset }, &piece).await?;
+        }
+        self.links.tell(node, Request::ImportImage { name, artifact }).await?;
+        self.ui.event(Event::Notice(&format!("{node}: loaded")));
+        Ok(())
     }
 
     /// Imports an image archive on every node, since any of them can be given a pod.
@@ -144,8 +191,15 @@ impl Engine {
         let meta =
             File::open(archive).and_then(|file| file.metadata()).map_err(|error| unreadable(error.to_string()))?;
         ensure!(meta.is_file(), unreadable("it is not a plain file".into()));
-        let observed = self.own_machines().await?;
-        let nodes: Vec<Name> = observed.machines.keys().cloned().collect();
+        let mut observed = self.own_machines().await?;
+        // Asking every agent takes its time, and only such a pool has nodes that no provider knows.
+        if self.cluster().spec.pools.iter().any(|pool| pool.allow_join) {
+            observed = self.observe_machines().await?;
+        }
+        let takes = |(name, machine): &(&Name, &Machine)| {
+            !observed.is_revoked(name) && (!observed.is_joined(name) || machine.report().is_some())
+        };
+        let nodes: Vec<Name> = observed.machines.iter().filter(takes).map(|(name, _)| name.clone()).collect();
         consent()?;
         let ctr = format!("{}/ctr", layout::BIN);
         // `docker save | gzip` is common, and containerd takes only the plain archive.
@@ -155,6 +209,9 @@ impl Engine {
             if compressed { "gzip -d | " } else { "exec " }
         );
         let load = async |node: &Name| {
+            if observed.is_joined(node) {
+                return self.send_image(node, archive).await;
+            }
             let machine = &observed.machines[node];
             let foreign = machine.survey.is_some() && machine.owner().map(|owner| owner.cluster) != observed.owner;
             ensure!(!foreign, "it is no node of this cluster yet\nhelp: run `kubestead apply`");

@@ -20,6 +20,14 @@ pub struct Status {
     pub waiting: Vec<String>,
     pub nodes: Vec<NodeStatus>,
     pub certificates: Vec<CertificateEntry>,
+    /// Those that may still hold a valid certificate.
+    pub revoked: Vec<Revocation>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Revocation {
+    pub name: Name,
+    pub until: Timestamp,
 }
 
 #[derive(Debug, Serialize)]
@@ -32,6 +40,9 @@ pub struct NodeStatus {
     pub version: Option<Version>,
     pub generation: Option<u64>,
     pub healthy: bool,
+    pub paused: bool,
+    /// Whether it joined by a token, and so is not in the file.
+    pub joined: bool,
     pub waiting: Vec<String>,
     pub components: Vec<ComponentStatus>,
 }
@@ -43,6 +54,8 @@ pub struct CertificateEntry {
     /// None for an authority, and for the user's own certificate.
     pub node: Option<Name>,
     pub not_after: Timestamp,
+    /// Negative once it has expired.
+    pub seconds_left: i64,
 }
 
 fn node_status(observed: &Observed, name: &Name, pool: Option<&Name>) -> NodeStatus {
@@ -55,6 +68,8 @@ fn node_status(observed: &Observed, name: &Name, pool: Option<&Name>) -> NodeSta
         version: observed.spec(name).map(|spec| spec.kubernetes),
         generation: report.and_then(|report| Some(report.generation.as_ref()?.number)),
         healthy: waiting.is_empty(),
+        paused: observed.is_paused(name),
+        joined: observed.is_joined(name),
         waiting,
         components: report.map(|report| report.status.components.clone()).unwrap_or_default(),
     }
@@ -80,38 +95,36 @@ impl Engine {
             observed.roster.iter().flat_map(|roster| &roster.members).filter(|(name, _)| !known.contains(name));
         nodes.extend(others.map(|(name, member)| node_status(observed, name, member.pool.as_ref())));
 
+        let entry = |name: &str, node: Option<&Name>, not_after: Timestamp| CertificateEntry {
+            name: name.into(),
+            node: node.cloned(),
+            not_after,
+            seconds_left: not_after.duration_since(observed.at).as_secs(),
+        };
         let mut certificates = Vec::new();
         for (secrets, authority) in
             self.desired.secrets.iter().flat_map(|secrets| Authority::ALL.map(|authority| (secrets, authority)))
         {
-            let entry = |found: Certificate| CertificateEntry {
-                name: authority.name().into(),
-                node: None,
-                not_after: found.not_after,
-            };
-            certificates.extend(Certificate::parse_all(&secrets.trust(authority))?.into_iter().map(entry));
+            let trusted = Certificate::parse_all(&secrets.trust(authority))?;
+            certificates.extend(trusted.iter().map(|found| entry(authority.name(), None, found.not_after)));
         }
         let own = self.cluster().spec.api.certificate.as_ref().and_then(|own| self.desired.files.get(&own.cert_file));
         let own = own.and_then(|pem| Certificate::parse(pem.expose()).ok());
-        certificates.extend(own.map(|own| CertificateEntry {
-            name: "api.certificate".into(),
-            node: None,
-            not_after: own.not_after,
-        }));
-        for (node, report) in observed.reports() {
-            let leaves = report.status.certificates.iter();
-            certificates.extend(leaves.map(|leaf| CertificateEntry {
-                name: leaf.name.clone(),
-                node: Some(node.clone()),
-                not_after: leaf.not_after,
-            }));
+        certificates.extend(own.map(|own| entry("api.certificate", None, own.not_after)));
+        for (node, report) in observed.reports().filter(|(node, _)| !observed.is_revoked(node)) {
+            certificates
+                .extend(report.status.certificates.iter().map(|leaf| entry(&leaf.name, Some(node), leaf.not_after)));
         }
+        let revoked =
+            observed.roster.iter().flat_map(|roster| &roster.revoked).filter(|former| former.until > observed.at);
+        let revoked = revoked.map(|former| Revocation { name: former.name.clone(), until: former.until }).collect();
         let waiting = Vec::from_iter(serving::cluster_waits(observed));
         Ok(Status {
             healthy: waiting.is_empty() && nodes.iter().all(|node| node.healthy),
             waiting,
             nodes,
             certificates,
+            revoked,
         })
     }
 }

@@ -127,9 +127,10 @@ impl Engine {
         }
     }
 
-    /// Returns once every node is healthy and Ready. A healthy node has had an answer from DNS through its Service.
+    /// Returns once every node of the file is healthy and Ready. A healthy node has had an answer from DNS through its Service.
     pub(crate) async fn await_serving(&self, observed: &mut Observed) -> Result<()> {
-        let (cluster, names) = (self.cluster().name().as_str(), observed.machines.keys().cloned().collect::<Vec<_>>());
+        let names = self.cluster().nodes().into_iter().map(|node| node.name).filter(|name| !observed.is_paused(name));
+        let (cluster, names) = (self.cluster().name().as_str(), names.collect::<Vec<_>>());
         let unhealthy: Vec<&Name> =
             names.iter().filter(|name| !observed.report(name).is_some_and(Report::is_healthy)).collect();
         for (name, report) in

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use http_body_util::{BodyExt, Full, Limited};
 pub use hyper::Method;
 use hyper::body::{Bytes, Incoming};
@@ -15,6 +15,9 @@ use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use kubestead_pki::{Certificate, Key};
 use kubestead_protocol::{Stream, tls};
 use kubestead_spec::Secret;
+use rustls::client::WantsClientCert;
+use rustls::pki_types::CertificateDer;
+use rustls::{ClientConfig, ConfigBuilder};
 use serde_json::Value;
 use tokio::time::timeout;
 
@@ -25,6 +28,8 @@ const MAX_BODY: usize = 256 << 20;
 /// A name that every API server has in its certificate from the cluster's CA.
 pub const SERVER_NAME: &str = "kubernetes";
 pub const JSON: &str = "application/json";
+pub const MERGE: &str = "application/merge-patch+json";
+pub const SIGNING_REQUESTS: &str = "/apis/certificates.k8s.io/v1/certificatesigningrequests";
 
 /// The server answered, with an error.
 #[derive(Debug, thiserror::Error)]
@@ -46,25 +51,61 @@ pub struct Credential {
 }
 
 #[derive(Clone)]
-pub struct Client(http2::SendRequest<Full<Bytes>>);
+pub struct Client {
+    sender: http2::SendRequest<Full<Bytes>>,
+    token: Option<Secret>,
+}
+
+/// The changes to a collection, after one `ADDED` for each object that it has already.
+pub struct Watch {
+    body: Incoming,
+    buffer: Vec<u8>,
+    /// The connection closes with its last client.
+    _client: Client,
+}
+
+impl Watch {
+    /// The next event, or None once the server has ended the watch. It can be cancelled without loss.
+    pub async fn next(&mut self) -> Result<Option<Value>> {
+        loop {
+            if let Some(end) = self.buffer.iter().position(|byte| *byte == b'\n') {
+                let event: Value = serde_json::from_slice(self.buffer.drain(..=end).as_slice())?;
+                ensure!(event["type"] != "ERROR", "the watch failed: {}", event["object"]["message"]);
+                return Ok(Some(event));
+            }
+            ensure!(self.buffer.len() < MAX_BODY, "an event is too large");
+            let Some(frame) = self.body.frame().await else { return Ok(None) };
+            self.buffer.extend(frame.map_err(plainly)?.into_data().unwrap_or_default());
+        }
+    }
+}
 
 fn plainly(error: impl Into<anyhow::Error>) -> anyhow::Error {
     anyhow!("{}", error.into().root_cause())
 }
 
+fn certificates(pem: &str) -> Result<Vec<CertificateDer<'static>>> {
+    Ok(Certificate::parse_all(pem)?.into_iter().map(|certificate| certificate.der.into()).collect())
+}
+
+fn trusting(trust: &str) -> Result<ConfigBuilder<ClientConfig, WantsClientCert>> {
+    let mut roots = rustls::RootCertStore::empty();
+    roots.add_parsable_certificates(certificates(trust)?);
+    let builder = ClientConfig::builder_with_provider(tls::provider()).with_safe_default_protocol_versions()?;
+    Ok(builder.with_root_certificates(roots))
+}
+
 impl Client {
     pub async fn open(stream: impl Stream + 'static, trust: &str, credential: &Credential) -> Result<Self> {
-        let certificates =
-            |pem| anyhow::Ok(Certificate::parse_all(pem)?.into_iter().map(|certificate| certificate.der.into()));
-        let mut roots = rustls::RootCertStore::empty();
-        roots.add_parsable_certificates(certificates(trust)?);
-        let mut config = rustls::ClientConfig::builder_with_provider(tls::provider())
-            .with_safe_default_protocol_versions()?
-            .with_root_certificates(roots)
-            .with_client_auth_cert(
-                certificates(&credential.certificate)?.collect(),
-                Key::parse(&credential.key)?.der()?,
-            )?;
+        let (chain, key) = (certificates(&credential.certificate)?, Key::parse(&credential.key)?.der()?);
+        Self::connect(stream, trusting(trust)?.with_client_auth_cert(chain, key)?, None).await
+    }
+
+    pub async fn open_with_token(stream: impl Stream + 'static, trust: &str, token: &Secret) -> Result<Self> {
+        Self::connect(stream, trusting(trust)?.with_no_client_auth(), Some(token.clone())).await
+    }
+
+    async fn connect(stream: impl Stream + 'static, mut config: ClientConfig, token: Option<Secret>) -> Result<Self> {
         config.alpn_protocols = vec![b"h2".into()];
         let stream =
             tokio_rustls::TlsConnector::from(Arc::new(config)).connect(SERVER_NAME.try_into()?, stream).await?;
@@ -72,13 +113,16 @@ impl Client {
         builder.timer(TokioTimer::new()).keep_alive_interval(PING).keep_alive_timeout(PING);
         let (sender, connection) = builder.handshake(TokioIo::new(stream)).await?;
         tokio::spawn(connection);
-        Ok(Self(sender))
+        Ok(Self { sender, token })
     }
 
     async fn begin(&self, method: Method, path: &str, kind: &str, body: Vec<u8>) -> Result<Incoming> {
-        let request = hyper::Request::builder().method(method).uri(format!("https://{SERVER_NAME}{path}"));
+        let mut request = hyper::Request::builder().method(method).uri(format!("https://{SERVER_NAME}{path}"));
+        if let Some(token) = &self.token {
+            request = request.header("authorization", format!("Bearer {}", token.expose()));
+        }
         let request = request.header("content-type", kind).header("user-agent", "kubestead").body(body.into())?;
-        let (head, body) = self.0.clone().send_request(request).await.map_err(plainly)?.into_parts();
+        let (head, body) = self.sender.clone().send_request(request).await.map_err(plainly)?.into_parts();
         if head.status.is_success() {
             return Ok(body);
         }
@@ -108,6 +152,20 @@ impl Client {
             Err(error) if refusal(&error) == Some(404) => Ok(None),
             Err(error) => Err(error.context(format!("cannot read {}", without_query(path)))),
         }
+    }
+
+    /// A write as the planner describes it. Deleting what is gone already is no error.
+    pub async fn write(&self, (method, path, kind, body): (&str, String, &str, Value)) -> Result<()> {
+        match self.send(method.parse()?, &path, kind, &body).await {
+            Err(error) if method == Method::DELETE && refusal(&error) == Some(404) => Ok(()),
+            result => result.map(drop),
+        }
+    }
+
+    pub async fn watch(&self, path: &str) -> Result<Watch> {
+        let begun = timeout(REQUEST, self.begin(Method::GET, &format!("{path}?watch=true"), JSON, Vec::new())).await;
+        let body = begun.map_err(plainly).and_then(|body| body).with_context(|| format!("cannot watch {path}"))?;
+        Ok(Watch { body, buffer: Vec::new(), _client: self.clone() })
     }
 
     /// Every page of a list.

@@ -1,9 +1,11 @@
 //! The commands and their flags. The comments are the help text.
 
+use std::net::Ipv4Addr;
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use kubestead_spec::cluster::Source;
+use kubestead_spec::layout::NAMESPACE;
 use kubestead_spec::lock::Arch;
 use kubestead_spec::node::Component;
 use kubestead_spec::{ClusterId, Interval, Name};
@@ -52,10 +54,48 @@ pub enum Command {
     #[command(flatten)]
     Cluster(ClusterCommand),
     /// Run the node agent. systemd does this on each node
+    #[command(args_conflicts_with_subcommands = true)]
     Agent {
         #[command(subcommand)]
         task: Option<AgentTask>,
+        #[command(flatten)]
+        join: Join,
     },
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Joining a pool")]
+pub struct Join {
+    /// Make this machine a node of the pool with this ConfigMap, as in pool-web, and wait until it is healthy
+    #[arg(long, value_name = "NAME")]
+    pub bootstrap_config_name: Option<String>,
+    /// The ConfigMap's namespace
+    #[arg(long, value_name = "NAME", default_value = NAMESPACE, requires = "bootstrap_config_name")]
+    pub bootstrap_config_namespace: Name,
+    /// The token and the pinned CA, from `kubestead token create` [default: where cloud-init puts them]
+    #[arg(long, value_name = "FILE", requires = "bootstrap_config_name")]
+    pub invitation: Option<PathBuf>,
+    /// The node's name [default: the host's]
+    #[arg(long, requires = "bootstrap_config_name")]
+    pub name: Option<Name>,
+    /// The node's address [default: the one that it reaches the API from]
+    #[arg(long, requires = "bootstrap_config_name")]
+    pub address: Option<Ipv4Addr>,
+}
+
+#[derive(Subcommand)]
+pub enum Token {
+    /// Make a token, and print the cloud-init document by which a machine joins with it
+    Create {
+        pool: String,
+        /// How long machines can join with it
+        #[arg(long, value_name = "TIME", default_value = "1h")]
+        lifetime: Interval,
+    },
+    /// Show the tokens, without their secrets
+    List,
+    /// End a token before its time. Nodes that have joined stay
+    Delete { id: String },
 }
 
 #[derive(Subcommand)]
@@ -132,6 +172,24 @@ pub enum ClusterCommand {
         #[arg(long)]
         follow: bool,
     },
+    /// Have nodes stop repairing themselves, so that you can work on them by hand
+    Pause {
+        #[arg(required = true, value_name = "NODE")]
+        nodes: Vec<String>,
+    },
+    /// End a pause. What you changed in managed files and units is undone
+    Resume {
+        #[arg(required = true, value_name = "NODE")]
+        nodes: Vec<String>,
+    },
+    /// Shut workers out for good, with no drain. Their machines are not touched
+    Revoke {
+        #[arg(required = true, value_name = "NODE")]
+        nodes: Vec<String>,
+    },
+    /// Let machines that are not in the file join a pool
+    #[command(subcommand)]
+    Token(Token),
     /// Cut and restore the power of machines
     #[command(subcommand)]
     Machine(Power),
@@ -222,8 +280,11 @@ pub enum AgentTask {
         #[arg(long)]
         api: bool,
     },
-    #[command(hide = true)]
-    Wipe { cluster: ClusterId },
+    /// Take this node's pods, data and all our files off this machine
+    Wipe {
+        /// The cluster's ID, as in /var/lib/kubestead/owner.json
+        cluster: ClusterId,
+    },
     #[command(hide = true)]
     Balance,
 }

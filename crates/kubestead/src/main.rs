@@ -18,7 +18,7 @@ fn main() -> ExitCode {
     let arguments = Arguments::parse();
     let format = arguments.global.output;
     let result = match arguments.command {
-        Command::Agent { task } => agent::run(task),
+        Command::Agent { task, join } => agent::run(&arguments.global, task, join),
         Command::Cluster(command) => commands::run(&arguments.global, command),
     };
     result.unwrap_or_else(|error| failure::report(&error, format))

@@ -117,3 +117,14 @@ fn a_lock_from_a_newer_release_is_refused() {
     fs::write(user.path("cluster.lock"), "format: 2\nsomething: new\n").unwrap();
     user.run(&["plan"]).fails(2, &["cluster.lock:1:9", "has format 2", "newer"]);
 }
+
+#[test]
+fn a_wrong_invitation_or_pool_is_named_and_a_wipe_needs_consent() {
+    let user = user();
+    fs::write(user.path("invitation"), r#"{"format": 1, "servers": "abcdef.0123456789abcdef"}"#).unwrap();
+    let said = user.run(&["agent", "--bootstrap-config-name", "pool-web", "--invitation", "invitation"]);
+    assert!(!said.fails(2, &["cannot read invitation", "token create"]).stderr.contains("0123456789"));
+    user.run(&["agent", "--bootstrap-config-name", "../web"]).fails(2, &["pool-NAME"]);
+    user.run(&["agent", "wipe", &"0".repeat(32)]).fails(2, &["--yes"]);
+    user.run(&["token", "create", "web", "--yes"]).fails(2, &["there is no pool", "allowJoin"]);
+}

@@ -4,7 +4,9 @@
 
 mod netlink;
 mod overlay;
+mod pods;
 pub mod rules;
+mod table;
 
 use std::net::Ipv4Addr;
 
@@ -12,10 +14,11 @@ use anyhow::{Context, Result};
 use kubestead_spec::Cidr;
 use kubestead_spec::node::PodNetwork;
 use kubestead_spec::roster::Roster;
-use kubestead_sys::process;
 
 pub use netlink::Netlink;
 pub use overlay::DEVICE;
+pub use pods::CNI_RESULTS;
+pub use table::has_service_rules;
 
 /// What one node's network must be.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -38,8 +41,7 @@ impl Topology {
 /// Keeps the kernel equal to a topology.
 #[derive(Default)]
 pub struct Keeper {
-    /// The rules that were loaded last, and how `nft` listed them then.
-    loaded: Option<(String, String)>,
+    table: table::Table,
 }
 
 impl Keeper {
@@ -47,7 +49,7 @@ impl Keeper {
     pub async fn keep(&mut self, netlink: &Netlink, topology: &Topology, mtu: u32) -> Result<Vec<String>> {
         let mut changes = Vec::new();
         // The table comes first: it guards the overlay's port.
-        if self.keep_table(&rules::compile(topology)).await? {
+        if self.table.keep(rules::compile(topology)).await? {
             changes.push(format!("loaded the nftables table {}", rules::TABLE));
         }
         const FORWARDING: &str = "/proc/sys/net/ipv4/ip_forward";
@@ -55,20 +57,10 @@ impl Keeper {
             std::fs::write(FORWARDING, "1").context("cannot turn on net.ipv4.ip_forward")?;
             changes.push("turned on net.ipv4.ip_forward".into());
         }
-        changes.extend(overlay::keep(netlink, topology, mtu).await?);
+        let routes = netlink.routes().await?;
+        changes.extend(overlay::keep(netlink, topology, mtu, &routes).await?);
+        changes
+            .extend(pods::keep(netlink, topology, &routes).await.context("cannot set the routes to this node's pods")?);
         Ok(changes)
-    }
-
-    async fn keep_table(&mut self, rules: &str) -> Result<bool> {
-        let list = || process::run("nft", ["list", "table", "inet", rules::TABLE]);
-        if let Some((loaded, listing)) = &self.loaded
-            && loaded == rules
-            && list().await.is_ok_and(|found| found == *listing)
-        {
-            return Ok(false);
-        }
-        process::finish(&mut process::command("nft", ["-f", "-"]), rules.as_bytes(), process::QUICK).await?;
-        self.loaded = Some((rules.to_owned(), list().await?));
-        Ok(true)
     }
 }

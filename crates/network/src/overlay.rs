@@ -13,7 +13,7 @@ use kubestead_spec::layout::port;
 use rtnetlink::packet_route::AddressFamily;
 use rtnetlink::packet_route::link::{InfoData, InfoVxlan, LinkAttribute, LinkFlags, LinkInfo, LinkMessage};
 use rtnetlink::packet_route::neighbour::{NeighbourAddress, NeighbourAttribute, NeighbourFlags, NeighbourMessage};
-use rtnetlink::packet_route::route::{RouteAddress, RouteAttribute, RouteHeader, RouteMessage};
+use rtnetlink::packet_route::route::{RouteAddress, RouteAttribute, RouteMessage};
 use rtnetlink::{LinkUnspec, LinkVxlan, RouteMessageBuilder};
 
 use crate::{Netlink, Topology, netlink};
@@ -25,12 +25,19 @@ fn hardware_address(range: Cidr) -> Vec<u8> {
     [[0x02, 0x6b].as_slice(), &range.nth(0).octets()].concat()
 }
 
-pub(crate) async fn keep(netlink: &Netlink, topology: &Topology, mtu: u32) -> Result<Vec<String>> {
+pub(crate) async fn keep(
+    netlink: &Netlink,
+    topology: &Topology,
+    mtu: u32,
+    found: &[RouteMessage],
+) -> Result<Vec<String>> {
     let mut changes = Vec::new();
     let index =
         device(netlink, topology, mtu, &mut changes).await.with_context(|| format!("cannot set up {DEVICE}"))?;
     let neighbours = neighbours(netlink, index, topology).await.context("cannot set the overlay's neighbours")?;
-    let routes = routes(netlink, index, topology).await.context("cannot set the routes to other nodes' pods")?;
+    // A link that was down or is new has lost its routes, whatever was found before.
+    let found = if changes.is_empty() { found } else { &netlink.routes().await? };
+    let routes = routes(netlink, index, topology, found).await.context("cannot set the routes to other nodes' pods")?;
     if neighbours || routes {
         changes.push(format!("set the routes to the pods of {} other nodes", topology.peers.len()));
     }
@@ -48,9 +55,7 @@ fn is_ours(link: &LinkMessage, topology: &Topology) -> bool {
 
 async fn device(netlink: &Netlink, topology: &Topology, mtu: u32, changes: &mut Vec<String>) -> Result<u32> {
     let links = netlink.0.link();
-    // The kernel answers an unknown name with an error.
-    let find = || async { links.get().match_name(DEVICE).execute().try_next().await.ok().flatten() };
-    let link = match find().await {
+    let link = match netlink.link(DEVICE).await {
         Some(link) if is_ours(&link, topology) => link,
         stale => {
             if let Some(stale) = stale {
@@ -59,7 +64,7 @@ async fn device(netlink: &Netlink, topology: &Topology, mtu: u32, changes: &mut 
             let vxlan = LinkVxlan::new(DEVICE, NETWORK_ID).local(topology.address).port(port::VXLAN).learning(false);
             links.add(vxlan.address(hardware_address(topology.pods.range)).mtu(mtu).up().build()).execute().await?;
             changes.push(format!("made the link {DEVICE}"));
-            find().await.context("it vanished")?
+            netlink.link(DEVICE).await.context("it vanished")?
         }
     };
     let index = link.header.index;
@@ -127,17 +132,12 @@ fn destination(route: &RouteMessage) -> Option<Cidr> {
     })
 }
 
-async fn routes(netlink: &Netlink, index: u32, topology: &Topology) -> Result<bool> {
+async fn routes(netlink: &Netlink, index: u32, topology: &Topology, found: &[RouteMessage]) -> Result<bool> {
     let (table, mut changed) = (netlink.0.route(), false);
     let mut missing: BTreeSet<Cidr> = topology.peers.iter().map(|(_, range)| *range).collect();
-    let found: Vec<RouteMessage> =
-        table.get(RouteMessageBuilder::<Ipv4Addr>::new().build()).execute().try_collect().await?;
-    let ours = |route: &RouteMessage| {
-        route.header.table == RouteHeader::RT_TABLE_MAIN && route.attributes.contains(&RouteAttribute::Oif(index))
-    };
-    for route in found.into_iter().filter(ours) {
-        if destination(&route).is_some_and(|range| !missing.remove(&range)) {
-            table.del(route).execute().await?;
+    for route in found.iter().filter(|route| netlink::link_of(route) == Some(index)) {
+        if destination(route).is_some_and(|range| !missing.remove(&range)) {
+            table.del(route.clone()).execute().await?;
             changed = true;
         }
     }

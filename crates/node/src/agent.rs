@@ -6,12 +6,17 @@ use std::time::Duration;
 
 use anyhow::Result;
 use kubestead_pki::Key;
-use kubestead_protocol::{Report, Running, Status};
+use kubestead_protocol::{ComponentState, Report, Running, Status};
 use kubestead_spec::facts::Facts;
 use kubestead_spec::layout;
+use kubestead_spec::node::{Component, Generation};
+use kubestead_spec::roster::Roster;
+use kubestead_sys::files;
 use kubestead_sys::store::Store;
 use tokio::sync::{Notify, watch};
 
+use crate::events::Events;
+use crate::metrics::Counts;
 use crate::serve::Lease;
 use crate::state::State;
 
@@ -34,6 +39,15 @@ impl Root {
 
     pub(crate) fn state(&self, name: &str) -> PathBuf {
         self.at(layout::STATE).join(name)
+    }
+
+    pub(crate) fn is_paused(&self) -> bool {
+        self.at(layout::PAUSED).symlink_metadata().is_ok()
+    }
+
+    /// Second copies of the binaries that no other node could give back.
+    pub(crate) fn spare(&self) -> Store {
+        Store::new(self.state("spare"))
     }
 
     pub fn store(&self) -> Store {
@@ -68,6 +82,8 @@ pub struct Agent {
     pub(crate) wake: Notify,
     pub(crate) requests: watch::Sender<u64>,
     pub(crate) outcome: watch::Sender<Outcome>,
+    pub(crate) events: Events,
+    counts: Mutex<Counts>,
 }
 
 impl Agent {
@@ -85,11 +101,50 @@ impl Agent {
             wake: Notify::new(),
             requests: watch::Sender::new(0),
             outcome: watch::Sender::new(outcome),
+            events: Events::default(),
+            counts: Mutex::default(),
         }))
     }
 
     pub(crate) fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn counts(&self) -> MutexGuard<'_, Counts> {
+        self.counts.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn roster(&self) -> Option<Arc<Roster>> {
+        self.state().roster()
+    }
+
+    pub fn generation(&self) -> Option<Arc<Generation>> {
+        self.state().generations.current()
+    }
+
+    /// Returns once a pass has found that a component of this node works.
+    pub async fn await_running(&self, component: Component) {
+        let runs = |outcome: &Outcome| {
+            outcome.status.components.iter().any(|unit| unit.name == component && unit.state == ComponentState::Running)
+        };
+        let _ = self.outcome.subscribe().wait_for(runs).await;
+    }
+
+    /// Asks for a pass that begins after now, and returns the `Outcome::request` that it will have.
+    fn request_pass(&self) -> u64 {
+        self.requests.send_modify(|count| *count += 1);
+        self.wake.notify_one();
+        *self.requests.borrow()
+    }
+
+    pub(crate) async fn pause(&self, paused: bool) -> Result<()> {
+        let path = self.root.at(layout::PAUSED);
+        match paused {
+            true => files::ensure(&path, "", files::PUBLIC).map(drop),
+            false => files::remove(&path),
+        }?;
+        let wanted = self.request_pass();
+        Ok(self.outcome.subscribe().wait_for(|outcome| outcome.request >= wanted).await.map(drop)?)
     }
 
     /// Changes the state, and has the next pass start at once.
@@ -107,11 +162,7 @@ impl Agent {
         if let Some(since) = since {
             let _ = tokio::time::timeout(LONG_POLL, outcomes.wait_for(|outcome| outcome.revision != since)).await;
         } else if self.state().generations.current().is_some() {
-            self.requests.send_modify(|count| {
-                *count += 1;
-                wanted = *count;
-            });
-            self.wake.notify_one();
+            wanted = self.request_pass();
             let _ = tokio::time::timeout(FRESH_PASS, outcomes.wait_for(|outcome| outcome.request >= wanted)).await;
         }
         let Outcome { epoch, request, revision, facts, mut status } = outcomes.borrow().clone();

@@ -105,6 +105,7 @@ fn keep_alive(stream: &TcpStream) {
 pub async fn run() -> Result<()> {
     let listener = listen((Ipv4Addr::LOCALHOST, port::API_BALANCER).into())?;
     sd_notify::notify(&[sd_notify::NotifyState::Ready])?;
+    tokio::spawn(crate::watchdog::guard(Root::host()));
     serve(Root::host(), listener).await
 }
 

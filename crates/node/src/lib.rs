@@ -1,35 +1,54 @@
 //! The node agent. It keeps a host equal to its current generation, and answers the agent protocol.
 
 mod agent;
+mod api;
 pub mod balancer;
+mod events;
 mod facts;
-
 mod install;
+mod join;
+pub mod membership;
+mod metrics;
 mod pass;
+mod peek;
 mod peers;
 mod probe;
 mod serve;
 mod state;
 mod systemd;
+mod watchdog;
 mod wipe;
+
+use std::sync::Arc;
 
 use anyhow::Result;
 use kubestead_network::Netlink;
 use kubestead_spec::layout::port;
 
 pub use agent::{Agent, Root};
+pub use events::Event;
 pub use install::{connect, connect_api, install};
+pub use join::{JoinOptions, join};
+pub use peers::answers_at;
 pub use serve::{Caller, listen_tls, session};
 pub use wipe::wipe;
 
 /// Runs the agent of this host until it fails, or must make way for another binary.
-pub async fn run() -> Result<()> {
+///
+/// `beside` is the cluster layer's work for this node.
+pub async fn run<F: Future<Output = Result<()>>>(beside: impl FnOnce(Arc<Agent>) -> F) -> Result<()> {
     let agent = Agent::open(Root::host(), port::AGENT)?;
     let (socket, port) = (serve::bind_socket(&agent)?, serve::bind_port(&agent)?);
     sd_notify::notify(&[sd_notify::NotifyState::Ready])?;
+    // None of these is worth the node's repairs, so none ends the agent.
+    tokio::spawn(watchdog::feed(agent.clone()));
+    tokio::spawn(metrics::serve(agent.clone()));
+    tokio::spawn(events::deliver(agent.clone()));
+    tokio::spawn(membership::follow(agent.clone()));
     tokio::select! {
         result = serve::listen_socket(agent.clone(), socket) => result,
         result = listen_tls(agent.clone(), port) => result,
         result = pass::keep(agent.clone(), Netlink::open()?) => result,
+        result = beside(agent) => result,
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use kubestead_protocol::{Channel, Stream, tls};
 use kubestead_spec::Name;
-use kubestead_spec::roster::Roster;
+use kubestead_spec::roster::{Member, Roster};
 
 use crate::Agent;
 
@@ -13,8 +13,29 @@ const CONNECT: Duration = Duration::from_secs(3);
 pub(crate) const CALL: Duration = Duration::from_secs(30);
 
 pub(crate) async fn dial(agent: &Agent, node: &Name) -> Result<impl Stream + use<>> {
-    let roster = agent.state().roster().context("this node has no roster yet")?;
-    let member = roster.members.get(node).with_context(|| format!("{node} is not in the roster"))?;
+    let roster = agent.roster().context("this node has no roster yet")?;
+    dial_member(agent, node.as_str(), roster.members.get(node).with_context(|| format!("{node} is not in the roster"))?)
+        .await
+}
+
+/// Whether the agent with this identity is at this address. It need not know ours.
+pub async fn answers_at(agent: &Agent, node: &Name, member: &Member) -> Result<()> {
+    dial_member(agent, node.as_str(), member).await.map(drop)
+}
+
+pub(crate) async fn greet(node: &str, stream: impl Stream + 'static) -> Result<Channel> {
+    let channel = tokio::time::timeout(CONNECT, Channel::open(stream)).await;
+    channel
+        .ok()
+        .and_then(Result::ok)
+        .with_context(|| format!("{node} does not accept this node's identity; it may have been revoked"))
+}
+
+pub(crate) async fn open(agent: &Agent, node: &Name) -> Result<Channel> {
+    greet(node.as_str(), dial(agent, node).await?).await
+}
+
+pub(crate) async fn dial_member(agent: &Agent, node: &str, member: &Member) -> Result<impl Stream + use<>> {
     let address = (member.address, agent.port).into();
     let connected = tokio::time::timeout(CONNECT, tls::connect(address, &agent.identity, &member.identity)).await;
     let unreachable = || format!("cannot reach the agent of {node} at {address}");
@@ -41,17 +62,19 @@ pub(crate) async fn ask_control_plane<T, F: Future<Output = Result<T>>>(
     ask: impl Fn(Channel) -> F,
 ) -> Result<T> {
     let roster = agent.state().roster().context("this node has no roster yet")?;
-    let mut failure = anyhow!("there is no other control-plane node to ask");
-    for node in control_plane(&roster, own).into_iter().filter(|node| *node != own) {
-        let attempt = async {
-            let channel = tokio::time::timeout(CONNECT, Channel::open(dial(agent, node).await?)).await;
-            ask(channel
-                .ok()
-                .and_then(Result::ok)
-                .with_context(|| format!("{node} does not accept this node's identity"))?)
-            .await
-        };
-        match attempt.await {
+    let mut others = control_plane(&roster, own);
+    others.retain(|node| *node != own);
+    ask_each(agent, others, ask).await
+}
+
+pub(crate) async fn ask_each<T, F: Future<Output = Result<T>>>(
+    agent: &Agent,
+    nodes: Vec<&Name>,
+    ask: impl Fn(Channel) -> F,
+) -> Result<T> {
+    let mut failure = anyhow!("there is no other node to ask");
+    for node in nodes {
+        match async { ask(open(agent, node).await?).await }.await {
             Ok(answer) => return Ok(answer),
             Err(error) => failure = error,
         }

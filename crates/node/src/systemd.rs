@@ -19,6 +19,8 @@ pub(crate) struct UnitState {
     /// Whether systemd is stopping or restarting it already.
     pub busy: bool,
     pub pid: Option<u32>,
+    /// Whether systemd has restarted it, and so would wait longer the next time.
+    pub backs_off: bool,
     /// The fingerprint in the unit as systemd has loaded it.
     pub loaded: Option<Digest>,
 }
@@ -37,7 +39,8 @@ fn parse(shown: &str) -> BTreeMap<Component, UnitState> {
         let value =
             |key: &str| block.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix('=')).unwrap_or_default();
         let state = UnitState {
-            started: !matches!(value("ActiveState"), "inactive" | "failed"),
+            started: !matches!(value("ActiveState"), "inactive" | "failed") || !matches!(value("Job"), "" | "0"),
+            backs_off: !matches!(value("NRestarts"), "" | "0"),
             resting: value("SubState").starts_with("auto-restart"),
             busy: value("ActiveState") == "deactivating",
             pid: value("MainPID").parse().ok().filter(|pid| *pid != 0),
@@ -57,7 +60,10 @@ async fn systemctl(verb: &[&str], components: impl IntoIterator<Item = Component
 }
 
 pub(crate) async fn show(components: impl IntoIterator<Item = Component>) -> Result<BTreeMap<Component, UnitState>> {
-    Ok(parse(&systemctl(&["show", "--property=Id,ActiveState,SubState,MainPID,Environment"], components).await?))
+    Ok(parse(
+        &systemctl(&["show", "--property=Id,ActiveState,SubState,Job,MainPID,NRestarts,Environment"], components)
+            .await?,
+    ))
 }
 
 pub(crate) async fn reload() -> Result<()> {
@@ -67,6 +73,11 @@ pub(crate) async fn reload() -> Result<()> {
 /// Starts units, stopping first those that run. It does not wait for them to be ready.
 pub(crate) async fn restart(components: impl IntoIterator<Item = Component>) -> Result<()> {
     systemctl(&["restart", "--no-block"], components).await.map(drop)
+}
+
+/// Has the next restart of these units come at once again.
+pub(crate) async fn forgive(components: impl IntoIterator<Item = Component>) -> Result<()> {
+    systemctl(&["reset-failed"], components).await.map(drop)
 }
 
 pub(crate) async fn stop(components: impl IntoIterator<Item = Component>) -> Result<()> {

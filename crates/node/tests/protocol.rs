@@ -107,11 +107,22 @@ impl Node {
             let pool = (!node.starts_with("cp")).then(|| name("web"));
             (
                 name(node),
-                Member { pool, address: [192, 0, 2, 7].into(), pod_range: range, identity: (*identity).clone() },
+                Member {
+                    pool,
+                    address: [192, 0, 2, 7].into(),
+                    pod_range: range,
+                    identity: (*identity).clone(),
+                    joined: false,
+                },
             )
         };
-        let roster =
-            Roster { serial, pod_cidr: range, service_cidr: range, members: members.iter().map(member).collect() };
+        let roster = Roster {
+            serial,
+            pod_cidr: range,
+            service_cidr: range,
+            members: members.iter().map(member).collect(),
+            revoked: Vec::new(),
+        };
         Request::PutRoster(self.secrets.sign(&roster).unwrap())
     }
 }

@@ -1,16 +1,18 @@
 //! Reading certificates, and deciding whether one may stay.
 
 use std::net::IpAddr;
+use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
-use kubestead_spec::PublicKey;
+use kubestead_spec::{Digest, PublicKey};
 use x509_parser::prelude::{FromDer, GeneralName, X509Certificate};
 
 use crate::authority::BACKDATE;
 use crate::{Error, Key, Profile, Result};
 
 /// Clients reload their certificates every five minutes.
-const RELOAD_MARGIN: i64 = 6 * 60;
+const RELOAD: i64 = 5 * 60;
+const RELOAD_MARGIN: i64 = RELOAD + 60;
 
 #[derive(Debug, Clone)]
 pub struct Certificate {
@@ -39,6 +41,8 @@ pub enum Unfit {
     Expired,
     #[error("it is due for renewal")]
     Due,
+    #[error("it outlasts pki.leafLifetime")]
+    TooLong,
 }
 
 impl Certificate {
@@ -53,7 +57,7 @@ impl Certificate {
         certificates.map(|block| Self::from_der(block.into_contents()).ok_or(Error::Certificate)).collect()
     }
 
-    fn from_der(der: Vec<u8>) -> Option<Self> {
+    pub fn from_der(der: Vec<u8>) -> Option<Self> {
         let (_, x509) = X509Certificate::from_der(&der).ok()?;
         let names = x509.subject_alternative_name().ok()?.map(|names| names.value.general_names.as_slice());
         let serves = names.unwrap_or_default().iter().map(|name| match name {
@@ -110,24 +114,55 @@ impl Certificate {
         self.not_after.checked_sub(SignedDuration::from_secs(left)).unwrap_or(self.not_before)
     }
 
+    /// `renew_at`, brought forward by up to a tenth, so that leaves which were issued together part ways.
+    pub fn due_at(&self) -> Timestamp {
+        let (latest, [high, low, ..]) = (self.renew_at(), Digest::of(&self.der).0);
+        let span = (latest.as_second() - self.not_before.as_second() - BACKDATE).max(0);
+        latest - SignedDuration::from_secs(span * i64::from(u16::from_be_bytes([high, low])) / (10 << 16))
+    }
+
+    /// Whether its kubelet should have rotated it by now, which one does with 30 to 10% of it left.
+    pub fn is_overdue(&self, now: Timestamp) -> bool {
+        self.not_after.duration_since(now) < self.not_after.duration_since(self.not_before) / 20
+    }
+
+    /// Whether a client that has read it may go on using it past its end, even if it is replaced now.
+    pub fn ends_before_reload(&self, now: Timestamp) -> bool {
+        self.not_after.duration_since(now).as_secs() <= RELOAD + 10
+    }
+
+    /// Whether it was issued for longer than this, by more than clocks may differ.
+    pub fn outlasts(&self, lifetime: Duration, now: Timestamp) -> bool {
+        self.not_after.duration_since(now).as_secs() - BACKDATE > lifetime.as_secs() as i64
+    }
+
     /// Whether this leaf may stay in use.
-    pub fn check(
-        &self,
-        profile: &Profile,
-        key: &PublicKey,
-        signer: &Self,
-        now: Timestamp,
-    ) -> std::result::Result<(), Unfit> {
-        // A leaf that ends with its authority cannot be improved on.
-        let due = now >= self.renew_at() && self.not_after < signer.not_after;
-        let faults = [
+    pub fn check(&self, profile: &Profile, key: &PublicKey, signer: &Self, now: Timestamp) -> Verdict {
+        self.check_content(profile, key, signer).and_then(|()| self.check_time(signer, now))
+    }
+
+    /// The part of `check` that never changes.
+    pub fn check_content(&self, profile: &Profile, key: &PublicKey, signer: &Self) -> Verdict {
+        first_of([
             (self.key != *key, Unfit::OtherKey),
             (!self.is_signed_by(signer), Unfit::OtherSigner),
             (self.profile != *profile || self.is_authority, Unfit::OtherProfile),
+        ])
+    }
+
+    pub fn check_time(&self, signer: &Self, now: Timestamp) -> Verdict {
+        // A leaf that ends with its authority cannot be improved on.
+        let due = now >= self.due_at() && self.not_after < signer.not_after;
+        first_of([
             (now < self.not_before, Unfit::NotYetValid),
             (now >= self.not_after, Unfit::Expired),
             (due, Unfit::Due),
-        ];
-        faults.into_iter().find(|(found, _)| *found).map_or(Ok(()), |(_, fault)| Err(fault))
+        ])
     }
+}
+
+type Verdict = std::result::Result<(), Unfit>;
+
+fn first_of(faults: [(bool, Unfit); 3]) -> Verdict {
+    faults.into_iter().find(|(found, _)| *found).map_or(Ok(()), |(_, fault)| Err(fault))
 }

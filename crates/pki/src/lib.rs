@@ -4,6 +4,7 @@ mod authority;
 mod certificate;
 mod key;
 mod profile;
+mod request;
 mod secrets;
 mod signed;
 pub mod sops;
@@ -11,7 +12,8 @@ pub mod sops;
 pub use authority::Signer;
 pub use certificate::{Certificate, Unfit};
 pub use key::{Key, random};
-pub use profile::{ADMIN_GROUP, DNS_GROUP, KUBELET_CALLER, PROXY_GROUP, Profile};
+pub use profile::{ADMIN_GROUP, AGENT_GROUP, DNS_GROUP, KUBELET_CALLER, NODE_GROUP, NODE_USER, PROXY_GROUP, Profile};
+pub use request::SigningRequest;
 pub use secrets::{EncryptionKey, KeyPair, Secrets};
 pub use signed::{Signable, Signed};
 
@@ -24,6 +26,8 @@ pub enum Error {
     PublicKey,
     #[error("cannot read a certificate: it is not X.509 in PEM")]
     Certificate,
+    #[error("the request {0}")]
+    Request(&'static str),
     #[error("the certificate {0} is not a certificate authority")]
     NotAnAuthority(String),
     #[error("the certificate {0} does not belong to its key")]

@@ -10,6 +10,11 @@ use kubestead_spec::node::Leaf;
 pub const ADMIN_GROUP: &str = "kubestead:admins";
 pub const PROXY_GROUP: &str = "kubestead:proxies";
 pub const DNS_GROUP: &str = "kubestead:dns";
+/// The agents of the control plane.
+pub const AGENT_GROUP: &str = "kubestead:agents";
+pub const NODE_GROUP: &str = "system:nodes";
+/// A kubelet's user is this, and then its node's name.
+pub const NODE_USER: &str = "system:node:";
 /// The user that API servers are to kubelets.
 pub const KUBELET_CALLER: &str = "kube-apiserver-kubelet-client";
 
@@ -41,7 +46,7 @@ impl Profile {
     pub fn of(leaf: Leaf, node: &Name, address: Ipv4Addr, api_names: &[String]) -> Self {
         let own = [node.to_string(), address.to_string()];
         let loopback = ["localhost", "127.0.0.1"];
-        let kubelet = || Self::client(format!("system:node:{node}"), Some("system:nodes"));
+        let kubelet = || Self::client(format!("{NODE_USER}{node}"), Some(NODE_GROUP));
         match leaf {
             // etcd's gateway calls etcd with the server's certificate, so that one is a client too.
             Leaf::EtcdServer => Self::client(node.as_str(), None).serving(own).serving(loopback),
@@ -58,6 +63,7 @@ impl Profile {
                 Self::client("system:kube-controller-manager", None).serving(["kube-controller-manager"])
             }
             Leaf::Scheduler => Self::client("system:kube-scheduler", None).serving(["kube-scheduler"]),
+            Leaf::Agent => Self::client(format!("kubestead:agent:{node}"), Some(AGENT_GROUP)),
             Leaf::KubeletClient => kubelet(),
             Leaf::KubeletServer => kubelet().serving(own).server_only(),
             Leaf::KubeProxy => Self::client(format!("kubestead:proxy:{node}"), Some(PROXY_GROUP)),

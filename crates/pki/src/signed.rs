@@ -1,6 +1,7 @@
 //! Documents that a node takes only from its own cluster.
 
 use kubestead_spec::node::Generation;
+use kubestead_spec::pool::Template;
 use kubestead_spec::roster::{Founding, Roster};
 use kubestead_spec::{ClusterId, PublicKey, Secret};
 use serde::de::DeserializeOwned;
@@ -17,6 +18,10 @@ pub trait Signable: Serialize + DeserializeOwned {
 
 impl Signable for Generation {
     const KIND: &'static str = "generation";
+}
+
+impl Signable for Template {
+    const KIND: &'static str = "template";
 }
 
 impl Signable for Roster {

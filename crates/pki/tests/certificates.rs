@@ -44,7 +44,7 @@ fn each_fault_of_a_leaf_is_found() {
     let leaf = Certificate::parse(&signer.sign(&wanted, &key, now, 3 * DAY).unwrap()).unwrap();
     let at = |minutes| leaf.check(&wanted, &key, &signer.certificate, now + SignedDuration::from_mins(minutes));
     assert_eq!(
-        [at(-6), at(-4), at(2879), at(2881), at(4321)],
+        [at(-6), at(-4), at(2591), at(2881), at(4321)],
         [Err(Unfit::NotYetValid), Ok(()), Ok(()), Err(Unfit::Due), Err(Unfit::Expired)]
     );
     let other_key = Key::generate().unwrap().public();
@@ -106,4 +106,66 @@ fn secrets_do_not_print_and_wrong_ones_are_named() {
     assert!(!refused("/signingKeys", stranger.into()).contains("PRIVATE KEY"));
     assert!(refused("/format", 2.into()).contains("has format 2"));
     assert!(refused("/encryptionKeys/0/secret", "c2hvcnQ=".into()).contains("32 bytes"));
+}
+
+#[test]
+fn jitter_only_brings_a_renewal_forward() {
+    let (key, now) = (Key::generate().unwrap().public(), Timestamp::from_second(Timestamp::now().as_second()).unwrap());
+    let signer = secrets().signer(Authority::Kubernetes).unwrap();
+    for (minutes, latest) in [(10, 4), (18, 12), (43_200, 28_800)] {
+        let sign = |_| signer.sign(&profile(Leaf::KubeProxy), &key, now, Duration::from_secs(minutes * 60)).unwrap();
+        let leaves: Vec<_> = (0..50).map(sign).map(|pem| Certificate::parse(&pem).unwrap()).collect();
+        let due: std::collections::BTreeSet<i64> =
+            leaves.iter().map(|leaf| leaf.due_at().duration_since(now).as_secs()).collect();
+        assert!(due.len() > 5 && due.iter().all(|due| (latest * 54..=latest * 60).contains(due)), "{due:?}");
+        assert!(leaves.iter().all(|leaf| !leaf.ends_before_reload(leaf.due_at() + SignedDuration::from_secs(30))));
+    }
+}
+
+#[test]
+fn a_kubelet_has_its_whole_window_before_the_agent_steps_in() {
+    let (key, now) = (Key::generate().unwrap().public(), Timestamp::now());
+    let pem = secrets().signer(Authority::Kubernetes).unwrap().sign(
+        &profile(Leaf::KubeletClient),
+        &key,
+        now,
+        Duration::from_secs(600),
+    );
+    let leaf = Certificate::parse(&pem.unwrap()).unwrap();
+    let before_end = |seconds| leaf.not_after - SignedDuration::from_secs(seconds);
+    assert_eq!([90, 46, 44].map(|seconds| leaf.is_overdue(before_end(seconds))), [false, false, true]);
+    assert_eq!([600, 60].map(|seconds| leaf.outlasts(Duration::from_secs(seconds), now)), [false, true]);
+}
+
+#[test]
+fn a_request_that_says_more_than_we_read_is_refused() {
+    let folder = tempfile::tempdir().unwrap();
+    let request = |options: &str| shell(&folder, &format!("openssl req -new -nodes -keyout key -newkey {options}"));
+    let parse = |pem: &str| kubestead_pki::SigningRequest::parse(pem.as_bytes()).map_err(|error| error.to_string());
+    let good = request("rsa:2048 -subj /O=a/O=b/CN=c -addext subjectAltName=DNS:d,IP:192.0.2.7");
+    let read = parse(&good).unwrap();
+    assert_eq!(
+        (read.user.as_str(), read.groups, read.names, read.addresses),
+        ("c", vec!["a".into(), "b".into()], vec!["d".into()], vec![[192, 0, 2, 7].into()])
+    );
+
+    for more in [
+        "/O=a/CN=c/CN=d",
+        "/O=a",
+        "/O=a/OU=b/CN=c",
+        "/CN=c -addext basicConstraints=CA:TRUE",
+        "/CN=c -addext subjectAltName=URI:spiffe://a/b",
+        "/CN=c -addext subjectAltName=email:a@example.com",
+        "/CN=c -addext subjectAltName=IP:::1",
+    ] {
+        assert!(parse(&request(&format!("ec -pkeyopt ec_paramgen_curve:P-256 -subj {more}"))).is_err(), "{more}");
+    }
+    assert!(parse(&good.repeat(2)).is_err() && parse("").is_err());
+    let mut der = pem::parse(&good).unwrap().into_contents();
+    *der.last_mut().unwrap() ^= 1;
+    assert!(
+        parse(&pem::encode(&pem::Pem::new("CERTIFICATE REQUEST", der)))
+            .unwrap_err()
+            .contains("not signed by its own key")
+    );
 }

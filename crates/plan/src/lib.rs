@@ -1,5 +1,6 @@
 //! The cluster layer's decisions: desired and observed state to steps. No I/O.
 
+pub mod admission;
 pub mod checker;
 mod diff;
 mod nodespec;
@@ -19,7 +20,7 @@ use kubestead_spec::lock::{Arch, Lock, Release};
 use kubestead_spec::node::Binary;
 use kubestead_spec::{Invalid, Secret, VersionRequest};
 
-pub use nodespec::node_spec;
+pub use nodespec::{node_spec, template};
 pub use observed::{Api, Machine, MachineState, Observed};
 pub use planner::{founding, ownership, plan, plan_destroy};
 pub use step::{Action, Change, Disruption, Plan, Step};

@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 
+use jiff::Timestamp;
 use kubestead_protocol::Report;
+use kubestead_spec::cluster::{Cluster, NodeDecl};
 use kubestead_spec::lock::{Arch, Lock};
 use kubestead_spec::node::NodeSpec;
 use kubestead_spec::roster::Roster;
@@ -14,6 +16,7 @@ use serde_json::Value;
 
 #[derive(Debug, Clone)]
 pub struct Observed {
+    pub at: Timestamp,
     /// The ID on what the provider holds under this cluster's name.
     pub owner: Option<ClusterId>,
     /// What the provider must make or mend before machines can run.
@@ -67,6 +70,7 @@ impl Default for Observed {
     fn default() -> Self {
         let api = Err("the cluster does not exist".into());
         Self {
+            at: Timestamp::UNIX_EPOCH,
             owner: None,
             provider_work: None,
             machines: BTreeMap::new(),
@@ -122,6 +126,31 @@ impl Observed {
 
     pub fn specs(&self) -> impl Iterator<Item = &NodeSpec> {
         self.machines.keys().filter_map(|node| self.spec(node))
+    }
+
+    /// Whether a node joined by a token. No provider knows its machine, and the control plane speaks for it.
+    pub fn is_joined(&self, node: &Name) -> bool {
+        self.roster.as_ref().and_then(|roster| roster.members.get(node)).is_some_and(|member| member.joined)
+    }
+
+    /// Whether a machine is a revoked node, or may be. One that has been wiped since is a new one.
+    pub fn is_revoked(&self, node: &Name) -> bool {
+        let Some((roster, machine)) = self.roster.as_ref().zip(self.machines.get(node)) else { return false };
+        match machine.report() {
+            Some(report) => roster.revocation(&report.identity).is_some(),
+            None => machine.doubt().is_some() && roster.banned().contains(node),
+        }
+    }
+
+    pub fn is_paused(&self, node: &Name) -> bool {
+        self.report(node).is_some_and(|report| report.status.paused)
+    }
+
+    /// The file's nodes that are not revoked, and then those that have joined its pools.
+    pub fn nodes<'a>(&self, cluster: &'a Cluster) -> Vec<NodeDecl<'a>> {
+        let joined =
+            self.roster.iter().flat_map(Roster::joined).filter_map(|(name, member)| cluster.describe(name, member));
+        cluster.nodes().into_iter().filter(|node| !self.is_revoked(&node.name)).chain(joined).collect()
     }
 
     /// Whether any node shows that this cluster has been started.

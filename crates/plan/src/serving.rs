@@ -8,6 +8,9 @@ use crate::Observed;
 /// Empty for a node whose components are healthy and that Kubernetes will schedule pods on.
 pub fn node_waits(observed: &Observed, name: &Name) -> Vec<String> {
     let Some(machine) = observed.machines.get(name) else { return vec!["the machine does not exist".into()] };
+    if observed.is_revoked(name) {
+        return vec!["it has been revoked: take it out of the file, or wipe it to have it join anew".into()];
+    }
     let Some(report) = machine.report() else { return vec![machine.doubt().unwrap_or("the machine is blank".into())] };
     match &observed.api {
         _ if !report.is_healthy() => report.status.waiting.clone(),

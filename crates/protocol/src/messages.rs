@@ -6,7 +6,7 @@ use std::fmt;
 use jiff::Timestamp;
 use kubestead_pki::Signed;
 use kubestead_spec::lock::Artifact;
-use kubestead_spec::node::Leaf;
+use kubestead_spec::node::{Component, Leaf};
 use kubestead_spec::{ClusterId, Name, PublicKey};
 use serde::{Deserialize, Serialize};
 
@@ -46,6 +46,26 @@ pub enum Request {
     Sign(BTreeMap<Leaf, PublicKey>),
     /// After `Done`, the connection leads to that node's agent, starting with its greeting.
     Relay(Name),
+    /// Passes one request on to that node's agent, and brings back the response.
+    Forward(Name, Box<Request>),
+    /// Asks all these nodes at once for their reports.
+    Reports(Vec<Name>),
+    /// The roster, if its serial is above this one.
+    RosterAfter(u64),
+    /// A node that has joined asks for its first generation, and shows the template that it has read.
+    Welcome(Signed),
+    /// Pauses or resumes repairs. The answer comes once no pass that began before is under way.
+    Pause(bool),
+    /// The last lines of the journal come in the body.
+    Logs {
+        component: Option<Component>,
+        lines: u32,
+    },
+    /// Imports an image archive that has been sent as an artifact, and drops the archive.
+    ImportImage {
+        name: Name,
+        artifact: Artifact,
+    },
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -60,6 +80,11 @@ pub enum Response {
     /// Someone else has the lease.
     Held(Holder),
     Certificates(BTreeMap<Leaf, String>),
+    Reports(BTreeMap<Name, Result<Report, String>>),
+    Welcome {
+        roster: Signed,
+        generation: Signed,
+    },
 }
 
 /// The cluster that a node belongs to.
@@ -81,6 +106,11 @@ pub struct Holder {
     pub host: String,
     pub pid: u32,
     pub since: Timestamp,
+}
+
+impl Holder {
+    /// The command of a control-plane agent that changes the roster. It holds the lease only for a moment.
+    pub const AGENT: &str = "agent";
 }
 
 impl fmt::Display for Holder {

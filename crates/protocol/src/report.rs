@@ -63,6 +63,9 @@ pub struct Status {
     /// The address that etcd and the pods know the node by. It follows the generation's.
     #[serde(default)]
     pub address: Option<Ipv4Addr>,
+    /// Whether an operator has told the agent to leave the node alone.
+    #[serde(default)]
+    pub paused: bool,
     pub components: Vec<ComponentStatus>,
     pub certificates: Vec<CertificateStatus>,
 }

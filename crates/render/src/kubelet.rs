@@ -36,6 +36,16 @@ fn configured(
     Ok(service)
 }
 
+/// Gives a kubelet its node's name and address. A name server at 0.0.0.0 is the node itself.
+fn on_node(process: &Configured, spec: &NodeSpec) -> Configured {
+    let mut process = process.clone();
+    process.flags.entry("hostname-override".into()).or_insert(spec.name.to_string());
+    process.flags.entry("node-ip".into()).or_insert(spec.address.to_string());
+    let servers = process.config.get_mut("clusterDNS").and_then(Value::as_array_mut).into_iter().flatten();
+    servers.filter(|server| *server == "0.0.0.0").for_each(|server| *server = json!(spec.address));
+    process
+}
+
 pub(crate) fn kubelet(spec: &NodeSpec, facts: &Facts, files: &mut Files) -> Result<Option<Service>, Error> {
     let Some(kubelet) = &spec.components.kubelet else { return Ok(None) };
     let resolvers = facts.resolvers.iter().map(|resolver| format!("nameserver {resolver}\n")).collect();
@@ -65,7 +75,12 @@ pub(crate) fn kubelet(spec: &NodeSpec, facts: &Facts, files: &mut Files) -> Resu
     if !facts.cgroup_v2 && spec.kubernetes.minor >= 35 {
         defaults["failCgroupV1"] = false.into();
     }
-    let mut service = configured(Component::Kubelet, &kubelet.process, defaults, files)?;
+    let mut service = configured(Component::Kubelet, &on_node(&kubelet.process, spec), defaults, files)?;
+    if let Some(certificates) = spec.certificates.as_ref().filter(|_| spec.has_leaf(Leaf::KubeletServer)) {
+        service.needs.push(Leaf::KubeletServer.cert_path());
+        // A shorter lifetime replaces its certificates, and it takes those only when it starts.
+        service.settings.push(format!("Environment=KUBESTEAD_LEAF_LIFETIME={}", certificates.lifetime));
+    }
     service.notifies = true;
     service.rereads.push(resolvers);
     if spec.components.containerd.is_some() {
@@ -78,7 +93,12 @@ pub(crate) fn kubelet(spec: &NodeSpec, facts: &Facts, files: &mut Files) -> Resu
 
 pub(crate) fn kube_proxy(spec: &NodeSpec, facts: &Facts, files: &mut Files) -> Result<Option<Service>, Error> {
     let Some(proxy) = &spec.components.kube_proxy else { return Ok(None) };
-    let mut defaults = json!({"apiVersion": "kubeproxy.config.k8s.io/v1alpha1", "kind": "KubeProxyConfiguration"});
+    let mut defaults = json!({
+        "apiVersion": "kubeproxy.config.k8s.io/v1alpha1",
+        "kind": "KubeProxyConfiguration",
+        "bindAddress": spec.address,
+        "hostnameOverride": spec.name,
+    });
     if !facts.may_raise_limits {
         defaults["oomScoreAdj"] = 0.into();
     }

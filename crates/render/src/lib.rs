@@ -47,6 +47,8 @@ pub struct Unit {
     pub fingerprint: Digest,
     /// Files that must exist before it starts.
     pub needs: BTreeSet<String>,
+    /// Those that it reads only when it starts: its unit, its binary and its configuration.
+    pub reads_once: BTreeSet<String>,
     /// What else it would fail or back off without, in order.
     pub gates: Vec<Check>,
     /// What holds once it works, in order.

@@ -69,6 +69,8 @@ ExecStart={command}
 SyslogIdentifier={component}
 Restart=always
 RestartSec=1
+RestartSteps=4
+RestartMaxDelaySec=15
 TimeoutStartSec=10min
 {settings}"
     )
@@ -76,7 +78,9 @@ TimeoutStartSec=10min
 
 /// The agent's own unit. It runs through a link, so it is the same for every generation.
 pub fn agent_unit() -> String {
-    text(Component::Agent, &[layout::AGENT.into(), "agent".into()], true, &["OOMScoreAdjust=-900".into()])
+    // Killed, not aborted: a core dump would hold keys.
+    let settings = ["OOMScoreAdjust=-900", "WatchdogSec=30", "WatchdogSignal=SIGKILL"].map(String::from);
+    text(Component::Agent, &[layout::AGENT.into(), "agent".into()], true, &settings)
 }
 
 impl Service {
@@ -116,14 +120,20 @@ impl Service {
         let text = text(component, &command, self.notifies, &self.settings);
 
         let mut needs = self.inputs(spec, out);
-        let read_once = needs.iter().filter(|path| !self.rereads.contains(path)).filter_map(|path| out.files.get(path));
-        let hashes: String = read_once.map(|file| Digest::of(file.content().as_bytes()).to_string()).collect();
+        let mut reads_once: BTreeSet<String> = needs
+            .iter()
+            .filter(|path| !self.rereads.contains(path) && out.files.contains_key(*path))
+            .cloned()
+            .collect();
+        let hashes: String =
+            reads_once.iter().map(|path| Digest::of(out.files[path].content().as_bytes()).to_string()).collect();
+        reads_once.extend([program.clone(), unit_path(component)]);
         let fingerprint = Digest::of(format!("{text}{hashes}").as_bytes());
         needs.extend(self.needs.into_iter().chain([program.clone()]));
 
         let text = format!("{text}Environment={FINGERPRINT_VARIABLE}={fingerprint}\n");
         out.files.insert(unit_path(component), File::Text(text));
-        out.units.insert(component, Unit { fingerprint, needs, gates: self.gates, health: self.health });
+        out.units.insert(component, Unit { fingerprint, needs, reads_once, gates: self.gates, health: self.health });
         Ok(())
     }
 }

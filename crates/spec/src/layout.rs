@@ -19,11 +19,23 @@ pub const ENROLMENT: &str = "/var/lib/kubestead/enrolment.json";
 pub const ETCD_ENVIRONMENT: &str = "/var/lib/kubestead/etcd.env";
 /// The API servers that the balancer chooses from, which the agent derives from the roster.
 pub const API_SERVERS: &str = "/var/lib/kubestead/api-servers.json";
+/// While this exists, the agent repairs nothing.
+pub const PAUSED: &str = "/var/lib/kubestead/paused";
+/// Where cloud-init puts what a machine needs to join.
+pub const INVITATION_FOLDER: &str = "/run/kubestead-join";
+/// What holds until the next boot.
+pub const RUN: &str = "/run/kubestead";
 pub const AGENT_SOCKET: &str = "/run/kubestead/agent.sock";
+
+/// Those that no worker has.
+pub const CONTROL_PLANE_BINARIES: &[&str] =
+    &["etcd", "etcdctl", "etcdutl", "kube-apiserver", "kube-controller-manager", "kube-scheduler"];
 
 pub const CONFIG: &str = "/etc/kubestead";
 /// On control-plane nodes, the key that signs generations and rosters.
 pub const SIGNING_KEY: &str = "/etc/kubestead/signing.key";
+/// On control-plane nodes, what each pool's published template leaves out.
+pub const POOLS: &str = "/etc/kubestead/pools";
 pub const UNITS: &str = "/etc/systemd/system";
 pub const KUBECONFIGS: &str = "/etc/kubernetes";
 pub const PKI: &str = "/etc/kubernetes/pki";
@@ -32,6 +44,8 @@ pub const OWN_CERTIFICATE: &str = "/etc/kubernetes/pki/apiserver-sni.pem";
 pub const AUDIT_LOG: &str = "/var/log/kubernetes/audit.log";
 pub const ETCD_DATA: &str = "/var/lib/etcd";
 pub const KUBELET_DATA: &str = "/var/lib/kubelet";
+/// Where the kubelet keeps the certificates that it rotates.
+pub const KUBELET_PKI: &str = "/var/lib/kubelet/pki";
 /// Upstream's default is below /usr, which may be read-only.
 pub const VOLUME_PLUGINS: &str = "/var/lib/kubelet/volume-plugins";
 /// Not containerd's default, where a host's earlier container engine may have left its data.
@@ -57,6 +71,7 @@ pub const CONTAINERD_SOCKET: &str = "/run/containerd/containerd.sock";
 /// Where system programs live, whether or not the caller's `PATH` says so.
 pub const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
+pub const NAMESPACE: &str = "kubestead-system";
 pub const CLUSTER_DOMAIN: &str = "cluster.local";
 pub const SANDBOX_IMAGE: &str = "localhost/kubestead/sandbox:1";
 
@@ -70,6 +85,8 @@ pub mod port {
     /// Loopback only.
     pub const API_BALANCER: u16 = 6446;
     pub const AGENT: u16 = 6447;
+    /// Plain HTTP: the agent's health, its metrics and its own binary.
+    pub const AGENT_HTTP: u16 = 6448;
     /// UDP.
     pub const VXLAN: u16 = 8472;
     /// Loopback only.
@@ -89,4 +106,18 @@ pub mod port {
 /// A binary's place in a store, relative to the store.
 pub fn stored(sha256: &Digest, name: &str) -> String {
     format!("{sha256}/{name}")
+}
+
+/// What a node would overwrite, or what shows that a kubelet has been here, as patterns for a shell.
+pub fn written() -> String {
+    // Other files in that folder are left alone.
+    let config = "Corefile audit-policy.yaml cni containerd.toml encryption.yaml kube-proxy.json kubelet.json \
+        pools proxy.env registries resolv.conf signing.key";
+    let config: String = config.split_whitespace().map(|name| format!(" {CONFIG}/{name}")).collect();
+    let rotated = AUDIT_LOG.replace(".log", "-2*.log");
+    format!(
+        "{KUBECONFIGS}/*.conf {KUBECONFIGS}/manifests/*.yaml {PKI}/*.crt {PKI}/*.key {PKI}/*.pub {PKI}/*.pem {PKI}/etcd \
+         {ETCD_DATA}/member {KUBELET_PKI} {KUBELET_DATA}/config.yaml {KUBELET_DATA}/pods/*/containers {AUDIT_LOG} {rotated} \
+         {UNITS}/kubestead-*.service {AGENT}{config}"
+    )
 }

@@ -5,6 +5,7 @@ pub mod facts;
 pub mod layout;
 pub mod lock;
 pub mod node;
+pub mod pool;
 mod problem;
 pub mod roster;
 pub mod survey;

@@ -1,10 +1,13 @@
 //! Who belongs to a cluster, and who founded it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
+use std::time::Duration;
 
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use crate::cluster::NODE_RANGE_LENGTH;
 use crate::{Cidr, Digest, Name, PublicKey};
 
 /// The members of a cluster. It travels signed, and a higher serial replaces a lower one.
@@ -15,6 +18,18 @@ pub struct Roster {
     pub pod_cidr: Cidr,
     pub service_cidr: Cidr,
     pub members: BTreeMap<Name, Member>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub revoked: Vec<Revoked>,
+}
+
+/// A former member. Its identity opens nothing, but Kubernetes cannot take back its certificates.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Revoked {
+    pub name: Name,
+    pub identity: PublicKey,
+    /// When the last of them ends.
+    pub until: Timestamp,
+    pub joined: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -26,6 +41,9 @@ pub struct Member {
     pub address: Ipv4Addr,
     pub pod_range: Cidr,
     pub identity: PublicKey,
+    /// Whether it joined its pool by a token, and so is in no file.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub joined: bool,
 }
 
 impl Member {
@@ -41,6 +59,40 @@ impl Roster {
 
     pub fn control_plane(&self) -> impl Iterator<Item = (&Name, &Member)> {
         self.members.iter().filter(|(_, member)| member.is_control_plane())
+    }
+
+    pub fn joined(&self) -> impl Iterator<Item = (&Name, &Member)> {
+        self.members.iter().filter(|(_, member)| member.joined)
+    }
+
+    pub fn free_range(&self) -> Option<Cidr> {
+        let taken: BTreeSet<Cidr> = self.members.values().map(|member| member.pod_range).collect();
+        self.pod_cidr.subnets(NODE_RANGE_LENGTH).find(|range| !taken.contains(range))
+    }
+
+    /// Takes a member out. It may have been given a certificate of this lifetime just now.
+    pub fn revoke(&mut self, name: &Name, now: Timestamp, lifetime: Duration) {
+        // A machine of the file stays listed, or the next `apply` would take it in again.
+        self.revoked.retain(|former| former.until > now || !former.joined);
+        if let Some(Member { identity, joined, .. }) = self.members.remove(name) {
+            let until = Timestamp::from_second(now.as_second().saturating_add_unsigned(lifetime.as_secs()));
+            self.revoked.push(Revoked { name: name.clone(), identity, until: until.unwrap_or(Timestamp::MAX), joined });
+        }
+    }
+
+    pub fn revocation(&self, identity: &PublicKey) -> Option<&Revoked> {
+        self.revoked.iter().find(|former| former.identity == *identity)
+    }
+
+    /// The names that were revoked, and that no member has now.
+    pub fn banned(&self) -> BTreeSet<&Name> {
+        self.revoked.iter().map(|former| &former.name).filter(|name| !self.members.contains_key(name)).collect()
+    }
+
+    /// Until when a revoked node may hold a certificate in this name, if that is still to come.
+    pub fn contested(&self, name: &Name, now: Timestamp) -> Option<Timestamp> {
+        let ends = self.revoked.iter().filter(|former| former.name == *name).map(|former| former.until);
+        ends.max().filter(|until| *until > now)
     }
 
     pub fn by_identity(&self, identity: &PublicKey) -> Option<(&Name, &Member)> {

@@ -256,3 +256,21 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_lifetime_and_a_name_server_must_be_usable() {
+    let lifetime = |rest: &str| load(file(rest)).unwrap().spec.pki.leaf_lifetime.to_string();
+    assert_eq!([lifetime(""), lifetime("  pki: {leafLifetime: 600s}")], ["720h", "10m"]);
+    assert!(
+        load(file("  pki: {leafLifetime: 9m59s}"))
+            .unwrap_err()
+            .to_string()
+            .contains("before their holders have read them")
+    );
+    assert!(
+        load(file("  network: {dnsAddress: 127.0.0.53}"))
+            .unwrap_err()
+            .to_string()
+            .contains("cannot reach a name server")
+    );
+}

@@ -5,7 +5,7 @@ use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
@@ -102,12 +102,20 @@ pub fn create(path: &Path, content: impl AsRef<[u8]>, mode: u32) -> Result<()> {
     create().with_context(|| format!("cannot create {}", path.display()))
 }
 
-/// Whether a plain file has this content and mode.
+/// Whether a plain file of our own has this content and mode.
 pub fn holds(path: &Path, content: &[u8], mode: u32) -> bool {
     let fits = |meta: fs::Metadata| {
-        meta.is_file() && meta.len() == content.len() as u64 && meta.permissions().mode() & 0o7777 == mode
+        let ours = meta.is_file() && meta.uid() == rustix::process::geteuid().as_raw();
+        ours && meta.len() == content.len() as u64 && meta.permissions().mode() & 0o7777 == mode
     };
     fs::symlink_metadata(path).is_ok_and(fits) && fs::read(path).is_ok_and(|found| found == content)
+}
+
+/// Differs after any change to a file, whatever was done to its times. None if there is no file.
+pub type Stamp = Option<(u64, i64, i64)>;
+
+pub fn stamp(path: &Path) -> Stamp {
+    fs::symlink_metadata(path).ok().map(|meta| (meta.ino(), meta.ctime(), meta.ctime_nsec()))
 }
 
 /// Writes only what differs, and says whether it did.
@@ -115,6 +123,8 @@ pub fn ensure(path: &Path, content: impl AsRef<[u8]>, mode: u32) -> Result<bool>
     if holds(path, content.as_ref(), mode) {
         return Ok(false);
     }
+    // A pod's hostPath leaves an empty folder where a file was missing. One that holds anything stays.
+    let _ = fs::remove_dir(path);
     write(path, content, mode).map(|()| true)
 }
 
@@ -168,6 +178,10 @@ pub trait Record: Serialize + DeserializeOwned {
 }
 
 impl Record for kubestead_spec::survey::Owner {
+    const FORMAT: u32 = 1;
+}
+
+impl Record for kubestead_spec::pool::Invitation {
     const FORMAT: u32 = 1;
 }
 

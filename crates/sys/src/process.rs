@@ -25,7 +25,8 @@ pub fn find(program: &str) -> Option<PathBuf> {
 
 pub fn command(program: &str, arguments: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Command {
     let mut command = Command::new(find(program).unwrap_or_else(|| program.into()));
-    command.args(arguments);
+    // Or systemctl and its like would report to our own supervisor, which logs each refusal.
+    command.args(arguments).env_remove("NOTIFY_SOCKET");
     command
 }
 

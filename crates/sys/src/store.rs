@@ -73,6 +73,15 @@ impl Store {
         whole
     }
 
+    /// Hashes a file whatever its time says, and removes it if it is not what it should be.
+    pub fn verify(&self, name: &Name, artifact: &Artifact) -> Result<()> {
+        let path = self.path(name, artifact);
+        if self.has(name, artifact) && !measure(&path).is_ok_and(|found| found == *artifact) {
+            files::remove(&path)?;
+        }
+        Ok(())
+    }
+
     /// Stores a stream under its hash.
     pub fn add(&self, name: &Name, content: impl Read) -> Result<Artifact> {
         let add = || -> io::Result<Artifact> {

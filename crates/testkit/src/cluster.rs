@@ -153,6 +153,32 @@ impl Cluster {
         pids
     }
 
+    /// The components that have another process now, as `node component`.
+    pub fn restarted_since(&self, before: &BTreeMap<(String, String), u64>) -> Vec<String> {
+        let after = self.pids();
+        let changed = before.iter().filter(|(unit, pid)| after.get(*unit) != Some(pid));
+        changed.map(|((node, component), _)| format!("{node} {component}")).collect()
+    }
+
+    /// One sample of a node's agent, as in `repairs_total{kind="file"}`.
+    pub fn metric(&self, suffix: &str, name: &str) -> u64 {
+        let text = self.on(suffix, "curl -fsS --noproxy '*' 127.0.0.1:6448/metrics").ok();
+        let sample = text.lines().find_map(|line| line.strip_prefix(&format!("kubestead_{name} ")));
+        sample.unwrap_or_else(|| panic!("no {name} in {text}")).parse().unwrap()
+    }
+
+    /// Waits until a script succeeds on a node. It asks the agent nothing, so it hurries no repair.
+    #[track_caller]
+    pub fn await_on(&self, suffix: &str, script: &str) -> String {
+        eventually(script, || self.on(suffix, script).result())
+    }
+
+    /// Runs a script on a node, with this input.
+    #[track_caller]
+    pub fn feed(&self, suffix: &str, script: &str, input: &str) {
+        run(&mut self.command(&["exec", &self.node(suffix), "--", "sh", "-ec", script]), input.as_bytes()).ok();
+    }
+
     /// The words are split at spaces.
     pub fn kubectl(&self, words: &str) -> Output {
         self.kubectl_with(&words.split(' ').collect::<Vec<_>>(), "")

@@ -3,6 +3,7 @@
 
 mod cluster;
 mod lab;
+mod leaves;
 pub mod mirror;
 mod run;
 mod servers;

@@ -51,7 +51,7 @@ impl Engine {
         self.cluster().nodes().into_iter().filter(|node| node.is_control_plane()).map(|node| node.name).collect()
     }
 
-    async fn live_server(&self) -> Result<Server> {
+    pub(crate) async fn live_server(&self) -> Result<Server> {
         let found = match self.cluster().spec.provider.borrows() {
             // Its certificate shows whose a server is, so this needs neither root nor the other hosts.
             true => {

@@ -30,6 +30,14 @@ fn examine_status(status: &Status, observed: &Observed, findings: &mut Findings)
             _ => "run `kubestead apply`",
         };
         node.waiting.iter().for_each(|reason| findings.add(Some(&node.name), Severity::Problem, reason, cure));
+        if node.paused {
+            findings.add(
+                Some(&node.name),
+                Severity::Warning,
+                "its repairs are paused",
+                "run `kubestead resume NODE` when the work there is done",
+            );
+        }
         if let Some(failure) = observed.report(&node.name).and_then(|report| report.failed.as_ref()) {
             let cause = format!("its last change was rolled back: {}", failure.reason);
             findings.add(Some(&node.name), Severity::Warning, cause, "correct the file, and run `kubestead apply`");

@@ -19,7 +19,7 @@ static SUPPLY: Mutex<()> = Mutex::const_new(());
 
 impl Engine {
     fn arches(&self, observed: &Observed) -> BTreeSet<Arch> {
-        self.cluster().nodes().iter().map(|node| observed.arch(&node.name)).collect()
+        observed.nodes(self.cluster()).iter().map(|node| observed.arch(&node.name)).collect()
     }
 
     pub(super) async fn lock_artifacts(&self, observed: &Observed) -> Result<Lock> {
@@ -92,7 +92,7 @@ impl Engine {
         if missing.keys().any(|name| !store.has(name, &wanted[name])) {
             self.fetch(release).await?;
         }
-        if let Some(seed) = self.provider.seed() {
+        if let Some(seed) = self.provider.seed().filter(|_| !self.links.is_forwarded(node)) {
             missing.keys().try_for_each(|name| seed.share(&store, name, &wanted[name]))?;
             drop(turn);
             missing = self.missing(node, &wanted).await?;

@@ -39,7 +39,7 @@ impl Engine {
             Err(_) => layout::AGENT.into(),
         };
         self.links.forget(node);
-        let wipe = [&program, "agent", "wipe", &cluster.to_string()];
+        let wipe = [&program, "agent", "wipe", "--yes", &cluster.to_string()];
         let said = self.provider.transport(node).await?.run(&wipe, &[], self.patience).await?;
         for notice in said.lines().filter(|line| line.starts_with('/')) {
             self.ui.event(Event::Notice(&format!("{node}: {notice}")));

@@ -60,7 +60,7 @@ impl Engine {
 
     async fn stage_generation(&self, node: &Name, stage: &Stage<'_>) -> Result<Generation> {
         let (cluster, observed) = (self.cluster(), stage.observed);
-        let declared = cluster.nodes().into_iter().find(|declared| declared.name == *node);
+        let declared = observed.nodes(cluster).into_iter().find(|declared| declared.name == *node);
         let known = declared.zip(stage.roster.members.get(node)).zip(observed.report(node));
         let ((declared, member), report) = known.context("the node has not reported")?;
         let release =

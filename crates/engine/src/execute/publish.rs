@@ -4,6 +4,7 @@ use anyhow::Result;
 use futures::stream::{self, StreamExt};
 use kubestead_kubeapi::refusal;
 use kubestead_plan::objects::{self, Write};
+use kubestead_spec::layout;
 
 use super::Stage;
 
@@ -30,10 +31,15 @@ impl Engine {
 
     async fn publish_once(&self, stage: &Stage<'_>) -> Result<()> {
         let server = self.api_server(stage.observed).await?;
-        let writes = objects::writes(&self.desired, stage.roster, &server.observe().await?);
-        // The namespace must come before what is in it, and the rest is in a hurry.
-        let inside = format!("/namespaces/{}/", objects::NAMESPACE);
-        let (later, first): (Vec<&Write>, Vec<&Write>) = writes.iter().partition(|write| write.path.contains(&inside));
+        let api = server.observe().await?;
+        let writes = objects::writes(&self.desired, stage.observed, stage.roster, &api)?;
+        // The namespace must come before what is in it, and the rest is in a hurry. But the agents keep the
+        // Nodes as the recorded file says, so where there is one, it changes before they do.
+        let (inside, recorded) =
+            (format!("/namespaces/{}/", layout::NAMESPACE), api.objects.contains_key(objects::APPLIED.0));
+        let waits =
+            |write: &&Write| if recorded { write.path != objects::APPLIED.0 } else { write.path.contains(&inside) };
+        let (later, first): (Vec<&Write>, Vec<&Write>) = writes.iter().partition(waits);
         for writes in [first, later] {
             let results: Vec<Result<()>> =
                 stream::iter(writes).map(|write| server.write(write)).buffered(PARALLEL).collect().await;

@@ -1,16 +1,21 @@
-//! The generation's binaries: from the store, else the provider's seed, else a control-plane node.
+//! The generation's binaries: from the store, else the provider's seed, a spare copy or another node.
 
 use std::collections::BTreeMap;
 use std::fs::File;
+use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use kubestead_protocol::{Channel, Request};
-use kubestead_spec::Name;
 use kubestead_spec::lock::Artifact;
 use kubestead_spec::node::{Component, NodeSpec};
-use kubestead_sys::store::Store;
+use kubestead_spec::{Name, layout};
+use kubestead_sys::files::{self, Stamp};
+use kubestead_sys::store::{self, Store};
 use tokio::task::spawn_blocking;
 
+use super::job::Job;
+use super::{Drift, Findings};
 use crate::{Agent, Root, install, peers};
 
 /// Those that neither the store nor the seed has.
@@ -28,22 +33,125 @@ pub(crate) async fn missing(root: &Root, wanted: BTreeMap<Name, Artifact>) -> Re
     .await?
 }
 
-pub(super) async fn keep(agent: &Agent, spec: &NodeSpec) -> Result<()> {
-    let wanted = spec.binaries.iter().map(|(name, binary)| (name.clone(), binary.file)).collect();
-    let store = agent.root.store();
-    for (name, artifact) in missing(&agent.root, wanted).await? {
-        // The running agent's own file outlives its name.
-        if name.as_str() != Component::Agent.binary() || store.add(&name, File::open(install::OWN_BINARY)?)? != artifact
-        {
-            peers::ask_control_plane(agent, &spec.name, |channel| fetch(channel, &store, &name, artifact))
-                .await
-                .with_context(|| {
-                    format!("the binary {name} is missing or damaged, and `kubestead apply` would send it")
-                })?;
-        }
-        tracing::info!("put the binary {name} back");
+/// Spare copies are made only while this much stays free.
+const ROOM: u64 = 4 << 30;
+/// How many workers are asked, after the control plane.
+const WORKERS: usize = 3;
+
+pub(super) struct Binaries {
+    /// How each file was when it was last known to be whole.
+    stamps: BTreeMap<PathBuf, Stamp>,
+    spares: Job<()>,
+}
+
+impl Default for Binaries {
+    fn default() -> Self {
+        Self { stamps: BTreeMap::new(), spares: Job::new(u32::MAX) }
     }
+}
+
+impl Binaries {
+    pub async fn keep(&mut self, agent: &Arc<Agent>, spec: &NodeSpec, findings: &mut Findings) {
+        let (store, mut stamps, mut failed) = (agent.root.store(), BTreeMap::new(), false);
+        for (name, binary) in &spec.binaries {
+            let path = store.path(name, &binary.file);
+            let (known, stamp) = (self.stamps.get(&path).copied(), files::stamp(&path));
+            if known != Some(stamp) || !store.has(name, &binary.file) {
+                // After one has failed, the same nodes would only be waited for again.
+                let kept = keep_one(agent, spec, name, binary.file, known.is_some(), !failed).await;
+                let cure = || format!("the binary {name} is missing or damaged; `kubestead apply` would send it");
+                match findings.attempt(kept.with_context(cure)) {
+                    Some(true) => {
+                        findings.written.insert(path.clone());
+                        findings.changed(Drift::Binary, format!("stored the binary {name}"));
+                    }
+                    Some(false) => {}
+                    None => failed = true,
+                }
+            }
+            stamps.insert(path.clone(), files::stamp(&path));
+        }
+        self.stamps = stamps;
+        let wanted = lacking_spares(agent, spec);
+        if wanted.is_empty() || failed {
+            self.spares = Job::new(u32::MAX);
+            return;
+        }
+        let root = agent.root.clone();
+        let copy_all =
+            move || wanted.iter().try_for_each(|(name, file)| copy(&root.store(), &root.spare(), name, file));
+        let work = || async { spawn_blocking(copy_all).await? };
+        if self.spares.drive(agent, &(), "spare copies of binaries are being made", findings, work).await {
+            self.spares = Job::new(u32::MAX);
+        }
+    }
+}
+
+fn copy(from: &Store, to: &Store, name: &Name, artifact: &Artifact) -> Result<()> {
+    ensure!(to.add(name, File::open(from.path(name, artifact))?)? == *artifact, "{name} changed while it was copied");
     Ok(())
+}
+
+/// What neither a seed nor another node holds, and that has no spare copy yet.
+fn lacking_spares(agent: &Agent, spec: &NodeSpec) -> Vec<(Name, Artifact)> {
+    let (Some(roster), root) = (agent.roster(), &agent.root) else { return Vec::new() };
+    if spec.components.etcd.is_none() || roster.control_plane().count() > 1 {
+        return Vec::new();
+    }
+    let only_here = |name: &Name| roster.members.len() == 1 || layout::CONTROL_PLANE_BINARIES.contains(&name.as_str());
+    let all = spec.binaries.iter().map(|(name, binary)| (name.clone(), binary.file));
+    let lacking: Vec<_> = all
+        .filter(|(name, file)| only_here(name) && !root.seed().has(name, file) && !root.spare().has(name, file))
+        .collect();
+    let free = rustix::fs::statvfs(root.at(layout::STATE)).map_or(0, |disk| disk.f_bavail * disk.f_frsize);
+    if free > ROOM + lacking.iter().map(|(_, file)| file.size).sum::<u64>() { lacking } else { Vec::new() }
+}
+
+/// Returns whether it had to be put there. One that has been `touched` is hashed, whatever its time says.
+async fn keep_one(
+    agent: &Agent,
+    spec: &NodeSpec,
+    name: &Name,
+    artifact: Artifact,
+    touched: bool,
+    ask: bool,
+) -> Result<bool> {
+    let (root, own) = (agent.root.clone(), name.clone());
+    let from_here = move || {
+        let (store, name) = (root.store(), &own);
+        if touched {
+            store.verify(name, &artifact)?;
+        }
+        if store.has(name, &artifact) {
+            return Ok(Some(false));
+        }
+        // The running agent's own file outlives its name.
+        let is_running = || {
+            name.as_str() == Component::Agent.binary()
+                && store::measure(install::OWN_BINARY.as_ref()).ok() == Some(artifact)
+        };
+        if store.borrow(&root.seed(), name, &artifact)? {
+            return Ok(Some(true));
+        }
+        if root.spare().has(name, &artifact) {
+            copy(&root.spare(), &store, name, &artifact)?;
+        } else if is_running() {
+            store.add(name, File::open(install::OWN_BINARY)?)?;
+        } else {
+            return Ok(None);
+        }
+        anyhow::Ok(Some(true))
+    };
+    if let Some(stored) = spawn_blocking(from_here).await?? {
+        return Ok(stored);
+    }
+    let (roster, store) = (agent.roster().context("this node has no roster yet")?, agent.root.store());
+    let workers =
+        roster.members.iter().filter(|(_, member)| !member.is_control_plane() && spec.components.etcd.is_some());
+    let nodes =
+        peers::control_plane(&roster, &spec.name).into_iter().chain(workers.map(|(name, _)| name).take(WORKERS));
+    let nodes: Vec<&Name> = nodes.filter(|node| ask && **node != spec.name).collect();
+    peers::ask_each(agent, nodes, |channel| fetch(channel, &store, name, artifact)).await.map(|()| true)
 }
 
 async fn fetch(mut channel: Channel, store: &Store, name: &Name, artifact: Artifact) -> Result<()> {

@@ -13,6 +13,7 @@ use kubestead_spec::layout::{self, port};
 use kubestead_spec::node::NodeSpec;
 use kubestead_sys::files;
 
+use super::Findings;
 use crate::{Agent, Root};
 
 /// What cannot be read counts as data.
@@ -32,12 +33,13 @@ fn environment(state: &str, members: &BTreeMap<Name, Ipv4Addr>, token: &str) -> 
 }
 
 /// An error means that etcd must not be started.
-pub(super) fn keep(agent: &Agent, spec: &NodeSpec) -> Result<()> {
+pub(super) fn keep(agent: &Agent, spec: &NodeSpec, findings: &mut Findings) -> Result<()> {
     if spec.components.etcd.is_none() {
         return Ok(());
     }
     let (has_data, mut state) = (has_data(&agent.root), agent.state());
-    if has_data && !state.had_etcd_data() {
+    let first = has_data && !state.had_etcd_data();
+    if first {
         state.note_etcd_data()?;
     }
     let content = if state.had_etcd_data() {
@@ -52,7 +54,8 @@ pub(super) fn keep(agent: &Agent, spec: &NodeSpec) -> Result<()> {
         }
         environment("new", &members, &founding.token)
     };
-    files::ensure(&agent.root.at(layout::ETCD_ENVIRONMENT), content, files::PRIVATE)?;
+    let written = files::ensure(&agent.root.at(layout::ETCD_ENVIRONMENT), content, files::PRIVATE)?;
+    findings.wrote(layout::ETCD_ENVIRONMENT, Ok(written && !first));
     ensure!(
         has_data || !state.had_etcd_data(),
         "etcd has lost its data in {}, and will not start empty: restore that folder from a backup",

@@ -1,17 +1,17 @@
 //! The images that need no registry: the one that every pod starts from, and those of a bundle.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use kubestead_protocol::ComponentState;
 use kubestead_spec::layout;
 use kubestead_spec::node::{Component, NodeSpec};
-use kubestead_sys::{image, process};
+use kubestead_sys::{files, image, process};
 
-use super::Findings;
 use super::job::Job;
+use super::{Drift, Findings};
 use crate::Agent;
 
 const PAUSE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/pause"));
@@ -55,16 +55,28 @@ async fn import(archives: Vec<PathBuf>) -> Result<()> {
     Ok(())
 }
 
-async fn make_sandbox() -> Result<()> {
+/// Imports an archive of the user's, plain or gzipped, from its folder in the store. The folder then goes.
+pub(crate) async fn load(archive: &Path) -> Result<()> {
+    let script = r#"gzip -dcf "$1" | "$0" --namespace=k8s.io images import --local -"#;
+    let mut command = process::command("sh", ["-c", script, &format!("{}/ctr", layout::BIN)]);
+    let said = process::finish(command.arg(archive), &[], IMPORT).await;
+    files::remove(archive)?;
+    let _ = archive.parent().map(std::fs::remove_dir);
+    ensure!(!said?.trim().is_empty(), "the archive names no image");
+    Ok(())
+}
+
+/// Returns whether it had to.
+async fn make_sandbox() -> Result<bool> {
     let (name, (key, value)) = (layout::SANDBOX_IMAGE, PIN);
     let make = async {
         if ctr(&["list", "--quiet", &format!("name=={name},labels.{key:?}=={value}")], &[]).await?.trim().is_empty() {
             let config = serde_json::json!({"Entrypoint": ["/pause"], "User": "65535:65535"});
             ctr(&["import", "--local", "-"], &image::archive(name, &[("pause", PAUSE)], &config)?).await?;
             ctr(&["label", name, &format!("{key}={value}")], &[]).await?;
-            tracing::info!("made the image {name}");
+            return Ok(true);
         }
-        anyhow::Ok(())
+        anyhow::Ok(false)
     };
     make.await.context("cannot make the sandbox image")
 }
@@ -86,8 +98,8 @@ impl Images {
             (containerd.images.iter().filter_map(stored).collect(), containerd.sandbox_image == layout::SANDBOX_IMAGE);
         let input = (archives.clone(), pid);
         let work = || async move {
-            if own_sandbox {
-                make_sandbox().await?;
+            if own_sandbox && make_sandbox().await? {
+                tracing::info!("made the image {}", layout::SANDBOX_IMAGE);
             }
             import(archives).await
         };
@@ -95,8 +107,11 @@ impl Images {
             self.sandbox_seen = None;
         } else if own_sandbox
             && self.sandbox_seen.get_or_insert_with(Instant::now).elapsed() >= RECHECK
-            && findings.attempt(make_sandbox().await).is_some()
+            && let Some(made) = findings.attempt(make_sandbox().await)
         {
+            if made {
+                findings.repaired(Drift::Binary, format!("made the image {}", layout::SANDBOX_IMAGE));
+            }
             self.sandbox_seen = Some(Instant::now());
         }
     }

@@ -8,7 +8,7 @@ use kubestead_spec::facts::Facts;
 use kubestead_spec::node::HostSetup;
 use kubestead_sys::process;
 
-use super::Findings;
+use super::{Drift, Findings};
 use crate::Root;
 
 const NOT_OURS: &str = "this node shares its kernel with another machine";
@@ -35,23 +35,28 @@ impl Kernel {
         for (key, value) in &setup.sysctls {
             results.push(self.set(root, key, value).with_context(|| format!("cannot set {key} to {value:?}")));
         }
-        for error in results.into_iter().filter_map(Result::err) {
-            self.failures += 1;
-            findings.block(format!("{error:#}"), self.failures);
+        for result in results {
+            match result {
+                Ok(change) => change.into_iter().for_each(|change| findings.changed(Drift::Kernel, change)),
+                Err(error) => {
+                    self.failures += 1;
+                    findings.block(format!("{error:#}"), self.failures);
+                }
+            }
         }
     }
 
-    async fn load(&mut self, root: &Root, module: &str, facts: &Facts) -> Result<()> {
+    async fn load(&mut self, root: &Root, module: &str, facts: &Facts) -> Result<Option<String>> {
         if !self.loaded.contains(module) && !root.at("/sys/module").join(module.replace('-', "_")).exists() {
             ensure!(!facts.shared_kernel, NOT_OURS);
             process::run("modprobe", ["--", module]).await?;
-            tracing::info!("loaded the module {module}");
             self.loaded.insert(module.into());
+            return Ok(Some(format!("loaded the module {module}")));
         }
-        Ok(())
+        Ok(None)
     }
 
-    fn set(&mut self, root: &Root, key: &str, value: &str) -> Result<()> {
+    fn set(&mut self, root: &Root, key: &str, value: &str) -> Result<Option<String>> {
         // With slashes, a key can name a link that has a dot.
         let path = root.at("/proc/sys").join(if key.contains('/') { key.into() } else { key.replace('.', "/") });
         let read = || match fs::read_to_string(&path) {
@@ -65,17 +70,17 @@ impl Kernel {
         if found != value && self.wording.get(&setting) != Some(&found) {
             fs::write(&path, format!("{value}\n"))?;
             self.wording.insert(setting, read()?);
-            tracing::info!("set {key} to {value}");
+            return Ok(Some(format!("set {key} to {value}")));
         }
-        Ok(())
+        Ok(None)
     }
 }
 
-async fn swap_off(root: &Root, facts: &Facts) -> Result<()> {
+async fn swap_off(root: &Root, facts: &Facts) -> Result<Option<String>> {
     if fs::read_to_string(root.at("/proc/swaps")).is_ok_and(|table| table.lines().count() > 1) {
         ensure!(!facts.shared_kernel, NOT_OURS);
         process::run("swapoff", ["--all"]).await?;
-        tracing::info!("turned swap off");
+        return Ok(Some("turned swap off".into()));
     }
-    Ok(())
+    Ok(None)
 }

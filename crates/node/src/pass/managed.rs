@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use kubestead_render::{Rendered, TOOL_MARK, agent_unit, render, unit_path};
 use kubestead_spec::facts::Facts;
-use kubestead_spec::layout;
+
 use kubestead_spec::node::{Component, File, Generation};
 use kubestead_sys::files;
 
@@ -25,27 +25,21 @@ pub(crate) fn may_write_tool(root: &Root, path: &str) -> bool {
     }
 }
 
-/// Returns whether a unit file changed.
-pub(super) fn keep(root: &Root, rendered: &Rendered, findings: &mut Findings) -> bool {
+pub(super) fn keep(root: &Root, rendered: &Rendered, findings: &mut Findings) {
     let (own_path, own_unit) = (unit_path(Component::Agent), agent_unit());
     let mode = |file: &File| if matches!(file, File::Secret(_)) { files::PRIVATE } else { files::PUBLIC };
     let plain = rendered.files.iter().map(|(path, file)| (path, file.content(), mode(file)));
     let tools = rendered.tools.iter().filter(|(path, _)| may_write_tool(root, path));
     let tools = tools.map(|(path, script)| (path, script.as_str(), files::EXECUTABLE));
 
-    let mut units_changed = false;
     for (path, content, mode) in plain.chain(tools).chain([(&own_path, own_unit.as_str(), files::PUBLIC)]) {
-        if findings.attempt(files::ensure(&root.at(path), content, mode)) == Some(true) {
-            tracing::info!("wrote {path}");
-            units_changed |= path.starts_with(layout::UNITS);
-        }
+        findings.wrote(path, files::ensure(&root.at(path), content, mode));
     }
     // A link to a binary that is not here would leave the node without the one that it has.
     for (link, target) in rendered.links.iter().filter(|(_, target)| root.at(target).exists()) {
-        findings.attempt(files::ensure_link(&root.at(link), target.as_ref()));
+        findings.wrote(link, files::ensure_link(&root.at(link), target.as_ref()));
     }
-    findings.attempt(systemd::enable(root, Component::Agent));
-    units_changed
+    findings.wrote(&systemd::boot_link(Component::Agent), systemd::enable(root, Component::Agent));
 }
 
 /// Removes what only other generations have. Data stays.

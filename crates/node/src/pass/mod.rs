@@ -2,9 +2,10 @@
 //! differs, and says what it still waits for.
 
 pub(crate) mod binaries;
-
 pub(crate) mod etcd;
-mod images;
+mod findings;
+mod held;
+pub(crate) mod images;
 mod job;
 mod kernel;
 pub(crate) mod leaves;
@@ -12,57 +13,32 @@ pub(crate) mod managed;
 mod moved;
 pub(crate) mod prepare;
 mod rest;
+mod restarts;
 mod servers;
 mod units;
 
 use std::collections::BTreeSet;
-
 use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
 use kubestead_network::{Keeper, Netlink, Topology};
-use kubestead_protocol::{ComponentState, Failure, Status};
-use kubestead_render::{Probe, render};
+use kubestead_protocol::{ComponentState, Failure};
+use kubestead_render::{Rendered, render};
 use kubestead_spec::facts::Facts;
+use kubestead_spec::layout;
 use kubestead_spec::lock::Artifact;
 use kubestead_spec::node::{Component, Generation, HostSetup, NodeSpec};
 use kubestead_sys::store;
 
+pub(crate) use self::findings::Drift;
+use self::findings::{Expected, Findings};
 use self::job::Job;
+use self::units::Mode;
 use crate::agent::Outcome;
+use crate::join::Joiner;
 use crate::probe::Prober;
-use crate::{Agent, facts, install};
-
-/// What one pass found.
-#[derive(Default)]
-struct Findings {
-    status: Status,
-    /// The probes that failed. The next pass starts as soon as one of them passes.
-    pending: BTreeSet<Probe>,
-    /// Whether something failed that only trying again can test.
-    retry: bool,
-    /// Whether a job is under way, which has a deadline of its own.
-    working: bool,
-}
-
-impl Findings {
-    fn wait(&mut self, reason: impl Into<String>) {
-        self.status.waiting.push(reason.into());
-    }
-
-    /// A failure that the user must mend. `tries` tells a waiting run whether it is news.
-    fn block(&mut self, reason: String, tries: u32) {
-        self.status.blocked.get_or_insert((reason.clone(), tries));
-        self.wait(reason);
-    }
-
-    /// A part that fails is a reason to wait, and holds up no other part.
-    fn attempt<T>(&mut self, result: Result<T>) -> Option<T> {
-        self.retry |= result.is_err();
-        result.map_err(|error| self.wait(format!("{error:#}"))).ok()
-    }
-}
+use crate::{Agent, Event, facts, install, watchdog};
 
 /// What the loop remembers. None of it is needed after a restart.
 struct Pass {
@@ -70,13 +46,21 @@ struct Pass {
     netlink: Netlink,
     network: Keeper,
     prober: Prober,
+    binaries: binaries::Binaries,
+    leaves: leaves::Leaves,
+    held: held::Held,
+    units: units::Units,
     images: images::Images,
     kernel: kernel::Kernel,
+    joiner: Joiner,
     preparation: Job<HostSetup>,
-
     own_binary: Artifact,
     /// The generation whose predecessors' leftovers have been removed.
     swept: Option<u64>,
+    /// The generation, the roster's serial and the facts that the host was last made equal to.
+    inputs: Option<(u64, Option<u64>, Facts)>,
+    rendered: Option<(u64, Facts, Arc<Rendered>)>,
+    paused: bool,
 }
 
 /// Returns only when the generation names another agent binary, for systemd to start that one.
@@ -85,24 +69,33 @@ pub(crate) async fn keep(agent: Arc<Agent>, netlink: Netlink) -> Result<()> {
         netlink,
         network: Keeper::default(),
         prober: Prober::new(agent.root.clone()),
+        binaries: Default::default(),
+        leaves: Default::default(),
+        held: Default::default(),
+        units: Default::default(),
         images: Default::default(),
         kernel: Default::default(),
+        joiner: Joiner::default(),
         preparation: Job::new(1),
-
         own_binary: store::measure(install::OWN_BINARY.as_ref())?,
         swept: None,
+        inputs: None,
+        rendered: None,
+        paused: agent.root.is_paused(),
         agent: agent.clone(),
     };
     let mut pace = rest::Pace::default();
     loop {
         let (request, epoch) = (*agent.requests.borrow(), agent.state().epoch);
-        let (generation, mut findings) = (agent.state().generations.current(), Findings::default());
+        let (generation, mut findings) = (agent.generation(), Findings::default());
+        findings.status.paused = agent.root.is_paused();
         let mtu = match &generation {
             Some(generation) => findings.attempt(pass.netlink.mtu_at(generation.spec.address).await).flatten(),
             None => None,
         };
         let facts = facts::measure(&agent.root, mtu);
         match &generation {
+            Some(generation) if findings.status.paused => pass.look(generation, &facts, &mut findings).await,
             Some(generation) => {
                 if findings.attempt(pass.must_hand_over(&generation.spec)) == Some(true) {
                     tracing::info!("making way for the agent of generation {}", generation.number);
@@ -112,8 +105,12 @@ pub(crate) async fn keep(agent: Arc<Agent>, netlink: Netlink) -> Result<()> {
                 let judged = pass.judge(generation, &findings);
                 findings.attempt(judged);
             }
-            None => findings.wait("the node has no configuration yet"),
+            None => {
+                pass.joiner.attempt(&agent).await.map(|attempt| findings.attempt(attempt));
+                findings.wait("the node has no configuration yet");
+            }
         }
+        pass.tell(&mut findings);
         pace.note(&findings.status.waiting, epoch);
         agent.outcome.send_modify(|last| {
             let changed = (&last.status, last.epoch) != (&findings.status, epoch);
@@ -125,6 +122,48 @@ pub(crate) async fn keep(agent: Arc<Agent>, netlink: Netlink) -> Result<()> {
 }
 
 impl Pass {
+    /// Counts the pass, and has its repairs recorded in the cluster.
+    fn tell(&mut self, findings: &mut Findings) {
+        let (agent, paused) = (&self.agent, findings.status.paused);
+        let node = agent.state().enrolment().map(|own| own.name.clone());
+        let record =
+            |reason, message, warning| node.clone().map(|node| agent.record(Event { node, reason, message, warning }));
+        if std::mem::replace(&mut self.paused, paused) != paused {
+            let (reason, message) =
+                if paused { ("Paused", "repairs are paused") } else { ("Resumed", "repairs go on") };
+            tracing::info!("{message}");
+            record(reason, message.into(), false);
+        }
+        let mut counts = agent.counts();
+        (counts.passes, counts.last_pass) = (counts.passes + 1, tokio::time::Instant::now());
+        for (kind, what) in findings.repairs.drain(..) {
+            *counts.repairs.entry(kind).or_default() += 1;
+            record("Repaired", what, true);
+        }
+    }
+
+    fn render(&mut self, generation: &Generation, facts: &Facts) -> Result<Arc<Rendered>> {
+        if let Some((.., rendered)) =
+            self.rendered.as_ref().filter(|(number, old, _)| *number == generation.number && old == facts)
+        {
+            return Ok(rendered.clone());
+        }
+        Ok(self.rendered.insert((generation.number, facts.clone(), render(&generation.spec, facts)?.into())).2.clone())
+    }
+
+    /// A pass on a paused node. It only renews, since a pause may be forgotten.
+    async fn look(&mut self, generation: &Generation, facts: &Facts, findings: &mut Findings) {
+        let (agent, rendered) = (self.agent.clone(), self.render(generation, facts));
+        agent.state().generations.restart_trial();
+        let Some(rendered) = findings.attempt(rendered) else { return };
+        if self.leaves.keep(&agent, &generation.spec, findings).await {
+            self.prober.reset();
+        }
+        let looked = self.units.keep(&agent, &self.prober, &rendered, Mode::Look, None, findings).await;
+        findings.attempt(looked);
+        findings.status.address = Some(generation.spec.address);
+    }
+
     /// The agent changes first, so that the rest is rendered by the release that wrote the generation.
     fn must_hand_over(&self, spec: &NodeSpec) -> Result<bool> {
         let Some((name, binary)) = spec.binaries.iter().find(|(name, _)| name.as_str() == Component::Agent.binary())
@@ -135,55 +174,74 @@ impl Pass {
         if binary.file == self.own_binary || !store.has(name, &binary.file) {
             return Ok(false);
         }
-        kubestead_sys::files::ensure_link(&root.at(kubestead_spec::layout::AGENT), &store.path(name, &binary.file))?;
+        kubestead_sys::files::ensure_link(&root.at(layout::AGENT), &store.path(name, &binary.file))?;
         Ok(true)
     }
 
     async fn converge(&mut self, generation: &Generation, facts: &Facts, findings: &mut Findings) {
         let (agent, spec) = (self.agent.clone(), &generation.spec);
-        let restored = agent.state().restore(&agent.identity);
-        for path in findings.attempt(restored).unwrap_or_default() {
-            tracing::info!("wrote {path} again");
+        let confirmed = agent.state().generations.is_confirmed();
+        let inputs = (generation.number, agent.roster().map(|roster| roster.serial), facts.clone());
+        findings.expected = match self.inputs.replace(inputs.clone()) {
+            Some(last) if confirmed && last == inputs => Expected::Everything,
+            None if confirmed => Expected::Disk,
+            _ => Expected::Nothing,
+        };
+        if watchdog::was_revived(&agent.root) {
+            findings.repaired(Drift::Unit, "started the agent".into());
         }
-        findings.attempt(binaries::keep(&agent, spec).await);
+        let (mended, restored) = {
+            let mut state = agent.state();
+            (std::mem::take(&mut state.mended), state.restore(&agent.identity))
+        };
+        for path in mended.into_iter().chain(findings.attempt(restored).unwrap_or_default()) {
+            findings.repaired(Drift::File, format!("wrote {path}"));
+        }
+        findings.attempt(Joiner::finish(&agent));
+        self.binaries.keep(&agent, spec, findings).await;
         let work = || prepare::prepare(agent.root.clone(), spec.host.clone());
         let doing = "the host is being prepared: packages, then the commands of `prepare`";
         // A generation that has been healthy is kept whole, whatever has become of the host's packages.
-        if !self.preparation.drive(&agent, &spec.host, doing, findings, work).await
-            && !agent.state().generations.is_confirmed()
-        {
+        if self.preparation.drive(&agent, &spec.host, doing, findings, work).await {
+            findings.wrote(
+                &agent.root.state(prepare::PREPARED).to_string_lossy(),
+                prepare::record(&agent.root, &spec.host),
+            );
+        } else if !confirmed {
             return;
         }
-        let Some(rendered) = findings.attempt(render(spec, facts).map_err(Into::into)) else { return };
-        let units_changed = managed::keep(&agent.root, &rendered, findings);
+        let rendered = self.render(generation, facts);
+        let Some(rendered) = findings.attempt(rendered) else { return };
+        managed::keep(&agent.root, &rendered, findings);
         if self.swept != Some(generation.number) {
             let kept = agent.state().generations.kept();
             self.swept = findings
                 .attempt(managed::sweep(&agent.root, &rendered, &kept, facts).await)
                 .map(|()| generation.number);
         }
-        findings.attempt(servers::keep(&agent, spec));
-        if leaves::keep(&agent, spec, findings).await {
+        findings.wrote(layout::API_SERVERS, servers::keep(&agent, spec));
+        if self.leaves.keep(&agent, spec, findings).await {
             self.prober.reset();
         }
-        findings.attempt(self.keep_network(spec, facts).await);
+        let changes = self.keep_network(spec, facts).await;
+        findings.attempt(changes).into_iter().flatten().for_each(|change| findings.changed(Drift::Network, change));
         self.kernel.keep(&agent.root, &spec.host, facts, findings).await;
-        let held_back = findings.attempt(etcd::keep(&agent, spec)).is_none().then_some(Component::Etcd);
-        let kept = units::keep(&agent.root, &self.prober, &rendered, units_changed, held_back, findings).await;
+        let founded = etcd::keep(&agent, spec, findings);
+        let held_back = findings.attempt(founded).is_none().then_some(Component::Etcd);
+        let mode = if confirmed { Mode::Keep } else { Mode::Start };
+        let kept = self.units.keep(&agent, &self.prober, &rendered, mode, held_back, findings).await;
         findings.attempt(kept);
-        let settled = moved::keep(&agent.root, spec, &findings.status).await;
+        self.held.check(&agent, spec, &self.prober, findings).await;
+        let settled = moved::keep(&agent.root, spec, findings).await;
         findings.status.address = findings.attempt(settled).map(|()| spec.address);
         self.images.keep(&agent, spec, findings).await;
     }
 
-    async fn keep_network(&mut self, spec: &NodeSpec, facts: &Facts) -> Result<()> {
+    async fn keep_network(&mut self, spec: &NodeSpec, facts: &Facts) -> Result<Vec<String>> {
         let mtu = facts.pod_mtu().with_context(|| format!("no link has the node's address, {}", spec.address))?;
-        let Some(pods) = spec.network else { return Ok(()) };
+        let Some(pods) = spec.network else { return Ok(Vec::new()) };
         let roster = self.agent.state().roster().context("the pod network waits for the roster")?;
-        for change in self.network.keep(&self.netlink, &Topology::new(spec.address, pods, &roster), mtu).await? {
-            tracing::info!("{change}");
-        }
-        Ok(())
+        self.network.keep(&self.netlink, &Topology::new(spec.address, pods, &roster), mtu).await
     }
 
     /// Confirms a generation that is healthy, and gives up one that has had its time.
@@ -199,6 +257,9 @@ impl Pass {
                 let used: BTreeSet<_> =
                     kept.iter().flat_map(|kept| kept.spec.binaries.values()).map(|binary| binary.file.sha256).collect();
                 self.agent.root.store().retain(|digest| used.contains(digest) || *digest == self.own_binary.sha256)?;
+                let current =
+                    |digest: &_| generation.spec.binaries.values().any(|binary| binary.file.sha256 == *digest);
+                self.agent.root.spare().retain(current)?;
             }
             return Ok(());
         }

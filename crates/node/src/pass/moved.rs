@@ -4,7 +4,7 @@
 use std::net::Ipv4Addr;
 
 use anyhow::{Context, Result, ensure};
-use kubestead_protocol::{ComponentState, Status};
+use kubestead_protocol::ComponentState;
 use kubestead_spec::layout::{self, port};
 use kubestead_spec::node::{Authority, Component, Leaf, NodeSpec};
 use kubestead_sys::files::Record;
@@ -12,6 +12,7 @@ use kubestead_sys::process;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::Findings;
 use super::images::ctr_command;
 use crate::Root;
 
@@ -60,13 +61,17 @@ async fn restart_pods() -> Result<()> {
     Ok(())
 }
 
-pub(super) async fn keep(root: &Root, spec: &NodeSpec, status: &Status) -> Result<()> {
+pub(super) async fn keep(root: &Root, spec: &NodeSpec, findings: &mut Findings) -> Result<()> {
     let path = root.state("address.json");
     if let Some(old) =
         Settled::load(&path).ok().flatten().map(|settled| settled.address).filter(|old| *old != spec.address)
     {
         let runs = |component| {
-            status.components.iter().any(|unit| unit.name == component && unit.state == ComponentState::Running)
+            findings
+                .status
+                .components
+                .iter()
+                .any(|unit| unit.name == component && unit.state == ComponentState::Running)
         };
         if spec.components.etcd.is_some() {
             ensure!(runs(Component::Etcd), "etcd has not been told the new address yet");
@@ -78,5 +83,7 @@ pub(super) async fn keep(root: &Root, spec: &NodeSpec, status: &Status) -> Resul
         }
         tracing::info!("moved from {old} to {}", spec.address);
     }
-    Settled { address: spec.address }.save(&path).map(drop)
+    let written = Settled { address: spec.address }.save(&path)?;
+    findings.wrote(&path.to_string_lossy(), Ok(written));
+    Ok(())
 }

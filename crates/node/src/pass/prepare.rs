@@ -19,6 +19,7 @@ use crate::Root;
 
 /// How the scopes are named: of the user's commands, and of installs.
 const SCOPES: [&str; 2] = ["kubestead-prepare-", "kubestead-install-"];
+pub(super) const PREPARED: &str = "prepared.json";
 /// The exit status of `timeout` when the time was up.
 const LATE: i32 = 124;
 
@@ -119,8 +120,12 @@ async fn install(root: &Root, setup: &HostSetup) -> Result<()> {
     Ok(())
 }
 
+fn hash(command: &str) -> Digest {
+    Digest::of(command.as_bytes())
+}
+
 async fn commands(root: &Root, setup: &HostSetup) -> Result<()> {
-    let (path, hash) = (root.state("prepared.json"), |command: &String| Digest::of(command.as_bytes()));
+    let path = root.state(PREPARED);
     let mut done = Prepared::load(&path).ok().flatten().unwrap_or_default();
     // The text stays out of messages, since people put tokens into such commands.
     for (number, command) in (1..).zip(&setup.prepare) {
@@ -131,7 +136,12 @@ async fn commands(root: &Root, setup: &HostSetup) -> Result<()> {
             tracing::info!("ran command {number} of `prepare`");
         }
     }
-    Prepared { commands: setup.prepare.iter().map(hash).collect() }.save(&path).map(drop)
+    record(root, setup).map(drop)
+}
+
+/// Records that all commands have succeeded, and no others. Returns whether that had to be written.
+pub(super) fn record(root: &Root, setup: &HostSetup) -> Result<bool> {
+    Prepared { commands: setup.prepare.iter().map(|command| hash(command)).collect() }.save(&root.state(PREPARED))
 }
 
 /// The commands may use the packages, or may be what makes them installable.

@@ -11,9 +11,9 @@ use crate::{Agent, peers};
 /// Each API server is asked no more often than this, by all nodes together.
 const PROBES_PER_SECOND: u64 = 200;
 
-pub(super) fn keep(agent: &Agent, spec: &NodeSpec) -> Result<()> {
+pub(super) fn keep(agent: &Agent, spec: &NodeSpec) -> Result<bool> {
     if spec.components.api_balancer.is_none() {
-        return Ok(());
+        return Ok(false);
     }
     let roster = agent.state().roster().context("api-balancer waits for the roster")?;
     let servers = peers::control_plane(&roster, &spec.name).into_iter();
@@ -21,8 +21,5 @@ pub(super) fn keep(agent: &Agent, spec: &NodeSpec) -> Result<()> {
         servers: servers.map(|name| (roster.members[name].address, port::API).into()).collect(),
         probe_interval_ms: 1000 * (roster.members.len() as u64).div_ceil(PROBES_PER_SECOND).max(1),
     };
-    if list.save(&agent.root.at(layout::API_SERVERS))? {
-        tracing::info!("wrote {}", layout::API_SERVERS);
-    }
-    Ok(())
+    list.save(&agent.root.at(layout::API_SERVERS))
 }

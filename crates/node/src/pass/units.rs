@@ -6,12 +6,31 @@ use anyhow::Result;
 use futures::future::join_all;
 use kubestead_protocol::{ComponentState, ComponentStatus};
 use kubestead_render::{Check, Probe, Rendered, Unit};
+use kubestead_spec::layout;
 use kubestead_spec::node::Component;
 
-use super::Findings;
-use crate::Root;
+use super::restarts::{self, Witness};
+use super::{Drift, Findings};
+use crate::Agent;
 use crate::probe::Prober;
 use crate::systemd::{self, UnitState};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Mode {
+    /// The generation is on trial, so a unit's first start waits for what it would fail without.
+    Start,
+    Keep,
+    /// Nothing is changed.
+    Look,
+}
+
+#[derive(Default)]
+pub(super) struct Units {
+    /// What systemd said, while all was well. Asking it costs more than the rest of a pass.
+    settled: Option<BTreeMap<Component, UnitState>>,
+    witness: Witness,
+    pids: BTreeMap<Component, u32>,
+}
 
 /// Runs each list of checks up to its first failure. A probe that several lists share runs once.
 async fn first_failures<'a>(
@@ -38,75 +57,139 @@ fn is_outdated(unit: &Unit, state: &UnitState) -> bool {
     state.pid.and_then(systemd::running_fingerprint).is_some_and(|running| running != unit.fingerprint)
 }
 
-/// `held_back` is a unit that another part of the pass has found must not be started.
-pub(super) async fn keep(
-    root: &Root,
-    prober: &Prober,
-    rendered: &Rendered,
-    files_changed: bool,
-    held_back: Option<Component>,
-    findings: &mut Findings,
-) -> Result<()> {
-    let mut states = systemd::show(rendered.units.keys().copied()).await?;
-    let stale = |(component, unit): (&Component, &Unit)| {
-        states.get(component).is_none_or(|state| state.loaded != Some(unit.fingerprint))
-    };
-    let started = states.values().any(|state| state.started);
-    if rendered.units.iter().any(stale) || (files_changed && started) {
-        systemd::reload().await?;
+impl Units {
+    async fn states(
+        &mut self,
+        rendered: &Rendered,
+        mode: Mode,
+        findings: &Findings,
+    ) -> Result<BTreeMap<Component, UnitState>> {
+        let written = findings.written.iter().any(|path| path.starts_with(layout::UNITS));
+        let is_current = |states: &BTreeMap<Component, UnitState>| {
+            let running = |component| states.get(component)?.pid.and_then(systemd::running_fingerprint);
+            rendered.units.iter().all(|(component, unit)| running(component) == Some(unit.fingerprint))
+        };
+        if let Some(states) = self.settled.take().filter(|states| !written && is_current(states)) {
+            return Ok(states);
+        }
+        let states = systemd::show(rendered.units.keys().copied()).await?;
+        let stale = |(component, unit): (&Component, &Unit)| {
+            states.get(component).is_none_or(|state| state.loaded != Some(unit.fingerprint))
+        };
+        let started = states.values().any(|state| state.started);
+        if mode != Mode::Look && (rendered.units.iter().any(stale) || (written && started)) {
+            systemd::reload().await?;
+        }
+        Ok(states)
     }
 
-    let mut lists = BTreeMap::new();
-    for (component, unit) in &rendered.units {
-        let state = states.entry(*component).or_default();
-        match unit.needs.iter().find(|path| !root.at(path).exists()) {
-            Some(path) => findings.wait(format!("{component} waits for {path}")),
-            None if held_back == Some(*component) => {}
-            None if !state.started => drop(lists.insert(*component, unit.gates.as_slice())),
-            None if state.busy || is_outdated(unit, state) => drop(lists.insert(*component, &[])),
-            None => drop(lists.insert(*component, unit.health.as_slice())),
+    fn count_restarts(&mut self, agent: &Agent, states: &BTreeMap<Component, UnitState>) {
+        for (component, pid) in states.iter().filter_map(|(component, state)| Some((*component, state.pid?))) {
+            let new = self.pids.insert(component, pid).is_some_and(|old| old != pid);
+            *agent.counts().restarts.entry(component).or_default() += u64::from(new);
         }
     }
-    let failures = first_failures(prober, &lists).await;
 
-    let own = ComponentStatus { name: Component::Agent, state: ComponentState::Running, pid: Some(std::process::id()) };
-    findings.status.components.push(own);
-    let mut start = Vec::new();
-    for (component, unit) in &rendered.units {
-        let (name, found) = (*component, &states[component]);
-        let state = match failures.get(component) {
-            _ if !lists.contains_key(component) => ComponentState::Waiting,
-            Some((check, _)) if found.resting => {
-                findings.wait(format!("{name} has exited; `kubestead logs` shows why"));
-                findings.pending.insert(check.probe.clone());
-                ComponentState::Restarting
+    /// `held_back` is a unit that another part of the pass has found must not be started.
+    pub async fn keep(
+        &mut self,
+        agent: &Agent,
+        prober: &Prober,
+        rendered: &Rendered,
+        mode: Mode,
+        held_back: Option<Component>,
+        findings: &mut Findings,
+    ) -> Result<()> {
+        let (root, acts) = (&agent.root, mode != Mode::Look);
+        let mut states = self.states(rendered, mode, findings).await?;
+        self.count_restarts(agent, &states);
+        // The running units that must restart, each with the reason unless that is a new configuration.
+        let (mut lists, mut due) = (BTreeMap::new(), BTreeMap::<Component, Option<String>>::new());
+        for (component, unit) in &rendered.units {
+            let state = states.entry(*component).or_default();
+            if acts && self.witness.suspects(root, *component, unit, state, findings) {
+                restarts::owe(root, *component, "it may have read a file that was not right")?;
             }
-            Some((check, why)) => {
-                findings.wait(format!("{name} waits for {}: {why}", check.what));
-                findings.pending.insert(check.probe.clone());
-                if found.started { ComponentState::Starting } else { ComponentState::Waiting }
+            let (outdated, owed) =
+                (is_outdated(unit, state), restarts::owed(root, *component).filter(|_| state.started));
+            if acts && (outdated || owed.is_some()) {
+                due.insert(*component, owed.filter(|_| !outdated));
             }
-            None if found.busy || (found.started && found.pid.is_none()) => {
-                findings.wait(format!("{name} is restarting"));
-                findings.retry = true;
-                ComponentState::Restarting
-            }
-            None if !found.started || is_outdated(unit, found) => {
-                tracing::info!("{} {name}", if found.started { "restarting" } else { "starting" });
-                findings.wait(format!("{name} is starting"));
-                match unit.health.first().filter(|_| !found.started) {
-                    Some(check) => drop(findings.pending.insert(check.probe.clone())),
-                    None => findings.retry = true,
+            let checks: &[Check] = match unit.needs.iter().find(|path| !root.at(path).exists()) {
+                Some(path) => {
+                    findings.wait(format!("{component} waits for {path}"));
+                    continue;
                 }
-                start.push(name);
-                ComponentState::Starting
-            }
-            None => ComponentState::Running,
-        };
-        findings.status.components.push(ComponentStatus { name, state, pid: found.pid });
+                None if held_back == Some(*component) => continue,
+                None if !state.started && mode == Mode::Start => &unit.gates,
+                None if !state.started || state.busy || due.contains_key(component) => &[],
+                None => &unit.health,
+            };
+            lists.insert(*component, checks);
+        }
+        let failures = first_failures(prober, &lists).await;
+
+        let own =
+            ComponentStatus { name: Component::Agent, state: ComponentState::Running, pid: Some(std::process::id()) };
+        findings.status.components.push(own);
+        let mut start = Vec::new();
+        for (component, unit) in &rendered.units {
+            let (name, found) = (*component, &states[component]);
+            let state = match failures.get(component) {
+                _ if !lists.contains_key(component) => ComponentState::Waiting,
+                Some((check, _)) if found.resting => {
+                    findings.wait(format!("{name} has exited; `kubestead logs` shows why"));
+                    findings.pending.insert(check.probe.clone());
+                    ComponentState::Restarting
+                }
+                Some((check, why)) => {
+                    findings.wait(format!("{name} waits for {}: {why}", check.what));
+                    findings.pending.insert(check.probe.clone());
+                    if found.started { ComponentState::Starting } else { ComponentState::Waiting }
+                }
+                None if !found.started && !acts => {
+                    findings.wait(format!("{name} is stopped"));
+                    ComponentState::Waiting
+                }
+                None if found.busy || (found.started && found.pid.is_none() && !due.contains_key(component)) => {
+                    findings.wait(format!("{name} is restarting"));
+                    findings.retry = true;
+                    ComponentState::Restarting
+                }
+                None if !found.started || due.contains_key(component) => {
+                    match due.get(component) {
+                        None => findings.changed(Drift::Unit, format!("started {name}")),
+                        Some(None) => tracing::info!("restarted {name}"),
+                        Some(Some(reason)) => findings.repaired(Drift::Unit, format!("restarted {name}: {reason}")),
+                    }
+                    findings.wait(format!("{name} is starting"));
+                    match unit.health.first().filter(|_| !found.started) {
+                        Some(check) => drop(findings.pending.insert(check.probe.clone())),
+                        None => findings.retry = true,
+                    }
+                    start.push(name);
+                    ComponentState::Starting
+                }
+                None => ComponentState::Running,
+            };
+            findings.status.components.push(ComponentStatus { name, state, pid: found.pid });
+        }
+        if !acts {
+            return Ok(());
+        }
+        systemd::restart(start.iter().copied()).await?;
+        start.iter().try_for_each(|component| restarts::settle(root, *component))?;
+        // From its first start on, a unit comes up at boot without the agent.
+        for (component, _) in states.iter().filter(|(component, state)| state.started || start.contains(component)) {
+            findings.wrote(&systemd::boot_link(*component), systemd::enable(root, *component));
+        }
+        if findings.status.components.iter().all(|unit| unit.state == ComponentState::Running) {
+            let troubled = states
+                .iter_mut()
+                .filter_map(|(component, state)| std::mem::take(&mut state.backs_off).then_some(*component));
+            systemd::forgive(troubled.collect::<Vec<_>>()).await?;
+            self.settled = Some(states);
+        }
+        Ok(())
     }
-    systemd::restart(start.iter().copied()).await?;
-    // From its first start on, a unit comes up at boot without the agent.
-    let running = states.iter().filter(|(_, state)| state.started).map(|(component, _)| *component);
-    running.chain(start).try_for_each(|component| systemd::enable(root, component).map(drop))
 }

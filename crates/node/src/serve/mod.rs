@@ -2,6 +2,7 @@
 
 mod lease;
 mod requests;
+mod workers;
 
 use std::net::Ipv4Addr;
 use std::os::unix::fs::PermissionsExt;

@@ -2,25 +2,34 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use kubestead_protocol::{MAX_PIECE, Request, Response};
+use futures::future::join_all;
+use kubestead_protocol::{MAX_PIECE, Report, Request, Response};
+use kubestead_spec::Name;
 use kubestead_spec::lock::Artifact;
-use kubestead_spec::node::{Generation, Leaf};
-use kubestead_spec::{Name, PublicKey};
+use kubestead_spec::node::{Component, Generation};
+use kubestead_sys::process;
 use tokio::task::spawn_blocking;
 
-use super::Caller;
 use super::lease::Grip;
-use crate::Agent;
-use crate::pass::{binaries, leaves};
+use super::{Caller, workers};
+use crate::pass::{binaries, images};
+use crate::{Agent, peers};
+
+/// The caller has a deadline of its own. This one only frees the connection.
+const FORWARD: Duration = Duration::from_secs(3600);
+const REPORT: Duration = Duration::from_secs(12);
+const MAX_LINES: u32 = 5000;
 
 pub(super) fn authorise(agent: &Agent, caller: &Caller, request: &Request, grip: Option<&Grip>) -> Result<()> {
     if let Caller::Peer(identity) = caller {
         let roster = agent.state().roster().context("this node has no roster yet")?;
         let (name, member) = roster.by_identity(identity).context("the caller is not in the roster")?;
         let allowed = match request {
-            Request::Sign(_) | Request::GetArtifact { .. } | Request::GetRoster => true,
+            Request::Sign(_) | Request::GetArtifact { .. } | Request::GetRoster | Request::RosterAfter(_) => true,
+            Request::Welcome(_) => member.joined,
             Request::Enrol(_) => false,
             _ => member.is_control_plane(),
         };
@@ -66,7 +75,23 @@ pub(super) async fn answer(
             }
             Err(other) => Response::Held(other.as_ref().clone()),
         },
-        Request::Sign(keys) => Response::Certificates(sign(agent, caller, &keys)?),
+        Request::Sign(keys) => Response::Certificates(workers::sign(agent, caller, &keys)?),
+        Request::Welcome(template) => workers::welcome(agent, caller, &template)?,
+        Request::RosterAfter(serial) => {
+            let state = agent.state();
+            Response::Roster(
+                state.signed_roster().filter(|_| state.roster().is_some_and(|roster| roster.serial > serial)),
+            )
+        }
+        Request::Pause(paused) => done(agent.pause(paused).await)?,
+        Request::Logs { component, lines } => return Ok((Response::Done, journal(component, lines).await?)),
+        Request::ImportImage { name, artifact } => done(images::load(&store.path(&name, &artifact)).await)?,
+        Request::Reports(nodes) => Response::Reports(
+            join_all(nodes.into_iter().map(|node| report_of(agent, node))).await.into_iter().collect(),
+        ),
+        Request::Forward(node, request) => {
+            return Ok(peers::open(agent, &node).await?.call(&request, &body, FORWARD).await?);
+        }
         Request::Relay(_) => bail!("a relay cannot be answered"),
     };
     Ok((response, Vec::new()))
@@ -87,17 +112,22 @@ async fn stage(agent: &Agent, wanted: BTreeMap<Name, Artifact>) -> Result<BTreeM
     Ok(missing.into_iter().map(|(name, artifact)| (name, agent.root.store().received(&artifact))).collect())
 }
 
-fn sign(agent: &Agent, caller: &Caller, keys: &BTreeMap<Leaf, PublicKey>) -> Result<BTreeMap<Leaf, String>> {
-    let Caller::Peer(identity) = caller else { bail!("only a node can ask for its certificates") };
-    let (roster, generation) = {
-        let state = agent.state();
-        state.roster().zip(state.generations.current()).context("this node is not configured yet")?
+async fn report_of(agent: &Agent, node: Name) -> (Name, Result<Report, String>) {
+    let ask = async {
+        match peers::open(agent, &node).await?.call(&Request::Report { since: None }, &[], REPORT).await?.0 {
+            Response::Report(report) => Ok(*report),
+            _ => bail!(kubestead_protocol::Error::Malformed),
+        }
     };
-    let (name, member) = roster.by_identity(identity).context("the caller is not in the roster")?;
-    let sign = |(leaf, key): (&Leaf, &PublicKey)| {
-        ensure!(Leaf::EVERY_NODE.contains(leaf), "{name} may not have the certificate {}", leaf.name());
-        let profile = kubestead_pki::Profile::of(*leaf, name, member.address, &[]);
-        Ok((*leaf, leaves::issue(&generation.spec, *leaf, &profile, key)?))
-    };
-    keys.iter().map(sign).collect()
+    let report = ask.await.map_err(|error: anyhow::Error| format!("{error:#}"));
+    (node, report)
+}
+
+/// As much of its end as one message holds.
+async fn journal(component: Option<Component>, lines: u32) -> Result<Vec<u8>> {
+    let mut command =
+        process::command("journalctl", ["--no-pager", "--quiet", &format!("--lines={}", lines.min(MAX_LINES))]);
+    command.args(component.map(|component| format!("--unit={}", component.unit())));
+    let mut text = process::finish(&mut command, &[], process::QUICK).await?;
+    Ok(text.split_off(text.ceil_char_boundary(text.len().saturating_sub(MAX_PIECE))).into())
 }

@@ -1,5 +1,6 @@
 //! What a node stores about itself, and the rules for changing it. Memory changes only after the disk has.
 
+mod copy;
 mod generations;
 
 use std::path::Path;
@@ -73,6 +74,8 @@ pub(crate) struct State {
     root: Root,
     /// Rises with every change.
     pub epoch: u64,
+    /// The records that had to be taken from their copy, until a pass has reported them.
+    pub mended: Vec<String>,
     enrolment: Option<Enrolment>,
     roster: Option<Held<Roster>>,
     founding: Option<Held<Founding>>,
@@ -82,6 +85,8 @@ pub(crate) struct State {
 
 impl State {
     pub fn load(root: &Root) -> Result<(Self, Key)> {
+        let mended = copy::mend(root);
+
         let identity = match recover::<Identity>(&root.state(IDENTITY))? {
             Some(identity) => Key::parse(&identity.key).with_context(|| format!("{IDENTITY} is damaged"))?,
             None => Key::generate()?,
@@ -91,6 +96,7 @@ impl State {
         let state = Self {
             root: root.clone(),
             epoch: 0,
+            mended,
             roster: load(&root.state(ROSTER), enrolment.as_ref())?,
             founding: load(&root.state(FOUNDING), enrolment.as_ref())?,
             had_etcd_data: root.state(ETCD_MEMBER).try_exists()?,
@@ -176,6 +182,15 @@ impl State {
         self.generations.put(new, ready)
     }
 
+    /// With the key in a control-plane node's own generation.
+    pub fn sign<T: Signable>(&self, content: &T) -> Result<Signed> {
+        let generation = self.generations.current();
+        let held =
+            generation.as_ref().and_then(|generation| generation.spec.file(layout::SIGNING_KEY)).zip(self.enrolment());
+        let (key, enrolment) = held.context("this node holds no signing key")?;
+        Ok(Signed::new(content, enrolment.cluster, &Key::parse(&Secret::new(key))?)?)
+    }
+
     /// Writes again whatever no longer matches memory, and returns the names.
     pub fn restore(&self, identity: &Key) -> Result<Vec<String>> {
         let mut records = vec![(self.root.state(IDENTITY), Identity { key: identity.pem().clone() }.to_bytes()?)];
@@ -194,11 +209,11 @@ impl State {
         }
         records.extend(self.generations.records()?);
         let mut restored = Vec::new();
-        for (path, content) in records {
-            if files::ensure(&path, content, files::PRIVATE)? {
+        for (path, content) in &records {
+            if files::ensure(path, content, files::PRIVATE)? {
                 restored.push(path.display().to_string());
             }
         }
-        Ok(restored)
+        copy::keep(&self.root, &records).map(|()| restored)
     }
 }

@@ -25,8 +25,8 @@ const PODS: [(&str, &str); 7] = [
 ];
 const LOGS: [&str; 2] = ["/var/log/pods", "/var/log/containers"];
 /// The agent's records. A seed is the host's own, and stays.
-const RECORDS: &str = "generations bin store etcd.env etcd-member.json api-servers.json address.json founding.json \
-    roster.json identity.json prepare.* prepared.json *.damaged";
+const RECORDS: &str = "generations bin store spare join.json paused etcd.env etcd-member.json api-servers.json address.json \
+    founding.json roster.json identity.json prepare.* prepared.json *.damaged";
 
 pub(super) struct Remover<'a> {
     root: &'a Root,
@@ -100,6 +100,8 @@ impl<'a> Remover<'a> {
     pub fn finish(mut self) -> Result<Vec<PathBuf>> {
         self.entries("/run", "kubestead")?;
         self.prune();
+        // First, or a run that is killed here would find the other records put back.
+        self.entries(STATE, "copy.json")?;
         self.entries(STATE, RECORDS)?;
         [layout::ENROLMENT, layout::OWNER].into_iter().try_for_each(|stamp| files::remove(&self.root.at(stamp)))?;
         self.prune();

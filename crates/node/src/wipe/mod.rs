@@ -32,7 +32,7 @@ pub async fn wipe(cluster: ClusterId) -> Result<Vec<PathBuf>> {
         "this host does not bear the cluster's ID"
     );
 
-    // Nothing may come back, now or at the next boot. The agent goes first, as it would mend the rest.
+    // Nothing may come back, now or at the next boot. Those two go first, as they would mend each other and the rest.
     let present = |components: &[Component]| -> Vec<Component> {
         components
             .iter()
@@ -40,7 +40,7 @@ pub async fn wipe(cluster: ClusterId) -> Result<Vec<PathBuf>> {
             .filter(|component| root.at(unit_path(*component)).symlink_metadata().is_ok())
             .collect()
     };
-    systemd::stop(present(&[Component::Agent])).await?;
+    systemd::stop(present(&[Component::Agent, Component::ApiBalancer])).await?;
     prepare::end(&root).await?;
     Component::ALL.into_iter().try_for_each(|component| files::remove(&root.at(systemd::boot_link(component))))?;
     let units = present(&Component::ALL);

@@ -5,14 +5,13 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use kubestead_network::CNI_RESULTS;
 use kubestead_spec::layout;
 use kubestead_spec::node::Component;
 use kubestead_sys::{cgroups, files, process};
 use rustix::mount::UnmountFlags;
 
 use crate::Root;
-
-const CNI_RESULTS: &str = "/var/lib/cni/results";
 
 /// The kernel writes a space, a tab, a newline and a backslash in octal.
 fn unescape(field: &[u8]) -> PathBuf {

@@ -142,6 +142,7 @@ fn api_server(spec: &mut NodeSpec, cluster: &Cluster, secrets: &Secrets) -> Flag
         "client-ca-file" => Authority::Kubernetes.trust_path(),
         "authorization-mode" => "Node,RBAC",
         "enable-admission-plugins" => "NodeRestriction",
+        "enable-bootstrap-token-auth" => true,
         "allow-privileged" => true,
         "profiling" => false,
         "service-cluster-ip-range" => cluster.spec.network.service_cidr,
@@ -208,6 +209,9 @@ fn controller_manager(spec: &mut NodeSpec, cluster: &Cluster, secrets: &Secrets)
         "cluster-name" => cluster.name(),
         "cluster-signing-cert-file" => add_file(spec, format!("{PKI}/ca-signer.crt"), File::Text(signer)),
         "cluster-signing-key-file" => Authority::Kubernetes.key_path(),
+        "cluster-signing-duration" => cluster.spec.pki.leaf_lifetime,
+        // Its own approver would pass requests that the agents deny.
+        "controllers" => "*,tokencleaner,-csrapproving",
         "root-ca-file" => add_file(spec, format!("{PKI}/ca-clients.crt"), File::Text(secrets.client_trust())),
         "flex-volume-plugin-dir" => layout::VOLUME_PLUGINS,
         "service-account-private-key-file" => format!("{PKI}/sa.key"),

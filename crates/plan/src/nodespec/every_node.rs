@@ -27,7 +27,7 @@ fn kubelet(spec: &mut NodeSpec, cluster: &Cluster, node: &NodeDecl<'_>) -> Kubel
             "x509": {"clientCAFile": Authority::Kubernetes.trust_path()},
         },
         "authorization": {"mode": "Webhook"},
-        "clusterDNS": [spec.address],
+        "clusterDNS": [cluster.spec.network.dns_address],
         "clusterDomain": layout::CLUSTER_DOMAIN,
         "containerRuntimeEndpoint": format!("unix://{}", layout::CONTAINERD_SOCKET),
         "enableDebugFlagsHandler": false,
@@ -35,17 +35,16 @@ fn kubelet(spec: &mut NodeSpec, cluster: &Cluster, node: &NodeDecl<'_>) -> Kubel
         "healthzPort": port::KUBELET_HEALTH,
         "readOnlyPort": 0,
         "registerWithTaints": node.taints(cluster),
-        "tlsCertFile": Leaf::KubeletServer.cert_path(),
-        "tlsPrivateKeyFile": Leaf::KubeletServer.key_path(),
+        "rotateCertificates": true,
+        "serverTLSBootstrap": true,
         "volumePluginDir": layout::VOLUME_PLUGINS,
     });
     let tuning = node.pool.map_or(&cluster.spec.control_plane.kubelet, |pool| &pool.kubelet);
     let mut config = tuning.config.clone().into();
     kubestead_render::fill(&mut config, ours);
     let flags = flags! {
-        "hostname-override" => spec.name,
+        "cert-dir" => layout::KUBELET_PKI,
         "kubeconfig" => kubeconfig(spec, "kubelet", port::API_BALANCER, Leaf::KubeletClient),
-        "node-ip" => spec.address,
     };
     let (millicores, memory_mib) = if node.is_control_plane() { (500, 1024) } else { (100, 384) };
     Kubelet {
@@ -56,10 +55,8 @@ fn kubelet(spec: &mut NodeSpec, cluster: &Cluster, node: &NodeDecl<'_>) -> Kubel
 
 fn kube_proxy(spec: &mut NodeSpec, cluster: &Cluster) -> Configured {
     let config = json!({
-        "bindAddress": spec.address,
         "clientConnection": {"kubeconfig": kubeconfig(spec, "kube-proxy", port::API_BALANCER, Leaf::KubeProxy)},
         "clusterCIDR": cluster.spec.network.pod_cidr,
-        "hostnameOverride": spec.name,
         "mode": "nftables",
         // It writes only what has changed, so a new endpoint need not wait a second for company.
         "nftables": {"minSyncPeriod": "100ms"},

@@ -5,6 +5,7 @@
 mod control_plane;
 mod every_node;
 mod host;
+mod pools;
 
 use std::collections::BTreeMap;
 
@@ -14,13 +15,12 @@ use kubestead_spec::node::{
     Authority, Binary, Certificates, Component, Components, File, Flags, Leaf, NodeSpec, PodNetwork,
 };
 use kubestead_spec::roster::Member;
-use kubestead_spec::{Interval, Text, layout, yaml};
+use kubestead_spec::{Text, layout, yaml};
 use serde_json::json;
 
+pub use self::pools::template;
 use crate::preflight::no_agent;
 use crate::{Desired, Refusal};
-
-const LEAF_LIFETIME: Interval = Interval::hours(720);
 
 const ON_EVERY_NODE: &[&str] = &[
     "kubelet",
@@ -35,8 +35,6 @@ const ON_EVERY_NODE: &[&str] = &[
     "loopback",
     "portmap",
 ];
-const ON_CONTROL_PLANE: &[&str] =
-    &["etcd", "etcdctl", "etcdutl", "kube-apiserver", "kube-controller-manager", "kube-scheduler"];
 const WHERE_THE_SOURCE_HAS_IT: &[&str] = &["crictl"];
 
 pub fn node_spec(
@@ -59,13 +57,13 @@ pub fn node_spec(
         host: host::setup(desired, release, node, member.address)?,
         files: [(Authority::Kubernetes.trust_path(), File::Text(secrets.trust(Authority::Kubernetes)))].into(),
         certificates: Some(Certificates {
-            lifetime: LEAF_LIFETIME,
+            lifetime: cluster.spec.pki.leaf_lifetime,
             leaves: Leaf::EVERY_NODE.into(),
             api_names: Vec::new(),
         }),
         network: Some(PodNetwork { cluster: cluster.spec.network.pod_cidr, range: member.pod_range }),
     };
-    let required = [ON_EVERY_NODE, if node.is_control_plane() { ON_CONTROL_PLANE } else { &[] }].concat();
+    let required = [ON_EVERY_NODE, if node.is_control_plane() { layout::CONTROL_PLANE_BINARIES } else { &[] }].concat();
     if let Some(missing) = required.iter().find(|name| release.binary(name).is_none()) {
         return Err(Refusal::new(
             format!("cluster.lock lacks {missing}"),
@@ -84,6 +82,7 @@ pub fn node_spec(
     spec.components.containerd = Some(host::runtime(&mut spec, desired, release)?);
     if node.is_control_plane() {
         control_plane::add(&mut spec, desired, secrets)?;
+        pools::add_withheld(&mut spec, desired, release)?;
     }
     Ok(spec)
 }

@@ -1,17 +1,13 @@
-//! Access rules, the `kube-dns` Service, and the cluster's record of itself.
+//! Access rules, the `kube-dns` Service, and the cluster's record of its file.
 
-use std::collections::BTreeMap;
+use kubestead_pki::{ADMIN_GROUP, AGENT_GROUP, DNS_GROUP, KUBELET_CALLER, PROXY_GROUP};
+use kubestead_spec::layout::NAMESPACE;
+use kubestead_spec::pool::TOKEN_GROUP;
+use serde_json::{Value, json};
 
-use kubestead_pki::{ADMIN_GROUP, DNS_GROUP, KUBELET_CALLER, PROXY_GROUP};
-use kubestead_spec::Name;
-use kubestead_spec::layout::port;
-use kubestead_spec::roster::{Member, Roster};
-use serde_json::{Map, Value, json};
-
-use super::{NAMESPACE, object};
+use super::{APPLIED, RBAC, members, object, role};
 use crate::Desired;
-
-const RBAC: &str = "rbac.authorization.k8s.io";
+use crate::admission::Kind;
 
 fn binding(name: &str, role: &str, kind: &str, subject: &str) -> Value {
     let content = json!({
@@ -21,54 +17,55 @@ fn binding(name: &str, role: &str, kind: &str, subject: &str) -> Value {
     object("ClusterRoleBinding", None, name, content)
 }
 
-pub(super) fn objects(desired: &Desired, roster: &Roster) -> Vec<Value> {
+/// What the control plane's agents need to approve requests, and to keep what follows from the roster.
+fn agents() -> Vec<Value> {
+    let (certificates, apply) = (["certificates.k8s.io"], ["get", "create", "patch"]);
+    let ban = ["validatingadmissionpolicies", "validatingadmissionpolicybindings"];
+    let rules = json!({"rules": [
+        {"apiGroups": certificates, "resources": ["certificatesigningrequests"], "verbs": ["get", "watch"]},
+        {"apiGroups": certificates, "resources": ["certificatesigningrequests/approval"], "verbs": ["update"]},
+        {"apiGroups": certificates, "resources": ["signers"], "resourceNames": Kind::ALL.map(Kind::signer), "verbs": ["approve"]},
+        {"apiGroups": [""], "resources": ["nodes"], "verbs": ["get", "watch", "create", "patch", "delete"]},
+        {"apiGroups": [""], "resources": ["pods"], "verbs": ["list"]},
+        {"apiGroups": ["admissionregistration.k8s.io"], "resources": ban, "resourceNames": [members::BAN], "verbs": apply},
+    ]});
+    let within = |namespace, group: &str, resource: &str| {
+        role(
+            namespace,
+            AGENT_GROUP,
+            json!([{"apiGroups": [group], "resources": [resource], "verbs": apply}]),
+            &[AGENT_GROUP],
+        )
+    };
+    let everywhere =
+        [object("ClusterRole", None, AGENT_GROUP, rules), binding(AGENT_GROUP, AGENT_GROUP, "Group", AGENT_GROUP)];
+    [everywhere, within(NAMESPACE, "", "configmaps"), within("kube-system", "discovery.k8s.io", "endpointslices")]
+        .concat()
+}
+
+pub(super) fn objects(desired: &Desired) -> Vec<Value> {
     let watch = ["list", "watch"];
     let dns_rules = json!({"rules": [
         {"apiGroups": [""], "resources": ["endpoints", "namespaces", "services"], "verbs": watch},
         {"apiGroups": ["discovery.k8s.io"], "resources": ["endpointslices"], "verbs": watch},
     ]});
-    let ports = json!([
-        {"name": "dns", "port": port::DNS, "protocol": "UDP"},
-        {"name": "dns-tcp", "port": port::DNS, "protocol": "TCP"},
-    ]);
     let service = json!({
         "metadata": {"labels": {"k8s-app": "kube-dns"}},
-        "spec": {"clusterIP": desired.cluster.spec.network.dns_service(), "internalTrafficPolicy": "Local", "ports": ports},
+        "spec": {"clusterIP": desired.cluster.spec.network.dns_service(), "internalTrafficPolicy": "Local", "ports": members::dns_ports()},
     });
     let applied =
-        json!({"data": {"cluster.json": json!(desired.cluster).to_string(), "cluster.lock": desired.lock.to_yaml()}});
-    let mut objects = vec![
+        json!({"data": {APPLIED.1: json!(desired.cluster).to_string(), "cluster.lock": desired.lock.to_yaml()}});
+    let objects = vec![
         object("Namespace", None, NAMESPACE, json!({})),
         binding("kubestead:admins", "cluster-admin", "Group", ADMIN_GROUP),
         binding("kubestead:kubelet-caller", "system:kubelet-api-admin", "User", KUBELET_CALLER),
         binding("kubestead:proxies", "system:node-proxier", "Group", PROXY_GROUP),
         binding("kubestead:dns", "kubestead:dns", "Group", DNS_GROUP),
+        // It lets a token ask. Nothing but an agent's verdict approves.
+        binding("kubestead:pool-tokens", "system:node-bootstrapper", "Group", TOKEN_GROUP),
         object("ClusterRole", None, "kubestead:dns", dns_rules),
         object("Service", Some("kube-system"), "kube-dns", service),
         object("ConfigMap", Some(NAMESPACE), "applied", applied),
     ];
-    for (number, members) in pages(roster) {
-        let endpoint = |(name, member): &(&Name, &Member)| json!({"addresses": [member.address], "nodeName": name, "conditions": {"ready": true}});
-        let slice = json!({
-            "metadata": {"labels": {"kubernetes.io/service-name": "kube-dns", "endpointslice.kubernetes.io/managed-by": "kubestead.dev"}},
-            "addressType": "IPv4",
-            "endpoints": members.iter().map(endpoint).collect::<Vec<_>>(),
-            "ports": ports,
-        });
-        objects.push(object("EndpointSlice", Some("kube-system"), &format!("kube-dns-{number}"), slice));
-        let data: Map<String, Value> =
-            members.iter().map(|(name, member)| (name.to_string(), json!(member).to_string().into())).collect();
-        objects.push(object("ConfigMap", Some(NAMESPACE), &format!("roster-{number}"), json!({"data": data})));
-    }
-    objects
-}
-
-/// Up to 256 members to a page, by their pod ranges, so that objects stay small and a member stays on its page.
-fn pages(roster: &Roster) -> BTreeMap<u32, Vec<(&Name, &Member)>> {
-    let mut pages = BTreeMap::<_, Vec<_>>::new();
-    for (name, member) in &roster.members {
-        let offset = u32::from(member.pod_range.nth(0)).wrapping_sub(roster.pod_cidr.nth(0).into());
-        pages.entry(offset >> 16).or_default().push((name, member));
-    }
-    pages
+    [objects, agents()].concat()
 }

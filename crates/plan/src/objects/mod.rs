@@ -1,14 +1,24 @@
 //! What Kubestead keeps in the Kubernetes API, and the writes that would make it so.
 
 mod builtin;
-mod nodes;
+mod members;
+pub mod nodes;
+mod pools;
 
+use std::collections::BTreeSet;
+
+use kubestead_spec::Name;
+use kubestead_spec::layout::NAMESPACE;
+use kubestead_spec::pool::CONFIG_PREFIX;
 use kubestead_spec::roster::Roster;
 use serde_json::{Value, json};
 
-use crate::{Api, Change, Desired};
+use crate::{Api, Change, Desired, Observed, Refusal};
 
-pub const NAMESPACE: &str = "kubestead-system";
+/// The ConfigMap with the last applied file, and its key there.
+pub const APPLIED: (&str, &str) = ("/api/v1/namespaces/kubestead-system/configmaps/applied", "cluster.json");
+const RBAC: &str = "rbac.authorization.k8s.io";
+const MANAGER: &str = "kubestead";
 const OWNER_LABEL: (&str, &str) = ("app.kubernetes.io/managed-by", "kubestead");
 
 /// One request to the API server.
@@ -27,16 +37,22 @@ pub enum Method {
     Create,
     /// A merge patch, which fails if the object has changed since it was read.
     Merge,
+    /// The body is the object's UID.
+    Delete,
 }
 
 /// Each kind that we write: its name, its API version and its plural.
-const KINDS: [(&str, &str, &str); 6] = [
+const KINDS: [(&str, &str, &str); 10] = [
     ("Namespace", "v1", "namespaces"),
     ("ConfigMap", "v1", "configmaps"),
     ("Service", "v1", "services"),
     ("EndpointSlice", "discovery.k8s.io/v1", "endpointslices"),
     ("ClusterRole", "rbac.authorization.k8s.io/v1", "clusterroles"),
     ("ClusterRoleBinding", "rbac.authorization.k8s.io/v1", "clusterrolebindings"),
+    ("Role", "rbac.authorization.k8s.io/v1", "roles"),
+    ("RoleBinding", "rbac.authorization.k8s.io/v1", "rolebindings"),
+    ("ValidatingAdmissionPolicy", "admissionregistration.k8s.io/v1", "validatingadmissionpolicies"),
+    ("ValidatingAdmissionPolicyBinding", "admissionregistration.k8s.io/v1", "validatingadmissionpolicybindings"),
 ];
 
 fn prefix(api_version: &str) -> String {
@@ -90,21 +106,78 @@ fn covers(found: &Value, wanted: &Value) -> bool {
     }
 }
 
-/// None on a converged cluster.
-pub fn writes(desired: &Desired, roster: &Roster, api: &Api) -> Vec<Write> {
-    let apply = |body: Value| {
-        let kind = body["kind"].as_str()?;
-        let path = path(kind, &body)?;
-        let found = api.objects.get(&path);
-        let setting = format!("{kind} {}", body["metadata"]["name"].as_str()?);
-        let change = Change { setting, old: found.map(|_| "outdated".into()), new: Some("current".into()) };
-        (!found.is_some_and(|found| covers(found, &body))).then(|| Write {
-            method: Method::Apply,
-            path,
-            body,
-            changes: vec![change],
+/// A role in a namespace, and the binding that gives it to groups.
+fn role(namespace: &str, name: &str, rules: Value, groups: &[&str]) -> [Value; 2] {
+    let subjects: Vec<Value> =
+        groups.iter().map(|group| json!({"apiGroup": RBAC, "kind": "Group", "name": group})).collect();
+    let binding = json!({"roleRef": {"apiGroup": RBAC, "kind": "Role", "name": name}, "subjects": subjects});
+    [
+        object("Role", Some(namespace), name, json!({"rules": rules})),
+        object("RoleBinding", Some(namespace), name, binding),
+    ]
+}
+
+fn apply(body: Value, api: &Api) -> Option<Write> {
+    let kind = body["kind"].as_str()?;
+    let path = path(kind, &body)?;
+    let found = api.objects.get(&path);
+    let setting = format!("{kind} {}", body["metadata"]["name"].as_str()?);
+    let change = Change { setting, old: found.map(|_| "outdated".into()), new: Some("current".into()) };
+    (!found.is_some_and(|found| covers(found, &body))).then(|| Write {
+        method: Method::Apply,
+        path,
+        body,
+        changes: vec![change],
+    })
+}
+
+fn delete(path: &str, found: &Value) -> Write {
+    let (name, plural) = (path.rsplit('/').next().unwrap_or_default(), path.rsplit('/').nth(1).unwrap_or_default());
+    let kind = KINDS.iter().find(|(.., known)| *known == plural).map_or("Node", |(kind, ..)| kind);
+    let change = Change { setting: format!("{kind} {name}"), old: Some("present".into()), new: None };
+    Write { method: Method::Delete, path: path.into(), body: found["metadata"]["uid"].clone(), changes: vec![change] }
+}
+
+/// Whether an object with our label is one of those that come and go with pools and members. A user's copy is not.
+fn comes_and_goes(object: &Value) -> bool {
+    let metadata = &object["metadata"];
+    let mut managers = metadata["managedFields"].as_array().into_iter().flatten();
+    let series = [(NAMESPACE, CONFIG_PREFIX), (NAMESPACE, "roster-"), ("kube-system", "kube-dns-")];
+    managers.any(|entry| entry["manager"] == MANAGER && entry["operation"] == "Apply")
+        && series.iter().any(|(namespace, start)| {
+            metadata["namespace"] == *namespace && metadata["name"].as_str().is_some_and(|name| name.starts_with(start))
         })
-    };
-    let objects = builtin::objects(desired, roster).into_iter().filter_map(apply);
-    objects.chain(nodes::writes(&desired.cluster, roster, api)).collect()
+}
+
+/// The writes of all that follows from the roster alone, whatever is there now.
+pub fn member_writes(roster: &Roster) -> Vec<Write> {
+    members::objects(roster).into_iter().filter_map(|object| apply(object, &Api::default())).collect()
+}
+
+/// None on a converged cluster.
+pub fn writes(desired: &Desired, observed: &Observed, roster: &Roster, api: &Api) -> Result<Vec<Write>, Refusal> {
+    let objects =
+        [builtin::objects(desired), members::objects(roster), pools::objects(desired, observed, roster, api)?].concat();
+    let wanted: BTreeSet<String> = objects.iter().filter_map(|object| path(object["kind"].as_str()?, object)).collect();
+    let stale = api.objects.iter().filter(|(path, found)| !wanted.contains(*path) && comes_and_goes(found));
+    let names: BTreeSet<&Name> = roster.members.keys().chain(roster.banned()).collect();
+    let nodes =
+        names.into_iter().filter_map(|name| nodes::write(&desired.cluster, roster, name, api.nodes.get(name.as_str())));
+    let applied = objects.into_iter().filter_map(|object| apply(object, api));
+    Ok(applied.chain(nodes).chain(stale.map(|(path, found)| delete(path, found))).collect())
+}
+
+impl Write {
+    /// The HTTP method, the path with its query, the content type and the body.
+    pub fn request(&self) -> (&'static str, String, &'static str, Value) {
+        let (path, body) = (format!("{}?fieldManager={MANAGER}", self.path), self.body.clone());
+        match self.method {
+            Method::Apply => ("PATCH", path + "&force=true", "application/apply-patch+yaml", body),
+            Method::Create => ("POST", path, "application/json", body),
+            Method::Merge => ("PATCH", path, "application/merge-patch+json", body),
+            Method::Delete => {
+                ("DELETE", self.path.clone(), "application/json", json!({"preconditions": {"uid": body}}))
+            }
+        }
+    }
 }

@@ -6,13 +6,16 @@ use std::collections::BTreeMap;
 
 use kubestead_spec::cluster::{Cluster, NodeDecl};
 use kubestead_spec::roster::{Member, Roster};
+use kubestead_spec::{Digest, Name};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{Method, Write};
-use crate::{Api, Change, diff};
+use crate::{Change, diff};
 
 const MANAGED: &str = "kubestead.dev/managed";
+/// A hash of that list. A kubelet may edit its Node's annotations, but no label with this prefix.
+const SEAL: &str = "node-restriction.kubernetes.io/kubestead";
 
 #[derive(Default, Serialize, Deserialize)]
 struct Managed {
@@ -24,17 +27,31 @@ fn text(value: &Value) -> String {
     value.as_str().unwrap_or_default().to_owned()
 }
 
+fn seal(annotation: &str) -> String {
+    Digest::of(annotation.as_bytes()).to_string()[..32].into()
+}
+
 fn taint_id(taint: &Value) -> String {
     format!("{}:{}", text(&taint["key"]), text(&taint["effect"]))
 }
 
-pub(super) fn writes(cluster: &Cluster, roster: &Roster, api: &Api) -> Vec<Write> {
-    let write =
-        |node: &NodeDecl<'_>| write(cluster, node, roster.members.get(&node.name)?, api.nodes.get(node.name.as_str()));
-    cluster.nodes().iter().filter_map(write).collect()
+/// What makes a Node right, if it is not. A revoked node's goes, and one of any other name is left alone.
+pub fn write(cluster: &Cluster, roster: &Roster, name: &Name, found: Option<&Value>) -> Option<Write> {
+    match roster.members.get(name) {
+        Some(member) => keep(cluster, &cluster.describe(name, member)?, member, found),
+        None => found.filter(|_| roster.banned().contains(name)).map(|found| super::delete(&path(name), found)),
+    }
 }
 
-fn write(cluster: &Cluster, node: &NodeDecl<'_>, member: &Member, found: Option<&Value>) -> Option<Write> {
+pub fn path(name: &Name) -> String {
+    format!("/api/v1/nodes/{name}")
+}
+
+pub fn is_ours(node: &Value) -> bool {
+    node["metadata"]["annotations"][MANAGED].is_string()
+}
+
+fn keep(cluster: &Cluster, node: &NodeDecl<'_>, member: &Member, found: Option<&Value>) -> Option<Write> {
     let name = &node.name;
     let labels: BTreeMap<String, String> =
         node.labels().iter().map(|(key, value)| (key.to_string(), value.to_string())).collect();
@@ -45,13 +62,15 @@ fn write(cluster: &Cluster, node: &NodeDecl<'_>, member: &Member, found: Option<
         "metadata": {"labels": labels, "annotations": {MANAGED: annotation}},
         "spec": {"podCIDR": member.pod_range, "podCIDRs": [member.pod_range], "taints": taints},
     });
+    body["metadata"]["labels"][SEAL] = seal(&annotation).into();
     let Some(found) = found else {
         (body["apiVersion"], body["kind"], body["metadata"]["name"]) = ("v1".into(), "Node".into(), json!(name));
         let changes = vec![Change { setting: format!("Node {name}"), old: None, new: Some("current".into()) }];
         return Some(Write { method: Method::Create, path: "/api/v1/nodes".into(), body, changes });
     };
 
-    let recorded = text(&found["metadata"]["annotations"][MANAGED]);
+    let recorded = Some(text(&found["metadata"]["annotations"][MANAGED]));
+    let recorded = recorded.filter(|recorded| found["metadata"]["labels"][SEAL] == seal(recorded)).unwrap_or_default();
     let before: Managed = serde_json::from_str(&recorded).unwrap_or_default();
     let is_ours = |taint: &Value| [&before, &managed].iter().any(|list| list.taints.contains(&taint_id(taint)));
     let (ours, theirs): (Vec<Value>, Vec<Value>) =
@@ -78,5 +97,5 @@ fn write(cluster: &Cluster, node: &NodeDecl<'_>, member: &Member, found: Option<
     }
     body["spec"]["taints"] = [theirs, taints].concat().into();
     body["metadata"]["resourceVersion"] = found["metadata"]["resourceVersion"].clone();
-    (!changes.is_empty()).then(|| Write { method: Method::Merge, path: format!("/api/v1/nodes/{name}"), body, changes })
+    (!changes.is_empty()).then(|| Write { method: Method::Merge, path: path(name), body, changes })
 }

@@ -10,6 +10,9 @@ pub fn plan_destroy(cluster: &Cluster, observed: &Observed, forgotten: &[Name]) 
     let mut plan = Plan::default();
     let step =
         |action, name: &Name, reason| Step { disruption: Disruption::Destroy, ..Step::new(action, name, reason) };
+    for (name, member) in observed.roster.iter().flat_map(|roster| roster.joined()) {
+        plan.notes.push(format!("{name} at {} joined by a token, so it stays as it is.", member.address));
+    }
     if !cluster.spec.provider.borrows() {
         plan.stage(observed.machines.keys().map(|name| step(Action::DeleteMachine, name, "with all data on its disk")));
         plan.stage(
@@ -32,7 +35,7 @@ pub fn plan_destroy(cluster: &Cluster, observed: &Observed, forgotten: &[Name]) 
         step(Action::WipeHost, name, "its pods, the cluster's data and all our files go; the host stays")
     }));
     let members = observed.roster.iter().flat_map(|roster| roster.members.iter());
-    for (name, member) in members.filter(|(name, _)| !observed.machines.contains_key(*name)) {
+    for (name, member) in members.filter(|(name, member)| !member.joined && !observed.machines.contains_key(*name)) {
         plan.notes.push(format!("{name} at {} is no longer in the file, so it stays as it is.", member.address));
     }
     Ok(plan)

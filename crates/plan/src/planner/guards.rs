@@ -1,10 +1,13 @@
 //! What is refused before any step.
 
-use kubestead_spec::cluster::NodeDecl;
-use kubestead_spec::layout;
-use kubestead_spec::node::{Authority, File, NodeSpec};
+use std::collections::{BTreeMap, BTreeSet};
 
-use crate::{Desired, Observed, Refusal};
+use kubestead_spec::cluster::{NODE_RANGE_LENGTH, NodeDecl};
+use kubestead_spec::node::{Authority, File, NodeSpec};
+use kubestead_spec::roster::Roster;
+use kubestead_spec::{Name, layout};
+
+use crate::{Action, Desired, Observed, Plan, Refusal};
 
 /// Whether what stands under this cluster's name is provably this cluster.
 pub fn ownership(desired: &Desired, observed: &Observed) -> Result<(), Refusal> {
@@ -68,15 +71,71 @@ pub(super) fn supported(desired: &Desired, observed: &Observed, nodes: &[NodeDec
         let cause = format!("the cluster runs Kubernetes {running}, and changing that is not supported yet");
         return Err(Refusal::new(cause, format!("put {running} back")).at("spec.version"));
     }
-    let declared: std::collections::BTreeSet<_> = nodes.iter().map(|node| &node.name).collect();
+    observed.roster.as_ref().map_or(Ok(()), |roster| joined(desired, roster, nodes))?;
+    identities(observed)?;
+    let declared: BTreeSet<_> = nodes.iter().map(|node| &node.name).collect();
     let members = observed.roster.iter().filter(|_| observed.has_served()).flat_map(|roster| roster.members.keys());
-    if let Some(name) = observed.machines.keys().chain(members).find(|name| !declared.contains(name)) {
+    if let Some(name) =
+        observed.machines.keys().chain(members).find(|name| !declared.contains(name) && !observed.is_revoked(name))
+    {
         let cause = format!("{name} is no longer in the file, and removing a node is not supported yet");
         return Err(
             Refusal::new(cause, "put it back, or run `kubestead destroy` to remove the whole cluster").at("spec")
         );
     }
     Ok(())
+}
+
+/// Agents know each other by identity alone, so no node may bring another's into the roster.
+fn identities(observed: &Observed) -> Result<(), Refusal> {
+    let recorded =
+        observed.roster.iter().flat_map(|roster| &roster.members).map(|(name, member)| (&member.identity.0, name));
+    let mut holders: BTreeMap<&String, &Name> = recorded.collect();
+    for (name, report) in observed.reports().filter(|(name, _)| !observed.is_revoked(name)) {
+        if let Some(holder) = holders.insert(&report.identity.0, name).filter(|holder| *holder != name) {
+            return Err(Refusal::new(
+                format!("{name} shows the identity of {holder}"),
+                "if its disk is a copy, wipe it; if not, someone has broken into it, so revoke it",
+            ));
+        }
+    }
+    Ok(())
+}
+
+/// `apply` never removes a node that has joined, so the file must leave room for each.
+fn joined(desired: &Desired, roster: &Roster, nodes: &[NodeDecl<'_>]) -> Result<(), Refusal> {
+    let (cluster, pods) = (&desired.cluster, desired.cluster.spec.network.pod_cidr);
+    let refuse = |cause: String, cure: String| Err(Refusal::new(cause, cure).at("spec.pools"));
+    if let Some((name, member)) = roster.joined().find(|(name, member)| cluster.describe(name, member).is_none()) {
+        let pool = member.pool.as_ref().map(ToString::to_string).unwrap_or_default();
+        let cure = format!("put the pool back, or first run `kubestead revoke {name}`");
+        return refuse(format!("{name} has joined the pool {pool}, which is no longer in the file"), cure);
+    }
+    if let Some(node) =
+        cluster.nodes().iter().find(|node| roster.members.get(&node.name).is_some_and(|member| member.joined))
+    {
+        let cure = format!("give the file's node another name, or first run `kubestead revoke {}`", node.name);
+        return refuse(format!("a node that has joined is named {} already", node.name), cure);
+    }
+    if pods.subnets(NODE_RANGE_LENGTH).take(nodes.len()).count() < nodes.len() {
+        let cause = format!("with those that have joined, the pod range {pods} does not hold {} nodes", nodes.len());
+        return refuse(cause, "list fewer, or revoke some".into());
+    }
+    Ok(())
+}
+
+/// Someone is at work on a paused node.
+pub(super) fn not_paused(observed: &Observed, plan: &Plan) -> Result<(), Refusal> {
+    let configures = plan
+        .steps()
+        .filter(|step| matches!(step.action, Action::ConfigureNode | Action::ReconfigureNode | Action::MoveNode));
+    match configures.filter_map(|step| step.node()).find(|node| observed.is_paused(node)) {
+        Some(node) => Err(Refusal::new(
+            format!("{node} is paused, and its configuration would change"),
+            format!("nothing was changed; when the work there is done, run `kubestead resume {node}`"),
+        )),
+        None => Ok(()),
+    }
 }
 
 /// Differences that a plain restart would turn into an outage or a loss. Both specs are redacted.
@@ -88,7 +147,8 @@ pub(super) fn in_place(old: &NodeSpec, new: &NodeSpec) -> Result<(), Refusal> {
     }
     let trust = Authority::ALL.map(Authority::trust_path);
     let is_key = |(path, file): &(&String, &File)| {
-        trust.contains(path) || (matches!(file, File::Secret(_)) && *path != layout::OWN_CERTIFICATE)
+        trust.contains(path)
+            || (matches!(file, File::Secret(_)) && *path != layout::OWN_CERTIFICATE && !path.starts_with(layout::POOLS))
     };
     match old.files.iter().filter(is_key).find(|(path, file)| new.files.get(*path).is_some_and(|new| new != *file)) {
         Some((path, _)) => Err(Refusal::new(

@@ -22,12 +22,12 @@ pub fn plan(desired: &Desired, observed: &Observed) -> Result<Plan, Refusal> {
     // Where no host is ours yet, preflight has more to say of one that is down.
     observed.owner.map_or(Ok(()), |_| ownership(desired, observed))?;
     let (nodes, mut plan) =
-        (desired.cluster.nodes(), Plan { notes: preflight::check(desired, observed)?, ..Plan::default() });
+        (observed.nodes(&desired.cluster), Plan { notes: preflight::check(desired, observed)?, ..Plan::default() });
     ownership(desired, observed)?;
     guards::supported(desired, observed, &nodes)?;
 
     // What a dormant machine holds is unknown, so nothing else is decided until it has spoken.
-    let wake = wake(observed, &nodes);
+    let wake = wake(observed, &desired.cluster.nodes());
     if !wake.is_empty() {
         plan.stage(prepare_provider(desired, observed));
         plan.stage(wake);
@@ -36,6 +36,8 @@ pub fn plan(desired: &Desired, observed: &Observed) -> Result<Plan, Refusal> {
     }
     let found = founding::decide(observed, &nodes, desired.cluster.name())?;
     let (reachable, lost): (Vec<_>, Vec<_>) = nodes.iter().partition(|node| doubt(observed, node).is_none());
+    let revoked = observed.machines.keys().filter(|name| observed.is_revoked(name));
+    plan.notes.extend(revoked.map(|name| format!("{name} is left out: it has been revoked")));
     plan.notes
         .extend(lost.iter().filter_map(|node| Some(format!("{} is left out: {}", node.name, doubt(observed, node)?))));
     let new: Vec<&NodeDecl<'_>> =
@@ -67,9 +69,9 @@ pub fn plan(desired: &Desired, observed: &Observed) -> Result<Plan, Refusal> {
     let mut rest: Vec<Option<Step>> = changes.rolling.into_iter().map(Some).collect();
     // An API that is down may be what the change is meant to mend.
     let turn = if observed.api.is_err() && new.is_empty() && plan.stages.is_empty() { rest.len() } else { 0 };
-    rest.insert(turn, publish(desired, observed, &roster, roster_grows));
+    rest.insert(turn, publish(desired, observed, &roster, roster_grows)?);
     rest.into_iter().for_each(|step| plan.stage(step));
-    Ok(plan)
+    guards::not_paused(observed, &plan).map(|()| plan)
 }
 
 fn pin_host_keys(desired: &Desired, observed: &Observed) -> Option<Step> {
@@ -80,7 +82,8 @@ fn pin_host_keys(desired: &Desired, observed: &Observed) -> Option<Step> {
 }
 
 fn doubt(observed: &Observed, node: &NodeDecl<'_>) -> Option<String> {
-    observed.machines.get(&node.name)?.doubt()
+    let joining = observed.is_joined(&node.name) && observed.spec(&node.name).is_none();
+    observed.machines.get(&node.name)?.doubt().or(joining.then(|| "it is still joining".into()))
 }
 
 /// All at once, since etcd's members wait for each other.
@@ -114,16 +117,22 @@ fn local_files(desired: &Desired, observed: &Observed, nodes: &[NodeDecl<'_>], n
     steps
 }
 
-fn publish(desired: &Desired, observed: &Observed, roster: &Roster, roster_grows: bool) -> Option<Step> {
+fn publish(
+    desired: &Desired,
+    observed: &Observed,
+    roster: &Roster,
+    roster_grows: bool,
+) -> Result<Option<Step>, Refusal> {
     let step = |reason: String| Step::new(Action::PublishObjects, desired.cluster.name(), reason);
     let api = match &observed.api {
         Ok(api) => api,
         Err(_) if !observed.has_served() => {
-            return Some(step("the nodes need their Node objects, DNS and access rules".into()));
+            return Ok(Some(step("the nodes need their Node objects, DNS and access rules".into())));
         }
-        Err(reason) => return Some(step(format!("they cannot be compared now: {reason}"))),
+        Err(reason) => return Ok(Some(step(format!("they cannot be compared now: {reason}")))),
     };
-    let changes: Vec<_> = objects::writes(desired, roster, api).into_iter().flat_map(|write| write.changes).collect();
+    let changes: Vec<_> =
+        objects::writes(desired, observed, roster, api)?.into_iter().flat_map(|write| write.changes).collect();
     let reason = if roster_grows { "there are new nodes" } else { "some differ from the file" };
-    (roster_grows || !changes.is_empty()).then(|| step(reason.into()).changing(changes))
+    Ok((roster_grows || !changes.is_empty()).then(|| step(reason.into()).changing(changes)))
 }

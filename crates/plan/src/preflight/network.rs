@@ -82,7 +82,7 @@ pub fn address(
 fn listens(control_plane: bool, own: Ipv4Addr) -> Vec<(Port, Ipv4Addr)> {
     let (any, local) = (Ipv4Addr::UNSPECIFIED, Ipv4Addr::LOCALHOST);
     let mut tcp = vec![(port::DNS, own)];
-    tcp.extend([port::AGENT, port::KUBELET, port::PROXY_HEALTH].map(|port| (port, any)));
+    tcp.extend([port::AGENT, port::AGENT_HTTP, port::KUBELET, port::PROXY_HEALTH].map(|port| (port, any)));
     tcp.extend(
         [port::API_BALANCER, port::DNS_METRICS, port::KUBELET_HEALTH, port::PROXY_METRICS].map(|port| (port, local)),
     );

@@ -1,7 +1,9 @@
 //! The planner, against a model of a cluster that its own steps change.
 #![allow(clippy::unwrap_used)]
 
+mod admission;
 mod convergence;
+mod joined;
 mod plans;
 mod preflight;
 mod rendering;

@@ -134,7 +134,8 @@ fn five_thousand_nodes_get_distinct_ranges_and_small_objects() {
         roster.members.values().map(|member| member.pod_range).collect::<std::collections::BTreeSet<_>>().len(),
         5000
     );
-    let writes = kubestead_plan::objects::writes(&world.desired, &roster, &Default::default());
+    let writes =
+        kubestead_plan::objects::writes(&world.desired, &world.observed, &roster, &Default::default()).unwrap();
     assert!(writes.iter().all(|write| write.body.to_string().len() < 100_000));
 }
 

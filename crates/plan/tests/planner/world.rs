@@ -154,9 +154,10 @@ impl World {
         }
     }
 
-    fn configure(&mut self, node: &str) {
+    pub fn configure(&mut self, node: &str) {
         let (desired, roster) = (&self.desired, roster::next(&self.desired.cluster, &self.observed));
-        let declared = desired.cluster.nodes().into_iter().find(|declared| declared.name.as_str() == node).unwrap();
+        let declared =
+            self.observed.nodes(&desired.cluster).into_iter().find(|declared| declared.name.as_str() == node).unwrap();
         let release = desired.release(&self.observed, Arch::OURS).unwrap();
         let spec = node_spec(desired, release, &declared, &roster.members[&declared.name]).unwrap();
         let report = self.report(node);
@@ -171,10 +172,16 @@ impl World {
 
     fn publish(&mut self) {
         let mut api: Api = self.observed.api.clone().unwrap_or_default();
-        for write in objects::writes(&self.desired, &roster::next(&self.desired.cluster, &self.observed), &api) {
+        for write in
+            objects::writes(&self.desired, &self.observed, &roster::next(&self.desired.cluster, &self.observed), &api)
+                .unwrap()
+        {
             match write.method {
                 Method::Apply => api.objects.insert(write.path, write.body),
                 Method::Create => api.nodes.insert(write.body["metadata"]["name"].as_str().unwrap().into(), write.body),
+                Method::Delete => {
+                    api.objects.remove(&write.path).or(api.nodes.remove(write.path.rsplit('/').next().unwrap()))
+                }
                 Method::Merge => api.nodes.insert(write.path.rsplit('/').next().unwrap().into(), write.body),
             };
         }

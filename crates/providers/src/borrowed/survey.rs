@@ -14,21 +14,6 @@ const RIVALS: &str = "docker.service docker.socket containerd.service crio.servi
     k3s-agent.service rke2-server.service rke2-agent.service k0scontroller.service k0sworker.service \
     snap.docker.dockerd.service snap.microk8s.daemon-kubelite.service snap.k8s.kubelet.service";
 const TOOLS: &str = "apt-get dnf bash sha256sum";
-/// What a node writes below /etc/kubestead. Other files there are left alone.
-const CONFIG: &str = "Corefile audit-policy.yaml cni containerd.toml encryption.yaml kube-proxy.json kubelet.json \
-    proxy.env registries resolv.conf signing.key";
-
-/// What a node would overwrite, or what shows that a kubelet has been here.
-fn written() -> String {
-    use layout::{AGENT, AUDIT_LOG, ETCD_DATA, KUBECONFIGS, KUBELET_DATA, PKI, UNITS};
-    let rotated = AUDIT_LOG.replace(".log", "-2*.log");
-    let config: String = CONFIG.split_whitespace().map(|name| format!(" {}/{name}", layout::CONFIG)).collect();
-    format!(
-        "{KUBECONFIGS}/*.conf {KUBECONFIGS}/manifests/*.yaml {PKI}/*.crt {PKI}/*.key {PKI}/*.pub {PKI}/*.pem {PKI}/etcd \
-         {ETCD_DATA}/member {KUBELET_DATA}/pki {KUBELET_DATA}/config.yaml {KUBELET_DATA}/pods/*/containers {AUDIT_LOG} {rotated} \
-         {UNITS}/kubestead-*.service {AGENT}{config}"
-    )
-}
 
 pub(super) fn script() -> String {
     let variables = [
@@ -39,7 +24,7 @@ pub(super) fn script() -> String {
         ("PROGRAMS", format!("{TOOLS} {}", NEEDS.map(|(name, ..)| name).join(" "))),
         ("LIBRARIES", LIBRARY_FOLDERS.join(" ")),
         ("RIVALS", RIVALS.into()),
-        ("WRITTEN", written()),
+        ("WRITTEN", layout::written()),
         ("FOLDERS", layout::SHARED_FOLDERS.join(" ")),
     ];
     let variables: String =

@@ -157,8 +157,7 @@ impl Machine {
         let console = File::create(self.disk.join("console.log"))?;
         command.current_dir(&self.disk).stdin(Stdio::null()).stdout(console.try_clone()?).stderr(console);
         let path = [std::env::var("PATH").unwrap_or_default().as_str(), kubestead_spec::layout::SYSTEM_PATH].join(":");
-        // runc would otherwise wait for the container to report to our own supervisor.
-        command.env("PATH", path).env_remove("NOTIFY_SOCKET");
+        command.env("PATH", path);
         let status = tokio::time::timeout(process::QUICK, command.status()).await.context("runc did not finish")??;
         ensure!(status.success(), "{}", self.console());
         Ok(fs::read_to_string(self.run.join("pid"))?.trim().parse()?)

@@ -29,6 +29,7 @@ for unit in systemd-sysctl.service systemd-modules-load.service modprobe@.servic
   ln -sf /dev/null "etc/systemd/system/$unit"
 done
 rm -f etc/systemd/system/multi-user.target.wants/etcd.service etc/systemd/system/multi-user.target.wants/containerd.service
+[ ! -d etc/cloud ] || touch etc/cloud/cloud-init.disabled
 mkdir -p etc/systemd/journald.conf.d
 printf '[Journal]\nReadKMsg=no\nAudit=\nSystemMaxUse=200M\n' >etc/systemd/journald.conf.d/container.conf
 "#;

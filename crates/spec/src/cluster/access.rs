@@ -4,7 +4,8 @@ use std::net::IpAddr;
 
 use super::Cluster;
 use super::validate::Faults;
-use crate::Endpoint;
+use crate::{Endpoint, Interval};
+
 use crate::types::is_dns_name;
 
 blocks! {
@@ -33,9 +34,10 @@ blocks! {
     }
 
     /// The cluster's certificates.
-    #[derive(Default)]
     #[serde(default)]
     pub struct Pki {
+        /// How long each node's certificates last; at least 10m. They are renewed long before.
+        pub leaf_lifetime: Interval,
         #[serde(skip_serializing_if = "Option::is_none")]
         pub ca: Option<KeyFiles>,
     }
@@ -64,6 +66,15 @@ blocks! {
         /// A file with the password, plain or encrypted by sops.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub password_file: Option<String>,
+    }
+}
+
+/// Kubernetes signs for no less, and clients reread their certificates only every five minutes.
+const LEAST_LIFETIME: Interval = Interval::minutes(10);
+
+impl Default for Pki {
+    fn default() -> Self {
+        Self { leaf_lifetime: Interval::hours(720), ca: None }
     }
 }
 
@@ -107,6 +118,10 @@ impl Cluster {
 }
 
 pub(super) fn validate(cluster: &Cluster, faults: &mut Faults) {
+    if cluster.spec.pki.leaf_lifetime < LEAST_LIFETIME {
+        let cause = "certificates would end before their holders have read them";
+        faults.add("spec.pki.leafLifetime", cause, format!("use at least {LEAST_LIFETIME}"));
+    }
     let api = &cluster.spec.api;
     for (index, name) in api.names.iter().enumerate() {
         if name.parse::<IpAddr>().is_err()

@@ -57,7 +57,7 @@ blocks! {
         /// Mirrors and credentials for the runtime, by the registry's host, such as docker.io.
         #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
         pub registries: BTreeMap<String, Registry>,
-        #[serde(default, skip_serializing_if = "is_default")]
+        #[serde(default)]
         pub pki: Pki,
         #[serde(default, skip_serializing_if = "is_default")]
         pub system: System,
@@ -139,6 +139,9 @@ blocks! {
         /// For the provider `ssh`: the servers, in place of `count`.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         pub hosts: Option<Vec<Host>>,
+        /// Whether machines that are not in this file may join, with a token from `kubestead token create`.
+        #[serde(default)]
+        pub allow_join: bool,
         /// Labels for each Node object.
         #[serde(default)]
         pub labels: Labels,

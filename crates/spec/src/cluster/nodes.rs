@@ -1,6 +1,7 @@
 //! The nodes that a cluster file describes.
 
 use super::{Cluster, Effect, Host, LabelKey, LabelValue, Labels, Pool, Taint};
+use crate::roster::Member;
 use crate::{Invalid, Name};
 
 pub const CONTROL_PLANE_LABEL: &str = "node-role.kubernetes.io/control-plane";
@@ -79,6 +80,19 @@ impl Group<'_> {
 impl Cluster {
     pub fn name(&self) -> &Name {
         &self.metadata.name
+    }
+
+    pub fn pool(&self, name: &Name) -> Option<&Pool> {
+        self.spec.pools.iter().find(|pool| pool.name == *name)
+    }
+
+    /// What this file says of a member, listed in it or not. None if its pool is gone.
+    pub fn describe(&self, name: &Name, member: &Member) -> Option<NodeDecl<'_>> {
+        let pool = match &member.pool {
+            Some(pool) => Some(self.pool(pool)?),
+            None => None,
+        };
+        Some(NodeDecl { name: name.clone(), pool, host: None })
     }
 
     pub fn control_plane_runs_workloads(&self) -> bool {

@@ -14,7 +14,6 @@ const PENDING: &[(&str, &[&str])] = &[
     ("spec.network.plugin", &["flannel", "calico", "cilium", "none"]),
     ("spec.network.runAs", &["daemonset"]),
     ("spec.operator", &[]),
-    ("spec.pki.leafLifetime", &[]),
     ("spec.pools.*.machineType", &[]),
     ("spec.pools.*.volume", &[]),
     ("spec.provider.aws", &[]),

@@ -82,11 +82,11 @@ pub(super) fn validate(cluster: &Cluster, faults: &mut Faults) {
         match (provider, group.hosts) {
             (Provider::Ssh(_), Some(_)) => {}
             (Provider::Ssh(_), None) => {
-                faults.add(
-                    path,
-                    "the provider `ssh` makes no machines",
-                    "list yours, as in `hosts: [{address: 192.0.2.7}]`",
-                );
+                let cure = match group.pool.is_some_and(|pool| pool.allow_join) {
+                    true => "list yours, or write `hosts: []` for a pool that machines only join",
+                    false => "list yours, as in `hosts: [{address: 192.0.2.7}]`",
+                };
+                faults.add(path, "the provider `ssh` makes no machines", cure);
             }
             (_, Some(_)) => faults.add(path, "`hosts` is for the provider `ssh`", "use that provider, or `count`"),
             (Provider::Host(_), None) if group.size() != usize::from(group.pool.is_none()) => {

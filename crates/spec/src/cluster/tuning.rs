@@ -31,10 +31,11 @@ const ETCD: &str = "name data-dir wal-dir config-file force-new-cluster initial-
     advertise-client-urls listen-client-urls listen-peer-urls *cert-file *key-file *trusted-ca-file *client-cert-auth";
 const API_SERVER: &str = "advertise-address bind-address secure-port service-cluster-ip-range etcd-servers etcd-prefix \
     etcd-cafile etcd-certfile etcd-keyfile encryption-provider-config client-ca-file tls-cert-file tls-private-key-file \
-    tls-sni-cert-key service-account-key-file service-account-signing-key-file";
+    tls-sni-cert-key enable-bootstrap-token-auth service-account-key-file service-account-signing-key-file";
 const CONTROLLER: &str = "kubeconfig secure-port tls-cert-file tls-private-key-file allocate-node-cidrs root-ca-file \
-    cluster-signing-*-file service-account-private-key-file";
-const KUBELET: &str = "config kubeconfig bootstrap-kubeconfig cert-dir hostname-override node-ip root-dir";
+    cluster-signing-* service-account-private-key-file";
+const KUBELET: &str = "config kubeconfig bootstrap-kubeconfig cert-dir hostname-override node-ip root-dir \
+    rotate-*certificates tls-cert-file tls-private-key-file";
 const KUBELET_CONFIG: &str = "apiVersion kind cgroupDriver containerRuntimeEndpoint healthzPort port registerWithTaints \
     rotateCertificates serverTLSBootstrap tlsCertFile tlsPrivateKeyFile";
 

@@ -48,7 +48,9 @@ pub(super) fn warnings(cluster: &Cluster) -> Vec<String> {
     if minor > newest {
         warnings.push(format!("Kubernetes 1.{minor} is not tested: the newest tested minor is 1.{newest}"));
     }
-    if !cluster.control_plane_runs_workloads() && cluster.groups().skip(1).all(|pool| pool.size() == 0) {
+    if !cluster.control_plane_runs_workloads()
+        && cluster.groups().skip(1).all(|group| group.size() == 0 && !group.pool.is_some_and(|pool| pool.allow_join))
+    {
         warnings.push("no node takes ordinary pods: add a worker, or set controlPlane.runWorkloads to true".into());
     }
     warnings
@@ -115,8 +117,10 @@ fn network(cluster: &Cluster, faults: &mut Faults) {
     if network.isolate_namespaces {
         faults.0.push(("spec.network.isolateNamespaces".into(), not_yet("`spec.network.isolateNamespaces: true`")));
     }
-    if !network.dns_address.is_unspecified() {
-        faults.0.push(("spec.network.dnsAddress".into(), not_yet("a `spec.network.dnsAddress` other than 0.0.0.0")));
+    let dns = network.dns_address;
+    if dns.is_loopback() || dns.is_multicast() || dns.is_broadcast() {
+        let cure = "use 0.0.0.0 for each node's own address, or that of your own name server";
+        faults.add("spec.network.dnsAddress", format!("a pod cannot reach a name server at {dns}"), cure);
     }
 }
 

@@ -2,7 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::layout::PKI;
+use super::Component;
+use crate::layout::{KUBELET_PKI, PKI};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -45,6 +46,8 @@ pub enum Leaf {
     FrontProxyClient,
     ControllerManager,
     Scheduler,
+    /// A control-plane agent's, for approving requests and keeping Node objects.
+    Agent,
     KubeletClient,
     KubeletServer,
     KubeProxy,
@@ -55,7 +58,7 @@ impl Leaf {
     /// What every node has, and all that a worker may ask for.
     pub const EVERY_NODE: [Self; 4] = [Self::KubeletClient, Self::KubeletServer, Self::KubeProxy, Self::CoreDns];
 
-    pub const CONTROL_PLANE: [Self; 9] = [
+    pub const CONTROL_PLANE: [Self; 10] = [
         Self::EtcdServer,
         Self::EtcdPeer,
         Self::EtcdAdmin,
@@ -65,6 +68,7 @@ impl Leaf {
         Self::FrontProxyClient,
         Self::ControllerManager,
         Self::Scheduler,
+        Self::Agent,
     ];
 
     pub fn name(self) -> &'static str {
@@ -78,6 +82,7 @@ impl Leaf {
             Self::FrontProxyClient => "front-proxy-client",
             Self::ControllerManager => "controller-manager",
             Self::Scheduler => "scheduler",
+            Self::Agent => "agent",
             Self::KubeletClient => "kubelet-client",
             Self::KubeletServer => "kubelet-server",
             Self::KubeProxy => "kube-proxy",
@@ -93,11 +98,36 @@ impl Leaf {
         }
     }
 
+    /// The kubelet rotates these itself. Each is one file with its key, behind a link.
+    pub fn is_kubelets(self) -> bool {
+        matches!(self, Self::KubeletClient | Self::KubeletServer)
+    }
+
+    /// The component that is slow to notice a new one: it looks every five minutes, or never.
+    /// etcd and the API server read theirs for each new connection.
+    pub fn slow_reader(self) -> Option<Component> {
+        match self {
+            Self::ControllerManager => Some(Component::ControllerManager),
+            Self::Scheduler => Some(Component::Scheduler),
+            Self::KubeletClient | Self::KubeletServer => Some(Component::Kubelet),
+            Self::KubeProxy => Some(Component::KubeProxy),
+            Self::CoreDns => Some(Component::CoreDns),
+            _ => None,
+        }
+    }
+
+    fn path(self, extension: &str) -> String {
+        match self.is_kubelets() {
+            true => format!("{KUBELET_PKI}/{}-current.pem", self.name()),
+            false => format!("{PKI}/{}.{extension}", self.name()),
+        }
+    }
+
     pub fn cert_path(self) -> String {
-        format!("{PKI}/{}.crt", self.name())
+        self.path("crt")
     }
 
     pub fn key_path(self) -> String {
-        format!("{PKI}/{}.key", self.name())
+        self.path("key")
     }
 }

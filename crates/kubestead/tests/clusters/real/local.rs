@@ -92,9 +92,16 @@ fn apply_brings_it_back_after_a_reboot(cluster: &mut Cluster) {
 }
 
 fn a_stopped_agent_is_started_again(cluster: &Cluster) {
-    let others = || cluster.pids().into_iter().filter(|((_, component), _)| component != "agent").collect::<Vec<_>>();
+    let others = || {
+        cluster
+            .pids()
+            .into_iter()
+            .filter(|((_, component), _)| !["agent", "api-balancer"].contains(&component.as_str()))
+            .collect::<Vec<_>>()
+    };
     let before = others();
-    cluster.on("cp-1", "systemctl stop kubestead-agent").ok();
+    // With the balancer, which would start it again.
+    cluster.on("cp-1", "systemctl stop kubestead-agent kubestead-api-balancer").ok();
     assert_eq!(cluster.apply(), ["install-agent cp-1"]);
     assert_eq!(others(), before);
 }

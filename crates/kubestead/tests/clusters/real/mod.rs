@@ -1,7 +1,8 @@
 mod agent;
 mod borrowed;
-mod five_nodes;
+pub mod five_nodes;
 pub mod interrupted;
+mod joining;
 pub mod local;
 mod nat;
 mod versions;

@@ -1,6 +1,5 @@
 //! Applying again: with no edit, with edits that are refused, and with ones that are not.
 
-use std::collections::BTreeMap;
 use std::fs;
 
 use kubestead_protocol::Request;
@@ -12,7 +11,7 @@ use super::{NODES, PLANES};
 use crate::real::agent::Agent;
 
 /// The identity and change time of every file of ours, and how often we have written to the API.
-fn writes(cluster: &Cluster) -> Vec<String> {
+pub fn writes(cluster: &Cluster) -> Vec<String> {
     let list = "-xdev ! -type d -printf '%p %i %C@\\n' | sort";
     let nodes =
         NODES.iter().map(|node| cluster.on(node, &format!("find /etc /usr/local /var/lib/kubestead {list}")).ok());
@@ -106,16 +105,8 @@ pub fn a_bad_generation_is_rolled_back_by_the_node(cluster: &Cluster) {
     assert!(failure.reason.contains("kube-proxy"), "{failure:?}");
     cluster.await_healthy();
     assert_eq!(agent.report().generation.unwrap(), running);
-    assert_eq!(restarted(&pids, &cluster.pids()), ["w-1 kube-proxy"]);
+    assert_eq!(cluster.restarted_since(&pids), ["w-1 kube-proxy"]);
     assert_eq!(cluster.plan(), [""; 0]);
-}
-
-fn restarted(before: &BTreeMap<(String, String), u64>, after: &BTreeMap<(String, String), u64>) -> Vec<String> {
-    before
-        .iter()
-        .filter(|(unit, pid)| after[*unit] != **pid)
-        .map(|((node, component), _)| format!("{node} {component}"))
-        .collect()
 }
 
 pub fn a_new_node_changes_no_other(cluster: &mut Cluster) {
@@ -127,7 +118,7 @@ pub fn a_new_node_changes_no_other(cluster: &mut Cluster) {
         steps.contains(&"configure-node gpu-1".into()) && !steps.iter().any(|step| step.starts_with("reconfigure")),
         "{steps:?}"
     );
-    assert_eq!(restarted(&pids, &cluster.pids()), [""; 0]);
+    assert_eq!(cluster.restarted_since(&pids), [""; 0]);
     assert_eq!(
         cluster.kubectl(&format!("get node {} -o jsonpath={{.spec.taints[*].value}}", cluster.node("gpu-1"))).ok(),
         "gpu"
@@ -142,8 +133,8 @@ pub fn a_new_build_replaces_the_agents_and_nothing_else(cluster: &mut Cluster) {
     cluster.program = next;
     let shown = cluster.run(&["plan"]).ok();
     assert_eq!(shown.matches("restarts agent, api-balancer\n").count(), 6, "{shown}");
-    assert_eq!(cluster.apply().len(), 6);
-    let restarted = restarted(&pids, &cluster.pids());
+    assert_eq!(cluster.apply().len(), 1 + 6, "the pools' templates name the agent too");
+    let restarted = cluster.restarted_since(&pids);
     assert!(
         restarted.len() == 12
             && restarted.iter().all(|unit| unit.ends_with(" agent") || unit.ends_with(" api-balancer")),

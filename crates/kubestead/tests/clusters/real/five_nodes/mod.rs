@@ -1,16 +1,20 @@
 //! Three control-plane nodes and two workers, shared by scenarios that each leave them healthy.
 
 mod access;
-mod changes;
+mod certificates;
+pub mod changes;
+mod drift;
+pub mod kills;
 mod outages;
+mod requests;
 mod security;
-mod traffic;
+pub mod traffic;
 
 use kubestead_testkit::{Cluster, scenarios, turn};
 use serde_json::json;
 
-const PLANES: [&str; 3] = ["cp-1", "cp-2", "cp-3"];
-const NODES: [&str; 5] = ["cp-1", "cp-2", "cp-3", "w-1", "w-2"];
+pub const PLANES: [&str; 3] = ["cp-1", "cp-2", "cp-3"];
+pub const NODES: [&str; 5] = ["cp-1", "cp-2", "cp-3", "w-1", "w-2"];
 
 #[test]
 #[ignore = "needs containers"]
@@ -33,10 +37,28 @@ fn a_highly_available_cluster() {
         changes::what_cannot_be_done_safely_is_refused,
         changes::one_run_writes_at_a_time,
         changes::a_bad_generation_is_rolled_back_by_the_node,
+        drift::what_is_damaged_is_put_right_and_nothing_else_restarts,
+        drift::a_unit_that_is_stopped_or_masked_comes_back,
+        drift::lost_routes_and_tables_come_back,
+        drift::every_managed_file_can_be_emptied,
+        drift::a_pause_leaves_the_node_to_the_operator,
+        drift::a_full_disk_tears_nothing,
+        drift::node_objects_follow_the_file_between_runs,
+        requests::a_worker_gets_no_certificate_but_its_own,
+        certificates::a_kubelet_rotates_through_the_api,
+        certificates::a_bad_kubelet_certificate_is_not_reused,
+        certificates::a_kubelet_that_holds_an_expired_certificate_is_restarted,
+        certificates::a_control_plane_node_renews_without_the_api,
+        kills::components_that_are_killed_at_random_converge,
+        kills::components_that_start_before_their_inputs_converge_quietly,
+        certificates::a_worker_comes_back_with_every_leaf_expired,
+        certificates::the_cluster_comes_back_with_every_leaf_expired,
+        drift::files_that_a_power_cut_has_emptied_are_rebuilt,
         outages::any_one_control_plane_node_can_be_off,
         outages::the_cluster_comes_back_by_itself_after_a_power_cut,
         changes::a_new_node_changes_no_other,
         changes::a_new_build_replaces_the_agents_and_nothing_else,
+        requests::a_revoked_node_can_neither_renew_nor_register,
     );
 }
 

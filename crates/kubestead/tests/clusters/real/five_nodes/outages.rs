@@ -59,10 +59,7 @@ pub fn the_cluster_comes_back_by_itself_after_a_power_cut(cluster: &Cluster) {
     cluster.await_healthy();
     assert_eq!(cluster.kubectl("get configmaps -o name").ok().matches("without-").count(), 3);
     assert_eq!(cluster.kubectl("get secret canary -o jsonpath={.data.word}").ok(), "c3dvcmRmaXNo");
-    let page = eventually("the pods from before", || {
-        cluster.in_pod("far", "busybox timeout 3 busybox wget -qO- web").result()
-    });
-    assert_eq!(page, "served\n");
+    super::traffic::await_served(cluster);
     cluster.serve("w-2", "cp-2");
     assert_eq!(cluster.plan(), [""; 0]);
 }

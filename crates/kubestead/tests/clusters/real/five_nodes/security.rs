@@ -58,7 +58,7 @@ pub fn the_defaults_are_safe(cluster: &Cluster) {
             .code
             == Some(0)
     };
-    assert_eq!(["apiserver-etcd-client", "", "kubelet-client"].map(etcd), [true, false, false]);
+    assert_eq!(["apiserver-etcd-client", "", "kube-proxy"].map(etcd), [true, false, false]);
 
     let kubelet = format!(
         "curl -s -o /dev/null -w %{{http_code}} --cacert {PKI}/ca.crt https://{}:10250/pods",
@@ -90,7 +90,7 @@ pub fn the_defaults_are_safe(cluster: &Cluster) {
 
 pub fn a_worker_holds_no_power_over_the_cluster(cluster: &Cluster) {
     let keys = cluster.on("w-1", "grep -rl 'PRIVATE KEY' /etc/kube* /var/lib/kubestead/*.json /var/lib/kubestead/generations | xargs -n1 basename | sort | xargs").ok();
-    assert_eq!(keys, "coredns.key identity.json kube-proxy.key kubelet-client.key kubelet-server.key");
+    assert_eq!(keys, "copy.json coredns.key identity.json kube-proxy.key");
     let as_kubelet = |arguments: &str| {
         cluster.on("w-2", &format!("/opt/kubectl --kubeconfig /etc/kubernetes/kubelet.conf {arguments}"))
     };

@@ -82,3 +82,12 @@ pub fn logs_exec_and_port_forward_work(cluster: &Cluster) {
     let line = forward.await_line("Forwarding from");
     assert_eq!(shell(&format!("curl -sS --noproxy '*' {}", line.split(' ').nth(2).unwrap())).ok(), "served");
 }
+
+/// Needs the pods of the scenarios above. They are on different nodes.
+#[track_caller]
+pub fn await_served(cluster: &Cluster) {
+    let page = eventually("a page from another node", || {
+        cluster.in_pod("far", "busybox timeout 3 busybox wget -qO- web").result()
+    });
+    assert_eq!(page, "served\n");
+}

@@ -1,5 +1,7 @@
 //! Finding out what there is. It changes nothing and takes no lease.
 
+mod members;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
@@ -7,12 +9,11 @@ use anyhow::{Context, Result};
 use futures::stream::{self, StreamExt};
 use kubestead_pki::Secrets;
 use kubestead_plan::{Machine, MachineState, Observed, preflight};
-use kubestead_protocol::{Request, Response};
+
 use kubestead_providers::borrowed::closed_paths;
 use kubestead_providers::{MachineInfo, Reach};
 use kubestead_spec::Name;
 use kubestead_spec::lock::Arch;
-use kubestead_spec::roster::Roster;
 
 use crate::api::Server;
 use crate::link::RESTART;
@@ -25,7 +26,8 @@ impl Engine {
             let api = async { self.api_server(&observed).await?.observe().await };
             observed.api = api.await.map_err(|error| format!("{error:#}"));
         }
-        let arches: BTreeSet<Arch> = self.cluster().nodes().iter().map(|node| observed.arch(&node.name)).collect();
+        let arches: BTreeSet<Arch> =
+            observed.nodes(self.cluster()).iter().map(|node| observed.arch(&node.name)).collect();
         let releases = arches.into_iter().filter_map(|arch| self.desired.release(&observed, arch));
         observed.uncached = releases.flat_map(|release| self.cache.missing(release)).collect();
         Ok(observed)
@@ -65,7 +67,13 @@ impl Engine {
             .find(|owner| Some(owner.cluster) == ours)
             .or(stamps().find(|owner| owner.cluster_name.as_ref() == Some(self.cluster().name())));
         let owner = inventory.owner.or(stamp.map(|owner| owner.cluster));
-        Ok(Observed { owner, provider_work: inventory.work, machines, ..Observed::default() })
+        Ok(Observed {
+            at: jiff::Timestamp::now(),
+            owner,
+            provider_work: inventory.work,
+            machines,
+            ..Observed::default()
+        })
     }
 
     /// Everything but the Kubernetes API.
@@ -82,8 +90,7 @@ impl Engine {
         stream::iter(observed.machines.iter_mut().filter(|(_, machine)| has_agent(machine)))
             .for_each_concurrent(PARALLEL, look)
             .await;
-        observed.roster = self.newest_roster(&observed).await?;
-        self.observe_through_relay(&mut observed).await;
+        self.observe_members(&mut observed).await?;
         for node in self.cluster().nodes() {
             let recorded = observed.recorded_address(&node.name);
             if let Some(machine) = observed.machines.get_mut(&node.name).filter(|machine| machine.address.is_none()) {
@@ -112,45 +119,6 @@ impl Engine {
             Err(error) => unknown(error),
         };
         Machine { address: known.address, arch, state, survey: known.survey.clone() }
-    }
-
-    /// A member whose own transport fails may still answer on its agent's port.
-    async fn observe_through_relay(&self, observed: &mut Observed) {
-        let Some(roster) = observed.roster.clone() else { return };
-        let Some((relay, _)) = roster.control_plane().find(|(name, _)| observed.report(name).is_some()) else { return };
-        let silent = |machine: &Machine| matches!(machine.state, MachineState::Unknown(_)) && machine.survey.is_none();
-        let unknown = observed.machines.iter_mut().filter(|(_, machine)| silent(machine));
-        let look = async |(name, machine): (&Name, &mut Machine)| {
-            if self.links.relay(name, relay).await {
-                match self.observe_machine(name, machine, Duration::ZERO).await {
-                    relayed if relayed.report().is_some() => *machine = relayed,
-                    _ => self.links.give_up_relay(name).await,
-                }
-            }
-        };
-        stream::iter(unknown.filter(|(name, _)| roster.members.contains_key(name)))
-            .for_each_concurrent(PARALLEL, look)
-            .await;
-    }
-
-    async fn newest_roster(&self, observed: &Observed) -> Result<Option<Roster>> {
-        let Some(secrets) = &self.desired.secrets else { return Ok(None) };
-        let ours = observed
-            .reports()
-            .filter(|(_, report)| report.enrolment.as_ref().is_some_and(|own| own.cluster == secrets.cluster_id));
-        let Some((_, node)) = ours.filter_map(|(name, report)| Some((report.roster?.0, name))).max() else {
-            return Ok(None);
-        };
-        let answer = self
-            .links
-            .call(node, &Request::GetRoster, &[])
-            .await
-            .with_context(|| format!("cannot read the roster on {node}"))?;
-        let Response::Roster(Some(signed)) = answer else { anyhow::bail!("{node} has lost its roster meanwhile") };
-        let foreign = |error| {
-            anyhow::anyhow!("on {node}, {error}\nhelp: check that secrets.sops.yaml is this cluster's current one")
-        };
-        signed.open(secrets.cluster_id, &secrets.trusted_signers()?).map(Some).map_err(foreign)
     }
 
     pub(crate) fn secrets(&self) -> Result<&Secrets> {

@@ -1,5 +1,7 @@
 //! What each command does with the engine, and what it prints.
 
+mod members;
+
 use std::io::IsTerminal;
 
 use std::path::{Path, PathBuf};
@@ -7,8 +9,8 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
-use kubestead_engine::{BundleOptions, Engine, Event, LogOptions, Ui, access, read_cluster};
+use anyhow::{Result, bail};
+use kubestead_engine::{BundleOptions, Engine, Event, LogOptions, Logs, Ui, access, read_cluster};
 use kubestead_plan::preflight::Severity;
 use kubestead_spec::cluster;
 use kubestead_spec::{BadInput, Name, yaml};
@@ -78,7 +80,7 @@ impl Run<'_> {
             }
             ClusterCommand::Status => {
                 let status = self.engine()?.status().await?;
-                self.print(&status, &output::status(&status))
+                self.print(&status, &output::status::text(&status))
             }
             ClusterCommand::Kubeconfig { merge: true, .. } => {
                 let (path, context) = self.engine()?.merge_kubeconfig().await?;
@@ -101,14 +103,22 @@ impl Run<'_> {
             }
             ClusterCommand::Logs { node, component, lines, follow } => {
                 let engine = self.engine()?;
-                let mut journal = engine.logs(&node, &LogOptions { component, lines, follow }).await?;
-                journal.command.stdin(std::process::Stdio::null());
-                return handover::run(journal).await;
+                match engine.logs(&node, &LogOptions { component, lines, follow }).await? {
+                    Logs::Text(text) => output::text(&text),
+                    Logs::Program(mut journal) => {
+                        journal.command.stdin(std::process::Stdio::null());
+                        return handover::run(journal).await;
+                    }
+                }
             }
             ClusterCommand::Bundle { to, images, source, arches } => {
                 self.bundle(&to, &BundleOptions { source: source.map(Into::into), arches, images }).await
             }
             ClusterCommand::Doctor { to } => return self.doctor(to).await,
+            ClusterCommand::Pause { nodes } => self.pause(&nodes, true).await,
+            ClusterCommand::Resume { nodes } => self.pause(&nodes, false).await,
+            ClusterCommand::Revoke { nodes } => self.revoke(&nodes).await,
+            ClusterCommand::Token(command) => self.token(command).await,
             ClusterCommand::Machine(power) => self.power(power).await,
             ClusterCommand::Image(Image::Load { archive }) => {
                 let nodes =
@@ -180,13 +190,7 @@ impl Run<'_> {
     async fn kubeconfig(&self, lifetime: Duration, to: Option<&Path>) -> Result<()> {
         let config = self.engine()?.kubeconfig(lifetime).await?;
         let Some(path) = to else {
-            // `kubestead kubeconfig > file` must not leave a key for others to read.
-            if rustix::fs::fstat(std::io::stdout())
-                .is_ok_and(|stat| rustix::fs::FileType::from_raw_mode(stat.st_mode).is_file())
-            {
-                rustix::fs::fchmod(std::io::stdout(), files::PRIVATE.into())
-                    .context("cannot make the output file private")?;
-            }
+            output::make_private()?;
             return self.print(&config, &yaml::to_string(&config));
         };
         self.may_write(path)?;

@@ -1,12 +1,13 @@
 //! Results, as text for people and as JSON for programs.
 
+pub mod status;
+
 use std::fmt::Write as _;
 use std::io::Write as _;
 use std::path::Path;
 
-use anyhow::Result;
-use jiff::Timestamp;
-use kubestead_engine::{NodeStatus, Status};
+use anyhow::{Context, Result};
+
 use kubestead_plan::preflight::{Finding, Severity};
 use kubestead_plan::{Action, Change, Disruption, Plan, Step};
 use serde::Serialize;
@@ -27,6 +28,17 @@ pub fn json(value: &impl Serialize) -> Result<()> {
     text(&serde_json::to_string_pretty(value)?)
 }
 
+/// `kubestead kubeconfig > file` must not leave a key for others to read.
+pub fn make_private() -> Result<()> {
+    if rustix::fs::fstat(std::io::stdout())
+        .is_ok_and(|stat| rustix::fs::FileType::from_raw_mode(stat.st_mode).is_file())
+    {
+        rustix::fs::fchmod(std::io::stdout(), kubestead_sys::files::PRIVATE.into())
+            .context("cannot make the output file private")?;
+    }
+    Ok(())
+}
+
 pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
@@ -37,6 +49,10 @@ fn table<const N: usize>(rows: &[[String; N]]) -> Vec<String> {
         row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect::<Vec<_>>().join("  ")
     };
     rows.iter().map(|row| line(row).trim_end().to_owned()).collect()
+}
+
+pub fn headed<const N: usize>(head: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> Vec<String> {
+    table(&[head.map(String::from)].into_iter().chain(rows).collect::<Vec<_>>())
 }
 
 fn sign(step: &Step) -> &'static str {
@@ -96,50 +112,6 @@ pub fn plan(plan: &Plan) -> String {
         }
     };
     out.extend(plan.notes.iter().map(|note| format!("{note}\n")));
-    out
-}
-
-fn time_left(until: Timestamp) -> String {
-    match until.duration_since(Timestamp::now()).as_mins() {
-        ..0 => "has expired".into(),
-        minutes @ 0..120 => format!("expires in {}", count(minutes as usize, "minute")),
-        minutes @ 120..2880 => format!("expires in {} hours", minutes / 60),
-        minutes => format!("expires in {} days", minutes / 1440),
-    }
-}
-
-pub fn status(status: &Status) -> String {
-    let shown = |value: Option<String>| value.unwrap_or("-".into());
-    let row = |node: &NodeStatus| {
-        let (address, version) =
-            (node.address.map(|address| address.to_string()), node.version.map(|version| version.to_string()));
-        [
-            node.name.to_string(),
-            node.role.into(),
-            shown(address),
-            shown(version),
-            if node.healthy { "healthy" } else { "not healthy" }.into(),
-        ]
-    };
-    let head = ["NODE", "ROLE", "ADDRESS", "VERSION", "STATE"].map(String::from);
-    let mut lines = table(&[head].into_iter().chain(status.nodes.iter().map(row)).collect::<Vec<_>>()).into_iter();
-    let mut out = lines.next().unwrap_or_default() + "\n";
-    for (node, line) in status.nodes.iter().zip(lines) {
-        let _ = writeln!(out, "{line}");
-        out.extend(node.waiting.iter().map(|reason| format!("    {reason}\n")));
-    }
-    let _ = match status.waiting.first() {
-        Some(reason) => writeln!(out, "\nThe cluster is not healthy: {reason}"),
-        None => writeln!(out, "\nThe cluster is {}.", if status.healthy { "healthy" } else { "not healthy" }),
-    };
-    if let Some(first) = status.certificates.iter().min_by_key(|certificate| certificate.not_after) {
-        let _ = writeln!(
-            out,
-            "The earliest of {} {}.",
-            count(status.certificates.len(), "certificate"),
-            time_left(first.not_after)
-        );
-    }
     out
 }
 

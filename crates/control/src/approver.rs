@@ -1,0 +1,151 @@
+//! Approving and denying certificate requests. `plan::admission` has the rules.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail};
+use futures::stream::{FuturesUnordered, StreamExt};
+use jiff::Timestamp;
+use kubestead_kubeapi::{Client, JSON, Method, SIGNING_REQUESTS};
+use kubestead_node::membership::{self, Turn};
+use kubestead_node::{Agent, Event, answers_at};
+use kubestead_plan::admission::{self, Kind};
+use kubestead_plan::objects::nodes;
+use kubestead_spec::layout::port;
+use kubestead_spec::node::Leaf;
+use serde_json::{Value, json};
+use tokio::sync::{Mutex, Semaphore};
+
+use crate::{Backoff, applied, publish};
+
+/// How many requests of each kind are worked on at once. One that waits for another try takes no room.
+const PARALLEL: usize = 16;
+
+/// The inner error is the reason to deny. The outer one means that there is no verdict yet.
+type Verdict = Result<Result<String, String>>;
+
+struct Approver<'a> {
+    agent: &'a Arc<Agent>,
+    /// Apart, since a machine that does not answer takes its time, and must not keep a kubelet waiting.
+    kubelets: Semaphore,
+    machines: Semaphore,
+    /// This agent must not compete with itself for the lease.
+    admitting: Mutex<()>,
+}
+
+macro_rules! or_deny {
+    ($result:expr) => {
+        match $result {
+            Ok(value) => value,
+            Err(reason) => return Ok(Err(reason)),
+        }
+    };
+}
+
+impl Approver<'_> {
+    async fn kubelet(&self, request: &Value, kind: Kind) -> Verdict {
+        // This agent may have been away while the node was added or revoked.
+        membership::refresh(self.agent).await;
+        let roster = self.agent.roster().context("this node has no roster")?;
+        Ok(admission::kubelet(request, kind, &roster, Timestamp::now())
+            .map(|()| "a member asks for its own certificate".into()))
+    }
+
+    /// Each step can be repeated, and the approval comes last, so another agent can finish what this one began.
+    async fn machine(&self, client: &Client, request: &Value) -> Verdict {
+        let cluster = applied(client).await?;
+        let candidate = or_deny!(admission::candidate(request, &cluster));
+        let (name, path) = (&candidate.name, nodes::path(&candidate.name));
+        let silent = |error: anyhow::Error| {
+            format!("{error:#}; open {}/tcp to the control plane, or correct --address", port::AGENT)
+        };
+        or_deny!(answers_at(self.agent, name, &candidate.member).await.map_err(silent));
+
+        let _alone = self.admitting.lock().await;
+        let mut turn = Turn::take(self.agent).await?;
+        let (before, found) = (turn.roster()?, client.get(&path).await?);
+        if !before.members.contains_key(name) && found.as_ref().is_some_and(|node| !nodes::is_ours(node)) {
+            return Ok(Err(format!("a Node that is not Kubestead's is named {name}; choose another name with --name")));
+        }
+        let mut roster = before.clone();
+        or_deny!(candidate.admit(&mut roster, &cluster, Timestamp::now()));
+        let pool = candidate.member.pool.iter().map(ToString::to_string).collect::<String>();
+        if roster != before {
+            // A predecessor's Node has its pod range, which cannot be changed.
+            if let Some(old) = &found {
+                client
+                    .write(("DELETE", path.clone(), JSON, json!({"preconditions": {"uid": old["metadata"]["uid"]}})))
+                    .await?;
+            }
+            // Its pods would open their Secrets to the new node. Kubernetes deletes them once the Node has been gone a while.
+            if !client.list(&format!("/api/v1/pods?fieldSelector=spec.nodeName%3D{name}")).await?.is_empty() {
+                roster.members.remove(name);
+                if roster != before {
+                    publish(client, &roster).await?;
+                    turn.write(roster).await?;
+                }
+                bail!("pods of an earlier node named {name} have not been deleted yet");
+            }
+            turn.write(roster.clone()).await?;
+            let message = format!("{name} at {} has joined the pool {pool}", candidate.member.address);
+            tracing::info!("{message}");
+            self.agent.record(Event { node: name.clone(), reason: "Joined", message, warning: false });
+        }
+        publish(client, &roster).await?;
+        if let Some(write) = nodes::write(&cluster, &roster, name, client.get(&path).await?.as_ref()) {
+            client.write(write.request()).await?;
+        }
+        Ok(Ok(format!("{name} belongs to the pool {pool}")))
+    }
+
+    async fn decide(&self, name: &str, kind: Kind) -> Result<()> {
+        let _room = if kind == Kind::Join { &self.machines } else { &self.kubelets }.acquire().await?;
+        let (client, path) = (self.agent.api(Leaf::Agent).await?, format!("{SIGNING_REQUESTS}/{name}"));
+        // It may have been decided, or replaced by another of its name.
+        let Some((mut request, kind)) =
+            client.get(&path).await?.and_then(|request| Kind::pending(&request).map(|kind| (request, kind)))
+        else {
+            return Ok(());
+        };
+        let verdict =
+            if kind == Kind::Join { self.machine(&client, &request).await } else { self.kubelet(&request, kind).await };
+        let (word, message) = verdict?.map_or_else(|reason| ("Denied", reason), |reason| ("Approved", reason));
+        let condition =
+            json!({"type": word, "status": "True", "reason": format!("Kubestead{word}"), "message": message});
+        request["status"]["conditions"] = json!([condition]);
+        client.send(Method::PUT, &format!("{path}/approval"), JSON, &request).await?;
+        tracing::info!("{} the request {name}: {message:?}", word.to_lowercase());
+        Ok(())
+    }
+
+    async fn settle(&self, name: String, kind: Kind) -> String {
+        let mut backoff = Backoff::default();
+        while let Err(error) = self.decide(&name, kind).await {
+            backoff.after(&format!("decide the request {name}"), error).await;
+        }
+        name
+    }
+}
+
+pub(crate) async fn watch(agent: &Arc<Agent>) -> Result<()> {
+    let mut watch = agent.api(Leaf::Agent).await?.watch(SIGNING_REQUESTS).await?;
+    let approver = Approver {
+        agent,
+        kubelets: Semaphore::new(PARALLEL),
+        machines: Semaphore::new(PARALLEL),
+        admitting: Mutex::new(()),
+    };
+    let (mut names, mut work) = (BTreeSet::new(), FuturesUnordered::new());
+    loop {
+        tokio::select! {
+            event = watch.next() => {
+                let Some(event) = event? else { return Ok(()) };
+                let pending = event["object"]["metadata"]["name"].as_str().zip(Kind::pending(&event["object"]));
+                if let Some((name, kind)) = pending.filter(|(name, _)| event["type"] != "DELETED" && names.insert(name.to_string())) {
+                    work.push(approver.settle(name.to_owned(), kind));
+                }
+            }
+            Some(name) = work.next() => drop(names.remove(&name)),
+        }
+    }
+}

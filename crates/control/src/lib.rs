@@ -1,0 +1,79 @@
+//! What the agents of the control plane do for the cluster between runs: they answer certificate requests, let
+//! machines into pools, and keep Node objects as the last applied file says.
+//!
+//! All of them work at once, with no leader. The API refuses all writes but the first, and the lease guards the roster.
+
+mod approver;
+mod nodes;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use futures::future::try_join_all;
+use kubestead_kubeapi::Client;
+use kubestead_node::Agent;
+use kubestead_plan::objects::{self, APPLIED};
+use kubestead_spec::cluster::Cluster;
+use kubestead_spec::node::Component;
+use kubestead_spec::roster::Roster;
+use tokio::time::{Instant, sleep};
+
+const FIRST_RETRY: Duration = Duration::from_millis(500);
+const LAST_RETRY: Duration = Duration::from_secs(5);
+/// A failure enters the journal once it has lasted this long, and then only when its reason changes.
+const WORTH_LOGGING: Duration = Duration::from_secs(30);
+
+/// Paces the tries of one piece of work.
+#[derive(Default)]
+struct Backoff {
+    since: Option<Instant>,
+    logged: String,
+}
+
+impl Backoff {
+    async fn after(&mut self, doing: &str, error: anyhow::Error) {
+        let (lasted, reason) = (self.since.get_or_insert_with(Instant::now).elapsed(), format!("{error:#}"));
+        if lasted >= WORTH_LOGGING && reason != self.logged {
+            tracing::warn!("cannot {doing}: {reason}");
+            self.logged = reason;
+        }
+        // Not in step with the other agents, which may want the lease too.
+        let spread = 1.0 + f64::from(jiff::Timestamp::now().subsec_microsecond() % 100) / 200.0;
+        sleep((lasted / 4).clamp(FIRST_RETRY, LAST_RETRY).mul_f64(spread)).await;
+    }
+}
+
+async fn applied(client: &Client) -> Result<Cluster> {
+    let found = client.get(APPLIED.0).await?.context("the cluster has no record of its file yet")?;
+    let text = found["data"][APPLIED.1].as_str().unwrap_or_default();
+    // serde's own message could quote a command of `prepare`.
+    serde_json::from_str(text).ok().context("the last applied file cannot be read; `kubestead apply` writes it again")
+}
+
+/// Only while the lease is held, so that an older roster's never follows a newer one's.
+async fn publish(client: &Client, roster: &Roster) -> Result<()> {
+    try_join_all(objects::member_writes(roster).iter().map(|write| client.write(write.request())).collect::<Vec<_>>())
+        .await
+        .map(drop)
+}
+
+/// Runs a watch again whenever it ends. On a worker it never starts.
+async fn for_ever(agent: &Agent, doing: &str, mut watch: impl AsyncFnMut() -> Result<()>) -> Result<()> {
+    let mut backoff = Backoff::default();
+    loop {
+        agent.await_running(Component::ApiServer).await;
+        let started = Instant::now();
+        let ended = watch().await;
+        if started.elapsed() >= WORTH_LOGGING {
+            backoff = Backoff::default();
+        }
+        backoff.after(doing, ended.err().unwrap_or_else(|| anyhow::anyhow!("the watch has ended"))).await;
+    }
+}
+
+pub async fn run(agent: Arc<Agent>) -> Result<()> {
+    let requests = for_ever(&agent, "answer certificate requests", async || approver::watch(&agent).await);
+    let nodes = for_ever(&agent, "keep the Node objects", async || nodes::watch(&agent).await);
+    tokio::try_join!(requests, nodes).map(drop)
+}

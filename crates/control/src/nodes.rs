@@ -1,0 +1,155 @@
+//! Node objects: each member has one, with the labels and taints of the last applied file, and no revoked node has.
+//!
+//! A node that joined by a token leaves when its Node has been deleted and its machine has stopped answering, which is
+//! what an autoscaler does.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use futures::stream::{self, StreamExt};
+use jiff::Timestamp;
+use kubestead_kubeapi::{Client, refusal};
+use kubestead_node::membership::{self, Turn};
+use kubestead_node::{Agent, Event, answers_at};
+use kubestead_plan::objects::{Method, nodes};
+use kubestead_spec::Name;
+use kubestead_spec::cluster::Cluster;
+use kubestead_spec::node::Leaf;
+use kubestead_spec::roster::Roster;
+use tokio::time::{Instant, MissedTickBehavior};
+
+use crate::{applied, publish};
+
+/// How often the Nodes that seem wrong are looked at. A run has usually put them right by then.
+const ROUND: Duration = Duration::from_secs(3);
+/// Longer than a restart of its agent takes.
+const GONE: Duration = Duration::from_secs(20);
+const PARALLEL: usize = 16;
+
+struct Keeper<'a> {
+    agent: &'a Arc<Agent>,
+    /// Only to tell what seems wrong. Each write reads it afresh.
+    cluster: Cluster,
+    present: BTreeSet<Name>,
+    suspect: BTreeSet<Name>,
+    /// The joined nodes that have no Node, and since when they have not answered.
+    silent: BTreeMap<Name, Instant>,
+}
+
+/// Returns false for a joined node that has no Node and does not answer.
+async fn keep(agent: &Agent, client: &Client, name: &Name) -> Result<bool> {
+    // In this order: a run records its file before it changes a Node, and a write fails if the Node has changed since.
+    let (found, cluster) = (client.get(&nodes::path(name)).await?, applied(client).await?);
+    let roster = agent.roster().context("this node has no roster")?;
+    if let Some(member) = roster.members.get(name).filter(|member| member.joined && found.is_none())
+        && answers_at(agent, name, member).await.is_err()
+    {
+        return Ok(false);
+    }
+    let Some(write) = nodes::write(&cluster, &roster, name, found.as_ref()) else { return Ok(true) };
+    match client.write(write.request()).await {
+        Err(error) if refusal(&error) == Some(409) && write.method == Method::Create => return Ok(true),
+        written => written?,
+    }
+    let settings = write.changes.iter().map(|change| change.setting.as_str()).collect::<Vec<_>>().join(", ");
+    let message =
+        format!("{} {settings}", if write.method == Method::Delete { "deleted the revoked" } else { "wrote" });
+    tracing::warn!("repair: {message}");
+    agent.record(Event { node: name.clone(), reason: "Repaired", message, warning: true });
+    Ok(true)
+}
+
+impl Keeper<'_> {
+    async fn remove(&mut self, client: &Client, name: &Name) -> Result<()> {
+        let mut turn = Turn::take(self.agent).await?;
+        let mut roster = turn.roster()?;
+        if roster.members.get(name).is_some_and(|member| member.joined)
+            && client.get(&nodes::path(name)).await?.is_none()
+        {
+            roster.revoke(name, Timestamp::now(), self.cluster.spec.pki.leaf_lifetime.duration());
+            // First, since nothing would call for another try once the roster is written.
+            publish(client, &roster).await?;
+            turn.write(roster).await?;
+            let message = format!("{name} has left its pool: its Node was deleted, and its machine does not answer");
+            tracing::info!("{message}");
+            self.agent.record(Event { node: name.clone(), reason: "Left", message, warning: false });
+        }
+        self.silent.remove(name);
+        Ok(())
+    }
+
+    fn doubts(&self, roster: &Roster) -> BTreeSet<Name> {
+        let absent = roster.members.keys().filter(|name| !self.present.contains(*name));
+        absent
+            .chain(roster.banned().into_iter().filter(|name| self.present.contains(*name)))
+            .chain(&self.suspect)
+            .cloned()
+            .collect()
+    }
+
+    async fn round(&mut self) -> Result<()> {
+        let doubts = self.agent.roster().map(|roster| self.doubts(&roster)).unwrap_or_default();
+        self.silent.retain(|name, _| doubts.contains(name));
+        if doubts.is_empty() {
+            return Ok(());
+        }
+        membership::refresh(self.agent).await;
+        let (agent, client) = (self.agent, &self.agent.api(Leaf::Agent).await?);
+        self.cluster = applied(client).await?;
+        // A `revoke` that was killed may not have got as far as the ban.
+        if agent.roster().is_some_and(|roster| roster.banned().iter().any(|name| self.present.contains(*name))) {
+            let turn = Turn::take(agent).await?;
+            publish(client, &turn.roster()?).await?;
+        }
+        let kept =
+            stream::iter(doubts).map(async |name| (keep(agent, client, &name).await, name)).buffer_unordered(PARALLEL);
+        for (kept, name) in kept.collect::<Vec<_>>().await {
+            let outcome = match kept {
+                Ok(false) if self.silent.entry(name.clone()).or_insert_with(Instant::now).elapsed() >= GONE => {
+                    self.remove(client, &name).await
+                }
+                Ok(true) => {
+                    self.silent.remove(&name);
+                    self.suspect.remove(&name);
+                    Ok(())
+                }
+                other => other.map(drop),
+            };
+            // It is tried again in the next round, and `plan` shows what differs meanwhile.
+            outcome.unwrap_or_else(|error| tracing::debug!("cannot keep the Node {name}: {error:#}"));
+        }
+        Ok(())
+    }
+}
+
+pub(crate) async fn watch(agent: &Arc<Agent>) -> Result<()> {
+    let client = agent.api(Leaf::Agent).await?;
+    let (cluster, mut watch) = (applied(&client).await?, client.watch("/api/v1/nodes").await?);
+    let mut keeper =
+        Keeper { agent, cluster, present: BTreeSet::new(), suspect: BTreeSet::new(), silent: BTreeMap::new() };
+    let mut rounds = tokio::time::interval_at(Instant::now() + ROUND, ROUND);
+    rounds.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    loop {
+        tokio::select! {
+            // What the API has said comes before any doubt.
+            biased;
+            event = watch.next() => {
+                let Some(event) = event? else { return Ok(()) };
+                let Some(name) = event["object"]["metadata"]["name"].as_str().and_then(|name| name.parse().ok()) else { continue };
+                if event["type"] == "DELETED" {
+                    keeper.present.remove(&name);
+                    continue;
+                }
+                if agent.roster().is_some_and(|roster| nodes::write(&keeper.cluster, &roster, &name, Some(&event["object"])).is_some()) {
+                    keeper.suspect.insert(name.clone());
+                }
+                if nodes::is_ours(&event["object"]) || keeper.suspect.contains(&name) {
+                    keeper.present.insert(name);
+                }
+            }
+            _ = rounds.tick() => keeper.round().await?,
+        }
+    }
+}

@@ -1,0 +1,115 @@
+//! Pausing a node's repairs, and revoking a node.
+
+use anyhow::{Context, Result, bail};
+use futures::stream::{self, StreamExt};
+use kubestead_plan::objects::{self, nodes};
+use kubestead_plan::{Observed, ownership};
+use kubestead_protocol::Request;
+use kubestead_spec::roster::Roster;
+use kubestead_spec::{BadInput, Name};
+
+use crate::lease::{self, Lease};
+use crate::{Engine, PARALLEL, Revocation};
+
+impl Engine {
+    /// With what the agents say, once the cluster is shown to be this one.
+    pub(crate) async fn own_members(&self) -> Result<(Observed, Roster)> {
+        let observed = self.observe_machines().await?;
+        let name = self.cluster().name();
+        anyhow::ensure!(observed.owner.is_some(), "the cluster {name} does not exist\nhelp: run `kubestead apply`");
+        // Not by the workers' word, or one could keep itself from being revoked.
+        let machines =
+            self.control_plane(&observed).into_iter().map(|(name, machine)| (name.clone(), machine.clone())).collect();
+        ownership(&self.desired, &Observed { owner: observed.owner, machines, ..Observed::default() })
+            .map_err(|refusal| self.explain(refusal))?;
+        let roster = observed
+            .roster
+            .clone()
+            .with_context(|| format!("no agent of {name} has a roster\nhelp: `kubestead status` says why"))?;
+        Ok((observed, roster))
+    }
+
+    /// When it returns, no repair is under way on a paused node. `consent` is asked once the names are known to be right.
+    pub async fn pause(
+        &self,
+        nodes: &[String],
+        paused: bool,
+        consent: impl FnOnce() -> Result<()>,
+    ) -> Result<Vec<Name>> {
+        let (observed, _) = self.own_members().await?;
+        let nodes = nodes.iter().map(|node| self.find(&observed, node)).collect::<Result<Vec<_>>>()?;
+        consent()?;
+        self.on_each(&nodes, async |node| self.links.tell(node, Request::Pause(paused)).await).await.map(|()| nodes)
+    }
+
+    /// A revoked node is known too, so that a run that was killed can be repeated.
+    fn find_worker(&self, observed: &Observed, roster: &Roster, node: &str) -> Result<Name> {
+        let former =
+            roster.revoked.iter().find(|former| former.name.as_str() == node).map(|former| former.name.clone());
+        let name = former
+            .or(roster.members.keys().find(|name| name.as_str() == node).cloned())
+            .map_or_else(|| self.find(observed, node), Ok)?;
+        match roster.members.get(&name) {
+            Some(member) if member.is_control_plane() => bail!(BadInput::new(
+                format!("{name} is a control-plane node, and holds the cluster's keys"),
+                "only workers can be revoked"
+            )),
+            None if !roster.banned().contains(&name) => {
+                bail!(BadInput::new(format!("{name} is no member yet"), "take it out of the file"))
+            }
+            _ => Ok(name),
+        }
+    }
+
+    /// Takes workers out of the roster and deletes their Nodes. It touches neither their machines nor what the
+    /// file would change.
+    pub async fn revoke(&self, nodes: &[String], consent: impl FnOnce() -> Result<()>) -> Result<Vec<Revocation>> {
+        let (observed, roster) = self.own_members().await?;
+        let nodes = nodes.iter().map(|node| self.find_worker(&observed, &roster, node)).collect::<Result<Vec<_>>>()?;
+        consent()?;
+        let (lease, _lost) = Lease::new(lease::holder("revoke"), self.links.clone());
+        lease.extend(self.cluster(), &observed).await?;
+        lease.require_majority()?;
+
+        let (observed, mut roster) = self.own_members().await?;
+        for name in &nodes {
+            // The file may have been edited since its certificates were signed.
+            let signers = roster.control_plane().map(|(plane, _)| plane).chain([name]);
+            let lifetimes = signers.filter_map(|node| Some(observed.spec(node)?.certificates.as_ref()?.lifetime));
+            let lifetime = lifetimes.max().unwrap_or(self.cluster().spec.pki.leaf_lifetime);
+            roster.revoke(name, observed.at, lifetime.duration());
+        }
+        roster.serial += 1;
+        let signed = self.secrets()?.sign(&roster)?;
+        let put = async |node: &Name| self.links.tell(node, Request::PutRoster(signed.clone())).await;
+        let reached = roster.members.iter().filter(|(name, _)| observed.report(name).is_some());
+        let (planes, workers): (Vec<_>, Vec<_>) = reached.partition(|(_, member)| member.is_control_plane());
+        self.on_each(&planes.iter().map(|(name, _)| (*name).clone()).collect::<Vec<_>>(), &put).await?;
+        // One that misses it fetches it within a minute.
+        stream::iter(workers).for_each_concurrent(PARALLEL, async |(name, _)| drop(put(name).await)).await;
+
+        let ban = async {
+            let server = self.api_server(&observed).await?;
+            for write in objects::member_writes(&roster) {
+                server.write(&write).await?;
+            }
+            for name in &nodes {
+                if let Some(write) =
+                    nodes::write(self.cluster(), &roster, name, server.client.get(&nodes::path(name)).await?.as_ref())
+                {
+                    server.write(&write).await?;
+                }
+            }
+            anyhow::Ok(())
+        };
+        let half = |error| {
+            anyhow::anyhow!(
+                "it can no longer renew, but can still register: {error:#}\nhelp: run this again once the API answers"
+            )
+        };
+        ban.await.map_err(half)?;
+        let until =
+            |name: &Name| roster.revoked.iter().filter(|former| former.name == *name).map(|former| former.until).max();
+        Ok(nodes.into_iter().map(|name| Revocation { until: until(&name).unwrap_or(observed.at), name }).collect())
+    }
+}

@@ -1,0 +1,123 @@
+//! What the roster adds to the provider's view. A worker's word counts only for what is signed or pinned.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use futures::stream::{self, StreamExt};
+use kubestead_pki::Secrets;
+use kubestead_plan::{Machine, MachineState, Observed};
+use kubestead_protocol::{Report, Request, Response};
+use kubestead_spec::Name;
+use kubestead_spec::roster::Roster;
+
+use crate::{Engine, PARALLEL};
+
+impl Engine {
+    pub(super) async fn observe_members(&self, observed: &mut Observed) -> Result<()> {
+        self.observe_roster(observed).await?;
+        self.observe_through_relay(observed).await;
+        self.observe_joined(observed).await;
+        self.observe_roster(observed).await
+    }
+
+    /// A member whose own transport fails may still answer on its agent's port.
+    async fn observe_through_relay(&self, observed: &mut Observed) {
+        let Some(roster) = observed.roster.clone() else { return };
+        let Some((relay, _)) = roster.control_plane().find(|(name, _)| observed.report(name).is_some()) else { return };
+        let silent = |machine: &Machine| matches!(machine.state, MachineState::Unknown(_)) && machine.survey.is_none();
+        let unknown = observed.machines.iter_mut().filter(|(_, machine)| silent(machine));
+        let look = async |(name, machine): (&Name, &mut Machine)| {
+            if self.links.relay(name, relay).await {
+                match self.observe_machine(name, machine, Duration::ZERO).await {
+                    relayed if relayed.report().is_some() => *machine = relayed,
+                    _ => self.links.give_up_relay(name).await,
+                }
+            }
+        };
+        stream::iter(unknown.filter(|(name, _)| roster.members.get(name).is_some_and(|member| !member.joined)))
+            .for_each_concurrent(PARALLEL, look)
+            .await;
+    }
+
+    /// The control plane asks them. Each of its nodes is tried for those that the one before could not reach.
+    async fn observe_joined(&self, observed: &mut Observed) {
+        let Some(roster) = observed.roster.clone() else { return };
+        let mut joined = BTreeMap::new();
+        for (name, member) in roster.joined() {
+            let unasked = MachineState::Unknown("no control-plane agent answers to ask it".into());
+            joined.insert(name.clone(), Machine::new(Some(member.address), unasked));
+        }
+        for (via, _) in roster.control_plane().filter(|(name, _)| observed.report(name).is_some()).take(2) {
+            let silent: Vec<Name> =
+                joined.iter().filter(|(_, machine)| machine.report().is_none()).map(|(name, _)| name.clone()).collect();
+            for names in silent.chunks(PARALLEL) {
+                let Ok(Response::Reports(reports)) = self.links.call(via, &Request::Reports(names.into()), &[]).await
+                else {
+                    break;
+                };
+                for (name, report) in reports {
+                    let Some(machine) = joined.get_mut(&name) else { continue };
+                    self.links.forward(&name, via);
+                    let report = report.and_then(|report| {
+                        let enrolled = report
+                            .enrolment
+                            .as_ref()
+                            .is_none_or(|own| Some(own.cluster) == observed.owner && own.name == name);
+                        let truthful = enrolled && report.identity == roster.members[&name].identity;
+                        if truthful { Ok(report) } else { Err("it claims to be another node".into()) }
+                    });
+                    machine.arch = report.as_ref().map_or(machine.arch, |report| report.facts.arch);
+                    machine.state =
+                        report.map_or_else(MachineState::Unknown, |report| MachineState::Reporting(report.into()));
+                }
+            }
+        }
+        observed.machines.extend(joined);
+    }
+
+    async fn roster_of(&self, node: &Name, secrets: &Secrets) -> Result<Roster> {
+        let answer = self
+            .links
+            .call(node, &Request::GetRoster, &[])
+            .await
+            .with_context(|| format!("cannot read the roster on {node}"))?;
+        let Response::Roster(Some(signed)) = answer else { bail!("{node} has lost its roster meanwhile") };
+        let foreign =
+            |error| anyhow!("on {node}, {error}\nhelp: check that secrets.sops.yaml is this cluster's current one");
+        signed.open(secrets.cluster_id, &secrets.trusted_signers()?).map_err(foreign)
+    }
+
+    /// The newest that any node can show. Afterwards no report claims a higher serial.
+    async fn observe_roster(&self, observed: &mut Observed) -> Result<()> {
+        let Some(secrets) = &self.desired.secrets else { return Ok(()) };
+        let planes: BTreeSet<Name> = self.control_plane(observed).into_iter().map(|(name, _)| name.clone()).collect();
+        loop {
+            let known = observed.roster.as_ref().map(|roster| roster.serial);
+            let ours = observed
+                .reports()
+                .filter(|(_, report)| report.enrolment.as_ref().is_some_and(|own| own.cluster == secrets.cluster_id));
+            let claims =
+                ours.filter_map(|(name, report)| Some((report.roster?.0, planes.contains(name), name.clone())));
+            let Some((_, is_plane, node)) = claims.filter(|(serial, ..)| Some(*serial) > known).max() else {
+                return Ok(());
+            };
+            let shown = self.roster_of(&node, secrets).await;
+            let Some(machine) = observed.machines.get_mut(&node) else { return Ok(()) };
+            match (shown, &mut machine.state) {
+                (Ok(roster), MachineState::Reporting(report)) => {
+                    report.roster = Some((roster.serial, roster.digest()));
+                    // Of two with one serial, the control plane's counts.
+                    let rival = |(name, report): (&Name, &Report)| {
+                        planes.contains(name) && report.roster.is_some_and(|(serial, _)| serial >= roster.serial)
+                    };
+                    if Some(roster.serial) > known && (is_plane || !observed.reports().any(rival)) {
+                        observed.roster = Some(roster);
+                    }
+                }
+                (Err(error), state) if !is_plane => *state = MachineState::Unknown(format!("{error:#}")),
+                (shown, _) => return shown.map(drop),
+            }
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! Pool tokens. They are Kubernetes' bootstrap tokens, so the API checks them, and removes them once they have expired.
+
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
+use base64::Engine as _;
+use base64::prelude::BASE64_STANDARD;
+use jiff::Timestamp;
+use kubestead_kubeapi::{Client, JSON, Method};
+use kubestead_spec::layout::{self, port};
+use kubestead_spec::pool::{Invitation, TOKEN_GROUP, config_name, token_group};
+use kubestead_spec::{BadInput, Endpoint, Name, Secret, shell_quote, yaml};
+use kubestead_sys::files::Record;
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use crate::Engine;
+
+const SECRETS: &str = "/api/v1/namespaces/kube-system/secrets";
+const PREFIX: &str = "bootstrap-token-";
+const POOL_LABEL: &str = "kubestead.dev/pool";
+
+#[derive(Debug, Serialize)]
+pub struct Token {
+    pub id: String,
+    pub pool: String,
+    pub expires: Option<Timestamp>,
+}
+
+/// Kubernetes allows only these 36 characters. Of them, 32 give each the same chance.
+fn random_word<const N: usize>() -> String {
+    kubestead_pki::random::<N>()
+        .iter()
+        .map(|byte| char::from(b"abcdefghijklmnopqrstuvwxyz234567"[usize::from(byte & 31)]))
+        .collect()
+}
+
+/// The token is in files that only root reads, in memory, and never among a command's arguments.
+fn cloud_init(invitation: &Invitation, pool: &Name, planes: &[String]) -> Result<String> {
+    let servers =
+        invitation.servers.iter().map(|server| format!("{}:{}", server.host, server.port.unwrap_or(port::API)));
+    let variables = [
+        ("CONFIG", config_name(pool)),
+        ("SERVERS", servers.collect::<Vec<_>>().join(" ")),
+        ("PLANES", planes.join(" ")),
+    ];
+    let variables: String = variables.iter().map(|(name, value)| format!("{name}={}\n", shell_quote(value))).collect();
+    let file = |name: &str, content: String| json!({"path": format!("{}/{name}", layout::INVITATION_FOLDER), "permissions": "0600", "content": content});
+    let document = json!({
+        "write_files": [
+            file("invitation.json", String::from_utf8(invitation.to_bytes()?)? + "\n"),
+            file("ca.crt", invitation.trust.clone()),
+            file("header", format!("Authorization: Bearer {}\n", invitation.token.expose())),
+            file("join.sh", variables + include_str!("join.sh")),
+        ],
+        "runcmd": [["sh", format!("{}/join.sh", layout::INVITATION_FOLDER)]],
+    });
+    Ok(format!("#cloud-config\n{}", yaml::to_string(&document)))
+}
+
+/// Each with its Secret.
+async fn list(client: &Client) -> Result<Vec<(Token, Value)>> {
+    let token = |secret: Value| {
+        let expires =
+            BASE64_STANDARD.decode(secret["data"]["expiration"].as_str().unwrap_or_default()).unwrap_or_default();
+        let (id, pool) = (
+            secret["metadata"]["name"].as_str()?.strip_prefix(PREFIX)?,
+            secret["metadata"]["labels"][POOL_LABEL].as_str()?,
+        );
+        Some((
+            Token { id: id.into(), pool: pool.into(), expires: String::from_utf8_lossy(&expires).parse().ok() },
+            secret,
+        ))
+    };
+    Ok(client.list(&format!("{SECRETS}?labelSelector={POOL_LABEL}")).await?.into_iter().filter_map(token).collect())
+}
+
+impl Engine {
+    /// Returns the token's description, and the cloud-init document that holds it.
+    pub async fn create_token(
+        &self,
+        pool: &str,
+        lifetime: Duration,
+        consent: impl FnOnce() -> Result<()>,
+    ) -> Result<(Token, Secret)> {
+        let pools = &self.cluster().spec.pools;
+        let Some(declared) = pools.iter().find(|declared| declared.name.as_str() == pool) else {
+            let nearest = yaml::nearest(pool, pools.iter().map(|pool| pool.name.as_str()));
+            let cure = nearest.map_or("add it to the file's pools, with `allowJoin: true`".into(), |name| {
+                format!("did you mean {name}?")
+            });
+            bail!(BadInput::new(format!("there is no pool {pool:?}"), cure))
+        };
+        let closed = || {
+            BadInput::new(
+                format!("the pool {pool} does not allow joining"),
+                "give it `allowJoin: true`, and run `kubestead apply`",
+            )
+        };
+        ensure!(declared.allow_join, closed());
+        let ((observed, roster), secrets, pool) = (self.own_members().await?, self.secrets()?, &declared.name);
+        let client = self.api_server(&observed).await?.client;
+        let published =
+            client.get(&format!("/api/v1/namespaces/{}/configmaps/{}", layout::NAMESPACE, config_name(pool))).await?;
+        ensure!(published.is_some(), "the pool {pool} is not in the cluster yet\nhelp: run `kubestead apply`");
+        consent()?;
+
+        let (id, secret) = (random_word::<6>(), random_word::<16>());
+        let expires = Timestamp::from_second(Timestamp::now().as_second().saturating_add_unsigned(lifetime.as_secs()))?;
+        let object = json!({
+            "metadata": {"name": format!("{PREFIX}{id}"), "labels": {POOL_LABEL: pool}},
+            "type": "bootstrap.kubernetes.io/token",
+            "stringData": {
+                "token-id": id,
+                "token-secret": secret,
+                "expiration": expires,
+                "usage-bootstrap-authentication": "true",
+                "auth-extra-groups": format!("{TOKEN_GROUP},{}", token_group(pool)),
+            },
+        });
+        client.send(Method::POST, SECRETS, JSON, &object).await?;
+
+        let planes = || roster.control_plane().map(|(_, member)| member.address.to_string());
+        let invitation = Invitation {
+            servers: planes().map(|host| Endpoint { host, port: None }).collect(),
+            trust: secrets.client_trust(),
+            cluster: secrets.cluster_id,
+            signers: secrets.trusted_signers()?,
+            token: Secret::new(format!("{id}.{secret}")),
+        };
+        let planes: Vec<String> = planes().map(|host| format!("{host}:{}", port::AGENT_HTTP)).collect();
+        Ok((
+            Token { id, pool: pool.to_string(), expires: Some(expires) },
+            Secret::new(cloud_init(&invitation, pool, &planes)?),
+        ))
+    }
+
+    pub async fn tokens(&self) -> Result<Vec<Token>> {
+        Ok(list(&self.live_server().await?.client).await?.into_iter().map(|(token, _)| token).collect())
+    }
+
+    /// Nodes that have joined by it stay.
+    pub async fn delete_token(&self, id: &str, consent: impl FnOnce() -> Result<()>) -> Result<()> {
+        let client = self.live_server().await?.client;
+        let Some((_, secret)) = list(&client).await?.into_iter().find(|(token, _)| token.id == id) else {
+            // What was typed may be a whole token.
+            bail!(BadInput::new("there is no such token", "give an ID that `kubestead token list` shows"))
+        };
+        consent()?;
+        client
+            .write((
+                "DELETE",
+                format!("{SECRETS}/{PREFIX}{id}"),
+                JSON,
+                json!({"preconditions": {"uid": secret["metadata"]["uid"]}}),
+            ))
+            .await
+    }
+}

@@ -1,0 +1,84 @@
+//! `status` as text.
+
+use std::collections::BTreeMap;
+
+use kubestead_engine::{CertificateEntry, NodeStatus, Revocation, Status};
+
+use super::{count, headed};
+
+/// A row lists no more certificates than this, so that it fits a terminal.
+const PER_ROW: usize = 4;
+
+fn time_left(seconds: i64) -> String {
+    match seconds / 60 {
+        _ if seconds <= 0 => "expired".into(),
+        minutes @ ..120 => count(minutes as usize, "minute"),
+        minutes @ 120..2880 => format!("{} hours", minutes / 60),
+        minutes => format!("{} days", minutes / 1440),
+    }
+}
+
+/// Those of a node that have as long left share a row, and the earliest come first.
+fn certificates(entries: &[CertificateEntry]) -> Vec<String> {
+    let mut holders = BTreeMap::<_, Vec<&CertificateEntry>>::new();
+    entries.iter().for_each(|entry| holders.entry(&entry.node).or_default().push(entry));
+    let mut rows = Vec::new();
+    for (node, mut entries) in holders {
+        entries.sort_by_key(|entry| entry.seconds_left);
+        for row in entries
+            .chunk_by(|a, b| time_left(a.seconds_left) == time_left(b.seconds_left))
+            .flat_map(|alike| alike.chunks(PER_ROW))
+        {
+            let names = row.iter().map(|entry| entry.name.as_str()).collect::<Vec<_>>().join(", ");
+            rows.push([
+                node.as_ref().map_or("cluster".into(), ToString::to_string),
+                time_left(row[0].seconds_left),
+                names,
+            ]);
+        }
+    }
+    headed(["HOLDER", "TIME LEFT", "CERTIFICATES"], rows)
+}
+
+fn nodes(nodes: &[NodeStatus]) -> Vec<String> {
+    let row = |node: &NodeStatus| {
+        let (address, version) =
+            (node.address.map(|address| address.to_string()), node.version.map(|version| version.to_string()));
+        let role = format!("{}{}", node.role, if node.joined { ", joined" } else { "" });
+        let state = format!(
+            "{}{}",
+            if node.healthy { "healthy" } else { "not healthy" },
+            if node.paused { ", paused" } else { "" }
+        );
+        [node.name.to_string(), role, address.unwrap_or("-".into()), version.unwrap_or("-".into()), state]
+    };
+    let mut rows = headed(["NODE", "ROLE", "ADDRESS", "VERSION", "STATE"], nodes.iter().map(row)).into_iter();
+    let mut lines = Vec::from_iter(rows.next());
+    for (node, row) in nodes.iter().zip(rows) {
+        lines.push(row);
+        lines.extend(node.waiting.iter().map(|reason| format!("    {reason}")));
+    }
+    lines
+}
+
+pub fn revoked(nodes: &[Revocation]) -> String {
+    let line = |node: &Revocation| {
+        format!(
+            "{} is revoked, and can neither renew nor register. Its certificates last until {}.\n",
+            node.name, node.until
+        )
+    };
+    let cure = "Kubernetes cannot revoke a certificate. Only rotating the CA ends one sooner.";
+    if nodes.is_empty() { String::new() } else { nodes.iter().map(line).collect::<String>() + cure }
+}
+
+/// The verdict comes last, where the eye is when the output has scrolled.
+pub fn text(status: &Status) -> String {
+    let verdict = match status.waiting.first() {
+        Some(reason) => format!("The cluster is not healthy: {reason}"),
+        None => format!("The cluster is {}.", if status.healthy { "healthy" } else { "not healthy" }),
+    };
+    let certificates = if status.certificates.is_empty() { Vec::new() } else { certificates(&status.certificates) };
+    let parts = [certificates.join("\n"), revoked(&status.revoked), nodes(&status.nodes).join("\n"), verdict];
+    parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("\n\n")
+}

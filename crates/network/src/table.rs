@@ -1,0 +1,60 @@
+//! Our nftables table, and kube-proxy's.
+
+use anyhow::Result;
+use kubestead_sys::process;
+use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netlink};
+
+use crate::rules::TABLE;
+
+#[derive(Default)]
+pub(crate) struct Table {
+    /// The rules that were loaded last, and how `nft` listed them then.
+    loaded: Option<(String, String)>,
+    /// The kernel's count of changes when the table was last seen to be right.
+    seen: Option<u32>,
+}
+
+/// The number that the kernel raises with each change to any table. Asking costs far less than running `nft`.
+fn generation() -> Option<u32> {
+    const GET: u16 = 10 << 8 | 16;
+    const NEW: u16 = 10 << 8 | 15;
+    let socket = rustix::net::socket_with(
+        AddressFamily::NETLINK,
+        SocketType::RAW,
+        SocketFlags::CLOEXEC,
+        Some(netlink::NETFILTER),
+    )
+    .ok()?;
+    // The length, the type and the flag of a request; then no sequence number, port or family.
+    let request = [&20u32.to_ne_bytes()[..], &GET.to_ne_bytes(), &1u16.to_ne_bytes(), &[0; 12]].concat();
+    rustix::net::send(&socket, &request, SendFlags::empty()).ok()?;
+    let mut answer = [0; 128];
+    rustix::net::recv(&socket, &mut answer, RecvFlags::DONTWAIT).ok()?;
+    // It is the first attribute.
+    answer[24..].first_chunk().filter(|_| answer[4..6] == NEW.to_ne_bytes()).map(|bytes| u32::from_be_bytes(*bytes))
+}
+
+impl Table {
+    /// Returns whether it had to load the rules.
+    pub async fn keep(&mut self, rules: String) -> Result<bool> {
+        let (list, now) = (|| process::run("nft", ["list", "table", "inet", TABLE]), generation());
+        if let Some((loaded, listing)) = &self.loaded
+            && *loaded == rules
+            && ((now.is_some() && now == self.seen) || list().await.is_ok_and(|found| found == *listing))
+        {
+            self.seen = now;
+            return Ok(false);
+        }
+        process::finish(&mut process::command("nft", ["-f", "-"]), rules.as_bytes(), process::QUICK).await?;
+        (self.loaded, self.seen) = (Some((rules, list().await?)), None);
+        Ok(true)
+    }
+}
+
+/// Whether kube-proxy's table still leads anywhere. By itself it notices a loss only when a Service changes.
+pub async fn has_service_rules() -> bool {
+    match process::run("nft", ["list", "chain", "ip", "kube-proxy", "services"]).await {
+        Ok(listing) => listing.contains("vmap"),
+        Err(error) => !error.is::<process::Failed>(),
+    }
+}

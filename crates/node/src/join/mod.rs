@@ -1,0 +1,163 @@
+//! Joining a pool by a token. The command records the wish and starts the agent, which tries until it has joined.
+
+mod attempt;
+
+use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs, UdpSocket};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+pub(crate) use attempt::Joiner;
+use kubestead_protocol::{Channel, Report, Request, Response};
+use kubestead_spec::layout::{self, port};
+use kubestead_spec::pool::Invitation;
+use kubestead_spec::survey::Owner;
+use kubestead_spec::{BadInput, Endpoint, Name};
+use kubestead_sys::files::{self, Record};
+use kubestead_sys::process;
+use serde::{Deserialize, Serialize};
+use tokio::net::UnixStream;
+use tokio::time::{Instant, sleep};
+
+use crate::{Root, install};
+
+const FILE: &str = "join.json";
+
+pub struct JoinOptions {
+    pub config: String,
+    pub namespace: Name,
+    pub invitation: PathBuf,
+    pub name: Option<Name>,
+    pub address: Option<Ipv4Addr>,
+    pub patience: Duration,
+}
+
+/// It holds the token, and goes once the node has its first generation.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+struct Wish {
+    invitation: Invitation,
+    config: String,
+    namespace: Name,
+    name: Name,
+    address: Ipv4Addr,
+}
+
+impl Record for Wish {
+    const FORMAT: u32 = 1;
+}
+
+fn socket(server: &Endpoint) -> (&str, u16) {
+    (&server.host, server.port.unwrap_or(port::API))
+}
+
+fn read_invitation(path: &Path) -> Result<Invitation> {
+    let cure =
+        "use the cloud-init document that `kubestead token create` prints, or name its invitation with --invitation";
+    let wrong = |cause: String| BadInput::new(format!("cannot read {}: {cause}", path.display()), cure);
+    let bytes = files::read_up_to(path, 1 << 20).map_err(|error| wrong(error.to_string()))?;
+    // serde's own message could quote the token.
+    Ok(Invitation::from_bytes("it", &bytes).map_err(|error| wrong(error.to_string()))?)
+}
+
+fn host_name() -> Result<Name> {
+    let host = rustix::system::uname().nodename().to_string_lossy().to_lowercase();
+    let name = host.split('.').next().unwrap_or_default().parse();
+    Ok(name.map_err(|_| {
+        BadInput::new(format!("the host's name {host:?} is no name for a node"), "give one with --name")
+    })?)
+}
+
+/// The one that this host would reach the API from. Nothing is sent.
+fn own_address(servers: &[Endpoint]) -> Result<Ipv4Addr> {
+    let from = |server: SocketAddr| {
+        let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0)).ok()?;
+        match socket.connect(server).and_then(|()| socket.local_addr()) {
+            Ok(SocketAddr::V4(own)) => Some(*own.ip()),
+            _ => None,
+        }
+    };
+    let mut servers = servers.iter().flat_map(|server| socket(server).to_socket_addrs().into_iter().flatten());
+    servers
+        .find_map(from)
+        .context("this host has no route to the API\nhelp: give it one, or name its address with --address")
+}
+
+/// Stamps a host that holds nothing which a node would overwrite.
+async fn claim(root: &Root, wish: &Wish) -> Result<()> {
+    let (path, cluster) = (root.at(layout::OWNER), wish.invitation.cluster);
+    let made = match Owner::load(&path)? {
+        Some(owner) if owner.cluster == cluster => owner.made,
+        Some(owner) => bail!("this host is the node {} of another cluster\nhelp: nothing was changed", owner.name),
+        None => {
+            let script = format!(
+                r#"for path in {} {}; do [ ! -e "$path" ] || echo "$path"; done; grep -oE '(containerd|docker|crio)[.]sock$' /proc/net/unix || true"#,
+                layout::written(),
+                layout::ENROLMENT
+            );
+            let found = process::run("sh", ["-c", &script]).await?;
+            let cure = "nothing was changed; use a host with no other Kubernetes or container engine";
+            ensure!(
+                found.is_empty(),
+                "this host is in use: it has {}\nhelp: {cure}",
+                found.lines().take(3).collect::<Vec<_>>().join(", ")
+            );
+            layout::SHARED_FOLDERS.into_iter().filter(|folder| !root.at(folder).exists()).map(String::from).collect()
+        }
+    };
+    Owner { cluster, name: wish.name.clone(), cluster_name: None, made }.save(&path).map(drop)
+}
+
+async fn report(root: &Root, since: u64) -> Result<Box<Report>> {
+    let mut channel = Channel::open(UnixStream::connect(root.at(layout::AGENT_SOCKET)).await?).await?;
+    match channel.call(&Request::Report { since: Some(since) }, &[], process::QUICK).await?.0 {
+        Response::Report(report) => Ok(report),
+        _ => bail!(kubestead_protocol::Error::Malformed),
+    }
+}
+
+/// Returns once the node is healthy. A node that has joined keeps what it has, whatever the options say.
+pub async fn join(options: JoinOptions) -> Result<()> {
+    let (root, config) = (Root::host(), options.config);
+    if config.is_empty() || !config.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || "-.".contains(c)) {
+        bail!(BadInput::new(format!("{config:?} is not the name of a ConfigMap"), "a pool's is pool-NAME"));
+    }
+    let configured = !files::list(&root.state("generations"))?.is_empty();
+    let invitation = (!configured).then(|| read_invitation(&options.invitation)).transpose()?;
+    ensure!(rustix::process::geteuid().is_root(), "joining needs root\nhelp: run this with sudo");
+    ensure!(root.at("/run/systemd/system").exists(), "a node needs systemd\nhelp: use a host that boots with it");
+    if let Some(invitation) = invitation {
+        let address = options.address.map_or_else(|| own_address(&invitation.servers), Ok)?;
+        let wish = Wish {
+            invitation,
+            config,
+            namespace: options.namespace,
+            name: options.name.map_or_else(host_name, Ok)?,
+            address,
+        };
+        claim(&root, &wish).await?;
+        wish.save(&root.state(FILE))?;
+    }
+    if !configured || report(&root, u64::MAX).await.is_err() {
+        install().await?;
+    }
+
+    let (deadline, mut revision, mut said) = (Instant::now() + options.patience, u64::MAX, String::new());
+    loop {
+        match report(&root, revision).await {
+            Ok(report) => {
+                let Some(reason) = report.status.waiting.first() else { return Ok(()) };
+                if *reason != said {
+                    tracing::info!("{reason}");
+                }
+                (revision, said) = (report.revision, reason.clone());
+            }
+            Err(_) => sleep(Duration::from_millis(200)).await,
+        }
+        let cure = "the agent goes on trying; `journalctl -u kubestead-agent` follows it";
+        ensure!(
+            Instant::now() < deadline,
+            "the node is not healthy after {} s: {said}\nhelp: {cure}",
+            options.patience.as_secs()
+        );
+    }
+}

@@ -1,0 +1,138 @@
+//! The roster between runs: every agent keeps up with it, and one of the control plane may change it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use futures::future::join_all;
+use futures::stream::{self, StreamExt};
+use jiff::Timestamp;
+use kubestead_protocol::{Channel, Holder, Request, Response};
+use kubestead_spec::Name;
+use kubestead_spec::roster::Roster;
+
+use crate::{Agent, Caller, peers, session};
+
+/// A change is pushed to every node. This is for one that was away then.
+const CATCH_UP: Duration = Duration::from_secs(60);
+const CALL: Duration = Duration::from_secs(5);
+const PARALLEL: usize = 64;
+
+async fn take_newer(agent: &Agent, channel: &mut Channel) -> Result<()> {
+    let serial = agent.roster().map_or(0, |roster| roster.serial);
+    match channel.call(&Request::RosterAfter(serial), &[], CALL).await?.0 {
+        // It is refused if a still newer one has come meanwhile.
+        Response::Roster(Some(signed)) => drop(agent.change(|state| state.put_roster(signed))),
+        Response::Roster(None) => {}
+        _ => bail!(kubestead_protocol::Error::Malformed),
+    }
+    Ok(())
+}
+
+fn own(agent: &Agent) -> Result<(Name, Arc<Roster>)> {
+    let state = agent.state();
+    state.enrolment().map(|own| own.name.clone()).zip(state.roster()).context("this node has no roster yet")
+}
+
+/// Takes the newest roster that the control plane has, as far as it answers. A worker asks only one.
+pub async fn refresh(agent: &Agent) {
+    let Ok((name, roster)) = own(agent) else { return };
+    if roster.members.get(&name).is_some_and(|member| member.is_control_plane()) {
+        let others: Vec<Name> =
+            roster.control_plane().map(|(other, _)| other.clone()).filter(|other| *other != name).collect();
+        join_all(
+            others
+                .into_iter()
+                .map(|other| async move { take_newer(agent, &mut peers::open(agent, &other).await?).await }),
+        )
+        .await;
+    } else {
+        let _ =
+            peers::ask_control_plane(agent, &name, |mut channel| async move { take_newer(agent, &mut channel).await })
+                .await;
+    }
+}
+
+pub(crate) async fn follow(agent: Arc<Agent>) {
+    // Sooner at first, since the others may be starting too.
+    let mut pause = Duration::from_secs(2);
+    loop {
+        refresh(&agent).await;
+        tokio::time::sleep(pause).await;
+        pause = (pause * 2).min(CATCH_UP);
+    }
+}
+
+/// The lease, held by this agent until this is dropped.
+pub struct Turn {
+    agent: Arc<Agent>,
+    granted: Vec<Channel>,
+    voters: usize,
+}
+
+async fn connect(agent: Arc<Agent>, node: Name, is_own: bool) -> Result<Channel> {
+    if !is_own {
+        return peers::open(&agent, &node).await;
+    }
+    let (ours, theirs) = tokio::io::duplex(1 << 16);
+    tokio::spawn(session(agent, theirs, Caller::Root));
+    Ok(Channel::open(ours).await?)
+}
+
+impl Turn {
+    /// Asks in the order that the command line does. The roster is then the newest that a majority has.
+    pub async fn take(agent: &Arc<Agent>) -> Result<Self> {
+        let (name, roster) = own(agent)?;
+        let holder = Holder {
+            run: u64::from_be_bytes(kubestead_pki::random()),
+            command: Holder::AGENT.into(),
+            user: "root".into(),
+            host: name.to_string(),
+            pid: std::process::id(),
+            since: Timestamp::now(),
+        };
+        let channels: Vec<_> =
+            roster.control_plane().map(|(node, _)| connect(agent.clone(), node.clone(), *node == name)).collect();
+        let mut turn = Self { agent: agent.clone(), granted: Vec::new(), voters: channels.len() };
+        for mut channel in join_all(channels).await.into_iter().flatten() {
+            match channel.call(&Request::Lease(holder.clone()), &[], CALL).await {
+                Ok((Response::Held(other), _)) => bail!("the cluster is being changed by {other}"),
+                Ok(_) if take_newer(agent, &mut channel).await.is_ok() => turn.granted.push(channel),
+                _ => {}
+            }
+        }
+        turn.require_majority(turn.granted.len()).map(|()| turn)
+    }
+
+    fn require_majority(&self, count: usize) -> Result<()> {
+        ensure!(count * 2 > self.voters, "only {count} of {} control-plane agents answer", self.voters);
+        Ok(())
+    }
+
+    pub fn roster(&self) -> Result<Roster> {
+        Ok(own(&self.agent)?.1.as_ref().clone())
+    }
+
+    /// Returns once a majority has this roster under the next serial. The workers get it meanwhile.
+    pub async fn write(&mut self, mut roster: Roster) -> Result<()> {
+        roster.serial += 1;
+        let request = Request::PutRoster(self.agent.state().sign(&roster)?);
+        let mut stored = 0;
+        for channel in &mut self.granted {
+            stored += usize::from(channel.call(&request, &[], CALL).await.is_ok());
+        }
+        self.require_majority(stored)?;
+        let workers = roster.members.into_iter().filter(|(_, member)| !member.is_control_plane()).map(|(name, _)| name);
+        let (agent, request, workers) = (self.agent.clone(), Arc::new(request), workers.collect::<Vec<_>>());
+        tokio::spawn(
+            stream::iter(workers).for_each_concurrent(PARALLEL, move |node| push(agent.clone(), node, request.clone())),
+        );
+        Ok(())
+    }
+}
+
+async fn push(agent: Arc<Agent>, node: Name, request: Arc<Request>) {
+    if let Ok(mut channel) = peers::open(&agent, &node).await {
+        let _ = channel.call(&request, &[], CALL).await;
+    }
+}

@@ -1,0 +1,114 @@
+//! What a running process holds, and no file shows: a certificate past its end, or rules that the kernel has lost.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::time::Duration;
+
+use jiff::Timestamp;
+use kubestead_pki::Certificate;
+use kubestead_protocol::ComponentState;
+use kubestead_render::Probe;
+use kubestead_spec::layout::port;
+use kubestead_spec::node::{Component, Leaf, NodeSpec};
+use tokio::time::Instant;
+
+use super::{Findings, restarts};
+use crate::Agent;
+use crate::peek::{self, Served};
+use crate::probe::Prober;
+
+const RECHECK: Duration = Duration::from_secs(20);
+/// The API server makes a certificate under this name when it starts, to call itself by, and never renews it.
+const LOOPBACK: &str = "apiserver-loopback-client";
+/// Control-plane nodes take turns by the clock. Each uses the first half of its own, in case clocks differ.
+const TURN: i64 = 600;
+
+#[derive(Default)]
+pub(super) struct Held {
+    checked: Option<Instant>,
+    /// The kube-proxy that was last seen to have its rules in place.
+    proven_proxy: Option<u32>,
+}
+
+fn is_void(certificate: &Certificate, now: Timestamp) -> bool {
+    !(certificate.not_before..certificate.not_after).contains(&now)
+}
+
+fn is_turn(place: usize, count: usize, now: Timestamp) -> bool {
+    now.as_second() / TURN % count as i64 == place as i64 && now.as_second() % TURN < TURN / 2
+}
+
+/// A restart that can wait happens on one node at a time, and only while the others serve.
+async fn may_restart_api(agent: &Agent, spec: &NodeSpec, prober: &Prober, now: Timestamp) -> bool {
+    let Some(roster) = agent.roster() else { return false };
+    let Some(place) = roster.control_plane().position(|(name, _)| *name == spec.name) else { return false };
+    if !is_turn(place, roster.control_plane().count(), now) {
+        return false;
+    }
+    for (_, member) in roster.control_plane() {
+        if prober.run(&Probe::api_ready((member.address, port::API).into())).await.is_err() {
+            return false;
+        }
+    }
+    true
+}
+
+impl Held {
+    pub async fn check(&mut self, agent: &Agent, spec: &NodeSpec, prober: &Prober, findings: &mut Findings) {
+        let unit = |component| findings.status.components.iter().find(|unit| unit.name == component);
+        let pid = |component| unit(component).and_then(|unit| unit.pid);
+        let (mut owed, proxy) = (Vec::new(), pid(Component::KubeProxy));
+
+        // DNS is healthy only once it has answered through its Service.
+        if unit(Component::CoreDns).is_some_and(|unit| unit.state == ComponentState::Running) {
+            self.proven_proxy = proxy;
+        } else if proxy.is_some() && proxy == self.proven_proxy && !kubestead_network::has_service_rules().await {
+            self.proven_proxy = None;
+            owed.push((Component::KubeProxy, "its nftables table was lost"));
+        }
+
+        if self.checked.get_or_insert_with(Instant::now).elapsed() >= RECHECK {
+            self.checked = Some(Instant::now());
+            let (now, leaves) = (Timestamp::now(), &findings.status.certificates);
+            let has_better = leaves.iter().any(|leaf| leaf.name == Leaf::KubeletServer.name() && leaf.not_after > now);
+            let lacks = |served| !matches!(served, Served::Certificate(own) if own.not_after > now);
+            if has_better
+                && pid(Component::Kubelet).is_some()
+                && peek::served((spec.address, port::KUBELET).into(), spec.name.as_str()).await.is_some_and(lacks)
+            {
+                owed.push((Component::Kubelet, "it held an expired certificate"));
+            }
+            if pid(Component::ApiServer).is_some()
+                && let Some(Served::Certificate(own)) =
+                    peek::served(SocketAddr::from((Ipv4Addr::LOCALHOST, port::API)), LOOPBACK).await
+                && own.profile.serves.contains(LOOPBACK)
+                && (is_void(&own, now) || (now >= own.renew_at() && may_restart_api(agent, spec, prober, now).await))
+            {
+                owed.push((Component::ApiServer, "only that renews the certificate by which it calls itself"));
+            }
+        }
+        for (component, reason) in owed {
+            findings.attempt(restarts::owe(&agent.root, component, reason));
+            agent.wake.notify_one();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn turns_never_meet_even_on_clocks_that_differ() {
+        let at = |second| Timestamp::from_second(1_800_000_000 + second).unwrap();
+        for count in [3, 5] {
+            let turns = |second| {
+                (0..count)
+                    .filter(|place| (-120..=120).any(|skew| is_turn(*place, count, at(second + skew))))
+                    .collect::<Vec<_>>()
+            };
+            let seen: Vec<Vec<usize>> = (0..TURN * 5).step_by(20).map(turns).collect();
+            assert!(seen.iter().all(|places| places.len() <= 1));
+            assert!((0..count).all(|place| seen.contains(&vec![place])));
+        }
+    }
+}

@@ -1,0 +1,217 @@
+//! The node's certificates. Their keys are made here and never leave.
+
+mod pair;
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, anyhow};
+use jiff::Timestamp;
+use kubestead_pki::{Certificate, Key, Profile, Signer, Unfit};
+use kubestead_protocol::{CertificateStatus, Request, Response};
+use kubestead_spec::node::{Certificates, Leaf, NodeSpec};
+use kubestead_spec::{Interval, PublicKey, Secret};
+
+use self::pair::Pair;
+use super::{Drift, Findings, restarts};
+use crate::{Agent, peers};
+
+/// Signs with the authority in a control-plane node's own generation.
+pub(crate) fn issue(spec: &NodeSpec, leaf: Leaf, profile: &Profile, key: &PublicKey) -> Result<String> {
+    let authority = leaf.authority();
+    let held = spec.file(&authority.trust_path()).zip(spec.file(&authority.key_path())).zip(spec.certificates.as_ref());
+    let ((trust, signing_key), certificates) = held.context("this node holds no signing key")?;
+    let signer = Signer::new(trust, &Secret::new(signing_key))?;
+    Ok(signer.sign(profile, key, Timestamp::now(), certificates.lifetime.duration())?)
+}
+
+/// What a leaf must say, and who must have signed it.
+#[derive(Clone, PartialEq)]
+struct Slot {
+    leaf: Leaf,
+    profile: Profile,
+    trust: String,
+}
+
+/// A pair that fits its slot in all but time.
+struct Sound {
+    slot: Slot,
+    pair: Pair,
+    certificate: Certificate,
+    signer: Certificate,
+}
+
+impl Slot {
+    fn new(spec: &NodeSpec, leaf: Leaf, api_names: &[String]) -> Result<Self> {
+        let path = leaf.authority().trust_path();
+        let trust = spec.file(&path).with_context(|| format!("the generation lacks {path}"))?.into();
+        Ok(Self { leaf, profile: Profile::of(leaf, &spec.name, spec.address, api_names), trust })
+    }
+
+    fn examine(&self, pair: Pair) -> Result<Sound, Unfit> {
+        let (certificate, key) = (Certificate::parse(pair.certificate.expose()), Key::parse(&pair.key));
+        let (certificate, key) = certificate.ok().zip(key.ok()).ok_or(Unfit::Unreadable)?;
+        let signer = Certificate::parse(&self.trust).map_err(|_| Unfit::OtherSigner)?;
+        certificate.check_content(&self.profile, &key.public(), &signer)?;
+        Ok(Sound { slot: self.clone(), pair, certificate, signer })
+    }
+}
+
+/// A leaf to issue.
+struct Order {
+    slot: Slot,
+    key: Key,
+    why: Unfit,
+    /// Whether its reader would otherwise go on with one that does not work.
+    restart: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Leaves {
+    /// The last of each. It saves checking a signature in every pass, and mends a file with no signer at hand.
+    sound: BTreeMap<Leaf, Sound>,
+    /// The lifetime that all were last held against.
+    lifetime: Option<Interval>,
+}
+
+/// `restart` is why its reader must not go on with the one that was there, if it must not.
+fn replace(agent: &Agent, leaf: Leaf, pair: &Pair, restart: Option<Unfit>) -> Result<()> {
+    let root = &agent.root;
+    let owing = leaf.slow_reader().zip(restart).filter(|(component, _)| restarts::owed(root, *component).is_none());
+    if let Some((component, why)) = owing {
+        restarts::owe(root, component, &format!("the certificate {} was replaced, since {why}", leaf.name()))?;
+    }
+    let written = pair.write(root, leaf);
+    // On a full disk, each try would restart it for nothing.
+    if let Some((component, _)) = owing.filter(|_| written.is_err()) {
+        restarts::settle(root, component)?;
+    }
+    written
+}
+
+impl Leaves {
+    /// Makes `sound` say what is on disk, by mending the disk if need be.
+    fn examine(&mut self, agent: &Agent, slot: &Slot, findings: &mut Findings) -> Result<Option<Unfit>> {
+        let (root, leaf, paused) = (&agent.root, slot.leaf, findings.status.paused);
+        let (found, known) = (Pair::read(root, leaf), self.sound.get(&leaf).filter(|known| known.slot == *slot));
+        let examined = known.is_none_or(|known| known.pair != found).then(|| slot.examine(found));
+        match (examined, known) {
+            (Some(Ok(new)), _) => drop(self.sound.insert(leaf, new)),
+            (Some(Err(why)), Some(known)) if !paused => {
+                // Nothing starts with a pair that cannot be read.
+                replace(
+                    agent,
+                    leaf,
+                    &known.pair,
+                    Some(why).filter(|why| !matches!(why, Unfit::Unreadable | Unfit::OtherKey)),
+                )?;
+                findings.repaired(Drift::Certificate, format!("put the certificate {} back: {why}", leaf.name()));
+            }
+            (Some(Err(why)), _) => return Ok(Some(why)),
+            (None, Some(known))
+                if !paused && !known.pair.is_guarded(root, leaf) && Pair::read(root, leaf) == known.pair =>
+            {
+                known.pair.write(root, leaf)?;
+                findings
+                    .repaired(Drift::Certificate, format!("set the owner and mode of the certificate {}", leaf.name()));
+            }
+            (None, _) => {}
+        }
+        Ok(None)
+    }
+
+    fn order(
+        &mut self,
+        agent: &Agent,
+        spec: &NodeSpec,
+        wanted: &Certificates,
+        leaf: Leaf,
+        findings: &mut Findings,
+    ) -> Result<Option<Order>> {
+        let (slot, now) = (Slot::new(spec, leaf, &wanted.api_names)?, Timestamp::now());
+        let unsound = self.examine(agent, &slot, findings)?;
+        let held = self.sound.get(&leaf).filter(|_| unsound.is_none());
+        let why = unsound.or_else(|| {
+            let Sound { certificate, signer, .. } = held?;
+            // A kubelet rotates its own, unless that has failed or its requests would be denied.
+            let contested = || agent.roster().is_some_and(|roster| roster.contested(&spec.name, now).is_some());
+            let is_ours = || !leaf.is_kubelets() || certificate.is_overdue(now) || contested();
+            let too_long =
+                self.lifetime != Some(wanted.lifetime) && certificate.outlasts(wanted.lifetime.duration(), now);
+            let late = certificate.check_time(signer, now).err().filter(|why| *why != Unfit::Due || is_ours());
+            late.or(too_long.then_some(Unfit::TooLong))
+        });
+        let only_renews = |why: &Unfit| !leaf.is_kubelets() && matches!(why, Unfit::Due | Unfit::Expired);
+        let Some(why) = why.filter(|why| !findings.status.paused || only_renews(why)) else { return Ok(None) };
+
+        let in_time = held.is_some_and(|held| {
+            matches!(why, Unfit::Due | Unfit::TooLong) && !held.certificate.ends_before_reload(now)
+        });
+        let restart = leaf.is_kubelets() || !(in_time || why == Unfit::Unreadable);
+        // Two files keep their key, so that no reader can find a new key beside an old certificate.
+        let kept = Key::parse(&Pair::read(&agent.root, leaf).key).ok().filter(|_| !leaf.is_kubelets());
+        Ok(Some(Order { slot, key: kept.map_or_else(Key::generate, Ok)?, why, restart }))
+    }
+
+    fn store(&mut self, agent: &Agent, order: &Order, pem: &str, findings: &mut Findings) -> Result<()> {
+        let (leaf, why) = (order.slot.leaf, order.why);
+        let new = order.slot.examine(Pair::new(leaf, pem, order.key.pem()));
+        let new = new.and_then(|new| new.certificate.check_time(&new.signer, Timestamp::now()).map(|()| new));
+        let new =
+            new.map_err(|fault| anyhow!("the new one is no better, since {fault}; check the clocks and the roster"))?;
+        replace(agent, leaf, &new.pair, order.restart.then_some(why))?;
+        self.sound.insert(leaf, new);
+        let what = format!("issued the certificate {}: {why}", leaf.name());
+        if matches!(why, Unfit::Due | Unfit::TooLong) {
+            agent.counts().renewals += 1;
+            tracing::info!("{what}");
+        } else {
+            findings.changed(Drift::Certificate, what);
+        }
+        Ok(())
+    }
+
+    /// Returns whether a certificate changed.
+    pub async fn keep(&mut self, agent: &Agent, spec: &NodeSpec, findings: &mut Findings) -> bool {
+        let (Some(wanted), repairs) = (&spec.certificates, findings.repairs.len()) else { return false };
+        let mut orders = Vec::new();
+        for leaf in &wanted.leaves {
+            let order = self.order(agent, spec, wanted, *leaf, findings);
+            orders.extend(findings.attempt(order).flatten());
+        }
+        let renew = async {
+            let issued = obtain(agent, spec, &orders).await?;
+            orders.iter().try_for_each(|order| {
+                self.store(agent, order, issued.get(&order.slot.leaf).map_or("", String::as_str), findings)
+            })
+        };
+        let names = || orders.iter().map(|order| order.slot.leaf.name()).collect::<Vec<_>>().join(", ");
+        let renewed = renew.await.with_context(|| format!("cannot get the certificates {}", names()));
+        if findings.attempt(renewed).is_some() && !findings.status.paused {
+            self.lifetime = Some(wanted.lifetime);
+            let mut kubelets = wanted.leaves.iter().filter(|leaf| leaf.is_kubelets());
+            findings.attempt(kubelets.try_for_each(|leaf| pair::prune(&agent.root, *leaf)));
+        }
+        let status = |leaf: &Leaf| {
+            Some(CertificateStatus { name: leaf.name().into(), not_after: self.sound.get(leaf)?.certificate.not_after })
+        };
+        findings.status.certificates = wanted.leaves.iter().filter_map(status).collect();
+        !orders.is_empty() || findings.repairs.len() > repairs
+    }
+}
+
+/// A control-plane node signs its own. A worker asks one, as the node that its identity proves it to be.
+async fn obtain(agent: &Agent, spec: &NodeSpec, orders: &[Order]) -> Result<BTreeMap<Leaf, String>> {
+    if orders.iter().all(|order| spec.file(&order.slot.leaf.authority().key_path()).is_some()) {
+        let sign =
+            |Order { slot, key, .. }: &Order| Ok((slot.leaf, issue(spec, slot.leaf, &slot.profile, &key.public())?));
+        return orders.iter().map(sign).collect();
+    }
+    let request = &Request::Sign(orders.iter().map(|order| (order.slot.leaf, order.key.public())).collect());
+    peers::ask_control_plane(agent, &spec.name, |mut channel| async move {
+        match channel.call(request, &[], peers::CALL).await?.0 {
+            Response::Certificates(issued) => Ok(issued),
+            _ => Err(kubestead_protocol::Error::Malformed.into()),
+        }
+    })
+    .await
+}

@@ -1,0 +1,82 @@
+//! A certificate and its key on disk: two files, or the kubelet's one behind a link.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use jiff::Timestamp;
+use kubestead_spec::node::Leaf;
+use kubestead_spec::{Secret, layout};
+use kubestead_sys::files;
+
+use crate::Root;
+
+/// The texts of both files. For a kubelet they are the same.
+#[derive(Clone, PartialEq)]
+pub(super) struct Pair {
+    pub certificate: Secret,
+    pub key: Secret,
+}
+
+/// The kubelet refuses to rotate a certificate that is not behind a link.
+fn target(root: &Root, leaf: Leaf) -> Option<PathBuf> {
+    Some(root.at(layout::KUBELET_PKI).join(fs::read_link(root.at(leaf.cert_path())).ok()?))
+}
+
+impl Pair {
+    pub fn new(leaf: Leaf, certificate: &str, key: &Secret) -> Self {
+        let both = Secret::new(format!("{certificate}{}", key.expose()));
+        match leaf.is_kubelets() {
+            true => Self { certificate: both.clone(), key: both },
+            false => Self { certificate: Secret::new(certificate), key: key.clone() },
+        }
+    }
+
+    /// What cannot be read is empty.
+    pub fn read(root: &Root, leaf: Leaf) -> Self {
+        let read = |path: &Path| Secret::new(fs::read_to_string(path).unwrap_or_default());
+        if leaf.is_kubelets() {
+            let both = read(&target(root, leaf).unwrap_or_default());
+            return Self { certificate: both.clone(), key: both };
+        }
+        Self { certificate: read(&root.at(leaf.cert_path())), key: read(&root.at(leaf.key_path())) }
+    }
+
+    /// A kubelet's goes into a file of its own, as the kubelet would do it.
+    pub fn write(&self, root: &Root, leaf: Leaf) -> Result<()> {
+        if !leaf.is_kubelets() {
+            files::ensure(&root.at(leaf.key_path()), self.key.expose(), files::PRIVATE)?;
+            return files::ensure(&root.at(leaf.cert_path()), self.certificate.expose(), files::PUBLIC).map(drop);
+        }
+
+        let name = format!("{}-{}.pem", leaf.name(), Timestamp::now().strftime("%Y-%m-%d-%H-%M-%S"));
+        let path = root.at(layout::KUBELET_PKI).join(name);
+        files::write(&path, self.key.expose(), files::PRIVATE)?;
+        files::ensure_link(&root.at(leaf.cert_path()), &path).map(drop)
+    }
+
+    /// Whether it is on disk with the right owner and mode.
+    pub fn is_guarded(&self, root: &Root, leaf: Leaf) -> bool {
+        let holds = |path: PathBuf, text: &Secret, mode| files::holds(&path, text.expose().as_bytes(), mode);
+        match target(root, leaf).filter(|_| leaf.is_kubelets()) {
+            Some(path) => holds(path, &self.key, files::PRIVATE),
+            None => {
+                holds(root.at(leaf.key_path()), &self.key, files::PRIVATE)
+                    && holds(root.at(leaf.cert_path()), &self.certificate, files::PUBLIC)
+            }
+        }
+    }
+}
+
+/// A kubelet never removes the files that it has replaced, and each holds a key. The newest may be about to be linked.
+pub(super) fn prune(root: &Root, leaf: Leaf) -> Result<()> {
+    let (folder, current) = (root.at(layout::KUBELET_PKI), target(root, leaf));
+    let mut dated = files::list(&folder)?;
+    dated.retain(|name| name.starts_with(&format!("{}-2", leaf.name())) && name.ends_with(".pem"));
+    dated.pop();
+    dated
+        .iter()
+        .map(|name| folder.join(name))
+        .filter(|path| Some(path) != current.as_ref())
+        .try_for_each(|path| files::remove(&path))
+}

@@ -1,0 +1,160 @@
+//! Which certificate requests to approve: a kubelet's for its own certificates, and a machine's to join a pool.
+//!
+//! An error is the reason to deny one, for its requester to read.
+
+use std::collections::BTreeSet;
+use std::net::Ipv4Addr;
+
+use base64::prelude::*;
+use jiff::Timestamp;
+use kubestead_pki::{NODE_GROUP, NODE_USER, SigningRequest};
+use kubestead_spec::Name;
+use kubestead_spec::cluster::Cluster;
+use kubestead_spec::pool::{JOIN_SIGNER, token_group};
+use kubestead_spec::roster::{Member, Roster};
+use serde_json::Value;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    KubeletClient,
+    KubeletServing,
+    Join,
+}
+
+impl Kind {
+    pub const ALL: [Self; 3] = [Self::KubeletClient, Self::KubeletServing, Self::Join];
+
+    pub fn signer(self) -> &'static str {
+        match self {
+            Self::KubeletClient => "kubernetes.io/kube-apiserver-client-kubelet",
+            Self::KubeletServing => "kubernetes.io/kubelet-serving",
+            Self::Join => JOIN_SIGNER,
+        }
+    }
+
+    /// None for a request that is another signer's, or that has been decided.
+    pub fn pending(request: &Value) -> Option<Self> {
+        let mut conditions = request["status"]["conditions"].as_array().into_iter().flatten();
+        let decided =
+            conditions.any(|condition| ["Approved", "Denied", "Failed"].iter().any(|kind| condition["type"] == *kind));
+        Self::ALL.into_iter().find(|kind| !decided && request["spec"]["signerName"] == kind.signer())
+    }
+}
+
+macro_rules! require {
+    ($holds:expr, $($reason:tt)+) => {
+        if !$holds {
+            return Err(format!($($reason)+));
+        }
+    };
+}
+
+fn words(list: &Value) -> BTreeSet<&str> {
+    list.as_array().into_iter().flatten().filter_map(Value::as_str).collect()
+}
+
+fn content(request: &Value) -> Result<SigningRequest, String> {
+    let pem = BASE64_STANDARD.decode(request["spec"]["request"].as_str().unwrap_or_default()).unwrap_or_default();
+    SigningRequest::parse(&pem).map_err(|error| error.to_string())
+}
+
+pub fn kubelet(request: &Value, kind: Kind, roster: &Roster, now: Timestamp) -> Result<(), String> {
+    let (spec, asked) = (&request["spec"], content(request)?);
+    let requester = spec["username"].as_str().unwrap_or_default();
+    let name = requester.strip_prefix(NODE_USER).filter(|_| words(&spec["groups"]).contains(NODE_GROUP));
+    let name: Name = name.and_then(|name| name.parse().ok()).ok_or(format!("{requester} is not a node"))?;
+    require!(asked.user == requester, "{requester} may not have a certificate for {}", asked.user);
+    let member = roster.members.get(&name).ok_or(format!("{name} does not belong to the cluster"))?;
+    // Kubernetes knows a node by its name alone, so the requester may be either.
+    if let Some(until) = roster.contested(&name, now) {
+        return Err(format!(
+            "a revoked node may pass for {name} until {until}; meanwhile its agent renews by its identity"
+        ));
+    }
+    require!(asked.groups == [NODE_GROUP], "its only group must be {NODE_GROUP}");
+
+    let serving = kind == Kind::KubeletServing;
+    let (mut usages, purpose) = (words(&spec["usages"]), if serving { "server auth" } else { "client auth" });
+    // A kubelet adds this one for an RSA key.
+    usages.remove("key encipherment");
+    require!(usages == ["digital signature", purpose].into(), "its usages must be digital signature and {purpose}");
+
+    let names = asked.names.iter().filter(|other| !serving || *other != name.as_str()).cloned();
+    let addresses =
+        asked.addresses.iter().filter(|other| !serving || **other != member.address).map(Ipv4Addr::to_string);
+    let foreign = names.chain(addresses).collect::<Vec<_>>().join(", ");
+    require!(foreign.is_empty(), "this certificate of {name} may not name {foreign}");
+    require!(!serving || asked.names.len() + asked.addresses.len() > 0, "it names nothing to serve");
+    Ok(())
+}
+
+/// A machine that a token lets into a pool. Its agent has yet to be seen at that address.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Candidate {
+    pub name: Name,
+    /// Its pod range is chosen when it is admitted.
+    pub member: Member,
+}
+
+/// The request is signed by the machine's identity, and has its name, its pool as the group, and its address.
+pub fn candidate(request: &Value, cluster: &Cluster) -> Result<Candidate, String> {
+    let asked = content(request)?;
+    let ([pool], [address], []) = (asked.groups.as_slice(), asked.addresses.as_slice(), asked.names.as_slice()) else {
+        return Err("it must name one pool and one address".into());
+    };
+    let parse = |text: &str| text.parse::<Name>().map_err(|invalid| invalid.cause);
+    let (name, pool, address) = (parse(&asked.user)?, parse(pool)?, *address);
+    require!(
+        words(&request["spec"]["groups"]).contains(token_group(&pool).as_str()),
+        "the token is not for the pool {pool}"
+    );
+    require!(cluster.pool(&pool).is_some_and(|pool| pool.allow_join), "the pool {pool} does not allow joining");
+
+    // A node gets a serving certificate for its name and its address, which must not pass for the API's.
+    let (network, api) = (&cluster.spec.network, cluster.spec.api.all_names());
+    let reserved = ["kubernetes", "localhost", "kube-controller-manager", "kube-scheduler"].contains(&name.as_str());
+    let listed = cluster.nodes().iter().any(|node| node.name == name);
+    require!(
+        !reserved && !listed && !api.contains(&name.to_string()),
+        "the name {name} is taken; choose another with --name"
+    );
+    let special = address.is_loopback()
+        || address.is_link_local()
+        || address.is_multicast()
+        || address.is_broadcast()
+        || address.octets()[0] == 0;
+    let ours = network.pod_cidr.contains(address)
+        || network.service_cidr.contains(address)
+        || api.contains(&address.to_string());
+    let outside = network.node_cidr.is_some_and(|range| !range.contains(address));
+    require!(!special && !ours && !outside, "a node cannot have the address {address}; choose another with --address");
+    Ok(Candidate {
+        name,
+        member: Member { pool: Some(pool), address, pod_range: network.pod_cidr, identity: asked.key, joined: true },
+    })
+}
+
+impl Candidate {
+    /// Puts it into a roster, unless it is there. It displaces a joined node whose address it has been seen to have.
+    pub fn admit(&self, roster: &mut Roster, cluster: &Cluster, now: Timestamp) -> Result<(), String> {
+        let (name, new) = (&self.name, &self.member);
+        require!(roster.revocation(&new.identity).is_none(), "this machine's identity has been revoked");
+        if let Some((known, member)) = roster.by_identity(&new.identity) {
+            let same = known == name && (&member.pool, member.address) == (&new.pool, new.address);
+            require!(same, "this machine is the node {known} already; was its image taken after it had joined?");
+            return Ok(());
+        }
+        if let Some((holder, member)) = roster.members.clone().iter().find(|(_, member)| member.address == new.address)
+        {
+            require!(member.joined, "{holder} has the address {}", new.address);
+            roster.revoke(holder, now, cluster.spec.pki.leaf_lifetime.duration());
+        }
+        require!(
+            !roster.members.contains_key(name),
+            "another node is named {name}; choose another with --name, or revoke that one"
+        );
+        let pod_range = roster.free_range().ok_or(format!("the pod range {} holds no more nodes", roster.pod_cidr))?;
+        roster.members.insert(name.clone(), Member { pod_range, ..new.clone() });
+        Ok(())
+    }
+}

@@ -1,0 +1,48 @@
+//! What a pool publishes for machines that join it, and what the control plane keeps back for them.
+
+use std::net::Ipv4Addr;
+
+use kubestead_spec::cluster::{NodeDecl, Pool};
+use kubestead_spec::lock::Release;
+use kubestead_spec::node::{File, NodeSpec};
+use kubestead_spec::pool::{Template, Withheld, withheld_path};
+use kubestead_spec::roster::{Member, Roster};
+use kubestead_spec::{PublicKey, Secret};
+
+use super::node_spec;
+use crate::{Desired, Refusal};
+
+fn any_node(desired: &Desired, release: &Release, pool: &Pool) -> Result<(NodeSpec, Withheld), Refusal> {
+    let member = Member {
+        pool: Some(pool.name.clone()),
+        address: Ipv4Addr::UNSPECIFIED,
+        pod_range: desired.cluster.spec.network.pod_cidr,
+        identity: PublicKey(String::new()),
+        joined: true,
+    };
+    let mut spec =
+        node_spec(desired, release, &NodeDecl { name: pool.name.clone(), pool: Some(pool), host: None }, &member)?;
+    let withheld = Withheld::take_from(&mut spec);
+    Ok((spec, withheld))
+}
+
+pub fn template(desired: &Desired, release: &Release, pool: &Pool, roster: &Roster) -> Result<Template, Refusal> {
+    Ok(Template {
+        pool: pool.name.clone(),
+        allow_join: pool.allow_join,
+        control_plane: roster.control_plane().map(|(_, member)| member.clone()).collect(),
+        health_timeout: desired.cluster.spec.rollout.health_timeout,
+        spec: any_node(desired, release, pool)?.0,
+    })
+}
+
+pub(super) fn add_withheld(spec: &mut NodeSpec, desired: &Desired, release: &Release) -> Result<(), Refusal> {
+    for pool in desired.cluster.spec.pools.iter().filter(|pool| pool.allow_join) {
+        let (_, withheld) = any_node(desired, release, pool)?;
+        if withheld != Withheld::default() {
+            let text = serde_json::json!(withheld).to_string();
+            spec.files.insert(withheld_path(&pool.name), File::Secret(Secret::new(text)));
+        }
+    }
+    Ok(())
+}

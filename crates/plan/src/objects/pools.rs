@@ -1,0 +1,60 @@
+//! Each pool's ConfigMap, and the right of nodes and of its tokens to read it.
+
+use std::collections::BTreeSet;
+
+use kubestead_pki::{NODE_GROUP, Secrets, Signed};
+use kubestead_spec::layout::NAMESPACE;
+use kubestead_spec::node::Component;
+use kubestead_spec::pool::{Template, agent_key, config_name, template_key, token_group};
+use kubestead_spec::roster::Roster;
+use serde_json::{Map, Value, json};
+
+use super::{object, path, role};
+use crate::{Api, Desired, Observed, Refusal, template};
+
+/// No two signatures are alike, so a published one stays for as long as it says the same.
+fn signed(template: &Template, published: &Value, secrets: &Secrets) -> Result<Value, Refusal> {
+    let signers = secrets.trusted_signers()?;
+    let found = published.as_str().and_then(|text| serde_json::from_str::<Signed>(text).ok());
+    match found.and_then(|found| found.open::<Template>(secrets.cluster_id, &signers[..1]).ok()) {
+        Some(found) if found == *template => Ok(published.clone()),
+        _ => Ok(json!(secrets.sign(template)?).to_string().into()),
+    }
+}
+
+pub(super) fn objects(
+    desired: &Desired,
+    observed: &Observed,
+    roster: &Roster,
+    api: &Api,
+) -> Result<Vec<Value>, Refusal> {
+    let Some(secrets) = &desired.secrets else { return Ok(Vec::new()) };
+    // A node takes its binaries from the control plane, which has only its own.
+    let arches: BTreeSet<_> =
+        roster.control_plane().filter_map(|(name, _)| Some(observed.report(name)?.facts.arch)).collect();
+    let mut objects = Vec::new();
+    for pool in &desired.cluster.spec.pools {
+        let (name, group) = (config_name(&pool.name), token_group(&pool.name));
+        let mut config = object("ConfigMap", Some(NAMESPACE), &name, json!({}));
+        let published = path("ConfigMap", &config)
+            .and_then(|path| api.objects.get(&path))
+            .map_or(&Value::Null, |found| &found["data"]);
+        let mut data = Map::new();
+        for release in arches.iter().filter_map(|arch| desired.release(observed, *arch)) {
+            let (template, key) = (template(desired, release, pool, roster)?, template_key(release.arch));
+            data.extend(
+                template
+                    .spec
+                    .binary(Component::Agent.binary())
+                    .map(|agent| (agent_key(release.arch), json!(agent.file.sha256))),
+            );
+            data.insert(key.clone(), signed(&template, &published[key], secrets)?);
+        }
+        config["data"] = data.into();
+        let rules =
+            json!([{"apiGroups": [""], "resources": ["configmaps"], "resourceNames": [name], "verbs": ["get"]}]);
+        objects.push(config);
+        objects.extend(role(NAMESPACE, &name, rules, &[NODE_GROUP, &group]));
+    }
+    Ok(objects)
+}
