@@ -4,6 +4,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod create;
+mod healing;
 mod kubeadm;
 mod report;
 mod ssh;
@@ -20,7 +21,8 @@ pub struct Bench {
 }
 
 type Suite = (&'static str, fn(&mut Bench));
-const SUITES: &[Suite] = &[("one", create::one_node), ("five", create::five_nodes), ("ssh", ssh::five_hosts)];
+const SUITES: &[Suite] =
+    &[("one", create::one_node), ("five", create::five_nodes), ("ssh", ssh::five_hosts), ("heal", healing::five_nodes)];
 
 fn main() -> ExitCode {
     let mut arguments: Vec<String> = std::env::args().skip(1).collect();

@@ -1,4 +1,5 @@
 mod dnf;
+mod healing;
 mod kills;
 mod upstream;
 mod virtual_machine;

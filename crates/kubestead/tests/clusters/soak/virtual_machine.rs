@@ -1,10 +1,11 @@
 //! What containers cannot show: a kernel of the node's own, cgroup v2, swap, and a real power cut.
 
 use std::fs;
+use std::time::Instant;
 
 use kubestead_providers::artifacts::Cache;
 use kubestead_spec::{shell_quote, yaml};
-use kubestead_testkit::{Lab, VirtualMachine, eventually, run, scenarios, turn, workload};
+use kubestead_testkit::{Cluster, Lab, VirtualMachine, eventually, run, scenarios, turn, workload};
 use serde_json::{Value, json};
 
 #[test]
@@ -38,8 +39,46 @@ fn over_ssh_and_through_a_power_cut(machine: &mut VirtualMachine) {
     cluster.serve("cp-1", "cp-1");
     assert_eq!(cluster.plan(), [""; 0]);
 
+    other_clocks(machine, &cluster);
     cluster.run(&["destroy", "--yes"]).ok();
     assert_bare(machine);
+}
+
+/// Our own clock is the true one, so the node is asked from inside.
+fn other_clocks(machine: &mut VirtualMachine, cluster: &Cluster) {
+    let service = cluster.kubectl("get service web -o jsonpath={.spec.clusterIP}").ok();
+    let await_serving = |machine: &VirtualMachine, year: i16| {
+        let script = format!(
+            r#"[ $(date +%Y) = {year} ]; get() {{ bash -c 'exec 3<>/dev/tcp/$0/$1; printf "GET $2 HTTP/1.0\r\n\r\n" >&3; cat <&3' "$@"; }}
+            get 127.0.0.1 6448 /metrics | awk -v now=$(date +%s) '/^kubestead_certificate/ && $2 > now && $2 < now + 2600000 {{ n++ }} END {{ exit n != 14 }}'
+            get 127.0.0.1 6448 /healthz | grep '200 OK'; get {service} 80 / | grep served"#
+        );
+        let started = Instant::now();
+        // Emulation takes longer than one wait of the tests.
+        eventually("etcd", || machine.on("etcdctl endpoint health").result());
+        eventually("the node to serve", || machine.on(&script).result());
+        eprintln!("serving in {year} after {:.0} s", started.elapsed().as_secs_f64());
+    };
+    let now = jiff::Timestamp::now().to_zoned(jiff::tz::TimeZone::UTC);
+    machine.cut_power();
+    let later = now.checked_add(jiff::Span::new().years(2)).unwrap();
+    machine.restore_power(&["-rtc", &format!("base={}", later.date())]);
+    await_serving(machine, later.year());
+    machine.on("journalctl -b -u kubestead-agent | grep 'apiserver: it has expired'").ok();
+
+    // While it runs, and past the end of the certificate that the API server makes for itself.
+    machine.on(&format!("date -s {}-06-01", now.year() + 8)).ok();
+    eventually("a restart", || {
+        machine.on("journalctl -b -u kubestead-agent | grep 'restarted kube-apiserver'").result()
+    });
+    await_serving(machine, now.year() + 8);
+
+    machine.cut_power();
+    machine.restore_power(&[]);
+    machine.on(&format!("date -s @{}", jiff::Timestamp::now().as_second())).ok();
+    await_serving(machine, now.year());
+    cluster.await_healthy();
+    cluster.serve("cp-1", "cp-1");
 }
 
 #[track_caller]
