@@ -30,15 +30,17 @@ pub fn kubeadm(planes: usize, workers: usize) -> f64 {
     seconds(|| kubeadm.create())
 }
 
-fn warm_cache(bench: &Bench) {
+/// Fills the download cache and the page cache. Setting up kubeadm's hosts has just read all that it runs, but a
+/// machine may drop our binaries from memory while kubeadm has its turn.
+pub fn warm_cache(bench: &Bench) {
     Cluster::new(&bench.program, json!({})).apply();
 }
 
 pub fn one_node(bench: &mut Bench) {
     const SERIES: &str = "Create one node";
-    warm_cache(bench);
     for _ in 0..bench.runs {
         bench.report.sample("kubeadm 1", kubeadm(1, 0));
+        warm_cache(bench);
         bench.report.sample(SERIES, create(&Cluster::new(&bench.program, json!({})), "cp-1"));
     }
     bench.report.ratio(SERIES, "kubeadm 1", 0.6);
@@ -54,9 +56,9 @@ fn agent_megabytes(cluster: &Cluster, node: &str) -> f64 {
 pub fn five_nodes(bench: &mut Bench) {
     let [series, no_op, worker, plane] =
         ["Create 3 + 2", "No-op apply, five nodes", "Agent memory, worker", "Agent memory, control plane"];
-    warm_cache(bench);
     for _ in 0..bench.runs {
         bench.report.sample(KUBEADM_FIVE, kubeadm(3, 2));
+        warm_cache(bench);
         let cluster = Cluster::new(&bench.program, three_and_two());
         bench.report.sample(series, create(&cluster, "w-2"));
         (0..3).for_each(|_| bench.report.sample(no_op, seconds(|| assert_eq!(cluster.apply(), [""; 0]))));

@@ -8,7 +8,7 @@ use kubestead_testkit::{Cluster, Servers};
 use serde_json::json;
 
 use crate::Bench;
-use crate::create::{create, kubeadm};
+use crate::create::{create, kubeadm, warm_cache};
 use crate::report::seconds;
 
 fn seed(servers: &Servers, bench: &Bench, lock: &Lock) {
@@ -29,6 +29,7 @@ pub fn five_hosts(bench: &mut Bench) {
     drop(warm);
     for _ in 0..bench.runs {
         bench.report.sample(baseline, kubeadm(3, 2));
+        warm_cache(bench);
         let servers = Servers::up(5, &[]);
         seed(&servers, bench, &lock);
         let cluster = servers.cluster(&bench.program, 3, 2);
