@@ -73,9 +73,7 @@ impl Approver<'_> {
         if roster != before {
             // A predecessor's Node has its pod range, which cannot be changed.
             if let Some(old) = &found {
-                client
-                    .write(("DELETE", path.clone(), JSON, json!({"preconditions": {"uid": old["metadata"]["uid"]}})))
-                    .await?;
+                client.delete(&path, old).await?;
             }
             // Its pods would open their Secrets to the new node. Kubernetes deletes them once the Node has been gone a while.
             if !client.list(&format!("/api/v1/pods?fieldSelector=spec.nodeName%3D{name}")).await?.is_empty() {

@@ -65,6 +65,18 @@ impl Servers {
     }
 }
 
+impl Servers {
+    /// A connection of its own to one server.
+    pub async fn one(
+        &self,
+        name: &str,
+        route: impl Future<Output = Result<ApiRoute>>,
+        secrets: &Secrets,
+    ) -> Result<Server> {
+        Server::open(name, route, secrets, self.answer).await
+    }
+}
+
 impl Server {
     async fn open(
         name: &str,

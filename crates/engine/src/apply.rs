@@ -1,10 +1,15 @@
 //! The two commands that run plans.
 
-use anyhow::{Result, bail};
-use kubestead_plan::{Action, Disruption, Observed, Plan, Step, ownership, plan_destroy, serving};
+use std::collections::BTreeSet;
+
+use anyhow::{Result, anyhow, bail};
+use kubestead_plan::{
+    Action, Desired, Disruption, Observed, Orders, Plan, Step, ownership, plan_destroy, plan_retreat, serving,
+};
 use kubestead_spec::{BadInput, ClusterId, Name};
 
 use crate::lease::{self, Lease};
+use crate::link::Held;
 use crate::{Engine, Event};
 
 /// A cluster needs two or three. More means that something undoes our steps.
@@ -12,12 +17,12 @@ const MAX_ROUNDS: usize = 8;
 
 impl Engine {
     /// Converges, and returns the steps that it ran once the cluster serves.
-    pub async fn apply(&mut self) -> Result<Vec<Step>> {
+    pub async fn apply(&mut self, orders: Orders) -> Result<Vec<Step>> {
         self.provider.check()?;
-        let holder = lease::holder("apply");
+        let holder = lease::holder(if orders.replace.is_empty() { "apply" } else { "replace" });
         let _claim = self.provider.claim(&holder)?;
         // Another run may have written the secrets or the lock before this one got its turn.
-        self.desired = self.workspace.desired()?;
+        self.desired = Desired { orders, ..self.workspace.desired()? };
         let (lease, lost) = Lease::new(holder, self.links.clone());
         tokio::select! {
             result = self.converge(&lease) => result,
@@ -26,15 +31,18 @@ impl Engine {
     }
 
     async fn converge(&mut self, lease: &Lease) -> Result<Vec<Step>> {
-        let (mut done, mut rounds) = (Vec::new(), 0);
+        let (mut done, mut agreed, mut rounds) = (Vec::new(), BTreeSet::new(), 0);
         loop {
             let mut observed = self.observe_for_plan().await?;
+            if rounds == 0 {
+                self.settle_orders(&observed)?;
+            }
             let planned = self.plan_for(&observed);
             // What was seen before the lease was held may be another run's work in progress.
             if !planned.as_ref().is_ok_and(Plan::is_empty) && lease.extend(self.cluster(), &observed).await? {
                 continue;
             }
-            let plan = planned?;
+            let mut plan = planned?;
             if plan.is_empty() {
                 self.require_reachable(&observed)?;
                 for name in observed.machines.keys().filter(|name| observed.is_paused(name)) {
@@ -59,9 +67,23 @@ impl Engine {
             if !plan.steps().all(wakes) {
                 lease.require_majority()?;
             }
+            self.foresee(&mut plan, &observed).await?;
+            let terms = |step: &Step| (step.action, step.target.clone(), step.disruption, step.restarts.clone());
             let harmless = |step: &Step| step.disruption == Disruption::None && step.action != Action::FoundCluster;
-            self.consent(&plan, !done.is_empty() && plan.steps().all(harmless))?;
-            self.execute(&plan, &mut observed, lease).await?;
+            self.consent(
+                &plan,
+                !done.is_empty() && plan.steps().all(|step| harmless(step) || agreed.contains(&terms(step))),
+            )?;
+            // What has been done once is not agreed to a second time.
+            agreed =
+                plan.stages.split_off(plan.certain.unwrap_or(plan.stages.len())).iter().flatten().map(terms).collect();
+            if let Err(error) = self.execute(&plan, &mut observed, lease).await {
+                return Err(self.retreat(error, lease).await);
+            }
+            if plan.certain.is_none() {
+                self.desired.orders.replace.clear();
+                self.desired.orders.forget.retain(|name| observed.is_revoked(name));
+            }
             done.extend(plan.stages.into_iter().flatten());
             if observed.api.is_err()
                 && observed.has_served()
@@ -73,7 +95,22 @@ impl Engine {
         }
     }
 
-    fn consent(&self, plan: &Plan, covered: bool) -> Result<()> {
+    /// Takes away the new nodes that a failed step names, and says how that went.
+    async fn retreat(&mut self, error: anyhow::Error, lease: &Lease) -> anyhow::Error {
+        let Some(newcomers) = self.given_up.take().filter(|_| !error.is::<Held>()) else { return error };
+        let undo = async {
+            let mut observed = self.observe().await?;
+            let plan = self.checked(plan_retreat(&self.desired, &observed, &newcomers), &observed)?;
+            self.execute(&plan, &mut observed, lease).await
+        };
+        match undo.await {
+            Ok(()) if newcomers.is_empty() => error,
+            Ok(()) => anyhow!("{error:#}\nThe new nodes have been taken out again, and the old ones stay."),
+            Err(second) => anyhow!("{error:#}\nThe new nodes could not be taken out again: {second:#}"),
+        }
+    }
+
+    pub(crate) fn consent(&self, plan: &Plan, covered: bool) -> Result<()> {
         tokio::task::block_in_place(|| self.ui.consent(plan, covered))
     }
 
@@ -83,12 +120,29 @@ impl Engine {
             true => serving::node_waits(observed, name).pop(),
             false => observed.machines.get(name)?.doubt(),
         };
-        let nodes = self.cluster().nodes();
-        let lost: Vec<String> =
-            nodes.iter().filter_map(|node| Some(format!("{}: {}", node.name, fault(&node.name)?))).collect();
+        let (forgotten, nodes) = (&self.desired.orders.forget, self.cluster().nodes());
+        let (dropped, listed): (Vec<_>, Vec<_>) =
+            nodes.iter().map(|node| &node.name).partition(|name| forgotten.contains(*name));
+        for name in dropped {
+            self.ui.event(Event::Warning(&format!(
+                "{name} is no node any more: take it out of the file, or wipe it to have it join anew"
+            )));
+        }
+        let mut lost: Vec<String> =
+            listed.iter().filter_map(|name| Some(format!("{name}: {}", fault(name)?))).collect();
+        let members = observed
+            .roster
+            .iter()
+            .flat_map(|roster| &roster.members)
+            .filter(|(_, member)| !member.joined)
+            .map(|(name, _)| name);
+        for name in members.filter(|name| nodes.iter().all(|node| node.name != **name)) {
+            let why = observed.out_of_reach(self.cluster(), name).unwrap_or_default();
+            lost.push(format!("{name} has left the file, but {why}; if it is gone for good, pass --forget {name}"));
+        }
         if !lost.is_empty() {
             bail!(
-                "{}\nhelp: nothing was deleted, and the other nodes are as the file says; run this again once it is back",
+                "{}\nhelp: nothing was deleted there, and the other nodes are as the file says; run this again once it is back",
                 lost.join("\n")
             );
         }
@@ -100,7 +154,9 @@ impl Engine {
     pub async fn destroy(&mut self, id: Option<ClusterId>, forgotten: &[Name]) -> Result<Vec<Step>> {
         let (holder, borrows) = (lease::holder("destroy"), self.cluster().spec.provider.borrows());
         let nodes = self.cluster().nodes();
-        if let Some(name) = forgotten.iter().find(|name| !borrows || nodes.iter().all(|node| node.name != **name)) {
+        if let Some(name) = forgotten.iter().find(|name| {
+            !borrows || (nodes.iter().all(|node| node.name != **name) && !self.desired.lock.hosts.contains_key(*name))
+        }) {
             bail!(BadInput::new(
                 format!("{name} is not one of the file's hosts"),
                 "--forget is for a host of yours that is gone"
@@ -132,10 +188,18 @@ impl Engine {
         if let Ok(seen) = self.observe_machines().await {
             lease.extend(self.cluster(), &seen).await?;
             observed.roster = seen.roster;
+            let departed = seen
+                .machines
+                .into_iter()
+                .filter(|(name, machine)| machine.owner().is_some() && !observed.machines.contains_key(name));
+            observed.machines.extend(departed.collect::<Vec<_>>());
         }
         let plan = plan_destroy(self.cluster(), &observed, forgotten)?;
         self.consent(&plan, false)?;
         self.execute(&plan, &mut observed, &lease).await?;
+        if !self.desired.lock.hosts.is_empty() {
+            self.workspace.write_lock(&kubestead_plan::hosts::released(&self.desired, &self.workspace.file.cluster))?;
+        }
         self.ui.event(Event::Notice("The cluster file, the secrets and the lock stay."));
         Ok(plan.stages.into_iter().flatten().collect())
     }

@@ -7,7 +7,7 @@ use anyhow::{Result, bail};
 use kubestead_providers::artifacts::bundle;
 use kubestead_spec::cluster::{Artifacts, Source};
 use kubestead_spec::lock::{Arch, Artifact};
-use kubestead_spec::{BadInput, Version};
+use kubestead_spec::{BadInput, Version, VersionRequest};
 use serde::Serialize;
 
 use crate::Engine;
@@ -15,6 +15,8 @@ use crate::Engine;
 pub struct BundleOptions {
     /// In place of the file's.
     pub source: Option<Source>,
+    /// The version that an upgrade starts from, in place of the lock's oldest.
+    pub from: Option<VersionRequest>,
     pub arches: Vec<Arch>,
     pub images: Vec<String>,
 }
@@ -50,17 +52,25 @@ impl Engine {
                     .chain([Arch::OURS]),
             );
         }
-        let (mut releases, mut images, mut version) = (Vec::new(), BTreeSet::new(), spec.version);
-        for arch in &arches {
-            let mut release = match lock.release(version, from.source, *arch) {
-                Some(locked) => self.cache.fetch(&from, locked).await.map(|()| locked.clone())?,
-                None => self.cache.resolve(&from, version, *arch).await?,
-            };
-            version = release.kubernetes.into();
-            for image in &options.images {
-                images.extend(bundle::add_image(&self.cache, &mut release, image).await?);
+        let oldest = options.from.or(lock.releases.iter().map(|release| release.kubernetes).min().map(Into::into));
+        let oldest = oldest.filter(|oldest| oldest.minor < spec.version.minor);
+        let between = oldest
+            .into_iter()
+            .flat_map(|oldest| oldest.minor + 1..spec.version.minor)
+            .map(|minor| VersionRequest { minor, patch: None });
+        let (mut releases, mut images) = (Vec::new(), BTreeSet::new());
+        for mut version in oldest.into_iter().chain(between).chain([spec.version]) {
+            for arch in &arches {
+                let mut release = match lock.release(version, from.source, *arch) {
+                    Some(locked) => self.cache.fetch(&from, locked).await.map(|()| locked.clone())?,
+                    None => self.cache.resolve(&from, version, *arch).await?,
+                };
+                version = release.kubernetes.into();
+                for image in &options.images {
+                    images.extend(bundle::add_image(&self.cache, &mut release, image).await?);
+                }
+                releases.push(release);
             }
-            releases.push(release);
         }
         let kubernetes = releases.iter().map(|release| release.kubernetes).collect();
         let file = tokio::task::block_in_place(|| bundle::write(to, releases, &self.cache.store()))?;

@@ -59,12 +59,13 @@ impl Lease {
     /// Asks each control-plane agent that has not granted it yet, and returns whether one did now.
     /// The order is the same in every run, so of two runs the first agent picks the winner.
     pub async fn extend(&self, cluster: &Cluster, observed: &Observed) -> Result<bool> {
-        let declared = cluster.nodes().into_iter().filter(|node| node.is_control_plane()).map(|node| node.name);
-        let recorded = observed.roster.iter().flat_map(|roster| roster.control_plane()).map(|(name, _)| name.clone());
         let exists = |name: &Name| {
             observed.machines.get(name).is_some_and(|machine| !matches!(machine.state, MachineState::Blank))
         };
-        let voters: BTreeSet<Name> = declared.chain(recorded).filter(exists).collect();
+        // One that is still to join, or that has left, could only keep the others from mending that.
+        let is_member =
+            |name: &Name| observed.etcd.is_err() || observed.etcd_member(name).is_some_and(|member| !member.learner);
+        let voters: BTreeSet<Name> = observed.planes(cluster).into_iter().filter(exists).filter(is_member).collect();
         let mut granted = &self.votes.borrow().granted & &voters;
         let (before, started) = (granted.len(), Instant::now());
         let may_end =
@@ -84,6 +85,11 @@ impl Lease {
         let grew = granted.len() > before;
         self.votes.send_replace(Votes { voters: voters.len(), granted });
         Ok(grew)
+    }
+
+    /// For a node that reboots. The next `extend` asks it again.
+    pub fn excuse(&self, node: &Name) {
+        self.votes.send_modify(|votes| votes.voters -= usize::from(votes.granted.remove(node)));
     }
 
     pub fn require_majority(&self) -> Result<()> {

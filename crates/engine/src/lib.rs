@@ -6,18 +6,22 @@ mod apply;
 mod bundle;
 mod doctor;
 mod execute;
+mod foresee;
+mod hosts;
 mod lease;
 mod link;
 mod members;
 mod named;
 mod observe;
 mod operate;
+mod orders;
 mod status;
 mod tokens;
 mod ui;
 mod wait;
 mod workspace;
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -26,9 +30,11 @@ use anyhow::Result;
 use kubestead_plan::{Desired, Observed, Plan, Refusal};
 use kubestead_providers::Provider;
 use kubestead_providers::artifacts::Cache;
+use kubestead_spec::Name;
 use kubestead_spec::cluster::Cluster;
 
 pub use bundle::{BundleOptions, Bundled};
+pub use kubestead_plan::Orders;
 pub use operate::{Handover, LogOptions, Logs};
 pub use status::{CertificateEntry, NodeStatus, Revocation, Status};
 pub use tokens::Token;
@@ -51,6 +57,11 @@ pub struct Engine {
     ui: Arc<dyn Ui>,
     /// The limit on each wait for nodes or the API.
     patience: Duration,
+    hosts_are_named: bool,
+    /// The retreat of a step that has failed.
+    given_up: Option<Vec<Name>>,
+    /// The workers that this run has tried to wake, and why that failed.
+    unwakeable: BTreeMap<Name, String>,
 }
 
 impl Engine {
@@ -61,7 +72,19 @@ impl Engine {
         let (desired, cache) = (workspace.desired()?, Cache::from_environment()?);
         let provider = kubestead_providers::for_cluster(&desired.cluster, file, &desired.lock, &cache);
         let links = Arc::new(Links::new(provider.clone(), patience));
-        Ok(Self { workspace, desired, cache, provider, links, api: api::Servers::new(patience), ui, patience })
+        Ok(Self {
+            workspace,
+            desired,
+            cache,
+            provider,
+            links,
+            api: api::Servers::new(patience),
+            ui,
+            patience,
+            hosts_are_named: false,
+            given_up: None,
+            unwakeable: BTreeMap::new(),
+        })
     }
 
     pub fn cluster(&self) -> &Cluster {
@@ -69,16 +92,22 @@ impl Engine {
     }
 
     /// The steps that `apply` would run now.
-    pub async fn plan(&self) -> Result<Plan> {
-        self.plan_for(&self.observe_for_plan().await?)
+    pub async fn plan(&mut self) -> Result<Plan> {
+        let observed = self.observe_for_plan().await?;
+        let mut plan = self.plan_for(&observed)?;
+        self.foresee(&mut plan, &observed).await.map(|()| plan)
     }
 
     fn plan_for(&self, observed: &Observed) -> Result<Plan> {
-        let plan = kubestead_plan::plan(&self.desired, observed).map_err(|refusal| self.explain(refusal))?;
+        self.checked(kubestead_plan::plan(&self.desired, observed), observed)
+    }
+
+    fn checked(&self, plan: Result<Plan, Refusal>, observed: &Observed) -> Result<Plan> {
+        let plan = plan.map_err(|refusal| self.explain(refusal))?;
         let unsafe_plan = |violation| {
             anyhow::anyhow!("the plan is not safe: {violation}\nhelp: nothing was done; please report this as a bug")
         };
-        kubestead_plan::checker::check(&plan, observed).map_err(unsafe_plan)?;
+        kubestead_plan::checker::check(&plan, self.cluster(), observed).map_err(unsafe_plan)?;
         Ok(plan)
     }
 

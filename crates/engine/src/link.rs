@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
-use kubestead_protocol::{Channel, Error, Holder, Report, Request, Response};
+use kubestead_protocol::{Channel, Error, EtcdCall, EtcdMember, Holder, Report, Request, Response};
 use kubestead_providers::{Provider, Reach};
 use kubestead_spec::Name;
 use tokio::process::Child;
@@ -34,7 +34,7 @@ struct Link {
 }
 
 pub(crate) struct Links {
-    provider: Arc<dyn Provider>,
+    provider: Mutex<Arc<dyn Provider>>,
     query: Duration,
     links: Mutex<BTreeMap<Name, Arc<tokio::sync::Mutex<Link>>>>,
     /// The nodes that no provider knows, each with the control-plane node that passes requests on to it.
@@ -50,11 +50,23 @@ pub(crate) struct Held(pub Holder);
 impl Links {
     /// `patience` is the run's limit on waits. On hosts that need more of it, answers take longer too.
     pub fn new(provider: Arc<dyn Provider>, patience: Duration) -> Self {
-        Self { provider, query: (patience / 20).max(QUERY), links: Mutex::default(), forwarded: Mutex::default() }
+        Self {
+            provider: provider.into(),
+            query: (patience / 20).max(QUERY),
+            links: Mutex::default(),
+            forwarded: Mutex::default(),
+        }
     }
 
     fn link(&self, node: &Name) -> Arc<tokio::sync::Mutex<Link>> {
         self.links.lock().unwrap_or_else(PoisonError::into_inner).entry(node.clone()).or_default().clone()
+    }
+
+    /// For hosts that go by other names from now on.
+    pub fn start_over(&self, provider: Arc<dyn Provider>) {
+        *self.provider.lock().unwrap_or_else(PoisonError::into_inner) = provider;
+        self.links.lock().unwrap_or_else(PoisonError::into_inner).clear();
+        self.forwarded().clear();
     }
 
     /// Drops all that is known of the way to a node, whose machine has stopped or gone.
@@ -89,8 +101,9 @@ impl Links {
     }
 
     async fn open(&self, node: &Name, link: &mut Link, patience: Duration) -> Result<Option<Reach>> {
+        let provider = self.provider.lock().unwrap_or_else(PoisonError::into_inner).clone();
         let (mut channel, carrier) =
-            match self.provider.transport(link.via.as_ref().unwrap_or(node)).await?.reach(self.query, patience).await {
+            match provider.transport(link.via.as_ref().unwrap_or(node)).await?.reach(self.query, patience).await {
                 Reach::Agent(channel, carrier) => (channel, carrier),
                 _ if link.via.is_some() => bail!("the node that relays for it cannot be reached"),
                 other => return Ok(Some(other)),
@@ -123,7 +136,10 @@ impl Links {
 
     /// Every request can be repeated, so one that meets a dead connection is sent once more.
     pub async fn exchange(&self, node: &Name, request: &Request, body: &[u8]) -> Result<(Response, Vec<u8>)> {
-        let quick = matches!(request, Request::Report { .. } | Request::Lease(_) | Request::GetRoster);
+        let quick = matches!(
+            request,
+            Request::Report { .. } | Request::Lease(_) | Request::GetRoster | Request::Etcd(EtcdCall::List)
+        );
         let forward =
             self.forwarded().get(node).map(|via| (via.clone(), Request::Forward(node.clone(), request.clone().into())));
         let (node, request) = forward.as_ref().map_or((node, request), |(via, request)| (via, request));
@@ -160,6 +176,13 @@ impl Links {
             Response::Done => Ok(()),
             Response::Held(holder) => Err(Held(holder).into()),
             _ => Err(Error::Malformed.into()),
+        }
+    }
+
+    pub async fn etcd(&self, node: &Name, call: EtcdCall) -> Result<Vec<EtcdMember>> {
+        match self.call(node, &Request::Etcd(call), &[]).await? {
+            Response::Members(members) => Ok(members),
+            _ => Err(anyhow!(Error::Malformed)),
         }
     }
 

@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result, bail};
 use futures::stream::{self, StreamExt};
+use kubestead_kubeapi::Client;
 use kubestead_plan::objects::{self, nodes};
 use kubestead_plan::{Observed, ownership};
 use kubestead_protocol::Request;
@@ -71,15 +72,41 @@ impl Engine {
         lease.extend(self.cluster(), &observed).await?;
         lease.require_majority()?;
 
-        let (observed, mut roster) = self.own_members().await?;
-        for name in &nodes {
-            // The file may have been edited since its certificates were signed.
-            let signers = roster.control_plane().map(|(plane, _)| plane).chain([name]);
-            let lifetimes = signers.filter_map(|node| Some(observed.spec(node)?.certificates.as_ref()?.lifetime));
-            let lifetime = lifetimes.max().unwrap_or(self.cluster().spec.pki.leaf_lifetime);
-            roster.revoke(name, observed.at, lifetime.duration());
+        let (observed, _) = self.own_members().await?;
+        let roster = self.expel(&nodes, &observed).await?;
+        let half = |error| {
+            anyhow::anyhow!(
+                "it can no longer renew, but can still register: {error:#}\nhelp: run this again once the API answers"
+            )
+        };
+        let ban = async {
+            let client = self.api_server(&observed).await?.client;
+            for name in &nodes {
+                self.ban(&client, &roster, name).await?;
+            }
+            anyhow::Ok(())
+        };
+        ban.await.map_err(half)?;
+        let until =
+            |name: &Name| roster.revoked.iter().filter(|former| former.name == *name).map(|former| former.until).max();
+        Ok(nodes.into_iter().map(|name| Revocation { until: until(&name).unwrap_or(observed.at), name }).collect())
+    }
+
+    /// Keeps a revoked node from registering, and deletes its Node.
+    pub(crate) async fn ban(&self, client: &Client, roster: &Roster, name: &Name) -> Result<()> {
+        for write in objects::member_writes(roster) {
+            client.write(write.request()).await?;
         }
-        roster.serial += 1;
+        match nodes::write(self.cluster(), roster, name, client.get(&nodes::path(name)).await?.as_ref()) {
+            Some(write) => client.write(write.request()).await,
+            None => Ok(()),
+        }
+    }
+
+    /// Tells the other nodes that these are revoked, and returns the new roster.
+    pub(crate) async fn expel(&self, nodes: &[Name], observed: &Observed) -> Result<Roster> {
+        let roster =
+            kubestead_plan::roster::without(self.cluster(), observed, nodes).context("no agent has a roster")?;
         let signed = self.secrets()?.sign(&roster)?;
         let put = async |node: &Name| self.links.tell(node, Request::PutRoster(signed.clone())).await;
         let reached = roster.members.iter().filter(|(name, _)| observed.report(name).is_some());
@@ -87,29 +114,6 @@ impl Engine {
         self.on_each(&planes.iter().map(|(name, _)| (*name).clone()).collect::<Vec<_>>(), &put).await?;
         // One that misses it fetches it within a minute.
         stream::iter(workers).for_each_concurrent(PARALLEL, async |(name, _)| drop(put(name).await)).await;
-
-        let ban = async {
-            let server = self.api_server(&observed).await?;
-            for write in objects::member_writes(&roster) {
-                server.write(&write).await?;
-            }
-            for name in &nodes {
-                if let Some(write) =
-                    nodes::write(self.cluster(), &roster, name, server.client.get(&nodes::path(name)).await?.as_ref())
-                {
-                    server.write(&write).await?;
-                }
-            }
-            anyhow::Ok(())
-        };
-        let half = |error| {
-            anyhow::anyhow!(
-                "it can no longer renew, but can still register: {error:#}\nhelp: run this again once the API answers"
-            )
-        };
-        ban.await.map_err(half)?;
-        let until =
-            |name: &Name| roster.revoked.iter().filter(|former| former.name == *name).map(|former| former.until).max();
-        Ok(nodes.into_iter().map(|name| Revocation { until: until(&name).unwrap_or(observed.at), name }).collect())
+        Ok(roster)
     }
 }

@@ -13,7 +13,7 @@ use kubestead_providers::Transport;
 use kubestead_spec::cluster::NodeDecl;
 use kubestead_spec::node::Component;
 use kubestead_spec::{BadInput, Name, layout, yaml};
-use kubestead_sys::{process, store};
+use kubestead_sys::{image, process, store};
 use tokio::process::Command;
 
 use crate::{Engine, Event, PARALLEL, lease};
@@ -225,6 +225,12 @@ impl Engine {
                 !output.stdout.trim_ascii().is_empty(),
                 "the archive names no image\nhelp: save it by its name and tag, not by its ID"
             );
+            // Only so that nodes which come later can copy them.
+            let noted = self
+                .links
+                .tell(node, Request::NoteImages(image::imported(&String::from_utf8_lossy(&output.stdout))))
+                .await;
+            noted.unwrap_or_else(|error| tracing::debug!("{node} has not noted the images: {error:#}"));
             self.ui.event(Event::Notice(&format!("{node}: loaded")));
             Ok(())
         };

@@ -6,8 +6,10 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
 use futures::future::join_all;
+use kubestead_kubeapi::{Client, refusal};
+use kubestead_plan::objects::nodes;
 use kubestead_plan::{MachineState, Observed, serving};
-use kubestead_protocol::{ComponentState, Report};
+use kubestead_protocol::Report;
 use kubestead_spec::Name;
 use kubestead_spec::node::Component;
 use tokio::time::{Instant, sleep};
@@ -28,10 +30,6 @@ pub(crate) struct Waiting<'a> {
     failures: Mutex<BTreeMap<Name, u32>>,
 }
 
-pub(crate) fn runs(report: &Report, component: Component) -> bool {
-    report.status.components.iter().any(|unit| unit.name == component && unit.state == ComponentState::Running)
-}
-
 impl Waiting<'_> {
     /// Fails on what the user must mend, once the node has tried it during this wait.
     fn unless_blocked(&self, node: &Name, report: &Report) -> Result<()> {
@@ -49,6 +47,10 @@ impl Waiting<'_> {
         }
         let cure = "`kubestead status` and `kubestead logs` show more; on slow machines, raise --timeout";
         Err(anyhow!("gave up on {target} after {} s: {reason}\nhelp: {cure}", self.limit.as_secs()))
+    }
+
+    pub fn elapsed(&self) -> Duration {
+        self.since.elapsed()
     }
 
     /// Longer as the wait goes on.
@@ -96,6 +98,34 @@ impl Engine {
         self.await_node(node, Duration::ZERO, |report| report.status.waiting.first().cloned()).await
     }
 
+    /// Repeats a request until an API server has answered it, and its answer gives no more reason to wait.
+    pub(crate) async fn await_api(
+        &self,
+        node: &Name,
+        observed: &Observed,
+        ask: impl AsyncFn(&Client) -> Result<Option<String>>,
+    ) -> Result<()> {
+        let waiting = self.waiting();
+        loop {
+            match async { ask(&self.api_server(observed).await?.client).await }.await {
+                Ok(None) => return Ok(()),
+                Ok(Some(reason)) => waiting.on(node.as_str(), &reason)?,
+                Err(error) if matches!(refusal(&error), Some(400 | 403 | 422)) => return Err(error),
+                Err(error) => waiting.on(node.as_str(), &format!("waiting for the API: {error:#}"))?,
+            }
+            waiting.pause().await;
+        }
+    }
+
+    /// Waits until the kubelet that runs now has said that the node is Ready.
+    pub(crate) async fn await_ready(&self, node: &Name, report: &Report, observed: &Observed) -> Result<()> {
+        let version = report.generation.as_ref().map(|running| running.spec.kubernetes);
+        self.await_api(node, observed, async |client| {
+            Ok(serving::kubelet_waits(client.get(&nodes::path(node)).await?.as_ref(), version))
+        })
+        .await
+    }
+
     /// Why no API server runs, as the agents see it. That says more than a refused connection, and costs less.
     pub(crate) async fn control_plane_waits(
         &self,
@@ -108,7 +138,7 @@ impl Engine {
                 .await;
         let mut reasons = Vec::new();
         for (node, report) in reports.into_iter().flatten() {
-            if runs(&report, Component::ApiServer) {
+            if report.runs(Component::ApiServer) {
                 return Ok(None);
             }
             waiting.unless_blocked(node, &report)?;
@@ -129,7 +159,12 @@ impl Engine {
 
     /// Returns once every node of the file is healthy and Ready. A healthy node has had an answer from DNS through its Service.
     pub(crate) async fn await_serving(&self, observed: &mut Observed) -> Result<()> {
-        let names = self.cluster().nodes().into_iter().map(|node| node.name).filter(|name| !observed.is_paused(name));
+        let names = self
+            .cluster()
+            .nodes()
+            .into_iter()
+            .map(|node| node.name)
+            .filter(|name| !observed.is_paused(name) && !self.desired.orders.forget.contains(name));
         let (cluster, names) = (self.cluster().name().as_str(), names.collect::<Vec<_>>());
         let unhealthy: Vec<&Name> =
             names.iter().filter(|name| !observed.report(name).is_some_and(Report::is_healthy)).collect();

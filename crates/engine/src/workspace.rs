@@ -105,7 +105,9 @@ impl Workspace {
             agents: [(Arch::OURS, named::agent(&self.agent_file(Arch::OURS))?)].into(),
             files: Default::default(),
             faults: Vec::new(),
+            orders: Default::default(),
         };
+        desired.cluster.name_hosts(&desired.lock.hosts);
         named::read(self, &mut desired);
         Ok(desired)
     }

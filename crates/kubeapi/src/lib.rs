@@ -18,7 +18,7 @@ use kubestead_spec::Secret;
 use rustls::client::WantsClientCert;
 use rustls::pki_types::CertificateDer;
 use rustls::{ClientConfig, ConfigBuilder};
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokio::time::timeout;
 
 const REQUEST: Duration = Duration::from_secs(30);
@@ -127,7 +127,14 @@ impl Client {
             return Ok(body);
         }
         let said: Value = serde_json::from_slice(&collect(body).await?).unwrap_or_default();
-        let message = said["message"].as_str().map_or_else(|| head.status.to_string(), Into::into);
+        let mut message = said["message"].as_str().map_or_else(|| head.status.to_string(), Into::into);
+        // Only the cause names the budget that an eviction would break.
+        let budgets = said["details"]["causes"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .filter(|cause| cause["reason"] == "DisruptionBudget");
+        message.extend(budgets.filter_map(|cause| Some(format!(" {}", cause["message"].as_str()?))));
         Err(Refused { code: head.status.as_u16(), message }.into())
     }
 
@@ -160,6 +167,11 @@ impl Client {
             Err(error) if method == Method::DELETE && refusal(&error) == Some(404) => Ok(()),
             result => result.map(drop),
         }
+    }
+
+    /// Deletes this very object, and no other that has taken its name.
+    pub async fn delete(&self, path: &str, object: &Value) -> Result<()> {
+        self.write(("DELETE", path.into(), JSON, json!({"preconditions": {"uid": object["metadata"]["uid"]}}))).await
     }
 
     pub async fn watch(&self, path: &str) -> Result<Watch> {

@@ -8,7 +8,7 @@ use kubestead_spec::cluster::Source;
 use kubestead_spec::layout::NAMESPACE;
 use kubestead_spec::lock::Arch;
 use kubestead_spec::node::Component;
-use kubestead_spec::{ClusterId, Interval, Name};
+use kubestead_spec::{ClusterId, Interval, Name, VersionRequest};
 
 /// Builds and runs a Kubernetes cluster from one file.
 #[derive(Parser)]
@@ -123,7 +123,18 @@ pub enum ClusterCommand {
         check: bool,
     },
     /// Make the cluster match the file, and return once it serves
-    Apply,
+    Apply {
+        /// Drop this node as it is, since its machine is gone for good
+        #[arg(long, value_name = "NODE")]
+        forget: Vec<Name>,
+    },
+    /// Retire a node's machine and identity, make new ones, and apply the file
+    Replace { node: Name },
+    /// Drain nodes, reboot them and wait until they serve
+    Reboot {
+        #[arg(required = true, value_name = "NODE")]
+        nodes: Vec<String>,
+    },
     /// Remove the cluster with all its data. Your files stay
     Destroy {
         /// The cluster's ID, as proof that it is the right one when the secrets file is lost
@@ -207,6 +218,9 @@ pub enum ClusterCommand {
         /// Where the binaries come from [default: the file's source]
         #[arg(long)]
         source: Option<SourceChoice>,
+        /// The version that an upgrade starts from; each minor from there is packed [default: the lock's oldest]
+        #[arg(long, value_name = "VERSION")]
+        from: Option<VersionRequest>,
         /// amd64 or arm64 [default: this machine's, and those in the lock and in artifacts.agents]
         #[arg(long = "arch", value_name = "ARCH")]
         arches: Vec<Arch>,

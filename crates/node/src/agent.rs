@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use kubestead_pki::Key;
-use kubestead_protocol::{ComponentState, Report, Running, Status};
+use kubestead_protocol::{Report, Running, Status};
 use kubestead_spec::facts::Facts;
 use kubestead_spec::layout;
 use kubestead_spec::node::{Component, Generation};
@@ -16,6 +16,7 @@ use kubestead_sys::store::Store;
 use tokio::sync::{Notify, watch};
 
 use crate::events::Events;
+use crate::halt::{self, Halt};
 use crate::metrics::Counts;
 use crate::serve::Lease;
 use crate::state::State;
@@ -78,6 +79,8 @@ pub struct Agent {
     pub(crate) identity: Key,
     state: Mutex<State>,
     pub(crate) lease: Lease,
+    pub(crate) halt: Halt,
+    pub(crate) boot: u64,
     /// Ends the rest between two passes.
     pub(crate) wake: Notify,
     pub(crate) requests: watch::Sender<u64>,
@@ -93,6 +96,8 @@ impl Agent {
         let status = Status { waiting: vec!["the agent is starting".into()], ..Status::default() };
         let outcome = Outcome { epoch: 0, request: 0, revision: 0, facts: crate::facts::measure(&root, None), status };
         Ok(Arc::new(Self {
+            boot: halt::boot(&root),
+            halt: Halt::default(),
             root,
             port,
             identity,
@@ -124,10 +129,7 @@ impl Agent {
 
     /// Returns once a pass has found that a component of this node works.
     pub async fn await_running(&self, component: Component) {
-        let runs = |outcome: &Outcome| {
-            outcome.status.components.iter().any(|unit| unit.name == component && unit.state == ComponentState::Running)
-        };
-        let _ = self.outcome.subscribe().wait_for(runs).await;
+        let _ = self.outcome.subscribe().wait_for(|outcome| outcome.status.runs(component)).await;
     }
 
     /// Asks for a pass that begins after now, and returns the `Outcome::request` that it will have.
@@ -143,6 +145,11 @@ impl Agent {
             true => files::ensure(&path, "", files::PUBLIC).map(drop),
             false => files::remove(&path),
         }?;
+        self.await_fresh_pass().await
+    }
+
+    /// Returns once no pass that began before now is under way.
+    pub(crate) async fn await_fresh_pass(&self) -> Result<()> {
         let wanted = self.request_pass();
         Ok(self.outcome.subscribe().wait_for(|outcome| outcome.request >= wanted).await.map(drop)?)
     }
@@ -188,6 +195,8 @@ impl Agent {
             last_generation: generations.last(),
             proven: generations.is_proven(),
             failed: generations.failure().cloned(),
+            boot: self.boot,
+            images: state.images().into(),
             revision,
             status,
         }

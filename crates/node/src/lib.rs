@@ -3,8 +3,10 @@
 mod agent;
 mod api;
 pub mod balancer;
+mod etcdctl;
 mod events;
 mod facts;
+mod halt;
 mod install;
 mod join;
 pub mod membership;

@@ -113,6 +113,7 @@ impl Node {
                     pod_range: range,
                     identity: (*identity).clone(),
                     joined: false,
+                    login: None,
                 },
             )
         };
@@ -181,7 +182,8 @@ async fn binaries_are_staged_before_their_generation() {
 async fn a_founding_stands_once_the_node_is_configured() {
     let node = Node::new().await;
     let found = |token: &str| {
-        let record = Founding { token: token.into(), members: [(name("cp"), Ipv4Addr::LOCALHOST)].into() };
+        let record =
+            Founding { token: token.into(), members: [(name("cp"), Ipv4Addr::LOCALHOST)].into(), existing: false };
         node.call(Request::Found(node.secrets.sign(&record).unwrap()))
     };
     found("first").await.unwrap();

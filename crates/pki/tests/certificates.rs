@@ -81,7 +81,7 @@ fn authorities_that_openssl_made_sign_leaves_that_it_accepts() {
 fn a_signed_document_opens_only_for_its_cluster_key_and_kind() {
     let (ours, theirs) = (secrets(), secrets());
     let (id, trusted) = (ours.cluster_id, ours.trusted_signers().unwrap());
-    let founding = Founding { token: "t".into(), members: Default::default() };
+    let founding = Founding { token: "t".into(), members: Default::default(), existing: false };
     let signed = ours.sign(&founding).unwrap();
     assert_eq!(signed.open::<Founding>(id, &trusted).unwrap(), founding);
     assert!(signed.open::<Roster>(id, &trusted).unwrap_err().to_string().contains("not signed"));

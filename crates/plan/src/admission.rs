@@ -130,7 +130,14 @@ pub fn candidate(request: &Value, cluster: &Cluster) -> Result<Candidate, String
     require!(!special && !ours && !outside, "a node cannot have the address {address}; choose another with --address");
     Ok(Candidate {
         name,
-        member: Member { pool: Some(pool), address, pod_range: network.pod_cidr, identity: asked.key, joined: true },
+        member: Member {
+            pool: Some(pool),
+            address,
+            pod_range: network.pod_cidr,
+            identity: asked.key,
+            joined: true,
+            login: None,
+        },
     })
 }
 

@@ -1,10 +1,14 @@
 //! A second opinion on every plan, written apart from the planner. The executor runs no plan that fails it.
+//!
+//! It plays the stages through on a small model of the cluster, and looks at that after each.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
+use kubestead_spec::cluster::Cluster;
 use kubestead_spec::node::Component;
+use kubestead_spec::{Name, Version};
 
-use crate::{Action, Observed, Plan, Step};
+use crate::{Action, Detail, MachineState, Observed, Part, Plan, Step};
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum Violation {
@@ -14,11 +18,248 @@ pub enum Violation {
     Exists(String),
     #[error("it would start {0} before the founding is recorded")]
     StartsEarly(String),
-    #[error("it would restart the control plane on more than one node at once")]
-    Quorum,
+    #[error("it would risk etcd's quorum: {0}")]
+    Quorum(String),
+    #[error("it would break the skew policy: {0}")]
+    Skew(String),
+    #[error("it would disrupt too much: {0}")]
+    Disruption(String),
 }
 
-pub fn check(plan: &Plan, observed: &Observed) -> Result<(), Violation> {
+macro_rules! require {
+    ($holds:expr, $kind:ident, $($reason:tt)+) => {
+        if !$holds {
+            return Err(Violation::$kind(format!($($reason)+)));
+        }
+    };
+}
+
+#[derive(Default)]
+struct Model {
+    founded: bool,
+    machines: BTreeSet<Name>,
+    /// The machines that answer and are not blank.
+    up: BTreeSet<Name>,
+    /// Those whose pods could be evicted.
+    loaded: BTreeSet<Name>,
+    voters: BTreeSet<Name>,
+    /// The voters that have lost their data.
+    empty: BTreeSet<Name>,
+    learners: BTreeSet<Name>,
+    servers: BTreeMap<Name, u16>,
+    kubelets: BTreeMap<Name, u16>,
+    /// How many kubelets have each minor.
+    minors: BTreeMap<u16, usize>,
+    /// With whether it will come back.
+    drained: BTreeMap<Name, bool>,
+}
+
+struct Rules<'a> {
+    observed: &'a Observed,
+    planes: BTreeSet<Name>,
+    pools: BTreeMap<Name, Name>,
+    limits: BTreeMap<Name, usize>,
+}
+
+impl<'a> Rules<'a> {
+    fn new(cluster: &Cluster, observed: &'a Observed) -> Self {
+        let recorded = observed
+            .roster
+            .iter()
+            .flat_map(|roster| &roster.members)
+            .map(|(name, member)| (name.clone(), member.pool.clone()));
+        let listed = cluster.nodes().into_iter().map(|node| (node.name, node.pool.map(|pool| pool.name.clone())));
+        let pools: BTreeMap<Name, Name> =
+            recorded.chain(listed).filter_map(|(name, pool)| Some((name, pool?))).collect();
+        let mut limits = BTreeMap::<Name, usize>::new();
+        pools.values().for_each(|pool| *limits.entry(pool.clone()).or_default() += 1);
+        for (pool, size) in &mut limits {
+            let own = cluster.pool(pool).and_then(|pool| pool.rollout.max_unavailable);
+            *size = own.unwrap_or(cluster.spec.rollout.max_unavailable).of(*size);
+        }
+        Self { observed, planes: cluster.planes().into_iter().collect(), pools, limits }
+    }
+
+    fn pool(&self, name: &Name) -> Option<&Name> {
+        self.pools.get(name).or_else(|| self.pools.get(&name.stands_in_for()?))
+    }
+
+    fn is_plane(&self, name: &Name) -> bool {
+        self.planes.contains(name) || name.stands_in_for().is_some_and(|name| self.planes.contains(&name))
+    }
+}
+
+impl Model {
+    fn new(observed: &Observed) -> Self {
+        let mut model = Self {
+            founded: observed.has_served(),
+            machines: observed.machines.keys().cloned().collect(),
+            ..Self::default()
+        };
+        let may_have_pods = observed.may_have_pods();
+        for (name, report) in observed.reports().filter(|(name, _)| !observed.is_revoked(name)) {
+            model.up.insert(name.clone());
+            let Some(spec) = observed.spec(name) else { continue };
+            model.servers.extend(spec.api_version().map(|api| (name.clone(), api.minor)));
+            model.set_kubelet(name, Some(spec.kubernetes.minor));
+            model.loaded.extend(may_have_pods.then(|| name.clone()));
+            model.empty.extend((report.had_etcd_data && !report.has_etcd_data).then(|| name.clone()));
+        }
+        for (name, _) in observed.roster.iter().filter(|_| model.founded).flat_map(|roster| roster.control_plane()) {
+            match observed.etcd_member(name) {
+                Some(member) if member.learner => model.learners.insert(name.clone()),
+                found => (found.is_some() || observed.etcd.is_err()) && model.voters.insert(name.clone()),
+            };
+            let blank = observed.machines.get(name).is_none_or(|machine| matches!(machine.state, MachineState::Blank));
+            let unenlisted =
+                observed.report(name).is_some_and(|report| report.founding.is_none() && !report.has_etcd_data);
+            model.empty.extend((blank || unenlisted).then(|| name.clone()));
+        }
+        model
+    }
+
+    fn set_kubelet(&mut self, name: &Name, minor: Option<u16>) {
+        self.kubelets.remove(name).into_iter().for_each(|old| *self.minors.entry(old).or_default() -= 1);
+        self.kubelets.extend(minor.map(|minor| (name.clone(), minor)));
+        minor.into_iter().for_each(|minor| *self.minors.entry(minor).or_default() += 1);
+    }
+
+    fn votes(&self, name: &Name) -> bool {
+        self.voters.contains(name) && self.up.contains(name) && !self.empty.contains(name)
+    }
+
+    fn votes_without(&self, name: &Name) -> usize {
+        self.voters.iter().filter(|voter| *voter != name && self.votes(voter)).count()
+    }
+
+    fn require_drained(&self, name: &Name, what: &str) -> Result<(), Violation> {
+        let could = self.loaded.contains(name) && self.loaded.len() > 1;
+        require!(!could || self.drained.contains_key(name), Disruption, "{name} {what} with no drain");
+        Ok(())
+    }
+
+    fn configure(&mut self, rules: &Rules<'_>, step: &Step, name: &Name) -> Result<(), Violation> {
+        require!(self.founded, StartsEarly, "{name}");
+        let Some(aim) = step.aim() else { return Ok(()) };
+        let minor = aim.release.minor;
+        if aim.part >= Part::ControlPlane && rules.is_plane(name) {
+            let old = self.servers.insert(name.clone(), minor).unwrap_or(minor);
+            require!((old..=old + 1).contains(&minor), Skew, "the API server on {name} goes from 1.{old} to 1.{minor}");
+        }
+        if aim.part == Part::Whole {
+            if self.kubelets.get(name).is_some_and(|old| *old != minor) {
+                self.require_drained(name, "takes another minor")?;
+            }
+            self.set_kubelet(name, Some(minor));
+        }
+        self.loaded.extend(rules.observed.api.is_ok().then(|| name.clone()));
+        Ok(())
+    }
+
+    fn run(&mut self, rules: &Rules<'_>, step: &Step) -> Result<(), Violation> {
+        self.founded |= step.action == Action::FoundCluster;
+        let Some(name) = &step.node() else { return Ok(()) };
+        let (voters, others) = (self.voters.len(), self.votes_without(name));
+        // Fewer than three have no quorum without any one of them.
+        if step.restarts.contains(&Component::Etcd) && self.votes(name) && step.action != Action::ConfigureNode {
+            require!(
+                others * 2 > voters || others + 1 == voters,
+                Quorum,
+                "{others} of {voters} are up while {name} restarts"
+            );
+        }
+        match step.action {
+            Action::CreateMachine => require!(self.machines.insert(name.clone()), Exists, "{name}"),
+            Action::InstallAgent => self.up.extend([name.clone()]),
+            Action::ConfigureNode | Action::ReconfigureNode | Action::MoveNode => self.configure(rules, step, name)?,
+            Action::DrainNode => drop(self.drained.insert(name.clone(), step.detail != Detail::Leaving)),
+            Action::UncordonNode => drop(self.drained.remove(name)),
+            Action::RebootNode => self.require_drained(name, "reboots")?,
+            Action::AddLearner => {
+                self.learners.insert(name.clone());
+                require!(
+                    self.learners.len() == 1 && others == voters,
+                    Quorum,
+                    "{name} joins beside a learner, or while a member is down"
+                );
+            }
+            Action::PromoteMember => {
+                require!(
+                    self.learners.remove(name) && self.servers.contains_key(name),
+                    Quorum,
+                    "{name} gets a vote before it runs as a learner"
+                );
+                self.voters.insert(name.clone());
+                self.empty.remove(name);
+            }
+            Action::RemoveMember => {
+                self.learners.remove(name);
+                self.voters.remove(name);
+                require!(
+                    others * 2 > self.voters.len(),
+                    Quorum,
+                    "{others} of {} are up once {name} has left",
+                    self.voters.len()
+                );
+            }
+            Action::DeleteMachine | Action::WipeHost | Action::RemoveNode => {
+                require!(!self.voters.contains(name), Quorum, "{name} goes while it is a member");
+                if step.action != Action::RemoveNode {
+                    self.require_drained(name, "goes")?;
+                    self.machines.remove(name);
+                }
+                self.up.remove(name);
+                self.loaded.remove(name);
+                self.servers.remove(name);
+                self.drained.remove(name);
+                self.set_kubelet(name, None);
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn check_stage(&self, rules: &Rules<'_>, stage: &[Step]) -> Result<(), Violation> {
+        let of_members =
+            |step: &&Step| matches!(step.action, Action::AddLearner | Action::PromoteMember | Action::RemoveMember);
+        // A member that has never been healthy, in a cluster that does not answer, holds up no quorum.
+        let stops = |step: &&Step| step.takes_a_member_down() && step.action != Action::ConfigureNode;
+        let count = stage.iter().filter(|step| stops(step) || of_members(step)).count();
+        require!(count <= 1, Quorum, "{count} control-plane nodes change at once");
+
+        let disrupts = |step: &&Step| {
+            step.action == Action::DrainNode
+                || (!step.restarts.is_empty() && matches!(step.action, Action::ReconfigureNode | Action::RebootNode))
+        };
+        let waiting = self.drained.iter().filter(|(_, returns)| **returns).map(|(name, _)| name.clone());
+        let down: BTreeSet<Name> = stage.iter().filter(disrupts).filter_map(Step::node).chain(waiting).collect();
+        let mut counts = BTreeMap::<Option<&Name>, usize>::new();
+        down.iter().for_each(|name| *counts.entry(rules.pool(name)).or_default() += 1);
+        for (pool, count) in counts {
+            let (limit, group) = pool.map_or((1, "the control plane"), |pool| (rules.limits[pool], pool.as_str()));
+            require!(count <= limit, Disruption, "{count} nodes of {group} are down at once, and {limit} may be");
+        }
+        Ok(())
+    }
+
+    fn check_skew(&self) -> Result<(), Violation> {
+        let Some((oldest, newest)) = self.servers.values().min().zip(self.servers.values().max()) else {
+            return Ok(());
+        };
+        require!(newest - oldest <= 1, Skew, "API servers run 1.{oldest} and 1.{newest}");
+        for (minor, _) in self.minors.iter().filter(|(_, count)| **count > 0) {
+            require!(minor <= oldest, Skew, "a kubelet runs 1.{minor} while an API server runs 1.{oldest}");
+            require!(
+                minor + Version::SKEW >= *newest,
+                Skew,
+                "a kubelet runs 1.{minor} while an API server runs 1.{newest}"
+            );
+        }
+        Ok(())
+    }
+}
+
+pub fn check(plan: &Plan, cluster: &Cluster, observed: &Observed) -> Result<(), Violation> {
     let has = |action| plan.steps().any(|step| step.action == action);
     if has(Action::FoundCluster) || has(Action::GenerateSecrets) {
         let used = observed.machines.iter().find(|(_, machine)| {
@@ -26,31 +267,19 @@ pub fn check(plan: &Plan, observed: &Observed) -> Result<(), Violation> {
         });
         used.map_or(Ok(()), |(name, _)| Err(Violation::NotBlank(name.to_string())))?;
     }
-    let mut founded = observed.has_served();
-    let existing: BTreeSet<&str> = observed.machines.keys().map(|name| name.as_str()).collect();
+    let (rules, mut model) = (Rules::new(cluster, observed), Model::new(observed));
+    // A plan is not to blame for a skew that it finds, such as that of a node which was away for long.
+    let mut was_sound = model.check_skew().is_ok();
     for stage in &plan.stages {
-        for step in stage {
-            match step.action {
-                Action::CreateMachine if existing.contains(step.target.as_str()) => {
-                    return Err(Violation::Exists(step.target.clone()));
-                }
-                Action::ConfigureNode if !founded => return Err(Violation::StartsEarly(step.target.clone())),
-                _ => {}
-            }
-        }
-        founded |= stage.iter().any(|step| step.action == Action::FoundCluster);
-        // A member that has never been healthy, in a cluster that does not answer, holds up no quorum.
-        let counts = |step: &&Step| {
-            observed.api.is_ok()
-                || step.node().and_then(|node| observed.report(&node)).is_none_or(|report| report.proven)
-        };
-        if stage.iter().filter(counts).filter(|step| takes_a_member_down(step)).count() > 1 {
-            return Err(Violation::Quorum);
+        model.check_stage(&rules, stage)?;
+        // The steps of a stage run together, so the founding counts only for the next.
+        let (foundings, rest): (Vec<&Step>, Vec<&Step>) =
+            stage.iter().partition(|step| step.action == Action::FoundCluster);
+        rest.into_iter().chain(foundings).try_for_each(|step| model.run(&rules, step))?;
+        match model.check_skew() {
+            Err(violation) if was_sound => return Err(violation),
+            found => was_sound = found.is_ok(),
         }
     }
     Ok(())
-}
-
-pub fn takes_a_member_down(step: &Step) -> bool {
-    step.restarts.iter().any(|component| matches!(component, Component::Etcd | Component::ApiServer))
 }

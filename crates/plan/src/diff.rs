@@ -3,12 +3,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use kubestead_render::render;
-use kubestead_spec::Digest;
 use kubestead_spec::facts::Facts;
 use kubestead_spec::node::{Component, File, NodeSpec};
+use kubestead_spec::{Digest, layout};
 use serde_json::Value;
 
-use crate::Change;
+use crate::{Change, Class};
+
+/// What the kubelet gives a pod only when that starts, or may evict it for: as fields, and as flags without hyphens.
+const BINDS_PODS: &str = "cgroupRoot cgroupsPerQOS clusterDNS clusterDomain cpuManagerPolicy memoryManagerPolicy memorySwap \
+  podPidsLimit reservedCPUs reservedMemory reservedSystemCPUs resolvConf topologyManager";
 
 fn flatten(path: String, value: &Value, out: &mut BTreeMap<String, String>) {
     match value {
@@ -51,33 +55,80 @@ fn settings(spec: &NodeSpec) -> BTreeMap<String, String> {
 
 pub(crate) fn between(old: &BTreeMap<String, String>, new: &BTreeMap<String, String>) -> Vec<Change> {
     let names: BTreeSet<&String> = old.keys().chain(new.keys()).collect();
-    let change =
-        |name: &String| Change { setting: name.clone(), old: old.get(name).cloned(), new: new.get(name).cloned() };
+    let change = |name: &String| Change::live(name.clone(), old.get(name).cloned(), new.get(name).cloned());
     names.into_iter().filter(|name| old.get(*name) != new.get(*name)).map(change).collect()
 }
 
-/// Both specs must be redacted.
-pub(crate) fn changes(old: &NodeSpec, new: &NodeSpec) -> Vec<Change> {
-    let mut changes = between(&settings(old), &settings(new));
-    // Even a hash would let a reader of the plan try passwords.
-    for change in changes.iter_mut().filter(|change| change.setting.ends_with(".login.password")) {
-        change.old = change.old.take().map(|_| "a secret".into());
-        change.new = change.new.take().map(|_| "a new secret".into());
+fn owners(setting: &str) -> &'static [Component] {
+    use Component::*;
+    let (head, rest) = setting.split_once(['.', ' ']).unwrap_or((setting, ""));
+    match (head, rest.split('.').next().unwrap_or_default()) {
+        ("apiServer", _) => &[ApiServer],
+        ("controllerManager", _) => &[ControllerManager],
+        ("scheduler", _) => &[Scheduler],
+        ("etcd", _) => &[Etcd],
+        ("kubelet", "config") if rest.starts_with("config.registerWithTaints") => &[],
+        ("kubelet" | "kubernetes", _) | ("certificates", "lifetime") | ("host", "swapOff") => &[Kubelet],
+        ("kubeProxy", _) => &[KubeProxy],
+        ("containerd", "registries") if !rest.contains(".login.") => &[],
+        ("containerd", _) | ("host", "proxy") => &[Containerd],
+        ("coredns", _) | ("host", "resolvers") => &[CoreDns],
+        ("address", _) => &Component::ALL,
+        _ => &[],
     }
-    changes
 }
 
-/// The running components that the node will restart, by the same rendering that it uses itself.
-pub(crate) fn restarts(old: &NodeSpec, new: &NodeSpec, facts: &Facts) -> Vec<Component> {
+fn needs_a_drain(change: &Change, old: &NodeSpec, new: &NodeSpec) -> bool {
+    let setting = change.setting.as_str();
+    let of_kubelet = setting.strip_prefix("kubelet.config.").or(setting.strip_prefix("kubelet.flags."));
+    let of_kubelet = of_kubelet.unwrap_or_default().replace('-', "").to_lowercase();
+    let fewer = |count: &Option<String>| count.as_ref().and_then(|count| count.parse::<u32>().ok()).unwrap_or(110);
+    (matches!(setting, "kubernetes" | "binary kubelet") && old.kubernetes.minor != new.kubernetes.minor)
+        || BINDS_PODS.split_whitespace().any(|name| of_kubelet.starts_with(&name.to_lowercase()))
+        || (of_kubelet == "maxpods" && fewer(&change.new) < fewer(&change.old))
+        || (setting.starts_with("containerd.config.") && setting.ends_with(".snapshotter"))
+}
+
+/// Each setting that differs, and the running components that the node will restart, by the same rendering that it
+/// uses itself. Both specs must be redacted.
+pub(crate) fn compare(old: &NodeSpec, new: &NodeSpec, facts: &Facts) -> (Vec<Change>, Vec<Component>) {
+    let (restarts, read) = restarts(old, new, facts);
+    let mut changes = between(&settings(old), &settings(new));
+    for change in &mut changes {
+        let restarted = match change.setting.split_once(' ') {
+            Some(("binary", name)) => restarts.iter().any(|component| component.binary() == name),
+            Some(("file", path)) => read.contains(path),
+            _ => owners(&change.setting).iter().any(|owner| restarts.contains(owner)),
+        };
+        change.class = match restarted {
+            _ if needs_a_drain(change, old, new) => Class::Drain,
+            true => Class::Restart,
+            false => Class::Live,
+        };
+        // Even a hash would let a reader of the plan try passwords.
+        let is_users = |value: &Option<String>| {
+            [layout::FILES, layout::POOLS].iter().any(|folder| change.setting.contains(folder))
+                && value.as_ref().is_some_and(|value| value.starts_with("secret"))
+        };
+        if change.setting.ends_with(".login.password") || is_users(&change.old) || is_users(&change.new) {
+            change.old = change.old.take().map(|_| "a secret".into());
+            change.new = change.new.take().map(|_| "a new secret".into());
+        }
+    }
+    (changes, restarts)
+}
+
+/// With the files that these read when they start.
+fn restarts(old: &NodeSpec, new: &NodeSpec, facts: &Facts) -> (Vec<Component>, BTreeSet<String>) {
     let agent = |spec: &NodeSpec| spec.binary(Component::Agent.binary()).map(|binary| binary.file);
-    let (Ok(before), Ok(after)) = (render(old, facts), render(new, facts)) else { return Component::ALL.into() };
-    let changed = before
-        .units
-        .iter()
-        .filter(|(component, unit)| after.units.get(component).is_none_or(|new| new.fingerprint != unit.fingerprint));
-    (agent(old) != agent(new))
-        .then_some(Component::Agent)
-        .into_iter()
-        .chain(changed.map(|(component, _)| *component))
-        .collect()
+    let (Ok(before), Ok(after)) = (render(old, facts), render(new, facts)) else {
+        return (Component::ALL.into(), BTreeSet::new());
+    };
+    let differs = |component: &Component| {
+        after.units.get(component).is_none_or(|new| new.fingerprint != before.units[component].fingerprint)
+    };
+    let changed: Vec<Component> = before.units.keys().copied().filter(differs).collect();
+    let units = before.units.into_iter().chain(after.units).filter(|(component, _)| changed.contains(component));
+    let read = units.flat_map(|(_, unit)| unit.reads_once).collect();
+    ((agent(old) != agent(new)).then_some(Component::Agent).into_iter().chain(changed).collect(), read)
 }

@@ -3,27 +3,32 @@
 pub mod admission;
 pub mod checker;
 mod diff;
+pub mod foresight;
+pub mod hosts;
 mod nodespec;
 pub mod objects;
 mod observed;
 mod planner;
 pub mod preflight;
 pub mod roster;
+mod route;
 pub mod serving;
+pub mod settings;
 mod step;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use kubestead_pki::{Certificate, Secrets};
 use kubestead_spec::cluster::Cluster;
 use kubestead_spec::lock::{Arch, Lock, Release};
 use kubestead_spec::node::Binary;
-use kubestead_spec::{Invalid, Secret, VersionRequest};
+use kubestead_spec::{Invalid, Name, Secret, VersionRequest};
 
-pub use nodespec::{node_spec, template};
+pub use nodespec::{node_spec, partial_spec, template};
 pub use observed::{Api, Machine, MachineState, Observed};
-pub use planner::{founding, ownership, plan, plan_destroy};
-pub use step::{Action, Change, Disruption, Plan, Step};
+pub use planner::{founding, ownership, plan, plan_destroy, plan_reboot, plan_retreat};
+pub use route::Route;
+pub use step::{Action, Aim, Change, Class, Detail, Disruption, Part, Plan, Step};
 
 /// The user's files, and the agents that this program would install.
 #[derive(Debug, Clone)]
@@ -39,18 +44,31 @@ pub struct Desired {
     pub files: BTreeMap<String, Secret>,
     /// What is wrong with them. It stops a plan, but not `status` or `destroy`.
     pub faults: Vec<Refusal>,
+    pub orders: Orders,
+}
+
+/// What the command line asks for beyond the file.
+#[derive(Debug, Clone, Default)]
+pub struct Orders {
+    /// Nodes to give a new machine and a new identity.
+    pub replace: BTreeSet<Name>,
+    /// Nodes that do not answer, and are to be dropped as they are.
+    pub forget: BTreeSet<Name>,
 }
 
 impl Desired {
     /// What the file asks for, narrowed to the patch that runs already, so that `1.34` stays put.
     pub fn version(&self, observed: &Observed) -> VersionRequest {
-        let running =
-            observed.specs().map(|spec| spec.kubernetes).find(|running| self.cluster.spec.version.admits(*running));
+        let running = observed.versions().filter(|running| self.cluster.spec.version.admits(*running)).max();
         running.map_or(self.cluster.spec.version, Into::into)
     }
 
     pub fn release(&self, observed: &Observed, arch: Arch) -> Option<&Release> {
-        self.lock.release(self.version(observed), self.cluster.spec.artifacts.source, arch)
+        self.locked(self.version(observed), arch)
+    }
+
+    pub fn locked(&self, version: VersionRequest, arch: Arch) -> Option<&Release> {
+        self.lock.release(version, self.cluster.spec.artifacts.source, arch)
     }
 
     pub fn file(&self, name: &str) -> Result<&Secret, Refusal> {

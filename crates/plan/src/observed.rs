@@ -1,17 +1,17 @@
 //! What a run has seen. Each thing is present, provably absent, or unknown.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use kubestead_protocol::Report;
+use kubestead_protocol::{EtcdMember, Report};
 use kubestead_spec::cluster::{Cluster, NodeDecl};
-use kubestead_spec::lock::{Arch, Lock};
+use kubestead_spec::lock::Arch;
 use kubestead_spec::node::NodeSpec;
 use kubestead_spec::roster::Roster;
 use kubestead_spec::survey::{Owner, Path, Survey};
-use kubestead_spec::{ClusterId, Name};
+use kubestead_spec::{ClusterId, Name, Version};
 use serde_json::Value;
 
 #[derive(Debug, Clone)]
@@ -27,6 +27,8 @@ pub struct Observed {
     pub roster: Option<Roster>,
     /// The reason, if no API server answers.
     pub api: Result<Api, String>,
+    /// etcd's members as a majority knows them, or why none answers.
+    pub etcd: Result<Vec<EtcdMember>, String>,
     /// The locked binaries that the cache lacks.
     pub uncached: Vec<Name>,
     /// The ways between hosts that were tried and are closed.
@@ -75,6 +77,7 @@ impl Default for Observed {
             provider_work: None,
             machines: BTreeMap::new(),
             roster: None,
+            etcd: Err("the cluster does not exist".into()),
             api,
             uncached: Vec::new(),
             closed: Vec::new(),
@@ -125,7 +128,61 @@ impl Observed {
     }
 
     pub fn specs(&self) -> impl Iterator<Item = &NodeSpec> {
-        self.machines.keys().filter_map(|node| self.spec(node))
+        self.reports().filter_map(|(_, report)| Some(&report.generation.as_ref()?.spec))
+    }
+
+    /// Those of the kubelets and of the API servers.
+    pub fn versions(&self) -> impl Iterator<Item = Version> {
+        self.specs().flat_map(|spec| spec.api_version().into_iter().chain([spec.kubernetes]))
+    }
+
+    /// A node's entry in etcd. One that has not started yet is known by its address.
+    pub fn etcd_member(&self, node: &Name) -> Option<&EtcdMember> {
+        let recorded = self.roster.as_ref().and_then(|roster| roster.members.get(node)).map(|member| member.address);
+        let is_its = |member: &&EtcdMember| match member.name.as_str() {
+            "" => member.address.is_some() && member.address == recorded,
+            name => name == node.as_str(),
+        };
+        self.etcd.as_ref().ok()?.iter().find(is_its)
+    }
+
+    /// The control plane of the file, and that of the roster.
+    pub fn planes(&self, cluster: &Cluster) -> BTreeSet<Name> {
+        let recorded = self.roster.iter().flat_map(Roster::control_plane).map(|(name, _)| name.clone());
+        cluster.planes().into_iter().chain(recorded).collect()
+    }
+
+    /// Why a machine that is to go can be neither drained nor wiped, if so.
+    pub fn out_of_reach(&self, cluster: &Cluster, node: &Name) -> Option<String> {
+        let (machine, borrows) = (self.machines.get(node)?, cluster.spec.provider.borrows());
+        match &machine.state {
+            MachineState::Blank => None,
+            MachineState::Stopped if self.is_revoked(node) => None,
+            MachineState::Reporting(_) if borrows && machine.survey.is_none() => Some("its login does not work".into()),
+            _ if machine.survey.is_some() && self.is_revoked(node) => None,
+            _ => machine.doubt(),
+        }
+    }
+
+    /// The control-plane node that has the most images from `image load`, with their names.
+    pub fn loaded_images(&self, cluster: &Cluster) -> Option<(Name, &[String])> {
+        let holders = self
+            .planes(cluster)
+            .into_iter()
+            .filter_map(|name| self.report(&name).map(|report| (name, report.images.as_slice())));
+        holders.max_by_key(|(_, images)| images.len())
+    }
+
+    pub fn node_object(&self, node: &Name) -> Option<&Value> {
+        self.api.as_ref().ok()?.nodes.get(node.as_str())
+    }
+
+    /// What the file says of a node: one of its own, one that has joined, or a stand-in for one of its own.
+    pub fn describe<'a>(&self, cluster: &'a Cluster, name: &Name) -> Option<NodeDecl<'a>> {
+        let (nodes, original) = (self.nodes(cluster), name.stands_in_for());
+        let own = nodes.iter().find(|node| node.name == *name);
+        let found = own.or_else(|| nodes.iter().find(|node| Some(&node.name) == original.as_ref()))?;
+        Some(NodeDecl { name: name.clone(), ..found.clone() })
     }
 
     /// Whether a node joined by a token. No provider knows its machine, and the control plane speaks for it.
@@ -158,15 +215,13 @@ impl Observed {
         self.reports().any(|(_, report)| report.has_served())
     }
 
+    pub fn may_have_pods(&self) -> bool {
+        self.api.is_ok() || self.reports().any(|(_, report)| report.proven)
+    }
+
     /// The address that a node has been given, which its machine may no longer have.
     pub fn recorded_address(&self, node: &Name) -> Option<Ipv4Addr> {
         self.spec(node).map(|spec| spec.address).or_else(|| Some(self.roster.as_ref()?.members.get(node)?.address))
-    }
-
-    /// The host keys that were met, and that the lock does not have yet.
-    pub fn unpinned<'a>(&'a self, lock: &'a Lock) -> impl Iterator<Item = (&'a Name, &'a Vec<String>)> {
-        let met = self.machines.iter().filter_map(|(name, machine)| Some((name, &machine.survey.as_ref()?.host_keys)));
-        met.filter(|(name, keys)| !keys.is_empty() && !lock.host_keys.contains_key(*name))
     }
 
     pub fn arch(&self, node: &Name) -> Arch {

@@ -2,16 +2,43 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use kubestead_spec::cluster::{Cluster, NODE_RANGE_LENGTH};
+use kubestead_spec::cluster::{Cluster, Host, NODE_RANGE_LENGTH, NodeDecl};
 use kubestead_spec::roster::{Member, Revoked, Roster};
 use kubestead_spec::{Cidr, Name};
 
-use crate::Observed;
+use crate::{MachineState, Observed};
+
+fn with_stand_ins<'a>(cluster: &'a Cluster, observed: &Observed) -> Vec<NodeDecl<'a>> {
+    let mut nodes = observed.nodes(cluster);
+    let exists =
+        |name: &Name| observed.machines.contains_key(name) && !observed.is_joined(name) && !observed.is_revoked(name);
+    if !cluster.spec.provider.borrows() && observed.machines.keys().any(|name| name.stands_in_for().is_some()) {
+        let stand_in = |node: NodeDecl<'a>| Some(NodeDecl { name: node.name.stand_in().filter(exists)?, ..node });
+        nodes.extend(cluster.nodes().into_iter().filter_map(stand_in));
+    }
+    nodes
+}
+
+/// The roster that follows once these nodes have been removed.
+pub fn without(cluster: &Cluster, observed: &Observed, nodes: &[Name]) -> Option<Roster> {
+    let mut roster = observed.roster.clone()?;
+    // The file may have been edited since their certificates were signed.
+    let lifetimes = observed.specs().filter_map(|spec| Some(spec.certificates.as_ref()?.lifetime));
+    let lifetime = lifetimes.max().unwrap_or(cluster.spec.pki.leaf_lifetime);
+    for name in nodes {
+        roster.revoke(name, observed.at, lifetime.duration());
+        let gone = observed.machines.get(name).is_none_or(|machine| matches!(machine.state, MachineState::Blank));
+        roster.revoked.last_mut().filter(|last| last.name == *name).into_iter().for_each(|last| last.gone = gone);
+    }
+    roster.serial =
+        observed.reports().filter_map(|(_, report)| Some(report.roster?.0)).fold(roster.serial, u64::max) + 1;
+    Some(roster)
+}
 
 /// Lists every node whose identity is known. A node keeps its pod range for life, and
 /// one that cannot be asked now keeps its entry. The serial rises only if it must.
 pub fn next(cluster: &Cluster, observed: &Observed) -> Roster {
-    let (network, nodes, old) = (&cluster.spec.network, observed.nodes(cluster), observed.roster.as_ref());
+    let (network, nodes, old) = (&cluster.spec.network, with_stand_ins(cluster, observed), observed.roster.as_ref());
     let recorded = |name: &Name| old.and_then(|roster| roster.members.get(name));
     let range = |name: &Name| {
         recorded(name).map(|member| member.pod_range).or_else(|| Some(observed.spec(name)?.network?.range))
@@ -20,7 +47,8 @@ pub fn next(cluster: &Cluster, observed: &Observed) -> Roster {
     let taken: BTreeSet<Cidr> = names.filter_map(range).filter(|range| range.overlaps(network.pod_cidr)).collect();
     let mut free = network.pod_cidr.subnets(NODE_RANGE_LENGTH).filter(|range| !taken.contains(range));
 
-    let mut members = BTreeMap::new();
+    // Only `without` takes a member out of a cluster that has served.
+    let mut members = old.filter(|_| observed.has_served()).map(|old| old.members.clone()).unwrap_or_default();
     for node in &nodes {
         let seen = observed
             .machines
@@ -35,7 +63,11 @@ pub fn next(cluster: &Cluster, observed: &Observed) -> Roster {
             continue;
         };
         let (pool, joined) = (node.pool.map(|pool| pool.name.clone()), observed.is_joined(&node.name));
-        members.insert(node.name.clone(), Member { pool, address, pod_range, identity, joined });
+        // A host takes another role only once it has been wiped.
+        if members.get(&node.name).is_none_or(|old| old.identity != identity || old.pool.is_none() == pool.is_none()) {
+            let login = node.host.map(Host::login);
+            members.insert(node.name.clone(), Member { pool, address, pod_range, identity, joined, login });
+        }
     }
     let held = || observed.reports().filter_map(|(_, report)| report.roster);
     let serial = held().map(|(serial, _)| serial).chain(old.map(|old| old.serial)).max().unwrap_or(0);

@@ -1,6 +1,7 @@
 //! Whether a cluster serves, and if not, what it waits for.
 
-use kubestead_spec::Name;
+use kubestead_spec::survey::numbers;
+use kubestead_spec::{Name, Version};
 use serde_json::Value;
 
 use crate::Observed;
@@ -26,6 +27,14 @@ pub fn cluster_waits(observed: &Observed) -> Option<String> {
         Ok(_) => Some("the controller manager has not set up the default namespace yet".into()),
         Err(reason) => Some(format!("no API server answers: {reason}")),
     }
+}
+
+/// For a node whose kubelet has just started, and should have this version.
+pub fn kubelet_waits(node: Option<&Value>, version: Option<Version>) -> Option<String> {
+    let reported =
+        node.and_then(|node| node["status"]["nodeInfo"]["kubeletVersion"].as_str()).map(numbers).unwrap_or_default();
+    let is_old = version.is_some_and(|version| !reported.starts_with(&[1, version.minor.into(), version.patch.into()]));
+    unready(node).or(is_old.then(|| "its new kubelet has not reported yet".into()))
 }
 
 fn items(list: &Value) -> &[Value] {

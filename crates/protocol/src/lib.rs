@@ -6,7 +6,7 @@ mod report;
 pub mod tls;
 
 pub use channel::{Channel, MAX_PIECE, Stream};
-pub use messages::{Enrolment, Holder, Request, Response};
+pub use messages::{Enrolment, EtcdCall, EtcdMember, Holder, Request, Response};
 pub use report::{CertificateStatus, ComponentState, ComponentStatus, Failure, Report, Running, Status};
 
 /// Raised only for a change that an older peer would misread. New fields and requests need none.

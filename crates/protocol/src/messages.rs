@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::net::Ipv4Addr;
 
 use jiff::Timestamp;
 use kubestead_pki::Signed;
@@ -66,6 +67,39 @@ pub enum Request {
         name: Name,
         artifact: Artifact,
     },
+    /// Records that the user has loaded images of these names, for new nodes to copy.
+    NoteImages(Vec<String>),
+    /// For the etcd member on this node.
+    Etcd(EtcdCall),
+    /// Stops the API server and its controllers gently, and hands etcd's leadership on. Nothing is started again for as
+    /// long as the connection lasts.
+    StepDown,
+    /// Steps down, and reboots the machine unless it has booted since the report that said this.
+    Reboot {
+        boot: u64,
+    },
+}
+
+/// Each is answered with the members as they are afterwards, and can be repeated.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum EtcdCall {
+    List,
+    AddLearner(Ipv4Addr),
+    /// Refused until that learner has caught up, and its port answers.
+    Promote(Ipv4Addr),
+    Remove(u64),
+    /// Saves a snapshot under this name on the node.
+    Snapshot(String),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct EtcdMember {
+    pub id: u64,
+    /// Empty for one that was added later, until it has started.
+    pub name: String,
+    pub address: Option<Ipv4Addr>,
+    pub learner: bool,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -85,6 +119,7 @@ pub enum Response {
         roster: Signed,
         generation: Signed,
     },
+    Members(Vec<EtcdMember>),
 }
 
 /// The cluster that a node belongs to.

@@ -29,11 +29,17 @@ pub struct Report {
     /// Whether any generation has been healthy.
     #[serde(default)]
     pub proven: bool,
-    /// The last generation, if it was rolled back.
+    /// The last generation, if it was not healthy in time. It still runs only if the node had none to return to.
     pub failed: Option<Failure>,
     /// Rises when `status` changes.
     pub revision: u64,
     pub status: Status,
+    /// Random, and new with each boot.
+    #[serde(default)]
+    pub boot: u64,
+    /// Those that `image load` has brought.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub images: Vec<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -96,9 +102,24 @@ pub struct CertificateStatus {
     pub not_after: Timestamp,
 }
 
+impl Status {
+    pub fn runs(&self, component: Component) -> bool {
+        self.components.iter().any(|unit| unit.name == component && unit.state == ComponentState::Running)
+    }
+}
+
 impl Report {
     pub fn is_healthy(&self) -> bool {
         self.status.waiting.is_empty()
+    }
+
+    pub fn runs(&self, component: Component) -> bool {
+        self.status.runs(component)
+    }
+
+    /// The number of a change that the node has yet to confirm or to undo.
+    pub fn trial(&self) -> Option<u64> {
+        self.generation.as_ref().filter(|running| !running.confirmed && self.proven).map(|running| running.number)
     }
 
     /// Whether anything here shows that the cluster has been started.

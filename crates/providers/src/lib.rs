@@ -15,7 +15,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use async_trait::async_trait;
 use kubestead_protocol::Holder;
-use kubestead_spec::cluster::{self, Cluster};
+use kubestead_spec::cluster::{self, Cluster, Host};
 use kubestead_spec::lock::Lock;
 use kubestead_spec::survey::Survey;
 use kubestead_spec::{ClusterId, Name};
@@ -51,6 +51,11 @@ pub type Claim = Box<dyn Send + Sync>;
 pub trait Provider: Send + Sync {
     /// Fails rather than leave a machine out.
     async fn inventory(&self) -> Result<Inventory>;
+
+    /// Surveys one borrowed host afresh. `login` is for one that has left the file. None where machines are made.
+    async fn survey(&self, _node: &Name, _login: Option<&Host>) -> Option<MachineInfo> {
+        None
+    }
 
     /// Names the privileges, tools or room that a change would lack.
     fn check(&self) -> Result<()>;

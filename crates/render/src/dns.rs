@@ -40,8 +40,9 @@ pub(crate) fn service(spec: &NodeSpec, facts: &Facts, files: &mut Files) -> Opti
 }}
 "
     );
-    let path = config_file(files, "Corefile", corefile);
-    let mut service = Service::new(Component::CoreDns, &Flags::from([("conf".into(), path)]));
+    let path = config_file(files, "Corefile", corefile + &dns.server_blocks);
+    let flags: Flags = dns.flags.clone().into_iter().chain([("conf".into(), path)]).collect();
+    let mut service = Service::new(Component::CoreDns, &flags);
     service.settings.extend(["CapabilityBoundingSet=CAP_NET_BIND_SERVICE", "NoNewPrivileges=yes"].map(String::from));
     service.gates = api_gates(spec, Some((Leaf::CoreDns, "/api/v1/namespaces?limit=1".into())));
     let ask =

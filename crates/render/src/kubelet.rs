@@ -32,6 +32,11 @@ fn configured(
     config.sort_all_objects();
     let path = config_file(files, &format!("{component}.json"), format!("{config:#}\n"));
     let mut service = Service::new(component, &process.flags);
+    // They count only when the Node is made, so new ones are no reason to restart.
+    if let Some(taints) = config.get_mut("registerWithTaints") {
+        *taints = json!([]);
+        service.counts_as = Some((path.clone(), format!("{config:#}\n")));
+    }
     service.arguments.insert(0, format!("--config={path}"));
     Ok(service)
 }

@@ -53,6 +53,8 @@ pub struct Unit {
     pub gates: Vec<Check>,
     /// What holds once it works, in order.
     pub health: Vec<Check>,
+    /// What must hold before a new generation counts as healthy: that, and that it is not cut off from what it needs.
+    pub proof: Vec<Check>,
 }
 
 pub fn unit_path(component: Component) -> String {
@@ -77,7 +79,7 @@ pub fn render(spec: &NodeSpec, facts: &Facts) -> Result<Rendered, Error> {
         out.links.insert(format!("{}/{name}", layout::BIN), target);
     }
     let mut services = control_plane::services(spec);
-    services.extend(runtime::service(spec, facts, &mut out.files));
+    services.extend(runtime::service(spec, facts, &mut out.files)?);
     services.extend(kubelet::kubelet(spec, facts, &mut out.files)?);
     services.extend(kubelet::kube_proxy(spec, facts, &mut out.files)?);
     services.extend(dns::service(spec, facts, &mut out.files));

@@ -1,27 +1,34 @@
 //! containerd, and the CNI configuration that it reads.
 
+use kubestead_spec::cluster::merge;
 use kubestead_spec::facts::Facts;
 use kubestead_spec::node::{Component, Containerd, File, Flags, NodeSpec, PodNetwork, Registry};
 use kubestead_spec::{Endpoint, Secret, layout, shell_quote};
 use serde_json::{Value, json};
 
 use crate::unit::Service;
-use crate::{Files, Probe, config_file};
+use crate::{Error, Files, Probe, config_file};
 
 const CNI_FOLDER: &str = "cni";
 const REGISTRY_FOLDER: &str = "registries";
 
-pub(crate) fn service(spec: &NodeSpec, facts: &Facts, files: &mut Files) -> Option<Service> {
-    let containerd = spec.components.containerd.as_ref()?;
+pub(crate) fn service(spec: &NodeSpec, facts: &Facts, files: &mut Files) -> Result<Option<Service>, Error> {
+    let Some(containerd) = &spec.components.containerd else { return Ok(None) };
     let version = spec.binary("containerd").map_or((2, 1), |binary| binary.series());
-    let (path, config) = (format!("{}/containerd.toml", layout::CONFIG), as_toml(&config(version, containerd, facts)));
+    let mut config = config(version, containerd, facts);
+    config.as_object_mut().into_iter().for_each(|ours| merge(ours, &containerd.config));
+    let (path, config) = (
+        format!("{}/containerd.toml", layout::CONFIG),
+        toml::to_string(&config).map_err(|_| Error::Config(Component::Containerd))?,
+    );
     let has_logins = containerd.registries.values().any(|registry| registry.login.is_some());
     files.insert(path.clone(), if has_logins { File::Secret(Secret::new(config)) } else { File::Text(config) });
     for (host, registry) in &containerd.registries {
         config_file(files, &format!("{REGISTRY_FOLDER}/{host}/hosts.toml"), hosts(host, registry, containerd));
     }
 
-    let mut service = Service::new(Component::Containerd, &Flags::from([("config".into(), path)]));
+    let flags: Flags = containerd.flags.clone().into_iter().chain([("config".into(), path)]).collect();
+    let mut service = Service::new(Component::Containerd, &flags);
     service.notifies = true;
     // The shims outlive the daemon, and the pods with them.
     service.settings.extend(["KillMode=process", "Delegate=yes", "TasksMax=infinity"].map(String::from));
@@ -41,7 +48,7 @@ pub(crate) fn service(spec: &NodeSpec, facts: &Facts, files: &mut Files) -> Opti
             config_file(files, &name, format!("{:#}\n", cni(network, mtu)));
         }
     }
-    Some(service)
+    Ok(Some(service))
 }
 
 fn as_toml(value: &Value) -> String {

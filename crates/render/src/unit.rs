@@ -24,6 +24,8 @@ pub(crate) struct Service {
     pub needs: Vec<String>,
     /// Files that it names and reads afresh by itself.
     pub rereads: Vec<String>,
+    /// A file, and what stands for its content in the fingerprint.
+    pub counts_as: Option<(String, String)>,
     pub gates: Vec<Check>,
     pub health: Vec<Check>,
 }
@@ -47,6 +49,12 @@ fn quote(word: &str) -> String {
         };
     }
     quoted + "\""
+}
+
+/// Whether a text has this very path, and not just one that begins with it.
+fn names(text: &str, path: &str) -> bool {
+    text.match_indices(path)
+        .any(|(at, _)| !text[at + path.len()..].starts_with(|c: char| c.is_ascii_alphanumeric() || "._-".contains(c)))
 }
 
 fn text(component: Component, command: &[String], notifies: bool, settings: &[String]) -> String {
@@ -87,7 +95,7 @@ impl Service {
     pub fn new(component: Component, flags: &Flags) -> Self {
         let arguments = flags.iter().map(|(name, value)| format!("--{name}={value}")).collect();
         let (settings, needs, rereads, gates, health) = Default::default();
-        Self { component, arguments, notifies: false, settings, needs, rereads, gates, health }
+        Self { component, arguments, notifies: false, settings, needs, rereads, counts_as: None, gates, health }
     }
 
     /// The managed files and certificates that the arguments name, and those that these name in turn.
@@ -97,7 +105,7 @@ impl Service {
         candidates.extend(out.files.keys().cloned());
         let (mut inputs, mut texts) = (BTreeSet::new(), vec![self.arguments.join(" "), self.settings.join(" ")]);
         while let Some(text) = texts.pop() {
-            for path in candidates.extract_if(.., |path| text.contains(path.as_str())) {
+            for path in candidates.extract_if(.., |path| names(&text, path)) {
                 texts.extend(out.files.get(&path).map(|file| file.content().to_owned()));
                 inputs.insert(path);
             }
@@ -125,15 +133,20 @@ impl Service {
             .filter(|path| !self.rereads.contains(path) && out.files.contains_key(*path))
             .cloned()
             .collect();
-        let hashes: String =
-            reads_once.iter().map(|path| Digest::of(out.files[path].content().as_bytes()).to_string()).collect();
+        let content = |path: &String| match &self.counts_as {
+            Some((own, content)) if own == path => content.as_str(),
+            _ => out.files[path].content(),
+        };
+        let hashes: String = reads_once.iter().map(|path| Digest::of(content(path).as_bytes()).to_string()).collect();
         reads_once.extend([program.clone(), unit_path(component)]);
         let fingerprint = Digest::of(format!("{text}{hashes}").as_bytes());
         needs.extend(self.needs.into_iter().chain([program.clone()]));
 
         let text = format!("{text}Environment={FINGERPRINT_VARIABLE}={fingerprint}\n");
         out.files.insert(unit_path(component), File::Text(text));
-        out.units.insert(component, Unit { fingerprint, needs, reads_once, gates: self.gates, health: self.health });
+        let proof = [self.health.as_slice(), &self.gates].concat();
+        out.units
+            .insert(component, Unit { fingerprint, needs, reads_once, gates: self.gates, health: self.health, proof });
         Ok(())
     }
 }

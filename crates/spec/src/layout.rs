@@ -36,6 +36,10 @@ pub const CONFIG: &str = "/etc/kubestead";
 pub const SIGNING_KEY: &str = "/etc/kubestead/signing.key";
 /// On control-plane nodes, what each pool's published template leaves out.
 pub const POOLS: &str = "/etc/kubestead/pools";
+/// The user's own files for components.
+pub const FILES: &str = "/etc/kubestead/files";
+/// On control-plane nodes, etcd as it was before each of the last upgrades.
+pub const SNAPSHOTS: &str = "/var/lib/kubestead/snapshots";
 pub const UNITS: &str = "/etc/systemd/system";
 pub const KUBECONFIGS: &str = "/etc/kubernetes";
 pub const PKI: &str = "/etc/kubernetes/pki";
@@ -111,8 +115,8 @@ pub fn stored(sha256: &Digest, name: &str) -> String {
 /// What a node would overwrite, or what shows that a kubelet has been here, as patterns for a shell.
 pub fn written() -> String {
     // Other files in that folder are left alone.
-    let config = "Corefile audit-policy.yaml cni containerd.toml encryption.yaml kube-proxy.json kubelet.json \
-        pools proxy.env registries resolv.conf signing.key";
+    let config = "Corefile audit-policy.yaml cni containerd.toml encryption.yaml files kube-proxy.json kubelet.json \
+        pools proxy.env registries resolv.conf scheduler.json signing.key";
     let config: String = config.split_whitespace().map(|name| format!(" {CONFIG}/{name}")).collect();
     let rotated = AUDIT_LOG.replace(".log", "-2*.log");
     format!(

@@ -5,7 +5,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::cluster::Source;
+use crate::cluster::{Host, Source};
 use crate::yaml::{self, Document};
 use crate::{Digest, Invalid, Name, Problems, Version, VersionRequest, check_format};
 
@@ -106,11 +106,14 @@ pub struct Lock {
     /// Each node's SSH host keys, as lines of `known_hosts` without the host.
     #[serde(default, rename = "hostKeys", skip_serializing_if = "BTreeMap::is_empty")]
     pub host_keys: BTreeMap<Name, Vec<String>>,
+    /// Which host is which node, so that no name shifts when an entry leaves the file.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub hosts: BTreeMap<Name, Host>,
 }
 
 impl Default for Lock {
     fn default() -> Self {
-        Self { format: FORMAT, releases: Vec::new(), host_keys: BTreeMap::new() }
+        Self { format: FORMAT, releases: Vec::new(), host_keys: BTreeMap::new(), hosts: BTreeMap::new() }
     }
 }
 

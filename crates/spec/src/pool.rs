@@ -6,7 +6,7 @@ use std::net::Ipv4Addr;
 use serde::{Deserialize, Serialize};
 
 use crate::lock::Arch;
-use crate::node::{Generation, Login, NodeSpec};
+use crate::node::{File, Generation, Login, NodeSpec};
 use crate::roster::Member;
 use crate::{ClusterId, Endpoint, Interval, Name, PublicKey, Secret, layout};
 
@@ -72,6 +72,8 @@ pub struct Withheld {
     pub prepare: Vec<String>,
     pub proxy: Option<Login>,
     pub registries: BTreeMap<String, Login>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub files: BTreeMap<String, File>,
 }
 
 impl Withheld {
@@ -79,6 +81,7 @@ impl Withheld {
         let registries = spec.components.containerd.iter_mut().flat_map(|runtime| &mut runtime.registries);
         Self {
             prepare: std::mem::take(&mut spec.host.prepare),
+            files: spec.files.extract_if(.., |_, file| matches!(file, File::Secret(_))).collect(),
             proxy: spec.host.proxy.as_mut().and_then(|proxy| proxy.login.take()),
             registries: registries
                 .filter_map(|(host, registry)| Some((host.clone(), registry.login.take()?)))
@@ -92,6 +95,7 @@ impl Template {
     pub fn first_generation(self, name: &Name, member: &Member, mut withheld: Withheld) -> Generation {
         let mut spec = self.spec;
         (spec.name, spec.address, spec.host.prepare) = (name.clone(), member.address, withheld.prepare);
+        spec.files.append(&mut withheld.files);
         if let Some(network) = &mut spec.network {
             network.range = member.pod_range;
         }

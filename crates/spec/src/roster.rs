@@ -7,7 +7,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::cluster::NODE_RANGE_LENGTH;
+use crate::cluster::{Host, NODE_RANGE_LENGTH};
 use crate::{Cidr, Digest, Name, PublicKey};
 
 /// The members of a cluster. It travels signed, and a higher serial replaces a lower one.
@@ -30,6 +30,9 @@ pub struct Revoked {
     /// When the last of them ends.
     pub until: Timestamp,
     pub joined: bool,
+    /// Whether its machine has been deleted or wiped, and so cannot come back.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub gone: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -44,6 +47,9 @@ pub struct Member {
     /// Whether it joined its pool by a token, and so is in no file.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub joined: bool,
+    /// How a borrowed host is reached, so that it is still found once it has left the file.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub login: Option<Host>,
 }
 
 impl Member {
@@ -73,10 +79,16 @@ impl Roster {
     /// Takes a member out. It may have been given a certificate of this lifetime just now.
     pub fn revoke(&mut self, name: &Name, now: Timestamp, lifetime: Duration) {
         // A machine of the file stays listed, or the next `apply` would take it in again.
-        self.revoked.retain(|former| former.until > now || !former.joined);
+        self.revoked.retain(|former| former.until > now || !(former.joined || former.gone));
         if let Some(Member { identity, joined, .. }) = self.members.remove(name) {
             let until = Timestamp::from_second(now.as_second().saturating_add_unsigned(lifetime.as_secs()));
-            self.revoked.push(Revoked { name: name.clone(), identity, until: until.unwrap_or(Timestamp::MAX), joined });
+            self.revoked.push(Revoked {
+                name: name.clone(),
+                identity,
+                until: until.unwrap_or(Timestamp::MAX),
+                joined,
+                gone: false,
+            });
         }
     }
 
@@ -100,9 +112,12 @@ impl Roster {
     }
 }
 
-/// The one-time call that starts etcd, as every founding member records it.
+/// The one-time call that starts etcd, as every founding member records it; or a later member's call to join.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Founding {
     pub token: String,
     pub members: BTreeMap<Name, Ipv4Addr>,
+    /// Whether the cluster runs already. The token is then the ID that etcd has given the new member.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub existing: bool,
 }

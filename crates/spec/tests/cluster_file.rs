@@ -274,3 +274,48 @@ fn a_lifetime_and_a_name_server_must_be_usable() {
             .contains("cannot reach a name server")
     );
 }
+
+#[test]
+fn settings_and_rollouts_that_cannot_work_are_refused() {
+    for limit in ["0", "-1", "0%", "101%", "two"] {
+        refused(file(&format!("  rollout: {{maxUnavailable: {limit}}}")), "8:29", "no rollout can take", "1% to 100%");
+    }
+    refused(over_ssh("  rollout: {strategy: replace}"), "9:23", "makes no machines", "inPlace");
+    refused(file("  nodes: {cp-1: {}}"), "8:11", "no node cp-1", "demo-cp-1?");
+    refused(
+        file("  pools: [{name: w}]\n  nodes: {demo-w-1: {etcd: {flags: {a: b}}}}"),
+        "9:11",
+        "is a worker",
+        "remove",
+    );
+    refused(file("  featureGates: {A=true: true}"), "8:26", "not the name of a feature gate", "one for each line");
+    refused(file("  kubeProxy: {config: {clientConnection: 1}}"), "8:42", "our value of clientConnection", "remove");
+    refused(file("  controlPlane: {apiServer: {config: {a: b}}}"), "8:42", "no configuration file", "`files`");
+    refused(file("  containerd: {config: {debug: [null]}}"), "8:25", "TOML cannot hold", "correct it");
+    refused(file("  files: {../x: {content: a}}"), "8:11", "not a plain file name", "audit.yaml");
+    refused(file("  files: {x: {}}"), "8:11", "either `from` or `content`", "one of them");
+}
+
+#[test]
+fn a_rollout_survives_the_record_that_the_cluster_keeps_of_its_file() {
+    for (text, nodes) in [("3", 3), ("'3'", 3), ("25%", 2), ("1%", 1)] {
+        let cluster = load(file(&format!("  rollout: {{maxUnavailable: {text}}}"))).unwrap();
+        assert_eq!(cluster.spec.rollout.max_unavailable.of(10), nodes);
+        assert_eq!(serde_json::from_value::<Cluster>(serde_json::json!(cluster)).unwrap(), cluster);
+    }
+}
+
+#[test]
+fn a_host_keeps_its_name_when_others_come_go_or_move() {
+    let with = |addresses: &str| {
+        let hosts: Vec<String> = addresses.split(' ').map(|address| format!("{{address: {address}.test}}")).collect();
+        load(over_ssh(&format!("  pools: [{{name: w, hosts: [{}]}}]", hosts.join(", ")))).unwrap()
+    };
+    let before = with("a b");
+    let known = before.nodes().into_iter().map(|node| (node.name, node.host.unwrap().clone())).collect();
+    for (addresses, ids) in [("b", "2"), ("b a", "2 1"), ("b c", "2 3"), ("c a d", "3 1 4"), ("a b c", "1 2 3")] {
+        let mut cluster = with(addresses);
+        cluster.name_hosts(&known);
+        assert_eq!(names(&cluster)[1..].join(" ").replace("demo-w-", ""), ids, "{addresses}");
+    }
+}

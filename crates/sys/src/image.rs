@@ -74,6 +74,11 @@ pub fn names(path: &Path) -> Result<Vec<String>> {
     Ok(names)
 }
 
+/// The names in what `ctr images import --local` has printed.
+pub fn imported(said: &str) -> Vec<String> {
+    said.lines().filter_map(|line| Some(line.trim().strip_prefix("unpacking ")?.split(' ').next()?.into())).collect()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -8,7 +8,9 @@ pub mod mirror;
 mod run;
 mod servers;
 mod vm;
+mod witness;
 pub mod workload;
+pub mod world;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
@@ -18,6 +20,7 @@ pub use lab::Lab;
 pub use run::{Background, Output, run, shell};
 pub use servers::Servers;
 pub use vm::VirtualMachine;
+pub use witness::{Witness, replicas};
 
 /// Long enough for anything on a busy machine. No test asserts on speed.
 pub const PATIENCE: Duration = Duration::from_secs(240);

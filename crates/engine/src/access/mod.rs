@@ -47,16 +47,12 @@ fn for_admin(secrets: &Secrets, lifetime: Duration) -> Result<Credential> {
 }
 
 impl Engine {
-    fn planes(&self) -> Vec<Name> {
-        self.cluster().nodes().into_iter().filter(|node| node.is_control_plane()).map(|node| node.name).collect()
-    }
-
     pub(crate) async fn live_server(&self) -> Result<Server> {
         let found = match self.cluster().spec.provider.borrows() {
             // Its certificate shows whose a server is, so this needs neither root nor the other hosts.
             true => {
                 self.secrets()?;
-                self.api_server_among(self.planes().iter()).await
+                self.api_server_among(self.cluster().planes().iter()).await
             }
             false => self.api_server(&self.own_machines().await?).await,
         };
@@ -115,8 +111,10 @@ impl Engine {
         let mut servers = Vec::new();
         if self.cluster().spec.api.address.is_none() {
             let live = self.live_server().await?;
-            for (host, by_alias) in
-                join_all(self.planes().iter().map(|node| self.host_of(node, &live))).await.into_iter().flatten()
+            for (host, by_alias) in join_all(self.cluster().planes().iter().map(|node| self.host_of(node, &live)))
+                .await
+                .into_iter()
+                .flatten()
             {
                 servers.push(host);
                 target.by_alias |= by_alias;

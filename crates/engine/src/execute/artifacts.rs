@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 
 use anyhow::{Context, Result, bail, ensure};
-use kubestead_plan::Observed;
+use kubestead_plan::{Observed, Plan};
 use kubestead_protocol::{MAX_PIECE, Request, Response};
 use kubestead_spec::Name;
 use kubestead_spec::lock::{Arch, Artifact, Lock, Release};
@@ -18,26 +18,28 @@ use crate::{Engine, Event};
 static SUPPLY: Mutex<()> = Mutex::const_new(());
 
 impl Engine {
-    fn arches(&self, observed: &Observed) -> BTreeSet<Arch> {
-        observed.nodes(self.cluster()).iter().map(|node| observed.arch(&node.name)).collect()
-    }
-
-    pub(super) async fn lock_artifacts(&self, observed: &Observed) -> Result<Lock> {
-        let (from, mut version) = (&self.workspace.artifacts(), self.desired.version(observed));
-        let mut lock = Lock { releases: Vec::new(), ..self.desired.lock.clone() };
-        for arch in self.arches(observed) {
-            let release = match self.desired.release(observed, arch) {
+    /// It keeps the releases that nodes still run, since a new node may have to start from one.
+    pub(super) async fn lock_artifacts(&self, plan: &Plan, observed: &Observed) -> Result<Lock> {
+        let (from, mut lock, running) =
+            (&self.workspace.artifacts(), self.desired.lock.clone(), BTreeSet::from_iter(observed.versions()));
+        lock.releases.retain(|release| release.source == from.source && running.contains(&release.kubernetes));
+        let mut chosen = BTreeMap::new();
+        for (version, arch) in &plan.releases {
+            let release = match self.desired.locked(*version, *arch) {
                 Some(locked) => locked.clone(),
-                None => self.cache.resolve(from, version, arch).await?,
+                // The same patch for every architecture.
+                None => self.cache.resolve(from, chosen.get(version).copied().unwrap_or(*version), *arch).await?,
             };
-            version = release.kubernetes.into();
+            chosen.insert(*version, release.kubernetes.into());
+            lock.releases.retain(|other| *other != release);
             lock.releases.push(release);
         }
+        lock.releases.sort_by_key(|release| (release.kubernetes, release.arch));
         self.workspace.write_lock(&lock).map(|()| lock)
     }
 
-    pub(super) async fn fetch_artifacts(&self, observed: &Observed) -> Result<()> {
-        for release in self.arches(observed).into_iter().filter_map(|arch| self.desired.release(observed, arch)) {
+    pub(super) async fn fetch_artifacts(&self, plan: &Plan) -> Result<()> {
+        for release in plan.releases.iter().filter_map(|(version, arch)| self.desired.locked(*version, *arch)) {
             self.fetch(release).await?;
         }
         Ok(())

@@ -1,18 +1,18 @@
 //! The steps that only borrowed hosts have.
 
 use anyhow::{Context, Result};
-use kubestead_plan::{Machine, Observed};
+use kubestead_plan::{Machine, Observed, hosts};
 use kubestead_providers::borrowed::place_agent;
 use kubestead_spec::lock::Lock;
 use kubestead_spec::survey::Owner;
 use kubestead_spec::{ClusterId, Name, layout};
 
+use crate::observe::unasked;
 use crate::{Engine, Event};
 
 impl Engine {
     pub(super) fn pin_host_keys(&self, observed: &Observed) -> Result<Lock> {
-        let mut lock = self.desired.lock.clone();
-        lock.host_keys.extend(observed.unpinned(&self.desired.lock).map(|(name, keys)| (name.clone(), keys.clone())));
+        let lock = hosts::lock(&self.desired, observed);
         self.workspace.write_lock(&lock).map(|()| lock)
     }
 
@@ -31,7 +31,7 @@ impl Engine {
     }
 
     /// By this release's agent, so that it works on a host that a killed run has left half done.
-    pub(super) async fn wipe_host(&self, node: &Name, observed: &Observed) -> Result<()> {
+    pub(super) async fn wipe_host(&self, node: &Name, observed: &Observed) -> Result<Machine> {
         let (machine, cluster) =
             observed.machines.get(node).zip(observed.owner).context("nothing bears the cluster's ID")?;
         let program = match self.agent(machine.arch) {
@@ -44,6 +44,7 @@ impl Engine {
         for notice in said.lines().filter(|line| line.starts_with('/')) {
             self.ui.event(Event::Notice(&format!("{node}: {notice}")));
         }
-        Ok(())
+        let blank = self.provider.survey(node, None).await.map(unasked).context("the host is not a borrowed one")?;
+        Ok(Machine { address: machine.address, ..blank })
     }
 }

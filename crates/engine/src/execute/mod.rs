@@ -1,20 +1,27 @@
 //! The executor. It runs each step once, and leaves every choice to the planner.
 
 mod artifacts;
+mod drain;
+mod etcd;
+mod generations;
 mod hosts;
+mod images;
 mod nodes;
 mod publish;
 
+use std::collections::BTreeSet;
 use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow};
 use futures::future::try_join_all;
 use futures::stream::{self, StreamExt};
 use kubestead_pki::{Secrets, Signed};
-use kubestead_plan::{Action, Machine, Observed, Plan, Step, founding, roster};
-use kubestead_protocol::Request;
+use kubestead_plan::{Action, Detail, Machine, MachineState, Observed, Plan, Step, founding, roster};
+use kubestead_protocol::{EtcdMember, Report, Request};
+use kubestead_spec::Name;
 use kubestead_spec::lock::Lock;
 use kubestead_spec::roster::Roster;
+use tokio::sync::OnceCell;
 
 use crate::lease::Lease;
 use crate::{Engine, Event, PARALLEL};
@@ -25,45 +32,109 @@ enum Outcome {
     Secrets(Box<Secrets>),
     Lock(Lock),
     Machine(Machine),
+    Report(Box<Report>),
+    Deleted,
+    Members(Vec<EtcdMember>),
 }
 
 /// What the steps of one stage work from.
 struct Stage<'a> {
+    plan: &'a Plan,
+    lease: &'a Lease,
     observed: &'a Observed,
     roster: &'a Roster,
     /// Signed once for all nodes.
     signed_roster: Option<Signed>,
+    /// Exported once for all nodes.
+    images: OnceCell<images::Exported>,
 }
 
 impl Engine {
     pub(crate) async fn execute(&mut self, plan: &Plan, observed: &mut Observed, lease: &Lease) -> Result<()> {
+        let mut cordoned = BTreeSet::new();
         for steps in &plan.stages {
-            let has = |action| steps.iter().any(|step| step.action == action);
-            let roster = roster::next(self.cluster(), observed);
-            let signed_roster = if has(Action::UpdateRoster) { Some(self.secrets()?.sign(&roster)?) } else { None };
-            let stage = Stage { observed, roster: &roster, signed_roster };
-            // A step that fails stops none beside it, since a half-done step is worse than a done one.
-            let outcomes: Vec<_> =
-                stream::iter(steps).map(|step| self.run_reporting(step, &stage)).buffered(PARALLEL).collect().await;
-            let mut failures = Vec::new();
-            for (step, outcome) in steps.iter().zip(outcomes) {
-                match outcome {
-                    Ok(Outcome::Done) => {}
-                    Ok(Outcome::Secrets(secrets)) => self.desired.secrets = Some(*secrets),
-                    Ok(Outcome::Lock(lock)) => self.desired.lock = lock,
-                    Ok(Outcome::Machine(machine)) => observed.machines.extend(step.node().map(|node| (node, machine))),
-                    Err(error) => failures.push(error.context(format!("{} {}", step.action, step.target))),
-                }
+            let nodes = |actions: &[Action]| -> Vec<Name> {
+                steps.iter().filter(|step| actions.contains(&step.action)).filter_map(Step::node).collect()
+            };
+            cordoned.extend(nodes(&[Action::CordonNode, Action::DrainNode]));
+            if let Err(error) = self.execute_stage(plan, steps, observed, lease).await {
+                self.lift_cordons(&cordoned, observed).await;
+                return Err(error);
             }
-            summarise(failures)?;
-            if has(Action::UpdateRoster) {
-                observed.roster = Some(roster);
-            }
-            if has(Action::InstallAgent) {
-                lease.extend(self.cluster(), observed).await?;
+            for node in nodes(&[Action::UncordonNode, Action::RemoveNode]) {
+                cordoned.remove(&node);
             }
         }
         Ok(())
+    }
+
+    async fn execute_stage(
+        &mut self,
+        plan: &Plan,
+        steps: &[Step],
+        observed: &mut Observed,
+        lease: &Lease,
+    ) -> Result<()> {
+        use Action::*;
+        let has = |actions: &[Action]| steps.iter().any(|step| actions.contains(&step.action));
+        if has(&[RemoveNode]) {
+            observed.roster =
+                Some(self.expel(&steps.iter().filter_map(Step::node).collect::<Vec<_>>(), observed).await?);
+        }
+        self.report_removed_apis(steps, observed).await;
+        let roster = match observed.roster.clone().filter(|_| has(&[RemoveNode])) {
+            Some(roster) => roster,
+            None => roster::next(self.cluster(), observed),
+        };
+        let signed_roster = if has(&[UpdateRoster]) { Some(self.secrets()?.sign(&roster)?) } else { None };
+        let stage = Stage { plan, lease, observed, roster: &roster, signed_roster, images: OnceCell::new() };
+        // A step that fails stops none beside it, since a half-done step is worse than a done one.
+        let outcomes: Vec<_> =
+            stream::iter(steps).map(|step| self.run_reporting(step, &stage)).buffered(PARALLEL).collect().await;
+        let (mut failures, planes) = (Vec::new(), observed.planes(self.cluster()));
+        for (step, outcome) in steps.iter().zip(outcomes) {
+            let machine = step.node().and_then(|node| observed.machines.get_mut(&node));
+            match outcome {
+                Ok(Outcome::Done) => {}
+                Ok(Outcome::Secrets(secrets)) => self.desired.secrets = Some(*secrets),
+                Ok(Outcome::Lock(lock)) => self.desired.lock = lock,
+                Ok(Outcome::Machine(machine)) => observed.machines.extend(step.node().map(|node| (node, machine))),
+                Ok(Outcome::Report(report)) => machine
+                    .into_iter()
+                    .zip([report])
+                    .for_each(|(machine, report)| machine.state = MachineState::Reporting(report)),
+                Ok(Outcome::Deleted) => drop(step.node().map(|node| observed.machines.remove(&node))),
+                Ok(Outcome::Members(members)) => observed.etcd = Ok(members),
+                // A worker that does not wake holds up no other node.
+                Err(error) if plan.certain.is_some() && step.node().is_some_and(|node| !planes.contains(&node)) => {
+                    self.unwakeable
+                        .extend(step.node().map(|node| (node, format!("{} failed: {error:#}", step.action))));
+                }
+                Err(error) => {
+                    self.given_up.clone_from(&step.retreat);
+                    failures.push(error.context(format!("{} {}", step.action, step.target)));
+                }
+            }
+        }
+        summarise(failures)?;
+        if has(&[UpdateRoster]) {
+            observed.roster = Some(roster);
+        }
+        if has(&[LockArtifacts, FetchArtifacts]) {
+            self.try_settings(plan, observed).await?;
+        }
+        if has(&[InstallAgent, PromoteMember, RemoveMember, RebootNode]) {
+            lease.extend(self.cluster(), observed).await?;
+        }
+        Ok(())
+    }
+
+    /// A hop begins with its snapshots.
+    async fn report_removed_apis(&self, steps: &[Step], observed: &Observed) {
+        let Some(Detail::Snapshot(name)) = steps.first().map(|step| &step.detail) else { return };
+        if let Ok(hop) = name.trim_start_matches("before-").parse() {
+            self.removed_apis(observed, hop).await.iter().for_each(|warning| self.ui.event(Event::Warning(warning)));
+        }
     }
 
     async fn run_reporting(&self, step: &Step, stage: &Stage<'_>) -> Result<Outcome> {
@@ -82,8 +153,8 @@ impl Engine {
             Action::GenerateSecrets => {
                 Ok(Outcome::Secrets(self.workspace.generate_secrets(&self.desired, self.ui.as_ref())?.into()))
             }
-            Action::LockArtifacts => self.lock_artifacts(observed).await.map(Outcome::Lock),
-            Action::FetchArtifacts => self.fetch_artifacts(observed).await.map(done),
+            Action::LockArtifacts => self.lock_artifacts(stage.plan, observed).await.map(Outcome::Lock),
+            Action::FetchArtifacts => self.fetch_artifacts(stage.plan).await.map(done),
             Action::PinHostKeys => self.pin_host_keys(observed).map(Outcome::Lock),
             Action::PrepareProvider => self.provider.prepare(self.secrets()?.cluster_id).await.map(done),
             Action::CreateMachine => self.create_machine(&node()?).await.map(Outcome::Machine),
@@ -94,15 +165,36 @@ impl Engine {
                 self.links.tell(&node()?, Request::PutRoster(signed)).await.map(done)
             }
             Action::FoundCluster => self.found(observed).await.map(done),
-            Action::ConfigureNode => self.configure(&node()?, stage).await.map(|_| Outcome::Done),
-            Action::ReconfigureNode => self.reconfigure(&node()?, step, stage).await.map(Outcome::Machine),
-            Action::MoveNode => self.move_node(&node()?, step, stage).await.map(Outcome::Machine),
+            Action::StageNode => self.stage_node(&node()?, step, stage).await.map(done),
+            Action::ConfigureNode => self.configure(&node()?, step, stage).await.map(Outcome::Report),
+            Action::ReconfigureNode => self.reconfigure(&node()?, step, stage).await.map(Outcome::Report),
+            Action::MoveNode => self.move_node(&node()?, step, stage).await.map(Outcome::Report),
+            Action::AwaitNode | Action::ProveNode => {
+                self.await_serving_node(&node()?, step, observed).await.map(Outcome::Report)
+            }
+            Action::RebootNode => self.reboot_node(&node()?, step, stage).await.map(Outcome::Report),
+            Action::CopyImages => self.copy_images(&node()?, stage).await.map(Outcome::Report),
+            Action::CordonNode => self.cordon(&node()?, true, observed).await.map(done),
+            Action::UncordonNode => self.cordon(&node()?, false, observed).await.map(done),
+            Action::DrainNode => self.drain(&node()?, step.detail == Detail::Leaving, stage).await.map(done),
+            Action::SnapshotEtcd => self.snapshot(&node()?, step).await.map(done),
+            Action::AddLearner => self.add_learner(&node()?, stage).await.map(Outcome::Members),
+            Action::PromoteMember => self.promote(&node()?, stage).await.map(Outcome::Members),
+            Action::RemoveMember => self.remove_member(&node()?, step, observed).await.map(Outcome::Members),
+            // Then the objects are published later in the plan.
+            Action::RemoveNode if observed.api.is_err() => Ok(Outcome::Done),
+            Action::RemoveNode => {
+                let node = &node()?;
+                self.await_api(node, observed, async |client| self.ban(client, stage.roster, node).await.map(|()| None))
+                    .await
+                    .map(done)
+            }
             Action::PublishObjects => self.publish(stage).await.map(done),
             Action::DeleteMachine => {
                 self.links.forget(&node()?);
-                self.provider.delete(owner()?, &node()?).await.map(done)
+                self.provider.delete(owner()?, &node()?).await.map(|()| Outcome::Deleted)
             }
-            Action::WipeHost => self.wipe_host(&node()?, observed).await.map(done),
+            Action::WipeHost => self.wipe_host(&node()?, observed).await.map(Outcome::Machine),
             Action::ReleaseProvider => self.provider.release(owner()?).await.map(done),
         }
     }

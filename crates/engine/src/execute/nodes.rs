@@ -1,18 +1,16 @@
-//! The steps that act on one node.
+//! The steps that give a node its machine and its agent, and that reboot it.
 
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use kubestead_plan::{Machine, MachineState, Observed, Step, checker, node_spec};
-use kubestead_protocol::{Enrolment, Failure, Report, Request};
-
-use kubestead_spec::node::{Component, Generation};
+use kubestead_plan::{Machine, MachineState, Observed, Step};
+use kubestead_protocol::{Enrolment, Error, Report, Request};
+use kubestead_providers::MachineInfo;
 use kubestead_spec::{Name, layout};
 
 use super::Stage;
+use crate::Engine;
 use crate::link::RESTART;
-use crate::wait::runs;
-use crate::{Engine, LogOptions};
 
 /// How long a machine may take from power to a running agent.
 const BOOT: Duration = Duration::from_secs(60);
@@ -51,108 +49,35 @@ impl Engine {
         found.doubt().map_or(Ok(found), |doubt| bail!(doubt))
     }
 
-    /// Sends a node its next generation, and returns it.
-    pub(super) async fn configure(&self, node: &Name, stage: &Stage<'_>) -> Result<Generation> {
-        let generation = self.stage_generation(node, stage).await?;
-        self.links.tell(node, Request::PutGeneration(self.secrets()?.sign(&generation)?)).await?;
-        Ok(generation)
-    }
-
-    async fn stage_generation(&self, node: &Name, stage: &Stage<'_>) -> Result<Generation> {
-        let (cluster, observed) = (self.cluster(), stage.observed);
-        let declared = observed.nodes(cluster).into_iter().find(|declared| declared.name == *node);
-        let known = declared.zip(stage.roster.members.get(node)).zip(observed.report(node));
-        let ((declared, member), report) = known.context("the node has not reported")?;
-        let release =
-            self.desired.release(observed, observed.arch(node)).context("cluster.lock has no release for it")?;
-        let spec = node_spec(&self.desired, release, &declared, member)?;
-        self.stage(&spec, release).await?;
-        Ok(Generation {
-            number: report.last_generation + 1,
-            replaces: report.generation.as_ref().map(|running| running.number),
-            health_timeout: cluster.spec.rollout.health_timeout,
-            spec,
-        })
-    }
-
-    pub(super) async fn reconfigure(&self, node: &Name, step: &Step, stage: &Stage<'_>) -> Result<Machine> {
-        self.await_turn(node, step, stage.observed).await?;
-        let number = self.configure(node, stage).await?.number;
-        let report = self.await_trial(node, number).await?;
-        Ok(Machine { state: MachineState::Reporting(report), ..machine(stage.observed, node)?.clone() })
-    }
-
-    /// It waits only for the control plane, since the rest needs the objects that are published next.
-    pub(super) async fn move_node(&self, node: &Name, step: &Step, stage: &Stage<'_>) -> Result<Machine> {
-        if checker::takes_a_member_down(step)
-            && stage.observed.report(node).is_some_and(|report| runs(report, Component::Etcd))
+    pub(super) async fn reboot_node(&self, node: &Name, step: &Step, stage: &Stage<'_>) -> Result<Box<Report>> {
+        let observed = stage.observed;
+        let boot = observed.report(node).context("the node has not reported")?.boot;
+        self.await_others(node, &step.restarts, observed).await?;
+        stage.lease.excuse(node);
+        // The answer may go down with the machine.
+        if let Err(error) = self.links.tell(node, Request::Reboot { boot }).await
+            && matches!(error.downcast_ref(), Some(Error::Refused(_)))
         {
-            for (other, _) in self.control_plane(stage.observed).into_iter().filter(|(other, _)| *other != node) {
-                let votes = |report: &Report| runs(report, Component::Etcd) && report.status.address.is_some();
-                self.await_node(other, Duration::ZERO, |report| {
-                    (!votes(report)).then(|| report.status.waiting.join("; "))
-                })
-                .await?;
+            return Err(error);
+        }
+        let waiting = self.waiting();
+        loop {
+            match self.links.report(node, Some(u64::MAX)).await {
+                Ok(report) if report.boot != boot => break,
+                Ok(_) => waiting.on(node.as_str(), "it is shutting down")?,
+                Err(error) => waiting.on(node.as_str(), &format!("it has not come back yet: {error:#}"))?,
             }
-        }
-        let number = self.configure(node, stage).await?.number;
-        let verdict = |report: &Report| {
-            let current = report.generation.as_ref().is_some_and(|running| running.number == number);
-            let back = report.status.address == machine(stage.observed, node).ok()?.address
-                && runs(report, Component::ApiServer);
-            (current && !back && checker::takes_a_member_down(step))
-                .then(|| report.status.waiting.first().cloned().unwrap_or_default())
-        };
-        let report = self.await_node(node, Duration::ZERO, verdict).await?;
-        match report.failed.as_ref().filter(|failure| failure.number == number) {
-            Some(failure) => Err(self.rolled_back(node, failure).await),
-            None => Ok(Machine { state: MachineState::Reporting(report), ..machine(stage.observed, node)?.clone() }),
-        }
-    }
-
-    /// A change goes no further while an earlier run's is still on trial elsewhere, and takes no
-    /// member down while another is not healthy.
-    async fn await_turn(&self, node: &Name, step: &Step, observed: &Observed) -> Result<()> {
-        for (other, report) in observed.reports().filter(|(other, _)| *other != node) {
-            if let Some(trial) = report.generation.as_ref().filter(|running| !running.confirmed && report.proven) {
-                self.await_trial(other, trial.number).await?;
+            // A container that reboots only stops.
+            if !self.cluster().spec.provider.borrows()
+                && let Some(MachineInfo::Made { running: false, .. }) =
+                    self.provider.inventory().await?.machines.get(node)
+            {
+                self.links.forget(node);
+                self.provider.start(node).await?;
             }
+            waiting.pause().await;
         }
-        if checker::takes_a_member_down(step) && observed.report(node).is_some_and(Report::is_healthy) {
-            for (other, _) in self.control_plane(observed).into_iter().filter(|(other, _)| *other != node) {
-                self.await_healthy(other).await?;
-            }
-        }
-        Ok(())
-    }
-
-    /// Waits until a generation has been confirmed, and fails if the node gives it up instead.
-    async fn await_trial(&self, node: &Name, number: u64) -> Result<Box<Report>> {
-        let verdict = |report: &Report| {
-            let on_trial =
-                report.generation.as_ref().is_some_and(|running| running.number == number && !running.confirmed);
-            on_trial.then(|| report.status.waiting.first().cloned().unwrap_or_default())
-        };
-        let report = self.await_node(node, self.cluster().spec.rollout.health_timeout.duration(), verdict).await?;
-        match report.failed.as_ref().filter(|failure| failure.number == number) {
-            Some(failure) => Err(self.rolled_back(node, failure).await),
-            None => Ok(report),
-        }
-    }
-
-    async fn rolled_back(&self, node: &Name, failure: &Failure) -> anyhow::Error {
-        let mut message = format!(
-            "{node} was not healthy in time, and has returned to its previous configuration: {}",
-            failure.reason
-        );
-        if let Some(component) = failure.components.first() {
-            let options = LogOptions { component: Some(*component), lines: Some(10), follow: false };
-            if let Ok(lines) = self.log_lines(node, &options).await {
-                message += &format!("\nthe last lines from {component}:\n{}", lines.trim_end());
-            }
-        }
-        anyhow::anyhow!(
-            "{message}\nhelp: no further node was changed; correct the file, or raise rollout.healthTimeout"
-        )
+        let report = self.await_healthy(node).await?;
+        self.await_ready(node, &report, observed).await.map(|()| report)
     }
 }

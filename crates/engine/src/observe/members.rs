@@ -9,16 +9,35 @@ use kubestead_pki::Secrets;
 use kubestead_plan::{Machine, MachineState, Observed};
 use kubestead_protocol::{Report, Request, Response};
 use kubestead_spec::Name;
-use kubestead_spec::roster::Roster;
+use kubestead_spec::roster::{Member, Roster};
 
+use super::{disown, unasked};
+use crate::link::RESTART;
 use crate::{Engine, PARALLEL};
 
 impl Engine {
     pub(super) async fn observe_members(&self, observed: &mut Observed) -> Result<()> {
         self.observe_roster(observed).await?;
+        self.observe_departed(observed).await;
         self.observe_through_relay(observed).await;
         self.observe_joined(observed).await;
         self.observe_roster(observed).await
+    }
+
+    /// Borrowed hosts that have left the file, and that only the roster still knows.
+    async fn observe_departed(&self, observed: &mut Observed) {
+        let members = observed.roster.iter().flat_map(|roster| &roster.members);
+        let look = async |(name, member): (&Name, &Member)| {
+            let mut machine = unasked(self.provider.survey(name, member.login.as_ref()).await?);
+            disown(name, &mut machine, observed.owner);
+            if machine.owner().is_some() {
+                machine = self.observe_machine(name, &machine, RESTART).await;
+            }
+            Some((name.clone(), machine))
+        };
+        let departed = members.filter(|(name, member)| !member.joined && !observed.machines.contains_key(*name));
+        let found: Vec<_> = stream::iter(departed).map(look).buffer_unordered(PARALLEL).collect().await;
+        observed.machines.extend(found.into_iter().flatten());
     }
 
     /// A member whose own transport fails may still answer on its agent's port.

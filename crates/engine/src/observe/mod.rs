@@ -5,37 +5,85 @@ mod members;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use futures::stream::{self, StreamExt};
 use kubestead_pki::Secrets;
-use kubestead_plan::{Machine, MachineState, Observed, preflight};
+use kubestead_plan::{Machine, MachineState, Observed, Route, preflight};
+use kubestead_protocol::{EtcdCall, EtcdMember};
+use kubestead_spec::node::Component;
 
 use kubestead_providers::borrowed::closed_paths;
 use kubestead_providers::{MachineInfo, Reach};
-use kubestead_spec::Name;
 use kubestead_spec::lock::Arch;
+use kubestead_spec::{ClusterId, Name};
 
 use crate::api::Server;
 use crate::link::RESTART;
 use crate::{Engine, PARALLEL};
+
+/// What is known of a machine before its agent has been asked.
+pub(crate) fn unasked(info: MachineInfo) -> Machine {
+    let unasked = || MachineState::Unknown("it was not asked".into());
+    match info {
+        MachineInfo::Made { address, running } => {
+            Machine::new(Some(address), if running { unasked() } else { MachineState::Stopped })
+        }
+        MachineInfo::Borrowed(Err(reason)) => Machine::new(None, MachineState::Unknown(reason)),
+        MachineInfo::Borrowed(Ok(survey)) => Machine {
+            address: None,
+            arch: survey.machine.parse().unwrap_or(Arch::OURS),
+            state: if survey.owner.is_some() { unasked() } else { MachineState::Blank },
+            survey: Some(survey.into()),
+        },
+    }
+}
+
+/// A host that has left the file, and bears another stamp than its own by now, has been wiped and is none of ours.
+fn disown(name: &Name, machine: &mut Machine, cluster: Option<ClusterId>) {
+    if machine.owner().is_some_and(|stamp| Some(stamp.cluster) != cluster || stamp.name != *name) {
+        *machine = Machine::new(None, MachineState::Blank);
+    }
+}
 
 impl Engine {
     pub(crate) async fn observe(&self) -> Result<Observed> {
         let mut observed = self.observe_machines().await?;
         if observed.has_served() {
             let api = async { self.api_server(&observed).await?.observe().await };
-            observed.api = api.await.map_err(|error| format!("{error:#}"));
+            let (api, etcd) = tokio::join!(api, self.observe_etcd(&observed));
+            (observed.api, observed.etcd) =
+                (api.map_err(|error| format!("{error:#}")), etcd.map_err(|error| format!("{error:#}")));
         }
-        let arches: BTreeSet<Arch> =
+        let mut arches: BTreeSet<Arch> =
             observed.nodes(self.cluster()).iter().map(|node| observed.arch(&node.name)).collect();
-        let releases = arches.into_iter().filter_map(|arch| self.desired.release(&observed, arch));
+        arches.extend(self.cluster().is_tuned().then_some(Arch::OURS));
+        let hops = Route::new(&self.desired, &observed).hops;
+        let releases = hops.iter().flat_map(|hop| arches.iter().filter_map(|arch| self.desired.locked(*hop, *arch)));
         observed.uncached = releases.flat_map(|release| self.cache.missing(release)).collect();
         Ok(observed)
     }
 
+    async fn observe_etcd(&self, observed: &Observed) -> Result<Vec<EtcdMember>> {
+        let mut failure = anyhow!("no member is healthy");
+        for (node, _) in self
+            .control_plane(observed)
+            .into_iter()
+            .filter(|(_, machine)| machine.report().is_some_and(|report| report.runs(Component::Etcd)))
+        {
+            match self.links.etcd(node, EtcdCall::List).await {
+                Ok(members) => return Ok(members),
+                Err(error) => failure = error.context(format!("on {node}")),
+            }
+        }
+        Err(failure)
+    }
+
     /// With the ways between new hosts and the rest tried too.
-    pub(crate) async fn observe_for_plan(&self) -> Result<Observed> {
-        let observed = self.observe().await?;
+    pub(crate) async fn observe_for_plan(&mut self) -> Result<Observed> {
+        let mut observed = self.observe().await?;
+        if !std::mem::replace(&mut self.hosts_are_named, true) && self.rename_hosts(&observed) {
+            observed = self.observe().await?;
+        }
         let closed = closed_paths(self.provider.as_ref(), &preflight::paths(self.cluster(), &observed, false)).await;
         Ok(Observed { closed, ..observed })
     }
@@ -43,26 +91,18 @@ impl Engine {
     /// What the provider alone can say.
     pub(crate) async fn observe_provider(&self) -> Result<Observed> {
         let inventory = self.provider.inventory().await?;
-        let unasked = || MachineState::Unknown("it was not asked".into());
-        let machine = |info: MachineInfo| match info {
-            MachineInfo::Made { address, running } => {
-                Machine::new(Some(address), if running { unasked() } else { MachineState::Stopped })
-            }
-            MachineInfo::Borrowed(Err(reason)) => Machine::new(None, MachineState::Unknown(reason)),
-            MachineInfo::Borrowed(Ok(survey)) => Machine {
-                address: None,
-                arch: survey.machine.parse().unwrap_or(Arch::OURS),
-                state: if survey.owner.is_some() { unasked() } else { MachineState::Blank },
-                survey: Some(survey.into()),
-            },
-        };
-        let machines: BTreeMap<Name, Machine> =
-            inventory.machines.into_iter().map(|(name, info)| (name, machine(info))).collect();
+        let mut machines: BTreeMap<Name, Machine> =
+            inventory.machines.into_iter().map(|(name, info)| (name, unasked(info))).collect();
+        let ours = self.desired.secrets.as_ref().map(|secrets| secrets.cluster_id);
+        if self.cluster().spec.provider.borrows() && ours.is_some() {
+            let listed: BTreeSet<Name> = self.cluster().nodes().into_iter().map(|node| node.name).collect();
+            machines
+                .iter_mut()
+                .filter(|(name, _)| !listed.contains(*name))
+                .for_each(|(name, machine)| disown(name, machine, ours));
+        }
         // Among borrowed hosts, the stamps say whose the cluster's name is.
-        let (stamps, ours) = (
-            || machines.values().filter_map(Machine::owner),
-            self.desired.secrets.as_ref().map(|secrets| secrets.cluster_id),
-        );
+        let stamps = || machines.values().filter_map(Machine::owner);
         let stamp = stamps()
             .find(|owner| Some(owner.cluster) == ours)
             .or(stamps().find(|owner| owner.cluster_name.as_ref() == Some(self.cluster().name())));
@@ -90,6 +130,10 @@ impl Engine {
         stream::iter(observed.machines.iter_mut().filter(|(_, machine)| has_agent(machine)))
             .for_each_concurrent(PARALLEL, look)
             .await;
+        for (name, reason) in &self.unwakeable {
+            let dormant = observed.machines.get_mut(name).filter(|machine| machine.doubt().is_some());
+            dormant.into_iter().for_each(|machine| machine.state = MachineState::Unknown(reason.clone()));
+        }
         self.observe_members(&mut observed).await?;
         for node in self.cluster().nodes() {
             let recorded = observed.recorded_address(&node.name);
@@ -128,8 +172,9 @@ impl Engine {
 
     /// The control-plane machines that exist, running or not.
     pub(crate) fn control_plane<'a>(&self, observed: &'a Observed) -> Vec<(&'a Name, &'a Machine)> {
-        let planes = self.cluster().nodes().into_iter().take_while(|node| node.is_control_plane());
-        planes.filter_map(|node| observed.machines.get_key_value(&node.name)).collect()
+        let planes = observed.planes(self.cluster());
+        let exists = |(_, machine): &(&Name, &Machine)| !matches!(machine.state, MachineState::Blank);
+        planes.iter().filter_map(|name| observed.machines.get_key_value(name)).filter(exists).collect()
     }
 
     pub(crate) async fn api_server(&self, observed: &Observed) -> Result<Server> {

@@ -7,6 +7,7 @@ use base64::Engine as _;
 use base64::prelude::BASE64_STANDARD;
 use jiff::Timestamp;
 use kubestead_kubeapi::{Client, JSON, Method};
+use kubestead_spec::cluster::POOL_LABEL;
 use kubestead_spec::layout::{self, port};
 use kubestead_spec::pool::{Invitation, TOKEN_GROUP, config_name, token_group};
 use kubestead_spec::{BadInput, Endpoint, Name, Secret, shell_quote, yaml};
@@ -18,7 +19,6 @@ use crate::Engine;
 
 const SECRETS: &str = "/api/v1/namespaces/kube-system/secrets";
 const PREFIX: &str = "bootstrap-token-";
-const POOL_LABEL: &str = "kubestead.dev/pool";
 
 #[derive(Debug, Serialize)]
 pub struct Token {
@@ -147,13 +147,6 @@ impl Engine {
             bail!(BadInput::new("there is no such token", "give an ID that `kubestead token list` shows"))
         };
         consent()?;
-        client
-            .write((
-                "DELETE",
-                format!("{SECRETS}/{PREFIX}{id}"),
-                JSON,
-                json!({"preconditions": {"uid": secret["metadata"]["uid"]}}),
-            ))
-            .await
+        client.delete(&format!("{SECRETS}/{PREFIX}{id}"), &secret).await
     }
 }

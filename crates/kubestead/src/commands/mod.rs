@@ -10,7 +10,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use kubestead_engine::{BundleOptions, Engine, Event, LogOptions, Logs, Ui, access, read_cluster};
+use kubestead_engine::{BundleOptions, Engine, Event, LogOptions, Logs, Orders, Ui, access, read_cluster};
+use kubestead_plan::Action;
 use kubestead_plan::preflight::Severity;
 use kubestead_spec::cluster;
 use kubestead_spec::{BadInput, Name, yaml};
@@ -71,7 +72,18 @@ impl Run<'_> {
             ClusterCommand::Schema => output::json(&cluster::schema()),
             ClusterCommand::Validate => self.validate(),
             ClusterCommand::Plan { check } => return self.plan(check).await,
-            ClusterCommand::Apply => self.apply().await,
+            ClusterCommand::Apply { forget } => {
+                self.apply(Orders { forget: forget.into_iter().collect(), ..Orders::default() }).await
+            }
+            ClusterCommand::Replace { node } => {
+                self.apply(Orders { replace: [node].into(), ..Orders::default() }).await
+            }
+            ClusterCommand::Reboot { nodes } => {
+                let steps = self.engine()?.reboot(&nodes).await?;
+                let rebooted =
+                    steps.iter().filter(|step| step.action == Action::RebootNode).map(|step| step.target.as_str());
+                self.print(&json!({"steps": steps}), &format!("Rebooted {}.", rebooted.collect::<Vec<_>>().join(", ")))
+            }
             ClusterCommand::Destroy { cluster_id, forget } => {
                 let mut engine = self.engine()?;
                 let steps = engine.destroy(cluster_id, &forget).await?;
@@ -111,8 +123,8 @@ impl Run<'_> {
                     }
                 }
             }
-            ClusterCommand::Bundle { to, images, source, arches } => {
-                self.bundle(&to, &BundleOptions { source: source.map(Into::into), arches, images }).await
+            ClusterCommand::Bundle { to, images, source, from, arches } => {
+                self.bundle(&to, &BundleOptions { source: source.map(Into::into), from, arches, images }).await
             }
             ClusterCommand::Doctor { to } => return self.doctor(to).await,
             ClusterCommand::Pause { nodes } => self.pause(&nodes, true).await,
@@ -172,9 +184,9 @@ impl Run<'_> {
         Ok(if check && !plan.is_empty() { STEPS_PENDING.into() } else { ExitCode::SUCCESS })
     }
 
-    async fn apply(&self) -> Result<()> {
+    async fn apply(&self, orders: Orders) -> Result<()> {
         let mut engine = self.engine()?;
-        let steps = engine.apply().await?;
+        let steps = engine.apply(orders).await?;
         let (cluster, seconds) = (engine.cluster(), self.terminal.elapsed().as_secs_f64());
         let work = if steps.is_empty() {
             "No steps".into()

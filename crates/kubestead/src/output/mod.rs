@@ -2,6 +2,7 @@
 
 pub mod status;
 
+use std::collections::BTreeSet;
 use std::fmt::Write as _;
 use std::io::Write as _;
 use std::path::Path;
@@ -58,21 +59,53 @@ pub fn headed<const N: usize>(head: [&str; N], rows: impl IntoIterator<Item = [S
 fn sign(step: &Step) -> &'static str {
     match step.action {
         _ if step.disruption == Disruption::Destroy => "-",
-        Action::ReleaseProvider => "-",
-        Action::ReconfigureNode
-        | Action::MoveNode
-        | Action::UpdateRoster
-        | Action::PublishObjects
-        | Action::StartMachine => "~",
-        _ => "+",
+        Action::ReleaseProvider | Action::RemoveMember | Action::RemoveNode => "-",
+        Action::GenerateSecrets
+        | Action::LockArtifacts
+        | Action::FetchArtifacts
+        | Action::PinHostKeys
+        | Action::PrepareProvider
+        | Action::CreateMachine
+        | Action::InstallAgent
+        | Action::FoundCluster
+        | Action::ConfigureNode
+        | Action::SnapshotEtcd
+        | Action::AddLearner => "+",
+        _ => "~",
     }
 }
 
 fn change(change: &Change) -> String {
-    match (&change.old, &change.new) {
+    let values = match (&change.old, &change.new) {
         (Some(old), Some(new)) => format!("~ {}: {old} -> {new}", change.setting),
         (None, Some(new)) => format!("+ {}: {new}", change.setting),
         (old, None) => format!("- {}: {}", change.setting, old.as_deref().unwrap_or_default()),
+    };
+    format!("{values}  [{}]", change.class)
+}
+
+fn summary(plan: &Plan) -> String {
+    let with = |disruption| {
+        plan.steps()
+            .filter(|step| step.disruption == disruption)
+            .map(|step| &step.target)
+            .collect::<BTreeSet<_>>()
+            .len()
+    };
+    let [restart, pods, drain, destroy] =
+        [Disruption::Restart, Disruption::Pods, Disruption::Drain, Disruption::Destroy].map(with);
+    let running = if pods + drain + destroy == 0 { "; pods keep running" } else { "" };
+    let effects = [
+        (restart, format!(" Components restart on {}{running}.", count(restart, "node"))),
+        (drain, format!(" This drains {}.", count(drain, "node"))),
+        (pods, format!(" Pods restart on {}.", count(pods, "node"))),
+        (destroy, format!(" This destroys the data on {}.", count(destroy, "machine"))),
+    ];
+    let effects: String = effects.into_iter().filter(|(nodes, _)| *nodes > 0).map(|(_, effect)| effect).collect();
+    match plan.steps().count() {
+        0 => "No steps: there is nothing to change.\n".into(),
+        steps if effects.is_empty() => format!("\n{}, and nothing is disrupted.\n", count(steps, "step")),
+        steps => format!("\n{}.{effects}\n", count(steps, "step")),
     }
 }
 
@@ -94,23 +127,7 @@ pub fn plan(plan: &Plan) -> String {
         let _ = writeln!(out, "{line}");
         out.extend(details.iter().map(|detail| format!("      {detail}\n")));
     }
-    let with = |disruption| plan.steps().filter(|step| step.disruption == disruption).count();
-    let _ = match (rows.len(), with(Disruption::Destroy), with(Disruption::Restart)) {
-        (0, ..) => writeln!(out, "No steps: there is nothing to change."),
-        (steps, 0, _) if with(Disruption::Pods) > 0 => {
-            writeln!(out, "\n{}. Pods restart on {}.", count(steps, "step"), count(with(Disruption::Pods), "node"))
-        }
-        (steps, 0, 0) => writeln!(out, "\n{}, and nothing is disrupted.", count(steps, "step")),
-        (steps, 0, nodes) => writeln!(
-            out,
-            "\n{}. Components restart on {}; pods keep running.",
-            count(steps, "step"),
-            count(nodes, "node")
-        ),
-        (steps, machines, _) => {
-            writeln!(out, "\n{}. This destroys the data on {}.", count(steps, "step"), count(machines, "machine"))
-        }
-    };
+    out += &summary(plan);
     out.extend(plan.notes.iter().map(|note| format!("{note}\n")));
     out
 }

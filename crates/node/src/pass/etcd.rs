@@ -1,20 +1,21 @@
 //! The guard on etcd's first start.
 //!
-//! etcd reads its `initial-cluster` settings only when it finds no data. They describe a new cluster
-//! until this member has had data, and from then on a cluster that cannot be joined. So a member that
+//! etcd reads its `initial-cluster` settings only when it finds no data. They describe the cluster to found or
+//! to join until this member has had data, and from then on a cluster that cannot be joined. So a member that
 //! loses its data fails to start, even when systemd starts it with no agent watching.
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 
 use anyhow::{Context, Result, ensure};
+use kubestead_pki::Signed;
 use kubestead_spec::Name;
 use kubestead_spec::layout::{self, port};
-use kubestead_spec::node::NodeSpec;
+use kubestead_spec::node::{Component, NodeSpec};
 use kubestead_sys::files;
 
 use super::Findings;
-use crate::{Agent, Root};
+use crate::{Agent, Root, halt, systemd};
 
 /// What cannot be read counts as data.
 pub(crate) fn has_data(root: &Root) -> bool {
@@ -52,14 +53,30 @@ pub(super) fn keep(agent: &Agent, spec: &NodeSpec, findings: &mut Findings) -> R
             *address =
                 roster.as_ref().and_then(|roster| roster.members.get(name)).map_or(*address, |member| member.address);
         }
-        environment("new", &members, &founding.token)
+        environment(if founding.existing { "existing" } else { "new" }, &members, &founding.token)
     };
     let written = files::ensure(&agent.root.at(layout::ETCD_ENVIRONMENT), content, files::PRIVATE)?;
     findings.wrote(layout::ETCD_ENVIRONMENT, Ok(written && !first));
     ensure!(
         has_data || !state.had_etcd_data(),
-        "etcd has lost its data in {}, and will not start empty: restore that folder from a backup",
+        "etcd has lost its data in {}, and will not start empty: where other members run, `kubestead apply` has it join anew; otherwise restore that folder from a backup",
         layout::ETCD_DATA
     );
     Ok(())
+}
+
+/// Takes a founding record, or a call to join. The data of a member that etcd has dropped is set aside for that.
+pub(crate) async fn enlist(agent: &Agent, record: Signed) -> Result<()> {
+    if !agent.state().must_start_over(&record)? {
+        return agent.change(|state| state.found(record));
+    }
+    let _hold = halt::step_down(agent).await?;
+    systemd::kill(vec![Component::Etcd]).await?;
+    let (data, aside) =
+        (agent.root.at(layout::ETCD_DATA).join("member"), agent.root.at(layout::ETCD_DATA).join("member.removed"));
+    if data.exists() {
+        files::remove_tree(&aside)?;
+        std::fs::rename(&data, &aside).and_then(|()| files::sync_parent(&aside))?;
+    }
+    agent.change(|state| state.found(record))
 }

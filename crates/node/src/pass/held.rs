@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use kubestead_pki::Certificate;
-use kubestead_protocol::ComponentState;
 use kubestead_render::Probe;
 use kubestead_spec::layout::port;
 use kubestead_spec::node::{Component, Leaf, NodeSpec};
@@ -59,7 +58,7 @@ impl Held {
         let (mut owed, proxy) = (Vec::new(), pid(Component::KubeProxy));
 
         // DNS is healthy only once it has answered through its Service.
-        if unit(Component::CoreDns).is_some_and(|unit| unit.state == ComponentState::Running) {
+        if findings.status.runs(Component::CoreDns) {
             self.proven_proxy = proxy;
         } else if proxy.is_some() && proxy == self.proven_proxy && !kubestead_network::has_service_rules().await {
             self.proven_proxy = None;

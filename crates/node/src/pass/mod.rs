@@ -2,6 +2,7 @@
 //! differs, and says what it still waits for.
 
 pub(crate) mod binaries;
+mod checkpoints;
 pub(crate) mod etcd;
 mod findings;
 mod held;
@@ -16,14 +17,13 @@ mod rest;
 mod restarts;
 mod servers;
 mod units;
+mod verdict;
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::time::Instant;
 
 use anyhow::{Context, Result};
 use kubestead_network::{Keeper, Netlink, Topology};
-use kubestead_protocol::{ComponentState, Failure};
+
 use kubestead_render::{Rendered, render};
 use kubestead_spec::facts::Facts;
 use kubestead_spec::layout;
@@ -53,6 +53,7 @@ struct Pass {
     images: images::Images,
     kernel: kernel::Kernel,
     joiner: Joiner,
+    judge: verdict::Judge,
     preparation: Job<HostSetup>,
     own_binary: Artifact,
     /// The generation whose predecessors' leftovers have been removed.
@@ -76,6 +77,7 @@ pub(crate) async fn keep(agent: Arc<Agent>, netlink: Netlink) -> Result<()> {
         images: Default::default(),
         kernel: Default::default(),
         joiner: Joiner::default(),
+        judge: Default::default(),
         preparation: Job::new(1),
         own_binary: store::measure(install::OWN_BINARY.as_ref())?,
         swept: None,
@@ -95,14 +97,16 @@ pub(crate) async fn keep(agent: Arc<Agent>, netlink: Netlink) -> Result<()> {
         };
         let facts = facts::measure(&agent.root, mtu);
         match &generation {
-            Some(generation) if findings.status.paused => pass.look(generation, &facts, &mut findings).await,
+            Some(generation) if findings.status.paused || agent.halt.is_held() => {
+                pass.look(generation, &facts, &mut findings).await
+            }
             Some(generation) => {
                 if findings.attempt(pass.must_hand_over(&generation.spec)) == Some(true) {
                     tracing::info!("making way for the agent of generation {}", generation.number);
                     return Ok(());
                 }
                 pass.converge(generation, &facts, &mut findings).await;
-                let judged = pass.judge(generation, &findings);
+                let judged = pass.judge.judge(&agent, pass.own_binary.sha256, generation, &mut findings);
                 findings.attempt(judged);
             }
             None => {
@@ -151,7 +155,7 @@ impl Pass {
         Ok(self.rendered.insert((generation.number, facts.clone(), render(&generation.spec, facts)?.into())).2.clone())
     }
 
-    /// A pass on a paused node. It only renews, since a pause may be forgotten.
+    /// A pass on a node that is paused or has stepped down. It only renews, since a pause may be forgotten.
     async fn look(&mut self, generation: &Generation, facts: &Facts, findings: &mut Findings) {
         let (agent, rendered) = (self.agent.clone(), self.render(generation, facts));
         agent.state().generations.restart_trial();
@@ -228,6 +232,7 @@ impl Pass {
         self.kernel.keep(&agent.root, &spec.host, facts, findings).await;
         let founded = etcd::keep(&agent, spec, findings);
         let held_back = findings.attempt(founded).is_none().then_some(Component::Etcd);
+        findings.attempt(checkpoints::keep(&agent.root, spec));
         let mode = if confirmed { Mode::Keep } else { Mode::Start };
         let kept = self.units.keep(&agent, &self.prober, &rendered, mode, held_back, findings).await;
         findings.attempt(kept);
@@ -242,41 +247,5 @@ impl Pass {
         let Some(pods) = spec.network else { return Ok(Vec::new()) };
         let roster = self.agent.state().roster().context("the pod network waits for the roster")?;
         self.network.keep(&self.netlink, &Topology::new(spec.address, pods, &roster), mtu).await
-    }
-
-    /// Confirms a generation that is healthy, and gives up one that has had its time.
-    fn judge(&self, generation: &Generation, findings: &Findings) -> Result<()> {
-        let (number, status, mut state) = (generation.number, &findings.status, self.agent.state());
-        if findings.working {
-            state.generations.restart_trial();
-        }
-        if status.waiting.is_empty() {
-            if state.generations.confirm(number)? {
-                tracing::info!("generation {number} is healthy");
-                let kept = state.generations.kept();
-                let used: BTreeSet<_> =
-                    kept.iter().flat_map(|kept| kept.spec.binaries.values()).map(|binary| binary.file.sha256).collect();
-                self.agent.root.store().retain(|digest| used.contains(digest) || *digest == self.own_binary.sha256)?;
-                let current =
-                    |digest: &_| generation.spec.binaries.values().any(|binary| binary.file.sha256 == *digest);
-                self.agent.root.spare().retain(current)?;
-            }
-            return Ok(());
-        }
-        let unhealthy = status.components.iter().filter(|unit| unit.state != ComponentState::Running);
-        let failure = Failure {
-            number,
-            reason: status.waiting.join("; "),
-            components: unhealthy.map(|unit| unit.name).collect(),
-        };
-        let hopeless = status.blocked.as_ref().map(|_| generation.health_timeout.duration());
-        if let Some(confirmed) =
-            state.generations.revert_if_late(failure, Instant::now() + hopeless.unwrap_or_default())?
-        {
-            tracing::warn!("generation {number} was not healthy in time; returning to generation {confirmed}");
-            state.epoch += 1;
-            self.agent.wake.notify_one();
-        }
-        Ok(())
     }
 }

@@ -17,7 +17,8 @@ use crate::systemd::{self, UnitState};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Mode {
-    /// The generation is on trial, so a unit's first start waits for what it would fail without.
+    /// The generation is on trial. A unit's first start waits for what it would fail without, and the control plane
+    /// restarts from etcd upward, each part once the one below works.
     Start,
     Keep,
     /// Nothing is changed.
@@ -55,6 +56,16 @@ async fn first_failures<'a>(
 
 fn is_outdated(unit: &Unit, state: &UnitState) -> bool {
     state.pid.and_then(systemd::running_fingerprint).is_some_and(|running| running != unit.fingerprint)
+}
+
+/// Whether the part of the control plane below this one works. Why it does not has been noted already.
+fn is_turn(component: Component, findings: &Findings) -> bool {
+    let below = match component {
+        Component::ApiServer => Component::Etcd,
+        Component::ControllerManager | Component::Scheduler => Component::ApiServer,
+        _ => return true,
+    };
+    findings.status.components.iter().all(|unit| unit.name != below || unit.state == ComponentState::Running)
 }
 
 impl Units {
@@ -123,6 +134,7 @@ impl Units {
                 None if held_back == Some(*component) => continue,
                 None if !state.started && mode == Mode::Start => &unit.gates,
                 None if !state.started || state.busy || due.contains_key(component) => &[],
+                None if mode == Mode::Start => &unit.proof,
                 None => &unit.health,
             };
             lists.insert(*component, checks);
@@ -155,6 +167,9 @@ impl Units {
                     findings.wait(format!("{name} is restarting"));
                     findings.retry = true;
                     ComponentState::Restarting
+                }
+                None if mode == Mode::Start && due.contains_key(component) && !is_turn(name, findings) => {
+                    ComponentState::Starting
                 }
                 None if !found.started || due.contains_key(component) => {
                     match due.get(component) {

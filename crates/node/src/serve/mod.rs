@@ -87,7 +87,8 @@ async fn converse(
     stream: impl Stream + 'static,
     caller: &Caller,
 ) -> kubestead_protocol::Result<()> {
-    let (mut channel, mut grip) = (Channel::open(stream).await?, None);
+    // What lasts as long as the connection: the lease, and a hold on the node.
+    let (mut channel, mut kept) = (Channel::open(stream).await?, (None, None));
     let refusal = |error: anyhow::Error| (Response::Refused(format!("{error:#}")), Vec::new());
     loop {
         let (request, body) = match channel.receive::<Request>().await {
@@ -97,7 +98,7 @@ async fn converse(
             }
             other => other?,
         };
-        let (response, body) = match (requests::authorise(agent, caller, &request, grip.as_ref()), request) {
+        let (response, body) = match (requests::authorise(agent, caller, &request, kept.0.as_ref()), request) {
             (Err(error), _) => refusal(error),
             (Ok(()), Request::Relay(node)) => match peers::dial(agent, &node).await {
                 Ok(mut onward) => {
@@ -108,7 +109,7 @@ async fn converse(
                 Err(error) => refusal(error),
             },
             (Ok(()), request) => {
-                requests::answer(agent, caller, request, body, &mut grip).await.unwrap_or_else(refusal)
+                requests::answer(agent, caller, request, body, &mut kept).await.unwrap_or_else(refusal)
             }
         };
         channel.send(&response, &body).await?;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use futures::future::join_all;
-use kubestead_protocol::{MAX_PIECE, Report, Request, Response};
+use kubestead_protocol::{EtcdCall, MAX_PIECE, Report, Request, Response};
 use kubestead_spec::Name;
 use kubestead_spec::lock::Artifact;
 use kubestead_spec::node::{Component, Generation};
@@ -15,8 +15,9 @@ use tokio::task::spawn_blocking;
 
 use super::lease::Grip;
 use super::{Caller, workers};
-use crate::pass::{binaries, images};
-use crate::{Agent, peers};
+use crate::halt::{self, Hold};
+use crate::pass::{binaries, etcd, images};
+use crate::{Agent, etcdctl, peers};
 
 /// The caller has a deadline of its own. This one only frees the connection.
 const FORWARD: Duration = Duration::from_secs(3600);
@@ -35,7 +36,14 @@ pub(super) fn authorise(agent: &Agent, caller: &Caller, request: &Request, grip:
         };
         ensure!(allowed, "{name} may not ask for this");
     }
-    let writes = matches!(request, Request::PutRoster(_) | Request::Found(_) | Request::PutGeneration(_));
+    let writes = matches!(
+        request,
+        Request::PutRoster(_)
+            | Request::Found(_)
+            | Request::PutGeneration(_)
+            | Request::StepDown
+            | Request::Reboot { .. }
+    ) || matches!(request, Request::Etcd(call) if !matches!(call, EtcdCall::List));
     match agent.lease.rival(grip) {
         Some(holder) if writes => bail!("the lease is held by {holder}"),
         _ => Ok(()),
@@ -47,7 +55,7 @@ pub(super) async fn answer(
     caller: &Caller,
     request: Request,
     body: Vec<u8>,
-    grip: &mut Option<Grip>,
+    (grip, hold): &mut (Option<Grip>, Option<Hold>),
 ) -> Result<(Response, Vec<u8>)> {
     let store = agent.root.store();
     let done = |result: Result<()>| result.map(|()| Response::Done);
@@ -56,7 +64,7 @@ pub(super) async fn answer(
         Request::Enrol(enrolment) => done(agent.change(|state| state.enrol(enrolment)))?,
         Request::GetRoster => Response::Roster(agent.state().signed_roster()),
         Request::PutRoster(signed) => done(agent.change(|state| state.put_roster(signed)))?,
-        Request::Found(signed) => done(agent.change(|state| state.found(signed)))?,
+        Request::Found(signed) => done(etcd::enlist(agent, signed).await)?,
         Request::PutGeneration(signed) => {
             done(agent.change(|state| state.put_generation(signed, |new| can_run(agent, new))))?
         }
@@ -86,6 +94,10 @@ pub(super) async fn answer(
         Request::Pause(paused) => done(agent.pause(paused).await)?,
         Request::Logs { component, lines } => return Ok((Response::Done, journal(component, lines).await?)),
         Request::ImportImage { name, artifact } => done(images::load(&store.path(&name, &artifact)).await)?,
+        Request::NoteImages(names) => done(agent.state().note_images(names))?,
+        Request::Etcd(call) => Response::Members(etcdctl::answer(&agent.root, call).await?),
+        Request::StepDown => done(halt::step_down(agent).await.map(|taken| *hold = Some(taken)))?,
+        Request::Reboot { boot } => done(halt::reboot(agent, boot).await.map(|taken| *hold = taken))?,
         Request::Reports(nodes) => Response::Reports(
             join_all(nodes.into_iter().map(|node| report_of(agent, node))).await.into_iter().collect(),
         ),

@@ -39,3 +39,8 @@ pub(super) fn mend(root: &Root) -> Vec<String> {
     };
     Copy::load(&root.state(FILE)).ok().flatten().into_iter().flat_map(|copy| copy.records).filter_map(mend).collect()
 }
+
+/// Before a record is removed on purpose. The next pass makes a new copy.
+pub(super) fn forget(root: &Root) -> Result<()> {
+    files::remove(&root.state(FILE))
+}

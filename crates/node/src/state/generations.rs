@@ -30,6 +30,12 @@ impl Record for Ledger {
     const FORMAT: u32 = 1;
 }
 
+#[derive(Debug, PartialEq)]
+pub(crate) enum Late {
+    ReturnedTo(u64),
+    Stays,
+}
+
 pub(crate) struct Generations {
     folder: PathBuf,
     ledger: Ledger,
@@ -60,6 +66,11 @@ impl Generations {
 
     pub fn current(&self) -> Option<Arc<Generation>> {
         self.held.get(&self.ledger.current?).map(|held| held.content.clone())
+    }
+
+    /// The last one that was healthy.
+    pub fn confirmed(&self) -> Option<Arc<Generation>> {
+        self.held.get(&self.ledger.confirmed?).map(|held| held.content.clone())
     }
 
     /// Every generation on disk, the current one included.
@@ -120,7 +131,12 @@ impl Generations {
         if self.ledger.current != Some(number) || self.is_confirmed() {
             return Ok(false);
         }
-        self.switch(Ledger { confirmed: Some(number), previous: self.ledger.confirmed, ..self.ledger.clone() })?;
+        self.switch(Ledger {
+            confirmed: Some(number),
+            previous: self.ledger.confirmed,
+            failed: None,
+            ..self.ledger.clone()
+        })?;
         let keep = [Some(number), self.ledger.previous];
         for (old, _) in self.held.extract_if(.., |old, _| !keep.contains(&Some(*old))).collect::<Vec<_>>() {
             files::remove(&self.path(old))?;
@@ -128,21 +144,72 @@ impl Generations {
         Ok(true)
     }
 
-    /// Returns to the confirmed generation once the one on trial has used up its time.
-    /// A node's first generation has nothing to return to, and goes on trying.
-    pub fn revert_if_late(&mut self, failure: Failure, now: Instant) -> Result<Option<u64>> {
-        let on_trial = self.current().filter(|current| current.number == failure.number && !self.is_confirmed());
-        let late = on_trial.is_some_and(|current| now.duration_since(self.since) >= current.health_timeout.duration());
-        let Some(confirmed) = self.ledger.confirmed.filter(|number| late && self.held.contains_key(number)) else {
+    pub fn is_late(&self, now: Instant) -> bool {
+        let on_trial = self.current().filter(|_| !self.is_confirmed());
+        on_trial.is_some_and(|current| now.duration_since(self.since) >= current.health_timeout.duration())
+    }
+
+    /// Marks the generation on trial as failed once it has used up its time, and returns to the confirmed one.
+    /// A node's first generation goes on trying. So does one with another minor of etcd, since the older one may
+    /// no longer read the data.
+    pub fn give_up_if_late(&mut self, failure: Failure, now: Instant) -> Result<Option<Late>> {
+        let is_marked = self.failure().is_some_and(|known| known.number == failure.number);
+        let Some(current) =
+            self.current().filter(|current| current.number == failure.number && !is_marked && self.is_late(now))
+        else {
             return Ok(None);
         };
-        self.switch(Ledger { current: Some(confirmed), failed: Some(failure), ..self.ledger.clone() })?;
-        Ok(Some(confirmed))
+        let back =
+            self.confirmed().filter(|old| old.spec.etcd_series() == current.spec.etcd_series()).map(|old| old.number);
+        self.switch(Ledger { current: back.or(Some(current.number)), failed: Some(failure), ..self.ledger.clone() })?;
+        Ok(Some(back.map_or(Late::Stays, Late::ReturnedTo)))
     }
 
     pub(super) fn records(&self) -> Result<Vec<(PathBuf, Vec<u8>)>> {
         let generations = self.held.iter().map(|(number, held)| Ok((self.path(*number), held.stored.to_bytes()?)));
         let ledger = (self.ledger.last > 0).then(|| Ok((self.folder.join(LEDGER), self.ledger.to_bytes()?)));
         generations.chain(ledger).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use kubestead_pki::Secrets;
+    use serde_json::json;
+
+    use super::super::Stored;
+    use super::*;
+
+    #[test]
+    fn a_late_generation_is_undone_unless_it_is_the_first_or_has_another_minor_of_etcd() {
+        let (folder, secrets) = (
+            tempfile::tempdir().unwrap(),
+            Secrets::generate(&"demo".parse().unwrap(), jiff::Timestamp::now()).unwrap(),
+        );
+        let mut generations = Generations::load(folder.path().into(), None).unwrap();
+        let mut verdict = |number: u64, etcd: &str, healthy_at_last: bool| {
+            let binaries = json!({"etcd": {"version": etcd, "sha256": "0".repeat(64), "size": 1}});
+            let spec = json!({"name": "cp", "address": "192.0.2.7", "kubernetes": "1.34.3", "binaries": binaries, "components": {}});
+            let replaces = generations.current().map(|current| current.number);
+            let new: Generation = serde_json::from_value(
+                json!({"number": number, "replaces": replaces, "healthTimeout": "1m", "spec": spec}),
+            )
+            .unwrap();
+            generations
+                .put(Held { stored: Stored { signed: secrets.sign(&new).unwrap() }, content: new.into() }, |_| Ok(()))
+                .unwrap();
+            let mut judge = |after| {
+                let failure = Failure { number, reason: String::new(), components: Vec::new() };
+                generations.give_up_if_late(failure, Instant::now() + Duration::from_secs(after)).unwrap()
+            };
+            let verdicts = [judge(0), judge(3600), judge(7200)];
+            assert!(!healthy_at_last || (generations.confirm(number).unwrap() && generations.failure().is_none()));
+            verdicts
+        };
+        assert_eq!(verdict(1, "3.5.26", true), [None, Some(Late::Stays), None]);
+        assert_eq!(verdict(2, "3.5.32", false), [None, Some(Late::ReturnedTo(1)), None]);
+        assert_eq!(verdict(3, "3.6.5", false), [None, Some(Late::Stays), None]);
     }
 }

@@ -15,12 +15,13 @@ use kubestead_spec::{Invalid, Secret, layout};
 use kubestead_sys::files::{self, Record};
 use serde::{Deserialize, Serialize};
 
-pub(crate) use generations::Generations;
+pub(crate) use generations::{Generations, Late};
 
 use crate::Root;
 
 const IDENTITY: &str = "identity.json";
 const ROSTER: &str = "roster.json";
+const IMAGES: &str = "images.json";
 const FOUNDING: &str = "founding.json";
 const ETCD_MEMBER: &str = "etcd-member.json";
 
@@ -39,6 +40,7 @@ records! {
     struct Identity { key: Secret } Identity;
     struct Enrolled { enrolment: Enrolment } Enrolled;
     struct Stored { signed: Signed } Stored;
+    struct Loaded { names: Vec<String> } Loaded;
     /// Its presence says that etcd has had data here.
     struct EtcdMember {} EtcdMember;
 }
@@ -79,6 +81,7 @@ pub(crate) struct State {
     enrolment: Option<Enrolment>,
     roster: Option<Held<Roster>>,
     founding: Option<Held<Founding>>,
+    images: Vec<String>,
     had_etcd_data: bool,
     pub generations: Generations,
 }
@@ -100,6 +103,7 @@ impl State {
             roster: load(&root.state(ROSTER), enrolment.as_ref())?,
             founding: load(&root.state(FOUNDING), enrolment.as_ref())?,
             had_etcd_data: root.state(ETCD_MEMBER).try_exists()?,
+            images: recover::<Loaded>(&root.state(IMAGES))?.map(|loaded| loaded.names).unwrap_or_default(),
             generations: Generations::load(root.state("generations"), enrolment.as_ref())?,
             enrolment,
         };
@@ -132,6 +136,17 @@ impl State {
         Ok(())
     }
 
+    pub fn images(&self) -> &[String] {
+        &self.images
+    }
+
+    pub fn note_images(&mut self, mut names: Vec<String>) -> Result<()> {
+        names.extend(self.images.clone());
+        names.sort();
+        names.dedup();
+        Loaded { names: names.clone() }.save(&self.root.state(IMAGES)).map(|_| self.images = names)
+    }
+
     pub fn enrol(&mut self, enrolment: Enrolment) -> Result<()> {
         if let Some(Enrolment { cluster, name, .. }) = &self.enrolment {
             ensure!(*cluster == enrolment.cluster, "this host is the node {name} of another cluster, {cluster}");
@@ -159,18 +174,33 @@ impl State {
         Ok(())
     }
 
-    /// A record can be replaced only until the node is configured, since no member starts before that.
+    /// Whether this is a new call to join, for a node whose etcd has been started before.
+    pub fn must_start_over(&self, signed: &Signed) -> Result<bool> {
+        let new = open::<Founding>(signed.clone(), self.enrolment())?.content;
+        let named = self.enrolment().is_some_and(|enrolment| new.members.contains_key(&enrolment.name));
+        Ok(named && new.existing && self.founding() != Some(&new) && self.generations.last() > 0)
+    }
+
+    /// A founding can be replaced only until the node is configured, since no member starts before that.
+    /// A call to join is taken at any time by a node that has no data.
     pub fn found(&mut self, signed: Signed) -> Result<()> {
         let new: Held<Founding> = open(signed, self.enrolment())?;
-        if self.founding() == Some(&new.content) {
+        // The mark of earlier data goes last: without it, an old founding would start an empty cluster.
+        let half_taken = new.content.existing && self.had_etcd_data && !crate::pass::etcd::has_data(&self.root);
+        if self.founding() == Some(&new.content) && !half_taken {
             return Ok(());
         }
-        let served = self.had_etcd_data || self.generations.last() > 0 || crate::pass::etcd::has_data(&self.root);
+        let started = self.had_etcd_data || self.generations.last() > 0;
+        let served = (started && !new.content.existing) || crate::pass::etcd::has_data(&self.root);
         ensure!(!served, "this node has been started as part of a cluster, and cannot found another");
         let named = self.enrolment().is_some_and(|enrolment| new.content.members.contains_key(&enrolment.name));
         ensure!(named, "this node is not among the founding members");
         new.stored.save(&self.root.state(FOUNDING))?;
         self.founding = Some(new);
+        if std::mem::take(&mut self.had_etcd_data) {
+            copy::forget(&self.root)?;
+            files::remove(&self.root.state(ETCD_MEMBER))?;
+        }
         Ok(())
     }
 
@@ -206,6 +236,9 @@ impl State {
         }
         if self.had_etcd_data {
             records.push((self.root.state(ETCD_MEMBER), EtcdMember {}.to_bytes()?));
+        }
+        if !self.images.is_empty() {
+            records.push((self.root.state(IMAGES), Loaded { names: self.images.clone() }.to_bytes()?));
         }
         records.extend(self.generations.records()?);
         let mut restored = Vec::new();

@@ -45,6 +45,10 @@ pub async fn wipe(cluster: ClusterId) -> Result<Vec<PathBuf>> {
     Component::ALL.into_iter().try_for_each(|component| files::remove(&root.at(systemd::boot_link(component))))?;
     let units = present(&Component::ALL);
     let ran_pods = units.contains(&Component::Containerd);
+    if units.contains(&Component::Etcd) {
+        // The other members may stay, and would take no write until they had held an election. They may also be gone.
+        let _ = tokio::time::timeout(std::time::Duration::from_secs(3), crate::etcdctl::hand_on_leadership()).await;
+    }
     systemd::kill(units.clone()).await?;
     if ran_pods {
         pods::end(&root).await?;

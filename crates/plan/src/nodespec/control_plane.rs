@@ -1,17 +1,22 @@
 //! etcd, the API server, the controller manager and the scheduler, with their keys.
 
 use kubestead_pki::Secrets;
-use kubestead_spec::cluster::{Cluster, Tuning};
+use kubestead_spec::cluster::{Cluster, NodeDecl, Tuning};
 use kubestead_spec::layout::{self, PKI, port};
-use kubestead_spec::node::{Authority, File, Flags, Leaf, NodeSpec, Process};
+use kubestead_spec::node::{Authority, Component, File, Flags, Leaf, NodeSpec, Process};
 use kubestead_spec::{Secret, yaml};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{add_file, flags, kubeconfig, tuned};
 use crate::{Desired, Refusal};
 
-pub(super) fn add(spec: &mut NodeSpec, desired: &Desired, secrets: &Secrets) -> Result<(), Refusal> {
-    let (cluster, planes) = (&desired.cluster, &desired.cluster.spec.control_plane);
+pub(super) fn add(
+    spec: &mut NodeSpec,
+    desired: &Desired,
+    node: &NodeDecl<'_>,
+    secrets: &Secrets,
+) -> Result<(), Refusal> {
+    let (cluster, tuning) = (&desired.cluster, |component| desired.cluster.tuning(node, component));
     for authority in Authority::ALL {
         add_file(spec, authority.trust_path(), File::Text(secrets.trust(authority)));
         spec.files.extend(
@@ -33,7 +38,7 @@ pub(super) fn add(spec: &mut NodeSpec, desired: &Desired, secrets: &Secrets) -> 
         ]
         .concat();
     }
-    let mut api = tuned(api_server(spec, cluster, secrets), &planes.api_server.flags);
+    let mut api = tuned(api_server(spec, cluster, secrets), &tuning(Component::ApiServer));
     // A list of the user's adds to ours.
     for plugins in
         api.get_mut("enable-admission-plugins").into_iter().filter(|plugins| !plugins.contains("NodeRestriction"))
@@ -41,13 +46,31 @@ pub(super) fn add(spec: &mut NodeSpec, desired: &Desired, secrets: &Secrets) -> 
         *plugins = format!("NodeRestriction,{plugins}").trim_end_matches(',').into();
     }
     api.extend(own_certificate(spec, desired)?);
-    let process = |ours, theirs: &Tuning| Some(Process { flags: tuned(ours, &theirs.flags) });
-    spec.components.etcd = process(etcd(spec), &planes.etcd);
+    let process = |ours, component| Some(Process { flags: tuned(ours, &tuning(component)) });
+    spec.components.etcd = process(etcd(spec), Component::Etcd);
     spec.components.api_server = Some(Process { flags: api });
     spec.components.controller_manager =
-        process(controller_manager(spec, cluster, secrets), &planes.controller_manager);
-    spec.components.scheduler = process(controller(spec, "scheduler", Leaf::Scheduler), &planes.scheduler);
+        process(controller_manager(spec, cluster, secrets), Component::ControllerManager);
+    let mut scheduler = controller(spec, "scheduler", Leaf::Scheduler);
+    if let Some(config) = scheduler_config(&tuning(Component::Scheduler), &scheduler["kubeconfig"]) {
+        let path = add_file(spec, format!("{}/scheduler.json", layout::CONFIG), File::Text(format!("{config:#}\n")));
+        scheduler.insert("config".into(), path);
+    }
+    spec.components.scheduler = process(scheduler, Component::Scheduler);
     Ok(())
+}
+
+/// With a file, the scheduler ignores the flags for what that could say.
+pub(crate) fn scheduler_config(theirs: &Tuning, kubeconfig: &str) -> Option<Value> {
+    let mut config = Some(theirs.config.clone()).filter(|config| !config.is_empty())?.into();
+    let ours = json!({
+        "apiVersion": "kubescheduler.config.k8s.io/v1",
+        "kind": "KubeSchedulerConfiguration",
+        "clientConnection": {"kubeconfig": kubeconfig},
+        "enableProfiling": false,
+    });
+    kubestead_render::fill(&mut config, ours);
+    Some(config)
 }
 
 /// With its names spelled out, or a wildcard could answer for a name that nodes and pods use.

@@ -2,20 +2,25 @@
 
 use kubestead_spec::cluster::{Cluster, NodeDecl};
 use kubestead_spec::layout::{self, port};
-use kubestead_spec::node::{Authority, Configured, CoreDns, Kubelet, Leaf, NodeSpec, Process, Resources};
+use kubestead_spec::node::{
+    Authority, Component, Configured, CoreDns, Flags, Kubelet, Leaf, NodeSpec, Process, Resources,
+};
 use serde_json::json;
 
-use super::{flags, kubeconfig, tuned};
+use super::{configured, flags, kubeconfig, tuned};
 
 pub(super) fn add(spec: &mut NodeSpec, cluster: &Cluster, node: &NodeDecl<'_>) {
     spec.components.api_balancer = Some(Process::default());
 
     spec.components.kubelet = Some(kubelet(spec, cluster, node));
-    spec.components.kube_proxy = Some(kube_proxy(spec, cluster));
+    spec.components.kube_proxy = Some(kube_proxy(spec, cluster, node));
+    let dns = cluster.tuning(node, Component::CoreDns);
     spec.components.coredns = Some(CoreDns {
         domain: layout::CLUSTER_DOMAIN.into(),
         kubeconfig: kubeconfig(spec, "coredns", port::API_BALANCER, Leaf::CoreDns),
         service: cluster.spec.network.dns_service(),
+        flags: tuned(Flags::new(), &dns),
+        server_blocks: dns.config.get("serverBlocks").and_then(|text| text.as_str()).unwrap_or_default().into(),
     });
 }
 
@@ -39,21 +44,19 @@ fn kubelet(spec: &mut NodeSpec, cluster: &Cluster, node: &NodeDecl<'_>) -> Kubel
         "serverTLSBootstrap": true,
         "volumePluginDir": layout::VOLUME_PLUGINS,
     });
-    let tuning = node.pool.map_or(&cluster.spec.control_plane.kubelet, |pool| &pool.kubelet);
-    let mut config = tuning.config.clone().into();
-    kubestead_render::fill(&mut config, ours);
+
     let flags = flags! {
         "cert-dir" => layout::KUBELET_PKI,
         "kubeconfig" => kubeconfig(spec, "kubelet", port::API_BALANCER, Leaf::KubeletClient),
     };
     let (millicores, memory_mib) = if node.is_control_plane() { (500, 1024) } else { (100, 384) };
     Kubelet {
-        process: Configured { flags: tuned(flags, &tuning.flags), config },
+        process: configured(flags, ours, cluster.tuning(node, Component::Kubelet)),
         reserve: Resources { millicores, memory_mib },
     }
 }
 
-fn kube_proxy(spec: &mut NodeSpec, cluster: &Cluster) -> Configured {
+fn kube_proxy(spec: &mut NodeSpec, cluster: &Cluster, node: &NodeDecl<'_>) -> Configured {
     let config = json!({
         "clientConnection": {"kubeconfig": kubeconfig(spec, "kube-proxy", port::API_BALANCER, Leaf::KubeProxy)},
         "clusterCIDR": cluster.spec.network.pod_cidr,
@@ -62,5 +65,5 @@ fn kube_proxy(spec: &mut NodeSpec, cluster: &Cluster) -> Configured {
         "nftables": {"minSyncPeriod": "100ms"},
         "nodePortAddresses": ["primary"],
     });
-    Configured { flags: Default::default(), config }
+    configured(Flags::new(), config, cluster.tuning(node, Component::KubeProxy))
 }

@@ -6,9 +6,9 @@ use kubestead_spec::Secret;
 use kubestead_spec::cluster::{NodeDecl, Swap};
 use kubestead_spec::layout;
 use kubestead_spec::lock::Release;
-use kubestead_spec::node::{Containerd, File, HostSetup, Login, NodeSpec, Proxy, Registry};
+use kubestead_spec::node::{Component, Containerd, File, HostSetup, Login, NodeSpec, Proxy, Registry};
 
-use super::add_file;
+use super::{add_file, tuned};
 use crate::preflight::needs;
 use crate::{Desired, Refusal};
 
@@ -50,8 +50,16 @@ pub(super) fn setup(
     })
 }
 
-pub(super) fn runtime(spec: &mut NodeSpec, desired: &Desired, release: &Release) -> Result<Containerd, Refusal> {
+pub(super) fn runtime(
+    spec: &mut NodeSpec,
+    desired: &Desired,
+    release: &Release,
+    node: &NodeDecl<'_>,
+) -> Result<Containerd, Refusal> {
+    let tuning = desired.cluster.tuning(node, Component::Containerd);
     let mut runtime = Containerd {
+        flags: tuned(Default::default(), &tuning),
+        config: tuning.config,
         sandbox_image: layout::SANDBOX_IMAGE.into(),
         registries: Default::default(),
         images: release.images().cloned().collect(),

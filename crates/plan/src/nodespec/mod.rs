@@ -7,20 +7,24 @@ mod every_node;
 mod host;
 mod pools;
 
-use std::collections::BTreeMap;
+use std::mem::take;
 
-use kubestead_spec::cluster::NodeDecl;
+use kubestead_render::fill;
+use kubestead_spec::cluster::{NodeDecl, Tuning};
 use kubestead_spec::lock::Release;
 use kubestead_spec::node::{
-    Authority, Binary, Certificates, Component, Components, File, Flags, Leaf, NodeSpec, PodNetwork,
+    Authority, Binary, Certificates, Component, Components, Configured, File, Flags, Leaf, NodeSpec, PodNetwork,
 };
 use kubestead_spec::roster::Member;
-use kubestead_spec::{Text, layout, yaml};
-use serde_json::json;
+use kubestead_spec::{layout, yaml};
+use serde_json::{Value, json};
 
+pub(crate) use self::control_plane::scheduler_config;
 pub use self::pools::template;
 use crate::preflight::no_agent;
-use crate::{Desired, Refusal};
+use crate::{Desired, Part, Refusal};
+
+const GATES: &str = "feature-gates";
 
 const ON_EVERY_NODE: &[&str] = &[
     "kubelet",
@@ -43,6 +47,29 @@ pub fn node_spec(
     node: &NodeDecl<'_>,
     member: &Member,
 ) -> Result<NodeSpec, Refusal> {
+    partial_spec(desired, release, node, member, Part::Whole, None)
+}
+
+/// The part of a node that a binary belongs to.
+fn part_of(binary: &str) -> Part {
+    match binary {
+        _ if binary == Component::Agent.binary() => Part::Agent,
+        _ if binary.starts_with("etcd") => Part::Etcd,
+        _ if layout::CONTROL_PLANE_BINARIES.contains(&binary) => Part::ControlPlane,
+        _ => Part::Whole,
+    }
+}
+
+/// A spec in which only a part moves on to the release. The rest keeps the binaries that run.
+pub fn partial_spec(
+    desired: &Desired,
+    release: &Release,
+    node: &NodeDecl<'_>,
+    member: &Member,
+    part: Part,
+    running: Option<&NodeSpec>,
+) -> Result<NodeSpec, Refusal> {
+    let held = running.filter(|_| part != Part::Whole);
     let cluster = &desired.cluster;
     let secrets =
         desired.secrets.as_ref().ok_or_else(|| Refusal::new("there are no secrets yet", "run `kubestead apply`"))?;
@@ -78,13 +105,41 @@ pub fn node_spec(
     spec.binaries.extend(wanted.map(|(name, version, file)| (name.clone(), Binary { version: version.into(), file })));
     spec.binaries.extend(Component::Agent.binary().parse().map(|name| (name, agent.clone())));
 
+    if let Some(old) = held {
+        spec.binaries.retain(|name, _| part_of(name.as_str()) <= part);
+        spec.binaries.extend(old.binaries.clone().into_iter().filter(|(name, _)| part_of(name.as_str()) > part));
+    }
     every_node::add(&mut spec, cluster, node);
-    spec.components.containerd = Some(host::runtime(&mut spec, desired, release)?);
+    spec.components.containerd = Some(host::runtime(&mut spec, desired, release, node)?);
     if node.is_control_plane() {
-        control_plane::add(&mut spec, desired, secrets)?;
+        control_plane::add(&mut spec, desired, node, secrets)?;
         pools::add_withheld(&mut spec, desired, release)?;
     }
+    for (name, file) in cluster.files(node) {
+        let content = match &file.from {
+            Some(from) => File::Secret(desired.file(from)?.clone()),
+            None => File::Text(file.content.clone().unwrap_or_default()),
+        };
+        add_file(&mut spec, format!("{}/{name}", layout::FILES), content);
+    }
+    held.into_iter().for_each(|old| hold_back(&mut spec, old, part));
     Ok(spec)
+}
+
+/// The file's settings are for the new binaries, so a component that waits for its own keeps those that it has.
+fn hold_back(spec: &mut NodeSpec, old: &NodeSpec, part: Part) {
+    let (new, kept) = (&mut spec.components, old.components.clone());
+    (spec.kubernetes, spec.host.needs) = (old.kubernetes, old.host.needs.clone());
+    if let Some((runtime, old)) = new.containerd.as_mut().zip(kept.containerd) {
+        runtime.images = old.images;
+    }
+    if part > Part::Agent {
+        (new.kubelet, new.kube_proxy) = (kept.kubelet, kept.kube_proxy);
+    }
+    if part == Part::Etcd {
+        (new.api_server, new.controller_manager, new.scheduler) =
+            (kept.api_server, kept.controller_manager, kept.scheduler);
+    }
 }
 
 /// Builds flags from `"name" => value` pairs.
@@ -96,9 +151,26 @@ macro_rules! flags {
 use flags;
 
 /// Our flags, with the user's over them.
-fn tuned(mut ours: Flags, theirs: &BTreeMap<String, Text>) -> Flags {
-    ours.extend(theirs.iter().map(|(name, value)| (name.clone(), value.to_string())));
+pub(crate) fn tuned(mut ours: Flags, theirs: &Tuning) -> Flags {
+    ours.extend(
+        theirs.flags.iter().filter(|(name, _)| *name != GATES).map(|(name, value)| (name.clone(), value.to_string())),
+    );
+    // Of a gate that is named twice, the last counts.
+    let listed = ours.remove(GATES).into_iter().chain(theirs.flags.get(GATES).map(ToString::to_string));
+    let gates: Vec<String> =
+        listed.chain(theirs.feature_gates.iter().map(|(name, on)| format!("{name}={on}"))).collect();
+    ours.extend((!gates.is_empty()).then(|| (GATES.into(), gates.join(","))));
     ours
+}
+
+/// A component that takes its feature gates from its configuration file.
+pub(crate) fn configured(ours: Flags, config: Value, mut theirs: Tuning) -> Configured {
+    let (mut own, gates) = (Value::Object(take(&mut theirs.config)), take(&mut theirs.feature_gates));
+    if !gates.is_empty() {
+        fill(&mut own, json!({"featureGates": gates}));
+    }
+    fill(&mut own, config);
+    Configured { flags: tuned(ours, &theirs), config: own }
 }
 
 /// Adds a kubeconfig and returns its path. It names the certificate's files, which clients reread.

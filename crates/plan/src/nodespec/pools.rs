@@ -19,9 +19,14 @@ fn any_node(desired: &Desired, release: &Release, pool: &Pool) -> Result<(NodeSp
         pod_range: desired.cluster.spec.network.pod_cidr,
         identity: PublicKey(String::new()),
         joined: true,
+        login: None,
     };
-    let mut spec =
-        node_spec(desired, release, &NodeDecl { name: pool.name.clone(), pool: Some(pool), host: None }, &member)?;
+    // Under a name that no entry of `nodes` has.
+    let names = (0..).filter_map(|number| format!("any-{number}").parse().ok());
+    let name =
+        names.into_iter().find(|name| desired.cluster.node_settings(name).is_none()).unwrap_or(pool.name.clone());
+    let mut spec = node_spec(desired, release, &NodeDecl { name, pool: Some(pool), host: None }, &member)?;
+    spec.name = pool.name.clone();
     let withheld = Withheld::take_from(&mut spec);
     Ok((spec, withheld))
 }
@@ -30,8 +35,8 @@ pub fn template(desired: &Desired, release: &Release, pool: &Pool, roster: &Rost
     Ok(Template {
         pool: pool.name.clone(),
         allow_join: pool.allow_join,
-        control_plane: roster.control_plane().map(|(_, member)| member.clone()).collect(),
-        health_timeout: desired.cluster.spec.rollout.health_timeout,
+        control_plane: roster.control_plane().map(|(_, member)| Member { login: None, ..member.clone() }).collect(),
+        health_timeout: desired.cluster.rollout(Some(pool)).health_timeout,
         spec: any_node(desired, release, pool)?.0,
     })
 }

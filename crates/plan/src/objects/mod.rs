@@ -1,6 +1,7 @@
 //! What Kubestead keeps in the Kubernetes API, and the writes that would make it so.
 
 mod builtin;
+pub mod cordon;
 mod members;
 pub mod nodes;
 mod pools;
@@ -122,7 +123,7 @@ fn apply(body: Value, api: &Api) -> Option<Write> {
     let path = path(kind, &body)?;
     let found = api.objects.get(&path);
     let setting = format!("{kind} {}", body["metadata"]["name"].as_str()?);
-    let change = Change { setting, old: found.map(|_| "outdated".into()), new: Some("current".into()) };
+    let change = Change::live(setting, found.map(|_| "outdated".into()), Some("current".into()));
     (!found.is_some_and(|found| covers(found, &body))).then(|| Write {
         method: Method::Apply,
         path,
@@ -134,7 +135,7 @@ fn apply(body: Value, api: &Api) -> Option<Write> {
 fn delete(path: &str, found: &Value) -> Write {
     let (name, plural) = (path.rsplit('/').next().unwrap_or_default(), path.rsplit('/').nth(1).unwrap_or_default());
     let kind = KINDS.iter().find(|(.., known)| *known == plural).map_or("Node", |(kind, ..)| kind);
-    let change = Change { setting: format!("{kind} {name}"), old: Some("present".into()), new: None };
+    let change = Change::live(format!("{kind} {name}"), Some("present".into()), None);
     Write { method: Method::Delete, path: path.into(), body: found["metadata"]["uid"].clone(), changes: vec![change] }
 }
 

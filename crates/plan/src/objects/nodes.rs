@@ -65,7 +65,7 @@ fn keep(cluster: &Cluster, node: &NodeDecl<'_>, member: &Member, found: Option<&
     body["metadata"]["labels"][SEAL] = seal(&annotation).into();
     let Some(found) = found else {
         (body["apiVersion"], body["kind"], body["metadata"]["name"]) = ("v1".into(), "Node".into(), json!(name));
-        let changes = vec![Change { setting: format!("Node {name}"), old: None, new: Some("current".into()) }];
+        let changes = vec![Change::live(format!("Node {name}"), None, Some("current".into()))];
         return Some(Write { method: Method::Create, path: "/api/v1/nodes".into(), body, changes });
     };
 
@@ -86,11 +86,7 @@ fn keep(cluster: &Cluster, node: &NodeDecl<'_>, member: &Member, found: Option<&
         &settings(&body["metadata"]["labels"], &taints, &body["spec"]["podCIDR"]),
     );
     if changes.is_empty() && recorded != annotation {
-        changes.push(Change {
-            setting: format!("{name} annotation {MANAGED}"),
-            old: Some(recorded),
-            new: Some(annotation),
-        });
+        changes.push(Change::live(format!("{name} annotation {MANAGED}"), Some(recorded), Some(annotation)));
     }
     for dropped in before.labels.iter().filter(|key| !labels.contains_key(*key)) {
         body["metadata"]["labels"][dropped] = Value::Null;

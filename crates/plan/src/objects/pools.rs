@@ -10,7 +10,7 @@ use kubestead_spec::roster::Roster;
 use serde_json::{Map, Value, json};
 
 use super::{object, path, role};
-use crate::{Api, Desired, Observed, Refusal, template};
+use crate::{Api, Desired, Observed, Refusal, Route, template};
 
 /// No two signatures are alike, so a published one stays for as long as it says the same.
 fn signed(template: &Template, published: &Value, secrets: &Secrets) -> Result<Value, Refusal> {
@@ -32,7 +32,7 @@ pub(super) fn objects(
     // A node takes its binaries from the control plane, which has only its own.
     let arches: BTreeSet<_> =
         roster.control_plane().filter_map(|(name, _)| Some(observed.report(name)?.facts.arch)).collect();
-    let mut objects = Vec::new();
+    let (route, mut objects) = (Route::new(desired, observed), Vec::new());
     for pool in &desired.cluster.spec.pools {
         let (name, group) = (config_name(&pool.name), token_group(&pool.name));
         let mut config = object("ConfigMap", Some(NAMESPACE), &name, json!({}));
@@ -40,7 +40,13 @@ pub(super) fn objects(
             .and_then(|path| api.objects.get(&path))
             .map_or(&Value::Null, |found| &found["data"]);
         let mut data = Map::new();
-        for release in arches.iter().filter_map(|arch| desired.release(observed, *arch)) {
+        // No machine may join with a kubelet that is newer than an API server.
+        if !route.is_settled {
+            data = published.as_object().cloned().unwrap_or_default();
+        }
+        for release in
+            arches.iter().filter(|_| route.is_settled).filter_map(|arch| desired.locked(route.target(), *arch))
+        {
             let (template, key) = (template(desired, release, pool, roster)?, template_key(release.arch));
             data.extend(
                 template
@@ -50,7 +56,9 @@ pub(super) fn objects(
             );
             data.insert(key.clone(), signed(&template, &published[key], secrets)?);
         }
-        config["data"] = data.into();
+        if !data.is_empty() {
+            config["data"] = data.into();
+        }
         let rules =
             json!([{"apiGroups": [""], "resources": ["configmaps"], "resourceNames": [name], "verbs": ["get"]}]);
         objects.push(config);

@@ -36,7 +36,10 @@ pub fn plan_destroy(cluster: &Cluster, observed: &Observed, forgotten: &[Name]) 
     }));
     let members = observed.roster.iter().flat_map(|roster| roster.members.iter());
     for (name, member) in members.filter(|(name, member)| !member.joined && !observed.machines.contains_key(*name)) {
-        plan.notes.push(format!("{name} at {} is no longer in the file, so it stays as it is.", member.address));
+        plan.notes.push(format!(
+            "{name} at {} has left the file with no record of its login, so it stays as it is.",
+            member.address
+        ));
     }
     Ok(plan)
 }

@@ -1,13 +1,13 @@
 //! What is refused before any step.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use kubestead_spec::cluster::{NODE_RANGE_LENGTH, NodeDecl};
 use kubestead_spec::node::{Authority, File, NodeSpec};
 use kubestead_spec::roster::Roster;
 use kubestead_spec::{Name, layout};
 
-use crate::{Action, Desired, Observed, Plan, Refusal};
+use crate::{Action, Desired, MachineState, Observed, Orders, Plan, Refusal};
 
 /// Whether what stands under this cluster's name is provably this cluster.
 pub fn ownership(desired: &Desired, observed: &Observed) -> Result<(), Refusal> {
@@ -67,23 +67,63 @@ pub(super) fn supported(desired: &Desired, observed: &Observed, nodes: &[NodeDec
         }
     }
     let version = desired.cluster.spec.version;
-    if let Some(running) = observed.specs().map(|spec| spec.kubernetes).find(|running| !version.admits(*running)) {
-        let cause = format!("the cluster runs Kubernetes {running}, and changing that is not supported yet");
-        return Err(Refusal::new(cause, format!("put {running} back")).at("spec.version"));
+    if let Some(running) = observed.versions().filter(|running| running.minor > version.minor).max() {
+        let cause =
+            format!("the cluster runs Kubernetes {running}, and an older minor may not read what that has stored");
+        let cure = format!(
+            "put {running} back; the way to {version} is to restore a snapshot from before the upgrade, which control-plane nodes keep in {}",
+            layout::SNAPSHOTS
+        );
+        return Err(Refusal::new(cause, cure).at("spec.version"));
     }
     observed.roster.as_ref().map_or(Ok(()), |roster| joined(desired, roster, nodes))?;
     identities(observed)?;
-    let declared: BTreeSet<_> = nodes.iter().map(|node| &node.name).collect();
-    let members = observed.roster.iter().filter(|_| observed.has_served()).flat_map(|roster| roster.members.keys());
-    if let Some(name) =
-        observed.machines.keys().chain(members).find(|name| !declared.contains(name) && !observed.is_revoked(name))
-    {
-        let cause = format!("{name} is no longer in the file, and removing a node is not supported yet");
-        return Err(
-            Refusal::new(cause, "put it back, or run `kubestead destroy` to remove the whole cluster").at("spec")
-        );
+    orders(desired, observed)
+}
+
+fn orders(desired: &Desired, observed: &Observed) -> Result<(), Refusal> {
+    let (cluster, Orders { replace, forget }) = (&desired.cluster, &desired.orders);
+    let answers = |name: &&Name| observed.report(name).is_some() && observed.out_of_reach(cluster, name).is_none();
+    if let Some(name) = forget.iter().find(answers) {
+        let cure = "leave out --forget: a node that has left the file is drained and removed, and `kubestead replace` makes one anew";
+        return Err(Refusal::new(format!("{name} answers, and --forget is for a machine that is dead"), cure));
     }
-    Ok(())
+    for (node, host) in cluster
+        .nodes()
+        .iter()
+        .filter_map(|node| Some((node, node.host?)))
+        .filter(|(node, _)| !forget.contains(&node.name))
+    {
+        let is_blank =
+            observed.machines.get(&node.name).is_some_and(|machine| matches!(machine.state, MachineState::Blank));
+        let recorded = observed
+            .roster
+            .as_ref()
+            .filter(|_| is_blank)
+            .and_then(|roster| roster.members.get(&node.name)?.login.as_ref());
+        if let Some(old) = recorded.filter(|old| !old.is_same(host)) {
+            let cure = format!(
+                "give the new host another `name`, so that the old one is drained and wiped; or, if that is gone, pass --forget {}",
+                node.name
+            );
+            return Err(Refusal::new(
+                format!("{} is the host {}, and the file has a blank one in its place", node.name, old.address),
+                cure,
+            ));
+        }
+    }
+    let unwipeable = |name: &&Name| {
+        cluster.spec.provider.borrows() && observed.machines.get(*name).is_some_and(|machine| machine.survey.is_none())
+    };
+    match replace.iter().find(unwipeable) {
+        Some(name) => Err(Refusal::new(
+            format!("{name} cannot be wiped, since its login does not work"),
+            format!(
+                "bring it back; or put another host in its place in the file, and run `kubestead apply --forget {name}`"
+            ),
+        )),
+        None => Ok(()),
+    }
 }
 
 /// Agents know each other by identity alone, so no node may bring another's into the roster.
@@ -126,12 +166,16 @@ fn joined(desired: &Desired, roster: &Roster, nodes: &[NodeDecl<'_>]) -> Result<
 
 /// Someone is at work on a paused node.
 pub(super) fn not_paused(observed: &Observed, plan: &Plan) -> Result<(), Refusal> {
-    let configures = plan
-        .steps()
-        .filter(|step| matches!(step.action, Action::ConfigureNode | Action::ReconfigureNode | Action::MoveNode));
+    use Action::*;
+    let configures = plan.steps().filter(|step| {
+        matches!(
+            step.action,
+            ConfigureNode | ReconfigureNode | MoveNode | AddLearner | RebootNode | DeleteMachine | WipeHost
+        )
+    });
     match configures.filter_map(|step| step.node()).find(|node| observed.is_paused(node)) {
         Some(node) => Err(Refusal::new(
-            format!("{node} is paused, and its configuration would change"),
+            format!("{node} is paused, and this would change it"),
             format!("nothing was changed; when the work there is done, run `kubestead resume {node}`"),
         )),
         None => Ok(()),
@@ -140,15 +184,13 @@ pub(super) fn not_paused(observed: &Observed, plan: &Plan) -> Result<(), Refusal
 
 /// Differences that a plain restart would turn into an outage or a loss. Both specs are redacted.
 pub(super) fn in_place(old: &NodeSpec, new: &NodeSpec) -> Result<(), Refusal> {
-    let series = |spec: &NodeSpec| spec.binary("etcd").map(|etcd| etcd.series());
-    if let Some(((major, minor), _)) = series(old).zip(series(new)).filter(|(old, new)| old != new) {
-        let cause = format!("{} runs etcd {major}.{minor}, and moving to another minor is not supported yet", old.name);
-        return Err(Refusal::new(cause, "put the source and cluster.lock back as they were").at("spec.artifacts"));
-    }
     let trust = Authority::ALL.map(Authority::trust_path);
     let is_key = |(path, file): &(&String, &File)| {
         trust.contains(path)
-            || (matches!(file, File::Secret(_)) && *path != layout::OWN_CERTIFICATE && !path.starts_with(layout::POOLS))
+            || (matches!(file, File::Secret(_))
+                && *path != layout::OWN_CERTIFICATE
+                && !path.starts_with(layout::POOLS)
+                && !path.starts_with(layout::FILES))
     };
     match old.files.iter().filter(is_key).find(|(path, file)| new.files.get(*path).is_some_and(|new| new != *file)) {
         Some((path, _)) => Err(Refusal::new(

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use kubestead_spec::Name;
+use kubestead_spec::cluster::Cluster;
 use kubestead_spec::lock::Arch;
 use kubestead_spec::survey::numbers;
 
@@ -31,8 +32,10 @@ pub(super) fn belongs(subject: &mut Subject<'_>) -> bool {
         return false;
     }
     if owner.name != subject.node.name {
-        let cure =
-            format!("names follow the order of `hosts`: give this entry `name: {}`, or put the order back", owner.name);
+        let cure = format!(
+            "give this entry `name: {}`; or, to make it another node, take it out of the file and apply first",
+            owner.name
+        );
         subject.refuse(format!("this host is the node {} already", owner.name), cure);
         return false;
     }
@@ -148,10 +151,10 @@ pub(super) fn advise(subject: &mut Subject<'_>) {
     }
 }
 
-pub(super) fn clones(observed: &Observed, findings: &mut Findings) {
+pub(super) fn clones(cluster: &Cluster, observed: &Observed, findings: &mut Findings) {
     let mut by_id = BTreeMap::<&str, Vec<(&Name, bool)>>::new();
-    for (name, survey) in observed.machines.iter().filter_map(|(name, machine)| Some((name, machine.survey.as_ref()?)))
-    {
+    let listed = cluster.nodes().into_iter().filter_map(|node| observed.machines.get_key_value(&node.name));
+    for (name, survey) in listed.filter_map(|(name, machine)| Some((name, machine.survey.as_ref()?))) {
         by_id.entry(&survey.machine_id).or_default().push((name, survey.owner.is_none()));
     }
     for (id, hosts) in by_id.iter().filter(|(id, hosts)| !id.is_empty() && hosts.len() > 1) {

@@ -87,7 +87,7 @@ impl Subject<'_> {
     }
 
     fn runs_debian_builds(&self) -> bool {
-        let release = self.desired.release(self.observed, self.observed.arch(&self.node.name));
+        let release = self.desired.locked(self.desired.cluster.spec.version, self.observed.arch(&self.node.name));
         let mut offered = release.into_iter().chain(&self.desired.bundled);
         self.desired.cluster.spec.artifacts.source == Source::Packages
             || offered.any(|release| release.is_from_debian())
@@ -138,7 +138,7 @@ pub fn examine(desired: &Desired, observed: &Observed, advice: bool, findings: &
             }
         }
     }
-    host::clones(observed, findings);
+    host::clones(&desired.cluster, observed, findings);
     network::between(desired, observed, findings);
 }
 

@@ -19,11 +19,11 @@ proptest! {
         let mut world = World::new(&format!("controlPlane: {{count: {planes}}}, pools: [{{name: web, count: {workers}}}]"));
         for (stages, subset) in kills {
             let plan = world.plan().unwrap();
-            plan.stages.iter().take(stages).flatten().for_each(|step| world.run(step));
+            world.execute(&plan, stages);
             for (index, step) in plan.stages.get(stages).into_iter().flatten().enumerate() {
                 match step.action {
                     Action::FoundCluster => world.found(usize::from(subset) % planes),
-                    _ if subset >> index & 1 == 1 => world.run(step),
+                    _ if subset >> index & 1 == 1 => world.run_stage(&plan, std::slice::from_ref(step)),
                     _ => {}
                 }
             }

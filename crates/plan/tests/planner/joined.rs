@@ -9,8 +9,8 @@ use kubestead_spec::pool::withheld_path;
 use kubestead_spec::{PublicKey, Secret};
 
 use crate::admission::{FILE, candidate};
-use crate::plans::{outline, refused};
-use crate::world::{FIVE, World, cluster, name};
+use crate::plans::refused;
+use crate::world::{FIVE, World, cluster, name, outline};
 
 /// As the agents leave it once the machine `a` has joined, but for its first generation.
 fn with_joined() -> World {

@@ -4,7 +4,11 @@
 mod admission;
 mod convergence;
 mod joined;
+mod members;
 mod plans;
 mod preflight;
 mod rendering;
-mod world;
+mod rollouts;
+mod simulation;
+
+use kubestead_testkit::world;

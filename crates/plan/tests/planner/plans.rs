@@ -2,21 +2,10 @@
 
 use kubestead_pki::Secrets;
 use kubestead_plan::checker::{self, Violation};
-use kubestead_plan::{Action, MachineState, Plan};
+use kubestead_plan::{Action, MachineState};
 use kubestead_spec::node::Component;
 
-use crate::world::{FIVE, World, artifact, cluster, name};
-
-/// One line for each stage.
-pub fn outline(plan: &Plan) -> Vec<String> {
-    let steps = |stage: &Vec<kubestead_plan::Step>| {
-        stage
-            .iter()
-            .map(|step| format!("{} {}", step.action, step.target.trim_start_matches("demo-")))
-            .collect::<Vec<_>>()
-    };
-    plan.stages.iter().map(|stage| steps(stage).join(", ")).collect()
-}
+use crate::world::{FIVE, World, artifact, cluster, name, outline};
 
 #[track_caller]
 pub fn refused(world: &World, words: &str) {
@@ -69,7 +58,7 @@ fn an_old_cluster_is_not_taken_for_a_new_one() {
     refused(&world, "taken by another cluster");
 
     let mut world = running.clone();
-    ["demo-cp-1", "demo-cp-2", "demo-cp-3"].iter().for_each(|plane| *world.state(plane) = MachineState::Blank);
+    ["demo-cp-1", "demo-cp-2", "demo-cp-3"].iter().for_each(|plane| world.wipe(plane));
     refused(&world, "no new cluster is founded over the old one");
 
     let mut world = running;
@@ -108,16 +97,22 @@ fn a_change_names_what_it_restarts_and_takes_one_node_at_a_time() {
     let mut plan = world.plan().unwrap();
     assert_eq!(
         outline(&plan),
-        ["publish-objects demo", "reconfigure-node cp-1", "reconfigure-node cp-2", "reconfigure-node cp-3"]
+        [
+            "publish-objects demo",
+            "stage-node cp-1, stage-node cp-2, stage-node cp-3",
+            "reconfigure-node cp-1",
+            "reconfigure-node cp-2",
+            "reconfigure-node cp-3"
+        ]
     );
     assert_eq!(
-        (plan.stages[1][0].restarts.as_slice(), plan.stages[1][0].changes[0].setting.as_str()),
+        (plan.stages[2][0].restarts.as_slice(), plan.stages[2][0].changes[0].setting.as_str()),
         ([Component::Etcd].as_slice(), "binary etcd")
     );
-
     plan.stages = vec![plan.stages.concat()];
-    assert_eq!(checker::check(&plan, &world.observed), Err(Violation::Quorum));
-    assert!(matches!(checker::check(&World::new(FIVE).plan().unwrap(), &world.observed), Err(Violation::NotBlank(_))));
+    let check = |plan: &_| checker::check(plan, &world.desired.cluster, &world.observed);
+    assert!(matches!(check(&plan), Err(Violation::Quorum(_))));
+    assert!(matches!(check(&World::new(FIVE).plan().unwrap()), Err(Violation::NotBlank(_))));
 }
 
 #[test]
@@ -125,10 +120,7 @@ fn five_thousand_nodes_get_distinct_ranges_and_small_objects() {
     let mut world = World::running("network: {podCIDR: 10.128.0.0/11}, pools: [{name: web}]");
     world.desired.cluster = cluster("network: {podCIDR: 10.128.0.0/11}, pools: [{name: web, count: 4999}]");
     let steps = world.plan().unwrap();
-    steps
-        .steps()
-        .filter(|step| matches!(step.action, Action::CreateMachine | Action::InstallAgent))
-        .for_each(|step| world.run(step));
+    world.execute(&steps, 2);
     let roster = kubestead_plan::roster::next(&world.desired.cluster, &world.observed);
     assert_eq!(
         roster.members.values().map(|member| member.pod_range).collect::<std::collections::BTreeSet<_>>().len(),

@@ -72,7 +72,7 @@ impl Cache {
     }
 
     /// A folder on the cache's file system. What killed runs have left there goes after a day.
-    pub(crate) fn scratch(&self) -> Result<tempfile::TempDir> {
+    pub fn scratch(&self) -> Result<tempfile::TempDir> {
         let parent = self.folder("scratch");
         files::make_folder(&parent).with_context(|| format!("cannot make {}", parent.display()))?;
         for old in files::list(&parent)?.iter().map(|name| parent.join(name)).filter(|path| is_older_than_a_day(path)) {

@@ -4,17 +4,17 @@ mod agent;
 mod paths;
 mod survey;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, MutexGuard, PoisonError};
 
 pub use agent::place_agent;
 use anyhow::{Context, Result, anyhow, bail};
 use async_trait::async_trait;
 use futures::stream::{self, StreamExt};
 use kubestead_protocol::Holder;
-use kubestead_spec::cluster::{self, Cluster, NodeDecl};
+use kubestead_spec::cluster::{self, Cluster};
 use kubestead_spec::lock::Lock;
 use kubestead_spec::survey::Survey;
 use kubestead_spec::{BadInput, ClusterId, Digest, Name};
@@ -46,7 +46,11 @@ struct Host {
 
 pub struct Borrowed {
     file: PathBuf,
-    hosts: BTreeMap<Name, Host>,
+    ssh: Option<cluster::Ssh>,
+    pins: BTreeMap<Name, Vec<String>>,
+    listed: BTreeSet<Name>,
+    /// With those that have left the file, and may still be nodes.
+    hosts: std::sync::Mutex<BTreeMap<Name, Arc<Host>>>,
 }
 
 impl Host {
@@ -102,29 +106,39 @@ impl Host {
 
 impl Borrowed {
     pub fn new(cluster: &Cluster, file: &Path, lock: &Lock) -> Self {
-        let login = |node: &NodeDecl<'_>| {
-            let (cluster::Provider::Ssh(ssh), Some(host)) = (&cluster.spec.provider, node.host) else { return None };
-            Some(Login {
-                node: node.name.clone(),
-                address: host.address.clone(),
-                user: host.user.clone().or(ssh.user.clone()),
-                port: host.port.or(ssh.port),
-                key_file: ssh.key_file.as_ref().map(|path| beside(file, path)),
-                config_file: ssh.config_file.as_ref().map(|path| beside(file, path)),
-                timeout: ssh.connect_timeout.duration(),
-                pins: lock.host_keys.get(&node.name).cloned(),
-            })
+        let ssh = match &cluster.spec.provider {
+            cluster::Provider::Ssh(ssh) => Some(ssh.clone()),
+            _ => None,
         };
-        let hosts = cluster
-            .nodes()
-            .iter()
-            .map(|node| (node.name.clone(), Host { login: login(node), state: Mutex::default() }))
-            .collect();
-        Self { file: file.to_owned(), hosts }
+        let (nodes, pins) = (cluster.nodes(), lock.host_keys.clone());
+        let listed = nodes.iter().map(|node| node.name.clone()).collect();
+        let borrowed = Self { file: file.to_owned(), ssh, pins, listed, hosts: Default::default() };
+        nodes.iter().for_each(|node| borrowed.add(&node.name, node.host));
+        lock.hosts.iter().filter(|_| borrowed.ssh.is_some()).for_each(|(name, host)| borrowed.add(name, Some(host)));
+        borrowed
     }
 
-    fn host(&self, node: &Name) -> Result<&Host> {
-        self.hosts.get(node).with_context(|| format!("{node} is not in the file"))
+    fn hosts(&self) -> MutexGuard<'_, BTreeMap<Name, Arc<Host>>> {
+        self.hosts.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// One that is known already stays as it is.
+    fn add(&self, node: &Name, entry: Option<&cluster::Host>) {
+        let login = self.ssh.as_ref().zip(entry).map(|(ssh, host)| Login {
+            node: node.clone(),
+            address: host.address.clone(),
+            user: host.user.clone().or(ssh.user.clone()),
+            port: host.port.or(ssh.port),
+            key_file: ssh.key_file.as_ref().map(|path| beside(&self.file, path)),
+            config_file: ssh.config_file.as_ref().map(|path| beside(&self.file, path)),
+            timeout: ssh.connect_timeout.duration(),
+            pins: self.pins.get(node).cloned(),
+        });
+        self.hosts().entry(node.clone()).or_insert_with(|| Host { login, state: Mutex::default() }.into());
+    }
+
+    fn host(&self, node: &Name) -> Result<Arc<Host>> {
+        self.hosts().get(node).cloned().with_context(|| format!("{node} is not in the file"))
     }
 }
 
@@ -139,13 +153,15 @@ fn not_ours<T>() -> Result<T> {
 impl Provider for Borrowed {
     async fn inventory(&self) -> Result<Inventory> {
         self.check()?;
-        let surveys =
-            self.hosts.iter().map(async |(name, host)| (name.clone(), host.survey().await)).collect::<Vec<_>>();
+        let hosts = self.hosts().clone();
+        let surveys = hosts.iter().map(async |(name, host)| (name.clone(), host.survey().await)).collect::<Vec<_>>();
         let surveys: BTreeMap<Name, Result<Box<Survey>>> =
             stream::iter(surveys).buffer_unordered(PARALLEL).collect().await;
+        // A stranger at the address of a host that has left is only a host that cannot be reached.
         let untrusted: Vec<String> = surveys
-            .values()
-            .filter_map(|survey| Some(survey.as_ref().err()?.downcast_ref::<Untrusted>()?.to_string()))
+            .iter()
+            .filter(|(name, _)| self.listed.contains(*name))
+            .filter_map(|(_, survey)| Some(survey.as_ref().err()?.downcast_ref::<Untrusted>()?.to_string()))
             .collect();
         if !untrusted.is_empty() {
             bail!(untrusted.join("\n"));
@@ -156,8 +172,14 @@ impl Provider for Borrowed {
         Ok(Inventory { owner: None, work: None, machines: surveys.into_iter().map(info).collect() })
     }
 
+    async fn survey(&self, node: &Name, login: Option<&cluster::Host>) -> Option<MachineInfo> {
+        login.filter(|_| self.ssh.is_some()).into_iter().for_each(|login| self.add(node, Some(login)));
+        let survey = async { self.host(node).ok().context("there is no record of its login")?.survey().await };
+        Some(MachineInfo::Borrowed(survey.await.map_err(|error| format!("{error:#}"))))
+    }
+
     fn check(&self) -> Result<()> {
-        let Some(login) = self.hosts.values().find_map(|host| host.login.as_ref()) else { return Ok(()) };
+        let Some(login) = self.hosts().values().find_map(|host| host.login.clone()) else { return Ok(()) };
         require("ssh", "OpenSSH's client", "the provider `ssh`")?;
         for (field, file) in [("keyFile", &login.key_file), ("configFile", &login.config_file)] {
             if let Some((file, error)) = file.as_ref().and_then(|file| Some((file, std::fs::File::open(file).err()?))) {

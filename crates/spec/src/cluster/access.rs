@@ -88,7 +88,7 @@ impl Api {
 }
 
 impl Cluster {
-    /// The certificates, keys and passwords that the file names, each with the path of its field.
+    /// The certificates, keys, passwords and other files that the file names, each with the path of its field.
     pub fn named_files(&self) -> Vec<(String, &str)> {
         let spec = &self.spec;
         let mut files: Vec<(&str, &str, Option<&String>)> = Vec::new();
@@ -112,6 +112,14 @@ impl Cluster {
         for (host, registry) in &spec.registries {
             files.push((format!("spec.registries.{host}.caFile"), registry.ca_file.as_ref()));
             files.push((format!("spec.registries.{host}.passwordFile"), registry.password_file.as_ref()));
+        }
+        for layer in self.layers() {
+            files.extend(
+                layer
+                    .files
+                    .iter()
+                    .map(|(name, file)| (format!("{}.files.{name}.from", layer.path), file.from.as_ref())),
+            );
         }
         files.into_iter().filter_map(|(field, file)| Some((field, file?.as_str()))).collect()
     }

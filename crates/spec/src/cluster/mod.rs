@@ -16,18 +16,21 @@ mod model;
 mod nodes;
 mod pending;
 mod provider;
+mod rollout;
 mod system;
 mod tuning;
+mod tuning_rules;
 mod validate;
 
 pub use access::{Api, KeyFiles, Pki, Registry, ServingFiles};
 pub use labels::{Effect, LabelKey, LabelValue, Labels, Taint};
 pub use load::{Loaded, load, schema, template};
 pub use model::*;
-pub use nodes::{CONTROL_PLANE_LABEL, NodeDecl};
+pub use nodes::{CONTROL_PLANE_LABEL, NodeDecl, POOL_LABEL};
 pub use provider::{Host, Local, Provider, Ssh, ThisHost};
+pub use rollout::{PoolRollout, Rollout, Strategy, Unavailable};
 pub use system::{Proxy, Swap, System};
-pub use tuning::{KubeletTuning, Tuning};
+pub use tuning::{ExtraFile, FeatureGates, Files, NodeSettings, Tuning, merge, tuning_field};
 
 /// The most nodes that one file may describe.
 pub const MAX_NODES: usize = 10_000;

@@ -3,9 +3,12 @@
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 
-use super::{Api, Host, KubeletTuning, Labels, Pki, Provider, Registry, System, Taint, Tuning, is_default};
+use super::{
+    Api, FeatureGates, Files, Host, Labels, NodeSettings, Pki, PoolRollout, Provider, Registry, Rollout, System, Taint,
+    Tuning, is_default,
+};
 use crate::lock::Arch;
-use crate::{Cidr, Interval, Name, VersionRequest};
+use crate::{Cidr, Name, VersionRequest};
 
 blocks! {
     /// A Kubernetes cluster, as Kubestead builds and runs it.
@@ -66,6 +69,23 @@ blocks! {
         pub prepare: Vec<String>,
         #[serde(default)]
         pub rollout: Rollout,
+        /// For every component of Kubernetes.
+        #[serde(default, skip_serializing_if = "is_default")]
+        pub feature_gates: FeatureGates,
+        #[serde(default, skip_serializing_if = "is_default")]
+        pub kubelet: Tuning,
+        #[serde(default, skip_serializing_if = "is_default")]
+        pub kube_proxy: Tuning,
+        #[serde(default, skip_serializing_if = "is_default")]
+        pub containerd: Tuning,
+        #[serde(default, skip_serializing_if = "is_default")]
+        pub coredns: Tuning,
+        /// Files for components to read, such as an audit policy, by their names in /etc/kubestead/files.
+        #[serde(default, skip_serializing_if = "is_default")]
+        pub files: Files,
+        /// Settings for single nodes, by their names.
+        #[serde(default, skip_serializing_if = "is_default")]
+        pub nodes: BTreeMap<Name, NodeSettings>,
     }
 
     /// Where the binaries come from.
@@ -122,7 +142,16 @@ blocks! {
         #[serde(skip_serializing_if = "is_default")]
         pub etcd: Tuning,
         #[serde(skip_serializing_if = "is_default")]
-        pub kubelet: KubeletTuning,
+        pub kubelet: Tuning,
+        #[serde(default, skip_serializing_if = "is_default")]
+        pub kube_proxy: Tuning,
+        #[serde(default, skip_serializing_if = "is_default")]
+        pub containerd: Tuning,
+        #[serde(default, skip_serializing_if = "is_default")]
+        pub coredns: Tuning,
+        /// Files for components to read, such as an audit policy, by their names in /etc/kubestead/files.
+        #[serde(default, skip_serializing_if = "is_default")]
+        pub files: Files,
         /// Shell commands for these nodes, after those of the whole cluster.
         #[serde(skip_serializing_if = "Vec::is_empty")]
         pub prepare: Vec<String>,
@@ -149,7 +178,18 @@ blocks! {
         #[serde(default)]
         pub taints: Vec<Taint>,
         #[serde(default, skip_serializing_if = "is_default")]
-        pub kubelet: KubeletTuning,
+        pub rollout: PoolRollout,
+        #[serde(default, skip_serializing_if = "is_default")]
+        pub kubelet: Tuning,
+        #[serde(default, skip_serializing_if = "is_default")]
+        pub kube_proxy: Tuning,
+        #[serde(default, skip_serializing_if = "is_default")]
+        pub containerd: Tuning,
+        #[serde(default, skip_serializing_if = "is_default")]
+        pub coredns: Tuning,
+        /// Files for components to read, such as an audit policy, by their names in /etc/kubestead/files.
+        #[serde(default, skip_serializing_if = "is_default")]
+        pub files: Files,
         /// Shell commands for these nodes, after those of the whole cluster.
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
         pub prepare: Vec<String>,
@@ -196,13 +236,6 @@ blocks! {
         #[default]
         Containerd,
     }
-
-    /// How a change reaches running nodes.
-    #[serde(default)]
-    pub struct Rollout {
-        /// A node that is not healthy this long after a change returns to its previous configuration.
-        pub health_timeout: Interval,
-    }
 }
 
 impl Default for Network {
@@ -228,11 +261,5 @@ impl Network {
     /// The address of the `kube-dns` Service.
     pub fn dns_service(&self) -> Ipv4Addr {
         self.service_cidr.nth(10)
-    }
-}
-
-impl Default for Rollout {
-    fn default() -> Self {
-        Self { health_timeout: Interval::minutes(2) }
     }
 }

@@ -1,11 +1,13 @@
 //! The nodes that a cluster file describes.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use super::{Cluster, Effect, Host, LabelKey, LabelValue, Labels, Pool, Taint};
 use crate::roster::Member;
 use crate::{Invalid, Name};
 
 pub const CONTROL_PLANE_LABEL: &str = "node-role.kubernetes.io/control-plane";
-pub(super) const POOL_LABEL: &str = "kubestead.dev/pool";
+pub const POOL_LABEL: &str = "kubestead.dev/pool";
 
 /// One node of the file.
 #[derive(Debug, Clone, PartialEq)]
@@ -116,6 +118,39 @@ impl Cluster {
             hosts: pool.hosts.as_deref(),
         });
         std::iter::once(first).chain(pools)
+    }
+
+    /// Gives each host entry without a name the one that `known` has for its address. Any other gets that of its
+    /// place in the list, unless that is or was another host's, and then the lowest ID that is free.
+    pub fn name_hosts(&mut self, known: &BTreeMap<Name, Host>) {
+        let cluster = self.metadata.name.clone();
+        let pools = self.spec.pools.iter_mut().map(|pool| (pool.name.as_str(), &mut pool.hosts));
+        let groups = pools.chain([("cp", &mut self.spec.control_plane.hosts)]);
+        let mut groups: Vec<_> =
+            groups.filter_map(|(group, hosts)| Some((format!("{cluster}-{group}-"), hosts.as_mut()?))).collect();
+        let mut taken: BTreeSet<Name> =
+            groups.iter().flat_map(|(_, hosts)| hosts.iter()).filter_map(|host| host.name.clone()).collect();
+        let by_address: BTreeMap<_, _> = known.iter().map(|(name, host)| ((&host.address, host.port), name)).collect();
+        for (prefix, hosts) in &mut groups {
+            for host in hosts.iter_mut().filter(|host| host.name.is_none()) {
+                let is_id =
+                    |name: &&Name| name.as_str().strip_prefix(&**prefix).is_some_and(|id| id.parse::<u32>().is_ok());
+                let own = by_address.get(&(&host.address, host.port)).copied().filter(is_id);
+                host.name = own.filter(|name| taken.insert((*name).clone())).cloned();
+            }
+        }
+        taken.extend(known.keys().cloned());
+        for (prefix, hosts) in groups {
+            for (place, host) in (1..).zip(hosts).filter(|(_, host)| host.name.is_none()) {
+                let names =
+                    std::iter::once(place).chain(1u32..).map_while(|id| format!("{prefix}{id}").parse::<Name>().ok());
+                host.name = names.into_iter().find(|name| taken.insert(name.clone()));
+            }
+        }
+    }
+
+    pub fn planes(&self) -> Vec<Name> {
+        self.groups().take(1).flat_map(|group| group.names(self.name()).flatten().collect::<Vec<_>>()).collect()
     }
 
     /// Every node of a validated file, the control plane first.

@@ -18,9 +18,6 @@ const PENDING: &[(&str, &[&str])] = &[
     ("spec.pools.*.volume", &[]),
     ("spec.provider.aws", &[]),
     ("spec.provider.hetzner", &[]),
-    ("spec.rollout.drainTimeout", &[]),
-    ("spec.rollout.maxUnavailable", &[]),
-    ("spec.rollout.strategy", &[]),
     ("spec.runtime", &["crio", "external"]),
     ("spec.runtimeSocket", &[]),
 ];

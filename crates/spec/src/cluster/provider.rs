@@ -46,6 +46,7 @@ blocks! {
     }
 
     /// One server.
+    #[derive(Eq)]
     pub struct Host {
         /// What you would give to ssh: an address, a name, or an alias from your configuration.
         pub address: String,
@@ -59,6 +60,17 @@ blocks! {
         /// The address that the other nodes reach it by.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         pub private_address: Option<Ipv4Addr>,
+    }
+}
+
+impl Host {
+    /// Only what it takes to log in.
+    pub fn login(&self) -> Self {
+        Self { name: None, private_address: None, ..self.clone() }
+    }
+
+    pub fn is_same(&self, other: &Self) -> bool {
+        (&self.address, self.port) == (&other.address, other.port)
     }
 }
 

@@ -1,12 +1,15 @@
-//! The user's own flags and configuration for components.
+//! The user's own flags, feature gates, configuration and files: for the cluster, a group or one node.
 
 use std::collections::BTreeMap;
 
 use serde_json::{Map, Value};
 
-use super::Cluster;
-use super::validate::Faults;
-use crate::Text;
+use super::{Cluster, NodeDecl, is_default};
+use crate::node::Component;
+use crate::{Name, Text};
+
+pub type FeatureGates = BTreeMap<String, bool>;
+pub type Files = BTreeMap<String, ExtraFile>;
 
 blocks! {
     #[derive(Default)]
@@ -14,76 +17,177 @@ blocks! {
     pub struct Tuning {
         /// Flags by name, without their dashes. They replace ours of the same name.
         pub flags: BTreeMap<String, Text>,
-    }
-
-    #[derive(Default)]
-    #[serde(default)]
-    pub struct KubeletTuning {
-        /// Flags by name, without their dashes.
-        pub flags: BTreeMap<String, Text>,
-        /// Fields of the KubeletConfiguration, merged over ours.
+        #[serde(skip_serializing_if = "is_default")]
+        pub feature_gates: FeatureGates,
+        /// Fields of the configuration file of the kubelet, kube-proxy, the scheduler or containerd, merged over
+        /// ours. CoreDNS takes `serverBlocks`: text that is added to the Corefile.
+        #[serde(skip_serializing_if = "is_default")]
         pub config: Map<String, Value>,
     }
+
+    /// A file in /etc/kubestead/files. A component that names it restarts when it changes.
+    #[derive(Default)]
+    #[serde(default)]
+    pub struct ExtraFile {
+        /// A text file beside this one, plain or encrypted by sops. It is treated as a secret.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub from: Option<String>,
+        /// The text itself, in place of `from`. It is no secret.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub content: Option<String>,
+    }
+
+    /// Settings for one node, over those of its group.
+    #[derive(Default)]
+    #[serde(default)]
+    pub struct NodeSettings {
+        #[serde(skip_serializing_if = "is_default")]
+        pub api_server: Tuning,
+        #[serde(skip_serializing_if = "is_default")]
+        pub controller_manager: Tuning,
+        #[serde(skip_serializing_if = "is_default")]
+        pub scheduler: Tuning,
+        #[serde(skip_serializing_if = "is_default")]
+        pub etcd: Tuning,
+        #[serde(skip_serializing_if = "is_default")]
+        pub kubelet: Tuning,
+        #[serde(skip_serializing_if = "is_default")]
+        pub kube_proxy: Tuning,
+        #[serde(skip_serializing_if = "is_default")]
+        pub containerd: Tuning,
+        #[serde(skip_serializing_if = "is_default")]
+        pub coredns: Tuning,
+        #[serde(skip_serializing_if = "is_default")]
+        pub files: Files,
+    }
 }
 
-// What follows from the cluster's keys, addresses and data. A star stands for any text.
-const ETCD: &str = "name data-dir wal-dir config-file force-new-cluster initial-cluster* initial-advertise-peer-urls \
-    advertise-client-urls listen-client-urls listen-peer-urls *cert-file *key-file *trusted-ca-file *client-cert-auth";
-const API_SERVER: &str = "advertise-address bind-address secure-port service-cluster-ip-range etcd-servers etcd-prefix \
-    etcd-cafile etcd-certfile etcd-keyfile encryption-provider-config client-ca-file tls-cert-file tls-private-key-file \
-    tls-sni-cert-key enable-bootstrap-token-auth service-account-key-file service-account-signing-key-file";
-const CONTROLLER: &str = "kubeconfig secure-port tls-cert-file tls-private-key-file allocate-node-cidrs root-ca-file \
-    cluster-signing-* service-account-private-key-file";
-const KUBELET: &str = "config kubeconfig bootstrap-kubeconfig cert-dir hostname-override node-ip root-dir \
-    rotate-*certificates tls-cert-file tls-private-key-file";
-const KUBELET_CONFIG: &str = "apiVersion kind cgroupDriver containerRuntimeEndpoint healthzPort port registerWithTaints \
-    rotateCertificates serverTLSBootstrap tlsCertFile tlsPrivateKeyFile";
-
-fn is_among(list: &str, name: &str) -> bool {
-    list.split_whitespace().any(|pattern| match pattern.split_once('*') {
-        Some((start, end)) => name.starts_with(start) && name.ends_with(end),
-        None => name == pattern,
-    })
+/// The settings that one block of the file holds.
+pub(super) struct Layer<'a> {
+    pub path: String,
+    pub components: Vec<(Component, &'a Tuning)>,
+    pub files: &'a Files,
 }
 
-fn flags(path: &str, flags: &BTreeMap<String, Text>, ours: &str, faults: &mut Faults) {
-    for name in flags.keys() {
-        let path = format!("{path}.flags.{name}");
-        if !name.starts_with(|c: char| c.is_ascii_lowercase())
-            || name.contains(|c: char| !c.is_ascii_alphanumeric() && c != '-')
-        {
-            faults.add(
-                path,
-                format!("{name:?} is not the name of a flag"),
-                "write it without dashes in front, as in `v: 2`",
-            );
-        } else if is_among(ours, name) {
-            faults.add(path, format!("the cluster depends on our value of --{name}"), "remove it");
+/// The key of a component's block.
+pub fn tuning_field(component: Component) -> &'static str {
+    match component {
+        Component::ApiServer => "apiServer",
+        Component::ControllerManager => "controllerManager",
+        Component::KubeProxy => "kubeProxy",
+        Component::Scheduler => "scheduler",
+        other => other.name(),
+    }
+}
+
+macro_rules! layer {
+    ($path:expr, $block:expr $(, $component:ident: $field:ident)*) => {
+        Layer {
+            path: $path.into(),
+            components: vec![
+                $((Component::$component, &$block.$field),)*
+                (Component::Kubelet, &$block.kubelet),
+                (Component::KubeProxy, &$block.kube_proxy),
+                (Component::Containerd, &$block.containerd),
+                (Component::CoreDns, &$block.coredns),
+            ],
+            files: &$block.files,
+        }
+    };
+    (control plane $path:expr, $block:expr) => {
+        layer!($path, $block, ApiServer: api_server, ControllerManager: controller_manager, Scheduler: scheduler, Etcd: etcd)
+    };
+}
+
+/// Puts `over` into `under`: blocks are merged at any depth, and all else is replaced.
+pub fn merge(under: &mut Map<String, Value>, over: &Map<String, Value>) {
+    for (key, value) in over {
+        match (under.get_mut(key), value) {
+            (Some(Value::Object(under)), Value::Object(over)) => merge(under, over),
+            _ => drop(under.insert(key.clone(), value.clone())),
         }
     }
 }
 
-pub(super) fn validate(cluster: &Cluster, faults: &mut Faults) {
-    let planes = &cluster.spec.control_plane;
-    let components = [
-        ("apiServer", &planes.api_server, API_SERVER),
-        ("controllerManager", &planes.controller_manager, CONTROLLER),
-        ("scheduler", &planes.scheduler, CONTROLLER),
-        ("etcd", &planes.etcd, ETCD),
-    ];
-    for (field, tuning, ours) in components {
-        flags(&format!("spec.controlPlane.{field}"), &tuning.flags, ours, faults);
+impl Cluster {
+    fn pool_layer(&self, index: usize) -> Layer<'_> {
+        layer!(format!("spec.pools.{index}"), self.spec.pools[index])
     }
-    for group in cluster.groups() {
-        let (path, kubelet) =
-            (format!("{}.kubelet", group.path), group.pool.map_or(&planes.kubelet, |pool| &pool.kubelet));
-        flags(&path, &kubelet.flags, KUBELET, faults);
-        for key in kubelet.config.keys().filter(|key| is_among(KUBELET_CONFIG, key)) {
-            faults.add(
-                format!("{path}.config.{key}"),
-                format!("the cluster depends on our value of {key}"),
-                "remove it",
-            );
+
+    fn node_layer<'a>((name, settings): (&Name, &'a NodeSettings)) -> Layer<'a> {
+        layer!(control plane format!("spec.nodes.{name}"), settings)
+    }
+
+    pub(super) fn layers(&self) -> Vec<Layer<'_>> {
+        let mut layers =
+            vec![layer!("spec", self.spec), layer!(control plane "spec.controlPlane", self.spec.control_plane)];
+        layers.extend((0..self.spec.pools.len()).map(|index| self.pool_layer(index)));
+        layers.extend(self.spec.nodes.iter().map(Self::node_layer));
+        layers
+    }
+
+    /// A node's entry under `nodes`. A stand-in has that of the node that it stands in for.
+    pub fn node_settings(&self, node: &Name) -> Option<(&Name, &NodeSettings)> {
+        let nodes = &self.spec.nodes;
+        nodes.get_key_value(node).or_else(|| nodes.get_key_value(&node.stands_in_for()?))
+    }
+
+    /// From the widest to the narrowest.
+    fn layers_of(&self, node: &NodeDecl<'_>) -> Vec<Layer<'_>> {
+        let index = node.pool.and_then(|pool| self.spec.pools.iter().position(|other| other.name == pool.name));
+        let group = match index {
+            Some(index) => self.pool_layer(index),
+            None => layer!(control plane "spec.controlPlane", self.spec.control_plane),
+        };
+        [layer!("spec", self.spec), group]
+            .into_iter()
+            .chain(self.node_settings(&node.name).map(Self::node_layer))
+            .collect()
+    }
+
+    /// The blocks that set something for a node's component, each with its path, from the widest to the narrowest.
+    fn blocks(&self, node: &NodeDecl<'_>, component: Component) -> Vec<(String, &Tuning)> {
+        let layers = self.layers_of(node);
+        let blocks = layers.iter().filter_map(|layer| {
+            let (_, tuning) =
+                layer.components.iter().find(|(own, tuning)| *own == component && !is_default(*tuning))?;
+            Some((format!("{}.{}", layer.path, tuning_field(component)), *tuning))
+        });
+        blocks.collect()
+    }
+
+    /// All that the file sets for a node's component.
+    pub fn tuning(&self, node: &NodeDecl<'_>, component: Component) -> Tuning {
+        let mut all = Tuning::default();
+        if component.is_kubernetes() {
+            all.feature_gates.clone_from(&self.spec.feature_gates);
         }
+        for (_, tuning) in self.blocks(node, component) {
+            all.flags.extend(tuning.flags.clone());
+            all.feature_gates.extend(tuning.feature_gates.clone());
+            merge(&mut all.config, &tuning.config);
+        }
+        all
+    }
+
+    /// The dotted path of each such setting, the narrowest first.
+    pub fn tuning_paths(&self, node: &NodeDecl<'_>, component: Component) -> Vec<String> {
+        let mut paths = Vec::new();
+        for (path, tuning) in self.blocks(node, component).into_iter().rev() {
+            paths.extend(tuning.flags.keys().map(|name| format!("{path}.flags.{name}")));
+            paths.extend(tuning.feature_gates.keys().map(|name| format!("{path}.featureGates.{name}")));
+            paths.extend(tuning.config.keys().map(|name| format!("{path}.config.{name}")));
+        }
+        let everywhere = self.spec.feature_gates.keys().filter(|_| component.is_kubernetes());
+        paths.into_iter().chain(everywhere.map(|name| format!("spec.featureGates.{name}"))).collect()
+    }
+
+    pub fn files(&self, node: &NodeDecl<'_>) -> BTreeMap<&String, &ExtraFile> {
+        self.layers_of(node).into_iter().flat_map(|layer| layer.files).collect()
+    }
+
+    pub fn is_tuned(&self) -> bool {
+        let mut blocks = self.layers().into_iter().flat_map(|layer| layer.components);
+        !self.spec.feature_gates.is_empty() || blocks.any(|(_, tuning)| !is_default(tuning))
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::nodes::{CONTROL_PLANE_LABEL, Group, POOL_LABEL};
 use super::pending::not_yet;
-use super::{Cluster, MAX_NODES, NODE_RANGE_LENGTH, Source, access, provider, system, tuning};
+use super::{Cluster, MAX_NODES, NODE_RANGE_LENGTH, Source, access, provider, rollout, system, tuning_rules};
 use crate::{Cidr, Invalid, Version};
 
 /// Faults by the dotted path of the field that has them.
@@ -28,7 +28,8 @@ pub(super) fn faults(cluster: &Cluster) -> Faults {
     version(cluster, &mut faults);
     artifacts(cluster, &mut faults);
     network(cluster, &mut faults);
-    for validate in [provider::validate, access::validate, system::validate, tuning::validate] {
+    for validate in [provider::validate, access::validate, rollout::validate, system::validate, tuning_rules::validate]
+    {
         validate(cluster, &mut faults);
     }
     for group in cluster.groups() {
@@ -38,6 +39,7 @@ pub(super) fn faults(cluster: &Cluster) -> Faults {
     // Names are not spelled out for a count in the billions.
     if capacity(cluster, &mut faults) {
         names(cluster, &mut faults);
+        tuning_rules::validate_nodes(cluster, &mut faults);
     }
     faults
 }

@@ -57,6 +57,15 @@ impl Component {
         }
     }
 
+    /// Whether it is released with Kubernetes, and so has its version and its feature gates.
+    pub fn is_kubernetes(self) -> bool {
+        self.name().starts_with("kube")
+    }
+
+    pub fn is_control_plane(self) -> bool {
+        matches!(self, Self::Etcd | Self::ApiServer | Self::ControllerManager | Self::Scheduler)
+    }
+
     pub fn unit(self) -> String {
         format!("kubestead-{self}.service")
     }

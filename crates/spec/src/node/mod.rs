@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 pub use component::Component;
 pub use host::{HostSetup, LIBRARY_FOLDERS, Login, NEEDS, Proxy, percent_encode};
@@ -25,6 +25,7 @@ pub type Flags = BTreeMap<String, String>;
 pub struct NodeSpec {
     pub name: Name,
     pub address: Ipv4Addr,
+    /// That of the kubelet. During an upgrade, the control plane's binaries are ahead of it.
     pub kubernetes: Version,
     pub binaries: BTreeMap<Name, Binary>,
     pub components: Components,
@@ -106,6 +107,11 @@ pub struct Containerd {
     /// Those of the spec's binaries that are image archives, to import and keep.
     #[serde(default)]
     pub images: Vec<Name>,
+    #[serde(default, skip_serializing_if = "Flags::is_empty")]
+    pub flags: Flags,
+    /// Merged over what is rendered.
+    #[serde(default, skip_serializing_if = "Map::is_empty")]
+    pub config: Map<String, Value>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -124,6 +130,11 @@ pub struct CoreDns {
     pub kubeconfig: String,
     /// The address of the `kube-dns` Service. A node is healthy only once it answers.
     pub service: Ipv4Addr,
+    #[serde(default, skip_serializing_if = "Flags::is_empty")]
+    pub flags: Flags,
+    /// More text for the Corefile.
+    #[serde(default, rename = "serverBlocks", skip_serializing_if = "String::is_empty")]
+    pub server_blocks: String,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -185,6 +196,16 @@ impl NodeSpec {
 
     pub fn binary(&self, name: &str) -> Option<&Binary> {
         self.binaries.iter().find(|(candidate, _)| candidate.as_str() == name).map(|(_, binary)| binary)
+    }
+
+    /// None on a worker.
+    pub fn api_version(&self) -> Option<Version> {
+        // conda's versions end in `=build`.
+        self.binary(Component::ApiServer.binary())?.version.split('=').next()?.parse().ok()
+    }
+
+    pub fn etcd_series(&self) -> Option<(u32, u32)> {
+        self.binary(Component::Etcd.binary()).map(Binary::series)
     }
 
     pub fn file(&self, path: &str) -> Option<&str> {

@@ -9,11 +9,22 @@ pub struct Name(String);
 
 as_text!(Name, { "type": "string", "pattern": "^[a-z0-9]([-a-z0-9]*[a-z0-9])?$", "maxLength": 63 });
 
+const STAND_IN: &str = "-next";
+
 impl Name {
     pub const MAX_LENGTH: usize = 63;
 
     pub fn as_str(&self) -> &str {
         &self.0
+    }
+
+    /// The name of the machine that serves while this node's is replaced. None if it would be too long.
+    pub fn stand_in(&self) -> Option<Self> {
+        format!("{self}{STAND_IN}").parse().ok()
+    }
+
+    pub fn stands_in_for(&self) -> Option<Self> {
+        self.0.strip_suffix(STAND_IN)?.parse().ok()
     }
 }
 

@@ -11,7 +11,7 @@ pub struct Version {
 }
 
 /// What the cluster file asks for: an exact release, or the newest patch of a minor.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct VersionRequest {
     pub minor: u16,
     pub patch: Option<u16>,
@@ -23,6 +23,8 @@ as_text!(VersionRequest, { "type": ["string", "number"], "pattern": "^v?1\\.[0-9
 
 impl Version {
     pub const OLDEST_MINOR: u16 = 31;
+    /// By how many minors a kubelet or kube-proxy may trail an API server.
+    pub const SKEW: u16 = 3;
     pub const NEWEST_TESTED: Self = Self { minor: 34, patch: 3 };
 }
 

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 
 use kubestead_providers::artifacts::Cache;
 use kubestead_spec::yaml;
-use kubestead_testkit::{Lab, Output, run, shell, workload};
+use kubestead_testkit::{Lab, Output, eventually, replicas, run, shell, workload};
 use serde_json::{Value, json};
 
 const ETCD_TAG: &str = "3.5.16-0";
@@ -172,6 +172,56 @@ impl Kubeadm {
         workload::serve(&Lab::hostname(0), &Lab::hostname(self.lab.addresses.len() - 1), |arguments, input| {
             self.kubectl(arguments, input)
         });
+    }
+
+    /// Its control plane then takes no ordinary pods, as ours does not.
+    pub fn add_replicas(&self) {
+        for plane in 0..self.planes {
+            self.kubectl(
+                &[
+                    "taint",
+                    "--overwrite",
+                    "node",
+                    &Lab::hostname(plane),
+                    "node-role.kubernetes.io/control-plane:NoSchedule",
+                ],
+                "",
+            )
+            .ok();
+        }
+        self.kubectl(
+            &["apply", "-f", "-"],
+            &json!({"apiVersion": "v1", "kind": "List", "items": replicas()}).to_string(),
+        )
+        .ok();
+        self.await_replicas();
+    }
+
+    fn await_replicas(&self) {
+        self.kubectl(&["rollout", "status", "deployment/three", "--timeout=240s"], "").ok();
+    }
+
+    /// As its manual has it: the control plane node by node, and then each kubelet behind a drain.
+    pub fn upgrade(&self, version: &str) {
+        let (lab, kubeadm) = (&self.lab, format!("/share/{version}/kubeadm upgrade"));
+        for host in 0..lab.addresses.len() {
+            let task = if host == 0 { format!("apply v{version} --yes") } else { "node".into() };
+            lab.on(host, &format!("{kubeadm} {task} {LENIENT}")).ok();
+        }
+        eventually("CoreDNS' configuration", || self.simplify_corefile());
+        for (host, node) in (0..lab.addresses.len()).map(|host| (host, Lab::hostname(host))) {
+            self.kubectl(&["drain", &node, "--ignore-daemonsets", "--force", "--timeout=240s"], "").ok();
+            lab.on(host, &format!("ln -sf /share/{version}/kubelet /usr/local/bin; systemctl restart kubelet")).ok();
+            let reported = format!(
+                "--for=jsonpath={{.status.nodeInfo.kubeletVersion}}={}",
+                lab.on(host, "kubelet --version | cut -d' ' -f2").ok()
+            );
+            eventually("the kubelet", || {
+                self.kubectl(&["wait", &reported, "--timeout=240s", &format!("node/{node}")], "").result()
+            });
+            eventually("the uncordon", || self.kubectl(&["uncordon", &node], "").result());
+        }
+        self.await_replicas();
     }
 
     pub fn create(&self) {

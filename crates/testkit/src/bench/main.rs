@@ -3,6 +3,7 @@
 //! Usage: bench PROGRAM [--runs N] [SUITE...]
 #![allow(clippy::unwrap_used)]
 
+mod change;
 mod create;
 mod healing;
 mod kubeadm;
@@ -21,8 +22,14 @@ pub struct Bench {
 }
 
 type Suite = (&'static str, fn(&mut Bench));
-const SUITES: &[Suite] =
-    &[("one", create::one_node), ("five", create::five_nodes), ("ssh", ssh::five_hosts), ("heal", healing::five_nodes)];
+const SUITES: &[Suite] = &[
+    ("one", create::one_node),
+    ("five", create::five_nodes),
+    ("ssh", ssh::five_hosts),
+    ("heal", healing::five_nodes),
+    ("upgrade", change::upgrade),
+    ("plan", change::planning),
+];
 
 fn main() -> ExitCode {
     let mut arguments: Vec<String> = std::env::args().skip(1).collect();

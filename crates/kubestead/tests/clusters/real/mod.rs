@@ -1,8 +1,8 @@
 mod agent;
 mod borrowed;
+pub mod changing;
 pub mod five_nodes;
 pub mod interrupted;
 mod joining;
 pub mod local;
 mod nat;
-mod versions;

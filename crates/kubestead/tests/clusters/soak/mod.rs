@@ -1,3 +1,4 @@
+mod changing;
 mod dnf;
 mod healing;
 mod kills;

@@ -118,7 +118,11 @@ pub fn a_host_of_another_cluster_or_name_is_refused(site: &mut Site) {
     fs::write(site.cluster.path("cluster.lock"), lock.split_once("hostKeys:").unwrap().0).unwrap();
     let swapped = json!({"pools": [{"name": "w", "hosts": site.servers.entries([2, 1])}]});
     site.cluster.with_edit(swapped, |cluster| {
-        cluster.run(&["apply", "--yes"]).fails(1, &[&format!("`name: {}`", cluster.node("w-2"))])
+        assert_eq!(cluster.plan(), ["pin-host-keys cluster.lock", "publish-objects cluster"])
+    });
+    let renamed = json!({"pools": [{"name": "w", "hosts": [{"address": site.servers.address(1), "name": "other"}]}]});
+    site.cluster.with_edit(renamed, |cluster| {
+        cluster.run(&["apply", "--yes"]).fails(1, &[&format!("`name: {}`", cluster.node("w-1"))])
     });
     fs::write(site.cluster.path("cluster.lock"), lock).unwrap();
     assert_eq!(site.cluster.pids(), pids);

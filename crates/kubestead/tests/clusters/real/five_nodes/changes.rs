@@ -36,9 +36,6 @@ pub fn what_cannot_be_done_safely_is_refused(cluster: &mut Cluster) {
         (json!({"network": {"podCIDR": "10.200.0.0/16"}}), "network.podCIDR is immutable"),
         (json!({"network": {"serviceCIDR": "10.201.0.0/16"}}), "network.serviceCIDR is immutable"),
         (json!({"version": "1.33.4"}), "runs Kubernetes 1.34.3"),
-        (json!({"controlPlane": {"count": 5}}), "adding"),
-        (json!({"controlPlane": {"count": 1}}), "no longer in the file"),
-        (json!({"pools": []}), "no longer in the file"),
     ];
     for (edit, cause) in edits {
         cluster.with_edit(edit, |cluster| cluster.run(&["apply", "--yes"]).fails(2, &[cause, "cluster.yaml:"]));
@@ -133,7 +130,7 @@ pub fn a_new_build_replaces_the_agents_and_nothing_else(cluster: &mut Cluster) {
     cluster.program = next;
     let shown = cluster.run(&["plan"]).ok();
     assert_eq!(shown.matches("restarts agent, api-balancer\n").count(), 6, "{shown}");
-    assert_eq!(cluster.apply().len(), 1 + 6, "the pools' templates name the agent too");
+    assert_eq!(cluster.apply().len(), 1 + 2 * 6, "the pools' templates name the agent too");
     let restarted = cluster.restarted_since(&pids);
     assert!(
         restarted.len() == 12

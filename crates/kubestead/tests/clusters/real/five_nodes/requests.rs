@@ -136,7 +136,7 @@ pub fn a_revoked_node_can_neither_renew_nor_register(cluster: &mut Cluster) {
 
     cluster.run(&["apply", "--yes"]).fails(1, &["has been revoked", "take it out of the file"]);
     cluster.edit(json!({"pools": [{"name": "w", "count": 2}]}));
-    assert_eq!(cluster.apply(), ["publish-objects cluster"]);
+    assert_eq!(cluster.apply(), ["delete-machine gpu-1", "publish-objects cluster"]);
     cluster.kubectl("-n kubestead-system get configmap pool-gpu").fails(1, &["NotFound"]);
     assert_eq!(cluster.status()["healthy"], true);
 }

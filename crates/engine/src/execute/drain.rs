@@ -1,0 +1,100 @@
+//! Cordons and drains.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use futures::stream::{self, StreamExt};
+use kubestead_kubeapi::{Client, JSON, Method, refusal};
+use kubestead_plan::foresight::{Fate, fate, title};
+use kubestead_plan::objects::{cordon, nodes};
+use kubestead_plan::{Observed, serving};
+use kubestead_spec::Name;
+use serde_json::{Value, json};
+use tokio::time::{Instant, sleep, timeout};
+
+use super::Stage;
+use crate::{Engine, Event, PARALLEL};
+
+const EVICTIONS_AT_ONCE: usize = 16;
+/// For tidying up after a failure, which may be that of the API.
+const LIFTING: Duration = Duration::from_secs(30);
+
+/// Returns why the pod holds the drain up, if it does.
+async fn evict(client: &Client, pod: &Value, fate: Fate) -> Option<String> {
+    let (metadata, dry_run) = (&pod["metadata"], (fate == Fate::Kept).then_some(["All"]));
+    let (namespace, name) = (metadata["namespace"].as_str()?, metadata["name"].as_str()?);
+    let eviction = json!({
+        "apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name, "namespace": namespace},
+        "deleteOptions": {"preconditions": {"uid": metadata["uid"]}, "dryRun": dry_run},
+    });
+    let path = format!("/api/v1/namespaces/{namespace}/pods/{name}/eviction");
+    match client.send(Method::POST, &path, JSON, &eviction).await {
+        Ok(_) => (fate == Fate::Evicted).then(|| format!("the pod {} is ending", title(pod))),
+        Err(error) if refusal(&error) == Some(404) => None,
+        Err(error) => Some(format!("the pod {} cannot be evicted: {}", title(pod), error.root_cause())),
+    }
+}
+
+/// One look at a node's pods. `due` are those that it had at the first, since some may come back to a cordoned node.
+async fn sweep(client: &Client, node: &Name, leaving: bool, due: &mut Option<BTreeSet<String>>) -> Result<Vec<String>> {
+    let mut pods = client.list(&format!("/api/v1/pods?fieldSelector=spec.nodeName%3D{node}")).await?;
+    let id = |pod: &Value| pod["metadata"]["uid"].to_string();
+    let due = due.get_or_insert_with(|| pods.iter().map(id).collect());
+    pods.retain(|pod| due.contains(&id(pod)) && fate(pod, leaving) != Fate::Ignored);
+    // Only a kubelet that works can say that a pod has ended.
+    let is_ready =
+        !pods.is_empty() && serving::kubelet_waits(client.get(&nodes::path(node)).await?.as_ref(), None).is_none();
+    let wait = async |pod: &Value| match pod["metadata"]["deletionTimestamp"].is_null() {
+        true => evict(client, pod, fate(pod, leaving)).await,
+        false => is_ready.then(|| format!("the pod {} is ending", title(pod))),
+    };
+    let mut reasons: Vec<String> =
+        stream::iter(&pods).map(wait).buffered(EVICTIONS_AT_ONCE).filter_map(async |reason| reason).collect().await;
+    reasons.sort_by_key(|reason| reason.ends_with("is ending"));
+    Ok(reasons)
+}
+
+impl Engine {
+    /// A cordon of somebody else's is neither taken over nor lifted.
+    pub(super) async fn cordon(&self, node: &Name, set: bool, observed: &Observed) -> Result<()> {
+        let write = async |client: &Client| match client
+            .get(&nodes::path(node))
+            .await?
+            .and_then(|found| cordon::request(&found, set))
+        {
+            Some(request) => client.write(request).await.map(|()| None),
+            None => Ok(None),
+        };
+        self.await_api(node, observed, write).await
+    }
+
+    pub(super) async fn lift_cordons(&self, nodes: &BTreeSet<Name>, observed: &Observed) {
+        let lift = async |node: &Name| {
+            if !matches!(timeout(LIFTING, self.cordon(node, false, observed)).await, Ok(Ok(()))) {
+                self.ui.event(Event::Warning(&format!("{node} may still be cordoned; the next `apply` sees to that")));
+            }
+        };
+        stream::iter(nodes).for_each_concurrent(PARALLEL, lift).await;
+    }
+
+    pub(super) async fn drain(&self, node: &Name, leaving: bool, stage: &Stage<'_>) -> Result<()> {
+        let pool = stage.roster.members.get(node).and_then(|member| self.cluster().pool(member.pool.as_ref()?));
+        let limit = self.cluster().rollout(pool).drain_timeout;
+        self.cordon(node, true, stage.observed).await?;
+        let (started, mut due) = (Instant::now(), None);
+        loop {
+            let swept = async { sweep(&self.api_server(stage.observed).await?.client, node, leaving, &mut due).await };
+            let reasons = swept.await.unwrap_or_else(|error| vec![format!("waiting for the API: {error:#}")]);
+            let Some(reason) = reasons.first() else { return Ok(()) };
+            if started.elapsed() >= limit.duration() {
+                bail!(
+                    "its pods have not left within {limit}: {reason}\n\
+                     help: the node is unchanged and takes pods again; make room or relax the budget, or raise rollout.drainTimeout"
+                );
+            }
+            self.ui.event(Event::Waiting { target: node.as_str(), reason });
+            sleep((started.elapsed() / 30).clamp(Duration::from_millis(150), Duration::from_secs(3))).await;
+        }
+    }
+}

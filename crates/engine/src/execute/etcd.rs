@@ -1,0 +1,119 @@
+//! The steps that change etcd's members, or save its data.
+
+use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use kubestead_plan::{Detail, Disruption, Observed, Step};
+use kubestead_protocol::{ComponentState, EtcdCall, EtcdMember, Request};
+use kubestead_spec::Name;
+use kubestead_spec::node::Component;
+use kubestead_spec::roster::Founding;
+
+use super::Stage;
+use crate::Engine;
+use crate::link::Held;
+
+/// Each try is a process on a node, and a line in etcd's log.
+const RETRY: Duration = Duration::from_millis(200);
+
+fn address(node: &Name, stage: &Stage<'_>) -> Result<Ipv4Addr> {
+    Ok(stage.roster.members.get(node).context("it is not in the roster")?.address)
+}
+
+impl Engine {
+    /// Through the first of the other voting members that obliges.
+    async fn ask_etcd(&self, about: &Name, call: &EtcdCall, observed: &Observed) -> Result<Vec<EtcdMember>> {
+        let mut failure = anyhow!("no other member answers");
+        for (node, machine) in self.control_plane(observed) {
+            let votes = observed.etcd_member(node).is_some_and(|member| !member.learner);
+            if node != about && votes && machine.report().is_some_and(|report| report.has_etcd_data) {
+                match self.links.etcd(node, call.clone()).await {
+                    Err(error) if !error.is::<Held>() => failure = error,
+                    answer => return answer,
+                }
+            }
+        }
+        Err(failure)
+    }
+
+    /// etcd changes its members only once those that it has have been connected for a few seconds.
+    async fn insist(&self, about: &Name, call: EtcdCall, observed: &Observed) -> Result<Vec<EtcdMember>> {
+        let waiting = self.waiting();
+        loop {
+            match self.ask_etcd(about, &call, observed).await {
+                Err(error) if !error.is::<Held>() => {
+                    waiting.on(about.as_str(), &format!("etcd does not agree yet: {error:#}"))?
+                }
+                answer => return answer,
+            }
+            tokio::time::sleep(RETRY).await;
+        }
+    }
+
+    pub(super) async fn snapshot(&self, node: &Name, step: &Step) -> Result<()> {
+        let Detail::Snapshot(name) = &step.detail else { bail!("the step names no snapshot") };
+        self.await_node(node, Duration::ZERO, |report| {
+            (!report.runs(Component::Etcd)).then(|| report.status.waiting.join("; "))
+        })
+        .await?;
+        self.links.etcd(node, EtcdCall::Snapshot(name.clone())).await.map(drop)
+    }
+
+    pub(super) async fn add_learner(&self, node: &Name, stage: &Stage<'_>) -> Result<Vec<EtcdMember>> {
+        let own = address(node, stage)?;
+        let members = self.insist(node, EtcdCall::AddLearner(own), stage.observed).await?;
+        let learner = members
+            .iter()
+            .find(|member| member.address == Some(own))
+            .filter(|member| member.learner && member.name.is_empty());
+        let token = format!("{:x}", learner.with_context(|| format!("etcd has another member at {own}"))?.id);
+        let entry = |member: &EtcdMember| {
+            let name = if member.address == Some(own) { node.clone() } else { member.name.parse().ok()? };
+            Some((name, member.address?))
+        };
+        let named: Option<BTreeMap<Name, Ipv4Addr>> = members.iter().map(entry).collect();
+        let record =
+            Founding { token, members: named.context("etcd has a member with no name or no address")?, existing: true };
+        self.links.tell(node, Request::Found(self.secrets()?.sign(&record)?)).await.map(|()| members)
+    }
+
+    /// The learner has the health timeout from its first start, which installing packages may come before.
+    pub(super) async fn promote(&self, node: &Name, stage: &Stage<'_>) -> Result<Vec<EtcdMember>> {
+        let (call, limit) = (EtcdCall::Promote(address(node, stage)?), self.cluster().spec.rollout.health_timeout);
+        self.await_node(node, Duration::ZERO, |report| {
+            let started = report
+                .status
+                .components
+                .iter()
+                .any(|unit| unit.name == Component::Etcd && unit.state != ComponentState::Waiting);
+            (!started && report.failed.is_none()).then(|| report.status.waiting.first().cloned().unwrap_or_default())
+        })
+        .await?;
+        let waiting = self.waiting();
+        loop {
+            match self.ask_etcd(node, &call, stage.observed).await {
+                Err(error) if error.is::<Held>() => return Err(error),
+                Err(error) if waiting.elapsed() >= limit.duration() => bail!(
+                    "the learner has not caught up within {limit}: {error:#}{}\nhelp: mend that, or raise rollout.healthTimeout",
+                    self.last_lines(node, Some(Component::Etcd)).await
+                ),
+                Err(error) => {
+                    self.ui.event(crate::Event::Waiting { target: node.as_str(), reason: &format!("{error:#}") })
+                }
+                promoted => return promoted,
+            }
+            tokio::time::sleep(RETRY).await;
+        }
+    }
+
+    pub(super) async fn remove_member(&self, node: &Name, step: &Step, observed: &Observed) -> Result<Vec<EtcdMember>> {
+        let id = observed.etcd_member(node).context("etcd does not have it")?.id;
+        if step.disruption != Disruption::None {
+            self.await_others(node, &[Component::Etcd], observed).await?;
+            self.links.tell(node, Request::StepDown).await?;
+        }
+        self.insist(node, EtcdCall::Remove(id), observed).await
+    }
+}

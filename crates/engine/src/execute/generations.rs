@@ -1,0 +1,189 @@
+//! Sending a node its next generation, and following that to its verdict.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow};
+use kubestead_plan::{Action, Aim, Detail, Observed, Step, partial_spec};
+use kubestead_protocol::{Failure, Report, Request};
+use kubestead_spec::Name;
+use kubestead_spec::node::{Component, Generation};
+
+use super::Stage;
+use crate::{Engine, LogOptions};
+
+fn first_wait(report: &Report) -> String {
+    report.status.waiting.first().cloned().unwrap_or_default()
+}
+
+fn failure(report: &Report, number: u64) -> Option<&Failure> {
+    report.failed.as_ref().filter(|failure| failure.number == number)
+}
+
+impl Engine {
+    /// Sends the binaries of a generation, and returns it.
+    async fn stage_generation(&self, node: &Name, aim: Aim, stage: &Stage<'_>) -> Result<Generation> {
+        let (cluster, observed) = (self.cluster(), stage.observed);
+        let known = observed.describe(cluster, node).zip(stage.roster.members.get(node)).zip(observed.report(node));
+        let ((declared, member), report) = known.context("the node has not reported")?;
+        let release =
+            self.desired.locked(aim.release, observed.arch(node)).context("cluster.lock has no release for it")?;
+        let spec = partial_spec(&self.desired, release, &declared, member, aim.part, observed.spec(node))?;
+        self.stage(&spec, release).await?;
+        Ok(Generation {
+            number: report.last_generation + 1,
+            replaces: report.generation.as_ref().map(|running| running.number),
+            health_timeout: cluster.rollout(declared.pool).health_timeout,
+            spec,
+        })
+    }
+
+    pub(super) async fn stage_node(&self, node: &Name, step: &Step, stage: &Stage<'_>) -> Result<()> {
+        let Detail::Staged(aims) = &step.detail else { return Ok(()) };
+        for aim in aims {
+            self.stage_generation(node, *aim, stage).await?;
+        }
+        Ok(())
+    }
+
+    async fn send_generation(&self, node: &Name, step: &Step, stage: &Stage<'_>) -> Result<Generation> {
+        let generation = self.stage_generation(node, step.aim().context("the step names no release")?, stage).await?;
+        self.links.tell(node, Request::PutGeneration(self.secrets()?.sign(&generation)?)).await?;
+        Ok(generation)
+    }
+
+    /// It does not wait for health, since the first nodes of a cluster need each other for that.
+    pub(super) async fn configure(&self, node: &Name, step: &Step, stage: &Stage<'_>) -> Result<Box<Report>> {
+        self.send_generation(node, step, stage).await?;
+        self.await_node(node, Duration::ZERO, |_| None).await
+    }
+
+    pub(super) async fn reconfigure(&self, node: &Name, step: &Step, stage: &Stage<'_>) -> Result<Box<Report>> {
+        let observed = stage.observed;
+        self.await_others(node, &step.restarts, observed).await?;
+        let generation = self.send_generation(node, step, stage).await?;
+        let report = self.await_verdict(node, generation.number, generation.health_timeout.duration()).await?;
+        if step.restarts.contains(&Component::Kubelet) && observed.api.is_ok() {
+            self.await_ready(node, &report, observed).await?;
+        }
+        Ok(report)
+    }
+
+    /// Neither an etcd nor an API server that works is taken down while that of another member, which answers, does not.
+    pub(super) async fn await_others(&self, node: &Name, stopping: &[Component], observed: &Observed) -> Result<()> {
+        let goes = |component: &Component| {
+            // An API server is of no use without the etcd beside it.
+            (stopping.contains(component) || stopping.contains(&Component::Etcd))
+                && observed.report(node).is_some_and(|report| report.runs(*component))
+        };
+        let going: Vec<Component> = [Component::Etcd, Component::ApiServer].into_iter().filter(goes).collect();
+        if going.is_empty() {
+            return Ok(());
+        }
+        let serves = |report: &Report| going.iter().all(|component| report.runs(*component));
+        for (other, machine) in self.control_plane(observed) {
+            let is_member = observed.etcd.is_err() || observed.etcd_member(other).is_some_and(|member| !member.learner);
+            if other != node && is_member && machine.report().is_some_and(|report| report.has_etcd_data) {
+                self.await_node(other, Duration::ZERO, |report| (!serves(report)).then(|| first_wait(report))).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// It waits only for the control plane, since the rest needs the objects that are published next.
+    pub(super) async fn move_node(&self, node: &Name, step: &Step, stage: &Stage<'_>) -> Result<Box<Report>> {
+        let (observed, is_member) = (stage.observed, step.takes_a_member_down());
+        if is_member && observed.report(node).is_some_and(|report| report.runs(Component::Etcd)) {
+            let others = self
+                .control_plane(observed)
+                .into_iter()
+                .filter(|(other, _)| *other != node && observed.spec(other).is_some());
+            for (other, _) in others {
+                let votes = |report: &Report| report.runs(Component::Etcd) && report.status.address.is_some();
+                self.await_node(other, Duration::ZERO, |report| {
+                    (!votes(report)).then(|| report.status.waiting.join("; "))
+                })
+                .await?;
+            }
+        }
+        let Generation { number, spec, .. } = self.send_generation(node, step, stage).await?;
+        let verdict = |report: &Report| {
+            let current = report.generation.as_ref().is_some_and(|running| running.number == number);
+            let back = report.status.address == Some(spec.address) && report.runs(Component::ApiServer);
+            (current && !back && is_member && failure(report, number).is_none()).then(|| first_wait(report))
+        };
+        let report = self.await_node(node, Duration::ZERO, verdict).await?;
+        self.unless_failed(node, number, report).await
+    }
+
+    pub(super) async fn await_serving_node(
+        &self,
+        node: &Name,
+        step: &Step,
+        observed: &Observed,
+    ) -> Result<Box<Report>> {
+        let seen = observed.report(node).context("the node has not reported")?;
+        let limit = self
+            .cluster()
+            .rollout(observed.describe(self.cluster(), node).and_then(|node| node.pool))
+            .health_timeout
+            .duration();
+        if let Some(number) = seen.trial() {
+            self.await_verdict(node, number, limit).await?;
+        } else if let Some(number) =
+            seen.generation.as_ref().map(|running| running.number).filter(|_| step.action == Action::ProveNode)
+        {
+            // Its own clock ran while it was a learner, or while no run was there to let it in.
+            let started = Instant::now();
+            let is_late = |report: &Report| failure(report, number).is_some() && started.elapsed() >= limit;
+            let report = self
+                .await_node(node, limit, |report| report.status.waiting.first().filter(|_| !is_late(report)).cloned())
+                .await?;
+            if !report.is_healthy() {
+                self.unless_failed(node, number, report).await?;
+            }
+        }
+        let report = self.await_healthy(node).await?;
+        self.await_ready(node, &report, observed).await.map(|()| report)
+    }
+
+    /// Waits until a generation has been confirmed, and fails if the node gives it up instead.
+    async fn await_verdict(&self, node: &Name, number: u64, trial: Duration) -> Result<Box<Report>> {
+        let verdict = |report: &Report| {
+            let on_trial =
+                report.generation.as_ref().is_some_and(|running| running.number == number && !running.confirmed);
+            (on_trial && failure(report, number).is_none()).then(|| first_wait(report))
+        };
+        let report = self.await_node(node, trial, verdict).await?;
+        self.unless_failed(node, number, report).await
+    }
+
+    async fn unless_failed(&self, node: &Name, number: u64, report: Box<Report>) -> Result<Box<Report>> {
+        let Some(failure) = failure(&report, number) else { return Ok(report) };
+        let outcome = match (report.generation.as_ref().is_some_and(|running| running.number == number), report.proven)
+        {
+            (false, _) => ", and has returned to its previous configuration",
+            (true, true) => ", and goes on trying, since its previous etcd may no longer read the data",
+            (true, false) => "",
+        };
+        let lines = self.last_lines(node, failure.components.first().copied()).await;
+        Err(anyhow!(
+            "{node} was not healthy in time{outcome}: {}{lines}\n\
+             help: no further node was changed; correct the file, or raise rollout.healthTimeout",
+            failure.reason
+        ))
+    }
+
+    /// To follow an error. They are of the last process that ended by itself, if there is one, since after a rollback
+    /// the journal goes on with a healthy one.
+    pub(super) async fn last_lines(&self, node: &Name, component: Option<Component>) -> String {
+        let Some(component) = component else { return String::new() };
+        let options = LogOptions { component: Some(component), lines: Some(1000), follow: false };
+        let Ok(journal) = self.log_lines(node, &options).await else { return String::new() };
+        let lines: Vec<&str> = journal.lines().collect();
+        let is_own = |line: &&str| line.contains(&format!(" {component}["));
+        let ended = lines.iter().rposition(|line| !is_own(line) && line.contains("Main process exited"));
+        let own: Vec<&str> = lines[..ended.unwrap_or(lines.len())].iter().copied().filter(is_own).collect();
+        let shown = if own.is_empty() { &lines } else { &own };
+        format!("\nthe last lines from {component}:\n{}", shown[shown.len().saturating_sub(10)..].join("\n"))
+    }
+}

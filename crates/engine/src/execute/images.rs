@@ -1,0 +1,65 @@
+//! Copying what `image load` has brought to a node that lacks it. No registry may have those images.
+
+use std::fs::File;
+use std::process::Stdio;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use kubestead_protocol::{Report, Request};
+use kubestead_spec::node::Component;
+use kubestead_spec::{Name, layout};
+use kubestead_sys::process;
+
+use super::Stage;
+use crate::Engine;
+
+const ARCHIVE: &str = "images.tar";
+/// The kubelet may have collected some since.
+const EXPORT: &str = r#"ctr="$1 --namespace=k8s.io images"; shift; held=$($ctr list --quiet) || exit
+for name; do shift; printf '%s\n' "$held" | grep -qxF -- "$name" && set -- "$@" "$name"; done
+[ $# = 0 ] || exec $ctr export - "$@""#;
+
+pub(super) struct Exported {
+    folder: tempfile::TempDir,
+    names: Vec<String>,
+}
+
+impl Engine {
+    async fn export_images(&self, stage: &Stage<'_>) -> Result<Exported> {
+        let (holder, names) = stage.observed.loaded_images(self.cluster()).context("no control-plane node answers")?;
+        let (folder, ctr) = (self.cache.scratch()?, format!("{}/ctr", layout::BIN));
+        let arguments: Vec<&str> = [ctr.as_str()].into_iter().chain(names.iter().map(String::as_str)).collect();
+        let mut command = self.provider.transport(&holder).await?.shell(EXPORT, &arguments, false);
+
+        let mut child =
+            command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true).spawn()?;
+        let (mut from, mut to) =
+            (child.stdout.take().context("it was piped")?, tokio::fs::File::create(folder.path().join(ARCHIVE)).await?);
+        let export = async {
+            let (_, output) = tokio::try_join!(tokio::io::copy(&mut from, &mut to), child.wait_with_output())?;
+            to.sync_data().await.map(|()| output)
+        };
+        let output = tokio::time::timeout(self.patience, export)
+            .await
+            .context("the export did not finish; raise --timeout")??;
+        let said = process::last_lines(&String::from_utf8_lossy(&output.stderr), 3);
+        ensure!(output.status.success(), "cannot export the images on {holder}: {said}");
+        Ok(Exported { folder, names: names.into() })
+    }
+
+    pub(super) async fn copy_images(&self, node: &Name, stage: &Stage<'_>) -> Result<Box<Report>> {
+        let Exported { folder, names } = stage.images.get_or_try_init(|| self.export_images(stage)).await?;
+        let archive = File::open(folder.path().join(ARCHIVE))?;
+        if archive.metadata()?.len() > 0 {
+            let waits = |report: &Report| {
+                (!report.runs(Component::Containerd))
+                    .then(|| report.status.waiting.first().cloned().unwrap_or_default())
+            };
+            self.await_node(node, Duration::ZERO, waits).await?;
+            let import = format!("exec {}/ctr --namespace=k8s.io images import --local -", layout::BIN);
+            self.provider.transport(node).await?.feed(&import, archive, self.patience).await?;
+        }
+        self.links.tell(node, Request::NoteImages(names.clone())).await?;
+        self.links.report(node, Some(u64::MAX)).await
+    }
+}

@@ -1,0 +1,52 @@
+//! Which borrowed host is which node, where the lock does not say or is out of date.
+
+use kubestead_plan::{MachineState, Observed};
+use kubestead_spec::lock::Lock;
+
+use crate::Engine;
+
+impl Engine {
+    /// Each host's own stamp decides. Returns whether a name has changed, and with it the way to the hosts.
+    pub(crate) fn rename_hosts(&mut self, observed: &Observed) -> bool {
+        if !self.cluster().spec.provider.borrows() {
+            return false;
+        }
+        let (nodes, mut known) = (self.cluster().nodes(), self.desired.lock.hosts.clone());
+        let logins = observed
+            .roster
+            .iter()
+            .flat_map(|roster| &roster.members)
+            .filter_map(|(name, member)| Some((name, member.login.as_ref()?)));
+        for (name, login) in logins {
+            known.entry(name.clone()).or_insert_with(|| login.clone());
+        }
+        let is_member = |name| observed.roster.as_ref().is_some_and(|roster| roster.members.contains_key(name));
+        // Without a cluster, the hosts of an earlier one have no claim to their names.
+        let is_blank =
+            |name| observed.machines.get(name).is_some_and(|machine| matches!(machine.state, MachineState::Blank));
+        let void = self.desired.lock.hosts.keys().filter(|name| {
+            let unneeded = self.desired.orders.forget.contains(*name) || (observed.owner.is_none() && is_blank(name));
+            unneeded && !is_member(name) && nodes.iter().all(|node| node.name != **name)
+        });
+        let dropped = void.filter_map(|name| known.remove(name)).count();
+        for (node, host) in nodes.iter().filter_map(|node| Some((node, node.host?))) {
+            let stamp = observed.machines.get(&node.name).and_then(|machine| machine.owner());
+            if let Some(stamp) = stamp.filter(|stamp| Some(stamp.cluster) == observed.owner && stamp.name != node.name)
+            {
+                known.retain(|_, other| !other.is_same(host));
+                known.insert(stamp.name.clone(), host.login());
+            }
+        }
+        let mut cluster = self.workspace.file.cluster.clone();
+        cluster.name_hosts(&known);
+        let changed = cluster != self.desired.cluster || dropped > 0;
+        if changed {
+            let lock = Lock { hosts: known, ..self.desired.lock.clone() };
+            self.provider = kubestead_providers::for_cluster(&cluster, &self.workspace.path, &lock, &self.cache);
+            self.links.start_over(self.provider.clone());
+            self.api.disconnect();
+            self.desired.cluster = cluster;
+        }
+        changed
+    }
+}

@@ -1,0 +1,74 @@
+//! The commands that name nodes to replace, to forget or to reboot.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Result, bail};
+use kubestead_plan::{Observed, Step, ownership, plan_reboot};
+use kubestead_spec::cluster::Provider;
+use kubestead_spec::{BadInput, Name};
+
+use crate::lease::{self, Lease};
+use crate::{Engine, Orders};
+
+impl Engine {
+    /// Checks the names. A machine of the file that the provider can make again is replaced, not just forgotten.
+    pub(crate) fn settle_orders(&mut self, observed: &Observed) -> Result<()> {
+        let listed: BTreeSet<Name> = self.cluster().nodes().into_iter().map(|node| node.name).collect();
+        let Orders { replace, forget } = &self.desired.orders;
+        let is_known = |name: &Name| {
+            let recorded = observed
+                .roster
+                .as_ref()
+                .is_some_and(|roster| roster.members.contains_key(name) || roster.banned().contains(name));
+            recorded || listed.contains(name) || self.desired.lock.hosts.contains_key(name)
+        };
+        for name in replace.iter().chain(forget).filter(|name| !is_known(name)) {
+            self.find(observed, name.as_str())?;
+        }
+        if let Some(name) = replace.iter().find(|name| !listed.contains(*name)) {
+            let cure = if observed.is_joined(name) {
+                "revoke it, and let another machine join"
+            } else {
+                "`kubestead apply` removes it"
+            };
+            bail!(BadInput::new(format!("{name} is not in the file"), cure));
+        }
+        let (borrows, orders) = (self.cluster().spec.provider.borrows(), &mut self.desired.orders);
+        orders.replace.extend(
+            orders.forget.extract_if(.., |name| !borrows && listed.contains(name) && observed.report(name).is_none()),
+        );
+        Ok(())
+    }
+
+    /// Drains, reboots and waits, within the limits of a rollout.
+    pub async fn reboot(&mut self, nodes: &[String]) -> Result<Vec<Step>> {
+        if matches!(self.cluster().spec.provider, Provider::Host(_)) {
+            bail!(BadInput::new(
+                "the node is this very machine",
+                "run `systemctl reboot`; the cluster comes back by itself"
+            ));
+        }
+        let holder = lease::holder("reboot");
+        let _claim = self.provider.claim(&holder)?;
+        let (lease, lost) = Lease::new(holder, self.links.clone());
+        let mut observed = self.observe_for_plan().await?;
+        anyhow::ensure!(
+            observed.owner.is_some(),
+            "the cluster {} does not exist\nhelp: run `kubestead apply`",
+            self.cluster().name()
+        );
+        ownership(&self.desired, &observed).map_err(|refusal| self.explain(refusal))?;
+        let nodes = nodes.iter().map(|node| self.find(&observed, node)).collect::<Result<Vec<_>>>()?;
+        lease.extend(self.cluster(), &observed).await?;
+        lease.require_majority()?;
+        observed = self.observe().await?;
+        let mut plan = self.checked(plan_reboot(&self.desired, &observed, &nodes), &observed)?;
+        self.foresee(&mut plan, &observed).await?;
+        self.consent(&plan, false)?;
+        tokio::select! {
+            result = self.execute(&plan, &mut observed, &lease) => result?,
+            Ok(error) = lost => return Err(error),
+        }
+        Ok(plan.stages.into_iter().flatten().collect())
+    }
+}

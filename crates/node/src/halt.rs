@@ -1,0 +1,61 @@
+//! Leaving gently: before a reboot, or before a member is taken out of etcd.
+
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+
+use anyhow::Result;
+use kubestead_spec::layout;
+use kubestead_spec::node::Component;
+use kubestead_sys::{files, process};
+
+use crate::{Agent, Root, etcdctl, systemd};
+
+/// While one exists, the agent starts nothing.
+pub(crate) type Hold = Arc<()>;
+
+#[derive(Default)]
+pub(crate) struct Halt(Mutex<Weak<()>>);
+
+impl Halt {
+    fn hold(&self) -> Hold {
+        let mut held = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let hold = held.upgrade().unwrap_or_default();
+        *held = Arc::downgrade(&hold);
+        hold
+    }
+
+    pub fn is_held(&self) -> bool {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).strong_count() > 0
+    }
+}
+
+/// The kernel's own boot ID would not do in a container. Zero where it cannot be recorded.
+pub(crate) fn boot(root: &Root) -> u64 {
+    let path = root.at(layout::RUN).join("boot");
+    let read = || std::fs::read_to_string(&path).ok()?.parse().ok();
+    let make = || files::write(&path, u64::from_be_bytes(kubestead_pki::random()).to_string(), files::PUBLIC);
+    read().or_else(|| make().ok().and_then(|()| read())).unwrap_or(0)
+}
+
+/// The API server goes on serving while it tells the balancers that it is not ready, and needs etcd until then.
+pub(crate) async fn step_down(agent: &Agent) -> Result<Hold> {
+    let hold = agent.halt.hold();
+    agent.await_fresh_pass().await?;
+    if agent.generation().is_some_and(|generation| generation.spec.components.etcd.is_some()) {
+        // One at a time, so that the scheduler can give its lease back. Each fails for a unit that was never there.
+        for component in [Component::Scheduler, Component::ControllerManager, Component::ApiServer] {
+            let _ = systemd::stop([component]).await;
+        }
+        // Without it the others only have to hold an election.
+        etcdctl::hand_on_leadership().await.unwrap_or_else(|error| tracing::warn!("etcd still leads: {error:#}"));
+    }
+    Ok(hold)
+}
+
+pub(crate) async fn reboot(agent: &Agent, since: u64) -> Result<Option<Hold>> {
+    if agent.boot != since {
+        return Ok(None);
+    }
+    let hold = step_down(agent).await?;
+    tracing::info!("rebooting");
+    process::run("systemctl", ["reboot", "--no-block"]).await.map(|_| Some(hold))
+}

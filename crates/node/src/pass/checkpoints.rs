@@ -1,0 +1,24 @@
+//! The kubelet's records of which pod has which CPUs and memory. It does not start on one from another policy.
+
+use anyhow::Result;
+use kubestead_spec::layout::KUBELET_DATA;
+use kubestead_spec::node::NodeSpec;
+use kubestead_sys::files;
+use serde_json::Value;
+
+use crate::Root;
+
+pub(super) fn keep(root: &Root, spec: &NodeSpec) -> Result<()> {
+    let Some(kubelet) = spec.components.kubelet.as_ref().map(|kubelet| &kubelet.process) else { return Ok(()) };
+    for kind in ["cpu", "memory"] {
+        let (flag, field) = (kubelet.flags.get(&format!("{kind}-manager-policy")), format!("{kind}ManagerPolicy"));
+        let policy = flag.map(String::as_str).or(kubelet.config[field].as_str()).unwrap_or("none");
+        let path = root.at(KUBELET_DATA).join(format!("{kind}_manager_state"));
+        let record: Value = files::read(&path)?.and_then(|text| serde_json::from_slice(&text).ok()).unwrap_or_default();
+        if let Some(old) = record["policyName"].as_str().filter(|old| !old.eq_ignore_ascii_case(policy)) {
+            files::remove(&path)?;
+            tracing::info!("removed the kubelet's record of the {kind} policy {old}");
+        }
+    }
+    Ok(())
+}

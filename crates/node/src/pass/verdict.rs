@@ -1,0 +1,112 @@
+//! Confirming a generation that is healthy, and giving up one that has had its time.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use kubestead_protocol::{ComponentState, Failure};
+use kubestead_spec::node::Generation;
+use kubestead_spec::{Digest, layout};
+
+use super::Findings;
+use crate::Agent;
+use crate::state::Late;
+
+/// With new settings, a component may pass its checks first and exit a moment later.
+const STEADY: Duration = Duration::from_secs(3);
+/// How long binaries are kept that were staged for a generation which has not come yet.
+const STAGED: Duration = Duration::from_secs(86_400);
+
+#[derive(Default)]
+pub(super) struct Judge {
+    /// The generation on trial and its processes, and since when these have been healthy.
+    steady: Option<(u64, Vec<Option<u32>>, Instant)>,
+    /// The processes of the last generation that was healthy.
+    proven: Vec<Option<u32>>,
+}
+
+fn binaries<'a>(generations: impl IntoIterator<Item = &'a Generation>) -> BTreeSet<Digest> {
+    generations.into_iter().flat_map(|kept| kept.spec.binaries.values()).map(|binary| binary.file.sha256).collect()
+}
+
+fn pids(findings: &Findings) -> Vec<Option<u32>> {
+    findings.status.components.iter().map(|unit| unit.pid).collect()
+}
+
+impl Judge {
+    fn is_steady(&mut self, number: u64, findings: &Findings) -> bool {
+        let pids = pids(findings);
+        if pids == self.proven {
+            return true;
+        }
+        self.steady.take_if(|(old, before, _)| *old != number || *before != pids);
+        self.steady.get_or_insert_with(|| (number, pids, Instant::now())).2.elapsed() >= STEADY
+    }
+
+    pub fn judge(
+        &mut self,
+        agent: &Agent,
+        own: Digest,
+        generation: &Generation,
+        findings: &mut Findings,
+    ) -> Result<()> {
+        let (number, mut state) = (generation.number, agent.state());
+        if findings.working {
+            state.generations.restart_trial();
+        }
+        let previous = state.generations.confirmed().filter(|previous| previous.number != number);
+        let is_new = |old: &Generation| {
+            old.spec.components != generation.spec.components || old.spec.files != generation.spec.files
+        };
+        if !findings.status.waiting.is_empty() {
+            self.steady = None;
+        } else if previous.is_some_and(|old| is_new(&old)) && !self.is_steady(number, findings) {
+            findings.wait("the new settings must hold for a moment");
+            findings.retry = true;
+            // What has become healthy in time gets that moment, but only once.
+            if !state.generations.is_late(Instant::now() - STEADY * 2) {
+                return Ok(());
+            }
+        } else {
+            self.proven = pids(findings);
+            let before = binaries(state.generations.kept().iter().map(AsRef::as_ref));
+            if state.generations.confirm(number)? {
+                tracing::info!("generation {number} is healthy");
+                let used = binaries(state.generations.kept().iter().map(AsRef::as_ref));
+                let is_staged = |digest: &Digest| {
+                    let made = agent
+                        .root
+                        .at(layout::STORE)
+                        .join(digest.to_string())
+                        .metadata()
+                        .and_then(|meta| meta.modified());
+                    !before.contains(digest) && made.is_ok_and(|made| made.elapsed().is_ok_and(|age| age < STAGED))
+                };
+                agent.root.store().retain(|digest| used.contains(digest) || *digest == own || is_staged(digest))?;
+                let current = binaries([generation]);
+                agent.root.spare().retain(|digest| current.contains(digest))?;
+            }
+            return Ok(());
+        }
+        let status = &findings.status;
+        let unhealthy = status.components.iter().filter(|unit| unit.state != ComponentState::Running);
+        let failure = Failure {
+            number,
+            reason: status.waiting.join("; "),
+            components: unhealthy.map(|unit| unit.name).collect(),
+        };
+        let hopeless = status.blocked.as_ref().map(|_| generation.health_timeout.duration());
+        match state.generations.give_up_if_late(failure, Instant::now() + hopeless.unwrap_or_default())? {
+            Some(Late::ReturnedTo(confirmed)) => {
+                tracing::warn!("generation {number} was not healthy in time; returning to generation {confirmed}");
+                state.epoch += 1;
+                agent.wake.notify_one();
+            }
+            Some(Late::Stays) => {
+                tracing::warn!("generation {number} was not healthy in time, and there is none to return to")
+            }
+            None => {}
+        }
+        Ok(())
+    }
+}

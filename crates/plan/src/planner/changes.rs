@@ -1,0 +1,255 @@
+//! What one node's next generation changes.
+//!
+//! The nodes of a pool differ in little but their names and addresses, so one comparison serves all that are alike.
+
+use std::borrow::Cow;
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::Ipv4Addr;
+use std::rc::Rc;
+
+use kubestead_spec::cluster::NodeDecl;
+use kubestead_spec::facts::Facts;
+use kubestead_spec::lock::{Arch, Artifact, Release};
+use kubestead_spec::node::{Component, HostSetup, NodeSpec};
+use kubestead_spec::roster::Member;
+use kubestead_spec::{Digest, Name, PublicKey, Version, VersionRequest};
+
+use super::draft::Draft;
+use super::guards;
+use crate::{Action, Aim, Detail, Part, Refusal, Step, diff, partial_spec};
+
+/// How many of the last kinds of node a node is compared with.
+const KINDS: usize = 8;
+const UNKNOWN_PATCH: u16 = u16::MAX;
+
+/// A redacted spec, which may bear the name and the address of any of the nodes that share it.
+struct Kind<'a> {
+    spec: Cow<'a, NodeSpec>,
+    pool: Option<Name>,
+    facts: Facts,
+}
+
+/// A step with no target, and the kind that it leads to. None where nothing changes.
+type Next = Option<(Rc<Step>, usize)>;
+
+#[derive(Default)]
+pub(super) struct Specs<'a> {
+    kinds: Vec<Kind<'a>>,
+    /// The kinds of the running workers that have no settings of their own.
+    shared: Vec<usize>,
+    /// What each node will run after the steps so far.
+    nodes: BTreeMap<Name, usize>,
+    /// The nodes that get their first generation.
+    started: BTreeSet<Name>,
+    known: BTreeMap<(usize, Aim), Next>,
+    /// The generations that bring a node new binaries.
+    pub staged: BTreeMap<Name, Vec<Aim>>,
+}
+
+fn are_alike(one: &NodeSpec, other: &NodeSpec) -> bool {
+    let without_own = |spec: &NodeSpec| -> HostSetup {
+        let (mut host, own) = (spec.host.clone(), spec.address.to_string());
+        host.proxy.iter_mut().for_each(|proxy| proxy.exempt.retain(|entry| *entry != own));
+        host
+    };
+    (one.kubernetes, &one.binaries, &one.components, &one.files, &one.certificates)
+        == (other.kubernetes, &other.binaries, &other.components, &other.files, &other.certificates)
+        && (one.host == other.host || without_own(one) == without_own(other))
+}
+
+/// Beyond these sizes, a machine's own makes no difference to what is rendered.
+fn rounded(facts: &Facts) -> Facts {
+    Facts { cpus: facts.cpus.min(2), memory_mib: facts.memory_mib.min(2048), ..facts.clone() }
+}
+
+/// A locked release as it may look at another version: with other binaries of Kubernetes, and the rest the same.
+fn forecast(mut release: Release, version: VersionRequest) -> Release {
+    release.kubernetes = Version { minor: version.minor, patch: version.patch.unwrap_or(UNKNOWN_PATCH) };
+    let is_kubernetes = |name: &Name| name.as_str().starts_with("kube");
+    for package in release.packages.values_mut().filter(|package| package.binaries.keys().any(is_kubernetes)) {
+        package.version = release.kubernetes.to_string();
+        let Digest(hash) = Digest::of(package.version.as_bytes());
+        let unknown =
+            Artifact { sha256: Digest(std::array::from_fn(|index| if index < 4 { 0 } else { hash[index] })), size: 0 };
+        package.binaries.values_mut().for_each(|file| *file = unknown);
+    }
+    release
+}
+
+/// A forecast knows neither a binary's hash nor, perhaps, the patch.
+fn without_guesses(value: &str) -> String {
+    let version = value.strip_suffix(" (00000000)").unwrap_or(value);
+    version.strip_suffix(&format!(".{UNKNOWN_PATCH}")).filter(|_| version.starts_with("1.")).unwrap_or(version).into()
+}
+
+impl<'a> Draft<'a> {
+    pub fn release(&mut self, version: VersionRequest, arch: Arch) -> Result<Cow<'a, Release>, Refusal> {
+        self.plan.releases.insert((version, arch));
+        if let Some(locked) = self.desired.locked(version, arch) {
+            return Ok(Cow::Borrowed(locked));
+        }
+        let like = self
+            .desired
+            .lock
+            .releases
+            .iter()
+            .filter(|release| release.arch == arch)
+            .max_by_key(|release| release.kubernetes);
+        match like.filter(|_| !self.observed.versions().any(|running| version.admits(running))) {
+            Some(like) => Ok(Cow::Owned(forecast(like.clone(), version))),
+            None => {
+                self.lacks_forecast = true;
+                Err(Refusal::new(format!("Kubernetes {version} is not locked yet"), "run `kubestead apply`"))
+            }
+        }
+    }
+
+    pub fn is_configured(&self, name: &Name) -> bool {
+        self.specs.started.contains(name) || (self.observed.spec(name).is_some() && !self.retired.contains(name))
+    }
+
+    /// What a node will run after the steps so far, but perhaps under another's name and address.
+    pub fn spec(&self, name: &Name) -> Option<&NodeSpec> {
+        let projected = self.specs.nodes.get(name).map(|kind| self.specs.kinds[*kind].spec.as_ref());
+        projected.or(self.observed.spec(name).filter(|_| !self.retired.contains(name)))
+    }
+
+    pub fn forget_spec(&mut self, name: &Name) {
+        self.specs.nodes.remove(name);
+        self.specs.started.remove(name);
+    }
+
+    fn add_kind(&mut self, node: &NodeDecl<'_>, spec: Cow<'a, NodeSpec>, facts: Facts) -> usize {
+        self.specs.kinds.push(Kind { spec, pool: node.pool.map(|pool| pool.name.clone()), facts });
+        self.specs.kinds.len() - 1
+    }
+
+    /// `alone` keeps it from sharing one.
+    fn kind_of(&mut self, node: &NodeDecl<'_>, alone: bool) -> Option<usize> {
+        if let Some(kind) = self.specs.nodes.get(&node.name) {
+            return Some(*kind);
+        }
+        let report = self.observed.report(&node.name).filter(|_| !self.retired.contains(&node.name))?;
+        let (spec, facts) = (&report.generation.as_ref()?.spec, rounded(&report.facts));
+        let pool = node
+            .pool
+            .map(|pool| &pool.name)
+            .filter(|_| !alone && self.desired.cluster.node_settings(&node.name).is_none());
+        let fits = |kind: &Kind<'_>| kind.pool.as_ref() == pool && kind.facts == facts && are_alike(&kind.spec, spec);
+        let known = self.specs.shared.iter().rev().take(KINDS).copied().find(|kind| fits(&self.specs.kinds[*kind]));
+        Some(known.unwrap_or_else(|| {
+            let kind = self.add_kind(node, Cow::Borrowed(spec), facts);
+            self.specs.shared.extend(pool.map(|_| kind));
+            kind
+        }))
+    }
+
+    fn member_like(&self, node: &NodeDecl<'_>, spec: Option<&NodeSpec>) -> Member {
+        Member {
+            pool: node.pool.map(|pool| pool.name.clone()),
+            address: spec.map_or(Ipv4Addr::UNSPECIFIED, |spec| spec.address),
+            pod_range: spec.and_then(|spec| spec.network).map_or(self.roster.pod_cidr, |network| network.range),
+            identity: PublicKey(String::new()),
+            joined: false,
+            login: None,
+        }
+    }
+
+    pub fn first_generation(&mut self, node: &NodeDecl<'_>) -> Result<Step, Refusal> {
+        let release = if node.is_control_plane() { self.route.start() } else { self.route.target() };
+        self.first_generation_at(node, release)
+    }
+
+    pub fn first_generation_at(&mut self, node: &NodeDecl<'_>, release: VersionRequest) -> Result<Step, Refusal> {
+        let (aim, arch) = (Aim { release, part: Part::Whole }, self.observed.arch(&node.name));
+        self.plan.releases.insert((release, arch));
+        self.specs.started.insert(node.name.clone());
+        // Only on the way to another release is there more to come for it.
+        let like = self.observed.reports().next().filter(|_| release != self.route.target());
+        if let Some((_, report)) = like {
+            let release = self.release(release, arch)?;
+            let spec = partial_spec(self.desired, &release, node, &self.member_like(node, None), Part::Whole, None)?;
+            let kind = self.add_kind(node, Cow::Owned(spec.redacted()), report.facts.clone());
+            self.specs.nodes.insert(node.name.clone(), kind);
+        }
+        let role = if node.is_control_plane() { "a control-plane node" } else { "a worker" };
+        Ok(Step::new(Action::ConfigureNode, &node.name, format!("it becomes {role}")).with(Detail::Aim(aim)))
+    }
+
+    fn compare(&mut self, node: &NodeDecl<'_>, kind: usize, aim: Aim, member: Option<Member>) -> Result<Next, Refusal> {
+        let arch = self.observed.arch(&node.name);
+        let release = self.release(aim.release, arch)?;
+        let Kind { spec: old, facts, .. } = &self.specs.kinds[kind];
+        let member = member.unwrap_or_else(|| self.member_like(node, Some(old)));
+        let mut new = partial_spec(self.desired, &release, node, &member, aim.part, Some(old))?.redacted();
+        new.name = old.name.clone();
+        if new == **old {
+            return Ok(None);
+        }
+        guards::in_place(old, &new)?;
+        let (mut changes, restarts) = diff::compare(old, &new, facts);
+        for value in changes.iter_mut().flat_map(|change| [&mut change.old, &mut change.new]).flatten() {
+            *value = without_guesses(value);
+        }
+        let reason = match (
+            old.api_version().zip(new.api_version()).filter(|(old, new)| old != new),
+            old.kubernetes != new.kubernetes,
+        ) {
+            (Some((old, _)), _) => {
+                format!("its control plane goes from {} to {}", without_guesses(&old.to_string()), aim.release)
+            }
+            (None, true) => {
+                format!("its kubelet goes from {} to {}", without_guesses(&old.kubernetes.to_string()), aim.release)
+            }
+            _ if restarts == [Component::Etcd] && old.etcd_series() != new.etcd_series() => {
+                "etcd takes its next minor, which cannot be undone".into()
+            }
+            _ => "its configuration differs".into(),
+        };
+        let step = Step::new(Action::ReconfigureNode, "", reason)
+            .restarting(restarts)
+            .changing(changes)
+            .with(Detail::Aim(aim));
+        Ok(Some((Rc::new(step), self.add_kind(node, Cow::Owned(new), facts.clone()))))
+    }
+
+    /// The step that would take a node to an aim, and what it would then run. Nothing is planned yet.
+    fn next(&mut self, node: &NodeDecl<'_>, aim: Aim) -> Result<Next, Refusal> {
+        let (member, running) = (self.roster.members.get(&node.name), self.observed.spec(&node.name));
+        let is_elsewhere = |member: &&Member| {
+            running.is_some_and(|spec| {
+                (spec.address, spec.network.map(|network| network.range)) != (member.address, Some(member.pod_range))
+            })
+        };
+        let elsewhere = member.filter(is_elsewhere).filter(|_| !self.retired.contains(&node.name)).cloned();
+        let Some(kind) = self.kind_of(node, elsewhere.is_some()) else { return Ok(None) };
+        if let Some(known) = self.specs.known.get(&(kind, aim)) {
+            return Ok(known.clone());
+        }
+        let found = self.compare(node, kind, aim, elsewhere)?;
+        self.specs.known.insert((kind, aim), found.clone());
+        Ok(found)
+    }
+
+    pub fn peek(&mut self, node: &NodeDecl<'_>, aim: Aim) -> Result<Option<Rc<Step>>, Refusal> {
+        Ok(self.next(node, aim)?.map(|(step, _)| step))
+    }
+
+    /// The step that takes a node to an aim, unless it is there. The caller must put it into the plan.
+    pub fn change(&mut self, node: &NodeDecl<'_>, aim: Aim) -> Result<Option<Step>, Refusal> {
+        let Some((step, kind)) = self.next(node, aim)? else { return Ok(None) };
+        let mut step = Step { target: node.name.to_string(), ..Step::clone(&step) };
+        let is_first = self.specs.nodes.insert(node.name.clone(), kind).is_none();
+        if let Some(failure) =
+            self.observed.report(&node.name).and_then(|report| report.failed.as_ref()).filter(|_| is_first)
+        {
+            step.reason += &format!("; the last change was not healthy in time: {}", failure.reason);
+        }
+        if step.changes.iter().any(|change| change.setting.starts_with("binary "))
+            && !self.specs.started.contains(&node.name)
+        {
+            self.specs.staged.entry(node.name.clone()).or_default().push(aim);
+        }
+        Ok(Some(step))
+    }
+}

@@ -1,0 +1,122 @@
+//! A plan in the making, and the cluster as it will be after the steps so far.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use kubestead_spec::Name;
+use kubestead_spec::cluster::{NodeDecl, Pool};
+use kubestead_spec::roster::Roster;
+
+use super::changes::Specs;
+use crate::objects::cordon;
+use crate::{Action, Aim, Desired, Detail, Disruption, Observed, Part, Plan, Route, Step, roster};
+
+pub(super) struct Draft<'a> {
+    pub desired: &'a Desired,
+    pub observed: &'a Observed,
+    /// As it is once the agents that answer now have been told.
+    pub roster: Roster,
+    pub route: Route,
+    pub plan: Plan,
+    pub specs: Specs<'a>,
+    /// etcd's voting members.
+    pub voters: BTreeSet<Name>,
+    /// Nodes whose entry in etcd is no longer the one that was observed.
+    pub dropped: BTreeSet<Name>,
+    /// Nodes that this plan makes members.
+    pub rejoined: BTreeSet<Name>,
+    /// Nodes whose machines the plan has deleted or wiped, or that it has dropped.
+    pub retired: BTreeSet<Name>,
+    /// Nodes whose machines and identities come from this plan.
+    pub fresh: BTreeSet<Name>,
+    /// New nodes that nothing has waited for yet.
+    pub unproven: BTreeSet<Name>,
+    /// Whether a release is neither locked nor can be guessed at.
+    pub lacks_forecast: bool,
+    /// The number of nodes that each pool is to have.
+    sizes: BTreeMap<&'a Name, usize>,
+}
+
+impl<'a> Draft<'a> {
+    pub fn new(desired: &'a Desired, observed: &'a Observed, nodes: &[NodeDecl<'a>]) -> Self {
+        let mut sizes = BTreeMap::new();
+        nodes.iter().filter_map(|node| node.pool).for_each(|pool| *sizes.entry(&pool.name).or_default() += 1);
+        let recorded = observed.roster.iter().flat_map(Roster::control_plane).map(|(name, _)| name);
+        let votes =
+            |name: &&Name| observed.etcd.is_err() || observed.etcd_member(name).is_some_and(|member| !member.learner);
+        let mut voters: BTreeSet<Name> = recorded.filter(votes).cloned().collect();
+        // Nothing is known of a member that someone has added by hand, so it counts as down.
+        let ours: BTreeSet<u64> = voters.iter().filter_map(|name| Some(observed.etcd_member(name)?.id)).collect();
+        let strangers = observed.etcd.iter().flatten().filter(|member| !member.learner && !ours.contains(&member.id));
+        voters.extend(strangers.filter_map(|member| format!("member-{:x}", member.id).parse().ok()));
+        Self {
+            desired,
+            observed,
+            roster: roster::next(&desired.cluster, observed),
+            route: Route::new(desired, observed),
+            plan: Plan::default(),
+            specs: Specs::default(),
+            voters,
+            retired: BTreeSet::new(),
+            dropped: BTreeSet::new(),
+            rejoined: BTreeSet::new(),
+            fresh: BTreeSet::new(),
+            unproven: BTreeSet::new(),
+            lacks_forecast: false,
+            sizes,
+        }
+    }
+
+    pub fn whole(&self) -> Aim {
+        Aim { release: self.route.target(), part: Part::Whole }
+    }
+
+    /// Why no step can be taken on a node, if so.
+    pub fn doubt(&self, name: &Name) -> Option<String> {
+        let joining = self.observed.is_joined(name) && self.observed.spec(name).is_none();
+        let machine = self.observed.machines.get(name).filter(|_| !self.fresh.contains(name))?;
+        machine.doubt().or(joining.then(|| "it is still joining".into()))
+    }
+
+    /// The nodes that the plan deals with. Its notes name the others.
+    pub fn reachable<'n>(&mut self, nodes: &'n [NodeDecl<'a>]) -> Vec<&'n NodeDecl<'a>> {
+        let (observed, orders) = (self.observed, &self.desired.orders);
+        let revoked = self.desired.cluster.nodes().into_iter().filter(|node| observed.is_revoked(&node.name));
+        self.plan.notes.extend(revoked.map(|node| format!("{} is left out: it has been revoked", node.name)));
+        let mut reachable = Vec::new();
+        for node in nodes {
+            match self.doubt(&node.name).filter(|_| !orders.replace.contains(&node.name)) {
+                Some(_) if orders.forget.contains(&node.name) => {}
+                Some(doubt) => self.plan.notes.push(format!("{} is left out: {doubt}", node.name)),
+                None => reachable.push(node),
+            }
+        }
+        reachable
+    }
+
+    pub fn is_cordoned(&self, name: &Name) -> bool {
+        self.observed.node_object(name).is_some_and(cordon::is_ours) && !self.retired.contains(name)
+    }
+
+    /// Whether a node may have pods, and these have anywhere to go. A drain waits for an API that does not answer now.
+    pub fn can_drain(&self, name: &Name) -> bool {
+        let mut nodes = self.roster.members.keys().filter(|other| !self.retired.contains(*other)).chain(&self.fresh);
+        self.is_configured(name) && self.observed.may_have_pods() && nodes.any(|other| other != name)
+    }
+
+    pub fn drain(&self, name: &Name, reason: &str, detail: Detail) -> Step {
+        Step::new(Action::DrainNode, name, reason).disrupting(Disruption::Drain).with(detail)
+    }
+
+    /// How many nodes of a group may be down at once.
+    pub fn batch(&self, pool: Option<&Pool>) -> usize {
+        let size = pool.and_then(|pool| self.sizes.get(&pool.name)).copied().unwrap_or(1);
+        self.desired.cluster.rollout(pool).max_unavailable.of(size)
+    }
+
+    /// New nodes serve before any other is disrupted.
+    pub fn await_unproven(&mut self) {
+        let waits = std::mem::take(&mut self.unproven).into_iter();
+        self.plan
+            .stage(waits.map(|name| Step::new(Action::AwaitNode, name, "it serves before another node is disrupted")));
+    }
+}

@@ -1,0 +1,293 @@
+//! Machines that come and go.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use kubestead_spec::cluster::NodeDecl;
+use kubestead_spec::{Name, VersionRequest};
+
+use super::draft::Draft;
+use crate::{Action, Change, Class, Detail, Disruption, MachineState, Refusal, Step};
+
+impl<'a> Draft<'a> {
+    fn borrows(&self) -> bool {
+        self.desired.cluster.spec.provider.borrows()
+    }
+
+    /// The nodes that the file no longer has, as far as they can be dealt with. The notes name the others.
+    pub fn leavers(&mut self, nodes: &[NodeDecl<'_>]) -> Result<Vec<Name>, Refusal> {
+        let (observed, listed) = (self.observed, self.desired.cluster.nodes());
+        let staying: BTreeSet<&Name> = nodes.iter().chain(&listed).map(|node| &node.name).collect();
+        let held = observed.machines.iter().filter(|(_, machine)| !self.borrows() || machine.owner().is_some());
+        let names: BTreeSet<&Name> = held.map(|(name, _)| name).chain(self.roster.members.keys()).collect();
+        let mut leavers = Vec::new();
+        for name in names.difference(&staying).copied() {
+            match observed
+                .out_of_reach(&self.desired.cluster, name)
+                .filter(|_| !self.desired.orders.forget.contains(name))
+            {
+                Some(why) => self.plan.notes.push(format!(
+                    "{name} has left the file, but {why}. If it is gone for good, pass --forget {name}."
+                )),
+                None => leavers.push(name.clone()),
+            }
+        }
+        // A mistyped address looks just like that.
+        let is_unmet = |name: &&Name| !self.roster.members.contains_key(*name) && !observed.is_revoked(name);
+        let silent =
+            listed.iter().map(|node| &node.name).filter(is_unmet).find_map(|name| Some((name, self.doubt(name)?)));
+        match silent.zip(leavers.iter().find(|name| observed.spec(name).is_some() && !observed.is_revoked(name))) {
+            Some(((new, doubt), old)) => Err(Refusal::new(
+                format!("{old} would be removed, but {new}, which is new, is not there to take over: {doubt}"),
+                "nothing was changed; bring the new one up, or correct its entry",
+            )),
+            None => Ok(leavers),
+        }
+    }
+
+    /// Retires nodes that have left the file, once those serve that an earlier run has made in their place.
+    pub fn retire_after(&mut self, staying: &[&NodeDecl<'_>], leavers: &[Name]) -> Result<(), Refusal> {
+        let observed = self.observed;
+        let unproven = |name: &&Name| {
+            observed.spec(name).is_some()
+                && self.has_never_served(name)
+                && !self.retired.contains(*name)
+                && !self.rejoined.contains(*name)
+        };
+        let waiting: Vec<Name> =
+            staying.iter().map(|node| &node.name).filter(|_| !leavers.is_empty()).filter(unproven).cloned().collect();
+        self.unproven.extend(waiting);
+        self.retire(leavers, "it is no longer in the file")
+    }
+
+    /// Retires at once those that no drain could serve. Returns the nodes that are still to be replaced.
+    pub fn clear_the_dead(
+        &mut self,
+        nodes: &[&NodeDecl<'_>],
+        leavers: &mut Vec<Name>,
+    ) -> Result<BTreeSet<Name>, Refusal> {
+        let (observed, orders) = (self.observed, &self.desired.orders);
+        let is_idle = |name: &Name| observed.spec(name).is_none() || observed.is_revoked(name);
+        let mut dead: Vec<Name> =
+            leavers.extract_if(.., |name| is_idle(name) || orders.forget.contains(name)).collect();
+        dead.extend(
+            orders
+                .forget
+                .iter()
+                .filter(|name| self.roster.members.contains_key(*name) && !dead.contains(name))
+                .cloned()
+                .collect::<Vec<_>>(),
+        );
+        self.retire(&dead, "it has left the cluster")?;
+
+        let changes_role = |node: &NodeDecl<'_>| {
+            observed.spec(&node.name).is_some_and(|spec| spec.components.etcd.is_some() != node.is_control_plane())
+        };
+        let replaced = nodes.iter().filter(|node| orders.replace.contains(&node.name) || changes_role(node));
+        let is_used = |name: &Name| {
+            observed.machines.get(name).is_some_and(|machine| !self.borrows() || machine.owner().is_some())
+        };
+        // One that is to be a control-plane node must be blank before those join.
+        let (early, late): (Vec<&&NodeDecl<'_>>, Vec<_>) = replaced
+            .filter(|node| is_used(&node.name))
+            .partition(|node| is_idle(&node.name) || (changes_role(node) && node.is_control_plane()));
+        self.retire(&early.iter().map(|node| node.name.clone()).collect::<Vec<_>>(), "it is replaced")?;
+        Ok(late.iter().map(|node| node.name.clone()).collect())
+    }
+
+    /// Machines, agents and a place in the roster. Returns whether there is a new identity among them.
+    pub fn provide(&mut self, nodes: &[&NodeDecl<'_>]) -> bool {
+        let (observed, borrows) = (self.observed, self.borrows());
+        let report = |name: &Name| observed.report(name).filter(|_| !self.retired.contains(name));
+        let is_absent =
+            |name: &Name| !borrows && (self.retired.contains(name) || !observed.machines.contains_key(name));
+        let names = || nodes.iter().map(|node| &node.name);
+        let creations: Vec<Step> = names()
+            .filter(|name| is_absent(name))
+            .map(|name| Step::new(Action::CreateMachine, name, "it does not exist"))
+            .collect();
+        let blank = names().filter(|name| report(name).is_none_or(|report| report.enrolment.is_none()));
+        let installs: Vec<Step> = blank.map(|name| Step::new(Action::InstallAgent, name, "it is blank")).collect();
+        let fresh: Vec<Name> = names().filter(|name| report(name).is_none()).cloned().collect();
+        let grows = !fresh.is_empty();
+        self.fresh.extend(fresh);
+
+        // A node that waits for its turn may have had an agent all along, and is in the roster since the first call.
+        let current = Some((self.roster.serial, self.roster.digest()));
+        let is_first = !self.plan.steps().any(|step| step.action == Action::UpdateRoster);
+        let is_member = |name: &Name| {
+            self.roster.members.contains_key(name) && !self.retired.contains(name) && self.doubt(name).is_none()
+        };
+        let behind = observed
+            .reports()
+            .filter(|(name, report)| is_member(name) && (grows || (is_first && report.roster != current)));
+        let told: BTreeSet<&Name> = behind.map(|(name, _)| name).chain(self.fresh.iter().filter(|_| grows)).collect();
+        let updates: Vec<Step> = told
+            .into_iter()
+            .map(|name| Step::new(Action::UpdateRoster, name, "it must know who the members are"))
+            .collect();
+        [creations, installs, updates].into_iter().for_each(|stage| self.plan.stage(stage));
+        grows
+    }
+
+    pub fn copy_images(&mut self, nodes: &[&NodeDecl<'_>]) {
+        let holder = self.observed.loaded_images(&self.desired.cluster).filter(|(_, images)| !images.is_empty());
+        let steps = nodes.iter().filter(|node| {
+            holder.as_ref().is_some_and(|(holder, _)| self.observed.arch(holder) == self.observed.arch(&node.name))
+        });
+        self.plan
+            .stage(steps.map(|node| {
+                Step::new(Action::CopyImages, &node.name, "the other nodes have images from `image load`")
+            }));
+    }
+
+    /// Later than the first nodes of a plan.
+    pub fn add_workers_at(
+        &mut self,
+        nodes: &[&NodeDecl<'_>],
+        release: VersionRequest,
+        retreat: Option<&[Name]>,
+    ) -> Result<(), Refusal> {
+        if nodes.is_empty() {
+            return Ok(());
+        }
+        self.provide(nodes);
+        let steps = nodes
+            .iter()
+            .map(|node| Ok(Step { retreat: retreat.map(Into::into), ..self.first_generation_at(node, release)? }));
+        let steps = steps.collect::<Result<Vec<_>, Refusal>>()?;
+        self.plan.stage(steps);
+        self.plan.stage([Step::new(Action::PublishObjects, self.desired.cluster.name(), "the members change")]);
+        self.unproven.extend(nodes.iter().map(|node| node.name.clone()));
+        Ok(())
+    }
+
+    pub fn add_workers(&mut self, nodes: &[&NodeDecl<'_>]) -> Result<(), Refusal> {
+        self.add_workers_at(nodes, self.route.target(), None)?;
+        self.copy_images(nodes);
+        Ok(())
+    }
+
+    /// One at a time. A control-plane node that becomes a worker has been retired by now.
+    pub fn replace_workers(&mut self, workers: &[&NodeDecl<'_>], replaced: &BTreeSet<Name>) -> Result<(), Refusal> {
+        // An earlier hop may have given it a new machine already.
+        let due: Vec<_> =
+            workers.iter().filter(|node| replaced.contains(&node.name) && !self.fresh.contains(&node.name)).collect();
+        for node in due {
+            if !self.retired.contains(&node.name) {
+                self.retire(std::slice::from_ref(&node.name), "it is replaced")?;
+            }
+            self.add_workers(&[node])?;
+        }
+        Ok(())
+    }
+
+    fn evacuate(&mut self, names: &[&Name], reason: &str) {
+        let names: Vec<&Name> = names.iter().copied().filter(|name| self.can_drain(name)).collect();
+        if names.is_empty() {
+            return;
+        }
+        self.await_unproven();
+        if names.len() > 1 {
+            self.plan
+                .stage(names.iter().map(|name| Step::new(Action::CordonNode, name, "no evicted pod is to land on it")));
+        }
+        let mut pools = BTreeMap::<Option<Name>, Vec<&Name>>::new();
+        for name in names {
+            let original = name.stands_in_for().filter(|_| !self.roster.members.contains_key(name));
+            let member = self.roster.members.get(original.as_ref().unwrap_or(name));
+            pools.entry(member.and_then(|member| member.pool.clone())).or_default().push(name);
+        }
+        for (pool, names) in pools {
+            let cluster = &self.desired.cluster;
+            let size = match pool.as_ref().map(|pool| cluster.pool(pool)) {
+                Some(None) => cluster.spec.rollout.max_unavailable.of(names.len()),
+                listed => self.batch(listed.flatten()),
+            };
+            for batch in names.chunks(size) {
+                let drains: Vec<Step> = batch.iter().map(|name| self.drain(name, reason, Detail::Leaving)).collect();
+                self.plan.stage(drains);
+            }
+        }
+    }
+
+    /// Takes nodes out of the cluster. The roster goes last, since it is how a killed run finds them again.
+    pub fn retire(&mut self, names: &[Name], reason: &str) -> Result<(), Refusal> {
+        self.retire_for(names, reason, &BTreeMap::new())
+    }
+
+    /// `causes` are the changes that call for new machines.
+    pub fn retire_for(
+        &mut self,
+        names: &[Name],
+        reason: &str,
+        causes: &BTreeMap<Name, Vec<Change>>,
+    ) -> Result<(), Refusal> {
+        let (observed, forgotten) = (self.observed, &self.desired.orders.forget);
+        let is_up = |name: &Name| self.doubt(name).is_none() && !observed.is_revoked(name) && !forgotten.contains(name);
+        // Members that are down leave first, since they only count against the others.
+        let mut order: Vec<&Name> = names.iter().collect();
+        order.sort_by_key(|name| self.is_voting(name));
+        self.evacuate(&order.iter().copied().filter(|name| is_up(name)).collect::<Vec<_>>(), reason);
+        for name in &order {
+            self.drop_member(name, reason)?;
+        }
+
+        let mut endings = Vec::new();
+        for name in names {
+            let machine = observed.machines.get(name);
+            let action = match self.borrows() {
+                false if machine.is_some() || self.fresh.contains(name) => Action::DeleteMachine,
+                true if machine.is_some_and(|machine| machine.owner().is_some()) && !forgotten.contains(name) => {
+                    Action::WipeHost
+                }
+                _ => continue,
+            };
+            let loss = if self.borrows() { "the host is left blank" } else { "all data on its disk goes" };
+            let step = Step::new(action, name, format!("{reason}; {loss}")).disrupting(Disruption::Destroy);
+            endings.push(step.changing(causes.get(name).cloned().unwrap_or_else(|| self.role_change(name))));
+        }
+        self.plan.stage(endings);
+        let members = names.iter().filter(|name| self.roster.members.contains_key(*name) || self.fresh.contains(*name));
+        let removals: Vec<Step> = members
+            .map(|name| Step::new(Action::RemoveNode, name, "its identity is revoked, and its Node goes"))
+            .collect();
+        self.plan.stage(removals.into_iter().filter(|_| observed.has_served()));
+
+        for name in names {
+            let is_left =
+                observed.machines.get(name).is_some_and(|machine| !matches!(machine.state, MachineState::Blank));
+            if self.borrows() && forgotten.contains(name) && is_left {
+                self.plan.notes.push(format!(
+                    "{name} is left as it is, with what it holds. If it comes back, run `kubestead agent wipe` there."
+                ));
+            }
+            self.forget_spec(name);
+            self.fresh.remove(name);
+            self.unproven.remove(name);
+            self.retired.insert(name.clone());
+        }
+        Ok(())
+    }
+
+    fn role_change(&self, name: &Name) -> Vec<Change> {
+        let role = |is_plane: bool| Some(if is_plane { "control-plane" } else { "worker" }.to_owned());
+        let was = self.observed.spec(name).map(|spec| spec.components.etcd.is_some()).filter(|_| self.borrows());
+        let will_be =
+            was.and_then(|_| self.observed.describe(&self.desired.cluster, name)).map(|node| node.is_control_plane());
+        let differs = was.zip(will_be).filter(|(old, new)| old != new);
+        differs
+            .map(|(old, new)| Change { setting: "role".into(), old: role(old), new: role(new), class: Class::Replace })
+            .into_iter()
+            .collect()
+    }
+
+    /// A name that a host has left can be another's from then on.
+    pub fn record_departures(&mut self) {
+        let listed = self.desired.cluster.nodes();
+        let has_left =
+            |name: &Name| self.desired.lock.hosts.contains_key(name) && listed.iter().all(|node| node.name != *name);
+        if self.retired.iter().any(has_left) {
+            self.plan.stage([Step::new(Action::PinHostKeys, "cluster.lock", "it forgets the hosts that have left")]);
+        }
+    }
+}

@@ -1,0 +1,238 @@
+//! etcd's members: one change at a time, through a learner, and never below quorum.
+
+use std::collections::BTreeSet;
+
+use kubestead_spec::Name;
+use kubestead_spec::cluster::NodeDecl;
+use kubestead_spec::node::Component;
+
+use super::draft::Draft;
+use crate::{Action, Disruption, Refusal, Step};
+
+fn names<'n>(names: impl IntoIterator<Item = &'n Name>) -> String {
+    names.into_iter().map(Name::as_str).collect::<Vec<_>>().join(", ")
+}
+
+impl<'a> Draft<'a> {
+    /// Whether a node has etcd's data, or is still to start with a record of its own.
+    fn holds_its_place(&self, name: &Name) -> bool {
+        let report = self.observed.report(name).filter(|_| !self.retired.contains(name));
+        report.is_some_and(|report| report.has_etcd_data || (report.founding.is_some() && !report.had_etcd_data))
+    }
+
+    /// Whether a member takes part. One that answers but is not healthy is waited for when its vote is needed.
+    pub fn is_voting(&self, name: &Name) -> bool {
+        self.voters.contains(name)
+            && (self.fresh.contains(name) || self.rejoined.contains(name) || self.holds_its_place(name))
+    }
+
+    /// Whether a machine holds nothing of the user's yet.
+    pub fn has_never_served(&self, name: &Name) -> bool {
+        self.fresh.contains(name) || self.observed.report(name).is_some_and(|report| !report.proven)
+    }
+
+    /// The voters that are down.
+    pub fn absent(&self) -> Vec<&Name> {
+        self.voters.iter().filter(|name| !self.is_voting(name)).collect()
+    }
+
+    /// Refuses to stop a member's etcd for a while, unless the rest is a majority or there is nothing to keep.
+    pub fn keep_quorum(&self, step: &Step) -> Result<(), Refusal> {
+        let (absent, voters) = (self.absent(), self.voters.len());
+        let stops = step.restarts.contains(&Component::Etcd) && step.node().is_some_and(|name| self.is_voting(&name));
+        if stops && !absent.is_empty() && (voters - absent.len() - 1) * 2 <= voters {
+            let cause =
+                format!("etcd would lose its quorum while {} restarts, since {} is down", step.target, names(absent));
+            return Err(Refusal::new(
+                cause,
+                "nothing was changed; bring that back, replace it, or drop it with --forget",
+            ));
+        }
+        Ok(())
+    }
+
+    fn no_quorum(&self, what: String) -> Refusal {
+        let reason = self.observed.etcd.as_ref().err().map_or("too few members are up", String::as_str);
+        Refusal::new(
+            format!("{what}, and etcd has no quorum to agree to that: {reason}"),
+            "no new cluster is founded over the old one: bring a majority of the members back with their disks, \
+             or run `kubestead destroy` to start afresh",
+        )
+    }
+
+    /// Does nothing for a node that is no member.
+    pub fn drop_member(&mut self, name: &Name, reason: &str) -> Result<(), Refusal> {
+        let observed = self.observed;
+        let is_learner =
+            observed.etcd_member(name).is_some_and(|member| member.learner) && !self.dropped.contains(name);
+        if !observed.has_served() || !(self.voters.contains(name) || is_learner) {
+            return Ok(());
+        }
+        let up = self.voters.iter().filter(|voter| self.is_voting(voter)).count();
+        if observed.etcd.is_err() {
+            return Err(self.no_quorum(format!("{name} is to leave the control plane")));
+        }
+        if self.is_voting(name) && (up - 1) * 2 < self.voters.len() {
+            let cause = match self.absent().as_slice() {
+                [] => format!("{name} is the only member of etcd, and all data would go with it"),
+                absent => format!(
+                    "etcd would lose its quorum without {name}, since {} is down",
+                    names(absent.iter().copied())
+                ),
+            };
+            return Err(Refusal::new(cause, "nothing was changed; first have the other members up, or add some"));
+        }
+        let disruption = if self.is_voting(name) { Disruption::Restart } else { Disruption::None };
+        self.plan.stage([Step::new(Action::RemoveMember, name, reason).disrupting(disruption)]);
+        self.voters.remove(name);
+        self.dropped.insert(name.clone());
+        Ok(())
+    }
+
+    /// The file's control-plane nodes that etcd lacks. What it has of them that is of no more use is dropped first.
+    pub fn joiners<'n>(
+        &mut self,
+        planes: &[&'n NodeDecl<'a>],
+        leavers: &[Name],
+        replaced: &BTreeSet<Name>,
+    ) -> Result<Vec<&'n NodeDecl<'a>>, Refusal> {
+        let observed = self.observed;
+        if !observed.has_served() {
+            return Ok(Vec::new());
+        }
+        let Ok(members) = &observed.etcd else {
+            // One that has lost its data says so itself, and offers a restore.
+            let was_member = |name: &Name| {
+                self.holds_its_place(name) || observed.report(name).is_some_and(|report| report.had_etcd_data)
+            };
+            return match planes.iter().find(|node| !was_member(&node.name)) {
+                Some(node) if self.voters.contains(&node.name) => {
+                    Err(self.no_quorum(format!("{} has lost its disk and must join anew", node.name)))
+                }
+                Some(node) => Err(self.no_quorum(format!("{} is to join the control plane", node.name))),
+                None => Ok(Vec::new()),
+            };
+        };
+        // A learner that is no longer wanted would keep out the next.
+        for name in leavers.iter().filter(|name| !self.is_voting(name)).cloned().collect::<Vec<_>>() {
+            self.drop_member(&name, "it is no longer in the file")?;
+        }
+        let workers = self.desired.cluster.nodes().into_iter().filter(|node| !node.is_control_plane());
+        for node in
+            workers.filter(|node| self.voters.contains(&node.name) && !self.is_voting(&node.name)).collect::<Vec<_>>()
+        {
+            if self.doubt(&node.name).is_none() {
+                self.drop_member(&node.name, "it has lost its data, and is to be a worker")?;
+            }
+        }
+        let mut joiners = Vec::new();
+        for node in planes {
+            let waits = observed.etcd_member(&node.name).is_some_and(|member| member.name.is_empty());
+            let waits = waits && observed.report(&node.name).is_some();
+            if !self.holds_its_place(&node.name) && !waits {
+                self.drop_member(&node.name, "it has lost its data")?;
+            }
+            if !self.voters.contains(&node.name) && !replaced.contains(&node.name) {
+                joiners.push(*node);
+            }
+        }
+        // Only one learner is allowed, so the one that there is goes first.
+        joiners.sort_by_key(|node| observed.etcd_member(&node.name).is_none() || self.dropped.contains(&node.name));
+        let ours: BTreeSet<u64> = observed
+            .planes(&self.desired.cluster)
+            .iter()
+            .filter_map(|name| Some(observed.etcd_member(name)?.id))
+            .collect();
+        if let Some(stranger) = members.iter().find(|member| !ours.contains(&member.id)).filter(|_| !joiners.is_empty())
+        {
+            let cause = format!("etcd has a member that is no node of this cluster, {:x}", stranger.id);
+            return Err(Refusal::new(
+                cause,
+                "if you do not need it, run `etcdctl member remove` on a control-plane node",
+            ));
+        }
+        Ok(joiners)
+    }
+
+    /// Their machines have agents by now.
+    pub fn join(&mut self, joiners: &[&NodeDecl<'a>]) -> Result<(), Refusal> {
+        if let Some((node, absent)) = joiners.first().zip(Some(self.absent()).filter(|absent| !absent.is_empty())) {
+            let cause = format!("etcd takes no new member such as {} while {} is down", node.name, names(absent));
+            return Err(Refusal::new(
+                cause,
+                "nothing was changed; bring that back, replace it, or drop it with --forget",
+            ));
+        }
+        for (index, node) in joiners.iter().enumerate() {
+            let name = &node.name;
+            // An even number of members stands no more failures than one fewer.
+            let first = if self.voters.len().is_multiple_of(2) { index.saturating_sub(1) } else { index };
+            let retreat: Vec<Name> = joiners[first..]
+                .iter()
+                .map(|node| node.name.clone())
+                .filter(|name| self.has_never_served(name))
+                .collect();
+            let step = |action, reason| [Step::new(action, name, reason).or_give_up(&retreat)];
+            let has_begun = self.observed.etcd_member(name).is_some_and(|member| !member.name.is_empty());
+            if !has_begun || self.dropped.contains(name) {
+                self.plan.stage(step(Action::AddLearner, "it copies etcd's data, and has no vote yet"));
+            }
+            let is_configured = self.is_configured(name);
+            if !is_configured {
+                let first = self.first_generation(node)?.or_give_up(&retreat);
+                self.plan.stage([first]);
+            }
+            self.plan.stage(step(Action::PromoteMember, "it gets its vote once it has caught up"));
+            self.plan.stage(step(Action::ProveNode, "it serves before the control plane changes again"));
+            self.copy_images(if is_configured { &[] } else { std::slice::from_ref(node) });
+            self.voters.insert(name.clone());
+            self.rejoined.insert(name.clone());
+            self.dropped.insert(name.clone());
+        }
+        Ok(())
+    }
+
+    fn add_plane(&mut self, node: &NodeDecl<'a>) -> Result<(), Refusal> {
+        self.provide(&[node]);
+        self.plan.stage([Step::new(Action::PublishObjects, self.desired.cluster.name(), "the members change")]);
+        self.join(&[node])
+    }
+
+    /// The only member hands its data on to a stand-in, where the provider can make one.
+    pub fn replace_planes(
+        &mut self,
+        planes: &[&NodeDecl<'a>],
+        replaced: &BTreeSet<Name>,
+        leavers: &[Name],
+    ) -> Result<(), Refusal> {
+        for node in planes.iter().filter(|node| replaced.contains(&node.name)) {
+            let alone = self.voters.len() == 1
+                && self.voters.contains(&node.name)
+                && !self.desired.cluster.spec.provider.borrows();
+            let stand_in = alone.then(|| self.stand_in(node)).transpose()?;
+            if let Some(taken) = stand_in.as_ref().filter(|stand_in| leavers.contains(&stand_in.name)) {
+                return Err(Refusal::new(
+                    format!("an earlier run has left {} half made", taken.name),
+                    "run `kubestead apply` first",
+                ));
+            }
+            stand_in.iter().try_for_each(|stand_in| self.add_plane(stand_in))?;
+            self.retire(std::slice::from_ref(&node.name), "it is replaced")?;
+            self.add_plane(node)?;
+            self.retire(&Vec::from_iter(stand_in.map(|stand_in| stand_in.name)), "it has stood in")?;
+        }
+        // Those that become workers.
+        let former: Vec<Name> = replaced
+            .iter()
+            .filter(|name| self.voters.contains(*name) && planes.iter().all(|node| node.name != **name))
+            .cloned()
+            .collect();
+        self.retire(&former, "it is replaced")
+    }
+
+    pub fn retire_planes(&mut self, staying: &[&NodeDecl<'a>], leavers: &mut Vec<Name>) -> Result<(), Refusal> {
+        let is_plane = |name: &mut Name| self.roster.members.get(name).is_some_and(|member| member.is_control_plane());
+        let planes: Vec<Name> = leavers.extract_if(.., is_plane).collect();
+        self.retire_after(staying, &planes)
+    }
+}

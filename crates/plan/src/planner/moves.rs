@@ -1,0 +1,113 @@
+//! Generations that cannot wait for a rollout: a first one that never worked, and a new address.
+
+use kubestead_spec::cluster::NodeDecl;
+use kubestead_spec::node::NodeSpec;
+use kubestead_spec::roster::Roster;
+
+use super::draft::Draft;
+use crate::{Action, Aim, Disruption, Observed, Part, Refusal, Step};
+
+impl<'a> Draft<'a> {
+    /// The file's settings, and its binaries too unless those are of another version.
+    fn staying(&self, running: &NodeSpec) -> Aim {
+        let target = self.route.target();
+        let is_there = target.admits(running.kubernetes) && running.api_version().is_none_or(|api| target.admits(api));
+        let etcd =
+            self.desired.locked(target, self.observed.arch(&running.name)).and_then(|release| release.binary("etcd"));
+        let same_etcd =
+            running.binary("etcd").is_none_or(|old| etcd.is_some_and(|(version, _)| version == old.version));
+        Aim { release: target, part: if is_there && same_etcd { Part::Whole } else { Part::Agent } }
+    }
+
+    fn has_started(&self) -> bool {
+        self.observed.reports().any(|(_, report)| report.has_etcd_data || report.had_etcd_data)
+    }
+
+    fn moves_away(&self, running: &NodeSpec) -> bool {
+        self.roster.members.get(&running.name).is_some_and(|member| member.address != running.address)
+    }
+
+    /// Nodes that have never been healthy, in a cluster that does not answer. They have nothing to lose.
+    pub fn afresh(&mut self, nodes: &[&NodeDecl<'a>]) -> Result<Vec<Step>, Refusal> {
+        let (observed, started, mut steps) = (self.observed, self.has_started(), Vec::new());
+        for node in nodes
+            .iter()
+            .filter(|node| observed.api.is_err() && observed.report(&node.name).is_some_and(|report| !report.proven))
+        {
+            let Some(running) = observed.spec(&node.name).filter(|running| !started || !self.moves_away(running))
+            else {
+                continue;
+            };
+            let reason = "it has never been healthy, and its configuration differs".into();
+            steps.extend(self.change(node, self.staying(running))?.map(|step| Step {
+                action: Action::ConfigureNode,
+                reason,
+                ..step
+            }));
+        }
+        Ok(steps)
+    }
+
+    pub fn moves(&mut self, nodes: &[&NodeDecl<'a>]) -> Result<(), Refusal> {
+        let (observed, mut planes, mut workers) = (self.observed, Vec::new(), Vec::new());
+        for node in nodes.iter().filter(|_| observed.has_served()) {
+            let running = observed.report(&node.name).zip(observed.spec(&node.name));
+            let Some((report, old)) = running.filter(|(_, old)| self.moves_away(old) && self.has_started()) else {
+                continue;
+            };
+            if node.is_control_plane()
+                && !report.has_etcd_data
+                && !report.had_etcd_data
+                && observed.etcd_member(&node.name).is_none_or(|member| !member.learner)
+            {
+                let cause = format!(
+                    "etcd was founded with {} at {}, and that member has never started",
+                    node.name, old.address
+                );
+                return Err(Refusal::new(
+                    cause,
+                    "give it that address until the cluster serves, or run `kubestead destroy` to start afresh",
+                ));
+            }
+            let Some(step) = self.change(node, self.staying(old))? else { continue };
+            let reason =
+                format!("its address changes from {} to {}", old.address, self.roster.members[&node.name].address);
+            let step = Step { action: Action::MoveNode, reason, disruption: Disruption::Pods, ..step };
+            match node.is_control_plane() {
+                // One that has lost its old address is down already, and the others must wait for it.
+                true if report.facts.mtu.is_none() => planes.insert(0, step),
+                true => planes.push(step),
+                false => workers.push(step),
+            }
+        }
+        if !planes.is_empty() {
+            members_can_meet(observed, &self.roster)?;
+        }
+        for step in planes {
+            self.keep_quorum(&step)?;
+            self.plan.stage([step]);
+        }
+        self.plan.stage(workers);
+        Ok(())
+    }
+}
+
+/// etcd learns a member's new address only by a majority, which must meet at the old ones.
+fn members_can_meet(observed: &Observed, roster: &Roster) -> Result<(), Refusal> {
+    let gone = |(name, _): &(&kubestead_spec::Name, _)| {
+        let survey = observed.machines.get(*name).and_then(|machine| machine.survey.as_ref());
+        survey
+            .zip(observed.spec(name))
+            .is_some_and(|(survey, spec): (_, &NodeSpec)| !survey.addresses.contains(&spec.address))
+    };
+    let (members, moved) = (roster.control_plane().count(), roster.control_plane().filter(gone).count());
+    if members > 1 && moved * 2 > members {
+        return Err(Refusal::new(
+            format!(
+                "{moved} of {members} control-plane nodes have lost their addresses, so etcd has no quorum to learn the new ones"
+            ),
+            "give those hosts their old addresses as well, declare the new ones as `privateAddress`, and run this again",
+        ));
+    }
+    Ok(())
+}

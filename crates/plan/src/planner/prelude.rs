@@ -1,0 +1,145 @@
+//! What comes before the steps that change nodes, and is known only once those are.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use kubestead_spec::cluster::NodeDecl;
+use kubestead_spec::lock::Arch;
+use kubestead_spec::{Name, VersionRequest};
+
+use super::draft::Draft;
+use crate::objects::cordon;
+use crate::{Action, Detail, Machine, MachineState, Step, hosts, settings};
+
+impl<'a> Draft<'a> {
+    fn prepare_provider(&self) -> Option<Step> {
+        self.observed
+            .provider_work
+            .as_ref()
+            .map(|work| Step::new(Action::PrepareProvider, self.desired.cluster.name(), work))
+    }
+
+    /// What a dormant machine holds is unknown, so nothing else is decided until it has spoken. All wake at once,
+    /// since etcd's members wait for each other. Returns whether any does.
+    pub fn wake(&mut self) -> bool {
+        let (observed, orders) = (self.observed, &self.desired.orders);
+        let step = |(name, machine): (&Name, &Machine)| match &machine.state {
+            _ if orders.forget.contains(name) || orders.replace.contains(name) => None,
+            MachineState::Stopped => Some(Step::new(Action::StartMachine, name, "it is stopped")),
+            MachineState::AgentDown(reason) => {
+                Some(Step::new(Action::InstallAgent, name, format!("its agent does not answer: {reason}")))
+            }
+            _ => None,
+        };
+        let mut steps: Vec<Step> = observed.machines.iter().filter_map(step).collect();
+        if !steps.is_empty() {
+            let listed: BTreeSet<Name> = self.desired.cluster.nodes().into_iter().map(|node| node.name).collect();
+            steps.retain(|step| step.node().is_some_and(|name| listed.contains(&name) || !observed.is_revoked(&name)));
+        }
+        if !steps.is_empty() {
+            self.plan.stage(self.prepare_provider());
+            self.plan.stage(steps);
+            self.plan.notes.push("These nodes cannot say what they hold. The rest is planned once they can.".into());
+            self.plan.certain = Some(self.plan.stages.len());
+        }
+        !self.plan.is_empty()
+    }
+
+    fn artifacts(&mut self) -> Option<Step> {
+        let (desired, observed) = (self.desired, self.observed);
+        let (at_stake, mut arches) = (settings::are_at_stake(desired, &self.plan), BTreeSet::new());
+        arches.extend(observed.nodes(&desired.cluster).iter().map(|node| observed.arch(&node.name)));
+        // The settings are tried on this machine.
+        arches.extend(desired.cluster.is_tuned().then_some(Arch::OURS));
+        let mut versions: BTreeSet<VersionRequest> = self.plan.releases.iter().map(|(version, _)| *version).collect();
+        versions.extend(&self.route.hops);
+        self.plan.releases = versions.iter().flat_map(|version| arches.iter().map(|arch| (*version, *arch))).collect();
+
+        versions.retain(|version| arches.iter().any(|arch| desired.locked(*version, *arch).is_none()));
+        if !versions.is_empty() {
+            let names = versions.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ");
+            let reason =
+                format!("Kubernetes {names} {} not locked yet", if versions.len() == 1 { "is" } else { "are" });
+            return Some(Step::new(Action::LockArtifacts, "cluster.lock", reason));
+        }
+        let is_agent = |step: &Step| {
+            step.changes
+                .iter()
+                .all(|change| change.setting == "binary kubestead" || !change.setting.starts_with("binary "))
+        };
+        let needed = at_stake || self.plan.steps().any(|step| step.action == Action::ConfigureNode || !is_agent(step));
+        let reason = format!("the cache lacks {} of its binaries", observed.uncached.len());
+        (needed && !observed.uncached.is_empty()).then(|| Step::new(Action::FetchArtifacts, "cluster.lock", reason))
+    }
+
+    /// The user's files, and what the machines share.
+    pub fn put_prelude(&mut self) {
+        let (desired, observed, artifacts) = (self.desired, self.observed, self.artifacts());
+        let rest = std::mem::take(&mut self.plan.stages);
+        if observed.has_served() && artifacts.as_ref().is_some_and(|step| step.action == Action::LockArtifacts) {
+            self.plan.certain = Some(1);
+            self.plan
+                .notes
+                .push("The steps after the lock are planned anew once it says which binaries change.".into());
+        }
+        let keys = Step::new(Action::GenerateSecrets, "secrets.sops.yaml", "there is no cluster and no secrets file");
+        self.plan.stage(desired.secrets.is_none().then_some(keys).into_iter().chain(artifacts));
+        if desired.cluster.spec.provider.borrows() && hosts::lock(desired, observed) != desired.lock {
+            self.plan.stage([Step::new(Action::PinHostKeys, "cluster.lock", "it records each host's name and keys")]);
+        }
+        self.plan.stage(self.prepare_provider());
+        self.plan.stages.extend(rest);
+    }
+
+    /// What a killed run has left is settled, and all binaries are in place, before the stage with this index.
+    pub fn put_preparations(&mut self, index: usize, nodes: &[&NodeDecl<'a>]) {
+        let (observed, rest) = (self.observed, self.plan.stages.split_off(index));
+        let steps = || self.plan.steps().chain(rest.iter().flatten());
+        let changed = steps().filter(|step| matches!(step.action, Action::ReconfigureNode | Action::MoveNode));
+        let changed: BTreeSet<&str> = changed.map(|step| step.target.as_str()).collect();
+        // A cordon stays only on a node that is the next of its group to be drained.
+        let pools: BTreeMap<&str, _> =
+            nodes.iter().map(|node| (node.name.as_str(), node.pool.map(|pool| &pool.name))).collect();
+        let (mut begun, mut drained) = (BTreeSet::<Option<&Name>>::new(), BTreeSet::new());
+        for stage in self
+            .plan
+            .stages
+            .iter()
+            .chain(&rest)
+            .filter(|stage| matches!(stage[0].action, Action::DrainNode | Action::CordonNode))
+        {
+            let listed = stage.iter().filter_map(|step| pools.get_key_value(step.target.as_str()));
+            let first: Vec<_> = listed.filter(|(_, pool)| !begun.contains(*pool)).collect();
+            begun.extend(first.iter().map(|(_, pool)| **pool));
+            drained.extend(first.iter().map(|(name, _)| **name));
+        }
+        let upgrades = steps().flat_map(|step| &step.changes).any(|change| change.setting == "binary kube-apiserver");
+        let gone: BTreeSet<Name> =
+            self.plan.steps().filter(|step| step.action == Action::RemoveNode).filter_map(Step::node).collect();
+        let nodes = nodes.iter().map(|node| &node.name).filter(|name| !gone.contains(*name));
+
+        // A change that is on trial may be overtaken by the next, but no hop may.
+        let on_trial = |name: &&Name| {
+            let undecided =
+                observed.report(name).is_some_and(|report| report.trial().is_some() && report.failed.is_none());
+            undecided && !observed.is_paused(name) && (upgrades || !changed.contains(name.as_str()))
+        };
+        let waits = nodes
+            .clone()
+            .filter(on_trial)
+            .map(|name| Step::new(Action::AwaitNode, name, "an earlier run's change is on trial"));
+        let lifts = nodes
+            .filter(|name| observed.node_object(name).is_some_and(cordon::is_ours) && !drained.contains(name.as_str()));
+        let lifts = lifts.map(|name| Step::new(Action::UncordonNode, name, "an earlier run has cordoned it"));
+        let (waits, lifts): (Vec<Step>, Vec<Step>) = (waits.collect(), lifts.collect());
+        self.plan.stage(waits);
+        self.plan.stage(lifts);
+        let later: BTreeSet<&str> = rest.iter().flatten().map(|step| step.target.as_str()).collect();
+        let staged =
+            std::mem::take(&mut self.specs.staged).into_iter().filter(|(name, _)| later.contains(name.as_str()));
+        self.plan.stage(staged.map(|(name, aims)| {
+            Step::new(Action::StageNode, name, "its new binaries arrive before anything stops")
+                .with(Detail::Staged(aims))
+        }));
+        self.plan.stages.extend(rest);
+    }
+}

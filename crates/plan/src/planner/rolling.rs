@@ -1,0 +1,155 @@
+//! Taking a group's nodes to their next generation: in place, or on new machines.
+
+use std::collections::BTreeMap;
+
+use kubestead_spec::Name;
+use kubestead_spec::cluster::{NodeDecl, Strategy};
+use kubestead_spec::node::Component;
+
+use super::draft::Draft;
+use crate::{Action, Aim, Change, Class, Detail, Refusal, Step};
+
+impl<'a> Draft<'a> {
+    /// What an earlier run has begun goes first, and then what is not healthy anyway.
+    pub fn in_turn<'n>(&self, nodes: &[&'n NodeDecl<'a>]) -> Vec<&'n NodeDecl<'a>> {
+        let mut nodes = nodes.to_vec();
+        nodes.sort_by_cached_key(|node| {
+            let report = self.observed.report(&node.name);
+            let begun = report.is_some_and(|report| report.trial().is_some() || report.failed.is_some());
+            (!self.is_cordoned(&node.name), !begun, report.is_none_or(|report| report.is_healthy()))
+        });
+        nodes
+    }
+
+    /// Runs the steps of one batch between the drains that they need and their uncordons.
+    pub fn put_batch(&mut self, batch: Vec<(Step, Option<String>)>) -> Result<(), Refusal> {
+        let drained = batch.iter().filter_map(|(step, reason)| Some((step.node()?, reason.as_ref()?)));
+        let drained: Vec<(Name, &String)> = drained.filter(|(name, _)| self.can_drain(name)).collect();
+        if batch.iter().any(|(step, _)| !step.restarts.is_empty()) {
+            self.await_unproven();
+        }
+        let drains: Vec<Step> = drained.iter().map(|(name, reason)| self.drain(name, reason, Detail::None)).collect();
+        let lifts: Vec<Step> =
+            drained.iter().map(|(name, _)| Step::new(Action::UncordonNode, name, "it takes pods again")).collect();
+        batch.iter().try_for_each(|(step, _)| self.keep_quorum(step))?;
+        [drains, batch.into_iter().map(|(step, _)| step).collect(), lifts]
+            .into_iter()
+            .for_each(|stage| self.plan.stage(stage));
+        Ok(())
+    }
+
+    /// The nodes are of one group.
+    pub fn roll(&mut self, nodes: &[&NodeDecl<'a>], aim: Aim) -> Result<(), Refusal> {
+        let (size, mut batch) = (self.batch(nodes.first().and_then(|node| node.pool)), Vec::new());
+        for node in self.in_turn(nodes) {
+            let Some(step) = self.change(node, aim)? else { continue };
+            let cause = step.changes.iter().rfind(|change| change.class == Class::Drain);
+            let reason = cause.map(|change| match change.setting.as_str() {
+                "kubernetes" => "its kubelet takes another minor".into(),
+                setting => format!("running pods do not follow {setting}"),
+            });
+            batch.push((step, reason));
+            if batch.len() == size {
+                self.put_batch(std::mem::take(&mut batch))?;
+            }
+        }
+        self.put_batch(batch)
+    }
+
+    pub fn stand_in(&self, node: &NodeDecl<'a>) -> Result<NodeDecl<'a>, Refusal> {
+        let name = node.name.stand_in().filter(|name| !self.observed.is_joined(name)).ok_or_else(|| {
+            let cause = format!(
+                "the name {0}-next, for the machine that stands in for {0}, is too long or is taken",
+                node.name
+            );
+            Refusal::new(cause, "change this node in place")
+        })?;
+        Ok(NodeDecl { name, ..node.clone() })
+    }
+
+    /// Node names are fixed, so the new machines come twice: as stand-ins that take the pods, and then under the
+    /// old names. No old machine is touched until every stand-in serves, and none goes until all are drained.
+    fn replace(
+        &mut self,
+        old: &[&NodeDecl<'a>],
+        causes: &BTreeMap<Name, Vec<Change>>,
+        aim: Aim,
+        leavers: &mut Vec<Name>,
+    ) -> Result<(), Refusal> {
+        let stand_ins = old.iter().map(|node| self.stand_in(node)).collect::<Result<Vec<_>, _>>()?;
+        let names: Vec<Name> = stand_ins.iter().map(|node| node.name.clone()).collect();
+        leavers.retain(|name| !names.contains(name));
+        if let Some((name, doubt)) =
+            names.iter().find_map(|name| Some((name, self.doubt(name).filter(|_| !self.retired.contains(name))?)))
+        {
+            return Err(Refusal::new(
+                format!("{name} stands in, but {doubt}"),
+                format!("bring it back, or pass --forget {name}"),
+            ));
+        }
+        // Those that a killed run has made may be for an earlier edit.
+        let mut stale = Vec::new();
+        for node in &stand_ins {
+            stale.extend(self.peek(node, aim)?.map(|_| node.name.clone()));
+        }
+        self.retire(&stale, "it was made for another change")?;
+        let new: Vec<&NodeDecl<'a>> = stand_ins.iter().filter(|node| !self.is_configured(&node.name)).collect();
+        // Those that carry the pods of machines which have gone already must stay.
+        let retreat: Vec<Name> =
+            names.iter().filter(|name| !self.is_configured(name) || self.has_never_served(name)).cloned().collect();
+        let cordoned = names.iter().filter(|name| self.is_cordoned(name));
+        let lifts: Vec<Step> =
+            cordoned.map(|name| Step::new(Action::UncordonNode, name, "it stands in again")).collect();
+        self.add_workers_at(&new, aim.release, Some(&retreat))?;
+        self.unproven.retain(|name| !names.contains(name));
+        self.plan.stage(names.iter().map(|name| {
+            Step::new(Action::ProveNode, name, "it serves before an old machine drains").or_give_up(&retreat)
+        }));
+        self.copy_images(&new);
+        self.plan.stage(lifts);
+
+        self.retire_for(
+            &old.iter().map(|node| node.name.clone()).collect::<Vec<_>>(),
+            "the pool changes on new machines",
+            causes,
+        )?;
+        self.add_workers_at(old, aim.release, None)?;
+        self.copy_images(old);
+        self.retire(&names, "it has stood in")
+    }
+
+    /// The changes that a pool with the strategy `replace` takes only on a new machine.
+    fn causes(&mut self, node: &NodeDecl<'a>, aim: Aim) -> Result<Option<Vec<Change>>, Refusal> {
+        let Some(step) = self.peek(node, aim)?.filter(|_| !self.observed.is_joined(&node.name)) else {
+            return Ok(None);
+        };
+        let prepares =
+            |change: &Change| change.setting.starts_with("host.prepare") || change.setting.starts_with("host.packages");
+        let restarts = step.restarts.iter().any(|component| component.binary() != Component::Agent.binary());
+        let replacing = |change: &Change| match change.class != Class::Live || prepares(change) {
+            true => Change { class: Class::Replace, ..change.clone() },
+            false => change.clone(),
+        };
+        Ok((restarts || step.changes.iter().any(prepares)).then(|| step.changes.iter().map(replacing).collect()))
+    }
+
+    /// One pool after another, in the file's order.
+    pub fn roll_pools(&mut self, workers: &[&NodeDecl<'a>], aim: Aim, leavers: &mut Vec<Name>) -> Result<(), Refusal> {
+        let (cluster, mut pools) = (&self.desired.cluster, BTreeMap::<&Name, Vec<&NodeDecl<'a>>>::new());
+        for (node, pool) in workers.iter().filter_map(|node| Some((node, node.pool?))) {
+            pools.entry(&pool.name).or_default().push(node);
+        }
+        for pool in &cluster.spec.pools {
+            let (mut nodes, mut causes) = (pools.remove(&pool.name).unwrap_or_default(), BTreeMap::new());
+            for node in nodes.iter().filter(|_| cluster.rollout(Some(pool)).strategy == Strategy::Replace) {
+                causes.extend(self.causes(node, aim)?.map(|changes| (node.name.clone(), changes)));
+            }
+            let old: Vec<&NodeDecl<'a>> = nodes.extract_if(.., |node| causes.contains_key(&node.name)).collect();
+            if !old.is_empty() {
+                self.replace(&old, &causes, aim, leavers)?;
+            }
+            self.roll(&nodes, aim)?;
+        }
+        Ok(())
+    }
+}

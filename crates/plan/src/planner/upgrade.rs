@@ -1,0 +1,147 @@
+//! New binaries for the control plane: hop by hop, within the skew policy.
+
+use kubestead_spec::cluster::NodeDecl;
+use kubestead_spec::node::NodeSpec;
+use kubestead_spec::survey::numbers;
+use kubestead_spec::{Name, Version, VersionRequest, layout};
+
+use super::draft::Draft;
+use crate::{Action, Aim, Detail, Part, Refusal, Step};
+
+/// Before it, an upgrade to 3.6 could bring removed members back.
+const FIT_FOR_3_6: [u32; 3] = [3, 5, 26];
+
+fn etcd_version(spec: &NodeSpec) -> Option<&str> {
+    spec.binary("etcd").map(|etcd| etcd.version.as_str())
+}
+
+impl<'a> Draft<'a> {
+    /// By its own word, or for one that does not answer by its Node's.
+    fn kubelet_minor(&self, name: &Name) -> Option<u16> {
+        let reported = || {
+            let text = self.observed.node_object(name)?["status"]["nodeInfo"]["kubeletVersion"].as_str()?;
+            u16::try_from(*numbers(text).get(1)?)
+                .ok()
+                .filter(|_| !self.retired.contains(name) && self.doubt(name).is_some())
+        };
+        self.spec(name).map(|spec| spec.kubernetes.minor).or_else(reported)
+    }
+
+    /// On every member, and only while none has taken the step that it is for.
+    fn snapshot(&mut self, planes: &[&NodeDecl<'a>], aim: Aim, name: String, setting: &str) -> Result<(), Refusal> {
+        let mut due = 0;
+        for node in planes {
+            due += usize::from(
+                self.peek(node, aim)?.is_some_and(|step| step.changes.iter().any(|change| change.setting == setting)),
+            );
+        }
+        let old = |node: &&&NodeDecl<'a>| self.spec(&node.name).is_some() && !self.fresh.contains(&node.name);
+        if due > 0 && due >= planes.iter().filter(old).count() {
+            let (reason, detail) = (format!("to {}/{name}.db", layout::SNAPSHOTS), Detail::Snapshot(name));
+            let voting = planes.iter().filter(|node| self.is_voting(&node.name));
+            let steps: Vec<Step> =
+                voting.map(|node| Step::new(Action::SnapshotEtcd, &node.name, &reason).with(detail.clone())).collect();
+            self.plan.stage(steps);
+        }
+        Ok(())
+    }
+
+    /// A new minor of etcd cannot be undone, so it comes in a generation of its own.
+    fn upgrade_etcd(&mut self, planes: &[&NodeDecl<'a>], release: VersionRequest) -> Result<(), Refusal> {
+        let Some(first) = planes.first() else { return Ok(()) };
+        let locked = self.release(release, self.observed.arch(&first.name))?;
+        let Some((new, _)) = locked.binary("etcd") else { return Ok(()) };
+        let series = |version: &str| numbers(version).into_iter().take(2).collect::<Vec<_>>();
+        let mut running = planes.iter().filter_map(|node| etcd_version(self.spec(&node.name)?));
+        let Some(old) = running.find(|old| series(old) != series(new)) else { return Ok(()) };
+        let refuse = |cause: String, cure: &str| Err(Refusal::new(cause, cure).at("spec.artifacts"));
+        if series(old) > series(new) || series(old).last().map(|minor| minor + 1) != series(new).last().copied() {
+            let cure = "put the source and cluster.lock back; etcd only goes forward, by one minor at a time";
+            return refuse(format!("the cluster runs etcd {old}, and Kubernetes {release} comes with {new}"), cure);
+        }
+        if numbers(old).as_slice() < FIT_FOR_3_6.as_slice() {
+            let cure = "first apply the source `upstream` with Kubernetes 1.33 or older, which brings etcd 3.5.32";
+            return refuse(format!("etcd {old} cannot safely go to {new}: that takes 3.5.26 or later"), cure);
+        }
+        self.require_all(&format!("etcd {new}"))?;
+        let aim = Aim { release, part: Part::Etcd };
+        self.snapshot(
+            planes,
+            aim,
+            format!("before-etcd-{}", series(new).iter().map(u32::to_string).collect::<Vec<_>>().join(".")),
+            "binary etcd",
+        )?;
+        self.roll(planes, aim)
+    }
+
+    fn require_all(&self, what: &str) -> Result<(), Refusal> {
+        let planes = self.roster.control_plane().map(|(name, _)| name).filter(|name| !self.retired.contains(*name));
+        match planes.into_iter().find_map(|name| Some((name, self.doubt(name)?))) {
+            Some((name, doubt)) => Err(Refusal::new(
+                format!("the upgrade to {what} needs every control-plane node, but for {name} {doubt}"),
+                "nothing was changed; bring it back, replace it, or drop it with --forget",
+            )),
+            None => Ok(()),
+        }
+    }
+
+    /// Kubelets skip every hop that they may. Those that would fall too far behind the next take the last.
+    fn keep_skew(
+        &mut self,
+        groups: [&[&NodeDecl<'a>]; 2],
+        leavers: &mut Vec<Name>,
+        (last, next): (VersionRequest, VersionRequest),
+    ) -> Result<(), Refusal> {
+        let lags = |draft: &Self, name: &Name| {
+            draft.kubelet_minor(name).is_some_and(|minor| minor + Version::SKEW < next.minor)
+        };
+        let [planes, workers] =
+            groups.map(|nodes| nodes.iter().copied().filter(|node| lags(self, &node.name)).collect::<Vec<_>>());
+        let aim = Aim { release: last, part: Part::Whole };
+        self.roll(&planes, aim)?;
+        self.roll_pools(&workers, aim, leavers)?;
+        let going: Vec<Name> = leavers.extract_if(.., |name| lags(self, name)).collect();
+        self.retire_after(groups[1], &going)?;
+        match self.roster.members.keys().find(|name| lags(self, name)) {
+            Some(name) => Err(Refusal::new(
+                format!(
+                    "{name} does not answer, and its kubelet would be more than {} minors behind {next}",
+                    Version::SKEW
+                ),
+                format!("nothing was changed; bring it back, or drop it with --forget {name}"),
+            )),
+            None => Ok(()),
+        }
+    }
+
+    /// Afterwards every API server runs the file's version. Kubelets and kube-proxy are still to follow.
+    pub fn upgrade(
+        &mut self,
+        planes: &[&NodeDecl<'a>],
+        workers: &[&NodeDecl<'a>],
+        leavers: &mut Vec<Name>,
+    ) -> Result<(), Refusal> {
+        let Some(from) = self.route.from else { return Ok(()) };
+        if !self.route.is_settled {
+            self.require_all(&format!("Kubernetes {}", self.route.target()))?;
+        }
+        let mut last = VersionRequest::from(from);
+        for release in self.route.hops.clone() {
+            if release.minor > last.minor {
+                self.keep_skew([planes, workers], leavers, (last, release))?;
+            }
+            self.upgrade_etcd(planes, release)?;
+            let behind = |node: &&NodeDecl<'a>| {
+                self.spec(&node.name).and_then(NodeSpec::api_version).is_some_and(|api| !release.admits(api))
+            };
+            if planes.iter().any(behind) {
+                let aim = Aim { release, part: Part::ControlPlane };
+                let named = VersionRequest { patch: release.patch.filter(|_| release.minor == last.minor), ..release };
+                self.snapshot(planes, aim, format!("before-{named}"), "binary kube-apiserver")?;
+                self.roll(planes, aim)?;
+            }
+            last = release;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,41 @@
+//! The releases that lead from what runs to what the file asks for.
+
+use kubestead_spec::{Version, VersionRequest};
+
+use crate::{Desired, Observed};
+
+#[derive(Debug, Clone)]
+pub struct Route {
+    /// That of the oldest API server. None before any has been configured.
+    pub from: Option<Version>,
+    /// One for each minor on the way. The last is the file's.
+    pub hops: Vec<VersionRequest>,
+    /// Whether every API server is known to have the file's minor, even one that does not answer now. Kubelets
+    /// follow only then, and those of the control plane first, so one of those is the proof.
+    pub is_settled: bool,
+}
+
+impl Route {
+    pub fn new(desired: &Desired, observed: &Observed) -> Self {
+        let planes: Vec<(Version, Version)> =
+            observed.specs().filter_map(|spec| Some((spec.api_version()?, spec.kubernetes))).collect();
+        let (from, target) = (planes.iter().map(|(api, _)| *api).min(), desired.version(observed));
+        let begun = |minor| planes.iter().map(|(api, _)| *api).filter(|api| api.minor == minor).max();
+        let between = from.into_iter().flat_map(|from| from.minor + 1..target.minor);
+        let hops = between.map(|minor| begun(minor).map_or(VersionRequest { minor, patch: None }, Into::into));
+        Self {
+            from,
+            hops: hops.chain([target]).collect(),
+            is_settled: planes.is_empty() || planes.iter().any(|(_, kubelet)| kubelet.minor == target.minor),
+        }
+    }
+
+    pub fn target(&self) -> VersionRequest {
+        self.hops[self.hops.len() - 1]
+    }
+
+    /// What a control-plane node starts with that is added before any hop.
+    pub fn start(&self) -> VersionRequest {
+        self.from.filter(|from| from.minor != self.target().minor).map_or(self.target(), Into::into)
+    }
+}

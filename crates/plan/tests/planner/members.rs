@@ -1,0 +1,133 @@
+//! Plans that add, remove and replace nodes.
+
+use kubestead_plan::{Action, plan_retreat};
+
+use crate::plans::refused;
+use crate::world::{FIVE, World, name, outline};
+
+fn planes(count: u32) -> String {
+    format!("controlPlane: {{count: {count}}}")
+}
+
+/// Without the stages that only pass on the roster and the objects.
+fn gist(world: &World) -> String {
+    let routine = |stage: &String| {
+        ["update-roster", "publish", "install", "configure", "cordon"].iter().any(|word| stage.starts_with(word))
+    };
+    outline(&world.plan().unwrap()).into_iter().filter(|stage| !routine(stage)).collect::<Vec<_>>().join("; ")
+}
+
+#[test]
+fn members_join_one_by_one_and_leave_before_their_machines() {
+    let mut world = World::running(&planes(1));
+    assert_eq!(
+        gist(world.edit(&planes(3))),
+        "create-machine cp-2, create-machine cp-3; add-learner cp-2; promote-member cp-2; prove-node cp-2; \
+         add-learner cp-3; promote-member cp-3; prove-node cp-3"
+    );
+    world.converge();
+    assert_eq!(
+        gist(world.edit(&planes(1))),
+        "drain-node cp-2; drain-node cp-3; remove-member cp-2; remove-member cp-3; \
+         delete-machine cp-2, delete-machine cp-3; remove-node cp-2, remove-node cp-3"
+    );
+    world.converge();
+}
+
+#[test]
+fn a_learner_that_fails_leaves_the_cluster_as_before() {
+    for failing in ["demo-cp-2", "demo-cp-3"] {
+        let mut world = World::running(&planes(1));
+        let plan = world.edit(&planes(3)).plan().unwrap();
+        let at = plan
+            .stages
+            .iter()
+            .position(|stage| stage[0].action == Action::PromoteMember && stage[0].target == failing)
+            .unwrap();
+        world.execute(&plan, at);
+        let retreat =
+            plan_retreat(&world.desired, &world.observed, plan.stages[at][0].retreat.as_ref().unwrap()).unwrap();
+        world.execute(&retreat, usize::MAX);
+        assert_eq!((world.members.len(), world.observed.machines.len()), (1, 1));
+        world.converge();
+    }
+}
+
+#[test]
+fn a_wiped_member_joins_anew_and_one_that_lost_only_its_data_keeps_its_machine() {
+    let mut world = World::running(FIVE);
+    let rejoining = "remove-member cp-1; add-learner cp-1; promote-member cp-1; prove-node cp-1";
+    world.wipe("demo-cp-1");
+    assert_eq!(gist(&world), rejoining);
+    world.converge();
+    let identity = world.report("demo-cp-1").identity.clone();
+    world.report("demo-cp-1").has_etcd_data = false;
+    assert_eq!(gist(&world), rejoining);
+    world.converge();
+    assert_eq!(world.report("demo-cp-1").identity, identity);
+}
+
+#[test]
+fn the_only_member_is_replaced_through_a_stand_in() {
+    let mut world = World::running("");
+    let (record, identity) = (world.members[0].id, world.report("demo-cp-1").identity.clone());
+    world.desired.orders.replace = [name("demo-cp-1")].into();
+    assert!(gist(&world).starts_with("create-machine cp-1-next; add-learner cp-1-next"));
+    world.converge();
+    assert!(
+        world.members.len() == 1 && world.members[0].id != record && world.report("demo-cp-1").identity != identity
+    );
+}
+
+#[test]
+fn ids_never_shift_and_a_machine_that_does_not_answer_goes_only_when_forgotten() {
+    let mut world = World::running("pools: [{name: a, count: 3}]");
+    world.edit("pools: [{name: a, ids: [1, 3]}]");
+    assert_eq!(gist(&world), "drain-node a-2; delete-machine a-2; remove-node a-2");
+    world.desired.orders.forget = [name("demo-a-2")].into();
+    refused(&world, "demo-a-2 answers");
+    world.drop_out("demo-a-2");
+    assert_eq!(gist(&world), "delete-machine a-2; remove-node a-2");
+    world.desired.orders.forget.clear();
+    assert!(gist(&world).is_empty() && world.plan().unwrap().notes[0].contains("--forget demo-a-2"));
+}
+
+#[test]
+fn no_member_joins_or_leaves_at_the_cost_of_the_quorum() {
+    let mut world = World::running(&planes(3));
+    world.drop_out("demo-cp-1");
+    refused(world.edit(&planes(5)), "while demo-cp-1 is down");
+    refused(world.edit(&planes(1)), "would lose its quorum");
+    world.drop_out("demo-cp-2");
+    refused(world.edit(&planes(5)), "no quorum");
+}
+
+#[test]
+fn a_member_that_joins_anew_never_loses_its_machine_to_a_retreat() {
+    let mut world = World::running(&planes(5));
+    ["demo-cp-1", "demo-cp-2"].iter().for_each(|plane| world.report(plane).has_etcd_data = false);
+    let retreats: Vec<_> = world.plan().unwrap().steps().filter_map(|step| step.retreat.clone()).collect();
+    assert!(retreats.len() == 6 && retreats.iter().all(Vec::is_empty), "{retreats:?}");
+}
+
+#[test]
+fn old_nodes_stay_until_those_that_an_earlier_run_has_made_serve() {
+    let mut world = World::running("pools: [{name: a}]");
+    let plan = world.edit("pools: [{name: b}]").plan().unwrap();
+    world.execute(&plan, plan.stages.iter().position(|stage| stage[0].action == Action::AwaitNode).unwrap());
+    world.report("demo-b-1").proven = false;
+    assert!(gist(&world).starts_with("await-node b-1; drain-node a-1"));
+
+    let mut world = World::running("pools: [{name: a}]");
+    let silent = kubestead_plan::Machine::new(None, kubestead_plan::MachineState::Unknown("no route".into()));
+    world.observed.machines.insert(name("demo-b-1"), silent);
+    refused(world.edit("pools: [{name: b}]"), "not there to take over");
+}
+
+#[test]
+fn an_api_that_is_away_for_a_moment_costs_no_drain_and_no_snapshot() {
+    let mut world = World::running("version: 1.33.1, pools: [{name: a, count: 2}]");
+    let before = gist(world.edit("version: 1.34.1, pools: [{name: a}]"));
+    (world.observed.api, world.observed.etcd) = (Err("restarting".into()), Err("restarting".into()));
+    assert!(before.contains("snapshot-etcd") && before.contains("drain-node a-2") && gist(&world) == before);
+}

@@ -1,0 +1,174 @@
+//! Two clients that go on while a cluster changes: one writes to the API, and one fetches from a Service.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use kubestead_kubeapi::{Client, Credential, JSON, Method, refusal};
+use kubestead_pki::{ADMIN_GROUP, Key, Profile};
+use kubestead_spec::node::Authority;
+use serde_json::{Value, json};
+use tokio::net::TcpStream;
+
+use crate::{Cluster, eventually, workload};
+
+const MAPS: &str = "/api/v1/namespaces/witness/configmaps";
+const REQUEST: Duration = Duration::from_secs(10);
+
+#[derive(Default)]
+struct Record {
+    acknowledged: Vec<u64>,
+    retried: usize,
+    /// Each with the number of servers that there were to choose from.
+    failures: Vec<(usize, String)>,
+}
+
+pub struct Witness {
+    record: Arc<Mutex<Record>>,
+    stop: Arc<AtomicBool>,
+    writer: Option<JoinHandle<()>>,
+    /// How many lines of the fetcher's have been judged.
+    fetched: usize,
+}
+
+struct Writer {
+    trust: String,
+    credential: Credential,
+    /// As the `kubernetes` Service last listed them.
+    servers: Vec<String>,
+}
+
+impl Writer {
+    /// On a new connection, as a client behind a plain list of servers would.
+    async fn write(&mut self, number: u64, turn: usize) -> Result<(), String> {
+        let server = self.servers[turn % self.servers.len()].clone();
+        let write = async {
+            let stream = TcpStream::connect((server.as_str(), 6443)).await?;
+            let client = Client::open(stream, &self.trust, &self.credential).await?;
+            match client.send(Method::POST, MAPS, JSON, &json!({"metadata": {"name": format!("n{number}")}})).await {
+                // The first try has arrived after all.
+                Err(error) if refusal(&error) != Some(409) => Err(error),
+                _ => Ok(client.get("/apis/discovery.k8s.io/v1/namespaces/default/endpointslices/kubernetes").await),
+            }
+        };
+        let slice = tokio::time::timeout(REQUEST, write).await.map_err(|late| format!("{server}: {late}"))?;
+        let slice = slice.map_err(|error| format!("{server}: {error:#}"))?.ok().flatten().unwrap_or_default();
+        let listed = slice["endpoints"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .filter_map(|endpoint| endpoint["addresses"][0].as_str());
+        let listed: Vec<String> = listed.map(String::from).collect();
+        if !listed.is_empty() {
+            self.servers = listed;
+        }
+        Ok(())
+    }
+}
+
+/// Three replicas, of which a budget keeps two.
+pub fn replicas() -> [Value; 3] {
+    let mut pod = workload::web_pod("three", None);
+    // It serves on for that long, since it takes no notice of the signal.
+    pod["spec"]["terminationGracePeriodSeconds"] = 2.into();
+    pod["spec"]["containers"][0]["readinessProbe"] =
+        json!({"tcpSocket": {"port": 80}, "periodSeconds": 1, "timeoutSeconds": 5});
+    let (selector, metadata) = (json!({"matchLabels": {"app": "three"}}), json!({"name": "three"}));
+    let template = json!({"metadata": {"labels": {"app": "three"}}, "spec": pod["spec"]});
+    [
+        json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": metadata, "spec": {"replicas": 3, "selector": selector, "template": template}}),
+        json!({"apiVersion": "policy/v1", "kind": "PodDisruptionBudget", "metadata": metadata, "spec": {"minAvailable": 2, "selector": selector}}),
+        workload::service("three", "three", "ClusterIP"),
+    ]
+}
+
+impl Witness {
+    /// The fetcher is a pod on this node, which must stay. The cluster has the workload's image.
+    pub fn start(cluster: &Cluster, node: &str) -> Self {
+        cluster.create(
+            &[
+                replicas().as_slice(),
+                &[json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "witness"}})],
+            ]
+            .concat(),
+        );
+        cluster.kubectl("rollout status deployment/three --timeout=240s").ok();
+        let script = "get() { busybox timeout 3 busybox wget -qO- $THREE_SERVICE_HOST 2>/dev/null; }
+            until get >/dev/null; do :; done; while :; do get || get || echo failed; busybox usleep 300000; done";
+        cluster.create(&[workload::pod("fetcher", Some(&cluster.node(node)), script)]);
+        eventually("a first page", || {
+            cluster.kubectl("logs fetcher").result().and_then(|log| log.find("served").ok_or(log))
+        });
+
+        let (secrets, key) = (cluster.secrets(), Key::generate().unwrap());
+        let (profile, signer) =
+            (Profile::client("witness", Some(ADMIN_GROUP)), secrets.signer(Authority::Kubernetes).unwrap());
+        let certificate =
+            signer.sign(&profile, &key.public(), jiff::Timestamp::now(), Duration::from_secs(86_400)).unwrap();
+        let credential = Credential { certificate, key: key.pem().clone() };
+        let mut writer =
+            Writer { trust: secrets.trust(Authority::Kubernetes), credential, servers: vec![cluster.address(node)] };
+        let mut witness = Self { record: Arc::default(), stop: Arc::default(), writer: None, fetched: 0 };
+        let (record, stop) = (witness.record.clone(), witness.stop.clone());
+        let write = async move {
+            for number in (0..).take_while(|_| !stop.load(Ordering::Relaxed)) {
+                let first = writer.write(number, number as usize).await;
+                let outcome = match &first {
+                    Err(first) => writer
+                        .write(number, number as usize + 1)
+                        .await
+                        .map_err(|second| format!("{first}; then {second}")),
+                    Ok(()) => Ok(()),
+                };
+                {
+                    let mut record = record.lock().unwrap();
+                    record.retried += usize::from(first.is_err());
+                    outcome
+                        .map(|()| record.acknowledged.push(number))
+                        .unwrap_or_else(|failure| record.failures.push((writer.servers.len(), failure)));
+                }
+                tokio::time::sleep(Duration::from_millis(200)).await;
+            }
+        };
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        witness.writer = Some(std::thread::spawn(move || runtime.block_on(write)));
+        witness
+    }
+
+    /// Since the last call: no acknowledged write is lost, no page has failed, and no write has that had this many
+    /// servers to choose from.
+    #[track_caller]
+    pub fn assert_unharmed(&mut self, cluster: &Cluster, servers: usize) {
+        let Record { acknowledged, retried, mut failures } = std::mem::take(&mut *self.record.lock().unwrap());
+        let stored = cluster.kubectl("-n witness get configmaps -o name").ok();
+        let stored: std::collections::BTreeSet<&str> = stored.lines().collect();
+        let lost: Vec<_> =
+            acknowledged.iter().filter(|number| !stored.contains(format!("configmap/n{number}").as_str())).collect();
+        let log = cluster.kubectl("logs fetcher").ok();
+        let pages: Vec<&str> = log.lines().skip(std::mem::replace(&mut self.fetched, log.lines().count())).collect();
+        eprintln!(
+            "   {} writes, {retried} retried, {} failed; {} pages",
+            acknowledged.len(),
+            failures.len(),
+            pages.len()
+        );
+        failures.retain(|(known, _)| *known >= servers);
+        assert!(
+            !acknowledged.is_empty() && lost.is_empty() && failures.is_empty(),
+            "lost {lost:?}, failed {failures:#?}"
+        );
+        assert!(
+            !pages.is_empty() && pages.iter().all(|page| *page == "served"),
+            "{} pages failed",
+            pages.iter().filter(|page| **page != "served").count()
+        );
+    }
+}
+
+impl Drop for Witness {
+    fn drop(&mut self) {
+        self.stop.store(true, Ordering::Relaxed);
+        self.writer.take().map(JoinHandle::join);
+    }
+}

@@ -1,0 +1,219 @@
+//! A cluster in memory. Each step does to it what the executor and the agents do to a real one.
+
+mod steps;
+
+use std::collections::BTreeMap;
+
+use kubestead_plan::{Api, Desired, Machine, MachineState, Observed, Plan, Refusal, Step, checker};
+use kubestead_protocol::{EtcdMember, Report, Running};
+use kubestead_spec::cluster::{self, Cluster, Source};
+use kubestead_spec::facts::Facts;
+use kubestead_spec::lock::{Arch, Artifact, Lock, Package, Release};
+use kubestead_spec::node::Binary;
+use kubestead_spec::{Digest, Name, Version};
+
+pub const FIVE: &str = "controlPlane: {count: 3}, pools: [{name: web, count: 2}]";
+
+/// `rest` is more of `spec`, in flow style.
+pub fn cluster(rest: &str) -> Cluster {
+    let version = if rest.contains("version:") { "" } else { "version: 1.34.3," };
+    let provider = if rest.contains("provider:") { "" } else { "provider: {local: {}}," };
+    let text = format!(
+        "apiVersion: kubestead.dev/v1\nkind: Cluster\nmetadata: {{name: demo}}\nspec: {{{version} {provider} {rest}}}"
+    );
+    cluster::load("cluster.yaml", text.as_bytes()).unwrap().cluster
+}
+
+pub fn name(text: &str) -> Name {
+    text.parse().unwrap()
+}
+
+pub fn artifact(content: &str) -> Artifact {
+    Artifact { sha256: Digest::of(content.as_bytes()), size: 1 }
+}
+
+pub fn release(kubernetes: Version) -> Release {
+    let packages = [
+        (
+            "kubernetes",
+            kubernetes.to_string(),
+            "kube-apiserver kube-controller-manager kube-scheduler kubelet kube-proxy kubectl",
+        ),
+        ("etcd", "3.5.32".into(), "etcd etcdctl etcdutl"),
+        ("containerd", "2.1.5".into(), "containerd containerd-shim-runc-v2 ctr"),
+        ("others", "1.0.0".into(), "runc coredns ptp host-local loopback portmap"),
+    ];
+    let package = |(package, version, binaries): (&str, String, &str)| {
+        let binaries =
+            binaries.split(' ').map(|binary| (name(binary), artifact(&format!("{binary} {version}")))).collect();
+        (name(package), Package { version, binaries })
+    };
+    Release { kubernetes, arch: Arch::OURS, source: Source::Upstream, packages: packages.map(package).into() }
+}
+
+pub fn server_facts() -> Facts {
+    Facts {
+        arch: Arch::OURS,
+        cgroup_v2: true,
+        may_raise_limits: true,
+        max_open_files: 524_288,
+        shared_kernel: false,
+        cpus: 4,
+        memory_mib: 8192,
+        mtu: Some(1500),
+        resolvers: vec![[192, 0, 2, 53].into()],
+    }
+}
+
+#[derive(Clone)]
+pub struct World {
+    pub desired: Desired,
+    pub observed: Observed,
+    /// What is on the machines that do not answer.
+    pub away: BTreeMap<Name, Machine>,
+    /// etcd's members and the API's objects, whether or not they can be seen.
+    pub members: Vec<EtcdMember>,
+    pub api: Option<Api>,
+    /// What each node would return to.
+    confirmed: BTreeMap<Name, Running>,
+    /// Makes addresses, identities and tokens distinct.
+    counter: u32,
+}
+
+impl World {
+    pub fn new(rest: &str) -> Self {
+        let agent = Binary { version: "0.1.0".into(), file: artifact("agent") };
+        let desired = Desired {
+            cluster: cluster(rest),
+            secrets: None,
+            lock: Lock::default(),
+            bundled: Vec::new(),
+            agents: [(Arch::OURS, agent)].into(),
+            files: Default::default(),
+            faults: Vec::new(),
+            orders: Default::default(),
+        };
+        let observed = Observed { provider_work: Some("it has no network".into()), ..Observed::default() };
+        let (away, members, api, confirmed, counter) = Default::default();
+        Self { desired, observed, away, members, api, confirmed, counter }
+    }
+
+    pub fn running(rest: &str) -> Self {
+        let mut world = Self::new(rest);
+        world.converge();
+        world
+    }
+
+    pub fn edit(&mut self, rest: &str) -> &mut Self {
+        self.desired.cluster = cluster(rest);
+        self
+    }
+
+    /// Every plan that a test sees has passed the checker.
+    pub fn plan(&self) -> Result<Plan, Refusal> {
+        let plan = kubestead_plan::plan(&self.desired, &self.observed)?;
+        if let Err(violation) = checker::check(&plan, &self.desired.cluster, &self.observed) {
+            panic!("{violation}\n{:#?}", outline(&plan));
+        }
+        Ok(plan)
+    }
+
+    /// Runs the first stages of a plan.
+    pub fn execute(&mut self, plan: &Plan, stages: usize) {
+        for stage in plan.stages.iter().take(plan.certain.unwrap_or(usize::MAX).min(stages)) {
+            self.run_stage(plan, stage);
+        }
+        if plan.certain.is_none() && stages >= plan.stages.len() {
+            self.desired.orders.replace.clear();
+        }
+    }
+
+    /// One plan that is certain to its end must be enough, and one more pass must change nothing.
+    #[track_caller]
+    pub fn converge(&mut self) {
+        let mut plan = self.plan().unwrap();
+        for _ in 0..2 {
+            if plan.certain.is_some() {
+                self.execute(&plan, usize::MAX);
+                plan = self.plan().unwrap();
+            }
+        }
+        self.execute(&plan, usize::MAX);
+        assert_eq!(outline(&self.plan().unwrap()), [""; 0], "after {:#?}", outline(&plan));
+    }
+
+    pub fn state(&mut self, node: &str) -> &mut MachineState {
+        &mut self.observed.machines.get_mut(&name(node)).unwrap().state
+    }
+
+    pub fn report(&mut self, node: &str) -> &mut Report {
+        let MachineState::Reporting(report) = self.state(node) else { panic!("{node} has no agent") };
+        report
+    }
+
+    fn votes(&self, member: &EtcdMember) -> bool {
+        let report = member.name.parse().ok().and_then(|name| self.observed.report(&name));
+        !member.learner && report.is_some_and(|report| report.has_etcd_data)
+    }
+
+    /// How many more of etcd's members may go down. It is negative without a quorum.
+    pub fn margin(&self) -> isize {
+        let (voters, up) = (
+            self.members.iter().filter(|member| !member.learner),
+            self.members.iter().filter(|member| self.votes(member)),
+        );
+        up.count() as isize - (voters.count() / 2 + 1) as isize
+    }
+
+    /// etcd and the API answer only with a quorum.
+    pub fn refresh(&mut self) {
+        let quorum = if self.margin() >= 0 { Ok(()) } else { Err("no quorum".to_owned()) };
+        self.observed.etcd = quorum.clone().map(|()| self.members.clone());
+        self.observed.api = quorum.and_then(|()| self.api.clone().ok_or("nothing is published".into()));
+    }
+
+    pub fn drop_out(&mut self, node: &str) {
+        self.away.insert(name(node), self.observed.machines[&name(node)].clone());
+        *self.state(node) = MachineState::Unknown("no route".into());
+        self.refresh();
+    }
+
+    pub fn come_back(&mut self) {
+        self.observed.machines.append(&mut self.away);
+        self.refresh();
+    }
+
+    pub fn wipe(&mut self, node: &str) {
+        *self.state(node) = MachineState::Blank;
+        self.refresh();
+    }
+
+    /// Leaves the last change to a node on trial, as a run that is killed may.
+    pub fn interrupt(&mut self, step: &Step, plan: &Plan) {
+        let before = self.report(&step.target).generation.clone().unwrap();
+        self.run_stage(plan, std::slice::from_ref(step));
+        self.report(&step.target).generation.as_mut().unwrap().confirmed = false;
+        self.confirmed.entry(name(&step.target)).insert_entry(before);
+    }
+
+    /// Has each node with a generation on trial confirm it, or return to the one before.
+    pub fn end_trials(&mut self, healthy: bool) {
+        let on_trial: Vec<Name> = self
+            .observed
+            .reports()
+            .filter(|(_, report)| report.trial().is_some())
+            .map(|(name, _)| name.clone())
+            .collect();
+        for node in on_trial {
+            let back = self.confirmed.remove(&node).filter(|back| !healthy && back.confirmed);
+            let running = self.report(node.as_str()).generation.as_mut().unwrap();
+            *running = back.unwrap_or(Running { confirmed: true, ..running.clone() });
+        }
+    }
+}
+
+/// One line for each stage.
+pub fn outline(plan: &Plan) -> Vec<String> {
+    let step = |step: &Step| format!("{} {}", step.action, step.target.trim_start_matches("demo-"));
+    plan.stages.iter().map(|stage| stage.iter().map(step).collect::<Vec<_>>().join(", ")).collect()
+}

@@ -1,0 +1,256 @@
+//! What each step does. Like the real etcd and agents, the model refuses what they would.
+
+use kubestead_pki::Secrets;
+use kubestead_plan::objects::{self, Method};
+use kubestead_plan::{Action, Machine, MachineState, Plan, Step, founding, partial_spec, roster};
+use kubestead_protocol::{Enrolment, EtcdMember, Report, Running, Status};
+use kubestead_spec::cluster::{NodeDecl, merge};
+use kubestead_spec::lock::Arch;
+use kubestead_spec::roster::{Founding, Roster};
+use kubestead_spec::{Name, PublicKey, Version};
+use serde_json::{Value, json};
+
+use super::{World, name, release, server_facts};
+
+/// What the steps of one stage work from.
+struct Stage<'a> {
+    plan: &'a Plan,
+    roster: Roster,
+    told: Option<(u64, kubestead_spec::Digest)>,
+}
+
+impl World {
+    fn enrolled(&self, node: &str) -> Report {
+        let cluster = self.desired.secrets.as_ref().unwrap().cluster_id;
+        Report {
+            identity: PublicKey(self.counter.to_string()),
+            enrolment: Some(Enrolment { cluster, name: name(node), signers: Vec::new() }),
+            facts: server_facts(),
+            roster: None,
+            founding: None,
+            has_etcd_data: false,
+            had_etcd_data: false,
+            generation: None,
+            last_generation: 0,
+            proven: false,
+            failed: None,
+            revision: 0,
+            status: Status::default(),
+            boot: 0,
+            images: Vec::new(),
+        }
+    }
+
+    /// Records the founding on the first `limit` members only, as a run that is killed may.
+    pub fn found(&mut self, limit: usize) {
+        self.counter += 1;
+        let record = founding(&self.desired.cluster, &self.observed, self.counter.to_string());
+        for member in record.members.keys().take(limit) {
+            let report = self.report(member.as_str());
+            assert!(!report.has_served(), "{member} would refuse a founding");
+            report.founding = Some(record.clone());
+        }
+        let member = |(id, (name, address)): (u64, (&Name, &_))| EtcdMember {
+            id,
+            name: name.to_string(),
+            address: Some(*address),
+            learner: false,
+        };
+        self.members = (0..).zip(&record.members).map(member).collect();
+    }
+
+    /// As a node that has joined does by itself.
+    pub fn configure(&mut self, node: &str) {
+        let aim =
+            kubestead_plan::Aim { release: self.desired.version(&self.observed), part: kubestead_plan::Part::Whole };
+        self.send(node, aim, &roster::next(&self.desired.cluster, &self.observed));
+    }
+
+    fn send(&mut self, node: &str, aim: kubestead_plan::Aim, roster: &Roster) {
+        let (desired, own) = (&self.desired, name(node));
+        let member = &roster.members[&own];
+        let declared = NodeDecl {
+            name: own.clone(),
+            pool: member.pool.as_ref().map(|pool| desired.cluster.pool(pool).unwrap()),
+            host: None,
+        };
+        let release = desired.locked(aim.release, Arch::OURS).unwrap();
+        let spec = partial_spec(desired, release, &declared, member, aim.part, self.observed.spec(&own)).unwrap();
+        let report = self.report(node);
+        assert!(
+            report.roster.is_some() && (spec.components.etcd.is_none() || report.founding.is_some()),
+            "{node} is configured too early"
+        );
+        let is_learner = report.founding.as_ref().is_some_and(|record| record.existing) && !report.proven;
+        (report.last_generation, report.proven) = (report.last_generation + 1, !is_learner);
+        report.generation =
+            Some(Running { number: report.last_generation, confirmed: !is_learner, spec: spec.redacted() });
+        self.start_etcd(node);
+        if let Some(object) = self.api.as_mut().and_then(|api| api.nodes.get_mut(node)) {
+            object["status"]["nodeInfo"]["kubeletVersion"] = format!("v{}", spec.kubernetes).into();
+        }
+    }
+
+    fn start_etcd(&mut self, node: &str) {
+        let (address, report) = (self.observed.machines[&name(node)].address, self.report(node));
+        if report.founding.is_some() && report.generation.is_some() && !report.had_etcd_data {
+            (report.has_etcd_data, report.had_etcd_data) = (true, true);
+            self.members
+                .iter_mut()
+                .filter(|member| member.address == address)
+                .for_each(|member| member.name = node.into());
+        }
+    }
+
+    fn publish(&mut self, roster: &Roster) {
+        let mut api = self.api.take().unwrap_or_default();
+        for write in objects::writes(&self.desired, &self.observed, roster, &api).unwrap() {
+            let node = write.body["metadata"]["name"].as_str().or(write.path.rsplit('/').next()).unwrap().to_owned();
+            match write.method {
+                Method::Apply => drop(api.objects.insert(write.path, write.body)),
+                Method::Delete => drop(api.objects.remove(&write.path).or_else(|| api.nodes.remove(&node))),
+                Method::Create | Method::Merge => {
+                    let version = self.observed.spec(&name(&node)).map(|spec| format!("v{}", spec.kubernetes));
+                    let object =
+                        api.nodes.entry(node).or_insert(json!({"status": {"nodeInfo": {"kubeletVersion": version}}}));
+                    merge(object.as_object_mut().unwrap(), write.body.as_object().unwrap());
+                }
+            }
+        }
+        self.api = Some(api);
+    }
+
+    /// With None, it lifts one.
+    pub fn cordon(&mut self, node: &str, manager: Option<&str>) {
+        let object = self.api.as_mut().unwrap().nodes.get_mut(node).unwrap();
+        object["spec"]["unschedulable"] = manager.map_or(Value::Null, |_| true.into());
+        let owner = manager.map(|manager| json!({"manager": manager, "fieldsV1": {"f:spec": {"f:unschedulable": {}}}}));
+        object["metadata"]["managedFields"] = Vec::from_iter(owner).into();
+        self.observed.api = Ok(self.api.clone().unwrap());
+    }
+
+    fn add_learner(&mut self, node: &str, roster: &Roster) {
+        let address = Some(roster.members[&name(node)].address);
+        if self.members.iter().all(|member| member.address != address) {
+            assert!(
+                self.members.iter().all(|member| self.votes(member)),
+                "etcd takes no learner now: {:?}",
+                self.members
+            );
+            self.members.push(EtcdMember {
+                id: 100 + u64::from(self.counter),
+                name: String::new(),
+                address,
+                learner: true,
+            });
+        }
+        assert!(
+            self.observed.etcd.is_ok()
+                && self.members.iter().any(|member| member.address == address && member.name.is_empty())
+        );
+        let report = self.report(node);
+        report.founding = Some(Founding { token: String::new(), members: Default::default(), existing: true });
+        (report.has_etcd_data, report.had_etcd_data) = (false, false);
+        self.start_etcd(node);
+    }
+
+    pub fn run_stage(&mut self, plan: &Plan, steps: &[Step]) {
+        let (cluster, has) = (&self.desired.cluster, |action| steps.iter().any(|step| step.action == action));
+        let roster = match has(Action::RemoveNode) {
+            true => roster::without(cluster, &self.observed, &steps.iter().filter_map(Step::node).collect::<Vec<_>>())
+                .unwrap(),
+            false => roster::next(cluster, &self.observed),
+        };
+        let changes = has(Action::RemoveNode) || has(Action::UpdateRoster);
+        let stage = Stage { plan, told: changes.then(|| (roster.serial, roster.digest())), roster };
+        steps.iter().for_each(|step| self.run(step, &stage));
+        if changes {
+            self.observed.roster = Some(stage.roster);
+        }
+        self.refresh();
+    }
+
+    fn run(&mut self, step: &Step, stage: &Stage<'_>) {
+        self.counter += 1;
+        let target = step.target.as_str();
+        let member = step.node().and_then(|node| self.observed.etcd_member(&node)).map(|member| member.id);
+        match step.action {
+            Action::GenerateSecrets => {
+                self.desired.secrets = Secrets::generate(&name("demo"), jiff::Timestamp::now()).ok()
+            }
+            Action::LockArtifacts => {
+                let unlocked =
+                    stage.plan.releases.iter().filter(|(version, arch)| self.desired.locked(*version, *arch).is_none());
+                let new: Vec<_> = unlocked
+                    .map(|(version, _)| release(Version { minor: version.minor, patch: version.patch.unwrap_or(9) }))
+                    .collect();
+                self.desired.lock.releases.extend(new);
+            }
+            Action::PrepareProvider => {
+                (self.observed.owner, self.observed.provider_work) =
+                    (self.desired.secrets.as_ref().map(|secrets| secrets.cluster_id), None);
+            }
+            Action::CreateMachine => {
+                let machine = Machine::new(Some((0xc612_0000 + self.counter).into()), MachineState::Blank);
+                assert!(self.observed.machines.insert(name(target), machine).is_none());
+            }
+            Action::InstallAgent => *self.state(target) = MachineState::Reporting(self.enrolled(target).into()),
+            Action::UpdateRoster => self.report(target).roster = stage.told,
+            Action::FoundCluster => self.found(usize::MAX),
+            Action::ConfigureNode | Action::ReconfigureNode | Action::MoveNode => {
+                self.send(target, step.aim().unwrap(), &stage.roster)
+            }
+            Action::PublishObjects => self.publish(&stage.roster),
+            Action::CordonNode | Action::DrainNode
+                if !objects::cordon::is_set(&self.api.as_ref().unwrap().nodes[target]) =>
+            {
+                self.cordon(target, Some("kubestead-drain"))
+            }
+            Action::UncordonNode if objects::cordon::is_ours(&self.api.as_ref().unwrap().nodes[target]) => {
+                self.cordon(target, None)
+            }
+            Action::AwaitNode | Action::ProveNode => {
+                assert!(
+                    self.api.as_ref().unwrap().nodes.contains_key(target),
+                    "{target} cannot serve without its objects"
+                );
+                assert!(
+                    self.members.iter().all(|member| member.name != target || !member.learner),
+                    "a learner cannot serve"
+                );
+                let report = self.report(target);
+                (report.proven, report.generation.as_mut().unwrap().confirmed) = (true, true);
+            }
+            Action::AddLearner => self.add_learner(target, &stage.roster),
+            Action::PromoteMember => {
+                self.members.iter_mut().find(|member| member.name == target && member.learner).unwrap().learner = false
+            }
+            Action::RemoveMember => self.members.retain(|other| other.id != member.unwrap()),
+            Action::DeleteMachine => {
+                self.observed.machines.remove(&name(target)).unwrap();
+                self.away.remove(&name(target));
+            }
+            Action::RemoveNode => {
+                let told: Vec<Name> = self
+                    .observed
+                    .reports()
+                    .map(|(name, _)| name.clone())
+                    .filter(|name| stage.roster.members.contains_key(name))
+                    .collect();
+                told.iter().for_each(|node| self.report(node.as_str()).roster = stage.told);
+                let api = self.api.get_or_insert_default();
+                api.objects
+                    .extend(objects::member_writes(&stage.roster).into_iter().map(|write| (write.path, write.body)));
+                api.nodes.remove(target);
+            }
+            Action::RebootNode => self.report(target).boot += 1,
+            // These leave nothing that a plan depends on, but the node must answer.
+            Action::StageNode
+            | Action::SnapshotEtcd
+            | Action::CordonNode
+            | Action::DrainNode
+            | Action::UncordonNode => assert!(self.report(target).generation.is_some()),
+            other => panic!("the model has no {other}"),
+        }
+    }
+}
