@@ -3,6 +3,7 @@
 
 pub(crate) mod binaries;
 mod checkpoints;
+mod clock;
 pub(crate) mod etcd;
 mod findings;
 mod held;
@@ -240,6 +241,8 @@ impl Pass {
         let settled = moved::keep(&agent.root, spec, findings).await;
         findings.status.address = findings.attempt(settled).map(|()| spec.address);
         self.images.keep(&agent, spec, findings).await;
+        let cleared = clock::keep(&agent.root, findings).await;
+        findings.attempt(cleared);
     }
 
     async fn keep_network(&mut self, spec: &NodeSpec, facts: &Facts) -> Result<Vec<String>> {

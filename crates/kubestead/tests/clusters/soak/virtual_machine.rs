@@ -76,10 +76,8 @@ fn other_clocks(machine: &mut VirtualMachine, cluster: &Cluster) {
     machine.cut_power();
     machine.restore_power(&[]);
     machine.on(&format!("date -s @{}", jiff::Timestamp::now().as_second())).ok();
-    // The node must come back, and take new pods. Those that were started in what is now the future need not.
-    eventually("etcd", || machine.on("etcdctl endpoint health").result());
-    let leaves = cluster.await_healthy()["certificates"].as_array().unwrap().clone();
-    assert!(leaves.iter().all(|leaf| leaf["node"].is_null() || leaf["secondsLeft"].as_i64() < Some(2_600_000)));
+    await_serving(machine, now.year());
+    cluster.await_healthy();
     cluster.serve("cp-1", "cp-1");
 }
 

@@ -1,0 +1,51 @@
+//! What a clock that has been set back leaves behind. The kubelet takes the container with the latest date for a
+//! pod's current one, so one that has ended in what is now the future would hide all that follow it.
+
+use std::time::{Duration, SystemTime};
+
+use anyhow::Result;
+use kubestead_spec::layout;
+use kubestead_spec::node::Component;
+use kubestead_sys::{files, process};
+
+use super::findings::{Drift, Findings};
+use super::images::ctr_command;
+use super::restarts;
+use crate::Root;
+
+/// A shorter step mends itself as soon.
+const STEP: Duration = Duration::from_secs(120);
+
+/// By the folder that the runtime makes for each.
+fn from_the_future(root: &Root) -> Result<Vec<String>> {
+    let (limit, mut found) = (SystemTime::now() + STEP, Vec::new());
+    for kind in ["sandboxes", "containers"] {
+        let folder = root.at(layout::CONTAINERD_DATA).join("io.containerd.grpc.v1.cri").join(kind);
+        let made = |id: &String| folder.join(id).metadata().and_then(|meta| meta.created().or(meta.modified()));
+        found.extend(files::list(&folder)?.into_iter().filter(|id| made(id).is_ok_and(|made| made > limit)));
+    }
+    Ok(found)
+}
+
+pub(super) async fn keep(root: &Root, findings: &mut Findings) -> Result<()> {
+    let mut ended = from_the_future(root)?;
+    if ended.is_empty() || !findings.status.runs(Component::Containerd) {
+        return Ok(());
+    }
+    let ctr =
+        async |subject, words: [&str; 2]| process::finish(ctr_command(subject).args(words), &[], process::QUICK).await;
+    let (known, running) = (ctr("containers", ["list", "--quiet"]).await?, ctr("tasks", ["list", "--quiet"]).await?);
+    ended.retain(|id| known.contains(id) && !running.contains(id));
+    for id in &ended {
+        // Both remember it until they restart. Pods keep running.
+        for component in [Component::Containerd, Component::Kubelet] {
+            restarts::owe(root, component, "the clock has been set back")?;
+        }
+        ctr("containers", ["delete", id]).await?;
+        findings.retry = true;
+    }
+    if !ended.is_empty() {
+        findings.repaired(Drift::Unit, format!("removed {} containers that ended in the future", ended.len()));
+    }
+    Ok(())
+}
