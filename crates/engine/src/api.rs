@@ -116,8 +116,13 @@ impl Server {
             let found = self.client.list(&path).await?.into_iter();
             anyhow::Ok(found.filter_map(|object| Some((objects::path(kind, &object)?, object))).collect::<Vec<_>>())
         };
-        let (api, objects) = tokio::try_join!(self.observe_readiness(), try_join_all(objects::lists().map(list)))?;
-        Ok(Api { objects: objects.into_iter().flatten().collect(), ..api })
+        let (api, objects, trust) = tokio::try_join!(
+            self.observe_readiness(),
+            try_join_all(objects::lists().map(list)),
+            self.client.get(objects::trust::PATH)
+        )?;
+        let trust = trust.map(|found| (objects::trust::PATH.into(), found));
+        Ok(Api { objects: objects.into_iter().flatten().chain(trust).collect(), ..api })
     }
 
     pub async fn write(&self, write: &Write) -> Result<()> {

@@ -19,10 +19,18 @@ impl Engine {
     /// Converges, and returns the steps that it ran once the cluster serves.
     pub async fn apply(&mut self, orders: Orders) -> Result<Vec<Step>> {
         self.provider.check()?;
-        let holder = lease::holder(if orders.replace.is_empty() { "apply" } else { "replace" });
+        let commands = [
+            (self.restoring.is_some(), "restore"),
+            (!orders.rotate.is_empty(), "rotate"),
+            (!orders.replace.is_empty(), "replace"),
+        ];
+        let holder =
+            lease::holder(commands.into_iter().find(|(is_it, _)| *is_it).map_or("apply", |(_, command)| command));
         let _claim = self.provider.claim(&holder)?;
         // Another run may have written the secrets or the lock before this one got its turn.
         self.desired = Desired { orders, ..self.workspace.desired()? };
+        self.settle_restoring()?;
+        self.settle_rotation()?;
         let (lease, lost) = Lease::new(holder, self.links.clone());
         tokio::select! {
             result = self.converge(&lease) => result,
@@ -44,6 +52,15 @@ impl Engine {
             }
             let mut plan = planned?;
             if plan.is_empty() {
+                let warnings = kubestead_plan::warnings::all(&self.desired, &observed);
+                warnings.iter().for_each(|warning| self.ui.event(Event::Warning(warning)));
+                if let Some(reason) =
+                    self.desired.secrets.as_ref().and_then(|secrets| kubestead_plan::keys::held_up(secrets, &observed))
+                {
+                    bail!(
+                        "{reason}\nhelp: commit secrets.sops.yaml; bring that back or remove it, and `kubestead apply` goes on"
+                    );
+                }
                 self.require_reachable(&observed)?;
                 for name in observed.machines.keys().filter(|name| observed.is_paused(name)) {
                     self.ui.event(Event::Warning(&format!(
@@ -64,30 +81,40 @@ impl Engine {
             let wakes = |step: &Step| {
                 matches!(step.action, Action::PrepareProvider | Action::StartMachine | Action::InstallAgent)
             };
-            if !plan.steps().all(wakes) {
+            // A restore may be the only way back to a majority, so it takes every agent that answers instead.
+            if !plan.steps().all(wakes) && self.desired.orders.restore.is_none() {
                 lease.require_majority()?;
             }
             self.foresee(&mut plan, &observed).await?;
             let terms = |step: &Step| (step.action, step.target.clone(), step.disruption, step.restarts.clone());
             let harmless = |step: &Step| step.disruption == Disruption::None && step.action != Action::FoundCluster;
-            self.consent(
-                &plan,
-                !done.is_empty() && plan.steps().all(|step| harmless(step) || agreed.contains(&terms(step))),
-            )?;
+            let covered = !done.is_empty() && plan.shown().all(|step| harmless(step) || agreed.contains(&terms(step)));
+            // The rest of a rotation has been shown once.
+            let later = if covered { std::mem::take(&mut plan.later) } else { plan.later.clone() };
+            self.consent(&plan, covered)?;
             // What has been done once is not agreed to a second time.
-            agreed =
-                plan.stages.split_off(plan.certain.unwrap_or(plan.stages.len())).iter().flatten().map(terms).collect();
+            agreed = plan
+                .stages
+                .split_off(plan.certain.unwrap_or(plan.stages.len()))
+                .iter()
+                .flatten()
+                .chain(&later)
+                .map(terms)
+                .collect();
             if let Err(error) = self.execute(&plan, &mut observed, lease).await {
                 return Err(self.retreat(error, lease).await);
             }
-            if plan.certain.is_none() {
-                self.desired.orders.replace.clear();
-                self.desired.orders.forget.retain(|name| observed.is_revoked(name));
+            self.desired.orders.strike(&plan, &observed);
+            if self.desired.orders.restore.is_some() {
+                self.settle_restoring()?;
             }
+            // Each phase of a rotation has rounds of its own.
+            rounds = if plan.has(Action::UpdateSecrets) { 1 } else { rounds };
             done.extend(plan.stages.into_iter().flatten());
             if observed.api.is_err()
                 && observed.has_served()
                 && !done.iter().any(|step| step.action == Action::PublishObjects)
+                && self.desired.orders.restore.is_none()
             {
                 // Machines that have just been started: their API is worth waiting for, or the next plan would be a guess.
                 self.await_api_briefly(&observed).await;

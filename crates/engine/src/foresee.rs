@@ -9,7 +9,7 @@ use futures::future::join_all;
 use futures::stream::{self, StreamExt};
 use kubestead_plan::foresight::{self, Workloads};
 use kubestead_plan::settings::{self, Trial};
-use kubestead_plan::{Action, Observed, Plan, Route};
+use kubestead_plan::{Action, Detail, KeyChange, Observed, Plan, Route};
 use kubestead_spec::{Name, VersionRequest};
 use kubestead_sys::process;
 
@@ -28,6 +28,16 @@ impl Engine {
         plan.notes.extend(
             drains.unwrap_or_else(|error| vec![format!("warning: cannot tell what the drains will meet: {error:#}")]),
         );
+        let begins = plan.steps().any(|step| step.detail == Detail::Keys(KeyChange::Begin));
+        if begins
+            && plan.shown().any(|step| step.action == Action::AwaitBundles)
+            && !self.desired.orders.restart_workloads
+        {
+            let warning = self.warning_of_cached(&self.with_old_bundle(observed).await?);
+            plan.notes.extend(warning.map(|warning| {
+                format!("warning: {warning}; --restart-workloads restarts those that have a controller")
+            }));
+        }
         plan.notes.extend(removed.into_iter().flatten().map(|warning| format!("warning: {warning}")));
         tried
     }

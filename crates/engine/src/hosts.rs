@@ -1,6 +1,7 @@
 //! Which borrowed host is which node, where the lock does not say or is out of date.
 
 use kubestead_plan::{MachineState, Observed};
+use kubestead_spec::Name;
 use kubestead_spec::lock::Lock;
 
 use crate::Engine;
@@ -28,7 +29,10 @@ impl Engine {
             let unneeded = self.desired.orders.forget.contains(*name) || (observed.owner.is_none() && is_blank(name));
             unneeded && !is_member(name) && nodes.iter().all(|node| node.name != **name)
         });
-        let dropped = void.filter_map(|name| known.remove(name)).count();
+        let void: Vec<Name> = void.cloned().collect();
+        // The name of one that is forgotten goes to no other host in the same run, or that would be forgotten in its place.
+        let is_forgotten = |name: &Name| self.desired.orders.forget.contains(name);
+        known.retain(|name, _| !void.contains(name) || is_forgotten(name));
         for (node, host) in nodes.iter().filter_map(|node| Some((node, node.host?))) {
             let stamp = observed.machines.get(&node.name).and_then(|machine| machine.owner());
             if let Some(stamp) = stamp.filter(|stamp| Some(stamp.cluster) == observed.owner && stamp.name != node.name)
@@ -39,8 +43,10 @@ impl Engine {
         }
         let mut cluster = self.workspace.file.cluster.clone();
         cluster.name_hosts(&known);
-        let changed = cluster != self.desired.cluster || dropped > 0;
+        let changed = cluster != self.desired.cluster || !void.is_empty();
         if changed {
+            known.retain(|name, _| !void.contains(name));
+            self.desired.lock.host_keys.retain(|name, _| !void.contains(name));
             let lock = Lock { hosts: known, ..self.desired.lock.clone() };
             self.provider = kubestead_providers::for_cluster(&cluster, &self.workspace.path, &lock, &self.cache);
             self.links.start_over(self.provider.clone());

@@ -3,11 +3,13 @@
 pub mod access;
 mod api;
 mod apply;
+mod backups;
 mod bundle;
 mod doctor;
 mod execute;
 mod foresee;
 mod hosts;
+mod keys;
 mod lease;
 mod link;
 mod members;
@@ -15,6 +17,8 @@ mod named;
 mod observe;
 mod operate;
 mod orders;
+mod restore;
+mod secrets_file;
 mod status;
 mod tokens;
 mod ui;
@@ -27,16 +31,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+pub use backups::{Listed, Verified};
+pub use bundle::{BundleOptions, Bundled};
+pub use kubestead_pki::KeyKind;
+pub use kubestead_plan::Orders;
 use kubestead_plan::{Desired, Observed, Plan, Refusal};
 use kubestead_providers::Provider;
 use kubestead_providers::artifacts::Cache;
 use kubestead_spec::Name;
 use kubestead_spec::cluster::Cluster;
-
-pub use bundle::{BundleOptions, Bundled};
-pub use kubestead_plan::Orders;
 pub use operate::{Handover, LogOptions, Logs};
-pub use status::{CertificateEntry, NodeStatus, Revocation, Status};
+pub use restore::{Unpacked, recover_files};
+pub use status::{CertificateEntry, LastBackup, NodeStatus, Revocation, Status};
 pub use tokens::Token;
 pub use ui::{Event, Ui};
 pub use workspace::{Workspace, read_cluster};
@@ -60,6 +66,8 @@ pub struct Engine {
     hosts_are_named: bool,
     /// The retreat of a step that has failed.
     given_up: Option<Vec<Name>>,
+    /// The backup that this run restores.
+    restoring: Option<Arc<Unpacked>>,
     /// The workers that this run has tried to wake, and why that failed.
     unwakeable: BTreeMap<Name, String>,
 }
@@ -83,6 +91,7 @@ impl Engine {
             patience,
             hosts_are_named: false,
             given_up: None,
+            restoring: None,
             unwakeable: BTreeMap::new(),
         })
     }

@@ -5,13 +5,16 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
-use kubestead_protocol::{Channel, Error, EtcdCall, EtcdMember, Holder, Report, Request, Response};
+use kubestead_protocol::{
+    BackupCall, Channel, Error, EtcdCall, EtcdMember, Holder, Report, Request, Response, RestoreCall,
+};
 use kubestead_providers::{Provider, Reach};
 use kubestead_spec::Name;
 use tokio::process::Child;
 
 /// How much longer than a query a request may take that writes to a slow disk.
 const CALL_FACTOR: u32 = 10;
+const WHOLE_DATABASE: Duration = Duration::from_secs(2 * 3600);
 /// The least that an agent gets for what it answers from memory, or within a bounded wait of its own.
 const QUERY: Duration = Duration::from_secs(12);
 /// An agent that systemd is restarting is back within this time.
@@ -143,7 +146,19 @@ impl Links {
         let forward =
             self.forwarded().get(node).map(|via| (via.clone(), Request::Forward(node.clone(), request.clone().into())));
         let (node, request) = forward.as_ref().map_or((node, request), |(via, request)| (via, request));
-        let link = self.link(node);
+        let mut link = self.link(node);
+        let slow = matches!(
+            request,
+            Request::Backup(BackupCall::Create { .. } | BackupCall::Salvage)
+                | Request::Restore(RestoreCall::Prepare { .. })
+                | Request::CountSecrets
+        );
+        if slow {
+            // On a connection of its own, or the lease could not be renewed meanwhile.
+            let Link { via, lease, .. } = &*link.clone().lock_owned().await;
+            link = Arc::new(Link { via: via.clone(), lease: lease.clone(), ..Link::default() }.into());
+        }
+        let limit = if slow { WHOLE_DATABASE } else { self.query * if quick { 1 } else { CALL_FACTOR } };
         let mut link = link.lock().await;
         let mut may_retry = link.connection.is_some();
         loop {
@@ -157,7 +172,7 @@ impl Links {
             }
             // Taken out meanwhile, so that a call that is cancelled leaves no half-used channel behind.
             let mut connection = link.connection.take().context("no connection")?;
-            match connection.channel.call(request, body, self.query * if quick { 1 } else { CALL_FACTOR }).await {
+            match connection.channel.call(request, body, limit).await {
                 Err(Error::Io(_) | Error::Closed) if may_retry => may_retry = false,
                 answer @ (Ok(_) | Err(Error::Refused(_))) => {
                     link.connection = Some(connection);

@@ -1,10 +1,11 @@
 //! The files that a cluster file names: certificates, keys, passwords, agents and the bundle.
 
+use std::env;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
-use kubestead_pki::{Certificate, Key, KeyPair, Signer, sops};
+use kubestead_pki::{Certificate, Key, KeyPair, Secrets, Signer, sops};
 use kubestead_plan::{Desired, Refusal};
 use kubestead_providers::artifacts::bundle;
 use kubestead_spec::cluster::Source;
@@ -14,7 +15,7 @@ use kubestead_spec::{Secret, yaml};
 use kubestead_sys::{files, store};
 
 use crate::Workspace;
-use crate::workspace::keyring;
+use crate::secrets_file::keyring;
 
 const MAX_BYTES: usize = 1 << 20;
 
@@ -48,9 +49,19 @@ fn foreign_agent(path: &Path, arch: Arch) -> Result<Binary> {
 
 pub(crate) fn own_authority(desired: &Desired) -> Result<Option<KeyPair>, Refusal> {
     let Some(ca) = &desired.cluster.spec.pki.ca else { return Ok(None) };
-    let pair = Signer::import(desired.file(&ca.cert_file)?.expose(), desired.file(&ca.key_file)?, Timestamp::now());
+    let file = |name| desired.file(name).map_err(|refusal| refusal.at("spec.pki.ca"));
+    let pair = Signer::import(file(&ca.cert_file)?.expose(), file(&ca.key_file)?, Timestamp::now());
     let cure = "name a current CA certificate that may sign, and its unencrypted key";
     pair.map(Some).map_err(|error| Refusal::new(error.to_string(), cure).at("spec.pki.ca"))
+}
+
+pub(crate) const OTHER_AUTHORITY: &str = "spec.pki.ca.certFile";
+
+/// Whether the secrets have one of the authorities in this text.
+pub(crate) fn holds(secrets: &Secrets, named: &Secret) -> bool {
+    let [named, held] = [named.expose(), &secrets.trust(Authority::Kubernetes)]
+        .map(|pem| Certificate::parse_all(pem).unwrap_or_default());
+    named.iter().any(|certificate| held.iter().any(|own| own.key == certificate.key))
 }
 
 /// Once the secrets exist they hold the authority, so its files may go.
@@ -59,14 +70,11 @@ fn check_authority(desired: &Desired) -> Result<(), Refusal> {
     let Some(named) = desired.cluster.spec.pki.ca.as_ref().and_then(|ca| desired.files.get(&ca.cert_file)) else {
         return Ok(());
     };
-    let (named, held) =
-        (Certificate::parse_all(named.expose()).unwrap_or_default(), secrets.signer(Authority::Kubernetes)?);
-    if named.iter().any(|certificate| certificate.key == held.certificate.key) {
+    if holds(secrets, named) {
         return Ok(());
     }
-    let cure = "remove pki.ca; for a new cluster with this authority, start in a folder without that file";
-    Err(Refusal::new("secrets.sops.yaml holds another authority, and this cannot replace it", cure)
-        .at("spec.pki.ca.certFile"))
+    let cure = "run `kubestead rotate ca` to move the cluster to this one, or remove pki.ca";
+    Err(Refusal::new("secrets.sops.yaml holds another authority", cure).at(OTHER_AUTHORITY))
 }
 
 fn check_certificates(desired: &Desired) -> Result<(), Refusal> {

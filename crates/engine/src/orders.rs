@@ -14,7 +14,7 @@ impl Engine {
     /// Checks the names. A machine of the file that the provider can make again is replaced, not just forgotten.
     pub(crate) fn settle_orders(&mut self, observed: &Observed) -> Result<()> {
         let listed: BTreeSet<Name> = self.cluster().nodes().into_iter().map(|node| node.name).collect();
-        let Orders { replace, forget } = &self.desired.orders;
+        let Orders { replace, forget, rebuild, .. } = &self.desired.orders;
         let is_known = |name: &Name| {
             let recorded = observed
                 .roster
@@ -22,7 +22,13 @@ impl Engine {
                 .is_some_and(|roster| roster.members.contains_key(name) || roster.banned().contains(name));
             recorded || listed.contains(name) || self.desired.lock.hosts.contains_key(name)
         };
-        for name in replace.iter().chain(forget).filter(|name| !is_known(name)) {
+        // A restore that is run again may have dropped them already.
+        for name in replace
+            .iter()
+            .chain(forget.iter().filter(|_| self.restoring.is_none()))
+            .chain(rebuild)
+            .filter(|name| !is_known(name))
+        {
             self.find(observed, name.as_str())?;
         }
         if let Some(name) = replace.iter().find(|name| !listed.contains(*name)) {
@@ -34,6 +40,10 @@ impl Engine {
             bail!(BadInput::new(format!("{name} is not in the file"), cure));
         }
         let (borrows, orders) = (self.cluster().spec.provider.borrows(), &mut self.desired.orders);
+        // A restore that is run again finds the machines that it has made in the place of the forgotten ones.
+        let is_new =
+            |name: &Name| observed.report(name).is_some_and(|report| report.restore.is_some() || !report.has_served());
+        orders.forget.retain(|name| orders.restore.is_none() || !is_new(name));
         orders.replace.extend(
             orders.forget.extract_if(.., |name| !borrows && listed.contains(name) && observed.report(name).is_none()),
         );

@@ -4,7 +4,7 @@ use std::net::Ipv4Addr;
 
 use anyhow::Result;
 use jiff::Timestamp;
-use kubestead_pki::Certificate;
+use kubestead_pki::{Certificate, Secrets};
 use kubestead_plan::{Observed, ownership, serving};
 use kubestead_protocol::ComponentStatus;
 use kubestead_spec::node::Authority;
@@ -22,6 +22,18 @@ pub struct Status {
     pub certificates: Vec<CertificateEntry>,
     /// Those that may still hold a valid certificate.
     pub revoked: Vec<Revocation>,
+    /// The newest on any control-plane node that answers.
+    pub backup: Option<LastBackup>,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct LastBackup {
+    pub name: String,
+    pub node: Name,
+    pub taken_at: Timestamp,
+    pub age_seconds: i64,
 }
 
 #[derive(Debug, Serialize)]
@@ -119,12 +131,32 @@ impl Engine {
             observed.roster.iter().flat_map(|roster| &roster.revoked).filter(|former| former.until > observed.at);
         let revoked = revoked.map(|former| Revocation { name: former.name.clone(), until: former.until }).collect();
         let waiting = Vec::from_iter(serving::cluster_waits(observed));
+        let backups = self
+            .control_plane(observed)
+            .into_iter()
+            .filter_map(|(node, machine)| Some((machine.report()?.upkeep.last_backup.as_ref()?, node)));
+        let backup = backups.max().map(|(file, node)| LastBackup {
+            name: file.name(),
+            node: node.clone(),
+            taken_at: file.taken_at,
+            age_seconds: observed.at.duration_since(file.taken_at).as_secs(),
+        });
+        let mut warnings = kubestead_plan::warnings::all(&self.desired, observed);
+        let rotating = self.desired.secrets.iter().map(Secrets::rotating).filter(|kinds| !kinds.is_empty());
+        warnings.extend(rotating.map(|kinds| {
+            format!(
+                "a rotation is not finished ({}); `kubestead apply` goes on with it",
+                kubestead_plan::keys::titles(&kinds)
+            )
+        }));
         Ok(Status {
             healthy: waiting.is_empty() && nodes.iter().all(|node| node.healthy),
             waiting,
             nodes,
             certificates,
             revoked,
+            backup,
+            warnings,
         })
     }
 }

@@ -126,12 +126,29 @@ impl Engine {
         .await
     }
 
-    /// Why no API server runs, as the agents see it. That says more than a refused connection, and costs less.
-    pub(crate) async fn control_plane_waits(
+    /// Repeats some work until it succeeds, but only while an API server runs.
+    pub(crate) async fn await_control_plane(
         &self,
         observed: &Observed,
-        waiting: &Waiting<'_>,
-    ) -> Result<Option<String>> {
+        work: impl AsyncFn() -> Result<()>,
+    ) -> Result<()> {
+        let waiting = self.waiting();
+        loop {
+            let reason = match self.control_plane_waits(observed, &waiting).await? {
+                Some(reason) => reason,
+                None => match work().await {
+                    Ok(()) => return Ok(()),
+                    Err(error) if matches!(refusal(&error), Some(400 | 403 | 422)) => return Err(error),
+                    Err(error) => format!("{error:#}"),
+                },
+            };
+            waiting.on(self.cluster().name().as_str(), &format!("waiting for the API: {reason}"))?;
+            waiting.pause().await;
+        }
+    }
+
+    /// Why no API server runs, as the agents see it. That says more than a refused connection, and costs less.
+    async fn control_plane_waits(&self, observed: &Observed, waiting: &Waiting<'_>) -> Result<Option<String>> {
         let planes = self.control_plane(observed).into_iter().filter(|(_, machine)| machine.report().is_some());
         let reports =
             join_all(planes.map(async |(node, _)| Some((node, self.links.report(node, Some(u64::MAX)).await.ok()?))))

@@ -180,18 +180,23 @@ impl Client {
         Ok(Watch { body, buffer: Vec::new(), _client: self.clone() })
     }
 
+    /// The items of one page, and the token of the next. The first's is empty, as is that after the last.
+    pub async fn page(&self, path: &str, limit: usize, token: &str) -> Result<(Vec<Value>, String)> {
+        let page = format!("{path}{}limit={limit}&continue={token}", if path.contains('?') { '&' } else { '?' });
+        let mut page = self.get(&page).await?.with_context(|| format!("{path} is not served"))?;
+        let items = page["items"].as_array_mut().map(std::mem::take).unwrap_or_default();
+        Ok((items, page["metadata"]["continue"].as_str().unwrap_or_default().into()))
+    }
+
     /// Every page of a list.
     pub async fn list(&self, path: &str) -> Result<Vec<Value>> {
-        let (mut items, mut token) = (Vec::new(), String::new());
-        loop {
-            let page = format!("{path}{}limit={PAGE}&continue={token}", if path.contains('?') { '&' } else { '?' });
-            let mut page = self.get(&page).await?.with_context(|| format!("{path} is not served"))?;
-            items.extend(page["items"].as_array_mut().map(std::mem::take).unwrap_or_default());
-            token = page["metadata"]["continue"].as_str().unwrap_or_default().to_owned();
-            if token.is_empty() {
-                return Ok(items);
-            }
+        let (mut items, mut token) = self.page(path, PAGE, "").await?;
+        while !token.is_empty() {
+            let (more, next) = self.page(path, PAGE, &token).await?;
+            items.extend(more);
+            token = next;
         }
+        Ok(items)
     }
 }
 

@@ -146,18 +146,36 @@ pub enum ClusterCommand {
     },
     /// Show each node's health, and what it waits for
     Status,
-    /// Print a kubeconfig for the administrator
-    Kubeconfig {
-        /// Add one that renews itself to your own kubeconfig, and switch to it
-        #[arg(long, conflicts_with_all = ["lifetime", "to"])]
-        merge: bool,
-        /// How long it is valid
-        #[arg(long, value_name = "TIME", default_value = "24h")]
-        lifetime: Interval,
-        /// Write it to this file, for your eyes only
-        #[arg(long, value_name = "FILE")]
-        to: Option<PathBuf>,
+    /// Print a kubeconfig for the administrator, or for a named user
+    Kubeconfig(Kubeconfig),
+    /// Replace keys in place, with no outage
+    Rotate {
+        keys: Keys,
+        /// Retire the old service-account key without waiting for pods to take new tokens
+        #[arg(long)]
+        now: bool,
+        /// Restart the Deployments, StatefulSets and DaemonSets that may have cached the old CA
+        #[arg(long)]
+        restart_workloads: bool,
     },
+    /// Change who can read the secrets file, or get it back from the cluster
+    #[command(subcommand)]
+    Secrets(Secrets),
+    /// Take, list and prove backups
+    #[command(subcommand)]
+    Backup(Backup),
+    /// Put a backup in the place of the cluster's data, on its nodes or on blank ones
+    Restore {
+        /// A file, or a name from `kubestead backup list`
+        #[arg(value_name = "FILE")]
+        backup: PathBuf,
+        /// Go on without this node, since its machine is gone for good
+        #[arg(long, value_name = "NODE")]
+        forget: Vec<Name>,
+    },
+    /// Mend etcd where `apply` may not
+    #[command(subcommand)]
+    Etcd(Etcd),
     /// Run the matching kubectl against the cluster
     Kubectl {
         /// kubectl's own arguments, after `--`
@@ -239,6 +257,85 @@ pub enum ClusterCommand {
         #[arg(long)]
         server: Vec<String>,
     },
+}
+
+#[derive(Args)]
+pub struct Kubeconfig {
+    /// Add one that renews itself to your own kubeconfig, and switch to it
+    #[arg(long, conflicts_with_all = ["lifetime", "to", "user", "encrypt"])]
+    pub merge: bool,
+    /// How long it is valid
+    #[arg(long, value_name = "TIME", default_value = "24h")]
+    pub lifetime: Interval,
+    /// Write it to this file, for your eyes only
+    #[arg(long, value_name = "FILE")]
+    pub to: Option<PathBuf>,
+    /// Make it for this user, who has only the rights that you bind
+    #[arg(long, value_name = "NAME")]
+    pub user: Option<String>,
+    /// A group of that user's
+    #[arg(long = "group", value_name = "NAME", requires = "user")]
+    pub groups: Vec<String>,
+    /// Encrypt it with SOPS for the recipients of the secrets file, so that it can go in git
+    #[arg(long)]
+    pub encrypt: bool,
+    /// End every administrator's kubeconfig made so far, and apply the file. Merged ones go on working
+    #[arg(long, conflicts_with_all = ["merge", "lifetime", "to", "user", "encrypt"])]
+    pub revoke: bool,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Keys {
+    /// All three CAs, and every certificate under them
+    Ca,
+    /// The key that signs the tokens of service accounts
+    ServiceAccount,
+    /// The key of Secrets at rest
+    Encryption,
+    /// Those, the nodes' identities, and the key that signs their configuration
+    All,
+}
+
+#[derive(Subcommand)]
+pub enum Secrets {
+    /// Show the age recipients
+    Recipients,
+    /// Let the holder of an age key read the secrets, and later backups
+    AddRecipient { recipient: String },
+    /// Encrypt the secrets under a new data key, without this recipient
+    RemoveRecipient { recipient: String },
+    /// Write a lost or stale secrets file from a live control plane
+    Recover,
+}
+
+#[derive(Subcommand)]
+pub enum Backup {
+    /// Take one now. It stays on a control-plane node, and goes to the bucket
+    Create {
+        /// Also write it to this file
+        #[arg(long, value_name = "FILE")]
+        to: Option<PathBuf>,
+    },
+    /// Show those on the nodes and in the bucket
+    List,
+    /// Restore one into scratch space on this machine, and read it there
+    Verify {
+        /// A file, or a name from `kubestead backup list`
+        #[arg(value_name = "FILE")]
+        backup: PathBuf,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum Etcd {
+    /// After most members are lost, start anew from the newest survivor. Its last writes may be missing
+    Recover {
+        /// Go on without this node, since its machine is gone for good
+        #[arg(long, value_name = "NODE")]
+        forget: Vec<Name>,
+    },
+    /// Make one member's data anew from its peers, and apply the file
+    Rebuild { node: Name },
 }
 
 #[derive(Clone, Copy, ValueEnum)]

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use kubestead_pki::Key;
-use kubestead_protocol::{Report, Running, Status};
+use kubestead_protocol::{Report, Running, Status, Upkeep};
 use kubestead_spec::facts::Facts;
 use kubestead_spec::layout;
 use kubestead_spec::node::{Component, Generation};
@@ -76,7 +76,7 @@ pub struct Agent {
     pub(crate) root: Root,
     /// The TLS port, which is the same on every node.
     pub(crate) port: u16,
-    pub(crate) identity: Key,
+
     state: Mutex<State>,
     pub(crate) lease: Lease,
     pub(crate) halt: Halt,
@@ -87,12 +87,15 @@ pub struct Agent {
     pub(crate) outcome: watch::Sender<Outcome>,
     pub(crate) events: Events,
     counts: Mutex<Counts>,
+    upkeep: Mutex<Upkeep>,
+    /// Held by a backup, and by each part of a restore.
+    pub(crate) data_work: tokio::sync::Mutex<()>,
 }
 
 impl Agent {
     /// Reads the node's state, and makes its identity on first use.
     pub fn open(root: Root, port: u16) -> Result<Arc<Self>> {
-        let (state, identity) = State::load(&root)?;
+        let state = State::load(&root)?;
         let status = Status { waiting: vec!["the agent is starting".into()], ..Status::default() };
         let outcome = Outcome { epoch: 0, request: 0, revision: 0, facts: crate::facts::measure(&root, None), status };
         Ok(Arc::new(Self {
@@ -100,7 +103,6 @@ impl Agent {
             halt: Halt::default(),
             root,
             port,
-            identity,
             state: Mutex::new(state),
             lease: Lease::default(),
             wake: Notify::new(),
@@ -108,6 +110,8 @@ impl Agent {
             outcome: watch::Sender::new(outcome),
             events: Events::default(),
             counts: Mutex::default(),
+            upkeep: Mutex::default(),
+            data_work: Default::default(),
         }))
     }
 
@@ -117,6 +121,14 @@ impl Agent {
 
     pub(crate) fn counts(&self) -> MutexGuard<'_, Counts> {
         self.counts.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn upkeep(&self) -> MutexGuard<'_, Upkeep> {
+        self.upkeep.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn identity(&self) -> Arc<Key> {
+        self.state().identities.shown()
     }
 
     pub fn roster(&self) -> Option<Arc<Roster>> {
@@ -180,7 +192,10 @@ impl Agent {
         }
         let generations = &state.generations;
         Report {
-            identity: self.identity.public(),
+            identity: state.identities.shown().public(),
+            other_identity: state.identities.other(),
+            restore: crate::restore::state(&self.root),
+            upkeep: Upkeep { last_backup: crate::backup::newest(&self.root), ..self.upkeep().clone() },
             enrolment: state.enrolment().cloned(),
             facts,
             roster: state.roster().map(|roster| (roster.serial, roster.digest())),

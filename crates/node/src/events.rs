@@ -47,6 +47,13 @@ impl Events {
 }
 
 impl Agent {
+    /// A warning about this node, for the journal and for the cluster.
+    pub(crate) fn tell(&self, reason: &'static str, message: String) {
+        tracing::warn!("{message}");
+        let node = self.state().enrolment().map(|own| own.name.clone());
+        node.into_iter().for_each(|node| self.record(Event { node, reason, message: message.clone(), warning: true }));
+    }
+
     pub fn record(&self, event: Event) {
         let mut waiting = self.events.waiting();
         let earlier = waiting.iter().position(|other| other.event == event).and_then(|index| waiting.remove(index));

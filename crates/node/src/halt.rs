@@ -36,10 +36,21 @@ pub(crate) fn boot(root: &Root) -> u64 {
     read().or_else(|| make().ok().and_then(|()| read())).unwrap_or(0)
 }
 
+/// Returns once no pass can start anything.
+pub(crate) async fn hold(agent: &Agent) -> Result<Hold> {
+    let hold = agent.halt.hold();
+    agent.await_fresh_pass().await.map(|()| hold)
+}
+
+/// For a member that is of no more use. Its API server would only wait for it.
+pub(crate) async fn kill_control_plane(root: &Root) -> Result<()> {
+    let present = |unit: &Component| root.at(kubestead_render::unit_path(*unit)).exists();
+    systemd::kill(Component::CONTROL_PLANE.into_iter().filter(present).collect()).await
+}
+
 /// The API server goes on serving while it tells the balancers that it is not ready, and needs etcd until then.
 pub(crate) async fn step_down(agent: &Agent) -> Result<Hold> {
-    let hold = agent.halt.hold();
-    agent.await_fresh_pass().await?;
+    let hold = hold(agent).await?;
     if agent.generation().is_some_and(|generation| generation.spec.components.etcd.is_some()) {
         // One at a time, so that the scheduler can give its lease back. Each fails for a unit that was never there.
         for component in [Component::Scheduler, Component::ControllerManager, Component::ApiServer] {

@@ -2,6 +2,7 @@
 
 mod agent;
 mod api;
+mod backup;
 pub mod balancer;
 mod etcdctl;
 mod events;
@@ -14,23 +15,25 @@ mod metrics;
 mod pass;
 mod peek;
 mod peers;
+mod pods;
 mod probe;
+mod restore;
 mod serve;
 mod state;
 mod systemd;
+mod upkeep;
 mod watchdog;
 mod wipe;
 
 use std::sync::Arc;
 
-use anyhow::Result;
-use kubestead_network::Netlink;
-use kubestead_spec::layout::port;
-
 pub use agent::{Agent, Root};
+use anyhow::Result;
 pub use events::Event;
 pub use install::{connect, connect_api, install};
 pub use join::{JoinOptions, join};
+use kubestead_network::Netlink;
+use kubestead_spec::layout::port;
 pub use peers::answers_at;
 pub use serve::{Caller, listen_tls, session};
 pub use wipe::wipe;
@@ -47,6 +50,8 @@ pub async fn run<F: Future<Output = Result<()>>>(beside: impl FnOnce(Arc<Agent>)
     tokio::spawn(metrics::serve(agent.clone()));
     tokio::spawn(events::deliver(agent.clone()));
     tokio::spawn(membership::follow(agent.clone()));
+    tokio::spawn(backup::on_schedule(agent.clone()));
+    tokio::spawn(upkeep::keep(agent.clone()));
     tokio::select! {
         result = serve::listen_socket(agent.clone(), socket) => result,
         result = listen_tls(agent.clone(), port) => result,

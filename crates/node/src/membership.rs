@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use futures::future::join_all;
 use futures::stream::{self, StreamExt};
 use jiff::Timestamp;
-use kubestead_protocol::{Channel, Holder, Request, Response};
+use kubestead_protocol::{Channel, Holder, LEASE_EXPIRY, Request, Response};
 use kubestead_spec::Name;
 use kubestead_spec::roster::Roster;
 
@@ -66,6 +66,7 @@ pub(crate) async fn follow(agent: Arc<Agent>) {
 /// The lease, held by this agent until this is dropped.
 pub struct Turn {
     agent: Arc<Agent>,
+    holder: Holder,
     granted: Vec<Channel>,
     voters: usize,
 }
@@ -93,7 +94,8 @@ impl Turn {
         };
         let channels: Vec<_> =
             roster.control_plane().map(|(node, _)| connect(agent.clone(), node.clone(), *node == name)).collect();
-        let mut turn = Self { agent: agent.clone(), granted: Vec::new(), voters: channels.len() };
+        let mut turn =
+            Self { agent: agent.clone(), holder: holder.clone(), granted: Vec::new(), voters: channels.len() };
         for mut channel in join_all(channels).await.into_iter().flatten() {
             match channel.call(&Request::Lease(holder.clone()), &[], CALL).await {
                 Ok((Response::Held(other), _)) => bail!("the cluster is being changed by {other}"),
@@ -107,6 +109,23 @@ impl Turn {
     fn require_majority(&self, count: usize) -> Result<()> {
         ensure!(count * 2 > self.voters, "only {count} of {} control-plane agents answer", self.voters);
         Ok(())
+    }
+
+    /// Keeps the lease for as long as this takes.
+    pub(crate) async fn during<T>(&mut self, work: impl Future<Output = T>) -> T {
+        let renew = async {
+            loop {
+                tokio::time::sleep(LEASE_EXPIRY / 6).await;
+                for channel in &mut self.granted {
+                    let _ = channel.call(&Request::Lease(self.holder.clone()), &[], CALL).await;
+                }
+            }
+        };
+        tokio::select! { done = work => done, never = renew => never }
+    }
+
+    pub(crate) fn is_unanimous(&self) -> bool {
+        self.granted.len() == self.voters
     }
 
     pub fn roster(&self) -> Result<Roster> {

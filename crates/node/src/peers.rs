@@ -37,7 +37,8 @@ pub(crate) async fn open(agent: &Agent, node: &Name) -> Result<Channel> {
 
 pub(crate) async fn dial_member(agent: &Agent, node: &str, member: &Member) -> Result<impl Stream + use<>> {
     let address = (member.address, agent.port).into();
-    let connected = tokio::time::timeout(CONNECT, tls::connect(address, &agent.identity, &member.identity)).await;
+    let known = member.other_identity.iter().chain([&member.identity]).cloned().collect();
+    let connected = tokio::time::timeout(CONNECT, tls::connect_to_any(address, &agent.identity(), known)).await;
     let unreachable = || format!("cannot reach the agent of {node} at {address}");
     connected
         .map_err(|_| anyhow!("no answer within {} s", CONNECT.as_secs()))

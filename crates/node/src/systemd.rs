@@ -80,6 +80,10 @@ pub(crate) async fn forgive(components: impl IntoIterator<Item = Component>) -> 
     systemctl(&["reset-failed"], components).await.map(drop)
 }
 
+pub(crate) async fn begin_stop(component: Component) -> Result<()> {
+    systemctl(&["stop", "--no-block"], [component]).await.map(drop)
+}
+
 pub(crate) async fn stop(components: impl IntoIterator<Item = Component>) -> Result<()> {
     systemctl(&["stop"], components).await.map(drop)
 }

@@ -79,10 +79,12 @@ impl Node {
     fn generation(&self, number: u64, replaces: Option<u64>) -> Generation {
         let (authority, certificates) = (
             Authority::Kubernetes,
-            Certificates { lifetime: Interval::hours(1), leaves: Vec::new(), api_names: Vec::new() },
+            Certificates { any_signer: false, lifetime: Interval::hours(1), leaves: Vec::new(), api_names: Vec::new() },
         );
         let key = File::Secret(self.secrets.pairs(authority)[0].key.clone());
         let spec = NodeSpec {
+            keys: None,
+            backup: None,
             name: name("cp"),
             address: Ipv4Addr::LOCALHOST,
             kubernetes: "1.34.3".parse().unwrap(),
@@ -94,7 +96,7 @@ impl Node {
             certificates: Some(certificates),
             network: None,
         };
-        Generation { number, replaces, health_timeout: Interval::minutes(1), spec }
+        Generation { number, no_return: false, replaces, health_timeout: Interval::minutes(1), spec }
     }
 
     async fn put(&self, generation: &Generation) -> Result<Response, String> {
@@ -113,6 +115,7 @@ impl Node {
                     pod_range: range,
                     identity: (*identity).clone(),
                     joined: false,
+                    other_identity: None,
                     login: None,
                 },
             )

@@ -10,6 +10,7 @@ use rcgen::{
 };
 use time::OffsetDateTime;
 
+use crate::groups::Groups;
 use crate::{Certificate, Error, Key, KeyPair, Profile, Result, random};
 
 /// Certificates start this many seconds early, for clocks that lag.
@@ -31,15 +32,25 @@ fn params(names: Vec<String>, from: i64, until: i64) -> Result<CertificateParams
     Ok(params)
 }
 
+fn of_authority(name: &str, from: i64, until: i64) -> Result<CertificateParams> {
+    let mut params = params(Vec::new(), from, until)?;
+    params.distinguished_name.push(DnType::CommonName, name);
+    params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::DigitalSignature];
+    Ok(params)
+}
+
 impl Signer {
     /// A new self-signed authority that lasts ten years.
     pub fn generate(name: &str, now: Timestamp) -> Result<KeyPair> {
         let key = Key::generate()?;
-        let mut params = params(Vec::new(), now.as_second() - BACKDATE, now.as_second() + AUTHORITY_LIFETIME)?;
-        params.distinguished_name.push(DnType::CommonName, name);
-        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::DigitalSignature];
-        Ok(KeyPair { cert: params.self_signed(&key.pair)?.pem(), key: key.pem().clone(), chain: String::new() })
+        let params = of_authority(name, now.as_second() - BACKDATE, now.as_second() + AUTHORITY_LIFETIME)?;
+        Ok(KeyPair {
+            cert: params.self_signed(&key.pair)?.pem(),
+            key: key.pem().clone(),
+            chain: String::new(),
+            bridge: String::new(),
+        })
     }
 
     /// A user's own authority: the certificate that the key belongs to, wherever it stands among its chain.
@@ -48,7 +59,12 @@ impl Signer {
         let own = chain.iter().position(|certificate| certificate.key == public).unwrap_or(0);
         let cert = (own < chain.len()).then(|| chain.remove(own)).ok_or(Error::Certificate)?.to_pem();
         Self::new(&cert, key)?.sign(&Profile::client("trial", None), &public, now, Duration::from_secs(60))?;
-        Ok(KeyPair { cert, key: key.clone(), chain: chain.iter().map(Certificate::to_pem).collect() })
+        Ok(KeyPair {
+            cert,
+            key: key.clone(),
+            chain: chain.iter().map(Certificate::to_pem).collect(),
+            bridge: String::new(),
+        })
     }
 
     /// Takes the first certificate of a bundle and its key.
@@ -63,6 +79,14 @@ impl Signer {
         Ok(Self { certificate, key })
     }
 
+    /// One of our own authorities once more, as an intermediate of this one.
+    pub(crate) fn vouch_for(&self, other: &Certificate, key: &Key) -> Result<String> {
+        let mut params = of_authority(&other.profile.user, other.not_before.as_second(), other.not_after.as_second())?;
+        params.use_authority_key_identifier_extension = true;
+        let issuer = Issuer::from_ca_cert_der(&self.certificate.der.as_slice().into(), &self.key.pair)?;
+        Ok(params.signed_by(&key.pair, &issuer)?.pem())
+    }
+
     /// A certificate in PEM that does not outlast the authority.
     pub fn sign(&self, profile: &Profile, key: &PublicKey, now: Timestamp, lifetime: Duration) -> Result<String> {
         let (from, until) = (self.certificate.not_before, self.certificate.not_after);
@@ -71,9 +95,7 @@ impl Signer {
         }
         let end = now.as_second().saturating_add_unsigned(lifetime.as_secs()).min(until.as_second());
         let mut params = params(profile.serves.iter().cloned().collect(), now.as_second() - BACKDATE, end)?;
-        if let Some(group) = &profile.group {
-            params.distinguished_name.push(DnType::OrganizationName, group.as_str());
-        }
+        let groups = Groups::add(&mut params.distinguished_name, profile.group.as_deref(), &self.key.pair)?;
         params.distinguished_name.push(DnType::CommonName, profile.user.as_str());
         params.is_ca = IsCa::ExplicitNoCa;
         params.use_authority_key_identifier_extension = true;
@@ -82,7 +104,9 @@ impl Signer {
         params.extended_key_usages.extend(profile.client.then_some(ExtendedKeyUsagePurpose::ClientAuth));
 
         let key = rcgen::SubjectPublicKeyInfo::from_der(&Key::public_to_der(key)?).map_err(|_| Error::PublicKey)?;
-        let issuer = Issuer::from_ca_cert_der(&self.certificate.der.as_slice().into(), &self.key.pair)?;
-        Ok(params.signed_by(&key, &issuer)?.pem())
+        let issuer = Issuer::from_ca_cert_der(&self.certificate.der.as_slice().into(), &groups)?;
+        Ok(Certificate::from_der(groups.mend(params.signed_by(&key, &issuer)?.der()))
+            .ok_or(Error::Certificate)?
+            .to_pem())
     }
 }

@@ -2,20 +2,25 @@
 
 mod authority;
 mod certificate;
+mod groups;
 mod key;
 mod profile;
 mod request;
+mod rotation;
 mod secrets;
 mod signed;
 pub mod sops;
+mod token;
 
 pub use authority::Signer;
 pub use certificate::{Certificate, Unfit};
 pub use key::{Key, random};
 pub use profile::{ADMIN_GROUP, AGENT_GROUP, DNS_GROUP, KUBELET_CALLER, NODE_GROUP, NODE_USER, PROXY_GROUP, Profile};
 pub use request::SigningRequest;
+pub use rotation::{KeyKind, Phase};
 pub use secrets::{EncryptionKey, KeyPair, Secrets};
 pub use signed::{Signable, Signed};
+pub use token::token_key_id;
 
 /// No variant holds key material.
 #[derive(Debug, thiserror::Error)]

@@ -21,6 +21,7 @@ pub const KUBELET_CALLER: &str = "kube-apiserver-kubelet-client";
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Profile {
     pub user: String,
+    /// Several have commas between them.
     pub group: Option<String>,
     pub client: bool,
     /// The names and addresses that it may serve; none for a client alone.

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use base64::prelude::*;
 use jiff::Timestamp;
 use kubestead_spec::node::Authority;
-use kubestead_spec::{ClusterId, Name, PublicKey, Secret, check_format};
+use kubestead_spec::{ClusterId, Digest, Name, PublicKey, Secret, check_format};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -25,6 +25,15 @@ pub struct Secrets {
     pub encryption_keys: Vec<EncryptionKey>,
     /// For generations and rosters.
     pub signing_keys: Vec<Secret>,
+    /// The fingerprints of the keys above that a rotation is replacing.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) retiring: Vec<String>,
+    /// What the administrators' group ends in, once their kubeconfigs have been revoked.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub(crate) admins: String,
+    /// Every revision that led here, and this one. Empty until the first change.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) history: Vec<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -35,6 +44,9 @@ pub struct KeyPair {
     /// all that they ever signed would open it.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub chain: String,
+    /// This authority as its predecessor has signed it, for clients that know only that one.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub bridge: String,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -71,6 +83,9 @@ impl Secrets {
                 secret: Secret::new(BASE64_STANDARD.encode(random::<32>())),
             }],
             signing_keys: vec![Key::generate()?.pem().clone()],
+            retiring: Vec::new(),
+            admins: String::new(),
+            history: Vec::new(),
         })
     }
 
@@ -138,6 +153,17 @@ impl Secrets {
     /// The public keys, in PEM, that tokens may be signed by.
     pub fn service_account_trust(&self) -> Result<String> {
         self.service_account_keys.iter().map(|key| Ok(Key::parse(key)?.public_pem())).collect()
+    }
+
+    /// How tokens name the keys that they may be signed by, the signer first.
+    pub fn token_key_ids(&self) -> Result<Vec<String>> {
+        let id =
+            |key| Ok(BASE64_URL_SAFE_NO_PAD.encode(Digest::of(&Key::public_to_der(&Key::parse(key)?.public())?).0));
+        self.service_account_keys.iter().map(id).collect()
+    }
+
+    pub fn admin_group(&self) -> String {
+        format!("{}{}", crate::ADMIN_GROUP, self.admins)
     }
 
     pub fn trusted_signers(&self) -> Result<Vec<PublicKey>> {

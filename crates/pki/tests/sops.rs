@@ -74,6 +74,35 @@ fn real_sops_files_open_with_comments_types_and_partial_encryption() {
 }
 
 #[test]
+#[ignore = "needs sops"]
+fn real_sops_opens_a_rewrite_and_no_holder_is_locked_out() {
+    let (user, colleague, content) = (User::new(), User::new(), json!({"a": "one"}));
+    let [own, other] = [&user, &colleague].map(|user| user.keyring.recipient().unwrap());
+    let rewrite = |file: &str, recipients: &[String]| {
+        sops::rewrite(
+            &yaml::parse(file).unwrap(),
+            &user.keyring,
+            content.as_object().unwrap(),
+            recipients,
+            Timestamp::now(),
+        )
+    };
+    let shared = rewrite(&user.encrypt(&content), &[own.clone(), other.clone()]).unwrap();
+    assert_eq!(colleague.sops(&["decrypt"], &shared), "a: one\n");
+
+    // The data key that the colleague knows opens nothing in the next file.
+    let alone = rewrite(&shared, std::slice::from_ref(&own)).unwrap();
+    let (values, metadata) = (alone.split_once("sops:").unwrap().0, shared.split_once("sops:").unwrap().1);
+    assert!(matches!(colleague.decrypt(&format!("{values}sops:{metadata}")), Err(sops::Error::Value(_))));
+
+    let pgp = "sops:\n  pgp:\n  - {created_at: \"2026-01-01T00:00:00Z\", enc: sealed, fp: ABCD}";
+    let mixed = shared.replace("sops:", pgp);
+    let kept = rewrite(&mixed, &[own.clone(), other]).unwrap();
+    assert!(kept.contains("fp: ABCD") && user.sops(&["decrypt"], &kept) == "a: one\n", "{kept}");
+    assert!(matches!(rewrite(&mixed, &[own]), Err(sops::Error::Foreign(holder)) if holder == "pgp"));
+}
+
+#[test]
 fn tampering_and_wrong_keys_are_refused() {
     let user = User::new();
     let file = user.encrypt(&json!({"a": "one", "b": "two"}));

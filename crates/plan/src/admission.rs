@@ -135,6 +135,7 @@ pub fn candidate(request: &Value, cluster: &Cluster) -> Result<Candidate, String
             address,
             pod_range: network.pod_cidr,
             identity: asked.key,
+            other_identity: None,
             joined: true,
             login: None,
         },

@@ -259,15 +259,48 @@ impl Model {
     }
 }
 
+/// No restored member starts beside an old one, and no old one stops before the new data is ready.
+fn stops_first(plan: &Plan, observed: &Observed) -> Result<(), Violation> {
+    let mut old: BTreeSet<Name> =
+        observed.reports().filter(|(_, report)| report.has_etcd_data).map(|(name, _)| name.clone()).collect();
+    let mut unprepared: BTreeSet<Name> =
+        plan.steps().filter(|step| step.action == Action::StartMember).filter_map(Step::node).collect();
+    old.retain(|name| {
+        observed
+            .roster
+            .as_ref()
+            .and_then(|roster| roster.members.get(name))
+            .is_some_and(|member| member.is_control_plane())
+    });
+    for (action, name) in plan.steps().filter_map(|step| Some((step.action, step.node()?))) {
+        match action {
+            Action::PrepareMember => drop(unprepared.remove(&name)),
+            Action::StopMember => {
+                require!(unprepared.is_empty(), Quorum, "{name} stops before the restored data is ready")
+            }
+            Action::StartMember => require!(old.is_empty(), Quorum, "{name} starts beside an old member"),
+            _ => {}
+        }
+        if matches!(action, Action::StopMember | Action::RemoveNode) {
+            old.remove(&name);
+        }
+    }
+    Ok(())
+}
+
 pub fn check(plan: &Plan, cluster: &Cluster, observed: &Observed) -> Result<(), Violation> {
-    let has = |action| plan.steps().any(|step| step.action == action);
-    if has(Action::FoundCluster) || has(Action::GenerateSecrets) {
+    if plan.has(Action::FoundCluster) || plan.has(Action::GenerateSecrets) {
         let used = observed.machines.iter().find(|(_, machine)| {
             machine.doubt().is_some() || machine.report().is_some_and(|report| report.has_served())
         });
         used.map_or(Ok(()), |(name, _)| Err(Violation::NotBlank(name.to_string())))?;
     }
     let (rules, mut model) = (Rules::new(cluster, observed), Model::new(observed));
+    if plan.has(Action::StartMember) {
+        stops_first(plan, observed)?;
+        // All that ran is of another time then.
+        model = Model { founded: true, machines: model.machines, ..Model::default() };
+    }
     // A plan is not to blame for a skew that it finds, such as that of a node which was away for long.
     let mut was_sound = model.check_skew().is_ok();
     for stage in &plan.stages {

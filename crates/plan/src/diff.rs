@@ -40,9 +40,15 @@ fn settings(spec: &NodeSpec) -> BTreeMap<String, String> {
         &serde_json::json!({
             "address": spec.address, "kubernetes": spec.kubernetes, "certificates": spec.certificates, "network": spec.network,
             "host": spec.host,
+            "backup": spec.backup,
         }),
         &mut settings,
     );
+    let signers = spec.keys.iter().flat_map(|keys| &keys.signers).map(|key| Digest::of(key.0.as_bytes()).short());
+    settings.insert("signing keys".into(), signers.collect::<Vec<_>>().join(", "));
+    settings
+        .entry("backup.s3.trust".into())
+        .and_modify(|pem| *pem = format!("content {}", Digest::of(pem.as_bytes()).short()));
     for (name, binary) in &spec.binaries {
         settings.insert(format!("binary {name}"), format!("{} ({})", binary.version, binary.file.sha256.short()));
     }

@@ -5,30 +5,34 @@ pub mod checker;
 mod diff;
 pub mod foresight;
 pub mod hosts;
+pub mod keys;
 mod nodespec;
 pub mod objects;
 mod observed;
 mod planner;
 pub mod preflight;
+pub mod restored;
 pub mod roster;
 mod route;
 pub mod serving;
 pub mod settings;
 mod step;
+pub mod warnings;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use kubestead_pki::{Certificate, Secrets};
+use jiff::Timestamp;
+use kubestead_pki::{Certificate, KeyKind, Secrets};
+use kubestead_spec::backup::BucketSpec;
 use kubestead_spec::cluster::Cluster;
 use kubestead_spec::lock::{Arch, Lock, Release};
-use kubestead_spec::node::Binary;
+use kubestead_spec::node::{Binary, Login};
 use kubestead_spec::{Invalid, Name, Secret, VersionRequest};
-
 pub use nodespec::{node_spec, partial_spec, template};
 pub use observed::{Api, Machine, MachineState, Observed};
 pub use planner::{founding, ownership, plan, plan_destroy, plan_reboot, plan_retreat};
 pub use route::Route;
-pub use step::{Action, Aim, Change, Class, Detail, Disruption, Part, Plan, Step};
+pub use step::{Action, Aim, Change, Class, Detail, Disruption, KeyChange, Part, Plan, Step};
 
 /// The user's files, and the agents that this program would install.
 #[derive(Debug, Clone)]
@@ -36,6 +40,8 @@ pub struct Desired {
     pub cluster: Cluster,
     /// None while the secrets file does not exist.
     pub secrets: Option<Secrets>,
+    /// Those of the secrets file, and so of backups.
+    pub recipients: Vec<String>,
     pub lock: Lock,
     /// What the bundle offers, with source `bundle`.
     pub bundled: Vec<Release>,
@@ -54,6 +60,45 @@ pub struct Orders {
     pub replace: BTreeSet<Name>,
     /// Nodes that do not answer, and are to be dropped as they are.
     pub forget: BTreeSet<Name>,
+    /// Members whose etcd data is to be made anew from the others'.
+    pub rebuild: BTreeSet<Name>,
+    /// The keys to begin replacing.
+    pub rotate: BTreeSet<KeyKind>,
+    /// Whether old keys go without waiting for pods to read their new tokens.
+    pub retire_now: bool,
+    /// Whether workloads that may have cached the old CA are restarted.
+    pub restart_workloads: bool,
+    /// Whether machines that are stopped stay so.
+    pub leave_stopped: bool,
+    pub revoke_admins: bool,
+    pub restore: Option<Restoring>,
+}
+
+/// A restore. The desired version, secrets and lock are those for its backup already.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Restoring {
+    pub taken_at: Timestamp,
+    /// Whether the user's files differ from these.
+    pub saves_secrets: bool,
+    pub saves_lock: bool,
+    /// Whether neither the user's secrets nor the backup's follow from the other.
+    pub is_fork: bool,
+}
+
+impl Orders {
+    /// Takes off what a plan has carried out.
+    pub fn strike(&mut self, done: &Plan, observed: &Observed) {
+        let has = |change| done.steps().any(|step| step.detail == Detail::Keys(change));
+        if has(KeyChange::Begin) {
+            self.rotate.clear();
+        }
+        self.revoke_admins &= !has(KeyChange::RevokeAdmins);
+
+        if done.certain.is_none() {
+            (self.replace, self.rebuild, self.restore) = Default::default();
+            self.forget.retain(|name| observed.is_revoked(name));
+        }
+    }
 }
 
 impl Desired {
@@ -73,6 +118,24 @@ impl Desired {
 
     pub fn file(&self, name: &str) -> Result<&Secret, Refusal> {
         self.files.get(name).ok_or_else(|| Refusal::new(format!("cannot read {name}"), "put the file back"))
+    }
+
+    /// None where the file names no bucket.
+    pub fn bucket(&self) -> Result<Option<BucketSpec>, Refusal> {
+        let Some(s3) = &self.cluster.spec.backup.s3 else { return Ok(None) };
+        let folders = s3.prefix.split('/').filter(|word| !word.is_empty()).chain([self.cluster.name().as_str()]);
+        Ok(Some(BucketSpec {
+            endpoint: s3.endpoint.clone(),
+            bucket: s3.bucket.clone(),
+            region: s3.region.clone(),
+            path_style: !s3.virtual_host,
+            folder: folders.map(|word| format!("{word}/")).collect(),
+            login: Login {
+                username: s3.access_key_id.clone(),
+                password: Secret::new(self.file(&s3.secret_key_file)?.expose().trim()),
+            },
+            trust: s3.ca_file.as_ref().map(|file| self.file(file)).transpose()?.map(|pem| pem.expose().into()),
+        }))
     }
 
     /// The API's names for which the user's own certificate is served. Pods and nodes ask for none of them.

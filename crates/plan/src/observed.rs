@@ -5,7 +5,7 @@ use std::net::Ipv4Addr;
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use kubestead_protocol::{EtcdMember, Report};
+use kubestead_protocol::{EtcdMember, Report, RestoreState};
 use kubestead_spec::cluster::{Cluster, NodeDecl};
 use kubestead_spec::lock::Arch;
 use kubestead_spec::node::NodeSpec;
@@ -194,9 +194,25 @@ impl Observed {
     pub fn is_revoked(&self, node: &Name) -> bool {
         let Some((roster, machine)) = self.roster.as_ref().zip(self.machines.get(node)) else { return false };
         match machine.report() {
-            Some(report) => roster.revocation(&report.identity).is_some(),
+            Some(report) => {
+                report.other_identity.iter().chain([&report.identity]).any(|key| roster.revocation(key).is_some())
+            }
             None => machine.doubt().is_some() && roster.banned().contains(node),
         }
+    }
+
+    /// The control-plane nodes on which a restore has come this far.
+    pub fn restoring(&self, cluster: &Cluster, state: RestoreState) -> Vec<Name> {
+        cluster
+            .planes()
+            .into_iter()
+            .filter(|name| self.report(name).is_some_and(|report| report.restore == Some(state)))
+            .collect()
+    }
+
+    /// Whether etcd takes no writes, for want of room.
+    pub fn is_full(&self) -> bool {
+        self.reports().any(|(_, report)| report.upkeep.space.is_some_and(|space| space.alarm))
     }
 
     pub fn is_paused(&self, node: &Name) -> bool {

@@ -64,9 +64,16 @@ pub fn next(cluster: &Cluster, observed: &Observed) -> Roster {
         };
         let (pool, joined) = (node.pool.map(|pool| pool.name.clone()), observed.is_joined(&node.name));
         // A host takes another role only once it has been wiped.
-        if members.get(&node.name).is_none_or(|old| old.identity != identity || old.pool.is_none() == pool.is_none()) {
+        if members.get(&node.name).is_none_or(|old| !old.is(&identity) || old.pool.is_none() == pool.is_none()) {
             let login = node.host.map(Host::login);
-            members.insert(node.name.clone(), Member { pool, address, pod_range, identity, joined, login });
+            let other_identity = match observed.report(&node.name) {
+                Some(report) => report.other_identity.clone(),
+                None => recorded(&node.name).and_then(|old| old.other_identity.clone()),
+            };
+            members.insert(
+                node.name.clone(),
+                Member { pool, address, pod_range, identity, other_identity, joined, login },
+            );
         }
     }
     let held = || observed.reports().filter_map(|(_, report)| report.roster);
@@ -86,7 +93,7 @@ pub fn next(cluster: &Cluster, observed: &Observed) -> Roster {
 fn revoked(old: &Roster, members: &BTreeMap<Name, Member>, cluster: &Cluster, observed: &Observed) -> Vec<Revoked> {
     let mut roster = old.clone();
     for (name, member) in &old.members {
-        if observed.has_served() && members.get(name).is_some_and(|new| new.identity != member.identity) {
+        if observed.has_served() && members.get(name).is_some_and(|new| !member.is(&new.identity)) {
             roster.revoke(name, observed.at, cluster.spec.pki.leaf_lifetime.duration());
         }
     }

@@ -23,6 +23,7 @@ pub fn node_waits(observed: &Observed, name: &Name) -> Vec<String> {
 /// What the cluster as a whole waits for, once its nodes wait for nothing.
 pub fn cluster_waits(observed: &Observed) -> Option<String> {
     match &observed.api {
+        _ if observed.is_full() => Some("etcd has reached its quota, and takes no writes".into()),
         Ok(api) if api.takes_pods => None,
         Ok(_) => Some("the controller manager has not set up the default namespace yet".into()),
         Err(reason) => Some(format!("no API server answers: {reason}")),

@@ -19,6 +19,8 @@ pub struct Plan {
     pub releases: BTreeSet<(VersionRequest, Arch)>,
     /// Only this many stages run, if some. The others are a forecast, and are planned anew by then.
     pub certain: Option<usize>,
+    /// What a rotation goes on to, once every node has acknowledged all stages. It is planned anew phase by phase.
+    pub later: Vec<Step>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize)]
@@ -44,9 +46,23 @@ pub enum Detail {
     None,
     Aim(Aim),
     Staged(Vec<Aim>),
-    Snapshot(String),
+    /// `upload` is for the one node whose copy goes to the bucket.
+    Backup {
+        reason: String,
+        upload: bool,
+    },
+    Keys(KeyChange),
     /// The drain of a node that will not come back.
     Leaving,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum KeyChange {
+    Begin,
+    Advance,
+    RevokeAdmins,
+    /// Writes the desired secrets as they are.
+    Save,
 }
 
 /// Which generation a node gets.
@@ -78,6 +94,7 @@ pub enum Class {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Action {
     GenerateSecrets,
+    UpdateSecrets,
     LockArtifacts,
     FetchArtifacts,
     PinHostKeys,
@@ -96,7 +113,23 @@ pub enum Action {
     PublishObjects,
     /// Sends a node the binaries of all that the plan has in store for it.
     StageNode,
-    SnapshotEtcd,
+    BackUp,
+    /// Waits until every namespace has the new CA.
+    AwaitBundles,
+    /// Waits until no pod on a node has a bundle without the new CA, or a token from the old key.
+    RefreshPods,
+    /// Gives pods the time to read their new tokens.
+    AwaitClients,
+    RestartWorkloads,
+    ReissueTokens,
+    DeleteTokens,
+    RewriteSecrets,
+    /// Sends a node a snapshot, and has it build a member's data from that.
+    PrepareMember,
+    StopMember,
+    StartMember,
+    /// Puts right the objects that a restore has brought back from another time.
+    SettleRestore,
     CordonNode,
     /// Cordons a node, and evicts its pods.
     DrainNode,
@@ -155,6 +188,15 @@ impl Plan {
         self.stages.iter().flatten()
     }
 
+    /// All that a user is shown.
+    pub fn shown(&self) -> impl Iterator<Item = &Step> {
+        self.steps().chain(&self.later)
+    }
+
+    pub fn has(&self, action: Action) -> bool {
+        self.steps().any(|step| step.action == action)
+    }
+
     pub fn is_empty(&self) -> bool {
         self.stages.is_empty()
     }
@@ -209,9 +251,15 @@ impl Step {
     /// The node that the step acts on, if it acts on one.
     pub fn node(&self) -> Option<Name> {
         use Action::*;
-        let on_files = matches!(self.action, GenerateSecrets | LockArtifacts | FetchArtifacts | PinHostKeys);
-        let on_cluster = matches!(self.action, PrepareProvider | FoundCluster | PublishObjects | ReleaseProvider);
-        self.target.parse().ok().filter(|_| !on_files && !on_cluster)
+        let on_files =
+            matches!(self.action, GenerateSecrets | UpdateSecrets | LockArtifacts | FetchArtifacts | PinHostKeys);
+        let on_cluster =
+            matches!(self.action, PrepareProvider | FoundCluster | PublishObjects | ReleaseProvider | SettleRestore);
+        let on_objects = matches!(
+            self.action,
+            AwaitBundles | AwaitClients | RestartWorkloads | ReissueTokens | DeleteTokens | RewriteSecrets
+        );
+        self.target.parse().ok().filter(|_| !on_files && !on_cluster && !on_objects)
     }
 }
 
@@ -233,7 +281,20 @@ impl fmt::Display for Action {
             Self::MoveNode => "move-node",
             Self::PublishObjects => "publish-objects",
             Self::StageNode => "stage-node",
-            Self::SnapshotEtcd => "snapshot-etcd",
+            Self::UpdateSecrets => "update-secrets",
+            Self::BackUp => "back-up",
+            Self::AwaitBundles => "await-bundles",
+            Self::RefreshPods => "refresh-pods",
+            Self::AwaitClients => "await-clients",
+            Self::RestartWorkloads => "restart-workloads",
+            Self::ReissueTokens => "reissue-tokens",
+            Self::DeleteTokens => "delete-tokens",
+            Self::RewriteSecrets => "rewrite-secrets",
+            Self::PrepareMember => "prepare-member",
+            Self::StopMember => "stop-member",
+            Self::StartMember => "start-member",
+            Self::SettleRestore => "settle-restore",
+
             Self::CordonNode => "cordon-node",
             Self::DrainNode => "drain-node",
             Self::UncordonNode => "uncordon-node",

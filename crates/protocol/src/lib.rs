@@ -6,8 +6,12 @@ mod report;
 pub mod tls;
 
 pub use channel::{Channel, MAX_PIECE, Stream};
-pub use messages::{Enrolment, EtcdCall, EtcdMember, Holder, Request, Response};
-pub use report::{CertificateStatus, ComponentState, ComponentStatus, Failure, Report, Running, Status};
+pub use messages::{
+    BackupCall, Enrolment, EtcdCall, EtcdMember, Holder, Made, PodQuery, Request, Response, RestoreCall,
+};
+pub use report::{
+    CertificateStatus, ComponentState, ComponentStatus, Failure, Report, RestoreState, Running, Space, Status, Upkeep,
+};
 
 /// Raised only for a change that an older peer would misread. New fields and requests need none.
 pub const VERSION: u32 = 1;

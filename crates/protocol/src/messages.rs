@@ -6,8 +6,10 @@ use std::net::Ipv4Addr;
 
 use jiff::Timestamp;
 use kubestead_pki::Signed;
+use kubestead_spec::backup::BackupFile;
 use kubestead_spec::lock::Artifact;
 use kubestead_spec::node::{Component, Leaf};
+use kubestead_spec::roster::Founding;
 use kubestead_spec::{ClusterId, Name, PublicKey};
 use serde::{Deserialize, Serialize};
 
@@ -71,8 +73,15 @@ pub enum Request {
     NoteImages(Vec<String>),
     /// For the etcd member on this node.
     Etcd(EtcdCall),
+    Backup(BackupCall),
+    Restore(RestoreCall),
+    /// The content of the secrets file comes in the body. Only over standard input and output.
+    GetSecrets,
+    Pods(PodQuery),
+    /// How many Secrets etcd has under each encryption key.
+    CountSecrets,
     /// Stops the API server and its controllers gently, and hands etcd's leadership on. Nothing is started again for as
-    /// long as the connection lasts.
+    /// long as the connection lasts, or until it brings a call to join.
     StepDown,
     /// Steps down, and reboots the machine unless it has booted since the report that said this.
     Reboot {
@@ -89,8 +98,69 @@ pub enum EtcdCall {
     /// Refused until that learner has caught up, and its port answers.
     Promote(Ipv4Addr),
     Remove(u64),
-    /// Saves a snapshot under this name on the node.
-    Snapshot(String),
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum BackupCall {
+    Create {
+        reason: String,
+        upload: bool,
+    },
+    /// Makes one out of this member's files, for which it needs no quorum.
+    Salvage,
+    List,
+    /// A piece comes in the body, and an empty one at the end.
+    Read {
+        name: String,
+        offset: u64,
+    },
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Made {
+    pub file: BackupFile,
+    /// etcd's.
+    pub revision: u64,
+    /// Why the bucket has no copy, if it should have.
+    pub unsent: Option<String>,
+}
+
+/// In their order. Each can be repeated.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum RestoreCall {
+    /// The body is a piece of the snapshot.
+    Put {
+        snapshot: Artifact,
+        offset: u64,
+    },
+    /// Builds a member's data from it, beside that which runs.
+    Prepare {
+        snapshot: Artifact,
+        etcdutl: Artifact,
+        founding: Founding,
+        bump: u64,
+    },
+    /// Stops the control plane and moves etcd's data aside, so that not even a reboot brings the old member back.
+    Stop {
+        returns: bool,
+    },
+    Start,
+    /// The cluster's objects have been put right too.
+    Settle,
+}
+
+/// Which pods have files from keys that are on their way out.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct PodQuery {
+    /// The old CA and the new, in PEM. A bundle with the one must have the other.
+    pub authorities: Option<(String, String)>,
+    /// The keys that no token may be from.
+    pub old_key_ids: Vec<String>,
+    /// Whether to restart the kubelet if there are any, which has it write those files anew.
+    pub refresh: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -120,6 +190,11 @@ pub enum Response {
         generation: Signed,
     },
     Members(Vec<EtcdMember>),
+    Made(Made),
+    Counts(BTreeMap<String, u64>),
+    Backups(Vec<BackupFile>),
+    /// By their UIDs.
+    Pods(Vec<String>),
 }
 
 /// The cluster that a node belongs to.

@@ -3,6 +3,7 @@
 use std::net::Ipv4Addr;
 
 use jiff::Timestamp;
+use kubestead_spec::backup::BackupFile;
 use kubestead_spec::facts::Facts;
 use kubestead_spec::node::{Component, NodeSpec};
 use kubestead_spec::roster::Founding;
@@ -40,6 +41,49 @@ pub struct Report {
     /// Those that `image load` has brought.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub images: Vec<String>,
+    /// While identities are replaced, the one that it does not show.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub other_identity: Option<PublicKey>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub restore: Option<RestoreState>,
+    #[serde(default)]
+    pub upkeep: Upkeep,
+}
+
+/// How far a restore has come on a control-plane node.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum RestoreState {
+    Stopped,
+    Started,
+}
+
+/// What a control-plane node knows of its backups and of its member's data.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Upkeep {
+    pub last_backup: Option<BackupFile>,
+    /// Why the last try has failed, if it has.
+    pub backup_fault: Option<String>,
+    pub space: Option<Space>,
+    /// What etcd has said of damage to this member's data.
+    pub damage: Option<String>,
+}
+
+/// etcd's database, in bytes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Space {
+    pub size: u64,
+    pub used: u64,
+    pub quota: u64,
+    /// While it is on, etcd takes no writes.
+    pub alarm: bool,
+}
+
+impl Space {
+    pub fn is_tight(&self) -> bool {
+        self.size > self.quota / 5 * 4
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

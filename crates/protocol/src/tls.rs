@@ -31,11 +31,15 @@ fn certified(identity: &Key) -> Result<Arc<CertifiedKey>> {
 
 /// Connects to the agent that has exactly this identity.
 pub async fn connect(address: SocketAddr, identity: &Key, peer: &PublicKey) -> Result<impl Stream + use<>> {
-    let peer = peer.clone();
+    connect_to_any(address, identity, vec![peer.clone()]).await
+}
+
+/// For an agent that may show any of these, as while its identity is replaced.
+pub async fn connect_to_any(address: SocketAddr, identity: &Key, peer: Vec<PublicKey>) -> Result<impl Stream + use<>> {
     let mut config = rustls::ClientConfig::builder_with_provider(provider())
         .with_protocol_versions(&[&rustls::version::TLS13])?
         .dangerous()
-        .with_custom_certificate_verifier(Arc::new(Pins(Box::new(move |key| *key == peer))))
+        .with_custom_certificate_verifier(Arc::new(Pins(Box::new(move |key| peer.contains(key)))))
         .with_client_cert_resolver(Arc::new(AlwaysResolvesClientRawPublicKeys::new(certified(identity)?)));
     config.resumption = rustls::client::Resumption::disabled();
     let stream = TcpStream::connect(address).await?;

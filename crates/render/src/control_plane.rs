@@ -1,7 +1,9 @@
 //! The components that flags alone configure: etcd, the Kubernetes control plane and the API balancer.
 
+use std::collections::BTreeSet;
+
 use kubestead_spec::layout::{self, port};
-use kubestead_spec::node::{Component, NodeSpec, Process};
+use kubestead_spec::node::{Authority, Component, NodeSpec, Process};
 
 use crate::Probe;
 use crate::probe::loopback;
@@ -11,7 +13,7 @@ pub(crate) fn services(spec: &NodeSpec) -> Vec<Service> {
     let components = &spec.components;
     let services = [
         components.api_balancer.as_ref().map(balancer),
-        components.etcd.as_ref().map(etcd),
+        components.etcd.as_ref().map(|process| etcd(spec, process)),
         components.api_server.as_ref().map(|process| api_server(spec, process)),
         components.controller_manager.as_ref().map(|process| controller(spec, Component::ControllerManager, process)),
         components.scheduler.as_ref().map(|process| controller(spec, Component::Scheduler, process)),
@@ -28,12 +30,18 @@ fn balancer(process: &Process) -> Service {
     service
 }
 
-fn etcd(process: &Process) -> Service {
+fn etcd(spec: &NodeSpec, process: &Process) -> Service {
     let mut service = Service::new(Component::Etcd, &process.flags);
     service.notifies = true;
     service.settings.push(format!("EnvironmentFile={}", layout::ETCD_ENVIRONMENT));
     service.needs.push(layout::ETCD_ENVIRONMENT.into());
-    service.health.push(Probe::http(port::ETCD_METRICS, "/health").for_("a quorum"));
+    // Which of its CAs signs makes no difference to it.
+    service.counts_as = spec.file(&Authority::Etcd.trust_path()).map(|trust| {
+        let certificates: BTreeSet<&str> = trust.split_inclusive("END CERTIFICATE-----\n").collect();
+        (Authority::Etcd.trust_path(), certificates.into_iter().collect())
+    });
+    // A full etcd must still count as a member, or its quota could not be raised.
+    service.health.push(Probe::http(port::ETCD_METRICS, "/health?exclude=NOSPACE").for_("a quorum"));
     service
 }
 

@@ -38,13 +38,18 @@ pub const SIGNING_KEY: &str = "/etc/kubestead/signing.key";
 pub const POOLS: &str = "/etc/kubestead/pools";
 /// The user's own files for components.
 pub const FILES: &str = "/etc/kubestead/files";
-/// On control-plane nodes, etcd as it was before each of the last upgrades.
-pub const SNAPSHOTS: &str = "/var/lib/kubestead/snapshots";
+/// On control-plane nodes, the content of the secrets file: for backups, and to recover that file.
+pub const SECRETS: &str = "/etc/kubestead/secrets.json";
+pub const ENCRYPTION: &str = "/etc/kubestead/encryption.yaml";
+/// On control-plane nodes.
+pub const BACKUPS: &str = "/var/lib/kubestead/backups";
 pub const UNITS: &str = "/etc/systemd/system";
 pub const KUBECONFIGS: &str = "/etc/kubernetes";
 pub const PKI: &str = "/etc/kubernetes/pki";
 /// The user's own certificate for the API, with its key: one file, so that both change at once.
 pub const OWN_CERTIFICATE: &str = "/etc/kubernetes/pki/apiserver-sni.pem";
+/// The current CA as the one before it has signed it. The API server shows it after its own certificate.
+pub const BRIDGE: &str = "/etc/kubernetes/pki/ca-bridge.crt";
 pub const AUDIT_LOG: &str = "/var/log/kubernetes/audit.log";
 pub const ETCD_DATA: &str = "/var/lib/etcd";
 pub const KUBELET_DATA: &str = "/var/lib/kubelet";
@@ -107,6 +112,11 @@ pub mod port {
     pub const SCHEDULER: u16 = 10259;
 }
 
+/// Whether a file follows from the cluster's secrets alone.
+pub fn holds_keys(path: &str) -> bool {
+    (path.starts_with(PKI) && path != OWN_CERTIFICATE) || [SECRETS, ENCRYPTION, SIGNING_KEY].contains(&path)
+}
+
 /// A binary's place in a store, relative to the store.
 pub fn stored(sha256: &Digest, name: &str) -> String {
     format!("{sha256}/{name}")
@@ -116,7 +126,7 @@ pub fn stored(sha256: &Digest, name: &str) -> String {
 pub fn written() -> String {
     // Other files in that folder are left alone.
     let config = "Corefile audit-policy.yaml cni containerd.toml encryption.yaml files kube-proxy.json kubelet.json \
-        pools proxy.env registries resolv.conf scheduler.json signing.key";
+        pools proxy.env registries resolv.conf scheduler.json secrets.json signing.key";
     let config: String = config.split_whitespace().map(|name| format!(" {CONFIG}/{name}")).collect();
     let rotated = AUDIT_LOG.replace(".log", "-2*.log");
     format!(

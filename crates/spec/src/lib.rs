@@ -1,5 +1,6 @@
 //! The vocabulary of Kubestead: the cluster file, the lock, the roster and `NodeSpec`. No I/O.
 
+pub mod backup;
 pub mod cluster;
 pub mod facts;
 pub mod layout;
@@ -13,7 +14,9 @@ mod types;
 pub mod yaml;
 
 pub use problem::{BadInput, Invalid, Problem, Problems};
-pub use types::{Cidr, ClusterId, Digest, Endpoint, Interval, Name, PublicKey, Secret, Text, Version, VersionRequest};
+pub use types::{
+    Cidr, ClusterId, Digest, Endpoint, Interval, Name, PublicKey, Schedule, Secret, Text, Version, VersionRequest,
+};
 
 /// Refuses a stored document that a newer release wrote, so that it is never misread or overwritten.
 pub fn check_format(what: &str, found: u32, known: u32) -> Result<(), Invalid> {

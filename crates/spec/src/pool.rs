@@ -108,6 +108,6 @@ impl Template {
         for (host, registry) in spec.components.containerd.iter_mut().flat_map(|runtime| &mut runtime.registries) {
             registry.login = withheld.registries.remove(host);
         }
-        Generation { number: 1, replaces: None, health_timeout: self.health_timeout, spec }
+        Generation { number: 1, replaces: None, health_timeout: self.health_timeout, no_return: false, spec }
     }
 }

@@ -44,6 +44,9 @@ pub struct Member {
     pub address: Ipv4Addr,
     pub pod_range: Cidr,
     pub identity: PublicKey,
+    /// While identities are replaced: the one that it will show next, or has shown before.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub other_identity: Option<PublicKey>,
     /// Whether it joined its pool by a token, and so is in no file.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub joined: bool,
@@ -55,6 +58,10 @@ pub struct Member {
 impl Member {
     pub fn is_control_plane(&self) -> bool {
         self.pool.is_none()
+    }
+
+    pub fn is(&self, identity: &PublicKey) -> bool {
+        self.identity == *identity || self.other_identity.as_ref() == Some(identity)
     }
 }
 
@@ -108,7 +115,7 @@ impl Roster {
     }
 
     pub fn by_identity(&self, identity: &PublicKey) -> Option<(&Name, &Member)> {
-        self.members.iter().find(|(_, member)| member.identity == *identity)
+        self.members.iter().find(|(_, member)| member.is(identity))
     }
 }
 

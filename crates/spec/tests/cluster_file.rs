@@ -197,7 +197,7 @@ fn mistakes_about_hosts_are_located_and_have_a_hint() {
 
 #[test]
 fn features_that_have_not_landed_are_refused() {
-    refused(file("  backup: {keep: 3}"), "8:3", "`spec.backup` is not supported yet", "remove it");
+    refused(file("  operator: {enabled: true}"), "8:3", "`spec.operator` is not supported yet", "remove it");
     refused(file("  pools: [{name: a, volume: {size: 5}}]"), "8:21", "`spec.pools[].volume`", "remove it");
     refused(file("  network: {plugin: calico}"), "8:21", "`spec.network.plugin: calico`", "remove it");
     refused(file("  network: {isolateNamespaces: true}"), "8:32", "not supported yet", "remove it");
@@ -318,4 +318,22 @@ fn a_host_keeps_its_name_when_others_come_go_or_move() {
         cluster.name_hosts(&known);
         assert_eq!(names(&cluster)[1..].join(" ").replace("demo-w-", ""), ids, "{addresses}");
     }
+}
+
+#[test]
+fn backups_have_a_schedule_and_limits() {
+    let next = |schedule: &str| {
+        let loaded =
+            kubestead_spec::cluster::load("", file(&format!("  backup: {{schedule: {schedule}}}")).as_bytes()).unwrap();
+        loaded.cluster.spec.backup.schedule.after("2026-01-01T10:30:00Z".parse().unwrap()).map(|time| time.to_string())
+    };
+    assert_eq!(next("'30 * * * *'").unwrap(), "2026-01-01T11:30:00Z");
+    assert_eq!(next("0 2  * * 0").unwrap(), "2026-01-04T02:00:00Z");
+    assert_eq!((next("'@daily'").unwrap().as_str(), next("off")), ("2026-01-02T00:00:00Z", None));
+    for schedule in ["hourly", "0 * * *", "0 0 * * * *", "61 * * * *", "0 0 31 2 *"] {
+        refused(file(&format!("  backup: {{schedule: {schedule}}}")), "8:22", "is not a schedule", "minute, hour");
+    }
+    refused(file("  backup: {keep: 0}"), "8:18", "no backup would stay", "schedule: off");
+    let s3 = "  backup: {s3: {endpoint: s3.test, bucket: b, accessKeyId: a, secretKeyFile: f}}";
+    refused(file(s3), "8:27", "not a plain URL", "https://host");
 }

@@ -66,6 +66,11 @@ pub fn make_folder(folder: &Path) -> io::Result<()> {
     }
 }
 
+/// Like [`make_folder`], for our eyes only.
+pub fn make_private_folder(folder: &Path) -> io::Result<()> {
+    make_folder(folder).and_then(|()| fs::set_permissions(folder, Permissions::from_mode(0o700)))
+}
+
 pub fn sync_parent(path: &Path) -> io::Result<()> {
     File::open(parent(path))?.sync_all()
 }

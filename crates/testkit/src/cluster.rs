@@ -32,6 +32,13 @@ fn merge(target: &mut Value, patch: Value) {
     }
 }
 
+pub(crate) fn open_secrets(file: &Path, age_key: &Path) -> Secrets {
+    let mut keyring = Keyring::default();
+    keyring.add(&fs::read(age_key).unwrap()).unwrap();
+    let root = yaml::parse(&fs::read_to_string(file).unwrap()).unwrap();
+    Secrets::from_value(sops::decrypt(&root, &keyring).unwrap()).unwrap()
+}
+
 impl Cluster {
     /// A file for one offline local node from `packages`, changed by a patch to its `spec`. Nothing runs yet.
     pub fn new(program: impl Into<PathBuf>, patch: Value) -> Self {
@@ -225,10 +232,7 @@ impl Cluster {
     }
 
     pub fn secrets(&self) -> Secrets {
-        let mut keyring = Keyring::default();
-        keyring.add(&fs::read(&self.environment["SOPS_AGE_KEY_FILE"]).unwrap()).unwrap();
-        let root = yaml::parse(&fs::read_to_string(self.path("secrets.sops.yaml")).unwrap()).unwrap();
-        Secrets::from_value(sops::decrypt(&root, &keyring).unwrap()).unwrap()
+        open_secrets(&self.path("secrets.sops.yaml"), &self.environment["SOPS_AGE_KEY_FILE"])
     }
 
     fn explain_failure(&self) {

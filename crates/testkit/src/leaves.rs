@@ -5,13 +5,22 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
-use kubestead_pki::{Certificate, Key};
+use kubestead_kubeapi::Credential;
+use kubestead_pki::{Certificate, Key, Profile, Secrets};
 use kubestead_spec::Secret;
-use kubestead_spec::node::Leaf;
+use kubestead_spec::node::{Authority, Leaf};
 
 use crate::Cluster;
 
 const LEAVES: [&[Leaf]; 2] = [&Leaf::EVERY_NODE, &Leaf::CONTROL_PLANE];
+
+/// A client's, for a day.
+pub fn credential(secrets: &Secrets, authority: Authority, group: Option<&str>) -> Credential {
+    let (key, signer) = (Key::generate().unwrap(), secrets.signer(authority).unwrap());
+    let certificate =
+        signer.sign(&Profile::client("witness", group), &key.public(), Timestamp::now(), Duration::from_secs(86_400));
+    Credential { certificate: certificate.unwrap(), key: key.pem().clone() }
+}
 
 impl Cluster {
     /// Where a file of a local node is on this machine. Write there only while the node is off.

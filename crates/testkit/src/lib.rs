@@ -6,6 +6,7 @@ mod lab;
 mod leaves;
 pub mod mirror;
 mod run;
+pub mod s3;
 mod servers;
 mod vm;
 mod witness;
@@ -17,6 +18,7 @@ use std::time::{Duration, Instant};
 
 pub use cluster::Cluster;
 pub use lab::Lab;
+pub use leaves::credential;
 pub use run::{Background, Output, run, shell};
 pub use servers::Servers;
 pub use vm::VirtualMachine;

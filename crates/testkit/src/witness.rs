@@ -1,13 +1,14 @@
 //! Two clients that go on while a cluster changes: one writes to the API, and one fetches from a Service.
 
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
 use kubestead_kubeapi::{Client, Credential, JSON, Method, refusal};
-use kubestead_pki::{ADMIN_GROUP, Key, Profile};
 use kubestead_spec::node::Authority;
+use kubestead_sys::files;
 use serde_json::{Value, json};
 use tokio::net::TcpStream;
 
@@ -33,19 +34,32 @@ pub struct Witness {
 }
 
 struct Writer {
-    trust: String,
-    credential: Credential,
+    /// The user's secrets and age key, and how the first was when these two were made from it.
+    paths: [PathBuf; 2],
+    access: Option<(files::Stamp, String, Credential)>,
     /// As the `kubernetes` Service last listed them.
     servers: Vec<String>,
 }
 
 impl Writer {
+    /// Like a merged kubeconfig, it follows the secrets file.
+    fn renew(&mut self) {
+        let stamp = files::stamp(&self.paths[0]);
+        if self.access.as_ref().is_none_or(|(known, ..)| *known != stamp) && stamp.is_some() {
+            let secrets = crate::cluster::open_secrets(&self.paths[0], &self.paths[1]);
+            let credential = crate::leaves::credential(&secrets, Authority::Kubernetes, Some("system:masters"));
+            self.access = Some((stamp, secrets.trust(Authority::Kubernetes), credential));
+        }
+    }
+
     /// On a new connection, as a client behind a plain list of servers would.
     async fn write(&mut self, number: u64, turn: usize) -> Result<(), String> {
+        self.renew();
+        let (_, trust, credential) = self.access.as_ref().unwrap();
         let server = self.servers[turn % self.servers.len()].clone();
         let write = async {
             let stream = TcpStream::connect((server.as_str(), 6443)).await?;
-            let client = Client::open(stream, &self.trust, &self.credential).await?;
+            let client = Client::open(stream, trust, credential).await?;
             match client.send(Method::POST, MAPS, JSON, &json!({"metadata": {"name": format!("n{number}")}})).await {
                 // The first try has arrived after all.
                 Err(error) if refusal(&error) != Some(409) => Err(error),
@@ -101,14 +115,8 @@ impl Witness {
             cluster.kubectl("logs fetcher").result().and_then(|log| log.find("served").ok_or(log))
         });
 
-        let (secrets, key) = (cluster.secrets(), Key::generate().unwrap());
-        let (profile, signer) =
-            (Profile::client("witness", Some(ADMIN_GROUP)), secrets.signer(Authority::Kubernetes).unwrap());
-        let certificate =
-            signer.sign(&profile, &key.public(), jiff::Timestamp::now(), Duration::from_secs(86_400)).unwrap();
-        let credential = Credential { certificate, key: key.pem().clone() };
-        let mut writer =
-            Writer { trust: secrets.trust(Authority::Kubernetes), credential, servers: vec![cluster.address(node)] };
+        let paths = [cluster.path("secrets.sops.yaml"), cluster.environment["SOPS_AGE_KEY_FILE"].clone()];
+        let mut writer = Writer { paths, access: None, servers: vec![cluster.address(node)] };
         let mut witness = Self { record: Arc::default(), stop: Arc::default(), writer: None, fetched: 0 };
         let (record, stop) = (witness.record.clone(), witness.stop.clone());
         let write = async move {

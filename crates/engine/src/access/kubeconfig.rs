@@ -9,7 +9,7 @@ use kubestead_spec::Name;
 use kubestead_spec::layout::port;
 use serde_json::{Value, json};
 
-use crate::workspace::age_key_path;
+use crate::secrets_file::age_key_path;
 
 pub(super) const PLUGIN_API: &str = "client.authentication.k8s.io/v1";
 

@@ -6,7 +6,6 @@ mod tunnel;
 
 use std::fs::File;
 use std::io::Write;
-
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -14,11 +13,11 @@ use anyhow::{Context, Result, anyhow};
 use futures::future::join_all;
 use jiff::Timestamp;
 use kubestead_kubeapi::Credential;
-use kubestead_pki::{ADMIN_GROUP, Certificate, Key, Profile, Secrets};
+use kubestead_pki::{Certificate, Key, Profile, Secrets};
 use kubestead_providers::ApiRoute;
-use kubestead_spec::Name;
 use kubestead_spec::lock::Arch;
 use kubestead_spec::node::Authority;
+use kubestead_spec::{BadInput, Name};
 use rustix::fs::{MemfdFlags, Mode};
 use serde_json::{Value, json};
 
@@ -43,7 +42,32 @@ pub(crate) fn for_engine(secrets: &Secrets) -> Result<Credential> {
 }
 
 fn for_admin(secrets: &Secrets, lifetime: Duration) -> Result<Credential> {
-    issue(secrets, &Profile::client("kubestead-admin", Some(ADMIN_GROUP)), lifetime)
+    issue(secrets, &Profile::client("kubestead-admin", Some(&secrets.admin_group())), lifetime)
+}
+
+fn profile_of(user: &str, groups: &[String]) -> Result<Profile> {
+    let refuse = |cause: String, cure: &str| Err(BadInput::new(cause, cure).into());
+    if let Some(name) = groups
+        .iter()
+        .map(String::as_str)
+        .chain([user])
+        .find(|name| name.is_empty() || name.len() > 64 || name.contains(char::is_control))
+    {
+        return refuse(format!("{name:?} cannot be a name in a certificate"), "use 1 to 64 printable characters");
+    }
+    if groups.len() > 20 || groups.iter().any(|group| group.contains(',')) {
+        return refuse(
+            "a certificate takes up to 20 groups, with no comma in their names".into(),
+            "give each with a --group of its own",
+        );
+    }
+    if groups.iter().any(|group| group == "system:masters") {
+        return refuse(
+            "nothing could take away the rights of system:masters".into(),
+            "bind a group of your own to cluster-admin",
+        );
+    }
+    Ok(Profile::client(user, Some(groups.join(",").as_str()).filter(|groups| !groups.is_empty())))
 }
 
 impl Engine {
@@ -100,9 +124,26 @@ impl Engine {
     }
 
     /// A kubeconfig that needs nothing else until it expires. It holds a key.
-    pub async fn kubeconfig(&self, lifetime: Duration) -> Result<Value> {
+    pub async fn kubeconfig(&self, user: Option<&str>, groups: &[String], lifetime: Duration) -> Result<Value> {
+        let profile = user.map(|user| profile_of(user, groups)).transpose()?;
         let (target, secrets) = (self.target().await?, self.secrets()?);
-        Ok(kubeconfig::document(&secrets.cluster_name, target, kubeconfig::embedded(&for_admin(secrets, lifetime)?)))
+        let credential =
+            profile.map_or_else(|| for_admin(secrets, lifetime), |profile| issue(secrets, &profile, lifetime))?;
+        let mut config = kubeconfig::document(&secrets.cluster_name, target, kubeconfig::embedded(&credential));
+        // Under a name of its own, so that it can stand beside the administrator's.
+        if let Some(name) = user.map(|user| json!(format!("{user}@{}", secrets.cluster_name))) {
+            for place in ["/users/0/name", "/contexts/0/name", "/contexts/0/context/user", "/current-context"] {
+                config.pointer_mut(place).into_iter().for_each(|entry| *entry = name.clone());
+            }
+        }
+        Ok(config)
+    }
+
+    /// As a SOPS file for the recipients of the secrets.
+    pub fn encrypt(&self, document: &Value) -> Result<String> {
+        let native: Vec<String> =
+            self.recipients()?.iter().filter(|recipient| kubestead_pki::sops::is_native(recipient)).cloned().collect();
+        Ok(kubestead_pki::sops::encrypt(document.as_object().context("it is a map")?, &native, Timestamp::now())?)
     }
 
     /// Adds this cluster to the user's kubeconfig, with no key in it. Returns that file and the context's name.

@@ -46,6 +46,10 @@ fn examine_status(status: &Status, observed: &Observed, findings: &mut Findings)
     for reason in status.waiting.iter().filter(|_| status.nodes.iter().all(|node| node.healthy)) {
         findings.add(None, Severity::Problem, reason, "`kubestead logs` on a control-plane node shows more");
     }
+    for warning in &status.warnings {
+        let (cause, cure) = warning.rsplit_once("; ").unwrap_or((warning, "`kubestead logs NODE agent` shows more"));
+        findings.add(None, Severity::Warning, cause, cure);
+    }
     for entry in
         status.certificates.iter().filter(|entry| entry.node.is_none() && entry.not_after < Timestamp::now() + NOTICE)
     {

@@ -20,9 +20,9 @@ impl Scrubber {
             texts.extend(keys.chain(secrets.encryption_keys.iter().map(|key| &key.secret)).map(|key| key.expose()));
         }
         let named = desired.cluster.named_files();
-        let private = named
-            .iter()
-            .filter(|(field, _)| [".keyFile", ".passwordFile", ".from"].iter().any(|end| field.ends_with(end)));
+        let private = named.iter().filter(|(field, _)| {
+            [".keyFile", ".secretKeyFile", ".passwordFile", ".from"].iter().any(|end| field.ends_with(end))
+        });
         texts.extend(private.filter_map(|(_, file)| desired.files.get(*file)).map(|content| content.expose()));
         // Line by line, since a log has its own way with line ends.
         let lines = texts.into_iter().flat_map(str::lines).filter(|line| line.len() >= 4 && !line.starts_with("-----"));

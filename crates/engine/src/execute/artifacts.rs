@@ -6,9 +6,9 @@ use std::fs::File;
 use anyhow::{Context, Result, bail, ensure};
 use kubestead_plan::{Observed, Plan};
 use kubestead_protocol::{MAX_PIECE, Request, Response};
-use kubestead_spec::Name;
 use kubestead_spec::lock::{Arch, Artifact, Lock, Release};
 use kubestead_spec::node::{Component, NodeSpec};
+use kubestead_spec::{Name, Version};
 use kubestead_sys::store::Store;
 use tokio::sync::Mutex;
 
@@ -18,11 +18,16 @@ use crate::{Engine, Event};
 static SUPPLY: Mutex<()> = Mutex::const_new(());
 
 impl Engine {
-    /// It keeps the releases that nodes still run, since a new node may have to start from one.
+    /// It keeps the releases that nodes still run, since a new node may have to start from one; and in a restore
+    /// that of the file.
     pub(super) async fn lock_artifacts(&self, plan: &Plan, observed: &Observed) -> Result<Lock> {
         let (from, mut lock, running) =
             (&self.workspace.artifacts(), self.desired.lock.clone(), BTreeSet::from_iter(observed.versions()));
-        lock.releases.retain(|release| release.source == from.source && running.contains(&release.kubernetes));
+        let is_needed = |version: &Version| {
+            running.contains(version)
+                || (self.restoring.is_some() && self.workspace.file.cluster.spec.version.admits(*version))
+        };
+        lock.releases.retain(|release| release.source == from.source && is_needed(&release.kubernetes));
         let mut chosen = BTreeMap::new();
         for (version, arch) in &plan.releases {
             let release = match self.desired.locked(*version, *arch) {

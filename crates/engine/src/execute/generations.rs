@@ -33,6 +33,7 @@ impl Engine {
             number: report.last_generation + 1,
             replaces: report.generation.as_ref().map(|running| running.number),
             health_timeout: cluster.rollout(declared.pool).health_timeout,
+            no_return: self.desired.orders.restore.is_some(),
             spec,
         })
     }

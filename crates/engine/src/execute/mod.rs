@@ -8,6 +8,8 @@ mod hosts;
 mod images;
 mod nodes;
 mod publish;
+mod restore;
+mod rotation;
 
 use std::collections::BTreeSet;
 use std::time::Instant;
@@ -17,7 +19,7 @@ use futures::future::try_join_all;
 use futures::stream::{self, StreamExt};
 use kubestead_pki::{Secrets, Signed};
 use kubestead_plan::{Action, Detail, Machine, MachineState, Observed, Plan, Step, founding, roster};
-use kubestead_protocol::{EtcdMember, Report, Request};
+use kubestead_protocol::{EtcdMember, Report, Request, RestoreCall};
 use kubestead_spec::Name;
 use kubestead_spec::lock::Lock;
 use kubestead_spec::roster::Roster;
@@ -29,7 +31,8 @@ use crate::{Engine, Event, PARALLEL};
 /// What a step found out, for the steps after it.
 enum Outcome {
     Done,
-    Secrets(Box<Secrets>),
+    /// With their recipients.
+    Secrets(Box<Secrets>, Vec<String>),
     Lock(Lock),
     Machine(Machine),
     Report(Box<Report>),
@@ -96,7 +99,9 @@ impl Engine {
             let machine = step.node().and_then(|node| observed.machines.get_mut(&node));
             match outcome {
                 Ok(Outcome::Done) => {}
-                Ok(Outcome::Secrets(secrets)) => self.desired.secrets = Some(*secrets),
+                Ok(Outcome::Secrets(secrets, recipients)) => {
+                    (self.desired.secrets, self.desired.recipients) = (Some(*secrets), recipients)
+                }
                 Ok(Outcome::Lock(lock)) => self.desired.lock = lock,
                 Ok(Outcome::Machine(machine)) => observed.machines.extend(step.node().map(|node| (node, machine))),
                 Ok(Outcome::Report(report)) => machine
@@ -129,9 +134,9 @@ impl Engine {
         Ok(())
     }
 
-    /// A hop begins with its snapshots.
+    /// A hop begins with its backups.
     async fn report_removed_apis(&self, steps: &[Step], observed: &Observed) {
-        let Some(Detail::Snapshot(name)) = steps.first().map(|step| &step.detail) else { return };
+        let Some(Detail::Backup { reason: name, .. }) = steps.first().map(|step| &step.detail) else { return };
         if let Ok(hop) = name.trim_start_matches("before-").parse() {
             self.removed_apis(observed, hop).await.iter().for_each(|warning| self.ui.event(Event::Warning(warning)));
         }
@@ -151,7 +156,11 @@ impl Engine {
         let owner = || observed.owner.context("nothing bears the cluster's ID");
         match step.action {
             Action::GenerateSecrets => {
-                Ok(Outcome::Secrets(self.workspace.generate_secrets(&self.desired, self.ui.as_ref())?.into()))
+                let (secrets, recipients) = self.workspace.generate_secrets(&self.desired, self.ui.as_ref())?;
+                Ok(Outcome::Secrets(secrets.into(), recipients))
+            }
+            Action::UpdateSecrets => {
+                Ok(Outcome::Secrets(self.update_secrets(step)?.into(), self.desired.recipients.clone()))
             }
             Action::LockArtifacts => self.lock_artifacts(stage.plan, observed).await.map(Outcome::Lock),
             Action::FetchArtifacts => self.fetch_artifacts(stage.plan).await.map(done),
@@ -177,7 +186,33 @@ impl Engine {
             Action::CordonNode => self.cordon(&node()?, true, observed).await.map(done),
             Action::UncordonNode => self.cordon(&node()?, false, observed).await.map(done),
             Action::DrainNode => self.drain(&node()?, step.detail == Detail::Leaving, stage).await.map(done),
-            Action::SnapshotEtcd => self.snapshot(&node()?, step).await.map(done),
+            Action::BackUp => self.back_up(&node()?, step).await.map(done),
+            Action::AwaitBundles => self.await_bundles(observed).await.map(done),
+            Action::RefreshPods => self.refresh_pods(&node()?).await.map(done),
+            Action::AwaitClients => self.await_clients(observed).await.map(done),
+            Action::RestartWorkloads => self.restart_workloads(observed).await.map(done),
+            Action::ReissueTokens => {
+                let ids = self.secrets()?.token_key_ids()?;
+                self.await_api(self.cluster().name(), observed, async |client| {
+                    rotation::reissue_tokens(client, &ids[..1]).await
+                })
+                .await
+                .map(done)
+            }
+            Action::DeleteTokens => self
+                .await_api(self.cluster().name(), observed, async |client| {
+                    crate::tokens::delete_all(client).await.map(|()| None)
+                })
+                .await
+                .map(done),
+            Action::RewriteSecrets => self.rewrite_secrets(observed).await.map(done),
+            Action::PrepareMember => self.prepare_member(&node()?, step, stage).await.map(done),
+            Action::StopMember => self
+                .tell_restore(&node()?, RestoreCall::Stop { returns: step.detail != Detail::Leaving })
+                .await
+                .map(done),
+            Action::StartMember => self.tell_restore(&node()?, RestoreCall::Start).await.map(done),
+            Action::SettleRestore => self.settle_restore(stage).await.map(done),
             Action::AddLearner => self.add_learner(&node()?, stage).await.map(Outcome::Members),
             Action::PromoteMember => self.promote(&node()?, stage).await.map(Outcome::Members),
             Action::RemoveMember => self.remove_member(&node()?, step, observed).await.map(Outcome::Members),

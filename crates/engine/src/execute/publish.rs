@@ -2,31 +2,17 @@
 
 use anyhow::Result;
 use futures::stream::{self, StreamExt};
-use kubestead_kubeapi::refusal;
 use kubestead_plan::objects::{self, Write};
 use kubestead_spec::layout;
 
 use super::Stage;
-
 use crate::{Engine, PARALLEL};
 
 impl Engine {
     /// Waits for an API server, and writes only what differs then. Kubelets write the same Nodes, so
     /// a conflict means reading again.
     pub(super) async fn publish(&self, stage: &Stage<'_>) -> Result<()> {
-        let waiting = self.waiting();
-        loop {
-            let reason = match self.control_plane_waits(stage.observed, &waiting).await? {
-                Some(reason) => reason,
-                None => match self.publish_once(stage).await {
-                    Ok(()) => return Ok(()),
-                    Err(error) if matches!(refusal(&error), Some(400 | 403 | 422)) => return Err(error),
-                    Err(error) => format!("{error:#}"),
-                },
-            };
-            waiting.on(self.cluster().name().as_str(), &format!("waiting for the API: {reason}"))?;
-            waiting.pause().await;
-        }
+        self.await_control_plane(stage.observed, async || self.publish_once(stage).await).await
     }
 
     async fn publish_once(&self, stage: &Stage<'_>) -> Result<()> {

@@ -83,7 +83,7 @@ impl Engine {
                             .enrolment
                             .as_ref()
                             .is_none_or(|own| Some(own.cluster) == observed.owner && own.name == name);
-                        let truthful = enrolled && report.identity == roster.members[&name].identity;
+                        let truthful = enrolled && roster.members[&name].is(&report.identity);
                         if truthful { Ok(report) } else { Err("it claims to be another node".into()) }
                     });
                     machine.arch = report.as_ref().map_or(machine.arch, |report| report.facts.arch);
@@ -109,7 +109,12 @@ impl Engine {
 
     /// The newest that any node can show. Afterwards no report claims a higher serial.
     async fn observe_roster(&self, observed: &mut Observed) -> Result<()> {
-        let Some(secrets) = &self.desired.secrets else { return Ok(()) };
+        // A stale file may not know the key that has signed it, and is refused in words of its own.
+        let Some(secrets) =
+            self.desired.secrets.as_ref().filter(|_| kubestead_plan::keys::lag(&self.desired, observed).is_ok())
+        else {
+            return Ok(());
+        };
         let planes: BTreeSet<Name> = self.control_plane(observed).into_iter().map(|(name, _)| name.clone()).collect();
         loop {
             let known = observed.roster.as_ref().map(|roster| roster.serial);

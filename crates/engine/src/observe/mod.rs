@@ -9,12 +9,11 @@ use anyhow::{Context, Result, anyhow};
 use futures::stream::{self, StreamExt};
 use kubestead_pki::Secrets;
 use kubestead_plan::{Machine, MachineState, Observed, Route, preflight};
-use kubestead_protocol::{EtcdCall, EtcdMember};
-use kubestead_spec::node::Component;
-
+use kubestead_protocol::{EtcdCall, EtcdMember, Report};
 use kubestead_providers::borrowed::closed_paths;
 use kubestead_providers::{MachineInfo, Reach};
 use kubestead_spec::lock::Arch;
+use kubestead_spec::node::Component;
 use kubestead_spec::{ClusterId, Name};
 
 use crate::api::Server;
@@ -48,7 +47,10 @@ fn disown(name: &Name, machine: &mut Machine, cluster: Option<ClusterId>) {
 impl Engine {
     pub(crate) async fn observe(&self) -> Result<Observed> {
         let mut observed = self.observe_machines().await?;
-        if observed.has_served() {
+        if self.desired.orders.restore.is_some() {
+            // What the old data says counts for nothing, and no member is left out of the lease.
+            (observed.api, observed.etcd) = (Err("it is being restored".into()), Err("it is being restored".into()));
+        } else if observed.has_served() {
             let api = async { self.api_server(&observed).await?.observe().await };
             let (api, etcd) = tokio::join!(api, self.observe_etcd(&observed));
             (observed.api, observed.etcd) =
@@ -65,10 +67,13 @@ impl Engine {
 
     async fn observe_etcd(&self, observed: &Observed) -> Result<Vec<EtcdMember>> {
         let mut failure = anyhow!("no member is healthy");
-        for (node, _) in self
-            .control_plane(observed)
-            .into_iter()
-            .filter(|(_, machine)| machine.report().is_some_and(|report| report.runs(Component::Etcd)))
+        // While one member is known to be corrupt, all fail their checks, and still agree on who they are.
+        let is_alarmed = observed.reports().any(|(_, report)| report.upkeep.damage.is_some());
+        let may_know = |report: &Report| {
+            report.runs(Component::Etcd) || (is_alarmed && report.has_etcd_data && report.upkeep.damage.is_none())
+        };
+        for (node, _) in
+            self.control_plane(observed).into_iter().filter(|(_, machine)| machine.report().is_some_and(may_know))
         {
             match self.links.etcd(node, EtcdCall::List).await {
                 Ok(members) => return Ok(members),
@@ -166,7 +171,7 @@ impl Engine {
     }
 
     pub(crate) fn secrets(&self) -> Result<&Secrets> {
-        let cure = "run `kubestead apply` to make the cluster, or get the file back from git if the cluster exists";
+        let cure = "run `kubestead apply` to make the cluster; if it exists, get the file back from git or by `kubestead secrets recover`";
         self.desired.secrets.as_ref().with_context(|| format!("secrets.sops.yaml does not exist\nhelp: {cure}"))
     }
 

@@ -75,6 +75,13 @@ async fn list(client: &Client) -> Result<Vec<(Token, Value)>> {
     Ok(client.list(&format!("{SECRETS}?labelSelector={POOL_LABEL}")).await?.into_iter().filter_map(token).collect())
 }
 
+pub(crate) async fn delete_all(client: &Client) -> Result<()> {
+    for (token, secret) in list(client).await? {
+        client.delete(&format!("{SECRETS}/{PREFIX}{}", token.id), &secret).await?;
+    }
+    Ok(())
+}
+
 impl Engine {
     /// Returns the token's description, and the cloud-init document that holds it.
     pub async fn create_token(

@@ -1,9 +1,10 @@
 //! What each command does with the engine, and what it prints.
 
+mod backups;
+mod keys;
 mod members;
 
 use std::io::IsTerminal;
-
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -11,10 +12,9 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use kubestead_engine::{BundleOptions, Engine, Event, LogOptions, Logs, Orders, Ui, access, read_cluster};
-use kubestead_plan::Action;
 use kubestead_plan::preflight::Severity;
-use kubestead_spec::cluster;
-use kubestead_spec::{BadInput, Name, yaml};
+use kubestead_plan::{Action, Step};
+use kubestead_spec::{BadInput, Name, cluster};
 use kubestead_sys::files;
 use serde::Serialize;
 use serde_json::json;
@@ -94,16 +94,12 @@ impl Run<'_> {
                 let status = self.engine()?.status().await?;
                 self.print(&status, &output::status::text(&status))
             }
-            ClusterCommand::Kubeconfig { merge: true, .. } => {
-                let (path, context) = self.engine()?.merge_kubeconfig().await?;
-                self.print(
-                    &json!({"file": path, "context": context}),
-                    &format!("{} now uses the context {context}.", path.display()),
-                )
-            }
-            ClusterCommand::Kubeconfig { lifetime, to, .. } => {
-                self.kubeconfig(lifetime.duration(), to.as_deref()).await
-            }
+            ClusterCommand::Kubeconfig(options) => self.kubeconfig(options).await,
+            ClusterCommand::Rotate { keys, now, restart_workloads } => self.rotate(keys, now, restart_workloads).await,
+            ClusterCommand::Secrets(command) => self.secrets(command).await,
+            ClusterCommand::Backup(command) => self.backup(command).await,
+            ClusterCommand::Restore { backup, forget } => self.restore(&backup, forget).await,
+            ClusterCommand::Etcd(command) => self.etcd(command).await,
             ClusterCommand::Kubectl { arguments } => {
                 let engine = self.engine()?;
                 return handover::run(engine.kubectl(&arguments).await?).await;
@@ -180,13 +176,17 @@ impl Run<'_> {
 
     async fn plan(&self, check: bool) -> Result<ExitCode> {
         let plan = self.engine()?.plan().await?;
-        self.print(&json!({"steps": plan.steps().collect::<Vec<_>>(), "notes": plan.notes}), &output::plan(&plan))?;
+        self.print(&json!({"steps": plan.shown().collect::<Vec<_>>(), "notes": plan.notes}), &output::plan(&plan))?;
         Ok(if check && !plan.is_empty() { STEPS_PENDING.into() } else { ExitCode::SUCCESS })
     }
 
     async fn apply(&self, orders: Orders) -> Result<()> {
         let mut engine = self.engine()?;
         let steps = engine.apply(orders).await?;
+        self.served(&engine, &steps)
+    }
+
+    fn served(&self, engine: &Engine, steps: &[Step]) -> Result<()> {
         let (cluster, seconds) = (engine.cluster(), self.terminal.elapsed().as_secs_f64());
         let work = if steps.is_empty() {
             "No steps".into()
@@ -197,17 +197,6 @@ impl Run<'_> {
             &json!({"steps": steps}),
             &format!("{work}. The cluster {} serves on {}.", cluster.name(), count(cluster.nodes().len(), "node")),
         )
-    }
-
-    async fn kubeconfig(&self, lifetime: Duration, to: Option<&Path>) -> Result<()> {
-        let config = self.engine()?.kubeconfig(lifetime).await?;
-        let Some(path) = to else {
-            output::make_private()?;
-            return self.print(&config, &yaml::to_string(&config));
-        };
-        self.may_write(path)?;
-        files::write(path, yaml::to_string(&config), files::PRIVATE)?;
-        self.print(&json!({"file": path}), &format!("Wrote {}.", path.display()))
     }
 
     fn may_write(&self, path: &Path) -> Result<()> {

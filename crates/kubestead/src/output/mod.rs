@@ -8,7 +8,6 @@ use std::io::Write as _;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-
 use kubestead_plan::preflight::{Finding, Severity};
 use kubestead_plan::{Action, Change, Disruption, Plan, Step};
 use serde::Serialize;
@@ -69,7 +68,7 @@ fn sign(step: &Step) -> &'static str {
         | Action::InstallAgent
         | Action::FoundCluster
         | Action::ConfigureNode
-        | Action::SnapshotEtcd
+        | Action::BackUp
         | Action::AddLearner => "+",
         _ => "~",
     }
@@ -86,7 +85,7 @@ fn change(change: &Change) -> String {
 
 fn summary(plan: &Plan) -> String {
     let with = |disruption| {
-        plan.steps()
+        plan.shown()
             .filter(|step| step.disruption == disruption)
             .map(|step| &step.target)
             .collect::<BTreeSet<_>>()
@@ -102,7 +101,7 @@ fn summary(plan: &Plan) -> String {
         (destroy, format!(" This destroys the data on {}.", count(destroy, "machine"))),
     ];
     let effects: String = effects.into_iter().filter(|(nodes, _)| *nodes > 0).map(|(_, effect)| effect).collect();
-    match plan.steps().count() {
+    match plan.shown().count() {
         0 => "No steps: there is nothing to change.\n".into(),
         steps if effects.is_empty() => format!("\n{}, and nothing is disrupted.\n", count(steps, "step")),
         steps => format!("\n{}.{effects}\n", count(steps, "step")),
@@ -112,10 +111,10 @@ fn summary(plan: &Plan) -> String {
 pub fn plan(plan: &Plan) -> String {
     let mut out = String::new();
     let rows: Vec<_> = plan
-        .steps()
+        .shown()
         .map(|step| [format!("{} {}", sign(step), step.action), step.target.clone(), step.reason.clone()])
         .collect();
-    for (step, line) in plan.steps().zip(table(&rows)) {
+    for (step, line) in plan.shown().zip(table(&rows)) {
         let mut details: Vec<String> = step.changes.iter().take(MAX_CHANGES).map(change).collect();
         details.extend(step.changes.len().checked_sub(MAX_CHANGES + 1).map(|more| format!("and {} more", more + 1)));
         if !step.restarts.is_empty() {

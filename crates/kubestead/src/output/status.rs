@@ -68,7 +68,7 @@ pub fn revoked(nodes: &[Revocation]) -> String {
             node.name, node.until
         )
     };
-    let cure = "Kubernetes cannot revoke a certificate. Only rotating the CA ends one sooner.";
+    let cure = "Kubernetes cannot revoke a certificate. Only rotating the CA ends one sooner: `kubestead rotate ca`.";
     if nodes.is_empty() { String::new() } else { nodes.iter().map(line).collect::<String>() + cure }
 }
 
@@ -79,6 +79,20 @@ pub fn text(status: &Status) -> String {
         None => format!("The cluster is {}.", if status.healthy { "healthy" } else { "not healthy" }),
     };
     let certificates = if status.certificates.is_empty() { Vec::new() } else { certificates(&status.certificates) };
-    let parts = [certificates.join("\n"), revoked(&status.revoked), nodes(&status.nodes).join("\n"), verdict];
+    let age = |seconds: i64| if seconds < 60 { "less than a minute".into() } else { time_left(seconds) };
+    let backup = match &status.backup {
+        Some(last) => format!("The last backup is {} old, on {}.", age(last.age_seconds), last.node),
+        None if status.certificates.is_empty() => String::new(),
+        None => "No node that answers has a backup yet.".into(),
+    };
+    let notes: Vec<String> =
+        [backup].into_iter().chain(status.warnings.iter().map(|warning| format!("warning: {warning}"))).collect();
+    let parts = [
+        certificates.join("\n"),
+        revoked(&status.revoked),
+        notes.join("\n").trim().into(),
+        nodes(&status.nodes).join("\n"),
+        verdict,
+    ];
     parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("\n\n")
 }

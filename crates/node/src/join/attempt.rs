@@ -140,7 +140,7 @@ impl Joiner {
             Some(request) => request,
             None => {
                 let pem = SigningRequest::make(
-                    &agent.identity,
+                    &agent.identity(),
                     wish.name.as_str(),
                     template.pool.as_str(),
                     &[wish.address.to_string()],

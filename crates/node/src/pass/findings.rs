@@ -51,6 +51,8 @@ pub(super) struct Findings {
     pub pending: BTreeSet<Probe>,
     /// Whether something failed that only trying again can test.
     pub retry: bool,
+    /// Whether a unit is between two processes, which no probe can tell apart.
+    pub soon: bool,
     /// Whether a job is under way, which has a deadline of its own.
     pub working: bool,
     pub expected: Expected,

@@ -15,7 +15,7 @@ pub(crate) mod managed;
 mod moved;
 pub(crate) mod prepare;
 mod rest;
-mod restarts;
+pub(crate) mod restarts;
 mod servers;
 mod units;
 mod verdict;
@@ -24,7 +24,6 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use kubestead_network::{Keeper, Netlink, Topology};
-
 use kubestead_render::{Rendered, render};
 use kubestead_spec::facts::Facts;
 use kubestead_spec::layout;
@@ -164,7 +163,7 @@ impl Pass {
         if self.leaves.keep(&agent, &generation.spec, findings).await {
             self.prober.reset();
         }
-        let looked = self.units.keep(&agent, &self.prober, &rendered, Mode::Look, None, findings).await;
+        let looked = self.units.keep(&agent, &self.prober, &rendered, Mode::Look, &[], findings).await;
         findings.attempt(looked);
         findings.status.address = Some(generation.spec.address);
     }
@@ -197,7 +196,7 @@ impl Pass {
         }
         let (mended, restored) = {
             let mut state = agent.state();
-            (std::mem::take(&mut state.mended), state.restore(&agent.identity))
+            (std::mem::take(&mut state.mended), state.restore())
         };
         for path in mended.into_iter().chain(findings.attempt(restored).unwrap_or_default()) {
             findings.repaired(Drift::File, format!("wrote {path}"));
@@ -231,8 +230,7 @@ impl Pass {
         let changes = self.keep_network(spec, facts).await;
         findings.attempt(changes).into_iter().flatten().for_each(|change| findings.changed(Drift::Network, change));
         self.kernel.keep(&agent.root, &spec.host, facts, findings).await;
-        let founded = etcd::keep(&agent, spec, findings);
-        let held_back = findings.attempt(founded).is_none().then_some(Component::Etcd);
+        let held_back = etcd::held_back(&agent, spec, findings);
         findings.attempt(checkpoints::keep(&agent.root, spec));
         let mode = if confirmed { Mode::Keep } else { Mode::Start };
         let kept = self.units.keep(&agent, &self.prober, &rendered, mode, held_back, findings).await;

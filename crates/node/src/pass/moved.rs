@@ -4,7 +4,6 @@
 use std::net::Ipv4Addr;
 
 use anyhow::{Context, Result, ensure};
-
 use kubestead_spec::node::{Component, NodeSpec};
 use kubestead_sys::files::Record;
 use kubestead_sys::process;

@@ -48,6 +48,7 @@ impl Pace {
         let waited = self.since.map(|since| since.elapsed());
         let limit = match waited {
             None => SETTLED,
+            Some(waited) if findings.soon => (waited / 40).clamp(SHORTEST_RETRY, SETTLED),
             Some(waited) if findings.retry => (waited / 4).clamp(SHORTEST_RETRY, SETTLED),
             Some(waited) => (waited / 30).clamp(UNSETTLED, SETTLED),
         };

@@ -18,7 +18,7 @@ fn note(root: &Root, component: Component) -> PathBuf {
 }
 
 /// It is noted outside the agent, so that it happens even if the agent dies first.
-pub(super) fn owe(root: &Root, component: Component, reason: &str) -> Result<()> {
+pub(crate) fn owe(root: &Root, component: Component, reason: &str) -> Result<()> {
     files::write(&note(root, component), reason, files::PUBLIC)
 }
 

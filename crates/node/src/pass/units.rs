@@ -101,14 +101,14 @@ impl Units {
         }
     }
 
-    /// `held_back` is a unit that another part of the pass has found must not be started.
+    /// `held_back` are the units that another part of the pass has found must not be started.
     pub async fn keep(
         &mut self,
         agent: &Agent,
         prober: &Prober,
         rendered: &Rendered,
         mode: Mode,
-        held_back: Option<Component>,
+        held_back: &[Component],
         findings: &mut Findings,
     ) -> Result<()> {
         let (root, acts) = (&agent.root, mode != Mode::Look);
@@ -131,13 +131,21 @@ impl Units {
                     findings.wait(format!("{component} waits for {path}"));
                     continue;
                 }
-                None if held_back == Some(*component) => continue,
+                None if held_back.contains(component) => continue,
                 None if !state.started && mode == Mode::Start => &unit.gates,
                 None if !state.started || state.busy || due.contains_key(component) => &[],
                 None if mode == Mode::Start => &unit.proof,
                 None => &unit.health,
             };
             lists.insert(*component, checks);
+        }
+        // An API server serves on for a while as it stops, and needs its etcd for that. Both then start together.
+        let api =
+            states.get(&Component::ApiServer).filter(|_| mode == Mode::Start && due.contains_key(&Component::Etcd));
+        let api_stops =
+            api.is_some_and(|api| api.pid.is_some() && (api.busy || due.contains_key(&Component::ApiServer)));
+        if api_stops {
+            systemd::begin_stop(Component::ApiServer).await?;
         }
         let failures = first_failures(prober, &lists).await;
 
@@ -163,9 +171,14 @@ impl Units {
                     findings.wait(format!("{name} is stopped"));
                     ComponentState::Waiting
                 }
+                None if api_stops && matches!(name, Component::Etcd | Component::ApiServer) => {
+                    findings.wait(format!("{name} is restarting"));
+                    findings.soon = true;
+                    ComponentState::Restarting
+                }
                 None if found.busy || (found.started && found.pid.is_none() && !due.contains_key(component)) => {
                     findings.wait(format!("{name} is restarting"));
-                    findings.retry = true;
+                    (findings.retry, findings.soon) = (true, findings.soon || found.busy);
                     ComponentState::Restarting
                 }
                 None if mode == Mode::Start && due.contains_key(component) && !is_turn(name, findings) => {
@@ -180,7 +193,7 @@ impl Units {
                     findings.wait(format!("{name} is starting"));
                     match unit.health.first().filter(|_| !found.started) {
                         Some(check) => drop(findings.pending.insert(check.probe.clone())),
-                        None => findings.retry = true,
+                        None => findings.soon = true,
                     }
                     start.push(name);
                     ComponentState::Starting

@@ -29,6 +29,11 @@ fn binaries<'a>(generations: impl IntoIterator<Item = &'a Generation>) -> BTreeS
     generations.into_iter().flat_map(|kept| kept.spec.binaries.values()).map(|binary| binary.file.sha256).collect()
 }
 
+/// Keys are never the cause of a late exit.
+fn settings(generation: &Generation) -> impl Iterator<Item = (&String, &kubestead_spec::node::File)> {
+    generation.spec.files.iter().filter(|(path, _)| !layout::holds_keys(path))
+}
+
 fn pids(findings: &Findings) -> Vec<Option<u32>> {
     findings.status.components.iter().map(|unit| unit.pid).collect()
 }
@@ -56,7 +61,7 @@ impl Judge {
         }
         let previous = state.generations.confirmed().filter(|previous| previous.number != number);
         let is_new = |old: &Generation| {
-            old.spec.components != generation.spec.components || old.spec.files != generation.spec.files
+            old.spec.components != generation.spec.components || !settings(old).eq(settings(generation))
         };
         if !findings.status.waiting.is_empty() {
             self.steady = None;

@@ -5,7 +5,6 @@ mod requests;
 mod workers;
 
 use std::net::Ipv4Addr;
-use std::os::unix::fs::PermissionsExt;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,10 +13,9 @@ use kubestead_protocol::tls::Acceptor;
 use kubestead_protocol::{Channel, Error, Request, Response, Stream};
 use kubestead_spec::{PublicKey, layout};
 use kubestead_sys::files;
+pub(crate) use lease::Lease;
 use tokio::net::{TcpListener, UnixListener};
 use tokio::sync::Semaphore;
-
-pub(crate) use lease::Lease;
 
 use crate::{Agent, peers};
 
@@ -37,8 +35,7 @@ pub(crate) fn bind_socket(agent: &Agent) -> Result<UnixListener> {
     let path = agent.root.at(layout::AGENT_SOCKET);
     let bind = || -> Result<UnixListener> {
         let folder = path.parent().context("it has no folder")?;
-        files::make_folder(folder)?;
-        std::fs::set_permissions(folder, std::fs::Permissions::from_mode(0o700))?;
+        files::make_private_folder(folder)?;
         files::remove(&path)?;
         Ok(UnixListener::bind(&path)?)
     };
@@ -60,10 +57,15 @@ pub(crate) async fn listen_socket(agent: Arc<Agent>, listener: UnixListener) -> 
 pub async fn listen_tls(agent: Arc<Agent>, listener: TcpListener) -> Result<()> {
     let judge = agent.clone();
     let known = move |key: &PublicKey| judge.state().roster().is_some_and(|roster| roster.by_identity(key).is_some());
-    let (acceptor, handshakes) = (Acceptor::new(&agent.identity, known)?, Arc::new(Semaphore::new(MAX_HANDSHAKES)));
+    let (mut shown, handshakes) = (agent.identity(), Arc::new(Semaphore::new(MAX_HANDSHAKES)));
+    let mut acceptor = Acceptor::new(&shown, known.clone())?;
     loop {
         let permit = handshakes.clone().acquire_owned().await?;
         let stream = crate::balancer::accept(&listener).await;
+        if !Arc::ptr_eq(&shown, &agent.identity()) {
+            shown = agent.identity();
+            acceptor = Acceptor::new(&shown, known.clone())?;
+        }
         let (agent, acceptor) = (agent.clone(), acceptor.clone());
         tokio::spawn(async move {
             let accepted = tokio::time::timeout(HANDSHAKE, acceptor.accept(stream)).await;

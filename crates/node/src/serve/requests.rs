@@ -7,9 +7,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use futures::future::join_all;
 use kubestead_protocol::{EtcdCall, MAX_PIECE, Report, Request, Response};
-use kubestead_spec::Name;
 use kubestead_spec::lock::Artifact;
 use kubestead_spec::node::{Component, Generation};
+use kubestead_spec::{Name, layout};
 use kubestead_sys::process;
 use tokio::task::spawn_blocking;
 
@@ -31,7 +31,7 @@ pub(super) fn authorise(agent: &Agent, caller: &Caller, request: &Request, grip:
         let allowed = match request {
             Request::Sign(_) | Request::GetArtifact { .. } | Request::GetRoster | Request::RosterAfter(_) => true,
             Request::Welcome(_) => member.joined,
-            Request::Enrol(_) => false,
+            Request::Enrol(_) | Request::GetSecrets => false,
             _ => member.is_control_plane(),
         };
         ensure!(allowed, "{name} may not ask for this");
@@ -41,6 +41,7 @@ pub(super) fn authorise(agent: &Agent, caller: &Caller, request: &Request, grip:
         Request::PutRoster(_)
             | Request::Found(_)
             | Request::PutGeneration(_)
+            | Request::Restore(_)
             | Request::StepDown
             | Request::Reboot { .. }
     ) || matches!(request, Request::Etcd(call) if !matches!(call, EtcdCall::List));
@@ -64,7 +65,7 @@ pub(super) async fn answer(
         Request::Enrol(enrolment) => done(agent.change(|state| state.enrol(enrolment)))?,
         Request::GetRoster => Response::Roster(agent.state().signed_roster()),
         Request::PutRoster(signed) => done(agent.change(|state| state.put_roster(signed)))?,
-        Request::Found(signed) => done(etcd::enlist(agent, signed).await)?,
+        Request::Found(signed) => done(etcd::enlist(agent, signed).await.map(|()| *hold = None))?,
         Request::PutGeneration(signed) => {
             done(agent.change(|state| state.put_generation(signed, |new| can_run(agent, new))))?
         }
@@ -95,7 +96,18 @@ pub(super) async fn answer(
         Request::Logs { component, lines } => return Ok((Response::Done, journal(component, lines).await?)),
         Request::ImportImage { name, artifact } => done(images::load(&store.path(&name, &artifact)).await)?,
         Request::NoteImages(names) => done(agent.state().note_images(names))?,
-        Request::Etcd(call) => Response::Members(etcdctl::answer(&agent.root, call).await?),
+        Request::Etcd(call) => Response::Members(etcdctl::answer(call).await?),
+        Request::Backup(call) => return crate::backup::answer(agent, call).await,
+        Request::Restore(call) => done(crate::restore::answer(agent, call, body).await)?,
+        Request::GetSecrets => {
+            let generation = agent.generation().context("this node is not configured yet")?;
+            return Ok((
+                Response::Done,
+                generation.spec.file(layout::SECRETS).context("this node holds no secrets")?.into(),
+            ));
+        }
+        Request::CountSecrets => Response::Counts(kubestead_backup::Etcdctl::local().secrets_by_key().await?),
+        Request::Pods(query) => Response::Pods(crate::pods::stale(agent, query).await?),
         Request::StepDown => done(halt::step_down(agent).await.map(|taken| *hold = Some(taken)))?,
         Request::Reboot { boot } => done(halt::reboot(agent, boot).await.map(|taken| *hold = taken))?,
         Request::Reports(nodes) => Response::Reports(

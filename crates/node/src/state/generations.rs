@@ -151,7 +151,7 @@ impl Generations {
 
     /// Marks the generation on trial as failed once it has used up its time, and returns to the confirmed one.
     /// A node's first generation goes on trying. So does one with another minor of etcd, since the older one may
-    /// no longer read the data.
+    /// no longer read the data, and one that a restore has brought.
     pub fn give_up_if_late(&mut self, failure: Failure, now: Instant) -> Result<Option<Late>> {
         let is_marked = self.failure().is_some_and(|known| known.number == failure.number);
         let Some(current) =
@@ -159,8 +159,10 @@ impl Generations {
         else {
             return Ok(None);
         };
-        let back =
-            self.confirmed().filter(|old| old.spec.etcd_series() == current.spec.etcd_series()).map(|old| old.number);
+        let back = self
+            .confirmed()
+            .filter(|old| !current.no_return && old.spec.etcd_series() == current.spec.etcd_series())
+            .map(|old| old.number);
         self.switch(Ledger { current: back.or(Some(current.number)), failed: Some(failure), ..self.ledger.clone() })?;
         Ok(Some(back.map_or(Late::Stays, Late::ReturnedTo)))
     }

@@ -2,20 +2,21 @@
 
 mod copy;
 mod generations;
+mod identities;
 
 use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
+pub(crate) use generations::{Generations, Late};
+use identities::Identities;
 use kubestead_pki::{Key, Signable, Signed};
 use kubestead_protocol::Enrolment;
 use kubestead_spec::node::Generation;
 use kubestead_spec::roster::{Founding, Roster};
-use kubestead_spec::{Invalid, Secret, layout};
+use kubestead_spec::{Invalid, PublicKey, Secret, layout};
 use kubestead_sys::files::{self, Record};
 use serde::{Deserialize, Serialize};
-
-pub(crate) use generations::{Generations, Late};
 
 use crate::Root;
 
@@ -37,8 +38,13 @@ macro_rules! records {
 }
 
 records! {
-    struct Identity { key: Secret } Identity;
-    struct Enrolled { enrolment: Enrolment } Enrolled;
+
+    struct Enrolled {
+        enrolment: Enrolment,
+        /// The keys that have signed here before. They count only for what is on disk already.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        former: Vec<PublicKey>,
+    } Enrolled;
     struct Stored { signed: Signed } Stored;
     struct Loaded { names: Vec<String> } Loaded;
     /// Its presence says that etcd has had data here.
@@ -79,6 +85,8 @@ pub(crate) struct State {
     /// The records that had to be taken from their copy, until a pass has reported them.
     pub mended: Vec<String>,
     enrolment: Option<Enrolment>,
+    former: Vec<PublicKey>,
+    pub identities: Identities,
     roster: Option<Held<Roster>>,
     founding: Option<Held<Founding>>,
     images: Vec<String>,
@@ -87,16 +95,16 @@ pub(crate) struct State {
 }
 
 impl State {
-    pub fn load(root: &Root) -> Result<(Self, Key)> {
+    pub fn load(root: &Root) -> Result<Self> {
         let mended = copy::mend(root);
-
-        let identity = match recover::<Identity>(&root.state(IDENTITY))? {
-            Some(identity) => Key::parse(&identity.key).with_context(|| format!("{IDENTITY} is damaged"))?,
-            None => Key::generate()?,
-        };
-        Identity { key: identity.pem().clone() }.save(&root.state(IDENTITY))?;
-        let enrolment = recover::<Enrolled>(&root.at(layout::ENROLMENT))?.map(|record| record.enrolment);
-        let state = Self {
+        let identities =
+            Identities::open(recover(&root.state(IDENTITY))?).with_context(|| format!("{IDENTITY} is damaged"))?;
+        identities.stored.save(&root.state(IDENTITY))?;
+        let (own, former) =
+            recover::<Enrolled>(&root.at(layout::ENROLMENT))?.map(|record| (record.enrolment, record.former)).unzip();
+        let (mut enrolment, former) = (own.clone(), former.unwrap_or_default());
+        enrolment.iter_mut().for_each(|lenient| lenient.signers.extend(former.clone()));
+        Ok(Self {
             root: root.clone(),
             epoch: 0,
             mended,
@@ -105,9 +113,29 @@ impl State {
             had_etcd_data: root.state(ETCD_MEMBER).try_exists()?,
             images: recover::<Loaded>(&root.state(IMAGES))?.map(|loaded| loaded.names).unwrap_or_default(),
             generations: Generations::load(root.state("generations"), enrolment.as_ref())?,
-            enrolment,
+            enrolment: own,
+            former,
+            identities,
+        })
+    }
+
+    /// Takes the signers of the current generation, and the identities that go with them.
+    fn follow_keys(&mut self) -> Result<()> {
+        let Some(keys) = self.generations.current().and_then(|generation| generation.spec.keys.clone()) else {
+            return Ok(());
         };
-        Ok((state, identity))
+        if let Some(old) = self.enrolment.as_ref().filter(|old| old.signers != keys.signers) {
+            let dropped = old.signers.iter().filter(|signer| !keys.signers.contains(signer));
+            let former = self.former.iter().chain(dropped).cloned().collect();
+            let record = Enrolled { enrolment: Enrolment { signers: keys.signers.clone(), ..old.clone() }, former };
+            record.save(&self.root.at(layout::ENROLMENT))?;
+            (self.enrolment, self.former) = (Some(record.enrolment), record.former);
+        }
+        if let Some(identities) = self.identities.under(&keys.signers)? {
+            identities.stored.save(&self.root.state(IDENTITY))?;
+            self.identities = identities;
+        }
+        Ok(())
     }
 
     pub fn enrolment(&self) -> Option<&Enrolment> {
@@ -153,10 +181,10 @@ impl State {
             ensure!(*name == enrolment.name, "this host is the node {name} already");
             return Ok(());
         }
-        Enrolled { enrolment: enrolment.clone() }.save(&self.root.at(layout::ENROLMENT))?;
+        Enrolled { enrolment: enrolment.clone(), former: Vec::new() }.save(&self.root.at(layout::ENROLMENT))?;
         // Documents that a damaged enrolment had made unreadable count again.
         let epoch = self.epoch;
-        *self = Self { epoch, ..Self::load(&self.root)?.0 };
+        *self = Self { epoch, ..Self::load(&self.root)? };
         Ok(())
     }
 
@@ -209,7 +237,7 @@ impl State {
         let new: Held<Generation> = open(signed, self.enrolment())?;
         let name = &new.content.spec.name;
         ensure!(self.enrolment().is_some_and(|own| own.name == *name), "this generation is for another node, {name}");
-        self.generations.put(new, ready)
+        self.generations.put(new, ready).and_then(|()| self.follow_keys())
     }
 
     /// With the key in a control-plane node's own generation.
@@ -222,10 +250,14 @@ impl State {
     }
 
     /// Writes again whatever no longer matches memory, and returns the names.
-    pub fn restore(&self, identity: &Key) -> Result<Vec<String>> {
-        let mut records = vec![(self.root.state(IDENTITY), Identity { key: identity.pem().clone() }.to_bytes()?)];
+    pub fn restore(&mut self) -> Result<Vec<String>> {
+        self.follow_keys()?;
+        let mut records = vec![(self.root.state(IDENTITY), self.identities.stored.to_bytes()?)];
         if let Some(enrolment) = self.enrolment.clone() {
-            records.push((self.root.at(layout::ENROLMENT), Enrolled { enrolment }.to_bytes()?));
+            records.push((
+                self.root.at(layout::ENROLMENT),
+                Enrolled { enrolment, former: self.former.clone() }.to_bytes()?,
+            ));
         }
         let signed = [
             (ROSTER, self.roster.as_ref().map(|held| &held.stored)),

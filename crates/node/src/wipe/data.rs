@@ -12,8 +12,10 @@ use crate::Root;
 use crate::pass::managed::may_write_tool;
 
 /// Folders, and what our components put there. A star stands for any text.
-const CONTROL_PLANE: [(&str, &str); 2] =
-    [(ETCD_DATA, "member member.tmp member.removed"), ("/var/log/kubernetes", "audit.log audit-2*.log")];
+const CONTROL_PLANE: [(&str, &str); 2] = [
+    (ETCD_DATA, "member member.tmp member.removed member.replaced-* restore.new"),
+    ("/var/log/kubernetes", "audit.log audit-2*.log"),
+];
 const PODS: [(&str, &str); 7] = [
     (KUBELET_DATA, "pods pki checkpoints device-plugins image_manager plugins_registry pod-resources *_state"),
     ("/var/lib/kubelet/plugins", "kubernetes.io"),
@@ -26,7 +28,7 @@ const PODS: [(&str, &str); 7] = [
 const LOGS: [&str; 2] = ["/var/log/pods", "/var/log/containers"];
 /// The agent's records. A seed is the host's own, and stays.
 const RECORDS: &str = "generations bin store spare join.json paused etcd.env etcd-member.json api-servers.json address.json \
-    founding.json images.json snapshots roster.json identity.json prepare.* prepared.json *.damaged";
+    founding.json images.json backups restore restore.json roster.json identity.json prepare.* prepared.json *.damaged";
 
 pub(super) struct Remover<'a> {
     root: &'a Root,

@@ -1,7 +1,11 @@
 //! The user's age keys.
 #![expect(deprecated, reason = "new keys are X25519, which every release of sops reads")]
 
+use std::io::{BufRead, Read, Write};
+
+use age::armor::{ArmoredReader, ArmoredWriter, Format};
 use age::secrecy::ExposeSecret;
+use age::stream::StreamReader;
 use age::{pq, x25519};
 use kubestead_spec::{Secret, yaml};
 
@@ -9,12 +13,7 @@ use super::value::DataKey;
 use super::{Error, Result};
 
 #[derive(Default)]
-pub struct Keyring(Vec<Identity>);
-
-enum Identity {
-    Classic(x25519::Identity),
-    Hybrid(Box<pq::Identity>),
-}
+pub struct Keyring(Vec<(String, Box<dyn age::Identity + Send + Sync>)>);
 
 impl Keyring {
     /// The text of a new key file, as `age-keygen` writes one.
@@ -28,8 +27,10 @@ impl Keyring {
         let text = yaml::decode(file).map_err(|_| Error::KeyFile)?;
         for line in text.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#')) {
             match (line.parse(), line.parse()) {
-                (Ok(classic), _) => self.0.push(Identity::Classic(classic)),
-                (_, Ok(hybrid)) => self.0.push(Identity::Hybrid(Box::new(hybrid))),
+                (Ok::<x25519::Identity, _>(classic), _) => {
+                    self.0.push((classic.to_public().to_string(), Box::new(classic)))
+                }
+                (_, Ok::<pq::Identity, _>(hybrid)) => self.0.push((hybrid.to_public().to_string(), Box::new(hybrid))),
                 _ if line.starts_with("AGE-PLUGIN-") => {}
                 _ => return Err(Error::KeyFile),
             }
@@ -39,26 +40,50 @@ impl Keyring {
 
     /// The public half of the first key.
     pub fn recipient(&self) -> Option<String> {
-        self.0.first().map(|identity| match identity {
-            Identity::Classic(identity) => identity.to_public().to_string(),
-            Identity::Hybrid(identity) => identity.to_public().to_string(),
-        })
+        self.0.first().map(|(recipient, _)| recipient.clone())
+    }
+
+    pub fn holds(&self, recipient: &str) -> bool {
+        self.0.iter().any(|(own, _)| own == recipient)
+    }
+
+    /// Reading fails where the file is damaged or cut short, so it is proven whole only once it has been read to its end.
+    pub fn open<R: BufRead>(&self, file: R) -> std::result::Result<StreamReader<R>, age::DecryptError> {
+        age::Decryptor::new_buffered(file)?.decrypt(self.0.iter().map(|(_, key)| key.as_ref() as &dyn age::Identity))
     }
 
     pub(super) fn unwrap(&self, wrapped: &str) -> Option<DataKey> {
-        let key = self.0.iter().find_map(|identity| match identity {
-            Identity::Classic(identity) => age::decrypt(identity, wrapped.as_bytes()).ok(),
-            Identity::Hybrid(identity) => age::decrypt(identity.as_ref(), wrapped.as_bytes()).ok(),
-        })?;
+        let mut key = Vec::new();
+        self.open(ArmoredReader::new(wrapped.as_bytes())).ok()?.read_to_end(&mut key).ok()?;
         Some(DataKey(key.try_into().ok()?))
     }
 }
 
+fn parse(recipient: &str) -> Result<Box<dyn age::Recipient>> {
+    match (recipient.parse::<x25519::Recipient>(), recipient.parse::<pq::Recipient>()) {
+        (Ok(classic), _) => Ok(Box::new(classic)),
+        (_, Ok(hybrid)) => Ok(Box::new(hybrid)),
+        _ => Err(Error::Recipient(recipient.to_owned())),
+    }
+}
+
+/// Whether we can encrypt for it, as we cannot for an SSH key or a plugin's.
+pub fn is_native(recipient: &str) -> bool {
+    parse(recipient).is_ok()
+}
+
+pub fn encryptor(recipients: &[String]) -> Result<age::Encryptor> {
+    let parsed = recipients.iter().map(|recipient| parse(recipient)).collect::<Result<Vec<_>>>()?;
+    let encryptor = age::Encryptor::with_recipients(parsed.iter().map(AsRef::as_ref));
+    encryptor.map_err(|_| if parsed.is_empty() { Error::NoAgeRecipient } else { Error::Mixed })
+}
+
 pub(super) fn wrap(recipient: &str, key: &DataKey) -> Result<String> {
-    let wrapped = match (recipient.parse::<x25519::Recipient>(), recipient.parse::<pq::Recipient>()) {
-        (Ok(classic), _) => age::encrypt_and_armor(&classic, &key.0).ok(),
-        (_, Ok(hybrid)) => age::encrypt_and_armor(&hybrid, &key.0).ok(),
-        _ => None,
+    let encryptor = encryptor(&[recipient.into()])?;
+    let wrap = || {
+        let mut writer = encryptor.wrap_output(ArmoredWriter::wrap_output(Vec::new(), Format::AsciiArmor)?)?;
+        writer.write_all(&key.0)?;
+        writer.finish()?.finish()
     };
-    wrapped.ok_or_else(|| Error::Recipient(recipient.to_owned()))
+    wrap().ok().and_then(|text| String::from_utf8(text).ok()).ok_or_else(|| Error::Recipient(recipient.to_owned()))
 }

@@ -3,17 +3,19 @@
 mod keyring;
 mod value;
 
+pub use age::DecryptError;
 use aws_lc_rs::digest;
 use jiff::Timestamp;
+pub use keyring::{Keyring, encryptor, is_native};
 use kubestead_spec::yaml::{self, Kind, Node};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
-
-pub use keyring::Keyring;
 use value::{DataKey, Plain};
 
 /// The release of sops whose format this writes.
 const VERSION: &str = "3.10.2";
+/// Where sops keeps the data key for others than age.
+const OTHER_HOLDERS: [&str; 6] = ["kms", "gcp_kms", "hckms", "azure_kv", "hc_vault", "pgp"];
 const UNENCRYPTED_SUFFIX: &str = "_unencrypted";
 
 #[derive(Debug, thiserror::Error)]
@@ -32,6 +34,10 @@ pub enum Error {
     KeyFile,
     #[error("cannot encrypt for the age recipient {0:?}")]
     Recipient(String),
+    #[error("one age file cannot be for both post-quantum and other recipients")]
+    Mixed,
+    #[error("it is also encrypted for {0}, which only sops can give a new data key")]
+    Foreign(String),
 }
 
 type Result<T> = std::result::Result<T, Error>;
@@ -47,6 +53,8 @@ struct Metadata {
     #[serde(default)]
     unencrypted_suffix: String,
     version: String,
+    #[serde(flatten, skip_deserializing)]
+    others: Map<String, Value>,
 }
 
 /// The data key, encrypted for one recipient.
@@ -126,11 +134,25 @@ impl<'a> Walk<'a> {
 
 /// A SOPS file in YAML, under a new data key.
 pub fn encrypt(content: &Map<String, Value>, recipients: &[String], now: Timestamp) -> Result<String> {
-    let key = DataKey(crate::random());
-    let mut walk = Walk::new(&key, false);
+    seal(content, &DataKey(crate::random()), recipients, Vec::new(), Map::new(), now)
+}
+
+/// `kept` and `others` hold this data key already.
+fn seal(
+    content: &Map<String, Value>,
+    key: &DataKey,
+    recipients: &[String],
+    mut kept: Vec<Wrapped>,
+    others: Map<String, Value>,
+    now: Timestamp,
+) -> Result<String> {
+    let mut walk = Walk::new(key, false);
     let sealed = walk.seal_map(content, "");
     let lastmodified = now.strftime("%Y-%m-%dT%H:%M:%SZ").to_string();
-    let wrap = |recipient: &String| Ok(Wrapped { recipient: recipient.clone(), enc: keyring::wrap(recipient, &key)? });
+    let wrap = |recipient: &String| match kept.iter().position(|wrapped| wrapped.recipient == *recipient) {
+        Some(index) => Ok(kept.swap_remove(index)),
+        None => Ok(Wrapped { recipient: recipient.clone(), enc: keyring::wrap(recipient, key)? }),
+    };
     let metadata = Metadata {
         age: recipients.iter().map(wrap).collect::<Result<_>>()?,
         mac: key.seal(&Plain::text(walk.checksum()), &lastmodified),
@@ -138,6 +160,7 @@ pub fn encrypt(content: &Map<String, Value>, recipients: &[String], now: Timesta
         mac_only_encrypted: false,
         unencrypted_suffix: UNENCRYPTED_SUFFIX.into(),
         version: VERSION.into(),
+        others,
     };
     if metadata.age.is_empty() {
         return Err(Error::NoAgeRecipient);
@@ -149,21 +172,67 @@ pub fn encrypt(content: &Map<String, Value>, recipients: &[String], now: Timesta
         sops: Metadata,
     }
     // sops takes an unquoted time for a timestamp, and then cannot read the file.
-    let time = format!("lastmodified: {}", metadata.lastmodified);
-    let quoted = format!("lastmodified: {:?}", metadata.lastmodified);
-    Ok(yaml::to_string(&File { sealed, sops: metadata }).replace(&time, &quoted))
+    let quoted = |line: &str| match line.split_once(": ") {
+        Some((key, time))
+            if (key.ends_with(" lastmodified") || key.ends_with(" created_at")) && !time.starts_with(['"', '\'']) =>
+        {
+            format!("{key}: {time:?}\n")
+        }
+        _ => format!("{line}\n"),
+    };
+    Ok(yaml::to_string(&File { sealed, sops: metadata }).lines().map(quoted).collect())
+}
+
+fn metadata(root: &Node) -> Result<Metadata> {
+    let (_, node) = root.entry("sops").ok_or_else(|| Error::NotSops("it has no `sops` key".into()))?;
+    let mut metadata: Metadata = yaml::typed(node).map_err(|problem| Error::NotSops(problem.cause))?;
+    for (name, (_, list)) in OTHER_HOLDERS.into_iter().filter_map(|name| Some((name, node.entry(name)?))) {
+        let holders: Option<Vec<Value>> = yaml::typed(list).map_err(|problem| Error::NotSops(problem.cause))?;
+        metadata
+            .others
+            .extend(holders.filter(|holders| !holders.is_empty()).map(|holders| (name.into(), holders.into())));
+    }
+    if metadata.age.is_empty() { Err(Error::NoAgeRecipient) } else { Ok(metadata) }
+}
+
+impl Metadata {
+    fn recipients(&self) -> Vec<String> {
+        self.age.iter().map(|wrapped| wrapped.recipient.clone()).collect()
+    }
+
+    fn data_key(&self, keyring: &Keyring) -> Result<DataKey> {
+        self.age.iter().find_map(|wrapped| keyring.unwrap(&wrapped.enc)).ok_or_else(|| Error::NoKey(self.recipients()))
+    }
+}
+
+pub fn recipients(root: &Node) -> Result<Vec<String>> {
+    Ok(metadata(root)?.recipients())
+}
+
+/// A file again, with other content or recipients. It gets a new data key, unless that would lock out a holder for
+/// whom only sops can encrypt; and then no recipient can be dropped.
+pub fn rewrite(
+    root: &Node,
+    keyring: &Keyring,
+    content: &Map<String, Value>,
+    recipients: &[String],
+    now: Timestamp,
+) -> Result<String> {
+    let old = metadata(root)?;
+    let foreign = old.others.keys().chain(recipients.iter().filter(|recipient| !is_native(recipient))).next();
+    match foreign {
+        None => encrypt(content, recipients, now),
+        Some(holder) if old.age.iter().any(|wrapped| !recipients.contains(&wrapped.recipient)) => {
+            Err(Error::Foreign(holder.clone()))
+        }
+        Some(_) => seal(content, &old.data_key(keyring)?, recipients, old.age, old.others, now),
+    }
 }
 
 /// The content of a SOPS file, in YAML or JSON, once its checksum holds.
 pub fn decrypt(root: &Node, keyring: &Keyring) -> Result<Value> {
-    let (_, metadata) = root.entry("sops").ok_or_else(|| Error::NotSops("it has no `sops` key".into()))?;
-    let metadata: Metadata = yaml::typed(metadata).map_err(|problem| Error::NotSops(problem.cause))?;
-    if metadata.age.is_empty() {
-        return Err(Error::NoAgeRecipient);
-    }
-    let key = metadata.age.iter().find_map(|wrapped| keyring.unwrap(&wrapped.enc));
-    let key =
-        key.ok_or_else(|| Error::NoKey(metadata.age.iter().map(|wrapped| wrapped.recipient.clone()).collect()))?;
+    let metadata = metadata(root)?;
+    let key = metadata.data_key(keyring)?;
     let mut walk = Walk::new(&key, metadata.mac_only_encrypted);
     let content = walk.open(root, "")?;
     let checksum = walk.checksum();

@@ -1,6 +1,7 @@
 //! etcd, the API server, the controller manager and the scheduler, with their keys.
 
 use kubestead_pki::Secrets;
+use kubestead_spec::backup::Backups;
 use kubestead_spec::cluster::{Cluster, NodeDecl, Tuning};
 use kubestead_spec::layout::{self, PKI, port};
 use kubestead_spec::node::{Authority, Component, File, Flags, Leaf, NodeSpec, Process};
@@ -28,6 +29,23 @@ pub(super) fn add(
     spec.files.extend(first(layout::SIGNING_KEY.into(), &secrets.signing_keys));
     add_file(spec, format!("{PKI}/sa.pub"), File::Text(secrets.service_account_trust()?));
 
+    add_file(spec, layout::SECRETS.into(), File::Secret(Secret::new(secrets.to_value().to_string())));
+    let bridge =
+        secrets.pairs(Authority::Kubernetes).first().map(|pair| pair.bridge.clone()).filter(|pem| !pem.is_empty());
+    spec.files.extend(bridge.map(|pem| (layout::BRIDGE.into(), File::Text(pem))));
+    let backup = &cluster.spec.backup;
+    spec.backup = Some(Backups {
+        schedule: backup.schedule.clone(),
+        keep: backup.keep,
+        max_size: backup.max_size,
+        recipients: desired
+            .recipients
+            .iter()
+            .filter(|recipient| kubestead_pki::sops::is_native(recipient))
+            .cloned()
+            .collect(),
+        s3: desired.bucket()?,
+    });
     if let Some(certificates) = &mut spec.certificates {
         certificates.leaves.extend(Leaf::CONTROL_PLANE);
         let names = ["kubernetes", "kubernetes.default", "kubernetes.default.svc"].map(String::from);
@@ -174,7 +192,7 @@ fn api_server(spec: &mut NodeSpec, cluster: &Cluster, secrets: &Secrets) -> Flag
         "etcd-cafile" => Authority::Etcd.trust_path(),
         "etcd-certfile" => Leaf::ApiServerEtcdClient.cert_path(),
         "etcd-keyfile" => Leaf::ApiServerEtcdClient.key_path(),
-        "encryption-provider-config" => add_file(spec, format!("{}/encryption.yaml", layout::CONFIG), encryption(secrets)),
+        "encryption-provider-config" => add_file(spec, layout::ENCRYPTION.into(), encryption(secrets)),
 
         "kubelet-certificate-authority" => Authority::Kubernetes.trust_path(),
         "kubelet-client-certificate" => Leaf::ApiServerKubeletClient.cert_path(),

@@ -2,11 +2,10 @@
 
 use std::net::Ipv4Addr;
 
-use kubestead_spec::Secret;
 use kubestead_spec::cluster::{NodeDecl, Swap};
-use kubestead_spec::layout;
 use kubestead_spec::lock::Release;
 use kubestead_spec::node::{Component, Containerd, File, HostSetup, Login, NodeSpec, Proxy, Registry};
+use kubestead_spec::{Secret, layout};
 
 use super::{add_file, tuned};
 use crate::preflight::needs;

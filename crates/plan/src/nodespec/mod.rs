@@ -9,11 +9,13 @@ mod pools;
 
 use std::mem::take;
 
+use kubestead_pki::{KeyKind, Phase};
 use kubestead_render::fill;
 use kubestead_spec::cluster::{NodeDecl, Tuning};
 use kubestead_spec::lock::Release;
 use kubestead_spec::node::{
-    Authority, Binary, Certificates, Component, Components, Configured, File, Flags, Leaf, NodeSpec, PodNetwork,
+    Authority, Binary, Certificates, Component, Components, Configured, File, Flags, Leaf, NodeKeys, NodeSpec,
+    PodNetwork,
 };
 use kubestead_spec::roster::Member;
 use kubestead_spec::{layout, yaml};
@@ -87,8 +89,14 @@ pub fn partial_spec(
             lifetime: cluster.spec.pki.leaf_lifetime,
             leaves: Leaf::EVERY_NODE.into(),
             api_names: Vec::new(),
+            any_signer: secrets.phase(KeyKind::Authorities) == Some(Phase::Trust),
         }),
         network: Some(PodNetwork { cluster: cluster.spec.network.pod_cidr, range: member.pod_range }),
+        keys: Some(NodeKeys {
+            signers: secrets.trusted_signers()?,
+            revision: node.is_control_plane().then(|| secrets.revision()),
+        }),
+        backup: None,
     };
     let required = [ON_EVERY_NODE, if node.is_control_plane() { layout::CONTROL_PLANE_BINARIES } else { &[] }].concat();
     if let Some(missing) = required.iter().find(|name| release.binary(name).is_none()) {

@@ -18,6 +18,7 @@ fn any_node(desired: &Desired, release: &Release, pool: &Pool) -> Result<(NodeSp
         address: Ipv4Addr::UNSPECIFIED,
         pod_range: desired.cluster.spec.network.pod_cidr,
         identity: PublicKey(String::new()),
+        other_identity: None,
         joined: true,
         login: None,
     };

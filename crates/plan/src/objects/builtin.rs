@@ -1,6 +1,6 @@
 //! Access rules, the `kube-dns` Service, and the cluster's record of its file.
 
-use kubestead_pki::{ADMIN_GROUP, AGENT_GROUP, DNS_GROUP, KUBELET_CALLER, PROXY_GROUP};
+use kubestead_pki::{ADMIN_GROUP, AGENT_GROUP, DNS_GROUP, KUBELET_CALLER, PROXY_GROUP, Secrets};
 use kubestead_spec::layout::NAMESPACE;
 use kubestead_spec::pool::TOKEN_GROUP;
 use serde_json::{Value, json};
@@ -57,7 +57,12 @@ pub(super) fn objects(desired: &Desired) -> Vec<Value> {
         json!({"data": {APPLIED.1: json!(desired.cluster).to_string(), "cluster.lock": desired.lock.to_yaml()}});
     let objects = vec![
         object("Namespace", None, NAMESPACE, json!({})),
-        binding("kubestead:admins", "cluster-admin", "Group", ADMIN_GROUP),
+        binding(
+            "kubestead:admins",
+            "cluster-admin",
+            "Group",
+            &desired.secrets.as_ref().map_or(ADMIN_GROUP.into(), Secrets::admin_group),
+        ),
         binding("kubestead:kubelet-caller", "system:kubelet-api-admin", "User", KUBELET_CALLER),
         binding("kubestead:proxies", "system:node-proxier", "Group", PROXY_GROUP),
         binding("kubestead:dns", "kubestead:dns", "Group", DNS_GROUP),

@@ -5,6 +5,7 @@ pub mod cordon;
 mod members;
 pub mod nodes;
 mod pools;
+pub mod trust;
 
 use std::collections::BTreeSet;
 
@@ -165,7 +166,11 @@ pub fn writes(desired: &Desired, observed: &Observed, roster: &Roster, api: &Api
     let nodes =
         names.into_iter().filter_map(|name| nodes::write(&desired.cluster, roster, name, api.nodes.get(name.as_str())));
     let applied = objects.into_iter().filter_map(|object| apply(object, api));
-    Ok(applied.chain(nodes).chain(stale.map(|(path, found)| delete(path, found))).collect())
+    Ok(applied
+        .chain(nodes)
+        .chain(trust::write(desired, observed, api))
+        .chain(stale.map(|(path, found)| delete(path, found)))
+        .collect())
 }
 
 impl Write {

@@ -12,7 +12,7 @@ use kubestead_spec::facts::Facts;
 use kubestead_spec::lock::{Arch, Artifact, Release};
 use kubestead_spec::node::{Component, HostSetup, NodeSpec};
 use kubestead_spec::roster::Member;
-use kubestead_spec::{Digest, Name, PublicKey, Version, VersionRequest};
+use kubestead_spec::{Digest, Name, PublicKey, Version, VersionRequest, layout};
 
 use super::draft::Draft;
 use super::guards;
@@ -54,6 +54,7 @@ fn are_alike(one: &NodeSpec, other: &NodeSpec) -> bool {
     };
     (one.kubernetes, &one.binaries, &one.components, &one.files, &one.certificates)
         == (other.kubernetes, &other.binaries, &other.components, &other.files, &other.certificates)
+        && one.keys == other.keys
         && (one.host == other.host || without_own(one) == without_own(other))
 }
 
@@ -150,6 +151,7 @@ impl<'a> Draft<'a> {
             address: spec.map_or(Ipv4Addr::UNSPECIFIED, |spec| spec.address),
             pod_range: spec.and_then(|spec| spec.network).map_or(self.roster.pod_cidr, |network| network.range),
             identity: PublicKey(String::new()),
+            other_identity: None,
             joined: false,
             login: None,
         }
@@ -186,7 +188,7 @@ impl<'a> Draft<'a> {
         if new == **old {
             return Ok(None);
         }
-        guards::in_place(old, &new)?;
+        guards::in_place(self.desired, old, &new)?;
         let (mut changes, restarts) = diff::compare(old, &new, facts);
         for value in changes.iter_mut().flat_map(|change| [&mut change.old, &mut change.new]).flatten() {
             *value = without_guesses(value);
@@ -203,6 +205,11 @@ impl<'a> Draft<'a> {
             }
             _ if restarts == [Component::Etcd] && old.etcd_series() != new.etcd_series() => {
                 "etcd takes its next minor, which cannot be undone".into()
+            }
+            _ if changes.iter().any(|change| change.setting.strip_prefix("file ").is_some_and(layout::holds_keys))
+                && old.keys.is_some() =>
+            {
+                "its keys differ".into()
             }
             _ => "its configuration differs".into(),
         };

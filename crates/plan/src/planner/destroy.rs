@@ -13,6 +13,9 @@ pub fn plan_destroy(cluster: &Cluster, observed: &Observed, forgotten: &[Name]) 
     for (name, member) in observed.roster.iter().flat_map(|roster| roster.joined()) {
         plan.notes.push(format!("{name} at {} joined by a token, so it stays as it is.", member.address));
     }
+    if observed.owner.is_some() {
+        plan.notes.push("The backups on the nodes go too. `kubestead backup create --to FILE` keeps one here.".into());
+    }
     if !cluster.spec.provider.borrows() {
         plan.stage(observed.machines.keys().map(|name| step(Action::DeleteMachine, name, "with all data on its disk")));
         plan.stage(

@@ -2,8 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use kubestead_spec::cluster::{NODE_RANGE_LENGTH, NodeDecl};
-use kubestead_spec::node::{Authority, File, NodeSpec};
+use kubestead_pki::Secrets;
+use kubestead_protocol::RestoreState;
+use kubestead_spec::cluster::{Cluster, NODE_RANGE_LENGTH, NodeDecl};
+use kubestead_spec::node::{File, NodeSpec};
 use kubestead_spec::roster::Roster;
 use kubestead_spec::{Name, layout};
 
@@ -15,7 +17,7 @@ pub fn ownership(desired: &Desired, observed: &Observed) -> Result<(), Refusal> 
     let enrolled = observed.reports().filter_map(|(_, report)| Some(report.enrolment.as_ref()?.cluster));
     let mut owners = observed.owner.into_iter().chain(enrolled);
     let Some(secrets) = &desired.secrets else {
-        let cure = "get the file back from git, or from the folder where the cluster was first applied; new keys would not open it";
+        let cure = "get the file back from git, or run `kubestead secrets recover`; new keys would not open it";
         return match (
             owners.next(),
             observed.machines.iter().find_map(|(node, machine)| Some((node, machine.doubt()?))),
@@ -48,7 +50,7 @@ pub fn ownership(desired: &Desired, observed: &Observed) -> Result<(), Refusal> 
             ),
             "use that cluster's secrets.sops.yaml, or choose another name in a new folder",
         )),
-        None => Ok(()),
+        None => crate::keys::lag(desired, observed).map(drop),
     }
 }
 
@@ -67,12 +69,12 @@ pub(super) fn supported(desired: &Desired, observed: &Observed, nodes: &[NodeDec
         }
     }
     let version = desired.cluster.spec.version;
-    if let Some(running) = observed.versions().filter(|running| running.minor > version.minor).max() {
+    let servers = observed.specs().filter_map(NodeSpec::api_version).filter(|_| desired.orders.restore.is_none());
+    if let Some(running) = servers.filter(|running| running.minor > version.minor).max() {
         let cause =
             format!("the cluster runs Kubernetes {running}, and an older minor may not read what that has stored");
         let cure = format!(
-            "put {running} back; the way to {version} is to restore a snapshot from before the upgrade, which control-plane nodes keep in {}",
-            layout::SNAPSHOTS
+            "put {running} back; the way to {version} is to restore a backup from before the upgrade, which `kubestead backup list` shows"
         );
         return Err(Refusal::new(cause, cure).at("spec.version"));
     }
@@ -82,7 +84,31 @@ pub(super) fn supported(desired: &Desired, observed: &Observed, nodes: &[NodeDec
 }
 
 fn orders(desired: &Desired, observed: &Observed) -> Result<(), Refusal> {
-    let (cluster, Orders { replace, forget }) = (&desired.cluster, &desired.orders);
+    let (cluster, Orders { replace, forget, rebuild, rotate, revoke_admins, .. }) = (&desired.cluster, &desired.orders);
+    if (*revoke_admins || !rotate.is_empty() || !rebuild.is_empty()) && observed.owner.is_none() {
+        return Err(Refusal::new(format!("the cluster {} does not exist", cluster.name()), "run `kubestead apply`"));
+    }
+    // Only a live control plane can say which of the two is current.
+    if desired.orders.restore.as_ref().is_some_and(|restoring| restoring.is_fork)
+        && observed.specs().all(|spec| spec.api_version().is_none())
+    {
+        let cure =
+            "nothing was changed; get the current file from git, or move this one away to take the backup's keys";
+        return Err(Refusal::new(
+            "secrets.sops.yaml and the backup's secrets have gone separate ways, so either may hold retired keys",
+            cure,
+        ));
+    }
+    if let Some(busy) =
+        desired.secrets.as_ref().map(Secrets::rotating).filter(|busy| !busy.is_empty() && !rotate.is_empty())
+    {
+        let cause = format!("a rotation is under way already: {}", crate::keys::titles(&busy));
+        return Err(Refusal::new(cause, "run `kubestead apply` to finish it, and then this again"));
+    }
+    if let Some(name) = rebuild.iter().find(|name| !cluster.planes().contains(name) || cluster.planes().len() == 1) {
+        let cure = "name one of three or five control-plane nodes; a lone one comes back by `kubestead restore`";
+        return Err(Refusal::new(format!("{name} has no peers to rebuild etcd's data from"), cure));
+    }
     let answers = |name: &&Name| observed.report(name).is_some() && observed.out_of_reach(cluster, name).is_none();
     if let Some(name) = forget.iter().find(answers) {
         let cure = "leave out --forget: a node that has left the file is drained and removed, and `kubestead replace` makes one anew";
@@ -132,7 +158,8 @@ fn identities(observed: &Observed) -> Result<(), Refusal> {
         observed.roster.iter().flat_map(|roster| &roster.members).map(|(name, member)| (&member.identity.0, name));
     let mut holders: BTreeMap<&String, &Name> = recorded.collect();
     for (name, report) in observed.reports().filter(|(name, _)| !observed.is_revoked(name)) {
-        if let Some(holder) = holders.insert(&report.identity.0, name).filter(|holder| *holder != name) {
+        let keys = report.other_identity.iter().chain([&report.identity]);
+        if let Some(holder) = keys.filter_map(|key| holders.insert(&key.0, name)).find(|holder| *holder != name) {
             return Err(Refusal::new(
                 format!("{name} shows the identity of {holder}"),
                 "if its disk is a copy, wipe it; if not, someone has broken into it, so revoke it",
@@ -170,7 +197,15 @@ pub(super) fn not_paused(observed: &Observed, plan: &Plan) -> Result<(), Refusal
     let configures = plan.steps().filter(|step| {
         matches!(
             step.action,
-            ConfigureNode | ReconfigureNode | MoveNode | AddLearner | RebootNode | DeleteMachine | WipeHost
+            ConfigureNode
+                | ReconfigureNode
+                | MoveNode
+                | RefreshPods
+                | StopMember
+                | AddLearner
+                | RebootNode
+                | DeleteMachine
+                | WipeHost
         )
     });
     match configures.filter_map(|step| step.node()).find(|node| observed.is_paused(node)) {
@@ -182,16 +217,18 @@ pub(super) fn not_paused(observed: &Observed, plan: &Plan) -> Result<(), Refusal
     }
 }
 
-/// Differences that a plain restart would turn into an outage or a loss. Both specs are redacted.
-pub(super) fn in_place(old: &NodeSpec, new: &NodeSpec) -> Result<(), Refusal> {
-    let trust = Authority::ALL.map(Authority::trust_path);
-    let is_key = |(path, file): &(&String, &File)| {
-        trust.contains(path)
-            || (matches!(file, File::Secret(_))
-                && *path != layout::OWN_CERTIFICATE
-                && !path.starts_with(layout::POOLS)
-                && !path.starts_with(layout::FILES))
-    };
+pub(super) fn not_half_restored(cluster: &Cluster, observed: &Observed) -> Result<(), Refusal> {
+    let cure = "run that `kubestead restore` or `kubestead etcd recover` again; the old data is in /var/lib/etcd/member.replaced-*";
+    match observed.restoring(cluster, RestoreState::Stopped).first() {
+        Some(name) => Err(Refusal::new(format!("a restore has stopped {name}, and did not finish"), cure)),
+        None => Ok(()),
+    }
+}
+
+/// A control plane from before revisions cannot say which secrets it has, so its files are compared. Both specs are redacted.
+pub(super) fn in_place(desired: &Desired, old: &NodeSpec, new: &NodeSpec) -> Result<(), Refusal> {
+    let is_rotating = desired.secrets.as_ref().is_some_and(|secrets| !secrets.rotating().is_empty());
+    let is_key = |(path, _): &(&String, &File)| layout::holds_keys(path) && old.keys.is_none() && !is_rotating;
     match old.files.iter().filter(is_key).find(|(path, file)| new.files.get(*path).is_some_and(|new| new != *file)) {
         Some((path, _)) => Err(Refusal::new(
             format!("the keys in secrets.sops.yaml differ from those that {} has in {path}", old.name),

@@ -228,6 +228,9 @@ impl<'a> Draft<'a> {
         let mut order: Vec<&Name> = names.iter().collect();
         order.sort_by_key(|name| self.is_voting(name));
         self.evacuate(&order.iter().copied().filter(|name| is_up(name)).collect::<Vec<_>>(), reason);
+        if order.iter().any(|name| self.is_voting(name) && !self.has_never_served(name)) {
+            self.back_up_once("before-removal", names);
+        }
         for name in &order {
             self.drop_member(name, reason)?;
         }

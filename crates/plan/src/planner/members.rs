@@ -14,10 +14,15 @@ fn names<'n>(names: impl IntoIterator<Item = &'n Name>) -> String {
 }
 
 impl<'a> Draft<'a> {
-    /// Whether a node has etcd's data, or is still to start with a record of its own.
+    /// Whether a node has sound data of etcd's, or is still to start with a record of its own.
     fn holds_its_place(&self, name: &Name) -> bool {
-        let report = self.observed.report(name).filter(|_| !self.retired.contains(name));
-        report.is_some_and(|report| report.has_etcd_data || (report.founding.is_some() && !report.had_etcd_data))
+        let report = self
+            .observed
+            .report(name)
+            .filter(|_| !self.retired.contains(name) && !self.desired.orders.rebuild.contains(name));
+        report
+            .filter(|report| report.upkeep.damage.is_none())
+            .is_some_and(|report| report.has_etcd_data || (report.founding.is_some() && !report.had_etcd_data))
     }
 
     /// Whether a member takes part. One that answers but is not healthy is waited for when its vote is needed.
@@ -56,7 +61,7 @@ impl<'a> Draft<'a> {
         Refusal::new(
             format!("{what}, and etcd has no quorum to agree to that: {reason}"),
             "no new cluster is founded over the old one: bring a majority of the members back with their disks, \
-             or run `kubestead destroy` to start afresh",
+             or run `kubestead etcd recover` or `kubestead restore`",
         )
     }
 
@@ -82,7 +87,12 @@ impl<'a> Draft<'a> {
             };
             return Err(Refusal::new(cause, "nothing was changed; first have the other members up, or add some"));
         }
-        let disruption = if self.is_voting(name) { Disruption::Restart } else { Disruption::None };
+        if !self.is_voting(name) && self.voters.contains(name) && up * 2 < self.voters.len() {
+            return Err(self.no_quorum(format!("{name} is to leave etcd")));
+        }
+        let serves = self.desired.orders.rebuild.contains(name)
+            && observed.report(name).is_some_and(|report| report.runs(Component::Etcd));
+        let disruption = if self.is_voting(name) || serves { Disruption::Restart } else { Disruption::None };
         self.plan.stage([Step::new(Action::RemoveMember, name, reason).disrupting(disruption)]);
         self.voters.remove(name);
         self.dropped.insert(name.clone());
@@ -103,7 +113,8 @@ impl<'a> Draft<'a> {
         let Ok(members) = &observed.etcd else {
             // One that has lost its data says so itself, and offers a restore.
             let was_member = |name: &Name| {
-                self.holds_its_place(name) || observed.report(name).is_some_and(|report| report.had_etcd_data)
+                !self.desired.orders.rebuild.contains(name)
+                    && (self.holds_its_place(name) || observed.report(name).is_some_and(|report| report.had_etcd_data))
             };
             return match planes.iter().find(|node| !was_member(&node.name)) {
                 Some(node) if self.voters.contains(&node.name) => {
@@ -130,7 +141,11 @@ impl<'a> Draft<'a> {
             let waits = observed.etcd_member(&node.name).is_some_and(|member| member.name.is_empty());
             let waits = waits && observed.report(&node.name).is_some();
             if !self.holds_its_place(&node.name) && !waits {
-                self.drop_member(&node.name, "it has lost its data")?;
+                let has_data = observed.report(&node.name).is_some_and(|report| report.has_etcd_data);
+                self.drop_member(
+                    &node.name,
+                    if has_data { "its data is rebuilt from the others'" } else { "it has lost its data" },
+                )?;
             }
             if !self.voters.contains(&node.name) && !replaced.contains(&node.name) {
                 joiners.push(*node);

@@ -10,19 +10,21 @@ mod members;
 mod moves;
 mod prelude;
 mod reboot;
+mod restore;
 mod rolling;
+mod rotation;
 mod upgrade;
-
-use kubestead_spec::Name;
-use kubestead_spec::cluster::NodeDecl;
 
 pub use destroy::plan_destroy;
 pub use founding::founding;
 pub use guards::ownership;
+use kubestead_protocol::RestoreState;
+use kubestead_spec::Name;
+use kubestead_spec::cluster::NodeDecl;
 pub use reboot::plan_reboot;
 
 use self::draft::Draft;
-use crate::{Action, Desired, Observed, Plan, Refusal, Step, objects, preflight};
+use crate::{Action, Desired, KeyChange, Observed, Plan, Refusal, Step, objects, preflight};
 
 pub fn plan(desired: &Desired, observed: &Observed) -> Result<Plan, Refusal> {
     if let Some(fault) = desired.faults.first() {
@@ -37,13 +39,33 @@ pub fn plan(desired: &Desired, observed: &Observed) -> Result<Plan, Refusal> {
 
     let mut draft = Draft::new(desired, observed, &nodes);
     draft.plan.notes = notes;
-    if !draft.wake() {
-        match draft.converge(&nodes) {
+    draft
+        .plan
+        .notes
+        .extend(crate::warnings::all(desired, observed).iter().map(|warning| format!("warning: {warning}")));
+    let orders = &desired.orders;
+    if crate::keys::lag(desired, observed)? > 0 {
+        draft.plan.stage([rotation::update(KeyChange::Advance, "the nodes are in a later phase of the rotation")]);
+        draft.plan.certain = Some(1);
+    } else if orders.revoke_admins {
+        draft.plan.stage([rotation::update(KeyChange::RevokeAdmins, "the administrators get another group")]);
+        draft.plan.certain = Some(1);
+    } else if !draft.wake() {
+        let drafted = match &orders.restore {
+            Some(restoring) => draft.restore(&nodes, restoring),
+            None => draft.converge(&nodes),
+        };
+        match drafted {
             Err(_) if draft.lacks_forecast => draft.plan.stages.clear(),
             other => other?,
         }
         draft.put_prelude();
+        if orders.restore.is_none() && observed.has_served() {
+            let reachable: Vec<_> = nodes.iter().filter(|node| draft.doubt(&node.name).is_none()).collect();
+            draft.rotate(&reachable)?;
+        }
     }
+    orders.restore.iter().for_each(|restoring| draft.save_files(restoring));
     guards::not_paused(observed, &draft.plan).map(|()| draft.plan)
 }
 
@@ -65,6 +87,7 @@ pub fn plan_retreat(desired: &Desired, observed: &Observed, newcomers: &[Name]) 
 impl<'a> Draft<'a> {
     fn converge(&mut self, nodes: &[NodeDecl<'a>]) -> Result<(), Refusal> {
         let (cluster, observed) = (&self.desired.cluster, self.observed);
+        guards::not_half_restored(cluster, observed)?;
         let found = founding::decide(observed, nodes, cluster.name())?;
         let (nodes, mut leavers) = (self.reachable(nodes), self.leavers(nodes)?);
         let (planes, workers): (Vec<_>, Vec<_>) = nodes.iter().copied().partition(|node| node.is_control_plane());
@@ -87,8 +110,10 @@ impl<'a> Draft<'a> {
         self.plan.stage(first.into_iter().chain(afresh));
         self.moves(&nodes)?;
 
-        // An API that is down may be what the change is meant to mend.
-        let publishes_last = observed.api.is_err() && self.plan.is_empty();
+        // An API that is down, or takes no writes, may be what the change is meant to mend.
+        let publishes_last = (observed.api.is_err() || observed.is_full()) && self.plan.is_empty();
+        let unsettled = !observed.restoring(cluster, RestoreState::Started).is_empty();
+        self.plan.stage((unsettled && !publishes_last).then(|| self.settle_restore()));
         let mut publication = self.publish(grows || !self.retired.is_empty())?;
         self.plan.stage(publication.take_if(|_| !publishes_last));
         let loaded = observed.loaded_images(cluster).map_or(&[][..], |(_, images)| images);
@@ -122,6 +147,7 @@ impl<'a> Draft<'a> {
             publication =
                 Some(Step::new(Action::PublishObjects, cluster.name(), "they follow the members and their version"));
         }
+        self.plan.stage((unsettled && publishes_last).then(|| self.settle_restore()));
         self.plan.stage(publication);
         self.record_departures();
         self.put_preparations(published, &nodes);

@@ -24,7 +24,9 @@ impl<'a> Draft<'a> {
         let (observed, orders) = (self.observed, &self.desired.orders);
         let step = |(name, machine): (&Name, &Machine)| match &machine.state {
             _ if orders.forget.contains(name) || orders.replace.contains(name) => None,
-            MachineState::Stopped => Some(Step::new(Action::StartMachine, name, "it is stopped")),
+            MachineState::Stopped if !orders.leave_stopped => {
+                Some(Step::new(Action::StartMachine, name, "it is stopped"))
+            }
             MachineState::AgentDown(reason) => {
                 Some(Step::new(Action::InstallAgent, name, format!("its agent does not answer: {reason}")))
             }

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use kubestead_spec::Name;
 use kubestead_spec::cluster::{NodeDecl, Strategy};
 use kubestead_spec::node::Component;
+use kubestead_spec::{Name, layout};
 
 use super::draft::Draft;
 use crate::{Action, Aim, Change, Class, Detail, Refusal, Step};
@@ -126,6 +126,16 @@ impl<'a> Draft<'a> {
         let prepares =
             |change: &Change| change.setting.starts_with("host.prepare") || change.setting.starts_with("host.packages");
         let restarts = step.restarts.iter().any(|component| component.binary() != Component::Agent.binary());
+        // New keys are no reason to give up what is on a machine's disk.
+        let is_key = |change: &Change| {
+            ["signing keys", "certificates.anySigner"].contains(&change.setting.as_str())
+                || change.setting.strip_prefix("file ").is_some_and(layout::holds_keys)
+        };
+        let restarts = restarts
+            && !step
+                .changes
+                .iter()
+                .all(|change| is_key(change) || change.class == Class::Live || change.setting == "binary kubestead");
         let replacing = |change: &Change| match change.class != Class::Live || prepares(change) {
             true => Change { class: Class::Replace, ..change.clone() },
             false => change.clone(),

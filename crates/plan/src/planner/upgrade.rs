@@ -3,7 +3,7 @@
 use kubestead_spec::cluster::NodeDecl;
 use kubestead_spec::node::NodeSpec;
 use kubestead_spec::survey::numbers;
-use kubestead_spec::{Name, Version, VersionRequest, layout};
+use kubestead_spec::{Name, Version, VersionRequest};
 
 use super::draft::Draft;
 use crate::{Action, Aim, Detail, Part, Refusal, Step};
@@ -28,7 +28,7 @@ impl<'a> Draft<'a> {
     }
 
     /// On every member, and only while none has taken the step that it is for.
-    fn snapshot(&mut self, planes: &[&NodeDecl<'a>], aim: Aim, name: String, setting: &str) -> Result<(), Refusal> {
+    fn back_up(&mut self, planes: &[&NodeDecl<'a>], aim: Aim, name: String, setting: &str) -> Result<(), Refusal> {
         let mut due = 0;
         for node in planes {
             due += usize::from(
@@ -37,10 +37,16 @@ impl<'a> Draft<'a> {
         }
         let old = |node: &&&NodeDecl<'a>| self.spec(&node.name).is_some() && !self.fresh.contains(&node.name);
         if due > 0 && due >= planes.iter().filter(old).count() {
-            let (reason, detail) = (format!("to {}/{name}.db", layout::SNAPSHOTS), Detail::Snapshot(name));
-            let voting = planes.iter().filter(|node| self.is_voting(&node.name));
+            // An agent from before backups must make way first.
+            if planes.iter().any(|node| self.spec(&node.name).is_some_and(|spec| spec.backup.is_none())) {
+                self.roll(planes, Aim { part: Part::Agent, ..aim })?;
+            }
+            let step = |(index, node): (usize, &&NodeDecl<'a>)| {
+                Step::new(Action::BackUp, &node.name, format!("as {name}"))
+                    .with(Detail::Backup { reason: name.clone(), upload: index == 0 })
+            };
             let steps: Vec<Step> =
-                voting.map(|node| Step::new(Action::SnapshotEtcd, &node.name, &reason).with(detail.clone())).collect();
+                planes.iter().filter(|node| self.is_voting(&node.name)).enumerate().map(step).collect();
             self.plan.stage(steps);
         }
         Ok(())
@@ -65,7 +71,7 @@ impl<'a> Draft<'a> {
         }
         self.require_all(&format!("etcd {new}"))?;
         let aim = Aim { release, part: Part::Etcd };
-        self.snapshot(
+        self.back_up(
             planes,
             aim,
             format!("before-etcd-{}", series(new).iter().map(u32::to_string).collect::<Vec<_>>().join(".")),
@@ -137,7 +143,7 @@ impl<'a> Draft<'a> {
             if planes.iter().any(behind) {
                 let aim = Aim { release, part: Part::ControlPlane };
                 let named = VersionRequest { patch: release.patch.filter(|_| release.minor == last.minor), ..release };
-                self.snapshot(planes, aim, format!("before-{named}"), "binary kube-apiserver")?;
+                self.back_up(planes, aim, format!("before-{named}"), "binary kube-apiserver")?;
                 self.roll(planes, aim)?;
             }
             last = release;

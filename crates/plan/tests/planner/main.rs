@@ -8,7 +8,9 @@ mod members;
 mod plans;
 mod preflight;
 mod rendering;
+mod restore;
 mod rollouts;
+mod rotation;
 mod simulation;
 
 use kubestead_testkit::world;

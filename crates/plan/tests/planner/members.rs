@@ -28,7 +28,7 @@ fn members_join_one_by_one_and_leave_before_their_machines() {
     world.converge();
     assert_eq!(
         gist(world.edit(&planes(1))),
-        "drain-node cp-2; drain-node cp-3; remove-member cp-2; remove-member cp-3; \
+        "drain-node cp-2; drain-node cp-3; back-up cp-1; remove-member cp-2; remove-member cp-3; \
          delete-machine cp-2, delete-machine cp-3; remove-node cp-2, remove-node cp-3"
     );
     world.converge();
@@ -129,5 +129,5 @@ fn an_api_that_is_away_for_a_moment_costs_no_drain_and_no_snapshot() {
     let mut world = World::running("version: 1.33.1, pools: [{name: a, count: 2}]");
     let before = gist(world.edit("version: 1.34.1, pools: [{name: a}]"));
     (world.observed.api, world.observed.etcd) = (Err("restarting".into()), Err("restarting".into()));
-    assert!(before.contains("snapshot-etcd") && before.contains("drain-node a-2") && gist(&world) == before);
+    assert!(before.contains("back-up") && before.contains("drain-node a-2") && gist(&world) == before);
 }

@@ -63,6 +63,11 @@ fn an_old_cluster_is_not_taken_for_a_new_one() {
 
     let mut world = running;
     world.desired.secrets.as_mut().unwrap().encryption_keys[0].name = "other".into();
+    refused(&world, "was edited by hand");
+    // A control plane from before revisions is judged by its files.
+    for node in ["demo-cp-1", "demo-cp-2", "demo-cp-3"] {
+        world.report(node).generation.as_mut().unwrap().spec.keys = None;
+    }
     refused(&world, "lock the cluster out of its own data");
 }
 

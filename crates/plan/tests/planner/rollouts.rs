@@ -107,7 +107,7 @@ fn pools_roll_by_their_own_limits() {
 fn an_upgrade_goes_hop_by_hop_and_its_forecast_comes_true() {
     let mut world = World::running("version: 1.31.4, pools: [{name: a}]");
     let forecast = world.edit("version: 1.34, pools: [{name: a}]").plan().unwrap();
-    let hop = ["snapshot-etcd cp-1", "reconfigure-node cp-1"];
+    let hop = ["back-up cp-1", "reconfigure-node cp-1"];
     let kubelet =
         |node: &str| ["drain-node", "reconfigure-node", "uncordon-node"].map(|action| format!("{action} {node}"));
     let start = ["lock-artifacts cluster.lock", "publish-objects demo", "stage-node a-1, stage-node cp-1"];
@@ -136,7 +136,7 @@ fn an_upgrade_goes_hop_by_hop_and_its_forecast_comes_true() {
         world.desired.lock.releases.iter().map(|release| release.kubernetes.minor).collect::<Vec<_>>(),
         [31, 32, 33, 34]
     );
-    refused(world.edit("version: 1.33.4, pools: [{name: a}]"), "restore a snapshot");
+    refused(world.edit("version: 1.33.4, pools: [{name: a}]"), "restore a backup");
 }
 
 #[test]
@@ -147,7 +147,7 @@ fn a_one_node_cluster_is_not_drained_and_a_patch_needs_no_drain() {
     ] {
         let plan = World::running(start).edit(end).plan().unwrap();
         assert!(
-            plan.steps().any(|step| step.action == Action::SnapshotEtcd)
+            plan.steps().any(|step| step.action == Action::BackUp)
                 && plan.steps().all(|step| step.action != Action::DrainNode)
         );
     }
@@ -188,10 +188,7 @@ fn a_new_minor_of_etcd_comes_alone_and_only_forward() {
     };
     let plan = upgrade("3.5.32", "3.6.5").plan().unwrap();
     let steps: Vec<_> = plan.steps().skip(2).take(3).collect();
-    assert!(
-        steps[0].reason.ends_with("before-etcd-3.6.db") && steps[2].reason.ends_with("before-1.34.db"),
-        "{steps:#?}"
-    );
+    assert!(steps[0].reason.ends_with("before-etcd-3.6") && steps[2].reason.ends_with("before-1.34"), "{steps:#?}");
     assert_eq!(format!("{:?}", steps[1].restarts), "[Etcd]");
     refused(&upgrade("3.5.16", "3.6.5"), "3.5.26 or later");
     refused(&upgrade("3.6.5", "3.5.32"), "only goes forward");

@@ -32,6 +32,7 @@ enum Event {
     Wipe(Index),
     Vanish(Index),
     LoseData(Index),
+    Rotate,
 }
 
 fn event() -> impl Strategy<Value = Event> {
@@ -42,7 +43,7 @@ fn event() -> impl Strategy<Value = Event> {
         2 => (1..=4u16).prop_map(Event::Upgrade),
         3 => planes.prop_map(Event::Planes),
         2 => (0..2usize, workers).prop_map(|(pool, ids)| Event::Pool(pool, ids)),
-        1 => Just(Event::Flag),
+        1 => Just(Event::Flag), 1 => Just(Event::Rotate),
         2 => (0..2usize, any::<bool>()).prop_map(|(pool, drains)| Event::Kubelet(pool, drains)),
         2 => select(rollouts).prop_map(Event::Rollout),
         1 => any::<Index>().prop_map(Event::Replace),
@@ -130,7 +131,8 @@ fn run(world: &mut World, plan: &Plan, count: usize, interrupts: bool) {
 }
 
 fn apply(world: &mut World, kill: Option<(Index, bool)>) {
-    for _ in 0..4 {
+    // A rotation takes up to three rounds for each phase.
+    for _ in 0..14 {
         let plan = match world.plan() {
             Ok(plan) => plan,
             // Only a node that is down may stand in the way, or a replacement that was broken off.
@@ -183,6 +185,13 @@ fn play(events: Vec<Event>) {
                 apply(&mut world, kill);
                 world.desired.orders = Default::default();
             }
+            Event::Rotate => {
+                let secrets = world.desired.secrets.as_mut().unwrap();
+                if secrets.rotating().is_empty() {
+                    *secrets =
+                        secrets.begun(&kubestead_pki::KeyKind::ALL.into(), None, jiff::Timestamp::now()).unwrap();
+                }
+            }
             Event::EndTrials(healthy) => world.end_trials(healthy),
             Event::DropOut(choice) => victim(&world, choice).into_iter().for_each(|node| world.drop_out(&node)),
             Event::ComeBack => {
@@ -218,7 +227,7 @@ fn play(events: Vec<Event>) {
         names
     );
     assert_eq!(api.nodes.keys().map(String::as_str).collect::<BTreeSet<_>>(), names);
-    assert!(!api.nodes.values().any(cordon::is_set));
+    assert!(!api.nodes.values().any(cordon::is_set) && world.desired.secrets.as_ref().unwrap().rotating().is_empty());
     assert!(
         world.members.len() == file.planes.len() && world.margin() as usize == file.planes.len() / 2,
         "{:?}",

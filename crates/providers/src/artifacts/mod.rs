@@ -10,8 +10,6 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-pub(crate) use packages::{DEADLINE, SUITE, finish_mmdebstrap};
-
 use anyhow::{Context, Result, bail};
 use futures::future::try_join_all;
 use kubestead_spec::cluster::{Artifacts, Source};
@@ -19,6 +17,7 @@ use kubestead_spec::lock::{Arch, Artifact, Lock, Package, Release};
 use kubestead_spec::{Digest, Name, VersionRequest};
 use kubestead_sys::files::{self, Record};
 use kubestead_sys::store::Store;
+pub(crate) use packages::{DEADLINE, SUITE, finish_mmdebstrap};
 use serde::{Deserialize, Serialize};
 
 /// How long the answer to "which is the newest?" is reused, and how long scratch folders may lie about.
@@ -79,6 +78,12 @@ impl Cache {
             files::remove_tree(&old)?;
         }
         Ok(tempfile::tempdir_in(parent)?)
+    }
+
+    /// A file on the cache's file system that has no name, so that not even a killed run leaves it behind.
+    pub fn scratch_file(&self) -> Result<std::fs::File> {
+        let make = || files::make_folder(&self.root).and_then(|()| tempfile::tempfile_in(&self.root));
+        make().with_context(|| format!("cannot make a file in {}", self.root.display()))
     }
 
     /// Stores a build of the agent, and drops those that no run has stored for a day.

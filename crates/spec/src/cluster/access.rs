@@ -4,9 +4,8 @@ use std::net::IpAddr;
 
 use super::Cluster;
 use super::validate::Faults;
-use crate::{Endpoint, Interval};
-
 use crate::types::is_dns_name;
+use crate::{Endpoint, Interval};
 
 blocks! {
     /// How clients outside the cluster reach the API.
@@ -42,7 +41,7 @@ blocks! {
         pub ca: Option<KeyFiles>,
     }
 
-    /// Your own CA or intermediate for Kubernetes. It is copied into the secrets file when that is made.
+    /// Your own CA or intermediate for Kubernetes. It is copied into the secrets file when that is made, or by `rotate ca`.
     pub struct KeyFiles {
         /// The authority in PEM, followed by those above it.
         pub cert_file: String,
@@ -107,6 +106,12 @@ impl Cluster {
             spec.system.proxy.iter().map(|proxy| ("system.proxy", "passwordFile", proxy.password_file.as_ref())),
         );
 
+        if let Some(s3) = &spec.backup.s3 {
+            files.extend([
+                ("backup.s3", "secretKeyFile", Some(&s3.secret_key_file)),
+                ("backup.s3", "caFile", s3.ca_file.as_ref()),
+            ]);
+        }
         let mut files: Vec<_> =
             files.into_iter().map(|(block, field, file)| (format!("spec.{block}.{field}"), file)).collect();
         for (host, registry) in &spec.registries {

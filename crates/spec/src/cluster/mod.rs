@@ -10,6 +10,7 @@ macro_rules! blocks {
 }
 
 mod access;
+mod backup;
 mod labels;
 mod load;
 mod model;
@@ -23,6 +24,7 @@ mod tuning_rules;
 mod validate;
 
 pub use access::{Api, KeyFiles, Pki, Registry, ServingFiles};
+pub use backup::{Backup, S3};
 pub use labels::{Effect, LabelKey, LabelValue, Labels, Taint};
 pub use load::{Loaded, load, schema, template};
 pub use model::*;

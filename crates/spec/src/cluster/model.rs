@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 
 use super::{
-    Api, FeatureGates, Files, Host, Labels, NodeSettings, Pki, PoolRollout, Provider, Registry, Rollout, System, Taint,
-    Tuning, is_default,
+    Api, Backup, FeatureGates, Files, Host, Labels, NodeSettings, Pki, PoolRollout, Provider, Registry, Rollout,
+    System, Taint, Tuning, is_default,
 };
 use crate::lock::Arch;
 use crate::{Cidr, Name, VersionRequest};
@@ -67,6 +67,8 @@ blocks! {
         /// Shell commands for root on every node, before anything starts. Each runs again when its text changes.
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
         pub prepare: Vec<String>,
+        #[serde(default)]
+        pub backup: Backup,
         #[serde(default)]
         pub rollout: Rollout,
         /// For every component of Kubernetes.

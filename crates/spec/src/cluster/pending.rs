@@ -7,7 +7,6 @@ use crate::{Invalid, Problem};
 /// A path, where `*` is any item of a list; and the refused values, or none to refuse the key.
 const PENDING: &[(&str, &[&str])] = &[
     ("spec.addons", &[]),
-    ("spec.backup", &[]),
     ("spec.controlPlane.machineType", &[]),
     ("spec.dns", &[]),
     ("spec.loadBalancer", &[]),

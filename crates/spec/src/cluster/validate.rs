@@ -28,8 +28,14 @@ pub(super) fn faults(cluster: &Cluster) -> Faults {
     version(cluster, &mut faults);
     artifacts(cluster, &mut faults);
     network(cluster, &mut faults);
-    for validate in [provider::validate, access::validate, rollout::validate, system::validate, tuning_rules::validate]
-    {
+    for validate in [
+        provider::validate,
+        access::validate,
+        super::backup::validate,
+        rollout::validate,
+        system::validate,
+        tuning_rules::validate,
+    ] {
         validate(cluster, &mut faults);
     }
     for group in cluster.groups() {

@@ -35,6 +35,8 @@ impl Component {
         Self::CoreDns,
     ];
 
+    pub const CONTROL_PLANE: [Self; 4] = [Self::Etcd, Self::ApiServer, Self::ControllerManager, Self::Scheduler];
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Agent => "agent",
@@ -63,7 +65,7 @@ impl Component {
     }
 
     pub fn is_control_plane(self) -> bool {
-        matches!(self, Self::Etcd | Self::ApiServer | Self::ControllerManager | Self::Scheduler)
+        Self::CONTROL_PLANE.contains(&self)
     }
 
     pub fn unit(self) -> String {

@@ -7,15 +7,15 @@ mod leaf;
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 
-use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
-
 pub use component::Component;
 pub use host::{HostSetup, LIBRARY_FOLDERS, Login, NEEDS, Proxy, percent_encode};
 pub use leaf::{Authority, Leaf};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 
+use crate::backup::Backups;
 use crate::lock::Artifact;
-use crate::{Cidr, Interval, Name, Secret, Version};
+use crate::{Cidr, Interval, Name, PublicKey, Secret, Version};
 
 /// Flags by name, without their dashes.
 pub type Flags = BTreeMap<String, String>;
@@ -39,6 +39,19 @@ pub struct NodeSpec {
     pub certificates: Option<Certificates>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub network: Option<PodNetwork>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub keys: Option<NodeKeys>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub backup: Option<Backups>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NodeKeys {
+    /// The keys whose generations and rosters the node takes. It keeps an identity for each, and shows the first's.
+    pub signers: Vec<PublicKey>,
+    /// On a control-plane node, which revision of the secrets it has.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub revision: Option<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -161,6 +174,9 @@ pub struct Certificates {
     /// More names and addresses for the API server's certificate.
     #[serde(default)]
     pub api_names: Vec<String>,
+    /// Whether a leaf from any trusted authority will do. Otherwise only one from the first does.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub any_signer: bool,
 }
 
 /// The built-in pod network.
@@ -191,7 +207,8 @@ impl NodeSpec {
         let logins = registries
             .map(|registry| &mut registry.login)
             .chain(self.host.proxy.iter_mut().map(|proxy| &mut proxy.login));
-        files.chain(logins.flatten().map(|login| &mut login.password))
+        let bucket = self.backup.iter_mut().flat_map(|backup| &mut backup.s3).map(|bucket| &mut bucket.login);
+        files.chain(logins.flatten().chain(bucket).map(|login| &mut login.password))
     }
 
     pub fn binary(&self, name: &str) -> Option<&Binary> {
@@ -226,5 +243,8 @@ pub struct Generation {
     pub replaces: Option<u64>,
     /// How long the node may take to become healthy before it returns to the previous generation.
     pub health_timeout: Interval,
+    /// Set after a restore, when the previous generation no longer fits the data.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub no_return: bool,
     pub spec: NodeSpec,
 }

@@ -7,6 +7,7 @@ mod change;
 mod create;
 mod healing;
 mod kubeadm;
+mod recover;
 mod report;
 mod ssh;
 
@@ -29,6 +30,8 @@ const SUITES: &[Suite] = &[
     ("heal", healing::five_nodes),
     ("upgrade", change::upgrade),
     ("plan", change::planning),
+    ("recover", recover::five_nodes),
+    ("backup", recover::large_backup),
 ];
 
 fn main() -> ExitCode {

@@ -86,6 +86,7 @@ impl World {
         let desired = Desired {
             cluster: cluster(rest),
             secrets: None,
+            recipients: Vec::new(),
             lock: Lock::default(),
             bundled: Vec::new(),
             agents: [(Arch::OURS, agent)].into(),
@@ -123,8 +124,11 @@ impl World {
         for stage in plan.stages.iter().take(plan.certain.unwrap_or(usize::MAX).min(stages)) {
             self.run_stage(plan, stage);
         }
-        if plan.certain.is_none() && stages >= plan.stages.len() {
-            self.desired.orders.replace.clear();
+        if stages >= plan.stages.len() {
+            self.desired.orders.strike(
+                &Plan { stages: plan.stages[..plan.certain.unwrap_or(plan.stages.len())].into(), ..plan.clone() },
+                &self.observed,
+            );
         }
     }
 

@@ -2,7 +2,7 @@
 
 use kubestead_pki::Secrets;
 use kubestead_plan::objects::{self, Method};
-use kubestead_plan::{Action, Machine, MachineState, Plan, Step, founding, partial_spec, roster};
+use kubestead_plan::{Action, Detail, KeyChange, Machine, MachineState, Plan, Step, founding, partial_spec, roster};
 use kubestead_protocol::{Enrolment, EtcdMember, Report, Running, Status};
 use kubestead_spec::cluster::{NodeDecl, merge};
 use kubestead_spec::lock::Arch;
@@ -38,6 +38,9 @@ impl World {
             status: Status::default(),
             boot: 0,
             images: Vec::new(),
+            other_identity: None,
+            restore: None,
+            upkeep: Default::default(),
         }
     }
 
@@ -81,6 +84,17 @@ impl World {
             report.roster.is_some() && (spec.components.etcd.is_none() || report.founding.is_some()),
             "{node} is configured too early"
         );
+        let signers = &spec.keys.as_ref().unwrap().signers;
+        let own = report.identity.0.split(' ').next().unwrap().to_owned();
+        let mut identities = signers.iter().map(|signer| PublicKey(format!("{own} {}", signer.0)));
+        // A node's first identity stays until its signer gives way.
+        let before = report.generation.as_ref().map(|running| running.spec.keys.as_ref().unwrap().signers[0].clone());
+        let first = identities.next().unwrap();
+        report.other_identity = match before.is_some_and(|before| before != signers[0]) {
+            true => Some(std::mem::replace(&mut report.identity, report.other_identity.clone().unwrap_or(first)))
+                .filter(|_| signers.len() > 1),
+            false => identities.next().map(|new| report.other_identity.clone().unwrap_or(new)),
+        };
         let is_learner = report.founding.as_ref().is_some_and(|record| record.existing) && !report.proven;
         (report.last_generation, report.proven) = (report.last_generation + 1, !is_learner);
         report.generation =
@@ -243,13 +257,32 @@ impl World {
                     .extend(objects::member_writes(&stage.roster).into_iter().map(|write| (write.path, write.body)));
                 api.nodes.remove(target);
             }
+            Action::UpdateSecrets => {
+                let old = self.desired.secrets.take().unwrap();
+                self.desired.secrets = Some(match step.detail {
+                    Detail::Keys(KeyChange::Begin) => {
+                        old.begun(&self.desired.orders.rotate, None, self.observed.at).unwrap()
+                    }
+                    Detail::Keys(KeyChange::Advance) => old.advanced(),
+                    Detail::Keys(KeyChange::RevokeAdmins) => old.with_new_admins(),
+                    _ => old,
+                });
+            }
+            Action::AwaitBundles
+            | Action::AwaitClients
+            | Action::RestartWorkloads
+            | Action::ReissueTokens
+            | Action::DeleteTokens
+            | Action::RewriteSecrets => assert!(self.observed.api.is_ok()),
             Action::RebootNode => self.report(target).boot += 1,
             // These leave nothing that a plan depends on, but the node must answer.
             Action::StageNode
-            | Action::SnapshotEtcd
+            | Action::BackUp
+            | Action::RefreshPods
+            | Action::PrepareMember
             | Action::CordonNode
             | Action::DrainNode
-            | Action::UncordonNode => assert!(self.report(target).generation.is_some()),
+            | Action::UncordonNode => assert!(self.report(target).enrolment.is_some()),
             other => panic!("the model has no {other}"),
         }
     }

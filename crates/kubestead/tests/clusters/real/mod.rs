@@ -6,3 +6,4 @@ pub mod interrupted;
 mod joining;
 pub mod local;
 mod nat;
+pub mod recovering;

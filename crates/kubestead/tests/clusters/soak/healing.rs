@@ -18,7 +18,9 @@ use crate::real::five_nodes::{NODES, PLANES, changes, kills};
 #[ignore = "long"]
 fn left_alone_and_then_with_ten_minute_certificates() {
     let _turn = turn();
-    let mut cluster = crate::cluster(json!({"controlPlane": {"count": 3}, "pools": [{"name": "w", "count": 2}]}));
+    let mut cluster = crate::cluster(
+        json!({"backup": {"schedule": "off"}, "controlPlane": {"count": 3}, "pools": [{"name": "w", "count": 2}]}),
+    );
     cluster.apply();
     cluster.load_image();
     cluster.serve("w-1", "w-2");

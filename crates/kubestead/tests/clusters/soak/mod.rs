@@ -2,5 +2,6 @@ mod changing;
 mod dnf;
 mod healing;
 mod kills;
+mod recovering;
 mod upstream;
 mod virtual_machine;

@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use kubestead_pki::{Certificate, Key, Profile, Signer, Unfit};
 use kubestead_protocol::{CertificateStatus, Request, Response};
 use kubestead_spec::node::{Certificates, Leaf, NodeSpec};
-use kubestead_spec::{Interval, PublicKey, Secret};
+use kubestead_spec::{Interval, PublicKey, Secret, layout};
 
 use self::pair::Pair;
 use super::{Drift, Findings, restarts};
@@ -21,7 +21,8 @@ pub(crate) fn issue(spec: &NodeSpec, leaf: Leaf, profile: &Profile, key: &Public
     let held = spec.file(&authority.trust_path()).zip(spec.file(&authority.key_path())).zip(spec.certificates.as_ref());
     let ((trust, signing_key), certificates) = held.context("this node holds no signing key")?;
     let signer = Signer::new(trust, &Secret::new(signing_key))?;
-    Ok(signer.sign(profile, key, Timestamp::now(), certificates.lifetime.duration())?)
+    let bridge = spec.file(layout::BRIDGE).filter(|_| leaf == Leaf::ApiServer).unwrap_or_default();
+    Ok(signer.sign(profile, key, Timestamp::now(), certificates.lifetime.duration())? + bridge)
 }
 
 /// What a leaf must say, and who must have signed it.
@@ -30,6 +31,7 @@ struct Slot {
     leaf: Leaf,
     profile: Profile,
     trust: String,
+    any_signer: bool,
 }
 
 /// A pair that fits its slot in all but time.
@@ -41,16 +43,23 @@ struct Sound {
 }
 
 impl Slot {
-    fn new(spec: &NodeSpec, leaf: Leaf, api_names: &[String]) -> Result<Self> {
+    fn new(spec: &NodeSpec, leaf: Leaf, wanted: &Certificates) -> Result<Self> {
         let path = leaf.authority().trust_path();
         let trust = spec.file(&path).with_context(|| format!("the generation lacks {path}"))?.into();
-        Ok(Self { leaf, profile: Profile::of(leaf, &spec.name, spec.address, api_names), trust })
+        Ok(Self {
+            leaf,
+            profile: Profile::of(leaf, &spec.name, spec.address, &wanted.api_names),
+            trust,
+            any_signer: wanted.any_signer,
+        })
     }
 
     fn examine(&self, pair: Pair) -> Result<Sound, Unfit> {
         let (certificate, key) = (Certificate::parse(pair.certificate.expose()), Key::parse(&pair.key));
         let (certificate, key) = certificate.ok().zip(key.ok()).ok_or(Unfit::Unreadable)?;
-        let signer = Certificate::parse(&self.trust).map_err(|_| Unfit::OtherSigner)?;
+        let mut signers = Certificate::parse_all(&self.trust).unwrap_or_default();
+        signers.truncate(if self.any_signer { usize::MAX } else { 1 });
+        let signer = signers.into_iter().find(|signer| certificate.is_signed_by(signer)).ok_or(Unfit::OtherSigner)?;
         certificate.check_content(&self.profile, &key.public(), &signer)?;
         Ok(Sound { slot: self.clone(), pair, certificate, signer })
     }
@@ -127,7 +136,7 @@ impl Leaves {
         leaf: Leaf,
         findings: &mut Findings,
     ) -> Result<Option<Order>> {
-        let (slot, now) = (Slot::new(spec, leaf, &wanted.api_names)?, Timestamp::now());
+        let (slot, now) = (Slot::new(spec, leaf, wanted)?, Timestamp::now());
         let unsound = self.examine(agent, &slot, findings)?;
         let held = self.sound.get(&leaf).filter(|_| unsound.is_none());
         let why = unsound.or_else(|| {
@@ -147,8 +156,11 @@ impl Leaves {
             matches!(why, Unfit::Due | Unfit::TooLong) && !held.certificate.ends_before_reload(now)
         });
         let restart = leaf.is_kubelets() || !(in_time || why == Unfit::Unreadable);
-        // Two files keep their key, so that no reader can find a new key beside an old certificate.
-        let kept = Key::parse(&Pair::read(&agent.root, leaf).key).ok().filter(|_| !leaf.is_kubelets());
+        // Two files keep their key, so that no reader can find a new key beside an old certificate. But a new CA may
+        // be the answer to a leak.
+        let kept = Key::parse(&Pair::read(&agent.root, leaf).key)
+            .ok()
+            .filter(|_| !leaf.is_kubelets() && why != Unfit::OtherSigner);
         Ok(Some(Order { slot, key: kept.map_or_else(Key::generate, Ok)?, why, restart }))
     }
 
@@ -209,7 +221,20 @@ async fn obtain(agent: &Agent, spec: &NodeSpec, orders: &[Order]) -> Result<BTre
     let request = &Request::Sign(orders.iter().map(|order| (order.slot.leaf, order.key.public())).collect());
     peers::ask_control_plane(agent, &spec.name, |mut channel| async move {
         match channel.call(request, &[], peers::CALL).await?.0 {
-            Response::Certificates(issued) => Ok(issued),
+            Response::Certificates(issued) => {
+                // One that a rotation has not reached yet still signs with the old CA.
+                let check = |order: &Order| {
+                    issued
+                        .get(&order.slot.leaf)
+                        .map(|pem| order.slot.examine(Pair::new(order.slot.leaf, pem, order.key.pem())))
+                };
+                let foreign = orders.iter().any(|order| matches!(check(order), Some(Err(Unfit::OtherSigner))));
+                if foreign {
+                    Err(anyhow!("the control plane signs with another CA; run `kubestead apply`"))
+                } else {
+                    Ok(issued)
+                }
+            }
             _ => Err(kubestead_protocol::Error::Malformed.into()),
         }
     })

@@ -1,6 +1,6 @@
 //! Every tested minor, one after the other.
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::Busy;
 use crate::real::five_nodes::PLANES;
@@ -33,15 +33,18 @@ pub fn three_minors_in_one_apply(busy: &mut Busy) {
     let cluster = &mut busy.cluster;
     let versions = cluster.kubectl("get nodes -o jsonpath={..kubeletVersion}").ok() + &cluster.kubectl("version").ok();
     assert_eq!(versions.matches("v1.34.3").count(), 7, "{versions}");
-    for plane in PLANES {
-        let script = "cd /var/lib/kubestead/snapshots; for file in *; do ../bin/etcdutl snapshot status $file >/dev/null; done; ls | xargs";
-        assert_eq!(cluster.on(plane, script).ok(), "before-1.32.db before-1.33.db before-1.34.db");
+    let backups = cluster.run(&["backup", "list", "-o", "json"]).json();
+    for (plane, hop) in
+        PLANES.into_iter().flat_map(|plane| ["before-1.32", "before-1.33", "before-1.34"].map(|hop| (plane, hop)))
+    {
+        let is_it = |backup: &Value| backup["reason"] == hop && backup["places"].to_string().contains(plane);
+        assert!(backups["backups"].as_array().unwrap().iter().any(is_it), "{plane} lacks {hop}: {backups}");
     }
     let lock = std::fs::read_to_string(cluster.path("cluster.lock")).unwrap();
     assert!((31..=34).all(|minor| lock.contains(&format!("kubernetes: \"1.{minor}."))), "{lock}");
     assert!(cluster.restarted_since(&pids).iter().all(|unit| unit.contains(" kube")));
     cluster.with_edit(json!({"version": "1.33"}), |cluster| {
-        cluster.run(&["apply", "--yes"]).fails(2, &["restore a snapshot"])
+        cluster.run(&["apply", "--yes"]).fails(2, &["restore a backup"])
     });
     assert_eq!((cluster.plan(), busy.cordoned()), (Vec::new(), cordoned));
     busy.assert_unharmed();

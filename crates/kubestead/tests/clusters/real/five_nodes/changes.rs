@@ -94,7 +94,8 @@ pub fn a_bad_generation_is_rolled_back_by_the_node(cluster: &Cluster) {
     let running = agent.report().generation.unwrap();
     let mut spec = running.spec.clone();
     spec.components.kube_proxy.as_mut().unwrap().flags.insert("no-such-flag".into(), "it's 100% \"$BAD\"".into());
-    let bad = Generation { number: 2, replaces: Some(1), health_timeout: "8s".parse().unwrap(), spec };
+    let bad =
+        Generation { number: 2, no_return: false, replaces: Some(1), health_timeout: "8s".parse().unwrap(), spec };
     agent.call(Request::PutGeneration(cluster.secrets().sign(&bad).unwrap())).unwrap();
     drop(agent);
     let mut agent = Agent::of(cluster, "w-1");

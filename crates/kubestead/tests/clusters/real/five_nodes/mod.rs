@@ -21,7 +21,7 @@ pub const NODES: [&str; 5] = ["cp-1", "cp-2", "cp-3", "w-1", "w-2"];
 fn a_highly_available_cluster() {
     let _turn = turn();
     let mut cluster = crate::cluster(
-        json!({"controlPlane": {"count": 3}, "pools": [{"name": "w", "count": 2, "labels": {"tier": "web"}}]}),
+        json!({"backup": {"schedule": "off"}, "controlPlane": {"count": 3}, "pools": [{"name": "w", "count": 2, "labels": {"tier": "web"}}]}),
     );
     scenarios!(&mut cluster =>
         apply_runs_the_plan_and_returns_once_it_serves,

@@ -1,0 +1,113 @@
+//! The steps of a restore.
+
+use std::os::unix::fs::FileExt;
+
+use anyhow::{Context, Result};
+use jiff::Timestamp;
+use kubestead_kubeapi::{Client, JSON, MERGE, Method};
+use kubestead_plan::objects::nodes;
+use kubestead_plan::restored::{self, NodeFate};
+use kubestead_plan::{Action, Step};
+use kubestead_protocol::{MAX_PIECE, Request, RestoreCall};
+use kubestead_spec::Name;
+use kubestead_spec::node::Component;
+use kubestead_spec::roster::{Founding, Roster};
+use serde_json::json;
+
+use super::{Stage, rotation};
+use crate::{Engine, Event, tokens};
+
+async fn drop_nodes(client: &Client, roster: &Roster) -> Result<Vec<String>> {
+    let mut dropped = Vec::new();
+    for node in client.list("/api/v1/nodes").await? {
+        let (name, fate) = (node["metadata"]["name"].as_str().unwrap_or_default(), restored::fate(&node, roster));
+        if fate == NodeFate::Dropped {
+            // No kubelet will ever say that they have ended.
+            for pod in client.list(&format!("/api/v1/pods?fieldSelector=spec.nodeName%3D{name}")).await? {
+                let path =
+                    format!("/api/v1/namespaces/{}", kubestead_plan::foresight::title(&pod).replacen('/', "/pods/", 1));
+                client
+                    .write((
+                        "DELETE",
+                        path,
+                        JSON,
+                        json!({"gracePeriodSeconds": 0, "preconditions": {"uid": pod["metadata"]["uid"]}}),
+                    ))
+                    .await?;
+            }
+            dropped.push(name.to_owned());
+        }
+        if fate != NodeFate::Stays {
+            client.delete(&nodes::path(&name.parse()?), &node).await?;
+        }
+    }
+    Ok(dropped)
+}
+
+/// Their holders have stopped, but the new controllers would wait for them to expire.
+async fn free_leases(client: &Client, taken_at: Timestamp) -> Result<()> {
+    for component in [Component::ControllerManager, Component::Scheduler] {
+        let path = format!("/apis/coordination.k8s.io/v1/namespaces/kube-system/leases/{component}");
+        let Some(lease) = client.get(&path).await? else { continue };
+        let since = lease["spec"]["acquireTime"].as_str().and_then(|time| time.parse::<Timestamp>().ok());
+        if since.is_some_and(|since| since < taken_at) {
+            let patch = json!({"metadata": {"resourceVersion": lease["metadata"]["resourceVersion"]}, "spec": {"holderIdentity": ""}});
+            client.send(Method::PATCH, &path, MERGE, &patch).await?;
+        }
+    }
+    Ok(())
+}
+
+impl Engine {
+    pub(super) async fn tell_restore(&self, node: &Name, call: RestoreCall) -> Result<()> {
+        self.links.tell(node, Request::Restore(call)).await
+    }
+
+    pub(super) async fn prepare_member(&self, node: &Name, step: &Step, stage: &Stage<'_>) -> Result<()> {
+        let backup = self.restoring.as_ref().context("no backup has been opened")?;
+        let (snapshot, release) =
+            (backup.artifact, step.aim().and_then(|aim| self.desired.locked(aim.release, stage.observed.arch(node))));
+        let (version, etcdutl) =
+            release.and_then(|release| release.binary("etcdutl")).context("cluster.lock lacks etcdutl")?;
+        backup.require_etcd(version)?;
+        self.announce_upload(node, "the snapshot", snapshot, 0);
+        for offset in (0..snapshot.size).step_by(MAX_PIECE) {
+            let mut piece = vec![0; MAX_PIECE.min((snapshot.size - offset) as usize)];
+            backup.snapshot.read_exact_at(&mut piece, offset)?;
+            self.links.call(node, &Request::Restore(RestoreCall::Put { snapshot, offset }), &piece).await?;
+        }
+        let starting = stage.plan.steps().filter(|step| step.action == Action::StartMember).filter_map(Step::node);
+        let members = starting
+            .map(|name| stage.roster.members.get(&name).map(|member| (name, member.address)))
+            .collect::<Option<_>>();
+        let founding = Founding {
+            token: backup.token.clone(),
+            members: members.context("a member is not in the roster")?,
+            existing: false,
+        };
+        let bump = restored::bump(backup.contents.manifest.revision, stage.observed.at);
+        self.tell_restore(node, RestoreCall::Prepare { snapshot, etcdutl, founding, bump }).await
+    }
+
+    pub(super) async fn settle_restore(&self, stage: &Stage<'_>) -> Result<()> {
+        let (observed, trusted) = (stage.observed, self.secrets()?.token_key_ids()?);
+        self.await_control_plane(observed, async || {
+            let client = &self.api_server(observed).await?.client;
+            if let Some(backup) = &self.restoring {
+                free_leases(client, backup.contents.manifest.taken_at).await?;
+            }
+            for name in drop_nodes(client, stage.roster).await? {
+                self.ui.event(Event::Notice(&format!(
+                    "Dropped the Node {name}, whose machine is not in the cluster any more."
+                )));
+            }
+            // Any of them may have been deleted since.
+            tokens::delete_all(client).await?;
+            rotation::reissue_tokens(client, &trusted).await.map(drop)
+        })
+        .await?;
+        let planes: Vec<Name> =
+            self.cluster().planes().into_iter().filter(|name| observed.report(name).is_some()).collect();
+        self.on_each(&planes, async |node| self.tell_restore(node, RestoreCall::Settle).await).await
+    }
+}

@@ -1,0 +1,117 @@
+//! The commands that replace keys, change who can read them, and get them back.
+
+use anyhow::{Context, Result, ensure};
+use jiff::Timestamp;
+use kubestead_pki::{KeyKind, Secrets, sops};
+use kubestead_plan::{Observed, Refusal, Step};
+use kubestead_protocol::Request;
+use kubestead_spec::BadInput;
+
+use crate::secrets_file::keyring;
+use crate::{Engine, Event, Orders, Workspace, named};
+
+impl Engine {
+    /// A rotation that is under way goes on, and is not begun anew.
+    pub(crate) fn settle_rotation(&mut self) -> Result<()> {
+        let Some(secrets) = &self.desired.secrets else { return Ok(()) };
+        let (asked, busy) = (&self.desired.orders.rotate, secrets.rotating());
+        if !asked.is_empty() && asked.is_subset(&busy) {
+            self.ui.event(Event::Notice("That rotation is under way, and goes on."));
+            self.desired.orders.rotate.clear();
+        } else if let Some(ca) =
+            self.desired.cluster.spec.pki.ca.as_ref().filter(|_| asked.contains(&KeyKind::Authorities))
+        {
+            if self.desired.files.get(&ca.cert_file).is_none_or(|named| named::holds(secrets, named)) {
+                let cure = "name the next authority there, or remove pki.ca to have one made";
+                return Err(self.explain(
+                    Refusal::new("pki.ca names the authority that is to be replaced", cure).at("spec.pki.ca"),
+                ));
+            }
+            named::own_authority(&self.desired).map_err(|refusal| self.explain(refusal))?;
+            self.desired.faults.retain(|fault| fault.field.as_deref() != Some(named::OTHER_AUTHORITY));
+        }
+        Ok(())
+    }
+
+    pub async fn rotate(&mut self, orders: Orders) -> Result<Vec<Step>> {
+        // The key of a machine that is off is as old as any, so it holds the rotation up. Starting it is for `apply`.
+        self.apply(Orders { leave_stopped: true, ..orders }).await
+    }
+
+    pub fn recipients(&self) -> Result<&[String]> {
+        self.secrets().map(|_| self.desired.recipients.as_slice())
+    }
+
+    /// Returns false where the file is so already.
+    pub fn set_recipient(&self, recipient: &str, wanted: bool, consent: impl FnOnce() -> Result<()>) -> Result<bool> {
+        let mut recipients = self.recipients()?.to_vec();
+        let is_listed = recipients.iter().any(|listed| listed == recipient);
+        // What was typed is not repeated, since it may be the secret half.
+        ensure!(
+            is_listed || sops::is_native(recipient),
+            BadInput::new("that is not an age recipient", "give the public key, which begins with age1")
+        );
+        if is_listed == wanted {
+            return Ok(false);
+        }
+        recipients.retain(|listed| listed != recipient);
+        recipients.extend(wanted.then(|| recipient.into()));
+        let keyring = keyring()?;
+        ensure!(
+            recipients.iter().any(|listed| keyring.holds(listed)),
+            BadInput::new(
+                "none of your age keys would open the secrets any more",
+                "add another key of yours first, or have another recipient remove this one"
+            )
+        );
+        let native: Vec<String> = recipients.iter().filter(|listed| sops::is_native(listed)).cloned().collect();
+        sops::encryptor(&native).map_err(|error| {
+            BadInput::new(format!("backups could not be encrypted: {error}"), "use keys of one kind")
+        })?;
+        consent()?;
+        self.workspace.write_secrets(&self.secrets()?.touched(), &recipients).map(|()| true)
+    }
+
+    /// With its recipients, from the control-plane node whose revision follows from all the others'.
+    async fn secrets_in_cluster(&self, observed: &Observed) -> Result<(Secrets, Vec<String>)> {
+        let mut newest: Option<(Secrets, Vec<String>)> = None;
+        for (node, _) in self.control_plane(observed) {
+            let Some(backup) = observed.spec(node).and_then(|spec| spec.backup.as_ref()) else { continue };
+            let (_, text) =
+                self.links.exchange(node, &Request::GetSecrets, &[]).await.with_context(|| format!("on {node}"))?;
+            let secrets = Secrets::from_value(serde_json::from_slice(&text).unwrap_or_default())?;
+            if Some(secrets.cluster_id) == observed.owner
+                && newest.as_ref().is_none_or(|(known, _)| secrets.knows(&known.revision()))
+            {
+                newest = Some((secrets, backup.recipients.clone()));
+            }
+        }
+        newest.context("no control-plane node that holds the secrets answers\nhelp: bring one back; if all are lost, `kubestead restore` takes the secrets from a backup")
+    }
+
+    /// Writes the secrets file from a live control plane. Returns false where it is current.
+    pub async fn recover_secrets(&mut self, consent: impl FnOnce() -> Result<()>) -> Result<bool> {
+        let (file, path) = (self.desired.secrets.take(), self.workspace.secrets_path());
+        let (secrets, mut recipients) = self.secrets_in_cluster(&self.observe_machines().await?).await?;
+        if let Some(file) = &file {
+            let cause = format!("{} belongs to another cluster, {}", path.display(), file.cluster_id);
+            ensure!(file.cluster_id == secrets.cluster_id, BadInput::new(cause, "use another folder"));
+            if file.knows(&secrets.revision()) {
+                return Ok(false);
+            }
+        }
+        consent()?;
+        let keyring = keyring()?;
+        if !recipients.iter().any(|recipient| keyring.holds(recipient)) {
+            recipients.push(Workspace::own_recipient(self.ui.as_ref())?);
+        }
+        // It may be the only key to something, so it stays.
+        if file.is_some() {
+            let aside =
+                path.with_file_name(format!("secrets.{}.sops.yaml", Timestamp::now().strftime("%Y%m%dT%H%M%SZ")));
+            std::fs::rename(&path, &aside).with_context(|| format!("cannot rename {}", path.display()))?;
+            self.ui.event(Event::Notice(&format!("The stale file is now {}.", aside.display())));
+        }
+        self.workspace.write_secrets(&secrets, &recipients).map(|()| true)
+    }
+}

@@ -1,0 +1,154 @@
+//! `secrets.sops.yaml`, and the age keys that open it.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use jiff::Timestamp;
+use kubestead_pki::Secrets;
+use kubestead_pki::sops::{self, Keyring};
+use kubestead_plan::Desired;
+use kubestead_spec::node::Authority;
+use kubestead_spec::{BadInput, yaml};
+use kubestead_sys::files;
+use serde_json::Value;
+
+use crate::workspace::{hand_over, read_optional};
+use crate::{Event, Ui, Workspace, named};
+
+/// The home folder of whoever ran sudo.
+fn callers_home() -> Option<PathBuf> {
+    let user = std::env::var("SUDO_UID").ok().filter(|_| rustix::process::geteuid().is_root())?;
+    let entry = std::process::Command::new("getent").args(["passwd", &user]).output().ok()?.stdout;
+    Some(PathBuf::from(String::from_utf8(entry).ok()?.split(':').nth(5)?)).filter(|home| home.is_dir())
+}
+
+/// Where sops itself looks for age keys. Under sudo that is the caller's place, unless only root has keys,
+/// so that the next command needs no sudo to open the secrets.
+pub(crate) fn age_key_path() -> Result<PathBuf> {
+    const KEYS: &str = "sops/age/keys.txt";
+    if let Some(named) = kubestead_sys::path_variable("SOPS_AGE_KEY_FILE") {
+        return Ok(named);
+    }
+    let own = kubestead_sys::xdg("XDG_CONFIG_HOME", ".config")?.join(KEYS);
+    let callers = callers_home().map(|home| home.join(".config").join(KEYS));
+    Ok(callers.filter(|_| !own.exists() && kubestead_sys::path_variable("XDG_CONFIG_HOME").is_none()).unwrap_or(own))
+}
+
+pub(crate) fn keyring() -> Result<Keyring> {
+    let (mut keyring, path) = (Keyring::default(), age_key_path()?);
+    if let Some(keys) = std::env::var_os("SOPS_AGE_KEY") {
+        keyring.add(keys.as_encoded_bytes()).context("cannot use SOPS_AGE_KEY")?;
+    }
+    if let Some(keys) = read_optional(&path)? {
+        keyring.add(&keys).with_context(|| format!("cannot use {}", path.display()))?;
+    }
+    Ok(keyring)
+}
+
+/// The file as it was read.
+pub(crate) struct Opened {
+    root: yaml::Node,
+    content: Value,
+    pub secrets: Secrets,
+    pub recipients: Vec<String>,
+}
+
+impl Workspace {
+    pub(crate) fn secrets_path(&self) -> PathBuf {
+        self.path.with_file_name("secrets.sops.yaml")
+    }
+
+    pub fn secrets(&self) -> Result<Option<Secrets>> {
+        Ok(self.open_secrets()?.map(|opened| opened.secrets))
+    }
+
+    /// None only if the file does not exist. One that does not open is an error, never a reason for new keys.
+    pub(crate) fn open_secrets(&self) -> Result<Option<Opened>> {
+        let path = self.secrets_path();
+        let Some(bytes) = read_optional(&path)? else { return Ok(None) };
+        let restore = "restore the file from git; or move it away, and run `kubestead secrets recover`";
+        let fault = |cause: String, cure: &str| anyhow!("cannot open {}: {cause}\nhelp: {cure}", path.display());
+        // The problem is not quoted with its lines, which someone may have decrypted.
+        let document = yaml::Document::read("", &bytes).map_err(|problems| {
+            let first = problems
+                .list
+                .first()
+                .map(|problem| format!("line {}: {}", problems.position(problem).0, problem.cause));
+            fault(first.unwrap_or_default(), restore)
+        })?;
+        let key_path = age_key_path()?;
+        let content = sops::decrypt(&document.root, &keyring()?).map_err(|error| match error {
+            sops::Error::NoKey(_) => fault(
+                error.to_string(),
+                &format!("put that age key in {}, or name its file in SOPS_AGE_KEY_FILE", key_path.display()),
+            ),
+            _ => fault(error.to_string(), restore),
+        })?;
+        let secrets = Secrets::from_value(content.clone()).map_err(|error| fault(error.to_string(), restore))?;
+        Ok(Some(Opened { recipients: sops::recipients(&document.root)?, root: document.root, content, secrets }))
+    }
+
+    /// Puts a later revision in the place of an earlier one, or where there is no file. What else the file holds stays.
+    pub(crate) fn write_secrets(&self, secrets: &Secrets, recipients: &[String]) -> Result<()> {
+        let (path, now, old) = (self.secrets_path(), Timestamp::now(), self.open_secrets()?);
+        let Value::Object(mut content) = secrets.to_value() else { bail!("secrets are a map") };
+        let Some(old) = old else {
+            files::create(&path, sops::encrypt(&content, recipients, now)?, files::PUBLIC)?;
+            return hand_over(&path);
+        };
+        ensure!(
+            secrets.knows(&old.secrets.revision()),
+            "{} has changed meanwhile\nhelp: run this again",
+            path.display()
+        );
+        let ours = old.secrets.to_value();
+        let theirs = old.content.as_object().into_iter().flatten().filter(|(key, _)| ours.get(key).is_none());
+        for (key, value) in theirs {
+            content.entry(key).or_insert(value.clone());
+        }
+        let text = sops::rewrite(&old.root, &keyring()?, &content, recipients, now).map_err(|error| match error {
+            sops::Error::Foreign(_) => anyhow!(BadInput::new(
+                format!("cannot drop a recipient of {}: {error}", path.display()),
+                "run `sops rotate --in-place --rm-age RECIPIENT` on it",
+            )),
+            other => other.into(),
+        })?;
+        // A link stays a link.
+        let path = path.canonicalize()?;
+        files::write(&path, text, files::PUBLIC).and_then(|()| hand_over(&path))
+    }
+
+    /// That of the user's first age key. It makes one where there is none, and never replaces one.
+    pub(crate) fn own_recipient(ui: &dyn Ui) -> Result<String> {
+        let key_path = age_key_path()?;
+        if keyring()?.recipient().is_none() && !key_path.exists() {
+            let new: Vec<&Path> =
+                key_path.ancestors().take_while(|path| !path.as_os_str().is_empty() && !path.exists()).collect();
+            // If another run has just made one, that one serves.
+            match files::create(&key_path, Keyring::generate().expose(), files::PRIVATE) {
+                Ok(()) => ui.event(Event::Notice(&format!(
+                    "Made a new age key in {}. Back it up: without it, secrets.sops.yaml cannot be opened.",
+                    key_path.display()
+                ))),
+                Err(error) if !key_path.exists() => return Err(error),
+                Err(_) => {}
+            }
+            new.into_iter().rev().try_for_each(hand_over)?;
+        }
+        let keyless = || {
+            format!(
+                "{} holds no age key\nhelp: add one with age-keygen, or remove the file to have one made",
+                key_path.display()
+            )
+        };
+        keyring()?.recipient().with_context(keyless)
+    }
+
+    /// With their recipients. It never replaces a file, since new secrets follow from none.
+    pub(crate) fn generate_secrets(&self, desired: &Desired, ui: &dyn Ui) -> Result<(Secrets, Vec<String>)> {
+        let (recipients, mut secrets) =
+            (vec![Self::own_recipient(ui)?], Secrets::generate(self.file.cluster.name(), Timestamp::now())?);
+        secrets.authorities.extend(named::own_authority(desired)?.map(|pair| (Authority::Kubernetes, vec![pair])));
+        self.write_secrets(&secrets, &recipients).map(|()| (secrets, recipients))
+    }
+}

@@ -1,0 +1,87 @@
+//! The commands that save a cluster's data and bring it back.
+
+use std::path::Path;
+
+use anyhow::{Result, anyhow};
+use kubestead_engine::Orders;
+use kubestead_spec::Name;
+use serde_json::json;
+
+use super::Run;
+use crate::arguments::{Backup, Etcd};
+use crate::output::{self, count};
+
+fn size(bytes: u64) -> String {
+    format!("{:.1} MiB", bytes as f64 / f64::from(1 << 20))
+}
+
+impl Run<'_> {
+    pub(super) async fn backup(&self, command: Backup) -> Result<()> {
+        let engine = self.engine()?;
+        match command {
+            Backup::Create { to } => {
+                to.iter().try_for_each(|path| self.may_write(path))?;
+                let (node, made) = engine.create_backup(to.as_deref()).await?;
+                let (name, here) =
+                    (made.file.name(), to.iter().map(|path| format!(" and in {}", path.display())).collect::<String>());
+                self.print(
+                    &json!({"name": name, "node": node, "file": to, "size": made.file.size, "takenAt": made.file.taken_at}),
+                    &format!("Took {name}, {}. It is on {node}{here}.", size(made.file.size)),
+                )?;
+                made.unsent.map_or(Ok(()), |fault| {
+                    Err(anyhow!("it is not in the bucket: {fault}\nhelp: check backup.s3, and that {node} reaches it"))
+                })
+            }
+            Backup::List => {
+                let backups = engine.backups().await?;
+                let rows = backups.iter().map(|backup| {
+                    let places =
+                        backup.places.iter().map(|place| if place.starts_with("s3://") { "bucket" } else { place });
+                    [backup.name.clone(), size(backup.file.size), places.collect::<Vec<_>>().join(", ")]
+                });
+                self.print(&json!({"backups": backups}), &output::headed(["NAME", "SIZE", "WHERE"], rows).join("\n"))
+            }
+            Backup::Verify { backup } => {
+                let found = engine.verify_backup(&backup).await?;
+                let (objects, secrets) =
+                    (count(found.objects as usize, "object"), count(found.secrets as usize, "Secret"));
+                let (cluster, manifest) = (&found.cluster, &found.manifest);
+                self.print(
+                    &found,
+                    &format!(
+                        "It restores: {cluster} at {}, on Kubernetes {}, with {objects} and the keys to its {secrets}.",
+                        manifest.taken_at, manifest.kubernetes
+                    ),
+                )
+            }
+        }
+    }
+
+    pub(super) async fn restore(&self, backup: &Path, forget: Vec<Name>) -> Result<()> {
+        let file = &self.global.file;
+        if file.symlink_metadata().is_err() {
+            kubestead_engine::recover_files(backup, file)?;
+            self.terminal.say(&format!(
+                "Wrote {} from the backup. If its machines are gone, name the new ones there.",
+                file.display()
+            ));
+        }
+        let mut engine = self.engine()?;
+        let backup = engine.open_backup(backup).await?;
+        let steps = engine.restore(backup, forget.into_iter().collect()).await?;
+        self.served(&engine, &steps)
+    }
+
+    pub(super) async fn etcd(&self, command: Etcd) -> Result<()> {
+        match command {
+            Etcd::Rebuild { node } => self.apply(Orders { rebuild: [node].into(), ..Orders::default() }).await,
+            Etcd::Recover { forget } => {
+                let (mut engine, question) =
+                    (self.engine()?, "Give up what only the lost members had, and go on from the survivors?");
+                let steps =
+                    engine.recover_quorum(forget.into_iter().collect(), || self.terminal.confirm(question)).await?;
+                self.served(&engine, &steps)
+            }
+        }
+    }
+}

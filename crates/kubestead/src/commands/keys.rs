@@ -1,0 +1,83 @@
+//! The commands that hand out, replace and recover keys.
+
+use anyhow::Result;
+use kubestead_engine::{KeyKind, Orders};
+use kubestead_spec::yaml;
+use kubestead_sys::files;
+use serde_json::{Value, json};
+
+use super::Run;
+use crate::arguments::{Keys, Kubeconfig, Secrets};
+use crate::output;
+
+impl Run<'_> {
+    pub(super) async fn kubeconfig(&self, options: Kubeconfig) -> Result<()> {
+        if options.revoke {
+            self.apply(Orders { revoke_admins: true, leave_stopped: true, ..Orders::default() }).await?;
+            self.terminal.say("Earlier kubeconfigs have no rights any more. Commit secrets.sops.yaml.");
+            return Ok(());
+        }
+        let engine = self.engine()?;
+        if options.merge {
+            let (path, context) = engine.merge_kubeconfig().await?;
+            return self.print(
+                &json!({"file": path, "context": context}),
+                &format!("{} now uses the context {context}.", path.display()),
+            );
+        }
+        let config = engine.kubeconfig(options.user.as_deref(), &options.groups, options.lifetime.duration()).await?;
+        let (text, mode) = if options.encrypt {
+            (engine.encrypt(&config)?, files::PUBLIC)
+        } else {
+            (yaml::to_string(&config), files::PRIVATE)
+        };
+        match options.to {
+            Some(path) => {
+                self.may_write(&path)?;
+                files::write(&path, text, mode)?;
+                self.print(&json!({"file": path}), &format!("Wrote {}.", path.display()))
+            }
+            None if options.encrypt => self.print(&yaml::Document::read("", text.as_bytes())?.typed::<Value>()?, &text),
+            None => output::make_private().and_then(|()| self.print(&config, &text)),
+        }
+    }
+
+    pub(super) async fn rotate(&self, keys: Keys, retire_now: bool, restart_workloads: bool) -> Result<()> {
+        let rotate = match keys {
+            Keys::Ca => [KeyKind::Authorities].into(),
+            Keys::ServiceAccount => [KeyKind::ServiceAccount].into(),
+            Keys::Encryption => [KeyKind::Encryption].into(),
+            Keys::All => KeyKind::ALL.into(),
+        };
+        let mut engine = self.engine()?;
+        let steps = engine.rotate(Orders { rotate, retire_now, restart_workloads, ..Orders::default() }).await?;
+        let more = if matches!(keys, Keys::Ca | Keys::All) { " Make new kubeconfigs and pool tokens." } else { "" };
+        self.terminal.clear();
+        self.terminal.say(&format!("The old keys are retired. Commit secrets.sops.yaml.{more}"));
+        self.served(&engine, &steps)
+    }
+
+    pub(super) async fn secrets(&self, command: Secrets) -> Result<()> {
+        let (mut engine, ask) = (self.engine()?, |question| move || self.terminal.confirm(question));
+        let (changed, text) = match command {
+            Secrets::Recipients => {
+                let recipients = engine.recipients()?;
+                return self.print(&json!({"recipients": recipients}), &recipients.join("\n"));
+            }
+            Secrets::AddRecipient { recipient } => (
+                engine.set_recipient(&recipient, true, ask("Give it every key of the cluster?"))?,
+                "Added it. Commit secrets.sops.yaml, and run `kubestead apply` for backups to follow.",
+            ),
+            Secrets::RemoveRecipient { recipient } => (
+                engine.set_recipient(&recipient, false, ask("Remove it?"))?,
+                "Removed it. Commit secrets.sops.yaml, and run `kubestead apply` for backups to follow.\n\
+                 It still opens earlier commits and backups, whose keys work until `kubestead rotate all`.",
+            ),
+            Secrets::Recover => (
+                engine.recover_secrets(ask("Write secrets.sops.yaml from the control plane?")).await?,
+                "Wrote secrets.sops.yaml. Commit it.",
+            ),
+        };
+        self.print(&json!({"changed": changed}), if changed { text } else { "secrets.sops.yaml is so already." })
+    }
+}

@@ -1,0 +1,171 @@
+//! The backups that a control-plane node makes and keeps.
+
+mod schedule;
+
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use jiff::Timestamp;
+use kubestead_backup::{Bucket, Contents, Etcdctl, Manifest, Scratch};
+use kubestead_protocol::{BackupCall, MAX_PIECE, Made, Response, RestoreState};
+use kubestead_spec::backup::{BackupFile, Backups};
+use kubestead_spec::node::Generation;
+use kubestead_spec::{Secret, layout};
+use kubestead_sys::{files, process};
+use tokio::task::spawn_blocking;
+
+pub(crate) use self::schedule::on_schedule;
+use crate::{Agent, Root, restore};
+
+/// A backup must never be what fills etcd's disk.
+const SPARE: u64 = 512 << 20;
+const SALVAGED: &str = "salvaged-";
+
+pub(crate) fn require_room(folder: &Path, bytes: u64) -> Result<()> {
+    let free = rustix::fs::statvfs(folder).map(|disk| disk.f_bavail * disk.f_frsize)?;
+    let (needed, shown) = (bytes + SPARE, folder.display());
+    ensure!(free >= needed, "{shown} has {} MiB free, and this takes {}; make room there", free >> 20, needed >> 20);
+    Ok(())
+}
+
+/// The oldest first.
+fn list(root: &Root) -> Result<Vec<BackupFile>> {
+    let folder = root.at(layout::BACKUPS);
+    let file = |name: &String| BackupFile::parse(name, folder.join(name).metadata().ok()?.len());
+    Ok(files::list(&folder)?.iter().filter_map(file).collect())
+}
+
+pub(crate) fn newest(root: &Root) -> Option<BackupFile> {
+    list(root).ok()?.into_iter().rfind(|file| file.taken_at <= Timestamp::now())
+}
+
+fn rules(generation: &Generation) -> Result<&Backups> {
+    generation.spec.backup.as_ref().context("this node takes no backups yet; run `kubestead apply`")
+}
+
+/// Its own etcd stays as it is: a copy is started, which replays the log and needs no peers.
+async fn revive_copy(root: &Root, work: &Path) -> Result<Scratch> {
+    files::make_private_folder(&work.join("data"))?;
+    let mut copy = process::command("cp", ["-a", "--reflink=auto"]);
+    process::finish(
+        copy.arg(root.at(layout::ETCD_DATA).join("member")).arg(work.join("data")),
+        &[],
+        Duration::from_secs(3600),
+    )
+    .await?;
+    Scratch::start(&root.at(layout::BIN).join("etcd"), &root.at(layout::BIN).join("etcdctl"), work).await
+}
+
+/// With no reason, it is salvaged from the member's files.
+async fn fill(root: &Root, generation: &Generation, reason: Option<&str>, work: &Path) -> Result<Made> {
+    let (spec, database) = (&generation.spec, root.at(layout::ETCD_DATA).join("member/snap/db"));
+    let size = database.metadata().context("etcd has no data here")?.len();
+    require_room(work, size * if reason.is_some() { 2 } else { 4 })?;
+    let scratch = if reason.is_none() { Some(revive_copy(root, work).await?) } else { None };
+    let etcd = scratch.as_ref().map_or_else(Etcdctl::local, |scratch| scratch.ctl.clone());
+    let (cluster, lock) = etcd.applied().await.context("etcd does not answer")?;
+    let manifest = Manifest {
+        taken_at: Timestamp::from_second(Timestamp::now().as_second())?,
+        node: spec.name.clone(),
+        kubernetes: spec.api_version().unwrap_or(spec.kubernetes),
+        etcd: spec.binary("etcd").context("this node runs no etcd")?.version.clone(),
+        revision: etcd.status().await?.revision,
+        recipients: rules(generation)?.recipients.clone(),
+    };
+    let (taken_at, revision) = (manifest.taken_at, manifest.revision);
+    let (snapshot, sealed) = (work.join("snapshot.db"), work.join("sealed"));
+    etcd.snapshot(&snapshot).await?;
+    let secrets = Secret::new(spec.file(layout::SECRETS).context("this node holds no secrets")?);
+    let (contents, to) = (Contents { manifest, secrets, cluster, lock }, sealed.clone());
+    spawn_blocking(move || {
+        let snapshot = File::open(snapshot)?;
+        files::write_with(&to, files::PRIVATE, |file| contents.write(&snapshot, file).map_err(std::io::Error::other))
+    })
+    .await??;
+    let reason = reason.map_or(format!("{SALVAGED}{revision}"), Into::into);
+    let file = BackupFile::parse(&BackupFile { taken_at, reason, size: 0 }.name(), sealed.metadata()?.len());
+    let file = file.context("the reason is not a plain word")?;
+    fs::rename(sealed, work.with_file_name(file.name())).and_then(|()| files::sync_parent(work))?;
+    Ok(Made { file, revision, unsent: None })
+}
+
+async fn make(agent: &Agent, reason: Option<&str>) -> Result<Made> {
+    let (_alone, root) = (agent.data_work.lock().await, &agent.root);
+    let (generation, folder) =
+        (agent.generation().context("this node is not configured yet")?, root.at(layout::BACKUPS));
+    // The plain snapshot is only ever in here.
+    let work = folder.join("work");
+    files::remove(&work)?;
+    [&folder, &work].into_iter().try_for_each(|folder| files::make_private_folder(folder))?;
+    let made = fill(root, &generation, reason, &work).await;
+    files::remove(&work)?;
+    let (made, rules) = (made?, rules(&generation)?);
+    for old in rules.surplus(list(root)?, &made.file, u64::from(rules.max_size) << 30) {
+        files::remove(&folder.join(old.name()))?;
+    }
+    tracing::info!("made the backup {}", made.file.name());
+    Ok(made)
+}
+
+/// `due` is the time of a scheduled one, which another node may have sent already.
+async fn upload(agent: &Agent, file: &BackupFile, due: Option<Timestamp>) -> Result<()> {
+    let generation = agent.generation().context("this node is not configured yet")?;
+    let (rules, cluster) =
+        (rules(&generation)?, agent.state().enrolment().context("this node is not enrolled")?.cluster);
+    let Some(bucket) = rules.s3.as_ref().map(Bucket::new).transpose()? else { return Ok(()) };
+    // A folder for each founding and each restore: a new, empty cluster must not push out the backups of a lost one.
+    let folder = format!("{}-{:016x}/", cluster.short(), Etcdctl::local().status().await?.cluster);
+    let mut held: Vec<BackupFile> = bucket.list(&folder).await?.into_iter().map(|(_, file)| file).collect();
+    if held.iter().any(|other| {
+        other.reason == file.reason && due.is_some_and(|due| (due..=Timestamp::now()).contains(&other.taken_at))
+    }) {
+        return Ok(());
+    }
+    bucket
+        .put(&format!("{folder}{}", file.name()), &File::open(agent.root.at(layout::BACKUPS).join(file.name()))?)
+        .await?;
+    held.retain(|other| other.name() != file.name());
+    held.push(file.clone());
+    for old in rules.surplus(held, file, u64::MAX) {
+        // A bucket may well forbid that, and have rules of its own.
+        bucket
+            .delete(&format!("{folder}{}", old.name()))
+            .await
+            .unwrap_or_else(|error| tracing::warn!("{} stays: {error:#}", old.name()));
+    }
+    Ok(())
+}
+
+/// A recovery that was killed may have moved the data aside, but only after it had been salvaged.
+async fn salvage(agent: &Agent) -> Result<Made> {
+    let earlier = |file: BackupFile| {
+        Some(Made { revision: file.reason.strip_prefix(SALVAGED)?.parse().ok()?, file, unsent: None })
+    };
+    match newest(&agent.root).and_then(earlier).filter(|_| restore::state(&agent.root) == Some(RestoreState::Stopped)) {
+        Some(made) => Ok(made),
+        None => make(agent, None).await,
+    }
+}
+
+pub(crate) async fn answer(agent: &Agent, call: BackupCall) -> Result<(Response, Vec<u8>)> {
+    let response = match call {
+        BackupCall::Create { reason, upload: sends } => {
+            let made = make(agent, Some(&reason)).await?;
+            let sent = if sends { upload(agent, &made.file, None).await } else { Ok(()) };
+            Response::Made(Made { unsent: sent.err().map(|error| format!("{error:#}")), ..made })
+        }
+        BackupCall::Salvage => Response::Made(salvage(agent).await?),
+        BackupCall::List => Response::Backups(list(&agent.root)?),
+        BackupCall::Read { name, offset } => {
+            let name = BackupFile::parse(&name, 0).context("that is not the name of a backup")?.name();
+            let (file, mut piece) = (File::open(agent.root.at(layout::BACKUPS).join(name))?, vec![0; MAX_PIECE]);
+            let length = file.read_at(&mut piece, offset)?;
+            piece.truncate(length);
+            return Ok((Response::Done, piece));
+        }
+    };
+    Ok((response, Vec::new()))
+}

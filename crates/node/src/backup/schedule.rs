@@ -1,0 +1,62 @@
+//! Taking backups when they are due. The last one on disk says when that is, so a node that was off catches up.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use jiff::{SignedDuration, Timestamp};
+use kubestead_spec::backup::SCHEDULED;
+use kubestead_spec::node::Component;
+use tokio::time::sleep;
+
+use super::{list, make, upload};
+use crate::Agent;
+
+const LOOK: Duration = Duration::from_secs(10);
+const RETRY: Duration = Duration::from_secs(60);
+/// Between one node's and the next's, so that etcd's members are not all busy at once.
+const STAGGER: SignedDuration = SignedDuration::from_secs(15);
+
+/// The time that a backup is owed for, if one is. `since` stands for the last where there is none.
+fn due(agent: &Agent, since: Timestamp) -> Option<Timestamp> {
+    let (generation, roster, now) = (agent.generation()?, agent.roster()?, Timestamp::now());
+    let schedule = &generation.spec.backup.as_ref()?.schedule;
+    let place = roster.control_plane().position(|(name, _)| *name == generation.spec.name)?;
+    let last = list(&agent.root).ok()?.into_iter().rfind(|file| file.reason == SCHEDULED && file.taken_at <= now);
+    let first = schedule.after(last.map_or(since.min(now), |file| file.taken_at))?;
+    let passed = std::iter::successors(Some(first), |time| schedule.after(*time)).take_while(|time| *time <= now);
+    passed.take(100_000).last().filter(|_| first + STAGGER * place as i32 <= now)
+}
+
+pub(crate) async fn on_schedule(agent: Arc<Agent>) {
+    let (mut since, mut unsent) = (Timestamp::now(), None);
+    loop {
+        sleep(LOOK).await;
+        if agent.generation().and_then(|running| running.spec.backup.as_ref()?.schedule.after(since)).is_none() {
+            (since, unsent, agent.upkeep().backup_fault) = (Timestamp::now(), None, None);
+            continue;
+        }
+        let owed = due(&agent, since).filter(|_| agent.outcome.borrow().status.runs(Component::Etcd));
+        if owed.is_none() && unsent.is_none() {
+            continue;
+        }
+        let work = async {
+            if let Some(due) = owed {
+                unsent = Some((make(&agent, Some(SCHEDULED)).await?.file, due));
+            }
+            if let Some((file, due)) = &unsent {
+                upload(&agent, file, Some(*due)).await.context("the last one is only on the node")?;
+            }
+            unsent = None;
+            anyhow::Ok(())
+        };
+        let fault = work.await.err().map(|error| format!("{error:#}"));
+        let before = std::mem::replace(&mut agent.upkeep().backup_fault, fault.clone());
+        if let Some(fault) = fault {
+            if before.as_ref() != Some(&fault) {
+                agent.tell("BackupFailed", format!("a scheduled backup has failed: {fault}"));
+            }
+            sleep(RETRY).await;
+        }
+    }
+}

@@ -1,0 +1,171 @@
+//! How the secrets change. A rotation adds a key behind the others, moves it to the front, and drops the rest.
+//!
+//! Each change is a revision that names those before it, so a file can show that it is not older than a node's keys.
+
+use std::collections::BTreeSet;
+
+use jiff::Timestamp;
+use kubestead_spec::node::Authority;
+use kubestead_spec::{Digest, Secret};
+
+use crate::{Certificate, Key, KeyPair, Result, Secrets, Signer, random};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum KeyKind {
+    Authorities,
+    ServiceAccount,
+    Encryption,
+    /// The key that signs generations. Each node's identity changes with it.
+    Signing,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Phase {
+    /// Both keys are trusted, and the old one signs.
+    Trust,
+    /// Both are trusted, and the new one signs.
+    Switch,
+}
+
+impl KeyKind {
+    pub const ALL: [Self; 4] = [Self::Authorities, Self::ServiceAccount, Self::Encryption, Self::Signing];
+
+    pub fn title(self) -> &'static str {
+        match self {
+            Self::Authorities => "CAs",
+            Self::ServiceAccount => "service-account key",
+            Self::Encryption => "encryption key",
+            Self::Signing => "signing key and identities",
+        }
+    }
+}
+
+fn fingerprint(text: &str) -> String {
+    hex::encode(&Digest::of(text.as_bytes()).0[..12])
+}
+
+fn advance<T>(list: &mut Vec<T>, retiring: &[String], key: impl Fn(&T) -> &Secret) {
+    let is_old = |entry: &T| retiring.contains(&fingerprint(key(entry).expose()));
+    match list.first().is_some_and(is_old) {
+        true => list.sort_by_key(is_old),
+        false => list.retain(|entry| !is_old(entry)),
+    }
+}
+
+impl Secrets {
+    fn fingerprints(&self, kind: KeyKind) -> Vec<String> {
+        let keys: Vec<&Secret> = match kind {
+            KeyKind::Authorities => self.authorities.values().flatten().map(|pair| &pair.key).collect(),
+            KeyKind::ServiceAccount => self.service_account_keys.iter().collect(),
+            KeyKind::Encryption => self.encryption_keys.iter().map(|key| &key.secret).collect(),
+            KeyKind::Signing => self.signing_keys.iter().collect(),
+        };
+        keys.into_iter().map(|key| fingerprint(key.expose())).collect()
+    }
+
+    /// Nodes record it, so what goes into it must never change.
+    pub fn revision(&self) -> String {
+        let keys = KeyKind::ALL.map(|kind| self.fingerprints(kind).join(" ")).join(",");
+        let certificates = Authority::ALL.map(|authority| self.trust(authority)).concat();
+        let names: String = self.encryption_keys.iter().map(|key| key.name.as_str()).collect();
+        let rest = format!("{};{};{}", self.retiring.join(" "), self.admins, self.history.len());
+        fingerprint(&format!("{keys};{certificates};{names};{rest}"))
+    }
+
+    /// Whether these are the secrets of that revision, or follow from them. Keys that were edited by hand follow from none.
+    pub fn knows(&self, revision: &str) -> bool {
+        let own = self.revision();
+        own == revision || (self.history.last() == Some(&own) && self.history.iter().any(|earlier| earlier == revision))
+    }
+
+    fn revised(&self, change: impl FnOnce(&mut Self)) -> Self {
+        let (mut next, own) = (self.clone(), self.revision());
+        if next.history.last() != Some(&own) {
+            next.history = vec![own];
+        }
+        change(&mut next);
+        next.history.push(String::new());
+        let (revision, last) = (next.revision(), next.history.len() - 1);
+        next.history[last] = revision;
+        next
+    }
+
+    /// The same keys as a later revision, so that an older copy of the file cannot undo a change to its recipients.
+    pub fn touched(&self) -> Self {
+        self.revised(|_| {})
+    }
+
+    pub fn with_new_admins(&self) -> Self {
+        self.revised(|next| next.admins = format!(":{}", hex::encode(random::<6>())))
+    }
+
+    /// None while no key of this kind is being replaced.
+    pub fn phase(&self, kind: KeyKind) -> Option<Phase> {
+        let first_old = self.fingerprints(kind).iter().position(|key| self.retiring.contains(key))?;
+        Some(if first_old == 0 { Phase::Trust } else { Phase::Switch })
+    }
+
+    pub fn rotating(&self) -> BTreeSet<KeyKind> {
+        KeyKind::ALL.into_iter().filter(|kind| self.phase(*kind).is_some()).collect()
+    }
+
+    /// With a new key of each kind. `own` is the user's next authority for Kubernetes.
+    pub fn begun(&self, kinds: &BTreeSet<KeyKind>, own: Option<KeyPair>, now: Timestamp) -> Result<Self> {
+        let mut new = Self::generate(&self.cluster_name, now)?;
+        // A name of its own keeps a client from taking it for the old one.
+        let suffix = hex::encode(random::<4>());
+        for (authority, name) in Authority::ALL.into_iter().zip(["kubernetes", "etcd-ca", "front-proxy-ca"]) {
+            let name = format!("{name}-{suffix}");
+            let mut pair = Signer::generate(&name, now)?;
+            if authority == Authority::Kubernetes {
+                pair.bridge =
+                    self.signer(authority)?.vouch_for(&Certificate::parse(&pair.cert)?, &Key::parse(&pair.key)?)?;
+                pair = own.clone().unwrap_or(pair);
+            }
+            new.authorities.insert(authority, vec![pair]);
+        }
+        Ok(self.revised(|next| {
+            for kind in kinds {
+                next.retiring.extend(self.fingerprints(*kind));
+                match kind {
+                    KeyKind::Authorities => next
+                        .authorities
+                        .iter_mut()
+                        .for_each(|(authority, pairs)| pairs.extend_from_slice(new.pairs(*authority))),
+                    KeyKind::ServiceAccount => next.service_account_keys.append(&mut new.service_account_keys),
+                    KeyKind::Encryption => next.encryption_keys.append(&mut new.encryption_keys),
+                    KeyKind::Signing => next.signing_keys.append(&mut new.signing_keys),
+                }
+            }
+        }))
+    }
+
+    /// One phase further. The same secrets always give the same.
+    pub fn advanced(&self) -> Self {
+        self.revised(|next| {
+            next.authorities.values_mut().for_each(|pairs| advance(pairs, &self.retiring, |pair| &pair.key));
+            advance(&mut next.service_account_keys, &self.retiring, |key| key);
+            advance(&mut next.encryption_keys, &self.retiring, |key| &key.secret);
+            advance(&mut next.signing_keys, &self.retiring, |key| key);
+            let left = KeyKind::ALL.map(|kind| next.fingerprints(kind)).concat();
+            next.retiring.retain(|key| left.contains(key));
+        })
+    }
+
+    /// The secrets under which a backup's data can be read. Unless its own are newer, only its encryption keys come
+    /// back, and they are on their way out at once.
+    pub fn for_data_of(&self, backup: &Self) -> Self {
+        if backup.knows(&self.revision()) {
+            return backup.clone();
+        }
+        let lost: Vec<_> =
+            backup.encryption_keys.iter().filter(|key| !self.encryption_keys.contains(key)).cloned().collect();
+        if lost.is_empty() {
+            return self.clone();
+        }
+        self.revised(|next| {
+            next.retiring.extend(lost.iter().map(|key| fingerprint(key.secret.expose())));
+            next.encryption_keys.extend(lost);
+        })
+    }
+}

@@ -1,0 +1,36 @@
+//! The CAs by which extension servers know their clients. API servers only ever add to that list, so a retired CA
+//! would open those servers until it expires.
+
+use kubestead_pki::Certificate;
+use kubestead_spec::Name;
+use kubestead_spec::node::Authority;
+use serde_json::{Map, json};
+
+use super::{Method, Write};
+use crate::{Api, Change, Desired, Observed};
+
+pub const PATH: &str = "/api/v1/namespaces/kube-system/configmaps/extension-apiserver-authentication";
+
+/// Only once no API server would put it back.
+pub(super) fn write(desired: &Desired, observed: &Observed, api: &Api) -> Option<Write> {
+    let (secrets, found, mut data) = (desired.secrets.as_ref()?, api.objects.get(PATH)?, Map::new());
+    for (key, authority) in
+        [("client-ca-file", Authority::Kubernetes), ("requestheader-client-ca-file", Authority::FrontProxy)]
+    {
+        let (ours, listed) = (secrets.trust(authority), Certificate::parse_all(found["data"][key].as_str()?).ok()?);
+        let agrees =
+            |name: &Name| observed.spec(name).and_then(|spec| spec.file(&authority.trust_path())) == Some(&ours);
+        let has_other = listed.iter().any(|certificate| !ours.contains(&certificate.to_pem()));
+        data.extend(
+            (has_other && observed.planes(&desired.cluster).iter().all(agrees))
+                .then(|| (key.into(), ours.as_str().into())),
+        );
+    }
+    let change = Change::live(
+        "ConfigMap extension-apiserver-authentication".into(),
+        Some("has a retired CA".into()),
+        Some("current".into()),
+    );
+    let body = json!({"metadata": {"resourceVersion": found["metadata"]["resourceVersion"]}, "data": data});
+    (!data.is_empty()).then(|| Write { method: Method::Merge, path: PATH.into(), body, changes: vec![change] })
+}

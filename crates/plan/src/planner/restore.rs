@@ -1,0 +1,170 @@
+//! Putting a backup in the place of whatever data the control plane has.
+
+use std::collections::BTreeSet;
+
+use kubestead_spec::cluster::NodeDecl;
+use kubestead_spec::{Name, layout};
+
+use super::draft::Draft;
+use super::rotation;
+use crate::{Action, Detail, Disruption, KeyChange, Refusal, Restoring, Step};
+
+impl<'a> Draft<'a> {
+    /// On the first member that stays and can take one.
+    pub fn back_up_once(&mut self, reason: &str, leaving: &[Name]) {
+        let can = |name: &&Name| {
+            self.is_voting(name)
+                && !leaving.contains(name)
+                && self.observed.spec(name).is_some_and(|spec| spec.backup.is_some())
+        };
+        let detail = Detail::Backup { reason: reason.into(), upload: true };
+        let done = self.plan.steps().any(|step| step.detail == detail);
+        let step = self
+            .voters
+            .iter()
+            .find(can)
+            .filter(|_| !done)
+            .map(|name| Step::new(Action::BackUp, name, format!("as {reason}")).with(detail));
+        if step.is_none() && !done {
+            self.plan.notes.push(format!(
+                "warning: no backup is taken as {reason}, since no member that stays has an agent that can"
+            ));
+        }
+        self.plan.stage(step);
+    }
+
+    /// An old member that ran on would serve the old data beside the restored.
+    fn require_old_members(&self) -> Result<(), Refusal> {
+        let (cluster, orders) = (&self.desired.cluster, &self.desired.orders);
+        // With no roster, any host that the lock remembers may have been one.
+        let mut old = self.observed.planes(cluster);
+        old.extend(self.desired.lock.hosts.keys().filter(|_| self.observed.roster.is_none()).cloned());
+        old.retain(|name| {
+            self.doubt(name).is_some() && !orders.forget.contains(name) && !orders.replace.contains(name)
+        });
+        if let Some((name, doubt)) = old.first().and_then(|name| Some((name, self.doubt(name)?))) {
+            let flags: String = old.iter().map(|name| format!(" --forget {name}")).collect();
+            let cure = format!("nothing was changed; bring it back, or for what is gone for good, pass{flags}");
+            return Err(Refusal::new(format!("every old member must stop first, but for {name} {doubt}"), cure));
+        }
+        let changes_role = |node: &NodeDecl<'_>| {
+            self.observed.spec(&node.name).is_some_and(|spec| spec.components.etcd.is_some() != node.is_control_plane())
+        };
+        match cluster.nodes().into_iter().find(changes_role) {
+            Some(node) => Err(Refusal::new(
+                format!("{} has another role than the file gives it", node.name),
+                "put its role back until the restore is done",
+            )),
+            None => Ok(()),
+        }
+    }
+
+    /// Nothing stops until every new member has its data ready. What has left the file goes in the next plan.
+    pub fn restore(&mut self, nodes: &[NodeDecl<'a>], restoring: &Restoring) -> Result<(), Refusal> {
+        let (cluster, observed, orders) = (&self.desired.cluster, self.observed, &self.desired.orders);
+        self.require_old_members()?;
+        self.voters.clear();
+        let (nodes, mut dead) = (self.reachable(nodes), self.leavers(nodes)?);
+        dead.retain(|name| observed.spec(name).is_none());
+        let given_up = orders
+            .forget
+            .iter()
+            .chain(&orders.replace)
+            .filter(|name| self.roster.members.contains_key(*name) || observed.machines.contains_key(*name));
+        // Those that joined by a token take a roster only from a control-plane node that they know.
+        let is_known = self
+            .roster
+            .control_plane()
+            .any(|(name, _)| observed.spec(name).is_some() && cluster.planes().contains(name));
+        let stranded = self.roster.joined().map(|(name, _)| name).filter(|_| !is_known);
+        let dead: BTreeSet<Name> = given_up.chain(stranded).cloned().chain(dead).collect();
+        let nodes: Vec<_> =
+            nodes.into_iter().filter(|node| !(observed.is_joined(&node.name) && dead.contains(&node.name))).collect();
+        self.retire(&Vec::from_iter(dead), "it cannot come back")?;
+        self.provide(&nodes);
+
+        let planes: Vec<&Name> = nodes.iter().filter(|node| node.is_control_plane()).map(|node| &node.name).collect();
+        if planes.is_empty() {
+            return Err(Refusal::new(
+                "no control-plane node is left to restore onto",
+                "put another host into the file",
+            ));
+        }
+        let (aim, taken_at) = (self.whole(), restoring.taken_at);
+        let each = |action, reason: &str| planes.iter().map(|name| Step::new(action, name, reason)).collect::<Vec<_>>();
+        self.plan.stage(nodes.iter().map(|node| {
+            Step::new(Action::StageNode, &node.name, "the backup's binaries arrive before anything stops")
+                .with(Detail::Staged(vec![aim]))
+        }));
+        self.plan.stage(
+            each(Action::PrepareMember, "it builds etcd's data from the backup")
+                .into_iter()
+                .map(|step| step.with(Detail::Aim(aim))),
+        );
+        let has_data = |name: &Name| {
+            observed.report(name).is_some_and(|report| report.has_etcd_data) && !self.retired.contains(name)
+        };
+        let stop = |name: &Name| {
+            let step = match has_data(name) {
+                true if !planes.contains(&name) => Step::new(
+                    Action::StopMember,
+                    name,
+                    "it has left the file, so the next plan removes it with its old data",
+                )
+                .disrupting(Disruption::Restart),
+                true => Step::new(
+                    Action::StopMember,
+                    name,
+                    format!("its data moves aside, to {}/member.replaced-*", layout::ETCD_DATA),
+                )
+                .disrupting(Disruption::Restart),
+                false => Step::new(Action::StopMember, name, "it waits for the others"),
+            };
+            step.with(if planes.contains(&name) { Detail::None } else { Detail::Leaving })
+        };
+        let stops: Vec<Step> =
+            observed.planes(cluster).iter().filter(|name| planes.contains(name) || has_data(name)).map(stop).collect();
+        self.plan.stage(stops);
+        let mut generations = Vec::new();
+        for node in &nodes {
+            let (runs, first) = (self.is_configured(&node.name), self.first_generation_at(node, aim.release)?);
+            let reason = format!("it runs Kubernetes {}, as the backup did", aim.release);
+            generations.push(Step {
+                reason,
+                disruption: if runs { Disruption::Restart } else { Disruption::None },
+                ..first
+            });
+        }
+        self.plan.stage(generations);
+        self.plan.stage(each(Action::StartMember, "all start together"));
+        self.plan.stage([self.settle_restore()]);
+        self.plan.stage([Step::new(
+            Action::PublishObjects,
+            cluster.name(),
+            "they follow the nodes and the keys of today",
+        )]);
+        self.plan.notes.push(format!("The cluster goes back to {taken_at}. What was written since is not in it."));
+        Ok(())
+    }
+
+    pub fn settle_restore(&self) -> Step {
+        Step::new(
+            Action::SettleRestore,
+            self.desired.cluster.name(),
+            "Nodes whose machines are gone are dropped, and tokens are reissued",
+        )
+    }
+
+    /// Before all else, or a killed run would leave machines that the user's files know nothing of.
+    pub fn save_files(&mut self, restoring: &Restoring) {
+        let secrets = restoring
+            .saves_secrets
+            .then(|| rotation::update(KeyChange::Save, "it takes the keys that the backup's data needs"));
+        let locks = restoring.saves_lock && !self.plan.has(Action::LockArtifacts) && self.plan.has(Action::StartMember);
+        let lock = locks.then(|| Step::new(Action::LockArtifacts, "cluster.lock", "it takes the backup's release"));
+        for step in lock.into_iter().chain(secrets) {
+            self.plan.stages.insert(0, vec![step]);
+            self.plan.certain.iter_mut().for_each(|count| *count += 1);
+        }
+    }
+}

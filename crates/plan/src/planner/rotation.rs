@@ -1,0 +1,114 @@
+//! Replacing keys. The file goes one phase on only when a plan has nothing else to do, which is the proof that every
+//! node has the phase before.
+
+use kubestead_pki::{KeyKind, Phase, Secrets};
+use kubestead_spec::cluster::NodeDecl;
+use kubestead_spec::node::{Component, NodeSpec};
+
+use super::draft::Draft;
+use crate::{Action, Desired, Detail, Disruption, KeyChange, MachineState, Observed, Plan, Refusal, Step, keys};
+
+pub(super) fn update(change: KeyChange, reason: impl Into<String>) -> Step {
+    Step::new(Action::UpdateSecrets, "secrets.sops.yaml", reason).with(Detail::Keys(change))
+}
+
+impl<'a> Draft<'a> {
+    /// What must hold before the next phase, and then the write that begins it. Each step can be repeated.
+    fn advance(&mut self, secrets: &Secrets, nodes: &[&NodeDecl<'a>]) -> Result<(), Refusal> {
+        let (orders, cluster) = (&self.desired.orders, self.desired.cluster.name());
+        let (step, is) =
+            (|action, reason| Step::new(action, cluster, reason), |kind, phase| secrets.phase(kind) == Some(phase));
+        let (trusts, signs) = (is(KeyKind::Authorities, Phase::Trust), is(KeyKind::ServiceAccount, Phase::Switch));
+        let switches = secrets.rotating().iter().any(|kind| is(*kind, Phase::Trust));
+        if switches {
+            self.back_up_once("before-rotation", &[]);
+        }
+        let objects = [
+            trusts.then(|| step(Action::AwaitBundles, "every namespace gets the new CA")),
+            signs.then(|| step(Action::ReissueTokens, "token Secrets get tokens from the new key")),
+            is(KeyKind::Encryption, Phase::Switch)
+                .then(|| step(Action::RewriteSecrets, "every Secret is stored under the new key")),
+            is(KeyKind::Authorities, Phase::Switch)
+                .then(|| step(Action::DeleteTokens, "pool tokens go with the CA that they pin")),
+        ];
+        objects.into_iter().for_each(|step| self.plan.stage(step));
+        if keys::pod_query(secrets)?.is_some() {
+            let reason = if trusts { "its pods get the new CA" } else { "its pods get new tokens" };
+            for group in
+                nodes.chunk_by(|one, other| one.pool.map(|pool| &pool.name) == other.pool.map(|pool| &pool.name))
+            {
+                for batch in group.chunks(self.batch(group[0].pool)) {
+                    self.plan.stage(batch.iter().map(|node| {
+                        Step::new(Action::RefreshPods, &node.name, reason).restarting(vec![Component::Kubelet])
+                    }));
+                }
+            }
+        }
+        let restart =
+            step(Action::RestartWorkloads, "those that may have cached the old CA").disrupting(Disruption::Pods);
+        self.plan.stage((trusts && orders.restart_workloads).then_some(restart));
+        self.plan.stage(
+            (signs && !orders.retire_now).then(|| step(Action::AwaitClients, "pods read their tokens once a minute")),
+        );
+        self.plan.stage([update(KeyChange::Advance, if switches { "the new keys sign" } else { "the old keys go" })]);
+        Ok(())
+    }
+
+    /// Once all else is planned.
+    pub fn rotate(&mut self, nodes: &[&NodeDecl<'a>]) -> Result<(), Refusal> {
+        let (desired, observed) = (self.desired, self.observed);
+        let Some(secrets) = &desired.secrets else { return Ok(()) };
+        let (asked, mut next) = (&desired.orders.rotate, secrets.clone());
+        let begin = || update(KeyChange::Begin, format!("new keys join the old: {}", keys::titles(asked)));
+        if !asked.is_empty() {
+            next = secrets.begun(asked, None, observed.at)?;
+            if self.plan.is_empty() { self.plan.stage([begin()]) } else { self.plan.later.push(begin()) }
+        } else if secrets.rotating().is_empty() {
+            return Ok(());
+        } else if self.plan.is_empty() && keys::holdouts(secrets, observed).is_empty() {
+            self.advance(secrets, nodes)?;
+            next = secrets.advanced();
+        }
+        match keys::held_up(secrets, observed).filter(|_| self.plan.is_empty()) {
+            Some(reason) => self.plan.notes.push(format!("warning: {reason}")),
+            // A release that is not locked yet leaves it open what restarts.
+            None => self.plan.later.extend(forecast(desired, observed, next).unwrap_or_default()),
+        }
+        Ok(())
+    }
+}
+
+/// The phases that are left, from the one that these secrets are in.
+fn forecast(desired: &Desired, observed: &Observed, next: Secrets) -> Result<Vec<Step>, Refusal> {
+    let (mut desired, mut observed, mut steps) = (desired.clone(), observed.clone(), Vec::new());
+    // The first round only takes the nodes to what the file has now, as the plan itself does.
+    let phases = std::iter::successors(Some(next), |last| (!last.rotating().is_empty()).then(|| last.advanced()));
+    for (round, secrets) in desired.secrets.clone().into_iter().chain(phases).enumerate() {
+        desired.secrets = Some(secrets.clone());
+        let nodes = observed.nodes(&desired.cluster);
+        let mut draft = Draft::new(&desired, &observed, &nodes);
+        let nodes = draft.reachable(&nodes);
+        for group in nodes.chunk_by(|one, other| one.pool.map(|pool| &pool.name) == other.pool.map(|pool| &pool.name)) {
+            draft.roll(group, draft.whole())?;
+        }
+        if !secrets.rotating().is_empty() {
+            draft.advance(&secrets, &nodes)?;
+        }
+        let specs: Vec<_> =
+            nodes.iter().filter_map(|node| Some((node.name.clone(), draft.spec(&node.name)?.clone()))).collect();
+        let Plan { stages, .. } = draft.plan;
+        steps.extend(stages.into_iter().flatten().filter(|_| round > 0).map(|step| step.changing(Vec::new())));
+        for (name, spec) in specs {
+            if let Some(MachineState::Reporting(report)) =
+                observed.machines.get_mut(&name).map(|machine| &mut machine.state)
+            {
+                // Nodes that are alike share a spec, with the address of any one of them.
+                report.generation.iter_mut().for_each(|running| {
+                    running.spec =
+                        NodeSpec { address: running.spec.address, network: running.spec.network, ..spec.clone() }
+                });
+            }
+        }
+    }
+    Ok(steps)
+}

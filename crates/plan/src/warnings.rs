@@ -1,0 +1,43 @@
+//! What is well now, and will not stay so by itself.
+
+use jiff::{SignedDuration, Timestamp};
+use kubestead_pki::{Certificate, KeyKind, Secrets};
+use kubestead_protocol::{Space, Upkeep};
+use kubestead_spec::Name;
+use kubestead_spec::node::Authority;
+
+use crate::{Desired, Observed};
+
+const YEAR: SignedDuration = SignedDuration::from_hours(365 * 24);
+
+/// A year before its end, or a third of its life if that is less.
+fn authorities(secrets: &Secrets, now: Timestamp) -> impl Iterator<Item = String> {
+    Authority::ALL.into_iter().filter(|_| secrets.phase(KeyKind::Authorities).is_none()).filter_map(move |authority| {
+        let Certificate { not_before, not_after, .. } = secrets.signer(authority).ok()?.certificate;
+        let is_near = not_after.duration_since(now) < YEAR.min(not_after.duration_since(not_before) / 3);
+        is_near.then(|| {
+            format!(
+                "the CA {} expires at {not_after}, and the cluster stops then; run `kubestead rotate ca` before",
+                authority.name()
+            )
+        })
+    })
+}
+
+fn upkeep(name: &Name, upkeep: &Upkeep) -> impl Iterator<Item = String> {
+    let full = upkeep.space.filter(|space| space.is_tight()).map(|Space { size, used, quota, .. }| {
+        let cure = "delete objects, or raise the flag quota-backend-bytes of controlPlane.etcd";
+        format!("etcd on {name} takes {} of its {} MiB, and {} are in use; {cure}", size >> 20, quota >> 20, used >> 20)
+    });
+    let damage = upkeep.damage.as_ref().map(|sign| {
+        format!("etcd's data on {name} is damaged: {sign}; `kubestead apply` rebuilds it where the others have a quorum, and `kubestead restore` where not")
+    });
+    let backup = upkeep.backup_fault.as_ref().map(|fault| format!("scheduled backups fail on {name}: {fault}"));
+    [full, damage, backup].into_iter().flatten()
+}
+
+pub fn all(desired: &Desired, observed: &Observed) -> Vec<String> {
+    let planes = observed.planes(&desired.cluster);
+    let nodes = planes.iter().filter_map(|name| Some(upkeep(name, &observed.report(name)?.upkeep))).flatten();
+    desired.secrets.iter().flat_map(|secrets| authorities(secrets, observed.at)).chain(nodes).collect()
+}

@@ -1,0 +1,85 @@
+//! When backups are taken, and where they are kept.
+
+use super::Cluster;
+use super::validate::Faults;
+use crate::{Endpoint, Schedule};
+
+blocks! {
+    /// Backups of etcd, the keys and this file, encrypted for the secrets file's age recipients.
+    #[serde(default)]
+    pub struct Backup {
+        /// When each control-plane node takes one: a crontab's five fields in UTC, or off.
+        pub schedule: Schedule,
+        /// How many scheduled ones stay, on each node and in the bucket.
+        pub keep: u32,
+        /// The most GiB that they take on each node. The newest always stays.
+        pub max_size: u32,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub s3: Option<S3>,
+    }
+
+    /// S3-compatible storage that gets a copy of each.
+    pub struct S3 {
+        /// As in https://s3.eu-central-1.amazonaws.com.
+        pub endpoint: String,
+        /// It must exist.
+        pub bucket: String,
+        #[serde(default = "usual_region")]
+        pub region: String,
+        /// A folder in the bucket.
+        #[serde(default)]
+        pub prefix: String,
+        /// Whether the bucket's name goes into the host's, and not into the path.
+        #[serde(default)]
+        pub virtual_host: bool,
+        pub access_key_id: String,
+        /// A file with the secret key, plain or encrypted by sops.
+        pub secret_key_file: String,
+        /// The authority of the endpoint's certificate, in PEM.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        pub ca_file: Option<String>,
+    }
+}
+
+fn usual_region() -> String {
+    "us-east-1".into()
+}
+
+impl Default for Backup {
+    fn default() -> Self {
+        Self { schedule: Schedule::hourly(), keep: 24, max_size: 10, s3: None }
+    }
+}
+
+pub(super) fn validate(cluster: &Cluster, faults: &mut Faults) {
+    let backup = &cluster.spec.backup;
+    for (field, _) in [("keep", backup.keep), ("maxSize", backup.max_size)].into_iter().filter(|(_, limit)| *limit == 0)
+    {
+        faults.add(
+            format!("spec.backup.{field}"),
+            "no backup would stay",
+            "use 1 or more; to take none, set `schedule: off`",
+        );
+    }
+    let Some(s3) = &backup.s3 else { return };
+    if Endpoint::of_url(&s3.endpoint).is_none() {
+        faults.add("spec.backup.s3.endpoint", "this is not a plain URL", "write it as https://host, with no login");
+    }
+    let plain = |word: &str| {
+        !word.trim_matches('.').is_empty() && word.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
+    };
+    if !plain(&s3.bucket) {
+        faults.add(
+            "spec.backup.s3.bucket",
+            "this is not a bucket's name",
+            "write only the name; a folder goes in `prefix`",
+        );
+    }
+    if !s3.prefix.split('/').filter(|word| !word.is_empty()).all(plain) {
+        faults.add(
+            "spec.backup.s3.prefix",
+            "this is not a plain folder",
+            "use letters, digits and . _ - between slashes",
+        );
+    }
+}
