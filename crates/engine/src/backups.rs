@@ -15,7 +15,7 @@ use kubestead_spec::{BadInput, Name};
 use kubestead_sys::files;
 use serde::Serialize;
 
-use crate::restore::Unpacked;
+use crate::unpacked::Unpacked;
 use crate::{Engine, Event};
 
 #[derive(Debug, Serialize)]

@@ -17,11 +17,13 @@ mod named;
 mod observe;
 mod operate;
 mod orders;
+mod quorum;
 mod restore;
 mod secrets_file;
 mod status;
 mod tokens;
 mod ui;
+mod unpacked;
 mod wait;
 mod workspace;
 
@@ -41,10 +43,10 @@ use kubestead_providers::artifacts::Cache;
 use kubestead_spec::Name;
 use kubestead_spec::cluster::Cluster;
 pub use operate::{Handover, LogOptions, Logs};
-pub use restore::{Unpacked, recover_files};
 pub use status::{CertificateEntry, LastBackup, NodeStatus, Revocation, Status};
 pub use tokens::Token;
 pub use ui::{Event, Ui};
+pub use unpacked::{Unpacked, recover_files};
 pub use workspace::{Workspace, read_cluster};
 
 use crate::link::Links;

@@ -1,6 +1,7 @@
 //! The cluster layer's decisions: desired and observed state to steps. No I/O.
 
 pub mod admission;
+pub mod bundles;
 pub mod checker;
 mod diff;
 pub mod foresight;

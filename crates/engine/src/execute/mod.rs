@@ -7,9 +7,10 @@ mod generations;
 mod hosts;
 mod images;
 mod nodes;
+mod pods;
 mod publish;
 mod restore;
-mod rotation;
+mod secrets;
 
 use std::collections::BTreeSet;
 use std::time::Instant;
@@ -194,7 +195,7 @@ impl Engine {
             Action::ReissueTokens => {
                 let ids = self.secrets()?.token_key_ids()?;
                 self.await_api(self.cluster().name(), observed, async |client| {
-                    rotation::reissue_tokens(client, &ids[..1]).await
+                    secrets::reissue_tokens(client, &ids[..1]).await
                 })
                 .await
                 .map(done)

@@ -14,7 +14,7 @@ use kubestead_spec::node::Component;
 use kubestead_spec::roster::{Founding, Roster};
 use serde_json::json;
 
-use super::{Stage, rotation};
+use super::{Stage, secrets};
 use crate::{Engine, Event, tokens};
 
 async fn drop_nodes(client: &Client, roster: &Roster) -> Result<Vec<String>> {
@@ -103,7 +103,7 @@ impl Engine {
             }
             // Any of them may have been deleted since.
             tokens::delete_all(client).await?;
-            rotation::reissue_tokens(client, &trusted).await.map(drop)
+            secrets::reissue_tokens(client, &trusted).await.map(drop)
         })
         .await?;
         let planes: Vec<Name> =

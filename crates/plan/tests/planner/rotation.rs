@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 use kubestead_pki::{KeyKind, Phase, Secrets};
-use kubestead_plan::{Action, keys, warnings};
+use kubestead_plan::{Action, bundles, warnings};
 use kubestead_protocol::Space;
 use kubestead_spec::node::Authority;
 use serde_json::{Value, json};
@@ -164,7 +164,7 @@ fn only_pods_from_before_the_new_bundle_need_a_restart() {
     let pod = |name: &str, start: &str, owner: Value| {
         let metadata =
             json!({"namespace": "a", "name": name, "labels": {"pod-template-hash": "7f"}, "ownerReferences": [owner]});
-        json!({"metadata": metadata, "spec": {"volumes": [{"configMap": {"name": keys::BUNDLE}}]}, "status": {"phase": "Running", "startTime": start}})
+        json!({"metadata": metadata, "spec": {"volumes": [{"configMap": {"name": bundles::BUNDLE}}]}, "status": {"phase": "Running", "startTime": start}})
     };
     let pods = [
         pod("web-7f-x", "2026-01-01T00:00:00Z", json!({"controller": true, "kind": "ReplicaSet", "name": "web-7f"})),
@@ -173,7 +173,7 @@ fn only_pods_from_before_the_new_bundle_need_a_restart() {
     ];
     let bundle = json!({"metadata": {"namespace": "a", "managedFields": [{"time": "2026-01-02T00:00:00Z"}]}, "data": {"ca.crt": "old new"}});
     let names = |new| {
-        keys::with_old_bundle(&pods, std::slice::from_ref(&bundle), Some(new))
+        bundles::with_old_bundle(&pods, std::slice::from_ref(&bundle), Some(new))
             .iter()
             .map(ToString::to_string)
             .collect::<Vec<_>>()

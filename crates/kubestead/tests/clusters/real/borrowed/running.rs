@@ -75,9 +75,9 @@ pub fn a_second_apply_takes_one_connection_and_changes_nothing(site: &Site) {
             site.on(host, "journalctl --sync; journalctl -u ssh | grep -c Accepted").parse::<u32>().unwrap()
         })
     };
-    let files = || {
-        HOSTS.map(|host| site.on(host, "find /etc /var/lib/kubestead -xdev ! -type d -printf '%p %i %C@\\n' | sort"))
-    };
+    // The hourly backup is the agent's, and may fall due meanwhile.
+    let list = "find /etc /var/lib/kubestead -xdev -name backups -prune -o ! -type d -printf '%p %i %C@\\n' | sort";
+    let files = || HOSTS.map(|host| site.on(host, list));
     let (pids, written, before) = (site.cluster.pids(), files(), logins());
     assert_eq!(site.cluster.apply(), [""; 0]);
     assert_eq!(logins(), before.map(|count| count + 1));

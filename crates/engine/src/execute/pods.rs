@@ -1,75 +1,24 @@
-//! The steps of a rotation: the secrets file, and what pods and stored objects hold of the old keys.
+//! The steps that see to what pods hold of keys that are being replaced.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use base64::Engine as _;
-use base64::prelude::BASE64_STANDARD;
-use futures::{StreamExt, stream};
 use jiff::Timestamp;
-use kubestead_kubeapi::{Client, JSON, MERGE, Method, refusal};
-use kubestead_pki::{KeyKind, Secrets};
+use kubestead_kubeapi::{Client, MERGE, Method};
+use kubestead_plan::Observed;
+use kubestead_plan::bundles::{self, BUNDLE, Workload};
 use kubestead_plan::foresight::title;
-use kubestead_plan::keys::{self, BUNDLE, Workload};
-use kubestead_plan::{Detail, KeyChange, Machine, Observed, Step};
+use kubestead_plan::keys;
 use kubestead_protocol::{Request, Response};
 use kubestead_spec::Name;
-use kubestead_spec::node::Component;
 use serde_json::{Value, json};
-use tokio::sync::Mutex;
 use tokio::time::sleep;
 
-use crate::{Engine, Event, named};
+use crate::{Engine, Event};
 
 /// Kubernetes' client libraries read a token again after a minute.
 const REREAD: Duration = Duration::from_secs(62);
-const AT_ONCE: usize = 16;
-const LEGACY: &str = "/api/v1/secrets?fieldSelector=type%3Dkubernetes.io/service-account-token";
-
-fn secret_path(secret: &Value) -> String {
-    format!("/api/v1/namespaces/{}", title(secret).replacen('/', "/secrets/", 1))
-}
-
-/// One that someone else has written or deleted meanwhile needs nothing more.
-async fn write_secret(client: &Client, method: Method, kind: &str, secret: &Value, body: &Value) -> Result<()> {
-    let (path, uid) = (secret_path(secret), &secret["metadata"]["uid"]);
-    match client.send(method, &path, kind, body).await {
-        // That is also the answer for one that has outlived its namespace.
-        Err(error)
-            if refusal(&error) == Some(404)
-                && client.get(&path).await?.is_some_and(|found| found["metadata"]["uid"] == *uid) =>
-        {
-            Err(error)
-        }
-        Err(error) if !matches!(refusal(&error), Some(404 | 409)) => Err(error),
-        _ => Ok(()),
-    }
-}
-
-/// Has the controller manager fill in anew each token Secret that is not from a key among these. Returns one that is still to be.
-pub(super) async fn reissue_tokens(client: &Client, good: &[String]) -> Result<Option<String>> {
-    let (mut pending, accounts) = (None, client.list("/api/v1/serviceaccounts").await?);
-    for secret in client.list(LEGACY).await? {
-        let token = BASE64_STANDARD.decode(secret["data"]["token"].as_str().unwrap_or_default()).unwrap_or_default();
-        if kubestead_pki::token_key_id(&token).is_some_and(|id| good.contains(&id)) {
-            continue;
-        }
-        if !token.is_empty() {
-            let patch = json!({"metadata": {"resourceVersion": secret["metadata"]["resourceVersion"]}, "data": {"token": null}});
-            write_secret(client, Method::PATCH, MERGE, &secret, &patch).await?;
-        }
-        // One whose account is gone would never get a token.
-        let (metadata, name) =
-            (&secret["metadata"], &secret["metadata"]["annotations"]["kubernetes.io/service-account.name"]);
-        if accounts.iter().any(|account| {
-            (&account["metadata"]["namespace"], &account["metadata"]["name"]) == (&metadata["namespace"], name)
-        }) {
-            pending = Some(format!("the Secret {} has no new token yet", title(&secret)));
-        }
-    }
-    Ok(pending)
-}
 
 /// None once every pod of a workload is new and available.
 fn rollout_waits(workload: &Workload, object: &Value) -> Option<String> {
@@ -86,23 +35,6 @@ fn rollout_waits(workload: &Workload, object: &Value) -> Option<String> {
 }
 
 impl Engine {
-    pub(super) fn update_secrets(&self, step: &Step) -> Result<Secrets> {
-        let (old, asked) = (self.secrets()?, &self.desired.orders.rotate);
-        let new = match step.detail {
-            Detail::Keys(KeyChange::Begin) => {
-                let own =
-                    if asked.contains(&KeyKind::Authorities) { named::own_authority(&self.desired)? } else { None };
-                old.begun(asked, own, Timestamp::now())?
-            }
-            Detail::Keys(KeyChange::Advance) => old.advanced(),
-            Detail::Keys(KeyChange::RevokeAdmins) => old.with_new_admins(),
-            _ => old.clone(),
-        };
-        self.workspace.write_secrets(&new, &self.desired.recipients)?;
-        self.api.disconnect();
-        Ok(new)
-    }
-
     async fn bundles(client: &Client) -> Result<Vec<Value>> {
         client.list(&format!("/api/v1/configmaps?fieldSelector=metadata.name%3D{BUNDLE}")).await
     }
@@ -115,7 +47,7 @@ impl Engine {
     pub(crate) async fn with_old_bundle(&self, observed: &Observed) -> Result<BTreeSet<Workload>> {
         let client = self.api_server(observed).await?.client;
         let (pods, bundles) = tokio::try_join!(client.list("/api/v1/pods"), Self::bundles(&client))?;
-        Ok(keys::with_old_bundle(&pods, &bundles, self.next_authority().as_deref()))
+        Ok(bundles::with_old_bundle(&pods, &bundles, self.next_authority().as_deref()))
     }
 
     pub(super) async fn await_bundles(&self, observed: &Observed) -> Result<()> {
@@ -125,7 +57,7 @@ impl Engine {
                 Self::bundles(client).await?,
                 client.list("/api/v1/namespaces?fieldSelector=status.phase%3DActive").await?,
             );
-            let old = bundles.iter().filter(|bundle| !keys::has_authority(bundle, &new));
+            let old = bundles.iter().filter(|bundle| !bundles::has_authority(bundle, &new));
             let mut live = old.filter(|bundle| {
                 namespaces.iter().any(|namespace| namespace["metadata"]["name"] == bundle["metadata"]["namespace"])
             });
@@ -203,44 +135,5 @@ impl Engine {
             sleep(REREAD).await;
         }
         Ok(())
-    }
-
-    /// The API server stores an unchanged object again if it was under another key than the first.
-    pub(super) async fn rewrite_secrets(&self, observed: &Observed) -> Result<()> {
-        let next = Mutex::new(String::new());
-        let rewrite = async |client: &Client| loop {
-            let mut token = next.lock().await;
-            let (secrets, more) = match client.page("/api/v1/secrets", 100, &token).await {
-                // The list has outlived etcd's history. What has been rewritten is then only read again.
-                Err(error) if refusal(&error) == Some(410) => client.page("/api/v1/secrets", 100, "").await?,
-                page => page?,
-            };
-            let writes = stream::iter(&secrets).map(|secret| write_secret(client, Method::PUT, JSON, secret, secret));
-            writes.buffer_unordered(AT_ONCE).collect::<Vec<_>>().await.into_iter().collect::<Result<()>>()?;
-            *token = more;
-            if token.is_empty() {
-                return Ok(None);
-            }
-        };
-        self.await_api(self.cluster().name(), observed, rewrite)
-            .await
-            .context("the old key stays, since a Secret cannot be rewritten")?;
-        self.require_one_key(observed).await
-    }
-
-    /// By what etcd holds, and not by the API's word.
-    async fn require_one_key(&self, observed: &Observed) -> Result<()> {
-        let runs =
-            |(_, machine): &(&Name, &Machine)| machine.report().is_some_and(|report| report.runs(Component::Etcd));
-        let (node, _) = self.control_plane(observed).into_iter().find(runs).context("no member of etcd is healthy")?;
-        let Response::Counts(counts) = self.links.call(node, &Request::CountSecrets, &[]).await? else {
-            bail!(kubestead_protocol::Error::Malformed)
-        };
-        match self.secrets()?.encryption_keys.iter().skip(1).find_map(|key| Some((&key.name, counts.get(&key.name)?))) {
-            Some((name, count)) => bail!(
-                "the old key stays, since etcd still has {count} Secrets under {name}\nhelp: run `kubestead apply` to rewrite them again"
-            ),
-            None => Ok(()),
-        }
     }
 }

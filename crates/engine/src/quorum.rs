@@ -1,0 +1,64 @@
+//! Going on from the members that a lost quorum has left.
+
+use std::collections::BTreeSet;
+use std::io::Seek;
+
+use anyhow::{Context, Result, bail, ensure};
+use kubestead_plan::{Step, ownership};
+use kubestead_protocol::{BackupCall, RestoreState};
+use kubestead_spec::{BadInput, Name};
+
+use crate::unpacked::Unpacked;
+use crate::{Engine, Event};
+
+impl Engine {
+    /// Restores from the surviving member that has got furthest. `consent` is asked once it is clear that there is no quorum.
+    pub async fn recover_quorum(
+        &mut self,
+        forget: BTreeSet<Name>,
+        consent: impl FnOnce() -> Result<()>,
+    ) -> Result<Vec<Step>> {
+        let observed = self.observe().await?;
+        ownership(&self.desired, &observed).map_err(|refusal| self.explain(refusal))?;
+        let is_half_done = !observed.restoring(self.cluster(), RestoreState::Stopped).is_empty();
+        let cure = "`kubestead apply` replaces members that are lost, and loses no write";
+        ensure!(
+            observed.etcd.is_err() || is_half_done,
+            BadInput::new("etcd has a quorum, so there is nothing to recover from", cure)
+        );
+        let (planes, mut salvaged) = (self.control_plane(&observed), Vec::new());
+        if let Some((name, doubt)) = planes
+            .iter()
+            .filter(|(name, _)| !forget.contains(*name))
+            .find_map(|(name, machine)| Some((name, machine.doubt()?)))
+        {
+            bail!(
+                "{name} may hold newer data, and {doubt}\nhelp: nothing was changed; bring it back, or if it is gone for good, pass --forget {name}"
+            );
+        }
+        consent()?;
+        let survivors = planes.into_iter().filter_map(|(node, machine)| Some((node, machine.report()?)));
+        for (node, report) in survivors.filter(|(_, report)| report.has_etcd_data || report.restore.is_some()) {
+            self.ui.event(Event::Waiting { target: node.as_str(), reason: "salvaging its data" });
+            let is_sound = report.upkeep.damage.is_none();
+            match self.make_backup(node, BackupCall::Salvage).await {
+                Ok(made) => salvaged.push((is_sound, node, made)),
+                Err(error) if is_sound && report.has_etcd_data => bail!(
+                    "{node} may hold the newest data, but it cannot be salvaged: {error:#}\n\
+ help: nothing was changed; mend that, or give its data up by moving /var/lib/etcd/member away there"
+                ),
+                Err(error) => self.ui.event(Event::Warning(&format!("nothing can be salvaged on {node}: {error:#}"))),
+            }
+        }
+        let none =
+            "no member has data that can be read\nhelp: nothing was changed; run `kubestead restore` with a backup";
+        let (_, node, made) =
+            salvaged.into_iter().max_by_key(|(is_sound, _, made)| (*is_sound, made.revision)).context(none)?;
+        self.ui.event(Event::Notice(&format!("{node} has the newest data, at revision {}.", made.revision)));
+        let mut copy = self.cache.scratch_file()?;
+        self.download(node, &made.file, &copy).await?;
+        copy.rewind()?;
+        let backup = tokio::task::block_in_place(|| Unpacked::read(&made.file.name(), copy, &self.cache))?;
+        self.restore(backup, forget).await
+    }
+}

@@ -1,0 +1,78 @@
+//! Opening a backup on this machine.
+
+use std::fs::File;
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use kubestead_backup::Contents;
+use kubestead_pki::Secrets;
+use kubestead_providers::artifacts::Cache;
+use kubestead_spec::lock::{Artifact, Lock, Release};
+use kubestead_spec::survey::numbers;
+use kubestead_spec::{BadInput, ClusterId};
+use kubestead_sys::files;
+
+use crate::secrets_file::keyring;
+use crate::workspace::hand_over;
+
+/// A backup that has proven whole.
+pub struct Unpacked {
+    pub(crate) contents: Contents,
+    pub(crate) secrets: Secrets,
+    pub(crate) snapshot: File,
+    pub(crate) artifact: Artifact,
+    /// etcd's. It is new for each run, so that no old member can pass for a restored one.
+    pub(crate) token: String,
+}
+
+impl Unpacked {
+    pub(crate) fn read(title: &str, file: File, cache: &Cache) -> Result<Self> {
+        let snapshot = cache.scratch_file()?;
+        let (contents, artifact) = Contents::read(title, file, &keyring()?, &snapshot)?;
+        let secrets = Secrets::from_value(serde_json::from_str(contents.secrets.expose()).unwrap_or_default())?;
+        Ok(Self { contents, secrets, snapshot, artifact, token: ClusterId(kubestead_pki::random()).to_string() })
+    }
+
+    pub(crate) fn from_path(path: &Path, cache: &Cache) -> Result<Self> {
+        let cure = "name a file from `kubestead backup create`, or a backup that `kubestead backup list` shows";
+        let file = File::open(path).and_then(|file| {
+            file.metadata()?
+                .is_dir()
+                .then_some(std::io::ErrorKind::IsADirectory)
+                .map_or(Ok(file), |kind| Err(kind.into()))
+        });
+        let file = file.map_err(|error| BadInput::new(format!("cannot read {}: {error}", path.display()), cure))?;
+        Self::read(&path.display().to_string(), file, cache)
+    }
+
+    pub(crate) fn releases(&self) -> Vec<Release> {
+        Lock::parse("", self.contents.lock.as_bytes()).map(|lock| lock.releases).unwrap_or_default()
+    }
+
+    pub(crate) fn require_etcd(&self, version: &str) -> Result<()> {
+        let (taken, series) =
+            (&self.contents.manifest.etcd, |version: &str| numbers(version).into_iter().take(2).collect::<Vec<_>>());
+        let cause = format!("the backup is from etcd {taken}, and this source has {version}");
+        ensure!(
+            series(taken) <= series(version),
+            BadInput::new(cause, "nothing has stopped; set artifacts.source as it was then")
+        );
+        Ok(())
+    }
+}
+
+/// For a user who has only the backup and the age key. It writes the cluster file, and replaces nothing.
+pub fn recover_files(backup: &Path, cluster_file: &Path) -> Result<()> {
+    let Contents { cluster, lock, .. } = Unpacked::from_path(backup, &Cache::from_environment()?)?.contents;
+    ensure!(!cluster.is_empty(), "the backup has no cluster file\nhelp: write one with the cluster's name and ranges");
+    let lock_file = cluster_file.with_file_name("cluster.lock");
+    // New hosts have other keys, and the old ones are not to be looked for.
+    let lock = Lock {
+        releases: Lock::parse("", lock.as_bytes()).map(|lock| lock.releases).unwrap_or_default(),
+        ..Lock::default()
+    };
+    if !lock_file.exists() {
+        files::create(&lock_file, lock.to_yaml(), files::PUBLIC).and_then(|()| hand_over(&lock_file))?;
+    }
+    files::create(cluster_file, cluster, files::PUBLIC).and_then(|()| hand_over(cluster_file))
+}
