@@ -142,8 +142,12 @@ impl Units {
         // An API server serves on for a while as it stops, and needs its etcd for that. Both then start together.
         let api =
             states.get(&Component::ApiServer).filter(|_| mode == Mode::Start && due.contains_key(&Component::Etcd));
-        let api_stops =
+        let mut api_stops =
             api.is_some_and(|api| api.pid.is_some() && (api.busy || due.contains_key(&Component::ApiServer)));
+        // Beside an etcd that does not work it would only hang.
+        for check in rendered.units.get(&Component::Etcd).iter().flat_map(|etcd| &etcd.health) {
+            api_stops = api_stops && prober.run(&check.probe).await.is_ok();
+        }
         if api_stops {
             systemd::begin_stop(Component::ApiServer).await?;
         }
