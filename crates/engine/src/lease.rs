@@ -87,7 +87,7 @@ impl Lease {
         Ok(grew)
     }
 
-    /// For a node that reboots. The next `extend` asks it again.
+    /// For a node that reboots or is wiped. The next `extend` asks it again.
     pub fn excuse(&self, node: &Name) {
         self.votes.send_modify(|votes| votes.voters -= usize::from(votes.granted.remove(node)));
     }

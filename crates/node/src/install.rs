@@ -51,7 +51,10 @@ pub fn connect(patience: Duration) -> Result<()> {
     let deadline = std::time::Instant::now() + patience;
     let mut socket = loop {
         match UnixStream::connect(layout::AGENT_SOCKET) {
-            Err(_) if std::time::Instant::now() < deadline => std::thread::sleep(Duration::from_millis(20)),
+            // On a host that is being wiped, no agent will come, and this must not be left behind.
+            Err(_) if std::time::Instant::now() < deadline && Root::host().at(layout::AGENT).exists() => {
+                std::thread::sleep(Duration::from_millis(20))
+            }
             result => break result.context("the agent is not running")?,
         }
     };

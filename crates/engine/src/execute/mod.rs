@@ -230,7 +230,10 @@ impl Engine {
                 self.links.forget(&node()?);
                 self.provider.delete(owner()?, &node()?).await.map(|()| Outcome::Deleted)
             }
-            Action::WipeHost => self.wipe_host(&node()?, observed).await.map(Outcome::Machine),
+            Action::WipeHost => {
+                stage.lease.excuse(&node()?);
+                self.wipe_host(&node()?, observed).await.map(Outcome::Machine)
+            }
             Action::ReleaseProvider => self.provider.release(owner()?).await.map(done),
         }
     }
