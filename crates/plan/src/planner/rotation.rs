@@ -2,6 +2,7 @@
 //! node has the phase before.
 
 use kubestead_pki::{KeyKind, Phase, Secrets};
+use kubestead_spec::Name;
 use kubestead_spec::cluster::NodeDecl;
 use kubestead_spec::node::{Component, NodeSpec};
 
@@ -68,6 +69,18 @@ impl<'a> Draft<'a> {
         } else if self.plan.is_empty() && keys::holdouts(secrets, observed).is_empty() {
             self.advance(secrets, nodes)?;
             next = secrets.advanced();
+        } else if self.plan.is_empty() {
+            // A node that has only just started is no reason to give up.
+            let starts = |name: &Name| {
+                observed
+                    .report(name)
+                    .and_then(|report| report.generation.as_ref())
+                    .is_some_and(|running| !running.confirmed)
+            };
+            let waiting = nodes.iter().map(|node| &node.name).filter(|name| starts(name) && !observed.is_paused(name));
+            self.plan.stage(
+                waiting.map(|name| Step::new(Action::AwaitNode, name, "it must be healthy before the next phase")),
+            );
         }
         match keys::held_up(secrets, observed).filter(|_| self.plan.is_empty()) {
             Some(reason) => self.plan.notes.push(format!("warning: {reason}")),

@@ -188,3 +188,14 @@ fn a_pool_that_changes_on_new_machines_takes_new_keys_in_place() {
     world.edit(&format!("{FIVE}, rollout: {{strategy: replace}}"));
     assert!(crawl(&mut world, |_| false).iter().all(|stage| !stage.contains("machine")));
 }
+
+#[test]
+fn a_node_that_is_still_starting_is_waited_for() {
+    let mut world = rotating(&[KeyKind::Encryption]);
+    crawl(&mut world, |world| {
+        !secrets(world).rotating().is_empty() && world.plan().unwrap().has(Action::UpdateSecrets)
+    });
+    let report = world.report("demo-cp-2");
+    (report.proven, report.generation.as_mut().unwrap().confirmed) = (false, false);
+    assert_eq!(outline(&world.plan().unwrap()), ["await-node cp-2"]);
+}
