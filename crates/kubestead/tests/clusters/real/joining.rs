@@ -202,7 +202,18 @@ fn a_machine_that_may_not_join_waits_and_says_why(site: &Site) {
 fn joined_nodes_follow_their_pool_and_outlast_its_config_map(site: &mut Site) {
     site.cluster.edit(pools(json!({"labels": {"tier": "web"}, "kubelet": {"config": {"maxPods": 42}}})));
     let Site { cluster, servers } = &*site;
-    assert_eq!(cluster.apply(), ["publish-objects cluster", "reconfigure-node host1", "reconfigure-node host2"]);
+    assert_eq!(
+        cluster.apply(),
+        [
+            "publish-objects cluster",
+            "drain-node host1",
+            "reconfigure-node host1",
+            "uncordon-node host1",
+            "drain-node host2",
+            "reconfigure-node host2",
+            "uncordon-node host2"
+        ]
+    );
     eventually("the kubelets to report", || {
         let pods =
             cluster.kubectl("get nodes -l tier=web,!node-role.kubernetes.io/web -o jsonpath={..capacity.pods}").ok();
