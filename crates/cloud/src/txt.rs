@@ -3,13 +3,36 @@
 /// The most that one string of a record holds.
 const STRING: usize = 255;
 
-/// Kubestead's own texts are plain ASCII, with nothing to escape.
-pub(crate) fn quote(text: &str) -> String {
-    let strings = text.as_bytes().chunks(STRING).map(|piece| format!("\"{}\"", String::from_utf8_lossy(piece)));
-    strings.collect::<Vec<_>>().join(" ")
+/// Takes out the quotes, the spaces between strings, and the escapes. Those are octal, as at Route 53. Hetzner's are decimal, but
+/// Kubestead's own texts have none, and those of others are never written back.
+pub(crate) fn unquote(text: &str) -> String {
+    let (mut bytes, mut rest, mut is_quoted) = (Vec::new(), text.as_bytes(), false);
+    loop {
+        rest = match rest {
+            [] => return String::from_utf8_lossy(&bytes).into(),
+            [b'\\', a @ b'0'..=b'3', b @ b'0'..=b'7', c @ b'0'..=b'7', rest @ ..] => {
+                bytes.push((a - b'0') * 64 + (b - b'0') * 8 + (c - b'0'));
+                rest
+            }
+            [b'"', rest @ ..] => {
+                is_quoted = !is_quoted;
+                rest
+            }
+            [b' ', rest @ ..] if !is_quoted && text.starts_with('"') => rest,
+            [b'\\', byte, rest @ ..] | [byte, rest @ ..] => {
+                bytes.push(*byte);
+                rest
+            }
+        };
+    }
 }
 
-/// Only good enough to tell ours from those of others, which are never written back.
-pub(crate) fn unquote(written: &str) -> String {
-    if written.starts_with('"') { written.split('"').skip(1).step_by(2).collect() } else { written.into() }
+pub(crate) fn quote(text: &str) -> String {
+    let escape = |byte: &u8| match byte {
+        b'"' | b'\\' => format!("\\{}", char::from(*byte)),
+        b' '..=b'~' => char::from(*byte).to_string(),
+        _ => format!("\\{byte:03o}"),
+    };
+    let strings = text.as_bytes().chunks(STRING).map(|string| string.iter().map(escape).collect::<String>());
+    format!("\"{}\"", strings.collect::<Vec<_>>().join("\" \""))
 }

@@ -121,9 +121,8 @@ pub fn for_cluster(cluster: &Cluster, file: &Path, lock: &Lock, cache: &Cache) -
                 offline: settings.offline,
                 machines: cluster.nodes().len(),
                 avoid: vec![network.pod_cidr, network.service_cidr],
-                packages: Vec::new(),
-                seed_at: kubestead_spec::layout::SEED,
                 porter: cluster.spec.operator.enabled && cluster.spec.operator.machines,
+                ..Default::default()
             };
             Arc::new(local::Local::new(cluster.name().clone(), wish, cache.clone()))
         }

@@ -28,8 +28,7 @@ impl Lab {
     /// Boots hosts `0..count`, with these Debian packages beyond a node's own.
     pub fn up(count: usize, packages: &[&'static str]) -> Self {
         let avoid = vec![Cidr::around([10, 244, 0, 0], 16), Cidr::around([10, 96, 0, 0], 12)];
-        let wish =
-            Wish { offline: true, machines: count, avoid, packages: packages.into(), seed_at: "/share", porter: false };
+        let wish = Wish { machines: count, avoid, packages: packages.into(), seed_at: "/share", ..Wish::default() };
         let provider = Local::new(unique("lab").parse().unwrap(), wish, Cache::from_environment().unwrap());
         let mut lab = Self {
             id: ClusterId(kubestead_pki::random()),

@@ -6,46 +6,13 @@ use anyhow::{Result, bail, ensure};
 use kubestead_spec::site::RecordValue;
 
 use super::xml::Element;
+use crate::txt::{quote, unquote};
 
 const VALUES: &str = "ResourceRecords/ResourceRecord";
-const LONGEST_STRING: usize = 255;
-
-/// Takes out the quotes, the spaces between strings, and the escapes, which are octal here.
-fn unescape(text: &str) -> String {
-    let (mut bytes, mut rest, mut is_quoted) = (Vec::new(), text.as_bytes(), false);
-    loop {
-        rest = match rest {
-            [] => return String::from_utf8_lossy(&bytes).into(),
-            [b'\\', a @ b'0'..=b'3', b @ b'0'..=b'7', c @ b'0'..=b'7', rest @ ..] => {
-                bytes.push((a - b'0') * 64 + (b - b'0') * 8 + (c - b'0'));
-                rest
-            }
-            [b'"', rest @ ..] => {
-                is_quoted = !is_quoted;
-                rest
-            }
-            [b' ', rest @ ..] if !is_quoted => rest,
-            [b'\\', byte, rest @ ..] | [byte, rest @ ..] => {
-                bytes.push(*byte);
-                rest
-            }
-        };
-    }
-}
-
-fn quote(text: &str) -> String {
-    let escape = |byte: &u8| match byte {
-        b'"' | b'\\' => format!("\\{}", char::from(*byte)),
-        b' '..=b'~' => char::from(*byte).to_string(),
-        _ => format!("\\{byte:03o}"),
-    };
-    let strings = text.as_bytes().chunks(LONGEST_STRING).map(|string| string.iter().map(escape).collect::<String>());
-    format!("\"{}\"", strings.collect::<Vec<_>>().join("\" \""))
-}
 
 /// In lower case, with no escapes and no last dot.
 pub fn plain(name: &str) -> String {
-    unescape(name).trim_end_matches('.').to_lowercase()
+    unquote(name).trim_end_matches('.').to_lowercase()
 }
 
 fn is_simple(set: &Element) -> bool {
@@ -56,7 +23,7 @@ fn value(kind: &str, text: &str) -> RecordValue {
     match (kind, text.parse()) {
         ("A", Ok(address)) => RecordValue::A(address),
         ("CNAME", _) => RecordValue::Cname(plain(text)),
-        ("TXT", _) => RecordValue::Txt(unescape(text)),
+        ("TXT", _) => RecordValue::Txt(unquote(text)),
         _ => RecordValue::Other(kind.into()),
     }
 }
@@ -148,7 +115,7 @@ mod tests {
         assert_eq!(quote("a \"b\" \\ é"), r#""a \"b\" \\ \303\251""#);
         assert_eq!(quote(&"\"".repeat(256)), format!(r#""{}" "\"""#, r#"\""#.repeat(255)));
         for text in ["", " a  b ", "\\052", &"é".repeat(200)] {
-            assert_eq!(unescape(&quote(text)), text);
+            assert_eq!(unquote(&quote(text)), text);
         }
         assert_eq!(plain("\\052.Example.com."), "*.example.com");
     }

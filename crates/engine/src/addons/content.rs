@@ -12,7 +12,7 @@ use kubestead_addons::{Object, files};
 use kubestead_plan::Observed;
 use kubestead_plan::addons::{Addon, Source, declared};
 use kubestead_spec::{Digest, Secret};
-use kubestead_sys::files::{PRIVATE, write};
+use kubestead_sys::files::{PRIVATE, ensure, write};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
@@ -59,9 +59,9 @@ impl Content {
 
     /// Puts the remote charts where Helm would have fetched them to.
     pub fn write_archives(&self, folder: &Path) -> Result<()> {
-        self.archives
-            .iter()
-            .try_for_each(|(name, content)| write(&folder.join(name), BASE64_STANDARD.decode(content)?, PRIVATE))
+        self.archives.iter().try_for_each(|(name, content)| {
+            ensure(&folder.join(name), BASE64_STANDARD.decode(content)?, PRIVATE).map(drop)
+        })
     }
 
     /// Writes it below a folder, and returns its path there.

@@ -50,17 +50,9 @@ fn only_name_server(host: &Host) -> Option<&Value> {
 }
 
 fn carried_config(host: &Host, name_server: &Value) -> Value {
-    let ours = json!({
-        "authentication": {
-            "anonymous": {"enabled": false},
-            "webhook": {"enabled": true},
-            "x509": {"clientCAFile": Authority::Kubernetes.trust_path()},
-        },
-        "authorization": {"mode": "Webhook"},
-        "clusterDNS": [name_server],
-        "clusterDomain": CLUSTER_DOMAIN,
-        "healthzBindAddress": "127.0.0.1",
-    });
+    let mut ours =
+        json!({"clusterDNS": [name_server], "clusterDomain": CLUSTER_DOMAIN, "healthzBindAddress": "127.0.0.1"});
+    fill(&mut ours, crate::nodespec::kubelet_access());
     let mut config = host.config.as_object().cloned().unwrap_or_default();
     config.retain(|key, value| {
         let is_idle = key == "staticPodPath" && !host.has_other_pods();

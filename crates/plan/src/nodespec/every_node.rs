@@ -10,7 +10,7 @@ use kubestead_spec::node::{
     Resources,
 };
 use kubestead_spec::roster::Member;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{configured, flags, kubeconfig, tuned};
 
@@ -62,16 +62,22 @@ pub(super) fn built_images(cluster: &Cluster) -> Vec<BuiltImage> {
     images.into_iter().filter(|(_, wanted)| *wanted && may_build).map(|(image, _)| image).collect()
 }
 
-fn kubelet(spec: &mut NodeSpec, cluster: &Cluster, node: &NodeDecl<'_>) -> Kubelet {
-    let network = &cluster.spec.network;
-    let by_service = (network.dns_is_deployment() || network.dns_is_off()) && network.dns_address.is_unspecified();
-    let ours = json!({
+/// Who may call a kubelet, as part of its configuration.
+pub(crate) fn kubelet_access() -> Value {
+    json!({
         "authentication": {
             "anonymous": {"enabled": false},
             "webhook": {"enabled": true},
             "x509": {"clientCAFile": Authority::Kubernetes.trust_path()},
         },
         "authorization": {"mode": "Webhook"},
+    })
+}
+
+fn kubelet(spec: &mut NodeSpec, cluster: &Cluster, node: &NodeDecl<'_>) -> Kubelet {
+    let network = &cluster.spec.network;
+    let by_service = (network.dns_is_deployment() || network.dns_is_off()) && network.dns_address.is_unspecified();
+    let mut ours = json!({
         "clusterDNS": [if by_service { network.dns_service() } else { network.dns_address }],
         "clusterDomain": layout::CLUSTER_DOMAIN,
         "containerRuntimeEndpoint": spec.components.runtime_socket().map(|socket| format!("unix://{socket}")),
@@ -85,6 +91,7 @@ fn kubelet(spec: &mut NodeSpec, cluster: &Cluster, node: &NodeDecl<'_>) -> Kubel
         "tlsCipherSuites": super::CIPHERS,
         "volumePluginDir": layout::VOLUME_PLUGINS,
     });
+    kubestead_render::fill(&mut ours, kubelet_access());
 
     let flags = flags! {
         "cert-dir" => layout::KUBELET_PKI,

@@ -22,7 +22,7 @@ use kubestead_spec::{layout, yaml};
 use serde_json::{Value, json};
 
 pub(crate) use self::control_plane::scheduler_config;
-pub(crate) use self::every_node::coredns;
+pub(crate) use self::every_node::{coredns, kubelet_access};
 pub use self::pools::template;
 use crate::preflight::no_agent;
 use crate::{Desired, Part, Refusal};

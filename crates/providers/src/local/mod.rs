@@ -47,6 +47,14 @@ pub struct Wish {
     pub porter: bool,
 }
 
+/// No machines, and no route out.
+impl Default for Wish {
+    fn default() -> Self {
+        let (avoid, packages) = Default::default();
+        Self { offline: true, machines: 0, avoid, packages, seed_at: kubestead_spec::layout::SEED, porter: false }
+    }
+}
+
 #[derive(Clone, Serialize, Deserialize)]
 struct Stamp {
     id: ClusterId,

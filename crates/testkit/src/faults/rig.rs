@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use kubestead_providers::artifacts::Cache;
 use kubestead_providers::local::{Local, Wish};
 use kubestead_providers::{MachineInfo, Provider};
-use kubestead_spec::{Name, layout};
+use kubestead_spec::Name;
 use serde_json::json;
 use tokio::runtime::Runtime;
 
@@ -36,15 +36,7 @@ pub struct Rig {
 impl Rig {
     pub fn new(program: &Path) -> Self {
         let cluster = Cluster::new(program, json!({"version": VERSIONS[0], "backup": {"schedule": "off"}}));
-        let wish = Wish {
-            offline: true,
-            machines: 0,
-            avoid: Vec::new(),
-            packages: Vec::new(),
-            seed_at: layout::SEED,
-            porter: false,
-        };
-        let local = Local::new(cluster.name.parse().unwrap(), wish, Cache::from_environment().unwrap());
+        let local = Local::new(cluster.name.parse().unwrap(), Wish::default(), Cache::from_environment().unwrap());
         let (program, runtime) = (program.into(), Runtime::new().unwrap());
         Self { cluster, kubeadm: None, program, size: None, has_replicas: false, is_upgraded: false, local, runtime }
     }

@@ -122,14 +122,7 @@ fn listen(local: &Arc<Local>, folder: &File) -> Result<JoinHandle<()>> {
 }
 
 pub async fn serve(cluster: Name) -> Result<()> {
-    let wish = Wish {
-        offline: true,
-        machines: 0,
-        avoid: Vec::new(),
-        packages: Vec::new(),
-        seed_at: layout::SEED,
-        porter: true,
-    };
+    let wish = Wish { porter: true, ..Wish::default() };
     let (prefix, local) = (format!("{cluster}-cp-"), Arc::new(Local::new(cluster, wish, Cache::from_environment()?)));
     let (path, machines) = (local.folder.join(LOCK), local.folder.join(machine::FOLDER));
     let lock = File::create(&path)?;
