@@ -2,21 +2,39 @@
 
 use anyhow::Result;
 use futures::stream::{self, StreamExt};
-use kubestead_plan::objects::{self, Write};
+use kubestead_kubeapi::refusal;
+use kubestead_plan::objects::{self, Method, Write, nodes};
 use kubestead_spec::layout;
 
 use super::Stage;
+use crate::api::Server;
 use crate::{Engine, PARALLEL};
 
 impl Engine {
-    /// Waits for an API server, and writes only what differs then. Kubelets write the same Nodes, so
-    /// a conflict means reading again.
+    /// Waits for an API server, and writes only what differs then.
     pub(super) async fn publish(&self, stage: &Stage<'_>) -> Result<()> {
         self.await_control_plane(stage.observed, async || {
             while self.publish_once(stage).await? {}
             Ok(())
         })
         .await
+    }
+
+    /// Kubelets write the same Nodes, and a conflict with one is no reason to read every object again.
+    async fn publish_one(&self, server: &Server, write: &Write, stage: &Stage<'_>) -> Result<()> {
+        const TRIES: usize = 4;
+        let mut written = server.write(write).await;
+        for _ in 1..TRIES {
+            let has_conflict = written.as_ref().is_err_and(|error| refusal(error) == Some(409));
+            let Some(name) = nodes::written_by(write).filter(|_| has_conflict) else { break };
+            let found = server.client.get(&nodes::path(&name)).await?;
+            written = match nodes::write(self.cluster(), stage.roster, &name, found.as_ref()) {
+                Some(next) if next.method == Method::Delete => break,
+                Some(next) => server.write(&next).await,
+                None => Ok(()),
+            };
+        }
+        written
     }
 
     /// Returns whether it has deleted the Node of a member's former machine, which must be made anew.
@@ -37,10 +55,13 @@ impl Engine {
         };
         let (later, first): (Vec<&Write>, Vec<&Write>) = writes.iter().partition(waits);
         for writes in [first, later] {
-            let results: Vec<Result<()>> =
-                stream::iter(writes).map(|write| server.write(write)).buffered(PARALLEL).collect().await;
+            let results: Vec<Result<()>> = stream::iter(writes)
+                .map(|write| self.publish_one(&server, write, stage))
+                .buffered(PARALLEL)
+                .collect()
+                .await;
             results.into_iter().collect::<Result<()>>()?;
         }
-        Ok(writes.iter().any(|write| objects::nodes::is_renewal(write, stage.roster) && !is_going(write)))
+        Ok(writes.iter().any(|write| nodes::is_renewal(write, stage.roster) && !is_going(write)))
     }
 }

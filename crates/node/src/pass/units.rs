@@ -27,7 +27,7 @@ pub(super) enum Mode {
 
 #[derive(Default)]
 pub(super) struct Units {
-    /// What systemd said, while all was well. Asking it costs more than the rest of a pass.
+    /// What systemd said, while nothing was about to start or stop. Asking it costs more than the rest of a pass.
     settled: Option<BTreeMap<Component, UnitState>>,
     witness: Witness,
     pids: BTreeMap<Component, u32>,
@@ -80,7 +80,11 @@ impl Units {
             let running = |component| states.get(component)?.pid.and_then(systemd::running_fingerprint);
             // A unit that has left the spec must not be enabled again.
             states.keys().eq(rendered.units.keys())
-                && rendered.units.iter().all(|(component, unit)| running(component) == Some(unit.fingerprint))
+                && rendered.units.iter().all(|(component, unit)| {
+                    let state = &states[component];
+                    let known = if state.started || mode != Mode::Start { running(component) } else { state.loaded };
+                    known == Some(unit.fingerprint)
+                })
         };
         if let Some(states) = self.settled.take().filter(|states| !written && is_current(states)) {
             return Ok(states);
@@ -217,11 +221,15 @@ impl Units {
         for (component, _) in states.iter().filter(|(component, state)| state.started || start.contains(component)) {
             findings.wrote(&systemd::boot_link(*component), systemd::enable(root, *component));
         }
-        if findings.status.components.iter().all(|unit| unit.state == ComponentState::Running) {
+        let are_running = findings.status.components.iter().all(|unit| unit.state == ComponentState::Running);
+        if are_running {
             let troubled = states
                 .iter_mut()
                 .filter_map(|(component, state)| std::mem::take(&mut state.backs_off).then_some(*component));
             systemd::forgive(troubled.collect::<Vec<_>>()).await?;
+        }
+        let is_still = |state: &UnitState| !state.busy && !state.resting;
+        if start.is_empty() && due.is_empty() && states.values().all(is_still) && (are_running || mode == Mode::Start) {
             self.settled = Some(states);
         }
         Ok(())

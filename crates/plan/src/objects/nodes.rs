@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 use super::{Method, Write};
 use crate::{Change, diff};
 
+const ALL: &str = "/api/v1/nodes";
 const MANAGED: &str = "kubestead.dev/managed";
 /// A hash of that list. A kubelet may edit its Node's annotations, but no label with this prefix.
 const SEAL: &str = "node-restriction.kubernetes.io/kubestead";
@@ -48,8 +49,17 @@ pub fn is_renewal(write: &Write, roster: &Roster) -> bool {
     write.method == Method::Delete && roster.members.keys().any(|name| write.path == path(name))
 }
 
+/// The Node that a write makes or changes.
+pub fn written_by(write: &Write) -> Option<Name> {
+    match (write.method, write.path.strip_prefix(ALL)?) {
+        (Method::Create, _) => write.body["metadata"]["name"].as_str()?.parse().ok(),
+        (Method::Merge, rest) => rest.strip_prefix('/')?.parse().ok(),
+        _ => None,
+    }
+}
+
 pub fn path(name: &Name) -> String {
-    format!("/api/v1/nodes/{name}")
+    format!("{ALL}/{name}")
 }
 
 pub fn is_ours(node: &Value) -> bool {
@@ -85,7 +95,7 @@ fn keep(cluster: &Cluster, node: &NodeDecl<'_>, member: &Member, found: Option<&
     let Some(found) = found else {
         (body["apiVersion"], body["kind"], body["metadata"]["name"]) = ("v1".into(), "Node".into(), json!(name));
         let changes = vec![Change::live(format!("Node {name}"), None, Some("current".into()))];
-        return Some(Write { method: Method::Create, path: "/api/v1/nodes".into(), body, changes });
+        return Some(Write { method: Method::Create, path: ALL.into(), body, changes });
     };
 
     let recorded = Some(text(&found["metadata"]["annotations"][MANAGED]));
