@@ -62,7 +62,9 @@ impl Id {
     pub(crate) fn holds_data(&self, live: &Value) -> bool {
         let takes_claims = self.is("apps", "StatefulSet")
             && live["spec"]["persistentVolumeClaimRetentionPolicy"]["whenDeleted"] == "Delete";
-        self.rank() == 0 || self.is("", "PersistentVolumeClaim") || self.is("", "PersistentVolume") || takes_claims
+        let is_snapshot = self.group.ends_with("snapshot.storage.k8s.io") && !self.kind.ends_with("Class");
+        let is_volume = self.is("", "PersistentVolumeClaim") || self.is("", "PersistentVolume");
+        self.rank() == 0 || is_volume || is_snapshot || takes_claims
     }
 }
 
@@ -159,5 +161,26 @@ impl Object {
     /// The cluster removes such a Job by itself, and it is not to run again for that.
     pub(crate) fn expires(&self) -> bool {
         self.id.is("batch", "Job") && !self.body["spec"]["ttlSecondsAfterFinished"].is_null()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn volumes_and_their_snapshots_hold_data_and_their_classes_do_not() {
+        for (group, kind, holds) in [
+            ("", "PersistentVolumeClaim", true),
+            ("snapshot.storage.k8s.io", "VolumeSnapshot", true),
+            ("snapshot.storage.k8s.io", "VolumeSnapshotContent", true),
+            ("groupsnapshot.storage.k8s.io", "VolumeGroupSnapshot", true),
+            ("snapshot.storage.k8s.io", "VolumeSnapshotClass", false),
+            ("storage.k8s.io", "StorageClass", false),
+            ("apps", "StatefulSet", false),
+        ] {
+            let id = Id { group: group.into(), kind: kind.into(), namespace: String::new(), name: "a".into() };
+            assert_eq!(id.holds_data(&Value::Null), holds, "{kind}");
+        }
     }
 }

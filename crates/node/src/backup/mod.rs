@@ -118,7 +118,9 @@ pub(crate) async fn make_under(
     let made = fill(root, generation, reason, given, &work).await;
     files::remove(&work)?;
     let (made, rules) = (made?, rules(generation)?);
-    for old in rules.surplus(list(root)?, &made.file, u64::from(rules.max_size) << 30) {
+    // What is salvaged may be stale or damaged, so it pushes out no backup of a healthy member.
+    let others = if reason.is_some() { list(root)? } else { Vec::new() };
+    for old in rules.surplus(others, &made.file, u64::from(rules.max_size) << 30) {
         files::remove(&folder.join(old.name()))?;
     }
     tracing::info!("made the backup {}", made.file.name());
