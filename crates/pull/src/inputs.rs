@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use kubestead_engine::{PullHost, read_cluster};
 use kubestead_providers::beside;
 use kubestead_spec::Digest;
-use kubestead_spec::cluster::Cluster;
+use kubestead_spec::cluster::{Cluster, Helm};
 use kubestead_sys::files::{self, Stamp};
 use kubestead_sys::store;
 use serde_json::{Value, json};
@@ -27,6 +27,11 @@ pub(crate) fn cluster(file: &Path) -> Result<Cluster> {
     Ok(cluster)
 }
 
+fn of_chart(helm: &Helm) -> impl Iterator<Item = &str> {
+    let chart = helm.chart.iter().filter(|_| !helm.is_remote());
+    chart.chain(&helm.values_files).chain(&helm.password_file).map(String::as_str)
+}
+
 /// The files and folders that a cluster file names. The CA's are left out: the secrets hold it, so they may go.
 fn named(cluster: &Cluster) -> Vec<&str> {
     let files = cluster.named_files().into_iter().filter(|(field, _)| !field.starts_with("spec.pki."));
@@ -34,11 +39,9 @@ fn named(cluster: &Cluster) -> Vec<&str> {
         files.map(|(_, name)| name as &str).chain(cluster.spec.artifacts.path.as_deref()).collect();
     for addon in &cluster.spec.addons {
         names.extend(addon.manifests.iter().chain(&addon.kustomize).map(String::as_str));
-        for helm in addon.helm.iter() {
-            let chart = helm.chart.iter().filter(|_| !helm.is_remote());
-            names.extend(chart.chain(&helm.values_files).chain(&helm.password_file).map(String::as_str));
-        }
+        names.extend(addon.helm.iter().flat_map(of_chart));
     }
+    names.extend(cluster.spec.network.helm.iter().flat_map(of_chart));
     names
 }
 
@@ -104,7 +107,9 @@ mod tests {
     fn the_hashes_follow_every_named_file_and_no_other() {
         let (folder, mut hashes) = (tempfile::tempdir().unwrap(), Hashes::default());
         let file = folder.path().join("cluster.yaml");
-        let spec = "{version: 1.34.3, provider: {pull: {}}, addons: [{name: app, manifests: [app]}]}";
+        let spec = "{version: 1.34.3, provider: {pull: {}}, addons: [{name: app, manifests: [app]}], \
+            network: {plugin: flannel, helm: {valuesFiles: [values.yaml]}}}";
+        fs::write(folder.path().join("values.yaml"), "a: 1").unwrap();
         fs::write(
             &file,
             format!("{{apiVersion: kubestead.dev/v1, kind: Cluster, metadata: {{name: a}}, spec: {spec}}}"),
@@ -120,6 +125,8 @@ mod tests {
         assert_eq!(after("notes", "x"), first);
         assert_ne!(after("app/deep/one.yaml", "2"), first);
         assert_eq!(after("app/deep/one.yaml", "1"), first);
+        assert_ne!(after("values.yaml", "a: 2"), first);
+        assert_eq!(after("values.yaml", "a: 1"), first);
         assert_ne!(after("cluster.lock", "x"), first);
     }
 }

@@ -23,7 +23,7 @@ use serde_json::{Value, json};
 
 use self::kubeconfig::{Target, url};
 use crate::api::{Server, Servers};
-use crate::{Engine, Handover, Workspace};
+use crate::{Engine, Handover, PullHost, Workspace};
 
 const HOUR: Duration = Duration::from_secs(3600);
 /// Long enough for a watch or a port-forward that runs all day.
@@ -235,8 +235,11 @@ impl Engine {
 /// A kubeconfig names one server. If that one is not ready and another is, the file is pointed at the
 /// other. The client that called has read the file already, so this helps from its next run on.
 pub async fn credential(file: &Path, kubeconfig: Option<&Path>, servers: &[String]) -> Result<(Value, Option<String>)> {
-    let secrets =
-        Workspace::open(file)?.secrets()?.context("secrets.sops.yaml does not exist\nhelp: get it back from git")?;
+    let workspace = Workspace::open(file)?;
+    let secrets = match PullHost::of(&workspace) {
+        Some(host) => host.secrets,
+        None => workspace.secrets()?.context("secrets.sops.yaml does not exist\nhelp: get it back from git")?,
+    };
     let (entry, api, mut notice) = (kubeconfig::entry_name(&secrets.cluster_name), Servers::new(Duration::ZERO), None);
     let named = kubeconfig.and_then(|path| Some((path, merge::server(path, &entry)?)));
     let direct = |host: &str| std::future::ready(Ok(ApiRoute::Direct(host.into())));

@@ -55,10 +55,12 @@ impl PullHost {
         Self::load(&Self::path()).ok().flatten()
     }
 
-    fn fits(&self, workspace: &Workspace) -> bool {
-        let is_its_file = std::path::absolute(&workspace.path).is_ok_and(|path| path == self.file);
-        self.secrets.cluster_name == *workspace.file.cluster.name()
-            && (is_its_file || !workspace.secrets_path().exists())
+    /// This machine, if it is a control-plane host of that cluster and stands in for the secrets file.
+    pub(crate) fn of(workspace: &Workspace) -> Option<Self> {
+        let cluster = &workspace.file.cluster;
+        let host = Self::here().filter(|host| cluster.is_pulled() && host.secrets.cluster_name == *cluster.name())?;
+        let is_its_file = std::path::absolute(&workspace.path).is_ok_and(|path| path == host.file);
+        (is_its_file || !workspace.secrets_path().exists()).then_some(host)
     }
 
     fn on(self, workspace: Workspace, ui: Arc<dyn Ui>, patience: Duration) -> Result<Engine> {
@@ -82,7 +84,7 @@ impl PullHost {
 impl Engine {
     /// For a command, on a control-plane host or wherever the secrets file opens.
     pub(crate) fn open_pulled(workspace: Workspace, ui: Arc<dyn Ui>, patience: Duration) -> Result<Self> {
-        if let Some(host) = PullHost::here().filter(|host| host.fits(&workspace)) {
+        if let Some(host) = PullHost::of(&workspace) {
             return Ok(Self { home: None, ..host.on(workspace, ui, patience)? });
         }
         let desired = workspace.desired()?;
