@@ -93,7 +93,7 @@ impl Engine {
                         .map_err(std::io::Error::other)
                 };
                 tokio::task::block_in_place(|| files::write_with(to, files::PRIVATE, download))?;
-                crate::workspace::hand_over(to)?;
+                files::hand_over(to)?;
             }
             return Ok((node.clone(), made));
         }

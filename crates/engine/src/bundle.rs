@@ -81,7 +81,7 @@ impl Engine {
         }
         let kubernetes = releases.iter().map(|release| release.kubernetes).collect();
         let file = tokio::task::block_in_place(|| bundle::write(to, releases, &self.cache.store()))?;
-        crate::workspace::hand_over(to)?;
+        kubestead_sys::files::hand_over(to)?;
         Ok(Bundled { file, kubernetes, arches, images })
     }
 }

@@ -12,7 +12,7 @@ use kubestead_spec::{BadInput, yaml};
 use kubestead_sys::files;
 use serde_json::Value;
 
-use crate::workspace::{hand_over, read_optional};
+use crate::workspace::read_optional;
 use crate::{Event, Ui, Workspace, named};
 
 /// The home folder of whoever ran sudo.
@@ -95,7 +95,7 @@ impl Workspace {
         let Value::Object(mut content) = secrets.to_value() else { bail!("secrets are a map") };
         let Some(old) = old else {
             files::create(&path, sops::encrypt(&content, recipients, now)?, files::PUBLIC)?;
-            return hand_over(&path);
+            return files::hand_over(&path);
         };
         ensure!(
             secrets.knows(&old.secrets.revision()),
@@ -116,7 +116,7 @@ impl Workspace {
         })?;
         // A link stays a link.
         let path = path.canonicalize()?;
-        files::write(&path, text, files::PUBLIC).and_then(|()| hand_over(&path))
+        files::write(&path, text, files::PUBLIC).and_then(|()| files::hand_over(&path))
     }
 
     /// That of the user's first age key. It makes one where there is none, and never replaces one.
@@ -134,7 +134,7 @@ impl Workspace {
                 Err(error) if !key_path.exists() => return Err(error),
                 Err(_) => {}
             }
-            new.into_iter().rev().try_for_each(hand_over)?;
+            new.into_iter().rev().try_for_each(files::hand_over)?;
         }
         let keyless = || {
             format!(

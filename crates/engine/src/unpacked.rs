@@ -13,7 +13,6 @@ use kubestead_spec::{BadInput, ClusterId};
 use kubestead_sys::files;
 
 use crate::secrets_file::keyring;
-use crate::workspace::hand_over;
 
 /// A backup that has proven whole.
 pub struct Unpacked {
@@ -72,7 +71,7 @@ pub fn recover_files(backup: &Path, cluster_file: &Path) -> Result<()> {
         ..Lock::default()
     };
     if !lock_file.exists() {
-        files::create(&lock_file, lock.to_yaml(), files::PUBLIC).and_then(|()| hand_over(&lock_file))?;
+        files::create(&lock_file, lock.to_yaml(), files::PUBLIC).and_then(|()| files::hand_over(&lock_file))?;
     }
-    files::create(cluster_file, cluster, files::PUBLIC).and_then(|()| hand_over(cluster_file))
+    files::create(cluster_file, cluster, files::PUBLIC).and_then(|()| files::hand_over(cluster_file))
 }

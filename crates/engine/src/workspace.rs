@@ -1,7 +1,6 @@
 //! The user's files: the cluster file, and beside it the secrets and the lock.
 
 use std::io::ErrorKind;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -44,16 +43,6 @@ pub fn read_cluster(path: &Path) -> Result<Loaded> {
 pub(crate) fn read_optional(path: &Path) -> Result<Option<Vec<u8>>> {
     files::optional(files::read_up_to(path, yaml::MAX_FILE_BYTES))
         .with_context(|| format!("cannot read {}", path.display()))
-}
-
-/// Under sudo, a file in the user's folder should still be the user's.
-pub(crate) fn hand_over(path: &Path) -> Result<()> {
-    let folder = std::path::absolute(path)?.parent().map(Path::metadata).transpose()?;
-    if let Some(folder) = folder.filter(|_| rustix::process::geteuid().is_root()) {
-        // Some file systems have no owners to change.
-        let _ = std::os::unix::fs::chown(path, Some(folder.uid()), Some(folder.gid()));
-    }
-    Ok(())
 }
 
 impl Workspace {
@@ -118,6 +107,6 @@ impl Workspace {
 
     pub(crate) fn write_lock(&self, lock: &Lock) -> Result<()> {
         files::write(&self.lock_path(), lock.to_yaml(), files::PUBLIC)?;
-        hand_over(&self.lock_path())
+        files::hand_over(&self.lock_path())
     }
 }

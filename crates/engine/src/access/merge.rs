@@ -7,8 +7,6 @@ use kubestead_spec::yaml;
 use kubestead_sys::files;
 use serde_json::{Value, json};
 
-use crate::workspace::hand_over;
-
 const LISTS: [&str; 3] = ["clusters", "users", "contexts"];
 
 /// The file that kubectl would write to.
@@ -42,7 +40,7 @@ fn save(path: &Path, config: &Value) -> Result<()> {
     // A link stays a link.
     let path = path.canonicalize().unwrap_or_else(|_| path.to_owned());
     files::write(&path, yaml::to_string(config), files::PRIVATE)?;
-    hand_over(&path)
+    files::hand_over(&path)
 }
 
 pub(super) fn add(path: &Path, ours: &Value) -> Result<()> {

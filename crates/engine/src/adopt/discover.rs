@@ -13,7 +13,6 @@ use kubestead_sys::files;
 use serde_json::{Value, json};
 
 use super::document;
-use crate::workspace::hand_over;
 use crate::{Engine, Event, Ui, Workspace};
 
 pub struct Discovery {
@@ -68,6 +67,6 @@ impl Engine {
         }
         document::load(path, &file)?;
         files::create(path, format!("# Written by `kubestead adopt`.\n{}", yaml::to_string(&file)), files::PUBLIC)?;
-        hand_over(path).map(|()| file)
+        files::hand_over(path).map(|()| file)
     }
 }

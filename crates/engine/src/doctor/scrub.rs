@@ -2,6 +2,7 @@
 
 use base64::prelude::*;
 use kubestead_plan::Desired;
+use kubestead_providers::clouds;
 use serde_json::Value;
 
 const GONE: &str = "<removed>";
@@ -24,6 +25,10 @@ impl Scrubber {
             [".keyFile", ".secretKeyFile", ".passwordFile", ".from"].iter().any(|end| field.ends_with(end))
         });
         texts.extend(private.filter_map(|(_, file)| desired.files.get(*file)).map(|content| content.expose()));
+        let given = desired.cluster.spec.operator.credentials_file.as_ref().and_then(|file| desired.files.get(file));
+        let cloud = given.and_then(|text| clouds::credentials(text.expose()).ok()).unwrap_or_default();
+        let is_secret = |name: &str| name.contains("TOKEN") || name.contains("KEY");
+        texts.extend(cloud.iter().filter(|(name, _)| is_secret(name)).map(|(_, value)| value.as_str()));
         // Line by line, since a log has its own way with line ends.
         let lines = texts.into_iter().flat_map(str::lines).filter(|line| line.len() >= 4 && !line.starts_with("-----"));
         let forms = |line: &str| {

@@ -133,6 +133,6 @@ impl Engine {
             }
             archive.into_inner()?.finish().map(drop)
         })?;
-        crate::workspace::hand_over(to)
+        files::hand_over(to)
     }
 }

@@ -1,5 +1,7 @@
 //! The steps that only an adoption has.
 
+use std::os::unix::fs::MetadataExt;
+
 use anyhow::{Context, Result, bail};
 use kubestead_plan::{Aim, Detail, Part, Step};
 use kubestead_protocol::{EtcdCall, Report, Request, TakeOverCall};
@@ -9,7 +11,6 @@ use serde_json::json;
 
 use super::Stage;
 use crate::link::Held;
-use crate::workspace::hand_over;
 use crate::{Engine, Event};
 
 impl Engine {
@@ -21,9 +22,9 @@ impl Engine {
         let kept = names.map(|name: String| path.with_added_extension(name)).find(|path| !path.exists());
         let kept = kept.context("there is no free name")?;
         std::fs::copy(&path, &kept).with_context(|| format!("cannot write {}", kept.display()))?;
-        files::write(&path, text, files::PUBLIC)?;
+        files::write(&path, text, path.metadata()?.mode() & 0o777)?;
         self.ui.event(Event::Notice(&format!("Your own text is now in {}.", kept.display())));
-        hand_over(&kept).and_then(|()| hand_over(&path))
+        files::hand_over(&kept).and_then(|()| files::hand_over(&path))
     }
 
     pub(super) async fn back_up_kubeadm(&self, node: &Name, step: &Step, stage: &Stage<'_>) -> Result<()> {

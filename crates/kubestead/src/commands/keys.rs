@@ -34,7 +34,7 @@ impl Run<'_> {
         match options.to {
             Some(path) => {
                 self.may_write(&path)?;
-                files::write(&path, text, mode)?;
+                files::write(&path, text, mode).and_then(|()| files::hand_over(&path))?;
                 self.print(&json!({"file": path}), &format!("Wrote {}.", path.display()))
             }
             None if options.encrypt => self.print(&yaml::Document::read("", text.as_bytes())?.typed::<Value>()?, &text),

@@ -176,12 +176,13 @@ impl Run<'_> {
         }
         let text = cluster::template(name, source.into(), offline);
         cluster::load(&shown.to_string(), text.as_bytes())?;
-        files::create(path, text, files::PUBLIC)?;
+        files::create(path, text, files::PUBLIC).and_then(|()| files::hand_over(path))?;
         self.print(&json!({"file": path}), &format!("Wrote {shown}. Edit it, then run `kubestead apply`."))
     }
 
     fn validate(&self) -> Result<()> {
-        let loaded = read_cluster(&self.global.file)?;
+        let file = self.file();
+        let loaded = read_cluster(&file)?;
         loaded.warnings.iter().for_each(|warning| self.terminal.event(Event::Warning(warning)));
         let (cluster, nodes) = (&loaded.cluster, loaded.cluster.nodes());
         let planes = nodes.iter().filter(|node| node.is_control_plane()).count();
@@ -190,7 +191,7 @@ impl Run<'_> {
             cluster,
             &format!(
                 "{} is valid: {} runs Kubernetes {} on {size}.",
-                self.global.file.display(),
+                file.display(),
                 cluster.name(),
                 cluster.spec.version
             ),
