@@ -1,11 +1,12 @@
 //! One object at a time: where the API has it, whose it is, and writing it by server-side apply.
 
 use std::collections::BTreeMap;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use anyhow::{Result, anyhow, ensure};
 use kubestead_kubeapi::{APPLY, Client, JSON, Method};
 use kubestead_spec::ClusterId;
+use kubestead_spec::Locked;
 use serde_json::{Value, json};
 
 use crate::Id;
@@ -50,7 +51,7 @@ impl Api {
     }
 
     fn known(&self) -> MutexGuard<'_, BTreeMap<String, BTreeMap<String, Resource>>> {
-        self.known.lock().unwrap_or_else(PoisonError::into_inner)
+        self.known.locked()
     }
 
     /// None if this version does not serve the kind. That is never remembered, since a CRD may be on its way.

@@ -68,9 +68,7 @@ fn walk(path: &Path, depth: usize) -> Result<Vec<PathBuf>> {
         return Ok(vec![path.into()]);
     }
     ensure!(depth < MAX_DEPTH, "{} is nested too deeply, or links lead in a circle", path.display());
-    let mut names = files::list(path)?;
-    names.sort();
-    Ok(names
+    Ok(files::list(path)?
         .iter()
         .filter(|name| !name.starts_with('.'))
         .map(|name| walk(&path.join(name), depth + 1))

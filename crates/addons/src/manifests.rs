@@ -4,13 +4,14 @@
 //! only borrowed. It gets the fields that nobody else has set otherwise, and is never deleted.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail, ensure};
 use futures::stream::{self, StreamExt};
 use kubestead_kubeapi::refusal;
 use kubestead_plan::Change;
+use kubestead_spec::Locked;
 use kubestead_spec::{Digest, Name};
 use serde_json::Value;
 use tokio::time::{Instant, sleep};
@@ -110,8 +111,7 @@ impl Manifests<'_> {
     }
 
     async fn keep_at(&self, object: &Object, place: &Place, write: bool, was_hidden: bool) -> Result<Vec<Change>> {
-        let (live, seen) =
-            (self.api.client.get(&place.path).await?, || self.seen.lock().unwrap_or_else(PoisonError::into_inner));
+        let (live, seen) = (self.api.client.get(&place.path).await?, || self.seen.locked());
         let (body, query) = self.request(object, live.as_ref());
         let changes = match &live {
             None if object.expires() && self.before.spent.contains(&object.digest()) => return Ok(Vec::new()),

@@ -3,6 +3,7 @@
 pub mod aws;
 pub mod hetzner;
 mod txt;
+mod url;
 
 use std::collections::{BTreeMap, BTreeSet};
 

@@ -36,3 +36,17 @@ pub(crate) fn quote(text: &str) -> String {
     let strings = text.as_bytes().chunks(STRING).map(|string| string.iter().map(escape).collect::<String>());
     format!("\"{}\"", strings.collect::<Vec<_>>().join("\" \""))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_text_comes_back_from_its_quotes() {
+        assert_eq!(quote("a \"b\" \\ é"), r#""a \"b\" \\ \303\251""#);
+        assert_eq!(quote(&"\"".repeat(256)), format!(r#""{}" "\"""#, r#"\""#.repeat(255)));
+        for text in ["", " a  b ", "\\052", &"é".repeat(200)] {
+            assert_eq!(unquote(&quote(text)), text);
+        }
+    }
+}

@@ -1,7 +1,7 @@
 //! The Kubernetes API, through whichever server is ready.
 
 use std::collections::BTreeMap;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
@@ -11,10 +11,11 @@ use kubestead_pki::Secrets;
 use kubestead_plan::Api;
 use kubestead_plan::objects::{self, Write};
 use kubestead_providers::ApiRoute;
+use kubestead_spec::Locked;
 use kubestead_spec::node::Authority;
 use tokio::time::timeout;
 
-use crate::access::for_engine;
+use crate::credentials::for_engine;
 
 /// The server that was ready last, kept so that its connection is.
 pub(crate) struct Servers {
@@ -42,7 +43,7 @@ impl Servers {
     }
 
     pub fn disconnect(&self) {
-        self.last.lock().unwrap_or_else(PoisonError::into_inner).take();
+        self.last.locked().take();
     }
 
     /// The first to say that it is ready.
@@ -51,7 +52,7 @@ impl Servers {
         F: Future<Output = Result<ApiRoute>>,
     {
         ensure!(!names.is_empty(), "no control-plane machine is running");
-        let last = || self.last.lock().unwrap_or_else(PoisonError::into_inner);
+        let last = || self.last.locked();
         let known = last().take().filter(|server| names.contains(&server.name));
         let server = match known {
             Some(server) if in_time(&server.route, self.answer, server.client.text("/readyz")).await.is_ok() => server,
@@ -63,9 +64,7 @@ impl Servers {
         };
         Ok(last().insert(server).clone())
     }
-}
 
-impl Servers {
     /// A connection of its own to one server.
     pub async fn one(
         &self,

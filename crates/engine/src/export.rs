@@ -2,8 +2,7 @@
 
 use std::net::Ipv4Addr;
 
-use anyhow::{Result, ensure};
-use kubestead_plan::ownership;
+use anyhow::Result;
 use kubestead_spec::cluster::{NodeDecl, Provider};
 use kubestead_spec::{ClusterId, Name};
 use serde::Serialize;
@@ -51,8 +50,8 @@ impl Engine {
         } else {
             self.observe_provider().await?
         };
-        ensure!(observed.owner.is_some(), "the cluster {} does not exist\nhelp: run `kubestead apply`", cluster.name());
-        ownership(&self.desired, &observed).map_err(|refusal| self.explain(refusal))?;
+        self.require_existing(&observed)?;
+        self.require_ours(&observed)?;
         let (site, ssh) =
             (observed.site.as_ref(), if let Provider::Ssh(ssh) = &cluster.spec.provider { Some(ssh) } else { None });
         let export = |node: NodeDecl<'_>| {

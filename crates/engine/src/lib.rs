@@ -7,20 +7,23 @@ mod api;
 mod apply;
 mod backups;
 mod bundle;
+mod by_hand;
+mod credentials;
 mod dns;
 mod doctor;
 mod execute;
 mod export;
 mod foresee;
 mod hosts;
+mod images;
 mod keys;
 mod lease;
 mod link;
+mod mandate;
 mod members;
 mod named;
 mod observe;
 mod on_node;
-mod operate;
 pub mod operator;
 mod orders;
 mod pull;
@@ -46,6 +49,7 @@ pub use adopt::Discovery;
 use anyhow::Result;
 pub use backups::{Listed, Verified};
 pub use bundle::{BundleOptions, Bundled};
+pub use by_hand::{Handover, LogOptions, Logs};
 pub use export::{Export, ExportedNode};
 pub use kubestead_kubeapi::requests as api_requests;
 pub use kubestead_pki::KeyKind;
@@ -56,7 +60,6 @@ use kubestead_providers::artifacts::Cache;
 use kubestead_spec::Name;
 use kubestead_spec::cluster::Cluster;
 pub use on_node::OnNode;
-pub use operate::{Handover, LogOptions, Logs};
 pub use pull::{PullHost, open_secrets};
 pub use status::{CertificateEntry, LastBackup, NodeStatus, Revocation, Status};
 pub use tokens::Token;
@@ -172,6 +175,17 @@ impl Engine {
         };
         kubestead_plan::checker::check(&plan, self.cluster(), observed).map_err(unsafe_plan)?;
         Ok(plan)
+    }
+
+    /// Refuses machines that are not provably this cluster's.
+    fn require_ours(&self, observed: &Observed) -> Result<()> {
+        kubestead_plan::ownership(&self.desired, observed).map_err(|refusal| self.explain(refusal))
+    }
+
+    fn require_existing(&self, observed: &Observed) -> Result<()> {
+        let name = self.cluster().name();
+        anyhow::ensure!(observed.owner.is_some(), "the cluster {name} does not exist\nhelp: run `kubestead apply`");
+        Ok(())
     }
 
     /// Where an edit is at fault, the error points at it.

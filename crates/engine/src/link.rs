@@ -1,7 +1,7 @@
 //! Connections to agents: one for each node, made again when it breaks.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -9,6 +9,7 @@ use kubestead_protocol::{
     BackupCall, Channel, Error, EtcdCall, EtcdMember, Holder, Report, Request, Response, RestoreCall, TakeOverCall,
 };
 use kubestead_providers::{Provider, Reach};
+use kubestead_spec::Locked;
 use kubestead_spec::Name;
 use tokio::process::Child;
 
@@ -62,23 +63,23 @@ impl Links {
     }
 
     fn link(&self, node: &Name) -> Arc<tokio::sync::Mutex<Link>> {
-        self.links.lock().unwrap_or_else(PoisonError::into_inner).entry(node.clone()).or_default().clone()
+        self.links.locked().entry(node.clone()).or_default().clone()
     }
 
     /// For hosts that go by other names from now on.
     pub fn start_over(&self, provider: Arc<dyn Provider>) {
-        *self.provider.lock().unwrap_or_else(PoisonError::into_inner) = provider;
-        self.links.lock().unwrap_or_else(PoisonError::into_inner).clear();
+        *self.provider.locked() = provider;
+        self.links.locked().clear();
         self.forwarded().clear();
     }
 
     /// Drops all that is known of the way to a node, whose machine has stopped or gone.
     pub fn forget(&self, node: &Name) {
-        self.links.lock().unwrap_or_else(PoisonError::into_inner).remove(node);
+        self.links.locked().remove(node);
     }
 
     fn forwarded(&self) -> MutexGuard<'_, BTreeMap<Name, Name>> {
-        self.forwarded.lock().unwrap_or_else(PoisonError::into_inner)
+        self.forwarded.locked()
     }
 
     pub fn forward(&self, node: &Name, via: &Name) {
@@ -104,7 +105,7 @@ impl Links {
     }
 
     async fn open(&self, node: &Name, link: &mut Link, patience: Duration) -> Result<Option<Reach>> {
-        let provider = self.provider.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        let provider = self.provider.locked().clone();
         let (mut channel, carrier) =
             match provider.reach(link.via.as_ref().unwrap_or(node), self.query, patience).await? {
                 Reach::Agent(channel, carrier) => (channel, carrier),

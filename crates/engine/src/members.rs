@@ -3,8 +3,8 @@
 use anyhow::{Context, Result, bail};
 use futures::stream::{self, StreamExt};
 use kubestead_kubeapi::Client;
+use kubestead_plan::Observed;
 use kubestead_plan::objects::{self, nodes};
-use kubestead_plan::{Observed, ownership};
 use kubestead_protocol::Request;
 use kubestead_spec::roster::Roster;
 use kubestead_spec::{BadInput, Name};
@@ -16,13 +16,12 @@ impl Engine {
     /// With what the agents say, once the cluster is shown to be this one.
     pub(crate) async fn own_members(&self) -> Result<(Observed, Roster)> {
         let observed = self.observe_machines().await?;
+        self.require_existing(&observed)?;
         let name = self.cluster().name();
-        anyhow::ensure!(observed.owner.is_some(), "the cluster {name} does not exist\nhelp: run `kubestead apply`");
         // Not by the workers' word, or one could keep itself from being revoked.
         let machines =
             self.control_plane(&observed).into_iter().map(|(name, machine)| (name.clone(), machine.clone())).collect();
-        ownership(&self.desired, &Observed { owner: observed.owner, machines, ..Observed::default() })
-            .map_err(|refusal| self.explain(refusal))?;
+        self.require_ours(&Observed { owner: observed.owner, machines, ..Observed::default() })?;
         let roster = observed
             .roster
             .clone()

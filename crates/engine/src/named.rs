@@ -15,7 +15,7 @@ use kubestead_spec::{Secret, yaml};
 use kubestead_sys::{files, store};
 
 use crate::Workspace;
-use crate::operator::Mandate;
+use crate::mandate::Mandate;
 use crate::secrets_file::keyring;
 
 const MAX_BYTES: usize = 1 << 20;

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Result, bail};
-use kubestead_plan::{Observed, Step, ownership, plan_reboot};
+use kubestead_plan::{Observed, Step, plan_reboot};
 use kubestead_spec::cluster::Provider;
 use kubestead_spec::{BadInput, Name};
 
@@ -67,12 +67,8 @@ impl Engine {
         let _claim = self.provider.claim(&holder)?;
         let (lease, lost) = Lease::new(holder, self.links.clone());
         let mut observed = self.observe_for_plan().await?;
-        anyhow::ensure!(
-            observed.owner.is_some(),
-            "the cluster {} does not exist\nhelp: run `kubestead apply`",
-            self.cluster().name()
-        );
-        ownership(&self.desired, &observed).map_err(|refusal| self.explain(refusal))?;
+        self.require_existing(&observed)?;
+        self.require_ours(&observed)?;
         let nodes = nodes.iter().map(|node| self.find(&observed, node)).collect::<Result<Vec<_>>>()?;
         lease.extend(self.cluster(), &observed).await?;
         lease.require_majority()?;

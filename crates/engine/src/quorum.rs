@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::io::Seek;
 
 use anyhow::{Context, Result, bail, ensure};
-use kubestead_plan::{Step, ownership};
+use kubestead_plan::Step;
 use kubestead_protocol::{BackupCall, RestoreState};
 use kubestead_spec::{BadInput, Name};
 
@@ -19,7 +19,7 @@ impl Engine {
         consent: impl FnOnce() -> Result<()>,
     ) -> Result<Vec<Step>> {
         let observed = self.observe().await?;
-        ownership(&self.desired, &observed).map_err(|refusal| self.explain(refusal))?;
+        self.require_ours(&observed)?;
         let is_half_done = !observed.restoring(self.cluster(), RestoreState::Stopped).is_empty();
         let cure = "`kubestead apply` replaces members that are lost, and loses no write";
         ensure!(

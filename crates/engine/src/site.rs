@@ -30,7 +30,7 @@ impl Engine {
             return Ok(None);
         }
         let observed = self.observe_provider().await?;
-        kubestead_plan::ownership(&self.desired, &observed).map_err(|refusal| self.explain(refusal))?;
+        self.require_ours(&observed)?;
         Ok(observed
             .site
             .and_then(|site| Learned::from(self.cluster(), &site).balancer)

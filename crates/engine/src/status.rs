@@ -5,7 +5,7 @@ use std::net::Ipv4Addr;
 use anyhow::Result;
 use jiff::Timestamp;
 use kubestead_pki::{Certificate, Secrets};
-use kubestead_plan::{Observed, ownership, serving};
+use kubestead_plan::{Observed, serving};
 use kubestead_protocol::ComponentStatus;
 use kubestead_spec::node::Authority;
 use kubestead_spec::{Name, Version};
@@ -92,10 +92,7 @@ fn node_status(observed: &Observed, name: &Name, pool: Option<&Name>) -> NodeSta
 impl Engine {
     pub async fn status(&self) -> Result<Status> {
         let observed = self.observe().await?;
-        observed
-            .owner
-            .map_or(Ok(()), |_| ownership(&self.desired, &observed))
-            .map_err(|refusal| self.explain(refusal))?;
+        observed.owner.map_or(Ok(()), |_| self.require_ours(&observed))?;
         let mut status = self.status_of(&observed)?;
         self.add_pull_status(&observed, &mut status).await;
         if observed.api.is_ok() {

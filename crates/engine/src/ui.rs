@@ -31,7 +31,7 @@ pub trait Ui: Send + Sync {
     fn consent(&self, plan: &Plan, covered: bool) -> Result<()>;
 
     /// Called before each stage, with the stages that are left. An error stops the run. `may_stop` is false while that
-    /// would leave a node cordoned. It may block.
+    /// would leave a node cordoned, or a machine or a member half replaced. It may block.
     fn proceed(&self, _rest: &[Vec<Step>], _may_stop: bool) -> Result<()> {
         Ok(())
     }

@@ -1,7 +1,7 @@
 //! Waits. Each shows its reason, and names it when its time is up.
 
 use std::collections::BTreeMap;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
@@ -10,6 +10,7 @@ use kubestead_kubeapi::{Client, refusal};
 use kubestead_plan::objects::nodes;
 use kubestead_plan::{MachineState, Observed, serving};
 use kubestead_protocol::Report;
+use kubestead_spec::Locked;
 use kubestead_spec::Name;
 use kubestead_spec::node::Component;
 use tokio::time::{Instant, sleep};
@@ -34,7 +35,7 @@ impl Waiting<'_> {
     /// Fails on what the user must mend, once the node has tried it during this wait.
     fn unless_blocked(&self, node: &Name, report: &Report) -> Result<()> {
         let (reason, tries) = report.status.blocked.clone().unwrap_or_default();
-        let before = *self.failures.lock().unwrap_or_else(PoisonError::into_inner).entry(node.clone()).or_insert(tries);
+        let before = *self.failures.locked().entry(node.clone()).or_insert(tries);
         ensure!(tries <= before, "on {node}, {reason}\nhelp: mend the file or the host, and run this again");
         Ok(())
     }

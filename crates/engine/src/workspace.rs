@@ -12,8 +12,8 @@ use kubestead_spec::lock::{Arch, Lock};
 use kubestead_spec::{BadInput, yaml};
 use kubestead_sys::files;
 
+use crate::mandate::Mandate;
 use crate::named;
-use crate::operator::Mandate;
 
 pub struct Workspace {
     pub path: PathBuf,

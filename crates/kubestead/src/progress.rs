@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io::{IsTerminal, Write};
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
@@ -10,6 +10,7 @@ use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 use kubestead_engine::{Event, Ui};
 use kubestead_plan::{Plan, Step};
 use kubestead_spec::BadInput;
+use kubestead_spec::Locked;
 
 use crate::output;
 use crate::timings::{Part, Timings};
@@ -41,7 +42,7 @@ impl Terminal {
     }
 
     fn timings(&self) -> std::sync::MutexGuard<'_, Timings> {
-        self.timings.lock().unwrap_or_else(PoisonError::into_inner)
+        self.timings.locked()
     }
 
     /// Of the run so far.
@@ -50,7 +51,7 @@ impl Terminal {
     }
 
     fn targets(&self) -> std::sync::MutexGuard<'_, BTreeMap<String, Target>> {
-        self.targets.lock().unwrap_or_else(PoisonError::into_inner)
+        self.targets.locked()
     }
 
     pub fn say(&self, text: &str) {

@@ -1,20 +1,20 @@
 //! What the agent's tasks share.
 
-use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use anyhow::Result;
 use kubestead_pki::Key;
 use kubestead_protocol::{Report, Running, Status, Upkeep};
+use kubestead_spec::Locked;
 use kubestead_spec::facts::Facts;
 use kubestead_spec::layout;
 use kubestead_spec::node::{Component, Generation};
 use kubestead_spec::roster::Roster;
 use kubestead_sys::files;
-use kubestead_sys::store::Store;
 use tokio::sync::{Notify, watch};
 
+use crate::Root;
 use crate::events::Events;
 use crate::halt::{self, Halt};
 use crate::metrics::Counts;
@@ -24,42 +24,6 @@ use crate::state::State;
 /// A report waits this long for a fresh pass, and otherwise says that none finished.
 const FRESH_PASS: Duration = Duration::from_secs(8);
 const LONG_POLL: Duration = Duration::from_secs(1);
-
-/// The folder that stands for `/`. Only tests use another.
-#[derive(Debug, Clone)]
-pub struct Root(pub PathBuf);
-
-impl Root {
-    pub fn host() -> Self {
-        Self("/".into())
-    }
-
-    pub fn at(&self, path: impl AsRef<Path>) -> PathBuf {
-        self.moved(path.as_ref())
-            .unwrap_or_else(|| self.0.join(path.as_ref().strip_prefix("/").unwrap_or(path.as_ref())))
-    }
-
-    pub(crate) fn state(&self, name: &str) -> PathBuf {
-        self.at(layout::STATE).join(name)
-    }
-
-    pub(crate) fn is_paused(&self) -> bool {
-        self.at(layout::PAUSED).symlink_metadata().is_ok()
-    }
-
-    /// Second copies of the binaries that no other node could give back.
-    pub(crate) fn spare(&self) -> Store {
-        Store::new(self.state("spare"))
-    }
-
-    pub fn store(&self) -> Store {
-        Store::new(self.at(layout::STORE))
-    }
-
-    pub(crate) fn seed(&self) -> Store {
-        self.pull_store().unwrap_or_else(|| Store::new(self.at(layout::SEED)))
-    }
-}
 
 /// The outcome of the last pass.
 #[derive(Clone)]
@@ -120,15 +84,15 @@ impl Agent {
     }
 
     pub(crate) fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        self.state.locked()
     }
 
     pub(crate) fn counts(&self) -> MutexGuard<'_, Counts> {
-        self.counts.lock().unwrap_or_else(PoisonError::into_inner)
+        self.counts.locked()
     }
 
     pub(crate) fn upkeep(&self) -> MutexGuard<'_, Upkeep> {
-        self.upkeep.lock().unwrap_or_else(PoisonError::into_inner)
+        self.upkeep.locked()
     }
 
     pub(crate) fn identity(&self) -> Arc<Key> {
@@ -218,7 +182,7 @@ impl Agent {
             facts,
             roster: state.roster().map(|roster| (roster.serial, roster.digest())),
             founding: state.founding().cloned(),
-            has_etcd_data: crate::pass::etcd::has_data(&self.root),
+            has_etcd_data: self.root.has_etcd_data(),
             had_etcd_data: state.had_etcd_data(),
             generation: generations.current().map(|generation| Running {
                 number: generation.number,

@@ -2,22 +2,23 @@
 //! server, and cuts the connections to one that has stopped being ready.
 
 use std::net::{Ipv4Addr, SocketAddr};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use kubestead_render::Probe;
+use kubestead_spec::Locked;
 use kubestead_spec::layout::{self, port};
 use kubestead_sys::files::Record;
 use serde::{Deserialize, Serialize};
-use socket2::{SockRef, TcpKeepalive};
-use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Notify;
 use tokio::task::AbortHandle;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::Root;
 use crate::probe::Prober;
+use crate::tcp::{accept, keep_alive, listen};
 
 const CONNECT: Duration = Duration::from_secs(1);
 /// A server that has not been ready for this long loses its connections, if another is ready.
@@ -45,7 +46,7 @@ struct Backend {
 
 impl Backend {
     fn failing(&self) -> std::sync::MutexGuard<'_, Option<Instant>> {
-        self.failing.lock().unwrap_or_else(PoisonError::into_inner)
+        self.failing.locked()
     }
 }
 
@@ -54,7 +55,7 @@ struct Pool(Arc<Mutex<Vec<Arc<Backend>>>>);
 
 impl Pool {
     fn backends(&self) -> std::sync::MutexGuard<'_, Vec<Arc<Backend>>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.locked()
     }
 
     fn any_ready(&self) -> bool {
@@ -67,38 +68,6 @@ impl Pool {
         backends.sort_by_cached_key(|backend| backend.failing().is_some());
         backends
     }
-}
-
-pub(crate) fn listen(address: SocketAddr) -> Result<TcpListener> {
-    let listen = || {
-        let socket = TcpSocket::new_v4()?;
-        socket.set_reuseaddr(true)?;
-        socket.bind(address)?;
-        socket.listen(1024)
-    };
-    listen().with_context(|| format!("cannot listen on {address}"))
-}
-
-/// The next connection. Running out of descriptors passes, and must not end the server.
-pub(crate) async fn accept(listener: &TcpListener) -> TcpStream {
-    loop {
-        match listener.accept().await {
-            Ok((stream, _)) => {
-                keep_alive(&stream);
-                return stream;
-            }
-            Err(error) => tracing::warn!("cannot accept a connection: {error}"),
-        }
-        sleep(Duration::from_secs(1)).await;
-    }
-}
-
-/// Notices a peer that has lost power within half a minute. Where it cannot be set, that only takes longer.
-fn keep_alive(stream: &TcpStream) {
-    let timing =
-        TcpKeepalive::new().with_time(Duration::from_secs(15)).with_interval(Duration::from_secs(5)).with_retries(3);
-    let _ = SockRef::from(stream).set_tcp_keepalive(&timing);
-    let _ = stream.set_nodelay(true);
 }
 
 /// Runs the balancer of this host.

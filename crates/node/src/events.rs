@@ -1,12 +1,13 @@
 //! Kubernetes Events. They wait in memory while the API is away, and hold up nothing.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use jiff::Timestamp;
 use kubestead_kubeapi::{Client, JSON, MERGE, Method, refusal};
+use kubestead_spec::Locked;
 use kubestead_spec::node::Leaf;
 use kubestead_spec::{Digest, Name};
 use serde_json::json;
@@ -42,7 +43,7 @@ pub(crate) struct Events {
 
 impl Events {
     fn waiting(&self) -> MutexGuard<'_, VecDeque<Waiting>> {
-        self.waiting.lock().unwrap_or_else(PoisonError::into_inner)
+        self.waiting.locked()
     }
 }
 

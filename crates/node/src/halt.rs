@@ -1,8 +1,9 @@
 //! Leaving gently: before a reboot, or before a member is taken out of etcd.
 
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use anyhow::Result;
+use kubestead_spec::Locked;
 use kubestead_spec::layout;
 use kubestead_spec::node::Component;
 use kubestead_sys::{files, process};
@@ -17,14 +18,14 @@ pub(crate) struct Halt(Mutex<Weak<()>>);
 
 impl Halt {
     fn hold(&self) -> Hold {
-        let mut held = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut held = self.0.locked();
         let hold = held.upgrade().unwrap_or_default();
         *held = Arc::downgrade(&hold);
         hold
     }
 
     pub fn is_held(&self) -> bool {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).strong_count() > 0
+        self.0.locked().strong_count() > 0
     }
 }
 

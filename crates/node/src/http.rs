@@ -14,7 +14,7 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 
-use crate::balancer;
+use crate::tcp;
 
 const MAX_CONNECTIONS: usize = 64;
 const HEADER: Duration = Duration::from_secs(5);
@@ -64,7 +64,7 @@ pub(crate) fn answer(path: &str, live: bool, healthy: bool, metrics: impl FnOnce
 }
 
 pub(crate) async fn serve(port: u16, answer: impl Fn(&str) -> Response + Clone + Send + 'static) {
-    let listen = || balancer::listen((Ipv4Addr::UNSPECIFIED, port).into());
+    let listen = || tcp::listen((Ipv4Addr::UNSPECIFIED, port).into());
     let mut listening = listen().inspect_err(|error| tracing::warn!("there are no metrics: {error:#}"));
     while listening.is_err() {
         sleep(Duration::from_secs(10)).await;
@@ -72,7 +72,7 @@ pub(crate) async fn serve(port: u16, answer: impl Fn(&str) -> Response + Clone +
     }
     let (Ok(listener), room) = (listening, Arc::new(Semaphore::new(MAX_CONNECTIONS))) else { return };
     while let Ok(permit) = room.clone().acquire_owned().await {
-        let (stream, answer) = (balancer::accept(&listener).await, answer.clone());
+        let (stream, answer) = (tcp::accept(&listener).await, answer.clone());
         let service = service_fn(move |request: hyper::Request<_>| std::future::ready(answer(request.uri().path())));
         let mut server = http1::Builder::new();
         server.timer(TokioTimer::new()).header_read_timeout(HEADER).keep_alive(false).max_buf_size(PIECE);

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddr};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -12,6 +12,7 @@ use hyper::client::conn::http1::{self, SendRequest};
 use hyper_util::rt::TokioIo;
 use kubestead_protocol::{Stream, tls};
 use kubestead_render::{Probe, Tls};
+use kubestead_spec::Locked;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
 use tokio::net::{TcpStream, UdpSocket, UnixStream};
@@ -37,7 +38,7 @@ impl Prober {
     }
 
     fn idle(&self) -> std::sync::MutexGuard<'_, BTreeMap<Probe, Connection>> {
-        self.idle.lock().unwrap_or_else(PoisonError::into_inner)
+        self.idle.locked()
     }
 
     /// Closes the open connections, so that the next probes use the certificates now on disk.

@@ -16,8 +16,8 @@ use kubestead_sys::store::Store;
 use serde::{Deserialize, Serialize};
 use tokio::task::spawn_blocking;
 
-use crate::pass::etcd;
-use crate::{Agent, Root, backup, halt};
+use crate::room::require_room;
+use crate::{Agent, Root, etcd_start, halt};
 
 /// In etcd's folder, so that a rename puts it in place.
 const PREPARED: &str = "restore.new";
@@ -42,7 +42,7 @@ async fn prepare(agent: &Agent, snapshot: &Path, etcdutl: Artifact, founding: Fo
     let own = founding.members.get(&name).context("this node is not among the members")?;
     let options = [
         format!("--name={name}"),
-        format!("--initial-cluster={}", etcd::initial_cluster(&founding.members)),
+        format!("--initial-cluster={}", etcd_start::initial_cluster(&founding.members)),
         format!("--initial-cluster-token={}", founding.token),
         format!("--initial-advertise-peer-urls=https://{own}:{}", port::ETCD_PEER),
         format!("--bump-revision={bump}"),
@@ -51,7 +51,7 @@ async fn prepare(agent: &Agent, snapshot: &Path, etcdutl: Artifact, founding: Fo
     let prepared = root.at(layout::ETCD_DATA).join(PREPARED);
     files::make_private_folder(&root.at(layout::ETCD_DATA))?;
     files::remove(&prepared)?;
-    backup::require_room(&root.at(layout::ETCD_DATA), snapshot.metadata()?.len())?;
+    require_room(&root.at(layout::ETCD_DATA), snapshot.metadata()?.len())?;
     Etcdctl::restore(&root.store().path(&"etcdutl".parse()?, &etcdutl), snapshot, &prepared, &options).await?;
     let prepared = fs::File::open(prepared)?;
     Ok(spawn_blocking(move || rustix::fs::syncfs(prepared)).await??)
@@ -61,7 +61,7 @@ async fn stop(agent: &Agent) -> Result<()> {
     let (root, data) = (&agent.root, agent.root.at(layout::ETCD_DATA).join("member"));
     halt::kill_control_plane(root).await?;
     // No founding record may start an empty member from here on.
-    etcd::bar_empty_start(agent)?;
+    etcd_start::bar_empty_start(agent)?;
     if data.exists() {
         let aside = data.with_extension(format!("replaced-{}", Timestamp::now().strftime("%Y%m%dT%H%M%S%.3fZ")));
         fs::rename(&data, &aside).and_then(|()| files::sync_parent(&aside))?;
@@ -81,7 +81,7 @@ pub(crate) async fn answer(agent: &Agent, call: RestoreCall, piece: Vec<u8>) -> 
             if offset == 0 {
                 files::remove(&incoming)?;
                 files::make_private_folder(&incoming)?;
-                backup::require_room(&incoming, snapshot.size)?;
+                require_room(&incoming, snapshot.size)?;
             }
             spawn_blocking(move || store.receive(&name, &snapshot, offset, &piece)).await?
         }
@@ -102,7 +102,7 @@ pub(crate) async fn answer(agent: &Agent, call: RestoreCall, piece: Vec<u8>) -> 
                 let data = prepared.with_file_name("member");
                 fs::rename(prepared.join("member"), &data).and_then(|()| files::sync_parent(&data))?;
             }
-            ensure!(etcd::has_data(root), "no data has been prepared here");
+            ensure!(root.has_etcd_data(), "no data has been prepared here");
             [prepared, incoming].iter().try_for_each(|folder| files::remove(folder))?;
             note(RestoreState::Started)
         }

@@ -9,6 +9,7 @@ pub mod checker;
 mod cost;
 mod diff;
 pub mod dns;
+mod etcd_version;
 pub mod foresight;
 pub mod hosts;
 pub mod keys;

@@ -2,10 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use kubestead_spec::cluster::{Cluster, Host, NodeDecl};
+use kubestead_spec::cluster::{Cluster, Host, NodeDecl, Plugin};
 use kubestead_spec::roster::{InCloud, Member, Revoked, Roster, free_ranges};
 use kubestead_spec::{Cidr, Name};
 
+use crate::objects::nodes;
 use crate::{MachineState, Observed};
 
 fn with_stand_ins<'a>(cluster: &'a Cluster, observed: &Observed) -> Vec<NodeDecl<'a>> {
@@ -28,6 +29,13 @@ fn in_cloud(observed: &Observed, node: &NodeDecl<'_>) -> Option<InCloud> {
         volume: volume.map(|volume| volume.device.clone()),
         volume_is_own: volume.is_some_and(|volume| volume.made_for.as_ref() == Some(&server.id)),
     })
+}
+
+/// The pod range of a Node which kubeadm made. It cannot change.
+pub(crate) fn kubeadms_range(cluster: &Cluster, observed: &Observed, name: &Name) -> Option<Cidr> {
+    let is_theirs = |node: &&serde_json::Value| cluster.spec.network.plugin == Plugin::None && !nodes::is_ours(node);
+    let range = observed.node_object(name).filter(is_theirs)?["spec"]["podCIDR"].as_str();
+    range.map_or(Some(Member::no_range()), |range| range.parse().ok())
 }
 
 /// The roster that follows once these nodes have been removed.
@@ -53,7 +61,7 @@ pub fn next(cluster: &Cluster, observed: &Observed) -> Roster {
     let recorded = |name: &Name| old.and_then(|roster| roster.members.get(name));
     let range = |name: &Name| {
         let own = recorded(name).map(|member| member.pod_range).or_else(|| Some(observed.spec(name)?.network?.range));
-        own.or_else(|| crate::adoption::pod_range(cluster, observed, name))
+        own.or_else(|| kubeadms_range(cluster, observed, name))
     };
     let names = nodes.iter().map(|node| &node.name).chain(old.iter().flat_map(|roster| roster.members.keys()));
     let taken: BTreeSet<Cidr> = names

@@ -11,7 +11,6 @@ use async_trait::async_trait;
 use kubestead_protocol::{Channel, Holder, Request};
 use kubestead_spec::roster::Roster;
 use kubestead_spec::{ClusterId, Name, layout};
-use kubestead_sys::store::Store;
 use tokio::net::UnixStream;
 
 use crate::rented::Rented;
@@ -116,10 +115,6 @@ impl Provider for Inside {
 
     async fn api(&self, node: &Name) -> Result<ApiRoute> {
         Ok(ApiRoute::Direct(self.addresses.get(node).with_context(|| format!("{node} is no member yet"))?.to_string()))
-    }
-
-    fn seed(&self) -> Option<Store> {
-        None
     }
 
     fn rented(&self) -> Option<&Rented> {

@@ -98,7 +98,9 @@ pub trait Provider: Send + Sync {
     async fn api(&self, node: &Name) -> Result<ApiRoute>;
 
     /// A store that every machine sees read-only at `layout::SEED`, where the provider has one.
-    fn seed(&self) -> Option<Store>;
+    fn seed(&self) -> Option<Store> {
+        None
+    }
 
     /// For all that only a cloud's machines have.
     fn rented(&self) -> Option<&rented::Rented> {

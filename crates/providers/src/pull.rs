@@ -3,18 +3,18 @@
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use async_trait::async_trait;
 use kubestead_pki::{Key, Secrets};
 use kubestead_protocol::{Channel, Holder, Request, Response, Standing, tls};
+use kubestead_spec::Locked;
 use kubestead_spec::cluster::{Cluster, Host};
 use kubestead_spec::layout::port;
 use kubestead_spec::roster::Introduction;
 use kubestead_spec::{BadInput, ClusterId, Name};
-use kubestead_sys::store::Store;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::{ApiRoute, Claim, Inventory, MachineInfo, Provider, Reach, Transport};
@@ -53,7 +53,7 @@ impl Pulled {
     }
 
     fn addresses(&self) -> MutexGuard<'_, BTreeMap<Name, Ipv4Addr>> {
-        self.addresses.lock().unwrap_or_else(PoisonError::into_inner)
+        self.addresses.locked()
     }
 
     fn address(&self, node: &Name) -> Result<Ipv4Addr> {
@@ -147,9 +147,5 @@ impl Provider for Pulled {
 
     async fn api(&self, node: &Name) -> Result<ApiRoute> {
         Ok(ApiRoute::Direct(self.address(node)?.to_string()))
-    }
-
-    fn seed(&self) -> Option<Store> {
-        None
     }
 }

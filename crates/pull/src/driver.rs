@@ -1,12 +1,13 @@
 //! Running the plan, with nobody to ask. The lease keeps two hosts apart that each take it for their turn.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use kubestead_engine::{Event, Orders, PullHost, Ui};
 use kubestead_plan::{Action, Disruption, Plan};
+use kubestead_spec::Locked;
 use kubestead_spec::{Digest, Name, PublicKey};
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
@@ -32,10 +33,6 @@ pub(crate) struct Mandate {
     pub own: PullHost,
 }
 
-fn locked<T>(shared: &Mutex<T>) -> MutexGuard<'_, T> {
-    shared.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 /// The files that this host has last run a plan for, and why they are not in force yet.
 type Progress = (Digest, Option<String>);
 
@@ -44,11 +41,11 @@ pub(crate) struct Work(Arc<Mutex<Option<Progress>>>);
 
 impl Work {
     fn set(&self, inputs: Digest, waiting: Option<String>) {
-        *locked(&self.0) = Some((inputs, waiting));
+        *self.0.locked() = Some((inputs, waiting));
     }
 
     pub fn waiting(&self, mandate: &Mandate) -> Option<String> {
-        match &*locked(&self.0) {
+        match &*self.0.locked() {
             _ if mandate.driver != mandate.own.node => None,
             Some((inputs, waiting)) if *inputs == mandate.task.0 => waiting.clone(),
             _ => Some("the cluster is being compared with the files".into()),
@@ -70,7 +67,7 @@ struct Journal {
 
 impl Journal {
     fn is_news(&self, subject: &str, text: &str) -> bool {
-        locked(&self.said).insert(subject.into(), text.into()).is_none_or(|last| last != text)
+        self.said.locked().insert(subject.into(), text.into()).is_none_or(|last| last != text)
     }
 }
 
@@ -79,7 +76,7 @@ impl Ui for Journal {
         match event {
             Event::Notice(text) | Event::Warning(text) if self.is_news(text, "") => tracing::warn!("{text}"),
             Event::Started(step) => tracing::info!("{} {}: {}", step.action, step.target, step.reason),
-            Event::Failed(step) if step.action == Action::ReconfigureNode => *locked(&self.failed) = step.node(),
+            Event::Failed(step) if step.action == Action::ReconfigureNode => *self.failed.locked() = step.node(),
             Event::Waiting { target, reason } if self.is_news(target, reason) => tracing::info!("{target}: {reason}"),
             _ => {}
         }
@@ -87,7 +84,7 @@ impl Ui for Journal {
 
     fn consent(&self, plan: &Plan, _: bool) -> Result<()> {
         let Mandate { task: (agreed, _), own, founds, .. } = &self.mandate;
-        let now = locked(&self.inputs).digest(own, &inputs::cluster(&own.file)?)?;
+        let now = self.inputs.locked().digest(own, &inputs::cluster(&own.file)?)?;
         ensure!(now == *agreed, "this host's files have changed since the others agreed to them");
         ensure!(
             *founds || !plan.has(Action::FoundCluster),
@@ -106,15 +103,15 @@ impl Ui for Journal {
 async fn run(journal: &Arc<Journal>, patience: Duration) -> Result<()> {
     let Mandate { own, driver, forget, .. } = &journal.mandate;
     let (mut engine, release) =
-        (own.engine(journal.clone(), patience)?, locked(&journal.inputs).supply.release().cloned());
+        (own.engine(journal.clone(), patience)?, journal.inputs.locked().supply.release().cloned());
     engine.settle_lock(release.as_ref()).await?;
     if *driver != own.node {
         return Ok(());
     }
     let applied = engine.apply(Orders { forget: forget.clone(), ..Orders::default() }).await;
-    let failed = locked(&journal.failed).take();
+    let failed = journal.failed.locked().take();
     if let Some(node) = failed {
-        *locked(&journal.has_rolled_back) = engine.has_given_up(&node).await;
+        *journal.has_rolled_back.locked() = engine.has_given_up(&node).await;
     }
     // What has failed may be waiting for a worker.
     let tokens = engine.keep_pull_tokens().await;
@@ -146,7 +143,7 @@ pub(crate) async fn drive(
             _ = mandates.wait_for(|new| new.as_ref().is_some_and(|new| new.task != mandate.task)) => continue,
         };
         failures = if outcome.is_ok() { 0 } else { (failures + 1).min(6) };
-        rolled_back = (outcome.is_err() && *locked(&journal.has_rolled_back)).then_some(mandate.task.0);
+        rolled_back = (outcome.is_err() && *journal.has_rolled_back.locked()).then_some(mandate.task.0);
         next = Instant::now()
             + match failures {
                 0 => AGAIN,

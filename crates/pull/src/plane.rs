@@ -1,7 +1,7 @@
 //! A control-plane host: it enrols its agent, says which files it has, and finds out whether the others agree.
 
 use std::net::Ipv4Addr;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -9,6 +9,7 @@ use jiff::Timestamp;
 use kubestead_engine::{PullHost, open_secrets};
 use kubestead_node::pull::Host;
 use kubestead_protocol::{Enrolment, Report, Standing};
+use kubestead_spec::Locked;
 use kubestead_spec::cluster::Cluster;
 use kubestead_spec::roster::Introduction;
 use kubestead_spec::{Digest, Name};
@@ -95,7 +96,7 @@ impl Plane<'_> {
         );
         let own = PullHost { file: file.clone(), node, address, secrets, recipients };
         let (digest, by_path) = {
-            let mut inputs = self.inputs.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut inputs = self.inputs.locked();
             (inputs.digest(&own, &cluster)?, inputs.supply.release().is_some())
         };
         self.host.take_binaries_by_path(by_path)?;

@@ -41,6 +41,9 @@ pub const AGENT_SOCKET: &str = "/run/kubestead/agent.sock";
 pub const CONTROL_PLANE_BINARIES: &[&str] =
     &["etcd", "etcdctl", "etcdutl", "kube-apiserver", "kube-controller-manager", "kube-scheduler"];
 
+/// What stands in the place of a pool's name for the control plane, in the names of nodes and in a cloud's labels.
+pub const CONTROL_PLANE_GROUP: &str = "cp";
+
 pub const CONFIG: &str = "/etc/kubestead";
 /// On control-plane nodes, the key that signs generations and rosters.
 pub const SIGNING_KEY: &str = "/etc/kubestead/signing.key";

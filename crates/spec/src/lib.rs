@@ -6,6 +6,7 @@ pub mod facts;
 pub mod kubeadm;
 pub mod layout;
 pub mod lock;
+mod locked;
 pub mod node;
 pub mod pool;
 mod problem;
@@ -16,6 +17,7 @@ pub mod survey;
 mod types;
 pub mod yaml;
 
+pub use locked::Locked;
 pub use problem::{BadInput, Invalid, Problem, Problems};
 pub use types::{
     Cidr, Cidr6, ClusterId, Digest, Endpoint, Interval, Name, PortRange, PublicKey, Schedule, Secret, SshKey, Text,

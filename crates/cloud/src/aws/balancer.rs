@@ -6,6 +6,7 @@ use anyhow::Result;
 use futures::future::{try_join, try_join_all};
 use kubestead_spec::ClusterId;
 use kubestead_spec::cluster::Protocol;
+use kubestead_spec::layout::CONTROL_PLANE_GROUP;
 use kubestead_spec::layout::port;
 use kubestead_spec::site::{Balancer, Labels, label};
 
@@ -242,7 +243,7 @@ impl Aws {
     }
 
     fn serves(&self, route: &Route, server: &Element) -> bool {
-        let is_control_plane = server.tag(label::GROUP) == "cp";
+        let is_control_plane = server.tag(label::GROUP) == CONTROL_PLANE_GROUP;
         if route.is_api { is_control_plane } else { !is_control_plane || self.cluster.control_plane_runs_workloads() }
     }
 

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use futures::future::try_join;
+use kubestead_spec::Locked;
 use kubestead_spec::lock::Arch;
 use kubestead_spec::site::{Catalogue, Offer, label};
 use kubestead_spec::{Invalid, SshKey};
@@ -41,7 +42,7 @@ fn publisher(image: &str, arch: Arch, region: &str) -> Option<(&'static str, Str
 
 impl Aws {
     pub(super) async fn lookup(&self, query: Query, path: &str) -> Result<Vec<Element>> {
-        let cell = super::lock(&self.lookups).entry(query.clone()).or_default().clone();
+        let cell = self.lookups.locked().entry(query.clone()).or_default().clone();
         cell.get_or_try_init(|| self.client.list(query, path)).await.cloned()
     }
 

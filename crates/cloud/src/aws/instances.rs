@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use base64::prelude::*;
+use kubestead_spec::Locked;
+use kubestead_spec::layout::CONTROL_PLANE_GROUP;
 use kubestead_spec::site::{self, Labels, Server, label};
 use kubestead_spec::{BadInput, ClusterId, Name};
 
@@ -13,7 +15,7 @@ use super::inventory::{Inventory, by_node};
 use super::query::{Query, ec2};
 use super::wait::{TO_FINISH, TO_SHOW, Wait};
 use super::xml::Element;
-use super::{Aws, lock, placement};
+use super::{Aws, placement};
 use crate::Order;
 
 const DEFAULT_DISK: u32 = 40;
@@ -74,7 +76,7 @@ impl Aws {
 
     /// As it is once it is running or stopped, with the proof that it is the cluster's.
     pub(super) async fn own(&self, server: &Server) -> Result<(ClusterId, Element)> {
-        let owner = lock(&self.known).as_ref().and_then(|known| known.owner);
+        let owner = self.known.locked().as_ref().and_then(|known| known.owner);
         let stamped = server.labels.get(label::CLUSTER).and_then(|id| id.parse().ok());
         let not_ours = || format!("{} is not this cluster's, so it is left alone", server.id);
         let id = stamped.filter(|id| owner.is_none_or(|owner| owner == *id)).with_context(not_ours)?;
@@ -93,7 +95,8 @@ impl Aws {
         let (node, kind) = (&order.node, &order.kind);
         let group = order.labels.get(label::GROUP).map(String::as_str);
         let members = self.cluster.nodes().into_iter();
-        let members = members.filter(|member| Some(member.pool.map_or("cp", |pool| pool.name.as_str())) == group);
+        let members =
+            members.filter(|member| Some(member.pool.map_or(CONTROL_PLANE_GROUP, |pool| pool.name.as_str())) == group);
         let members: Vec<Name> = members.map(|member| member.name).collect();
         let volumes =
             match self.cluster.spec.pools.iter().any(|pool| pool.volume.is_some()) || !found.volumes.is_empty() {
@@ -101,7 +104,7 @@ impl Aws {
                 false => BTreeMap::new(),
             };
         // Machines that are being made at the same time are in no listing yet.
-        let mut chosen = lock(&self.chosen);
+        let mut chosen = self.chosen.locked();
         let zone = match volumes.get(node).map(Element::zone) {
             Some(zone) => offered.iter().copied().find(|own| *own == zone).with_context(|| {
                 format!("the volume of {node} is in {zone}, where the cluster has no subnet or {kind} is not offered")

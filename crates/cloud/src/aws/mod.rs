@@ -22,10 +22,11 @@ mod wait;
 mod xml;
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, bail};
 use async_trait::async_trait;
+use kubestead_spec::Locked;
 use kubestead_spec::cluster::{self, Cluster, Provider};
 use kubestead_spec::site::{Balancer, Labels, Server, Site, Volume};
 use kubestead_spec::{BadInput, ClusterId, Name};
@@ -56,10 +57,6 @@ pub struct Aws {
     elsewhere: OnceCell<Option<String>>,
 }
 
-fn lock<T>(value: &Mutex<T>) -> MutexGuard<'_, T> {
-    value.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 fn refuse(obstacles: Vec<Obstacle>) -> Result<()> {
     obstacles.into_iter().next().map_or(Ok(()), |(_, invalid)| Err(BadInput(invalid).into()))
 }
@@ -81,11 +78,11 @@ impl Aws {
     }
 
     fn remember(&self, found: Inventory) -> Arc<Inventory> {
-        lock(&self.known).insert(Arc::new(found)).clone()
+        self.known.locked().insert(Arc::new(found)).clone()
     }
 
     async fn recall(&self, id: ClusterId) -> Result<Arc<Inventory>> {
-        let known = lock(&self.known).clone().filter(|known| known.owner == Some(id));
+        let known = self.known.locked().clone().filter(|known| known.owner == Some(id));
         match known {
             Some(known) => Ok(known),
             None => Ok(self.remember(self.inventory(id).await?)),

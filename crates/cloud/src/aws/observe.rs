@@ -5,6 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 use futures::future::{join_all, try_join_all};
 use kubestead_spec::ClusterId;
+use kubestead_spec::layout::CONTROL_PLANE_GROUP;
 use kubestead_spec::site::{Site, label};
 
 use super::client::Client;
@@ -53,7 +54,9 @@ impl Aws {
     /// The control plane's are asked for first, and then those with volumes.
     async fn protected(&self, found: &Inventory) -> Result<Vec<String>> {
         let mut servers = Vec::from_iter(&found.servers);
-        servers.sort_by_key(|(node, server)| (server.tag(label::GROUP) != "cp", !found.volumes.contains_key(node)));
+        servers.sort_by_key(|(node, server)| {
+            (server.tag(label::GROUP) != CONTROL_PLANE_GROUP, !found.volumes.contains_key(node))
+        });
         let asked =
             servers.iter().take(MOST_PROTECTIONS).map(|(_, server)| self.is_protected(server.get("instanceId").into()));
         Ok(try_join_all(asked.collect::<Vec<_>>()).await?.into_iter().flatten().collect())

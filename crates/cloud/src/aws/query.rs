@@ -26,11 +26,7 @@ pub fn elb(action: &'static str) -> Query {
 
 /// As a form, or as what follows the question mark of a URL.
 pub fn encode<'a>(fields: impl IntoIterator<Item = (&'a str, &'a str)>) -> String {
-    let escape = |byte: u8| match byte {
-        _ if byte.is_ascii_alphanumeric() || b"-_.~".contains(&byte) => char::from(byte).to_string(),
-        _ => format!("%{byte:02X}"),
-    };
-    let pair = |(key, value): (&str, &str)| format!("{key}={}", value.bytes().map(escape).collect::<String>());
+    let pair = |(key, value): (&str, &str)| format!("{key}={}", crate::url::encode(value));
     fields.into_iter().map(pair).collect::<Vec<_>>().join("&")
 }
 

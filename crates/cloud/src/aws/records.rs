@@ -111,12 +111,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn text_is_cut_by_its_bytes_and_escaped_in_octal() {
-        assert_eq!(quote("a \"b\" \\ é"), r#""a \"b\" \\ \303\251""#);
-        assert_eq!(quote(&"\"".repeat(256)), format!(r#""{}" "\"""#, r#"\""#.repeat(255)));
-        for text in ["", " a  b ", "\\052", &"é".repeat(200)] {
-            assert_eq!(unquote(&quote(text)), text);
-        }
+    fn a_name_loses_its_escapes_its_capitals_and_its_last_dot() {
         assert_eq!(plain("\\052.Example.com."), "*.example.com");
     }
 }

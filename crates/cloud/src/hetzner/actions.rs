@@ -1,10 +1,11 @@
 //! Waiting for actions. Whichever task has the turn asks for those of all tasks at once.
 
 use std::collections::BTreeMap;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
+use kubestead_spec::Locked;
 use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
@@ -21,7 +22,7 @@ pub(super) struct Actions {
 
 impl Actions {
     fn watched(&self) -> MutexGuard<'_, BTreeMap<u64, (Instant, Value)>> {
-        self.watched.lock().unwrap_or_else(PoisonError::into_inner)
+        self.watched.locked()
     }
 
     fn running(&self) -> Vec<(u64, Instant)> {

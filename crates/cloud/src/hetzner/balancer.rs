@@ -1,6 +1,7 @@
 //! The load balancer. It finds its targets by a label, so a new server costs it no request.
 
 use kubestead_spec::cluster::LoadBalancer;
+use kubestead_spec::layout::CONTROL_PLANE_GROUP;
 use kubestead_spec::layout::port;
 use kubestead_spec::site::{self, Edit, label, stamp};
 use kubestead_spec::{ClusterId, Invalid};
@@ -68,7 +69,7 @@ impl Hetzner {
         let listed =
             self.cluster.nodes().into_iter().filter(|node| is_for_all || node.is_control_plane()).map(|node| node.name);
         let present = found.servers.iter().filter(|(node, server)| {
-            node.stands_in_for().is_none() && (is_for_all || server.label(label::GROUP) == Some("cp"))
+            node.stands_in_for().is_none() && (is_for_all || server.label(label::GROUP) == Some(CONTROL_PLANE_GROUP))
         });
         let targets =
             listed.chain(present.map(|(node, _)| node.clone())).collect::<std::collections::BTreeSet<_>>().len();

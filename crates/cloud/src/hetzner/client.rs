@@ -1,9 +1,10 @@
 //! The one way to Hetzner's API: pages, the rate budget, and what each error means.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
+use kubestead_spec::Locked;
 use kubestead_spec::{BadInput, Secret};
 use reqwest::header::{CONTENT_TYPE, HeaderMap};
 use reqwest::{Method, Url};
@@ -119,11 +120,6 @@ pub struct Client {
     pub(super) actions: Actions,
 }
 
-/// As a value in a query, or a part of a path.
-pub(super) fn encode(text: &str) -> String {
-    kubestead_spec::node::percent_encode(text).replace("%2D", "-").replace("%2E", ".").replace("%5F", "_")
-}
-
 impl Client {
     pub fn new(environment: &Environment) -> Result<Self> {
         let given = |name: &str| environment.get(name).map(|value| value.trim()).filter(|value| !value.is_empty());
@@ -162,8 +158,7 @@ impl Client {
     }
 
     async fn send(&self, method: &Method, path: &str, body: &Value) -> Result<Value> {
-        let (budget, _turn) =
-            (|| self.budget.lock().unwrap_or_else(PoisonError::into_inner), self.turns.acquire().await?);
+        let (budget, _turn) = (|| self.budget.locked(), self.turns.acquire().await?);
         let turn = budget().take();
         sleep_until(turn).await;
         let mut request =
@@ -226,7 +221,7 @@ impl Client {
     /// From every page.
     pub(super) async fn list<T: DeserializeOwned>(&self, path: &str, filter: Option<(&str, &str)>) -> Result<Vec<T>> {
         let (key, mut page, mut all) = (path.rsplit('/').next().unwrap_or(path), 1, Vec::new());
-        let filter = filter.map(|(name, value)| format!("&{name}={}", encode(value))).unwrap_or_default();
+        let filter = filter.map(|(name, value)| format!("&{name}={}", crate::url::encode(value))).unwrap_or_default();
         loop {
             let mut answer = self
                 .get(&format!("{path}?page={page}&per_page={}{filter}", if key == "rrsets" { 100 } else { 50 }))

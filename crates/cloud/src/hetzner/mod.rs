@@ -13,10 +13,11 @@ mod volumes;
 mod zone;
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
+use kubestead_spec::Locked;
 use kubestead_spec::cluster::{self, Cluster};
 use kubestead_spec::site::{Balancer, Labels, Server, Site, Volume};
 use kubestead_spec::{BadInput, ClusterId, Name};
@@ -60,12 +61,12 @@ impl Hetzner {
     }
 
     fn known(&self) -> Known {
-        self.known.lock().unwrap_or_else(PoisonError::into_inner).clone()
+        self.known.locked().clone()
     }
 
     async fn remember(&self, found: &Found) {
         *self.groups.lock().await = found.groups.clone();
-        *self.known.lock().unwrap_or_else(PoisonError::into_inner) = Known {
+        *self.known.locked() = Known {
             network: self.network_id(found),
             firewall: found.firewall.as_ref().map(|own| own.id),
             key: found.key.as_ref().map(|own| own.name.clone()),

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use kubestead_spec::ClusterId;
+use kubestead_spec::layout::CONTROL_PLANE_GROUP;
 use kubestead_spec::site::{self, Labels, label, stamp};
 use reqwest::Method;
 use serde_json::{Value, json};
@@ -151,7 +152,7 @@ impl Hetzner {
         let body = json!({
             "name": order.node, "labels": order.labels, "server_type": order.kind, "image": order.image, "location": self.settings.location,
             "networks": [network], "firewalls": [{"firewall": firewall}], "ssh_keys": [key], "user_data": order.user_data.expose(),
-            "placement_group": self.place(id, order.labels.get(label::GROUP).map_or("cp", String::as_str)).await?,
+            "placement_group": self.place(id, order.labels.get(label::GROUP).map_or(CONTROL_PLANE_GROUP, String::as_str)).await?,
             "public_net": {"enable_ipv4": true, "enable_ipv6": self.cluster.spec.network.ipv6.is_some()},
         });
         let (made, is_done) = self.make::<Server>(id, "servers", &body).await?;

@@ -9,7 +9,8 @@ use kubestead_spec::site::{Record, RecordValue};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::client::{Client, Tries, code, encode};
+use super::client::{Client, Tries, code};
+use crate::url::encode;
 use crate::{Zone, txt};
 
 /// In one request.

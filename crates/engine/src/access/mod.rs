@@ -12,38 +12,18 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use futures::future::join_all;
 use jiff::Timestamp;
-use kubestead_kubeapi::Credential;
-use kubestead_pki::{Certificate, Key, Profile, Secrets};
+use kubestead_pki::{Certificate, Profile, Secrets};
 use kubestead_providers::ApiRoute;
-
-use kubestead_spec::node::Authority;
 use kubestead_spec::{BadInput, Name};
 use rustix::fs::{MemfdFlags, Mode};
 use serde_json::{Value, json};
 
 use self::kubeconfig::{Target, url};
 use crate::api::{Server, Servers};
+use crate::credentials::{IN_MEMORY, for_admin, issue};
 use crate::{Engine, Handover, PullHost, Workspace};
 
 const HOUR: Duration = Duration::from_secs(3600);
-/// Long enough for a watch or a port-forward that runs all day.
-const IN_MEMORY: Duration = Duration::from_secs(24 * 3600);
-
-fn issue(secrets: &Secrets, profile: &Profile, lifetime: Duration) -> Result<Credential> {
-    let key = Key::generate()?;
-    let certificate =
-        secrets.signer(Authority::Kubernetes)?.sign(profile, &key.public(), Timestamp::now(), lifetime)?;
-    Ok(Credential { certificate, key: key.pem().clone() })
-}
-
-/// Needs no binding, so it can make the first one and mend a deleted one. It never leaves this process.
-pub(crate) fn for_engine(secrets: &Secrets) -> Result<Credential> {
-    issue(secrets, &Profile::client("kubestead", Some("system:masters")), IN_MEMORY)
-}
-
-fn for_admin(secrets: &Secrets, lifetime: Duration) -> Result<Credential> {
-    issue(secrets, &Profile::client("kubestead-admin", Some(&secrets.admin_group())), lifetime)
-}
 
 /// An administrator's kubeconfig for use on a node, through its balancer, and when it is due to be renewed.
 pub fn on_node(secrets: &Secrets, lifetime: Duration) -> Result<(Value, Timestamp)> {

@@ -5,7 +5,7 @@ mod content;
 mod steps;
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
 use kubestead_addons::chart::Chart;
@@ -14,6 +14,7 @@ use kubestead_addons::prune::Wanted;
 use kubestead_addons::{Api, Object, ReleaseId, files};
 use kubestead_plan::addons::{Addon, Source, declared, values};
 use kubestead_plan::{Observed, Refusal};
+use kubestead_spec::Locked;
 use kubestead_spec::{BadInput, Name, cluster};
 use serde_json::{Map, Value};
 use tokio::sync::watch;
@@ -36,10 +37,6 @@ pub(crate) struct Addons {
 /// A chart without our values, which follow what is observed.
 #[derive(Clone)]
 struct ChartFiles(Chart, Vec<Map<String, Value>>);
-
-fn locked<T>(shared: &Mutex<T>) -> MutexGuard<'_, T> {
-    shared.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 impl Engine {
     fn bad_addon(&self, addon: &Addon, error: anyhow::Error) -> anyhow::Error {
@@ -87,16 +84,16 @@ impl Engine {
     /// None for an add-on that is no chart.
     fn chart(&self, addon: &Addon) -> Result<Option<Chart>> {
         let Source::Chart(settings, ours) = &addon.source else { return Ok(None) };
-        let known = locked(&self.addons.charts).get(&addon.name).cloned();
+        let known = self.addons.charts.locked().get(&addon.name).cloned();
         let ChartFiles(chart, layers) =
             known.map_or_else(|| self.read_chart(settings), Ok).map_err(|error| self.bad_addon(addon, error))?;
-        locked(&self.addons.charts).insert(addon.name.clone(), ChartFiles(chart.clone(), layers.clone()));
+        self.addons.charts.locked().insert(addon.name.clone(), ChartFiles(chart.clone(), layers.clone()));
         Ok(Some(Chart { values: values(ours, &layers, settings), ..chart }))
     }
 
     /// A chart has none.
     async fn objects(&self, addon: &Addon) -> Result<Arc<Vec<Object>>> {
-        if let Some(known) = locked(&self.addons.objects).get(&addon.name) {
+        if let Some(known) = self.addons.objects.locked().get(&addon.name) {
             return Ok(known.clone());
         }
         let read = match &addon.source {
@@ -112,7 +109,7 @@ impl Engine {
             Source::Chart(..) => Ok(Vec::new()),
         };
         let objects = Arc::new(read.map_err(|error| self.bad_addon(addon, error))?);
-        locked(&self.addons.objects).insert(addon.name.clone(), objects.clone());
+        self.addons.objects.locked().insert(addon.name.clone(), objects.clone());
         Ok(objects)
     }
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
 use kubestead_plan::adoption::{self, Hosts, Unsaved};
-use kubestead_plan::{Action, Disruption, Observed, Plan, Step, ownership};
+use kubestead_plan::{Action, Disruption, Observed, Plan, Step};
 use kubestead_protocol::Report;
 use kubestead_providers::borrowed::closed_paths;
 use kubestead_spec::cluster::Provider;
@@ -83,10 +83,7 @@ impl Engine {
             BadInput::new(cause, "`kubestead adopt --from ADDRESS` writes such a file")
         );
         let observed = self.observe_machines().await?;
-        observed
-            .owner
-            .map_or(Ok(()), |_| ownership(&self.desired, &observed))
-            .map_err(|refusal| self.explain(refusal))?;
+        observed.owner.map_or(Ok(()), |_| self.require_ours(&observed))?;
         let is_adopting = self.desired.secrets.as_ref().is_some_and(|secrets| secrets.is_being_adopted());
         let moving =
             observed.reports().filter(|(_, report)| is_adopting && report.generation.is_some() && !report.proven);

@@ -17,8 +17,8 @@ use kubestead_spec::node::Authority;
 use kubestead_spec::{Endpoint, Name, yaml};
 use serde_json::{Value, json};
 
-use crate::access::for_engine;
 use crate::api::Server;
+use crate::credentials::for_engine;
 use crate::execute::summarise;
 use crate::{Engine, PARALLEL};
 

@@ -1,4 +1,4 @@
-//! The executor. It runs each step once, and leaves every choice to the planner.
+//! The executor. It runs a plan stage by stage, and leaves the choice of steps to the planner.
 
 mod adoption;
 mod artifacts;

@@ -1,7 +1,6 @@
 //! The operator: the same loop as `apply`, driven by the `Cluster` resource from a control-plane node.
 
 mod driver;
-mod mandate;
 mod resource;
 mod setup;
 mod status;
@@ -16,7 +15,6 @@ use kubestead_spec::{BadInput, Problems};
 use serde_json::{Value, json};
 
 use self::driver::{Driver, Interrupted};
-pub(crate) use self::mandate::Mandate;
 pub(crate) use self::resource::pause;
 use self::setup::Home;
 use self::status::{Reporter, Resource, State};

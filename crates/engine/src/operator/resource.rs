@@ -11,8 +11,8 @@ use kubestead_spec::cluster::{self, Cluster};
 use kubestead_spec::resource::{self, COLLECTION, DEFINITION, DEFINITIONS, annotation};
 use serde_json::{Value, json};
 
-use super::mandate::{self, Mandate};
 use crate::Engine;
+use crate::mandate::{self, Mandate};
 
 const POLICY: &str = "kubestead-operator";
 /// With this manager and this annotation, either kind of `kubectl apply` takes over the fields, and can remove them.

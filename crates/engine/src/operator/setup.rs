@@ -20,9 +20,9 @@ use kubestead_spec::roster::Roster;
 use kubestead_spec::{Name, layout, resource};
 use kubestead_sys::{files, process};
 
-use super::Mandate;
 use super::driver::Driver;
 use super::status::{Reporter, Resource};
+use crate::mandate::Mandate;
 use crate::{Engine, OnNode, Workspace, named};
 
 /// The command line's default.

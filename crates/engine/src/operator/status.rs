@@ -14,7 +14,7 @@ use kubestead_spec::resource::annotation;
 use kubestead_spec::{Digest, Name};
 use serde_json::{Value, json};
 
-use crate::access::for_engine;
+use crate::credentials::for_engine;
 
 const ANSWER: Duration = Duration::from_secs(5);
 const MAX_STEPS: usize = 100;

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use kubestead_spec::cluster::{LabelKey, LabelValue, OWN_LABELS, POOL_LABEL};
+use kubestead_spec::layout::CONTROL_PLANE_GROUP;
 use serde_json::{Value, json};
 
 use super::reader::{Reader, items, text};
@@ -87,7 +88,7 @@ pub fn carry(inventory: &Inventory, workers: &[&Host], entries: Vec<Value>, read
     let mut pools = Vec::from_iter(alike);
     // Those with a name of their own come first, and so keep it.
     pools.sort_by_key(|(traits, places)| (traits.name.is_none(), places.first().copied().unwrap_or(usize::MAX)));
-    let (mut taken, mut blocks) = (BTreeSet::from(["cp".to_owned()]), Vec::new());
+    let (mut taken, mut blocks) = (BTreeSet::from([CONTROL_PLANE_GROUP.to_owned()]), Vec::new());
     for (index, (traits, places)) in pools.into_iter().enumerate() {
         let exact =
             groups.iter().find(|(group, own)| **own == places && !ROLES.contains(group)).map(|(group, _)| *group);

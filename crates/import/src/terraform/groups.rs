@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use kubestead_spec::Problem;
 use kubestead_spec::cluster::MAX_NODES;
+use kubestead_spec::layout::CONTROL_PLANE_GROUP;
 use serde_json::{Value, json};
 
 use super::block::Block;
@@ -87,7 +88,7 @@ fn fill(
     image: Option<&str>,
     draft: &mut Draft,
 ) -> Vec<(String, String)> {
-    let label = block["name"].as_str().unwrap_or("cp").to_owned();
+    let label = block["name"].as_str().unwrap_or(CONTROL_PLANE_GROUP).to_owned();
     let own: Vec<_> = groups.iter().flat_map(|group| &group.ids).map(|id| id.parse::<u32>().unwrap_or(0)).collect();
     let counted: Vec<_> = (1..=own.len() as u32).collect();
     let is_usable = !own.contains(&0) && BTreeSet::from_iter(&own).len() == own.len();
@@ -167,7 +168,7 @@ pub fn carry(
         plane["runWorkloads"] = runs_workloads.into();
     }
     draft.spec["controlPlane"] = plane;
-    let (mut taken, mut blocks) = (BTreeSet::from(["cp".to_owned()]), Vec::new());
+    let (mut taken, mut blocks) = (BTreeSet::from([CONTROL_PLANE_GROUP.to_owned()]), Vec::new());
     for (index, group) in pools.iter().enumerate() {
         let (name, path) = (unique(&mend(&group.name, "workers"), &mut taken), format!("pools.{index}"));
         if name != group.name {

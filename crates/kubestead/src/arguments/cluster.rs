@@ -26,7 +26,7 @@ pub enum ClusterCommand {
     /// Print a cluster file made from Terraform variables or a Kubespray inventory
     Import(Import),
     /// Take over a running kubeadm cluster in place, or write its cluster file
-    Adopt(crate::commands::Adopt),
+    Adopt(super::Adopt),
     /// Print the JSON Schema of the cluster file
     Schema,
     /// Check the cluster file, without root or network

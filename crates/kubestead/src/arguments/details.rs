@@ -174,3 +174,31 @@ pub enum Image {
         archive: PathBuf,
     },
 }
+
+#[derive(Args)]
+pub struct Adopt {
+    /// Only show the steps, with every setting that would differ
+    #[arg(long, conflicts_with = "from")]
+    pub plan: bool,
+    /// Only write the cluster file, from the control-plane host at this address
+    #[arg(long, value_name = "ADDRESS", help_heading = "Writing the file")]
+    pub from: Option<String>,
+    /// The cluster's name
+    #[arg(long, default_value = "adopted", requires = "from", help_heading = "Writing the file")]
+    pub name: Name,
+    /// root, or a user whom sudo asks for no password [default: your OpenSSH configuration's]
+    #[arg(long, requires = "from", help_heading = "Writing the file")]
+    pub user: Option<String>,
+    /// The hosts' SSH port
+    #[arg(long, requires = "from", help_heading = "Writing the file")]
+    pub port: Option<u16>,
+    /// A private key, relative to the cluster file
+    #[arg(long, value_name = "FILE", requires = "from", help_heading = "Writing the file")]
+    pub key_file: Option<String>,
+    /// An OpenSSH configuration to use in place of yours, relative to the cluster file
+    #[arg(long, value_name = "FILE", requires = "from", help_heading = "Writing the file")]
+    pub config_file: Option<String>,
+    /// Where binaries come from
+    #[arg(long, default_value = "upstream", requires = "from", help_heading = "Writing the file")]
+    pub source: SourceChoice,
+}

@@ -3,10 +3,10 @@
 use std::net::Ipv4Addr;
 use std::path::PathBuf;
 
-use clap::{Args, Subcommand};
+use clap::{ArgGroup, Args, Subcommand};
 use kubestead_spec::layout::NAMESPACE;
 use kubestead_spec::node::Component;
-use kubestead_spec::{ClusterId, Name};
+use kubestead_spec::{ClusterId, Endpoint, Name};
 
 #[derive(Args)]
 pub struct Render {
@@ -53,7 +53,7 @@ pub enum AgentTask {
         api: bool,
     },
     /// Make this host its part of a cluster with the provider `pull`, and keep following the file. Run it in a unit
-    Pull(crate::pull::Pull),
+    Pull(Pull),
     /// Become what the agent has rendered for a component. The units of a host with --own-units do this
     Exec { component: Component },
     /// Take this node's pods, data and all our files off this machine
@@ -73,4 +73,33 @@ pub enum AgentTask {
         #[arg(last = true)]
         command: Vec<String>,
     },
+}
+
+#[derive(Args)]
+#[command(group(ArgGroup::new("holds").required(true)))]
+pub struct Pull {
+    /// On a control-plane host: the file from `kubestead secrets create`. Its age key is in SOPS_AGE_KEY_FILE
+    #[arg(long, value_name = "FILE", group = "holds")]
+    pub secrets: Option<PathBuf>,
+    /// On the only control-plane host: make the secrets there, while it is blank
+    #[arg(long, group = "holds")]
+    pub make_secrets: bool,
+    /// On a worker: the file that `kubestead token create` prints
+    #[arg(long, value_name = "FILE", group = "holds")]
+    pub token: Option<PathBuf>,
+    /// On a control-plane host: keep an administrator's kubeconfig for this group in /run/kubestead-admin
+    #[arg(long, value_name = "GROUP", conflicts_with = "token")]
+    pub kubeconfig_group: Option<String>,
+    /// Where a worker asks to join [default: the control plane of the file, else of the token]
+    #[arg(long = "server", value_name = "HOST", conflicts_with_all = ["secrets", "make_secrets"])]
+    pub servers: Vec<Endpoint>,
+    /// The name of a worker that the file does not list [default: the host's]
+    #[arg(long, conflicts_with_all = ["secrets", "make_secrets"])]
+    pub name: Option<Name>,
+    /// The address of a host that the file does not list [default: by its routes]
+    #[arg(long)]
+    pub address: Option<Ipv4Addr>,
+    /// Write no units: the host has its own, each of which runs `kubestead agent exec COMPONENT`
+    #[arg(long)]
+    pub own_units: bool,
 }

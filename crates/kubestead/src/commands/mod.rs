@@ -28,8 +28,6 @@ use crate::handover;
 use crate::output::{self, count};
 use crate::progress::Terminal;
 
-pub use self::adopt::Adopt;
-
 const STEPS_PENDING: u8 = 3;
 
 struct Run<'a> {

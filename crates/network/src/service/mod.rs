@@ -5,12 +5,13 @@
 mod follow;
 
 use std::fs::{File, TryLockError};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use futures::stream::{self, StreamExt};
 use kubestead_kubeapi::{Client, refusal};
+use kubestead_spec::Locked;
 use kubestead_sys::files;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::watch;
@@ -48,7 +49,7 @@ pub struct Gauges(Mutex<Figures>);
 
 impl Gauges {
     pub fn figures(&self) -> MutexGuard<'_, Figures> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.locked()
     }
 }
 

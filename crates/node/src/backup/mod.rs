@@ -7,7 +7,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use jiff::Timestamp;
 use kubestead_backup::{Bucket, Contents, Etcdctl, Manifest, Scratch};
 use kubestead_protocol::{BackupCall, MAX_PIECE, Made, Response, RestoreState};
@@ -18,18 +18,10 @@ use kubestead_sys::{files, process};
 use tokio::task::spawn_blocking;
 
 pub(crate) use self::schedule::on_schedule;
+use crate::room::require_room;
 use crate::{Agent, Root, restore};
 
-/// A backup must never be what fills etcd's disk.
-const SPARE: u64 = 512 << 20;
 const SALVAGED: &str = "salvaged-";
-
-pub(crate) fn require_room(folder: &Path, bytes: u64) -> Result<()> {
-    let free = rustix::fs::statvfs(folder).map(|disk| disk.f_bavail * disk.f_frsize)?;
-    let (needed, shown) = (bytes + SPARE, folder.display());
-    ensure!(free >= needed, "{shown} has {} MiB free, and this takes {}; make room there", free >> 20, needed >> 20);
-    Ok(())
-}
 
 /// The oldest first.
 fn list(root: &Root) -> Result<Vec<BackupFile>> {

@@ -1,55 +1,14 @@
-//! The guard on etcd's first start.
-//!
-//! etcd reads its `initial-cluster` settings only when it finds no data. They describe the cluster to found or
-//! to join until this member has had data, and from then on a cluster that cannot be joined. So a member that
-//! loses its data fails to start, even when systemd starts it with no agent watching.
-
-use std::collections::BTreeMap;
-use std::net::Ipv4Addr;
+//! Whether etcd may start, and with which [settings](crate::etcd_start).
 
 use anyhow::{Context, Result, ensure};
-use kubestead_pki::Signed;
 use kubestead_protocol::RestoreState;
-use kubestead_spec::Name;
-use kubestead_spec::layout::{self, port};
+use kubestead_spec::layout;
 use kubestead_spec::node::{Component, NodeSpec};
 use kubestead_sys::files;
 
 use super::Findings;
-use crate::{Agent, Root, halt};
-
-/// What cannot be read counts as data.
-pub(crate) fn has_data(root: &Root) -> bool {
-    let log = files::list(&root.at(layout::ETCD_DATA).join("member/wal"));
-    log.map_or(true, |names| names.iter().any(|name| name.ends_with(".wal")))
-}
-
-pub(crate) fn initial_cluster(members: &BTreeMap<Name, Ipv4Addr>) -> String {
-    members
-        .iter()
-        .map(|(name, address)| format!("{name}=https://{address}:{}", port::ETCD_PEER))
-        .collect::<Vec<_>>()
-        .join(",")
-}
-
-/// As if this member had had data, whether or not a pass has seen any.
-pub(crate) fn bar_empty_start(agent: &Agent) -> Result<()> {
-    agent.state().note_etcd_data()?;
-    let Some(generation) = agent.generation() else { return Ok(()) };
-    files::write(&agent.root.at(layout::ETCD_ENVIRONMENT), unjoinable(&generation.spec), files::PRIVATE)
-}
-
-fn unjoinable(spec: &NodeSpec) -> String {
-    environment("existing", &[(spec.name.clone(), spec.address)].into(), "none")
-}
-
-fn environment(state: &str, members: &BTreeMap<Name, Ipv4Addr>, token: &str) -> String {
-    let variables = [("", initial_cluster(members)), ("_STATE", state.into()), ("_TOKEN", token.into())];
-    variables
-        .iter()
-        .map(|(suffix, value)| format!("ETCD_INITIAL_CLUSTER{suffix}={}\n", kubestead_spec::shell_quote(value)))
-        .collect()
-}
+use crate::Agent;
+use crate::etcd_start::{environment, unjoinable};
 
 /// The units that must not be started now.
 pub(super) fn held_back(agent: &Agent, spec: &NodeSpec, findings: &mut Findings) -> &'static [Component] {
@@ -66,7 +25,7 @@ fn keep(agent: &Agent, spec: &NodeSpec, findings: &mut Findings) -> Result<()> {
     if spec.components.etcd.is_none() {
         return Ok(());
     }
-    let (has_data, mut state) = (has_data(&agent.root), agent.state());
+    let (has_data, mut state) = (agent.root.has_etcd_data(), agent.state());
     let first = has_data && !state.had_etcd_data();
     if first {
         state.note_etcd_data()?;
@@ -91,21 +50,4 @@ fn keep(agent: &Agent, spec: &NodeSpec, findings: &mut Findings) -> Result<()> {
         layout::ETCD_DATA
     );
     Ok(())
-}
-
-/// Takes a founding record, or a call to join. The data of a member that etcd has dropped is set aside for that.
-pub(crate) async fn enlist(agent: &Agent, record: Signed) -> Result<()> {
-    if !agent.state().must_start_over(&record)? {
-        return agent.change(|state| state.found(record));
-    }
-    let _hold = halt::hold(agent).await?;
-    halt::kill_control_plane(&agent.root).await?;
-    let (data, aside) =
-        (agent.root.at(layout::ETCD_DATA).join("member"), agent.root.at(layout::ETCD_DATA).join("member.removed"));
-    if data.exists() {
-        files::remove_tree(&aside)?;
-        std::fs::rename(&data, &aside).and_then(|()| files::sync_parent(&aside))?;
-    }
-    agent.upkeep().damage = None;
-    agent.change(|state| state.found(record))
 }

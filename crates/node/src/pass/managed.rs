@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use kubestead_render::{Rendered, TOOL_MARK, agent_unit, render, unit_path};
+use kubestead_render::{Rendered, agent_unit, render, unit_path};
 use kubestead_spec::facts::Facts;
 
 use kubestead_spec::node::{Component, File, Generation};
@@ -11,19 +11,6 @@ use kubestead_sys::files;
 
 use super::Findings;
 use crate::{Root, systemd};
-
-/// Whether a tool's path is free, or holds a script of ours or what is left of one.
-pub(crate) fn may_write_tool(root: &Root, path: &str) -> bool {
-    let path = root.at(path);
-    match path.symlink_metadata() {
-        Ok(meta) => {
-            meta.is_file()
-                && files::read_up_to(&path, TOOL_MARK.len())
-                    .is_ok_and(|start| start.is_empty() || start.starts_with(TOOL_MARK.as_bytes()))
-        }
-        Err(_) => true,
-    }
-}
 
 /// With the agent's own unit.
 pub(super) fn keep(root: &Root, rendered: &Rendered, findings: &mut Findings) {
@@ -36,7 +23,7 @@ pub(super) fn keep(root: &Root, rendered: &Rendered, findings: &mut Findings) {
 pub(super) fn keep_files(root: &Root, rendered: &Rendered, findings: &mut Findings) {
     let mode = |file: &File| if matches!(file, File::Secret(_)) { files::PRIVATE } else { files::PUBLIC };
     let plain = rendered.files.iter().map(|(path, file)| (path, file.content(), mode(file)));
-    let tools = rendered.tools.iter().filter(|(path, _)| may_write_tool(root, path));
+    let tools = rendered.tools.iter().filter(|(path, _)| root.may_write_tool(path));
     let tools = tools.map(|(path, script)| (path, script.as_str(), files::EXECUTABLE));
 
     for (path, content, mode) in plain.chain(tools) {
@@ -56,12 +43,11 @@ pub(super) async fn sweep(root: &Root, current: &Rendered, kept: &[Arc<Generatio
         let units: Vec<Component> = old.units.into_keys().filter(gone).collect();
         systemd::stop(units.clone()).await?;
         if units.contains(&Component::KubeProxy) {
-            crate::wipe::remove_service_rules().await?;
+            crate::packet_rules::remove_service_rules().await?;
         }
         let plain = old.files.into_keys().filter(|path| !current.files.contains_key(path));
         let links = old.links.into_keys().filter(|path| !current.links.contains_key(path));
-        let tools =
-            old.tools.into_keys().filter(|path| !current.tools.contains_key(path) && may_write_tool(root, path));
+        let tools = old.tools.into_keys().filter(|path| !current.tools.contains_key(path) && root.may_write_tool(path));
         for path in units.iter().copied().map(systemd::boot_link).chain(plain).chain(links).chain(tools) {
             if files::optional(std::fs::remove_file(root.at(&path)))?.is_some() {
                 tracing::info!("removed {path}");

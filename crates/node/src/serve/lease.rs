@@ -1,8 +1,9 @@
 //! This agent's vote for the one writer. It lives in memory, and ends with the run's connections.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use kubestead_protocol::{Holder, LEASE_EXPIRY};
+use kubestead_spec::Locked;
 use tokio::time::Instant;
 
 /// Kept by each connection of the holder.
@@ -17,7 +18,7 @@ fn live(grant: &Option<(Weak<Holder>, Instant)>) -> Option<Grip> {
 
 impl Lease {
     fn grant(&self) -> MutexGuard<'_, Option<(Weak<Holder>, Instant)>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.locked()
     }
 
     /// Takes or renews the lease, or says who has it.

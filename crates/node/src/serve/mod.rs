@@ -43,7 +43,7 @@ pub(crate) fn bind_socket(agent: &Agent) -> Result<UnixListener> {
 }
 
 pub(crate) fn bind_port(agent: &Agent) -> Result<TcpListener> {
-    crate::balancer::listen((Ipv4Addr::UNSPECIFIED, agent.port).into())
+    crate::tcp::listen((Ipv4Addr::UNSPECIFIED, agent.port).into())
 }
 
 pub(crate) async fn listen_socket(agent: Arc<Agent>, listener: UnixListener) -> Result<()> {
@@ -63,7 +63,7 @@ pub async fn listen_tls(agent: Arc<Agent>, listener: TcpListener) -> Result<()> 
     let mut acceptor = Acceptor::new(&shown, known.clone())?;
     loop {
         let permit = handshakes.clone().acquire_owned().await?;
-        let stream = crate::balancer::accept(&listener).await;
+        let stream = crate::tcp::accept(&listener).await;
         if !Arc::ptr_eq(&shown, &agent.identity()) {
             shown = agent.identity();
             acceptor = Acceptor::new(&shown, known.clone())?;

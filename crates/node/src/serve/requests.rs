@@ -16,8 +16,8 @@ use tokio::task::spawn_blocking;
 use super::lease::Grip;
 use super::{Caller, workers};
 use crate::halt::{self, Hold};
-use crate::pass::{binaries, etcd, images};
-use crate::{Agent, etcdctl, peers};
+use crate::pass::{binaries, images};
+use crate::{Agent, etcd_start, etcdctl, peers};
 
 /// The caller has a deadline of its own. This one only frees the connection.
 const FORWARD: Duration = Duration::from_secs(3600);
@@ -72,7 +72,7 @@ pub(super) async fn answer(
         Request::Enrol(enrolment) => done(agent.change(|state| state.enrol(enrolment)))?,
         Request::GetRoster => Response::Roster(agent.state().signed_roster()),
         Request::PutRoster(signed) => done(agent.change(|state| state.put_roster(signed)))?,
-        Request::Found(signed) => done(etcd::enlist(agent, signed).await.map(|()| *hold = None))?,
+        Request::Found(signed) => done(etcd_start::enlist(agent, signed).await.map(|()| *hold = None))?,
         Request::PutGeneration(signed) => {
             done(agent.change(|state| state.put_generation(signed, |new| can_run(agent, new))))?
         }

@@ -214,12 +214,12 @@ impl State {
     pub fn found(&mut self, signed: Signed) -> Result<()> {
         let new: Held<Founding> = open(signed, self.enrolment())?;
         // The mark of earlier data goes last: without it, an old founding would start an empty cluster.
-        let half_taken = new.content.existing && self.had_etcd_data && !crate::pass::etcd::has_data(&self.root);
+        let half_taken = new.content.existing && self.had_etcd_data && !self.root.has_etcd_data();
         if self.founding() == Some(&new.content) && !half_taken {
             return Ok(());
         }
         let started = self.had_etcd_data || self.generations.last() > 0;
-        let served = (started && !new.content.existing) || crate::pass::etcd::has_data(&self.root);
+        let served = (started && !new.content.existing) || self.root.has_etcd_data();
         ensure!(!served, "this node has been started as part of a cluster, and cannot found another");
         let named = self.enrolment().is_some_and(|enrolment| new.content.members.contains_key(&enrolment.name));
         ensure!(named, "this node is not among the founding members");

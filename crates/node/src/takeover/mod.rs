@@ -16,8 +16,7 @@ use kubestead_sys::files::{self, Record};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::processes::unbar_kubelet;
-use crate::pass::managed::may_write_tool;
-use crate::{Agent, Root, backup, facts, systemd};
+use crate::{Agent, Root, backup, systemd, written};
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -183,8 +182,6 @@ async fn stop_ours(root: &Root) -> Result<()> {
 
 /// What a generation has written where kubeadm had nothing.
 fn remove_ours(root: &Root, spec: &NodeSpec) -> Result<()> {
-    let rendered = kubestead_render::render(spec, &facts::measure(root, Some(1500)))?;
-    let leaves = spec.certificates.iter().flat_map(|certificates| &certificates.leaves);
     // A kubelet's certificates are behind links, each in a file with a date.
     let is_dated = |name: &String| {
         [Leaf::KubeletClient, Leaf::KubeletServer].iter().any(|leaf| name.starts_with(&format!("{}-2", leaf.name())))
@@ -193,11 +190,9 @@ fn remove_ours(root: &Root, spec: &NodeSpec) -> Result<()> {
         .into_iter()
         .filter(is_dated)
         .map(|name| format!("{}/{name}", layout::KUBELET_PKI));
-    let tools = rendered.tools.into_keys().filter(|path| may_write_tool(root, path));
-    let paths = rendered.files.into_keys().chain(leaves.flat_map(|leaf| [leaf.cert_path(), leaf.key_path()]));
-    paths
+    written::paths(root, spec)?
+        .into_iter()
         .chain(dated)
-        .chain(tools)
         .filter(|path| !aside::has(root, path))
         .try_for_each(|path| files::remove(&root.at(path)))
 }

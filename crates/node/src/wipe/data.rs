@@ -8,8 +8,7 @@ use kubestead_spec::layout::{self, CONTAINERD_DATA, CONTAINERD_STATE, ETCD_DATA,
 use kubestead_spec::node::NodeSpec;
 use kubestead_sys::files;
 
-use crate::Root;
-use crate::pass::managed::may_write_tool;
+use crate::{Root, written};
 
 /// Folders, and what our components put there. A star stands for any text.
 const CONTROL_PLANE: [(&str, &str); 2] = [
@@ -80,16 +79,7 @@ impl<'a> Remover<'a> {
 
     /// The files, tools and certificates of one generation. Its units go apart from them.
     pub fn rendered(&mut self, spec: &NodeSpec) -> Result<()> {
-        let rendered = kubestead_render::render(spec, &crate::facts::measure(self.root, Some(1500)))?;
-        let leaves = spec
-            .certificates
-            .iter()
-            .flat_map(|certificates| &certificates.leaves)
-            .flat_map(|leaf| [leaf.cert_path(), leaf.key_path()]);
-        let tools = rendered.tools.into_keys().filter(|path| may_write_tool(self.root, path)).collect::<Vec<_>>();
-        for path in
-            rendered.files.into_keys().filter(|path| !path.starts_with(layout::UNITS)).chain(leaves).chain(tools)
-        {
+        for path in written::paths(self.root, spec)?.into_iter().filter(|path| !path.starts_with(layout::UNITS)) {
             self.mounts.extend(files::remove_tree(&self.root.at(&path))?);
             Path::new(&path).parent().map_or(Ok(()), |folder| self.entries(folder, ""))?;
         }

@@ -1,7 +1,6 @@
 //! Taking all that is ours off a borrowed host. It can be killed and repeated, since the stamp goes last.
 
 mod data;
-mod network;
 mod pods;
 
 use std::path::PathBuf;
@@ -14,10 +13,9 @@ use kubestead_spec::{ClusterId, layout};
 use kubestead_sys::files::{self, Record};
 use kubestead_sys::process;
 
-pub(crate) use self::network::remove_service_rules;
 use crate::pass::prepare;
 use crate::state::State;
-use crate::{Root, systemd, takeover};
+use crate::{Root, packet_rules, systemd, takeover};
 
 /// Returns the mounts that stay, with their data.
 pub async fn wipe(cluster: ClusterId) -> Result<Vec<PathBuf>> {
@@ -59,7 +57,7 @@ pub async fn wipe(cluster: ClusterId) -> Result<Vec<PathBuf>> {
     systemd::kill(units.clone()).await?;
     if ran_pods {
         pods::end(&root).await?;
-        network::remove().await?;
+        packet_rules::remove_all().await?;
     }
     let specs: Vec<_> = state.generations.kept().iter().map(|generation| generation.spec.clone()).collect();
     if specs.iter().any(|spec| spec.host.swap_off) {

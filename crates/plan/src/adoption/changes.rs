@@ -9,7 +9,8 @@ use kubestead_spec::layout;
 use kubestead_spec::node::{Component, NodeSpec};
 use serde_json::json;
 
-use super::{Host, release_of};
+use super::Host;
+use crate::etcd_version::release_of;
 use crate::{Change, Class, Machine, Refusal, diff};
 
 /// As the agent will measure them, where there is none yet.

@@ -12,7 +12,8 @@ use kubestead_spec::{Name, Version};
 use serde_json::Value;
 
 use super::host::items;
-use super::{Host, Hosts, Obstacles, is_adopted, release_of};
+use super::{Host, Hosts, Obstacles, is_adopted};
+use crate::etcd_version::release_of;
 use crate::{Change, Observed, Refusal, preflight, serving};
 
 /// With another value of these, a kubelet would restart or refuse running pods, or their tokens would stop working.

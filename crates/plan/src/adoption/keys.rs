@@ -8,8 +8,9 @@ use kubestead_spec::{Invalid, Name, Secret};
 use serde_json::Value;
 
 use super::host::{document, items};
-use super::{Host, Hosts, Obstacles, checks, release_of};
+use super::{Host, Hosts, Obstacles, checks};
 use crate::Refusal;
+use crate::etcd_version::release_of;
 
 fn authority(host: &Host, authority: Authority, now: Timestamp) -> Result<KeyPair, Invalid> {
     let (path, key_path) = (authority.trust_path(), authority.key_path());

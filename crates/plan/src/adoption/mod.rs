@@ -12,19 +12,14 @@ mod steps;
 use std::collections::BTreeMap;
 
 use kubestead_pki::Secrets;
-use kubestead_spec::cluster::{Cluster, Plugin};
-use kubestead_spec::lock::Release;
-use kubestead_spec::node::NodeSpec;
-use kubestead_spec::roster::Member;
-use kubestead_spec::survey::numbers;
-use kubestead_spec::{Cidr, Name};
+use kubestead_spec::Name;
 
 pub use self::checks::{paths, version};
 pub use self::file::{complete, list_hosts};
 pub use self::host::{Host, files_to_read};
 pub use self::keys::{newest_etcd, secrets};
 pub use self::steps::{Unsaved, plan};
-use crate::objects::nodes;
+pub use crate::etcd_version::etcd_instead;
 use crate::preflight::{Findings, Severity};
 use crate::{Desired, Observed, Plan, Refusal};
 
@@ -88,36 +83,5 @@ pub(crate) fn spare_kubeadms(observed: &Observed, forgotten: &[Name]) -> Result<
             "nothing was deleted; finish with `kubestead adopt`. On such a host, `kubestead agent wipe` removes only our agent",
         )),
         None => Ok(()),
-    }
-}
-
-/// That of a Node which kubeadm made. It cannot change.
-pub(crate) fn pod_range(cluster: &Cluster, observed: &Observed, name: &Name) -> Option<Cidr> {
-    let is_theirs = |node: &&serde_json::Value| cluster.spec.network.plugin == Plugin::None && !nodes::is_ours(node);
-    let range = observed.node_object(name).filter(is_theirs)?["spec"]["podCIDR"].as_str();
-    range.map_or(Some(Member::no_range()), |range| range.parse().ok())
-}
-
-/// As in `3.5.16` for Debian's `3.5.16-4`.
-fn release_of(version: &str) -> Vec<u32> {
-    numbers(version).into_iter().take(3).collect()
-}
-
-/// The etcd that a release must take in the place of its own: kubeadm's, where that is newer. A new minor waits
-/// until the adoption is finished too, since no node could go back from it.
-pub fn etcd_instead<'a>(secrets: &'a Secrets, release: &Release) -> Option<&'a str> {
-    let adopted = secrets.adopted.as_ref()?;
-    let (ours, theirs) = (release_of(release.binary("etcd")?.0), release_of(&adopted.etcd));
-    (ours < theirs || (!adopted.finished && ours.get(..2) != theirs.get(..2))).then_some(&adopted.etcd)
-}
-
-/// Whatever the lock says.
-pub(crate) fn keep_etcd(secrets: &Secrets, spec: &NodeSpec) -> Result<(), Refusal> {
-    match secrets.adopted.as_ref().zip(spec.binary("etcd")) {
-        Some((adopted, ours)) if release_of(&ours.version) < release_of(&adopted.etcd) => Err(Refusal::new(
-            format!("the cluster has run etcd {}, and cluster.lock has the older {}", adopted.etcd, ours.version),
-            "nothing was changed; restore that file from git, or set `releases: []` in it",
-        )),
-        _ => Ok(()),
     }
 }

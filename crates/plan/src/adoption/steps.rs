@@ -10,7 +10,8 @@ use kubestead_spec::roster::{Member, Roster};
 use kubestead_spec::{PublicKey, Version, kubeadm};
 use serde_json::Value;
 
-use super::{Hosts, Obstacles, changes, checks, is_adopted, pod_range};
+use super::{Hosts, Obstacles, changes, checks, is_adopted};
+use crate::roster::kubeadms_range;
 use crate::{
     Action, Aim, Desired, Detail, KeyChange, Observed, Part, Plan, Refusal, Step, diff, hosts, node_spec, objects,
     preflight, roster,
@@ -38,7 +39,7 @@ fn forecast_roster(desired: &Desired, observed: &Observed) -> Roster {
         roster.members.entry(node.name.clone()).or_insert(Member {
             pool: node.pool.map(|pool| pool.name.clone()),
             address,
-            pod_range: pod_range(&desired.cluster, observed, &node.name).unwrap_or(Member::no_range()),
+            pod_range: kubeadms_range(&desired.cluster, observed, &node.name).unwrap_or(Member::no_range()),
             identity: PublicKey(String::new()),
             other_identity: None,
             joined: false,

@@ -53,7 +53,7 @@ pub(super) fn add(
             [names.as_slice(), &[service_name(), cluster.spec.network.api_service().to_string()], &desired.api_names()]
                 .concat();
     }
-    crate::adoption::keep_etcd(secrets, spec)?;
+    crate::etcd_version::keep_etcd(secrets, spec)?;
     let mut api = api_server(spec, cluster, secrets);
     if secrets.is_being_adopted() {
         // kubeadm's kubelets sign their own certificates.

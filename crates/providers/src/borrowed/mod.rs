@@ -9,19 +9,19 @@ mod survey;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, MutexGuard, PoisonError};
+use std::sync::{Arc, MutexGuard};
 
 pub use agent::place_agent;
 use anyhow::{Context, Result, bail};
 use async_trait::async_trait;
 use futures::stream::{self, StreamExt};
 use kubestead_protocol::Holder;
+use kubestead_spec::Locked;
 use kubestead_spec::cluster::{self, Cluster};
 use kubestead_spec::lock::Lock;
 use kubestead_spec::survey::Survey;
 use kubestead_spec::{BadInput, ClusterId, Name};
 use kubestead_sys::require;
-use kubestead_sys::store::Store;
 pub use paths::closed_paths;
 
 pub(crate) use self::host::Host;
@@ -55,7 +55,7 @@ impl Borrowed {
     }
 
     fn hosts(&self) -> MutexGuard<'_, BTreeMap<Name, Arc<Host>>> {
-        self.hosts.lock().unwrap_or_else(PoisonError::into_inner)
+        self.hosts.locked()
     }
 
     /// One that is known already stays as it is.
@@ -166,9 +166,5 @@ impl Provider for Borrowed {
             Transport::Host { .. } => ApiRoute::Direct(Ipv4Addr::LOCALHOST.to_string()),
             remote => ApiRoute::Tunnel(remote),
         })
-    }
-
-    fn seed(&self) -> Option<Store> {
-        None
     }
 }

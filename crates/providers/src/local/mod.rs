@@ -11,7 +11,6 @@ pub mod porter;
 mod rootfs;
 
 use std::net::Ipv4Addr;
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -82,10 +81,7 @@ fn state() -> PathBuf {
 }
 
 fn private_folder(path: &Path) -> Result<()> {
-    let make = || {
-        files::make_folder(path).and_then(|()| std::fs::set_permissions(path, std::fs::Permissions::from_mode(0o700)))
-    };
-    make().with_context(|| format!("cannot make {}", path.display()))
+    files::make_private_folder(path).with_context(|| format!("cannot make {}", path.display()))
 }
 
 fn require_root() -> Result<()> {

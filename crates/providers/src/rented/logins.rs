@@ -8,12 +8,13 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use kubestead_spec::Locked;
 use kubestead_spec::site::Server;
 use kubestead_spec::{Name, Secret};
 use rustix::fs::{MemfdFlags, Mode};
 use tokio::time::{Instant, sleep};
 
-use super::{locked, trust};
+use super::trust;
 use crate::Transport;
 use crate::borrowed::Host;
 use crate::ssh::{Login, Whose};
@@ -32,7 +33,7 @@ pub(super) struct Logins {
 
 impl Logins {
     pub fn use_keys(&self, keys: Vec<(Secret, String)>) -> Result<()> {
-        let mut files = locked(&self.files);
+        let mut files = self.files.locked();
         for (private, public) in &keys {
             if !files.contains_key(public) {
                 let mut memory = File::from(rustix::fs::memfd_create("login", MemfdFlags::CLOEXEC)?);
@@ -41,20 +42,20 @@ impl Logins {
                 files.insert(public.clone(), memory);
             }
         }
-        *locked(&self.current) = keys.into_iter().map(|(_, public)| public).collect();
+        *self.current.locked() = keys.into_iter().map(|(_, public)| public).collect();
         Ok(())
     }
 
     pub fn public(&self) -> Vec<String> {
-        locked(&self.current).clone()
+        self.current.locked().clone()
     }
 
     pub fn retry_the_silent(&self) {
-        locked(&self.hosts).retain(|_, (_, host)| !host.is_down());
+        self.hosts.locked().retain(|_, (_, host)| !host.is_down());
     }
 
     pub fn forget(&self, node: &Name) {
-        locked(&self.hosts).remove(node);
+        self.hosts.locked().remove(node);
     }
 
     /// The same one for as long as the way to it is the same.
@@ -73,7 +74,7 @@ impl Logins {
             pins,
             whose,
         };
-        let mut hosts = locked(&self.hosts);
+        let mut hosts = self.hosts.locked();
         if hosts.get(node).is_none_or(|(known, _)| *known != login) {
             hosts.insert(node.clone(), (login.clone(), Host::new(Some(login)).into()));
         }
@@ -85,7 +86,7 @@ impl Logins {
         let pin = trust::host_key(&server.labels)
             .with_context(|| format!("{} has lost the labels with its host key; {cure}", server.name))?;
         let path = |file: &File| format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd()).into();
-        let keys = self.public().iter().filter_map(|public| locked(&self.files).get(public).map(path)).collect();
+        let keys = self.public().iter().filter_map(|public| self.files.locked().get(public).map(path)).collect();
         self.host(node, server, Some(pin), Whose::Ours(keys))
     }
 

@@ -6,7 +6,7 @@ mod trust;
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -14,11 +14,12 @@ use async_trait::async_trait;
 use futures::future::join_all;
 use kubestead_cloud::{Cloud, Order};
 use kubestead_protocol::Holder;
+use kubestead_spec::Locked;
 use kubestead_spec::cluster::{Cluster, NodeDecl};
+use kubestead_spec::layout::CONTROL_PLANE_GROUP;
 use kubestead_spec::site::{Labels, Server, Site, label, stamp};
 use kubestead_spec::{ClusterId, Name, Secret};
 use kubestead_sys::require;
-use kubestead_sys::store::Store;
 
 use self::logins::Logins;
 use crate::{ApiRoute, Claim, Inventory, MachineInfo, Provider, Transport, claim, clouds};
@@ -32,10 +33,6 @@ pub struct Rented {
     site: Mutex<Site>,
     id: Mutex<Option<ClusterId>>,
     logins: Logins,
-}
-
-fn locked<T>(value: &Mutex<T>) -> MutexGuard<'_, T> {
-    value.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn infos(servers: &BTreeMap<Name, Server>) -> BTreeMap<Name, MachineInfo> {
@@ -62,20 +59,21 @@ impl Rented {
 
     /// What the secrets file says now: the ID, and each login key's private and public half.
     pub fn brief(&self, id: ClusterId, keys: Vec<(Secret, String)>) -> Result<()> {
-        *locked(&self.id) = Some(id);
+        *self.id.locked() = Some(id);
         self.logins.use_keys(keys)
     }
 
     fn id(&self) -> Result<ClusterId> {
-        locked(&self.id).context("secrets.sops.yaml does not exist")
+        self.id.locked().context("secrets.sops.yaml does not exist")
     }
 
     pub fn site(&self) -> Site {
-        locked(&self.site).clone()
+        self.site.locked().clone()
     }
 
     pub fn server(&self, node: &Name) -> Result<Server> {
-        locked(&self.site)
+        self.site
+            .locked()
             .servers
             .get(node)
             .cloned()
@@ -83,7 +81,7 @@ impl Rented {
     }
 
     fn note(&self, node: &Name, server: Server) {
-        locked(&self.site).servers.insert(node.clone(), server);
+        self.site.locked().servers.insert(node.clone(), server);
     }
 
     fn declared(&self, node: &Name) -> Result<NodeDecl<'_>> {
@@ -97,10 +95,10 @@ impl Rented {
 
     fn labels(&self, node: &NodeDecl<'_>) -> Result<Labels> {
         let image =
-            self.cluster.image(node).map_or_else(|| locked(&self.site).catalogue.default_image.clone(), Into::into);
+            self.cluster.image(node).map_or_else(|| self.site.locked().catalogue.default_image.clone(), Into::into);
         let own = [
             (label::NODE, node.name.to_string()),
-            (label::GROUP, node.pool.map_or("cp".into(), |pool| pool.name.to_string())),
+            (label::GROUP, node.pool.map_or(CONTROL_PLANE_GROUP.into(), |pool| pool.name.to_string())),
             (label::IMAGE, image),
         ];
         Ok(stamp(self.id()?, self.cluster.name())
@@ -110,24 +108,24 @@ impl Rented {
     }
 
     async fn refresh(&self) -> Result<Site> {
-        let ours = *locked(&self.id);
+        let ours = *self.id.locked();
         let site = self.cloud()?.observe(ours).await?;
-        locked(&self.site).clone_from(&site);
+        self.site.locked().clone_from(&site);
         Ok(site)
     }
 
     /// Only the servers, for commands that are run often, since requests are rationed.
     pub async fn glance(&self) -> Result<Inventory> {
-        let ours = *locked(&self.id);
+        let ours = *self.id.locked();
         let (owner, servers) = self.cloud()?.servers(ours).await?;
         let machines = infos(&servers);
-        locked(&self.site).servers = servers;
+        self.site.locked().servers = servers;
         Ok(Inventory { owner, work: None, machines })
     }
 
     /// Makes a server of the user's one of ours. The labels come last, and are what a killed run goes by.
     pub async fn adopt(&self, node: &Name) -> Result<()> {
-        let server = locked(&self.site).claimable.get(node).cloned().context("there is no such server to claim")?;
+        let server = self.site.locked().claimable.get(node).cloned().context("there is no such server to claim")?;
         let (transport, mut labels) =
             (self.logins.users_own(node, &server)?.transport().await?, self.labels(&self.declared(node)?)?);
         trust::set_host_key(&mut labels, &trust::open(&transport, &self.logins.public()).await?)?;
@@ -156,7 +154,7 @@ impl Rented {
 
     pub async fn keep_balancer(&self) -> Result<()> {
         let balancer = self.cloud()?.keep_balancer(self.id()?).await?;
-        locked(&self.site).balancer = balancer;
+        self.site.locked().balancer = balancer;
         Ok(())
     }
 
@@ -171,7 +169,7 @@ impl Rented {
 
     /// Deleting a server cuts its power, and its volume would lose what has not been written yet.
     pub async fn spare_volume(&self, node: &Name) -> Result<()> {
-        let (server, volume) = (self.server(node)?, locked(&self.site).volumes.get(node).cloned());
+        let (server, volume) = (self.server(node)?, self.site.locked().volumes.get(node).cloned());
         if volume.is_some_and(|volume| volume.server.as_ref() == Some(&server.id)) {
             self.cloud()?.stop(&server, true).await?;
         }
@@ -181,12 +179,12 @@ impl Rented {
     pub async fn keep_volume(&self, node: &Name) -> Result<()> {
         let size = self.declared(node)?.volume().context("the file gives it no volume")?.size;
         let volume = self.cloud()?.keep_volume(self.id()?, node, &self.server(node)?, size).await?;
-        locked(&self.site).volumes.insert(node.clone(), volume);
+        self.site.locked().volumes.insert(node.clone(), volume);
         Ok(())
     }
 
     pub async fn delete_volume(&self, id: ClusterId, node: &Name) -> Result<()> {
-        let volume = locked(&self.site).volumes.remove(node).context("there is no such volume")?;
+        let volume = self.site.locked().volumes.remove(node).context("there is no such volume")?;
         self.cloud()?.delete_volume(id, &volume).await
     }
 }
@@ -232,9 +230,9 @@ impl Provider for Rented {
         let kind = self
             .cluster
             .machine_type(&declared)
-            .map_or_else(|| locked(&self.site).catalogue.default_type.clone(), Into::into);
+            .map_or_else(|| self.site.locked().catalogue.default_type.clone(), Into::into);
         let (mut labels, logins) =
-            (self.labels(&declared)?, [self.logins.public(), locked(&self.site).operator_keys.clone()].concat());
+            (self.labels(&declared)?, [self.logins.public(), self.site.locked().operator_keys.clone()].concat());
         let user_data = trust::user_data(&mut labels, &logins).await?;
         let order = Order { node: node.clone(), kind, image: labels[label::IMAGE].clone(), labels, user_data };
         let server = self.cloud()?.create(self.id()?, &order).await?;
@@ -255,7 +253,7 @@ impl Provider for Rented {
     async fn delete(&self, id: ClusterId, node: &Name) -> Result<()> {
         self.cloud()?.delete(id, &self.server(node)?).await?;
         self.logins.forget(node);
-        locked(&self.site).servers.remove(node);
+        self.site.locked().servers.remove(node);
         Ok(())
     }
 
@@ -269,10 +267,6 @@ impl Provider for Rented {
 
     async fn api(&self, node: &Name) -> Result<ApiRoute> {
         self.transport(node).await.map(ApiRoute::Tunnel)
-    }
-
-    fn seed(&self) -> Option<Store> {
-        None
     }
 
     fn rented(&self) -> Option<&Rented> {

@@ -12,11 +12,12 @@ use std::net::Ipv4Addr;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf, absolute};
 use std::process::Stdio;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 pub(crate) use host_keys::Untrusted;
+use kubestead_spec::Locked;
 use kubestead_spec::{Name, shell_quote};
 use kubestead_sys::process;
 use tokio::io::{AsyncBufReadExt, BufReader};
@@ -228,7 +229,7 @@ impl Login {
 
 impl Connection {
     pub(crate) fn is_alive(&self) -> bool {
-        matches!(self.master.lock().unwrap_or_else(PoisonError::into_inner).0.try_wait(), Ok(None))
+        matches!(self.master.locked().0.try_wait(), Ok(None))
     }
 
     pub(crate) fn command(&self, arguments: &[&str], terminal: bool) -> Command {

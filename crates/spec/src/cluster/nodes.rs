@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Cluster, Effect, Host, LabelKey, LabelValue, Labels, Pool, Taint};
+use crate::layout::CONTROL_PLANE_GROUP;
 use crate::roster::Member;
 use crate::{Invalid, Name};
 
@@ -77,7 +78,7 @@ impl Group<'_> {
 
     pub fn names(&self, cluster: &Name) -> impl Iterator<Item = Result<Name, Invalid>> {
         let ids = self.ids.map_or_else(|| (1..=self.size() as u32).collect(), <[u32]>::to_vec);
-        let group = self.pool.map_or("cp", |pool| pool.name.as_str());
+        let group = self.pool.map_or(CONTROL_PLANE_GROUP, |pool| pool.name.as_str());
         ids.into_iter().enumerate().map(move |(index, id)| {
             if let Some(name) = self.hosts.and_then(|hosts| hosts.get(index)?.name.clone()) {
                 return Ok(name);
@@ -137,7 +138,7 @@ impl Cluster {
     pub fn name_hosts(&mut self, known: &BTreeMap<Name, Host>) {
         let cluster = self.metadata.name.clone();
         let pools = self.spec.pools.iter_mut().map(|pool| (pool.name.as_str(), &mut pool.hosts));
-        let groups = pools.chain([("cp", &mut self.spec.control_plane.hosts)]);
+        let groups = pools.chain([(CONTROL_PLANE_GROUP, &mut self.spec.control_plane.hosts)]);
         let mut groups: Vec<_> =
             groups.filter_map(|(group, hosts)| Some((format!("{cluster}-{group}-"), hosts.as_mut()?))).collect();
         let mut taken: BTreeSet<Name> =

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::nodes::{Group, OWN_LABELS};
+use crate::layout::CONTROL_PLANE_GROUP;
 
 use super::{Cluster, MAX_NODES, NODE_RANGE_LENGTH, Source, access, provider, rollout, system, tuning_rules};
 use crate::{Invalid, Version};
@@ -180,7 +181,7 @@ fn names(cluster: &Cluster, faults: &mut Faults) {
     for group in cluster.groups() {
         let name_path = group.pool.map_or("metadata.name".into(), |_| format!("{}.name", group.path));
         match group.pool.map(|pool| pool.name.as_str()) {
-            Some("cp") => {
+            Some(CONTROL_PLANE_GROUP) => {
                 faults.add(name_path, "`cp` names the control plane's nodes", "give the pool another name");
                 continue;
             }

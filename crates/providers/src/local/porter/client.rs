@@ -11,7 +11,6 @@ use anyhow::{Context, Result, bail};
 use async_trait::async_trait;
 use kubestead_protocol::Holder;
 use kubestead_spec::{ClusterId, Name, layout};
-use kubestead_sys::store::Store;
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 
 use super::{Answer, Call};
@@ -103,9 +102,5 @@ impl Provider for Porter {
 
     async fn api(&self, _: &Name) -> Result<ApiRoute> {
         bail!(NOT_OFFERED)
-    }
-
-    fn seed(&self) -> Option<Store> {
-        None
     }
 }

@@ -64,7 +64,7 @@ fn assemble(secrets: &[Value]) -> Option<Signed> {
 }
 
 /// All but those with these names.
-pub(super) async fn delete(client: &Client, keep: &[String]) -> Result<()> {
+pub(crate) async fn delete(client: &Client, keep: &[String]) -> Result<()> {
     for old in list(client).await?.iter().filter(|old| keep.iter().all(|kept| kept != name(old))) {
         client.delete(&path(name(old)), old).await?;
     }
@@ -73,13 +73,13 @@ pub(super) async fn delete(client: &Client, keep: &[String]) -> Result<()> {
 
 impl Mandate {
     /// The inner error says why there is none that one of these keys has signed.
-    pub(super) async fn read(client: &Client, secrets: &Secrets, signers: &[PublicKey]) -> Result<Result<Self>> {
+    pub(crate) async fn read(client: &Client, secrets: &Secrets, signers: &[PublicKey]) -> Result<Result<Self>> {
         let signed = assemble(&list(client).await?)
             .with_context(|| format!("the Secret {NAMESPACE}/{FIRST} is missing or damaged"));
         Ok(signed.and_then(|signed| Ok(signed.open(secrets.cluster_id, signers)?)))
     }
 
-    pub(super) async fn write(&self, client: &Client, secrets: &Secrets) -> Result<()> {
+    pub(crate) async fn write(&self, client: &Client, secrets: &Secrets) -> Result<()> {
         let (packed, tag) =
             (gzip(&serde_json::to_vec(&secrets.sign(self)?)?)?, u32::from_be_bytes(kubestead_pki::random()));
         let others: Vec<String> =

@@ -41,7 +41,7 @@ fn undo(saved: &str, all: bool) -> Option<String> {
         .filter(|script| !script.is_empty())
 }
 
-pub(super) async fn remove() -> Result<()> {
+pub(crate) async fn remove_all() -> Result<()> {
     let netlink = kubestead_network::Netlink::open()?;
     netlink.remove_link(DEVICE).await?;
     netlink.remove_direct_routes().await?;

@@ -1,0 +1,85 @@
+//! `image load`. With a login, the archive streams into the runtime. Without one, the agent must store it first.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::process::Stdio;
+
+use anyhow::{Context, Result, ensure};
+use kubestead_plan::Machine;
+use kubestead_protocol::{MAX_PIECE, Request};
+use kubestead_spec::lock::Artifact;
+use kubestead_spec::{BadInput, Name};
+use kubestead_sys::{image, process, store};
+
+use crate::{Engine, Event};
+
+impl Engine {
+    async fn send_image(&self, node: &Name, archive: &Path, artifact: Artifact) -> Result<()> {
+        let (name, file) = ("image".parse::<Name>()?, File::open(archive)?);
+        for offset in (0..artifact.size).step_by(MAX_PIECE) {
+            let mut piece = vec![0; MAX_PIECE.min((artifact.size - offset) as usize)];
+            file.read_exact_at(&mut piece, offset)?;
+            self.links.call(node, &Request::PutArtifact { name: name.clone(), artifact, offset }, &piece).await?;
+        }
+        self.links.tell(node, Request::ImportImage { name, artifact }).await?;
+        self.ui.event(Event::Notice(&format!("{node}: loaded")));
+        Ok(())
+    }
+
+    /// Imports an image archive on every node, since any of them can be given a pod.
+    pub async fn load_image(&self, archive: &Path, consent: impl FnOnce() -> Result<()>) -> Result<Vec<Name>> {
+        let unreadable = |cause: String| {
+            BadInput::new(
+                format!("cannot read {}: {cause}", archive.display()),
+                "name a file from `docker save`, or an OCI archive",
+            )
+        };
+        let meta =
+            File::open(archive).and_then(|file| file.metadata()).map_err(|error| unreadable(error.to_string()))?;
+        ensure!(meta.is_file(), unreadable("it is not a plain file".into()));
+        let mut observed = self.own_machines().await?;
+        // Asking every agent takes its time, and only such a pool has nodes that no provider knows.
+        if self.cluster().spec.pools.iter().any(|pool| self.cluster().takes_tokens(pool)) {
+            observed = self.observe_machines().await?;
+        }
+        let takes = |(name, machine): &(&Name, &Machine)| {
+            !observed.is_revoked(name) && (!observed.is_joined(name) || machine.report().is_some())
+        };
+        let nodes: Vec<Name> = observed.machines.iter().filter(takes).map(|(name, _)| name.clone()).collect();
+        let ctr = self.ctr()?;
+        consent()?;
+        // `docker save | gzip` is common, and containerd takes only the plain archive.
+        let compressed = kubestead_sys::files::read_up_to(archive, 1)? == [0x1f, 0x8b];
+        let script = format!("{}{ctr} images import --local -", if compressed { "gzip -d | " } else { "exec " });
+        let has_no_login = |node: &Name| observed.is_joined(node) || self.cluster().is_pulled();
+        let artifact = nodes.iter().any(has_no_login).then(|| store::measure(archive)).transpose()?;
+        let load = async |node: &Name| {
+            if let Some(artifact) = artifact.filter(|_| has_no_login(node)) {
+                return self.send_image(node, archive, artifact).await;
+            }
+            let machine = &observed.machines[node];
+            let foreign = machine.survey.is_some() && machine.owner().map(|owner| owner.cluster) != observed.owner;
+            ensure!(!foreign, "it is no node of this cluster yet\nhelp: run `kubestead apply`");
+            let mut command = self.running(&observed, node).await?.command(&["sh", "-c", &script], false);
+            command.stdin(File::open(archive)?).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
+            let output = tokio::time::timeout(self.patience, command.output())
+                .await
+                .context("the import did not finish; raise --timeout")??;
+            ensure!(output.status.success(), "{}", process::last_lines(&String::from_utf8_lossy(&output.stderr), 3));
+            ensure!(
+                !output.stdout.trim_ascii().is_empty(),
+                "the archive names no image\nhelp: save it by its name and tag, not by its ID"
+            );
+            // Only so that nodes which come later can copy them.
+            let noted = self
+                .links
+                .tell(node, Request::NoteImages(image::imported(&String::from_utf8_lossy(&output.stdout))))
+                .await;
+            noted.unwrap_or_else(|error| tracing::debug!("{node} has not noted the images: {error:#}"));
+            self.ui.event(Event::Notice(&format!("{node}: loaded")));
+            Ok(())
+        };
+        self.on_each(&nodes, load).await.map(|()| nodes)
+    }
+}

@@ -1,0 +1,15 @@
+//! The room on a disk that a backup or a restore needs.
+
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+
+/// Neither may be what fills etcd's disk.
+const SPARE: u64 = 512 << 20;
+
+pub(crate) fn require_room(folder: &Path, bytes: u64) -> Result<()> {
+    let free = rustix::fs::statvfs(folder).map(|disk| disk.f_bavail * disk.f_frsize)?;
+    let (needed, shown) = (bytes + SPARE, folder.display());
+    ensure!(free >= needed, "{shown} has {} MiB free, and this takes {}; make room there", free >> 20, needed >> 20);
+    Ok(())
+}

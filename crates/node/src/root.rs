@@ -1,0 +1,63 @@
+//! The host's file system, and what can be read off it.
+
+use std::path::{Path, PathBuf};
+
+use kubestead_render::TOOL_MARK;
+use kubestead_spec::layout;
+use kubestead_sys::files;
+use kubestead_sys::store::Store;
+
+/// The folder that stands for `/`. Only tests use another.
+#[derive(Debug, Clone)]
+pub struct Root(pub PathBuf);
+
+impl Root {
+    pub fn host() -> Self {
+        Self("/".into())
+    }
+
+    pub fn at(&self, path: impl AsRef<Path>) -> PathBuf {
+        self.moved(path.as_ref())
+            .unwrap_or_else(|| self.0.join(path.as_ref().strip_prefix("/").unwrap_or(path.as_ref())))
+    }
+
+    pub(crate) fn state(&self, name: &str) -> PathBuf {
+        self.at(layout::STATE).join(name)
+    }
+
+    pub(crate) fn is_paused(&self) -> bool {
+        self.at(layout::PAUSED).symlink_metadata().is_ok()
+    }
+
+    /// Second copies of the binaries that no other node could give back.
+    pub(crate) fn spare(&self) -> Store {
+        Store::new(self.state("spare"))
+    }
+
+    pub fn store(&self) -> Store {
+        Store::new(self.at(layout::STORE))
+    }
+
+    pub(crate) fn seed(&self) -> Store {
+        self.pull_store().unwrap_or_else(|| Store::new(self.at(layout::SEED)))
+    }
+
+    /// What cannot be read counts as data.
+    pub(crate) fn has_etcd_data(&self) -> bool {
+        let log = files::list(&self.at(layout::ETCD_DATA).join("member/wal"));
+        log.map_or(true, |names| names.iter().any(|name| name.ends_with(".wal")))
+    }
+
+    /// Whether a tool's path is free, or holds a script of ours or what is left of one.
+    pub(crate) fn may_write_tool(&self, path: &str) -> bool {
+        let path = self.at(path);
+        match path.symlink_metadata() {
+            Ok(meta) => {
+                meta.is_file()
+                    && files::read_up_to(&path, TOOL_MARK.len())
+                        .is_ok_and(|start| start.is_empty() || start.starts_with(TOOL_MARK.as_bytes()))
+            }
+            Err(_) => true,
+        }
+    }
+}
