@@ -14,6 +14,8 @@ use kubestead_sys::{image, process, store};
 
 use crate::{Engine, Event};
 
+const CURE: &str = "name a file from `docker save`, or an OCI archive";
+
 impl Engine {
     async fn send_image(&self, node: &Name, archive: &Path, artifact: Artifact) -> Result<()> {
         let (name, file) = ("image".parse::<Name>()?, File::open(archive)?);
@@ -29,12 +31,7 @@ impl Engine {
 
     /// Imports an image archive on every node, since any of them can be given a pod.
     pub async fn load_image(&self, archive: &Path, consent: impl FnOnce() -> Result<()>) -> Result<Vec<Name>> {
-        let unreadable = |cause: String| {
-            BadInput::new(
-                format!("cannot read {}: {cause}", archive.display()),
-                "name a file from `docker save`, or an OCI archive",
-            )
-        };
+        let unreadable = |cause: String| BadInput::new(format!("cannot read {}: {cause}", archive.display()), CURE);
         let meta =
             File::open(archive).and_then(|file| file.metadata()).map_err(|error| unreadable(error.to_string()))?;
         ensure!(meta.is_file(), unreadable("it is not a plain file".into()));
@@ -66,7 +63,10 @@ impl Engine {
             let output = tokio::time::timeout(self.patience, command.output())
                 .await
                 .context("the import did not finish; raise --timeout")??;
-            ensure!(output.status.success(), "{}", process::last_lines(&String::from_utf8_lossy(&output.stderr), 3));
+            let said = process::last_lines(&String::from_utf8_lossy(&output.stderr), 3);
+            let is_no_archive = ["archive/tar", "image format"].iter().any(|sign| said.contains(sign));
+            ensure!(!is_no_archive, "{said}\nhelp: {CURE}");
+            ensure!(output.status.success(), "{said}");
             ensure!(
                 !output.stdout.trim_ascii().is_empty(),
                 "the archive names no image\nhelp: save it by its name and tag, not by its ID"

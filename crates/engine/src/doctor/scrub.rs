@@ -12,6 +12,12 @@ pub(super) struct Scrubber {
     known: Vec<String>,
 }
 
+/// Of the operator's credentials, not its region or its endpoint.
+fn cloud_secrets(text: &str) -> Vec<String> {
+    let variables = clouds::credentials(text).into_iter().flatten();
+    variables.filter(|(name, _)| name.contains("TOKEN") || name.contains("KEY")).map(|(_, value)| value).collect()
+}
+
 impl Scrubber {
     pub fn new(desired: &Desired) -> Self {
         let mut texts: Vec<&str> = Vec::new();
@@ -26,9 +32,8 @@ impl Scrubber {
         });
         texts.extend(private.filter_map(|(_, file)| desired.files.get(*file)).map(|content| content.expose()));
         let given = desired.cluster.spec.operator.credentials_file.as_ref().and_then(|file| desired.files.get(file));
-        let cloud = given.and_then(|text| clouds::credentials(text.expose()).ok()).unwrap_or_default();
-        let is_secret = |name: &str| name.contains("TOKEN") || name.contains("KEY");
-        texts.extend(cloud.iter().filter(|(name, _)| is_secret(name)).map(|(_, value)| value.as_str()));
+        let cloud = given.map(|text| cloud_secrets(text.expose())).unwrap_or_default();
+        texts.extend(cloud.iter().map(String::as_str));
         // Line by line, since a log has its own way with line ends.
         let lines = texts.into_iter().flat_map(str::lines).filter(|line| line.len() >= 4 && !line.starts_with("-----"));
         let forms = |line: &str| {
@@ -89,6 +94,12 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn a_clouds_keys_are_secret_and_its_region_is_not() {
+        let text = "AWS_REGION=eu-west-1\nexport AWS_SECRET_ACCESS_KEY='one'\nHCLOUD_TOKEN=two";
+        assert_eq!(cloud_secrets(text), ["one", "two"]);
+    }
 
     #[test]
     fn keys_tokens_passwords_and_commands_go() {

@@ -158,8 +158,7 @@ impl Run<'_> {
                 )
             }
             ClusterCommand::Credential { kubeconfig, server } => {
-                let (credential, notice) =
-                    access::credential(&self.global.file, kubeconfig.as_deref(), &server).await?;
+                let (credential, notice) = access::credential(&self.file(), kubeconfig.as_deref(), &server).await?;
                 notice.inspect(|notice| self.terminal.say(notice));
                 output::json(&credential)
             }

@@ -80,10 +80,13 @@ fn sign(step: &Step) -> &'static str {
 }
 
 fn change(change: &Change) -> String {
+    let alone = |sign: char, value: &str| {
+        format!("{sign} {}{}{value}", change.setting, if value.is_empty() { "" } else { ": " })
+    };
     let values = match (&change.old, &change.new) {
         (Some(old), Some(new)) => format!("~ {}: {old} -> {new}", change.setting),
-        (None, Some(new)) => format!("+ {}: {new}", change.setting),
-        (old, None) => format!("- {}: {}", change.setting, old.as_deref().unwrap_or_default()),
+        (None, Some(new)) => alone('+', new),
+        (old, None) => alone('-', old.as_deref().unwrap_or_default()),
     };
     format!("{values}  [{}]", change.class)
 }

@@ -27,7 +27,7 @@ impl<'a> Draft<'a> {
             .map(|name| Step::new(Action::BackUp, name, format!("as {reason}")).with(detail));
         if step.is_none() && !done {
             self.plan.notes.push(format!(
-                "warning: no backup is taken as {reason}, since no member that stays has an agent that can"
+                "warning: no backup is taken as {reason}, since no node that stays can take one; `kubestead backup create --to FILE` keeps one here"
             ));
         }
         self.plan.stage(step);

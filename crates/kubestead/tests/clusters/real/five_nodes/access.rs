@@ -52,6 +52,6 @@ pub fn operators_have_commands_logs_and_tools(cluster: &Cluster) {
         cluster.on("cp-1", "systemctl show -P Type kubestead-etcd kubestead-kubelet kubestead-coredns | xargs").ok(),
         "notify notify exec"
     );
-    cluster.run(&["image", "load", "--yes", "cluster.yaml"]).fails(1, &[&cluster.node("cp-1")]);
+    cluster.run(&["image", "load", "--yes", "cluster.yaml"]).fails(1, &[&cluster.node("cp-1"), "docker save"]);
     cluster.run(&["machine", "stop", &node]).fails(2, &["--yes"]);
 }

@@ -38,6 +38,8 @@ fn the_worker_has_joined_with_only_a_token(hosts: &Hosts) {
     let keys = "/etc/kubernetes/pki/ca.key /etc/kubestead/signing.key /etc/kubestead/secrets.json /var/lib/kubestead/pull/host.json";
     hosts.lab.on(0, &format!("ls {keys}")).ok();
     assert_eq!(hosts.lab.on(WORKER, &format!("ls {keys}")).stdout, "");
+    // A control-plane host has the secrets without their file.
+    assert_eq!(hosts.lab.on(0, "/share/kubestead credential").json()["kind"], "ExecCredential");
     hosts.cluster.run(&["apply", "--yes"]).fails(2, &["give each control-plane host the new file"]);
     hosts.cluster.run(&["destroy", "--yes"]).fails(2, &["agent wipe"]);
 }

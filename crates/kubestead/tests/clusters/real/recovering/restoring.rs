@@ -29,10 +29,22 @@ pub fn two_of_three_members_are_lost(cluster: &mut Cluster) {
     let before: u64 = cluster.on("cp-3", "etcdctl get last -w json").json()["header"]["revision"].as_u64().unwrap();
     cluster.power("stop", &["cp-2"]);
 
+    // More than are kept, and none may make way for what is salvaged.
+    let old = "/var/lib/kubestead/backups/2020";
+    cluster
+        .on(
+            "cp-3",
+            &format!(
+                "mkdir -p $(dirname {old}); for n in $(seq 10 39); do touch {old}0101T0000${{n}}Z-old.tar.gz.age; done"
+            ),
+        )
+        .ok();
+
     let lost = cluster.node("cp-2");
     cluster.run(&["etcd", "recover", "--yes"]).fails(1, &[&format!("--forget {lost}")]);
     let mut run = cluster.start(&["etcd", "recover", "--yes", "--forget", &lost]);
     run.await_line(&format!("{} has the newest data", cluster.node("cp-3")));
+    assert_eq!(cluster.on("cp-3", &format!("rm -v {old}* | wc -l")).ok(), "30");
     run.await_line("start-member ...");
     cluster.on("cp-1", "nft delete table ip wall").ok();
     let (code, said) = run.finish();
