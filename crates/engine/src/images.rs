@@ -14,7 +14,7 @@ use kubestead_sys::{image, process, store};
 
 use crate::{Engine, Event};
 
-const CURE: &str = "name a file from `docker save`, or an OCI archive";
+const CURE: &str = "name a whole file from `docker save`, or an OCI archive";
 
 impl Engine {
     async fn send_image(&self, node: &Name, archive: &Path, artifact: Artifact) -> Result<()> {
@@ -64,7 +64,9 @@ impl Engine {
                 .await
                 .context("the import did not finish; raise --timeout")??;
             let said = process::last_lines(&String::from_utf8_lossy(&output.stderr), 3);
-            let is_no_archive = ["archive/tar", "image format"].iter().any(|sign| said.contains(sign));
+            // A file that is cut off, or shorter than one tar header, only ends early.
+            let is_no_archive =
+                ["archive/tar", "image format", "unexpected EOF"].iter().any(|sign| said.contains(sign));
             ensure!(!is_no_archive, "{said}\nhelp: {CURE}");
             ensure!(output.status.success(), "{said}");
             ensure!(
