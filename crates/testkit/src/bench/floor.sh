@@ -46,8 +46,12 @@ serving="--tls-cert-file=server.crt --tls-private-key-file=server.key"
 {
   run api "$bin/kube-apiserver" $serving --etcd-servers=http://127.0.0.1:2379 --client-ca-file=ca.crt --authorization-mode=Node,RBAC \
     --service-cluster-ip-range=10.96.0.0/12 --advertise-address="$address" --service-account-issuer=https://floor \
-    --service-account-key-file=server.key --service-account-signing-key-file=server.key
-  until curl -fs --cacert ca.crt --cert admin.crt --key admin.key --noproxy '*' https://127.0.0.1:6443/readyz; do sleep 0.1; done
+    --service-account-key-file=server.crt --service-account-signing-key-file=server.key
+  deadline=$(($(date +%s) + 60))
+  until curl -fs --cacert ca.crt --cert admin.crt --key admin.key --noproxy '*' https://127.0.0.1:6443/readyz; do
+    [ "$(date +%s)" -lt "$deadline" ] || { journalctl --unit=floor-api --lines=20 >&2 && exit 1; }
+    sleep 0.1
+  done
   run kubelet "$bin/kubelet" --kubeconfig=admin.conf --config=kubelet.json
   run controllers "$bin/kube-controller-manager" $serving --kubeconfig=admin.conf --leader-elect=false --kube-api-qps=100 \
     --kube-api-burst=200 --root-ca-file=ca.crt --service-account-private-key-file=server.key
