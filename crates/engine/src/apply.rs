@@ -228,6 +228,8 @@ impl Engine {
             && self.provider.rented().is_none()
             && self.provider.inventory().await?.owner.is_none()
         {
+            // A run that was killed after its last step has left its claim, which goes with the next holder.
+            drop(self.provider.claim(&holder));
             return Ok(Vec::new());
         }
         let _claim = self.provider.claim(&holder)?;

@@ -51,4 +51,9 @@ fn apply_and_destroy_can_be_killed_at_every_step() {
     }
     cluster.run(&["destroy", "--yes"]).ok();
     assert_eq!(cluster.leftovers(), "");
+
+    // As after a kill between the last step and the exit, which is too short a time to aim at.
+    std::fs::write(format!("/run/kubestead-local/{}.claim", cluster.name), "a run that is gone").unwrap();
+    cluster.run(&["destroy", "--yes"]).ok();
+    assert_eq!(cluster.leftovers(), "");
 }
