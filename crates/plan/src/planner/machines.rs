@@ -141,6 +141,16 @@ impl<'a> Draft<'a> {
         grows
     }
 
+    /// Whether a node that was configured before this plan, and is still there, lacks some of `image load`'s.
+    pub fn lacks_images(&self, name: &Name) -> bool {
+        let observed = self.observed;
+        let loaded = observed.loaded_images(&self.desired.cluster).map_or(&[][..], |(_, images)| images);
+        let own = observed.report(name).filter(|report| !report.status.paused && !observed.is_joined(name));
+        own.is_some_and(|report| loaded.iter().any(|image| !report.images.contains(image)))
+            && observed.spec(name).is_some()
+            && !self.retired.contains(name)
+    }
+
     pub fn copy_images(&mut self, nodes: &[&NodeDecl<'_>]) {
         let holder = self.observed.loaded_images(&self.desired.cluster).filter(|(_, images)| !images.is_empty());
         let steps = nodes.iter().filter(|node| {

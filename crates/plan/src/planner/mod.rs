@@ -142,15 +142,12 @@ impl<'a> Draft<'a> {
         if !publishes_last {
             self.install_network();
         }
-        let loaded = observed.loaded_images(cluster).map_or(&[][..], |(_, images)| images);
-        let lacks = |node: &&NodeDecl<'a>| {
-            let own = observed
-                .report(&node.name)
-                .filter(|report| report.proven && !report.status.paused && !observed.is_joined(&node.name));
-            own.is_some_and(|report| loaded.iter().any(|image| !report.images.contains(image)))
-                && self.is_configured(&node.name)
-        };
-        self.copy_images(&founders.iter().copied().chain(nodes.iter().copied().filter(lacks)).collect::<Vec<_>>());
+        let (starting, serving): (Vec<_>, Vec<_>) = nodes
+            .iter()
+            .copied()
+            .filter(|node| self.lacks_images(&node.name))
+            .partition(|node| self.has_never_served(&node.name));
+        self.copy_images(&founders.iter().copied().chain(serving).collect::<Vec<_>>());
         self.unproven.extend(founders.iter().filter(|_| observed.api.is_ok()).map(|node| node.name.clone()));
         let published = self.plan.stages.len();
 
@@ -183,6 +180,8 @@ impl<'a> Draft<'a> {
         if publishes_last {
             self.install_network();
         }
+        // What a killed run has configured may need the steps above before its runtime takes images.
+        self.copy_images(&starting.into_iter().filter(|node| self.lacks_images(&node.name)).collect::<Vec<_>>());
         self.record_departures();
         self.drop_volumes()?;
         self.keep_addons();

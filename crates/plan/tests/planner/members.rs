@@ -35,6 +35,26 @@ fn members_join_one_by_one_and_leave_before_their_machines() {
 }
 
 #[test]
+fn one_more_run_brings_the_loaded_images_wherever_a_run_is_killed() {
+    let mut start = World::running(&planes(1));
+    start.report("demo-cp-1").images = vec!["app".into()];
+    let plan = start.edit(FIVE).plan().unwrap();
+    for stages in 0..plan.stages.len() {
+        let mut world = start.clone();
+        world.execute(&plan, stages);
+        // The model's workers serve at once, where real ones take a while.
+        if let Some(step) =
+            plan.stages[..stages].last().map(|stage| &stage[0]).filter(|step| step.action == Action::ConfigureNode)
+        {
+            world.report(&step.target).proven = false;
+        }
+        world.converge();
+        let images: Vec<_> = world.observed.reports().map(|(_, report)| report.images.join(" ")).collect();
+        assert_eq!(images, ["app"; 5], "after {stages}");
+    }
+}
+
+#[test]
 fn a_learner_that_fails_leaves_the_cluster_as_before() {
     for failing in ["demo-cp-2", "demo-cp-3"] {
         let mut world = World::running(&planes(1));

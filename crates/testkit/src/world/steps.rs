@@ -307,6 +307,12 @@ impl World {
             | Action::ReissueTokens
             | Action::DeleteTokens
             | Action::RewriteSecrets => assert!(self.observed.api.is_ok()),
+            Action::CopyImages => {
+                let images = self.observed.loaded_images(&self.desired.cluster).unwrap().1.to_vec();
+                let report = self.report(target);
+                assert!(report.generation.is_some(), "{target} has no runtime");
+                report.images = images;
+            }
             Action::RebootNode => self.report(target).boot += 1,
             Action::StockNode => {
                 self.report(target).stock =
