@@ -293,6 +293,11 @@ impl Kubeadm {
         self.serve();
     }
 
+    /// A cluster serves before its last node is ready, and `adopt` takes only ready ones.
+    pub fn await_nodes(&self) {
+        self.kubectl(&["wait", "--for=condition=Ready", "nodes", "--all", "--timeout=240s"], "").ok();
+    }
+
     /// On the first hosts alone.
     pub fn create_on(&self, hosts: usize) {
         let lab = &self.servers.lab;

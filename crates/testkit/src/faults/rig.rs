@@ -70,6 +70,7 @@ impl Rig {
         self.start_over();
         let kubeadm = Kubeadm::prepare(3, 1, &VERSIONS[1..]);
         kubeadm.create();
+        kubeadm.await_nodes();
         self.cluster = kubeadm.servers.cluster(&self.program, 3, 1);
         self.kubeadm = Some(kubeadm);
     }

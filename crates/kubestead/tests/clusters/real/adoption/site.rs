@@ -44,6 +44,7 @@ impl Site {
         eprintln!("   the hosts are prepared after {:.0?}", started.elapsed());
         configure(&mut kubeadm, planes);
         kubeadm.create();
+        kubeadm.await_nodes();
         let mut cluster = kubeadm.servers.cluster(crate::program(), planes, workers);
         cluster.edit(json!({"version": version}));
 
