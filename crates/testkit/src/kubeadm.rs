@@ -261,7 +261,10 @@ impl Kubeadm {
         }
         eventually("CoreDNS' configuration", || self.simplify_corefile());
         for (host, node) in (0..lab.addresses.len()).map(|host| (host, Lab::hostname(host))) {
-            self.kubectl(&["drain", &node, "--ignore-daemonsets", "--force", "--timeout=240s"], "").ok();
+            // A new kubelet restarts its node's API server, which may be the one that kubectl reaches.
+            eventually("the drain", || {
+                self.kubectl(&["drain", &node, "--ignore-daemonsets", "--force", "--timeout=240s"], "").result()
+            });
             lab.on(host, &format!("ln -sf /share/{version}/kubelet /usr/local/bin; systemctl restart kubelet")).ok();
             let reported = format!(
                 "--for=jsonpath={{.status.nodeInfo.kubeletVersion}}={}",
