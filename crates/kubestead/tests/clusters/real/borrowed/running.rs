@@ -26,10 +26,13 @@ pub fn an_upload_that_is_cut_off_resumes(site: &mut Site) {
     cut_after(site, 1, 5);
     site.cluster.run(&["apply", "--yes"]).fails(1, &[&format!("install-agent {node}"), "connection was lost"]);
     let resumed = format!("{node}: resuming the upload of the agent from byte {}", partial(site));
+    // A host may not notice the cut for hours, and its end of the upload keeps the file open until then.
+    let output = "StandardOutput=append:$(echo /var/lib/kubestead/store/*.partial)";
+    site.on(1, &format!("systemd-run --unit cut-off --service-type exec --property {output} sleep infinity"));
 
     cut_after(site, 1, 10 + fs::metadata(&site.cluster.program).unwrap().len() / 1_000_000);
     site.cluster.run(&["apply", "--yes"]).fails(1, &[&resumed, &format!("configure-node {node}: cannot send")]);
-    site.on(1, "nft delete table ip cut");
+    site.on(1, "nft delete table ip cut && systemctl stop cut-off");
     // What was left is damaged too.
     site.on(1, "printf damage | dd of=$(echo /var/lib/kubestead/store/*.partial) conv=notrunc 2>&1");
     assert!(partial(site).parse::<u64>().unwrap() > 0);
