@@ -72,6 +72,8 @@ impl Project {
         let mut pid = Some(pid);
         self.cloud.intercept(move |call| match pid.take_if(|_| is_last(call)) {
             Some(pid) => Fault::Then(Box::new(move || drop(shell(&format!("kill -9 {}", pid.recv().unwrap()))))),
+            // What the run sends while the signal is on its way must not be done, or one kill would cover several writes.
+            None if pid.is_none() => Fault::Refuse(503, "unavailable"),
             None => Fault::None,
         });
         let run = self.cluster.start(arguments);
