@@ -9,6 +9,7 @@ mod backups;
 mod bundle;
 mod by_hand;
 mod credentials;
+mod destroy;
 mod dns;
 mod doctor;
 mod execute;

@@ -1,23 +1,18 @@
 //! Going on from the members that a lost quorum has left.
 
-use std::collections::BTreeSet;
 use std::io::Seek;
 
 use anyhow::{Context, Result, bail, ensure};
 use kubestead_plan::Step;
 use kubestead_protocol::{BackupCall, RestoreState};
-use kubestead_spec::{BadInput, Name};
+use kubestead_spec::BadInput;
 
 use crate::unpacked::Unpacked;
-use crate::{Engine, Event};
+use crate::{Engine, Event, Orders};
 
 impl Engine {
     /// Restores from the surviving member that has got furthest. `consent` is asked once it is clear that there is no quorum.
-    pub async fn recover_quorum(
-        &mut self,
-        forget: BTreeSet<Name>,
-        consent: impl FnOnce() -> Result<()>,
-    ) -> Result<Vec<Step>> {
+    pub async fn recover_quorum(&mut self, orders: Orders, consent: impl FnOnce() -> Result<()>) -> Result<Vec<Step>> {
         let observed = self.observe().await?;
         self.require_ours(&observed)?;
         let is_half_done = !observed.restoring(self.cluster(), RestoreState::Stopped).is_empty();
@@ -29,7 +24,7 @@ impl Engine {
         let (planes, mut salvaged) = (self.control_plane(&observed), Vec::new());
         if let Some((name, doubt)) = planes
             .iter()
-            .filter(|(name, _)| !forget.contains(*name))
+            .filter(|(name, _)| !orders.forget.contains(*name))
             .find_map(|(name, machine)| Some((name, machine.doubt()?)))
         {
             bail!(
@@ -59,6 +54,6 @@ impl Engine {
         self.download(node, &made.file, &copy).await?;
         copy.rewind()?;
         let backup = tokio::task::block_in_place(|| Unpacked::read(&made.file.name(), copy, &self.cache))?;
-        self.restore(backup, forget).await
+        self.restore(backup, orders).await
     }
 }

@@ -1,12 +1,10 @@
 //! Bringing a cluster back from a backup.
 
-use std::collections::BTreeSet;
-
 use anyhow::{Result, bail};
 use kubestead_plan::{Refusal, Restoring, Step};
+use kubestead_spec::BadInput;
 use kubestead_spec::cluster::{Fixed, Source};
 use kubestead_spec::lock::Release;
-use kubestead_spec::{BadInput, Name};
 
 use crate::unpacked::Unpacked;
 use crate::{Engine, Event, Orders};
@@ -77,10 +75,10 @@ impl Engine {
         Ok(())
     }
 
-    pub async fn restore(&mut self, backup: Unpacked, forget: BTreeSet<Name>) -> Result<Vec<Step>> {
+    pub async fn restore(&mut self, backup: Unpacked, orders: Orders) -> Result<Vec<Step>> {
         let (version, wanted) = (backup.contents.manifest.kubernetes, self.cluster().spec.version);
         self.restoring = Some(backup.into());
-        let steps = self.apply(Orders { forget, ..Orders::default() }).await?;
+        let steps = self.apply(orders).await?;
         if !wanted.admits(version) {
             self.ui.event(Event::Warning(&format!(
                 "the cluster runs Kubernetes {version}, as the backup did, and the file says {wanted}; to stay, correct that before the next `apply`"

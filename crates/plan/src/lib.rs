@@ -109,12 +109,18 @@ pub struct Orders {
     /// Whether machines that are stopped stay so.
     pub leave_stopped: bool,
     pub revoke_admins: bool,
-    /// Whether a resource that has been edited since the last `apply` gives way to the file.
+    /// Whether the file wins over what has been applied, or edited in the resource, since it was last current.
     pub overwrite: bool,
+    /// Whether data may go although the cluster is protected.
+    pub unprotect: bool,
+    /// Whether a new cluster, with a new ID and new keys, takes the place of one whose machines are gone.
+    pub start_over: bool,
+    /// Whether the command has a job of its own, such as a rotation, and so makes no edit that waits for `apply`.
+    pub own_job_only: bool,
     /// The node that the run itself is on. It changes after those that may go before it.
     pub last: Option<Name>,
     pub restore: Option<Restoring>,
-    /// The CRDs, namespaces and volumes that may go, once they have left their add-ons.
+    /// The nodes, add-ons, volumes and other holders of data that may go, as `--delete` names them.
     pub delete: BTreeSet<String>,
     /// Whether add-ons stay as they are. A restore, a rotation or a replacement must not depend on their files, or on DNS.
     pub leave_addons: bool,
@@ -134,6 +140,11 @@ pub struct Restoring {
 }
 
 impl Orders {
+    /// Whether the user has named this, such as `Node/web-1`, as something that may go with its data.
+    pub fn may_delete(&self, title: &str) -> bool {
+        self.delete.iter().any(|given| given.eq_ignore_ascii_case(title))
+    }
+
     /// Takes off what a plan has carried out.
     pub fn strike(&mut self, done: &Plan, observed: &Observed) {
         let has = |change| done.steps().any(|step| step.detail == Detail::Keys(change));

@@ -1,14 +1,15 @@
 //! The agent protocol: one set of messages, over standard input and output or over pinned TLS.
 
+mod backup;
 mod channel;
 mod messages;
 mod report;
 pub mod tls;
 
+pub use backup::*;
 pub use channel::{Channel, MAX_PIECE, Stream};
 pub use messages::{
-    BackupCall, Enrolment, EtcdCall, EtcdMember, Holder, Made, PodQuery, Request, Response, RestoreCall, Standing,
-    TakeOverCall,
+    Enrolment, EtcdCall, EtcdMember, Holder, PodQuery, Request, Response, RestoreCall, Standing, TakeOverCall,
 };
 pub use report::{
     CertificateStatus, ComponentState, ComponentStatus, Failure, Report, RestoreState, Running, Space, Status, Upkeep,

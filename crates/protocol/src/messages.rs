@@ -13,7 +13,7 @@ use kubestead_spec::roster::Founding;
 use kubestead_spec::{ClusterId, Digest, Interval, Name, PublicKey};
 use serde::{Deserialize, Serialize};
 
-use crate::Report;
+use crate::{BackupCall, Made, Report};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -105,32 +105,6 @@ pub enum EtcdCall {
     /// Refused until that learner has caught up, and its port answers.
     Promote(Ipv4Addr),
     Remove(u64),
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub enum BackupCall {
-    Create {
-        reason: String,
-        upload: bool,
-    },
-    /// Makes one out of this member's files, for which it needs no quorum.
-    Salvage,
-    List,
-    /// A piece comes in the body, and an empty one at the end.
-    Read {
-        name: String,
-        offset: u64,
-    },
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Made {
-    pub file: BackupFile,
-    /// etcd's.
-    pub revision: u64,
-    /// Why the bucket has no copy, if it should have.
-    pub unsent: Option<String>,
 }
 
 /// In their order. Each can be repeated.

@@ -45,6 +45,11 @@ fn find<T: Clone>(held: &BTreeMap<String, T>, name: &str) -> Result<T> {
 }
 
 impl Content {
+    /// Hashes what the user's files say. The archives are left out, since they depend on what this machine has fetched.
+    pub fn digest(self) -> Result<Digest> {
+        Ok(Digest::of(&serde_json::to_vec(&Self { archives: BTreeMap::new(), ..self })?))
+    }
+
     pub fn objects(&self, addon: &Addon) -> Result<Vec<Object>> {
         title(addon).map_or(Ok(Vec::new()), |title| find(&self.objects, &title))
     }

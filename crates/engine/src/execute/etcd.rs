@@ -1,12 +1,12 @@
-//! The steps that change etcd's members, or save its data.
+//! The steps that change etcd's members.
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
-use kubestead_plan::{Detail, Disruption, Observed, Step};
-use kubestead_protocol::{BackupCall, ComponentState, EtcdCall, EtcdMember, Request};
+use kubestead_plan::{Disruption, Observed, Step};
+use kubestead_protocol::{ComponentState, EtcdCall, EtcdMember, Request};
 use kubestead_spec::Name;
 use kubestead_spec::node::Component;
 use kubestead_spec::roster::Founding;
@@ -50,18 +50,6 @@ impl Engine {
             }
             tokio::time::sleep(RETRY).await;
         }
-    }
-
-    pub(super) async fn back_up(&self, node: &Name, step: &Step) -> Result<()> {
-        let Detail::Backup { reason, upload } = step.detail.clone() else { bail!("the step names no backup") };
-        self.await_node(node, Duration::ZERO, |report| {
-            (!report.runs(Component::Etcd)).then(|| report.status.waiting.join("; "))
-        })
-        .await?;
-        let made = self.make_backup(node, BackupCall::Create { reason, upload }).await?;
-        made.unsent
-            .inspect(|fault| self.ui.event(crate::Event::Warning(&format!("the backup is only on {node}: {fault}"))));
-        Ok(())
     }
 
     pub(super) async fn add_learner(&self, node: &Name, stage: &Stage<'_>) -> Result<Vec<EtcdMember>> {

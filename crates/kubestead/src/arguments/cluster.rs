@@ -38,6 +38,9 @@ pub enum ClusterCommand {
         check: bool,
         #[command(flatten)]
         consent: Consent,
+        /// Make a new cluster, with a new ID and new keys, in the place of one whose machines are gone
+        #[arg(long)]
+        start_over: bool,
     },
     /// Make the cluster match the file, and return once it serves
     Apply {
@@ -46,12 +49,19 @@ pub enum ClusterCommand {
         forget: Vec<Name>,
         #[command(flatten)]
         consent: Consent,
+        /// Make a new cluster, with a new ID and new keys, in the place of one whose machines are gone
+        #[arg(long)]
+        start_over: bool,
         /// Afterwards, show which steps and waits took the time
         #[arg(long)]
         timings: bool,
     },
-    /// Retire a node's machine and identity, make new ones, and apply the file
-    Replace { node: Name },
+    /// Retire a node's machine and identity, and make new ones
+    Replace {
+        node: Name,
+        #[command(flatten)]
+        consent: Consent,
+    },
     /// Drain nodes, reboot them and wait until they serve
     Reboot {
         #[arg(required = true, value_name = "NODE")]
@@ -59,18 +69,21 @@ pub enum ClusterCommand {
     },
     /// Remove the cluster with all its data. Your files stay
     Destroy {
-        /// The cluster's ID, as proof that it is the right one when the secrets file is lost
+        /// The cluster's ID, as proof that it is the right one when the secrets file is lost or its machines are gone
         #[arg(long, value_name = "ID")]
         cluster_id: Option<ClusterId>,
         /// Leave this host of yours as it is, since it is gone for good
         #[arg(long, value_name = "NODE")]
         forget: Vec<Name>,
-        /// Go ahead although the file says `protected: true`
+        /// Go ahead although the cluster has `protected: true`
         #[arg(long)]
         unprotect: bool,
         /// Delete the pools' volumes too, with their data
         #[arg(long)]
         delete_volumes: bool,
+        /// Go on although others have applied changes since this folder was current
+        #[arg(long)]
+        overwrite: bool,
     },
     /// Print the machines for other tools
     #[command(subcommand)]
@@ -103,6 +116,8 @@ pub enum ClusterCommand {
         /// Go on without this node, since its machine is gone for good
         #[arg(long, value_name = "NODE")]
         forget: Vec<Name>,
+        #[command(flatten)]
+        consent: Consent,
     },
     /// Mend etcd where `apply` may not
     #[command(subcommand)]

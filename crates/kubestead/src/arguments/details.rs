@@ -45,12 +45,15 @@ pub struct Import {
 
 #[derive(Args)]
 pub struct Consent {
-    /// Delete this CRD, namespace, claim or volume, which has left the file, with its data. `plan` gives its name
+    /// Let this go with its data, as in Node/web-1 or Addon/db. `plan` gives the names
     #[arg(long, value_name = "OBJECT")]
     pub delete: Vec<String>,
-    /// Undo edits that the Cluster resource has had since the last `apply`
+    /// Go on although others have applied changes, or edited the Cluster resource, since this folder was current
     #[arg(long)]
     pub overwrite: bool,
+    /// Let data go although the cluster has `protected: true`
+    #[arg(long)]
+    pub unprotect: bool,
 }
 
 #[derive(Args)]
@@ -73,7 +76,7 @@ pub struct Kubeconfig {
     /// Encrypt it with SOPS for the recipients of the secrets file, so that it can go in git
     #[arg(long)]
     pub encrypt: bool,
-    /// End every administrator's kubeconfig made so far, and apply the file. Merged ones go on working
+    /// End every administrator's kubeconfig made so far. Merged ones go on working
     #[arg(long, conflicts_with_all = ["merge", "lifetime", "to", "user", "encrypt"])]
     pub revoke: bool,
 }
@@ -129,8 +132,10 @@ pub enum Etcd {
         /// Go on without this node, since its machine is gone for good
         #[arg(long, value_name = "NODE")]
         forget: Vec<Name>,
+        #[command(flatten)]
+        consent: Consent,
     },
-    /// Make one member's data anew from its peers, and apply the file
+    /// Make one member's data anew from its peers
     Rebuild { node: Name },
 }
 

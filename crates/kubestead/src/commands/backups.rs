@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Result, anyhow};
 use kubestead_engine::Orders;
-use kubestead_spec::Name;
+
 use serde_json::json;
 
 use super::Run;
@@ -61,7 +61,7 @@ impl Run<'_> {
         }
     }
 
-    pub(super) async fn restore(&self, backup: &Path, forget: Vec<Name>) -> Result<()> {
+    pub(super) async fn restore(&self, backup: &Path, orders: Orders) -> Result<()> {
         let file = &self.file();
         if file.symlink_metadata().is_err() {
             kubestead_engine::recover_files(backup, file)?;
@@ -72,18 +72,18 @@ impl Run<'_> {
         }
         let mut engine = self.engine()?;
         let backup = engine.open_backup(backup).await?;
-        let steps = engine.restore(backup, forget.into_iter().collect()).await?;
+        let steps = engine.restore(backup, orders).await?;
         self.served(&engine, &steps)
     }
 
     pub(super) async fn etcd(&self, command: Etcd) -> Result<()> {
         match command {
             Etcd::Rebuild { node } => self.apply(Orders { rebuild: [node].into(), ..Orders::default() }).await,
-            Etcd::Recover { forget } => {
+            Etcd::Recover { forget, consent } => {
+                let orders = Orders { forget: forget.into_iter().collect(), ..consent.into() };
                 let (mut engine, question) =
                     (self.engine()?, "Give up what only the lost members had, and go on from the survivors?");
-                let steps =
-                    engine.recover_quorum(forget.into_iter().collect(), || self.terminal.confirm(question)).await?;
+                let steps = engine.recover_quorum(orders, || self.terminal.confirm(question)).await?;
                 self.served(&engine, &steps)
             }
         }

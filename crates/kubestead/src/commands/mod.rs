@@ -37,7 +37,12 @@ struct Run<'a> {
 
 impl From<Consent> for Orders {
     fn from(consent: Consent) -> Self {
-        Self { delete: consent.delete.into_iter().collect(), overwrite: consent.overwrite, ..Self::default() }
+        Self {
+            delete: consent.delete.into_iter().collect(),
+            overwrite: consent.overwrite,
+            unprotect: consent.unprotect,
+            ..Self::default()
+        }
     }
 }
 
@@ -87,13 +92,15 @@ impl Run<'_> {
             ClusterCommand::Adopt(options) => self.adopt(options).await,
             ClusterCommand::Schema => output::json(&cluster::schema()),
             ClusterCommand::Validate => self.validate(),
-            ClusterCommand::Plan { check, consent } => return self.plan(check, consent.into()).await,
-            ClusterCommand::Apply { forget, consent, timings } => {
-                let orders = Orders { forget: forget.into_iter().collect(), ..consent.into() };
+            ClusterCommand::Plan { check, consent, start_over } => {
+                return self.plan(check, Orders { start_over, ..consent.into() }).await;
+            }
+            ClusterCommand::Apply { forget, consent, start_over, timings } => {
+                let orders = Orders { forget: forget.into_iter().collect(), start_over, ..consent.into() };
                 if timings { self.apply_timed(orders).await } else { self.apply(orders).await }
             }
-            ClusterCommand::Replace { node } => {
-                self.apply(Orders { replace: [node].into(), ..Orders::default() }).await
+            ClusterCommand::Replace { node, consent } => {
+                self.apply(Orders { replace: [node].into(), ..consent.into() }).await
             }
             ClusterCommand::Reboot { nodes } => {
                 let steps = self.engine()?.reboot(&nodes).await?;
@@ -101,9 +108,10 @@ impl Run<'_> {
                     steps.iter().filter(|step| step.action == Action::RebootNode).map(|step| step.target.as_str());
                 self.print(&json!({"steps": steps}), &format!("Rebooted {}.", rebooted.collect::<Vec<_>>().join(", ")))
             }
-            ClusterCommand::Destroy { cluster_id, forget, unprotect, delete_volumes } => {
+            ClusterCommand::Destroy { cluster_id, forget, unprotect, delete_volumes, overwrite } => {
                 let mut engine = self.engine()?;
-                let steps = engine.destroy_with(cluster_id, &forget, Permits { unprotect, delete_volumes }).await?;
+                let steps =
+                    engine.destroy(cluster_id, &forget, Permits { unprotect, delete_volumes, overwrite }).await?;
                 let outcome = if steps.is_empty() { "does not exist" } else { "is destroyed" };
                 self.print(&json!({"steps": steps}), &format!("The cluster {} {outcome}.", engine.cluster().name()))
             }
@@ -119,7 +127,9 @@ impl Run<'_> {
             ClusterCommand::Rotate { keys, now, restart_workloads } => self.rotate(keys, now, restart_workloads).await,
             ClusterCommand::Secrets(command) => self.secrets(command).await,
             ClusterCommand::Backup(command) => self.backup(command).await,
-            ClusterCommand::Restore { backup, forget } => self.restore(&backup, forget).await,
+            ClusterCommand::Restore { backup, forget, consent } => {
+                self.restore(&backup, Orders { forget: forget.into_iter().collect(), ..consent.into() }).await
+            }
             ClusterCommand::Etcd(command) => self.etcd(command).await,
             ClusterCommand::Kubectl { arguments } => {
                 let engine = self.engine()?;

@@ -12,6 +12,8 @@ use crate::{Action, Change, Detail, Disruption, Observed, Plan, Refusal, Step, d
 pub struct Permits {
     pub unprotect: bool,
     pub delete_volumes: bool,
+    /// Whether the cluster goes although this folder is behind.
+    pub overwrite: bool,
 }
 
 pub(super) fn delete_volume(node: &Name, volume: &Volume) -> Step {

@@ -1,6 +1,7 @@
 //! The planner. It makes every choice, and the executor makes none.
 
 mod addons;
+mod backups;
 mod changes;
 mod cloud;
 mod destroy;

@@ -175,7 +175,7 @@ fn a_volume_is_added_grows_and_goes_only_by_name() {
 fn destroying_takes_a_consent_for_protection_and_one_for_volumes() {
     let world = World::running(&file("", VOLUME, "protected: true, dns: {zone: example.com}"));
     let verdict = |unprotect, delete_volumes| {
-        permit_destroy(&world.desired.cluster, &world.observed, Permits { unprotect, delete_volumes })
+        permit_destroy(&world.desired.cluster, &world.observed, Permits { unprotect, delete_volumes, overwrite: false })
             .map_err(|refusal| refusal.why.cure)
     };
     assert!(

@@ -1,0 +1,78 @@
+//! Removing a cluster.
+
+use anyhow::{Result, bail};
+use kubestead_plan::{Permits, Step, ownership, permit_destroy, plan_destroy};
+use kubestead_spec::{BadInput, ClusterId, Name};
+
+use crate::lease::{self, Lease};
+use crate::{Engine, Event};
+
+impl Engine {
+    /// Removes all that bears the cluster's ID. `id` stands in for a lost secrets file.
+    /// `forgotten` are borrowed hosts to leave as they are.
+    pub async fn destroy(&mut self, id: Option<ClusterId>, forgotten: &[Name], permits: Permits) -> Result<Vec<Step>> {
+        let (holder, borrows) = (lease::holder("destroy"), self.cluster().spec.provider.borrows());
+        let nodes = self.cluster().nodes();
+        if let Some(name) = forgotten.iter().find(|name| {
+            !borrows || (nodes.iter().all(|node| node.name != **name) && !self.desired.lock.hosts.contains_key(*name))
+        }) {
+            bail!(BadInput::new(
+                format!("{name} is not one of the file's hosts"),
+                "--forget is for a host of yours that is gone"
+            ));
+        }
+        let has_zones = !self.desired.lock.zones.is_empty();
+        if !borrows
+            && !has_zones
+            && self.provider.rented().is_none()
+            && self.provider.inventory().await?.owner.is_none()
+        {
+            // A run that was killed after its last step has left its claim, which goes with the next holder.
+            drop(self.provider.claim(&holder));
+            return Ok(Vec::new());
+        }
+        let _claim = self.provider.claim(&holder)?;
+        let mut observed = self.observe_provider().await?;
+        match (id, observed.owner) {
+            (Some(id), Some(owner)) if id != owner => {
+                bail!(BadInput::new(
+                    format!("the cluster {} has the ID {owner}, not {id}", self.cluster().name()),
+                    "check which cluster you mean"
+                ))
+            }
+            (Some(_), _) | (_, None) => {}
+            (None, _) => ownership(&self.desired, &observed).map_err(|mut refusal| {
+                refusal.why.cure += "; or, to destroy that cluster without its secrets, pass its ID to --cluster-id";
+                self.explain(refusal)
+            })?,
+        }
+        // Records outlast machines that somebody else has deleted.
+        observed.owner = observed
+            .owner
+            .or(id.or(self.desired.secrets.as_ref().map(|secrets| secrets.cluster_id)).filter(|_| has_zones));
+        if observed.owner.is_some() {
+            self.observe_zones(&mut observed).await?;
+        }
+        if plan_destroy(self.cluster(), &observed, forgotten)?.is_empty() {
+            return Ok(Vec::new());
+        }
+        permit_destroy(self.cluster(), &observed, permits)?;
+        // A broken cluster must still go, so this needs no majority, only that nobody else is at work.
+        let (lease, _lost) = Lease::new(holder, self.links.clone());
+        if let Ok(seen) = self.observe_machines().await {
+            lease.extend(self.cluster(), &seen).await?;
+            observed = kubestead_plan::Observed { owner: observed.owner, zones: observed.zones, ..seen };
+        }
+        let plan = plan_destroy(self.cluster(), &observed, forgotten)?;
+        self.consent(&plan, false)?;
+        self.execute(&plan, &mut observed, &lease).await?;
+        if !std::mem::take(&mut self.desired.lock.zones).is_empty() {
+            self.workspace.write_lock(&self.desired.lock)?;
+        }
+        if !self.desired.lock.hosts.is_empty() {
+            self.workspace.write_lock(&kubestead_plan::hosts::released(&self.desired, &self.workspace.file.cluster))?;
+        }
+        self.ui.event(Event::Notice("The cluster file, the secrets and the lock stay."));
+        Ok(plan.stages.into_iter().flatten().collect())
+    }
+}
