@@ -101,6 +101,22 @@ impl Engine {
         Ok(join_all(names.into_iter().map(compare)).await.into_iter().collect())
     }
 
+    pub(crate) async fn observe_each_addon(&self, observed: &mut Observed) -> Result<()> {
+        if self.desired.orders.leave_addons || !self.desired.faults.is_empty() {
+            return Ok(());
+        }
+        self.read_addons(observed).await?;
+        if observed.api.is_ok() {
+            match self.compare_addons(observed).await {
+                Ok(addons) => observed.addons = addons,
+                Err(error) => self.ui.event(Event::Warning(&format!(
+                    "cannot compare the add-ons, so nothing of them is deleted: {error:#}"
+                ))),
+            }
+        }
+        Ok(())
+    }
+
     /// Once a run has no steps left. A name that was mistyped would otherwise pass in silence.
     pub(crate) fn warn_of_unused_consent(&self, done: &[kubestead_plan::Step]) {
         let deleted = |title: &String| {

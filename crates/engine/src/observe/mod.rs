@@ -119,22 +119,6 @@ impl Engine {
         Ok(())
     }
 
-    async fn observe_each_addon(&self, observed: &mut Observed) -> Result<()> {
-        if self.desired.orders.leave_addons || !self.desired.faults.is_empty() {
-            return Ok(());
-        }
-        self.read_addons(observed).await?;
-        if observed.api.is_ok() {
-            match self.compare_addons(observed).await {
-                Ok(addons) => observed.addons = addons,
-                Err(error) => self.ui.event(Event::Warning(&format!(
-                    "cannot compare the add-ons, so nothing of them is deleted: {error:#}"
-                ))),
-            }
-        }
-        Ok(())
-    }
-
     /// What the provider alone can say.
     pub(crate) async fn observe_provider(&self) -> Result<Observed> {
         self.brief_provider()?;
