@@ -14,6 +14,9 @@ use rusty_s3::{Credentials, S3Action, UrlStyle};
 const PART: u64 = 6 << 20;
 const VALID: Duration = Duration::from_secs(3600);
 const TRIES: u32 = 3;
+const TRIAL: Duration = Duration::from_secs(45);
+/// A trial begins an upload with this key. No backup has it.
+const TRIAL_KEY: &str = "trial";
 
 pub struct Bucket {
     client: reqwest::Client,
@@ -99,13 +102,37 @@ impl Bucket {
         }
     }
 
+    /// Tries what keeping backups takes, which is to list and to upload. The upload is abandoned, so no object is left.
+    pub async fn try_out(&self) -> Result<()> {
+        let trial = async {
+            self.list(TRIAL_KEY).await?;
+            let key = format!("{}{TRIAL_KEY}", self.folder);
+            let begun = self.begin_upload(&key).await?;
+            self.abandon_upload(&key, &begun).await;
+            Ok(())
+        };
+        let silent = || anyhow!("cannot use {}: no answer within {} s", self.title, TRIAL.as_secs());
+        tokio::time::timeout(TRIAL, trial).await.unwrap_or_else(|_| Err(silent()))
+    }
+
+    /// Returns the ID of the upload.
+    async fn begin_upload(&self, key: &str) -> Result<String> {
+        let url = self.bucket.create_multipart_upload(Some(&self.login), key).sign(VALID);
+        let answer = self.text(Method::POST, url, String::new()).await?;
+        Ok(CreateMultipartUpload::parse_response(&answer)?.upload_id().to_owned())
+    }
+
+    /// A bucket may forbid this, and the upload then stays unfinished.
+    async fn abandon_upload(&self, key: &str, id: &str) {
+        let url = self.bucket.abort_multipart_upload(Some(&self.login), key, id).sign(VALID);
+        let _ = self.send(Method::DELETE, url, Vec::new()).await;
+    }
+
     /// The object appears whole or not at all.
     pub async fn put(&self, key: &str, file: &File) -> Result<()> {
         let (key, login) = (&format!("{}{key}", self.folder), Some(&self.login));
-        let begun =
-            self.text(Method::POST, self.bucket.create_multipart_upload(login, key).sign(VALID), String::new()).await?;
-        let begun = CreateMultipartUpload::parse_response(&begun)?;
-        let (id, mut tags) = (begun.upload_id(), Vec::new());
+        let id = &self.begin_upload(key).await?;
+        let mut tags = Vec::new();
         let upload = async {
             for number in 1..=u16::try_from(file.metadata()?.len().div_ceil(PART))? {
                 let mut part = Vec::with_capacity(PART as usize);
@@ -119,9 +146,7 @@ impl Bucket {
         };
         let uploaded = upload.await;
         if uploaded.is_err() {
-            let _ = self
-                .send(Method::DELETE, self.bucket.abort_multipart_upload(login, key, id).sign(VALID), Vec::new())
-                .await;
+            self.abandon_upload(key, id).await;
         }
         uploaded
     }

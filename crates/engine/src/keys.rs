@@ -8,7 +8,7 @@ use kubestead_protocol::Request;
 use kubestead_spec::BadInput;
 
 use crate::secrets_file::keyring;
-use crate::{Engine, Event, Orders, Workspace, named};
+use crate::{Engine, Event, Orders, named};
 
 impl Engine {
     /// A rotation that is under way goes on, and is not begun anew.
@@ -89,21 +89,51 @@ impl Engine {
         newest.context("no control-plane node that holds the secrets answers\nhelp: bring one back; if all are lost, `kubestead restore` takes the secrets from a backup")
     }
 
-    /// Writes the secrets file from a live control plane. Returns false where it is current.
-    pub async fn recover_secrets(&mut self, consent: impl FnOnce() -> Result<()>) -> Result<bool> {
+    /// Writes the secrets file from a live control plane. Returns the recipients that it has dropped, or None where the
+    /// file is current.
+    ///
+    /// A recipient whose key is not the user's own may be a key that was lost or stolen. It stays only if it is among
+    /// `kept`, or if `confirm` says so.
+    pub async fn recover_secrets(
+        &mut self,
+        kept: &[String],
+        consent: impl FnOnce() -> Result<()>,
+        confirm: impl Fn(&str) -> Result<bool>,
+    ) -> Result<Option<Vec<String>>> {
         let (file, path) = (self.desired.secrets.take(), self.workspace.secrets_path());
-        let (secrets, mut recipients) = self.secrets_in_cluster(&self.observe_machines().await?).await?;
+        let (mut secrets, former) = self.secrets_in_cluster(&self.observe_machines().await?).await?;
         if let Some(file) = &file {
             let cause = format!("{} belongs to another cluster, {}", path.display(), file.cluster_id);
             ensure!(file.cluster_id == secrets.cluster_id, BadInput::new(cause, "use another folder"));
             if file.knows(&secrets.revision()) {
-                return Ok(false);
+                return Ok(None);
             }
         }
+        // What was typed is not repeated, since it may be the secret half.
+        ensure!(
+            kept.iter().all(|recipient| former.contains(recipient)),
+            BadInput::new(
+                "--keep-recipient names a recipient that the cluster does not have",
+                format!("nothing was changed; it has {}", former.join(", "))
+            )
+        );
+        self.workspace.require_lasting_age_key()?;
         consent()?;
         let keyring = keyring()?;
+        let (mut recipients, mut dropped) = (Vec::new(), Vec::new());
+        for recipient in &former {
+            let stays = keyring.holds(recipient) || kept.contains(recipient) || confirm(recipient)?;
+            if stays { &mut recipients } else { &mut dropped }.push(recipient.clone());
+        }
         if !recipients.iter().any(|recipient| keyring.holds(recipient)) {
-            recipients.push(Workspace::own_recipient(self.ui.as_ref())?);
+            recipients.push(self.workspace.own_recipient(self.ui.as_ref())?);
+        }
+        sops::encryptor(&recipients).map_err(|error| {
+            BadInput::new(format!("backups could not be encrypted: {error}"), "use keys of one kind")
+        })?;
+        if recipients != former {
+            // An older copy of the file must not bring the dropped recipients back.
+            secrets = secrets.touched();
         }
         // It may be the only key to something, so it stays.
         if file.is_some() {
@@ -112,6 +142,9 @@ impl Engine {
             std::fs::rename(&path, &aside).with_context(|| format!("cannot rename {}", path.display()))?;
             self.ui.event(Event::Notice(&format!("The stale file is now {}.", aside.display())));
         }
-        self.workspace.write_secrets(&secrets, &recipients).map(|()| true)
+        self.workspace.write_secrets(&secrets, &recipients)?;
+        self.desired.secrets = Some(secrets);
+        self.desired.recipients = recipients;
+        Ok(Some(dropped))
     }
 }

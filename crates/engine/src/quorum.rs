@@ -54,6 +54,7 @@ impl Engine {
         self.download(node, &made.file, &copy).await?;
         copy.rewind()?;
         let backup = tokio::task::block_in_place(|| Unpacked::read(&made.file.name(), copy, &self.cache))?;
-        self.restore(backup, orders).await
+        let (steps, _) = self.restore(backup, orders).await?;
+        Ok(steps)
     }
 }

@@ -1,11 +1,16 @@
 //! Bringing a cluster back from a backup.
 
+use std::path::PathBuf;
+
 use anyhow::{Result, bail};
 use kubestead_plan::{Refusal, Restoring, Step};
 use kubestead_spec::BadInput;
+use kubestead_spec::backup::BackupFile;
 use kubestead_spec::cluster::{Fixed, Source};
 use kubestead_spec::lock::Release;
+use kubestead_sys::files;
 
+use crate::backups::Shelf;
 use crate::unpacked::Unpacked;
 use crate::{Engine, Event, Orders};
 
@@ -28,6 +33,13 @@ impl Engine {
             bail!(BadInput::new(
                 cause,
                 "nothing was changed; restore in a folder with that cluster's secrets file, or with none"
+            ));
+        }
+        // Anyone can encrypt a file for the recipients, and workers hold backups too.
+        if self.desired.secrets.as_ref().is_some_and(|ours| !ours.shares_history(theirs)) {
+            bail!(BadInput::new(
+                "the backup has this cluster's ID, but its keys have no history in common with secrets.sops.yaml",
+                "nothing was changed; it may be forged, so take another; or get the secrets file back from git if it was edited"
             ));
         }
         let Ok(then) = kubestead_spec::cluster::load("", backup.contents.cluster.as_bytes()).map(|file| file.cluster)
@@ -75,7 +87,12 @@ impl Engine {
         Ok(())
     }
 
-    pub async fn restore(&mut self, backup: Unpacked, orders: Orders) -> Result<Vec<Step>> {
+    /// Returns the steps that it ran, and the backup of what the cluster held before, if a node gave one.
+    pub async fn restore(&mut self, backup: Unpacked, orders: Orders) -> Result<(Vec<Step>, Option<PathBuf>)> {
+        let shelf = Shelf::of(self.cluster().name(), backup.secrets.cluster_id);
+        let stamped = |(path, file): (PathBuf, BackupFile)| (file, files::stamp(&path), path);
+        let saved = || shelf.iter().flat_map(|shelf| shelf.list().unwrap_or_default()).map(stamped);
+        let earlier: Vec<_> = saved().collect();
         let (version, wanted) = (backup.contents.manifest.kubernetes, self.cluster().spec.version);
         self.restoring = Some(backup.into());
         let steps = self.apply(orders).await?;
@@ -84,6 +101,8 @@ impl Engine {
                 "the cluster runs Kubernetes {version}, as the backup did, and the file says {wanted}; to stay, correct that before the next `apply`"
             )));
         }
-        Ok(steps)
+        let new = saved().filter(|entry| !earlier.contains(entry));
+        let undo = new.max_by_key(|(file, ..)| (file.is_suspect(), file.taken_at));
+        Ok((steps, undo.map(|(.., path)| path)))
     }
 }

@@ -1,5 +1,6 @@
 //! `secrets.sops.yaml`, and the age keys that open it.
 
+use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -7,6 +8,7 @@ use jiff::Timestamp;
 use kubestead_pki::Secrets;
 use kubestead_pki::sops::{self, Keyring};
 use kubestead_plan::Desired;
+use kubestead_spec::cluster::Provider;
 use kubestead_spec::node::Authority;
 use kubestead_spec::{BadInput, yaml};
 use kubestead_sys::files;
@@ -16,7 +18,7 @@ use crate::workspace::read_optional;
 use crate::{Event, Ui, Workspace, named};
 
 /// The home folder of whoever ran sudo.
-fn callers_home() -> Option<PathBuf> {
+pub(crate) fn callers_home() -> Option<PathBuf> {
     let user = std::env::var("SUDO_UID").ok().filter(|_| rustix::process::geteuid().is_root())?;
     let entry = std::process::Command::new("getent").args(["passwd", &user]).output().ok()?.stdout;
     Some(PathBuf::from(String::from_utf8(entry).ok()?.split(':').nth(5)?)).filter(|home| home.is_dir())
@@ -80,7 +82,11 @@ impl Workspace {
         let content = sops::decrypt(&document.root, &keyring()?).map_err(|error| match error {
             sops::Error::NoKey(_) => fault(
                 error.to_string(),
-                &format!("put that age key in {}, or name its file in SOPS_AGE_KEY_FILE", key_path.display()),
+                &format!(
+                    "put that age key in {}, or name its file in SOPS_AGE_KEY_FILE; if the key is lost, move the secrets \
+                     file away and run `kubestead secrets recover`",
+                    key_path.display()
+                ),
             ),
             _ => fault(error.to_string(), restore),
         })?;
@@ -119,8 +125,31 @@ impl Workspace {
         files::write(&path, text, files::PUBLIC).and_then(|()| files::hand_over(&path))
     }
 
+    /// Refuses to go on where an age key would have to be made that nobody may ever see again. With no terminal, this is
+    /// likely a CI runner, whose home folder goes with it. A `local` cluster goes with that machine anyway.
+    pub(crate) fn require_lasting_age_key(&self) -> Result<()> {
+        let key_path = age_key_path()?;
+        let has_key = keyring()?.recipient().is_some() || key_path.exists();
+        let is_named = kubestead_sys::path_variable("SOPS_AGE_KEY_FILE").is_some();
+        let is_local = matches!(self.file.cluster.spec.provider, Provider::Local(_));
+        let is_watched = std::io::stdin().is_terminal() || std::io::stderr().is_terminal();
+        ensure!(
+            has_key || is_named || is_local || is_watched,
+            BadInput::new(
+                format!(
+                    "there is no age key, and without a terminal none is made in {}, where it could vanish with this machine",
+                    key_path.display()
+                ),
+                "nothing was changed; put a key from age-keygen in SOPS_AGE_KEY, or name a file that you keep in \
+                 SOPS_AGE_KEY_FILE, and the key is made there"
+            )
+        );
+        Ok(())
+    }
+
     /// That of the user's first age key. It makes one where there is none, and never replaces one.
-    pub(crate) fn own_recipient(ui: &dyn Ui) -> Result<String> {
+    pub(crate) fn own_recipient(&self, ui: &dyn Ui) -> Result<String> {
+        self.require_lasting_age_key()?;
         let key_path = age_key_path()?;
         if keyring()?.recipient().is_none() && !key_path.exists() {
             let new: Vec<&Path> =
@@ -148,7 +177,7 @@ impl Workspace {
     /// With their recipients. It never replaces a file, since new secrets follow from none.
     pub(crate) fn generate_secrets(&self, desired: &Desired, ui: &dyn Ui) -> Result<(Secrets, Vec<String>)> {
         let (recipients, mut secrets) =
-            (vec![Self::own_recipient(ui)?], Secrets::generate(self.file.cluster.name(), Timestamp::now())?);
+            (vec![self.own_recipient(ui)?], Secrets::generate(self.file.cluster.name(), Timestamp::now())?);
         secrets.authorities.extend(named::own_authority(desired)?.map(|pair| (Authority::Kubernetes, vec![pair])));
         self.write_secrets(&secrets, &recipients).map(|()| (secrets, recipients))
     }

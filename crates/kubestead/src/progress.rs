@@ -119,11 +119,19 @@ impl Terminal {
                 "pass --yes to go ahead"
             ));
         }
+        ensure!(self.ask(question)?, "cancelled");
+        Ok(())
+    }
+
+    /// Asks a question that `--yes` does not answer: with that option, the answer is no.
+    pub fn ask(&self, question: &str) -> Result<bool> {
+        if self.yes {
+            return Ok(false);
+        }
         write!(std::io::stderr(), "{question} [y/N] ")?;
         let mut answer = String::new();
         std::io::stdin().read_line(&mut answer)?;
-        ensure!(matches!(answer.trim().to_lowercase().as_str(), "y" | "yes"), "cancelled");
-        Ok(())
+        Ok(matches!(answer.trim().to_lowercase().as_str(), "y" | "yes"))
     }
 }
 

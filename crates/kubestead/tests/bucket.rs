@@ -55,6 +55,8 @@ async fn real_s3_keeps_a_file_of_several_parts_and_names_a_wrong_key() {
     ours.get(key, &File::create(&back).unwrap()).await.unwrap();
     assert!(fs::read(back).unwrap() == content);
 
+    ours.try_out().await.unwrap();
+    assert!(bucket("a/demo/", "wrong").try_out().await.unwrap_err().to_string().contains("SignatureDoesNotMatch"));
     let refusal = format!("{:#}", bucket("a/demo/", "wrong").delete(key).await.unwrap_err());
     assert!(refusal.contains("SignatureDoesNotMatch") && !refusal.contains("X-Amz"), "{refusal}");
     ours.delete(key).await.unwrap();

@@ -57,6 +57,8 @@ pub struct Agent {
     upkeep: Mutex<Upkeep>,
     /// Held by a backup, and by each part of a restore.
     pub(crate) data_work: tokio::sync::Mutex<()>,
+    /// What was last copied to workers in full. It is held while copies are sent.
+    pub(crate) spread: tokio::sync::Mutex<Option<crate::backup::Spread>>,
 }
 
 impl Agent {
@@ -80,6 +82,7 @@ impl Agent {
             counts: Mutex::default(),
             upkeep: Mutex::default(),
             data_work: Default::default(),
+            spread: Default::default(),
         }))
     }
 

@@ -67,6 +67,7 @@ pub async fn run<F: Future<Output = Result<()>>>(beside: impl FnOnce(Arc<Agent>)
     tokio::spawn(events::deliver(agent.clone()));
     tokio::spawn(membership::follow(agent.clone()));
     tokio::spawn(backup::on_schedule(agent.clone()));
+    tokio::spawn(backup::keep_on_workers(agent.clone()));
     tokio::spawn(upkeep::keep(agent.clone()));
     tokio::select! {
         result = serve::listen_socket(agent.clone(), socket) => result,

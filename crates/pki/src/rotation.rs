@@ -78,6 +78,13 @@ impl Secrets {
         own == revision || (self.history.last() == Some(&own) && self.history.iter().any(|earlier| earlier == revision))
     }
 
+    /// Returns whether the two have a revision in common. Only someone who has had the secrets can name one.
+    pub fn shares_history(&self, other: &Self) -> bool {
+        let theirs = other.revision();
+        let mut ours = self.history.iter().cloned().chain([self.revision()]);
+        ours.any(|revision| revision == theirs || other.history.contains(&revision))
+    }
+
     pub(crate) fn revised(&self, change: impl FnOnce(&mut Self)) -> Self {
         let (mut next, own) = (self.clone(), self.revision());
         if next.history.last() != Some(&own) {

@@ -47,8 +47,8 @@ pub fn permit(plan: &Plan, has_machines: bool, own: &Name) -> Result<(), Refusal
     for step in plan.shown() {
         let why = match step.action {
             LockArtifacts | FetchArtifacts | UpdateRoster | ReconfigureNode | PublishObjects | StageNode
-            | StockNode | BackUp | CordonNode | DrainNode | UncordonNode | AwaitNode | ProveNode | ApplyAddon
-            | PruneAddon | RemoveAddon => continue,
+            | StockNode | BackUp | HandOnBackups | SaveBackup | CordonNode | DrainNode | UncordonNode | AwaitNode
+            | ProveNode | ApplyAddon | PruneAddon | RemoveAddon => continue,
             PrepareProvider | CreateMachine | InstallAgent | ConfigureNode | CopyImages | AddLearner
             | PromoteMember | RemoveMember | RemoveNode | DeleteMachine | ResizeMachine | UpdateVolume
             | UpdateBalancer | UpdateDns => match has_machines {

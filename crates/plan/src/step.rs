@@ -60,6 +60,9 @@ pub enum Detail {
         reason: String,
         upload: bool,
     },
+    /// The node that gets the backups of one that goes.
+    Heir(Name),
+    Save(Saving),
     Keys(KeyChange),
     /// The cluster file's new text.
     File(String),
@@ -69,6 +72,18 @@ pub enum Detail {
     Deletions(Vec<String>),
     /// The nodes whose addresses leave DNS.
     Without(Vec<Name>),
+}
+
+/// Where the backup comes from that is saved on the caller's machine. The first source that gives one is taken.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Saving {
+    pub reason: String,
+    /// The healthy members, which can take a fresh backup.
+    pub healthy: Vec<Name>,
+    /// The members whose files a fresh backup may be salvaged from.
+    pub salvageable: Vec<Name>,
+    /// The nodes that hold an earlier backup.
+    pub holders: Vec<Name>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -135,6 +150,10 @@ pub enum Action {
     /// Writes the Cluster resource, and all else that the operator works from.
     UpdateResource,
     BackUp,
+    /// Copies the backups of a node that goes to one that stays.
+    HandOnBackups,
+    /// Puts a backup into the caller's state folder.
+    SaveBackup,
     /// Waits until every namespace has the new CA.
     AwaitBundles,
     /// Waits until no pod on a node has a bundle without the new CA, or a token from the old key.
@@ -321,6 +340,7 @@ impl Step {
                 | PublishObjects
                 | ReleaseProvider
                 | SettleRestore
+                | SaveBackup
                 | UpdateBalancer
                 | UpdateDns
         );
@@ -354,6 +374,8 @@ impl fmt::Display for Action {
             Self::UpdateResource => "update-resource",
             Self::UpdateSecrets => "update-secrets",
             Self::BackUp => "back-up",
+            Self::HandOnBackups => "hand-on-backups",
+            Self::SaveBackup => "save-backup",
             Self::AwaitBundles => "await-bundles",
             Self::RefreshPods => "refresh-pods",
             Self::AwaitClients => "await-clients",

@@ -63,6 +63,21 @@ fn adoption(desired: &Desired, observed: &Observed) -> Option<String> {
     })
 }
 
+/// Returns whether a cloud's machines let in only the key that follows from the secrets file. Whoever loses the age key
+/// is then locked out of them, and cannot recover the secrets. A claimed server keeps the logins that it had.
+pub fn lacks_own_login(desired: &Desired, observed: &Observed) -> bool {
+    let Some(site) = &observed.site else { return false };
+    let is_users = |name: &Name| observed.is_claimed(name) || site.claimable.contains_key(name);
+    desired.cluster.spec.provider.ssh_keys().is_empty() && !desired.cluster.planes().iter().any(is_users)
+}
+
+fn no_login(desired: &Desired, observed: &Observed) -> Option<String> {
+    lacks_own_login(desired, observed).then(|| {
+        "no login of your own exists, so a lost age key locks you out for good; add your public key to the provider's sshKeys"
+            .into()
+    })
+}
+
 pub fn all(desired: &Desired, observed: &Observed) -> Vec<String> {
     let planes = observed.planes(&desired.cluster);
     let nodes = planes.iter().filter_map(|name| Some(upkeep(name, &observed.report(name)?.upkeep))).flatten();
@@ -73,5 +88,6 @@ pub fn all(desired: &Desired, observed: &Observed) -> Vec<String> {
         .chain(nodes)
         .chain(no_network(observed))
         .chain(adoption(desired, observed))
+        .chain(no_login(desired, observed))
         .collect()
 }

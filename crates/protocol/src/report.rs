@@ -63,7 +63,7 @@ pub enum RestoreState {
     Started,
 }
 
-/// What a control-plane node knows of its backups and of its member's data.
+/// What a node knows of its backups and of its member's data. A worker has at most a copy of a backup.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct Upkeep {

@@ -1,6 +1,8 @@
 //! How a control-plane node keeps backups, and how these are named.
 
-use jiff::Timestamp;
+use std::collections::BTreeSet;
+
+use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use crate::Schedule;
@@ -11,8 +13,25 @@ const TIME: &str = "%Y%m%dT%H%M%SZ";
 /// An upgrade takes one for each hop, and must not push out its own first.
 const LEAST_KEPT: usize = 5;
 
+/// The default of `keep`, with which older backups are thinned by age. The cluster's record of the file has every
+/// default written out, so a `keep` that equals the default must mean the same as none.
+pub(crate) const USUAL_KEEP: u32 = 24;
+
 pub const SCHEDULED: &str = "scheduled";
 pub const MANUAL: &str = "manual";
+pub const BEFORE_RESTORE: &str = "before-restore";
+/// The reason of a backup that was made from a member's files begins so, and ends with etcd's revision.
+pub const SALVAGED: &str = "salvaged-";
+
+/// The control-plane nodes all take their scheduled backups for one time within this span.
+const ONE_ROUND: SignedDuration = SignedDuration::from_secs(90);
+
+const HOUR: i64 = 3600;
+const DAY: i64 = 24 * HOUR;
+const WEEK: i64 = 7 * DAY;
+/// Thinning keeps the last backup of each period up to an age, both in seconds. Periods count from the epoch, so the
+/// last backup of a week was also the last of its day and of its hour. With five weeks, one is always a month old.
+const PERIODS: [(i64, i64); 3] = [(HOUR, DAY), (DAY, WEEK), (WEEK, 5 * WEEK + 3 * DAY)];
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -63,6 +82,23 @@ impl BackupFile {
         format!("{}-{}{SUFFIX}", self.taken_at.strftime(TIME), self.reason)
     }
 
+    /// Returns etcd's revision, for a backup that was made from a member's files.
+    pub fn salvaged_revision(&self) -> Option<u64> {
+        self.reason.strip_prefix(SALVAGED)?.parse().ok()
+    }
+
+    /// Returns whether the backup may hold stale or damaged data. Such a backup pushes out no other.
+    pub fn is_suspect(&self) -> bool {
+        self.salvaged_revision().is_some() || self.reason == BEFORE_RESTORE
+    }
+
+    /// Returns whether a node that has this backup has no use for the other: it is the same one, or another node's
+    /// from the same round of the schedule.
+    pub fn stands_for(&self, other: &Self) -> bool {
+        let slack = if self.reason == SCHEDULED { ONE_ROUND } else { SignedDuration::ZERO };
+        self.reason == other.reason && self.taken_at.duration_since(other.taken_at).abs() <= slack
+    }
+
     /// Each class is counted by itself, so that the hourly ones push out no other.
     fn class(&self) -> usize {
         [SCHEDULED, MANUAL].iter().position(|reason| *reason == self.reason).unwrap_or(2)
@@ -70,16 +106,19 @@ impl BackupFile {
 }
 
 impl Backups {
-    /// What goes once `new` is safe: those beyond the count, and then, for room, scheduled ones before others.
+    /// Returns what goes once `new` is safe: the backups that neither the count nor thinning keeps, and then, for
+    /// room, scheduled ones before others.
     pub fn surplus(&self, mut files: Vec<BackupFile>, new: &BackupFile, room: u64) -> Vec<BackupFile> {
         // One from a clock that was ahead counts as the oldest.
         files.sort_by_key(|file| std::cmp::Reverse((file == new, file.taken_at <= new.taken_at, file.taken_at)));
+        let by_age = if self.keep == USUAL_KEEP { last_of_each_period(&files, new.taken_at) } else { BTreeSet::new() };
         let mut counts = [0; 3];
-        let beyond = |file: &mut BackupFile| {
+        let goes = |file: &mut BackupFile| {
             counts[file.class()] += 1;
-            counts[file.class()] > (self.keep as usize).max(if file.reason == SCHEDULED { 1 } else { LEAST_KEPT })
+            let least = if file.reason == SCHEDULED { 1 } else { LEAST_KEPT };
+            counts[file.class()] > least.max(self.keep as usize) && !by_age.contains(file)
         };
-        let mut surplus: Vec<BackupFile> = files.extract_if(.., beyond).collect();
+        let mut surplus: Vec<BackupFile> = files.extract_if(.., goes).collect();
         files.sort_by_key(|file| (file != new, file.reason == SCHEDULED));
         while files.len() > 1 && files.iter().map(|file| file.size).sum::<u64>() > room {
             surplus.extend(files.pop());
@@ -88,9 +127,29 @@ impl Backups {
     }
 }
 
+/// Returns the scheduled backups that thinning keeps. `files` begin with the newest.
+fn last_of_each_period(files: &[BackupFile], now: Timestamp) -> BTreeSet<BackupFile> {
+    let mut kept = BTreeSet::new();
+    for (length, max_age) in PERIODS {
+        let mut periods = BTreeSet::new();
+        for file in files.iter().filter(|file| file.reason == SCHEDULED) {
+            let age = now.as_second() - file.taken_at.as_second();
+            if (0..max_age).contains(&age) && periods.insert(file.taken_at.as_second().div_euclid(length)) {
+                kept.insert(file.clone());
+            }
+        }
+    }
+    kept
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::cluster::Backup;
+
+    fn rules(settings: &Backup) -> Backups {
+        Backups { schedule: Schedule::hourly(), keep: settings.keep, max_size: 1, recipients: Vec::new(), s3: None }
+    }
 
     fn file(hour: u8, reason: &str) -> BackupFile {
         BackupFile::parse(&format!("20260102T{hour:02}0000Z-{reason}.tar.gz.age"), 10).unwrap()
@@ -104,9 +163,37 @@ mod tests {
         }
     }
 
+    /// Returns the ages in hours of what stays after two months of backups at this interval, the newest first.
+    fn ages_that_stay(settings: &Backup, minutes: usize, room: u64) -> Vec<i64> {
+        let rules = rules(settings);
+        let (start, mut held) = (file(0, SCHEDULED), Vec::new());
+        for minute in (0..=60 * 24 * 60).step_by(minutes) {
+            let new = BackupFile { taken_at: start.taken_at + SignedDuration::from_mins(minute), ..start.clone() };
+            held.insert(0, new.clone());
+            let surplus = rules.surplus(held.clone(), &new, room);
+            held.retain(|file| !surplus.contains(file));
+        }
+        held.iter().map(|file| held[0].taken_at.duration_since(file.taken_at).as_hours()).collect()
+    }
+
+    #[test]
+    fn by_default_backups_stay_hourly_for_a_day_daily_for_a_week_and_weekly_for_a_month() {
+        let ages = ages_that_stay(&Backup::default(), 60, u64::MAX);
+        assert_eq!(ages[..24], Vec::from_iter(0..24));
+        assert_eq!(ages[24..], [25, 49, 73, 97, 121, 145, 289, 457, 625, 793]);
+        let frequent = ages_that_stay(&Backup::default(), 15, u64::MAX);
+        assert!((0..24).all(|hour| frequent.contains(&hour)) && frequent.len() < 55, "{frequent:?}");
+        assert_eq!(ages_that_stay(&Backup::default(), 60, 50), [0, 1, 2, 3, 4]);
+    }
+
+    #[test]
+    fn a_count_of_the_users_keeps_that_many() {
+        assert_eq!(ages_that_stay(&Backup { keep: 3, ..Backup::default() }, 60, u64::MAX), [0, 1, 2]);
+    }
+
     #[test]
     fn the_count_and_the_room_take_the_oldest_scheduled_ones_and_never_the_new() {
-        let rules = Backups { schedule: Schedule::hourly(), keep: 2, max_size: 1, recipients: Vec::new(), s3: None };
+        let rules = rules(&Backup { keep: 2, ..Backup::default() });
         let all = [(1, "before-1.34"), (2, MANUAL), (3, SCHEDULED), (4, SCHEDULED), (5, SCHEDULED), (23, SCHEDULED)];
         let all: Vec<_> = all.map(|(hour, reason)| file(hour, reason)).into();
         let gone = |room| -> Vec<usize> {

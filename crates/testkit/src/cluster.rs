@@ -46,6 +46,7 @@ impl Cluster {
         let environment = [
             ("SOPS_AGE_KEY_FILE", folder.path().join("age.key")),
             ("KUBECONFIG", folder.path().join("user-kubeconfig")),
+            ("XDG_STATE_HOME", folder.path().join("state")),
         ]
         .into();
         let spec =
@@ -298,7 +299,12 @@ impl Drop for Cluster {
         if self.spec["provider"]["pull"].is_object() {
             return;
         }
-        let destroyed = self.run(&["destroy", "--yes", "--delete-volumes"]).result();
+        let mut destroyed = self.run(&["destroy", "--yes", "--delete-volumes", "--unprotect", "--overwrite"]);
+        if destroyed.code == Some(2) {
+            // The program may be an earlier release, which has no `--overwrite`.
+            destroyed = self.run(&["destroy", "--yes", "--delete-volumes", "--unprotect"]);
+        }
+        let destroyed = destroyed.result();
         assert!(destroyed.is_ok() || std::thread::panicking(), "{destroyed:?}");
     }
 }

@@ -18,9 +18,13 @@ pub struct Project {
 }
 
 impl Project {
+    /// A public key for `sshKeys`, without which no cluster is founded in a cloud. Nobody has its private half.
+    pub const OWN_LOGIN: &str = "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIAkJCQkJCQkJCQkJCQkJCQkJCQkJCQkJCQkJCQkJCQkJ";
+
     /// With an empty zone. `patch` is to the file's `spec`.
     pub fn new(program: impl Into<PathBuf>, cloud: Hetzner, patch: Value) -> Self {
-        let mut cluster = Cluster::new(program, json!({"provider": {"local": null, "hetzner": {}}}));
+        let mut cluster =
+            Cluster::new(program, json!({"provider": {"local": null, "hetzner": {"sshKeys": [Self::OWN_LOGIN]}}}));
         cluster.edit(patch);
         cluster.environment.extend([
             ("HCLOUD_ENDPOINT", cloud.endpoint().into()),

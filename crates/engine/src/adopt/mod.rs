@@ -16,9 +16,9 @@ use kubestead_spec::lock::{Arch, Release};
 use kubestead_spec::{BadInput, Name, Version};
 
 pub use self::discover::Discovery;
+use crate::Engine;
 use crate::lease::{self, Lease};
 use crate::link::Held;
-use crate::{Engine, Workspace};
 
 impl Engine {
     /// The steps that `adopt` would run now. It writes to nothing but the cache.
@@ -51,7 +51,7 @@ impl Engine {
         if let Some((plan, mut observed)) = self.draft_adoption(observed).await? {
             self.consent(&plan, false)?;
             if self.desired.recipients.is_empty() {
-                self.desired.recipients = vec![Workspace::own_recipient(self.ui.as_ref())?];
+                self.desired.recipients = vec![self.workspace.own_recipient(self.ui.as_ref())?];
             }
             self.execute(&plan, &mut observed, lease).await?;
             done.extend(plan.stages.into_iter().flatten());

@@ -1,14 +1,22 @@
-//! The steps that take backups.
+//! The steps that take backups, and those that keep them when their nodes go.
 
 use std::time::Duration;
 
-use anyhow::{Result, bail};
-use kubestead_plan::{Detail, Step};
+use anyhow::{Context, Result, anyhow, bail};
+use jiff::Timestamp;
+use kubestead_plan::{Detail, Observed, Step};
 use kubestead_protocol::BackupCall;
-use kubestead_spec::Name;
+use kubestead_spec::backup::BackupFile;
 use kubestead_spec::node::Component;
+use kubestead_spec::{ClusterId, Name};
 
-use crate::Engine;
+use crate::backups::CannotWrite;
+use crate::{Engine, Event};
+
+/// Gives the cure for a fault of this machine's.
+fn unsaved(error: &anyhow::Error) -> anyhow::Error {
+    anyhow!("{error:#}\nhelp: no backup was removed; make room there, or name another folder in XDG_STATE_HOME")
+}
 
 impl Engine {
     pub(super) async fn back_up(&self, node: &Name, step: &Step) -> Result<()> {
@@ -17,9 +25,137 @@ impl Engine {
             (!report.runs(Component::Etcd)).then(|| report.status.waiting.join("; "))
         })
         .await?;
-        let made = self.make_backup(node, BackupCall::Create { reason, upload }).await?;
-        made.unsent
-            .inspect(|fault| self.ui.event(crate::Event::Warning(&format!("the backup is only on {node}: {fault}"))));
+        let made = self.make_backup(node, BackupCall::Create { reason, upload, recipients: None }).await?;
+        if let Some(fault) = made.unsent {
+            self.ui.event(Event::Warning(&format!("the backup on {node} is not in the bucket: {fault}")));
+        }
         Ok(())
+    }
+
+    /// Copies what the heir lacks, the newest first. What it cannot take goes to the caller's state folder.
+    pub(super) async fn hand_on_backups(&self, node: &Name, step: &Step, observed: &Observed) -> Result<()> {
+        let Detail::Heir(heir) = &step.detail else { bail!("the step names no heir") };
+        let cluster = observed.owner.context("nothing bears the cluster's ID")?;
+        let held = self.backups_on(heir).await.with_context(|| format!("cannot list the backups on {heir}"))?;
+        let mut files = self.backups_on(node).await?;
+        files.retain(|file| !held.iter().any(|other| other.stands_for(file)));
+        for file in files.iter().rev() {
+            let name = file.name();
+            self.ui.event(Event::Waiting { target: node.as_str(), reason: &format!("copying {name} to {heir}") });
+            let Err(refusal) = self.copy_backup(file, node, heir).await else { continue };
+            // A scheduled backup may have pushed it out meanwhile.
+            if !self.backups_on(node).await?.contains(file) {
+                continue;
+            }
+            let cause = format!("cannot copy {name} to {heir}: {refusal:#}");
+            let cure = format!("{node} stays with its backups; mend that, or remove that backup there if it can go");
+            if self.home.is_some() {
+                bail!("{cause}\nhelp: {cure}");
+            }
+            self.ui.event(Event::Warning(&cause));
+            match self.shelve(cluster, node, file).await {
+                Ok(_) => {}
+                Err(error) if error.is::<CannotWrite>() => return Err(unsaved(&error)),
+                Err(error) => bail!("cannot save {name} either: {error:#}\nhelp: {cure}"),
+            }
+        }
+        Ok(())
+    }
+
+    /// A node that fails only earns a warning, since a broken cluster must still go or be restored. A failure to write
+    /// on this machine stops the run.
+    pub(super) async fn save_backup(&self, step: &Step, observed: &Observed) -> Result<()> {
+        let Detail::Save(saving) = &step.detail else { bail!("the step names no backup") };
+        let cluster = observed.owner.context("nothing bears the cluster's ID")?;
+        if self.save_fresh(cluster, &saving.healthy, &saving.reason).await? {
+            return Ok(());
+        }
+        let mut existing = self.existing_backups(&saving.holders).await;
+        // `etcd recover` has just salvaged each member, and goes on from the best of them.
+        let restored = self.restoring.as_ref().map(|backup| &backup.contents.manifest);
+        let is_recovered = |(node, file): &(&Name, BackupFile)| {
+            restored.is_some_and(|manifest| manifest.node == **node && manifest.taken_at == file.taken_at)
+                && file.salvaged_revision().is_some()
+        };
+        existing.sort_by_key(|copy| !is_recovered(copy));
+        let mut salvaged = Vec::new();
+        if !existing.first().is_some_and(is_recovered) {
+            salvaged = self.salvage(&saving.salvageable).await;
+        }
+        // What is salvaged is newer, but may be damaged, so both are kept.
+        let has_existing = self.save_first(cluster, &existing).await?;
+        let has_salvaged = self.save_first(cluster, &salvaged).await?;
+        if !has_existing && !has_salvaged {
+            self.ui.event(Event::Warning("no node could give a backup, so none is saved"));
+        }
+        Ok(())
+    }
+
+    fn warn_of_no_backup(&self, node: &Name, error: &anyhow::Error) {
+        self.ui.event(Event::Warning(&format!("{node} gives no backup: {error:#}")));
+    }
+
+    /// Returns whether a healthy member has given a backup.
+    async fn save_fresh(&self, cluster: ClusterId, members: &[Name], reason: &str) -> Result<bool> {
+        let call = BackupCall::Create { reason: reason.into(), upload: false, recipients: None };
+        for node in members {
+            match self.make_backup(node, call.clone()).await {
+                Ok(made) if self.save_first(cluster, &[(node, made.file.clone())]).await? => return Ok(true),
+                Ok(_) => {}
+                Err(error) => self.warn_of_no_backup(node, &error),
+            }
+        }
+        Ok(false)
+    }
+
+    /// Returns the backups on these nodes, the newest first. One from a clock that was ahead counts as the oldest.
+    async fn existing_backups<'a>(&self, nodes: &'a [Name]) -> Vec<(&'a Name, BackupFile)> {
+        let mut found = Vec::new();
+        for node in nodes {
+            match self.backups_on(node).await {
+                Ok(files) => found.extend(files.into_iter().map(|file| (node, file))),
+                Err(error) => self.warn_of_no_backup(node, &error),
+            }
+        }
+        let now = Timestamp::now();
+        found.sort_by_key(|(_, file)| std::cmp::Reverse((file.taken_at <= now, file.taken_at)));
+        found
+    }
+
+    /// Returns backups made from these members' files, the highest revision first.
+    async fn salvage<'a>(&self, members: &'a [Name]) -> Vec<(&'a Name, BackupFile)> {
+        let mut found = Vec::new();
+        for node in members {
+            self.ui
+                .event(Event::Waiting { target: self.cluster().name().as_str(), reason: &format!("salvaging {node}") });
+            match self.make_backup(node, BackupCall::Salvage).await {
+                Ok(made) => found.push((node, made.file)),
+                Err(error) => self.warn_of_no_backup(node, &error),
+            }
+        }
+        found.sort_by_key(|(_, file)| std::cmp::Reverse(file.salvaged_revision()));
+        found
+    }
+
+    /// Saves the first of these backups that its node gives, and returns whether there was one. A run on a node has no
+    /// caller to save it for, so there it stays where it is.
+    async fn save_first(&self, cluster: ClusterId, copies: &[(&Name, BackupFile)]) -> Result<bool> {
+        if self.home.is_some() {
+            return Ok(!copies.is_empty());
+        }
+        let mut failed = Vec::new();
+        for (node, file) in copies {
+            // Each try of a node that has stopped answering would take its time.
+            if failed.contains(node) {
+                continue;
+            }
+            match self.shelve(cluster, node, file).await {
+                Ok(_) => return Ok(true),
+                Err(error) if error.is::<CannotWrite>() => return Err(unsaved(&error)),
+                Err(error) => self.warn_of_no_backup(node, &error),
+            }
+            failed.push(node);
+        }
+        Ok(false)
     }
 }

@@ -58,6 +58,8 @@ impl Engine {
                 self.back_up_kubeadm(&node()?, step, stage).await.map(done)
             }
             Action::BackUp => self.back_up(&node()?, step).await.map(done),
+            Action::HandOnBackups => self.hand_on_backups(&node()?, step, observed).await.map(done),
+            Action::SaveBackup => self.save_backup(step, observed).await.map(done),
             Action::AwaitBundles => self.await_bundles(observed).await.map(done),
             Action::RefreshPods => self.refresh_pods(&node()?).await.map(done),
             Action::AwaitClients => self.await_clients(observed).await.map(done),

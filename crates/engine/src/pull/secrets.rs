@@ -40,6 +40,7 @@ impl Engine {
         if self.desired.secrets.is_some() {
             return Ok(false);
         }
+        self.workspace.require_lasting_age_key()?;
         consent()?;
         self.workspace.generate_secrets(&self.desired, self.ui.as_ref()).map(|_| true)
     }

@@ -103,19 +103,23 @@ pub enum Secrets {
     AddRecipient { recipient: String },
     /// Encrypt the secrets under a new data key, without this recipient
     RemoveRecipient { recipient: String },
-    /// Write a lost or stale secrets file from a live control plane
-    Recover,
+    /// Write a lost or stale secrets file from a live control plane, and take a backup that your age key opens
+    Recover {
+        /// Keep this recipient too. Others than your own are asked about, and with --yes they are dropped
+        #[arg(long, value_name = "AGE")]
+        keep_recipient: Vec<String>,
+    },
 }
 
 #[derive(Subcommand)]
 pub enum Backup {
-    /// Take one now. It stays on a control-plane node, and goes to the bucket
+    /// Take one now. It stays on a control-plane node, and copies go to two workers and to the bucket
     Create {
         /// Also write it to this file
         #[arg(long, value_name = "FILE")]
         to: Option<PathBuf>,
     },
-    /// Show those on the nodes and in the bucket
+    /// Show those on the nodes, in the bucket and on this machine
     List,
     /// Restore one into scratch space on this machine, and read it there
     Verify {

@@ -3,16 +3,28 @@
 use std::path::Path;
 
 use anyhow::{Result, anyhow};
-use kubestead_engine::Orders;
-
+use kubestead_engine::{Engine, Orders};
+use kubestead_spec::shell_quote;
 use serde_json::json;
 
 use super::Run;
-use crate::arguments::{Backup, Etcd};
+use crate::arguments::{Backup, Etcd, Format};
 use crate::output::{self, count};
 
 fn size(bytes: u64) -> String {
     format!("{:.1} MiB", bytes as f64 / f64::from(1 << 20))
+}
+
+/// Returns the command that restores a backup, as it can be pasted into a shell.
+fn restore_command(cluster_file: &Path, backup: &Path) -> String {
+    let word = |path: &Path| {
+        let text = path.display().to_string();
+        let is_plain = text.chars().all(|c| c.is_ascii_alphanumeric() || "/._-".contains(c));
+        if is_plain { text } else { shell_quote(&text) }
+    };
+    let option =
+        if cluster_file == Path::new("cluster.yaml") { String::new() } else { format!(" -f {}", word(cluster_file)) };
+    format!("kubestead{option} restore {}", word(backup))
 }
 
 impl Run<'_> {
@@ -34,11 +46,9 @@ impl Run<'_> {
             }
             Backup::List => {
                 let backups = engine.backups().await?;
-                let rows = backups.iter().map(|backup| {
-                    let places =
-                        backup.places.iter().map(|place| if place.starts_with("s3://") { "bucket" } else { place });
-                    [backup.name.clone(), size(backup.file.size), places.collect::<Vec<_>>().join(", ")]
-                });
+                let rows = backups
+                    .iter()
+                    .map(|backup| [backup.name.clone(), size(backup.file.size), backup.short_places().join(", ")]);
                 let table = output::headed(["NAME", "SIZE", "WHERE"], rows).join("\n");
                 self.print(
                     &json!({"backups": backups}),
@@ -64,7 +74,7 @@ impl Run<'_> {
     pub(super) async fn restore(&self, backup: &Path, orders: Orders) -> Result<()> {
         let file = &self.file();
         if file.symlink_metadata().is_err() {
-            kubestead_engine::recover_files(backup, file)?;
+            kubestead_engine::recover_files(&Engine::saved_backup(backup).unwrap_or(backup.into()), file)?;
             self.terminal.say(&format!(
                 "Wrote {} from the backup. If its machines are gone, name the new ones there.",
                 file.display()
@@ -72,8 +82,13 @@ impl Run<'_> {
         }
         let mut engine = self.engine()?;
         let backup = engine.open_backup(backup).await?;
-        let steps = engine.restore(backup, orders).await?;
-        self.served(&engine, &steps)
+        let (steps, saved) = engine.restore(backup, orders).await?;
+        let undo = saved.map(|saved| restore_command(file, &saved));
+        if self.global.output == Format::Json {
+            return self.print(&json!({"steps": steps, "undo": undo}), "");
+        }
+        self.served(&engine, &steps)?;
+        undo.map_or(Ok(()), |undo| output::text(&format!("To undo this restore, run: {undo}")))
     }
 
     pub(super) async fn etcd(&self, command: Etcd) -> Result<()> {

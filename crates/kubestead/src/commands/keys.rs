@@ -1,7 +1,7 @@
 //! The commands that hand out, replace and recover keys.
 
 use anyhow::Result;
-use kubestead_engine::{KeyKind, Orders};
+use kubestead_engine::{Engine, Event, KeyKind, Orders, Ui};
 use kubestead_spec::yaml;
 use kubestead_sys::files;
 use serde_json::{Value, json};
@@ -9,6 +9,8 @@ use serde_json::{Value, json};
 use super::Run;
 use crate::arguments::{Keys, Kubeconfig, Secrets};
 use crate::output;
+
+const UNCHANGED: &str = "secrets.sops.yaml is so already.";
 
 impl Run<'_> {
     pub(super) async fn kubeconfig(&self, options: Kubeconfig) -> Result<()> {
@@ -58,7 +60,7 @@ impl Run<'_> {
     }
 
     pub(super) async fn secrets(&self, command: Secrets) -> Result<()> {
-        let (mut engine, ask) = (self.engine()?, |question| move || self.terminal.confirm(question));
+        let (engine, ask) = (self.engine()?, |question| move || self.terminal.confirm(question));
         let (changed, text) = match command {
             Secrets::Recipients => {
                 let recipients = engine.recipients()?;
@@ -77,11 +79,31 @@ impl Run<'_> {
                 "Removed it. Commit secrets.sops.yaml, and run `kubestead apply` for backups to follow.\n\
                  It still opens earlier commits and backups, whose keys work until `kubestead rotate all`.",
             ),
-            Secrets::Recover => (
-                engine.recover_secrets(ask("Write secrets.sops.yaml from the control plane?")).await?,
-                "Wrote secrets.sops.yaml. Commit it.",
-            ),
+            Secrets::Recover { keep_recipient } => return self.recover_secrets(engine, &keep_recipient).await,
         };
-        self.print(&json!({"changed": changed}), if changed { text } else { "secrets.sops.yaml is so already." })
+        self.print(&json!({"changed": changed}), if changed { text } else { UNCHANGED })
+    }
+
+    async fn recover_secrets(&self, mut engine: Engine, kept: &[String]) -> Result<()> {
+        let consent = || self.terminal.confirm("Write secrets.sops.yaml from the control plane?");
+        let confirm = |recipient: &str| self.terminal.ask(&format!("Is {recipient} still in good hands, and to stay?"));
+        let Some(dropped) = engine.recover_secrets(kept, consent, confirm).await? else {
+            return self.print(&json!({"changed": false, "dropped": [], "backup": null}), UNCHANGED);
+        };
+        let mut lines =
+            vec!["Wrote secrets.sops.yaml. Commit it, and run `kubestead apply` for backups to follow.".to_owned()];
+        for recipient in &dropped {
+            lines.push(format!("Dropped a recipient. To let it in again: kubestead secrets add-recipient {recipient}"));
+        }
+        let backup = match engine.back_up_for_recipients().await {
+            Ok(file) => Some(file.name()),
+            Err(error) => {
+                let cure = "run `kubestead apply`, and then `kubestead backup create`";
+                self.terminal.event(Event::Warning(&format!("your age key may open no backup yet; {cure}: {error:#}")));
+                None
+            }
+        };
+        lines.extend(backup.iter().map(|name| format!("Took {name}, which your age key opens.")));
+        self.print(&json!({"changed": true, "dropped": dropped, "backup": backup}), &lines.join("\n"))
     }
 }

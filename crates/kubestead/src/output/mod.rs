@@ -74,6 +74,7 @@ fn sign(step: &Step) -> &'static str {
         | Action::FoundCluster
         | Action::ConfigureNode
         | Action::BackUp
+        | Action::SaveBackup
         | Action::AddLearner => "+",
         _ => "~",
     }

@@ -1,27 +1,34 @@
-//! The backups that a control-plane node makes and keeps.
+//! The backups that a control-plane node makes and keeps, and their copies on other nodes.
 
+mod copies;
 mod schedule;
+mod spread;
+#[cfg(test)]
+mod tests;
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use jiff::Timestamp;
 use kubestead_backup::{Bucket, Contents, Etcdctl, Manifest, Scratch};
 use kubestead_protocol::{BackupCall, MAX_PIECE, Made, Response, RestoreState};
-use kubestead_spec::backup::{BackupFile, Backups};
+use kubestead_spec::backup::{BackupFile, Backups, SALVAGED};
 use kubestead_spec::node::Generation;
 use kubestead_spec::{Secret, layout};
 use kubestead_sys::{files, process};
 use tokio::task::spawn_blocking;
 
 pub(crate) use self::schedule::on_schedule;
+pub(crate) use self::spread::{Spread, keep_on_workers};
 use crate::room::require_room;
 use crate::{Agent, Root, restore};
 
-const SALVAGED: &str = "salvaged-";
+/// A caller waits no longer than this for the copies on workers, which are sent all the same.
+const AWAIT_COPIES: Duration = Duration::from_secs(10);
 
 /// The oldest first.
 fn list(root: &Root) -> Result<Vec<BackupFile>> {
@@ -109,14 +116,21 @@ pub(crate) async fn make_under(
     [&folder, &work].into_iter().try_for_each(|folder| files::make_private_folder(folder))?;
     let made = fill(root, generation, reason, given, &work).await;
     files::remove(&work)?;
-    let (made, rules) = (made?, rules(generation)?);
-    // What is salvaged may be stale or damaged, so it pushes out no backup of a healthy member.
-    let others = if reason.is_some() { list(root)? } else { Vec::new() };
-    for old in rules.surplus(others, &made.file, u64::from(rules.max_size) << 30) {
-        files::remove(&folder.join(old.name()))?;
-    }
+    let made = made?;
+    prune(root, rules(generation)?, &made.file)?;
     tracing::info!("made the backup {}", made.file.name());
     Ok(made)
+}
+
+/// Removes the backups that the rules no longer keep, now that the node has `newest`.
+fn prune(root: &Root, rules: &Backups, newest: &BackupFile) -> Result<()> {
+    if newest.is_suspect() {
+        return Ok(());
+    }
+    for old in rules.surplus(list(root)?, newest, u64::from(rules.max_size) << 30) {
+        files::remove(&root.at(layout::BACKUPS).join(old.name()))?;
+    }
+    Ok(())
 }
 
 /// `due` is the time of a scheduled one, which another node may have sent already.
@@ -150,30 +164,63 @@ async fn upload(agent: &Agent, file: &BackupFile, due: Option<Timestamp>) -> Res
 
 /// A recovery that was killed may have moved the data aside, but only after it had been salvaged.
 async fn salvage(agent: &Agent) -> Result<Made> {
-    let earlier = |file: BackupFile| {
-        Some(Made { revision: file.reason.strip_prefix(SALVAGED)?.parse().ok()?, file, unsent: None })
-    };
+    let earlier = |file: BackupFile| Some(Made { revision: file.salvaged_revision()?, file, unsent: None });
     match newest(&agent.root).and_then(earlier).filter(|_| restore::state(&agent.root) == Some(RestoreState::Stopped)) {
         Some(made) => Ok(made),
         None => make(agent, None).await,
     }
 }
 
-pub(crate) async fn answer(agent: &Agent, call: BackupCall) -> Result<(Response, Vec<u8>)> {
+/// Makes a backup that a caller has asked for, and sends its copies if `sends` is set.
+async fn create(agent: &Arc<Agent>, reason: &str, sends: bool, recipients: Option<Vec<String>>) -> Result<Made> {
+    let mut generation = agent.generation().context("this node is not configured yet")?.as_ref().clone();
+    if let (Some(rules), Some(recipients)) = (&mut generation.spec.backup, recipients) {
+        rules.recipients = recipients;
+    }
+    let made = make_under(agent, &generation, Some(reason), None).await?;
+    if !sends {
+        return Ok(made);
+    }
+    let sender = agent.clone();
+    let copies = tokio::spawn(async move { spread::spread(&sender).await });
+    let (sent, _) = tokio::join!(upload(agent, &made.file, None), tokio::time::timeout(AWAIT_COPIES, copies));
+    Ok(Made { unsent: sent.err().map(|error| format!("{error:#}")), ..made })
+}
+
+/// Returns the place of a backup on this node. The name comes from a caller, so it is checked.
+fn path_of(root: &Root, name: &str) -> Result<PathBuf> {
+    let file = BackupFile::parse(name, 0).context("that is not the name of a backup")?;
+    Ok(root.at(layout::BACKUPS).join(file.name()))
+}
+
+fn read_piece(root: &Root, name: &str, offset: u64) -> Result<Vec<u8>> {
+    let mut piece = vec![0; MAX_PIECE];
+    let length = File::open(path_of(root, name)?)?.read_at(&mut piece, offset)?;
+    piece.truncate(length);
+    Ok(piece)
+}
+
+pub(crate) async fn answer(agent: &Arc<Agent>, call: BackupCall) -> Result<(Response, Vec<u8>)> {
     let response = match call {
-        BackupCall::Create { reason, upload: sends } => {
-            let made = make(agent, Some(&reason)).await?;
-            let sent = if sends { upload(agent, &made.file, None).await } else { Ok(()) };
-            Response::Made(Made { unsent: sent.err().map(|error| format!("{error:#}")), ..made })
+        BackupCall::Create { reason, upload, recipients } => {
+            Response::Made(create(agent, &reason, upload, recipients).await?)
         }
         BackupCall::Salvage => Response::Made(salvage(agent).await?),
         BackupCall::List => Response::Backups(list(&agent.root)?),
-        BackupCall::Read { name, offset } => {
-            let name = BackupFile::parse(&name, 0).context("that is not the name of a backup")?.name();
-            let (file, mut piece) = (File::open(agent.root.at(layout::BACKUPS).join(name))?, vec![0; MAX_PIECE]);
-            let length = file.read_at(&mut piece, offset)?;
-            piece.truncate(length);
-            return Ok((Response::Done, piece));
+        BackupCall::Read { name, offset } => return Ok((Response::Done, read_piece(&agent.root, &name, offset)?)),
+        BackupCall::Put { file, transfer, offset, piece } => {
+            let agent = agent.clone();
+            spawn_blocking(move || copies::receive(&agent, &file, transfer, offset, &piece.0)).await??;
+            Response::Done
+        }
+        BackupCall::Discard(file) => {
+            copies::discard(agent, &file)?;
+            Response::Done
+        }
+        BackupCall::TryBucket(spec) => {
+            let trial = async { Bucket::new(&spec)?.try_out().await };
+            let fault = trial.await.err().map(|error| format!("{error:#}"));
+            return Ok((Response::Done, fault.unwrap_or_default().into()));
         }
     };
     Ok((response, Vec::new()))

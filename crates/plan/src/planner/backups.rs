@@ -1,31 +1,167 @@
-//! The steps that take backups.
+//! The steps that take backups, and those that keep them when their nodes go.
 
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
 use kubestead_spec::Name;
+use kubestead_spec::backup::BEFORE_RESTORE;
+use kubestead_spec::cluster::Cluster;
+use kubestead_spec::node::Component;
 
 use super::draft::Draft;
-use crate::{Action, Detail, Step};
+use crate::step::Saving;
+use crate::{Action, Detail, Observed, Step};
+
+const BEFORE_REMOVAL: &str = "before-removal";
+
+/// Returns what the nodes can give now, apart from those that `is_gone` names.
+fn sources(observed: &Observed, reason: &str, is_gone: impl Fn(&Name) -> bool) -> Saving {
+    let mut saving =
+        Saving { reason: reason.into(), healthy: Vec::new(), salvageable: Vec::new(), holders: Vec::new() };
+    for (name, report) in observed.reports().filter(|(name, _)| !is_gone(name) && !observed.is_revoked(name)) {
+        if report.upkeep.last_backup.is_some() {
+            saving.holders.push(name.clone());
+        }
+        // A member that has never been healthy holds nothing of the user's, or is still to catch up.
+        let is_member = observed.spec(name).is_some_and(|spec| spec.backup.is_some()) && report.proven;
+        if is_member && report.has_etcd_data && report.upkeep.damage.is_none() {
+            saving.salvageable.push(name.clone());
+            if report.runs(Component::Etcd) {
+                saving.healthy.push(name.clone());
+            }
+        }
+    }
+    saving
+}
+
+/// Returns no step where no node can give a backup.
+fn save(cluster: &Cluster, saving: Saving) -> Option<Step> {
+    let reason = if !saving.healthy.is_empty() {
+        "a fresh one goes to your state folder"
+    } else if !saving.salvageable.is_empty() {
+        "no member is healthy, so what can be salvaged goes to your state folder"
+    } else if !saving.holders.is_empty() {
+        "the newest one goes to your state folder"
+    } else {
+        return None;
+    };
+    Some(Step::new(Action::SaveBackup, cluster.name(), reason).with(Detail::Save(saving)))
+}
+
+pub(super) fn save_before_destroy(cluster: &Cluster, observed: &Observed, forgotten: &[Name]) -> Option<Step> {
+    save(cluster, sources(observed, "before-destroy", |name| forgotten.contains(name)))
+}
 
 impl Draft<'_> {
-    /// On the first member that stays and can take one.
+    /// Returns the members that stay and keep backups. A node that this plan has made runs no observed spec.
+    fn keepers(&self, leaving: &[Name]) -> Vec<Name> {
+        let stays = |name: &&Name| self.is_voting(name) && self.is_configured(name) && !leaving.contains(name);
+        let keeps = |name: &&Name| self.spec(name).is_none_or(|spec| spec.backup.is_some());
+        self.voters.iter().filter(stays).filter(keeps).cloned().collect()
+    }
+
+    /// Returns whether a node is a worker after the steps so far, whatever the file makes of it later.
+    fn runs_as_worker(&self, name: &Name) -> bool {
+        !self.voters.contains(name) && self.spec(name).is_none_or(|spec| spec.backup.is_none())
+    }
+
+    /// Takes a backup on the first member that stays, unless the plan has one for this reason.
     pub fn back_up_once(&mut self, reason: &str, leaving: &[Name]) {
-        let can = |name: &&Name| {
-            self.is_voting(name)
-                && !leaving.contains(name)
-                && self.observed.spec(name).is_some_and(|spec| spec.backup.is_some())
-        };
         let detail = Detail::Backup { reason: reason.into(), upload: true };
-        let done = self.plan.steps().any(|step| step.detail == detail);
-        let step = self
-            .voters
-            .iter()
-            .find(can)
-            .filter(|_| !done)
-            .map(|name| Step::new(Action::BackUp, name, format!("as {reason}")).with(detail));
-        if step.is_none() && !done {
-            self.plan.notes.push(format!(
-                "warning: no backup is taken as {reason}, since no node that stays can take one; `kubestead backup create --to FILE` keeps one here"
-            ));
+        if self.plan.steps().any(|step| step.detail == detail) {
+            return;
         }
-        self.plan.stage(step);
+        match self.keepers(leaving).first() {
+            Some(name) => self.plan.stage([Step::new(Action::BackUp, name, format!("as {reason}")).with(detail)]),
+            None => self.plan.notes.push(format!(
+                "warning: no backup is taken as {reason}, since no node that stays can take one; `kubestead backup create --to FILE` keeps one here"
+            )),
+        }
+    }
+
+    pub fn save_before_restore(&mut self) {
+        let mut saving = sources(self.observed, BEFORE_RESTORE, |name| self.retired.contains(name));
+        // A restore that was killed has replaced some data already, and had saved what was there before.
+        if self.observed.reports().any(|(_, report)| report.restore.is_some()) {
+            saving.healthy.clear();
+            saving.salvageable.clear();
+        }
+        self.plan.stage(save(&self.desired.cluster, saving));
+    }
+
+    /// Returns the nodes that hold backups after the steps so far, each with the time of its newest.
+    fn holders(&self) -> BTreeMap<Name, Timestamp> {
+        let mut holders = BTreeMap::new();
+        for (name, report) in self.observed.reports().filter(|(name, _)| !self.observed.is_revoked(name)) {
+            holders.extend(report.upkeep.last_backup.as_ref().map(|file| (name.clone(), file.taken_at)));
+        }
+        for step in self.plan.steps() {
+            match (step.action, &step.detail) {
+                (Action::BackUp, _) => holders.extend(step.node().map(|name| (name, Timestamp::MAX))),
+                (Action::HandOnBackups, Detail::Heir(heir)) => {
+                    let handed = step.node().and_then(|name| holders.get(&name).copied());
+                    let newest = handed.max(holders.get(heir).copied());
+                    holders.extend(newest.map(|time| (heir.clone(), time)));
+                }
+                (Action::DeleteMachine | Action::WipeHost | Action::RemoveNode, _) => {
+                    if let Some(name) = step.node() {
+                        holders.remove(&name);
+                    }
+                }
+                _ => {}
+            }
+        }
+        holders
+    }
+
+    /// Returns a worker that stays, to take the copy of one that goes.
+    fn spare_worker(&self, leaving: &[Name]) -> Option<Name> {
+        let workers = self.desired.cluster.nodes().into_iter().filter(|node| !node.is_control_plane());
+        workers.map(|node| node.name).find(|name| {
+            !leaving.contains(name)
+                && self.is_configured(name)
+                && self.runs_as_worker(name)
+                && (self.fresh.contains(name) || !self.observed.is_revoked(name))
+        })
+    }
+
+    /// Keeps the backups of nodes that are about to go.
+    ///
+    /// A control-plane node hands all of its own to another. A worker holds one copy, which the control plane sends to
+    /// another worker by itself, so a step is needed only if no node that stays has one as new.
+    pub fn hand_on_backups(&mut self, leaving: &[Name]) {
+        let mut holders = self.holders();
+        let going: Vec<(Name, Timestamp)> = leaving.iter().filter_map(|name| holders.remove_entry(name)).collect();
+        let mut newest_kept = holders.into_values().max();
+        let keepers = self.keepers(leaving);
+        let mut stranded = Vec::new();
+        for (name, taken_at) in going {
+            let is_worker = self.runs_as_worker(&name);
+            if is_worker && newest_kept >= Some(taken_at) {
+                continue;
+            }
+            let worker = if is_worker { self.spare_worker(leaving) } else { None };
+            let Some(heir) = worker.or(keepers.first().cloned()) else {
+                stranded.push(name);
+                continue;
+            };
+            let step = Step::new(Action::HandOnBackups, name, format!("its backups go to {heir}"));
+            self.plan.stage([step.with(Detail::Heir(heir))]);
+            newest_kept = newest_kept.max(Some(taken_at));
+        }
+        // What a silent control-plane node holds is unknown, and may be the last backup.
+        let is_silent_plane = |name: &Name| {
+            self.doubt(name).is_some() && self.roster.members.get(name).is_some_and(|member| member.is_control_plane())
+        };
+        let may_lose_last = newest_kept.is_none() && leaving.iter().any(is_silent_plane);
+        if !stranded.is_empty() || (may_lose_last && !self.plan.has(Action::SaveBackup)) {
+            let saving =
+                Saving { reason: BEFORE_REMOVAL.into(), healthy: keepers, salvageable: Vec::new(), holders: stranded };
+            let mut step = save(&self.desired.cluster, saving);
+            if let Some(step) = step.as_mut().filter(|_| self.desired.orders.last.is_some()) {
+                step.reason = "a fresh one stays on the control plane".into();
+            }
+            self.plan.stage(step);
+        }
     }
 }

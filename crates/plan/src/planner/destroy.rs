@@ -1,10 +1,10 @@
 //! The steps of `destroy`.
 
 use kubestead_spec::Name;
-use kubestead_spec::cluster::Cluster;
-
+use kubestead_spec::cluster::{Cluster, Host};
 use kubestead_spec::site::Volume;
 
+use super::backups;
 use crate::{Action, Change, Detail, Disruption, Observed, Plan, Refusal, Step, dns, volume_title};
 
 /// The consents that `--yes` does not give.
@@ -20,6 +20,24 @@ pub(super) fn delete_volume(node: &Name, volume: &Volume) -> Step {
     let step =
         Step::new(Action::DeleteVolume, volume_title(node), "with all data on it").disrupting(Disruption::Destroy);
     step.changing(vec![Change::live(volume_title(node), Some(format!("{} GB", volume.size)), None)])
+}
+
+/// Names a borrowed host by the address that the user logs in to, since node names look alike in every folder.
+/// `locked` is the lock's record of the host.
+pub(super) fn host_title(cluster: &Cluster, observed: &Observed, locked: Option<&Host>, name: &Name) -> String {
+    let listed = cluster.nodes().into_iter().find(|node| node.name == *name).and_then(|node| node.host);
+    let recorded = observed.roster.as_ref().and_then(|roster| roster.members.get(name)?.login.as_ref());
+    let seen = || {
+        let machine = observed.machines.get(name)?;
+        let surveyed = machine.survey.as_ref().and_then(|survey| survey.login_address);
+        surveyed.or(machine.address).or(observed.recorded_address(name))
+    };
+    match (listed.or(recorded).or(locked), seen()) {
+        (Some(Host { address, port: Some(port), .. }), _) => format!("the host {address} (port {port})"),
+        (Some(host), _) => format!("the host {}", host.address),
+        (None, Some(address)) => format!("the host {address}"),
+        (None, None) => "the host".into(),
+    }
 }
 
 /// Refuses to begin what could not be finished, or has not been agreed to.
@@ -50,19 +68,26 @@ pub fn permit_destroy(cluster: &Cluster, observed: &Observed, permits: Permits) 
 pub fn plan_destroy(cluster: &Cluster, observed: &Observed, forgotten: &[Name]) -> Result<Plan, Refusal> {
     let mut plan = Plan::default();
     let step =
-        |action, name: &Name, reason| Step { disruption: Disruption::Destroy, ..Step::new(action, name, reason) };
+        |action, name: &Name, reason: &str| Step { disruption: Disruption::Destroy, ..Step::new(action, name, reason) };
     for (name, member) in observed.roster.iter().flat_map(|roster| roster.joined()) {
         plan.notes.push(format!("{name} at {} joined by a token, so it stays as it is.", member.address));
     }
-    if observed.owner.is_some() {
-        plan.notes.push("The backups on the nodes go too. `kubestead backup create --to FILE` keeps one here.".into());
+    let saving = backups::save_before_destroy(cluster, observed, forgotten);
+    if saving.is_some() {
+        plan.notes.push("The backups on the nodes go too. Those on this machine and in a bucket stay.".into());
+    } else if observed.owner.is_some() && observed.machines.values().any(|machine| machine.doubt().is_some()) {
+        plan.notes.push(
+            "warning: no node that answers can give a backup, so none is saved; to keep one, start a control-plane node first"
+                .into(),
+        );
     }
+    plan.stage(saving);
     let mut changes = Vec::new();
     for (zone, found) in &observed.zones {
         let edits = dns::edits(zone, observed.owner, found, &Default::default())?;
         changes.extend((edits != dns::Edits::default()).then(|| (zone, edits.changes(zone))));
     }
-    // First, since the addresses become somebody else's.
+    // Before the machines, since the addresses become somebody else's.
     let clearing = changes
         .first()
         .map(|(zone, _)| Step::new(Action::UpdateDns, &zone.name, "our records go").with(Detail::Leaving));
@@ -95,7 +120,8 @@ pub fn plan_destroy(cluster: &Cluster, observed: &Observed, forgotten: &[Name]) 
         machine.owner().is_some_and(|owner| Some(owner.cluster) == observed.owner) && !forgotten.contains(name)
     });
     plan.stage(ours.map(|(name, _)| {
-        step(Action::WipeHost, name, "its pods, the cluster's data and all our files go; the host stays")
+        let host = host_title(cluster, observed, None, name);
+        step(Action::WipeHost, name, &format!("its pods, the cluster's data and all our files go; {host} stays"))
     }));
     let members = observed.roster.iter().flat_map(|roster| roster.members.iter());
     for (name, member) in members.filter(|(name, member)| !member.joined && !observed.machines.contains_key(*name)) {

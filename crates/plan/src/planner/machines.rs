@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use kubestead_spec::cluster::NodeDecl;
 use kubestead_spec::{Name, VersionRequest};
 
+use super::destroy::host_title;
 use super::draft::Draft;
 use crate::{Action, Change, Class, Detail, Disruption, MachineState, Refusal, Step};
 
@@ -253,10 +254,12 @@ impl<'a> Draft<'a> {
         if order.iter().any(|name| self.is_voting(name) && !self.has_never_served(name)) {
             self.back_up_once("before-removal", names);
         }
+        self.hand_on_backups(names);
         for name in &order {
             self.drop_member(name, reason)?;
         }
 
+        let (cluster, lock) = (&self.desired.cluster, &self.desired.lock);
         let mut endings = Vec::new();
         for name in names {
             let machine = observed.machines.get(name);
@@ -267,7 +270,10 @@ impl<'a> Draft<'a> {
                 }
                 _ => continue,
             };
-            let loss = if self.borrows() { "the host is left blank" } else { "all data on its disk goes" };
+            let loss = match self.borrows() {
+                true => format!("{} is left blank", host_title(cluster, observed, lock.hosts.get(name), name)),
+                false => "all data on its disk goes".into(),
+            };
             let step = Step::new(action, name, format!("{reason}; {loss}")).disrupting(Disruption::Destroy);
             endings.push(step.changing(causes.get(name).cloned().unwrap_or_else(|| self.role_change(name))));
         }

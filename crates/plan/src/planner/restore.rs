@@ -101,6 +101,8 @@ impl<'a> Draft<'a> {
         };
         let stops: Vec<Step> =
             observed.planes(cluster).iter().filter(|name| planes.contains(name) || has_data(name)).map(stop).collect();
+        // As late as it can be, so that undoing the restore loses the fewest writes.
+        self.save_before_restore();
         self.plan.stage(stops);
         let mut generations = Vec::new();
         for node in &nodes {

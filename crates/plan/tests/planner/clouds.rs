@@ -184,6 +184,7 @@ fn destroying_takes_a_consent_for_protection_and_one_for_volumes() {
     );
     assert_eq!(verdict(true, true), Ok(()));
     let steps = [
+        "save-backup demo",
         "update-dns example.com",
         "delete-machine cp-1, delete-machine w-1",
         "delete-volume Volume/demo-w-1",
@@ -198,7 +199,7 @@ fn a_server_that_is_still_to_be_claimed_is_never_deleted() {
     world.edit(&file("", "", "")).site().claimable.insert(node.clone(), server("theirs", 99, "medium", "old"));
     world.observed.machines.insert(node.clone(), Machine::new(None, MachineState::Unknown("no login".into())));
     assert!(world.plan().unwrap_err().why.cause.contains("no login"));
-    assert_eq!(outline(&plan_destroy(&world.desired.cluster, &world.observed, &[]).unwrap())[0], "delete-machine cp-1");
+    assert_eq!(outline(&plan_destroy(&world.desired.cluster, &world.observed, &[]).unwrap())[1], "delete-machine cp-1");
 }
 
 #[test]

@@ -1,6 +1,9 @@
 //! Plans that add, remove and replace nodes.
 
-use kubestead_plan::{Action, plan_retreat};
+use kubestead_plan::{Action, Detail, Plan, operator, plan_destroy, plan_retreat};
+use kubestead_spec::backup::BackupFile;
+use kubestead_spec::cluster::Host;
+use kubestead_spec::survey::{Owner, Survey};
 
 use crate::plans::refused;
 use crate::world::{FIVE, World, name, outline};
@@ -150,4 +153,106 @@ fn an_api_that_is_away_for_a_moment_costs_no_drain_and_no_snapshot() {
     let before = gist(world.edit("version: 1.34.1, pools: [{name: a}]"));
     (world.observed.api, world.observed.etcd) = (Err("restarting".into()), Err("restarting".into()));
     assert!(before.contains("back-up") && before.contains("drain-node a-2") && gist(&world) == before);
+}
+
+pub fn give_backup(world: &mut World, node: &str, hour: u8) {
+    let file = BackupFile::parse(&format!("20260102T{hour:02}0000Z-manual.tar.gz.age"), 1);
+    world.report(node).upkeep.last_backup = file;
+}
+
+/// Returns the nodes that have a backup from `give_backup`, which is newer than any that the model takes.
+fn holders(world: &World) -> Vec<&str> {
+    let holds = |file: &Option<BackupFile>| file.as_ref().is_some_and(|file| file.reason == "manual");
+    let holders = world.observed.reports().filter(|(_, report)| holds(&report.upkeep.last_backup));
+    holders.map(|(name, _)| name.as_str()).collect()
+}
+
+#[test]
+fn the_only_members_backups_outlast_its_replacement_wherever_the_run_is_killed() {
+    let mut start = World::running("");
+    give_backup(&mut start, "demo-cp-1", 1);
+    start.desired.orders.replace = [name("demo-cp-1")].into();
+    let (plan, steps) = (start.plan().unwrap(), gist(&start));
+    assert!(
+        steps.contains("back-up cp-1-next; hand-on-backups cp-1; remove-member cp-1; delete-machine cp-1"),
+        "{steps}"
+    );
+    assert!(steps.contains("hand-on-backups cp-1-next; remove-member cp-1-next"), "{steps}");
+    assert_eq!(plan.notes, [""; 0]);
+    for stages in 0..=plan.stages.len() {
+        let mut world = start.clone();
+        world.execute(&plan, stages);
+        world.desired.orders = Default::default();
+        world.converge();
+        assert_eq!(holders(&world), ["demo-cp-1"], "after {stages} stages");
+    }
+}
+
+#[test]
+fn members_that_leave_hand_their_backups_to_one_that_stays() {
+    let mut world = World::running(&planes(3));
+    give_backup(&mut world, "demo-cp-3", 1);
+    assert!(gist(world.edit(&planes(1))).contains("back-up cp-1; hand-on-backups cp-3; remove-member cp-2"));
+    operator::permit(&world.plan().unwrap(), true, &name("demo-cp-1")).unwrap();
+    world.converge();
+    assert_eq!(holders(&world), ["demo-cp-1"]);
+}
+
+#[test]
+fn a_worker_hands_on_its_copy_unless_a_node_that_stays_has_one_as_new() {
+    let mut world = World::running("pools: [{name: a, count: 2}]");
+    let heirs = |world: &World| -> Vec<Detail> {
+        let plan = world.plan().unwrap();
+        plan.steps().filter(|step| step.action == Action::HandOnBackups).map(|step| step.detail.clone()).collect()
+    };
+    give_backup(&mut world, "demo-a-2", 2);
+    give_backup(&mut world, "demo-cp-1", 1);
+    assert_eq!(heirs(world.edit("pools: [{name: a}]")), [Detail::Heir(name("demo-a-1"))]);
+    assert_eq!(heirs(world.edit("")), [Detail::Heir(name("demo-cp-1"))]);
+    give_backup(&mut world, "demo-cp-1", 2);
+    assert_eq!(heirs(&world), []);
+}
+
+#[test]
+fn a_backup_is_saved_before_a_silent_member_goes_that_may_have_the_last() {
+    let mut world = World::running(&planes(3));
+    world.drop_out("demo-cp-1");
+    world.desired.orders.replace = [name("demo-cp-1")].into();
+    assert!(gist(&world).starts_with("save-backup demo; remove-member cp-1"), "{}", gist(&world));
+    operator::permit(&world.plan().unwrap(), true, &name("demo-cp-2")).unwrap();
+    give_backup(&mut world, "demo-cp-2", 1);
+    assert!(gist(&world).starts_with("remove-member cp-1"));
+}
+
+#[test]
+fn every_wipe_shows_the_address_of_its_host() {
+    let file = |hosts: &str| {
+        format!(
+            "provider: {{ssh: {{}}}}, controlPlane: {{hosts: [{{address: one.example}}]}}, pools: [{{name: a, hosts: [{hosts}]}}]"
+        )
+    };
+    let mut world = World::running("pools: [{name: a, count: 2}]");
+    let cluster = world.desired.secrets.as_ref().unwrap().cluster_id;
+    for (node, machine) in &mut world.observed.machines {
+        let owner = Owner { cluster, name: node.clone(), cluster_name: Some(name("demo")), made: Default::default() };
+        let survey = crate::preflight::server(&[(&machine.address.unwrap().to_string(), "eth0")]);
+        machine.survey = Some(Survey { owner: Some(owner), machine_id: node.to_string(), ..survey }.into());
+    }
+    let login =
+        |address: &str, port| Host { address: address.into(), name: None, user: None, port, private_address: None };
+    world.observed.roster.as_mut().unwrap().members.get_mut(&name("demo-a-1")).unwrap().login =
+        Some(login("two.example", Some(2222)));
+    world.desired.lock.hosts.insert(name("demo-a-2"), login("three.example", None));
+    world.edit(&file(""));
+    let assert_wipes = |plan: Plan, hosts: &[&str]| {
+        let wipes: Vec<_> = plan.steps().filter(|step| step.action == Action::WipeHost).collect();
+        assert_eq!(wipes.len(), hosts.len());
+        for (step, host) in wipes.iter().zip(hosts) {
+            assert!(step.reason.contains(&format!("the host {host} ")), "{step:?}");
+        }
+    };
+    assert_wipes(world.plan().unwrap(), &["two.example (port 2222)", "three.example"]);
+    let surveyed = world.observed.machines[&name("demo-a-2")].address.unwrap().to_string();
+    let destruction = plan_destroy(&world.desired.cluster, &world.observed, &[]).unwrap();
+    assert_wipes(destruction, &["two.example (port 2222)", &surveyed, "one.example"]);
 }

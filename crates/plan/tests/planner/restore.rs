@@ -1,9 +1,12 @@
 //! Plans that put a backup in place.
 
 use jiff::Timestamp;
-use kubestead_plan::{Action, Restoring, checker, restored};
-use kubestead_protocol::RestoreState;
+use kubestead_plan::{Action, Detail, Plan, Restoring, checker, plan_destroy, restored};
+use kubestead_protocol::{ComponentState, ComponentStatus, RestoreState};
+use kubestead_spec::Name;
+use kubestead_spec::node::Component;
 
+use crate::members::give_backup;
 use crate::world::{FIVE, World, name, outline};
 
 fn restoring(world: &mut World) -> &mut World {
@@ -22,6 +25,7 @@ fn every_old_member_stops_once_the_new_data_is_ready_and_before_any_starts() {
         "lock-artifacts cluster.lock",
         "stage-node cp-1, stage-node web-1, stage-node web-2",
         "prepare-member cp-1",
+        "save-backup demo",
         "stop-member cp-1, stop-member cp-2, stop-member cp-3",
         "configure-node cp-1, configure-node web-1, configure-node web-2",
         "start-member cp-1",
@@ -29,7 +33,7 @@ fn every_old_member_stops_once_the_new_data_is_ready_and_before_any_starts() {
         "publish-objects demo",
     ];
     assert_eq!(outline(&plan), expected);
-    plan.stages[4].retain(|step| step.target != "demo-cp-3");
+    plan.stages[5].retain(|step| step.target != "demo-cp-3");
     assert!(
         checker::check(&plan, &world.desired.cluster, &world.observed)
             .unwrap_err()
@@ -82,4 +86,38 @@ fn a_forked_secrets_file_counts_only_where_a_live_control_plane_has_it() {
     burnt.desired.secrets = live.desired.secrets.clone();
     [&mut live, &mut burnt].into_iter().for_each(fork);
     assert!(live.plan().is_ok() && burnt.plan().unwrap_err().why.cause.contains("separate ways"));
+}
+
+/// Returns the healthy members, the salvageable ones and the holders that a plan saves a backup from.
+fn sources(plan: &Plan) -> Option<[String; 3]> {
+    let Detail::Save(saving) = &plan.steps().find(|step| step.action == Action::SaveBackup)?.detail else { panic!() };
+    let names = |names: &Vec<Name>| names.iter().map(Name::as_str).collect::<Vec<_>>().join(" ").replace("demo-", "");
+    Some([&saving.healthy, &saving.salvageable, &saving.holders].map(names))
+}
+
+#[test]
+fn destroy_first_saves_a_backup_from_whatever_still_answers() {
+    let mut world = World::running(FIVE);
+    let plan = |world: &World| plan_destroy(&world.desired.cluster, &world.observed, &[]).unwrap();
+    let etcd = ComponentStatus { name: Component::Etcd, state: ComponentState::Running, pid: None };
+    world.report("demo-cp-2").status.components.push(etcd);
+    world.report("demo-cp-3").upkeep.damage = Some("a bad page".into());
+    give_backup(&mut world, "demo-web-1", 1);
+    assert_eq!(outline(&plan(&world))[0], "save-backup demo");
+    assert_eq!(sources(&plan(&world)).unwrap(), ["cp-2", "cp-1 cp-2", "web-1"]);
+
+    ["demo-cp-1", "demo-cp-2"].into_iter().for_each(|node| world.drop_out(node));
+    assert_eq!(sources(&plan(&world)).unwrap(), ["", "", "web-1"]);
+    world.drop_out("demo-web-1");
+    let plan = plan(&world);
+    assert!(sources(&plan).is_none() && plan.has(Action::DeleteMachine) && plan.notes[0].contains("none is saved"));
+}
+
+#[test]
+fn a_restore_that_is_run_again_saves_no_backup_of_its_own_work() {
+    let mut world = World::running("");
+    give_backup(&mut world, "demo-cp-1", 1);
+    assert_eq!(sources(&restoring(&mut world).plan().unwrap()).unwrap(), ["", "cp-1", "cp-1"]);
+    world.report("demo-cp-1").restore = Some(RestoreState::Started);
+    assert_eq!(sources(&world.plan().unwrap()).unwrap(), ["", "", "cp-1"]);
 }

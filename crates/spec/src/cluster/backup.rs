@@ -2,6 +2,7 @@
 
 use super::Cluster;
 use super::validate::Faults;
+use crate::backup::USUAL_KEEP;
 use crate::{Endpoint, Schedule};
 
 blocks! {
@@ -10,7 +11,8 @@ blocks! {
     pub struct Backup {
         /// When each control-plane node takes one: a crontab's five fields in UTC, or off.
         pub schedule: Schedule,
-        /// How many scheduled ones stay, on each node and in the bucket.
+        /// How many of the newest scheduled ones stay, on each node and in the bucket. With the default, older ones stay
+        /// too: one an hour for a day, one a day for a week, and one a week for a month.
         pub keep: u32,
         /// The most GiB that they take on each node. The newest always stays.
         pub max_size: u32,
@@ -47,7 +49,7 @@ fn usual_region() -> String {
 
 impl Default for Backup {
     fn default() -> Self {
-        Self { schedule: Schedule::hourly(), keep: 24, max_size: 10, s3: None }
+        Self { schedule: Schedule::hourly(), keep: USUAL_KEEP, max_size: 10, s3: None }
     }
 }
 

@@ -4,6 +4,7 @@ use kubestead_pki::Secrets;
 use kubestead_plan::objects::{self, Method};
 use kubestead_plan::{Action, Detail, KeyChange, Machine, MachineState, Plan, Step, founding, partial_spec, roster};
 use kubestead_protocol::{Enrolment, EtcdMember, Report, Running, Status};
+use kubestead_spec::backup::BackupFile;
 use kubestead_spec::cluster::{NodeDecl, merge};
 use kubestead_spec::lock::{Arch, HELM, Package};
 use kubestead_spec::roster::{Founding, Roster};
@@ -319,9 +320,24 @@ impl World {
                     kubestead_protocol::stock_digest(&kubestead_plan::operator::stock(&self.desired))
             }
             Action::UpdateResource => self.observed.operator = Some(Default::default()),
+            Action::BackUp => {
+                let Detail::Backup { reason, .. } = step.detail.clone() else { panic!("{step:?} names no backup") };
+                let taken_at = jiff::Timestamp::from_second(self.counter.into()).unwrap();
+                let report = self.report(target);
+                assert!(report.enrolment.is_some());
+                let held = &mut report.upkeep.last_backup;
+                *held = held.take().max(Some(BackupFile { taken_at, reason, size: 1 }));
+            }
+            Action::HandOnBackups => {
+                let Detail::Heir(heir) = &step.detail else { panic!("{step:?} names no heir") };
+                let handed = self.report(target).upkeep.last_backup.clone();
+                let held = &mut self.report(heir.as_str()).upkeep.last_backup;
+                *held = held.take().max(handed);
+            }
+            // The caller's machine is not in the model.
+            Action::SaveBackup => {}
             // These leave nothing that a plan depends on, but the node must answer.
             Action::StageNode
-            | Action::BackUp
             | Action::RefreshPods
             | Action::PrepareMember
             | Action::CordonNode

@@ -46,7 +46,7 @@ fn a_cluster_comes_from_an_empty_account() {
     let _turn = turn();
     let moto = Moto::with_hosts();
     let spec = json!({
-        "provider": {"local": null, "aws": {"region": REGION}},
+        "provider": {"local": null, "aws": {"region": REGION, "sshKeys": [kubestead_testkit::Project::OWN_LOGIN]}},
         "backup": {"schedule": "off"},
         "loadBalancer": {"ports": [{"listen": 8080, "destination": 30080}]},
         "dns": {"zone": ZONE, "names": ["@", "*.apps"], "spf": true},

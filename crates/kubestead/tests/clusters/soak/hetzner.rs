@@ -88,9 +88,13 @@ fn the_logins_follow_a_rotation_and_the_file(project: &mut Project) {
     let keys = |project: &Project| project.cluster.on("w-1", "grep . /root/.ssh/authorized_keys | grep kept-by").ok();
     let old = keys(project);
     project.cluster.edit(json!({"provider": {"hetzner": {"sshKeys": null}}}));
+    project.cluster.run(&["apply", "--yes"]).fails(2, &["no login of your own"]);
+    project.cluster.edit(json!({"provider": {"hetzner": {"sshKeys": [Project::OWN_LOGIN]}}}));
+    project.cluster.apply();
     project.cluster.run(&["rotate", "all", "--now", "--yes"]).ok();
     let new = keys(project);
-    assert!(old.lines().count() == 2 && new.lines().count() == 1 && !old.contains(&new), "{old}\n{new}");
+    assert!(old.lines().count() == 2 && new.lines().count() == 2, "{old}\n{new}");
+    assert!(old.lines().all(|line| !new.contains(line)), "{old}\n{new}");
 }
 
 fn a_lost_server_is_made_again_and_a_stopped_one_started(project: &mut Project) {

@@ -114,6 +114,73 @@ fn the_backup_and_the_age_key_are_enough(cluster: &mut Cluster) {
 
 #[test]
 #[ignore = "long"]
+fn backups_outlive_their_nodes_and_the_cluster() {
+    let _turn = turn();
+    let mut cluster = crate::cluster(json!({"pools": [{"name": "w"}], "backup": {"schedule": "off"}}));
+    cluster.apply();
+    cluster.kubectl("create configmap first").ok();
+    scenarios!(&mut cluster =>
+        the_only_control_plane_node_hands_its_backups_on,
+        a_restore_is_undone_by_the_command_that_it_prints,
+        a_workers_copy_brings_back_a_lost_control_plane,
+        a_broken_cluster_is_destroyed_and_comes_back_from_what_was_saved,
+    );
+}
+
+fn take(cluster: &Cluster) -> String {
+    cluster.run(&["backup", "create", "-o", "json"]).json()["name"].as_str().unwrap().into()
+}
+
+fn places(cluster: &Cluster, name: &str) -> Value {
+    backups::list(cluster).into_iter().find(|backup| backup["name"] == name).unwrap()["places"].take()
+}
+
+fn the_only_control_plane_node_hands_its_backups_on(cluster: &mut Cluster) {
+    let name = take(cluster);
+    cluster.run(&["replace", "--yes", &cluster.node("cp-1")]).ok();
+    assert_eq!(places(cluster, &name), json!([cluster.node("cp-1")]));
+    cluster.run(&["backup", "verify", &name]).ok();
+}
+
+fn a_restore_is_undone_by_the_command_that_it_prints(cluster: &mut Cluster) {
+    let name = take(cluster);
+    cluster.kubectl("create configmap second").ok();
+    let said = cluster.run(&["restore", "--yes", &name]).ok();
+    assert!(!names(cluster, "configmaps").contains("second"));
+    let (_, undo) = said.split_once("To undo this restore, run: kubestead ").unwrap();
+    cluster.run(&undo.split(' ').chain(["--yes"]).collect::<Vec<_>>()).ok();
+    assert!(names(cluster, "configmaps").contains("second"));
+}
+
+fn a_workers_copy_brings_back_a_lost_control_plane(cluster: &mut Cluster) {
+    cluster.kubectl("create configmap third").ok();
+    let name = take(cluster);
+    cluster.power("stop", &["cp-1"]);
+    assert_eq!(places(cluster, &name), json!([cluster.node("w-1")]));
+    cluster.run(&["restore", "--yes", &name, "--forget", &cluster.node("cp-1")]).ok();
+    assert!(names(cluster, "configmaps").contains("third"));
+}
+
+fn a_broken_cluster_is_destroyed_and_comes_back_from_what_was_saved(cluster: &mut Cluster) {
+    cluster.kubectl("create configmap last").ok();
+    cluster.run(&["pause", "--yes", &cluster.node("cp-1")]).ok();
+    cluster.on("cp-1", "systemctl kill -s STOP kubestead-etcd").ok();
+    cluster.write("full", "");
+    let mut destroy = cluster.command(&["destroy", "--yes"]);
+    kubestead_testkit::run(destroy.env("XDG_STATE_HOME", cluster.path("full")), &[]).fails(1, &["XDG_STATE_HOME"]);
+    cluster.run(&["destroy", "--yes"]).ok();
+
+    let saved = backups::list(cluster).pop().unwrap();
+    assert!(saved["reason"].as_str().unwrap().starts_with("salvaged"), "{saved}");
+    for file in ["cluster.yaml", "cluster.lock", "secrets.sops.yaml"] {
+        fs::remove_file(cluster.path(file)).unwrap();
+    }
+    cluster.run(&["restore", "--yes", saved["name"].as_str().unwrap()]).ok();
+    assert!(names(cluster, "configmaps").contains("last"));
+}
+
+#[test]
+#[ignore = "long"]
 fn a_joined_node_takes_new_keys_and_a_backup_moves_to_another_host() {
     let (_turn, servers) = (turn(), Servers::up(3, &[]));
     fs::create_dir_all(servers.lab.share())

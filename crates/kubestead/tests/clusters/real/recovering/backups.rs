@@ -34,6 +34,9 @@ pub fn a_backup_is_taken_listed_and_proven(busy: &mut Busy) {
     let (pids, bucket) = (cluster.pids(), serve_a_bucket(cluster, "w-1"));
     cluster.edit(json!({"backup": {"s3": bucket}}));
     assert!(!cluster.run(&["plan"]).ok().contains(s3::LOGIN[1]));
+    cluster.with_edit(json!({"backup": {"s3": {"bucket": "bakcups"}}}), |cluster| {
+        cluster.run(&["apply", "--yes"]).fails(2, &[&cluster.node("cp-1"), "NoSuchBucket", "nothing was changed"])
+    });
     cluster.apply();
     cluster.kubectl("create configmap before").ok();
     let made = cluster.run(&["backup", "create", "--to", "first.backup", "-o", "json"]).json();
@@ -45,9 +48,10 @@ pub fn a_backup_is_taken_listed_and_proven(busy: &mut Busy) {
             && places[1].as_str().unwrap().starts_with(&format!("s3://backups/site/{}/", cluster.name)),
         "{places}"
     );
+    assert_eq!(places.as_array().unwrap()[2..], [cluster.node("w-1"), cluster.node("w-2")]);
     assert!(cluster.status()["backup"]["ageSeconds"].is_u64());
 
-    // By its name, when only the bucket has it.
+    // By its name, from the bucket, which is asked before the workers.
     cluster.on("cp-1", &format!("rm /var/lib/kubestead/backups/{name}")).ok();
     let found = cluster.run(&["backup", "verify", name, "-o", "json"]).json();
     assert!(

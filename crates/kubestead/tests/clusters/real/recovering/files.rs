@@ -77,3 +77,27 @@ pub fn recipients_come_and_go_and_a_lost_file_comes_back(Busy { cluster, .. }: &
         );
     }
 }
+
+pub fn a_lost_age_key_is_dropped_and_the_new_one_opens_a_backup(Busy { cluster, .. }: &mut Busy) {
+    let lost = cluster.run(&["secrets", "recipients"]).ok();
+    let mut colleague = Keyring::default();
+    colleague.add(Keyring::generate().expose().as_bytes()).unwrap();
+    let colleague = colleague.recipient().unwrap();
+    cluster.run(&["secrets", "add-recipient", "--yes", &colleague]).ok();
+    cluster.apply();
+
+    fs::rename(cluster.path("age.key"), cluster.path("lost.key")).unwrap();
+    cluster.run(&["status"]).fails(1, &["if the key is lost", "kubestead secrets recover"]);
+    fs::remove_file(cluster.path("secrets.sops.yaml")).unwrap();
+    cluster.run(&["secrets", "recover", "--yes", "--keep-recipient", "age1typo"]).fails(2, &[&colleague]);
+    let recovered = cluster.run(&["secrets", "recover", "--yes", "--keep-recipient", &colleague, "-o", "json"]).json();
+    let recipients = cluster.run(&["secrets", "recipients"]).ok();
+    assert_eq!(recovered["dropped"], json!([lost]));
+    assert!(recipients.lines().count() == 2 && recipients.contains(&colleague) && !recipients.contains(&lost));
+    cluster.run(&["backup", "verify", recovered["backup"].as_str().unwrap()]).ok();
+    cluster.apply();
+
+    // Later scenarios restore a backup that is for the first key.
+    let keys = ["age.key", "lost.key"].map(|file| fs::read_to_string(cluster.path(file)).unwrap());
+    cluster.write("age.key", keys.concat());
+}

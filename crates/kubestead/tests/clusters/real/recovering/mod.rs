@@ -55,6 +55,7 @@ fn a_cluster_outlives_its_keys_and_its_machines() {
         backups::a_backup_is_taken_listed_and_proven,
         files::users_get_kubeconfigs_and_the_administrators_is_revoked,
         files::recipients_come_and_go_and_a_lost_file_comes_back,
+        files::a_lost_age_key_is_dropped_and_the_new_one_opens_a_backup,
         #[long] rotating::every_key_is_replaced_by_runs_that_are_killed,
     );
     drop(busy.witness);

@@ -4,7 +4,7 @@ use kubestead_spec::node::Authority;
 use kubestead_testkit::{Cluster, eventually};
 use serde_json::json;
 
-use super::{assert_secrets_are_under_the_only_key, legacy_token, rotating, status_for_token};
+use super::{assert_secrets_are_under_the_only_key, backups, legacy_token, rotating, status_for_token};
 
 pub fn revision(cluster: &Cluster) -> u64 {
     cluster.kubectl("get --raw /api/v1/namespaces").json()["metadata"]["resourceVersion"]
@@ -62,7 +62,10 @@ pub fn two_of_three_members_are_lost(cluster: &mut Cluster) {
 /// It takes the backup that `backups` has left in the user's folder.
 pub fn new_machines_get_the_data_from_before_the_rotation_and_none_of_its_keys(cluster: &mut Cluster) {
     let current = cluster.secrets();
-    cluster.run(&["destroy", "--yes"]).ok();
+    let said = cluster.run(&["destroy", "--yes"]).fails(0, &["Saved a backup"]).stderr;
+    let saved = backups::list(cluster).into_iter().find(|backup| backup["reason"] == "before-destroy").unwrap();
+    let path = saved["places"][0].as_str().unwrap();
+    assert!(said.contains(path) && path.starts_with(cluster.path("state").to_str().unwrap()), "{said}");
     cluster.edit(json!({"controlPlane": {"count": null, "ids": [1, 4, 5]}, "pools": [{"name": "w", "ids": [2, 3]}]}));
     cluster.start(&["restore", "--yes", "first.backup"]).await_line("stop-member done");
     cluster.run(&["apply", "--yes"]).fails(1, &["did not finish"]);

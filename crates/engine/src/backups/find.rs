@@ -1,0 +1,179 @@
+//! Finding backups wherever they are kept, and opening one by its name.
+
+use std::collections::BTreeMap;
+use std::io::Seek;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow};
+use kubestead_backup::Bucket;
+use kubestead_spec::backup::BackupFile;
+use kubestead_spec::{BadInput, Name};
+use serde::Serialize;
+
+use super::Shelf;
+use crate::unpacked::Unpacked;
+use crate::{Engine, Event};
+
+#[derive(Debug, Serialize)]
+pub struct Listed {
+    pub name: String,
+    #[serde(flatten)]
+    pub file: BackupFile,
+    /// Nodes, URLs in the bucket, and paths on this machine.
+    pub places: Vec<String>,
+    /// Each has its own size, since two nodes may take different backups with one name.
+    #[serde(skip)]
+    sources: Vec<(Source, BackupFile)>,
+}
+
+/// Copies are listed and tried in this order.
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Source {
+    ControlPlane(Name),
+    Bucket { url: String, key: String },
+    Saved(PathBuf),
+    Worker(Name),
+}
+
+impl Source {
+    fn place(&self) -> String {
+        match self {
+            Self::ControlPlane(node) | Self::Worker(node) => node.to_string(),
+            Self::Bucket { url, .. } => url.clone(),
+            Self::Saved(path) => path.display().to_string(),
+        }
+    }
+}
+
+impl Listed {
+    /// Returns the places as a table has room for them.
+    pub fn short_places(&self) -> Vec<&str> {
+        let mut places = Vec::new();
+        for (source, _) in &self.sources {
+            places.push(match source {
+                Source::ControlPlane(node) | Source::Worker(node) => node.as_str(),
+                Source::Bucket { .. } => "bucket",
+                Source::Saved(_) => "this machine",
+            });
+        }
+        places
+    }
+}
+
+/// Returns the backup that an argument names, unless the argument is a file.
+fn named(given: &Path) -> Option<BackupFile> {
+    BackupFile::parse(given.file_name()?.to_str()?, 0).filter(|_| !given.exists())
+}
+
+impl Engine {
+    fn bucket(&self) -> Result<Option<Bucket>> {
+        self.desired.bucket()?.as_ref().map(Bucket::new).transpose()
+    }
+
+    fn warn_unless<T>(&self, found: Result<Vec<T>>, what: &str) -> Vec<T> {
+        found.unwrap_or_else(|error| {
+            self.ui.event(Event::Warning(&format!("cannot list the backups {what}: {error:#}")));
+            Vec::new()
+        })
+    }
+
+    async fn backups_on_nodes(&self) -> Result<Vec<(Source, BackupFile)>> {
+        let observed = self.observe_machines().await?;
+        let planes = observed.planes(self.cluster());
+        let mut found = Vec::new();
+        for (node, machine) in self.control_plane(&observed) {
+            let files = match machine.doubt() {
+                Some(doubt) => Err(anyhow!(doubt)),
+                None => self.backups_on(node).await,
+            };
+            let files = self.warn_unless(files, &format!("on {node}"));
+            found.extend(files.into_iter().map(|file| (Source::ControlPlane(node.clone()), file)));
+        }
+        for (node, report) in observed.reports().filter(|(node, _)| !planes.contains(*node)) {
+            if report.upkeep.last_backup.is_some() && !observed.is_revoked(node) {
+                let files = self.warn_unless(self.backups_on(node).await, &format!("on {node}"));
+                found.extend(files.into_iter().map(|file| (Source::Worker(node.clone()), file)));
+            }
+        }
+        Ok(found)
+    }
+
+    async fn backups_in_bucket(&self) -> Result<Vec<(Source, BackupFile)>> {
+        let Some(bucket) = self.bucket()? else { return Ok(Vec::new()) };
+        let files = bucket.list("").await?;
+        Ok(files.into_iter().map(|(key, file)| (Source::Bucket { url: bucket.url(&key), key }, file)).collect())
+    }
+
+    /// Without the secrets the cluster's ID is not known, so every cluster of its name counts.
+    fn saved_backups(&self) -> Result<Vec<(Source, BackupFile)>> {
+        let shelves = match &self.desired.secrets {
+            Some(secrets) => vec![Shelf::of(self.cluster().name(), secrets.cluster_id)?],
+            None => Shelf::all_named(self.cluster().name())?,
+        };
+        let mut found = Vec::new();
+        for shelf in shelves {
+            found.extend(shelf.list()?.into_iter().map(|(path, file)| (Source::Saved(path), file)));
+        }
+        Ok(found)
+    }
+
+    /// Returns the path of the saved backup with this name, of whichever cluster, for a user who has no cluster file.
+    pub fn saved_backup(given: &Path) -> Option<PathBuf> {
+        let wanted = named(given)?.name();
+        let saved = Shelf::all().ok()?.into_iter().flat_map(|shelf| shelf.list().unwrap_or_default());
+        let mut paths: Vec<PathBuf> = saved.filter(|(_, file)| file.name() == wanted).map(|(path, _)| path).collect();
+        if paths.len() == 1 { paths.pop() } else { None }
+    }
+
+    /// Returns all backups, the newest last. It needs neither the secrets nor a cluster, and warns of each place that
+    /// it cannot look in.
+    pub async fn backups(&self) -> Result<Vec<Listed>> {
+        let mut found = self.warn_unless(self.backups_on_nodes().await, "on the nodes");
+        found.extend(self.warn_unless(self.backups_in_bucket().await, "in the bucket"));
+        found.extend(self.warn_unless(self.saved_backups(), "on this machine"));
+        found.sort();
+        let mut listed = BTreeMap::<String, Listed>::new();
+        for (source, file) in found {
+            let new = || Listed { name: file.name(), file: file.clone(), places: Vec::new(), sources: Vec::new() };
+            let entry = listed.entry(file.name()).or_insert_with(new);
+            entry.places.push(source.place());
+            entry.sources.push((source, file));
+        }
+        Ok(listed.into_values().collect())
+    }
+
+    async fn open_copy(&self, source: &Source, file: &BackupFile) -> Result<Unpacked> {
+        let mut copy = self.cache.scratch_file()?;
+        match source {
+            Source::Saved(path) => return tokio::task::block_in_place(|| Unpacked::from_path(path, &self.cache)),
+            Source::ControlPlane(node) | Source::Worker(node) => self.download(node, file, &copy).await?,
+            Source::Bucket { key, .. } => self.bucket()?.context("the file names no bucket")?.get(key, &copy).await?,
+        }
+        if let (Source::Worker(node), None) = (source, &self.desired.secrets) {
+            self.ui.event(Event::Warning(&format!(
+                "this copy is from the worker {node}, and with no secrets.sops.yaml nothing proves that the control plane made it"
+            )));
+        }
+        copy.rewind()?;
+        tokio::task::block_in_place(|| Unpacked::read(&file.name(), copy, &self.cache))
+    }
+
+    /// Opens a file, or else the backup that `backups` lists with this name.
+    pub async fn open_backup(&self, given: &Path) -> Result<Unpacked> {
+        let Some(wanted) = named(given) else {
+            return tokio::task::block_in_place(|| Unpacked::from_path(given, &self.cache));
+        };
+        let mut failure = anyhow!(BadInput::new(
+            format!("there is no backup {}", given.display()),
+            "name a file, or one that `kubestead backup list` shows"
+        ));
+        let listed = self.backups().await?.into_iter().find(|listed| listed.name == wanted.name());
+        for (source, file) in listed.iter().flat_map(|listed| &listed.sources) {
+            match self.open_copy(source, file).await {
+                Ok(unpacked) => return Ok(unpacked),
+                Err(error) => failure = error,
+            }
+        }
+        Err(failure)
+    }
+}

@@ -1,0 +1,99 @@
+//! What must hold before a plan runs, so that the cluster can be got back: a bucket that works, an age key that lasts,
+//! and a login of the user's own.
+
+use anyhow::Result;
+use kubestead_backup::Bucket;
+use kubestead_plan::{Action, Observed, Plan, Refusal, warnings};
+use kubestead_protocol::{BackupCall, Request};
+use kubestead_spec::Name;
+use kubestead_spec::backup::BucketSpec;
+use kubestead_spec::cluster::Provider;
+use kubestead_spec::node::NodeSpec;
+
+use crate::Engine;
+
+/// Returns whether a node runs with this bucket. A report has a hash in the place of the secret key.
+fn has_bucket(running: &NodeSpec, bucket: &BucketSpec) -> bool {
+    let mut wanted = running.clone();
+    let Some(rules) = &mut wanted.backup else { return false };
+    rules.s3 = Some(bucket.clone());
+    wanted.redacted().backup == running.backup
+}
+
+impl Engine {
+    /// It changes nothing.
+    pub(crate) async fn require_safekeeping(&self, plan: &Plan, observed: &Observed) -> Result<()> {
+        if plan.has(Action::GenerateSecrets) {
+            self.workspace.require_lasting_age_key()?;
+        }
+        // A restore may be the last resort, and is not held up for the sake of a later one.
+        if self.restoring.is_some() || !(plan.has(Action::ConfigureNode) || plan.has(Action::ReconfigureNode)) {
+            return Ok(());
+        }
+        self.require_own_login(plan, observed)?;
+        self.require_working_bucket(observed).await
+    }
+
+    /// Returns whether a control-plane node lets in a key that does not follow from the secrets file.
+    fn has_own_login(&self, observed: &Observed) -> Result<bool> {
+        let Some(secrets) = &self.desired.secrets else { return Ok(false) };
+        let derived: Vec<String> = secrets.login_keys()?.into_iter().map(|key| key.public).collect();
+        let revision = Some(secrets.revision());
+        // A node with another revision may still let in a key that a rotation has retired.
+        let mut current =
+            observed.specs().filter(|spec| spec.keys.as_ref().is_some_and(|keys| keys.revision == revision));
+        Ok(current.any(|spec| spec.host.ssh_keys.iter().any(|key| !derived.contains(key))))
+    }
+
+    /// A cluster that has always run without one only gets a warning.
+    fn require_own_login(&self, plan: &Plan, observed: &Observed) -> Result<()> {
+        if !warnings::lacks_own_login(&self.desired, observed) {
+            return Ok(());
+        }
+        if !plan.has(Action::FoundCluster) && !self.has_own_login(observed)? {
+            return Ok(());
+        }
+        let cloud = if matches!(self.cluster().spec.provider, Provider::Aws(_)) { "aws" } else { "hetzner" };
+        let refusal = Refusal::new(
+            "the machines would have no login of your own, so a lost age key would lock you out for good",
+            "nothing was changed; add `sshKeys` here, with your public key or the name of one in the cloud",
+        );
+        Err(self.explain(refusal.at(format!("spec.provider.{cloud}"))))
+    }
+
+    /// Returns why a node cannot use a bucket, if so. An error means that the node could not be asked.
+    async fn try_bucket_on(&self, node: &Name, bucket: &BucketSpec) -> Result<Option<String>> {
+        let request = Request::Backup(BackupCall::TryBucket(bucket.clone().into()));
+        let (_, fault) = self.links.exchange(node, &request, &[]).await?;
+        Ok((!fault.is_empty()).then(|| String::from_utf8_lossy(&fault).into_owned()))
+    }
+
+    /// Tries a bucket that no node has yet. It is the control plane that must reach it, so this machine tries it only
+    /// where no such node can.
+    async fn require_working_bucket(&self, observed: &Observed) -> Result<()> {
+        let Some(bucket) = self.desired.bucket()? else { return Ok(()) };
+        if observed.specs().any(|running| has_bucket(running, &bucket)) {
+            return Ok(());
+        }
+        let refuse = |cause: String, more: &str| {
+            let cure = format!(
+                "nothing was changed; correct this, and check that the bucket exists and that the key may list it and write to it{more}"
+            );
+            Err(self.explain(Refusal::new(cause, cure).at("spec.backup.s3")))
+        };
+        for (node, _) in self.control_plane(observed).into_iter().filter(|(_, machine)| machine.report().is_some()) {
+            match self.try_bucket_on(node, &bucket).await {
+                Ok(None) => return Ok(()),
+                Ok(Some(fault)) => return refuse(format!("{node} {fault}"), ""),
+                Err(error) => tracing::debug!("{node} does not try the bucket: {error:#}"),
+            }
+        }
+        match async { Bucket::new(&bucket)?.try_out().await }.await {
+            Ok(()) => Ok(()),
+            Err(fault) => refuse(
+                format!("this machine {fault:#}"),
+                "; if only the nodes can reach it, apply once without it, and they try it the next time",
+            ),
+        }
+    }
+}

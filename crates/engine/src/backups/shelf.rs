@@ -1,0 +1,84 @@
+//! The backups in the caller's state folder, which outlast the cluster. Nothing but the user removes them.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use kubestead_spec::backup::BackupFile;
+use kubestead_spec::{ClusterId, Name};
+use kubestead_sys::files;
+use tempfile::NamedTempFile;
+
+use crate::secrets_file::callers_home;
+
+#[derive(Debug, thiserror::Error)]
+#[error("cannot write the backup on this machine")]
+pub(crate) struct CannotWrite;
+
+/// The folder with one cluster's backups: `kubestead/backups/<name>/<ID>` in the state folder.
+pub(crate) struct Shelf(PathBuf);
+
+/// Under sudo this is in the caller's home, so that the next command finds the backups with or without sudo.
+fn root() -> Result<PathBuf> {
+    const IN_HOME: &str = ".local/state";
+    let state = match callers_home().filter(|_| kubestead_sys::path_variable("XDG_STATE_HOME").is_none()) {
+        Some(home) => home.join(IN_HOME),
+        None => kubestead_sys::xdg("XDG_STATE_HOME", IN_HOME)?,
+    };
+    Ok(state.join("kubestead/backups"))
+}
+
+fn folders_in(folder: &Path) -> Result<Vec<PathBuf>> {
+    Ok(files::list(folder)?.into_iter().map(|name| folder.join(name)).filter(|path| path.is_dir()).collect())
+}
+
+impl Shelf {
+    pub fn of(name: &Name, id: ClusterId) -> Result<Self> {
+        Ok(Self(root()?.join(name.as_str()).join(id.short())))
+    }
+
+    /// Returns the shelves of all clusters that have had this name.
+    pub fn all_named(name: &Name) -> Result<Vec<Self>> {
+        Ok(folders_in(&root()?.join(name.as_str()))?.into_iter().map(Self).collect())
+    }
+
+    pub fn all() -> Result<Vec<Self>> {
+        let mut shelves = Vec::new();
+        for cluster in folders_in(&root()?)? {
+            shelves.extend(folders_in(&cluster)?.into_iter().map(Self));
+        }
+        Ok(shelves)
+    }
+
+    pub fn list(&self) -> Result<Vec<(PathBuf, BackupFile)>> {
+        let entry = |name: &String| {
+            let path = self.0.join(name);
+            let file = BackupFile::parse(name, path.metadata().ok()?.len())?;
+            Some((path, file))
+        };
+        Ok(files::list(&self.0)?.iter().filter_map(entry).collect())
+    }
+
+    /// Returns a file to fill, which is no backup until it is passed to [`Self::finish`].
+    pub fn begin(&self) -> Result<NamedTempFile> {
+        let missing: Vec<&Path> = self.0.ancestors().take_while(|path| !path.exists()).collect();
+        for folder in missing.into_iter().rev() {
+            files::make_private_folder(folder).with_context(|| format!("cannot make {}", folder.display()))?;
+            files::hand_over(folder)?;
+        }
+        // A run that was killed may have left half a file.
+        for name in files::list(&self.0)?.iter().filter(|name| name.starts_with(files::TEMPORARY)) {
+            files::remove(&self.0.join(name))?;
+        }
+        Ok(tempfile::Builder::new().prefix(files::TEMPORARY).tempfile_in(&self.0)?)
+    }
+
+    /// Returns the backup's path, once it is on disk.
+    pub fn finish(&self, copy: NamedTempFile, file: &BackupFile) -> Result<PathBuf> {
+        let path = self.0.join(file.name());
+        copy.as_file().sync_all()?;
+        copy.persist(&path)?;
+        files::sync_parent(&path)?;
+        files::hand_over(&path)?;
+        Ok(path)
+    }
+}

@@ -1,0 +1,70 @@
+//! Moving backups from a node to this machine, or to another node.
+
+use std::fs::File;
+use std::io::Write;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail, ensure};
+use kubestead_protocol::{BackupCall, Request, Response};
+use kubestead_spec::backup::BackupFile;
+use kubestead_spec::{ClusterId, Name};
+
+use super::{CannotWrite, Shelf};
+use crate::{Engine, Event};
+
+impl Engine {
+    /// Returns the backups on a node, the oldest first.
+    pub(crate) async fn backups_on(&self, node: &Name) -> Result<Vec<BackupFile>> {
+        let Response::Backups(mut files) = self.links.call(node, &Request::Backup(BackupCall::List), &[]).await? else {
+            bail!(kubestead_protocol::Error::Malformed)
+        };
+        // The names become paths on this machine.
+        files.retain(|file| BackupFile::parse(&file.name(), file.size).is_some());
+        files.sort();
+        Ok(files)
+    }
+
+    /// Returns at least one byte, and none beyond the size that the node has given for the file.
+    pub(super) async fn read_piece(&self, node: &Name, file: &BackupFile, offset: u64) -> Result<Vec<u8>> {
+        let request = Request::Backup(BackupCall::Read { name: file.name(), offset });
+        let (_, piece) = self.links.exchange(node, &request, &[]).await?;
+        let fits = !piece.is_empty() && offset + piece.len() as u64 <= file.size;
+        ensure!(fits, "{} on {node} does not have the size that was listed", file.name());
+        Ok(piece)
+    }
+
+    pub(crate) async fn download(&self, node: &Name, file: &BackupFile, mut to: &File) -> Result<()> {
+        let mut offset = 0;
+        while offset < file.size {
+            let piece = self.read_piece(node, file, offset).await?;
+            to.write_all(&piece).context(CannotWrite)?;
+            offset += piece.len() as u64;
+        }
+        Ok(())
+    }
+
+    /// Passes a backup on piece by piece, so that nothing is stored on this machine.
+    pub(crate) async fn copy_backup(&self, file: &BackupFile, from: &Name, to: &Name) -> Result<()> {
+        let transfer = u64::from_be_bytes(kubestead_pki::random());
+        let mut offset = 0;
+        while offset < file.size {
+            let piece = self.read_piece(from, file, offset).await?;
+            let length = piece.len() as u64;
+            let call = BackupCall::Put { file: file.clone(), transfer, offset, piece: piece.into() };
+            self.links.tell(to, Request::Backup(call)).await?;
+            offset += length;
+        }
+        Ok(())
+    }
+
+    /// Puts a node's backup into the caller's state folder, and prints its path. A failure that is this machine's, and
+    /// not the node's, is a [`CannotWrite`].
+    pub(crate) async fn shelve(&self, cluster: ClusterId, node: &Name, file: &BackupFile) -> Result<PathBuf> {
+        let shelf = Shelf::of(self.cluster().name(), cluster).context(CannotWrite)?;
+        let copy = shelf.begin().context(CannotWrite)?;
+        self.download(node, file, copy.as_file()).await?;
+        let path = shelf.finish(copy, file).context(CannotWrite)?;
+        self.ui.event(Event::Notice(&format!("Saved a backup from {node} as {}", path.display())));
+        Ok(path)
+    }
+}

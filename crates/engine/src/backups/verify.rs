@@ -1,0 +1,60 @@
+//! Proving that a backup can be restored.
+
+use std::fs::File;
+use std::io::Seek;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use kubestead_backup::{Etcdctl, Manifest, Scratch};
+use kubestead_spec::Name;
+use kubestead_spec::lock::{Arch, Release};
+use kubestead_sys::files;
+use serde::Serialize;
+
+use crate::Engine;
+
+#[derive(Debug, Serialize)]
+pub struct Verified {
+    #[serde(flatten)]
+    pub manifest: Manifest,
+    pub cluster: Name,
+    pub objects: u64,
+    pub secrets: u64,
+}
+
+impl Engine {
+    /// Restores a backup into a lone etcd on this machine, and reads every Secret there. It needs no cluster.
+    pub async fn verify_backup(&self, given: &Path) -> Result<Verified> {
+        let mut backup = self.open_backup(given).await?;
+        let (manifest, from) = (backup.contents.manifest.clone(), self.workspace.artifacts());
+        let locked = backup.releases().into_iter().chain(self.desired.lock.releases.clone());
+        let fits = |release: &Release| {
+            (release.kubernetes, release.arch, release.source) == (manifest.kubernetes, Arch::OURS, from.source)
+        };
+        let release = match locked.into_iter().find(fits) {
+            Some(release) => self.fetch(&release).await.map(|()| release)?,
+            None => self.cache.resolve(&from, manifest.kubernetes.into(), Arch::OURS).await?,
+        };
+        let program = |name: &str| {
+            anyhow::Ok(
+                self.cache
+                    .store()
+                    .path(&name.parse()?, &release.binary(name).with_context(|| format!("the lock lacks {name}"))?.1),
+            )
+        };
+        let folder = self.cache.scratch()?;
+        let (snapshot, data) = (folder.path().join("snapshot.db"), folder.path().join("data"));
+        files::make_private_folder(folder.path())?;
+        backup.snapshot.rewind()?;
+        std::io::copy(&mut backup.snapshot, &mut File::create(&snapshot)?)?;
+        Etcdctl::restore(&program("etcdutl")?, &snapshot, &data, &[]).await?;
+        let etcd = Scratch::start(&program("etcd")?, &program("etcdctl")?, folder.path()).await?;
+        let (objects, secrets) = (etcd.ctl.count("/registry/").await?, etcd.ctl.secrets_by_key().await?);
+        ensure!(objects > 0, "the backup holds no object of Kubernetes");
+        let is_held = |name: &str| name.is_empty() || backup.secrets.holds_encryption_key(name);
+        if let Some((name, count)) = secrets.iter().find(|(name, _)| !is_held(name)) {
+            bail!("{count} Secrets in it are under the key {name}, which it lacks\nhelp: take another backup");
+        }
+        Ok(Verified { manifest, cluster: backup.secrets.cluster_name, objects, secrets: secrets.values().sum() })
+    }
+}

@@ -1,0 +1,133 @@
+//! Keeping the newest backup on two workers, so that it outlasts the control plane. Workers cannot open it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
+use futures::stream::{self, StreamExt};
+use jiff::Timestamp;
+use kubestead_protocol::{BackupCall, Channel, Request, Response};
+use kubestead_spec::Name;
+use kubestead_spec::backup::BackupFile;
+use kubestead_spec::roster::Roster;
+use tokio::time::sleep;
+
+use super::{list, read_piece};
+use crate::{Agent, peers};
+
+const COPIES: usize = 2;
+const LOOK: Duration = Duration::from_secs(10);
+const RETRY: Duration = Duration::from_secs(60);
+const ASKED_AT_ONCE: usize = 16;
+/// The last piece is answered only once the whole file is on the worker's disk.
+const PIECE: Duration = Duration::from_secs(300);
+
+/// A backup that was copied to the workers of one roster. Nothing is asked of them until either changes.
+#[derive(PartialEq)]
+pub(crate) struct Spread {
+    file: BackupFile,
+    roster: u64,
+}
+
+struct Worker {
+    name: Name,
+    held: Vec<BackupFile>,
+}
+
+async fn call(channel: &mut Channel, call: BackupCall, limit: Duration) -> Result<Response> {
+    Ok(channel.call(&Request::Backup(call), &[], limit).await?.0)
+}
+
+async fn ask(agent: &Agent, name: Name) -> Result<Worker> {
+    match call(&mut peers::open(agent, &name).await?, BackupCall::List, peers::CALL).await? {
+        Response::Backups(held) => Ok(Worker { name, held }),
+        _ => bail!(kubestead_protocol::Error::Malformed),
+    }
+}
+
+/// Returns the workers that answer, the best place for a copy first. Every control-plane node finds the same order.
+async fn survey(agent: &Agent, roster: &Roster, names: Vec<Name>) -> Vec<Worker> {
+    let answers: Vec<_> =
+        stream::iter(names).map(|name| ask(agent, name)).buffer_unordered(ASKED_AT_ONCE).collect().await;
+    let mut workers: Vec<Worker> = answers.into_iter().flatten().collect();
+    // Stand-ins and machines that joined by a token are the likeliest to go. Among the rest, copies stay where they are.
+    workers.sort_by_cached_key(|Worker { name, held }| {
+        let is_passing = name.stands_in_for().is_some() || roster.members[name].joined;
+        (is_passing, held.is_empty(), name.clone())
+    });
+    workers
+}
+
+async fn send(agent: &Agent, worker: &Name, file: &BackupFile) -> Result<()> {
+    let mut channel = peers::open(agent, worker).await?;
+    let transfer = u64::from_be_bytes(kubestead_pki::random());
+    let mut offset = 0;
+    while offset < file.size {
+        let piece = read_piece(&agent.root, &file.name(), offset)?;
+        ensure!(!piece.is_empty(), "the backup has become shorter");
+        let length = piece.len() as u64;
+        call(&mut channel, BackupCall::Put { file: file.clone(), transfer, offset, piece: piece.into() }, PIECE)
+            .await?;
+        offset += length;
+    }
+    Ok(())
+}
+
+async fn discard(agent: &Agent, worker: &Name, file: &BackupFile) -> Result<()> {
+    call(&mut peers::open(agent, worker).await?, BackupCall::Discard(file.clone()), peers::CALL).await.map(drop)
+}
+
+/// Sees to it that two workers hold this node's newest backup or a later one, and that the others then hold none.
+pub(super) async fn spread(agent: &Agent) -> Result<()> {
+    let mut done = agent.spread.lock().await;
+    let own = agent.state().enrolment().map(|own| own.name.clone());
+    let (Some(own), Some(roster)) = (own, agent.roster()) else { return Ok(()) };
+    if !roster.control_plane().any(|(name, _)| *name == own) {
+        return Ok(());
+    }
+    let now = Timestamp::now();
+    let is_fit = |file: &BackupFile| file.taken_at <= now && file.size > 0 && !file.is_suspect();
+    let Some(file) = list(&agent.root)?.into_iter().rfind(is_fit) else { return Ok(()) };
+    let goal = Some(Spread { file: file.clone(), roster: roster.serial });
+    if *done == goal {
+        return Ok(());
+    }
+
+    let workers = roster.members.iter().filter(|(_, member)| !member.is_control_plane());
+    let names: Vec<Name> = workers.map(|(name, _)| name.clone()).collect();
+    let wanted = names.len().min(COPIES);
+    let will_do = |held: &BackupFile| held.stands_for(&file) || (file.taken_at < held.taken_at && held.taken_at <= now);
+    let (mut copies, mut fault) = (0, "the others do not answer".to_owned());
+    for Worker { name, held } in survey(agent, &roster, names).await {
+        if copies == COPIES {
+            for old in held.iter().filter(|old| old.taken_at <= file.taken_at) {
+                if let Err(error) = discard(agent, &name, old).await {
+                    tracing::warn!("{} stays on {name}: {error:#}", old.name());
+                }
+            }
+        } else if held.iter().any(will_do) {
+            copies += 1;
+        } else {
+            match send(agent, &name, &file).await {
+                Ok(()) => copies += 1,
+                Err(error) => fault = format!("on {name}: {error:#}"),
+            }
+        }
+    }
+    ensure!(copies == wanted, "{} is on {copies} of {wanted} workers; {fault}", file.name());
+    *done = goal;
+    Ok(())
+}
+
+/// Follows new backups, and workers that come and go.
+pub(crate) async fn keep_on_workers(agent: Arc<Agent>) {
+    let mut last_fault = None;
+    loop {
+        sleep(if last_fault.is_some() { RETRY } else { LOOK }).await;
+        let fault = spread(&agent).await.err().map(|error| format!("{error:#}"));
+        if let Some(fault) = fault.as_ref().filter(|_| fault != last_fault) {
+            tracing::warn!("{fault}");
+        }
+        last_fault = fault;
+    }
+}
