@@ -19,6 +19,19 @@ use serde::{Deserialize, Serialize};
 const TEXTS: [&str; 4] = ["manifest.json", "secrets.json", "cluster.yaml", "cluster.lock"];
 const SNAPSHOT: &str = "snapshot.db";
 const MAX_TEXT: u64 = 16 << 20;
+const AGE_MAGIC: &[u8] = b"age-encryption.org/v1\n";
+/// The last line of an age header starts with this.
+const AGE_HEADER_END: &[u8] = b"\n--- ";
+/// That line goes on with a MAC in base64 and a newline.
+const AGE_MAC_BYTES: usize = 44;
+/// This is room for hundreds of recipients.
+const MAX_HEADER: u64 = 1 << 20;
+
+/// Whether a whole age header is at the start of these bytes. age itself would read any amount in search of its end.
+fn has_age_header(start: &[u8]) -> bool {
+    let is_last_line = |line: &[u8]| line.starts_with(AGE_HEADER_END) && line.ends_with(b"\n");
+    start.starts_with(AGE_MAGIC) && start.windows(AGE_HEADER_END.len() + AGE_MAC_BYTES).any(is_last_line)
+}
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -69,12 +82,17 @@ impl Contents {
     }
 
     /// It succeeds only once every byte has proven authentic. `title` names the file in errors.
-    pub fn read(title: &str, from: impl Read, keyring: &Keyring, snapshot: impl Write) -> Result<(Self, Artifact)> {
+    pub fn read(title: &str, mut from: impl Read, keyring: &Keyring, snapshot: impl Write) -> Result<(Self, Artifact)> {
         let damaged = |cause: &dyn std::fmt::Display| {
             let cure = "nothing was changed; take another copy of it, or another from `kubestead backup list`";
             anyhow!(BadInput::new(format!("{title} is damaged, or is no backup: {cause}"), cure))
         };
-        let opened = keyring.open(BufReader::new(from)).map_err(|error| match error {
+        let mut start = Vec::new();
+        from.by_ref().take(MAX_HEADER).read_to_end(&mut start).map_err(|error| damaged(&error))?;
+        if !has_age_header(&start) {
+            return Err(damaged(&"it does not start with the header of an age file"));
+        }
+        let opened = keyring.open(BufReader::new(start.as_slice().chain(from))).map_err(|error| match error {
             DecryptError::NoMatchingKeys => anyhow!(BadInput::new(
                 format!("none of your age keys opens {title}"),
                 "nothing was changed; name a key in SOPS_AGE_KEY_FILE that opened secrets.sops.yaml when it was taken",
@@ -125,6 +143,17 @@ mod tests {
         let mut keyring = Keyring::default();
         keyring.add(Keyring::generate().expose().as_bytes()).unwrap();
         keyring
+    }
+
+    #[test]
+    fn a_large_file_that_is_no_backup_is_refused_after_its_first_bytes() {
+        const SIZE: u64 = 64 << 20;
+        for start in [b"".as_slice(), AGE_MAGIC, b"age-encryption.org/v1\n-> X25519 a\nb\n--- "] {
+            let mut zeros = io::repeat(0).take(SIZE);
+            let error = Contents::read("it", start.chain(&mut zeros), &keyring(), io::sink()).unwrap_err();
+            assert!(error.to_string().contains("is no backup"), "{error}");
+            assert!(SIZE - zeros.limit() <= MAX_HEADER);
+        }
     }
 
     #[test]

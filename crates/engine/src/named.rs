@@ -22,7 +22,7 @@ const MAX_BYTES: usize = 1 << 20;
 
 /// A file that `sops encrypt` has wrapped opens with the same age key as the secrets.
 pub(crate) fn text(path: &Path) -> Result<Secret> {
-    let bytes = files::read_up_to(path, MAX_BYTES)?;
+    let bytes = files::read_plain_up_to(path, MAX_BYTES)?;
     ensure!(bytes.len() <= MAX_BYTES, "it is larger than 1 MiB");
     let text = yaml::decode(&bytes).ok().context("it is not text")?;
     ensure!(!text.trim().is_empty(), "it is empty");

@@ -34,12 +34,7 @@ impl Unpacked {
 
     pub(crate) fn from_path(path: &Path, cache: &Cache) -> Result<Self> {
         let cure = "name a file from `kubestead backup create`, or a backup that `kubestead backup list` shows";
-        let file = File::open(path).and_then(|file| {
-            file.metadata()?
-                .is_dir()
-                .then_some(std::io::ErrorKind::IsADirectory)
-                .map_or(Ok(file), |kind| Err(kind.into()))
-        });
+        let file = files::open_input(path);
         let file = file.map_err(|error| BadInput::new(format!("cannot read {}: {error}", path.display()), cure))?;
         Self::read(&path.display().to_string(), file, cache)
     }

@@ -28,15 +28,66 @@ pub fn optional<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     }
 }
 
-pub fn read(path: &Path) -> Result<Option<Vec<u8>>> {
-    optional(fs::read(path)).with_context(|| format!("cannot read {}", path.display()))
+/// The kernel's number for the file system of pipes that have no name.
+const PIPE_FILE_SYSTEM: rustix::fs::FsWord = 0x5049_5045;
+
+fn require_plain(metadata: &fs::Metadata) -> io::Result<()> {
+    let kind = match FileType::from_raw_mode(metadata.mode()) {
+        FileType::RegularFile => return Ok(()),
+        FileType::Directory => return Err(rustix::io::Errno::ISDIR.into()),
+        FileType::Fifo => "a FIFO",
+        FileType::Socket => "a socket",
+        _ => "a device",
+    };
+    Err(io::Error::new(ErrorKind::InvalidInput, format!("it is {kind}, not a plain file")))
 }
 
-/// Reads no more than one byte past a limit, so that a wrong or endless file is refused at once.
-pub fn read_up_to(path: &Path, limit: usize) -> io::Result<Vec<u8>> {
+/// Opens a plain file for reading. A FIFO or a device is refused, because reading one may never end.
+///
+/// `/dev/null` counts as an empty file.
+pub fn open_plain(path: &Path) -> io::Result<File> {
+    if path == Path::new("/dev/null") {
+        return File::open(path);
+    }
+    // Opening a device can have effects of its own, so the first look does not open anything.
+    require_plain(&fs::metadata(path)?)?;
+    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+    let file = File::from(rustix::fs::open(path, flags, Mode::empty())?);
+    require_plain(&file.metadata()?)?;
+    Ok(file)
+}
+
+/// Like [`open_plain`], but also takes a pipe that the caller's shell has made, as with `/dev/stdin` or `<(...)`.
+pub fn open_input(path: &Path) -> io::Result<File> {
+    match rustix::fs::statfs(path) {
+        Ok(found) if found.f_type == PIPE_FILE_SYSTEM => File::open(path),
+        _ => open_plain(path),
+    }
+}
+
+pub fn read(path: &Path) -> Result<Option<Vec<u8>>> {
+    let read = || -> io::Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        open_plain(path)?.read_to_end(&mut bytes)?;
+        Ok(bytes)
+    };
+    optional(read()).with_context(|| format!("cannot read {}", path.display()))
+}
+
+fn take(file: File, limit: usize) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    File::open(path)?.take(limit as u64 + 1).read_to_end(&mut bytes)?;
+    file.take(limit as u64 + 1).read_to_end(&mut bytes)?;
     Ok(bytes)
+}
+
+/// Reads what [`open_input`] opens, to one byte past a limit, so that a wrong or endless file is refused at once.
+pub fn read_up_to(path: &Path, limit: usize) -> io::Result<Vec<u8>> {
+    take(open_input(path)?, limit)
+}
+
+/// Like [`read_up_to`], for a path that comes from a file. No pipe is taken, since nobody may be writing to it.
+pub fn read_plain_up_to(path: &Path, limit: usize) -> io::Result<Vec<u8>> {
+    take(open_plain(path)?, limit)
 }
 
 /// The names in a folder, sorted; none if it does not exist.
@@ -277,6 +328,25 @@ mod tests {
         assert!(create(&path, "three", PUBLIC).is_err());
         assert_eq!(fs::read(&path).unwrap(), b"two");
         assert_eq!(list(parent(&path)).unwrap(), ["file"]);
+    }
+
+    #[test]
+    fn a_fifo_or_a_device_is_refused_and_a_shells_pipe_is_read() {
+        let folder = tempfile::tempdir().unwrap();
+        let fifo = folder.path().join("fifo");
+        rustix::fs::mknodat(rustix::fs::CWD, &fifo, FileType::Fifo, Mode::RWXU, 0).unwrap();
+        for (path, kind) in [(fifo.as_path(), "a FIFO"), (Path::new("/dev/zero"), "a device")] {
+            assert!(read_up_to(path, 10).unwrap_err().to_string().contains(kind));
+            assert!(format!("{:#}", read(path).unwrap_err()).contains(kind));
+            assert!(format!("{:#}", crate::store::measure(path).unwrap_err()).contains(kind));
+        }
+        assert_eq!(read(Path::new("/dev/null")).unwrap(), Some(Vec::new()));
+
+        let (reader, mut writer) = io::pipe().unwrap();
+        writer.write_all(b"text").unwrap();
+        let pipe = PathBuf::from(format!("/dev/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&reader)));
+        assert!(read_plain_up_to(&pipe, 3).is_err());
+        assert_eq!(read_up_to(&pipe, 3).unwrap(), b"text");
     }
 
     #[test]

@@ -47,7 +47,7 @@ pub fn copy_hashing(mut from: impl Read, mut to: impl io::Write) -> io::Result<A
 }
 
 pub fn measure(path: &Path) -> Result<Artifact> {
-    File::open(path)
+    crate::files::open_plain(path)
         .and_then(|file| copy_hashing(file, io::sink()))
         .with_context(|| format!("cannot read {}", path.display()))
 }

@@ -45,7 +45,7 @@ fn contents(releases: &[Release]) -> BTreeMap<String, (&Name, Artifact)> {
 /// The releases in a bundle. With a store, it also checks every file, and adds those that the store lacks.
 pub fn read(path: &Path, store: Option<&Store>) -> Result<Vec<Release>> {
     let read = || {
-        let mut archive = tar::Archive::new(BufReader::new(File::open(path)?));
+        let mut archive = tar::Archive::new(BufReader::new(files::open_plain(path)?));
         let mut entries = archive.entries()?;
         let (mut first, mut bytes) = (entries.next().and_then(Result::ok).context("it is not a bundle")?, Vec::new());
         first.by_ref().take(MAX_MANIFEST).read_to_end(&mut bytes)?;

@@ -119,7 +119,9 @@ impl Provider for Borrowed {
         let Some(login) = self.hosts().values().find_map(|host| host.login.clone()) else { return Ok(()) };
         require("ssh", "OpenSSH's client", "the provider `ssh`")?;
         for (field, file) in [("keyFile", &login.key_file), ("configFile", &login.config_file)] {
-            if let Some((file, error)) = file.as_ref().and_then(|file| Some((file, std::fs::File::open(file).err()?))) {
+            if let Some((file, error)) =
+                file.as_ref().and_then(|file| Some((file, kubestead_sys::files::open_plain(file).err()?)))
+            {
                 let cure = format!("correct provider.ssh.{field}, which is relative to the cluster file");
                 bail!(BadInput::new(format!("cannot read {}: {error}", file.display()), cure));
             }
