@@ -55,7 +55,9 @@ fn bad_input_is_status_2_with_a_place_and_a_hint_and_changes_nothing() {
     assert_eq!((&errors["errors"][0]["line"], &errors["errors"][0]["column"]), (&json!(8), &json!(12)));
     assert_eq!(files(&user), ["cluster.yaml"]);
     user.run(&["validate", "-f", "absent.yaml"]).fails(2, &["absent.yaml does not exist", "kubestead init"]);
-    user.run(&["validate", "-f", "/dev/zero"]).fails(2, &["larger than the limit"]);
+    user.run(&["validate", "-f", "/dev/zero"]).fails(2, &["not a plain file"]);
+    user.write("large.yaml", vec![b' '; 5 << 20]);
+    user.run(&["validate", "-f", "large.yaml"]).fails(2, &["larger than the limit"]);
     user.run(&["logs", "n", "kubelte"]).fails(2, &["kubelet"]);
 }
 
@@ -75,6 +77,35 @@ fn a_plan_for_a_new_cluster_says_that_it_founds_one_and_writes_nothing() {
     assert!(user.run(&["destroy"]).ok().contains("does not exist"));
     user.run(&["kubectl", "--", "version"]).fails(1, &["has no machines", "kubestead apply"]);
     assert_eq!(files(&user), ["cluster.yaml"]);
+}
+
+#[test]
+fn a_fifo_is_refused_wherever_a_file_is_expected() {
+    let mut user = user();
+    run(user.as_user("mkfifo".as_ref()).arg("fifo"), &[]).ok();
+    let other_arch = if cfg!(target_arch = "x86_64") { "arm64" } else { "amd64" };
+    for edit in [
+        json!({"files": {"a": {"from": "fifo"}}}),
+        json!({"registries": {"r.test": {"username": "me", "passwordFile": "fifo"}}}),
+        json!({"artifacts": {"source": "bundle", "path": "fifo"}}),
+        json!({"artifacts": {"agents": {other_arch: "fifo"}}}),
+    ] {
+        user.with_edit(edit, |user| user.run(&["plan"]).fails(2, &["a FIFO", "cluster.yaml:"]));
+    }
+    user.run(&["validate", "-f", "fifo"]).fails(2, &["a FIFO"]);
+    user.run(&["restore", "./fifo", "--yes"]).fails(2, &["a FIFO"]);
+}
+
+#[test]
+fn files_over_a_limit_are_refused_before_any_change() {
+    let mut user = user();
+    user.write("big", "x".repeat(1_000_000));
+    let from: serde_json::Map<_, _> = (0..20).map(|number| (format!("f{number}"), json!({"from": "big"}))).collect();
+    let inline = json!({"a": {"content": "x".repeat(1_200_000)}});
+    for (given, limit) in [(json!(from), "16128 KiB"), (inline, "1000 KiB")] {
+        user.with_edit(json!({"files": given}), |user| user.run(&["plan"]).fails(2, &[limit, "cluster.yaml:"]));
+    }
+    assert_eq!(files(&user), ["big", "cluster.yaml"]);
 }
 
 #[test]

@@ -38,7 +38,14 @@ const DAMAGE: [&str; 12] = [
 ];
 
 fn quota(spec: &NodeSpec) -> Option<u64> {
-    match spec.components.etcd.as_ref()?.flags.get("quota-backend-bytes").and_then(|bytes| bytes.parse::<i64>().ok()) {
+    match spec
+        .components
+        .etcd
+        .as_ref()?
+        .flags
+        .get("quota-backend-bytes")
+        .and_then(|bytes| bytes.last().parse::<i64>().ok())
+    {
         None | Some(0) => Some(DEFAULT_QUOTA),
         Some(bytes) => Some(bytes.try_into().unwrap_or(u64::MAX)),
     }

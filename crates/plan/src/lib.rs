@@ -38,7 +38,7 @@ use kubestead_spec::cluster::{Cluster, Runtime};
 use kubestead_spec::lock::{self, Arch, Lock, Release};
 use kubestead_spec::node::{Binary, Login};
 use kubestead_spec::{Invalid, Name, Secret, VersionRequest};
-pub use nodespec::{node_spec, partial_spec, template};
+pub use nodespec::{next_spec, node_spec, template};
 pub use observed::{Api, Machine, MachineState, Observed};
 pub use planner::{Permits, founding, ownership, permit_destroy, plan, plan_destroy, plan_reboot, plan_retreat};
 pub use route::Route;

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use kubestead_spec::cluster::{NodeDecl, Tuning};
 use kubestead_spec::lock::{Arch, Artifact};
-use kubestead_spec::node::{Component, Flags};
+use kubestead_spec::node::{self, Component, FlagValue, Flags};
 use kubestead_spec::{Name, Version};
 use serde_json::json;
 
@@ -32,11 +32,7 @@ pub struct Trial {
 }
 
 fn arguments(flags: &Flags, last: &[&str]) -> Vec<String> {
-    flags
-        .iter()
-        .map(|(name, value)| format!("--{name}={value}"))
-        .chain(last.iter().map(|word| (*word).into()))
-        .collect()
+    node::arguments(flags).into_iter().chain(last.iter().map(|word| (*word).into())).collect()
 }
 
 /// The arguments, the configuration and the listed words of each run that it takes.
@@ -68,7 +64,8 @@ fn runs(component: Component, mut tuning: Tuning, minor: u16) -> Vec<(Vec<String
             [plain].into_iter().chain(reading).collect()
         }
         Component::ApiServer => {
-            let plugins = PLUGIN_FLAGS.iter().filter_map(|flag| flags.get(*flag)).flat_map(|list| list.split(','));
+            let lists = PLUGIN_FLAGS.iter().filter_map(|flag| flags.get(*flag)).flat_map(FlagValue::values);
+            let plugins = lists.flat_map(|list| list.split(','));
             let plugins: Vec<String> = plugins.filter(|name| !name.is_empty()).map(String::from).collect();
             let help = (!plugins.is_empty()).then(|| (vec!["--help".into()], None, plugins));
             [plain].into_iter().chain(help).collect()

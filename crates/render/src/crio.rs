@@ -82,7 +82,7 @@ pub(crate) fn service(spec: &NodeSpec, facts: &Facts, files: &mut Files) -> Opti
         ("config-dir", format!("{}/crio/conf.d", layout::CONFIG)),
         ("registries-conf", config_file(files, "crio/registries.conf", as_toml(&registries(crio)))),
     ];
-    let mut service = Service::new(Component::Crio, &flags.map(|(name, value)| (name.into(), value)).into());
+    let mut service = Service::new(Component::Crio, &flags.map(|(name, value)| (name.into(), value.into())).into());
     service.notifies = true;
     Some(as_runtime(service, layout::CRIO_SOCKET, spec, files))
 }

@@ -73,7 +73,7 @@ pub(crate) fn service(spec: &NodeSpec, facts: &Facts, files: &mut Files) -> Opti
     let resolvers: Vec<String> =
         facts.resolvers.iter().filter(|resolver| **resolver != address).map(ToString::to_string).collect();
     let path = config_file(files, "Corefile", corefile(dns, Place::Node(address), &resolvers));
-    let flags: Flags = dns.flags.clone().into_iter().chain([("conf".into(), path)]).collect();
+    let flags: Flags = dns.flags.clone().into_iter().chain([("conf".into(), path.into())]).collect();
     let mut service = Service::new(Component::CoreDns, &flags);
     service.settings.extend(["CapabilityBoundingSet=CAP_NET_BIND_SERVICE", "NoNewPrivileges=yes"].map(String::from));
     service.gates = api_gates(spec, Some((Leaf::CoreDns, "/api/v1/namespaces?limit=1".into())));

@@ -44,8 +44,8 @@ fn configured(
 /// Gives a kubelet its node's name and address. A name server at 0.0.0.0 is the node itself.
 fn on_node(process: &Configured, spec: &NodeSpec) -> Configured {
     let mut process = process.clone();
-    process.flags.entry("hostname-override".into()).or_insert(spec.name.to_string());
-    process.flags.entry("node-ip".into()).or_insert(spec.address.to_string());
+    process.flags.entry("hostname-override".into()).or_insert(spec.name.to_string().into());
+    process.flags.entry("node-ip".into()).or_insert(spec.address.to_string().into());
     let servers = process.config.get_mut("clusterDNS").and_then(Value::as_array_mut).into_iter().flatten();
     servers.filter(|server| *server == "0.0.0.0").for_each(|server| *server = json!(spec.address));
     process

@@ -26,7 +26,7 @@ pub(crate) fn service(spec: &NodeSpec, facts: &Facts, files: &mut Files) -> Resu
         config_file(files, &format!("{REGISTRY_FOLDER}/{host}/hosts.toml"), hosts(host, registry, containerd));
     }
 
-    let flags: Flags = containerd.flags.clone().into_iter().chain([("config".into(), path)]).collect();
+    let flags: Flags = containerd.flags.clone().into_iter().chain([("config".into(), path.into())]).collect();
     let mut service = Service::new(Component::Containerd, &flags);
     service.notifies = true;
     Ok(Some(as_runtime(service, layout::CONTAINERD_SOCKET, spec, files)))

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fmt::Write;
 
 use kubestead_spec::facts::Facts;
-use kubestead_spec::node::{Component, File, Flags, NodeSpec};
+use kubestead_spec::node::{Component, File, Flags, NodeSpec, arguments};
 use kubestead_spec::{Digest, layout};
 
 use crate::{Check, Error, Rendered, Unit, unit_path};
@@ -96,7 +96,7 @@ pub fn agent_unit() -> String {
 
 impl Service {
     pub fn new(component: Component, flags: &Flags) -> Self {
-        let arguments = flags.iter().map(|(name, value)| format!("--{name}={value}")).collect();
+        let arguments = arguments(flags);
         let (settings, needs, rereads, gates, health) = Default::default();
         Self {
             component,

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use kubestead_plan::{Action, Aim, Detail, Observed, Step, partial_spec};
+use kubestead_plan::{Action, Aim, Detail, Observed, Step, next_spec};
 use kubestead_protocol::{Failure, Report, Request};
 use kubestead_spec::Name;
 use kubestead_spec::node::{Component, Generation};
@@ -32,7 +32,7 @@ impl Engine {
         let ((declared, member), report) = known.context("the node has not reported")?;
         let release =
             self.desired.locked(aim.release, observed.arch(node)).context("cluster.lock has no release for it")?;
-        let spec = partial_spec(&self.desired, release, &declared, member, aim.part, observed.spec(node))?;
+        let spec = next_spec(&self.desired, observed, release, &declared, member, aim.part)?;
         self.stage(&spec, release).await?;
         Ok(Generation {
             number: report.last_generation + 1,

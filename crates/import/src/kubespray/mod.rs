@@ -78,8 +78,14 @@ fn begin(source: &Source, options: &Options, members: &[&Host], reader: &mut Rea
         let cause = version.map_or("no release is named".into(), |version| format!("{version} is too old"));
         draft.note("kube_version", format!("{cause}, so it is {}; choose with --version", Version::NEWEST_TESTED));
     }
-    if domain.is_some_and(|domain| domain.contains('.')) {
-        draft.note("cluster_name", format!("the cluster's DNS domain is always {}", layout::CLUSTER_DOMAIN));
+    // Kubespray takes `cluster_name` for the DNS domain, unless `dns_domain` has a value of its own.
+    let dns_domain = reader.shared(members, "dns_domain");
+    let (variable, domain) = match &dns_domain {
+        Some(own) => ("dns_domain", Some(reader::text(own))),
+        None => ("cluster_name", domain),
+    };
+    if let Some(domain) = domain.filter(|domain| *domain != layout::CLUSTER_DOMAIN) {
+        draft.offer(variable, "network.domain", domain);
     }
     draft
 }

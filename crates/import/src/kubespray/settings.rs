@@ -115,9 +115,11 @@ fn flags(key: &str, component: &str, given: &Value, draft: &mut Draft) {
     let Some(flags) = given.as_object() else { return draft.note(key, "left out: it is not a block of flags") };
     for (name, value) in flags {
         let setting = format!("{key}.{name}");
-        if ["token", "secret", "password"].iter().any(|word| name.contains(word)) || text(value).contains('@') {
+        let values = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+        let is_named_like_a_secret = ["token", "secret", "password"].iter().any(|word| name.contains(word));
+        if is_named_like_a_secret || values.iter().any(|value| text(value).contains('@')) {
             draft.note(setting, "left out, since it may hold a secret");
-        } else if text(value).starts_with('/') {
+        } else if values.iter().any(|value| text(value).starts_with('/')) {
             draft.note(setting, "left out, since it names a file on the hosts; put that in `files`");
         } else {
             draft.offer(setting, format!("controlPlane.{component}.flags"), json!({name: value}));

@@ -23,7 +23,7 @@ fn an_ini_inventory_is_read_with_the_files_beside_it() {
             },
         ],
         "network": {
-            "podCIDR": "10.96.0.0/16", "serviceCIDR": "10.233.0.0/18", "plugin": "cilium",
+            "podCIDR": "10.96.0.0/16", "serviceCIDR": "10.233.0.0/18", "plugin": "cilium", "domain": "lab",
             "dns": {"upstreams": ["192.0.2.53"]},
         },
         "api": {"names": ["k8s.example.org"]},
@@ -131,4 +131,23 @@ local_path_provisioner_enabled: false
         "api": {"address": "k8s.example.org:8383", "names": ["192.0.2.5"]},
     });
     assert_eq!(imported.cluster["spec"], wanted, "{}", report(&imported));
+}
+
+#[test]
+fn the_dns_domain_and_lists_of_flags_are_carried() {
+    let spec = |variables: &str| {
+        let files = [("hosts", "[kube_control_plane]\na"), ("group_vars/all.yml", variables)];
+        from(&files, &Options::default()).unwrap().cluster["spec"].clone()
+    };
+    for (variables, domain) in [
+        ("cluster_name: cluster.local", json!(null)),
+        ("cluster_name: k8s.corp.test", json!("k8s.corp.test")),
+        ("cluster_name: k8s.corp.test\ndns_domain: '{{ cluster_name }}'", json!("k8s.corp.test")),
+        ("cluster_name: k8s.corp.test\ndns_domain: cluster.local", json!(null)),
+        ("cluster_name: shop\ndns_domain: corp.test", json!("corp.test")),
+    ] {
+        assert_eq!(spec(variables)["network"]["domain"], domain, "{variables}");
+    }
+    let flags = "kube_kubeadm_apiserver_extra_args: {service-account-issuer: [a, b], x: [a, 'me:word@host'], y: [/a]}";
+    assert_eq!(spec(flags)["controlPlane"]["apiServer"]["flags"], json!({"service-account-issuer": ["a", "b"]}));
 }

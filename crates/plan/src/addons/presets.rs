@@ -1,6 +1,8 @@
 //! The pinned charts, and the values that fit them to a cluster.
 
-use kubestead_spec::cluster::{CONTROL_PLANE_LABEL, Cluster, Helm, Plugin, Preset, Provider, ProxyMode, Routing};
+use kubestead_spec::cluster::{
+    CONTROL_PLANE_LABEL, Cluster, Domain, Helm, Plugin, Preset, Provider, ProxyMode, Routing,
+};
 use kubestead_spec::layout::port;
 use serde_json::{Map, Value, json};
 
@@ -129,7 +131,9 @@ pub(super) fn of_plugin(cluster: &Cluster, mtu: Option<u32>) -> Option<Pinned> {
             )
         }
         Plugin::Cilium => {
+            let domain = Some(&network.domain).filter(|domain| **domain != Domain::default());
             let values = json!({
+                "hubble": domain.map(|domain| json!({"peerService": {"clusterDomain": domain}})),
                 "ipam": {"mode": "kubernetes"},
                 "ipv6": {"enabled": pods6.is_some()},
                 "MTU": mtu,

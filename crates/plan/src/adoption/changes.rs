@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use kubestead_render::render;
 use kubestead_spec::cluster::tuning_field;
 use kubestead_spec::facts::Facts;
-use kubestead_spec::layout;
 use kubestead_spec::node::{Component, NodeSpec};
 use serde_json::json;
 
@@ -51,9 +50,7 @@ fn ours(spec: &NodeSpec, facts: &Facts) -> Result<BTreeMap<String, String>, Refu
     let shown =
         ["host.sysctls.", "host.modules", "host.packages", "host.prepare", "backup.schedule", "certificates.lifetime"];
     settings.retain(|name, _| name.contains(".flags.") || shown.iter().any(|start| name.starts_with(start)));
-    let config = rendered.files.get(&format!("{}/{}.json", layout::CONFIG, Component::Kubelet));
-    let config = config.and_then(|file| serde_json::from_str(file.content()).ok()).unwrap_or_default();
-    diff::flatten("kubelet.config".into(), &config, &mut settings);
+    diff::flatten("kubelet.config".into(), &diff::kubelet_config(&rendered), &mut settings);
     for (flag, value) in [("hostname-override", spec.name.to_string()), ("node-ip", spec.address.to_string())] {
         settings.insert(format!("kubelet.flags.{flag}"), value);
     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use kubestead_pki::{Certificate, Profile};
-use kubestead_spec::cluster::{Cluster, Effect, NodeDecl, Plugin, ProxyMode, Runtime};
+use kubestead_spec::cluster::{Cluster, Domain, Effect, NodeDecl, Plugin, ProxyMode, Runtime};
 use kubestead_spec::kubeadm::KUBELET_CONFIG;
 use kubestead_spec::layout::{self, PKI, port};
 use kubestead_spec::node::{Authority, Component, Leaf, NodeSpec};
@@ -11,16 +11,11 @@ use kubestead_spec::survey::{Path, Port, numbers};
 use kubestead_spec::{Name, Version};
 use serde_json::Value;
 
+use super::file::is_replaced;
 use super::host::items;
 use super::{Host, Hosts, Obstacles, is_adopted};
 use crate::etcd_version::release_of;
-use crate::{Change, Observed, Refusal, preflight, serving};
-
-/// With another value of these, a kubelet would restart or refuse running pods, or their tokens would stop working.
-/// Flags are among them, without their hyphens.
-const KEPT: &str = "cgroupDriver cgroupRoot cgroupsPerQOS clusterDNS clusterDomain cpuManagerPolicy memoryManagerPolicy \
-    topologyManager kubeReserved systemReserved reservedCPUs reservedMemory reservedSystemCPUs evictionHard.memory \
-    maxPods podsPerCore allowedUnsafeSysctls serviceAccountIssuer apiAudiences";
+use crate::{Change, Observed, Refusal, diff, preflight, serving};
 
 /// Flags that we set ourselves, and so cannot carry. Each with its only value, or with none if it must be absent.
 fn layout_of(host: &Host) -> Vec<(Component, &'static str, Option<String>)> {
@@ -69,8 +64,13 @@ pub(super) fn alone(node: &Name, host: &Host, obstacles: &mut Obstacles) {
             refuse(format!("{component} has --{flag}={value}, which Kubestead cannot keep"), &cure);
         }
     }
-    for (component, flag) in &host.repeated {
-        refuse(format!("{component} has --{flag} with several values"), "give that flag once");
+    for (component, flags) in &host.flags {
+        // We would give such a flag one value of our own, and the others would be lost.
+        for (flag, given) in flags.iter().filter(|(_, given)| given.is_list()) {
+            if given.values().iter().all(|value| is_replaced(*component, flag, value)) {
+                refuse(format!("{component} has --{flag} with several values"), "give that flag once");
+            }
+        }
     }
     let Some(servers) = host.flag(Component::ApiServer, "etcd-servers") else { return };
     let own = host.flag(Component::Etcd, "advertise-client-urls");
@@ -220,7 +220,7 @@ pub(super) fn settings(
     let mut refuse = |cause: String, cure: String| obstacles.add(Some(&node.name), cause, cure);
     for Change { setting, old, new, .. } in changes {
         let own = setting.splitn(3, '.').nth(2).unwrap_or_default().replace('-', "").to_lowercase();
-        let is_kept = KEPT.split_whitespace().any(|name| own.starts_with(&name.to_lowercase()));
+        let is_kept = diff::row_of(setting).is_some_and(|(_, row)| row.class.binds_pods());
         let is_default = old.is_none() && own.starts_with("evictionhard") && new.as_deref() == Some("100Mi");
         if (is_kept && !is_default) || (own == "staticpodpath" && host.has_other_pods()) {
             let [old, new] = [old, new].map(|value| value.as_deref().unwrap_or("not set"));
@@ -229,7 +229,9 @@ pub(super) fn settings(
         }
     }
     let network = &cluster.spec.network;
+    let domain = host.domain().filter(|_| host.is_control_plane());
     let fields = [
+        ("network.domain", domain.as_ref().map(Domain::as_str), network.domain.to_string()),
         ("network.serviceCIDR", host.flag(Component::ApiServer, "service-cluster-ip-range"), network.service_ranges()),
         ("network.podCIDR", host.flag(Component::ControllerManager, "cluster-cidr"), network.pod_ranges()),
         (

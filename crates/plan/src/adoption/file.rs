@@ -3,9 +3,10 @@
 use std::collections::BTreeSet;
 
 use kubestead_render::fill;
-use kubestead_spec::cluster::{CONTROL_PLANE_LABEL, Cluster, NodeDecl, takes_flag, tuning_field};
-use kubestead_spec::layout::{CLUSTER_DOMAIN, PKI};
-use kubestead_spec::node::{Authority, Component};
+use kubestead_spec::cluster::{CONTROL_PLANE_LABEL, Cluster, Domain, NodeDecl, tuning_field};
+use kubestead_spec::layout::PKI;
+use kubestead_spec::node::settings::{self, Access, Setting};
+use kubestead_spec::node::{Authority, Component, FlagValue};
 use kubestead_spec::{Cidr, Endpoint};
 use serde_json::{Map, Value, json};
 
@@ -13,26 +14,30 @@ use super::checks::{api_names, internal_address};
 use super::host::items;
 use super::{Host, Hosts};
 use crate::Api;
+use crate::nodespec::tokens::ISSUER;
 
 /// Flags that are not carried: by name, those whose work we do in our own way; and with a value, kubeadm's defaults.
 const REPLACED: &str = "authentication-kubeconfig authorization-kubeconfig cluster-cidr node-cidr-mask-size* \
-    service-cluster-ip-range container-runtime-endpoint pod-infra-container-image register-with-taints \
+    service-cluster-ip-range pod-infra-container-image \
     listen-metrics-urls=http://127.0.0.1:2381 snapshot-count=10000 experimental-initial-corrupt-check \
     experimental-watch-progress-notify-interval=5s watch-progress-notify-interval=5s \
     feature-gates=InitialCorruptCheck=true allow-privileged=true authorization-mode=Node,RBAC \
     enable-admission-plugins=NodeRestriction kubelet-preferred-address-types=InternalIP,ExternalIP,Hostname \
     requestheader-allowed-names=front-proxy-client requestheader-extra-headers-prefix=X-Remote-Extra- \
     requestheader-group-headers=X-Remote-Group requestheader-username-headers=X-Remote-User \
-    service-account-issuer=https://kubernetes.default.svc.cluster.local bind-address=127.0.0.1 leader-elect=true \
+    bind-address=127.0.0.1 leader-elect=true \
     cluster-name=kubernetes controllers=*,bootstrapsigner,tokencleaner use-service-account-credentials=true";
 /// Those that name files which we keep in the same places.
 const OUR_FILES: &str = "client-ca-file kubelet-client-certificate kubelet-client-key proxy-client-cert-file \
     proxy-client-key-file";
-const OUR_FIELDS: &str = "apiVersion kind containerRuntimeEndpoint healthzPort port registerWithTaints rotateCertificates \
-    serverTLSBootstrap tlsCertFile tlsPrivateKeyFile";
 
-fn carried_flag(component: Component, name: &str, value: &str) -> Option<String> {
-    let is_replaced = REPLACED.split_whitespace().any(|entry| match entry.split_once('=') {
+fn is_reserved(row: Option<&Setting>) -> bool {
+    row.is_some_and(|row| row.access == Access::Reserved)
+}
+
+/// Whether a flag with this value stays out of the file, because we do its work in our own way.
+pub(super) fn is_replaced(component: Component, name: &str, value: &str) -> bool {
+    let is_listed = REPLACED.split_whitespace().any(|entry| match entry.split_once('=') {
         Some(default) => default == (name, value),
         None => entry.strip_suffix('*').map_or(entry == name, |start| name.starts_with(start)),
     });
@@ -40,23 +45,37 @@ fn carried_flag(component: Component, name: &str, value: &str) -> Option<String>
         || (name == "requestheader-client-ca-file"
             && component == Component::ApiServer
             && value == Authority::FrontProxy.trust_path());
-    // Its own approver would pass requests that the agents deny.
-    let value = if name == "controllers" { format!("-csrapproving,{value}") } else { value.into() };
-    (takes_flag(component, name) && !is_replaced && !is_our_file).then_some(value)
+    is_reserved(settings::by_flag(component, name)) || is_listed || is_our_file
+}
+
+fn carried_flag(component: Component, name: &str, given: &FlagValue, domain: &Domain) -> Option<FlagValue> {
+    let is_default_issuer = name == ISSUER && *given == domain.default_issuer().into();
+    if is_default_issuer || given.values().iter().all(|value| is_replaced(component, name, value)) {
+        return None;
+    }
+    match name {
+        // Its own approver would pass requests that the agents deny.
+        "controllers" => Some(format!("-csrapproving,{}", given.joined()).into()),
+        _ => Some(given.clone()),
+    }
+}
+
+/// Returns the domain of the running cluster, as the first control-plane host has it.
+fn domain_of(hosts: &Hosts) -> Option<Domain> {
+    hosts.values().find(|host| host.is_control_plane())?.domain()
 }
 
 fn only_name_server(host: &Host) -> Option<&Value> {
     items(&host.config["clusterDNS"]).first().filter(|_| items(&host.config["clusterDNS"]).len() == 1)
 }
 
-fn carried_config(host: &Host, name_server: &Value) -> Value {
-    let mut ours =
-        json!({"clusterDNS": [name_server], "clusterDomain": CLUSTER_DOMAIN, "healthzBindAddress": "127.0.0.1"});
+fn carried_config(host: &Host, name_server: &Value, domain: &Domain) -> Value {
+    let mut ours = json!({"clusterDNS": [name_server], "clusterDomain": domain, "healthzBindAddress": "127.0.0.1"});
     fill(&mut ours, crate::nodespec::kubelet_access());
     let mut config = host.config.as_object().cloned().unwrap_or_default();
     config.retain(|key, value| {
         let is_idle = key == "staticPodPath" && !host.has_other_pods();
-        ours[key] != *value && !is_idle && !OUR_FIELDS.split_whitespace().any(|own| own == key)
+        ours[key] != *value && !is_idle && !is_reserved(settings::by_field(Component::Kubelet, key))
     });
     config.into()
 }
@@ -86,15 +105,16 @@ fn intersect(block: &mut Value, other: &Value) {
 }
 
 /// A node's own settings that the file does not have yet, by component.
-fn carried(cluster: &Cluster, node: &NodeDecl<'_>, host: &Host, name_server: &Value) -> Value {
+fn carried(cluster: &Cluster, node: &NodeDecl<'_>, host: &Host, name_server: &Value, domain: &Domain) -> Value {
     let (mut settings, mut declared) = (json!({}), json!({}));
     for (component, flags) in host.flags.iter().filter(|(own, _)| node.is_control_plane() || !own.is_control_plane()) {
-        let flag =
-            |(name, value): (&String, &String)| Some((name.clone(), carried_flag(*component, name, value)?.into()));
+        let flag = |(name, given): (&String, &FlagValue)| {
+            Some((name.clone(), json!(carried_flag(*component, name, given, domain)?)))
+        };
         settings[tuning_field(*component)] = json!({"flags": flags.iter().filter_map(flag).collect::<Map<_, _>>()});
         declared[tuning_field(*component)] = json!(cluster.tuning(node, *component));
     }
-    settings["kubelet"]["config"] = carried_config(host, name_server);
+    settings["kubelet"]["config"] = carried_config(host, name_server, domain);
     subtract(&mut settings, &declared);
     settings
 }
@@ -109,6 +129,7 @@ fn of_the_cluster(cluster: &Cluster, hosts: &Hosts, api: &Api) -> Value {
     let mut network = json!({
         "podCIDR": flag(Component::ControllerManager, "cluster-cidr"),
         "serviceCIDR": flag(Component::ApiServer, "service-cluster-ip-range"),
+        "domain": domain_of(hosts).filter(|domain| *domain != Domain::default()),
         "plugin": "none",
         "kubeProxy": "off",
         "loadBalancers": "off",
@@ -123,13 +144,13 @@ fn of_the_cluster(cluster: &Cluster, hosts: &Hosts, api: &Api) -> Value {
 }
 
 /// The names in the API's certificates that ours would not have by themselves.
-fn more_names(cluster: &Cluster, hosts: &Hosts, api: &Api) -> BTreeSet<String> {
+fn more_names(cluster: &Cluster, hosts: &Hosts, api: &Api, domain: &Domain) -> BTreeSet<String> {
     let mut names = BTreeSet::new();
     for host in hosts.values() {
         let range =
             host.flag(Component::ApiServer, "service-cluster-ip-range").and_then(|range| range.parse::<Cidr>().ok());
         let ours = format!(
-            "{} {} {} localhost 127.0.0.1 kubernetes kubernetes.default kubernetes.default.svc kubernetes.default.svc.{CLUSTER_DOMAIN}",
+            "{} {} {} localhost 127.0.0.1 kubernetes kubernetes.default kubernetes.default.svc kubernetes.default.svc.{domain}",
             host.name,
             api.nodes.get(&host.name).and_then(internal_address).unwrap_or_default(),
             range.map(|range| range.nth(1).to_string()).unwrap_or_default(),
@@ -144,6 +165,7 @@ fn more_names(cluster: &Cluster, hosts: &Hosts, api: &Api) -> BTreeSet<String> {
 pub fn complete(mut document: Value, cluster: &Cluster, hosts: &Hosts, api: &Api, endpoint: Option<Endpoint>) -> Value {
     let (spec, nodes) = (&mut document["spec"], cluster.nodes());
     fill(spec, of_the_cluster(cluster, hosts, api));
+    let domain = domain_of(hosts).unwrap_or_else(|| cluster.spec.network.domain.clone());
     // A node's own address is no better than another's.
     let is_a_node =
         |host: &str| api.nodes.iter().any(|(name, node)| name == host || internal_address(node) == Some(host));
@@ -151,7 +173,7 @@ pub fn complete(mut document: Value, cluster: &Cluster, hosts: &Hosts, api: &Api
         fill(spec, json!({"api": {"address": endpoint}}));
     }
     let (addresses, names): (Vec<_>, Vec<_>) =
-        more_names(cluster, hosts, api).into_iter().partition(|name| name.parse::<std::net::IpAddr>().is_ok());
+        more_names(cluster, hosts, api, &domain).into_iter().partition(|name| name.parse::<std::net::IpAddr>().is_ok());
     for name in names.into_iter().chain(addresses) {
         fill(spec, json!({"api": {"names": []}}));
         spec["api"]["names"].as_array_mut().into_iter().for_each(|names| names.push(name.as_str().into()));
@@ -167,7 +189,7 @@ pub fn complete(mut document: Value, cluster: &Cluster, hosts: &Hosts, api: &Api
             let address = api.nodes.get(&host.name).and_then(internal_address);
             address.into_iter().for_each(|address| entry["privateAddress"] = address.into());
             spec.pointer_mut(&format!("{place}/hosts/{index}")).into_iter().for_each(|own| fill(own, entry.clone()));
-            settings.push((&host.name, carried(cluster, node, host, &name_server)));
+            settings.push((&host.name, carried(cluster, node, host, &name_server, &domain)));
         }
         let Some(mut shared) = settings.first().map(|(_, own)| own.clone()) else { continue };
         settings.iter().for_each(|(_, own)| intersect(&mut shared, own));

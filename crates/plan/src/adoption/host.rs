@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use kubestead_render::fill;
+use kubestead_spec::cluster::Domain;
 use kubestead_spec::kubeadm::{KUBELET_CONFIG, MANIFESTS, Reading, manifest};
 use kubestead_spec::layout::{self, PKI};
 use kubestead_spec::node::{Authority, Component, Flags, Leaf};
@@ -28,8 +29,7 @@ pub struct Host {
     pub(super) reading: Reading,
     /// Of the kubelet and the static pods, with each path as the host has it.
     pub(super) flags: BTreeMap<Component, Flags>,
-    /// The flags that are given twice, and the names of the variables that are set.
-    pub(super) repeated: Vec<(Component, String)>,
+    /// The names of the variables that are set.
     pub(super) variables: Vec<(Component, String)>,
     /// The kubelet's, with those of its defaults spelled out that differ from ours.
     pub(super) config: Value,
@@ -58,6 +58,19 @@ fn flags<'a>(words: impl Iterator<Item = &'a str>) -> Vec<(String, String)> {
         let apart = || (flag, words.next_if(|next| !next.starts_with('-')).unwrap_or("true"));
         let (name, value) = flag.split_once('=').unwrap_or_else(apart);
         flags.push((name.replace('_', "-"), value.to_owned()));
+    }
+    flags
+}
+
+/// Gathers the values of each flag in their order. A value that only repeats the one before it says nothing new.
+fn by_name(list: Vec<(String, String)>) -> Flags {
+    let mut flags = Flags::new();
+    for (name, value) in list {
+        match flags.get_mut(&name) {
+            Some(earlier) if earlier.last() == value => {}
+            Some(earlier) => earlier.push(value),
+            None => drop(flags.insert(name, value.into())),
+        }
     }
     flags
 }
@@ -109,7 +122,7 @@ impl Host {
                 "list only the cluster's hosts",
             )
         })?;
-        let config = kubelet_config(document(config).ok_or_else(|| unreadable(KUBELET_CONFIG))?);
+        let mut config = kubelet_config(document(config).ok_or_else(|| unreadable(KUBELET_CONFIG))?);
         let kubelet = reading.kubelet.as_ref().ok_or_else(|| {
             Refusal::new("its kubelet.service does not run", "only a healthy node is adopted; start that")
         })?;
@@ -125,21 +138,20 @@ impl Host {
             let names = items(&container["env"]).iter().filter_map(|variable| variable["name"].as_str());
             variables.extend(names.map(|name| (component, name.to_owned())));
         }
-        let (mut all, mut repeated) = (BTreeMap::<Component, Flags>::new(), Vec::new());
-        for (component, list) in lists {
-            let flags = all.entry(component).or_default();
-            for (name, value) in list {
-                let differs = flags.insert(name.clone(), value.clone()).is_some_and(|earlier| earlier != value);
-                repeated.extend(differs.then_some((component, name)));
-            }
+        let mut all: BTreeMap<Component, Flags> =
+            lists.into_iter().map(|(component, list)| (component, by_name(list))).collect();
+        // The file has one field for the domain, wherever the kubelet has it from.
+        if let Some(domain) = all.get_mut(&Component::Kubelet).and_then(|flags| flags.remove("cluster-domain")) {
+            config["clusterDomain"] = domain.last().into();
         }
         if let Some(flags) = all.get_mut(&Component::ControllerManager) {
             for (name, value) in DEFAULTS {
                 flags.entry(name.into()).or_insert(value.into());
             }
         }
-        let name = all[&Component::Kubelet].get("hostname-override").unwrap_or(&reading.hostname).to_lowercase();
-        Ok(Self { name, api_version: None, etcd_version: None, reading, flags: all, repeated, variables, config })
+        let name = all[&Component::Kubelet].get("hostname-override").map(|flag| flag.last());
+        let name = name.unwrap_or(&reading.hostname).to_lowercase();
+        Ok(Self { name, api_version: None, etcd_version: None, reading, flags: all, variables, config })
     }
 
     pub fn is_control_plane(&self) -> bool {
@@ -147,7 +159,12 @@ impl Host {
     }
 
     pub(super) fn flag(&self, component: Component, name: &str) -> Option<&str> {
-        self.flags.get(&component)?.get(name).map(String::as_str)
+        self.flags.get(&component)?.get(name).map(|flag| flag.last())
+    }
+
+    /// Returns the domain that its kubelet gives to pods, if `network.domain` can hold that.
+    pub(super) fn domain(&self) -> Option<Domain> {
+        self.config["clusterDomain"].as_str()?.parse().ok()
     }
 
     /// It must be read too.

@@ -49,9 +49,8 @@ pub(super) fn add(
     if let Some(certificates) = &mut spec.certificates {
         certificates.leaves.extend(Leaf::CONTROL_PLANE);
         let names = ["kubernetes", "kubernetes.default", "kubernetes.default.svc"].map(String::from);
-        certificates.api_names =
-            [names.as_slice(), &[service_name(), cluster.spec.network.api_service().to_string()], &desired.api_names()]
-                .concat();
+        let service = [cluster.spec.network.domain.api_name(), cluster.spec.network.api_service().to_string()];
+        certificates.api_names = [names.as_slice(), &service, &desired.api_names()].concat();
     }
     crate::etcd_version::keep_etcd(secrets, spec)?;
     let mut api = api_server(spec, cluster, secrets);
@@ -61,10 +60,11 @@ pub(super) fn add(
     }
     let mut api = tuned(api, &tuning(Component::ApiServer));
     // A list of the user's adds to ours.
-    for plugins in
-        api.get_mut("enable-admission-plugins").into_iter().filter(|plugins| !plugins.contains("NodeRestriction"))
-    {
-        *plugins = format!("NodeRestriction,{plugins}").trim_end_matches(',').into();
+    if let Some(plugins) = api.get_mut("enable-admission-plugins") {
+        let listed = plugins.joined();
+        if !listed.contains("NodeRestriction") {
+            *plugins = format!("NodeRestriction,{listed}").trim_end_matches(',').into();
+        }
     }
     api.extend(own_certificate(spec, desired)?);
     let process = |ours, component| Some(Process { flags: tuned(ours, &tuning(component)) });
@@ -73,9 +73,9 @@ pub(super) fn add(
     spec.components.controller_manager =
         process(controller_manager(spec, cluster, secrets), Component::ControllerManager);
     let mut scheduler = controller(spec, "scheduler", Leaf::Scheduler);
-    if let Some(config) = scheduler_config(&tuning(Component::Scheduler), &scheduler["kubeconfig"]) {
+    if let Some(config) = scheduler_config(&tuning(Component::Scheduler), scheduler["kubeconfig"].last()) {
         let path = add_file(spec, format!("{}/scheduler.json", layout::CONFIG), File::Text(format!("{config:#}\n")));
-        scheduler.insert("config".into(), path);
+        scheduler.insert("config".into(), path.into());
     }
     spec.components.scheduler = process(scheduler, Component::Scheduler);
     Ok(())
@@ -101,10 +101,6 @@ fn own_certificate(spec: &mut NodeSpec, desired: &Desired) -> Result<Flags, Refu
         format!("{}\n{}", desired.file(&own.cert_file)?.expose().trim_end(), desired.file(&own.key_file)?.expose());
     let path = add_file(spec, layout::OWN_CERTIFICATE.into(), File::Secret(Secret::new(pem)));
     Ok(flags! {"tls-sni-cert-key" => format!("{path},{path}:{}", desired.own_names().join(","))})
-}
-
-fn service_name() -> String {
-    format!("kubernetes.default.svc.{}", layout::CLUSTER_DOMAIN)
 }
 
 /// The `initial-cluster` settings are not here: the agent derives them from the founding record.
@@ -194,7 +190,7 @@ fn api_server(spec: &mut NodeSpec, cluster: &Cluster, secrets: &Secrets) -> Flag
         "kubelet-client-key" => Leaf::ApiServerKubeletClient.key_path(),
         "kubelet-preferred-address-types" => "InternalIP",
 
-        "service-account-issuer" => format!("https://{}", service_name()),
+        super::tokens::ISSUER => cluster.spec.network.domain.default_issuer(),
         "service-account-key-file" => format!("{PKI}/sa.pub"),
         "service-account-signing-key-file" => format!("{PKI}/sa.key"),
 

@@ -33,7 +33,7 @@ pub(crate) fn coredns(cluster: &Cluster, tuning: &Tuning) -> CoreDns {
         |server: &Endpoint| Some(SocketAddrV4::new(server.host.parse().ok()?, server.port.unwrap_or(port::DNS)));
     let (dns, servers) = (&cluster.spec.network.dns, |list: &[Endpoint]| list.iter().filter_map(server).collect());
     CoreDns {
-        domain: layout::CLUSTER_DOMAIN.into(),
+        domain: cluster.spec.network.domain.to_string(),
         kubeconfig: String::new(),
         service: cluster.spec.network.dns_service(),
         flags: tuned(Flags::new(), tuning),
@@ -79,7 +79,7 @@ fn kubelet(spec: &mut NodeSpec, cluster: &Cluster, node: &NodeDecl<'_>) -> Kubel
     let by_service = (network.dns_is_deployment() || network.dns_is_off()) && network.dns_address.is_unspecified();
     let mut ours = json!({
         "clusterDNS": [if by_service { network.dns_service() } else { network.dns_address }],
-        "clusterDomain": layout::CLUSTER_DOMAIN,
+        "clusterDomain": network.domain,
         "containerRuntimeEndpoint": spec.components.runtime_socket().map(|socket| format!("unix://{socket}")),
         "enableDebugFlagsHandler": false,
         "enableProfilingHandler": false,

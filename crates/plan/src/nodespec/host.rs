@@ -25,7 +25,7 @@ fn proxy(desired: &Desired, address: Ipv4Addr) -> Result<Option<Proxy>, Refusal>
     let spec = &desired.cluster.spec;
     let Some(proxy) = &spec.system.proxy else { return Ok(None) };
     let mut exempt = ["localhost", "127.0.0.1", ".svc"].map(String::from).to_vec();
-    exempt.extend([format!(".{}", layout::CLUSTER_DOMAIN), address.to_string()]);
+    exempt.extend([format!(".{}", spec.network.domain), address.to_string()]);
     let ranges = [spec.network.pod_cidr, spec.network.service_cidr].into_iter().chain(spec.network.node_cidr);
     let ipv6 = spec
         .network

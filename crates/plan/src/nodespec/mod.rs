@@ -7,6 +7,7 @@ mod encryption;
 mod every_node;
 mod host;
 mod pools;
+pub(crate) mod tokens;
 
 use std::mem::take;
 
@@ -15,7 +16,8 @@ use kubestead_render::fill;
 use kubestead_spec::cluster::{Cluster, NodeDecl, Plugin, ProxyMode, Runtime, Tuning};
 use kubestead_spec::lock::Release;
 use kubestead_spec::node::{
-    Authority, Binary, Certificates, Component, Components, Configured, File, Flags, Leaf, NodeKeys, NodeSpec,
+    Authority, Binary, Certificates, Component, Components, Configured, File, FlagValue, Flags, Leaf, NodeKeys,
+    NodeSpec,
 };
 use kubestead_spec::roster::Member;
 use kubestead_spec::{layout, yaml};
@@ -25,7 +27,7 @@ pub(crate) use self::control_plane::scheduler_config;
 pub(crate) use self::every_node::{coredns, kubelet_access};
 pub use self::pools::template;
 use crate::preflight::no_agent;
-use crate::{Desired, Part, Refusal};
+use crate::{Desired, Observed, Part, Refusal};
 
 const GATES: &str = "feature-gates";
 
@@ -52,7 +54,28 @@ pub fn node_spec(
     node: &NodeDecl<'_>,
     member: &Member,
 ) -> Result<NodeSpec, Refusal> {
-    partial_spec(desired, release, node, member, Part::Whole, None)
+    partial_spec(desired, release, node, member, Part::Whole, &Running::default())
+}
+
+/// Returns the spec of a node's next generation, which follows from what the node and the API servers run now.
+pub fn next_spec(
+    desired: &Desired,
+    observed: &Observed,
+    release: &Release,
+    node: &NodeDecl<'_>,
+    member: &Member,
+    part: Part,
+) -> Result<NodeSpec, Refusal> {
+    let api_servers = observed.specs().filter(|spec| spec.components.api_server.is_some()).collect();
+    partial_spec(desired, release, node, member, part, &Running { own: observed.spec(&node.name), api_servers })
+}
+
+/// The redacted specs that a node's next spec depends on.
+#[derive(Default)]
+pub(crate) struct Running<'a> {
+    pub own: Option<&'a NodeSpec>,
+    /// The specs of all nodes that run an API server.
+    pub api_servers: Vec<&'a NodeSpec>,
 }
 
 /// The part of a node that a binary belongs to.
@@ -66,15 +89,15 @@ fn part_of(binary: &str) -> Part {
 }
 
 /// A spec in which only a part moves on to the release. The rest keeps the binaries that run.
-pub fn partial_spec(
+pub(crate) fn partial_spec(
     desired: &Desired,
     release: &Release,
     node: &NodeDecl<'_>,
     member: &Member,
     part: Part,
-    running: Option<&NodeSpec>,
+    running: &Running<'_>,
 ) -> Result<NodeSpec, Refusal> {
-    let held = running.filter(|_| part != Part::Whole);
+    let held = running.own.filter(|_| part != Part::Whole);
     let cluster = &desired.cluster;
     let secrets =
         desired.secrets.as_ref().ok_or_else(|| Refusal::new("there are no secrets yet", "run `kubestead apply`"))?;
@@ -125,6 +148,7 @@ pub fn partial_spec(
     every_node::add(&mut spec, cluster, node);
     if node.is_control_plane() {
         control_plane::add(&mut spec, desired, node, secrets)?;
+        tokens::keep_accepted(&mut spec, &running.api_servers, secrets)?;
         pools::add_withheld(&mut spec, desired, release)?;
     }
     for (name, file) in cluster.files(node) {
@@ -135,7 +159,32 @@ pub fn partial_spec(
         add_file(&mut spec, format!("{}/{name}", layout::FILES), content);
     }
     held.into_iter().for_each(|old| hold_back(&mut spec, old, part));
+    if let Some(old) = running.own {
+        hold_back_lists(&mut spec, old);
+    }
     Ok(spec)
+}
+
+/// The agent that runs must read the generation that replaces it, and it may not know flags with several values. So
+/// a node's first such flags keep their old values while the agent changes, and follow in the next generation.
+fn hold_back_lists(spec: &mut NodeSpec, old: &NodeSpec) {
+    let agent = Component::Agent.binary();
+    if spec.binary(agent) == old.binary(agent) {
+        return;
+    }
+    let mut old_components = old.components.clone();
+    let old_flags = old_components.flags_mut();
+    if old_flags.values().any(|flags| flags.values().any(FlagValue::is_list)) {
+        return;
+    }
+    for (component, flags) in spec.components.flags_mut() {
+        let lists: Vec<String> = flags.extract_if(.., |_, value| value.is_list()).map(|(name, _)| name).collect();
+        for name in lists {
+            if let Some(old_value) = old_flags.get(&component).and_then(|old| old.get(&name)) {
+                flags.insert(name, old_value.clone());
+            }
+        }
+    }
 }
 
 /// The file's settings are for the new binaries, so a component that waits for its own keeps those that it has.
@@ -165,7 +214,7 @@ fn hold_back(spec: &mut NodeSpec, old: &NodeSpec, part: Part) {
 /// Builds flags from `"name" => value` pairs.
 macro_rules! flags {
     ($($name:expr => $value:expr),* $(,)?) => {
-        $crate::nodespec::Flags::from([$(($name.to_string(), $value.to_string())),*])
+        $crate::nodespec::Flags::from([$(($name.to_string(), $value.to_string().into())),*])
     };
 }
 use flags;
@@ -180,14 +229,12 @@ const CIPHERS: [&str; 4] = [
 
 /// Our flags, with the user's over them.
 pub(crate) fn tuned(mut ours: Flags, theirs: &Tuning) -> Flags {
-    ours.extend(
-        theirs.flags.iter().filter(|(name, _)| *name != GATES).map(|(name, value)| (name.clone(), value.to_string())),
-    );
+    ours.extend(theirs.flags.clone().into_iter().filter(|(name, _)| name != GATES));
     // Of a gate that is named twice, the last counts.
-    let listed = ours.remove(GATES).into_iter().chain(theirs.flags.get(GATES).map(ToString::to_string));
+    let listed = ours.remove(GATES).into_iter().chain(theirs.flags.get(GATES).cloned()).map(|gates| gates.joined());
     let gates: Vec<String> =
         listed.chain(theirs.feature_gates.iter().map(|(name, on)| format!("{name}={on}"))).collect();
-    ours.extend((!gates.is_empty()).then(|| (GATES.into(), gates.join(","))));
+    ours.extend((!gates.is_empty()).then(|| (GATES.into(), gates.join(",").into())));
     ours
 }
 

@@ -5,7 +5,7 @@ use kubestead_render::{Place, corefile};
 use kubestead_spec::Digest;
 
 use kubestead_spec::layout::port;
-use kubestead_spec::node::BuiltImage;
+use kubestead_spec::node::{BuiltImage, arguments};
 use kubestead_spec::survey::numbers;
 use serde_json::{Value, json};
 
@@ -37,7 +37,7 @@ fn deployment(desired: &Desired, observed: &Observed, labels: &Value) -> Vec<Val
             "IfNotPresent",
         ),
     };
-    let flags = dns.flags.iter().map(|(name, value)| format!("--{name}={value}"));
+    let flags = arguments(&dns.flags).into_iter();
     let container = json!({
         "name": NAME,
         "image": image,

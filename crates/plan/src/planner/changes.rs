@@ -16,7 +16,8 @@ use kubestead_spec::{Digest, Name, PublicKey, Version, VersionRequest, layout};
 
 use super::draft::Draft;
 use super::guards;
-use crate::{Action, Aim, Detail, Part, Refusal, Step, diff, partial_spec};
+use crate::nodespec::{Running, partial_spec, tokens};
+use crate::{Action, Aim, Detail, Part, Refusal, Step, diff};
 
 /// How many of the last kinds of node a node is compared with.
 const KINDS: usize = 8;
@@ -118,6 +119,16 @@ impl<'a> Draft<'a> {
         projected.or(self.observed.spec(name).filter(|_| !self.retired.contains(name)))
     }
 
+    /// Returns the specs of the API servers after the steps so far. A worker's spec depends on none of them.
+    fn api_servers_for(&self, node: &NodeDecl<'_>) -> Vec<&NodeSpec> {
+        if !node.is_control_plane() {
+            return Vec::new();
+        }
+        let names: BTreeSet<&Name> = self.observed.machines.keys().chain(self.specs.nodes.keys()).collect();
+        let specs = names.into_iter().filter_map(|name| self.spec(name));
+        specs.filter(|spec| spec.components.api_server.is_some()).collect()
+    }
+
     pub fn forget_spec(&mut self, name: &Name) {
         self.specs.nodes.remove(name);
         self.specs.started.remove(name);
@@ -170,11 +181,15 @@ impl<'a> Draft<'a> {
         let (aim, arch) = (Aim { release, part: Part::Whole }, self.observed.arch(&node.name));
         self.plan.releases.insert((release, arch));
         self.specs.started.insert(node.name.clone());
-        // Only on the way to another release is there more to come for it.
-        let like = self.observed.reports().next().filter(|_| release != self.route.target());
+        // A new node gets a second generation only on the way to another release or another issuer of tokens.
+        let changes_again = release != self.route.target()
+            || tokens::starts_with_former_issuer(&self.desired.cluster, node, &self.api_servers_for(node));
+        let like = self.observed.reports().next().filter(|_| changes_again);
         if let Some((_, report)) = like {
             let release = self.release(release, arch)?;
-            let spec = partial_spec(self.desired, &release, node, &self.member_like(node, None), Part::Whole, None)?;
+            let running = Running { own: None, api_servers: self.api_servers_for(node) };
+            let spec =
+                partial_spec(self.desired, &release, node, &self.member_like(node, None), Part::Whole, &running)?;
             let kind = self.add_kind(node, Cow::Owned(spec.redacted()), report.facts.clone());
             self.specs.nodes.insert(node.name.clone(), kind);
         }
@@ -187,7 +202,8 @@ impl<'a> Draft<'a> {
         let release = self.release(aim.release, arch)?;
         let Kind { spec: old, facts, .. } = &self.specs.kinds[kind];
         let member = member.unwrap_or_else(|| self.member_like(node, Some(old)));
-        let mut new = partial_spec(self.desired, &release, node, &member, aim.part, Some(old))?.redacted();
+        let running = Running { own: Some(old), api_servers: self.api_servers_for(node) };
+        let mut new = partial_spec(self.desired, &release, node, &member, aim.part, &running)?.redacted();
         new.name = old.name.clone();
         if new == **old {
             return Ok(None);
@@ -251,6 +267,10 @@ impl<'a> Draft<'a> {
         let Some((step, kind)) = self.next(node, aim)? else { return Ok(None) };
         let mut step = Step { target: node.name.to_string(), ..Step::clone(&step) };
         let is_first = self.specs.nodes.insert(node.name.clone(), kind).is_none();
+        if node.is_control_plane() {
+            // The next spec of each API server depends on what the others run.
+            self.specs.known.clear();
+        }
         if let Some(failure) =
             self.observed.report(&node.name).and_then(|report| report.failed.as_ref()).filter(|_| is_first)
         {

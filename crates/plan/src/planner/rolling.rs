@@ -9,6 +9,10 @@ use kubestead_spec::{Name, layout};
 use super::draft::Draft;
 use crate::{Action, Aim, Change, Class, Detail, Refusal, Step};
 
+/// Most changes take one pass over a group. A new issuer of tokens takes one to be accepted and one to be used, and
+/// a new agent may need one before those.
+const MAX_PASSES: usize = 3;
+
 impl<'a> Draft<'a> {
     /// What an earlier run has begun goes first, and then what is not healthy anyway.
     pub fn in_turn<'n>(&self, nodes: &[&'n NodeDecl<'a>]) -> Vec<&'n NodeDecl<'a>> {
@@ -39,8 +43,19 @@ impl<'a> Draft<'a> {
         Ok(())
     }
 
-    /// The nodes are of one group.
+    /// Takes the nodes of one group to an aim, in as many passes as their changes need.
     pub fn roll(&mut self, nodes: &[&NodeDecl<'a>], aim: Aim) -> Result<(), Refusal> {
+        for _ in 0..MAX_PASSES {
+            let stages_before = self.plan.stages.len();
+            self.roll_once(nodes, aim)?;
+            if self.plan.stages.len() == stages_before {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn roll_once(&mut self, nodes: &[&NodeDecl<'a>], aim: Aim) -> Result<(), Refusal> {
         let (size, mut batch) = (self.batch(nodes.first().and_then(|node| node.pool)), Vec::new());
         for node in self.in_turn(nodes) {
             let Some(step) = self.change(node, aim)? else { continue };

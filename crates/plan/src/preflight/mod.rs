@@ -1,7 +1,10 @@
-//! Whether borrowed hosts are fit to be nodes. It judges surveys, so it finds every problem before any change.
+//! The checks that come before any change: whether the file suits the cluster, and whether borrowed hosts are fit to
+//! be nodes. Hosts are judged by their surveys, so every problem with them is found at once.
 
+mod domain;
 mod host;
 mod network;
+mod sizes;
 
 pub use host::STATIC_BUILD;
 
@@ -12,6 +15,7 @@ use kubestead_spec::{Invalid, Name};
 pub use network::{address, paths};
 use serde::Serialize;
 
+use crate::nodespec::tokens;
 use crate::{Desired, Observed, Refusal};
 
 /// More hosts than this with one problem are counted, not named.
@@ -170,6 +174,9 @@ pub fn examine(desired: &Desired, observed: &Observed, advice: bool, findings: &
 
 /// Refuses with every problem at once, or returns the warnings.
 pub(crate) fn check(desired: &Desired, observed: &Observed) -> Result<Vec<String>, Refusal> {
+    domain::check(desired, observed)?;
+    sizes::check(desired, observed)?;
+    let former_tokens = tokens::note_on_former_values(&desired.cluster, observed);
     let mut findings = Findings::default();
     examine(desired, observed, false, &mut findings);
     let list = findings.into_list();
@@ -177,7 +184,7 @@ pub(crate) fn check(desired: &Desired, observed: &Observed) -> Result<Vec<String
         format!("{}{finding}", if finding.severity == Severity::Warning { "warning: " } else { "" })
     };
     match list.iter().filter(|finding| finding.severity == Severity::Problem).count() {
-        0 => Ok(list.iter().map(line).collect()),
+        0 => Ok(list.iter().map(line).chain(former_tokens).collect()),
         count => {
             let lines: String = list.iter().map(|finding| format!("\n  {}", line(finding))).collect();
             let cause = format!("preflight found {count} problem{}{lines}", if count == 1 { "" } else { "s" });

@@ -4,6 +4,7 @@ use kubestead_render::{Rendered, render};
 use kubestead_spec::Secret;
 use kubestead_spec::node::Component;
 
+use crate::plans::refused;
 use crate::world::{World, name, outline, server_facts};
 
 fn rendered(world: &World) -> Rendered {
@@ -85,4 +86,52 @@ fn the_daemon_set_comes_before_the_nodes_change_and_goes_after() {
     assert!(has_pods(&world));
     world.converge();
     assert!(!has_pods(&world));
+}
+
+#[test]
+fn a_domain_of_the_users_takes_the_place_of_cluster_local_everywhere() {
+    for dns in ["host", "deployment"] {
+        let world = World::running(&format!(
+            "network: {{domain: corp.test, dns: {{runAs: {dns}}}}}, system: {{proxy: {{http: 'http://p.test'}}}}, pools: [{{name: a}}]"
+        ));
+        let spec = serde_json::json!(world.observed.spec(&name("demo-cp-1")));
+        let all = format!("{spec} {:?} {:?}", rendered(&world), world.api);
+        assert!(!all.contains("cluster.local"));
+        for words in [
+            r#""clusterDomain":"corp.test""#,
+            r#""service-account-issuer":"https://kubernetes.default.svc.corp.test""#,
+            r#","kubernetes.default.svc.corp.test","#,
+            r#"".corp.test""#,
+            "kubernetes corp.test in-addr.arpa",
+        ] {
+            assert!(all.contains(words), "{words}");
+        }
+    }
+}
+
+#[test]
+fn the_domain_is_immutable() {
+    for dns in ["host", "deployment", "off"] {
+        let file = |domain: &str| format!("network: {{domain: {domain}, dns: {{runAs: {dns}}}}}");
+        for (old, new) in [("cluster.local", "corp.test"), ("corp.test", "cluster.local")] {
+            let words = format!("network.domain is immutable: the cluster has {old}");
+            refused(World::running(&file(old)).edit(&file(new)), &words);
+        }
+    }
+}
+
+#[test]
+fn a_domain_that_only_the_kubelets_were_given_may_be_taken_over_or_dropped() {
+    let mut start = World::running("pools: [{name: a}]");
+    for node in ["demo-cp-1", "demo-a-1"] {
+        let components = &mut start.report(node).generation.as_mut().unwrap().spec.components;
+        components.kubelet.as_mut().unwrap().process.config["clusterDomain"] = "corp.test".into();
+    }
+    for (domain, drains) in [("corp.test", false), ("cluster.local", true)] {
+        let mut world = start.clone();
+        world.edit(&format!("pools: [{{name: a}}], network: {{domain: {domain}}}"));
+        assert_eq!(world.plan().unwrap().has(kubestead_plan::Action::DrainNode), drains);
+        world.converge();
+        assert!(world.observed.specs().all(|spec| spec.components.coredns.as_ref().unwrap().domain == domain));
+    }
 }

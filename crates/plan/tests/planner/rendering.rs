@@ -1,5 +1,7 @@
 //! What nodes end up running, on the kinds of host that the real tests do not have.
 
+mod sizes;
+
 use kubestead_render::{Rendered, render};
 use kubestead_spec::facts::Facts;
 use kubestead_spec::node::{Component, File, NodeSpec};

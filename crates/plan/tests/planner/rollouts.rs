@@ -1,5 +1,7 @@
 //! Plans for settings and upgrades.
 
+mod tokens;
+
 use kubestead_plan::foresight::{self, Workloads};
 use kubestead_plan::{Action, Class, Plan, plan_reboot};
 use kubestead_spec::{Secret, Version};
@@ -50,6 +52,29 @@ fn each_setting_has_its_class_and_touches_only_what_it_concerns() {
     ];
     for (edit, effect) in cases {
         assert_eq!(effects(&start.clone().edit(&edit).plan().unwrap()), [effect], "{edit}");
+    }
+}
+
+#[test]
+fn a_flag_has_the_class_of_its_field_and_only_the_value_in_effect_counts() {
+    let file = |kubelet: &str| {
+        format!("runtime: external, runtimeSocket: /run/c.sock, pools: [{{name: a, kubelet: {{{kubelet}}}}}]")
+    };
+    let cases = [
+        ("", "flags: {cgroup-driver: cgroupfs}", true),
+        ("", "config: {cgroupDriver: cgroupfs}", true),
+        ("", "flags: {pod-max-pids: 500}", true),
+        ("", "flags: {pods-per-core: 5}", true),
+        ("config: {maxPods: 200}", "config: {maxPods: 200}, flags: {max-pods: 150}", true),
+        ("config: {allowedUnsafeSysctls: [a, b]}", "flags: {allowed-unsafe-sysctls: a}", true),
+        ("config: {allowedUnsafeSysctls: [a]}", "flags: {allowed-unsafe-sysctls: [a, b]}", false),
+        ("flags: {max-pods: 50}", "config: {maxPods: 50}", false),
+        // The host has cgroup v2, so this is the driver that it has anyway.
+        ("flags: {cgroup-driver: systemd}", "", false),
+    ];
+    for (old, new, drains) in cases {
+        let plan = World::running(&file(old)).edit(&file(new)).plan().unwrap();
+        assert_eq!((plan.has(Action::ReconfigureNode), plan.has(Action::DrainNode)), (true, drains), "{old} to {new}");
     }
 }
 

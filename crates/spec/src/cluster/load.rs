@@ -1,5 +1,7 @@
 //! Bytes to a valid cluster, and the files that help to write one.
 
+use std::collections::BTreeMap;
+
 use serde_json::Value;
 
 use super::{Cluster, Source, validate};
@@ -7,7 +9,7 @@ use crate::yaml::{self, Document};
 use crate::{Invalid, Name, Problem, Problems, Version};
 
 /// More problems than this are not listed.
-const MAX_PROBLEMS: usize = 20;
+pub(super) const MAX_PROBLEMS: usize = 20;
 
 /// A valid cluster file with its defaults filled in.
 #[derive(Debug)]
@@ -20,9 +22,15 @@ pub struct Loaded {
 /// Takes out of a value what a file does not have.
 fn keep_written(value: &mut Value, written: &yaml::Node) {
     match value {
-        Value::Object(block) => block.retain(|key, value| {
-            written.entry(key).inspect(|(_, node)| keep_written(value, node)).is_some() && !value.is_null()
-        }),
+        Value::Object(block) => {
+            let entries: BTreeMap<&str, &yaml::Node> =
+                written.entries().iter().filter_map(|(key, node)| Some((key.text()?, node))).collect();
+            block.retain(|key, value| {
+                let Some(node) = entries.get(key.as_str()) else { return false };
+                keep_written(value, node);
+                !value.is_null()
+            });
+        }
         Value::Array(items) => items.iter_mut().zip(written.items()).for_each(|(item, node)| keep_written(item, node)),
         _ => {}
     }
@@ -104,8 +112,9 @@ spec:
   #   - name: web
   #     count: 2
   #     labels: {{tier: web}}
-  # These ranges cannot change once the cluster exists.
+  # These cannot change once the cluster exists.
   # network:
+  #   domain: cluster.local
   #   podCIDR: 10.244.0.0/16
   #   serviceCIDR: 10.96.0.0/12
 ",

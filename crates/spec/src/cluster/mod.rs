@@ -16,6 +16,7 @@ mod cloud;
 mod dns;
 mod fixed;
 mod labels;
+mod limits;
 mod load;
 mod model;
 mod network;
@@ -26,11 +27,13 @@ mod provider;
 mod pull;
 mod rollout;
 mod runtime;
+mod setting_rules;
 mod system;
 mod tuning;
 mod tuning_rules;
 mod validate;
 
+pub use crate::types::Domain;
 pub use access::{Api, KeyFiles, Pki, Registry, ServingFiles};
 pub use addons::{Addon, Helm, Preset};
 pub use backup::{Backup, S3};
@@ -38,6 +41,7 @@ pub use cloud::{Aws, BalancedPort, FileSystem, Firewall, Hetzner, LoadBalancer, 
 pub use dns::{Dns, DnsProvider, ZoneId};
 pub use fixed::Fixed;
 pub use labels::{Effect, LabelKey, LabelValue, Labels, Taint};
+pub use limits::MAX_CONFIG_MAP_BYTES;
 pub use load::{Loaded, load, schema, template};
 pub use model::*;
 pub use network::{ClusterDns, DnsRunAs, Ipv6, LoadBalancers, Network, Plugin, ProxyMode, Routing, RunAs};
@@ -49,7 +53,6 @@ pub use pull::{Listed, Pull};
 pub use rollout::{PoolRollout, Rollout, Strategy, Unavailable};
 pub use system::{Proxy, Swap, System};
 pub use tuning::{ExtraFile, FeatureGates, Files, NodeSettings, Tuning, merge, tuning_field};
-pub use tuning_rules::takes_flag;
 
 /// The most nodes that one file may describe.
 pub const MAX_NODES: usize = 10_000;

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 
 use super::validate::Faults;
-use super::{Cluster, Helm, NODE_RANGE_LENGTH, is_default};
+use super::{Cluster, Domain, Helm, NODE_RANGE_LENGTH, is_default};
 use crate::node::Component;
 use crate::types::is_dns_name;
-use crate::{Cidr, Cidr6, Endpoint, layout};
+use crate::{Cidr, Cidr6, Endpoint};
 
 blocks! {
     #[serde(default)]
@@ -24,6 +24,9 @@ blocks! {
         /// Gives pods and Services IPv6 addresses too. It cannot change once the cluster exists.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub ipv6: Option<Ipv6>,
+        /// The DNS domain of Services and pods. The default is cluster.local. It cannot change once the cluster exists.
+        #[serde(skip_serializing_if = "is_default")]
+        pub domain: Domain,
         pub plugin: Plugin,
         /// For flannel, Calico and Cilium: another chart or version, or values over ours.
         #[serde(skip_serializing_if = "Option::is_none")]
@@ -39,7 +42,7 @@ blocks! {
         pub load_balancers: LoadBalancers,
         /// The name server that pods are given. 0.0.0.0 means each node's own address, or the `kube-dns` Service where
         /// CoreDNS is a Deployment or is off.
- pub dns_address: Ipv4Addr,
+        pub dns_address: Ipv4Addr,
         #[serde(skip_serializing_if = "is_default")]
         pub dns: ClusterDns,
     }
@@ -140,6 +143,7 @@ impl Default for Network {
             service_cidr: Cidr::around([10, 96, 0, 0], 12),
             node_cidr: None,
             ipv6: None,
+            domain: Domain::default(),
             plugin: Plugin::default(),
             helm: None,
             run_as: RunAs::default(),
@@ -347,7 +351,7 @@ fn dns(network: &Network, faults: &mut Faults) {
             _ if !is_dns_name(zone) => {
                 (format!("{zone:?} is not a domain"), "write it in lower case with no last dot, as corp.example.com")
             }
-            layout::CLUSTER_DOMAIN | "in-addr.arpa" | "ip6.arpa" => {
+            own if [network.domain.as_str(), "in-addr.arpa", "ip6.arpa"].contains(&own) => {
                 (format!("{zone} is the cluster's own"), "name another domain, or a part of this one")
             }
             _ if servers.is_empty() => (format!("{zone} has no name server"), "list their addresses"),

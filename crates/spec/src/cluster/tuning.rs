@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use serde_json::{Map, Value};
 
 use super::{Cluster, NodeDecl, is_default};
-use crate::node::Component;
-use crate::{Name, Text};
+use crate::Name;
+use crate::node::{Component, FlagValue};
 
 pub type FeatureGates = BTreeMap<String, bool>;
 pub type Files = BTreeMap<String, ExtraFile>;
@@ -15,8 +15,8 @@ blocks! {
     #[derive(Default)]
     #[serde(default)]
     pub struct Tuning {
-        /// Flags by name, without their dashes. They replace ours of the same name.
-        pub flags: BTreeMap<String, Text>,
+        /// Flags by name, without their dashes. They replace ours of the same name. A list gives a flag several times.
+        pub flags: BTreeMap<String, FlagValue>,
         #[serde(skip_serializing_if = "is_default")]
         pub feature_gates: FeatureGates,
         /// Fields of the configuration file of the kubelet, kube-proxy, the scheduler or containerd, merged over
@@ -67,6 +67,12 @@ pub(super) struct Layer<'a> {
     pub path: String,
     pub components: Vec<(Component, &'a Tuning)>,
     pub files: &'a Files,
+}
+
+impl<'a> Layer<'a> {
+    pub fn tuning(&self, component: Component) -> Option<&'a Tuning> {
+        self.components.iter().find(|(own, _)| *own == component).map(|(_, tuning)| *tuning)
+    }
 }
 
 /// The key of a component's block.
@@ -133,7 +139,7 @@ impl Cluster {
     }
 
     /// From the widest to the narrowest.
-    fn layers_of(&self, node: &NodeDecl<'_>) -> Vec<Layer<'_>> {
+    pub(super) fn layers_of(&self, node: &NodeDecl<'_>) -> Vec<Layer<'_>> {
         let index = node.pool.and_then(|pool| self.spec.pools.iter().position(|other| other.name == pool.name));
         let group = match index {
             Some(index) => self.pool_layer(index),
@@ -149,9 +155,8 @@ impl Cluster {
     fn blocks(&self, node: &NodeDecl<'_>, component: Component) -> Vec<(String, &Tuning)> {
         let layers = self.layers_of(node);
         let blocks = layers.iter().filter_map(|layer| {
-            let (_, tuning) =
-                layer.components.iter().find(|(own, tuning)| *own == component && !is_default(*tuning))?;
-            Some((format!("{}.{}", layer.path, tuning_field(component)), *tuning))
+            let tuning = layer.tuning(component).filter(|tuning| !is_default(*tuning))?;
+            Some((format!("{}.{}", layer.path, tuning_field(component)), tuning))
         });
         blocks.collect()
     }
@@ -184,6 +189,12 @@ impl Cluster {
 
     pub fn files(&self, node: &NodeDecl<'_>) -> BTreeMap<&String, &ExtraFile> {
         self.layers_of(node).into_iter().flat_map(|layer| layer.files).collect()
+    }
+
+    /// Returns the dotted path of the block of `files` that gives a node the most entries.
+    pub fn files_path(&self, node: &NodeDecl<'_>) -> String {
+        let fullest = self.layers_of(node).into_iter().max_by_key(|layer| layer.files.len());
+        fullest.map_or("spec".into(), |layer| format!("{}.files", layer.path))
     }
 
     pub fn is_tuned(&self) -> bool {

@@ -44,6 +44,8 @@ pub(super) fn faults(cluster: &Cluster) -> Faults {
         super::operator::validate,
         system::validate,
         tuning_rules::validate,
+        super::setting_rules::validate,
+        super::limits::validate,
     ] {
         validate(cluster, &mut faults);
     }
@@ -54,7 +56,10 @@ pub(super) fn faults(cluster: &Cluster) -> Faults {
     // Names are not spelled out for a count in the billions.
     if capacity(cluster, &mut faults) {
         names(cluster, &mut faults);
-        tuning_rules::validate_nodes(cluster, &mut faults);
+        if !cluster.spec.nodes.is_empty() {
+            tuning_rules::validate_nodes(cluster, &mut faults);
+            super::setting_rules::validate_nodes(cluster, &mut faults);
+        }
     }
     faults
 }

@@ -1,14 +1,17 @@
 //! `NodeSpec`: all that runs on one node. It knows nothing of clusters.
 
 mod component;
+mod flag_value;
 mod host;
 mod leaf;
+pub mod settings;
 mod written;
 
 use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddrV4};
 
 pub use component::Component;
+pub use flag_value::FlagValue;
 pub use host::{HostSetup, LIBRARY_FOLDERS, Login, NEEDS, Proxy, percent_encode};
 pub use leaf::{Authority, Leaf};
 use serde::{Deserialize, Serialize};
@@ -21,7 +24,16 @@ use crate::lock::Artifact;
 use crate::{Cidr, Cidr6, Interval, Name, PublicKey, Secret, Version, layout};
 
 /// Flags by name, without their dashes.
-pub type Flags = BTreeMap<String, String>;
+pub type Flags = BTreeMap<String, FlagValue>;
+
+/// Returns flags as the words of a command line, with one word for each value.
+pub fn arguments(flags: &Flags) -> Vec<String> {
+    let mut words = Vec::new();
+    for (name, given) in flags {
+        words.extend(given.values().iter().map(|value| format!("--{name}={value}")));
+    }
+    words
+}
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -179,6 +191,21 @@ impl Components {
     pub fn registries_mut(&mut self) -> impl Iterator<Item = (&String, &mut Registry)> {
         let crio = self.crio.iter_mut().flat_map(|runtime| &mut runtime.registries);
         self.containerd.iter_mut().flat_map(|runtime| &mut runtime.registries).chain(crio)
+    }
+
+    /// Returns the flags of each component that runs and takes any.
+    pub fn flags_mut(&mut self) -> BTreeMap<Component, &mut Flags> {
+        let all = [
+            (Component::Etcd, self.etcd.as_mut().map(|own| &mut own.flags)),
+            (Component::ApiServer, self.api_server.as_mut().map(|own| &mut own.flags)),
+            (Component::ControllerManager, self.controller_manager.as_mut().map(|own| &mut own.flags)),
+            (Component::Scheduler, self.scheduler.as_mut().map(|own| &mut own.flags)),
+            (Component::Containerd, self.containerd.as_mut().map(|own| &mut own.flags)),
+            (Component::Kubelet, self.kubelet.as_mut().map(|own| &mut own.process.flags)),
+            (Component::KubeProxy, self.kube_proxy.as_mut().map(|own| &mut own.flags)),
+            (Component::CoreDns, self.coredns.as_mut().map(|own| &mut own.flags)),
+        ];
+        all.into_iter().filter_map(|(component, flags)| Some((component, flags?))).collect()
     }
 
     pub fn runtime_socket(&self) -> Option<&str> {

@@ -59,12 +59,12 @@ blocks! {
 
     struct Plain {
         #[serde(default)]
-        flags: BTreeMap<String, Text>,
+        flags: Flags,
     }
 
     struct WithConfig {
         #[serde(default)]
-        flags: BTreeMap<String, Text>,
+        flags: Flags,
         #[serde(default)]
         config: Map<String, Value>,
     }
@@ -73,7 +73,7 @@ blocks! {
         version: Text,
         sandbox_image: String,
         #[serde(default)]
-        flags: BTreeMap<String, Text>,
+        flags: Flags,
         #[serde(default)]
         config: Map<String, Value>,
     }
@@ -82,7 +82,7 @@ blocks! {
         kubeconfig: String,
         domain: Option<String>,
         #[serde(default)]
-        flags: BTreeMap<String, Text>,
+        flags: Flags,
     }
 
     struct Content {
@@ -184,13 +184,9 @@ impl Body {
     }
 }
 
-fn flags(given: BTreeMap<String, Text>) -> Flags {
-    given.into_iter().map(|(name, value)| (name, value.to_string())).collect()
-}
-
 fn components(own: Blocks, address: Ipv4Addr) -> Components {
-    let process = |block: Option<Plain>| block.map(|block| Process { flags: flags(block.flags) });
-    let configured = |block: WithConfig| Configured { flags: flags(block.flags), config: block.config.into() };
+    let process = |block: Option<Plain>| block.map(|block| Process { flags: block.flags });
+    let configured = |block: WithConfig| Configured { flags: block.flags, config: block.config.into() };
     Components {
         etcd: process(own.etcd),
         api_server: process(own.api_server),
@@ -200,7 +196,7 @@ fn components(own: Blocks, address: Ipv4Addr) -> Components {
             sandbox_image: block.sandbox_image,
             registries: BTreeMap::new(),
             images: Vec::new(),
-            flags: flags(block.flags),
+            flags: block.flags,
             config: block.config,
         }),
         kubelet: own
@@ -211,7 +207,7 @@ fn components(own: Blocks, address: Ipv4Addr) -> Components {
             domain: block.domain.unwrap_or(layout::CLUSTER_DOMAIN.into()),
             kubeconfig: block.kubeconfig,
             service: address,
-            flags: flags(block.flags),
+            flags: block.flags,
             server_blocks: String::new(),
             upstreams: Vec::new(),
             zones: BTreeMap::new(),

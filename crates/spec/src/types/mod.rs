@@ -33,6 +33,7 @@ macro_rules! as_text {
 pub(crate) use as_text;
 
 mod cidr;
+mod domain;
 mod endpoint;
 mod ids;
 mod interval;
@@ -45,6 +46,7 @@ mod text;
 mod version;
 
 pub use cidr::{Cidr, Cidr6};
+pub use domain::Domain;
 pub use endpoint::Endpoint;
 pub use ids::{ClusterId, Digest, PublicKey};
 pub use interval::Interval;

@@ -8,6 +8,9 @@ use serde::de::{self, DeserializeOwned, DeserializeSeed, IntoDeserializer, Visit
 use super::{Kind, Node};
 use crate::{Invalid, Problem};
 
+/// A newtype of this name is given either a list or a scalar's text as it was typed.
+pub(crate) const TEXT_OR_LIST: &str = "TextOrList";
+
 pub fn typed<T: DeserializeOwned>(node: &Node) -> Result<T, Problem> {
     read(node, std::marker::PhantomData)
 }
@@ -142,8 +145,12 @@ impl<'de> de::Deserializer<'de> for Reader<'_> {
         if self.0.is_null() { visitor.visit_none() } else { visitor.visit_some(self) }
     }
 
-    fn deserialize_newtype_struct<V: Visitor<'de>>(self, _: &'static str, visitor: V) -> Result<V::Value, Problem> {
-        visitor.visit_newtype_struct(self)
+    fn deserialize_newtype_struct<V: Visitor<'de>>(self, name: &'static str, visitor: V) -> Result<V::Value, Problem> {
+        match (name, &self.0.kind) {
+            (TEXT_OR_LIST, Kind::List(_)) => self.deserialize_seq(visitor),
+            (TEXT_OR_LIST, _) => self.deserialize_str(visitor),
+            _ => visitor.visit_newtype_struct(self),
+        }
     }
 
     fn deserialize_seq<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Problem> {

@@ -8,6 +8,7 @@ mod tree;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+pub(crate) use de::TEXT_OR_LIST;
 pub use de::{nearest, typed};
 pub use text::decode;
 pub use tree::{Kind, Node, parse, parse_all, parse_foreign, parse_generated};

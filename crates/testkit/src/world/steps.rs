@@ -2,7 +2,7 @@
 
 use kubestead_pki::Secrets;
 use kubestead_plan::objects::{self, Method};
-use kubestead_plan::{Action, Detail, KeyChange, Machine, MachineState, Plan, Step, founding, partial_spec, roster};
+use kubestead_plan::{Action, Detail, KeyChange, Machine, MachineState, Plan, Step, founding, next_spec, roster};
 use kubestead_protocol::{Enrolment, EtcdMember, Report, Running, Status};
 use kubestead_spec::backup::BackupFile;
 use kubestead_spec::cluster::{NodeDecl, merge};
@@ -88,7 +88,7 @@ impl World {
             host: None,
         };
         let release = desired.locked(aim.release, Arch::OURS).unwrap();
-        let spec = partial_spec(desired, release, &declared, member, aim.part, self.observed.spec(&own)).unwrap();
+        let spec = next_spec(desired, &self.observed, release, &declared, member, aim.part).unwrap();
         let report = self.report(node);
         assert!(
             report.roster.is_some() && (spec.components.etcd.is_none() || report.founding.is_some()),

@@ -43,3 +43,16 @@ fn one_node_is_upgraded_from_a_bundle_and_its_pods_run_on() {
     assert!(!steps.contains(&"drain-node cp-1".into()) && cluster.nodes()[0]["version"] == "1.34.3", "{steps:?}");
     assert_eq!(cluster.kubectl("get pod web -o jsonpath={..restartCount}").ok(), "0");
 }
+
+#[test]
+#[ignore = "long"]
+fn a_cluster_has_its_own_domain_and_takes_a_new_issuer() {
+    let _turn = turn();
+    let mut cluster = crate::cluster(json!({"controlPlane": {"count": 3}, "network": {"domain": "corp.test"}}));
+    cluster.apply();
+    cluster.load_image();
+    scenarios!(&mut cluster =>
+        settings::pods_find_the_api_below_the_clusters_domain,
+        settings::tokens_outlast_a_new_issuer_and_audience,
+    );
+}

@@ -124,6 +124,46 @@ fn the_clusters_own_settings_go_into_the_file_and_the_rest_is_shown() {
 }
 
 #[test]
+fn the_domain_and_a_flag_with_several_values_are_carried() {
+    let issuer = "https://kubernetes.default.svc.corp.test";
+    let with_domain = || {
+        let mut found = Found::new();
+        (0..3).for_each(|host| found.edit(host, KUBELET_CONFIG, |config| config["clusterDomain"] = "corp.test".into()));
+        (0..3).for_each(|host| found.flag(host, ApiServer, "service-account-issuer", issuer));
+        found.readings[3].kubelet = Some(vec!["--cluster-domain=corp.test".into()]);
+        found
+    };
+    let mut found = with_domain();
+    let plan = found.plan().unwrap();
+    assert_eq!(found.file["spec"]["network"]["domain"], "corp.test");
+    assert_eq!(found.file.to_string().matches("corp.test").count(), 1, "{}", found.file);
+    assert_eq!(shown(&plan, "w.example.com", "kubelet.config.clusterDomain"), None);
+
+    let mut found = with_domain();
+    found.file["spec"]["network"] = json!({"domain": "other.test"});
+    assert!(
+        found.plan().unwrap_err().to_string().contains("network.domain is other.test, and the cluster has corp.test")
+    );
+
+    let repeat = |found: &mut Found, word: &str| {
+        for host in 0..3 {
+            found.edit(host, &manifest(ApiServer), |pod| {
+                pod["spec"]["containers"][0]["command"].as_array_mut().unwrap().push(word.into())
+            });
+        }
+    };
+    let mut found = with_domain();
+    repeat(&mut found, "--service-account-issuer=former");
+    found.plan().unwrap();
+    assert_eq!(
+        found.file["spec"]["controlPlane"]["apiServer"]["flags"]["service-account-issuer"],
+        json!([issuer, "former"])
+    );
+    repeat(&mut found, "--etcd-servers=https://db:2379");
+    assert!(found.plan().unwrap_err().to_string().contains("--etcd-servers with several values"));
+}
+
+#[test]
 fn etcd_is_never_downgraded_and_takes_no_new_minor_before_the_end() {
     let ours = release("1.34.3".parse().unwrap());
     for (theirs, during, after) in

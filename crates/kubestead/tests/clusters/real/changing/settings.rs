@@ -1,6 +1,6 @@
 //! Flags, configuration and files.
 
-use kubestead_testkit::eventually;
+use kubestead_testkit::{Cluster, eventually, workload};
 use serde_json::{Value, json};
 
 use super::Busy;
@@ -145,4 +145,40 @@ pub fn pods_outlast_a_new_runtime_and_a_new_cpu_policy_starts(busy: &mut Busy) {
     busy.cluster.edit(json!({"nodes": null}));
     busy.cluster.apply();
     busy.assert_unharmed();
+}
+
+/// The cluster's domain is corp.test.
+pub fn pods_find_the_api_below_the_clusters_domain(cluster: &mut Cluster) {
+    let script = "until busybox nslookup kubernetes.default.svc.corp.test && busybox nc -w 5 kubernetes 443 </dev/null; do :; done";
+    let mut pod = workload::pod("asker", None, script);
+    pod["spec"]["restartPolicy"] = "Never".into();
+    cluster.create(&[pod]);
+    cluster.kubectl("wait --for=jsonpath={.status.phase}=Succeeded pod/asker --timeout=240s").ok();
+    cluster.kubectl("--tls-server-name=kubernetes.default.svc.corp.test get --raw /readyz").ok();
+    let edit = json!({"network": {"domain": "cluster.local"}});
+    cluster.with_edit(edit, |cluster| cluster.run(&["apply", "--yes"]).fails(2, &["network.domain is immutable"]));
+}
+
+pub fn tokens_outlast_a_new_issuer_and_audience(cluster: &mut Cluster) {
+    let planes = ["cp-1", "cp-2", "cp-3"];
+    let ask = |cluster: &Cluster, node: &str, token: &str| {
+        let url = "https://127.0.0.1:6443/.well-known/openid-configuration";
+        cluster.on(
+            node,
+            &format!("curl -fsS --cacert /etc/kubernetes/pki/ca.crt -H 'Authorization: Bearer {token}' {url}"),
+        )
+    };
+    let old = cluster.kubectl("create token default").ok();
+    cluster.edit(plane(
+        "apiServer",
+        json!({"flags": {"service-account-issuer": "https://oidc.test", "api-audiences": "api"}}),
+    ));
+    let restarts = cluster.apply().into_iter().filter(|step| step.starts_with("reconfigure-node"));
+    assert_eq!(restarts.count(), 5);
+    let new = cluster.kubectl("create token default").ok();
+    for node in planes {
+        ask(cluster, node, &old).ok();
+        assert!(ask(cluster, node, &new).ok().contains(r#""issuer":"https://oidc.test""#));
+    }
+    assert_eq!(cluster.plan(), [""; 0]);
 }

@@ -1,0 +1,163 @@
+//! Refuses a file whose content would not fit where the cluster keeps it or sends it.
+//!
+//! The sizes are worked out from the file alone, because they must be known before there are keys or machines.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use kubestead_spec::cluster::{ExtraFile, MAX_CONFIG_MAP_BYTES, NodeDecl};
+use kubestead_spec::node::Component;
+use serde_json::json;
+
+use crate::{Desired, Observed, Refusal};
+
+/// A generation travels in one message of the agent protocol, and no agent takes a larger one.
+const MAX_MESSAGE_BYTES: usize = 16 << 20;
+/// The record holds a seal and the like beside the file and the lock.
+const REST_OF_RECORD: usize = 8 << 10;
+/// A pool's template holds our own settings, binaries and certificates beside the user's.
+const REST_OF_TEMPLATE: usize = 24 << 10;
+/// A generation holds our own settings and the cluster's keys beside the user's files.
+const REST_OF_GENERATION: usize = 256 << 10;
+
+/// A signed document is JSON inside JSON, so the text in it is escaped twice.
+const SIGNED: usize = 2;
+
+/// Returns the size of a text once it has been written as a JSON string so many times.
+fn escaped_size(text: &str, times: usize) -> usize {
+    let doubled = 1 << (times - 1);
+    let size_of = |byte: u8| match byte {
+        b'"' | b'\\' => 2 * doubled,
+        b'\n' | b'\r' | b'\t' | 0x08 | 0x0c => doubled + 1,
+        0..0x20 => doubled + 5,
+        _ => 1,
+    };
+    text.bytes().map(size_of).sum()
+}
+
+/// The sizes of the user's content in signed documents.
+struct Sizes<'a> {
+    desired: &'a Desired,
+    /// Many nodes share a file, so each text is measured once. The key is its address and how often it is escaped.
+    known: BTreeMap<(*const str, usize), usize>,
+}
+
+impl<'a> Sizes<'a> {
+    fn text(&mut self, text: &'a str, times: usize) -> usize {
+        *self.known.entry((text, times)).or_insert_with(|| escaped_size(text, times))
+    }
+
+    fn named_file(&mut self, name: &str, times: usize) -> usize {
+        self.desired.files.get(name).map_or(0, |content| self.text(content.expose(), times))
+    }
+
+    /// Counts the entries of `files` that have `from`.
+    fn secret_files(&mut self, node: &NodeDecl<'_>, times: usize) -> usize {
+        let files = self.desired.cluster.files(node);
+        files.values().filter_map(|file| file.from.as_ref()).map(|name| self.named_file(name, times)).sum()
+    }
+
+    /// Counts what is no secret, and so is published with a pool: inline files, settings and registries' CAs.
+    fn public_parts(&mut self, node: &NodeDecl<'_>) -> usize {
+        let cluster = &self.desired.cluster;
+        let mut size = 0;
+        for (name, ExtraFile { content, .. }) in cluster.files(node) {
+            size += name.len() + self.text(content.as_deref().unwrap_or_default(), SIGNED);
+        }
+        for name in cluster.spec.registries.values().filter_map(|registry| registry.ca_file.as_ref()) {
+            size += self.named_file(name, SIGNED);
+        }
+        let settings = Component::ALL.map(|component| cluster.tuning(node, component));
+        size + escaped_size(&json!(settings).to_string(), SIGNED - 1)
+    }
+}
+
+fn kibibytes(bytes: usize) -> usize {
+    bytes.div_ceil(1024)
+}
+
+fn check_record(desired: &Desired) -> Result<(), Refusal> {
+    let size = desired.cluster.recorded_bytes() + desired.lock.to_yaml().len();
+    let limit = MAX_CONFIG_MAP_BYTES - REST_OF_RECORD;
+    if size <= limit {
+        return Ok(());
+    }
+    let cause = format!(
+        "this file and cluster.lock take {} KiB in the cluster's record, which is over the limit of {} KiB",
+        kibibytes(size),
+        kibibytes(limit)
+    );
+    let cure = "move large `content` into files beside this one and name them with `from`, or shorten the file";
+    Err(Refusal::new(cause, cure).at(desired.cluster.largest_inline_file().unwrap_or("spec".into())))
+}
+
+/// A pool's ConfigMap holds one template for each architecture of the control plane.
+fn check_template(sizes: &mut Sizes<'_>, node: &NodeDecl<'_>, path: String, arches: usize) -> Result<(), Refusal> {
+    let size = sizes.public_parts(node);
+    let limit = MAX_CONFIG_MAP_BYTES / arches - REST_OF_TEMPLATE;
+    if size <= limit {
+        return Ok(());
+    }
+    let cause = format!(
+        "inline files and settings take {} KiB in this pool's published template, which is over the limit of {} KiB",
+        kibibytes(size),
+        kibibytes(limit)
+    );
+    Err(Refusal::new(cause, "move large `content` into files beside this one and name them with `from`").at(path))
+}
+
+fn check_generation(sizes: &mut Sizes<'_>, node: &NodeDecl<'_>, held_for_pools: usize) -> Result<(), Refusal> {
+    let held = if node.is_control_plane() { held_for_pools } else { 0 };
+    let size = sizes.public_parts(node) + sizes.secret_files(node, SIGNED) + held;
+    let limit = MAX_MESSAGE_BYTES - REST_OF_GENERATION;
+    if size <= limit {
+        return Ok(());
+    }
+    let shared = if held > 0 { ", with those that it holds for pools that machines may join," } else { "" };
+    let cause = format!(
+        "the files of {}{shared} take {} KiB in its configuration, which is over the limit of {} KiB",
+        node.name,
+        kibibytes(size),
+        kibibytes(limit)
+    );
+    let cure = "give each group only the files that it reads, and bring large data in an image or with `prepare`";
+    Err(Refusal::new(cause, cure).at(sizes.desired.cluster.files_path(node)))
+}
+
+pub(super) fn check(desired: &Desired, observed: &Observed) -> Result<(), Refusal> {
+    check_record(desired)?;
+    let cluster = &desired.cluster;
+    let arches: BTreeSet<_> = cluster.planes().iter().map(|name| observed.arch(name)).collect();
+    let mut sizes = Sizes { desired, known: BTreeMap::new() };
+    let mut held_for_pools = 0;
+    for (index, pool) in cluster.spec.pools.iter().enumerate() {
+        let any_node = NodeDecl { name: pool.name.clone(), pool: Some(pool), host: None };
+        check_template(&mut sizes, &any_node, format!("spec.pools.{index}"), arches.len().max(1))?;
+        check_generation(&mut sizes, &any_node, 0)?;
+        if cluster.takes_tokens(pool) {
+            // The control plane keeps these as one JSON file of its own.
+            held_for_pools += sizes.secret_files(&any_node, SIGNED + 1);
+        }
+    }
+    for node in &cluster.nodes() {
+        if node.is_control_plane() || cluster.node_settings(&node.name).is_some() {
+            check_generation(&mut sizes, node, held_for_pools)?;
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_escaped_size_is_that_of_real_json() {
+        let text = "plain é \" \\ \n \r \t \u{8} \u{c} \u{1} \u{7f}";
+        let mut escaped = text.to_owned();
+        for times in 1..=3 {
+            let quoted = json!(escaped).to_string();
+            escaped = quoted[1..quoted.len() - 1].to_owned();
+            assert_eq!(escaped_size(text, times), escaped.len(), "{times}");
+        }
+    }
+}
