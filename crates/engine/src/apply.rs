@@ -3,17 +3,20 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Result, anyhow, bail};
+use kubestead_plan::job::Job;
 use kubestead_plan::{Action, Desired, Disruption, Observed, Orders, Plan, Step, plan_retreat, serving};
 use kubestead_protocol::Holder;
 use kubestead_spec::Name;
 
 use crate::execute::NotHealthy;
-use crate::lease::{self, Lease};
+use crate::lease::{self, Lapsed, Lease};
 use crate::link::Held;
 use crate::{Engine, Event};
 
 /// A cluster needs two or three. More means that something undoes our steps.
 const MAX_ROUNDS: usize = 8;
+/// How often a run that has lost the lease takes it anew.
+const MAX_RESUMPTIONS: usize = 3;
 
 impl Engine {
     /// Converges, and returns the steps that it ran once the cluster serves.
@@ -30,63 +33,89 @@ impl Engine {
             lease::holder(commands.into_iter().find(|(is_it, _)| *is_it).map_or("apply", |(_, command)| command));
         let _claim = self.provider.claim(&holder)?;
         // Another run may have written the secrets or the lock before this one got its turn.
-        let is_repair = self.restoring.is_some()
-            || orders.revoke_admins
-            || !(orders.rotate.is_empty() && orders.replace.is_empty() && orders.rebuild.is_empty());
-        let orders = Orders { leave_addons: is_repair, last: self.home.clone(), ..orders };
+        let job = Job::of(&orders, self.restoring.is_some());
+        // The operator's repair is no command of the user's, and follows the resource as its other runs do.
+        let orders = Orders {
+            leave_addons: job.is_some(),
+            job: job.filter(|_| self.home.is_none()),
+            last: self.home.clone(),
+            ..orders
+        };
         self.desired = Desired { orders, ..self.workspace.desired()? };
         self.settle_restoring()?;
         self.settle_rotation()?;
-        let (lease, lost) = Lease::new(holder, self.links.clone());
-        tokio::select! {
-            result = self.converge(&lease) => result,
-            Ok(error) = lost => Err(error),
+        // The others cannot tell how far they had come, or have a driver that starts them again.
+        let may_resume = self.home.is_none() && matches!(job, None | Some(Job::Keys | Job::Admins));
+        let (mut done, mut resumed) = (Vec::new(), 0);
+        loop {
+            self.applying = None;
+            let lease = Lease::new(lease::holder(&holder.command), self.links.clone());
+            let error = match Box::pin(self.run_plans(&lease, &mut done)).await {
+                Ok(()) => return Ok(done),
+                Err(error) => error,
+            };
+            // A run that has begun nothing was refused the lease, and has not lost it.
+            let has_lost = error.is::<Lapsed>() || (error.is::<Held>() && self.applying.is_some());
+            if !has_lost || !may_resume || resumed == MAX_RESUMPTIONS {
+                return Err(error);
+            }
+            resumed += 1;
+            self.ui.event(Event::Warning("this run may have lost the lease, so it observes and plans again"));
+            self.start_afresh()?;
         }
     }
 
+    /// Drops what another run may have made untrue. The user's files are not read again, since a newer lock would make
+    /// the cluster file that this run has read pass for current.
+    fn start_afresh(&mut self) -> Result<()> {
+        self.links.start_over(self.provider.clone());
+        self.api.disconnect();
+        self.given_up = None;
+        self.addons = Default::default();
+        self.desired.orders.tried.clear();
+        self.desired.orders.overwrite = false;
+        self.desired.orders.start_over = false;
+        self.settle_rotation()
+    }
+
     pub(crate) async fn converge(&mut self, lease: &Lease) -> Result<Vec<Step>> {
-        let (mut done, mut agreed, mut rounds) = (Vec::new(), BTreeSet::new(), 0);
+        let mut done = Vec::new();
+        self.run_plans(lease, &mut done).await.map(|()| done)
+    }
+
+    /// Observes and plans until what it has seen can be relied on. Only a run with nothing to write needs no lease.
+    async fn next_plan(&mut self, lease: &Lease, is_first: bool) -> Result<(Plan, Observed)> {
         loop {
             let mut observed = self.observe_for_plan().await?;
-            if rounds == 0 {
+            if self.follow_applied_file(&observed)? {
+                continue;
+            }
+            self.forget_lost_cluster(&observed);
+            if is_first {
                 self.settle_orders(&observed)?;
             }
             self.observe_addons(&mut observed).await?;
             let planned = self.plan_for(&observed);
+            let only_reads = planned.as_ref().is_ok_and(Plan::is_empty) && !self.is_unrecorded(&observed);
             // What was seen before the lease was held may be another run's work in progress.
-            if !planned.as_ref().is_ok_and(Plan::is_empty) && lease.extend(self.cluster(), &observed).await? {
-                continue;
+            if only_reads || !lease.extend(self.cluster(), &observed).await? {
+                return Ok((planned?, observed));
             }
-            let mut plan = planned?;
+        }
+    }
+
+    /// Adds the steps that it has run to `done`.
+    async fn run_plans(&mut self, lease: &Lease, done: &mut Vec<Step>) -> Result<()> {
+        let (mut agreed, mut rounds, before) = (BTreeSet::new(), 0, done.len());
+        loop {
+            let (mut plan, mut observed) = self.next_plan(lease, rounds == 0).await?;
             if plan.is_empty() {
-                // The operator reports what is not well, and does not hold the lease while it lasts.
-                if self.workspace.mandate.is_some() {
-                    return self.require_addons().map(|()| done);
+                if self.is_unrecorded(&observed) {
+                    lease.require_majority()?;
                 }
-                let warnings = kubestead_plan::warnings::all(&self.desired, &observed);
-                warnings.iter().for_each(|warning| self.ui.event(Event::Warning(warning)));
-                if let Some(reason) =
-                    self.desired.secrets.as_ref().and_then(|secrets| kubestead_plan::keys::held_up(secrets, &observed))
-                {
-                    bail!(
-                        "{reason}\nhelp: commit secrets.sops.yaml; bring that back or remove it, and `kubestead apply` goes on"
-                    );
-                }
-                self.require_reachable(&observed)?;
-                for name in observed.machines.keys().filter(|name| observed.is_paused(name)) {
-                    self.ui.event(Event::Warning(&format!(
-                        "{name} is paused, so it is not waited for and repairs nothing"
-                    )));
-                }
-                self.warn_of_unused_consent(&done);
-                self.ui.event(Event::Converged);
-                self.await_serving(&mut observed).await?;
-                // Some show only once the kubelets have reported.
-                let later = kubestead_plan::warnings::all(&self.desired, &observed)
-                    .into_iter()
-                    .filter(|warning| !warnings.contains(warning));
-                later.for_each(|warning| self.ui.event(Event::Warning(&warning)));
-                return self.require_addons().map(|()| done);
+                lease.confirm().await?;
+                self.begin_record(lease.holder(), &observed).await?;
+                return self.finish(observed, done).await;
             }
             rounds += 1;
             if let Some(step) = plan.steps().next().filter(|_| rounds > MAX_ROUNDS) {
@@ -97,29 +126,35 @@ impl Engine {
                     step.reason
                 );
             }
-            let wakes = |step: &Step| {
-                matches!(step.action, Action::PrepareProvider | Action::StartMachine | Action::InstallAgent)
-            };
+            let only_wakes = plan.certain.is_some()
+                && plan.steps().all(|step| {
+                    matches!(step.action, Action::PrepareProvider | Action::StartMachine | Action::InstallAgent)
+                });
             // A restore may be the only way back to a majority, so it takes every agent that answers instead.
-            if !plan.steps().all(wakes) && self.desired.orders.restore.is_none() {
+            if !only_wakes && self.desired.orders.restore.is_none() {
                 lease.require_majority()?;
             }
+            if let Some(refusal) = self.missing_consent(&plan, &observed).await {
+                return Err(refusal.into());
+            }
             self.foresee(&mut plan, &observed).await?;
+            self.require_safekeeping(&plan, &observed).await?;
             let terms = |step: &Step| (step.action, step.target.clone(), step.disruption, step.restarts.clone());
             let harmless = |step: &Step| step.disruption == Disruption::None && step.action != Action::FoundCluster;
-            let covered = !done.is_empty() && plan.shown().all(|step| harmless(step) || agreed.contains(&terms(step)));
+            let covered =
+                done.len() > before && plan.shown().all(|step| harmless(step) || agreed.contains(&terms(step)));
             // The rest of a rotation has been shown once.
             let later = if covered { std::mem::take(&mut plan.later) } else { plan.later.clone() };
             self.consent(&plan, covered)?;
             // What has been done once is not agreed to a second time.
-            agreed = plan
-                .stages
-                .split_off(plan.certain.unwrap_or(plan.stages.len()))
-                .iter()
-                .flatten()
-                .chain(&later)
-                .map(terms)
-                .collect();
+            let forecast = plan.stages.split_off(plan.certain.unwrap_or(plan.stages.len()));
+            agreed = forecast.iter().flatten().chain(&later).map(terms).collect();
+            // Nodes that sleep have not said what was last applied.
+            if !only_wakes {
+                lease.confirm().await?;
+                self.set_secrets_aside(&plan)?;
+                self.begin_record(lease.holder(), &observed).await?;
+            }
             if let Err(error) = self.execute(&plan, &mut observed, lease).await {
                 return Err(self.retreat(error, lease).await);
             }
@@ -141,9 +176,39 @@ impl Engine {
         }
     }
 
+    /// Says what is not well once no steps are left, and waits until the cluster serves.
+    async fn finish(&self, mut observed: Observed, done: &[Step]) -> Result<()> {
+        // The operator reports what is not well, and does not hold the lease while it lasts.
+        if self.workspace.mandate.is_some() {
+            return self.require_addons();
+        }
+        let warnings = kubestead_plan::warnings::all(&self.desired, &observed);
+        warnings.iter().for_each(|warning| self.ui.event(Event::Warning(warning)));
+        let secrets = self.desired.secrets.as_ref().filter(|_| self.desired.orders.job != Some(Job::Nodes));
+        if let Some(reason) = secrets.and_then(|secrets| kubestead_plan::keys::held_up(secrets, &observed)) {
+            bail!(
+                "{reason}\nhelp: commit secrets.sops.yaml; bring that back or remove it, and `kubestead apply` goes on"
+            );
+        }
+        self.require_reachable(&observed)?;
+        for name in observed.machines.keys().filter(|name| observed.is_paused(name)) {
+            self.ui.event(Event::Warning(&format!("{name} is paused, so it is not waited for and repairs nothing")));
+        }
+        self.warn_of_unused_consent(done);
+        self.ui.event(Event::Converged);
+        self.await_serving(&mut observed).await?;
+        // Some show only once the kubelets have reported.
+        for warning in kubestead_plan::warnings::all(&self.desired, &observed) {
+            if !warnings.contains(&warning) {
+                self.ui.event(Event::Warning(&warning));
+            }
+        }
+        self.require_addons()
+    }
+
     /// Takes away the new nodes that a failed step names, and says how that went.
     async fn retreat(&mut self, error: anyhow::Error, lease: &Lease) -> anyhow::Error {
-        let Some(newcomers) = self.given_up.take().filter(|_| !error.is::<Held>()) else { return error };
+        let Some(newcomers) = self.given_up.take().filter(|_| !lease::is_lost(&error)) else { return error };
         let undo = async {
             let mut observed = self.observe().await?;
             let plan = self.checked(plan_retreat(&self.desired, &observed, &newcomers), &observed)?;
@@ -185,8 +250,15 @@ impl Engine {
             .filter(|(_, member)| !member.joined)
             .map(|(name, _)| name);
         for name in members.filter(|name| nodes.iter().all(|node| node.name != **name)) {
-            let why = observed.out_of_reach(self.cluster(), name).unwrap_or_default();
-            lost.push(format!("{name} has left the file, but {why}; if it is gone for good, pass --forget {name}"));
+            match observed.out_of_reach(self.cluster(), name) {
+                None if self.desired.orders.job.is_some() => self.ui.event(Event::Notice(&format!(
+                    "{name} has left the file, and stays until `kubestead apply` removes it."
+                ))),
+                why => lost.push(format!(
+                    "{name} has left the file, but {}; if it is gone for good, pass --forget {name}",
+                    why.unwrap_or_default()
+                )),
+            }
         }
         if !lost.is_empty() {
             bail!(

@@ -1,7 +1,7 @@
 //! Removing a cluster.
 
 use anyhow::{Result, bail};
-use kubestead_plan::{Permits, Step, ownership, permit_destroy, plan_destroy};
+use kubestead_plan::{Observed, Permits, Step, ownership, permit_destroy, plan_destroy, safeguards};
 use kubestead_spec::{BadInput, ClusterId, Name};
 
 use crate::lease::{self, Lease};
@@ -27,9 +27,10 @@ impl Engine {
             && self.provider.rented().is_none()
             && self.provider.inventory().await?.owner.is_none()
         {
+            safeguards::require_destroyable(&self.desired, &Observed::default(), id, permits)?;
             // A run that was killed after its last step has left its claim, which goes with the next holder.
             drop(self.provider.claim(&holder));
-            return Ok(Vec::new());
+            return self.clear_founding().map(|()| Vec::new());
         }
         let _claim = self.provider.claim(&holder)?;
         let mut observed = self.observe_provider().await?;
@@ -46,6 +47,18 @@ impl Engine {
                 self.explain(refusal)
             })?,
         }
+        // A broken cluster must still go, so this needs no majority, only that nobody else is at work.
+        let lease = Lease::new(holder, self.links.clone());
+        if observed.owner.is_some()
+            && let Ok(seen) = self.observe_machines().await
+        {
+            observed = seen;
+            lease.extend(self.cluster(), &observed).await?;
+            self.observe_last_applied(&mut observed).await?;
+        }
+        if observed.owner.is_some() || safeguards::founded(&self.desired).is_some() || has_zones {
+            safeguards::require_destroyable(&self.desired, &observed, id, permits)?;
+        }
         // Records outlast machines that somebody else has deleted.
         observed.owner = observed
             .owner
@@ -53,17 +66,12 @@ impl Engine {
         if observed.owner.is_some() {
             self.observe_zones(&mut observed).await?;
         }
-        if plan_destroy(self.cluster(), &observed, forgotten)?.is_empty() {
-            return Ok(Vec::new());
+        let plan = plan_destroy(self.cluster(), &observed, forgotten)?;
+        if plan.is_empty() {
+            return self.clear_founding().map(|()| Vec::new());
         }
         permit_destroy(self.cluster(), &observed, permits)?;
-        // A broken cluster must still go, so this needs no majority, only that nobody else is at work.
-        let (lease, _lost) = Lease::new(holder, self.links.clone());
-        if let Ok(seen) = self.observe_machines().await {
-            lease.extend(self.cluster(), &seen).await?;
-            observed = kubestead_plan::Observed { owner: observed.owner, zones: observed.zones, ..seen };
-        }
-        let plan = plan_destroy(self.cluster(), &observed, forgotten)?;
+        self.destroys = true;
         self.consent(&plan, false)?;
         self.execute(&plan, &mut observed, &lease).await?;
         if !std::mem::take(&mut self.desired.lock.zones).is_empty() {
@@ -74,5 +82,16 @@ impl Engine {
         }
         self.ui.event(Event::Notice("The cluster file, the secrets and the lock stay."));
         Ok(plan.stages.into_iter().flatten().collect())
+    }
+
+    /// Reads the cluster's record. The API is asked only where the nodes have none, since it may be what is broken.
+    async fn observe_last_applied(&self, observed: &mut Observed) -> Result<()> {
+        self.observe_record(observed).await?;
+        if observed.recorded.is_none() && observed.has_served() {
+            let api = async { self.api_server(observed).await?.observe().await };
+            observed.api = api.await.map_err(|error| format!("{error:#}"));
+            self.observe_record(observed).await?;
+        }
+        Ok(())
     }
 }

@@ -8,6 +8,7 @@ mod apply;
 mod backups;
 mod bundle;
 mod by_hand;
+mod consent;
 mod credentials;
 mod destroy;
 mod dns;
@@ -15,8 +16,10 @@ mod doctor;
 mod execute;
 mod export;
 mod foresee;
+mod git;
 mod hosts;
 mod images;
+mod job;
 mod keys;
 mod lease;
 mod link;
@@ -29,9 +32,11 @@ pub mod operator;
 mod orders;
 mod pull;
 mod quorum;
+mod record;
 mod restore;
 mod secrets_file;
 mod site;
+mod start_over;
 mod status;
 mod tokens;
 mod tools;
@@ -59,6 +64,7 @@ pub use kubestead_plan::{Orders, Permits};
 use kubestead_providers::Provider;
 use kubestead_providers::artifacts::Cache;
 use kubestead_spec::Name;
+use kubestead_spec::applied::Applied;
 use kubestead_spec::cluster::Cluster;
 pub use on_node::OnNode;
 pub use pull::{PullHost, open_secrets};
@@ -94,6 +100,10 @@ pub struct Engine {
     /// The workers that this run has tried to wake, and why that failed.
     unwakeable: BTreeMap<Name, String>,
     addons: addons::Addons,
+    /// The record of what this run puts in force, once it has been agreed to.
+    applying: Option<Applied>,
+    /// Whether this run removes the whole cluster, with all that its nodes hold.
+    destroys: bool,
 }
 
 impl Engine {
@@ -144,6 +154,8 @@ impl Engine {
             restoring: None,
             unwakeable: BTreeMap::new(),
             addons: Default::default(),
+            applying: None,
+            destroys: false,
         }
     }
 
@@ -160,8 +172,12 @@ impl Engine {
     pub async fn plan_with(&mut self, orders: Orders) -> Result<Plan> {
         self.desired.orders = Orders { last: self.home.clone(), ..orders };
         let mut observed = self.observe_for_plan().await?;
+        self.forget_lost_cluster(&observed);
         self.observe_addons(&mut observed).await?;
         let mut plan = self.plan_for(&observed)?;
+        if let Some(refusal) = self.missing_consent(&plan, &observed).await {
+            plan.notes.push(format!("warning: `apply` refuses this as it is, since {refusal}"));
+        }
         self.foresee(&mut plan, &observed).await.map(|()| plan)
     }
 

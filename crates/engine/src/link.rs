@@ -7,40 +7,61 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail};
 use kubestead_protocol::{
     BackupCall, Channel, Error, EtcdCall, EtcdMember, Holder, Report, Request, Response, RestoreCall, TakeOverCall,
+    Term,
 };
 use kubestead_providers::{Provider, Reach};
 use kubestead_spec::Locked;
 use kubestead_spec::Name;
 use tokio::process::Child;
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::lease::Lapsed;
 
 /// How much longer than a query a request may take that writes to a slow disk.
 const CALL_FACTOR: u32 = 10;
 const WHOLE_DATABASE: Duration = Duration::from_secs(2 * 3600);
 /// The least that an agent gets for what it answers from memory, or within a bounded wait of its own.
 const QUERY: Duration = Duration::from_secs(12);
+/// How long a renewal of the lease waits for a connection that is in use.
+const BUSY: Duration = Duration::from_secs(5);
 /// An agent that systemd is restarting is back within this time.
 pub(crate) const RESTART: Duration = Duration::from_secs(3);
 
 struct Connection {
     channel: Channel,
     _carrier: Option<Box<Child>>,
+    /// The vote that has been shown on this connection, so that the agent takes its writes.
+    presented: Option<Ticket>,
 }
 
 #[derive(Default)]
 struct Link {
     connection: Option<Connection>,
-    /// The control-plane node that relays, where the node's own transport fails.
-    via: Option<Name>,
-    /// A relay that has failed is not tried again in this run, since each try takes its time.
-    relay_failed: bool,
-    /// Presented again on each new connection, since the lease ends with the old one.
-    lease: Option<Holder>,
 }
+
+/// The way to a node whose own transport fails.
+#[derive(Clone)]
+enum Relay {
+    Via(Name),
+    /// It is not tried again in this run, since each try takes its time.
+    Failed,
+}
+
+/// An agent's vote, as this run has it.
+#[derive(Clone, PartialEq)]
+pub(crate) struct Ticket {
+    pub holder: Holder,
+    pub term: Term,
+}
+
+type SharedLink = Arc<tokio::sync::Mutex<Link>>;
 
 pub(crate) struct Links {
     provider: Mutex<Arc<dyn Provider>>,
     query: Duration,
-    links: Mutex<BTreeMap<Name, Arc<tokio::sync::Mutex<Link>>>>,
+    links: Mutex<BTreeMap<Name, SharedLink>>,
+    relays: Mutex<BTreeMap<Name, Relay>>,
+    tickets: Mutex<BTreeMap<Name, Ticket>>,
     /// The nodes that no provider knows, each with the control-plane node that passes requests on to it.
     /// They share its connection, since sshd allows only a few.
     forwarded: Mutex<BTreeMap<Name, Name>>,
@@ -58,11 +79,14 @@ impl Links {
             provider: provider.into(),
             query: (patience / 20).max(QUERY),
             links: Mutex::default(),
+
+            relays: Mutex::default(),
+            tickets: Mutex::default(),
             forwarded: Mutex::default(),
         }
     }
 
-    fn link(&self, node: &Name) -> Arc<tokio::sync::Mutex<Link>> {
+    fn link(&self, node: &Name) -> SharedLink {
         self.links.locked().entry(node.clone()).or_default().clone()
     }
 
@@ -70,12 +94,14 @@ impl Links {
     pub fn start_over(&self, provider: Arc<dyn Provider>) {
         *self.provider.locked() = provider;
         self.links.locked().clear();
+        self.relays.locked().clear();
         self.forwarded().clear();
     }
 
     /// Drops all that is known of the way to a node, whose machine has stopped or gone.
     pub fn forget(&self, node: &Name) {
         self.links.locked().remove(node);
+        self.relays.locked().remove(node);
     }
 
     fn forwarded(&self) -> MutexGuard<'_, BTreeMap<Name, Name>> {
@@ -91,39 +117,36 @@ impl Links {
     }
 
     /// Returns false, and changes nothing, where a relay has failed before.
-    pub async fn relay(&self, node: &Name, via: &Name) -> bool {
-        let link = self.link(node);
-        let mut link = link.lock().await;
-        link.via = Some(via.clone()).filter(|_| !link.relay_failed);
-        link.via.is_some()
+    pub fn relay(&self, node: &Name, via: &Name) -> bool {
+        let mut relays = self.relays.locked();
+        if matches!(relays.get(node), Some(Relay::Failed)) {
+            return false;
+        }
+        relays.insert(node.clone(), Relay::Via(via.clone()));
+        true
     }
 
-    pub async fn give_up_relay(&self, node: &Name) {
-        let link = self.link(node);
-        let mut link = link.lock().await;
-        (link.via, link.relay_failed) = (None, true);
+    pub fn give_up_relay(&self, node: &Name) {
+        self.relays.locked().insert(node.clone(), Relay::Failed);
     }
 
     async fn open(&self, node: &Name, link: &mut Link, patience: Duration) -> Result<Option<Reach>> {
         let provider = self.provider.locked().clone();
-        let (mut channel, carrier) =
-            match provider.reach(link.via.as_ref().unwrap_or(node), self.query, patience).await? {
-                Reach::Agent(channel, carrier) => (channel, carrier),
-                _ if link.via.is_some() => bail!("the node that relays for it cannot be reached"),
-                other => return Ok(Some(other)),
-            };
-        if link.via.is_some() {
+        let via = match self.relays.locked().get(node) {
+            Some(Relay::Via(via)) => Some(via.clone()),
+            Some(Relay::Failed) | None => None,
+        };
+        let (mut channel, carrier) = match provider.reach(via.as_ref().unwrap_or(node), self.query, patience).await? {
+            Reach::Agent(channel, carrier) => (channel, carrier),
+            _ if via.is_some() => bail!("the node that relays for it cannot be reached"),
+            other => return Ok(Some(other)),
+        };
+        if via.is_some() {
             channel.call(&Request::Relay(node.clone()), &[], self.query).await?;
-            channel = tokio::time::timeout(self.query, Channel::open(channel.into_stream()))
-                .await
-                .context("the relay is silent")??;
+            channel =
+                timeout(self.query, Channel::open(channel.into_stream())).await.context("the relay is silent")??;
         }
-        if let Some(holder) = &link.lease
-            && let (Response::Held(other), _) = channel.call(&Request::Lease(holder.clone()), &[], self.query).await?
-        {
-            bail!(Held(other));
-        }
-        link.connection = Some(Connection { channel, _carrier: carrier });
+        link.connection = Some(Connection { channel, _carrier: carrier, presented: None });
         Ok(None)
     }
 
@@ -142,7 +165,11 @@ impl Links {
     pub async fn exchange(&self, node: &Name, request: &Request, body: &[u8]) -> Result<(Response, Vec<u8>)> {
         let quick = matches!(
             request,
-            Request::Report { .. } | Request::Lease(_) | Request::GetRoster | Request::Etcd(EtcdCall::List)
+            Request::Report { .. }
+                | Request::Lease(_)
+                | Request::GetRoster
+                | Request::GetApplied
+                | Request::Etcd(EtcdCall::List)
         );
         let forward =
             self.forwarded().get(node).map(|via| (via.clone(), Request::Forward(node.clone(), request.clone().into())));
@@ -156,16 +183,84 @@ impl Links {
                 | Request::TakeOver(TakeOverCall::BackUp { .. })
         );
         if slow {
-            // On a connection of its own, or the lease could not be renewed meanwhile.
-            let Link { via, lease, .. } = &*link.clone().lock_owned().await;
-            link = Arc::new(Link { via: via.clone(), lease: lease.clone(), ..Link::default() }.into());
+            // On a connection of its own, so that the node can be asked other things meanwhile.
+            link = SharedLink::default();
         }
         let limit = if slow { WHOLE_DATABASE } else { self.query * if quick { 1 } else { CALL_FACTOR } };
-        let mut link = link.lock().await;
+        let started = Instant::now();
+        loop {
+            let answer = self.exchange_on(&mut *link.lock().await, node, request, body, limit).await;
+            // A node that is still to join has no say in the lease, but another agent may hold its vote for a moment.
+            let passes =
+                |Held(holder): &Held| holder.command == Holder::AGENT && !self.tickets.locked().contains_key(node);
+            if started.elapsed() >= self.query
+                || !answer.as_ref().is_err_and(|error| error.downcast_ref().is_some_and(passes))
+            {
+                return answer;
+            }
+            sleep(Duration::from_millis(50)).await;
+        }
+    }
+
+    /// Takes or renews an agent's vote. While a slow request has the usual connection, that takes a second one, which
+    /// is not kept since sshd may allow only a few.
+    pub async fn vote(&self, node: &Name, holder: &Holder) -> Result<Term> {
+        let mut link = match timeout(BUSY, self.link(node).lock_owned()).await {
+            Ok(link) => link,
+            Err(_) => SharedLink::default().lock_owned().await,
+        };
+        let (_, body) = self.exchange_on(&mut link, node, &Request::Lease(holder.clone()), &[], self.query).await?;
+        Ok(Term::from_body(&body))
+    }
+
+    /// Has every connection to a node show this vote before it writes there.
+    pub fn set_ticket(&self, node: &Name, ticket: Ticket) {
+        self.tickets.locked().insert(node.clone(), ticket);
+    }
+
+    /// Stops showing a node's vote. Its machine may come back as another, with terms of its own.
+    pub fn drop_ticket(&self, node: &Name) {
+        self.tickets.locked().remove(node);
+    }
+
+    /// Gives every vote back, by closing the connections that it was shown on.
+    pub fn end_lease(&self) {
+        for node in std::mem::take(&mut *self.tickets.locked()).keys() {
+            self.links.locked().remove(node);
+        }
+    }
+
+    /// Shows the vote on a connection that has not shown it yet. That also takes it back at once from an agent that
+    /// has restarted. Only a write fails if the vote has been another run's.
+    async fn present(&self, node: &Name, connection: &mut Connection, request: &Request) -> Result<()> {
+        let ticket = self.tickets.locked().get(node).cloned();
+        if ticket == connection.presented || matches!(request, Request::Lease(_)) {
+            return Ok(());
+        }
+        let Some(ticket) = ticket else { return Ok(()) };
+        match connection.channel.call(&Request::Lease(ticket.holder.clone()), &[], self.query).await? {
+            (Response::Done, body) if Term::from_body(&body).continues(ticket.term) => {
+                connection.presented = Some(ticket)
+            }
+            _ if !request.needs_lease() => {}
+            (Response::Held(other), _) => bail!(Held(other)),
+            _ => bail!(Lapsed::Superseded),
+        }
+        Ok(())
+    }
+
+    async fn exchange_on(
+        &self,
+        link: &mut Link,
+        node: &Name,
+        request: &Request,
+        body: &[u8],
+        limit: Duration,
+    ) -> Result<(Response, Vec<u8>)> {
         let mut may_retry = link.connection.is_some();
         loop {
             if link.connection.is_none() {
-                match self.open(node, &mut link, RESTART).await? {
+                match self.open(node, link, RESTART).await? {
                     Some(Reach::Unreachable(reason)) => bail!("the machine cannot be reached: {reason}"),
                     Some(Reach::AgentDown(_, reason)) => bail!("the agent does not answer: {reason}"),
                     Some(_) => bail!("the machine has no agent"),
@@ -174,14 +269,18 @@ impl Links {
             }
             // Taken out meanwhile, so that a call that is cancelled leaves no half-used channel behind.
             let mut connection = link.connection.take().context("no connection")?;
-            match connection.channel.call(request, body, limit).await {
+            let answer = match self.present(node, &mut connection, request).await {
+                Ok(()) => connection.channel.call(request, body, limit).await,
+                Err(error) => Err(error.downcast::<Error>()?),
+            };
+            match answer {
                 Err(Error::Io(_) | Error::Closed) if may_retry => may_retry = false,
                 answer @ (Ok(_) | Err(Error::Refused(_))) => {
                     link.connection = Some(connection);
-                    if let (Request::Lease(holder), Ok((Response::Done, _))) = (request, &answer) {
-                        link.lease = Some(holder.clone());
-                    }
-                    return Ok(answer?);
+                    return match answer? {
+                        (Response::Held(holder), _) => Err(Held(holder).into()),
+                        answer => Ok(answer),
+                    };
                 }
                 Err(error) => return Err(error.into()),
             }
@@ -191,7 +290,6 @@ impl Links {
     pub async fn tell(&self, node: &Name, request: Request) -> Result<()> {
         match self.call(node, &request, &[]).await? {
             Response::Done => Ok(()),
-            Response::Held(holder) => Err(Held(holder).into()),
             _ => Err(Error::Malformed.into()),
         }
     }

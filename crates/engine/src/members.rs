@@ -67,12 +67,13 @@ impl Engine {
         let (observed, roster) = self.own_members().await?;
         let nodes = nodes.iter().map(|node| self.find_worker(&observed, &roster, node)).collect::<Result<Vec<_>>>()?;
         consent()?;
-        let (lease, _lost) = Lease::new(lease::holder("revoke"), self.links.clone());
+        let lease = Lease::new(lease::holder("revoke"), self.links.clone());
         lease.extend(self.cluster(), &observed).await?;
         lease.require_majority()?;
 
         let (observed, _) = self.own_members().await?;
-        let roster = self.expel(&nodes, &observed).await?;
+        lease.confirm().await?;
+        let roster = lease.guard(self.expel(&nodes, &observed)).await?;
         let half = |error| {
             anyhow::anyhow!(
                 "it can no longer renew, but can still register: {error:#}\nhelp: run this again once the API answers"
@@ -85,7 +86,7 @@ impl Engine {
             }
             anyhow::Ok(())
         };
-        ban.await.map_err(half)?;
+        lease.guard(ban).await.map_err(half)?;
         let until =
             |name: &Name| roster.revoked.iter().filter(|former| former.name == *name).map(|former| former.until).max();
         Ok(nodes.into_iter().map(|name| Revocation { until: until(&name).unwrap_or(observed.at), name }).collect())

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Result, bail};
-use kubestead_plan::{Observed, Step, plan_reboot};
+use kubestead_plan::{Observed, Step, plan_reboot, safeguards};
 use kubestead_spec::cluster::Provider;
 use kubestead_spec::{BadInput, Name};
 
@@ -65,10 +65,13 @@ impl Engine {
         }
         let holder = lease::holder("reboot");
         let _claim = self.provider.claim(&holder)?;
-        let (lease, lost) = Lease::new(holder, self.links.clone());
+        let lease = Lease::new(holder, self.links.clone());
         let mut observed = self.observe_for_plan().await?;
+        safeguards::require_found(&self.desired, &observed)?;
         self.require_existing(&observed)?;
         self.require_ours(&observed)?;
+        safeguards::require_own_hosts(self.cluster(), &observed)?;
+        safeguards::require_current(&self.desired, &observed, None)?;
         let nodes = nodes.iter().map(|node| self.find(&observed, node)).collect::<Result<Vec<_>>>()?;
         lease.extend(self.cluster(), &observed).await?;
         lease.require_majority()?;
@@ -76,10 +79,7 @@ impl Engine {
         let mut plan = self.checked(plan_reboot(&self.desired, &observed, &nodes), &observed)?;
         self.foresee(&mut plan, &observed).await?;
         self.consent(&plan, false)?;
-        tokio::select! {
-            result = self.execute(&plan, &mut observed, &lease) => result?,
-            Ok(error) = lost => return Err(error),
-        }
+        self.execute(&plan, &mut observed, &lease).await?;
         Ok(plan.stages.into_iter().flatten().collect())
     }
 }

@@ -15,7 +15,7 @@ use kubestead_spec::Name;
 use kubestead_spec::node::Component;
 use tokio::time::{Instant, sleep};
 
-use crate::link::Held;
+use crate::lease;
 use crate::{Engine, Event};
 
 const POLL: Duration = Duration::from_millis(50);
@@ -86,7 +86,7 @@ impl Engine {
                         revision = report.revision;
                     }
                 },
-                Err(error) if error.is::<Held>() => return Err(error),
+                Err(error) if lease::is_lost(&error) => return Err(error),
                 Err(error) => {
                     waiting.on(node.as_str(), &format!("{error:#}"))?;
                     waiting.pause().await;

@@ -157,7 +157,7 @@ impl Turn {
         let request = Request::PutRoster(self.agent.state().sign(&roster)?);
         let mut stored = 0;
         for channel in &mut self.granted {
-            stored += usize::from(channel.call(&request, &[], CALL).await.is_ok());
+            stored += usize::from(matches!(channel.call(&request, &[], CALL).await, Ok((Response::Done, _))));
         }
         self.require_majority(stored)?;
         let workers = roster.members.into_iter().filter(|(_, member)| !member.is_control_plane()).map(|(name, _)| name);

@@ -9,7 +9,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use kubestead_node::{Agent, Caller, Root, listen_tls, session};
 use kubestead_pki::{Certificate, Key, Secrets};
-use kubestead_protocol::{Channel, Enrolment, Holder, LEASE_EXPIRY, Report, Request, Response, tls};
+use kubestead_protocol::{Channel, Enrolment, Report, Request, Response, tls};
 use kubestead_spec::lock::Artifact;
 use kubestead_spec::node::{Authority, Binary, Certificates, File, Generation, Leaf, NodeSpec};
 use kubestead_spec::roster::{Founding, Member, Roster};
@@ -197,34 +197,6 @@ async fn a_founding_stands_once_the_node_is_configured() {
     node.put(&node.generation(1, None)).await.unwrap();
     found("second").await.unwrap();
     assert_refused(found("third").await, "cannot found another");
-}
-
-#[tokio::test(start_paused = true)]
-async fn the_lease_ends_with_its_connection_or_expires() {
-    let node = Node::new().await;
-    let lease = |run| {
-        Request::Lease(Holder {
-            run,
-            command: "apply".into(),
-            user: format!("user{run}"),
-            host: "h".into(),
-            pid: 1,
-            since: Timestamp::now(),
-        })
-    };
-    let (mut first, mut second) = (node.connect().await, node.connect().await);
-    assert!(matches!(call(&mut first, lease(1)).await, Ok(Response::Done)));
-    assert!(matches!(call(&mut second, lease(2)).await, Ok(Response::Held(holder)) if holder.run == 1));
-    assert_refused(call(&mut second, node.roster(1, &[])).await, "run by user1");
-    call(&mut second, Request::GetRoster).await.unwrap();
-    call(&mut first, node.roster(1, &[])).await.unwrap();
-
-    tokio::time::sleep(LEASE_EXPIRY).await;
-    assert!(matches!(call(&mut second, lease(2)).await, Ok(Response::Done)));
-    assert_refused(call(&mut first, node.roster(2, &[])).await, "run by user2");
-    drop(second);
-    tokio::time::sleep(Duration::from_millis(1)).await;
-    assert!(matches!(call(&mut first, lease(1)).await, Ok(Response::Done)));
 }
 
 #[tokio::test]

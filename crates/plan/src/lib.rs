@@ -12,6 +12,7 @@ pub mod dns;
 mod etcd_version;
 pub mod foresight;
 pub mod hosts;
+pub mod job;
 pub mod keys;
 mod nodespec;
 pub mod objects;
@@ -19,9 +20,11 @@ mod observed;
 pub mod operator;
 mod planner;
 pub mod preflight;
+pub mod record;
 pub mod restored;
 pub mod roster;
 mod route;
+pub mod safeguards;
 pub mod serving;
 pub mod settings;
 mod step;
@@ -115,8 +118,8 @@ pub struct Orders {
     pub unprotect: bool,
     /// Whether a new cluster, with a new ID and new keys, takes the place of one whose machines are gone.
     pub start_over: bool,
-    /// Whether the command has a job of its own, such as a rotation, and so makes no edit that waits for `apply`.
-    pub own_job_only: bool,
+    /// The job of a command other than `apply`. Such a command makes no edit that waits for `apply`.
+    pub job: Option<job::Job>,
     /// The node that the run itself is on. It changes after those that may go before it.
     pub last: Option<Name>,
     pub restore: Option<Restoring>,

@@ -46,6 +46,10 @@ pub struct Observed {
     pub arches: BTreeMap<Name, Arch>,
     /// Only for a plan.
     pub zones: BTreeMap<ZoneId, BTreeSet<Record>>,
+    /// What was last applied. It is read only for a plan, and is None where no node that answers has a record.
+    pub recorded: Option<crate::record::Recorded>,
+    /// The hash of the add-ons' files in the folder at hand, where they have been read.
+    pub addon_files: Option<kubestead_spec::Digest>,
 }
 
 #[derive(Debug, Clone)]
@@ -100,6 +104,8 @@ impl Default for Observed {
             operator: None,
             arches: BTreeMap::new(),
             zones: BTreeMap::new(),
+            recorded: None,
+            addon_files: None,
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use kubestead_spec::{Version, VersionRequest};
 
+use crate::job::Job;
 use crate::{Desired, Observed};
 
 #[derive(Debug, Clone)]
@@ -23,10 +24,13 @@ impl Route {
         let begun = |minor| planes.iter().map(|(api, _)| *api).filter(|api| api.minor == minor).max();
         let between = from.into_iter().flat_map(|from| from.minor + 1..target.minor);
         let hops = between.map(|minor| begun(minor).map_or(VersionRequest { minor, patch: None }, Into::into));
-        Self {
-            from,
-            hops: hops.chain([target]).collect(),
-            is_settled: planes.is_empty() || planes.iter().any(|(_, kubelet)| kubelet.minor == target.minor),
+        let is_settled = planes.is_empty() || planes.iter().any(|(_, kubelet)| kubelet.minor == target.minor);
+        match from {
+            // A node that is replaced in an unfinished upgrade takes the oldest API server's release, and nothing else moves.
+            Some(from) if desired.orders.job == Some(Job::Nodes) && !is_settled => {
+                Self { from: Some(from), hops: vec![from.into()], is_settled: true }
+            }
+            _ => Self { from, hops: hops.chain([target]).collect(), is_settled },
         }
     }
 

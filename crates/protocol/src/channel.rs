@@ -80,6 +80,13 @@ impl Channel {
         }
     }
 
+    /// Returns once the other side has gone. It takes nothing off the stream, and can be cancelled.
+    pub async fn closed(&mut self) {
+        if self.0.fill_buf().await.is_ok_and(|waiting| !waiting.is_empty()) {
+            std::future::pending().await
+        }
+    }
+
     /// The bytes that follow, for a relay.
     pub fn into_stream(self) -> impl Stream + 'static {
         self.0

@@ -2,12 +2,14 @@
 
 mod backup;
 mod channel;
+mod fence;
 mod messages;
 mod report;
 pub mod tls;
 
 pub use backup::*;
 pub use channel::{Channel, MAX_PIECE, Stream};
+pub use fence::Term;
 pub use messages::{
     Enrolment, EtcdCall, EtcdMember, Holder, PodQuery, Request, Response, RestoreCall, Standing, TakeOverCall,
 };

@@ -6,6 +6,7 @@ use std::net::Ipv4Addr;
 
 use jiff::Timestamp;
 use kubestead_pki::Signed;
+use kubestead_spec::applied::Applied;
 use kubestead_spec::backup::BackupFile;
 use kubestead_spec::lock::Artifact;
 use kubestead_spec::node::{Component, Leaf};
@@ -43,8 +44,12 @@ pub enum Request {
         artifact: Artifact,
         offset: u64,
     },
-    /// Takes or renews this agent's part of the lease, for as long as the connection lasts.
+    /// Takes or renews this agent's part of the lease, for as long as the connection lasts. The body of the
+    /// answer is the `Term`.
     Lease(Holder),
+    /// Asks a control-plane node what was last applied to the cluster.
+    GetApplied,
+    PutApplied(Box<Applied>),
     /// A worker asks for its certificates. The roster decides what they say.
     Sign(BTreeMap<Leaf, PublicKey>),
     /// The same, for a worker that has taken a shorter lifetime before this node has.
@@ -94,6 +99,24 @@ pub enum Request {
     Reboot {
         boot: u64,
     },
+}
+
+impl Request {
+    /// Whether an agent takes this only from the run that has its vote, if any run has.
+    pub fn needs_lease(&self) -> bool {
+        match self {
+            Self::Etcd(call) => !matches!(call, EtcdCall::List),
+            Self::PutRoster(_)
+            | Self::PutApplied(_)
+            | Self::Found(_)
+            | Self::PutGeneration(_)
+            | Self::Restore(_)
+            | Self::TakeOver(_)
+            | Self::StepDown
+            | Self::Reboot { .. } => true,
+            _ => false,
+        }
+    }
 }
 
 /// Each is answered with the members as they are afterwards, and can be repeated.
@@ -172,7 +195,8 @@ pub enum Response {
     Roster(Option<Signed>),
     /// Each missing binary, with the offset that its upload resumes from.
     Missing(BTreeMap<Name, u64>),
-    /// Someone else has the lease.
+    Applied(Option<Box<Applied>>),
+    /// Another run has the lease, or has had it since the caller did.
     Held(Holder),
     Certificates(BTreeMap<Leaf, String>),
     Reports(BTreeMap<Name, Result<Report, String>>),
@@ -221,7 +245,8 @@ pub struct Holder {
 }
 
 impl Holder {
-    /// The command of a control-plane agent that changes the roster. It holds the lease only for a moment.
+    /// The command of a control-plane agent that changes the roster, or finishes the last request of a run that has
+    /// died. It holds the lease only for a moment.
     pub const AGENT: &str = "agent";
     /// The command of a run by a host in pull mode.
     pub const PULL: &str = "agent pull";

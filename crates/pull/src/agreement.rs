@@ -28,7 +28,9 @@ pub(crate) fn driver(
 ) -> Result<Name, String> {
     let dissent = |name: &Name| match answers.get(name) {
         Some(Ok(answer)) if answer.inputs == Some(inputs) => None,
-        Some(Ok(Answer { inputs: None, .. })) => Some(format!("{name} cannot read its files")),
+        Some(Ok(Answer { inputs: None, .. })) => {
+            Some(format!("{name} cannot read its files, or remembers a cluster that is lost"))
+        }
         Some(Ok(_)) => Some(format!("{name} has other files or binaries")),
         Some(Err(reason)) => Some(format!("{name} does not answer {reason}")),
         None => Some(format!("{name} has no known address")),

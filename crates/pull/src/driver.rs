@@ -90,8 +90,11 @@ impl Ui for Journal {
             *founds || !plan.has(Action::FoundCluster),
             "the cluster has run, and no other is founded in its place"
         );
-        if let Some(step) = plan.shown().find(|step| step.disruption == Disruption::Destroy) {
-            bail!("{} {} would lose data, which pull mode never does", step.action, step.target);
+        // An add-on loses data only where the file names it in `delete`.
+        if let Some(step) =
+            plan.shown().find(|step| step.disruption == Disruption::Destroy && !step.action.is_for_addon())
+        {
+            bail!("{} {} would erase a disk, which pull mode never does", step.action, step.target);
         }
         plan.notes.iter().for_each(|note| self.event(Event::Notice(note)));
         self.work.set(*agreed, Some("the files are being applied".into()));
@@ -108,7 +111,8 @@ async fn run(journal: &Arc<Journal>, patience: Duration) -> Result<()> {
     if *driver != own.node {
         return Ok(());
     }
-    let applied = engine.apply(Orders { forget: forget.clone(), ..Orders::default() }).await;
+    let delete = engine.cluster().pull().iter().flat_map(|pull| &pull.delete).cloned().collect();
+    let applied = engine.apply(Orders { forget: forget.clone(), delete, ..Orders::default() }).await;
     let failed = journal.failed.locked().take();
     if let Some(node) = failed {
         *journal.has_rolled_back.locked() = engine.has_given_up(&node).await;

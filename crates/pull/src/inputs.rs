@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use kubestead_engine::{PullHost, read_cluster};
 use kubestead_providers::beside;
 use kubestead_spec::Digest;
-use kubestead_spec::cluster::{Cluster, Helm};
+use kubestead_spec::cluster::Cluster;
 use kubestead_sys::files::{self, Stamp};
 use kubestead_sys::store;
 use serde_json::{Value, json};
@@ -25,24 +25,6 @@ pub(crate) fn cluster(file: &Path) -> Result<Cluster> {
         file.display()
     );
     Ok(cluster)
-}
-
-fn of_chart(helm: &Helm) -> impl Iterator<Item = &str> {
-    let chart = helm.chart.iter().filter(|_| !helm.is_remote());
-    chart.chain(&helm.values_files).chain(&helm.password_file).map(String::as_str)
-}
-
-/// The files and folders that a cluster file names. The CA's are left out: the secrets hold it, so they may go.
-fn named(cluster: &Cluster) -> Vec<&str> {
-    let files = cluster.named_files().into_iter().filter(|(field, _)| !field.starts_with("spec.pki."));
-    let mut names: Vec<&str> =
-        files.map(|(_, name)| name as &str).chain(cluster.spec.artifacts.path.as_deref()).collect();
-    for addon in &cluster.spec.addons {
-        names.extend(addon.manifests.iter().chain(&addon.kustomize).map(String::as_str));
-        names.extend(addon.helm.iter().flat_map(of_chart));
-    }
-    names.extend(cluster.spec.network.helm.iter().flat_map(of_chart));
-    names
 }
 
 /// Hashes files again only once they have changed.
@@ -73,7 +55,7 @@ impl Hashes {
     fn all(&mut self, file: &Path, cluster: &Cluster) -> Result<Vec<Value>> {
         self.earlier.append(&mut self.known);
         let lock = Some("cluster.lock").filter(|name| beside(file, name).exists());
-        let hashes = named(cluster).into_iter().chain(lock).map(|name| self.of(&beside(file, name), DEPTH));
+        let hashes = cluster.named_paths().into_iter().chain(lock).map(|name| self.of(&beside(file, name), DEPTH));
         hashes.collect::<Result<_>>().inspect(|_| self.earlier.clear())
     }
 }

@@ -3,6 +3,7 @@
 
 mod agreement;
 mod driver;
+mod founding;
 mod inputs;
 mod kubeconfig;
 mod place;

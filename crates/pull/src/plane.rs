@@ -23,7 +23,7 @@ use crate::kubeconfig::{self, Kubeconfig};
 use crate::poll::{self, Poll};
 use crate::supply::Supply;
 use crate::voice::Voice;
-use crate::{Holds, Options, POLL, agreement, place, secrets};
+use crate::{Holds, Options, POLL, agreement, founding, place, secrets};
 
 /// Before a founding. It lets any host that serves under these secrets, and that this file omits, speak up.
 const GRACE: Duration = POLL.saturating_add(poll::ANSWER).saturating_add(Duration::from_secs(1));
@@ -152,7 +152,11 @@ impl Plane<'_> {
 
     async fn mandate(&mut self) -> Result<Mandate> {
         let (blank_since, prepared) = (self.blank_since.take(), self.prepare().await);
-        self.stand(|standing| standing.inputs = prepared.as_ref().ok().map(|(.., digest)| *digest))?;
+        // A host that remembers a cluster agrees to nothing until it has seen one, or a host that does not would found it anew.
+        let remembers = |own: &PullHost| founding::require_no_mark(&own.file, Some(own.secrets.cluster_id)).is_err();
+        let agreed = prepared.as_ref().ok().filter(|(own, ..)| self.poll.has_served() || !remembers(own));
+        let agreed = agreed.map(|(.., digest)| *digest);
+        self.stand(|standing| standing.inputs = agreed)?;
         let (own, cluster, inputs) = prepared?;
         let (answers, listed) = (self.poll.all(&own, &cluster).await?, cluster.planes());
         ensure!(
@@ -160,11 +164,17 @@ impl Plane<'_> {
             "the file no longer has {} in the control plane\nhelp: once `kubestead status` no longer shows it, stop this, and run `kubestead agent wipe`",
             own.node
         );
-        let driver =
-            agreement::driver(inputs, &listed, &self.poll.members(), &answers).map_err(|reason| anyhow!(reason))?;
         let founds = !self.poll.has_served();
         if founds {
             poll::require_may_found(&cluster).await?;
+            founding::require_no_mark(&own.file, Some(own.secrets.cluster_id))?;
+            founding::require_new_secrets(&own.file, &own.secrets, Timestamp::now())?;
+        } else {
+            founding::remember(&own.file, own.secrets.cluster_id);
+        }
+        let driver =
+            agreement::driver(inputs, &listed, &self.poll.members(), &answers).map_err(|reason| anyhow!(reason))?;
+        if founds {
             let since = *self.blank_since.insert(blank_since.unwrap_or_else(Instant::now));
             let is_alone = matches!(self.options.holds, Holds::OwnSecrets);
             ensure!(

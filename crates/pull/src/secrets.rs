@@ -12,7 +12,7 @@ use kubestead_spec::cluster::Cluster;
 use kubestead_spec::layout;
 use kubestead_sys::files;
 
-use crate::poll;
+use crate::{founding, poll};
 
 const FILE: &str = "secrets.sops.yaml";
 
@@ -30,6 +30,7 @@ async fn require_new(host: &Host, file: &Path, cluster: &Cluster) -> Result<()> 
     ensure!(!file.with_file_name(FILE).exists(), "there is a {FILE} beside the cluster file\nhelp: {given}");
     ensure!(cluster.spec.pki.ca.is_none(), "the file names a CA\nhelp: run `kubestead secrets create`, and {given}");
     poll::require_may_found(cluster).await?;
+    founding::require_no_mark(file, None)?;
     host.require_unused().await
 }
 

@@ -1,5 +1,6 @@
 //! The vocabulary of Kubestead: the cluster file, the lock, the roster and `NodeSpec`. No I/O.
 
+pub mod applied;
 pub mod backup;
 pub mod cluster;
 pub mod facts;

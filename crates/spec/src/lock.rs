@@ -1,4 +1,4 @@
-//! `cluster.lock`: the exact version and hash of every binary.
+//! `cluster.lock`: the exact version and hash of every binary, and which cluster and revision a folder belongs to.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -7,9 +7,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::cluster::{Host, Source, ZoneId};
 use crate::yaml::{self, Document};
-use crate::{Digest, Invalid, Name, Problems, Version, VersionRequest, check_format};
+use crate::{ClusterId, Digest, Invalid, Name, Problems, Version, VersionRequest, check_format};
 
-pub const FORMAT: u32 = 1;
+/// Version 2 adds `founded` and `revision`. A lock of version 1 reads as one that has neither.
+pub const FORMAT: u32 = 2;
 /// The package of a release whose files are image archives.
 pub const IMAGES: &str = "images";
 /// Packages that a release has only where the file needs them.
@@ -105,10 +106,34 @@ impl Release {
     }
 }
 
+/// That a cluster has been founded from this folder, and has not been destroyed.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Founded {
+    pub name: Name,
+    pub id: ClusterId,
+    /// For messages, as in `at Hetzner Cloud in fsn1`.
+    pub place: String,
+}
+
+/// The revision in the cluster's record that this folder has last applied, or has been found equal to.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Basis {
+    pub id: String,
+    /// The revision before it. The lock is written first, so a killed run may have left the cluster at this one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub parent: Option<String>,
+}
+
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Lock {
     pub format: u32,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub founded: Option<Founded>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub revision: Option<Basis>,
     pub releases: Vec<Release>,
     /// Each node's SSH host keys, as lines of `known_hosts` without the host.
     #[serde(default, rename = "hostKeys", skip_serializing_if = "BTreeMap::is_empty")]
@@ -125,6 +150,8 @@ impl Default for Lock {
     fn default() -> Self {
         Self {
             format: FORMAT,
+            founded: None,
+            revision: None,
             releases: Vec::new(),
             host_keys: BTreeMap::new(),
             hosts: BTreeMap::new(),
@@ -144,11 +171,11 @@ impl Lock {
     pub fn parse(file: &str, bytes: &[u8]) -> Result<Self, Problems> {
         let document = Document::read(file, bytes)?;
         let format = document.root.entry("format").and_then(|(_, value)| value.text()?.parse().ok());
-        let unmarked = Invalid::new("the lock has no `format`", "restore the file from git, or delete it to lock anew");
+        let unmarked = Invalid::new("the lock has no `format`", "restore the file from git");
         format
             .map_or(Err(unmarked), |format| check_format("the lock", format, FORMAT))
             .map_err(|invalid| document.problems(vec![invalid.at(document.root.locate("format"))]))?;
-        document.typed()
+        Ok(Self { format: FORMAT, ..document.typed()? })
     }
 
     pub fn to_yaml(&self) -> String {

@@ -121,6 +121,14 @@ impl Background {
         }
     }
 
+    pub fn suspend(&self) {
+        shell(&format!("kill -STOP {}", self.id())).ok();
+    }
+
+    pub fn resume(&self) {
+        shell(&format!("kill -CONT {}", self.id())).ok();
+    }
+
     pub fn has_ended(&mut self) -> bool {
         self.child.try_wait().unwrap().is_some()
     }

@@ -35,11 +35,8 @@ impl Engine {
         let holder = lease::holder("adopt");
         let _claim = self.provider.claim(&holder)?;
         self.desired = self.workspace.desired()?;
-        let (lease, lost) = Lease::new(holder, self.links.clone());
-        tokio::select! {
-            result = Box::pin(self.take_over(&lease)) => result,
-            Ok(error) = lost => Err(error),
-        }
+        let lease = Lease::new(holder, self.links.clone());
+        Box::pin(self.take_over(&lease)).await
     }
 
     async fn take_over(&mut self, lease: &Lease) -> Result<Vec<Step>> {

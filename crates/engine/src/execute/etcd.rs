@@ -13,7 +13,7 @@ use kubestead_spec::roster::Founding;
 
 use super::Stage;
 use crate::Engine;
-use crate::link::Held;
+use crate::lease;
 
 /// Each try is a process on a node, and a line in etcd's log.
 const RETRY: Duration = Duration::from_millis(200);
@@ -30,7 +30,7 @@ impl Engine {
             let votes = observed.etcd_member(node).is_some_and(|member| !member.learner);
             if node != about && votes && machine.report().is_some_and(|report| report.has_etcd_data) {
                 match self.links.etcd(node, call.clone()).await {
-                    Err(error) if !error.is::<Held>() => failure = error,
+                    Err(error) if !lease::is_lost(&error) => failure = error,
                     answer => return answer,
                 }
             }
@@ -43,7 +43,7 @@ impl Engine {
         let waiting = self.waiting();
         loop {
             match self.ask_etcd(about, &call, observed).await {
-                Err(error) if !error.is::<Held>() => {
+                Err(error) if !lease::is_lost(&error) => {
                     waiting.on(about.as_str(), &format!("etcd does not agree yet: {error:#}"))?
                 }
                 answer => return answer,
@@ -85,7 +85,7 @@ impl Engine {
         let waiting = self.waiting();
         loop {
             match self.ask_etcd(node, &call, stage.observed).await {
-                Err(error) if error.is::<Held>() => return Err(error),
+                Err(error) if lease::is_lost(&error) => return Err(error),
                 Err(error) if waiting.elapsed() >= limit.duration() => bail!(
                     "the learner has not caught up within {limit}: {error:#}{}\nhelp: mend that, or raise rollout.healthTimeout",
                     self.last_lines(node, Some(Component::Etcd)).await

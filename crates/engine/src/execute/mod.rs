@@ -29,7 +29,7 @@ use kubestead_spec::lock::Lock;
 use kubestead_spec::roster::Roster;
 use tokio::sync::OnceCell;
 
-use crate::lease::Lease;
+use crate::lease::{self, Lease};
 use crate::{Engine, Event, PARALLEL};
 
 pub(crate) use self::generations::NotHealthy;
@@ -70,8 +70,19 @@ impl Engine {
                 steps.iter().filter(|step| actions.contains(&step.action)).filter_map(Step::node).collect()
             };
             cordoned.extend(nodes(&[Action::CordonNode, Action::DrainNode]));
-            if let Err(error) = self.execute_stage(plan, steps, observed, lease).await {
-                self.lift_cordons(&cordoned, observed).await;
+            if self.destroys && index + 1 == plan.stages.len() {
+                // A run that is killed from here on has left nothing that the lock should still point to.
+                self.clear_founding()?;
+            }
+            if let Err(error) = lease.guard(self.execute_stage(plan, steps, observed, lease)).await {
+                // Without the lease, the cordons may be another run's by now.
+                if !lease::is_lost(&error) {
+                    let lift = async {
+                        self.lift_cordons(&cordoned, observed).await;
+                        Ok(())
+                    };
+                    let _ = lease.guard(lift).await;
+                }
                 return Err(error);
             }
             for node in nodes(&[Action::UncordonNode, Action::RemoveNode]) {
@@ -90,6 +101,11 @@ impl Engine {
     ) -> Result<()> {
         use Action::*;
         let has = |actions: &[Action]| steps.iter().any(|step| actions.contains(&step.action));
+        self.require_nothing_new(steps, observed).await?;
+        lease.confirm().await?;
+        for step in steps.iter().filter(|step| matches!(step.action, DeleteMachine | WipeHost)) {
+            step.node().inspect(|node| lease.excuse(node));
+        }
         self.brief_provider()?;
         if has(&[RemoveNode]) {
             observed.roster =
@@ -105,7 +121,8 @@ impl Engine {
         // A step that fails stops none beside it, since a half-done step is worse than a done one.
         let outcomes: Vec<_> =
             stream::iter(steps).map(|step| self.run_reporting(step, &stage)).buffered(PARALLEL).collect().await;
-        let (mut failures, planes) = (Vec::new(), observed.planes(self.cluster()));
+        let planes = observed.planes(self.cluster());
+        let (mut failures, mut lost) = (Vec::new(), None);
         for (step, outcome) in steps.iter().zip(outcomes) {
             let machine = step.node().and_then(|node| observed.machines.get_mut(&node));
             match outcome {
@@ -121,6 +138,7 @@ impl Engine {
                     .for_each(|(machine, report)| machine.state = MachineState::Reporting(report)),
                 Ok(Outcome::Deleted) => drop(step.node().map(|node| observed.machines.remove(&node))),
                 Ok(Outcome::Members(members)) => observed.etcd = Ok(members),
+                Err(error) if lease::is_lost(&error) => lost = Some(error),
                 // A worker that does not wake holds up no other node.
                 Err(error) if plan.certain.is_some() && step.node().is_some_and(|node| !planes.contains(&node)) => {
                     self.unwakeable
@@ -134,9 +152,12 @@ impl Engine {
         }
         self.take_site(observed);
         self.learn(observed);
-        summarise(failures)?;
+        lost.map_or_else(|| summarise(failures), Err)?;
         if has(&[UpdateRoster]) {
             observed.roster = Some(roster);
+        }
+        if steps.iter().any(|step| step.aim().is_some() && step.node().is_some_and(|node| planes.contains(&node))) {
+            self.keep_record(observed).await?;
         }
         if has(&[LockArtifacts, FetchArtifacts]) {
             self.try_settings(plan, observed).await?;

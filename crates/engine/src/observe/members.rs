@@ -47,10 +47,10 @@ impl Engine {
         let silent = |machine: &Machine| matches!(machine.state, MachineState::Unknown(_)) && machine.survey.is_none();
         let unknown = observed.machines.iter_mut().filter(|(_, machine)| silent(machine));
         let look = async |(name, machine): (&Name, &mut Machine)| {
-            if self.links.relay(name, relay).await {
+            if self.links.relay(name, relay) {
                 match self.observe_machine(name, machine, Duration::ZERO).await {
                     relayed if relayed.report().is_some() => *machine = relayed,
-                    _ => self.links.give_up_relay(name).await,
+                    _ => self.links.give_up_relay(name),
                 }
             }
         };

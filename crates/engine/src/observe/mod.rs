@@ -8,6 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use futures::stream::{self, StreamExt};
 use kubestead_pki::Secrets;
+use kubestead_plan::job::Job;
 use kubestead_plan::{Machine, MachineState, Observed, Route, preflight};
 use kubestead_protocol::{EtcdCall, EtcdMember, Report};
 use kubestead_providers::borrowed::closed_paths;
@@ -101,6 +102,7 @@ impl Engine {
             observed = self.observe().await?;
         }
         self.learn(&observed);
+        self.observe_record(&mut observed).await?;
         match self.observe_zones(&mut observed).await {
             Err(error) if self.desired.orders.leave_addons => {
                 observed.zones.clear();
@@ -115,7 +117,12 @@ impl Engine {
     /// What is in the cluster because of files that the cluster file names.
     pub(crate) async fn observe_addons(&self, observed: &mut Observed) -> Result<()> {
         self.observe_each_addon(observed).await?;
-        observed.operator = self.compare_resource(observed).await?;
+        if self.home.is_none() && self.desired.orders.job.is_none() && self.desired.faults.is_empty() {
+            observed.addon_files = Some(self.addon_content(None, observed).await?.digest()?);
+        }
+        if self.desired.orders.job != Some(Job::Nodes) {
+            observed.operator = self.compare_resource(observed).await?;
+        }
         Ok(())
     }
 

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use kubestead_plan::{Observed, Orders, Plan, Refusal, operator};
+use kubestead_plan::{Action, Observed, Orders, Plan, Refusal, Step, operator};
 use kubestead_spec::resource::{annotation, by_field};
 use kubestead_spec::{BadInput, Problems};
 use serde_json::{Value, json};
@@ -19,28 +19,37 @@ pub(crate) use self::resource::pause;
 use self::setup::Home;
 use self::status::{Reporter, Resource, State};
 use crate::execute::NotHealthy;
-use crate::link::Held;
+use crate::lease;
 use crate::{Engine, Status};
 
 /// How long it is until the next look, unless the resource is edited.
 const AT_REST: Duration = Duration::from_secs(60);
 const WATCHFUL: Duration = Duration::from_secs(10);
 
+/// What the operator has found, and what it would have a run do.
+struct Look {
+    orders: Orders,
+    observed: Observed,
+    /// Why each machine that is due for repair is left as it is.
+    withheld: Vec<String>,
+}
+
 impl Engine {
     /// It takes no lease. A machine that someone has switched off stays off.
-    async fn look(&mut self) -> Result<(Orders, Observed)> {
-        let mut observed = self.observe_for_plan().await?;
-        let replace = operator::repairs(&self.desired, &observed);
-        let orders = Orders {
-            leave_addons: !replace.is_empty(),
-            replace,
-            leave_stopped: true,
-            last: self.home.clone(),
-            ..Orders::default()
-        };
-        self.desired.orders = orders.clone();
+    async fn look(&mut self, resource: &Resource) -> Result<Look> {
+        self.desired.orders =
+            Orders { delete: resource.deletions(), leave_stopped: true, last: self.home.clone(), ..Orders::default() };
+        let (mut observed, mut withheld) = (self.observe_for_plan().await?, Vec::new());
+        // A repair that waits for consent holds up no other change.
+        for node in operator::repairs(&self.desired, &observed) {
+            match self.missing_consent_to(&[&Step::new(Action::DeleteMachine, &node, "")], &observed).await {
+                Some(refusal) => withheld.push(format!("{node} is not replaced, since {refusal}")),
+                None => drop(self.desired.orders.replace.insert(node)),
+            }
+        }
+        self.desired.orders.leave_addons = !self.desired.orders.replace.is_empty();
         self.observe_addons(&mut observed).await?;
-        Ok((orders, observed))
+        Ok(Look { orders: self.desired.orders.clone(), observed, withheld })
     }
 }
 
@@ -74,7 +83,7 @@ enum Next {
 /// `fields` gathers what the status is to say.
 async fn decide(engine: &mut Engine, driver: &Driver, fields: &mut Value) -> Result<Next> {
     let (reporter, resource) = (&driver.reporter, &driver.resource);
-    let (orders, observed) = engine.look().await?;
+    let Look { orders, observed, withheld } = engine.look(resource).await?;
     let status = engine.status_of(&observed)?;
     *fields = health(&status);
     // With no API, a plan is a guess.
@@ -84,7 +93,14 @@ async fn decide(engine: &mut Engine, driver: &Driver, fields: &mut Value) -> Res
     let rest =
         driver.settings.repair.as_ref().map_or(AT_REST, |repair| repair.after.duration().clamp(WATCHFUL, AT_REST));
     if plan.is_empty() {
-        let (state, message) = at_rest(&status, &plan);
+        let (state, message) = match withheld.is_empty() {
+            true => at_rest(&status, &plan),
+            false => (State::AwaitingConsent, withheld.join("\n")),
+        };
+        // It must not stand for whatever has that name later.
+        if resource.annotation(annotation::DELETE).is_some() && withheld.is_empty() {
+            reporter.remove_annotation(resource, annotation::DELETE).await?;
+        }
         (fields["approved"], fields["givenUp"]) = (Value::Null, Value::Null);
         if let Some(approval) = resource.annotation(annotation::APPROVE) {
             fields["spent"] = approval.into();
@@ -97,7 +113,14 @@ async fn decide(engine: &mut Engine, driver: &Driver, fields: &mut Value) -> Res
     // What something else keeps undoing is not fought at full speed.
     let again =
         || driver.begun.get().map(|_| (State::Failed, "a run has just ended, and there are steps again".into()));
-    match given_up.or_else(|| driver.hold(&plan)).or_else(again) {
+    let unnamed = engine.missing_consent(&plan, &observed).await;
+    let held = match (driver.hold(&plan), unnamed) {
+        (None | Some((State::AwaitingApproval | State::OutsideWindow, _)), Some(refusal)) => {
+            Some((State::AwaitingConsent, refusal.to_string()))
+        }
+        (held, _) => held,
+    };
+    match given_up.or(held).or_else(again) {
         Some((state, message)) => {
             reporter.report(resource, state, &message, fields.clone()).await.map(|()| Next::Rest(rest))
         }
@@ -127,7 +150,7 @@ pub async fn operate() -> Result<Duration> {
         (Arc::new(Reporter { node: home.node.clone(), secrets: home.secrets.clone() }), json!({}));
     let Some(resource) = reporter.read().await? else { return Ok(AT_REST) };
     let error = match reconcile(home, &reporter, &resource, &mut fields).await {
-        Err(error) if error.is::<Interrupted>() || error.is::<Held>() => return Ok(Duration::ZERO),
+        Err(error) if error.is::<Interrupted>() || lease::is_lost(&error) => return Ok(Duration::ZERO),
         Err(error) => error,
         next => return next,
     };

@@ -1,10 +1,11 @@
 //! The resource's status, and its Events.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use jiff::Timestamp;
-use kubestead_kubeapi::{Client, JSON, MERGE, Method};
+use kubestead_kubeapi::{Client, JSON, MERGE, Method, refusal};
 use kubestead_pki::Secrets;
 use kubestead_plan::Step;
 use kubestead_providers::ApiRoute;
@@ -29,6 +30,8 @@ pub(super) enum State {
     Applying,
     Paused,
     AwaitingApproval,
+    /// Steps would lose data that nobody has named.
+    AwaitingConsent,
     OutsideWindow,
     /// It is tried again.
     Failed,
@@ -43,6 +46,12 @@ pub(super) struct Resource(pub Value);
 impl Resource {
     pub fn annotation(&self, key: &str) -> Option<&str> {
         self.0["metadata"]["annotations"][key].as_str()
+    }
+
+    /// What the user has named as free to go with its data.
+    pub fn deletions(&self) -> BTreeSet<String> {
+        let titles = self.annotation(annotation::DELETE).unwrap_or_default().split([',', ' ']);
+        titles.filter(|title| !title.is_empty()).map(String::from).collect()
     }
 
     pub fn is_paused(&self) -> bool {
@@ -90,6 +99,18 @@ impl Reporter {
         let read = async { self.client().await?.get(&super::resource::path(&self.secrets.cluster_name)).await };
         let found = tokio::time::timeout(ANSWER, read).await.context("the API does not answer")??;
         Ok(found.filter(|found| found["metadata"]["deletionTimestamp"].is_null()).map(Resource))
+    }
+
+    /// Leaves it where the resource has changed since it was read, since the annotation may then be meant for that change.
+    pub async fn remove_annotation(&self, about: &Resource, key: &str) -> Result<()> {
+        let version = &about.0["metadata"]["resourceVersion"];
+        let patch = json!({"metadata": {"resourceVersion": version, "annotations": {key: null}}});
+        let path = super::resource::path(&self.secrets.cluster_name);
+        let write = async { self.client().await?.send(Method::PATCH, &path, MERGE, &patch).await };
+        match tokio::time::timeout(ANSWER, write).await.context("the API does not answer")? {
+            Err(error) if refusal(&error) != Some(409) => Err(error),
+            _ => Ok(()),
+        }
     }
 
     /// Also for the journal. One that is lost holds up nothing.

@@ -99,6 +99,9 @@ fn the_secrets_the_lock_and_the_backup_open_and_agree() {
         let as_value =
             |text: &[u8]| yaml::typed::<Value>(&yaml::parse(str::from_utf8(text).unwrap()).unwrap()).unwrap();
         assert_kept("lock", &as_value(own.to_yaml().as_bytes())["releases"], &as_value(&lock)["releases"]);
+        assert_eq!(Lock::parse("", own.to_yaml().as_bytes()).unwrap(), own);
+        assert_eq!(own.format, kubestead_spec::lock::FORMAT);
+        assert!(own.founded.as_ref().is_none_or(|founded| founded.id == secrets.cluster_id));
         assert!(own.releases == saved.releases && own.releases[0].kubernetes == backup.manifest.kubernetes);
 
         let [own, saved] = [&fixture.read("cluster.yaml"), backup.cluster.as_bytes()]
@@ -119,6 +122,14 @@ async fn an_agent_goes_on_from_a_nodes_records() {
             panic!()
         };
 
+        let Ok((Response::Applied(applied), _)) =
+            channel.call(&Request::GetApplied, &[], Duration::from_secs(60)).await
+        else {
+            panic!()
+        };
+        let lock = Lock::parse("", &fixture.read("cluster.lock")).unwrap();
+        let revision = applied.and_then(|applied| applied.revision);
+        assert_eq!(revision.map(|revision| revision.id), lock.revision.map(|basis| basis.id));
         let (roster, generation) = (agent.roster().unwrap(), agent.generation().unwrap());
         assert_eq!(agent.cluster_id(), Some(secrets.cluster_id));
         assert!(roster.members.len() == 2 && roster.members[&generation.spec.name].is(&report.identity));

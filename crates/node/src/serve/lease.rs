@@ -1,40 +1,104 @@
 //! This agent's vote for the one writer. It lives in memory, and ends with the run's connections.
 
-use std::sync::{Arc, Mutex, MutexGuard, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
-use kubestead_protocol::{Holder, LEASE_EXPIRY};
-use kubestead_spec::Locked;
+use kubestead_protocol::{Holder, LEASE_EXPIRY, Term};
+use kubestead_spec::{Locked, layout};
+use kubestead_sys::files;
 use tokio::time::Instant;
 
-/// Kept by each connection of the holder.
-pub(crate) type Grip = Arc<Holder>;
+use crate::Root;
 
-#[derive(Default)]
-pub(crate) struct Lease(Mutex<Option<(Weak<Holder>, Instant)>>);
-
-fn live(grant: &Option<(Weak<Holder>, Instant)>) -> Option<Grip> {
-    grant.as_ref().filter(|(_, renewed)| renewed.elapsed() < LEASE_EXPIRY).and_then(|(holder, _)| holder.upgrade())
+/// Kept by each connection of the run that has the vote.
+#[derive(Clone)]
+pub(crate) struct Grip {
+    pub term: Term,
+    _connection: Arc<()>,
 }
 
+/// The last run that has had the vote.
+struct Grant {
+    holder: Holder,
+    term: Term,
+    renewed: Instant,
+    connections: Weak<()>,
+    /// Its writes that are still being carried out.
+    writes: Weak<()>,
+}
+
+impl Grant {
+    /// Who has the vote now. A run that has died keeps it until its last write is done, and then it is the agent
+    /// that the next run waits for.
+    fn current(&self) -> Option<Holder> {
+        if self.renewed.elapsed() >= LEASE_EXPIRY {
+            None
+        } else if self.connections.strong_count() > 0 {
+            Some(self.holder.clone())
+        } else if self.writes.strong_count() > 0 {
+            Some(Holder { command: Holder::AGENT.into(), ..self.holder.clone() })
+        } else {
+            None
+        }
+    }
+}
+
+/// Joins those that are counted, or begins the count anew.
+fn join(count: &mut Weak<()>) -> Arc<()> {
+    let member = count.upgrade().unwrap_or_default();
+    *count = Arc::downgrade(&member);
+    member
+}
+
+/// The term in which a run gets the vote. The count outlasts the agent's restart, which is part of many runs.
+fn next_term(root: &Root, last: Option<&Grant>, run: u64) -> Term {
+    let path = root.at(layout::RUN).join("lease");
+    let noted = || serde_json::from_slice(&std::fs::read(&path).ok()?).ok();
+    let term = match last.map(|grant| (grant.term.0, grant.holder.run)).or_else(noted) {
+        Some((term, last_run)) if last_run == run => return Term(term),
+        Some((term, _)) => term + 1,
+        None => 1,
+    };
+    // Without the note, a run only plans again after this agent's restart.
+    if let Err(error) = files::write(&path, serde_json::json!([term, run]).to_string(), files::PRIVATE) {
+        tracing::warn!("cannot note the lease's term: {error:#}");
+    }
+    Term(term)
+}
+
+#[derive(Default)]
+pub(crate) struct Lease(Mutex<Option<Grant>>);
+
 impl Lease {
-    fn grant(&self) -> MutexGuard<'_, Option<(Weak<Holder>, Instant)>> {
-        self.0.locked()
-    }
-
-    /// Takes or renews the lease, or says who has it.
-    pub fn take(&self, holder: Holder) -> Result<Grip, Grip> {
-        let mut grant = self.grant();
-        let grip = match live(&grant) {
-            Some(other) if other.run != holder.run => return Err(other),
-            Some(same) => same,
-            None => Arc::new(holder),
+    /// Takes or renews the vote, or says who has it.
+    pub fn take(&self, root: &Root, holder: Holder) -> Result<Grip, Holder> {
+        let mut last = self.0.locked();
+        if let Some(other) = last.as_ref().and_then(Grant::current).filter(|other| other.run != holder.run) {
+            return Err(other);
+        }
+        let term = next_term(root, last.as_ref(), holder.run);
+        let renewed = Instant::now();
+        let grant = match last.take().filter(|grant| grant.term == term) {
+            Some(same) => Grant { renewed, ..same },
+            None => Grant { holder, term, renewed, connections: Weak::new(), writes: Weak::new() },
         };
-        *grant = Some((Arc::downgrade(&grip), Instant::now()));
-        Ok(grip)
+        Ok(Grip { term, _connection: join(&mut last.insert(grant).connections) })
     }
 
-    /// The holder, if it is another than the one that this grip belongs to.
-    pub fn rival(&self, grip: Option<&Grip>) -> Option<Grip> {
-        live(&self.grant()).filter(|holder| grip.is_none_or(|own| own.run != holder.run))
+    /// The run that stands in the way of a connection's write. A grip from an earlier term is void for good, even
+    /// once the run that came after it has ended.
+    pub fn rival(&self, grip: Option<&Grip>) -> Option<Holder> {
+        let last = self.0.locked();
+        let grant = last.as_ref()?;
+        match grip {
+            Some(grip) if grip.term == grant.term => None,
+            Some(_) => Some(grant.holder.clone()),
+            None => grant.current(),
+        }
+    }
+
+    /// Keeps other runs out for as long as the result is kept, even if the connection that has brought a write ends.
+    pub fn begin_write(&self, grip: &Grip) -> Option<Arc<()>> {
+        let mut last = self.0.locked();
+        last.as_mut().filter(|grant| grant.term == grip.term).map(|grant| join(&mut grant.writes))
     }
 }

@@ -1,5 +1,6 @@
 //! The agent's two doors: a socket for root on this host, and a TLS port for other agents.
 
+mod applied;
 mod lease;
 mod requests;
 mod workers;
@@ -91,8 +92,9 @@ async fn converse(
     stream: impl Stream + 'static,
     caller: &Caller,
 ) -> kubestead_protocol::Result<()> {
-    // What lasts as long as the connection: the lease, and a hold on the node.
-    let (mut channel, mut kept) = (Channel::open(stream).await?, (None, None));
+    let mut channel = Channel::open(stream).await?;
+    // These last as long as the connection: its grip on the lease, and its hold on the node.
+    let (mut grip, mut hold) = (None, None);
     let refusal = |error: anyhow::Error| (Response::Refused(format!("{error:#}")), Vec::new());
     loop {
         let (request, body) = match channel.receive::<Request>().await {
@@ -102,8 +104,14 @@ async fn converse(
             }
             other => other?,
         };
-        let (response, body) = match (requests::authorise(agent, caller, &request, kept.0.as_ref()), request) {
+        let rival = agent.lease.rival(grip.as_ref()).filter(|_| request.needs_lease());
+        let (response, body) = match (requests::authorise(agent, caller, &request), request) {
             (Err(error), _) => refusal(error),
+            _ if let Some(rival) = rival => (Response::Held(rival), Vec::new()),
+            (Ok(()), Request::Lease(holder)) => match agent.lease.take(&agent.root, holder) {
+                Ok(taken) => (Response::Done, grip.insert(taken).term.to_body()),
+                Err(other) => (Response::Held(other), Vec::new()),
+            },
             (Ok(()), Request::Relay(node)) => match peers::dial(agent, &node).await {
                 Ok(mut onward) => {
                     channel.send(&Response::Done, &[]).await?;
@@ -113,7 +121,18 @@ async fn converse(
                 Err(error) => refusal(error),
             },
             (Ok(()), request) => {
-                requests::answer(agent, caller, request, body, &mut kept).await.unwrap_or_else(refusal)
+                let writer = grip.as_ref().filter(|_| request.needs_lease());
+                let _write = writer.and_then(|grip| agent.lease.begin_write(grip));
+                let mut answer = Box::pin(requests::answer(agent, caller, request, body, &mut hold));
+                let answered = tokio::select! {
+                    answered = &mut answer => answered,
+                    // Work that has begun is finished, but no longer in the name of a caller that has died.
+                    () = channel.closed() => {
+                        grip = None;
+                        answer.await
+                    }
+                };
+                answered.unwrap_or_else(refusal)
             }
         };
         channel.send(&response, &body).await?;

@@ -6,15 +6,14 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use futures::future::join_all;
-use kubestead_protocol::{EtcdCall, MAX_PIECE, Report, Request, Response};
+use kubestead_protocol::{MAX_PIECE, Report, Request, Response};
 use kubestead_spec::lock::Artifact;
 use kubestead_spec::node::{Component, Generation};
 use kubestead_spec::{Name, layout};
 use kubestead_sys::process;
 use tokio::task::spawn_blocking;
 
-use super::lease::Grip;
-use super::{Caller, workers};
+use super::{Caller, applied, workers};
 use crate::halt::{self, Hold};
 use crate::pass::{binaries, images};
 use crate::{Agent, etcd_start, etcdctl, peers};
@@ -24,7 +23,7 @@ const FORWARD: Duration = Duration::from_secs(3600);
 const REPORT: Duration = Duration::from_secs(12);
 const MAX_LINES: u32 = 5000;
 
-pub(super) fn authorise(agent: &Agent, caller: &Caller, request: &Request, grip: Option<&Grip>) -> Result<()> {
+pub(super) fn authorise(agent: &Agent, caller: &Caller, request: &Request) -> Result<()> {
     if matches!(caller, Caller::Peer(key) if agent.is_signer(key)) {
         ensure!(!matches!(request, Request::Enrol(_) | Request::GetSecrets), "only root on this host may ask for this");
     } else if let Caller::Peer(identity) = caller {
@@ -42,20 +41,7 @@ pub(super) fn authorise(agent: &Agent, caller: &Caller, request: &Request, grip:
         };
         ensure!(allowed, "{name} may not ask for this");
     }
-    let writes = matches!(
-        request,
-        Request::PutRoster(_)
-            | Request::Found(_)
-            | Request::PutGeneration(_)
-            | Request::Restore(_)
-            | Request::TakeOver(_)
-            | Request::StepDown
-            | Request::Reboot { .. }
-    ) || matches!(request, Request::Etcd(call) if !matches!(call, EtcdCall::List));
-    match agent.lease.rival(grip) {
-        Some(holder) if writes => bail!("the lease is held by {holder}"),
-        _ => Ok(()),
-    }
+    Ok(())
 }
 
 pub(super) async fn answer(
@@ -63,7 +49,7 @@ pub(super) async fn answer(
     caller: &Caller,
     request: Request,
     body: Vec<u8>,
-    (grip, hold): &mut (Option<Grip>, Option<Hold>),
+    hold: &mut Option<Hold>,
 ) -> Result<(Response, Vec<u8>)> {
     let store = agent.root.store();
     let done = |result: Result<()>| result.map(|()| Response::Done);
@@ -85,13 +71,8 @@ pub(super) async fn answer(
             let piece = spawn_blocking(move || store.piece(&name, &artifact, offset, MAX_PIECE)).await??;
             return Ok((Response::Done, piece));
         }
-        Request::Lease(holder) => match agent.lease.take(holder) {
-            Ok(taken) => {
-                *grip = Some(taken);
-                Response::Done
-            }
-            Err(other) => Response::Held(other.as_ref().clone()),
-        },
+        Request::GetApplied => Response::Applied(applied::load(&agent.root)?.map(Box::new)),
+        Request::PutApplied(record) => done(applied::save(&agent.root, *record))?,
         Request::Sign(keys) => Response::Certificates(workers::sign(agent, caller, &keys, None)?),
         Request::SignWithin(keys, limit) => Response::Certificates(workers::sign(agent, caller, &keys, Some(limit))?),
         Request::Welcome(template) => workers::welcome(agent, caller, &template)?,
@@ -134,7 +115,7 @@ pub(super) async fn answer(
         Request::Forward(node, request) => {
             return Ok(peers::open(agent, &node).await?.call(&request, &body, FORWARD).await?);
         }
-        Request::Relay(_) => bail!("a relay cannot be answered"),
+        Request::Lease(_) | Request::Relay(_) => bail!("this request belongs to its connection"),
     };
     Ok((response, Vec::new()))
 }

@@ -63,8 +63,9 @@ pub fn sealed_lock(applied: &Value, secrets: &Secrets) -> Option<Lock> {
 }
 
 pub(super) fn objects(desired: &Desired) -> Vec<Value> {
-    // Zones enter and leave the lock at the end of a plan.
-    let (cluster, lock) = (&desired.cluster, Lock { zones: Vec::new(), ..desired.lock.clone() }.to_yaml());
+    let cluster = &desired.cluster;
+    // Zones enter and leave the lock at the end of a plan, and the other two say only how a folder stands.
+    let lock = Lock { zones: Vec::new(), founded: None, revision: None, ..desired.lock.clone() }.to_yaml();
     let mut applied = json!({"data": {APPLIED.1: json!(cluster).to_string(), LOCK: lock}});
     if let Some(secrets) = desired.secrets.as_ref().filter(|_| cluster.spec.operator.enabled || cluster.is_pulled()) {
         applied["data"][SEAL] = secrets.seal(&lock).into();

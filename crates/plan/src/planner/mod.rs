@@ -29,9 +29,25 @@ use kubestead_spec::cluster::NodeDecl;
 pub use reboot::plan_reboot;
 
 use self::draft::Draft;
-use crate::{Action, Desired, KeyChange, Observed, Plan, Refusal, Step, objects, preflight};
+use crate::job::Job;
+use crate::{Action, Desired, KeyChange, Observed, Plan, Refusal, Step, job, objects, preflight, safeguards};
 
 pub fn plan(desired: &Desired, observed: &Observed) -> Result<Plan, Refusal> {
+    let planned = draft_plan(desired, observed);
+    // What is wrong with the folder explains more than what follows from it.
+    if desired.faults.is_empty() && (observed.owner.is_none() || ownership(desired, observed).is_ok()) {
+        safeguards::require_found(desired, observed)?;
+        safeguards::require_own_hosts(&desired.cluster, observed)?;
+        if desired.orders.job.is_none() {
+            safeguards::require_current(desired, observed, planned.as_ref().ok())?;
+        }
+    }
+    let plan = planned?;
+    job::require_no_edit(desired, observed, &plan)?;
+    Ok(plan)
+}
+
+fn draft_plan(desired: &Desired, observed: &Observed) -> Result<Plan, Refusal> {
     if let Some(fault) = desired.faults.first() {
         return Err(fault.clone());
     }
@@ -77,7 +93,8 @@ pub fn plan(desired: &Desired, observed: &Observed) -> Result<Plan, Refusal> {
             }
             kept => kept?,
         }
-        if orders.restore.is_none() && observed.has_served() {
+        // A plan that changes only the named nodes is no proof that the others have their keys.
+        if orders.restore.is_none() && orders.job != Some(Job::Nodes) && observed.has_served() {
             let reachable: Vec<_> = nodes.iter().filter(|node| draft.doubt(&node.name).is_none()).collect();
             draft.rotate(&reachable)?;
         }
@@ -111,6 +128,12 @@ impl<'a> Draft<'a> {
         let found = founding::decide(observed, nodes, cluster.name())?;
         let (nodes, mut leavers) = (self.reachable(nodes), self.leavers(nodes)?);
         let (planes, workers): (Vec<_>, Vec<_>) = nodes.iter().copied().partition(|node| node.is_control_plane());
+        let job = self.desired.orders.job;
+        // A rotation is refused while any such edit is unfinished.
+        let changes_machines = matches!(job, None | Some(Job::Keys));
+        if !changes_machines {
+            leavers.retain(|name| self.is_left_by_job(name));
+        }
         let replaced = self.clear_the_dead(&nodes, &mut leavers)?;
         let joiners = self.joiners(&planes, &leavers, &replaced)?;
 
@@ -154,17 +177,29 @@ impl<'a> Draft<'a> {
 
         self.join(&joiners)?;
         self.replace_planes(&planes, &replaced, &leavers)?;
-        self.renew_planes(&planes, &mut leavers)?;
+        if changes_machines {
+            self.renew_planes(&planes, &mut leavers)?;
+        }
         self.retire_planes(&planes, &mut leavers)?;
-        self.upgrade(&planes, &workers, &mut leavers)?;
+        let rolled = if job == Some(Job::Nodes) { Vec::new() } else { planes.clone() };
+        if job != Some(Job::Nodes) {
+            self.upgrade(&planes, &workers, &mut leavers)?;
+        }
         let (own, others): (Vec<_>, Vec<_>) =
-            planes.iter().copied().partition(|node| self.desired.orders.last.as_ref() == Some(&node.name));
+            rolled.into_iter().partition(|node| self.desired.orders.last.as_ref() == Some(&node.name));
         self.roll(&others, self.whole())?;
-        self.resize(&planes)?;
+        if changes_machines {
+            self.resize(&planes)?;
+        }
         self.add_workers(&late)?;
-
         self.replace_workers(&workers, &replaced)?;
-        self.roll_pools(&workers, self.whole(), &mut leavers)?;
+        if changes_machines {
+            self.roll_pools(&workers, self.whole(), &mut leavers)?;
+        } else if job != Some(Job::Nodes) {
+            for pool in workers.chunk_by(|one, other| one.pool == other.pool) {
+                self.roll(pool, self.whole())?;
+            }
+        }
         self.retire_after(&nodes, &leavers)?;
         self.roll(&own, self.whole())?;
 
@@ -188,6 +223,15 @@ impl<'a> Draft<'a> {
         self.keep_addons();
         self.put_preparations(published, &nodes);
         Ok(())
+    }
+
+    /// Whether a node that is not in the file is a job's own to remove: a stand-in for the control plane, a node that
+    /// the user has given up, or a member that a restore has stopped.
+    fn is_left_by_job(&self, name: &Name) -> bool {
+        let orders = &self.desired.orders;
+        let is_plane = self.roster.members.get(name).is_some_and(|member| member.is_control_plane());
+        let stands_in = name.stands_in_for().is_some_and(|node| self.desired.cluster.planes().contains(&node));
+        stands_in || orders.forget.contains(name) || (orders.job == Some(Job::Restore) && is_plane)
     }
 
     fn publish(&self, reshaped: bool) -> Result<Option<Step>, Refusal> {

@@ -9,6 +9,7 @@ mod clouds;
 mod convergence;
 mod joined;
 mod members;
+mod mistakes;
 mod networks;
 mod operator;
 mod plans;

@@ -10,7 +10,8 @@ use crate::{Cidr, Name};
 blocks! {
     #[serde(default)]
     pub struct Pull {
-        /// Whether blank control-plane hosts may found a cluster. Turn it off once there is one.
+        /// Whether blank control-plane hosts may found a cluster. Unless you write it, they may only with secrets that
+/// are less than a week old.
         pub may_found: bool,
         /// Raising it ends every pool token that was made before.
         #[serde(skip_serializing_if = "is_default")]
@@ -18,12 +19,15 @@ blocks! {
         /// Nodes that have left this file, and whose hosts are gone for good.
         #[serde(skip_serializing_if = "Vec::is_empty")]
         pub forget: Vec<Name>,
+        /// What has left this file and may go with its data, as in `Node/web-a` or `Addon/db`.
+        #[serde(skip_serializing_if = "Vec::is_empty")]
+        pub delete: Vec<String>,
     }
 }
 
 impl Default for Pull {
     fn default() -> Self {
-        Self { may_found: true, token_serial: 0, forget: Vec::new() }
+        Self { may_found: true, token_serial: 0, forget: Vec::new(), delete: Vec::new() }
     }
 }
 
@@ -131,6 +135,16 @@ pub(super) fn validate(cluster: &Cluster, faults: &mut Faults) {
                 );
             }
         }
+    }
+    // An entry that stayed would agree beforehand to the next mistake.
+    let nodes = cluster.listed().map(|host| format!("Node/{}", host.name));
+    let addons = cluster.spec.addons.iter().filter_map(|addon| Some(format!("Addon/{}", addon.name()?)));
+    for title in nodes.chain(addons).filter(|title| pull.delete.iter().any(|given| given.eq_ignore_ascii_case(title))) {
+        faults.add(
+            "spec.provider.pull.delete",
+            format!("{title} is still in the file"),
+            "take it out of one of the two",
+        );
     }
     if let Some(host) = cluster.listed().find(|host| pull.forget.contains(host.name)) {
         let cure = "take its entry out too; or, if a new host has taken its place, do not forget it";

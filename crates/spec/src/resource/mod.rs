@@ -18,6 +18,8 @@ pub const COLLECTION: &str = "/apis/kubestead.dev/v1/clusters";
 pub mod annotation {
     pub const PAUSED: &str = "kubestead.dev/paused";
     pub const APPROVE: &str = "kubestead.dev/approve";
+    /// Names the nodes and add-ons that may go with their data. The operator removes it once no steps are left.
+    pub const DELETE: &str = "kubestead.dev/delete";
     /// Any new value has a change tried again that was given up.
     pub const RETRY: &str = "kubestead.dev/retry";
     /// When the command line last wrote what the operator works from.

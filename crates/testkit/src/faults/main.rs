@@ -19,6 +19,9 @@ struct Arguments {
     /// Run only this many trials
     #[arg(long)]
     sample: Option<usize>,
+    /// Only suspend each operation once, in this quarter of its plan
+    #[arg(long, value_name = "0-3", conflicts_with = "sample")]
+    suspend_at: Option<usize>,
     /// [default: all]
     #[arg(value_parser = PossibleValuesParser::new(Operation::ALL.map(Operation::name)).map(named))]
     operations: Vec<Operation>,
@@ -29,10 +32,10 @@ fn named(name: String) -> Operation {
 }
 
 fn main() -> ExitCode {
-    let Arguments { program, seed, sample, operations } = Arguments::parse();
+    let Arguments { program, seed, sample, suspend_at, operations } = Arguments::parse();
     let operations =
         Operation::ALL.into_iter().filter(|one| operations.is_empty() || operations.contains(one)).collect();
-    let rows = Matrix { operations, seed, sample }.run(&std::path::absolute(program).unwrap());
+    let rows = Matrix { operations, seed, sample, suspend_at }.run(&std::path::absolute(program).unwrap());
     println!("{}", table(&rows));
     if rows.iter().any(Row::has_failed) { ExitCode::FAILURE } else { ExitCode::SUCCESS }
 }

@@ -7,13 +7,15 @@ mod trial;
 use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 pub use self::operations::Operation;
 use self::rig::Rig;
 use self::trial::{Fault, Outcome};
 
-/// How many moments of an operation get a power cut, and how many a partition.
+/// A run that is suspended for this long has lost the lease.
+pub const BEYOND_THE_LEASE: Duration = kubestead_protocol::LEASE_EXPIRY.saturating_add(Duration::from_secs(2));
+/// How many moments of an operation get a power cut, how many a partition, and how many a suspension.
 const MOMENTS: usize = 4;
 /// More than any operation has.
 const MAX_KINDS: usize = 24;
@@ -24,6 +26,8 @@ pub struct Matrix {
     pub seed: u64,
     /// How many trials to run, if not all.
     pub sample: Option<usize>,
+    /// Runs only one suspension of each operation, in this quarter of its plan.
+    pub suspend_at: Option<usize>,
 }
 
 pub struct Row {
@@ -54,13 +58,21 @@ impl Row {
 impl Matrix {
     /// In rounds, within which each operation leaves the cluster as the next needs it.
     fn trials(&self, random: &mut fastrand::Rng) -> Vec<(Operation, Fault)> {
-        let cuts =
-            |round| (round < MOMENTS).then_some([Fault::Power(round), Fault::Partition(round)]).into_iter().flatten();
+        let cuts = |round| {
+            (round < MOMENTS)
+                .then_some([Fault::Power(round), Fault::Partition(round), Fault::Suspend(round)])
+                .into_iter()
+                .flatten()
+        };
+        if let Some(moment) = self.suspend_at {
+            return self.operations.iter().map(|operation| (*operation, Fault::Suspend(moment))).collect();
+        }
         let Some(size) = self.sample else {
             let faults = (0..MAX_KINDS).flat_map(|round| [Fault::Kill(round)].into_iter().chain(cuts(round)));
             return faults.flat_map(|fault| self.operations.iter().map(move |operation| (*operation, fault))).collect();
         };
-        let kinds = [Fault::Kill, Fault::Power, Fault::Partition];
+        // A suspension takes a minute, so the smallest samples go without.
+        let kinds = &[Fault::Kill, Fault::Power, Fault::Partition, Fault::Suspend][..size.clamp(3, 4)];
         let (first, count) = (random.usize(..kinds.len()), self.operations.len());
         let mut chosen: Vec<usize> = (0..size / count * count)
             .chain(random.choose_multiple(0..count, size % count).into_iter().map(|place| place + size / count * count))
@@ -117,10 +129,11 @@ pub fn table(rows: &[Row]) -> String {
             format!("{} of {}", own().filter(|row| !row.has_failed()).count(), own().count())
         };
         let writes: usize = rows.iter().map(|row| row.outcome.writes).sum();
-        format!("| {name} | {} | {} | {} | {writes} |\n", cell(Fault::Kill), cell(Fault::Power), cell(Fault::Partition))
+        let cells = [Fault::Kill, Fault::Power, Fault::Partition, Fault::Suspend].map(cell);
+        format!("| {name} | {} | {writes} |\n", cells.join(" | "))
     };
-    let mut text =
-        "| Operation | Killed | Power cut | Partitioned | Writes checked |\n|---|---|---|---|---|\n".to_owned();
+    let mut text = "| Operation | Killed | Power cut | Partitioned | Suspended | Writes checked |\n".to_owned();
+    text += "|---|---|---|---|---|---|\n";
     for operation in Operation::ALL {
         let own: Vec<&Row> = rows.iter().copied().filter(|row| row.operation == operation).collect();
         text.extend((!own.is_empty()).then(|| line(operation.name(), &own)));

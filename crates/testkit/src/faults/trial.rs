@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::rig::Rig;
-use super::{MOMENTS, Operation};
+use super::{BEYOND_THE_LEASE, MOMENTS, Operation};
 use crate::canaries::Canaries;
 use crate::{Background, PATIENCE, writer};
 
@@ -17,6 +17,8 @@ pub enum Fault {
     /// As the first step of a kind begins, in the nth part of the plan.
     Power(usize),
     Partition(usize),
+    /// The command itself is stopped for longer than the lease lasts, as on a laptop that sleeps.
+    Suspend(usize),
 }
 
 #[derive(Default)]
@@ -77,6 +79,15 @@ fn cut(
     Some(format!("{what} of {machine} at {}", step.trim_end_matches(" ...")).replace(&rig.cluster.node(""), ""))
 }
 
+/// Stops the command as the first step of one of these kinds begins, and lets it go on once the lease has expired.
+fn suspend(run: &mut Background, kinds: &[String]) -> Option<String> {
+    let line = run.until(PATIENCE, |line| kinds.iter().any(|kind| line.ends_with(&format!(": {kind} ..."))))?;
+    run.suspend();
+    std::thread::sleep(BEYOND_THE_LEASE);
+    run.resume();
+    Some(format!("suspended at {}", line.trim_end_matches(" ...").rsplit(' ').next()?))
+}
+
 /// `luck` chooses nodes and values. `count` is set to the operation's kinds of step.
 pub fn run(rig: &mut Rig, operation: Operation, fault: Fault, luck: usize, outcome: &mut Outcome, count: &mut usize) {
     operation.prepare(rig);
@@ -100,9 +111,12 @@ pub fn run(rig: &mut Rig, operation: Operation, fault: Fault, luck: usize, outco
             drop(run);
             (None, said)
         }
-        Fault::Power(moment) | Fault::Partition(moment) => {
+        Fault::Power(moment) | Fault::Partition(moment) | Fault::Suspend(moment) => {
             let from = (2 * (moment % MOMENTS) + 1) * kinds.len() / (2 * MOMENTS);
-            outcome.struck = cut(rig_now, &mut run, fault, &kinds[from..], luck, &mut writer);
+            outcome.struck = match fault {
+                Fault::Suspend(_) => suspend(&mut run, &kinds[from..]),
+                _ => cut(rig_now, &mut run, fault, &kinds[from..], luck, &mut writer),
+            };
             run.finish()
         }
     };

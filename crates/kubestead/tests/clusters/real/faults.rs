@@ -8,6 +8,6 @@ use kubestead_testkit::turn;
 fn a_sample_of_the_matrix_passes() {
     let _turn = turn();
     let operations = vec![Operation::Create, Operation::Replace, Operation::Destroy];
-    let rows = Matrix { operations, seed: 1, sample: Some(3) }.run(crate::program().as_ref());
+    let rows = Matrix { operations, seed: 1, sample: Some(3), suspend_at: None }.run(crate::program().as_ref());
     assert!(rows.iter().all(|row| !row.has_failed()) && rows.iter().any(|row| row.has_struck()), "{}", table(&rows));
 }

@@ -10,6 +10,7 @@ pub mod hetzner;
 pub mod interrupted;
 pub mod joining;
 pub mod local;
+pub mod mistakes;
 mod nat;
 mod nixos;
 mod node_layer;

@@ -10,5 +10,6 @@ mod operator;
 mod pull;
 mod recovering;
 mod shipping;
+mod takeover;
 mod upstream;
 mod virtual_machine;

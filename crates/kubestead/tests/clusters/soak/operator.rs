@@ -7,7 +7,17 @@ use kubestead_testkit::hetzner::Hetzner;
 use kubestead_testkit::{Cluster, Project, eventually, scenarios, shell, turn};
 use serde_json::json;
 
-use crate::real::operator::{annotate, await_status, commit, operated, pool};
+use crate::real::operator::{annotate, await_status, commit, operated, pool, resource};
+
+/// The node has the pod `web`, which has no controller.
+fn consent_to(cluster: &Cluster, node: &str) {
+    let annotation = format!("delete=Node/{}", cluster.node(node));
+    await_status(cluster, &["AwaitingConsent", "the pod default/web", &annotation]);
+    cluster.kubectl(&format!("get node {}", cluster.node(node))).ok();
+    annotate(cluster, &annotation);
+    await_status(cluster, &["Converged"]);
+    assert!(resource(cluster).json()["metadata"]["annotations"]["kubestead.dev/delete"].is_null());
+}
 
 fn a_pool_grows_and_shrinks(cluster: &mut Cluster) {
     cluster.load_image();
@@ -15,6 +25,7 @@ fn a_pool_grows_and_shrinks(cluster: &mut Cluster) {
     assert_eq!(await_status(cluster, &["Converged"])["nodes"], "3/3");
     cluster.serve("w-1", "w-2");
     commit(cluster, pool(json!({"count": null, "ids": [2]})));
+    consent_to(cluster, "w-1");
     assert_eq!(await_status(cluster, &["Converged"])["nodes"], "2/2");
     cluster.on("w-2", "test ! -e /var/lib/kubestead-porter.sock").ok();
     assert_eq!(cluster.apply(), ["update-resource cluster"]);
@@ -23,10 +34,11 @@ fn a_pool_grows_and_shrinks(cluster: &mut Cluster) {
 fn a_dead_machine_is_replaced(cluster: &mut Cluster) {
     commit(cluster, json!({"operator": {"repair": {"after": "5s"}}}));
     await_status(cluster, &["Converged"]);
+    cluster.serve("w-2", "w-2");
     cluster.on("w-2", "touch /root/old").ok();
     cluster.power("stop", &["w-2"]);
     await_status(cluster, &["Degraded", "the machine is stopped"]);
-    await_status(cluster, &["Converged"]);
+    consent_to(cluster, "w-2");
     cluster.on("w-2", "test ! -e /root/old").ok();
     cluster.serve("w-2", "w-2");
 }

@@ -123,9 +123,13 @@ fn a_backup_is_restored(hosts: &Hosts) {
 
 fn blank_hosts_that_may_not_found_wait_for_a_restore(hosts: &mut Hosts) {
     (0..3).for_each(|host| hosts.wipe(host));
+    // The host that would run the plan has lost its mark too.
+    hosts.lab.on(0, "rm /etc/kubestead/cluster.founded").ok();
+    (0..3).for_each(|host| hosts.start(host));
+    hosts.await_said(1, "says that the cluster has been founded");
+    hosts.await_said(0, "nothing is changed until");
     hosts.cluster.edit(json!({"provider": {"pull": {"mayFound": false}}}));
     hosts.hand_out(0..3);
-    (0..3).for_each(|host| hosts.start(host));
     hosts.await_said(0, "mayFound is false");
     assert!((0..3).all(|host| hosts.is_blank(host)));
     restore(hosts);
@@ -166,8 +170,12 @@ fn an_upgrade_waits_until_every_host_has_the_binaries(hosts: &mut Hosts) {
 fn a_worker_that_leaves_the_file_leaves_the_cluster(hosts: &mut Hosts) {
     let (tokens, pools) =
         (hosts.cluster.run(&["token", "list"]).ok(), json!([{"name": "w", "hosts": hosts.entries([1])}]));
-    hosts.kubectl("delete pod web client --force").ok();
+    hosts.serve(2, 1);
     hosts.cluster.edit(json!({"pools": pools, "provider": {"pull": {"tokenSerial": 1}}}));
+    hosts.hand_out([0]);
+    hosts.await_said(0, "this would lose");
+    hosts.kubectl("get pod/web node/host2").ok();
+    hosts.cluster.edit(json!({"provider": {"pull": {"delete": ["Node/host2"]}}}));
     hosts.hand_out([0]);
     eventually("its Node to go", || {
         let nodes = hosts.kubectl("get nodes -o name").result()?;

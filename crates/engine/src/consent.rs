@@ -1,0 +1,53 @@
+//! Finding out what a plan would lose, before it is agreed to and again before each node goes.
+
+use std::sync::OnceLock;
+
+use anyhow::Result;
+use kubestead_kubeapi::Client;
+use kubestead_plan::safeguards::{self, Storage};
+use kubestead_plan::{Observed, Plan, Refusal, Step};
+
+use crate::Engine;
+
+async fn list(client: &Client) -> Result<Storage> {
+    let (volumes, pods) = tokio::try_join!(client.list("/api/v1/persistentvolumes"), client.list("/api/v1/pods"))?;
+    Ok(Storage { volumes, pods })
+}
+
+impl Engine {
+    async fn storage(&self, observed: &Observed) -> Result<Storage, String> {
+        observed.api.as_ref().map_err(String::clone)?;
+        let listed = async { list(&self.api_server(observed).await?.client).await };
+        listed.await.map_err(|error| format!("{error:#}"))
+    }
+
+    /// Why the user has not agreed to all that these steps would lose, if so.
+    pub(crate) async fn missing_consent_to(&self, steps: &[&Step], observed: &Observed) -> Option<Refusal> {
+        let storage = match safeguards::nodes_at_stake(observed, steps).is_empty() {
+            true => Ok(Storage::default()),
+            false => self.storage(observed).await,
+        };
+        let losses = safeguards::losses(&self.desired, observed, steps, &storage);
+        safeguards::require_consent(&self.desired, observed, steps, &losses).err()
+    }
+
+    pub(crate) async fn missing_consent(&self, plan: &Plan, observed: &Observed) -> Option<Refusal> {
+        self.missing_consent_to(&plan.shown().collect::<Vec<_>>(), observed).await
+    }
+
+    /// Looks again just before a stage takes nodes away, since a volume or a pod may have come to one during the run.
+    /// Where the API did not answer for the plan, the user has named those nodes already.
+    pub(crate) async fn require_nothing_new(&self, stage: &[Step], observed: &Observed) -> Result<()> {
+        let steps: Vec<&Step> = stage.iter().collect();
+        let nodes = safeguards::nodes_at_stake(observed, &steps);
+        let Some(node) = nodes.keys().next().filter(|_| observed.api.is_ok() && !self.destroys) else { return Ok(()) };
+        let storage = OnceLock::new();
+        self.await_api(node, observed, async |client| {
+            let _ = storage.set(list(client).await?);
+            Ok(None)
+        })
+        .await?;
+        let losses = safeguards::losses(&self.desired, observed, &steps, &Ok(storage.into_inner().unwrap_or_default()));
+        Ok(safeguards::require_consent(&self.desired, observed, &steps, &losses)?)
+    }
+}

@@ -1,0 +1,97 @@
+//! Where a folder stands in git's history. That shows a folder to be current whose lock is never committed.
+
+use std::path::{Path, PathBuf};
+
+use kubestead_spec::applied::Checkout;
+use kubestead_sys::process;
+
+/// None where there is no git or no repository, or where the answer is no.
+async fn git(file: &Path, arguments: &[&str]) -> Option<String> {
+    let folder = file.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    // Otherwise a run under sudo would leave the index to root.
+    let mut command = process::command("git", ["--no-optional-locks", "-C"]);
+    process::finish(command.arg(folder).args(arguments), &[], process::QUICK).await.ok()
+}
+
+/// The cluster file's path in its repository.
+async fn path(file: &Path) -> Option<String> {
+    let prefix = git(file, &["rev-parse", "--show-prefix"]).await?;
+    Some(format!("{}{}", prefix.trim_end_matches('\n'), file.file_name()?.to_str()?))
+}
+
+/// `named` are the files and folders that the cluster file names, relative to it.
+pub(crate) async fn checkout(file: &Path, named: &[&str]) -> Option<Checkout> {
+    let commit = git(file, &["rev-parse", "--verify", "HEAD"]).await?.trim().to_owned();
+    let own = file.file_name()?.to_str()?;
+    // The history says nothing of a cluster file that git ignores.
+    if git(file, &["check-ignore", "--quiet", "--", own]).await.is_some() {
+        return None;
+    }
+    let top = PathBuf::from(git(file, &["rev-parse", "--show-toplevel"]).await?.trim_end_matches('\n'));
+    let mut edits = Vec::new();
+    for name in named.iter().chain([&own]) {
+        // Git refuses a path outside the repository, which has no history there either.
+        let status = ["status", "--porcelain", "-z", "--no-renames", "--untracked-files=all", "--", name];
+        let changed = git(file, &status).await.unwrap_or_default();
+        for changed in changed.split_terminator('\0').filter_map(|entry| entry.get(3..)).map(|path| top.join(path)) {
+            if changed.file_name().is_some_and(|name| name != "cluster.lock") && changed.is_file() {
+                edits.push(git(file, &["hash-object", "--", changed.to_str()?]).await?.trim().to_owned());
+            }
+        }
+    }
+    Some(Checkout { commit, path: path(file).await?, edits })
+}
+
+/// Whether the history of this folder has that commit, and after it every edit that was not committed then.
+pub(crate) async fn contains(file: &Path, applied: &Checkout) -> bool {
+    let is_hash = |text: &String| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_hexdigit());
+    // A copy of the folder in the same repository has the same history, but not the same content.
+    if path(file).await.as_ref() != Some(&applied.path) || !applied.edits.iter().chain([&applied.commit]).all(is_hash) {
+        return false;
+    }
+    if git(file, &["merge-base", "--is-ancestor", &applied.commit, "HEAD"]).await.is_none() {
+        return false;
+    }
+    for edit in &applied.edits {
+        let (object, range) = (format!("--find-object={edit}"), format!("{}..HEAD", applied.commit));
+        let commits = git(file, &["log", "--format=%H", "--max-count=1", &object, &range]).await;
+        if commits.is_none_or(|commits| commits.trim().is_empty()) {
+            return false;
+        }
+    }
+    true
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    async fn shell(folder: &Path, script: &str) {
+        let identity =
+            "git() { command git -c user.name=t -c user.email=t@example.com -c commit.gpgSign=false \"$@\"; };";
+        let mut command = process::command("sh", ["-ec", &format!("{identity} {script}")]);
+        process::finish(command.current_dir(folder), &[], process::QUICK).await.unwrap();
+    }
+
+    #[tokio::test]
+    async fn a_clone_is_current_once_it_has_the_commit_and_every_edit() {
+        let root = tempfile::tempdir().unwrap();
+        let (root, named) = (root.path(), ["app", "/outside"]);
+        let [ann, ci, copy] = ["ann/prod", "ci/prod", "ci/copy"].map(|folder| root.join(folder).join("cluster.yaml"));
+        shell(root, "mkdir -p ann/prod/app; cd ann/prod; echo 1 >cluster.yaml; echo 1 >app/a.yaml").await;
+        assert_eq!(checkout(&ann, &named).await, None);
+        shell(root, "cd ann; git init -q; git add .; git commit -qm one; git clone -q . ../ci").await;
+        assert!(contains(&ci, &checkout(&ann, &named).await.unwrap()).await);
+
+        shell(root, "cd ann/prod; echo 2 >app/b.yaml; echo 2 >notes; echo 2 >cluster.lock").await;
+        let edited = checkout(&ann, &named).await.unwrap();
+        assert!(edited.edits.len() == 1 && !contains(&ci, &edited).await);
+        shell(root, "cd ann/prod; git add app; git commit -qm two; echo 3 >cluster.yaml; git commit -qam three").await;
+        let committed = checkout(&ann, &named).await.unwrap();
+        assert!(!contains(&ci, &committed).await);
+
+        shell(root, "cd ci; cp -r prod copy; git pull -q").await;
+        assert!(contains(&ci, &edited).await && contains(&ci, &committed).await);
+        assert!(!contains(&copy, &committed).await);
+    }
+}

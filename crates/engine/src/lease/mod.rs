@@ -1,0 +1,252 @@
+//! One writer at a time: the lease, which a majority of the existing control-plane agents grants.
+
+mod votes;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::future::poll_fn;
+use std::pin::pin;
+use std::sync::{Arc, Mutex};
+use std::task::Poll;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use jiff::Timestamp;
+use kubestead_plan::{MachineState, Observed};
+use kubestead_protocol::{Holder, LEASE_EXPIRY, Term};
+use kubestead_spec::cluster::Cluster;
+use kubestead_spec::{Locked, Name};
+use rustix::time::{ClockId, clock_gettime};
+use tokio::sync::watch;
+use tokio::task::AbortHandle;
+use tokio::time::{Instant, sleep, timeout};
+
+use self::votes::Votes;
+use crate::link::{Held, Links, Ticket};
+
+const RENEWAL: Duration = Duration::from_secs(10);
+/// An agent that has not answered is asked again after this long, and the clock is read as often.
+const TICK: Duration = Duration::from_secs(1);
+/// The connections of a run that was just killed take a moment to close.
+const HANDOVER: Duration = Duration::from_secs(2);
+
+/// Why a run may no longer have the lease.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+pub(crate) enum Lapsed {
+    #[error("this run was suspended for so long that another may have changed the cluster\nhelp: run this again")]
+    Suspended,
+    #[error("another run may have had the lease meanwhile\nhelp: run this again")]
+    Superseded,
+    #[error(
+        "the lease is lost, since most control-plane agents have stopped answering\nhelp: run this again once they are back"
+    )]
+    Unanswered,
+}
+
+/// Whether an error means that the run must not go on with what it has observed.
+pub(crate) fn is_lost(error: &anyhow::Error) -> bool {
+    error.is::<Lapsed>() || error.is::<Held>()
+}
+
+pub(crate) fn holder(command: &str) -> Holder {
+    let user = ["SUDO_USER", "USER", "LOGNAME"].into_iter().find_map(|name| std::env::var(name).ok());
+    Holder {
+        run: u64::from_be_bytes(kubestead_pki::random()),
+        command: command.into(),
+        user: user.unwrap_or_else(|| format!("user {}", rustix::process::getuid().as_raw())),
+        host: rustix::system::uname().nodename().to_string_lossy().into_owned(),
+        pid: std::process::id(),
+        since: Timestamp::now(),
+    }
+}
+
+/// The time since boot. Unlike the clock of timers, it goes on while a laptop sleeps.
+fn now() -> Duration {
+    Duration::try_from(clock_gettime(ClockId::Boottime)).unwrap_or_default()
+}
+
+/// What the run shares with the tasks that renew its votes.
+struct Shared {
+    holder: Holder,
+    links: Arc<Links>,
+    votes: watch::Sender<Votes>,
+    /// Asks every task to renew at once.
+    hurry: watch::Sender<()>,
+}
+
+impl Shared {
+    fn change(&self, change: impl FnOnce(&mut Votes)) {
+        self.votes.send_modify(|votes| {
+            votes.tick(now());
+            change(votes);
+            votes.tick(now());
+        });
+    }
+
+    fn show(&self, node: &Name) {
+        if let Some(term) = self.votes.borrow().term(node) {
+            self.links.set_ticket(node, Ticket { holder: self.holder.clone(), term });
+        }
+    }
+
+    /// Each agent has a task of its own, so that one which hangs holds up no other.
+    async fn renew(self: Arc<Self>, node: Name, mut hurry: watch::Receiver<()>) {
+        let mut pause = RENEWAL;
+        loop {
+            let _ = timeout(pause, hurry.changed()).await;
+            let asked = now();
+            if self.votes.borrow().lapse(asked).is_some() {
+                return;
+            }
+            if !self.votes.borrow().has(&node) {
+                continue;
+            }
+            let answer = self.links.vote(&node, &self.holder).await;
+            pause = if answer.is_ok() { RENEWAL } else { TICK };
+            match answer {
+                Ok(term) => self.change(|votes| votes.renewed(&node, term, asked, now())),
+                Err(error) if error.is::<Held>() => self.change(|votes| votes.taken(&node)),
+                Err(error) => tracing::debug!("{node} did not renew the lease: {error:#}"),
+            }
+            self.show(&node);
+        }
+    }
+
+    async fn keep_time(self: Arc<Self>) {
+        loop {
+            sleep(TICK).await;
+            self.change(|_| {});
+        }
+    }
+}
+
+/// It is given back when dropped.
+pub(crate) struct Lease {
+    shared: Arc<Shared>,
+    clock: AbortHandle,
+    renewals: Mutex<BTreeMap<Name, AbortHandle>>,
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.clock.abort();
+        self.renewals.locked().values().for_each(AbortHandle::abort);
+        self.shared.links.end_lease();
+    }
+}
+
+impl Lease {
+    /// It has no vote until `extend` is called.
+    pub fn new(holder: Holder, links: Arc<Links>) -> Self {
+        let votes = watch::Sender::new(Votes::new(now()));
+        let shared = Arc::new(Shared { holder, links, votes, hurry: watch::Sender::new(()) });
+        let clock = tokio::spawn(shared.clone().keep_time()).abort_handle();
+        Self { shared, clock, renewals: Mutex::default() }
+    }
+
+    pub fn holder(&self) -> &Holder {
+        &self.shared.holder
+    }
+
+    /// Asks one agent for its vote, and waits for a holder that is about to let go.
+    async fn ask(&self, node: &Name) -> Result<(Term, Duration)> {
+        let started = Instant::now();
+        loop {
+            let asked = now();
+            let error = match self.shared.links.vote(node, self.holder()).await {
+                Ok(term) => return Ok((term, asked)),
+                Err(error) => error,
+            };
+            let Some(Held(other)) = error.downcast_ref() else { return Err(error) };
+            // An agent holds the lease only for a moment, and a rival without a majority gives up.
+            let ends_soon = other.command == Holder::AGENT || self.shared.votes.borrow().is_majority();
+            if started.elapsed() >= if ends_soon { LEASE_EXPIRY + HANDOVER } else { HANDOVER } {
+                return Err(error);
+            }
+            sleep(Duration::from_millis(50)).await;
+        }
+    }
+
+    /// Asks each control-plane agent that has not granted it yet, and returns whether one did now.
+    /// The order is the same in every run, so of two runs the first agent picks the winner.
+    pub async fn extend(&self, cluster: &Cluster, observed: &Observed) -> Result<bool> {
+        let exists = |name: &Name| {
+            observed.machines.get(name).is_some_and(|machine| !matches!(machine.state, MachineState::Blank))
+        };
+        // One that is still to join, or that has left, could only keep the others from mending that.
+        let is_member =
+            |name: &Name| observed.etcd.is_err() || observed.etcd_member(name).is_some_and(|member| !member.learner);
+        let voters: BTreeSet<Name> = observed.planes(cluster).into_iter().filter(exists).filter(is_member).collect();
+        self.set_voters(voters.len(), |node| voters.contains(node));
+        let mut grew = false;
+        for node in voters {
+            if self.shared.votes.borrow().has(&node) || observed.report(&node).is_none() {
+                continue;
+            }
+            match self.ask(&node).await {
+                Ok((term, asked)) => {
+                    self.shared.change(|votes| votes.add(node.clone(), term, asked));
+                    self.shared.show(&node);
+                    let renewal = self.shared.clone().renew(node.clone(), self.shared.hurry.subscribe());
+                    self.renewals.locked().entry(node).or_insert_with(|| tokio::spawn(renewal).abort_handle());
+                    grew = true;
+                }
+                Err(error) if error.is::<Held>() && !self.shared.votes.borrow().is_majority() => return Err(error),
+                Err(error) => tracing::debug!("{node} did not grant the lease: {error:#}"),
+            }
+        }
+        Ok(grew)
+    }
+
+    /// For a node that reboots or goes. The next `extend` asks it again.
+    pub fn excuse(&self, node: &Name) {
+        let votes = self.shared.votes.borrow().clone();
+        self.set_voters(votes.voters - usize::from(votes.has(node)), |other| other != node);
+    }
+
+    fn set_voters(&self, count: usize, stays: impl Fn(&Name) -> bool) {
+        self.shared.change(|votes| {
+            votes.voters = count;
+            votes.retain(&stays);
+        });
+        // Their tasks go on, idle. Ending one in the middle of a call would cut a connection that a step relies on.
+        for node in self.renewals.locked().keys().filter(|node| !stays(node)) {
+            self.shared.links.drop_ticket(node);
+        }
+    }
+
+    pub fn require_majority(&self) -> Result<()> {
+        let votes = self.shared.votes.borrow();
+        let (granted, voters) = (votes.count(), votes.voters);
+        ensure!(
+            voters == 0 || votes.is_majority(),
+            "only {granted} of {voters} control-plane agents answer, and a change needs a majority\nhelp: bring the others back; `kubestead status` says what is wrong"
+        );
+        Ok(())
+    }
+
+    /// Returns once the agents have said that no other run has had the lease since this one took it.
+    pub async fn confirm(&self) -> Result<()> {
+        let since = now();
+        self.shared.hurry.send_replace(());
+        let mut votes = self.shared.votes.subscribe();
+        self.guard(async { Ok(votes.wait_for(|votes| votes.is_confirmed_since(since)).await.map(drop)?) }).await
+    }
+
+    /// Does some work for as long as the lease is certain. The clock is read each time before the work goes on, so a
+    /// run that wakes from a long sleep does nothing more, whether at an agent, at the API or at a provider.
+    pub async fn guard<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let mut votes = self.shared.votes.subscribe();
+        let mut alarm = pin!(async { drop(votes.wait_for(|votes| votes.lapse(now()).is_some()).await) });
+        let mut work = Box::pin(work);
+        poll_fn(|context| {
+            // The alarm has the task woken when the lease lapses while the work waits.
+            let has_rung = alarm.as_mut().poll(context).is_ready();
+            let lapse = self.shared.votes.borrow().lapse(now());
+            match lapse.or(has_rung.then_some(Lapsed::Unanswered)) {
+                Some(lapsed) => Poll::Ready(Err(lapsed.into())),
+                None => work.as_mut().poll(context),
+            }
+        })
+        .await
+    }
+}

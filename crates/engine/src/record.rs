@@ -1,0 +1,120 @@
+//! Reading and keeping the cluster's record of what was applied, and the lock's of which cluster a folder has.
+
+use anyhow::{Context, Result, bail};
+use futures::future::join_all;
+use kubestead_plan::Observed;
+use kubestead_plan::objects::APPLIED;
+use kubestead_plan::record::{self, Author, Recorded};
+use kubestead_protocol::{Error, Holder, Request, Response};
+use kubestead_spec::applied::Applied;
+use kubestead_spec::{ClusterId, Name};
+
+use crate::{Engine, Event, git, lease};
+
+/// An agent that keeps no such record refuses the question. The run that upgrades it gives it one.
+fn is_refusal(error: &anyhow::Error) -> bool {
+    matches!(error.downcast_ref(), Some(Error::Refused(_)))
+}
+
+/// The file that the API has published, for a cluster whose nodes have no record yet.
+fn published(observed: &Observed) -> Option<Applied> {
+    let text = observed.api.as_ref().ok()?.objects.get(APPLIED.0)?["data"][APPLIED.1].as_str()?;
+    Some(Applied { serial: 0, file: serde_json::from_str(text).ok()?, revision: None })
+}
+
+impl Engine {
+    /// What each control-plane node has that answers and has served.
+    async fn records<'a>(&self, observed: &'a Observed) -> Vec<(&'a Name, Result<Option<Applied>>)> {
+        let ask = async |node: &Name| match self.links.call(node, &Request::GetApplied, &[]).await? {
+            Response::Applied(applied) => Ok(applied.map(|applied| *applied)),
+            _ => bail!(Error::Malformed),
+        };
+        let is_plane = |node: &Name| observed.spec(node).is_some_and(|spec| spec.components.etcd.is_some());
+        let nodes = self.control_plane(observed).into_iter().filter(|(node, _)| is_plane(node));
+        join_all(nodes.map(async |(node, _)| (node, ask(node).await))).await
+    }
+
+    pub(crate) async fn observe_record(&self, observed: &mut Observed) -> Result<()> {
+        let (mut found, mut failure) = (Vec::new(), None);
+        for (node, answer) in self.records(observed).await {
+            match answer {
+                Ok(applied) => found.extend(applied),
+                Err(error) if is_refusal(&error) => {}
+                Err(error) => failure = Some(error.context(format!("cannot read on {node} what was last applied"))),
+            }
+        }
+        if let Some(failure) = failure.filter(|_| found.is_empty()) {
+            return Err(failure);
+        }
+        let newest = found.into_iter().max_by_key(|applied| applied.serial);
+        let Some(mut recorded) = newest.or_else(|| published(observed)).map(Recorded::new) else { return Ok(()) };
+        if let Some(checkout) = recorded.applied.revision.as_ref().and_then(|revision| revision.checkout.as_ref())
+            && self.home.is_none()
+            && !recorded.is_known_to(&self.desired.lock)
+        {
+            recorded.is_in_history = git::contains(&self.workspace.path, checkout).await;
+        }
+        observed.recorded = Some(recorded);
+        Ok(())
+    }
+
+    /// Whether the cluster's record lacks what this run would put in force, though there may be no step for it.
+    pub(crate) fn is_unrecorded(&self, observed: &Observed) -> bool {
+        self.applying.is_none() && record::needs_revision(&self.desired, observed)
+    }
+
+    /// Settles what this run puts in force, once the user has agreed to it, and records that before any step.
+    pub(crate) async fn begin_record(&mut self, holder: &Holder, observed: &Observed) -> Result<()> {
+        if self.applying.is_none() {
+            let mut author = None;
+            if record::needs_revision(&self.desired, observed) {
+                author = Some(Author {
+                    id: ClusterId(kubestead_pki::random()).to_string(),
+                    by: format!("{} on {}", holder.user, holder.host),
+                    checkout: git::checkout(&self.workspace.path, &self.cluster().named_paths()).await,
+                });
+            }
+            let mut file = self.workspace.file.as_written();
+            // A restore may have put the backup's version in the place of the file's.
+            file["spec"]["version"] = self.cluster().spec.version.to_string().into();
+            self.applying = Some(record::next(&self.desired, observed, file, author));
+        }
+        self.keep_record(observed).await
+    }
+
+    /// Brings the lock, and then each control-plane node, up to this run's record. Both wait until a node has served,
+    /// since the lock would otherwise stop the run that follows a killed founding.
+    pub(crate) async fn keep_record(&mut self, observed: &Observed) -> Result<()> {
+        let Some(applied) = self.applying.clone().filter(|_| observed.has_served()) else { return Ok(()) };
+        let lock = record::lock(&self.desired, observed, &applied);
+        if lock != self.desired.lock {
+            self.workspace.write_lock(&lock)?;
+            self.desired.lock = lock;
+        }
+        // Serial 0 is the published file, which no node needs to be told.
+        for (node, answer) in self.records(observed).await.into_iter().filter(|_| applied.serial > 0) {
+            // A run with no steps has no lease, so another may have recorded something newer meanwhile.
+            if matches!(&answer, Ok(Some(held)) if *held == applied || held.serial > applied.serial) {
+                continue;
+            }
+            let put = self.links.tell(node, Request::PutApplied(applied.clone().into())).await;
+            match put.with_context(|| format!("{node} has not recorded what is applied")) {
+                Err(error) if lease::is_lost(&error) => return Err(error),
+                // A full disk must not keep out the very change that mends it.
+                Err(error) if answer.is_ok() => self.ui.event(Event::Warning(&format!("{error:#}"))),
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes the cluster out of the lock, so that the next `apply` may found one.
+    pub(crate) fn clear_founding(&mut self) -> Result<()> {
+        let lock = &mut self.desired.lock;
+        let had_revision = lock.revision.take().is_some();
+        if lock.founded.take().is_some() || had_revision {
+            self.workspace.write_lock(&self.desired.lock)?;
+        }
+        Ok(())
+    }
+}

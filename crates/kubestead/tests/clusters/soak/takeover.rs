@@ -1,0 +1,49 @@
+//! A cluster that the last release has made, in the hands of this build.
+
+use kubestead_testkit::{Cluster, Witness, turn};
+use serde_json::json;
+
+use crate::real::mistakes::{Scene, make_every_mistake};
+
+/// Each container's ID, and how often it has restarted.
+fn containers(cluster: &Cluster) -> String {
+    cluster.kubectl("get pods -A -o jsonpath={..containerID}{..restartCount}").ok()
+}
+
+#[test]
+#[ignore = "long"]
+fn the_last_releases_cluster_is_taken_over_under_load_and_refuses_every_mistake() {
+    let _turn = turn();
+    let released = std::env::var("KUBESTEAD_LAST_RELEASE").expect("scripts/soak builds the last release");
+    let mut scene = Scene::new(released, 3);
+    let mut witness = Witness::start(&scene.cluster, "cp-1");
+    let (pids, before) = (scene.cluster.pids(), containers(&scene.cluster));
+
+    scene.cluster.program = crate::program().into();
+    assert!(scene.cluster.apply().contains(&"reconfigure-node cp-1".into()));
+    assert_eq!(scene.cluster.plan(), [""; 0]);
+    let restarted = scene.cluster.restarted_since(&pids);
+    assert!(restarted.iter().all(|unit| unit.ends_with("agent") || unit.ends_with("balancer")), "{restarted:?}");
+    assert_eq!(containers(&scene.cluster), before);
+    witness.assert_unharmed(&scene.cluster, 0);
+
+    make_every_mistake(&mut scene);
+    witness.assert_unharmed(&scene.cluster, 0);
+}
+
+#[test]
+#[ignore = "long"]
+fn a_lost_cluster_gives_way_to_one_with_new_keys() {
+    let _turn = turn();
+    let cluster = crate::cluster(json!({}));
+    cluster.apply();
+    let (old, lock) = (cluster.secrets(), std::fs::read(cluster.path("cluster.lock")).unwrap());
+    cluster.run(&["destroy", "--yes"]).ok();
+    cluster.write("cluster.lock", lock);
+    cluster.run(&["apply", "--yes"]).fails(1, &["--start-over"]);
+    cluster.run(&["apply", "--yes", "--start-over"]).fails(0, &["secrets are now in"]);
+    let new = cluster.secrets();
+    assert!(new.cluster_id != old.cluster_id && new.signing_keys != old.signing_keys);
+    // Repeated, as after a kill, it leaves the new cluster alone.
+    assert_eq!(cluster.describe(&cluster.run(&["apply", "--yes", "--start-over", "-o", "json"]).json()), [""; 0]);
+}

@@ -1,0 +1,100 @@
+//! Commands with a job of their own. They work from the file that was last applied, so they make no edit that is still
+//! waiting in the user's file.
+
+use serde_json::Value;
+
+use crate::record::{self, Recorded};
+use crate::{Action, Desired, Observed, Orders, Plan, Refusal, safeguards};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Job {
+    /// `rotate`, which needs every node to be as the file says.
+    Keys,
+    /// `kubeconfig --revoke`.
+    Admins,
+    /// `replace` and `etcd rebuild`, which change no node but those that they name.
+    Nodes,
+    Restore,
+}
+
+impl Job {
+    /// The job that a command's orders give it, if any.
+    pub fn of(orders: &Orders, restores: bool) -> Option<Self> {
+        if restores {
+            Some(Self::Restore)
+        } else if orders.revoke_admins {
+            Some(Self::Admins)
+        } else if !orders.rotate.is_empty() {
+            Some(Self::Keys)
+        } else if !orders.replace.is_empty() || !orders.rebuild.is_empty() {
+            Some(Self::Nodes)
+        } else {
+            None
+        }
+    }
+}
+
+/// Whether a restore goes onto other machines, because some that were applied are lost and the file names others.
+fn moves_house(desired: &Desired, observed: &Observed, recorded: &Recorded) -> bool {
+    let Some(applied) = recorded.named_like(&desired.cluster) else { return true };
+    let machines = |cluster: &kubestead_spec::cluster::Cluster| -> Vec<_> {
+        cluster.nodes().into_iter().map(|node| (node.name, node.host.cloned())).collect()
+    };
+    let members = observed.roster.iter().flat_map(|roster| &roster.members);
+    let has_lost = members.filter(|(_, member)| !member.joined).any(|(name, _)| observed.spec(name).is_none());
+    has_lost && machines(&applied) != machines(&desired.cluster)
+}
+
+/// The cluster file that a job works from, or None where that is the one at hand. `at_hand` is the latter, as written.
+pub fn file(desired: &Desired, observed: &Observed, at_hand: &Value) -> Result<Option<Value>, Refusal> {
+    let (Some(job), Some(recorded)) = (desired.orders.job, &observed.recorded) else { return Ok(None) };
+    crate::ownership(desired, observed)?;
+    safeguards::require_own_hosts(&desired.cluster, observed)?;
+    safeguards::require_current(desired, observed, None)?;
+    if desired.cluster.is_pulled() || (job == Job::Restore && moves_house(desired, observed, recorded)) {
+        return Ok(None);
+    }
+    if recorded.cluster.is_none() {
+        let cause = "this release of Kubestead cannot read the cluster file that was last applied";
+        return Err(Refusal::new(cause, "nothing was changed; run `kubestead apply` first"));
+    }
+    let mut file = recorded.applied.file.clone();
+    // These say how the user logs in, and which authority is to come next. Neither is an edit to the cluster.
+    if desired.cluster.spec.provider.borrows() {
+        file["spec"]["provider"] = at_hand["spec"]["provider"].clone();
+    }
+    match &at_hand["spec"]["pki"]["ca"] {
+        Value::Null => drop(file["spec"].get_mut("pki").and_then(Value::as_object_mut).map(|pki| pki.remove("ca"))),
+        authority => file["spec"]["pki"]["ca"] = authority.clone(),
+    }
+    Ok(Some(file))
+}
+
+/// Refuses a job that could not be done without an edit beside it.
+pub(crate) fn require_no_edit(desired: &Desired, observed: &Observed, plan: &Plan) -> Result<(), Refusal> {
+    let job = desired.orders.job;
+    let revision = observed.recorded.as_ref().and_then(|recorded| recorded.applied.revision.as_ref());
+    let has_other_files = revision.is_some_and(|revision| revision.files != record::named_files(desired));
+    if has_other_files && matches!(job, Some(Job::Keys | Job::Admins | Job::Nodes)) {
+        return Err(Refusal::new(
+            "a file that the cluster file names has changed since the last `apply`, and nodes would get it",
+            "nothing was changed; run `kubestead apply` first, or put the file back",
+        ));
+    }
+    let is_edit = |action| {
+        matches!(action, Action::DeleteMachine | Action::WipeHost | Action::RemoveNode | Action::ResizeMachine)
+    };
+    let upgrades = observed.versions().any(|running| !desired.cluster.spec.version.admits(running));
+    let is_unfinished = match job {
+        Some(Job::Keys) => upgrades || plan.steps().any(|step| is_edit(step.action)),
+        Some(Job::Admins) => upgrades,
+        Some(Job::Nodes | Job::Restore) | None => false,
+    };
+    if is_unfinished {
+        return Err(Refusal::new(
+            "the last `apply` has not finished changing the nodes, and keys change only on a settled cluster",
+            "nothing was changed; run `kubestead apply` first",
+        ));
+    }
+    Ok(())
+}

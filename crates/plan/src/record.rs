@@ -1,0 +1,132 @@
+//! The two records that tie a folder to its cluster: the cluster's of what was last applied, and the lock's of which
+//! cluster and revision the folder belongs to.
+
+use std::collections::BTreeMap;
+
+use kubestead_spec::Digest;
+use kubestead_spec::applied::{Applied, Checkout, Revision};
+use kubestead_spec::cluster::{self, Cluster, Provider};
+use kubestead_spec::lock::{Basis, Founded, Lock};
+use serde_json::{Value, json};
+
+use crate::{Desired, Observed};
+
+/// The cluster's record, as a run has found it.
+#[derive(Debug, Clone)]
+pub struct Recorded {
+    pub applied: Applied,
+    /// None where this release cannot read the recorded file.
+    pub cluster: Option<Cluster>,
+    /// Whether git's history of the folder at hand contains what was applied.
+    pub is_in_history: bool,
+}
+
+impl Recorded {
+    pub fn new(applied: Applied) -> Self {
+        let cluster = cluster::load("", applied.file.to_string().as_bytes()).ok().map(|file| file.cluster);
+        Self { applied, cluster, is_in_history: false }
+    }
+
+    pub fn is_protected(&self) -> bool {
+        self.applied.file["spec"]["protected"] == true
+    }
+
+    /// The recorded file, with the names that its hosts have in another, so that the two can be compared.
+    pub fn named_like(&self, other: &Cluster) -> Option<Cluster> {
+        let hosts: BTreeMap<_, _> =
+            other.nodes().into_iter().filter_map(|node| Some((node.name, node.host?.login()))).collect();
+        let mut cluster = self.cluster.clone()?;
+        cluster.name_hosts(&hosts);
+        Some(cluster)
+    }
+
+    /// Whether the folder at hand would apply just what was applied last.
+    pub fn is_equal(&self, desired: &Desired, observed: &Observed) -> bool {
+        let has_same_files =
+            |revision: &Revision| revision.files == named_files(desired) && revision.addons == observed.addon_files;
+        self.applied.revision.as_ref().is_some_and(has_same_files)
+            && self.named_like(&desired.cluster).as_ref() == Some(&desired.cluster)
+    }
+
+    /// Whether a lock says that its folder has seen this revision.
+    pub fn is_known_to(&self, lock: &Lock) -> bool {
+        let (Some(revision), Some(basis)) = (&self.applied.revision, &lock.revision) else { return false };
+        basis.id == revision.id || basis.parent.as_ref() == Some(&revision.id)
+    }
+}
+
+/// The hash of the files that the cluster file names. The CA's are left out, since they may go once the secrets hold it.
+pub fn named_files(desired: &Desired) -> Digest {
+    let named = desired.cluster.named_files().into_iter().filter(|(field, _)| !field.starts_with("spec.pki."));
+    let contents: Vec<_> = named.map(|(_, name)| desired.files.get(name).map(|content| content.expose())).collect();
+    Digest::of(json!(contents).to_string().as_bytes())
+}
+
+/// What a run has to say of a new revision.
+pub struct Author {
+    pub id: String,
+    pub by: String,
+    pub checkout: Option<Checkout>,
+}
+
+/// Whether a run's record is a new revision, which every other folder is behind. Only `kubestead apply` makes one.
+pub fn needs_revision(desired: &Desired, observed: &Observed) -> bool {
+    let is_apply = desired.orders.job.is_none() && desired.orders.last.is_none();
+    is_apply && !observed.recorded.as_ref().is_some_and(|recorded| recorded.is_equal(desired, observed))
+}
+
+/// The record once this file is in force. `author` is given where that needs a revision.
+pub fn next(desired: &Desired, observed: &Observed, file: Value, author: Option<Author>) -> Applied {
+    let old = observed.recorded.as_ref();
+    let has_file = |old: &&Recorded| old.named_like(&desired.cluster).as_ref() == Some(&desired.cluster);
+    if let Some(old) = old.filter(has_file).filter(|_| author.is_none()) {
+        return old.applied.clone();
+    }
+    let revision = author.map(|Author { id, by, checkout }| Revision {
+        id,
+        by,
+        at: observed.at,
+        files: named_files(desired),
+        addons: observed.addon_files,
+        checkout,
+    });
+    Applied {
+        serial: old.map_or(0, |old| old.applied.serial) + 1,
+        file,
+        revision: revision.or_else(|| old?.applied.revision.clone()),
+    }
+}
+
+/// Where a file's cluster is, for messages.
+pub fn place(cluster: &Cluster) -> String {
+    match &cluster.spec.provider {
+        Provider::Local(_) => "in local containers".into(),
+        Provider::Host(_) => "on the machine that ran the command".into(),
+        Provider::Hetzner(hetzner) => format!("at Hetzner Cloud in {}", hetzner.location),
+        Provider::Aws(aws) => format!("at AWS in {}", aws.region),
+        Provider::Ssh(_) | Provider::Pull(_) => {
+            let hosts = cluster.spec.control_plane.hosts.iter().flatten();
+            let addresses: Vec<&str> = hosts.map(|host| host.address.as_str()).collect();
+            if addresses.is_empty() { "on this host".into() } else { format!("on {}", addresses.join(", ")) }
+        }
+    }
+}
+
+/// The lock of a folder whose cluster has been founded, and is about to get this record.
+pub fn lock(desired: &Desired, observed: &Observed, applied: &Applied) -> Lock {
+    let mut lock = desired.lock.clone();
+    lock.founded = desired.secrets.as_ref().map(|secrets| Founded {
+        name: secrets.cluster_name.clone(),
+        id: secrets.cluster_id,
+        place: place(&desired.cluster),
+    });
+    let before = observed.recorded.as_ref().and_then(|recorded| recorded.applied.revision.as_ref());
+    // Another command has not compared the add-ons, so it cannot say that the folder has caught up.
+    if let Some(revision) = applied.revision.as_ref().filter(|_| desired.orders.job.is_none())
+        && lock.revision.as_ref().is_none_or(|basis| basis.id != revision.id)
+    {
+        let parent = before.map(|before| before.id.clone()).filter(|id| *id != revision.id);
+        lock.revision = Some(Basis { id: revision.id.clone(), parent });
+    }
+    lock
+}

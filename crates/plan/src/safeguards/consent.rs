@@ -1,0 +1,160 @@
+//! Data goes only by name, and not at all while the cluster is protected.
+
+use std::collections::BTreeMap;
+use std::fmt::Write as _;
+
+use kubestead_spec::Name;
+use kubestead_spec::resource::annotation;
+
+use super::Storage;
+use crate::{Action, Desired, Detail, Disruption, MachineState, Observed, Refusal, Step};
+
+/// More of a node's volumes and pods than this are counted, not listed.
+const LISTED: usize = 20;
+
+/// Something that some steps would give up for good.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Loss {
+    /// As `--delete` takes it.
+    pub title: String,
+    pub contents: Vec<String>,
+    /// A balancer's address is not data, so `protected` does not cover it.
+    is_data: bool,
+}
+
+pub fn is_protected(desired: &Desired, observed: &Observed) -> bool {
+    desired.cluster.spec.protected || observed.recorded.as_ref().is_some_and(|recorded| recorded.is_protected())
+}
+
+/// The nodes with a disk that these steps take out of the cluster, each with whether the steps erase that disk.
+pub fn nodes_at_stake(observed: &Observed, steps: &[&Step]) -> BTreeMap<Name, bool> {
+    let mut nodes = BTreeMap::<Name, bool>::new();
+    for step in steps {
+        let erases = matches!(step.action, Action::DeleteMachine | Action::WipeHost);
+        let leaves =
+            step.action == Action::RemoveNode || (step.action == Action::DrainNode && step.detail == Detail::Leaving);
+        let Some(node) = step.node().filter(|_| erases || leaves) else { continue };
+        if observed.machines.get(&node).is_some_and(|machine| !matches!(machine.state, MachineState::Blank)) {
+            *nodes.entry(node).or_default() |= erases;
+        }
+    }
+    nodes
+}
+
+fn may_have_had_pods(observed: &Observed, node: &Name) -> bool {
+    match (observed.report(node), &observed.roster) {
+        (Some(report), _) => report.proven,
+        (None, Some(roster)) => roster.members.contains_key(node) || roster.banned().contains(node),
+        (None, None) => true,
+    }
+}
+
+/// What these steps would give up. `storage` is the reason where the API cannot list it.
+pub fn losses(desired: &Desired, observed: &Observed, steps: &[&Step], storage: &Result<Storage, String>) -> Vec<Loss> {
+    let mut losses = Vec::new();
+    for (node, erases) in nodes_at_stake(observed, steps) {
+        let contents = match storage {
+            Ok(storage) => storage.on(&node, observed),
+            Err(reason) if erases && may_have_had_pods(observed, &node) => {
+                vec![format!("whatever is on its disk, since its volumes cannot be listed: {reason}")]
+            }
+            Err(_) => Vec::new(),
+        };
+        if !contents.is_empty() {
+            losses.push(Loss { title: format!("Node/{node}"), contents, is_data: true });
+        }
+    }
+    let drops_balancer =
+        desired.cluster.spec.load_balancer.is_none() && steps.iter().any(|step| step.action == Action::UpdateBalancer);
+    let address = observed.site.as_ref().and_then(|site| site.balancer.as_ref()?.address.as_ref());
+    if let Some(address) = address.filter(|_| drops_balancer) {
+        losses.push(Loss {
+            title: format!("LoadBalancer/{}", desired.cluster.name()),
+            contents: vec![format!("the public address {address}, which the cloud does not give back")],
+            is_data: false,
+        });
+    }
+    losses
+}
+
+fn describe(losses: &[&Loss]) -> String {
+    let mut text = String::new();
+    for Loss { title, contents, .. } in losses {
+        let _ = write!(text, "\n  {title} has");
+        for content in contents.iter().take(LISTED) {
+            let _ = write!(text, "\n    {content}");
+        }
+        if contents.len() > LISTED {
+            let _ = write!(text, "\n    and {} more", contents.len() - LISTED);
+        }
+    }
+    text
+}
+
+/// How whoever drives this run can name these losses.
+fn way_to_name(desired: &Desired, losses: &[&Loss]) -> String {
+    let titles: Vec<&str> = losses.iter().map(|loss| loss.title.as_str()).collect();
+    match (&desired.orders.last, desired.cluster.is_pulled()) {
+        (None, _) => format!("pass --delete {}", titles.join(" --delete ")),
+        (Some(_), true) => format!("list {} in provider.pull.delete", titles.join(", ")),
+        (Some(_), false) => format!(
+            "run `kubectl annotate --overwrite clusters.kubestead.dev {} {}={}`",
+            desired.cluster.name(),
+            annotation::DELETE,
+            titles.join(",")
+        ),
+    }
+}
+
+/// What else these steps destroy. Each of these has been named already, or is a command's very purpose.
+fn other_destruction(observed: &Observed, steps: &[&Step]) -> Vec<String> {
+    let mut destroyed = Vec::new();
+    for step in steps.iter().filter(|step| step.disruption == Disruption::Destroy) {
+        if step.action.is_for_addon() {
+            destroyed.push(format!("the data of the add-on {}", step.target));
+        } else if step.action == Action::DeleteVolume {
+            destroyed.push(step.target.clone());
+        }
+    }
+    let restores = steps.iter().any(|step| step.action == Action::StopMember);
+    if restores && observed.reports().any(|(_, report)| report.has_etcd_data) {
+        destroyed.push("all that etcd has stored since the backup".into());
+    }
+    destroyed
+}
+
+/// Refuses steps that would lose what the user has not named, or any data of a protected cluster.
+pub fn require_consent(
+    desired: &Desired,
+    observed: &Observed,
+    steps: &[&Step],
+    losses: &[Loss],
+) -> Result<(), Refusal> {
+    let unnamed: Vec<&Loss> = losses.iter().filter(|loss| !desired.orders.may_delete(&loss.title)).collect();
+    let data: Vec<&Loss> = losses.iter().filter(|loss| loss.is_data).collect();
+    let others: String = other_destruction(observed, steps).iter().map(|what| format!("\n  {what}")).collect();
+    if is_protected(desired, observed) && !desired.orders.unprotect && !(data.is_empty() && others.is_empty()) {
+        let name = desired.cluster.name();
+        let by = if desired.cluster.spec.protected { "" } else { " by the file that was last applied" };
+        let lift = match desired.orders.last {
+            None => "pass --unprotect",
+            Some(_) => "first apply `protected: false` with no other edit",
+        };
+        let and_name =
+            if unnamed.is_empty() { String::new() } else { format!(", and {}", way_to_name(desired, &unnamed)) };
+        return Err(Refusal::new(
+            format!("the cluster {name} is protected{by}, and this would destroy data:{}{others}", describe(&data)),
+            format!("if you mean it, {lift}{and_name}"),
+        ));
+    }
+    if unnamed.is_empty() {
+        return Ok(());
+    }
+    Err(Refusal::new(
+        format!("this would lose the following for good:{}", describe(&unnamed)),
+        format!(
+            "to keep it, leave that in the cluster or move its data first; to let it go, {}",
+            way_to_name(desired, &unnamed)
+        ),
+    ))
+}

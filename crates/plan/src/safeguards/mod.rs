@@ -1,0 +1,9 @@
+//! What stands between a user's mistake and the cluster's data. Each refusal comes before any change.
+
+mod consent;
+mod folder;
+mod holdings;
+
+pub use self::consent::{Loss, is_protected, losses, nodes_at_stake, require_consent};
+pub use self::folder::{founded, require_current, require_destroyable, require_found, require_own_hosts, starts_over};
+pub use self::holdings::Storage;

@@ -1,0 +1,67 @@
+//! A command does its own job, and no other edit.
+
+use kubestead_plan::{Action, Orders};
+
+use super::desk::{Command, Desk};
+use super::{WITH_DB, edited};
+use crate::world::name;
+
+const JOBS: [Command; 5] =
+    [Command::Replace, Command::Rotate, Command::Rebuild, Command::RevokeAdmins, Command::Restore];
+/// It drops an empty worker, adds a pool, and changes a flag.
+const EDIT: &str = "controlPlane: {count: 3}, pools: [{name: web}, {name: db}, {name: new}], kubelet: {flags: {v: 4}}";
+
+fn has_worker(desk: &Desk) -> bool {
+    desk.world.observed.report(&name("demo-web-2")).is_some()
+}
+
+#[test]
+fn an_edit_that_has_not_been_applied_is_left_to_apply() {
+    let start = edited(EDIT);
+    for command in JOBS {
+        let mut desk = start.clone();
+        desk.run(command, Orders::default()).unwrap();
+        let has_flag = desk.world.observed.specs().any(|spec| serde_json::json!(spec).to_string().contains("\"v\":"));
+        assert!(has_worker(&desk) && desk.world.observed.machines.len() == 6 && !has_flag, "{command:?}");
+        desk.run(Command::Apply, Orders::default()).unwrap();
+        assert!(!has_worker(&desk), "{command:?}");
+    }
+}
+
+#[test]
+fn an_apply_that_was_killed_is_not_finished_by_another_command() {
+    let mut start = edited(EDIT);
+    start.record();
+    for command in JOBS {
+        let mut desk = start.clone();
+        match desk.run(command, Orders::default()) {
+            Err(refusal) => {
+                assert!(command == Command::Rotate && refusal.why.cure.contains("apply` first"), "{refusal}")
+            }
+            Ok(()) => assert!(has_worker(&desk), "{command:?}"),
+        }
+    }
+}
+
+#[test]
+fn a_node_is_replaced_in_an_unfinished_upgrade_and_no_other_changes() {
+    let mut desk = Desk::new(&format!("version: 1.33.4, {WITH_DB}"));
+    desk.world.edit(WITH_DB);
+    desk.record();
+    desk.run(Command::Replace, Orders::default()).unwrap();
+    assert!(desk.done.iter().all(|step| step.action != Action::ReconfigureNode));
+    assert!(desk.world.observed.versions().all(|version| version.minor == 33));
+}
+
+#[test]
+fn a_restore_takes_the_files_machines_once_some_are_lost_and_removes_no_live_worker() {
+    let mut desk = edited("pools: [{name: web}]");
+    ["demo-cp-2", "demo-cp-3"].into_iter().for_each(|node| desk.world.drop_out(node));
+    desk.world.desired.orders.job = Some(kubestead_plan::job::Job::Restore);
+    let (desired, observed) = (&desk.world.desired, &desk.world.observed);
+    assert_eq!(kubestead_plan::job::file(desired, observed, &serde_json::json!(desired.cluster)), Ok(None));
+    desk.world.come_back();
+    assert!(
+        !desk.world.plan().unwrap().steps().any(|step| step.target.contains("-web-") || step.target.contains("-db-"))
+    );
+}

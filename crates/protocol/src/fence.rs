@@ -1,0 +1,24 @@
+//! The lease's fencing token.
+
+/// How many times an agent has given its vote to another run than the last, since its machine booted.
+///
+/// A run that gets the same term again knows that no other run has had that vote in between. It is the body of the
+/// answer to `Request::Lease`, and zero for an answer with no body.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Term(pub u64);
+
+impl Term {
+    pub fn from_body(body: &[u8]) -> Self {
+        Self(body.try_into().map_or(0, u64::from_be_bytes))
+    }
+
+    pub fn to_body(self) -> Vec<u8> {
+        self.0.to_be_bytes().into()
+    }
+
+    /// Whether a vote has stayed with one run from the earlier term to this one. A run may upgrade an agent that does
+    /// not count terms, and is then the first holder that the new agent counts.
+    pub fn continues(self, earlier: Self) -> bool {
+        self == earlier || (earlier.0, self.0) == (0, 1)
+    }
+}
