@@ -32,8 +32,9 @@ impl Engine {
     /// Imports an image archive on every node, since any of them can be given a pod.
     pub async fn load_image(&self, archive: &Path, consent: impl FnOnce() -> Result<()>) -> Result<Vec<Name>> {
         let unreadable = |cause: String| BadInput::new(format!("cannot read {}: {cause}", archive.display()), CURE);
-        let meta =
-            File::open(archive).and_then(|file| file.metadata()).map_err(|error| unreadable(error.to_string()))?;
+        let meta = kubestead_sys::files::open_plain(archive)
+            .and_then(|file| file.metadata())
+            .map_err(|error| unreadable(error.to_string()))?;
         ensure!(meta.is_file(), unreadable("it is not a plain file".into()));
         let mut observed = self.own_machines().await?;
         // Asking every agent takes its time, and only such a pool has nodes that no provider knows.

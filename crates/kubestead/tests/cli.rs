@@ -93,6 +93,7 @@ fn a_fifo_is_refused_wherever_a_file_is_expected() {
         user.with_edit(edit, |user| user.run(&["plan"]).fails(2, &["a FIFO", "cluster.yaml:"]));
     }
     user.run(&["validate", "-f", "fifo"]).fails(2, &["a FIFO"]);
+    user.run(&["image", "load", "fifo", "--yes"]).fails(2, &["a FIFO"]);
     user.run(&["restore", "./fifo", "--yes"]).fails(2, &["a FIFO"]);
 }
 

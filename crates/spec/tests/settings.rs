@@ -77,6 +77,13 @@ fn a_field_that_a_wider_flag_would_hide_is_refused() {
         load(&format!("{narrow}, pools: [{{name: w, {wide}}}]")).unwrap();
         load(&format!("pools: [{{name: w}}, {{name: other, {wide}}}], {node}")).unwrap();
     }
+    let with_gate = |gate: &str| {
+        format!(
+            "kubelet: {{flags: {{feature-gates: A=true}}}}, controlPlane: {{kubelet: {{featureGates: {{{gate}: false}}}}}}"
+        )
+    };
+    refused(&with_gate("A"), &["A would have no effect"]);
+    load(&with_gate("B")).unwrap();
 }
 
 #[test]

@@ -66,7 +66,10 @@ pub fn next_spec(
     member: &Member,
     part: Part,
 ) -> Result<NodeSpec, Refusal> {
-    let api_servers = observed.specs().filter(|spec| spec.components.api_server.is_some()).collect();
+    let api_servers = match node.is_control_plane() {
+        true => observed.specs().filter(|spec| spec.components.api_server.is_some()).collect(),
+        false => Vec::new(),
+    };
     partial_spec(desired, release, node, member, part, &Running { own: observed.spec(&node.name), api_servers })
 }
 
@@ -74,7 +77,7 @@ pub fn next_spec(
 #[derive(Default)]
 pub(crate) struct Running<'a> {
     pub own: Option<&'a NodeSpec>,
-    /// The specs of all nodes that run an API server.
+    /// The specs of all nodes that run an API server. A worker's spec depends on none of them.
     pub api_servers: Vec<&'a NodeSpec>,
 }
 

@@ -11,6 +11,7 @@ use crate::{Invalid, layout};
 
 /// Linux starts no program with a longer argument.
 const MAX_ARGUMENT_BYTES: usize = 128 << 10;
+const GATES: &str = "feature-gates";
 
 /// Returns every value that is no block, by its dotted path.
 fn leaves<'a>(prefix: &str, config: &'a Map<String, Value>) -> Vec<(String, &'a Value)> {
@@ -108,8 +109,26 @@ fn ignored_flags(path: &str, component: Component, tuning: &Tuning, faults: &mut
     }
 }
 
+/// The kubelet's gates go into its configuration file, and it prefers those of `--feature-gates`.
+fn hidden_gates(wider: &Layer<'_>, narrower: &Layer<'_>, faults: &mut Faults) {
+    let Some((wide, narrow)) = wider.tuning(Component::Kubelet).zip(narrower.tuning(Component::Kubelet)) else {
+        return;
+    };
+    let Some(flag) = wide.flags.get(GATES).filter(|_| !narrow.flags.contains_key(GATES)) else { return };
+    for (gate, _) in flag.joined().split(',').filter_map(|item| item.trim().split_once('=')) {
+        if narrow.feature_gates.contains_key(gate) {
+            faults.add(
+                format!("{}.kubelet.featureGates.{gate}", narrower.path),
+                format!("{gate} would have no effect, because {}.kubelet.flags.{GATES} overrides it", wider.path),
+                "use `featureGates` in both places",
+            );
+        }
+    }
+}
+
 /// A component prefers a flag to its field, so a narrower field could not win over a wider flag.
 fn hidden_fields(wider: &Layer<'_>, narrower: &Layer<'_>, faults: &mut Faults) {
+    hidden_gates(wider, narrower, faults);
     for (component, tuning) in narrower.components.iter().filter(|(_, tuning)| !tuning.config.is_empty()) {
         let Some(flags) = wider.tuning(*component).map(|wider| &wider.flags) else { continue };
         let block = tuning_field(*component);
