@@ -2,14 +2,17 @@
 
 use std::collections::BTreeMap;
 use std::sync::{Mutex, MutexGuard};
+use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
-use kubestead_kubeapi::{APPLY, Client, JSON, Method};
+use kubestead_kubeapi::{APPLY, Client, JSON, Method, refusal};
 use kubestead_spec::ClusterId;
 use kubestead_spec::Locked;
 use serde_json::{Value, json};
+use tokio::time::{Instant, sleep};
 
 use crate::Id;
+use crate::faults::Immutable;
 
 pub(crate) const MANAGER: &str = "kubestead-addons";
 /// The annotation with the cluster's ID, on what an add-on has made or adopted.
@@ -26,10 +29,43 @@ pub struct Api {
 }
 
 /// Where an object is, or would be.
+#[derive(Clone)]
 pub(crate) struct Place {
     /// With no namespace where its kind has none.
     pub id: Id,
     pub path: String,
+}
+
+/// An object as the cluster has it now.
+#[derive(Clone)]
+pub(crate) struct Found {
+    pub place: Place,
+    pub live: Value,
+}
+
+impl Found {
+    pub fn id(&self) -> &Id {
+        &self.place.id
+    }
+
+    /// Whether the cluster deletes the other object together with this one.
+    pub fn is_owner_of(&self, other: &Self) -> bool {
+        let mut owners = other.live["metadata"]["ownerReferences"].as_array().into_iter().flatten();
+        owners.any(|owner| owner["uid"] == self.live["metadata"]["uid"])
+    }
+}
+
+impl Place {
+    /// The body, with the namespace that an object in this place has.
+    fn fit(&self, body: &Value) -> Value {
+        let mut body = body.clone();
+        if !self.id.namespace.is_empty() {
+            body["metadata"]["namespace"] = self.id.namespace.as_str().into();
+        } else if let Some(metadata) = body["metadata"].as_object_mut() {
+            metadata.shift_remove("namespace");
+        }
+        body
+    }
 }
 
 fn prefix(version: &str) -> String {
@@ -106,20 +142,24 @@ impl Api {
         Ok(None)
     }
 
-    pub(crate) async fn live(&self, id: &Id) -> Result<Option<(Place, Value)>> {
+    pub(crate) async fn live(&self, id: &Id) -> Result<Option<Found>> {
         let Some(place) = self.find(id).await? else { return Ok(None) };
-        Ok(self.client.get(&place.path).await?.map(|live| (place, live)))
+        Ok(self.client.get(&place.path).await?.map(|live| Found { place, live }))
     }
 
-    /// Whether data would go with an object: its own, or that of a volume claim which its controller has made for it.
-    pub(crate) async fn is_guarded(&self, id: &Id, live: &Value) -> Result<bool> {
-        if !id.is_custom() {
-            return Ok(id.holds_data(live));
-        }
-        let within = if id.namespace.is_empty() { String::new() } else { format!("/namespaces/{}", id.namespace) };
-        let claims = self.client.list(&format!("/api/v1{within}/persistentvolumeclaims")).await?;
-        let mut owners = claims.iter().flat_map(|claim| claim["metadata"]["ownerReferences"].as_array()).flatten();
-        Ok(owners.any(|owner| owner["uid"] == live["metadata"]["uid"]))
+    /// Lists the objects of a built-in kind in all namespaces.
+    pub(crate) async fn all(&self, version: &str, kind: &str, plural: &str) -> Result<Vec<Found>> {
+        let group = version.rsplit_once('/').map_or("", |(group, _)| group);
+        let found = |mut live: Value| {
+            let text = |key: &str| live["metadata"][key].as_str().unwrap_or_default().to_owned();
+            let id = Id { group: group.into(), kind: kind.into(), namespace: text("namespace"), name: text("name") };
+            let path = format!("{}/namespaces/{}/{plural}/{}", prefix(version), id.namespace, id.name);
+            // The items of a list lack these two.
+            live["apiVersion"] = version.into();
+            live["kind"] = kind.into();
+            Found { place: Place { id, path }, live }
+        };
+        Ok(self.client.list(&format!("{}/{plural}", prefix(version))).await?.into_iter().map(found).collect())
     }
 
     /// A copy that somebody has made of one of ours has the stamp, but not our field manager.
@@ -129,12 +169,31 @@ impl Api {
 
     /// Returns the object as it is afterwards, or would be. `query` names the field manager.
     pub(crate) async fn patch(&self, place: &Place, body: &Value, query: &str) -> Result<Value> {
-        let mut body = body.clone();
-        match place.id.namespace.as_str() {
-            "" => drop(body["metadata"].as_object_mut().map(|metadata| metadata.shift_remove("namespace"))),
-            namespace => body["metadata"]["namespace"] = namespace.into(),
+        self.client.send(Method::PATCH, &format!("{}?{query}", place.path), APPLY, &place.fit(body)).await
+    }
+
+    /// Returns an existing object as a patch would leave it. It changes nothing.
+    ///
+    /// The API has no code for an immutable field. So a patch that is invalid, of an object that would be valid if it
+    /// were new, fails with [`Immutable`].
+    pub(crate) async fn try_patch(&self, place: &Place, body: &Value, query: &str) -> Result<Value> {
+        let error = match self.patch(place, body, &format!("{query}&dryRun=All")).await {
+            Err(error) if refusal(&error) == Some(422) => error,
+            other => return other,
+        };
+        self.require_valid(place, body).await?;
+        Err(Immutable::new(&place.id, &error).into())
+    }
+
+    /// Fails if the API would call this object invalid as a new one. It changes nothing.
+    pub(crate) async fn require_valid(&self, place: &Place, body: &Value) -> Result<()> {
+        let collection = place.path.rsplit_once('/').map_or("", |(collection, _)| collection);
+        let path = format!("{collection}?dryRun=All&fieldValidation=Strict");
+        match self.client.send(Method::POST, &path, JSON, &place.fit(body)).await {
+            // The API validates before it finds the name taken, or the quota used up by the object of that name.
+            Err(error) if !matches!(refusal(&error), Some(403 | 409)) => Err(error),
+            _ => Ok(()),
         }
-        self.client.send(Method::PATCH, &format!("{}?{query}", place.path), APPLY, &body).await
     }
 
     /// Gives this very object some annotations, and takes none of its fields.
@@ -144,12 +203,29 @@ impl Api {
         self.patch(place, &body, &format!("fieldManager={MANAGER}&force=true")).await.map(drop)
     }
 
-    /// This very object, and what it owns.
-    pub(crate) async fn delete(&self, place: &Place, live: &Value) -> Result<()> {
-        ensure!(self.owns(live), "{} is not ours", place.id);
+    /// Deletes this very object, and what it owns.
+    pub(crate) async fn delete(&self, found: &Found) -> Result<()> {
+        ensure!(self.owns(&found.live), "{} is not ours", found.id());
         // A Job would otherwise leave its pods behind.
-        let options = json!({"preconditions": {"uid": live["metadata"]["uid"]}, "propagationPolicy": "Background"});
-        let deleted = self.client.write(("DELETE", place.path.clone(), JSON, options)).await;
-        deleted.map_err(|error| anyhow!("cannot delete {}: {}", place.id, error.root_cause()))
+        self.send_deletion(found, "Background").await
+    }
+
+    /// The caller must have made sure that the object is ours.
+    pub(crate) async fn send_deletion(&self, found: &Found, propagation: &str) -> Result<()> {
+        let options =
+            json!({"preconditions": {"uid": found.live["metadata"]["uid"]}, "propagationPolicy": propagation});
+        let deleted = self.client.write(("DELETE", found.place.path.clone(), JSON, options)).await;
+        deleted.map_err(|error| anyhow!("cannot delete {}: {}", found.id(), error.root_cause()))
+    }
+
+    /// Returns whether the object has gone by the deadline.
+    pub(crate) async fn await_gone(&self, place: &Place, deadline: Instant) -> Result<bool> {
+        while self.client.get(&place.path).await?.is_some() {
+            if Instant::now() >= deadline {
+                return Ok(false);
+            }
+            sleep(Duration::from_millis(200)).await;
+        }
+        Ok(true)
     }
 }

@@ -1,4 +1,4 @@
-//! A chart as a real release: comparing it, installing or upgrading it, and keeping Helm from deleting what must stay.
+//! A chart as a real release: comparing it, and installing or upgrading it.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -6,20 +6,22 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use futures::stream::{self, StreamExt};
-use kubestead_kubeapi::MERGE;
 use kubestead_plan::Change;
 use kubestead_plan::addons::Addon;
-use kubestead_spec::{Digest, Name, Secret, cluster};
-use kubestead_sys::process;
+use kubestead_spec::{Digest, Secret, cluster};
 use serde_json::{Map, Value, json};
+use tokio::process::Command;
 use tokio::time::{Instant, sleep};
 
-use crate::api::{MANAGER, Place, STAMP, is_applied_by};
+use crate::api::{Found, STAMP, is_going};
+use crate::faults::{Immutable, gather, shorten};
 use crate::helm::Helm;
-use crate::manifests::{creation, gather};
-use crate::{Api, Id, Object, PARALLEL, RETRYING, Record, Release, ReleaseId, State, diff};
+use crate::limits::TooLarge;
+use crate::shield::{self, Kept};
+use crate::{
+    Api, Effect, Faults, Id, Object, PARALLEL, RETRYING, Record, Release, ReleaseId, Rendered, State, diff, jobs,
+};
 
-const KEEP: &str = "helm.sh/resource-policy";
 /// Beyond an add-on's own limit, which is for each of its hooks.
 pub(crate) const SLACK: Duration = Duration::from_secs(600);
 
@@ -35,47 +37,41 @@ pub struct Chart {
     pub password: Option<Secret>,
 }
 
-/// Of the objects that Helm could delete, those that it must not: each with its state, and whether it is the release's.
-pub(crate) async fn precious(
-    api: &Api,
-    release: &Release,
-    wanted: &BTreeSet<Id>,
-) -> Result<Vec<(Id, Place, Value, bool)>> {
-    let mut found = Vec::new();
-    for object in release.all_objects()? {
-        let Some((place, live)) = api.live(&object.id).await? else { continue };
-        let is_its = release.id.has_made(&live);
-        if !is_its || wanted.contains(&place.id) || api.is_guarded(&place.id, &live).await? {
-            found.push((object.id, place, live, is_its));
-        }
+impl Chart {
+    /// The name that the chart most likely gives itself, for when Helm cannot tell.
+    pub fn likely_name(&self) -> &str {
+        let reference = self.settings.chart.as_deref().unwrap_or_default();
+        reference.trim_end_matches('/').rsplit('/').next().unwrap_or_default()
     }
-    Ok(found)
+
+    /// Runs a command that takes this chart and its values.
+    async fn run(&self, helm: &Helm, mut command: Command, addon: &Addon) -> Result<String> {
+        let archive = match &self.local {
+            Some((path, _)) => std::path::absolute(path)?,
+            None => helm.fetch(&self.settings, self.password.as_ref()).await?,
+        };
+        command.arg(archive).args(["--namespace", &addon.namespace, "--values=-"]);
+        let values = json!(self.values).to_string();
+        Helm::finish(command, values.as_bytes(), addon.timeout.duration() + SLACK).await.map_err(|error| {
+            anyhow!(diff::scrub(&format!("{error:#}"), self.secret_values.iter().flat_map(diff::texts).collect()))
+        })
+    }
+
+    /// Renders it without a cluster, so the result may differ from what is installed in the end.
+    pub async fn render_offline(&self, helm: &Helm, addon: &Addon) -> Result<Rendered> {
+        let command = helm.command(&["install", "--dry-run=client", "--output=json", addon.name.as_str()]);
+        Rendered::read(&ReleaseId::of(addon), &self.run(helm, command, addon).await?, true)
+    }
 }
 
-/// Marks those so that an upgrade passes them over. The release's own are stamped and listed, to go only by name.
-/// Returns them all, by the names that the manifest has.
-pub(crate) async fn shield(
-    api: &Api,
-    name: &Name,
-    record: &mut Record,
-    release: &Release,
-    wanted: &BTreeSet<Id>,
-) -> Result<Vec<Id>> {
-    let found = precious(api, release, wanted).await?;
-    record.inventory.extend(found.iter().filter(|(.., is_its)| *is_its).map(|(_, place, ..)| place.id.clone()));
-    record.busy = true;
-    api.save(name, record).await?;
-    for (_, place, live, is_its) in &found {
-        // Applying only annotations would drop all that an add-on of manifests has applied to it.
-        if *is_its && !is_applied_by(live, MANAGER) {
-            api.annotate(place, live, json!({KEEP: "keep", STAMP: api.cluster})).await?;
-        } else if live["metadata"]["annotations"][KEEP] != "keep" {
-            api.client
-                .write(("PATCH", place.path.clone(), MERGE, json!({"metadata": {"annotations": {KEEP: "keep"}}})))
-                .await?;
-        }
-    }
-    Ok(found.into_iter().map(|(id, ..)| id).collect())
+/// How a chart differs from the cluster.
+#[derive(Default)]
+pub struct Comparison {
+    /// Why Helm must run, if it must.
+    pub work: Option<String>,
+    pub effect: Effect,
+    /// The release that new inputs give.
+    pub rendered: Option<Rendered>,
 }
 
 /// One add-on's chart against one cluster.
@@ -85,11 +81,13 @@ pub struct Installation<'a> {
     pub chart: &'a Chart,
     /// The objects of the add-ons that are not charts.
     pub wanted: &'a BTreeSet<Id>,
+    /// Whether the user has agreed that a StatefulSet gets fewer pods although that deletes their claims.
+    pub may_lose_claims: bool,
 }
 
 impl Installation<'_> {
     pub fn id(&self) -> ReleaseId {
-        ReleaseId { namespace: self.addon.namespace.clone(), name: self.addon.name.to_string() }
+        ReleaseId::of(self.addon)
     }
 
     fn inputs(&self) -> Digest {
@@ -119,57 +117,52 @@ impl Installation<'_> {
     }
 
     async fn upgrade(&self, helm: &Helm, more: &[&str]) -> Result<String> {
-        let archive = match &self.chart.local {
-            Some((path, _)) => std::path::absolute(path)?,
-            None => helm.fetch(&self.chart.settings, self.chart.password.as_ref()).await?,
-        };
-        let (Addon { name, namespace, timeout, adopt, .. }, label) =
-            (self.addon, format!("--labels={STAMP}={}", self.api.cluster));
-        let mut command = helm.command(&["upgrade", "--install", name.as_str()]);
-        command.arg(archive).args([
-            "--namespace",
-            namespace,
-            "--create-namespace",
-            &label,
-            &format!("--timeout={timeout}"),
-        ]);
-        command
-            .args([
-                "--values=-",
-                "--reset-values",
-                "--server-side=true",
-                "--force-conflicts",
-                &format!("--take-ownership={adopt}"),
-            ])
-            .args(more);
-        let finished =
-            Helm::finish(command, json!(self.chart.values).to_string().as_bytes(), timeout.duration() + SLACK).await;
-        finished.map_err(|error| {
-            anyhow!(diff::scrub(&format!("{error:#}"), self.chart.secret_values.iter().flat_map(diff::texts).collect()))
-        })
+        let Addon { name, timeout, adopt, .. } = self.addon;
+        let mut command = helm.command(&["upgrade", "--install", name.as_str(), "--create-namespace"]);
+        command.arg(format!("--labels={STAMP}={}", self.api.cluster)).arg(format!("--timeout={timeout}"));
+        command.args(["--reset-values", "--server-side=true", "--force-conflicts"]);
+        command.arg(format!("--take-ownership={adopt}")).args(more);
+        self.chart.run(helm, command, self.addon).await
     }
 
-    /// What Helm would change in one object, which it writes by server-side apply too.
-    async fn would_change(&self, object: &Object, is_repeat: bool) -> Result<Vec<Change>> {
-        let Some(place) = self.api.place(&object.id, object.version()).await? else {
-            return Ok(vec![creation(&object.id)]);
-        };
-        let Some(live) = self.api.client.get(&place.path).await? else {
-            return Ok(Vec::from_iter((!is_repeat || !object.expires()).then(|| creation(&place.id))));
-        };
+    async fn render(&self, helm: &Helm, record: &Record) -> Result<Rendered> {
+        let printed = self.upgrade(helm, &["--dry-run=server", "--output=json"]).await?;
+        Rendered::read(&self.id(), &printed, self.is_hidden(record))
+    }
+
+    /// What Helm would change in an object that exists. It writes by server-side apply too.
+    async fn edit_effect(&self, object: &Object, Found { place, live }: &Found) -> Result<Effect> {
         let (mut body, id) = (object.body.clone(), self.id());
         body["metadata"]["labels"]["app.kubernetes.io/managed-by"] = "Helm".into();
         body["metadata"]["annotations"]["meta.helm.sh/release-name"] = id.name.into();
         body["metadata"]["annotations"]["meta.helm.sh/release-namespace"] = id.namespace.into();
-        let would_be = self.api.patch(&place, &body, "fieldManager=helm&force=true&dryRun=All").await?;
-        Ok(diff::changes(&place.id, &live, &would_be, object.hidden))
+        let would_be = self.api.try_patch(place, &body, "fieldManager=helm&force=true").await?;
+        Ok(Effect::of_edit(&place.id, live, &would_be, object.hidden))
     }
 
-    async fn differences(&self, objects: &[Object], is_repeat: bool) -> Result<Vec<Change>> {
+    /// Helm cannot change what a Job does, so such a Job is deleted first.
+    fn is_outdated_job(&self, found: &Found, edit: &Result<Effect>) -> bool {
+        found.id().is_job()
+            && self.id().has_made(&found.live)
+            && edit.as_ref().is_err_and(|error| error.is::<Immutable>())
+    }
+
+    async fn would_change(&self, object: &Object, is_repeat: bool) -> Result<Effect> {
+        let Some(place) = self.api.place(&object.id, object.version()).await? else {
+            return Ok(Effect::of_creation(&object.id));
+        };
+        let Some(live) = self.api.client.get(&place.path).await? else {
+            return Ok(if is_repeat && object.expires() { Effect::default() } else { Effect::of_creation(&place.id) });
+        };
+        let found = Found { place, live };
+        let edit = self.edit_effect(object, &found).await;
+        if !is_repeat && self.is_outdated_job(&found, &edit) { Ok(Effect::of_new_run(found.id())) } else { edit }
+    }
+
+    async fn differences(&self, objects: &[Object], is_repeat: bool) -> (Effect, Option<Faults>) {
         let outcomes: Vec<_> =
             stream::iter(objects).map(|object| self.would_change(object, is_repeat)).buffered(PARALLEL).collect().await;
-        let (changes, faults) = gather(objects.iter().zip(outcomes));
-        faults.map_or(Ok(changes), |faults| Err(faults.into()))
+        gather(objects.iter().zip(outcomes))
     }
 
     /// The objects of a release that is the one which these inputs gave.
@@ -182,16 +175,27 @@ impl Installation<'_> {
         release.filter(is_recorded).map(|release| release.objects(self.is_hidden(record))).transpose()
     }
 
-    /// Why Helm must run, if it must, and what it would change. Helm is made only to render new inputs.
-    pub async fn compare(
-        &self,
-        record: &Record,
-        helm: impl AsyncFnOnce() -> Result<Helm>,
-    ) -> Result<Option<(String, Vec<Change>)>> {
+    /// What an upgrade does with the objects that the chart no longer has.
+    async fn departures(&self, record: &Record, release: &Release, objects: &[Object]) -> Result<Effect> {
+        let kept = shield::in_upgrade(self.api, record, release, objects, self.wanted).await?;
+        let mut effect = Effect::default();
+        for old in release.all_objects()?.iter().filter(|old| objects.iter().all(|new| new.id != old.id)) {
+            let is_kept = kept.iter().any(|kept| kept.is(&old.id));
+            let fate = is_kept.then(|| "no longer in it, and kept".into());
+            effect.changes.push(Change::live(old.id.to_string(), Some("in the chart".into()), fate));
+            effect.deletes |= !is_kept;
+        }
+        Ok(effect)
+    }
+
+    /// It changes nothing. Helm is made only to render new inputs.
+    pub async fn compare(&self, record: &Record, helm: impl AsyncFnOnce() -> Result<Helm>) -> Result<Comparison> {
         let release = self.release().await?;
+        let may_fail = |faults: Faults| format!("it may fail: {faults}");
         if let Some(objects) = self.current(record, release.as_ref())? {
-            let changes = self.differences(&objects, true).await?;
-            return Ok((!changes.is_empty()).then(|| ("its objects have drifted from its release".into(), changes)));
+            let (effect, faults) = self.differences(&objects, true).await;
+            let drift = (!effect.changes.is_empty()).then(|| "its objects have drifted from its release".into());
+            return Ok(Comparison { work: faults.map(may_fail).or(drift), effect, rendered: None });
         }
         let reason = match &release {
             None => "it is not installed".into(),
@@ -200,30 +204,82 @@ impl Installation<'_> {
             Some(_) if record.inputs == Some(self.inputs()) => "its release has been changed without Kubestead".into(),
             Some(_) => "its chart or its values have changed".into(),
         };
-        let rendered = self.upgrade(&helm().await?, &["--dry-run=server", "--output=json"]).await?;
-        let rendered: Value = serde_json::from_str(&rendered).ok().context("helm has not printed a release")?;
-        let objects = self.id().objects(rendered["manifest"].as_str().unwrap_or_default(), self.is_hidden(record))?;
-        let mut changes = self.differences(&objects, false).await?;
+        let rendered = self.render(&helm().await?, record).await?;
+        let (mut effect, faults) = self.differences(&rendered.objects, false).await;
         if let Some(release) = &release {
-            let kept = precious(self.api, release, self.wanted).await?;
-            for id in release
-                .all_objects()?
-                .into_iter()
-                .map(|old| old.id)
-                .filter(|id| objects.iter().all(|new| new.id != *id))
+            effect.add(self.departures(record, release, &rendered.objects).await?);
+        }
+        Ok(Comparison { work: Some(faults.map_or(reason, may_fail)), effect, rendered: Some(rendered) })
+    }
+
+    /// Returns the Jobs that must be made anew. It fails if claims would be lost without consent.
+    async fn outdated_jobs(&self, objects: &[Object], is_repeat: bool) -> Result<Vec<Found>> {
+        let mut outdated = Vec::new();
+        for object in objects.iter().filter(|object| object.id.is_job() || object.id.is_stateful_set()) {
+            let Some(found) = self.api.live(&object.id).await? else { continue };
+            let edit = self.edit_effect(object, &found).await;
+            // Helm would write to a Job that is being deleted, and the new one would never start.
+            let is_ending = found.id().is_job() && is_going(&found.live) && self.id().has_made(&found.live);
+            if !is_repeat && (is_ending || self.is_outdated_job(&found, &edit)) {
+                outdated.push(found);
+            } else if let Ok(effect) = edit
+                && !self.may_lose_claims
             {
-                let fate = kept.iter().any(|(own, ..)| *own == id).then(|| "no longer in it, and kept".into());
-                changes.push(Change::live(id.to_string(), Some("in the chart".into()), fate));
+                effect.require_no_loss()?;
             }
         }
-        Ok(Some((reason, changes)))
+        Ok(outdated)
+    }
+
+    /// Does what must be done before Helm runs, and then runs it.
+    async fn attempt(
+        &self,
+        helm: &Helm,
+        record: &mut Record,
+        release: Option<&Release>,
+        is_repeat: bool,
+    ) -> Result<()> {
+        let objects = match self.render(helm, record).await {
+            Ok(rendered) => rendered.objects,
+            // The dry run of a first install lacks the kinds in the chart's own `crds` folder.
+            Err(error) if release.is_none() && !error.is::<TooLarge>() => Vec::new(),
+            Err(error) => return Err(error),
+        };
+        let outdated = self.outdated_jobs(&objects, is_repeat).await?;
+        let kept: Vec<Kept> = match release {
+            Some(release) => shield::in_upgrade(self.api, record, release, &objects, self.wanted).await?,
+            None => Vec::new(),
+        };
+        record.busy = true;
+        shield::raise(self.api, &self.addon.name, record, &kept).await?;
+        for job in &outdated {
+            jobs::retire(self.api, job, self.addon.timeout.duration()).await.with_context(|| job.id().to_string())?;
+        }
+        match self.upgrade(helm, &[]).await {
+            Ok(_) => Ok(()),
+            Err(error) => Err(self.explain(&error, &objects).await),
+        }
+    }
+
+    /// Helm quotes a whole object for one immutable field. That is asked only afterwards, since a hook may deal with it.
+    async fn explain(&self, error: &anyhow::Error, objects: &[Object]) -> anyhow::Error {
+        let outcomes: Vec<_> =
+            stream::iter(objects).map(|object| self.would_change(object, true)).buffered(PARALLEL).collect().await;
+        let is_immutable = |outcome: &Result<Effect>| outcome.as_ref().is_err_and(|error| error.is::<Immutable>());
+        match gather(objects.iter().zip(outcomes).filter(|(_, outcome)| is_immutable(outcome))) {
+            (_, Some(faults)) => faults.into(),
+            (_, None) => anyhow!(shorten(&format!("{error:#}"))),
+        }
     }
 
     /// Returns the release's objects. It never uninstalls, and never rolls back.
     pub async fn install(&self, record: &mut Record, helm: impl AsyncFnOnce() -> Result<Helm>) -> Result<Vec<Object>> {
-        let (name, mut release) = (&self.addon.name, self.release().await?);
-        if let Some(objects) = self.current(record, release.as_ref())?
-            && self.differences(&objects, true).await.is_ok_and(|changes| changes.is_empty())
+        let mut release = self.release().await?;
+        let current = self.current(record, release.as_ref())?;
+        let is_repeat = current.is_some();
+        if let Some(objects) = current
+            && let (effect, None) = self.differences(&objects, true).await
+            && effect.changes.is_empty()
         {
             return Ok(objects);
         }
@@ -236,52 +292,26 @@ impl Installation<'_> {
         record.releases.insert(self.id());
         record.has_secret_values = self.is_hidden(record);
         record.set(State::Pending, "a run has begun to install it");
-        (record.inputs, record.release, record.busy) = (Some(self.inputs()), None, true);
-        match &release {
-            Some(release) => drop(shield(self.api, name, record, release, self.wanted).await?),
-            None => self.api.save(name, record).await?,
-        }
-        let (started, revision) = (Instant::now(), release.map(|release| release.revision));
+        record.inputs = Some(self.inputs());
+        record.release = None;
+        let started = Instant::now();
+        let revision = |release: &Option<Release>| release.as_ref().map(|release| release.revision);
         let (upgraded, release) = loop {
-            let (upgraded, release) = (self.upgrade(&helm, &[]).await, self.release().await?);
+            let upgraded = self.attempt(&helm, record, release.as_ref(), is_repeat).await;
+            let now = self.release().await?;
             // With no new revision nothing has run, hooks least of all, and another add-on's kinds may be on their way.
-            let is_untouched = release.as_ref().map(|release| release.revision) == revision;
-            if upgraded.is_ok() || !is_untouched || started.elapsed() >= RETRYING.min(self.addon.timeout.duration()) {
-                break (upgraded, release);
+            let is_untouched = revision(&now) == revision(&release);
+            let may_pass = is_untouched && upgraded.as_ref().is_err_and(|error| !error.is::<TooLarge>());
+            if !may_pass || started.elapsed() >= RETRYING.min(self.addon.timeout.duration()) {
+                break (upgraded, now);
             }
             sleep(RETRYING / 5).await;
         };
         // Helm may have lost the API, or have been ended for taking too long.
         record.busy = release.as_ref().is_some_and(Release::is_locked);
         let release = upgraded.and(release.context("helm has stored no release"))?;
-        (record.release, record.has_secret_values) =
-            (Some((self.id(), release.revision)), !self.chart.secret_values.is_empty());
+        record.release = Some((self.id(), release.revision));
+        record.has_secret_values = !self.chart.secret_values.is_empty();
         release.objects(self.is_hidden(record))
     }
-}
-
-/// Uninstalls a release of ours, but for what must stay.
-pub(crate) async fn uninstall(
-    api: &Api,
-    helm: &Helm,
-    name: &Name,
-    record: &mut Record,
-    id: &ReleaseId,
-    wanted: &BTreeSet<Id>,
-) -> Result<()> {
-    let Some(mut release) = Release::read(api, id).await?.filter(|release| release.is_ours) else { return Ok(()) };
-    // Should it come back into the file before this has ended, Helm must make its manifest whole again.
-    record.release.take_if(|(current, _)| current == id);
-    let (staying, all, mut going) =
-        (shield(api, name, record, &release, wanted).await?, release.objects(true)?, Vec::new());
-    for object in all.iter().filter(|object| !staying.contains(&object.id)) {
-        // Helm gives up on a manifest with a kind that is no longer served.
-        going.extend(api.place(&object.id, object.version()).await?.map(|_| object.clone()));
-    }
-    if going.len() < all.len() {
-        release.reduce_to(api, &going).await?;
-    }
-    Helm::finish(helm.command(&["uninstall", &id.name, "--namespace", &id.namespace]), &[], process::QUICK + SLACK)
-        .await
-        .map(drop)
 }

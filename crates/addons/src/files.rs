@@ -10,9 +10,10 @@ use kubestead_spec::{BadInput, Digest, Invalid, Problem, Problems};
 use kubestead_sys::{files, process, store};
 use serde_json::{Map, Value};
 
-use crate::{Object, diff, yaml};
+pub use crate::walk::require_plain;
+use crate::walk::walk;
+use crate::{Object, diff, kustomization, yaml};
 
-const MAX_DEPTH: usize = 16;
 const ENCRYPTED: &str = "ENC[AES256_GCM,";
 
 /// Asked only once a file turns out to be encrypted.
@@ -36,6 +37,7 @@ fn located(title: &str, text: &str, problem: Problem) -> anyhow::Error {
 impl File {
     fn read(path: &Path, keys: Keys<'_>) -> Result<Self> {
         let title = path.display().to_string();
+        require_plain(path)?;
         let bytes = files::read_up_to(path, MAX_FILE_BYTES).with_context(|| format!("cannot read {title}"))?;
         let text = decode(&bytes).map_err(|(good, problem)| located(&title, &good, problem))?;
         let nodes = parse_all(&text).map_err(|problem| located(&title, &text, problem))?;
@@ -62,20 +64,6 @@ impl File {
     }
 }
 
-/// The files below a path, in the order of their names, without hidden ones.
-fn walk(path: &Path, depth: usize) -> Result<Vec<PathBuf>> {
-    if !path.metadata().with_context(|| format!("cannot read {}", path.display()))?.is_dir() {
-        return Ok(vec![path.into()]);
-    }
-    ensure!(depth < MAX_DEPTH, "{} is nested too deeply, or links lead in a circle", path.display());
-    Ok(files::list(path)?
-        .iter()
-        .filter(|name| !name.starts_with('.'))
-        .map(|name| walk(&path.join(name), depth + 1))
-        .collect::<Result<Vec<_>>>()?
-        .concat())
-}
-
 /// From files, and from the YAML and JSON files in folders.
 pub fn manifests(paths: &[PathBuf], namespace: &str, keys: Keys<'_>) -> Result<Vec<Object>> {
     let mut objects = Vec::new();
@@ -85,7 +73,7 @@ pub fn manifests(paths: &[PathBuf], namespace: &str, keys: Keys<'_>) -> Result<V
                 .is_some_and(|end| ["yaml", "yml", "json"].iter().any(|known| end.eq_ignore_ascii_case(known)))
         };
         let before = objects.len();
-        for path in walk(given, 0)?.iter().filter(|path| *path == given || is_data(path)) {
+        for path in walk(given)?.iter().filter(|path| *path == given || is_data(path)) {
             let is_kustomization = path.file_stem().is_some_and(|stem| stem.eq_ignore_ascii_case("kustomization"));
             ensure!(!is_kustomization, "{} is for Kustomize; name its folder in `kustomize`", path.display());
             let file = File::read(path, keys)?;
@@ -107,6 +95,7 @@ pub fn manifests(paths: &[PathBuf], namespace: &str, keys: Keys<'_>) -> Result<V
 }
 
 pub async fn kustomize(kubectl: &Path, folder: &Path, namespace: &str) -> Result<Vec<Object>> {
+    kustomization::require_plain_files(folder)?;
     let mut command = tokio::process::Command::new(kubectl);
     let built =
         process::finish(command.arg("kustomize").arg(std::path::absolute(folder)?), &[], process::QUICK * 4).await;
@@ -152,9 +141,18 @@ pub fn values(path: &Path, keys: Keys<'_>) -> Result<(Map<String, Value>, bool)>
     Ok((all, file.was_encrypted))
 }
 
+/// The files of a chart's folder without the hidden ones, or its archive.
+fn chart_paths(path: &Path) -> Result<Vec<PathBuf>> {
+    let found = walk(path)?;
+    // Helm opens this hidden file too.
+    let rules = Some(path.join(".helmignore")).filter(|rules| rules.exists());
+    found.iter().chain(&rules).try_for_each(|file| require_plain(file))?;
+    Ok(found)
+}
+
 /// A hash of a chart's folder or archive.
 pub fn chart(path: &Path) -> Result<Digest> {
-    let found = walk(path, 0)?;
+    let found = chart_paths(path)?;
     ensure!(!path.is_dir() || path.join("Chart.yaml").exists(), "{} has no Chart.yaml", path.display());
     let entry =
         |file: &PathBuf| Ok(format!("{} {}\n", store::measure(file)?.sha256, file.strip_prefix(path)?.display()));
@@ -163,8 +161,49 @@ pub fn chart(path: &Path) -> Result<Digest> {
 
 /// The files of a chart's folder by their paths in it, or an archive under an empty name. In base64.
 pub fn chart_files(path: &Path) -> Result<std::collections::BTreeMap<String, String>> {
-    let found = walk(path, 0)?.into_iter().chain(Some(path.join(".helmignore")).filter(|rules| rules.is_file()));
+    let found = chart_paths(path)?.into_iter().chain(Some(path.join(".helmignore")).filter(|rules| rules.is_file()));
     found
         .map(|file| Ok((file.strip_prefix(path)?.display().to_string(), BASE64_STANDARD.encode(std::fs::read(&file)?))))
         .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{make_fifo, write};
+
+    fn no_keys() -> Result<Keyring> {
+        bail!("no file is encrypted")
+    }
+
+    #[track_caller]
+    fn assert_refused<T>(read: Result<T>, file: &str) {
+        let error = format!("{:#}", read.err().unwrap());
+        assert!(error.contains(&format!("{file} is a FIFO")), "{error}");
+    }
+
+    #[test]
+    fn a_fifo_is_refused_where_it_would_be_read() {
+        let folder = tempfile::tempdir().unwrap();
+        let root = folder.path();
+        let read = || manifests(&[root.into()], "default", &no_keys);
+        write(&root.join("a.yaml"), "{apiVersion: v1, kind: ConfigMap, metadata: {name: a}}");
+        make_fifo(&root.join("control"));
+        assert_eq!(read().unwrap().len(), 1);
+        make_fifo(&root.join("pipe.yaml"));
+        assert_refused(read(), "pipe.yaml");
+        assert_refused(values(&root.join("pipe.yaml"), &no_keys), "pipe.yaml");
+    }
+
+    #[test]
+    fn a_fifo_in_a_chart_is_refused() {
+        for name in ["templates/pipe", ".helmignore"] {
+            let folder = tempfile::tempdir().unwrap();
+            write(&folder.path().join("Chart.yaml"), "name: site");
+            make_fifo(&folder.path().join(name));
+            assert_refused(chart(folder.path()), name);
+            assert_refused(chart_files(folder.path()), name);
+            assert_refused(chart(&folder.path().join(name)), name);
+        }
+    }
 }

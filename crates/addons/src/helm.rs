@@ -44,6 +44,13 @@ fn coordinates(chart: &cluster::Helm) -> (&str, String) {
 }
 
 impl Helm {
+    /// A Helm that reaches no cluster, whatever the user's own kubeconfig names.
+    pub fn offline(program: PathBuf, scratch: tempfile::TempDir, charts: PathBuf) -> Result<Self> {
+        let path = scratch.path().join("kubeconfig");
+        let kubeconfig = std::fs::File::create(&path)?;
+        Ok(Self { program, variables: vec![("KUBECONFIG", path.display().to_string())], kubeconfig, scratch, charts })
+    }
+
     pub(crate) fn command(&self, arguments: &[&str]) -> Command {
         let mut command = Command::new(&self.program);
         // Such as HELM_KUBECONTEXT or HELM_DRIVER, which would send it elsewhere. The user's logins to registries stay.

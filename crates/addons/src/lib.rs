@@ -4,21 +4,37 @@
 
 mod api;
 pub mod chart;
+mod claims;
+mod data;
 mod diff;
+mod effect;
+mod faults;
 pub mod files;
 pub mod helm;
+mod jobs;
+mod kustomization;
+pub mod limits;
 pub mod manifests;
 mod object;
 pub mod prune;
 mod ready;
 mod record;
 mod release;
+mod shield;
+pub mod survey;
+#[cfg(test)]
+mod testing;
+mod walk;
+mod wanted;
 mod yaml;
 
 pub use api::Api;
+pub use effect::Effect;
+pub use faults::Faults;
 pub use object::{Id, Object};
 pub use record::{Record, State, gunzip, gzip};
-pub use release::{Release, ReleaseId};
+pub use release::{Release, ReleaseId, Rendered};
+pub use wanted::Wanted;
 
 /// Requests of one add-on that are under way at once.
 const PARALLEL: usize = 8;

@@ -42,6 +42,35 @@ impl Id {
         self.is("apiextensions.k8s.io", "CustomResourceDefinition")
     }
 
+    pub(crate) fn is_claim(&self) -> bool {
+        self.is("", "PersistentVolumeClaim")
+    }
+
+    pub(crate) fn is_job(&self) -> bool {
+        self.is("batch", "Job")
+    }
+
+    pub(crate) fn is_stateful_set(&self) -> bool {
+        self.is("apps", "StatefulSet")
+    }
+
+    pub(crate) fn runs_pods(&self) -> bool {
+        matches!(
+            (self.group.as_str(), self.kind.as_str()),
+            ("", "Pod" | "ReplicationController") | ("apps" | "batch", _)
+        )
+    }
+
+    /// Whether deleting it deletes other objects: all in a namespace, or all of a kind.
+    pub(crate) fn is_container(&self) -> bool {
+        self.is_definition() || self.is("", "Namespace")
+    }
+
+    /// The same object, if its kind turns out to have no namespaces.
+    pub(crate) fn unscoped(&self) -> Self {
+        Self { namespace: String::new(), ..self.clone() }
+    }
+
     pub(crate) fn is_custom(&self) -> bool {
         self.group.contains('.') && !self.group.ends_with(".k8s.io")
     }
@@ -49,8 +78,8 @@ impl Id {
     /// Lower ones are applied first, and deleted last.
     pub(crate) fn rank(&self) -> u8 {
         match (self.group.as_str(), self.kind.as_str()) {
-            _ if self.is_definition() || self.is("", "Namespace") => 0,
-            ("", "Pod" | "ReplicationController") | ("apps" | "batch", _) => 2,
+            _ if self.is_container() => 0,
+            _ if self.runs_pods() => 2,
             // Before their pods run, these would refuse the rest.
             ("admissionregistration.k8s.io" | "apiregistration.k8s.io", _) => 4,
             _ if self.is_custom() => 3,
@@ -60,11 +89,11 @@ impl Id {
 
     /// Whether data, or objects of others, would go with this one.
     pub(crate) fn holds_data(&self, live: &Value) -> bool {
-        let takes_claims = self.is("apps", "StatefulSet")
-            && live["spec"]["persistentVolumeClaimRetentionPolicy"]["whenDeleted"] == "Delete";
+        let takes_claims =
+            self.is_stateful_set() && live["spec"]["persistentVolumeClaimRetentionPolicy"]["whenDeleted"] == "Delete";
         let is_snapshot = self.group.ends_with("snapshot.storage.k8s.io") && !self.kind.ends_with("Class");
-        let is_volume = self.is("", "PersistentVolumeClaim") || self.is("", "PersistentVolume");
-        self.rank() == 0 || is_volume || is_snapshot || takes_claims
+        let is_volume = self.is_claim() || self.is("", "PersistentVolume");
+        self.is_container() || is_volume || is_snapshot || takes_claims
     }
 }
 
@@ -160,7 +189,7 @@ impl Object {
 
     /// The cluster removes such a Job by itself, and it is not to run again for that.
     pub(crate) fn expires(&self) -> bool {
-        self.id.is("batch", "Job") && !self.body["spec"]["ttlSecondsAfterFinished"].is_null()
+        self.id.is_job() && !self.body["spec"]["ttlSecondsAfterFinished"].is_null()
     }
 }
 

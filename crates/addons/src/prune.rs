@@ -1,204 +1,172 @@
-//! What has left an add-on. Only what its record lists, and what still bears the cluster's ID, is ever deleted.
+//! Deleting what has left an add-on. Only what its record lists, and what still bears the cluster's ID, is ever deleted.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::cmp::Reverse;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use kubestead_plan::addons::{Leftover, Standing};
 use kubestead_spec::Name;
-use serde_json::Value;
-use tokio::time::{Instant, sleep};
+use kubestead_sys::process;
+use tokio::time::Instant;
 
-use crate::api::{Place, is_going};
-use crate::chart;
+use crate::api::Found;
+use crate::chart::SLACK;
 use crate::helm::Helm;
-use crate::{Api, Id, Object, Record, Release, ReleaseId, State};
+use crate::shield::{self, Kept};
+use crate::survey::{FormerRelease, Survey};
+use crate::{Api, Record, State, Wanted};
 
 /// How long finalizers get before the controller that runs them may go too.
 const FINALIZING: Duration = Duration::from_secs(30);
 
-/// All that the file has.
-#[derive(Default)]
-pub struct Wanted {
-    /// The objects of manifests and kustomizations, each with its add-on.
-    listed: BTreeMap<Id, Name>,
-    /// Those that the charts' releases have now.
-    released: BTreeMap<Id, Name>,
-    releases: BTreeSet<ReleaseId>,
-    /// Why a release's objects cannot be told. Any object may be among them, so none is left over.
-    unknown: Option<String>,
-    names: BTreeSet<Name>,
-}
-
-impl Wanted {
-    /// Under both names, since only the API knows whether a kind has namespaces, and it may not answer for this one.
-    fn spellings(name: &Name, objects: &[Object]) -> Vec<(Id, Name)> {
-        let both = |object: &Object| [object.id.clone(), Id { namespace: String::new(), ..object.id.clone() }];
-        objects.iter().flat_map(both).map(|id| (id, name.clone())).collect()
-    }
-
-    pub fn add_objects(&mut self, name: &Name, objects: &[Object]) {
-        self.names.insert(name.clone());
-        self.listed.extend(Self::spellings(name, objects));
-    }
-
-    pub async fn add_release(&mut self, api: &Api, name: &Name, id: ReleaseId) {
-        match async { Release::read(api, &id).await?.map_or(Ok(Vec::new()), |release| release.all_objects()) }.await {
-            Ok(objects) => self.released.extend(Self::spellings(name, &objects)),
-            Err(error) => self.unknown = Some(format!("{error:#}")),
-        }
-        self.names.insert(name.clone());
-        self.releases.insert(id);
-    }
-
-    pub fn listed(&self) -> BTreeSet<Id> {
-        self.listed.keys().cloned().collect()
-    }
-
-    fn holder(&self, id: &Id) -> Option<&Name> {
-        self.listed.get(id).or(self.released.get(id))
-    }
-
-    fn all(&self) -> BTreeSet<Id> {
-        self.listed.keys().chain(self.released.keys()).cloned().collect()
-    }
-}
-
-enum Fate {
-    Stays,
-    /// A namespace that the file has other things in.
-    Held,
-    /// With the reason.
-    Forgotten(String),
-    Left(Place, Value),
-}
-
-/// One add-on's record against all that the file has.
+/// One step of a plan that deletes what has left an add-on.
 pub struct Pruning<'a> {
     pub api: &'a Api,
     pub name: &'a Name,
     pub wanted: &'a Wanted,
+    /// The objects and releases that the plan has shown as going. No other does.
+    pub titles: &'a [String],
+    /// Whether the plan has said that data goes with them.
+    pub may_destroy: bool,
 }
 
 impl Pruning<'_> {
-    fn require_known(&self, record: &Record) -> Result<()> {
-        let may_lose = !record.inventory.is_empty() || !record.releases.is_subset(&self.wanted.releases);
-        self.wanted.unknown.as_ref().filter(|_| may_lose).map_or(Ok(()), |reason| Err(anyhow::anyhow!("{reason}")))
+    fn is_planned(&self, id: &impl ToString) -> bool {
+        self.titles.contains(&id.to_string())
     }
 
-    async fn fate(&self, id: &Id) -> Result<Fate> {
-        if self.wanted.holder(id) == Some(self.name) {
-            return Ok(Fate::Stays);
+    /// A claim or a finalizer may have appeared while the user was reading the plan.
+    fn require_consent(&self, survey: &Survey) -> Result<()> {
+        if self.may_destroy || self.titles.is_empty() {
+            return Ok(());
         }
-        let Some((place, live)) = self.api.live(id).await?.filter(|(_, live)| !is_going(live)) else {
-            return Ok(Fate::Forgotten("gone already".into()));
+        let is_precious = |found: &Found| survey.is_guarded(found) || survey.assessment.companions.contains(found.id());
+        let risks_data = if survey.is_whole() {
+            survey.left.iter().any(|found| survey.is_guarded(found)) || !survey.risks().is_empty()
+        } else {
+            survey.left.iter().any(|found| is_precious(found) && self.is_planned(found.id()))
         };
-        Ok(match self.wanted.holder(&place.id) {
-            Some(holder) if holder == self.name => Fate::Stays,
-            Some(holder) => Fate::Forgotten(format!("kept, for the add-on {holder}")),
-            None if !self.api.owns(&live) => Fate::Forgotten("kept, since it is not ours".into()),
-            None if id.is("", "Namespace") && self.holds_wanted(&id.name) => Fate::Held,
-            None => Fate::Left(place, live),
-        })
+        ensure!(!risks_data, "it has gained data since the plan was made, so it stays; run `kubestead plan` again");
+        Ok(())
     }
 
-    fn holds_wanted(&self, namespace: &str) -> bool {
-        self.wanted.listed.keys().any(|id| id.namespace == namespace)
-            || self.wanted.releases.iter().any(|release| release.namespace == namespace)
+    /// Lists and stamps the data that only a release or a StatefulSet ties to the add-on, before those go.
+    async fn take_over_data(&self, survey: &Survey, record: &mut Record) -> Result<()> {
+        let unstamped = survey.left.iter().chain(&survey.held).filter(|found| !self.api.owns(&found.live));
+        let kept: Vec<Kept> = unstamped.map(|found| Kept { found: found.clone(), is_own: true }).collect();
+        // One that is stamped already may have come from another add-on.
+        let unlisted = survey.assessment.made.iter().map(|claim| claim.id().clone());
+        record.inventory.extend(unlisted);
+        shield::raise(self.api, self.name, record, &kept).await
     }
 
-    /// Those of its releases that the file no longer has, each if it is there and is ours.
-    async fn former_releases(&self, record: &Record) -> Result<Vec<(ReleaseId, Option<Release>)>> {
-        let mut former = Vec::new();
-        for id in record.releases.difference(&self.wanted.releases) {
-            former.push((id.clone(), Release::read(self.api, id).await?.filter(|release| release.is_ours)));
-        }
-        Ok(former)
-    }
-
-    /// It changes nothing.
-    pub async fn compare(&self, record: &Record) -> Result<Standing> {
-        self.require_known(record)?;
-        let is_leaving = !self.wanted.names.contains(self.name)
-            && (record.state != State::Removed || (record.inventory.is_empty() && record.releases.is_empty()));
-        let mut standing = Standing { is_leaving, depends_on: record.depends_on.clone(), ..Standing::default() };
-        for (id, release) in self.former_releases(record).await? {
-            let Some(release) = release else {
-                standing.forgotten.push((id.to_string(), "gone already, or not ours".into()));
-                continue;
-            };
-            standing.leftovers.push(Leftover { title: id.to_string(), guarded: false });
-            let own = chart::precious(self.api, &release, &BTreeSet::new())
-                .await?
-                .into_iter()
-                .filter(|(.., is_its)| *is_its)
-                .map(|(_, place, ..)| place.id);
-            let unlisted = own.filter(|id| !record.inventory.contains(id) && self.wanted.holder(id).is_none());
-            standing.leftovers.extend(unlisted.map(|id| Leftover { title: id.to_string(), guarded: true }));
-        }
-        for id in &record.inventory {
-            match self.fate(id).await? {
-                Fate::Stays => {}
-                Fate::Held => standing.held.push(id.to_string()),
-                Fate::Forgotten(why) => standing.forgotten.push((id.to_string(), why)),
-                Fate::Left(place, live) => standing.leftovers.push(Leftover {
-                    title: place.id.to_string(),
-                    guarded: self.api.is_guarded(&place.id, &live).await?,
-                }),
+    /// Deletes objects of one rank, and gives their finalizers time.
+    async fn delete(&self, objects: &[&Found], record: &mut Record) -> Result<()> {
+        for object in objects {
+            // It has been stamped since the survey, or a finalizer or a hook has deleted it.
+            let now = self.api.live(object.id()).await?;
+            if let Some(now) = now.filter(|now| now.live["metadata"]["uid"] == object.live["metadata"]["uid"]) {
+                self.api.delete(&now).await?;
             }
+            record.release_object(object.id());
         }
-        Ok(standing)
-    }
-
-    async fn await_gone(&self, places: &[&Place]) -> Result<()> {
-        let started = Instant::now();
-        for place in places {
-            while self.api.client.get(&place.path).await?.is_some() && started.elapsed() < FINALIZING {
-                sleep(Duration::from_millis(200)).await;
-            }
+        let deadline = Instant::now() + FINALIZING;
+        // Only custom objects have finalizers that need what goes next.
+        for object in objects.iter().filter(|object| object.id().is_custom()) {
+            self.api.await_gone(&object.place, deadline).await?;
         }
         Ok(())
     }
 
-    /// Deletes those of `titles` that are still left over. The record goes with the last of a former add-on.
-    pub async fn run(&self, titles: &[String], helm: impl AsyncFn() -> Result<Helm>) -> Result<()> {
-        let (api, name, is_former) = (self.api, self.name, !self.wanted.names.contains(self.name));
+    /// The objects of a release that Helm must leave: those of others, and those that we delete ourselves or keep.
+    fn spared(&self, survey: &Survey, former: &FormerRelease) -> Vec<Kept> {
+        let mut spared = Vec::new();
+        for found in &former.objects {
+            let is_own = former.release.id.has_made(&found.live);
+            let is_held = survey.held.iter().any(|held| held.id() == found.id());
+            // Helm runs the delete hooks first, and then takes custom objects and their controller away together.
+            let goes_by_helm = found.id().is_custom() && self.is_planned(found.id());
+            if !is_own
+                || self.wanted.holder(found.id()).is_some()
+                || is_held
+                || (survey.is_guarded(found) && !goes_by_helm)
+            {
+                spared.push(Kept { found: found.clone(), is_own });
+            }
+        }
+        spared
+    }
+
+    async fn uninstall(
+        &self,
+        helm: &Helm,
+        former: &mut FormerRelease,
+        spared: &[Kept],
+        record: &mut Record,
+    ) -> Result<()> {
+        let release = &mut former.release;
+        // Should it come back into the file before this has ended, Helm must make its manifest whole again.
+        record.release.take_if(|(current, _)| *current == release.id);
+        record.busy = true;
+        shield::raise(self.api, self.name, record, spared).await?;
+        let all = release.objects(true)?;
+        let mut going = Vec::new();
+        for object in all.iter().filter(|object| !spared.iter().any(|kept| kept.is(&object.id))) {
+            // Helm gives up on a manifest with a kind that is no longer served.
+            if self.api.place(&object.id, object.version()).await?.is_some() {
+                going.push(object.clone());
+            }
+        }
+        if going.len() < all.len() {
+            release.reduce_to(self.api, &going).await?;
+        }
+        let command = helm.command(&["uninstall", &release.id.name, "--namespace", &release.id.namespace]);
+        Helm::finish(command, &[], process::QUICK + SLACK).await?;
+        record.releases.remove(&release.id);
+        record.busy = false;
+        Ok(())
+    }
+
+    /// Deletes those of the plan's objects that are still left over. The record goes with the last of a former add-on.
+    pub async fn run(&self, helm: impl AsyncFn() -> Result<Helm>) -> Result<()> {
+        let (api, name) = (self.api, self.name);
         let Some(mut record) = api.record(name).await? else { return Ok(()) };
-        self.require_known(&record)?;
-        if is_former {
+        let mut survey = Survey::take(api, name, &record, self.wanted).await?;
+        self.require_consent(&survey)?;
+        if survey.has_left_the_file {
             // First, so that no agent puts back what a killed run has deleted.
             record.set_objects(&[])?;
-            record.set(State::Removed, "what it brought has not all been deleted; `kubestead plan` says what stays");
+            record
+                .set(State::Removed, "it has left the file; `kubestead plan` says what stays, and how to delete that");
             api.save(name, &record).await?;
         }
-        for (id, release) in self.former_releases(&record).await? {
-            if release.is_some() {
-                ensure!(titles.contains(&id.to_string()), "{id} was not in the plan");
-                chart::uninstall(api, &helm().await?, name, &mut record, &id, &self.wanted.all()).await?;
-            }
-            record.releases.remove(&id);
-            record.busy = false;
+        if !self.titles.is_empty() {
+            self.take_over_data(&survey, &mut record).await?;
         }
-        let mut going = Vec::new();
-        for id in record.inventory.clone() {
-            match self.fate(&id).await? {
-                Fate::Left(place, live) if titles.contains(&place.id.to_string()) => going.push((id, place, live)),
-                Fate::Forgotten(_) => drop(record.inventory.remove(&id)),
-                Fate::Stays | Fate::Held | Fate::Left(..) => {}
-            }
+        let mut releases = std::mem::take(&mut survey.releases);
+        releases.retain(|former| self.is_planned(&former.release.id));
+        let mut going: Vec<&Found> = survey.left.iter().filter(|found| self.is_planned(found.id())).collect();
+        going.sort_by_key(|found| Reverse(found.id().rank()));
+        // A release may bring the controller that runs these finalizers. A delete hook expects to find the objects.
+        if !releases.is_empty() && releases.iter().all(|former| former.release.delete_hooks().is_empty()) {
+            let custom: Vec<&Found> = going.extract_if(.., |found| found.id().is_custom()).collect();
+            self.delete(&custom, &mut record).await?;
         }
-        going.sort_by_key(|(id, ..)| std::cmp::Reverse(id.rank()));
-        for rank in going.chunk_by(|(one, ..), (other, ..)| one.rank() == other.rank()) {
-            for (id, place, live) in rank {
-                api.delete(place, live).await?;
-                record.inventory.remove(id);
-            }
-            // Only custom objects have finalizers that need what goes next.
-            self.await_gone(
-                &rank.iter().filter(|(id, ..)| id.is_custom()).map(|(_, place, _)| place).collect::<Vec<_>>(),
-            )
-            .await?;
+        for former in &mut releases {
+            let spared = self.spared(&survey, former);
+            self.uninstall(&helm().await?, former, &spared, &mut record).await?;
         }
-        if is_former && record.inventory.is_empty() { api.forget(name).await } else { api.save(name, &record).await }
+        for rank in going.chunk_by(|one, other| one.id().rank() == other.id().rank()) {
+            self.delete(rank, &mut record).await?;
+        }
+
+        // What was deleted, or has passed to another add-on, leaves the record under whichever name that has for it.
+        let after = Survey::take(api, name, &record, self.wanted).await?;
+        after.forgotten.iter().for_each(|(id, _)| record.release_object(id));
+        record.releases.retain(|id| !after.forgotten_releases.contains(id));
+        if survey.has_left_the_file && record.inventory.is_empty() && record.releases.is_empty() {
+            api.forget(name).await
+        } else {
+            api.save(name, &record).await
+        }
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{Read, Write};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use base64::prelude::*;
 use flate2::Compression;
 use flate2::read::GzDecoder;
@@ -16,13 +16,12 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::api::MANAGER;
-use crate::{Api, Id, Object, ReleaseId};
+use crate::limits::{self, TooLarge};
+use crate::{Api, Id, Object, ReleaseId, jobs};
 
-const FORMAT: u32 = 1;
+const FORMAT: u32 = 2;
 const TYPE: &str = "kubestead.dev/addon";
 const PREFIX: &str = "addon-";
-/// The API's limit on a Secret.
-const MAX_BYTES: usize = 1 << 20;
 const MAX_MESSAGE: usize = 2000;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -61,8 +60,8 @@ pub struct Record {
     pub busy: bool,
     /// Whether its release has values from an encrypted file.
     pub has_secret_values: bool,
-    /// The hashes of its Jobs that have been made, and that the cluster removes by itself. They are not to run again.
-    pub spent: BTreeSet<Digest>,
+    /// For each of its Jobs, by namespace and name, the hash of the work that was last started.
+    started: BTreeMap<String, Digest>,
     /// The objects that the control plane keeps in place, as gzipped JSON.
     #[serde(skip)]
     packed: Vec<u8>,
@@ -82,6 +81,10 @@ pub fn gunzip(bytes: &[u8]) -> Result<Vec<u8>> {
 
 fn path(name: &Name) -> String {
     format!("/api/v1/namespaces/{NAMESPACE}/secrets/{PREFIX}{name}")
+}
+
+fn job_key(id: &Id) -> String {
+    format!("{}/{}", id.namespace, id.name)
 }
 
 impl Record {
@@ -122,6 +125,71 @@ impl Record {
         Ok(())
     }
 
+    /// The hash of the work that a Job was last started with.
+    pub(crate) fn last_started(&self, job: &Id) -> Option<Digest> {
+        self.started.get(&job_key(job)).copied()
+    }
+
+    pub(crate) fn set_started(&mut self, job: &Id, work: Option<Digest>) {
+        match work {
+            Some(work) => self.started.insert(job_key(job), work),
+            None => self.started.remove(&job_key(job)),
+        };
+    }
+
+    /// Takes an object out of the inventory. A Job that comes back later is a new one, unless it comes back with its
+    /// whole add-on, which has stayed in the cluster.
+    pub(crate) fn release_object(&mut self, id: &Id) {
+        self.inventory.remove(id);
+        if id.is_job() && self.state != State::Removed {
+            self.set_started(id, None);
+        }
+    }
+
+    /// Learns what other add-ons have started of these Jobs, so that a Job does not run again because it has moved.
+    pub fn inherit_jobs<'a>(&mut self, objects: &[Object], others: impl IntoIterator<Item = &'a Self>) {
+        for other in others {
+            for job in objects.iter().filter(|object| object.id.is_job() && !self.inventory.contains(&object.id)) {
+                if let Some(work) = other.last_started(&job.id) {
+                    self.started.entry(job_key(&job.id)).or_insert(work);
+                }
+            }
+        }
+    }
+
+    /// The record without its objects, as it is stored.
+    fn head(&self) -> Result<Vec<u8>> {
+        let head = serde_json::to_vec(&Self { format: FORMAT, packed: Vec::new(), ..self.clone() })?;
+        let bytes = head.len() + self.packed.len();
+        if bytes >= limits::SECRET_BYTES {
+            return Err(TooLarge::Record { bytes }.into());
+        }
+        Ok(head)
+    }
+
+    /// Fails with [`TooLarge`] if this record could not be saved with these objects.
+    pub fn require_room_for(&self, objects: &[Object]) -> Result<()> {
+        let mut record = self.clone();
+        record.set_objects(objects)?;
+        record.inputs = Some(crate::manifests::digest(objects)?);
+        for job in objects.iter().filter(|object| object.id.is_job()) {
+            record.set_started(&job.id, Some(jobs::work(job)));
+        }
+        record.head().map(drop)
+    }
+
+    /// Format 1 has only `spent`, the hashes of the whole manifests of those Jobs that expire and have been made.
+    fn migrate_jobs(&mut self, spent: &BTreeSet<Digest>) {
+        if !self.inventory.iter().any(Id::is_job) {
+            return;
+        }
+        for job in self.objects().unwrap_or_default().iter().filter(|object| object.id.is_job()) {
+            if self.is_applied() || spent.contains(&job.digest()) {
+                self.set_started(&job.id, Some(jobs::work(job)));
+            }
+        }
+    }
+
     fn read(secret: &Value) -> Result<Self> {
         let part =
             |key: &str| BASE64_STANDARD.decode(secret["data"][key].as_str().unwrap_or_default()).unwrap_or_default();
@@ -129,7 +197,12 @@ impl Record {
         let damaged = || format!("{title} is damaged; delete it, and delete yourself what has left that add-on");
         let head: Value = serde_json::from_slice(&part("record")).ok().with_context(damaged)?;
         check_format(&title, serde_json::from_value(head["format"].clone()).ok().with_context(damaged)?, FORMAT)?;
-        Ok(Self { packed: part("objects"), ..serde_json::from_value(head).ok().with_context(damaged)? })
+        let spent = serde_json::from_value(head["spent"].clone()).unwrap_or_default();
+        let mut record = Self { packed: part("objects"), ..serde_json::from_value(head).ok().with_context(damaged)? };
+        if record.format == 1 {
+            record.migrate_jobs(&spent);
+        }
+        Ok(record)
     }
 }
 
@@ -148,11 +221,7 @@ impl Api {
 
     /// Only while the lease is held.
     pub async fn save(&self, name: &Name, record: &Record) -> Result<()> {
-        let head = serde_json::to_vec(&Record { format: FORMAT, packed: Vec::new(), ..record.clone() })?;
-        ensure!(
-            head.len() + record.packed.len() < MAX_BYTES,
-            "compressed, it is larger than the 1 MiB that its record holds; split it in two"
-        );
+        let head = record.head()?;
         let secret = json!({
             "apiVersion": "v1",
             "kind": "Secret",
@@ -168,5 +237,58 @@ impl Api {
 
     pub(crate) async fn forget(&self, name: &Name) -> Result<()> {
         self.client.write(("DELETE", path(name), JSON, json!({}))).await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{job, object};
+
+    /// Real clusters have stored these. `tests/records/README.md` says how.
+    const STORED: [&str; 2] = [include_str!("../tests/records/1.json"), include_str!("../tests/records/2.json")];
+
+    #[test]
+    fn a_record_of_each_format_knows_which_jobs_have_run() {
+        for stored in STORED {
+            let record = Record::read(&serde_json::from_str(stored).unwrap()).unwrap();
+            let objects = record.objects().unwrap();
+            assert_eq!(objects.iter().map(Object::expires).collect::<Vec<_>>(), [true, false]);
+            for job in &objects {
+                assert_eq!(record.last_started(&job.id), Some(jobs::work(job)));
+            }
+            let saved: Record = serde_json::from_slice(&record.head().unwrap()).unwrap();
+            assert_eq!((saved.format, saved.started), (FORMAT, record.started));
+        }
+    }
+
+    #[test]
+    fn a_failed_record_of_format_1_knows_only_the_jobs_that_it_lists() {
+        let jobs = [job("made", "true", Some(0)), job("waiting", "true", Some(0))];
+        let mut record = Record { state: State::Failed, ..Record::default() };
+        record.set_objects(&jobs).unwrap();
+        record.migrate_jobs(&[jobs[0].digest()].into());
+        assert_eq!(jobs.each_ref().map(|job| record.last_started(&job.id).is_some()), [true, false]);
+    }
+
+    #[test]
+    fn a_job_that_moves_to_another_add_on_has_run_there_too() {
+        let moving = [job("migrate", "true", Some(0))];
+        let (mut old, mut new) = (Record::default(), Record::default());
+        old.set_started(&moving[0].id, Some(jobs::work(&moving[0])));
+        new.inherit_jobs(&moving, [&old]);
+        assert_eq!(new.started, old.started);
+    }
+
+    #[test]
+    fn objects_that_outgrow_the_record_are_refused_with_the_limit() {
+        let settings = |name: &str| {
+            let noise: String = (0..9000).map(|at| Digest::of(format!("{name}{at}").as_bytes()).to_string()).collect();
+            object(json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name}, "data": {"a": noise}}))
+        };
+        let objects = ["a", "b", "c", "d"].map(settings);
+        Record::default().require_room_for(&objects[..2]).unwrap();
+        let error = Record::default().require_room_for(&objects).unwrap_err();
+        assert!(error.is::<TooLarge>() && error.to_string().contains("1024 KiB"), "{error}");
     }
 }

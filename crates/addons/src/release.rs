@@ -5,13 +5,14 @@ use std::fmt;
 use anyhow::{Context, Result, anyhow};
 use base64::prelude::*;
 use kubestead_kubeapi::{JSON, Method};
+use kubestead_plan::addons::Addon;
 use kubestead_spec::yaml::parse_generated;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::api::STAMP;
 use crate::record::{gunzip, gzip};
-use crate::{Api, Object, yaml};
+use crate::{Api, Object, limits, yaml};
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct ReleaseId {
@@ -26,6 +27,11 @@ impl fmt::Display for ReleaseId {
 }
 
 impl ReleaseId {
+    /// The release of an add-on that is a chart.
+    pub fn of(addon: &Addon) -> Self {
+        Self { namespace: addon.namespace.clone(), name: addon.name.to_string() }
+    }
+
     /// Whether Helm has made an object for this release.
     pub(crate) fn has_made(&self, live: &Value) -> bool {
         let annotations = &live["metadata"]["annotations"];
@@ -42,6 +48,38 @@ impl ReleaseId {
         let read = documents.iter().map(|document| Object::read(yaml::value(document), &self.namespace, hidden));
         Ok(read.collect::<Result<Vec<_>, _>>().map_err(|invalid| unreadable(invalid.cause))?.concat())
     }
+}
+
+/// The release that Helm would store, as its dry run prints it.
+pub struct Rendered {
+    /// The name that the chart gives itself.
+    pub chart: String,
+    pub objects: Vec<Object>,
+}
+
+fn chart_name(content: &Value) -> &str {
+    content["chart"]["metadata"]["name"].as_str().unwrap_or_default()
+}
+
+impl Rendered {
+    /// Fails with [`limits::TooLarge`] if Helm could not store it.
+    pub(crate) fn read(id: &ReleaseId, printed: &str, hidden: bool) -> Result<Self> {
+        let content: Value = serde_json::from_str(printed).ok().context("helm has not printed a release")?;
+        limits::require_release_fits(printed.trim_end().as_bytes())?;
+        let objects = id.objects(content["manifest"].as_str().unwrap_or_default(), hidden)?;
+        limits::require_objects_fit(&objects)?;
+        Ok(Self { chart: chart_name(&content).into(), objects })
+    }
+}
+
+/// The hooks in a release's content that `helm uninstall` runs, each as its kind and name.
+fn delete_hooks(content: &Value) -> Vec<String> {
+    let runs_on_delete = |hook: &&Value| {
+        let mut events = hook["events"].as_array().into_iter().flatten();
+        events.any(|event| event == "pre-delete" || event == "post-delete")
+    };
+    let title = |hook: &Value| ["kind", "name"].map(|key| hook[key].as_str().unwrap_or_default()).join("/");
+    content["hooks"].as_array().into_iter().flatten().filter(runs_on_delete).map(title).collect()
 }
 
 /// The last revision of a release.
@@ -95,6 +133,15 @@ impl Release {
         self.id.objects(self.content["manifest"].as_str().unwrap_or_default(), hidden)
     }
 
+    /// The name that its chart gives itself.
+    pub(crate) fn chart(&self) -> &str {
+        chart_name(&self.content)
+    }
+
+    pub(crate) fn delete_hooks(&self) -> Vec<String> {
+        delete_hooks(&self.content)
+    }
+
     /// All that Helm may delete, in an upgrade or with the release.
     pub(crate) fn all_objects(&self) -> Result<Vec<Object>> {
         let mut all = [self.objects(true)?, self.id.objects(&self.earlier_manifest, true)?].concat();
@@ -135,5 +182,20 @@ impl Release {
         self.content["manifest"] =
             objects.iter().map(|object| format!("---\n{}\n", object.body)).collect::<String>().into();
         self.store(api).await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    #[test]
+    fn only_the_hooks_of_a_deletion_count_as_such() {
+        let content = json!({"hooks": [
+            {"kind": "Job", "name": "seed", "events": ["post-install", "test"]},
+            {"kind": "Job", "name": "drop", "events": ["pre-upgrade", "pre-delete"]},
+            {"kind": "Pod", "name": "sweep", "events": ["post-delete"]},
+        ]});
+        assert_eq!(super::delete_hooks(&content), ["Job/drop", "Pod/sweep"]);
     }
 }

@@ -1,4 +1,6 @@
-//! Add-ons between runs: drift in manifests is put right, and what has failed is tried again. Nothing is ever deleted.
+//! Add-ons between runs: drift in manifests is put right, and what has failed is tried again.
+//!
+//! The only thing that is ever deleted is a Job whose edit a run has recorded, to make it anew.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
@@ -19,6 +21,8 @@ const ROUND: i64 = 10;
 const MAX_REST: u32 = 30;
 /// Well within the time that a run waits for the lease, since that run may be what mends the add-on.
 const HOLD: Duration = Duration::from_secs(25);
+/// How long one turn waits for the pods of a Job that is made anew. A later turn goes on from there.
+const JOB_ENDING: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 struct Memory {
@@ -50,17 +54,15 @@ impl Keeper<'_> {
 
     /// Without `write`, it returns None where there is something to write.
     async fn keep(&self, write: bool) -> Result<Option<Record>> {
-        let with = |(state, message): (State, String), spent| {
-            let mut record = self.record.clone();
-            record.set(state, &message);
-            record.spent = spent;
-            Some(record)
-        };
-        let (Self { api, name, record, .. }, objects) = (self, &self.record.objects()?);
+        let Self { api, name, .. } = self;
+        let objects = &self.record.objects()?;
+        let mut record = self.record.clone();
         // Helm is not here, so of a chart only the wait can be taken up.
         if let Some((id, _)) = &record.release {
             let objects = Release::read(api, id).await?.context("its release is gone")?.objects(true)?;
-            return Ok(with(self.readiness(&objects).await?, BTreeSet::new()));
+            let (state, message) = self.readiness(&objects).await?;
+            record.set(state, &message);
+            return Ok(Some(record));
         }
 
         let manifests = Manifests {
@@ -69,10 +71,13 @@ impl Keeper<'_> {
             objects,
             adopt: record.adopt,
             is_repeat: record.is_applied(),
-            before: record,
+            may_lose_claims: false,
+            timeout: JOB_ENDING,
             seen: &self.memory.seen,
         };
-        let (changes, faults) = if write { manifests.apply().await } else { manifests.compare().await };
+        let (effect, faults) =
+            if write { manifests.apply(&mut record).await } else { manifests.compare(&record).await };
+        let changes = effect.changes;
         if !write && !changes.is_empty() {
             return Ok(None);
         }
@@ -82,11 +87,12 @@ impl Keeper<'_> {
             tracing::warn!("repair: {message}");
             self.agent.record(Event { node, reason: "Repaired", message, warning: true });
         }
-        let spent = manifests.spent().await;
-        Ok(match faults {
-            Some(faults) => with((State::Failed, faults.to_string()), spent),
-            None => with(self.readiness(objects).await?, spent),
-        })
+        let (state, message) = match faults {
+            Some(faults) => (State::Failed, faults.to_string()),
+            None => self.readiness(objects).await?,
+        };
+        record.set(state, &message);
+        Ok(Some(record))
     }
 
     /// It takes the lease only to write, and so never while a run is at work.

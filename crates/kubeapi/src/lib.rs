@@ -52,6 +52,22 @@ pub fn requests() -> u64 {
 pub struct Refused {
     pub code: u16,
     message: String,
+    pub causes: Vec<Cause>,
+}
+
+/// One of the reasons why the server has refused a request.
+#[derive(Debug)]
+pub struct Cause {
+    /// The path of the field at fault. It is empty where the reason concerns no field.
+    pub field: String,
+    pub message: String,
+}
+
+impl Cause {
+    fn read(cause: &Value) -> Self {
+        let text = |key: &str| cause[key].as_str().unwrap_or_default().to_owned();
+        Self { field: text("field"), message: text("message") }
+    }
 }
 
 /// The status that a request was refused with, if it was.
@@ -87,9 +103,8 @@ impl Watch {
                 let event: Value = serde_json::from_slice(self.buffer.drain(..=end).as_slice())?;
                 if event["type"] == "ERROR" {
                     let code = event["object"]["code"].as_u64().and_then(|code| code.try_into().ok()).unwrap_or(500);
-                    return Err(
-                        Refused { code, message: format!("the watch failed: {}", event["object"]["message"]) }.into()
-                    );
+                    let message = format!("the watch failed: {}", event["object"]["message"]);
+                    return Err(Refused { code, message, causes: Vec::new() }.into());
                 }
                 return Ok(Some(event));
             }
@@ -164,14 +179,11 @@ impl Client {
         }
         let said: Value = serde_json::from_slice(&collect(body).await?).unwrap_or_default();
         let mut message = said["message"].as_str().map_or_else(|| head.status.to_string(), Into::into);
+        let causes = said["details"]["causes"].as_array().map(Vec::as_slice).unwrap_or_default();
         // Only the cause names the budget that an eviction would break.
-        let budgets = said["details"]["causes"]
-            .as_array()
-            .into_iter()
-            .flatten()
-            .filter(|cause| cause["reason"] == "DisruptionBudget");
+        let budgets = causes.iter().filter(|cause| cause["reason"] == "DisruptionBudget");
         message.extend(budgets.filter_map(|cause| Some(format!(" {}", cause["message"].as_str()?))));
-        Err(Refused { code: head.status.as_u16(), message }.into())
+        Err(Refused { code: head.status.as_u16(), message, causes: causes.iter().map(Cause::read).collect() }.into())
     }
 
     async fn exchange(&self, method: Method, path: &str, kind: &str, body: Vec<u8>) -> Result<Bytes> {

@@ -1,106 +1,179 @@
-//! How add-ons stand: in full for a plan, and by their records alone for `status`.
+//! Comparing the add-ons with the cluster, for a plan.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use futures::future::join_all;
-use kubestead_addons::chart::Installation;
+use kubestead_addons::chart::{Chart, Installation};
+use kubestead_addons::limits::TooLarge;
 use kubestead_addons::manifests::{self, Manifests};
-use kubestead_addons::prune::Pruning;
-use kubestead_addons::{Api, Id, Record, State};
-use kubestead_plan::addons::{Addon, Standing, declared};
-use kubestead_plan::{Action, Change, Observed};
-use kubestead_spec::Name;
-use serde::Serialize;
+use kubestead_addons::survey::{Arrival, Survey};
+use kubestead_addons::{Api, Effect, Id, Object, Record, Release, ReleaseId, State, Wanted};
+use kubestead_plan::addons::{Addon, Standing, check, declared, unused_consent};
+use kubestead_plan::{Action, Observed, Step};
+use kubestead_spec::{Invalid, Name};
 
 use crate::{Engine, Event};
 
-#[derive(Debug, Serialize)]
-pub struct AddonStatus {
-    pub name: Name,
-    pub state: State,
-    /// Why it is not ready.
-    pub message: String,
+type Records = BTreeMap<Name, Result<Record>>;
+
+/// What applying one add-on of the file would do.
+#[derive(Default)]
+struct Outlook {
+    /// Why it must be applied, if it must.
+    work: Option<String>,
+    effect: Effect,
+    too_large: Option<Invalid>,
+    arrival: Arrival,
+    /// The objects that a chart will have.
+    rendered: Vec<Object>,
 }
 
-type Work = Option<(String, Vec<Change>)>;
+impl Outlook {
+    fn fail(&mut self, error: &anyhow::Error) {
+        self.work = Some(format!("it cannot be compared: {error:#}"));
+        self.too_large = error.downcast_ref::<TooLarge>().map(TooLarge::explain);
+    }
+}
 
-impl Engine {
-    async fn compare_manifests(&self, api: &Api, addon: &Addon, record: &Record) -> Result<Work> {
-        let objects = &self.objects(addon).await?;
+/// What all comparisons of one plan share.
+struct Comparing<'a> {
+    engine: &'a Engine,
+    api: &'a Api,
+    observed: &'a Observed,
+    records: &'a Records,
+    /// The objects of the add-ons that are not charts.
+    listed: BTreeSet<Id>,
+}
+
+impl Comparing<'_> {
+    async fn manifests(&self, addon: &Addon, mut record: Record, outlook: &mut Outlook) -> Result<()> {
+        let objects = &self.engine.objects(addon).await?;
         let is_same = record.inputs == Some(manifests::digest(objects)?);
         let is_repeat = is_same && record.is_applied();
-        let (changes, faults) = Manifests {
-            api,
+        if !is_repeat {
+            record.inherit_jobs(objects, self.records.values().flatten());
+            record.require_room_for(objects)?;
+        }
+        let ids = objects.iter().map(|object| &object.id);
+        outlook.arrival.objects = ids.filter(|id| !record.inventory.contains(id)).cloned().collect();
+        let manifests = Manifests {
+            api: self.api,
             name: &addon.name,
             objects,
             adopt: addon.adopt,
             is_repeat,
-            before: record,
+            may_lose_claims: false,
+            timeout: addon.timeout.duration(),
             seen: &Default::default(),
-        }
-        .compare()
-        .await;
-        let reason = match faults {
-            Some(faults) => format!("it may fail: {faults}"),
-            None if record.inputs.is_none() || record.state == State::Removed => "it is not installed".into(),
-            None if !is_same => "its files have changed".into(),
-            None if !is_repeat || changes.is_empty() => {
-                return Ok(unsettled(addon, record).map(|reason| (reason, changes)));
+        };
+        let (effect, faults) = manifests.compare(&record).await;
+        outlook.work = match faults {
+            Some(faults) => Some(format!("it may fail: {faults}")),
+            None if record.state == State::Removed => unsettled(addon, &record),
+            None if record.inputs.is_none() => Some("it is not installed".into()),
+            None if !is_same => Some("its files have changed".into()),
+            None if !is_repeat || effect.changes.is_empty() => unsettled(addon, &record),
+            None => Some("its objects have drifted from its files".into()),
+        };
+        outlook.effect = effect;
+        Ok(())
+    }
+
+    async fn chart(&self, addon: &Addon, chart: &Chart, record: Record, outlook: &mut Outlook) -> Result<()> {
+        let id = ReleaseId::of(addon);
+        // Until the comparison has shown otherwise, an upgrade may delete anything.
+        outlook.effect.deletes = !record.releases.is_empty();
+        let is_installed =
+            record.release.as_ref().is_some_and(|(own, _)| *own == id) || Release::read(self.api, &id).await?.is_some();
+        outlook.arrival.chart = (!is_installed).then(|| chart.likely_name().into());
+        let installation = Installation { api: self.api, addon, chart, wanted: &self.listed, may_lose_claims: false };
+        let comparison = installation.compare(&record, async || self.engine.helm(self.observed).await).await?;
+        outlook.work = comparison.work.or_else(|| unsettled(addon, &record));
+        outlook.effect = comparison.effect;
+        if let Some(rendered) = comparison.rendered {
+            if !is_installed {
+                let objects = rendered.objects.iter().map(|object| object.id.clone()).collect();
+                outlook.arrival = Arrival { chart: Some(rendered.chart), objects };
             }
-            None => "its objects have drifted from its files".into(),
-        };
-        Ok(Some((reason, changes)))
+            outlook.rendered = rendered.objects;
+        }
+        Ok(())
     }
 
-    async fn compare_addon(
-        &self,
-        api: &Api,
-        addon: &Addon,
-        record: &Record,
-        wanted: &BTreeSet<Id>,
-        observed: &Observed,
-    ) -> Result<Work> {
-        let Some(chart) = &self.chart(addon)? else { return self.compare_manifests(api, addon, record).await };
-        let work =
-            Installation { api, addon, chart, wanted }.compare(record, async || self.helm(observed).await).await?;
-        Ok(work.or_else(|| Some((unsettled(addon, record)?, Vec::new()))))
-    }
-
-    /// Those of the file, and those that only their records remember. It changes nothing.
-    pub(crate) async fn compare_addons(&self, observed: &Observed) -> Result<BTreeMap<Name, Standing>> {
-        let (api, addons) = (&self.addon_api(observed).await?, declared(self.cluster(), observed));
-        let (records, wanted) = tokio::try_join!(api.records(), self.wanted(api, observed))?;
-        let (listed, blank) = (wanted.listed(), Ok(Record::default()));
-        let compare = async |name: &Name| {
-            let (addon, mut standing) = (addons.iter().find(|addon| addon.name == *name), Standing::default());
-            let compared = async {
-                let record =
-                    records.get(name).unwrap_or(&blank).as_ref().map_err(|error| anyhow::anyhow!("{error:#}"))?;
-                match (Pruning { api, name, wanted: &wanted }).compare(record).await {
-                    Ok(found) => standing = found,
-                    Err(error) => self.ui.event(Event::Warning(&format!(
-                        "cannot tell what has left the add-on {name}, so all of it stays: {error:#}"
-                    ))),
-                }
-                match addon.filter(|_| !self.desired.orders.tried.contains(&(Action::ApplyAddon, name.to_string()))) {
-                    Some(addon) => self.compare_addon(api, addon, record, &listed, observed).await,
-                    None => Ok(None),
-                }
+    async fn outlook(&self, addon: &Addon) -> Outlook {
+        let mut outlook = Outlook::default();
+        if self.engine.desired.orders.tried.contains(&(Action::ApplyAddon, addon.name.to_string())) {
+            return outlook;
+        }
+        let compared = async {
+            let record = match self.records.get(&addon.name) {
+                Some(Ok(record)) => record.clone(),
+                Some(Err(error)) => return Err(anyhow!("{error:#}")),
+                None => Record::default(),
             };
-            let compared = compared.await;
-            standing.is_blind = compared.is_err()
-                && records
-                    .get(name)
-                    .is_some_and(|record| record.as_ref().is_ok_and(|record| !record.releases.is_empty()));
-            let work = compared.unwrap_or_else(|error| Some((format!("it cannot be compared: {error:#}"), Vec::new())));
-            let (work, changes) = work.unzip();
-            (name.clone(), Standing { work, changes: changes.unwrap_or_default(), ..standing })
+            match self.engine.chart(addon)? {
+                Some(chart) => self.chart(addon, &chart, record, &mut outlook).await,
+                None => self.manifests(addon, record, &mut outlook).await,
+            }
         };
-        let names: BTreeSet<&Name> = addons.iter().map(|addon| &addon.name).chain(records.keys()).collect();
-        Ok(join_all(names.into_iter().map(compare)).await.into_iter().collect())
+        if let Err(error) = compared.await {
+            outlook.fail(&error);
+        }
+        outlook
     }
 
+    /// The surveys of all add-ons whose records can be read, but for those that fail.
+    async fn surveys(&self, wanted: &Wanted) -> BTreeMap<&Name, Survey> {
+        let readable = self.records.iter().filter_map(|(name, record)| Some((name, record.as_ref().ok()?)));
+        let survey = async |(name, record)| (name, Survey::take(self.api, name, record, wanted).await);
+        let mut surveys = BTreeMap::new();
+        for (name, survey) in join_all(readable.map(survey)).await {
+            match survey {
+                Ok(survey) => drop(surveys.insert(name, survey)),
+                Err(error) => self.engine.ui.event(Event::Warning(&format!(
+                    "cannot tell what has left the add-on {name}, so all of it stays: {error:#}"
+                ))),
+            }
+        }
+        surveys
+    }
+}
+
+impl Engine {
+    /// Compares the add-ons of the file, and those that only their records remember. It changes nothing.
+    async fn compare_addons(&self, observed: &Observed) -> Result<BTreeMap<Name, Standing>> {
+        let api = &self.addon_api(observed).await?;
+        let addons = declared(self.cluster(), observed);
+        let (records, mut wanted) = tokio::try_join!(api.records(), self.wanted(api, observed))?;
+        let comparing = Comparing { engine: self, api, observed, records: &records, listed: wanted.listed() };
+        let outlooks = join_all(addons.iter().map(|addon| comparing.outlook(addon))).await;
+        // What a chart is about to take over has not left the file.
+        for (addon, outlook) in addons.iter().zip(&outlooks) {
+            wanted.add_chart_objects(&addon.name, &outlook.rendered);
+        }
+        let surveys = comparing.surveys(&wanted).await;
+
+        let mut standings = BTreeMap::new();
+        for (name, record) in &records {
+            if let (Some(survey), Ok(record)) = (surveys.get(name), record) {
+                standings.insert(name.clone(), survey.standing(name, record, &surveys));
+            }
+        }
+        for (addon, outlook) in addons.iter().zip(outlooks) {
+            let standing = standings.entry(addon.name.clone()).or_default();
+            let replaced = surveys.iter().filter(|(_, survey)| survey.is_replaced_by(&outlook.arrival));
+            standing.replaces = replaced.map(|(name, _)| (*name).clone()).collect();
+            standing.work = outlook.work;
+            standing.too_large = outlook.too_large;
+            standing.changes = outlook.effect.changes;
+            standing.deletes = outlook.effect.deletes;
+            standing.lost_claims = outlook.effect.lost_claims.iter().map(Id::to_string).collect();
+        }
+        Ok(standings)
+    }
+
+    /// Reads the add-ons' files and compares them with the cluster. It refuses an edit that must not be begun.
     pub(crate) async fn observe_each_addon(&self, observed: &mut Observed) -> Result<()> {
         if self.desired.orders.leave_addons || !self.desired.faults.is_empty() {
             return Ok(());
@@ -114,35 +187,30 @@ impl Engine {
                 ))),
             }
         }
+        check(&self.desired, observed).map_err(|refusal| self.explain(refusal))
+    }
+
+    /// Makes up for the checks of a plan that was made while the API did not answer.
+    pub(super) async fn check_late(&self, api: &Api, addon: &Addon, observed: &Observed) -> Result<()> {
+        if observed.addons.contains_key(&addon.name) {
+            return Ok(());
+        }
+        let addons = declared(self.cluster(), observed);
+        let may_be_replaced = |name: &Name| *name == addon.name || addons.iter().all(|other| other.name != *name);
+        if api.records().await?.keys().any(may_be_replaced) {
+            let compared = Observed { addons: self.compare_addons(observed).await?, ..observed.clone() };
+            check(&self.desired, &compared)?;
+        }
         Ok(())
     }
 
     /// Once a run has no steps left. A name that was mistyped would otherwise pass in silence.
-    pub(crate) fn warn_of_unused_consent(&self, done: &[kubestead_plan::Step]) {
-        let deleted = |title: &String| {
-            done.iter()
-                .flat_map(|step| &step.changes)
-                .any(|change| change.setting.eq_ignore_ascii_case(title) && change.new.is_none())
-        };
-        for title in self.desired.orders.delete.iter().filter(|title| !deleted(title)) {
+    pub(crate) fn warn_of_unused_consent(&self, done: &[Step]) {
+        for title in unused_consent(&self.desired, done) {
             self.ui.event(Event::Warning(&format!(
-                "--delete {title} names nothing that has left the file; `kubestead plan` lists what has"
+                "--delete {title} names nothing that this run has deleted; `kubestead plan` lists what has left the file"
             )));
         }
-    }
-
-    pub(crate) async fn addon_statuses(&self, observed: &Observed) -> Result<Vec<AddonStatus>> {
-        let mut records = self.addon_api(observed).await?.records().await?;
-        for addon in declared(self.cluster(), observed) {
-            let mut absent = Record::default();
-            absent.set(State::Pending, "it has not been applied yet");
-            records.entry(addon.name).or_insert(Ok(absent));
-        }
-        let status = |(name, record): (Name, Result<Record>)| match record {
-            Ok(Record { state, message, .. }) => AddonStatus { name, state, message },
-            Err(error) => AddonStatus { name, state: State::Failed, message: format!("{error:#}") },
-        };
-        Ok(records.into_iter().map(status).collect())
     }
 }
 

@@ -2,25 +2,27 @@
 
 mod compare;
 mod content;
+mod status;
 mod steps;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
 use kubestead_addons::chart::Chart;
 use kubestead_addons::helm::Helm;
-use kubestead_addons::prune::Wanted;
-use kubestead_addons::{Api, Object, ReleaseId, files};
+use kubestead_addons::limits::{self, TooLarge};
+use kubestead_addons::{Api, Object, Record, ReleaseId, Wanted, files};
 use kubestead_plan::addons::{Addon, Source, declared, values};
 use kubestead_plan::{Observed, Refusal};
 use kubestead_spec::Locked;
-use kubestead_spec::{BadInput, Name, cluster};
+use kubestead_spec::{BadInput, Name, Secret, cluster};
 use serde_json::{Map, Value};
 use tokio::sync::watch;
 
-pub use self::compare::AddonStatus;
 pub(crate) use self::content::Content;
+pub use self::status::AddonStatus;
 use crate::secrets_file::keyring;
 use crate::{Engine, named};
 
@@ -30,6 +32,8 @@ pub(crate) struct Addons {
     /// Each file is read once, so that what is applied is what was shown.
     objects: Mutex<BTreeMap<Name, Arc<Vec<Object>>>>,
     charts: Mutex<BTreeMap<Name, ChartFiles>>,
+    /// Those whose size has been checked without a cluster.
+    measured: Mutex<BTreeSet<Name>>,
     /// Each that has had a step, with the reason if that failed.
     outcomes: watch::Sender<BTreeMap<Name, Option<String>>>,
 }
@@ -37,6 +41,11 @@ pub(crate) struct Addons {
 /// A chart without our values, which follow what is observed.
 #[derive(Clone)]
 struct ChartFiles(Chart, Vec<Map<String, Value>>);
+
+fn read_password(path: &Path) -> Result<Secret> {
+    files::require_plain(path)?;
+    named::text(path)
+}
 
 impl Engine {
     fn bad_addon(&self, addon: &Addon, error: anyhow::Error) -> anyhow::Error {
@@ -75,7 +84,7 @@ impl Engine {
             password: settings
                 .password_file
                 .as_ref()
-                .map(|file| uploaded.map_or_else(|| named::text(&resolve(file)), |content| content.password(file)))
+                .map(|file| uploaded.map_or_else(|| read_password(&resolve(file)), |content| content.password(file)))
                 .transpose()?,
         };
         Ok(ChartFiles(chart, layers.into_iter().map(|(values, _)| values).collect()))
@@ -113,8 +122,39 @@ impl Engine {
         Ok(objects)
     }
 
+    /// Fails with [`TooLarge`] for an add-on that no cluster could store.
+    async fn measure(&self, addon: &Addon, observed: &Observed) -> Result<()> {
+        match self.chart(addon)? {
+            None => {
+                let objects = self.objects(addon).await?;
+                limits::require_objects_fit(&objects)?;
+                Record::default().require_room_for(&objects)
+            }
+            // Once there is a cluster, comparing the chart with it gives the exact size.
+            Some(chart) if chart.local.is_some() && !observed.has_served() => {
+                let helm = Helm::offline(self.tool("helm").await?, self.cache.scratch()?, self.chart_folder())?;
+                chart.render_offline(&helm, addon).await.map(drop)
+            }
+            Some(_) => Ok(()),
+        }
+    }
+
+    async fn require_fit(&self, addon: &Addon, observed: &Observed) -> Result<()> {
+        if self.addons.measured.locked().contains(&addon.name) {
+            return Ok(());
+        }
+        // Other errors pass, since a chart may need a cluster to be rendered. Its own step reports what is wrong with it.
+        if let Err(error) = self.measure(addon, observed).await
+            && let Some(excess) = error.downcast_ref::<TooLarge>()
+        {
+            return Err(self.explain(addon.refusal_for_size(&excess.explain())));
+        }
+        self.addons.measured.locked().insert(addon.name.clone());
+        Ok(())
+    }
+
     /// Reads every add-on's files, so that a fault in them stops a run before it has changed anything.
-    pub(crate) async fn read_addons(&self, observed: &Observed) -> Result<()> {
+    async fn read_addons(&self, observed: &Observed) -> Result<()> {
         let mut holders = BTreeMap::new();
         for addon in declared(self.cluster(), observed) {
             self.chart(&addon)?;
@@ -127,6 +167,7 @@ impl Engine {
                     ));
                 }
             }
+            self.require_fit(&addon, observed).await?;
         }
         Ok(())
     }
@@ -139,15 +180,7 @@ impl Engine {
         let mut wanted = Wanted::default();
         for addon in declared(self.cluster(), observed) {
             match addon.source {
-                Source::Chart(..) => {
-                    wanted
-                        .add_release(
-                            api,
-                            &addon.name,
-                            ReleaseId { namespace: addon.namespace, name: addon.name.to_string() },
-                        )
-                        .await
-                }
+                Source::Chart(..) => wanted.add_release(api, &addon.name, ReleaseId::of(&addon)).await,
                 _ => wanted.add_objects(&addon.name, &self.objects(&addon).await?),
             }
         }

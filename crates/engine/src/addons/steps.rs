@@ -8,7 +8,7 @@ use kubestead_addons::manifests::{self, Manifests};
 use kubestead_addons::prune::Pruning;
 use kubestead_addons::{Api, Object, RETRYING, Record, State};
 use kubestead_plan::addons::{Addon, Source, declared};
-use kubestead_plan::{Action, Detail, Observed, Plan, Step, serving};
+use kubestead_plan::{Action, Detail, Disruption, Observed, Plan, Step, serving};
 use kubestead_spec::Name;
 use tokio::time::{Instant, sleep};
 
@@ -28,10 +28,10 @@ impl Engine {
         Ok(addon.depends_on.iter().find(|name| outcomes.get(*name).is_some_and(Option::is_some)))
     }
 
-    async fn apply_objects(&self, manifests: &Manifests<'_>, addon: &Addon) -> Result<()> {
+    async fn apply_objects(&self, manifests: &Manifests<'_>, addon: &Addon, record: &mut Record) -> Result<()> {
         let started = Instant::now();
         loop {
-            match manifests.apply().await.1 {
+            match manifests.apply(record).await.1 {
                 None => return Ok(()),
                 Some(faults) if faults.may_pass && started.elapsed() < RETRYING.min(addon.timeout.duration()) => {
                     self.ui.event(Event::Waiting { target: addon.name.as_str(), reason: &faults.to_string() });
@@ -62,12 +62,17 @@ impl Engine {
         api: &Api,
         addon: &Addon,
         record: &mut Record,
+        step: &Step,
         plan: &Plan,
         observed: &Observed,
     ) -> Result<()> {
         let (chart, mut objects) = (self.chart(addon)?, self.objects(addon).await?);
         let (digest, blocker) = (manifests::digest(&objects)?, self.failed_dependency(addon, plan).await?);
         let is_repeat = record.inputs == Some(digest) && record.is_applied();
+        let may_lose_claims = step.disruption == Disruption::Destroy;
+        if !is_repeat {
+            record.inherit_jobs(&objects, api.records().await?.values().flatten());
+        }
         record.follow(addon);
         record.set_objects(&objects)?;
         if chart.is_none() {
@@ -79,20 +84,27 @@ impl Engine {
         }
         if let Some(chart) = &chart {
             let wanted = &self.wanted(api, observed).await?.listed();
-            let installed =
-                Installation { api, addon, chart, wanted }.install(record, async || self.helm(observed).await).await;
+            let installed = Installation { api, addon, chart, wanted, may_lose_claims }
+                .install(record, async || self.helm(observed).await)
+                .await;
             record.state = State::Failed;
             objects = installed?.into();
         } else {
             // Before any object is written, so that none is ever made that no record lists.
             record.set(State::Pending, "a run has begun to apply it");
             api.save(&addon.name, record).await?;
+            let manifests = Manifests {
+                api,
+                name: &addon.name,
+                objects: &objects,
+                adopt: addon.adopt,
+                is_repeat,
+                may_lose_claims,
+                timeout: addon.timeout.duration(),
+                seen: &Default::default(),
+            };
+            let applied = self.apply_objects(&manifests, addon, record).await;
             record.state = State::Failed;
-            let (before, seen) = (&record.clone(), &Default::default());
-            let manifests =
-                Manifests { api, name: &addon.name, objects: &objects, adopt: addon.adopt, is_repeat, before, seen };
-            let applied = self.apply_objects(&manifests, addon).await;
-            record.spent = manifests.spent().await;
             applied?;
         }
         if addon.wait {
@@ -104,11 +116,12 @@ impl Engine {
         Ok(())
     }
 
-    async fn apply_addon(&self, addon: &Addon, plan: &Plan, observed: &Observed) -> Result<()> {
+    async fn apply_addon(&self, addon: &Addon, step: &Step, plan: &Plan, observed: &Observed) -> Result<()> {
         let api = &self.addon_api(observed).await?;
+        self.check_late(api, addon, observed).await?;
         let before = api.record(&addon.name).await?.unwrap_or_default();
         let mut record = before.clone();
-        let Err(error) = self.install(api, addon, &mut record, plan, observed).await else {
+        let Err(error) = self.install(api, addon, &mut record, step, plan, observed).await else {
             return api.save(&addon.name, &record).await;
         };
         let message = format!("{error:#}");
@@ -128,9 +141,9 @@ impl Engine {
     async fn prune_addon(&self, name: &Name, step: &Step, observed: &Observed) -> Result<()> {
         let Detail::Deletions(titles) = &step.detail else { return Ok(()) };
         let api = &self.addon_api(observed).await?;
-        Pruning { api, name, wanted: &self.wanted(api, observed).await? }
-            .run(titles, async || self.helm(observed).await)
-            .await
+        let wanted = &self.wanted(api, observed).await?;
+        let may_destroy = step.disruption == Disruption::Destroy;
+        Pruning { api, name, wanted, titles, may_destroy }.run(async || self.helm(observed).await).await
     }
 
     /// Returns whether it went well. Only the first install of the network's add-on ends a run, since no node gets ready
@@ -151,7 +164,7 @@ impl Engine {
         let outcome = async {
             self.await_control_plane(observed, async || self.api_server(observed).await.map(drop)).await?;
             match addon {
-                Some(addon) => self.apply_addon(addon, plan, observed).await,
+                Some(addon) => self.apply_addon(addon, step, plan, observed).await,
                 None => self.prune_addon(&name, step, observed).await,
             }
         };
@@ -178,7 +191,8 @@ impl Engine {
         if faults.is_empty() {
             return Ok(());
         }
-        let cure = "all else is as the file says, and the cluster serves. The control plane retries manifests, and the next `apply` charts";
+        let cure =
+            "all else is as the file says, and the cluster serves. Fix the cause, then run `kubestead apply` again";
         bail!("{}\nhelp: {cure}", faults.join("\n"))
     }
 }

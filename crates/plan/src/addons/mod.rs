@@ -1,13 +1,16 @@
 //! The add-ons that a file calls for, and how each stands in the cluster.
 
+mod consent;
 mod presets;
 
 use std::collections::BTreeSet;
 
 use kubestead_spec::cluster::{self, Cluster, Helm, merge};
-use kubestead_spec::{Interval, Name};
+use kubestead_spec::{Interval, Invalid, Name};
 use serde_json::{Map, Value};
 
+pub(crate) use self::consent::some_of;
+pub use self::consent::{check, title, unused_consent};
 use crate::{Change, Observed};
 
 /// An add-on with its preset, or the network's plugin, spelled out.
@@ -40,12 +43,27 @@ pub struct Standing {
     /// Why it must be applied, if it must.
     pub work: Option<String>,
     pub changes: Vec<Change>,
-    /// Whether it is an installed chart whose changes could not be found out.
-    pub is_blind: bool,
-    /// The namespaces that have left it, and that other add-ons need.
+    /// Whether applying it deletes an object, or may do so because its changes could not be found out.
+    pub deletes: bool,
+    /// The claims that applying it deletes, by giving a StatefulSet fewer pods.
+    pub lost_claims: Vec<String>,
+    /// The limit that it exceeds, if it exceeds one.
+    pub too_large: Option<Invalid>,
+    /// The add-ons in whose place it would start empty, while their data stays beside it. One that moves to another
+    /// namespace lists itself.
+    pub replaces: Vec<Name>,
+    /// What has left it, and is still needed by something in the file.
     pub held: Vec<String>,
     /// What it has brought, and the file no longer has.
     pub leftovers: Vec<Leftover>,
+    /// The leftovers that hold no data, but are needed to open it or to run a finalizer.
+    pub companions: BTreeSet<String>,
+    /// What else makes deleting the leftovers a risk to data, such as a delete hook.
+    pub risks: Vec<String>,
+    /// Whether a release is among the leftovers.
+    pub has_former_release: bool,
+    /// The other add-ons whose leftovers would go with its namespaces and CRDs.
+    pub encloses: Vec<Name>,
     /// What its record is to forget, each with the reason why that is not ours to delete.
     pub forgotten: Vec<(String, String)>,
     /// Whether it has left the file, and its record does not say so yet.

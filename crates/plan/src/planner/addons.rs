@@ -1,11 +1,118 @@
 //! The steps for add-ons. Each is tried once in a run, so that one which fails, or which a controller keeps changing,
 //! holds up nothing.
 
+use std::collections::BTreeMap;
+
 use kubestead_spec::Name;
 
 use super::draft::Draft;
 use crate::addons::{self, Addon, Leftover, Source, Standing};
-use crate::{Action, Change, Detail, Disruption, Step};
+use crate::{Action, Change, Detail, Disruption, Orders, Step};
+
+/// Why the leftovers of an add-on do not all go.
+#[derive(Clone, Copy)]
+enum Hold<'a> {
+    /// Data may go with them, and the user has not named it.
+    Data,
+    /// Another add-on stays for its data, and needs them.
+    For(&'a Name),
+}
+
+/// What has left one add-on, and whether it may go.
+struct Departure<'a> {
+    name: &'a Name,
+    standing: &'a Standing,
+    /// Whether the add-on itself is still in the file.
+    is_listed: bool,
+    hold: Option<Hold<'a>>,
+}
+
+impl Departure<'_> {
+    fn is_whole(&self) -> bool {
+        self.standing.is_whole(self.is_listed)
+    }
+
+    fn goes(&self, leftover: &Leftover, orders: &Orders) -> bool {
+        match self.hold {
+            None => true,
+            Some(_) if leftover.guarded => orders.may_delete(&leftover.title),
+            Some(_) => !self.is_whole() && !self.standing.companions.contains(&leftover.title),
+        }
+    }
+
+    /// Whether this one would be harmed if the leftovers of the other went.
+    fn needs(&self, other: &Self) -> bool {
+        let still_runs = self.is_whole() && self.standing.leftovers.iter().any(|leftover| !leftover.guarded);
+        other.standing.encloses.contains(self.name)
+            || (still_runs && !other.is_listed && self.standing.depends_on.contains(other.name))
+    }
+
+    /// One sentence for all that stays, and one for the way to delete it.
+    fn explain(&self, staying: &[&Leftover]) -> Option<String> {
+        let (name, hold) = (self.name, self.hold.filter(|_| !staying.is_empty())?);
+        let subject = match (self.is_listed, self.is_whole()) {
+            (false, _) => format!("The add-on {name} has left the file, and stays whole"),
+            (true, true) => format!("The former release of the add-on {name} stays whole"),
+            (true, false) => {
+                format!(
+                    "The add-on {name} no longer has {}, which stays",
+                    addons::some_of(staying.iter().map(|own| &own.title))
+                )
+            }
+        };
+        Some(match hold {
+            Hold::For(other) => {
+                format!("{subject}, since the add-on {other} stays and needs it. It goes after that one.")
+            }
+            Hold::Data if self.is_whole() => {
+                format!(
+                    "{subject}, since it has {}. To delete it with its data, pass --delete {}.",
+                    self.standing.stakes(),
+                    addons::title(name)
+                )
+            }
+            Hold::Data => format!(
+                "{subject}, since data may go with that. To delete all that has left it, pass --delete {}.",
+                addons::title(name)
+            ),
+        })
+    }
+}
+
+/// An add-on that stays for its data keeps those that it needs, and these keep those that they need.
+fn spread_holds(departures: &mut [Departure<'_>]) {
+    loop {
+        let mut needed = BTreeMap::new();
+        for held in departures.iter().filter(|departure| departure.hold.is_some()) {
+            let free = departures.iter().filter(|other| other.hold.is_none() && held.needs(other));
+            needed.extend(free.map(|other| (other.name, held.name)));
+        }
+        if needed.is_empty() {
+            return;
+        }
+        for departure in departures.iter_mut() {
+            departure.hold = departure.hold.or(needed.get(departure.name).map(|other| Hold::For(other)));
+        }
+    }
+}
+
+/// The step for an add-on that has been compared with the cluster, if it needs one.
+fn compared(addon: &Addon, standing: &Standing) -> Option<Step> {
+    let step = Step::new(Action::ApplyAddon, &addon.name, standing.work.clone()?);
+    let lost = standing.lost_claims.iter().map(|claim| deletion(claim));
+    let step = step.changing(lost.chain(standing.changes.iter().cloned()).collect());
+    Some(if !standing.lost_claims.is_empty() {
+        step.disrupting(Disruption::Destroy).with(Detail::Deletions(standing.lost_claims.clone()))
+    } else if standing.deletes {
+        step.disrupting(Disruption::Delete)
+    } else {
+        step
+    })
+}
+
+fn deletion(title: &str) -> Change {
+    Change::live(title.into(), Some("present".into()), None)
+}
 
 impl Draft<'_> {
     fn is_due(&self, action: Action, name: &Name) -> bool {
@@ -15,17 +122,18 @@ impl Draft<'_> {
 
     fn apply_addon(&self, addon: &Addon) -> Option<Step> {
         let (observed, is_chart) = (self.observed, matches!(addon.source, Source::Chart(..)));
-        let (reason, changes, is_blind) = match (observed.addons.get(&addon.name), &observed.api) {
-            (Some(standing), _) => (standing.work.clone()?, standing.changes.clone(), standing.is_blind),
-            (None, _) if !observed.has_served() => ("it is not installed".into(), Vec::new(), false),
-            (None, Err(reason)) => (format!("it cannot be compared now: {reason}"), Vec::new(), is_chart),
-            (None, Ok(_)) => ("it cannot be compared now".into(), Vec::new(), is_chart),
+        let uncompared = |reason: String, may_delete: bool| {
+            let disruption = if may_delete { Disruption::Delete } else { Disruption::None };
+            Step::new(Action::ApplyAddon, &addon.name, reason).disrupting(disruption)
         };
-        // Helm itself deletes what has left a chart. A change to a field has that field after the object's name.
-        let deletes = is_blind || changes.iter().any(|change| change.new.is_none() && !change.setting.contains(' '));
-        let step = Step::new(Action::ApplyAddon, &addon.name, reason).changing(changes);
-        Some(if deletes { step.disrupting(Disruption::Delete) } else { step })
-            .filter(|_| self.is_due(Action::ApplyAddon, &addon.name))
+        // Helm itself deletes what has left a chart.
+        let step = match (observed.addons.get(&addon.name), &observed.api) {
+            (Some(standing), _) => compared(addon, standing)?,
+            (None, _) if !observed.has_served() => uncompared("it is not installed".into(), false),
+            (None, Err(reason)) => uncompared(format!("it cannot be compared now: {reason}"), is_chart),
+            (None, Ok(_)) => uncompared("it cannot be compared now".into(), is_chart),
+        };
+        self.is_due(Action::ApplyAddon, &addon.name).then_some(step)
     }
 
     /// Before anything waits for a node to be Ready.
@@ -43,35 +151,47 @@ impl Draft<'_> {
         }
     }
 
-    fn prune_addon(&mut self, name: &Name, standing: &Standing, is_listed: bool) -> Option<Step> {
-        let is_agreed = |leftover: &&Leftover| {
-            !leftover.guarded
-                || self.desired.orders.delete.iter().any(|title| title.eq_ignore_ascii_case(&leftover.title))
-        };
-        let (going, staying): (Vec<&Leftover>, Vec<&Leftover>) = standing.leftovers.iter().partition(is_agreed);
-        self.plan.notes.extend(staying.iter().map(|Leftover { title, .. }| {
-            format!("{title} has left the add-on {name}, and stays, since data may go with it. To delete it, pass --delete {title}.")
-        }));
-        self.plan.notes.extend(standing.held.iter().map(|title| {
-            format!("{title} has left the add-on {name}, and stays while the file has other things in it.")
-        }));
-        let deletions = going.iter().map(|leftover| Change::live(leftover.title.clone(), Some("present".into()), None));
-        let forgotten = standing
-            .forgotten
-            .iter()
-            .map(|(title, why)| Change::live(title.clone(), Some("recorded".into()), Some(why.clone())));
+    fn prune_addon(&mut self, departure: &Departure<'_>) -> Option<Step> {
+        let Departure { name, standing, is_listed, hold } = *departure;
+        let (going, staying): (Vec<&Leftover>, Vec<&Leftover>) =
+            standing.leftovers.iter().partition(|leftover| departure.goes(leftover, &self.desired.orders));
         let (action, reason) = if is_listed {
             (Action::PruneAddon, "some of what it brought has left it")
         } else {
             (Action::RemoveAddon, "it is no longer in the file")
         };
-        let disruption =
-            going.iter().map(|leftover| if leftover.guarded { Disruption::Destroy } else { Disruption::Delete }).max();
+        let has_work = standing.is_leaving || !going.is_empty() || !standing.forgotten.is_empty();
+        let is_due = has_work && self.is_due(action, name);
+        let explanation = departure.explain(&staying);
+        if let Some(explanation) = explanation.as_ref().filter(|_| is_due && !is_listed && going.is_empty()) {
+            // This step only writes in the add-on's record that it has left, and it is the plan's one entry for it.
+            return Some(Step::new(action, name, explanation).with(Detail::Deletions(Vec::new())));
+        }
+        if explanation.is_none() {
+            let note = |title| format!("{title} has left the add-on {name}, and stays while the file needs it.");
+            self.plan.notes.extend(standing.held.iter().map(note));
+        }
+        self.plan.notes.extend(explanation);
+
+        let takes_risks = hold.is_none() && !going.is_empty() && standing.is_at_risk(is_listed);
+        let disruption = if takes_risks || going.iter().any(|leftover| leftover.guarded) {
+            Disruption::Destroy
+        } else if going.is_empty() {
+            Disruption::None
+        } else {
+            Disruption::Delete
+        };
+        let reason =
+            if takes_risks { format!("{reason}; it has {}", standing.risks.join(", and ")) } else { reason.into() };
+        let forgotten = standing
+            .forgotten
+            .iter()
+            .map(|(title, why)| Change::live(title.clone(), Some("recorded".into()), Some(why.clone())));
         let step = Step::new(action, name, reason)
-            .changing(deletions.chain(forgotten).collect())
-            .disrupting(disruption.unwrap_or(Disruption::None))
+            .changing(going.iter().map(|leftover| deletion(&leftover.title)).chain(forgotten).collect())
+            .disrupting(disruption)
             .with(Detail::Deletions(going.iter().map(|leftover| leftover.title.clone()).collect()));
-        ((standing.is_leaving || !step.changes.is_empty()) && self.is_due(action, name)).then_some(step)
+        is_due.then_some(step)
     }
 
     /// What is new comes before anything goes, and an add-on goes before those that it depends on.
@@ -81,7 +201,7 @@ impl Draft<'_> {
         let (mut steps, mut late) = ([Vec::new(), Vec::new()], Vec::new());
         for addon in declared.iter().filter(|addon| !addon.is_network) {
             let step = self.apply_addon(addon);
-            let is_late = step.as_ref().is_some_and(|step| step.disruption == Disruption::Delete)
+            let is_late = step.as_ref().is_some_and(|step| step.disruption >= Disruption::Delete)
                 || addon.depends_on.iter().any(|name| late.contains(&name));
             late.extend(is_late.then_some(&addon.name));
             steps[usize::from(is_late)].extend(step);
@@ -89,8 +209,15 @@ impl Draft<'_> {
         steps.into_iter().for_each(|stage| self.plan.stage(stage));
         let recorded =
             addons::in_order(observed.addons.iter().collect(), |(name, standing)| (name, &standing.depends_on));
+        let mut departures = Vec::new();
         for (name, standing) in recorded.into_iter().rev() {
-            let step = self.prune_addon(name, standing, declared.iter().any(|addon| addon.name == *name));
+            let is_listed = declared.iter().any(|addon| addon.name == *name);
+            let hold = standing.awaits_consent(name, is_listed, &self.desired.orders).then_some(Hold::Data);
+            departures.push(Departure { name, standing, is_listed, hold });
+        }
+        spread_holds(&mut departures);
+        for departure in &departures {
+            let step = self.prune_addon(departure);
             self.plan.stage(step);
         }
     }

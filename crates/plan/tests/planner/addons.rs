@@ -1,7 +1,8 @@
 //! Where the steps for add-ons stand, what they may delete, and the values of presets and plugins.
 
-use kubestead_plan::addons::{Leftover, Source, Standing, declared, values};
-use kubestead_plan::{Detail, Disruption};
+use kubestead_plan::addons::{Leftover, Source, Standing, check, declared, unused_consent, values};
+use kubestead_plan::{Action, Detail, Disruption, Step};
+use kubestead_spec::Invalid;
 use serde_json::{Value, json};
 
 use crate::world::{World, name, outline};
@@ -50,29 +51,181 @@ fn one_that_stays_wrong_has_one_step_in_a_run() {
     world.converge();
 }
 
+const CLAIM: &str = "PersistentVolumeClaim/shop/stock";
+const DATABASE: [(&str, bool); 3] = [(CLAIM, true), ("Secret/shop/login", false), ("StatefulSet/shop/db", false)];
+
+/// A running cluster whose add-ons stand like this, and have had no step yet.
+fn with_addons<const N: usize>(file: &str, standings: [(&str, Standing); N]) -> World {
+    let mut world = World::running(file);
+    world.desired.orders.tried.clear();
+    world.observed.addons = standings.into_iter().map(|(addon, standing)| (name(addon), standing)).collect();
+    world
+}
+
+fn agree(world: &mut World, titles: &[&str]) {
+    world.desired.orders.delete = titles.iter().map(|title| (*title).to_owned()).collect();
+}
+
+/// All that the plan deletes of add-ons, and its worst disruption.
+fn deletions(world: &World) -> (Vec<String>, Disruption) {
+    let plan = world.plan().unwrap();
+    let titles = |step: &Step| if let Detail::Deletions(titles) = &step.detail { titles.clone() } else { Vec::new() };
+    let worst = plan.steps().map(|step| step.disruption).max().unwrap_or(Disruption::None);
+    (plan.steps().flat_map(titles).collect(), worst)
+}
+
+#[track_caller]
+fn assert_deletes(world: &World, titles: &[&str], disruption: Disruption) {
+    assert_eq!(deletions(world), (titles.iter().map(|title| (*title).to_owned()).collect(), disruption));
+}
+
+/// The steps' reasons and the notes that mention a word.
+fn entries(world: &World, word: &str) -> Vec<String> {
+    let plan = world.plan().unwrap();
+    let reasons = plan.steps().map(|step| &step.reason);
+    reasons.chain(&plan.notes).filter(|entry| entry.contains(word)).cloned().collect()
+}
+
 #[test]
-fn dependents_go_first_and_data_goes_only_by_name() {
-    let mut world = World::running("");
-    let base =
-        left(&[("Namespace/shop", true), ("PersistentVolumeClaim/shop/stock", true), ("ConfigMap/shop/a", false)], &[]);
-    world.observed.addons =
-        [(name("a-app"), left(&[], &["base"])), (name("base"), base), (name("z-app"), left(&[], &["a-app"]))].into();
-    let last = |world: &World| {
-        world.plan().unwrap().steps().last().map(|step| (step.detail.clone(), step.disruption)).unwrap()
-    };
+fn an_add_on_without_data_goes_after_its_dependents() {
+    let base = left(&[("ConfigMap/shop/a", false)], &[]);
+    let mut world =
+        with_addons("", [("a-app", left(&[], &["base"])), ("base", base), ("z-app", left(&[], &["a-app"]))]);
     assert_eq!(outline(&world.plan().unwrap()), ["remove-addon z-app", "remove-addon a-app", "remove-addon base"]);
-    assert_eq!(last(&world), (Detail::Deletions(vec!["ConfigMap/shop/a".into()]), Disruption::Delete));
-    assert!(world.plan().unwrap().notes.join("\n").contains("pass --delete Namespace/shop."));
-    world.desired.orders.delete = ["persistentvolumeclaim/shop/stock".into()].into();
-    assert_eq!(
-        last(&world),
-        (
-            Detail::Deletions(vec!["PersistentVolumeClaim/shop/stock".into(), "ConfigMap/shop/a".into()]),
-            Disruption::Destroy
-        )
-    );
+    assert_deletes(&world, &["ConfigMap/shop/a"], Disruption::Delete);
     world.desired.orders.leave_addons = true;
     assert!(world.plan().unwrap().is_empty());
+}
+
+#[test]
+fn an_add_on_with_data_stays_whole_until_it_is_named() {
+    let mut world = with_addons("", [("db", left(&DATABASE, &[]))]);
+    let entry = format!(
+        "The add-on db has left the file, and stays whole, since it has {CLAIM}. \
+         To delete it with its data, pass --delete Addon/db."
+    );
+    assert_deletes(&world, &[], Disruption::None);
+    assert_eq!(entries(&world, "db"), [entry.as_str()]);
+
+    // Once its record says that it has left, it needs no step.
+    world.observed.addons.get_mut(&name("db")).unwrap().is_leaving = false;
+    assert!(world.plan().unwrap().is_empty());
+    assert_eq!(entries(&world, "db"), [entry]);
+
+    for consent in ["addon/db", CLAIM] {
+        agree(&mut world, &[consent]);
+        assert_deletes(&world, &DATABASE.map(|(title, _)| title), Disruption::Destroy);
+    }
+}
+
+#[test]
+fn naming_some_of_the_data_deletes_nothing_else() {
+    let mut world = with_addons("", [("db", left(&[DATABASE.as_slice(), &[("Namespace/shop", true)]].concat(), &[]))]);
+    agree(&mut world, &[CLAIM, "Secret/shop/login"]);
+    assert_deletes(&world, &[CLAIM], Disruption::Destroy);
+}
+
+#[test]
+fn a_delete_hook_runs_only_when_its_add_on_is_named() {
+    let risks = vec!["the delete hook Job/drop".into()];
+    let site = Standing { risks, has_former_release: true, ..left(&[("Release/site/site", false)], &[]) };
+    let mut world = with_addons("", [("site", site)]);
+    assert_deletes(&world, &[], Disruption::None);
+    agree(&mut world, &["Addon/site"]);
+    assert_deletes(&world, &["Release/site/site"], Disruption::Destroy);
+    assert_eq!(entries(&world, "the delete hook Job/drop").len(), 1);
+}
+
+#[test]
+fn an_add_on_that_stays_keeps_those_that_it_needs() {
+    let space = Standing { encloses: vec![name("db")], ..left(&[("Namespace/shop", true)], &[]) };
+    let mut world = with_addons(
+        "",
+        [
+            ("db", left(&DATABASE, &["operator"])),
+            ("operator", left(&[("Deployment/shop/operator", false)], &["webhook"])),
+            ("space", space),
+            ("webhook", left(&[("Deployment/shop/webhook", false)], &[])),
+        ],
+    );
+    agree(&mut world, &["Addon/space"]);
+    assert_deletes(&world, &[], Disruption::None);
+    assert_eq!(entries(&world, "the add-on db stays and needs it").len(), 2);
+    agree(&mut world, &["Addon/space", "Addon/db"]);
+    assert_eq!(deletions(&world).0.len(), 6);
+}
+
+#[test]
+fn data_that_leaves_a_listed_add_on_keeps_its_secret() {
+    let db = Standing { companions: ["Secret/shop/login".into()].into(), is_leaving: false, ..left(&DATABASE, &[]) };
+    let mut world = with_addons("addons: [{name: db, manifests: [db]}]", [("db", db)]);
+    assert_deletes(&world, &["StatefulSet/shop/db"], Disruption::Delete);
+    assert_eq!(entries(&world, "--delete Addon/db").len(), 1);
+    for consent in ["Addon/db", CLAIM] {
+        agree(&mut world, &[consent]);
+        assert_deletes(&world, &DATABASE.map(|(title, _)| title), Disruption::Destroy);
+    }
+}
+
+fn new_addon() -> Standing {
+    Standing { work: Some("it is not installed".into()), ..Standing::default() }
+}
+
+#[test]
+fn a_renamed_add_on_is_refused_until_the_old_one_is_named() {
+    let renamed = Standing { replaces: vec![name("db")], ..new_addon() };
+    let file = "addons: [{name: database, helm: {chart: db}}]";
+    let mut world = with_addons(file, [("db", left(&DATABASE, &[])), ("database", renamed)]);
+    let refusal = check(&world.desired, &world.observed).unwrap_err().to_string();
+    for words in [CLAIM, "name it db again", "list both", "--delete Addon/db"] {
+        assert!(refusal.contains(words), "{refusal}");
+    }
+
+    agree(&mut world, &["Addon/database"]);
+    check(&world.desired, &world.observed).unwrap_err();
+    agree(&mut world, &["Addon/db"]);
+    check(&world.desired, &world.observed).unwrap();
+    assert_eq!(outline(&world.plan().unwrap()), ["apply-addon database", "remove-addon db"]);
+    assert_eq!(deletions(&world).1, Disruption::Destroy);
+}
+
+#[test]
+fn claims_go_with_replicas_only_by_name() {
+    let db = Standing { lost_claims: vec![CLAIM.into()], ..new_addon() };
+    let mut world = with_addons("addons: [{name: db, manifests: [db]}]", [("db", db)]);
+    assert!(check(&world.desired, &world.observed).unwrap_err().to_string().contains("--delete Addon/db"));
+    for consent in ["Addon/db", CLAIM] {
+        agree(&mut world, &[consent]);
+        check(&world.desired, &world.observed).unwrap();
+        assert_deletes(&world, &[CLAIM], Disruption::Destroy);
+    }
+}
+
+#[test]
+fn an_add_on_over_its_limit_is_refused_at_its_entry() {
+    let db = Standing { too_large: Some(Invalid::new("it takes 2 MiB", "split it")), ..new_addon() };
+    let world = with_addons("addons: [{name: db, manifests: [db]}]", [("db", db)]);
+    assert_eq!(check(&world.desired, &world.observed).unwrap_err().field.unwrap(), "spec.addons.0");
+}
+
+#[test]
+fn a_consent_is_unused_unless_a_step_has_deleted_what_it_names() {
+    let mut world = with_addons("", [("db", left(&DATABASE, &[])), ("kept", left(&[], &[]))]);
+    let used = ["addon/db", CLAIM, "Node/a", "Node/b", "Node/c", "Volume/a", "LoadBalancer/demo"];
+    let unused = ["Addon/kept", "LoadBalancer/other", "Node/drained"];
+    agree(&mut world, &[used.as_slice(), &unused].concat());
+    let mut done: Vec<Step> = world.plan().unwrap().steps().cloned().collect();
+    for (action, target) in [
+        (Action::DeleteMachine, "a"),
+        (Action::WipeHost, "b"),
+        (Action::RemoveNode, "c"),
+        (Action::DeleteVolume, "a"),
+        (Action::UpdateBalancer, "demo"),
+        (Action::DrainNode, "drained"),
+    ] {
+        done.push(Step::new(action, target, ""));
+    }
+    assert_eq!(unused_consent(&world.desired, &done), unused);
 }
 
 #[test]

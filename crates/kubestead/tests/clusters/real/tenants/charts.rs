@@ -38,7 +38,7 @@ fn site(values: Value) -> Value {
 }
 
 /// What `helm list` shows.
-fn releases(cluster: &Cluster) -> Vec<String> {
+pub fn releases(cluster: &Cluster) -> Vec<String> {
     let line = |release: &Value| {
         ["namespace", "name", "revision", "status", "chart"].map(|field| release[field].as_str().unwrap()).join(" ")
     };
@@ -93,11 +93,12 @@ pub fn a_chart_is_installed_changed_repaired_and_removed(cluster: &mut Cluster) 
 
     cluster.edit(json!({"addons": null}));
     cluster.apply();
-    assert_eq!(releases(cluster), [""; 0]);
+    assert_eq!(releases(cluster), ["site site 4 deployed site-1.2.3"]);
     let left = || {
         cluster.kubectl("get -n site configmaps,pvc -o jsonpath={.items[*].metadata.name}{.items[*].metadata.deletionTimestamp}").ok()
     };
-    assert_eq!(left(), "kube-root-ca.crt lasting old");
+    assert_eq!(left(), "kube-root-ca.crt site lasting old");
+    // Naming each holder of data is as good as naming the add-on.
     cluster
         .run(&[
             "apply",
@@ -109,7 +110,7 @@ pub fn a_chart_is_installed_changed_repaired_and_removed(cluster: &mut Cluster) 
         ])
         .ok();
     cluster.kubectl("wait -n site --for=delete pvc/old pvc/lasting --timeout=240s").ok();
-    assert_eq!(addon(cluster, "site").0, "");
+    assert_eq!((releases(cluster), addon(cluster, "site").0), (Vec::new(), String::new()));
 }
 
 pub fn charts_come_from_a_repository_and_a_registry(cluster: &mut Cluster) {

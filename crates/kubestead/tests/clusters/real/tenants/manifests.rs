@@ -13,7 +13,7 @@ fn settings(name: &str, colour: &str) -> String {
     format!("apiVersion: v1\nkind: ConfigMap\nmetadata: {{name: {name}}}\ndata: {{colour: {colour}}}\n")
 }
 
-fn definition(kind: &str) -> String {
+pub fn definition(kind: &str) -> String {
     let (plural, schema) =
         (kind.to_lowercase() + "s", json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true}));
     let versions = json!([{"name": "v1", "served": true, "storage": true, "schema": {"openAPIV3Schema": schema}}]);
@@ -151,26 +151,24 @@ pub fn only_what_is_ours_goes_and_data_only_by_name(cluster: &mut Cluster) {
     // As an operator's database has one.
     let owner = json!([{"apiVersion": "example.test/v1", "kind": "Widget", "name": "one", "uid": field(cluster, "widget/one", ".metadata.uid").unwrap()}]);
     cluster.kubectl(&format!("patch -n shop pvc stock -p {}", json!({"metadata": {"ownerReferences": owner}}))).ok();
-    let guarded = [
-        "CustomResourceDefinition/widgets.example.test",
-        "Namespace/shop",
-        "PersistentVolumeClaim/shop/stock",
-        "Widget/shop/one",
-    ];
     cluster.apply();
     let plan = cluster.run(&["plan", "--check"]).ok();
-    assert!(guarded.iter().all(|title| plan.contains(&format!("pass --delete {title}."))), "{plan}");
+    assert!(plan.contains("and 1 more. To delete it with its data, pass --delete Addon/shop."), "{plan}");
+    assert_eq!(plan.matches("--delete").count(), 1, "{plan}");
     let left =
         |kinds: &str| cluster.kubectl(&format!("get -n shop {kinds} -o jsonpath={{.items[*].metadata.name}}")).ok();
-    assert_eq!(left("configmaps,secrets,deployments,widgets,pvc"), "borrowed kube-root-ca.crt replaced one stock");
+    assert_eq!(
+        left("configmaps,secrets,deployments,widgets,pvc"),
+        "borrowed first kube-root-ca.crt replaced sealed login till one stock"
+    );
     assert_eq!([addon(cluster, "shop").0, addon(cluster, "moved").0], ["removed", ""]);
 
     cluster
-        .run(&["apply", "--yes", "--delete", guarded[2], "--delete", "Namespace/default"])
+        .run(&["apply", "--yes", "--delete", "PersistentVolumeClaim/shop/stock", "--delete", "Namespace/default"])
         .fails(0, &["--delete Namespace/default names nothing"]);
     cluster.kubectl("wait -n shop --for=delete pvc/stock --timeout=240s").ok();
-    cluster.kubectl("get crd/widgets.example.test namespace/shop").ok();
-    cluster.run(&["apply", "--yes", "--delete", guarded[0], "--delete", guarded[1]]).ok();
+    cluster.kubectl("get -n shop crd/widgets.example.test namespace/shop secret/login").ok();
+    cluster.run(&["apply", "--yes", "--delete", "Addon/shop"]).ok();
     assert_eq!(addon(cluster, "shop").0, "");
     cluster.kubectl("wait --for=delete crd/widgets.example.test --timeout=240s").ok();
 }

@@ -1,6 +1,8 @@
 //! Three dual-stack nodes that tenants share: policies, isolation, the forms of the built-in network, and add-ons.
 
 mod charts;
+mod data;
+mod edits;
 mod enforcing;
 mod forms;
 mod manifests;
@@ -62,6 +64,13 @@ fn tenants_share_a_cluster() {
         manifests::only_what_is_ours_goes_and_data_only_by_name,
         manifests::one_that_fails_holds_up_nothing_and_is_retried,
         charts::a_chart_is_installed_changed_repaired_and_removed,
+        edits::a_changed_job_runs_once,
+        #[long] edits::a_changed_job_runs_once_after_a_killed_run,
+        #[long] edits::an_immutable_field_gets_a_short_error_and_a_charts_job_is_made_anew,
+        #[long] edits::an_add_on_over_its_limit_changes_nothing,
+        data::a_chart_with_data_is_not_renamed_and_stays_whole,
+        #[long] data::data_that_leaves_an_add_on_keeps_its_secret,
+        #[long] data::a_finalizer_runs_before_its_controller_goes,
         charts::charts_come_from_a_repository_and_a_registry,
         charts::a_killed_run_and_a_foreign_release_lose_nothing,
         forms::the_network_becomes_a_daemon_set_under_traffic,

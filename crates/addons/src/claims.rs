@@ -1,0 +1,97 @@
+//! Which volume claims a workload has, as its manifest says.
+
+use std::ops::Range;
+
+use serde_json::Value;
+
+use crate::Id;
+
+/// Where a pod, a controller of pods and a CronJob have their volumes.
+const VOLUMES: [&str; 3] =
+    ["/spec/volumes", "/spec/template/spec/volumes", "/spec/jobTemplate/spec/template/spec/volumes"];
+
+/// Whether a workload's pods mount a claim by its name.
+pub(crate) fn mounts(workload: &Id, body: &Value, claim: &Id) -> bool {
+    let mut volumes = VOLUMES.iter().filter_map(|path| body.pointer(path)?.as_array()).flatten();
+    workload.namespace == claim.namespace
+        && volumes.any(|volume| volume["persistentVolumeClaim"]["claimName"] == claim.name.as_str())
+}
+
+/// How the names of a StatefulSet's claims begin. The number of a pod follows.
+fn prefixes(set: &Id, body: &Value) -> Vec<String> {
+    let templates = body["spec"]["volumeClaimTemplates"].as_array().filter(|_| set.is_stateful_set());
+    let names = templates.into_iter().flatten().filter_map(|template| template["metadata"]["name"].as_str());
+    names.map(|template| format!("{template}-{}-", set.name)).collect()
+}
+
+pub(crate) fn has_templates(set: &Id, body: &Value) -> bool {
+    !prefixes(set, body).is_empty()
+}
+
+/// Whether a claim has a name that a StatefulSet's templates give, to a pod that it has or once had.
+pub(crate) fn fits_template(set: &Id, body: &Value, claim: &Id) -> bool {
+    let fits = |prefix: &String| claim.name.strip_prefix(prefix).is_some_and(|number| number.parse::<u32>().is_ok());
+    set.namespace == claim.namespace && prefixes(set, body).iter().any(fits)
+}
+
+/// The controller puts a StatefulSet's selector on each claim that it makes. One that was prepared by hand lacks it.
+pub(crate) fn bears_selector(set: &Value, claim: &Value) -> bool {
+    let mut selector = set["spec"]["selector"]["matchLabels"].as_object().into_iter().flatten();
+    selector.all(|(key, value)| claim["metadata"]["labels"][key] == *value)
+}
+
+fn pod_numbers(set: &Value) -> Range<u64> {
+    let first = set["spec"]["ordinals"]["start"].as_u64().unwrap_or(0);
+    first..first + set["spec"]["replicas"].as_u64().unwrap_or(1)
+}
+
+/// The claims that the cluster deletes when a StatefulSet changes from one state to another.
+pub(crate) fn scaled_away(set: &Id, old: &Value, new: &Value) -> Vec<Id> {
+    if new["spec"]["persistentVolumeClaimRetentionPolicy"]["whenScaled"] != "Delete" {
+        return Vec::new();
+    }
+    let mut lost = Vec::new();
+    for prefix in prefixes(set, old) {
+        for number in pod_numbers(old).filter(|number| !pod_numbers(new).contains(number)) {
+            lost.push(Id {
+                group: String::new(),
+                kind: "PersistentVolumeClaim".into(),
+                namespace: set.namespace.clone(),
+                name: format!("{prefix}{number}"),
+            });
+        }
+    }
+    lost
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::testing::{claim, stateful_set, titles};
+
+    #[test]
+    fn a_template_fits_only_its_own_sets_claims() {
+        let set = stateful_set("db");
+        for (name, fits) in [("data-db-0", true), ("data-db-12", true), ("data-db-2-0", false), ("logs-db-0", false)] {
+            assert_eq!(fits_template(&set.id, &set.body, &claim(name, "db").id), fits, "{name}");
+        }
+        let elsewhere = Id { namespace: "other".into(), ..claim("data-db-0", "db").id };
+        assert!(!fits_template(&set.id, &set.body, &elsewhere));
+    }
+
+    #[test]
+    fn fewer_replicas_lose_claims_only_under_that_policy() {
+        let set = stateful_set("db");
+        let lost = |policy: &str, from: u32, to: u32| {
+            let (mut old, mut new) = (set.body.clone(), set.body.clone());
+            old["spec"]["replicas"] = from.into();
+            new["spec"]["replicas"] = to.into();
+            new["spec"]["persistentVolumeClaimRetentionPolicy"] = json!({"whenScaled": policy});
+            titles(scaled_away(&set.id, &old, &new))
+        };
+        assert_eq!(lost("Delete", 2, 1), ["PersistentVolumeClaim/shop/data-db-1"]);
+        assert!(lost("Delete", 1, 2).is_empty() && lost("Retain", 2, 1).is_empty());
+    }
+}

@@ -1,0 +1,100 @@
+//! Keeping Helm from deleting what must stay, in an upgrade or with a release.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::Result;
+use kubestead_kubeapi::MERGE;
+use kubestead_spec::Name;
+use serde_json::json;
+
+use crate::api::{Found, MANAGER, STAMP, is_applied_by, is_going};
+use crate::data::Storage;
+use crate::wanted::spellings;
+use crate::{Api, Id, Object, Record, Release, claims};
+
+const KEEP: &str = "helm.sh/resource-policy";
+
+/// An object that Helm must not delete.
+#[derive(Clone)]
+pub(crate) struct Kept {
+    pub found: Found,
+    /// Whether the add-on has made it, and so may delete it later.
+    pub is_own: bool,
+}
+
+impl Kept {
+    /// A manifest gives a namespace to every object that names none, whether its kind has one or not.
+    pub fn is(&self, in_manifest: &Id) -> bool {
+        self.found.id() == in_manifest || *self.found.id() == in_manifest.unscoped()
+    }
+}
+
+/// The objects that Helm could delete with a release, as far as they exist.
+pub(crate) async fn live_objects(api: &Api, release: &Release) -> Result<Vec<Found>> {
+    let mut found = Vec::new();
+    for object in release.all_objects()? {
+        found.extend(api.live(&object.id).await?);
+    }
+    Ok(found)
+}
+
+/// What must outlast an upgrade of a release to these objects. `listed` has the objects of add-ons that are not charts.
+pub(crate) async fn in_upgrade(
+    api: &Api,
+    record: &Record,
+    release: &Release,
+    objects: &[Object],
+    listed: &BTreeSet<Id>,
+) -> Result<Vec<Kept>> {
+    let present = live_objects(api, release).await?;
+    let staying: BTreeSet<Id> = spellings(objects).chain(listed.iter().cloned()).collect();
+    let mut leaving = BTreeMap::new();
+    for found in present.iter().filter(|found| release.id.has_made(&found.live)) {
+        leaving.insert(found.id().clone(), found.clone());
+    }
+    // Data that has left in an earlier upgrade may need a Secret that leaves in this one.
+    for id in record.inventory.iter().filter(|id| !staying.contains(id)) {
+        if let Some(found) = api.live(id).await?.filter(|found| api.owns(&found.live)) {
+            leaving.insert(found.id().clone(), found);
+        }
+    }
+    let is_kept = |id: &Id| {
+        staying.contains(id)
+            || (id.is_claim() && objects.iter().any(|set| claims::fits_template(&set.id, &set.body, id)))
+    };
+    let is_mounted = |claim: &Id| objects.iter().any(|object| claims::mounts(&object.id, &object.body, claim));
+    let leaving: Vec<Found> =
+        leaving.into_values().filter(|found| !is_kept(found.id()) && !is_going(&found.live)).collect();
+    let storage = Storage::read(api).await?;
+    let assessment = storage.assess(&leaving, is_kept, is_mounted);
+
+    let mut kept: Vec<Kept> = assessment.made.into_iter().map(|found| Kept { found, is_own: true }).collect();
+    for found in present {
+        let is_own = release.id.has_made(&found.live);
+        // What holds data is marked although it stays in the chart, since a chart may render differently each time.
+        if !is_own
+            || listed.contains(found.id())
+            || storage.guards(&found)
+            || assessment.companions.contains(found.id())
+        {
+            kept.push(Kept { found, is_own });
+        }
+    }
+    Ok(kept)
+}
+
+/// Marks objects so that Helm passes them over. The add-on's own enter its record and are stamped, to be deleted later.
+pub(crate) async fn raise(api: &Api, name: &Name, record: &mut Record, kept: &[Kept]) -> Result<()> {
+    record.inventory.extend(kept.iter().filter(|kept| kept.is_own).map(|kept| kept.found.id().clone()));
+    api.save(name, record).await?;
+    for Kept { found: Found { place, live }, is_own } in kept {
+        // Applying only annotations would drop all that an add-on of manifests has applied to it.
+        if *is_own && !is_applied_by(live, MANAGER) {
+            api.annotate(place, live, json!({KEEP: "keep", STAMP: api.cluster})).await?;
+        } else if live["metadata"]["annotations"][KEEP] != "keep" {
+            let patch = json!({"metadata": {"annotations": {KEEP: "keep"}}});
+            api.client.write(("PATCH", place.path.clone(), MERGE, patch)).await?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,63 @@
+//! Objects and files for this crate's tests.
+
+use std::path::Path;
+
+use kubestead_sys::files;
+use serde_json::{Value, json};
+
+use crate::Object;
+use crate::api::{Found, Place};
+
+pub fn write(path: &Path, content: &str) {
+    files::write(path, content, files::PUBLIC).unwrap();
+}
+
+pub fn make_fifo(path: &Path) {
+    std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+    rustix::fs::mkfifoat(rustix::fs::CWD, path, rustix::fs::Mode::RWXU).unwrap();
+}
+
+/// It is in the namespace `shop` unless it names another.
+pub fn object(body: Value) -> Object {
+    Object::read(body, "shop", false).unwrap().remove(0)
+}
+
+pub fn plain(version: &str, kind: &str, name: &str) -> Object {
+    object(json!({"apiVersion": version, "kind": kind, "metadata": {"name": name}}))
+}
+
+/// The object as the cluster would have it. Its UID is its title.
+pub fn found(object: &Object) -> Found {
+    let mut live = object.body.clone();
+    live["metadata"]["uid"] = object.id.to_string().into();
+    Found { place: Place { id: object.id.clone(), path: String::new() }, live }
+}
+
+pub fn job(name: &str, command: &str, ttl: Option<u32>) -> Object {
+    let mut spec = json!({"template": {"spec": {"containers": [{"name": "main", "command": [command]}]}}});
+    if let Some(ttl) = ttl {
+        spec["ttlSecondsAfterFinished"] = ttl.into();
+    }
+    object(json!({"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": name}, "spec": spec}))
+}
+
+/// Its template is named `data`, and its pods have the label `app` with its name.
+pub fn stateful_set(name: &str) -> Object {
+    let spec =
+        json!({"selector": {"matchLabels": {"app": name}}, "volumeClaimTemplates": [{"metadata": {"name": "data"}}]});
+    object(json!({"apiVersion": "apps/v1", "kind": "StatefulSet", "metadata": {"name": name}, "spec": spec}))
+}
+
+pub fn deployment(name: &str, claim: &str) -> Object {
+    let spec = json!({"template": {"spec": {"volumes": [{"persistentVolumeClaim": {"claimName": claim}}]}}});
+    object(json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": name}, "spec": spec}))
+}
+
+pub fn claim(name: &str, app: &str) -> Object {
+    let metadata = json!({"name": name, "labels": {"app": app}});
+    object(json!({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": metadata}))
+}
+
+pub fn titles<T: ToString>(items: impl IntoIterator<Item = T>) -> Vec<String> {
+    items.into_iter().map(|item| item.to_string()).collect()
+}

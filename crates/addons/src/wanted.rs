@@ -1,0 +1,130 @@
+//! All that the cluster file has, against which an object has left it or not.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use kubestead_spec::Name;
+
+use crate::api::Found;
+use crate::{Api, Id, Object, Release, ReleaseId, claims};
+
+#[derive(Default)]
+pub struct Wanted {
+    /// The objects of manifests and kustomizations, each with its add-on.
+    listed: BTreeMap<Id, Name>,
+    /// The objects that the charts' releases have now, or are about to have.
+    released: BTreeMap<Id, Name>,
+    /// The objects of both sorts that run pods.
+    workloads: Vec<(Name, Object)>,
+    pub(crate) releases: BTreeSet<ReleaseId>,
+    /// Why a release's objects cannot be told. Any object may be among them, so none is left over.
+    pub(crate) unknown: Option<String>,
+    names: BTreeSet<Name>,
+}
+
+/// Each object under two names, since only the API knows whether a kind has namespaces, and it may not answer for this one.
+pub(crate) fn spellings(objects: &[Object]) -> impl Iterator<Item = Id> {
+    objects.iter().flat_map(|object| [object.id.clone(), object.id.unscoped()])
+}
+
+/// Whether deleting a namespace or a CRD deletes this object too.
+pub(crate) fn contains(container: &Found, id: &Id) -> bool {
+    let spec = &container.live["spec"];
+    if container.id().is_definition() {
+        spec["group"] == id.group.as_str() && spec["names"]["kind"] == id.kind.as_str()
+    } else {
+        container.id().is("", "Namespace") && container.id().name == id.namespace
+    }
+}
+
+impl Wanted {
+    fn add_workloads(&mut self, name: &Name, objects: &[Object]) {
+        let workloads = objects.iter().filter(|object| object.id.runs_pods());
+        self.workloads.extend(workloads.map(|object| (name.clone(), object.clone())));
+    }
+
+    pub fn add_objects(&mut self, name: &Name, objects: &[Object]) {
+        self.names.insert(name.clone());
+        self.listed.extend(spellings(objects).map(|id| (id, name.clone())));
+        self.add_workloads(name, objects);
+    }
+
+    /// Adds objects that a chart has, or will have once it is applied.
+    pub fn add_chart_objects(&mut self, name: &Name, objects: &[Object]) {
+        self.released.extend(spellings(objects).map(|id| (id, name.clone())));
+        self.add_workloads(name, objects);
+    }
+
+    pub async fn add_release(&mut self, api: &Api, name: &Name, id: ReleaseId) {
+        match async { Release::read(api, &id).await?.map_or(Ok(Vec::new()), |release| release.all_objects()) }.await {
+            Ok(objects) => self.add_chart_objects(name, &objects),
+            Err(error) => self.unknown = Some(format!("{error:#}")),
+        }
+        self.names.insert(name.clone());
+        self.releases.insert(id);
+    }
+
+    pub fn listed(&self) -> BTreeSet<Id> {
+        self.listed.keys().cloned().collect()
+    }
+
+    pub(crate) fn has_addon(&self, name: &Name) -> bool {
+        self.names.contains(name)
+    }
+
+    /// The add-on that has an object, or whose StatefulSet has it as a claim.
+    pub(crate) fn holder(&self, id: &Id) -> Option<&Name> {
+        let makes_it = |set: &Object| id.is_claim() && claims::fits_template(&set.id, &set.body, id);
+        let maker = || self.workloads.iter().find(|(_, set)| makes_it(set)).map(|(name, _)| name);
+        self.listed.get(id).or(self.released.get(id)).or_else(maker)
+    }
+
+    pub(crate) fn mounts(&self, claim: &Id) -> bool {
+        self.workloads.iter().any(|(_, workload)| claims::mounts(&workload.id, &workload.body, claim))
+    }
+
+    /// Whether what the file has would lose by the deletion of an object that the file does not have.
+    pub(crate) fn needs(&self, object: &Found) -> bool {
+        let id = object.id();
+        if id.is_claim() {
+            return self.mounts(id);
+        }
+        if id.is("", "PersistentVolume") {
+            let text = |key: &str| object.live["spec"]["claimRef"][key].as_str().unwrap_or_default().to_owned();
+            let kind = "PersistentVolumeClaim".into();
+            let claim = Id { group: String::new(), kind, namespace: text("namespace"), name: text("name") };
+            return self.holder(&claim).is_some() || self.mounts(&claim);
+        }
+        let has_release = id.is("", "Namespace") && self.releases.iter().any(|release| release.namespace == id.name);
+        has_release || self.listed.keys().chain(self.released.keys()).any(|wanted| contains(object, wanted))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::testing::{claim, deployment, found, plain, stateful_set};
+
+    #[test]
+    fn the_file_needs_its_namespaces_kinds_claims_and_volumes() {
+        let with_spec = |version: &str, kind: &str, spec| {
+            let mut object = found(&plain(version, kind, "a"));
+            object.live["spec"] = spec;
+            object
+        };
+        let kind = json!({"group": "example.test", "names": {"kind": "Widget"}});
+        let needed = [
+            found(&plain("v1", "Namespace", "shop")),
+            found(&claim("uploads", "web")),
+            with_spec("apiextensions.k8s.io/v1", "CustomResourceDefinition", kind),
+            with_spec("v1", "PersistentVolume", json!({"claimRef": {"namespace": "shop", "name": "data-db-0"}})),
+        ];
+        let mut wanted = Wanted::default();
+        assert!(needed.iter().all(|object| !wanted.needs(object)));
+        let objects = [deployment("web", "uploads"), stateful_set("db"), plain("example.test/v1", "Widget", "one")];
+        wanted.add_chart_objects(&"app".parse().unwrap(), &objects);
+        assert!(needed.iter().all(|object| wanted.needs(object)));
+        assert!(!wanted.needs(&found(&plain("v1", "Namespace", "other"))));
+    }
+}

@@ -1,0 +1,133 @@
+//! What the user must name with `--delete` before an add-on's data goes, and the edits that are refused without it.
+
+use kubestead_spec::{Invalid, Name};
+
+use super::{Addon, Standing, declared};
+use crate::{Action, Desired, Detail, Disruption, Observed, Orders, Refusal, Step, volume_title};
+
+/// How many things a message names before it counts the rest.
+const NAMED: usize = 3;
+
+/// The name by which `--delete` takes an add-on with all that has left it.
+pub fn title(name: &Name) -> String {
+    format!("Addon/{name}")
+}
+
+/// The first few of a list, and the number of the others.
+pub(crate) fn some_of<'a>(items: impl IntoIterator<Item = &'a String>) -> String {
+    let items: Vec<&str> = items.into_iter().map(String::as_str).collect();
+    match items.len() {
+        0..=NAMED => items.join(", "),
+        all => format!("{} and {} more", items[..NAMED].join(", "), all - NAMED),
+    }
+}
+
+impl Standing {
+    /// An add-on or a release stays or goes as one. Single objects that leave an add-on do not wait for each other.
+    pub(crate) fn is_whole(&self, is_listed: bool) -> bool {
+        !is_listed || self.has_former_release
+    }
+
+    /// Whether deleting the leftovers that hold no data could cost data all the same.
+    pub(crate) fn is_at_risk(&self, is_listed: bool) -> bool {
+        let is_exposed =
+            if self.is_whole(is_listed) { !self.leftovers.is_empty() } else { !self.companions.is_empty() };
+        is_exposed && !self.risks.is_empty()
+    }
+
+    /// Whether data may go with the leftovers, and the user has named neither the add-on nor each holder of data.
+    pub(crate) fn awaits_consent(&self, name: &Name, is_listed: bool, orders: &Orders) -> bool {
+        let has_unnamed = self.leftovers.iter().any(|leftover| leftover.guarded && !orders.may_delete(&leftover.title));
+        (has_unnamed || self.is_at_risk(is_listed)) && !orders.may_delete(&title(name))
+    }
+
+    /// What could be lost with the leftovers, in a few words.
+    pub(crate) fn stakes(&self) -> String {
+        let guarded = self.leftovers.iter().filter(|leftover| leftover.guarded);
+        some_of(guarded.map(|leftover| &leftover.title).chain(&self.risks))
+    }
+}
+
+impl Addon {
+    pub fn refusal_for_size(&self, excess: &Invalid) -> Refusal {
+        let cause = format!("the add-on {} is too large: {}", self.name, excess.cause);
+        Refusal::new(cause, &excess.cure).at(&self.field)
+    }
+
+    fn refusal_for_replacing(&self, former: &Name, standing: &Standing) -> Refusal {
+        let (name, stakes, consent) = (&self.name, standing.stakes(), title(former));
+        if name == former {
+            return Refusal::new(
+                format!(
+                    "the add-on {name} would start empty in another namespace, while its data stays behind: {stakes}"
+                ),
+                format!(
+                    "put its namespace back. To copy the data, add a second add-on for the new namespace. To start \
+                     empty and delete the data, pass --delete {consent}"
+                ),
+            );
+        }
+        Refusal::new(
+            format!("the add-on {name} would start empty in the place of {former}, whose data stays behind: {stakes}"),
+            format!(
+                "name it {former} again, since data does not follow a new name. To copy the data, list both add-ons. \
+                 To start empty and delete {former} with its data, pass --delete {consent}"
+            ),
+        )
+    }
+
+    fn refusal_for_scaling(&self, standing: &Standing) -> Refusal {
+        Refusal::new(
+            format!("with fewer replicas, the add-on {} would lose {}", self.name, some_of(&standing.lost_claims)),
+            format!(
+                "put the number back, or set the StatefulSet's `whenScaled` to Retain. To delete that data, pass --delete {}",
+                title(&self.name)
+            ),
+        )
+    }
+}
+
+/// Refuses an add-on that cannot be stored, or that would lose or abandon data which the user has not named.
+pub fn check(desired: &Desired, observed: &Observed) -> Result<(), Refusal> {
+    let orders = &desired.orders;
+    if orders.leave_addons {
+        return Ok(());
+    }
+    let addons = declared(&desired.cluster, observed);
+    for addon in &addons {
+        let Some(standing) = observed.addons.get(&addon.name) else { continue };
+        if let Some(excess) = &standing.too_large {
+            return Err(addon.refusal_for_size(excess));
+        }
+        if !orders.may_delete(&title(&addon.name)) && standing.lost_claims.iter().any(|claim| !orders.may_delete(claim))
+        {
+            return Err(addon.refusal_for_scaling(standing));
+        }
+        for (former, theirs) in observed.addons.iter().filter(|(other, _)| standing.replaces.contains(other)) {
+            if theirs.awaits_consent(former, addons.iter().any(|other| other.name == *former), orders) {
+                return Err(addon.refusal_for_replacing(former, theirs));
+            }
+        }
+    }
+    Ok(())
+}
+
+/// The names that `--delete` has for what a step does away with.
+fn consents_used(step: &Step, cluster: &Name) -> Vec<String> {
+    match (step.action, &step.detail) {
+        (Action::DeleteMachine | Action::WipeHost | Action::RemoveNode, _) => vec![format!("Node/{}", step.target)],
+        (Action::DeleteVolume, _) => step.node().iter().map(volume_title).collect(),
+        (Action::UpdateBalancer, _) => vec![format!("LoadBalancer/{cluster}")],
+        (_, Detail::Deletions(titles)) if step.disruption >= Disruption::Delete => {
+            let addon = step.target.parse().ok().map(|name| title(&name));
+            titles.iter().cloned().chain(addon).collect()
+        }
+        _ => Vec::new(),
+    }
+}
+
+/// What the user has passed to `--delete`, and none of these steps has deleted.
+pub fn unused_consent<'a>(desired: &'a Desired, done: &[Step]) -> Vec<&'a String> {
+    let used: Vec<String> = done.iter().flat_map(|step| consents_used(step, desired.cluster.name())).collect();
+    desired.orders.delete.iter().filter(|given| !used.iter().any(|title| title.eq_ignore_ascii_case(given))).collect()
+}
