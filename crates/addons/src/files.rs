@@ -10,8 +10,7 @@ use kubestead_spec::{BadInput, Digest, Invalid, Problem, Problems};
 use kubestead_sys::{files, process, store};
 use serde_json::{Map, Value};
 
-pub use crate::walk::require_plain;
-use crate::walk::walk;
+use crate::walk::{require_plain, walk};
 use crate::{Object, diff, kustomization, yaml};
 
 const ENCRYPTED: &str = "ENC[AES256_GCM,";
@@ -37,8 +36,7 @@ fn located(title: &str, text: &str, problem: Problem) -> anyhow::Error {
 impl File {
     fn read(path: &Path, keys: Keys<'_>) -> Result<Self> {
         let title = path.display().to_string();
-        require_plain(path)?;
-        let bytes = files::read_up_to(path, MAX_FILE_BYTES).with_context(|| format!("cannot read {title}"))?;
+        let bytes = files::read_plain_up_to(path, MAX_FILE_BYTES).with_context(|| format!("cannot read {title}"))?;
         let text = decode(&bytes).map_err(|(good, problem)| located(&title, &good, problem))?;
         let nodes = parse_all(&text).map_err(|problem| located(&title, &text, problem))?;
         let was_encrypted =
@@ -179,7 +177,7 @@ mod tests {
     #[track_caller]
     fn assert_refused<T>(read: Result<T>, file: &str) {
         let error = format!("{:#}", read.err().unwrap());
-        assert!(error.contains(&format!("{file} is a FIFO")), "{error}");
+        assert!(error.contains(&format!("{file}: it is a FIFO")), "{error}");
     }
 
     #[test]

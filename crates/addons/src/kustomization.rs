@@ -93,7 +93,7 @@ mod tests {
             "configMapGenerator: [{name: a, files: [key=pipe]}]",
             "transformers: [plugin.yaml]",
         ] {
-            assert!(check(base).unwrap_err().to_string().contains("base/pipe is a FIFO"), "{base}");
+            assert!(format!("{:#}", check(base).unwrap_err()).contains("base/pipe: it is a FIFO"), "{base}");
         }
     }
 

@@ -1,24 +1,16 @@
 //! Finding an add-on's files without opening one that would never end.
 
-use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use kubestead_sys::files;
 
 const MAX_DEPTH: usize = 16;
 
-/// Fails for anything but a plain file, or a link to one. Opening a FIFO waits for a writer, and a device may have no end.
-pub fn require_plain(path: &Path) -> Result<()> {
-    let kind = path.metadata().with_context(|| format!("cannot read {}", path.display()))?.file_type();
-    let what = match kind {
-        _ if kind.is_file() => return Ok(()),
-        _ if kind.is_dir() => "a folder",
-        _ if kind.is_fifo() => "a FIFO",
-        _ if kind.is_socket() => "a socket",
-        _ => "a device",
-    };
-    bail!("{} is {what}; remove it, or put a plain file in its place", path.display())
+/// Fails unless a path can be read as a plain file, before Helm or Kustomize would wait on it for ever.
+pub(crate) fn require_plain(path: &Path) -> Result<()> {
+    files::open_plain(path).map(drop).with_context(|| format!("cannot read {}", path.display()))
 }
 
 /// Lists what is below a path and is no folder, in the order of the names and without hidden ones. It follows links.
@@ -70,6 +62,6 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let link = folder.path().join("link.yaml");
         symlink("/dev/null", &link).unwrap();
-        assert!(require_plain(&link).unwrap_err().to_string().contains("link.yaml is a device"));
+        assert!(format!("{:#}", require_plain(&link).unwrap_err()).contains("link.yaml: it is a device"));
     }
 }

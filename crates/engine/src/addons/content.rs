@@ -16,8 +16,8 @@ use kubestead_sys::files::{PRIVATE, ensure, write};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::Engine;
 use crate::secrets_file::keyring;
+use crate::{Engine, named};
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Content {
@@ -95,7 +95,7 @@ impl Engine {
                 content.values.insert(file.clone(), files::values(&resolve(file), &keyring)?);
             }
             if let Some(file) = &helm.password_file {
-                content.passwords.insert(file.clone(), super::read_password(&resolve(file))?);
+                content.passwords.insert(file.clone(), named::text(&resolve(file))?);
             }
             if let Some(chart) = helm.chart.as_ref().filter(|_| !helm.is_remote()) {
                 content.charts.insert(chart.clone(), files::chart_files(&resolve(chart))?);

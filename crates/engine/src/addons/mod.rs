@@ -6,7 +6,6 @@ mod status;
 mod steps;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
@@ -17,7 +16,7 @@ use kubestead_addons::{Api, Object, Record, ReleaseId, Wanted, files};
 use kubestead_plan::addons::{Addon, Source, declared, values};
 use kubestead_plan::{Observed, Refusal};
 use kubestead_spec::Locked;
-use kubestead_spec::{BadInput, Name, Secret, cluster};
+use kubestead_spec::{BadInput, Name, cluster};
 use serde_json::{Map, Value};
 use tokio::sync::watch;
 
@@ -41,11 +40,6 @@ pub(crate) struct Addons {
 /// A chart without our values, which follow what is observed.
 #[derive(Clone)]
 struct ChartFiles(Chart, Vec<Map<String, Value>>);
-
-fn read_password(path: &Path) -> Result<Secret> {
-    files::require_plain(path)?;
-    named::text(path)
-}
 
 impl Engine {
     fn bad_addon(&self, addon: &Addon, error: anyhow::Error) -> anyhow::Error {
@@ -84,7 +78,7 @@ impl Engine {
             password: settings
                 .password_file
                 .as_ref()
-                .map(|file| uploaded.map_or_else(|| read_password(&resolve(file)), |content| content.password(file)))
+                .map(|file| uploaded.map_or_else(|| named::text(&resolve(file)), |content| content.password(file)))
                 .transpose()?,
         };
         Ok(ChartFiles(chart, layers.into_iter().map(|(values, _)| values).collect()))
