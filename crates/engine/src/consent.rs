@@ -5,13 +5,23 @@ use std::sync::OnceLock;
 use anyhow::Result;
 use kubestead_kubeapi::Client;
 use kubestead_plan::safeguards::{self, Storage};
-use kubestead_plan::{Observed, Plan, Refusal, Step};
+use kubestead_plan::{Action, Observed, Plan, Refusal, Step};
+use kubestead_spec::Name;
 
 use crate::Engine;
 
 async fn list(client: &Client) -> Result<Storage> {
     let (volumes, pods) = tokio::try_join!(client.list("/api/v1/persistentvolumes"), client.list("/api/v1/pods"))?;
     Ok(Storage { volumes, pods })
+}
+
+/// A drain loses only pods. A pool is drained in many stages, so each reads no more than its own nodes' pods.
+async fn list_pods(client: &Client, nodes: impl Iterator<Item = &Name>) -> Result<Storage> {
+    let mut pods = Vec::new();
+    for node in nodes {
+        pods.extend(client.list(&format!("/api/v1/pods?fieldSelector=spec.nodeName%3D{node}")).await?);
+    }
+    Ok(Storage { volumes: Vec::new(), pods })
 }
 
 impl Engine {
@@ -41,9 +51,11 @@ impl Engine {
         let steps: Vec<&Step> = stage.iter().collect();
         let nodes = safeguards::nodes_at_stake(observed, &steps);
         let Some(node) = nodes.keys().next().filter(|_| observed.api.is_ok() && !self.destroys) else { return Ok(()) };
+        let only_drains = stage.iter().all(|step| step.action == Action::DrainNode);
         let storage = OnceLock::new();
         self.await_api(node, observed, async |client| {
-            let _ = storage.set(list(client).await?);
+            let listed = if only_drains { list_pods(client, nodes.keys()).await } else { list(client).await };
+            let _ = storage.set(listed?);
             Ok(None)
         })
         .await?;

@@ -88,7 +88,10 @@ impl Engine {
         let Some(applied) = self.applying.clone().filter(|_| observed.has_served()) else { return Ok(()) };
         let lock = record::lock(&self.desired, observed, &applied);
         if lock != self.desired.lock {
-            self.workspace.write_lock(&lock)?;
+            // A job may have its checkout read-only, and is then known to be current by git's history.
+            if let Err(error) = self.workspace.write_lock(&lock) {
+                self.ui.event(Event::Warning(&format!("the lock does not record this run: {error:#}")));
+            }
             self.desired.lock = lock;
         }
         // Serial 0 is the published file, which no node needs to be told.

@@ -1,5 +1,7 @@
 //! One writer at a time: the lease, which a majority of the existing control-plane agents grants.
 
+#[cfg(test)]
+mod tests;
 mod votes;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -176,10 +178,14 @@ impl Lease {
         let is_member =
             |name: &Name| observed.etcd.is_err() || observed.etcd_member(name).is_some_and(|member| !member.learner);
         let voters: BTreeSet<Name> = observed.planes(cluster).into_iter().filter(exists).filter(is_member).collect();
+        self.gather(voters, |node| observed.report(node).is_some()).await
+    }
+
+    async fn gather(&self, voters: BTreeSet<Name>, answers: impl Fn(&Name) -> bool) -> Result<bool> {
         self.set_voters(voters.len(), |node| voters.contains(node));
         let mut grew = false;
         for node in voters {
-            if self.shared.votes.borrow().has(&node) || observed.report(&node).is_none() {
+            if self.shared.votes.borrow().has(&node) || !answers(&node) {
                 continue;
             }
             match self.ask(&node).await {
