@@ -13,10 +13,6 @@ const TIME: &str = "%Y%m%dT%H%M%SZ";
 /// An upgrade takes one for each hop, and must not push out its own first.
 const LEAST_KEPT: usize = 5;
 
-/// The default of `keep`, with which older backups are thinned by age. The cluster's record of the file has every
-/// default written out, so a `keep` that equals the default must mean the same as none.
-pub(crate) const USUAL_KEEP: u32 = 24;
-
 pub const SCHEDULED: &str = "scheduled";
 pub const MANUAL: &str = "manual";
 pub const BEFORE_RESTORE: &str = "before-restore";
@@ -38,6 +34,9 @@ const PERIODS: [(i64, i64); 3] = [(HOUR, DAY), (DAY, WEEK), (WEEK, 5 * WEEK + 3 
 pub struct Backups {
     pub schedule: Schedule,
     pub keep: u32,
+    /// Whether scheduled backups beyond `keep` are thinned by age. Otherwise they all go.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub thin: bool,
     /// In GiB.
     pub max_size: u32,
     /// Of age.
@@ -111,7 +110,7 @@ impl Backups {
     pub fn surplus(&self, mut files: Vec<BackupFile>, new: &BackupFile, room: u64) -> Vec<BackupFile> {
         // One from a clock that was ahead counts as the oldest.
         files.sort_by_key(|file| std::cmp::Reverse((file == new, file.taken_at <= new.taken_at, file.taken_at)));
-        let by_age = if self.keep == USUAL_KEEP { last_of_each_period(&files, new.taken_at) } else { BTreeSet::new() };
+        let by_age = if self.thin { last_of_each_period(&files, new.taken_at) } else { BTreeSet::new() };
         let mut counts = [0; 3];
         let goes = |file: &mut BackupFile| {
             counts[file.class()] += 1;
@@ -148,7 +147,14 @@ mod tests {
     use crate::cluster::Backup;
 
     fn rules(settings: &Backup) -> Backups {
-        Backups { schedule: Schedule::hourly(), keep: settings.keep, max_size: 1, recipients: Vec::new(), s3: None }
+        Backups {
+            schedule: Schedule::hourly(),
+            keep: settings.keep,
+            thin: settings.thins(),
+            max_size: 1,
+            recipients: Vec::new(),
+            s3: None,
+        }
     }
 
     fn file(hour: u8, reason: &str) -> BackupFile {
@@ -187,8 +193,9 @@ mod tests {
     }
 
     #[test]
-    fn a_count_of_the_users_keeps_that_many() {
-        assert_eq!(ages_that_stay(&Backup { keep: 3, ..Backup::default() }, 60, u64::MAX), [0, 1, 2]);
+    fn a_count_of_the_users_keeps_that_many_unless_thinning_is_asked_for() {
+        let stay = |keep, thin| ages_that_stay(&Backup { keep, thin, ..Backup::default() }, 60, u64::MAX).len();
+        assert_eq!([stay(3, None), stay(24, Some(false)), stay(3, Some(true))], [3, 24, 34]);
     }
 
     #[test]

@@ -37,6 +37,7 @@ pub(super) fn add(
     spec.backup = Some(Backups {
         schedule: backup.schedule.clone(),
         keep: backup.keep,
+        thin: backup.thins(),
         max_size: backup.max_size,
         recipients: desired
             .recipients

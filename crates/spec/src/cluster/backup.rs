@@ -2,8 +2,9 @@
 
 use super::Cluster;
 use super::validate::Faults;
-use crate::backup::USUAL_KEEP;
 use crate::{Endpoint, Schedule};
+
+const USUAL_KEEP: u32 = 24;
 
 blocks! {
     /// Backups of etcd, the keys and this file, encrypted for the secrets file's age recipients.
@@ -11,9 +12,12 @@ blocks! {
     pub struct Backup {
         /// When each control-plane node takes one: a crontab's five fields in UTC, or off.
         pub schedule: Schedule,
-        /// How many of the newest scheduled ones stay, on each node and in the bucket. With the default, older ones stay
-        /// too: one an hour for a day, one a day for a week, and one a week for a month.
+        /// How many of the newest scheduled ones stay, on each node and in the bucket.
         pub keep: u32,
+        /// Whether older ones stay too: one an hour for a day, one a day for a week, and one a week for a month. Unless
+        /// this is set, they do where `keep` has its default.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub thin: Option<bool>,
         /// The most GiB that they take on each node. The newest always stays.
         pub max_size: u32,
         #[serde(skip_serializing_if = "Option::is_none")]
@@ -49,7 +53,15 @@ fn usual_region() -> String {
 
 impl Default for Backup {
     fn default() -> Self {
-        Self { schedule: Schedule::hourly(), keep: USUAL_KEEP, max_size: 10, s3: None }
+        Self { schedule: Schedule::hourly(), keep: USUAL_KEEP, thin: None, max_size: 10, s3: None }
+    }
+}
+
+impl Backup {
+    /// Returns whether backups are thinned by age. The cluster's record of the file has every default written out, so a
+    /// `keep` that equals the default must mean the same as none.
+    pub fn thins(&self) -> bool {
+        self.thin.unwrap_or(self.keep == USUAL_KEEP)
     }
 }
 

@@ -48,7 +48,9 @@ fn need(path: &[&str]) -> Need {
         (["version" | "rollout" | "featureGates" | "addons" | "api" | "network", ..], _)
         | (["pools", _, "name" | "count" | "ids" | "labels" | "taints" | "rollout", ..], _)
         | (
-            ["controlPlane", "runWorkloads"] | ["pki", "leafLifetime"] | ["backup", "schedule" | "keep" | "maxSize"],
+            ["controlPlane", "runWorkloads"]
+            | ["pki", "leafLifetime"]
+            | ["backup", "schedule" | "keep" | "thin" | "maxSize"],
             _,
         )
         | (["operator", "paused" | "requireApproval" | "windows" | "repair", ..], _) => Need::Nothing,
