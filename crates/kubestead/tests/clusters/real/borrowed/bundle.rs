@@ -80,7 +80,18 @@ pub fn this_host_becomes_the_cluster(site: &Site) {
         ),
     );
     let kubestead = |arguments: &[&str], input: &str| {
-        let as_user = ["runuser", "-u", "ops", "--", "env", "-C", "/home/ops", "HOME=/home/ops", "/share/kubestead"];
+        let as_user = [
+            "runuser",
+            "-u",
+            "ops",
+            "--",
+            "env",
+            "-C",
+            "/home/ops",
+            "HOME=/home/ops",
+            "SOPS_AGE_KEY_FILE=/home/ops/age.key",
+            "/share/kubestead",
+        ];
         lab.feed(1, &[&as_user, arguments].concat(), input.as_bytes())
     };
     kubestead(&["apply", "--yes"], "").ok();
