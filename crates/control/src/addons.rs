@@ -118,7 +118,7 @@ impl Keeper<'_> {
             }
             anyhow::Ok(())
         };
-        let written = turn.during(tokio::time::timeout(HOLD, write)).await.unwrap_or_else(|late| Err(late.into()));
+        let written = turn.during(async { tokio::time::timeout(HOLD, write).await? }).await;
         // One that a controller keeps changing back, or that keeps failing, is not fought at full speed.
         self.memory.tries += 1;
         self.memory.rest = (self.memory.tries / 3).pow(2).min(MAX_REST);

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use futures::future::join_all;
 use futures::stream::{self, StreamExt};
 use jiff::Timestamp;
-use kubestead_protocol::{Channel, Holder, LEASE_EXPIRY, Request, Response, Status};
+use kubestead_protocol::{Channel, Holder, Request, Response, Status, Term};
 use kubestead_spec::Name;
 use kubestead_spec::node::Component;
 use kubestead_spec::roster::Roster;
@@ -17,6 +17,8 @@ use crate::{Agent, Caller, peers, session};
 /// A change is pushed to every node. This is for one that was away then.
 const CATCH_UP: Duration = Duration::from_secs(60);
 const CALL: Duration = Duration::from_secs(5);
+/// How often the lease is renewed, and how long an agent has to answer that.
+const RENEWAL: Duration = Duration::from_secs(10);
 const PARALLEL: usize = 64;
 
 async fn take_newer(agent: &Agent, channel: &mut Channel) -> Result<()> {
@@ -86,7 +88,8 @@ pub async fn is_elected(agent: &Agent) -> bool {
 pub struct Turn {
     agent: Arc<Agent>,
     holder: Holder,
-    granted: Vec<Channel>,
+    /// Each agent that has granted it, with the term of its vote.
+    granted: Vec<(Channel, Term)>,
     voters: usize,
 }
 
@@ -118,7 +121,9 @@ impl Turn {
         for mut channel in join_all(channels).await.into_iter().flatten() {
             match channel.call(&Request::Lease(holder.clone()), &[], CALL).await {
                 Ok((Response::Held(other), _)) => bail!("the cluster is being changed by {other}"),
-                Ok(_) if take_newer(agent, &mut channel).await.is_ok() => turn.granted.push(channel),
+                Ok((_, term)) if take_newer(agent, &mut channel).await.is_ok() => {
+                    turn.granted.push((channel, Term::from_body(&term)))
+                }
                 _ => {}
             }
         }
@@ -130,17 +135,30 @@ impl Turn {
         Ok(())
     }
 
-    /// Keeps the lease for as long as this takes.
-    pub async fn during<T>(&mut self, work: impl Future<Output = T>) -> T {
-        let renew = async {
-            loop {
-                tokio::time::sleep(LEASE_EXPIRY / 6).await;
-                for channel in &mut self.granted {
-                    let _ = channel.call(&Request::Lease(self.holder.clone()), &[], CALL).await;
-                }
+    /// Fails unless a majority says that no other run has had the lease meanwhile.
+    async fn renew(&mut self) -> Result<()> {
+        let request = &Request::Lease(self.holder.clone());
+        let ask = |(mut channel, term): (Channel, Term)| async move {
+            match channel.call(request, &[], RENEWAL).await {
+                Ok((Response::Done, now)) if Term::from_body(&now) == term => Some((channel, term)),
+                _ => None,
             }
         };
-        tokio::select! { done = work => done, never = renew => never }
+        self.granted =
+            join_all(std::mem::take(&mut self.granted).into_iter().map(ask)).await.into_iter().flatten().collect();
+        self.require_majority(self.granted.len()).context("the lease is lost")
+    }
+
+    /// Keeps the lease for as long as some work takes, and breaks the work off if the lease is lost.
+    pub async fn during<T>(&mut self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        self.renew().await?;
+        let keep = async {
+            loop {
+                tokio::time::sleep(RENEWAL).await;
+                self.renew().await?;
+            }
+        };
+        tokio::select! { done = work => done, lost = keep => lost }
     }
 
     pub(crate) fn is_unanimous(&self) -> bool {
@@ -156,7 +174,7 @@ impl Turn {
         roster.serial += 1;
         let request = Request::PutRoster(self.agent.state().sign(&roster)?);
         let mut stored = 0;
-        for channel in &mut self.granted {
+        for (channel, _) in &mut self.granted {
             stored += usize::from(matches!(channel.call(&request, &[], CALL).await, Ok((Response::Done, _))));
         }
         self.require_majority(stored)?;
