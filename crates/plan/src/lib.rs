@@ -46,7 +46,7 @@ pub use observed::{Api, Machine, MachineState, Observed};
 pub use planner::{Permits, founding, ownership, permit_destroy, plan, plan_destroy, plan_reboot, plan_retreat};
 pub use route::Route;
 pub use step::{
-    Action, Aim, Change, Class, Detail, Disruption, KeyChange, PUBLIC_ADDRESS, Part, Plan, Step, volume_title,
+    Action, Aim, Change, Class, Detail, Disruption, KeyChange, PUBLIC_ADDRESS, Part, Plan, Saving, Step, volume_title,
 };
 
 /// Why nothing can be observed before the founding.

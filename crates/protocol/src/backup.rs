@@ -1,8 +1,7 @@
 //! The requests that make, list, read and copy backups.
 
-use base64::prelude::{BASE64_STANDARD, Engine};
 use kubestead_spec::backup::{BackupFile, BucketSpec};
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -23,13 +22,12 @@ pub enum BackupCall {
         name: String,
         offset: u64,
     },
-    /// Gives the node a copy of another node's backup. The file appears with the last piece.
+    /// Gives the node a copy of another node's backup. The body is a piece, and the file appears with the last piece.
     Put {
         file: BackupFile,
         /// A random number, which keeps two senders of one name apart.
         transfer: u64,
         offset: u64,
-        piece: Piece,
     },
     /// Has a worker remove its copy, since two others hold the newest.
     Discard(BackupFile),
@@ -44,26 +42,4 @@ pub struct Made {
     pub revision: u64,
     /// Why the bucket has no copy, if it should have.
     pub unsent: Option<String>,
-}
-
-/// Bytes of a backup, which travel in base64.
-#[derive(Debug, Clone)]
-pub struct Piece(pub Vec<u8>);
-
-impl From<Vec<u8>> for Piece {
-    fn from(bytes: Vec<u8>) -> Self {
-        Self(bytes)
-    }
-}
-
-impl Serialize for Piece {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_str(&BASE64_STANDARD.encode(&self.0))
-    }
-}
-
-impl<'de> Deserialize<'de> for Piece {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        BASE64_STANDARD.decode(String::deserialize(deserializer)?).map(Self).map_err(serde::de::Error::custom)
-    }
 }

@@ -12,7 +12,8 @@ use crate::{Error, Request, Response, Result, VERSION};
 const GREETING: &str = "kubestead-agent ";
 /// A login script may print this much before the greeting.
 const MAX_NOISE: u64 = 64 << 10;
-const MAX_JSON: usize = 16 << 20;
+/// The largest message, without its body.
+pub const MAX_JSON: usize = 16 << 20;
 /// The largest body, and so the largest piece of an artifact.
 pub const MAX_PIECE: usize = 1 << 20;
 

@@ -8,7 +8,7 @@ mod report;
 pub mod tls;
 
 pub use backup::*;
-pub use channel::{Channel, MAX_PIECE, Stream};
+pub use channel::{Channel, MAX_JSON, MAX_PIECE, Stream};
 pub use fence::Term;
 pub use messages::{
     Enrolment, EtcdCall, EtcdMember, Holder, PodQuery, Request, Response, RestoreCall, Standing, TakeOverCall,

@@ -49,10 +49,10 @@ impl Engine {
         let mut offset = 0;
         while offset < file.size {
             let piece = self.read_piece(from, file, offset).await?;
-            let length = piece.len() as u64;
-            let call = BackupCall::Put { file: file.clone(), transfer, offset, piece: piece.into() };
-            self.links.tell(to, Request::Backup(call)).await?;
-            offset += length;
+            self.links
+                .call(to, &Request::Backup(BackupCall::Put { file: file.clone(), transfer, offset }), &piece)
+                .await?;
+            offset += piece.len() as u64;
         }
         Ok(())
     }

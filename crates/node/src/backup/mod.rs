@@ -200,7 +200,7 @@ fn read_piece(root: &Root, name: &str, offset: u64) -> Result<Vec<u8>> {
     Ok(piece)
 }
 
-pub(crate) async fn answer(agent: &Arc<Agent>, call: BackupCall) -> Result<(Response, Vec<u8>)> {
+pub(crate) async fn answer(agent: &Arc<Agent>, call: BackupCall, body: Vec<u8>) -> Result<(Response, Vec<u8>)> {
     let response = match call {
         BackupCall::Create { reason, upload, recipients } => {
             Response::Made(create(agent, &reason, upload, recipients).await?)
@@ -208,9 +208,9 @@ pub(crate) async fn answer(agent: &Arc<Agent>, call: BackupCall) -> Result<(Resp
         BackupCall::Salvage => Response::Made(salvage(agent).await?),
         BackupCall::List => Response::Backups(list(&agent.root)?),
         BackupCall::Read { name, offset } => return Ok((Response::Done, read_piece(&agent.root, &name, offset)?)),
-        BackupCall::Put { file, transfer, offset, piece } => {
+        BackupCall::Put { file, transfer, offset } => {
             let agent = agent.clone();
-            spawn_blocking(move || copies::receive(&agent, &file, transfer, offset, &piece.0)).await??;
+            spawn_blocking(move || copies::receive(&agent, &file, transfer, offset, &body)).await??;
             Response::Done
         }
         BackupCall::Discard(file) => {

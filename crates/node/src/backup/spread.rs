@@ -65,10 +65,8 @@ async fn send(agent: &Agent, worker: &Name, file: &BackupFile) -> Result<()> {
     while offset < file.size {
         let piece = read_piece(&agent.root, &file.name(), offset)?;
         ensure!(!piece.is_empty(), "the backup has become shorter");
-        let length = piece.len() as u64;
-        call(&mut channel, BackupCall::Put { file: file.clone(), transfer, offset, piece: piece.into() }, PIECE)
-            .await?;
-        offset += length;
+        channel.call(&Request::Backup(BackupCall::Put { file: file.clone(), transfer, offset }), &piece, PIECE).await?;
+        offset += piece.len() as u64;
     }
     Ok(())
 }

@@ -95,7 +95,7 @@ pub(super) async fn answer(
             done(spawn_blocking(move || crate::stock::keep(&root, &binaries)).await?)?
         }
         Request::Etcd(call) => Response::Members(etcdctl::answer(call).await?),
-        Request::Backup(call) => return crate::backup::answer(agent, call).await,
+        Request::Backup(call) => return crate::backup::answer(agent, call, body).await,
         Request::Restore(call) => done(crate::restore::answer(agent, call, body).await)?,
         Request::TakeOver(call) => crate::takeover::answer(agent, call, |new| can_run(agent, new)).await?,
         Request::GetSecrets => {

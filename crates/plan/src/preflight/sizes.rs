@@ -10,8 +10,6 @@ use serde_json::json;
 
 use crate::{Desired, Observed, Refusal};
 
-/// A generation travels in one message of the agent protocol, and no agent takes a larger one.
-const MAX_MESSAGE_BYTES: usize = 16 << 20;
 /// The record holds a seal and the like beside the file and the lock.
 const REST_OF_RECORD: usize = 8 << 10;
 /// A pool's template holds our own settings, binaries and certificates beside the user's.
@@ -108,7 +106,8 @@ fn check_template(sizes: &mut Sizes<'_>, node: &NodeDecl<'_>, path: String, arch
 fn check_generation(sizes: &mut Sizes<'_>, node: &NodeDecl<'_>, held_for_pools: usize) -> Result<(), Refusal> {
     let held = if node.is_control_plane() { held_for_pools } else { 0 };
     let size = sizes.public_parts(node) + sizes.secret_files(node, SIGNED) + held;
-    let limit = MAX_MESSAGE_BYTES - REST_OF_GENERATION;
+    // A generation travels in one message of the agent protocol.
+    let limit = kubestead_protocol::MAX_JSON - REST_OF_GENERATION;
     if size <= limit {
         return Ok(());
     }
