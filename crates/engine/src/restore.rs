@@ -3,11 +3,11 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, bail};
-use kubestead_plan::{Refusal, Restoring, Step};
-use kubestead_spec::BadInput;
+use kubestead_plan::{Refusal, Restoring, Step, restored};
 use kubestead_spec::backup::BackupFile;
-use kubestead_spec::cluster::{Fixed, Source};
+use kubestead_spec::cluster::Source;
 use kubestead_spec::lock::Release;
+use kubestead_spec::{BadInput, yaml};
 use kubestead_sys::files;
 
 use crate::backups::Shelf;
@@ -42,13 +42,12 @@ impl Engine {
                 "nothing was changed; it may be forged, so take another; or get the secrets file back from git if it was edited"
             ));
         }
-        let Ok(then) = kubestead_spec::cluster::load("", backup.contents.cluster.as_bytes()).map(|file| file.cluster)
+        // It is not validated, since an older release may have taken a setting that this one refuses.
+        let Ok(then) = yaml::Document::read("", backup.contents.cluster.as_bytes()).and_then(|file| file.typed())
         else {
             return Ok(());
         };
-        // New machines may run another runtime under the same data.
-        let (fixed, ranges) = (Fixed { runtime: self.cluster().spec.runtime, ..then.fixed() }, &then.spec.network);
-        match self.cluster().departs_from(fixed, ranges.pod_cidr, ranges.service_cidr) {
+        match restored::departure(self.cluster(), &then) {
             Some((field, old)) => {
                 refuse(format!("{field} is immutable: the backup has {old}"), "put that back", &format!("spec.{field}"))
             }

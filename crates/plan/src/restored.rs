@@ -1,7 +1,8 @@
-//! The objects in restored data that belong to machines and processes which are no more.
+//! How restored data fits the cluster of today.
 
 use jiff::Timestamp;
 use kubestead_spec::Name;
+use kubestead_spec::cluster::{Cluster, Fixed};
 use kubestead_spec::roster::Roster;
 use serde_json::Value;
 
@@ -27,6 +28,18 @@ pub fn fate(node: &Value, roster: &Roster) -> NodeFate {
         None if nodes::is_ours(node) => NodeFate::Dropped,
         _ => NodeFate::Stays,
     }
+}
+
+/// The first immutable field in which a file departs from a backup's, with the backup's value.
+pub fn departure(now: &Cluster, then: &Cluster) -> Option<(&'static str, String)> {
+    let (network, domain) = (&then.spec.network, now.spec.network.domain.as_str());
+    // A domain that the kubelets were given by hand is the one that the backup's pods have.
+    let by_hand = then.spec.kubelet.config.get("clusterDomain").is_some_and(|given| given == domain);
+    if network.domain.as_str() != domain && !by_hand {
+        return Some(("network.domain", network.domain.as_str().into()));
+    }
+    // New machines may run another runtime under the same data.
+    now.departs_from(Fixed { runtime: now.spec.runtime, ..then.fixed() }, network.pod_cidr, network.service_cidr)
 }
 
 /// How far to raise a snapshot's revision. The result follows the clock, by more than etcd can write in that time, so

@@ -173,7 +173,7 @@ impl Engine {
         Ok(standings)
     }
 
-    /// Reads the add-ons' files and compares them with the cluster. It refuses an edit that must not be begun.
+    /// Reads the add-ons' files and compares them with the cluster.
     pub(crate) async fn observe_each_addon(&self, observed: &mut Observed) -> Result<()> {
         if self.desired.orders.leave_addons || !self.desired.faults.is_empty() {
             return Ok(());
@@ -187,7 +187,7 @@ impl Engine {
                 ))),
             }
         }
-        check(&self.desired, observed).map_err(|refusal| self.explain(refusal))
+        Ok(())
     }
 
     /// Makes up for the checks of a plan that was made while the API did not answer.

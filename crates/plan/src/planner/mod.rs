@@ -220,6 +220,7 @@ impl<'a> Draft<'a> {
         self.copy_images(&starting.into_iter().filter(|node| self.lacks_images(&node.name)).collect::<Vec<_>>());
         self.record_departures();
         self.drop_volumes()?;
+        crate::addons::check(self.desired, observed)?;
         self.keep_addons();
         self.put_preparations(published, &nodes);
         Ok(())

@@ -171,12 +171,17 @@ fn new_addon() -> Standing {
     Standing { work: Some("it is not installed".into()), ..Standing::default() }
 }
 
+/// How the add-ons stand once the release `db` is called `database` in the file.
+pub fn after_a_rename() -> std::collections::BTreeMap<kubestead_spec::Name, Standing> {
+    [(name("db"), left(&DATABASE, &[])), (name("database"), Standing { replaces: vec![name("db")], ..new_addon() })]
+        .into()
+}
+
 #[test]
 fn a_renamed_add_on_is_refused_until_the_old_one_is_named() {
-    let renamed = Standing { replaces: vec![name("db")], ..new_addon() };
-    let file = "addons: [{name: database, helm: {chart: db}}]";
-    let mut world = with_addons(file, [("db", left(&DATABASE, &[])), ("database", renamed)]);
-    let refusal = check(&world.desired, &world.observed).unwrap_err().to_string();
+    let mut world = with_addons("addons: [{name: database, helm: {chart: db}}]", []);
+    world.observed.addons = after_a_rename();
+    let refusal = world.plan().unwrap_err().to_string();
     for words in [CLAIM, "name it db again", "list both", "--delete Addon/db"] {
         assert!(refusal.contains(words), "{refusal}");
     }

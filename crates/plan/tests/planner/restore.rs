@@ -121,3 +121,13 @@ fn a_restore_that_is_run_again_saves_no_backup_of_its_own_work() {
     world.report("demo-cp-1").restore = Some(RestoreState::Started);
     assert_eq!(sources(&world.plan().unwrap()).unwrap(), ["", "", "cp-1"]);
 }
+
+#[test]
+fn a_backup_is_restored_only_under_its_own_domain() {
+    let (usual, own) = (crate::world::cluster(""), crate::world::cluster("network: {domain: shop.internal}"));
+    assert_eq!(restored::departure(&usual, &own), Some(("network.domain", "shop.internal".into())));
+    assert_eq!(restored::departure(&own, &own), None);
+    let mut by_hand = usual.clone();
+    by_hand.spec.kubelet.config.insert("clusterDomain".into(), "shop.internal".into());
+    assert_eq!(restored::departure(&own, &by_hand), None);
+}

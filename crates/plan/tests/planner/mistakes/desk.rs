@@ -5,7 +5,9 @@ use kubestead_pki::KeyKind;
 use kubestead_plan::job::{self, Job};
 use kubestead_plan::record::{self, Author, Recorded};
 use kubestead_plan::safeguards::{self, Storage};
-use kubestead_plan::{Action, Desired, Orders, Permits, Plan, Refusal, Restoring, Step, plan_destroy, plan_reboot};
+use kubestead_plan::{
+    Action, Desired, Disruption, Orders, Permits, Plan, Refusal, Restoring, Step, plan_destroy, plan_reboot,
+};
 use kubestead_spec::cluster;
 use serde_json::{Value, json};
 
@@ -90,15 +92,19 @@ impl Desk {
         desk
     }
 
-    /// Whether no step has taken the canary's node away.
+    /// Whether no step has taken the canary's node or an add-on's data away.
     pub fn has_canary(&self) -> bool {
         let takes = |step: &&Step| matches!(step.action, Action::DeleteMachine | Action::WipeHost | Action::RemoveNode);
-        self.done.iter().filter(takes).all(|step| step.target != HOLDER)
+        let destroys_add_on = |step: &Step| step.action.is_for_addon() && step.disruption == Disruption::Destroy;
+        self.done.iter().filter(takes).all(|step| step.target != HOLDER) && !self.done.iter().any(destroys_add_on)
     }
 
     pub fn run(&mut self, command: Command, orders: Orders) -> Result<(), Refusal> {
         let at_hand = self.world.desired.cluster.clone();
         self.world.desired.orders = command.orders(orders);
+        if self.world.desired.orders.leave_addons {
+            self.world.observed.addons.clear();
+        }
         let outcome = self.plan_and_run(command);
         self.world.desired = Desired { cluster: at_hand, orders: Orders::default(), ..self.world.desired.clone() };
         outcome

@@ -78,6 +78,16 @@ fn suspended_run() -> Desk {
     desk
 }
 
+/// The release `db` has a claim, and the file now calls it `database`.
+fn renamed_add_on() -> Desk {
+    let with = |addon: &str| format!("{WITH_DB}, addons: [{{name: {addon}, helm: {{chart: db}}}}]");
+    let mut desk = edited(&with("db"));
+    desk.record();
+    desk.world.edit(&with("database"));
+    desk.world.observed.addons = crate::addons::after_a_rename();
+    desk
+}
+
 /// The words that a command's refusal must have, or None where it does its own job and nothing else.
 type Expected = fn(Command) -> Option<&'static [&'static str]>;
 
@@ -93,11 +103,12 @@ fn no_mistake_with_any_command_loses_the_canary() {
         Command::Destroy => Some(&["Hetzner", "account", "--cluster-id"]),
         _ => Some(&["Hetzner", "account", "kubestead restore", "--start-over"]),
     };
-    let mistakes: [(&str, Desk, Expected); 6] = [
+    let mistakes: [(&str, Desk, Expected); 7] = [
         ("stale folder", stale_folder(), behind),
         ("copied folder", copied_folder(), |_| Some(&["shares no host", "demo-db-1 at 198.18.", "another name"])),
         ("wrong account", wrong_account(), not_found),
         ("renamed pool", renamed_pool(), only_apply),
+        ("renamed add-on", renamed_add_on(), |command| (command == Command::Apply).then_some(&["--delete Addon/db"])),
         ("suspended run", suspended_run(), behind),
         ("half-edited file", half_edited_file(), only_apply),
     ];
