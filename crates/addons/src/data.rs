@@ -165,6 +165,15 @@ mod tests {
     }
 
     #[test]
+    fn an_object_from_a_crd_below_k8s_io_is_custom() {
+        for (version, is_guarded) in [("objectstorage.k8s.io/v1alpha1", true), ("networking.k8s.io/v1", false)] {
+            let mut object = found(&plain(version, "Thing", "photos"));
+            object.live["metadata"]["finalizers"] = json!(["example.test/empty"]);
+            assert_eq!(Storage::default().guards(&object), is_guarded, "{version}");
+        }
+    }
+
+    #[test]
     fn the_owner_of_a_claim_or_of_a_stateful_set_is_guarded() {
         let database = found(&plain("example.test/v1", "Database", "db"));
         let mut owned = found(&stateful_set("db"));

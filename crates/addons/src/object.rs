@@ -72,7 +72,12 @@ impl Id {
     }
 
     pub(crate) fn is_custom(&self) -> bool {
-        self.group.contains('.') && !self.group.ends_with(".k8s.io")
+        // Others below k8s.io, such as the Gateway API's, come from CRDs.
+        const BUILT_IN: &str = "admissionregistration apiextensions apiregistration authentication authorization \
+            certificates coordination discovery events flowcontrol.apiserver internal.apiserver networking node \
+            rbac.authorization resource scheduling storage storagemigration";
+        let is_built_in = |group: &str| BUILT_IN.split(' ').any(|own| own == group);
+        self.group.contains('.') && !self.group.strip_suffix(".k8s.io").is_some_and(is_built_in)
     }
 
     /// Lower ones are applied first, and deleted last.

@@ -70,6 +70,7 @@ impl Engine {
     fn start_afresh(&mut self) -> Result<()> {
         self.links.start_over(self.provider.clone());
         self.api.disconnect();
+        self.has_resumed = true;
         self.given_up = None;
         self.addons = Default::default();
         self.desired.orders.tried.clear();
@@ -114,7 +115,7 @@ impl Engine {
                     lease.require_majority()?;
                 }
                 lease.confirm().await?;
-                self.begin_record(lease.holder(), &observed).await?;
+                self.finish_record(lease.holder(), &observed).await?;
                 return self.finish(observed, done).await;
             }
             rounds += 1;

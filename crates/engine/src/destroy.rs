@@ -1,7 +1,7 @@
 //! Removing a cluster.
 
 use anyhow::{Result, bail};
-use kubestead_plan::{Observed, Permits, Step, ownership, permit_destroy, plan_destroy, safeguards};
+use kubestead_plan::{Observed, Permits, Step, ownership, permit_destroy, plan_destroy, plan_last_start, safeguards};
 use kubestead_spec::{BadInput, ClusterId, Name};
 
 use crate::lease::{self, Lease};
@@ -30,7 +30,8 @@ impl Engine {
             safeguards::require_destroyable(&self.desired, &Observed::default(), id, permits)?;
             // A run that was killed after its last step has left its claim, which goes with the next holder.
             drop(self.provider.claim(&holder));
-            return self.clear_founding().map(|()| Vec::new());
+            self.clear_founding();
+            return Ok(Vec::new());
         }
         let _claim = self.provider.claim(&holder)?;
         let mut observed = self.observe_provider().await?;
@@ -49,10 +50,12 @@ impl Engine {
         }
         // A broken cluster must still go, so this needs no majority, only that nobody else is at work.
         let lease = Lease::new(holder, self.links.clone());
+        let mut done = Vec::new();
         if observed.owner.is_some()
             && let Ok(seen) = self.observe_machines().await
         {
             observed = seen;
+            done = self.start_control_plane(&mut observed, &lease, permits).await?;
             lease.extend(self.cluster(), &observed).await?;
             self.observe_last_applied(&mut observed).await?;
         }
@@ -68,7 +71,8 @@ impl Engine {
         }
         let plan = plan_destroy(self.cluster(), &observed, forgotten)?;
         if plan.is_empty() {
-            return self.clear_founding().map(|()| Vec::new());
+            self.clear_founding();
+            return Ok(Vec::new());
         }
         permit_destroy(self.cluster(), &observed, permits)?;
         self.destroys = true;
@@ -81,6 +85,27 @@ impl Engine {
             self.workspace.write_lock(&kubestead_plan::hosts::released(&self.desired, &self.workspace.file.cluster))?;
         }
         self.ui.event(Event::Notice("The cluster file, the secrets and the lock stay."));
+        done.extend(plan.stages.into_iter().flatten());
+        Ok(done)
+    }
+
+    /// Returns the steps that it ran. A machine that does not start is no reason to stop.
+    async fn start_control_plane(
+        &mut self,
+        observed: &mut Observed,
+        lease: &Lease,
+        permits: Permits,
+    ) -> Result<Vec<Step>> {
+        let plan = plan_last_start(&self.desired, observed);
+        if plan.is_empty() {
+            return Ok(Vec::new());
+        }
+        permit_destroy(self.cluster(), observed, permits)?;
+        self.consent(&plan, false)?;
+        if let Err(error) = self.execute(&plan, observed, lease).await {
+            self.ui.event(Event::Warning(&format!("{error:#}")));
+        }
+        *observed = self.observe_machines().await?;
         Ok(plan.stages.into_iter().flatten().collect())
     }
 

@@ -20,8 +20,9 @@ impl Engine {
         if file.cluster == self.workspace.file.cluster || file.cluster == self.desired.cluster {
             return Ok(false);
         }
+        let unless = if self.restoring.is_some() { ", unless you pass --overwrite" } else { "" };
         self.ui.event(Event::Notice(&format!(
-            "{} differs from what was last applied. This command leaves that to `kubestead apply`.",
+            "{} differs from what was last applied. This command leaves that to `kubestead apply`{unless}.",
             self.workspace.path.display()
         )));
         self.workspace.file = file;

@@ -90,7 +90,7 @@ impl Engine {
     }
 
     /// Writes the secrets file from a live control plane. Returns the recipients that it has dropped, or None where the
-    /// file is current.
+    /// file is current and the nodes know a key of the user's.
     ///
     /// A recipient whose key is not the user's own may be a key that was lost or stolen. It stays only if it is among
     /// `kept`, or if `confirm` says so.
@@ -106,7 +106,11 @@ impl Engine {
             let cause = format!("{} belongs to another cluster, {}", path.display(), file.cluster_id);
             ensure!(file.cluster_id == secrets.cluster_id, BadInput::new(cause, "use another folder"));
             if file.knows(&secrets.revision()) {
-                return Ok(None);
+                // A run that was killed after it had written the file has still to take its backup.
+                let keyring = keyring()?;
+                let has_no_backup = !former.iter().any(|recipient| keyring.holds(recipient));
+                self.desired.secrets = Some(file.clone());
+                return Ok(has_no_backup.then(Vec::new));
             }
         }
         // What was typed is not repeated, since it may be the secret half.

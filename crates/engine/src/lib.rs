@@ -102,6 +102,8 @@ pub struct Engine {
     addons: addons::Addons,
     /// The record of what this run puts in force, once it has been agreed to.
     applying: Option<Applied>,
+    /// Whether this run has lost the lease once. Git's history then says nothing of the files that it has read.
+    has_resumed: bool,
     /// Whether this run removes the whole cluster, with all that its nodes hold.
     destroys: bool,
 }
@@ -155,6 +157,7 @@ impl Engine {
             unwakeable: BTreeMap::new(),
             addons: Default::default(),
             applying: None,
+            has_resumed: false,
             destroys: false,
         }
     }

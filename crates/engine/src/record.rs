@@ -2,9 +2,9 @@
 
 use anyhow::{Context, Result, bail};
 use futures::future::join_all;
-use kubestead_plan::Observed;
 use kubestead_plan::objects::APPLIED;
 use kubestead_plan::record::{self, Author, Recorded};
+use kubestead_plan::{Disruption, Observed, Step};
 use kubestead_protocol::{Error, Holder, Request, Response};
 use kubestead_spec::applied::Applied;
 use kubestead_spec::{ClusterId, Name};
@@ -19,7 +19,7 @@ fn is_refusal(error: &anyhow::Error) -> bool {
 /// The file that the API has published, for a cluster whose nodes have no record yet.
 fn published(observed: &Observed) -> Option<Applied> {
     let text = observed.api.as_ref().ok()?.objects.get(APPLIED.0)?["data"][APPLIED.1].as_str()?;
-    Some(Applied { serial: 0, file: serde_json::from_str(text).ok()?, revision: None })
+    Some(Applied { serial: 0, file: serde_json::from_str(text).ok()?, former: None, revision: None })
 }
 
 impl Engine {
@@ -50,6 +50,7 @@ impl Engine {
         let Some(mut recorded) = newest.or_else(|| published(observed)).map(Recorded::new) else { return Ok(()) };
         if let Some(checkout) = recorded.applied.revision.as_ref().and_then(|revision| revision.checkout.as_ref())
             && self.home.is_none()
+            && !self.has_resumed
             && !recorded.is_known_to(&self.desired.lock)
         {
             recorded.is_in_history = git::contains(&self.workspace.path, checkout).await;
@@ -60,11 +61,13 @@ impl Engine {
 
     /// Whether the cluster's record lacks what this run would put in force, though there may be no step for it.
     pub(crate) fn is_unrecorded(&self, observed: &Observed) -> bool {
-        self.applying.is_none() && record::needs_revision(&self.desired, observed)
+        let is_unfinished = observed.recorded.as_ref().is_some_and(|recorded| recorded.applied.former.is_some());
+        let finishes = is_unfinished && self.desired.orders.job.is_none();
+        self.applying.is_none() && (finishes || record::needs_revision(&self.desired, observed))
     }
 
-    /// Settles what this run puts in force, once the user has agreed to it, and records that before any step.
-    pub(crate) async fn begin_record(&mut self, holder: &Holder, observed: &Observed) -> Result<()> {
+    /// Settles what this run puts in force, unless an earlier plan of it has.
+    async fn settle_record(&mut self, holder: &Holder, observed: &Observed) {
         if self.applying.is_none() {
             let mut author = None;
             if record::needs_revision(&self.desired, observed) {
@@ -79,6 +82,18 @@ impl Engine {
             file["spec"]["version"] = self.cluster().spec.version.to_string().into();
             self.applying = Some(record::next(&self.desired, observed, file, author));
         }
+    }
+
+    /// Records what this run puts in force, once the user has agreed to it and before any step.
+    pub(crate) async fn begin_record(&mut self, holder: &Holder, observed: &Observed) -> Result<()> {
+        self.settle_record(holder, observed).await;
+        self.keep_record(observed).await
+    }
+
+    /// Records that no steps are left.
+    pub(crate) async fn finish_record(&mut self, holder: &Holder, observed: &Observed) -> Result<()> {
+        self.settle_record(holder, observed).await;
+        self.applying = self.applying.take().map(|applied| record::finished(&self.desired, applied));
         self.keep_record(observed).await
     }
 
@@ -88,11 +103,8 @@ impl Engine {
         let Some(applied) = self.applying.clone().filter(|_| observed.has_served()) else { return Ok(()) };
         let lock = record::lock(&self.desired, observed, &applied);
         if lock != self.desired.lock {
-            // A job may have its checkout read-only, and is then known to be current by git's history.
-            if let Err(error) = self.workspace.write_lock(&lock) {
-                self.ui.event(Event::Warning(&format!("the lock does not record this run: {error:#}")));
-            }
             self.desired.lock = lock;
+            self.write_record_in_lock();
         }
         // Serial 0 is the published file, which no node needs to be told.
         for (node, answer) in self.records(observed).await.into_iter().filter(|_| applied.serial > 0) {
@@ -111,13 +123,33 @@ impl Engine {
         Ok(())
     }
 
+    /// Has the lock say how far `destroy` has come before these stages, so that a killed run can be repeated.
+    pub(crate) fn record_destruction(&mut self, rest: &[Vec<Step>]) {
+        if rest.len() == 1 {
+            return self.clear_founding();
+        }
+        let deletes = rest.first().into_iter().flatten().any(|step| step.disruption == Disruption::Destroy);
+        if let Some(founded) =
+            self.desired.lock.founded.as_mut().filter(|founded| deletes && !founded.is_being_destroyed)
+        {
+            founded.is_being_destroyed = true;
+            self.write_record_in_lock();
+        }
+    }
+
+    /// A job may have its checkout read-only, and is then known to be current by git's history.
+    fn write_record_in_lock(&self) {
+        if let Err(error) = self.workspace.write_lock(&self.desired.lock) {
+            self.ui.event(Event::Warning(&format!("the lock does not record this run: {error:#}")));
+        }
+    }
+
     /// Takes the cluster out of the lock, so that the next `apply` may found one.
-    pub(crate) fn clear_founding(&mut self) -> Result<()> {
+    pub(crate) fn clear_founding(&mut self) {
         let lock = &mut self.desired.lock;
         let had_revision = lock.revision.take().is_some();
         if lock.founded.take().is_some() || had_revision {
-            self.workspace.write_lock(&self.desired.lock)?;
+            self.write_record_in_lock();
         }
-        Ok(())
     }
 }

@@ -37,7 +37,7 @@ async fn take(channel: &mut Channel, run: u64) -> Result<Term, Holder> {
 
 /// Returns the run that a write is refused for, if any.
 async fn write(channel: &mut Channel) -> Option<u64> {
-    let applied = Applied { serial: 1, file: serde_json::json!({}), revision: None };
+    let applied = Applied { serial: 1, file: serde_json::json!({}), former: None, revision: None };
     call(channel, Request::PutApplied(applied.into())).await.err().map(|holder| holder.run)
 }
 

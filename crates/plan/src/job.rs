@@ -1,7 +1,8 @@
 //! Commands with a job of their own. They work from the file that was last applied, so they make no edit that is still
 //! waiting in the user's file.
 
-use serde_json::Value;
+use kubestead_spec::cluster::{Cluster, NodeDecl};
+use serde_json::{Value, json};
 
 use crate::record::{self, Recorded};
 use crate::{Action, Desired, Observed, Orders, Plan, Refusal, safeguards};
@@ -37,8 +38,10 @@ impl Job {
 /// Whether a restore goes onto other machines, because some that were applied are lost and the file names others.
 fn moves_house(desired: &Desired, observed: &Observed, recorded: &Recorded) -> bool {
     let Some(applied) = recorded.named_like(&desired.cluster) else { return true };
-    let machines = |cluster: &kubestead_spec::cluster::Cluster| -> Vec<_> {
-        cluster.nodes().into_iter().map(|node| (node.name, node.host.cloned())).collect()
+    let machines = |cluster: &Cluster| -> Vec<_> {
+        let describe =
+            |node: NodeDecl<'_>| json!([node.name, node.host, cluster.machine_type(&node), cluster.image(&node)]);
+        cluster.nodes().into_iter().map(describe).collect()
     };
     let members = observed.roster.iter().flat_map(|roster| &roster.members);
     let has_lost = members.filter(|(_, member)| !member.joined).any(|(name, _)| observed.spec(name).is_none());
@@ -51,7 +54,9 @@ pub fn file(desired: &Desired, observed: &Observed, at_hand: &Value) -> Result<O
     crate::ownership(desired, observed)?;
     safeguards::require_own_hosts(&desired.cluster, observed)?;
     safeguards::require_current(desired, observed, None)?;
-    if desired.cluster.is_pulled() || (job == Job::Restore && moves_house(desired, observed, recorded)) {
+    // With no quorum `apply` cannot run, so a restore must have a way to take the edit that it needs.
+    let needs_edits = job == Job::Restore && (desired.orders.overwrite || moves_house(desired, observed, recorded));
+    if needs_edits || desired.cluster.is_pulled() || recorded.is_taken_back_by(&desired.cluster) {
         return Ok(None);
     }
     if recorded.cluster.is_none() {
@@ -62,6 +67,9 @@ pub fn file(desired: &Desired, observed: &Observed, at_hand: &Value) -> Result<O
     // These say how the user logs in, and which authority is to come next. Neither is an edit to the cluster.
     if desired.cluster.spec.provider.borrows() {
         file["spec"]["provider"] = at_hand["spec"]["provider"].clone();
+    }
+    if recorded.cluster.as_ref().is_some_and(|applied| applied.spec.firewall.ssh != desired.cluster.spec.firewall.ssh) {
+        file["spec"]["firewall"]["ssh"] = json!(desired.cluster.spec.firewall.ssh);
     }
     match &at_hand["spec"]["pki"]["ca"] {
         Value::Null => drop(file["spec"].get_mut("pki").and_then(Value::as_object_mut).map(|pki| pki.remove("ca"))),

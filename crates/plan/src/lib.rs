@@ -43,7 +43,9 @@ use kubestead_spec::node::{Binary, Login};
 use kubestead_spec::{Invalid, Name, Secret, VersionRequest};
 pub use nodespec::{next_spec, node_spec, template};
 pub use observed::{Api, Machine, MachineState, Observed};
-pub use planner::{Permits, founding, ownership, permit_destroy, plan, plan_destroy, plan_reboot, plan_retreat};
+pub use planner::{
+    Permits, founding, ownership, permit_destroy, plan, plan_destroy, plan_last_start, plan_reboot, plan_retreat,
+};
 pub use route::Route;
 pub use step::{
     Action, Aim, Change, Class, Detail, Disruption, KeyChange, PUBLIC_ADDRESS, Part, Plan, Saving, Step, volume_title,

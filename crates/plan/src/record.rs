@@ -9,6 +9,7 @@ use kubestead_spec::cluster::{self, Cluster, Provider};
 use kubestead_spec::lock::{Basis, Founded, Lock};
 use serde_json::{Value, json};
 
+use crate::job::Job;
 use crate::{Desired, Observed};
 
 /// The cluster's record, as a run has found it.
@@ -40,6 +41,12 @@ impl Recorded {
         Some(cluster)
     }
 
+    /// Whether the last `apply` has not finished, and a file has been put back to what was in force before it.
+    pub fn is_taken_back_by(&self, cluster: &Cluster) -> bool {
+        let Some(file) = self.applied.former.clone() else { return false };
+        Self::new(Applied { file, ..self.applied.clone() }).named_like(cluster).as_ref() == Some(cluster)
+    }
+
     /// Whether the folder at hand would apply just what was applied last.
     pub fn is_equal(&self, desired: &Desired, observed: &Observed) -> bool {
         let has_same_files =
@@ -69,10 +76,24 @@ pub struct Author {
     pub checkout: Option<Checkout>,
 }
 
-/// Whether a run's record is a new revision, which every other folder is behind. Only `kubestead apply` makes one.
+/// Whether a run's record is a new revision, which every other folder is behind. `kubestead apply` makes one, and so
+/// does a restore onto nodes that have none, or any folder would pass for current afterwards.
 pub fn needs_revision(desired: &Desired, observed: &Observed) -> bool {
-    let is_apply = desired.orders.job.is_none() && desired.orders.last.is_none();
-    is_apply && !observed.recorded.as_ref().is_some_and(|recorded| recorded.is_equal(desired, observed))
+    let recorded = observed.recorded.as_ref();
+    match desired.orders.job {
+        _ if desired.orders.last.is_some() || desired.cluster.is_pulled() => false,
+        None => !recorded.is_some_and(|recorded| recorded.is_equal(desired, observed)),
+        Some(Job::Restore) => recorded.is_none(),
+        Some(Job::Keys | Job::Admins | Job::Nodes) => false,
+    }
+}
+
+/// The record once a run has no steps left.
+pub fn finished(desired: &Desired, applied: Applied) -> Applied {
+    match applied.former {
+        Some(_) if desired.orders.job.is_none() => Applied { serial: applied.serial + 1, former: None, ..applied },
+        _ => applied,
+    }
 }
 
 /// The record once this file is in force. `author` is given where that needs a revision.
@@ -82,8 +103,14 @@ pub fn next(desired: &Desired, observed: &Observed, file: Value, author: Option<
     if let Some(old) = old.filter(has_file).filter(|_| author.is_none()) {
         return old.applied.clone();
     }
+    // The folders that were current before a disaster stay so.
+    let restored = desired.lock.revision.as_ref().filter(|_| desired.orders.job == Some(Job::Restore));
+    let former = old.and_then(|old| match &old.applied.former {
+        None if desired.orders.job.is_none() && !has_file(&old) => Some(old.applied.file.clone()),
+        former => former.clone(),
+    });
     let revision = author.map(|Author { id, by, checkout }| Revision {
-        id,
+        id: restored.map_or(id, |basis| basis.id.clone()),
         by,
         at: observed.at,
         files: named_files(desired),
@@ -93,6 +120,7 @@ pub fn next(desired: &Desired, observed: &Observed, file: Value, author: Option<
     Applied {
         serial: old.map_or(0, |old| old.applied.serial) + 1,
         file,
+        former,
         revision: revision.or_else(|| old?.applied.revision.clone()),
     }
 }
@@ -119,10 +147,11 @@ pub fn lock(desired: &Desired, observed: &Observed, applied: &Applied) -> Lock {
         name: secrets.cluster_name.clone(),
         id: secrets.cluster_id,
         place: place(&desired.cluster),
+        is_being_destroyed: false,
     });
     let before = observed.recorded.as_ref().and_then(|recorded| recorded.applied.revision.as_ref());
     // Another command has not compared the add-ons, so it cannot say that the folder has caught up.
-    if let Some(revision) = applied.revision.as_ref().filter(|_| desired.orders.job.is_none())
+    if let Some(revision) = applied.revision.as_ref().filter(|_| desired.orders.job.is_none() || before.is_none())
         && lock.revision.as_ref().is_none_or(|basis| basis.id != revision.id)
     {
         let parent = before.map(|before| before.id.clone()).filter(|id| *id != revision.id);

@@ -3,8 +3,9 @@
 use jiff::Timestamp;
 use kubestead_spec::Name;
 use kubestead_spec::cluster::{Cluster, Fixed};
+use kubestead_spec::node::Component;
 use kubestead_spec::roster::Roster;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::objects::nodes;
 
@@ -34,7 +35,11 @@ pub fn fate(node: &Value, roster: &Roster) -> NodeFate {
 pub fn departure(now: &Cluster, then: &Cluster) -> Option<(&'static str, String)> {
     let (network, domain) = (&then.spec.network, now.spec.network.domain.as_str());
     // A domain that the kubelets were given by hand is the one that the backup's pods have.
-    let by_hand = then.spec.kubelet.config.get("clusterDomain").is_some_and(|given| given == domain);
+    let by_hand = then.nodes().iter().all(|node| {
+        let kubelet = then.tuning(node, Component::Kubelet);
+        let flag = kubelet.flags.get("cluster-domain").map(|flag| json!(flag));
+        flag.as_ref().or(kubelet.config.get("clusterDomain")).is_some_and(|given| given == domain)
+    });
     if network.domain.as_str() != domain && !by_hand {
         return Some(("network.domain", network.domain.as_str().into()));
     }

@@ -14,6 +14,9 @@ pub struct Applied {
     pub serial: u64,
     /// The cluster file, without its defaults.
     pub file: Value,
+    /// The file that was in force before, until a run has finished applying `file`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub former: Option<Value>,
     /// None until `kubestead apply` has run, and in pull mode. The operator and a restore change only `file`.
     pub revision: Option<Revision>,
 }

@@ -114,6 +114,9 @@ pub struct Founded {
     pub id: ClusterId,
     /// For messages, as in `at Hetzner Cloud in fsn1`.
     pub place: String,
+    /// Whether a `destroy` has been agreed to and has begun to delete.
+    #[serde(default, rename = "beingDestroyed", skip_serializing_if = "std::ops::Not::not")]
+    pub is_being_destroyed: bool,
 }
 
 /// The revision in the cluster's record that this folder has last applied, or has been found equal to.

@@ -25,7 +25,7 @@ impl Engine {
     }
 
     /// Returns at least one byte, and none beyond the size that the node has given for the file.
-    pub(super) async fn read_piece(&self, node: &Name, file: &BackupFile, offset: u64) -> Result<Vec<u8>> {
+    pub(crate) async fn read_piece(&self, node: &Name, file: &BackupFile, offset: u64) -> Result<Vec<u8>> {
         let request = Request::Backup(BackupCall::Read { name: file.name(), offset });
         let (_, piece) = self.links.exchange(node, &request, &[]).await?;
         let fits = !piece.is_empty() && offset + piece.len() as u64 <= file.size;

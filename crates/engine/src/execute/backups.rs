@@ -2,15 +2,17 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use jiff::Timestamp;
+use kubestead_pki::sops;
 use kubestead_plan::{Detail, Observed, Step};
 use kubestead_protocol::BackupCall;
-use kubestead_spec::backup::BackupFile;
+use kubestead_spec::backup::{BEFORE_RESTORE, BackupFile};
 use kubestead_spec::node::Component;
 use kubestead_spec::{ClusterId, Name};
 
 use crate::backups::CannotWrite;
+use crate::secrets_file::keyring;
 use crate::{Engine, Event};
 
 /// Gives the cure for a fault of this machine's.
@@ -77,7 +79,9 @@ impl Engine {
             restored.is_some_and(|manifest| manifest.node == **node && manifest.taken_at == file.taken_at)
                 && file.salvaged_revision().is_some()
         };
-        existing.sort_by_key(|copy| !is_recovered(copy));
+        // A restore that was killed has saved what was there before it, and a later backup holds the restored data.
+        let is_repeat = observed.reports().any(|(_, report)| report.restore.is_some());
+        existing.sort_by_key(|copy| (!is_recovered(copy), is_repeat && copy.1.reason != BEFORE_RESTORE));
         let mut salvaged = Vec::new();
         if !existing.first().is_some_and(is_recovered) {
             salvaged = self.salvage(&saving.salvageable).await;
@@ -95,12 +99,30 @@ impl Engine {
         self.ui.event(Event::Warning(&format!("{node} gives no backup: {error:#}")));
     }
 
+    /// Stops a run whose user could not open what it has saved, while the backups that they can open are still there.
+    async fn require_readable(&self, node: &Name, file: &BackupFile) -> Result<()> {
+        if self.desired.secrets.is_none() || self.workspace.held.is_some() || self.restoring.is_some() {
+            return Ok(());
+        }
+        let header = self.read_piece(node, file, 0).await?;
+        ensure!(
+            keyring()?.open(header.as_slice()).is_ok(),
+            "none of your age keys opens the backup from {node}\nhelp: nothing was deleted; run `kubestead apply` first, so that the nodes learn of your key"
+        );
+        Ok(())
+    }
+
     /// Returns whether a healthy member has given a backup.
     async fn save_fresh(&self, cluster: ClusterId, members: &[Name], reason: &str) -> Result<bool> {
-        let call = BackupCall::Create { reason: reason.into(), upload: false, recipients: None };
+        // The nodes may not know yet of a key that has taken a lost one's place.
+        let native = self.desired.recipients.iter().filter(|recipient| sops::is_native(recipient));
+        let recipients = Some(native.cloned().collect::<Vec<_>>()).filter(|native| !native.is_empty());
+        let call = BackupCall::Create { reason: reason.into(), upload: false, recipients };
         for node in members {
             match self.make_backup(node, call.clone()).await {
-                Ok(made) if self.save_first(cluster, &[(node, made.file.clone())]).await? => return Ok(true),
+                Ok(made) if self.save_first(cluster, &[(node, made.file.clone())]).await? => {
+                    return self.require_readable(node, &made.file).await.map(|()| true);
+                }
                 Ok(_) => {}
                 Err(error) => self.warn_of_no_backup(node, &error),
             }

@@ -70,9 +70,8 @@ impl Engine {
                 steps.iter().filter(|step| actions.contains(&step.action)).filter_map(Step::node).collect()
             };
             cordoned.extend(nodes(&[Action::CordonNode, Action::DrainNode]));
-            if self.destroys && index + 1 == plan.stages.len() {
-                // A run that is killed from here on has left nothing that the lock should still point to.
-                self.clear_founding()?;
+            if self.destroys {
+                self.record_destruction(&plan.stages[index..]);
             }
             if let Err(error) = lease.guard(self.execute_stage(plan, steps, observed, lease)).await {
                 // Without the lease, the cordons may be another run's by now.

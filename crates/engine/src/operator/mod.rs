@@ -98,7 +98,7 @@ async fn decide(engine: &mut Engine, driver: &Driver, fields: &mut Value) -> Res
             false => (State::AwaitingConsent, withheld.join("\n")),
         };
         // It must not stand for whatever has that name later.
-        if resource.annotation(annotation::DELETE).is_some() && withheld.is_empty() {
+        if resource.annotation(annotation::DELETE).is_some() {
             reporter.remove_annotation(resource, annotation::DELETE).await?;
         }
         (fields["approved"], fields["givenUp"]) = (Value::Null, Value::Null);

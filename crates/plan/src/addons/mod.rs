@@ -80,6 +80,14 @@ pub struct Leftover {
     pub guarded: bool,
 }
 
+impl Leftover {
+    /// The kind and the namespace of an object that is in one.
+    pub(crate) fn kind_and_namespace(&self) -> Option<(&str, &str)> {
+        let (kind, rest) = self.title.split_once('/')?;
+        Some((kind, rest.split_once('/')?.0))
+    }
+}
+
 /// A pinned chart, with what the user has said over it.
 fn over(pinned: Helm, theirs: Option<&Helm>) -> Helm {
     let theirs = theirs.cloned().unwrap_or_default();

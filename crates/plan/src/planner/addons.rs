@@ -36,14 +36,24 @@ impl Departure<'_> {
         match self.hold {
             None => true,
             Some(_) if leftover.guarded => orders.may_delete(&leftover.title),
+            Some(Hold::For(_)) if leftover.kind_and_namespace().is_some_and(|(kind, _)| kind == "Secret") => false,
             Some(_) => !self.is_whole() && !self.standing.companions.contains(&leftover.title),
         }
+    }
+
+    /// Whether a Secret leaves the other in a namespace in which this one keeps data. Secrets are often an add-on of their own.
+    fn may_be_opened_by(&self, other: &Self) -> bool {
+        let data = self.standing.leftovers.iter().filter(|leftover| leftover.guarded);
+        let namespaces: Vec<&str> = data.filter_map(|leftover| Some(leftover.kind_and_namespace()?.1)).collect();
+        let mut objects = other.standing.leftovers.iter().filter_map(Leftover::kind_and_namespace);
+        objects.any(|(kind, namespace)| kind == "Secret" && namespaces.contains(&namespace))
     }
 
     /// Whether this one would be harmed if the leftovers of the other went.
     fn needs(&self, other: &Self) -> bool {
         let still_runs = self.is_whole() && self.standing.leftovers.iter().any(|leftover| !leftover.guarded);
         other.standing.encloses.contains(self.name)
+            || self.may_be_opened_by(other)
             || (still_runs && !other.is_listed && self.standing.depends_on.contains(other.name))
     }
 

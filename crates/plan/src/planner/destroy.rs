@@ -5,7 +5,10 @@ use kubestead_spec::cluster::{Cluster, Host};
 use kubestead_spec::site::Volume;
 
 use super::backups;
-use crate::{Action, Change, Detail, Disruption, Observed, Plan, Refusal, Step, dns, volume_title};
+use crate::{
+    Action, Change, Desired, Detail, Disruption, MachineState, Observed, Plan, Refusal, Step, dns, safeguards,
+    volume_title,
+};
 
 /// The consents that `--yes` does not give.
 #[derive(Debug, Clone, Copy, Default)]
@@ -62,6 +65,27 @@ pub fn permit_destroy(cluster: &Cluster, observed: &Observed, permits: Permits) 
         ),
         _ => Ok(()),
     }
+}
+
+/// Starts a control plane that is switched off, since only it can say whether it is protected, and give a last backup.
+pub fn plan_last_start(desired: &Desired, observed: &Observed) -> Plan {
+    let (mut plan, planes) = (Plan::default(), observed.planes(&desired.cluster));
+    let has_begun = safeguards::founded(desired).is_some_and(|founded| founded.is_being_destroyed);
+    if has_begun || desired.secrets.is_none() || planes.iter().any(|name| observed.report(name).is_some()) {
+        return plan;
+    }
+    let is_stopped = |name: &&Name| {
+        observed.machines.get(*name).is_some_and(|machine| matches!(machine.state, MachineState::Stopped))
+    };
+    let reason = "it is asked for a last backup, and whether the cluster is protected";
+    let starts: Vec<Step> =
+        planes.iter().filter(is_stopped).map(|name| Step::new(Action::StartMachine, name, reason)).collect();
+    // Local machines need their network after a reboot. A cloud's firewall stays as it is.
+    let work = observed.provider_work.as_ref().filter(|_| !starts.is_empty() && observed.site.is_none());
+    plan.stage(work.map(|work| Step::new(Action::PrepareProvider, desired.cluster.name(), work)));
+    plan.stage(starts);
+    plan.notes.push("The steps that destroy the cluster are planned once these nodes have answered.".into());
+    plan
 }
 
 /// `ownership` must have passed. `forgotten` are hosts that the user has given up on.

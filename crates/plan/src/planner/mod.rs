@@ -20,7 +20,7 @@ mod rolling;
 mod rotation;
 mod upgrade;
 
-pub use destroy::{Permits, permit_destroy, plan_destroy};
+pub use destroy::{Permits, permit_destroy, plan_destroy, plan_last_start};
 pub use founding::founding;
 pub use guards::ownership;
 use kubestead_protocol::RestoreState;

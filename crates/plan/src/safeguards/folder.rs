@@ -81,7 +81,7 @@ pub fn require_current(desired: &Desired, observed: &Observed, plan: Option<&Pla
     Err(Refusal::new(
         cause,
         format!(
-            "nothing was changed; bring the folder up to date with its cluster.lock, as with `git pull`{history}. \
+            "no node was changed; bring the folder up to date with its cluster.lock, as with `git pull`{history}. \
              To put this folder in force instead, run `kubestead apply --overwrite`"
         ),
     ))
@@ -195,6 +195,17 @@ pub fn require_destroyable(
     if super::is_protected(desired, observed) && !permits.unprotect {
         let cause = format!("the cluster {} is protected", desired.cluster.name());
         return Err(Refusal::new(cause, "nothing was deleted; pass --unprotect if you mean it"));
+    }
+    let may_have_record = founded(desired).is_some_and(|founded| !founded.is_being_destroyed);
+    let planes = observed.planes(&desired.cluster);
+    let doubt = |name: &Name| Some(format!("{name}: {}", observed.machines.get(name)?.doubt()?));
+    let silent: Vec<String> = planes.iter().filter_map(doubt).collect();
+    // A host that cannot be wiped has a refusal of its own.
+    let is_unknown = observed.recorded.is_none() && !silent.is_empty() && !desired.cluster.spec.provider.borrows();
+    if may_have_record && is_unknown && id.is_none() && !permits.unprotect {
+        let mut cause = "no control-plane node can say whether the cluster is protected, or give a backup".to_owned();
+        list(&mut cause, "These do not answer", &silent);
+        return Err(Refusal::new(cause, "nothing was deleted; bring one back, or pass --unprotect if you mean it"));
     }
     Ok(())
 }

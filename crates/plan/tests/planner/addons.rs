@@ -195,6 +195,17 @@ fn a_renamed_add_on_is_refused_until_the_old_one_is_named() {
 }
 
 #[test]
+fn a_secret_in_another_add_on_stays_with_the_data_that_it_may_open() {
+    let (login, others) = ("Secret/shop/login", ["ConfigMap/shop/notes", "Secret/blog/login"]);
+    let keys = Standing { is_leaving: false, ..left(&[(login, false), (others[0], false)], &[]) };
+    let standings = [("db", left(&[(CLAIM, true)], &[])), ("keys", keys), ("blog", left(&[(others[1], false)], &[]))];
+    let mut world = with_addons("addons: [{name: keys, manifests: [keys]}]", standings);
+    assert_eq!(deletions(&world).0, others);
+    agree(&mut world, &["Addon/db"]);
+    assert!(deletions(&world).0.contains(&login.into()));
+}
+
+#[test]
 fn claims_go_with_replicas_only_by_name() {
     let db = Standing { lost_claims: vec![CLAIM.into()], ..new_addon() };
     let mut world = with_addons("addons: [{name: db, manifests: [db]}]", [("db", db)]);

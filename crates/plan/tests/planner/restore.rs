@@ -128,6 +128,6 @@ fn a_backup_is_restored_only_under_its_own_domain() {
     assert_eq!(restored::departure(&usual, &own), Some(("network.domain", "shop.internal".into())));
     assert_eq!(restored::departure(&own, &own), None);
     let mut by_hand = usual.clone();
-    by_hand.spec.kubelet.config.insert("clusterDomain".into(), "shop.internal".into());
+    by_hand.spec.control_plane.kubelet.config.insert("clusterDomain".into(), "shop.internal".into());
     assert_eq!(restored::departure(&own, &by_hand), None);
 }

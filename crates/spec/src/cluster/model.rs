@@ -45,7 +45,7 @@ blocks! {
         #[serde(default)]
         pub artifacts: Artifacts,
         pub provider: Provider,
-        /// Whether `destroy` refuses, unless it is given --unprotect.
+        /// Whether every step that destroys data is refused, unless the command is given --unprotect.
         #[serde(default, skip_serializing_if = "is_default")]
         pub protected: bool,
         #[serde(default)]

@@ -155,9 +155,13 @@ fn a_restore_is_undone_by_the_command_that_it_prints(cluster: &mut Cluster) {
 fn a_workers_copy_brings_back_a_lost_control_plane(cluster: &mut Cluster) {
     cluster.kubectl("create configmap third").ok();
     let name = take(cluster);
+    let title = format!("Node/{}", cluster.node("cp-1"));
     cluster.power("stop", &["cp-1"]);
     assert_eq!(places(cluster, &name), json!([cluster.node("w-1")]));
-    cluster.run(&["restore", "--yes", &name, "--forget", &cluster.node("cp-1")]).ok();
+    cluster
+        .run(&["restore", "--yes", &name, "--forget", &cluster.node("cp-1")])
+        .fails(1, &["cannot be listed", &title]);
+    cluster.run(&["restore", "--yes", &name, "--forget", &cluster.node("cp-1"), "--delete", &title]).ok();
     assert!(names(cluster, "configmaps").contains("third"));
 }
 

@@ -174,6 +174,9 @@ impl Desk {
             let plan = self.agreed_plan()?;
             self.record();
             if plan.is_empty() {
+                let World { desired, observed, .. } = &mut self.world;
+                let applied = observed.recorded.take().unwrap().applied;
+                observed.recorded = Some(Recorded::new(record::finished(desired, applied)));
                 return Ok(());
             }
             self.done.extend(plan.steps().cloned());

@@ -1,10 +1,11 @@
 //! The ways forward from a folder that is refused.
 
-use kubestead_plan::{Action, Orders, Permits, safeguards};
+use kubestead_plan::{Action, MachineState, Orders, Permits, plan_last_start, safeguards};
 use kubestead_spec::Digest;
 
 use super::desk::{Command, Desk, deleting};
 use super::{WITH_DB, WITHOUT_DB, stale_folder, wrong_account};
+use crate::world::outline;
 
 #[test]
 fn the_refusal_says_what_would_be_undone_and_overwriting_still_needs_the_nodes_name() {
@@ -81,4 +82,32 @@ fn a_lost_cluster_is_given_up_only_by_its_id_or_by_starting_over() {
     assert!(desk.world.plan().unwrap_err().why.cure.contains("--start-over"));
     desk.world.desired.lock.founded = None;
     assert!(desk.world.plan().unwrap().has(Action::FoundCluster));
+}
+
+#[test]
+fn a_stale_folder_is_still_behind_after_a_restore_onto_blank_machines() {
+    let mut desk = Desk::new(WITHOUT_DB);
+    let stale = desk.world.desired.clone();
+    desk.world.edit(WITH_DB);
+    desk.run(Command::Apply, Orders::default()).unwrap();
+    let colleague = desk.world.desired.lock.clone();
+    desk.world.observed.recorded = None;
+    desk.run(Command::Restore, Orders::default()).unwrap();
+    assert!(desk.world.observed.recorded.as_ref().unwrap().is_known_to(&colleague));
+    desk.world.desired = stale;
+    assert!(desk.run(Command::Apply, Orders::default()).unwrap_err().why.cause.contains("behind"));
+}
+
+#[test]
+fn destroy_does_not_take_a_silent_control_plane_for_an_unprotected_one() {
+    let mut desk = Desk::new("pools: [{name: db}]");
+    desk.world.observed.recorded = None;
+    *desk.world.state("demo-cp-1") = MachineState::Stopped;
+    assert_eq!(outline(&plan_last_start(&desk.world.desired, &desk.world.observed)), ["start-machine cp-1"]);
+    desk.world.drop_out("demo-cp-1");
+    assert!(desk.run(Command::Destroy, Orders::default()).unwrap_err().why.cure.contains("--unprotect"));
+    desk.clone().run(Command::Destroy, Orders { unprotect: true, ..Orders::default() }).unwrap();
+    // A killed `destroy` may be what has silenced it.
+    desk.world.desired.lock.founded.as_mut().unwrap().is_being_destroyed = true;
+    desk.run(Command::Destroy, Orders::default()).unwrap();
 }

@@ -1,10 +1,12 @@
 //! A command does its own job, and no other edit.
 
+use kubestead_plan::job::{self, Job};
 use kubestead_plan::{Action, Orders};
+use serde_json::json;
 
 use super::desk::{Command, Desk};
 use super::{WITH_DB, edited};
-use crate::world::name;
+use crate::world::{World, name};
 
 const JOBS: [Command; 5] =
     [Command::Replace, Command::Rotate, Command::Rebuild, Command::RevokeAdmins, Command::Restore];
@@ -21,7 +23,7 @@ fn an_edit_that_has_not_been_applied_is_left_to_apply() {
     for command in JOBS {
         let mut desk = start.clone();
         desk.run(command, Orders::default()).unwrap();
-        let has_flag = desk.world.observed.specs().any(|spec| serde_json::json!(spec).to_string().contains("\"v\":"));
+        let has_flag = desk.world.observed.specs().any(|spec| json!(spec).to_string().contains("\"v\":"));
         assert!(has_worker(&desk) && desk.world.observed.machines.len() == 6 && !has_flag, "{command:?}");
         desk.run(Command::Apply, Orders::default()).unwrap();
         assert!(!has_worker(&desk), "{command:?}");
@@ -57,11 +59,41 @@ fn a_node_is_replaced_in_an_unfinished_upgrade_and_no_other_changes() {
 fn a_restore_takes_the_files_machines_once_some_are_lost_and_removes_no_live_worker() {
     let mut desk = edited("pools: [{name: web}]");
     ["demo-cp-2", "demo-cp-3"].into_iter().for_each(|node| desk.world.drop_out(node));
-    desk.world.desired.orders.job = Some(kubestead_plan::job::Job::Restore);
+    desk.world.desired.orders.job = Some(Job::Restore);
     let (desired, observed) = (&desk.world.desired, &desk.world.observed);
-    assert_eq!(kubestead_plan::job::file(desired, observed, &serde_json::json!(desired.cluster)), Ok(None));
+    assert_eq!(job::file(desired, observed, &json!(desired.cluster)), Ok(None));
     desk.world.come_back();
     assert!(
         !desk.world.plan().unwrap().steps().any(|step| step.target.contains("-web-") || step.target.contains("-db-"))
     );
+}
+
+#[test]
+fn an_edit_that_has_failed_and_been_taken_back_is_not_tried_again() {
+    let mut start = edited(EDIT);
+    start.record();
+    start.world.edit(WITH_DB);
+    for command in JOBS {
+        let mut desk = start.clone();
+        desk.run(command, Orders::default()).unwrap();
+        assert!(has_worker(&desk) && desk.done.iter().all(|step| step.target != "demo-new-1"), "{command:?}");
+    }
+}
+
+#[test]
+fn a_restore_takes_the_edit_that_it_needs() {
+    let cloud = |rest: &str| format!("provider: {{hetzner: {{}}}}, {rest}");
+    let mut desk = Desk::new(&cloud("controlPlane: {count: 3}"));
+    desk.world.desired.orders.job = Some(Job::Restore);
+    let followed = |desk: &mut Desk, rest: &str| {
+        let World { desired, observed, .. } = desk.world.edit(&cloud(rest));
+        job::file(desired, observed, &json!(desired.cluster)).unwrap()
+    };
+    let file = followed(&mut desk, "firewall: {ssh: [192.0.2.9/32]}").unwrap();
+    assert!(file["spec"]["firewall"]["ssh"] == json!(["192.0.2.9/32"]) && file["spec"]["controlPlane"]["count"] == 3);
+    desk.world.desired.orders.overwrite = true;
+    assert_eq!(followed(&mut desk, "controlPlane: {count: 1}"), None);
+    desk.world.desired.orders.overwrite = false;
+    desk.world.drop_out("demo-cp-2");
+    assert_eq!(followed(&mut desk, "controlPlane: {count: 3, machineType: large}"), None);
 }

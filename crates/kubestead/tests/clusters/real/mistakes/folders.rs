@@ -18,6 +18,11 @@ fn assert_label(scene: &Scene, value: &str) {
     scene.cluster.kubectl(&format!("wait --for=condition=Ready node -l team={value}")).ok();
 }
 
+fn git(scene: &Scene, script: &str) {
+    let git = "git() { command git -c user.name=t -c user.email=t@example.com -c commit.gpgSign=false \"$@\"; }";
+    run(scene.cluster.as_user("sh".as_ref()).args(["-ec", &format!("{git}; {script}")]), &[]).ok();
+}
+
 /// Every command that changes something, but for `restore`.
 fn commands(scene: &Scene) -> [String; 7] {
     let (plane, worker) = (scene.cluster.node("cp-1"), scene.cluster.node("w-1"));
@@ -48,10 +53,6 @@ pub fn a_stale_folder_undoes_nothing(scene: &mut Scene) {
 }
 
 pub fn a_job_that_never_commits_the_lock_goes_by_git(scene: &mut Scene) {
-    let git = |scene: &Scene, script: &str| {
-        let git = "git() { command git -c user.name=t -c user.email=t@example.com -c commit.gpgSign=false \"$@\"; }";
-        run(scene.cluster.as_user("sh".as_ref()).args(["-ec", &format!("{git}; {script}")]), &[]).ok()
-    };
     scene.copy("repository");
     git(scene, "cd repository; git init -q; git add .; git commit -qm one");
     for team in ["green", "blue"] {
@@ -117,13 +118,17 @@ pub fn a_suspended_run_does_nothing_more(scene: &mut Scene) {
     scene.cluster.create(&[workload::pod("anchor", Some(&node), "exec busybox sleep 1d"), budget]);
     scene.cluster.kubectl("wait --for=condition=Ready pod/anchor --timeout=240s").ok();
     let only_db = json!({"pools": [scene.pools(&["w", "db"])["pools"][1]]});
+    // Both runs start from one commit, so the history of each has what the other applies.
+    let desk = scene.copy("desk");
+    git(scene, "cd desk; git init -q; git add .; git commit -qm one");
     let laptop = scene.edited_copy("laptop", only_db);
+    git(scene, "cp -r desk/.git laptop");
     let mut sleeper = scene.cluster.start(&["apply", "--yes", "-f", &laptop, "--delete", &format!("Node/{node}")]);
     sleeper.await_line("cannot be evicted");
     sleeper.suspend();
     std::thread::sleep(BEYOND_THE_LEASE);
 
-    scene.yes("apply --overwrite").fails(0, &["uncordon-node"]);
+    scene.yes(&format!("apply --overwrite -f {desk}")).fails(0, &["uncordon-node"]);
     scene.cluster.kubectl("delete pdb anchor").ok();
     sleeper.resume();
     let (code, said) = sleeper.finish();
