@@ -26,7 +26,10 @@ async fn list_pods(client: &Client, nodes: impl Iterator<Item = &Name>) -> Resul
 
 impl Engine {
     async fn storage(&self, observed: &Observed) -> Result<Storage, String> {
-        observed.api.as_ref().map_err(String::clone)?;
+        // A restore has not asked the API, which may well answer.
+        if self.restoring.is_none() {
+            observed.api.as_ref().map_err(String::clone)?;
+        }
         let listed = async { list(&self.api_server(observed).await?.client).await };
         listed.await.map_err(|error| format!("{error:#}"))
     }

@@ -157,8 +157,8 @@ fn secrets_that_do_not_open_are_never_replaced() {
 #[test]
 fn a_lock_from_a_newer_release_is_refused() {
     let user = user();
-    fs::write(user.path("cluster.lock"), "format: 2\nsomething: new\n").unwrap();
-    user.run(&["plan"]).fails(2, &["cluster.lock:1:9", "has format 2", "newer"]);
+    fs::write(user.path("cluster.lock"), "format: 3\nsomething: new\n").unwrap();
+    user.run(&["plan"]).fails(2, &["cluster.lock:1:9", "has format 3", "newer"]);
 }
 
 #[test]

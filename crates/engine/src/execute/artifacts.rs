@@ -140,7 +140,7 @@ impl Engine {
     }
 
     pub(super) fn announce_upload(&self, node: &Name, what: &str, artifact: Artifact, offset: u64) {
-        let reason = format!("sending {what} ({} MiB)", artifact.size >> 20);
+        let reason = format!("sending {what} ({} MiB)", artifact.size.div_ceil(1 << 20));
         self.ui.event(Event::Waiting { target: node.as_str(), reason: &reason });
         if offset > 0 {
             self.ui.event(Event::Notice(&format!("{node}: resuming the upload of {what} from byte {offset}")));

@@ -54,7 +54,10 @@ pub(crate) fn holder(command: &str) -> Holder {
     Holder {
         run: u64::from_be_bytes(kubestead_pki::random()),
         command: command.into(),
-        user: user.unwrap_or_else(|| format!("user {}", rustix::process::getuid().as_raw())),
+        user: user.unwrap_or_else(|| match rustix::process::getuid().as_raw() {
+            0 => "root".into(),
+            id => format!("user {id}"),
+        }),
         host: rustix::system::uname().nodename().to_string_lossy().into_owned(),
         pid: std::process::id(),
         since: Timestamp::now(),

@@ -82,8 +82,9 @@ impl Run<'_> {
         }
         let mut engine = self.engine()?;
         let backup = engine.open_backup(backup).await?;
+        let consent = if orders.unprotect { " --unprotect" } else { "" };
         let (steps, saved) = engine.restore(backup, orders).await?;
-        let undo = saved.map(|saved| restore_command(file, &saved));
+        let undo = saved.map(|saved| restore_command(file, &saved) + consent);
         if self.global.output == Format::Json {
             return self.print(&json!({"steps": steps, "undo": undo}), "");
         }

@@ -68,6 +68,12 @@ fn draft_plan(desired: &Desired, observed: &Observed) -> Result<Plan, Refusal> {
         .plan
         .notes
         .extend(crate::warnings::all(desired, observed).iter().map(|warning| format!("warning: {warning}")));
+    if safeguards::is_protected(desired, observed) && !desired.cluster.spec.protected {
+        draft
+            .plan
+            .notes
+            .push("warning: this file lacks `protected: true`, so applying it lifts the cluster's protection".into());
+    }
     let orders = &desired.orders;
     if crate::keys::lag(desired, observed)? > 0 {
         draft.plan.stage([rotation::update(KeyChange::Advance, "the nodes are in a later phase of the rotation")]);

@@ -144,16 +144,22 @@ pub fn require_consent(
             if unnamed.is_empty() { String::new() } else { format!(", and {}", way_to_name(desired, &unnamed)) };
         return Err(Refusal::new(
             format!("the cluster {name} is protected{by}, and this would destroy data:{}{others}", describe(&data)),
-            format!("if you mean it, {lift}{and_name}"),
+            format!("to keep it, put back what has left the file or been renamed; to let it go, {lift}{and_name}"),
         ));
     }
     if unnamed.is_empty() {
         return Ok(());
     }
+    let is_unused = |given: &&String| {
+        let is_of_another_kind = given.contains('/') && !given.to_lowercase().starts_with("node/");
+        !is_of_another_kind && losses.iter().all(|loss| !loss.title.eq_ignore_ascii_case(given))
+    };
+    let unused: String =
+        desired.orders.delete.iter().filter(is_unused).map(|given| format!("\n{given} names none of these.")).collect();
     Err(Refusal::new(
-        format!("this would lose the following for good:{}", describe(&unnamed)),
+        format!("this would lose the following for good:{}{unused}", describe(&unnamed)),
         format!(
-            "to keep it, leave that in the cluster or move its data first; to let it go, {}",
+            "to keep it, put back what has left the file or been renamed, or move the data first; to let it go, {}",
             way_to_name(desired, &unnamed)
         ),
     ))

@@ -1,13 +1,13 @@
 //! Secrets of every kind go in, and no output, log or support bundle has one.
 
 use kubestead_testkit::canaries::Canaries;
-use kubestead_testkit::{Cluster, shell};
+use kubestead_testkit::{Cluster, s3, shell};
 use serde_json::json;
 
 const KINDS: [&str; 7] = ["registry", "proxy", "bucket", "prepare", "file", "manifest", "values"];
 
 fn canary(kind: &str) -> String {
-    format!("canary{kind}0e7b51c9")
+    if kind == "bucket" { s3::LOGIN[1].into() } else { format!("canary{kind}0e7b51c9") }
 }
 
 fn plant(cluster: &mut Cluster) {
@@ -37,9 +37,6 @@ pub fn no_output_log_or_support_bundle_has_a_secret(cluster: &mut Cluster) {
     KINDS.iter().for_each(|kind| canaries.add(kind, &canary(kind)));
     plant(cluster);
     let commands = [
-        "plan",
-        "plan -o json",
-        "apply --yes --timings",
         "status",
         "status -o json",
         "export inventory",
@@ -55,10 +52,22 @@ pub fn no_output_log_or_support_bundle_has_a_secret(cluster: &mut Cluster) {
         "kubectl -- get clusters -o jsonpath={..status}",
     ];
     canaries.add_keys_of(cluster);
-    for words in commands {
+    let mut search = |cluster: &Cluster, words: &'static str| {
         let said = cluster.run(&["--verbose"].into_iter().chain(words.split(' ')).collect::<Vec<_>>());
-        assert!(said.code == Some(0) || !words.starts_with("apply"), "{said:?}");
-        texts.push((words, said.stdout + &said.stderr));
+        texts.push((words, format!("{}{}", said.stdout, said.stderr)));
+        said
+    };
+    for words in ["plan", "plan -o json"] {
+        search(cluster, words);
+    }
+    // A bucket must work to be accepted. It is stopped afterwards, so that its errors are searched too.
+    search(cluster, "apply --yes").fails(2, &["cannot use the bucket"]);
+    let bucket = super::recovering::backups::serve_a_bucket(cluster, "cp-1");
+    cluster.edit(json!({"backup": {"s3": bucket}}));
+    search(cluster, "apply --yes --timings").ok();
+    cluster.on("cp-1", "systemctl kill -s KILL s3").ok();
+    for words in commands {
+        search(cluster, words);
     }
     texts.push(("the support bundle", shell(&format!("tar -xOf {:?}", cluster.path("support.tar.gz"))).ok()));
     let scripts = [

@@ -118,6 +118,7 @@ fn protection_is_read_from_the_clusters_record_and_covers_named_data() {
         let said = desk.run(command, deleting(NAMED)).unwrap_err().to_string();
         assert!(said.contains("is protected") && said.contains("--unprotect"), "{command:?}: {said}");
     }
+    assert!(desk.world.plan().unwrap().notes.iter().any(|note| note.contains("lifts the cluster's protection")));
     let mut empty = desk.clone();
     empty.storage.volumes.clear();
     empty.run(Command::Apply, Orders::default()).unwrap();
@@ -130,4 +131,10 @@ fn the_operator_is_told_of_its_own_way_to_name_a_node() {
     let mut desk = edited(WITHOUT_DB);
     let refusal = desk.run(Command::Apply, Orders { last: Some(name("demo-cp-1")), ..Orders::default() }).unwrap_err();
     assert!(refusal.why.cure.contains("demo kubestead.dev/delete=Node/demo-db-1"), "{refusal}");
+}
+
+#[test]
+fn a_mistyped_name_is_pointed_out() {
+    let refusal = edited(WITHOUT_DB).run(Command::Apply, deleting(HOLDER)).unwrap_err();
+    assert!(refusal.why.cause.ends_with("demo-db-1 names none of these."), "{refusal}");
 }

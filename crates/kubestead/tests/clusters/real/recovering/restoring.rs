@@ -42,7 +42,7 @@ pub fn two_of_three_members_are_lost(cluster: &mut Cluster) {
 
     let lost = cluster.node("cp-2");
     cluster.run(&["etcd", "recover", "--yes"]).fails(1, &[&format!("--forget {lost}")]);
-    let mut run = cluster.start(&["etcd", "recover", "--yes", "--forget", &lost]);
+    let mut run = cluster.start(&["etcd", "recover", "--yes", "--forget", &lost, "--delete", &format!("Node/{lost}")]);
     run.await_line(&format!("{} has the newest data", cluster.node("cp-3")));
     assert_eq!(cluster.on("cp-3", &format!("rm -v {old}* | wc -l")).ok(), "30");
     run.await_line("start-member ...");
