@@ -189,3 +189,13 @@ fn bash_completes_commands_and_each_command_has_a_manual_page() {
     );
     assert!(page("kubestead-credential").is_err());
 }
+
+#[test]
+fn a_merge_conflict_in_the_lock_is_named() {
+    let user = user();
+    user.write(
+        "cluster.lock",
+        "format: 2\nrevision:\n<<<<<<< HEAD\n  id: a\n=======\n  id: b\n>>>>>>> main\nreleases: []\n",
+    );
+    user.run(&["plan"]).fails(2, &["merge conflict", "applied last"]);
+}

@@ -172,7 +172,16 @@ impl Lock {
     }
 
     pub fn parse(file: &str, bytes: &[u8]) -> Result<Self, Problems> {
-        let document = Document::read(file, bytes)?;
+        let document = Document::read(file, bytes).map_err(|mut problems| {
+            // Two branches that have each been applied differ in `revision`.
+            if bytes.split(|byte| *byte == b'\n').any(|line| line.starts_with(b"<<<<<<< ")) {
+                for problem in &mut problems.list {
+                    problem.cause = "the lock has a merge conflict".into();
+                    problem.cure = "resolve it; under `revision`, keep the side that was applied last".into();
+                }
+            }
+            problems
+        })?;
         let format = document.root.entry("format").and_then(|(_, value)| value.text()?.parse().ok());
         let unmarked = Invalid::new("the lock has no `format`", "restore the file from git");
         format

@@ -104,6 +104,10 @@ impl Storage {
                 });
             }
         }
+        // Revoking a node has ended its pods, though the API takes a while to drop them.
+        if observed.is_revoked(node) {
+            return found;
+        }
         for pod in self.pods.iter().filter(|pod| pod["spec"]["nodeName"] == node.as_str()) {
             if fate(pod, false) == Fate::Kept && pod["metadata"]["deletionTimestamp"].is_null() {
                 found.push(format!("the pod {}, which has no controller", title(pod)));
