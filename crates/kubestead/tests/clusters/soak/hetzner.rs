@@ -52,7 +52,12 @@ fn machines_are_replaced_and_keys_rotated() {
             project.cloud.call("DELETE", &format!("/{kind}/{}", own["id"]), json!(null));
         }
     }
-    project.cluster.run(DESTROY).ok();
+    // That looks just like a token for another project.
+    project.cloud.clear_calls();
+    project.cluster.run(DESTROY).fails(1, &["at Hetzner Cloud", "--cluster-id"]);
+    project.cluster.run(&["apply", "--yes"]).fails(1, &["at Hetzner Cloud", "--start-over"]);
+    assert!(project.writes().is_empty());
+    project.cluster.run(&[DESTROY, &["--cluster-id", &project.cluster.secrets().cluster_id.to_string()]].concat()).ok();
     assert_eq!(project.cloud.snapshot(), before);
 }
 
