@@ -1,6 +1,5 @@
 //! A run on a control-plane node, in the place of the command line.
 
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -23,12 +22,8 @@ pub struct OnNode {
 }
 
 impl Engine {
-    /// The lock is read and written beside `file`. Such a run changes its own node last, and no key.
-    pub fn on_node(file: &Path, on: OnNode, ui: Arc<dyn Ui>, patience: Duration) -> Result<Self> {
-        Self::on_node_with(Workspace::open(file)?, on, ui, patience)
-    }
-
-    pub(crate) fn on_node_with(workspace: Workspace, on: OnNode, ui: Arc<dyn Ui>, patience: Duration) -> Result<Self> {
+    /// Such a run changes its own node last, and no key.
+    pub(crate) fn on_node(workspace: Workspace, on: OnNode, ui: Arc<dyn Ui>, patience: Duration) -> Result<Self> {
         let workspace = Workspace { held: Some((on.secrets, on.recipients)), ..workspace };
         let desired = workspace.desired()?;
         Ok(Self {

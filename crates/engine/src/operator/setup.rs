@@ -115,5 +115,5 @@ pub(super) async fn engine(home: Home, reporter: &Arc<Reporter>, resource: &Reso
         begun: Default::default(),
     });
     let on = OnNode { node: home.node, secrets, recipients: home.recipients, provider, cache: Cache::on_node() };
-    Ok((Engine::on_node_with(Workspace { mandate: Some(mandate), ..workspace }, on, driver.clone(), PATIENCE)?, driver))
+    Ok((Engine::on_node(Workspace { mandate: Some(mandate), ..workspace }, on, driver.clone(), PATIENCE)?, driver))
 }

@@ -72,7 +72,7 @@ impl PullHost {
             provider,
             cache: Self::cache(),
         };
-        Engine::on_node_with(Workspace { lock: Some(Self::lock_path()), ..workspace }, on, ui, patience)
+        Engine::on_node(Workspace { lock: Some(Self::lock_path()), ..workspace }, on, ui, patience)
     }
 
     /// For a run by this host.
