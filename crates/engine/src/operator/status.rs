@@ -101,9 +101,13 @@ impl Reporter {
         Ok(found.filter(|found| found["metadata"]["deletionTimestamp"].is_null()).map(Resource))
     }
 
-    /// Leaves it where the resource has changed since it was read, since the annotation may then be meant for that change.
+    /// Leaves it where it or the spec has been edited since `about` was read, since it may be meant for that edit.
     pub async fn remove_annotation(&self, about: &Resource, key: &str) -> Result<()> {
-        let version = &about.0["metadata"]["resourceVersion"];
+        let is_unedited =
+            |now: &Resource| now.edition() == about.edition() && now.annotation(key) == about.annotation(key);
+        // A run has written the status meanwhile, which gives the resource another version.
+        let Some(now) = self.read().await?.filter(is_unedited) else { return Ok(()) };
+        let version = &now.0["metadata"]["resourceVersion"];
         let patch = json!({"metadata": {"resourceVersion": version, "annotations": {key: null}}});
         let path = super::resource::path(&self.secrets.cluster_name);
         let write = async { self.client().await?.send(Method::PATCH, &path, MERGE, &patch).await };
