@@ -165,11 +165,13 @@ impl Plane<'_> {
             own.node
         );
         let founds = !self.poll.has_served();
-        if founds {
+        // While a host is silent, the control plane is not known to be blank, and that host is the reason to wait.
+        let all_answer = listed.iter().all(|name| answers.get(name).is_some_and(Result::is_ok));
+        if founds && all_answer {
             poll::require_may_found(&cluster).await?;
             founding::require_no_mark(&own.file, Some(own.secrets.cluster_id))?;
             founding::require_new_secrets(&own.file, &own.secrets, Timestamp::now())?;
-        } else {
+        } else if !founds {
             founding::remember(&own.file, own.secrets.cluster_id);
         }
         let driver =
