@@ -301,6 +301,9 @@ pub fn three_members_outlast_killed_runs_and_a_move(site: &Site) {
     cluster.run(&destroy).ok();
     site.servers.restore_power(2);
     site.on(2, "iptables -N theirs");
-    assert_eq!(cluster.describe(&cluster.run(&["destroy", "--yes", "-o", "json"]).json()), ["wipe-host cp-3"]);
+    assert_eq!(
+        cluster.describe(&cluster.run(&["destroy", "--yes", "-o", "json"]).json()),
+        ["save-backup cluster", "wipe-host cp-3"]
+    );
     site.assert_pristine();
 }
