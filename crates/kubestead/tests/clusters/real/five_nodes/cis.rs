@@ -138,7 +138,7 @@ pub fn the_manual_lists_each_item_that_the_defaults_miss(cluster: &Cluster) {
     let verdicts = verdicts(cluster);
     let missed: BTreeSet<&str> =
         verdicts.iter().filter(|(_, passes)| !**passes).map(|(item, _)| item.as_str()).collect();
-    let (_, section) = include_str!("../../../../../../docs/security.md").split_once("## The CIS benchmark").unwrap();
+    let (_, section) = include_str!("../../../../../../docs/tenants.md").split_once("## The CIS benchmark").unwrap();
     let cells = section.lines().filter_map(|row| row.strip_prefix("| ")?.split(" | ").next());
     assert_eq!(missed, cells.flat_map(|cell| cell.split(", ")).filter(|item| item.contains('.')).collect());
     assert!(
