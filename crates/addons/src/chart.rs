@@ -20,6 +20,7 @@ use crate::limits::TooLarge;
 use crate::shield::{self, Kept};
 use crate::{
     Api, Effect, Faults, Id, Object, PARALLEL, RETRYING, Record, Release, ReleaseId, Rendered, State, diff, jobs,
+    namespace,
 };
 
 /// Beyond an add-on's own limit, which is for each of its hooks.
@@ -72,6 +73,8 @@ pub struct Comparison {
     pub effect: Effect,
     /// The release that new inputs give.
     pub rendered: Option<Rendered>,
+    /// The objects of the release, where the inputs are not new.
+    pub installed: Vec<Object>,
 }
 
 /// One add-on's chart against one cluster.
@@ -132,10 +135,8 @@ impl Installation<'_> {
 
     /// What Helm would change in an object that exists. It writes by server-side apply too.
     async fn edit_effect(&self, object: &Object, Found { place, live }: &Found) -> Result<Effect> {
-        let (mut body, id) = (object.body.clone(), self.id());
-        body["metadata"]["labels"]["app.kubernetes.io/managed-by"] = "Helm".into();
-        body["metadata"]["annotations"]["meta.helm.sh/release-name"] = id.name.into();
-        body["metadata"]["annotations"]["meta.helm.sh/release-namespace"] = id.namespace.into();
+        let mut body = object.body.clone();
+        self.id().mark(&mut body);
         let would_be = self.api.try_patch(place, &body, "fieldManager=helm&force=true").await?;
         Ok(Effect::of_edit(&place.id, live, &would_be, object.hidden))
     }
@@ -195,7 +196,7 @@ impl Installation<'_> {
         if let Some(objects) = self.current(record, release.as_ref())? {
             let (effect, faults) = self.differences(&objects, true).await;
             let drift = (!effect.changes.is_empty()).then(|| "its objects have drifted from its release".into());
-            return Ok(Comparison { work: faults.map(may_fail).or(drift), effect, rendered: None });
+            return Ok(Comparison { work: faults.map(may_fail).or(drift), effect, rendered: None, installed: objects });
         }
         let reason = match &release {
             None => "it is not installed".into(),
@@ -209,7 +210,12 @@ impl Installation<'_> {
         if let Some(release) = &release {
             effect.add(self.departures(record, release, &rendered.objects).await?);
         }
-        Ok(Comparison { work: Some(faults.map_or(reason, may_fail)), effect, rendered: Some(rendered) })
+        Ok(Comparison {
+            work: Some(faults.map_or(reason, may_fail)),
+            effect,
+            rendered: Some(rendered),
+            installed: Vec::new(),
+        })
     }
 
     /// Returns the Jobs that must be made anew. It fails if claims would be lost without consent.
@@ -255,6 +261,7 @@ impl Installation<'_> {
         for job in &outdated {
             jobs::retire(self.api, job, self.addon.timeout.duration()).await.with_context(|| job.id().to_string())?;
         }
+        namespace::make(self.api, self.addon, &objects).await?;
         match self.upgrade(helm, &[]).await {
             Ok(_) => Ok(()),
             Err(error) => Err(self.explain(&error, &objects).await),

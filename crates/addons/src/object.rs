@@ -193,7 +193,7 @@ impl Object {
     }
 
     /// The cluster removes such a Job by itself, and it is not to run again for that.
-    pub(crate) fn expires(&self) -> bool {
+    pub fn expires(&self) -> bool {
         self.id.is_job() && !self.body["spec"]["ttlSecondsAfterFinished"].is_null()
     }
 }

@@ -219,6 +219,11 @@ impl Api {
         self.client.get(&path(name)).await?.as_ref().map(Record::read).transpose()
     }
 
+    /// Returns whether an add-on has a record, even one that cannot be read.
+    pub async fn has_record(&self, name: &Name) -> Result<bool> {
+        Ok(self.client.get(&path(name)).await?.is_some())
+    }
+
     /// Only while the lease is held.
     pub async fn save(&self, name: &Name, record: &Record) -> Result<()> {
         let head = record.head()?;

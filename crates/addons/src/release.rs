@@ -39,6 +39,13 @@ impl ReleaseId {
             && annotations["meta.helm.sh/release-namespace"] == self.namespace.as_str()
     }
 
+    /// Gives an object the label and the annotations by which Helm knows it for one of this release.
+    pub(crate) fn mark(&self, body: &mut Value) {
+        body["metadata"]["labels"]["app.kubernetes.io/managed-by"] = "Helm".into();
+        body["metadata"]["annotations"]["meta.helm.sh/release-name"] = self.name.as_str().into();
+        body["metadata"]["annotations"]["meta.helm.sh/release-namespace"] = self.namespace.as_str().into();
+    }
+
     /// The objects in a manifest that Helm has rendered.
     pub(crate) fn objects(&self, manifest: &str, hidden: bool) -> Result<Vec<Object>> {
         let unreadable = |cause: String| {
@@ -55,6 +62,8 @@ pub struct Rendered {
     /// The name that the chart gives itself.
     pub chart: String,
     pub objects: Vec<Object>,
+    /// The objects of its hooks, except those of `helm test`.
+    pub hooks: Vec<Object>,
 }
 
 fn chart_name(content: &Value) -> &str {
@@ -68,8 +77,15 @@ impl Rendered {
         limits::require_release_fits(printed.trim_end().as_bytes())?;
         let objects = id.objects(content["manifest"].as_str().unwrap_or_default(), hidden)?;
         limits::require_objects_fit(&objects)?;
-        Ok(Self { chart: chart_name(&content).into(), objects })
+        Ok(Self { chart: chart_name(&content).into(), objects, hooks: hook_objects(id, &content) })
     }
+}
+
+/// Helm also takes a hook that we cannot read, such as one with no name. That one is left out.
+fn hook_objects(id: &ReleaseId, content: &Value) -> Vec<Object> {
+    let is_no_test = |hook: &&Value| hook["events"].as_array().into_iter().flatten().any(|event| event != "test");
+    let hooks = content["hooks"].as_array().into_iter().flatten().filter(is_no_test);
+    hooks.filter_map(|hook| id.objects(hook["manifest"].as_str()?, true).ok()).flatten().collect()
 }
 
 /// The hooks in a release's content that `helm uninstall` runs, each as its kind and name.
@@ -188,6 +204,18 @@ impl Release {
 #[cfg(test)]
 mod tests {
     use serde_json::json;
+
+    #[test]
+    fn the_pods_of_hooks_count_but_not_those_of_tests() {
+        let hook = |name: &str, event: &str| {
+            let pod = json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}});
+            json!({"events": [event], "manifest": pod.to_string()})
+        };
+        let content = json!({"hooks": [hook("seed", "post-install"), hook("check", "test"), hook("", "pre-install")]});
+        let id = super::ReleaseId { namespace: "shop".into(), name: "app".into() };
+        let titles: Vec<String> = super::hook_objects(&id, &content).iter().map(|hook| hook.id.to_string()).collect();
+        assert_eq!(titles, ["Pod/shop/seed"]);
+    }
 
     #[test]
     fn only_the_hooks_of_a_deletion_count_as_such() {

@@ -1,6 +1,5 @@
 //! The Kubernetes API, through whichever server is ready.
 
-use std::collections::BTreeMap;
 use std::sync::Mutex;
 use std::time::Duration;
 
@@ -107,7 +106,7 @@ impl Server {
         )?;
         let nodes =
             nodes.into_iter().filter_map(|node| Some((node["metadata"]["name"].as_str()?.to_owned(), node))).collect();
-        Ok(Api { objects: BTreeMap::new(), nodes, takes_pods: account.is_some() && bundle.is_some() })
+        Ok(Api { nodes, takes_pods: account.is_some() && bundle.is_some(), ..Api::default() })
     }
 
     pub async fn observe(&self) -> Result<Api> {
@@ -115,11 +114,16 @@ impl Server {
             let found = self.client.list(&path).await?.into_iter();
             anyhow::Ok(found.filter_map(|object| Some((objects::path(kind, &object)?, object))).collect::<Vec<_>>())
         };
-        let (api, objects, trust) = tokio::try_join!(
+        let (mut api, objects, trust, namespaces) = tokio::try_join!(
             self.observe_readiness(),
             try_join_all(objects::lists().map(list)),
-            self.client.get(objects::trust::PATH)
+            self.client.get(objects::trust::PATH),
+            self.client.list("/api/v1/namespaces"),
         )?;
+        for namespace in namespaces {
+            let name = namespace["metadata"]["name"].as_str().unwrap_or_default().to_owned();
+            api.namespaces.objects.insert(name, namespace);
+        }
         let trust = trust.map(|found| (objects::trust::PATH.into(), found));
         Ok(Api { objects: objects.into_iter().flatten().chain(trust).collect(), ..api })
     }

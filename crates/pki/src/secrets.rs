@@ -27,6 +27,10 @@ pub struct Secrets {
     pub signing_keys: Vec<Secret>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub adopted: Option<crate::Adopted>,
+    /// Whether the cluster has the defaults that could break workloads which began without them. It is set only when
+    /// the secrets are made for a new cluster, and goes with them into every backup.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub strict_defaults: bool,
     /// The fingerprints of the keys above that a rotation is replacing.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) retiring: Vec<String>,
@@ -86,6 +90,7 @@ impl Secrets {
             }],
             signing_keys: vec![Key::generate()?.pem().clone()],
             adopted: None,
+            strict_defaults: true,
             retiring: Vec::new(),
             admins: String::new(),
             history: Vec::new(),

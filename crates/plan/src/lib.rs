@@ -19,6 +19,7 @@ pub mod objects;
 mod observed;
 pub mod operator;
 mod planner;
+pub mod pod_security;
 pub mod preflight;
 pub mod record;
 pub mod restored;

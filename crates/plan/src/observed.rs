@@ -36,6 +36,8 @@ pub struct Observed {
     pub closed: Vec<Path>,
     /// Those of the file and those on record, as far as they have been compared.
     pub addons: BTreeMap<Name, crate::addons::Standing>,
+    /// What the add-ons of the file ask of the API, as far as their objects are known.
+    pub addon_demands: BTreeMap<Name, crate::addons::Demands>,
     /// Where the machines are a cloud's.
     pub site: Option<Site>,
     /// That of the cloud's private network. An operator with no credentials knows it without a site.
@@ -80,6 +82,7 @@ pub struct Api {
     /// By their paths in the API.
     pub objects: BTreeMap<String, Value>,
     pub nodes: BTreeMap<String, Value>,
+    pub namespaces: crate::pod_security::Namespaces,
     /// Whether the `default` namespace has what a pod needs: its service account and the CA bundle.
     pub takes_pods: bool,
 }
@@ -99,6 +102,7 @@ impl Default for Observed {
             uncached: Vec::new(),
             closed: Vec::new(),
             addons: BTreeMap::new(),
+            addon_demands: BTreeMap::new(),
             site: None,
             network_id: None,
             operator: None,

@@ -39,6 +39,8 @@ pub enum Error {
 pub struct Rendered {
     /// By absolute path, unit files included.
     pub files: BTreeMap<String, File>,
+    /// The files that hold no secret, and that only root may read all the same.
+    pub root_only: BTreeSet<String>,
     /// Symbolic links and their targets.
     pub links: BTreeMap<String, String>,
     /// Scripts for an operator at the node. They give way to a file that is not ours.
@@ -67,7 +69,19 @@ pub fn unit_path(component: Component) -> String {
 }
 
 pub fn render(spec: &NodeSpec, facts: &Facts) -> Result<Rendered, Error> {
-    render_from(spec, facts, None)
+    let mut rendered = render_from(spec, facts, None)?;
+    rendered.root_only = root_only(spec, &rendered);
+    Ok(rendered)
+}
+
+/// Returns the units, the kubeconfigs, and the configuration of the kubelet and of the network, as CIS asks.
+fn root_only(spec: &NodeSpec, rendered: &Rendered) -> BTreeSet<String> {
+    let is_kubeconfig = |path: &&String| path.starts_with(layout::KUBECONFIGS) && path.ends_with(".conf");
+    let mut paths: BTreeSet<String> = rendered.files.keys().filter(is_kubeconfig).cloned().collect();
+    paths.extend(rendered.units.keys().copied().map(unit_path));
+    paths.extend(cni::path(spec));
+    paths.insert(format!("{}/{}.json", layout::CONFIG, Component::Kubelet));
+    paths
 }
 
 /// Nothing is assumed of ports and certificates, so its units have no checks.

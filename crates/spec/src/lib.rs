@@ -21,8 +21,8 @@ pub mod yaml;
 pub use locked::Locked;
 pub use problem::{BadInput, Invalid, Problem, Problems};
 pub use types::{
-    Cidr, Cidr6, ClusterId, Digest, Endpoint, Interval, Name, PortRange, PublicKey, Schedule, Secret, SshKey, Text,
-    Version, VersionRequest,
+    AnyCidr, Cidr, Cidr6, ClusterId, Digest, Endpoint, Interval, Name, PortRange, PublicKey, Schedule, Secret, SshKey,
+    Text, Version, VersionRequest,
 };
 
 /// Refuses a stored document that a newer release wrote, so that it is never misread or overwritten.

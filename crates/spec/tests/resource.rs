@@ -103,11 +103,21 @@ fn a_field_that_runs_code_needs_its_allowance() {
 }
 
 #[test]
+fn a_privileged_add_on_needs_an_allowance() {
+    let file = |allow: &str, privileged: bool| {
+        format!("operator: {{allow: [{allow}]}}, addons: [{{name: a, manifests: [a], privileged: {privileged}}}]")
+    };
+    assert!(refusals(&file("", false), &file("", true)).contains("add commands to operator.allow"));
+    assert_eq!(refusals(&file("commands", false), &file("commands", true)), "");
+}
+
+#[test]
 fn the_resource_cannot_widen_its_own_rights() {
     let everything = "operator: {allow: [flags, files, artifacts, commands], machines: true}";
     for edit in [
         "controlPlane: {count: 3}",
         "protected: true",
+        "podSecurity: privileged",
         "pools: [{name: w, allowJoin: true}]",
         "backup: {s3: {endpoint: 'https://x', bucket: b, accessKeyId: a, secretKeyFile: f}}",
         "pki: {ca: {certFile: a, keyFile: b}}",

@@ -22,7 +22,7 @@ pub struct Cluster {
 }
 
 /// A JSON merge patch: null removes a key.
-fn merge(target: &mut Value, patch: Value) {
+pub(crate) fn merge(target: &mut Value, patch: Value) {
     let (Some(map), Value::Object(patch)) = (target.as_object_mut(), &patch) else { return *target = patch };
     for (key, value) in patch {
         match value {
@@ -233,6 +233,13 @@ impl Cluster {
             &json!({"apiVersion": "v1", "kind": "List", "items": objects}).to_string(),
         )
         .ok();
+    }
+
+    /// Lets a namespace have pods that Pod Security `baseline` refuses, such as those with a hostPath or a hostPort.
+    #[track_caller]
+    pub fn allow_privileged_pods(&self, namespace: &str) {
+        let labels = "pod-security.kubernetes.io/enforce=privileged pod-security.kubernetes.io/warn=privileged";
+        self.kubectl(&format!("label --overwrite namespace {namespace} {labels}")).ok();
     }
 
     /// Runs a script as root on a node.

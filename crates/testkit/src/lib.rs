@@ -12,6 +12,7 @@ mod leaves;
 pub mod machines;
 pub mod mirror;
 pub mod nix;
+pub mod pod_security;
 pub mod policy;
 mod programs;
 mod project;

@@ -9,9 +9,9 @@ use kubestead_addons::limits::TooLarge;
 use kubestead_addons::manifests::{self, Manifests};
 use kubestead_addons::survey::{Arrival, Survey};
 use kubestead_addons::{Api, Effect, Id, Object, Record, Release, ReleaseId, State, Wanted};
-use kubestead_plan::addons::{Addon, Standing, check, declared, unused_consent};
+use kubestead_plan::addons::{Addon, Demands, Standing, check, declared, unused_consent};
 use kubestead_plan::{Action, Observed, Step};
-use kubestead_spec::{Invalid, Name};
+use kubestead_spec::{Invalid, Locked, Name};
 
 use crate::{Engine, Event};
 
@@ -27,6 +27,7 @@ struct Outlook {
     arrival: Arrival,
     /// The objects that a chart will have.
     rendered: Vec<Object>,
+    demands: Demands,
 }
 
 impl Outlook {
@@ -55,6 +56,9 @@ impl Comparing<'_> {
             record.inherit_jobs(objects, self.records.values().flatten());
             record.require_room_for(objects)?;
         }
+        // A Job that has run and expired does not run again.
+        let due = objects.iter().filter(|object| !(is_repeat && object.expires())).collect();
+        outlook.demands = self.engine.demands(due, Some(self.api)).await?;
         let ids = objects.iter().map(|object| &object.id);
         outlook.arrival.objects = ids.filter(|id| !record.inventory.contains(id)).cloned().collect();
         let manifests = Manifests {
@@ -88,7 +92,17 @@ impl Comparing<'_> {
             record.release.as_ref().is_some_and(|(own, _)| *own == id) || Release::read(self.api, &id).await?.is_some();
         outlook.arrival.chart = (!is_installed).then(|| chart.likely_name().into());
         let installation = Installation { api: self.api, addon, chart, wanted: &self.listed, may_lose_claims: false };
-        let comparison = installation.compare(&record, async || self.engine.helm(self.observed).await).await?;
+        let comparison = installation.compare(&record, async || self.engine.helm(self.observed).await).await;
+        if comparison.is_err() && !is_installed && addon.may_be_refused() {
+            // The API cannot try a first install that needs the kinds in the chart's own `crds` folder.
+            outlook.demands = self.engine.preview(addon, chart, Some(self.api)).await.unwrap_or_default();
+        }
+        let comparison = comparison?;
+        let due: Vec<&Object> = match &comparison.rendered {
+            Some(rendered) => rendered.objects.iter().chain(&rendered.hooks).collect(),
+            None => comparison.installed.iter().filter(|object| !object.expires()).collect(),
+        };
+        outlook.demands = self.engine.demands(due, Some(self.api)).await?;
         outlook.work = comparison.work.or_else(|| unsettled(addon, &record));
         outlook.effect = comparison.effect;
         if let Some(rendered) = comparison.rendered {
@@ -142,7 +156,7 @@ impl Comparing<'_> {
 
 impl Engine {
     /// Compares the add-ons of the file, and those that only their records remember. It changes nothing.
-    async fn compare_addons(&self, observed: &Observed) -> Result<BTreeMap<Name, Standing>> {
+    async fn compare_addons(&self, observed: &Observed) -> Result<(BTreeMap<Name, Standing>, BTreeMap<Name, Demands>)> {
         let api = &self.addon_api(observed).await?;
         let addons = declared(self.cluster(), observed);
         let (records, mut wanted) = tokio::try_join!(api.records(), self.wanted(api, observed))?;
@@ -160,7 +174,9 @@ impl Engine {
                 standings.insert(name.clone(), survey.standing(name, record, &surveys));
             }
         }
+        let mut demands = BTreeMap::new();
         for (addon, outlook) in addons.iter().zip(outlooks) {
+            demands.insert(addon.name.clone(), outlook.demands);
             let standing = standings.entry(addon.name.clone()).or_default();
             let replaced = surveys.iter().filter(|(_, survey)| survey.is_replaced_by(&outlook.arrival));
             standing.replaces = replaced.map(|(name, _)| (*name).clone()).collect();
@@ -170,7 +186,7 @@ impl Engine {
             standing.deletes = outlook.effect.deletes;
             standing.lost_claims = outlook.effect.lost_claims.iter().map(Id::to_string).collect();
         }
-        Ok(standings)
+        Ok((standings, demands))
     }
 
     /// Reads the add-ons' files and compares them with the cluster.
@@ -181,11 +197,13 @@ impl Engine {
         self.read_addons(observed).await?;
         if observed.api.is_ok() {
             match self.compare_addons(observed).await {
-                Ok(addons) => observed.addons = addons,
+                Ok(compared) => (observed.addons, observed.addon_demands) = compared,
                 Err(error) => self.ui.event(Event::Warning(&format!(
                     "cannot compare the add-ons, so nothing of them is deleted: {error:#}"
                 ))),
             }
+        } else if !observed.has_served() {
+            observed.addon_demands = self.addons.measured.locked().clone();
         }
         Ok(())
     }
@@ -198,7 +216,7 @@ impl Engine {
         let addons = declared(self.cluster(), observed);
         let may_be_replaced = |name: &Name| *name == addon.name || addons.iter().all(|other| other.name != *name);
         if api.records().await?.keys().any(may_be_replaced) {
-            let compared = Observed { addons: self.compare_addons(observed).await?, ..observed.clone() };
+            let compared = Observed { addons: self.compare_addons(observed).await?.0, ..observed.clone() };
             check(&self.desired, &compared)?;
         }
         Ok(())

@@ -5,15 +5,15 @@ mod content;
 mod status;
 mod steps;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
 use kubestead_addons::chart::Chart;
 use kubestead_addons::helm::Helm;
 use kubestead_addons::limits::{self, TooLarge};
-use kubestead_addons::{Api, Object, Record, ReleaseId, Wanted, files};
-use kubestead_plan::addons::{Addon, Source, declared, values};
+use kubestead_addons::{Api, Object, Record, ReleaseId, Wanted, demands, files};
+use kubestead_plan::addons::{Addon, Demands, Source, declared, values};
 use kubestead_plan::{Observed, Refusal};
 use kubestead_spec::Locked;
 use kubestead_spec::{BadInput, Name, cluster};
@@ -31,8 +31,8 @@ pub(crate) struct Addons {
     /// Each file is read once, so that what is applied is what was shown.
     objects: Mutex<BTreeMap<Name, Arc<Vec<Object>>>>,
     charts: Mutex<BTreeMap<Name, ChartFiles>>,
-    /// Those whose size has been checked without a cluster.
-    measured: Mutex<BTreeSet<Name>>,
+    /// Those whose size has been checked without a cluster, each with what it would ask of one.
+    measured: Mutex<BTreeMap<Name, Demands>>,
     /// Each that has had a step, with the reason if that failed.
     outcomes: watch::Sender<BTreeMap<Name, Option<String>>>,
 }
@@ -116,34 +116,46 @@ impl Engine {
         Ok(objects)
     }
 
+    async fn demands(&self, objects: Vec<&Object>, api: Option<&Api>) -> Result<Demands> {
+        demands::of(&objects, api, self.cluster().spec.version.minor).await
+    }
+
+    /// Renders a chart without a cluster, and returns what it would ask of one.
+    async fn preview(&self, addon: &Addon, chart: &Chart, api: Option<&Api>) -> Result<Demands> {
+        let helm = Helm::offline(self.tool("helm").await?, self.cache.scratch()?, self.chart_folder())?;
+        let rendered = chart.render_offline(&helm, addon).await?;
+        self.demands(rendered.objects.iter().chain(&rendered.hooks).collect(), api).await
+    }
+
     /// Fails with [`TooLarge`] for an add-on that no cluster could store.
-    async fn measure(&self, addon: &Addon, observed: &Observed) -> Result<()> {
+    async fn measure(&self, addon: &Addon, observed: &Observed) -> Result<Demands> {
         match self.chart(addon)? {
             None => {
                 let objects = self.objects(addon).await?;
                 limits::require_objects_fit(&objects)?;
-                Record::default().require_room_for(&objects)
+                Record::default().require_room_for(&objects)?;
+                self.demands(objects.iter().collect(), None).await
             }
             // Once there is a cluster, comparing the chart with it gives the exact size.
-            Some(chart) if chart.local.is_some() && !observed.has_served() => {
-                let helm = Helm::offline(self.tool("helm").await?, self.cache.scratch()?, self.chart_folder())?;
-                chart.render_offline(&helm, addon).await.map(drop)
+            Some(chart) if !observed.has_served() && (chart.local.is_some() || addon.may_be_refused()) => {
+                self.preview(addon, &chart, None).await
             }
-            Some(_) => Ok(()),
+            Some(_) => Ok(Demands::default()),
         }
     }
 
     async fn require_fit(&self, addon: &Addon, observed: &Observed) -> Result<()> {
-        if self.addons.measured.locked().contains(&addon.name) {
+        if self.addons.measured.locked().contains_key(&addon.name) {
             return Ok(());
         }
         // Other errors pass, since a chart may need a cluster to be rendered. Its own step reports what is wrong with it.
-        if let Err(error) = self.measure(addon, observed).await
+        let measured = self.measure(addon, observed).await;
+        if let Err(error) = &measured
             && let Some(excess) = error.downcast_ref::<TooLarge>()
         {
             return Err(self.explain(addon.refusal_for_size(&excess.explain())));
         }
-        self.addons.measured.locked().insert(addon.name.clone());
+        self.addons.measured.locked().insert(addon.name.clone(), measured.unwrap_or_default());
         Ok(())
     }
 

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use kubestead_addons::chart::Installation;
 use kubestead_addons::manifests::{self, Manifests};
 use kubestead_addons::prune::Pruning;
-use kubestead_addons::{Api, Object, RETRYING, Record, State};
+use kubestead_addons::{Api, Object, RETRYING, Record, State, namespace};
 use kubestead_plan::addons::{Addon, Source, declared};
 use kubestead_plan::{Action, Detail, Disruption, Observed, Plan, Step, serving};
 use kubestead_spec::Name;
@@ -30,6 +30,13 @@ impl Engine {
 
     async fn apply_objects(&self, manifests: &Manifests<'_>, addon: &Addon, record: &mut Record) -> Result<()> {
         let started = Instant::now();
+        if addon.privileged {
+            // The label must be there before the first pod. A fault in the namespace shows again below.
+            let is_its_own = |object: &&Object| namespace::is_of(addon, object);
+            let first: Vec<Object> = manifests.objects.iter().filter(is_its_own).cloned().collect();
+            Manifests { objects: &first, ..*manifests }.apply(record).await;
+            namespace::label(manifests.api, addon).await?;
+        }
         loop {
             match manifests.apply(record).await.1 {
                 None => return Ok(()),

@@ -92,7 +92,7 @@ impl Engine {
                 if index == 0 {
                     address = client.get(CONFIG).await?.as_ref().and_then(endpoint);
                     let server = Server { name: node.to_string(), route: ApiRoute::Direct(node.to_string()), client };
-                    observed.api = Ok(server.observe().await?);
+                    observed.api = Ok(self.observe_api(&server, observed).await?);
                 }
                 anyhow::Ok(version)
             };

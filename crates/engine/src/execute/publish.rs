@@ -4,6 +4,7 @@ use anyhow::Result;
 use futures::stream::{self, StreamExt};
 use kubestead_kubeapi::refusal;
 use kubestead_plan::objects::{self, Method, Write, nodes};
+use kubestead_plan::pod_security;
 use kubestead_spec::layout;
 
 use super::Stage;
@@ -40,7 +41,7 @@ impl Engine {
     /// Returns whether it has deleted the Node of a member's former machine, which must be made anew.
     async fn publish_once(&self, stage: &Stage<'_>) -> Result<bool> {
         let server = self.api_server(stage.observed).await?;
-        let api = server.observe().await?;
+        let api = self.observe_api(&server, stage.observed).await?;
         let writes = objects::writes(&self.desired, stage.observed, stage.roster, &api)?;
         // The namespace must come before what is in it, and the rest is in a hurry. But the agents keep the
         // Nodes as the recorded file says, so where there is one, it changes before they do.
@@ -53,8 +54,11 @@ impl Engine {
                 .values()
                 .any(|node| node["metadata"]["uid"] == write.body && node["metadata"]["deletionTimestamp"].is_string())
         };
-        let (later, first): (Vec<&Write>, Vec<&Write>) = writes.iter().partition(waits);
-        for writes in [first, later] {
+        // This record says that the namespaces have their labels, so a killed run must not leave it without them.
+        let (last, others): (Vec<&Write>, Vec<&Write>) =
+            writes.iter().partition(|write| write.path == pod_security::RECORD);
+        let (later, first): (Vec<&Write>, Vec<&Write>) = others.into_iter().partition(waits);
+        for writes in [first, later, last] {
             let results: Vec<Result<()>> = stream::iter(writes)
                 .map(|write| self.publish_one(&server, write, stage))
                 .buffered(PARALLEL)

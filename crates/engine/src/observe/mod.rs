@@ -1,6 +1,7 @@
 //! Finding out what there is. It changes nothing and takes no lease.
 
 mod members;
+mod namespaces;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -62,7 +63,7 @@ impl Engine {
             // What the old data says counts for nothing, and no member is left out of the lease.
             (observed.api, observed.etcd) = (Err("it is being restored".into()), Err("it is being restored".into()));
         } else if observed.has_served() {
-            let api = async { self.api_server(&observed).await?.observe().await };
+            let api = async { self.observe_api(&self.api_server(&observed).await?, &observed).await };
             let (api, etcd) = tokio::join!(api, self.observe_etcd(&observed));
             (observed.api, observed.etcd) =
                 (api.map_err(|error| format!("{error:#}")), etcd.map_err(|error| format!("{error:#}")));

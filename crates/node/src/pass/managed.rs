@@ -1,15 +1,18 @@
 //! The rendered files and links.
 
+use std::fs::Permissions;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use kubestead_render::{Rendered, agent_unit, render, unit_path};
 use kubestead_spec::facts::Facts;
 
 use kubestead_spec::node::{Component, File, Generation};
 use kubestead_sys::files;
 
-use super::Findings;
+use super::{Expected, Findings};
 use crate::{Root, systemd};
 
 /// With the agent's own unit.
@@ -20,13 +23,32 @@ pub(super) fn keep(root: &Root, rendered: &Rendered, findings: &mut Findings) {
     findings.wrote(&systemd::boot_link(Component::Agent), systemd::enable(root, Component::Agent));
 }
 
+/// Changes only the mode of a file. Writing it anew would count as a repair, and would restart its readers.
+fn make_private(path: &Path) -> Result<()> {
+    std::fs::set_permissions(path, Permissions::from_mode(files::PRIVATE))
+        .with_context(|| format!("cannot change the mode of {}", path.display()))?;
+    tracing::info!("made {} readable by root alone", path.display());
+    Ok(())
+}
+
 pub(super) fn keep_files(root: &Root, rendered: &Rendered, findings: &mut Findings) {
-    let mode = |file: &File| if matches!(file, File::Secret(_)) { files::PRIVATE } else { files::PUBLIC };
-    let plain = rendered.files.iter().map(|(path, file)| (path, file.content(), mode(file)));
+    let mut plain = Vec::new();
+    for (path, file) in &rendered.files {
+        let is_secret = matches!(file, File::Secret(_));
+        if is_secret || !rendered.root_only.contains(path) {
+            plain.push((path, file.content(), if is_secret { files::PRIVATE } else { files::PUBLIC }));
+        } else if !files::holds(&root.at(path), file.content().as_bytes(), files::PUBLIC) {
+            plain.push((path, file.content(), files::PRIVATE));
+        } else if findings.expected != Expected::Nothing {
+            // An earlier release has left it open to all. It stays so during a trial, since that release may come
+            // back, and would take the new mode for damage.
+            findings.attempt(make_private(&root.at(path)));
+        }
+    }
     let tools = rendered.tools.iter().filter(|(path, _)| root.may_write_tool(path));
     let tools = tools.map(|(path, script)| (path, script.as_str(), files::EXECUTABLE));
 
-    for (path, content, mode) in plain.chain(tools) {
+    for (path, content, mode) in plain.into_iter().chain(tools) {
         findings.wrote(path, files::ensure(&root.at(path), content, mode));
     }
     // A link to a binary that is not here would leave the node without the one that it has.
@@ -58,4 +80,33 @@ pub(super) async fn sweep(root: &Root, current: &Rendered, kept: &[Arc<Generatio
         }
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_of_an_earlier_release_is_closed_without_being_written() {
+        let folder = tempfile::tempdir().unwrap();
+        let root = Root(folder.path().into());
+        let paths = ["/etc/damaged", "/etc/earlier", "/etc/new"].map(String::from);
+        files::write(&root.at("/etc/damaged"), "wrong", files::PUBLIC).unwrap();
+        files::write(&root.at("/etc/earlier"), "right", files::PUBLIC).unwrap();
+        let rendered = Rendered {
+            files: paths.clone().map(|path| (path, File::Text("right".into()))).into(),
+            root_only: paths.clone().into(),
+            ..Rendered::default()
+        };
+        let are_private = || paths.each_ref().map(|path| files::holds(&root.at(path), b"right", files::PRIVATE));
+
+        let mut on_trial = Findings::default();
+        keep_files(&root, &rendered, &mut on_trial);
+        assert_eq!(are_private(), [true, false, true]);
+
+        let mut confirmed = Findings { expected: Expected::Everything, ..Findings::default() };
+        keep_files(&root, &rendered, &mut confirmed);
+        assert_eq!(are_private(), [true; 3]);
+        assert!(confirmed.written.is_empty() && confirmed.repairs.is_empty());
+    }
 }

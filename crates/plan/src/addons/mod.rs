@@ -1,6 +1,7 @@
 //! The add-ons that a file calls for, and how each stands in the cluster.
 
 mod consent;
+mod demands;
 mod presets;
 
 use std::collections::BTreeSet;
@@ -11,6 +12,8 @@ use serde_json::{Map, Value};
 
 pub(crate) use self::consent::some_of;
 pub use self::consent::{check, title, unused_consent};
+pub use self::demands::Demands;
+pub(crate) use self::demands::check_demands;
 use crate::{Change, Observed};
 
 /// An add-on with its preset, or the network's plugin, spelled out.
@@ -25,6 +28,8 @@ pub struct Addon {
     pub wait: bool,
     pub timeout: Interval,
     pub adopt: bool,
+    /// Whether its namespace admits privileged pods.
+    pub privileged: bool,
     /// Whether it is the pod network, without which no node gets ready.
     pub is_network: bool,
 }
@@ -128,6 +133,7 @@ fn spell_out(index: usize, addon: &cluster::Addon, cluster: &Cluster, observed: 
         wait: addon.wait,
         timeout: addon.timeout.unwrap_or(Interval::minutes(5)),
         adopt: addon.adopt,
+        privileged: addon.privileged || addon.preset.is_some_and(presets::is_privileged),
         is_network: false,
     })
 }
@@ -142,6 +148,7 @@ fn network(cluster: &Cluster, observed: &Observed) -> Option<Addon> {
     Some(Addon {
         field: "spec.network.helm".into(),
         source: Source::Chart(helm.into(), values),
+        privileged: true,
         is_network: true,
         ..own
     })

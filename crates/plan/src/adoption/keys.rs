@@ -56,6 +56,7 @@ fn with_keys_of(host: &Host, mut secrets: Secrets, now: Timestamp) -> Result<Sec
         *pairs = vec![authority(host, *kind, now)?];
     }
     secrets.service_account_keys = vec![service_account_key(host)?];
+    secrets.strict_defaults = false;
     let etcd = secrets.adopted.take().map(|adopted| adopted.etcd).unwrap_or_default();
     secrets.adopted = Some(Adopted { finished: false, etcd, encryption: encryption(host)? });
     Ok(secrets)

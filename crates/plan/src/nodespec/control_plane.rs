@@ -8,7 +8,7 @@ use kubestead_spec::node::{Authority, Component, File, Flags, Leaf, NodeSpec, Pr
 use kubestead_spec::{Secret, yaml};
 use serde_json::{Value, json};
 
-use super::{add_file, flags, kubeconfig, tuned};
+use super::{add_file, flags, kubeconfig, tenants, tuned};
 use crate::{Desired, Refusal};
 
 pub(super) fn add(
@@ -59,7 +59,9 @@ pub(super) fn add(
         // kubeadm's kubelets sign their own certificates.
         api.remove("kubelet-certificate-authority");
     }
-    let mut api = tuned(api, &tuning(Component::ApiServer));
+    let theirs = tuning(Component::ApiServer);
+    api.extend(tenants::api_server_flags(spec, cluster, secrets, &theirs));
+    let mut api = tuned(api, &theirs);
     // A list of the user's adds to ours.
     if let Some(plugins) = api.get_mut("enable-admission-plugins") {
         let listed = plugins.joined();
@@ -67,6 +69,7 @@ pub(super) fn add(
             *plugins = format!("NodeRestriction,{listed}").trim_end_matches(',').into();
         }
     }
+    tenants::deny_external_ips(&mut api, cluster, &theirs);
     api.extend(own_certificate(spec, desired)?);
     let process = |ours, component| Some(Process { flags: tuned(ours, &tuning(component)) });
     spec.components.etcd = process(etcd(spec), Component::Etcd);

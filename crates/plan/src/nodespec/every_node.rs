@@ -2,6 +2,7 @@
 
 use std::net::SocketAddrV4;
 
+use kubestead_pki::Secrets;
 use kubestead_spec::Endpoint;
 use kubestead_spec::cluster::{Cluster, NodeDecl, Plugin, Provider, ProxyMode, RunAs, Tuning};
 use kubestead_spec::layout::{self, port};
@@ -14,10 +15,10 @@ use serde_json::{Value, json};
 
 use super::{configured, flags, kubeconfig, tuned};
 
-pub(super) fn add(spec: &mut NodeSpec, cluster: &Cluster, node: &NodeDecl<'_>) {
+pub(super) fn add(spec: &mut NodeSpec, cluster: &Cluster, node: &NodeDecl<'_>, secrets: &Secrets) {
     spec.components.api_balancer = Some(Process::default());
 
-    spec.components.kubelet = Some(kubelet(spec, cluster, node));
+    spec.components.kubelet = Some(kubelet(spec, cluster, node, secrets));
     let network = &cluster.spec.network;
     spec.components.kube_proxy = (network.kube_proxy != ProxyMode::Off).then(|| kube_proxy(spec, cluster, node));
     if !network.dns_is_deployment() && !network.dns_is_off() {
@@ -74,7 +75,7 @@ pub(crate) fn kubelet_access() -> Value {
     })
 }
 
-fn kubelet(spec: &mut NodeSpec, cluster: &Cluster, node: &NodeDecl<'_>) -> Kubelet {
+fn kubelet(spec: &mut NodeSpec, cluster: &Cluster, node: &NodeDecl<'_>, secrets: &Secrets) -> Kubelet {
     let network = &cluster.spec.network;
     let by_service = (network.dns_is_deployment() || network.dns_is_off()) && network.dns_address.is_unspecified();
     let mut ours = json!({
@@ -92,6 +93,7 @@ fn kubelet(spec: &mut NodeSpec, cluster: &Cluster, node: &NodeDecl<'_>) -> Kubel
         "volumePluginDir": layout::VOLUME_PLUGINS,
     });
     kubestead_render::fill(&mut ours, kubelet_access());
+    kubestead_render::fill(&mut ours, super::tenants::kubelet_config(secrets));
 
     let flags = flags! {
         "cert-dir" => layout::KUBELET_PKI,

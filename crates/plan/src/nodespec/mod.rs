@@ -7,6 +7,7 @@ mod encryption;
 mod every_node;
 mod host;
 mod pools;
+pub(crate) mod tenants;
 pub(crate) mod tokens;
 
 use std::mem::take;
@@ -148,7 +149,7 @@ pub(crate) fn partial_spec(
         spec.binaries.extend(old.binaries.clone().into_iter().filter(|(name, _)| part_of(name.as_str()) > part));
     }
     host::add_runtime(&mut spec, desired, release, node)?;
-    every_node::add(&mut spec, cluster, node);
+    every_node::add(&mut spec, cluster, node, secrets);
     if node.is_control_plane() {
         control_plane::add(&mut spec, desired, node, secrets)?;
         tokens::keep_accepted(&mut spec, &running.api_servers, secrets)?;

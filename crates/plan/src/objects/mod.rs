@@ -3,6 +3,7 @@
 mod builtin;
 pub mod cordon;
 pub mod dns;
+mod external_ips;
 mod members;
 mod network;
 pub mod nodes;
@@ -18,7 +19,7 @@ use kubestead_spec::roster::Roster;
 use serde_json::{Value, json};
 
 pub use self::builtin::sealed_lock;
-use crate::{Api, Change, Desired, Observed, Refusal};
+use crate::{Api, Change, Desired, Observed, Refusal, pod_security};
 
 /// The ConfigMap with the last applied file, and its key there.
 pub const APPLIED: (&str, &str) = ("/api/v1/namespaces/kubestead-system/configmaps/applied", "cluster.json");
@@ -164,6 +165,12 @@ fn comes_and_goes(object: &Value) -> bool {
         })
 }
 
+/// Returns the record of the level that the namespaces' labels are ready for.
+fn pod_security_record(desired: &Desired) -> Value {
+    let data = json!({"data": {"level": desired.cluster.pod_security()}});
+    object("ConfigMap", Some(NAMESPACE), "pod-security", data)
+}
+
 /// The writes of all that follows from the roster alone, whatever is there now.
 pub fn member_writes(roster: &Roster) -> Vec<Write> {
     members::objects(roster).into_iter().filter_map(|object| apply(object, &Api::default())).collect()
@@ -175,6 +182,8 @@ pub fn writes(desired: &Desired, observed: &Observed, roster: &Roster, api: &Api
         builtin::objects(desired),
         dns::objects(desired, observed),
         network::objects(desired, observed),
+        external_ips::objects(&desired.cluster, api),
+        vec![pod_security_record(desired)],
         members::objects(roster),
         pools::objects(desired, observed, roster, api)?,
     ]
@@ -187,6 +196,7 @@ pub fn writes(desired: &Desired, observed: &Observed, roster: &Roster, api: &Api
     let applied = objects.into_iter().filter_map(|object| apply(object, api));
     Ok(applied
         .chain(nodes)
+        .chain(pod_security::writes(desired, observed, api))
         .chain(trust::write(desired, observed, api))
         .chain(stale.map(|(path, found)| delete(path, found)))
         .collect())

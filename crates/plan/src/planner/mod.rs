@@ -227,6 +227,7 @@ impl<'a> Draft<'a> {
         self.record_departures();
         self.drop_volumes()?;
         crate::addons::check(self.desired, observed)?;
+        self.plan.notes.extend(crate::addons::check_demands(self.desired, observed)?);
         self.keep_addons();
         self.put_preparations(published, &nodes);
         Ok(())

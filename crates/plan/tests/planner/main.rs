@@ -19,6 +19,7 @@ mod restore;
 mod rollouts;
 mod rotation;
 mod simulation;
+mod tenants;
 mod zones;
 
 use kubestead_testkit::world;

@@ -45,6 +45,9 @@ blocks! {
         /// Whether objects, or a release, that exist already become this add-on's, to change and to delete.
         #[serde(skip_serializing_if = "is_default")]
         pub adopt: bool,
+        /// Whether its namespace admits privileged pods. That holds for everyone who may create pods there.
+        #[serde(skip_serializing_if = "is_default")]
+        pub privileged: bool,
     }
 
     #[derive(Default)]

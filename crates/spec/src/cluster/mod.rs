@@ -29,6 +29,7 @@ mod rollout;
 mod runtime;
 mod setting_rules;
 mod system;
+mod tenants;
 mod tuning;
 mod tuning_rules;
 mod validate;
@@ -52,6 +53,7 @@ pub use provider::{Host, Local, Provider, Ssh, ThisHost};
 pub use pull::{Listed, Pull};
 pub use rollout::{PoolRollout, Rollout, Strategy, Unavailable};
 pub use system::{Proxy, Swap, System};
+pub use tenants::{ADMISSION_CONFIG_FLAG, DENY_EXTERNAL_IPS, PodSecurity};
 pub use tuning::{ExtraFile, FeatureGates, Files, NodeSettings, Tuning, merge, tuning_field};
 
 /// The most nodes that one file may describe.

@@ -71,6 +71,9 @@ blocks! {
         /// What is installed in the cluster. What leaves this list leaves the cluster.
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
         pub addons: Vec<Addon>,
+        /// The level of Pod Security in each namespace that has no label of its own, except in kube-system.
+        #[serde(default, skip_serializing_if = "is_default")]
+        pub pod_security: super::PodSecurity,
         /// Mirrors and credentials for the runtime, by the registry's host, such as docker.io.
         #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
         pub registries: BTreeMap<String, Registry>,

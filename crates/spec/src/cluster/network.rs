@@ -40,6 +40,9 @@ blocks! {
         pub kube_proxy: ProxyMode,
         #[serde(skip_serializing_if = "is_default")]
         pub load_balancers: LoadBalancers,
+        /// The ranges from which Services may take `externalIPs`. By default they may take none.
+        #[serde(rename = "externalIPs", skip_serializing_if = "Vec::is_empty")]
+        pub external_ips: Vec<crate::AnyCidr>,
         /// The name server that pods are given. 0.0.0.0 means each node's own address, or the `kube-dns` Service where
         /// CoreDNS is a Deployment or is off.
         pub dns_address: Ipv4Addr,
@@ -151,6 +154,7 @@ impl Default for Network {
             isolate_namespaces: false,
             kube_proxy: ProxyMode::default(),
             load_balancers: LoadBalancers::default(),
+            external_ips: Vec::new(),
             dns_address: Ipv4Addr::UNSPECIFIED,
             dns: ClusterDns::default(),
         }

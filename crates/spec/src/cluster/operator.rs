@@ -51,7 +51,7 @@ blocks! {
         Files,
         /// `artifacts`, `registries`, machines' images, and where charts come from.
         Artifacts,
-        /// `prepare` and `system`.
+        /// `prepare`, `system` and an add-on's `privileged`.
         Commands,
     }
 

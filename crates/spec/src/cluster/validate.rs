@@ -45,6 +45,7 @@ pub(super) fn faults(cluster: &Cluster) -> Faults {
         system::validate,
         tuning_rules::validate,
         super::setting_rules::validate,
+        super::tenants::validate,
         super::limits::validate,
     ] {
         validate(cluster, &mut faults);
@@ -73,6 +74,7 @@ pub(super) fn warnings(cluster: &Cluster) -> Vec<String> {
     if cluster.spec.network.plugin == super::Plugin::Flannel {
         warnings.push("flannel does not enforce NetworkPolicy".into());
     }
+    warnings.extend(super::tenants::warning(cluster));
     if !cluster.control_plane_runs_workloads()
         && cluster.groups().skip(1).all(|group| group.size() == 0 && !group.pool.is_some_and(|pool| pool.allow_join))
     {

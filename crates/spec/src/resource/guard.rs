@@ -38,7 +38,7 @@ fn need(path: &[&str]) -> Need {
         (_, ["files", ..]) | (["api", "certificate", ..] | ["pools", _, "volume", "path"], _) => {
             Need::Allowed(Allowance::Files)
         }
-        (_, ["prepare" | "system", ..]) => Need::Allowed(Allowance::Commands),
+        (_, ["prepare" | "system", ..]) | (["addons", _, "privileged"], _) => Need::Allowed(Allowance::Commands),
         (["artifacts" | "registries", ..] | ["network", "helm", ..] | ["pools", _, "image"], _)
         | (["addons", _, "preset"], _)
         | (["addons", _, "helm", "repository" | "chart" | "version" | "username" | "passwordFile" | "plainHTTP"], _) => {

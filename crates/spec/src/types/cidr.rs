@@ -1,5 +1,5 @@
 use std::fmt;
-use std::net::{Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::str::FromStr;
 
 use ipnet::{IpNet, Ipv4Net, Ipv6Net};
@@ -121,5 +121,54 @@ impl fmt::Display for Cidr6 {
 impl From<Cidr6> for IpNet {
     fn from(range: Cidr6) -> Self {
         range.0.into()
+    }
+}
+
+/// A range of either family with no host bits set.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct AnyCidr(IpNet);
+as_text!(AnyCidr, { "type": "string", "pattern": "^[0-9a-fA-F:.]+/[0-9]+$" });
+
+impl AnyCidr {
+    pub fn contains(self, address: IpAddr) -> bool {
+        self.0.contains(&address)
+    }
+}
+
+impl FromStr for AnyCidr {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        if let Ok(address) = text.parse::<IpAddr>() {
+            return Err(Invalid::new(
+                format!("{text} is an address, not a range"),
+                format!("write {}", IpNet::from(address)),
+            ));
+        }
+        if text.contains(':') { text.parse::<Cidr6>().map(Into::into) } else { text.parse::<Cidr>().map(Into::into) }
+    }
+}
+
+impl fmt::Display for AnyCidr {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl From<Cidr> for AnyCidr {
+    fn from(range: Cidr) -> Self {
+        Self(range.into())
+    }
+}
+
+impl From<Cidr6> for AnyCidr {
+    fn from(range: Cidr6) -> Self {
+        Self(range.into())
+    }
+}
+
+impl From<AnyCidr> for IpNet {
+    fn from(range: AnyCidr) -> Self {
+        range.0
     }
 }

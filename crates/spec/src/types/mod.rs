@@ -45,7 +45,7 @@ mod ssh_key;
 mod text;
 mod version;
 
-pub use cidr::{Cidr, Cidr6};
+pub use cidr::{AnyCidr, Cidr, Cidr6};
 pub use domain::Domain;
 pub use endpoint::Endpoint;
 pub use ids::{ClusterId, Digest, PublicKey};

@@ -92,6 +92,7 @@ pub fn three_nodes(bench: &mut Bench) {
     let cluster = Cluster::new(&bench.program, json!({"pools": [{"name": "w", "count": 2}]}));
     cluster.apply();
     cluster.run(&["image", "load", "--yes", probe_image().to_str().unwrap()]).ok();
+    cluster.allow_privileged_pods("default");
     cluster.create(
         &[("client", "w-1"), ("near", "w-1"), ("far", "w-2")]
             .map(|(name, node)| probe_pod("default", name, &cluster.node(node), &[80])),

@@ -44,8 +44,11 @@ pub const MEMBERS: [Member; 9] = [
 
 pub fn namespaces() -> Vec<Value> {
     let labels = [json!({"env": "prod", "team": "x"}), json!({"env": "test", "team": "x"}), json!({"env": "prod"})];
-    let namespace =
-        |(name, labels)| json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels}});
+    let namespace = |(name, mut labels): (&str, Value)| {
+        // The probes need raw sockets.
+        labels["pod-security.kubernetes.io/enforce"] = "privileged".into();
+        json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels}})
+    };
     NAMESPACES.into_iter().zip(labels).map(namespace).collect()
 }
 

@@ -30,7 +30,7 @@ pub fn probe_image() -> &'static Path {
     })
 }
 
-/// A pod with the label `app: NAME` that answers on these ports in every protocol.
+/// A pod with the label `app: NAME` that answers on these ports in every protocol. Its namespace must be privileged.
 pub fn probe_pod(namespace: &str, name: &str, node: &str, ports: &[u16]) -> Value {
     let command: Vec<_> =
         ["probe".into(), "serve".into()].into_iter().chain(ports.iter().map(u16::to_string)).collect();

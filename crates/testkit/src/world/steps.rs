@@ -139,6 +139,11 @@ impl World {
                     api.objects.insert(write.path, object);
                 }
                 Method::Delete => drop(api.objects.remove(&write.path).or_else(|| api.nodes.remove(&node))),
+                Method::Merge
+                    if write.path.starts_with("/api/v1/namespaces/") && api.namespaces.objects.contains_key(&node) =>
+                {
+                    crate::cluster::merge(api.namespaces.objects.get_mut(&node).unwrap(), write.body)
+                }
                 Method::Create | Method::Merge => {
                     let version = self.observed.spec(&name(&node)).map(|spec| format!("v{}", spec.kubernetes));
                     let object =

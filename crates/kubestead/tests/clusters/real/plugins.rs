@@ -89,7 +89,7 @@ fn the_users_own_plugin_is_waited_for_by_nothing(cluster: &mut Cluster) {
     cluster.load_image();
     write_stand_in(cluster);
     let values = json!({"podCidr": "10.244.0.0/24", "flannel": {"mtu": 1500}});
-    cluster.edit(json!({"addons": [{"name": "mine", "wait": true, "helm": {"chart": "stand-in", "values": values}}]}));
+    cluster.edit(json!({"addons": [{"name": "mine", "wait": true, "privileged": true, "helm": {"chart": "stand-in", "values": values}}]}));
     cluster.apply();
     cluster.serve("cp-1", "cp-1");
     cluster.on("cp-1", "iptables -t nat -S KUBE-SERVICES | grep -q default/web; ! nft list table ip kube-proxy; ! ip link show kubestead0").ok();

@@ -1,6 +1,6 @@
 //! A cluster that the last release has made, in the hands of this build.
 
-use kubestead_testkit::{Cluster, Witness, turn};
+use kubestead_testkit::{Cluster, Witness, pod_security, turn};
 use serde_json::json;
 
 use crate::real::mistakes::{Scene, make_every_mistake};
@@ -17,13 +17,20 @@ fn the_last_releases_cluster_is_taken_over_under_load_and_refuses_every_mistake(
     let released = std::env::var("KUBESTEAD_LAST_RELEASE").expect("scripts/soak builds the last release");
     let mut scene = Scene::new(released, 3);
     let mut witness = Witness::start(&scene.cluster, "cp-1");
+    scene.cluster.kubectl("create namespace legacy").ok();
+    scene.cluster.create(&[pod_security::idle_host_deployment("legacy")]);
     let (pids, before) = (scene.cluster.pids(), containers(&scene.cluster));
 
     scene.cluster.program = crate::program().into();
     assert!(scene.cluster.apply().contains(&"reconfigure-node cp-1".into()));
     assert_eq!(scene.cluster.plan(), [""; 0]);
-    let restarted = scene.cluster.restarted_since(&pids);
-    assert!(restarted.iter().all(|unit| unit.ends_with("agent") || unit.ends_with("balancer")), "{restarted:?}");
+    scene.cluster.await_on("w-1", "stat -c %a /etc/kubestead/kubelet.json | grep -x 600");
+    pod_security::assert_only_privileged("legacy", |words| scene.cluster.kubectl(words));
+    // The API servers get new flags. The controllers that lead exit by themselves when theirs is away for long.
+    let mut restarted = scene.cluster.restarted_since(&pids);
+    restarted
+        .retain(|unit| !["agent", "balancer", "controller-manager", "scheduler"].iter().any(|end| unit.ends_with(end)));
+    assert_eq!(restarted, ["cp-1 kube-apiserver", "cp-2 kube-apiserver", "cp-3 kube-apiserver"]);
     assert_eq!(containers(&scene.cluster), before);
     witness.assert_unharmed(&scene.cluster, 0);
 

@@ -218,3 +218,22 @@ fn our_key_writes_only_once_no_api_server_of_kubeadms_must_read() {
     );
     assert_eq!(entries(secrets), json!([[["secrets"], ["aescbc", "identity", "secretbox"]], maps]));
 }
+
+#[test]
+fn running_workloads_get_their_labels_and_none_of_the_strict_defaults() {
+    let mut found = Found::new();
+    let namespaces = &mut found.world.observed.api.as_mut().unwrap().namespaces;
+    namespaces.objects.insert("tools".into(), json!({}));
+    namespaces.needs.add("Deployment", "tools", &kubestead_testkit::pod_security::idle_host_deployment("tools"), 34);
+    let plan = found.plan().unwrap();
+    let published = plan.steps().find(|step| step.action == Action::PublishObjects).unwrap();
+    assert!(published.changes.iter().any(|change| change.setting == "Pod Security of the namespace tools"));
+    assert!(shown(&plan, "a", "apiServer.flags.admission-control-config-file").is_some());
+    for setting in [
+        "kubelet.config.podPidsLimit",
+        "kubelet.config.seccompDefault",
+        "apiServer.flags.service-account-extend-token-expiration",
+    ] {
+        assert_eq!(shown(&plan, "a", setting), None, "{setting}");
+    }
+}

@@ -150,6 +150,7 @@ const KUBELET: &[Setting] = &[
     both("reserved-cpus", "reservedSystemCPUs").drains(),
     both("reserved-memory", "reservedMemory").drains(),
     both("resolv-conf", "resolvConf").drains(),
+    both("seccomp-default", "seccompDefault").drains(),
     both("topology-manager-policy", "topologyManagerPolicy").drains(),
     both("topology-manager-policy-options", "topologyManagerPolicyOptions").drains(),
     both("topology-manager-scope", "topologyManagerScope").drains(),

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use kubestead_testkit::{Cluster, Kubeadm, Lab, Output, Witness, eventually, workload};
+use kubestead_testkit::{Cluster, Kubeadm, Lab, Output, Witness, eventually, pod_security, workload};
 use serde_json::{Value, json};
 
 pub const ISSUER: &str = "https://issuer.example.test";
@@ -57,6 +57,8 @@ impl Site {
         let witness = Some(Witness::of_kubeadm(&kubeadm));
         let mut site = Self { witness, cluster, kubeadm, planes, containers: BTreeSet::new(), token: String::new() };
         site.kubectl("create secret generic old --from-literal=word=kept").ok();
+        site.kubectl("create namespace legacy").ok();
+        site.kubeadm.kubectl(&["apply", "-f", "-"], &pod_security::idle_host_deployment("legacy").to_string()).ok();
         site.token = site.kubectl("create token default --duration=2h").ok();
         site.containers = eventually("every pod to run", || {
             let found = site.containers();
@@ -160,6 +162,8 @@ impl Site {
         self.kubectl("delete secret new --ignore-not-found").ok();
         self.kubectl("create secret generic new --from-literal=word=new").ok();
         assert_eq!([self.cipher("old"), self.cipher("new")], ["k8s:enc:aescbc", "k8s:enc:secretbox"]);
+
+        pod_security::assert_only_privileged("legacy", |words| self.kubectl(words));
 
         // New pods get addresses from its network, names from its CoreDNS, and Services from its kube-proxy.
         self.kubectl("delete pod web client --ignore-not-found --force").ok();

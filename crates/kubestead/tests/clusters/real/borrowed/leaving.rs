@@ -21,6 +21,7 @@ pub fn destroy_removes_only_what_is_ours(site: &Site) {
     pod["spec"]["containers"][0]["volumeMounts"] =
         json!([{"name": "data", "mountPath": "/data"}, {"name": "data", "mountPath": "/sub", "subPath": "sub"}]);
     pod["spec"]["containers"][0]["ports"] = json!([{"containerPort": 80, "hostPort": 8080}]);
+    cluster.allow_privileged_pods("default");
     cluster.create(&[object("PersistentVolume", volume), object("PersistentVolumeClaim", claim), pod]);
     cluster.kubectl("wait --for=condition=Ready pod/writer --timeout=240s").ok();
     site.on(1, "until [ -s /srv/volume/sub/file ]; do sleep 0.1; done");

@@ -121,11 +121,11 @@ pub fn clients_get_the_users_certificates(site: &mut Site) {
     let cluster = &site.cluster;
     assert_eq!(
         ["public.crt", "intermediate.crt"].map(|ca| ask(cluster, "k8s.example.test", &format!("--cacert {ca}"))),
-        ["403", "000"]
+        ["401", "000"]
     );
     assert_eq!(
         ["public.crt", "intermediate.crt"].map(|ca| ask(cluster, "other.test", &format!("--cacert {ca}"))),
-        ["000", "403"]
+        ["000", "401"]
     );
     // What the intermediate's root has signed for others opens nothing.
     assert_eq!(ask(cluster, "other.test", "--cacert intermediate.crt --cert stranger.crt --key stranger.key"), "401");
@@ -155,7 +155,7 @@ pub fn clients_get_the_users_certificates(site: &mut Site) {
     run(cluster.as_user("sh".as_ref()).args(["-ec", renew]), &[]).ok();
     assert_eq!(cluster.apply(), ["reconfigure-node cp-1"]);
     eventually("the renewed certificate", || {
-        Some(ask(cluster, "k8s.example.test", "--cacert root.crt")).filter(|code| code == "403").ok_or("not yet".into())
+        Some(ask(cluster, "k8s.example.test", "--cacert root.crt")).filter(|code| code == "401").ok_or("not yet".into())
     });
     assert_eq!(cluster.pids(), pids);
     let other = json!({"pki": {"ca": {"certFile": "public.crt", "keyFile": "public.key"}}});

@@ -37,6 +37,7 @@ pub fn a_pod_gets_what_rbac_grants_and_no_more(cluster: &Cluster) {
         mounts.push(json!({"name": format!("v{index}"), "mountPath": to}));
     }
     (pod["spec"]["volumes"], pod["spec"]["containers"][0]["volumeMounts"]) = (volumes.into(), mounts.into());
+    cluster.allow_privileged_pods("default");
     cluster.create(&[pod]);
     assert!(
         eventually("the pod's request", || cluster.in_pod("reader", "kubectl get pods -o name").result())
@@ -65,6 +66,16 @@ pub fn the_defaults_are_safe(cluster: &Cluster) {
         cluster.address("w-1")
     );
     assert_eq!(cluster.on("w-2", &kubelet).ok(), "401");
+    let anonymous = format!(
+        "for path in healthz livez readyz version api; do
+            curl -s -o /dev/null -w '%{{http_code}} ' --cacert {PKI}/ca.crt https://127.0.0.1:6443/$path
+        done"
+    );
+    assert_eq!(cluster.on("cp-1", &anonymous).ok(), "200 200 200 401 401");
+    cluster
+        .kubectl("expose pod web --name=taken --port=80 --external-ip=192.0.2.1")
+        .fails(1, &["external IPs is denied"]);
+    cluster.in_pod("web", "busybox grep '^Seccomp:.2' /proc/1/status").ok();
     cluster.kubectl("get --raw /debug/pprof/").fails(1, &["NotFound"]);
     let aggregation = cluster.kubectl("-n kube-system get configmap extension-apiserver-authentication -o json").json();
     assert_eq!(aggregation["data"]["requestheader-allowed-names"], r#"["front-proxy-client"]"#);

@@ -19,6 +19,7 @@ pub fn the_workload_is_served_across_nodes(cluster: &Cluster) {
 }
 
 pub fn names_services_and_ports_work_across_nodes(cluster: &Cluster) {
+    cluster.allow_privileged_pods("default");
     let mut published = workload::web_pod("published", Some(&cluster.node("w-1")));
     published["spec"]["containers"][0]["ports"] = json!([{"containerPort": 80, "hostPort": 8080}]);
     let idle = |name, node: Option<&str>| workload::pod(name, node, "exec busybox sleep 1d");

@@ -1,5 +1,6 @@
 //! Three dual-stack nodes that tenants share: policies, isolation, the forms of the built-in network, and add-ons.
 
+mod admission;
 mod charts;
 mod data;
 mod edits;
@@ -46,12 +47,16 @@ fn tenants_share_a_cluster() {
         "backup": {"schedule": "off"},
         "controlPlane": {"runWorkloads": true},
         "pools": [{"name": "w", "count": 2}],
-        "network": {"ipv6": {}, "dns": {"zones": {"corp.test": ["127.0.0.1:5353"]}, "upstreams": ["127.0.0.1:5354"]}},
+        "network": {"ipv6": {}, "externalIPs": ["192.0.2.0/28", "2001:db8::/64"], "dns": {"zones": {"corp.test": ["127.0.0.1:5353"]}, "upstreams": ["127.0.0.1:5354"]}},
         "coredns": {"config": {"serverBlocks": names::OTHER_SERVERS}},
     }));
     cluster.apply();
     cluster.load_image();
+    // Many scenarios have pods there with raw sockets or a hostPath.
+    cluster.allow_privileged_pods("default");
     scenarios!(&mut cluster =>
+        admission::the_api_judges_pods_as_the_planner_does,
+        admission::external_ips_are_denied_outside_the_files_ranges,
         policies::the_cast_is_started,
         names::the_records_are_the_specifications,
         names::other_zones_go_to_their_own_servers,
@@ -64,6 +69,7 @@ fn tenants_share_a_cluster() {
         manifests::only_what_is_ours_goes_and_data_only_by_name,
         manifests::one_that_fails_holds_up_nothing_and_is_retried,
         charts::a_chart_is_installed_changed_repaired_and_removed,
+        admission::a_privileged_add_on_gets_its_namespace,
         edits::a_changed_job_runs_once,
         #[long] edits::a_changed_job_runs_once_after_a_killed_run,
         #[long] edits::an_immutable_field_gets_a_short_error_and_a_charts_job_is_made_anew,

@@ -1,0 +1,36 @@
+//! What an add-on's objects ask for that the API may deny: pods that use the host, and external IPs.
+
+use std::net::IpAddr;
+
+use anyhow::Result;
+use kubestead_plan::addons::Demands;
+use serde_json::Value;
+
+use crate::{Api, Object};
+
+fn external_ips(service: &Value) -> Vec<IpAddr> {
+    let listed = service["spec"]["externalIPs"].as_array().into_iter().flatten();
+    listed.filter_map(|address| address.as_str()?.parse().ok()).collect()
+}
+
+/// Judges objects by the standards of one minor of Kubernetes. `api` is None where there is no cluster yet.
+pub async fn of(objects: &[&Object], api: Option<&Api>, minor: u16) -> Result<Demands> {
+    let mut demands = Demands::default();
+    for Object { id, body, .. } in objects {
+        if id.runs_pods() {
+            demands.pods.needs.add(&id.kind, &id.namespace, body, minor);
+        } else if id.is("", "Namespace") {
+            demands.pods.add_namespace(&id.name, body);
+        } else if id.is("", "Service") {
+            let mut addresses = external_ips(body);
+            if let Some(api) = api.filter(|_| !addresses.is_empty())
+                && let Some(found) = api.live(id).await?
+            {
+                let held = external_ips(&found.live);
+                addresses.retain(|address| !held.contains(address));
+            }
+            demands.new_external_ips.extend(addresses.into_iter().map(|address| (id.to_string(), address)));
+        }
+    }
+    Ok(demands)
+}

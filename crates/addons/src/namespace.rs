@@ -1,0 +1,46 @@
+//! The label on the namespace of a privileged add-on.
+
+use anyhow::{Context, Result};
+use kubestead_kubeapi::{JSON, Method, refusal};
+use kubestead_plan::addons::Addon;
+use kubestead_plan::pod_security::Label;
+use serde_json::{Value, json};
+
+use crate::{Api, Object, ReleaseId};
+
+const NAMESPACES: &str = "/api/v1/namespaces";
+
+/// Returns whether an object is the namespace of this add-on.
+pub fn is_of(addon: &Addon, object: &Object) -> bool {
+    object.id.is("", "Namespace") && object.id.name == addon.namespace
+}
+
+/// Labels the namespace of a privileged add-on, if that exists.
+pub async fn label(api: &Api, addon: &Addon) -> Result<()> {
+    if addon.privileged
+        && let Some(namespace) = api.client.get(&format!("{NAMESPACES}/{}", addon.namespace)).await?
+        && let Some(label) = Label::for_addon(addon, &namespace)
+    {
+        match api.client.write(label.write(&addon.namespace, &namespace).request()).await {
+            // Another add-on of this namespace may have been faster. If not, the run's next plan has the label.
+            Err(error) if refusal(&error) == Some(409) => {}
+            written => written?,
+        }
+    }
+    Ok(())
+}
+
+/// Makes the namespace of a privileged chart with its label, since Helm would make it with none.
+pub(crate) async fn make(api: &Api, addon: &Addon, objects: &[Object]) -> Result<()> {
+    let Some(privileged) = Label::for_addon(addon, &Value::Null) else { return Ok(()) };
+    let mut namespace = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": privileged.metadata(&Value::Null)});
+    namespace["metadata"]["name"] = addon.namespace.as_str().into();
+    if objects.iter().any(|object| is_of(addon, object)) {
+        // Helm refuses an object of the chart that exists without these marks.
+        ReleaseId::of(addon).mark(&mut namespace);
+    }
+    match api.client.send(Method::POST, NAMESPACES, JSON, &namespace).await {
+        Err(error) if refusal(&error) == Some(409) => label(api, addon).await,
+        made => made.map(drop).with_context(|| format!("cannot make the namespace {}", addon.namespace)),
+    }
+}

@@ -1,0 +1,99 @@
+//! The settings that limit what a cluster's users, and callers with no credential, can do.
+
+use kubestead_pki::Secrets;
+use kubestead_spec::cluster::{ADMISSION_CONFIG_FLAG, Cluster, DENY_EXTERNAL_IPS, PodSecurity, Tuning};
+use kubestead_spec::layout;
+use kubestead_spec::node::{File, Flags, NodeSpec};
+use serde_json::{Value, json};
+
+use super::{GATES, add_file, flags, tuned};
+use crate::pod_security::EXEMPT_NAMESPACE;
+
+/// This many threads are enough for large servers, and a fork bomb stops long before a host runs out of process IDs.
+const POD_PIDS_LIMIT: u32 = 16_384;
+const HEALTH_PATHS: [&str; 3] = ["/healthz", "/livez", "/readyz"];
+/// From this minor on, an API server can limit anonymous requests to some paths without an alpha gate.
+const FIRST_MINOR_WITH_ANONYMOUS_PATHS: u16 = 32;
+
+fn admission_path() -> String {
+    format!("{}/admission.json", layout::CONFIG)
+}
+
+fn admission_config(level: PodSecurity) -> Value {
+    json!({
+        "apiVersion": "apiserver.config.k8s.io/v1",
+        "kind": "AdmissionConfiguration",
+        "plugins": [{"name": "PodSecurity", "configuration": {
+            "apiVersion": "pod-security.admission.config.k8s.io/v1",
+            "kind": "PodSecurityConfiguration",
+            // Only pods are refused. Without the warning, a Deployment would stay empty in silence.
+            "defaults": {"enforce": level, "warn": level},
+            "exemptions": {"namespaces": [EXEMPT_NAMESPACE]},
+        }}],
+    })
+}
+
+/// Returns the level that a node's API server enforces by our configuration, or None for a worker.
+pub(crate) fn enforced_level(spec: &NodeSpec) -> Option<PodSecurity> {
+    let flag = spec.components.api_server.as_ref()?.flags.get(ADMISSION_CONFIG_FLAG);
+    let ours = flag.filter(|path| path.last() == admission_path()).and_then(|path| spec.file(path.last()));
+    let config: Value = ours.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default();
+    let level = config["plugins"][0]["configuration"]["defaults"]["enforce"].clone();
+    Some(serde_json::from_value(level).unwrap_or(PodSecurity::Privileged))
+}
+
+fn authentication_config(minor: u16) -> Value {
+    json!({
+        "apiVersion": if minor >= 34 { "apiserver.config.k8s.io/v1" } else { "apiserver.config.k8s.io/v1beta1" },
+        "kind": "AuthenticationConfiguration",
+        "anonymous": {"enabled": true, "conditions": HEALTH_PATHS.map(|path| json!({"path": path}))},
+    })
+}
+
+/// Returns whether an API server would refuse to start with both the user's settings and our authentication file.
+fn rules_out_authentication_config(theirs: &Tuning) -> bool {
+    let flags = tuned(Flags::new(), theirs);
+    let gates = flags.get(GATES).map(|gates| gates.joined()).unwrap_or_default();
+    let needed_gates = ["StructuredAuthenticationConfiguration", "AnonymousAuthConfigurableEndpoints", "AllBeta"];
+    let turns_one_off = |gate: &str| gate.strip_suffix("=false").is_some_and(|name| needed_gates.contains(&name));
+    flags.keys().any(|name| name == "anonymous-auth" || name.starts_with("oidc-"))
+        || gates.split(',').any(turns_one_off)
+}
+
+/// Adds the files that the returned flags name. The user's flags go over these.
+pub(super) fn api_server_flags(spec: &mut NodeSpec, cluster: &Cluster, secrets: &Secrets, theirs: &Tuning) -> Flags {
+    let text = |config: Value| File::Text(format!("{config:#}\n"));
+    let admission = add_file(spec, admission_path(), text(admission_config(cluster.spec.pod_security)));
+    let mut flags = flags! {ADMISSION_CONFIG_FLAG => admission};
+    if let Some(version) = spec.api_version().filter(|version| version.minor >= FIRST_MINOR_WITH_ANONYMOUS_PATHS) {
+        // The file is always there, since an API server keeps its former flags for a part of an upgrade.
+        let path = format!("{}/authentication.json", layout::CONFIG);
+        let path = add_file(spec, path, text(authentication_config(version.minor)));
+        if !rules_out_authentication_config(theirs) {
+            flags.insert("authentication-config".into(), path.into());
+        }
+    }
+    if secrets.strict_defaults {
+        flags.extend(flags! {"service-account-extend-token-expiration" => false});
+    }
+    flags
+}
+
+/// Adds the plugin that denies all external IPs to an API server's final flags. Where the file allows some ranges, an
+/// admission policy takes its place.
+pub(super) fn deny_external_ips(flags: &mut Flags, cluster: &Cluster, theirs: &Tuning) {
+    let is_users_choice = ["enable-admission-plugins", "disable-admission-plugins"]
+        .iter()
+        .any(|flag| theirs.lists(flag, DENY_EXTERNAL_IPS));
+    if cluster.spec.network.external_ips.is_empty()
+        && !is_users_choice
+        && let Some(plugins) = flags.get_mut("enable-admission-plugins")
+    {
+        *plugins = format!("{},{DENY_EXTERNAL_IPS}", plugins.joined()).into();
+    }
+}
+
+/// Returns the kubelet's limits on every pod. Running pods would have to restart for them, and some would then fail.
+pub(super) fn kubelet_config(secrets: &Secrets) -> Value {
+    if secrets.strict_defaults { json!({"podPidsLimit": POD_PIDS_LIMIT, "seccompDefault": true}) } else { json!({}) }
+}

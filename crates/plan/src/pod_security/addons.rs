@@ -1,0 +1,98 @@
+//! Whether the API would admit the pods of the file's add-ons.
+
+use std::collections::BTreeMap;
+
+use kubestead_spec::cluster::PodSecurity;
+use serde_json::Value;
+
+use super::labels::{ENFORCE, Labeller, level_of};
+use super::{EXEMPT_NAMESPACE, Need, Needs};
+use crate::addons::Addon;
+use crate::{Api, Desired, Observed, Refusal};
+
+/// What the objects of one add-on mean for Pod Security.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct AddonPods {
+    pub needs: Needs,
+    /// The levels that the add-on's own Namespace objects set, by their names.
+    labels: BTreeMap<String, PodSecurity>,
+}
+
+impl AddonPods {
+    /// Takes in a Namespace object of the add-on.
+    pub fn add_namespace(&mut self, name: &str, object: &Value) {
+        self.labels.extend(level_of(object).map(|level| (name.to_owned(), level)));
+    }
+}
+
+impl Addon {
+    /// Returns whether Pod Security may refuse a pod in this add-on's own namespace.
+    pub fn may_be_refused(&self) -> bool {
+        !self.privileged && self.namespace != EXEMPT_NAMESPACE
+    }
+}
+
+/// Where the level of a namespace comes from.
+enum Level {
+    /// It follows from the cluster file.
+    Ours(PodSecurity),
+    /// A label that Kubestead does not change sets it.
+    Labelled(PodSecurity),
+}
+
+/// Returns the level that a namespace has once the plan has run.
+fn level_after(labeller: &Labeller<'_>, observed: &Observed, name: &str) -> Level {
+    if name == EXEMPT_NAMESPACE {
+        return Level::Ours(PodSecurity::Privileged);
+    }
+    if let Some(level) = observed.addon_demands.values().find_map(|demands| demands.pods.labels.get(name)) {
+        return Level::Labelled(*level);
+    }
+    let namespace = labeller.api.namespaces.objects.get(name).unwrap_or(&Value::Null);
+    match (labeller.label(name, namespace), level_of(namespace)) {
+        (Some(label), _) => Level::Ours(label.level.unwrap_or(labeller.wanted)),
+        (None, Some(level)) => Level::Labelled(level),
+        (None, None) => Level::Ours(labeller.wanted),
+    }
+}
+
+fn cause(addon: &Addon, need: &Need, level: PodSecurity) -> String {
+    format!("Pod Security `{level}` would refuse pods of the add-on {}: {}", addon.name, need.reason)
+}
+
+fn cure(addon: &Addon, namespace: &str, need: &Need) -> String {
+    let fields = match addon.namespace == namespace {
+        true => "`privileged: true`".into(),
+        false => format!("`namespace: {namespace}` and `privileged: true`"),
+    };
+    format!(
+        "give the add-on {fields}, which lets everyone who may create pods in {namespace} take over a node; or label \
+         that namespace {ENFORCE}={}",
+        need.level
+    )
+}
+
+/// Refuses an add-on whose pods the file's level would not admit. Returns a warning for each whose pods a namespace's
+/// own label would not admit, since the owner of that label may have a webhook that adapts them.
+pub(crate) fn check_addons(desired: &Desired, observed: &Observed) -> Result<Vec<String>, Refusal> {
+    let no_cluster = Api::default();
+    let labeller = Labeller::new(&desired.cluster, observed, observed.api.as_ref().unwrap_or(&no_cluster));
+    let mut warnings = Vec::new();
+    for addon in &labeller.addons {
+        let Some(demands) = observed.addon_demands.get(&addon.name) else { continue };
+        for (namespace, need) in &demands.pods.needs.0 {
+            match level_after(&labeller, observed, namespace) {
+                Level::Ours(level) if need.level < level => {
+                    return Err(Refusal::new(cause(addon, need, level), cure(addon, namespace, need)).at(&addon.field));
+                }
+                Level::Labelled(level) if need.level < level => warnings.push(format!(
+                    "warning: {}. The namespace has that level by its own label; set {ENFORCE} to {} there",
+                    cause(addon, need, level),
+                    need.level
+                )),
+                Level::Ours(_) | Level::Labelled(_) => {}
+            }
+        }
+    }
+    Ok(warnings)
+}
