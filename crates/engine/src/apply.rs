@@ -141,7 +141,10 @@ impl Engine {
             self.foresee(&mut plan, &observed).await?;
             self.require_safekeeping(&plan, &observed).await?;
             let terms = |step: &Step| (step.action, step.target.clone(), step.disruption, step.restarts.clone());
-            let harmless = |step: &Step| step.disruption == Disruption::None && step.action != Action::FoundCluster;
+            let trusts_new_keys = |step: &Step| step.action == Action::PinHostKeys && !step.changes.is_empty();
+            let harmless = |step: &Step| {
+                step.disruption == Disruption::None && step.action != Action::FoundCluster && !trusts_new_keys(step)
+            };
             let covered =
                 done.len() > before && plan.shown().all(|step| harmless(step) || agreed.contains(&terms(step)));
             // The rest of a rotation has been shown once.

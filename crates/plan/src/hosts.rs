@@ -1,9 +1,11 @@
 //! What the lock records of borrowed hosts.
 
+use base64::prelude::*;
 use kubestead_spec::cluster::{Cluster, NodeDecl};
 use kubestead_spec::lock::Lock;
+use kubestead_spec::{Digest, Name};
 
-use crate::{Desired, Observed};
+use crate::{Action, Change, Desired, Observed, Step};
 
 /// With the name and the keys of each host that has been met, and without those that have left for good.
 pub fn lock(desired: &Desired, observed: &Observed) -> Lock {
@@ -25,6 +27,36 @@ pub fn lock(desired: &Desired, observed: &Observed) -> Lock {
         }
     }
     lock
+}
+
+/// Describes a pinned key by its type and its fingerprint, which is the one that `ssh-keygen -l` prints.
+fn describe_key(pin: &str) -> String {
+    let (kind, key) = pin.rsplit_once(' ').unwrap_or(("", pin));
+    match BASE64_STANDARD.decode(key) {
+        Ok(blob) => format!("{kind} SHA256:{}", BASE64_STANDARD_NO_PAD.encode(Digest::of(&blob).0)),
+        Err(_) => pin.into(),
+    }
+}
+
+/// Returns a change for each key that a node's host has been met with, for the user to compare with the host's own.
+pub(crate) fn new_keys(observed: &Observed, node: &Name, address: &str) -> Vec<Change> {
+    let survey = observed.machines.get(node).and_then(|machine| machine.survey.as_ref());
+    let change = |pin: &String| Change::live(format!("host key of {node} at {address}"), None, Some(describe_key(pin)));
+    survey.iter().flat_map(|survey| &survey.host_keys).map(change).collect()
+}
+
+/// Returns the step that brings the lock up to date with the hosts, if it is not. It lists the keys that are new.
+pub(crate) fn pin(desired: &Desired, observed: &Observed) -> Option<Step> {
+    if lock(desired, observed) == desired.lock {
+        return None;
+    }
+    let mut changes = Vec::new();
+    for node in desired.cluster.nodes() {
+        if let Some(host) = node.host.filter(|_| !desired.lock.host_keys.contains_key(&node.name)) {
+            changes.extend(new_keys(observed, &node.name, &host.address));
+        }
+    }
+    Some(Step::new(Action::PinHostKeys, "cluster.lock", "it records each host's name and keys").changing(changes))
 }
 
 /// The lock once the cluster is destroyed. No host may hold its data any more, so none is looked for again, and names

@@ -145,8 +145,8 @@ pub fn plan(plan: &Plan) -> String {
         .map(|step| [format!("{} {}", sign(step), step.action), step.target.clone(), step.reason.clone()])
         .collect();
     for (step, line) in plan.shown().zip(table(&rows)) {
-        // Nobody has written those of an adoption down, so all are shown.
-        let most = if matches!(step.action, Action::AdoptNode | Action::UpdateFile) {
+        // Nobody has written those of an adoption down, and each new host key is to be checked, so all are shown.
+        let most = if matches!(step.action, Action::AdoptNode | Action::UpdateFile | Action::PinHostKeys) {
             step.changes.len()
         } else {
             MAX_CHANGES

@@ -165,8 +165,7 @@ pub fn plan(
             Step::new(Action::LockArtifacts, "cluster.lock", format!("Kubernetes {version} is not locked yet"))
         }),
     );
-    let pin = Step::new(Action::PinHostKeys, "cluster.lock", "it records each host's name and keys");
-    plan.stage((hosts::lock(desired, observed) != desired.lock).then_some(pin));
+    plan.stage(hosts::pin(desired, observed));
 
     let each = |action, reason: &str, is_due: &dyn Fn(&NodeDecl<'_>) -> bool| -> Vec<Step> {
         nodes.iter().filter(|node| is_due(node)).map(|node| Step::new(action, &node.name, reason)).collect()

@@ -94,7 +94,12 @@ impl<'a> Draft<'a> {
                 "the server {} becomes this node as it is, and from then on goes when the node does",
                 server.name
             );
-            Step::new(Action::ClaimMachine, node, reason)
+            let address = server.public.or(server.private).map_or(server.name.clone(), |address| address.to_string());
+            Step::new(Action::ClaimMachine, node, reason).changing(crate::hosts::new_keys(
+                self.observed,
+                node,
+                &address,
+            ))
         };
         self.site().iter().flat_map(|site| &site.claimable).map(step).collect()
     }

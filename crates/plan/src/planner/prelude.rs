@@ -106,8 +106,8 @@ impl<'a> Draft<'a> {
         }
         let keys = Step::new(Action::GenerateSecrets, "secrets.sops.yaml", "there is no cluster and no secrets file");
         self.plan.stage(desired.secrets.is_none().then_some(keys).into_iter().chain(artifacts));
-        if desired.cluster.spec.provider.borrows() && hosts::lock(desired, observed) != desired.lock {
-            self.plan.stage([Step::new(Action::PinHostKeys, "cluster.lock", "it records each host's name and keys")]);
+        if desired.cluster.spec.provider.borrows() {
+            self.plan.stage(hosts::pin(desired, observed));
         }
         self.plan.stage(self.claims());
         self.plan.stage(self.prepare_provider());

@@ -2,7 +2,7 @@
 
 use std::net::Ipv4Addr;
 
-use kubestead_plan::{Machine, MachineState, preflight};
+use kubestead_plan::{Action, Change, Machine, MachineState, preflight};
 use kubestead_spec::survey::{Firewall, Port, Survey};
 
 use crate::world::{World, cluster};
@@ -125,4 +125,22 @@ fn a_build_that_is_not_static_needs_its_glibc_on_the_host() {
     };
     assert_eq!(needing(36), Ok(()));
     assert!(needing(39).is_err_and(|refusal| refusal.contains("is not static and needs 2.39") && refusal.contains("scripts/build")));
+}
+
+/// The fingerprint is what `ssh-keygen -l` prints for this key.
+#[test]
+fn the_plan_shows_the_fingerprint_of_each_key_that_is_not_pinned_yet() {
+    const KEY: &str = "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIMapdokPk3S+YjEhesdMchrU3sN11f/75DZ/pW3xkv5J";
+    const SHOWN: &str = "ssh-ed25519 SHA256:QW170dQNShaguZdHwLQRFsMsMw6FZs8LHimuO4sVL44";
+    let (mut world, node) = (World::new(ONE), crate::world::name("demo-cp-1"));
+    let survey = Survey { host_keys: vec![KEY.into()], ..server(&[("192.0.2.7", "eth0")]) };
+    let machine =
+        Machine { survey: Some(survey.into()), ..Machine::new(Some([192, 0, 2, 7].into()), MachineState::Blank) };
+    world.observed.machines.insert(node.clone(), machine);
+    let shown = |world: &World| {
+        world.plan().unwrap().steps().find(|step| step.action == Action::PinHostKeys).unwrap().changes.clone()
+    };
+    assert_eq!(shown(&world), [Change::live("host key of demo-cp-1 at a".into(), None, Some(SHOWN.into()))]);
+    world.desired.lock.host_keys.insert(node, vec![KEY.into()]);
+    assert_eq!(shown(&world), []);
 }

@@ -69,6 +69,9 @@ pub fn every_problem_is_reported_at_once_and_nothing_changes(site: &mut Site) {
         site.cluster.plan()[..3],
         ["generate-secrets secrets.sops.yaml", "lock-artifacts cluster.lock", "pin-host-keys cluster.lock"]
     );
+    let fingerprint = site.on(1, "ssh-keygen -lf /etc/ssh/ssh_host_ed25519_key.pub | cut -d' ' -f2");
+    let shown = site.cluster.run(&["plan"]).ok();
+    assert!(shown.contains(&format!("{}: ssh-ed25519 {fingerprint}", site.servers.address(1))), "{shown}");
     site.assert_pristine();
 }
 

@@ -61,6 +61,7 @@ pub fn a_server_is_claimed_and_a_worker_leaves_its_volume(project: &mut Project)
     eventually("the server to boot", || project.cluster.run(&["plan"]).result());
     assert_eq!(project.cluster.plan()[0], "claim-machine w-3");
     let said = project.cluster.run(&["apply", "--yes"]).stderr;
+    assert!(said.contains(&format!("host key of {}", project.cluster.node("w-3"))), "{said}");
     assert!(said.contains("This gives up 1 public address") && said.contains("pass --delete Volume/"), "{said}");
     let claimed = project.cloud.all("servers?name=old.one").remove(0);
     assert!(
