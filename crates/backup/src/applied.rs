@@ -1,5 +1,8 @@
 //! The last applied file and its lock, straight from etcd, since a backup must not need the API.
 
+use kubestead_spec::applied::{Applied, COMPLETE};
+use kubestead_spec::lock::Lock;
+use kubestead_spec::{cluster, yaml};
 use serde_json::Value;
 
 pub(crate) const KEY: &str = "/registry/configmaps/kubestead-system/applied";
@@ -20,11 +23,76 @@ fn fields(mut message: &[u8], wanted: usize) -> Vec<&[u8]> {
 }
 
 /// One entry of a ConfigMap as the API server stores it.
-pub(crate) fn entry(stored: &[u8], key: &str) -> Option<String> {
+fn entry(stored: &[u8], key: &str) -> Option<String> {
     let Some(envelope) = stored.strip_prefix(b"k8s\0") else {
         return Some(serde_json::from_slice::<Value>(stored).ok()?["data"][key].as_str()?.into());
     };
     let entry =
         fields(fields(envelope, 2).first()?, 2).into_iter().find(|entry| fields(entry, 1) == [key.as_bytes()])?;
     String::from_utf8(fields(entry, 2).concat()).ok()
+}
+
+/// What the ConfigMap holds. It is empty if someone has deleted that, since the data is worth saving all the same.
+pub struct Published {
+    /// None where the ConfigMap lacks the file or its private parts.
+    file: Option<Value>,
+    pub lock: String,
+}
+
+impl Published {
+    pub(crate) fn read(stored: &[u8]) -> Self {
+        let is_complete = entry(stored, COMPLETE).is_none_or(|said| said != "false");
+        let file = entry(stored, "cluster.json").filter(|_| is_complete);
+        Self {
+            file: file.and_then(|text| serde_json::from_str(&text).ok()),
+            lock: entry(stored, "cluster.lock").unwrap_or_default(),
+        }
+    }
+
+    /// Returns the whole cluster file, from the node's own record where the ConfigMap does not have it.
+    ///
+    /// With neither, it is empty. Applying a file that lacks its charts' values would do harm, and look right.
+    pub fn cluster_file(&self, recorded: Option<&Applied>) -> String {
+        if let Some(file) = &self.file {
+            return yaml::to_string(file);
+        }
+        let Some(recorded) = recorded else { return String::new() };
+        let Ok(loaded) = cluster::load("", recorded.file.to_string().as_bytes()) else {
+            return yaml::to_string(&recorded.file);
+        };
+        let mut cluster = loaded.cluster;
+        cluster.name_hosts(&Lock::parse("", self.lock.as_bytes()).map(|lock| lock.hosts).unwrap_or_default());
+        yaml::to_string(&serde_json::json!(cluster))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn file(prepare: &[&str]) -> Value {
+        let spec = json!({
+            "version": "1.34.3", "provider": {"ssh": {}}, "controlPlane": {"hosts": [{"address": "a"}]}, "prepare": prepare,
+        });
+        json!({"apiVersion": "kubestead.dev/v1", "kind": "Cluster", "metadata": {"name": "demo"}, "spec": spec})
+    }
+
+    #[test]
+    fn a_backup_gets_the_whole_file_or_none() {
+        let read = |data: Value| Published::read(json!({"data": data}).to_string().as_bytes());
+        let older = read(json!({"cluster.json": file(&["login x"]).to_string()}));
+        assert!(older.cluster_file(None).contains("login x"));
+
+        let mut lock = Lock::default();
+        lock.hosts.insert("demo-cp-7".parse().unwrap(), serde_json::from_value(json!({"address": "a"})).unwrap());
+        let partial =
+            read(json!({"cluster.json": file(&[]).to_string(), "cluster.lock": lock.to_yaml(), COMPLETE: "false"}));
+        let recorded = Applied { serial: 1, file: file(&["login x"]), former: None, revision: None };
+        let whole = cluster::load("", partial.cluster_file(Some(&recorded)).as_bytes()).unwrap().cluster;
+        assert_eq!(whole.spec.prepare, ["login x"]);
+        assert_eq!(whole.nodes()[0].name.as_str(), "demo-cp-7");
+        assert_eq!(partial.cluster_file(None), "");
+    }
 }

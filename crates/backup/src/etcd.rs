@@ -9,12 +9,11 @@ use anyhow::{Context, Result, anyhow, bail};
 use base64::prelude::*;
 use kubestead_spec::layout::{self, port};
 use kubestead_spec::node::{Authority, Leaf};
-use kubestead_spec::yaml;
 use kubestead_sys::process;
 use serde_json::Value;
 use tokio::process::Command;
 
-use crate::applied;
+use crate::applied::{self, Published};
 
 /// For what reads or writes the whole database.
 const SLOW: Duration = Duration::from_secs(3600);
@@ -100,12 +99,9 @@ impl Etcdctl {
         })
     }
 
-    /// The cluster file and the lock. Only a member that has a quorum, and has caught up, answers.
-    pub async fn applied(&self) -> Result<(String, String)> {
-        let stored = bytes(&self.ask(&["get", applied::KEY]).await?["kvs"][0]["value"]);
-        let [file, lock] = ["cluster.json", "cluster.lock"].map(|key| applied::entry(&stored, key).unwrap_or_default());
-        // The data is worth saving even if someone has deleted that record.
-        Ok((serde_json::from_str::<Value>(&file).map(|file| yaml::to_string(&file)).unwrap_or_default(), lock))
+    /// Only a member that has a quorum, and has caught up, answers.
+    pub async fn applied(&self) -> Result<Published> {
+        Ok(Published::read(&bytes(&self.ask(&["get", applied::KEY]).await?["kvs"][0]["value"])))
     }
 
     /// etcdctl writes for root alone, and gives the file its name once the hash is right.

@@ -5,6 +5,7 @@ mod archive;
 mod bucket;
 mod etcd;
 
+pub use applied::Published;
 pub use archive::{Contents, Manifest};
 pub use bucket::Bucket;
 pub use etcd::{Etcdctl, MemberStatus, Scratch};

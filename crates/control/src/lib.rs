@@ -51,7 +51,7 @@ impl Backoff {
 async fn applied(client: &Client) -> Result<Cluster> {
     let found = client.get(APPLIED.0).await?.context("the cluster has no record of its file yet")?;
     let text = found["data"][APPLIED.1].as_str().unwrap_or_default();
-    // serde's own message could quote a command of `prepare`.
+    // An older release's copy has the commands of `prepare`, and serde's own message could quote one.
     serde_json::from_str(text).ok().context("the last applied file cannot be read; `kubestead apply` writes it again")
 }
 

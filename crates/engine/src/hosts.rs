@@ -34,7 +34,9 @@ impl Engine {
         let is_forgotten = |name: &Name| self.desired.orders.forget.contains(name);
         known.retain(|name, _| !void.contains(name) || is_forgotten(name));
         for (node, host) in nodes.iter().filter_map(|node| Some((node, node.host?))) {
-            let stamp = observed.machines.get(&node.name).and_then(|machine| machine.owner());
+            // A revoked host could write any name into its stamp.
+            let machine = observed.machines.get(&node.name).filter(|_| !observed.is_barred(&node.name));
+            let stamp = machine.and_then(|machine| machine.owner());
             if let Some(stamp) = stamp.filter(|stamp| Some(stamp.cluster) == observed.owner && stamp.name != node.name)
             {
                 known.retain(|_, other| !other.is_same(host));

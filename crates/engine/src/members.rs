@@ -2,15 +2,26 @@
 
 use anyhow::{Context, Result, bail};
 use futures::stream::{self, StreamExt};
-use kubestead_kubeapi::Client;
-use kubestead_plan::Observed;
+use kubestead_kubeapi::{Client, JSON};
 use kubestead_plan::objects::{self, nodes};
+use kubestead_plan::{Observed, foresight, roster};
 use kubestead_protocol::Request;
 use kubestead_spec::roster::Roster;
 use kubestead_spec::{BadInput, Name};
+use serde_json::json;
 
 use crate::lease::{self, Lease};
 use crate::{Engine, PARALLEL, Revocation};
+
+/// Deletes the pods of a node at once, since no kubelet will ever say that they have ended.
+pub(crate) async fn drop_pods(client: &Client, node: &str) -> Result<()> {
+    for pod in client.list(&format!("/api/v1/pods?fieldSelector=spec.nodeName%3D{node}")).await? {
+        let path = format!("/api/v1/namespaces/{}", foresight::title(&pod).replacen('/', "/pods/", 1));
+        let options = json!({"gracePeriodSeconds": 0, "preconditions": {"uid": pod["metadata"]["uid"]}});
+        client.write(("DELETE", path, JSON, options)).await?;
+    }
+    Ok(())
+}
 
 impl Engine {
     /// With what the agents say, once the cluster is shown to be this one.
@@ -61,8 +72,8 @@ impl Engine {
         }
     }
 
-    /// Takes workers out of the roster and deletes their Nodes. It touches neither their machines nor what the
-    /// file would change.
+    /// Takes workers out of the roster for good, ends their rights, and deletes their Nodes and pods. It touches neither
+    /// their machines nor what the file would change.
     pub async fn revoke(&self, nodes: &[String], consent: impl FnOnce() -> Result<()>) -> Result<Vec<Revocation>> {
         let (observed, roster) = self.own_members().await?;
         let nodes = nodes.iter().map(|node| self.find_worker(&observed, &roster, node)).collect::<Result<Vec<_>>>()?;
@@ -73,16 +84,19 @@ impl Engine {
 
         let (observed, _) = self.own_members().await?;
         lease.confirm().await?;
-        let roster = lease.guard(self.expel(&nodes, &observed)).await?;
+        let roster = roster::barring(self.cluster(), &observed, &nodes).context("no agent has a roster")?;
+        lease.guard(self.distribute(&roster, &observed)).await?;
         let half = |error| {
             anyhow::anyhow!(
-                "it can no longer renew, but can still register: {error:#}\nhelp: run this again once the API answers"
+                "it can no longer renew, but its certificates still have their rights: {error:#}\nhelp: run this again once the API answers"
             )
         };
         let ban = async {
             let client = self.api_server(&observed).await?.client;
             for name in &nodes {
                 self.ban(&client, &roster, name).await?;
+                // Its kubelet may read the Secrets of its pods for as long as they exist.
+                drop_pods(&client, name.as_str()).await?;
             }
             anyhow::Ok(())
         };
@@ -92,7 +106,7 @@ impl Engine {
         Ok(nodes.into_iter().map(|name| Revocation { until: until(&name).unwrap_or(observed.at), name }).collect())
     }
 
-    /// Keeps a revoked node from registering, and deletes its Node.
+    /// Takes the rights of a former member away, and deletes its Node.
     pub(crate) async fn ban(&self, client: &Client, roster: &Roster, name: &Name) -> Result<()> {
         for write in objects::member_writes(roster) {
             client.write(write.request()).await?;
@@ -105,15 +119,19 @@ impl Engine {
 
     /// Tells the other nodes that these are revoked, and returns the new roster.
     pub(crate) async fn expel(&self, nodes: &[Name], observed: &Observed) -> Result<Roster> {
-        let roster =
-            kubestead_plan::roster::without(self.cluster(), observed, nodes).context("no agent has a roster")?;
-        let signed = self.secrets()?.sign(&roster)?;
+        let roster = roster::without(self.cluster(), observed, nodes).context("no agent has a roster")?;
+        self.distribute(&roster, observed).await.map(|()| roster)
+    }
+
+    /// Gives a roster to its members that answer. Only a control-plane node's failure is an error.
+    async fn distribute(&self, roster: &Roster, observed: &Observed) -> Result<()> {
+        let signed = self.secrets()?.sign(roster)?;
         let put = async |node: &Name| self.links.tell(node, Request::PutRoster(signed.clone())).await;
         let reached = roster.members.iter().filter(|(name, _)| observed.report(name).is_some());
         let (planes, workers): (Vec<_>, Vec<_>) = reached.partition(|(_, member)| member.is_control_plane());
         self.on_each(&planes.iter().map(|(name, _)| (*name).clone()).collect::<Vec<_>>(), &put).await?;
         // One that misses it fetches it within a minute.
         stream::iter(workers).for_each_concurrent(PARALLEL, async |(name, _)| drop(put(name).await)).await;
-        Ok(roster)
+        Ok(())
     }
 }

@@ -2,9 +2,8 @@
 
 use anyhow::{Context, Result, bail};
 use futures::future::join_all;
-use kubestead_plan::objects::APPLIED;
 use kubestead_plan::record::{self, Author, Recorded};
-use kubestead_plan::{Disruption, Observed, Step};
+use kubestead_plan::{Disruption, Observed, Step, objects};
 use kubestead_protocol::{Error, Holder, Request, Response};
 use kubestead_spec::applied::Applied;
 use kubestead_spec::{ClusterId, Name};
@@ -18,8 +17,8 @@ fn is_refusal(error: &anyhow::Error) -> bool {
 
 /// The file that the API has published, for a cluster whose nodes have no record yet.
 fn published(observed: &Observed) -> Option<Applied> {
-    let text = observed.api.as_ref().ok()?.objects.get(APPLIED.0)?["data"][APPLIED.1].as_str()?;
-    Some(Applied { serial: 0, file: serde_json::from_str(text).ok()?, former: None, revision: None })
+    let file = objects::complete_file(observed.api.as_ref().ok()?)?;
+    Some(Applied { serial: 0, file, former: None, revision: None })
 }
 
 impl Engine {

@@ -19,7 +19,10 @@ pub use authority::Signer;
 pub use certificate::{Certificate, Unfit};
 pub use key::{Key, random};
 pub use login::LoginKey;
-pub use profile::{ADMIN_GROUP, AGENT_GROUP, DNS_GROUP, KUBELET_CALLER, NODE_GROUP, NODE_USER, PROXY_GROUP, Profile};
+pub use profile::{
+    ADMIN_GROUP, AGENT_GROUP, DNS_GROUP, DNS_USER, KUBELET_CALLER, NODE_GROUP, NODE_USER, PROXY_GROUP, PROXY_USER,
+    Profile,
+};
 pub use request::SigningRequest;
 pub use rotation::{KeyKind, Phase};
 pub use secrets::{EncryptionKey, KeyPair, Secrets};

@@ -15,6 +15,10 @@ pub const AGENT_GROUP: &str = "kubestead:agents";
 pub const NODE_GROUP: &str = "system:nodes";
 /// A kubelet's user is this, and then its node's name.
 pub const NODE_USER: &str = "system:node:";
+/// The user of a node's kube-proxy and pod network is this, and then the node's name.
+pub const PROXY_USER: &str = "kubestead:proxy:";
+/// The user of a node's CoreDNS is this, and then the node's name.
+pub const DNS_USER: &str = "kubestead:dns:";
 /// The user that API servers are to kubelets.
 pub const KUBELET_CALLER: &str = "kube-apiserver-kubelet-client";
 
@@ -67,8 +71,8 @@ impl Profile {
             Leaf::Agent => Self::client(format!("kubestead:agent:{node}"), Some(AGENT_GROUP)),
             Leaf::KubeletClient => kubelet(),
             Leaf::KubeletServer => kubelet().serving(own).server_only(),
-            Leaf::KubeProxy => Self::client(format!("kubestead:proxy:{node}"), Some(PROXY_GROUP)),
-            Leaf::CoreDns => Self::client(format!("kubestead:dns:{node}"), Some(DNS_GROUP)),
+            Leaf::KubeProxy => Self::client(format!("{PROXY_USER}{node}"), Some(PROXY_GROUP)),
+            Leaf::CoreDns => Self::client(format!("{DNS_USER}{node}"), Some(DNS_GROUP)),
         }
     }
 }

@@ -163,10 +163,16 @@ impl Candidate {
     pub fn admit(&self, roster: &mut Roster, cluster: &Cluster, now: Timestamp) -> Result<(), String> {
         let (name, new) = (&self.name, &self.member);
         require!(roster.revocation(&new.identity).is_none(), "this machine's identity has been revoked");
+        require!(roster.barred(name, now).is_none(), "the node {name} has been revoked, and its name is not free");
         if let Some((known, member)) = roster.by_identity(&new.identity) {
             let same = known == name && (&member.pool, member.address) == (&new.pool, new.address);
             require!(same, "this machine is the node {known} already; was its image taken after it had joined?");
             return Ok(());
+        }
+        if let Some(former) =
+            roster.revoked.iter().find(|former| former.address == Some(new.address) && former.is_barred(now))
+        {
+            return Err(format!("{} is the address of {}, which has been revoked", new.address, former.name));
         }
         if let Some((holder, member)) = roster.members.clone().iter().find(|(_, member)| member.address == new.address)
         {

@@ -221,8 +221,16 @@ impl Observed {
         self.roster.as_ref().and_then(|roster| roster.members.get(node)).is_some_and(|member| member.joined)
     }
 
-    /// Whether a machine is a revoked node, or may be. One that has been wiped since is a new one.
+    /// Whether `kubestead revoke` has shut a node out. What its machine says of itself then counts for nothing.
+    pub fn is_barred(&self, node: &Name) -> bool {
+        self.roster.as_ref().is_some_and(|roster| roster.barred(node, self.at).is_some())
+    }
+
+    /// Whether a machine is a former member, or may be. One that has been wiped since is a new one, unless it is barred.
     pub fn is_revoked(&self, node: &Name) -> bool {
+        if self.is_barred(node) {
+            return true;
+        }
         let Some((roster, machine)) = self.roster.as_ref().zip(self.machines.get(node)) else { return false };
         match machine.report() {
             Some(report) => {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use kubestead_spec::cluster::{Cluster, Host, NodeDecl, Plugin};
-use kubestead_spec::roster::{InCloud, Member, Revoked, Roster, free_ranges};
+use kubestead_spec::roster::{Bar, InCloud, Member, Revoked, Roster, free_ranges};
 use kubestead_spec::{Cidr, Name};
 
 use crate::objects::nodes;
@@ -47,10 +47,32 @@ pub fn without(cluster: &Cluster, observed: &Observed, nodes: &[Name]) -> Option
     for name in nodes {
         roster.revoke(name, observed.at, lifetime.duration());
         let gone = observed.machines.get(name).is_none_or(|machine| matches!(machine.state, MachineState::Blank));
-        roster.revoked.last_mut().filter(|last| last.name == *name).into_iter().for_each(|last| last.gone = gone);
+        if let Some(last) = roster.revoked.last_mut().filter(|last| last.name == *name) {
+            last.gone = gone;
+            // That implies a lifted bar, and older agents know no such field.
+            last.bar.take_if(|bar| gone && *bar == Bar::Lifted);
+        }
     }
     roster.serial =
         observed.reports().filter_map(|(_, report)| Some(report.roster?.0)).fold(roster.serial, u64::max) + 1;
+    Some(roster)
+}
+
+/// Whether the cluster file names a node, as one that `apply` manages or as a host that joins in pull mode.
+fn is_listed(cluster: &Cluster, name: &Name) -> bool {
+    cluster.nodes().iter().any(|node| node.name == *name) || cluster.listed().any(|host| host.name == name)
+}
+
+/// Returns the roster that follows `kubestead revoke`: these nodes are removed, and no machine may take their place.
+pub fn barring(cluster: &Cluster, observed: &Observed, nodes: &[Name]) -> Option<Roster> {
+    let mut roster = without(cluster, observed, nodes)?;
+    for name in nodes {
+        let address = observed.roster.as_ref()?.members.get(name).map(|member| member.address);
+        if let Some(former) = roster.revoked.iter_mut().rfind(|former| former.name == *name) {
+            former.bar = Some(if is_listed(cluster, name) { Bar::WhileListed } else { Bar::UntilExpiry });
+            former.address = address.or(former.address);
+        }
+    }
     Some(roster)
 }
 
@@ -125,6 +147,12 @@ fn revoked(old: &Roster, members: &BTreeMap<Name, Member>, cluster: &Cluster, ob
     for (name, member) in &old.members {
         if observed.has_served() && members.get(name).is_some_and(|new| !member.is(&new.identity)) {
             roster.revoke(name, observed.at, cluster.spec.pki.leaf_lifetime.duration());
+        }
+    }
+    for former in roster.revoked.iter_mut().filter(|former| former.bar() == Bar::WhileListed) {
+        if members.contains_key(&former.name) || !is_listed(cluster, &former.name) {
+            // An older release's entry may as well be of a host that was wiped or forgotten.
+            former.bar = Some(if former.bar.is_some() { Bar::UntilExpiry } else { Bar::Lifted });
         }
     }
     roster.revoked

@@ -7,6 +7,10 @@ use serde_json::Value;
 use crate::Digest;
 use crate::cluster::{Cluster, Helm};
 
+/// The key by which the ConfigMap `applied` says whether its copy of the file is the whole file: `true` or `false`.
+/// Older releases have no such key, and always publish the whole file.
+pub const COMPLETE: &str = "complete";
+
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Applied {

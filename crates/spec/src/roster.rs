@@ -35,6 +35,42 @@ pub struct Revoked {
     /// Whether its machine has been deleted or wiped, and so cannot come back.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub gone: bool,
+    /// None where the other fields imply it. [`Self::bar`] gives it in either case.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bar: Option<Bar>,
+    /// The address of a node that `kubestead revoke` has named. No machine may join from it while the bar lasts.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub address: Option<Ipv4Addr>,
+}
+
+/// How long no machine may take the name of a former member, whatever identity it shows.
+///
+/// A host can make itself a new identity, and Kubernetes knows a node by its name alone. So a new member of that name
+/// would give the old certificates their rights back.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Bar {
+    /// The node was removed in the ordinary way, and its name is free.
+    Lifted,
+    /// The node was revoked, and has been in the cluster file ever since.
+    WhileListed,
+    /// The node was revoked, and its name is free once its certificates have ended.
+    UntilExpiry,
+}
+
+impl Revoked {
+    pub fn bar(&self) -> Bar {
+        // Older releases recorded no bar. A node of the file whose machine stayed counts as revoked.
+        self.bar.unwrap_or(if self.joined || self.gone { Bar::Lifted } else { Bar::WhileListed })
+    }
+
+    pub fn is_barred(&self, now: Timestamp) -> bool {
+        match self.bar() {
+            Bar::Lifted => false,
+            Bar::WhileListed => true,
+            Bar::UntilExpiry => self.until > now,
+        }
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -118,7 +154,7 @@ impl Roster {
     /// Takes a member out. It may have been given a certificate of this lifetime just now.
     pub fn revoke(&mut self, name: &Name, now: Timestamp, lifetime: Duration) {
         // A machine of the file stays listed, or the next `apply` would take it in again.
-        self.revoked.retain(|former| former.until > now || !(former.joined || former.gone));
+        self.revoked.retain(|former| former.until > now || former.is_barred(now) || !(former.joined || former.gone));
         if let Some(Member { identity, joined, .. }) = self.members.remove(name) {
             let until = Timestamp::from_second(now.as_second().saturating_add_unsigned(lifetime.as_secs()));
             self.revoked.push(Revoked {
@@ -127,6 +163,8 @@ impl Roster {
                 until: until.unwrap_or(Timestamp::MAX),
                 joined,
                 gone: false,
+                bar: (!joined).then_some(Bar::Lifted),
+                address: None,
             });
         }
     }
@@ -138,6 +176,12 @@ impl Roster {
     /// The names that were revoked, and that no member has now.
     pub fn banned(&self) -> BTreeSet<&Name> {
         self.revoked.iter().map(|former| &former.name).filter(|name| !self.members.contains_key(name)).collect()
+    }
+
+    /// Returns the last former member of this name, if no machine may take its place now.
+    pub fn barred(&self, name: &Name, now: Timestamp) -> Option<&Revoked> {
+        let last = self.revoked.iter().rfind(|former| former.name == *name)?;
+        (last.is_barred(now) && !self.members.contains_key(name)).then_some(last)
     }
 
     /// Until when a revoked node may hold a certificate in this name, if that is still to come.

@@ -4,7 +4,7 @@ use std::os::unix::fs::FileExt;
 
 use anyhow::{Context, Result};
 use jiff::Timestamp;
-use kubestead_kubeapi::{Client, JSON, MERGE, Method};
+use kubestead_kubeapi::{Client, MERGE, Method};
 use kubestead_plan::objects::nodes;
 use kubestead_plan::restored::{self, NodeFate};
 use kubestead_plan::{Action, Step};
@@ -15,6 +15,7 @@ use kubestead_spec::roster::{Founding, Roster};
 use serde_json::json;
 
 use super::{Stage, secrets};
+use crate::members::drop_pods;
 use crate::{Engine, Event, tokens};
 
 async fn drop_nodes(client: &Client, roster: &Roster) -> Result<Vec<String>> {
@@ -22,19 +23,7 @@ async fn drop_nodes(client: &Client, roster: &Roster) -> Result<Vec<String>> {
     for node in client.list("/api/v1/nodes").await? {
         let (name, fate) = (node["metadata"]["name"].as_str().unwrap_or_default(), restored::fate(&node, roster));
         if fate == NodeFate::Dropped {
-            // No kubelet will ever say that they have ended.
-            for pod in client.list(&format!("/api/v1/pods?fieldSelector=spec.nodeName%3D{name}")).await? {
-                let path =
-                    format!("/api/v1/namespaces/{}", kubestead_plan::foresight::title(&pod).replacen('/', "/pods/", 1));
-                client
-                    .write((
-                        "DELETE",
-                        path,
-                        JSON,
-                        json!({"gracePeriodSeconds": 0, "preconditions": {"uid": pod["metadata"]["uid"]}}),
-                    ))
-                    .await?;
-            }
+            drop_pods(client, name).await?;
             dropped.push(name.to_owned());
         }
         if fate != NodeFate::Stays {

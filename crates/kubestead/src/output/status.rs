@@ -70,12 +70,10 @@ fn addons(addons: &[AddonStatus]) -> Vec<String> {
 
 pub fn revoked(nodes: &[Revocation]) -> String {
     let line = |node: &Revocation| {
-        format!(
-            "{} is revoked, and can neither renew nor register. Its certificates last until {}.\n",
-            node.name, node.until
-        )
+        format!("{} is revoked, and has lost its roles. Its certificates last until {}.\n", node.name, node.until)
     };
-    let cure = "Kubernetes cannot revoke a certificate. Only rotating the CA ends one sooner: `kubestead rotate ca`.";
+    let cure = "Kubernetes lets any kubelet's certificate read Services, and in 1.31 pods too. Only rotating the CA ends \
+        that sooner: `kubestead rotate ca`.";
     if nodes.is_empty() { String::new() } else { nodes.iter().map(line).collect::<String>() + cure }
 }
 

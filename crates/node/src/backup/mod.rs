@@ -25,6 +25,7 @@ use tokio::task::spawn_blocking;
 pub(crate) use self::schedule::on_schedule;
 pub(crate) use self::spread::{Spread, keep_on_workers};
 use crate::room::require_room;
+use crate::serve::applied;
 use crate::{Agent, Root, restore};
 
 /// A caller waits no longer than this for the copies on workers, which are sent all the same.
@@ -71,7 +72,10 @@ async fn fill(
     require_room(work, size * if reason.is_some() { 2 } else { 4 })?;
     let scratch = if reason.is_none() { Some(revive_copy(root, work).await?) } else { None };
     let etcd = scratch.as_ref().map_or_else(Etcdctl::local, |scratch| scratch.ctl.clone());
-    let (cluster, lock) = given.unwrap_or(etcd.applied().await.context("etcd does not answer")?);
+    let published = etcd.applied().await.context("etcd does not answer")?;
+    // A damaged record is no reason to leave the data unsaved.
+    let recorded = applied::load(root).ok().flatten();
+    let (cluster, lock) = given.unwrap_or_else(|| (published.cluster_file(recorded.as_ref()), published.lock));
     let manifest = Manifest {
         taken_at: Timestamp::from_second(Timestamp::now().as_second())?,
         node: spec.name.clone(),

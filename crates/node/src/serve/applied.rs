@@ -1,4 +1,4 @@
-//! A control-plane node's record of what was last applied. The agent only keeps it for the next run.
+//! A control-plane node's record of what was last applied. The agent keeps it for the next run and for backups.
 
 use anyhow::Result;
 use kubestead_spec::applied::Applied;
@@ -18,7 +18,7 @@ impl Record for Stored {
     const FORMAT: u32 = 1;
 }
 
-pub(super) fn load(root: &Root) -> Result<Option<Applied>> {
+pub(crate) fn load(root: &Root) -> Result<Option<Applied>> {
     Ok(Stored::load(&root.state(FILE))?.map(|stored| stored.applied))
 }
 

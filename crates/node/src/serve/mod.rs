@@ -1,6 +1,6 @@
 //! The agent's two doors: a socket for root on this host, and a TLS port for other agents.
 
-mod applied;
+pub(crate) mod applied;
 mod lease;
 mod requests;
 mod workers;

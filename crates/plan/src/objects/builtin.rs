@@ -1,24 +1,20 @@
-//! Access rules, and the cluster's record of its file.
+//! Our namespace, and the access rules that do not follow from the roster.
 
-use kubestead_pki::{ADMIN_GROUP, AGENT_GROUP, KUBELET_CALLER, PROXY_GROUP, Secrets};
+use kubestead_pki::{ADMIN_GROUP, AGENT_GROUP, KUBELET_CALLER, Secrets};
 use kubestead_spec::layout::NAMESPACE;
-use kubestead_spec::lock::Lock;
 use kubestead_spec::pool::TOKEN_GROUP;
 use serde_json::{Value, json};
 
-use super::{APPLIED, RBAC, members, object, role};
+use super::{RBAC, members, object, role};
 use crate::Desired;
 use crate::admission::Kind;
-
-const LOCK: &str = "cluster.lock";
-const SEAL: &str = "cluster.lock.seal";
 
 fn bind(name: &str, role: &str, subject: Value) -> Value {
     let content = json!({"roleRef": {"apiGroup": RBAC, "kind": "ClusterRole", "name": role}, "subjects": [subject]});
     object("ClusterRoleBinding", None, name, content)
 }
 
-pub(super) fn binding(name: &str, role: &str, kind: &str, subject: &str) -> Value {
+fn binding(name: &str, role: &str, kind: &str, subject: &str) -> Value {
     bind(name, role, json!({"apiGroup": RBAC, "kind": kind, "name": subject}))
 }
 
@@ -32,6 +28,8 @@ pub(super) fn account(name: &str, role: &str) -> [Value; 2] {
 fn agents() -> Vec<Value> {
     let (certificates, apply) = (["certificates.k8s.io"], ["get", "create", "patch"]);
     let ban = ["validatingadmissionpolicies", "validatingadmissionpolicybindings"];
+    let bindings: Vec<String> = members::GRANTS.iter().flat_map(members::Grant::binding_names).collect();
+    let roles = members::GRANTS.map(|grant| grant.role);
     let rules = json!({"rules": [
         {"apiGroups": certificates, "resources": ["certificatesigningrequests"], "verbs": ["get", "watch"]},
         {"apiGroups": certificates, "resources": ["certificatesigningrequests/approval"], "verbs": ["update"]},
@@ -41,6 +39,8 @@ fn agents() -> Vec<Value> {
         {"apiGroups": [""], "resources": ["services"], "verbs": ["list", "watch"]},
         {"apiGroups": [""], "resources": ["services/status"], "verbs": ["patch"]},
         {"apiGroups": ["admissionregistration.k8s.io"], "resources": ban, "resourceNames": [members::BAN], "verbs": apply},
+        {"apiGroups": [RBAC], "resources": ["clusterrolebindings"], "resourceNames": bindings, "verbs": apply},
+        {"apiGroups": [RBAC], "resources": ["clusterroles"], "resourceNames": roles, "verbs": ["bind"]},
     ]});
     let within = |namespace, group: &str, resource: &str| {
         role(
@@ -56,20 +56,7 @@ fn agents() -> Vec<Value> {
         .concat()
 }
 
-/// The lock in the cluster's record, for a driver on a node. Whoever may only edit ConfigMaps must not choose its binaries.
-pub fn sealed_lock(applied: &Value, secrets: &Secrets) -> Option<Lock> {
-    let text = applied["data"][LOCK].as_str().filter(|text| applied["data"][SEAL] == secrets.seal(text))?;
-    Lock::parse("", text.as_bytes()).ok()
-}
-
 pub(super) fn objects(desired: &Desired) -> Vec<Value> {
-    let cluster = &desired.cluster;
-    // Zones enter and leave the lock at the end of a plan, and the other two say only how a folder stands.
-    let lock = Lock { zones: Vec::new(), founded: None, revision: None, ..desired.lock.clone() }.to_yaml();
-    let mut applied = json!({"data": {APPLIED.1: json!(cluster).to_string(), LOCK: lock}});
-    if let Some(secrets) = desired.secrets.as_ref().filter(|_| cluster.spec.operator.enabled || cluster.is_pulled()) {
-        applied["data"][SEAL] = secrets.seal(&lock).into();
-    }
     let objects = vec![
         object("Namespace", None, NAMESPACE, json!({})),
         binding(
@@ -79,10 +66,8 @@ pub(super) fn objects(desired: &Desired) -> Vec<Value> {
             &desired.secrets.as_ref().map_or(ADMIN_GROUP.into(), Secrets::admin_group),
         ),
         binding("kubestead:kubelet-caller", "system:kubelet-api-admin", "User", KUBELET_CALLER),
-        binding("kubestead:proxies", "system:node-proxier", "Group", PROXY_GROUP),
         // It lets a token ask. Nothing but an agent's verdict approves.
         binding("kubestead:pool-tokens", "system:node-bootstrapper", "Group", TOKEN_GROUP),
-        object("ConfigMap", Some(NAMESPACE), "applied", applied),
     ];
     [objects, agents()].concat()
 }

@@ -1,6 +1,5 @@
 //! The `kube-dns` Service, what CoreDNS may read, and its Deployment where it is one.
 
-use kubestead_pki::DNS_GROUP;
 use kubestead_render::{Place, corefile};
 use kubestead_spec::Digest;
 
@@ -9,12 +8,12 @@ use kubestead_spec::node::{BuiltImage, arguments};
 use kubestead_spec::survey::numbers;
 use serde_json::{Value, json};
 
-use super::builtin::{account, binding};
+use super::builtin::account;
 use super::{members, object};
 use crate::{Desired, Observed, nodespec};
 
 pub const DEPLOYMENT: &str = "/apis/apps/v1/namespaces/kube-system/deployments/coredns";
-const ROLE: &str = "kubestead:dns";
+pub(super) const ROLE: &str = "kubestead:dns";
 const NAME: &str = "coredns";
 const READY: u16 = 8181;
 
@@ -96,7 +95,7 @@ pub(super) fn objects(desired: &Desired, observed: &Observed) -> Vec<Value> {
         {"apiGroups": ["discovery.k8s.io"], "resources": ["endpointslices"], "verbs": watch},
     ]});
     let mut service = json!({"metadata": {"labels": labels}, "spec": {"clusterIP": network.dns_service(), "ports": members::dns_ports()}});
-    let mut objects = vec![binding(ROLE, ROLE, "Group", DNS_GROUP), object("ClusterRole", None, ROLE, rules)];
+    let mut objects = vec![object("ClusterRole", None, ROLE, rules)];
     if network.dns_is_deployment() {
         objects.extend(deployment(desired, observed, &labels));
         service["spec"]["selector"] = labels;

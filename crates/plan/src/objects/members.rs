@@ -1,16 +1,79 @@
-//! What follows from the roster: its copy, the endpoints of DNS, and the ban on revoked nodes.
+//! What follows from the roster: its copy, the endpoints of DNS, the rights of members, and the ban on revoked nodes.
 
 use std::collections::BTreeMap;
 
-use kubestead_pki::NODE_USER;
+use kubestead_pki::{DNS_USER, NODE_USER, PROXY_USER};
 use kubestead_spec::Name;
+use kubestead_spec::cluster::Plugin;
 use kubestead_spec::layout::{NAMESPACE, port};
-use kubestead_spec::roster::{Member, Roster};
+use kubestead_spec::roster::{Bar, Member, Roster};
 use serde_json::{Map, Value, json};
 
-use super::object;
+use super::{RBAC, dns, network, object};
 
 pub(super) const BAN: &str = "kubestead-revoked-nodes";
+
+/// A role that each member has through one of its certificates.
+pub(super) struct Grant {
+    binding: &'static str,
+    pub role: &'static str,
+    /// The certificate's user is this, and then the member's name.
+    user: &'static str,
+}
+
+const PROXY: Grant = Grant { binding: "kubestead:proxies", role: "system:node-proxier", user: PROXY_USER };
+/// The agent reads with kube-proxy's certificate, which every control plane signs, whatever its release.
+const NETWORK: Grant = Grant { binding: network::ROLE, role: network::ROLE, user: PROXY_USER };
+const DNS: Grant = Grant { binding: dns::ROLE, role: dns::ROLE, user: DNS_USER };
+pub(super) const GRANTS: [Grant; 3] = [PROXY, NETWORK, DNS];
+
+/// The most bindings that the members are spread over for one role, so that each object stays small.
+const MAX_SHARDS: u32 = 16;
+/// A shard is for a block of pod addresses with this many bits, which holds 512 members.
+const SHARD_BITS: u8 = 17;
+
+impl Grant {
+    /// The first shard has the name of an older release's binding to the whole group, and so replaces that.
+    fn binding_name(&self, shard: u32) -> String {
+        if shard == 0 { self.binding.into() } else { format!("{}-{shard}", self.binding) }
+    }
+
+    pub fn binding_names(&self) -> impl Iterator<Item = String> {
+        (0..MAX_SHARDS).map(|shard| self.binding_name(shard))
+    }
+
+    fn binding(&self, shard: u32, members: &[&Name]) -> Value {
+        let subject = |name: &&Name| json!({"apiGroup": RBAC, "kind": "User", "name": format!("{}{name}", self.user)});
+        let content = json!({
+            "roleRef": {"apiGroup": RBAC, "kind": "ClusterRole", "name": self.role},
+            "subjects": members.iter().map(subject).collect::<Vec<_>>(),
+        });
+        object("ClusterRoleBinding", None, &self.binding_name(shard), content)
+    }
+}
+
+/// Binds each member by its name. A binding to a group would serve a former member until its certificate ends.
+///
+/// Every shard that the pod range allows is written, even an empty one, since its last member may just have left.
+fn bindings(roster: &Roster) -> Vec<Value> {
+    let count = (1 << (32 - roster.pod_cidr.length()).saturating_sub(SHARD_BITS)).min(MAX_SHARDS);
+    let mut shards = vec![Vec::new(); count as usize];
+    for (name, member) in &roster.members {
+        shards[((offset(roster, member) >> SHARD_BITS) % count) as usize].push(name);
+    }
+    let mut grants = vec![PROXY];
+    if roster.fixed.plugin == Plugin::Builtin {
+        grants.push(NETWORK);
+    }
+    if !roster.fixed.dns_is_off {
+        grants.push(DNS);
+    }
+    let mut bindings = Vec::new();
+    for grant in grants {
+        bindings.extend((0..).zip(&shards).map(|(shard, members)| grant.binding(shard, members)));
+    }
+    bindings
+}
 
 pub(super) fn dns_ports() -> Value {
     json!([
@@ -20,7 +83,10 @@ pub(super) fn dns_ports() -> Value {
 }
 
 pub(super) fn objects(roster: &Roster) -> Vec<Value> {
-    let mut objects = if roster.revoked.is_empty() { Vec::new() } else { ban(roster).into() };
+    let mut objects = bindings(roster);
+    if !roster.revoked.is_empty() {
+        objects.extend(ban(roster));
+    }
     for (number, members) in pages(roster) {
         let endpoint = |(name, member): &(&Name, &Member)| json!({"addresses": [member.address], "nodeName": name, "conditions": {"ready": true}});
         let slice = json!({
@@ -39,13 +105,16 @@ pub(super) fn objects(roster: &Roster) -> Vec<Value> {
     objects
 }
 
-/// A kubelet may always create its own Node, so only admission can keep a revoked one out.
+/// A kubelet needs no binding for its rights, so only admission can keep a revoked one from writing.
 fn ban(roster: &Roster) -> [Value; 2] {
     let users: Vec<String> = roster.banned().iter().map(|name| format!("{NODE_USER}{name}")).collect();
+    // Every write of the cluster passes the wider rule, so it is only for clusters that have had a node revoked.
+    let rule = match roster.revoked.iter().any(|former| former.bar() != Bar::Lifted) {
+        true => json!({"apiGroups": ["*"], "apiVersions": ["*"], "operations": ["*"], "resources": ["*/*"]}),
+        false => json!({"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["nodes"]}),
+    };
     let policy = json!({"spec": {
-        "matchConstraints": {"resourceRules": [
-            {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["nodes"]},
-        ]},
+        "matchConstraints": {"resourceRules": [rule]},
         "validations": [{
             "expression": format!("!(request.userInfo.username in {})", json!(users)),
             "message": "this node has been revoked",
@@ -59,12 +128,16 @@ fn ban(roster: &Roster) -> [Value; 2] {
     ]
 }
 
+/// Returns how far into the cluster's pod range that of a member begins.
+fn offset(roster: &Roster, member: &Member) -> u32 {
+    u32::from(member.pod_range.nth(0)).wrapping_sub(roster.pod_cidr.nth(0).into())
+}
+
 /// Up to 256 members to a page, by their pod ranges, so that objects stay small and a member stays on its page.
 fn pages(roster: &Roster) -> BTreeMap<u32, Vec<(&Name, &Member)>> {
     let mut pages = BTreeMap::<_, Vec<_>>::new();
     for (name, member) in &roster.members {
-        let offset = u32::from(member.pod_range.nth(0)).wrapping_sub(roster.pod_cidr.nth(0).into());
-        pages.entry(offset >> 16).or_default().push((name, member));
+        pages.entry(offset(roster, member) >> 16).or_default().push((name, member));
     }
     pages
 }

@@ -1,5 +1,6 @@
 //! What Kubestead keeps in the Kubernetes API, and the writes that would make it so.
 
+mod applied;
 mod builtin;
 pub mod cordon;
 pub mod dns;
@@ -18,10 +19,10 @@ use kubestead_spec::pool::CONFIG_PREFIX;
 use kubestead_spec::roster::Roster;
 use serde_json::{Value, json};
 
-pub use self::builtin::sealed_lock;
+pub use self::applied::{complete_file, sealed_lock};
 use crate::{Api, Change, Desired, Observed, Refusal, pod_security};
 
-/// The ConfigMap with the last applied file, and its key there.
+/// The ConfigMap with the public parts of the last applied file, and its key there.
 pub const APPLIED: (&str, &str) = ("/api/v1/namespaces/kubestead-system/configmaps/applied", "cluster.json");
 const RBAC: &str = "rbac.authorization.k8s.io";
 const MANAGER: &str = "kubestead";
@@ -105,6 +106,8 @@ pub fn covers(found: &Value, wanted: &Value) -> bool {
         (Value::Object(found), Value::Object(wanted)) => wanted.iter().all(|(key, wanted)| match key.as_str() {
             // The items of a list come without these.
             "apiVersion" | "kind" if !found.contains_key(key) => true,
+            // The server leaves an empty list out.
+            "subjects" if !found.contains_key(key) => wanted.as_array().is_some_and(Vec::is_empty),
             "data" => found.get(key) == Some(wanted),
             _ => found.get(key).is_some_and(|found| covers(found, wanted)),
         }),
@@ -180,6 +183,7 @@ pub fn member_writes(roster: &Roster) -> Vec<Write> {
 pub fn writes(desired: &Desired, observed: &Observed, roster: &Roster, api: &Api) -> Result<Vec<Write>, Refusal> {
     let objects = [
         builtin::objects(desired),
+        vec![applied::config_map(desired, observed, api)],
         dns::objects(desired, observed),
         network::objects(desired, observed),
         external_ips::objects(&desired.cluster, api),

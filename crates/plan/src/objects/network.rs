@@ -1,16 +1,15 @@
 //! What the built-in network may read, and its DaemonSet.
 
-use kubestead_pki::PROXY_GROUP;
 use kubestead_spec::cluster::{Plugin, RunAs};
 use kubestead_spec::layout::{self, port};
 use kubestead_spec::node::BuiltImage;
 use serde_json::{Value, json};
 
-use super::builtin::{account, binding};
+use super::builtin::account;
 use super::object;
 use crate::{Desired, Observed};
 
-const ROLE: &str = "kubestead:network";
+pub(super) const ROLE: &str = "kubestead:network";
 /// The name of the DaemonSet, and of its account.
 pub(super) const PODS: &str = "kubestead-network";
 
@@ -67,8 +66,7 @@ pub(super) fn objects(desired: &Desired, observed: &Observed) -> Vec<Value> {
         {"apiGroups": [""], "resources": ["namespaces", "pods"], "verbs": ["list", "watch"]},
         {"apiGroups": ["networking.k8s.io"], "resources": ["networkpolicies"], "verbs": ["list", "watch"]},
     ]});
-    // The agent reads with kube-proxy's certificate, which every control plane signs, whatever its release.
-    let mut objects = vec![object("ClusterRole", None, ROLE, rules), binding(ROLE, ROLE, "Group", PROXY_GROUP)];
+    let mut objects = vec![object("ClusterRole", None, ROLE, rules)];
     // It stays until every agent has taken the network back.
     let running = observed.specs().filter_map(|spec| spec.network).map(|network| network.run_as);
     if running.chain([network.run_as]).any(|run_as| run_as == RunAs::DaemonSet) {

@@ -6,7 +6,7 @@ use kubestead_pki::Secrets;
 use kubestead_protocol::RestoreState;
 use kubestead_spec::cluster::{Cluster, NODE_RANGE_LENGTH, NodeDecl};
 use kubestead_spec::node::{File, NodeSpec};
-use kubestead_spec::roster::Roster;
+use kubestead_spec::roster::{Bar, Roster};
 use kubestead_spec::{Name, layout};
 
 use crate::{Action, Desired, MachineState, Observed, Orders, Plan, Refusal};
@@ -75,6 +75,7 @@ pub(super) fn supported(desired: &Desired, observed: &Observed, nodes: &[NodeDec
     }
     observed.roster.as_ref().map_or(Ok(()), |roster| joined(desired, roster, nodes))?;
     identities(observed)?;
+    revoked_names(&desired.cluster, observed)?;
     orders(desired, observed)
 }
 
@@ -159,6 +160,23 @@ fn identities(observed: &Observed) -> Result<(), Refusal> {
                 format!("{name} shows the identity of {holder}"),
                 "if its disk is a copy, wipe it; if not, someone has broken into it, so revoke it",
             ));
+        }
+    }
+    Ok(())
+}
+
+/// Refuses to give a new node the name of a revoked one whose certificates still last.
+fn revoked_names(cluster: &Cluster, observed: &Observed) -> Result<(), Refusal> {
+    let Some(roster) = &observed.roster else { return Ok(()) };
+    for node in cluster.nodes() {
+        if let Some(former) = roster.barred(&node.name, observed.at).filter(|former| former.bar() == Bar::UntilExpiry) {
+            let cause = format!(
+                "{} has been revoked, and a new node of that name would give its certificates their rights back until {}",
+                node.name, former.until
+            );
+            let cure =
+                "nothing was changed; give the new node another name, with its pool's `ids` or its host's `name`";
+            return Err(Refusal::new(cause, cure).at("spec.pools"));
         }
     }
     Ok(())

@@ -29,7 +29,7 @@ impl<'a> Draft<'a> {
     pub fn wake(&mut self) -> bool {
         let (observed, orders) = (self.observed, &self.desired.orders);
         let step = |(name, machine): (&Name, &Machine)| match &machine.state {
-            _ if orders.forget.contains(name) || orders.replace.contains(name) => None,
+            _ if orders.forget.contains(name) || orders.replace.contains(name) || observed.is_barred(name) => None,
             MachineState::Stopped if !orders.leave_stopped => {
                 Some(Step::new(Action::StartMachine, name, "it is stopped"))
             }

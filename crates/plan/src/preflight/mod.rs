@@ -149,7 +149,7 @@ pub fn examine(desired: &Desired, observed: &Observed, advice: bool, findings: &
     if !desired.cluster.spec.provider.borrows() {
         return claimed(desired, observed, findings);
     }
-    for node in &desired.cluster.nodes() {
+    for node in desired.cluster.nodes().iter().filter(|node| !observed.is_barred(&node.name)) {
         let Some(machine) = observed.machines.get(&node.name) else { continue };
         let Some(survey) = &machine.survey else {
             if let Some(doubt) = machine.doubt().filter(|_| !observed.has_served()) {

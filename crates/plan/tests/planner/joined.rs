@@ -70,7 +70,7 @@ fn a_joined_node_is_left_to_itself_until_it_runs_and_then_rolled_with_its_pool()
 }
 
 #[test]
-fn a_revoked_node_is_not_taken_in_again() {
+fn a_removed_node_is_not_taken_in_again_with_its_old_identity() {
     let mut world = World::running(FIVE);
     let roster = world.observed.roster.as_mut().unwrap();
     roster.revoke(&name("demo-web-2"), world.observed.at, Duration::from_secs(600));

@@ -33,6 +33,7 @@ mod tenants;
 mod tuning;
 mod tuning_rules;
 mod validate;
+mod withheld;
 
 pub use crate::types::Domain;
 pub use access::{Api, KeyFiles, Pki, Registry, ServingFiles};

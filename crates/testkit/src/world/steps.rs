@@ -264,6 +264,10 @@ impl World {
                     self.api.as_ref().unwrap().nodes.contains_key(target),
                     "{target} cannot serve without its objects"
                 );
+                let user = format!("{}{target}", kubestead_pki::PROXY_USER);
+                let objects = self.api.as_ref().unwrap().objects.values();
+                let mut subjects = objects.filter_map(|object| object["subjects"].as_array()).flatten();
+                assert!(subjects.any(|subject| subject["name"] == user), "{target} cannot serve without its roles");
                 assert!(
                     self.members.iter().all(|member| member.name != target || !member.learner),
                     "a learner cannot serve"

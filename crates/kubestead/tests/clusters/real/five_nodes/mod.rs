@@ -60,7 +60,7 @@ fn a_highly_available_cluster() {
         #[long] outages::the_cluster_comes_back_by_itself_after_a_power_cut,
         changes::a_new_node_changes_no_other,
         changes::a_new_build_replaces_the_agents_and_nothing_else,
-        requests::a_revoked_node_can_neither_renew_nor_register,
+        requests::a_revoked_node_loses_its_rights_and_stays_out,
     );
 }
 

@@ -4,11 +4,21 @@ use std::fs;
 
 use base64::prelude::*;
 use kubestead_pki::{Key, SigningRequest};
+use kubestead_spec::node::Leaf;
 use kubestead_testkit::{Cluster, Output, eventually};
 use serde_json::{Value, json};
 
 const CLIENT: &str = "kubernetes.io/kube-apiserver-client-kubelet";
 const SERVING: &str = "kubernetes.io/kubelet-serving";
+
+/// Writes a kubeconfig with one of a node's certificates.
+fn copy_credentials(cluster: &Cluster, node: &str, leaf: Leaf, to: &str) {
+    let read = |path: String| BASE64_STANDARD.encode(cluster.on(node, &format!("cat {path}")).ok());
+    let mut config = cluster.run(&["kubeconfig", "-o", "json"]).json();
+    config["users"][0]["user"] =
+        json!({"client-certificate-data": read(leaf.cert_path()), "client-key-data": read(leaf.key_path())});
+    fs::write(cluster.path(to), config.to_string()).unwrap();
+}
 
 /// A copy of a kubelet's credentials, used from this machine.
 struct Stolen<'a> {
@@ -18,10 +28,7 @@ struct Stolen<'a> {
 
 impl<'a> Stolen<'a> {
     fn from(cluster: &'a Cluster, node: &str) -> Self {
-        let pem = BASE64_STANDARD.encode(cluster.on(node, "cat /var/lib/kubelet/pki/kubelet-client-current.pem").ok());
-        let mut config = cluster.run(&["kubeconfig", "-o", "json"]).json();
-        config["users"][0]["user"] = json!({"client-certificate-data": pem, "client-key-data": pem});
-        fs::write(cluster.path("stolen"), config.to_string()).unwrap();
+        copy_credentials(cluster, node, Leaf::KubeletClient, "stolen");
         Self { cluster, user: format!("system:node:{}", cluster.node(node)) }
     }
 
@@ -110,17 +117,27 @@ pub fn a_worker_gets_no_certificate_but_its_own(cluster: &Cluster) {
     assert!(config.contains("template-") && !config.contains("PRIVATE KEY"));
 }
 
-pub fn a_revoked_node_can_neither_renew_nor_register(cluster: &mut Cluster) {
+pub fn a_revoked_node_loses_its_rights_and_stays_out(cluster: &mut Cluster) {
     let (node, stolen) = (cluster.node("gpu-1"), Stolen::from(cluster, "gpu-1"));
     cluster.run(&["revoke", "--yes", &cluster.node("cp-1")]).fails(2, &["only workers"]);
     cluster.kubectl(&format!("--kubeconfig=stolen annotate node {node} kubestead.dev/managed-")).ok();
+    copy_credentials(cluster, "gpu-1", Leaf::KubeProxy, "proxy");
+    copy_credentials(cluster, "gpu-1", Leaf::CoreDns, "dns");
+    let reads = ["--kubeconfig=proxy get pods -A", "--kubeconfig=proxy get nodes", "--kubeconfig=dns get services -A"];
+    for words in reads {
+        cluster.kubectl(words).ok();
+    }
+    let pinned = json!({"spec": {"nodeName": node}}).to_string();
+    cluster.kubectl(&format!("run left-behind --image=absent.test/image --overrides={pinned}")).ok();
     let said = cluster.run(&["revoke", "--yes", &node]).ok();
+    cluster.kubectl("get pod left-behind").fails(1, &["NotFound"]);
+    for words in reads {
+        cluster.kubectl(words).fails(1, &["Forbidden"]);
+    }
     let until: jiff::Timestamp = cluster.status()["revoked"][0]["until"].as_str().unwrap().parse().unwrap();
     assert!(said.contains(&format!("until {until}")) && said.contains("rotating the CA"), "{said}");
-    assert!(until >= cluster.leaf("gpu-1", kubestead_spec::node::Leaf::KubeletClient).not_after);
+    assert!(until >= cluster.leaf("gpu-1", Leaf::KubeletClient).not_after);
 
-    stolen.ask("after", CLIENT, (&stolen.user, "system:nodes"), &[], "client auth");
-    stolen.assert_denied("after", "does not belong to the cluster");
     // An API server takes a moment to load a policy.
     let register = |dry| {
         let object = json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": node}}).to_string();
@@ -130,13 +147,26 @@ pub fn a_revoked_node_can_neither_renew_nor_register(cluster: &mut Cluster) {
         Some(register("--dry-run=server")).filter(|said| said.code != Some(0)).ok_or("it may register".into())
     });
     register("--dry-run=none").fails(1, &["this node has been revoked"]);
+    let pem = SigningRequest::make(&Key::generate().unwrap(), &stolen.user, "system:nodes", &[]).unwrap();
+    let spec = json!({"signerName": CLIENT, "request": BASE64_STANDARD.encode(pem), "usages": ["digital signature", "client auth"]});
+    stolen
+        .create(json!({"apiVersion": "certificates.k8s.io/v1", "kind": "CertificateSigningRequest", "metadata": {"name": "after"}, "spec": spec}))
+        .fails(1, &["this node has been revoked"]);
     cluster.on("gpu-1", "rm -r /var/lib/kubelet/pki; systemctl restart kubestead-agent").ok();
     cluster.await_on("gpu-1", "journalctl -u kubestead-agent | grep 'may have been revoked'");
     cluster.kubectl(&format!("get node {node}")).fails(1, &["NotFound"]);
 
+    let identity = || cluster.await_on("gpu-1", "cat /var/lib/kubestead/identity.json");
+    let old = identity();
+    let renew = "systemctl stop kubestead-agent; cd /var/lib/kubestead; rm identity.json copy.json; systemctl start kubestead-agent";
+    cluster.on("gpu-1", renew).ok();
+    assert!(identity() != old, "the host must show a new identity");
     cluster.run(&["apply", "--yes"]).fails(1, &["has been revoked", "take it out of the file"]);
+    cluster.kubectl(&format!("get node {node}")).fails(1, &["NotFound"]);
     cluster.edit(json!({"pools": [{"name": "w", "count": 2}]}));
-    assert_eq!(cluster.apply(), ["delete-machine gpu-1", "publish-objects cluster"]);
+    let mut steps = cluster.apply();
+    assert_eq!(steps.extract_if(.., |step| step.starts_with("update-roster")).count(), super::NODES.len());
+    assert_eq!(steps, ["delete-machine gpu-1", "publish-objects cluster"]);
     cluster.kubectl("-n kubestead-system get configmap pool-gpu").fails(1, &["NotFound"]);
     assert_eq!(cluster.status()["healthy"], true);
 }

@@ -1,0 +1,55 @@
+//! The ConfigMap with the last applied file and its lock. The role `view` reads it, so it holds nothing private.
+
+use kubestead_pki::Secrets;
+use kubestead_spec::applied::COMPLETE;
+use kubestead_spec::layout::NAMESPACE;
+use kubestead_spec::lock::Lock;
+use kubestead_spec::node::Component;
+use serde_json::{Value, json};
+
+use super::{APPLIED, object};
+use crate::{Api, Desired, Observed};
+
+const LOCK: &str = "cluster.lock";
+const SEAL: &str = "cluster.lock.seal";
+
+/// The lock in the cluster's record, for a driver on a node. Whoever may only edit ConfigMaps must not choose its binaries.
+pub fn sealed_lock(applied: &Value, secrets: &Secrets) -> Option<Lock> {
+    let text = applied["data"][LOCK].as_str().filter(|text| applied["data"][SEAL] == secrets.seal(text))?;
+    Lock::parse("", text.as_bytes()).ok()
+}
+
+/// Returns the published file, unless parts of it are withheld.
+pub fn complete_file(api: &Api) -> Option<Value> {
+    let data = &api.objects.get(APPLIED.0)?["data"];
+    serde_json::from_str(data[APPLIED.1].as_str().filter(|_| data[COMPLETE] != "false")?).ok()
+}
+
+/// Whether an older release has published the file, and its agents still run. They take the file for backups from the
+/// ConfigMap and keep no other record, so it stays whole until they have been replaced.
+fn serves_older_agents(desired: &Desired, observed: &Observed, api: &Api) -> bool {
+    let is_older_form = api.objects.get(APPLIED.0).is_some_and(|found| found["data"][COMPLETE].is_null());
+    let runs_other_agent = |name| {
+        let running = observed.spec(name).and_then(|spec| spec.binary(Component::Agent.binary()));
+        running.zip(desired.agents.get(&observed.arch(name))).is_some_and(|(running, ours)| running.file != ours.file)
+    };
+    is_older_form && observed.planes(&desired.cluster).iter().any(runs_other_agent)
+}
+
+pub(super) fn config_map(desired: &Desired, observed: &Observed, api: &Api) -> Value {
+    let cluster = &desired.cluster;
+    // Zones enter and leave the lock at the end of a plan, and the other two say only how a folder stands.
+    let lock = Lock { zones: Vec::new(), founded: None, revision: None, ..desired.lock.clone() }.to_yaml();
+    let public = cluster.without_private_parts();
+    let mut data = json!({LOCK: lock});
+    if public != *cluster && serves_older_agents(desired, observed, api) {
+        data[APPLIED.1] = json!(cluster).to_string().into();
+    } else {
+        data[APPLIED.1] = json!(public).to_string().into();
+        data[COMPLETE] = (public == *cluster).to_string().into();
+    }
+    if let Some(secrets) = desired.secrets.as_ref().filter(|_| cluster.spec.operator.enabled || cluster.is_pulled()) {
+        data[SEAL] = secrets.seal(&lock).into();
+    }
+    object("ConfigMap", Some(NAMESPACE), "applied", json!({"data": data}))
+}
