@@ -80,8 +80,8 @@ impl Engine {
             }
         }
         let kubernetes = releases.iter().map(|release| release.kubernetes).collect();
-        let file = tokio::task::block_in_place(|| bundle::write(to, releases, &self.cache.store()))?;
-        kubestead_sys::files::hand_over(to)?;
+        let write = || bundle::write(to, releases, &self.cache.store());
+        let file = tokio::task::block_in_place(|| kubestead_sys::caller::owning(to, write))?;
         Ok(Bundled { file, kubernetes, arches, images })
     }
 }

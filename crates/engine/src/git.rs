@@ -1,4 +1,5 @@
-//! Where a folder stands in git's history. That shows a folder to be current whose lock is never committed.
+//! What git says of a folder: which files it would commit, and where the folder stands in its history. The latter shows a
+//! folder to be current whose lock is never committed.
 
 use std::path::{Path, PathBuf};
 
@@ -11,6 +12,18 @@ async fn git(file: &Path, arguments: &[&str]) -> Option<String> {
     // Otherwise a run under sudo would leave the index to root.
     let mut command = process::command("git", ["--no-optional-locks", "-C"]);
     process::finish(command.arg(folder).args(arguments), &[], process::QUICK).await.ok()
+}
+
+/// Whether a file lies in a work tree and is tracked or not ignored. The answer is no where git is absent or cannot say.
+pub(crate) fn would_commit(file: &Path) -> bool {
+    const NOT_IGNORED: i32 = 1;
+    let Ok(file) = file.canonicalize() else { return false };
+    let Some((folder, name)) = file.parent().zip(file.file_name()) else { return false };
+    let mut command = process::command("git", ["--no-optional-locks", "-C"]).into_std();
+    command.arg(folder).args(["check-ignore", "--quiet", "--"]).arg(Path::new(".").join(name));
+    // A hook has these set for its own repository, and the file may be in another.
+    command.env_remove("GIT_DIR").env_remove("GIT_WORK_TREE").env_remove("GIT_INDEX_FILE");
+    command.output().is_ok_and(|output| output.status.code() == Some(NOT_IGNORED))
 }
 
 /// The cluster file's path in its repository.

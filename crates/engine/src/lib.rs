@@ -30,6 +30,7 @@ mod observe;
 mod on_node;
 pub mod operator;
 mod orders;
+mod plain_keys;
 mod pull;
 mod quorum;
 mod record;

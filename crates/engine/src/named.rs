@@ -14,11 +14,16 @@ use kubestead_spec::node::{Authority, Binary};
 use kubestead_spec::{Secret, yaml};
 use kubestead_sys::{files, store};
 
-use crate::Workspace;
 use crate::mandate::Mandate;
 use crate::secrets_file::keyring;
+use crate::{Workspace, plain_keys};
 
-const MAX_BYTES: usize = 1 << 20;
+pub(crate) const MAX_BYTES: usize = 1 << 20;
+
+/// Parses a text that sops has encrypted. Returns None for any other.
+pub(crate) fn sops_document(text: &str) -> Option<yaml::Node> {
+    text.contains("ENC[AES256_GCM,").then(|| yaml::parse(text).ok()).flatten()
+}
 
 /// A file that `sops encrypt` has wrapped opens with the same age key as the secrets.
 pub(crate) fn text(path: &Path) -> Result<Secret> {
@@ -26,7 +31,7 @@ pub(crate) fn text(path: &Path) -> Result<Secret> {
     ensure!(bytes.len() <= MAX_BYTES, "it is larger than 1 MiB");
     let text = yaml::decode(&bytes).ok().context("it is not text")?;
     ensure!(!text.trim().is_empty(), "it is empty");
-    let Some(root) = text.contains("ENC[AES256_GCM,").then(|| yaml::parse(&text).ok()).flatten() else {
+    let Some(root) = sops_document(&text) else {
         return Ok(Secret::new(text));
     };
     let content = sops::decrypt(&root, &keyring()?)?;
@@ -150,6 +155,7 @@ pub(crate) fn read(workspace: &Workspace, desired: &mut Desired) {
     if let Some(mandate) = &workspace.mandate {
         return desired.agents.extend(mandate.agents.clone());
     }
+    desired.faults.extend(plain_keys::refusals(workspace, desired));
     for arch in cluster.spec.artifacts.agents.keys().filter(|arch| **arch != Arch::OURS) {
         match foreign_agent(&workspace.agent_file(*arch), *arch) {
             Ok(agent) => drop(desired.agents.insert(*arch, agent)),

@@ -1,7 +1,7 @@
 //! `secrets.sops.yaml`, and the age keys that open it.
 
 use std::io::IsTerminal;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use jiff::Timestamp;
@@ -11,18 +11,11 @@ use kubestead_plan::Desired;
 use kubestead_spec::cluster::Provider;
 use kubestead_spec::node::Authority;
 use kubestead_spec::{BadInput, yaml};
-use kubestead_sys::files;
+use kubestead_sys::{caller, files};
 use serde_json::Value;
 
 use crate::workspace::read_optional;
 use crate::{Event, Ui, Workspace, named};
-
-/// The home folder of whoever ran sudo.
-pub(crate) fn callers_home() -> Option<PathBuf> {
-    let user = std::env::var("SUDO_UID").ok().filter(|_| rustix::process::geteuid().is_root())?;
-    let entry = std::process::Command::new("getent").args(["passwd", &user]).output().ok()?.stdout;
-    Some(PathBuf::from(String::from_utf8(entry).ok()?.split(':').nth(5)?)).filter(|home| home.is_dir())
-}
 
 /// Where sops itself looks for age keys. Under sudo that is the caller's place, unless only root has keys,
 /// so that the next command needs no sudo to open the secrets.
@@ -32,7 +25,7 @@ pub(crate) fn age_key_path() -> Result<PathBuf> {
         return Ok(named);
     }
     let own = kubestead_sys::xdg("XDG_CONFIG_HOME", ".config")?.join(KEYS);
-    let callers = callers_home().map(|home| home.join(".config").join(KEYS));
+    let callers = caller::sudo_home().map(|home| home.join(".config").join(KEYS));
     Ok(callers.filter(|_| !own.exists() && kubestead_sys::path_variable("XDG_CONFIG_HOME").is_none()).unwrap_or(own))
 }
 
@@ -100,8 +93,7 @@ impl Workspace {
         let (path, now, old) = (self.secrets_path(), Timestamp::now(), self.open_secrets()?);
         let Value::Object(mut content) = secrets.to_value() else { bail!("secrets are a map") };
         let Some(old) = old else {
-            files::create(&path, sops::encrypt(&content, recipients, now)?, files::PUBLIC)?;
-            return files::hand_over(&path);
+            return caller::create(&path, sops::encrypt(&content, recipients, now)?, files::PUBLIC);
         };
         ensure!(
             secrets.knows(&old.secrets.revision()),
@@ -122,7 +114,7 @@ impl Workspace {
         })?;
         // A link stays a link.
         let path = path.canonicalize()?;
-        files::write(&path, text, files::PUBLIC).and_then(|()| files::hand_over(&path))
+        caller::write(&path, text, files::PUBLIC)
     }
 
     /// Refuses to go on where an age key would have to be made that nobody may ever see again. With no terminal, this is
@@ -152,10 +144,8 @@ impl Workspace {
         self.require_lasting_age_key()?;
         let key_path = age_key_path()?;
         if keyring()?.recipient().is_none() && !key_path.exists() {
-            let new: Vec<&Path> =
-                key_path.ancestors().take_while(|path| !path.as_os_str().is_empty() && !path.exists()).collect();
             // If another run has just made one, that one serves.
-            match files::create(&key_path, Keyring::generate().expose(), files::PRIVATE) {
+            match caller::create(&key_path, Keyring::generate().expose(), files::PRIVATE) {
                 Ok(()) => ui.event(Event::Notice(&format!(
                     "Made a new age key in {}. Back it up: without it, secrets.sops.yaml cannot be opened.",
                     key_path.display()
@@ -163,7 +153,6 @@ impl Workspace {
                 Err(error) if !key_path.exists() => return Err(error),
                 Err(_) => {}
             }
-            new.into_iter().rev().try_for_each(files::hand_over)?;
         }
         let keyless = || {
             format!(

@@ -10,7 +10,7 @@ use kubestead_providers::artifacts::Cache;
 use kubestead_spec::lock::{Artifact, Lock, Release};
 use kubestead_spec::survey::numbers;
 use kubestead_spec::{BadInput, ClusterId};
-use kubestead_sys::files;
+use kubestead_sys::{caller, files};
 
 use crate::secrets_file::keyring;
 
@@ -66,7 +66,7 @@ pub fn recover_files(backup: &Path, cluster_file: &Path) -> Result<()> {
         ..Lock::default()
     };
     if !lock_file.exists() {
-        files::create(&lock_file, lock.to_yaml(), files::PUBLIC).and_then(|()| files::hand_over(&lock_file))?;
+        caller::create(&lock_file, lock.to_yaml(), files::PUBLIC)?;
     }
-    files::create(cluster_file, cluster, files::PUBLIC).and_then(|()| files::hand_over(cluster_file))
+    caller::create(cluster_file, cluster, files::PUBLIC)
 }

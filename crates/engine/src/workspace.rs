@@ -10,7 +10,7 @@ use kubestead_spec::cluster::{self, Artifacts, Loaded};
 use kubestead_spec::layout;
 use kubestead_spec::lock::{Arch, Lock};
 use kubestead_spec::{BadInput, yaml};
-use kubestead_sys::files;
+use kubestead_sys::{caller, files};
 
 use crate::mandate::Mandate;
 use crate::named;
@@ -106,7 +106,6 @@ impl Workspace {
     }
 
     pub(crate) fn write_lock(&self, lock: &Lock) -> Result<()> {
-        files::write(&self.lock_path(), lock.to_yaml(), files::PUBLIC)?;
-        files::hand_over(&self.lock_path())
+        caller::write(&self.lock_path(), lock.to_yaml(), files::PUBLIC)
     }
 }

@@ -2,7 +2,7 @@
 #![allow(clippy::unwrap_used)]
 
 use std::fs;
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 
 use kubestead_testkit::{Cluster, run};
@@ -28,17 +28,6 @@ fn init_writes_a_valid_file_and_never_replaces_one() {
     assert_eq!(file["spec"]["controlPlane"], json!({"count": 1, "runWorkloads": true}));
     assert_eq!(file["spec"]["network"]["podCIDR"], "10.244.0.0/16");
     assert_eq!(user.run(&["schema"]).json()["title"], "Cluster");
-}
-
-#[test]
-fn a_file_that_root_writes_belongs_to_the_owner_of_its_folder() {
-    let user = user();
-    fs::create_dir(user.path("theirs")).unwrap();
-    // Only root can give a folder away. Anyone else stays the owner of both.
-    let _ = std::os::unix::fs::chown(user.path("theirs"), Some(4321), None);
-    user.run(&["init", "-f", "theirs/cluster.yaml"]).ok();
-    let owner = |name| user.path(name).metadata().unwrap().uid();
-    assert_eq!(owner("theirs/cluster.yaml"), owner("theirs"));
 }
 
 #[test]

@@ -303,16 +303,6 @@ fn remove_entry(
     Ok(())
 }
 
-/// Under sudo, a file in the user's folder should still be the user's.
-pub fn hand_over(path: &Path) -> Result<()> {
-    let folder = std::path::absolute(path)?.parent().map(Path::metadata).transpose()?;
-    if let Some(folder) = folder.filter(|_| rustix::process::geteuid().is_root()) {
-        // Some file systems have no owners to change.
-        let _ = std::os::unix::fs::lchown(path, Some(folder.uid()), Some(folder.gid()));
-    }
-    Ok(())
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -54,13 +54,16 @@ pub(super) struct Target {
 }
 
 pub(super) fn document(cluster: &Name, target: Target, user: Value) -> Value {
+    document_named(&entry_name(cluster), target, user)
+}
+
+pub(super) fn document_named(name: &str, target: Target, user: Value) -> Value {
     let settings = [
         ("server", Some(target.url)),
         ("certificate-authority-data", target.trust.map(|pem| BASE64_STANDARD.encode(pem))),
         ("tls-server-name", target.by_alias.then(|| SERVER_NAME.into())),
     ];
-    let (name, settings) =
-        (entry_name(cluster), Value::from_iter(settings.into_iter().filter_map(|(key, value)| Some((key, value?)))));
+    let settings = Value::from_iter(settings.into_iter().filter_map(|(key, value)| Some((key, value?))));
     json!({
         "apiVersion": "v1",
         "kind": "Config",

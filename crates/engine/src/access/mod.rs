@@ -161,7 +161,7 @@ impl Engine {
 
     /// Adds this cluster to the user's kubeconfig, with no key in it. Returns that file and the context's name.
     pub async fn merge_kubeconfig(&self) -> Result<(PathBuf, String)> {
-        let (mut target, name, path) = (self.target().await?, &self.secrets()?.cluster_name, merge::users_file()?);
+        let (mut target, path) = (self.target().await?, merge::users_file()?);
         let mut servers = Vec::new();
         if self.cluster().spec.api.address.is_none() && self.api_balancer().await?.is_none() {
             let live = self.live_server().await?;
@@ -174,11 +174,12 @@ impl Engine {
                 target.by_alias |= by_alias;
             }
         }
-        merge::add(
-            &path,
-            &kubeconfig::document(name, target, kubeconfig::plugin(&self.workspace.path, &path, &servers)?),
-        )?;
-        Ok((path, kubeconfig::entry_name(name)))
+        let owner = merge::Owner { secrets: self.secrets()?, cluster_file: &self.workspace.path };
+        let name = owner.name_in(&path)?;
+        let user = kubeconfig::plugin(&self.workspace.path, &path, &servers)?;
+        let mut document = kubeconfig::document_named(&name, target, user);
+        owner.mark(&mut document);
+        merge::add(&path, &document).map(|()| (path, name))
     }
 
     /// An administrator's kubeconfig in memory, on our own way to a server.
@@ -220,7 +221,9 @@ pub async fn credential(file: &Path, kubeconfig: Option<&Path>, servers: &[Strin
         Some(host) => host.secrets,
         None => workspace.secrets()?.context("secrets.sops.yaml does not exist\nhelp: get it back from git")?,
     };
-    let (entry, api, mut notice) = (kubeconfig::entry_name(&secrets.cluster_name), Servers::new(Duration::ZERO), None);
+    let (api, mut notice) = (Servers::new(Duration::ZERO), None);
+    let owner = merge::Owner { secrets: &secrets, cluster_file: file };
+    let entry = kubeconfig.and_then(|path| owner.name_in(path).ok()).unwrap_or_default();
     let named = kubeconfig.and_then(|path| Some((path, merge::server(path, &entry)?)));
     let direct = |host: &str| std::future::ready(Ok(ApiRoute::Direct(host.into())));
     // A server that the user has put there is theirs to keep.

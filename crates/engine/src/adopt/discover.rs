@@ -9,7 +9,7 @@ use kubestead_plan::adoption;
 use kubestead_providers::artifacts::Cache;
 use kubestead_spec::cluster::{Source, Ssh};
 use kubestead_spec::{BadInput, Name, Version, yaml};
-use kubestead_sys::files;
+use kubestead_sys::{caller, files};
 use serde_json::{Value, json};
 
 use super::document;
@@ -66,7 +66,7 @@ impl Engine {
             ))),
         }
         document::load(path, &file)?;
-        files::create(path, format!("# Written by `kubestead adopt`.\n{}", yaml::to_string(&file)), files::PUBLIC)?;
-        files::hand_over(path).map(|()| file)
+        caller::create(path, format!("# Written by `kubestead adopt`.\n{}", yaml::to_string(&file)), files::PUBLIC)?;
+        Ok(file)
     }
 }

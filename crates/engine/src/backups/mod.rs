@@ -14,7 +14,7 @@ use kubestead_protocol::{BackupCall, Made, Request, Response};
 use kubestead_spec::Name;
 use kubestead_spec::backup::{BackupFile, MANUAL};
 use kubestead_spec::node::Component;
-use kubestead_sys::files;
+use kubestead_sys::{caller, files};
 
 pub use self::find::Listed;
 pub(crate) use self::shelf::{CannotWrite, Shelf};
@@ -60,8 +60,7 @@ impl Engine {
                     .block_on(self.download(&node, &made.file, file))
                     .map_err(std::io::Error::other)
             };
-            tokio::task::block_in_place(|| files::write_with(to, files::PRIVATE, download))?;
-            files::hand_over(to)?;
+            tokio::task::block_in_place(|| caller::write_with(to, files::PRIVATE, download))?;
         }
         Ok((node, made))
     }

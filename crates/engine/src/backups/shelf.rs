@@ -5,10 +5,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use kubestead_spec::backup::BackupFile;
 use kubestead_spec::{ClusterId, Name};
-use kubestead_sys::files;
+use kubestead_sys::{caller, files};
 use tempfile::NamedTempFile;
-
-use crate::secrets_file::callers_home;
 
 #[derive(Debug, thiserror::Error)]
 #[error("cannot write the backup on this machine")]
@@ -20,7 +18,7 @@ pub(crate) struct Shelf(PathBuf);
 /// Under sudo this is in the caller's home, so that the next command finds the backups with or without sudo.
 fn root() -> Result<PathBuf> {
     const IN_HOME: &str = ".local/state";
-    let state = match callers_home().filter(|_| kubestead_sys::path_variable("XDG_STATE_HOME").is_none()) {
+    let state = match caller::sudo_home().filter(|_| kubestead_sys::path_variable("XDG_STATE_HOME").is_none()) {
         Some(home) => home.join(IN_HOME),
         None => kubestead_sys::xdg("XDG_STATE_HOME", IN_HOME)?,
     };
@@ -63,7 +61,7 @@ impl Shelf {
         let missing: Vec<&Path> = self.0.ancestors().take_while(|path| !path.exists()).collect();
         for folder in missing.into_iter().rev() {
             files::make_private_folder(folder).with_context(|| format!("cannot make {}", folder.display()))?;
-            files::hand_over(folder)?;
+            caller::hand_over(folder);
         }
         // A run that was killed may have left half a file.
         for name in files::list(&self.0)?.iter().filter(|name| name.starts_with(files::TEMPORARY)) {
@@ -78,7 +76,7 @@ impl Shelf {
         copy.as_file().sync_all()?;
         copy.persist(&path)?;
         files::sync_parent(&path)?;
-        files::hand_over(&path)?;
+        caller::hand_over(&path);
         Ok(path)
     }
 }

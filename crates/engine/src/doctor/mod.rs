@@ -1,5 +1,6 @@
 //! Finding what is wrong. It changes nothing on any node.
 
+mod allowed;
 mod scrub;
 mod support;
 
@@ -88,8 +89,8 @@ impl Engine {
         findings
     }
 
-    /// Returns what it found, and writes a support bundle whatever that is.
-    pub async fn doctor(&self, bundle: &Path) -> Result<Vec<Finding>> {
+    /// Returns what it found, and writes a support bundle if it is given a path for one.
+    pub async fn doctor(&self, bundle: Option<&Path>) -> Result<Vec<Finding>> {
         let (findings, observed) = match self.observe().await {
             Ok(mut observed) => {
                 observed.closed =
@@ -103,6 +104,9 @@ impl Engine {
             }
         };
         let findings = findings.into_list();
-        self.write_support_bundle(bundle, &findings, &observed).await.map(|()| findings)
+        if let Some(bundle) = bundle {
+            self.write_support_bundle(bundle, &findings, &observed).await?;
+        }
+        Ok(findings)
     }
 }

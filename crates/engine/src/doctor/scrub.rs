@@ -1,11 +1,16 @@
-//! Keeping secrets out of a support bundle, also those that a component has logged.
+//! Keeping secrets out of the free text of a support bundle, such as logs and messages, which no list can describe.
 
 use base64::prelude::*;
 use kubestead_plan::Desired;
 use kubestead_providers::clouds;
 use serde_json::Value;
 
-const GONE: &str = "<removed>";
+use super::allowed::REMOVED;
+
+/// A shorter text among the settings that were removed would blot out ordinary words.
+const MIN_SETTING: usize = 8;
+/// Older agents put the output of a command after these words, and a journal keeps them.
+const OLDER_FAILURE: &str = "of `prepare` failed: ";
 
 pub(super) struct Scrubber {
     /// The longest first.
@@ -18,9 +23,28 @@ fn cloud_secrets(text: &str) -> Vec<String> {
     variables.filter(|(name, _)| name.contains("TOKEN") || name.contains("KEY")).map(|(_, value)| value).collect()
 }
 
+fn texts_in(value: &Value) -> Vec<&str> {
+    match value {
+        Value::Object(block) => block.values().flat_map(texts_in).collect(),
+        Value::Array(items) => items.iter().flat_map(texts_in).collect(),
+        Value::String(text) => vec![text],
+        _ => Vec::new(),
+    }
+}
+
+fn without_output_of_prepare(line: &str) -> String {
+    match line.split_once(OLDER_FAILURE) {
+        Some((start, _)) => format!("{start}{OLDER_FAILURE}{REMOVED}{}", if line.ends_with('\n') { "\n" } else { "" }),
+        None => line.into(),
+    }
+}
+
 impl Scrubber {
-    pub fn new(desired: &Desired) -> Self {
-        let mut texts: Vec<&str> = Vec::new();
+    /// `kept` is what stays of the cluster file, and `removed` are the settings that may not stay.
+    pub fn new(desired: &Desired, kept: &Value, removed: &[Value]) -> Self {
+        let public = texts_in(kept);
+        let mut texts: Vec<&str> = removed.iter().flat_map(texts_in).flat_map(str::lines).map(str::trim).collect();
+        texts.retain(|text| text.len() >= MIN_SETTING && !public.contains(text));
         if let Some(secrets) = &desired.secrets {
             let pairs = secrets.authorities.values().flatten().map(|pair| &pair.key);
             let keys = pairs.chain(&secrets.service_account_keys).chain(&secrets.signing_keys);
@@ -51,39 +75,28 @@ impl Scrubber {
         Self { known }
     }
 
-    /// Drops what may hold a secret that we do not know of: commands, files, and the hashes of passwords.
-    pub fn json(value: &mut Value) {
+    pub fn json(&self, value: &mut Value) {
         match value {
-            Value::Array(items) => items.iter_mut().for_each(Self::json),
-            Value::Object(map) => {
-                for (key, value) in map {
-                    let telling = ["password", "secret", "token"].iter().any(|word| key.to_lowercase().ends_with(word));
-                    match value {
-                        Value::Array(commands) if key == "prepare" => commands.fill(GONE.into()),
-                        Value::Object(entries) if key == "files" || key == "annotations" => {
-                            entries.values_mut().for_each(|value| *value = GONE.into())
-                        }
-                        Value::String(_) if telling => *value = GONE.into(),
-                        _ => Self::json(value),
-                    }
-                }
-            }
+            Value::Array(items) => items.iter_mut().for_each(|item| self.json(item)),
+            Value::Object(block) => block.values_mut().for_each(|field| self.json(field)),
+            Value::String(text) => *text = self.text(text),
             _ => {}
         }
     }
 
     pub fn text(&self, text: &str) -> String {
-        let mut text = self.known.iter().fold(text.to_owned(), |text, secret| text.replace(secret, GONE));
+        let text: String = text.split_inclusive('\n').map(without_output_of_prepare).collect();
+        let mut text = self.known.iter().fold(text, |text, secret| text.replace(secret, REMOVED));
         const END: &str = "PRIVATE KEY-----";
         while let Some(start) = text.find(END).map(|at| text[..at].rfind("-----").unwrap_or(at)) {
             let end = text[start..].match_indices(END).nth(1).map_or(text.len(), |(at, _)| start + at + END.len());
-            text.replace_range(start..end, GONE);
+            text.replace_range(start..end, REMOVED);
         }
         // Tokens of service accounts.
         let is_token = |word: &str| word.contains(".eyJ");
         let part = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
         let word = |piece: &str| {
-            if is_token(piece) { format!("{GONE}{}", piece.trim_start_matches(part)) } else { piece.into() }
+            if is_token(piece) { format!("{REMOVED}{}", piece.trim_start_matches(part)) } else { piece.into() }
         };
         text.split_inclusive(|c| !part(c)).map(word).collect()
     }
@@ -102,12 +115,12 @@ mod tests {
     }
 
     #[test]
-    fn keys_tokens_passwords_and_commands_go() {
+    fn keys_tokens_passwords_and_the_output_of_commands_go() {
         let scrubber = Scrubber { known: vec!["hunter2".into()] };
         let log = "a hunter2 b \"eyJh.eyJz.c2ln\" -----BEGIN EC PRIVATE KEY-----\nMHc\n-----END EC PRIVATE KEY----- c";
         assert_eq!(scrubber.text(log), "a <removed> b \"<removed>\" <removed> c");
-        let mut value = json!({"pools": [{"prepare": ["login x"], "flags": {"client-secret": "x", "v": "2"}}]});
-        Scrubber::json(&mut value);
-        assert_eq!(value, json!({"pools": [{"prepare": [GONE], "flags": {"client-secret": GONE, "v": "2"}}]}));
+        let mut value = json!({"waiting": ["command 2 of `prepare` failed: exit status: 3: a token\nhunter2"]});
+        scrubber.json(&mut value);
+        assert_eq!(value, json!({"waiting": ["command 2 of `prepare` failed: <removed>\n<removed>"]}));
     }
 }

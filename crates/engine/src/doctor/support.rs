@@ -10,10 +10,12 @@ use kubestead_plan::preflight::Finding;
 use kubestead_plan::{Machine, MachineState, Observed};
 use kubestead_spec::Name;
 use kubestead_spec::node::Component;
-use kubestead_sys::files;
+use kubestead_sys::{caller, files};
 use serde_json::{Value, json};
 
+use super::allowed;
 use super::scrub::Scrubber;
+use crate::secrets_file::keyring;
 use crate::{Engine, PARALLEL};
 
 const LOG_LINES: u32 = 400;
@@ -32,18 +34,35 @@ const COMMANDS: [&str; 10] = [
 ];
 const MARK: &str = "\nkubestead-section ";
 
-type Entries = Vec<(String, String)>;
+/// The content of one file of the bundle, before it is scrubbed.
+enum Content {
+    Json(Value),
+    Text(String),
+}
 
-fn pretty(mut value: Value) -> String {
-    Scrubber::json(&mut value);
-    format!("{value:#}\n")
+type Entries = Vec<(String, Content)>;
+
+impl Content {
+    fn scrubbed(self, scrubber: &Scrubber) -> String {
+        match self {
+            Self::Text(text) => scrubber.text(&text),
+            Self::Json(mut value) => {
+                scrubber.json(&mut value);
+                format!("{value:#}\n")
+            }
+        }
+    }
 }
 
 impl Engine {
     async fn node_entries(&self, name: &Name, machine: &Machine) -> Entries {
         let mut entries: Entries = Vec::new();
-        entries.extend(machine.survey.as_deref().map(|survey| ("survey.json".into(), pretty(json!(survey)))));
-        entries.extend(machine.report().map(|report| ("report.json".into(), pretty(json!(report)))));
+        entries.extend(machine.survey.as_deref().map(|survey| ("survey.json".into(), Content::Json(json!(survey)))));
+        if let Some(report) = machine.report() {
+            let mut report = json!(report);
+            allowed::REPORT.apply(&mut report, &mut Vec::new());
+            entries.push(("report.json".into(), Content::Json(report)));
+        }
         if matches!(machine.state, MachineState::Reporting(_) | MachineState::AgentDown(_)) {
             let section = |file: &str| format!("printf '{}{file}\\n'\n", MARK.replace('\n', "\\n"));
             let commands: String =
@@ -69,7 +88,7 @@ impl Engine {
             entries.extend(
                 sections
                     .filter(|(file, text)| !file.contains('/') && !text.is_empty())
-                    .map(|(file, text)| (file.into(), text.into())),
+                    .map(|(file, text)| (file.into(), Content::Text(text.into()))),
             );
         }
         entries.into_iter().map(|(file, text)| (format!("nodes/{name}/{file}"), text)).collect()
@@ -81,7 +100,7 @@ impl Engine {
         let (pods, events) =
             tokio::try_join!(client.list("/api/v1/pods"), client.list("/api/v1/events?fieldSelector=type%3DWarning"))?;
         let pod = |pod: &Value| json!({"namespace": pod["metadata"]["namespace"], "name": pod["metadata"]["name"], "node": pod["spec"]["nodeName"], "phase": pod["status"]["phase"]});
-        let event = |event: &Value| json!({"at": event["lastTimestamp"], "object": event["involvedObject"], "reason": event["reason"], "message": event["message"]});
+        let event = |event: &Value| json!({"at": event["lastTimestamp"], "object": event["involvedObject"], "reason": event["reason"], "message": allowed::event_message(event)});
         let nodes = observed
             .api
             .iter()
@@ -92,7 +111,15 @@ impl Engine {
             ("pods", pods.iter().map(pod).collect()),
             ("warnings", events.iter().map(event).collect()),
         ];
-        Ok(lists.map(|(name, list)| (format!("api/{name}.json"), pretty(list))).into())
+        Ok(lists.map(|(name, list)| (format!("api/{name}.json"), Content::Json(list))).into())
+    }
+
+    /// Returns the charts' values from the files that can be read. The operator's log may quote them.
+    fn values_from_files(&self) -> Vec<Value> {
+        let spec = &self.cluster().spec;
+        let charts = spec.addons.iter().filter_map(|addon| addon.helm.as_ref()).chain(&spec.network.helm);
+        let read = |file: &String| kubestead_addons::files::values(&self.workspace.resolve(file), &keyring).ok();
+        charts.flat_map(|chart| &chart.values_files).filter_map(read).map(|(values, _)| values.into()).collect()
     }
 
     pub(super) async fn write_support_bundle(
@@ -101,17 +128,24 @@ impl Engine {
         findings: &[Finding],
         observed: &Observed,
     ) -> Result<()> {
+        let (mut file, mut removed) = (json!(self.cluster()), Vec::new());
+        allowed::CLUSTER_FILE.apply(&mut file, &mut removed);
+        removed.extend(self.values_from_files());
+        let scrubber = Scrubber::new(&self.desired, &file, &removed);
         let mut entries: Entries = vec![
-            ("findings.json".into(), pretty(json!({"kubestead": env!("CARGO_PKG_VERSION"), "findings": findings}))),
-            ("cluster.json".into(), pretty(json!(self.cluster()))),
-            ("cluster.lock".into(), self.desired.lock.to_yaml()),
+            (
+                "findings.json".into(),
+                Content::Json(json!({"kubestead": env!("CARGO_PKG_VERSION"), "findings": findings})),
+            ),
+            ("cluster.json".into(), Content::Json(file)),
+            ("cluster.lock".into(), Content::Text(self.desired.lock.to_yaml())),
         ];
-        entries.extend(self.status_of(observed).map(|status| ("status.json".into(), pretty(json!(status)))));
+        entries.extend(self.status_of(observed).map(|status| ("status.json".into(), Content::Json(json!(status)))));
         if observed.api.is_ok() {
             entries.extend(
                 self.api_entries(observed)
                     .await
-                    .unwrap_or_else(|error| vec![("api/error.txt".into(), format!("{error:#}"))]),
+                    .unwrap_or_else(|error| vec![("api/error.txt".into(), Content::Text(format!("{error:#}")))]),
             );
         }
         entries.extend(
@@ -121,18 +155,16 @@ impl Engine {
                 .concat()
                 .await,
         );
-        let scrubber = Scrubber::new(&self.desired);
-        files::write_with(to, files::PRIVATE, |file| {
+        caller::write_with(to, files::PRIVATE, |file| {
             let mut archive = tar::Builder::new(GzEncoder::new(file, Compression::default()));
-            for (name, text) in &entries {
-                let (text, mut header) = (scrubber.text(text), tar::Header::new_gnu());
+            for (name, content) in entries {
+                let (text, mut header) = (content.scrubbed(&scrubber), tar::Header::new_gnu());
                 header.set_size(text.len() as u64);
                 header.set_mode(files::PUBLIC);
                 header.set_mtime(jiff::Timestamp::now().as_second().unsigned_abs());
                 archive.append_data(&mut header, format!("support/{name}"), text.as_bytes())?;
             }
             archive.into_inner()?.finish().map(drop)
-        })?;
-        files::hand_over(to)
+        })
     }
 }

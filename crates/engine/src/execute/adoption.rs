@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail};
 use kubestead_plan::{Aim, Detail, Part, Step};
 use kubestead_protocol::{EtcdCall, Report, Request, TakeOverCall};
 use kubestead_spec::{Name, yaml};
-use kubestead_sys::files;
+use kubestead_sys::caller;
 use serde_json::json;
 
 use super::Stage;
@@ -22,9 +22,10 @@ impl Engine {
         let kept = names.map(|name: String| path.with_added_extension(name)).find(|path| !path.exists());
         let kept = kept.context("there is no free name")?;
         std::fs::copy(&path, &kept).with_context(|| format!("cannot write {}", kept.display()))?;
-        files::write(&path, text, path.metadata()?.mode() & 0o777)?;
+        caller::hand_over(&kept);
+        caller::write(&path, text, path.metadata()?.mode() & 0o777)?;
         self.ui.event(Event::Notice(&format!("Your own text is now in {}.", kept.display())));
-        files::hand_over(&kept).and_then(|()| files::hand_over(&path))
+        Ok(())
     }
 
     pub(super) async fn back_up_kubeadm(&self, node: &Name, step: &Step, stage: &Stage<'_>) -> Result<()> {

@@ -189,9 +189,9 @@ pub enum ClusterCommand {
         #[arg(long = "arch", value_name = "ARCH")]
         arches: Vec<Arch>,
     },
-    /// Find what is wrong, and write a support bundle without secrets
+    /// Find what is wrong
     Doctor {
-        /// The bundle to write [default: support-<time>.tar.gz]
+        /// Also write a support bundle, with settings that cannot be secret and recent logs
         #[arg(long, value_name = "FILE")]
         to: Option<PathBuf>,
     },

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use kubestead_engine::{Engine, Event, KeyKind, Orders, Ui};
 use kubestead_spec::yaml;
-use kubestead_sys::files;
+use kubestead_sys::{caller, files};
 use serde_json::{Value, json};
 
 use super::Run;
@@ -36,7 +36,7 @@ impl Run<'_> {
         match options.to {
             Some(path) => {
                 self.may_write(&path)?;
-                files::write(&path, text, mode).and_then(|()| files::hand_over(&path))?;
+                caller::write(&path, text, mode)?;
                 self.print(&json!({"file": path}), &format!("Wrote {}.", path.display()))
             }
             None if options.encrypt => self.print(&yaml::Document::read("", text.as_bytes())?.typed::<Value>()?, &text),

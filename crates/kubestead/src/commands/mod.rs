@@ -3,6 +3,7 @@
 mod adopt;
 mod backups;
 mod import;
+mod init;
 mod keys;
 mod members;
 
@@ -17,13 +18,12 @@ use kubestead_engine::{BundleOptions, Engine, Event, LogOptions, Logs, Orders, P
 use kubestead_plan::preflight::Severity;
 use kubestead_plan::{Action, Step};
 use kubestead_spec::{BadInput, Name, cluster};
-use kubestead_sys::files;
 use serde::Serialize;
 use serde_json::json;
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
 
-use crate::arguments::{ClusterCommand, Consent, Export, Format, Global, Image, Power, SourceChoice};
+use crate::arguments::{ClusterCommand, Consent, Export, Format, Global, Image, Power};
 use crate::handover;
 use crate::output::{self, count};
 use crate::progress::Terminal;
@@ -176,17 +176,6 @@ impl Run<'_> {
         Ok(ExitCode::SUCCESS)
     }
 
-    fn init(&self, name: &Name, source: SourceChoice, offline: bool) -> Result<()> {
-        let (path, shown) = (&self.global.file, self.global.file.display());
-        if path.symlink_metadata().is_ok() {
-            bail!(BadInput::new(format!("{shown} exists already"), "edit it, or name another file with -f"));
-        }
-        let text = cluster::template(name, source.into(), offline);
-        cluster::load(&shown.to_string(), text.as_bytes())?;
-        files::create(path, text, files::PUBLIC).and_then(|()| files::hand_over(path))?;
-        self.print(&json!({"file": path}), &format!("Wrote {shown}. Edit it, then run `kubestead apply`."))
-    }
-
     fn validate(&self) -> Result<()> {
         let file = self.file();
         let loaded = read_cluster(&file)?;
@@ -269,14 +258,15 @@ impl Run<'_> {
     }
 
     async fn doctor(&self, to: Option<PathBuf>) -> Result<ExitCode> {
-        let (engine, now) = (self.engine()?, jiff::Timestamp::now().strftime("%Y%m%d-%H%M%S"));
-        let to = to.unwrap_or_else(|| format!("support-{now}.tar.gz").into());
-        self.may_write(&to)?;
-        let findings = engine.doctor(&to).await?;
+        let engine = self.engine()?;
+        if let Some(to) = &to {
+            self.may_write(to)?;
+        }
+        let findings = engine.doctor(to.as_deref()).await?;
         let problems = findings.iter().filter(|finding| finding.severity == Severity::Problem).count();
         self.print(
             &json!({"healthy": problems == 0, "findings": findings, "bundle": to}),
-            &output::diagnosis(&findings, problems, &to),
+            &output::diagnosis(&findings, problems, to.as_deref()),
         )?;
         Ok(if problems == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
     }

@@ -173,15 +173,13 @@ pub fn plan(plan: &Plan) -> String {
     out
 }
 
-pub fn diagnosis(findings: &[Finding], problems: usize, bundle: &Path) -> String {
+pub fn diagnosis(findings: &[Finding], problems: usize, bundle: Option<&Path>) -> String {
     let line = |finding: &Finding| {
         format!("{}: {finding}\n", if finding.severity == Severity::Problem { "problem" } else { "warning" })
     };
     let (lines, warnings) =
         (findings.iter().map(line).collect::<String>(), count(findings.len() - problems, "warning"));
-    format!(
-        "{lines}Found {} and {warnings}. Wrote the support bundle {}.",
-        count(problems, "problem"),
-        bundle.display()
-    )
+    let written =
+        bundle.map(|path| format!(" Wrote the support bundle {}. Read it before you share it.", path.display()));
+    format!("{lines}Found {} and {warnings}.{}", count(problems, "problem"), written.unwrap_or_default())
 }

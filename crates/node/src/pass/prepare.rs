@@ -20,6 +20,9 @@ use crate::Root;
 /// How the scopes are named: of the user's commands, and of installs.
 const SCOPES: [&str; 2] = ["kubestead-prepare-", "kubestead-install-"];
 pub(super) const PREPARED: &str = "prepared.json";
+/// The output of the user's last command. It stays on the node, since such commands print tokens.
+const COMMAND_LOG: &str = "prepare.log";
+const INSTALL_LOG: &str = "prepare.install.log";
 /// The exit status of `timeout` when the time was up.
 const LATE: i32 = 124;
 
@@ -43,9 +46,9 @@ impl Drop for Cancel {
 }
 
 /// It runs in a scope of its own, so that a restart of the agent does not cut dpkg off half way.
-/// The lock then keeps the next one waiting.
-async fn run(root: &Root, setup: &HostSetup, script: &str, may_cancel: bool) -> Result<()> {
-    let (file, log) = (root.state("prepare.sh"), root.state("prepare.log"));
+/// The lock then keeps the next one waiting. The output goes to `log`, and an error has none of it.
+async fn run(root: &Root, setup: &HostSetup, script: &str, log: &str, may_cancel: bool) -> Result<()> {
+    let (file, log) = (root.state("prepare.sh"), root.state(log));
     files::write(&file, script, files::PRIVATE)?;
     let output = OpenOptions::new().create(true).write(true).truncate(true).mode(files::PRIVATE).open(&log)?;
     let limit = setup.timeout.unwrap_or(Interval::minutes(15));
@@ -74,16 +77,23 @@ async fn run(root: &Root, setup: &HostSetup, script: &str, may_cancel: bool) -> 
     let mut cancel = Cancel(child.id().and_then(|pid| Pid::from_raw(pid as i32)).filter(|_| may_cancel));
     let status = child.wait().await;
     cancel.0 = None;
-    let mut said = process::last_lines(&String::from_utf8_lossy(&std::fs::read(&log)?), 3).replace('\n', "; ");
-    for (_, url) in proxy.iter().filter(|(_, value)| value.expose().contains('@')) {
+    match status? {
+        status if status.success() => Ok(()),
+        status if status.code() == Some(LATE) => bail!("it did not finish within system.timeout, {limit}"),
+        status => bail!("{status}"),
+    }
+}
+
+/// Returns the last lines that the package manager has printed, without the proxy's login.
+fn end_of_install_log(root: &Root, setup: &HostSetup) -> String {
+    let log = std::fs::read(root.state(INSTALL_LOG)).unwrap_or_default();
+    let mut said = process::last_lines(&String::from_utf8_lossy(&log), 3).replace('\n', "; ");
+    let variables = setup.proxy.iter().flat_map(|proxy| proxy.variables());
+    for (_, url) in variables.filter(|(_, value)| value.expose().contains('@')) {
         said = said.replace(url.expose(), "<the proxy>");
     }
     said.truncate(said.floor_char_boundary(600));
-    match status? {
-        status if status.success() => Ok(()),
-        status if status.code() == Some(LATE) => bail!("it did not finish within system.timeout, {limit}: {said}"),
-        status => bail!("{status}: {said}"),
-    }
+    said
 }
 
 fn is_present(need: &str) -> bool {
@@ -120,7 +130,9 @@ pub(super) async fn install(root: &Root, setup: &HostSetup) -> Result<()> {
         ),
         false => format!("dnf install -qy --setopt=install_weak_deps=False {names}"),
     };
-    run(root, setup, &script, false).await.map_err(|error| anyhow!("cannot install {names}: {error:#}"))?;
+    if let Err(error) = run(root, setup, &script, INSTALL_LOG, false).await {
+        bail!("cannot install {names}: {error:#}: {}", end_of_install_log(root, setup));
+    }
     tracing::info!("installed {names}");
     Ok(())
 }
@@ -135,7 +147,13 @@ async fn commands(root: &Root, setup: &HostSetup) -> Result<()> {
     // The text stays out of messages, since people put tokens into such commands.
     for (number, command) in (1..).zip(&setup.prepare) {
         if !done.commands.contains(&hash(command)) {
-            run(root, setup, command, true).await.with_context(|| format!("command {number} of `prepare` failed"))?;
+            if let Err(error) = run(root, setup, command, COMMAND_LOG, true).await {
+                let log = root.state(COMMAND_LOG);
+                bail!(
+                    "command {number} of `prepare` failed ({error:#}); its output is in {} on the node",
+                    log.display()
+                );
+            }
             done.commands.insert(hash(command));
             done.save(&path)?;
             tracing::info!("ran command {number} of `prepare`");
@@ -153,7 +171,7 @@ pub(super) fn record(root: &Root, setup: &HostSetup) -> Result<bool> {
 pub(super) async fn prepare(root: Root, setup: HostSetup) -> Result<()> {
     // Here it may take its time. The pass only has to catch swap that comes back, and reports a failure.
     if setup.swap_off && !crate::facts::measure(&root, None).shared_kernel {
-        let _ = run(&root, &setup, "swapoff --all", true).await;
+        let _ = run(&root, &setup, "swapoff --all", INSTALL_LOG, true).await;
     }
     let installed = install(&root, &setup).await;
     match (commands(&root, &setup).await, installed) {

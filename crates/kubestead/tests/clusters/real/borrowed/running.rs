@@ -42,8 +42,9 @@ pub fn a_failing_command_is_named_and_a_mended_one_runs(site: &mut Site) {
     let said = site
         .cluster
         .run(&["apply", "--yes"])
-        .fails(1, &["resuming the upload of", "command 2 of `prepare` failed", "no luck"])
+        .fails(1, &["resuming the upload of", "command 2 of `prepare` failed", "/var/lib/kubestead/prepare.log"])
         .stderr;
+    assert!(!said.contains("no luck"), "{said}");
     assert!(said.lines().filter(|line| line.contains("sending")).all(|line| line.contains("-w-1")), "{said}");
     assert_eq!(site.on(0, "ls /etc/systemd/system | grep kubestead"), "kubestead-agent.service");
     prepare(site, "dpkg -s greeter; echo $https_proxy | grep -q :8888; echo second >>/srv/ran");

@@ -1,0 +1,96 @@
+//! Refusing keys and passwords that lie unencrypted where the next `git add` would take them.
+
+use std::path::Path;
+
+use kubestead_plan::{Desired, Refusal};
+use kubestead_spec::cluster::{Cluster, Provider};
+use kubestead_spec::{shell_quote, yaml};
+use kubestead_sys::files;
+
+use crate::secrets_file::keyring;
+use crate::{Workspace, git, named};
+
+/// The ends of the fields that name a key or a password. The file of any other field counts if it holds a private key.
+const SECRET_FIELDS: [&str; 4] = [".keyFile", ".passwordFile", ".secretKeyFile", ".credentialsFile"];
+const PRIVATE_KEY: &str = "PRIVATE KEY-----";
+/// How the base64 of an OpenSSH key begins whose cipher is `none`.
+const PLAIN_OPENSSH_KEY: &str = "b3BlbnNzaC1rZXktdjEAAAAABG5vbmU";
+
+/// Returns the files that are read with [`named::text`], each with the path of its field.
+fn candidates(cluster: &Cluster) -> Vec<(String, &str)> {
+    let mut candidates = cluster.named_files();
+    let addons = cluster.spec.addons.iter().enumerate().map(|(index, addon)| (format!("addons.{index}"), &addon.helm));
+    for (block, chart) in addons.chain([("network".into(), &cluster.spec.network.helm)]) {
+        if let Some(file) = chart.as_ref().and_then(|chart| chart.password_file.as_ref()) {
+            candidates.push((format!("spec.{block}.helm.passwordFile"), file));
+        }
+    }
+    candidates
+}
+
+/// Returns None for a file that cannot be read, which is refused where it is needed.
+fn content(path: &Path) -> Option<String> {
+    Some(yaml::decode(&files::read_plain_up_to(path, named::MAX_BYTES).ok()?).ok()?.to_string())
+}
+
+fn is_plain_secret(field: &str, text: &str) -> bool {
+    let is_secret = SECRET_FIELDS.iter().any(|end| field.ends_with(end)) || text.contains(PRIVATE_KEY);
+    is_secret && !text.trim().is_empty() && named::sops_document(text).is_none()
+}
+
+/// Whether a text is a private key for SSH that has no passphrase.
+fn is_plain_login_key(text: &str) -> bool {
+    match text.contains("OPENSSH PRIVATE KEY") {
+        true => text.contains(PLAIN_OPENSSH_KEY),
+        false => text.contains(PRIVATE_KEY) && !text.contains("ENCRYPTED"),
+    }
+}
+
+/// Returns the recipients as `sops` takes them: those of the secrets file, or else that of the user's own key.
+fn recipients(desired: &Desired) -> String {
+    if !desired.recipients.is_empty() {
+        return shell_quote(&desired.recipients.join(","));
+    }
+    keyring().ok().and_then(|keyring| keyring.recipient()).unwrap_or("YOUR_AGE_RECIPIENT".into())
+}
+
+/// `command` encrypts the file whose path follows it.
+fn refusal(field: &str, name: &str, path: &Path, command: &str) -> Refusal {
+    // The file behind a link is the one that git would take.
+    let path = path.canonicalize().unwrap_or_else(|_| path.to_owned());
+    Refusal::new(
+        format!("{name} holds a secret in plain text, in a git work tree that does not ignore it"),
+        format!(
+            "encrypt it with `{command} {}`, or move it out of git's sight. If it was ever committed, replace the secret",
+            shell_quote(&path.to_string_lossy())
+        ),
+    )
+    .at(field)
+}
+
+/// Returns a refusal for each key or password file that git could commit in plain text.
+pub(crate) fn refusals(workspace: &Workspace, desired: &Desired) -> Vec<Refusal> {
+    let (cluster, mut refusals) = (&workspace.file.cluster, Vec::new());
+    for (field, name) in candidates(cluster) {
+        let path = workspace.resolve(name);
+        if content(&path).is_some_and(|text| is_plain_secret(&field, &text)) && git::would_commit(&path) {
+            let options = "--input-type binary --output-type binary --in-place";
+            refusals.push(refusal(
+                &field,
+                name,
+                &path,
+                &format!("sops encrypt --age {} {options}", recipients(desired)),
+            ));
+        }
+    }
+    // OpenSSH reads this one, and knows nothing of sops.
+    if let Provider::Ssh(ssh) = &cluster.spec.provider
+        && let Some(name) = &ssh.key_file
+    {
+        let path = workspace.resolve(name);
+        if content(&path).is_some_and(|text| is_plain_login_key(&text)) && git::would_commit(&path) {
+            refusals.push(refusal("spec.provider.ssh.keyFile", name, &path, "ssh-keygen -p -f"));
+        }
+    }
+    refusals
+}

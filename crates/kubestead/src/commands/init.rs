@@ -1,0 +1,47 @@
+//! The command that starts a folder: a cluster file, and a `.gitignore` for what must never be committed beside it.
+
+use std::path::Path;
+
+use anyhow::{Result, bail};
+use kubestead_spec::{BadInput, Name, cluster};
+use kubestead_sys::{caller, files};
+use serde_json::json;
+
+use super::Run;
+use crate::arguments::SourceChoice;
+
+const HEADING: &str =
+    "# Plain keys, passwords, kubeconfigs and support bundles. Name an encrypted file *.sops to commit it.";
+const IGNORED: [&str; 6] = ["*.key", "*.password", "keys.txt", "kubeconfig", "*.kubeconfig", "support*.tar.gz"];
+
+/// Adds the patterns that a `.gitignore` lacks. They go first, so that the user's own exceptions still hold.
+fn ignore_secrets(path: &Path) -> Result<()> {
+    let theirs = files::read(path)?.unwrap_or_default();
+    let text = String::from_utf8_lossy(&theirs);
+    let missing: Vec<&str> = IGNORED.into_iter().filter(|pattern| text.lines().all(|line| line != *pattern)).collect();
+    if missing.is_empty() {
+        return Ok(());
+    }
+    let gap = if theirs.is_empty() { "" } else { "\n" };
+    let ours = format!("{HEADING}\n{}\n{gap}", missing.join("\n"));
+    caller::write(path, [ours.as_bytes(), &theirs].concat(), files::PUBLIC)
+}
+
+impl Run<'_> {
+    pub(super) fn init(&self, name: &Name, source: SourceChoice, offline: bool) -> Result<()> {
+        let (path, shown) = (&self.global.file, self.global.file.display());
+        if path.symlink_metadata().is_ok() {
+            bail!(BadInput::new(format!("{shown} exists already"), "edit it, or name another file with -f"));
+        }
+        let text = cluster::template(name, source.into(), offline);
+        cluster::load(&shown.to_string(), text.as_bytes())?;
+        // It comes first, since a run that is repeated stops at the cluster file.
+        let ignore = path.with_file_name(".gitignore");
+        ignore_secrets(&ignore)?;
+        caller::create(path, text, files::PUBLIC)?;
+        self.print(
+            &json!({"file": path, "gitignore": ignore}),
+            &format!("Wrote {shown} and {}. Edit the cluster file, then run `kubestead apply`.", ignore.display()),
+        )
+    }
+}
