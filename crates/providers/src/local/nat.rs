@@ -1,7 +1,8 @@
 //! The way out for an online cluster.
 //!
 //! Forwarding is turned on only for the cluster's link and for the links that default routes leave
-//! by, and never for the whole machine. The last cluster to go turns off what we turned on.
+//! by, and never for the whole machine. What comes in by those links is still forwarded only to those who
+//! have asked for it. The last cluster to go turns off what we turned on.
 
 use std::fs;
 use std::path::PathBuf;
@@ -37,7 +38,7 @@ impl Nat {
         let uplinks_forward = network::uplinks().await.is_ok_and(|links| links.iter().all(|link| forwards(link)));
         uplinks_forward
             && forwards(&self.link)
-            && process::run("nft", ["list", "table", "ip", &self.link]).await.is_ok()
+            && process::run("nft", ["list", "chain", "ip", &self.link, "strangers"]).await.is_ok()
     }
 
     async fn replace_table(&self, chains: Option<String>) -> Result<()> {
@@ -65,13 +66,24 @@ impl Nat {
     pub async fn load(&self) -> Result<()> {
         let (link, subnet) = (&self.link, self.subnet);
         let _turn = claim::wait(&self.changed.with_extension("lock")).await?;
+        let closed: Vec<String> = network::uplinks().await?.into_iter().filter(|link| !forwards(link)).collect();
+        for uplink in &closed {
+            files::write(&self.changed.join(uplink), "", files::PUBLIC)?;
+        }
+        // A port that Docker or the like publishes later is translated, and passes.
+        let strangers: String = files::list(&self.changed)?
+            .iter()
+            .map(|uplink| {
+                format!(" iifname {uplink:?} ct state != {{ established, related }} ct status & dnat == 0 drop\n")
+            })
+            .collect();
         let chains = format!(
             "chain outbound {{\n type nat hook postrouting priority srcnat\n ip saddr {subnet} oifname != {link:?} masquerade\n }}\n\
-             chain inbound {{\n type filter hook forward priority filter\n oifname {link:?} ct state != {{ established, related }} drop\n }}\n"
+             chain inbound {{\n type filter hook forward priority filter\n oifname {link:?} ct state != {{ established, related }} drop\n }}\n\
+             chain strangers {{\n type filter hook forward priority filter\n{strangers} }}\n"
         );
         self.replace_table(Some(chains)).await?;
-        for uplink in network::uplinks().await?.iter().filter(|link| !forwards(link)) {
-            files::write(&self.changed.join(uplink), "", files::PUBLIC)?;
+        for uplink in &closed {
             fs::write(forwarding(uplink), "1").with_context(|| format!("cannot turn on forwarding for {uplink}"))?;
         }
         fs::write(forwarding(link), "1")?;

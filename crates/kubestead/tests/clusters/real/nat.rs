@@ -59,6 +59,17 @@ fn online_nodes_get_out_by_nat_and_offline_ones_do_not() {
     let knock =
         || inside(&node, "timeout 3 bash -c 'exec 3<>/dev/tcp/198.18.0.2/9'").stderr.contains("Connection refused");
     assert!(knock());
+    // Nor does the way out make this machine a router between its other networks.
+    let office = namespace();
+    shell(&format!("ip link add vpn up type veth peer in netns {}; ip address add 198.19.0.1/24 dev vpn", office.id()))
+        .ok();
+    inside(&office, "ip address add 198.19.0.2/24 dev in; ip link set in up").ok();
+    let received = || inside(&office, "awk '/^Ip: [0-9]/ {print $4}' /proc/net/snmp").ok();
+    shell("iptables -P FORWARD ACCEPT").ok();
+    inside(&internet, "ip route add 198.19.0.0/24 via 198.18.0.1; ! timeout 1 bash -c 'exec 3<>/dev/tcp/198.19.0.2/9'")
+        .ok();
+    assert_eq!(received(), "0");
+    shell("iptables -P FORWARD DROP; ip link del vpn").ok();
     runtime.block_on(network.set_online(false)).unwrap();
     assert!(!knock());
     runtime.block_on(network.set_online(true)).unwrap();
