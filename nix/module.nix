@@ -47,7 +47,7 @@ let
   quote = word: builtins.replaceStrings [ "%" "$" ] [ "%%" "$$" ] (builtins.toJSON word);
   service = name: arguments: settings: {
     description = "Kubestead ${name}";
-    path = with pkgs; [ bash conntrack-tools glibc gzip iproute2 iptables kmod nftables util-linux ];
+    path = with pkgs; [ bash conntrack-tools glibc gzip iproute2 iptables kmod nftables util-linux wireguard-tools ];
     unitConfig.StartLimitIntervalSec = 0;
     serviceConfig = settings // {
       ExecStart = toString (map quote ([ "${cfg.package}/bin/kubestead" "agent" ] ++ arguments));
@@ -128,10 +128,10 @@ in
       fi
     '';
 
-    networking.dhcpcd.denyInterfaces = [ "kubestead0" ];
+    networking.dhcpcd.denyInterfaces = [ "kubestead0" "kubestead-wg" ];
     networking.firewall = lib.mkIf cfg.openFirewall {
       allowedTCPPorts = [ 53 6447 6448 10250 ] ++ lib.optionals isMaster [ 2380 6443 ];
-      allowedUDPPorts = [ 53 8472 ];
+      allowedUDPPorts = [ 53 6450 8472 ];
       checkReversePath = lib.mkDefault "loose";
     };
   };

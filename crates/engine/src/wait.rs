@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use futures::future::join_all;
 use kubestead_kubeapi::{Client, refusal};
 use kubestead_plan::objects::nodes;
-use kubestead_plan::{MachineState, Observed, serving};
+use kubestead_plan::{MachineState, Observed, encryption, serving};
 use kubestead_protocol::Report;
 use kubestead_spec::Locked;
 use kubestead_spec::Name;
@@ -97,6 +97,13 @@ impl Engine {
 
     pub(crate) async fn await_healthy(&self, node: &Name) -> Result<Box<Report>> {
         self.await_node(node, Duration::ZERO, |report| report.status.waiting.first().cloned()).await
+    }
+
+    /// Waits until a node holds up no further stage of encryption.
+    pub(crate) async fn await_tunnels(&self, node: &Name, observed: &Observed) -> Result<()> {
+        let roster = observed.roster.as_ref().context("there is no roster")?;
+        let waits = |report: &Report| encryption::waits(self.cluster(), observed, roster, node, report);
+        self.await_node(node, Duration::ZERO, waits).await.map(drop)
     }
 
     /// Repeats a request until an API server has answered it, and its answer gives no more reason to wait.

@@ -1,12 +1,76 @@
 //! The kernel's settings that make a node a router. They are the agent's to keep, since a pod may not write them.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use kubestead_sys::files;
+use kubestead_sys::files::{self, Record};
+use kubestead_sys::process;
+use serde::{Deserialize, Serialize};
 
+const IPV4_LINKS: &str = "/proc/sys/net/ipv4/conf";
 const IPV6_LINKS: &str = "/proc/sys/net/ipv6/conf";
+
+/// What the host forwarded before it became a node. The firewall lets that go on.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Earlier {
+    pub ipv4: bool,
+    pub ipv6: bool,
+    /// The links that forwarded IPv4 although the host as a whole did not.
+    pub links: BTreeSet<String>,
+}
+
+impl Record for Earlier {
+    const FORMAT: u32 = 1;
+}
+
+fn forwards(links: &str, link: &str) -> bool {
+    fs::read(Path::new(links).join(link).join("forwarding")).is_ok_and(|value| value != b"0\n")
+}
+
+impl Earlier {
+    /// Reads the kernel of a host on which no node has run.
+    pub fn measure() -> Result<Self> {
+        let ipv4 = forwards(IPV4_LINKS, "all");
+        let is_router = |link: &String| !ipv4 && link != "default" && forwards(IPV4_LINKS, link);
+        let links = files::list(IPV4_LINKS.as_ref())?.into_iter().filter(is_router).collect();
+        Ok(Self { ipv4, ipv6: forwards(IPV6_LINKS, "all"), links })
+    }
+
+    /// Reads the host's settings, for a node that has turned forwarding on and kept no record.
+    pub async fn from_settings() -> Self {
+        // NixOS keeps the program elsewhere, and has all its settings in the last folder.
+        let script = "cat /etc/sysctl.conf; /lib/systemd/systemd-sysctl --cat-config || cat /etc/sysctl.d/*.conf; true";
+        Self::parse(&process::run("sh", ["-c", script]).await.unwrap_or_default())
+    }
+
+    fn parse(settings: &str) -> Self {
+        let mut earlier = Self::default();
+        for (key, value) in settings.lines().filter_map(|line| line.split_once('=')) {
+            let is_on = value.trim() != "0";
+            match key.trim().trim_start_matches('-').replace('/', ".").as_str() {
+                "net.ipv4.ip_forward" | "net.ipv4.conf.all.forwarding" => earlier.ipv4 = is_on,
+                "net.ipv6.conf.all.forwarding" => earlier.ipv6 = is_on,
+                _ => {}
+            }
+        }
+        earlier
+    }
+
+    /// Turns off what the node has turned on, since the host would be an open router without the firewall.
+    pub fn restore(&self) -> Result<()> {
+        for (links, was_on) in [(IPV4_LINKS, self.ipv4), (IPV6_LINKS, self.ipv6)] {
+            if !was_on && forwards(links, "all") {
+                fs::write(Path::new(links).join("all/forwarding"), "0").context("cannot turn off forwarding")?;
+            }
+        }
+        for link in &self.links {
+            files::optional(fs::write(Path::new(IPV4_LINKS).join(link).join("forwarding"), "1"))?;
+        }
+        Ok(())
+    }
+}
 
 /// A router ignores advertisements unless it is told otherwise, and a host that relies on them would lose its way out.
 fn keep_listening() -> Result<()> {
@@ -36,4 +100,16 @@ pub fn keep(ipv6: bool) -> Result<Vec<String>> {
         }
     }
     Ok(changes)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Earlier;
+
+    #[test]
+    fn the_last_line_of_the_hosts_settings_counts() {
+        let settings = "#net.ipv6.conf.all.forwarding=1\nnet.ipv4.ip_forward=0\n-net/ipv4/ip_forward = 1\n";
+        assert_eq!(Earlier::parse(settings), Earlier { ipv4: true, ..Earlier::default() });
+        assert_eq!(Earlier::parse(&format!("{settings}net.ipv4.ip_forward = 0")), Earlier::default());
+    }
 }

@@ -1,10 +1,11 @@
-//! The built-in pod network: routes between nodes, and one nftables table on each that holds the policies too.
+//! A node's firewall, and the built-in pod network: routes and tunnels between nodes, and the policies.
 //!
 //! Routes follow the roster on the node's disk, so they need no API server. Policies follow the API, and stay as they
 //! are while it is away.
 
 pub mod calls;
 pub mod cni;
+pub mod firewall;
 pub mod forwarding;
 mod netlink;
 mod overlay;
@@ -14,7 +15,9 @@ mod routes;
 pub mod rules;
 pub mod service;
 mod table;
+pub mod wireguard;
 
+use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
 
 use anyhow::{Context, Result};
@@ -23,10 +26,11 @@ use kubestead_spec::Cidr;
 pub use kubestead_spec::layout::CNI_RESULTS;
 use kubestead_spec::node::PodNetwork;
 use kubestead_spec::roster::Roster;
-pub use netlink::Netlink;
+use kubestead_spec::tunnel::Stage;
+pub use netlink::{HostLinks, Netlink};
 pub use overlay::DEVICE;
 use serde::{Deserialize, Serialize};
-pub use table::{has_iptables_rules, has_service_rules};
+pub use table::{Table, has_iptables_rules, has_service_rules};
 
 /// What one node's network must be.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -36,13 +40,25 @@ pub struct Topology {
     pub services: Cidr,
     /// Every other node's address and pod range.
     pub peers: Vec<(Ipv4Addr, Cidr)>,
+    /// The peers whose packets are sent through WireGuard.
+    #[serde(default)]
+    pub encrypted: BTreeSet<Ipv4Addr>,
 }
 
 impl Topology {
     pub fn new(address: Ipv4Addr, pods: PodNetwork, roster: &Roster) -> Self {
-        let others = roster.members.values().filter(|member| member.pod_range != pods.range);
-        let peers = others.map(|member| (member.address, member.pod_range)).collect();
-        Self { address, pods, services: roster.service_cidr, peers }
+        let others = || roster.members.values().filter(|member| member.pod_range != pods.range);
+        let own = roster.members.values().find(|member| member.pod_range == pods.range);
+        // A node that the roster has dropped has no tunnels, and must not fall back to the clear.
+        let encrypted =
+            others().filter(|peer| own.map_or(peer.tunnel.is_some(), |own| own.stage_with(peer) >= Stage::Send));
+        Self {
+            address,
+            pods,
+            services: roster.service_cidr,
+            peers: others().map(|member| (member.address, member.pod_range)).collect(),
+            encrypted: encrypted.map(|member| member.address).collect(),
+        }
     }
 
     /// The pod ranges of the node that has this IPv4 range, one for each family.
@@ -66,13 +82,12 @@ pub struct Keeper {
 impl Keeper {
     /// Returns whether it had to load the table.
     async fn keep_table(&mut self, topology: &Topology) -> Result<bool> {
-        self.table.keep(rules::with_policy(topology, &self.policy)).await
+        self.table.keep(rules::TABLE, rules::with_policy(topology, &self.policy)).await
     }
 
     /// Changes only what differs, and returns a line for each kind of change.
     pub async fn keep(&mut self, netlink: &Netlink, topology: &Topology, mtu: u32) -> Result<Vec<String>> {
         let mut changes = Vec::new();
-        // The table comes first: it guards the overlay's port.
         if self.keep_table(topology).await? {
             changes.push(format!("loaded the nftables table {}", rules::TABLE));
         }

@@ -1,16 +1,46 @@
 //! The kernel's links, addresses and routes.
 
+use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use anyhow::{Context, Result};
 use futures::TryStreamExt;
 use ipnet::IpNet;
 use rtnetlink::RouteMessageBuilder;
-use rtnetlink::packet_route::link::{LinkAttribute, LinkMessage};
-use rtnetlink::packet_route::route::{RouteAddress, RouteAttribute, RouteHeader, RouteMessage};
+use rtnetlink::packet_route::link::{InfoKind, LinkAttribute, LinkInfo, LinkMessage};
+use rtnetlink::packet_route::route::{RouteAddress, RouteAttribute, RouteFlags, RouteHeader, RouteMessage};
 
 #[derive(Clone)]
 pub struct Netlink(pub(crate) rtnetlink::Handle);
+
+/// The host's own links, by name.
+#[derive(Debug, Default)]
+pub struct HostLinks {
+    /// The links that have the node's address or a default route.
+    pub uplinks: BTreeSet<String>,
+    /// Those uplinks that are bridges, and so may have virtual machines on them.
+    pub bridged_uplinks: BTreeSet<String>,
+    /// The other bridges and the VPNs, which lead to the host's containers, virtual machines and clients.
+    pub guests: BTreeSet<String>,
+}
+
+fn name(link: &LinkMessage) -> Option<&str> {
+    link.attributes.iter().find_map(|attribute| match attribute {
+        LinkAttribute::IfName(name) => Some(name.as_str()),
+        _ => None,
+    })
+}
+
+fn kind(link: &LinkMessage) -> Option<&InfoKind> {
+    let infos = link.attributes.iter().filter_map(|attribute| match attribute {
+        LinkAttribute::LinkInfo(infos) => Some(infos),
+        _ => None,
+    });
+    infos.flatten().find_map(|info| match info {
+        LinkInfo::Kind(kind) => Some(kind),
+        _ => None,
+    })
+}
 
 pub(crate) fn mtu(link: &LinkMessage) -> Option<u32> {
     link.attributes.iter().find_map(|attribute| match attribute {
@@ -74,7 +104,7 @@ impl Netlink {
         self.0.link().get().match_name(name).execute().try_next().await.ok().flatten()
     }
 
-    /// Those of the main table.
+    /// Returns those of the main table, without the kernel's notes of each path's MTU, which it lists as routes too.
     pub(crate) async fn routes(&self, ipv6: bool) -> Result<Vec<RouteMessage>> {
         let mut routes = Vec::new();
         for family in [RouteMessageBuilder::<Ipv4Addr>::new().build()]
@@ -82,7 +112,11 @@ impl Netlink {
             .chain(ipv6.then(|| RouteMessageBuilder::<Ipv6Addr>::new().build()))
         {
             let all = self.0.route().get(family).execute();
-            let main = all.try_filter(|route| std::future::ready(route.header.table == RouteHeader::RT_TABLE_MAIN));
+            let main = all.try_filter(|RouteMessage { header, .. }| {
+                std::future::ready(
+                    header.table == RouteHeader::RT_TABLE_MAIN && !header.flags.contains(RouteFlags::Cloned),
+                )
+            });
             routes.extend(main.try_collect::<Vec<_>>().await.context("cannot list routes")?);
         }
         Ok(routes)
@@ -92,6 +126,29 @@ impl Netlink {
     pub async fn remove_link(&self, name: &str) -> Result<()> {
         let Some(link) = self.link(name).await else { return Ok(()) };
         self.0.link().del(link.header.index).execute().await.with_context(|| format!("cannot remove the link {name}"))
+    }
+
+    /// Sorts out the links that lead to the world, and those that lead to the host's own guests.
+    pub async fn host_links(&self, address: Ipv4Addr) -> Result<HostLinks> {
+        let mut uplinks = self.holders(address.into()).await?;
+        let routes = self.routes(false).await?;
+        uplinks.extend(routes.iter().filter(|route| destination(route).is_none()).filter_map(link_of));
+        let all: Vec<LinkMessage> = self.0.link().get().execute().try_collect().await.context("cannot list links")?;
+        let mut links = HostLinks::default();
+        for link in &all {
+            let Some(name) = name(link).filter(|name| *name != crate::wireguard::DEVICE) else { continue };
+            let kind = kind(link);
+            let is_uplink = uplinks.contains(&link.header.index);
+            if is_uplink {
+                links.uplinks.insert(name.into());
+            } else if matches!(kind, Some(InfoKind::Bridge | InfoKind::Tun | InfoKind::Wireguard)) {
+                links.guests.insert(name.into());
+            }
+            if is_uplink && kind == Some(&InfoKind::Bridge) {
+                links.bridged_uplinks.insert(name.into());
+            }
+        }
+        Ok(links)
     }
 
     /// The MTU of the link that has an address, if one has.

@@ -2,12 +2,17 @@
 //!
 //! A node's end of the overlay has the first address of its pod range and a hardware address made
 //! from that, so nothing has to be learned or announced.
+//!
+//! For an encrypted peer, the forwarding entry names WireGuard's link as the way out. So the routes stay as they are
+//! when encryption comes or goes, and the kernel keeps the connections that it has masqueraded. If that link is gone,
+//! the entry leads nowhere.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr};
 
 use anyhow::{Context, Result};
 use futures::TryStreamExt;
+use ipnet::IpNet;
 use kubestead_spec::Cidr;
 use kubestead_spec::layout::port;
 use rtnetlink::packet_route::AddressFamily;
@@ -17,7 +22,7 @@ use rtnetlink::packet_route::neighbour::{
 };
 use rtnetlink::{LinkUnspec, LinkVxlan};
 
-use crate::{Netlink, Topology, netlink};
+use crate::{Netlink, Topology, netlink, wireguard};
 
 pub const DEVICE: &str = "kubestead0";
 const NETWORK_ID: u32 = 1;
@@ -75,9 +80,17 @@ async fn device(netlink: &Netlink, topology: &Topology, mtu: u32, changes: &mut 
     Ok(index)
 }
 
-/// The address and the hardware address of a neighbour or a forwarding entry.
-fn entry(message: &NeighbourMessage) -> Option<(IpAddr, Vec<u8>)> {
-    let (mut address, mut hardware) = (None, None);
+/// Where a neighbour or a forwarding entry leads.
+#[derive(PartialEq)]
+struct Destination {
+    address: IpAddr,
+    /// The link that VXLAN's packets must leave by.
+    via: Option<u32>,
+}
+
+/// Returns an entry's hardware address, and where it leads.
+fn entry(message: &NeighbourMessage) -> Option<(Vec<u8>, Destination)> {
+    let (mut address, mut hardware, mut via) = (None, None, None);
     for attribute in &message.attributes {
         match attribute {
             NeighbourAttribute::Destination(NeighbourAddress::Inet(found)) => address = Some((*found).into()),
@@ -91,36 +104,65 @@ fn entry(message: &NeighbourMessage) -> Option<(IpAddr, Vec<u8>)> {
                 address = <[u8; 4]>::try_from(bytes.as_slice()).ok().map(IpAddr::from);
             }
             NeighbourAttribute::LinkLayerAddress(found) => hardware = Some(found.clone()),
+            NeighbourAttribute::IfIndex(link) => via = Some(*link),
             _ => {}
         }
     }
-    address.zip(hardware)
+    Some((hardware?, Destination { address: address?, via }))
+}
+
+/// Returns the entries of one family by hardware address. With no tunnel, an encrypted peer gets no forwarding entry.
+fn wanted(topology: &Topology, family: AddressFamily, tunnel: Option<u32>) -> BTreeMap<Vec<u8>, Destination> {
+    let entry = |(peer, range): &(Ipv4Addr, Cidr)| {
+        let destination = match family {
+            AddressFamily::Bridge if topology.encrypted.contains(peer) => {
+                Destination { address: (*peer).into(), via: Some(tunnel?) }
+            }
+            AddressFamily::Bridge => Destination { address: (*peer).into(), via: None },
+            AddressFamily::Inet6 => {
+                Destination { address: topology.pods.range6_of(*range).map(IpNet::from)?.network(), via: None }
+            }
+            _ => Destination { address: range.nth(0).into(), via: None },
+        };
+        Some((hardware_address(*range), destination))
+    };
+    topology.peers.iter().filter_map(entry).collect()
 }
 
 async fn neighbours(netlink: &Netlink, index: u32, topology: &Topology) -> Result<bool> {
     let (table, mut changed) = (netlink.0.neighbours(), false);
+    let tunnel = netlink.link(wireguard::DEVICE).await.map(|link| link.header.index);
     for family in [AddressFamily::Inet, AddressFamily::Bridge]
         .into_iter()
         .chain(topology.pods.cluster6.map(|_| AddressFamily::Inet6))
     {
         let forwarding = family == AddressFamily::Bridge;
-        let wanted = |(peer, range): &(Ipv4Addr, Cidr)| {
-            let end = topology.ranges(*range)[usize::from(family == AddressFamily::Inet6)].network();
-            (if forwarding { IpAddr::V4(*peer) } else { end }, hardware_address(*range))
-        };
-        let mut missing: BTreeSet<_> = topology.peers.iter().map(wanted).collect();
+        let mut missing = wanted(topology, family, tunnel);
         let found: Vec<NeighbourMessage> = table.get().set_address_family(family).execute().try_collect().await?;
-        for message in found.into_iter().filter(|message| message.header.ifindex == index) {
-            if entry(&message).is_some_and(|entry| !missing.remove(&entry)) {
-                table.del(message).execute().await?;
-                changed = true;
+        for mut message in found.into_iter().filter(|message| message.header.ifindex == index) {
+            let Some((hardware, destination)) = entry(&message) else { continue };
+            match missing.get(&hardware) {
+                Some(wanted) if *wanted == destination => drop(missing.remove(&hardware)),
+                // It is replaced below, so that no packet is lost.
+                Some(_) if forwarding => {}
+                _ => {
+                    // The kernel refuses a request that names a link which is gone.
+                    if destination.via.is_some() {
+                        message
+                            .attributes
+                            .retain(|attribute| matches!(attribute, NeighbourAttribute::LinkLayerAddress(_)));
+                    }
+                    table.del(message).execute().await?;
+                    changed = true;
+                }
             }
         }
-        for (address, hardware) in missing {
-            let request = match forwarding {
+        for (hardware, Destination { address, via }) in missing {
+            let mut request = match forwarding {
                 true => table.add_bridge(index, &hardware).destination(address).flags(NeighbourFlags::Own),
                 false => table.add(index, address).link_layer_address(&hardware),
             };
+            request.message_mut().attributes.extend(via.map(NeighbourAttribute::IfIndex));
             request.replace().execute().await?;
             changed = true;
         }

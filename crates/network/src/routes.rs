@@ -6,11 +6,12 @@ use std::net::IpAddr;
 use anyhow::{Context, Result};
 use ipnet::IpNet;
 use kubestead_spec::cluster::Routing;
-use rtnetlink::packet_route::route::{RouteMessage, RouteProtocol};
+use rtnetlink::RouteMessageBuilder;
+use rtnetlink::packet_route::route::{RouteMessage, RouteProtocol, RouteType};
 
 use crate::{Netlink, Topology, netlink};
 
-/// The mark of our direct routes, among those of others on the same link. No routing daemon has this number.
+/// The mark of our direct routes and black holes, among those of others on the same link. No routing daemon has this number.
 const OURS: RouteProtocol = RouteProtocol::Other(107);
 
 /// The ranges that the node's own link reaches with no gateway, and that link.
@@ -29,8 +30,9 @@ async fn neighbourhood(netlink: &Netlink, topology: &Topology, found: &[RouteMes
 pub(crate) async fn keep(netlink: &Netlink, device: u32, topology: &Topology, found: &[RouteMessage]) -> Result<bool> {
     let (near, table) = (neighbourhood(netlink, topology, found).await?, netlink.0.route());
     let mut wanted = BTreeMap::new();
-    for (peer, ranges) in topology.peers.iter().map(|(peer, range)| (IpAddr::V4(*peer), topology.ranges(*range))) {
-        let direct = near.iter().find(|(range, _)| range.contains(&peer)).map(|(_, link)| (peer, *link));
+    for (peer, range) in &topology.peers {
+        let (is_clear, peer, ranges) = (!topology.encrypted.contains(peer), IpAddr::V4(*peer), topology.ranges(*range));
+        let direct = near.iter().find(|(range, _)| is_clear && range.contains(&peer)).map(|(_, link)| (peer, *link));
         // Nodes know each other by IPv4 alone, and no IPv6 route can lead by such an address.
         wanted.extend(
             ranges
@@ -39,7 +41,7 @@ pub(crate) async fn keep(netlink: &Netlink, device: u32, topology: &Topology, fo
         );
     }
     let is_ours = |route: &&RouteMessage| {
-        route.header.protocol == OURS
+        (route.header.protocol == OURS && route.header.kind != RouteType::BlackHole)
             || (netlink::link_of(route) == Some(device) && route.header.protocol != RouteProtocol::Kernel)
     };
     let (mut missing, mut changed) = (wanted.clone(), false);
@@ -61,13 +63,32 @@ pub(crate) async fn keep(netlink: &Netlink, device: u32, topology: &Topology, fo
         let route = if *link == device { route.onlink() } else { route.protocol(OURS) };
         table.add(route.build()).replace().execute().await?;
     }
+    Ok(keep_black_holes(netlink, topology, found).await? || changed || !missing.is_empty())
+}
+
+/// Without these, packets for an encrypted peer's pods would take the default route while the overlay is gone.
+async fn keep_black_holes(netlink: &Netlink, topology: &Topology, found: &[RouteMessage]) -> Result<bool> {
+    let mut missing = if topology.encrypted.is_empty() { Vec::new() } else { topology.cluster() };
+    let (table, mut changed) = (netlink.0.route(), false);
+    for route in found.iter().filter(|route| route.header.protocol == OURS && route.header.kind == RouteType::BlackHole)
+    {
+        let range = netlink::destination(route);
+        if missing.extract_if(.., |wanted| Some(*wanted) == range).count() == 0 {
+            table.del(route.clone()).execute().await?;
+            changed = true;
+        }
+    }
+    for range in &missing {
+        let route = RouteMessageBuilder::<IpAddr>::new().destination_prefix(range.network(), range.prefix_len())?;
+        table.add(route.kind(RouteType::BlackHole).protocol(OURS).build()).replace().execute().await?;
+    }
     Ok(changed || !missing.is_empty())
 }
 
 impl Netlink {
-    /// Those by the overlay go with its link.
-    pub async fn remove_direct_routes(&self) -> Result<()> {
-        for route in self.routes(false).await?.into_iter().filter(|route| route.header.protocol == OURS) {
+    /// Removes the routes that do not go with the overlay's link.
+    pub async fn remove_routes(&self) -> Result<()> {
+        for route in self.routes(true).await?.into_iter().filter(|route| route.header.protocol == OURS) {
             self.0.route().del(route).execute().await.context("cannot remove a route")?;
         }
         Ok(())

@@ -1,13 +1,12 @@
-//! Our nftables table, and kube-proxy's.
+//! Our nftables tables, and kube-proxy's.
 
 use anyhow::Result;
 use kubestead_sys::process;
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netlink};
 
-use crate::rules::TABLE;
-
+/// Keeps one table equal to its rules.
 #[derive(Default)]
-pub(crate) struct Table {
+pub struct Table {
     /// The rules that were loaded last, and how `nft` listed them then.
     loaded: Option<(String, String)>,
     /// The kernel's count of changes when the table was last seen to be right.
@@ -35,9 +34,14 @@ fn generation() -> Option<u32> {
 }
 
 impl Table {
+    /// Returns whether these are the rules that were loaded last, whatever has become of them since.
+    pub fn has_loaded(&self, rules: &str) -> bool {
+        self.loaded.as_ref().is_some_and(|(loaded, _)| loaded == rules)
+    }
+
     /// Returns whether it had to load the rules.
-    pub async fn keep(&mut self, rules: String) -> Result<bool> {
-        let (list, now) = (|| process::run("nft", ["list", "table", "inet", TABLE]), generation());
+    pub async fn keep(&mut self, name: &str, rules: String) -> Result<bool> {
+        let (list, now) = (|| process::run("nft", ["list", "table", "inet", name]), generation());
         if let Some((loaded, listing)) = &self.loaded
             && *loaded == rules
             && ((now.is_some() && now == self.seen) || list().await.is_ok_and(|found| found == *listing))
@@ -49,10 +53,6 @@ impl Table {
         (self.loaded, self.seen) = (Some((rules, list().await?)), None);
         Ok(true)
     }
-}
-
-pub(crate) async fn has_chain(name: &str) -> bool {
-    process::run("nft", ["list", "chain", "inet", TABLE, name]).await.is_ok()
 }
 
 /// Whether kube-proxy's table still leads anywhere. By itself it notices a loss only when a Service changes.

@@ -1,5 +1,6 @@
 //! What the agent's tasks share.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
@@ -53,6 +54,8 @@ pub struct Agent {
     pub(crate) events: Events,
     /// Of the built-in network, while the agent keeps that itself.
     pub(crate) network: kubestead_network::service::Gauges,
+    /// Whether no control-plane agent answered when this worker last asked for the roster.
+    pub(crate) lost_control_plane: AtomicBool,
     counts: Mutex<Counts>,
     upkeep: Mutex<Upkeep>,
     /// Held by a backup, and by each part of a restore.
@@ -79,6 +82,7 @@ impl Agent {
             outcome: watch::Sender::new(outcome),
             events: Events::default(),
             network: Default::default(),
+            lost_control_plane: AtomicBool::new(false),
             counts: Mutex::default(),
             upkeep: Mutex::default(),
             data_work: Default::default(),
@@ -108,6 +112,15 @@ impl Agent {
 
     pub fn is_paused(&self) -> bool {
         self.root.is_paused()
+    }
+
+    /// Returns whether this is a joined node that has lost the control plane. No login reaches it, so it learns of a new
+    /// address only if the control plane may call from there.
+    pub(crate) fn is_stranded(&self) -> bool {
+        let state = self.state();
+        let own =
+            state.enrolment().zip(state.roster()).and_then(|(own, roster)| Some(roster.members.get(&own.name)?.joined));
+        own == Some(true) && self.lost_control_plane.load(Ordering::Relaxed)
     }
 
     /// Whether it has granted the lease to anyone.
@@ -179,6 +192,7 @@ impl Agent {
             identity: state.identities.shown().public(),
             other_identity: state.identities.other(),
             restore: crate::restore::state(&self.root),
+            tunnel_key: Some(state.identities.shown().tunnel_key()),
             stock: crate::stock::digest(&self.root),
             upkeep: Upkeep { last_backup: crate::backup::newest(&self.root), ..self.upkeep().clone() },
             enrolment: state.enrolment().cloned(),

@@ -46,6 +46,7 @@ pub use install::{connect, connect_api, install};
 pub use join::{JoinOptions, join};
 use kubestead_network::Netlink;
 use kubestead_spec::layout::port;
+pub use metrics::CLOSED_TO_STRANGERS;
 pub use network::keep_network;
 pub use own_units::exec;
 pub use pass::alone::{host_facts, keep_alone, read_spec};

@@ -1,6 +1,7 @@
 //! The roster between runs: every agent keeps up with it, and one of the control plane may change it.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -50,9 +51,9 @@ pub async fn refresh(agent: &Agent) {
         )
         .await;
     } else {
-        let _ =
-            peers::ask_control_plane(agent, &name, |mut channel| async move { take_newer(agent, &mut channel).await })
-                .await;
+        let ask = |mut channel| async move { take_newer(agent, &mut channel).await };
+        let is_lost = peers::ask_control_plane(agent, &name, ask).await.is_err();
+        agent.lost_control_plane.store(is_lost, Ordering::Relaxed);
     }
 }
 

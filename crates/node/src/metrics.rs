@@ -1,8 +1,9 @@
 //! The agent's plain HTTP port: its health, its metrics, and its own binary for machines that are about to join.
 //!
-//! Anyone who reaches the port may read these, so no reason or path is among them.
+//! Every pod may read these, so no reason or path is among them.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use futures::stream;
@@ -13,9 +14,12 @@ use kubestead_spec::layout::port;
 use kubestead_spec::node::Component;
 use tokio::time::Instant;
 
-use crate::http::{self, Body, Metrics, PIECE};
+use crate::http::{self, Body, Downloads, Metrics, PIECE};
 use crate::pass::Drift;
 use crate::{Agent, network, watchdog};
+
+/// What a configured node answers to a caller who may only download.
+pub const CLOSED_TO_STRANGERS: &str = "this node shows its health and metrics to nodes, pods and network.trusted\n";
 
 /// Since the agent started.
 pub(crate) struct Counts {
@@ -69,14 +73,28 @@ fn own_binary(agent: &Agent, hash: &str) -> Option<Body> {
     Some(StreamBody::new(stream::iter(pieces)).boxed_unsync())
 }
 
-fn answer(agent: &Agent, path: &str) -> http::Response {
+/// Where the firewall opens the port to machines that join, it lets in callers who may do no more than download.
+fn is_stranger(agent: &Agent, caller: IpAddr) -> bool {
+    let (Some(generation), Some(roster)) = (agent.generation(), agent.roster()) else { return false };
+    let Some(firewall) = &generation.spec.firewall else { return false };
+    firewall.openings.iter().any(|opening| opening.port == port::AGENT_HTTP)
+        && !caller.is_loopback()
+        && !roster.addresses().any(|address| address == caller)
+        && !firewall.pods.iter().chain(&firewall.trusted).any(|range| range.contains(caller))
+}
+
+fn answer(agent: &Agent, downloads: &Downloads, caller: IpAddr, path: &str) -> http::Response {
     if let Some(binary) = path.strip_prefix("/agent/").and_then(|hash| own_binary(agent, hash)) {
-        return hyper::Response::builder().body(binary);
+        return downloads.begin(binary);
+    }
+    if is_stranger(agent, caller) {
+        return http::plain(403, CLOSED_TO_STRANGERS.into());
     }
     let healthy = agent.outcome.borrow().status.waiting.is_empty();
     http::answer(path, watchdog::is_live(agent), healthy, || metrics(agent))
 }
 
 pub(crate) async fn serve(agent: Arc<Agent>) {
-    http::serve(port::AGENT_HTTP, move |path| answer(&agent, path)).await;
+    let downloads = Downloads::new();
+    http::serve(port::AGENT_HTTP, move |caller, path| answer(&agent, &downloads, caller, path)).await;
 }

@@ -68,7 +68,7 @@ pub async fn keep_network(kubeconfig: Option<&Path>) -> Result<()> {
     })?;
     let (gauges, mut terminate) = (Arc::new(Gauges::default()), signal(SignalKind::terminate())?);
     let shown = gauges.clone();
-    tokio::spawn(http::serve(port::NETWORK_HTTP, move |path| {
+    tokio::spawn(http::serve(port::NETWORK_HTTP, move |_, path| {
         let figures = shown.figures().clone();
         // One that waits for the agent to hand over is as ready as it can be.
         http::answer(path, true, figures.healthy || !figures.active, || metrics(&shown))

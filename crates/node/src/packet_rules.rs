@@ -1,9 +1,18 @@
-//! Removing the overlay, and the packet rules of our components. Every other rule stays.
+//! Removing the overlay, the firewall, and the packet rules of our components. Every other rule stays.
+
+use std::net::Ipv4Addr;
 
 use anyhow::Result;
-use kubestead_network::{DEVICE, rules};
+use kubestead_network::forwarding::Earlier;
+use kubestead_network::{DEVICE, Netlink, firewall, rules, wireguard};
+use kubestead_sys::files::Record;
 use kubestead_sys::process;
 
+use crate::Root;
+
+/// The record of what the host forwarded before it became a node.
+pub(crate) const FORWARDING: &str = "forwarding.json";
+const FLANNEL_BRIDGE: &str = "cni0";
 const KUBELET: [&str; 3] = ["KUBE-FIREWALL", "KUBE-IPTABLES-HINT", "KUBE-KUBELET-CANARY"];
 /// How the chains of kube-proxy's mode `iptables` begin.
 const PROXY: &str = "KUBE-SERVICES KUBE-EXTERNAL-SERVICES KUBE-NODEPORTS KUBE-POSTROUTING KUBE-MARK-MASQ KUBE-FORWARD KUBE-PROXY- \
@@ -41,11 +50,28 @@ fn undo(saved: &str, all: bool) -> Option<String> {
         .filter(|script| !script.is_empty())
 }
 
-pub(crate) async fn remove_all() -> Result<()> {
-    let netlink = kubestead_network::Netlink::open()?;
+pub(crate) async fn remove_all(root: &Root, address: Option<Ipv4Addr>) -> Result<()> {
+    let netlink = Netlink::open()?;
     netlink.remove_link(DEVICE).await?;
-    netlink.remove_direct_routes().await?;
+    wireguard::remove(&netlink).await?;
+    netlink.remove_routes().await?;
+    if let Some((earlier, address)) = Earlier::load(&root.state(FORWARDING)).ok().flatten().zip(address) {
+        // Guests that have come since may rely on forwarding.
+        if netlink.host_links(address).await?.guests.iter().all(|link| link == FLANNEL_BRIDGE) {
+            earlier.restore()?;
+        }
+    }
+    remove_tables(&[&format!("inet {}", rules::TABLE), &format!("inet {}", firewall::TABLE)]).await?;
     remove_rules(true).await
+}
+
+/// Each is a family and a name. One that does not exist is no error.
+pub(crate) async fn remove_tables(tables: &[&str]) -> Result<()> {
+    if process::find("nft").is_some() {
+        let script: String = tables.iter().map(|table| format!("add table {table}\ndelete table {table}\n")).collect();
+        process::finish(&mut process::command("nft", ["-f", "-"]), script.as_bytes(), process::QUICK).await?;
+    }
+    Ok(())
 }
 
 /// kube-proxy leaves its rules when it stops, and they would go on leading to pods that have gone.
@@ -54,15 +80,7 @@ pub(crate) async fn remove_service_rules() -> Result<()> {
 }
 
 async fn remove_rules(all: bool) -> Result<()> {
-    if process::find("nft").is_some() {
-        let tables = [format!("inet {}", rules::TABLE), "ip kube-proxy".into(), "ip6 kube-proxy".into()];
-        let script: String = tables
-            .iter()
-            .skip(usize::from(!all))
-            .map(|table| format!("add table {table}\ndelete table {table}\n"))
-            .collect();
-        process::finish(&mut process::command("nft", ["-f", "-"]), script.as_bytes(), process::QUICK).await?;
-    }
+    remove_tables(&["ip kube-proxy", "ip6 kube-proxy"]).await?;
     for program in ["iptables", "ip6tables"] {
         if let Some(script) =
             process::run(&format!("{program}-save"), [""; 0]).await.ok().as_deref().and_then(|saved| undo(saved, all))

@@ -86,6 +86,7 @@ impl Node {
         let spec = NodeSpec {
             built_images: vec![],
             keys: None,
+            firewall: None,
             backup: None,
             name: name("cp"),
             address: Ipv4Addr::LOCALHOST,
@@ -109,21 +110,10 @@ impl Node {
         let range = Cidr::around([10, 244, 0, 0], 16);
         let member = |(node, identity): &(&str, &PublicKey)| {
             let pool = (!node.starts_with("cp")).then(|| name("web"));
-            (
-                name(node),
-                Member {
-                    pool,
-                    address: [192, 0, 2, 7].into(),
-                    pod_range: range,
-                    identity: (*identity).clone(),
-                    joined: false,
-                    other_identity: None,
-                    login: None,
-                    cloud: None,
-                },
-            )
+            (name(node), Member::new(pool, [192, 0, 2, 7].into(), range, (*identity).clone()))
         };
         let roster = Roster {
+            direct_routing: false,
             fixed: Default::default(),
             serial,
             pod_cidr: range,

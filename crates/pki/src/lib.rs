@@ -13,6 +13,7 @@ mod secrets;
 mod signed;
 pub mod sops;
 mod token;
+mod tunnel;
 
 pub use adopted::Adopted;
 pub use authority::Signer;

@@ -12,7 +12,10 @@ use kubestead_spec::Name;
 use kubestead_spec::cluster::{Cluster, Listed};
 use kubestead_spec::pool::{JOIN_SIGNER, token_group};
 use kubestead_spec::roster::{Member, Roster};
+use kubestead_spec::tunnel::TunnelKey;
 use serde_json::Value;
+
+use crate::encryption;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
@@ -96,10 +99,13 @@ pub struct Candidate {
     pub member: Member,
 }
 
-/// The request is signed by the machine's identity, and has its name, its pool as the group, and its address.
+/// The request is signed by the machine's identity, and has its name, its pool as the group, its address and its key
+/// for WireGuard.
 pub fn candidate(request: &Value, cluster: &Cluster) -> Result<Candidate, String> {
     let asked = content(request)?;
-    let ([pool], [address], []) = (asked.groups.as_slice(), asked.addresses.as_slice(), asked.names.as_slice()) else {
+    let key = asked.names.first().and_then(|name| TunnelKey::from_name(name));
+    let has_other_names = asked.names.len() > usize::from(key.is_some());
+    let ([pool], [address], false) = (asked.groups.as_slice(), asked.addresses.as_slice(), has_other_names) else {
         return Err("it must name one pool and one address".into());
     };
     let parse = |text: &str| text.parse::<Name>().map_err(|invalid| invalid.cause);
@@ -143,19 +149,9 @@ pub fn candidate(request: &Value, cluster: &Cluster) -> Result<Candidate, String
         || api.contains(&address.to_string());
     let outside = network.node_cidr.is_some_and(|range| !range.contains(address));
     require!(!special && !ours && !outside, "a node cannot have the address {address}; choose another with --address");
-    Ok(Candidate {
-        name,
-        member: Member {
-            pool: Some(pool),
-            address,
-            pod_range: network.pod_cidr,
-            identity: asked.key,
-            other_identity: None,
-            joined: true,
-            login: None,
-            cloud: None,
-        },
-    })
+    let tunnel = encryption::first_tunnel(cluster, key);
+    let member = Member { joined: true, tunnel, ..Member::new(Some(pool), address, network.pod_cidr, asked.key) };
+    Ok(Candidate { name, member })
 }
 
 impl Candidate {
@@ -183,6 +179,7 @@ impl Candidate {
             !roster.members.contains_key(name),
             "another node is named {name}; choose another with --name, or revoke that one"
         );
+        encryption::admit(cluster, roster, new)?;
         let pod_range = roster.free_range().ok_or(format!("the pod range {} holds no more nodes", roster.pod_cidr))?;
         roster.members.insert(name.clone(), Member { pod_range, ..new.clone() });
         Ok(())

@@ -12,7 +12,7 @@ pub const MANAGER: &str = "kubestead-load-balancers";
 const MAX_ADDRESSES: usize = 100;
 const CONDITION: &str = "kubestead.dev/PortsTaken";
 /// What a node listens on at its own address, SSH and Calico's tunnel included. A Service would take that traffic away.
-const NODES_OWN: [u16; 12] = [
+const NODES_OWN: [u16; 13] = [
     22,
     port::DNS,
     port::ETCD_CLIENT,
@@ -22,7 +22,8 @@ const NODES_OWN: [u16; 12] = [
     port::AGENT_HTTP,
     port::NETWORK_HTTP,
     port::VXLAN,
-    4789,
+    port::WIREGUARD,
+    port::CALICO_VXLAN,
     port::KUBELET,
     port::PROXY_HEALTH,
 ];

@@ -45,6 +45,7 @@ pub(crate) fn settings(spec: &NodeSpec) -> BTreeMap<String, String> {
         &serde_json::json!({
             "address": spec.address, "kubernetes": spec.kubernetes, "certificates": spec.certificates, "network": spec.network,
             "host": spec.host,
+            "firewall": spec.firewall,
             "backup": spec.backup,
             "builtImages": spec.built_images,
         }),

@@ -9,6 +9,7 @@ pub mod checker;
 mod cost;
 mod diff;
 pub mod dns;
+pub mod encryption;
 mod etcd_version;
 pub mod foresight;
 pub mod hosts;

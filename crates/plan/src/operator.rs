@@ -48,7 +48,7 @@ pub fn permit(plan: &Plan, has_machines: bool, own: &Name) -> Result<(), Refusal
         let why = match step.action {
             LockArtifacts | FetchArtifacts | UpdateRoster | ReconfigureNode | PublishObjects | StageNode
             | StockNode | BackUp | HandOnBackups | SaveBackup | CordonNode | DrainNode | UncordonNode | AwaitNode
-            | ProveNode | ApplyAddon | PruneAddon | RemoveAddon => continue,
+            | AwaitTunnels | ProveNode | ApplyAddon | PruneAddon | RemoveAddon => continue,
             PrepareProvider | CreateMachine | InstallAgent | ConfigureNode | CopyImages | AddLearner
             | PromoteMember | RemoveMember | RemoveNode | DeleteMachine | ResizeMachine | UpdateVolume
             | UpdateBalancer | UpdateDns => match has_machines {

@@ -1,13 +1,14 @@
 //! The roster that the file and the machines call for.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::Ipv4Addr;
 
-use kubestead_spec::cluster::{Cluster, Host, NodeDecl, Plugin};
+use kubestead_spec::cluster::{Cluster, Host, NodeDecl, Plugin, Routing};
 use kubestead_spec::roster::{Bar, InCloud, Member, Revoked, Roster, free_ranges};
 use kubestead_spec::{Cidr, Name};
 
 use crate::objects::nodes;
-use crate::{MachineState, Observed};
+use crate::{MachineState, Observed, encryption, preflight};
 
 fn with_stand_ins<'a>(cluster: &'a Cluster, observed: &Observed) -> Vec<NodeDecl<'a>> {
     let mut nodes = observed.nodes(cluster);
@@ -29,6 +30,23 @@ fn in_cloud(observed: &Observed, node: &NodeDecl<'_>) -> Option<InCloud> {
         volume: volume.map(|volume| volume.device.clone()),
         volume_is_own: volume.is_some_and(|volume| volume.made_for.as_ref() == Some(&server.id)),
     })
+}
+
+/// A node that moves goes on using its old address until it has its next generation.
+fn other_addresses(cluster: &Cluster, observed: &Observed, name: &Name, address: Ipv4Addr) -> BTreeSet<Ipv4Addr> {
+    let machine = observed.machines.get(name).filter(|machine| machine.report().is_some());
+    let Some(machine) = machine else {
+        let recorded = observed.roster.as_ref().and_then(|roster| roster.members.get(name));
+        return recorded.map(|member| member.other_addresses.clone()).unwrap_or_default();
+    };
+    let sources = machine.survey.iter().flat_map(|survey| preflight::sources(cluster, survey, address));
+    sources.chain(observed.spec(name).map(|running| running.address)).filter(|other| *other != address).collect()
+}
+
+/// Returns whether a node routes directly, or is about to. The roster reaches all nodes before the first of them starts.
+fn routes_directly(cluster: &Cluster, observed: &Observed) -> bool {
+    let running = observed.specs().filter_map(|spec| spec.network).map(|network| network.routing);
+    running.chain([cluster.spec.network.routing]).any(|routing| routing == Routing::Direct)
 }
 
 /// The pod range of a Node which kubeadm made. It cannot change.
@@ -116,12 +134,26 @@ pub fn next(cluster: &Cluster, observed: &Observed) -> Roster {
                 None => recorded(&node.name).and_then(|old| old.other_identity.clone()),
             };
             let cloud = in_cloud(observed, node).or_else(|| recorded(&node.name)?.cloud.clone());
+            let other_addresses = other_addresses(cluster, observed, &node.name, address);
+            let tunnel = recorded(&node.name).and_then(|old| old.tunnel);
             members.insert(
                 node.name.clone(),
-                Member { pool, address, pod_range, identity, other_identity, joined, login, cloud },
+                Member {
+                    pool,
+                    address,
+                    pod_range,
+                    identity,
+                    other_identity,
+                    joined,
+                    login,
+                    cloud,
+                    other_addresses,
+                    tunnel,
+                },
             );
         }
     }
+    encryption::advance(cluster, observed, &mut members);
     let held = || observed.reports().filter_map(|(_, report)| report.roster);
     let serial = held().map(|(serial, _)| serial).chain(old.map(|old| old.serial)).max().unwrap_or(0);
     let revoked = old.map(|old| revoked(old, &members, cluster, observed)).unwrap_or_default();
@@ -132,6 +164,7 @@ pub fn next(cluster: &Cluster, observed: &Observed) -> Roster {
         members,
         revoked,
         fixed: cluster.fixed(),
+        direct_routing: routes_directly(cluster, observed),
     };
     // Two killed runs can each have left their own roster under one serial.
     let digest = roster.digest();

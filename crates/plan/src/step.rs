@@ -177,6 +177,8 @@ pub enum Action {
     UncordonNode,
     /// Waits until a node serves.
     AwaitNode,
+    /// Waits until a node has the roster's stage of encryption, and its new tunnels answer.
+    AwaitTunnels,
     /// Waits until a new node serves, for no longer than the health timeout.
     ProveNode,
     /// Gives a new node the images that the user has loaded onto the others.
@@ -392,6 +394,7 @@ impl fmt::Display for Action {
             Self::DrainNode => "drain-node",
             Self::UncordonNode => "uncordon-node",
             Self::AwaitNode => "await-node",
+            Self::AwaitTunnels => "await-tunnels",
             Self::ProveNode => "prove-node",
             Self::CopyImages => "copy-images",
             Self::AddLearner => "add-learner",

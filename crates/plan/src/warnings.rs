@@ -87,6 +87,7 @@ pub fn all(desired: &Desired, observed: &Observed) -> Vec<String> {
         .flat_map(|secrets| authorities(secrets, observed.at))
         .chain(nodes)
         .chain(no_network(observed))
+        .chain(crate::encryption::left_behind(observed))
         .chain(adoption(desired, observed))
         .chain(no_login(desired, observed))
         .collect()

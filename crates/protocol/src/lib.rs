@@ -14,8 +14,8 @@ pub use messages::{
     Enrolment, EtcdCall, EtcdMember, Holder, PodQuery, Request, Response, RestoreCall, Standing, TakeOverCall,
 };
 pub use report::{
-    CertificateStatus, ComponentState, ComponentStatus, Failure, Report, RestoreState, Running, Space, Status, Upkeep,
-    stock_digest,
+    CertificateStatus, ComponentState, ComponentStatus, Failure, NetworkStatus, Report, RestoreState, Running, Space,
+    Status, Upkeep, stock_digest,
 };
 
 /// Raised only for a change that an older peer would misread. New fields and requests need none.

@@ -9,6 +9,7 @@ use kubestead_spec::facts::Facts;
 use kubestead_spec::lock::Artifact;
 use kubestead_spec::node::{Component, NodeSpec};
 use kubestead_spec::roster::Founding;
+use kubestead_spec::tunnel::TunnelKey;
 use kubestead_spec::{Digest, PublicKey};
 use serde::{Deserialize, Serialize};
 
@@ -53,6 +54,9 @@ pub struct Report {
     /// Of the list of binaries that it keeps for the operator.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub stock: Option<Digest>,
+    /// The key for WireGuard that goes with the identity that it shows.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tunnel_key: Option<TunnelKey>,
 }
 
 /// How far a restore has come on a control-plane node.
@@ -123,6 +127,17 @@ pub struct Status {
     pub paused: bool,
     pub components: Vec<ComponentStatus>,
     pub certificates: Vec<CertificateStatus>,
+    /// None unless the pass has put the built-in network's routes and rules right.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub network: Option<NetworkStatus>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NetworkStatus {
+    /// The serial of the roster that the routes and rules follow.
+    pub roster: u64,
+    /// The peers with which the node is to have a tunnel, and has had no recent handshake.
+    pub silent: Vec<Name>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

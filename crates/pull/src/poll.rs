@@ -110,7 +110,9 @@ async fn is_a_node(address: Ipv4Addr) -> bool {
         stream.take(1 << 16).read_to_string(&mut text).await.ok().map(|_| text)
     };
     let text = timeout(ANSWER, read).await.ok().flatten().unwrap_or_default();
-    text.lines().any(|line| line.strip_prefix("kubestead_generation ").is_some_and(|number| number != "0"))
+    // A node keeps its metrics from a host that it does not know, and says so.
+    text.ends_with(kubestead_node::CLOSED_TO_STRANGERS)
+        || text.lines().any(|line| line.strip_prefix("kubestead_generation ").is_some_and(|number| number != "0"))
 }
 
 /// Fails on any sign, beyond the control plane's disks, that there has been a cluster.

@@ -29,7 +29,8 @@ pub(crate) fn path(spec: &NodeSpec) -> Option<String> {
 
 /// Pods are routed, not bridged, so Services and policies work between neighbours without `br_netfilter`.
 pub(crate) fn render(spec: &NodeSpec, facts: &Facts, files: &mut Files) {
-    let Some(((network, mtu), path)) = spec.network.zip(facts.pod_mtu()).zip(path(spec)) else { return };
+    let Some((network, path)) = spec.network.zip(path(spec)) else { return };
+    let Some(mtu) = facts.pod_mtu(&network, spec.address) else { return };
     let ipv6 = network.range6_of(network.range).map(|range| (range.to_string(), "::/0"));
     let families = [(network.range.to_string(), "0.0.0.0/0")].into_iter().chain(ipv6);
     let (ranges, routes): (Vec<_>, Vec<_>) =

@@ -1,10 +1,15 @@
 //! What a node measures about itself. Rendering reads these instead of assuming them.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 
 use serde::{Deserialize, Serialize};
 
 use crate::lock::Arch;
+use crate::node::PodNetwork;
+use crate::tunnel::{Stage, Stages};
+
+const WIREGUARD_OVERHEAD: u32 = 60;
+const LEAST_IPV6_MTU: u32 = 1280;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -27,7 +32,23 @@ pub struct Facts {
 
 impl Facts {
     /// The link's MTU, less the 50 bytes that VXLAN adds to each packet.
-    pub fn pod_mtu(&self) -> Option<u32> {
+    pub fn overlay_mtu(&self) -> Option<u32> {
         self.mtu?.checked_sub(50)
+    }
+
+    /// The link's MTU, less what WireGuard adds to each packet.
+    pub fn tunnel_mtu(&self) -> Option<u32> {
+        self.mtu?.checked_sub(WIREGUARD_OVERHEAD)
+    }
+
+    /// The MTU of a new pod on the node with this address. A larger packet, as from an older pod or one on a private node,
+    /// still arrives, since it crosses the tunnel in two pieces.
+    pub fn pod_mtu(&self, network: &PodNetwork, address: Ipv4Addr) -> Option<u32> {
+        let overlay = self.overlay_mtu()?;
+        if Stages::of(network.encryption).between(address, address) == Stage::Off {
+            return Some(overlay);
+        }
+        let least = if network.cluster6.is_some() { LEAST_IPV6_MTU.min(overlay) } else { 0 };
+        Some(overlay.checked_sub(WIREGUARD_OVERHEAD)?.max(least))
     }
 }

@@ -132,6 +132,10 @@ pub mod port {
     pub const AGENT_HTTP: u16 = 6448;
     /// Plain HTTP: the health and the metrics of `kubestead network`.
     pub const NETWORK_HTTP: u16 = 6449;
+    /// UDP. It is not WireGuard's usual port, which the host's own VPN may have.
+    pub const WIREGUARD: u16 = 6450;
+    /// UDP.
+    pub const CALICO_VXLAN: u16 = 4789;
     /// UDP.
     pub const VXLAN: u16 = 8472;
     /// Loopback only.

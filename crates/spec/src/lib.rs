@@ -15,6 +15,7 @@ pub mod resource;
 pub mod roster;
 pub mod site;
 pub mod survey;
+pub mod tunnel;
 mod types;
 pub mod yaml;
 

@@ -8,6 +8,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::cluster::{Fixed, Host, NODE_RANGE_LENGTH};
+use crate::tunnel::{Stage, Tunnel};
 use crate::{Cidr, Digest, Name, PublicKey};
 
 /// The members of a cluster. It travels signed, and a higher serial replaces a lower one.
@@ -22,6 +23,9 @@ pub struct Roster {
     pub revoked: Vec<Revoked>,
     #[serde(default, skip_serializing_if = "Fixed::is_default")]
     pub fixed: Fixed,
+    /// Whether any member routes pods' packets directly, so that the others must take such packets from their link.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub direct_routing: bool,
 }
 
 /// A former member. Its identity opens nothing, but Kubernetes cannot take back its certificates.
@@ -93,6 +97,11 @@ pub struct Member {
     pub login: Option<Host>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cloud: Option<InCloud>,
+    /// The host's other addresses that its packets may come from, which the other nodes' firewalls admit too.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub other_addresses: BTreeSet<Ipv4Addr>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tunnel: Option<Tunnel>,
 }
 
 /// What a cloud has given a member.
@@ -111,6 +120,30 @@ impl Member {
     /// The range of a Node that has none, since its network plugin chooses addresses by itself.
     pub fn no_range() -> Cidr {
         Cidr::around([0; 4], 32)
+    }
+
+    /// Returns a member that has no more than every member must have.
+    pub fn new(pool: Option<Name>, address: Ipv4Addr, pod_range: Cidr, identity: PublicKey) -> Self {
+        Self {
+            pool,
+            address,
+            pod_range,
+            identity,
+            other_identity: None,
+            joined: false,
+            login: None,
+            cloud: None,
+            other_addresses: BTreeSet::new(),
+            tunnel: None,
+        }
+    }
+
+    /// Returns how far the pods' traffic between this member and another is encrypted.
+    pub fn stage_with(&self, other: &Self) -> Stage {
+        let stage = |member: &Self| {
+            member.tunnel.map_or(Stage::Off, |tunnel| tunnel.stages.between(self.address, other.address))
+        };
+        stage(self).min(stage(other))
     }
 
     pub fn range(&self) -> Option<Cidr> {
@@ -141,6 +174,11 @@ impl Roster {
 
     pub fn control_plane(&self) -> impl Iterator<Item = (&Name, &Member)> {
         self.members.iter().filter(|(_, member)| member.is_control_plane())
+    }
+
+    /// Returns every address that a member's packets may come from.
+    pub fn addresses(&self) -> impl Iterator<Item = Ipv4Addr> {
+        self.members.values().flat_map(|member| member.other_addresses.iter().copied().chain([member.address]))
     }
 
     pub fn joined(&self) -> impl Iterator<Item = (&Name, &Member)> {

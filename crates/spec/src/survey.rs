@@ -37,6 +37,8 @@ pub struct Survey {
     pub login_address: Option<Ipv4Addr>,
     /// Each with its link. The default route is `0.0.0.0/0`.
     pub routes: Vec<(Cidr, String)>,
+    /// The addresses that its routes send from, each with its link.
+    pub sources: BTreeSet<(Ipv4Addr, String)>,
     /// With `0.0.0.0` for every address.
     pub listeners: BTreeSet<(Port, Ipv4Addr)>,
     /// Those of the programs and libraries that we ask about.

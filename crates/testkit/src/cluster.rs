@@ -10,7 +10,7 @@ use kubestead_pki::sops::{self, Keyring};
 use kubestead_spec::yaml;
 use serde_json::{Value, json};
 
-use crate::{Background, Output, eventually, run, unique, workload};
+use crate::{Background, Output, Stranger, eventually, run, unique, workload};
 
 /// Destroyed when dropped, after a failure too.
 pub struct Cluster {
@@ -271,6 +271,12 @@ impl Cluster {
 
     pub fn secrets(&self) -> Secrets {
         open_secrets(&self.path("secrets.sops.yaml"), &self.environment["SOPS_AGE_KEY_FILE"])
+    }
+
+    /// Plugs a host that is no node into the link of a local cluster.
+    pub fn stranger(&self) -> Stranger {
+        let switch = format!("/run/kubestead-local/{}/switch", self.secrets().cluster_id);
+        Stranger::beside(switch.into(), self.address("cp-1").parse().unwrap())
     }
 
     /// Every process, mount, link, rule, cgroup and folder that bears the cluster's ID or name.

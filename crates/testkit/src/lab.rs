@@ -10,7 +10,7 @@ use kubestead_providers::local::{Local, Wish};
 use kubestead_spec::{Cidr, ClusterId, Name};
 use tokio::runtime::Runtime;
 
-use crate::{Output, eventually, run, unique};
+use crate::{Output, Stranger, eventually, run, unique};
 
 /// Removed when dropped.
 pub struct Lab {
@@ -102,6 +102,11 @@ impl Lab {
 
     pub(crate) fn remove(&self, host: usize) {
         self.runtime.block_on(self.provider.delete(self.id, &name(host))).unwrap();
+    }
+
+    /// Plugs one more host into the link, with nothing but a network.
+    pub fn stranger(&self) -> Stranger {
+        Stranger::beside(self.run_folder().join("switch"), self.addresses[0])
     }
 
     pub(crate) fn folder(&self) -> &Path {

@@ -19,6 +19,7 @@ mod project;
 mod run;
 pub mod s3;
 mod servers;
+mod stranger;
 mod vm;
 mod witness;
 pub mod workload;
@@ -36,6 +37,7 @@ pub use programs::Programs;
 pub use project::{Project, ZONE};
 pub use run::{Background, Output, run, shell};
 pub use servers::Servers;
+pub use stranger::{Capture, Stranger};
 pub use vm::VirtualMachine;
 pub use witness::{Witness, replicas};
 

@@ -20,7 +20,7 @@ use crate::{Engine, PARALLEL};
 
 const LOG_LINES: u32 = 400;
 /// No file's content and no process's environment is among these.
-const COMMANDS: [&str; 10] = [
+const COMMANDS: [&str; 11] = [
     "uname -a",
     "uptime",
     "df -h /var/lib /var/log",
@@ -29,6 +29,7 @@ const COMMANDS: [&str; 10] = [
     "ip route",
     "ss -lntup",
     "nft list table inet kubestead",
+    "nft list table inet kubestead-firewall",
     "systemctl list-units --all --no-pager 'kubestead-*'",
     "systemctl list-units --failed --no-pager",
 ];

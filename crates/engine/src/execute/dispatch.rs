@@ -42,6 +42,7 @@ impl Engine {
             Action::AwaitNode | Action::ProveNode => {
                 self.await_serving_node(&node()?, step, observed).await.map(Outcome::Report)
             }
+            Action::AwaitTunnels => self.await_tunnels(&node()?, observed).await.map(done),
             Action::RebootNode => self.reboot_node(&node()?, step, stage).await.map(Outcome::Report),
             Action::ResizeMachine => self.resize_machine(&node()?, step, stage).await.map(Outcome::Report),
             Action::ClaimMachine | Action::UpdateVolume | Action::DeleteVolume | Action::UpdateBalancer => {

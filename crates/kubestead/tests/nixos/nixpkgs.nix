@@ -43,7 +43,7 @@ let
     { inherit (recipe) version; outPath = store.${recipe.pname}.path; };
 
   # These are the test host's own.
-  tools = [ "bash" "conntrack-tools" "glibc" "gzip" "iproute2" "iptables" "kmod" "nftables" "util-linux" ];
+  tools = [ "bash" "conntrack-tools" "glibc" "gzip" "iproute2" "iptables" "kmod" "nftables" "util-linux" "wireguard-tools" ];
   pkgs = lib.genAttrs tools (_: { outPath = "/usr"; })
     // builtins.mapAttrs (_: package: { inherit (package) version; outPath = package.path; }) store
     // {

@@ -20,7 +20,7 @@ use tokio::time::{Instant, sleep, timeout};
 use self::follow::{Fresh, Picture};
 use crate::calls::{self, Answer, Call, Claim, Orders, SOCKET, path};
 use crate::policy::{self, Scope};
-use crate::{Keeper, Netlink, table};
+use crate::{Keeper, Netlink};
 
 const POLICY: &str = "policy.nft";
 const CLAIMS: &str = "claims.json";
@@ -228,10 +228,6 @@ pub async fn run<F: Future<Output = Result<Client>>>(
     let listener = UnixListener::bind(path(SOCKET)).context("cannot make the network's socket")?;
     let (node, mut picture) = (orders.node.to_string(), Picture::default());
     picture.isolate = orders.topology.pods.isolate_namespaces;
-    // An agent from before policies has had the table since, and has let pods in that these know nothing of.
-    if path(POLICY).exists() && table::has_chain("input").await && !table::has_chain("ingress").await {
-        [POLICY, CLAIMS].into_iter().try_for_each(|name| files::remove(&path(name)))?;
-    }
     picture.world.claims =
         files::read(&path(CLAIMS))?.and_then(|bytes| serde_json::from_slice(&bytes).ok()).unwrap_or_default();
     let keeper = Keeper { policy: std::fs::read_to_string(path(POLICY)).unwrap_or_default(), ..Keeper::default() };

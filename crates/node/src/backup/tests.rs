@@ -52,18 +52,12 @@ impl Nodes {
 
     fn put_roster(&self, serial: u64, indices: &[usize]) {
         let range = Cidr::around([10, 244, 0, 0], 16);
-        let member = |index: usize| Member {
-            pool: (index > 0).then(|| name("w")),
-            address: address(index),
-            pod_range: range,
-            identity: self.agents[index].identity().public(),
-            other_identity: None,
-            joined: false,
-            login: None,
-            cloud: None,
+        let member = |index: usize| {
+            Member::new((index > 0).then(|| name("w")), address(index), range, self.agents[index].identity().public())
         };
         let members = indices.iter().map(|index| (name(NAMES[*index]), member(*index))).collect();
         let roster = Roster {
+            direct_routing: false,
             serial,
             pod_cidr: range,
             service_cidr: range,

@@ -143,7 +143,7 @@ impl Joiner {
                     &agent.identity(),
                     wish.name.as_str(),
                     template.pool.as_str(),
-                    &[wish.address.to_string()],
+                    &[wish.address.to_string(), agent.identity().tunnel_key().to_name()],
                 )?;
                 let spec = json!({"signerName": JOIN_SIGNER, "request": BASE64_STANDARD.encode(pem), "usages": ["digital signature"]});
                 let new = json!({"metadata": {"generateName": format!("join-{}-", wish.name)}, "spec": spec});

@@ -8,6 +8,7 @@ mod checkpoints;
 mod clock;
 mod etcd;
 mod findings;
+mod firewall;
 mod held;
 pub(crate) mod images;
 mod job;
@@ -21,6 +22,7 @@ pub(crate) mod prepare;
 mod rest;
 pub(crate) mod restarts;
 mod servers;
+mod tunnels;
 mod units;
 mod verdict;
 mod volume;
@@ -49,6 +51,7 @@ use crate::{Agent, Event, facts, takeover, watchdog};
 struct Pass {
     agent: Arc<Agent>,
     netlink: Netlink,
+    firewall: firewall::Firewall,
     network: network::Network,
     prober: Prober,
     binaries: binaries::Binaries,
@@ -74,8 +77,9 @@ struct Pass {
 /// Returns only when the generation names another agent binary, for systemd to start that one.
 pub(crate) async fn keep(agent: Arc<Agent>, netlink: Netlink) -> Result<()> {
     let mut pass = Pass {
+        firewall: Default::default(),
+        network: network::Network::new(netlink.clone()),
         netlink,
-        network: Default::default(),
         prober: Prober::new(agent.root.clone()),
         binaries: Default::default(),
         leaves: Default::default(),
@@ -107,6 +111,10 @@ pub(crate) async fn keep(agent: Arc<Agent>, netlink: Netlink) -> Result<()> {
             None => None,
         };
         let facts = facts::measure(&agent.root, mtu);
+        if generation.as_ref().is_none_or(|generation| generation.spec.firewall.is_none()) {
+            let opened = pass.firewall.open(&agent).await;
+            findings.attempt(opened);
+        }
         match &generation {
             Some(_) if is_stuck => {}
             Some(generation) if findings.status.paused || agent.halt.is_held() => {
@@ -167,10 +175,19 @@ impl Pass {
         Ok(self.rendered.insert((generation.number, facts.clone(), render(&generation.spec, facts)?.into())).2.clone())
     }
 
+    /// Returns whether the firewall stands.
+    async fn close(&mut self, spec: &NodeSpec, repairs: bool, findings: &mut Findings) -> bool {
+        let kept = self.firewall.keep(&self.agent, &self.netlink, spec, repairs, findings).await;
+        findings.attempt(kept).is_some()
+    }
+
     /// A pass on a node that is paused or has stepped down. It only renews, since a pause may be forgotten.
     async fn look(&mut self, generation: &Generation, facts: &Facts, findings: &mut Findings) {
         let (agent, rendered) = (self.agent.clone(), self.render(generation, facts));
         agent.state().generations.restart_trial();
+        if self.firewall.has_begun(&agent) {
+            self.close(&generation.spec, false, findings).await;
+        }
         let Some(rendered) = findings.attempt(rendered) else { return };
         if self.leaves.keep(&agent, &generation.spec, findings).await {
             self.prober.reset();
@@ -204,6 +221,9 @@ impl Pass {
             None if confirmed => Expected::Disk,
             _ => Expected::Nothing,
         };
+        // On a new host the firewall waits for `nft`, which is installed below.
+        let has_begun = self.firewall.has_begun(&agent);
+        let mut is_closed = has_begun && self.close(spec, true, findings).await;
         if watchdog::was_revived(&agent.root) {
             findings.repaired(Drift::Unit, "started the agent".into());
         }
@@ -238,6 +258,13 @@ impl Pass {
         } else if !confirmed {
             return self.network.stand_by(&agent, spec, facts, findings).await;
         }
+        if !has_begun {
+            is_closed = self.close(spec, true, findings).await;
+        }
+        // A node that has served is kept whole even so, or a fault of the firewall would end its renewals.
+        if !is_closed && !confirmed {
+            return;
+        }
         let rendered = self.render(generation, facts);
         let Some(rendered) = findings.attempt(rendered) else { return };
         if findings.attempt(takeover::make_way(&agent, spec).await).is_none() {
@@ -256,6 +283,7 @@ impl Pass {
         }
         let kept = self.network.keep(&agent, spec, facts, confirmed, findings).await;
         findings.attempt(kept);
+        findings.status.network.take_if(|_| !is_closed);
         self.kernel.keep(&agent.root, &spec.host, facts, findings).await;
         let held_back = etcd::held_back(&agent, spec, findings);
         findings.attempt(checkpoints::keep(&agent.root, spec));

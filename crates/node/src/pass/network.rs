@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use kubestead_network::calls::{self, Answer, Call, Orders};
-use kubestead_network::{Topology, forwarding, service};
+use kubestead_network::{Netlink, Topology, forwarding, service};
+use kubestead_protocol::NetworkStatus;
 use kubestead_spec::cluster::RunAs;
 use kubestead_spec::facts::Facts;
 use kubestead_spec::layout::port;
@@ -15,6 +16,7 @@ use tokio::net::TcpStream;
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
+use super::tunnels::Tunnels;
 use super::{Drift, Findings};
 use crate::Agent;
 
@@ -23,8 +25,10 @@ const CALL: Duration = Duration::from_secs(20);
 /// Enough for a keeper that has just been started, or is taking over.
 const TRIES: u32 = 8;
 
-#[derive(Default)]
 pub(super) struct Network {
+    netlink: Netlink,
+    /// These are the agent's to keep even beside the DaemonSet, whose pods hold no key.
+    tunnels: Tunnels,
     /// The agent's own keeper. It waits while a pod has the lock.
     own: Option<JoinHandle<Result<()>>>,
 }
@@ -40,6 +44,10 @@ async fn call() -> Result<Result<Answer>> {
 }
 
 impl Network {
+    pub fn new(netlink: Netlink) -> Self {
+        Self { netlink, tunnels: Tunnels::default(), own: None }
+    }
+
     async fn take_or_yield(&mut self, agent: &Arc<Agent>, run_as: RunAs) -> Result<()> {
         if let Some(ended) = self.own.take_if(|task| task.is_finished()) {
             ended.await??;
@@ -77,9 +85,10 @@ impl Network {
         confirmed: bool,
         findings: &mut Findings,
     ) -> Result<()> {
-        let mtu = facts.pod_mtu().with_context(|| format!("no link has the node's address, {}", spec.address))?;
+        let mtu = facts.overlay_mtu().with_context(|| format!("no link has the node's address, {}", spec.address))?;
         let Some(pods) = spec.network else { return Ok(()) };
         let roster = agent.roster().context("the pod network waits for the roster")?;
+        let silent = self.tunnels.keep(agent, &self.netlink, spec, &roster, facts, findings).await;
         Orders { node: spec.name.clone(), topology: Topology::new(spec.address, pods, &roster), mtu }.save()?;
         forwarding::keep(pods.cluster6.is_some())?
             .into_iter()
@@ -94,6 +103,7 @@ impl Network {
             answered => answered.context("the pod network's keeper does not answer")??,
         };
         answer.changes.into_iter().for_each(|change| findings.changed(Drift::Network, change));
+        findings.status.network = Some(NetworkStatus { roster: roster.serial, silent });
         if pods.run_as == RunAs::DaemonSet && !answer.apart {
             findings.wait_last(NO_POD);
         }

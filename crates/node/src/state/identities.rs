@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use kubestead_pki::Key;
+use kubestead_spec::tunnel::TunnelKey;
 use kubestead_spec::{PublicKey, Secret};
 use kubestead_sys::files::Record;
 use serde::{Deserialize, Serialize};
@@ -32,7 +33,7 @@ impl Record for Stored {
 pub(crate) struct Identities {
     pub(super) stored: Stored,
     shown: Arc<Key>,
-    other: Option<PublicKey>,
+    other: Option<Arc<Key>>,
 }
 
 fn generate(signer: Option<&PublicKey>) -> Result<Entry> {
@@ -43,7 +44,7 @@ impl Identities {
     /// Makes the first where there is no record.
     pub(super) fn open(stored: Option<Stored>) -> Result<Self> {
         let stored = stored.map_or_else(|| generate(None).map(|shown| Stored { shown, other: None }), Ok)?;
-        let other = stored.other.as_ref().map(|other| Key::parse(&other.key)).transpose()?.map(|key| key.public());
+        let other = stored.other.as_ref().map(|other| Key::parse(&other.key)).transpose()?.map(Arc::new);
         Ok(Self { shown: Key::parse(&stored.shown.key)?.into(), other, stored })
     }
 
@@ -52,7 +53,12 @@ impl Identities {
     }
 
     pub fn other(&self) -> Option<PublicKey> {
-        self.other.clone()
+        self.other.as_ref().map(|key| key.public())
+    }
+
+    /// Returns the identity that this key for WireGuard follows from, or else the one that is shown.
+    pub fn with_tunnel_key(&self, key: TunnelKey) -> Arc<Key> {
+        self.other.clone().filter(|other| other.tunnel_key() == key).unwrap_or_else(|| self.shown())
     }
 
     /// What they become under these signers, if that differs. A key that no peer has heard of is never shown at once.

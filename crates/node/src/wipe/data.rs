@@ -31,7 +31,7 @@ const CONTAINERD: [(&str, &str); 3] = [
 const LOGS: [&str; 2] = ["/var/log/pods", "/var/log/containers"];
 /// The agent's records. A seed is the host's own, and stays.
 const RECORDS: &str = "generations bin store spare operator join.json paused etcd.env etcd-member.json api-servers.json address.json \
-    applied.json founding.json images.json backups restore restore.json roster.json identity.json \
+    applied.json forwarding.json founding.json images.json backups restore restore.json roster.json identity.json \
     prepare.* prepared.json units pull *.damaged";
 
 pub(super) struct Remover<'a> {

@@ -55,11 +55,13 @@ pub async fn wipe(cluster: ClusterId) -> Result<Vec<PathBuf>> {
         let _ = tokio::time::timeout(std::time::Duration::from_secs(3), crate::etcdctl::hand_on_leadership()).await;
     }
     systemd::kill(units.clone()).await?;
+    let specs: Vec<_> = state.generations.kept().iter().map(|generation| generation.spec.clone()).collect();
     if ran_pods {
         pods::end(&root).await?;
-        packet_rules::remove_all().await?;
     }
-    let specs: Vec<_> = state.generations.kept().iter().map(|generation| generation.spec.clone()).collect();
+    if ran_pods || root.state(packet_rules::FORWARDING).exists() {
+        packet_rules::remove_all(&root, specs.last().map(|spec| spec.address)).await?;
+    }
     if specs.iter().any(|spec| spec.host.swap_off) {
         // What /etc/fstab lists; any other comes back at the next boot.
         let _ = process::run("swapon", ["--all"]).await;

@@ -42,6 +42,7 @@ pub(super) fn is_privileged(preset: Preset) -> bool {
 /// They are in kube-system, which reaches every namespace even where those are isolated.
 pub(super) fn of(preset: Preset, cluster: &Cluster, network: Option<&str>) -> Pinned {
     let anywhere = json!([{"key": CONTROL_PLANE_LABEL, "operator": "Exists", "effect": "NoSchedule"}]);
+    let place = if let Provider::Hetzner(own) = &cluster.spec.provider { Some(own.location.as_str()) } else { None };
     match preset {
         // Kubelets have certificates from the cluster's CA, so it checks them.
         Preset::MetricsServer => pinned(
@@ -63,10 +64,10 @@ pub(super) fn of(preset: Preset, cluster: &Cluster, network: Option<&str>) -> Pi
         }
         // Nodes are Kubestead's to keep, and have their provider IDs already. Routes are the pod network's.
         Preset::HetznerCcm => {
-            let place =
-                if let Provider::Hetzner(own) = &cluster.spec.provider { Some(own.location.as_str()) } else { None };
             let variables = [
                 ("NETWORK", network),
+                // That check asks the metadata service, which pods cannot reach.
+                ("NETWORK_DISABLE_ATTACHED_CHECK", Some("true")),
                 ("NETWORK_ROUTES_ENABLED", Some("false")),
                 ("LOAD_BALANCERS_LOCATION", place),
                 ("LOAD_BALANCERS_USE_PRIVATE_IP", Some("true")),
@@ -78,7 +79,11 @@ pub(super) fn of(preset: Preset, cluster: &Cluster, network: Option<&str>) -> Pi
             let values = json!({"args": {"controllers": "service"}, "env": variables});
             pinned(Some(HETZNER), "hcloud-cloud-controller-manager", "1.28.0", "kube-system", values)
         }
-        Preset::HetznerCsi => pinned(Some(HETZNER), "hcloud-csi", "2.18.3", "kube-system", json!({})),
+        // Its pod on each node asks the metadata service for the server's ID, which only the host's network can.
+        Preset::HetznerCsi => {
+            let values = json!({"node": {"hostNetwork": true}, "controller": {"hcloudVolumeDefaultLocation": place}});
+            pinned(Some(HETZNER), "hcloud-csi", "2.18.3", "kube-system", values)
+        }
         Preset::Ingress => {
             let values = json!({"ingressClass": {"enabled": true, "isDefaultClass": true, "name": "traefik"}, "service": {"type": "LoadBalancer"}});
             pinned(Some("https://traefik.github.io/charts"), "traefik", "37.4.0", "kube-system", values)

@@ -166,6 +166,12 @@ pub fn complete(mut document: Value, cluster: &Cluster, hosts: &Hosts, api: &Api
     let (spec, nodes) = (&mut document["spec"], cluster.nodes());
     fill(spec, of_the_cluster(cluster, hosts, api));
     let domain = domain_of(hosts).unwrap_or_else(|| cluster.spec.network.domain.clone());
+    // The cluster keeps its own plugin, and whether that encrypts is not ours to change.
+    let mut addresses =
+        api.nodes.values().filter_map(|node| internal_address(node)?.parse::<std::net::Ipv4Addr>().ok());
+    if addresses.any(|address| !address.is_private()) {
+        fill(spec, json!({"network": {"encryption": "off"}}));
+    }
     // A node's own address is no better than another's.
     let is_a_node =
         |host: &str| api.nodes.iter().any(|(name, node)| name == host || internal_address(node) == Some(host));

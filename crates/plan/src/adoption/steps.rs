@@ -36,16 +36,9 @@ fn forecast_roster(desired: &Desired, observed: &Observed) -> Roster {
     let mut roster = roster::next(&desired.cluster, observed);
     for node in desired.cluster.nodes() {
         let Some(address) = observed.machines.get(&node.name).and_then(|machine| machine.address) else { continue };
-        roster.members.entry(node.name.clone()).or_insert(Member {
-            pool: node.pool.map(|pool| pool.name.clone()),
-            address,
-            pod_range: kubeadms_range(&desired.cluster, observed, &node.name).unwrap_or(Member::no_range()),
-            identity: PublicKey(String::new()),
-            other_identity: None,
-            joined: false,
-            login: None,
-            cloud: None,
-        });
+        let pool = node.pool.map(|pool| pool.name.clone());
+        let range = kubeadms_range(&desired.cluster, observed, &node.name).unwrap_or(Member::no_range());
+        roster.members.entry(node.name.clone()).or_insert(Member::new(pool, address, range, PublicKey(String::new())));
     }
     roster
 }

@@ -53,6 +53,7 @@ pub(super) fn pod_network(cluster: &Cluster, member: &Member) -> Option<PodNetwo
         routing: network.routing,
         run_as: network.run_as,
         isolate_namespaces: network.isolate_namespaces,
+        encryption: network.encryption,
     })
 }
 

@@ -5,6 +5,7 @@
 mod control_plane;
 mod encryption;
 mod every_node;
+pub(crate) mod firewall;
 mod host;
 mod pools;
 pub(crate) mod tenants;
@@ -122,6 +123,7 @@ pub(crate) fn partial_spec(
             any_signer: secrets.phase(KeyKind::Authorities) == Some(Phase::Trust),
         }),
         network: every_node::pod_network(cluster, member),
+        firewall: Some(firewall::of(cluster, node)),
         keys: Some(NodeKeys {
             signers: secrets.trusted_signers()?,
             revision: node.is_control_plane().then(|| secrets.revision()),

@@ -13,15 +13,10 @@ use super::node_spec;
 use crate::{Desired, Refusal};
 
 fn any_node(desired: &Desired, release: &Release, pool: &Pool) -> Result<(NodeSpec, Withheld), Refusal> {
+    let range = desired.cluster.spec.network.pod_cidr;
     let member = Member {
-        pool: Some(pool.name.clone()),
-        address: Ipv4Addr::UNSPECIFIED,
-        pod_range: desired.cluster.spec.network.pod_cidr,
-        identity: PublicKey(String::new()),
-        other_identity: None,
         joined: true,
-        login: None,
-        cloud: None,
+        ..Member::new(Some(pool.name.clone()), Ipv4Addr::UNSPECIFIED, range, PublicKey(String::new()))
     };
     // Under a name that no entry of `nodes` has.
     let names = (0..).filter_map(|number| format!("any-{number}").parse().ok());
@@ -39,7 +34,10 @@ pub fn template(desired: &Desired, release: &Release, pool: &Pool, roster: &Rost
         allow_join: desired.cluster.takes_tokens(pool),
         control_plane: roster
             .control_plane()
-            .map(|(_, member)| Member { login: None, cloud: None, ..member.clone() })
+            .map(|(_, member)| Member {
+                other_identity: member.other_identity.clone(),
+                ..Member::new(None, member.address, member.pod_range, member.identity.clone())
+            })
             .collect(),
         health_timeout: desired.cluster.rollout(Some(pool)).health_timeout,
         spec: any_node(desired, release, pool)?.0,

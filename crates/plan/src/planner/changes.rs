@@ -57,6 +57,7 @@ fn are_alike(one: &NodeSpec, other: &NodeSpec) -> bool {
     (one.kubernetes, &one.binaries, &one.components, &one.files, &one.certificates)
         == (other.kubernetes, &other.binaries, &other.components, &other.files, &other.certificates)
         && one.keys == other.keys
+        && one.firewall == other.firewall
         && one.built_images == other.built_images
         && one.network.map(without_range) == other.network.map(without_range)
         && (one.host == other.host || without_own(one) == without_own(other))
@@ -160,15 +161,12 @@ impl<'a> Draft<'a> {
     }
 
     fn member_like(&self, node: &NodeDecl<'_>, spec: Option<&NodeSpec>) -> Member {
+        let pool = node.pool.map(|pool| pool.name.clone());
+        let address = spec.map_or(Ipv4Addr::UNSPECIFIED, |spec| spec.address);
+        let range = spec.and_then(|spec| spec.network).map_or(self.roster.pod_cidr, |network| network.range);
         Member {
-            pool: node.pool.map(|pool| pool.name.clone()),
-            address: spec.map_or(Ipv4Addr::UNSPECIFIED, |spec| spec.address),
-            pod_range: spec.and_then(|spec| spec.network).map_or(self.roster.pod_cidr, |network| network.range),
-            identity: PublicKey(String::new()),
-            other_identity: None,
             joined: self.observed.is_joined(&node.name),
-            login: None,
-            cloud: None,
+            ..Member::new(pool, address, range, PublicKey(String::new()))
         }
     }
 

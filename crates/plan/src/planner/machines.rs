@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use kubestead_spec::cluster::NodeDecl;
+use kubestead_spec::roster::Roster;
 use kubestead_spec::{Name, VersionRequest};
 
 use super::destroy::host_title;
@@ -134,10 +135,15 @@ impl<'a> Draft<'a> {
             .reports()
             .filter(|(name, report)| is_member(name) && (grows || (is_first && report.roster != current)));
         let told: BTreeSet<&Name> = behind.map(|(name, _)| name).chain(self.fresh.iter().filter(|_| grows)).collect();
-        let updates: Vec<Step> = told
-            .into_iter()
-            .map(|name| Step::new(Action::UpdateRoster, name, "it must know who the members are"))
-            .collect();
+        let reason = |name: &Name| {
+            let stages = |roster: &Roster| Some(roster.members.get(name)?.tunnel.map(|tunnel| tunnel.stages));
+            match observed.roster.as_ref().and_then(stages).zip(stages(&self.roster)) {
+                Some((old, new)) if old != new => "its encryption goes one stage on",
+                _ => "it must know who the members are",
+            }
+        };
+        let updates: Vec<Step> =
+            told.into_iter().map(|name| Step::new(Action::UpdateRoster, name, reason(name))).collect();
         [creations, volumes, installs, updates].into_iter().for_each(|stage| self.plan.stage(stage));
         grows
     }

@@ -230,6 +230,9 @@ impl<'a> Draft<'a> {
         self.plan.notes.extend(crate::addons::check_demands(self.desired, observed)?);
         self.keep_addons();
         self.put_preparations(published, &nodes);
+        let mut waits = crate::encryption::await_stage(cluster, observed, &self.roster);
+        waits.retain(|step| step.node().is_some_and(|node| !self.retired.contains(&node)));
+        self.plan.stage(waits);
         Ok(())
     }
 

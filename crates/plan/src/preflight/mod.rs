@@ -12,6 +12,7 @@ use kubestead_spec::cluster::{NodeDecl, Source};
 use kubestead_spec::lock::Arch;
 use kubestead_spec::survey::Survey;
 use kubestead_spec::{Invalid, Name};
+pub(crate) use network::sources;
 pub use network::{address, paths};
 use serde::Serialize;
 
@@ -176,6 +177,7 @@ pub fn examine(desired: &Desired, observed: &Observed, advice: bool, findings: &
 pub(crate) fn check(desired: &Desired, observed: &Observed) -> Result<Vec<String>, Refusal> {
     domain::check(desired, observed)?;
     sizes::check(desired, observed)?;
+    crate::encryption::check(&desired.cluster, observed)?;
     let former_tokens = tokens::note_on_former_values(&desired.cluster, observed);
     let mut findings = Findings::default();
     examine(desired, observed, false, &mut findings);

@@ -3,16 +3,32 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 
-use kubestead_spec::cluster::{Cluster, NodeDecl};
+use kubestead_spec::cluster::{Cluster, NodeDecl, Plugin};
 use kubestead_spec::layout::port;
 use kubestead_spec::survey::{Firewall, Path, Port, Survey};
+use kubestead_spec::tunnel::{Stage, Stages};
 use kubestead_spec::{Cidr, Invalid, Name};
 
 use super::{Findings, Severity, Subject};
+use crate::nodespec::firewall::closes_api;
 use crate::{Desired, Observed};
 
 /// Links that lead to a host's own containers and virtual machines, and to no other host.
 const GUEST_BRIDGES: [&str; 8] = ["docker", "br-", "virbr", "podman", "cni", "lxdbr", "lxcbr", "incusbr"];
+
+fn leads_to_guests(link: &str) -> bool {
+    GUEST_BRIDGES.iter().any(|name| link.starts_with(name))
+}
+
+/// Returns the addresses that a host may send from. No route sends from a floating address, so one that moves
+/// changes no roster. Only the links of the default route and of the node's own network count.
+pub(crate) fn sources(cluster: &Cluster, survey: &Survey, own: Ipv4Addr) -> BTreeSet<Ipv4Addr> {
+    let is_uplink = |link: &str| {
+        survey.routes.iter().any(|(range, by)| by == link && range.contains(own)) && !leads_to_guests(link)
+    };
+    let sources = survey.sources.iter().filter(|(_, link)| is_uplink(link)).map(|(address, _)| *address);
+    sources.filter(|address| !cluster.spec.network.pod_cidr.contains(*address)).collect()
+}
 
 /// The address that a host has in the cluster: the declared one, else the one that it was given,
 /// else a private one that is beyond doubt, else the one that it is reached by.
@@ -55,9 +71,8 @@ pub fn address(
             .any(|(range, link)| range.length() > 0 && range.contains(address) && uplinks.contains(&link))
     };
     let inward = |address| {
-        let guests = |link: &str| GUEST_BRIDGES.iter().any(|name| link.starts_with(name));
         survey.routes.iter().any(|(range, link)| {
-            range.length() > 0 && range.contains(address) && guests(link) && !uplinks.contains(&link)
+            range.length() > 0 && range.contains(address) && leads_to_guests(link) && !uplinks.contains(&link)
         })
     };
     let choices = [
@@ -90,7 +105,7 @@ fn listens(control_plane: bool, own: Ipv4Addr) -> Vec<(Port, Ipv4Addr)> {
         tcp.extend([(port::API, any), (port::ETCD_CLIENT, any), (port::ETCD_PEER, own)]);
         tcp.extend([port::ETCD_METRICS, port::CONTROLLER_MANAGER, port::SCHEDULER].map(|port| (port, local)));
     }
-    let udp = [(Port::Udp(port::DNS), own), (Port::Udp(port::VXLAN), any)];
+    let udp = [(Port::Udp(port::DNS), own), (Port::Udp(port::VXLAN), any), (Port::Udp(port::WIREGUARD), any)];
     tcp.into_iter().map(|(port, address)| (Port::Tcp(port), address)).chain(udp).collect()
 }
 
@@ -148,7 +163,7 @@ pub(super) fn examine(subject: &mut Subject<'_>) {
 }
 
 /// What one node must reach on another.
-fn opens(from_plane: bool, to_plane: bool) -> Vec<Port> {
+fn opens(from_plane: bool, to_plane: bool, encrypted: bool) -> Vec<Port> {
     let tcp = [
         (port::ETCD_PEER, from_plane && to_plane),
         (port::API, to_plane),
@@ -158,28 +173,59 @@ fn opens(from_plane: bool, to_plane: bool) -> Vec<Port> {
     tcp.into_iter()
         .filter(|(_, needed)| *needed)
         .map(|(port, _)| Port::Tcp(port))
-        .chain([Port::Udp(port::VXLAN)])
+        .chain([Port::Udp(if encrypted { port::WIREGUARD } else { port::VXLAN })])
         .collect()
 }
 
+fn is_encrypted(cluster: &Cluster, one: Ipv4Addr, other: Ipv4Addr) -> bool {
+    let network = &cluster.spec.network;
+    network.plugin == Plugin::Builtin && Stages::of(network.encryption).between(one, other) != Stage::Off
+}
+
+/// Returns the nodes' range where the file names one, and else each node's address.
+fn node_sources(cluster: &Cluster, observed: &Observed) -> Vec<Cidr> {
+    let addresses = observed.machines.values().filter_map(|machine| machine.address);
+    match cluster.spec.network.node_cidr {
+        Some(range) => vec![range],
+        None => addresses.map(|address| Cidr::around(address, 32)).collect(),
+    }
+}
+
 pub(super) fn advise(subject: &mut Subject<'_>) {
-    let pods = subject.desired.cluster.spec.network.pod_cidr;
-    let ports: Vec<String> = opens(true, subject.node.is_control_plane()).iter().map(Port::to_string).collect();
-    let (name, how) = match subject.survey.firewall {
-        None => return,
-        Some(Firewall::Ufw) => {
-            let allow: String = ports.iter().map(|port| format!("ufw allow {port}; ")).collect();
-            ("ufw", format!("{allow}ufw allow from {pods}; ufw route allow from {pods}; ufw route allow to {pods}"))
+    let Some(firewall) = subject.survey.firewall else { return };
+    let (cluster, observed, is_plane) = (&subject.desired.cluster, subject.observed, subject.node.is_control_plane());
+    let pods = cluster.spec.network.pod_cidr;
+    let mut ports = opens(true, is_plane, false);
+    // The host's firewall sees the tunnel's packets twice: as WireGuard, and then as VXLAN.
+    let mut addresses = observed.machines.values().filter_map(|machine| machine.address);
+    ports
+        .extend(addresses.any(|address| is_encrypted(cluster, address, address)).then_some(Port::Udp(port::WIREGUARD)));
+    let sources: Vec<String> = node_sources(cluster, observed).iter().map(Cidr::to_string).collect();
+    let each_port = |rule: &dyn Fn(&str, u16) -> String| -> String {
+        let rules = ports.iter().map(|port| match port {
+            Port::Tcp(number) => rule("tcp", *number),
+            Port::Udp(number) => rule("udp", *number),
+        });
+        format!("for node in {}; do {}done", sources.join(" "), rules.collect::<String>())
+    };
+    let (name, how) = match firewall {
+        Firewall::Ufw => {
+            let allow =
+                each_port(&|protocol, port| format!("ufw allow from $node to any port {port} proto {protocol}; "));
+            ("ufw", format!("{allow}; ufw allow from {pods}; ufw route allow from {pods}; ufw route allow to {pods}"))
         }
-        Some(Firewall::Firewalld) => {
-            let allow: String = ports.iter().map(|port| format!(" --add-port={port}")).collect();
+        Firewall::Firewalld => {
+            let allow = each_port(&|protocol, port| {
+                let rule = format!("rule family=ipv4 source address=$node port port={port} protocol={protocol} accept");
+                format!("firewall-cmd --permanent --add-rich-rule=\"{rule}\"; ")
+            });
             let trust = format!("firewall-cmd --permanent --zone=trusted --add-source={pods}");
-            ("firewalld", format!("firewall-cmd --permanent{allow}; {trust}; firewall-cmd --reload"))
+            ("firewalld", format!("{allow}; {trust}; firewall-cmd --reload"))
         }
     };
-    let cause =
-        format!("{name} is on, and must let the other nodes reach {}, and pass the pods' traffic", ports.join(", "));
-    subject.warn(cause, format!("run `{how}`"));
+    let cause = format!("{name} is on, and must let the other nodes reach {}, and pass the pods' traffic", list(ports));
+    let clients = if is_plane { format!(", and open {}/tcp to the API's clients", port::API) } else { String::new() };
+    subject.warn(cause, format!("run `{how}`{clients}"));
 }
 
 /// The ways to try: between each host and every control-plane node, and between neighbours in the
@@ -214,11 +260,19 @@ pub fn paths(cluster: &Cluster, observed: &Observed, all: bool) -> Vec<Path> {
         .map(|(from, to)| (&ends[from], &ends[to]))
     {
         // A member's overlay takes datagrams in the kernel, where nobody can see them arrive.
-        let ports = opens(from.plane, to.plane).into_iter().filter(|port| to.new || matches!(port, Port::Tcp(_)));
+        let mut ports = opens(from.plane, to.plane, is_encrypted(cluster, from.address, to.address));
+        ports.retain(|port| to.new || matches!(port, Port::Tcp(_)));
+        // A member's closed ports open to a host only once the roster has it.
+        if observed.spec(to.name).is_some() && observed.recorded_address(from.name) != Some(from.address) {
+            ports.retain(|port| *port == Port::Tcp(port::API) && !closes_api(cluster));
+        }
         let path =
             |port| Path { from: from.name.clone(), to: to.name.clone(), address: to.address, port, listen: to.new };
         paths.extend(
-            ports.filter(|_| to.answers && from.address != to.address && (all || from.new || to.new)).map(path),
+            ports
+                .into_iter()
+                .filter(|_| to.answers && from.address != to.address && (all || from.new || to.new))
+                .map(path),
         );
     }
     paths

@@ -254,7 +254,7 @@ fn helm_is_locked_once_a_chart_needs_it() {
 fn plugins_get_the_ranges_the_least_mtu_and_a_way_to_the_api() {
     let running = |network: &str| {
         let mut world = World::running(&format!(
-            "version: 1.34.3, pools: [{{name: w}}], api: {{address: k8s.test}}, network: {{podCIDR: 10.8.0.0/16, {network}}}"
+            "version: 1.34.3, pools: [{{name: w}}], api: {{address: k8s.test}}, network: {{podCIDR: 10.8.0.0/16, encryption: off, {network}}}"
         ));
         world.report("demo-w-1").facts.mtu = Some(1400);
         chart(&world, 0)
@@ -288,7 +288,7 @@ fn plugins_get_the_ranges_the_least_mtu_and_a_way_to_the_api() {
 
 #[test]
 fn a_plugin_is_left_alone_while_the_node_with_the_least_mtu_may_be_away() {
-    let mut world = World::running("pools: [{name: w}], network: {plugin: flannel}");
+    let mut world = World::running("pools: [{name: w}], network: {plugin: flannel, encryption: off}");
     for node in world.api.as_mut().unwrap().nodes.values_mut() {
         node["status"]["conditions"] = json!([{"type": "Ready", "status": "True"}]);
     }

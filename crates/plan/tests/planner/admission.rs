@@ -18,7 +18,7 @@ fn roster() -> Roster {
     World::running(FILE).observed.roster.unwrap()
 }
 
-fn request(key: &Key, (user, group): (&str, &str), serves: &str, mut spec: Value) -> Value {
+pub fn request(key: &Key, (user, group): (&str, &str), serves: &str, mut spec: Value) -> Value {
     let serves: Vec<String> = serves.split_whitespace().map(Into::into).collect();
     spec["request"] = BASE64_STANDARD.encode(SigningRequest::make(key, user, group, &serves).unwrap()).into();
     json!({"spec": spec})

@@ -7,6 +7,8 @@ mod adoption;
 mod balancers;
 mod clouds;
 mod convergence;
+mod encryption;
+mod firewall;
 mod joined;
 mod members;
 mod mistakes;

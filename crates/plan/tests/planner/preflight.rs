@@ -71,7 +71,14 @@ fn each_unfit_host_is_refused_with_its_cure() {
 fn a_firewall_and_an_undeclared_proxy_are_named_in_the_plan() {
     let notes = verdict("", |host| (host.firewall, host.uses_proxy) = (Some(Firewall::Firewalld), true)).unwrap();
     assert!(
-        ["--add-port=6443/tcp", "--add-source=10.244.0.0/16", "system.proxy"].iter().all(|words| notes.contains(words)),
+        [
+            "for node in 192.0.2.7/32;",
+            "source address=$node port port=6443 protocol=tcp",
+            "--add-source=10.244.0.0/16",
+            "system.proxy"
+        ]
+        .iter()
+        .all(|words| notes.contains(words)),
         "{notes}"
     );
 }

@@ -69,5 +69,7 @@ fn a_small_host_keeps_half_for_pods_and_its_mtu_reaches_them() {
     let rendered =
         render(&spec("demo-cp-1"), &Facts { cpus: 1, memory_mib: 1000, mtu: Some(1280), ..server_facts() }).unwrap();
     assert!(file(&rendered, "/etc/kubestead/kubelet.json").contains(r#""memory": "500Mi""#));
-    assert!(file(&rendered, "/etc/kubestead/cni/10-kubestead.conflist").contains(r#""mtu": 1230"#));
+    assert!(file(&rendered, "/etc/kubestead/cni/10-kubestead.conflist").contains(r#""mtu": 1170"#));
+    let private = render(&NodeSpec { address: [10, 0, 0, 1].into(), ..spec("demo-cp-1") }, &server_facts()).unwrap();
+    assert!(file(&private, "/etc/kubestead/cni/10-kubestead.conflist").contains(r#""mtu": 1450"#));
 }

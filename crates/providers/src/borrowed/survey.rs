@@ -81,6 +81,7 @@ pub(super) fn parse(printed: &str, now: Timestamp) -> Result<Survey> {
                 survey.addresses.extend(word(1).parse().ok().filter(|address: &Ipv4Addr| !address.is_loopback()))
             }
             "route" => survey.routes.extend(route(&words)),
+            "source" => survey.sources.extend(word(0).parse().map(|address| (address, word(1).into()))),
             "default" => survey.routes.push((Cidr::around([0; 4], 0), String::new())),
             "program" => drop(survey.programs.insert(value.into())),
             "nft" => survey.nft = word(1).strip_prefix('v').map(Into::into),

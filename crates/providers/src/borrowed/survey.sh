@@ -32,6 +32,7 @@ survey() {
 
   grep -B1 '/32 host LOCAL' /proc/net/fib_trie | each address
   head -n 50000 /proc/net/route | each route
+  ip -4 route show | sed -n 's/.* dev \([^ ]*\) .*src \([0-9.]*\).*/\2 \1/p' | sort -u | each source
 
   for program in $PROGRAMS; do
     command -v "$program" >/dev/null && say program "$program"

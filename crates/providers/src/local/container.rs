@@ -84,6 +84,8 @@ pub(super) fn config(node: &Name, cgroup: &str, (seed, seed_at): (&Path, &str), 
             bind("/etc/resolv.conf", resolvers, "ro"),
         ],
         "linux": {
+            // For `wireguard-go`, where the kernel has no WireGuard.
+            "devices": [{"path": "/dev/net/tun", "type": "c", "major": 10, "minor": 200, "fileMode": 0o666}],
             // Relative, so that a machine stays within whatever limits its caller has.
             "cgroupsPath": cgroup,
             "resources": {"devices": [{"allow": true, "access": "rwm"}]},

@@ -208,7 +208,11 @@ impl Network {
             "address add {address}/24 dev eth0\nlink set lo up\nlink set eth0 up\nroute add default via {}",
             self.subnet.nth(1)
         );
-        batch(Some(format!("/proc/{pid}/ns/net")), &inside).await
+        let namespace = format!("/proc/{pid}/ns/net");
+        // A new namespace inherits this from our machine, and its node would take itself for a router.
+        process::run("nsenter", [&format!("--net={namespace}"), "sh", "-c", "echo 0 >/proc/sys/net/ipv4/ip_forward"])
+            .await?;
+        batch(Some(namespace), &inside).await
     }
 
     /// Pulls a machine's cable, if it has one.

@@ -14,8 +14,8 @@ use crate::artifacts::{Cache, DEADLINE, SUITE, finish_mmdebstrap};
 pub(super) const FOLDER: &str = "root";
 
 /// iptables is for the portmap plugin. The last three are for people who look inside.
-const PACKAGES: &str =
-    "systemd,systemd-sysv,dbus,nftables,iptables,conntrack,libseccomp2,ca-certificates,iproute2,procps,curl";
+const PACKAGES: &str = "systemd,systemd-sysv,dbus,nftables,iptables,conntrack,libseccomp2,ca-certificates,\
+    wireguard-tools,wireguard-go,iproute2,procps,curl";
 
 /// Run in the new root. The masked units would change the kernel that all machines share, or call out.
 const CUSTOMISE: &str = r#"

@@ -63,7 +63,7 @@ blocks! {
         Xfs,
     }
 
-    /// What the world may reach on a cloud's machines. All else is closed.
+    /// What the world may reach on a cloud's machines. All else is closed. On your own servers, only `api` applies.
     #[serde(default)]
     pub struct Firewall {
         /// Who may use SSH. Kubestead itself does.
@@ -167,6 +167,10 @@ impl Default for LoadBalancer {
 }
 
 impl Firewall {
+    pub fn limits_api(&self) -> bool {
+        self.api.iter().all(|range| range.length() > 0)
+    }
+
     /// With SSH and the API, and without those that nobody may reach.
     pub fn openings(&self) -> Vec<OpenPort> {
         let own = |(port, from): (u16, &Vec<Cidr>)| OpenPort {
@@ -306,7 +310,7 @@ fn balancer(cluster: &Cluster, balancer: &LoadBalancer, faults: &mut Faults) {
     if !balancer.api && balancer.ports.is_empty() {
         refuse("", "this balancer would serve nothing", "remove it");
     }
-    if is_hetzner && balancer.api && !cluster.spec.firewall.api.iter().any(|range| range.length() == 0) {
+    if is_hetzner && balancer.api && cluster.spec.firewall.limits_api() {
         refuse(
             "",
             "Hetzner's balancers have no firewall, so this one would open the API past firewall.api",
@@ -409,24 +413,33 @@ fn aws(cluster: &Cluster, own: &Aws, faults: &mut Faults) {
     }
 }
 
+/// Outside a cloud, the nodes' own firewall keeps `firewall.api`. It touches no port that is not the cluster's.
+fn own_servers(cluster: &Cluster, faults: &mut Faults) {
+    let (spec, firewall) = (&cluster.spec, &cluster.spec.firewall);
+    let given = [
+        ("loadBalancer", spec.load_balancer.is_some()),
+        ("firewall.ssh", firewall.ssh != anywhere()),
+        ("firewall.ports", !firewall.ports.is_empty()),
+    ];
+    for (field, _) in given.into_iter().filter(|(_, given)| *given) {
+        faults.add(format!("spec.{field}"), format!("`{field}` is for the providers `hetzner` and `aws`"), "remove it");
+    }
+    if matches!(spec.provider, Provider::Local(_)) && firewall.api != anywhere() {
+        faults.add("spec.firewall.api", "only this machine can reach a local cluster's API", "remove it");
+    }
+    if let Some(host) = cluster.listed().find(|host| !firewall.api.iter().any(|range| range.contains(host.address))) {
+        let cause = format!("{} at {} could not reach the control plane to join it", host.name, host.address);
+        faults.add("spec.firewall.api", cause, "in pull mode, add a range that holds every host");
+    }
+}
+
 pub(super) fn validate(cluster: &Cluster, faults: &mut Faults) {
     let spec = &cluster.spec;
     machines(cluster, faults);
     match &spec.provider {
         Provider::Hetzner(own) => hetzner(cluster, own, faults),
         Provider::Aws(own) => aws(cluster, own, faults),
-        _ => {
-            let given =
-                [("loadBalancer", spec.load_balancer.is_some()), ("firewall", spec.firewall != Firewall::default())];
-            for (field, _) in given.into_iter().filter(|(_, given)| *given) {
-                faults.add(
-                    format!("spec.{field}"),
-                    format!("`{field}` is for the providers `hetzner` and `aws`"),
-                    "remove it",
-                );
-            }
-            return;
-        }
+        _ => return own_servers(cluster, faults),
     }
     spec.load_balancer.iter().for_each(|own| balancer(cluster, own, faults));
     if spec.firewall.ssh.is_empty() {

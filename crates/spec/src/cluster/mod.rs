@@ -46,7 +46,7 @@ pub use labels::{Effect, LabelKey, LabelValue, Labels, Taint};
 pub use limits::MAX_CONFIG_MAP_BYTES;
 pub use load::{Loaded, load, schema, template};
 pub use model::*;
-pub use network::{ClusterDns, DnsRunAs, Ipv6, LoadBalancers, Network, Plugin, ProxyMode, Routing, RunAs};
+pub use network::{ClusterDns, DnsRunAs, Encryption, Ipv6, LoadBalancers, Network, Plugin, ProxyMode, Routing, RunAs};
 pub use nodes::{CONTROL_PLANE_LABEL, NodeDecl, OWN_LABELS, POOL_LABEL};
 pub use operator::{Allowance, Operator, Repair, Window};
 pub use paths::{Installed, binaries_of};

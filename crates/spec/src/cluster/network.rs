@@ -7,7 +7,7 @@ use super::validate::Faults;
 use super::{Cluster, Domain, Helm, NODE_RANGE_LENGTH, is_default};
 use crate::node::Component;
 use crate::types::is_dns_name;
-use crate::{Cidr, Cidr6, Endpoint};
+use crate::{AnyCidr, Cidr, Cidr6, Endpoint};
 
 blocks! {
     #[serde(default)]
@@ -34,6 +34,14 @@ blocks! {
         pub run_as: RunAs,
         #[serde(skip_serializing_if = "is_default")]
         pub routing: Routing,
+        #[serde(skip_serializing_if = "is_default")]
+        pub encryption: Encryption,
+        /// Ranges that may reach pods, Services and the cluster's own ports directly, as nodes do.
+        #[serde(skip_serializing_if = "Vec::is_empty")]
+        pub trusted: Vec<AnyCidr>,
+        /// Whether pods may reach a cloud's metadata service, and with it the machine's credentials and user data.
+        #[serde(skip_serializing_if = "is_default")]
+        pub allow_metadata: bool,
         /// Whether pods are kept from those of other namespaces.
         pub isolate_namespaces: bool,
         #[serde(skip_serializing_if = "is_default")]
@@ -94,6 +102,17 @@ blocks! {
         Direct,
     }
 
+    /// Between which nodes WireGuard encrypts the pods' traffic.
+    #[derive(Default, Copy, Eq)]
+    pub enum Encryption {
+        /// Between any two nodes, unless both addresses are private.
+        #[default]
+        Auto,
+        /// Between all nodes.
+        Wireguard,
+        Off,
+    }
+
     /// How kube-proxy makes Services work.
     #[derive(Default, Copy, Eq)]
     pub enum ProxyMode {
@@ -151,6 +170,9 @@ impl Default for Network {
             helm: None,
             run_as: RunAs::default(),
             routing: Routing::default(),
+            encryption: Encryption::default(),
+            trusted: Vec::new(),
+            allow_metadata: false,
             isolate_namespaces: false,
             kube_proxy: ProxyMode::default(),
             load_balancers: LoadBalancers::default(),
@@ -310,6 +332,13 @@ fn plugin(cluster: &Cluster, faults: &mut Faults) {
     }
     if network.plugin != Plugin::Builtin && network.run_as != RunAs::Host {
         refuse("runAs", "`runAs` is for the built-in network", "remove it");
+    }
+    if network.plugin != Plugin::Builtin && network.encryption == Encryption::Wireguard {
+        refuse(
+            "encryption",
+            "Kubestead encrypts only the built-in network",
+            "turn on your plugin's own encryption, and write `encryption: off`",
+        );
     }
     if network.plugin == Plugin::None && network.routing != Routing::Vxlan {
         refuse("routing", "your own plugin chooses how it routes", "remove it");

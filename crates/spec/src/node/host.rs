@@ -32,13 +32,15 @@ pub struct HostSetup {
 }
 
 /// A program or a library, its package for apt, and its package for dnf.
-pub const NEEDS: [(&str, &str, &str); 7] = [
+pub const NEEDS: [(&str, &str, &str); 9] = [
     ("mkfs.ext4", "e2fsprogs", "e2fsprogs"),
     ("mkfs.xfs", "xfsprogs", "xfsprogs"),
     ("nft", "nftables", "nftables"),
     ("iptables", "iptables", "iptables-nft"),
     ("mount", "mount", "util-linux"),
     ("conntrack", "conntrack", "conntrack-tools"),
+    ("wg", "wireguard-tools", "wireguard-tools"),
+    ("wireguard-go", "wireguard-go", "wireguard-go"),
     ("libseccomp.so.2", "libseccomp2", "libseccomp"),
 ];
 

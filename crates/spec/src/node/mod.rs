@@ -1,6 +1,7 @@
 //! `NodeSpec`: all that runs on one node. It knows nothing of clusters.
 
 mod component;
+mod firewall;
 mod flag_value;
 mod host;
 mod leaf;
@@ -11,6 +12,7 @@ use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddrV4};
 
 pub use component::Component;
+pub use firewall::{HostFirewall, Opening, PodLinks};
 pub use flag_value::FlagValue;
 pub use host::{HostSetup, LIBRARY_FOLDERS, Login, NEEDS, Proxy, percent_encode};
 pub use leaf::{Authority, Leaf};
@@ -19,7 +21,7 @@ use serde_json::{Map, Value};
 pub use written::Written;
 
 use crate::backup::Backups;
-use crate::cluster::{Routing, RunAs};
+use crate::cluster::{Encryption, Routing, RunAs};
 use crate::lock::Artifact;
 use crate::{Cidr, Cidr6, Interval, Name, PublicKey, Secret, Version, layout};
 
@@ -54,6 +56,8 @@ pub struct NodeSpec {
     pub certificates: Option<Certificates>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub network: Option<PodNetwork>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub firewall: Option<HostFirewall>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub keys: Option<NodeKeys>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -283,6 +287,13 @@ pub struct PodNetwork {
     pub run_as: RunAs,
     #[serde(default)]
     pub isolate_namespaces: bool,
+    /// This sets only the pods' MTU. The roster says which peers are encrypted, since both ends must agree on that.
+    #[serde(default = "unencrypted")]
+    pub encryption: Encryption,
+}
+
+fn unencrypted() -> Encryption {
+    Encryption::Off
 }
 
 impl PodNetwork {

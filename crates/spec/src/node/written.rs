@@ -252,6 +252,7 @@ impl Written {
             files: body.files.into_iter().map(file).collect(),
             certificates: None,
             network: None,
+            firewall: None,
             keys: None,
             backup: None,
             built_images: Vec::new(),

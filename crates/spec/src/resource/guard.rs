@@ -44,6 +44,8 @@ fn need(path: &[&str]) -> Need {
         | (["addons", _, "helm", "repository" | "chart" | "version" | "username" | "passwordFile" | "plainHTTP"], _) => {
             Need::Allowed(Allowance::Artifacts)
         }
+        // These open the cluster to its neighbours, or the machines' credentials to pods.
+        (["network", "trusted" | "encryption" | "allowMetadata"], _) => Need::CommandLine,
         (["pools", _, "machineType" | "volume", ..], _) => Need::Machines,
         (["version" | "rollout" | "featureGates" | "addons" | "api" | "network", ..], _)
         | (["pools", _, "name" | "count" | "ids" | "labels" | "taints" | "rollout", ..], _)

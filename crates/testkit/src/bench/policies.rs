@@ -88,18 +88,22 @@ fn throughput(cluster: &Cluster, server: &str) -> f64 {
     cluster.kubectl(&format!("exec client -- probe pump {server} 3")).ok().parse().unwrap()
 }
 
-pub fn three_nodes(bench: &mut Bench) {
-    let cluster = Cluster::new(&bench.program, json!({"pools": [{"name": "w", "count": 2}]}));
-    cluster.apply();
-    cluster.run(&["image", "load", "--yes", probe_image().to_str().unwrap()]).ok();
-    cluster.allow_privileged_pods("default");
+/// Returns the addresses of the client's neighbour, and of a pod on the other worker.
+fn start_pods(cluster: &Cluster) -> [String; 2] {
     cluster.create(
         &[("client", "w-1"), ("near", "w-1"), ("far", "w-2")]
             .map(|(name, node)| probe_pod("default", name, &cluster.node(node), &[80])),
     );
     cluster.kubectl("wait --for=condition=Ready pod/client pod/near pod/far --timeout=240s").ok();
-    let [near, far] =
-        ["near", "far"].map(|pod| cluster.kubectl(&format!("get pod {pod} -o jsonpath={{.status.podIP}}")).ok());
+    ["near", "far"].map(|pod| cluster.kubectl(&format!("get pod {pod} -o jsonpath={{.status.podIP}}")).ok())
+}
+
+pub fn three_nodes(bench: &mut Bench) {
+    let mut cluster = Cluster::new(&bench.program, json!({"pools": [{"name": "w", "count": 2}]}));
+    cluster.apply();
+    cluster.run(&["image", "load", "--yes", probe_image().to_str().unwrap()]).ok();
+    cluster.allow_privileged_pods("default");
+    let [near, far] = start_pods(&cluster);
 
     let effect = "A policy takes effect, with kubectl's start";
     for _ in 0..bench.runs * 2 {
@@ -142,4 +146,40 @@ pub fn three_nodes(bench: &mut Bench) {
             .for_each(|((name, server), open)| bench.report.sample(name, throughput(&cluster, server) / open));
     }
     series.iter().for_each(|(name, _)| bench.report.floor(name, 0.9));
+    cluster.kubectl("delete --raw /apis/networking.k8s.io/v1/namespaces/default/networkpolicies").ok();
+    settle(0);
+    firewall(bench, &cluster, &far);
+    encryption(bench, &mut cluster);
+}
+
+/// Compares with the same nodes while they are paused and have no firewall.
+fn firewall(bench: &mut Bench, cluster: &Cluster, server: &str) {
+    let name = "Throughput behind the firewall, two nodes";
+    for _ in 0..bench.runs * 4 {
+        for node in ["w-1", "w-2"] {
+            cluster.run(&["pause", "--yes", &cluster.node(node)]).ok();
+            cluster.on(node, "nft delete table inet kubestead-firewall").ok();
+        }
+        let open = throughput(cluster, server);
+        for node in ["w-1", "w-2"] {
+            cluster.run(&["resume", "--yes", &cluster.node(node)]).ok();
+        }
+        bench.report.sample(name, throughput(cluster, server) / open);
+    }
+    bench.report.floor(name, 0.95);
+}
+
+/// The pods are made anew under each setting, so that they have its MTU.
+fn encryption(bench: &mut Bench, cluster: &mut Cluster) {
+    for encryption in ["off", "wireguard"] {
+        cluster.edit(json!({"network": {"encryption": encryption}}));
+        cluster.apply();
+        cluster.kubectl("delete pod client near far").ok();
+        let [_, far] = start_pods(cluster);
+        let name = format!("Throughput between two nodes, encryption {encryption}");
+        for _ in 0..bench.runs {
+            bench.report.sample(&name, throughput(cluster, &far) * 8e-9);
+        }
+        bench.report.figure(&name, "Gbit/s");
+    }
 }

@@ -53,7 +53,7 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-fn in_network<T: Send>(namespace: &std::path::Path, work: impl FnOnce() -> T + Send) -> T {
+pub(crate) fn in_network<T: Send>(namespace: &std::path::Path, work: impl FnOnce() -> T + Send) -> T {
     let namespace = File::open(namespace).unwrap();
     let enter = || {
         move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network)).unwrap();

@@ -3,7 +3,7 @@
 use kubestead_pki::Secrets;
 use kubestead_plan::objects::{self, Method};
 use kubestead_plan::{Action, Detail, KeyChange, Machine, MachineState, Plan, Step, founding, next_spec, roster};
-use kubestead_protocol::{Enrolment, EtcdMember, Report, Running, Status};
+use kubestead_protocol::{Enrolment, EtcdMember, NetworkStatus, Report, Running, Status};
 use kubestead_spec::backup::BackupFile;
 use kubestead_spec::cluster::{NodeDecl, merge};
 use kubestead_spec::lock::{Arch, HELM, Package};
@@ -42,6 +42,7 @@ pub fn blank_report(identity: PublicKey) -> Report {
         restore: None,
         upkeep: Default::default(),
         stock: None,
+        tunnel_key: None,
     }
 }
 
@@ -274,6 +275,10 @@ impl World {
                 );
                 let report = self.report(target);
                 (report.proven, report.generation.as_mut().unwrap().confirmed) = (true, true);
+            }
+            Action::AwaitTunnels => {
+                let serial = self.observed.roster.as_ref().unwrap().serial;
+                self.report(target).status.network = Some(NetworkStatus { roster: serial, silent: Vec::new() });
             }
             Action::AddLearner => self.add_learner(target, &stage.roster),
             Action::PromoteMember => {

@@ -3,8 +3,10 @@
 
 use std::fs;
 
-use kubestead_testkit::{Cluster, Servers, eventually, scenarios, turn, workload};
+use kubestead_testkit::{Cluster, Servers, Stranger, eventually, scenarios, turn, workload};
 use serde_json::json;
+
+use super::tenants::strangers::{BEHIND, BEHIND_HOST, REMOVE_BEHIND};
 
 const SOCKET: &str = "/run/containerd/containerd.sock";
 const CTR: &str = "/share/ctr --namespace";
@@ -58,6 +60,20 @@ fn start_runtime(servers: &Servers, locked: &Cluster) {
     servers.lab.on(0, &script).ok();
 }
 
+/// Returns what a stranger reaches, having routed the pods and the node's second network by the node.
+fn open_to(stranger: &Stranger, cluster: &Cluster, expected: &[&str]) -> Vec<String> {
+    let (node, pod) = (cluster.address("cp-1"), cluster.kubectl("get pod web -o jsonpath={.status.podIP}").ok());
+    stranger.on(&format!("ip route replace {pod} via {node}; ip route replace 198.19.0.0/24 via {node}")).ok();
+    let ports = [("api", 6443), ("dns", 53), ("etcd", 2379), ("kubelet", 10250), ("ssh", 22)];
+    let places = ports.map(|(name, port)| (name, format!("{node}:{port}")));
+    let places = places.into_iter().chain([("pod", format!("{pod}:80")), ("behind", BEHIND_HOST.into())]);
+    let targets: Vec<_> = places.map(|(name, place)| (name.into(), place.parse().unwrap())).collect();
+    cluster.on("cp-1", BEHIND).ok();
+    let reached = stranger.reaches(&targets, expected);
+    cluster.on("cp-1", REMOVE_BEHIND).ok();
+    reached
+}
+
 /// The cluster goes first, while its host is there.
 struct Site {
     cluster: Cluster,
@@ -93,6 +109,7 @@ fn the_users_own_plugin_is_waited_for_by_nothing(cluster: &mut Cluster) {
     cluster.apply();
     cluster.serve("cp-1", "cp-1");
     cluster.on("cp-1", "iptables -t nat -S KUBE-SERVICES | grep -q default/web; ! nft list table ip kube-proxy; ! ip link show kubestead0").ok();
+    assert_eq!(open_to(&cluster.stranger(), cluster, &["api"]), ["api"]);
 }
 
 fn kube_proxy_changes_its_mode_and_goes(cluster: &mut Cluster) {
@@ -141,6 +158,7 @@ fn a_plugins_chart_and_a_dns_deployment_serve_on_an_external_runtime(Site { clus
     assert_eq!(cluster.plan(), [""; 0]);
     cluster.run(&["image", "load", "--yes", kubestead_testkit::policy::probe_image().to_str().unwrap()]).ok();
     assert!(servers.lab.on(0, &format!("{CTR} k8s.io images list --quiet")).ok().contains("probe"));
+    assert_eq!(open_to(&servers.lab.stranger(), cluster, &["api", "ssh"]), ["api", "ssh"]);
 }
 
 fn what_the_pods_depend_on_cannot_change(Site { cluster, .. }: &mut Site) {
@@ -156,12 +174,16 @@ fn destroy_leaves_the_runtime_and_its_owners_containers(Site { cluster, servers 
     servers.lab.on(0, "systemctl is-active containerd; test -d /etc/cni/net.d").ok();
     let traces = "ls /opt/cni/bin /run/netns /var/lib/kubestead 2>/dev/null | grep -v : || true; pgrep -a 'coredns|kube' || true; iptables-save | grep KUBE || true";
     assert_eq!(servers.lab.on(0, traces).ok(), "");
+    assert!(!servers.lab.on(0, "nft list tables").ok().contains("kubestead"));
 }
 
-fn the_built_in_network_serves_on_it_too(Site { cluster, .. }: &mut Site) {
-    cluster.edit(json!({"network": null}));
+/// The host is a router this time, and the API is for one other address.
+fn the_built_in_network_serves_on_it_too(Site { cluster, servers }: &mut Site) {
+    assert_eq!(servers.lab.on(0, "cat /proc/sys/net/ipv4/ip_forward; echo 1 >/proc/sys/net/ipv4/ip_forward").ok(), "0");
+    cluster.edit(json!({"network": null, "firewall": {"api": ["192.0.2.1/32"]}}));
     cluster.apply();
     cluster.serve("cp-1", "cp-1");
     let address = cluster.kubectl("get pod web -o jsonpath={.status.podIP}").ok();
     assert!(cluster.on("cp-1", "nft list table inet kubestead").ok().contains(&format!("{address} : accept")));
+    assert_eq!(open_to(&servers.lab.stranger(), cluster, &["ssh", "behind"]), ["ssh", "behind"]);
 }

@@ -14,7 +14,7 @@ fn a_stock_server() {
     let _turn = turn();
     let mut machine = VirtualMachine::boot();
     assert_eq!(machine.on("stat -fc %T /sys/fs/cgroup; swapon --noheadings --show=NAME").ok(), "cgroup2fs\n/dev/vdb");
-    scenarios!(&mut machine => over_ssh_and_through_a_power_cut, bring_a_bundle, the_host_provider_with_swap_on, the_local_provider);
+    scenarios!(&mut machine => over_ssh_and_through_a_power_cut, bring_a_bundle, the_host_provider_with_swap_on, the_local_provider_with_the_kernels_wireguard);
 }
 
 fn over_ssh_and_through_a_power_cut(machine: &mut VirtualMachine) {
@@ -102,32 +102,37 @@ fn bring_a_bundle(machine: &VirtualMachine) {
     machine.feed("cat >program; chmod +x program", &fs::read(&user.program).unwrap()).ok();
 }
 
-fn from_inside(machine: &VirtualMachine, provider: Value) {
-    let spec =
-        json!({"version": "1.34", "artifacts": {"source": "bundle", "path": "site.bundle"}, "provider": provider});
+/// Makes a cluster from inside the machine, serves a page to the node `client`, and runs a script before destroying it.
+fn from_inside(machine: &VirtualMachine, mut spec: Value, client: &str, check: &str) {
+    spec["version"] = "1.34".into();
+    spec["artifacts"] = json!({"source": "bundle", "path": "site.bundle"});
     let file = json!({"apiVersion": "kubestead.dev/v1", "kind": "Cluster", "metadata": {"name": "one"}, "spec": spec});
     machine.feed("cat >cluster.yaml", yaml::to_string(&file).as_bytes()).ok();
     machine.on("./program apply --yes").ok();
-    workload::serve("one-cp-1", "one-cp-1", |arguments, input| {
+    workload::serve("one-cp-1", client, |arguments, input| {
         let words: Vec<String> = arguments.iter().map(|word| shell_quote(word)).collect();
         machine.feed(&format!("./program kubectl -- {}", words.join(" ")), input.as_bytes())
     });
     assert_eq!(machine.on("swapon --noheadings --show=NAME").ok(), "/dev/vdb");
+    machine.on(check).ok();
     machine.on("./program plan --check; ./program destroy --yes").ok();
     assert_bare(machine);
 }
 
 fn the_host_provider_with_swap_on(machine: &VirtualMachine) {
-    from_inside(machine, json!({"host": {}}));
+    from_inside(machine, json!({"provider": {"host": {}}}), "one-cp-1", "nft list table inet kubestead-firewall");
 }
 
 /// With no way to Debian, it finds the nodes' root file system in its cache.
-fn the_local_provider(machine: &VirtualMachine) {
+fn the_local_provider_with_the_kernels_wireguard(machine: &VirtualMachine) {
     drop(Lab::up(0, &[]));
     let (roots, scratch) =
         (Cache::from_environment().unwrap().folder("rootfs"), tempfile::NamedTempFile::new().unwrap());
     let plain = r#"cd "$0"; for root in *; do [ -e "$root/usr/sbin/sshd" ] || [ -e "$root/usr/bin/ctr" ] || echo "$root"; done | tar -cf "$1" -T -"#;
     run(std::process::Command::new("sh").args(["-ec", plain]).arg(roots).arg(scratch.path()), &[]).ok();
     machine.feed("mkdir -p .cache/kubestead/rootfs; tar -xC .cache/kubestead/rootfs", &fs::read(scratch).unwrap()).ok();
-    from_inside(machine, json!({"local": {"offline": true}}));
+    let spec = json!({"provider": {"local": {"offline": true}}, "pools": [{"name": "w"}], "network": {"encryption": "wireguard"}});
+    let in_the_kernel = "./program exec one-w-1 -- ip -details link show kubestead-wg | grep -w wireguard
+        ./program exec one-w-1 -- bridge fdb show dev kubestead0 | grep 'via kubestead-wg'; [ -z \"$(pgrep wireguard-go)\" ]";
+    from_inside(machine, spec, "one-w-1", in_the_kernel);
 }

@@ -193,16 +193,7 @@ fn our_key_writes_only_once_no_api_server_of_kubeadms_must_read() {
     assert!(!format!("{:?}", found.plan().unwrap()).contains("canary"));
     let entries = |secrets: Secrets| {
         let desired = kubestead_plan::Desired { secrets: Some(secrets), ..found.world.desired.clone() };
-        let member = Member {
-            pool: None,
-            address: [192, 0, 2, 10].into(),
-            pod_range: Member::no_range(),
-            identity: PublicKey(String::new()),
-            other_identity: None,
-            joined: false,
-            login: None,
-            cloud: None,
-        };
+        let member = Member::new(None, [192, 0, 2, 10].into(), Member::no_range(), PublicKey(String::new()));
         let spec = node_spec(&desired, &desired.lock.releases[0], &desired.cluster.nodes()[0], &member).unwrap();
         let config: Value = yaml::typed(&yaml::parse(spec.file(layout::ENCRYPTION).unwrap()).unwrap()).unwrap();
         let kind = |provider: &Value| provider.as_object().unwrap().keys().next().unwrap().clone();

@@ -20,7 +20,7 @@ pub fn every_problem_is_reported_at_once_and_nothing_changes(site: &mut Site) {
         0,
         "touch /etc/kubernetes/admin.conf; ip route add 10.244.7.0/24 dev eth0; echo ENABLED=yes >/etc/ufw/ufw.conf",
     );
-    site.on(0, "nft 'add table inet wall; add chain inet wall in { type filter hook input priority 0; }; add rule inet wall in tcp dport 2380-6443 reject; add rule inet wall in udp dport 8472 drop'");
+    site.on(0, "nft 'add table inet wall; add chain inet wall in { type filter hook input priority 0; }; add rule inet wall in tcp dport 2380-6443 reject; add rule inet wall in udp dport 6450 drop'");
     site.on(1, "systemd-run --unit=docker sleep 1d; systemd-run --unit=squatter -p Type=exec systemd-socket-activate -l 10250 true; until ss -ltn | grep -q 10250; do sleep 0.1; done");
     fake(site, 1, "date", "exec /usr/bin/date -d '+7 minutes' \"$@\"");
     fake(site, 2, "uname", "echo Linux 5.4.0 aarch64");
@@ -32,7 +32,7 @@ pub fn every_problem_is_reported_at_once_and_nothing_changes(site: &mut Site) {
         &format!("{plane}: it has another Kubernetes' files, which we will not overwrite: /etc/kubernetes/admin.conf"),
         &format!("{plane}: the pod range 10.244.0.0/16 overlaps 10.244.7.0/24"),
         &format!("{plane}: ufw is on, and must let the other nodes reach 2380/tcp, 6443/tcp"),
-        &format!("{second}: cannot reach {plane} at {} on 6443/tcp, 8472/udp", private_address(0)),
+        &format!("{second}: cannot reach {plane} at {} on 6443/tcp, 6450/udp", private_address(0)),
         &format!("{first}: docker runs there"),
         &format!("{first}: a node needs ports that are in use: 10250/tcp"),
         &format!("{first}: its clock is 7 min ahead"),

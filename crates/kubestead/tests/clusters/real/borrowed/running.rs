@@ -59,7 +59,9 @@ pub fn it_serves_over_the_private_link(site: &Site) {
     assert_eq!(NODES.map(|node| cluster.address(node)), HOSTS.map(private_address));
     cluster.load_image();
     cluster.serve("w-1", "w-2");
-    assert_eq!(cluster.in_pod("web", "busybox cat /sys/class/net/eth0/mtu").ok(), "1250");
+    assert_eq!(cluster.in_pod("web", "busybox cat /sys/class/net/eth0/mtu").ok(), "1190");
+    // These addresses are not private, so the tunnels are there unasked.
+    assert_eq!(site.on(1, "bridge fdb show dev kubestead0").matches("via kubestead-wg").count(), 2);
     let upstream = site.servers.address(GATE);
     assert_eq!(site.on(1, "cat /etc/kubestead/resolv.conf"), format!("nameserver {upstream}"));
     assert!(site.on(1, "cat /etc/kubestead/Corefile").contains(&format!("forward . {upstream}")));

@@ -98,7 +98,12 @@ pub fn lost_routes_and_tables_come_back(cluster: &Cluster) {
     let (pids, web) = (cluster.pids(), cluster.kubectl("get pod web -o jsonpath={.status.podIP}").ok());
     let routes = cluster.on("w-1", "ip route").ok();
     cluster
-        .on("w-1", &format!("ip route del {web}; ip route flush dev kubestead0; nft flush chain inet kubestead input"))
+        .on(
+            "w-1",
+            &format!(
+                "ip route del {web}; ip route flush dev kubestead0; nft flush chain inet kubestead-firewall input"
+            ),
+        )
         .ok();
     cluster.on("w-2", "ip link del kubestead0; nft flush ruleset").ok();
     await_repair(cluster, "w-1", &format!("set the route to the pod at {web}"));

@@ -4,11 +4,13 @@ mod admission;
 mod charts;
 mod data;
 mod edits;
+mod encrypted;
 mod enforcing;
 mod forms;
 mod manifests;
 mod names;
 mod policies;
+pub mod strangers;
 
 use kubestead_testkit::{Cluster, scenarios, turn};
 use serde_json::{Value, json};
@@ -65,6 +67,13 @@ fn tenants_share_a_cluster() {
         enforcing::a_new_pod_is_under_its_policy_from_its_first_packet,
         enforcing::a_pod_cannot_pass_for_another,
         enforcing::rules_hold_without_the_agent_and_the_api,
+        strangers::they_reach_the_api_and_what_is_published_until_they_are_trusted,
+        encrypted::a_marked_page_crosses_the_link,
+        encrypted::it_is_switched_on_under_load_and_hides_the_page,
+        encrypted::policies_hold_with_it,
+        #[long] encrypted::the_whole_matrix_holds_with_it,
+        #[long] encrypted::the_page_stays_hidden_through_a_reboot_and_new_keys,
+        encrypted::it_is_switched_off_under_load,
         manifests::they_are_installed_changed_and_kept,
         manifests::only_what_is_ours_goes_and_data_only_by_name,
         manifests::one_that_fails_holds_up_nothing_and_is_retried,

@@ -1,0 +1,162 @@
+//! Taking the members' tunnels to what `network.encryption` says, one stage with each roster.
+
+use std::collections::BTreeMap;
+
+use kubestead_protocol::Report;
+use kubestead_spec::Name;
+use kubestead_spec::cluster::{Cluster, Encryption, Plugin};
+use kubestead_spec::layout::port;
+use kubestead_spec::roster::{Member, Roster};
+use kubestead_spec::tunnel::{Stage, Stages, Tunnel, TunnelKey};
+
+use crate::{Action, Observed, Refusal, Step};
+
+fn target(cluster: &Cluster) -> Stages {
+    match cluster.spec.network.plugin {
+        Plugin::Builtin => Stages::of(cluster.spec.network.encryption),
+        _ => Stages::default(),
+    }
+}
+
+/// A member that is to encrypt nothing needs no key.
+fn tunnel(cluster: &Cluster, key: Option<TunnelKey>, stages: Stages) -> Option<Tunnel> {
+    let is_unused = stages == Stages::default() && stages == target(cluster);
+    key.filter(|_| !is_unused).map(|key| Tunnel { key, stages })
+}
+
+/// Returns the tunnel of a new node. It has no connection to lose, so it skips the stages and never sends in the clear.
+pub(crate) fn first_tunnel(cluster: &Cluster, key: Option<TunnelKey>) -> Option<Tunnel> {
+    tunnel(cluster, key, target(cluster))
+}
+
+/// Returns the members that carry pods' traffic and can be asked. Any other keeps its stages until it is back.
+fn running<'a>(observed: &'a Observed, roster: &'a Roster) -> impl Iterator<Item = (&'a Name, &'a Report)> {
+    observed.reports().filter(|(name, report)| {
+        report.generation.is_some() && roster.members.get(*name).is_some_and(|member| member.tunnel.is_some())
+    })
+}
+
+/// Returns why the stages of this roster cannot be left yet, as far as one node is the cause.
+pub fn waits(cluster: &Cluster, observed: &Observed, roster: &Roster, node: &Name, report: &Report) -> Option<String> {
+    let (own, first_wait) = (roster.members.get(node)?, report.status.waiting.first());
+    let Some(network) = report.status.network.as_ref().filter(|network| network.roster >= roster.serial) else {
+        return Some(match first_wait {
+            _ if report.status.paused => format!("it is paused; run `kubestead resume {node}`"),
+            Some(reason) => reason.clone(),
+            None => "its routes do not follow the new roster yet".into(),
+        });
+    };
+    let blocks = |name: &&Name| {
+        let Some(peer) = roster.members.get(*name).filter(|_| observed.spec(name).is_some()) else { return false };
+        own.stage_with(peer) == Stage::Accept && target(cluster).between(own.address, peer.address) == Stage::Require
+    };
+    let peer = network.silent.iter().find(blocks)?;
+    Some(first_wait.cloned().unwrap_or_else(|| {
+        let port = port::WIREGUARD;
+        format!(
+            "WireGuard has no answer from {peer}; open {port}/udp between the nodes, or set network.encryption to off"
+        )
+    }))
+}
+
+/// Gives each member of the next roster its key and its stages. Members come with the tunnels of the last roster.
+pub(crate) fn advance(cluster: &Cluster, observed: &Observed, members: &mut BTreeMap<Name, Member>) {
+    let target = target(cluster);
+    let is_acknowledged = observed.roster.as_ref().is_none_or(|roster| {
+        running(observed, roster).all(|(name, report)| waits(cluster, observed, roster, name, report).is_none())
+    });
+    let private = members.values().filter(|member| member.address.is_private()).count();
+    let (has_public_pair, has_private_pair) = (members.len() > private.max(1), private > 1);
+    let next = |stage: Stage, target: Stage, has_pair: bool| match stage {
+        _ if !has_pair => target,
+        // Leaving these two only makes a node accept more, so no peer can be caught out.
+        Stage::Off | Stage::Require => stage.toward(target),
+        Stage::Accept | Stage::Send if is_acknowledged => stage.toward(target),
+        Stage::Accept | Stage::Send => stage,
+    };
+    for (name, member) in members {
+        let Some(report) = observed.report(name) else { continue };
+        if report.generation.is_none() {
+            member.tunnel = first_tunnel(cluster, report.tunnel_key);
+            continue;
+        }
+        let now = member.tunnel.map(|tunnel| tunnel.stages).unwrap_or_default();
+        let stages = Stages {
+            public: next(now.public, target.public, has_public_pair),
+            private: next(now.private, target.private, has_private_pair),
+        };
+        member.tunnel = tunnel(cluster, report.tunnel_key, stages);
+    }
+}
+
+/// Returns the steps that let the next round go on from this roster. There are none once it has the last stage.
+pub(crate) fn await_stage(cluster: &Cluster, observed: &Observed, roster: &Roster) -> Vec<Step> {
+    let is_under_way = |name: &Name| roster.members[name].tunnel.is_some_and(|own| own.stages != target(cluster));
+    if !running(observed, roster).any(|(name, _)| is_under_way(name)) {
+        return Vec::new();
+    }
+    let reason = "encryption changes in three stages, and every node must have one before the next is planned";
+    running(observed, roster).map(|(name, _)| Step::new(Action::AwaitTunnels, name, reason)).collect()
+}
+
+/// Refuses to let another plugin carry pods' traffic over public addresses, until the file takes that on.
+pub(crate) fn check(cluster: &Cluster, observed: &Observed) -> Result<(), Refusal> {
+    let (network, nodes) = (&cluster.spec.network, observed.nodes(cluster));
+    if network.plugin == Plugin::Builtin || network.encryption == Encryption::Off || nodes.len() < 2 {
+        return Ok(());
+    }
+    for node in nodes {
+        let address = observed.machines.get(&node.name).and_then(|machine| machine.address);
+        if let Some(address) = address.filter(|address| !address.is_private()) {
+            return Err(Refusal::new(
+                format!(
+                    "{} has the public address {address}, and Kubestead encrypts only the built-in network",
+                    node.name
+                ),
+                "turn on your plugin's own encryption or give the nodes private addresses; `network.encryption: off` goes on",
+            ));
+        }
+    }
+    Ok(())
+}
+
+/// Returns why a machine may not join, if its pods' traffic would be in the clear where the file wants it encrypted.
+pub(crate) fn admit(cluster: &Cluster, roster: &Roster, new: &Member) -> Result<(), String> {
+    let network = &cluster.spec.network;
+    let wanted = |peer: &&Member| Stages::of(network.encryption).between(new.address, peer.address) != Stage::Off;
+    let mut peers = roster.members.values().filter(wanted);
+    match network.plugin {
+        Plugin::Builtin if new.tunnel.is_none() && peers.any(|peer| peer.tunnel.is_some()) => {
+            Err("its kubestead is too old to encrypt pods' traffic; give it the cluster's release".into())
+        }
+        plugin if plugin != Plugin::Builtin && peers.next().is_some() => Err(format!(
+            "pods' traffic to {} would cross a public network in the clear; choose a private address with --address, or set network.encryption to off",
+            new.address
+        )),
+        _ => Ok(()),
+    }
+}
+
+/// Returns a warning for each member that was away while the others came to encrypt.
+pub(crate) fn left_behind(observed: &Observed) -> Vec<String> {
+    let Some(roster) = &observed.roster else { return Vec::new() };
+    // Comparing with the furthest private and the furthest public member is as good as comparing with all.
+    let lead = |is_private: bool| {
+        let alike = roster.members.values().filter(|member| member.address.is_private() == is_private);
+        alike.max_by_key(|member| member.tunnel.map(|own| (own.stages.public, own.stages.private)))
+    };
+    let leaders: Vec<&Member> = [true, false].into_iter().filter_map(lead).collect();
+    let lags = |member: &Member, leader: &Member| {
+        let required =
+            leader.tunnel.is_some_and(|own| own.stages.between(leader.address, member.address) == Stage::Require);
+        required && leader.stage_with(member) != Stage::Require
+    };
+    let behind = roster.members.iter().filter(|(_, member)| leaders.iter().any(|leader| lags(member, leader)));
+    behind
+        .map(|(name, _)| {
+            format!(
+                "the traffic of the pods on {name} is not encrypted yet; run `kubestead apply` once that node answers"
+            )
+        })
+        .collect()
+}

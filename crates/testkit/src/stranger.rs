@@ -1,0 +1,100 @@
+//! A test host on the nodes' link that is no node, and that can listen in on that link.
+
+use std::net::{Ipv4Addr, SocketAddr, TcpStream};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
+
+use crate::machines::in_network;
+use crate::{Background, Output, PATIENCE, run, shell, unique};
+
+/// How long a port may be silent before it counts as closed.
+const SILENCE: Duration = Duration::from_secs(2);
+
+/// It is a network namespace, which goes when this is dropped.
+pub struct Stranger {
+    holder: Background,
+    switch: PathBuf,
+    pub address: Ipv4Addr,
+}
+
+/// All that crosses the link while this lives.
+pub struct Capture {
+    tcpdump: Background,
+    file: tempfile::NamedTempFile,
+}
+
+fn inside(namespace: &Path) -> Command {
+    let mut command = Command::new("nsenter");
+    command.arg(format!("--net={}", namespace.display()));
+    command
+}
+
+impl Stranger {
+    /// `switch` is the namespace of the bridge, and `node` the address of any host on it.
+    pub(crate) fn beside(switch: PathBuf, node: Ipv4Addr) -> Self {
+        let mut holder =
+            Background::start(Command::new("unshare").args(["--net", "sh", "-c", "echo made; exec sleep 7200"]));
+        holder.await_line("made");
+        let plug = format!(
+            "ip link add {} master br0 up type veth peer eth0 address 02:6c:00:00:00:05 netns {}",
+            unique("odd"),
+            holder.id()
+        );
+        run(inside(&switch).args(["sh", "-ec", &plug]), &[]).ok();
+        let [a, b, c, _] = node.octets();
+        let stranger = Self { holder, switch, address: [a, b, c, 5].into() };
+        // It never answers for an address that it only forges.
+        let quiet = "echo 1 >/proc/sys/net/ipv4/conf/all/arp_ignore; echo 2 >/proc/sys/net/ipv4/conf/all/arp_announce";
+        stranger
+            .on(&format!(
+                "{quiet}; ip link set lo up; ip link set eth0 up; ip address add {}/24 dev eth0",
+                stranger.address
+            ))
+            .ok();
+        stranger
+    }
+
+    fn namespace(&self) -> PathBuf {
+        format!("/proc/{}/ns/net", self.holder.id()).into()
+    }
+
+    pub fn on(&self, script: &str) -> Output {
+        run(inside(&self.namespace()).args(["sh", "-ec", script]), &[])
+    }
+
+    /// Does something in its network. Sockets that are opened there stay there.
+    pub fn within<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
+        in_network(&self.namespace(), work)
+    }
+
+    /// Tries TCP ports all at once, and returns the names of those that answer. An `expected` one gets more time.
+    pub fn reaches(&self, targets: &[(String, SocketAddr)], expected: &[&str]) -> Vec<String> {
+        let namespace = self.namespace();
+        let answers = |name: &str, target: &SocketAddr| {
+            let limit = if expected.contains(&name) { PATIENCE / 8 } else { SILENCE };
+            in_network(&namespace, || TcpStream::connect_timeout(target, limit).is_ok())
+        };
+        std::thread::scope(|scope| {
+            let tries: Vec<_> =
+                targets.iter().map(|(name, target)| (name, scope.spawn(|| answers(name, target)))).collect();
+            tries.into_iter().filter_map(|(name, attempt)| attempt.join().unwrap().then(|| name.clone())).collect()
+        })
+    }
+
+    pub fn capture(&self) -> Capture {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let script = r#"exec tcpdump -Z root -i br0 --immediate-mode -U -w - >"$0""#;
+        let mut tcpdump = Background::start(inside(&self.switch).args(["sh", "-c", script]).arg(file.path()));
+        tcpdump.await_line("listening on");
+        Capture { tcpdump, file }
+    }
+}
+
+impl Capture {
+    /// Returns whether these words have crossed the link in the clear so far.
+    pub fn has_seen(&mut self, words: &str) -> bool {
+        assert!(!self.tcpdump.has_ended(), "the capture has ended");
+        shell(&format!("grep -qaF {words:?} {:?}", self.file.path())).code == Some(0)
+    }
+}
