@@ -60,8 +60,17 @@ impl Firewall<'_> {
         self.settings.pods.iter().copied()
     }
 
+    fn is_dual_stack(&self) -> bool {
+        self.pods().any(|range| IpNet::from(range).addr().is_ipv6())
+    }
+
     fn is_direct(&self) -> bool {
         self.roster.direct_routing || self.spec.network.is_some_and(|network| network.routing == Routing::Direct)
+    }
+
+    /// Returns whether pods' packets may cross the nodes' link as they are.
+    fn routes_natively(&self) -> bool {
+        self.is_direct() || self.settings.pod_links == PodLinks::Unknown
     }
 
     /// Returns the peers whose pods' traffic must be encrypted.
@@ -76,17 +85,18 @@ impl Firewall<'_> {
         self.encrypted().flat_map(|peer| ipv6(peer).into_iter().chain([peer.pod_range.into()])).collect()
     }
 
-    /// With the user's own plugin, returns a rule for the packets that count as a pod's by their link.
-    fn by_inner_link(&self, verdict: &str) -> Option<String> {
+    /// With the user's own plugin, returns a rule for the packets that count as a pod's by their link. `end` is
+    /// `iifname` or `oifname`.
+    fn by_inner_link(&self, end: &str, verdict: &str) -> Option<String> {
         let uplinks = list(quoted(&self.links.uplinks)).filter(|_| self.settings.pod_links == PodLinks::Unknown)?;
-        Some(format!("iifname != {uplinks} {verdict}"))
+        Some(format!("{end} != {uplinks} {verdict}"))
     }
 
     /// This chain sees a packet before kube-proxy translates its address, so a published port is not a pod's yet.
     fn prerouting(&self) -> Vec<String> {
         let mut rules = vec!["type filter hook prerouting priority mangle".to_owned(), "iif lo return".into()];
         rules.extend(for_ranges("saddr", self.pods(), "goto from_pods"));
-        rules.extend(self.by_inner_link("goto from_pods"));
+        rules.extend(self.by_inner_link("iifname", "goto from_pods"));
         rules.push("ct direction reply return".into());
         rules.extend(for_ranges("saddr", self.settings.trusted.iter().copied(), "return"));
         if self.settings.pod_links == PodLinks::Builtin {
@@ -95,7 +105,11 @@ impl Firewall<'_> {
         if self.settings.pod_links != PodLinks::Builtin || self.is_direct() {
             rules.push("ip saddr @clear_nodes return".into());
         }
-        let closed = self.pods().filter(|_| self.settings.closes_pods).chain(self.settings.services.iter().copied());
+        // Where another plugin routes IPv6 as it is, nodes send from addresses that the roster lacks.
+        let spares_ipv6 = self.settings.pod_links != PodLinks::Builtin && self.routes_natively();
+        let is_closed =
+            |range: &AnyCidr| self.settings.closes_pods && !(spares_ipv6 && IpNet::from(*range).addr().is_ipv6());
+        let closed = self.pods().filter(is_closed).chain(self.settings.services.iter().copied());
         rules.extend(for_ranges("daddr", closed, "drop comment \"pods and Services are not for strangers\""));
         rules
     }
@@ -129,9 +143,7 @@ impl Firewall<'_> {
                         .flat_map(|uplinks| for_ranges("saddr", peers.clone(), &format!("iifname {uplinks} return"))),
                 );
             }
-            None if self.is_direct() || self.settings.pod_links == PodLinks::Unknown => {
-                rules.push("fib saddr . iif oif exists return".into())
-            }
+            None if self.routes_natively() => rules.push("fib saddr . iif oif exists return".into()),
             _ => {}
         }
         rules.push("drop comment \"a pod's address from outside is forged\"".into());
@@ -141,7 +153,11 @@ impl Firewall<'_> {
     fn input(&self) -> Vec<String> {
         let mut rules = vec!["type filter hook input priority filter - 6".to_owned(), "iif lo return".into()];
         if let Some(overlay) = self.settings.overlay_port {
-            rules.push(format!("meta nfproto ipv4 udp dport {overlay} goto overlay"));
+            // The built-in overlay has no socket for IPv6. A dual-stack chart's needs the nodes' addresses there, which
+            // the roster lacks.
+            let closes_ipv6 = self.settings.pod_links == PodLinks::Chart && !self.is_dual_stack();
+            let family = if closes_ipv6 { "" } else { "meta nfproto ipv4 " };
+            rules.push(format!("{family}udp dport {overlay} goto overlay"));
         }
         rules.push("ct direction reply return".into());
         rules.extend(list(&self.settings.closed_ports).map(|ports| format!("tcp dport {ports} goto closed_port")));
@@ -166,7 +182,7 @@ impl Firewall<'_> {
     fn closed_port(&self) -> Vec<String> {
         let mut rules = vec!["ip saddr @nodes return".to_owned()];
         rules.extend(for_ranges("saddr", self.pods().chain(self.settings.trusted.iter().copied()), "return"));
-        rules.extend(self.by_inner_link("return"));
+        rules.extend(self.by_inner_link("iifname", "return"));
         rules.push("ct status dnat return comment \"a Service publishes it\"".into());
         for opening in &self.settings.openings {
             rules.extend(for_ranges(
@@ -201,13 +217,12 @@ impl Firewall<'_> {
         rules.extend(
             quoted(&self.links.bridged_uplinks).map(|bridge| format!("iifname {bridge} oifname {bridge} return")),
         );
-        if let Some(inward) = self.by_inner_link("return") {
-            rules.extend([inward.replace("iifname", "oifname"), inward]);
-        }
-        if !self.earlier.ipv4 && !self.settings.is_router {
+        rules.extend(self.by_inner_link("iifname", "return"));
+        rules.extend(self.by_inner_link("oifname", "return"));
+        if !self.earlier.ipv4 && !self.settings.routes_ipv4 {
             rules.push("meta nfproto ipv4 drop comment \"the host was no router before\"".into());
         }
-        if !self.earlier.ipv6 && self.pods().any(|range| IpNet::from(range).addr().is_ipv6()) {
+        if !self.earlier.ipv6 && !self.settings.routes_ipv6 && self.is_dual_stack() {
             rules.push("meta nfproto ipv6 drop".into());
         }
         rules

@@ -52,7 +52,10 @@ impl Earlier {
             match key.trim().trim_start_matches('-').replace('/', ".").as_str() {
                 "net.ipv4.ip_forward" | "net.ipv4.conf.all.forwarding" => earlier.ipv4 = is_on,
                 "net.ipv6.conf.all.forwarding" => earlier.ipv6 = is_on,
-                _ => {}
+                other => {
+                    let link = other.strip_prefix("net.ipv4.conf.").and_then(|rest| rest.strip_suffix(".forwarding"));
+                    earlier.links.extend(link.filter(|link| is_on && *link != "default").map(Into::into));
+                }
             }
         }
         earlier
@@ -111,5 +114,6 @@ mod tests {
         let settings = "#net.ipv6.conf.all.forwarding=1\nnet.ipv4.ip_forward=0\n-net/ipv4/ip_forward = 1\n";
         assert_eq!(Earlier::parse(settings), Earlier { ipv4: true, ..Earlier::default() });
         assert_eq!(Earlier::parse(&format!("{settings}net.ipv4.ip_forward = 0")), Earlier::default());
+        assert_eq!(Earlier::parse("net.ipv4.conf.eth1.forwarding = 1").links, ["eth1".into()].into());
     }
 }

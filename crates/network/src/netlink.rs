@@ -111,10 +111,13 @@ impl Netlink {
             .into_iter()
             .chain(ipv6.then(|| RouteMessageBuilder::<Ipv6Addr>::new().build()))
         {
-            let all = self.0.route().get(family).execute();
+            // A kernel without IPv6 answers for that family with the routes of all.
+            let (asked, all) = (family.header.address_family, self.0.route().get(family).execute());
             let main = all.try_filter(|RouteMessage { header, .. }| {
                 std::future::ready(
-                    header.table == RouteHeader::RT_TABLE_MAIN && !header.flags.contains(RouteFlags::Cloned),
+                    header.address_family == asked
+                        && header.table == RouteHeader::RT_TABLE_MAIN
+                        && !header.flags.contains(RouteFlags::Cloned),
                 )
             });
             routes.extend(main.try_collect::<Vec<_>>().await.context("cannot list routes")?);

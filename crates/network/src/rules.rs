@@ -11,6 +11,13 @@ pub(crate) fn with_policy(topology: &Topology, policy: &str) -> String {
     let ipv6 = topology.pods.cluster6.zip(topology.pods.range6_of(own));
     let outbound6 =
         ipv6.map(|(pods, own)| format!("ip6 saddr {own} ip6 daddr != {pods} masquerade")).unwrap_or_default();
+    // A pod would answer the node's own address over the nodes' link, and so in the clear.
+    let encrypted = topology.peers.iter().filter(|(peer, _)| topology.encrypted.contains(peer));
+    let encrypted: Vec<String> = encrypted.map(|(_, range)| range.to_string()).collect();
+    let from_node = match encrypted.is_empty() {
+        true => String::new(),
+        false => format!("ip saddr {} ip daddr {{ {} }} masquerade", topology.address, encrypted.join(", ")),
+    };
     format!(
         "\
 add table inet {TABLE}
@@ -28,6 +35,7 @@ table inet {TABLE} {{
     type nat hook postrouting priority srcnat + 5
     ip saddr {own} ip daddr != {pods} masquerade
     {outbound6}
+    {from_node}
   }}
 {policy}}}
 "

@@ -41,7 +41,12 @@ pub(crate) async fn dial_member(agent: &Agent, node: &str, member: &Member) -> R
     let connected = tokio::time::timeout(CONNECT, tls::connect_to_any(address, &agent.identity(), known)).await;
     let unreachable = || format!("cannot reach the agent of {node} at {address}");
     connected
-        .map_err(|_| anyhow!("no answer within {} s", CONNECT.as_secs()))
+        .map_err(|_| {
+            anyhow!(
+                "no answer within {} s; it is down or cut off, or this node may have been revoked",
+                CONNECT.as_secs()
+            )
+        })
         .with_context(unreachable)?
         .with_context(unreachable)
 }

@@ -3,9 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 
-use kubestead_spec::cluster::{Cluster, Host, NodeDecl, Plugin, Routing};
+use kubestead_protocol::Report;
+use kubestead_spec::cluster::{Cluster, Host, NodeDecl, Plugin, Provider, Routing};
 use kubestead_spec::roster::{Bar, InCloud, Member, Revoked, Roster, free_ranges};
-use kubestead_spec::{Cidr, Name};
+use kubestead_spec::{Cidr, Digest, Name};
 
 use crate::objects::nodes;
 use crate::{MachineState, Observed, encryption, preflight};
@@ -34,13 +35,48 @@ fn in_cloud(observed: &Observed, node: &NodeDecl<'_>) -> Option<InCloud> {
 
 /// A node that moves goes on using its old address until it has its next generation.
 fn other_addresses(cluster: &Cluster, observed: &Observed, name: &Name, address: Ipv4Addr) -> BTreeSet<Ipv4Addr> {
-    let machine = observed.machines.get(name).filter(|machine| machine.report().is_some());
-    let Some(machine) = machine else {
-        let recorded = observed.roster.as_ref().and_then(|roster| roster.members.get(name));
-        return recorded.map(|member| member.other_addresses.clone()).unwrap_or_default();
+    let survey = observed.machines.get(name).and_then(|machine| machine.survey.as_ref());
+    let mut others = match (survey, &cluster.spec.provider) {
+        (Some(survey), _) => preflight::sources(cluster, survey, address),
+        // The operator surveys no host, and nor does a run that reaches one only through another.
+        (None, Provider::Ssh(_) | Provider::Host(_)) => {
+            let recorded = observed.roster.as_ref().and_then(|roster| roster.members.get(name));
+            recorded.map(|member| member.other_addresses.clone()).unwrap_or_default()
+        }
+        (None, _) => BTreeSet::new(),
     };
-    let sources = machine.survey.iter().flat_map(|survey| preflight::sources(cluster, survey, address));
-    sources.chain(observed.spec(name).map(|running| running.address)).filter(|other| *other != address).collect()
+    others.extend(observed.spec(name).map(|running| running.address));
+    others.remove(&address);
+    others
+}
+
+/// Tells whether a node holds a certain roster.
+pub(crate) struct Holding {
+    serial: u64,
+    digest: Digest,
+    /// An agent that reports no key for WireGuard hashes only the fields that it knows, until it is upgraded.
+    digest_of_older_agents: Digest,
+}
+
+impl Holding {
+    pub fn of(roster: &Roster) -> Self {
+        let mut known = Roster { direct_routing: false, ..roster.clone() };
+        for member in known.members.values_mut() {
+            member.other_addresses.clear();
+            member.tunnel = None;
+        }
+        for former in &mut known.revoked {
+            (former.bar, former.address) = (None, None);
+        }
+        Self { serial: roster.serial, digest: roster.digest(), digest_of_older_agents: known.digest() }
+    }
+
+    pub fn is_shown_by(&self, report: &Report) -> bool {
+        let is_older = |digest| report.tunnel_key.is_none() && digest == self.digest_of_older_agents;
+        report
+            .roster
+            .is_some_and(|(serial, digest)| serial == self.serial && (digest == self.digest || is_older(digest)))
+    }
 }
 
 /// Returns whether a node routes directly, or is about to. The roster reaches all nodes before the first of them starts.
@@ -154,8 +190,8 @@ pub fn next(cluster: &Cluster, observed: &Observed) -> Roster {
         }
     }
     encryption::advance(cluster, observed, &mut members);
-    let held = || observed.reports().filter_map(|(_, report)| report.roster);
-    let serial = held().map(|(serial, _)| serial).chain(old.map(|old| old.serial)).max().unwrap_or(0);
+    let held = observed.reports().filter_map(|(_, report)| report.roster);
+    let serial = held.map(|(serial, _)| serial).chain(old.map(|old| old.serial)).max().unwrap_or(0);
     let revoked = old.map(|old| revoked(old, &members, cluster, observed)).unwrap_or_default();
     let mut roster = Roster {
         serial,
@@ -167,8 +203,10 @@ pub fn next(cluster: &Cluster, observed: &Observed) -> Roster {
         direct_routing: routes_directly(cluster, observed),
     };
     // Two killed runs can each have left their own roster under one serial.
-    let digest = roster.digest();
-    if old != Some(&roster) || held().any(|(other, hash)| other == serial && hash != digest) {
+    let holding = Holding::of(&roster);
+    let has_rival =
+        |report: &Report| report.roster.is_some_and(|(other, _)| other == serial) && !holding.is_shown_by(report);
+    if old != Some(&roster) || observed.reports().any(|(_, report)| has_rival(report)) {
         roster.serial += 1;
     }
     roster

@@ -51,7 +51,7 @@ const PROVIDER: Keep = Fields(&[
 
 const NETWORK: Keep = Fields(&[
     ("podCIDR serviceCIDR nodeCIDR domain plugin runAs routing isolateNamespaces", Plain),
-    ("kubeProxy loadBalancers dnsAddress externalIPs", Plain),
+    ("kubeProxy loadBalancers dnsAddress externalIPs encryption trusted allowMetadata", Plain),
     ("ipv6", Fields(&[("podCIDR serviceCIDR", Plain)])),
     ("dns", Fields(&[("runAs upstreams", Plain), ("zones", Each(&Plain))])),
     ("helm", CHART),
@@ -94,7 +94,7 @@ pub(super) const CLUSTER_FILE: Keep =
 
 const NODE_SPEC: Keep = Fields(&[
     ("name address kubernetes builtImages", Plain),
-    ("binaries certificates network keys", Whole),
+    ("binaries certificates network firewall keys", Whole),
     ("components", Each(&Fields(&[("flags config", SWITCHES), ("sandboxImage domain service upstreams", Plain)]))),
     ("host", Fields(&[("modules swapOff needs packages timeout resolvers", Plain), ("sysctls", SWITCHES)])),
     ("files", SWITCHES),
@@ -103,7 +103,7 @@ const NODE_SPEC: Keep = Fields(&[
 
 pub(super) const REPORT: Keep = Fields(&[
     ("identity otherIdentity roster hasEtcdData hadEtcdData lastGeneration proven revision boot", Plain),
-    ("images restore stock", Plain),
+    ("images restore stock tunnelKey", Plain),
     ("enrolment facts failed status upkeep", Whole),
     ("founding", Fields(&[("members", Each(&Plain)), ("existing", Plain)])),
     ("generation", Fields(&[("number confirmed", Plain), ("spec", NODE_SPEC)])),

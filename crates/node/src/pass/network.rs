@@ -67,12 +67,18 @@ impl Network {
         Ok(())
     }
 
-    /// In a pass that repairs nothing. Policies and new pods are no repairs, and nor is the network after a boot.
+    /// In a pass that repairs nothing. Policies, new pods and nodes that come or go are no repairs, and nor is the network
+    /// after a boot.
     pub async fn stand_by(&mut self, agent: &Arc<Agent>, spec: &NodeSpec, facts: &Facts, findings: &mut Findings) {
         let Some(pods) = spec.network.filter(|_| agent.state().generations.is_proven()) else { return };
+        let has_roster = |orders: &Orders| {
+            let now =
+                agent.roster().map(|roster| Topology::new(orders.topology.address, orders.topology.pods, &roster));
+            now.is_none_or(|now| now == orders.topology)
+        };
         let outcome = match Orders::load() {
-            Ok(_) => self.take_or_yield(agent, pods.run_as).await,
-            Err(_) => self.keep(agent, spec, facts, true, findings).await,
+            Ok(orders) if has_roster(&orders) => self.take_or_yield(agent, pods.run_as).await,
+            _ => self.keep(agent, spec, facts, true, findings).await,
         };
         findings.attempt(outcome);
     }

@@ -72,7 +72,14 @@ pub(super) fn of(cluster: &Cluster, node: &NodeDecl<'_>) -> HostFirewall {
         pods.push(ipv6.pod_cidr.into());
         services.push(ipv6.service_cidr.into());
     }
-    let forwards = cluster.spec.system.sysctls.get("net.ipv4.ip_forward");
+    let is_on = |wanted: &str| {
+        cluster
+            .spec
+            .system
+            .sysctls
+            .iter()
+            .any(|(key, value)| key.replace('/', ".") == wanted && value.to_string() == "1")
+    };
     HostFirewall {
         pods,
         services,
@@ -83,6 +90,7 @@ pub(super) fn of(cluster: &Cluster, node: &NodeDecl<'_>) -> HostFirewall {
         pod_links,
         closes_pods: network.plugin == Plugin::Builtin || network.kube_proxy != ProxyMode::Off,
         allows_metadata: network.allow_metadata,
-        is_router: forwards.is_some_and(|value| value.to_string() == "1"),
+        routes_ipv4: is_on("net.ipv4.ip_forward") || is_on("net.ipv4.conf.all.forwarding"),
+        routes_ipv6: is_on("net.ipv6.conf.all.forwarding"),
     }
 }

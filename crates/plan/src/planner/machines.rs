@@ -8,6 +8,7 @@ use kubestead_spec::{Name, VersionRequest};
 
 use super::destroy::host_title;
 use super::draft::Draft;
+use crate::roster::Holding;
 use crate::{Action, Change, Class, Detail, Disruption, MachineState, Refusal, Step};
 
 impl<'a> Draft<'a> {
@@ -126,14 +127,14 @@ impl<'a> Draft<'a> {
         self.fresh.extend(fresh);
 
         // A node that waits for its turn may have had an agent all along, and is in the roster since the first call.
-        let current = Some((self.roster.serial, self.roster.digest()));
+        let current = Holding::of(&self.roster);
 
         let is_member = |name: &Name| {
             self.roster.members.contains_key(name) && !self.retired.contains(name) && self.doubt(name).is_none()
         };
         let behind = observed
             .reports()
-            .filter(|(name, report)| is_member(name) && (grows || (is_first && report.roster != current)));
+            .filter(|(name, report)| is_member(name) && (grows || (is_first && !current.is_shown_by(report))));
         let told: BTreeSet<&Name> = behind.map(|(name, _)| name).chain(self.fresh.iter().filter(|_| grows)).collect();
         let reason = |name: &Name| {
             let stages = |roster: &Roster| Some(roster.members.get(name)?.tunnel.map(|tunnel| tunnel.stages));

@@ -3,7 +3,7 @@
 use kubestead_plan::{node_spec, roster};
 use kubestead_spec::cluster::NodeDecl;
 use kubestead_spec::node::HostFirewall;
-use kubestead_spec::roster::Member;
+use kubestead_spec::roster::{Member, Roster};
 use kubestead_spec::{Cidr, PublicKey};
 
 use crate::preflight::server;
@@ -39,7 +39,9 @@ fn a_node_closes_only_the_ports_of_what_it_runs_whatever_the_plugin() {
         let [plane, worker] = firewalls(&own_servers("ssh", "", &format!("network: {{plugin: {plugin}}}")));
         assert_eq!(Vec::from_iter(worker.closed_ports.clone()), [6447, 6448, 10248, 10249, 10250, 10256]);
         assert_eq!(Vec::from_iter(&plane.closed_ports - &worker.closed_ports), [2379, 2380, 2381, 10257, 10259]);
-        assert!(plane.openings.is_empty() && worker.openings.is_empty() && !plane.allows_metadata && !plane.is_router);
+        assert!(
+            plane.openings.is_empty() && worker.openings.is_empty() && !plane.allows_metadata && !plane.routes_ipv4
+        );
     }
 }
 
@@ -65,6 +67,30 @@ fn the_roster_has_the_addresses_that_a_host_sends_from_and_no_floating_one() {
     machine.survey = Some(survey.into());
     let roster = roster::next(&world.desired.cluster, &world.observed);
     assert_eq!(roster.members[&node].other_addresses, [[203, 0, 113, 5].into()].into());
+
+    // A run that has no survey of a host keeps what is known of it.
+    world.observed.machines.get_mut(&node).unwrap().survey = None;
+    world.observed.roster = Some(roster.clone());
+    world.desired.cluster.spec.provider = cluster(&own_servers("ssh", "", "")).spec.provider;
+    assert_eq!(roster::next(&world.desired.cluster, &world.observed).members[&node], roster.members[&node]);
+}
+
+#[test]
+fn an_agent_that_knows_only_part_of_the_roster_is_not_sent_it_again() {
+    let mut world = World::running("network: {routing: direct}");
+    let known = Roster { direct_routing: false, ..world.observed.roster.clone().unwrap() };
+    world.report("demo-cp-1").roster = Some((known.serial, known.digest()));
+    assert!(world.plan().unwrap().is_empty());
+}
+
+#[test]
+fn each_way_to_ask_for_forwarding_makes_a_router() {
+    let routes = |key: &str| {
+        let [plane, _] = firewalls(&own_servers("ssh", "", &format!("system: {{sysctls: {{{key}: 1}}}}")));
+        [plane.routes_ipv4, plane.routes_ipv6]
+    };
+    let keys = ["net/ipv4/ip_forward", "net.ipv4.conf.all.forwarding", "net.ipv6.conf.all.forwarding"];
+    assert_eq!(keys.map(routes), [[true, false], [true, false], [false, true]]);
 }
 
 #[test]

@@ -23,8 +23,9 @@ pub struct HostFirewall {
     /// Whether strangers' packets to pods' addresses are dropped. Where eBPF serves node ports, those look the same.
     pub closes_pods: bool,
     pub allows_metadata: bool,
-    /// Whether the user has asked for the host to forward for others.
-    pub is_router: bool,
+    /// Whether the user has asked for the host to forward IPv4 for others.
+    pub routes_ipv4: bool,
+    pub routes_ipv6: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

@@ -102,6 +102,9 @@ pub fn it_is_switched_on_under_load_and_hides_the_page(cluster: &mut Cluster) {
     let mut capture = stranger.capture();
     assert_is_hidden(cluster, &mut capture);
     assert!(!takes_forged_vxlan(cluster, &stranger));
+    let from_own_address =
+        format!("curl -fsS -m 60 --interface {} {}", cluster.address("w-2"), address(cluster, "default", "marked"));
+    assert_eq!(cluster.on("w-2", &from_own_address).ok(), MARK);
 
     cluster.create(&[workload::pod("fresh", Some(&cluster.node("w-2")), "exec busybox sleep 1d")]);
     cluster.kubectl("wait --for=condition=Ready pod/fresh --timeout=240s").ok();
