@@ -22,6 +22,8 @@ use crate::{Netlink, netlink};
 pub const DEVICE: &str = "kubestead-wg";
 /// It is a unit of its own, so that the tunnels stay up while the agent restarts.
 const UNIT: &str = "kubestead-wireguard.service";
+/// The folder that `wireguard-go` makes for its sockets.
+const SOCKETS: &str = "/run/wireguard";
 /// With this, an idle tunnel shakes hands too, which shows that it works.
 const KEEPALIVE_SECONDS: u32 = 25;
 /// WireGuard gives up a session of this age.
@@ -150,6 +152,8 @@ pub async fn remove(netlink: &Netlink) -> Result<bool> {
         return Ok(false);
     }
     stop_unit().await;
+    // This fails, as it should, where a tunnel of the host's own has its socket there.
+    let _ = std::fs::remove_dir(SOCKETS);
     netlink.remove_link(DEVICE).await.map(|()| true)
 }
 
