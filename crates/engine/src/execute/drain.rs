@@ -19,6 +19,9 @@ use crate::{Engine, Event, PARALLEL};
 const EVICTIONS_AT_ONCE: usize = 16;
 /// For tidying up after a failure, which may be that of the API.
 const LIFTING: Duration = Duration::from_secs(30);
+const CONTROLLER_LEASE: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-system/leases/kube-controller-manager";
+/// This is twice what an election takes. A drain then goes on, since its change may be what mends the controllers.
+const ELECTION: Duration = Duration::from_secs(40);
 
 /// Returns why the pod holds the drain up, if it does.
 async fn evict(client: &Client, pod: &Value, fate: Fate) -> Option<String> {
@@ -78,10 +81,38 @@ impl Engine {
         stream::iter(nodes).for_each_concurrent(PARALLEL, lift).await;
     }
 
+    /// Waits until a controller manager has renewed its lease. After a restart none leads for some seconds, and a pod
+    /// that is evicted meanwhile ends while its Services still send to it.
+    async fn await_controllers(&self, node: &Name, leaving: bool, observed: &Observed) -> Result<()> {
+        let client = &self.api_server(observed).await?.client;
+        let pods = client.list(&format!("/api/v1/pods?fieldSelector=spec.nodeName%3D{node}")).await?;
+        if pods.iter().all(|pod| fate(pod, leaving) != Fate::Evicted) {
+            return Ok(());
+        }
+        let (started, mut last) = (Instant::now(), Value::Null);
+        while started.elapsed() < ELECTION {
+            let Some(mut lease) = client.get(CONTROLLER_LEASE).await? else { break };
+            let now = lease["spec"].take();
+            // A new leader starts its controllers between taking the lease and renewing it.
+            if now["holderIdentity"] == last["holderIdentity"] && now["renewTime"] != last["renewTime"] {
+                break;
+            }
+            last = now;
+            self.ui.event(Event::Waiting {
+                target: node.as_str(),
+                reason: "a controller manager must lead before pods are evicted",
+            });
+            sleep(Duration::from_millis(200)).await;
+        }
+        Ok(())
+    }
+
     pub(super) async fn drain(&self, node: &Name, leaving: bool, stage: &Stage<'_>) -> Result<()> {
         let pool = stage.roster.members.get(node).and_then(|member| self.cluster().pool(member.pool.as_ref()?));
         let limit = self.cluster().rollout(pool).drain_timeout;
         self.cordon(node, true, stage.observed).await?;
+        // An API that does not answer is waited for below.
+        let _ = self.await_controllers(node, leaving, stage.observed).await;
         let (started, mut due) = (Instant::now(), None);
         loop {
             let swept = async { sweep(&self.api_server(stage.observed).await?.client, node, leaving, &mut due).await };

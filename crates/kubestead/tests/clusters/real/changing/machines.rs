@@ -153,3 +153,26 @@ pub fn the_first_node_is_wiped_and_then_replaced_as_the_only_one(busy: &mut Busy
     assert!(busy.members("cp-1") == "cp-1" && !busy.is_marked("cp-1"));
     busy.cluster.kubectl("get configmap precious").ok();
 }
+
+/// With no controller manager, no Service would learn that an evicted pod has ended.
+pub fn a_drain_waits_for_the_controllers(busy: &mut Busy) {
+    let cluster = &busy.cluster;
+    let signal = |name: &str| {
+        for node in cluster.nodes().iter().filter(|node| node["role"] == "control-plane") {
+            let plane = node["name"].as_str().unwrap().replace(&cluster.node(""), "");
+            cluster.on(&plane, &format!("systemctl kill --signal={name} kubestead-kube-controller-manager")).ok();
+        }
+    };
+    let node = cluster.kubectl("get pods -l app=three -o jsonpath={.items[0].spec.nodeName}").ok();
+    let pods = || cluster.kubectl("get pods -l app=three -o jsonpath={..metadata.name}{..deletionTimestamp}").ok();
+    let before = pods();
+    signal("STOP");
+    let mut run = cluster.start(&["reboot", "--yes", &node]);
+    run.await_line(": drain-node");
+    std::thread::sleep(std::time::Duration::from_secs(5));
+    let meanwhile = pods();
+    signal("CONT");
+    assert_eq!(meanwhile, before);
+    assert_eq!(run.finish().0, Some(0));
+    busy.assert_unharmed();
+}

@@ -57,6 +57,7 @@ fn a_running_cluster_changes_safely() {
         #[long] settings::a_bad_value_is_undone_and_reaches_no_second_node,
         settings::a_budget_that_cannot_be_met_ends_the_drain,
         settings::a_pools_kubelets_change_from_where_a_killed_run_was,
+        #[long] machines::a_drain_waits_for_the_controllers,
         upgrades::three_minors_in_one_apply,
         machines::a_learner_whose_port_is_blocked_is_dropped,
         machines::a_wiped_member_joins_the_existing_cluster,
