@@ -218,7 +218,12 @@ impl Firewall<'_> {
             quoted(&self.links.bridged_uplinks).map(|bridge| format!("iifname {bridge} oifname {bridge} return")),
         );
         rules.extend(self.by_inner_link("iifname", "return"));
-        rules.extend(self.by_inner_link("oifname", "return"));
+        // Any inner link may lead to a pod whose address is outside the range.
+        if let Some(inward) = self.by_inner_link("oifname", "return") {
+            rules.push(format!("ip saddr @nodes {inward}"));
+            rules.extend(for_ranges("saddr", self.settings.trusted.iter().copied(), &inward));
+            rules.extend((!self.settings.closes_pods).then_some(inward));
+        }
         if !self.earlier.ipv4 && !self.settings.routes_ipv4 {
             rules.push("meta nfproto ipv4 drop comment \"the host was no router before\"".into());
         }
