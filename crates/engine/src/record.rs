@@ -105,8 +105,7 @@ impl Engine {
             self.desired.lock = lock;
             self.write_record_in_lock();
         }
-        // Serial 0 is the published file, which no node needs to be told.
-        for (node, answer) in self.records(observed).await.into_iter().filter(|_| applied.serial > 0) {
+        for (node, answer) in self.records(observed).await {
             // A run with no steps has no lease, so another may have recorded something newer meanwhile.
             if matches!(&answer, Ok(Some(held)) if *held == applied || held.serial > applied.serial) {
                 continue;

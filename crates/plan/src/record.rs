@@ -101,7 +101,8 @@ pub fn next(desired: &Desired, observed: &Observed, file: Value, author: Option<
     let old = observed.recorded.as_ref();
     let has_file = |old: &&Recorded| old.named_like(&desired.cluster).as_ref() == Some(&desired.cluster);
     if let Some(old) = old.filter(has_file).filter(|_| author.is_none()) {
-        return old.applied.clone();
+        // A file that only the API has published has no serial yet.
+        return Applied { serial: old.applied.serial.max(1), ..old.applied.clone() };
     }
     // The folders that were current before a disaster stay so.
     let restored = desired.lock.revision.as_ref().filter(|_| desired.orders.job == Some(Job::Restore));

@@ -109,6 +109,8 @@ fn a_privileged_add_on_needs_an_allowance() {
     };
     assert!(refusals(&file("", false), &file("", true)).contains("add commands to operator.allow"));
     assert_eq!(refusals(&file("commands", false), &file("commands", true)), "");
+    let placed = |namespace: &str| format!("addons: [{{preset: local-path, helm: {{namespace: {namespace}}}}}]");
+    assert!(refusals(&placed("storage"), &placed("tenant")).contains("add commands to operator.allow"));
 }
 
 #[test]
@@ -118,6 +120,10 @@ fn the_resource_cannot_widen_its_own_rights() {
         "controlPlane: {count: 3}",
         "protected: true",
         "podSecurity: privileged",
+        "network: {externalIPs: [0.0.0.0/0]}",
+        "network: {trusted: [0.0.0.0/0]}",
+        "network: {encryption: off}",
+        "network: {allowMetadata: true}",
         "pools: [{name: w, allowJoin: true}]",
         "backup: {s3: {endpoint: 'https://x', bucket: b, accessKeyId: a, secretKeyFile: f}}",
         "pki: {ca: {certFile: a, keyFile: b}}",

@@ -133,7 +133,7 @@ fn spell_out(index: usize, addon: &cluster::Addon, cluster: &Cluster, observed: 
         wait: addon.wait,
         timeout: addon.timeout.unwrap_or(Interval::minutes(5)),
         adopt: addon.adopt,
-        privileged: addon.privileged || addon.preset.is_some_and(presets::is_privileged),
+        privileged: addon.is_privileged(),
         is_network: false,
     })
 }

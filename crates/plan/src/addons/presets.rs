@@ -31,14 +31,6 @@ fn without_nulls(value: Value) -> Value {
     }
 }
 
-/// Returns whether a preset's pods, or the helper pods that they start, use the host's files.
-pub(super) fn is_privileged(preset: Preset) -> bool {
-    match preset {
-        Preset::LocalPath | Preset::HetznerCsi => true,
-        Preset::MetricsServer | Preset::Ingress | Preset::HetznerCcm => false,
-    }
-}
-
 /// They are in kube-system, which reaches every namespace even where those are isolated.
 pub(super) fn of(preset: Preset, cluster: &Cluster, network: Option<&str>) -> Pinned {
     let anywhere = json!([{"key": CONTROL_PLANE_LABEL, "operator": "Exists", "effect": "NoSchedule"}]);

@@ -102,6 +102,14 @@ blocks! {
 }
 
 impl Addon {
+    /// Returns whether its namespace admits privileged pods. Two presets' pods, or their helpers, use the host's files.
+    pub fn is_privileged(&self) -> bool {
+        match self.preset {
+            Some(Preset::LocalPath | Preset::HetznerCsi) => true,
+            Some(Preset::MetricsServer | Preset::Ingress | Preset::HetznerCcm) | None => self.privileged,
+        }
+    }
+
     /// Every add-on of a validated file has one.
     pub fn name(&self) -> Option<Name> {
         let preset = || serde_json::json!(self.preset?).as_str()?.parse().ok();

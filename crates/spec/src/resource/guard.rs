@@ -29,7 +29,14 @@ fn of_nodes(path: &[&str]) -> Need {
     }
 }
 
-fn need(path: &[&str]) -> Need {
+fn need(resource: &Cluster, path: &[&str]) -> Need {
+    let is_privileged = |name: &str| {
+        resource
+            .spec
+            .addons
+            .iter()
+            .any(|addon| addon.is_privileged() && addon.name().is_some_and(|own| own.as_str() == name))
+    };
     let within = match path {
         ["pools" | "nodes", _, rest @ ..] | ["controlPlane", rest @ ..] => rest,
         _ => path,
@@ -39,13 +46,17 @@ fn need(path: &[&str]) -> Need {
             Need::Allowed(Allowance::Files)
         }
         (_, ["prepare" | "system", ..]) | (["addons", _, "privileged"], _) => Need::Allowed(Allowance::Commands),
+        // Whichever namespace it moves to would admit privileged pods.
+        (["addons", name, "namespace"] | ["addons", name, "helm", "namespace"], _) if is_privileged(name) => {
+            Need::Allowed(Allowance::Commands)
+        }
         (["artifacts" | "registries", ..] | ["network", "helm", ..] | ["pools", _, "image"], _)
         | (["addons", _, "preset"], _)
         | (["addons", _, "helm", "repository" | "chart" | "version" | "username" | "passwordFile" | "plainHTTP"], _) => {
             Need::Allowed(Allowance::Artifacts)
         }
-        // These open the cluster to its neighbours, or the machines' credentials to pods.
-        (["network", "trusted" | "encryption" | "allowMetadata"], _) => Need::CommandLine,
+        // These open the cluster to its neighbours, or what is not theirs to pods.
+        (["network", "trusted" | "encryption" | "allowMetadata" | "externalIPs"], _) => Need::CommandLine,
         (["pools", _, "machineType" | "volume", ..], _) => Need::Machines,
         (["version" | "rollout" | "featureGates" | "addons" | "api" | "network", ..], _)
         | (["pools", _, "name" | "count" | "ids" | "labels" | "taints" | "rollout", ..], _)
@@ -106,7 +117,7 @@ pub fn refusals(applied: &Cluster, resource: &Cluster) -> Vec<String> {
     for path in
         differing(applied, resource).iter().filter(|path| path.get(1).is_none_or(|name| is_kept(&path[0], name)))
     {
-        let reason = match need(&path.iter().map(String::as_str).collect::<Vec<_>>()) {
+        let reason = match need(resource, &path.iter().map(String::as_str).collect::<Vec<_>>()) {
             Need::Allowed(kind) if !operator.allow.contains(&kind) => format!(
                 "this can run code on hosts\nhelp: use `kubestead apply`, which can also add {} to operator.allow",
                 json!(kind).as_str().unwrap_or_default()

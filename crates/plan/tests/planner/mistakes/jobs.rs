@@ -1,7 +1,9 @@
 //! A command does its own job, and no other edit.
 
 use kubestead_plan::job::{self, Job};
+use kubestead_plan::record::{self, Recorded};
 use kubestead_plan::{Action, Orders};
+use kubestead_spec::applied::Applied;
 use serde_json::json;
 
 use super::desk::{Command, Desk};
@@ -96,4 +98,16 @@ fn a_restore_takes_the_edit_that_it_needs() {
     desk.world.desired.orders.overwrite = false;
     desk.world.drop_out("demo-cp-2");
     assert_eq!(followed(&mut desk, "controlPlane: {count: 3, machineType: large}"), None);
+}
+
+/// The job replaces the agents, after which the published file loses its private parts.
+#[test]
+fn a_job_gives_the_nodes_a_record_of_a_file_that_was_only_published() {
+    let mut world = World::running("prepare: [secret]");
+    let file = json!(world.desired.cluster);
+    world.observed.recorded =
+        Some(Recorded::new(Applied { serial: 0, file: file.clone(), former: None, revision: None }));
+    world.desired.orders.job = Some(Job::Keys);
+    let applied = record::next(&world.desired, &world.observed, json!(null), None);
+    assert_eq!((applied.serial, applied.file), (1, file));
 }
