@@ -9,6 +9,7 @@ mod clouds;
 mod convergence;
 mod encryption;
 mod firewall;
+mod golden;
 mod joined;
 mod members;
 mod mistakes;

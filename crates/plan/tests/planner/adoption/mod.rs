@@ -1,6 +1,6 @@
 //! Adoptions that the real tests cannot have: what is refused, what is carried, and what is shown.
 
-mod fixture;
+pub mod fixture;
 
 use kubestead_pki::Secrets;
 use kubestead_plan::{Action, Plan, adoption, node_spec};
