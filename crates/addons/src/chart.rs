@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use futures::stream::{self, StreamExt};
-use kubestead_plan::Change;
 use kubestead_plan::addons::Addon;
+use kubestead_plan::{Change, Setting};
 use kubestead_spec::{Digest, Secret, cluster};
 use serde_json::{Map, Value, json};
 use tokio::process::Command;
@@ -183,7 +183,7 @@ impl Installation<'_> {
         for old in release.all_objects()?.iter().filter(|old| objects.iter().all(|new| new.id != old.id)) {
             let is_kept = kept.iter().any(|kept| kept.is(&old.id));
             let fate = is_kept.then(|| "no longer in it, and kept".into());
-            effect.changes.push(Change::live(old.id.to_string(), Some("in the chart".into()), fate));
+            effect.changes.push(Change::live(Setting::object(&old.id), Some("in the chart".into()), fate));
             effect.deletes |= !is_kept;
         }
         Ok(effect)

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use kubestead_plan::{Change, between};
+use kubestead_plan::{Change, Setting, Values, changes_between};
 use serde_json::Value;
 
 use crate::{Id, Object};
@@ -36,7 +36,8 @@ pub(crate) fn changes(id: &Id, old: &Value, new: &Value, hidden: bool) -> Vec<Ch
     let [old, new] = [old, new].map(|state| {
         let mut fields = BTreeMap::new();
         flatten("", state, &mut fields);
-        fields
+        let setting = |field| Setting::Object { title: id.to_string(), field: Some(field) };
+        fields.into_iter().map(|(field, value)| (setting(field), value)).collect::<Values>()
     });
     let show = |change: Change| {
         let alike = change
@@ -49,13 +50,9 @@ pub(crate) fn changes(id: &Id, old: &Value, new: &Value, hidden: bool) -> Vec<Ch
         let value = |value: Option<String>, word: &str| {
             value.map(|text| if hidden { word.into() } else { excerpt(&text, alike) })
         };
-        Change::live(
-            format!("{id} {}", change.setting),
-            value(change.old, "a secret"),
-            value(change.new, "a new secret"),
-        )
+        Change::live(change.setting, value(change.old, "a secret"), value(change.new, "a new secret"))
     };
-    between(&old, &new).into_iter().map(show).collect()
+    changes_between(&old, &new).into_iter().map(show).collect()
 }
 
 /// Every text in a value, and each of its lines.

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use anyhow::Result;
-use kubestead_plan::Change;
+use kubestead_plan::{Change, Setting};
 use serde_json::Value;
 
 use crate::{Id, claims, diff};
@@ -32,11 +32,12 @@ impl std::error::Error for LosesClaims {}
 
 impl Effect {
     pub(crate) fn of_creation(id: &Id) -> Self {
-        Self { changes: vec![Change::live(id.to_string(), None, Some("new".into()))], ..Self::default() }
+        Self { changes: vec![Change::live(Setting::object(id), None, Some("new".into()))], ..Self::default() }
     }
 
     pub(crate) fn of_new_run(job: &Id) -> Self {
-        let change = Change::live(job.to_string(), Some("as it was".into()), Some("made anew, and run once".into()));
+        let change =
+            Change::live(Setting::object(job), Some("as it was".into()), Some("made anew, and run once".into()));
         Self { changes: vec![change], deletes: true, ..Self::default() }
     }
 

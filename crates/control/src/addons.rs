@@ -12,6 +12,7 @@ use kubestead_addons::manifests::{self, Manifests};
 use kubestead_addons::{Api, Id, Record, Release, State};
 use kubestead_node::membership::Turn;
 use kubestead_node::{Agent, Event};
+use kubestead_plan::Setting;
 use kubestead_spec::{Digest, Name};
 use serde_json::Value;
 
@@ -81,7 +82,12 @@ impl Keeper<'_> {
         if !write && !changes.is_empty() {
             return Ok(None);
         }
-        let repaired: BTreeSet<&str> = changes.iter().filter_map(|change| change.setting.split(' ').next()).collect();
+        let mut repaired = BTreeSet::new();
+        for change in &changes {
+            if let Setting::Object { title, .. } = &change.setting {
+                repaired.insert(title.as_str());
+            }
+        }
         if let Some(node) = self.agent.generation().map(|own| own.spec.name.clone()).filter(|_| !repaired.is_empty()) {
             let message = format!("applied {} of the add-on {name}", Vec::from_iter(repaired).join(", "));
             tracing::warn!("repair: {message}");

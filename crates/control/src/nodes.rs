@@ -54,7 +54,7 @@ async fn keep(agent: &Agent, client: &Client, name: &Name) -> Result<bool> {
         Err(error) if refusal(&error) == Some(409) && write.method == Method::Create => return Ok(true),
         written => written?,
     }
-    let settings = write.changes.iter().map(|change| change.setting.as_str()).collect::<Vec<_>>().join(", ");
+    let settings = write.changes.iter().map(|change| change.setting.to_string()).collect::<Vec<_>>().join(", ");
     let message =
         format!("{} {settings}", if write.method == Method::Delete { "deleted the revoked" } else { "wrote" });
     tracing::warn!("repair: {message}");

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::{Result, anyhow, bail};
 use kubestead_plan::job::Job;
-use kubestead_plan::{Action, Desired, Disruption, Observed, Orders, Plan, Step, plan_retreat, serving};
+use kubestead_plan::{Action, Desired, Disruption, Observed, Orders, Plan, Step, plan_rollback, serving};
 use kubestead_protocol::Holder;
 use kubestead_spec::Name;
 
@@ -122,14 +122,14 @@ impl Engine {
             if let Some(step) = plan.steps().next().filter(|_| rounds > MAX_ROUNDS) {
                 bail!(
                     "{} for {} is needed again and again: {}\nhelp: `kubestead status` and `kubestead logs` show what undoes it",
-                    step.action,
-                    step.target,
+                    step.action(),
+                    step.target(),
                     step.reason
                 );
             }
             let only_wakes = plan.certain.is_some()
                 && plan.steps().all(|step| {
-                    matches!(step.action, Action::PrepareProvider | Action::StartMachine | Action::InstallAgent)
+                    matches!(step.action(), Action::PrepareProvider | Action::StartMachine | Action::InstallAgent)
                 });
             // A restore may be the only way back to a majority, so it takes every agent that answers instead.
             if !only_wakes && self.desired.orders.restore.is_none() {
@@ -140,10 +140,11 @@ impl Engine {
             }
             self.foresee(&mut plan, &observed).await?;
             self.require_safekeeping(&plan, &observed).await?;
-            let terms = |step: &Step| (step.action, step.target.clone(), step.disruption, step.restarts.clone());
-            let trusts_new_keys = |step: &Step| step.action == Action::PinHostKeys && !step.changes.is_empty();
+            let terms =
+                |step: &Step| (step.action(), step.target().to_string(), step.disruption, step.restarts.clone());
+            let trusts_new_keys = |step: &Step| step.action() == Action::PinHostKeys && !step.changes.is_empty();
             let harmless = |step: &Step| {
-                step.disruption == Disruption::None && step.action != Action::FoundCluster && !trusts_new_keys(step)
+                step.disruption == Disruption::None && step.action() != Action::FoundCluster && !trusts_new_keys(step)
             };
             let covered =
                 done.len() > before && plan.shown().all(|step| harmless(step) || agreed.contains(&terms(step)));
@@ -160,7 +161,7 @@ impl Engine {
                 self.begin_record(lease.holder(), &observed).await?;
             }
             if let Err(error) = self.execute(&plan, &mut observed, lease).await {
-                return Err(self.retreat(error, lease).await);
+                return Err(self.roll_back(error, lease).await);
             }
             self.desired.orders.strike(&plan, &observed);
             if self.desired.orders.restore.is_some() {
@@ -171,7 +172,7 @@ impl Engine {
             done.extend(plan.stages.into_iter().flatten());
             if observed.api.is_err()
                 && observed.has_served()
-                && !done.iter().any(|step| step.action == Action::PublishObjects)
+                && !done.iter().any(|step| step.action() == Action::PublishObjects)
                 && self.desired.orders.restore.is_none()
             {
                 // Machines that have just been started: their API is worth waiting for, or the next plan would be a guess.
@@ -211,11 +212,11 @@ impl Engine {
     }
 
     /// Takes away the new nodes that a failed step names, and says how that went.
-    async fn retreat(&mut self, error: anyhow::Error, lease: &Lease) -> anyhow::Error {
+    async fn roll_back(&mut self, error: anyhow::Error, lease: &Lease) -> anyhow::Error {
         let Some(newcomers) = self.given_up.take().filter(|_| !lease::is_lost(&error)) else { return error };
         let undo = async {
             let mut observed = self.observe().await?;
-            let plan = self.checked(plan_retreat(&self.desired, &observed, &newcomers), &observed)?;
+            let plan = self.checked(plan_rollback(&self.desired, &observed, &newcomers), &observed)?;
             self.execute(&plan, &mut observed, lease).await
         };
         let said = match undo.await {

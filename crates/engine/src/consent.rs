@@ -54,7 +54,7 @@ impl Engine {
         let steps: Vec<&Step> = stage.iter().collect();
         let nodes = safeguards::nodes_at_stake(observed, &steps);
         let Some(node) = nodes.keys().next().filter(|_| observed.api.is_ok() && !self.destroys) else { return Ok(()) };
-        let only_drains = stage.iter().all(|step| step.action == Action::DrainNode);
+        let only_drains = stage.iter().all(|step| step.action() == Action::DrainNode);
         let storage = OnceLock::new();
         self.await_api(node, observed, async |client| {
             let listed = if only_drains { list_pods(client, nodes.keys()).await } else { list(client).await };

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result};
-use kubestead_plan::{Detail, Observed, Step, dns};
+use kubestead_plan::{Observed, Records, dns};
 use kubestead_providers::clouds;
 use kubestead_spec::Interval;
 use kubestead_spec::cluster::ZoneId;
@@ -36,13 +36,13 @@ impl Engine {
     }
 
     /// A zone is in the lock before its first record is written, and until its last has gone.
-    pub(crate) async fn update_dns(&self, step: &Step, observed: &Observed) -> Result<Lock> {
+    pub(crate) async fn update_dns(&self, records: &Records, observed: &Observed) -> Result<Lock> {
         let (cluster, id) =
             (self.cluster(), observed.owner.or(self.desired.secrets.as_ref().map(|secrets| secrets.cluster_id)));
-        let (current, going) = match &step.detail {
-            Detail::Leaving => (None, &[][..]),
-            Detail::Without(nodes) => (cluster.zone(), nodes.as_slice()),
-            _ => (cluster.zone(), &[][..]),
+        let (current, going) = match records {
+            Records::All => (cluster.zone(), &[][..]),
+            Records::Without(nodes) => (cluster.zone(), nodes.as_slice()),
+            Records::None => (None, &[][..]),
         };
         let mut lock = self.desired.lock.clone();
         let mut record = |zones: Vec<ZoneId>| match std::mem::replace(&mut lock.zones, zones) == lock.zones {

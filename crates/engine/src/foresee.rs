@@ -9,7 +9,7 @@ use futures::future::join_all;
 use futures::stream::{self, StreamExt};
 use kubestead_plan::foresight::{self, Workloads};
 use kubestead_plan::settings::{self, Trial};
-use kubestead_plan::{Action, Detail, KeyChange, Observed, Plan, Route};
+use kubestead_plan::{Action, KeyChange, Observed, Operation, Plan, Route};
 use kubestead_spec::{Name, VersionRequest};
 use kubestead_sys::process;
 
@@ -21,16 +21,16 @@ impl Engine {
     /// Adds warnings to its notes.
     pub(crate) async fn foresee(&self, plan: &mut Plan, observed: &Observed) -> Result<()> {
         let upgrade = Some(Route::new(&self.desired, observed).target())
-            .filter(|_| plan.steps().any(|step| step.action == Action::ReconfigureNode));
+            .filter(|_| plan.steps().any(|step| step.action() == Action::ReconfigureNode));
         let removed = async { Some(self.removed_apis(observed, upgrade?).await) };
         let (tried, drains, removed) =
             tokio::join!(self.try_settings(plan, observed), self.foresee_drains(plan, observed), removed);
         plan.notes.extend(
             drains.unwrap_or_else(|error| vec![format!("warning: cannot tell what the drains will meet: {error:#}")]),
         );
-        let begins = plan.steps().any(|step| step.detail == Detail::Keys(KeyChange::Begin));
+        let begins = plan.steps().any(|step| matches!(step.operation, Operation::UpdateSecrets(KeyChange::Begin(_))));
         if begins
-            && plan.shown().any(|step| step.action == Action::AwaitBundles)
+            && plan.shown().any(|step| step.action() == Action::AwaitBundles)
             && !self.desired.orders.restart_workloads
         {
             let warning = self.warning_of_cached(&self.with_old_bundle(observed).await?);
@@ -43,7 +43,7 @@ impl Engine {
     }
 
     async fn foresee_drains(&self, plan: &Plan, observed: &Observed) -> Result<Vec<String>> {
-        if !plan.steps().any(|step| step.action == Action::DrainNode) {
+        if !plan.steps().any(|step| step.action() == Action::DrainNode) {
             return Ok(Vec::new());
         }
         let client = self.api_server(observed).await?.client;

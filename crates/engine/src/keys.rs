@@ -11,25 +11,27 @@ use crate::secrets_file::keyring;
 use crate::{Engine, Event, Orders, named};
 
 impl Engine {
-    /// A rotation that is under way goes on, and is not begun anew.
+    /// Draws the new keys for a rotation that was asked for. One that is under way goes on, and is not begun anew.
     pub(crate) fn settle_rotation(&mut self) -> Result<()> {
-        let Some(secrets) = &self.desired.secrets else { return Ok(()) };
-        let (asked, busy) = (&self.desired.orders.rotate, secrets.rotating());
-        if !asked.is_empty() && asked.is_subset(&busy) {
+        let asked = &self.desired.orders.rotate;
+        let Some(secrets) = self.desired.secrets.as_ref().filter(|_| !asked.is_empty()) else { return Ok(()) };
+        if asked.is_subset(&secrets.rotating()) {
             self.ui.event(Event::Notice("That rotation is under way, and goes on."));
             self.desired.orders.rotate.clear();
-        } else if let Some(ca) =
-            self.desired.cluster.spec.pki.ca.as_ref().filter(|_| asked.contains(&KeyKind::Authorities))
-        {
+            return Ok(());
+        }
+        let mut own_authority = None;
+        if let Some(ca) = self.desired.cluster.spec.pki.ca.as_ref().filter(|_| asked.contains(&KeyKind::Authorities)) {
             if self.desired.files.get(&ca.cert_file).is_none_or(|named| named::holds(secrets, named)) {
                 let cure = "name the next authority there, or remove pki.ca to have one made";
                 return Err(self.explain(
                     Refusal::new("pki.ca names the authority that is to be replaced", cure).at("spec.pki.ca"),
                 ));
             }
-            named::own_authority(&self.desired).map_err(|refusal| self.explain(refusal))?;
+            own_authority = named::own_authority(&self.desired).map_err(|refusal| self.explain(refusal))?;
             self.desired.faults.retain(|fault| fault.field.as_deref() != Some(named::OTHER_AUTHORITY));
         }
+        self.desired.orders.new_keys = Some(secrets.draw_new_keys(own_authority, Timestamp::now())?);
         Ok(())
     }
 

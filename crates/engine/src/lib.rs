@@ -94,7 +94,7 @@ pub struct Engine {
     /// The control-plane node that this runs on, unless it is the command line.
     home: Option<Name>,
     hosts_are_named: bool,
-    /// The retreat of a step that has failed.
+    /// The rollback of a step that has failed.
     given_up: Option<Vec<Name>>,
     /// The backup that this run restores.
     restoring: Option<Arc<Unpacked>>,

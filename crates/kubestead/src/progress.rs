@@ -142,14 +142,18 @@ impl Ui for Terminal {
             Event::Converged => {}
             Event::Notice(text) => self.say(text),
             Event::Warning(text) => self.say(&format!("warning: {text}")),
-            Event::Started(step) => self.show(&step.target, None, &format!("{} ...", step.action), true),
+            Event::Started(step) => {
+                self.show(&step.target().to_string(), None, &format!("{} ...", step.action()), true)
+            }
             Event::Finished(step, took) => self.show(
-                &step.target,
+                &step.target().to_string(),
                 Some("✓"),
-                &format!("{} done in {:.1} s", step.action, took.as_secs_f64()),
+                &format!("{} done in {:.1} s", step.action(), took.as_secs_f64()),
                 true,
             ),
-            Event::Failed(step) => self.show(&step.target, Some("×"), &format!("{} failed", step.action), true),
+            Event::Failed(step) => {
+                self.show(&step.target().to_string(), Some("×"), &format!("{} failed", step.action()), true)
+            }
             Event::Waiting { target, reason } => self.show(target, None, reason, self.is_news(target, reason)),
             Event::Serving(node) => self.show(node, Some("✓"), "ready", true),
         }

@@ -84,7 +84,7 @@ impl Timings {
         match event {
             Event::Started(_) => self.begun.get_or_insert((now, 0)).1 += 1,
             Event::Finished(step, _) | Event::Failed(step) => {
-                self.last = Some((step.action.to_string(), step.target.clone(), now))
+                self.last = Some((step.action().to_string(), step.target().to_string(), now))
             }
             Event::Converged => {
                 self.close();
@@ -136,14 +136,14 @@ pub fn text(path: &[Part], requests: u64) -> String {
 
 #[cfg(test)]
 mod tests {
-    use kubestead_plan::{Action, Step};
+    use kubestead_plan::{Operation, Step};
 
     use super::*;
 
     #[test]
     fn the_path_has_each_stages_slowest_step_and_no_gap() {
         let (mut timings, at) = (Timings::default(), Duration::from_secs);
-        let [quick, slow] = ["a", "b"].map(|node| Step::new(Action::ConfigureNode, node, ""));
+        let [quick, slow] = ["a", "b"].map(|node| Step::new(Operation::CreateMachine(node.parse().unwrap()), ""));
         let waiting = |target, reason| Event::Waiting { target, reason };
         timings.prompt(at(1), at(5));
         let events = [
@@ -164,7 +164,7 @@ mod tests {
         let expected = "    AT     TOOK  CRITICAL PATH
   0.00   1.00 s  observe
   1.00   4.00 s  prompt
-  5.00   6.00 s  configure-node b, the last of 2
+  5.00   6.00 s  create-machine b, the last of 2
                     2.00 s  etcd
                     3.00 s  the API
  11.00   1.00 s  observe

@@ -25,7 +25,7 @@ pub use profile::{
     Profile,
 };
 pub use request::SigningRequest;
-pub use rotation::{KeyKind, Phase};
+pub use rotation::{KeyKind, NewKeys, Phase};
 pub use secrets::{EncryptionKey, KeyPair, Secrets};
 pub use signed::{Signable, Signed};
 pub use token::token_key_id;

@@ -27,6 +27,10 @@ pub enum Phase {
     Switch,
 }
 
+/// A key of each kind that a rotation can begin with. They are drawn before planning, so that planning draws nothing.
+#[derive(Debug, Clone)]
+pub struct NewKeys(Secrets);
+
 impl KeyKind {
     pub const ALL: [Self; 4] = [Self::Authorities, Self::ServiceAccount, Self::Encryption, Self::Signing];
 
@@ -116,8 +120,8 @@ impl Secrets {
         KeyKind::ALL.into_iter().filter(|kind| self.phase(*kind).is_some()).collect()
     }
 
-    /// With a new key of each kind. `own` is the user's next authority for Kubernetes.
-    pub fn begun(&self, kinds: &BTreeSet<KeyKind>, own: Option<KeyPair>, now: Timestamp) -> Result<Self> {
+    /// Draws a successor for every key. `own` is the user's next authority for Kubernetes.
+    pub fn draw_new_keys(&self, own: Option<KeyPair>, now: Timestamp) -> Result<NewKeys> {
         let mut new = Self::generate(&self.cluster_name, now)?;
         // A name of its own keeps a client from taking it for the old one.
         let suffix = hex::encode(random::<4>());
@@ -131,20 +135,26 @@ impl Secrets {
             }
             new.authorities.insert(authority, vec![pair]);
         }
-        Ok(self.revised(|next| {
+        Ok(NewKeys(new))
+    }
+
+    /// Returns the secrets in the first phase of a rotation, with the new key of each of these kinds behind the old.
+    pub fn begun(&self, kinds: &BTreeSet<KeyKind>, NewKeys(new): &NewKeys) -> Self {
+        self.revised(|next| {
             for kind in kinds {
                 next.retiring.extend(self.fingerprints(*kind));
                 match kind {
-                    KeyKind::Authorities => next
-                        .authorities
-                        .iter_mut()
-                        .for_each(|(authority, pairs)| pairs.extend_from_slice(new.pairs(*authority))),
-                    KeyKind::ServiceAccount => next.service_account_keys.append(&mut new.service_account_keys),
-                    KeyKind::Encryption => next.encryption_keys.append(&mut new.encryption_keys),
-                    KeyKind::Signing => next.signing_keys.append(&mut new.signing_keys),
+                    KeyKind::Authorities => {
+                        for (authority, pairs) in &mut next.authorities {
+                            pairs.extend_from_slice(new.pairs(*authority));
+                        }
+                    }
+                    KeyKind::ServiceAccount => next.service_account_keys.extend_from_slice(&new.service_account_keys),
+                    KeyKind::Encryption => next.encryption_keys.extend_from_slice(&new.encryption_keys),
+                    KeyKind::Signing => next.signing_keys.extend_from_slice(&new.signing_keys),
                 }
             }
-        }))
+        })
     }
 
     /// One phase further. The same secrets always give the same.

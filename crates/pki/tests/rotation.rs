@@ -13,7 +13,7 @@ fn secrets() -> Secrets {
 }
 
 fn begun(secrets: &Secrets, kinds: &[KeyKind]) -> Secrets {
-    secrets.begun(&kinds.iter().copied().collect(), None, Timestamp::now()).unwrap()
+    secrets.begun(&kinds.iter().copied().collect(), &secrets.draw_new_keys(None, Timestamp::now()).unwrap())
 }
 
 #[test]

@@ -8,7 +8,7 @@ use kubestead_spec::cluster::Cluster;
 use kubestead_spec::node::Component;
 use kubestead_spec::{Name, Version};
 
-use crate::{Action, Detail, Machine, MachineState, Observed, Part, Plan, Step};
+use crate::{Action, Binaries, Machine, MachineState, Observed, Operation, Part, Plan, Step, nodes_of};
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum Violation {
@@ -143,15 +143,14 @@ impl Model {
         Ok(())
     }
 
-    fn configure(&mut self, rules: &Rules<'_>, step: &Step, name: &Name) -> Result<(), Violation> {
+    fn configure(&mut self, rules: &Rules<'_>, name: &Name, binaries: Binaries) -> Result<(), Violation> {
         require!(self.founded, StartsEarly, "{name}");
-        let Some(aim) = step.aim() else { return Ok(()) };
-        let minor = aim.release.minor;
-        if aim.part >= Part::ControlPlane && rules.is_plane(name) {
+        let minor = binaries.release.minor;
+        if binaries.part >= Part::ControlPlane && rules.is_plane(name) {
             let old = self.servers.insert(name.clone(), minor).unwrap_or(minor);
             require!((old..=old + 1).contains(&minor), Skew, "the API server on {name} goes from 1.{old} to 1.{minor}");
         }
-        if aim.part == Part::Whole {
+        if binaries.part == Part::Whole {
             if self.kubelets.get(name).is_some_and(|old| *old != minor) {
                 self.require_drained(name, "takes another minor")?;
             }
@@ -161,84 +160,158 @@ impl Model {
         Ok(())
     }
 
-    fn run(&mut self, rules: &Rules<'_>, step: &Step) -> Result<(), Violation> {
-        self.founded |= step.action == Action::FoundCluster;
-        let Some(name) = &step.node() else { return Ok(()) };
-        let (voters, others) = (self.voters.len(), self.votes_without(name));
-        // Fewer than three have no quorum without any one of them.
-        if step.restarts.contains(&Component::Etcd) && self.votes(name) && step.action != Action::ConfigureNode {
+    /// Fewer than three members have no quorum without any one of them, so those may restart.
+    fn require_quorum_during(&self, step: &Step) -> Result<(), Violation> {
+        let Some(name) = step.node() else { return Ok(()) };
+        if step.restarts.contains(&Component::Etcd) && self.votes(name) && step.action() != Action::ConfigureNode {
+            let voters = self.voters.len();
+            let others = self.votes_without(name);
             require!(
                 others * 2 > voters || others + 1 == voters,
                 Quorum,
                 "{others} of {voters} are up while {name} restarts"
             );
         }
-        match step.action {
-            Action::CreateMachine => require!(self.machines.insert(name.clone()), Exists, "{name}"),
-            Action::InstallAgent => self.up.extend([name.clone()]),
-            Action::ConfigureNode | Action::ReconfigureNode | Action::MoveNode => self.configure(rules, step, name)?,
-            Action::DrainNode => drop(self.drained.insert(name.clone(), step.detail != Detail::Leaving)),
-            Action::UncordonNode => drop(self.drained.remove(name)),
-            Action::RebootNode | Action::ResizeMachine => self.require_drained(name, "reboots")?,
-            Action::AddLearner => {
-                self.learners.insert(name.clone());
-                require!(
-                    self.learners.len() == 1 && others == voters,
-                    Quorum,
-                    "{name} joins beside a learner, or while a member is down"
-                );
+        Ok(())
+    }
+
+    fn add_learner(&mut self, name: &Name) -> Result<(), Violation> {
+        self.learners.insert(name.clone());
+        require!(
+            self.learners.len() == 1 && self.votes_without(name) == self.voters.len(),
+            Quorum,
+            "{name} joins beside a learner, or while a member is down"
+        );
+        Ok(())
+    }
+
+    fn promote(&mut self, name: &Name) -> Result<(), Violation> {
+        require!(
+            self.learners.remove(name) && self.servers.contains_key(name),
+            Quorum,
+            "{name} gets a vote before it runs as a learner"
+        );
+        self.voters.insert(name.clone());
+        self.empty.remove(name);
+        Ok(())
+    }
+
+    fn remove_member(&mut self, name: &Name) -> Result<(), Violation> {
+        self.learners.remove(name);
+        self.voters.remove(name);
+        let voters = self.voters.len();
+        let up = self.votes_without(name);
+        require!(up * 2 > voters, Quorum, "{up} of {voters} are up once {name} has left");
+        Ok(())
+    }
+
+    fn remove_node(&mut self, name: &Name) -> Result<(), Violation> {
+        require!(!self.voters.contains(name), Quorum, "{name} goes while it is a member");
+        self.up.remove(name);
+        self.loaded.remove(name);
+        self.servers.remove(name);
+        self.drained.remove(name);
+        self.set_kubelet(name, None);
+        Ok(())
+    }
+
+    fn erase_machine(&mut self, name: &Name) -> Result<(), Violation> {
+        let drained = self.require_drained(name, "goes");
+        self.remove_node(name)?;
+        self.machines.remove(name);
+        drained
+    }
+
+    /// There is no wildcard arm, so whoever adds a step must decide what it means for the model.
+    fn run(&mut self, rules: &Rules<'_>, step: &Step) -> Result<(), Violation> {
+        self.require_quorum_during(step)?;
+        match &step.operation {
+            Operation::FoundCluster { .. } => self.founded = true,
+            Operation::CreateMachine(node) => require!(self.machines.insert(node.clone()), Exists, "{node}"),
+            Operation::InstallAgent(node) => {
+                self.up.insert(node.clone());
             }
-            Action::PromoteMember => {
-                require!(
-                    self.learners.remove(name) && self.servers.contains_key(name),
-                    Quorum,
-                    "{name} gets a vote before it runs as a learner"
-                );
-                self.voters.insert(name.clone());
-                self.empty.remove(name);
+            Operation::ConfigureNode { node, binaries }
+            | Operation::ReconfigureNode { node, binaries }
+            | Operation::MoveNode { node, binaries } => self.configure(rules, node, *binaries)?,
+            Operation::DrainNode { node, is_leaving } => {
+                self.drained.insert(node.clone(), !is_leaving);
             }
-            Action::RemoveMember => {
-                self.learners.remove(name);
-                self.voters.remove(name);
-                require!(
-                    others * 2 > self.voters.len(),
-                    Quorum,
-                    "{others} of {} are up once {name} has left",
-                    self.voters.len()
-                );
+            Operation::UncordonNode(node) => {
+                self.drained.remove(node);
             }
-            Action::DeleteMachine | Action::WipeHost | Action::RemoveNode => {
-                require!(!self.voters.contains(name), Quorum, "{name} goes while it is a member");
-                if step.action != Action::RemoveNode {
-                    self.require_drained(name, "goes")?;
-                    self.machines.remove(name);
-                }
-                self.up.remove(name);
-                self.loaded.remove(name);
-                self.servers.remove(name);
-                self.drained.remove(name);
-                self.set_kubelet(name, None);
-            }
-            _ => {}
+            Operation::RebootNode(node) | Operation::ResizeMachine(node) => self.require_drained(node, "reboots")?,
+            Operation::AddLearner(node) => self.add_learner(node)?,
+            Operation::PromoteMember(node) => self.promote(node)?,
+            Operation::RemoveMember(node) => self.remove_member(node)?,
+            Operation::RemoveNode(node) => self.remove_node(node)?,
+            Operation::DeleteMachine { node, .. } | Operation::WipeHost(node) => self.erase_machine(node)?,
+
+            // An adopted node keeps its release and its place in etcd. Its restart has been checked above.
+            Operation::AdoptNode { .. } => {}
+            // `stops_first` checks the order of these.
+            Operation::PrepareMember { .. } | Operation::StopMember { .. } | Operation::StartMember(_) => {}
+            // These write the user's files, or keep backups.
+            Operation::GenerateSecrets
+            | Operation::UpdateSecrets(_)
+            | Operation::LockArtifacts
+            | Operation::FetchArtifacts
+            | Operation::PinHostKeys
+            | Operation::UpdateFile { .. }
+            | Operation::BackUp { .. }
+            | Operation::HandOnBackups { .. }
+            | Operation::SaveBackup { .. } => {}
+            // These change things at the provider, and stop no machine.
+            Operation::PrepareProvider { .. }
+            | Operation::ReleaseProvider { .. }
+            | Operation::ClaimMachine(_)
+            | Operation::StartMachine(_)
+            | Operation::UpdateVolume(_)
+            | Operation::DeleteVolume(_)
+            | Operation::UpdateBalancer { .. }
+            | Operation::UpdateDns { .. } => {}
+            // These send a node something or wait for it, and change no version or membership.
+            Operation::UpdateRoster(_)
+            | Operation::StageNode { .. }
+            | Operation::StockNode(_)
+            | Operation::CopyImages(_)
+            | Operation::RefreshPods(_)
+            | Operation::AwaitNode(_)
+            | Operation::ProveNode(_)
+            | Operation::AwaitTunnels(_) => {}
+            // These only read or write objects in the API.
+            Operation::PublishObjects { .. }
+            | Operation::UpdateResource { .. }
+            | Operation::CordonNode(_)
+            | Operation::ApplyAddon { .. }
+            | Operation::PruneAddon { .. }
+            | Operation::RemoveAddon { .. }
+            | Operation::SettleRestore { .. }
+            | Operation::AwaitBundles { .. }
+            | Operation::AwaitClients { .. }
+            | Operation::RestartWorkloads { .. }
+            | Operation::ReissueTokens { .. }
+            | Operation::DeleteTokens { .. }
+            | Operation::RewriteSecrets { .. } => {}
         }
         Ok(())
     }
 
     fn check_stage(&self, rules: &Rules<'_>, stage: &[Step]) -> Result<(), Violation> {
         let of_members =
-            |step: &&Step| matches!(step.action, Action::AddLearner | Action::PromoteMember | Action::RemoveMember);
+            |step: &&Step| matches!(step.action(), Action::AddLearner | Action::PromoteMember | Action::RemoveMember);
         // A member that has never been healthy, in a cluster that does not answer, holds up no quorum.
-        let stops = |step: &&Step| step.takes_a_member_down() && step.action != Action::ConfigureNode;
+        let stops = |step: &&Step| step.takes_a_member_down() && step.action() != Action::ConfigureNode;
         let count = stage.iter().filter(|step| stops(step) || of_members(step)).count();
         require!(count <= 1, Quorum, "{count} control-plane nodes change at once");
 
         let disrupts = |step: &&Step| {
-            step.action == Action::DrainNode
+            step.action() == Action::DrainNode
                 || (!step.restarts.is_empty()
-                    && matches!(step.action, Action::ReconfigureNode | Action::RebootNode | Action::ResizeMachine))
+                    && matches!(step.action(), Action::ReconfigureNode | Action::RebootNode | Action::ResizeMachine))
         };
-        let waiting = self.drained.iter().filter(|(_, returns)| **returns).map(|(name, _)| name.clone());
-        let down: BTreeSet<Name> = stage.iter().filter(disrupts).filter_map(Step::node).chain(waiting).collect();
+        let waiting = self.drained.iter().filter(|(_, returns)| **returns).map(|(name, _)| name);
+        let down: BTreeSet<&Name> = stage.iter().filter(disrupts).filter_map(Step::node).chain(waiting).collect();
         let mut counts = BTreeMap::<Option<&Name>, usize>::new();
         down.iter().for_each(|name| *counts.entry(rules.pool(name)).or_default() += 1);
         for (pool, count) in counts {
@@ -269,8 +342,7 @@ impl Model {
 fn stops_first(plan: &Plan, observed: &Observed) -> Result<(), Violation> {
     let mut old: BTreeSet<Name> =
         observed.reports().filter(|(_, report)| report.has_etcd_data).map(|(name, _)| name.clone()).collect();
-    let mut unprepared: BTreeSet<Name> =
-        plan.steps().filter(|step| step.action == Action::StartMember).filter_map(Step::node).collect();
+    let mut unprepared: BTreeSet<&Name> = nodes_of(plan.steps(), &[Action::StartMember]).into_iter().collect();
     old.retain(|name| {
         observed
             .roster
@@ -278,17 +350,20 @@ fn stops_first(plan: &Plan, observed: &Observed) -> Result<(), Violation> {
             .and_then(|roster| roster.members.get(name))
             .is_some_and(|member| member.is_control_plane())
     });
-    for (action, name) in plan.steps().filter_map(|step| Some((step.action, step.node()?))) {
-        match action {
-            Action::PrepareMember => drop(unprepared.remove(&name)),
-            Action::StopMember => {
-                require!(unprepared.is_empty(), Quorum, "{name} stops before the restored data is ready")
+    for step in plan.steps() {
+        match &step.operation {
+            Operation::PrepareMember { node, .. } => {
+                unprepared.remove(node);
             }
-            Action::StartMember => require!(old.is_empty(), Quorum, "{name} starts beside an old member"),
+            Operation::StopMember { node, .. } => {
+                require!(unprepared.is_empty(), Quorum, "{node} stops before the restored data is ready");
+                old.remove(node);
+            }
+            Operation::RemoveNode(node) => {
+                old.remove(node);
+            }
+            Operation::StartMember(node) => require!(old.is_empty(), Quorum, "{node} starts beside an old member"),
             _ => {}
-        }
-        if matches!(action, Action::StopMember | Action::RemoveNode) {
-            old.remove(&name);
         }
     }
     Ok(())
@@ -313,7 +388,7 @@ pub fn check(plan: &Plan, cluster: &Cluster, observed: &Observed) -> Result<(), 
         model.check_stage(&rules, stage)?;
         // The steps of a stage run together, so the founding counts only for the next.
         let (foundings, rest): (Vec<&Step>, Vec<&Step>) =
-            stage.iter().partition(|step| step.action == Action::FoundCluster);
+            stage.iter().partition(|step| step.action() == Action::FoundCluster);
         rest.into_iter().chain(foundings).try_for_each(|step| model.run(&rules, step))?;
         match model.check_skew() {
             Err(violation) if was_sound => return Err(violation),

@@ -2,29 +2,18 @@
 
 use std::collections::BTreeMap;
 
+use crate::{Cost, Observed, Operation, Plan};
 use kubestead_spec::Name;
 use kubestead_spec::cluster::Cluster;
-use serde::Serialize;
-
-use crate::{Action, Observed, Plan, volume_title};
-
-/// For a month, before tax, and without traffic.
-#[derive(Debug, Clone, PartialEq, Serialize)]
-pub struct Cost {
-    pub currency: String,
-    pub before: f64,
-    pub after: f64,
-}
 
 /// None where the cloud does not price all of it.
 pub(crate) fn of(plan: &Plan, cluster: &Cluster, observed: &Observed) -> Option<Cost> {
     let site = observed.site.as_ref()?;
     let prices = site.catalogue.prices.as_ref()?;
-    let mut kinds: BTreeMap<Name, &str> =
-        site.servers.iter().chain(&site.claimable).map(|(node, server)| (node.clone(), server.kind.as_str())).collect();
-    let mut sizes: BTreeMap<String, u32> =
-        site.volumes.iter().map(|(node, volume)| (volume_title(node), volume.size)).collect();
-    let total = |kinds: &BTreeMap<Name, &str>, sizes: &BTreeMap<String, u32>, balancer: f64| {
+    let servers = site.servers.iter().chain(&site.claimable);
+    let mut kinds: BTreeMap<&Name, &str> = servers.map(|(node, server)| (node, server.kind.as_str())).collect();
+    let mut sizes: BTreeMap<&Name, u32> = site.volumes.iter().map(|(node, volume)| (node, volume.size)).collect();
+    let total = |kinds: &BTreeMap<&Name, &str>, sizes: &BTreeMap<&Name, u32>, balancer: f64| {
         let machines: f64 = kinds.values().map(|kind| site.catalogue.types.get(*kind)?.monthly).sum::<Option<f64>>()?;
         Some(
             ((balancer + machines + f64::from(sizes.values().sum::<u32>()) * prices.volume_per_gb) * 100.0).round()
@@ -33,14 +22,20 @@ pub(crate) fn of(plan: &Plan, cluster: &Cluster, observed: &Observed) -> Option<
     };
     let before = total(&kinds, &sizes, prices.balancer.0)?;
     for step in plan.steps() {
-        let node = || observed.describe(cluster, &step.node()?);
-        match step.action {
-            Action::CreateMachine | Action::ResizeMachine => {
-                _ = kinds.insert(step.node()?, cluster.machine_type(&node()?).unwrap_or(&site.catalogue.default_type))
+        match &step.operation {
+            Operation::CreateMachine(node) | Operation::ResizeMachine(node) => {
+                let kind = cluster.machine_type(&observed.describe(cluster, node)?);
+                kinds.insert(node, kind.unwrap_or(&site.catalogue.default_type));
             }
-            Action::DeleteMachine => _ = kinds.remove(&step.node()?),
-            Action::UpdateVolume => _ = sizes.insert(volume_title(&step.node()?), node()?.volume()?.size),
-            Action::DeleteVolume => _ = sizes.remove(&step.target),
+            Operation::DeleteMachine { node, .. } => {
+                kinds.remove(node);
+            }
+            Operation::UpdateVolume(node) => {
+                sizes.insert(node, observed.describe(cluster, node)?.volume()?.size);
+            }
+            Operation::DeleteVolume(node) => {
+                sizes.remove(node);
+            }
             _ => {}
         }
     }

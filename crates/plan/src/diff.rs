@@ -1,107 +1,118 @@
 //! What differs between two specs of a node, and what that restarts.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use kubestead_render::{Rendered, render};
 use kubestead_spec::cluster::tuning_field;
 use kubestead_spec::facts::Facts;
-use kubestead_spec::node::settings::{self as table, Setting};
+use kubestead_spec::node::settings::{self as table, ComponentSetting};
 use kubestead_spec::node::{Component, File, NodeSpec};
 use kubestead_spec::{Digest, layout};
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use crate::{Change, Class};
+use crate::{Change, Class, Setting, Values, changes_between};
 
-pub(crate) fn flatten(path: String, value: &Value, out: &mut BTreeMap<String, String>) {
-    match value {
-        Value::Object(map) => {
-            let prefix = if path.is_empty() { path } else { path + "." };
-            map.iter().for_each(|(key, value)| flatten(format!("{prefix}{key}"), value, out));
+/// Adds a value for each leaf of a document. `keys` lead to the document itself.
+pub(crate) fn flatten(keys: &[&str], document: &Value, values: &mut Values) {
+    match (keys, document) {
+        (_, Value::Object(block)) => {
+            for (key, value) in block {
+                flatten(&[keys, &[key]].concat(), value, values);
+            }
         }
-        Value::Null => {}
-        Value::Array(keys) if path == "host.sshKeys" => {
-            out.extend(
-                keys.iter()
-                    .filter_map(Value::as_str)
-                    .map(|key| (format!("{path} ...{}", &key[key.len().saturating_sub(12)..]), "opens root".into())),
-            );
+        (_, Value::Null) => {}
+        (_, Value::Array(items)) if items.is_empty() => {}
+        (["host", "sshKeys"], Value::Array(items)) => {
+            for key in items.iter().filter_map(Value::as_str) {
+                let ending = &key[key.ceil_char_boundary(key.len().saturating_sub(12))..];
+                values.insert(Setting::SshKey(ending.into()), "opens root".into());
+            }
         }
-        // People put tokens into such commands.
-        Value::Array(items) if items.is_empty() || path == "host.prepare" => {
-            let hash = |item: &Value| format!("text {}", Digest::of(item.to_string().as_bytes()).short());
-            out.extend((1..).zip(items).map(|(number, item)| (format!("{path}.{number}"), hash(item))));
+        // People put tokens into such commands, so only a hash of each is shown.
+        (["host", "prepare"], Value::Array(commands)) => {
+            for (number, command) in (1_u32..).zip(commands) {
+                let setting = Setting::field(&["host", "prepare", &number.to_string()]);
+                values.insert(setting, format!("text {}", short_hash(&command.to_string())));
+            }
         }
-        Value::String(text) => drop(out.insert(path, text.clone())),
-        other => drop(out.insert(path, other.to_string())),
+        (["backup", "s3", "trust"], Value::String(pem)) => {
+            values.insert(Setting::field(keys), format!("content {}", short_hash(pem)));
+        }
+        (_, Value::String(text)) => {
+            values.insert(Setting::field(keys), text.clone());
+        }
+        (_, other) => {
+            values.insert(Setting::field(keys), other.to_string());
+        }
     }
 }
 
-/// A redacted spec as one line for each setting.
-pub(crate) fn settings(spec: &NodeSpec) -> BTreeMap<String, String> {
-    let mut settings = BTreeMap::new();
-    flatten(String::new(), &serde_json::json!(spec.components), &mut settings);
-    flatten(
-        String::new(),
-        &serde_json::json!({
-            "address": spec.address, "kubernetes": spec.kubernetes, "certificates": spec.certificates, "network": spec.network,
-            "host": spec.host,
-            "firewall": spec.firewall,
-            "backup": spec.backup,
-            "builtImages": spec.built_images,
-        }),
-        &mut settings,
-    );
-    let signers = spec.keys.iter().flat_map(|keys| &keys.signers).map(|key| Digest::of(key.0.as_bytes()).short());
-    settings.insert("signing keys".into(), signers.collect::<Vec<_>>().join(", "));
-    settings
-        .entry("backup.s3.trust".into())
-        .and_modify(|pem| *pem = format!("content {}", Digest::of(pem.as_bytes()).short()));
+fn short_hash(text: &str) -> String {
+    Digest::of(text.as_bytes()).short()
+}
+
+/// Returns the value of each setting in a redacted spec.
+pub(crate) fn settings(spec: &NodeSpec) -> Values {
+    let mut values = Values::new();
+    flatten(&[], &json!(spec.components), &mut values);
+    let others = json!({
+        "address": spec.address,
+        "certificates": spec.certificates,
+        "network": spec.network,
+        "host": spec.host,
+        "firewall": spec.firewall,
+        "backup": spec.backup,
+        "builtImages": spec.built_images,
+    });
+    flatten(&[], &others, &mut values);
+    values.insert(Setting::KubeletVersion, spec.kubernetes.to_string());
+    let signers: Vec<String> = spec.keys.iter().flat_map(|keys| &keys.signers).map(|key| short_hash(&key.0)).collect();
+    values.insert(Setting::SigningKeys, signers.join(", "));
     for (name, binary) in &spec.binaries {
-        settings.insert(format!("binary {name}"), format!("{} ({})", binary.version, binary.file.sha256.short()));
+        values.insert(Setting::Binary(name.clone()), format!("{} ({})", binary.version, binary.file.sha256.short()));
     }
     for (path, file) in &spec.files {
         let kind = if matches!(file, File::Secret(_)) { "secret" } else { "content" };
-        settings.insert(format!("file {path}"), format!("{kind} {}", Digest::of(file.content().as_bytes()).short()));
+        values.insert(Setting::File(path.clone()), format!("{kind} {}", short_hash(file.content())));
     }
-    settings
+    values
 }
 
-pub fn between(old: &BTreeMap<String, String>, new: &BTreeMap<String, String>) -> Vec<Change> {
-    let names: BTreeSet<&String> = old.keys().chain(new.keys()).collect();
-    let change = |name: &String| Change::live(name.clone(), old.get(name).cloned(), new.get(name).cloned());
-    names.into_iter().filter(|name| old.get(*name) != new.get(*name)).map(change).collect()
+/// Returns the component whose settings are below this key.
+fn component_at(key: &str) -> Option<Component> {
+    Component::ALL.into_iter().find(|component| tuning_field(*component) == key)
 }
 
-/// Finds the row of the table for a line of [`settings`], whether that names a flag or a field.
-pub(crate) fn row_of(setting: &str) -> Option<(Component, &'static Setting)> {
-    let (block, rest) = setting.split_once('.')?;
-    let component = Component::ALL.into_iter().find(|component| tuning_field(*component) == block)?;
-    let row = match rest.split_once('.')? {
-        ("flags", name) => table::by_flag(component, name),
-        ("config", path) => table::by_field(component, path),
+/// Finds a setting's row in the table of component settings, whether it is a flag or a field.
+pub(crate) fn row_of(setting: &Setting) -> Option<(Component, &'static ComponentSetting)> {
+    let keys = setting.keys();
+    let component = component_at(keys.first()?)?;
+    let row = match &keys[1..] {
+        ["flags", name] => table::by_flag(component, name),
+        ["config", path @ ..] => table::by_field(component, &path.join(".")),
         _ => None,
     };
     Some((component, row?))
 }
 
-fn owners(setting: &str) -> &'static [Component] {
-    use Component::*;
-    if row_of(setting).is_some_and(|(_, row)| row.class == table::Class::Live) {
-        return &[];
+/// Returns the components that read a setting when they start.
+fn readers(setting: &Setting) -> Vec<Component> {
+    use Component::{Containerd, CoreDns, Crio, Kubelet};
+    if *setting == Setting::KubeletVersion {
+        return vec![Kubelet];
     }
-    let (head, rest) = setting.split_once(['.', ' ']).unwrap_or((setting, ""));
-    match (head, rest.split('.').next().unwrap_or_default()) {
-        ("apiServer", _) => &[ApiServer],
-        ("controllerManager", _) => &[ControllerManager],
-        ("scheduler", _) => &[Scheduler],
-        ("etcd", _) => &[Etcd],
-        ("kubelet" | "kubernetes", _) | ("certificates", "lifetime") | ("host", "swapOff") => &[Kubelet],
-        ("kubeProxy", _) => &[KubeProxy],
-        ("containerd", "registries") if !rest.contains(".login.") => &[],
-        ("containerd" | "crio", _) | ("host", "proxy") => &[Containerd, Crio],
-        ("coredns", _) | ("host", "resolvers") => &[CoreDns],
-        ("address", _) => &Component::ALL,
-        _ => &[],
+    if row_of(setting).is_some_and(|(_, row)| row.class == table::Class::Live) {
+        return Vec::new();
+    }
+    match setting.keys().as_slice() {
+        ["address"] => Component::ALL.into(),
+        ["certificates", "lifetime"] | ["host", "swapOff"] => vec![Kubelet],
+        ["host", "resolvers"] => vec![CoreDns],
+        // containerd reads a registry's mirrors and CA for each pull, and its login only when it starts.
+        ["containerd", "registries", rest @ ..] if !matches!(rest, [_, "login", ..]) => Vec::new(),
+        ["containerd" | "crio", ..] | ["host", "proxy", ..] => vec![Containerd, Crio],
+        [block, ..] => component_at(block).into_iter().collect(),
+        [] => Vec::new(),
     }
 }
 
@@ -130,8 +141,19 @@ struct Side<'a> {
 }
 
 impl Side<'_> {
+    /// Returns whether a setting is a password, or a private file of the user's.
+    fn is_users_secret(&self, setting: &Setting) -> bool {
+        match setting {
+            Setting::File(path) => {
+                [layout::FILES, layout::POOLS].iter().any(|folder| path.starts_with(folder))
+                    && matches!(self.spec.files.get(path), Some(File::Secret(_)))
+            }
+            _ => matches!(setting.keys().as_slice(), [.., "login", "password"]),
+        }
+    }
+
     /// Returns the value that the kubelet runs with: that of the flag, or else that of the field.
-    fn kubelet_value(&self, row: &Setting) -> Option<String> {
+    fn kubelet_value(&self, row: &ComponentSetting) -> Option<String> {
         let kubelet = &self.spec.components.kubelet.as_ref()?.process;
         if let Some(given) = row.flag.and_then(|flag| kubelet.flags.get(flag)) {
             return Some(given.joined());
@@ -159,15 +181,16 @@ fn disturbs_pods(class: table::Class, old: Option<&str>, new: Option<&str>) -> b
 }
 
 fn needs_a_drain(change: &Change, old: &Side<'_>, new: &Side<'_>) -> bool {
-    match (change.setting.as_str(), row_of(&change.setting)) {
+    match row_of(&change.setting) {
         // A value may only move between a flag and its field, or be hidden by the flag.
-        (_, Some((Component::Kubelet, row))) => {
+        Some((Component::Kubelet, row)) => {
             disturbs_pods(row.class, old.kubelet_value(row).as_deref(), new.kubelet_value(row).as_deref())
         }
-        (_, Some((_, row))) => disturbs_pods(row.class, change.old.as_deref(), change.new.as_deref()),
-        ("host.volume.path", None) => change.old.is_some(),
-        ("kubernetes" | "binary kubelet", None) => old.spec.kubernetes.minor != new.spec.kubernetes.minor,
-        _ => false,
+        Some((_, row)) => disturbs_pods(row.class, change.old.as_deref(), change.new.as_deref()),
+        None if change.setting == Setting::KubeletVersion || change.setting.is_binary_of(Component::Kubelet) => {
+            old.spec.kubernetes.minor != new.spec.kubernetes.minor
+        }
+        None => change.setting.keys() == ["host", "volume", "path"] && change.old.is_some(),
     }
 }
 
@@ -176,24 +199,20 @@ fn needs_a_drain(change: &Change, old: &Side<'_>, new: &Side<'_>) -> bool {
 pub(crate) fn compare(old: &NodeSpec, new: &NodeSpec, facts: &Facts) -> (Vec<Change>, Vec<Component>) {
     let [before, after] = [old, new].map(|spec| Side { spec, rendered: render(spec, facts).ok() });
     let (restarts, read) = restarts(&before, &after);
-    let mut changes = between(&settings(old), &settings(new));
+    let mut changes = changes_between(&settings(old), &settings(new));
     for change in &mut changes {
-        let restarted = match change.setting.split_once(' ') {
-            Some(("binary", name)) => restarts.iter().any(|component| component.binary() == name),
-            Some(("file", path)) => read.contains(path),
-            _ => owners(&change.setting).iter().any(|owner| restarts.contains(owner)),
+        let causes_restart = match &change.setting {
+            Setting::Binary(_) => restarts.iter().any(|component| change.setting.is_binary_of(*component)),
+            Setting::File(path) => read.contains(path),
+            setting => readers(setting).iter().any(|reader| restarts.contains(reader)),
         };
-        change.class = match restarted {
-            _ if needs_a_drain(change, &before, &after) => Class::Drain,
-            true => Class::Restart,
-            false => Class::Live,
-        };
+        if needs_a_drain(change, &before, &after) {
+            change.class = Class::Drain;
+        } else if causes_restart {
+            change.class = Class::Restart;
+        }
         // Even a hash would let a reader of the plan try passwords.
-        let is_users = |value: &Option<String>| {
-            [layout::FILES, layout::POOLS].iter().any(|folder| change.setting.contains(folder))
-                && value.as_ref().is_some_and(|value| value.starts_with("secret"))
-        };
-        if change.setting.ends_with(".login.password") || is_users(&change.old) || is_users(&change.new) {
+        if before.is_users_secret(&change.setting) || after.is_users_secret(&change.setting) {
             change.old = change.old.take().map(|_| "a secret".into());
             change.new = change.new.take().map(|_| "a new secret".into());
         }

@@ -9,7 +9,7 @@ use kubestead_spec::cluster::{Cluster, DnsProvider, NodeDecl, ZoneId};
 use kubestead_spec::site::{Record, RecordValue};
 use kubestead_spec::{ClusterId, Digest, Name};
 
-use crate::{Change, Observed, Refusal};
+use crate::{Change, Observed, Refusal, Setting};
 
 /// More would not fit into a plain answer of 512 bytes.
 const MAX_ADDRESSES: usize = 20;
@@ -242,7 +242,11 @@ impl Edits {
     pub(crate) fn changes(&self, zone: &ZoneId) -> Vec<Change> {
         let change = |(record, adds): (&Record, bool)| {
             let value = Some(shown(&record.value));
-            Change::live(zone.absolute(&record.name), value.clone().filter(|_| !adds), value.filter(|_| adds))
+            Change::live(
+                Setting::Other(zone.absolute(&record.name)),
+                value.clone().filter(|_| !adds),
+                value.filter(|_| adds),
+            )
         };
         self.remove
             .iter()

@@ -9,7 +9,7 @@ use kubestead_spec::layout::port;
 use kubestead_spec::roster::{Member, Roster};
 use kubestead_spec::tunnel::{Stage, Stages, Tunnel, TunnelKey};
 
-use crate::{Action, Observed, Refusal, Step};
+use crate::{Observed, Operation, Refusal, Step};
 
 fn target(cluster: &Cluster) -> Stages {
     match cluster.spec.network.plugin {
@@ -96,7 +96,7 @@ pub(crate) fn await_stage(cluster: &Cluster, observed: &Observed, roster: &Roste
         return Vec::new();
     }
     let reason = "encryption changes in three stages, and every node must have one before the next is planned";
-    running(observed, roster).map(|(name, _)| Step::new(Action::AwaitTunnels, name, reason)).collect()
+    running(observed, roster).map(|(name, _)| Step::new(Operation::AwaitTunnels(name.clone()), reason)).collect()
 }
 
 /// Refuses to let another plugin carry pods' traffic over public addresses, until the file takes that on.

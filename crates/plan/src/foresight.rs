@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use kubestead_spec::{Version, VersionRequest};
 use serde_json::Value;
 
-use crate::{Action, Detail, Disruption, Plan};
+use crate::{Disruption, Operation, Plan, Step};
 
 /// More than this are counted, not named.
 const MAX_NAMED: usize = 5;
@@ -74,9 +74,12 @@ fn covers(budget: &Value, pod: &Value) -> bool {
 }
 
 pub fn of_drains(plan: &Plan, workloads: &Workloads) -> Vec<String> {
-    let drains = plan.steps().filter(|step| step.action == Action::DrainNode);
-    let drained: BTreeMap<&str, bool> =
-        drains.map(|step| (step.target.as_str(), step.detail == Detail::Leaving)).collect();
+    let mut drained = BTreeMap::new();
+    for step in plan.steps() {
+        if let Operation::DrainNode { node, is_leaving } = &step.operation {
+            drained.insert(node.as_str(), *is_leaving);
+        }
+    }
     let leaves = |pod: &Value| drained.get(pod["spec"]["nodeName"].as_str()?).copied();
     let pods: Vec<&Value> =
         workloads.pods.iter().filter(|pod| leaves(pod).is_some() && fate(pod, true) != Fate::Ignored).collect();
@@ -101,8 +104,8 @@ pub fn of_drains(plan: &Plan, workloads: &Workloads) -> Vec<String> {
     let scratch =
         pods.iter().copied().filter(|pod| fate(pod, leaves(pod) == Some(true)) == Fate::Evicted).filter(has_scratch);
     notes.extend(list(scratch).map(|names| format!("These pods lose what is in their emptyDir volumes: {names}")));
-    let going: BTreeSet<&str> =
-        plan.steps().filter(|step| step.disruption == Disruption::Destroy).map(|step| step.target.as_str()).collect();
+    let destroying = plan.steps().filter(|step| step.disruption == Disruption::Destroy);
+    let going: BTreeSet<&str> = destroying.filter_map(Step::node).map(|node| node.as_str()).collect();
     let is_tied = |volume: &&Value| {
         let terms = items(&volume["spec"]["nodeAffinity"]["required"]["nodeSelectorTerms"]).iter();
         let mut values =

@@ -5,7 +5,7 @@ use kubestead_spec::cluster::{Cluster, NodeDecl};
 use kubestead_spec::lock::Lock;
 use kubestead_spec::{Digest, Name};
 
-use crate::{Action, Change, Desired, Observed, Step};
+use crate::{Change, Desired, Observed, Operation, Setting, Step};
 
 /// With the name and the keys of each host that has been met, and without those that have left for good.
 pub fn lock(desired: &Desired, observed: &Observed) -> Lock {
@@ -41,7 +41,8 @@ fn describe_key(pin: &str) -> String {
 /// Returns a change for each key that a node's host has been met with, for the user to compare with the host's own.
 pub(crate) fn new_keys(observed: &Observed, node: &Name, address: &str) -> Vec<Change> {
     let survey = observed.machines.get(node).and_then(|machine| machine.survey.as_ref());
-    let change = |pin: &String| Change::live(format!("host key of {node} at {address}"), None, Some(describe_key(pin)));
+    let setting = Setting::Other(format!("host key of {node} at {address}"));
+    let change = |pin: &String| Change::live(setting.clone(), None, Some(describe_key(pin)));
     survey.iter().flat_map(|survey| &survey.host_keys).map(change).collect()
 }
 
@@ -56,7 +57,7 @@ pub(crate) fn pin(desired: &Desired, observed: &Observed) -> Option<Step> {
             changes.extend(new_keys(observed, &node.name, &host.address));
         }
     }
-    Some(Step::new(Action::PinHostKeys, "cluster.lock", "it records each host's name and keys").changing(changes))
+    Some(Step::new(Operation::PinHostKeys, "it records each host's name and keys").changing(changes))
 }
 
 /// The lock once the cluster is destroyed. No host may hold its data any more, so none is looked for again, and names

@@ -94,7 +94,7 @@ pub(crate) fn require_no_edit(desired: &Desired, observed: &Observed, plan: &Pla
     };
     let upgrades = observed.versions().any(|running| !desired.cluster.spec.version.admits(running));
     let is_unfinished = match job {
-        Some(Job::Keys) => upgrades || plan.steps().any(|step| is_edit(step.action)),
+        Some(Job::Keys) => upgrades || plan.steps().any(|step| is_edit(step.action())),
         Some(Job::Admins) => upgrades,
         Some(Job::Nodes | Job::Restore) | None => false,
     };

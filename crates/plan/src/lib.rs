@@ -34,10 +34,8 @@ pub mod warnings;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-pub use cost::Cost;
-pub use diff::between;
 use jiff::Timestamp;
-use kubestead_pki::{Certificate, KeyKind, Secrets};
+use kubestead_pki::{Certificate, KeyKind, NewKeys, Secrets};
 use kubestead_spec::backup::BucketSpec;
 use kubestead_spec::cluster::{Cluster, Runtime};
 use kubestead_spec::lock::{self, Arch, Lock, Release};
@@ -46,11 +44,12 @@ use kubestead_spec::{Invalid, Name, Secret, VersionRequest};
 pub use nodespec::{next_spec, node_spec, template};
 pub use observed::{Api, Machine, MachineState, Observed};
 pub use planner::{
-    Permits, founding, ownership, permit_destroy, plan, plan_destroy, plan_last_start, plan_reboot, plan_retreat,
+    Permits, founding, ownership, permit_destroy, plan, plan_destroy, plan_last_start, plan_reboot, plan_rollback,
 };
 pub use route::Route;
 pub use step::{
-    Action, Aim, Change, Class, Detail, Disruption, KeyChange, PUBLIC_ADDRESS, Part, Plan, Saving, Step, volume_title,
+    Action, BackupReason, BackupSources, Binaries, Change, Class, Cost, Disruption, KeyChange, Operation, Part, Plan,
+    Records, Setting, Step, Target, Values, changes_between, nodes_of,
 };
 
 /// Why nothing can be observed before the founding.
@@ -109,6 +108,8 @@ pub struct Orders {
     pub rebuild: BTreeSet<Name>,
     /// The keys to begin replacing.
     pub rotate: BTreeSet<KeyKind>,
+    /// The keys that take their place.
+    pub new_keys: Option<NewKeys>,
     /// Whether old keys go without waiting for pods to read their new tokens.
     pub retire_now: bool,
     /// Whether workloads that may have cached the old CA are restarted.
@@ -132,7 +133,7 @@ pub struct Orders {
     /// Whether add-ons stay as they are. A restore, a rotation or a replacement must not depend on their files, or on DNS.
     pub leave_addons: bool,
     /// The steps for add-ons that this run has had.
-    pub tried: BTreeSet<(Action, String)>,
+    pub tried: BTreeSet<(Action, Name)>,
 }
 
 /// A restore. The desired version, secrets and lock are those for its backup already.
@@ -154,15 +155,19 @@ impl Orders {
 
     /// Takes off what a plan has carried out.
     pub fn strike(&mut self, done: &Plan, observed: &Observed) {
-        let has = |change| done.steps().any(|step| step.detail == Detail::Keys(change));
-        if has(KeyChange::Begin) {
-            self.rotate.clear();
+        for step in done.steps() {
+            match &step.operation {
+                Operation::UpdateSecrets(KeyChange::Begin(_)) => {
+                    self.rotate.clear();
+                    self.new_keys = None;
+                }
+                Operation::UpdateSecrets(KeyChange::RevokeAdmins) => self.revoke_admins = false,
+                _ => {}
+            }
+            if let Some(addon) = step.addon() {
+                self.tried.insert((step.action(), addon.clone()));
+            }
         }
-        self.revoke_admins &= !has(KeyChange::RevokeAdmins);
-        self.tried.extend(
-            done.steps().filter(|step| step.action.is_for_addon()).map(|step| (step.action, step.target.clone())),
-        );
-
         if done.certain.is_none() {
             (self.replace, self.rebuild, self.restore) = Default::default();
             self.forget.retain(|name| observed.is_revoked(name));

@@ -45,40 +45,42 @@ pub fn stock(desired: &Desired) -> Vec<(Name, Artifact)> {
 pub fn permit(plan: &Plan, has_machines: bool, own: &Name) -> Result<(), Refusal> {
     use Action::*;
     for step in plan.shown() {
-        let why = match step.action {
+        let why = match step.action() {
             LockArtifacts | FetchArtifacts | UpdateRoster | ReconfigureNode | PublishObjects | StageNode
             | StockNode | BackUp | HandOnBackups | SaveBackup | CordonNode | DrainNode | UncordonNode | AwaitNode
             | AwaitTunnels | ProveNode | ApplyAddon | PruneAddon | RemoveAddon => continue,
             PrepareProvider | CreateMachine | InstallAgent | ConfigureNode | CopyImages | AddLearner
             | PromoteMember | RemoveMember | RemoveNode | DeleteMachine | ResizeMachine | UpdateVolume
             | UpdateBalancer | UpdateDns => match has_machines {
-                true if step.node().as_ref() != Some(own) => continue,
+                true if step.node() != Some(own) => continue,
                 true => "it runs on that machine",
                 false => "it may not make or delete machines",
             },
             _ => "it leaves keys, hosts and restores to the command line",
         };
         let cause =
-            format!("the operator does not run {} for {} ({}), since {why}", step.action, step.target, step.reason);
+            format!("the operator does not run {} for {} ({}), since {why}", step.action(), step.target(), step.reason);
         return Err(Refusal::new(cause, "run `kubestead apply`"));
     }
     Ok(())
 }
 
-/// What approving a plan agrees to, in an order that does not depend on the leader.
+/// Returns what approving a plan agrees to, in an order that does not depend on the leader.
+///
+/// Approvals are stored in the Cluster resource, so the text that is hashed must stay the same in later releases.
 pub fn disruptions(plan: &Plan) -> BTreeSet<String> {
     let disruptive = plan.shown().filter(|step| step.disruption != Disruption::None);
     let deletions = |step: &crate::Step| {
         step.changes
             .iter()
-            .filter(|change| step.action.is_for_addon() && change.new.is_none())
-            .map(|change| change.setting.clone())
+            .filter(|change| step.addon().is_some() && change.new.is_none())
+            .map(|change| change.setting.to_string())
             .collect::<Vec<_>>()
     };
     disruptive
         .map(|step| {
             Digest::of(
-                format!("{} {} {:?} {:?}", step.action, step.target, step.disruption, deletions(step)).as_bytes(),
+                format!("{} {} {:?} {:?}", step.action(), step.target(), step.disruption, deletions(step)).as_bytes(),
             )
             .short()
         })

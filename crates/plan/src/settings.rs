@@ -78,7 +78,7 @@ fn runs(component: Component, mut tuning: Tuning, minor: u16) -> Vec<(Vec<String
 pub fn are_at_stake(desired: &Desired, plan: &Plan) -> bool {
     let starts =
         |step: &crate::Step| step.restarts.iter().any(|component| component.binary() != Component::Agent.binary());
-    desired.cluster.is_tuned() && plan.steps().any(|step| step.action == Action::ConfigureNode || starts(step))
+    desired.cluster.is_tuned() && plan.steps().any(|step| step.action() == Action::ConfigureNode || starts(step))
 }
 
 /// For each component that a plan starts with settings of the user's. They run on this machine, so they take its
@@ -87,15 +87,16 @@ pub fn trials(desired: &Desired, observed: &Observed, plan: &Plan) -> BTreeSet<T
     let (cluster, mut seen, mut trials) = (&desired.cluster, BTreeSet::new(), BTreeSet::new());
     let nodes: BTreeMap<Name, NodeDecl<'_>> =
         observed.nodes(cluster).into_iter().map(|node| (node.name.clone(), node)).collect();
-    for (step, aim) in plan.steps().filter_map(|step| Some((step, step.aim()?))) {
-        let node = step.node().and_then(|name| nodes.get(&name).or_else(|| nodes.get(&name.stands_in_for()?)));
-        let Some((node, release)) = node.zip(desired.locked(aim.release, Arch::OURS)) else { continue };
+    for (step, binaries) in plan.steps().filter_map(|step| Some((step, step.operation.binaries()?))) {
+        let node = step.node().and_then(|name| nodes.get(name).or_else(|| nodes.get(&name.stands_in_for()?)));
+        let Some((node, release)) = node.zip(desired.locked(binaries.release, Arch::OURS)) else { continue };
         let own = cluster.node_settings(&node.name).map(|(name, _)| name);
-        for component in if step.action == Action::ConfigureNode { Component::ALL.as_slice() } else { &step.restarts } {
+        for component in if step.action() == Action::ConfigureNode { Component::ALL.as_slice() } else { &step.restarts }
+        {
             // One that keeps its binary would be tried on another.
-            let is_held = aim.part == Part::Agent
-                && observed.spec(&node.name).is_some_and(|old| old.kubernetes.minor != aim.release.minor);
-            if is_held || !seen.insert((node.pool.map(|pool| &pool.name), own, aim.release, *component)) {
+            let is_held = binaries.part == Part::Agent
+                && observed.spec(&node.name).is_some_and(|old| old.kubernetes.minor != binaries.release.minor);
+            if is_held || !seen.insert((node.pool.map(|pool| &pool.name), own, binaries.release, *component)) {
                 continue;
             }
             let (paths, runs_it) =

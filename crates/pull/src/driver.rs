@@ -75,8 +75,10 @@ impl Ui for Journal {
     fn event(&self, event: Event<'_>) {
         match event {
             Event::Notice(text) | Event::Warning(text) if self.is_news(text, "") => tracing::warn!("{text}"),
-            Event::Started(step) => tracing::info!("{} {}: {}", step.action, step.target, step.reason),
-            Event::Failed(step) if step.action == Action::ReconfigureNode => *self.failed.locked() = step.node(),
+            Event::Started(step) => tracing::info!("{} {}: {}", step.action(), step.target(), step.reason),
+            Event::Failed(step) if step.action() == Action::ReconfigureNode => {
+                *self.failed.locked() = step.node().cloned()
+            }
             Event::Waiting { target, reason } if self.is_news(target, reason) => tracing::info!("{target}: {reason}"),
             _ => {}
         }
@@ -91,10 +93,8 @@ impl Ui for Journal {
             "the cluster has run, and no other is founded in its place"
         );
         // An add-on loses data only where the file names it in `delete`.
-        if let Some(step) =
-            plan.shown().find(|step| step.disruption == Disruption::Destroy && !step.action.is_for_addon())
-        {
-            bail!("{} {} would erase a disk, which pull mode never does", step.action, step.target);
+        if let Some(step) = plan.shown().find(|step| step.disruption == Disruption::Destroy && step.addon().is_none()) {
+            bail!("{} {} would erase a disk, which pull mode never does", step.action(), step.target());
         }
         plan.notes.iter().for_each(|note| self.event(Event::Notice(note)));
         self.work.set(*agreed, Some("the files are being applied".into()));

@@ -117,7 +117,7 @@ impl Comparing<'_> {
 
     async fn outlook(&self, addon: &Addon) -> Outlook {
         let mut outlook = Outlook::default();
-        if self.engine.desired.orders.tried.contains(&(Action::ApplyAddon, addon.name.to_string())) {
+        if self.engine.desired.orders.tried.contains(&(Action::ApplyAddon, addon.name.clone())) {
             return outlook;
         }
         let compared = async {

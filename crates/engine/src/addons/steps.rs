@@ -8,7 +8,7 @@ use kubestead_addons::manifests::{self, Manifests};
 use kubestead_addons::prune::Pruning;
 use kubestead_addons::{Api, Object, RETRYING, Record, State, namespace};
 use kubestead_plan::addons::{Addon, Source, declared};
-use kubestead_plan::{Action, Detail, Disruption, Observed, Plan, Step, serving};
+use kubestead_plan::{Action, Disruption, Observed, Operation, Plan, Step, serving};
 use kubestead_spec::Name;
 use tokio::time::{Instant, sleep};
 
@@ -20,7 +20,7 @@ impl Engine {
     /// The first of an add-on's dependencies that has failed in this run, once all that the plan has are done.
     async fn failed_dependency<'a>(&self, addon: &'a Addon, plan: &Plan) -> Result<Option<&'a Name>> {
         let is_planned =
-            |name: &Name| plan.steps().any(|step| step.action == Action::ApplyAddon && step.target == name.as_str());
+            |name: &Name| plan.steps().any(|step| step.action() == Action::ApplyAddon && step.addon() == Some(name));
         let mut outcomes = self.addons.outcomes.subscribe();
         let outcomes = outcomes
             .wait_for(|outcomes| addon.depends_on.iter().all(|name| outcomes.contains_key(name) || !is_planned(name)))
@@ -145,8 +145,7 @@ impl Engine {
         Err(error)
     }
 
-    async fn prune_addon(&self, name: &Name, step: &Step, observed: &Observed) -> Result<()> {
-        let Detail::Deletions(titles) = &step.detail else { return Ok(()) };
+    async fn prune_addon(&self, name: &Name, titles: &[String], step: &Step, observed: &Observed) -> Result<()> {
         let api = &self.addon_api(observed).await?;
         let wanted = &self.wanted(api, observed).await?;
         let may_destroy = step.disruption == Disruption::Destroy;
@@ -155,11 +154,17 @@ impl Engine {
 
     /// Returns whether it went well. Only the first install of the network's add-on ends a run, since no node gets ready
     /// without it.
-    pub(crate) async fn run_addon_step(&self, step: &Step, plan: &Plan, observed: &Observed) -> Result<bool> {
-        let (name, addons): (Name, _) = (step.target.parse()?, declared(self.cluster(), observed));
-        let addon = addons.iter().find(|addon| addon.name == name).filter(|_| step.action == Action::ApplyAddon);
+    pub(crate) async fn run_addon_step(
+        &self,
+        name: &Name,
+        step: &Step,
+        plan: &Plan,
+        observed: &Observed,
+    ) -> Result<bool> {
+        let addons = declared(self.cluster(), observed);
+        let addon = addons.iter().find(|addon| addon.name == *name).filter(|_| step.action() == Action::ApplyAddon);
         // What is old stays until what is new is in place, and nobody can tell what a chart that has failed was to take over.
-        let may_succeed_it = |other: &&Addon| other.name == name || matches!(other.source, Source::Chart(..));
+        let may_succeed_it = |other: &&Addon| other.name == *name || matches!(other.source, Source::Chart(..));
         let has_failed = |other: &&Addon| self.addons.outcomes.borrow().get(&other.name).is_some_and(Option::is_some);
         if let Some(other) = addons.iter().filter(may_succeed_it).find(has_failed).filter(|_| addon.is_none()) {
             self.ui.event(Event::Warning(&format!(
@@ -170,13 +175,15 @@ impl Engine {
         }
         let outcome = async {
             self.await_control_plane(observed, async || self.api_server(observed).await.map(drop)).await?;
-            match addon {
-                Some(addon) => self.apply_addon(addon, step, plan, observed).await,
-                None => self.prune_addon(&name, step, observed).await,
+            match &step.operation {
+                Operation::PruneAddon { deletions, .. } | Operation::RemoveAddon { deletions, .. } => {
+                    self.prune_addon(name, deletions, step, observed).await
+                }
+                _ => self.apply_addon(addon.context("the file has no such add-on")?, step, plan, observed).await,
             }
         };
         let fault = outcome.await.err().map(|error| format!("{error:#}"));
-        self.addons.outcomes.send_modify(|outcomes| drop(outcomes.insert(name, fault.clone())));
+        self.addons.outcomes.send_modify(|outcomes| drop(outcomes.insert(name.clone(), fault.clone())));
         match fault
             .as_ref()
             .filter(|_| addon.is_some_and(|addon| addon.is_network) && !serving::has_pod_network(observed))

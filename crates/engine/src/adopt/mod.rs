@@ -62,9 +62,12 @@ impl Engine {
     async fn follow_adoption(&mut self, agreed: &[Step], lease: &Lease) -> Result<Vec<Step>> {
         let mut observed = self.observe_for_plan().await?;
         let plan = self.plan_for(&observed)?;
-        let terms = |step: &Step| (step.action, step.target.clone(), step.restarts.clone());
-        let is_agreed = |step: &Step| agreed.iter().any(|other| terms(other) == terms(step));
-        let is_harmless = |step: &Step| step.action == Action::PublishObjects && step.disruption == Disruption::None;
+        let is_agreed = |step: &Step| {
+            agreed.iter().any(|other| {
+                other.action() == step.action() && other.target() == step.target() && other.restarts == step.restarts
+            })
+        };
+        let is_harmless = |step: &Step| step.action() == Action::PublishObjects && step.disruption == Disruption::None;
         if !plan.steps().all(|step| is_agreed(step) || is_harmless(step)) {
             return Ok(Vec::new());
         }

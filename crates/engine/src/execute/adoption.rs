@@ -2,8 +2,8 @@
 
 use std::os::unix::fs::MetadataExt;
 
-use anyhow::{Context, Result, bail};
-use kubestead_plan::{Aim, Detail, Part, Step};
+use anyhow::{Context, Result};
+use kubestead_plan::{BackupReason, Binaries};
 use kubestead_protocol::{EtcdCall, Report, Request, TakeOverCall};
 use kubestead_spec::{Name, yaml};
 use kubestead_sys::caller;
@@ -14,8 +14,7 @@ use crate::link::Held;
 use crate::{Engine, Event};
 
 impl Engine {
-    pub(super) fn update_file(&self, step: &Step) -> Result<()> {
-        let Detail::File(text) = &step.detail else { bail!("the step has no text") };
+    pub(super) fn update_file(&self, text: &str) -> Result<()> {
         // A link stays a link.
         let path = self.workspace.path.canonicalize()?;
         let names = (0..).map(|number| if number == 0 { "orig".into() } else { format!("orig.{number}") });
@@ -28,10 +27,9 @@ impl Engine {
         Ok(())
     }
 
-    pub(super) async fn back_up_kubeadm(&self, node: &Name, step: &Step, stage: &Stage<'_>) -> Result<()> {
-        let Detail::Backup { reason, .. } = step.detail.clone() else { bail!("the step names no backup") };
-        let (release, _) = *stage.plan.releases.first().context("the plan names no release")?;
-        let generation = self.stage_generation(node, Aim { release, part: Part::Whole }, stage).await?;
+    pub(super) async fn back_up_kubeadm(&self, node: &Name, binaries: Binaries, stage: &Stage<'_>) -> Result<()> {
+        let reason = BackupReason::BeforeAdoption(binaries).to_string();
+        let generation = self.stage_generation(node, binaries, stage).await?;
         let (cluster, lock) = (yaml::to_string(&json!(self.cluster())), self.desired.lock.to_yaml());
         let call = TakeOverCall::BackUp { generation: self.secrets()?.sign(&generation)?, reason, cluster, lock };
         self.links.call(node, &Request::TakeOver(call), &[]).await.map(drop)
@@ -57,8 +55,8 @@ impl Engine {
         Ok(())
     }
 
-    pub(super) async fn adopt_node(&self, node: &Name, step: &Step, stage: &Stage<'_>) -> Result<Box<Report>> {
-        let generation = self.stage_generation(node, step.aim().context("the step names no release")?, stage).await?;
+    pub(super) async fn adopt_node(&self, node: &Name, binaries: Binaries, stage: &Stage<'_>) -> Result<Box<Report>> {
+        let generation = self.stage_generation(node, binaries, stage).await?;
         self.await_whole_control_plane().await?;
         self.links.tell(node, Request::TakeOver(TakeOverCall::Switch(self.secrets()?.sign(&generation)?))).await?;
         let report = match self.await_takeover(node).await {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use jiff::Timestamp;
 use kubestead_pki::sops;
-use kubestead_plan::{Detail, Observed, Step};
+use kubestead_plan::{BackupReason, BackupSources, Observed};
 use kubestead_protocol::BackupCall;
 use kubestead_spec::backup::{BEFORE_RESTORE, BackupFile};
 use kubestead_spec::node::Component;
@@ -21,35 +21,35 @@ fn unsaved(error: &anyhow::Error) -> anyhow::Error {
 }
 
 impl Engine {
-    pub(super) async fn back_up(&self, node: &Name, step: &Step) -> Result<()> {
-        let Detail::Backup { reason, upload } = step.detail.clone() else { bail!("the step names no backup") };
+    pub(super) async fn back_up(&self, node: &Name, reason: BackupReason, upload: bool) -> Result<()> {
         self.await_node(node, Duration::ZERO, |report| {
             (!report.runs(Component::Etcd)).then(|| report.status.waiting.join("; "))
         })
         .await?;
-        let made = self.make_backup(node, BackupCall::Create { reason, upload, recipients: None }).await?;
+        let made =
+            self.make_backup(node, BackupCall::Create { reason: reason.to_string(), upload, recipients: None }).await?;
         if let Some(fault) = made.unsent {
             self.ui.event(Event::Warning(&format!("the backup on {node} is not in the bucket: {fault}")));
         }
         Ok(())
     }
 
-    /// Copies what the heir lacks, the newest first. What it cannot take goes to the caller's state folder.
-    pub(super) async fn hand_on_backups(&self, node: &Name, step: &Step, observed: &Observed) -> Result<()> {
-        let Detail::Heir(heir) = &step.detail else { bail!("the step names no heir") };
+    /// Copies what the recipient lacks, the newest first. What it cannot take goes to the caller's state folder.
+    pub(super) async fn hand_on_backups(&self, node: &Name, recipient: &Name, observed: &Observed) -> Result<()> {
         let cluster = observed.owner.context("nothing bears the cluster's ID")?;
-        let held = self.backups_on(heir).await.with_context(|| format!("cannot list the backups on {heir}"))?;
+        let held =
+            self.backups_on(recipient).await.with_context(|| format!("cannot list the backups on {recipient}"))?;
         let mut files = self.backups_on(node).await?;
         files.retain(|file| !held.iter().any(|other| other.stands_for(file)));
         for file in files.iter().rev() {
             let name = file.name();
-            self.ui.event(Event::Waiting { target: node.as_str(), reason: &format!("copying {name} to {heir}") });
-            let Err(refusal) = self.copy_backup(file, node, heir).await else { continue };
+            self.ui.event(Event::Waiting { target: node.as_str(), reason: &format!("copying {name} to {recipient}") });
+            let Err(refusal) = self.copy_backup(file, node, recipient).await else { continue };
             // A scheduled backup may have pushed it out meanwhile.
             if !self.backups_on(node).await?.contains(file) {
                 continue;
             }
-            let cause = format!("cannot copy {name} to {heir}: {refusal:#}");
+            let cause = format!("cannot copy {name} to {recipient}: {refusal:#}");
             let cure = format!("{node} stays with its backups; mend that, or remove that backup there if it can go");
             if self.home.is_some() {
                 bail!("{cause}\nhelp: {cure}");
@@ -66,13 +66,17 @@ impl Engine {
 
     /// A node that fails only earns a warning, since a broken cluster must still go or be restored. A failure to write
     /// on this machine stops the run.
-    pub(super) async fn save_backup(&self, step: &Step, observed: &Observed) -> Result<()> {
-        let Detail::Save(saving) = &step.detail else { bail!("the step names no backup") };
+    pub(super) async fn save_backup(
+        &self,
+        reason: BackupReason,
+        sources: &BackupSources,
+        observed: &Observed,
+    ) -> Result<()> {
         let cluster = observed.owner.context("nothing bears the cluster's ID")?;
-        if self.save_fresh(cluster, &saving.healthy, &saving.reason).await? {
+        if self.save_fresh(cluster, &sources.healthy, reason).await? {
             return Ok(());
         }
-        let mut existing = self.existing_backups(&saving.holders).await;
+        let mut existing = self.existing_backups(&sources.holders).await;
         // `etcd recover` has just salvaged each member, and goes on from the best of them.
         let restored = self.restoring.as_ref().map(|backup| &backup.contents.manifest);
         let is_recovered = |(node, file): &(&Name, BackupFile)| {
@@ -84,7 +88,7 @@ impl Engine {
         existing.sort_by_key(|copy| (!is_recovered(copy), is_repeat && copy.1.reason != BEFORE_RESTORE));
         let mut salvaged = Vec::new();
         if !existing.first().is_some_and(is_recovered) {
-            salvaged = self.salvage(&saving.salvageable).await;
+            salvaged = self.salvage(&sources.salvageable).await;
         }
         // What is salvaged is newer, but may be damaged, so both are kept.
         let has_existing = self.save_first(cluster, &existing).await?;
@@ -113,11 +117,11 @@ impl Engine {
     }
 
     /// Returns whether a healthy member has given a backup.
-    async fn save_fresh(&self, cluster: ClusterId, members: &[Name], reason: &str) -> Result<bool> {
+    async fn save_fresh(&self, cluster: ClusterId, members: &[Name], reason: BackupReason) -> Result<bool> {
         // The nodes may not know yet of a key that has taken a lost one's place.
         let native = self.desired.recipients.iter().filter(|recipient| sops::is_native(recipient));
         let recipients = Some(native.cloned().collect::<Vec<_>>()).filter(|native| !native.is_empty());
-        let call = BackupCall::Create { reason: reason.into(), upload: false, recipients };
+        let call = BackupCall::Create { reason: reason.to_string(), upload: false, recipients };
         for node in members {
             match self.make_backup(node, call.clone()).await {
                 Ok(made) if self.save_first(cluster, &[(node, made.file.clone())]).await? => {

@@ -1,10 +1,10 @@
 //! The steps that only a cloud's machines have.
 
 use anyhow::{Context, Result};
-use kubestead_plan::{Action, Observed, Step};
+use kubestead_plan::Step;
 use kubestead_protocol::Report;
 use kubestead_providers::rented::Rented;
-use kubestead_spec::Name;
+use kubestead_spec::{ClusterId, Name};
 
 use super::Stage;
 use crate::Engine;
@@ -14,16 +14,12 @@ impl Engine {
         self.provider.rented().context("the machines are not from a cloud")
     }
 
-    pub(super) async fn run_in_cloud(&self, step: &Step, observed: &Observed) -> Result<()> {
-        let (rented, node) = (self.rented()?, || step.target.rsplit('/').next().unwrap_or_default().parse::<Name>());
-        match step.action {
-            Action::ClaimMachine => rented.adopt(&node()?).await,
-            Action::UpdateVolume => rented.keep_volume(&node()?).await,
-            Action::DeleteVolume => {
-                rented.delete_volume(observed.owner.context("nothing bears the cluster's ID")?, &node()?).await
-            }
-            _ => rented.keep_balancer().await,
+    pub(super) async fn delete_machine(&self, node: &Name, keeps_volume: bool, owner: ClusterId) -> Result<()> {
+        self.links.forget(node);
+        if let Some(rented) = self.provider.rented().filter(|_| keeps_volume) {
+            rented.spare_volume(node).await?;
         }
+        self.provider.delete(owner, node).await
     }
 
     pub(super) async fn resize_machine(&self, node: &Name, step: &Step, stage: &Stage<'_>) -> Result<Box<Report>> {

@@ -2,123 +2,123 @@
 
 use anyhow::{Context, Result};
 use futures::future::try_join_all;
-use kubestead_plan::{Action, Detail, Observed, Step, founding};
+use kubestead_plan::{BackupReason, Observed, Operation, Step, founding};
 use kubestead_protocol::{Request, RestoreCall};
+use kubestead_spec::Name;
 
-use super::{Outcome, Stage, secrets};
+use super::{Outcome, Stage};
 use crate::Engine;
 
 impl Engine {
     pub(super) async fn run(&self, step: &Step, stage: &Stage<'_>) -> Result<Outcome> {
-        let (observed, done) = (stage.observed, |()| Outcome::Done);
-        let node = || step.node().context("the step names no node");
+        let observed = stage.observed;
         let owner = || observed.owner.context("nothing bears the cluster's ID");
-        match step.action {
-            Action::GenerateSecrets => {
+        let outcome = match &step.operation {
+            Operation::GenerateSecrets => {
                 let (secrets, recipients) = self.workspace.generate_secrets(&self.desired, self.ui.as_ref())?;
-                Ok(Outcome::Secrets(secrets.into(), recipients))
+                Outcome::Secrets(secrets.into(), recipients)
             }
-            Action::UpdateSecrets => {
-                Ok(Outcome::Secrets(self.update_secrets(step)?.into(), self.desired.recipients.clone()))
+            Operation::UpdateSecrets(change) => {
+                Outcome::Secrets(self.update_secrets(change)?.into(), self.desired.recipients.clone())
             }
-            Action::LockArtifacts => self.lock_artifacts(stage.plan, observed).await.map(Outcome::Lock),
-            Action::FetchArtifacts => self.fetch_artifacts(stage.plan).await.map(done),
-            Action::PinHostKeys => self.pin_host_keys(observed).map(Outcome::Lock),
-            Action::PrepareProvider => self.provider.prepare(self.secrets()?.cluster_id).await.map(done),
-            Action::CreateMachine => self.create_machine(&node()?).await.map(Outcome::Machine),
-            Action::StartMachine => self.start_machine(&node()?, observed).await.map(Outcome::Machine),
-            Action::InstallAgent => self.install_agent(&node()?, observed).await.map(Outcome::Machine),
-            Action::UpdateRoster => {
+            Operation::LockArtifacts => self.lock_artifacts(stage.plan, observed).await?.into(),
+            Operation::FetchArtifacts => self.fetch_artifacts(stage.plan).await?.into(),
+            Operation::PinHostKeys => self.pin_host_keys(observed)?.into(),
+            Operation::UpdateFile { text } => self.update_file(text)?.into(),
+
+            Operation::PrepareProvider { .. } => self.provider.prepare(self.secrets()?.cluster_id).await?.into(),
+            Operation::ReleaseProvider { .. } => self.provider.release(owner()?).await?.into(),
+            Operation::CreateMachine(node) => self.create_machine(node).await?.into(),
+            Operation::ClaimMachine(node) => self.rented()?.adopt(node).await?.into(),
+            Operation::StartMachine(node) => self.start_machine(node, observed).await?.into(),
+            Operation::ResizeMachine(node) => self.resize_machine(node, step, stage).await?.into(),
+            Operation::RebootNode(node) => self.reboot_node(node, step, stage).await?.into(),
+            Operation::DeleteMachine { node, keeps_volume } => {
+                self.delete_machine(node, *keeps_volume, owner()?).await?;
+                Outcome::Deleted
+            }
+            Operation::WipeHost(node) => {
+                stage.lease.excuse(node);
+                self.wipe_host(node, observed).await?.into()
+            }
+            Operation::UpdateVolume(node) => self.rented()?.keep_volume(node).await?.into(),
+            Operation::DeleteVolume(node) => self.rented()?.delete_volume(owner()?, node).await?.into(),
+            Operation::UpdateBalancer { .. } => self.rented()?.keep_balancer().await?.into(),
+            Operation::UpdateDns { records, .. } => self.update_dns(records, observed).await?.into(),
+
+            Operation::InstallAgent(node) => self.install_agent(node, observed).await?.into(),
+            Operation::UpdateRoster(node) => {
                 let signed = stage.signed_roster.clone().context("the roster is not signed")?;
-                self.links.tell(&node()?, Request::PutRoster(signed)).await.map(done)
+                self.links.tell(node, Request::PutRoster(signed)).await?.into()
             }
-            Action::FoundCluster => self.found(observed).await.map(done),
-            Action::StageNode => self.stage_node(&node()?, step, stage).await.map(done),
-            Action::StockNode => self.stock(&node()?).await.map(done),
-            Action::UpdateResource => Box::pin(self.update_resource(observed)).await.map(done),
-            Action::ConfigureNode => self.configure(&node()?, step, stage).await.map(Outcome::Report),
-            Action::ReconfigureNode => self.reconfigure(&node()?, step, stage).await.map(Outcome::Report),
-            Action::MoveNode => self.move_node(&node()?, step, stage).await.map(Outcome::Report),
-            Action::AwaitNode | Action::ProveNode => {
-                self.await_serving_node(&node()?, step, observed).await.map(Outcome::Report)
+            Operation::FoundCluster { .. } => self.found(observed).await?.into(),
+            Operation::StageNode { node, generations } => self.stage_node(node, generations, stage).await?.into(),
+            Operation::StockNode(node) => self.stock(node).await?.into(),
+            Operation::ConfigureNode { node, binaries } => self.configure(node, *binaries, stage).await?.into(),
+            Operation::ReconfigureNode { node, binaries } => {
+                self.reconfigure(node, *binaries, step, stage).await?.into()
             }
-            Action::AwaitTunnels => self.await_tunnels(&node()?, observed).await.map(done),
-            Action::RebootNode => self.reboot_node(&node()?, step, stage).await.map(Outcome::Report),
-            Action::ResizeMachine => self.resize_machine(&node()?, step, stage).await.map(Outcome::Report),
-            Action::ClaimMachine | Action::UpdateVolume | Action::DeleteVolume | Action::UpdateBalancer => {
-                self.run_in_cloud(step, observed).await.map(done)
+            Operation::MoveNode { node, binaries } => self.move_node(node, *binaries, step, stage).await?.into(),
+            Operation::AdoptNode { node, binaries } => self.adopt_node(node, *binaries, stage).await?.into(),
+            Operation::CopyImages(node) => self.copy_images(node, stage).await?.into(),
+            Operation::AwaitNode(node) | Operation::ProveNode(node) => {
+                self.await_serving_node(node, step, observed).await?.into()
             }
-            Action::UpdateDns => self.update_dns(step, observed).await.map(Outcome::Lock),
-            Action::CopyImages => self.copy_images(&node()?, stage).await.map(Outcome::Report),
-            Action::CordonNode => self.cordon(&node()?, true, observed).await.map(done),
-            Action::UncordonNode => self.cordon(&node()?, false, observed).await.map(done),
-            Action::DrainNode => self.drain(&node()?, step.detail == Detail::Leaving, stage).await.map(done),
-            Action::UpdateFile => self.update_file(step).map(done),
-            Action::AdoptNode => self.adopt_node(&node()?, step, stage).await.map(Outcome::Report),
-            Action::BackUp if self.secrets()?.is_being_adopted() && observed.spec(&node()?).is_none() => {
-                self.back_up_kubeadm(&node()?, step, stage).await.map(done)
+            Operation::AwaitTunnels(node) => self.await_tunnels(node, observed).await?.into(),
+
+            Operation::AddLearner(node) => self.add_learner(node, stage).await?.into(),
+            Operation::PromoteMember(node) => self.promote(node, stage).await?.into(),
+            Operation::RemoveMember(node) => self.remove_member(node, step, observed).await?.into(),
+
+            Operation::PublishObjects { .. } => self.publish(stage).await?.into(),
+            Operation::UpdateResource { .. } => Box::pin(self.update_resource(observed)).await?.into(),
+            Operation::CordonNode(node) => self.cordon(node, true, observed).await?.into(),
+            Operation::DrainNode { node, is_leaving } => self.drain(node, *is_leaving, stage).await?.into(),
+            Operation::UncordonNode(node) => self.cordon(node, false, observed).await?.into(),
+            Operation::RemoveNode(node) => self.remove_node(node, stage).await?.into(),
+
+            Operation::ApplyAddon { addon, .. }
+            | Operation::PruneAddon { addon, .. }
+            | Operation::RemoveAddon { addon, .. } => {
+                let went_well = Box::pin(self.run_addon_step(addon, step, stage.plan, observed)).await?;
+                if went_well { Outcome::Done } else { Outcome::Failed }
             }
-            Action::BackUp => self.back_up(&node()?, step).await.map(done),
-            Action::HandOnBackups => self.hand_on_backups(&node()?, step, observed).await.map(done),
-            Action::SaveBackup => self.save_backup(step, observed).await.map(done),
-            Action::AwaitBundles => self.await_bundles(observed).await.map(done),
-            Action::RefreshPods => self.refresh_pods(&node()?).await.map(done),
-            Action::AwaitClients => self.await_clients(observed).await.map(done),
-            Action::RestartWorkloads => self.restart_workloads(observed).await.map(done),
-            Action::ReissueTokens => {
-                let ids = self.secrets()?.token_key_ids()?;
-                self.await_api(self.cluster().name(), observed, async |client| {
-                    secrets::reissue_tokens(client, &ids[..1]).await
-                })
-                .await
-                .map(done)
+
+            Operation::BackUp { node, reason: BackupReason::BeforeAdoption(binaries), .. } => {
+                self.back_up_kubeadm(node, *binaries, stage).await?.into()
             }
-            Action::DeleteTokens => self
-                .await_api(self.cluster().name(), observed, async |client| {
-                    crate::tokens::delete_all(client).await.map(|()| None)
-                })
-                .await
-                .map(done),
-            Action::RewriteSecrets => self.rewrite_secrets(observed).await.map(done),
-            Action::PrepareMember => self.prepare_member(&node()?, step, stage).await.map(done),
-            Action::StopMember => self
-                .tell_restore(&node()?, RestoreCall::Stop { returns: step.detail != Detail::Leaving })
-                .await
-                .map(done),
-            Action::StartMember => self.tell_restore(&node()?, RestoreCall::Start).await.map(done),
-            Action::SettleRestore => self.settle_restore(stage).await.map(done),
-            Action::AddLearner => self.add_learner(&node()?, stage).await.map(Outcome::Members),
-            Action::PromoteMember => self.promote(&node()?, stage).await.map(Outcome::Members),
-            Action::RemoveMember => self.remove_member(&node()?, step, observed).await.map(Outcome::Members),
-            // Then the objects are published later in the plan.
-            Action::RemoveNode if observed.api.is_err() => Ok(Outcome::Done),
-            Action::RemoveNode => {
-                let node = &node()?;
-                self.await_api(node, observed, async |client| self.ban(client, stage.roster, node).await.map(|()| None))
-                    .await
-                    .map(done)
+            Operation::BackUp { node, reason, upload } => self.back_up(node, *reason, *upload).await?.into(),
+            Operation::HandOnBackups { node, recipient } => {
+                self.hand_on_backups(node, recipient, observed).await?.into()
             }
-            Action::PublishObjects => self.publish(stage).await.map(done),
-            Action::DeleteMachine => {
-                self.links.forget(&node()?);
-                if let Some(rented) = self.provider.rented().filter(|_| !stage.plan.has(Action::ReleaseProvider)) {
-                    rented.spare_volume(&node()?).await?;
-                }
-                self.provider.delete(owner()?, &node()?).await.map(|()| Outcome::Deleted)
+            Operation::SaveBackup { reason, sources, .. } => self.save_backup(*reason, sources, observed).await?.into(),
+            Operation::PrepareMember { node, binaries, members } => {
+                self.prepare_member(node, binaries.release, members, stage).await?.into()
             }
-            Action::WipeHost => {
-                stage.lease.excuse(&node()?);
-                self.wipe_host(&node()?, observed).await.map(Outcome::Machine)
+            Operation::StopMember { node, is_leaving } => {
+                self.tell_restore(node, RestoreCall::Stop { returns: !is_leaving }).await?.into()
             }
-            Action::ReleaseProvider => self.provider.release(owner()?).await.map(done),
-            Action::ApplyAddon | Action::PruneAddon | Action::RemoveAddon => {
-                Ok(if Box::pin(self.run_addon_step(step, stage.plan, observed)).await? {
-                    Outcome::Done
-                } else {
-                    Outcome::Failed
-                })
-            }
+            Operation::StartMember(node) => self.tell_restore(node, RestoreCall::Start).await?.into(),
+            Operation::SettleRestore { .. } => self.settle_restore(stage).await?.into(),
+
+            Operation::AwaitBundles { .. } => self.await_bundles(observed).await?.into(),
+            Operation::RefreshPods(node) => self.refresh_pods(node).await?.into(),
+            Operation::AwaitClients { .. } => self.await_clients(observed).await?.into(),
+            Operation::RestartWorkloads { .. } => self.restart_workloads(observed).await?.into(),
+            Operation::ReissueTokens { .. } => self.reissue_tokens(observed).await?.into(),
+            Operation::DeleteTokens { .. } => self.delete_tokens(observed).await?.into(),
+            Operation::RewriteSecrets { .. } => self.rewrite_secrets(observed).await?.into(),
+        };
+        Ok(outcome)
+    }
+
+    /// While the API does not answer, a later step of the plan publishes the removal.
+    async fn remove_node(&self, node: &Name, stage: &Stage<'_>) -> Result<()> {
+        if stage.observed.api.is_err() {
+            return Ok(());
         }
+        self.await_api(node, stage.observed, async |client| self.ban(client, stage.roster, node).await.map(|()| None))
+            .await
     }
 
     async fn found(&self, observed: &Observed) -> Result<()> {

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use kubestead_plan::{Action, Aim, Detail, Observed, Step, next_spec};
+use kubestead_plan::{Action, Binaries, Observed, Step, next_spec};
 use kubestead_protocol::{Failure, Report, Request};
 use kubestead_spec::Name;
 use kubestead_spec::node::{Component, Generation};
@@ -26,13 +26,18 @@ fn failure(report: &Report, number: u64) -> Option<&Failure> {
 
 impl Engine {
     /// Sends the binaries of a generation, and returns it.
-    pub(super) async fn stage_generation(&self, node: &Name, aim: Aim, stage: &Stage<'_>) -> Result<Generation> {
+    pub(super) async fn stage_generation(
+        &self,
+        node: &Name,
+        binaries: Binaries,
+        stage: &Stage<'_>,
+    ) -> Result<Generation> {
         let (cluster, observed) = (self.cluster(), stage.observed);
         let known = observed.describe(cluster, node).zip(stage.roster.members.get(node)).zip(observed.report(node));
         let ((declared, member), report) = known.context("the node has not reported")?;
         let release =
-            self.desired.locked(aim.release, observed.arch(node)).context("cluster.lock has no release for it")?;
-        let spec = next_spec(&self.desired, observed, release, &declared, member, aim.part)?;
+            self.desired.locked(binaries.release, observed.arch(node)).context("cluster.lock has no release for it")?;
+        let spec = next_spec(&self.desired, observed, release, &declared, member, binaries.part)?;
         self.stage(&spec, release).await?;
         Ok(Generation {
             number: report.last_generation + 1,
@@ -43,23 +48,22 @@ impl Engine {
         })
     }
 
-    pub(super) async fn stage_node(&self, node: &Name, step: &Step, stage: &Stage<'_>) -> Result<()> {
-        let Detail::Staged(aims) = &step.detail else { return Ok(()) };
-        for aim in aims {
-            self.stage_generation(node, *aim, stage).await?;
+    pub(super) async fn stage_node(&self, node: &Name, generations: &[Binaries], stage: &Stage<'_>) -> Result<()> {
+        for binaries in generations {
+            self.stage_generation(node, *binaries, stage).await?;
         }
         Ok(())
     }
 
-    async fn send_generation(&self, node: &Name, step: &Step, stage: &Stage<'_>) -> Result<Generation> {
-        let generation = self.stage_generation(node, step.aim().context("the step names no release")?, stage).await?;
+    async fn send_generation(&self, node: &Name, binaries: Binaries, stage: &Stage<'_>) -> Result<Generation> {
+        let generation = self.stage_generation(node, binaries, stage).await?;
         self.links.tell(node, Request::PutGeneration(self.secrets()?.sign(&generation)?)).await?;
         Ok(generation)
     }
 
     /// It does not wait for health, since the first nodes of a cluster need each other for that.
-    pub(super) async fn configure(&self, node: &Name, step: &Step, stage: &Stage<'_>) -> Result<Box<Report>> {
-        self.send_generation(node, step, stage).await?;
+    pub(super) async fn configure(&self, node: &Name, binaries: Binaries, stage: &Stage<'_>) -> Result<Box<Report>> {
+        self.send_generation(node, binaries, stage).await?;
         // A node measures its link once it knows its address, and a plugin's chart is given that MTU.
         let measures = self.cluster().spec.network.plugin.addon().is_some();
         self.await_node(node, Duration::ZERO, |report| {
@@ -68,10 +72,16 @@ impl Engine {
         .await
     }
 
-    pub(super) async fn reconfigure(&self, node: &Name, step: &Step, stage: &Stage<'_>) -> Result<Box<Report>> {
+    pub(super) async fn reconfigure(
+        &self,
+        node: &Name,
+        binaries: Binaries,
+        step: &Step,
+        stage: &Stage<'_>,
+    ) -> Result<Box<Report>> {
         let observed = stage.observed;
         self.await_others(node, &step.restarts, observed).await?;
-        let generation = self.send_generation(node, step, stage).await?;
+        let generation = self.send_generation(node, binaries, stage).await?;
         let report = self.await_verdict(node, generation.number, generation.health_timeout.duration()).await?;
         if step.restarts.contains(&Component::Kubelet) && observed.api.is_ok() {
             self.await_ready(node, &report, observed).await.map_err(|error| NotHealthy(format!("{error:#}")))?;
@@ -101,7 +111,13 @@ impl Engine {
     }
 
     /// It waits only for the control plane, since the rest needs the objects that are published next.
-    pub(super) async fn move_node(&self, node: &Name, step: &Step, stage: &Stage<'_>) -> Result<Box<Report>> {
+    pub(super) async fn move_node(
+        &self,
+        node: &Name,
+        binaries: Binaries,
+        step: &Step,
+        stage: &Stage<'_>,
+    ) -> Result<Box<Report>> {
         let (observed, is_member) = (stage.observed, step.takes_a_member_down());
         if is_member && observed.report(node).is_some_and(|report| report.runs(Component::Etcd)) {
             let others = self
@@ -116,7 +132,7 @@ impl Engine {
                 .await?;
             }
         }
-        let Generation { number, spec, .. } = self.send_generation(node, step, stage).await?;
+        let Generation { number, spec, .. } = self.send_generation(node, binaries, stage).await?;
         let verdict = |report: &Report| {
             let current = report.generation.as_ref().is_some_and(|running| running.number == number);
             let back = report.status.address == Some(spec.address) && report.runs(Component::ApiServer);
@@ -141,7 +157,7 @@ impl Engine {
         if let Some(number) = seen.trial() {
             self.await_verdict(node, number, limit).await?;
         } else if let Some(number) =
-            seen.generation.as_ref().map(|running| running.number).filter(|_| step.action == Action::ProveNode)
+            seen.generation.as_ref().map(|running| running.number).filter(|_| step.action() == Action::ProveNode)
         {
             // Its own clock ran while it was a learner, or while no run was there to let it in.
             let started = Instant::now();

@@ -11,6 +11,7 @@ mod generations;
 mod hosts;
 mod images;
 mod nodes;
+mod outcome;
 mod pods;
 mod publish;
 mod restore;
@@ -21,32 +22,19 @@ use std::time::Instant;
 
 use anyhow::{Result, anyhow};
 use futures::stream::{self, StreamExt};
-use kubestead_pki::{Secrets, Signed};
-use kubestead_plan::{Action, Detail, Machine, MachineState, Observed, Plan, Step, roster};
-use kubestead_protocol::{EtcdMember, Report};
+use kubestead_pki::Signed;
+use kubestead_plan::{Action, BackupReason, Observed, Operation, Plan, Step, nodes_of, roster};
+
 use kubestead_spec::Name;
-use kubestead_spec::lock::Lock;
+
 use kubestead_spec::roster::Roster;
 use tokio::sync::OnceCell;
 
+use self::outcome::Outcome;
 use crate::lease::{self, Lease};
 use crate::{Engine, Event, PARALLEL};
 
 pub(crate) use self::generations::NotHealthy;
-
-/// What a step found out, for the steps after it.
-enum Outcome {
-    Done,
-    /// With their recipients.
-    Secrets(Box<Secrets>, Vec<String>),
-    Lock(Lock),
-    Machine(Machine),
-    Report(Box<Report>),
-    Deleted,
-    Members(Vec<EtcdMember>),
-    /// A failure that holds up nothing, and is reported at the end.
-    Failed,
-}
 
 /// What the steps of one stage work from.
 struct Stage<'a> {
@@ -66,10 +54,7 @@ impl Engine {
         for (index, steps) in plan.stages.iter().enumerate() {
             let may_stop = cordoned.is_empty() && !plan.is_halfway(index);
             tokio::task::block_in_place(|| self.ui.proceed(&plan.stages[index..], may_stop))?;
-            let nodes = |actions: &[Action]| -> Vec<Name> {
-                steps.iter().filter(|step| actions.contains(&step.action)).filter_map(Step::node).collect()
-            };
-            cordoned.extend(nodes(&[Action::CordonNode, Action::DrainNode]));
+            cordoned.extend(nodes_of(steps, &[Action::CordonNode, Action::DrainNode]).into_iter().cloned());
             if self.destroys {
                 self.record_destruction(&plan.stages[index..]);
             }
@@ -84,8 +69,8 @@ impl Engine {
                 }
                 return Err(error);
             }
-            for node in nodes(&[Action::UncordonNode, Action::RemoveNode]) {
-                cordoned.remove(&node);
+            for node in nodes_of(steps, &[Action::UncordonNode, Action::RemoveNode]) {
+                cordoned.remove(node);
             }
         }
         Ok(())
@@ -99,16 +84,16 @@ impl Engine {
         lease: &Lease,
     ) -> Result<()> {
         use Action::*;
-        let has = |actions: &[Action]| steps.iter().any(|step| actions.contains(&step.action));
+        let has = |actions: &[Action]| steps.iter().any(|step| actions.contains(&step.action()));
         self.require_nothing_new(steps, observed).await?;
         lease.confirm().await?;
-        for step in steps.iter().filter(|step| matches!(step.action, DeleteMachine | WipeHost)) {
-            step.node().inspect(|node| lease.excuse(node));
+        for node in nodes_of(steps, &[DeleteMachine, WipeHost]) {
+            lease.excuse(node);
         }
         self.brief_provider()?;
         if has(&[RemoveNode]) {
-            observed.roster =
-                Some(self.expel(&steps.iter().filter_map(Step::node).collect::<Vec<_>>(), observed).await?);
+            let removed: Vec<Name> = nodes_of(steps, &[RemoveNode]).into_iter().cloned().collect();
+            observed.roster = Some(self.expel(&removed, observed).await?);
         }
         self.report_removed_apis(steps, observed).await;
         let roster = match observed.roster.clone().filter(|_| has(&[RemoveNode])) {
@@ -123,29 +108,17 @@ impl Engine {
         let planes = observed.planes(self.cluster());
         let (mut failures, mut lost) = (Vec::new(), None);
         for (step, outcome) in steps.iter().zip(outcomes) {
-            let machine = step.node().and_then(|node| observed.machines.get_mut(&node));
             match outcome {
-                Ok(Outcome::Done | Outcome::Failed) => {}
-                Ok(Outcome::Secrets(secrets, recipients)) => {
-                    (self.desired.secrets, self.desired.recipients) = (Some(*secrets), recipients)
-                }
-                Ok(Outcome::Lock(lock)) => self.desired.lock = lock,
-                Ok(Outcome::Machine(machine)) => observed.machines.extend(step.node().map(|node| (node, machine))),
-                Ok(Outcome::Report(report)) => machine
-                    .into_iter()
-                    .zip([report])
-                    .for_each(|(machine, report)| machine.state = MachineState::Reporting(report)),
-                Ok(Outcome::Deleted) => drop(step.node().map(|node| observed.machines.remove(&node))),
-                Ok(Outcome::Members(members)) => observed.etcd = Ok(members),
+                Ok(outcome) => outcome.record(step.node(), &mut self.desired, observed),
                 Err(error) if lease::is_lost(&error) => lost = Some(error),
                 // A worker that does not wake holds up no other node.
-                Err(error) if plan.certain.is_some() && step.node().is_some_and(|node| !planes.contains(&node)) => {
+                Err(error) if plan.certain.is_some() && step.node().is_some_and(|node| !planes.contains(node)) => {
                     self.unwakeable
-                        .extend(step.node().map(|node| (node, format!("{} failed: {error:#}", step.action))));
+                        .extend(step.node().map(|node| (node.clone(), format!("{} failed: {error:#}", step.action()))));
                 }
                 Err(error) => {
-                    self.given_up.clone_from(&step.retreat);
-                    failures.push(error.context(format!("{} {}", step.action, step.target)));
+                    self.given_up.clone_from(&step.rollback);
+                    failures.push(error.context(format!("{} {}", step.action(), step.target())));
                 }
             }
         }
@@ -155,7 +128,10 @@ impl Engine {
         if has(&[UpdateRoster]) {
             observed.roster = Some(roster);
         }
-        if steps.iter().any(|step| step.aim().is_some() && step.node().is_some_and(|node| planes.contains(&node))) {
+        if steps
+            .iter()
+            .any(|step| step.operation.binaries().is_some() && step.node().is_some_and(|node| planes.contains(node)))
+        {
             self.keep_record(observed).await?;
         }
         if has(&[LockArtifacts, FetchArtifacts]) {
@@ -167,11 +143,14 @@ impl Engine {
         Ok(())
     }
 
-    /// A hop begins with its backups.
+    /// Warns of removed APIs at the start of each hop of an upgrade, which begins with its backups.
     async fn report_removed_apis(&self, steps: &[Step], observed: &Observed) {
-        let Some(Detail::Backup { reason: name, .. }) = steps.first().map(|step| &step.detail) else { return };
-        if let Ok(hop) = name.trim_start_matches("before-").parse() {
-            self.removed_apis(observed, hop).await.iter().for_each(|warning| self.ui.event(Event::Warning(warning)));
+        if let [Step { operation: Operation::BackUp { reason: BackupReason::BeforeUpgrade(release), .. }, .. }, ..] =
+            steps
+        {
+            for warning in self.removed_apis(observed, *release).await {
+                self.ui.event(Event::Warning(&warning));
+            }
         }
     }
 

@@ -7,11 +7,11 @@ use jiff::Timestamp;
 use kubestead_kubeapi::{Client, MERGE, Method};
 use kubestead_plan::objects::nodes;
 use kubestead_plan::restored::{self, NodeFate};
-use kubestead_plan::{Action, Step};
+
 use kubestead_protocol::{MAX_PIECE, Request, RestoreCall};
-use kubestead_spec::Name;
 use kubestead_spec::node::Component;
 use kubestead_spec::roster::{Founding, Roster};
+use kubestead_spec::{Name, VersionRequest};
 use serde_json::json;
 
 use super::{Stage, secrets};
@@ -52,10 +52,16 @@ impl Engine {
         self.links.tell(node, Request::Restore(call)).await
     }
 
-    pub(super) async fn prepare_member(&self, node: &Name, step: &Step, stage: &Stage<'_>) -> Result<()> {
+    pub(super) async fn prepare_member(
+        &self,
+        node: &Name,
+        release: VersionRequest,
+        members: &[Name],
+        stage: &Stage<'_>,
+    ) -> Result<()> {
         let backup = self.restoring.as_ref().context("no backup has been opened")?;
-        let (snapshot, release) =
-            (backup.artifact, step.aim().and_then(|aim| self.desired.locked(aim.release, stage.observed.arch(node))));
+        let snapshot = backup.artifact;
+        let release = self.desired.locked(release, stage.observed.arch(node));
         let (version, etcdutl) =
             release.and_then(|release| release.binary("etcdutl")).context("cluster.lock lacks etcdutl")?;
         backup.require_etcd(version)?;
@@ -65,10 +71,8 @@ impl Engine {
             backup.snapshot.read_exact_at(&mut piece, offset)?;
             self.links.call(node, &Request::Restore(RestoreCall::Put { snapshot, offset }), &piece).await?;
         }
-        let starting = stage.plan.steps().filter(|step| step.action == Action::StartMember).filter_map(Step::node);
-        let members = starting
-            .map(|name| stage.roster.members.get(&name).map(|member| (name, member.address)))
-            .collect::<Option<_>>();
+        let with_address = |name: &Name| Some((name.clone(), stage.roster.members.get(name)?.address));
+        let members = members.iter().map(with_address).collect::<Option<_>>();
         let founding = Founding {
             token: backup.token.clone(),
             members: members.context("a member is not in the roster")?,

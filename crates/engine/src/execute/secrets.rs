@@ -4,19 +4,18 @@ use anyhow::{Context, Result, bail};
 use base64::Engine as _;
 use base64::prelude::BASE64_STANDARD;
 use futures::{StreamExt, stream};
-use jiff::Timestamp;
-use kubestead_kubeapi::{Client, JSON, MERGE, Method, refusal};
-use kubestead_pki::{KeyKind, Secrets};
-use kubestead_plan::foresight::title;
 
-use kubestead_plan::{Detail, KeyChange, Machine, Observed, Step};
+use kubestead_kubeapi::{Client, JSON, MERGE, Method, refusal};
+use kubestead_pki::Secrets;
+use kubestead_plan::foresight::title;
+use kubestead_plan::{KeyChange, Machine, Observed};
 use kubestead_protocol::{Request, Response};
 use kubestead_spec::Name;
 use kubestead_spec::node::Component;
 use serde_json::{Value, json};
 use tokio::sync::Mutex;
 
-use crate::{Engine, named};
+use crate::Engine;
 
 const AT_ONCE: usize = 16;
 const LEGACY: &str = "/api/v1/secrets?fieldSelector=type%3Dkubernetes.io/service-account-token";
@@ -66,22 +65,28 @@ pub(super) async fn reissue_tokens(client: &Client, good: &[String]) -> Result<O
 }
 
 impl Engine {
-    pub(super) fn update_secrets(&self, step: &Step) -> Result<Secrets> {
-        let (old, asked) = (self.secrets()?, &self.desired.orders.rotate);
-        let new = match step.detail {
-            Detail::Keys(KeyChange::Begin) => {
-                let own =
-                    if asked.contains(&KeyKind::Authorities) { named::own_authority(&self.desired)? } else { None };
-                old.begun(asked, own, Timestamp::now())?
-            }
-            Detail::Keys(KeyChange::Advance) => old.advanced(),
-            Detail::Keys(KeyChange::FinishAdoption) => old.with_adoption_finished(),
-            Detail::Keys(KeyChange::RevokeAdmins) => old.with_new_admins(),
-            _ => old.clone(),
+    pub(super) fn update_secrets(&self, change: &KeyChange) -> Result<Secrets> {
+        let old = self.secrets()?;
+        let new = match change {
+            KeyChange::Begin(planned) => Secrets::clone(planned),
+            KeyChange::Advance => old.advanced(),
+            KeyChange::FinishAdoption => old.with_adoption_finished(),
+            KeyChange::RevokeAdmins => old.with_new_admins(),
+            KeyChange::Save => old.clone(),
         };
         self.workspace.write_secrets(&new, &self.desired.recipients)?;
         self.api.disconnect();
         Ok(new)
+    }
+
+    pub(super) async fn reissue_tokens(&self, observed: &Observed) -> Result<()> {
+        let ids = self.secrets()?.token_key_ids()?;
+        self.await_api(self.cluster().name(), observed, async |client| reissue_tokens(client, &ids[..1]).await).await
+    }
+
+    pub(super) async fn delete_tokens(&self, observed: &Observed) -> Result<()> {
+        let delete = async |client: &Client| crate::tokens::delete_all(client).await.map(|()| None);
+        self.await_api(self.cluster().name(), observed, delete).await
     }
 
     /// The API server stores an unchanged object again if it was under another key than the first.

@@ -88,9 +88,9 @@ impl Ui for Driver {
     fn event(&self, event: Event<'_>) {
         match event {
             Event::Finished(step, took) => {
-                tracing::info!("operator: {} {} done in {:.1} s", step.action, step.target, took.as_secs_f64())
+                tracing::info!("operator: {} {} done in {:.1} s", step.action(), step.target(), took.as_secs_f64())
             }
-            Event::Failed(step) => tracing::warn!("operator: {} {} failed", step.action, step.target),
+            Event::Failed(step) => tracing::warn!("operator: {} {} failed", step.action(), step.target()),
             Event::Notice(text) | Event::Warning(text) if self.begun.get().is_some() => {
                 tracing::info!("operator: {text}")
             }
@@ -114,8 +114,8 @@ impl Ui for Driver {
             bail!(Interrupted);
         }
         let stage = &rest[0];
-        let targets: Vec<&str> = stage.iter().take(10).map(|step| step.target.as_str()).collect();
-        let doing = format!("{} {}: {}", stage[0].action, targets.join(", "), stage[0].reason);
+        let targets: Vec<String> = stage.iter().take(10).map(|step| step.target().to_string()).collect();
+        let doing = format!("{} {}: {}", stage[0].action(), targets.join(", "), stage[0].reason);
         if let Err(error) = wait(self.reporter.report(&self.resource, State::Applying, &doing, self.progress(rest))) {
             tracing::warn!("operator: cannot write the status: {error:#}");
         }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use kubestead_plan::{Action, Observed, Orders, Plan, Refusal, Step, operator};
+use kubestead_plan::{Observed, Operation, Orders, Plan, Refusal, Step, operator};
 use kubestead_spec::resource::{annotation, by_field};
 use kubestead_spec::{BadInput, Problems};
 use serde_json::{Value, json};
@@ -42,7 +42,9 @@ impl Engine {
         let (mut observed, mut withheld) = (self.observe_for_plan().await?, Vec::new());
         // A repair that waits for consent holds up no other change.
         for node in operator::repairs(&self.desired, &observed) {
-            match self.missing_consent_to(&[&Step::new(Action::DeleteMachine, &node, "")], &observed).await {
+            let deletion =
+                Step::new(Operation::DeleteMachine { node: node.clone(), keeps_volume: true }, "it is silent");
+            match self.missing_consent_to(&[&deletion], &observed).await {
                 Some(refusal) => withheld.push(format!("{node} is not replaced, since {refusal}")),
                 None => drop(self.desired.orders.replace.insert(node)),
             }

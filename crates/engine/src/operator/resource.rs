@@ -5,7 +5,7 @@ use jiff::Timestamp;
 use kubestead_kubeapi::{APPLY, Client, JSON, MERGE, Method, refusal};
 use kubestead_plan::objects::covers;
 use kubestead_plan::operator::Standing;
-use kubestead_plan::{Change, Observed};
+use kubestead_plan::{Change, Observed, Setting};
 use kubestead_spec::Name;
 use kubestead_spec::cluster::{self, Cluster};
 use kubestead_spec::resource::{self, COLLECTION, DEFINITION, DEFINITIONS, annotation};
@@ -138,7 +138,7 @@ impl Engine {
             let old = exists.then(|| if enabled { "outdated" } else { "present" }.into());
             changes.extend(
                 if enabled { !is_current } else { exists }
-                    .then(|| Change::live(title, old, enabled.then(|| "current".into()))),
+                    .then(|| Change::live(Setting::Other(title), old, enabled.then(|| "current".into()))),
             );
         };
         for ((_, object), held) in wanted.iter().zip(&found.definitions) {

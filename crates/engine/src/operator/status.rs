@@ -72,7 +72,7 @@ impl Resource {
 }
 
 pub(super) fn pending<'a>(id: &str, steps: impl Iterator<Item = &'a Step>) -> Value {
-    let step = |step: &&Step| json!({"action": step.action, "target": step.target, "reason": step.reason, "disruption": step.disruption});
+    let step = |step: &&Step| json!({"action": step.action(), "target": step.target(), "reason": step.reason, "disruption": step.disruption});
     let steps: Vec<&Step> = steps.collect();
     json!({"id": id, "count": steps.len(), "steps": steps.iter().take(MAX_STEPS).map(step).collect::<Vec<_>>()})
 }

@@ -16,7 +16,7 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use kubestead_engine::{BundleOptions, Engine, Event, LogOptions, Logs, Orders, Permits, Ui, access, read_cluster};
 use kubestead_plan::preflight::Severity;
-use kubestead_plan::{Action, Step};
+use kubestead_plan::{Action, Step, nodes_of};
 use kubestead_spec::{BadInput, Name, cluster};
 use serde::Serialize;
 use serde_json::json;
@@ -104,8 +104,7 @@ impl Run<'_> {
             }
             ClusterCommand::Reboot { nodes } => {
                 let steps = self.engine()?.reboot(&nodes).await?;
-                let rebooted =
-                    steps.iter().filter(|step| step.action == Action::RebootNode).map(|step| step.target.as_str());
+                let rebooted = nodes_of(&steps, &[Action::RebootNode]).into_iter().map(|node| node.as_str());
                 self.print(&json!({"steps": steps}), &format!("Rebooted {}.", rebooted.collect::<Vec<_>>().join(", ")))
             }
             ClusterCommand::Destroy { cluster_id, forget, unprotect, delete_volumes, overwrite } => {

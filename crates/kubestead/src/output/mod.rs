@@ -9,7 +9,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use kubestead_plan::preflight::{Finding, Severity};
-use kubestead_plan::{Action, Change, Cost, Disruption, Plan, Step};
+use kubestead_plan::{Action, Change, Cost, Disruption, Plan, Setting, Step, Target};
 use serde::Serialize;
 
 /// More changes than this in one step are counted, not listed. JSON has them all.
@@ -56,7 +56,7 @@ pub fn headed<const N: usize>(head: [&str; N], rows: impl IntoIterator<Item = [S
 }
 
 fn sign(step: &Step) -> &'static str {
-    match step.action {
+    match step.action() {
         _ if step.disruption == Disruption::Destroy => "-",
         Action::ReleaseProvider
         | Action::RemoveMember
@@ -96,23 +96,20 @@ fn summary(plan: &Plan) -> String {
     let with = |disruption| {
         plan.shown()
             .filter(|step| {
-                step.disruption == disruption && !step.action.is_for_addon() && step.action != Action::DeleteVolume
+                step.disruption == disruption && !matches!(step.target(), Target::Addon(_) | Target::Volume(_))
             })
-            .map(|step| &step.target)
+            .map(Step::target)
             .collect::<BTreeSet<_>>()
             .len()
     };
     let [restart, pods, drain, destroy] =
         [Disruption::Restart, Disruption::Pods, Disruption::Drain, Disruption::Destroy].map(with);
     let of_addons =
-        |disruption| plan.shown().filter(|step| step.action.is_for_addon() && step.disruption >= disruption).count();
+        |disruption| plan.shown().filter(|step| step.addon().is_some() && step.disruption >= disruption).count();
     let (deleting, losing) = (of_addons(Disruption::Delete), of_addons(Disruption::Destroy));
-    let volumes = plan.shown().filter(|step| step.action == Action::DeleteVolume).count();
-    let addresses = plan
-        .shown()
-        .flat_map(|step| &step.changes)
-        .filter(|change| change.setting == kubestead_plan::PUBLIC_ADDRESS)
-        .count();
+    let volumes = plan.shown().filter(|step| step.action() == Action::DeleteVolume).count();
+    let addresses =
+        plan.shown().flat_map(|step| &step.changes).filter(|change| change.setting == Setting::PublicAddress).count();
     let running = if pods + drain + destroy + deleting == 0 { "; pods keep running" } else { "" };
     let effects = [
         (restart, format!(" Components restart on {}{running}.", count(restart, "node"))),
@@ -142,11 +139,11 @@ pub fn plan(plan: &Plan) -> String {
     let mut out = String::new();
     let rows: Vec<_> = plan
         .shown()
-        .map(|step| [format!("{} {}", sign(step), step.action), step.target.clone(), step.reason.clone()])
+        .map(|step| [format!("{} {}", sign(step), step.action()), step.target().to_string(), step.reason.clone()])
         .collect();
     for (step, line) in plan.shown().zip(table(&rows)) {
         // Nobody has written those of an adoption down, and each new host key is to be checked, so all are shown.
-        let most = if matches!(step.action, Action::AdoptNode | Action::UpdateFile | Action::PinHostKeys) {
+        let most = if matches!(step.action(), Action::AdoptNode | Action::UpdateFile | Action::PinHostKeys) {
             step.changes.len()
         } else {
             MAX_CHANGES

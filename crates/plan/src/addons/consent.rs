@@ -3,7 +3,7 @@
 use kubestead_spec::{Invalid, Name};
 
 use super::{Addon, Standing, declared};
-use crate::{Action, Desired, Detail, Disruption, Observed, Orders, Refusal, Step, volume_title};
+use crate::{Desired, Disruption, Observed, Operation, Orders, Refusal, Step};
 
 /// How many things a message names before it counts the rest.
 const NAMED: usize = 3;
@@ -112,15 +112,21 @@ pub fn check(desired: &Desired, observed: &Observed) -> Result<(), Refusal> {
     Ok(())
 }
 
-/// The names that `--delete` has for what a step does away with.
-fn consents_used(step: &Step, cluster: &Name) -> Vec<String> {
-    match (step.action, &step.detail) {
-        (Action::DeleteMachine | Action::WipeHost | Action::RemoveNode, _) => vec![format!("Node/{}", step.target)],
-        (Action::DeleteVolume, _) => step.node().iter().map(volume_title).collect(),
-        (Action::UpdateBalancer, _) => vec![format!("LoadBalancer/{cluster}")],
-        (_, Detail::Deletions(titles)) if step.disruption >= Disruption::Delete => {
-            let addon = step.target.parse().ok().map(|name| title(&name));
-            titles.iter().cloned().chain(addon).collect()
+/// Returns the names that `--delete` has for what a step does away with.
+fn consents_used(step: &Step) -> Vec<String> {
+    match &step.operation {
+        Operation::DeleteMachine { node, .. } | Operation::WipeHost(node) | Operation::RemoveNode(node) => {
+            vec![format!("Node/{node}")]
+        }
+        Operation::DeleteVolume(_) => vec![step.target().to_string()],
+        Operation::UpdateBalancer { cluster } => vec![format!("LoadBalancer/{cluster}")],
+        Operation::ApplyAddon { lost_claims, .. } if lost_claims.is_empty() => Vec::new(),
+        Operation::ApplyAddon { addon, lost_claims: titles }
+        | Operation::PruneAddon { addon, deletions: titles }
+        | Operation::RemoveAddon { addon, deletions: titles }
+            if step.disruption >= Disruption::Delete =>
+        {
+            titles.iter().cloned().chain([title(addon)]).collect()
         }
         _ => Vec::new(),
     }
@@ -128,6 +134,6 @@ fn consents_used(step: &Step, cluster: &Name) -> Vec<String> {
 
 /// What the user has passed to `--delete`, and none of these steps has deleted.
 pub fn unused_consent<'a>(desired: &'a Desired, done: &[Step]) -> Vec<&'a String> {
-    let used: Vec<String> = done.iter().flat_map(|step| consents_used(step, desired.cluster.name())).collect();
+    let used: Vec<String> = done.iter().flat_map(consents_used).collect();
     desired.orders.delete.iter().filter(|given| !used.iter().any(|title| title.eq_ignore_ascii_case(given))).collect()
 }

@@ -1,7 +1,5 @@
 //! Every setting in which a node's first generation differs from what kubeadm runs there.
 
-use std::collections::BTreeMap;
-
 use kubestead_render::render;
 use kubestead_spec::cluster::tuning_field;
 use kubestead_spec::facts::Facts;
@@ -10,7 +8,7 @@ use serde_json::json;
 
 use super::Host;
 use crate::etcd_version::release_of;
-use crate::{Change, Class, Machine, Refusal, diff};
+use crate::{Change, Class, Machine, Refusal, Setting, Values, changes_between, diff};
 
 /// As the agent will measure them, where there is none yet.
 pub(super) fn facts(host: &Host, machine: &Machine) -> Facts {
@@ -28,43 +26,55 @@ pub(super) fn facts(host: &Host, machine: &Machine) -> Facts {
     })
 }
 
-fn theirs(host: &Host) -> BTreeMap<String, String> {
-    let mut settings = BTreeMap::new();
-    for (component, flags) in &host.flags {
-        diff::flatten(format!("{}.flags", tuning_field(*component)), &json!(flags), &mut settings);
-    }
-    diff::flatten("kubelet.config".into(), &host.config, &mut settings);
-    // A proxy's may hold a password.
-    let variable = |(component, name): &(Component, String)| {
-        (format!("{} variable {name}", tuning_field(*component)), "set".into())
-    };
-    settings.extend(host.variables.iter().map(variable));
-    settings.extend(host.etcd_version.clone().map(|version| ("binary etcd".into(), version)));
-    settings
+fn etcd_binary() -> Option<Setting> {
+    Component::Etcd.binary().parse().ok().map(Setting::Binary)
 }
 
-/// The spec must be redacted.
-fn ours(spec: &NodeSpec, facts: &Facts) -> Result<BTreeMap<String, String>, Refusal> {
-    let rendered = render(spec, facts).map_err(|error| Refusal::new(error.to_string(), "correct the cluster file"))?;
-    let mut settings = diff::settings(spec);
-    let shown =
-        ["host.sysctls.", "host.modules", "host.packages", "host.prepare", "backup.schedule", "certificates.lifetime"];
-    settings.retain(|name, _| name.contains(".flags.") || shown.iter().any(|start| name.starts_with(start)));
-    diff::flatten("kubelet.config".into(), &diff::kubelet_config(&rendered), &mut settings);
-    for (flag, value) in [("hostname-override", spec.name.to_string()), ("node-ip", spec.address.to_string())] {
-        settings.insert(format!("kubelet.flags.{flag}"), value);
+/// Returns the settings that kubeadm runs on a host.
+fn theirs(host: &Host) -> Values {
+    let mut values = Values::new();
+    for (component, flags) in &host.flags {
+        diff::flatten(&[tuning_field(*component), "flags"], &json!(flags), &mut values);
     }
+    diff::flatten(&["kubelet", "config"], &host.config, &mut values);
+    for (component, name) in &host.variables {
+        // The value is not shown, since a proxy's may hold a password.
+        values.insert(Setting::Other(format!("{} variable {name}", tuning_field(*component))), "set".into());
+    }
+    values.extend(etcd_binary().zip(host.etcd_version.clone()));
+    values
+}
+
+/// Returns the settings of a redacted spec that are worth comparing with kubeadm's.
+fn ours(spec: &NodeSpec, facts: &Facts) -> Result<Values, Refusal> {
+    let rendered = render(spec, facts).map_err(|error| Refusal::new(error.to_string(), "correct the cluster file"))?;
+    let mut values = diff::settings(spec);
+    values.retain(|setting, _| {
+        matches!(
+            setting.keys().as_slice(),
+            [_, "flags", _]
+                | ["host", "sysctls" | "modules" | "packages" | "prepare", ..]
+                | ["backup", "schedule"]
+                | ["certificates", "lifetime"]
+        )
+    });
+    diff::flatten(&["kubelet", "config"], &diff::kubelet_config(&rendered), &mut values);
+    values.insert(Setting::field(&["kubelet", "flags", "hostname-override"]), spec.name.to_string());
+    values.insert(Setting::field(&["kubelet", "flags", "node-ip"]), spec.address.to_string());
     let dotted = |version: &str| release_of(version).iter().map(u32::to_string).collect::<Vec<_>>().join(".");
-    settings.extend(spec.binary("etcd").map(|etcd| ("binary etcd".into(), dotted(&etcd.version))));
-    settings.extend(spec.host.swap_off.then(|| ("host.swapOff".into(), "true".into())));
-    Ok(settings)
+    values.extend(etcd_binary().zip(spec.binary("etcd").map(|etcd| dotted(&etcd.version))));
+    if spec.host.swap_off {
+        values.insert(Setting::field(&["host", "swapOff"]), "true".into());
+    }
+    Ok(values)
 }
 
 pub(super) fn between(host: &Host, spec: &NodeSpec, facts: &Facts) -> Result<Vec<Change>, Refusal> {
-    let class = |change: &Change| match ["host.", "backup."].iter().any(|start| change.setting.starts_with(start)) {
-        true => Class::Live,
-        false => Class::Restart,
-    };
-    let changes = diff::between(&theirs(host), &ours(&spec.redacted(), facts)?);
-    Ok(changes.into_iter().map(|change| Change { class: class(&change), ..change }).collect())
+    let mut changes = changes_between(&theirs(host), &ours(&spec.redacted(), facts)?);
+    for change in &mut changes {
+        if !matches!(change.setting.keys().as_slice(), ["host" | "backup", ..]) {
+            change.class = Class::Restart;
+        }
+    }
+    Ok(changes)
 }

@@ -219,10 +219,13 @@ pub(super) fn settings(
 ) {
     let mut refuse = |cause: String, cure: String| obstacles.add(Some(&node.name), cause, cure);
     for Change { setting, old, new, .. } in changes {
-        let own = setting.splitn(3, '.').nth(2).unwrap_or_default().replace('-', "").to_lowercase();
+        let keys = setting.keys();
         let is_kept = diff::row_of(setting).is_some_and(|(_, row)| row.class.binds_pods());
-        let is_default = old.is_none() && own.starts_with("evictionhard") && new.as_deref() == Some("100Mi");
-        if (is_kept && !is_default) || (own == "staticpodpath" && host.has_other_pods()) {
+        let is_default = keys.starts_with(&["kubelet", "config", "evictionHard"])
+            && old.is_none()
+            && new.as_deref() == Some("100Mi");
+        let strands_pods = keys == ["kubelet", "config", "staticPodPath"] && host.has_other_pods();
+        if (is_kept && !is_default) || strands_pods {
             let [old, new] = [old, new].map(|value| value.as_deref().unwrap_or("not set"));
             let cure = "running pods depend on it; keep it in the file, and change it after the adoption";
             refuse(format!("{setting} is {old}, and would be {new}"), cure.into());

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use kubestead_render::fill;
 use kubestead_spec::cluster::{CONTROL_PLANE_LABEL, Cluster, Domain, NodeDecl, tuning_field};
 use kubestead_spec::layout::PKI;
-use kubestead_spec::node::settings::{self, Access, Setting};
+use kubestead_spec::node::settings::{self, Access, ComponentSetting};
 use kubestead_spec::node::{Authority, Component, FlagValue};
 use kubestead_spec::{Cidr, Endpoint};
 use serde_json::{Map, Value, json};
@@ -31,7 +31,7 @@ const REPLACED: &str = "authentication-kubeconfig authorization-kubeconfig clust
 const OUR_FILES: &str = "client-ca-file kubelet-client-certificate kubelet-client-key proxy-client-cert-file \
     proxy-client-key-file";
 
-fn is_reserved(row: Option<&Setting>) -> bool {
+fn is_reserved(row: Option<&ComponentSetting>) -> bool {
     row.is_some_and(|row| row.access == Access::Reserved)
 }
 

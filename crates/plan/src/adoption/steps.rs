@@ -1,20 +1,18 @@
 //! The steps of an adoption. All that can be done beside kubeadm comes before the first node moves.
 
-use std::collections::BTreeMap;
-
 use kubestead_pki::Secrets;
 use kubestead_spec::cluster::NodeDecl;
 use kubestead_spec::lock::Arch;
 use kubestead_spec::node::Component;
 use kubestead_spec::roster::{Member, Roster};
-use kubestead_spec::{PublicKey, Version, kubeadm};
+use kubestead_spec::{Name, PublicKey, Version, kubeadm};
 use serde_json::Value;
 
 use super::{Hosts, Obstacles, changes, checks, is_adopted};
 use crate::roster::kubeadms_range;
 use crate::{
-    Action, Aim, Desired, Detail, KeyChange, Observed, Part, Plan, Refusal, Step, diff, hosts, node_spec, objects,
-    preflight, roster,
+    BackupReason, Binaries, Desired, KeyChange, Observed, Operation, Part, Plan, Refusal, Step, Values,
+    changes_between, diff, hosts, node_spec, objects, preflight, roster,
 };
 
 /// What of the desired state is not in the user's files yet.
@@ -27,8 +25,7 @@ pub struct Unsaved {
 }
 
 pub(super) fn finish() -> Step {
-    Step::new(Action::UpdateSecrets, "secrets.sops.yaml", "it records that no node is kubeadm's any more")
-        .with(Detail::Keys(KeyChange::FinishAdoption))
+    Step::new(Operation::UpdateSecrets(KeyChange::FinishAdoption), "it records that no node is kubeadm's any more")
 }
 
 /// As it will be once every host has an agent, but for the identities.
@@ -45,14 +42,13 @@ fn forecast_roster(desired: &Desired, observed: &Observed) -> Roster {
 
 fn update_file((old, new): &(Value, Value)) -> Step {
     let [before, after] = [old, new].map(|document| {
-        let mut settings = BTreeMap::new();
-        diff::flatten(String::new(), &numbered(&document["spec"]), &mut settings);
+        let mut settings = Values::new();
+        diff::flatten(&[], &numbered(&document["spec"]), &mut settings);
         settings
     });
     let text = format!("# Completed by `kubestead adopt`.\n{}", kubestead_spec::yaml::to_string(new));
-    Step::new(Action::UpdateFile, "cluster.yaml", "it takes what the cluster must keep; your text stays beside it")
-        .changing(diff::between(&before, &after))
-        .with(Detail::File(text))
+    Step::new(Operation::UpdateFile { text }, "it takes what the cluster must keep; your text stays beside it")
+        .changing(changes_between(&before, &after))
 }
 
 /// Lists of blocks as blocks, so that each field has a line of its own.
@@ -70,7 +66,7 @@ fn numbered(value: &Value) -> Value {
 fn moves(
     desired: &Desired,
     (observed, hosts, roster): (&Observed, &Hosts, &Roster),
-    aim: Aim,
+    binaries: Binaries,
 ) -> Result<(Vec<Step>, Vec<Step>), Refusal> {
     let (cluster, mut obstacles) = (&desired.cluster, Obstacles::default());
     checks::members(cluster, observed, hosts, &mut obstacles);
@@ -83,7 +79,8 @@ fn moves(
             continue;
         }
         let known = roster.members.get(name).zip(observed.machines.get(name));
-        let Some(((member, machine), release)) = known.zip(desired.locked(aim.release, observed.arch(name))) else {
+        let Some(((member, machine), release)) = known.zip(desired.locked(binaries.release, observed.arch(name)))
+        else {
             return Err(Refusal::new(format!("{name} has no address or no release"), "run this again"));
         };
         let spec = node_spec(desired, release, node, member)?;
@@ -103,14 +100,16 @@ fn moves(
             let failure = machine.report().and_then(|report| report.failed.as_ref());
             let again = failure.map(|failure| format!("; the last try was not healthy in time: {}", failure.reason));
             let reason = format!("it goes from kubeadm's files to our units{}", again.unwrap_or_default());
-            let step = Step::new(Action::AdoptNode, name, reason).restarting(host.flags.keys().copied().collect());
-            moves.push(step.changing(changes).with(Detail::Aim(aim)));
+            let step = Step::new(Operation::AdoptNode { node: name.clone(), binaries }, reason)
+                .restarting(host.flags.keys().copied().collect());
+            moves.push(step.changing(changes));
         }
         if node.is_control_plane() {
             let last = node_spec(&finished, release, node, member)?.redacted();
             let (changes, restarts) = diff::compare(&spec.redacted(), &last, &facts);
             let reason = "its API server begins to verify kubelets, and to encrypt Secrets with our key";
-            later.push(Step::new(Action::ReconfigureNode, name, reason).restarting(restarts).changing(changes));
+            let operation = Operation::ReconfigureNode { node: name.clone(), binaries };
+            later.push(Step::new(operation, reason).restarting(restarts).changing(changes));
         }
     }
     obstacles.verdict().map(|()| (moves, later))
@@ -145,41 +144,44 @@ pub fn plan(
         .as_ref()
         .map_err(|why| Refusal::new(format!("no API server answers: {why}"), "mend that first"))?;
     let notes = preflight::check(desired, &checks::without_kubeadm(cluster, observed))?;
-    let (roster, aim) = (forecast_roster(desired, observed), Aim { release: version.into(), part: Part::Whole });
-    let (moves, later) = moves(desired, (observed, hosts, &roster), aim)?;
+    let (roster, binaries) =
+        (forecast_roster(desired, observed), Binaries { release: version.into(), part: Part::Whole });
+    let (moves, later) = moves(desired, (observed, hosts, &roster), binaries)?;
     let arches = nodes.iter().map(|node| observed.arch(&node.name)).chain(desired.runs_tools().then_some(Arch::OURS));
-    let mut plan = Plan { notes, later, releases: arches.map(|arch| (aim.release, arch)).collect(), ..Plan::default() };
+    let mut plan =
+        Plan { notes, later, releases: arches.map(|arch| (binaries.release, arch)).collect(), ..Plan::default() };
 
     plan.stage(unsaved.file.as_ref().map(update_file));
-    let keys = Step::new(Action::UpdateSecrets, "secrets.sops.yaml", "it takes kubeadm's CAs and keys");
-    plan.stage(unsaved.secrets.then(|| keys.with(Detail::Keys(KeyChange::Save))));
-    plan.stage(
-        unsaved.lock.then(|| {
-            Step::new(Action::LockArtifacts, "cluster.lock", format!("Kubernetes {version} is not locked yet"))
-        }),
-    );
+    if unsaved.secrets {
+        plan.stage([Step::new(Operation::UpdateSecrets(KeyChange::Save), "it takes kubeadm's CAs and keys")]);
+    }
+    if unsaved.lock {
+        plan.stage([Step::new(Operation::LockArtifacts, format!("Kubernetes {version} is not locked yet"))]);
+    }
     plan.stage(hosts::pin(desired, observed));
 
-    let each = |action, reason: &str, is_due: &dyn Fn(&NodeDecl<'_>) -> bool| -> Vec<Step> {
-        nodes.iter().filter(|node| is_due(node)).map(|node| Step::new(action, &node.name, reason)).collect()
+    let each = |operation: &dyn Fn(Name) -> Operation, reason: &str, is_due: &dyn Fn(&NodeDecl<'_>) -> bool| {
+        let due = nodes.iter().filter(|node| is_due(node));
+        due.map(|node| Step::new(operation(node.name.clone()), reason)).collect::<Vec<_>>()
     };
     let is_new = |node: &NodeDecl<'_>| observed.report(&node.name).is_none_or(|report| report.enrolment.is_none());
     let (grows, current) = (nodes.iter().any(is_new), Some((roster.serial, roster.digest())));
     let is_behind =
         |node: &NodeDecl<'_>| grows || observed.report(&node.name).is_some_and(|report| report.roster != current);
     let is_left = |node: &NodeDecl<'_>| !is_adopted(observed, &node.name);
-    plan.stage(each(Action::InstallAgent, "it runs beside kubeadm's processes at first", &is_new));
-    plan.stage(each(Action::UpdateRoster, "it must know who the members are", &is_behind));
-    let staging = each(Action::StageNode, "its binaries arrive before anything stops", &is_left);
-    plan.stage(staging.into_iter().map(|step| step.with(Detail::Staged(vec![aim]))));
-    let backups = each(Action::BackUp, "as before-adoption", &|node| is_left(node) && node.is_control_plane());
-    plan.stage(
-        backups.into_iter().map(|step| step.with(Detail::Backup { reason: "before-adoption".into(), upload: false })),
-    );
+    plan.stage(each(&Operation::InstallAgent, "it runs beside kubeadm's processes at first", &is_new));
+    plan.stage(each(&Operation::UpdateRoster, "it must know who the members are", &is_behind));
+    let stage_node = |node| Operation::StageNode { node, generations: vec![binaries] };
+    plan.stage(each(&stage_node, "its binaries arrive before anything stops", &is_left));
+    let reason = BackupReason::BeforeAdoption(binaries);
+    let back_up = |node| Operation::BackUp { node, reason, upload: false };
+    plan.stage(each(&back_up, &format!("as {reason}"), &|node| is_left(node) && node.is_control_plane()));
     let changes: Vec<_> =
         objects::writes(desired, observed, &roster, api)?.into_iter().flat_map(|write| write.changes).collect();
-    let publish =
-        Step::new(Action::PublishObjects, cluster.name(), "our agents and API servers need their access rules");
+    let publish = Step::new(
+        Operation::PublishObjects { cluster: cluster.name().clone() },
+        "our agents and API servers need their access rules",
+    );
     plan.stage((grows || !changes.is_empty()).then(|| publish.changing(changes)));
     moves.into_iter().for_each(|step| plan.stage([step]));
     plan.stage([finish()]);

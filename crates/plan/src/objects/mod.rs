@@ -20,7 +20,7 @@ use kubestead_spec::roster::Roster;
 use serde_json::{Value, json};
 
 pub use self::applied::{complete_file, sealed_lock};
-use crate::{Api, Change, Desired, Observed, Refusal, pod_security};
+use crate::{Api, Change, Desired, Observed, Refusal, Setting, pod_security};
 
 /// The ConfigMap with the public parts of the last applied file, and its key there.
 pub const APPLIED: (&str, &str) = ("/api/v1/namespaces/kubestead-system/configmaps/applied", "cluster.json");
@@ -134,7 +134,7 @@ fn apply(body: Value, api: &Api) -> Option<Write> {
     let path = path(kind, &body)?;
     let found = api.objects.get(&path);
     let setting = format!("{kind} {}", body["metadata"]["name"].as_str()?);
-    let change = Change::live(setting, found.map(|_| "outdated".into()), Some("current".into()));
+    let change = Change::live(Setting::Other(setting), found.map(|_| "outdated".into()), Some("current".into()));
     (!found.is_some_and(|found| covers(found, &body))).then(|| Write {
         method: Method::Apply,
         path,
@@ -146,7 +146,7 @@ fn apply(body: Value, api: &Api) -> Option<Write> {
 fn delete(path: &str, found: &Value) -> Write {
     let (name, plural) = (path.rsplit('/').next().unwrap_or_default(), path.rsplit('/').nth(1).unwrap_or_default());
     let kind = KINDS.iter().find(|(.., known)| *known == plural).map_or("Node", |(kind, ..)| kind);
-    let change = Change::live(format!("{kind} {name}"), Some("present".into()), None);
+    let change = Change::live(Setting::Other(format!("{kind} {name}")), Some("present".into()), None);
     Write { method: Method::Delete, path: path.into(), body: found["metadata"]["uid"].clone(), changes: vec![change] }
 }
 

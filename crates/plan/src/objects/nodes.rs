@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{Method, Write};
-use crate::{Change, diff};
+use crate::{Change, Setting, Values, changes_between};
 
 const ALL: &str = "/api/v1/nodes";
 const MANAGED: &str = "kubestead.dev/managed";
@@ -94,7 +94,7 @@ fn keep(cluster: &Cluster, node: &NodeDecl<'_>, member: &Member, found: Option<&
     }
     let Some(found) = found else {
         (body["apiVersion"], body["kind"], body["metadata"]["name"]) = ("v1".into(), "Node".into(), json!(name));
-        let changes = vec![Change::live(format!("Node {name}"), None, Some("current".into()))];
+        let changes = vec![Change::live(Setting::Other(format!("Node {name}")), None, Some("current".into()))];
         return Some(Write { method: Method::Create, path: ALL.into(), body, changes });
     };
 
@@ -104,20 +104,25 @@ fn keep(cluster: &Cluster, node: &NodeDecl<'_>, member: &Member, found: Option<&
     let is_ours = |taint: &Value| [&before, &managed].iter().any(|list| list.taints.contains(&taint_id(taint)));
     let (ours, theirs): (Vec<Value>, Vec<Value>) =
         found["spec"]["taints"].as_array().into_iter().flatten().cloned().partition(is_ours);
-    let settings = |labels: &Value, taints: &[Value], range: &Value| -> BTreeMap<String, String> {
+    let settings = |labels: &Value, taints: &[Value], range: &Value| -> Values {
         let keys = before.labels.iter().chain(&managed.labels).filter(|key| labels[key].is_string());
         let labels = keys.map(|key| (format!("{name} label {key}"), text(&labels[key])));
         let taints = taints.iter().map(|taint| (format!("{name} taint {}", taint_id(taint)), text(&taint["value"])));
-        labels.chain(taints).chain(range.as_str().map(|range| (format!("{name} pod range"), range.into()))).collect()
+        let range = range.as_str().map(|range| (format!("{name} pod range"), range.into()));
+        labels.chain(taints).chain(range).map(|(setting, value)| (Setting::Other(setting), value)).collect()
     };
-    let mut changes = diff::between(
+    let mut changes = changes_between(
         &settings(&found["metadata"]["labels"], &ours, &found["spec"]["podCIDR"]),
         &settings(&body["metadata"]["labels"], &taints, &body["spec"]["podCIDR"]),
     );
     let unset = provider_id.filter(|_| found["spec"]["providerID"].is_null());
-    changes.extend(unset.map(|id| Change::live(format!("{name} provider ID"), None, Some(id.into()))));
+    changes.extend(unset.map(|id| Change::live(Setting::Other(format!("{name} provider ID")), None, Some(id.into()))));
     if changes.is_empty() && recorded != annotation {
-        changes.push(Change::live(format!("{name} annotation {MANAGED}"), Some(recorded), Some(annotation)));
+        changes.push(Change::live(
+            Setting::Other(format!("{name} annotation {MANAGED}")),
+            Some(recorded),
+            Some(annotation),
+        ));
     }
     for dropped in before.labels.iter().filter(|key| !labels.contains_key(*key)) {
         body["metadata"]["labels"][dropped] = Value::Null;

@@ -7,7 +7,7 @@ use kubestead_spec::node::Authority;
 use serde_json::{Map, json};
 
 use super::{Method, Write};
-use crate::{Api, Change, Desired, Observed};
+use crate::{Api, Change, Desired, Observed, Setting};
 
 pub const PATH: &str = "/api/v1/namespaces/kube-system/configmaps/extension-apiserver-authentication";
 
@@ -27,7 +27,7 @@ pub(super) fn write(desired: &Desired, observed: &Observed, api: &Api) -> Option
         );
     }
     let change = Change::live(
-        "ConfigMap extension-apiserver-authentication".into(),
+        Setting::other("ConfigMap extension-apiserver-authentication"),
         Some("has a retired CA".into()),
         Some("current".into()),
     );

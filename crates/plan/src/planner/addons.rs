@@ -7,7 +7,7 @@ use kubestead_spec::Name;
 
 use super::draft::Draft;
 use crate::addons::{self, Addon, Leftover, Source, Standing};
-use crate::{Action, Change, Detail, Disruption, Orders, Step};
+use crate::{Action, Change, Disruption, Operation, Orders, Setting, Step};
 
 /// Why the leftovers of an add-on do not all go.
 #[derive(Clone, Copy)]
@@ -108,11 +108,12 @@ fn spread_holds(departures: &mut [Departure<'_>]) {
 
 /// The step for an add-on that has been compared with the cluster, if it needs one.
 fn compared(addon: &Addon, standing: &Standing) -> Option<Step> {
-    let step = Step::new(Action::ApplyAddon, &addon.name, standing.work.clone()?);
+    let operation = Operation::ApplyAddon { addon: addon.name.clone(), lost_claims: standing.lost_claims.clone() };
+    let step = Step::new(operation, standing.work.clone()?);
     let lost = standing.lost_claims.iter().map(|claim| deletion(claim));
     let step = step.changing(lost.chain(standing.changes.iter().cloned()).collect());
     Some(if !standing.lost_claims.is_empty() {
-        step.disrupting(Disruption::Destroy).with(Detail::Deletions(standing.lost_claims.clone()))
+        step.disrupting(Disruption::Destroy)
     } else if standing.deletes {
         step.disrupting(Disruption::Delete)
     } else {
@@ -121,20 +122,21 @@ fn compared(addon: &Addon, standing: &Standing) -> Option<Step> {
 }
 
 fn deletion(title: &str) -> Change {
-    Change::live(title.into(), Some("present".into()), None)
+    Change::live(Setting::object(title), Some("present".into()), None)
 }
 
 impl Draft<'_> {
     fn is_due(&self, action: Action, name: &Name) -> bool {
         let orders = &self.desired.orders;
-        !orders.leave_addons && !orders.tried.contains(&(action, name.to_string()))
+        !orders.leave_addons && !orders.tried.contains(&(action, name.clone()))
     }
 
     fn apply_addon(&self, addon: &Addon) -> Option<Step> {
         let (observed, is_chart) = (self.observed, matches!(addon.source, Source::Chart(..)));
         let uncompared = |reason: String, may_delete: bool| {
             let disruption = if may_delete { Disruption::Delete } else { Disruption::None };
-            Step::new(Action::ApplyAddon, &addon.name, reason).disrupting(disruption)
+            Step::new(Operation::ApplyAddon { addon: addon.name.clone(), lost_claims: Vec::new() }, reason)
+                .disrupting(disruption)
         };
         // Helm itself deletes what has left a chart.
         let step = match (observed.addons.get(&addon.name), &observed.api) {
@@ -165,17 +167,18 @@ impl Draft<'_> {
         let Departure { name, standing, is_listed, hold } = *departure;
         let (going, staying): (Vec<&Leftover>, Vec<&Leftover>) =
             standing.leftovers.iter().partition(|leftover| departure.goes(leftover, &self.desired.orders));
-        let (action, reason) = if is_listed {
-            (Action::PruneAddon, "some of what it brought has left it")
+        let deletions = going.iter().map(|leftover| leftover.title.clone()).collect();
+        let (operation, reason) = if is_listed {
+            (Operation::PruneAddon { addon: name.clone(), deletions }, "some of what it brought has left it")
         } else {
-            (Action::RemoveAddon, "it is no longer in the file")
+            (Operation::RemoveAddon { addon: name.clone(), deletions }, "it is no longer in the file")
         };
         let has_work = standing.is_leaving || !going.is_empty() || !standing.forgotten.is_empty();
-        let is_due = has_work && self.is_due(action, name);
+        let is_due = has_work && self.is_due(Action::from(&operation), name);
         let explanation = departure.explain(&staying);
         if let Some(explanation) = explanation.as_ref().filter(|_| is_due && !is_listed && going.is_empty()) {
             // This step only writes in the add-on's record that it has left, and it is the plan's one entry for it.
-            return Some(Step::new(action, name, explanation).with(Detail::Deletions(Vec::new())));
+            return Some(Step::new(operation, explanation));
         }
         if explanation.is_none() {
             let note = |title| format!("{title} has left the add-on {name}, and stays while the file needs it.");
@@ -196,11 +199,10 @@ impl Draft<'_> {
         let forgotten = standing
             .forgotten
             .iter()
-            .map(|(title, why)| Change::live(title.clone(), Some("recorded".into()), Some(why.clone())));
-        let step = Step::new(action, name, reason)
+            .map(|(title, why)| Change::live(Setting::object(title), Some("recorded".into()), Some(why.clone())));
+        let step = Step::new(operation, reason)
             .changing(going.iter().map(|leftover| deletion(&leftover.title)).chain(forgotten).collect())
-            .disrupting(disruption)
-            .with(Detail::Deletions(going.iter().map(|leftover| leftover.title.clone()).collect()));
+            .disrupting(disruption);
         is_due.then_some(step)
     }
 

@@ -4,52 +4,48 @@ use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 use kubestead_spec::Name;
-use kubestead_spec::backup::BEFORE_RESTORE;
+
 use kubestead_spec::cluster::Cluster;
 use kubestead_spec::node::Component;
 
 use super::draft::Draft;
-use crate::step::Saving;
-use crate::{Action, Detail, Observed, Step};
-
-const BEFORE_REMOVAL: &str = "before-removal";
+use crate::{Action, BackupReason, BackupSources, Observed, Operation, Step};
 
 /// Returns what the nodes can give now, apart from those that `is_gone` names.
-fn sources(observed: &Observed, reason: &str, is_gone: impl Fn(&Name) -> bool) -> Saving {
-    let mut saving =
-        Saving { reason: reason.into(), healthy: Vec::new(), salvageable: Vec::new(), holders: Vec::new() };
+fn available(observed: &Observed, is_gone: impl Fn(&Name) -> bool) -> BackupSources {
+    let mut sources = BackupSources::default();
     for (name, report) in observed.reports().filter(|(name, _)| !is_gone(name) && !observed.is_revoked(name)) {
         if report.upkeep.last_backup.is_some() {
-            saving.holders.push(name.clone());
+            sources.holders.push(name.clone());
         }
         // A member that has never been healthy holds nothing of the user's, or is still to catch up.
         let is_member = observed.spec(name).is_some_and(|spec| spec.backup.is_some()) && report.proven;
         if is_member && report.has_etcd_data && report.upkeep.damage.is_none() {
-            saving.salvageable.push(name.clone());
+            sources.salvageable.push(name.clone());
             if report.runs(Component::Etcd) {
-                saving.healthy.push(name.clone());
+                sources.healthy.push(name.clone());
             }
         }
     }
-    saving
+    sources
 }
 
 /// Returns no step where no node can give a backup.
-fn save(cluster: &Cluster, saving: Saving) -> Option<Step> {
-    let reason = if !saving.healthy.is_empty() {
+fn save(cluster: &Cluster, reason: BackupReason, sources: BackupSources) -> Option<Step> {
+    let explanation = if !sources.healthy.is_empty() {
         "a fresh one goes to your state folder"
-    } else if !saving.salvageable.is_empty() {
+    } else if !sources.salvageable.is_empty() {
         "no member is healthy, so what can be salvaged goes to your state folder"
-    } else if !saving.holders.is_empty() {
+    } else if !sources.holders.is_empty() {
         "the newest one goes to your state folder"
     } else {
         return None;
     };
-    Some(Step::new(Action::SaveBackup, cluster.name(), reason).with(Detail::Save(saving)))
+    Some(Step::new(Operation::SaveBackup { cluster: cluster.name().clone(), reason, sources }, explanation))
 }
 
 pub(super) fn save_before_destroy(cluster: &Cluster, observed: &Observed, forgotten: &[Name]) -> Option<Step> {
-    save(cluster, sources(observed, "before-destroy", |name| forgotten.contains(name)))
+    save(cluster, BackupReason::BeforeDestroy, available(observed, |name| forgotten.contains(name)))
 }
 
 impl Draft<'_> {
@@ -66,27 +62,29 @@ impl Draft<'_> {
     }
 
     /// Takes a backup on the first member that stays, unless the plan has one for this reason.
-    pub fn back_up_once(&mut self, reason: &str, leaving: &[Name]) {
-        let detail = Detail::Backup { reason: reason.into(), upload: true };
-        if self.plan.steps().any(|step| step.detail == detail) {
+    pub fn back_up_once(&mut self, reason: BackupReason, leaving: &[Name]) {
+        let is_for_it = |step: &Step| matches!(step.operation, Operation::BackUp { reason: own, .. } if own == reason);
+        if self.plan.steps().any(is_for_it) {
             return;
         }
-        match self.keepers(leaving).first() {
-            Some(name) => self.plan.stage([Step::new(Action::BackUp, name, format!("as {reason}")).with(detail)]),
-            None => self.plan.notes.push(format!(
+        match self.keepers(leaving).into_iter().next() {
+            Some(node) => {
+                self.plan.stage([Step::new(Operation::BackUp { node, reason, upload: true }, format!("as {reason}"))])
+            }
+None => self.plan.notes.push(format!(
                 "warning: no backup is taken as {reason}, since no node that stays can take one; `kubestead backup create --to FILE` keeps one here"
             )),
         }
     }
 
     pub fn save_before_restore(&mut self) {
-        let mut saving = sources(self.observed, BEFORE_RESTORE, |name| self.retired.contains(name));
+        let mut sources = available(self.observed, |name| self.retired.contains(name));
         // A restore that was killed has replaced some data already, and had saved what was there before.
         if self.observed.reports().any(|(_, report)| report.restore.is_some()) {
-            saving.healthy.clear();
-            saving.salvageable.clear();
+            sources.healthy.clear();
+            sources.salvageable.clear();
         }
-        self.plan.stage(save(&self.desired.cluster, saving));
+        self.plan.stage(save(&self.desired.cluster, BackupReason::BeforeRestore, sources));
     }
 
     /// Returns the nodes that hold backups after the steps so far, each with the time of its newest.
@@ -96,17 +94,17 @@ impl Draft<'_> {
             holders.extend(report.upkeep.last_backup.as_ref().map(|file| (name.clone(), file.taken_at)));
         }
         for step in self.plan.steps() {
-            match (step.action, &step.detail) {
-                (Action::BackUp, _) => holders.extend(step.node().map(|name| (name, Timestamp::MAX))),
-                (Action::HandOnBackups, Detail::Heir(heir)) => {
-                    let handed = step.node().and_then(|name| holders.get(&name).copied());
-                    let newest = handed.max(holders.get(heir).copied());
-                    holders.extend(newest.map(|time| (heir.clone(), time)));
+            match &step.operation {
+                Operation::BackUp { node, .. } => {
+                    holders.insert(node.clone(), Timestamp::MAX);
                 }
-                (Action::DeleteMachine | Action::WipeHost | Action::RemoveNode, _) => {
-                    if let Some(name) = step.node() {
-                        holders.remove(&name);
+                Operation::HandOnBackups { node, recipient } => {
+                    if let Some(newest) = holders.get(node).max(holders.get(recipient)).copied() {
+                        holders.insert(recipient.clone(), newest);
                     }
+                }
+                Operation::DeleteMachine { node, .. } | Operation::WipeHost(node) | Operation::RemoveNode(node) => {
+                    holders.remove(node);
                 }
                 _ => {}
             }
@@ -141,12 +139,12 @@ impl Draft<'_> {
                 continue;
             }
             let worker = if is_worker { self.spare_worker(leaving) } else { None };
-            let Some(heir) = worker.or(keepers.first().cloned()) else {
+            let Some(recipient) = worker.or(keepers.first().cloned()) else {
                 stranded.push(name);
                 continue;
             };
-            let step = Step::new(Action::HandOnBackups, name, format!("its backups go to {heir}"));
-            self.plan.stage([step.with(Detail::Heir(heir))]);
+            let reason = format!("its backups go to {recipient}");
+            self.plan.stage([Step::new(Operation::HandOnBackups { node: name, recipient }, reason)]);
             newest_kept = newest_kept.max(Some(taken_at));
         }
         // What a silent control-plane node holds is unknown, and may be the last backup.
@@ -155,9 +153,8 @@ impl Draft<'_> {
         };
         let may_lose_last = newest_kept.is_none() && leaving.iter().any(is_silent_plane);
         if !stranded.is_empty() || (may_lose_last && !self.plan.has(Action::SaveBackup)) {
-            let saving =
-                Saving { reason: BEFORE_REMOVAL.into(), healthy: keepers, salvageable: Vec::new(), holders: stranded };
-            let mut step = save(&self.desired.cluster, saving);
+            let sources = BackupSources { healthy: keepers, salvageable: Vec::new(), holders: stranded };
+            let mut step = save(&self.desired.cluster, BackupReason::BeforeRemoval, sources);
             if let Some(step) = step.as_mut().filter(|_| self.desired.orders.last.is_some()) {
                 step.reason = "a fresh one stays on the control plane".into();
             }

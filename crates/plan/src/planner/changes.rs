@@ -9,19 +9,18 @@ use std::rc::Rc;
 
 use kubestead_spec::cluster::NodeDecl;
 use kubestead_spec::facts::Facts;
-use kubestead_spec::lock::{Arch, Artifact, Release};
+use kubestead_spec::lock::{Arch, Release};
 use kubestead_spec::node::{Component, HostSetup, NodeSpec, PodNetwork};
 use kubestead_spec::roster::Member;
-use kubestead_spec::{Digest, Name, PublicKey, Version, VersionRequest, layout};
+use kubestead_spec::{Name, PublicKey, VersionRequest};
 
 use super::draft::Draft;
-use super::guards;
+
 use crate::nodespec::{Running, partial_spec, tokens};
-use crate::{Action, Aim, Detail, Part, Refusal, Step, diff};
+use crate::{Binaries, Change, Operation, Part, Refusal, Setting, Step, diff};
 
 /// How many of the last kinds of node a node is compared with.
 const KINDS: usize = 8;
-const UNKNOWN_PATCH: u16 = u16::MAX;
 
 /// A redacted spec, which may bear the name and the address of any of the nodes that share it.
 struct Kind<'a> {
@@ -30,8 +29,15 @@ struct Kind<'a> {
     facts: Facts,
 }
 
-/// A step with no target, and the kind that it leads to. None where nothing changes.
-type Next = Option<(Rc<Step>, usize)>;
+/// How a node's next generation differs from the one before it.
+pub(super) struct Difference {
+    pub reason: String,
+    pub restarts: Vec<Component>,
+    pub changes: Vec<Change>,
+}
+
+/// A difference, and the kind that it leads to. This is None where nothing changes.
+type Next = Option<(Rc<Difference>, usize)>;
 
 #[derive(Default)]
 pub(super) struct Specs<'a> {
@@ -42,9 +48,9 @@ pub(super) struct Specs<'a> {
     nodes: BTreeMap<Name, usize>,
     /// The nodes that get their first generation.
     started: BTreeSet<Name>,
-    known: BTreeMap<(usize, Aim), Next>,
+    known: BTreeMap<(usize, Binaries), Next>,
     /// The generations that bring a node new binaries.
-    pub staged: BTreeMap<Name, Vec<Aim>>,
+    pub staged: BTreeMap<Name, Vec<Binaries>>,
 }
 
 fn are_alike(one: &NodeSpec, other: &NodeSpec) -> bool {
@@ -68,26 +74,6 @@ fn rounded(facts: &Facts) -> Facts {
     Facts { cpus: facts.cpus.min(2), memory_mib: facts.memory_mib.min(2048), ..facts.clone() }
 }
 
-/// A locked release as it may look at another version: with other binaries of Kubernetes, and the rest the same.
-fn forecast(mut release: Release, version: VersionRequest) -> Release {
-    release.kubernetes = Version { minor: version.minor, patch: version.patch.unwrap_or(UNKNOWN_PATCH) };
-    let is_kubernetes = |name: &Name| name.as_str().starts_with("kube");
-    for package in release.packages.values_mut().filter(|package| package.binaries.keys().any(is_kubernetes)) {
-        package.version = release.kubernetes.to_string();
-        let Digest(hash) = Digest::of(package.version.as_bytes());
-        let unknown =
-            Artifact { sha256: Digest(std::array::from_fn(|index| if index < 4 { 0 } else { hash[index] })), size: 0 };
-        package.binaries.values_mut().for_each(|file| *file = unknown);
-    }
-    release
-}
-
-/// A forecast knows neither a binary's hash nor, perhaps, the patch.
-fn without_guesses(value: &str) -> String {
-    let version = value.strip_suffix(" (00000000)").unwrap_or(value);
-    version.strip_suffix(&format!(".{UNKNOWN_PATCH}")).filter(|_| version.starts_with("1.")).unwrap_or(version).into()
-}
-
 impl<'a> Draft<'a> {
     pub fn release(&mut self, version: VersionRequest, arch: Arch) -> Result<Cow<'a, Release>, Refusal> {
         self.plan.releases.insert((version, arch));
@@ -102,7 +88,7 @@ impl<'a> Draft<'a> {
             .filter(|release| release.arch == arch)
             .max_by_key(|release| release.kubernetes);
         match like.filter(|_| !self.observed.versions().any(|running| version.admits(running))) {
-            Some(like) => Ok(Cow::Owned(forecast(like.clone(), version))),
+            Some(like) => Ok(Cow::Owned(self.forecasts.guess(like, version))),
             None => {
                 self.lacks_forecast = true;
                 Err(Refusal::new(format!("Kubernetes {version} is not locked yet"), "run `kubestead apply`"))
@@ -176,7 +162,7 @@ impl<'a> Draft<'a> {
     }
 
     pub fn first_generation_at(&mut self, node: &NodeDecl<'_>, release: VersionRequest) -> Result<Step, Refusal> {
-        let (aim, arch) = (Aim { release, part: Part::Whole }, self.observed.arch(&node.name));
+        let (binaries, arch) = (Binaries { release, part: Part::Whole }, self.observed.arch(&node.name));
         self.plan.releases.insert((release, arch));
         self.specs.started.insert(node.name.clone());
         // A new node gets a second generation only on the way to another release or another issuer of tokens.
@@ -192,54 +178,49 @@ impl<'a> Draft<'a> {
             self.specs.nodes.insert(node.name.clone(), kind);
         }
         let role = if node.is_control_plane() { "a control-plane node" } else { "a worker" };
-        Ok(Step::new(Action::ConfigureNode, &node.name, format!("it becomes {role}")).with(Detail::Aim(aim)))
+        Ok(Step::new(Operation::ConfigureNode { node: node.name.clone(), binaries }, format!("it becomes {role}")))
     }
 
-    fn compare(&mut self, node: &NodeDecl<'_>, kind: usize, aim: Aim, member: Option<Member>) -> Result<Next, Refusal> {
+    fn compare(
+        &mut self,
+        node: &NodeDecl<'_>,
+        kind: usize,
+        binaries: Binaries,
+        member: Option<Member>,
+    ) -> Result<Next, Refusal> {
         let arch = self.observed.arch(&node.name);
-        let release = self.release(aim.release, arch)?;
+        let release = self.release(binaries.release, arch)?;
         let Kind { spec: old, facts, .. } = &self.specs.kinds[kind];
         let member = member.unwrap_or_else(|| self.member_like(node, Some(old)));
         let running = Running { own: Some(old), api_servers: self.api_servers_for(node) };
-        let mut new = partial_spec(self.desired, &release, node, &member, aim.part, &running)?.redacted();
+        let mut new = partial_spec(self.desired, &release, node, &member, binaries.part, &running)?.redacted();
         new.name = old.name.clone();
         if new == **old {
             return Ok(None);
         }
-        guards::in_place(self.desired, old, &new)?;
         let (mut changes, restarts) = diff::compare(old, &new, facts);
-        for value in changes.iter_mut().flat_map(|change| [&mut change.old, &mut change.new]).flatten() {
-            *value = without_guesses(value);
+        for change in &mut changes {
+            self.forecasts.hide_guesses(change, old, &new);
         }
-        let reason = match (
-            old.api_version().zip(new.api_version()).filter(|(old, new)| old != new),
-            old.kubernetes != new.kubernetes,
-        ) {
-            (Some((old, _)), _) => {
-                format!("its control plane goes from {} to {}", without_guesses(&old.to_string()), aim.release)
+        let reason = match old.api_version().zip(new.api_version()) {
+            Some((from, to)) if from != to => {
+                format!("its control plane goes from {} to {}", self.forecasts.known_of(from), binaries.release)
             }
-            (None, true) => {
-                format!("its kubelet goes from {} to {}", without_guesses(&old.kubernetes.to_string()), aim.release)
+            _ if old.kubernetes != new.kubernetes => {
+                format!("its kubelet goes from {} to {}", self.forecasts.known_of(old.kubernetes), binaries.release)
             }
             _ if restarts == [Component::Etcd] && old.etcd_series() != new.etcd_series() => {
                 "etcd takes its next minor, which cannot be undone".into()
             }
-            _ if changes.iter().any(|change| change.setting.strip_prefix("file ").is_some_and(layout::holds_keys))
-                && old.keys.is_some() =>
-            {
-                "its keys differ".into()
-            }
+            _ if changes.iter().any(|change| change.setting.is_key_file()) => "its keys differ".into(),
             _ => "its configuration differs".into(),
         };
-        let step = Step::new(Action::ReconfigureNode, "", reason)
-            .restarting(restarts)
-            .changing(changes)
-            .with(Detail::Aim(aim));
-        Ok(Some((Rc::new(step), self.add_kind(node, Cow::Owned(new), facts.clone()))))
+        let difference = Rc::new(Difference { reason, restarts, changes });
+        Ok(Some((difference, self.add_kind(node, Cow::Owned(new), facts.clone()))))
     }
 
-    /// The step that would take a node to an aim, and what it would then run. Nothing is planned yet.
-    fn next(&mut self, node: &NodeDecl<'_>, aim: Aim) -> Result<Next, Refusal> {
+    /// Returns what these binaries and the file would change on a node, and what it would then run. Nothing is planned.
+    fn next(&mut self, node: &NodeDecl<'_>, binaries: Binaries) -> Result<Next, Refusal> {
         let (member, running) = (self.roster.members.get(&node.name), self.observed.spec(&node.name));
         let is_elsewhere = |member: &&Member| {
             running.is_some_and(|spec| {
@@ -248,22 +229,24 @@ impl<'a> Draft<'a> {
         };
         let elsewhere = member.filter(is_elsewhere).filter(|_| !self.retired.contains(&node.name)).cloned();
         let Some(kind) = self.kind_of(node, elsewhere.is_some()) else { return Ok(None) };
-        if let Some(known) = self.specs.known.get(&(kind, aim)) {
+        if let Some(known) = self.specs.known.get(&(kind, binaries)) {
             return Ok(known.clone());
         }
-        let found = self.compare(node, kind, aim, elsewhere)?;
-        self.specs.known.insert((kind, aim), found.clone());
+        let found = self.compare(node, kind, binaries, elsewhere)?;
+        self.specs.known.insert((kind, binaries), found.clone());
         Ok(found)
     }
 
-    pub fn peek(&mut self, node: &NodeDecl<'_>, aim: Aim) -> Result<Option<Rc<Step>>, Refusal> {
-        Ok(self.next(node, aim)?.map(|(step, _)| step))
+    pub fn peek(&mut self, node: &NodeDecl<'_>, binaries: Binaries) -> Result<Option<Rc<Difference>>, Refusal> {
+        Ok(self.next(node, binaries)?.map(|(difference, _)| difference))
     }
 
-    /// The step that takes a node to an aim, unless it is there. The caller must put it into the plan.
-    pub fn change(&mut self, node: &NodeDecl<'_>, aim: Aim) -> Result<Option<Step>, Refusal> {
-        let Some((step, kind)) = self.next(node, aim)? else { return Ok(None) };
-        let mut step = Step { target: node.name.to_string(), ..Step::clone(&step) };
+    /// Returns the step for a node's next generation, if anything changes. The caller must put it into the plan.
+    pub fn change(&mut self, node: &NodeDecl<'_>, binaries: Binaries) -> Result<Option<Step>, Refusal> {
+        let Some((difference, kind)) = self.next(node, binaries)? else { return Ok(None) };
+        let mut step = Step::new(Operation::ReconfigureNode { node: node.name.clone(), binaries }, &difference.reason)
+            .restarting(difference.restarts.clone())
+            .changing(difference.changes.clone());
         let is_first = self.specs.nodes.insert(node.name.clone(), kind).is_none();
         if node.is_control_plane() {
             // The next spec of each API server depends on what the others run.
@@ -274,10 +257,10 @@ impl<'a> Draft<'a> {
         {
             step.reason += &format!("; the last change was not healthy in time: {}", failure.reason);
         }
-        if step.changes.iter().any(|change| change.setting.starts_with("binary "))
+        if step.changes.iter().any(|change| matches!(change.setting, Setting::Binary(_)))
             && !self.specs.started.contains(&node.name)
         {
-            self.specs.staged.entry(node.name.clone()).or_default().push(aim);
+            self.specs.staged.entry(node.name.clone()).or_default().push(binaries);
         }
         Ok(Some(step))
     }

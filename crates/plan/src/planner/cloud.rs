@@ -9,18 +9,23 @@ use kubestead_spec::site::{Edit, Server, Site, label};
 use super::draft::Draft;
 use super::reboot;
 use crate::preflight::no_agent;
-use crate::{Action, Change, Class, Desired, Disruption, Observed, PUBLIC_ADDRESS, Refusal, Step, volume_title};
+use crate::{Action, Change, Class, Desired, Disruption, Observed, Operation, Refusal, Setting, Step, Target};
 
 pub(super) fn changes(edits: &[Edit]) -> Vec<Change> {
-    edits.iter().map(|edit| Change::live(edit.what.clone(), edit.old.clone(), edit.new.clone())).collect()
+    edits.iter().map(|edit| Change::live(Setting::other(&edit.what), edit.old.clone(), edit.new.clone())).collect()
 }
 
 fn change(setting: &str, old: Option<&str>, new: Option<&str>, class: Class) -> Change {
-    Change { setting: setting.into(), old: old.map(Into::into), new: new.map(Into::into), class }
+    Change { setting: Setting::other(setting), old: old.map(Into::into), new: new.map(Into::into), class }
 }
 
 pub(super) fn lost_address(address: Option<impl ToString>, new: Option<&str>) -> Option<Change> {
-    Some(change(PUBLIC_ADDRESS, Some(&address?.to_string()), new, Class::Replace))
+    Some(Change {
+        setting: Setting::PublicAddress,
+        old: Some(address?.to_string()),
+        new: new.map(Into::into),
+        class: Class::Replace,
+    })
 }
 
 fn check_claim(desired: &Desired, observed: &Observed, site: &Site, node: &NodeDecl<'_>) -> Result<(), Refusal> {
@@ -95,7 +100,7 @@ impl<'a> Draft<'a> {
                 server.name
             );
             let address = server.public.or(server.private).map_or(server.name.clone(), |address| address.to_string());
-            Step::new(Action::ClaimMachine, node, reason).changing(crate::hosts::new_keys(
+            Step::new(Operation::ClaimMachine(node.clone()), reason).changing(crate::hosts::new_keys(
                 self.observed,
                 node,
                 &address,
@@ -115,7 +120,8 @@ impl<'a> Draft<'a> {
         let all = changes(&site.balancer_edits)
             .into_iter()
             .chain(goes.and_then(|own| lost_address(own.address.as_ref(), None)));
-        let step = Step::new(Action::UpdateBalancer, self.desired.cluster.name(), reason).changing(all.collect());
+        let step = Step::new(Operation::UpdateBalancer { cluster: self.desired.cluster.name().clone() }, reason)
+            .changing(all.collect());
         Some(step.disrupting(if goes.is_some() { Disruption::Delete } else { Disruption::None }))
     }
 
@@ -153,7 +159,7 @@ impl<'a> Draft<'a> {
             let (server, (change, _)) = self.server(&node.name).zip(self.new_type(node).filter(|(_, fits)| *fits))?;
             let address = lost_address(server.public.filter(|_| !server.keeps_address), Some("another"));
             let step =
-                reboot::step(Action::ResizeMachine, node, "it stops, and starts with the same disk as another type");
+                reboot::step(Operation::ResizeMachine, node, "it stops, and starts with the same disk as another type");
             Some((step.changing([change].into_iter().chain(address).collect()), Some("its machine stops".into())))
         };
         let steps: Vec<_> = self
@@ -174,7 +180,7 @@ impl<'a> Draft<'a> {
             .zip(self.server(&node.name))
             .is_some_and(|(volume, server)| volume.server.as_ref() == Some(&server.id));
         let size = Change::live(
-            "size".into(),
+            Setting::other("size"),
             found.map(|volume| format!("{} GB", volume.size)),
             Some(format!("{} GB", wanted.size)),
         );
@@ -185,7 +191,7 @@ impl<'a> Draft<'a> {
             Some(_) => return None,
         };
         Some(
-            Step::new(Action::UpdateVolume, &node.name, reason)
+            Step::new(Operation::UpdateVolume(node.name.clone()), reason)
                 .changing(Vec::from_iter((size.old != size.new).then_some(size))),
         )
     }
@@ -204,9 +210,10 @@ impl<'a> Draft<'a> {
         for (node, volume) in
             self.site().iter().flat_map(|site| &site.volumes).filter(|(node, _)| !wanted.contains(*node))
         {
-            let (title, doubt) = (volume_title(node), self.doubt(node).filter(|_| !self.retired.contains(node)));
+            let (title, doubt) =
+                (Target::Volume(node).to_string(), self.doubt(node).filter(|_| !self.retired.contains(node)));
             match doubt {
-                _ if !self.desired.orders.delete.iter().any(|given| given.eq_ignore_ascii_case(&title)) => {
+                _ if !self.desired.orders.may_delete(&title) => {
                     self.plan.notes.push(format!("{title} has left the file, and stays with its data, and is paid for. To delete it, pass --delete {title}."))
                 }
                 Some(doubt) => self.plan.notes.push(format!("{title} stays, since {node} may still use it: {doubt}")),
@@ -222,8 +229,8 @@ impl<'a> Draft<'a> {
     pub fn settle_machines(&mut self) -> Result<(), Refusal> {
         let (Some(site), cluster) = (self.site(), &self.desired.cluster) else { return Ok(()) };
         for step in self.plan.stages.iter_mut().flatten() {
-            let Some(name) = step.node() else { continue };
-            if let Some(server) = site.servers.get(&name).filter(|_| step.action == Action::DeleteMachine) {
+            let Some(name) = step.node().cloned() else { continue };
+            if let Some(server) = site.servers.get(&name).filter(|_| step.action() == Action::DeleteMachine) {
                 if server.protected {
                     return Err(Refusal::new(
                         format!("{name} would be deleted, and its server is protected"),
@@ -232,7 +239,7 @@ impl<'a> Draft<'a> {
                 }
                 step.changes.extend(lost_address(server.public, None));
             }
-            let made = matches!(step.action, Action::CreateMachine | Action::ResizeMachine);
+            let made = matches!(step.action(), Action::CreateMachine | Action::ResizeMachine);
             let Some(node) = made.then(|| self.observed.describe(cluster, &name)).flatten() else { continue };
             let (kind, types) =
                 (cluster.machine_type(&node).unwrap_or(&site.catalogue.default_type), &site.catalogue.types);
@@ -253,7 +260,7 @@ impl<'a> Draft<'a> {
                 Some(offer) if !self.desired.agents.contains_key(&offer.arch) => {
                     return refuse(format!("{kind}: {}", no_agent(offer.arch).cause), no_agent(offer.arch).cure);
                 }
-                Some(_) if step.action == Action::CreateMachine => {
+                Some(_) if step.action() == Action::CreateMachine => {
                     let image = cluster.image(&node).unwrap_or(&site.catalogue.default_image);
                     step.changes.extend(
                         [("machineType", kind), ("image", image)]

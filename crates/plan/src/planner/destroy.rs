@@ -6,8 +6,8 @@ use kubestead_spec::site::Volume;
 
 use super::backups;
 use crate::{
-    Action, Change, Desired, Detail, Disruption, MachineState, Observed, Plan, Refusal, Step, dns, safeguards,
-    volume_title,
+    Change, Desired, Disruption, MachineState, Observed, Operation, Plan, Records, Refusal, Setting, Step, Target, dns,
+    safeguards,
 };
 
 /// The consents that `--yes` does not give.
@@ -20,9 +20,11 @@ pub struct Permits {
 }
 
 pub(super) fn delete_volume(node: &Name, volume: &Volume) -> Step {
-    let step =
-        Step::new(Action::DeleteVolume, volume_title(node), "with all data on it").disrupting(Disruption::Destroy);
-    step.changing(vec![Change::live(volume_title(node), Some(format!("{} GB", volume.size)), None)])
+    let size =
+        Change::live(Setting::Other(Target::Volume(node).to_string()), Some(format!("{} GB", volume.size)), None);
+    Step::new(Operation::DeleteVolume(node.clone()), "with all data on it")
+        .disrupting(Disruption::Destroy)
+        .changing(vec![size])
 }
 
 /// Names a borrowed host by the address that the user logs in to, since node names look alike in every folder.
@@ -52,7 +54,8 @@ pub fn permit_destroy(cluster: &Cluster, observed: &Observed, permits: Permits) 
     let Some(site) = &observed.site else { return Ok(()) };
     let servers =
         site.servers.values().filter(|server| server.protected).map(|server| format!("the server {}", server.name));
-    let volumes = site.volumes.iter().filter(|(_, volume)| volume.protected).map(|(node, _)| volume_title(node));
+    let volumes =
+        site.volumes.iter().filter(|(_, volume)| volume.protected).map(|(node, _)| Target::Volume(node).to_string());
     let held: Vec<String> =
         servers.chain(volumes).map(|what| what + " is protected").chain(site.undeletable.clone()).collect();
     if !held.is_empty() {
@@ -79,10 +82,12 @@ pub fn plan_last_start(desired: &Desired, observed: &Observed) -> Plan {
     };
     let reason = "it is asked for a last backup, and whether the cluster is protected";
     let starts: Vec<Step> =
-        planes.iter().filter(is_stopped).map(|name| Step::new(Action::StartMachine, name, reason)).collect();
+        planes.iter().filter(is_stopped).map(|name| Step::new(Operation::StartMachine(name.clone()), reason)).collect();
     // Local machines need their network after a reboot. A cloud's firewall stays as it is.
     let work = observed.provider_work.as_ref().filter(|_| !starts.is_empty() && observed.site.is_none());
-    plan.stage(work.map(|work| Step::new(Action::PrepareProvider, desired.cluster.name(), work)));
+    plan.stage(
+        work.map(|work| Step::new(Operation::PrepareProvider { cluster: desired.cluster.name().clone() }, work)),
+    );
     plan.stage(starts);
     plan.notes.push("The steps that destroy the cluster are planned once these nodes have answered.".into());
     plan
@@ -91,8 +96,7 @@ pub fn plan_last_start(desired: &Desired, observed: &Observed) -> Plan {
 /// `ownership` must have passed. `forgotten` are hosts that the user has given up on.
 pub fn plan_destroy(cluster: &Cluster, observed: &Observed, forgotten: &[Name]) -> Result<Plan, Refusal> {
     let mut plan = Plan::default();
-    let step =
-        |action, name: &Name, reason: &str| Step { disruption: Disruption::Destroy, ..Step::new(action, name, reason) };
+    let step = |operation, reason: &str| Step::new(operation, reason).disrupting(Disruption::Destroy);
     for (name, member) in observed.roster.iter().flat_map(|roster| roster.joined()) {
         plan.notes.push(format!("{name} at {} joined by a token, so it stays as it is.", member.address));
     }
@@ -112,9 +116,9 @@ pub fn plan_destroy(cluster: &Cluster, observed: &Observed, forgotten: &[Name]) 
         changes.extend((edits != dns::Edits::default()).then(|| (zone, edits.changes(zone))));
     }
     // Before the machines, since the addresses become somebody else's.
-    let clearing = changes
-        .first()
-        .map(|(zone, _)| Step::new(Action::UpdateDns, &zone.name, "our records go").with(Detail::Leaving));
+    let clearing = changes.first().map(|(zone, _)| {
+        Step::new(Operation::UpdateDns { zone: zone.name.clone(), records: Records::None }, "our records go")
+    });
     plan.stage(clearing.map(|step| step.changing(changes.into_iter().flat_map(|(_, own)| own).collect())));
     if !cluster.spec.provider.borrows() {
         // A server that has not been claimed is still the user's.
@@ -122,13 +126,14 @@ pub fn plan_destroy(cluster: &Cluster, observed: &Observed, forgotten: &[Name]) 
             .machines
             .keys()
             .filter(|name| observed.site.as_ref().is_none_or(|site| site.servers.contains_key(*name)));
-        plan.stage(ours.map(|name| step(Action::DeleteMachine, name, "with all data on its disk")));
+        let deletions = ours.map(|name| Operation::DeleteMachine { node: name.clone(), keeps_volume: false });
+        plan.stage(deletions.map(|deletion| step(deletion, "with all data on its disk")));
         plan.stage(
             observed.site.iter().flat_map(|site| &site.volumes).map(|(node, volume)| delete_volume(node, volume)),
         );
-        plan.stage(
-            observed.owner.map(|_| Step::new(Action::ReleaseProvider, cluster.name(), "what its machines shared")),
-        );
+        plan.stage(observed.owner.map(|_| {
+            Step::new(Operation::ReleaseProvider { cluster: cluster.name().clone() }, "what its machines shared")
+        }));
         return Ok(plan);
     }
     crate::adoption::spare_kubeadms(observed, forgotten)?;
@@ -145,7 +150,10 @@ pub fn plan_destroy(cluster: &Cluster, observed: &Observed, forgotten: &[Name]) 
     });
     plan.stage(ours.map(|(name, _)| {
         let host = host_title(cluster, observed, None, name);
-        step(Action::WipeHost, name, &format!("its pods, the cluster's data and all our files go; {host} stays"))
+        step(
+            Operation::WipeHost(name.clone()),
+            &format!("its pods, the cluster's data and all our files go; {host} stays"),
+        )
     }));
     let members = observed.roster.iter().flat_map(|roster| roster.members.iter());
     for (name, member) in members.filter(|(name, member)| !member.joined && !observed.machines.contains_key(*name)) {

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::draft::Draft;
-use crate::{Action, Detail, Refusal, Step, dns};
+use crate::{Action, Operation, Records, Refusal, Setting, Step, dns, nodes_of};
 
 impl Draft<'_> {
     /// A machine's address leaves the zone before the machine goes, since the cloud gives it to somebody else.
@@ -24,37 +24,34 @@ impl Draft<'_> {
             differs |= edits != dns::Edits::default();
             changes.extend(edits.changes(zone));
         }
-        let (step, follows) =
-            (|reason: &str| Step::new(Action::UpdateDns, &target.name, reason), dns::follows_nodes(cluster));
-        let (mut moves, mut stages) = (false, Vec::new());
+        let step =
+            |records, reason: &str| Step::new(Operation::UpdateDns { zone: target.name.clone(), records }, reason);
+        let follows_nodes = dns::follows_nodes(cluster);
+        let lacks_balancer = observed.site.as_ref().is_some_and(|site| site.balancer.is_none());
+        let mut addresses_change = false;
         for stage in std::mem::take(&mut self.plan.stages) {
-            let of = |actions: &[Action]| -> Vec<_> {
-                stage.iter().filter(|step| actions.contains(&step.action)).filter_map(Step::node).collect()
-            };
-            let loses_address = |step: &&Step| {
-                step.changes.iter().any(|change| change.setting == crate::PUBLIC_ADDRESS && change.old.is_some())
-            };
-            let going = [
-                of(&[Action::DeleteMachine, Action::WipeHost]),
-                stage.iter().filter(loses_address).filter_map(Step::node).collect(),
-            ]
-            .concat();
-            let drops_balancer = stage.iter().filter(loses_address).any(|step| step.action == Action::UpdateBalancer);
-            moves |= follows
-                && !(going.is_empty()
-                    && of(&[Action::CreateMachine, Action::ClaimMachine, Action::MoveNode]).is_empty());
-            moves |= stage.iter().any(|step| {
-                step.action == Action::UpdateBalancer
-                    && observed.site.as_ref().is_some_and(|site| site.balancer.is_none())
-            });
-            if (follows && !going.is_empty()) || drops_balancer {
-                stages.push(vec![step("what is about to go gets no more traffic").with(Detail::Without(going))]);
+            let mut going = nodes_of(&stage, &[Action::DeleteMachine, Action::WipeHost]);
+            going.extend(stage.iter().filter(|step| loses_address(step)).filter_map(Step::node));
+            let coming = nodes_of(&stage, &[Action::CreateMachine, Action::ClaimMachine, Action::MoveNode]);
+            let balancer = stage.iter().find(|step| step.action() == Action::UpdateBalancer);
+
+            addresses_change |= follows_nodes && !(going.is_empty() && coming.is_empty());
+            addresses_change |= balancer.is_some() && lacks_balancer;
+            if (follows_nodes && !going.is_empty()) || balancer.is_some_and(loses_address) {
+                let records = Records::Without(going.into_iter().cloned().collect());
+                self.plan.stage([step(records, "what is about to go gets no more traffic")]);
             }
-            stages.push(stage);
+            self.plan.stages.push(stage);
         }
-        self.plan.stages = stages;
-        let reason = if moves { "the records follow the new addresses" } else { "some records differ from the file" };
-        self.plan.stage((moves || differs).then(|| step(reason).changing(changes)));
+        if addresses_change {
+            self.plan.stage([step(Records::All, "the records follow the new addresses").changing(changes)]);
+        } else if differs {
+            self.plan.stage([step(Records::All, "some records differ from the file").changing(changes)]);
+        }
         Ok(())
     }
+}
+
+fn loses_address(step: &Step) -> bool {
+    step.changes.iter().any(|change| change.setting == Setting::PublicAddress && change.old.is_some())
 }

@@ -7,8 +7,9 @@ use kubestead_spec::cluster::{NodeDecl, Pool};
 use kubestead_spec::roster::Roster;
 
 use super::changes::Specs;
+use super::forecast::Forecasts;
 use crate::objects::cordon;
-use crate::{Action, Aim, Desired, Detail, Disruption, Observed, Part, Plan, Route, Step, roster};
+use crate::{Binaries, Desired, Disruption, Observed, Operation, Part, Plan, Route, Step, roster};
 
 pub(super) struct Draft<'a> {
     pub desired: &'a Desired,
@@ -18,6 +19,7 @@ pub(super) struct Draft<'a> {
     pub route: Route,
     pub plan: Plan,
     pub specs: Specs<'a>,
+    pub forecasts: Forecasts,
     /// etcd's voting members.
     pub voters: BTreeSet<Name>,
     /// Nodes whose entry in etcd is no longer the one that was observed.
@@ -55,6 +57,7 @@ impl<'a> Draft<'a> {
             route: Route::new(desired, observed),
             plan: Plan::default(),
             specs: Specs::default(),
+            forecasts: Forecasts::default(),
             voters,
             retired: BTreeSet::new(),
             dropped: BTreeSet::new(),
@@ -66,8 +69,8 @@ impl<'a> Draft<'a> {
         }
     }
 
-    pub fn whole(&self) -> Aim {
-        Aim { release: self.route.target(), part: Part::Whole }
+    pub fn whole(&self) -> Binaries {
+        Binaries { release: self.route.target(), part: Part::Whole }
     }
 
     /// Why no step can be taken on a node, if so.
@@ -103,8 +106,12 @@ impl<'a> Draft<'a> {
         self.is_configured(name) && self.observed.may_have_pods() && nodes.any(|other| other != name)
     }
 
-    pub fn drain(&self, name: &Name, reason: &str, detail: Detail) -> Step {
-        Step::new(Action::DrainNode, name, reason).disrupting(Disruption::Drain).with(detail)
+    pub fn drain(&self, name: &Name, reason: &str, is_leaving: bool) -> Step {
+        Step::new(Operation::DrainNode { node: name.clone(), is_leaving }, reason).disrupting(Disruption::Drain)
+    }
+
+    pub fn publish_objects(&self, reason: &str) -> Step {
+        Step::new(Operation::PublishObjects { cluster: self.desired.cluster.name().clone() }, reason)
     }
 
     /// How many nodes of a group may be down at once.
@@ -116,7 +123,8 @@ impl<'a> Draft<'a> {
     /// New nodes serve before any other is disrupted.
     pub fn await_unproven(&mut self) {
         let waits = std::mem::take(&mut self.unproven).into_iter();
-        self.plan
-            .stage(waits.map(|name| Step::new(Action::AwaitNode, name, "it serves before another node is disrupted")));
+        self.plan.stage(
+            waits.map(|name| Step::new(Operation::AwaitNode(name), "it serves before another node is disrupted")),
+        );
     }
 }

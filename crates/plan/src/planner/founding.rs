@@ -4,7 +4,7 @@ use kubestead_spec::Name;
 use kubestead_spec::cluster::{Cluster, NodeDecl};
 use kubestead_spec::roster::Founding;
 
-use crate::{Action, Observed, Refusal, Step};
+use crate::{Observed, Operation, Refusal, Step};
 
 /// The record for the file's control plane: the one that a killed run left, else one with this token.
 pub fn founding(cluster: &Cluster, observed: &Observed, token: String) -> Founding {
@@ -29,8 +29,7 @@ pub(super) fn decide(observed: &Observed, nodes: &[NodeDecl<'_>], cluster: &Name
     }
     let names: Vec<&str> = planes.iter().map(|name| name.as_str()).collect();
     Ok(Some(Step::new(
-        Action::FoundCluster,
-        cluster,
+        Operation::FoundCluster { cluster: cluster.clone() },
         format!("no machine holds a cluster, so a new and empty one starts on {}", names.join(", ")),
     )))
 }

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use kubestead_pki::Secrets;
 use kubestead_protocol::RestoreState;
+use kubestead_spec::Name;
 use kubestead_spec::cluster::{Cluster, NODE_RANGE_LENGTH, NodeDecl};
-use kubestead_spec::node::{File, NodeSpec};
+use kubestead_spec::node::NodeSpec;
 use kubestead_spec::roster::{Bar, Roster};
-use kubestead_spec::{Name, layout};
 
 use crate::{Action, Desired, MachineState, Observed, Orders, Plan, Refusal};
 
@@ -209,7 +209,7 @@ pub(super) fn not_paused(observed: &Observed, plan: &Plan) -> Result<(), Refusal
     use Action::*;
     let configures = plan.steps().filter(|step| {
         matches!(
-            step.action,
+            step.action(),
             ConfigureNode
                 | ReconfigureNode
                 | MoveNode
@@ -235,19 +235,6 @@ pub(super) fn not_half_restored(cluster: &Cluster, observed: &Observed) -> Resul
     let cure = "run that `kubestead restore` or `kubestead etcd recover` again; the old data is in /var/lib/etcd/member.replaced-*";
     match observed.restoring(cluster, RestoreState::Stopped).first() {
         Some(name) => Err(Refusal::new(format!("a restore has stopped {name}, and did not finish"), cure)),
-        None => Ok(()),
-    }
-}
-
-/// A control plane from before revisions cannot say which secrets it has, so its files are compared. Both specs are redacted.
-pub(super) fn in_place(desired: &Desired, old: &NodeSpec, new: &NodeSpec) -> Result<(), Refusal> {
-    let is_rotating = desired.secrets.as_ref().is_some_and(|secrets| !secrets.rotating().is_empty());
-    let is_key = |(path, _): &(&String, &File)| layout::holds_keys(path) && old.keys.is_none() && !is_rotating;
-    match old.files.iter().filter(is_key).find(|(path, file)| new.files.get(*path).is_some_and(|new| new != *file)) {
-        Some((path, _)) => Err(Refusal::new(
-            format!("the keys in secrets.sops.yaml differ from those that {} has in {path}", old.name),
-            "restore the file from git; replacing keys by hand would lock the cluster out of its own data",
-        )),
         None => Ok(()),
     }
 }

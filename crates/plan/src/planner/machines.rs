@@ -9,7 +9,7 @@ use kubestead_spec::{Name, VersionRequest};
 use super::destroy::host_title;
 use super::draft::Draft;
 use crate::roster::Holding;
-use crate::{Action, Change, Class, Detail, Disruption, MachineState, Refusal, Step};
+use crate::{Action, BackupReason, Change, Class, Disruption, MachineState, Operation, Refusal, Setting, Step};
 
 impl<'a> Draft<'a> {
     fn borrows(&self) -> bool {
@@ -109,18 +109,17 @@ impl<'a> Draft<'a> {
         let names = || nodes.iter().map(|node| &node.name);
         let creations: Vec<Step> = names()
             .filter(|name| is_absent(name))
-            .map(|name| Step::new(Action::CreateMachine, name, "it does not exist"))
+            .map(|name| Step::new(Operation::CreateMachine(name.clone()), "it does not exist"))
             .collect();
         let blank = names().filter(|name| report(name).is_none_or(|report| report.enrolment.is_none()));
-        let installs: Vec<Step> = blank.map(|name| Step::new(Action::InstallAgent, name, "it is blank")).collect();
+        let installs: Vec<Step> =
+            blank.map(|name| Step::new(Operation::InstallAgent(name.clone()), "it is blank")).collect();
         let fresh: Vec<Name> = names().filter(|name| report(name).is_none()).cloned().collect();
         let volumes: Vec<Step> = nodes.iter().filter_map(|node| self.keep_volume(node)).collect();
         let is_first = !self.plan.has(Action::UpdateRoster);
-        let has_new_device = |step: &Step| {
-            step.action == Action::UpdateVolume
-                && step
-                    .node()
-                    .is_some_and(|name| observed.site.as_ref().is_some_and(|site| !site.volumes.contains_key(&name)))
+        let has_new_device = |step: &Step| match (&step.operation, &observed.site) {
+            (Operation::UpdateVolume(name), Some(site)) => !site.volumes.contains_key(name),
+            _ => false,
         };
         let grows =
             !fresh.is_empty() || volumes.iter().chain(self.plan.steps().filter(|_| is_first)).any(has_new_device);
@@ -144,7 +143,7 @@ impl<'a> Draft<'a> {
             }
         };
         let updates: Vec<Step> =
-            told.into_iter().map(|name| Step::new(Action::UpdateRoster, name, reason(name))).collect();
+            told.into_iter().map(|name| Step::new(Operation::UpdateRoster(name.clone()), reason(name))).collect();
         [creations, volumes, installs, updates].into_iter().for_each(|stage| self.plan.stage(stage));
         grows
     }
@@ -164,10 +163,9 @@ impl<'a> Draft<'a> {
         let steps = nodes.iter().filter(|node| {
             holder.as_ref().is_some_and(|(holder, _)| self.observed.arch(holder) == self.observed.arch(&node.name))
         });
-        self.plan
-            .stage(steps.map(|node| {
-                Step::new(Action::CopyImages, &node.name, "the other nodes have images from `image load`")
-            }));
+        self.plan.stage(steps.map(|node| {
+            Step::new(Operation::CopyImages(node.name.clone()), "the other nodes have images from `image load`")
+        }));
     }
 
     /// Later than the first nodes of a plan.
@@ -175,7 +173,7 @@ impl<'a> Draft<'a> {
         &mut self,
         nodes: &[&NodeDecl<'_>],
         release: VersionRequest,
-        retreat: Option<&[Name]>,
+        rollback: Option<&[Name]>,
     ) -> Result<(), Refusal> {
         if nodes.is_empty() {
             return Ok(());
@@ -183,10 +181,10 @@ impl<'a> Draft<'a> {
         self.provide(nodes);
         let steps = nodes
             .iter()
-            .map(|node| Ok(Step { retreat: retreat.map(Into::into), ..self.first_generation_at(node, release)? }));
+            .map(|node| Ok(Step { rollback: rollback.map(Into::into), ..self.first_generation_at(node, release)? }));
         let steps = steps.collect::<Result<Vec<_>, Refusal>>()?;
         self.plan.stage(steps);
-        self.plan.stage([Step::new(Action::PublishObjects, self.desired.cluster.name(), "the members change")]);
+        self.plan.stage([self.publish_objects("the members change")]);
         self.unproven.extend(nodes.iter().map(|node| node.name.clone()));
         Ok(())
     }
@@ -218,8 +216,11 @@ impl<'a> Draft<'a> {
         }
         self.await_unproven();
         if names.len() > 1 {
-            self.plan
-                .stage(names.iter().map(|name| Step::new(Action::CordonNode, name, "no evicted pod is to land on it")));
+            self.plan.stage(
+                names
+                    .iter()
+                    .map(|name| Step::new(Operation::CordonNode((*name).clone()), "no evicted pod is to land on it")),
+            );
         }
         let mut pools = BTreeMap::<Option<Name>, Vec<&Name>>::new();
         for name in names {
@@ -234,7 +235,7 @@ impl<'a> Draft<'a> {
                 listed => self.batch(listed.flatten()),
             };
             for batch in names.chunks(size) {
-                let drains: Vec<Step> = batch.iter().map(|name| self.drain(name, reason, Detail::Leaving)).collect();
+                let drains: Vec<Step> = batch.iter().map(|name| self.drain(name, reason, true)).collect();
                 self.plan.stage(drains);
             }
         }
@@ -259,7 +260,7 @@ impl<'a> Draft<'a> {
         order.sort_by_key(|name| self.is_voting(name));
         self.evacuate(&order.iter().copied().filter(|name| is_up(name)).collect::<Vec<_>>(), reason);
         if order.iter().any(|name| self.is_voting(name) && !self.has_never_served(name)) {
-            self.back_up_once("before-removal", names);
+            self.back_up_once(BackupReason::BeforeRemoval, names);
         }
         self.hand_on_backups(names);
         for name in &order {
@@ -270,10 +271,12 @@ impl<'a> Draft<'a> {
         let mut endings = Vec::new();
         for name in names {
             let machine = observed.machines.get(name);
-            let action = match self.borrows() {
-                false if machine.is_some() || self.fresh.contains(name) => Action::DeleteMachine,
+            let operation = match self.borrows() {
+                false if machine.is_some() || self.fresh.contains(name) => {
+                    Operation::DeleteMachine { node: name.clone(), keeps_volume: true }
+                }
                 true if machine.is_some_and(|machine| machine.owner().is_some()) && !forgotten.contains(name) => {
-                    Action::WipeHost
+                    Operation::WipeHost(name.clone())
                 }
                 _ => continue,
             };
@@ -281,13 +284,13 @@ impl<'a> Draft<'a> {
                 true => format!("{} is left blank", host_title(cluster, observed, lock.hosts.get(name), name)),
                 false => "all data on its disk goes".into(),
             };
-            let step = Step::new(action, name, format!("{reason}; {loss}")).disrupting(Disruption::Destroy);
+            let step = Step::new(operation, format!("{reason}; {loss}")).disrupting(Disruption::Destroy);
             endings.push(step.changing(causes.get(name).cloned().unwrap_or_else(|| self.role_change(name))));
         }
         self.plan.stage(endings);
         let members = names.iter().filter(|name| self.roster.members.contains_key(*name) || self.fresh.contains(*name));
         let removals: Vec<Step> = members
-            .map(|name| Step::new(Action::RemoveNode, name, "its identity is revoked, and its Node goes"))
+            .map(|name| Step::new(Operation::RemoveNode(name.clone()), "its identity is revoked, and its Node goes"))
             .collect();
         self.plan.stage(removals.into_iter().filter(|_| observed.has_served()));
 
@@ -314,7 +317,12 @@ impl<'a> Draft<'a> {
             was.and_then(|_| self.observed.describe(&self.desired.cluster, name)).map(|node| node.is_control_plane());
         let differs = was.zip(will_be).filter(|(old, new)| old != new);
         differs
-            .map(|(old, new)| Change { setting: "role".into(), old: role(old), new: role(new), class: Class::Replace })
+            .map(|(old, new)| Change {
+                setting: Setting::other("role"),
+                old: role(old),
+                new: role(new),
+                class: Class::Replace,
+            })
             .into_iter()
             .collect()
     }
@@ -325,7 +333,7 @@ impl<'a> Draft<'a> {
         let has_left =
             |name: &Name| self.desired.lock.hosts.contains_key(name) && listed.iter().all(|node| node.name != *name);
         if self.retired.iter().any(has_left) {
-            self.plan.stage([Step::new(Action::PinHostKeys, "cluster.lock", "it forgets the hosts that have left")]);
+            self.plan.stage([Step::new(Operation::PinHostKeys, "it forgets the hosts that have left")]);
         }
     }
 }

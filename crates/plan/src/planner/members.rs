@@ -7,7 +7,7 @@ use kubestead_spec::cluster::NodeDecl;
 use kubestead_spec::node::Component;
 
 use super::draft::Draft;
-use crate::{Action, Disruption, Refusal, Step};
+use crate::{Disruption, Operation, Refusal, Step};
 
 fn names<'n>(names: impl IntoIterator<Item = &'n Name>) -> String {
     names.into_iter().map(Name::as_str).collect::<Vec<_>>().join(", ")
@@ -44,10 +44,10 @@ impl<'a> Draft<'a> {
     /// Refuses to stop a member's etcd for a while, unless the rest is a majority or there is nothing to keep.
     pub fn keep_quorum(&self, step: &Step) -> Result<(), Refusal> {
         let (absent, voters) = (self.absent(), self.voters.len());
-        let stops = step.restarts.contains(&Component::Etcd) && step.node().is_some_and(|name| self.is_voting(&name));
+        let stops = step.restarts.contains(&Component::Etcd) && step.node().is_some_and(|name| self.is_voting(name));
         if stops && !absent.is_empty() && (voters - absent.len() - 1) * 2 <= voters {
             let cause =
-                format!("etcd would lose its quorum while {} restarts, since {} is down", step.target, names(absent));
+                format!("etcd would lose its quorum while {} restarts, since {} is down", step.target(), names(absent));
             return Err(Refusal::new(
                 cause,
                 "nothing was changed; bring that back, replace it, or drop it with --forget",
@@ -93,7 +93,7 @@ impl<'a> Draft<'a> {
         let serves = self.desired.orders.rebuild.contains(name)
             && observed.report(name).is_some_and(|report| report.runs(Component::Etcd));
         let disruption = if self.is_voting(name) || serves { Disruption::Restart } else { Disruption::None };
-        self.plan.stage([Step::new(Action::RemoveMember, name, reason).disrupting(disruption)]);
+        self.plan.stage([Step::new(Operation::RemoveMember(name.clone()), reason).disrupting(disruption)]);
         self.voters.remove(name);
         self.dropped.insert(name.clone());
         Ok(())
@@ -182,23 +182,25 @@ impl<'a> Draft<'a> {
             let name = &node.name;
             // An even number of members stands no more failures than one fewer.
             let first = if self.voters.len().is_multiple_of(2) { index.saturating_sub(1) } else { index };
-            let retreat: Vec<Name> = joiners[first..]
+            let rollback: Vec<Name> = joiners[first..]
                 .iter()
                 .map(|node| node.name.clone())
                 .filter(|name| self.has_never_served(name))
                 .collect();
-            let step = |action, reason| [Step::new(action, name, reason).or_give_up(&retreat)];
+            let step = |operation: fn(Name) -> Operation, reason| {
+                [Step::new(operation(name.clone()), reason).rolling_back(&rollback)]
+            };
             let has_begun = self.observed.etcd_member(name).is_some_and(|member| !member.name.is_empty());
             if !has_begun || self.dropped.contains(name) {
-                self.plan.stage(step(Action::AddLearner, "it copies etcd's data, and has no vote yet"));
+                self.plan.stage(step(Operation::AddLearner, "it copies etcd's data, and has no vote yet"));
             }
             let is_configured = self.is_configured(name);
             if !is_configured {
-                let first = self.first_generation(node)?.or_give_up(&retreat);
+                let first = self.first_generation(node)?.rolling_back(&rollback);
                 self.plan.stage([first]);
             }
-            self.plan.stage(step(Action::PromoteMember, "it gets its vote once it has caught up"));
-            self.plan.stage(step(Action::ProveNode, "it serves before the control plane changes again"));
+            self.plan.stage(step(Operation::PromoteMember, "it gets its vote once it has caught up"));
+            self.plan.stage(step(Operation::ProveNode, "it serves before the control plane changes again"));
             self.copy_images(if is_configured { &[] } else { std::slice::from_ref(node) });
             self.voters.insert(name.clone());
             self.rejoined.insert(name.clone());
@@ -209,7 +211,7 @@ impl<'a> Draft<'a> {
 
     fn add_plane(&mut self, node: &NodeDecl<'a>) -> Result<(), Refusal> {
         self.provide(&[node]);
-        self.plan.stage([Step::new(Action::PublishObjects, self.desired.cluster.name(), "the members change")]);
+        self.plan.stage([self.publish_objects("the members change")]);
         self.join(&[node])
     }
 

@@ -7,6 +7,7 @@ mod cloud;
 mod destroy;
 mod dns;
 mod draft;
+mod forecast;
 mod founding;
 mod guards;
 mod machines;
@@ -111,7 +112,7 @@ fn draft_plan(desired: &Desired, observed: &Observed) -> Result<Plan, Refusal> {
 }
 
 /// The steps that take new nodes away again, once they have failed.
-pub fn plan_retreat(desired: &Desired, observed: &Observed, newcomers: &[Name]) -> Result<Plan, Refusal> {
+pub fn plan_rollback(desired: &Desired, observed: &Observed, newcomers: &[Name]) -> Result<Plan, Refusal> {
     let mut draft = Draft::new(desired, observed, &[]);
     for name in observed
         .planes(&desired.cluster)
@@ -210,12 +211,11 @@ impl<'a> Draft<'a> {
         self.roll(&own, self.whole())?;
 
         let reshaped = |step: &Step| {
-            matches!(step.action, Action::RemoveNode)
-                || step.action == Action::ReconfigureNode && !self.route.is_settled
+            matches!(step.action(), Action::RemoveNode)
+                || step.action() == Action::ReconfigureNode && !self.route.is_settled
         };
         if publication.is_none() && self.plan.stages[published..].iter().flatten().any(reshaped) {
-            publication =
-                Some(Step::new(Action::PublishObjects, cluster.name(), "they follow the members and their version"));
+            publication = Some(self.publish_objects("they follow the members and their version"));
         }
         self.plan.stage((unsettled && publishes_last).then(|| self.settle_restore()));
         self.plan.stage(publication);
@@ -231,7 +231,7 @@ impl<'a> Draft<'a> {
         self.keep_addons();
         self.put_preparations(published, &nodes);
         let mut waits = crate::encryption::await_stage(cluster, observed, &self.roster);
-        waits.retain(|step| step.node().is_some_and(|node| !self.retired.contains(&node)));
+        waits.retain(|step| step.node().is_some_and(|node| !self.retired.contains(node)));
         self.plan.stage(waits);
         Ok(())
     }
@@ -247,7 +247,7 @@ impl<'a> Draft<'a> {
 
     fn publish(&self, reshaped: bool) -> Result<Option<Step>, Refusal> {
         let (desired, observed) = (self.desired, self.observed);
-        let step = |reason: String| Step::new(Action::PublishObjects, desired.cluster.name(), reason);
+        let step = |reason: String| self.publish_objects(&reason);
         let api = match &observed.api {
             Ok(api) => api,
             Err(_) if !observed.has_served() => {

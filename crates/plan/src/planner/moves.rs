@@ -5,18 +5,18 @@ use kubestead_spec::node::NodeSpec;
 use kubestead_spec::roster::Roster;
 
 use super::draft::Draft;
-use crate::{Action, Aim, Disruption, Observed, Part, Refusal, Step};
+use crate::{Binaries, Disruption, Observed, Operation, Part, Refusal, Step};
 
 impl<'a> Draft<'a> {
     /// The file's settings, and its binaries too unless those are of another version.
-    fn staying(&self, running: &NodeSpec) -> Aim {
+    fn staying(&self, running: &NodeSpec) -> Binaries {
         let target = self.route.target();
         let is_there = target.admits(running.kubernetes) && running.api_version().is_none_or(|api| target.admits(api));
         let etcd =
             self.desired.locked(target, self.observed.arch(&running.name)).and_then(|release| release.binary("etcd"));
         let same_etcd =
             running.binary("etcd").is_none_or(|old| etcd.is_some_and(|(version, _)| version == old.version));
-        Aim { release: target, part: if is_there && same_etcd { Part::Whole } else { Part::Agent } }
+        Binaries { release: target, part: if is_there && same_etcd { Part::Whole } else { Part::Agent } }
     }
 
     fn has_started(&self) -> bool {
@@ -38,12 +38,12 @@ impl<'a> Draft<'a> {
             else {
                 continue;
             };
-            let reason = "it has never been healthy, and its configuration differs".into();
-            steps.extend(self.change(node, self.staying(running))?.map(|step| Step {
-                action: Action::ConfigureNode,
-                reason,
-                ..step
-            }));
+            let binaries = self.staying(running);
+            if let Some(step) = self.change(node, binaries)? {
+                let operation = Operation::ConfigureNode { node: node.name.clone(), binaries };
+                let reason = "it has never been healthy, and its configuration differs".into();
+                steps.push(Step { operation, reason, ..step });
+            }
         }
         Ok(steps)
     }
@@ -69,10 +69,12 @@ impl<'a> Draft<'a> {
                     "give it that address until the cluster serves, or run `kubestead destroy` to start afresh",
                 ));
             }
-            let Some(step) = self.change(node, self.staying(old))? else { continue };
+            let binaries = self.staying(old);
+            let Some(step) = self.change(node, binaries)? else { continue };
             let reason =
                 format!("its address changes from {} to {}", old.address, self.roster.members[&node.name].address);
-            let step = Step { action: Action::MoveNode, reason, disruption: Disruption::Pods, ..step };
+            let operation = Operation::MoveNode { node: node.name.clone(), binaries };
+            let step = Step { operation, reason, disruption: Disruption::Pods, ..step };
             match node.is_control_plane() {
                 // One that has lost its old address is down already, and the others must wait for it.
                 true if report.facts.mtu.is_none() => planes.insert(0, step),

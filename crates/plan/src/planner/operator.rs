@@ -5,7 +5,7 @@ use kubestead_spec::cluster::NodeDecl;
 use kubestead_spec::node::NodeSpec;
 
 use super::draft::Draft;
-use crate::{Action, Aim, Part, Refusal, Step, operator};
+use crate::{Binaries, Operation, Part, Refusal, Step, operator};
 
 /// The fields of a newer resource that a refusal names.
 const LISTED: usize = 8;
@@ -25,13 +25,16 @@ impl<'a> Draft<'a> {
         } else {
             "there is no operator to keep binaries for"
         };
-        let stocks: Vec<Step> =
-            cluster.planes().into_iter().filter(lacks).map(|name| Step::new(Action::StockNode, name, reason)).collect();
+        let stocks: Vec<Step> = cluster
+            .planes()
+            .into_iter()
+            .filter(lacks)
+            .map(|name| Step::new(Operation::StockNode(name), reason))
+            .collect();
         self.plan.stage(stocks);
 
         let step = Step::new(
-            Action::UpdateResource,
-            cluster.name(),
+            Operation::UpdateResource { cluster: cluster.name().clone() },
             if enabled { "the operator follows this file from now on" } else { "the operator is off" },
         );
         let Some(standing) = &observed.operator else {
@@ -64,7 +67,7 @@ impl<'a> Draft<'a> {
         let is_begun = self.observed.specs().filter_map(NodeSpec::api_version).any(|api| release.admits(api));
         let is_behind = self.route.from.is_some_and(|from| from.minor < release.minor);
         if orders.last.is_some() && orders.replace.is_empty() && !silent.is_empty() && is_begun && is_behind {
-            self.roll(&live, Aim { release, part: Part::ControlPlane })?;
+            self.roll(&live, Binaries { release, part: Part::ControlPlane })?;
         }
         Ok(!self.plan.is_empty())
     }

@@ -4,11 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use kubestead_spec::cluster::NodeDecl;
 use kubestead_spec::lock::Arch;
+use kubestead_spec::node::Component;
 use kubestead_spec::{Name, VersionRequest};
 
 use super::draft::Draft;
 use crate::objects::cordon;
-use crate::{Action, Detail, Machine, MachineState, Step, hosts, settings};
+use crate::{Action, Change, Machine, MachineState, Operation, Setting, Step, hosts, nodes_of, settings};
 
 impl<'a> Draft<'a> {
     fn prepare_provider(&self) -> Option<Step> {
@@ -17,8 +18,7 @@ impl<'a> Draft<'a> {
             (!self.claims().is_empty()).then_some("the claimed servers need the network and the firewall"),
         );
         let step = Step::new(
-            Action::PrepareProvider,
-            self.desired.cluster.name(),
+            Operation::PrepareProvider { cluster: self.desired.cluster.name().clone() },
             observed.provider_work.as_deref().or(claims)?,
         );
         Some(step.changing(observed.site.iter().flat_map(|site| super::cloud::changes(&site.shared_edits)).collect()))
@@ -31,17 +31,17 @@ impl<'a> Draft<'a> {
         let step = |(name, machine): (&Name, &Machine)| match &machine.state {
             _ if orders.forget.contains(name) || orders.replace.contains(name) || observed.is_barred(name) => None,
             MachineState::Stopped if !orders.leave_stopped => {
-                Some(Step::new(Action::StartMachine, name, "it is stopped"))
+                Some(Step::new(Operation::StartMachine(name.clone()), "it is stopped"))
             }
             MachineState::AgentDown(reason) => {
-                Some(Step::new(Action::InstallAgent, name, format!("its agent does not answer: {reason}")))
+                Some(Step::new(Operation::InstallAgent(name.clone()), format!("its agent does not answer: {reason}")))
             }
             _ => None,
         };
         let mut steps: Vec<Step> = observed.machines.iter().filter_map(step).collect();
         if !steps.is_empty() {
             let listed: BTreeSet<Name> = self.desired.cluster.nodes().into_iter().map(|node| node.name).collect();
-            steps.retain(|step| step.node().is_some_and(|name| listed.contains(&name) || !observed.is_revoked(&name)));
+            steps.retain(|step| step.node().is_some_and(|name| listed.contains(name) || !observed.is_revoked(name)));
         }
         // A firewall that keeps us out is opened before anything else is asked of the machines.
         let is_silent = |machine: &Machine| matches!(machine.state, MachineState::Unknown(_));
@@ -75,36 +75,36 @@ impl<'a> Draft<'a> {
             let names = versions.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ");
             let reason =
                 format!("Kubernetes {names} {} not locked yet", if versions.len() == 1 { "is" } else { "are" });
-            return Some(Step::new(Action::LockArtifacts, "cluster.lock", reason));
+            return Some(Step::new(Operation::LockArtifacts, reason));
         }
         let lacking = |(version, arch): &(VersionRequest, Arch)| {
             let release = desired.locked(*version, *arch)?;
             desired.extras(*arch).into_iter().find(|package| !release.has(package))
         };
         if let Some(package) = self.plan.releases.iter().find_map(lacking) {
-            return Some(Step::new(Action::LockArtifacts, "cluster.lock", format!("{package} is not locked yet")));
+            return Some(Step::new(Operation::LockArtifacts, format!("{package} is not locked yet")));
         }
-        let is_agent = |step: &Step| {
-            step.changes
-                .iter()
-                .all(|change| change.setting == "binary kubestead" || !change.setting.starts_with("binary "))
+        let is_download = |change: &Change| {
+            matches!(change.setting, Setting::Binary(_)) && !change.setting.is_binary_of(Component::Agent)
         };
-        let needed = at_stake || self.plan.steps().any(|step| step.action == Action::ConfigureNode || !is_agent(step));
+        let needed = at_stake
+            || self.plan.has(Action::ConfigureNode)
+            || self.plan.steps().flat_map(|step| &step.changes).any(is_download);
         let reason = format!("the cache lacks {} of its binaries", observed.uncached.len());
-        (needed && !observed.uncached.is_empty()).then(|| Step::new(Action::FetchArtifacts, "cluster.lock", reason))
+        (needed && !observed.uncached.is_empty()).then(|| Step::new(Operation::FetchArtifacts, reason))
     }
 
     /// The user's files, and what the machines share.
     pub fn put_prelude(&mut self) {
         let (desired, observed, artifacts) = (self.desired, self.observed, self.artifacts());
         let rest = std::mem::take(&mut self.plan.stages);
-        if observed.has_served() && artifacts.as_ref().is_some_and(|step| step.action == Action::LockArtifacts) {
+        if observed.has_served() && artifacts.as_ref().is_some_and(|step| step.action() == Action::LockArtifacts) {
             self.plan.certain = Some(1);
             self.plan
                 .notes
                 .push("The steps after the lock are planned anew once it says which binaries change.".into());
         }
-        let keys = Step::new(Action::GenerateSecrets, "secrets.sops.yaml", "there is no cluster and no secrets file");
+        let keys = Step::new(Operation::GenerateSecrets, "there is no cluster and no secrets file");
         self.plan.stage(desired.secrets.is_none().then_some(keys).into_iter().chain(artifacts));
         if desired.cluster.spec.provider.borrows() {
             self.plan.stage(hosts::pin(desired, observed));
@@ -119,51 +119,50 @@ impl<'a> Draft<'a> {
     pub fn put_preparations(&mut self, index: usize, nodes: &[&NodeDecl<'a>]) {
         let (observed, rest) = (self.observed, self.plan.stages.split_off(index));
         let steps = || self.plan.steps().chain(rest.iter().flatten());
-        let changed = steps().filter(|step| matches!(step.action, Action::ReconfigureNode | Action::MoveNode));
-        let changed: BTreeSet<&str> = changed.map(|step| step.target.as_str()).collect();
+        let changed: BTreeSet<&Name> =
+            nodes_of(steps(), &[Action::ReconfigureNode, Action::MoveNode]).into_iter().collect();
         // A cordon stays only on a node that is the next of its group to be drained.
-        let pools: BTreeMap<&str, _> =
-            nodes.iter().map(|node| (node.name.as_str(), node.pool.map(|pool| &pool.name))).collect();
+        let pools: BTreeMap<&Name, _> =
+            nodes.iter().map(|node| (&node.name, node.pool.map(|pool| &pool.name))).collect();
         let (mut begun, mut drained) = (BTreeSet::<Option<&Name>>::new(), BTreeSet::new());
         for stage in self
             .plan
             .stages
             .iter()
             .chain(&rest)
-            .filter(|stage| matches!(stage[0].action, Action::DrainNode | Action::CordonNode))
+            .filter(|stage| matches!(stage[0].action(), Action::DrainNode | Action::CordonNode))
         {
-            let listed = stage.iter().filter_map(|step| pools.get_key_value(step.target.as_str()));
+            let listed = stage.iter().filter_map(|step| pools.get_key_value(step.node()?));
             let first: Vec<_> = listed.filter(|(_, pool)| !begun.contains(*pool)).collect();
             begun.extend(first.iter().map(|(_, pool)| **pool));
             drained.extend(first.iter().map(|(name, _)| **name));
         }
-        let upgrades = steps().flat_map(|step| &step.changes).any(|change| change.setting == "binary kube-apiserver");
-        let gone: BTreeSet<Name> =
-            self.plan.steps().filter(|step| step.action == Action::RemoveNode).filter_map(Step::node).collect();
+        let upgrades =
+            steps().flat_map(|step| &step.changes).any(|change| change.setting.is_binary_of(Component::ApiServer));
+        let gone: BTreeSet<&Name> = nodes_of(self.plan.steps(), &[Action::RemoveNode]).into_iter().collect();
         let nodes = nodes.iter().map(|node| &node.name).filter(|name| !gone.contains(*name));
 
         // A change that is on trial may be overtaken by the next, but no hop may.
         let on_trial = |name: &&Name| {
             let undecided =
                 observed.report(name).is_some_and(|report| report.trial().is_some() && report.failed.is_none());
-            undecided && !observed.is_paused(name) && (upgrades || !changed.contains(name.as_str()))
+            undecided && !observed.is_paused(name) && (upgrades || !changed.contains(name))
         };
         let waits = nodes
             .clone()
             .filter(on_trial)
-            .map(|name| Step::new(Action::AwaitNode, name, "an earlier run's change is on trial"));
-        let lifts = nodes
-            .filter(|name| observed.node_object(name).is_some_and(cordon::is_ours) && !drained.contains(name.as_str()));
-        let lifts = lifts.map(|name| Step::new(Action::UncordonNode, name, "an earlier run has cordoned it"));
+            .map(|name| Step::new(Operation::AwaitNode(name.clone()), "an earlier run's change is on trial"));
+        let lifts =
+            nodes.filter(|name| observed.node_object(name).is_some_and(cordon::is_ours) && !drained.contains(name));
+        let lifts =
+            lifts.map(|name| Step::new(Operation::UncordonNode(name.clone()), "an earlier run has cordoned it"));
         let (waits, lifts): (Vec<Step>, Vec<Step>) = (waits.collect(), lifts.collect());
         self.plan.stage(waits);
         self.plan.stage(lifts);
-        let later: BTreeSet<&str> = rest.iter().flatten().map(|step| step.target.as_str()).collect();
-        let staged =
-            std::mem::take(&mut self.specs.staged).into_iter().filter(|(name, _)| later.contains(name.as_str()));
-        self.plan.stage(staged.map(|(name, aims)| {
-            Step::new(Action::StageNode, name, "its new binaries arrive before anything stops")
-                .with(Detail::Staged(aims))
+        let later: BTreeSet<&Name> = rest.iter().flatten().filter_map(Step::node).collect();
+        let staged = std::mem::take(&mut self.specs.staged).into_iter().filter(|(name, _)| later.contains(name));
+        self.plan.stage(staged.map(|(node, generations)| {
+            Step::new(Operation::StageNode { node, generations }, "its new binaries arrive before anything stops")
         }));
         self.plan.stages.extend(rest);
     }

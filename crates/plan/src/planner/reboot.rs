@@ -8,13 +8,13 @@ use kubestead_spec::node::Component;
 
 use super::draft::Draft;
 use super::guards;
-use crate::{Action, Desired, Disruption, Observed, Plan, Refusal, Step};
+use crate::{Desired, Disruption, Observed, Operation, Plan, Refusal, Step};
 
-/// One in which the whole machine goes down.
-pub(super) fn step(action: Action, node: &NodeDecl<'_>, reason: &str) -> Step {
+/// Returns a step in which the whole machine goes down.
+pub(super) fn step(operation: fn(Name) -> Operation, node: &NodeDecl<'_>, reason: &str) -> Step {
     let restarts =
         Component::ALL.into_iter().filter(|component| node.is_control_plane() || !component.is_control_plane());
-    Step::new(action, &node.name, reason).restarting(restarts.collect()).disrupting(Disruption::Pods)
+    Step::new(operation(node.name.clone()), reason).restarting(restarts.collect()).disrupting(Disruption::Pods)
 }
 
 pub fn plan_reboot(desired: &Desired, observed: &Observed, names: &[Name]) -> Result<Plan, Refusal> {
@@ -40,7 +40,8 @@ pub fn plan_reboot(desired: &Desired, observed: &Observed, names: &[Name]) -> Re
     for node in nodes.iter().filter(|node| names.contains(&node.name)) {
         groups.entry(node.pool.map(|pool| &pool.name)).or_default().push(node);
     }
-    let step = |node: &&NodeDecl<'_>| (step(Action::RebootNode, node, "it was asked for"), Some("it reboots".into()));
+    let step =
+        |node: &&NodeDecl<'_>| (step(Operation::RebootNode, node, "it was asked for"), Some("it reboots".into()));
     for group in groups.values() {
         for batch in draft.in_turn(group).chunks(draft.batch(group[0].pool)) {
             draft.put_batch(batch.iter().map(step).collect())?;

@@ -7,7 +7,7 @@ use kubestead_spec::{Name, layout};
 
 use super::draft::Draft;
 use super::rotation;
-use crate::{Action, Detail, Disruption, KeyChange, Refusal, Restoring, Step};
+use crate::{Action, Disruption, KeyChange, Operation, Refusal, Restoring, Step};
 
 impl<'a> Draft<'a> {
     /// An old member that ran on would serve the old data beside the restored.
@@ -60,44 +60,38 @@ impl<'a> Draft<'a> {
         self.retire(&Vec::from_iter(dead), "it cannot come back")?;
         self.provide(&nodes);
 
-        let planes: Vec<&Name> = nodes.iter().filter(|node| node.is_control_plane()).map(|node| &node.name).collect();
+        let planes: Vec<Name> =
+            nodes.iter().filter(|node| node.is_control_plane()).map(|node| node.name.clone()).collect();
         if planes.is_empty() {
             return Err(Refusal::new(
                 "no control-plane node is left to restore onto",
                 "put another host into the file",
             ));
         }
-        let (aim, taken_at) = (self.whole(), restoring.taken_at);
-        let each = |action, reason: &str| planes.iter().map(|name| Step::new(action, name, reason)).collect::<Vec<_>>();
+        let (binaries, taken_at) = (self.whole(), restoring.taken_at);
         self.plan.stage(nodes.iter().map(|node| {
-            Step::new(Action::StageNode, &node.name, "the backup's binaries arrive before anything stops")
-                .with(Detail::Staged(vec![aim]))
+            let operation = Operation::StageNode { node: node.name.clone(), generations: vec![binaries] };
+            Step::new(operation, "the backup's binaries arrive before anything stops")
         }));
-        self.plan.stage(
-            each(Action::PrepareMember, "it builds etcd's data from the backup")
-                .into_iter()
-                .map(|step| step.with(Detail::Aim(aim))),
-        );
+        self.plan.stage(planes.iter().map(|node| {
+            let operation = Operation::PrepareMember { node: node.clone(), binaries, members: planes.clone() };
+            Step::new(operation, "it builds etcd's data from the backup")
+        }));
         let has_data = |name: &Name| {
             observed.report(name).is_some_and(|report| report.has_etcd_data) && !self.retired.contains(name)
         };
         let stop = |name: &Name| {
-            let step = match has_data(name) {
-                true if !planes.contains(&name) => Step::new(
-                    Action::StopMember,
-                    name,
-                    "it has left the file, so the next plan removes it with its old data",
-                )
-                .disrupting(Disruption::Restart),
-                true => Step::new(
-                    Action::StopMember,
-                    name,
-                    format!("its data moves aside, to {}/member.replaced-*", layout::ETCD_DATA),
-                )
-                .disrupting(Disruption::Restart),
-                false => Step::new(Action::StopMember, name, "it waits for the others"),
+            let is_leaving = !planes.contains(name);
+            let operation = Operation::StopMember { node: name.clone(), is_leaving };
+            if !has_data(name) {
+                return Step::new(operation, "it waits for the others");
+            }
+            let reason = if is_leaving {
+                "it has left the file, so the next plan removes it with its old data".into()
+            } else {
+                format!("its data moves aside, to {}/member.replaced-*", layout::ETCD_DATA)
             };
-            step.with(if planes.contains(&name) { Detail::None } else { Detail::Leaving })
+            Step::new(operation, reason).disrupting(Disruption::Restart)
         };
         let stops: Vec<Step> =
             observed.planes(cluster).iter().filter(|name| planes.contains(name) || has_data(name)).map(stop).collect();
@@ -106,8 +100,8 @@ impl<'a> Draft<'a> {
         self.plan.stage(stops);
         let mut generations = Vec::new();
         for node in &nodes {
-            let (runs, first) = (self.is_configured(&node.name), self.first_generation_at(node, aim.release)?);
-            let reason = format!("it runs Kubernetes {}, as the backup did", aim.release);
+            let (runs, first) = (self.is_configured(&node.name), self.first_generation_at(node, binaries.release)?);
+            let reason = format!("it runs Kubernetes {}, as the backup did", binaries.release);
             generations.push(Step {
                 reason,
                 disruption: if runs { Disruption::Restart } else { Disruption::None },
@@ -115,21 +109,16 @@ impl<'a> Draft<'a> {
             });
         }
         self.plan.stage(generations);
-        self.plan.stage(each(Action::StartMember, "all start together"));
+        self.plan.stage(planes.into_iter().map(|node| Step::new(Operation::StartMember(node), "all start together")));
         self.plan.stage([self.settle_restore()]);
-        self.plan.stage([Step::new(
-            Action::PublishObjects,
-            cluster.name(),
-            "they follow the nodes and the keys of today",
-        )]);
+        self.plan.stage([self.publish_objects("they follow the nodes and the keys of today")]);
         self.plan.notes.push(format!("The cluster goes back to {taken_at}. What was written since is not in it."));
         Ok(())
     }
 
     pub fn settle_restore(&self) -> Step {
         Step::new(
-            Action::SettleRestore,
-            self.desired.cluster.name(),
+            Operation::SettleRestore { cluster: self.desired.cluster.name().clone() },
             "Nodes whose machines are gone are dropped, and tokens are reissued",
         )
     }
@@ -140,7 +129,7 @@ impl<'a> Draft<'a> {
             .saves_secrets
             .then(|| rotation::update(KeyChange::Save, "it takes the keys that the backup's data needs"));
         let locks = restoring.saves_lock && !self.plan.has(Action::LockArtifacts) && self.plan.has(Action::StartMember);
-        let lock = locks.then(|| Step::new(Action::LockArtifacts, "cluster.lock", "it takes the backup's release"));
+        let lock = locks.then(|| Step::new(Operation::LockArtifacts, "it takes the backup's release"));
         for step in lock.into_iter().chain(secrets) {
             self.plan.stages.insert(0, vec![step]);
             self.plan.certain.iter_mut().for_each(|count| *count += 1);

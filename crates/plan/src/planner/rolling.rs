@@ -2,16 +2,30 @@
 
 use std::collections::BTreeMap;
 
+use kubestead_spec::Name;
 use kubestead_spec::cluster::{NodeDecl, Strategy};
 use kubestead_spec::node::Component;
-use kubestead_spec::{Name, layout};
 
 use super::draft::Draft;
-use crate::{Action, Aim, Change, Class, Detail, Refusal, Step};
+use crate::{Binaries, Change, Class, Operation, Refusal, Setting, Step};
 
 /// Most changes take one pass over a group. A new issuer of tokens takes one to be accepted and one to be used, and
 /// a new agent may need one before those.
 const MAX_PASSES: usize = 3;
+
+/// Returns whether a change installs or runs something on the host, which nothing can undo in place.
+fn prepares_the_host(change: &Change) -> bool {
+    matches!(change.setting.keys().as_slice(), ["host", "prepare" | "packages", ..])
+}
+
+/// Returns whether a change is no reason to give up what is on a machine's disk, as new keys or a new agent are not.
+fn keeps_the_machine(change: &Change) -> bool {
+    change.class == Class::Live
+        || change.setting == Setting::SigningKeys
+        || change.setting.is_key_file()
+        || change.setting.keys() == ["certificates", "anySigner"]
+        || change.setting.is_binary_of(Component::Agent)
+}
 
 impl<'a> Draft<'a> {
     /// What an earlier run has begun goes first, and then what is not healthy anyway.
@@ -29,13 +43,15 @@ impl<'a> Draft<'a> {
     /// Runs the steps of one batch between the drains that they need and their uncordons.
     pub fn put_batch(&mut self, batch: Vec<(Step, Option<String>)>) -> Result<(), Refusal> {
         let drained = batch.iter().filter_map(|(step, reason)| Some((step.node()?, reason.as_ref()?)));
-        let drained: Vec<(Name, &String)> = drained.filter(|(name, _)| self.can_drain(name)).collect();
+        let drained: Vec<(&Name, &String)> = drained.filter(|(name, _)| self.can_drain(name)).collect();
         if batch.iter().any(|(step, _)| !step.restarts.is_empty()) {
             self.await_unproven();
         }
-        let drains: Vec<Step> = drained.iter().map(|(name, reason)| self.drain(name, reason, Detail::None)).collect();
-        let lifts: Vec<Step> =
-            drained.iter().map(|(name, _)| Step::new(Action::UncordonNode, name, "it takes pods again")).collect();
+        let drains: Vec<Step> = drained.iter().map(|(name, reason)| self.drain(name, reason, false)).collect();
+        let lifts: Vec<Step> = drained
+            .iter()
+            .map(|(name, _)| Step::new(Operation::UncordonNode((*name).clone()), "it takes pods again"))
+            .collect();
         batch.iter().try_for_each(|(step, _)| self.keep_quorum(step))?;
         [drains, batch.into_iter().map(|(step, _)| step).collect(), lifts]
             .into_iter()
@@ -43,11 +59,11 @@ impl<'a> Draft<'a> {
         Ok(())
     }
 
-    /// Takes the nodes of one group to an aim, in as many passes as their changes need.
-    pub fn roll(&mut self, nodes: &[&NodeDecl<'a>], aim: Aim) -> Result<(), Refusal> {
+    /// Gives the nodes of one group these binaries and the file's settings, in as many passes as their changes need.
+    pub fn roll(&mut self, nodes: &[&NodeDecl<'a>], binaries: Binaries) -> Result<(), Refusal> {
         for _ in 0..MAX_PASSES {
             let stages_before = self.plan.stages.len();
-            self.roll_once(nodes, aim)?;
+            self.roll_once(nodes, binaries)?;
             if self.plan.stages.len() == stages_before {
                 break;
             }
@@ -55,13 +71,13 @@ impl<'a> Draft<'a> {
         Ok(())
     }
 
-    fn roll_once(&mut self, nodes: &[&NodeDecl<'a>], aim: Aim) -> Result<(), Refusal> {
+    fn roll_once(&mut self, nodes: &[&NodeDecl<'a>], binaries: Binaries) -> Result<(), Refusal> {
         let (size, mut batch) = (self.batch(nodes.first().and_then(|node| node.pool)), Vec::new());
         for node in self.in_turn(nodes) {
-            let Some(step) = self.change(node, aim)? else { continue };
+            let Some(step) = self.change(node, binaries)? else { continue };
             let cause = step.changes.iter().rfind(|change| change.class == Class::Drain);
-            let reason = cause.map(|change| match change.setting.as_str() {
-                "kubernetes" => "its kubelet takes another minor".into(),
+            let reason = cause.map(|change| match &change.setting {
+                Setting::KubeletVersion => "its kubelet takes another minor".into(),
                 setting => format!("running pods do not follow {setting}"),
             });
             batch.push((step, reason));
@@ -89,7 +105,7 @@ impl<'a> Draft<'a> {
         &mut self,
         old: &[&NodeDecl<'a>],
         causes: &BTreeMap<Name, Vec<Change>>,
-        aim: Aim,
+        binaries: Binaries,
         leavers: &mut Vec<Name>,
     ) -> Result<(), Refusal> {
         let stand_ins = old.iter().map(|node| self.stand_in(node)).collect::<Result<Vec<_>, _>>()?;
@@ -106,20 +122,21 @@ impl<'a> Draft<'a> {
         // Those that a killed run has made may be for an earlier edit.
         let mut stale = Vec::new();
         for node in &stand_ins {
-            stale.extend(self.peek(node, aim)?.map(|_| node.name.clone()));
+            stale.extend(self.peek(node, binaries)?.map(|_| node.name.clone()));
         }
         self.retire(&stale, "it was made for another change")?;
         let new: Vec<&NodeDecl<'a>> = stand_ins.iter().filter(|node| !self.is_configured(&node.name)).collect();
         // Those that carry the pods of machines which have gone already must stay.
-        let retreat: Vec<Name> =
+        let rollback: Vec<Name> =
             names.iter().filter(|name| !self.is_configured(name) || self.has_never_served(name)).cloned().collect();
         let cordoned = names.iter().filter(|name| self.is_cordoned(name));
         let lifts: Vec<Step> =
-            cordoned.map(|name| Step::new(Action::UncordonNode, name, "it stands in again")).collect();
-        self.add_workers_at(&new, aim.release, Some(&retreat))?;
+            cordoned.map(|name| Step::new(Operation::UncordonNode(name.clone()), "it stands in again")).collect();
+        self.add_workers_at(&new, binaries.release, Some(&rollback))?;
         self.unproven.retain(|name| !names.contains(name));
         self.plan.stage(names.iter().map(|name| {
-            Step::new(Action::ProveNode, name, "it serves before an old machine drains").or_give_up(&retreat)
+            Step::new(Operation::ProveNode(name.clone()), "it serves before an old machine drains")
+                .rolling_back(&rollback)
         }));
         self.copy_images(&new);
         self.plan.stage(lifts);
@@ -129,38 +146,37 @@ impl<'a> Draft<'a> {
             "the pool changes on new machines",
             causes,
         )?;
-        self.add_workers_at(old, aim.release, None)?;
+        self.add_workers_at(old, binaries.release, None)?;
         self.copy_images(old);
         self.retire(&names, "it has stood in")
     }
 
     /// The changes that a pool with the strategy `replace` takes only on a new machine.
-    fn causes(&mut self, node: &NodeDecl<'a>, aim: Aim) -> Result<Option<Vec<Change>>, Refusal> {
-        let Some(step) = self.peek(node, aim)?.filter(|_| !self.observed.is_joined(&node.name)) else {
+    fn causes(&mut self, node: &NodeDecl<'a>, binaries: Binaries) -> Result<Option<Vec<Change>>, Refusal> {
+        let Some(difference) = self.peek(node, binaries)?.filter(|_| !self.observed.is_joined(&node.name)) else {
             return Ok(None);
         };
-        let prepares =
-            |change: &Change| change.setting.starts_with("host.prepare") || change.setting.starts_with("host.packages");
-        let restarts = step.restarts.iter().any(|component| component.binary() != Component::Agent.binary());
-        // New keys are no reason to give up what is on a machine's disk.
-        let is_key = |change: &Change| {
-            ["signing keys", "certificates.anySigner"].contains(&change.setting.as_str())
-                || change.setting.strip_prefix("file ").is_some_and(layout::holds_keys)
-        };
-        let restarts = restarts
-            && !step
-                .changes
-                .iter()
-                .all(|change| is_key(change) || change.class == Class::Live || change.setting == "binary kubestead");
-        let replacing = |change: &Change| match change.class != Class::Live || prepares(change) {
-            true => Change { class: Class::Replace, ..change.clone() },
-            false => change.clone(),
-        };
-        Ok((restarts || step.changes.iter().any(prepares)).then(|| step.changes.iter().map(replacing).collect()))
+        let restarts = difference.restarts.iter().any(|component| component.binary() != Component::Agent.binary())
+            && !difference.changes.iter().all(keeps_the_machine);
+        if !restarts && !difference.changes.iter().any(prepares_the_host) {
+            return Ok(None);
+        }
+        let mut causes = difference.changes.clone();
+        for change in &mut causes {
+            if change.class != Class::Live || prepares_the_host(change) {
+                change.class = Class::Replace;
+            }
+        }
+        Ok(Some(causes))
     }
 
     /// One pool after another, in the file's order.
-    pub fn roll_pools(&mut self, workers: &[&NodeDecl<'a>], aim: Aim, leavers: &mut Vec<Name>) -> Result<(), Refusal> {
+    pub fn roll_pools(
+        &mut self,
+        workers: &[&NodeDecl<'a>],
+        binaries: Binaries,
+        leavers: &mut Vec<Name>,
+    ) -> Result<(), Refusal> {
         let (cluster, mut pools) = (&self.desired.cluster, BTreeMap::<&Name, Vec<&NodeDecl<'a>>>::new());
         for (node, pool) in workers.iter().filter_map(|node| Some((node, node.pool?))) {
             pools.entry(&pool.name).or_default().push(node);
@@ -168,12 +184,12 @@ impl<'a> Draft<'a> {
         for pool in &cluster.spec.pools {
             let (mut nodes, mut causes) = (pools.remove(&pool.name).unwrap_or_default(), BTreeMap::new());
             for node in nodes.iter().filter(|_| cluster.rollout(Some(pool)).strategy == Strategy::Replace) {
-                causes.extend(self.causes(node, aim)?.map(|changes| (node.name.clone(), changes)));
+                causes.extend(self.causes(node, binaries)?.map(|changes| (node.name.clone(), changes)));
             }
             let old: Vec<&NodeDecl<'a>> = nodes.extract_if(.., |node| causes.contains_key(&node.name)).collect();
             // Stand-ins take no pods where they lack the volume.
             for batch in old.chunks(if pool.volume.is_some() { self.batch(Some(pool)) } else { usize::MAX }) {
-                self.replace(batch, &causes, aim, leavers)?;
+                self.replace(batch, &causes, binaries, leavers)?;
             }
             // A few at a time, and each only once its successor is to be had.
             let outdated: BTreeMap<Name, Vec<Change>> =
@@ -181,10 +197,10 @@ impl<'a> Draft<'a> {
             let mut old: Vec<&NodeDecl<'a>> = nodes.extract_if(.., |node| outdated.contains_key(&node.name)).collect();
             old.sort_by_key(|node| node.name.stand_in().is_none_or(|stand_in| !leavers.contains(&stand_in)));
             for batch in old.chunks(self.batch(Some(pool))) {
-                self.replace(batch, &outdated, aim, leavers)?;
+                self.replace(batch, &outdated, binaries, leavers)?;
             }
-            self.roll(&nodes, aim)?;
-            if aim == self.whole() {
+            self.roll(&nodes, binaries)?;
+            if binaries == self.whole() {
                 self.resize(&nodes)?;
             }
         }

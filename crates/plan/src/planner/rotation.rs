@@ -7,32 +7,42 @@ use kubestead_spec::cluster::NodeDecl;
 use kubestead_spec::node::{Component, NodeSpec};
 
 use super::draft::Draft;
-use crate::{Action, Desired, Detail, Disruption, KeyChange, MachineState, Observed, Plan, Refusal, Step, keys};
+use crate::{
+    BackupReason, Desired, Disruption, KeyChange, MachineState, Observed, Operation, Plan, Refusal, Step, keys,
+};
 
 pub(super) fn update(change: KeyChange, reason: impl Into<String>) -> Step {
-    Step::new(Action::UpdateSecrets, "secrets.sops.yaml", reason).with(Detail::Keys(change))
+    Step::new(Operation::UpdateSecrets(change), reason)
 }
 
 impl<'a> Draft<'a> {
     /// What must hold before the next phase, and then the write that begins it. Each step can be repeated.
     fn advance(&mut self, secrets: &Secrets, nodes: &[&NodeDecl<'a>]) -> Result<(), Refusal> {
-        let (orders, cluster) = (&self.desired.orders, self.desired.cluster.name());
-        let (step, is) =
-            (|action, reason| Step::new(action, cluster, reason), |kind, phase| secrets.phase(kind) == Some(phase));
-        let (trusts, signs) = (is(KeyKind::Authorities, Phase::Trust), is(KeyKind::ServiceAccount, Phase::Switch));
+        let Desired { orders, cluster, .. } = self.desired;
+        let cluster = || cluster.name().clone();
+        let is = |kind, phase| secrets.phase(kind) == Some(phase);
+        let trusts = is(KeyKind::Authorities, Phase::Trust);
+        let signs = is(KeyKind::ServiceAccount, Phase::Switch);
         let switches = secrets.rotating().iter().any(|kind| is(*kind, Phase::Trust));
         if switches {
-            self.back_up_once("before-rotation", &[]);
+            self.back_up_once(BackupReason::BeforeRotation, &[]);
         }
-        let objects = [
-            trusts.then(|| step(Action::AwaitBundles, "every namespace gets the new CA")),
-            signs.then(|| step(Action::ReissueTokens, "token Secrets get tokens from the new key")),
-            is(KeyKind::Encryption, Phase::Switch)
-                .then(|| step(Action::RewriteSecrets, "every Secret is stored under the new key")),
-            is(KeyKind::Authorities, Phase::Switch)
-                .then(|| step(Action::DeleteTokens, "pool tokens go with the CA that they pin")),
-        ];
-        objects.into_iter().for_each(|step| self.plan.stage(step));
+        if trusts {
+            self.plan
+                .stage([Step::new(Operation::AwaitBundles { cluster: cluster() }, "every namespace gets the new CA")]);
+        }
+        if signs {
+            let reason = "token Secrets get tokens from the new key";
+            self.plan.stage([Step::new(Operation::ReissueTokens { cluster: cluster() }, reason)]);
+        }
+        if is(KeyKind::Encryption, Phase::Switch) {
+            let reason = "every Secret is stored under the new key";
+            self.plan.stage([Step::new(Operation::RewriteSecrets { cluster: cluster() }, reason)]);
+        }
+        if is(KeyKind::Authorities, Phase::Switch) {
+            let reason = "pool tokens go with the CA that they pin";
+            self.plan.stage([Step::new(Operation::DeleteTokens { cluster: cluster() }, reason)]);
+        }
         if keys::pod_query(secrets)?.is_some() {
             let reason = if trusts { "its pods get the new CA" } else { "its pods get new tokens" };
             for group in
@@ -40,17 +50,21 @@ impl<'a> Draft<'a> {
             {
                 for batch in group.chunks(self.batch(group[0].pool)) {
                     self.plan.stage(batch.iter().map(|node| {
-                        Step::new(Action::RefreshPods, &node.name, reason).restarting(vec![Component::Kubelet])
+                        Step::new(Operation::RefreshPods(node.name.clone()), reason)
+                            .restarting(vec![Component::Kubelet])
                     }));
                 }
             }
         }
-        let restart =
-            step(Action::RestartWorkloads, "those that may have cached the old CA").disrupting(Disruption::Pods);
-        self.plan.stage((trusts && orders.restart_workloads).then_some(restart));
-        self.plan.stage(
-            (signs && !orders.retire_now).then(|| step(Action::AwaitClients, "pods read their tokens once a minute")),
-        );
+        if trusts && orders.restart_workloads {
+            let step =
+                Step::new(Operation::RestartWorkloads { cluster: cluster() }, "those that may have cached the old CA");
+            self.plan.stage([step.disrupting(Disruption::Pods)]);
+        }
+        if signs && !orders.retire_now {
+            let reason = "pods read their tokens once a minute";
+            self.plan.stage([Step::new(Operation::AwaitClients { cluster: cluster() }, reason)]);
+        }
         self.plan.stage([update(KeyChange::Advance, if switches { "the new keys sign" } else { "the old keys go" })]);
         Ok(())
     }
@@ -60,10 +74,15 @@ impl<'a> Draft<'a> {
         let (desired, observed) = (self.desired, self.observed);
         let Some(secrets) = &desired.secrets else { return Ok(()) };
         let (asked, mut next) = (&desired.orders.rotate, secrets.clone());
-        let begin = || update(KeyChange::Begin, format!("new keys join the old: {}", keys::titles(asked)));
         if !asked.is_empty() {
-            next = secrets.begun(asked, None, observed.at)?;
-            if self.plan.is_empty() { self.plan.stage([begin()]) } else { self.plan.later.push(begin()) }
+            let new_keys = desired.orders.new_keys.as_ref();
+            let new_keys = new_keys.ok_or_else(|| Refusal::new("no new keys were drawn", "report this as a bug"))?;
+            next = secrets.begun(asked, new_keys);
+            let begin = update(
+                KeyChange::Begin(next.clone().into()),
+                format!("new keys join the old: {}", keys::titles(asked)),
+            );
+            if self.plan.is_empty() { self.plan.stage([begin]) } else { self.plan.later.push(begin) }
         } else if secrets.rotating().is_empty() {
             return Ok(());
         } else if self.plan.is_empty() && keys::holdouts(secrets, observed).is_empty() {
@@ -79,7 +98,9 @@ impl<'a> Draft<'a> {
             };
             let waiting = nodes.iter().map(|node| &node.name).filter(|name| starts(name) && !observed.is_paused(name));
             self.plan.stage(
-                waiting.map(|name| Step::new(Action::AwaitNode, name, "it must be healthy before the next phase")),
+                waiting.map(|name| {
+                    Step::new(Operation::AwaitNode(name.clone()), "it must be healthy before the next phase")
+                }),
             );
         }
         match keys::held_up(secrets, observed).filter(|_| self.plan.is_empty()) {

@@ -1,18 +1,24 @@
 //! New binaries for the control plane: hop by hop, within the skew policy.
 
 use kubestead_spec::cluster::NodeDecl;
-use kubestead_spec::node::NodeSpec;
+use kubestead_spec::node::{Component, NodeSpec};
 use kubestead_spec::survey::numbers;
 use kubestead_spec::{Name, Version, VersionRequest};
 
 use super::draft::Draft;
-use crate::{Action, Aim, Detail, Part, Refusal, Step};
+use crate::{BackupReason, Binaries, Operation, Part, Refusal, Step};
 
 /// Before it, an upgrade to 3.6 could bring removed members back.
 const FIT_FOR_3_6: [u32; 3] = [3, 5, 26];
 
 fn etcd_version(spec: &NodeSpec) -> Option<&str> {
     spec.binary("etcd").map(|etcd| etcd.version.as_str())
+}
+
+/// Returns the major and minor version, as in (3, 5) for `3.5.16-4`.
+fn series(version: &str) -> (u32, u32) {
+    let mut numbers = numbers(version).into_iter();
+    (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0))
 }
 
 impl<'a> Draft<'a> {
@@ -27,28 +33,31 @@ impl<'a> Draft<'a> {
         self.spec(name).map(|spec| spec.kubernetes.minor).or_else(reported)
     }
 
-    /// On every member, and only while none has taken the step that it is for.
-    fn back_up(&mut self, planes: &[&NodeDecl<'a>], aim: Aim, name: String, setting: &str) -> Result<(), Refusal> {
+    /// Takes a backup on every member, but only while none has the new binary of this component.
+    fn back_up(
+        &mut self,
+        planes: &[&NodeDecl<'a>],
+        binaries: Binaries,
+        reason: BackupReason,
+        component: Component,
+    ) -> Result<(), Refusal> {
         let mut due = 0;
         for node in planes {
-            due += usize::from(
-                self.peek(node, aim)?.is_some_and(|step| step.changes.iter().any(|change| change.setting == setting)),
-            );
-        }
-        let old = |node: &&&NodeDecl<'a>| self.spec(&node.name).is_some() && !self.fresh.contains(&node.name);
-        if due > 0 && due >= planes.iter().filter(old).count() {
-            // An agent from before backups must make way first.
-            if planes.iter().any(|node| self.spec(&node.name).is_some_and(|spec| spec.backup.is_none())) {
-                self.roll(planes, Aim { part: Part::Agent, ..aim })?;
+            let Some(difference) = self.peek(node, binaries)? else { continue };
+            if difference.changes.iter().any(|change| change.setting.is_binary_of(component)) {
+                due += 1;
             }
-            let step = |(index, node): (usize, &&NodeDecl<'a>)| {
-                Step::new(Action::BackUp, &node.name, format!("as {name}"))
-                    .with(Detail::Backup { reason: name.clone(), upload: index == 0 })
-            };
-            let steps: Vec<Step> =
-                planes.iter().filter(|node| self.is_voting(&node.name)).enumerate().map(step).collect();
-            self.plan.stage(steps);
         }
+        let old = planes.iter().filter(|node| self.spec(&node.name).is_some() && !self.fresh.contains(&node.name));
+        if due == 0 || due < old.count() {
+            return Ok(());
+        }
+        let mut steps = Vec::new();
+        for node in planes.iter().filter(|node| self.is_voting(&node.name)) {
+            let operation = Operation::BackUp { node: node.name.clone(), reason, upload: steps.is_empty() };
+            steps.push(Step::new(operation, format!("as {reason}")));
+        }
+        self.plan.stage(steps);
         Ok(())
     }
 
@@ -57,11 +66,12 @@ impl<'a> Draft<'a> {
         let Some(first) = planes.first() else { return Ok(()) };
         let locked = self.release(release, self.observed.arch(&first.name))?;
         let Some((new, _)) = locked.binary("etcd") else { return Ok(()) };
-        let series = |version: &str| numbers(version).into_iter().take(2).collect::<Vec<_>>();
+
         let mut running = planes.iter().filter_map(|node| etcd_version(self.spec(&node.name)?));
         let Some(old) = running.find(|old| series(old) != series(new)) else { return Ok(()) };
+        let (major, minor) = series(new);
         let refuse = |cause: String, cure: &str| Err(Refusal::new(cause, cure).at("spec.artifacts"));
-        if series(old) > series(new) || series(old).last().map(|minor| minor + 1) != series(new).last().copied() {
+        if (major, minor) != (series(old).0, series(old).1 + 1) {
             let cure = "put the source and cluster.lock back; etcd only goes forward, by one minor at a time";
             return refuse(format!("the cluster runs etcd {old}, and Kubernetes {release} comes with {new}"), cure);
         }
@@ -70,14 +80,9 @@ impl<'a> Draft<'a> {
             return refuse(format!("etcd {old} cannot safely go to {new}: that takes 3.5.26 or later"), cure);
         }
         self.require_all(&format!("etcd {new}"))?;
-        let aim = Aim { release, part: Part::Etcd };
-        self.back_up(
-            planes,
-            aim,
-            format!("before-etcd-{}", series(new).iter().map(u32::to_string).collect::<Vec<_>>().join(".")),
-            "binary etcd",
-        )?;
-        self.roll(planes, aim)
+        let binaries = Binaries { release, part: Part::Etcd };
+        self.back_up(planes, binaries, BackupReason::BeforeEtcdUpgrade(major, minor), Component::Etcd)?;
+        self.roll(planes, binaries)
     }
 
     fn require_all(&self, what: &str) -> Result<(), Refusal> {
@@ -103,9 +108,9 @@ impl<'a> Draft<'a> {
         };
         let [planes, workers] =
             groups.map(|nodes| nodes.iter().copied().filter(|node| lags(self, &node.name)).collect::<Vec<_>>());
-        let aim = Aim { release: last, part: Part::Whole };
-        self.roll(&planes, aim)?;
-        self.roll_pools(&workers, aim, leavers)?;
+        let binaries = Binaries { release: last, part: Part::Whole };
+        self.roll(&planes, binaries)?;
+        self.roll_pools(&workers, binaries, leavers)?;
         let going: Vec<Name> = leavers.extract_if(.., |name| lags(self, name)).collect();
         self.retire_after(groups[1], &going)?;
         match self.roster.members.keys().find(|name| lags(self, name)) {
@@ -141,10 +146,10 @@ impl<'a> Draft<'a> {
                 self.spec(&node.name).and_then(NodeSpec::api_version).is_some_and(|api| !release.admits(api))
             };
             if planes.iter().any(behind) {
-                let aim = Aim { release, part: Part::ControlPlane };
+                let binaries = Binaries { release, part: Part::ControlPlane };
                 let named = VersionRequest { patch: release.patch.filter(|_| release.minor == last.minor), ..release };
-                self.back_up(planes, aim, format!("before-{named}"), "binary kube-apiserver")?;
-                self.roll(planes, aim)?;
+                self.back_up(planes, binaries, BackupReason::BeforeUpgrade(named), Component::ApiServer)?;
+                self.roll(planes, binaries)?;
             }
             last = release;
         }

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::{EXEMPT_NAMESPACE, settled_level};
 use crate::addons::{Addon, declared};
 use crate::objects::{Method, Write};
-use crate::{Api, Change, Desired, Observed};
+use crate::{Api, Change, Desired, Observed, Setting};
 
 pub(super) const ENFORCE: &str = "pod-security.kubernetes.io/enforce";
 const WARN: &str = "pod-security.kubernetes.io/warn";
@@ -81,7 +81,7 @@ impl Label {
         metadata["resourceVersion"] = namespace["metadata"]["resourceVersion"].clone();
         let level = self.level.map_or("the cluster's level".into(), |level| level.to_string());
         let change = Change::live(
-            format!("Pod Security of the namespace {name}"),
+            Setting::Other(format!("Pod Security of the namespace {name}")),
             level_of(namespace).map(|level| level.to_string()),
             Some(format!("{level}, since {}", self.reason)),
         );

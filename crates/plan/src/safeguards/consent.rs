@@ -7,7 +7,7 @@ use kubestead_spec::Name;
 use kubestead_spec::resource::annotation;
 
 use super::Storage;
-use crate::{Action, Desired, Detail, Disruption, MachineState, Observed, Refusal, Step};
+use crate::{Action, Desired, Disruption, MachineState, Observed, Operation, Refusal, Step, Target};
 
 /// More of a node's volumes and pods than this are counted, not listed.
 const LISTED: usize = 20;
@@ -30,12 +30,13 @@ pub fn is_protected(desired: &Desired, observed: &Observed) -> bool {
 pub fn nodes_at_stake(observed: &Observed, steps: &[&Step]) -> BTreeMap<Name, bool> {
     let mut nodes = BTreeMap::<Name, bool>::new();
     for step in steps {
-        let erases = matches!(step.action, Action::DeleteMachine | Action::WipeHost);
-        let leaves =
-            step.action == Action::RemoveNode || (step.action == Action::DrainNode && step.detail == Detail::Leaving);
-        let Some(node) = step.node().filter(|_| erases || leaves) else { continue };
-        if observed.machines.get(&node).is_some_and(|machine| !matches!(machine.state, MachineState::Blank)) {
-            *nodes.entry(node).or_default() |= erases;
+        let (node, erases) = match &step.operation {
+            Operation::DeleteMachine { node, .. } | Operation::WipeHost(node) => (node, true),
+            Operation::RemoveNode(node) | Operation::DrainNode { node, is_leaving: true } => (node, false),
+            _ => continue,
+        };
+        if observed.machines.get(node).is_some_and(|machine| !matches!(machine.state, MachineState::Blank)) {
+            *nodes.entry(node.clone()).or_default() |= erases;
         }
     }
     nodes
@@ -64,8 +65,8 @@ pub fn losses(desired: &Desired, observed: &Observed, steps: &[&Step], storage: 
             losses.push(Loss { title: format!("Node/{node}"), contents, is_data: true });
         }
     }
-    let drops_balancer =
-        desired.cluster.spec.load_balancer.is_none() && steps.iter().any(|step| step.action == Action::UpdateBalancer);
+    let drops_balancer = desired.cluster.spec.load_balancer.is_none()
+        && steps.iter().any(|step| step.action() == Action::UpdateBalancer);
     let address = observed.site.as_ref().and_then(|site| site.balancer.as_ref()?.address.as_ref());
     if let Some(address) = address.filter(|_| drops_balancer) {
         losses.push(Loss {
@@ -110,13 +111,13 @@ fn way_to_name(desired: &Desired, losses: &[&Loss]) -> String {
 fn other_destruction(observed: &Observed, steps: &[&Step]) -> Vec<String> {
     let mut destroyed = Vec::new();
     for step in steps.iter().filter(|step| step.disruption == Disruption::Destroy) {
-        if step.action.is_for_addon() {
-            destroyed.push(format!("the data of the add-on {}", step.target));
-        } else if step.action == Action::DeleteVolume {
-            destroyed.push(step.target.clone());
+        match step.target() {
+            Target::Addon(addon) => destroyed.push(format!("the data of the add-on {addon}")),
+            volume @ Target::Volume(_) => destroyed.push(volume.to_string()),
+            _ => {}
         }
     }
-    let restores = steps.iter().any(|step| step.action == Action::StopMember);
+    let restores = steps.iter().any(|step| step.action() == Action::StopMember);
     if restores && observed.reports().any(|(_, report)| report.has_etcd_data) {
         destroyed.push("all that etcd has stored since the backup".into());
     }

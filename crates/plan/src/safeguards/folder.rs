@@ -75,7 +75,8 @@ pub fn require_current(desired: &Desired, observed: &Observed, plan: Option<&Pla
     );
     list(&mut cause, "It differs from what was applied in", &parts);
     let steps = plan.into_iter().flat_map(Plan::shown).filter(|step| step.disruption != Disruption::None);
-    let steps: Vec<String> = steps.map(|step| format!("{} {}: {}", step.action, step.target, step.reason)).collect();
+    let steps: Vec<String> =
+        steps.map(|step| format!("{} {}: {}", step.action(), step.target(), step.reason)).collect();
     list(&mut cause, "This run would undo that, with these steps among others", &steps);
     let history = if revision.checkout.is_some() { " (a shallow clone needs its history too)" } else { "" };
     Err(Refusal::new(

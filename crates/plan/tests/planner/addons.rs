@@ -1,7 +1,7 @@
 //! Where the steps for add-ons stand, what they may delete, and the values of presets and plugins.
 
 use kubestead_plan::addons::{Leftover, Source, Standing, check, declared, unused_consent, values};
-use kubestead_plan::{Action, Detail, Disruption, Step};
+use kubestead_plan::{Disruption, Operation, Step};
 use kubestead_spec::Invalid;
 use serde_json::{Value, json};
 
@@ -69,7 +69,12 @@ fn agree(world: &mut World, titles: &[&str]) {
 /// All that the plan deletes of add-ons, and its worst disruption.
 fn deletions(world: &World) -> (Vec<String>, Disruption) {
     let plan = world.plan().unwrap();
-    let titles = |step: &Step| if let Detail::Deletions(titles) = &step.detail { titles.clone() } else { Vec::new() };
+    let titles = |step: &Step| match &step.operation {
+        Operation::ApplyAddon { lost_claims: titles, .. }
+        | Operation::PruneAddon { deletions: titles, .. }
+        | Operation::RemoveAddon { deletions: titles, .. } => titles.clone(),
+        _ => Vec::new(),
+    };
     let worst = plan.steps().map(|step| step.disruption).max().unwrap_or(Disruption::None);
     (plan.steps().flat_map(titles).collect(), worst)
 }
@@ -231,15 +236,15 @@ fn a_consent_is_unused_unless_a_step_has_deleted_what_it_names() {
     let unused = ["Addon/kept", "LoadBalancer/other", "Node/drained"];
     agree(&mut world, &[used.as_slice(), &unused].concat());
     let mut done: Vec<Step> = world.plan().unwrap().steps().cloned().collect();
-    for (action, target) in [
-        (Action::DeleteMachine, "a"),
-        (Action::WipeHost, "b"),
-        (Action::RemoveNode, "c"),
-        (Action::DeleteVolume, "a"),
-        (Action::UpdateBalancer, "demo"),
-        (Action::DrainNode, "drained"),
+    for operation in [
+        Operation::DeleteMachine { node: name("a"), keeps_volume: true },
+        Operation::WipeHost(name("b")),
+        Operation::RemoveNode(name("c")),
+        Operation::DeleteVolume(name("a")),
+        Operation::UpdateBalancer { cluster: name("demo") },
+        Operation::DrainNode { node: name("drained"), is_leaving: false },
     ] {
-        done.push(Step::new(action, target, ""));
+        done.push(Step::new(operation, ""));
     }
     assert_eq!(unused_consent(&world.desired, &done), unused);
 }

@@ -14,8 +14,8 @@ fn file(planes: &str, pool: &str, rest: &str) -> String {
 fn actions(world: &World, of: &[Action]) -> Vec<String> {
     let plan = world.plan().unwrap();
     plan.steps()
-        .filter(|step| of.contains(&step.action))
-        .map(|step| format!("{} {}", step.action, step.target.trim_start_matches("demo-")))
+        .filter(|step| of.contains(&step.action()))
+        .map(|step| format!("{} {}", step.action(), step.target().to_string().trim_start_matches("demo-")))
         .collect()
 }
 
@@ -93,10 +93,10 @@ fn an_image_or_a_smaller_disk_takes_a_new_machine_before_an_old_one_goes() {
             ["w-1", "w-2"].map(each).concat()
         );
         let plan = world.plan().unwrap();
-        let deletion = plan.steps().find(|step| step.action == Action::DeleteMachine).unwrap();
+        let deletion = plan.steps().find(|step| step.action() == Action::DeleteMachine).unwrap();
         assert!(
             deletion.disruption == Disruption::Destroy
-                && deletion.changes.iter().any(|change| change.setting == "public address")
+                && deletion.changes.iter().any(|change| change.setting.to_string() == "public address")
         );
         world.converge();
         assert!(world.site().volumes.values().map(|volume| &volume.id).eq(&volumes));
@@ -224,7 +224,7 @@ fn a_claim_changes_no_type_and_outlives_its_server() {
 fn a_failed_join_takes_back_only_the_machines_that_were_made_for_it() {
     let mut world = World::running(&file("", "", ""));
     let plan = world.edit(&file("count: 3", "", "")).plan().unwrap();
-    world.execute(&plan, plan.stages.iter().position(|stage| stage[0].action == Action::PromoteMember).unwrap());
+    world.execute(&plan, plan.stages.iter().position(|stage| stage[0].action() == Action::PromoteMember).unwrap());
     let newcomers = ["demo-cp-2", "demo-cp-3"].map(name);
     world
         .site()
@@ -233,9 +233,9 @@ fn a_failed_join_takes_back_only_the_machines_that_were_made_for_it() {
         .unwrap()
         .labels
         .insert(kubestead_spec::site::label::CLAIMED.into(), "true".into());
-    let retreat = kubestead_plan::plan_retreat(&world.desired, &world.observed, &newcomers).unwrap();
-    assert_eq!(outline(&retreat), ["remove-member cp-2", "delete-machine cp-3", "remove-node cp-3"]);
-    world.execute(&retreat, usize::MAX);
+    let rollback = kubestead_plan::plan_rollback(&world.desired, &world.observed, &newcomers).unwrap();
+    assert_eq!(outline(&rollback), ["remove-member cp-2", "delete-machine cp-3", "remove-node cp-3"]);
+    world.execute(&rollback, usize::MAX);
     world.converge();
 }
 
@@ -243,7 +243,7 @@ fn a_failed_join_takes_back_only_the_machines_that_were_made_for_it() {
 fn a_stand_in_without_the_volume_takes_no_pods_and_a_joining_machine_no_keys() {
     let mut world = World::running(&file("", VOLUME, ""));
     let plan = world.edit(&file("", &format!("{VOLUME}, image: other"), "")).plan().unwrap();
-    world.execute(&plan, plan.stages.iter().position(|stage| stage[0].action == Action::DrainNode).unwrap());
+    world.execute(&plan, plan.stages.iter().position(|stage| stage[0].action() == Action::DrainNode).unwrap());
     let api = world.api.unwrap();
     assert_eq!(api.nodes["demo-w-1-next"]["spec"]["taints"][0]["key"], "kubestead.dev/no-volume");
     let key = &world.observed.spec(&name("demo-w-1")).unwrap().host.ssh_keys[0];

@@ -21,7 +21,7 @@ proptest! {
             let plan = world.plan().unwrap();
             world.execute(&plan, stages);
             for (index, step) in plan.stages.get(stages).into_iter().flatten().enumerate() {
-                match step.action {
+                match step.action() {
                     Action::FoundCluster => world.found(usize::from(subset) % planes),
                     _ if subset >> index & 1 == 1 => world.run_stage(&plan, std::slice::from_ref(step)),
                     _ => {}

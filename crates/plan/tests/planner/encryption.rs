@@ -34,7 +34,7 @@ fn rounds(world: &mut World, one: &str, other: &str) -> Vec<Stage> {
     let mut stages = Vec::new();
     while let Some(plan) = Some(world.plan().unwrap()).filter(|plan| !plan.is_empty()) {
         assert!(
-            stages.len() < 8 && plan.steps().all(|step| step.restarts.is_empty() || step.action == Action::MoveNode)
+            stages.len() < 8 && plan.steps().all(|step| step.restarts.is_empty() || step.action() == Action::MoveNode)
         );
         world.execute(&plan, usize::MAX);
         stages.push(stage(world.observed.roster.as_ref().unwrap(), one, other));

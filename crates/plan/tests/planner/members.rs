@@ -1,6 +1,6 @@
 //! Plans that add, remove and replace nodes.
 
-use kubestead_plan::{Action, Detail, Plan, operator, plan_destroy, plan_retreat};
+use kubestead_plan::{Action, Operation, Plan, Step, operator, plan_destroy, plan_rollback};
 use kubestead_spec::backup::BackupFile;
 use kubestead_spec::cluster::Host;
 use kubestead_spec::survey::{Owner, Survey};
@@ -47,9 +47,9 @@ fn one_more_run_brings_the_loaded_images_wherever_a_run_is_killed() {
         world.execute(&plan, stages);
         // The model's workers serve at once, where real ones take a while.
         if let Some(step) =
-            plan.stages[..stages].last().map(|stage| &stage[0]).filter(|step| step.action == Action::ConfigureNode)
+            plan.stages[..stages].last().map(|stage| &stage[0]).filter(|step| step.action() == Action::ConfigureNode)
         {
-            world.report(&step.target).proven = false;
+            world.report(&step.target().to_string()).proven = false;
         }
         world.converge();
         let images: Vec<_> = world.observed.reports().map(|(_, report)| report.images.join(" ")).collect();
@@ -65,12 +65,12 @@ fn a_learner_that_fails_leaves_the_cluster_as_before() {
         let at = plan
             .stages
             .iter()
-            .position(|stage| stage[0].action == Action::PromoteMember && stage[0].target == failing)
+            .position(|stage| stage[0].action() == Action::PromoteMember && stage[0].target().to_string() == failing)
             .unwrap();
         world.execute(&plan, at);
-        let retreat =
-            plan_retreat(&world.desired, &world.observed, plan.stages[at][0].retreat.as_ref().unwrap()).unwrap();
-        world.execute(&retreat, usize::MAX);
+        let rollback =
+            plan_rollback(&world.desired, &world.observed, plan.stages[at][0].rollback.as_ref().unwrap()).unwrap();
+        world.execute(&rollback, usize::MAX);
         assert_eq!((world.members.len(), world.observed.machines.len()), (1, 1));
         world.converge();
     }
@@ -129,15 +129,15 @@ fn no_member_joins_or_leaves_at_the_cost_of_the_quorum() {
 fn a_member_that_joins_anew_never_loses_its_machine_to_a_retreat() {
     let mut world = World::running(&planes(5));
     ["demo-cp-1", "demo-cp-2"].iter().for_each(|plane| world.report(plane).has_etcd_data = false);
-    let retreats: Vec<_> = world.plan().unwrap().steps().filter_map(|step| step.retreat.clone()).collect();
-    assert!(retreats.len() == 6 && retreats.iter().all(Vec::is_empty), "{retreats:?}");
+    let rollbacks: Vec<_> = world.plan().unwrap().steps().filter_map(|step| step.rollback.clone()).collect();
+    assert!(rollbacks.len() == 6 && rollbacks.iter().all(Vec::is_empty), "{rollbacks:?}");
 }
 
 #[test]
 fn old_nodes_stay_until_those_that_an_earlier_run_has_made_serve() {
     let mut world = World::running("pools: [{name: a}]");
     let plan = world.edit("pools: [{name: b}]").plan().unwrap();
-    world.execute(&plan, plan.stages.iter().position(|stage| stage[0].action == Action::AwaitNode).unwrap());
+    world.execute(&plan, plan.stages.iter().position(|stage| stage[0].action() == Action::AwaitNode).unwrap());
     world.report("demo-b-1").proven = false;
     assert!(gist(&world).starts_with("await-node b-1; drain-node a-1"));
 
@@ -201,16 +201,20 @@ fn members_that_leave_hand_their_backups_to_one_that_stays() {
 #[test]
 fn a_worker_hands_on_its_copy_unless_a_node_that_stays_has_one_as_new() {
     let mut world = World::running("pools: [{name: a, count: 2}]");
-    let heirs = |world: &World| -> Vec<Detail> {
+    let recipients = |world: &World| -> Vec<String> {
         let plan = world.plan().unwrap();
-        plan.steps().filter(|step| step.action == Action::HandOnBackups).map(|step| step.detail.clone()).collect()
+        let recipient = |step: &Step| match &step.operation {
+            Operation::HandOnBackups { recipient, .. } => Some(recipient.to_string()),
+            _ => None,
+        };
+        plan.steps().filter_map(recipient).collect()
     };
     give_backup(&mut world, "demo-a-2", 2);
     give_backup(&mut world, "demo-cp-1", 1);
-    assert_eq!(heirs(world.edit("pools: [{name: a}]")), [Detail::Heir(name("demo-a-1"))]);
-    assert_eq!(heirs(world.edit("")), [Detail::Heir(name("demo-cp-1"))]);
+    assert_eq!(recipients(world.edit("pools: [{name: a}]")), ["demo-a-1"]);
+    assert_eq!(recipients(world.edit("")), ["demo-cp-1"]);
     give_backup(&mut world, "demo-cp-1", 2);
-    assert_eq!(heirs(&world), []);
+    assert_eq!(recipients(&world), [""; 0]);
 }
 
 #[test]
@@ -245,7 +249,7 @@ fn every_wipe_shows_the_address_of_its_host() {
     world.desired.lock.hosts.insert(name("demo-a-2"), login("three.example", None));
     world.edit(&file(""));
     let assert_wipes = |plan: Plan, hosts: &[&str]| {
-        let wipes: Vec<_> = plan.steps().filter(|step| step.action == Action::WipeHost).collect();
+        let wipes: Vec<_> = plan.steps().filter(|step| step.action() == Action::WipeHost).collect();
         assert_eq!(wipes.len(), hosts.len());
         for (step, host) in wipes.iter().zip(hosts) {
             assert!(step.reason.contains(&format!("the host {host} ")), "{step:?}");

@@ -3,7 +3,7 @@
 use jiff::SignedDuration;
 use kubestead_plan::objects::{APPLIED, sealed_lock};
 use kubestead_plan::operator::{self, Standing};
-use kubestead_plan::{Action, Change};
+use kubestead_plan::{Action, Change, Setting};
 use serde_json::json;
 
 use crate::world::{FIVE, World, name, outline};
@@ -73,7 +73,7 @@ fn it_runs_no_step_that_is_the_command_lines() {
     world.desired.orders.replace.insert(name("demo-cp-1"));
     assert!(verdict(&world, true).unwrap_err().contains("it runs on that machine"));
     world.desired.orders = Default::default();
-    world.desired.orders.rotate.insert(kubestead_pki::KeyKind::Encryption);
+    world.order_rotation(&[kubestead_pki::KeyKind::Encryption]);
     assert!(verdict(&world, true).unwrap_err().contains("update-secrets"));
 }
 
@@ -89,11 +89,11 @@ fn the_command_line_writes_the_resource_first_unless_that_is_newer() {
     assert_eq!(operator::stocked_releases(&world.desired).len(), 2);
 
     world.edit(&format!("{enabled}, kubelet: {{flags: {{v: 2}}}}"));
-    let changes = vec![Change::live("Cluster demo".into(), None, None)];
+    let changes = vec![Change::live(Setting::other("Cluster demo"), None, None)];
     world.observed.operator = Some(Standing { changes, exists: true, newer: vec!["spec.version".into()] });
     assert!(world.plan().unwrap_err().to_string().contains("differs from it in spec.version"));
     world.desired.orders.overwrite = true;
-    assert_eq!(world.plan().unwrap().stages[0][0].action, Action::UpdateResource);
+    assert_eq!(world.plan().unwrap().stages[0][0].action(), Action::UpdateResource);
 }
 
 #[test]
@@ -139,7 +139,7 @@ fn a_repair_cannot_be_stopped_between_the_old_machine_and_the_new() {
         world.desired.orders.replace.insert(name(node));
         let plan = world.plan().unwrap();
         let [begin, end] =
-            [begin, end].map(|action| plan.stages.iter().position(|steps| steps[0].action == action).unwrap());
+            [begin, end].map(|action| plan.stages.iter().position(|steps| steps[0].action() == action).unwrap());
         assert!((begin + 1..=end).all(|stage| plan.is_halfway(stage)), "{:?}", outline(&plan));
         assert!(!plan.is_halfway(0) && !plan.is_halfway(end + 1), "{:?}", outline(&plan));
     }

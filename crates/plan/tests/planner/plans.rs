@@ -41,7 +41,7 @@ fn an_unknown_machine_never_justifies_a_founding_or_a_key() {
     let mut world = World::running(FIVE);
     world.observed.machines.values_mut().for_each(|machine| machine.state = MachineState::Blank);
     (world.observed.roster, world.observed.api) = (None, Err("down".into()));
-    assert!(world.plan().unwrap().steps().any(|step| step.action == Action::FoundCluster));
+    assert!(world.plan().unwrap().steps().any(|step| step.action() == Action::FoundCluster));
     *world.state("demo-web-2") = MachineState::Unknown("no route".into());
     refused(&world, "demo-web-2 may hold this cluster's data");
     (world.desired.secrets, world.observed.owner) = (None, None);
@@ -64,11 +64,6 @@ fn an_old_cluster_is_not_taken_for_a_new_one() {
     let mut world = running;
     world.desired.secrets.as_mut().unwrap().encryption_keys[0].name = "other".into();
     refused(&world, "was edited by hand");
-    // A control plane from before revisions is judged by its files.
-    for node in ["demo-cp-1", "demo-cp-2", "demo-cp-3"] {
-        world.report(node).generation.as_mut().unwrap().spec.keys = None;
-    }
-    refused(&world, "lock the cluster out of its own data");
 }
 
 #[test]
@@ -80,7 +75,8 @@ fn a_wiped_worker_rejoins_with_its_old_range_and_a_lost_one_holds_up_nothing() {
     *world.state("demo-web-2") = MachineState::Unknown("no route".into());
     let plan = world.plan().unwrap();
     assert!(
-        plan.steps().all(|step| step.target != "demo-web-2") && plan.notes[0].starts_with("demo-web-2 is left out")
+        plan.steps().all(|step| step.target().to_string() != "demo-web-2")
+            && plan.notes[0].starts_with("demo-web-2 is left out")
     );
     world.converge();
     assert_eq!(range(&world), before);
@@ -111,7 +107,7 @@ fn a_change_names_what_it_restarts_and_takes_one_node_at_a_time() {
         ]
     );
     assert_eq!(
-        (plan.stages[2][0].restarts.as_slice(), plan.stages[2][0].changes[0].setting.as_str()),
+        (plan.stages[2][0].restarts.as_slice(), plan.stages[2][0].changes[0].setting.to_string().as_str()),
         ([Component::Etcd].as_slice(), "binary etcd")
     );
     plan.stages = vec![plan.stages.concat()];

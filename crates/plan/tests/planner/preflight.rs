@@ -2,7 +2,7 @@
 
 use std::net::Ipv4Addr;
 
-use kubestead_plan::{Action, Change, Machine, MachineState, preflight};
+use kubestead_plan::{Action, Change, Machine, MachineState, Setting, preflight};
 use kubestead_spec::survey::{Firewall, Port, Survey};
 
 use crate::world::{World, cluster};
@@ -145,9 +145,9 @@ fn the_plan_shows_the_fingerprint_of_each_key_that_is_not_pinned_yet() {
         Machine { survey: Some(survey.into()), ..Machine::new(Some([192, 0, 2, 7].into()), MachineState::Blank) };
     world.observed.machines.insert(node.clone(), machine);
     let shown = |world: &World| {
-        world.plan().unwrap().steps().find(|step| step.action == Action::PinHostKeys).unwrap().changes.clone()
+        world.plan().unwrap().steps().find(|step| step.action() == Action::PinHostKeys).unwrap().changes.clone()
     };
-    assert_eq!(shown(&world), [Change::live("host key of demo-cp-1 at a".into(), None, Some(SHOWN.into()))]);
+    assert_eq!(shown(&world), [Change::live(Setting::other("host key of demo-cp-1 at a"), None, Some(SHOWN.into()))]);
     world.desired.lock.host_keys.insert(node, vec![KEY.into()]);
     assert_eq!(shown(&world), []);
 }

@@ -1,7 +1,7 @@
 //! Plans that put a backup in place.
 
 use jiff::Timestamp;
-use kubestead_plan::{Action, Detail, Plan, Restoring, checker, plan_destroy, restored};
+use kubestead_plan::{Action, Operation, Plan, Restoring, checker, plan_destroy, restored};
 use kubestead_protocol::{ComponentState, ComponentStatus, RestoreState};
 use kubestead_spec::Name;
 use kubestead_spec::node::Component;
@@ -33,7 +33,7 @@ fn every_old_member_stops_once_the_new_data_is_ready_and_before_any_starts() {
         "publish-objects demo",
     ];
     assert_eq!(outline(&plan), expected);
-    plan.stages[5].retain(|step| step.target != "demo-cp-3");
+    plan.stages[5].retain(|step| step.target().to_string() != "demo-cp-3");
     assert!(
         checker::check(&plan, &world.desired.cluster, &world.observed)
             .unwrap_err()
@@ -90,9 +90,13 @@ fn a_forked_secrets_file_counts_only_where_a_live_control_plane_has_it() {
 
 /// Returns the healthy members, the salvageable ones and the holders that a plan saves a backup from.
 fn sources(plan: &Plan) -> Option<[String; 3]> {
-    let Detail::Save(saving) = &plan.steps().find(|step| step.action == Action::SaveBackup)?.detail else { panic!() };
+    let Operation::SaveBackup { sources, .. } =
+        &plan.steps().find(|step| step.action() == Action::SaveBackup)?.operation
+    else {
+        panic!()
+    };
     let names = |names: &Vec<Name>| names.iter().map(Name::as_str).collect::<Vec<_>>().join(" ").replace("demo-", "");
-    Some([&saving.healthy, &saving.salvageable, &saving.holders].map(names))
+    Some([&sources.healthy, &sources.salvageable, &sources.holders].map(names))
 }
 
 #[test]

@@ -14,11 +14,11 @@ const TWO_POOLS: &str = "controlPlane: {count: 3}, pools: [{name: a, count: 4}, 
 
 /// Each change of a node as `node setting class restarts`.
 fn effects(plan: &Plan) -> Vec<String> {
-    let steps = plan.steps().filter(|step| step.action == Action::ReconfigureNode);
+    let steps = plan.steps().filter(|step| step.action() == Action::ReconfigureNode);
     let effect = |step: &kubestead_plan::Step| {
         let changes: Vec<String> =
             step.changes.iter().map(|change| format!("{} {}", change.setting, change.class)).collect();
-        format!("{}: {}; {:?}", &step.target[5..], changes.join(", "), step.restarts)
+        format!("{}: {}; {:?}", &step.target().to_string()[5..], changes.join(", "), step.restarts)
     };
     steps.map(effect).collect()
 }
@@ -172,8 +172,8 @@ fn a_one_node_cluster_is_not_drained_and_a_patch_needs_no_drain() {
     ] {
         let plan = World::running(start).edit(end).plan().unwrap();
         assert!(
-            plan.steps().any(|step| step.action == Action::BackUp)
-                && plan.steps().all(|step| step.action != Action::DrainNode)
+            plan.steps().any(|step| step.action() == Action::BackUp)
+                && plan.steps().all(|step| step.action() != Action::DrainNode)
         );
     }
 }
@@ -256,8 +256,11 @@ fn blue_green_proves_the_new_machines_before_it_drains_the_old() {
         "create-machine a-1-next; prove-node a-1-next; drain-node a-1; delete-machine a-1; \
          create-machine a-1; await-node a-1; drain-node a-1-next; delete-machine a-1-next"
     );
-    let old = plan.steps().find(|step| step.action == Action::DeleteMachine).unwrap();
-    assert_eq!((old.changes[0].setting.as_str(), old.changes[0].class), ("kubelet.flags.v", Class::Replace));
+    let old = plan.steps().find(|step| step.action() == Action::DeleteMachine).unwrap();
+    assert_eq!(
+        (old.changes[0].setting.to_string().as_str(), old.changes[0].class),
+        ("kubelet.flags.v", Class::Replace)
+    );
 }
 
 #[test]

@@ -12,7 +12,7 @@ use crate::world::{FIVE, World, name, outline};
 fn rotating(kinds: &[KeyKind]) -> World {
     let mut world = World::running(FIVE);
     world.observed.at = Timestamp::now();
-    world.desired.orders.rotate = kinds.iter().copied().collect();
+    world.order_rotation(kinds);
     world
 }
 
@@ -61,7 +61,9 @@ fn every_key_is_replaced_and_no_node_ever_distrusts_another() {
     assert_eq!(outline(&forecast), ["update-secrets secrets.sops.yaml"]);
     let done = crawl(&mut world, |_| false);
     let essential = |line: &String| !line.starts_with("update-roster") && !line.starts_with("publish");
-    let shown = forecast.shown().map(|step| format!("{} {}", step.action, step.target.trim_start_matches("demo-")));
+    let shown = forecast
+        .shown()
+        .map(|step| format!("{} {}", step.action(), step.target().to_string().trim_start_matches("demo-")));
     assert_eq!(done.into_iter().filter(essential).collect::<Vec<_>>(), shown.collect::<Vec<_>>());
 
     assert!(secrets(&world).rotating().is_empty() && secrets(&world).signing_keys != old.signing_keys);
@@ -79,12 +81,12 @@ fn a_rotation_touches_only_what_holds_that_key() {
         [(KeyKind::Encryption, "kube-apiserver"), (KeyKind::ServiceAccount, "kube-apiserver kube-controller-manager")]
     {
         let plan = rotating(&[kind]).plan().unwrap();
-        let steps: Vec<_> = plan.shown().filter(|step| step.action == Action::ReconfigureNode).collect();
-        assert!(steps.len() == 9 && steps.iter().all(|step| step.target.contains("-cp-")));
+        let steps: Vec<_> = plan.shown().filter(|step| step.action() == Action::ReconfigureNode).collect();
+        assert!(steps.len() == 9 && steps.iter().all(|step| step.target().to_string().contains("-cp-")));
         assert!(steps.iter().flat_map(|step| &step.restarts).all(|component| restarts.contains(component.name())));
     }
     let mut world = rotating(&[KeyKind::ServiceAccount]);
-    let waits = |world: &World| world.plan().unwrap().shown().any(|step| step.action == Action::AwaitClients);
+    let waits = |world: &World| world.plan().unwrap().shown().any(|step| step.action() == Action::AwaitClients);
     assert!(waits(&world));
     world.desired.orders.retire_now = true;
     assert!(!waits(&world));

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use kubestead_plan::checker::{self, Violation};
 use kubestead_plan::objects::cordon;
-use kubestead_plan::{Action, Detail, Plan, Step};
+use kubestead_plan::{Action, Operation, Plan, Step};
 use kubestead_spec::Name;
 use proptest::prelude::*;
 use proptest::sample::{Index, select, subsequence};
@@ -84,7 +84,7 @@ impl File {
 /// What must hold of the cluster itself, with the nodes that do not answer.
 fn assert_sound(world: &World, step: &Step) {
     assert!(world.margin() >= 0, "no quorum after {step:?}");
-    let restarts_member = step.action == Action::ReconfigureNode && step.takes_a_member_down();
+    let restarts_member = step.action() == Action::ReconfigureNode && step.takes_a_member_down();
     let voters = world.members.iter().filter(|member| !member.learner).count();
     assert!(!restarts_member || voters < 3 || world.margin() >= 1, "no quorum during {step:?}");
 
@@ -114,13 +114,14 @@ fn cordoned(world: &World) -> BTreeMap<Option<Name>, usize> {
 fn run(world: &mut World, plan: &Plan, count: usize, interrupts: bool) {
     for (index, step) in plan.steps().take(count).enumerate() {
         let before = cordoned(world);
-        match step.action {
+        match step.action() {
             Action::ReconfigureNode if interrupts && index + 1 == count => world.interrupt(step, plan),
             _ => world.run_stage(plan, std::slice::from_ref(step)),
         }
         assert_sound(world, step);
-        for (pool, now) in
-            cordoned(world).into_iter().filter(|_| step.action == Action::DrainNode && step.detail != Detail::Leaving)
+        for (pool, now) in cordoned(world)
+            .into_iter()
+            .filter(|_| matches!(step.operation, Operation::DrainNode { is_leaving: false, .. }))
         {
             let cluster = &world.desired.cluster;
             let size = cluster.nodes().iter().filter(|node| node.pool.map(|pool| &pool.name) == pool.as_ref()).count();
@@ -188,8 +189,10 @@ fn play(events: Vec<Event>) {
             Event::Rotate => {
                 let secrets = world.desired.secrets.as_mut().unwrap();
                 if secrets.rotating().is_empty() {
-                    *secrets =
-                        secrets.begun(&kubestead_pki::KeyKind::ALL.into(), None, jiff::Timestamp::now()).unwrap();
+                    *secrets = secrets.begun(
+                        &kubestead_pki::KeyKind::ALL.into(),
+                        &secrets.draw_new_keys(None, jiff::Timestamp::now()).unwrap(),
+                    );
                 }
             }
             Event::EndTrials(healthy) => world.end_trials(healthy),
@@ -256,9 +259,9 @@ fn the_checker_catches_a_planner_that_is_broken_on_purpose() {
         plan.stages.iter_mut().for_each(|stage| stage.retain(|step| !unwanted(step)));
     }
     fn together(plan: &mut Plan, action: Action) {
-        let steps: Vec<Step> = plan.steps().filter(|step| step.action == action).cloned().collect();
-        let first = plan.stages.iter().position(|stage| stage[0].action == action).unwrap();
-        without(plan, |step| step.action == action);
+        let steps: Vec<Step> = plan.steps().filter(|step| step.action() == action).cloned().collect();
+        let first = plan.stages.iter().position(|stage| stage[0].action() == action).unwrap();
+        without(plan, |step| step.action() == action);
         plan.stages[first] = steps;
     }
     let file = |version: &str, planes: u32| {
@@ -266,27 +269,34 @@ fn the_checker_catches_a_planner_that_is_broken_on_purpose() {
     };
     let (upgrade, far, grow, shrink) = (file("1.34.1", 3), file("1.36.1", 3), file("1.31.1", 5), file("1.31.1", 1));
     let faults: [(&str, Fault, &str); 10] = [
-        (&upgrade, |plan| without(plan, |step| step.aim().is_some_and(|aim| aim.release.minor == 32)), "skew"),
-        (&upgrade, |plan| without(plan, |step| step.target == "demo-cp-3"), "skew"),
+        (
+            &upgrade,
+            |plan| without(plan, |step| step.operation.binaries().is_some_and(|binaries| binaries.release.minor == 32)),
+            "skew",
+        ),
+        (&upgrade, |plan| without(plan, |step| step.target().to_string() == "demo-cp-3"), "skew"),
         (&upgrade, |plan| plan.stages.rotate_right(4), "skew"),
         (
             &far,
             |plan| {
                 without(plan, |step| {
-                    step.target.contains("-a-") && step.aim().is_some_and(|aim| aim.release.minor < 36)
+                    step.target().to_string().contains("-a-")
+                        && step.operation.binaries().is_some_and(|binaries| binaries.release.minor < 36)
                 })
             },
             "skew",
         ),
-        (&upgrade, |plan| without(plan, |step| step.action == Action::DrainNode), "disrupt"),
+        (&upgrade, |plan| without(plan, |step| step.action() == Action::DrainNode), "disrupt"),
         (
             &upgrade,
-            |plan| without(plan, |step| step.action == Action::UncordonNode && step.target.contains("-a-")),
+            |plan| {
+                without(plan, |step| step.action() == Action::UncordonNode && step.target().to_string().contains("-a-"))
+            },
             "disrupt",
         ),
         (&grow, |plan| together(plan, Action::AddLearner), "quorum"),
-        (&grow, |plan| without(plan, |step| step.action == Action::AddLearner), "quorum"),
-        (&shrink, |plan| without(plan, |step| step.action == Action::RemoveMember), "quorum"),
+        (&grow, |plan| without(plan, |step| step.action() == Action::AddLearner), "quorum"),
+        (&shrink, |plan| without(plan, |step| step.action() == Action::RemoveMember), "quorum"),
         (&shrink, |plan| together(plan, Action::RemoveMember), "quorum"),
     ];
     let start = World::running(&file("1.31.1", 3));

@@ -6,7 +6,7 @@ use super::tuning::Layer;
 use super::validate::Faults;
 use super::{Cluster, Runtime, Tuning, is_default, tuning_field};
 use crate::node::Component;
-use crate::node::settings::{self, Access, Setting};
+use crate::node::settings::{self, Access, ComponentSetting};
 use crate::{Invalid, layout};
 
 /// Linux starts no program with a longer argument.
@@ -37,7 +37,7 @@ fn reserved(shown: &str) -> Invalid {
 }
 
 /// Judges a value by its setting alone, so that the verdict is the same for a flag and for its field.
-fn objection(cluster: &Cluster, setting: &Setting, shown: &str, value: Option<&str>) -> Option<Invalid> {
+fn objection(cluster: &Cluster, setting: &ComponentSetting, shown: &str, value: Option<&str>) -> Option<Invalid> {
     let network = &cluster.spec.network;
     match setting.access {
         Access::Open | Access::FieldOnly => None,
@@ -74,7 +74,7 @@ fn field_objection(cluster: &Cluster, component: Component, key: &str, value: &V
         return Some(Invalid::new(format!("{component} has no configuration file of its own"), cure));
     }
     let prefix = format!("{key}.");
-    let is_below = |setting: &Setting| setting.field.is_some_and(|field| field.starts_with(&prefix));
+    let is_below = |setting: &ComponentSetting| setting.field.is_some_and(|field| field.starts_with(&prefix));
     // A plain value here would take the place of the block that holds a reserved field.
     if settings::of(component).any(|setting| setting.access == Access::Reserved && is_below(setting)) {
         return Some(reserved(key));

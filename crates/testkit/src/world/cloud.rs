@@ -2,11 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use kubestead_plan::{Action, Detail, Learned, Step, dns};
+use kubestead_plan::{Action, Learned, Operation, Records, Step, Target, dns};
 use kubestead_spec::lock::Arch;
 use kubestead_spec::site::{Balancer, Catalogue, Edit, Offer, Prices, Server, Site, Volume, label};
 
-use super::{World, name};
+use super::World;
 
 pub fn server(node: &str, number: u32, kind: &str, image: &str) -> Server {
     Server {
@@ -70,19 +70,18 @@ impl World {
 
     /// The cloud's part of a step. Returns whether that is all of it.
     pub(super) fn run_in_cloud(&mut self, step: &Step) -> bool {
-        if step.action == Action::UpdateDns {
-            self.update_dns(if let Detail::Without(going) = &step.detail { going } else { &[] });
+        if let Operation::UpdateDns { records, .. } = &step.operation {
+            self.update_dns(if let Records::Without(going) = records { going } else { &[] });
             return true;
         }
-        let (cluster, node) = (
-            &self.desired.cluster,
-            name(step.target.rsplit('/').next().filter(|last| !last.contains('.')).unwrap_or("none")),
-        );
+        let cluster = &self.desired.cluster;
+        let (Target::Node(node) | Target::Volume(node) | Target::Cluster(node)) = step.target() else { return false };
+        let node = node.clone();
         let declared = self.observed.describe(cluster, &node);
         let (kind, image) =
             declared.as_ref().map(|node| (cluster.machine_type(node), cluster.image(node))).unwrap_or_default();
         let Some(site) = &mut self.observed.site else { return false };
-        match step.action {
+        match step.action() {
             Action::CreateMachine => {
                 let made = server(node.as_str(), self.counter, kind.unwrap_or("medium"), image.unwrap_or("debian-13"));
                 assert!(site.catalogue.types[&made.kind].available && site.servers.insert(node, made).is_none());
@@ -116,6 +115,6 @@ impl World {
             }
             _ => return false,
         }
-        !matches!(step.action, Action::CreateMachine | Action::DeleteMachine)
+        !matches!(step.action(), Action::CreateMachine | Action::DeleteMachine)
     }
 }

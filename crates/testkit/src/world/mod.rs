@@ -5,6 +5,8 @@ mod steps;
 
 use std::collections::BTreeMap;
 
+use jiff::Timestamp;
+use kubestead_pki::KeyKind;
 use kubestead_plan::{Api, Desired, Machine, MachineState, Observed, Plan, Refusal, Step, checker};
 use kubestead_protocol::{EtcdMember, Report, Running};
 use kubestead_spec::cluster::{self, Cluster, Source};
@@ -119,6 +121,13 @@ impl World {
         self
     }
 
+    /// Orders a rotation, and draws its keys as the engine does.
+    pub fn order_rotation(&mut self, kinds: &[KeyKind]) {
+        let secrets = self.desired.secrets.as_ref();
+        self.desired.orders.rotate = kinds.iter().copied().collect();
+        self.desired.orders.new_keys = secrets.map(|secrets| secrets.draw_new_keys(None, Timestamp::now()).unwrap());
+    }
+
     /// Every plan that a test sees has passed the checker.
     pub fn plan(&self) -> Result<Plan, Refusal> {
         let plan = kubestead_plan::plan(&self.desired, &self.observed)?;
@@ -203,10 +212,11 @@ impl World {
 
     /// Leaves the last change to a node on trial, as a run that is killed may.
     pub fn interrupt(&mut self, step: &Step, plan: &Plan) {
-        let before = self.report(&step.target).generation.clone().unwrap();
+        let node = step.node().unwrap();
+        let before = self.report(node.as_str()).generation.clone().unwrap();
         self.run_stage(plan, std::slice::from_ref(step));
-        self.report(&step.target).generation.as_mut().unwrap().confirmed = false;
-        self.confirmed.entry(name(&step.target)).insert_entry(before);
+        self.report(node.as_str()).generation.as_mut().unwrap().confirmed = false;
+        self.confirmed.entry(node.clone()).insert_entry(before);
     }
 
     /// Has each node with a generation on trial confirm it, or return to the one before.
@@ -227,6 +237,6 @@ impl World {
 
 /// One line for each stage.
 pub fn outline(plan: &Plan) -> Vec<String> {
-    let step = |step: &Step| format!("{} {}", step.action, step.target.trim_start_matches("demo-"));
+    let step = |step: &Step| format!("{} {}", step.action(), step.target().to_string().trim_start_matches("demo-"));
     plan.stages.iter().map(|stage| stage.iter().map(step).collect::<Vec<_>>().join(", ")).collect()
 }

@@ -2,7 +2,9 @@
 
 use kubestead_pki::Secrets;
 use kubestead_plan::objects::{self, Method};
-use kubestead_plan::{Action, Detail, KeyChange, Machine, MachineState, Plan, Step, founding, next_spec, roster};
+use kubestead_plan::{
+    Action, Binaries, KeyChange, Machine, MachineState, Operation, Plan, Step, founding, next_spec, roster,
+};
 use kubestead_protocol::{Enrolment, EtcdMember, NetworkStatus, Report, Running, Status};
 use kubestead_spec::backup::BackupFile;
 use kubestead_spec::cluster::{NodeDecl, merge};
@@ -75,12 +77,11 @@ impl World {
 
     /// As a node that has joined does by itself.
     pub fn configure(&mut self, node: &str) {
-        let aim =
-            kubestead_plan::Aim { release: self.desired.version(&self.observed), part: kubestead_plan::Part::Whole };
-        self.send(node, aim, &roster::next(&self.desired.cluster, &self.observed));
+        let binaries = Binaries { release: self.desired.version(&self.observed), part: kubestead_plan::Part::Whole };
+        self.send(node, binaries, &roster::next(&self.desired.cluster, &self.observed));
     }
 
-    fn send(&mut self, node: &str, aim: kubestead_plan::Aim, roster: &Roster) {
+    fn send(&mut self, node: &str, binaries: Binaries, roster: &Roster) {
         let (desired, own) = (&self.desired, name(node));
         let member = &roster.members[&own];
         let declared = NodeDecl {
@@ -88,8 +89,8 @@ impl World {
             pool: member.pool.as_ref().map(|pool| desired.cluster.pool(pool).unwrap()),
             host: None,
         };
-        let release = desired.locked(aim.release, Arch::OURS).unwrap();
-        let spec = next_spec(desired, &self.observed, release, &declared, member, aim.part).unwrap();
+        let release = desired.locked(binaries.release, Arch::OURS).unwrap();
+        let spec = next_spec(desired, &self.observed, release, &declared, member, binaries.part).unwrap();
         let report = self.report(node);
         assert!(
             report.roster.is_some() && (spec.components.etcd.is_none() || report.founding.is_some()),
@@ -194,10 +195,14 @@ impl World {
     }
 
     pub fn run_stage(&mut self, plan: &Plan, steps: &[Step]) {
-        let (cluster, has) = (&self.desired.cluster, |action| steps.iter().any(|step| step.action == action));
+        let (cluster, has) = (&self.desired.cluster, |action| steps.iter().any(|step| step.action() == action));
         let roster = match has(Action::RemoveNode) {
-            true => roster::without(cluster, &self.observed, &steps.iter().filter_map(Step::node).collect::<Vec<_>>())
-                .unwrap(),
+            true => roster::without(
+                cluster,
+                &self.observed,
+                &steps.iter().filter_map(Step::node).cloned().collect::<Vec<_>>(),
+            )
+            .unwrap(),
             false => roster::next(cluster, &self.observed),
         };
         let changes = has(Action::RemoveNode) || has(Action::UpdateRoster);
@@ -215,9 +220,9 @@ impl World {
         if self.run_in_cloud(step) {
             return;
         }
-        let target = step.target.as_str();
-        let member = step.node().and_then(|node| self.observed.etcd_member(&node)).map(|member| member.id);
-        match step.action {
+        let target = step.node().map_or("", Name::as_str);
+        let member = step.node().and_then(|node| self.observed.etcd_member(node)).map(|member| member.id);
+        match step.action() {
             Action::GenerateSecrets => {
                 self.desired.secrets = Secrets::generate(&name("demo"), jiff::Timestamp::now()).ok()
             }
@@ -249,7 +254,7 @@ impl World {
             Action::UpdateRoster => self.report(target).roster = stage.told,
             Action::FoundCluster => self.found(usize::MAX),
             Action::ConfigureNode | Action::ReconfigureNode | Action::MoveNode => {
-                self.send(target, step.aim().unwrap(), &stage.roster)
+                self.send(target, step.operation.binaries().unwrap(), &stage.roster)
             }
             Action::PublishObjects => self.publish(&stage.roster),
             Action::CordonNode | Action::DrainNode
@@ -304,13 +309,12 @@ impl World {
             }
             Action::UpdateSecrets => {
                 let old = self.desired.secrets.take().unwrap();
-                self.desired.secrets = Some(match step.detail {
-                    Detail::Keys(KeyChange::Begin) => {
-                        old.begun(&self.desired.orders.rotate, None, self.observed.at).unwrap()
-                    }
-                    Detail::Keys(KeyChange::Advance) => old.advanced(),
-                    Detail::Keys(KeyChange::RevokeAdmins) => old.with_new_admins(),
-                    _ => old,
+                let Operation::UpdateSecrets(change) = &step.operation else { unreachable!() };
+                self.desired.secrets = Some(match change {
+                    KeyChange::Begin(planned) => Secrets::clone(planned),
+                    KeyChange::Advance => old.advanced(),
+                    KeyChange::RevokeAdmins => old.with_new_admins(),
+                    KeyChange::FinishAdoption | KeyChange::Save => old,
                 });
             }
             Action::ApplyAddon
@@ -335,17 +339,17 @@ impl World {
             }
             Action::UpdateResource => self.observed.operator = Some(Default::default()),
             Action::BackUp => {
-                let Detail::Backup { reason, .. } = step.detail.clone() else { panic!("{step:?} names no backup") };
+                let Operation::BackUp { reason, .. } = step.operation else { unreachable!() };
                 let taken_at = jiff::Timestamp::from_second(self.counter.into()).unwrap();
                 let report = self.report(target);
                 assert!(report.enrolment.is_some());
                 let held = &mut report.upkeep.last_backup;
-                *held = held.take().max(Some(BackupFile { taken_at, reason, size: 1 }));
+                *held = held.take().max(Some(BackupFile { taken_at, reason: reason.to_string(), size: 1 }));
             }
             Action::HandOnBackups => {
-                let Detail::Heir(heir) = &step.detail else { panic!("{step:?} names no heir") };
+                let Operation::HandOnBackups { recipient, .. } = &step.operation else { unreachable!() };
                 let handed = self.report(target).upkeep.last_backup.clone();
-                let held = &mut self.report(heir.as_str()).upkeep.last_backup;
+                let held = &mut self.report(recipient.as_str()).upkeep.last_backup;
                 *held = held.take().max(handed);
             }
             // The caller's machine is not in the model.

@@ -15,8 +15,12 @@ use crate::world::{outline, release};
 
 /// The old and the new value of a setting, if the plan shows that it differs on a node.
 fn shown(plan: &Plan, node: &str, setting: &str) -> Option<[Option<String>; 2]> {
-    let step = plan.steps().find(|step| step.action == Action::AdoptNode && step.target == node).unwrap();
-    step.changes.iter().find(|change| change.setting == setting).map(|change| [change.old.clone(), change.new.clone()])
+    let step =
+        plan.steps().find(|step| step.action() == Action::AdoptNode && step.target().to_string() == node).unwrap();
+    step.changes
+        .iter()
+        .find(|change| change.setting.to_string() == setting)
+        .map(|change| [change.old.clone(), change.new.clone()])
 }
 
 #[test]
@@ -118,7 +122,7 @@ fn the_clusters_own_settings_go_into_the_file_and_the_rest_is_shown() {
     }
     let changes: Vec<_> = plan.steps().flat_map(|step| &step.changes).collect();
     assert!(
-        changes.iter().all(|change| !change.setting.ends_with("pod range") && change.old != some("canary")),
+        changes.iter().all(|change| !change.setting.to_string().ends_with("pod range") && change.old != some("canary")),
         "{changes:?}"
     );
 }
@@ -217,8 +221,8 @@ fn running_workloads_get_their_labels_and_none_of_the_strict_defaults() {
     namespaces.objects.insert("tools".into(), json!({}));
     namespaces.needs.add("Deployment", "tools", &kubestead_testkit::pod_security::idle_host_deployment("tools"), 34);
     let plan = found.plan().unwrap();
-    let published = plan.steps().find(|step| step.action == Action::PublishObjects).unwrap();
-    assert!(published.changes.iter().any(|change| change.setting == "Pod Security of the namespace tools"));
+    let published = plan.steps().find(|step| step.action() == Action::PublishObjects).unwrap();
+    assert!(published.changes.iter().any(|change| change.setting.to_string() == "Pod Security of the namespace tools"));
     assert!(shown(&plan, "a", "apiServer.flags.admission-control-config-file").is_some());
     for setting in [
         "kubelet.config.podPidsLimit",

@@ -5,7 +5,9 @@ use std::fmt::Write as _;
 use jiff::Timestamp;
 use kubestead_pki::KeyKind;
 use kubestead_plan::addons::{Leftover, Standing};
-use kubestead_plan::{Detail, Plan, Restoring, Step, operator, plan_destroy, plan_reboot};
+use kubestead_plan::{
+    Binaries, KeyChange, Operation, Plan, Records, Restoring, Step, operator, plan_destroy, plan_reboot,
+};
 use kubestead_spec::tunnel::TunnelKey;
 use serde_json::json;
 
@@ -17,24 +19,29 @@ use crate::world::{FIVE, World, name};
 /// Lists what a step tells the executor and does not show in JSON.
 fn instructions(step: &Step) -> Vec<String> {
     let mut lines = Vec::new();
-    match &step.detail {
-        Detail::None | Detail::File(_) => {}
-        Detail::Aim(aim) => lines.push(format!("release {} for {:?}", aim.release, aim.part)),
-        Detail::Staged(aims) => {
-            lines.extend(aims.iter().map(|aim| format!("release {} for {:?}", aim.release, aim.part)))
+    let release = |binaries: &Binaries| format!("release {} for {:?}", binaries.release, binaries.part);
+    lines.extend(step.operation.binaries().as_ref().map(release));
+    match &step.operation {
+        Operation::StageNode { generations, .. } => lines.extend(generations.iter().map(release)),
+        Operation::BackUp { reason, upload, .. } => lines.push(format!("backup {reason}, upload {upload}")),
+        Operation::HandOnBackups { recipient, .. } => lines.push(format!("to {recipient}")),
+        Operation::SaveBackup { sources, .. } => {
+            lines.push(format!("sources {}", json!([sources.healthy, sources.salvageable, sources.holders])))
         }
-        Detail::Backup { reason, upload } => lines.push(format!("backup {reason}, upload {upload}")),
-        Detail::Heir(heir) => lines.push(format!("to {heir}")),
-        Detail::Save(saving) => {
-            lines.push(format!("sources {}", json!([saving.healthy, saving.salvageable, saving.holders])))
+        Operation::UpdateSecrets(KeyChange::Begin(_)) => lines.push("keys Begin".into()),
+        Operation::UpdateSecrets(change) => lines.push(format!("keys {change:?}")),
+        Operation::DrainNode { is_leaving: true, .. }
+        | Operation::StopMember { is_leaving: true, .. }
+        | Operation::UpdateDns { records: Records::None, .. } => lines.push("for good".into()),
+        Operation::PruneAddon { deletions, .. } | Operation::RemoveAddon { deletions, .. } => {
+            lines.push(format!("deletes {}", json!(deletions)))
         }
-        Detail::Keys(change) => lines.push(format!("keys {change:?}")),
-        Detail::Leaving => lines.push("for good".into()),
-        Detail::Deletions(titles) if titles.is_empty() => {}
-        Detail::Deletions(titles) => lines.push(format!("deletes {}", json!(titles))),
-        Detail::Without(nodes) => lines.push(format!("without {}", json!(nodes))),
+        Operation::UpdateDns { records: Records::Without(nodes), .. } => {
+            lines.push(format!("without {}", json!(nodes)))
+        }
+        _ => {}
     }
-    if let Some(nodes) = &step.retreat {
+    if let Some(nodes) = &step.rollback {
         lines.push(format!("a failure removes {}", json!(nodes)));
     }
     lines
@@ -192,7 +199,7 @@ fn the_other_commands() {
 
     let mut world = World::running("pools: [{name: web}]");
     world.observed.at = Timestamp::now();
-    world.desired.orders.rotate = KeyKind::ALL.into();
+    world.order_rotation(&KeyKind::ALL);
     assert_plan("rotate", &world.plan().unwrap());
 
     assert_plan("adopt", &Found::new().plan().unwrap());

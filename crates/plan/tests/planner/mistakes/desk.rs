@@ -94,14 +94,19 @@ impl Desk {
 
     /// Whether no step has taken the canary's node or an add-on's data away.
     pub fn has_canary(&self) -> bool {
-        let takes = |step: &&Step| matches!(step.action, Action::DeleteMachine | Action::WipeHost | Action::RemoveNode);
-        let destroys_add_on = |step: &Step| step.action.is_for_addon() && step.disruption == Disruption::Destroy;
-        self.done.iter().filter(takes).all(|step| step.target != HOLDER) && !self.done.iter().any(destroys_add_on)
+        let takes =
+            |step: &&Step| matches!(step.action(), Action::DeleteMachine | Action::WipeHost | Action::RemoveNode);
+        let destroys_add_on = |step: &Step| step.addon().is_some() && step.disruption == Disruption::Destroy;
+        self.done.iter().filter(takes).all(|step| step.target().to_string() != HOLDER)
+            && !self.done.iter().any(destroys_add_on)
     }
 
     pub fn run(&mut self, command: Command, orders: Orders) -> Result<(), Refusal> {
         let at_hand = self.world.desired.cluster.clone();
         self.world.desired.orders = command.orders(orders);
+        if command == Command::Rotate {
+            self.world.order_rotation(&[KeyKind::Encryption]);
+        }
         if self.world.desired.orders.leave_addons {
             self.world.observed.addons.clear();
         }

@@ -53,7 +53,7 @@ fn a_node_is_replaced_in_an_unfinished_upgrade_and_no_other_changes() {
     desk.world.edit(WITH_DB);
     desk.record();
     desk.run(Command::Replace, Orders::default()).unwrap();
-    assert!(desk.done.iter().all(|step| step.action != Action::ReconfigureNode));
+    assert!(desk.done.iter().all(|step| step.action() != Action::ReconfigureNode));
     assert!(desk.world.observed.versions().all(|version| version.minor == 33));
 }
 
@@ -66,7 +66,12 @@ fn a_restore_takes_the_files_machines_once_some_are_lost_and_removes_no_live_wor
     assert_eq!(job::file(desired, observed, &json!(desired.cluster)), Ok(None));
     desk.world.come_back();
     assert!(
-        !desk.world.plan().unwrap().steps().any(|step| step.target.contains("-web-") || step.target.contains("-db-"))
+        !desk
+            .world
+            .plan()
+            .unwrap()
+            .steps()
+            .any(|step| step.target().to_string().contains("-web-") || step.target().to_string().contains("-db-"))
     );
 }
 
@@ -78,7 +83,10 @@ fn an_edit_that_has_failed_and_been_taken_back_is_not_tried_again() {
     for command in JOBS {
         let mut desk = start.clone();
         desk.run(command, Orders::default()).unwrap();
-        assert!(has_worker(&desk) && desk.done.iter().all(|step| step.target != "demo-new-1"), "{command:?}");
+        assert!(
+            has_worker(&desk) && desk.done.iter().all(|step| step.target().to_string() != "demo-new-1"),
+            "{command:?}"
+        );
     }
 }
 

@@ -69,7 +69,7 @@ fn crawl(world: &mut World) {
         for stage in &plan.stages {
             run_stage(world, &plan, stage);
             assert_all_accept(world, &mut tokens);
-            if stage[0].action == Action::ReconfigureNode {
+            if stage[0].action() == Action::ReconfigureNode {
                 break;
             }
         }
@@ -96,8 +96,11 @@ fn each_value_of_a_list_is_an_argument() {
 fn a_new_issuer_is_accepted_everywhere_before_it_is_used() {
     let mut world = World::running(&file(3, ""));
     let plan = world.edit(&with_new_issuer(3)).plan().unwrap();
-    let restarted: Vec<&str> =
-        plan.steps().filter(|step| step.action == Action::ReconfigureNode).map(|step| &step.target[5..]).collect();
+    let restarted: Vec<&str> = plan
+        .steps()
+        .filter(|step| step.action() == Action::ReconfigureNode)
+        .map(|step| &step.node().unwrap().as_str()[5..])
+        .collect();
     assert_eq!(restarted, ["cp-1", "cp-2", "cp-3", "cp-1", "cp-2"]);
     world.clone().converge();
     crawl(&mut world);
@@ -143,7 +146,7 @@ fn a_control_plane_node_that_is_added_or_replaced_accepts_the_former_issuer() {
 /// Runs the plans of a rotation of the service-account key, up to a phase.
 fn rotate(world: &mut World, until: Option<Phase>) {
     world.observed.at = Timestamp::now();
-    world.desired.orders.rotate.insert(KeyKind::ServiceAccount);
+    world.order_rotation(&[KeyKind::ServiceAccount]);
     loop {
         let plan = world.plan().unwrap();
         let phase = world.desired.secrets.as_ref().unwrap().phase(KeyKind::ServiceAccount);

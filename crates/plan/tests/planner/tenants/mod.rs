@@ -64,7 +64,8 @@ fn only_a_new_cluster_gets_the_defaults_that_could_break_running_pods() {
     world.converge();
     assert_eq!(strict_settings(&world), json!([null, null, null]));
 
-    let rotated = world.desired.secrets.unwrap().begun(&KeyKind::ALL.into(), None, jiff::Timestamp::now()).unwrap();
+    let secrets = world.desired.secrets.unwrap();
+    let rotated = secrets.begun(&KeyKind::ALL.into(), &secrets.draw_new_keys(None, jiff::Timestamp::now()).unwrap());
     assert!(!rotated.advanced().advanced().strict_defaults);
 }
 

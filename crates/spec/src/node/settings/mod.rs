@@ -9,7 +9,7 @@ use crate::node::Component;
 
 /// One setting of a component. In a flag or a field, a star stands for any text.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Setting {
+pub struct ComponentSetting {
     /// The name of its flag, without dashes in front.
     pub flag: Option<&'static str>,
     /// The dotted path of its field in the component's configuration file.
@@ -69,16 +69,16 @@ fn with_parents(path: &str) -> impl Iterator<Item = &str> {
 }
 
 /// Returns every row of a component.
-pub fn of(component: Component) -> impl Iterator<Item = &'static Setting> {
+pub fn of(component: Component) -> impl Iterator<Item = &'static ComponentSetting> {
     table::rows(component).iter().copied().flatten()
 }
 
-pub fn by_flag(component: Component, name: &str) -> Option<&'static Setting> {
+pub fn by_flag(component: Component, name: &str) -> Option<&'static ComponentSetting> {
     of(component).find(|setting| setting.flag.is_some_and(|flag| matches(flag, name)))
 }
 
 /// Finds the setting whose field is at a dotted path, or contains that path.
-pub fn by_field(component: Component, path: &str) -> Option<&'static Setting> {
+pub fn by_field(component: Component, path: &str) -> Option<&'static ComponentSetting> {
     of(component).find(|setting| setting.field.is_some_and(|field| with_parents(path).any(|own| matches(field, own))))
 }
 

@@ -1,21 +1,21 @@
 //! The table of component settings.
 
-use super::{Access, Class, Setting};
+use super::{Access, Class, ComponentSetting};
 use crate::node::Component;
 
-const fn flag(name: &'static str) -> Setting {
-    Setting { flag: Some(name), field: None, access: Access::Open, class: Class::Restart }
+const fn flag(name: &'static str) -> ComponentSetting {
+    ComponentSetting { flag: Some(name), field: None, access: Access::Open, class: Class::Restart }
 }
 
-const fn field(path: &'static str) -> Setting {
-    Setting { flag: None, field: Some(path), access: Access::Open, class: Class::Restart }
+const fn field(path: &'static str) -> ComponentSetting {
+    ComponentSetting { flag: None, field: Some(path), access: Access::Open, class: Class::Restart }
 }
 
-const fn both(name: &'static str, path: &'static str) -> Setting {
-    Setting { field: Some(path), ..flag(name) }
+const fn both(name: &'static str, path: &'static str) -> ComponentSetting {
+    ComponentSetting { field: Some(path), ..flag(name) }
 }
 
-impl Setting {
+impl ComponentSetting {
     const fn access(self, access: Access) -> Self {
         Self { access, ..self }
     }
@@ -41,7 +41,7 @@ impl Setting {
     }
 }
 
-pub(super) fn rows(component: Component) -> &'static [&'static [Setting]] {
+pub(super) fn rows(component: Component) -> &'static [&'static [ComponentSetting]] {
     match component {
         Component::Etcd => &[ETCD],
         Component::ApiServer => &[API_SERVER],
@@ -55,9 +55,9 @@ pub(super) fn rows(component: Component) -> &'static [&'static [Setting]] {
     }
 }
 
-const CONFIG_FILE: &[Setting] = &[field("apiVersion").reserved(), field("kind").reserved()];
+const CONFIG_FILE: &[ComponentSetting] = &[field("apiVersion").reserved(), field("kind").reserved()];
 
-const ETCD: &[Setting] = &[
+const ETCD: &[ComponentSetting] = &[
     flag("name").reserved(),
     flag("data-dir").reserved(),
     flag("wal-dir").reserved(),
@@ -74,7 +74,7 @@ const ETCD: &[Setting] = &[
     flag("*client-cert-auth").reserved(),
 ];
 
-const API_SERVER: &[Setting] = &[
+const API_SERVER: &[ComponentSetting] = &[
     flag("advertise-address").reserved(),
     flag("bind-address").reserved(),
     flag("secure-port").reserved(),
@@ -97,7 +97,7 @@ const API_SERVER: &[Setting] = &[
 ];
 
 /// These rows hold for the controller manager and for the scheduler.
-const CONTROLLERS: &[Setting] = &[
+const CONTROLLERS: &[ComponentSetting] = &[
     flag("kubeconfig").reserved(),
     flag("secure-port").reserved(),
     flag("tls-cert-file").reserved(),
@@ -108,7 +108,7 @@ const CONTROLLERS: &[Setting] = &[
     flag("service-account-private-key-file").reserved(),
 ];
 
-const SCHEDULER: &[Setting] = &[
+const SCHEDULER: &[ComponentSetting] = &[
     both("kubeconfig", "clientConnection.kubeconfig").reserved(),
     flag("config").field_only(),
     both("profiling", "enableProfiling").field_only(),
@@ -118,7 +118,7 @@ const SCHEDULER: &[Setting] = &[
     both("kube-api-qps", "clientConnection.qps").field_only(),
 ];
 
-const KUBELET: &[Setting] = &[
+const KUBELET: &[ComponentSetting] = &[
     flag("config").reserved(),
     flag("kubeconfig").reserved(),
     flag("bootstrap-kubeconfig").reserved(),
@@ -182,7 +182,7 @@ const KUBELET: &[Setting] = &[
 ];
 
 /// kube-proxy always has a configuration file, and then heeds only the flags for its log.
-const KUBE_PROXY: &[Setting] = &[
+const KUBE_PROXY: &[ComponentSetting] = &[
     flag("config").reserved(),
     flag("master").reserved(),
     flag("cleanup").reserved(),
@@ -225,7 +225,7 @@ const KUBE_PROXY: &[Setting] = &[
     both("log-flush-frequency", "logging.flushFrequency"),
 ];
 
-const CONTAINERD: &[Setting] = &[
+const CONTAINERD: &[ComponentSetting] = &[
     flag("config").reserved(),
     flag("c").reserved(),
     field("version").reserved(),
@@ -238,4 +238,4 @@ const CONTAINERD: &[Setting] = &[
     both("log-level", "debug.level"),
 ];
 
-const COREDNS: &[Setting] = &[flag("conf").reserved(), flag("dns.port").reserved(), flag("p").reserved()];
+const COREDNS: &[ComponentSetting] = &[flag("conf").reserved(), flag("dns.port").reserved(), flag("p").reserved()];
