@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use base64::prelude::*;
 use kubestead_pki::sops::{self, Keyring};
 use kubestead_spec::yaml::{MAX_FILE_BYTES, Node, decode, parse_all, parse_generated};
-use kubestead_spec::{BadInput, Digest, Invalid, Problem, Problems};
+use kubestead_spec::{BadInput, Digest, Diagnostic, Problem, Problems};
 use kubestead_sys::{files, process, store};
 use serde_json::{Map, Value};
 
@@ -57,7 +57,7 @@ impl File {
         Ok(Self { title, text, documents, was_encrypted })
     }
 
-    fn problem(&self, node: &Node, invalid: Invalid) -> anyhow::Error {
+    fn problem(&self, node: &Node, invalid: Diagnostic) -> anyhow::Error {
         located(&self.title, &self.text, invalid.at(node.span.clone()))
     }
 }
@@ -132,7 +132,7 @@ pub fn values(path: &Path, keys: Keys<'_>) -> Result<(Map<String, Value>, bool)>
     let (file, mut all) = (File::read(path, keys)?, Map::new());
     for (node, value) in &file.documents {
         let block = value.as_object().ok_or_else(|| {
-            file.problem(node, Invalid::new("values are a block of keys", "write them as `key: value`"))
+            file.problem(node, Diagnostic::new("values are a block of keys", "write them as `key: value`"))
         })?;
         kubestead_spec::cluster::merge(&mut all, block);
     }

@@ -7,7 +7,7 @@ use anyhow::Result;
 use base64::prelude::*;
 use flate2::Compression;
 use flate2::write::GzEncoder;
-use kubestead_spec::Invalid;
+use kubestead_spec::Diagnostic;
 use serde_json::Value;
 
 use crate::{Id, Object};
@@ -26,8 +26,8 @@ pub enum TooLarge {
 }
 
 impl TooLarge {
-    pub fn explain(&self) -> Invalid {
-        Invalid::new(self.cause(), self.cure())
+    pub fn explain(&self) -> Diagnostic {
+        Diagnostic::new(self.cause(), self.cure())
     }
 
     fn cause(&self) -> String {

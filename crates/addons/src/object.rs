@@ -3,7 +3,7 @@
 use std::fmt;
 
 use base64::prelude::*;
-use kubestead_spec::{Digest, Invalid};
+use kubestead_spec::{Digest, Diagnostic};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -111,7 +111,7 @@ pub struct Object {
 }
 
 /// Server-side apply does not own what `stringData` becomes, so it would never remove a key.
-fn encode_strings(secret: &mut Value) -> Result<(), Invalid> {
+fn encode_strings(secret: &mut Value) -> Result<(), Diagnostic> {
     let strings = secret.as_object_mut().and_then(|secret| secret.shift_remove("stringData")).unwrap_or_default();
     for (key, value) in strings.as_object().into_iter().flatten() {
         let text = value
@@ -119,7 +119,7 @@ fn encode_strings(secret: &mut Value) -> Result<(), Invalid> {
             .or(value.is_null().then_some(""))
             .filter(|_| secret["data"].is_null() || secret["data"].is_object());
         let text = text.ok_or_else(|| {
-            Invalid::new(format!("the value of {key} in this Secret is not text"), "put it in quotes")
+            Diagnostic::new(format!("the value of {key} in this Secret is not text"), "put it in quotes")
         })?;
         secret["data"][key] = BASE64_STANDARD.encode(text).into();
     }
@@ -128,7 +128,7 @@ fn encode_strings(secret: &mut Value) -> Result<(), Invalid> {
 
 impl Object {
     /// The objects in one document, which may be a list of them. `namespace` is for those that name none.
-    pub(crate) fn read(mut body: Value, namespace: &str, hidden: bool) -> Result<Vec<Self>, Invalid> {
+    pub(crate) fn read(mut body: Value, namespace: &str, hidden: bool) -> Result<Vec<Self>, Diagnostic> {
         if body["kind"].as_str().is_some_and(|kind| kind.ends_with("List")) && body["metadata"]["name"].is_null() {
             let items = body["items"].as_array_mut().map(std::mem::take).unwrap_or_default();
             return Ok(items
@@ -143,7 +143,7 @@ impl Object {
                 .and_then(Value::as_str)
                 .filter(|text| !text.is_empty());
             let text = value.ok_or_else(|| {
-                Invalid::new(
+                Diagnostic::new(
                     format!("this object has no `{path}`"),
                     "add it as text; if this file holds no objects, move it out of the folder",
                 )
@@ -153,7 +153,7 @@ impl Object {
                 && text.chars().all(|c| c.is_ascii_alphanumeric() || also.contains(c));
             is_plain
                 .then(|| text.to_owned())
-                .ok_or_else(|| Invalid::new(format!("{text:?} cannot be an object's `{path}`"), "correct it"))
+                .ok_or_else(|| Diagnostic::new(format!("{text:?} cannot be an object's `{path}`"), "correct it"))
         };
         let (version, kind, name) =
             (field("apiVersion", "./-")?, field("kind", "-")?, field("metadata.name", "-._:@+=,~")?);
@@ -168,7 +168,7 @@ impl Object {
             .into_iter()
             .find(|part| !body["metadata"][part].is_null() && !body["metadata"][part].is_object())
         {
-            return Err(Invalid::new(
+            return Err(Diagnostic::new(
                 format!("the {part} of {id} are not a block of keys"),
                 "write them as `key: value`",
             ));

@@ -15,6 +15,12 @@ use kubestead_spec::{ClusterId, Name, Secret};
 /// The variables that name endpoints and credentials. Tests give their own.
 pub type Environment = BTreeMap<String, String>;
 
+/// Returns the cause and the cure, if an error is a cloud's refusal that has a known cure.
+pub fn diagnostic_of(error: &anyhow::Error) -> Option<Diagnostic> {
+    let of_hetzner = error.downcast_ref().and_then(hetzner::Refused::diagnostic);
+    of_hetzner.or_else(|| error.downcast_ref().and_then(aws::Refusal::diagnostic))
+}
+
 /// What a new machine is to be.
 #[derive(Debug, Clone)]
 pub struct Order {

@@ -2,13 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, bail};
 use kubestead_plan::job::Job;
 use kubestead_plan::{Action, Desired, Disruption, Observed, Orders, Plan, Step, plan_rollback, serving};
 use kubestead_protocol::Holder;
-use kubestead_spec::Name;
+use kubestead_spec::{Diagnostic, Name};
 
-use crate::execute::NotHealthy;
+use crate::failure;
 use crate::lease::{self, Lapsed, Lease};
 use crate::link::Held;
 use crate::{Engine, Event};
@@ -121,11 +121,7 @@ impl Engine {
             rounds += 1;
             if let Some(step) = plan.steps().next().filter(|_| rounds > MAX_ROUNDS) {
                 bail!(
-                    "{} for {} is needed again and again: {}\nhelp: `kubestead status` and `kubestead logs` show what undoes it",
-                    step.action(),
-                    step.target(),
-                    step.reason
-                );
+                    Diagnostic::new(format!("{} for {} is needed again and again: {}", step.action(), step.target(), step.reason), "`kubestead status` and `kubestead logs` show what undoes it"));
             }
             let only_wakes = plan.certain.is_some()
                 && plan.steps().all(|step| {
@@ -192,8 +188,7 @@ impl Engine {
         let secrets = self.desired.secrets.as_ref().filter(|_| self.desired.orders.job != Some(Job::Nodes));
         if let Some(reason) = secrets.and_then(|secrets| kubestead_plan::keys::held_up(secrets, &observed)) {
             bail!(
-                "{reason}\nhelp: commit secrets.sops.yaml; bring that back or remove it, and `kubestead apply` goes on"
-            );
+                Diagnostic::new(reason, "commit secrets.sops.yaml; bring that back or remove it, and `kubestead apply` goes on"));
         }
         self.require_reachable(&observed)?;
         for name in observed.machines.keys().filter(|name| observed.is_paused(name)) {
@@ -219,16 +214,14 @@ impl Engine {
             let plan = self.checked(plan_rollback(&self.desired, &observed, &newcomers), &observed)?;
             self.execute(&plan, &mut observed, lease).await
         };
-        let said = match undo.await {
-            Ok(()) if newcomers.is_empty() => return error,
-            Ok(()) => format!("{error:#}\nThe new nodes have been taken out again, and the old ones stay."),
-            Err(second) => format!("{error:#}\nThe new nodes could not be taken out again: {second:#}"),
-        };
-        // By that, the operator knows not to make the same machines again.
-        if error.is::<NotHealthy>() { NotHealthy(said).into() } else { anyhow!(said) }
+        match undo.await {
+            Ok(()) if newcomers.is_empty() => error,
+            Ok(()) => failure::append(&error, "The new nodes have been taken out again, and the old ones stay."),
+            Err(second) => failure::append(&error, &format!("The new nodes could not be taken out again: {second:#}")),
+        }
     }
 
-    pub(crate) fn consent(&self, plan: &Plan, covered: bool) -> Result<()> {
+pub(crate) fn consent(&self, plan: &Plan, covered: bool) -> Result<()> {
         tokio::task::block_in_place(|| self.ui.consent(plan, covered))
     }
 
@@ -267,9 +260,7 @@ impl Engine {
         }
         if !lost.is_empty() {
             bail!(
-                "{}\nhelp: nothing was deleted there, and the other nodes are as the file says; run this again once it is back",
-                lost.join("\n")
-            );
+                Diagnostic::new(lost.join("\n"), "nothing was deleted there, and the other nodes are as the file says; run this again once it is back"));
         }
         Ok(())
     }

@@ -9,7 +9,7 @@ use kubestead_protocol::Request;
 use kubestead_providers::Transport;
 use kubestead_spec::cluster::NodeDecl;
 use kubestead_spec::node::Component;
-use kubestead_spec::{BadInput, Name, yaml};
+use kubestead_spec::{Diagnostic, BadInput, Name, yaml};
 use kubestead_sys::process;
 use tokio::process::Command;
 
@@ -56,9 +56,7 @@ impl Engine {
         let observed = self.glance_at_provider().await?;
         ensure!(
             observed.owner.is_some() && !observed.machines.is_empty(),
-            "the cluster {} has no machines\nhelp: run `kubestead apply`",
-            self.cluster().name()
-        );
+            Diagnostic::new(format!("the cluster {} has no machines", self.cluster().name()), "run `kubestead apply`"));
         self.require_ours(&observed)?;
         Ok(observed)
     }
@@ -69,8 +67,7 @@ impl Engine {
         }
         ensure!(
             self.cluster().nodes().iter().all(|declared| declared.name.as_str() != node),
-            "{node} does not exist yet\nhelp: run `kubestead apply`"
-        );
+            Diagnostic::new(format!("{node} does not exist yet"), "run `kubestead apply`"));
         let names = || observed.machines.keys().map(Name::as_str);
         let cure =
             match names().find(|name| name.ends_with(&format!("-{node}"))).or_else(|| yaml::nearest(node, names())) {
@@ -82,7 +79,7 @@ impl Engine {
 
     pub(crate) async fn running(&self, observed: &Observed, node: &Name) -> Result<Transport> {
         let stopped = observed.machines.get(node).is_none_or(|machine| matches!(machine.state, MachineState::Stopped));
-        ensure!(!stopped, "{node} is stopped\nhelp: run `kubestead machine start {node}`");
+        ensure!(!stopped, Diagnostic::new(format!("{node} is stopped"), format!("run `kubestead machine start {node}`")));
         self.provider.transport(node).await
     }
 
@@ -168,7 +165,7 @@ impl Engine {
 
     pub(crate) async fn on_each(&self, nodes: &[Name], work: impl AsyncFn(&Name) -> Result<()>) -> Result<()> {
         let work = async |node| work(node).await.with_context(|| format!("on {node}"));
-        crate::execute::summarise(
+        crate::failure::summarise(
             stream::iter(nodes).map(work).buffered(PARALLEL).filter_map(async |result| result.err()).collect().await,
         )
     }

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use kubestead_plan::Machine;
 use kubestead_protocol::{MAX_PIECE, Request};
 use kubestead_spec::lock::Artifact;
-use kubestead_spec::{BadInput, Name};
+use kubestead_spec::{Diagnostic, BadInput, Name};
 use kubestead_sys::{image, process, store};
 
 use crate::{Engine, Event};
@@ -58,7 +58,7 @@ impl Engine {
             }
             let machine = &observed.machines[node];
             let foreign = machine.survey.is_some() && machine.owner().map(|owner| owner.cluster) != observed.owner;
-            ensure!(!foreign, "it is no node of this cluster yet\nhelp: run `kubestead apply`");
+            ensure!(!foreign, Diagnostic::new("it is no node of this cluster yet", "run `kubestead apply`"));
             let mut command = self.running(&observed, node).await?.command(&["sh", "-c", &script], false);
             command.stdin(File::open(archive)?).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
             let output = tokio::time::timeout(self.patience, command.output())
@@ -68,12 +68,11 @@ impl Engine {
             // A file that is cut off, or shorter than one tar header, only ends early.
             let is_no_archive =
                 ["archive/tar", "image format", "unexpected EOF"].iter().any(|sign| said.contains(sign));
-            ensure!(!is_no_archive, "{said}\nhelp: {CURE}");
+            ensure!(!is_no_archive, Diagnostic::new(said, CURE));
             ensure!(output.status.success(), "{said}");
             ensure!(
                 !output.stdout.trim_ascii().is_empty(),
-                "the archive names no image\nhelp: save it by its name and tag, not by its ID"
-            );
+                Diagnostic::new("the archive names no image", "save it by its name and tag, not by its ID"));
             // Only so that nodes which come later can copy them.
             let noted = self
                 .links

@@ -15,6 +15,7 @@ mod dns;
 mod doctor;
 mod execute;
 mod export;
+mod failure;
 mod foresee;
 mod git;
 mod hosts;
@@ -58,13 +59,14 @@ pub use backups::{Listed, Verified};
 pub use bundle::{BundleOptions, Bundled};
 pub use by_hand::{Handover, LogOptions, Logs};
 pub use export::{Export, ExportedNode};
+pub use failure::diagnose;
 pub use kubestead_kubeapi::requests as api_requests;
 pub use kubestead_pki::KeyKind;
 use kubestead_plan::{Desired, Observed, Plan, Refusal};
 pub use kubestead_plan::{Orders, Permits};
 use kubestead_providers::Provider;
 use kubestead_providers::artifacts::Cache;
-use kubestead_spec::Name;
+use kubestead_spec::{Diagnostic, Name};
 use kubestead_spec::applied::Applied;
 use kubestead_spec::cluster::Cluster;
 pub use on_node::OnNode;
@@ -192,7 +194,7 @@ impl Engine {
     fn checked(&self, plan: Result<Plan, Refusal>, observed: &Observed) -> Result<Plan> {
         let plan = plan.map_err(|refusal| self.explain(refusal))?;
         let unsafe_plan = |violation| {
-            anyhow::anyhow!("the plan is not safe: {violation}\nhelp: nothing was done; please report this as a bug")
+            anyhow::anyhow!(Diagnostic::new(format!("the plan is not safe: {violation}"), "nothing was done; please report this as a bug"))
         };
         kubestead_plan::checker::check(&plan, self.cluster(), observed).map_err(unsafe_plan)?;
         Ok(plan)
@@ -205,7 +207,7 @@ impl Engine {
 
     fn require_existing(&self, observed: &Observed) -> Result<()> {
         let name = self.cluster().name();
-        anyhow::ensure!(observed.owner.is_some(), "the cluster {name} does not exist\nhelp: run `kubestead apply`");
+        anyhow::ensure!(observed.owner.is_some(), Diagnostic::new(format!("the cluster {name} does not exist"), "run `kubestead apply`"));
         Ok(())
     }
 

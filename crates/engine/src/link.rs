@@ -10,7 +10,7 @@ use kubestead_protocol::{
     Term,
 };
 use kubestead_providers::{Provider, Reach};
-use kubestead_spec::Locked;
+use kubestead_spec::{Diagnostic, Locked};
 use kubestead_spec::Name;
 use tokio::process::Child;
 use tokio::time::{Instant, sleep, timeout};
@@ -69,8 +69,14 @@ pub(crate) struct Links {
 
 /// Another run has the lease.
 #[derive(Debug, thiserror::Error)]
-#[error("the cluster is being changed by {0}\nhelp: wait for it to end, or stop it; the lease ends with it")]
+#[error("{}", self.diagnostic())]
 pub(crate) struct Held(pub Holder);
+
+impl Held {
+    pub fn diagnostic(&self) -> Diagnostic {
+        Diagnostic::new(format!("the cluster is being changed by {}", self.0), "wait for it to end, or stop it; the lease ends with it")
+    }
+}
 
 impl Links {
     /// `patience` is the run's limit on waits. On hosts that need more of it, answers take longer too.

@@ -7,7 +7,7 @@ use kubestead_plan::objects::{self, nodes};
 use kubestead_plan::{Observed, foresight, roster};
 use kubestead_protocol::Request;
 use kubestead_spec::roster::Roster;
-use kubestead_spec::{BadInput, Name};
+use kubestead_spec::{Diagnostic, BadInput, Name};
 use serde_json::json;
 
 use crate::lease::{self, Lease};
@@ -36,7 +36,7 @@ impl Engine {
         let roster = observed
             .roster
             .clone()
-            .with_context(|| format!("no agent of {name} has a roster\nhelp: `kubestead status` says why"))?;
+            .with_context(|| Diagnostic::new(format!("no agent of {name} has a roster"), "`kubestead status` says why"))?;
         Ok((observed, roster))
     }
 
@@ -88,8 +88,7 @@ impl Engine {
         lease.guard(self.distribute(&roster, &observed)).await?;
         let half = |error| {
             anyhow::anyhow!(
-                "it can no longer renew, but its certificates still have their rights: {error:#}\nhelp: run this again once the API answers"
-            )
+                Diagnostic::new(format!("it can no longer renew, but its certificates still have their rights: {error:#}"), "run this again once the API answers"))
         };
         let ban = async {
             let client = self.api_server(&observed).await?.client;

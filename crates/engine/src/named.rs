@@ -175,9 +175,8 @@ pub(crate) fn read(workspace: &Workspace, desired: &mut Desired) {
         // The cache or the nodes may have all that the lock names.
         Err(_) if locked && !path.exists() => {}
         Err(error) => {
-            let message = error.to_string();
-            let (cause, cure) = message.split_once("\nhelp: ").unwrap_or((&message, relative));
-            desired.faults.push(Refusal::new(cause, cure).at("spec.artifacts.path"));
-        }
+            let why = crate::failure::diagnose_or(&error, relative);
+            desired.faults.push(Refusal { why, field: Some("spec.artifacts.path".into()) });
+}
     }
 }

@@ -10,7 +10,7 @@ use kubestead_pki::sops::{self, Keyring};
 use kubestead_plan::Desired;
 use kubestead_spec::cluster::Provider;
 use kubestead_spec::node::Authority;
-use kubestead_spec::{BadInput, yaml};
+use kubestead_spec::{Diagnostic, BadInput, yaml};
 use kubestead_sys::{caller, files};
 use serde_json::Value;
 
@@ -62,7 +62,7 @@ impl Workspace {
         let path = self.secrets_path();
         let Some(bytes) = read_optional(&path)? else { return Ok(None) };
         let restore = "restore the file from git; or move it away, and run `kubestead secrets recover`";
-        let fault = |cause: String, cure: &str| anyhow!("cannot open {}: {cause}\nhelp: {cure}", path.display());
+        let fault = |cause: String, cure: &str| anyhow!(Diagnostic::new(format!("cannot open {}: {cause}", path.display()), cure));
         // The problem is not quoted with its lines, which someone may have decrypted.
         let document = yaml::Document::read("", &bytes).map_err(|problems| {
             let first = problems
@@ -89,7 +89,7 @@ impl Workspace {
 
     /// Puts a later revision in the place of an earlier one, or where there is no file. What else the file holds stays.
     pub(crate) fn write_secrets(&self, secrets: &Secrets, recipients: &[String]) -> Result<()> {
-        ensure!(self.held.is_none(), "only the command line changes keys\nhelp: run `kubestead apply`");
+        ensure!(self.held.is_none(), Diagnostic::new("only the command line changes keys", "run `kubestead apply`"));
         let (path, now, old) = (self.secrets_path(), Timestamp::now(), self.open_secrets()?);
         let Value::Object(mut content) = secrets.to_value() else { bail!("secrets are a map") };
         let Some(old) = old else {
@@ -97,9 +97,7 @@ impl Workspace {
         };
         ensure!(
             secrets.knows(&old.secrets.revision()),
-            "{} has changed meanwhile\nhelp: run this again",
-            path.display()
-        );
+            Diagnostic::new(format!("{} has changed meanwhile", path.display()), "run this again"));
         let ours = old.secrets.to_value();
         let theirs = old.content.as_object().into_iter().flatten().filter(|(key, _)| ours.get(key).is_none());
         for (key, value) in theirs {
@@ -155,10 +153,7 @@ impl Workspace {
             }
         }
         let keyless = || {
-            format!(
-                "{} holds no age key\nhelp: add one with age-keygen, or remove the file to have one made",
-                key_path.display()
-            )
+            Diagnostic::new(format!("{} holds no age key", key_path.display()), "add one with age-keygen, or remove the file to have one made")
         };
         keyring()?.recipient().with_context(keyless)
     }

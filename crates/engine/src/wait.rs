@@ -10,7 +10,7 @@ use kubestead_kubeapi::{Client, refusal};
 use kubestead_plan::objects::nodes;
 use kubestead_plan::{MachineState, Observed, encryption, serving};
 use kubestead_protocol::Report;
-use kubestead_spec::Locked;
+use kubestead_spec::{Diagnostic, Locked};
 use kubestead_spec::Name;
 use kubestead_spec::node::Component;
 use tokio::time::{Instant, sleep};
@@ -36,7 +36,7 @@ impl Waiting<'_> {
     fn unless_blocked(&self, node: &Name, report: &Report) -> Result<()> {
         let (reason, tries) = report.status.blocked.clone().unwrap_or_default();
         let before = *self.failures.locked().entry(node.clone()).or_insert(tries);
-        ensure!(tries <= before, "on {node}, {reason}\nhelp: mend the file or the host, and run this again");
+        ensure!(tries <= before, Diagnostic::new(format!("on {node}, {reason}"), "mend the file or the host, and run this again"));
         Ok(())
     }
 
@@ -47,7 +47,7 @@ impl Waiting<'_> {
             return Ok(());
         }
         let cure = "`kubestead status` and `kubestead logs` show more; on slow machines, raise --timeout";
-        Err(anyhow!("gave up on {target} after {} s: {reason}\nhelp: {cure}", self.limit.as_secs()))
+        Err(anyhow!(Diagnostic::new(format!("gave up on {target} after {} s: {reason}", self.limit.as_secs()), cure)))
     }
 
     pub fn elapsed(&self) -> Duration {

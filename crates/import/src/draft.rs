@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use kubestead_spec::{Invalid, Name, Problem, Version, VersionRequest, cluster};
+use kubestead_spec::{Diagnostic, Name, Problem, Version, VersionRequest, cluster};
 use serde_json::{Value, json};
 
 use crate::{Imported, Note, write};
@@ -99,17 +99,17 @@ impl Draft {
         json!({"apiVersion": "kubestead.dev/v1", "kind": "Cluster", "metadata": {"name": self.name}, "spec": spec})
     }
 
-    fn load(&self, spec: &Value) -> Result<Vec<String>, Invalid> {
+    fn load(&self, spec: &Value) -> Result<Vec<String>, Diagnostic> {
         let loaded = cluster::load("", write::document(&self.document(spec)).as_bytes());
         loaded.map(|loaded| loaded.warnings).map_err(|problems| {
             let first = problems.list.into_iter().next().map(|problem| (problem.cause, problem.cure));
             let (cause, cure) = first.unwrap_or_default();
-            Invalid { cause, cure }
+            Diagnostic { cause, cure }
         })
     }
 
     /// Halves the offers until the refused ones stand alone, which takes few loads however many there are.
-    fn take<'a>(&mut self, offers: &[&'a Offer]) -> Vec<(&'a Offer, Invalid)> {
+    fn take<'a>(&mut self, offers: &[&'a Offer]) -> Vec<(&'a Offer, Diagnostic)> {
         let mut spec = self.spec.clone();
         offers.iter().for_each(|offer| offer.apply(&mut spec));
         match (self.load(&spec), offers) {

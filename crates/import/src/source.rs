@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use kubestead_spec::yaml::{self, Kind, Node};
-use kubestead_spec::{BadInput, Invalid, Problem, Problems};
+use kubestead_spec::{BadInput, Diagnostic, Problem, Problems};
 
 use crate::Error;
 
@@ -72,7 +72,7 @@ impl Source {
             (only, None) => Ok(only),
             (_, Some(second)) => {
                 Err(self
-                    .refuse(Invalid::new("a second YAML document starts here", "keep one in the file").at(second.span)))
+                    .refuse(Diagnostic::new("a second YAML document starts here", "keep one in the file").at(second.span)))
             }
         }
     }

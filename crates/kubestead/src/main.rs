@@ -23,7 +23,10 @@ fn main() -> ExitCode {
     if let Some(command) = std::env::var("CNI_COMMAND").ok().filter(|_| std::env::args_os().len() == 1) {
         return agent::plugin(&command).unwrap_or_else(|error| failure::report(&error, arguments::Format::Text));
     }
-    let arguments = Arguments::parse();
+    let arguments = match Arguments::try_parse() {
+        Ok(arguments) => arguments,
+        Err(error) => return failure::report_usage(&error),
+    };
     let format = arguments.global.output;
     let result = match arguments.command {
         Command::Agent { node_spec: Some(path), .. } => agent::alone(&path),

@@ -31,6 +31,25 @@ fn init_writes_a_valid_file_and_never_replaces_one() {
 }
 
 #[test]
+fn every_failure_is_one_json_document_with_its_cause_and_cure() {
+    let user = user();
+    let only_error = |arguments: &[&str], status| {
+        let run = user.run(arguments).fails(status, &[]);
+        let errors: Value = serde_json::from_str(&run.stdout).unwrap();
+        assert_eq!(errors["errors"].as_array().unwrap().len(), 1);
+        let text = |field: &str| errors["errors"][0][field].as_str().unwrap().to_owned();
+        (text("message"), text("help"))
+    };
+    let (message, help) = only_error(&["plan", "-o", "json"], 2);
+    assert!(message.ends_with("cluster.yaml does not exist") && help.contains("kubestead init"), "{message}: {help}");
+    let (message, _) = only_error(&["-o", "json", "plan", "--chekc"], 2);
+    assert!(message.contains("--chekc"), "{message}");
+    user.run(&["init"]).ok();
+    let (message, help) = only_error(&["secrets", "recipients", "-o", "json"], 1);
+    assert!(message == "secrets.sops.yaml does not exist" && help.contains("git"), "{message}: {help}");
+}
+
+#[test]
 fn bad_input_is_status_2_with_a_place_and_a_hint_and_changes_nothing() {
     let user = user();
     let text = "apiVersion: kubestead.dev/v1\nkind: Cluster\nmetadata: {name: demo}\nspec:\n  version: 1.34\n  provider: {local: {}}\n  controlPlane:\n    count: 2\n";

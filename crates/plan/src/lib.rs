@@ -40,7 +40,7 @@ use kubestead_spec::backup::BucketSpec;
 use kubestead_spec::cluster::{Cluster, Runtime};
 use kubestead_spec::lock::{self, Arch, Lock, Release};
 use kubestead_spec::node::{Binary, Login};
-use kubestead_spec::{Invalid, Name, Secret, VersionRequest};
+use kubestead_spec::{Diagnostic, Name, Secret, VersionRequest};
 pub use nodespec::{next_spec, node_spec, template};
 pub use observed::{Api, Machine, MachineState, Observed};
 pub use planner::{
@@ -261,16 +261,16 @@ impl Desired {
 
 /// Why there is no plan. Nothing has been changed.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[error("{}\nhelp: {}", .why.cause, .why.cure)]
+#[error("{why}")]
 pub struct Refusal {
-    pub why: Invalid,
+    pub why: Diagnostic,
     /// The dotted path of the field at fault, where the cluster file is.
     pub field: Option<String>,
 }
 
 impl Refusal {
     pub fn new(cause: impl Into<String>, cure: impl Into<String>) -> Self {
-        Self { why: Invalid::new(cause, cure), field: None }
+        Self { why: Diagnostic::new(cause, cure), field: None }
     }
 
     pub fn at(self, field: impl Into<String>) -> Self {

@@ -8,6 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use kubestead_protocol::Holder;
 use kubestead_sys::{files, process};
+use kubestead_spec::Diagnostic;
 use tokio::time::{Instant, sleep};
 
 pub(crate) struct Locked {
@@ -41,7 +42,7 @@ fn try_lock(path: &Path) -> Result<Option<Locked>> {
 pub(crate) fn take(path: &Path, holder: &Holder) -> Result<Locked> {
     let Some(locked) = try_lock(path)? else {
         let other = std::fs::read_to_string(path).ok().filter(|text| !text.is_empty()).unwrap_or("another run".into());
-        bail!("the cluster is being changed by {other}\nhelp: wait for it to end, or stop it");
+        bail!(Diagnostic::new(format!("the cluster is being changed by {other}"), "wait for it to end, or stop it"));
     };
     locked.file.set_len(0)?;
     locked.file.write_all_at(holder.to_string().as_bytes(), 0)?;

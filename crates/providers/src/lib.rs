@@ -26,6 +26,7 @@ use kubestead_spec::survey::Survey;
 use kubestead_spec::{ClusterId, Name};
 use kubestead_sys::store::Store;
 
+pub use kubestead_cloud::diagnostic_of;
 pub use transport::{ApiRoute, Reach, Transport};
 
 use crate::artifacts::Cache;

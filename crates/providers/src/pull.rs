@@ -10,7 +10,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use async_trait::async_trait;
 use kubestead_pki::{Key, Secrets};
 use kubestead_protocol::{Channel, Holder, Request, Response, Standing, tls};
-use kubestead_spec::Locked;
+use kubestead_spec::{Diagnostic, Locked};
 use kubestead_spec::cluster::{Cluster, Host};
 use kubestead_spec::layout::port;
 use kubestead_spec::roster::Introduction;
@@ -57,13 +57,13 @@ impl Pulled {
     }
 
     fn address(&self, node: &Name) -> Result<Ipv4Addr> {
-        let unlisted = || format!("the file has no address for {node}\nhelp: run this on that host");
+        let unlisted = || Diagnostic::new(format!("the file has no address for {node}"), "run this on that host");
         self.addresses().get(node).copied().with_context(unlisted)
     }
 
     fn secrets(&self) -> Result<&Secrets> {
         let cure = "get it back from git; for a new cluster, run `kubestead secrets create`";
-        self.secrets.as_ref().with_context(|| format!("secrets.sops.yaml does not exist\nhelp: {cure}"))
+        self.secrets.as_ref().with_context(|| Diagnostic::new("secrets.sops.yaml does not exist", cure))
     }
 }
 

@@ -6,7 +6,7 @@ use anyhow::{Result, bail, ensure};
 use jiff::{SignedDuration, Timestamp};
 use kubestead_engine::read_cluster;
 use kubestead_pki::Secrets;
-use kubestead_spec::ClusterId;
+use kubestead_spec::{Diagnostic, ClusterId};
 use kubestead_spec::node::Authority;
 use kubestead_sys::files;
 
@@ -32,10 +32,7 @@ pub(crate) fn require_no_mark(file: &Path, cluster: Option<ClusterId>) -> Result
         return Ok(());
     }
     bail!(
-        "the control plane is blank, but {0} says that the cluster has been founded\n\
-         help: {RESTORE}; for a new and empty cluster, remove {0} on each control-plane host",
-        mark(file).display()
-    )
+        Diagnostic::new(format!("the control plane is blank, but {0} says that the cluster has been founded", mark(file).display()), format!("{RESTORE}; for a new and empty cluster, remove {0} on each control-plane host", mark(file).display())))
 }
 
 /// Fails on secrets that are not new, unless the file says in so many words that a cluster may be founded.
@@ -45,9 +42,7 @@ pub(crate) fn require_new_secrets(file: &Path, secrets: &Secrets, now: Timestamp
     ensure!(
         now.duration_since(made) < NEW_SECRETS
             || read_cluster(file)?.as_written()["spec"]["provider"]["pull"]["mayFound"] == true,
-        "the control plane is blank, but its secrets are from {made:.0}, so they may have had a cluster\n\
-         help: {RESTORE}; for a new and empty cluster, make new secrets, or set provider.pull.mayFound to true"
-    );
+        Diagnostic::new(format!("the control plane is blank, but its secrets are from {made:.0}, so they may have had a cluster"), format!("{RESTORE}; for a new and empty cluster, make new secrets, or set provider.pull.mayFound to true")));
     Ok(())
 }
 

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use kubestead_engine::{PullHost, read_cluster};
 use kubestead_providers::beside;
-use kubestead_spec::Digest;
+use kubestead_spec::{Diagnostic, Digest};
 use kubestead_spec::cluster::Cluster;
 use kubestead_sys::files::{self, Stamp};
 use kubestead_sys::store;
@@ -21,9 +21,7 @@ pub(crate) fn cluster(file: &Path) -> Result<Cluster> {
     let cluster = read_cluster(file)?.cluster;
     ensure!(
         cluster.is_pulled(),
-        "{} is for `kubestead apply`\nhelp: give it `provider: {{pull: {{}}}}`",
-        file.display()
-    );
+        Diagnostic::new(format!("{} is for `kubestead apply`", file.display()), format!("give it `provider: {{pull: {{}}}}`")));
     Ok(cluster)
 }
 

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use jiff::Timestamp;
 use kubestead_engine::access;
 use kubestead_pki::Secrets;
-use kubestead_spec::yaml;
+use kubestead_spec::{Diagnostic, yaml};
 use kubestead_sys::{files, process};
 
 pub(crate) const PATH: &str = "/run/kubestead-admin/kubeconfig";
@@ -23,7 +23,7 @@ pub(crate) async fn group_id(group: &str) -> Result<u32> {
         return Ok(id);
     }
     let entry = process::run("getent", ["group", "--", group]).await.unwrap_or_default();
-    id(&entry).with_context(|| format!("there is no group {group:?}\nhelp: make it, or correct --kubeconfig-group"))
+    id(&entry).with_context(|| Diagnostic::new(format!("there is no group {group:?}"), "make it, or correct --kubeconfig-group"))
 }
 
 struct Issued {

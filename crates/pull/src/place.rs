@@ -4,7 +4,7 @@ use std::net::Ipv4Addr;
 
 use anyhow::{Result, bail};
 use kubestead_node::pull::own_address;
-use kubestead_spec::Endpoint;
+use kubestead_spec::{Diagnostic, Endpoint};
 use kubestead_spec::cluster::{Cluster, Listed};
 
 /// The address that this host would send from. Nothing is sent.
@@ -20,7 +20,7 @@ pub(crate) fn is_own(address: Ipv4Addr) -> bool {
 pub(crate) fn entry(cluster: &Cluster) -> Result<Option<Listed<'_>>> {
     match cluster.listed().filter(|host| is_own(host.address)).collect::<Vec<_>>()[..] {
         [one, other, ..] => {
-            bail!("this host has the addresses of both {} and {}\nhelp: list it once", one.name, other.name)
+            bail!(Diagnostic::new(format!("this host has the addresses of both {} and {}", one.name, other.name), "list it once"))
         }
         [one] => Ok(Some(one)),
         [] => Ok(None),

@@ -10,7 +10,7 @@ use kubestead_engine::PullHost;
 use kubestead_pki::Signed;
 use kubestead_protocol::{Error, Request, Response};
 use kubestead_providers::pull::meet;
-use kubestead_spec::Name;
+use kubestead_spec::{Diagnostic, Name};
 use kubestead_spec::cluster::Cluster;
 use kubestead_spec::layout::port;
 use kubestead_spec::roster::Roster;
@@ -120,14 +120,12 @@ pub(crate) async fn require_may_found(cluster: &Cluster) -> Result<()> {
     let cure = "bring the control plane's disks back, or run `kubestead restore`";
     ensure!(
         cluster.pull().is_some_and(|pull| pull.may_found),
-        "the control plane is blank, and provider.pull.mayFound is false\nhelp: {cure}; or set that to true, for a new and empty cluster"
-    );
+        Diagnostic::new("the control plane is blank, and provider.pull.mayFound is false", format!("{cure}; or set that to true, for a new and empty cluster")));
     let workers = cluster.listed().filter(|host| host.pool.is_some());
     let nodes = join_all(workers.map(async |host| is_a_node(host.address).await.then_some(host.name))).await;
     match nodes.into_iter().flatten().next() {
         Some(name) => bail!(
-            "the control plane is blank, but {name} is a node of a cluster\nhelp: {cure}; or wipe the workers, for a new and empty cluster"
-        ),
+            Diagnostic::new(format!("the control plane is blank, but {name} is a node of a cluster"), format!("{cure}; or wipe the workers, for a new and empty cluster"))),
         None => Ok(()),
     }
 }

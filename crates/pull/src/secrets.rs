@@ -9,7 +9,7 @@ use kubestead_node::pull::Host;
 use kubestead_pki::Secrets;
 use kubestead_pki::sops::{self, Keyring};
 use kubestead_spec::cluster::Cluster;
-use kubestead_spec::layout;
+use kubestead_spec::{Diagnostic, layout};
 use kubestead_sys::files;
 
 use crate::{founding, poll};
@@ -21,14 +21,12 @@ async fn require_new(host: &Host, file: &Path, cluster: &Cluster) -> Result<()> 
     let given = "pass --secrets in place of --make-secrets";
     ensure!(
         host.is_blank(),
-        "this host is a node, and has not made its secrets or has lost them\nhelp: {given}; new keys would not open its cluster"
-    );
+        Diagnostic::new("this host is a node, and has not made its secrets or has lost them", format!("{given}; new keys would not open its cluster")));
     ensure!(
         cluster.planes().len() == 1,
-        "each control-plane host would make other secrets\nhelp: run `kubestead secrets create`, and {given}"
-    );
-    ensure!(!file.with_file_name(FILE).exists(), "there is a {FILE} beside the cluster file\nhelp: {given}");
-    ensure!(cluster.spec.pki.ca.is_none(), "the file names a CA\nhelp: run `kubestead secrets create`, and {given}");
+        Diagnostic::new("each control-plane host would make other secrets", format!("run `kubestead secrets create`, and {given}")));
+    ensure!(!file.with_file_name(FILE).exists(), Diagnostic::new(format!("there is a {FILE} beside the cluster file"), given));
+    ensure!(cluster.spec.pki.ca.is_none(), Diagnostic::new("the file names a CA", format!("run `kubestead secrets create`, and {given}")));
     poll::require_may_found(cluster).await?;
     founding::require_no_mark(file, None)?;
     host.require_unused().await

@@ -20,18 +20,18 @@ mod types;
 pub mod yaml;
 
 pub use locked::Locked;
-pub use problem::{BadInput, Invalid, Problem, Problems};
+pub use problem::{BadInput, Diagnostic, Problem, Problems};
 pub use types::{
     AnyCidr, Cidr, Cidr6, ClusterId, Digest, Endpoint, Interval, Name, PortRange, PublicKey, Schedule, Secret, SshKey,
     Text, Version, VersionRequest,
 };
 
 /// Refuses a stored document that a newer release wrote, so that it is never misread or overwritten.
-pub fn check_format(what: &str, found: u32, known: u32) -> Result<(), Invalid> {
+pub fn check_format(what: &str, found: u32, known: u32) -> Result<(), Diagnostic> {
     if (1..=known).contains(&found) {
         return Ok(());
     }
-    Err(Invalid::new(
+    Err(Diagnostic::new(
         format!("{what} has format {found}, and this kubestead reads up to format {known}"),
         "use the release of kubestead that wrote it, or a newer one",
     ))

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::cluster::{Host, Source, ZoneId};
 use crate::yaml::{self, Document};
-use crate::{ClusterId, Digest, Invalid, Name, Problems, Version, VersionRequest, check_format};
+use crate::{ClusterId, Digest, Diagnostic, Name, Problems, Version, VersionRequest, check_format};
 
 /// Version 2 adds `founded` and `revision`. A lock of version 1 reads as one that has neither.
 pub const FORMAT: u32 = 2;
@@ -37,14 +37,14 @@ impl Arch {
 }
 
 impl std::str::FromStr for Arch {
-    type Err = Invalid;
+    type Err = Diagnostic;
 
     /// Takes the kernel's names too.
-    fn from_str(text: &str) -> Result<Self, Invalid> {
+    fn from_str(text: &str) -> Result<Self, Diagnostic> {
         match text {
             "amd64" | "x86_64" => Ok(Self::Amd64),
             "arm64" | "aarch64" => Ok(Self::Arm64),
-            _ => Err(Invalid::new(format!("the architecture {text} is not supported"), "use amd64 or arm64")),
+            _ => Err(Diagnostic::new(format!("the architecture {text} is not supported"), "use amd64 or arm64")),
         }
     }
 }
@@ -183,7 +183,7 @@ impl Lock {
             problems
         })?;
         let format = document.root.entry("format").and_then(|(_, value)| value.text()?.parse().ok());
-        let unmarked = Invalid::new("the lock has no `format`", "restore the file from git");
+        let unmarked = Diagnostic::new("the lock has no `format`", "restore the file from git");
         format
             .map_or(Err(unmarked), |format| check_format("the lock", format, FORMAT))
             .map_err(|invalid| document.problems(vec![invalid.at(document.root.locate("format"))]))?;

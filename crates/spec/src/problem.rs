@@ -1,24 +1,35 @@
-//! Errors that the user's input causes. Each names a cause and a cure.
+//! Errors that name a cause and a cure.
 
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use miette::{Diagnostic, LabeledSpan, NamedSource, SourceCode};
+use miette::{LabeledSpan, NamedSource, SourceCode};
 
-/// A value that is wrong wherever it stands.
-///
-/// It prints as two lines, which is how the cure survives serde's text-only errors.
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[error("{cause}\n{cure}")]
-pub struct Invalid {
+/// What is wrong, and what to do about it. Every error that has a cure is one of these, or holds one.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, thiserror::Error)]
+#[error("{cause}\nhelp: {cure}")]
+pub struct Diagnostic {
     pub cause: String,
     pub cure: String,
 }
 
-impl Invalid {
+impl Diagnostic {
     pub fn new(cause: impl Into<String>, cure: impl Into<String>) -> Self {
         Self { cause: cause.into(), cure: cure.into() }
+    }
+
+    /// Returns one diagnostic with all the causes, each on a line, and each cure once. There is none for an empty list.
+    pub fn join(all: impl IntoIterator<Item = Self>) -> Option<Self> {
+        let mut causes = Vec::new();
+        let mut cures = Vec::new();
+        for Self { cause, cure } in all {
+            causes.push(cause);
+            if !cures.contains(&cure) {
+                cures.push(cure);
+            }
+        }
+        (!causes.is_empty()).then(|| Self::new(causes.join("\n"), cures.join("\n")))
     }
 
     pub fn at(self, span: Range<usize>) -> Problem {
@@ -28,12 +39,12 @@ impl Invalid {
 
 /// A request that is refused as it stands, with no place in a file to point at. Exit status 2.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[error("{}\nhelp: {}", .0.cause, .0.cure)]
-pub struct BadInput(pub Invalid);
+#[error("{0}")]
+pub struct BadInput(pub Diagnostic);
 
 impl BadInput {
     pub fn new(cause: impl Into<String>, cure: impl Into<String>) -> Self {
-        Self(Invalid::new(cause, cure))
+        Self(Diagnostic::new(cause, cure))
     }
 }
 
@@ -54,8 +65,8 @@ impl Problem {
     }
 }
 
-impl From<Invalid> for Problem {
-    fn from(invalid: Invalid) -> Self {
+impl From<Diagnostic> for Problem {
+    fn from(invalid: Diagnostic) -> Self {
         Self { cause: invalid.cause, cure: invalid.cure, span: None }
     }
 }
@@ -95,7 +106,7 @@ impl Problems {
     }
 
     /// Each problem with the lines around it, for a report handler to draw.
-    pub fn diagnostics(&self) -> impl Iterator<Item = impl Diagnostic> {
+    pub fn diagnostics(&self) -> impl Iterator<Item = impl miette::Diagnostic> {
         self.list.iter().map(|problem| {
             let (line, column) = self.position(problem);
             let text = self.source.inner();
@@ -136,7 +147,7 @@ struct Located {
     source_text: Arc<NamedSource<String>>,
 }
 
-impl Diagnostic for Located {
+impl miette::Diagnostic for Located {
     fn help(&self) -> Option<Box<dyn fmt::Display + '_>> {
         Some(Box::new(&self.cure))
     }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 
 use crate::lock::Arch;
-use crate::{ClusterId, Invalid, Name};
+use crate::{ClusterId, Diagnostic, Name};
 
 pub type Labels = BTreeMap<String, String>;
 
@@ -61,7 +61,7 @@ pub struct Site {
     pub operator_keys: Vec<String>,
     pub catalogue: Catalogue,
     /// Why the file cannot be applied, each with the dotted path of the field at fault.
-    pub obstacles: Vec<(String, Invalid)>,
+    pub obstacles: Vec<(String, Diagnostic)>,
     /// What is protected from deletion in the cloud itself, or is in use by something that is not ours.
     pub undeletable: Vec<String>,
 }

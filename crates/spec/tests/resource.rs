@@ -16,7 +16,8 @@ fn load(fields: &str) -> Loaded {
 }
 
 fn refusals(applied: &str, resource: &str) -> String {
-    resource::refusals(&load(applied).cluster, &load(resource).cluster).join("\n")
+    let refusals = resource::refusals(&load(applied).cluster, &load(resource).cluster);
+refusals.iter().map(ToString::to_string).collect::<Vec<_>>().join("\n")
 }
 
 #[test]

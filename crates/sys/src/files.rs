@@ -9,6 +9,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
+use kubestead_spec::Diagnostic;
 use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags, StatxFlags};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -263,7 +264,7 @@ pub fn remove_tree(path: &Path) -> Result<Vec<PathBuf>> {
 /// Like [`remove_tree`], but a mount is an error.
 pub fn remove(path: &Path) -> Result<()> {
     if let Some(mount) = remove_tree(path)?.first() {
-        bail!("{} is a mount, so it and its data stay\nhelp: unmount it and run this again", mount.display());
+        bail!(Diagnostic::new(format!("{} is a mount, so it and its data stay", mount.display()), "unmount it and run this again"));
     }
     Ok(())
 }

@@ -12,6 +12,7 @@ pub mod store;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
+use kubestead_spec::Diagnostic;
 
 /// An environment variable as a path. An empty one counts as unset.
 pub fn path_variable(name: &str) -> Option<PathBuf> {
@@ -22,11 +23,11 @@ pub fn path_variable(name: &str) -> Option<PathBuf> {
 pub fn xdg(variable: &str, in_home: &str) -> Result<PathBuf> {
     let set = path_variable(variable).filter(|path| path.is_absolute());
     set.or_else(|| Some(std::env::home_dir()?.join(in_home)))
-        .with_context(|| format!("there is no home folder\nhelp: set HOME or {variable}"))
+        .with_context(|| Diagnostic::new("there is no home folder", format!("set HOME or {variable}")))
 }
 
 /// Names a missing program and how to get it.
 pub fn require(program: &str, package: &str, purpose: &str) -> Result<()> {
-    let missing = || format!("{purpose} needs `{program}`, which is not installed\nhelp: install {package}");
+    let missing = || Diagnostic::new(format!("{purpose} needs `{program}`, which is not installed"), format!("install {package}"));
     process::find(program).map(drop).with_context(missing)
 }

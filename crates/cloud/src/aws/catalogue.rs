@@ -7,7 +7,7 @@ use futures::future::try_join;
 use kubestead_spec::Locked;
 use kubestead_spec::lock::Arch;
 use kubestead_spec::site::{Catalogue, Offer, label};
-use kubestead_spec::{Invalid, SshKey};
+use kubestead_spec::{Diagnostic, SshKey};
 
 use super::Aws;
 use super::inventory::Inventory;
@@ -84,7 +84,7 @@ impl Aws {
         Ok(types.iter().filter_map(kind).collect())
     }
 
-    pub(super) async fn image(&self, name: &str, arch: Arch) -> Result<Result<Element, Invalid>> {
+    pub(super) async fn image(&self, name: &str, arch: Arch) -> Result<Result<Element, Diagnostic>> {
         let (query, region) = (ec2("DescribeImages").filter("state", ["available"]), &self.spec.region);
         let query = match publisher(name, arch, region) {
             Some((owner, pattern)) => Some(query.with("Owner.1", owner).filter("name", [pattern])),
@@ -94,7 +94,7 @@ impl Aws {
         let fitting = images.into_iter().filter(|image| image.get("architecture").parse().ok() == Some(arch));
         Ok(fitting.max_by(|a, b| a.get("creationDate").cmp(b.get("creationDate"))).ok_or_else(|| {
             let cure = "use debian-13, debian-12, ubuntu-24.04, or the ID of an AMI of this region and architecture";
-            Invalid::new(format!("{region} has no image {name} for {arch}"), cure)
+            Diagnostic::new(format!("{region} has no image {name} for {arch}"), cure)
         }))
     }
 

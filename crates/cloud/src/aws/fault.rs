@@ -1,6 +1,6 @@
 //! What AWS's refusals mean.
 
-use kubestead_spec::BadInput;
+use kubestead_spec::{Diagnostic, BadInput};
 
 const THROTTLED: [&str; 5] =
     ["RequestLimitExceeded", "Throttling", "ThrottlingException", "RequestThrottled", "PriorRequestNotComplete"];
@@ -16,7 +16,7 @@ const BAD_KEYS: [&str; 7] = [
 
 /// AWS has answered, and has not done it.
 #[derive(Debug, thiserror::Error)]
-#[error("AWS refused {action}: {message} ({code}){}", self.help())]
+#[error("{}", self.diagnostic().map_or_else(|| self.cause(), |diagnostic| diagnostic.to_string()))]
 pub struct Refusal {
     pub action: &'static str,
     pub code: String,
@@ -50,7 +50,12 @@ impl Refusal {
         self.code.starts_with("Insufficient") && self.code.ends_with("Capacity")
     }
 
-    fn help(&self) -> String {
+    fn cause(&self) -> String {
+        format!("AWS refused {}: {} ({})", self.action, self.message, self.code)
+    }
+
+    /// Returns None for a code that we know no cure for.
+    pub fn diagnostic(&self) -> Option<Diagnostic> {
         let cure = match self.code.as_str() {
             code if THROTTLED.contains(&code) => "something else uses up this account's requests; try again later",
             _ if self.is_capacity() => {
@@ -62,9 +67,9 @@ impl Refusal {
                 "a quota of this account is used up; raise it in Service Quotas, or ask for less"
             }
             "OperationNotPermitted" => "if it is protected in AWS and this is meant, lift the protection there",
-            _ => return String::new(),
+            _ => return None,
         };
-        format!("\nhelp: {cure}")
+        Some(Diagnostic::new(self.cause(), cure))
     }
 
     pub fn into_error(self) -> anyhow::Error {

@@ -37,6 +37,7 @@ use self::client::Client;
 use self::inventory::Inventory;
 use self::network::Obstacle;
 use self::query::Query;
+pub(crate) use self::fault::Refusal;
 pub use self::route53::Route53;
 use self::steps::Step;
 pub use self::xml::Element;

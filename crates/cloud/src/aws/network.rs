@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use kubestead_spec::site::{self, Labels};
-use kubestead_spec::{Cidr, Invalid};
+use kubestead_spec::{Cidr, Diagnostic};
 
 use super::Aws;
 use super::inventory::Inventory;
@@ -15,10 +15,10 @@ pub const ANYWHERE: &str = "0.0.0.0/0";
 /// A subnet is an eighth of the range. Of a /24 that leaves the /27 which a balancer needs.
 const SUBNET_BITS: u8 = 3;
 
-pub type Obstacle = (String, Invalid);
+pub type Obstacle = (String, Diagnostic);
 
 pub fn obstacle(field: &str, cause: String, cure: impl Into<String>) -> Obstacle {
-    (format!("spec.{field}"), Invalid::new(cause, cure.into()))
+    (format!("spec.{field}"), Diagnostic::new(cause, cure.into()))
 }
 
 fn range(thing: &Element) -> Option<Cidr> {

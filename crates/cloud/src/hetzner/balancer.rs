@@ -4,7 +4,7 @@ use kubestead_spec::cluster::LoadBalancer;
 use kubestead_spec::layout::CONTROL_PLANE_GROUP;
 use kubestead_spec::layout::port;
 use kubestead_spec::site::{self, Edit, label, stamp};
-use kubestead_spec::{ClusterId, Invalid};
+use kubestead_spec::{ClusterId, Diagnostic};
 use serde_json::{Value, json};
 
 use super::Hetzner;
@@ -63,7 +63,7 @@ impl Hetzner {
         &self,
         found: &Found,
         offers: &'o Offers,
-    ) -> Result<Option<&'o BalancerType>, Invalid> {
+    ) -> Result<Option<&'o BalancerType>, Diagnostic> {
         let Some(wanted) = &self.cluster.spec.load_balancer else { return Ok(None) };
         let (is_for_all, place) = (!wanted.ports.is_empty(), &self.settings.location);
         let listed =
@@ -93,14 +93,14 @@ impl Hetzner {
                 .map(|(kind, _)| format!("{} takes {} and {}", kind.name, kind.max_targets, kind.max_services))
                 .collect();
             let which = wanted.kind.as_ref().map(|given| format!(" of the type {given}")).unwrap_or_default();
-            Invalid::new(
+            Diagnostic::new(
                 format!("{place} has no balancer{which} for {targets} servers and {ports} ports"),
                 all.join("; "),
             )
         })
     }
 
-    pub(super) fn balancer_work(&self, found: &Found, offers: &Offers, id: ClusterId) -> Result<Vec<Work>, Invalid> {
+    pub(super) fn balancer_work(&self, found: &Found, offers: &Offers, id: ClusterId) -> Result<Vec<Work>, Diagnostic> {
         let Some((wanted, kind)) = self.cluster.spec.load_balancer.as_ref().zip(self.balancer_type(found, offers)?)
         else {
             let address = summary(found).and_then(|own| own.address).unwrap_or_default();

@@ -4,7 +4,7 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
-use kubestead_spec::Locked;
+use kubestead_spec::{Diagnostic, Locked};
 use kubestead_spec::{BadInput, Secret};
 use reqwest::header::{CONTENT_TYPE, HeaderMap};
 use reqwest::{Method, Url};
@@ -25,8 +25,8 @@ const TRIES: u32 = 7;
 
 /// An answer that is not a success, or an action that has failed.
 #[derive(Debug, thiserror::Error)]
-#[error("Hetzner answers {code}: {message}{}", self.cure())]
-pub(super) struct Refused {
+#[error("{}", self.diagnostic().map_or_else(|| self.cause(), |diagnostic| diagnostic.to_string()))]
+pub(crate) struct Refused {
     pub code: String,
     pub message: String,
 }
@@ -37,19 +37,25 @@ pub(super) struct Refused {
 struct Lost(String);
 
 impl Refused {
-    fn cure(&self) -> &'static str {
-        match self.code.as_str() {
-            "resource_limit_exceeded" => "\nhelp: ask for a higher limit in Hetzner's console, or use fewer",
+    fn cause(&self) -> String {
+        format!("Hetzner answers {}: {}", self.code, self.message)
+    }
+
+    /// Returns None for a code that we know no cure for.
+    pub fn diagnostic(&self) -> Option<Diagnostic> {
+        let cure = match self.code.as_str() {
+"resource_limit_exceeded" => "ask for a higher limit in Hetzner's console, or use fewer",
             "resource_unavailable" | "placement_error" | "no_space_left_in_location" => {
-                "\nhelp: it is sold out; run this again later, or choose another type"
+                "it is sold out; run this again later, or choose another type"
             }
-            "protected" => "\nhelp: Kubestead lifts no protection; do that in Hetzner's console if you mean it",
-            "uniqueness_error" => "\nhelp: something that is not this cluster's has that name; rename it",
-            "token_readonly" => "\nhelp: put a token that may write into HCLOUD_TOKEN",
-            "maintenance" => "\nhelp: run this again later",
-            "deprecated_api_endpoint" => "\nhelp: use a newer release of kubestead",
-            _ => "",
-        }
+            "protected" => "Kubestead lifts no protection; do that in Hetzner's console if you mean it",
+            "uniqueness_error" => "something that is not this cluster's has that name; rename it",
+            "token_readonly" => "put a token that may write into HCLOUD_TOKEN",
+            "maintenance" => "run this again later",
+            "deprecated_api_endpoint" => "use a newer release of kubestead",
+            _ => return None,
+};
+Some(Diagnostic::new(self.cause(), cure))
     }
 }
 
@@ -194,9 +200,7 @@ impl Client {
             )),
             code if code != "maintenance" && status.is_server_error() => bail!(Lost(format!("{status} {code}"))),
             "" => bail!(
-                "{} answers {status}, and not as Hetzner's API does\nhelp: check HCLOUD_ENDPOINT and your proxy",
-                self.base
-            ),
+                Diagnostic::new(format!("{} answers {status}, and not as Hetzner's API does", self.base), "check HCLOUD_ENDPOINT and your proxy")),
             code => bail!(Refused { code: code.into(), message }),
         }
     }

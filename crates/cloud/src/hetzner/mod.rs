@@ -25,6 +25,7 @@ use tokio::sync::OnceCell;
 
 use self::catalogue::Offers;
 pub use self::client::Client;
+pub(crate) use self::client::Refused;
 use self::found::Found;
 use self::model::{Group, Resource, monthly};
 pub use self::zone::HetznerZone;

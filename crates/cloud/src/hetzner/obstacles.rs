@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use kubestead_spec::site::{Site, label};
-use kubestead_spec::{Invalid, SshKey};
+use kubestead_spec::{Diagnostic, SshKey};
 use serde_json::Value;
 
 use super::Hetzner;
@@ -13,7 +13,7 @@ use super::found::{BORROWED, Found};
 use super::model::{Network, Resource, Server};
 
 fn refuse(site: &mut Site, field: &str, cause: String, cure: &str) {
-    site.obstacles.push((format!("spec.{field}"), Invalid::new(cause, cure)));
+    site.obstacles.push((format!("spec.{field}"), Diagnostic::new(cause, cure)));
 }
 
 impl Hetzner {
@@ -112,7 +112,7 @@ impl Hetzner {
             if !all.iter().any(fits) {
                 site.obstacles.push((
                     field,
-                    Invalid::new(
+                    Diagnostic::new(
                         format!("the project has no image {image} for {arch}"),
                         "`hcloud image list` shows their names and IDs",
                     ),

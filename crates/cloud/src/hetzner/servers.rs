@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use kubestead_spec::ClusterId;
+use kubestead_spec::{Diagnostic, ClusterId};
 use kubestead_spec::layout::CONTROL_PLANE_GROUP;
 use kubestead_spec::site::{self, Labels, label, stamp};
 use reqwest::Method;
@@ -75,8 +75,7 @@ impl Hetzner {
         let found = self.client.list::<Resource<T>>(kind, Some(("name", name))).await?.pop();
         ensure!(
             found.as_ref().is_none_or(|found| found.cluster() == Some(id)),
-            "among the project's {kind}, the name {name} is taken\nhelp: rename that one"
-        );
+            Diagnostic::new(format!("among the project's {kind}, the name {name} is taken"), "rename that one"));
         Ok(found)
     }
 
@@ -166,9 +165,7 @@ impl Hetzner {
             }
             ensure!(
                 !is_done && started.elapsed() < SHUTDOWN,
-                "{} has no address in the network\nhelp: run this again",
-                server.name
-            );
+                Diagnostic::new(format!("{} has no address in the network", server.name), "run this again"));
             sleep((started.elapsed() / 2).min(Duration::from_secs(5))).await;
         }
     }

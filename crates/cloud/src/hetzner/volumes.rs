@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use kubestead_spec::site::{self, label, stamp};
-use kubestead_spec::{ClusterId, Name};
+use kubestead_spec::{Diagnostic, ClusterId, Name};
 use serde_json::{Value, json};
 
 use super::Hetzner;
@@ -49,9 +49,7 @@ impl Hetzner {
             ensure!(volume.cluster() == Some(id), "the volume {} does not bear this cluster's ID", volume.name);
             ensure!(
                 volume.own.server.is_none_or(|holder| holder == server),
-                "the volume {} is attached to another server\nhelp: detach it there",
-                volume.name
-            );
+                Diagnostic::new(format!("the volume {} is attached to another server", volume.name), "detach it there"));
             let (action, body) = match volume.own.server {
                 _ if (volume.own.size as u32) < size => ("resize", json!({"size": size})),
                 None => ("attach", json!({"server": server, "automount": false})),

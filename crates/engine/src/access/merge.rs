@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use base64::prelude::*;
 use kubestead_pki::{Certificate, Secrets};
 use kubestead_spec::node::Authority;
-use kubestead_spec::{BadInput, yaml};
+use kubestead_spec::{Diagnostic, BadInput, yaml};
 use kubestead_sys::{caller, files};
 use serde_json::{Value, json};
 
@@ -22,7 +22,7 @@ pub(super) fn users_file() -> Result<PathBuf> {
     let listed: Vec<PathBuf> = std::env::split_paths(&listed).filter(|path| !path.as_os_str().is_empty()).collect();
     let path = listed.iter().find(|path| path.exists()).or(listed.last()).cloned();
     path.or_else(|| Some(caller::sudo_home().or_else(std::env::home_dir)?.join(".kube/config")))
-        .context("there is no home folder\nhelp: set KUBECONFIG")
+        .with_context(|| Diagnostic::new("there is no home folder", "set KUBECONFIG"))
 }
 
 fn load(path: &Path) -> Result<Value> {
@@ -37,9 +37,7 @@ fn load(path: &Path) -> Result<Value> {
     let sound = config.is_object() && LISTS.iter().all(|list| config[list].is_array() || config[list].is_null());
     ensure!(
         sound,
-        "{} is not a kubeconfig, so it was left alone\nhelp: name another file in KUBECONFIG",
-        path.display()
-    );
+        Diagnostic::new(format!("{} is not a kubeconfig, so it was left alone", path.display()), "name another file in KUBECONFIG"));
     Ok(config)
 }
 

@@ -14,7 +14,7 @@ use futures::future::join_all;
 use jiff::Timestamp;
 use kubestead_pki::{Certificate, Profile, Secrets};
 use kubestead_providers::ApiRoute;
-use kubestead_spec::{BadInput, Name};
+use kubestead_spec::{Diagnostic, BadInput, Name};
 use rustix::fs::{MemfdFlags, Mode};
 use serde_json::{Value, json};
 
@@ -91,7 +91,7 @@ impl Engine {
             false => self.api_server(&self.own_machines().await?).await,
         };
         let cure = "`kubestead status` says why, and `kubestead apply` starts a stopped cluster";
-        found.map_err(|error| anyhow!("no API server is ready: {error:#}\nhelp: {cure}"))
+        found.map_err(|error| anyhow!(Diagnostic::new(format!("no API server is ready: {error:#}"), cure)))
     }
 
     /// Where a control-plane node is for other clients on this machine, and whether its certificate lacks that name.
@@ -219,7 +219,7 @@ pub async fn credential(file: &Path, kubeconfig: Option<&Path>, servers: &[Strin
     let workspace = Workspace::open(file)?;
     let secrets = match PullHost::of(&workspace) {
         Some(host) => host.secrets,
-        None => workspace.secrets()?.context("secrets.sops.yaml does not exist\nhelp: get it back from git")?,
+        None => workspace.secrets()?.with_context(|| Diagnostic::new("secrets.sops.yaml does not exist", "get it back from git"))?,
     };
     let (api, mut notice) = (Servers::new(Duration::ZERO), None);
     let owner = merge::Owner { secrets: &secrets, cluster_file: file };

@@ -11,7 +11,7 @@ use kubestead_addons::survey::{Arrival, Survey};
 use kubestead_addons::{Api, Effect, Id, Object, Record, Release, ReleaseId, State, Wanted};
 use kubestead_plan::addons::{Addon, Demands, Standing, check, declared, unused_consent};
 use kubestead_plan::{Action, Observed, Step};
-use kubestead_spec::{Invalid, Locked, Name};
+use kubestead_spec::{Diagnostic, Locked, Name};
 
 use crate::{Engine, Event};
 
@@ -23,7 +23,7 @@ struct Outlook {
     /// Why it must be applied, if it must.
     work: Option<String>,
     effect: Effect,
-    too_large: Option<Invalid>,
+    too_large: Option<Diagnostic>,
     arrival: Arrival,
     /// The objects that a chart will have.
     rendered: Vec<Object>,

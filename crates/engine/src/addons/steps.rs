@@ -9,7 +9,7 @@ use kubestead_addons::prune::Pruning;
 use kubestead_addons::{Api, Object, RETRYING, Record, State, namespace};
 use kubestead_plan::addons::{Addon, Source, declared};
 use kubestead_plan::{Action, Disruption, Observed, Operation, Plan, Step, serving};
-use kubestead_spec::Name;
+use kubestead_spec::{Diagnostic, Name};
 use tokio::time::{Instant, sleep};
 
 use crate::{Engine, Event};
@@ -189,8 +189,7 @@ impl Engine {
             .filter(|_| addon.is_some_and(|addon| addon.is_network) && !serving::has_pod_network(observed))
         {
             Some(fault) => Err(anyhow!(
-                "{fault}\nhelp: no node gets ready without it; mend that, or name another chart in network.helm"
-            )),
+                Diagnostic::new(fault, "no node gets ready without it; mend that, or name another chart in network.helm"))),
             None => Ok(fault.is_none()),
         }
     }
@@ -207,6 +206,6 @@ impl Engine {
         }
         let cure =
             "all else is as the file says, and the cluster serves. Fix the cause, then run `kubestead apply` again";
-        bail!("{}\nhelp: {cure}", faults.join("\n"))
+        bail!(Diagnostic::new(faults.join("\n"), cure))
     }
 }

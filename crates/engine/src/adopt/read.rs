@@ -14,12 +14,12 @@ use kubestead_providers::ApiRoute;
 use kubestead_providers::borrowed::kubeadm::{read, with_port};
 use kubestead_spec::layout::port;
 use kubestead_spec::node::Authority;
-use kubestead_spec::{Endpoint, Name, yaml};
+use kubestead_spec::{Diagnostic, Endpoint, Name, yaml};
 use serde_json::{Value, json};
 
 use crate::api::Server;
 use crate::credentials::for_engine;
-use crate::execute::summarise;
+use crate::failure::summarise;
 use crate::{Engine, PARALLEL};
 
 const CONFIG: &str = "/api/v1/namespaces/kube-system/configmaps/kubeadm-config";
@@ -48,8 +48,7 @@ impl Engine {
         let host = Host::parse(read(&transport, &paths).await?)?;
         ensure!(
             survey.programs.contains("bash") || !host.is_control_plane(),
-            "it lacks bash, by which its ports are reached\nhelp: install that"
-        );
+            Diagnostic::new("it lacks bash, by which its ports are reached", "install that"));
         let Some(path) = host.encryption_path() else { return Ok(host) };
         paths.push(path.into());
         Ok(Host::parse(read(&transport, &paths).await?)?)
@@ -130,7 +129,7 @@ impl Engine {
             match self.read_control_plane(&mut hosts, observed).await {
                 Ok(endpoint) => break endpoint,
                 Err(error) if is_new => {
-                    bail!("{error:#}\nhelp: nothing was changed; only a healthy cluster is adopted")
+                    bail!(Diagnostic::new(format!("{error:#}"), "nothing was changed; only a healthy cluster is adopted"))
                 }
                 // A node may have gone back to kubeadm's files just now.
                 Err(error) => waiting.on(self.cluster().name().as_str(), &format!("{error:#}"))?,
@@ -144,9 +143,7 @@ impl Engine {
             Some(newest) if is_new => adopted.etcd.clone_from(newest),
             Some(newest) => ensure!(
                 kubestead_spec::survey::numbers(newest) <= kubestead_spec::survey::numbers(&adopted.etcd),
-                "kubeadm's etcd has gone from {0} to {newest} since the adoption began\nhelp: nothing was changed; put {0} back",
-                adopted.etcd
-            ),
+                Diagnostic::new(format!("kubeadm's etcd has gone from {0} to {newest} since the adoption began", adopted.etcd), format!("nothing was changed; put {0} back", adopted.etcd))),
             None => {}
         }
         Ok((hosts, endpoint))

@@ -11,7 +11,7 @@ use std::path::Path;
 
 use anyhow::{Result, anyhow, bail, ensure};
 use kubestead_protocol::{BackupCall, Made, Request, Response};
-use kubestead_spec::Name;
+use kubestead_spec::{Diagnostic, Name};
 use kubestead_spec::backup::{BackupFile, MANUAL};
 use kubestead_spec::node::Component;
 use kubestead_sys::{caller, files};
@@ -34,8 +34,7 @@ impl Engine {
     async fn back_up_anywhere(&self, recipients: Option<Vec<String>>) -> Result<(Name, Made)> {
         let (observed, _) = self.own_members().await?;
         let mut failure = anyhow!(
-            "no member of etcd is healthy\nhelp: `kubestead status` says why, and `kubestead backup list` shows the earlier backups"
-        );
+            Diagnostic::new("no member of etcd is healthy", "`kubestead status` says why, and `kubestead backup list` shows the earlier backups"));
         let healthy = self
             .control_plane(&observed)
             .into_iter()

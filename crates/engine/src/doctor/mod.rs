@@ -11,15 +11,15 @@ use jiff::{SignedDuration, Timestamp};
 use kubestead_plan::preflight::{self, Finding, Findings, Severity};
 use kubestead_plan::{MachineState, Observed, ownership};
 use kubestead_providers::borrowed::closed_paths;
+use kubestead_spec::Diagnostic;
 
-use crate::{Engine, Status};
+use crate::{Engine, Status, failure};
 
 /// How long before its end a certificate that nobody renews is worth a warning.
 const NOTICE: SignedDuration = SignedDuration::from_hours(30 * 24);
 
-fn add_error(findings: &mut Findings, error: &dyn std::fmt::Display) {
-    let message = format!("{error:#}");
-    let (cause, cure) = message.split_once("\nhelp: ").unwrap_or((&message, "run this again with --verbose"));
+fn add_error(findings: &mut Findings, error: &anyhow::Error) {
+    let Diagnostic { cause, cure } = failure::diagnose_or(error, "run this again with --verbose");
     findings.add(None, Severity::Problem, cause, cure);
 }
 

@@ -9,7 +9,7 @@ use kubestead_plan::{BackupReason, BackupSources, Observed};
 use kubestead_protocol::BackupCall;
 use kubestead_spec::backup::{BEFORE_RESTORE, BackupFile};
 use kubestead_spec::node::Component;
-use kubestead_spec::{ClusterId, Name};
+use kubestead_spec::{Diagnostic, ClusterId, Name};
 
 use crate::backups::CannotWrite;
 use crate::secrets_file::keyring;
@@ -17,7 +17,7 @@ use crate::{Engine, Event};
 
 /// Gives the cure for a fault of this machine's.
 fn unsaved(error: &anyhow::Error) -> anyhow::Error {
-    anyhow!("{error:#}\nhelp: no backup was removed; make room there, or name another folder in XDG_STATE_HOME")
+    anyhow!(Diagnostic::new(format!("{error:#}"), "no backup was removed; make room there, or name another folder in XDG_STATE_HOME"))
 }
 
 impl Engine {
@@ -52,13 +52,13 @@ impl Engine {
             let cause = format!("cannot copy {name} to {recipient}: {refusal:#}");
             let cure = format!("{node} stays with its backups; mend that, or remove that backup there if it can go");
             if self.home.is_some() {
-                bail!("{cause}\nhelp: {cure}");
+                bail!(Diagnostic::new(cause, cure));
             }
             self.ui.event(Event::Warning(&cause));
             match self.shelve(cluster, node, file).await {
                 Ok(_) => {}
                 Err(error) if error.is::<CannotWrite>() => return Err(unsaved(&error)),
-                Err(error) => bail!("cannot save {name} either: {error:#}\nhelp: {cure}"),
+                Err(error) => bail!(Diagnostic::new(format!("cannot save {name} either: {error:#}"), cure)),
             }
         }
         Ok(())
@@ -111,8 +111,7 @@ impl Engine {
         let header = self.read_piece(node, file, 0).await?;
         ensure!(
             keyring()?.open(header.as_slice()).is_ok(),
-            "none of your age keys opens the backup from {node}\nhelp: nothing was deleted; run `kubestead apply` first, so that the nodes learn of your key"
-        );
+            Diagnostic::new(format!("none of your age keys opens the backup from {node}"), "nothing was deleted; run `kubestead apply` first, so that the nodes learn of your key"));
         Ok(())
     }
 

@@ -9,7 +9,7 @@ use kubestead_kubeapi::{Client, JSON, Method, refusal};
 use kubestead_plan::foresight::{Fate, fate, title};
 use kubestead_plan::objects::{cordon, nodes};
 use kubestead_plan::{Observed, serving};
-use kubestead_spec::Name;
+use kubestead_spec::{Diagnostic, Name};
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep, timeout};
 
@@ -120,9 +120,7 @@ impl Engine {
             let Some(reason) = reasons.first() else { return Ok(()) };
             if started.elapsed() >= limit.duration() {
                 bail!(
-                    "its pods have not left within {limit}: {reason}\n\
-                     help: the node is unchanged and takes pods again; make room or relax the budget, or raise rollout.drainTimeout"
-                );
+                    Diagnostic::new(format!("its pods have not left within {limit}: {reason}"), "the node is unchanged and takes pods again; make room or relax the budget, or raise rollout.drainTimeout"));
             }
             self.ui.event(Event::Waiting { target: node.as_str(), reason });
             sleep((started.elapsed() / 30).clamp(Duration::from_millis(150), Duration::from_secs(3))).await;

@@ -5,16 +5,14 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use kubestead_plan::{Action, Binaries, Observed, Step, next_spec};
 use kubestead_protocol::{Failure, Report, Request};
-use kubestead_spec::Name;
+use kubestead_spec::{Diagnostic, Name};
 use kubestead_spec::node::{Component, Generation};
 
 use super::Stage;
+use crate::failure::{NotHealthy, diagnose_or};
 use crate::{Engine, LogOptions};
 
-/// A node has not come up with a generation. Trying again unasked would fail again, or carry the change to the next.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub(crate) struct NotHealthy(pub String);
+const CURE: &str = "no further node was changed; correct the file, or raise rollout.healthTimeout";
 
 fn first_wait(report: &Report) -> String {
     report.status.waiting.first().cloned().unwrap_or_default()
@@ -84,7 +82,7 @@ impl Engine {
         let generation = self.send_generation(node, binaries, stage).await?;
         let report = self.await_verdict(node, generation.number, generation.health_timeout.duration()).await?;
         if step.restarts.contains(&Component::Kubelet) && observed.api.is_ok() {
-            self.await_ready(node, &report, observed).await.map_err(|error| NotHealthy(format!("{error:#}")))?;
+            self.await_ready(node, &report, observed).await.map_err(|error| NotHealthy(diagnose_or(&error, CURE)))?;
         }
         Ok(report)
     }
@@ -193,15 +191,11 @@ impl Engine {
             (true, false) => "",
         };
         let lines = self.last_lines(node, failure.components.first().copied()).await;
-        Err(NotHealthy(format!(
-            "{node} was not healthy in time{outcome}: {}{lines}\n\
-             help: no further node was changed; correct the file, or raise rollout.healthTimeout",
-            failure.reason
-        ))
-        .into())
+        let cause = format!("{node} was not healthy in time{outcome}: {}{lines}", failure.reason);
+        Err(NotHealthy(Diagnostic::new(cause, CURE)).into())
     }
 
-    /// To follow an error. They are of the last process that ended by itself, if there is one, since after a rollback
+/// To follow an error. They are of the last process that ended by itself, if there is one, since after a rollback
     /// the journal goes on with a healthy one.
     pub(crate) async fn last_lines(&self, node: &Name, component: Option<Component>) -> String {
         let Some(component) = component else { return String::new() };

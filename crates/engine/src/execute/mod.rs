@@ -20,7 +20,7 @@ mod secrets;
 use std::collections::BTreeSet;
 use std::time::Instant;
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use futures::stream::{self, StreamExt};
 use kubestead_pki::Signed;
 use kubestead_plan::{Action, BackupReason, Observed, Operation, Plan, Step, nodes_of, roster};
@@ -31,10 +31,11 @@ use kubestead_spec::roster::Roster;
 use tokio::sync::OnceCell;
 
 use self::outcome::Outcome;
+use crate::failure::summarise;
 use crate::lease::{self, Lease};
 use crate::{Engine, Event, PARALLEL};
 
-pub(crate) use self::generations::NotHealthy;
+
 
 /// What the steps of one stage work from.
 struct Stage<'a> {
@@ -164,20 +165,4 @@ impl Engine {
     }
 }
 
-/// One error that keeps the first failure's kind and cure, and counts the rest.
-pub(crate) fn summarise(mut failures: Vec<anyhow::Error>) -> Result<()> {
-    const LISTED: usize = 5;
-    match failures.len() {
-        0 => Ok(()),
-        1 => Err(failures.remove(0)),
-        count => {
-            let lines: Vec<String> = failures.iter().take(LISTED).map(|error| format!("{error:#}")).collect();
-            let text = format!("{count} steps failed\n{}", lines.join("\n"));
-            Err(if failures.iter().any(anyhow::Error::is::<NotHealthy>) {
-                NotHealthy(text).into()
-            } else {
-                anyhow!(text)
-            })
-        }
-    }
-}
+

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail};
 use kubestead_plan::{Machine, MachineState, Observed, Step};
 use kubestead_protocol::{Enrolment, Error, Report, Request};
 use kubestead_providers::MachineInfo;
-use kubestead_spec::{Name, layout};
+use kubestead_spec::{Diagnostic, Name, layout};
 
 use super::Stage;
 use crate::Engine;
@@ -52,9 +52,7 @@ impl Engine {
             // A machine that we have made has had no preflight.
             installed.map_err(|error| match self.desired.agents_glibc.get(&machine.arch) {
                 Some((_, minor)) if format!("{error:#}").contains("GLIBC_") => anyhow::anyhow!(
-                    "this build of kubestead is not static, and the machine lacks glibc 2.{minor}\nhelp: {}",
-                    kubestead_plan::preflight::STATIC_BUILD
-                ),
+                    Diagnostic::new(format!("this build of kubestead is not static, and the machine lacks glibc 2.{minor}"), kubestead_plan::preflight::STATIC_BUILD)),
                 _ => error,
             })?;
         }

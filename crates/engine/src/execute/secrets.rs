@@ -10,7 +10,7 @@ use kubestead_pki::Secrets;
 use kubestead_plan::foresight::title;
 use kubestead_plan::{KeyChange, Machine, Observed};
 use kubestead_protocol::{Request, Response};
-use kubestead_spec::Name;
+use kubestead_spec::{Diagnostic, Name};
 use kubestead_spec::node::Component;
 use serde_json::{Value, json};
 use tokio::sync::Mutex;
@@ -122,8 +122,7 @@ impl Engine {
         };
         match self.secrets()?.encryption_keys.iter().skip(1).find_map(|key| Some((&key.name, counts.get(&key.name)?))) {
             Some((name, count)) => bail!(
-                "the old key stays, since etcd still has {count} Secrets under {name}\nhelp: run `kubestead apply` to rewrite them again"
-            ),
+                Diagnostic::new(format!("the old key stays, since etcd still has {count} Secrets under {name}"), "run `kubestead apply` to rewrite them again")),
             None => Ok(()),
         }
     }

@@ -16,7 +16,7 @@ use jiff::Timestamp;
 use kubestead_plan::{MachineState, Observed};
 use kubestead_protocol::{Holder, LEASE_EXPIRY, Term};
 use kubestead_spec::cluster::Cluster;
-use kubestead_spec::{Locked, Name};
+use kubestead_spec::{Diagnostic, Locked, Name};
 use rustix::time::{ClockId, clock_gettime};
 use tokio::sync::watch;
 use tokio::task::AbortHandle;
@@ -33,15 +33,21 @@ const HANDOVER: Duration = Duration::from_secs(2);
 
 /// Why a run may no longer have the lease.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+#[error("{}", self.diagnostic())]
 pub(crate) enum Lapsed {
-    #[error("this run was suspended for so long that another may have changed the cluster\nhelp: run this again")]
     Suspended,
-    #[error("another run may have had the lease meanwhile\nhelp: run this again")]
     Superseded,
-    #[error(
-        "the lease is lost, since most control-plane agents have stopped answering\nhelp: run this again once they are back"
-    )]
     Unanswered,
+}
+
+impl Lapsed {
+    pub fn diagnostic(&self) -> Diagnostic {
+        match self {
+            Self::Suspended => Diagnostic::new("this run was suspended for so long that another may have changed the cluster", "run this again"),
+            Self::Superseded => Diagnostic::new("another run may have had the lease meanwhile", "run this again"),
+            Self::Unanswered => Diagnostic::new("the lease is lost, since most control-plane agents have stopped answering", "run this again once they are back"),
+        }
+    }
 }
 
 /// Whether an error means that the run must not go on with what it has observed.
@@ -228,7 +234,7 @@ impl Lease {
         let (granted, voters) = (votes.count(), votes.voters);
         ensure!(
             voters == 0 || votes.is_majority(),
-            "only {granted} of {voters} control-plane agents answer, and a change needs a majority\nhelp: bring the others back; `kubestead status` says what is wrong"
+            Diagnostic::new(format!("only {granted} of {voters} control-plane agents answer, and a change needs a majority"), "bring the others back; `kubestead status` says what is wrong")
         );
         Ok(())
     }

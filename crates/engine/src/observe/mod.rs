@@ -16,7 +16,7 @@ use kubestead_providers::borrowed::closed_paths;
 use kubestead_providers::{Inventory, MachineInfo, Reach};
 use kubestead_spec::lock::Arch;
 use kubestead_spec::node::Component;
-use kubestead_spec::{ClusterId, Name};
+use kubestead_spec::{Diagnostic, ClusterId, Name};
 
 use crate::api::Server;
 use crate::link::RESTART;
@@ -223,7 +223,7 @@ impl Engine {
 
     pub(crate) fn secrets(&self) -> Result<&Secrets> {
         let cure = "run `kubestead apply` to make the cluster; if it exists, get the file back from git or by `kubestead secrets recover`";
-        self.desired.secrets.as_ref().with_context(|| format!("secrets.sops.yaml does not exist\nhelp: {cure}"))
+        self.desired.secrets.as_ref().with_context(|| Diagnostic::new("secrets.sops.yaml does not exist", cure))
     }
 
     /// The control-plane machines that exist, running or not.

@@ -18,7 +18,7 @@ use self::driver::{Driver, Interrupted};
 pub(crate) use self::resource::pause;
 use self::setup::Home;
 use self::status::{Reporter, Resource, State};
-use crate::execute::NotHealthy;
+use crate::failure::NotHealthy;
 use crate::lease;
 use crate::{Engine, Status};
 

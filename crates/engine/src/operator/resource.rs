@@ -6,7 +6,7 @@ use kubestead_kubeapi::{APPLY, Client, JSON, MERGE, Method, refusal};
 use kubestead_plan::objects::covers;
 use kubestead_plan::operator::Standing;
 use kubestead_plan::{Change, Observed, Setting};
-use kubestead_spec::Name;
+use kubestead_spec::{Diagnostic, Name};
 use kubestead_spec::cluster::{self, Cluster};
 use kubestead_spec::resource::{self, COLLECTION, DEFINITION, DEFINITIONS, annotation};
 use serde_json::{Value, json};
@@ -215,8 +215,7 @@ impl Engine {
         let fields = newer.into_inner().unwrap_or_default();
         ensure!(
             fields.is_empty(),
-            "the Cluster resource has just been edited, in {fields}\nhelp: run this again to see how"
-        );
+            Diagnostic::new(format!("the Cluster resource has just been edited, in {fields}"), "run this again to see how"));
         Ok(())
     }
 }

@@ -17,7 +17,7 @@ use kubestead_providers::{Provider, clouds};
 use kubestead_spec::cluster::Cluster;
 use kubestead_spec::lock::{Arch, Lock};
 use kubestead_spec::roster::Roster;
-use kubestead_spec::{Name, layout, resource};
+use kubestead_spec::{Diagnostic, Name, layout, resource};
 use kubestead_sys::{files, process};
 
 use super::driver::Driver;
@@ -98,10 +98,10 @@ pub(super) async fn engine(home: Home, reporter: &Arc<Reporter>, resource: &Reso
     files::write(&file, resource::as_file(&resource.0, &mandate.cluster.metadata), files::PRIVATE)?;
     let workspace = Workspace::open(&file)?;
     let cluster = workspace.file.cluster.clone();
-    if let Some((cause, cure)) = resource::refusals(&mandate.cluster, &cluster).join("\n").rsplit_once("\nhelp: ") {
-        bail!(Refusal::new(cause, cure));
+    if let Some(why) = Diagnostic::join(resource::refusals(&mandate.cluster, &cluster)) {
+        bail!(Refusal { why, field: None });
     }
-    let applied = client.get(APPLIED.0).await?.unwrap_or_default();
+let applied = client.get(APPLIED.0).await?.unwrap_or_default();
     let lock = sealed_lock(&applied, &secrets)
         .ok_or_else(|| unfinished("the cluster's record of its lock is missing or has been edited"))?;
     workspace.write_lock(&Lock { zones: Vec::from_iter(cluster.zone()), ..lock })?;

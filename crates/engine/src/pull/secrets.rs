@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow, ensure};
 use kubestead_pki::Secrets;
 use kubestead_pki::sops::{self, Keyring};
-use kubestead_spec::{BadInput, yaml};
+use kubestead_spec::{Diagnostic, BadInput, yaml};
 use kubestead_sys::files;
 
 use crate::Engine;
@@ -24,7 +24,7 @@ pub fn open_secrets(path: &Path, age_key: Option<&Path>) -> Result<(Secrets, Vec
         anyhow::Ok((Secrets::from_value(sops::decrypt(&document.root, &keys)?)?, sops::recipients(&document.root)?))
     };
     let cure = "give the file from `kubestead secrets create` as it is, and name its age key in SOPS_AGE_KEY_FILE";
-    open().map_err(|error| anyhow!("cannot open {}: {error:#}\nhelp: {cure}", path.display()))
+    open().map_err(|error| anyhow!(Diagnostic::new(format!("cannot open {}: {error:#}", path.display()), cure)))
 }
 
 impl Engine {

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use kubestead_spec::yaml::{self, Kind, Node};
-use kubestead_spec::{Invalid, Problem};
+use kubestead_spec::{Diagnostic, Problem};
 
 use super::Inventory;
 use crate::source::scalar;
@@ -15,7 +15,7 @@ pub fn read(text: &str, inventory: &mut Inventory) -> Result<(), Problem> {
     for line in text.split_inclusive('\n') {
         let (span, line) = (end..end + line.len(), line.trim());
         end = span.end;
-        let wrong = |cause: &str, cure: &str| Invalid::new(cause, cure).at(span.clone());
+        let wrong = |cause: &str, cure: &str| Diagnostic::new(cause, cure).at(span.clone());
         if line.is_empty() || line.starts_with(['#', ';']) {
             continue;
         }
@@ -57,7 +57,7 @@ pub fn read(text: &str, inventory: &mut Inventory) -> Result<(), Problem> {
     }
     match used.into_iter().find(|(name, _)| !declared.contains(name)) {
         Some((_, span)) => {
-            Err(Invalid::new("this group has no section of hosts or children", "correct its name, or add one").at(span))
+            Err(Diagnostic::new("this group has no section of hosts or children", "correct its name, or add one").at(span))
         }
         None => Ok(()),
     }

@@ -12,7 +12,7 @@ use std::rc::Rc;
 
 use kubestead_spec::cluster::MAX_NODES;
 use kubestead_spec::yaml::{MAX_DEPTH, Node};
-use kubestead_spec::{Invalid, Problem};
+use kubestead_spec::{Diagnostic, Problem};
 
 use crate::Error;
 use crate::source::{Format, Source, VAULT, scalar};
@@ -63,7 +63,7 @@ pub fn read(path: &Path) -> Result<Inventory, Error> {
 impl Inventory {
     pub(crate) fn parse(source: &Source) -> Result<Self, Error> {
         if source.text.starts_with(VAULT) {
-            return Err(source.refuse(Invalid::new("the file is encrypted", "import what `ansible-vault view` prints")));
+            return Err(source.refuse(Diagnostic::new("the file is encrypted", "import what `ansible-vault view` prints")));
         }
         let file = source.path.file_name().unwrap_or_default().to_string_lossy().into();
         let mut inventory = Self { file, ..Self::default() };
@@ -130,7 +130,7 @@ impl Inventory {
     fn add_child(&mut self, parent: &str, child: &str, span: &Range<usize>) -> Result<(), Problem> {
         if self.lineage(&[parent.into()].into()).contains(child) {
             return Err(
-                Invalid::new("this group would be inside itself", "remove it from these children").at(span.clone())
+                Diagnostic::new("this group would be inside itself", "remove it from these children").at(span.clone())
             );
         }
         self.group(child).parents.insert(parent.into());
@@ -149,7 +149,7 @@ impl Inventory {
     }
 
     /// The longest way up to `all`.
-    fn depths(&self) -> Result<BTreeMap<&str, usize>, Invalid> {
+    fn depths(&self) -> Result<BTreeMap<&str, usize>, Diagnostic> {
         let mut depths: BTreeMap<_, _> = self.groups().map(|name| (name, usize::from(name != "all"))).collect();
         for _ in 0..MAX_DEPTH {
             let below = |group: &Group| {
@@ -165,7 +165,7 @@ impl Inventory {
             }
             depths = next;
         }
-        Err(Invalid::new(format!("groups are nested deeper than the limit of {MAX_DEPTH}"), "flatten them"))
+        Err(Diagnostic::new(format!("groups are nested deeper than the limit of {MAX_DEPTH}"), "flatten them"))
     }
 
     /// Later ones win: groups in the inventory, `group_vars`, the host in the inventory, `host_vars`. Among groups,

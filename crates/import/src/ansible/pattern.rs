@@ -2,17 +2,17 @@
 
 use std::net::Ipv6Addr;
 
-use kubestead_spec::Invalid;
+use kubestead_spec::Diagnostic;
 use kubestead_spec::cluster::MAX_NODES;
 
 const LETTERS: &str = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ";
 const MAX_LENGTH: usize = 300;
 
-pub fn too_many() -> Invalid {
-    Invalid::new(format!("there are more hosts than the limit of {MAX_NODES}"), "check the ranges")
+pub fn too_many() -> Diagnostic {
+    Diagnostic::new(format!("there are more hosts than the limit of {MAX_NODES}"), "check the ranges")
 }
 
-pub fn expand(pattern: &str) -> Result<(Vec<String>, Option<&str>), Invalid> {
+pub fn expand(pattern: &str) -> Result<(Vec<String>, Option<&str>), Diagnostic> {
     let is_ipv6 = |text: &str| text.parse::<Ipv6Addr>().is_ok();
     let (host, port) = match pattern.rsplit_once(':') {
         Some((host, port)) if !is_ipv6(pattern) && port.parse::<u32>().is_ok() => (host, Some(port)),
@@ -23,7 +23,7 @@ pub fn expand(pattern: &str) -> Result<(Vec<String>, Option<&str>), Invalid> {
     }
     // Hosts are named in the report, and a variable in the wrong section may be a password.
     let not_a_host = || {
-        Invalid::new(
+        Diagnostic::new(
             "this is not the name of a host",
             "write it as node1, node1:2222 or node[1:3]; a group's variables go under `vars`",
         )
@@ -36,7 +36,7 @@ pub fn expand(pattern: &str) -> Result<(Vec<String>, Option<&str>), Invalid> {
         rest.split_once('[').and_then(|(head, rest)| Some((head, rest.split_once(']')?)))
     {
         let cure = "write it as [1:3], [01:10], [a:f] or [1:9:2], from low to high";
-        let items = range(bounds).ok_or_else(|| Invalid::new("this is not a range of hosts", cure))?;
+        let items = range(bounds).ok_or_else(|| Diagnostic::new("this is not a range of hosts", cure))?;
         if names.len() * items.len() > MAX_NODES {
             return Err(too_many());
         }

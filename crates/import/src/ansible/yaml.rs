@@ -1,7 +1,7 @@
 //! The YAML form of an inventory.
 
 use kubestead_spec::yaml::{Kind, Node};
-use kubestead_spec::{Invalid, Problem};
+use kubestead_spec::{Diagnostic, Problem};
 
 use super::Inventory;
 
@@ -9,7 +9,7 @@ use super::Inventory;
 pub fn entries<'a>(node: &'a Node, what: &str) -> Result<Vec<(&'a str, &'a Node, &'a Node)>, Problem> {
     if !node.is_null() && !matches!(node.kind, Kind::Map(_)) {
         let cure = "write each as `name:`, with no dash before it";
-        return Err(Invalid::new(format!("this is not a block of {what}"), cure).at(node.span.clone()));
+        return Err(Diagnostic::new(format!("this is not a block of {what}"), cure).at(node.span.clone()));
     }
     Ok(node.entries().iter().map(|(key, value)| (key.text().unwrap_or_default(), key, value)).collect())
 }
@@ -43,7 +43,7 @@ fn group(name: &str, body: &Node, inventory: &mut Inventory) -> Result<(), Probl
             }
             _ => {
                 let cure = "move it under one of them, or remove it";
-                return Err(Invalid::new("a group has only `hosts`, `children` and `vars`", cure).at(key.span.clone()));
+                return Err(Diagnostic::new("a group has only `hosts`, `children` and `vars`", cure).at(key.span.clone()));
             }
         }
     }

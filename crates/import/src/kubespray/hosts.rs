@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr};
 
-use kubestead_spec::{Invalid, Name, Problem};
+use kubestead_spec::{Diagnostic, Name, Problem};
 use serde_json::{Value, json};
 
 use super::reader::{Reader, flag};
@@ -69,7 +69,7 @@ pub fn entries(hosts: &[&Host], reader: &mut Reader, draft: &mut Draft) -> Resul
         }
         if !logins.insert((address.clone(), port.map_or(22, u16::from))) {
             let cause = format!("{} has the address and port of an earlier host", host.name);
-            return Err(Invalid::new(cause, "give each host its own ansible_host").at(host.span.clone()));
+            return Err(Diagnostic::new(cause, "give each host its own ansible_host").at(host.span.clone()));
         }
         entries.push(json!({"name": name, "address": address, "privateAddress": private, "user": user, "port": port, "keyFile": key}));
     }

@@ -5,7 +5,7 @@ mod pools;
 mod reader;
 mod settings;
 
-use kubestead_spec::{Invalid, Version, VersionRequest, layout};
+use kubestead_spec::{Diagnostic, Version, VersionRequest, layout};
 
 use self::reader::Reader;
 use crate::ansible::{Host, Inventory};
@@ -37,7 +37,7 @@ pub fn draft(source: &Source, options: &Options) -> Result<Draft, Error> {
     let asked = members.iter().filter(|host| is_in(host, PLANES)).count();
     if asked == 0 {
         let cure = "list the control plane's hosts there, or import Terraform variables with `k8s_cluster`";
-        return Err(source.refuse(Invalid::new(format!("no host is in the group {PLANES}"), cure)));
+        return Err(source.refuse(Diagnostic::new(format!("no host is in the group {PLANES}"), cure)));
     }
     let mut reader = Reader::default();
     let mut draft = begin(source, options, &members, &mut reader);

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::str::FromStr;
 
 use kubestead_spec::yaml::{Kind, Node};
-use kubestead_spec::{Invalid, Problem};
+use kubestead_spec::{Diagnostic, Problem};
 
 use crate::draft::Draft;
 
@@ -19,7 +19,7 @@ impl<'a> Block<'a> {
         if !matches!(node.kind, Kind::Map(_)) {
             let what = if path.is_empty() { "the file" } else { &path };
             return Err(
-                Invalid::new(format!("{what} is not a block"), "write its fields within { }").at(node.span.clone())
+                Diagnostic::new(format!("{what} is not a block"), "write its fields within { }").at(node.span.clone())
             );
         }
         let unread = node.entries().iter().filter(|(_, value)| !value.is_null()).filter_map(|(key, _)| key.text());
@@ -40,7 +40,7 @@ impl<'a> Block<'a> {
     }
 
     pub fn wrong(&self, key: &str, cause: &str, cure: &str) -> Problem {
-        Invalid::new(format!("{} {cause}", self.path(key)), cure).at(self.place(key))
+        Diagnostic::new(format!("{} {cause}", self.path(key)), cure).at(self.place(key))
     }
 
     pub fn missing(&self, key: &str, example: &str) -> Problem {

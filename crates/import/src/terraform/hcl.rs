@@ -4,20 +4,20 @@ use hcl_edit::Span;
 use hcl_edit::expr::{Expression, ObjectKey};
 use hcl_edit::structure::Structure;
 use kubestead_spec::yaml::{Kind, Node};
-use kubestead_spec::{Invalid, Problem};
+use kubestead_spec::{Diagnostic, Problem};
 
 use crate::source::scalar;
 
 pub fn parse(text: &str) -> Result<Node, Problem> {
     let body = hcl_edit::parser::parse_body(text).map_err(|error| {
         let (at, cure) = (error.location().offset(), "check the brackets, quotes and commas from here on");
-        Invalid::new(format!("this is not valid HCL: {}", error.message()), cure).at(at..at)
+        Diagnostic::new(format!("this is not valid HCL: {}", error.message()), cure).at(at..at)
     })?;
     let entry = |structure: &Structure| match structure {
         Structure::Attribute(own) => Ok((scalar(own.key.as_str(), false, place(&own.key)), value(&own.value)?)),
         Structure::Block(block) => {
             let cure = "write `NAME = { ... }`, and import the .tfvars file, not a .tf file";
-            Err(Invalid::new("a file of variables has no blocks", cure).at(place(block)))
+            Err(Diagnostic::new("a file of variables has no blocks", cure).at(place(block)))
         }
     };
     Ok(Node { span: 0..0, kind: Kind::Map(body.iter().map(entry).collect::<Result<_, Problem>>()?) })
@@ -30,7 +30,7 @@ fn place(item: &impl Span) -> std::ops::Range<usize> {
 fn value(expression: &Expression) -> Result<Node, Problem> {
     let span = place(expression);
     let computed = || {
-        Invalid::new("a file of variables takes only plain values", "write the value itself, with text in quotes")
+        Diagnostic::new("a file of variables takes only plain values", "write the value itself, with text in quotes")
             .at(place(expression))
     };
     let kind = match expression {

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Result, anyhow};
 use kubestead_engine::{Engine, Orders};
-use kubestead_spec::shell_quote;
+use kubestead_spec::{Diagnostic, shell_quote};
 use serde_json::json;
 
 use super::Run;
@@ -41,7 +41,7 @@ impl Run<'_> {
                     &format!("Took {name}, {}. It is on {node}{here}.", size(made.file.size)),
                 )?;
                 made.unsent.map_or(Ok(()), |fault| {
-                    Err(anyhow!("it is not in the bucket: {fault}\nhelp: check backup.s3, and that {node} reaches it"))
+                    Err(anyhow!(Diagnostic::new(format!("it is not in the bucket: {fault}"), format!("check backup.s3, and that {node} reaches it"))))
                 })
             }
             Backup::List => {

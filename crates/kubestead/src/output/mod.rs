@@ -6,6 +6,7 @@ use std::collections::BTreeSet;
 use std::fmt::Write as _;
 use std::io::Write as _;
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result};
 use kubestead_plan::preflight::{Finding, Severity};
@@ -19,7 +20,15 @@ const MAX_CHANGES: usize = 30;
 #[error("cannot write the result: {0}")]
 pub struct ClosedOutput(pub std::io::Error);
 
+static HAS_PRINTED: AtomicBool = AtomicBool::new(false);
+
+/// Returns whether the command has printed a result.
+pub fn has_printed() -> bool {
+    HAS_PRINTED.load(Ordering::Relaxed)
+}
+
 pub fn text(text: &str) -> Result<()> {
+    HAS_PRINTED.store(true, Ordering::Relaxed);
     let mut out = std::io::stdout().lock();
     Ok(writeln!(out, "{}", text.trim_end()).and_then(|()| out.flush()).map_err(ClosedOutput)?)
 }

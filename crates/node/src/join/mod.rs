@@ -12,7 +12,7 @@ use kubestead_protocol::{Channel, Report, Request, Response};
 use kubestead_spec::layout::{self, port};
 use kubestead_spec::pool::Invitation;
 use kubestead_spec::survey::Owner;
-use kubestead_spec::{BadInput, ClusterId, Endpoint, Name};
+use kubestead_spec::{Diagnostic, BadInput, ClusterId, Endpoint, Name};
 use kubestead_sys::files::{self, Record};
 use kubestead_sys::process;
 use serde::{Deserialize, Serialize};
@@ -86,7 +86,7 @@ pub fn own_address(servers: &[Endpoint]) -> Result<Ipv4Addr> {
     let mut servers = servers.iter().flat_map(|server| socket(server).to_socket_addrs().into_iter().flatten());
     servers
         .find_map(from)
-        .context("this host has no route to the API\nhelp: give it one, or name its address with --address")
+        .with_context(|| Diagnostic::new("this host has no route to the API", "give it one, or name its address with --address"))
 }
 
 pub(crate) async fn require_unused(root: &Root) -> Result<()> {
@@ -103,7 +103,7 @@ pub(crate) async fn require_unused(root: &Root) -> Result<()> {
     let is_pulls = |line: &&str| line.ends_with("/kubestead-pull.service") && root.pull_store().is_some();
     let found: Vec<&str> = found.lines().filter(|line| !is_pulls(line)).take(3).collect();
     let cure = "nothing was changed; use a host with no other Kubernetes or container engine";
-    ensure!(found.is_empty(), "this host is in use: it has {}\nhelp: {cure}", found.join(", "));
+    ensure!(found.is_empty(), Diagnostic::new(format!("this host is in use: it has {}", found.join(", ")), cure));
     Ok(())
 }
 
@@ -112,7 +112,7 @@ pub(crate) async fn claim(root: &Root, cluster: ClusterId, name: &Name) -> Resul
     let path = root.at(layout::OWNER);
     let made = match Owner::load(&path)? {
         Some(owner) if owner.cluster == cluster => owner.made,
-        Some(owner) => bail!("this host is the node {} of another cluster\nhelp: nothing was changed", owner.name),
+        Some(owner) => bail!(Diagnostic::new(format!("this host is the node {} of another cluster", owner.name), "nothing was changed")),
         None => {
             require_unused(root).await?;
             layout::SHARED_FOLDERS.into_iter().filter(|folder| !root.at(folder).exists()).map(String::from).collect()
@@ -137,8 +137,8 @@ pub async fn join(options: JoinOptions) -> Result<()> {
     }
     let configured = !files::list(&root.state("generations"))?.is_empty();
     let invitation = (!configured).then(|| read_invitation(&options.invitation)).transpose()?;
-    ensure!(rustix::process::geteuid().is_root(), "joining needs root\nhelp: run this with sudo");
-    ensure!(root.at("/run/systemd/system").exists(), "a node needs systemd\nhelp: use a host that boots with it");
+    ensure!(rustix::process::geteuid().is_root(), Diagnostic::new("joining needs root", "run this with sudo"));
+    ensure!(root.at("/run/systemd/system").exists(), Diagnostic::new("a node needs systemd", "use a host that boots with it"));
     if let Some(invitation) = invitation {
         let address = options.address.map_or_else(|| own_address(&invitation.servers), Ok)?;
         let wish = Wish {
@@ -169,8 +169,6 @@ pub async fn join(options: JoinOptions) -> Result<()> {
         let cure = "the agent goes on trying; `journalctl -u kubestead-agent` follows it";
         ensure!(
             Instant::now() < deadline,
-            "the node is not healthy after {} s: {said}\nhelp: {cure}",
-            options.patience.as_secs()
-        );
+            Diagnostic::new(format!("the node is not healthy after {} s: {said}", options.patience.as_secs()), cure));
     }
 }

@@ -14,7 +14,7 @@ use kubestead_pki::{Key, Signable, Signed};
 use kubestead_protocol::Enrolment;
 use kubestead_spec::node::Generation;
 use kubestead_spec::roster::{Founding, Roster};
-use kubestead_spec::{Invalid, PublicKey, Secret, layout};
+use kubestead_spec::{Diagnostic, PublicKey, Secret, layout};
 use kubestead_sys::files::{self, Record};
 use serde::{Deserialize, Serialize};
 
@@ -60,7 +60,7 @@ struct Held<T> {
 /// Reads a record. A damaged one is set aside, so that the agent still starts and can be sent it again.
 fn recover<T: Record>(path: &Path) -> Result<Option<T>> {
     match T::load(path) {
-        Err(error) if error.is::<serde_json::Error>() && !error.is::<Invalid>() => {
+        Err(error) if error.is::<serde_json::Error>() && !error.is::<Diagnostic>() => {
             tracing::warn!("{error:#}; setting it aside");
             std::fs::rename(path, path.with_extension("damaged")).map(|()| None).map_err(Into::into)
         }

@@ -1,6 +1,6 @@
 //! What the user must name with `--delete` before an add-on's data goes, and the edits that are refused without it.
 
-use kubestead_spec::{Invalid, Name};
+use kubestead_spec::{Diagnostic, Name};
 
 use super::{Addon, Standing, declared};
 use crate::{Desired, Disruption, Observed, Operation, Orders, Refusal, Step};
@@ -49,7 +49,7 @@ impl Standing {
 }
 
 impl Addon {
-    pub fn refusal_for_size(&self, excess: &Invalid) -> Refusal {
+    pub fn refusal_for_size(&self, excess: &Diagnostic) -> Refusal {
         let cause = format!("the add-on {} is too large: {}", self.name, excess.cause);
         Refusal::new(cause, &excess.cure).at(&self.field)
     }

@@ -7,7 +7,7 @@ mod presets;
 use std::collections::BTreeSet;
 
 use kubestead_spec::cluster::{self, Cluster, Helm, merge};
-use kubestead_spec::{Interval, Invalid, Name};
+use kubestead_spec::{Interval, Diagnostic, Name};
 use serde_json::{Map, Value};
 
 pub(crate) use self::consent::some_of;
@@ -53,7 +53,7 @@ pub struct Standing {
     /// The claims that applying it deletes, by giving a StatefulSet fewer pods.
     pub lost_claims: Vec<String>,
     /// The limit that it exceeds, if it exceeds one.
-    pub too_large: Option<Invalid>,
+    pub too_large: Option<Diagnostic>,
     /// The add-ons in whose place it would start empty, while their data stays beside it. One that moves to another
     /// namespace lists itself.
     pub replaces: Vec<Name>,

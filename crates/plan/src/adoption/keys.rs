@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use kubestead_pki::{Adopted, Certificate, Key, KeyPair, Secrets, Signer};
 use kubestead_spec::layout::PKI;
 use kubestead_spec::node::Authority;
-use kubestead_spec::{Invalid, Name, Secret};
+use kubestead_spec::{Diagnostic, Name, Secret};
 use serde_json::Value;
 
 use super::host::{document, items};
@@ -12,46 +12,46 @@ use super::{Host, Hosts, Obstacles, checks};
 use crate::Refusal;
 use crate::etcd_version::release_of;
 
-fn authority(host: &Host, authority: Authority, now: Timestamp) -> Result<KeyPair, Invalid> {
+fn authority(host: &Host, authority: Authority, now: Timestamp) -> Result<KeyPair, Diagnostic> {
     let (path, key_path) = (authority.trust_path(), authority.key_path());
     let key = host.reading.files.get(&key_path).ok_or_else(|| {
-        Invalid::new(
+        Diagnostic::new(
             format!("it has an external CA: {key_path} does not exist"),
             "nodes renew their own certificates, so put the key there",
         )
     })?;
     let pair = Signer::import(host.reading.file(&path).unwrap_or_default(), key, now)
-        .map_err(|error| Invalid::new(format!("{path}: {error}"), "mend that with kubeadm first"))?;
+        .map_err(|error| Diagnostic::new(format!("{path}: {error}"), "mend that with kubeadm first"))?;
     if !pair.chain.is_empty() {
-        return Err(Invalid::new(format!("{path} has several certificates"), "leave only the one that signs"));
+        return Err(Diagnostic::new(format!("{path} has several certificates"), "leave only the one that signs"));
     }
     Ok(pair)
 }
 
-fn service_account_key(host: &Host) -> Result<Secret, Invalid> {
+fn service_account_key(host: &Host) -> Result<Secret, Diagnostic> {
     let key = host.reading.files.get(&format!("{PKI}/sa.key")).and_then(|pem| Key::parse(pem).ok());
     let public = host.reading.file(&format!("{PKI}/sa.pub")).unwrap_or_default();
     let key = key.filter(|key| key.public_pem().split_whitespace().eq(public.split_whitespace()));
     key.map(|key| key.pem().clone()).ok_or_else(|| {
-        Invalid::new(format!("{PKI}/sa.pub and sa.key are not one pair of keys"), "finish replacing that key first")
+        Diagnostic::new(format!("{PKI}/sa.pub and sa.key are not one pair of keys"), "finish replacing that key first")
     })
 }
 
-fn encryption(host: &Host) -> Result<Option<Secret>, Invalid> {
+fn encryption(host: &Host) -> Result<Option<Secret>, Diagnostic> {
     let Some(path) = host.encryption_path() else { return Ok(None) };
     let config = host.reading.file(path).and_then(document).filter(|config| !items(&config["resources"]).is_empty());
     let config =
-        config.ok_or_else(|| Invalid::new(format!("{path} is no EncryptionConfiguration"), "mend that file"))?;
+        config.ok_or_else(|| Diagnostic::new(format!("{path} is no EncryptionConfiguration"), "mend that file"))?;
     let mut providers = items(&config["resources"]).iter().flat_map(|entry| items(&entry["providers"]));
     if providers.any(|provider: &Value| !provider["kms"].is_null()) {
         let cure = "no backup could hold its keys; move the data to aescbc, aesgcm or secretbox first";
-        return Err(Invalid::new("it encrypts through a KMS plugin", cure));
+        return Err(Diagnostic::new("it encrypts through a KMS plugin", cure));
     }
     Ok(Some(Secret::new(config["resources"].to_string())))
 }
 
 /// These secrets with a control-plane host's keys in the place of their own.
-fn with_keys_of(host: &Host, mut secrets: Secrets, now: Timestamp) -> Result<Secrets, Invalid> {
+fn with_keys_of(host: &Host, mut secrets: Secrets, now: Timestamp) -> Result<Secrets, Diagnostic> {
     for (kind, pairs) in &mut secrets.authorities {
         *pairs = vec![authority(host, *kind, now)?];
     }

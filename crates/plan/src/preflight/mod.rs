@@ -11,7 +11,7 @@ pub use host::STATIC_BUILD;
 use kubestead_spec::cluster::{NodeDecl, Source};
 use kubestead_spec::lock::Arch;
 use kubestead_spec::survey::Survey;
-use kubestead_spec::{Invalid, Name};
+use kubestead_spec::{Diagnostic, Name};
 pub(crate) use network::sources;
 pub use network::{address, paths};
 use serde::Serialize;
@@ -115,8 +115,8 @@ pub(crate) fn needs(minor: u16, debian_builds: bool) -> Vec<&'static str> {
     needs.into_iter().filter(|(_, needed)| *needed).map(|(name, _)| name).collect()
 }
 
-pub(crate) fn no_agent(arch: Arch) -> Invalid {
-    Invalid::new(
+pub(crate) fn no_agent(arch: Arch) -> Diagnostic {
+    Diagnostic::new(
         format!("its architecture is {arch}, and this kubestead is for {}", Arch::OURS),
         format!("build this release of kubestead for {arch}, and name that file in artifacts.agents.{arch}"),
     )

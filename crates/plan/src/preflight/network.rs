@@ -7,7 +7,7 @@ use kubestead_spec::cluster::{Cluster, NodeDecl, Plugin};
 use kubestead_spec::layout::port;
 use kubestead_spec::survey::{Firewall, Path, Port, Survey};
 use kubestead_spec::tunnel::{Stage, Stages};
-use kubestead_spec::{Cidr, Invalid, Name};
+use kubestead_spec::{Cidr, Diagnostic, Name};
 
 use super::{Findings, Severity, Subject};
 use crate::nodespec::firewall::closes_api;
@@ -37,7 +37,7 @@ pub fn address(
     node: &NodeDecl<'_>,
     survey: &Survey,
     recorded: Option<Ipv4Addr>,
-) -> Result<Ipv4Addr, Invalid> {
+) -> Result<Ipv4Addr, Diagnostic> {
     let network = &cluster.spec.network;
     // On a member, the pod range holds the addresses of our own links.
     let usable = |address: &&Ipv4Addr| {
@@ -48,7 +48,7 @@ pub fn address(
         if all.is_empty() { "none".into() } else { all.iter().map(Ipv4Addr::to_string).collect::<Vec<_>>().join(", ") };
     if let Some(declared) = node.host.and_then(|host| host.private_address) {
         let absent = || {
-            Invalid::new(
+            Diagnostic::new(
                 format!("it does not have the address {declared}; it has {has}"),
                 "correct its `privateAddress`",
             )
@@ -84,9 +84,9 @@ pub fn address(
     ];
     choices.into_iter().flatten().next().ok_or_else(|| match network.node_cidr {
         Some(range) if fit.is_empty() => {
-            Invalid::new(format!("it has no address in {range}; it has {has}"), "correct network.nodeCIDR")
+            Diagnostic::new(format!("it has no address in {range}; it has {has}"), "correct network.nodeCIDR")
         }
-        _ => Invalid::new(
+        _ => Diagnostic::new(
             format!("it is not clear which of its IPv4 addresses the cluster should use; it has {has}"),
             "set network.nodeCIDR, or `privateAddress` in its entry",
         ),

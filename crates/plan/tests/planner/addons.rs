@@ -2,7 +2,7 @@
 
 use kubestead_plan::addons::{Leftover, Source, Standing, check, declared, unused_consent, values};
 use kubestead_plan::{Disruption, Operation, Step};
-use kubestead_spec::Invalid;
+use kubestead_spec::Diagnostic;
 use serde_json::{Value, json};
 
 use crate::world::{World, name, outline};
@@ -224,7 +224,7 @@ fn claims_go_with_replicas_only_by_name() {
 
 #[test]
 fn an_add_on_over_its_limit_is_refused_at_its_entry() {
-    let db = Standing { too_large: Some(Invalid::new("it takes 2 MiB", "split it")), ..new_addon() };
+    let db = Standing { too_large: Some(Diagnostic::new("it takes 2 MiB", "split it")), ..new_addon() };
     let world = with_addons("addons: [{name: db, manifests: [db]}]", [("db", db)]);
     assert_eq!(check(&world.desired, &world.observed).unwrap_err().field.unwrap(), "spec.addons.0");
 }

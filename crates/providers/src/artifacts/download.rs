@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use kubestead_spec::Digest;
+use kubestead_spec::{Diagnostic, Digest};
 use kubestead_spec::cluster::Artifacts;
 use kubestead_sys::store;
 use tokio::io::{AsyncWrite, AsyncWriteExt};
@@ -81,7 +81,7 @@ impl Downloader {
                         Some(reqwest::StatusCode::NOT_FOUND) => "check that this version has been released",
                         _ => "check the network and HTTPS_PROXY, or set artifacts.mirror or another artifacts.source",
                     };
-                    return Err(anyhow!("cannot download {url}: {cause}\nhelp: {cure}"));
+                    return Err(anyhow!(Diagnostic::new(format!("cannot download {url}: {cause}"), cure)));
                 }
             }
         }
@@ -99,8 +99,7 @@ impl Downloader {
         let found = tokio::task::spawn_blocking(move || store::measure(&path)).await??.sha256;
         ensure!(
             found == expected,
-            "{file} has SHA-256 {found}, and its publisher says {expected}\nhelp: try again, and distrust the mirror or proxy if it stays so"
-        );
+            Diagnostic::new(format!("{file} has SHA-256 {found}, and its publisher says {expected}"), "try again, and distrust the mirror or proxy if it stays so"));
         Ok(())
     }
 }

@@ -15,7 +15,7 @@ use anyhow::{Context, Result, bail};
 use futures::future::try_join_all;
 use kubestead_spec::cluster::{Artifacts, Source};
 use kubestead_spec::lock::{Arch, Artifact, CRIO, HELM, Lock, Package, Release};
-use kubestead_spec::{Digest, Name, VersionRequest};
+use kubestead_spec::{Diagnostic, Digest, Name, VersionRequest};
 use kubestead_sys::files::{self, Record};
 use kubestead_sys::store::Store;
 pub(crate) use packages::{DEADLINE, SUITE, finish_mmdebstrap};
@@ -87,9 +87,7 @@ impl Cache {
     fn require_source(&self, from: &Artifacts) -> Result<()> {
         anyhow::ensure!(
             !self.is_on_node || from.source == Source::Upstream,
-            "the control plane lacks binaries for this, and fetches only from the source `upstream`\n\
-             help: run `kubestead apply`, which also sends each release in operator.versions"
-        );
+            Diagnostic::new("the control plane lacks binaries for this, and fetches only from the source `upstream`", "run `kubestead apply`, which also sends each release in operator.versions"));
         Ok(())
     }
 
@@ -157,7 +155,7 @@ impl Cache {
         for package in extras.iter().filter(|package| !release.has(package)).collect::<Vec<_>>() {
             let cure = "make the bundle anew with `kubestead bundle`, from this cluster file";
             let lot = Lot::extra(from, package, release)
-                .with_context(|| format!("the source has no {package}\nhelp: {cure}"))?;
+                .with_context(|| Diagnostic::new(format!("the source has no {package}"), cure))?;
             release.packages.extend(self.resolve_lot(from, &lot, release.arch).await?);
         }
         Ok(())
@@ -205,7 +203,7 @@ impl Cache {
             let has: Vec<String> =
                 offer.releases.iter().map(|release| format!("{} for {}", release.kubernetes, release.arch)).collect();
             return offer.release(version, from.source, arch).cloned().with_context(|| {
-format!("the bundle lacks Kubernetes {version} for {arch}: it has {}\nhelp: make one for this file with `kubestead bundle`", has.join(", "))
+Diagnostic::new(format!("the bundle lacks Kubernetes {version} for {arch}: it has {}", has.join(", ")), "make one for this file with `kubestead bundle`")
 });
         }
         let lots = self.lots(from, version, None).await?;
@@ -280,12 +278,11 @@ format!("the bundle lacks Kubernetes {version} for {arch}: it has {}\nhelp: make
         let cure = "to take what the source has now, set `releases: []` in cluster.lock and read the plan";
         let fetched = try_join_all(needed.map(|lot| self.download(from, lot, release.arch, Some(release)))).await;
         fetched.map_err(|error| {
-            anyhow::anyhow!("cannot fetch what cluster.lock names: {error:#}\nhelp: try again later; or, {cure}")
+            anyhow::anyhow!(Diagnostic::new(format!("cannot fetch what cluster.lock names: {error:#}"), format!("try again later; or, {cure}")))
         })?;
         if let Some(name) = self.missing(release).first() {
             bail!(
-                "the source's {name} does not have the SHA-256 in cluster.lock\nhelp: find out why it changed; {cure}"
-            );
+                Diagnostic::new(format!("the source's {name} does not have the SHA-256 in cluster.lock"), format!("find out why it changed; {cure}")));
         }
         Ok(())
     }

@@ -16,7 +16,7 @@ use anyhow::{Context, Result, bail};
 use async_trait::async_trait;
 use futures::stream::{self, StreamExt};
 use kubestead_protocol::Holder;
-use kubestead_spec::Locked;
+use kubestead_spec::{Diagnostic, Locked};
 use kubestead_spec::cluster::{self, Cluster};
 use kubestead_spec::lock::Lock;
 use kubestead_spec::survey::Survey;
@@ -95,13 +95,11 @@ impl Provider for Borrowed {
         let surveys: BTreeMap<Name, Result<Box<Survey>>> =
             stream::iter(surveys).buffer_unordered(PARALLEL).collect().await;
         // A stranger at the address of a host that has left is only a host that cannot be reached.
-        let untrusted: Vec<String> = surveys
+        let untrusted = surveys
             .iter()
             .filter(|(name, _)| self.listed.contains(*name))
-            .filter_map(|(_, survey)| Some(survey.as_ref().err()?.downcast_ref::<Untrusted>()?.to_string()))
-            .collect();
-        if !untrusted.is_empty() {
-            bail!(untrusted.join("\n"));
+            .filter_map(|(_, survey)| Some(survey.as_ref().err()?.downcast_ref::<Untrusted>()?.0.clone()));
+if let Some(diagnostic) = Diagnostic::join(untrusted) { bail!(diagnostic);
         }
         let info = |(name, survey): (Name, Result<_>)| {
             (name, MachineInfo::Borrowed(survey.map_err(|error| format!("{error:#}"))))

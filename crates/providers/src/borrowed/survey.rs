@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use jiff::Timestamp;
 use kubestead_spec::node::{LIBRARY_FOLDERS, NEEDS};
 use kubestead_spec::survey::{Firewall, Owner, Port, Survey, numbers};
-use kubestead_spec::{Cidr, Invalid, layout, shell_quote};
+use kubestead_spec::{Cidr, Diagnostic, layout, shell_quote};
 use kubestead_sys::files::Record;
 
 const MARK: &str = "kubestead-survey";
@@ -53,7 +53,7 @@ fn listener(words: &[&str]) -> Option<(u16, Ipv4Addr)> {
 /// A damaged stamp proves nothing, but one from a newer release must not pass for none.
 fn owner(text: &str) -> Result<Option<Owner>> {
     match Owner::from_bytes(layout::OWNER, text.as_bytes()) {
-        Err(error) if error.is::<Invalid>() => Err(error),
+        Err(error) if error.is::<Diagnostic>() => Err(error),
         other => Ok(other.ok()),
     }
 }

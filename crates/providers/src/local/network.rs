@@ -8,7 +8,7 @@ use std::net::Ipv4Addr;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
-use kubestead_spec::{Cidr, ClusterId};
+use kubestead_spec::{Diagnostic, Cidr, ClusterId};
 use kubestead_sys::{files, process};
 use serde_json::Value;
 
@@ -62,7 +62,7 @@ pub(super) fn free_subnet(taken: &[Cidr]) -> Result<Cidr> {
         .find(|subnet| !taken.iter().any(|range| range.overlaps(*subnet)));
     free.with_context(|| {
         let pools = pools.map(|pool| pool.to_string()).join(", ");
-        format!("no /24 is free in {pools}\nhelp: destroy another local cluster, or disconnect the VPN that routes these ranges")
+        Diagnostic::new(format!("no /24 is free in {pools}"), "destroy another local cluster, or disconnect the VPN that routes these ranges")
     })
 }
 
@@ -124,8 +124,7 @@ impl Network {
         if let Some((range, by)) = routed().await?.into_iter().find(|(range, by)| range.overlaps(subnet) && by != link)
         {
             bail!(
-                "the cluster's subnet {subnet} overlaps {range}, which this machine now routes by {by}\nhelp: take that route away while the cluster runs"
-            );
+                Diagnostic::new(format!("the cluster's subnet {subnet} overlaps {range}, which this machine now routes by {by}"), "take that route away while the cluster runs"));
         }
         super::private_folder(&self.run)?;
         if !self.has_switch() {

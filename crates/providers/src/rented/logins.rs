@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use kubestead_spec::Locked;
+use kubestead_spec::{Diagnostic, Locked};
 use kubestead_spec::site::Server;
 use kubestead_spec::{Name, Secret};
 use rustix::fs::{MemfdFlags, Mode};
@@ -103,7 +103,7 @@ impl Logins {
                 Err(_) if started.elapsed() < patience => self.forget(node),
                 Err(error) => {
                     let cure = "check that firewall.ssh lets you in, and that the image has cloud-init; on slow machines, raise --timeout";
-                    anyhow::bail!("there is no login after {} s: {error:#}\nhelp: {cure}", patience.as_secs())
+                    anyhow::bail!(Diagnostic::new(format!("there is no login after {} s: {error:#}", patience.as_secs()), cure))
                 }
                 open => return open,
             }

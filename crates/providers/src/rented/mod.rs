@@ -14,7 +14,7 @@ use async_trait::async_trait;
 use futures::future::join_all;
 use kubestead_cloud::{Cloud, Order};
 use kubestead_protocol::Holder;
-use kubestead_spec::Locked;
+use kubestead_spec::{Diagnostic, Locked};
 use kubestead_spec::cluster::{Cluster, NodeDecl};
 use kubestead_spec::layout::CONTROL_PLANE_GROUP;
 use kubestead_spec::site::{Labels, Server, Site, label, stamp};
@@ -77,7 +77,7 @@ impl Rented {
             .servers
             .get(node)
             .cloned()
-            .with_context(|| format!("{node} has no server of this cluster's\nhelp: run `kubestead apply`"))
+            .with_context(|| Diagnostic::new(format!("{node} has no server of this cluster's"), "run `kubestead apply`"))
     }
 
     fn note(&self, node: &Name, server: Server) {

@@ -7,7 +7,7 @@ use std::str::FromStr;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::Invalid;
+use crate::Diagnostic;
 use crate::types::{as_text, is_dns_name};
 
 pub type Labels = BTreeMap<LabelKey, LabelValue>;
@@ -33,25 +33,25 @@ fn is_word(text: &str) -> bool {
 }
 
 impl FromStr for LabelKey {
-    type Err = Invalid;
+    type Err = Diagnostic;
 
-    fn from_str(text: &str) -> Result<Self, Invalid> {
+    fn from_str(text: &str) -> Result<Self, Diagnostic> {
         if text.split_once('/').map_or(is_word(text), |(prefix, name)| is_dns_name(prefix) && is_word(name)) {
             return Ok(Self(text.to_owned()));
         }
         let cure = format!("use {RULE}, optionally after a prefix such as `example.com/`");
-        Err(Invalid::new(format!("{text:?} is not a valid key for a label or taint"), cure))
+        Err(Diagnostic::new(format!("{text:?} is not a valid key for a label or taint"), cure))
     }
 }
 
 impl FromStr for LabelValue {
-    type Err = Invalid;
+    type Err = Diagnostic;
 
-    fn from_str(text: &str) -> Result<Self, Invalid> {
+    fn from_str(text: &str) -> Result<Self, Diagnostic> {
         if text.is_empty() || is_word(text) {
             return Ok(Self(text.to_owned()));
         }
-        Err(Invalid::new(format!("{text:?} is not a valid value for a label or taint"), format!("use {RULE}")))
+        Err(Diagnostic::new(format!("{text:?} is not a valid value for a label or taint"), format!("use {RULE}")))
     }
 }
 

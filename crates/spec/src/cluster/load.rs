@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::{Cluster, Source, validate};
 use crate::yaml::{self, Document};
-use crate::{Invalid, Name, Problem, Problems, Version};
+use crate::{Diagnostic, Name, Problem, Problems, Version};
 
 /// More problems than this are not listed.
 pub(super) const MAX_PROBLEMS: usize = 20;
@@ -45,7 +45,7 @@ impl Loaded {
     }
 
     /// Points at a field, by its dotted path, for a fault that only showed against a running cluster.
-    pub fn problem_at(&self, path: &str, invalid: Invalid) -> Problems {
+    pub fn problem_at(&self, path: &str, invalid: Diagnostic) -> Problems {
         self.document.problems(vec![invalid.at(self.document.root.locate(path))])
     }
 }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::{Cluster, Effect, Host, LabelKey, LabelValue, Labels, Pool, Taint};
 use crate::layout::CONTROL_PLANE_GROUP;
 use crate::roster::Member;
-use crate::{Invalid, Name};
+use crate::{Diagnostic, Name};
 
 pub const CONTROL_PLANE_LABEL: &str = "node-role.kubernetes.io/control-plane";
 pub const POOL_LABEL: &str = "kubestead.dev/pool";
@@ -76,7 +76,7 @@ impl Group<'_> {
         format!("{}.{}", self.path, self.hosts.map(|_| "hosts").or(self.ids.map(|_| "ids")).unwrap_or("count"))
     }
 
-    pub fn names(&self, cluster: &Name) -> impl Iterator<Item = Result<Name, Invalid>> {
+    pub fn names(&self, cluster: &Name) -> impl Iterator<Item = Result<Name, Diagnostic>> {
         let ids = self.ids.map_or_else(|| (1..=self.size() as u32).collect(), <[u32]>::to_vec);
         let group = self.pool.map_or(CONTROL_PLANE_GROUP, |pool| pool.name.as_str());
         ids.into_iter().enumerate().map(move |(index, id)| {
@@ -86,7 +86,7 @@ impl Group<'_> {
             let name = format!("{cluster}-{group}-{id}");
             name.parse().map_err(|_| {
                 let cause = format!("the node name {name} is longer than {} characters", Name::MAX_LENGTH);
-                Invalid::new(cause, "shorten the name of the cluster or the pool")
+                Diagnostic::new(cause, "shorten the name of the cluster or the pool")
             })
         })
     }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::validate::Faults;
 use super::{Cluster, Pool};
-use crate::{Interval, Invalid};
+use crate::{Interval, Diagnostic};
 
 blocks! {
     /// How a change reaches running nodes.
@@ -62,15 +62,15 @@ impl Unavailable {
 }
 
 impl FromStr for Unavailable {
-    type Err = Invalid;
+    type Err = Diagnostic;
 
-    fn from_str(text: &str) -> Result<Self, Invalid> {
+    fn from_str(text: &str) -> Result<Self, Diagnostic> {
         let parsed = match text.strip_suffix('%') {
             Some(share) => share.parse().ok().filter(|share| (1..=100).contains(share)).map(Self::Percent),
             None => text.parse().ok().filter(|count| *count > 0).map(Self::Nodes),
         };
         let cure = "write a number from 1, or a share from 1% to 100%";
-        parsed.ok_or_else(|| Invalid::new(format!("no rollout can take {text:?} nodes at once"), cure))
+        parsed.ok_or_else(|| Diagnostic::new(format!("no rollout can take {text:?} nodes at once"), cure))
     }
 }
 

@@ -7,7 +7,7 @@ use super::validate::Faults;
 use super::{Cluster, Runtime, Tuning, is_default, tuning_field};
 use crate::node::Component;
 use crate::node::settings::{self, Access, ComponentSetting};
-use crate::{Invalid, layout};
+use crate::{Diagnostic, layout};
 
 /// Linux starts no program with a longer argument.
 const MAX_ARGUMENT_BYTES: usize = 128 << 10;
@@ -32,12 +32,12 @@ fn is_toml(value: &Value) -> bool {
     }
 }
 
-fn reserved(shown: &str) -> Invalid {
-    Invalid::new(format!("the cluster depends on our value of {shown}"), "remove it")
+fn reserved(shown: &str) -> Diagnostic {
+    Diagnostic::new(format!("the cluster depends on our value of {shown}"), "remove it")
 }
 
 /// Judges a value by its setting alone, so that the verdict is the same for a flag and for its field.
-fn objection(cluster: &Cluster, setting: &ComponentSetting, shown: &str, value: Option<&str>) -> Option<Invalid> {
+fn objection(cluster: &Cluster, setting: &ComponentSetting, shown: &str, value: Option<&str>) -> Option<Diagnostic> {
     let network = &cluster.spec.network;
     match setting.access {
         Access::Open | Access::FieldOnly => None,
@@ -46,32 +46,32 @@ fn objection(cluster: &Cluster, setting: &ComponentSetting, shown: &str, value: 
         Access::FollowsDomain if value == Some(network.domain.as_str()) => None,
         // Only its owner knows which domain a name server of the user's own serves.
         Access::FollowsDomain if network.dns_is_off() && is_default(&network.domain) => None,
-        Access::FollowsDomain => Some(Invalid::new(
+        Access::FollowsDomain => Some(Diagnostic::new(
             format!("{shown} differs from network.domain, which is {}, so pods would find no Service", network.domain),
             "remove it, and set network.domain instead",
         )),
     }
 }
 
-fn flag_objection(cluster: &Cluster, component: Component, name: &str, values: &[String]) -> Option<Invalid> {
+fn flag_objection(cluster: &Cluster, component: Component, name: &str, values: &[String]) -> Option<Diagnostic> {
     let is_flag_name = name.starts_with(|c: char| c.is_ascii_lowercase())
         && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '-');
     if !is_flag_name {
         let cure = "write it without dashes in front, as in `v: 2`";
-        return Some(Invalid::new(format!("{name:?} is not the name of a flag"), cure));
+        return Some(Diagnostic::new(format!("{name:?} is not the name of a flag"), cure));
     }
     if values.iter().any(|value| "--=".len() + name.len() + value.len() >= MAX_ARGUMENT_BYTES) {
         let cause = format!("--{name} is over the limit of {} KiB for an argument", MAX_ARGUMENT_BYTES >> 10);
-        return Some(Invalid::new(cause, "shorten it"));
+        return Some(Diagnostic::new(cause, "shorten it"));
     }
     let setting = settings::by_flag(component, name)?;
     values.iter().find_map(|value| objection(cluster, setting, &format!("--{name}"), Some(value)))
 }
 
-fn field_objection(cluster: &Cluster, component: Component, key: &str, value: &Value) -> Option<Invalid> {
+fn field_objection(cluster: &Cluster, component: Component, key: &str, value: &Value) -> Option<Diagnostic> {
     if !settings::has_config(component) {
         let cure = format!("use `flags`; one can name an entry of `files` as {}/NAME", layout::FILES);
-        return Some(Invalid::new(format!("{component} has no configuration file of its own"), cure));
+        return Some(Diagnostic::new(format!("{component} has no configuration file of its own"), cure));
     }
     let prefix = format!("{key}.");
     let is_below = |setting: &ComponentSetting| setting.field.is_some_and(|field| field.starts_with(&prefix));
@@ -81,11 +81,11 @@ fn field_objection(cluster: &Cluster, component: Component, key: &str, value: &V
     }
     if component == Component::CoreDns && (key != "serverBlocks" || !value.is_string()) {
         let cure = "write `serverBlocks`, with text for the Corefile";
-        return Some(Invalid::new(format!("CoreDNS has no such {key}"), cure));
+        return Some(Diagnostic::new(format!("CoreDNS has no such {key}"), cure));
     }
     if component == Component::Containerd && !is_toml(value) {
         let cause = format!("containerd's TOML cannot hold this value of {key}");
-        return Some(Invalid::new(cause, "correct it, or remove it"));
+        return Some(Diagnostic::new(cause, "correct it, or remove it"));
     }
     objection(cluster, settings::by_field(component, key)?, key, value.as_str())
 }

@@ -6,15 +6,15 @@ use super::nodes::{Group, OWN_LABELS};
 use crate::layout::CONTROL_PLANE_GROUP;
 
 use super::{Cluster, MAX_NODES, NODE_RANGE_LENGTH, Source, access, provider, rollout, system, tuning_rules};
-use crate::{Invalid, Version};
+use crate::{Diagnostic, Version};
 
 /// Faults by the dotted path of the field that has them.
 #[derive(Default)]
-pub(super) struct Faults(pub Vec<(String, Invalid)>);
+pub(super) struct Faults(pub Vec<(String, Diagnostic)>);
 
 impl Faults {
     pub fn add(&mut self, path: impl Into<String>, cause: impl Into<String>, cure: impl Into<String>) {
-        self.0.push((path.into(), Invalid::new(cause, cure)));
+        self.0.push((path.into(), Diagnostic::new(cause, cure)));
     }
 
     pub fn login(&mut self, path: &str, username: &Option<String>, password_file: &Option<String>) {
@@ -202,7 +202,7 @@ fn names(cluster: &Cluster, faults: &mut Faults) {
             Err(invalid) => Some((name_path.clone(), invalid)),
             Ok(name) if nodes.insert(name.clone()) => None,
             Ok(name) => {
-                let invalid = Invalid::new(format!("two nodes would be named {name}"), "list each node once");
+                let invalid = Diagnostic::new(format!("two nodes would be named {name}"), "list each node once");
                 Some((format!("{}.{index}", group.size_path()), invalid))
             }
         });

@@ -1,7 +1,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::Invalid;
+use crate::Diagnostic;
 use crate::types::as_text;
 
 /// A program that runs as a systemd unit.
@@ -83,12 +83,12 @@ impl fmt::Display for Component {
 }
 
 impl FromStr for Component {
-    type Err = Invalid;
+    type Err = Diagnostic;
 
-    fn from_str(text: &str) -> Result<Self, Invalid> {
+    fn from_str(text: &str) -> Result<Self, Diagnostic> {
         Self::ALL.into_iter().find(|component| component.name() == text).ok_or_else(|| {
             let cure = format!("use one of: {}", Self::ALL.map(Self::name).join(", "));
-            Invalid::new(format!("there is no component {text:?}"), cure)
+            Diagnostic::new(format!("there is no component {text:?}"), cure)
         })
     }
 }

@@ -3,7 +3,7 @@ use std::fmt;
 use serde::de::{self, Deserializer, SeqAccess, Visitor};
 use serde::{Deserialize, Serialize, Serializer};
 
-use crate::{Invalid, Text, yaml};
+use crate::{Diagnostic, Text, yaml};
 
 /// The value of a flag, or the values of a flag that is given several times. There is always at least one.
 ///
@@ -88,7 +88,7 @@ impl<'de> Visitor<'de> for FlagVisitor {
         while let Some(text) = items.next_element::<Text>()? {
             values.push(text.to_string());
         }
-        let empty = Invalid::new("this flag has an empty list of values", "give it a value, or remove the flag");
+        let empty = Diagnostic::new("this flag has an empty list of values", "give it a value, or remove the flag");
         FlagValue::from_values(values).ok_or_else(|| de::Error::custom(empty))
     }
 }

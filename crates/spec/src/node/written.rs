@@ -12,7 +12,7 @@ use super::{
 use crate::cluster::ApiVersion;
 use crate::lock::Artifact;
 use crate::yaml::Document;
-use crate::{Digest, Invalid, Name, Problems, Secret, Text, Version, layout};
+use crate::{Digest, Diagnostic, Name, Problems, Secret, Text, Version, layout};
 
 macro_rules! blocks {
     ($($item:item)*) => {$(#[derive(Deserialize)] #[serde(rename_all = "camelCase", deny_unknown_fields)] $item)*};
@@ -106,9 +106,9 @@ fn is_plain(path: &str) -> bool {
 
 impl Body {
     /// By dotted paths below `spec`.
-    fn faults(&self) -> Vec<(String, Invalid)> {
+    fn faults(&self) -> Vec<(String, Diagnostic)> {
         let (own, mut faults) = (&self.components, Vec::new());
-        let mut refuse = |path: String, cause: String, cure: &str| faults.push((path, Invalid::new(cause, cure)));
+        let mut refuse = |path: String, cause: String, cure: &str| faults.push((path, Diagnostic::new(cause, cure)));
         let listed = [
             ("etcd", Component::Etcd, own.etcd.as_ref().map(|block| &block.flags)),
             ("apiServer", Component::ApiServer, own.api_server.as_ref().map(|block| &block.flags)),

@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 
-use crate::Invalid;
+use crate::Diagnostic;
 
 /// An IPv4 range with no host bits set.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -42,20 +42,20 @@ impl Cidr {
 }
 
 impl FromStr for Cidr {
-    type Err = Invalid;
+    type Err = Diagnostic;
 
-    fn from_str(text: &str) -> Result<Self, Invalid> {
+    fn from_str(text: &str) -> Result<Self, Diagnostic> {
         let example = "write an IPv4 range such as 10.244.0.0/16";
         // Some programs read a leading zero as octal.
         match text.parse::<IpNet>().ok().filter(|net| matches!(net, IpNet::V6(_)) || net.to_string() == text) {
             Some(IpNet::V4(net)) if net == net.trunc() => Ok(Self(net)),
             Some(IpNet::V4(net)) => {
-                Err(Invalid::new(format!("{text} is not the start of its range"), format!("write {}", net.trunc())))
+                Err(Diagnostic::new(format!("{text} is not the start of its range"), format!("write {}", net.trunc())))
             }
             Some(IpNet::V6(_)) => {
-                Err(Invalid::new("this range must be IPv4", format!("{example}; IPv6 ranges go in network.ipv6")))
+                Err(Diagnostic::new("this range must be IPv4", format!("{example}; IPv6 ranges go in network.ipv6")))
             }
-            None => Err(Invalid::new(format!("{text:?} is not an address range"), example)),
+            None => Err(Diagnostic::new(format!("{text:?} is not an address range"), example)),
         }
     }
 }
@@ -99,15 +99,15 @@ impl Cidr6 {
 }
 
 impl FromStr for Cidr6 {
-    type Err = Invalid;
+    type Err = Diagnostic;
 
-    fn from_str(text: &str) -> Result<Self, Invalid> {
+    fn from_str(text: &str) -> Result<Self, Diagnostic> {
         match text.parse::<Ipv6Net>() {
             Ok(net) if net == net.trunc() => Ok(Self(net)),
             Ok(net) => {
-                Err(Invalid::new(format!("{text} is not the start of its range"), format!("write {}", net.trunc())))
+                Err(Diagnostic::new(format!("{text} is not the start of its range"), format!("write {}", net.trunc())))
             }
-            Err(_) => Err(Invalid::new(format!("{text:?} is not an IPv6 range"), "write one such as fd00:10:244::/48")),
+            Err(_) => Err(Diagnostic::new(format!("{text:?} is not an IPv6 range"), "write one such as fd00:10:244::/48")),
         }
     }
 }
@@ -136,11 +136,11 @@ impl AnyCidr {
 }
 
 impl FromStr for AnyCidr {
-    type Err = Invalid;
+    type Err = Diagnostic;
 
-    fn from_str(text: &str) -> Result<Self, Invalid> {
+    fn from_str(text: &str) -> Result<Self, Diagnostic> {
         if let Ok(address) = text.parse::<IpAddr>() {
-            return Err(Invalid::new(
+            return Err(Diagnostic::new(
                 format!("{text} is an address, not a range"),
                 format!("write {}", IpNet::from(address)),
             ));

@@ -2,7 +2,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use super::is_dns_name;
-use crate::{Invalid, layout};
+use crate::{Diagnostic, layout};
 
 /// The DNS domain below which a cluster's Services and pods have their names.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -38,20 +38,20 @@ impl Default for Domain {
 }
 
 impl FromStr for Domain {
-    type Err = Invalid;
+    type Err = Diagnostic;
 
-    fn from_str(text: &str) -> Result<Self, Invalid> {
+    fn from_str(text: &str) -> Result<Self, Diagnostic> {
         let last_label = text.rsplit('.').next().unwrap_or_default();
         if !is_dns_name(text) || last_label.bytes().all(|byte| byte.is_ascii_digit()) {
             let cure = "write it in lower case with no dot at either end, as in cluster.local";
-            return Err(Invalid::new(format!("{text:?} is not a domain"), cure));
+            return Err(Diagnostic::new(format!("{text:?} is not a domain"), cure));
         }
         if text.len() > Self::MAX_LENGTH {
             let cause = format!("the domain is longer than the limit of {} characters", Self::MAX_LENGTH);
-            return Err(Invalid::new(cause, "shorten it, so that the names of Services fit in front of it"));
+            return Err(Diagnostic::new(cause, "shorten it, so that the names of Services fit in front of it"));
         }
         if ["arpa", "in-addr.arpa", "ip6.arpa"].contains(&text) {
-            return Err(Invalid::new(format!("{text} is for reverse lookups"), "choose another domain"));
+            return Err(Diagnostic::new(format!("{text} is for reverse lookups"), "choose another domain"));
         }
         Ok(Self(text.to_owned()))
     }

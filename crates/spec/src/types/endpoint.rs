@@ -3,7 +3,7 @@ use std::net::Ipv4Addr;
 use std::str::FromStr;
 
 use super::is_dns_name;
-use crate::Invalid;
+use crate::Diagnostic;
 
 /// A DNS name or an IPv4 address, perhaps with a port.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -25,9 +25,9 @@ impl Endpoint {
 }
 
 impl FromStr for Endpoint {
-    type Err = Invalid;
+    type Err = Diagnostic;
 
-    fn from_str(text: &str) -> Result<Self, Invalid> {
+    fn from_str(text: &str) -> Result<Self, Diagnostic> {
         let (host, port) = text.split_once(':').map_or((text, None), |(host, port)| (host, Some(port)));
         let (host, port) = (host.to_ascii_lowercase(), port.map(|port| port.parse().ok().filter(|port| *port > 0)));
         let numeric = host.chars().all(|c| c.is_ascii_digit() || c == '.');
@@ -35,7 +35,7 @@ impl FromStr for Endpoint {
         if sound && port != Some(None) {
             return Ok(Self { host, port: port.flatten() });
         }
-        Err(Invalid::new(
+        Err(Diagnostic::new(
             format!("{text:?} is not a host name or an IPv4 address"),
             "write it as k8s.example.com or 192.0.2.7:6443, with no scheme and no path",
         ))

@@ -4,7 +4,7 @@ use std::str::FromStr;
 use aws_lc_rs::digest;
 use serde::{Deserialize, Serialize};
 
-use crate::Invalid;
+use crate::Diagnostic;
 
 macro_rules! hex_type {
     ($(#[$doc:meta])* $type:ident, $bytes:literal, $what:literal) => {
@@ -22,12 +22,12 @@ macro_rules! hex_type {
         }
 
         impl FromStr for $type {
-            type Err = Invalid;
+            type Err = Diagnostic;
 
-            fn from_str(text: &str) -> Result<Self, Invalid> {
+            fn from_str(text: &str) -> Result<Self, Diagnostic> {
                 let mut bytes = [0; $bytes];
                 hex::decode_to_slice(text, &mut bytes).map_err(|_| {
-                    Invalid::new(format!("{text:?} is not {}", $what), format!("write {} hexadecimal digits", $bytes * 2))
+                    Diagnostic::new(format!("{text:?} is not {}", $what), format!("write {} hexadecimal digits", $bytes * 2))
                 })?;
                 Ok(Self(bytes))
             }

@@ -2,7 +2,7 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
-use crate::Invalid;
+use crate::Diagnostic;
 
 /// A positive length of time in whole seconds, written as Kubernetes writes it: `90s`, `5m`, `1h30m`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -37,11 +37,11 @@ fn seconds(text: &str) -> Option<u32> {
 }
 
 impl FromStr for Interval {
-    type Err = Invalid;
+    type Err = Diagnostic;
 
-    fn from_str(text: &str) -> Result<Self, Invalid> {
+    fn from_str(text: &str) -> Result<Self, Diagnostic> {
         seconds(text).filter(|seconds| *seconds > 0).map(Self).ok_or_else(|| {
-            Invalid::new(
+            Diagnostic::new(
                 format!("{text:?} is not a length of time"),
                 "write whole numbers with the units s, m, h or d, such as 90s or 1h30m",
             )

@@ -1,7 +1,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::Invalid;
+use crate::Diagnostic;
 
 /// The name of a cluster, a pool or a node, which is also safe as a host name and a file name. Only a node of the file
 /// may have several DNS labels.
@@ -45,9 +45,9 @@ pub(crate) fn is_dns_name(text: &str) -> bool {
 }
 
 impl FromStr for Name {
-    type Err = Invalid;
+    type Err = Diagnostic;
 
-    fn from_str(text: &str) -> Result<Self, Invalid> {
+    fn from_str(text: &str) -> Result<Self, Diagnostic> {
         if text.len() <= Self::MAX_LENGTH && is_dns_name(text) {
             return Ok(Self(text.to_owned()));
         }
@@ -55,7 +55,7 @@ impl FromStr for Name {
         let mended = text.to_lowercase().replace(|c: char| !c.is_ascii_alphanumeric(), "-");
         let mended = mended.trim_matches('-');
         let cure = if is_label(mended) { format!("{rule}, such as `{mended}`") } else { rule.to_owned() };
-        Err(Invalid::new(format!("{text:?} is not a valid name"), cure))
+        Err(Diagnostic::new(format!("{text:?} is not a valid name"), cure))
     }
 }
 

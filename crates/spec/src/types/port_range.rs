@@ -1,7 +1,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::Invalid;
+use crate::Diagnostic;
 
 /// One port, or all from one to another.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -19,13 +19,13 @@ impl From<u16> for PortRange {
 }
 
 impl FromStr for PortRange {
-    type Err = Invalid;
+    type Err = Diagnostic;
 
-    fn from_str(text: &str) -> Result<Self, Invalid> {
+    fn from_str(text: &str) -> Result<Self, Diagnostic> {
         let (first, last) = text.split_once('-').unwrap_or((text, text));
         match (first.trim().parse(), last.trim().parse()) {
             (Ok(first @ 1..), Ok(last)) if first <= last => Ok(Self { first, last }),
-            _ => Err(Invalid::new(
+            _ => Err(Diagnostic::new(
                 format!("{text:?} is not a port"),
                 "write one from 1 to 65535, or a range such as 30000-32767",
             )),

@@ -4,7 +4,7 @@ use std::str::FromStr;
 use croner::Cron;
 use jiff::Timestamp;
 
-use crate::Invalid;
+use crate::Diagnostic;
 
 /// Times in UTC, as the five fields of a crontab; or `off`.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -25,16 +25,16 @@ impl Schedule {
 }
 
 impl FromStr for Schedule {
-    type Err = Invalid;
+    type Err = Diagnostic;
 
-    fn from_str(text: &str) -> Result<Self, Invalid> {
+    fn from_str(text: &str) -> Result<Self, Diagnostic> {
         let fields: Vec<&str> = text.split_whitespace().collect();
         let schedule = Self(fields.join(" "));
         let comes = (fields.len() == 5 || text.starts_with('@')) && schedule.after(Timestamp::UNIX_EPOCH).is_some();
         let cure = r#"write minute, hour, day, month and weekday in UTC, as in "0 * * * *"; or @daily; or off"#;
         (comes || text == "off")
             .then_some(schedule)
-            .ok_or_else(|| Invalid::new(format!("{text:?} is not a schedule"), cure))
+            .ok_or_else(|| Diagnostic::new(format!("{text:?} is not a schedule"), cure))
     }
 }
 

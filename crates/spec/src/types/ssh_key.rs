@@ -3,7 +3,7 @@ use std::str::FromStr;
 
 use base64::prelude::*;
 
-use crate::Invalid;
+use crate::Diagnostic;
 
 /// An operator's key for SSH.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -26,21 +26,21 @@ impl SshKey {
 }
 
 impl FromStr for SshKey {
-    type Err = Invalid;
+    type Err = Diagnostic;
 
-    fn from_str(text: &str) -> Result<Self, Invalid> {
+    fn from_str(text: &str) -> Result<Self, Diagnostic> {
         let cure = "paste the one line of its .pub file, or give the name that the cloud has for it";
         let looks_public = |kind: &str, key: &str| {
             ["ssh-", "ecdsa-", "sk-"].iter().any(|start| kind.starts_with(start)) && key.starts_with("AAAA")
         };
         match text.split_whitespace().collect::<Vec<_>>()[..] {
-            _ if text.contains("PRIVATE KEY") => Err(Invalid::new("this is a private key", cure)),
+            _ if text.contains("PRIVATE KEY") => Err(Diagnostic::new("this is a private key", cure)),
             _ if text.trim().is_empty() || text.trim().contains(char::is_control) => {
-                Err(Invalid::new("this is not one key", cure))
+                Err(Diagnostic::new("this is not one key", cure))
             }
             [kind, key, ..] if looks_public(kind, key) => match BASE64_STANDARD.decode(key) {
                 Ok(blob) if Self::kind_of(&blob) == Some(kind) => Ok(Self::Public(format!("{kind} {key}"))),
-                _ => Err(Invalid::new("this public key is damaged", cure)),
+                _ => Err(Diagnostic::new("this public key is damaged", cure)),
             },
             _ => Ok(Self::Named(text.trim().into())),
         }

@@ -1,7 +1,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::Invalid;
+use crate::Diagnostic;
 
 /// A value that is passed on as it was typed, even if it looks like a number or a boolean.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -10,11 +10,11 @@ pub struct Text(String);
 as_text!(Text, { "type": ["string", "number", "boolean"] });
 
 impl FromStr for Text {
-    type Err = Invalid;
+    type Err = Diagnostic;
 
-    fn from_str(text: &str) -> Result<Self, Invalid> {
+    fn from_str(text: &str) -> Result<Self, Diagnostic> {
         match text.contains('\0') {
-            true => Err(Invalid::new("no program can be given a NUL character", "remove it")),
+            true => Err(Diagnostic::new("no program can be given a NUL character", "remove it")),
             false => Ok(Self(text.to_owned())),
         }
     }

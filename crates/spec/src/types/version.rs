@@ -1,7 +1,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::Invalid;
+use crate::Diagnostic;
 
 /// An exact Kubernetes release.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -44,18 +44,18 @@ impl From<Version> for VersionRequest {
     }
 }
 
-fn not_a_version(text: &str) -> Invalid {
+fn not_a_version(text: &str) -> Diagnostic {
     let newest = Version::NEWEST_TESTED;
-    Invalid::new(
+    Diagnostic::new(
         format!("{text:?} is not a Kubernetes version"),
         format!("write a release such as {newest}, or 1.{} for its newest patch", newest.minor),
     )
 }
 
 impl FromStr for VersionRequest {
-    type Err = Invalid;
+    type Err = Diagnostic;
 
-    fn from_str(text: &str) -> Result<Self, Invalid> {
+    fn from_str(text: &str) -> Result<Self, Diagnostic> {
         let number = |part: &str| part.parse::<u16>().ok().filter(|number| number.to_string() == part);
         let parts: Option<Vec<u16>> = text.strip_prefix('v').unwrap_or(text).split('.').map(number).collect();
         match parts.as_deref() {
@@ -67,9 +67,9 @@ impl FromStr for VersionRequest {
 }
 
 impl FromStr for Version {
-    type Err = Invalid;
+    type Err = Diagnostic;
 
-    fn from_str(text: &str) -> Result<Self, Invalid> {
+    fn from_str(text: &str) -> Result<Self, Diagnostic> {
         text.parse::<VersionRequest>()?.exact().ok_or_else(|| not_a_version(text))
     }
 }

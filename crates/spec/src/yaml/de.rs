@@ -6,7 +6,7 @@ use std::fmt::Display;
 use serde::de::{self, DeserializeOwned, DeserializeSeed, IntoDeserializer, Visitor};
 
 use super::{Kind, Node};
-use crate::{Invalid, Problem};
+use crate::{Diagnostic, Problem};
 
 /// A newtype of this name is given either a list or a scalar's text as it was typed.
 pub(crate) const TEXT_OR_LIST: &str = "TextOrList";
@@ -33,14 +33,15 @@ fn unknown(what: &str, word: &str, known: &[&str]) -> Problem {
         None if known.is_empty() => "remove it: nothing can be set here".to_owned(),
         None => format!("use one of: {}", known.join(", ")),
     };
-    Invalid::new(format!("unknown {what} `{word}`"), cure).into()
+    Diagnostic::new(format!("unknown {what} `{word}`"), cure).into()
 }
 
 impl de::Error for Problem {
     fn custom<T: Display>(message: T) -> Self {
+        // serde hands on only the text of a type's own error, so a Diagnostic is put together again here.
         let message = message.to_string();
-        let (cause, cure) = message.rsplit_once('\n').unwrap_or((&message, "correct this value"));
-        Invalid::new(cause, cure).into()
+        let (cause, cure) = message.rsplit_once("\nhelp: ").unwrap_or((&message, "correct this value"));
+        Diagnostic::new(cause, cure).into()
     }
 
     fn unknown_field(field: &str, known: &'static [&'static str]) -> Self {
@@ -52,7 +53,7 @@ impl de::Error for Problem {
     }
 
     fn missing_field(field: &'static str) -> Self {
-        Invalid::new(format!("`{field}` is missing"), format!("add `{field}:` and its value to this block")).into()
+        Diagnostic::new(format!("`{field}` is missing"), format!("add `{field}:` and its value to this block")).into()
     }
 }
 
@@ -67,7 +68,7 @@ impl Reader<'_> {
             Kind::List(_) => "a list",
             Kind::Map(_) => "a block of keys",
         };
-        Invalid::new(format!("expected {expected}, not {found}"), cure).into()
+        Diagnostic::new(format!("expected {expected}, not {found}"), cure).into()
     }
 
     fn entries(&self) -> Result<&[(Node, Node)], Problem> {
@@ -186,8 +187,8 @@ impl<'de> de::Deserializer<'de> for Reader<'_> {
         match (self.0.text(), self.0.entries()) {
             (Some(_), _) => visitor.visit_enum(Choice { name: self.0, settings: None }),
             (_, [(name, settings)]) => visitor.visit_enum(Choice { name, settings: Some(settings) }),
-            (_, [_, (second, _), ..]) => Err(Invalid::new("this is a second choice", cure).at(second.span.clone())),
-            (_, []) => Err(Invalid::new("nothing is chosen here", cure).into()),
+            (_, [_, (second, _), ..]) => Err(Diagnostic::new("this is a second choice", cure).at(second.span.clone())),
+            (_, []) => Err(Diagnostic::new("nothing is chosen here", cure).into()),
         }
     }
 
@@ -234,7 +235,7 @@ impl<'a> Choice<'a> {
     fn settings(&self) -> Result<&'a Node, Problem> {
         let name = self.name.text().unwrap_or_default();
         let cure = format!("write `{name}: {{}}` on a line of its own, indented");
-        self.settings.ok_or_else(|| Invalid::new(format!("`{name}` is a key, not a value"), cure).into())
+        self.settings.ok_or_else(|| Diagnostic::new(format!("`{name}` is a key, not a value"), cure).into())
     }
 }
 
@@ -253,7 +254,7 @@ impl<'de> de::VariantAccess<'de> for Choice<'_> {
 
     fn unit_variant(self) -> Result<(), Problem> {
         match self.settings {
-            Some(_) => Err(Invalid::new("this choice takes no settings", "write its name alone, as a value").into()),
+            Some(_) => Err(Diagnostic::new("this choice takes no settings", "write its name alone, as a value").into()),
             None => Ok(()),
         }
     }

@@ -1,7 +1,7 @@
 //! Bytes to text.
 
 use super::MAX_FILE_BYTES;
-use crate::{Invalid, Problem};
+use crate::{Diagnostic, Problem};
 
 /// Decodes UTF-8 or UTF-16, with or without a byte order mark, and makes every line end in `\n`.
 ///
@@ -9,7 +9,7 @@ use crate::{Invalid, Problem};
 pub fn decode(bytes: &[u8]) -> Result<String, (String, Problem)> {
     if bytes.len() > MAX_FILE_BYTES {
         let cause = format!("the file is larger than the limit of {} MiB", MAX_FILE_BYTES >> 20);
-        return Err((String::new(), Invalid::new(cause, "check that this is the right file").into()));
+        return Err((String::new(), Diagnostic::new(cause, "check that this is the right file").into()));
     }
     let (text, whole) = match bytes {
         [0xff, 0xfe, ..] | [1..=255, 0, ..] => utf16(bytes, u16::from_le_bytes),
@@ -26,7 +26,7 @@ pub fn decode(bytes: &[u8]) -> Result<String, (String, Problem)> {
         return Ok(text);
     }
     text.truncate(end);
-    Err((text, Invalid::new("the file is not UTF-8 or UTF-16 text from here on", "save it as UTF-8").at(end..end)))
+    Err((text, Diagnostic::new("the file is not UTF-8 or UTF-16 text from here on", "save it as UTF-8").at(end..end)))
 }
 
 fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> (String, bool) {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use granit_parser::{Event, Parser, ScalarStyle, ScanError};
 
 use super::{MAX_DEPTH, MAX_EXPANDED_BYTES};
-use crate::{Invalid, Problem};
+use crate::{Diagnostic, Problem};
 
 /// A value and its place. Aliases share their target, so cloning is cheap.
 #[derive(Debug, Clone)]
@@ -105,9 +105,9 @@ pub fn parse(text: &str) -> Result<Node, Problem> {
         (Some(only), None) => Ok(only),
         (_, Some(second)) => {
             let cure = "keep one document in the file, and remove the `---` between its parts";
-            Err(Invalid::new("a second YAML document starts here", cure).at(second.span))
+            Err(Diagnostic::new("a second YAML document starts here", cure).at(second.span))
         }
-        _ => Err(Invalid::new("the file is empty", "restore it, or write a new one with `kubestead init`").into()),
+        _ => Err(Diagnostic::new("the file is empty", "restore it, or write a new one with `kubestead init`").into()),
     }
 }
 
@@ -134,7 +134,7 @@ fn documents(text: &str, may_repeat: bool, any_tag: bool) -> Result<Vec<Node>, P
         let span = span.byte_range().unwrap_or_default();
         if let Some(tag) = event.tag().filter(|tag| !any_tag && !tag.is_yaml_core_schema()) {
             let cause = format!("the tag {} has no meaning here", tag.original());
-            return Err(Invalid::new(cause, "remove it, or quote the value if the `!` is part of it").at(span));
+            return Err(Diagnostic::new(cause, "remove it, or quote the value if the `!` is part of it").at(span));
         }
         let (done, anchor) = match &event {
             Event::Scalar { value, style, anchor_id, tag, .. } => {
@@ -149,7 +149,7 @@ fn documents(text: &str, may_repeat: bool, any_tag: bool) -> Result<Vec<Node>, P
                 (Measured { node, size, depth: 0 }, *anchor_id)
             }
             Event::Alias { anchor_id, .. } => {
-                let circular = || Invalid::new("this alias is inside its own anchor", "remove it").at(span.clone());
+                let circular = || Diagnostic::new("this alias is inside its own anchor", "remove it").at(span.clone());
                 let target = anchors.get(anchor_id).ok_or_else(circular)?;
                 total += target.size;
                 (target.clone(), 0)
@@ -183,10 +183,10 @@ fn documents(text: &str, may_repeat: bool, any_tag: bool) -> Result<Vec<Node>, P
 
 fn check_limits(depth: usize, total: usize, span: &Range<usize>) -> Result<(), Problem> {
     let invalid = if depth > MAX_DEPTH {
-        Invalid::new(format!("values are nested deeper than the limit of {MAX_DEPTH}"), "flatten them")
+        Diagnostic::new(format!("values are nested deeper than the limit of {MAX_DEPTH}"), "flatten them")
     } else if total > MAX_EXPANDED_BYTES {
         let cause = format!("with aliases expanded, the file passes the limit of {} MiB", MAX_EXPANDED_BYTES >> 20);
-        Invalid::new(cause, "use fewer values, or fewer aliases of large ones")
+        Diagnostic::new(cause, "use fewer values, or fewer aliases of large ones")
     } else {
         return Ok(());
     };
@@ -207,13 +207,13 @@ fn entries(children: &[Node], may_repeat: bool) -> Result<Vec<(Node, Node)>, Pro
     for [key, value] in children.as_chunks::<2>().0 {
         let Some(name) = key.text() else {
             let cure = "write a name before the colon; a value that starts with `{` or `[` needs quotes";
-            return Err(Invalid::new("this key is not text", cure).at(key.span.clone()));
+            return Err(Diagnostic::new("this key is not text", cure).at(key.span.clone()));
         };
         if may_repeat && seen.contains(name) {
             entries.retain(|(earlier, _): &(Node, Node)| earlier.text() != Some(name));
         } else if !seen.insert(name) {
             let cause = format!("the key `{name}` is repeated");
-            return Err(Invalid::new(cause, "keep one of them, and move what it lacks into it").at(key.span.clone()));
+            return Err(Diagnostic::new(cause, "keep one of them, and move what it lacks into it").at(key.span.clone()));
         }
         match (key.plain(), &value.kind) {
             (Some("<<"), Kind::List(sources)) => merged.extend(sources.iter()),
@@ -224,7 +224,7 @@ fn entries(children: &[Node], may_repeat: bool) -> Result<Vec<(Node, Node)>, Pro
     for source in merged {
         let Kind::Map(inherited) = &source.kind else {
             let cure = "give `<<` an alias of a block with keys, or a list of such aliases";
-            return Err(Invalid::new("this cannot be merged", cure).at(source.span.clone()));
+            return Err(Diagnostic::new("this cannot be merged", cure).at(source.span.clone()));
         };
         entries.extend(inherited.iter().filter(|(key, _)| key.text().is_some_and(|name| seen.insert(name))).cloned());
     }
@@ -241,5 +241,5 @@ fn syntax(text: &str, error: &ScanError) -> Problem {
     } else {
         "check the indentation, brackets and quotes here and on the line before"
     };
-    Invalid::new(format!("this is not valid YAML: {}", error.info()), cure).at(at..at)
+    Diagnostic::new(format!("this is not valid YAML: {}", error.info()), cure).at(at..at)
 }

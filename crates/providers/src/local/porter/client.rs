@@ -10,17 +10,20 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use async_trait::async_trait;
 use kubestead_protocol::Holder;
-use kubestead_spec::{ClusterId, Name, layout};
+use kubestead_spec::{Diagnostic, ClusterId, Name, layout};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 
 use super::{Answer, Call};
 use crate::{ApiRoute, Claim, Inventory, MachineInfo, Provider, Transport};
 
 const CALL: Duration = Duration::from_secs(300);
-const NOT_OFFERED: &str = "the porter only lists, makes and deletes machines\nhelp: use the command line";
+
+fn not_offered() -> Diagnostic {
+    Diagnostic::new("the porter only lists, makes and deletes machines", "use the command line")
+}
 
 fn call(call: &Call) -> Result<Answer> {
-    let absent = "the porter, which makes local machines for the operator, is not running\nhelp: run `kubestead apply`";
+    let absent = Diagnostic::new("the porter, which makes local machines for the operator, is not running", "run `kubestead apply`");
     let mut stream = UnixStream::connect(layout::PORTER_SOCKET).ok().context(absent)?;
     stream.set_read_timeout(Some(CALL).filter(|_| !matches!(call, Call::Run(..))))?;
     let (input, output, errors) = (std::io::stdin(), std::io::stdout(), std::io::stderr());
@@ -66,11 +69,11 @@ impl Provider for Porter {
     }
 
     fn claim(&self, _: &Holder) -> Result<Claim> {
-        bail!(NOT_OFFERED)
+        bail!(not_offered())
     }
 
     async fn prepare(&self, _: ClusterId) -> Result<()> {
-        bail!(NOT_OFFERED)
+        bail!(not_offered())
     }
 
     async fn create(&self, node: &Name) -> Result<Ipv4Addr> {
@@ -81,11 +84,11 @@ impl Provider for Porter {
     }
 
     async fn start(&self, _: &Name) -> Result<()> {
-        bail!(NOT_OFFERED)
+        bail!(not_offered())
     }
 
     async fn stop(&self, _: &Name) -> Result<()> {
-        bail!(NOT_OFFERED)
+        bail!(not_offered())
     }
 
     async fn delete(&self, id: ClusterId, node: &Name) -> Result<()> {
@@ -93,7 +96,7 @@ impl Provider for Porter {
     }
 
     async fn release(&self, _: ClusterId) -> Result<()> {
-        bail!(NOT_OFFERED)
+        bail!(not_offered())
     }
 
     async fn transport(&self, node: &Name) -> Result<Transport> {
@@ -101,6 +104,6 @@ impl Provider for Porter {
     }
 
     async fn api(&self, _: &Name) -> Result<ApiRoute> {
-        bail!(NOT_OFFERED)
+        bail!(not_offered())
     }
 }

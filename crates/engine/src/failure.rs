@@ -1,0 +1,97 @@
+//! Finding the cause and the cure in an error, and keeping both when errors are put together.
+
+use anyhow::{Error, Result, anyhow};
+use kubestead_plan::Refusal;
+use kubestead_spec::{BadInput, Diagnostic};
+
+use crate::lease::Lapsed;
+use crate::link::Held;
+
+/// A summary lists the causes of this many failures, and counts the rest.
+const LISTED: usize = 5;
+
+/// A node has not come up with a generation. Trying again unasked would fail again, or carry the change to the next
+/// node, so the operator does not.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub(crate) struct NotHealthy(pub Diagnostic);
+
+/// Returns the diagnostic that an error holds, whatever context has been added to it.
+fn held_by(error: &Error) -> Option<Diagnostic> {
+    let held = error
+        .downcast_ref::<Diagnostic>()
+        .or_else(|| error.downcast_ref::<Refusal>().map(|refusal| &refusal.why))
+        .or_else(|| error.downcast_ref::<BadInput>().map(|bad| &bad.0))
+        .or_else(|| error.downcast_ref::<NotHealthy>().map(|failure| &failure.0));
+    held.cloned()
+        .or_else(|| error.downcast_ref().map(Held::diagnostic))
+        .or_else(|| error.downcast_ref().map(Lapsed::diagnostic))
+        .or_else(|| kubestead_providers::diagnostic_of(error))
+}
+
+/// Returns an error's whole cause, with the context around it, apart from its cure. It is None if there is no cure.
+pub fn diagnose(error: &Error) -> Option<Diagnostic> {
+    let held = held_by(error)?;
+    let cause = format!("{error:#}").replacen(&held.to_string(), &held.cause, 1);
+    Some(Diagnostic::new(cause, held.cure))
+}
+
+/// Returns an error's diagnostic, with this cure if it has none of its own.
+pub(crate) fn diagnose_or(error: &Error, cure: &str) -> Diagnostic {
+    diagnose(error).unwrap_or_else(|| Diagnostic::new(format!("{error:#}"), cure))
+}
+
+fn cause_of(error: &Error) -> String {
+    diagnose(error).map_or_else(|| format!("{error:#}"), |diagnostic| diagnostic.cause)
+}
+
+/// Returns an error with a new cause, which keeps the cures of the originals, and says if a node was not healthy.
+fn restate(cause: String, originals: &[&Error]) -> Error {
+    let Some(Diagnostic { cure, .. }) = Diagnostic::join(originals.iter().filter_map(|error| held_by(error))) else {
+        return anyhow!(cause);
+    };
+    let diagnostic = Diagnostic::new(cause, cure);
+    if originals.iter().any(|error| error.is::<NotHealthy>()) { NotHealthy(diagnostic).into() } else { diagnostic.into() }
+}
+
+/// Adds a line to an error's cause.
+pub(crate) fn append(error: &Error, line: &str) -> Error {
+    restate(format!("{}\n{line}", cause_of(error)), &[error])
+}
+
+/// Returns one error for the failures of a stage's steps, if there are any.
+pub(crate) fn summarise(mut failures: Vec<Error>) -> Result<()> {
+    if failures.len() <= 1 {
+        return failures.pop().map_or(Ok(()), Err);
+    }
+    let causes: Vec<String> = failures.iter().take(LISTED).map(cause_of).collect();
+    let cause = format!("{} steps failed\n{}", failures.len(), causes.join("\n"));
+    // One that is not listed may still be a node that was not healthy.
+    let unhealthy = failures.iter().find(|error| error.is::<NotHealthy>());
+    Err(restate(cause, &failures.iter().take(LISTED).chain(unhealthy).collect::<Vec<_>>()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_cure_is_found_below_and_above_other_context() {
+        let below = Error::new(Refusal::new("it is paused", "resume it")).context("drain-node a");
+        assert_eq!(diagnose(&below), Some(Diagnostic::new("drain-node a: it is paused", "resume it")));
+        let above = anyhow!("it would block").context(Diagnostic::new("another agent runs", "stop it"));
+        assert_eq!(diagnose(&above), Some(Diagnostic::new("another agent runs: it would block", "stop it")));
+        assert_eq!(diagnose(&Error::new(Lapsed::Superseded)).unwrap().cure, "run this again");
+        assert_eq!(diagnose(&anyhow!("a user's text\nhelp: that only looks like a cure")), None);
+    }
+
+    #[test]
+    fn a_summary_has_each_cure_once_and_knows_of_an_unhealthy_node() {
+        let mut failures: Vec<Error> = (1..=6).map(|number| Diagnostic::new(number.to_string(), "wait").into()).collect();
+        failures.push(NotHealthy(Diagnostic::new("7", "correct the file")).into());
+        let error = append(&summarise(failures).unwrap_err(), "Nothing is left.");
+        assert!(error.is::<NotHealthy>());
+        let expected = Diagnostic::new("7 steps failed\n1\n2\n3\n4\n5\nNothing is left.", "wait\ncorrect the file");
+        assert_eq!(diagnose(&error), Some(expected));
+    }
+}
