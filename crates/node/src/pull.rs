@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use kubestead_protocol::{Channel, Enrolment, Report, Request, Standing};
 use kubestead_spec::node::Component;
 use kubestead_spec::pool::{PoolToken, config_name};
-use kubestead_spec::{Diagnostic, BadInput, Name, PublicKey, layout};
+use kubestead_spec::{BadInput, Diagnostic, Name, PublicKey, layout};
 use kubestead_sys::files::{self, Record};
 use kubestead_sys::process;
 use kubestead_sys::store::Store;
@@ -49,7 +49,9 @@ impl Root {
     /// Keeps a wipe and `agent pull` apart, and two of the latter.
     pub(crate) fn pull_turn(&self) -> Result<Option<File>> {
         let Some(file) = files::optional(File::create(self.state(TURN)))? else { return Ok(None) };
-        file.try_lock().ok().with_context(|| Diagnostic::new("`kubestead agent pull` runs on this host", "stop its unit first"))?;
+        file.try_lock()
+            .ok()
+            .with_context(|| Diagnostic::new("`kubestead agent pull` runs on this host", "stop its unit first"))?;
         Ok(Some(file))
     }
 }
@@ -74,8 +76,14 @@ pub struct Host {
 impl Host {
     pub async fn take(has_own_units: bool) -> Result<Self> {
         let root = Root::host();
-        ensure!(rustix::process::geteuid().is_root(), Diagnostic::new("pull mode needs root", "run this in a system unit"));
-        ensure!(root.at("/run/systemd/system").exists(), Diagnostic::new("a node needs systemd", "use a host that boots with it"));
+        ensure!(
+            rustix::process::geteuid().is_root(),
+            Diagnostic::new("pull mode needs root", "run this in a system unit")
+        );
+        ensure!(
+            root.at("/run/systemd/system").exists(),
+            Diagnostic::new("a node needs systemd", "use a host that boots with it")
+        );
         let host = Self { root: root.clone(), _turn: None };
         if !host.is_blank() && root.pull_store().is_none() {
             bail!(BadInput::new(

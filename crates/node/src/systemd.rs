@@ -10,7 +10,7 @@ use kubestead_sys::{files, process};
 
 use crate::Root;
 
-#[derive(Debug, Default, PartialEq)]
+#[derive(Debug, Clone, Default, PartialEq)]
 pub(crate) struct UnitState {
     /// Whether systemd runs it, or is about to again.
     pub started: bool,

@@ -12,7 +12,7 @@ use kubestead_protocol::{Channel, Report, Request, Response};
 use kubestead_spec::layout::{self, port};
 use kubestead_spec::pool::Invitation;
 use kubestead_spec::survey::Owner;
-use kubestead_spec::{Diagnostic, BadInput, ClusterId, Endpoint, Name};
+use kubestead_spec::{BadInput, ClusterId, Diagnostic, Endpoint, Name};
 use kubestead_sys::files::{self, Record};
 use kubestead_sys::process;
 use serde::{Deserialize, Serialize};
@@ -84,9 +84,9 @@ pub fn own_address(servers: &[Endpoint]) -> Result<Ipv4Addr> {
         }
     };
     let mut servers = servers.iter().flat_map(|server| socket(server).to_socket_addrs().into_iter().flatten());
-    servers
-        .find_map(from)
-        .with_context(|| Diagnostic::new("this host has no route to the API", "give it one, or name its address with --address"))
+    servers.find_map(from).with_context(|| {
+        Diagnostic::new("this host has no route to the API", "give it one, or name its address with --address")
+    })
 }
 
 pub(crate) async fn require_unused(root: &Root) -> Result<()> {
@@ -112,7 +112,10 @@ pub(crate) async fn claim(root: &Root, cluster: ClusterId, name: &Name) -> Resul
     let path = root.at(layout::OWNER);
     let made = match Owner::load(&path)? {
         Some(owner) if owner.cluster == cluster => owner.made,
-        Some(owner) => bail!(Diagnostic::new(format!("this host is the node {} of another cluster", owner.name), "nothing was changed")),
+        Some(owner) => bail!(Diagnostic::new(
+            format!("this host is the node {} of another cluster", owner.name),
+            "nothing was changed"
+        )),
         None => {
             require_unused(root).await?;
             layout::SHARED_FOLDERS.into_iter().filter(|folder| !root.at(folder).exists()).map(String::from).collect()
@@ -138,7 +141,10 @@ pub async fn join(options: JoinOptions) -> Result<()> {
     let configured = !files::list(&root.state("generations"))?.is_empty();
     let invitation = (!configured).then(|| read_invitation(&options.invitation)).transpose()?;
     ensure!(rustix::process::geteuid().is_root(), Diagnostic::new("joining needs root", "run this with sudo"));
-    ensure!(root.at("/run/systemd/system").exists(), Diagnostic::new("a node needs systemd", "use a host that boots with it"));
+    ensure!(
+        root.at("/run/systemd/system").exists(),
+        Diagnostic::new("a node needs systemd", "use a host that boots with it")
+    );
     if let Some(invitation) = invitation {
         let address = options.address.map_or_else(|| own_address(&invitation.servers), Ok)?;
         let wish = Wish {
@@ -169,6 +175,7 @@ pub async fn join(options: JoinOptions) -> Result<()> {
         let cure = "the agent goes on trying; `journalctl -u kubestead-agent` follows it";
         ensure!(
             Instant::now() < deadline,
-            Diagnostic::new(format!("the node is not healthy after {} s: {said}", options.patience.as_secs()), cure));
+            Diagnostic::new(format!("the node is not healthy after {} s: {said}", options.patience.as_secs()), cure)
+        );
     }
 }

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail};
 use kubestead_render::{Rendered, render_written};
 use kubestead_spec::facts::Facts;
 use kubestead_spec::node::{Component, Written};
-use kubestead_spec::{Diagnostic, BadInput, layout, yaml};
+use kubestead_spec::{BadInput, Diagnostic, layout, yaml};
 use kubestead_sys::files::{self, Record};
 use serde::{Deserialize, Serialize};
 use tokio::signal::unix::{SignalKind, signal};
@@ -85,7 +85,9 @@ pub async fn keep_alone(path: &Path) -> Result<()> {
     }
     files::make_folder(&root.at(layout::STATE)).context("the agent needs root")?;
     let turn = std::fs::File::create(root.state("written.lock")).context("the agent needs root")?;
-    turn.try_lock().ok().with_context(|| Diagnostic::new("another agent keeps this host already", "stop that one first"))?;
+    turn.try_lock()
+        .ok()
+        .with_context(|| Diagnostic::new("another agent keeps this host already", "stop that one first"))?;
     let (mut rendered, agent) = (take(&root, path).await?, Agent::open(root.clone(), 0)?);
     let (prober, mut units, mut terminate) =
         (Prober::new(root.clone()), Units::default(), signal(SignalKind::terminate())?);

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use kubestead_render::unit_path;
 use kubestead_spec::node::Component;
 use kubestead_spec::survey::Owner;
-use kubestead_spec::{Diagnostic, ClusterId, layout};
+use kubestead_spec::{ClusterId, Diagnostic, layout};
 use kubestead_sys::files::{self, Record};
 use kubestead_sys::process;
 
@@ -34,7 +34,8 @@ pub async fn wipe(cluster: ClusterId) -> Result<Vec<PathBuf>> {
 
     ensure!(
         !takeover::is_under_way(&root),
-        Diagnostic::new("this host is between kubeadm's files and ours", "wait until it has one or the other"));
+        Diagnostic::new("this host is between kubeadm's files and ours", "wait until it has one or the other")
+    );
 
     // Nothing may come back, now or at the next boot. Those two go first, as they would mend each other and the rest.
     let present = |components: &[Component]| -> Vec<Component> {
