@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use base64::prelude::*;
 use kubestead_pki::sops::{self, Keyring};
 use kubestead_spec::yaml::{MAX_FILE_BYTES, Node, decode, parse_all, parse_generated};
-use kubestead_spec::{BadInput, Digest, Diagnostic, Problem, Problems};
+use kubestead_spec::{BadInput, Diagnostic, Digest, Problem, Problems};
 use kubestead_sys::{files, process, store};
 use serde_json::{Map, Value};
 

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use base64::prelude::*;
-use kubestead_spec::{Digest, Diagnostic};
+use kubestead_spec::{Diagnostic, Digest};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 

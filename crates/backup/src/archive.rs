@@ -10,7 +10,7 @@ use flate2::write::GzEncoder;
 use jiff::Timestamp;
 use kubestead_pki::sops::{self, DecryptError, Keyring};
 use kubestead_spec::lock::Artifact;
-use kubestead_spec::{Diagnostic, BadInput, Name, Secret, Version};
+use kubestead_spec::{BadInput, Diagnostic, Name, Secret, Version};
 use kubestead_sys::files::{self, Record};
 use kubestead_sys::store;
 use serde::{Deserialize, Serialize};
@@ -120,7 +120,10 @@ impl Contents {
         };
         unpack().map_err(|error| match error.raw_os_error() {
             Some(_) => {
-                anyhow!(Diagnostic::new(format!("cannot unpack {title}: {error}"), "make room in the cache folder, or set XDG_CACHE_HOME"))
+                anyhow!(Diagnostic::new(
+                    format!("cannot unpack {title}: {error}"),
+                    "make room in the cache folder, or set XDG_CACHE_HOME"
+                ))
             }
             None => damaged(&error),
         })?;

@@ -8,6 +8,7 @@ use kubestead_plan::{Action, Desired, Disruption, Observed, Orders, Plan, Step, 
 use kubestead_protocol::Holder;
 use kubestead_spec::{Diagnostic, Name};
 
+use crate::caller::Caller;
 use crate::failure;
 use crate::lease::{self, Lapsed, Lease};
 use crate::link::Held;
@@ -22,30 +23,30 @@ impl Engine {
     /// Converges, and returns the steps that it ran once the cluster serves.
     pub async fn apply(&mut self, orders: Orders) -> Result<Vec<Step>> {
         self.provider.check()?;
-        let commands = [
-            (self.home.is_some() && self.cluster().is_pulled(), Holder::PULL),
-            (self.home.is_some(), Holder::OPERATOR),
-            (self.restoring.is_some(), "restore"),
-            (!orders.rotate.is_empty(), "rotate"),
-            (!orders.replace.is_empty(), "replace"),
-        ];
-        let holder =
-            lease::holder(commands.into_iter().find(|(is_it, _)| *is_it).map_or("apply", |(_, command)| command));
+        let command = match self.caller {
+            Caller::PullMode(_) => Holder::PULL,
+            Caller::Operator(_) => Holder::OPERATOR,
+            Caller::CommandLine if self.restoring.is_some() => "restore",
+            Caller::CommandLine if !orders.rotate.is_empty() => "rotate",
+            Caller::CommandLine if !orders.replace.is_empty() => "replace",
+            Caller::CommandLine => "apply",
+        };
+        let holder = lease::holder(command);
         let _claim = self.provider.claim(&holder)?;
         // Another run may have written the secrets or the lock before this one got its turn.
         let job = Job::of(&orders, self.restoring.is_some());
         // The operator's repair is no command of the user's, and follows the resource as its other runs do.
         let orders = Orders {
             leave_addons: job.is_some(),
-            job: job.filter(|_| self.home.is_none()),
-            last: self.home.clone(),
+            job: job.filter(|_| self.caller.is_command_line()),
+            last: self.caller.node().cloned(),
             ..orders
         };
         self.desired = Desired { orders, ..self.workspace.desired()? };
         self.settle_restoring()?;
         self.settle_rotation()?;
         // The others cannot tell how far they had come, or have a driver that starts them again.
-        let may_resume = self.home.is_none() && matches!(job, None | Some(Job::Keys | Job::Admins));
+        let may_resume = self.caller.is_command_line() && matches!(job, None | Some(Job::Keys | Job::Admins));
         let (mut done, mut resumed) = (Vec::new(), 0);
         loop {
             self.applying = None;
@@ -120,8 +121,10 @@ impl Engine {
             }
             rounds += 1;
             if let Some(step) = plan.steps().next().filter(|_| rounds > MAX_ROUNDS) {
-                bail!(
-                    Diagnostic::new(format!("{} for {} is needed again and again: {}", step.action(), step.target(), step.reason), "`kubestead status` and `kubestead logs` show what undoes it"));
+                bail!(Diagnostic::new(
+                    format!("{} for {} is needed again and again: {}", step.action(), step.target(), step.reason),
+                    "`kubestead status` and `kubestead logs` show what undoes it"
+                ));
             }
             let only_wakes = plan.certain.is_some()
                 && plan.steps().all(|step| {
@@ -180,15 +183,17 @@ impl Engine {
     /// Says what is not well once no steps are left, and waits until the cluster serves.
     async fn finish(&self, mut observed: Observed, done: &[Step]) -> Result<()> {
         // The operator reports what is not well, and does not hold the lease while it lasts.
-        if self.workspace.mandate.is_some() {
+        if self.caller.is_operator() {
             return self.require_addons();
         }
         let warnings = kubestead_plan::warnings::all(&self.desired, &observed);
         warnings.iter().for_each(|warning| self.ui.event(Event::Warning(warning)));
         let secrets = self.desired.secrets.as_ref().filter(|_| self.desired.orders.job != Some(Job::Nodes));
         if let Some(reason) = secrets.and_then(|secrets| kubestead_plan::keys::held_up(secrets, &observed)) {
-            bail!(
-                Diagnostic::new(reason, "commit secrets.sops.yaml; bring that back or remove it, and `kubestead apply` goes on"));
+            bail!(Diagnostic::new(
+                reason,
+                "commit secrets.sops.yaml; bring that back or remove it, and `kubestead apply` goes on"
+            ));
         }
         self.require_reachable(&observed)?;
         for name in observed.machines.keys().filter(|name| observed.is_paused(name)) {
@@ -221,7 +226,7 @@ impl Engine {
         }
     }
 
-pub(crate) fn consent(&self, plan: &Plan, covered: bool) -> Result<()> {
+    pub(crate) fn consent(&self, plan: &Plan, covered: bool) -> Result<()> {
         tokio::task::block_in_place(|| self.ui.consent(plan, covered))
     }
 
@@ -259,8 +264,10 @@ pub(crate) fn consent(&self, plan: &Plan, covered: bool) -> Result<()> {
             }
         }
         if !lost.is_empty() {
-            bail!(
-                Diagnostic::new(lost.join("\n"), "nothing was deleted there, and the other nodes are as the file says; run this again once it is back"));
+            bail!(Diagnostic::new(
+                lost.join("\n"),
+                "nothing was deleted there, and the other nodes are as the file says; run this again once it is back"
+            ));
         }
         Ok(())
     }

@@ -9,7 +9,7 @@ use kubestead_protocol::Request;
 use kubestead_providers::Transport;
 use kubestead_spec::cluster::NodeDecl;
 use kubestead_spec::node::Component;
-use kubestead_spec::{Diagnostic, BadInput, Name, yaml};
+use kubestead_spec::{BadInput, Diagnostic, Name, yaml};
 use kubestead_sys::process;
 use tokio::process::Command;
 
@@ -56,7 +56,8 @@ impl Engine {
         let observed = self.glance_at_provider().await?;
         ensure!(
             observed.owner.is_some() && !observed.machines.is_empty(),
-            Diagnostic::new(format!("the cluster {} has no machines", self.cluster().name()), "run `kubestead apply`"));
+            Diagnostic::new(format!("the cluster {} has no machines", self.cluster().name()), "run `kubestead apply`")
+        );
         self.require_ours(&observed)?;
         Ok(observed)
     }
@@ -67,7 +68,8 @@ impl Engine {
         }
         ensure!(
             self.cluster().nodes().iter().all(|declared| declared.name.as_str() != node),
-            Diagnostic::new(format!("{node} does not exist yet"), "run `kubestead apply`"));
+            Diagnostic::new(format!("{node} does not exist yet"), "run `kubestead apply`")
+        );
         let names = || observed.machines.keys().map(Name::as_str);
         let cure =
             match names().find(|name| name.ends_with(&format!("-{node}"))).or_else(|| yaml::nearest(node, names())) {
@@ -79,7 +81,10 @@ impl Engine {
 
     pub(crate) async fn running(&self, observed: &Observed, node: &Name) -> Result<Transport> {
         let stopped = observed.machines.get(node).is_none_or(|machine| matches!(machine.state, MachineState::Stopped));
-        ensure!(!stopped, Diagnostic::new(format!("{node} is stopped"), format!("run `kubestead machine start {node}`")));
+        ensure!(
+            !stopped,
+            Diagnostic::new(format!("{node} is stopped"), format!("run `kubestead machine start {node}`"))
+        );
         self.provider.transport(node).await
     }
 
@@ -135,7 +140,7 @@ impl Engine {
     }
 
     pub(crate) async fn log_lines(&self, node: &Name, options: &LogOptions) -> Result<String> {
-        if self.cluster().is_pulled() || self.links.is_forwarded(node) || self.home.is_some() {
+        if self.cluster().is_pulled() || self.links.is_forwarded(node) || !self.caller.is_command_line() {
             let request = Request::Logs { component: options.component, lines: options.lines.unwrap_or(u32::MAX) };
             return Ok(String::from_utf8_lossy(&self.links.exchange(node, &request, &[]).await?.1).into_owned());
         }

@@ -17,10 +17,8 @@ impl Engine {
     }
 
     pub(crate) async fn observe_zones(&self, observed: &mut Observed) -> Result<()> {
-        for zone in self
-            .zones()
-            .into_iter()
-            .filter(|_| self.workspace.mandate.is_none() || self.cluster().spec.operator.machines)
+        for zone in
+            self.zones().into_iter().filter(|_| !self.caller.is_operator() || self.cluster().spec.operator.machines)
         {
             let title = match self.cluster().zone().as_ref() == Some(&zone) {
                 true => format!("cannot read the zone {}", zone.name),

@@ -51,7 +51,11 @@ fn restate(cause: String, originals: &[&Error]) -> Error {
         return anyhow!(cause);
     };
     let diagnostic = Diagnostic::new(cause, cure);
-    if originals.iter().any(|error| error.is::<NotHealthy>()) { NotHealthy(diagnostic).into() } else { diagnostic.into() }
+    if originals.iter().any(|error| error.is::<NotHealthy>()) {
+        NotHealthy(diagnostic).into()
+    } else {
+        diagnostic.into()
+    }
 }
 
 /// Adds a line to an error's cause.
@@ -87,7 +91,8 @@ mod tests {
 
     #[test]
     fn a_summary_has_each_cure_once_and_knows_of_an_unhealthy_node() {
-        let mut failures: Vec<Error> = (1..=6).map(|number| Diagnostic::new(number.to_string(), "wait").into()).collect();
+        let mut failures: Vec<Error> =
+            (1..=6).map(|number| Diagnostic::new(number.to_string(), "wait").into()).collect();
         failures.push(NotHealthy(Diagnostic::new("7", "correct the file")).into());
         let error = append(&summarise(failures).unwrap_err(), "Nothing is left.");
         assert!(error.is::<NotHealthy>());

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use kubestead_plan::Machine;
 use kubestead_protocol::{MAX_PIECE, Request};
 use kubestead_spec::lock::Artifact;
-use kubestead_spec::{Diagnostic, BadInput, Name};
+use kubestead_spec::{BadInput, Diagnostic, Name};
 use kubestead_sys::{image, process, store};
 
 use crate::{Engine, Event};
@@ -72,7 +72,8 @@ impl Engine {
             ensure!(output.status.success(), "{said}");
             ensure!(
                 !output.stdout.trim_ascii().is_empty(),
-                Diagnostic::new("the archive names no image", "save it by its name and tag, not by its ID"));
+                Diagnostic::new("the archive names no image", "save it by its name and tag, not by its ID")
+            );
             // Only so that nodes which come later can copy them.
             let noted = self
                 .links

@@ -5,7 +5,7 @@ use jiff::Timestamp;
 use kubestead_pki::{KeyKind, Secrets, sops};
 use kubestead_plan::{Observed, Refusal, Step};
 use kubestead_protocol::Request;
-use kubestead_spec::{Diagnostic, BadInput};
+use kubestead_spec::{BadInput, Diagnostic};
 
 use crate::secrets_file::keyring;
 use crate::{Engine, Event, Orders, named};
@@ -88,7 +88,12 @@ impl Engine {
                 newest = Some((secrets, backup.recipients.clone()));
             }
         }
-        newest.with_context(|| Diagnostic::new("no control-plane node that holds the secrets answers", "bring one back; if all are lost, `kubestead restore` takes the secrets from a backup"))
+        newest.with_context(|| {
+            Diagnostic::new(
+                "no control-plane node that holds the secrets answers",
+                "bring one back; if all are lost, `kubestead restore` takes the secrets from a backup",
+            )
+        })
     }
 
     /// Writes the secrets file from a live control plane. Returns the recipients that it has dropped, or None where the

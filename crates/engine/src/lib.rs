@@ -8,6 +8,7 @@ mod apply;
 mod backups;
 mod bundle;
 mod by_hand;
+mod caller;
 mod consent;
 mod credentials;
 mod destroy;
@@ -66,10 +67,10 @@ use kubestead_plan::{Desired, Observed, Plan, Refusal};
 pub use kubestead_plan::{Orders, Permits};
 use kubestead_providers::Provider;
 use kubestead_providers::artifacts::Cache;
-use kubestead_spec::{Diagnostic, Name};
 use kubestead_spec::applied::Applied;
 use kubestead_spec::cluster::Cluster;
-pub use on_node::OnNode;
+use kubestead_spec::{Diagnostic, Name};
+
 pub use pull::{PullHost, open_secrets};
 pub use status::{CertificateEntry, LastBackup, NodeStatus, Revocation, Status};
 pub use tokens::Token;
@@ -77,7 +78,9 @@ pub use ui::{Event, Ui};
 pub use unpacked::{Unpacked, recover_files};
 pub use workspace::{Workspace, read_cluster};
 
+use crate::caller::Caller;
 use crate::link::Links;
+use crate::on_node::OnNode;
 
 /// Work on this many nodes at once.
 const PARALLEL: usize = 64;
@@ -93,10 +96,9 @@ pub struct Engine {
     ui: Arc<dyn Ui>,
     /// The limit on each wait for nodes or the API.
     patience: Duration,
-    /// The control-plane node that this runs on, unless it is the command line.
-    home: Option<Name>,
+    caller: Caller,
     hosts_are_named: bool,
-    /// The rollback of a step that has failed.
+    /// The new nodes to take out again, after a step has failed that names them.
     given_up: Option<Vec<Name>>,
     /// The backup that this run restores.
     restoring: Option<Arc<Unpacked>>,
@@ -145,7 +147,7 @@ impl Engine {
     ) -> Self {
         let links = Arc::new(Links::new(provider.clone(), patience));
         Self {
-            home: None,
+            caller: Caller::CommandLine,
             workspace,
             desired,
             cache,
@@ -176,7 +178,7 @@ impl Engine {
 
     /// Those that it would run with these orders.
     pub async fn plan_with(&mut self, orders: Orders) -> Result<Plan> {
-        self.desired.orders = Orders { last: self.home.clone(), ..orders };
+        self.desired.orders = Orders { last: self.caller.node().cloned(), ..orders };
         let mut observed = self.observe_for_plan().await?;
         self.forget_lost_cluster(&observed);
         self.observe_addons(&mut observed).await?;
@@ -194,7 +196,10 @@ impl Engine {
     fn checked(&self, plan: Result<Plan, Refusal>, observed: &Observed) -> Result<Plan> {
         let plan = plan.map_err(|refusal| self.explain(refusal))?;
         let unsafe_plan = |violation| {
-            anyhow::anyhow!(Diagnostic::new(format!("the plan is not safe: {violation}"), "nothing was done; please report this as a bug"))
+            anyhow::anyhow!(Diagnostic::new(
+                format!("the plan is not safe: {violation}"),
+                "nothing was done; please report this as a bug"
+            ))
         };
         kubestead_plan::checker::check(&plan, self.cluster(), observed).map_err(unsafe_plan)?;
         Ok(plan)
@@ -207,7 +212,10 @@ impl Engine {
 
     fn require_existing(&self, observed: &Observed) -> Result<()> {
         let name = self.cluster().name();
-        anyhow::ensure!(observed.owner.is_some(), Diagnostic::new(format!("the cluster {name} does not exist"), "run `kubestead apply`"));
+        anyhow::ensure!(
+            observed.owner.is_some(),
+            Diagnostic::new(format!("the cluster {name} does not exist"), "run `kubestead apply`")
+        );
         Ok(())
     }
 

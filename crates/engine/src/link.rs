@@ -10,8 +10,8 @@ use kubestead_protocol::{
     Term,
 };
 use kubestead_providers::{Provider, Reach};
-use kubestead_spec::{Diagnostic, Locked};
 use kubestead_spec::Name;
+use kubestead_spec::{Diagnostic, Locked};
 use tokio::process::Child;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -74,7 +74,10 @@ pub(crate) struct Held(pub Holder);
 
 impl Held {
     pub fn diagnostic(&self) -> Diagnostic {
-        Diagnostic::new(format!("the cluster is being changed by {}", self.0), "wait for it to end, or stop it; the lease ends with it")
+        Diagnostic::new(
+            format!("the cluster is being changed by {}", self.0),
+            "wait for it to end, or stop it; the lease ends with it",
+        )
     }
 }
 

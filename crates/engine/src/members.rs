@@ -7,7 +7,7 @@ use kubestead_plan::objects::{self, nodes};
 use kubestead_plan::{Observed, foresight, roster};
 use kubestead_protocol::Request;
 use kubestead_spec::roster::Roster;
-use kubestead_spec::{Diagnostic, BadInput, Name};
+use kubestead_spec::{BadInput, Diagnostic, Name};
 use serde_json::json;
 
 use crate::lease::{self, Lease};
@@ -33,10 +33,9 @@ impl Engine {
         let machines =
             self.control_plane(&observed).into_iter().map(|(name, machine)| (name.clone(), machine.clone())).collect();
         self.require_ours(&Observed { owner: observed.owner, machines, ..Observed::default() })?;
-        let roster = observed
-            .roster
-            .clone()
-            .with_context(|| Diagnostic::new(format!("no agent of {name} has a roster"), "`kubestead status` says why"))?;
+        let roster = observed.roster.clone().with_context(|| {
+            Diagnostic::new(format!("no agent of {name} has a roster"), "`kubestead status` says why")
+        })?;
         Ok((observed, roster))
     }
 
@@ -87,8 +86,10 @@ impl Engine {
         let roster = roster::barring(self.cluster(), &observed, &nodes).context("no agent has a roster")?;
         lease.guard(self.distribute(&roster, &observed)).await?;
         let half = |error| {
-            anyhow::anyhow!(
-                Diagnostic::new(format!("it can no longer renew, but its certificates still have their rights: {error:#}"), "run this again once the API answers"))
+            anyhow::anyhow!(Diagnostic::new(
+                format!("it can no longer renew, but its certificates still have their rights: {error:#}"),
+                "run this again once the API answers"
+            ))
         };
         let ban = async {
             let client = self.api_server(&observed).await?.client;

@@ -177,6 +177,6 @@ pub(crate) fn read(workspace: &Workspace, desired: &mut Desired) {
         Err(error) => {
             let why = crate::failure::diagnose_or(&error, relative);
             desired.faults.push(Refusal { why, field: Some("spec.artifacts.path".into()) });
-}
+        }
     }
 }

@@ -7,13 +7,13 @@ use anyhow::Result;
 use kubestead_pki::Secrets;
 use kubestead_providers::Provider;
 use kubestead_providers::artifacts::Cache;
-use kubestead_spec::Name;
 
+use crate::caller::Caller;
 use crate::{Engine, Ui, Workspace};
 
 /// What such a run has where the command line has the user's secrets file, login and cache.
-pub struct OnNode {
-    pub node: Name,
+pub(crate) struct OnNode {
+    pub caller: Caller,
     pub secrets: Secrets,
     pub recipients: Vec<String>,
     /// It lists each host as `MachineInfo::Made`, and leads to its agent by `reach`.
@@ -27,7 +27,7 @@ impl Engine {
         let workspace = Workspace { held: Some((on.secrets, on.recipients)), ..workspace };
         let desired = workspace.desired()?;
         Ok(Self {
-            home: Some(on.node),
+            caller: on.caller,
             hosts_are_named: true,
             ..Self::new(workspace, desired, on.cache, on.provider, ui, patience)
         })

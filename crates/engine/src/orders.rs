@@ -13,7 +13,7 @@ use crate::{Engine, Orders};
 impl Engine {
     /// Checks the names. A machine of the file that the provider can make again is replaced, not just forgotten.
     pub(crate) fn settle_orders(&mut self, observed: &Observed) -> Result<()> {
-        if self.workspace.mandate.is_some() {
+        if self.caller.is_operator() {
             // The operator has chosen its repairs before it had the lease, and a machine may be back.
             self.desired.orders.replace =
                 &self.desired.orders.replace & &kubestead_plan::operator::repairs(&self.desired, observed);

@@ -5,7 +5,7 @@ use std::io::Seek;
 use anyhow::{Context, Result, bail, ensure};
 use kubestead_plan::Step;
 use kubestead_protocol::{BackupCall, RestoreState};
-use kubestead_spec::{Diagnostic, BadInput};
+use kubestead_spec::{BadInput, Diagnostic};
 
 use crate::unpacked::Unpacked;
 use crate::{Engine, Event, Orders};
@@ -27,8 +27,10 @@ impl Engine {
             .filter(|(name, _)| !orders.forget.contains(*name))
             .find_map(|(name, machine)| Some((name, machine.doubt()?)))
         {
-            bail!(
-                Diagnostic::new(format!("{name} may hold newer data, and {doubt}"), format!("nothing was changed; bring it back, or if it is gone for good, pass --forget {name}")));
+            bail!(Diagnostic::new(
+                format!("{name} may hold newer data, and {doubt}"),
+                format!("nothing was changed; bring it back, or if it is gone for good, pass --forget {name}")
+            ));
         }
         consent()?;
         let survivors = planes.into_iter().filter_map(|(node, machine)| Some((node, machine.report()?)));
@@ -37,13 +39,17 @@ impl Engine {
             let is_sound = report.upkeep.damage.is_none();
             match self.make_backup(node, BackupCall::Salvage).await {
                 Ok(made) => salvaged.push((is_sound, node, made)),
-                Err(error) if is_sound && report.has_etcd_data => bail!(
-                    Diagnostic::new(format!("{node} may hold the newest data, but it cannot be salvaged: {error:#}"), "nothing was changed; mend that, or give its data up by moving /var/lib/etcd/member away there")),
+                Err(error) if is_sound && report.has_etcd_data => bail!(Diagnostic::new(
+                    format!("{node} may hold the newest data, but it cannot be salvaged: {error:#}"),
+                    "nothing was changed; mend that, or give its data up by moving /var/lib/etcd/member away there"
+                )),
                 Err(error) => self.ui.event(Event::Warning(&format!("nothing can be salvaged on {node}: {error:#}"))),
             }
         }
-        let none =
-            Diagnostic::new("no member has data that can be read", "nothing was changed; run `kubestead restore` with a backup");
+        let none = Diagnostic::new(
+            "no member has data that can be read",
+            "nothing was changed; run `kubestead restore` with a backup",
+        );
         let (_, node, made) =
             salvaged.into_iter().max_by_key(|(is_sound, _, made)| (*is_sound, made.revision)).context(none)?;
         self.ui.event(Event::Notice(&format!("{node} has the newest data, at revision {}.", made.revision)));

@@ -48,7 +48,7 @@ impl Engine {
         let newest = found.into_iter().max_by_key(|applied| applied.serial);
         let Some(mut recorded) = newest.or_else(|| published(observed)).map(Recorded::new) else { return Ok(()) };
         if let Some(checkout) = recorded.applied.revision.as_ref().and_then(|revision| revision.checkout.as_ref())
-            && self.home.is_none()
+            && self.caller.is_command_line()
             && !self.has_resumed
             && !recorded.is_known_to(&self.desired.lock)
         {

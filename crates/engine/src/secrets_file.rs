@@ -10,7 +10,7 @@ use kubestead_pki::sops::{self, Keyring};
 use kubestead_plan::Desired;
 use kubestead_spec::cluster::Provider;
 use kubestead_spec::node::Authority;
-use kubestead_spec::{Diagnostic, BadInput, yaml};
+use kubestead_spec::{BadInput, Diagnostic, yaml};
 use kubestead_sys::{caller, files};
 use serde_json::Value;
 
@@ -62,7 +62,9 @@ impl Workspace {
         let path = self.secrets_path();
         let Some(bytes) = read_optional(&path)? else { return Ok(None) };
         let restore = "restore the file from git; or move it away, and run `kubestead secrets recover`";
-        let fault = |cause: String, cure: &str| anyhow!(Diagnostic::new(format!("cannot open {}: {cause}", path.display()), cure));
+        let fault = |cause: String, cure: &str| {
+            anyhow!(Diagnostic::new(format!("cannot open {}: {cause}", path.display()), cure))
+        };
         // The problem is not quoted with its lines, which someone may have decrypted.
         let document = yaml::Document::read("", &bytes).map_err(|problems| {
             let first = problems
@@ -97,7 +99,8 @@ impl Workspace {
         };
         ensure!(
             secrets.knows(&old.secrets.revision()),
-            Diagnostic::new(format!("{} has changed meanwhile", path.display()), "run this again"));
+            Diagnostic::new(format!("{} has changed meanwhile", path.display()), "run this again")
+        );
         let ours = old.secrets.to_value();
         let theirs = old.content.as_object().into_iter().flatten().filter(|(key, _)| ours.get(key).is_none());
         for (key, value) in theirs {
@@ -153,7 +156,10 @@ impl Workspace {
             }
         }
         let keyless = || {
-            Diagnostic::new(format!("{} holds no age key", key_path.display()), "add one with age-keygen, or remove the file to have one made")
+            Diagnostic::new(
+                format!("{} holds no age key", key_path.display()),
+                "add one with age-keygen, or remove the file to have one made",
+            )
         };
         keyring()?.recipient().with_context(keyless)
     }

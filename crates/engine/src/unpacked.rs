@@ -9,7 +9,7 @@ use kubestead_pki::Secrets;
 use kubestead_providers::artifacts::Cache;
 use kubestead_spec::lock::{Artifact, Lock, Release};
 use kubestead_spec::survey::numbers;
-use kubestead_spec::{Diagnostic, BadInput, ClusterId};
+use kubestead_spec::{BadInput, ClusterId, Diagnostic};
 use kubestead_sys::{caller, files};
 
 use crate::secrets_file::keyring;
@@ -58,7 +58,10 @@ impl Unpacked {
 /// For a user who has only the backup and the age key. It writes the cluster file, and replaces nothing.
 pub fn recover_files(backup: &Path, cluster_file: &Path) -> Result<()> {
     let Contents { cluster, lock, .. } = Unpacked::from_path(backup, &Cache::from_environment()?)?.contents;
-    ensure!(!cluster.is_empty(), Diagnostic::new("the backup has no cluster file", "write one with the cluster's name and ranges"));
+    ensure!(
+        !cluster.is_empty(),
+        Diagnostic::new("the backup has no cluster file", "write one with the cluster's name and ranges")
+    );
     let lock_file = cluster_file.with_file_name("cluster.lock");
     // New hosts have other keys, and the old ones are not to be looked for.
     let lock = Lock {

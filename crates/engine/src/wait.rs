@@ -10,9 +10,9 @@ use kubestead_kubeapi::{Client, refusal};
 use kubestead_plan::objects::nodes;
 use kubestead_plan::{MachineState, Observed, encryption, serving};
 use kubestead_protocol::Report;
-use kubestead_spec::{Diagnostic, Locked};
 use kubestead_spec::Name;
 use kubestead_spec::node::Component;
+use kubestead_spec::{Diagnostic, Locked};
 use tokio::time::{Instant, sleep};
 
 use crate::lease;
@@ -36,7 +36,10 @@ impl Waiting<'_> {
     fn unless_blocked(&self, node: &Name, report: &Report) -> Result<()> {
         let (reason, tries) = report.status.blocked.clone().unwrap_or_default();
         let before = *self.failures.locked().entry(node.clone()).or_insert(tries);
-        ensure!(tries <= before, Diagnostic::new(format!("on {node}, {reason}"), "mend the file or the host, and run this again"));
+        ensure!(
+            tries <= before,
+            Diagnostic::new(format!("on {node}, {reason}"), "mend the file or the host, and run this again")
+        );
         Ok(())
     }
 

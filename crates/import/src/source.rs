@@ -70,10 +70,8 @@ impl Source {
         let mut documents = yaml::parse_foreign(&self.text).map_err(|problem| self.refuse(problem))?.into_iter();
         match (documents.next(), documents.next()) {
             (only, None) => Ok(only),
-            (_, Some(second)) => {
-                Err(self
-                    .refuse(Diagnostic::new("a second YAML document starts here", "keep one in the file").at(second.span)))
-            }
+            (_, Some(second)) => Err(self
+                .refuse(Diagnostic::new("a second YAML document starts here", "keep one in the file").at(second.span))),
         }
     }
 

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use kubestead_protocol::Holder;
-use kubestead_sys::{files, process};
 use kubestead_spec::Diagnostic;
+use kubestead_sys::{files, process};
 use tokio::time::{Instant, sleep};
 
 pub(crate) struct Locked {

@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use async_trait::async_trait;
 use kubestead_protocol::{Channel, Holder, Request};
 use kubestead_spec::roster::Roster;
-use kubestead_spec::{Diagnostic, ClusterId, Name, layout};
+use kubestead_spec::{ClusterId, Diagnostic, Name, layout};
 use tokio::net::UnixStream;
 
 use crate::rented::Rented;
@@ -40,7 +40,9 @@ impl Inside {
     }
 
     fn machines(&self) -> Result<&dyn Provider> {
-        self.machines.as_deref().with_context(|| Diagnostic::new("the operator has no way to machines", "run `kubestead apply`"))
+        self.machines
+            .as_deref()
+            .with_context(|| Diagnostic::new("the operator has no way to machines", "run `kubestead apply`"))
     }
 
     async fn relay(&self, node: &Name, answer: Duration) -> Result<Channel> {

@@ -10,11 +10,11 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use async_trait::async_trait;
 use kubestead_pki::{Key, Secrets};
 use kubestead_protocol::{Channel, Holder, Request, Response, Standing, tls};
-use kubestead_spec::{Diagnostic, Locked};
 use kubestead_spec::cluster::{Cluster, Host};
 use kubestead_spec::layout::port;
 use kubestead_spec::roster::Introduction;
 use kubestead_spec::{BadInput, ClusterId, Name};
+use kubestead_spec::{Diagnostic, Locked};
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::{ApiRoute, Claim, Inventory, MachineInfo, Provider, Reach, Transport};

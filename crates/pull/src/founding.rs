@@ -6,8 +6,8 @@ use anyhow::{Result, bail, ensure};
 use jiff::{SignedDuration, Timestamp};
 use kubestead_engine::read_cluster;
 use kubestead_pki::Secrets;
-use kubestead_spec::{Diagnostic, ClusterId};
 use kubestead_spec::node::Authority;
+use kubestead_spec::{ClusterId, Diagnostic};
 use kubestead_sys::files;
 
 /// Secrets are made to be used. Older ones have most likely had a cluster.
@@ -31,8 +31,10 @@ pub(crate) fn require_no_mark(file: &Path, cluster: Option<ClusterId>) -> Result
     if cluster.is_some_and(|cluster| noted.trim_ascii() != cluster.to_string().as_bytes()) {
         return Ok(());
     }
-    bail!(
-        Diagnostic::new(format!("the control plane is blank, but {0} says that the cluster has been founded", mark(file).display()), format!("{RESTORE}; for a new and empty cluster, remove {0} on each control-plane host", mark(file).display())))
+    bail!(Diagnostic::new(
+        format!("the control plane is blank, but {0} says that the cluster has been founded", mark(file).display()),
+        format!("{RESTORE}; for a new and empty cluster, remove {0} on each control-plane host", mark(file).display())
+    ))
 }
 
 /// Fails on secrets that are not new, unless the file says in so many words that a cluster may be founded.
@@ -42,7 +44,11 @@ pub(crate) fn require_new_secrets(file: &Path, secrets: &Secrets, now: Timestamp
     ensure!(
         now.duration_since(made) < NEW_SECRETS
             || read_cluster(file)?.as_written()["spec"]["provider"]["pull"]["mayFound"] == true,
-        Diagnostic::new(format!("the control plane is blank, but its secrets are from {made:.0}, so they may have had a cluster"), format!("{RESTORE}; for a new and empty cluster, make new secrets, or set provider.pull.mayFound to true")));
+        Diagnostic::new(
+            format!("the control plane is blank, but its secrets are from {made:.0}, so they may have had a cluster"),
+            format!("{RESTORE}; for a new and empty cluster, make new secrets, or set provider.pull.mayFound to true")
+        )
+    );
     Ok(())
 }
 

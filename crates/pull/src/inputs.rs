@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use kubestead_engine::{PullHost, read_cluster};
 use kubestead_providers::beside;
-use kubestead_spec::{Diagnostic, Digest};
 use kubestead_spec::cluster::Cluster;
+use kubestead_spec::{Diagnostic, Digest};
 use kubestead_sys::files::{self, Stamp};
 use kubestead_sys::store;
 use serde_json::{Value, json};
@@ -21,7 +21,11 @@ pub(crate) fn cluster(file: &Path) -> Result<Cluster> {
     let cluster = read_cluster(file)?.cluster;
     ensure!(
         cluster.is_pulled(),
-        Diagnostic::new(format!("{} is for `kubestead apply`", file.display()), format!("give it `provider: {{pull: {{}}}}`")));
+        Diagnostic::new(
+            format!("{} is for `kubestead apply`", file.display()),
+            format!("give it `provider: {{pull: {{}}}}`")
+        )
+    );
     Ok(cluster)
 }
 

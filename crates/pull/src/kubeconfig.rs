@@ -23,7 +23,9 @@ pub(crate) async fn group_id(group: &str) -> Result<u32> {
         return Ok(id);
     }
     let entry = process::run("getent", ["group", "--", group]).await.unwrap_or_default();
-    id(&entry).with_context(|| Diagnostic::new(format!("there is no group {group:?}"), "make it, or correct --kubeconfig-group"))
+    id(&entry).with_context(|| {
+        Diagnostic::new(format!("there is no group {group:?}"), "make it, or correct --kubeconfig-group")
+    })
 }
 
 struct Issued {

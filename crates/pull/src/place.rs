@@ -4,8 +4,8 @@ use std::net::Ipv4Addr;
 
 use anyhow::{Result, bail};
 use kubestead_node::pull::own_address;
-use kubestead_spec::{Diagnostic, Endpoint};
 use kubestead_spec::cluster::{Cluster, Listed};
+use kubestead_spec::{Diagnostic, Endpoint};
 
 /// The address that this host would send from. Nothing is sent.
 pub(crate) fn address_towards(to: Ipv4Addr) -> Option<Ipv4Addr> {
@@ -20,7 +20,10 @@ pub(crate) fn is_own(address: Ipv4Addr) -> bool {
 pub(crate) fn entry(cluster: &Cluster) -> Result<Option<Listed<'_>>> {
     match cluster.listed().filter(|host| is_own(host.address)).collect::<Vec<_>>()[..] {
         [one, other, ..] => {
-            bail!(Diagnostic::new(format!("this host has the addresses of both {} and {}", one.name, other.name), "list it once"))
+            bail!(Diagnostic::new(
+                format!("this host has the addresses of both {} and {}", one.name, other.name),
+                "list it once"
+            ))
         }
         [one] => Ok(Some(one)),
         [] => Ok(None),

@@ -9,9 +9,9 @@ use jiff::Timestamp;
 use kubestead_engine::{PullHost, open_secrets};
 use kubestead_node::pull::Host;
 use kubestead_protocol::{Enrolment, Report, Standing};
-use kubestead_spec::{Diagnostic, Locked};
 use kubestead_spec::cluster::Cluster;
 use kubestead_spec::roster::Introduction;
+use kubestead_spec::{Diagnostic, Locked};
 use kubestead_spec::{Digest, Name};
 use kubestead_sys::files::Record;
 use tokio::sync::watch;
@@ -47,20 +47,27 @@ impl Plane<'_> {
         let wipe = "stop this, and run `kubestead agent wipe`";
         ensure!(
             spec.is_none_or(|spec| spec.components.etcd.is_some()),
-            Diagnostic::new("this host is a worker", format!("{wipe}, before it has another role")));
+            Diagnostic::new("this host is a worker", format!("{wipe}, before it has another role"))
+        );
         let (enrolled, running) =
             (report.and_then(|report| Some(report.enrolment.clone()?.name)), spec.map(|spec| spec.address));
         if cluster.spec.control_plane.hosts.is_none() {
             ensure!(
                 matches!(self.options.holds, Holds::OwnSecrets),
-                Diagnostic::new("the file lists no control-plane host, so each with these secrets would found a cluster", "list this one in controlPlane.hosts"));
+                Diagnostic::new(
+                    "the file lists no control-plane host, so each with these secrets would found a cluster",
+                    "list this one in controlPlane.hosts"
+                )
+            );
             let address = self.options.address.or(running.filter(|address| place::is_own(*address)));
             let address = address
                 .or_else(|| place::address_towards(ANYWHERE))
                 .with_context(|| Diagnostic::new("this host has no default route", "give it one"))?;
             if let Some(range) = cluster.range_around(address) {
-                bail!(
-                    Diagnostic::new(format!("this host's address {address} is inside {range}, which is for pods or Services"), "choose other ranges in `network`"));
+                bail!(Diagnostic::new(
+                    format!("this host's address {address} is inside {range}, which is for pods or Services"),
+                    "choose other ranges in `network`"
+                ));
             }
             return Ok((enrolled.or(cluster.planes().pop()).context("the file has no control plane")?, address));
         }
@@ -69,9 +76,13 @@ impl Plane<'_> {
             // It still has a say in its own removal.
             (_, Some(own)) => Ok(own),
             (Some(entry), None) if entry.pool.is_none() => Ok((entry.name.clone(), entry.address)),
-            (Some(entry), None) => bail!(
-                Diagnostic::new(format!("this is the worker {}, which must not hold the secrets", entry.name), "give it --token in their place")),
-            (None, None) => bail!(Diagnostic::new("the file lists no address of this host", "add it to controlPlane.hosts")),
+            (Some(entry), None) => bail!(Diagnostic::new(
+                format!("this is the worker {}, which must not hold the secrets", entry.name),
+                "give it --token in their place"
+            )),
+            (None, None) => {
+                bail!(Diagnostic::new("the file lists no address of this host", "add it to controlPlane.hosts"))
+            }
         }
     }
 
@@ -86,7 +97,11 @@ impl Plane<'_> {
         };
         ensure!(
             secrets.cluster_name == *cluster.name(),
-            Diagnostic::new(format!("the secrets belong to the cluster {}", secrets.cluster_name), "put that name in the file, or give this host other secrets"));
+            Diagnostic::new(
+                format!("the secrets belong to the cluster {}", secrets.cluster_name),
+                "put that name in the file, or give this host other secrets"
+            )
+        );
         let own = PullHost { file: file.clone(), node, address, secrets, recipients };
         let (digest, by_path) = {
             let mut inputs = self.inputs.locked();
@@ -102,7 +117,14 @@ impl Plane<'_> {
         match report.as_ref().and_then(|report| report.enrolment.as_ref()) {
             Some(known) => ensure!(
                 (known.cluster, &known.name, &known.signers) == (cluster, &own.node, &signers),
-                Diagnostic::new(format!("this host is the node {} of the cluster with ID {}, which these files do not fit", known.name, known.cluster), "give it that cluster's; or stop this, and run `kubestead agent wipe`")),
+                Diagnostic::new(
+                    format!(
+                        "this host is the node {} of the cluster with ID {}, which these files do not fit",
+                        known.name, known.cluster
+                    ),
+                    "give it that cluster's; or stop this, and run `kubestead agent wipe`"
+                )
+            ),
             None => {
                 self.host.enrol(Enrolment { cluster, name: own.node.clone(), signers: signers.clone() }).await?;
                 report = self.host.report().await?;
@@ -151,7 +173,11 @@ impl Plane<'_> {
         let (answers, listed) = (self.poll.all(&own, &cluster).await?, cluster.planes());
         ensure!(
             listed.contains(&own.node),
-            Diagnostic::new(format!("the file no longer has {} in the control plane", own.node), "once `kubestead status` no longer shows it, stop this, and run `kubestead agent wipe`"));
+            Diagnostic::new(
+                format!("the file no longer has {} in the control plane", own.node),
+                "once `kubestead status` no longer shows it, stop this, and run `kubestead agent wipe`"
+            )
+        );
         let founds = !self.poll.has_served();
         // While a host is silent, the control plane is not known to be blank, and that host is the reason to wait.
         let all_answer = listed.iter().all(|name| answers.get(name).is_some_and(Result::is_ok));

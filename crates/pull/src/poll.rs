@@ -10,10 +10,10 @@ use kubestead_engine::PullHost;
 use kubestead_pki::Signed;
 use kubestead_protocol::{Error, Request, Response};
 use kubestead_providers::pull::meet;
-use kubestead_spec::{Diagnostic, Name};
 use kubestead_spec::cluster::Cluster;
 use kubestead_spec::layout::port;
 use kubestead_spec::roster::Roster;
+use kubestead_spec::{Diagnostic, Name};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
@@ -120,12 +120,18 @@ pub(crate) async fn require_may_found(cluster: &Cluster) -> Result<()> {
     let cure = "bring the control plane's disks back, or run `kubestead restore`";
     ensure!(
         cluster.pull().is_some_and(|pull| pull.may_found),
-        Diagnostic::new("the control plane is blank, and provider.pull.mayFound is false", format!("{cure}; or set that to true, for a new and empty cluster")));
+        Diagnostic::new(
+            "the control plane is blank, and provider.pull.mayFound is false",
+            format!("{cure}; or set that to true, for a new and empty cluster")
+        )
+    );
     let workers = cluster.listed().filter(|host| host.pool.is_some());
     let nodes = join_all(workers.map(async |host| is_a_node(host.address).await.then_some(host.name))).await;
     match nodes.into_iter().flatten().next() {
-        Some(name) => bail!(
-            Diagnostic::new(format!("the control plane is blank, but {name} is a node of a cluster"), format!("{cure}; or wipe the workers, for a new and empty cluster"))),
+        Some(name) => bail!(Diagnostic::new(
+            format!("the control plane is blank, but {name} is a node of a cluster"),
+            format!("{cure}; or wipe the workers, for a new and empty cluster")
+        )),
         None => Ok(()),
     }
 }

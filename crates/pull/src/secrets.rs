@@ -21,12 +21,26 @@ async fn require_new(host: &Host, file: &Path, cluster: &Cluster) -> Result<()> 
     let given = "pass --secrets in place of --make-secrets";
     ensure!(
         host.is_blank(),
-        Diagnostic::new("this host is a node, and has not made its secrets or has lost them", format!("{given}; new keys would not open its cluster")));
+        Diagnostic::new(
+            "this host is a node, and has not made its secrets or has lost them",
+            format!("{given}; new keys would not open its cluster")
+        )
+    );
     ensure!(
         cluster.planes().len() == 1,
-        Diagnostic::new("each control-plane host would make other secrets", format!("run `kubestead secrets create`, and {given}")));
-    ensure!(!file.with_file_name(FILE).exists(), Diagnostic::new(format!("there is a {FILE} beside the cluster file"), given));
-    ensure!(cluster.spec.pki.ca.is_none(), Diagnostic::new("the file names a CA", format!("run `kubestead secrets create`, and {given}")));
+        Diagnostic::new(
+            "each control-plane host would make other secrets",
+            format!("run `kubestead secrets create`, and {given}")
+        )
+    );
+    ensure!(
+        !file.with_file_name(FILE).exists(),
+        Diagnostic::new(format!("there is a {FILE} beside the cluster file"), given)
+    );
+    ensure!(
+        cluster.spec.pki.ca.is_none(),
+        Diagnostic::new("the file names a CA", format!("run `kubestead secrets create`, and {given}"))
+    );
     poll::require_may_found(cluster).await?;
     founding::require_no_mark(file, None)?;
     host.require_unused().await

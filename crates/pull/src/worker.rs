@@ -4,9 +4,9 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use kubestead_node::pull::{Host, host_name, own_address};
-use kubestead_spec::{Diagnostic, Endpoint};
 use kubestead_spec::cluster::Cluster;
 use kubestead_spec::pool::PoolToken;
+use kubestead_spec::{Diagnostic, Endpoint};
 use kubestead_sys::files::{self, Record};
 
 use crate::supply::Supply;
@@ -15,7 +15,10 @@ use crate::{Options, POLL, inputs, place};
 
 fn read_token(path: &Path) -> Result<PoolToken> {
     let wrong = |cause: String| {
-        anyhow!(Diagnostic::new(format!("cannot read {}: {cause}", path.display()), "put there what `kubestead token create POOL` prints"))
+        anyhow!(Diagnostic::new(
+            format!("cannot read {}: {cause}", path.display()),
+            "put there what `kubestead token create POOL` prints"
+        ))
     };
     let bytes = files::read_up_to(path, 1 << 20).map_err(|error| wrong(error.to_string()))?;
     // serde's own message could quote the token.
@@ -26,16 +29,27 @@ async fn join(options: &Options, host: &Host, cluster: &Cluster, mut token: Pool
     let (entry, pool) = (place::entry(cluster)?, &token.pool);
     match entry.map(|entry| (entry.name, entry.pool)) {
         Some((name, None)) => {
-            bail!(Diagnostic::new(format!("this is the control-plane host {name}"), "give it --secrets in place of --token"))
+            bail!(Diagnostic::new(
+                format!("this is the control-plane host {name}"),
+                "give it --secrets in place of --token"
+            ))
         }
         Some((name, Some(own))) => {
             ensure!(
                 own == pool,
-                Diagnostic::new(format!("the token is for the pool {pool}, and {name} is in {own}"), format!("give it the token of {own}")))
+                Diagnostic::new(
+                    format!("the token is for the pool {pool}, and {name} is in {own}"),
+                    format!("give it the token of {own}")
+                )
+            )
         }
         None => ensure!(
             cluster.pool(pool).is_some_and(|pool| pool.allow_join),
-            Diagnostic::new("the file lists no address of this host", format!("list it in the pool {pool}, or give that `allowJoin: true`"))),
+            Diagnostic::new(
+                "the file lists no address of this host",
+                format!("list it in the pool {pool}, or give that `allowJoin: true`")
+            )
+        ),
     }
     let listed = cluster.listed().filter(|host| host.pool.is_none());
     let listed = listed.map(|host| Endpoint { host: host.address.to_string(), port: None }).collect();
@@ -61,7 +75,11 @@ async fn look(options: &Options, host: &Host, supply: &mut Supply, token: &Path)
     let Some(report) = report else { return Ok("the agent is starting".into()) };
     ensure!(
         report.founding.is_none(),
-        Diagnostic::new("this host has been a control-plane node", "stop this, and run `kubestead agent wipe`, before it is a worker"));
+        Diagnostic::new(
+            "this host has been a control-plane node",
+            "stop this, and run `kubestead agent wipe`, before it is a worker"
+        )
+    );
     Ok(report.status.waiting.first().cloned().unwrap_or("the node is healthy".into()))
 }
 

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::cluster::{Host, Source, ZoneId};
 use crate::yaml::{self, Document};
-use crate::{ClusterId, Digest, Diagnostic, Name, Problems, Version, VersionRequest, check_format};
+use crate::{ClusterId, Diagnostic, Digest, Name, Problems, Version, VersionRequest, check_format};
 
 /// Version 2 adds `founded` and `revision`. A lock of version 1 reads as one that has neither.
 pub const FORMAT: u32 = 2;

@@ -17,7 +17,7 @@ fn load(fields: &str) -> Loaded {
 
 fn refusals(applied: &str, resource: &str) -> String {
     let refusals = resource::refusals(&load(applied).cluster, &load(resource).cluster);
-refusals.iter().map(ToString::to_string).collect::<Vec<_>>().join("\n")
+    refusals.iter().map(ToString::to_string).collect::<Vec<_>>().join("\n")
 }
 
 #[test]

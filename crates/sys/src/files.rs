@@ -264,7 +264,10 @@ pub fn remove_tree(path: &Path) -> Result<Vec<PathBuf>> {
 /// Like [`remove_tree`], but a mount is an error.
 pub fn remove(path: &Path) -> Result<()> {
     if let Some(mount) = remove_tree(path)?.first() {
-        bail!(Diagnostic::new(format!("{} is a mount, so it and its data stay", mount.display()), "unmount it and run this again"));
+        bail!(Diagnostic::new(
+            format!("{} is a mount, so it and its data stay", mount.display()),
+            "unmount it and run this again"
+        ));
     }
     Ok(())
 }

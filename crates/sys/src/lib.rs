@@ -28,6 +28,8 @@ pub fn xdg(variable: &str, in_home: &str) -> Result<PathBuf> {
 
 /// Names a missing program and how to get it.
 pub fn require(program: &str, package: &str, purpose: &str) -> Result<()> {
-    let missing = || Diagnostic::new(format!("{purpose} needs `{program}`, which is not installed"), format!("install {package}"));
+    let missing = || {
+        Diagnostic::new(format!("{purpose} needs `{program}`, which is not installed"), format!("install {package}"))
+    };
     process::find(program).map(drop).with_context(missing)
 }

@@ -1,6 +1,6 @@
 //! What AWS's refusals mean.
 
-use kubestead_spec::{Diagnostic, BadInput};
+use kubestead_spec::{BadInput, Diagnostic};
 
 const THROTTLED: [&str; 5] =
     ["RequestLimitExceeded", "Throttling", "ThrottlingException", "RequestThrottled", "PriorRequestNotComplete"];

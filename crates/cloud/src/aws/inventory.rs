@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Result, bail};
 use futures::try_join;
 use kubestead_spec::site::{self, Labels, label};
-use kubestead_spec::{Diagnostic, ClusterId, Name};
+use kubestead_spec::{ClusterId, Diagnostic, Name};
 use tokio::time::Instant;
 
 use super::Aws;
@@ -54,8 +54,14 @@ pub fn by_node(things: &[Element], id: ClusterId, id_field: &str) -> Result<BTre
     for thing in things.iter().filter(|thing| thing.owner() == Some(id) && thing.is_alive()) {
         let Some(node) = thing.node() else { continue };
         if let Some(other) = found.insert(node.clone(), thing.clone()) {
-            bail!(
-                Diagnostic::new(format!("both {} and {} are tagged as {node} of this cluster", other.get(id_field), thing.get(id_field)), format!("delete the wrong one, or take its {} tags off", label::PREFIX)));
+            bail!(Diagnostic::new(
+                format!(
+                    "both {} and {} are tagged as {node} of this cluster",
+                    other.get(id_field),
+                    thing.get(id_field)
+                ),
+                format!("delete the wrong one, or take its {} tags off", label::PREFIX)
+            ));
         }
     }
     Ok(found)

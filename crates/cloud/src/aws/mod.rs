@@ -34,10 +34,10 @@ use tokio::sync::OnceCell;
 use tokio::time::Instant;
 
 use self::client::Client;
+pub(crate) use self::fault::Refusal;
 use self::inventory::Inventory;
 use self::network::Obstacle;
 use self::query::Query;
-pub(crate) use self::fault::Refusal;
 pub use self::route53::Route53;
 use self::steps::Step;
 pub use self::xml::Element;

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use kubestead_spec::site::{self, Server, Volume, label};
-use kubestead_spec::{Diagnostic, ClusterId, Name};
+use kubestead_spec::{ClusterId, Diagnostic, Name};
 
 use super::Aws;
 use super::fault;
@@ -97,7 +97,8 @@ impl Aws {
             let is_dying = self.instance(other).await?.is_some_and(|other| !other.is_alive());
             ensure!(
                 is_dying || is_leaving,
-                Diagnostic::new(format!("{own}, the volume of {node}, is attached to {other}"), "detach it there"));
+                Diagnostic::new(format!("{own}, the volume of {node}, is attached to {other}"), "detach it there")
+            );
             now = self.volume_until(own, &format!("come off {other}"), |now| now.state() == "available").await?;
         }
         if holder(&now).is_none() {

@@ -4,8 +4,8 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
-use kubestead_spec::{Diagnostic, Locked};
 use kubestead_spec::{BadInput, Secret};
+use kubestead_spec::{Diagnostic, Locked};
 use reqwest::header::{CONTENT_TYPE, HeaderMap};
 use reqwest::{Method, Url};
 use serde::de::DeserializeOwned;
@@ -44,7 +44,7 @@ impl Refused {
     /// Returns None for a code that we know no cure for.
     pub fn diagnostic(&self) -> Option<Diagnostic> {
         let cure = match self.code.as_str() {
-"resource_limit_exceeded" => "ask for a higher limit in Hetzner's console, or use fewer",
+            "resource_limit_exceeded" => "ask for a higher limit in Hetzner's console, or use fewer",
             "resource_unavailable" | "placement_error" | "no_space_left_in_location" => {
                 "it is sold out; run this again later, or choose another type"
             }
@@ -54,8 +54,8 @@ impl Refused {
             "maintenance" => "run this again later",
             "deprecated_api_endpoint" => "use a newer release of kubestead",
             _ => return None,
-};
-Some(Diagnostic::new(self.cause(), cure))
+        };
+        Some(Diagnostic::new(self.cause(), cure))
     }
 }
 
@@ -199,8 +199,10 @@ impl Client {
                 "make another in the project's console"
             )),
             code if code != "maintenance" && status.is_server_error() => bail!(Lost(format!("{status} {code}"))),
-            "" => bail!(
-                Diagnostic::new(format!("{} answers {status}, and not as Hetzner's API does", self.base), "check HCLOUD_ENDPOINT and your proxy")),
+            "" => bail!(Diagnostic::new(
+                format!("{} answers {status}, and not as Hetzner's API does", self.base),
+                "check HCLOUD_ENDPOINT and your proxy"
+            )),
             code => bail!(Refused { code: code.into(), message }),
         }
     }

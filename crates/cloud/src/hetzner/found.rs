@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, bail};
 use kubestead_spec::site::{self, label};
-use kubestead_spec::{Diagnostic, ClusterId, Name};
+use kubestead_spec::{ClusterId, Diagnostic, Name};
 
 use super::Hetzner;
 use super::model::{Balancer, Firewall, Group, Key, Network, Resource, Server, Volume};
@@ -27,8 +27,13 @@ pub(super) struct Found {
 
 fn only<T>(kind: &str, mut all: Vec<Resource<T>>) -> Result<Option<Resource<T>>> {
     if let [one, other, ..] = &all[..] {
-        bail!(
-            Diagnostic::new(format!("the {kind}s {} and {} have the same labels of this cluster, so one is a copy", one.name, other.name), format!("take the labels that start with {} off the copy", label::PREFIX)));
+        bail!(Diagnostic::new(
+            format!(
+                "the {kind}s {} and {} have the same labels of this cluster, so one is a copy",
+                one.name, other.name
+            ),
+            format!("take the labels that start with {} off the copy", label::PREFIX)
+        ));
     }
     Ok(all.pop())
 }

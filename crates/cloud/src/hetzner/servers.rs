@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use kubestead_spec::{Diagnostic, ClusterId};
 use kubestead_spec::layout::CONTROL_PLANE_GROUP;
 use kubestead_spec::site::{self, Labels, label, stamp};
+use kubestead_spec::{ClusterId, Diagnostic};
 use reqwest::Method;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
@@ -75,7 +75,8 @@ impl Hetzner {
         let found = self.client.list::<Resource<T>>(kind, Some(("name", name))).await?.pop();
         ensure!(
             found.as_ref().is_none_or(|found| found.cluster() == Some(id)),
-            Diagnostic::new(format!("among the project's {kind}, the name {name} is taken"), "rename that one"));
+            Diagnostic::new(format!("among the project's {kind}, the name {name} is taken"), "rename that one")
+        );
         Ok(found)
     }
 
@@ -165,7 +166,8 @@ impl Hetzner {
             }
             ensure!(
                 !is_done && started.elapsed() < SHUTDOWN,
-                Diagnostic::new(format!("{} has no address in the network", server.name), "run this again"));
+                Diagnostic::new(format!("{} has no address in the network", server.name), "run this again")
+            );
             sleep((started.elapsed() / 2).min(Duration::from_secs(5))).await;
         }
     }

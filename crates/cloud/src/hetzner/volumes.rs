@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use kubestead_spec::site::{self, label, stamp};
-use kubestead_spec::{Diagnostic, ClusterId, Name};
+use kubestead_spec::{ClusterId, Diagnostic, Name};
 use serde_json::{Value, json};
 
 use super::Hetzner;
@@ -49,7 +49,8 @@ impl Hetzner {
             ensure!(volume.cluster() == Some(id), "the volume {} does not bear this cluster's ID", volume.name);
             ensure!(
                 volume.own.server.is_none_or(|holder| holder == server),
-                Diagnostic::new(format!("the volume {} is attached to another server", volume.name), "detach it there"));
+                Diagnostic::new(format!("the volume {} is attached to another server", volume.name), "detach it there")
+            );
             let (action, body) = match volume.own.server {
                 _ if (volume.own.size as u32) < size => ("resize", json!({"size": size})),
                 None => ("attach", json!({"server": server, "automount": false})),

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use base64::prelude::*;
 use kubestead_pki::{Certificate, Secrets};
 use kubestead_spec::node::Authority;
-use kubestead_spec::{Diagnostic, BadInput, yaml};
+use kubestead_spec::{BadInput, Diagnostic, yaml};
 use kubestead_sys::{caller, files};
 use serde_json::{Value, json};
 
@@ -37,7 +37,11 @@ fn load(path: &Path) -> Result<Value> {
     let sound = config.is_object() && LISTS.iter().all(|list| config[list].is_array() || config[list].is_null());
     ensure!(
         sound,
-        Diagnostic::new(format!("{} is not a kubeconfig, so it was left alone", path.display()), "name another file in KUBECONFIG"));
+        Diagnostic::new(
+            format!("{} is not a kubeconfig, so it was left alone", path.display()),
+            "name another file in KUBECONFIG"
+        )
+    );
     Ok(config)
 }
 

@@ -14,7 +14,7 @@ use futures::future::join_all;
 use jiff::Timestamp;
 use kubestead_pki::{Certificate, Profile, Secrets};
 use kubestead_providers::ApiRoute;
-use kubestead_spec::{Diagnostic, BadInput, Name};
+use kubestead_spec::{BadInput, Diagnostic, Name};
 use rustix::fs::{MemfdFlags, Mode};
 use serde_json::{Value, json};
 
@@ -219,7 +219,9 @@ pub async fn credential(file: &Path, kubeconfig: Option<&Path>, servers: &[Strin
     let workspace = Workspace::open(file)?;
     let secrets = match PullHost::of(&workspace) {
         Some(host) => host.secrets,
-        None => workspace.secrets()?.with_context(|| Diagnostic::new("secrets.sops.yaml does not exist", "get it back from git"))?,
+        None => workspace
+            .secrets()?
+            .with_context(|| Diagnostic::new("secrets.sops.yaml does not exist", "get it back from git"))?,
     };
     let (api, mut notice) = (Servers::new(Duration::ZERO), None);
     let owner = merge::Owner { secrets: &secrets, cluster_file: file };

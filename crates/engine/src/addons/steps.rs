@@ -188,8 +188,10 @@ impl Engine {
             .as_ref()
             .filter(|_| addon.is_some_and(|addon| addon.is_network) && !serving::has_pod_network(observed))
         {
-            Some(fault) => Err(anyhow!(
-                Diagnostic::new(fault, "no node gets ready without it; mend that, or name another chart in network.helm"))),
+            Some(fault) => Err(anyhow!(Diagnostic::new(
+                fault,
+                "no node gets ready without it; mend that, or name another chart in network.helm"
+            ))),
             None => Ok(fault.is_none()),
         }
     }

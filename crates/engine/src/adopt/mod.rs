@@ -13,7 +13,7 @@ use kubestead_protocol::Report;
 use kubestead_providers::borrowed::closed_paths;
 use kubestead_spec::cluster::Provider;
 use kubestead_spec::lock::{Arch, Release};
-use kubestead_spec::{Diagnostic, BadInput, Name, Version};
+use kubestead_spec::{BadInput, Diagnostic, Name, Version};
 
 pub use self::discover::Discovery;
 use crate::Engine;
@@ -119,8 +119,14 @@ impl Engine {
             waiting.on(node.as_str(), &reason)?;
         };
         let Some(failure) = report.failed.as_ref().filter(|_| !report.proven) else { return Ok(report) };
-        Err(anyhow!(
-            Diagnostic::new(format!("{node} was not healthy in time, and has gone back to kubeadm's files: {}{}", failure.reason, self.last_lines(node, failure.components.first().copied()).await), "no further node was changed; correct the file or raise rollout.healthTimeout, and run this again")))
+        Err(anyhow!(Diagnostic::new(
+            format!(
+                "{node} was not healthy in time, and has gone back to kubeadm's files: {}{}",
+                failure.reason,
+                self.last_lines(node, failure.components.first().copied()).await
+            ),
+            "no further node was changed; correct the file or raise rollout.healthTimeout, and run this again"
+        )))
     }
 
     /// None where the adoption is finished. Afterwards the desired state has what the plan would write to the user's files.

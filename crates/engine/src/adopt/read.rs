@@ -48,7 +48,8 @@ impl Engine {
         let host = Host::parse(read(&transport, &paths).await?)?;
         ensure!(
             survey.programs.contains("bash") || !host.is_control_plane(),
-            Diagnostic::new("it lacks bash, by which its ports are reached", "install that"));
+            Diagnostic::new("it lacks bash, by which its ports are reached", "install that")
+        );
         let Some(path) = host.encryption_path() else { return Ok(host) };
         paths.push(path.into());
         Ok(Host::parse(read(&transport, &paths).await?)?)
@@ -129,7 +130,10 @@ impl Engine {
             match self.read_control_plane(&mut hosts, observed).await {
                 Ok(endpoint) => break endpoint,
                 Err(error) if is_new => {
-                    bail!(Diagnostic::new(format!("{error:#}"), "nothing was changed; only a healthy cluster is adopted"))
+                    bail!(Diagnostic::new(
+                        format!("{error:#}"),
+                        "nothing was changed; only a healthy cluster is adopted"
+                    ))
                 }
                 // A node may have gone back to kubeadm's files just now.
                 Err(error) => waiting.on(self.cluster().name().as_str(), &format!("{error:#}"))?,
@@ -143,7 +147,11 @@ impl Engine {
             Some(newest) if is_new => adopted.etcd.clone_from(newest),
             Some(newest) => ensure!(
                 kubestead_spec::survey::numbers(newest) <= kubestead_spec::survey::numbers(&adopted.etcd),
-                Diagnostic::new(format!("kubeadm's etcd has gone from {0} to {newest} since the adoption began", adopted.etcd), format!("nothing was changed; put {0} back", adopted.etcd))),
+                Diagnostic::new(
+                    format!("kubeadm's etcd has gone from {0} to {newest} since the adoption began", adopted.etcd),
+                    format!("nothing was changed; put {0} back", adopted.etcd)
+                )
+            ),
             None => {}
         }
         Ok((hosts, endpoint))

@@ -11,9 +11,9 @@ use std::path::Path;
 
 use anyhow::{Result, anyhow, bail, ensure};
 use kubestead_protocol::{BackupCall, Made, Request, Response};
-use kubestead_spec::{Diagnostic, Name};
 use kubestead_spec::backup::{BackupFile, MANUAL};
 use kubestead_spec::node::Component;
+use kubestead_spec::{Diagnostic, Name};
 use kubestead_sys::{caller, files};
 
 pub use self::find::Listed;
@@ -33,8 +33,10 @@ impl Engine {
     /// Takes a backup on the first healthy member that can. It takes no lease.
     async fn back_up_anywhere(&self, recipients: Option<Vec<String>>) -> Result<(Name, Made)> {
         let (observed, _) = self.own_members().await?;
-        let mut failure = anyhow!(
-            Diagnostic::new("no member of etcd is healthy", "`kubestead status` says why, and `kubestead backup list` shows the earlier backups"));
+        let mut failure = anyhow!(Diagnostic::new(
+            "no member of etcd is healthy",
+            "`kubestead status` says why, and `kubestead backup list` shows the earlier backups"
+        ));
         let healthy = self
             .control_plane(&observed)
             .into_iter()

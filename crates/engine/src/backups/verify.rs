@@ -6,8 +6,8 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use kubestead_backup::{Etcdctl, Manifest, Scratch};
-use kubestead_spec::{Diagnostic, Name};
 use kubestead_spec::lock::{Arch, Release};
+use kubestead_spec::{Diagnostic, Name};
 use kubestead_sys::files;
 use serde::Serialize;
 
@@ -53,7 +53,10 @@ impl Engine {
         ensure!(objects > 0, "the backup holds no object of Kubernetes");
         let is_held = |name: &str| name.is_empty() || backup.secrets.holds_encryption_key(name);
         if let Some((name, count)) = secrets.iter().find(|(name, _)| !is_held(name)) {
-            bail!(Diagnostic::new(format!("{count} Secrets in it are under the key {name}, which it lacks"), "take another backup"));
+            bail!(Diagnostic::new(
+                format!("{count} Secrets in it are under the key {name}, which it lacks"),
+                "take another backup"
+            ));
         }
         Ok(Verified { manifest, cluster: backup.secrets.cluster_name, objects, secrets: secrets.values().sum() })
     }

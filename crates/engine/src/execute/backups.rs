@@ -9,7 +9,7 @@ use kubestead_plan::{BackupReason, BackupSources, Observed};
 use kubestead_protocol::BackupCall;
 use kubestead_spec::backup::{BEFORE_RESTORE, BackupFile};
 use kubestead_spec::node::Component;
-use kubestead_spec::{Diagnostic, ClusterId, Name};
+use kubestead_spec::{ClusterId, Diagnostic, Name};
 
 use crate::backups::CannotWrite;
 use crate::secrets_file::keyring;
@@ -17,7 +17,10 @@ use crate::{Engine, Event};
 
 /// Gives the cure for a fault of this machine's.
 fn unsaved(error: &anyhow::Error) -> anyhow::Error {
-    anyhow!(Diagnostic::new(format!("{error:#}"), "no backup was removed; make room there, or name another folder in XDG_STATE_HOME"))
+    anyhow!(Diagnostic::new(
+        format!("{error:#}"),
+        "no backup was removed; make room there, or name another folder in XDG_STATE_HOME"
+    ))
 }
 
 impl Engine {
@@ -51,7 +54,7 @@ impl Engine {
             }
             let cause = format!("cannot copy {name} to {recipient}: {refusal:#}");
             let cure = format!("{node} stays with its backups; mend that, or remove that backup there if it can go");
-            if self.home.is_some() {
+            if !self.caller.is_command_line() {
                 bail!(Diagnostic::new(cause, cure));
             }
             self.ui.event(Event::Warning(&cause));
@@ -111,7 +114,11 @@ impl Engine {
         let header = self.read_piece(node, file, 0).await?;
         ensure!(
             keyring()?.open(header.as_slice()).is_ok(),
-            Diagnostic::new(format!("none of your age keys opens the backup from {node}"), "nothing was deleted; run `kubestead apply` first, so that the nodes learn of your key"));
+            Diagnostic::new(
+                format!("none of your age keys opens the backup from {node}"),
+                "nothing was deleted; run `kubestead apply` first, so that the nodes learn of your key"
+            )
+        );
         Ok(())
     }
 
@@ -165,7 +172,7 @@ impl Engine {
     /// Saves the first of these backups that its node gives, and returns whether there was one. A run on a node has no
     /// caller to save it for, so there it stays where it is.
     async fn save_first(&self, cluster: ClusterId, copies: &[(&Name, BackupFile)]) -> Result<bool> {
-        if self.home.is_some() {
+        if !self.caller.is_command_line() {
             return Ok(!copies.is_empty());
         }
         let mut failed = Vec::new();

@@ -119,8 +119,10 @@ impl Engine {
             let reasons = swept.await.unwrap_or_else(|error| vec![format!("waiting for the API: {error:#}")]);
             let Some(reason) = reasons.first() else { return Ok(()) };
             if started.elapsed() >= limit.duration() {
-                bail!(
-                    Diagnostic::new(format!("its pods have not left within {limit}: {reason}"), "the node is unchanged and takes pods again; make room or relax the budget, or raise rollout.drainTimeout"));
+                bail!(Diagnostic::new(
+                    format!("its pods have not left within {limit}: {reason}"),
+                    "the node is unchanged and takes pods again; make room or relax the budget, or raise rollout.drainTimeout"
+                ));
             }
             self.ui.event(Event::Waiting { target: node.as_str(), reason });
             sleep((started.elapsed() / 30).clamp(Duration::from_millis(150), Duration::from_secs(3))).await;

@@ -7,9 +7,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail};
 use kubestead_plan::{Disruption, Observed, Step};
 use kubestead_protocol::{ComponentState, EtcdCall, EtcdMember, Request};
-use kubestead_spec::{Diagnostic, Name};
 use kubestead_spec::node::Component;
 use kubestead_spec::roster::Founding;
+use kubestead_spec::{Diagnostic, Name};
 
 use super::Stage;
 use crate::Engine;
@@ -86,8 +86,13 @@ impl Engine {
         loop {
             match self.ask_etcd(node, &call, stage.observed).await {
                 Err(error) if lease::is_lost(&error) => return Err(error),
-                Err(error) if waiting.elapsed() >= limit.duration() => bail!(
-                    Diagnostic::new(format!("the learner has not caught up within {limit}: {error:#}{}", self.last_lines(node, Some(Component::Etcd)).await), "mend that, or raise rollout.healthTimeout")),
+                Err(error) if waiting.elapsed() >= limit.duration() => bail!(Diagnostic::new(
+                    format!(
+                        "the learner has not caught up within {limit}: {error:#}{}",
+                        self.last_lines(node, Some(Component::Etcd)).await
+                    ),
+                    "mend that, or raise rollout.healthTimeout"
+                )),
                 Err(error) => {
                     self.ui.event(crate::Event::Waiting { target: node.as_str(), reason: &format!("{error:#}") })
                 }

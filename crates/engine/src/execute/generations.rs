@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use kubestead_plan::{Action, Binaries, Observed, Step, next_spec};
 use kubestead_protocol::{Failure, Report, Request};
-use kubestead_spec::{Diagnostic, Name};
 use kubestead_spec::node::{Component, Generation};
+use kubestead_spec::{Diagnostic, Name};
 
 use super::Stage;
 use crate::failure::{NotHealthy, diagnose_or};
@@ -195,7 +195,7 @@ impl Engine {
         Err(NotHealthy(Diagnostic::new(cause, CURE)).into())
     }
 
-/// To follow an error. They are of the last process that ended by itself, if there is one, since after a rollback
+    /// To follow an error. They are of the last process that ended by itself, if there is one, since after a rollback
     /// the journal goes on with a healthy one.
     pub(crate) async fn last_lines(&self, node: &Name, component: Option<Component>) -> String {
         let Some(component) = component else { return String::new() };

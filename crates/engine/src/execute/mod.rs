@@ -35,8 +35,6 @@ use crate::failure::summarise;
 use crate::lease::{self, Lease};
 use crate::{Engine, Event, PARALLEL};
 
-
-
 /// What the steps of one stage work from.
 struct Stage<'a> {
     plan: &'a Plan,
@@ -164,5 +162,3 @@ impl Engine {
         outcome
     }
 }
-
-

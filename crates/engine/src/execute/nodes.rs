@@ -51,8 +51,10 @@ impl Engine {
                 self.provider.transport(node).await?.run(&[&program, "agent", "install"], &[], self.patience).await;
             // A machine that we have made has had no preflight.
             installed.map_err(|error| match self.desired.agents_glibc.get(&machine.arch) {
-                Some((_, minor)) if format!("{error:#}").contains("GLIBC_") => anyhow::anyhow!(
-                    Diagnostic::new(format!("this build of kubestead is not static, and the machine lacks glibc 2.{minor}"), kubestead_plan::preflight::STATIC_BUILD)),
+                Some((_, minor)) if format!("{error:#}").contains("GLIBC_") => anyhow::anyhow!(Diagnostic::new(
+                    format!("this build of kubestead is not static, and the machine lacks glibc 2.{minor}"),
+                    kubestead_plan::preflight::STATIC_BUILD
+                )),
                 _ => error,
             })?;
         }

@@ -10,8 +10,8 @@ use kubestead_pki::Secrets;
 use kubestead_plan::foresight::title;
 use kubestead_plan::{KeyChange, Machine, Observed};
 use kubestead_protocol::{Request, Response};
-use kubestead_spec::{Diagnostic, Name};
 use kubestead_spec::node::Component;
+use kubestead_spec::{Diagnostic, Name};
 use serde_json::{Value, json};
 use tokio::sync::Mutex;
 
@@ -121,8 +121,10 @@ impl Engine {
             bail!(kubestead_protocol::Error::Malformed)
         };
         match self.secrets()?.encryption_keys.iter().skip(1).find_map(|key| Some((&key.name, counts.get(&key.name)?))) {
-            Some((name, count)) => bail!(
-                Diagnostic::new(format!("the old key stays, since etcd still has {count} Secrets under {name}"), "run `kubestead apply` to rewrite them again")),
+            Some((name, count)) => bail!(Diagnostic::new(
+                format!("the old key stays, since etcd still has {count} Secrets under {name}"),
+                "run `kubestead apply` to rewrite them again"
+            )),
             None => Ok(()),
         }
     }

@@ -43,9 +43,15 @@ pub(crate) enum Lapsed {
 impl Lapsed {
     pub fn diagnostic(&self) -> Diagnostic {
         match self {
-            Self::Suspended => Diagnostic::new("this run was suspended for so long that another may have changed the cluster", "run this again"),
+            Self::Suspended => Diagnostic::new(
+                "this run was suspended for so long that another may have changed the cluster",
+                "run this again",
+            ),
             Self::Superseded => Diagnostic::new("another run may have had the lease meanwhile", "run this again"),
-            Self::Unanswered => Diagnostic::new("the lease is lost, since most control-plane agents have stopped answering", "run this again once they are back"),
+            Self::Unanswered => Diagnostic::new(
+                "the lease is lost, since most control-plane agents have stopped answering",
+                "run this again once they are back",
+            ),
         }
     }
 }
@@ -234,7 +240,10 @@ impl Lease {
         let (granted, voters) = (votes.count(), votes.voters);
         ensure!(
             voters == 0 || votes.is_majority(),
-            Diagnostic::new(format!("only {granted} of {voters} control-plane agents answer, and a change needs a majority"), "bring the others back; `kubestead status` says what is wrong")
+            Diagnostic::new(
+                format!("only {granted} of {voters} control-plane agents answer, and a change needs a majority"),
+                "bring the others back; `kubestead status` says what is wrong"
+            )
         );
         Ok(())
     }

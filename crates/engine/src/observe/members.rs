@@ -8,8 +8,8 @@ use futures::stream::{self, StreamExt};
 use kubestead_pki::Secrets;
 use kubestead_plan::{Machine, MachineState, Observed};
 use kubestead_protocol::{Report, Request, Response};
-use kubestead_spec::{Diagnostic, Name};
 use kubestead_spec::roster::{Member, Roster};
+use kubestead_spec::{Diagnostic, Name};
 
 use super::{disown, unasked};
 use crate::link::RESTART;
@@ -102,8 +102,12 @@ impl Engine {
             .await
             .with_context(|| format!("cannot read the roster on {node}"))?;
         let Response::Roster(Some(signed)) = answer else { bail!("{node} has lost its roster meanwhile") };
-        let foreign =
-            |error| anyhow!(Diagnostic::new(format!("on {node}, {error}"), "check that secrets.sops.yaml is this cluster's current one"));
+        let foreign = |error| {
+            anyhow!(Diagnostic::new(
+                format!("on {node}, {error}"),
+                "check that secrets.sops.yaml is this cluster's current one"
+            ))
+        };
         signed.open(secrets.cluster_id, &secrets.trusted_signers()?).map_err(foreign)
     }
 

@@ -16,7 +16,7 @@ use kubestead_providers::borrowed::closed_paths;
 use kubestead_providers::{Inventory, MachineInfo, Reach};
 use kubestead_spec::lock::Arch;
 use kubestead_spec::node::Component;
-use kubestead_spec::{Diagnostic, ClusterId, Name};
+use kubestead_spec::{ClusterId, Diagnostic, Name};
 
 use crate::api::Server;
 use crate::link::RESTART;
@@ -118,7 +118,7 @@ impl Engine {
     /// What is in the cluster because of files that the cluster file names.
     pub(crate) async fn observe_addons(&self, observed: &mut Observed) -> Result<()> {
         self.observe_each_addon(observed).await?;
-        if self.home.is_none() && self.desired.orders.job.is_none() && self.desired.faults.is_empty() {
+        if self.caller.is_command_line() && self.desired.orders.job.is_none() && self.desired.faults.is_empty() {
             observed.addon_files = Some(self.addon_content(None, observed).await?.digest()?);
         }
         if self.desired.orders.job != Some(Job::Nodes) {
@@ -177,7 +177,9 @@ impl Engine {
             Some(survey) => survey.owner.as_ref().is_some_and(|stamp| Some(stamp.cluster) == owner),
             None => {
                 matches!(machine.state, MachineState::Unknown(_))
-                    && (self.home.is_some() || self.cluster().is_pulled() || !self.cluster().spec.provider.borrows())
+                    && (!self.caller.is_command_line()
+                        || self.cluster().is_pulled()
+                        || !self.cluster().spec.provider.borrows())
             }
         };
         let look = async |(name, machine): (&Name, &mut Machine)| {

@@ -37,8 +37,12 @@ struct Look {
 impl Engine {
     /// It takes no lease. A machine that someone has switched off stays off.
     async fn look(&mut self, resource: &Resource) -> Result<Look> {
-        self.desired.orders =
-            Orders { delete: resource.deletions(), leave_stopped: true, last: self.home.clone(), ..Orders::default() };
+        self.desired.orders = Orders {
+            delete: resource.deletions(),
+            leave_stopped: true,
+            last: self.caller.node().cloned(),
+            ..Orders::default()
+        };
         let (mut observed, mut withheld) = (self.observe_for_plan().await?, Vec::new());
         // A repair that waits for consent holds up no other change.
         for node in operator::repairs(&self.desired, &observed) {

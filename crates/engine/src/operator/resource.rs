@@ -6,9 +6,9 @@ use kubestead_kubeapi::{APPLY, Client, JSON, MERGE, Method, refusal};
 use kubestead_plan::objects::covers;
 use kubestead_plan::operator::Standing;
 use kubestead_plan::{Change, Observed, Setting};
-use kubestead_spec::{Diagnostic, Name};
 use kubestead_spec::cluster::{self, Cluster};
 use kubestead_spec::resource::{self, COLLECTION, DEFINITION, DEFINITIONS, annotation};
+use kubestead_spec::{Diagnostic, Name};
 use serde_json::{Value, json};
 
 use crate::Engine;
@@ -124,7 +124,11 @@ impl Engine {
 
     /// None for the operator itself, and in a restore.
     pub(crate) async fn compare_resource(&self, observed: &Observed) -> Result<Option<Standing>> {
-        if observed.api.is_err() || self.home.is_some() || self.restoring.is_some() || !self.desired.faults.is_empty() {
+        if observed.api.is_err()
+            || !self.caller.is_command_line()
+            || self.restoring.is_some()
+            || !self.desired.faults.is_empty()
+        {
             return Ok(None);
         }
         let Ok(server) = self.api_server(observed).await else { return Ok(None) };
@@ -215,7 +219,11 @@ impl Engine {
         let fields = newer.into_inner().unwrap_or_default();
         ensure!(
             fields.is_empty(),
-            Diagnostic::new(format!("the Cluster resource has just been edited, in {fields}"), "run this again to see how"));
+            Diagnostic::new(
+                format!("the Cluster resource has just been edited, in {fields}"),
+                "run this again to see how"
+            )
+        );
         Ok(())
     }
 }

@@ -22,6 +22,7 @@ use kubestead_sys::{files, process};
 
 use super::driver::Driver;
 use super::status::{Reporter, Resource};
+use crate::caller::Caller;
 use crate::mandate::Mandate;
 use crate::{Engine, OnNode, Workspace, named};
 
@@ -101,7 +102,7 @@ pub(super) async fn engine(home: Home, reporter: &Arc<Reporter>, resource: &Reso
     if let Some(why) = Diagnostic::join(resource::refusals(&mandate.cluster, &cluster)) {
         bail!(Refusal { why, field: None });
     }
-let applied = client.get(APPLIED.0).await?.unwrap_or_default();
+    let applied = client.get(APPLIED.0).await?.unwrap_or_default();
     let lock = sealed_lock(&applied, &secrets)
         .ok_or_else(|| unfinished("the cluster's record of its lock is missing or has been edited"))?;
     workspace.write_lock(&Lock { zones: Vec::from_iter(cluster.zone()), ..lock })?;
@@ -114,6 +115,12 @@ let applied = client.get(APPLIED.0).await?.unwrap_or_default();
         settings: cluster.spec.operator,
         begun: Default::default(),
     });
-    let on = OnNode { node: home.node, secrets, recipients: home.recipients, provider, cache: Cache::on_node() };
+    let on = OnNode {
+        caller: Caller::Operator(home.node),
+        secrets,
+        recipients: home.recipients,
+        provider,
+        cache: Cache::on_node(),
+    };
     Ok((Engine::on_node(Workspace { mandate: Some(mandate), ..workspace }, on, driver.clone(), PATIENCE)?, driver))
 }

@@ -20,6 +20,7 @@ use kubestead_sys::files::Record;
 use serde::{Deserialize, Serialize};
 
 pub use self::secrets::open_secrets;
+use crate::caller::Caller;
 use crate::{Engine, OnNode, Status, Ui, Workspace};
 
 /// What `agent pull` works from on a control-plane host. It is on disk too, so that root's commands there need no options.
@@ -66,7 +67,7 @@ impl PullHost {
     fn on(self, workspace: Workspace, ui: Arc<dyn Ui>, patience: Duration) -> Result<Engine> {
         let provider = Arc::new(Pulled::new(&workspace.file.cluster, Some(self.secrets.clone()), Some(self.address)));
         let on = OnNode {
-            node: self.node,
+            caller: Caller::PullMode(self.node),
             secrets: self.secrets,
             recipients: self.recipients,
             provider,
@@ -85,7 +86,7 @@ impl Engine {
     /// For a command, on a control-plane host or wherever the secrets file opens.
     pub(crate) fn open_pulled(workspace: Workspace, ui: Arc<dyn Ui>, patience: Duration) -> Result<Self> {
         if let Some(host) = PullHost::of(&workspace) {
-            return Ok(Self { home: None, ..host.on(workspace, ui, patience)? });
+            return Ok(Self { caller: Caller::CommandLine, ..host.on(workspace, ui, patience)? });
         }
         let desired = workspace.desired()?;
         let provider = Arc::new(Pulled::new(&desired.cluster, desired.secrets.clone(), None));

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow, ensure};
 use kubestead_pki::Secrets;
 use kubestead_pki::sops::{self, Keyring};
-use kubestead_spec::{Diagnostic, BadInput, yaml};
+use kubestead_spec::{BadInput, Diagnostic, yaml};
 use kubestead_sys::files;
 
 use crate::Engine;

@@ -10,7 +10,7 @@ use kubestead_kubeapi::{Client, JSON, Method};
 use kubestead_spec::cluster::POOL_LABEL;
 use kubestead_spec::layout::{self, port};
 use kubestead_spec::pool::{Invitation, TOKEN_GROUP, config_name, token_group};
-use kubestead_spec::{Diagnostic, BadInput, Endpoint, Name, Secret, shell_quote, yaml};
+use kubestead_spec::{BadInput, Diagnostic, Endpoint, Name, Secret, shell_quote, yaml};
 use kubestead_sys::files::Record;
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -125,7 +125,10 @@ impl Engine {
         let client = self.api_server(&observed).await?.client;
         let published =
             client.get(&format!("/api/v1/namespaces/{}/configmaps/{}", layout::NAMESPACE, config_name(pool))).await?;
-        ensure!(published.is_some(), Diagnostic::new(format!("the pool {pool} is not in the cluster yet"), "run `kubestead apply`"));
+        ensure!(
+            published.is_some(),
+            Diagnostic::new(format!("the pool {pool} is not in the cluster yet"), "run `kubestead apply`")
+        );
         consent()?;
 
         let (id, secret) = (random_word::<6>(), random_word::<16>());

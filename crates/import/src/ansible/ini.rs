@@ -57,7 +57,8 @@ pub fn read(text: &str, inventory: &mut Inventory) -> Result<(), Problem> {
     }
     match used.into_iter().find(|(name, _)| !declared.contains(name)) {
         Some((_, span)) => {
-            Err(Diagnostic::new("this group has no section of hosts or children", "correct its name, or add one").at(span))
+            Err(Diagnostic::new("this group has no section of hosts or children", "correct its name, or add one")
+                .at(span))
         }
         None => Ok(()),
     }

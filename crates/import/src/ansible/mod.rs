@@ -63,7 +63,9 @@ pub fn read(path: &Path) -> Result<Inventory, Error> {
 impl Inventory {
     pub(crate) fn parse(source: &Source) -> Result<Self, Error> {
         if source.text.starts_with(VAULT) {
-            return Err(source.refuse(Diagnostic::new("the file is encrypted", "import what `ansible-vault view` prints")));
+            return Err(
+                source.refuse(Diagnostic::new("the file is encrypted", "import what `ansible-vault view` prints"))
+            );
         }
         let file = source.path.file_name().unwrap_or_default().to_string_lossy().into();
         let mut inventory = Self { file, ..Self::default() };

@@ -43,7 +43,9 @@ fn group(name: &str, body: &Node, inventory: &mut Inventory) -> Result<(), Probl
             }
             _ => {
                 let cure = "move it under one of them, or remove it";
-                return Err(Diagnostic::new("a group has only `hosts`, `children` and `vars`", cure).at(key.span.clone()));
+                return Err(
+                    Diagnostic::new("a group has only `hosts`, `children` and `vars`", cure).at(key.span.clone())
+                );
             }
         }
     }

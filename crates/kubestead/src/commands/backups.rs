@@ -41,7 +41,10 @@ impl Run<'_> {
                     &format!("Took {name}, {}. It is on {node}{here}.", size(made.file.size)),
                 )?;
                 made.unsent.map_or(Ok(()), |fault| {
-                    Err(anyhow!(Diagnostic::new(format!("it is not in the bucket: {fault}"), format!("check backup.s3, and that {node} reaches it"))))
+                    Err(anyhow!(Diagnostic::new(
+                        format!("it is not in the bucket: {fault}"),
+                        format!("check backup.s3, and that {node} reaches it")
+                    )))
                 })
             }
             Backup::List => {

@@ -7,7 +7,7 @@ mod presets;
 use std::collections::BTreeSet;
 
 use kubestead_spec::cluster::{self, Cluster, Helm, merge};
-use kubestead_spec::{Interval, Diagnostic, Name};
+use kubestead_spec::{Diagnostic, Interval, Name};
 use serde_json::{Map, Value};
 
 pub(crate) use self::consent::some_of;

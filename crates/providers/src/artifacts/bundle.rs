@@ -12,7 +12,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use flate2::read::MultiGzDecoder;
 use kubestead_spec::cluster::Source;
 use kubestead_spec::lock::{Arch, Artifact, IMAGES, Package, Release};
-use kubestead_spec::{Diagnostic, BadInput, Digest, Name, layout};
+use kubestead_spec::{BadInput, Diagnostic, Digest, Name, layout};
 use kubestead_sys::files::{self, Record};
 use kubestead_sys::store::{self, Store};
 use kubestead_sys::{image, process, require};
@@ -72,7 +72,9 @@ pub fn read(path: &Path, store: Option<&Store>) -> Result<Vec<Release>> {
         Ok(releases)
     };
     let cure = "copy it again, or make it anew with `kubestead bundle`";
-    read().map_err(|error: anyhow::Error| anyhow!(Diagnostic::new(format!("cannot use the bundle {}: {error:#}", path.display()), cure)))
+    read().map_err(|error: anyhow::Error| {
+        anyhow!(Diagnostic::new(format!("cannot use the bundle {}: {error:#}", path.display()), cure))
+    })
 }
 
 /// The same releases always give the same bytes.

@@ -4,8 +4,8 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use kubestead_spec::{Diagnostic, Digest};
 use kubestead_spec::cluster::Artifacts;
+use kubestead_spec::{Diagnostic, Digest};
 use kubestead_sys::store;
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 
@@ -99,7 +99,11 @@ impl Downloader {
         let found = tokio::task::spawn_blocking(move || store::measure(&path)).await??.sha256;
         ensure!(
             found == expected,
-            Diagnostic::new(format!("{file} has SHA-256 {found}, and its publisher says {expected}"), "try again, and distrust the mirror or proxy if it stays so"));
+            Diagnostic::new(
+                format!("{file} has SHA-256 {found}, and its publisher says {expected}"),
+                "try again, and distrust the mirror or proxy if it stays so"
+            )
+        );
         Ok(())
     }
 }

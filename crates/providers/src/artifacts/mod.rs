@@ -87,7 +87,11 @@ impl Cache {
     fn require_source(&self, from: &Artifacts) -> Result<()> {
         anyhow::ensure!(
             !self.is_on_node || from.source == Source::Upstream,
-            Diagnostic::new("the control plane lacks binaries for this, and fetches only from the source `upstream`", "run `kubestead apply`, which also sends each release in operator.versions"));
+            Diagnostic::new(
+                "the control plane lacks binaries for this, and fetches only from the source `upstream`",
+                "run `kubestead apply`, which also sends each release in operator.versions"
+            )
+        );
         Ok(())
     }
 
@@ -203,8 +207,11 @@ impl Cache {
             let has: Vec<String> =
                 offer.releases.iter().map(|release| format!("{} for {}", release.kubernetes, release.arch)).collect();
             return offer.release(version, from.source, arch).cloned().with_context(|| {
-Diagnostic::new(format!("the bundle lacks Kubernetes {version} for {arch}: it has {}", has.join(", ")), "make one for this file with `kubestead bundle`")
-});
+                Diagnostic::new(
+                    format!("the bundle lacks Kubernetes {version} for {arch}: it has {}", has.join(", ")),
+                    "make one for this file with `kubestead bundle`",
+                )
+            });
         }
         let lots = self.lots(from, version, None).await?;
         let packages: Packages = try_join_all(lots.iter().map(|lot| self.resolve_lot(from, lot, arch)))
@@ -278,11 +285,16 @@ Diagnostic::new(format!("the bundle lacks Kubernetes {version} for {arch}: it ha
         let cure = "to take what the source has now, set `releases: []` in cluster.lock and read the plan";
         let fetched = try_join_all(needed.map(|lot| self.download(from, lot, release.arch, Some(release)))).await;
         fetched.map_err(|error| {
-            anyhow::anyhow!(Diagnostic::new(format!("cannot fetch what cluster.lock names: {error:#}"), format!("try again later; or, {cure}")))
+            anyhow::anyhow!(Diagnostic::new(
+                format!("cannot fetch what cluster.lock names: {error:#}"),
+                format!("try again later; or, {cure}")
+            ))
         })?;
         if let Some(name) = self.missing(release).first() {
-            bail!(
-                Diagnostic::new(format!("the source's {name} does not have the SHA-256 in cluster.lock"), format!("find out why it changed; {cure}")));
+            bail!(Diagnostic::new(
+                format!("the source's {name} does not have the SHA-256 in cluster.lock"),
+                format!("find out why it changed; {cure}")
+            ));
         }
         Ok(())
     }

@@ -16,11 +16,11 @@ use anyhow::{Context, Result, bail};
 use async_trait::async_trait;
 use futures::stream::{self, StreamExt};
 use kubestead_protocol::Holder;
-use kubestead_spec::{Diagnostic, Locked};
 use kubestead_spec::cluster::{self, Cluster};
 use kubestead_spec::lock::Lock;
 use kubestead_spec::survey::Survey;
 use kubestead_spec::{BadInput, ClusterId, Name};
+use kubestead_spec::{Diagnostic, Locked};
 use kubestead_sys::require;
 pub use paths::closed_paths;
 
@@ -99,7 +99,8 @@ impl Provider for Borrowed {
             .iter()
             .filter(|(name, _)| self.listed.contains(*name))
             .filter_map(|(_, survey)| Some(survey.as_ref().err()?.downcast_ref::<Untrusted>()?.0.clone()));
-if let Some(diagnostic) = Diagnostic::join(untrusted) { bail!(diagnostic);
+        if let Some(diagnostic) = Diagnostic::join(untrusted) {
+            bail!(diagnostic);
         }
         let info = |(name, survey): (Name, Result<_>)| {
             (name, MachineInfo::Borrowed(survey.map_err(|error| format!("{error:#}"))))

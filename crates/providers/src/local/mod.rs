@@ -16,7 +16,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use async_trait::async_trait;
 use kubestead_protocol::Holder;
-use kubestead_spec::{Diagnostic, BadInput, Cidr, ClusterId, Name};
+use kubestead_spec::{BadInput, Cidr, ClusterId, Diagnostic, Name};
 use kubestead_sys::files::{self, Record};
 use kubestead_sys::store::Store;
 use kubestead_sys::{require, resolver};
@@ -85,7 +85,10 @@ fn private_folder(path: &Path) -> Result<()> {
 }
 
 fn require_root() -> Result<()> {
-    ensure!(rustix::process::geteuid().is_root(), Diagnostic::new("the local provider needs root", "run this command with sudo"));
+    ensure!(
+        rustix::process::geteuid().is_root(),
+        Diagnostic::new("the local provider needs root", "run this command with sudo")
+    );
     Ok(())
 }
 
@@ -119,12 +122,18 @@ impl Local {
         let unstamped = stamp.is_none() && !files::list(&self.folder)?.is_empty();
         ensure!(
             !unstamped,
-            Diagnostic::new(format!("{} has no {STAMP}, so it is not provably ours", self.folder.display()), "move it away, or choose another name"));
+            Diagnostic::new(
+                format!("{} has no {STAMP}, so it is not provably ours", self.folder.display()),
+                "move it away, or choose another name"
+            )
+        );
         Ok(stamp)
     }
 
     fn existing(&self) -> Result<Stamp> {
-        self.stamp()?.with_context(|| Diagnostic::new(format!("the cluster {} does not exist", self.name), "run `kubestead apply`"))
+        self.stamp()?.with_context(|| {
+            Diagnostic::new(format!("the cluster {} does not exist", self.name), "run `kubestead apply`")
+        })
     }
 
     /// The stamp, if there is one, once it is shown to be this cluster's.
@@ -228,7 +237,11 @@ impl Provider for Local {
         let held = rustix::thread::capabilities(None)?.effective;
         ensure!(
             held.contains(CapabilitySet::SYS_ADMIN | CapabilitySet::NET_ADMIN),
-            Diagnostic::new("the local provider needs CAP_SYS_ADMIN and CAP_NET_ADMIN", "run it on the machine itself, or in a privileged container"));
+            Diagnostic::new(
+                "the local provider needs CAP_SYS_ADMIN and CAP_NET_ADMIN",
+                "run it on the machine itself, or in a privileged container"
+            )
+        );
         let mut tools = vec![
             ("runc", "runc"),
             ("ip", "iproute2"),

@@ -8,7 +8,7 @@ use std::net::Ipv4Addr;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
-use kubestead_spec::{Diagnostic, Cidr, ClusterId};
+use kubestead_spec::{Cidr, ClusterId, Diagnostic};
 use kubestead_sys::{files, process};
 use serde_json::Value;
 
@@ -62,7 +62,10 @@ pub(super) fn free_subnet(taken: &[Cidr]) -> Result<Cidr> {
         .find(|subnet| !taken.iter().any(|range| range.overlaps(*subnet)));
     free.with_context(|| {
         let pools = pools.map(|pool| pool.to_string()).join(", ");
-        Diagnostic::new(format!("no /24 is free in {pools}"), "destroy another local cluster, or disconnect the VPN that routes these ranges")
+        Diagnostic::new(
+            format!("no /24 is free in {pools}"),
+            "destroy another local cluster, or disconnect the VPN that routes these ranges",
+        )
     })
 }
 
@@ -123,8 +126,10 @@ impl Network {
         let (subnet, link, switch) = (self.subnet, &self.link, self.switch());
         if let Some((range, by)) = routed().await?.into_iter().find(|(range, by)| range.overlaps(subnet) && by != link)
         {
-            bail!(
-                Diagnostic::new(format!("the cluster's subnet {subnet} overlaps {range}, which this machine now routes by {by}"), "take that route away while the cluster runs"));
+            bail!(Diagnostic::new(
+                format!("the cluster's subnet {subnet} overlaps {range}, which this machine now routes by {by}"),
+                "take that route away while the cluster runs"
+            ));
         }
         super::private_folder(&self.run)?;
         if !self.has_switch() {

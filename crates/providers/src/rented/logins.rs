@@ -8,8 +8,8 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use kubestead_spec::{Diagnostic, Locked};
 use kubestead_spec::site::Server;
+use kubestead_spec::{Diagnostic, Locked};
 use kubestead_spec::{Name, Secret};
 use rustix::fs::{MemfdFlags, Mode};
 use tokio::time::{Instant, sleep};
@@ -103,7 +103,10 @@ impl Logins {
                 Err(_) if started.elapsed() < patience => self.forget(node),
                 Err(error) => {
                     let cure = "check that firewall.ssh lets you in, and that the image has cloud-init; on slow machines, raise --timeout";
-                    anyhow::bail!(Diagnostic::new(format!("there is no login after {} s: {error:#}", patience.as_secs()), cure))
+                    anyhow::bail!(Diagnostic::new(
+                        format!("there is no login after {} s: {error:#}", patience.as_secs()),
+                        cure
+                    ))
                 }
                 open => return open,
             }

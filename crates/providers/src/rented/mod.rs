@@ -14,11 +14,11 @@ use async_trait::async_trait;
 use futures::future::join_all;
 use kubestead_cloud::{Cloud, Order};
 use kubestead_protocol::Holder;
-use kubestead_spec::{Diagnostic, Locked};
 use kubestead_spec::cluster::{Cluster, NodeDecl};
 use kubestead_spec::layout::CONTROL_PLANE_GROUP;
 use kubestead_spec::site::{Labels, Server, Site, label, stamp};
 use kubestead_spec::{ClusterId, Name, Secret};
+use kubestead_spec::{Diagnostic, Locked};
 use kubestead_sys::require;
 
 use self::logins::Logins;
@@ -72,12 +72,9 @@ impl Rented {
     }
 
     pub fn server(&self, node: &Name) -> Result<Server> {
-        self.site
-            .locked()
-            .servers
-            .get(node)
-            .cloned()
-            .with_context(|| Diagnostic::new(format!("{node} has no server of this cluster's"), "run `kubestead apply`"))
+        self.site.locked().servers.get(node).cloned().with_context(|| {
+            Diagnostic::new(format!("{node} has no server of this cluster's"), "run `kubestead apply`")
+        })
     }
 
     fn note(&self, node: &Name, server: Server) {

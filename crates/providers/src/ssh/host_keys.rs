@@ -5,8 +5,8 @@
 use std::path::Path;
 
 use anyhow::{Result, bail};
-use kubestead_sys::process;
 use kubestead_spec::Diagnostic;
+use kubestead_sys::process;
 
 use super::{Login, Settings};
 
@@ -83,10 +83,26 @@ pub(super) fn refuse_if_untrusted(login: &Login, said: &str) -> Result<()> {
         return Ok(());
     }
     bail!(Untrusted(match (&login.pins, said.contains("HAS CHANGED") || said.contains("REVOKED")) {
-        (Some(_), _) if matches!(login.whose, super::Whose::Ours(_)) => Diagnostic::new(format!("{node} at {address} does not show the host key that its labels name"), format!("someone may be posing as it; if you rebuilt it, run `kubestead replace {node}`")),
-        (Some(_), _) => Diagnostic::new(format!("the host key of {node} at {address} has changed: it is not the one in cluster.lock"), format!("someone may be posing as it; if you reinstalled or replaced it, delete {node} under `hostKeys` in cluster.lock")),
-        (None, true) => Diagnostic::new(format!("the host key of {node} at {address} has changed: it is not the one in your known_hosts"), "someone may be posing as it; if you reinstalled it, remove the old key with `ssh-keygen -R`"),
-        (None, false) => Diagnostic::new(format!("the host key of {node} at {address} is not known, and your OpenSSH configuration takes no new one"), "check its key, and add it to your known_hosts"),
+        (Some(_), _) if matches!(login.whose, super::Whose::Ours(_)) => Diagnostic::new(
+            format!("{node} at {address} does not show the host key that its labels name"),
+            format!("someone may be posing as it; if you rebuilt it, run `kubestead replace {node}`")
+        ),
+        (Some(_), _) => Diagnostic::new(
+            format!("the host key of {node} at {address} has changed: it is not the one in cluster.lock"),
+            format!(
+                "someone may be posing as it; if you reinstalled or replaced it, delete {node} under `hostKeys` in cluster.lock"
+            )
+        ),
+        (None, true) => Diagnostic::new(
+            format!("the host key of {node} at {address} has changed: it is not the one in your known_hosts"),
+            "someone may be posing as it; if you reinstalled it, remove the old key with `ssh-keygen -R`"
+        ),
+        (None, false) => Diagnostic::new(
+            format!(
+                "the host key of {node} at {address} is not known, and your OpenSSH configuration takes no new one"
+            ),
+            "check its key, and add it to your known_hosts"
+        ),
     }))
 }
 

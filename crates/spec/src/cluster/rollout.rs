@@ -7,7 +7,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::validate::Faults;
 use super::{Cluster, Pool};
-use crate::{Interval, Diagnostic};
+use crate::{Diagnostic, Interval};
 
 blocks! {
     /// How a change reaches running nodes.

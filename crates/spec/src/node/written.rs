@@ -12,7 +12,7 @@ use super::{
 use crate::cluster::ApiVersion;
 use crate::lock::Artifact;
 use crate::yaml::Document;
-use crate::{Digest, Diagnostic, Name, Problems, Secret, Text, Version, layout};
+use crate::{Diagnostic, Digest, Name, Problems, Secret, Text, Version, layout};
 
 macro_rules! blocks {
     ($($item:item)*) => {$(#[derive(Deserialize)] #[serde(rename_all = "camelCase", deny_unknown_fields)] $item)*};

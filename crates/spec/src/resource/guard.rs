@@ -107,9 +107,12 @@ pub fn differences(one: &Cluster, other: &Cluster) -> Vec<String> {
 
 /// Why a resource cannot follow the applied file: for each reason its cure, with the fields.
 pub fn refusals(applied: &Cluster, resource: &Cluster) -> Vec<Diagnostic> {
-let operator = &applied.spec.operator;
-let mut refused = BTreeMap::<Diagnostic, Vec<String>>::new();
-    let no_machines = Diagnostic::new("the operator may not make or delete machines", "use `kubestead apply`, which can also set operator.machines");
+    let operator = &applied.spec.operator;
+    let mut refused = BTreeMap::<Diagnostic, Vec<String>>::new();
+    let no_machines = Diagnostic::new(
+        "the operator may not make or delete machines",
+        "use `kubestead apply`, which can also set operator.machines",
+    );
     let is_kept = |group: &str, name: &str| match group {
         "pools" => resource.spec.pools.iter().any(|pool| pool.name.as_str() == name),
         "addons" => resource.spec.addons.iter().any(|addon| addon.name().is_some_and(|own| own.as_str() == name)),
@@ -119,7 +122,13 @@ let mut refused = BTreeMap::<Diagnostic, Vec<String>>::new();
         differing(applied, resource).iter().filter(|path| path.get(1).is_none_or(|name| is_kept(&path[0], name)))
     {
         let reason = match need(resource, &path.iter().map(String::as_str).collect::<Vec<_>>()) {
-            Need::Allowed(kind) if !operator.allow.contains(&kind) => Diagnostic::new("this can run code on hosts", format!("use `kubestead apply`, which can also add {} to operator.allow", json!(kind).as_str().unwrap_or_default())),
+            Need::Allowed(kind) if !operator.allow.contains(&kind) => Diagnostic::new(
+                "this can run code on hosts",
+                format!(
+                    "use `kubestead apply`, which can also add {} to operator.allow",
+                    json!(kind).as_str().unwrap_or_default()
+                ),
+            ),
             Need::Machines if !operator.machines => no_machines.clone(),
             Need::CommandLine => Diagnostic::new("only the command line changes this", "use `kubestead apply`"),
             _ => continue,
@@ -130,6 +139,8 @@ let mut refused = BTreeMap::<Diagnostic, Vec<String>>::new();
     if !operator.machines && names(applied) != names(resource) {
         refused.entry(no_machines).or_default().push("spec.pools".into());
     }
-    let with_fields = |(Diagnostic { cause, cure }, fields): (Diagnostic, Vec<String>)| Diagnostic::new(format!("{}: {cause}", fields.join(", ")), cure);
+    let with_fields = |(Diagnostic { cause, cure }, fields): (Diagnostic, Vec<String>)| {
+        Diagnostic::new(format!("{}: {cause}", fields.join(", ")), cure)
+    };
     refused.into_iter().map(with_fields).collect()
 }

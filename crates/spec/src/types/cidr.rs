@@ -107,7 +107,9 @@ impl FromStr for Cidr6 {
             Ok(net) => {
                 Err(Diagnostic::new(format!("{text} is not the start of its range"), format!("write {}", net.trunc())))
             }
-            Err(_) => Err(Diagnostic::new(format!("{text:?} is not an IPv6 range"), "write one such as fd00:10:244::/48")),
+            Err(_) => {
+                Err(Diagnostic::new(format!("{text:?} is not an IPv6 range"), "write one such as fd00:10:244::/48"))
+            }
         }
     }
 }

@@ -10,7 +10,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use async_trait::async_trait;
 use kubestead_protocol::Holder;
-use kubestead_spec::{Diagnostic, ClusterId, Name, layout};
+use kubestead_spec::{ClusterId, Diagnostic, Name, layout};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 
 use super::{Answer, Call};
@@ -23,7 +23,10 @@ fn not_offered() -> Diagnostic {
 }
 
 fn call(call: &Call) -> Result<Answer> {
-    let absent = Diagnostic::new("the porter, which makes local machines for the operator, is not running", "run `kubestead apply`");
+    let absent = Diagnostic::new(
+        "the porter, which makes local machines for the operator, is not running",
+        "run `kubestead apply`",
+    );
     let mut stream = UnixStream::connect(layout::PORTER_SOCKET).ok().context(absent)?;
     stream.set_read_timeout(Some(CALL).filter(|_| !matches!(call, Call::Run(..))))?;
     let (input, output, errors) = (std::io::stdin(), std::io::stdout(), std::io::stderr());
