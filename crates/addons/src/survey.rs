@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, bail};
-use kubestead_plan::addons::{Leftover, Standing};
+use kubestead_plan::addons::{AddonComparison, Leftover};
 use kubestead_spec::Name;
 
 use crate::api::{Found, is_going};
@@ -160,7 +160,7 @@ impl Survey {
     }
 
     /// What the planner needs to know. `all` has the surveys of all add-ons.
-    pub fn standing(&self, name: &Name, record: &Record, all: &BTreeMap<&Name, Self>) -> Standing {
+    pub fn comparison(&self, name: &Name, record: &Record, all: &BTreeMap<&Name, Self>) -> AddonComparison {
         let releases =
             self.releases.iter().map(|former| Leftover { title: former.release.id.to_string(), guarded: false });
         let objects =
@@ -170,7 +170,7 @@ impl Survey {
         let forgotten = self.forgotten.iter().map(|(id, why)| (id.to_string(), why.clone()));
         let enclosed = all.iter().filter(|(other, survey)| **other != name && self.encloses(survey));
         let is_empty = record.inventory.is_empty() && record.releases.is_empty();
-        Standing {
+        AddonComparison {
             leftovers: releases.chain(objects).collect(),
             forgotten: forgotten_releases.chain(forgotten).collect(),
             held: self.held.iter().map(|found| found.id().to_string()).collect(),
@@ -180,7 +180,7 @@ impl Survey {
             encloses: enclosed.map(|(other, _)| (*other).clone()).collect(),
             is_leaving: self.has_left_the_file && (!self.was_removed || is_empty),
             depends_on: record.depends_on.clone(),
-            ..Standing::default()
+            ..AddonComparison::default()
         }
     }
 }

@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use async_trait::async_trait;
-use kubestead_spec::site::{Balancer, Labels, Record, Server, Site, Volume};
+use kubestead_spec::cloud_state::{Balancer, CloudState, Labels, Record, Server, Volume};
 use kubestead_spec::{ClusterId, Name, Secret};
 
 /// The variables that name endpoints and credentials. Tests give their own.
@@ -42,11 +42,11 @@ pub struct Order {
 #[async_trait]
 pub trait Cloud: Send + Sync {
     /// It changes nothing, and fails rather than leave something out. `ours` is the ID in the secrets file.
-    async fn observe(&self, ours: Option<ClusterId>) -> Result<Site>;
+    async fn observe(&self, ours: Option<ClusterId>) -> Result<CloudState>;
 
     /// The site's owner and its servers, perhaps without their private addresses, in fewer requests.
     async fn servers(&self, ours: Option<ClusterId>) -> Result<(Option<ClusterId>, BTreeMap<Name, Server>)> {
-        self.observe(ours).await.map(|site| (site.owner, site.servers))
+        self.observe(ours).await.map(|cloud_state| (cloud_state.owner, cloud_state.servers))
     }
 
     /// Does the site's `shared_edits`.

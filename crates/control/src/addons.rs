@@ -34,7 +34,7 @@ struct Memory {
     rest: u32,
 }
 
-struct Keeper<'a> {
+struct AddonReconciler<'a> {
     agent: &'a Arc<Agent>,
     api: &'a Api,
     name: &'a Name,
@@ -42,7 +42,7 @@ struct Keeper<'a> {
     memory: &'a mut Memory,
 }
 
-impl Keeper<'_> {
+impl AddonReconciler<'_> {
     /// The state of one whose objects are in place.
     async fn readiness(&self, objects: &[kubestead_addons::Object]) -> Result<(State, String)> {
         let waits = if self.record.wait && self.record.state != State::Ready {
@@ -156,7 +156,7 @@ pub(crate) async fn watch(agent: &Arc<Agent>) -> Result<()> {
                 continue;
             }
             let memory = memories.entry(name.clone()).or_default();
-            if let Err(error) = (Keeper { agent, api, name, record, memory }).round().await {
+            if let Err(error) = (AddonReconciler { agent, api, name, record, memory }).round().await {
                 tracing::debug!("cannot keep the add-on {name}: {error:#}");
             }
         }

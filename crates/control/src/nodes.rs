@@ -28,7 +28,7 @@ const ROUND: Duration = Duration::from_secs(3);
 const GONE: Duration = Duration::from_secs(20);
 const PARALLEL: usize = 16;
 
-struct Keeper<'a> {
+struct NodeReconciler<'a> {
     agent: &'a Arc<Agent>,
     /// Only to tell what seems wrong. Each write reads it afresh.
     cluster: Cluster,
@@ -62,7 +62,7 @@ async fn keep(agent: &Agent, client: &Client, name: &Name) -> Result<bool> {
     Ok(true)
 }
 
-impl Keeper<'_> {
+impl NodeReconciler<'_> {
     async fn remove(&mut self, client: &Client, name: &Name) -> Result<()> {
         let mut turn = Turn::take(self.agent).await?;
         let mut roster = turn.roster()?;
@@ -81,7 +81,7 @@ impl Keeper<'_> {
         Ok(())
     }
 
-    fn doubts(&self, roster: &Roster) -> BTreeSet<Name> {
+    fn suspects(&self, roster: &Roster) -> BTreeSet<Name> {
         let absent = roster.members.keys().filter(|name| !self.present.contains(*name));
         absent
             .chain(roster.banned().into_iter().filter(|name| self.present.contains(*name)))
@@ -91,9 +91,9 @@ impl Keeper<'_> {
     }
 
     async fn round(&mut self) -> Result<()> {
-        let doubts = self.agent.roster().map(|roster| self.doubts(&roster)).unwrap_or_default();
-        self.silent.retain(|name, _| doubts.contains(name));
-        if doubts.is_empty() {
+        let suspects = self.agent.roster().map(|roster| self.suspects(&roster)).unwrap_or_default();
+        self.silent.retain(|name, _| suspects.contains(name));
+        if suspects.is_empty() {
             return Ok(());
         }
         membership::refresh(self.agent).await;
@@ -104,8 +104,9 @@ impl Keeper<'_> {
             let turn = Turn::take(agent).await?;
             publish(client, &turn.roster()?).await?;
         }
-        let kept =
-            stream::iter(doubts).map(async |name| (keep(agent, client, &name).await, name)).buffer_unordered(PARALLEL);
+        let kept = stream::iter(suspects)
+            .map(async |name| (keep(agent, client, &name).await, name))
+            .buffer_unordered(PARALLEL);
         for (kept, name) in kept.collect::<Vec<_>>().await {
             let outcome = match kept {
                 Ok(false) if self.silent.entry(name.clone()).or_insert_with(Instant::now).elapsed() >= GONE => {
@@ -128,8 +129,8 @@ impl Keeper<'_> {
 pub(crate) async fn watch(agent: &Arc<Agent>) -> Result<()> {
     let client = agent.api(Leaf::Agent).await?;
     let (cluster, mut watch) = (applied(&client).await?, client.watch("/api/v1/nodes").await?);
-    let mut keeper =
-        Keeper { agent, cluster, present: BTreeSet::new(), suspect: BTreeSet::new(), silent: BTreeMap::new() };
+    let mut reconciler =
+        NodeReconciler { agent, cluster, present: BTreeSet::new(), suspect: BTreeSet::new(), silent: BTreeMap::new() };
     let mut rounds = tokio::time::interval_at(Instant::now() + ROUND, ROUND);
     rounds.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
@@ -140,17 +141,17 @@ pub(crate) async fn watch(agent: &Arc<Agent>) -> Result<()> {
                 let Some(event) = event? else { return Ok(()) };
                 let Some(name) = event["object"]["metadata"]["name"].as_str().and_then(|name| name.parse().ok()) else { continue };
                 if event["type"] == "DELETED" {
-                    keeper.present.remove(&name);
+                    reconciler.present.remove(&name);
                     continue;
                 }
-                if agent.roster().is_some_and(|roster| nodes::write(&keeper.cluster, &roster, &name, Some(&event["object"])).is_some()) {
-                    keeper.suspect.insert(name.clone());
+                if agent.roster().is_some_and(|roster| nodes::write(&reconciler.cluster, &roster, &name, Some(&event["object"])).is_some()) {
+                    reconciler.suspect.insert(name.clone());
                 }
-                if nodes::is_ours(&event["object"]) || keeper.suspect.contains(&name) {
-                    keeper.present.insert(name);
+                if nodes::is_ours(&event["object"]) || reconciler.suspect.contains(&name) {
+                    reconciler.present.insert(name);
                 }
             }
-            _ = rounds.tick() => keeper.round().await?,
+            _ = rounds.tick() => reconciler.round().await?,
         }
     }
 }

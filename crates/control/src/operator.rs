@@ -32,7 +32,7 @@ pub(crate) async fn watch(agent: &Agent, edits: &Sender<Option<Value>>) -> Resul
 }
 
 /// Returns the time until the next. What goes wrong, it has written to the journal.
-async fn look(agent: &Agent) -> Result<Duration> {
+async fn run_once(agent: &Agent) -> Result<Duration> {
     let proxy = agent.generation().and_then(|own| Some(own.spec.host.proxy.as_ref()?.variables())).unwrap_or_default();
     let mut command = tokio::process::Command::new(layout::OWN_BINARY);
     command.args(["agent", "operate"]).env("HOME", "/root").env_remove("NOTIFY_SOCKET").kill_on_drop(true);
@@ -53,9 +53,10 @@ pub(crate) async fn run(agent: &Agent, mut edits: Receiver<Option<Value>>) -> Re
         if edits.borrow().is_none() || !membership::is_elected(agent).await || agent.is_leased() {
             due = Instant::now();
         } else if due <= Instant::now() {
-            let looked = look(agent).await.inspect_err(|error| tracing::debug!("the operator has failed: {error:#}"));
-            retry = if looked.is_ok() { ROUND } else { (retry * 2).min(LAST_RETRY) };
-            due = Instant::now() + looked.unwrap_or(retry);
+            let outcome =
+                run_once(agent).await.inspect_err(|error| tracing::debug!("the operator has failed: {error:#}"));
+            retry = if outcome.is_ok() { ROUND } else { (retry * 2).min(LAST_RETRY) };
+            due = Instant::now() + outcome.unwrap_or(retry);
         }
     }
 }

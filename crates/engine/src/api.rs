@@ -36,9 +36,9 @@ async fn in_time<T>(route: &ApiRoute, answer: Duration, work: impl Future<Output
 }
 
 impl Servers {
-    /// `patience` is the run's limit on waits. On hosts that need more of it, answers take longer too.
-    pub fn new(patience: Duration) -> Self {
-        Self { last: Mutex::default(), answer: (patience / 150).max(Duration::from_secs(4)) }
+    /// `wait_timeout` is the run's limit on waits. On hosts that need more of it, answers take longer too.
+    pub fn new(wait_timeout: Duration) -> Self {
+        Self { last: Mutex::default(), answer: (wait_timeout / 150).max(Duration::from_secs(4)) }
     }
 
     pub fn disconnect(&self) {

@@ -11,7 +11,7 @@ use kubestead_spec::{Diagnostic, Name};
 use crate::caller::Caller;
 use crate::failure;
 use crate::lease::{self, Lapsed, Lease};
-use crate::link::Held;
+use crate::link::LeaseHeld;
 use crate::{Engine, Event};
 
 /// A cluster needs two or three. More means that something undoes our steps.
@@ -56,7 +56,7 @@ impl Engine {
                 Err(error) => error,
             };
             // A run that has begun nothing was refused the lease, and has not lost it.
-            let has_lost = error.is::<Lapsed>() || (error.is::<Held>() && self.applying.is_some());
+            let has_lost = error.is::<Lapsed>() || (error.is::<LeaseHeld>() && self.applying.is_some());
             if !has_lost || !may_resume || resumed == MAX_RESUMPTIONS {
                 return Err(error);
             }
@@ -234,7 +234,7 @@ impl Engine {
         // A machine that joined by itself may also go by itself.
         let fault = |name: &Name| match observed.is_revoked(name) {
             true => serving::node_waits(observed, name).pop(),
-            false => observed.machines.get(name)?.doubt(),
+            false => observed.machines.get(name)?.why_unreachable(),
         };
         let (forgotten, nodes) = (&self.desired.orders.forget, self.cluster().nodes());
         let (dropped, listed): (Vec<_>, Vec<_>) =

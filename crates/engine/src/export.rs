@@ -52,11 +52,15 @@ impl Engine {
         };
         self.require_existing(&observed)?;
         self.require_ours(&observed)?;
-        let (site, ssh) =
-            (observed.site.as_ref(), if let Provider::Ssh(ssh) = &cluster.spec.provider { Some(ssh) } else { None });
+        let (cloud_state, ssh) = (
+            observed.cloud_state.as_ref(),
+            if let Provider::Ssh(ssh) = &cluster.spec.provider { Some(ssh) } else { None },
+        );
         let export = |node: NodeDecl<'_>| {
-            let (address, server) =
-                (observed.machines.get(&node.name)?.address, site.and_then(|site| site.servers.get(&node.name)));
+            let (address, server) = (
+                observed.machines.get(&node.name)?.address,
+                cloud_state.and_then(|cloud_state| cloud_state.servers.get(&node.name)),
+            );
             let public = server.and_then(|server| server.public).or(address).map(|address| address.to_string());
             Some(ExportedNode {
                 role: if node.is_control_plane() { "control-plane" } else { "worker" },
@@ -71,16 +75,16 @@ impl Engine {
                 port: node.host.and_then(|host| host.port.or(ssh?.port)),
                 id: server.map(|server| server.id.clone()),
                 provider_id: server.map(|server| server.provider_id.clone()),
-                volume_id: site.and_then(|site| Some(site.volumes.get(&node.name)?.id.clone())),
+                volume_id: cloud_state.and_then(|cloud_state| Some(cloud_state.volumes.get(&node.name)?.id.clone())),
                 name: node.name,
             })
         };
         Ok(Export {
             cluster: cluster.name().clone(),
             id: observed.owner,
-            network_id: site.and_then(|site| site.network_id.clone()),
-            load_balancer: site
-                .and_then(|site| site.balancer.as_ref())
+            network_id: cloud_state.and_then(|cloud_state| cloud_state.network_id.clone()),
+            load_balancer: cloud_state
+                .and_then(|cloud_state| cloud_state.balancer.as_ref())
                 .map(|own| json!({"id": own.id, "address": own.address})),
             nodes: observed.nodes(cluster).into_iter().filter_map(export).collect(),
         })
@@ -95,11 +99,12 @@ impl Export {
             json!({"kube_control_plane": {"hosts": {}}, "etcd": {"hosts": {}}, "kube_node": {"hosts": {}}, "calico_rr": {"hosts": {}}}),
         );
         for node in &self.nodes {
-            let (name, is_plane) = (node.name.as_str(), node.pool.is_none());
-            let mut variables = json!({"ansible_host": node.host, "ansible_user": node.user, "ansible_port": node.port, "ip": node.address, "etcd_member_name": is_plane.then_some(name)});
+            let (name, is_control_plane) = (node.name.as_str(), node.pool.is_none());
+            let mut variables = json!({"ansible_host": node.host, "ansible_user": node.user, "ansible_port": node.port, "ip": node.address, "etcd_member_name": is_control_plane.then_some(name)});
             variables.as_object_mut().into_iter().for_each(|all| all.retain(|_, value| !value.is_null()));
             hosts.insert(name.into(), variables);
-            let own = [("kube_control_plane", is_plane), ("etcd", is_plane), ("kube_node", node.takes_pods)];
+            let own =
+                [("kube_control_plane", is_control_plane), ("etcd", is_control_plane), ("kube_node", node.takes_pods)];
             let own = own.into_iter().filter(|(_, is_in)| *is_in).map(|(group, _)| group.to_owned());
             for group in own.chain(node.pool.iter().map(|pool| format!("pool_{pool}").replace('-', "_"))) {
                 groups[group]["hosts"][name] = json!({});

@@ -5,7 +5,7 @@ use kubestead_plan::Refusal;
 use kubestead_spec::{BadInput, Diagnostic};
 
 use crate::lease::Lapsed;
-use crate::link::Held;
+use crate::link::LeaseHeld;
 
 /// A summary lists the causes of this many failures, and counts the rest.
 const LISTED: usize = 5;
@@ -24,7 +24,7 @@ fn held_by(error: &Error) -> Option<Diagnostic> {
         .or_else(|| error.downcast_ref::<BadInput>().map(|bad| &bad.0))
         .or_else(|| error.downcast_ref::<NotHealthy>().map(|failure| &failure.0));
     held.cloned()
-        .or_else(|| error.downcast_ref().map(Held::diagnostic))
+        .or_else(|| error.downcast_ref().map(LeaseHeld::diagnostic))
         .or_else(|| error.downcast_ref().map(Lapsed::diagnostic))
         .or_else(|| kubestead_providers::diagnostic_of(error))
 }

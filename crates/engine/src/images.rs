@@ -61,7 +61,7 @@ impl Engine {
             ensure!(!foreign, Diagnostic::new("it is no node of this cluster yet", "run `kubestead apply`"));
             let mut command = self.running(&observed, node).await?.command(&["sh", "-c", &script], false);
             command.stdin(File::open(archive)?).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
-            let output = tokio::time::timeout(self.patience, command.output())
+            let output = tokio::time::timeout(self.wait_timeout, command.output())
                 .await
                 .context("the import did not finish; raise --timeout")??;
             let said = process::last_lines(&String::from_utf8_lossy(&output.stderr), 3);

@@ -9,6 +9,7 @@ mod backups;
 mod bundle;
 mod by_hand;
 mod caller;
+mod cloud_state;
 mod consent;
 mod credentials;
 mod destroy;
@@ -38,7 +39,6 @@ mod quorum;
 mod record;
 mod restore;
 mod secrets_file;
-mod site;
 mod start_over;
 mod status;
 mod tokens;
@@ -95,7 +95,7 @@ pub struct Engine {
     api: api::Servers,
     ui: Arc<dyn Ui>,
     /// The limit on each wait for nodes or the API.
-    patience: Duration,
+    wait_timeout: Duration,
     caller: Caller,
     hosts_are_named: bool,
     /// The new nodes to take out again, after a step has failed that names them.
@@ -115,15 +115,15 @@ pub struct Engine {
 
 impl Engine {
     /// Reads the user's files. It changes nothing.
-    pub fn open(file: &Path, ui: Arc<dyn Ui>, patience: Duration) -> Result<Self> {
+    pub fn open(file: &Path, ui: Arc<dyn Ui>, wait_timeout: Duration) -> Result<Self> {
         let workspace = Workspace::open(file)?;
         workspace.file.warnings.iter().for_each(|warning| ui.event(Event::Warning(warning)));
         if workspace.file.cluster.is_pulled() {
-            return Self::open_pulled(workspace, ui, patience);
+            return Self::open_pulled(workspace, ui, wait_timeout);
         }
         let (desired, cache) = (workspace.desired()?, Cache::from_environment()?);
         let provider = kubestead_providers::for_cluster(&desired.cluster, file, &desired.lock, &cache);
-        Ok(Self::new(workspace, desired, cache, provider, ui, patience))
+        Ok(Self::new(workspace, desired, cache, provider, ui, wait_timeout))
     }
 
     /// For a program that is not the agent itself, and has machines of its own. `machines` gets those that the file names.
@@ -134,7 +134,7 @@ impl Engine {
     ) -> Result<Self> {
         self.workspace.agent = agent.into();
         let desired = self.workspace.desired()?;
-        Ok(Self::new(self.workspace, desired, self.cache, machines(self.provider), self.ui, self.patience))
+        Ok(Self::new(self.workspace, desired, self.cache, machines(self.provider), self.ui, self.wait_timeout))
     }
 
     fn new(
@@ -143,9 +143,9 @@ impl Engine {
         cache: Cache,
         provider: Arc<dyn Provider>,
         ui: Arc<dyn Ui>,
-        patience: Duration,
+        wait_timeout: Duration,
     ) -> Self {
-        let links = Arc::new(Links::new(provider.clone(), patience));
+        let links = Arc::new(Links::new(provider.clone(), wait_timeout));
         Self {
             caller: Caller::CommandLine,
             workspace,
@@ -153,9 +153,9 @@ impl Engine {
             cache,
             provider,
             links,
-            api: api::Servers::new(patience),
+            api: api::Servers::new(wait_timeout),
             ui,
-            patience,
+            wait_timeout,
             hosts_are_named: false,
             given_up: None,
             restoring: None,

@@ -70,9 +70,9 @@ pub(crate) struct Links {
 /// Another run has the lease.
 #[derive(Debug, thiserror::Error)]
 #[error("{}", self.diagnostic())]
-pub(crate) struct Held(pub Holder);
+pub(crate) struct LeaseHeld(pub Holder);
 
-impl Held {
+impl LeaseHeld {
     pub fn diagnostic(&self) -> Diagnostic {
         Diagnostic::new(
             format!("the cluster is being changed by {}", self.0),
@@ -82,11 +82,11 @@ impl Held {
 }
 
 impl Links {
-    /// `patience` is the run's limit on waits. On hosts that need more of it, answers take longer too.
-    pub fn new(provider: Arc<dyn Provider>, patience: Duration) -> Self {
+    /// `wait_timeout` is the run's limit on waits. On hosts that need more of it, answers take longer too.
+    pub fn new(provider: Arc<dyn Provider>, wait_timeout: Duration) -> Self {
         Self {
             provider: provider.into(),
-            query: (patience / 20).max(QUERY),
+            query: (wait_timeout / 20).max(QUERY),
             links: Mutex::default(),
 
             relays: Mutex::default(),
@@ -139,17 +139,18 @@ impl Links {
         self.relays.locked().insert(node.clone(), Relay::Failed);
     }
 
-    async fn open(&self, node: &Name, link: &mut Link, patience: Duration) -> Result<Option<Reach>> {
+    async fn open(&self, node: &Name, link: &mut Link, wait_timeout: Duration) -> Result<Option<Reach>> {
         let provider = self.provider.locked().clone();
         let via = match self.relays.locked().get(node) {
             Some(Relay::Via(via)) => Some(via.clone()),
             Some(Relay::Failed) | None => None,
         };
-        let (mut channel, carrier) = match provider.reach(via.as_ref().unwrap_or(node), self.query, patience).await? {
-            Reach::Agent(channel, carrier) => (channel, carrier),
-            _ if via.is_some() => bail!("the node that relays for it cannot be reached"),
-            other => return Ok(Some(other)),
-        };
+        let (mut channel, carrier) =
+            match provider.reach(via.as_ref().unwrap_or(node), self.query, wait_timeout).await? {
+                Reach::Agent(channel, carrier) => (channel, carrier),
+                _ if via.is_some() => bail!("the node that relays for it cannot be reached"),
+                other => return Ok(Some(other)),
+            };
         if via.is_some() {
             channel.call(&Request::Relay(node.clone()), &[], self.query).await?;
             channel =
@@ -160,10 +161,10 @@ impl Links {
     }
 
     /// Connects if need be. Where there is no agent to connect to, it returns what there is instead.
-    pub async fn connect(&self, node: &Name, patience: Duration) -> Result<Option<Reach>> {
+    pub async fn connect(&self, node: &Name, wait_timeout: Duration) -> Result<Option<Reach>> {
         let link = self.link(node);
         let mut link = link.lock().await;
-        if link.connection.is_some() { Ok(None) } else { self.open(node, &mut link, patience).await }
+        if link.connection.is_some() { Ok(None) } else { self.open(node, &mut link, wait_timeout).await }
     }
 
     pub async fn call(&self, node: &Name, request: &Request, body: &[u8]) -> Result<Response> {
@@ -200,8 +201,9 @@ impl Links {
         loop {
             let answer = self.exchange_on(&mut *link.lock().await, node, request, body, limit).await;
             // A node that is still to join has no say in the lease, but another agent may hold its vote for a moment.
-            let passes =
-                |Held(holder): &Held| holder.command == Holder::AGENT && !self.tickets.locked().contains_key(node);
+            let passes = |LeaseHeld(holder): &LeaseHeld| {
+                holder.command == Holder::AGENT && !self.tickets.locked().contains_key(node)
+            };
             if started.elapsed() >= self.query
                 || !answer.as_ref().is_err_and(|error| error.downcast_ref().is_some_and(passes))
             {
@@ -252,7 +254,7 @@ impl Links {
                 connection.presented = Some(ticket)
             }
             _ if !request.needs_lease() => {}
-            (Response::Held(other), _) => bail!(Held(other)),
+            (Response::Held(other), _) => bail!(LeaseHeld(other)),
             _ => bail!(Lapsed::Superseded),
         }
         Ok(())
@@ -287,7 +289,7 @@ impl Links {
                 answer @ (Ok(_) | Err(Error::Refused(_))) => {
                     link.connection = Some(connection);
                     return match answer? {
-                        (Response::Held(holder), _) => Err(Held(holder).into()),
+                        (Response::Held(holder), _) => Err(LeaseHeld(holder).into()),
                         answer => Ok(answer),
                     };
                 }

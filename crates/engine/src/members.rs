@@ -128,8 +128,9 @@ impl Engine {
         let signed = self.secrets()?.sign(roster)?;
         let put = async |node: &Name| self.links.tell(node, Request::PutRoster(signed.clone())).await;
         let reached = roster.members.iter().filter(|(name, _)| observed.report(name).is_some());
-        let (planes, workers): (Vec<_>, Vec<_>) = reached.partition(|(_, member)| member.is_control_plane());
-        self.on_each(&planes.iter().map(|(name, _)| (*name).clone()).collect::<Vec<_>>(), &put).await?;
+        let (control_plane_nodes, workers): (Vec<_>, Vec<_>) =
+            reached.partition(|(_, member)| member.is_control_plane());
+        self.on_each(&control_plane_nodes.iter().map(|(name, _)| (*name).clone()).collect::<Vec<_>>(), &put).await?;
         // One that misses it fetches it within a minute.
         stream::iter(workers).for_each_concurrent(PARALLEL, async |(name, _)| drop(put(name).await)).await;
         Ok(())

@@ -23,13 +23,13 @@ pub(crate) struct OnNode {
 
 impl Engine {
     /// Such a run changes its own node last, and no key.
-    pub(crate) fn on_node(workspace: Workspace, on: OnNode, ui: Arc<dyn Ui>, patience: Duration) -> Result<Self> {
+    pub(crate) fn on_node(workspace: Workspace, on: OnNode, ui: Arc<dyn Ui>, wait_timeout: Duration) -> Result<Self> {
         let workspace = Workspace { held: Some((on.secrets, on.recipients)), ..workspace };
         let desired = workspace.desired()?;
         Ok(Self {
             caller: on.caller,
             hosts_are_named: true,
-            ..Self::new(workspace, desired, on.cache, on.provider, ui, patience)
+            ..Self::new(workspace, desired, on.cache, on.provider, ui, wait_timeout)
         })
     }
 }

@@ -21,19 +21,19 @@ impl Engine {
             observed.etcd.is_err() || is_half_done,
             BadInput::new("etcd has a quorum, so there is nothing to recover from", cure)
         );
-        let (planes, mut salvaged) = (self.control_plane(&observed), Vec::new());
-        if let Some((name, doubt)) = planes
+        let (control_plane_nodes, mut salvaged) = (self.control_plane(&observed), Vec::new());
+        if let Some((name, why_unreachable)) = control_plane_nodes
             .iter()
             .filter(|(name, _)| !orders.forget.contains(*name))
-            .find_map(|(name, machine)| Some((name, machine.doubt()?)))
+            .find_map(|(name, machine)| Some((name, machine.why_unreachable()?)))
         {
             bail!(Diagnostic::new(
-                format!("{name} may hold newer data, and {doubt}"),
+                format!("{name} may hold newer data, and {why_unreachable}"),
                 format!("nothing was changed; bring it back, or if it is gone for good, pass --forget {name}")
             ));
         }
         consent()?;
-        let survivors = planes.into_iter().filter_map(|(node, machine)| Some((node, machine.report()?)));
+        let survivors = control_plane_nodes.into_iter().filter_map(|(node, machine)| Some((node, machine.report()?)));
         for (node, report) in survivors.filter(|(_, report)| report.has_etcd_data || report.restore.is_some()) {
             self.ui.event(Event::Waiting { target: node.as_str(), reason: "salvaging its data" });
             let is_sound = report.upkeep.damage.is_none();

@@ -28,8 +28,8 @@ impl Engine {
             Response::Applied(applied) => Ok(applied.map(|applied| *applied)),
             _ => bail!(Error::Malformed),
         };
-        let is_plane = |node: &Name| observed.spec(node).is_some_and(|spec| spec.components.etcd.is_some());
-        let nodes = self.control_plane(observed).into_iter().filter(|(node, _)| is_plane(node));
+        let is_control_plane = |node: &Name| observed.spec(node).is_some_and(|spec| spec.components.etcd.is_some());
+        let nodes = self.control_plane(observed).into_iter().filter(|(node, _)| is_control_plane(node));
         join_all(nodes.map(async |(node, _)| (node, ask(node).await))).await
     }
 

@@ -65,7 +65,7 @@ impl Waiting<'_> {
 
 impl Engine {
     pub(crate) fn waiting(&self) -> Waiting<'_> {
-        Waiting { engine: self, since: Instant::now(), limit: self.patience, failures: Mutex::default() }
+        Waiting { engine: self, since: Instant::now(), limit: self.wait_timeout, failures: Mutex::default() }
     }
 
     /// Follows a node's reports until `verdict` has no more reason to wait. The agent may restart meanwhile.
@@ -75,7 +75,7 @@ impl Engine {
         extra: Duration,
         verdict: impl Fn(&Report) -> Option<String>,
     ) -> Result<Box<Report>> {
-        let (waiting, mut revision) = (Waiting { limit: self.patience + extra, ..self.waiting() }, u64::MAX);
+        let (waiting, mut revision) = (Waiting { limit: self.wait_timeout + extra, ..self.waiting() }, u64::MAX);
         loop {
             match self.links.report(node, Some(revision)).await {
                 Ok(report) => match verdict(&report) {
@@ -166,10 +166,13 @@ impl Engine {
         if self.secrets()?.is_being_adopted() {
             return Ok(None);
         }
-        let planes = self.control_plane(observed).into_iter().filter(|(_, machine)| machine.report().is_some());
-        let reports =
-            join_all(planes.map(async |(node, _)| Some((node, self.links.report(node, Some(u64::MAX)).await.ok()?))))
-                .await;
+        let control_plane_nodes =
+            self.control_plane(observed).into_iter().filter(|(_, machine)| machine.report().is_some());
+        let reports = join_all(
+            control_plane_nodes
+                .map(async |(node, _)| Some((node, self.links.report(node, Some(u64::MAX)).await.ok()?))),
+        )
+        .await;
         let mut reasons = Vec::new();
         for (node, report) in reports.into_iter().flatten() {
             if report.runs(Component::ApiServer) {
@@ -182,7 +185,7 @@ impl Engine {
     }
 
     pub(crate) async fn await_api_briefly(&self, observed: &Observed) {
-        let waiting = Waiting { limit: self.patience.min(BRIEFLY), ..self.waiting() };
+        let waiting = Waiting { limit: self.wait_timeout.min(BRIEFLY), ..self.waiting() };
         while let Err(error) = self.api_server(observed).await {
             if waiting.on(self.cluster().name().as_str(), &format!("no API server is ready: {error:#}")).is_err() {
                 return;

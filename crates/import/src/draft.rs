@@ -44,7 +44,7 @@ pub fn unique(name: &str, taken: &mut BTreeSet<String>) -> String {
 }
 
 /// How many of so many machines can be the control plane.
-pub fn plane_size(machines: usize) -> usize {
+pub fn control_plane_size(machines: usize) -> usize {
     [5, 3, 1].into_iter().find(|size| *size <= machines).unwrap_or(0)
 }
 

@@ -52,7 +52,7 @@ pub fn run(global: &Global, task: Option<AgentTask>, join: Join) -> Result<ExitC
                 invitation: join.invitation.unwrap_or(Path::new(layout::INVITATION_FOLDER).join("invitation.json")),
                 name: join.name,
                 address: join.address,
-                patience: global.timeout.duration(),
+                wait_timeout: global.timeout.duration(),
             })),
         },
         Some(AgentTask::Operate) => {

@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep, timeout};
 use crate::calls::{self, Call, Claim};
 
 /// Enough for a restart of the agent, and within the kubelet's own limit. After a failure, the kubelet tries again.
-const PATIENCE: Duration = Duration::from_secs(45);
+const WAIT_TIMEOUT: Duration = Duration::from_secs(45);
 const TRY_AGAIN_LATER: u32 = 11;
 
 /// Those in a result of the CNI.
@@ -33,9 +33,9 @@ async fn admit(arguments: &str, result: &Value) -> Result<()> {
     };
     let (call, started) = (Call::Admit(claim), Instant::now());
     loop {
-        match timeout(PATIENCE, calls::call(&call)).await.unwrap_or_else(|late| Err(late.into())) {
+        match timeout(WAIT_TIMEOUT, calls::call(&call)).await.unwrap_or_else(|late| Err(late.into())) {
             Ok(answer) => return answer.map(drop),
-            Err(error) if started.elapsed() >= PATIENCE => {
+            Err(error) if started.elapsed() >= WAIT_TIMEOUT => {
                 return Err(error.context("nothing keeps this node's network"));
             }
             Err(_) => sleep(Duration::from_millis(100)).await,

@@ -73,13 +73,13 @@ impl Topology {
 
 /// Keeps the kernel equal to a topology.
 #[derive(Default)]
-pub struct Keeper {
+pub struct KernelReconciler {
     table: table::Table,
     /// What the policies have been compiled to.
     policy: String,
 }
 
-impl Keeper {
+impl KernelReconciler {
     /// Returns whether it had to load the table.
     async fn keep_table(&mut self, topology: &Topology) -> Result<bool> {
         self.table.keep(rules::TABLE, rules::with_policy(topology, &self.policy)).await

@@ -46,8 +46,8 @@ pub async fn install() -> Result<()> {
 }
 
 /// Joins standard input and output to the running agent, and returns when either side ends.
-pub fn connect(patience: Duration) -> Result<()> {
-    let deadline = std::time::Instant::now() + patience;
+pub fn connect(wait_timeout: Duration) -> Result<()> {
+    let deadline = std::time::Instant::now() + wait_timeout;
     let mut socket = loop {
         match UnixStream::connect(layout::AGENT_SOCKET) {
             // On a host that is being wiped, no agent will come, and this must not be left behind.

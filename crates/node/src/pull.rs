@@ -4,7 +4,7 @@ use std::fs::File;
 use std::net::Ipv4Addr;
 
 use anyhow::{Context, Result, bail, ensure};
-use kubestead_protocol::{Channel, Enrolment, Report, Request, Standing};
+use kubestead_protocol::{Channel, Enrolment, PullStatus, Report, Request};
 use kubestead_spec::node::Component;
 use kubestead_spec::pool::{PoolToken, config_name};
 use kubestead_spec::{BadInput, Diagnostic, Name, PublicKey, layout};
@@ -17,14 +17,14 @@ use tokio::net::UnixStream;
 pub use crate::join::{host_name, own_address};
 use crate::{Agent, Root, install, join, own_units, systemd};
 
-const STANDING: &str = "pull/standing.json";
+const PULL_STATUS: &str = "pull/standing.json";
 /// While this exists, binaries come from the host's own paths alone.
 const BY_PATH: &str = "pull/by-path";
 const TURN: &str = "pull/turn";
 
 #[derive(Serialize, Deserialize)]
 struct Stored {
-    standing: Standing,
+    pull_status: PullStatus,
 }
 
 impl Record for Stored {
@@ -57,13 +57,15 @@ impl Root {
 }
 
 impl Agent {
-    pub(crate) fn standing(&self) -> Result<Standing> {
-        Ok(Stored::load(&self.root.state(STANDING))?.context("this is no control-plane host in pull mode")?.standing)
+    pub(crate) fn pull_status(&self) -> Result<PullStatus> {
+        Ok(Stored::load(&self.root.state(PULL_STATUS))?
+            .context("this is no control-plane host in pull mode")?
+            .pull_status)
     }
 
     /// On a control-plane host in pull mode, whoever holds the cluster's signing key counts as one of the control plane.
     pub(crate) fn is_signer(&self, key: &PublicKey) -> bool {
-        self.state().enrolment().is_some_and(|own| own.signers.contains(key)) && self.root.state(STANDING).exists()
+        self.state().enrolment().is_some_and(|own| own.signers.contains(key)) && self.root.state(PULL_STATUS).exists()
     }
 }
 
@@ -144,13 +146,13 @@ impl Host {
         Ok(channel.call(&Request::Enrol(enrolment), &[], process::QUICK).await.map(drop)?)
     }
 
-    pub fn standing(&self) -> Option<Standing> {
-        Some(Stored::load(&self.root.state(STANDING)).ok()??.standing)
+    pub fn pull_status(&self) -> Option<PullStatus> {
+        Some(Stored::load(&self.root.state(PULL_STATUS)).ok()??.pull_status)
     }
 
     /// What the agent tells the other control-plane hosts from now on.
-    pub fn stand(&self, standing: Standing) -> Result<()> {
-        Stored { standing }.save(&self.root.state(STANDING)).map(drop)
+    pub fn update_status(&self, pull_status: PullStatus) -> Result<()> {
+        Stored { pull_status }.save(&self.root.state(PULL_STATUS)).map(drop)
     }
 
     /// Has the agent try until it has joined.

@@ -15,7 +15,7 @@ use tokio::time::{Instant, sleep};
 use crate::membership::Turn;
 use crate::{Agent, etcdctl};
 
-const LOOK: Duration = Duration::from_secs(5);
+const POLL: Duration = Duration::from_secs(5);
 /// Asking etcd takes a process, so it is asked only this often while its file keeps its size.
 const ASK: Duration = Duration::from_secs(60);
 const DEFAULT_QUOTA: u64 = 2 << 30;
@@ -95,7 +95,7 @@ async fn shrink(agent: &Arc<Agent>, etcd: &Etcdctl, space: Space) -> Result<()> 
 
 async fn tend(agent: &Arc<Agent>, quota: u64) -> Result<()> {
     let etcd = Etcdctl::local();
-    let look = async || {
+    let measure = async || {
         let status = etcd.status().await?;
         let own = status.alarms.iter().any(|(member, kind)| *member == status.member && kind == "CORRUPT");
         let mut upkeep = agent.upkeep();
@@ -103,19 +103,19 @@ async fn tend(agent: &Arc<Agent>, quota: u64) -> Result<()> {
             (Some(measure(&status, quota)), own.then(|| "its hash differs from its peers'".into()));
         anyhow::Ok((measure(&status, quota), status))
     };
-    let (mut space, mut status) = look().await?;
+    let (mut space, mut status) = measure().await?;
     if agent.root.is_paused() || agent.halt.is_held() {
         return Ok(());
     }
     if space.alarm && space.is_tight() {
         // It is refused where nothing has been written since the last. The API servers drop history only every five minutes.
         let _ = etcd.tell_slowly(&["compact", "--physical", &status.revision.to_string()]).await;
-        (space, status) = look().await?;
+        (space, status) = measure().await?;
     }
     let free = space.size.saturating_sub(space.used);
     if (free > WASTE && free > space.used) || (space.is_tight() && free > space.size / 10) {
         shrink(agent, &etcd, space).await?;
-        (space, status) = look().await?;
+        (space, status) = measure().await?;
     }
     if status.alarms.is_empty() || space.size >= quota / 20 * 19 {
         return Ok(());
@@ -127,13 +127,13 @@ async fn tend(agent: &Arc<Agent>, quota: u64) -> Result<()> {
         etcd.tell(&["alarm", "disarm"]).await?;
         agent.tell("AlarmCleared", "cleared etcd's alarm".into());
     }
-    look().await.map(drop)
+    measure().await.map(drop)
 }
 
 pub(crate) async fn keep(agent: Arc<Agent>) {
     let (mut asked, database) = (None::<(Instant, u64, u64)>, agent.root.at(layout::ETCD_DATA).join("member/snap/db"));
     loop {
-        sleep(LOOK).await;
+        sleep(POLL).await;
         let Some((quota, file)) =
             agent.generation().and_then(|running| quota(&running.spec)).zip(database.metadata().ok())
         else {

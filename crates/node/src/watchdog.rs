@@ -14,7 +14,7 @@ use crate::{Agent, Root, install, systemd};
 
 /// Each part of a pass has a deadline, and together they are far less than this.
 const STUCK: Duration = Duration::from_secs(15 * 60);
-const LOOK: Duration = Duration::from_secs(4);
+const POLL: Duration = Duration::from_secs(4);
 
 pub(crate) fn is_live(agent: &Agent) -> bool {
     agent.counts().last_pass.elapsed() < STUCK
@@ -51,7 +51,7 @@ async fn revive(root: &Root) -> Result<()> {
 pub(crate) async fn guard(root: Root) {
     let (mut absent, mut said) = (0, String::new());
     loop {
-        sleep(LOOK).await;
+        sleep(POLL).await;
         // Twice, so that a restart is not taken for a stop.
         absent =
             if root.is_paused() || UnixStream::connect(root.at(layout::AGENT_SOCKET)).is_ok() { 0 } else { absent + 1 };

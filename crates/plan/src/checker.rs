@@ -56,7 +56,7 @@ struct Model {
 
 struct Rules<'a> {
     observed: &'a Observed,
-    planes: BTreeSet<Name>,
+    control_plane_nodes: BTreeSet<Name>,
     pools: BTreeMap<Name, Name>,
     limits: BTreeMap<Name, usize>,
 }
@@ -77,15 +77,16 @@ impl<'a> Rules<'a> {
             let own = cluster.pool(pool).and_then(|pool| pool.rollout.max_unavailable);
             *size = own.unwrap_or(cluster.spec.rollout.max_unavailable).of(*size);
         }
-        Self { observed, planes: cluster.planes().into_iter().collect(), pools, limits }
+        Self { observed, control_plane_nodes: cluster.control_plane_nodes().into_iter().collect(), pools, limits }
     }
 
     fn pool(&self, name: &Name) -> Option<&Name> {
         self.pools.get(name).or_else(|| self.pools.get(&name.stands_in_for()?))
     }
 
-    fn is_plane(&self, name: &Name) -> bool {
-        self.planes.contains(name) || name.stands_in_for().is_some_and(|name| self.planes.contains(&name))
+    fn is_control_plane(&self, name: &Name) -> bool {
+        self.control_plane_nodes.contains(name)
+            || name.stands_in_for().is_some_and(|name| self.control_plane_nodes.contains(&name))
     }
 }
 
@@ -146,7 +147,7 @@ impl Model {
     fn configure(&mut self, rules: &Rules<'_>, name: &Name, binaries: Binaries) -> Result<(), Violation> {
         require!(self.founded, StartsEarly, "{name}");
         let minor = binaries.release.minor;
-        if binaries.part >= Part::ControlPlane && rules.is_plane(name) {
+        if binaries.part >= Part::ControlPlane && rules.is_control_plane(name) {
             let old = self.servers.insert(name.clone(), minor).unwrap_or(minor);
             require!((old..=old + 1).contains(&minor), Skew, "the API server on {name} goes from 1.{old} to 1.{minor}");
         }
@@ -372,7 +373,7 @@ fn stops_first(plan: &Plan, observed: &Observed) -> Result<(), Violation> {
 pub fn check(plan: &Plan, cluster: &Cluster, observed: &Observed) -> Result<(), Violation> {
     if plan.has(Action::FoundCluster) || plan.has(Action::GenerateSecrets) {
         let used = observed.machines.iter().find(|(_, machine)| {
-            machine.doubt().is_some() || machine.report().is_some_and(|report| report.has_served())
+            machine.why_unreachable().is_some() || machine.report().is_some_and(|report| report.has_served())
         });
         used.map_or(Ok(()), |(name, _)| Err(Violation::NotBlank(name.to_string())))?;
     }

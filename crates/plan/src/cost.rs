@@ -8,13 +8,15 @@ use kubestead_spec::cluster::Cluster;
 
 /// None where the cloud does not price all of it.
 pub(crate) fn of(plan: &Plan, cluster: &Cluster, observed: &Observed) -> Option<Cost> {
-    let site = observed.site.as_ref()?;
-    let prices = site.catalogue.prices.as_ref()?;
-    let servers = site.servers.iter().chain(&site.claimable);
+    let cloud_state = observed.cloud_state.as_ref()?;
+    let prices = cloud_state.catalogue.prices.as_ref()?;
+    let servers = cloud_state.servers.iter().chain(&cloud_state.claimable);
     let mut kinds: BTreeMap<&Name, &str> = servers.map(|(node, server)| (node, server.kind.as_str())).collect();
-    let mut sizes: BTreeMap<&Name, u32> = site.volumes.iter().map(|(node, volume)| (node, volume.size)).collect();
+    let mut sizes: BTreeMap<&Name, u32> =
+        cloud_state.volumes.iter().map(|(node, volume)| (node, volume.size)).collect();
     let total = |kinds: &BTreeMap<&Name, &str>, sizes: &BTreeMap<&Name, u32>, balancer: f64| {
-        let machines: f64 = kinds.values().map(|kind| site.catalogue.types.get(*kind)?.monthly).sum::<Option<f64>>()?;
+        let machines: f64 =
+            kinds.values().map(|kind| cloud_state.catalogue.types.get(*kind)?.monthly).sum::<Option<f64>>()?;
         Some(
             ((balancer + machines + f64::from(sizes.values().sum::<u32>()) * prices.volume_per_gb) * 100.0).round()
                 / 100.0,
@@ -25,7 +27,7 @@ pub(crate) fn of(plan: &Plan, cluster: &Cluster, observed: &Observed) -> Option<
         match &step.operation {
             Operation::CreateMachine(node) | Operation::ResizeMachine(node) => {
                 let kind = cluster.machine_type(&observed.describe(cluster, node)?);
-                kinds.insert(node, kind.unwrap_or(&site.catalogue.default_type));
+                kinds.insert(node, kind.unwrap_or(&cloud_state.catalogue.default_type));
             }
             Operation::DeleteMachine { node, .. } => {
                 kinds.remove(node);

@@ -5,8 +5,8 @@
 use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
 
+use kubestead_spec::cloud_state::{Record, RecordValue};
 use kubestead_spec::cluster::{Cluster, DnsProvider, NodeDecl, ZoneId};
-use kubestead_spec::site::{Record, RecordValue};
 use kubestead_spec::{ClusterId, Digest, Name};
 
 use crate::{Change, Observed, Refusal, Setting};
@@ -78,8 +78,8 @@ pub fn spf(zone: &ZoneId, name: &str, addresses: &BTreeSet<Ipv4Addr>) -> Result<
 
 /// Where the world finds a node, and sees its mail come from.
 fn public_address(observed: &Observed, node: &NodeDecl<'_>) -> Option<Ipv4Addr> {
-    match &observed.site {
-        Some(site) => site.servers.get(&node.name)?.public,
+    match &observed.cloud_state {
+        Some(cloud_state) => cloud_state.servers.get(&node.name)?.public,
         None => {
             let listed = node.host.and_then(|host| host.address.parse().ok());
             listed.or_else(|| observed.machines.get(&node.name)?.address.or(observed.recorded_address(&node.name)))
@@ -109,7 +109,7 @@ pub fn wanted(cluster: &Cluster, observed: &Observed, going: &[Name]) -> Result<
             .filter_map(|node| public_address(observed, node))
             .collect()
     };
-    let balancer = observed.site.as_ref().and_then(|site| site.balancer.as_ref());
+    let balancer = observed.cloud_state.as_ref().and_then(|cloud_state| cloud_state.balancer.as_ref());
     let front = balancer.and_then(|own| own.address.as_ref().map(|address| (address, &own.alias_zone))).map(
         |(address, alias)| match (address.parse(), alias) {
             (Ok(address), _) => RecordValue::A(address),

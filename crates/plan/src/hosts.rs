@@ -13,7 +13,7 @@ pub fn lock(desired: &Desired, observed: &Observed) -> Lock {
     let mut stays: std::collections::BTreeSet<_> = nodes.iter().map(|node| &node.name).collect();
     stays.extend(observed.roster.iter().flat_map(|roster| roster.members.keys()));
     let holds = observed.machines.iter().filter(|(name, machine)| {
-        machine.owner().is_some() || (machine.doubt().is_some() && !observed.is_revoked(name))
+        machine.owner().is_some() || (machine.why_unreachable().is_some() && !observed.is_revoked(name))
     });
     stays.extend(holds.map(|(name, _)| name));
     lock.hosts.retain(|name, _| stays.contains(name));

@@ -20,8 +20,8 @@ pub fn lag(desired: &Desired, observed: &Observed) -> Result<usize, Refusal> {
             .and_then(|report| report.enrolment.as_ref())
             .is_some_and(|own| own.cluster == secrets.cluster_id)
     };
-    let planes = observed.planes(&desired.cluster);
-    let held: Vec<(&Name, &String)> = planes
+    let control_plane_nodes = observed.control_plane_nodes(&desired.cluster);
+    let held: Vec<(&Name, &String)> = control_plane_nodes
         .iter()
         .filter(|name| ours(name))
         .filter_map(|name| Some((name, observed.spec(name)?.keys.as_ref()?.revision.as_ref()?)))
@@ -57,7 +57,7 @@ pub fn holdouts(secrets: &Secrets, observed: &Observed) -> Vec<(Name, String)> {
                 (!running.confirmed).then(|| "it has not been healthy with the new ones".into())
             }
             Some(_) => Some("it has not got the new ones".into()),
-            None => machine.doubt().or(Some("the machine is blank".into())),
+            None => machine.why_unreachable().or(Some("the machine is blank".into())),
         },
         None => Some("the machine does not exist".into()),
     };

@@ -90,10 +90,13 @@ impl Learned {
     /// Stands in a plan for the address of a balancer that an earlier step of it makes.
     pub const UNMADE: &str = "the-new-balancer.invalid";
 
-    pub fn from(cluster: &Cluster, site: &kubestead_spec::site::Site) -> Self {
-        let address = site.balancer.as_ref().and_then(|own| own.address.as_deref()).unwrap_or(Self::UNMADE);
+    pub fn from(cluster: &Cluster, cloud_state: &kubestead_spec::cloud_state::CloudState) -> Self {
+        let address = cloud_state.balancer.as_ref().and_then(|own| own.address.as_deref()).unwrap_or(Self::UNMADE);
         let serves_api = cluster.spec.load_balancer.as_ref().is_some_and(|own| own.api);
-        Self { balancer: serves_api.then(|| address.to_ascii_lowercase()), operator_keys: site.operator_keys.clone() }
+        Self {
+            balancer: serves_api.then(|| address.to_ascii_lowercase()),
+            operator_keys: cloud_state.operator_keys.clone(),
+        }
     }
 }
 

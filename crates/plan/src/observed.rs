@@ -6,11 +6,11 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use kubestead_protocol::{EtcdMember, Report, RestoreState};
+use kubestead_spec::cloud_state::{CloudState, Record, label};
 use kubestead_spec::cluster::{Cluster, NodeDecl, ZoneId};
 use kubestead_spec::lock::Arch;
 use kubestead_spec::node::NodeSpec;
 use kubestead_spec::roster::Roster;
-use kubestead_spec::site::{Record, Site, label};
 use kubestead_spec::survey::{Owner, Path, Survey};
 use kubestead_spec::{ClusterId, Name, Version};
 use serde_json::Value;
@@ -35,15 +35,15 @@ pub struct Observed {
     /// The ways between hosts that were tried and are closed.
     pub closed: Vec<Path>,
     /// Those of the file and those on record, as far as they have been compared.
-    pub addons: BTreeMap<Name, crate::addons::Standing>,
+    pub addons: BTreeMap<Name, crate::addons::AddonComparison>,
     /// What the add-ons of the file ask of the API, as far as their objects are known.
     pub addon_demands: BTreeMap<Name, crate::addons::Demands>,
     /// Where the machines are a cloud's.
-    pub site: Option<Site>,
+    pub cloud_state: Option<CloudState>,
     /// That of the cloud's private network. An operator with no credentials knows it without a site.
     pub network_id: Option<String>,
     /// None where it has not been compared.
-    pub operator: Option<crate::operator::Standing>,
+    pub operator: Option<crate::operator::ResourceComparison>,
     /// Those that the file's nodes would have on new machines there.
     pub arches: BTreeMap<Name, Arch>,
     /// Only for a plan.
@@ -103,7 +103,7 @@ impl Default for Observed {
             closed: Vec::new(),
             addons: BTreeMap::new(),
             addon_demands: BTreeMap::new(),
-            site: None,
+            cloud_state: None,
             network_id: None,
             operator: None,
             arches: BTreeMap::new(),
@@ -132,7 +132,7 @@ impl Machine {
     }
 
     /// Why nothing can be said of what is on this machine, if so.
-    pub fn doubt(&self) -> Option<String> {
+    pub fn why_unreachable(&self) -> Option<String> {
         match &self.state {
             MachineState::Stopped => Some("the machine is stopped".into()),
             MachineState::Unknown(reason) => Some(format!("the machine cannot be reached: {reason}")),
@@ -176,9 +176,9 @@ impl Observed {
     }
 
     /// The control plane of the file, and that of the roster.
-    pub fn planes(&self, cluster: &Cluster) -> BTreeSet<Name> {
+    pub fn control_plane_nodes(&self, cluster: &Cluster) -> BTreeSet<Name> {
         let recorded = self.roster.iter().flat_map(Roster::control_plane).map(|(name, _)| name.clone());
-        cluster.planes().into_iter().chain(recorded).collect()
+        cluster.control_plane_nodes().into_iter().chain(recorded).collect()
     }
 
     /// Why a machine that is to go can be neither drained nor wiped, if so.
@@ -191,14 +191,14 @@ impl Observed {
                 Some("its login does not work".into())
             }
             _ if machine.survey.is_some() && self.is_revoked(node) => None,
-            _ => machine.doubt(),
+            _ => machine.why_unreachable(),
         }
     }
 
     /// The control-plane node that has the most images from `image load`, with their names.
     pub fn loaded_images(&self, cluster: &Cluster) -> Option<(Name, &[String])> {
         let holders = self
-            .planes(cluster)
+            .control_plane_nodes(cluster)
             .into_iter()
             .filter_map(|name| self.report(&name).map(|report| (name, report.images.as_slice())));
         holders.max_by_key(|(_, images)| images.len())
@@ -236,14 +236,14 @@ impl Observed {
             Some(report) => {
                 report.other_identity.iter().chain([&report.identity]).any(|key| roster.revocation(key).is_some())
             }
-            None => machine.doubt().is_some() && roster.banned().contains(node),
+            None => machine.why_unreachable().is_some() && roster.banned().contains(node),
         }
     }
 
     /// The control-plane nodes on which a restore has come this far.
     pub fn restoring(&self, cluster: &Cluster, state: RestoreState) -> Vec<Name> {
         cluster
-            .planes()
+            .control_plane_nodes()
             .into_iter()
             .filter(|name| self.report(name).is_some_and(|report| report.restore == Some(state)))
             .collect()
@@ -256,9 +256,9 @@ impl Observed {
 
     /// Whether a node's server was the user's before it was the cluster's.
     pub fn is_claimed(&self, node: &Name) -> bool {
-        self.site
+        self.cloud_state
             .as_ref()
-            .and_then(|site| site.servers.get(node))
+            .and_then(|cloud_state| cloud_state.servers.get(node))
             .is_some_and(|server| server.labels.contains_key(label::CLAIMED))
     }
 
@@ -297,16 +297,16 @@ impl Observed {
     }
 
     /// The machines take their addresses from it.
-    pub fn set_site(&mut self, cluster: &Cluster, site: Site) {
-        for (name, server) in &site.servers {
+    pub fn set_cloud_state(&mut self, cluster: &Cluster, cloud_state: CloudState) {
+        for (name, server) in &cloud_state.servers {
             let Some(machine) = self.machines.get_mut(name) else { continue };
             (machine.address, machine.arch, machine.survey) = (server.private.or(machine.address), server.arch, None);
         }
         let offer = |node: &NodeDecl<'_>| {
-            site.catalogue.types.get(cluster.machine_type(node).unwrap_or(&site.catalogue.default_type))
+            cloud_state.catalogue.types.get(cluster.machine_type(node).unwrap_or(&cloud_state.catalogue.default_type))
         };
         self.arches = cluster.nodes().iter().filter_map(|node| Some((node.name.clone(), offer(node)?.arch))).collect();
-        self.network_id.clone_from(&site.network_id);
-        self.site = Some(site);
+        self.network_id.clone_from(&cloud_state.network_id);
+        self.cloud_state = Some(cloud_state);
     }
 }

@@ -11,7 +11,7 @@ use crate::{Action, Change, Desired, Disruption, Observed, Plan, Refusal};
 
 /// How the resource, and what the command line leaves for the operator, stand to the file.
 #[derive(Debug, Clone, Default, PartialEq)]
-pub struct Standing {
+pub struct ResourceComparison {
     pub changes: Vec<Change>,
     /// Whether the cluster has had an operator.
     pub exists: bool,
@@ -96,7 +96,8 @@ pub fn repairs(desired: &Desired, observed: &Observed) -> BTreeSet<Name> {
         return BTreeSet::new();
     };
     let is_silent = |name: &&Name| {
-        observed.machines.get(*name).is_some_and(|machine| machine.doubt().is_some()) && !observed.is_revoked(name)
+        observed.machines.get(*name).is_some_and(|machine| machine.why_unreachable().is_some())
+            && !observed.is_revoked(name)
     };
     let silent: Vec<&Name> = nodes.iter().map(|node| &node.name).filter(is_silent).collect();
     let since = |name: &Name| {
@@ -111,7 +112,7 @@ pub fn repairs(desired: &Desired, observed: &Observed) -> BTreeSet<Name> {
     });
     dead.sort();
     let is_new = |name: &Name| match observed.machines.get(name) {
-        Some(machine) if machine.doubt().is_some() => {
+        Some(machine) if machine.why_unreachable().is_some() => {
             observed.recorded_address(name).is_none() && !observed.is_revoked(name)
         }
         machine => machine.and_then(|machine| machine.report()).is_none_or(|report| !report.proven),

@@ -23,8 +23,8 @@ fn with_stand_ins<'a>(cluster: &'a Cluster, observed: &Observed) -> Vec<NodeDecl
 }
 
 fn in_cloud(observed: &Observed, node: &NodeDecl<'_>) -> Option<InCloud> {
-    let site = observed.site.as_ref()?;
-    let (server, volume) = (site.servers.get(&node.name)?, site.volumes.get(&node.name));
+    let cloud_state = observed.cloud_state.as_ref()?;
+    let (server, volume) = (cloud_state.servers.get(&node.name)?, cloud_state.volumes.get(&node.name));
     Some(InCloud {
         provider_id: server.provider_id.clone(),
         public: server.public,

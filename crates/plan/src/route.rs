@@ -18,13 +18,14 @@ pub struct Route {
 
 impl Route {
     pub fn new(desired: &Desired, observed: &Observed) -> Self {
-        let planes: Vec<(Version, Version)> =
+        let control_plane_nodes: Vec<(Version, Version)> =
             observed.specs().filter_map(|spec| Some((spec.api_version()?, spec.kubernetes))).collect();
-        let (from, target) = (planes.iter().map(|(api, _)| *api).min(), desired.version(observed));
-        let begun = |minor| planes.iter().map(|(api, _)| *api).filter(|api| api.minor == minor).max();
+        let (from, target) = (control_plane_nodes.iter().map(|(api, _)| *api).min(), desired.version(observed));
+        let begun = |minor| control_plane_nodes.iter().map(|(api, _)| *api).filter(|api| api.minor == minor).max();
         let between = from.into_iter().flat_map(|from| from.minor + 1..target.minor);
         let hops = between.map(|minor| begun(minor).map_or(VersionRequest { minor, patch: None }, Into::into));
-        let is_settled = planes.is_empty() || planes.iter().any(|(_, kubelet)| kubelet.minor == target.minor);
+        let is_settled = control_plane_nodes.is_empty()
+            || control_plane_nodes.iter().any(|(_, kubelet)| kubelet.minor == target.minor);
         match from {
             // A node that is replaced in an unfinished upgrade takes the oldest API server's release, and nothing else moves.
             Some(from) if desired.orders.job == Some(Job::Nodes) && !is_settled => {

@@ -16,7 +16,9 @@ pub fn node_waits(observed: &Observed, name: &Name) -> Vec<String> {
     if observed.is_revoked(name) {
         return vec!["it has been revoked: take it out of the file, or wipe it to have it join anew".into()];
     }
-    let Some(report) = machine.report() else { return vec![machine.doubt().unwrap_or("the machine is blank".into())] };
+    let Some(report) = machine.report() else {
+        return vec![machine.why_unreachable().unwrap_or("the machine is blank".into())];
+    };
     match &observed.api {
         _ if !report.is_healthy() => report.status.waiting.clone(),
         Ok(api) if awaits_users_network(observed, api.nodes.get(name.as_str())) => Vec::new(),

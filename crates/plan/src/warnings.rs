@@ -66,9 +66,9 @@ fn adoption(desired: &Desired, observed: &Observed) -> Option<String> {
 /// Returns whether a cloud's machines let in only the key that follows from the secrets file. Whoever loses the age key
 /// is then locked out of them, and cannot recover the secrets. A claimed server keeps the logins that it had.
 pub fn lacks_own_login(desired: &Desired, observed: &Observed) -> bool {
-    let Some(site) = &observed.site else { return false };
-    let is_users = |name: &Name| observed.is_claimed(name) || site.claimable.contains_key(name);
-    desired.cluster.spec.provider.ssh_keys().is_empty() && !desired.cluster.planes().iter().any(is_users)
+    let Some(cloud_state) = &observed.cloud_state else { return false };
+    let is_users = |name: &Name| observed.is_claimed(name) || cloud_state.claimable.contains_key(name);
+    desired.cluster.spec.provider.ssh_keys().is_empty() && !desired.cluster.control_plane_nodes().iter().any(is_users)
 }
 
 fn no_login(desired: &Desired, observed: &Observed) -> Option<String> {
@@ -79,8 +79,9 @@ fn no_login(desired: &Desired, observed: &Observed) -> Option<String> {
 }
 
 pub fn all(desired: &Desired, observed: &Observed) -> Vec<String> {
-    let planes = observed.planes(&desired.cluster);
-    let nodes = planes.iter().filter_map(|name| Some(upkeep(name, &observed.report(name)?.upkeep))).flatten();
+    let control_plane_nodes = observed.control_plane_nodes(&desired.cluster);
+    let nodes =
+        control_plane_nodes.iter().filter_map(|name| Some(upkeep(name, &observed.report(name)?.upkeep))).flatten();
     desired
         .secrets
         .iter()

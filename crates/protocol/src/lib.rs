@@ -11,7 +11,7 @@ pub use backup::*;
 pub use channel::{Channel, MAX_JSON, MAX_PIECE, Stream};
 pub use fence::Term;
 pub use messages::{
-    Enrolment, EtcdCall, EtcdMember, Holder, PodQuery, Request, Response, RestoreCall, Standing, TakeOverCall,
+    Enrolment, EtcdCall, EtcdMember, Holder, PodQuery, PullStatus, Request, Response, RestoreCall, TakeOverCall,
 };
 pub use report::{
     CertificateStatus, ComponentState, ComponentStatus, Failure, NetworkStatus, Report, RestoreState, Running, Space,

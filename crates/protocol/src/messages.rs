@@ -204,7 +204,7 @@ pub enum Response {
         roster: Signed,
         generation: Signed,
     },
-    Standing(Standing),
+    Standing(PullStatus),
     Members(Vec<EtcdMember>),
     Made(Made),
     Counts(BTreeMap<String, u64>),
@@ -215,7 +215,7 @@ pub enum Response {
 
 /// What a control-plane host in pull mode says of itself.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Standing {
+pub struct PullStatus {
     pub introduction: Signed,
     /// The hash of all that it would make the cluster from. None while it cannot read that.
     pub inputs: Option<Digest>,

@@ -105,12 +105,12 @@ impl Provider for Inside {
     }
 
     /// A machine that is no member yet takes no call on its agent's port.
-    async fn reach(&self, node: &Name, answer: Duration, patience: Duration) -> Result<Reach> {
+    async fn reach(&self, node: &Name, answer: Duration, wait_timeout: Duration) -> Result<Reach> {
         let relayed =
             tokio::time::timeout(answer, self.relay(node, answer)).await.unwrap_or_else(|late| Err(late.into()));
         match (relayed, &self.machines) {
             (Ok(channel), _) => Ok(Reach::Agent(channel, None)),
-            (Err(_), Some(machines)) => machines.reach(node, answer, patience).await,
+            (Err(_), Some(machines)) => machines.reach(node, answer, wait_timeout).await,
             (Err(error), None) => Ok(Reach::Unreachable(format!("{error:#}"))),
         }
     }

@@ -45,7 +45,7 @@ pub enum MachineInfo {
     /// One that the provider made.
     Made { address: Ipv4Addr, running: bool },
     /// One that a cloud has made.
-    Rented(Box<kubestead_spec::site::Server>),
+    Rented(Box<kubestead_spec::cloud_state::Server>),
     /// One of the user's, or why it cannot be reached.
     Borrowed(Result<Box<Survey>, String>),
 }
@@ -91,8 +91,8 @@ pub trait Provider: Send + Sync {
     async fn transport(&self, node: &Name) -> Result<Transport>;
 
     /// The way to a node's agent. The two limits are those of `Transport::reach`.
-    async fn reach(&self, node: &Name, answer: Duration, patience: Duration) -> Result<Reach> {
-        Ok(self.transport(node).await?.reach(answer, patience).await)
+    async fn reach(&self, node: &Name, answer: Duration, wait_timeout: Duration) -> Result<Reach> {
+        Ok(self.transport(node).await?.reach(answer, wait_timeout).await)
     }
 
     /// The way from this machine to a node's API server.

@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use async_trait::async_trait;
 use kubestead_pki::{Key, Secrets};
-use kubestead_protocol::{Channel, Holder, Request, Response, Standing, tls};
+use kubestead_protocol::{Channel, Holder, PullStatus, Request, Response, tls};
 use kubestead_spec::cluster::{Cluster, Host};
 use kubestead_spec::layout::port;
 use kubestead_spec::roster::Introduction;
@@ -20,18 +20,18 @@ use tokio::time::{Instant, sleep, timeout};
 use crate::{ApiRoute, Claim, Inventory, MachineInfo, Provider, Reach, Transport};
 
 /// Opens a channel to the agent at an address, once that has proved to be this node.
-pub async fn meet(node: &Name, address: Ipv4Addr, secrets: &Secrets, limit: Duration) -> Result<(Channel, Standing)> {
+pub async fn meet(node: &Name, address: Ipv4Addr, secrets: &Secrets, limit: Duration) -> Result<(Channel, PullStatus)> {
     let meet = async {
         let key = Key::parse(&secrets.signing_keys[0])?;
         let (stream, identity) = tls::connect_if((address, port::AGENT).into(), &key, |_| true).await?;
         let mut channel = Channel::open(stream).await.ok().context("it has other secrets, or none yet")?;
-        let Response::Standing(standing) = channel.call(&Request::Introduce, &[], limit).await?.0 else {
+        let Response::Standing(pull_status) = channel.call(&Request::Introduce, &[], limit).await?.0 else {
             bail!(kubestead_protocol::Error::Malformed)
         };
-        let own: Introduction = standing.introduction.open(secrets.cluster_id, &secrets.trusted_signers()?)?;
+        let own: Introduction = pull_status.introduction.open(secrets.cluster_id, &secrets.trusted_signers()?)?;
         ensure!(own.identity == identity, "it shows another host's introduction");
         ensure!(own.name == *node, "it is the node {}", own.name);
-        Ok((channel, standing))
+        Ok((channel, pull_status))
     };
     let met = timeout(limit, meet).await.unwrap_or_else(|_| Err(anyhow!("no answer within {} s", limit.as_secs())));
     met.map_err(|error| anyhow!("at {address}: {error}"))
@@ -49,7 +49,7 @@ impl Pulled {
     pub fn new(cluster: &Cluster, secrets: Option<Secrets>, own: Option<Ipv4Addr>) -> Self {
         let address = |host: Option<&Host>| host.map_or(own, |host| host.address.parse().ok());
         let addresses = cluster.nodes().into_iter().filter_map(|node| Some((node.name, address(node.host)?)));
-        Self { secrets, listed: cluster.planes(), addresses: Mutex::new(addresses.collect()) }
+        Self { secrets, listed: cluster.control_plane_nodes(), addresses: Mutex::new(addresses.collect()) }
     }
 
     fn addresses(&self) -> MutexGuard<'_, BTreeMap<Name, Ipv4Addr>> {
@@ -134,8 +134,8 @@ impl Provider for Pulled {
     }
 
     /// A host that does not prove itself is unknown, never blank.
-    async fn reach(&self, node: &Name, answer: Duration, patience: Duration) -> Result<Reach> {
-        let (address, secrets, deadline) = (self.address(node)?, self.secrets()?, Instant::now() + patience);
+    async fn reach(&self, node: &Name, answer: Duration, wait_timeout: Duration) -> Result<Reach> {
+        let (address, secrets, deadline) = (self.address(node)?, self.secrets()?, Instant::now() + wait_timeout);
         loop {
             match meet(node, address, secrets, answer).await {
                 Ok((channel, _)) => return Ok(Reach::Agent(channel, None)),

@@ -138,8 +138,8 @@ impl Transport {
         process::finish_reading(&mut self.shell(script, &[], false), input, deadline).await.map_err(unwrap_failure)
     }
 
-    /// Changes nothing on the machine. It may take `answer` to answer, and `patience` more for an agent that is starting.
-    pub async fn reach(&self, answer: Duration, patience: Duration) -> Reach {
+    /// Changes nothing on the machine. It may take `answer` to answer, and `wait_timeout` more for an agent that is starting.
+    pub async fn reach(&self, answer: Duration, wait_timeout: Duration) -> Reach {
         let (agent, enrolment, data) = (layout::AGENT, layout::ENROLMENT, layout::ETCD_DATA);
         // The mark tells a machine that answered from a transport that failed.
         let script = format!(
@@ -147,7 +147,7 @@ impl Transport {
              echo \"{MARK} $(uname -m) $held\" >&2
              [ -x {agent} ] || {{ echo 'it is not installed' >&2; exit 1; }}
              exec {agent} agent connect --wait {}",
-            patience.as_secs()
+            wait_timeout.as_secs()
         );
         let mut command = self.command(&["sh", "-c", &script], false);
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
@@ -158,10 +158,10 @@ impl Transport {
             }
         };
         let pipes = child.stdout.take().zip(child.stdin.take()).expect("both were piped");
-        let failure = match timeout(answer + patience, Channel::open(tokio::io::join(pipes.0, pipes.1))).await {
+        let failure = match timeout(answer + wait_timeout, Channel::open(tokio::io::join(pipes.0, pipes.1))).await {
             Ok(Ok(channel)) => return Reach::Agent(channel, Some(Box::new(child))),
             Ok(Err(error)) => error.to_string(),
-            Err(_) => format!("no answer within {} s", (answer + patience).as_secs()),
+            Err(_) => format!("no answer within {} s", (answer + wait_timeout).as_secs()),
         };
         let mut said = Vec::new();
         if let Some(stderr) = child.stderr.take() {

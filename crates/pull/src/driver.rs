@@ -22,7 +22,7 @@ const AFTER_ROLLBACK: Duration = Duration::from_secs(3600);
 
 /// What every control-plane host agrees to.
 #[derive(Clone)]
-pub(crate) struct Mandate {
+pub(crate) struct AgreedRun {
     /// The files, and who the hosts are. A run for another is broken off.
     pub task: (Digest, Vec<PublicKey>),
     /// The roster's serial, and which hosts have etcd's data. A change calls for a run.
@@ -44,17 +44,17 @@ impl Work {
         *self.0.locked() = Some((inputs, waiting));
     }
 
-    pub fn waiting(&self, mandate: &Mandate) -> Option<String> {
+    pub fn waiting(&self, agreed_run: &AgreedRun) -> Option<String> {
         match &*self.0.locked() {
-            _ if mandate.driver != mandate.own.node => None,
-            Some((inputs, waiting)) if *inputs == mandate.task.0 => waiting.clone(),
+            _ if agreed_run.driver != agreed_run.own.node => None,
+            Some((inputs, waiting)) if *inputs == agreed_run.task.0 => waiting.clone(),
             _ => Some("the cluster is being compared with the files".into()),
         }
     }
 }
 
 struct Journal {
-    mandate: Mandate,
+    agreed_run: AgreedRun,
     inputs: Arc<Mutex<Inputs>>,
     work: Work,
     /// The last that was said of each subject. It outlasts a run, so that one with no steps adds nothing.
@@ -85,7 +85,7 @@ impl Ui for Journal {
     }
 
     fn consent(&self, plan: &Plan, _: bool) -> Result<()> {
-        let Mandate { task: (agreed, _), own, founds, .. } = &self.mandate;
+        let AgreedRun { task: (agreed, _), own, founds, .. } = &self.agreed_run;
         let now = self.inputs.locked().digest(own, &inputs::cluster(&own.file)?)?;
         ensure!(now == *agreed, "this host's files have changed since the others agreed to them");
         ensure!(
@@ -103,10 +103,10 @@ impl Ui for Journal {
 }
 
 /// The hosts that do not run the plan only keep their lock current, for when one of them must.
-async fn run(journal: &Arc<Journal>, patience: Duration) -> Result<()> {
-    let Mandate { own, driver, forget, .. } = &journal.mandate;
+async fn run(journal: &Arc<Journal>, wait_timeout: Duration) -> Result<()> {
+    let AgreedRun { own, driver, forget, .. } = &journal.agreed_run;
     let (mut engine, release) =
-        (own.engine(journal.clone(), patience)?, journal.inputs.locked().supply.release().cloned());
+        (own.engine(journal.clone(), wait_timeout)?, journal.inputs.locked().supply.release().cloned());
     engine.settle_lock(release.as_ref()).await?;
     if *driver != own.node {
         return Ok(());
@@ -123,40 +123,47 @@ async fn run(journal: &Arc<Journal>, patience: Duration) -> Result<()> {
 }
 
 pub(crate) async fn drive(
-    mut mandates: watch::Receiver<Option<Mandate>>,
+    mut mandates: watch::Receiver<Option<AgreedRun>>,
     work: &Work,
     inputs: Arc<Mutex<Inputs>>,
-    patience: Duration,
+    wait_timeout: Duration,
 ) {
-    let (mut last, mut next, mut failures, said) = (None::<Mandate>, Instant::now(), 0, Arc::default());
+    let (mut last, mut next, mut failures, said) = (None::<AgreedRun>, Instant::now(), 0, Arc::default());
     let mut rolled_back = None;
     loop {
-        let is_due = |new: &Mandate| {
-            let is_same = |old: &Mandate| (&old.task, &old.state, &old.driver) == (&new.task, &new.state, &new.driver);
+        let is_due = |new: &AgreedRun| {
+            let is_same =
+                |old: &AgreedRun| (&old.task, &old.state, &old.driver) == (&new.task, &new.state, &new.driver);
             Instant::now() >= next || (rolled_back != Some(new.task.0) && !last.as_ref().is_some_and(is_same))
         };
-        let Some(mandate) = mandates.borrow_and_update().clone().filter(is_due) else {
+        let Some(agreed_run) = mandates.borrow_and_update().clone().filter(is_due) else {
             let _ = timeout(FIRST_RETRY, mandates.changed()).await;
             continue;
         };
         let (inputs, said, (failed, has_rolled_back)) = (inputs.clone(), Arc::clone(&said), Default::default());
-        let journal =
-            Arc::new(Journal { mandate: mandate.clone(), inputs, work: work.clone(), said, failed, has_rolled_back });
+        let journal = Arc::new(Journal {
+            agreed_run: agreed_run.clone(),
+            inputs,
+            work: work.clone(),
+            said,
+            failed,
+            has_rolled_back,
+        });
         let outcome = tokio::select! {
-            outcome = Box::pin(run(&journal, patience)) => outcome,
-            _ = mandates.wait_for(|new| new.as_ref().is_some_and(|new| new.task != mandate.task)) => continue,
+            outcome = Box::pin(run(&journal, wait_timeout)) => outcome,
+            _ = mandates.wait_for(|new| new.as_ref().is_some_and(|new| new.task != agreed_run.task)) => continue,
         };
         failures = if outcome.is_ok() { 0 } else { (failures + 1).min(6) };
-        rolled_back = (outcome.is_err() && *journal.has_rolled_back.locked()).then_some(mandate.task.0);
+        rolled_back = (outcome.is_err() && *journal.has_rolled_back.locked()).then_some(agreed_run.task.0);
         next = Instant::now()
             + match failures {
                 0 => AGAIN,
                 _ if rolled_back.is_some() => AFTER_ROLLBACK,
                 _ => (FIRST_RETRY * (1 << (failures - 1))).min(AGAIN),
             };
-        if mandate.driver == mandate.own.node {
-            work.set(mandate.task.0, outcome.err().map(|error| format!("the files cannot be applied: {error:#}")));
+        if agreed_run.driver == agreed_run.own.node {
+            work.set(agreed_run.task.0, outcome.err().map(|error| format!("the files cannot be applied: {error:#}")));
         }
-        last = Some(mandate);
+        last = Some(agreed_run);
     }
 }

@@ -2,16 +2,16 @@
 //! one host runs the ordinary plan, once all have the same files.
 
 mod agreement;
+mod control_plane;
 mod driver;
 mod founding;
 mod inputs;
 mod kubeconfig;
 mod place;
-mod plane;
 mod poll;
 mod secrets;
+mod status_line;
 mod supply;
-mod voice;
 mod worker;
 
 use std::net::Ipv4Addr;
@@ -44,7 +44,7 @@ pub struct Options {
     pub address: Option<Ipv4Addr>,
     /// Where a worker asks to join, in place of the listed control plane.
     pub servers: Vec<Endpoint>,
-    pub patience: Duration,
+    pub wait_timeout: Duration,
 }
 
 /// Once it has started, whatever is wrong is a reason to wait. The node does not depend on it.
@@ -54,7 +54,7 @@ pub async fn run(options: Options) -> Result<()> {
     sd_notify::notify(&[sd_notify::NotifyState::Ready])?;
     match &options.holds {
         Holds::Token(token) => worker::keep(&options, &host, supply, token).await,
-        _ => plane::keep(&options, &host, supply).await,
+        _ => control_plane::keep(&options, &host, supply).await,
     }
     Ok(())
 }

@@ -40,7 +40,7 @@ impl Poll {
     }
 
     async fn ask(&self, own: &PullHost, name: &Name, address: Ipv4Addr) -> Result<(Answer, Option<Signed>)> {
-        let (mut channel, standing) = meet(name, address, &own.secrets, ANSWER).await?;
+        let (mut channel, pull_status) = meet(name, address, &own.secrets, ANSWER).await?;
         let mut call = async |request| channel.call(&request, &[], ANSWER).await.map(|(response, _)| response);
         let (Response::Report(report), Response::Roster(newer)) = (
             call(Request::Report { since: Some(u64::MAX) }).await?,
@@ -53,7 +53,7 @@ impl Poll {
             let _ = call(Request::PutRoster(signed.clone())).await;
         }
         let answer = Answer {
-            inputs: standing.inputs,
+            inputs: pull_status.inputs,
             has_served: report.has_served(),
             is_proven: report.proven,
             has_etcd_data: report.has_etcd_data,

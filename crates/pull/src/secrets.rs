@@ -27,7 +27,7 @@ async fn require_new(host: &Host, file: &Path, cluster: &Cluster) -> Result<()> 
         )
     );
     ensure!(
-        cluster.planes().len() == 1,
+        cluster.control_plane_nodes().len() == 1,
         Diagnostic::new(
             "each control-plane host would make other secrets",
             format!("run `kubestead secrets create`, and {given}")

@@ -9,8 +9,8 @@ use kubestead_spec::pool::PoolToken;
 use kubestead_spec::{Diagnostic, Endpoint};
 use kubestead_sys::files::{self, Record};
 
+use crate::status_line::StatusLine;
 use crate::supply::Supply;
-use crate::voice::Voice;
 use crate::{Options, POLL, inputs, place};
 
 fn read_token(path: &Path) -> Result<PoolToken> {
@@ -64,7 +64,7 @@ async fn join(options: &Options, host: &Host, cluster: &Cluster, mut token: Pool
     host.join(token, name, address).await
 }
 
-async fn look(options: &Options, host: &Host, supply: &mut Supply, token: &Path) -> Result<String> {
+async fn follow(options: &Options, host: &Host, supply: &mut Supply, token: &Path) -> Result<String> {
     let cluster = inputs::cluster(&options.file)?;
     supply.keep(&cluster)?;
     host.take_binaries_by_path(supply.release().is_some())?;
@@ -84,9 +84,9 @@ async fn look(options: &Options, host: &Host, supply: &mut Supply, token: &Path)
 }
 
 pub(crate) async fn keep(options: &Options, host: &Host, mut supply: Supply, token: &Path) {
-    let mut voice = Voice::default();
+    let mut status_line = StatusLine::default();
     loop {
-        voice.say(&look(options, host, &mut supply, token).await.unwrap_or_else(|error| format!("{error:#}")));
+        status_line.say(&follow(options, host, &mut supply, token).await.unwrap_or_else(|error| format!("{error:#}")));
         tokio::time::sleep(POLL).await;
     }
 }

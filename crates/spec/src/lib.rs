@@ -2,6 +2,7 @@
 
 pub mod applied;
 pub mod backup;
+pub mod cloud_state;
 pub mod cluster;
 pub mod facts;
 pub mod kubeadm;
@@ -13,7 +14,6 @@ pub mod pool;
 mod problem;
 pub mod resource;
 pub mod roster;
-pub mod site;
 pub mod survey;
 pub mod tunnel;
 mod types;

@@ -14,7 +14,7 @@ const GRACE: Duration = millis(250);
 const INTERVAL: Duration = millis(10);
 /// Less than the second after which TCP sends again, which would credit an old attempt with a new state.
 const SILENCE: Duration = millis(750);
-const PATIENCE: Duration = Duration::from_secs(240);
+const WAIT_TIMEOUT: Duration = Duration::from_secs(240);
 
 const fn millis(count: u64) -> Duration {
     Duration::from_millis(count)
@@ -43,9 +43,9 @@ pub fn try_all(words: &[&str], ports: &mut Ports) -> Result<()> {
 }
 
 pub fn pump(address: IpAddr, seconds: f64) -> Result<()> {
-    let mut stream = TcpStream::connect_timeout(&(address, SINK).into(), PATIENCE)?;
-    stream.set_write_timeout(Some(PATIENCE))?;
-    stream.set_read_timeout(Some(PATIENCE))?;
+    let mut stream = TcpStream::connect_timeout(&(address, SINK).into(), WAIT_TIMEOUT)?;
+    stream.set_write_timeout(Some(WAIT_TIMEOUT))?;
+    stream.set_read_timeout(Some(WAIT_TIMEOUT))?;
     let (block, started, mut sent) = (vec![0; 1 << 18], Instant::now(), 0);
     while started.elapsed().as_secs_f64() < seconds {
         sent += stream.write(&block)?;
@@ -62,7 +62,7 @@ pub fn await_state(target: &Target, open: bool, ports: &mut Ports) -> Result<()>
     println!("ready");
     let (started, mut attempts, mut times) = (Instant::now(), Vec::new(), Vec::new());
     let began = loop {
-        if started.elapsed() > PATIENCE {
+        if started.elapsed() > WAIT_TIMEOUT {
             return Err("the state did not come".into());
         }
         let now = Instant::now();

@@ -21,7 +21,7 @@ const LENIENT: &str = "--ignore-preflight-errors=all";
 
 pub struct Kubeadm {
     pub servers: Servers,
-    planes: usize,
+    control_plane_nodes: usize,
     /// What `kubeadm init` gets as its ClusterConfiguration.
     pub config: Value,
 }
@@ -47,12 +47,12 @@ fn has_cgroup_v2() -> bool {
 
 impl Kubeadm {
     /// The cluster starts at the first version, and the hosts have the images of all.
-    pub fn prepare(planes: usize, workers: usize, versions: &[&str]) -> Self {
+    pub fn prepare(control_plane_nodes: usize, workers: usize, versions: &[&str]) -> Self {
         let packages = ["containerd", "runc", "containernetworking-plugins", "etcd-server", "catatonit", "openssl"];
-        let servers = Servers::up(planes + workers, &packages);
+        let servers = Servers::up(control_plane_nodes + workers, &packages);
         let config = json!({"apiVersion": "kubeadm.k8s.io/v1beta4", "kind": "ClusterConfiguration", "kubernetesVersion": versions[0],
                 "controlPlaneEndpoint": format!("{}:6443", servers.address(0)), "networking": {"podSubnet": "10.244.0.0/16"}, "etcd": {"local": {"imageTag": ETCD_TAG}}});
-        let (share, kubeadm) = (servers.lab.share(), Self { servers, planes, config });
+        let (share, kubeadm) = (servers.lab.share(), Self { servers, control_plane_nodes, config });
         fs::copy(workload::image(), share.join("busybox.tar")).unwrap();
         for version in versions {
             let (from, to) = (environment(version).join("bin"), share.join(version));
@@ -60,7 +60,7 @@ impl Kubeadm {
             kubeadm.build_images(version);
         }
         std::thread::scope(|scope| {
-            for host in 0..planes + workers {
+            for host in 0..control_plane_nodes + workers {
                 let kubeadm = &kubeadm;
                 scope.spawn(move || kubeadm.prepare_host(host, versions[0]));
             }
@@ -156,7 +156,7 @@ impl Kubeadm {
             "[Unit]\nAfter=network.target\n[Service]\nType=oneshot\nExecStart=sh -c 'echo 1 >/proc/sys/net/ipv4/ip_forward'\n{routes}{AT_BOOT}"
         );
         lab.write(host, "/etc/systemd/system/pod-routes.service", unit);
-        let unneeded = if host < self.planes { "^$" } else { "apiserver|controller|scheduler|etcd" };
+        let unneeded = if host < self.control_plane_nodes { "^$" } else { "apiserver|controller|scheduler|etcd" };
         let script = format!(
             "for program in kubeadm kubelet kubectl; do ln -s /share/{version}/$program /usr/local/bin; done
             systemctl enable kubelet containerd pod-routes; systemctl start containerd pod-routes
@@ -227,13 +227,13 @@ impl Kubeadm {
 
     /// Its control plane then takes no ordinary pods, as ours does not.
     pub fn add_replicas(&self) {
-        for plane in 0..self.planes {
+        for control_plane in 0..self.control_plane_nodes {
             self.kubectl(
                 &[
                     "taint",
                     "--overwrite",
                     "node",
-                    &Lab::hostname(plane),
+                    &Lab::hostname(control_plane),
                     "node-role.kubernetes.io/control-plane:NoSchedule",
                 ],
                 "",
@@ -279,13 +279,13 @@ impl Kubeadm {
     }
 
     pub fn join(&self, host: usize) {
-        let plane = if host < self.planes {
+        let control_plane = if host < self.control_plane_nodes {
             format!("--control-plane --certificate-key {}", "0".repeat(64))
         } else {
             String::new()
         };
         let join = format!(
-            "kubeadm join {} --token {TOKEN} --discovery-token-unsafe-skip-ca-verification {LENIENT} {plane}",
+            "kubeadm join {} --token {TOKEN} --discovery-token-unsafe-skip-ca-verification {LENIENT} {control_plane}",
             self.endpoint()
         );
         self.servers.lab.on(host, &join).ok();
@@ -308,8 +308,8 @@ impl Kubeadm {
         lab.on(0, &format!("kubeadm init --config /root/kubeadm.yaml --upload-certs {LENIENT}")).ok();
         self.simplify_corefile().unwrap();
         std::thread::scope(|scope| {
-            (self.planes..hosts).for_each(|worker| drop(scope.spawn(move || self.join(worker))));
-            (1..self.planes).for_each(|plane| self.join(plane));
+            (self.control_plane_nodes..hosts).for_each(|worker| drop(scope.spawn(move || self.join(worker))));
+            (1..self.control_plane_nodes).for_each(|control_plane| self.join(control_plane));
         });
     }
 }

@@ -42,7 +42,7 @@ pub use vm::VirtualMachine;
 pub use witness::{Witness, replicas};
 
 /// Long enough for anything on a busy machine. No test asserts on speed.
-pub const PATIENCE: Duration = Duration::from_secs(240);
+pub const WAIT_TIMEOUT: Duration = Duration::from_secs(240);
 
 /// Tests that run containers take turns, since two cores bear one cluster.
 pub fn turn() -> MutexGuard<'static, ()> {
@@ -57,7 +57,7 @@ pub fn eventually<T>(what: &str, mut attempt: impl FnMut() -> Result<T, String>)
     loop {
         match attempt() {
             Ok(value) => return value,
-            Err(reason) => assert!(started.elapsed() < PATIENCE, "gave up waiting for {what}: {reason}"),
+            Err(reason) => assert!(started.elapsed() < WAIT_TIMEOUT, "gave up waiting for {what}: {reason}"),
         }
         std::thread::sleep((started.elapsed() / 20).clamp(Duration::from_millis(50), Duration::from_secs(1)));
     }

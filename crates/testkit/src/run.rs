@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use std::time::Duration;
 
-use crate::PATIENCE;
+use crate::WAIT_TIMEOUT;
 
 #[derive(Debug)]
 pub struct Output {
@@ -107,7 +107,7 @@ impl Background {
 
     #[track_caller]
     pub fn await_any(&mut self, choices: &[&str]) -> String {
-        let line = self.until(PATIENCE, |line| choices.iter().any(|words| line.contains(words)));
+        let line = self.until(WAIT_TIMEOUT, |line| choices.iter().any(|words| line.contains(words)));
         line.unwrap_or_else(|| panic!("no line said {choices:?}:\n{}", self.seen.join("\n")))
     }
 

@@ -57,12 +57,12 @@ impl Servers {
 
     /// A user's folder whose file has the first hosts as the control plane, and the next ones as the pool `w`.
     /// The OpenSSH configuration of whoever runs the tests plays no part.
-    pub fn cluster(&self, program: impl Into<PathBuf>, planes: usize, workers: usize) -> Cluster {
+    pub fn cluster(&self, program: impl Into<PathBuf>, control_plane_nodes: usize, workers: usize) -> Cluster {
         let ssh = json!({"user": "root", "keyFile": self.key(), "configFile": "ssh_config"});
-        let mut spec =
-            json!({"provider": {"local": null, "ssh": ssh}, "controlPlane": {"hosts": self.entries(0..planes)}});
+        let mut spec = json!({"provider": {"local": null, "ssh": ssh}, "controlPlane": {"hosts": self.entries(0..control_plane_nodes)}});
         if workers > 0 {
-            spec["pools"] = json!([{"name": "w", "hosts": self.entries(planes..planes + workers)}]);
+            spec["pools"] =
+                json!([{"name": "w", "hosts": self.entries(control_plane_nodes..control_plane_nodes + workers)}]);
         }
         let cluster = Cluster::new(program, spec);
         fs::write(

@@ -6,7 +6,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use crate::machines::in_network;
-use crate::{Background, Output, PATIENCE, run, shell, unique};
+use crate::{Background, Output, WAIT_TIMEOUT, run, shell, unique};
 
 /// How long a port may be silent before it counts as closed.
 const SILENCE: Duration = Duration::from_secs(2);
@@ -72,7 +72,7 @@ impl Stranger {
     pub fn reaches(&self, targets: &[(String, SocketAddr)], expected: &[&str]) -> Vec<String> {
         let namespace = self.namespace();
         let answers = |name: &str, target: &SocketAddr| {
-            let limit = if expected.contains(&name) { PATIENCE / 8 } else { SILENCE };
+            let limit = if expected.contains(&name) { WAIT_TIMEOUT / 8 } else { SILENCE };
             in_network(&namespace, || TcpStream::connect_timeout(target, limit).is_ok())
         };
         std::thread::scope(|scope| {

@@ -8,7 +8,7 @@ use kubestead_providers::artifacts::Cache;
 use kubestead_sys::files;
 use serde_json::{Value, json};
 
-use crate::{Output, PATIENCE, eventually};
+use crate::{Output, WAIT_TIMEOUT, eventually};
 
 pub const IMAGE: &str = "localhost/busybox:1";
 
@@ -53,6 +53,6 @@ pub fn serve(server: &str, client: &str, kubectl: impl Fn(&[&str], &str) -> Outp
     let items = [web_pod("web", Some(server)), service("web", "web", "ClusterIP"), client];
     let list = json!({"apiVersion": "v1", "kind": "List", "items": items}).to_string();
     eventually("the API to take the workload", || kubectl(&["apply", "-f", "-"], &list).result());
-    let timeout = format!("--timeout={}s", PATIENCE.as_secs());
+    let timeout = format!("--timeout={}s", WAIT_TIMEOUT.as_secs());
     kubectl(&["wait", "--for=jsonpath={.status.phase}=Succeeded", "pod/client", &timeout], "").ok();
 }

@@ -5,10 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::Result;
 use futures::future::{try_join, try_join_all};
 use kubestead_spec::ClusterId;
+use kubestead_spec::cloud_state::{Balancer, Labels, label};
 use kubestead_spec::cluster::Protocol;
 use kubestead_spec::layout::CONTROL_PLANE_GROUP;
 use kubestead_spec::layout::port;
-use kubestead_spec::site::{Balancer, Labels, label};
 
 use super::Aws;
 use super::fault;

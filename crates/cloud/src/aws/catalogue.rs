@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::Result;
 use futures::future::try_join;
 use kubestead_spec::Locked;
+use kubestead_spec::cloud_state::{Catalogue, Offer, label};
 use kubestead_spec::lock::Arch;
-use kubestead_spec::site::{Catalogue, Offer, label};
 use kubestead_spec::{Diagnostic, SshKey};
 
 use super::Aws;

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::fmt;
 
 use kubestead_spec::PortRange;
+use kubestead_spec::cloud_state::Edit;
 use kubestead_spec::cluster::Protocol;
-use kubestead_spec::site::Edit;
 
 use super::Aws;
 use super::inventory::Inventory;

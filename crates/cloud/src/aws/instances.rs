@@ -6,8 +6,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use base64::prelude::*;
 use kubestead_spec::Locked;
+use kubestead_spec::cloud_state::{self, Labels, Server, label};
 use kubestead_spec::layout::CONTROL_PLANE_GROUP;
-use kubestead_spec::site::{self, Labels, Server, label};
 use kubestead_spec::{BadInput, ClusterId, Name};
 
 use super::firewall::NODES;
@@ -195,7 +195,7 @@ impl Aws {
         let ours = |tags: Labels| Labels::from_iter(tags.into_iter().filter(|(key, _)| key.starts_with(label::PREFIX)));
         let (have, mut want) = (ours(instance.tags()), ours(labels.clone()));
         // Without these it would never be found again.
-        want.extend(site::stamp(id, self.cluster.name()));
+        want.extend(cloud_state::stamp(id, self.cluster.name()));
         want.entry(label::NODE.into()).or_insert(instance.tag(label::NODE).into());
         if want.iter().any(|(key, value)| have.get(key) != Some(value)) {
             self.client.change(&ec2("CreateTags").with("ResourceId.1", &old.id).pairs("Tag", &want)).await?;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, bail};
 use futures::try_join;
-use kubestead_spec::site::{self, Labels, label};
+use kubestead_spec::cloud_state::{self, Labels, label};
 use kubestead_spec::{ClusterId, Diagnostic, Name};
 use tokio::time::Instant;
 
@@ -135,7 +135,7 @@ impl Aws {
         )?;
         let machines = instances.iter().chain(&volumes).filter(|thing| thing.is_alive() && thing.node().is_some());
         let all = machines.chain([&vpcs, &gateways, &subnets, &tables, &groups].into_iter().flatten());
-        let Some(id) = site::owner(all.filter_map(Element::owner), ours) else {
+        let Some(id) = cloud_state::owner(all.filter_map(Element::owner), ours) else {
             return Ok(Inventory { borrowed, zones, ..Inventory::default() });
         };
         let own = |things: &[Element], id_field: &str| {

@@ -27,8 +27,8 @@ use std::sync::{Arc, Mutex};
 use anyhow::{Context, Result, bail};
 use async_trait::async_trait;
 use kubestead_spec::Locked;
+use kubestead_spec::cloud_state::{Balancer, CloudState, Labels, Server, Volume};
 use kubestead_spec::cluster::{self, Cluster, Provider};
-use kubestead_spec::site::{Balancer, Labels, Server, Site, Volume};
 use kubestead_spec::{BadInput, ClusterId, Name};
 use tokio::sync::OnceCell;
 use tokio::time::Instant;
@@ -97,8 +97,8 @@ impl Aws {
 
 #[async_trait]
 impl Cloud for Aws {
-    async fn observe(&self, ours: Option<ClusterId>) -> Result<Site> {
-        self.site(ours).await
+    async fn observe(&self, ours: Option<ClusterId>) -> Result<CloudState> {
+        self.cloud_state(ours).await
     }
 
     async fn servers(&self, ours: Option<ClusterId>) -> Result<(Option<ClusterId>, BTreeMap<Name, Server>)> {

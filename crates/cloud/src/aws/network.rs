@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use kubestead_spec::site::{self, Labels};
+use kubestead_spec::cloud_state::{self, Labels};
 use kubestead_spec::{Cidr, Diagnostic};
 
 use super::Aws;
@@ -28,7 +28,7 @@ fn range(thing: &Element) -> Option<Cidr> {
 impl Aws {
     /// The stamp, and a name for AWS's console.
     pub(super) fn tags(&self, found: &Inventory, name: impl ToString) -> Labels {
-        let stamp = found.owner.map(|id| site::stamp(id, self.cluster.name())).unwrap_or_default();
+        let stamp = found.owner.map(|id| cloud_state::stamp(id, self.cluster.name())).unwrap_or_default();
         stamp.into_iter().chain([("Name".into(), name.to_string())]).collect()
     }
 

@@ -5,8 +5,8 @@ use std::time::Duration;
 use anyhow::Result;
 use futures::future::{join_all, try_join_all};
 use kubestead_spec::ClusterId;
+use kubestead_spec::cloud_state::{CloudState, label};
 use kubestead_spec::layout::CONTROL_PLANE_GROUP;
-use kubestead_spec::site::{Site, label};
 
 use super::client::Client;
 use super::inventory::Inventory;
@@ -62,7 +62,7 @@ impl Aws {
         Ok(try_join_all(asked.collect::<Vec<_>>()).await?.into_iter().flatten().collect())
     }
 
-    pub(super) async fn site(&self, ours: Option<ClusterId>) -> Result<Site> {
+    pub(super) async fn cloud_state(&self, ours: Option<ClusterId>) -> Result<CloudState> {
         let found = self.remember(self.survey(ours).await?);
         let mut obstacles = [self.network_obstacles(&found), self.balancer_obstacles(&found)].concat();
         let (mut undeletable, protected) = futures::try_join!(self.strangers(&found), self.protected(&found))?;
@@ -73,7 +73,7 @@ impl Aws {
             undeletable.push(cause.clone());
             obstacles.push(obstacle("provider.aws.region", cause, format!("a cluster cannot move; write {region}")));
         }
-        let mut site = Site {
+        let mut cloud_state = CloudState {
             owner: found.owner,
             network_id: found.vpc().map(str::to_owned),
             shared_edits: edits(self.shared_steps(&found)),
@@ -83,19 +83,21 @@ impl Aws {
             catalogue: self.catalogue(&found, &mut obstacles).await?,
             obstacles,
             undeletable,
-            ..Site::default()
+            ..CloudState::default()
         };
         for (node, instance) in &found.servers {
             let mut server = instances::server(instance)?;
             server.protected = protected.contains(&server.id);
-            site.servers.insert(node.clone(), server);
+            cloud_state.servers.insert(node.clone(), server);
         }
         for (node, volume) in &found.volumes {
             let is_foreign = |holder: &&str| found.instances.iter().all(|own| own.get("instanceId") != *holder);
             let stranger = volumes::holder(volume).filter(is_foreign);
-            site.undeletable.extend(stranger.map(|holder| format!("the volume of {node} is attached to {holder}")));
-            site.volumes.insert(node.clone(), volumes::volume(volume)?);
+            cloud_state
+                .undeletable
+                .extend(stranger.map(|holder| format!("the volume of {node} is attached to {holder}")));
+            cloud_state.volumes.insert(node.clone(), volumes::volume(volume)?);
         }
-        Ok(site)
+        Ok(cloud_state)
     }
 }

@@ -1,6 +1,6 @@
 //! Requests to EC2 and to Elastic Load Balancing.
 
-use kubestead_spec::site::Labels;
+use kubestead_spec::cloud_state::Labels;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Api {

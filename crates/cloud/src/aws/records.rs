@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Result, bail, ensure};
-use kubestead_spec::site::RecordValue;
+use kubestead_spec::cloud_state::RecordValue;
 
 use super::xml::Element;
 use crate::txt::{quote, unquote};

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use kubestead_spec::ClusterId;
-use kubestead_spec::site::Edit;
+use kubestead_spec::cloud_state::Edit;
 
 use super::Aws;
 use super::fault::{self, Lost};
@@ -14,7 +14,7 @@ use super::query::Query;
 use super::wait::{TO_FINISH, TO_SHOW, Wait};
 
 /// After a lost answer, listings must show no effect for this long before the request is sent again.
-const DOUBT: Duration = Duration::from_secs(20);
+const UNANSWERED: Duration = Duration::from_secs(20);
 const TRIES: u32 = 4;
 
 /// What is to go is still held by something that is going.
@@ -56,7 +56,8 @@ impl Aws {
         id: ClusterId,
         plan: impl Fn(&Inventory) -> Result<Vec<Step>>,
     ) -> Result<std::sync::Arc<Inventory>> {
-        let (mut done, mut doubts, mut wait) = (BTreeSet::new(), BTreeMap::<Query, (Wait, u32)>::new(), Wait::start());
+        let (mut done, mut unanswered, mut wait) =
+            (BTreeSet::new(), BTreeMap::<Query, (Wait, u32)>::new(), Wait::start());
         loop {
             let found = self.inventory(id).await?;
             let steps = plan(&found)?;
@@ -67,16 +68,16 @@ impl Aws {
                 if done.contains(query) {
                     continue;
                 }
-                if doubts.get(query).is_some_and(|(since, _)| !since.is_past(DOUBT)) {
+                if unanswered.get(query).is_some_and(|(since, _)| !since.is_past(UNANSWERED)) {
                     break;
                 }
                 let Err(error) = self.client.send(query, false).await else {
                     done.insert(query.clone());
                     continue;
                 };
-                let (code, tries) = (fault::code(&error), doubts.get(query).map_or(1, |(_, tries)| tries + 1));
+                let (code, tries) = (fault::code(&error), unanswered.get(query).map_or(1, |(_, tries)| tries + 1));
                 if error.is::<Lost>() && tries < TRIES {
-                    doubts.insert(query.clone(), (Wait::start(), tries));
+                    unanswered.insert(query.clone(), (Wait::start(), tries));
                     wait = Wait::start();
                 } else if STALE.iter().any(|part| code.contains(part)) {
                     limit = TO_SHOW;

@@ -25,7 +25,7 @@ impl Aws {
         id_if_alive: fn(&Element) -> Option<String>,
         find: impl Fn() -> Found,
     ) -> Result<String> {
-        let mut patience = TO_SHOW;
+        let mut wait_timeout = TO_SHOW;
         for n in 0..MOST_TOKENS {
             let token = Digest::of(format!("{seed} {n}").as_bytes()).to_string();
             if spent.contains(&token.as_str()) {
@@ -40,13 +40,13 @@ impl Aws {
             }
             // It is too new to be listed, or has been dead for too long.
             let wait = Wait::start();
-            while !wait.is_past(patience) {
+            while !wait.is_past(wait_timeout) {
                 match find().await? {
                     Some(id) => return Ok(id),
                     None => wait.pause(TO_FINISH, "what an earlier run has made to be listed").await?,
                 }
             }
-            patience = Duration::from_secs(10);
+            wait_timeout = Duration::from_secs(10);
         }
         bail!("AWS takes none of {MOST_TOKENS} tokens for {}", query.action)
     }

@@ -1,7 +1,7 @@
 //! The nodes' EBS volumes.
 
 use anyhow::{Context, Result, bail, ensure};
-use kubestead_spec::site::{self, Server, Volume, label};
+use kubestead_spec::cloud_state::{self, Server, Volume, label};
 use kubestead_spec::{ClusterId, Diagnostic, Name};
 
 use super::Aws;
@@ -66,7 +66,7 @@ impl Aws {
         if let Some(old) = find().await? {
             return Ok(old);
         }
-        let mut tags = site::stamp(id, self.cluster.name());
+        let mut tags = cloud_state::stamp(id, self.cluster.name());
         tags.extend([label::NODE, "Name"].map(|key| (key.into(), node.to_string())));
         tags.insert(label::MADE_FOR.into(), instance.get("instanceId").into());
         let query = ec2("CreateVolume").with("AvailabilityZone", instance.zone()).with("Size", size);

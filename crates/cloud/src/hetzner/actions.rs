@@ -9,7 +9,7 @@ use kubestead_spec::Locked;
 use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
-use super::client::{Client, PATIENCE, Refused};
+use super::client::{Client, Refused, WAIT_TIMEOUT};
 
 const BATCH: usize = 25;
 
@@ -87,10 +87,10 @@ impl Client {
                 }
                 let Some(running) = with("running") else { return Ok(()) };
                 ensure!(
-                    started.elapsed() < PATIENCE,
+                    started.elapsed() < WAIT_TIMEOUT,
                     "Hetzner has not finished {} in {} s",
                     running["command"],
-                    PATIENCE.as_secs()
+                    WAIT_TIMEOUT.as_secs()
                 );
                 match self.actions.turn.try_lock() {
                     Ok(_turn) => self.poll().await?,

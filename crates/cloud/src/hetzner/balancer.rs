@@ -1,9 +1,9 @@
 //! The load balancer. It finds its targets by a label, so a new server costs it no request.
 
+use kubestead_spec::cloud_state::{self, Edit, label, stamp};
 use kubestead_spec::cluster::LoadBalancer;
 use kubestead_spec::layout::CONTROL_PLANE_GROUP;
 use kubestead_spec::layout::port;
-use kubestead_spec::site::{self, Edit, label, stamp};
 use kubestead_spec::{ClusterId, Diagnostic};
 use serde_json::{Value, json};
 
@@ -47,10 +47,10 @@ fn describe(service: &Value) -> String {
     )
 }
 
-pub(super) fn summary(found: &Found) -> Option<site::Balancer> {
+pub(super) fn summary(found: &Found) -> Option<cloud_state::Balancer> {
     let balancer = found.balancer.as_ref()?;
     let address = balancer.own.public_net.ipv4.as_ref().and_then(|address| address.ip);
-    Some(site::Balancer {
+    Some(cloud_state::Balancer {
         id: balancer.id.to_string(),
         address: address.map(|address| address.to_string()),
         alias_zone: None,

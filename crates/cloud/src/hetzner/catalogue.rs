@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use jiff::Timestamp;
-use kubestead_spec::site::{Catalogue, Offer, Prices};
+use kubestead_spec::cloud_state::{Catalogue, Offer, Prices};
 use serde_json::Value;
 
 use super::client::Client;

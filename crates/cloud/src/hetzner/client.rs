@@ -19,7 +19,7 @@ use crate::Environment;
 const ENDPOINT: &str = "https://api.hetzner.cloud/v1";
 const PARALLEL: usize = 16;
 /// For a lock, which lasts as long as another's action, and for the budget.
-pub(super) const PATIENCE: Duration = Duration::from_secs(600);
+pub(super) const WAIT_TIMEOUT: Duration = Duration::from_secs(600);
 /// For a fault that nothing says will end.
 const TRIES: u32 = 7;
 
@@ -68,21 +68,21 @@ pub(super) struct Tries {
     started: Instant,
     /// Those that have failed.
     pub count: u32,
-    doubts: u32,
+    unanswered: u32,
 }
 
 impl Tries {
     pub fn new() -> Self {
-        Self { started: Instant::now(), count: 0, doubts: 0 }
+        Self { started: Instant::now(), count: 0, unanswered: 0 }
     }
 
     /// None, after a pause, where the fault may pass.
     pub async fn judge<T>(&mut self, outcome: Result<T>) -> Result<Option<T>> {
         let Err(error) = outcome else { return outcome.map(Some) };
-        let is_doubt = error.is::<Lost>() || ["uniqueness_error", "resource_in_use"].contains(&code(&error));
-        self.doubts += u32::from(is_doubt);
+        let is_unanswered = error.is::<Lost>() || ["uniqueness_error", "resource_in_use"].contains(&code(&error));
+        self.unanswered += u32::from(is_unanswered);
         let is_busy = ["locked", "conflict", "rate_limit_exceeded"].contains(&code(&error));
-        if !(is_busy && self.started.elapsed() < PATIENCE || is_doubt && self.doubts < TRIES) {
+        if !(is_busy && self.started.elapsed() < WAIT_TIMEOUT || is_unanswered && self.unanswered < TRIES) {
             return Err(error);
         }
         tracing::debug!("trying again: {error:#}");

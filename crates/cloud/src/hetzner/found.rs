@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, bail};
-use kubestead_spec::site::{self, label};
+use kubestead_spec::cloud_state::{self, label};
 use kubestead_spec::{ClusterId, Diagnostic, Name};
 
 use super::Hetzner;
@@ -77,7 +77,7 @@ impl Hetzner {
         fn ids<T>(all: &[Resource<T>]) -> Vec<ClusterId> {
             all.iter().filter_map(Resource::cluster).collect()
         }
-        let owner = site::owner(
+        let owner = cloud_state::owner(
             [ids(&servers), ids(&volumes), ids(&networks), ids(&firewalls), ids(&balancers), ids(&groups), ids(&keys)]
                 .concat(),
             ours,

@@ -18,8 +18,8 @@ use std::sync::{Arc, Mutex};
 use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
 use kubestead_spec::Locked;
+use kubestead_spec::cloud_state::{Balancer, CloudState, Labels, Server, Volume};
 use kubestead_spec::cluster::{self, Cluster};
-use kubestead_spec::site::{Balancer, Labels, Server, Site, Volume};
 use kubestead_spec::{BadInput, ClusterId, Name};
 use tokio::sync::OnceCell;
 
@@ -78,7 +78,7 @@ impl Hetzner {
 
 #[async_trait]
 impl Cloud for Hetzner {
-    async fn observe(&self, ours: Option<ClusterId>) -> Result<Site> {
+    async fn observe(&self, ours: Option<ClusterId>) -> Result<CloudState> {
         let (found, offers) = tokio::try_join!(self.find(ours, false), self.offers())?;
         // With no ID yet, the work is only shown.
         let (id, place) = (found.owner.unwrap_or(ClusterId([0; 16])), &self.settings.location);
@@ -89,7 +89,7 @@ impl Cloud for Hetzner {
             found.balancer.as_ref().map(|own| &own.own.load_balancer_type),
             self.balancer_type(&found, offers).ok().flatten(),
         ];
-        let mut site = Site {
+        let mut cloud_state = CloudState {
             owner: found.owner,
             servers: found.servers.iter().map(|(node, server)| (node.clone(), self.describe(server))).collect(),
             volumes: found.volumes.iter().map(|(node, volume)| (node.clone(), volumes::describe(volume))).collect(),
@@ -101,19 +101,19 @@ impl Cloud for Hetzner {
                 kinds.map(|kind| kind.and_then(|kind| monthly(&kind.prices, place)).unwrap_or_default()).into(),
             ),
             undeletable: found.undeletable(),
-            ..Site::default()
+            ..CloudState::default()
         };
-        self.judge(&mut site, &found, offers).await?;
+        self.judge(&mut cloud_state, &found, offers).await?;
         match balancer {
-            Ok(work) => site.balancer_edits = edits(work),
-            Err(why) => site.obstacles.push(("spec.loadBalancer".into(), why)),
+            Ok(work) => cloud_state.balancer_edits = edits(work),
+            Err(why) => cloud_state.obstacles.push(("spec.loadBalancer".into(), why)),
         }
-        Ok(site)
+        Ok(cloud_state)
     }
 
     async fn servers(&self, ours: Option<ClusterId>) -> Result<(Option<ClusterId>, BTreeMap<Name, Server>)> {
         let all = self.named("servers").await?;
-        let owner = kubestead_spec::site::owner(all.iter().filter_map(Resource::cluster), ours);
+        let owner = kubestead_spec::cloud_state::owner(all.iter().filter_map(Resource::cluster), ours);
         Ok((
             owner,
             found::by_node("server", found::owned(all, owner))?

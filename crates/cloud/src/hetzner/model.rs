@@ -2,8 +2,8 @@
 
 use std::net::Ipv4Addr;
 
+use kubestead_spec::cloud_state::{Labels, label};
 use kubestead_spec::lock::Arch;
-use kubestead_spec::site::{Labels, label};
 use kubestead_spec::{Cidr, ClusterId, Name};
 use serde::Deserialize;
 use serde_json::Value;

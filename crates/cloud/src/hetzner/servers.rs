@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use kubestead_spec::cloud_state::{self, Labels, label, stamp};
 use kubestead_spec::layout::CONTROL_PLANE_GROUP;
-use kubestead_spec::site::{self, Labels, label, stamp};
 use kubestead_spec::{ClusterId, Diagnostic};
 use reqwest::Method;
 use serde_json::{Value, json};
@@ -25,9 +25,9 @@ const SHUTDOWN: Duration = Duration::from_secs(120);
 pub(super) struct Listing(Option<(Instant, BTreeMap<u64, Resource<Server>>)>);
 
 impl Hetzner {
-    pub(super) fn describe(&self, server: &Resource<Server>) -> site::Server {
+    pub(super) fn describe(&self, server: &Resource<Server>) -> cloud_state::Server {
         let own = &server.own;
-        site::Server {
+        cloud_state::Server {
             id: server.id.to_string(),
             name: server.name.clone(),
             provider_id: format!("hcloud://{}", server.id),
@@ -126,7 +126,7 @@ impl Hetzner {
         &self,
         id: &str,
         next: impl Fn(&Resource<Server>) -> Option<(&'static str, Value)>,
-    ) -> Result<site::Server> {
+    ) -> Result<cloud_state::Server> {
         let (mut tries, mut done) = (Tries::new(), Vec::new());
         loop {
             let server = self.server(id).await?;
@@ -142,7 +142,7 @@ impl Hetzner {
         }
     }
 
-    pub(super) async fn create_server(&self, id: ClusterId, order: &Order) -> Result<site::Server> {
+    pub(super) async fn create_server(&self, id: ClusterId, order: &Order) -> Result<cloud_state::Server> {
         let known = self.known();
         let ((network, firewall), key) = known
             .network
@@ -173,16 +173,16 @@ impl Hetzner {
     }
 
     /// Hetzner replaces all labels at once, so those of others are taken from the last look.
-    pub(super) async fn put_labels(&self, server: &site::Server, ours: &Labels) -> Result<site::Server> {
+    pub(super) async fn put_labels(&self, server: &cloud_state::Server, ours: &Labels) -> Result<cloud_state::Server> {
         let mut labels = server.labels.clone();
         labels.retain(|key, _| !key.starts_with(label::PREFIX));
         labels.extend(ours.clone());
         let (path, body, mut tries) = (format!("servers/{}", server.id), json!({"labels": labels}), Tries::new());
         while tries.judge(self.client.change(Method::PUT, &path, &body).await).await?.is_none() {}
-        Ok(site::Server { labels, ..server.clone() })
+        Ok(cloud_state::Server { labels, ..server.clone() })
     }
 
-    pub(super) async fn power_on(&self, id: &str) -> Result<site::Server> {
+    pub(super) async fn power_on(&self, id: &str) -> Result<cloud_state::Server> {
         self.bring(id, |server| (server.own.status == "off").then_some(("poweron", Value::Null))).await
     }
 
@@ -204,7 +204,7 @@ impl Hetzner {
     }
 
     /// The disk keeps its size, so that the way back stays open.
-    pub(super) async fn change_type(&self, id: &str, kind: &str) -> Result<site::Server> {
+    pub(super) async fn change_type(&self, id: &str, kind: &str) -> Result<cloud_state::Server> {
         let change = |server: &Resource<Server>| {
             (server.own.server_type.name != kind)
                 .then(|| ("change_type", json!({"server_type": kind, "upgrade_disk": false})))

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::{Result, ensure};
 use base64::prelude::*;
-use kubestead_spec::site::{Edit, stamp};
+use kubestead_spec::cloud_state::{Edit, stamp};
 use kubestead_spec::{ClusterId, Digest};
 use reqwest::Method;
 use serde_json::{Value, json};

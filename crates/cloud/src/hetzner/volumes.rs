@@ -1,7 +1,7 @@
 //! Volumes. Hetzner formats and mounts none: the agent does, and only a blank one.
 
 use anyhow::{Context, Result, ensure};
-use kubestead_spec::site::{self, label, stamp};
+use kubestead_spec::cloud_state::{self, label, stamp};
 use kubestead_spec::{ClusterId, Diagnostic, Name};
 use serde_json::{Value, json};
 
@@ -9,10 +9,10 @@ use super::Hetzner;
 use super::client::Tries;
 use super::model::{Resource, Volume};
 
-pub(super) fn describe(volume: &Resource<Volume>) -> site::Volume {
+pub(super) fn describe(volume: &Resource<Volume>) -> cloud_state::Volume {
     let Resource { id, own, protection, .. } = volume;
     let server = own.server.map(|id| id.to_string());
-    site::Volume {
+    cloud_state::Volume {
         id: id.to_string(),
         size: own.size as u32,
         server,
@@ -27,9 +27,9 @@ impl Hetzner {
         &self,
         id: ClusterId,
         node: &Name,
-        server: &site::Server,
+        server: &cloud_state::Server,
         size: u32,
-    ) -> Result<site::Volume> {
+    ) -> Result<cloud_state::Volume> {
         let (server, mut tries) = (server.id.parse::<u64>()?, Tries::new());
         let known = self.known().volumes.get(node).copied();
         let path = match known {
@@ -39,7 +39,9 @@ impl Hetzner {
                 labels.extend([(label::NODE.into(), node.to_string()), (label::MADE_FOR.into(), server.to_string())]);
                 let body = json!({"name": node, "labels": labels, "size": size, "server": server, "automount": false});
                 match self.make::<Volume>(id, "volumes", &body).await? {
-                    (made, true) => return Ok(site::Volume { server: Some(server.to_string()), ..describe(&made) }),
+                    (made, true) => {
+                        return Ok(cloud_state::Volume { server: Some(server.to_string()), ..describe(&made) });
+                    }
                     (found, false) => format!("volumes/{}", found.id),
                 }
             }
@@ -61,7 +63,7 @@ impl Hetzner {
         anyhow::bail!("the volume of {node} stays locked or unchanged")
     }
 
-    pub(super) async fn remove_volume(&self, id: ClusterId, volume: &site::Volume) -> Result<()> {
+    pub(super) async fn remove_volume(&self, id: ClusterId, volume: &cloud_state::Volume) -> Result<()> {
         let (path, mut tries) = (format!("volumes/{}", volume.id), Tries::new());
         while let Some(found) = self
             .client

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::{Result, bail};
 use async_trait::async_trait;
 use kubestead_spec::BadInput;
-use kubestead_spec::site::{Record, RecordValue};
+use kubestead_spec::cloud_state::{Record, RecordValue};
 use serde::Deserialize;
 use serde_json::{Value, json};
 

@@ -86,7 +86,7 @@ impl Engine {
             // Its certificate shows whose a server is, so this needs neither root nor the other hosts.
             true => {
                 self.secrets()?;
-                self.api_server_among(self.cluster().planes().iter()).await
+                self.api_server_among(self.cluster().control_plane_nodes().iter()).await
             }
             false => self.api_server(&self.own_machines().await?).await,
         };
@@ -165,10 +165,11 @@ impl Engine {
         let mut servers = Vec::new();
         if self.cluster().spec.api.address.is_none() && self.api_balancer().await?.is_none() {
             let live = self.live_server().await?;
-            for (host, by_alias) in join_all(self.cluster().planes().iter().map(|node| self.host_of(node, &live)))
-                .await
-                .into_iter()
-                .flatten()
+            for (host, by_alias) in
+                join_all(self.cluster().control_plane_nodes().iter().map(|node| self.host_of(node, &live)))
+                    .await
+                    .into_iter()
+                    .flatten()
             {
                 servers.push(host);
                 target.by_alias |= by_alias;

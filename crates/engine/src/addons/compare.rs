@@ -9,7 +9,7 @@ use kubestead_addons::limits::TooLarge;
 use kubestead_addons::manifests::{self, Manifests};
 use kubestead_addons::survey::{Arrival, Survey};
 use kubestead_addons::{Api, Effect, Id, Object, Record, Release, ReleaseId, State, Wanted};
-use kubestead_plan::addons::{Addon, Demands, Standing, check, declared, unused_consent};
+use kubestead_plan::addons::{Addon, AddonComparison, Demands, check, declared, unused_consent};
 use kubestead_plan::{Action, Observed, Step};
 use kubestead_spec::{Diagnostic, Locked, Name};
 
@@ -156,7 +156,10 @@ impl Comparing<'_> {
 
 impl Engine {
     /// Compares the add-ons of the file, and those that only their records remember. It changes nothing.
-    async fn compare_addons(&self, observed: &Observed) -> Result<(BTreeMap<Name, Standing>, BTreeMap<Name, Demands>)> {
+    async fn compare_addons(
+        &self,
+        observed: &Observed,
+    ) -> Result<(BTreeMap<Name, AddonComparison>, BTreeMap<Name, Demands>)> {
         let api = &self.addon_api(observed).await?;
         let addons = declared(self.cluster(), observed);
         let (records, mut wanted) = tokio::try_join!(api.records(), self.wanted(api, observed))?;
@@ -168,25 +171,25 @@ impl Engine {
         }
         let surveys = comparing.surveys(&wanted).await;
 
-        let mut standings = BTreeMap::new();
+        let mut comparisons = BTreeMap::new();
         for (name, record) in &records {
             if let (Some(survey), Ok(record)) = (surveys.get(name), record) {
-                standings.insert(name.clone(), survey.standing(name, record, &surveys));
+                comparisons.insert(name.clone(), survey.comparison(name, record, &surveys));
             }
         }
         let mut demands = BTreeMap::new();
         for (addon, outlook) in addons.iter().zip(outlooks) {
             demands.insert(addon.name.clone(), outlook.demands);
-            let standing = standings.entry(addon.name.clone()).or_default();
+            let comparison = comparisons.entry(addon.name.clone()).or_default();
             let replaced = surveys.iter().filter(|(_, survey)| survey.is_replaced_by(&outlook.arrival));
-            standing.replaces = replaced.map(|(name, _)| (*name).clone()).collect();
-            standing.work = outlook.work;
-            standing.too_large = outlook.too_large;
-            standing.changes = outlook.effect.changes;
-            standing.deletes = outlook.effect.deletes;
-            standing.lost_claims = outlook.effect.lost_claims.iter().map(Id::to_string).collect();
+            comparison.replaces = replaced.map(|(name, _)| (*name).clone()).collect();
+            comparison.work = outlook.work;
+            comparison.too_large = outlook.too_large;
+            comparison.changes = outlook.effect.changes;
+            comparison.deletes = outlook.effect.deletes;
+            comparison.lost_claims = outlook.effect.lost_claims.iter().map(Id::to_string).collect();
         }
-        Ok((standings, demands))
+        Ok((comparisons, demands))
     }
 
     /// Reads the add-ons' files and compares them with the cluster.

@@ -24,16 +24,16 @@ pub struct Discovery {
 
 impl Engine {
     /// For a file that is only in memory. Secrets and a lock beside it play no part.
-    fn for_document(path: &Path, document: &Value, ui: &Arc<dyn Ui>, patience: Duration) -> Result<Self> {
+    fn for_document(path: &Path, document: &Value, ui: &Arc<dyn Ui>, wait_timeout: Duration) -> Result<Self> {
         let workspace = Workspace::of(path, document::load(path, document)?);
         let (mut desired, cache) = (workspace.desired()?, Cache::from_environment()?);
         (desired.secrets, desired.lock) = (None, Default::default());
         let provider = kubestead_providers::for_cluster(&desired.cluster, path, &desired.lock, &cache);
-        Ok(Self::new(workspace, desired, cache, provider, ui.clone(), patience))
+        Ok(Self::new(workspace, desired, cache, provider, ui.clone(), wait_timeout))
     }
 
     /// Returns what it has written. It changes no host.
-    pub async fn discover(path: &Path, from: Discovery, ui: Arc<dyn Ui>, patience: Duration) -> Result<Value> {
+    pub async fn discover(path: &Path, from: Discovery, ui: Arc<dyn Ui>, wait_timeout: Duration) -> Result<Value> {
         let exists =
             BadInput::new(format!("{} exists already", path.display()), "leave out --from, or name another with -f");
         ensure!(path.symlink_metadata().is_err(), exists);
@@ -46,7 +46,7 @@ impl Engine {
         let mut file =
             json!({"apiVersion": "kubestead.dev/v1", "kind": "Cluster", "metadata": {"name": from.name}, "spec": spec});
 
-        let mut one = Self::for_document(path, &file, &ui, patience)?;
+        let mut one = Self::for_document(path, &file, &ui, wait_timeout)?;
         let mut observed = one.observe_provider().await?;
         let (hosts, endpoint) =
             one.read_cluster(&mut observed).await.with_context(|| format!("at {}", from.address))?;
@@ -58,7 +58,7 @@ impl Engine {
         adoption::list_hosts(&mut file["spec"], api, known, &from.address);
         drop(one);
 
-        let mut all = Self::for_document(path, &file, &ui, patience)?;
+        let mut all = Self::for_document(path, &file, &ui, wait_timeout)?;
         match async { all.read_cluster(&mut all.observe_provider().await?).await }.await {
             Ok((hosts, _)) => file = adoption::complete(file, all.cluster(), &hosts, api, endpoint),
             Err(error) => ui.event(Event::Warning(&format!(

@@ -18,7 +18,7 @@ use kubestead_spec::{BadInput, Diagnostic, Name, Version};
 pub use self::discover::Discovery;
 use crate::Engine;
 use crate::lease::{self, Lease};
-use crate::link::Held;
+use crate::link::LeaseHeld;
 
 impl Engine {
     /// The steps that `adopt` would run now. It writes to nothing but the cache.
@@ -106,7 +106,7 @@ impl Engine {
                     revision = report.revision;
                     report.status.waiting.first().cloned().unwrap_or_default()
                 }
-                Err(error) if error.is::<Held>() => return Err(error),
+                Err(error) if error.is::<LeaseHeld>() => return Err(error),
                 Err(error) => {
                     tokio::time::sleep(Duration::from_millis(500)).await;
                     format!("{error:#}")

@@ -43,7 +43,7 @@ fn member(found: &Value) -> Option<EtcdMember> {
 impl Engine {
     async fn read_host(&self, node: &Name, observed: &Observed) -> Result<Host> {
         let machine = observed.machines.get(node).context("it has not been looked at")?;
-        let Some(survey) = &machine.survey else { bail!("{}", machine.doubt().unwrap_or_default()) };
+        let Some(survey) = &machine.survey else { bail!("{}", machine.why_unreachable().unwrap_or_default()) };
         let (transport, mut paths) = (self.provider.transport(node).await?, adoption::files_to_read());
         let host = Host::parse(read(&transport, &paths).await?)?;
         ensure!(
@@ -79,10 +79,12 @@ impl Engine {
     /// Fills in the API and etcd's members, and the versions that each control-plane host runs.
     async fn read_control_plane(&self, hosts: &mut Hosts, observed: &mut Observed) -> Result<Option<Endpoint>> {
         let (secrets, mut address) = (self.secrets()?, None);
-        let is_plane =
-            |node: &Name| hosts.get(node).map_or(self.cluster().planes().contains(node), Host::is_control_plane);
-        let planes: Vec<Name> = self.cluster().nodes().into_iter().map(|node| node.name).filter(is_plane).collect();
-        for (index, node) in planes.iter().enumerate() {
+        let is_control_plane = |node: &Name| {
+            hosts.get(node).map_or(self.cluster().control_plane_nodes().contains(node), Host::is_control_plane)
+        };
+        let control_plane_nodes: Vec<Name> =
+            self.cluster().nodes().into_iter().map(|node| node.name).filter(is_control_plane).collect();
+        for (index, node) in control_plane_nodes.iter().enumerate() {
             let (etcd, members) = self.read_etcd(node, secrets).await.with_context(|| format!("on {node}"))?;
             let ask = async |stream| {
                 let client = Client::open(stream, &secrets.trust(Authority::Kubernetes), &for_engine(secrets)?).await?;

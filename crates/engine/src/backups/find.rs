@@ -79,17 +79,17 @@ impl Engine {
 
     async fn backups_on_nodes(&self) -> Result<Vec<(Source, BackupFile)>> {
         let observed = self.observe_machines().await?;
-        let planes = observed.planes(self.cluster());
+        let control_plane_nodes = observed.control_plane_nodes(self.cluster());
         let mut found = Vec::new();
         for (node, machine) in self.control_plane(&observed) {
-            let files = match machine.doubt() {
-                Some(doubt) => Err(anyhow!(doubt)),
+            let files = match machine.why_unreachable() {
+                Some(why_unreachable) => Err(anyhow!(why_unreachable)),
                 None => self.backups_on(node).await,
             };
             let files = self.warn_unless(files, &format!("on {node}"));
             found.extend(files.into_iter().map(|file| (Source::ControlPlane(node.clone()), file)));
         }
-        for (node, report) in observed.reports().filter(|(node, _)| !planes.contains(*node)) {
+        for (node, report) in observed.reports().filter(|(node, _)| !control_plane_nodes.contains(*node)) {
             if report.upkeep.last_backup.is_some() && !observed.is_revoked(node) {
                 let files = self.warn_unless(self.backups_on(node).await, &format!("on {node}"));
                 found.extend(files.into_iter().map(|file| (Source::Worker(node.clone()), file)));

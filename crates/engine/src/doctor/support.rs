@@ -81,8 +81,9 @@ impl Engine {
                 section("host.txt"),
                 Component::ALL.map(log).concat()
             );
-            let said =
-                async { self.provider.transport(name).await?.run(&["sh", "-c", &script], &[], self.patience).await };
+            let said = async {
+                self.provider.transport(name).await?.run(&["sh", "-c", &script], &[], self.wait_timeout).await
+            };
             let said = said.await.unwrap_or_else(|error| format!("{MARK}host.txt\n{error:#}"));
             // A log line cannot pass for a section, since the journal puts a time before each.
             let sections = said.split(MARK).skip(1).filter_map(|section| section.split_once('\n'));

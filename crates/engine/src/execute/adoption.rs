@@ -10,7 +10,7 @@ use kubestead_sys::caller;
 use serde_json::json;
 
 use super::Stage;
-use crate::link::Held;
+use crate::link::LeaseHeld;
 use crate::{Engine, Event};
 
 impl Engine {
@@ -39,13 +39,13 @@ impl Engine {
     async fn await_whole_control_plane(&self) -> Result<()> {
         let waiting = self.waiting();
         self.api.disconnect();
-        for node in self.cluster().planes() {
+        for node in self.cluster().control_plane_nodes() {
             let serves = async || {
                 self.links.etcd(&node, EtcdCall::List).await.context("its etcd does not answer")?;
                 self.api.one(node.as_str(), self.provider.api(&node), self.secrets()?).await.map(drop)
             };
             while let Err(error) = serves().await {
-                if error.is::<Held>() {
+                if error.is::<LeaseHeld>() {
                     return Err(error);
                 }
                 waiting.on(node.as_str(), &format!("{error:#}"))?;

@@ -27,7 +27,7 @@ impl Engine {
         stage.lease.excuse(node);
         self.links.forget(node);
         self.rented()?.resize(node).await?;
-        self.rented()?.await_boot(node, self.patience).await?;
+        self.rented()?.await_boot(node, self.wait_timeout).await?;
         let report = self.await_healthy(node).await?;
         self.await_ready(node, &report, stage.observed).await.map(|()| report)
     }

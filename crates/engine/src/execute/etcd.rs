@@ -39,7 +39,12 @@ impl Engine {
     }
 
     /// etcd changes its members only once those that it has have been connected for a few seconds.
-    async fn insist(&self, about: &Name, call: EtcdCall, observed: &Observed) -> Result<Vec<EtcdMember>> {
+    async fn call_etcd_with_retries(
+        &self,
+        about: &Name,
+        call: EtcdCall,
+        observed: &Observed,
+    ) -> Result<Vec<EtcdMember>> {
         let waiting = self.waiting();
         loop {
             match self.ask_etcd(about, &call, observed).await {
@@ -54,7 +59,7 @@ impl Engine {
 
     pub(super) async fn add_learner(&self, node: &Name, stage: &Stage<'_>) -> Result<Vec<EtcdMember>> {
         let own = address(node, stage)?;
-        let members = self.insist(node, EtcdCall::AddLearner(own), stage.observed).await?;
+        let members = self.call_etcd_with_retries(node, EtcdCall::AddLearner(own), stage.observed).await?;
         let learner = members
             .iter()
             .find(|member| member.address == Some(own))
@@ -108,6 +113,6 @@ impl Engine {
             self.await_others(node, &[Component::Etcd], observed).await?;
             self.links.tell(node, Request::StepDown).await?;
         }
-        self.insist(node, EtcdCall::Remove(id), observed).await
+        self.call_etcd_with_retries(node, EtcdCall::Remove(id), observed).await
     }
 }

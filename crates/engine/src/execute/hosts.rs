@@ -24,7 +24,7 @@ impl Engine {
         let owner = Owner { cluster, name: node.clone(), cluster_name: Some(self.cluster().name().clone()), made };
         let (source, agent) = (self.workspace.agent_file(machine.arch), self.agent(machine.arch)?);
         let announce = |offset| self.announce_upload(node, "the agent", agent, offset);
-        place_agent(&self.provider.transport(node).await?, &owner, (&source, agent), self.patience, announce).await
+        place_agent(&self.provider.transport(node).await?, &owner, (&source, agent), self.wait_timeout, announce).await
     }
 
     /// By this release's agent, so that it works on a host that a killed run has left half done.
@@ -37,7 +37,7 @@ impl Engine {
         };
         self.links.forget(node);
         let wipe = [&program, "agent", "wipe", "--yes", &cluster.to_string()];
-        let said = self.provider.transport(node).await?.run(&wipe, &[], self.patience).await?;
+        let said = self.provider.transport(node).await?.run(&wipe, &[], self.wait_timeout).await?;
         for notice in said.lines().filter(|line| line.starts_with('/')) {
             self.ui.event(Event::Notice(&format!("{node}: {notice}")));
         }

@@ -48,7 +48,7 @@ impl Engine {
             let (_, output) = tokio::try_join!(tokio::io::copy(&mut from, &mut to), child.wait_with_output())?;
             to.sync_data().await.map(|()| output)
         };
-        let output = tokio::time::timeout(self.patience, export)
+        let output = tokio::time::timeout(self.wait_timeout, export)
             .await
             .context("the export did not finish; raise --timeout")??;
         let said = process::last_lines(&String::from_utf8_lossy(&output.stderr), 3);
@@ -66,7 +66,7 @@ impl Engine {
             };
             self.await_node(node, Duration::ZERO, waits).await?;
             let import = format!("exec {} images import --local -", self.ctr()?);
-            self.provider.transport(node).await?.feed(&import, archive, self.patience).await?;
+            self.provider.transport(node).await?.feed(&import, archive, self.wait_timeout).await?;
         }
         self.links.tell(node, Request::NoteImages(names.clone())).await?;
         self.links.report(node, Some(u64::MAX)).await

@@ -104,14 +104,17 @@ impl Engine {
         // A step that fails stops none beside it, since a half-done step is worse than a done one.
         let outcomes: Vec<_> =
             stream::iter(steps).map(|step| self.run_reporting(step, &stage)).buffered(PARALLEL).collect().await;
-        let planes = observed.planes(self.cluster());
+        let control_plane_nodes = observed.control_plane_nodes(self.cluster());
         let (mut failures, mut lost) = (Vec::new(), None);
         for (step, outcome) in steps.iter().zip(outcomes) {
             match outcome {
                 Ok(outcome) => outcome.record(step.node(), &mut self.desired, observed),
                 Err(error) if lease::is_lost(&error) => lost = Some(error),
                 // A worker that does not wake holds up no other node.
-                Err(error) if plan.certain.is_some() && step.node().is_some_and(|node| !planes.contains(node)) => {
+                Err(error)
+                    if plan.certain.is_some()
+                        && step.node().is_some_and(|node| !control_plane_nodes.contains(node)) =>
+                {
                     self.unwakeable
                         .extend(step.node().map(|node| (node.clone(), format!("{} failed: {error:#}", step.action()))));
                 }
@@ -121,16 +124,15 @@ impl Engine {
                 }
             }
         }
-        self.take_site(observed);
+        self.take_cloud_state(observed);
         self.learn(observed);
         lost.map_or_else(|| summarise(failures), Err)?;
         if has(&[UpdateRoster]) {
             observed.roster = Some(roster);
         }
-        if steps
-            .iter()
-            .any(|step| step.operation.binaries().is_some() && step.node().is_some_and(|node| planes.contains(node)))
-        {
+        if steps.iter().any(|step| {
+            step.operation.binaries().is_some() && step.node().is_some_and(|node| control_plane_nodes.contains(node))
+        }) {
             self.keep_record(observed).await?;
         }
         if has(&[LockArtifacts, FetchArtifacts]) {

@@ -28,16 +28,18 @@ impl Engine {
         self.links.forget(node);
         self.provider.start(node).await?;
         if let Some(rented) = self.provider.rented() {
-            rented.await_boot(node, self.patience).await?;
+            rented.await_boot(node, self.wait_timeout).await?;
         }
-        Ok(self.observe_machine(node, machine(observed, node)?, BOOT.max(self.patience / 10).min(self.patience)).await)
+        Ok(self
+            .observe_machine(node, machine(observed, node)?, BOOT.max(self.wait_timeout / 10).min(self.wait_timeout))
+            .await)
     }
 
     pub(super) async fn install_agent(&self, node: &Name, observed: &Observed) -> Result<Machine> {
         let (secrets, machine) = (self.secrets()?, machine(observed, node)?);
         if machine.report().is_none() {
             if let Some(rented) = self.provider.rented() {
-                rented.open(node, self.patience).await?;
+                rented.open(node, self.wait_timeout).await?;
                 self.links.forget(node);
             }
             let program = match self.provider.seed() {
@@ -48,7 +50,7 @@ impl Engine {
                 None => self.send_agent(node, machine, secrets.cluster_id).await?,
             };
             let installed =
-                self.provider.transport(node).await?.run(&[&program, "agent", "install"], &[], self.patience).await;
+                self.provider.transport(node).await?.run(&[&program, "agent", "install"], &[], self.wait_timeout).await;
             // A machine that we have made has had no preflight.
             installed.map_err(|error| match self.desired.agents_glibc.get(&machine.arch) {
                 Some((_, minor)) if format!("{error:#}").contains("GLIBC_") => anyhow::anyhow!(Diagnostic::new(
@@ -62,7 +64,7 @@ impl Engine {
             Enrolment { cluster: secrets.cluster_id, name: node.clone(), signers: secrets.trusted_signers()? };
         self.links.tell(node, Request::Enrol(enrolment)).await?;
         let found = self.observe_machine(node, machine, RESTART).await;
-        found.doubt().map_or(Ok(found), |doubt| bail!(doubt))
+        found.why_unreachable().map_or(Ok(found), |why_unreachable| bail!(why_unreachable))
     }
 
     pub(super) async fn reboot_node(&self, node: &Name, step: &Step, stage: &Stage<'_>) -> Result<Box<Report>> {

@@ -104,8 +104,8 @@ impl Engine {
             secrets::reissue_tokens(client, &trusted).await.map(drop)
         })
         .await?;
-        let planes: Vec<Name> =
-            self.cluster().planes().into_iter().filter(|name| observed.report(name).is_some()).collect();
-        self.on_each(&planes, async |node| self.tell_restore(node, RestoreCall::Settle).await).await
+        let control_plane_nodes: Vec<Name> =
+            self.cluster().control_plane_nodes().into_iter().filter(|name| observed.report(name).is_some()).collect();
+        self.on_each(&control_plane_nodes, async |node| self.tell_restore(node, RestoreCall::Settle).await).await
     }
 }

@@ -23,7 +23,7 @@ use tokio::task::AbortHandle;
 use tokio::time::{Instant, sleep, timeout};
 
 use self::votes::Votes;
-use crate::link::{Held, Links, Ticket};
+use crate::link::{LeaseHeld, Links, Ticket};
 
 const RENEWAL: Duration = Duration::from_secs(10);
 /// An agent that has not answered is asked again after this long, and the clock is read as often.
@@ -58,7 +58,7 @@ impl Lapsed {
 
 /// Whether an error means that the run must not go on with what it has observed.
 pub(crate) fn is_lost(error: &anyhow::Error) -> bool {
-    error.is::<Lapsed>() || error.is::<Held>()
+    error.is::<Lapsed>() || error.is::<LeaseHeld>()
 }
 
 pub(crate) fn holder(command: &str) -> Holder {
@@ -121,7 +121,7 @@ impl Shared {
             pause = if answer.is_ok() { RENEWAL } else { TICK };
             match answer {
                 Ok(term) => self.change(|votes| votes.renewed(&node, term, asked, now())),
-                Err(error) if error.is::<Held>() => self.change(|votes| votes.taken(&node)),
+                Err(error) if error.is::<LeaseHeld>() => self.change(|votes| votes.taken(&node)),
                 Err(error) => tracing::debug!("{node} did not renew the lease: {error:#}"),
             }
             self.show(&node);
@@ -173,7 +173,7 @@ impl Lease {
                 Ok(term) => return Ok((term, asked)),
                 Err(error) => error,
             };
-            let Some(Held(other)) = error.downcast_ref() else { return Err(error) };
+            let Some(LeaseHeld(other)) = error.downcast_ref() else { return Err(error) };
             // An agent holds the lease only for a moment, and a rival without a majority gives up.
             let ends_soon = other.command == Holder::AGENT || self.shared.votes.borrow().is_majority();
             if started.elapsed() >= if ends_soon { LEASE_EXPIRY + HANDOVER } else { HANDOVER } {
@@ -192,7 +192,8 @@ impl Lease {
         // One that is still to join, or that has left, could only keep the others from mending that.
         let is_member =
             |name: &Name| observed.etcd.is_err() || observed.etcd_member(name).is_some_and(|member| !member.learner);
-        let voters: BTreeSet<Name> = observed.planes(cluster).into_iter().filter(exists).filter(is_member).collect();
+        let voters: BTreeSet<Name> =
+            observed.control_plane_nodes(cluster).into_iter().filter(exists).filter(is_member).collect();
         self.gather(voters, |node| observed.report(node).is_some()).await
     }
 
@@ -211,7 +212,9 @@ impl Lease {
                     self.renewals.locked().entry(node).or_insert_with(|| tokio::spawn(renewal).abort_handle());
                     grew = true;
                 }
-                Err(error) if error.is::<Held>() && !self.shared.votes.borrow().is_majority() => return Err(error),
+                Err(error) if error.is::<LeaseHeld>() && !self.shared.votes.borrow().is_majority() => {
+                    return Err(error);
+                }
                 Err(error) => tracing::debug!("{node} did not grant the lease: {error:#}"),
             }
         }

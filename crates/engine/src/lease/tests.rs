@@ -127,7 +127,7 @@ async fn a_rival_with_one_vote_of_three_does_not_end_the_run_and_one_with_two_do
     assert!(is_lost(&lease.guard(std::future::pending::<Result<()>>()).await.unwrap_err()));
 
     let refused = take([Mood::HasRival, Mood::Grants(1), Mood::Grants(1)]).await;
-    assert!(refused.is_err_and(|error| error.is::<Held>()));
+    assert!(refused.is_err_and(|error| error.is::<LeaseHeld>()));
 }
 
 #[tokio::test(start_paused = true)]
@@ -148,5 +148,5 @@ async fn a_write_that_is_refused_for_the_lease_is_known_as_that() {
     let (lease, agents) = take([Mood::Grants(1); 3]).await.unwrap();
     agents.set("a", Mood::HasRival);
     let refused = lease.shared.links.etcd(&name("a"), kubestead_protocol::EtcdCall::Remove(1)).await;
-    assert!(refused.unwrap_err().is::<Held>());
+    assert!(refused.unwrap_err().is::<LeaseHeld>());
 }

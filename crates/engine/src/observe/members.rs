@@ -27,7 +27,7 @@ impl Engine {
     /// Borrowed hosts that have left the file, and that only the roster still knows.
     async fn observe_departed(&self, observed: &mut Observed) {
         let members = observed.roster.iter().flat_map(|roster| &roster.members);
-        let look = async |(name, member): (&Name, &Member)| {
+        let observe = async |(name, member): (&Name, &Member)| {
             let mut machine = unasked(self.provider.survey(name, member.login.as_ref()).await?);
             disown(name, &mut machine, observed.owner);
             if machine.owner().is_some() || self.cluster().is_pulled() {
@@ -36,7 +36,7 @@ impl Engine {
             Some((name.clone(), machine))
         };
         let departed = members.filter(|(name, member)| !member.joined && !observed.machines.contains_key(*name));
-        let found: Vec<_> = stream::iter(departed).map(look).buffer_unordered(PARALLEL).collect().await;
+        let found: Vec<_> = stream::iter(departed).map(observe).buffer_unordered(PARALLEL).collect().await;
         observed.machines.extend(found.into_iter().flatten());
     }
 
@@ -46,7 +46,7 @@ impl Engine {
         let Some((relay, _)) = roster.control_plane().find(|(name, _)| observed.report(name).is_some()) else { return };
         let silent = |machine: &Machine| matches!(machine.state, MachineState::Unknown(_)) && machine.survey.is_none();
         let unknown = observed.machines.iter_mut().filter(|(_, machine)| silent(machine));
-        let look = async |(name, machine): (&Name, &mut Machine)| {
+        let observe = async |(name, machine): (&Name, &mut Machine)| {
             if self.links.relay(name, relay) {
                 match self.observe_machine(name, machine, Duration::ZERO).await {
                     relayed if relayed.report().is_some() => *machine = relayed,
@@ -55,7 +55,7 @@ impl Engine {
             }
         };
         stream::iter(unknown.filter(|(name, _)| roster.members.get(name).is_some_and(|member| !member.joined)))
-            .for_each_concurrent(PARALLEL, look)
+            .for_each_concurrent(PARALLEL, observe)
             .await;
     }
 
@@ -119,15 +119,17 @@ impl Engine {
         else {
             return Ok(());
         };
-        let planes: BTreeSet<Name> = self.control_plane(observed).into_iter().map(|(name, _)| name.clone()).collect();
+        let control_plane_nodes: BTreeSet<Name> =
+            self.control_plane(observed).into_iter().map(|(name, _)| name.clone()).collect();
         loop {
             let known = observed.roster.as_ref().map(|roster| roster.serial);
             let ours = observed
                 .reports()
                 .filter(|(_, report)| report.enrolment.as_ref().is_some_and(|own| own.cluster == secrets.cluster_id));
-            let claims =
-                ours.filter_map(|(name, report)| Some((report.roster?.0, planes.contains(name), name.clone())));
-            let Some((_, is_plane, node)) = claims.filter(|(serial, ..)| Some(*serial) > known).max() else {
+            let claims = ours.filter_map(|(name, report)| {
+                Some((report.roster?.0, control_plane_nodes.contains(name), name.clone()))
+            });
+            let Some((_, is_control_plane, node)) = claims.filter(|(serial, ..)| Some(*serial) > known).max() else {
                 return Ok(());
             };
             let shown = self.roster_of(&node, secrets).await;
@@ -137,13 +139,14 @@ impl Engine {
                     report.roster = Some((roster.serial, roster.digest()));
                     // Of two with one serial, the control plane's counts.
                     let rival = |(name, report): (&Name, &Report)| {
-                        planes.contains(name) && report.roster.is_some_and(|(serial, _)| serial >= roster.serial)
+                        control_plane_nodes.contains(name)
+                            && report.roster.is_some_and(|(serial, _)| serial >= roster.serial)
                     };
-                    if Some(roster.serial) > known && (is_plane || !observed.reports().any(rival)) {
+                    if Some(roster.serial) > known && (is_control_plane || !observed.reports().any(rival)) {
                         observed.roster = Some(roster);
                     }
                 }
-                (Err(error), state) if !is_plane => *state = MachineState::Unknown(format!("{error:#}")),
+                (Err(error), state) if !is_control_plane => *state = MachineState::Unknown(format!("{error:#}")),
                 (shown, _) => return shown.map(drop),
             }
         }

@@ -31,7 +31,7 @@ pub(crate) fn unasked(info: MachineInfo) -> Machine {
         }
         MachineInfo::Rented(server) => {
             // The label goes before anything is put on the machine, so it need not have booted to be known as blank.
-            let is_new = server.labels.contains_key(kubestead_spec::site::label::UNOPENED);
+            let is_new = server.labels.contains_key(kubestead_spec::cloud_state::label::UNOPENED);
             let state = match (server.running, is_new) {
                 (false, _) => MachineState::Stopped,
                 (true, true) => MachineState::Blank,
@@ -131,7 +131,7 @@ impl Engine {
     pub(crate) async fn observe_provider(&self) -> Result<Observed> {
         self.brief_provider()?;
         let mut observed = self.observed_from(self.provider.inventory().await?);
-        self.take_site(&mut observed);
+        self.take_cloud_state(&mut observed);
         Ok(observed)
     }
 
@@ -182,14 +182,14 @@ impl Engine {
                         || !self.cluster().spec.provider.borrows())
             }
         };
-        let look = async |(name, machine): (&Name, &mut Machine)| {
+        let observe = async |(name, machine): (&Name, &mut Machine)| {
             *machine = self.observe_machine(name, machine, RESTART).await
         };
         stream::iter(observed.machines.iter_mut().filter(|(_, machine)| has_agent(machine)))
-            .for_each_concurrent(PARALLEL, look)
+            .for_each_concurrent(PARALLEL, observe)
             .await;
         for (name, reason) in &self.unwakeable {
-            let dormant = observed.machines.get_mut(name).filter(|machine| machine.doubt().is_some());
+            let dormant = observed.machines.get_mut(name).filter(|machine| machine.why_unreachable().is_some());
             dormant.into_iter().for_each(|machine| machine.state = MachineState::Unknown(reason.clone()));
         }
         self.observe_members(&mut observed).await?;
@@ -207,9 +207,9 @@ impl Engine {
     }
 
     /// What is known of a machine, with what its agent says now.
-    pub(crate) async fn observe_machine(&self, node: &Name, known: &Machine, patience: Duration) -> Machine {
+    pub(crate) async fn observe_machine(&self, node: &Name, known: &Machine, wait_timeout: Duration) -> Machine {
         let unknown = |error: anyhow::Error| (known.arch, MachineState::Unknown(format!("{error:#}")));
-        let (arch, state) = match self.links.connect(node, patience).await {
+        let (arch, state) = match self.links.connect(node, wait_timeout).await {
             Ok(Some(Reach::Blank(arch))) => (arch, MachineState::Blank),
             Ok(Some(Reach::AgentDown(arch, reason))) => (arch, MachineState::AgentDown(reason)),
             Ok(Some(Reach::Unreachable(reason))) => (known.arch, MachineState::Unknown(reason)),
@@ -230,9 +230,9 @@ impl Engine {
 
     /// The control-plane machines that exist, running or not.
     pub(crate) fn control_plane<'a>(&self, observed: &'a Observed) -> Vec<(&'a Name, &'a Machine)> {
-        let planes = observed.planes(self.cluster());
+        let control_plane_nodes = observed.control_plane_nodes(self.cluster());
         let exists = |(_, machine): &(&Name, &Machine)| !matches!(machine.state, MachineState::Blank);
-        planes.iter().filter_map(|name| observed.machines.get_key_value(name)).filter(exists).collect()
+        control_plane_nodes.iter().filter_map(|name| observed.machines.get_key_value(name)).filter(exists).collect()
     }
 
     pub(crate) async fn api_server(&self, observed: &Observed) -> Result<Server> {

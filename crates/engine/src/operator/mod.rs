@@ -27,7 +27,7 @@ const AT_REST: Duration = Duration::from_secs(60);
 const WATCHFUL: Duration = Duration::from_secs(10);
 
 /// What the operator has found, and what it would have a run do.
-struct Look {
+struct Assessment {
     orders: Orders,
     observed: Observed,
     /// Why each machine that is due for repair is left as it is.
@@ -36,7 +36,7 @@ struct Look {
 
 impl Engine {
     /// It takes no lease. A machine that someone has switched off stays off.
-    async fn look(&mut self, resource: &Resource) -> Result<Look> {
+    async fn assess(&mut self, resource: &Resource) -> Result<Assessment> {
         self.desired.orders = Orders {
             delete: resource.deletions(),
             leave_stopped: true,
@@ -55,7 +55,7 @@ impl Engine {
         }
         self.desired.orders.leave_addons = !self.desired.orders.replace.is_empty();
         self.observe_addons(&mut observed).await?;
-        Ok(Look { orders: self.desired.orders.clone(), observed, withheld })
+        Ok(Assessment { orders: self.desired.orders.clone(), observed, withheld })
     }
 }
 
@@ -89,7 +89,7 @@ enum Next {
 /// `fields` gathers what the status is to say.
 async fn decide(engine: &mut Engine, driver: &Driver, fields: &mut Value) -> Result<Next> {
     let (reporter, resource) = (&driver.reporter, &driver.resource);
-    let Look { orders, observed, withheld } = engine.look(resource).await?;
+    let Assessment { orders, observed, withheld } = engine.assess(resource).await?;
     let status = engine.status_of(&observed)?;
     *fields = health(&status);
     // With no API, a plan is a guess.

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
 use kubestead_kubeapi::{APPLY, Client, JSON, MERGE, Method, refusal};
 use kubestead_plan::objects::covers;
-use kubestead_plan::operator::Standing;
+use kubestead_plan::operator::ResourceComparison;
 use kubestead_plan::{Change, Observed, Setting};
 use kubestead_spec::cluster::{self, Cluster};
 use kubestead_spec::resource::{self, COLLECTION, DEFINITION, DEFINITIONS, annotation};
@@ -123,7 +123,7 @@ impl Engine {
     }
 
     /// None for the operator itself, and in a restore.
-    pub(crate) async fn compare_resource(&self, observed: &Observed) -> Result<Option<Standing>> {
+    pub(crate) async fn compare_resource(&self, observed: &Observed) -> Result<Option<ResourceComparison>> {
         if observed.api.is_err()
             || !self.caller.is_command_line()
             || self.restoring.is_some()
@@ -135,7 +135,7 @@ impl Engine {
         let (wanted, enabled) = (definitions(self.cluster().name()), self.file().spec.operator.enabled);
         // The policy comes first, and goes last.
         if !enabled && server.client.get(&wanted[0].0).await?.is_none() {
-            return Ok(Some(Standing::default()));
+            return Ok(Some(ResourceComparison::default()));
         }
         let (found, mut changes) = (self.find_resource(&server.client).await?, Vec::new());
         let mut note = |title: String, exists: bool, is_current: bool| {
@@ -162,7 +162,7 @@ impl Engine {
         );
         let is_current = enabled && !found.is_stale && found.mandate == Some(self.mandate(&found, observed).await?);
         note("the operator's copy of your files".into(), found.mandate.is_some(), is_current);
-        Ok(Some(Standing {
+        Ok(Some(ResourceComparison {
             changes,
             exists: found.definitions[2].is_some(),
             newer: if is_edited { fields } else { Vec::new() },

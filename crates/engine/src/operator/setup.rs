@@ -27,7 +27,7 @@ use crate::mandate::Mandate;
 use crate::{Engine, OnNode, Workspace, named};
 
 /// The command line's default.
-const PATIENCE: Duration = Duration::from_secs(600);
+const WAIT_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// In memory.
 pub(super) fn file() -> PathBuf {
@@ -122,5 +122,5 @@ pub(super) async fn engine(home: Home, reporter: &Arc<Reporter>, resource: &Reso
         provider,
         cache: Cache::on_node(),
     };
-    Ok((Engine::on_node(Workspace { mandate: Some(mandate), ..workspace }, on, driver.clone(), PATIENCE)?, driver))
+    Ok((Engine::on_node(Workspace { mandate: Some(mandate), ..workspace }, on, driver.clone(), WAIT_TIMEOUT)?, driver))
 }

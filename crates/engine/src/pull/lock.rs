@@ -17,7 +17,7 @@ fn is_same(one: &Release, other: &Release) -> bool {
 
 impl Engine {
     async fn applied_lock(&self) -> Option<Lock> {
-        let client = self.api_server_among(self.cluster().planes().iter()).await.ok()?.client;
+        let client = self.api_server_among(self.cluster().control_plane_nodes().iter()).await.ok()?.client;
         sealed_lock(&client.get(APPLIED.0).await.ok()??, self.secrets().ok()?)
     }
 

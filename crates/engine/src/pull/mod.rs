@@ -64,7 +64,7 @@ impl PullHost {
         (is_its_file || !workspace.secrets_path().exists()).then_some(host)
     }
 
-    fn on(self, workspace: Workspace, ui: Arc<dyn Ui>, patience: Duration) -> Result<Engine> {
+    fn on(self, workspace: Workspace, ui: Arc<dyn Ui>, wait_timeout: Duration) -> Result<Engine> {
         let provider = Arc::new(Pulled::new(&workspace.file.cluster, Some(self.secrets.clone()), Some(self.address)));
         let on = OnNode {
             caller: Caller::PullMode(self.node),
@@ -73,26 +73,26 @@ impl PullHost {
             provider,
             cache: Self::cache(),
         };
-        Engine::on_node(Workspace { lock: Some(Self::lock_path()), ..workspace }, on, ui, patience)
+        Engine::on_node(Workspace { lock: Some(Self::lock_path()), ..workspace }, on, ui, wait_timeout)
     }
 
     /// For a run by this host.
-    pub fn engine(&self, ui: Arc<dyn Ui>, patience: Duration) -> Result<Engine> {
-        self.clone().on(Workspace::open(&self.file)?, ui, patience)
+    pub fn engine(&self, ui: Arc<dyn Ui>, wait_timeout: Duration) -> Result<Engine> {
+        self.clone().on(Workspace::open(&self.file)?, ui, wait_timeout)
     }
 }
 
 impl Engine {
     /// For a command, on a control-plane host or wherever the secrets file opens.
-    pub(crate) fn open_pulled(workspace: Workspace, ui: Arc<dyn Ui>, patience: Duration) -> Result<Self> {
+    pub(crate) fn open_pulled(workspace: Workspace, ui: Arc<dyn Ui>, wait_timeout: Duration) -> Result<Self> {
         if let Some(host) = PullHost::of(&workspace) {
-            return Ok(Self { caller: Caller::CommandLine, ..host.on(workspace, ui, patience)? });
+            return Ok(Self { caller: Caller::CommandLine, ..host.on(workspace, ui, wait_timeout)? });
         }
         let desired = workspace.desired()?;
         let provider = Arc::new(Pulled::new(&desired.cluster, desired.secrets.clone(), None));
         Ok(Self {
             hosts_are_named: true,
-            ..Self::new(workspace, desired, Cache::from_environment()?, provider, ui, patience)
+            ..Self::new(workspace, desired, Cache::from_environment()?, provider, ui, wait_timeout)
         })
     }
 
@@ -106,11 +106,14 @@ impl Engine {
         let absent = self.cluster().listed().filter(|host| host.pool.is_some() && !observed.is_joined(host.name));
         status.waiting.extend(absent.map(|host| format!("{} has not joined yet", host.name)));
         status.healthy &= status.waiting.is_empty();
-        for node in
-            self.cluster().planes().iter().filter(|node| self.cluster().is_pulled() && observed.report(node).is_some())
+        for node in self
+            .cluster()
+            .control_plane_nodes()
+            .iter()
+            .filter(|node| self.cluster().is_pulled() && observed.report(node).is_some())
         {
-            if let Ok(Response::Standing(standing)) = self.links.call(node, &Request::Introduce, &[]).await {
-                status.warnings.extend(standing.waiting.map(|reason| format!("on {node}, {reason}")));
+            if let Ok(Response::AddonComparison(pull_status)) = self.links.call(node, &Request::Introduce, &[]).await {
+                status.warnings.extend(pull_status.waiting.map(|reason| format!("on {node}, {reason}")));
             }
         }
     }

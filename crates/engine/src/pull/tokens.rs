@@ -30,11 +30,11 @@ impl Engine {
             ));
         };
         let ((id, secret), secrets) = (self.token_of(pool)?, self.secrets()?);
-        let planes = cluster.listed().filter(|host| host.pool.is_none()).map(|host| host.address);
+        let control_plane_nodes = cluster.listed().filter(|host| host.pool.is_none()).map(|host| host.address);
         let here = super::PullHost::here()
             .filter(|host| host.secrets == *secrets && cluster.spec.control_plane.hosts.is_none());
         let invitation = Invitation {
-            servers: planes
+            servers: control_plane_nodes
                 .chain(here.map(|host| host.address))
                 .map(|host| Endpoint { host: host.to_string(), port: None })
                 .collect(),

@@ -36,13 +36,13 @@ fn random_word<const N: usize>() -> String {
 }
 
 /// The token is in files that only root reads, in memory, and never among a command's arguments.
-fn cloud_init(invitation: &Invitation, pool: &Name, planes: &[String]) -> Result<String> {
+fn cloud_init(invitation: &Invitation, pool: &Name, control_plane_nodes: &[String]) -> Result<String> {
     let servers =
         invitation.servers.iter().map(|server| format!("{}:{}", server.host, server.port.unwrap_or(port::API)));
     let variables = [
         ("CONFIG", config_name(pool)),
         ("SERVERS", servers.collect::<Vec<_>>().join(" ")),
-        ("PLANES", planes.join(" ")),
+        ("PLANES", control_plane_nodes.join(" ")),
     ];
     let variables: String = variables.iter().map(|(name, value)| format!("{name}={}\n", shell_quote(value))).collect();
     let file = |name: &str, content: String| json!({"path": format!("{}/{name}", layout::INVITATION_FOLDER), "permissions": "0600", "content": content});
@@ -135,18 +135,19 @@ impl Engine {
         let expires = Timestamp::from_second(Timestamp::now().as_second().saturating_add_unsigned(lifetime.as_secs()))?;
         client.send(Method::POST, SECRETS, JSON, &object(pool, &id, &secret, Some(expires))).await?;
 
-        let planes = || roster.control_plane().map(|(_, member)| member.address.to_string());
+        let control_plane_nodes = || roster.control_plane().map(|(_, member)| member.address.to_string());
         let invitation = Invitation {
-            servers: planes().map(|host| Endpoint { host, port: None }).collect(),
+            servers: control_plane_nodes().map(|host| Endpoint { host, port: None }).collect(),
             trust: secrets.client_trust(),
             cluster: secrets.cluster_id,
             signers: secrets.trusted_signers()?,
             token: Secret::new(format!("{id}.{secret}")),
         };
-        let planes: Vec<String> = planes().map(|host| format!("{host}:{}", port::AGENT_HTTP)).collect();
+        let control_plane_nodes: Vec<String> =
+            control_plane_nodes().map(|host| format!("{host}:{}", port::AGENT_HTTP)).collect();
         Ok((
             Token { id, pool: pool.to_string(), expires: Some(expires) },
-            Secret::new(cloud_init(&invitation, pool, &planes)?),
+            Secret::new(cloud_init(&invitation, pool, &control_plane_nodes)?),
         ))
     }
 

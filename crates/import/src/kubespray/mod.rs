@@ -9,7 +9,7 @@ use kubestead_spec::{Diagnostic, Version, VersionRequest, layout};
 
 use self::reader::Reader;
 use crate::ansible::{Host, Inventory};
-use crate::draft::{Draft, few, mend, plane_size};
+use crate::draft::{Draft, control_plane_size, few, mend};
 use crate::source::Source;
 use crate::{Error, Options};
 
@@ -42,10 +42,10 @@ pub fn draft(source: &Source, options: &Options) -> Result<Draft, Error> {
     let mut reader = Reader::default();
     let mut draft = begin(source, options, &members, &mut reader);
     let mut entries = hosts::entries(&members, &mut reader, &mut draft).map_err(|problem| source.refuse(problem))?;
-    let (planes, workers) = members.split_at(plane_size(asked));
-    let listed = entries.split_off(planes.len());
+    let (control_plane_nodes, workers) = members.split_at(control_plane_size(asked));
+    let listed = entries.split_off(control_plane_nodes.len());
     draft.spec["controlPlane"]["hosts"] = entries.into();
-    for host in &members[planes.len()..asked] {
+    for host in &members[control_plane_nodes.len()..asked] {
         reader.note(
             host,
             PLANES,
@@ -53,13 +53,13 @@ pub fn draft(source: &Source, options: &Options) -> Result<Draft, Error> {
         );
     }
     pools::carry(&inventory, workers, listed, &mut reader, &mut draft);
-    control_plane(planes, &mut reader, &mut draft);
+    control_plane(control_plane_nodes, &mut reader, &mut draft);
     if members.len() > USUAL_ROOM {
         draft.spec["network"]["podCIDR"] = "10.128.0.0/10".into();
         draft.note("kube_pods_subnet", "each node takes a /24; unless this range holds them all, it is 10.128.0.0/10");
     }
     settings::carry(&members, &mut reader, &mut draft);
-    outsiders(&members[planes.len()..], &others, &mut draft);
+    outsiders(&members[control_plane_nodes.len()..], &others, &mut draft);
     inventory.sealed.iter().for_each(|file| draft.note(file, "not read, since it is encrypted"));
     reader.report(&members, &mut draft);
     Ok(draft)
@@ -90,12 +90,12 @@ fn begin(source: &Source, options: &Options, members: &[&Host], reader: &mut Rea
     draft
 }
 
-fn control_plane(planes: &[&Host], reader: &mut Reader, draft: &mut Draft) {
-    let runs_workloads = planes.iter().any(|host| is_in(host, NODES));
+fn control_plane(control_plane_nodes: &[&Host], reader: &mut Reader, draft: &mut Draft) {
+    let runs_workloads = control_plane_nodes.iter().any(|host| is_in(host, NODES));
     if runs_workloads != draft.spec.get("pools").is_none() {
         draft.spec["controlPlane"]["runWorkloads"] = runs_workloads.into();
     }
-    for host in planes {
+    for host in control_plane_nodes {
         if runs_workloads && !is_in(host, NODES) {
             reader.note(host, NODES, "as some control-plane nodes ran workloads, all now do");
         }

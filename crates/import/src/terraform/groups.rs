@@ -8,7 +8,7 @@ use kubestead_spec::layout::CONTROL_PLANE_GROUP;
 use serde_json::{Value, json};
 
 use super::block::Block;
-use crate::draft::{Draft, few, mend, plane_size, unique};
+use crate::draft::{Draft, control_plane_size, few, mend, unique};
 
 #[derive(Clone)]
 struct Group {
@@ -18,7 +18,7 @@ struct Group {
     ids: Vec<String>,
     machine_type: Option<String>,
     volume: Option<Value>,
-    is_plane: bool,
+    is_control_plane: bool,
     is_node: bool,
 }
 
@@ -47,9 +47,9 @@ impl Group {
         }
         let classes =
             block.texts("component_classes")?.ok_or_else(|| block.missing("component_classes", "[\"node\"]"))?;
-        let (is_plane, is_node) = (classes.contains(&"controlplane"), classes.contains(&"node"));
-        if classes.is_empty() || classes.len() > usize::from(is_plane) + usize::from(is_node) {
-            let left = if is_plane || is_node { "the other classes are" } else { "this group is" };
+        let (is_control_plane, is_node) = (classes.contains(&"controlplane"), classes.contains(&"node"));
+        if classes.is_empty() || classes.len() > usize::from(is_control_plane) + usize::from(is_node) {
+            let left = if is_control_plane || is_node { "the other classes are" } else { "this group is" };
             draft.note(
                 block.path("component_classes"),
                 format!("only controlplane and node make nodes, so {left} left out"),
@@ -61,7 +61,7 @@ impl Group {
             draft.note(block.path("machine_type"), "it is not given, so new machines get Kubestead's default type");
         }
         block.report_rest(draft);
-        Ok(Self { setting: block.path(""), name, ids, machine_type, volume, is_plane, is_node })
+        Ok(Self { setting: block.path(""), name, ids, machine_type, volume, is_control_plane, is_node })
     }
 
     fn servers(&self) -> impl Iterator<Item = String> {
@@ -127,7 +127,7 @@ pub fn carry(
         }
         groups.push(Group::read(block, draft)?);
     }
-    let asked = groups.iter().filter(|group| group.is_plane).map(|group| group.ids.len()).sum();
+    let asked = groups.iter().filter(|group| group.is_control_plane).map(|group| group.ids.len()).sum();
     if asked == 0 {
         return Err(cluster.wrong(
             "machine_groups",
@@ -135,12 +135,12 @@ pub fn carry(
             "give a group of machines the class \"controlplane\"",
         ));
     }
-    let (mut room, mut planes, mut pools) = (plane_size(asked), Vec::new(), Vec::new());
-    for mut group in groups.into_iter().filter(|group| group.is_plane || group.is_node) {
-        if group.is_plane {
+    let (mut room, mut control_plane_nodes, mut pools) = (control_plane_size(asked), Vec::new(), Vec::new());
+    for mut group in groups.into_iter().filter(|group| group.is_control_plane || group.is_node) {
+        if group.is_control_plane {
             let ids: Vec<_> = group.ids.drain(..room.min(group.ids.len())).collect();
             room -= ids.len();
-            planes.extend((!ids.is_empty()).then(|| Group { ids, ..group.clone() }));
+            control_plane_nodes.extend((!ids.is_empty()).then(|| Group { ids, ..group.clone() }));
             if group.ids.is_empty() {
                 continue;
             }
@@ -152,22 +152,25 @@ pub fn carry(
         }
         pools.push(group);
     }
-    if planes.len() > 1 {
-        draft.note(&setting, format!("{} become one control plane", few(planes.iter().map(|group| &group.name))));
+    if control_plane_nodes.len() > 1 {
+        draft.note(
+            &setting,
+            format!("{} become one control plane", few(control_plane_nodes.iter().map(|group| &group.name))),
+        );
     }
-    for group in planes.iter().filter(|group| group.volume.is_some()) {
+    for group in control_plane_nodes.iter().filter(|group| group.volume.is_some()) {
         draft.note(format!("{}.volume", group.setting), "left out of the control plane: etcd stays on the local disk");
     }
-    let mut plane = json!({});
-    let mut servers = fill(&mut plane, "controlPlane", &planes, image, draft);
-    let runs_workloads = planes.iter().any(|group| group.is_node);
-    if runs_workloads && !planes.iter().all(|group| group.is_node) {
+    let mut control_plane = json!({});
+    let mut servers = fill(&mut control_plane, "controlPlane", &control_plane_nodes, image, draft);
+    let runs_workloads = control_plane_nodes.iter().any(|group| group.is_node);
+    if runs_workloads && !control_plane_nodes.iter().all(|group| group.is_node) {
         draft.note(&setting, "only some control-plane nodes ran workloads, and now all do");
     }
     if runs_workloads != pools.is_empty() {
-        plane["runWorkloads"] = runs_workloads.into();
+        control_plane["runWorkloads"] = runs_workloads.into();
     }
-    draft.spec["controlPlane"] = plane;
+    draft.spec["controlPlane"] = control_plane;
     let (mut taken, mut blocks) = (BTreeSet::from([CONTROL_PLANE_GROUP.to_owned()]), Vec::new());
     for (index, group) in pools.iter().enumerate() {
         let (name, path) = (unique(&mend(&group.name, "workers"), &mut taken), format!("pools.{index}"));

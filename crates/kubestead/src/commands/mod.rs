@@ -180,8 +180,12 @@ impl Run<'_> {
         let loaded = read_cluster(&file)?;
         loaded.warnings.iter().for_each(|warning| self.terminal.event(Event::Warning(warning)));
         let (cluster, nodes) = (&loaded.cluster, loaded.cluster.nodes());
-        let planes = nodes.iter().filter(|node| node.is_control_plane()).count();
-        let size = format!("{} and {}", count(planes, "control-plane node"), count(nodes.len() - planes, "worker"));
+        let control_plane_nodes = nodes.iter().filter(|node| node.is_control_plane()).count();
+        let size = format!(
+            "{} and {}",
+            count(control_plane_nodes, "control-plane node"),
+            count(nodes.len() - control_plane_nodes, "worker")
+        );
         self.print(
             cluster,
             &format!(

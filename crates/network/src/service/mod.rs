@@ -20,7 +20,7 @@ use tokio::time::{Instant, sleep, timeout};
 use self::follow::{Fresh, Picture};
 use crate::calls::{self, Answer, Call, Claim, Orders, SOCKET, path};
 use crate::policy::{self, Scope};
-use crate::{Keeper, Netlink};
+use crate::{KernelReconciler, Netlink};
 
 const POLICY: &str = "policy.nft";
 const CLAIMS: &str = "claims.json";
@@ -54,7 +54,7 @@ impl Gauges {
 }
 
 struct Kernel {
-    keeper: Keeper,
+    keeper: KernelReconciler,
     orders: Orders,
     /// The revision of the picture that the table has.
     loaded: Option<u64>,
@@ -230,7 +230,10 @@ pub async fn run<F: Future<Output = Result<Client>>>(
     picture.isolate = orders.topology.pods.isolate_namespaces;
     picture.world.claims =
         files::read(&path(CLAIMS))?.and_then(|bytes| serde_json::from_slice(&bytes).ok()).unwrap_or_default();
-    let keeper = Keeper { policy: std::fs::read_to_string(path(POLICY)).unwrap_or_default(), ..Keeper::default() };
+    let keeper = KernelReconciler {
+        policy: std::fs::read_to_string(path(POLICY)).unwrap_or_default(),
+        ..KernelReconciler::default()
+    };
     let kernel = Kernel { keeper, orders, loaded: None }.into();
     let service = &Service { netlink: Netlink::open()?, picture: watch::Sender::new(picture), kernel, gauges, apart };
     gauges.figures().active = true;

@@ -12,7 +12,7 @@ use tokio::time::sleep;
 use super::{list, make, upload};
 use crate::Agent;
 
-const LOOK: Duration = Duration::from_secs(10);
+const POLL: Duration = Duration::from_secs(10);
 const RETRY: Duration = Duration::from_secs(60);
 /// Between one node's and the next's, so that etcd's members are not all busy at once.
 const STAGGER: SignedDuration = SignedDuration::from_secs(15);
@@ -31,7 +31,7 @@ fn due(agent: &Agent, since: Timestamp) -> Option<Timestamp> {
 pub(crate) async fn on_schedule(agent: Arc<Agent>) {
     let (mut since, mut unsent) = (Timestamp::now(), None);
     loop {
-        sleep(LOOK).await;
+        sleep(POLL).await;
         if agent.generation().and_then(|running| running.spec.backup.as_ref()?.schedule.after(since)).is_none() {
             (since, unsent, agent.upkeep().backup_fault) = (Timestamp::now(), None, None);
             continue;

@@ -16,7 +16,7 @@ use super::{list, read_piece};
 use crate::{Agent, peers};
 
 const COPIES: usize = 2;
-const LOOK: Duration = Duration::from_secs(10);
+const POLL: Duration = Duration::from_secs(10);
 const RETRY: Duration = Duration::from_secs(60);
 const ASKED_AT_ONCE: usize = 16;
 /// The last piece is answered only once the whole file is on the worker's disk.
@@ -121,7 +121,7 @@ pub(super) async fn spread(agent: &Agent) -> Result<()> {
 pub(crate) async fn keep_on_workers(agent: Arc<Agent>) {
     let mut last_fault = None;
     loop {
-        sleep(if last_fault.is_some() { RETRY } else { LOOK }).await;
+        sleep(if last_fault.is_some() { RETRY } else { POLL }).await;
         let fault = spread(&agent).await.err().map(|error| format!("{error:#}"));
         if let Some(fault) = fault.as_ref().filter(|_| fault != last_fault) {
             tracing::warn!("{fault}");

@@ -109,7 +109,7 @@ async fn two_workers_hold_the_newest_backup_as_workers_come_and_go() {
 #[tokio::test]
 async fn a_copy_takes_the_place_of_an_older_one_only_once_it_is_whole() {
     let nodes = Nodes::start().await;
-    let (plane, worker) = (&nodes.agents[0], &nodes.agents[1]);
+    let (control_plane_node, worker) = (&nodes.agents[0], &nodes.agents[1]);
     let (old, new) = (backup(1, "old", 2), backup(2, "new", 4));
     copies::receive(worker, &old, 1, 0, b"ab").unwrap();
     copies::receive(worker, &new, 2, 0, b"ab").unwrap();
@@ -124,8 +124,8 @@ async fn a_copy_takes_the_place_of_an_older_one_only_once_it_is_whole() {
 
     let escaping = BackupFile { reason: "../x".into(), ..old.clone() };
     assert!(copies::receive(worker, &escaping, 5, 0, b"ab").is_err());
-    copies::receive(plane, &old, 1, 0, b"ab").unwrap();
-    copies::receive(plane, &new, 2, 0, b"abcd").unwrap();
-    assert!(copies::discard(plane, &old).is_err());
-    assert_eq!(list(&plane.root).unwrap(), [old, new]);
+    copies::receive(control_plane_node, &old, 1, 0, b"ab").unwrap();
+    copies::receive(control_plane_node, &new, 2, 0, b"abcd").unwrap();
+    assert!(copies::discard(control_plane_node, &old).is_err());
+    assert_eq!(list(&control_plane_node.root).unwrap(), [old, new]);
 }

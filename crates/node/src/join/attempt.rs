@@ -75,9 +75,9 @@ async fn read_template(wish: &Wish) -> Result<(Client, Signed, Template)> {
     Ok((client, signed, template))
 }
 
-async fn be_welcomed(agent: &Agent, wish: &Wish, signed: &Signed, plane: &Member) -> Result<()> {
+async fn be_welcomed(agent: &Agent, wish: &Wish, signed: &Signed, control_plane_node: &Member) -> Result<()> {
     let node = "the control plane";
-    let mut channel = peers::greet(node, peers::dial_member(agent, node, plane).await?).await?;
+    let mut channel = peers::greet(node, peers::dial_member(agent, node, control_plane_node).await?).await?;
     let Response::Welcome { roster, generation } =
         channel.call(&Request::Welcome(signed.clone()), &[], peers::CALL).await?.0
     else {
@@ -120,8 +120,8 @@ impl Joiner {
         );
         self.ask(agent, wish, &client, &template).await.map_err(explain)?;
         let mut outcome = Err(anyhow!("the template names no control plane"));
-        for plane in &template.control_plane {
-            outcome = be_welcomed(agent, wish, &signed, plane).await;
+        for control_plane_node in &template.control_plane {
+            outcome = be_welcomed(agent, wish, &signed, control_plane_node).await;
             if outcome.is_ok() {
                 tracing::info!("joined the pool {} as {}", template.pool, wish.name);
                 break;

@@ -29,7 +29,7 @@ pub struct JoinOptions {
     pub invitation: PathBuf,
     pub name: Option<Name>,
     pub address: Option<Ipv4Addr>,
-    pub patience: Duration,
+    pub wait_timeout: Duration,
 }
 
 /// It holds the token, and goes once the node has its first generation.
@@ -160,7 +160,7 @@ pub async fn join(options: JoinOptions) -> Result<()> {
         install().await?;
     }
 
-    let (deadline, mut revision, mut said) = (Instant::now() + options.patience, u64::MAX, String::new());
+    let (deadline, mut revision, mut said) = (Instant::now() + options.wait_timeout, u64::MAX, String::new());
     loop {
         match report(&root, revision).await {
             Ok(report) => {
@@ -175,7 +175,10 @@ pub async fn join(options: JoinOptions) -> Result<()> {
         let cure = "the agent goes on trying; `journalctl -u kubestead-agent` follows it";
         ensure!(
             Instant::now() < deadline,
-            Diagnostic::new(format!("the node is not healthy after {} s: {said}", options.patience.as_secs()), cure)
+            Diagnostic::new(
+                format!("the node is not healthy after {} s: {said}", options.wait_timeout.as_secs()),
+                cure
+            )
         );
     }
 }

@@ -101,7 +101,7 @@ pub async fn keep_alone(path: &Path) -> Result<()> {
             (rendered, expected) = (new, Expected::Nothing);
         }
         findings.expected = expected;
-        let mode = if root.is_paused() { Mode::Look } else { Mode::Keep };
+        let mode = if root.is_paused() { Mode::Observe } else { Mode::Keep };
         if mode == Mode::Keep {
             managed::keep_files(&root, &rendered, &mut findings);
         }

@@ -57,7 +57,7 @@ impl<Input: Clone + PartialEq> Job<Input> {
         self.current.take_if(
             |(_, state)| matches!(state, State::Failed(at) if at.elapsed() >= (FIRST_RETRY * failures).min(LAST_RETRY)),
         );
-        let patience = if self.current.is_none() { MOMENT } else { Duration::ZERO };
+        let wait_timeout = if self.current.is_none() { MOMENT } else { Duration::ZERO };
         let (_, state) = self.current.get_or_insert_with(|| {
             let ((report, outcome), agent, work) = (oneshot::channel(), agent.clone(), work());
             let task = tokio::spawn(async move {
@@ -67,7 +67,7 @@ impl<Input: Clone + PartialEq> Job<Input> {
             (input.clone(), State::Running(task.abort_handle(), outcome))
         });
         if let State::Running(_, outcome) = state
-            && let Ok(result) = timeout(patience, outcome).await
+            && let Ok(result) = timeout(wait_timeout, outcome).await
         {
             let result = result.map_err(Into::into).and_then(|result| result);
             self.failure = result.err().map(|error| (format!("{error:#}"), failures + 1));

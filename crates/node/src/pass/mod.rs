@@ -9,7 +9,6 @@ mod clock;
 mod etcd;
 mod findings;
 mod firewall;
-mod held;
 pub(crate) mod images;
 mod job;
 mod kernel;
@@ -22,6 +21,7 @@ pub(crate) mod prepare;
 mod rest;
 pub(crate) mod restarts;
 mod servers;
+mod stale;
 mod tunnels;
 mod units;
 mod verdict;
@@ -56,7 +56,7 @@ struct Pass {
     prober: Prober,
     binaries: binaries::Binaries,
     leaves: leaves::Leaves,
-    held: held::Held,
+    stale: stale::StaleState,
     units: units::Units,
     images: images::Images,
     kernel: kernel::Kernel,
@@ -83,7 +83,7 @@ pub(crate) async fn keep(agent: Arc<Agent>, netlink: Netlink) -> Result<()> {
         prober: Prober::new(agent.root.clone()),
         binaries: Default::default(),
         leaves: Default::default(),
-        held: Default::default(),
+        stale: Default::default(),
         units: Default::default(),
         images: Default::default(),
         kernel: Default::default(),
@@ -118,7 +118,7 @@ pub(crate) async fn keep(agent: Arc<Agent>, netlink: Netlink) -> Result<()> {
         match &generation {
             Some(_) if is_stuck => {}
             Some(generation) if findings.status.paused || agent.halt.is_held() => {
-                pass.look(generation, &facts, &mut findings).await
+                pass.observe(generation, &facts, &mut findings).await
             }
             Some(generation) => {
                 if findings.attempt(pass.must_hand_over(&generation.spec)) == Some(true) {
@@ -182,7 +182,7 @@ impl Pass {
     }
 
     /// A pass on a node that is paused or has stepped down. It only renews, since a pause may be forgotten.
-    async fn look(&mut self, generation: &Generation, facts: &Facts, findings: &mut Findings) {
+    async fn observe(&mut self, generation: &Generation, facts: &Facts, findings: &mut Findings) {
         let (agent, rendered) = (self.agent.clone(), self.render(generation, facts));
         agent.state().generations.restart_trial();
         if self.firewall.has_begun(&agent) {
@@ -193,8 +193,8 @@ impl Pass {
             self.prober.reset();
         }
         self.network.stand_by(&agent, &generation.spec, facts, findings).await;
-        let looked = self.units.keep(&agent, &self.prober, &rendered, Mode::Look, &[], findings).await;
-        findings.attempt(looked);
+        let observed = self.units.keep(&agent, &self.prober, &rendered, Mode::Observe, &[], findings).await;
+        findings.attempt(observed);
         findings.status.address = Some(generation.spec.address);
     }
 
@@ -290,7 +290,7 @@ impl Pass {
         let mode = if confirmed { Mode::Keep } else { Mode::Start };
         let kept = self.units.keep(&agent, &self.prober, &rendered, mode, held_back, findings).await;
         findings.attempt(kept);
-        self.held.check(&agent, spec, &self.prober, findings).await;
+        self.stale.check(&agent, spec, &self.prober, findings).await;
         let settled = moved::keep(&agent.root, spec, findings).await;
         findings.status.address = findings.attempt(settled).map(|()| spec.address);
         self.images.keep(&agent, spec, findings).await;

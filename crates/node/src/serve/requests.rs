@@ -76,7 +76,7 @@ pub(super) async fn answer(
         Request::Sign(keys) => Response::Certificates(workers::sign(agent, caller, &keys, None)?),
         Request::SignWithin(keys, limit) => Response::Certificates(workers::sign(agent, caller, &keys, Some(limit))?),
         Request::Welcome(template) => workers::welcome(agent, caller, &template)?,
-        Request::Introduce => Response::Standing(agent.standing()?),
+        Request::Introduce => Response::Standing(agent.pull_status()?),
         Request::RosterAfter(serial) => {
             let state = agent.state();
             Response::Roster(

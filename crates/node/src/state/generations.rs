@@ -11,7 +11,7 @@ use kubestead_spec::node::Generation;
 use kubestead_sys::files::{self, Record};
 use serde::{Deserialize, Serialize};
 
-use super::{Held, load, recover};
+use super::{SignedDocument, load, recover};
 
 const LEDGER: &str = "ledger.json";
 
@@ -39,7 +39,7 @@ pub(crate) enum Late {
 pub(crate) struct Generations {
     folder: PathBuf,
     ledger: Ledger,
-    held: BTreeMap<u64, Held<Generation>>,
+    held: BTreeMap<u64, SignedDocument<Generation>>,
     /// When the current one's trial began, or began again after a restart.
     since: Instant,
 }
@@ -105,7 +105,11 @@ impl Generations {
         Ok(())
     }
 
-    pub(super) fn put(&mut self, new: Held<Generation>, ready: impl FnOnce(&Generation) -> Result<()>) -> Result<()> {
+    pub(super) fn put(
+        &mut self,
+        new: SignedDocument<Generation>,
+        ready: impl FnOnce(&Generation) -> Result<()>,
+    ) -> Result<()> {
         let (number, current) = (new.content.number, self.current());
         if current.as_ref() == Some(&new.content) {
             return Ok(());
@@ -207,7 +211,10 @@ mod tests {
             )
             .unwrap();
             generations
-                .put(Held { stored: Stored { signed: secrets.sign(&new).unwrap() }, content: new.into() }, |_| Ok(()))
+                .put(
+                    SignedDocument { stored: Stored { signed: secrets.sign(&new).unwrap() }, content: new.into() },
+                    |_| Ok(()),
+                )
                 .unwrap();
             let mut judge = |after| {
                 let failure = Failure { number, reason: String::new(), components: Vec::new() };

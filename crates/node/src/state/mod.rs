@@ -52,7 +52,7 @@ records! {
 }
 
 /// A signed document and what it says.
-struct Held<T> {
+struct SignedDocument<T> {
     stored: Stored,
     content: Arc<T>,
 }
@@ -68,12 +68,15 @@ fn recover<T: Record>(path: &Path) -> Result<Option<T>> {
     }
 }
 
-fn open<T: Signable>(signed: Signed, enrolment: Option<&Enrolment>) -> Result<Held<T>> {
+fn open<T: Signable>(signed: Signed, enrolment: Option<&Enrolment>) -> Result<SignedDocument<T>> {
     let enrolment = enrolment.context("this node belongs to no cluster yet")?;
-    Ok(Held { content: Arc::new(signed.open(enrolment.cluster, &enrolment.signers)?), stored: Stored { signed } })
+    Ok(SignedDocument {
+        content: Arc::new(signed.open(enrolment.cluster, &enrolment.signers)?),
+        stored: Stored { signed },
+    })
 }
 
-fn load<T: Signable>(path: &Path, enrolment: Option<&Enrolment>) -> Result<Option<Held<T>>> {
+fn load<T: Signable>(path: &Path, enrolment: Option<&Enrolment>) -> Result<Option<SignedDocument<T>>> {
     let held = recover::<Stored>(path)?.map(|stored| open(stored.signed, enrolment));
     Ok(held.and_then(|held| held.inspect_err(|error| tracing::warn!("ignoring {}: {error:#}", path.display())).ok()))
 }
@@ -87,8 +90,8 @@ pub(crate) struct State {
     enrolment: Option<Enrolment>,
     former: Vec<PublicKey>,
     pub identities: Identities,
-    roster: Option<Held<Roster>>,
-    founding: Option<Held<Founding>>,
+    roster: Option<SignedDocument<Roster>>,
+    founding: Option<SignedDocument<Founding>>,
     images: Vec<String>,
     had_etcd_data: bool,
     pub generations: Generations,
@@ -189,7 +192,7 @@ impl State {
     }
 
     pub fn put_roster(&mut self, signed: Signed) -> Result<()> {
-        let new: Held<Roster> = open(signed, self.enrolment())?;
+        let new: SignedDocument<Roster> = open(signed, self.enrolment())?;
         match self.roster() {
             Some(old) if old == new.content => return Ok(()),
             Some(old) if old.serial >= new.content.serial => {
@@ -212,7 +215,7 @@ impl State {
     /// A founding can be replaced only until the node is configured, since no member starts before that.
     /// A call to join is taken at any time by a node that has no data.
     pub fn found(&mut self, signed: Signed) -> Result<()> {
-        let new: Held<Founding> = open(signed, self.enrolment())?;
+        let new: SignedDocument<Founding> = open(signed, self.enrolment())?;
         // The mark of earlier data goes last: without it, an old founding would start an empty cluster.
         let half_taken = new.content.existing && self.had_etcd_data && !self.root.has_etcd_data();
         if self.founding() == Some(&new.content) && !half_taken {
@@ -234,7 +237,7 @@ impl State {
 
     /// `ready` may refuse a generation that is signed and in order, but that the node could not run.
     pub fn put_generation(&mut self, signed: Signed, ready: impl FnOnce(&Generation) -> Result<()>) -> Result<()> {
-        let new: Held<Generation> = open(signed, self.enrolment())?;
+        let new: SignedDocument<Generation> = open(signed, self.enrolment())?;
         let name = &new.content.spec.name;
         ensure!(self.enrolment().is_some_and(|own| own.name == *name), "this generation is for another node, {name}");
         self.generations.put(new, ready).and_then(|()| self.follow_keys())

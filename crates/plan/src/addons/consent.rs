@@ -2,7 +2,7 @@
 
 use kubestead_spec::{Diagnostic, Name};
 
-use super::{Addon, Standing, declared};
+use super::{Addon, AddonComparison, declared};
 use crate::{Desired, Disruption, Observed, Operation, Orders, Refusal, Step};
 
 /// How many things a message names before it counts the rest.
@@ -22,7 +22,7 @@ pub(crate) fn some_of<'a>(items: impl IntoIterator<Item = &'a String>) -> String
     }
 }
 
-impl Standing {
+impl AddonComparison {
     /// An add-on or a release stays or goes as one. Single objects that leave an add-on do not wait for each other.
     pub(crate) fn is_whole(&self, is_listed: bool) -> bool {
         !is_listed || self.has_former_release
@@ -54,8 +54,8 @@ impl Addon {
         Refusal::new(cause, &excess.cure).at(&self.field)
     }
 
-    fn refusal_for_replacing(&self, former: &Name, standing: &Standing) -> Refusal {
-        let (name, stakes, consent) = (&self.name, standing.stakes(), title(former));
+    fn refusal_for_replacing(&self, former: &Name, comparison: &AddonComparison) -> Refusal {
+        let (name, stakes, consent) = (&self.name, comparison.stakes(), title(former));
         if name == former {
             return Refusal::new(
                 format!(
@@ -76,9 +76,9 @@ impl Addon {
         )
     }
 
-    fn refusal_for_scaling(&self, standing: &Standing) -> Refusal {
+    fn refusal_for_scaling(&self, comparison: &AddonComparison) -> Refusal {
         Refusal::new(
-            format!("with fewer replicas, the add-on {} would lose {}", self.name, some_of(&standing.lost_claims)),
+            format!("with fewer replicas, the add-on {} would lose {}", self.name, some_of(&comparison.lost_claims)),
             format!(
                 "put the number back, or set the StatefulSet's `whenScaled` to Retain. To delete that data, pass --delete {}",
                 title(&self.name)
@@ -95,15 +95,16 @@ pub fn check(desired: &Desired, observed: &Observed) -> Result<(), Refusal> {
     }
     let addons = declared(&desired.cluster, observed);
     for addon in &addons {
-        let Some(standing) = observed.addons.get(&addon.name) else { continue };
-        if let Some(excess) = &standing.too_large {
+        let Some(comparison) = observed.addons.get(&addon.name) else { continue };
+        if let Some(excess) = &comparison.too_large {
             return Err(addon.refusal_for_size(excess));
         }
-        if !orders.may_delete(&title(&addon.name)) && standing.lost_claims.iter().any(|claim| !orders.may_delete(claim))
+        if !orders.may_delete(&title(&addon.name))
+            && comparison.lost_claims.iter().any(|claim| !orders.may_delete(claim))
         {
-            return Err(addon.refusal_for_scaling(standing));
+            return Err(addon.refusal_for_scaling(comparison));
         }
-        for (former, theirs) in observed.addons.iter().filter(|(other, _)| standing.replaces.contains(other)) {
+        for (former, theirs) in observed.addons.iter().filter(|(other, _)| comparison.replaces.contains(other)) {
             if theirs.awaits_consent(former, addons.iter().any(|other| other.name == *former), orders) {
                 return Err(addon.refusal_for_replacing(former, theirs));
             }

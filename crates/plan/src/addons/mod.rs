@@ -44,7 +44,7 @@ pub enum Source {
 
 /// What comparing one add-on, or the record of a former one, with the cluster has shown.
 #[derive(Debug, Clone, Default, PartialEq)]
-pub struct Standing {
+pub struct AddonComparison {
     /// Why it must be applied, if it must.
     pub work: Option<String>,
     pub changes: Vec<Change>,

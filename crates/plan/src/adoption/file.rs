@@ -222,9 +222,9 @@ pub fn list_hosts(spec: &mut Value, api: &Api, known: &Host, address: &str) {
         let other = alike.and_then(|entry| entry["address"].as_str()).or(internal_address(node)).unwrap_or(name);
         json!({"name": name, "address": if *name == known.name { address } else { other }})
     };
-    let is_plane = |(_, node): &(&String, &Value)| !node["metadata"]["labels"][CONTROL_PLANE_LABEL].is_null();
-    let (planes, workers): (Vec<_>, Vec<_>) = api.nodes.iter().partition(is_plane);
-    spec["controlPlane"] = json!({"hosts": planes.into_iter().map(entry).collect::<Vec<_>>()});
+    let is_control_plane = |(_, node): &(&String, &Value)| !node["metadata"]["labels"][CONTROL_PLANE_LABEL].is_null();
+    let (control_plane_nodes, workers): (Vec<_>, Vec<_>) = api.nodes.iter().partition(is_control_plane);
+    spec["controlPlane"] = json!({"hosts": control_plane_nodes.into_iter().map(entry).collect::<Vec<_>>()});
     if !workers.is_empty() {
         spec["pools"] = json!([{"name": "workers", "hosts": workers.into_iter().map(entry).collect::<Vec<_>>()}]);
     }

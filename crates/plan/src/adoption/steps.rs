@@ -89,7 +89,7 @@ fn moves(
         else {
             obstacles.add(
                 Some(name),
-                machine.doubt().unwrap_or("it is no node of kubeadm's".into()),
+                machine.why_unreachable().unwrap_or("it is no node of kubeadm's".into()),
                 "mend that first",
             );
             continue;
@@ -190,7 +190,9 @@ pub fn plan(
         "containerd, the network plugin, CoreDNS and kube-proxy stay yours. kubeadm's files go to {} on each node.",
         kubeadm::ASIDE
     ));
-    if cluster.planes().len() == 1 && hosts.values().any(|host| host.flags.contains_key(&Component::ApiServer)) {
+    if cluster.control_plane_nodes().len() == 1
+        && hosts.values().any(|host| host.flags.contains_key(&Component::ApiServer))
+    {
         plan.notes.push(
             "warning: with one control-plane node, the API is away while that moves, and once more at the end".into(),
         );

@@ -42,10 +42,18 @@ fn required_binaries(cluster: &Cluster, node: &NodeDecl<'_>) -> Vec<&'static str
         Runtime::External => &["ctr"],
     };
     let plugins = layout::CNI_PLUGINS.iter().filter(|name| **name != "bridge" || network.plugin != Plugin::Builtin);
-    let planes = layout::CONTROL_PLANE_BINARIES.iter().filter(|_| node.is_control_plane());
+    let control_plane_nodes = layout::CONTROL_PLANE_BINARIES.iter().filter(|_| node.is_control_plane());
     let proxy = (network.kube_proxy != ProxyMode::Off).then_some("kube-proxy");
     let dns = (!network.dns_is_off()).then_some("coredns");
-    ["kubelet"].iter().chain(runtime).chain(plugins).chain(planes).copied().chain(dns).chain(proxy).collect()
+    ["kubelet"]
+        .iter()
+        .chain(runtime)
+        .chain(plugins)
+        .chain(control_plane_nodes)
+        .copied()
+        .chain(dns)
+        .chain(proxy)
+        .collect()
 }
 
 const WHERE_THE_SOURCE_HAS_IT: &[&str] = &["crictl"];

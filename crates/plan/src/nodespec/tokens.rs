@@ -119,7 +119,7 @@ pub(crate) fn starts_with_former_issuer(cluster: &Cluster, node: &NodeDecl<'_>, 
 pub(crate) fn note_on_former_values(cluster: &Cluster, observed: &Observed) -> Option<String> {
     let mut wanted_issuers = BTreeSet::new();
     let mut wanted_audiences = BTreeSet::new();
-    for name in cluster.planes() {
+    for name in cluster.control_plane_nodes() {
         let wanted = Accepted::by_file(cluster, &NodeDecl { name, pool: None, host: None })?;
         wanted_issuers.extend(wanted.issuers);
         wanted_audiences.extend(wanted.audiences);

@@ -33,7 +33,7 @@ fn serves_older_agents(desired: &Desired, observed: &Observed, api: &Api) -> boo
         let running = observed.spec(name).and_then(|spec| spec.binary(Component::Agent.binary()));
         running.zip(desired.agents.get(&observed.arch(name))).is_some_and(|(running, ours)| running.file != ours.file)
     };
-    is_older_form && observed.planes(&desired.cluster).iter().any(runs_other_agent)
+    is_older_form && observed.control_plane_nodes(&desired.cluster).iter().any(runs_other_agent)
 }
 
 pub(super) fn config_map(desired: &Desired, observed: &Observed, api: &Api) -> Value {

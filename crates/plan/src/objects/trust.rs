@@ -22,7 +22,7 @@ pub(super) fn write(desired: &Desired, observed: &Observed, api: &Api) -> Option
             |name: &Name| observed.spec(name).and_then(|spec| spec.file(&authority.trust_path())) == Some(&ours);
         let has_other = listed.iter().any(|certificate| !ours.contains(&certificate.to_pem()));
         data.extend(
-            (has_other && observed.planes(&desired.cluster).iter().all(agrees))
+            (has_other && observed.control_plane_nodes(&desired.cluster).iter().all(agrees))
                 .then(|| (key.into(), ours.as_str().into())),
         );
     }

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use kubestead_spec::Name;
 
 use super::draft::Draft;
-use crate::addons::{self, Addon, Leftover, Source, Standing};
+use crate::addons::{self, Addon, AddonComparison, Leftover, Source};
 use crate::{Action, Change, Disruption, Operation, Orders, Setting, Step};
 
 /// Why the leftovers of an add-on do not all go.
@@ -21,7 +21,7 @@ enum Hold<'a> {
 /// What has left one add-on, and whether it may go.
 struct Departure<'a> {
     name: &'a Name,
-    standing: &'a Standing,
+    comparison: &'a AddonComparison,
     /// Whether the add-on itself is still in the file.
     is_listed: bool,
     hold: Option<Hold<'a>>,
@@ -29,7 +29,7 @@ struct Departure<'a> {
 
 impl Departure<'_> {
     fn is_whole(&self) -> bool {
-        self.standing.is_whole(self.is_listed)
+        self.comparison.is_whole(self.is_listed)
     }
 
     fn goes(&self, leftover: &Leftover, orders: &Orders) -> bool {
@@ -37,24 +37,24 @@ impl Departure<'_> {
             None => true,
             Some(_) if leftover.guarded => orders.may_delete(&leftover.title),
             Some(Hold::For(_)) if leftover.kind_and_namespace().is_some_and(|(kind, _)| kind == "Secret") => false,
-            Some(_) => !self.is_whole() && !self.standing.companions.contains(&leftover.title),
+            Some(_) => !self.is_whole() && !self.comparison.companions.contains(&leftover.title),
         }
     }
 
     /// Whether a Secret leaves the other in a namespace in which this one keeps data. Secrets are often an add-on of their own.
     fn may_be_opened_by(&self, other: &Self) -> bool {
-        let data = self.standing.leftovers.iter().filter(|leftover| leftover.guarded);
+        let data = self.comparison.leftovers.iter().filter(|leftover| leftover.guarded);
         let namespaces: Vec<&str> = data.filter_map(|leftover| Some(leftover.kind_and_namespace()?.1)).collect();
-        let mut objects = other.standing.leftovers.iter().filter_map(Leftover::kind_and_namespace);
+        let mut objects = other.comparison.leftovers.iter().filter_map(Leftover::kind_and_namespace);
         objects.any(|(kind, namespace)| kind == "Secret" && namespaces.contains(&namespace))
     }
 
     /// Whether this one would be harmed if the leftovers of the other went.
     fn needs(&self, other: &Self) -> bool {
-        let still_runs = self.is_whole() && self.standing.leftovers.iter().any(|leftover| !leftover.guarded);
-        other.standing.encloses.contains(self.name)
+        let still_runs = self.is_whole() && self.comparison.leftovers.iter().any(|leftover| !leftover.guarded);
+        other.comparison.encloses.contains(self.name)
             || self.may_be_opened_by(other)
-            || (still_runs && !other.is_listed && self.standing.depends_on.contains(other.name))
+            || (still_runs && !other.is_listed && self.comparison.depends_on.contains(other.name))
     }
 
     /// One sentence for all that stays, and one for the way to delete it.
@@ -77,7 +77,7 @@ impl Departure<'_> {
             Hold::Data if self.is_whole() => {
                 format!(
                     "{subject}, since it has {}. To delete it with its data, pass --delete {}.",
-                    self.standing.stakes(),
+                    self.comparison.stakes(),
                     addons::title(name)
                 )
             }
@@ -107,14 +107,14 @@ fn spread_holds(departures: &mut [Departure<'_>]) {
 }
 
 /// The step for an add-on that has been compared with the cluster, if it needs one.
-fn compared(addon: &Addon, standing: &Standing) -> Option<Step> {
-    let operation = Operation::ApplyAddon { addon: addon.name.clone(), lost_claims: standing.lost_claims.clone() };
-    let step = Step::new(operation, standing.work.clone()?);
-    let lost = standing.lost_claims.iter().map(|claim| deletion(claim));
-    let step = step.changing(lost.chain(standing.changes.iter().cloned()).collect());
-    Some(if !standing.lost_claims.is_empty() {
+fn compared(addon: &Addon, comparison: &AddonComparison) -> Option<Step> {
+    let operation = Operation::ApplyAddon { addon: addon.name.clone(), lost_claims: comparison.lost_claims.clone() };
+    let step = Step::new(operation, comparison.work.clone()?);
+    let lost = comparison.lost_claims.iter().map(|claim| deletion(claim));
+    let step = step.changing(lost.chain(comparison.changes.iter().cloned()).collect());
+    Some(if !comparison.lost_claims.is_empty() {
         step.disrupting(Disruption::Destroy)
-    } else if standing.deletes {
+    } else if comparison.deletes {
         step.disrupting(Disruption::Delete)
     } else {
         step
@@ -140,7 +140,7 @@ impl Draft<'_> {
         };
         // Helm itself deletes what has left a chart.
         let step = match (observed.addons.get(&addon.name), &observed.api) {
-            (Some(standing), _) => compared(addon, standing)?,
+            (Some(comparison), _) => compared(addon, comparison)?,
             (None, _) if !observed.has_served() => uncompared("it is not installed".into(), false),
             (None, Err(reason)) => uncompared(format!("it cannot be compared now: {reason}"), is_chart),
             (None, Ok(_)) => uncompared("it cannot be compared now".into(), is_chart),
@@ -155,7 +155,11 @@ impl Draft<'_> {
         let step = self.apply_addon(addon);
         let is_installed = crate::serving::has_pod_network(observed);
         // The silent node may be the one with the smallest MTU.
-        match observed.machines.iter().find(|(name, machine)| machine.doubt().is_some() && !observed.is_joined(name)) {
+        match observed
+            .machines
+            .iter()
+            .find(|(name, machine)| machine.why_unreachable().is_some() && !observed.is_joined(name))
+        {
             Some((name, _)) if is_installed && step.is_some() => {
                 self.plan.notes.push(format!("The add-on {} is left as it is until {name} answers.", addon.name));
             }
@@ -164,16 +168,16 @@ impl Draft<'_> {
     }
 
     fn prune_addon(&mut self, departure: &Departure<'_>) -> Option<Step> {
-        let Departure { name, standing, is_listed, hold } = *departure;
+        let Departure { name, comparison, is_listed, hold } = *departure;
         let (going, staying): (Vec<&Leftover>, Vec<&Leftover>) =
-            standing.leftovers.iter().partition(|leftover| departure.goes(leftover, &self.desired.orders));
+            comparison.leftovers.iter().partition(|leftover| departure.goes(leftover, &self.desired.orders));
         let deletions = going.iter().map(|leftover| leftover.title.clone()).collect();
         let (operation, reason) = if is_listed {
             (Operation::PruneAddon { addon: name.clone(), deletions }, "some of what it brought has left it")
         } else {
             (Operation::RemoveAddon { addon: name.clone(), deletions }, "it is no longer in the file")
         };
-        let has_work = standing.is_leaving || !going.is_empty() || !standing.forgotten.is_empty();
+        let has_work = comparison.is_leaving || !going.is_empty() || !comparison.forgotten.is_empty();
         let is_due = has_work && self.is_due(Action::from(&operation), name);
         let explanation = departure.explain(&staying);
         if let Some(explanation) = explanation.as_ref().filter(|_| is_due && !is_listed && going.is_empty()) {
@@ -182,11 +186,11 @@ impl Draft<'_> {
         }
         if explanation.is_none() {
             let note = |title| format!("{title} has left the add-on {name}, and stays while the file needs it.");
-            self.plan.notes.extend(standing.held.iter().map(note));
+            self.plan.notes.extend(comparison.held.iter().map(note));
         }
         self.plan.notes.extend(explanation);
 
-        let takes_risks = hold.is_none() && !going.is_empty() && standing.is_at_risk(is_listed);
+        let takes_risks = hold.is_none() && !going.is_empty() && comparison.is_at_risk(is_listed);
         let disruption = if takes_risks || going.iter().any(|leftover| leftover.guarded) {
             Disruption::Destroy
         } else if going.is_empty() {
@@ -195,8 +199,8 @@ impl Draft<'_> {
             Disruption::Delete
         };
         let reason =
-            if takes_risks { format!("{reason}; it has {}", standing.risks.join(", and ")) } else { reason.into() };
-        let forgotten = standing
+            if takes_risks { format!("{reason}; it has {}", comparison.risks.join(", and ")) } else { reason.into() };
+        let forgotten = comparison
             .forgotten
             .iter()
             .map(|(title, why)| Change::live(Setting::object(title), Some("recorded".into()), Some(why.clone())));
@@ -220,12 +224,12 @@ impl Draft<'_> {
         }
         steps.into_iter().for_each(|stage| self.plan.stage(stage));
         let recorded =
-            addons::in_order(observed.addons.iter().collect(), |(name, standing)| (name, &standing.depends_on));
+            addons::in_order(observed.addons.iter().collect(), |(name, comparison)| (name, &comparison.depends_on));
         let mut departures = Vec::new();
-        for (name, standing) in recorded.into_iter().rev() {
+        for (name, comparison) in recorded.into_iter().rev() {
             let is_listed = declared.iter().any(|addon| addon.name == *name);
-            let hold = standing.awaits_consent(name, is_listed, &self.desired.orders).then_some(Hold::Data);
-            departures.push(Departure { name, standing, is_listed, hold });
+            let hold = comparison.awaits_consent(name, is_listed, &self.desired.orders).then_some(Hold::Data);
+            departures.push(Departure { name, comparison, is_listed, hold });
         }
         spread_holds(&mut departures);
         for departure in &departures {

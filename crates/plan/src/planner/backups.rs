@@ -148,10 +148,11 @@ None => self.plan.notes.push(format!(
             newest_kept = newest_kept.max(Some(taken_at));
         }
         // What a silent control-plane node holds is unknown, and may be the last backup.
-        let is_silent_plane = |name: &Name| {
-            self.doubt(name).is_some() && self.roster.members.get(name).is_some_and(|member| member.is_control_plane())
+        let is_silent_member = |name: &Name| {
+            self.why_unreachable(name).is_some()
+                && self.roster.members.get(name).is_some_and(|member| member.is_control_plane())
         };
-        let may_lose_last = newest_kept.is_none() && leaving.iter().any(is_silent_plane);
+        let may_lose_last = newest_kept.is_none() && leaving.iter().any(is_silent_member);
         if !stranded.is_empty() || (may_lose_last && !self.plan.has(Action::SaveBackup)) {
             let sources = BackupSources { healthy: keepers, salvageable: Vec::new(), holders: stranded };
             let mut step = save(&self.desired.cluster, BackupReason::BeforeRemoval, sources);

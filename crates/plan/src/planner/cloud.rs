@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use kubestead_spec::Name;
+use kubestead_spec::cloud_state::{CloudState, Edit, Server, label};
 use kubestead_spec::cluster::{NodeDecl, Provider};
-use kubestead_spec::site::{Edit, Server, Site, label};
 
 use super::draft::Draft;
 use super::reboot;
@@ -28,16 +28,23 @@ pub(super) fn lost_address(address: Option<impl ToString>, new: Option<&str>) ->
     })
 }
 
-fn check_claim(desired: &Desired, observed: &Observed, site: &Site, node: &NodeDecl<'_>) -> Result<(), Refusal> {
+fn check_claim(
+    desired: &Desired,
+    observed: &Observed,
+    cloud_state: &CloudState,
+    node: &NodeDecl<'_>,
+) -> Result<(), Refusal> {
     let (cluster, name) = (&desired.cluster, &node.name);
     let Provider::Hetzner(settings) = &cluster.spec.provider else { return Ok(()) };
-    let Some(claimed) = settings.claim.get(name).filter(|_| !site.servers.contains_key(name)) else { return Ok(()) };
+    let Some(claimed) = settings.claim.get(name).filter(|_| !cloud_state.servers.contains_key(name)) else {
+        return Ok(());
+    };
     // Then the claim has been used, and its server has been replaced or lost.
     let was_node = observed
         .roster
         .as_ref()
         .is_some_and(|roster| roster.members.contains_key(name) || roster.banned().contains(name));
-    match site.claimable.get(name) {
+    match cloud_state.claimable.get(name) {
         None if !was_node => Err(Refusal::new(
             format!("the project has no server {claimed} to claim"),
             "correct the name; or remove this entry, and a new one is made",
@@ -57,12 +64,16 @@ fn check_claim(desired: &Desired, observed: &Observed, site: &Site, node: &NodeD
 
 /// What the cloud has against the file, or the orders.
 pub(super) fn check(desired: &Desired, observed: &Observed) -> Result<(), Refusal> {
-    let Some(site) = &observed.site else { return Ok(()) };
-    if let Some((field, why)) = site.obstacles.first() {
+    let Some(cloud_state) = &observed.cloud_state else { return Ok(()) };
+    if let Some((field, why)) = cloud_state.obstacles.first() {
         return Err(Refusal { why: why.clone(), field: Some(field.clone()) });
     }
-    if let Some(node) =
-        desired.orders.replace.iter().chain(&desired.orders.forget).find(|node| site.claimable.contains_key(*node))
+    if let Some(node) = desired
+        .orders
+        .replace
+        .iter()
+        .chain(&desired.orders.forget)
+        .find(|node| cloud_state.claimable.contains_key(*node))
     {
         return Err(Refusal::new(
             format!("the server for {node} has not been claimed, so it is not ours to delete"),
@@ -70,9 +81,9 @@ pub(super) fn check(desired: &Desired, observed: &Observed) -> Result<(), Refusa
         ));
     }
     for node in desired.cluster.nodes() {
-        check_claim(desired, observed, site, &node)?;
+        check_claim(desired, observed, cloud_state, &node)?;
         if let Some((has, wanted)) =
-            site.volumes.get(&node.name).zip(node.volume()).filter(|(has, wanted)| has.size > wanted.size)
+            cloud_state.volumes.get(&node.name).zip(node.volume()).filter(|(has, wanted)| has.size > wanted.size)
         {
             let cause =
                 format!("the volume of {} has {} GB, and cannot shrink to {}", node.name, has.size, wanted.size);
@@ -84,13 +95,17 @@ pub(super) fn check(desired: &Desired, observed: &Observed) -> Result<(), Refusa
 }
 
 impl<'a> Draft<'a> {
-    fn site(&self) -> Option<&'a Site> {
-        self.observed.site.as_ref()
+    fn cloud_state(&self) -> Option<&'a CloudState> {
+        self.observed.cloud_state.as_ref()
     }
 
     /// The one that it had when the plan began, unless that has gone since.
     fn server(&self, name: &Name) -> Option<&'a Server> {
-        self.site()?.servers.get(name).or(self.site()?.claimable.get(name)).filter(|_| !self.retired.contains(name))
+        self.cloud_state()?
+            .servers
+            .get(name)
+            .or(self.cloud_state()?.claimable.get(name))
+            .filter(|_| !self.retired.contains(name))
     }
 
     pub fn claims(&self) -> Vec<Step> {
@@ -106,18 +121,18 @@ impl<'a> Draft<'a> {
                 &address,
             ))
         };
-        self.site().iter().flat_map(|site| &site.claimable).map(step).collect()
+        self.cloud_state().iter().flat_map(|cloud_state| &cloud_state.claimable).map(step).collect()
     }
 
     pub fn update_balancer(&self) -> Option<Step> {
-        let site = self.site().filter(|site| !site.balancer_edits.is_empty())?;
-        let goes = site.balancer.as_ref().filter(|_| self.desired.cluster.spec.load_balancer.is_none());
-        let reason = match (&site.balancer, goes) {
+        let cloud_state = self.cloud_state().filter(|cloud_state| !cloud_state.balancer_edits.is_empty())?;
+        let goes = cloud_state.balancer.as_ref().filter(|_| self.desired.cluster.spec.load_balancer.is_none());
+        let reason = match (&cloud_state.balancer, goes) {
             (None, _) => "it does not exist",
             (_, Some(_)) => "it has left the file, and its address is lost for good",
             _ => "it differs from the file",
         };
-        let all = changes(&site.balancer_edits)
+        let all = changes(&cloud_state.balancer_edits)
             .into_iter()
             .chain(goes.and_then(|own| lost_address(own.address.as_ref(), None)));
         let step = Step::new(Operation::UpdateBalancer { cluster: self.desired.cluster.name().clone() }, reason)
@@ -128,7 +143,7 @@ impl<'a> Draft<'a> {
     /// The type that the file gives a node in the place of its server's, and whether that server can take it.
     fn new_type(&self, node: &NodeDecl<'a>) -> Option<(Change, bool)> {
         let (server, wanted) = (self.server(&node.name)?, self.desired.cluster.machine_type(node)?);
-        let fits = self.site()?.catalogue.types.get(wanted).is_none_or(|offer| {
+        let fits = self.cloud_state()?.catalogue.types.get(wanted).is_none_or(|offer| {
             offer.arch == server.arch && offer.disk.zip(server.disk).is_none_or(|(offered, has)| offered >= has)
         });
         (wanted != server.kind).then(|| {
@@ -146,7 +161,7 @@ impl<'a> Draft<'a> {
 
     /// The changes for which a node needs a new machine.
     pub fn outdated(&self, node: &NodeDecl<'a>) -> Option<Vec<Change>> {
-        let server = self.site()?.servers.get(&node.name).filter(|_| !self.retired.contains(&node.name))?;
+        let server = self.cloud_state()?.servers.get(&node.name).filter(|_| !self.retired.contains(&node.name))?;
         let (has, wanted) = (server.labels.get(label::IMAGE).map(String::as_str), self.desired.cluster.image(node));
         let image = wanted.filter(|_| has != wanted).map(|_| change("image", has, wanted, Class::Replace));
         let kind = self.new_type(node).filter(|(_, fits)| !fits || image.is_some()).map(|(change, _)| change);
@@ -175,7 +190,7 @@ impl<'a> Draft<'a> {
 
     /// For a node whose machine exists, or has just been planned.
     pub fn keep_volume(&self, node: &NodeDecl<'_>) -> Option<Step> {
-        let (wanted, found) = (node.volume()?, self.site()?.volumes.get(&node.name));
+        let (wanted, found) = (node.volume()?, self.cloud_state()?.volumes.get(&node.name));
         let is_attached = found
             .zip(self.server(&node.name))
             .is_some_and(|(volume, server)| volume.server.as_ref() == Some(&server.id));
@@ -207,16 +222,19 @@ impl<'a> Draft<'a> {
             .map(|node| node.name)
             .collect();
         let mut steps = Vec::new();
-        for (node, volume) in
-            self.site().iter().flat_map(|site| &site.volumes).filter(|(node, _)| !wanted.contains(*node))
+        for (node, volume) in self
+            .cloud_state()
+            .iter()
+            .flat_map(|cloud_state| &cloud_state.volumes)
+            .filter(|(node, _)| !wanted.contains(*node))
         {
-            let (title, doubt) =
-                (Target::Volume(node).to_string(), self.doubt(node).filter(|_| !self.retired.contains(node)));
-            match doubt {
+            let (title, why_unreachable) =
+                (Target::Volume(node).to_string(), self.why_unreachable(node).filter(|_| !self.retired.contains(node)));
+            match why_unreachable {
                 _ if !self.desired.orders.may_delete(&title) => {
                     self.plan.notes.push(format!("{title} has left the file, and stays with its data, and is paid for. To delete it, pass --delete {title}."))
                 }
-                Some(doubt) => self.plan.notes.push(format!("{title} stays, since {node} may still use it: {doubt}")),
+                Some(why_unreachable) => self.plan.notes.push(format!("{title} stays, since {node} may still use it: {why_unreachable}")),
                 None if volume.protected => return Err(Refusal::new(format!("{title} is protected"), "lift that in the cloud's console if you mean it")),
                 None => steps.push(super::destroy::delete_volume(node, volume)),
             }
@@ -227,10 +245,10 @@ impl<'a> Draft<'a> {
 
     /// Refuses a type that cannot be had, or a server that cannot go, before any step. It says what each machine will be.
     pub fn settle_machines(&mut self) -> Result<(), Refusal> {
-        let (Some(site), cluster) = (self.site(), &self.desired.cluster) else { return Ok(()) };
+        let (Some(cloud_state), cluster) = (self.cloud_state(), &self.desired.cluster) else { return Ok(()) };
         for step in self.plan.stages.iter_mut().flatten() {
             let Some(name) = step.node().cloned() else { continue };
-            if let Some(server) = site.servers.get(&name).filter(|_| step.action() == Action::DeleteMachine) {
+            if let Some(server) = cloud_state.servers.get(&name).filter(|_| step.action() == Action::DeleteMachine) {
                 if server.protected {
                     return Err(Refusal::new(
                         format!("{name} would be deleted, and its server is protected"),
@@ -241,8 +259,10 @@ impl<'a> Draft<'a> {
             }
             let made = matches!(step.action(), Action::CreateMachine | Action::ResizeMachine);
             let Some(node) = made.then(|| self.observed.describe(cluster, &name)).flatten() else { continue };
-            let (kind, types) =
-                (cluster.machine_type(&node).unwrap_or(&site.catalogue.default_type), &site.catalogue.types);
+            let (kind, types) = (
+                cluster.machine_type(&node).unwrap_or(&cloud_state.catalogue.default_type),
+                &cloud_state.catalogue.types,
+            );
             let refuse =
                 |cause: String, cure: String| Err(Refusal::new(cause, cure).at(cluster.field_of(&node, "machineType")));
             let others: Vec<&str> =
@@ -261,7 +281,7 @@ impl<'a> Draft<'a> {
                     return refuse(format!("{kind}: {}", no_agent(offer.arch).cause), no_agent(offer.arch).cure);
                 }
                 Some(_) if step.action() == Action::CreateMachine => {
-                    let image = cluster.image(&node).unwrap_or(&site.catalogue.default_image);
+                    let image = cluster.image(&node).unwrap_or(&cloud_state.catalogue.default_image);
                     step.changes.extend(
                         [("machineType", kind), ("image", image)]
                             .map(|(setting, value)| change(setting, None, Some(value), Class::Live)),

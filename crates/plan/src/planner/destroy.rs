@@ -1,8 +1,8 @@
 //! The steps of `destroy`.
 
 use kubestead_spec::Name;
+use kubestead_spec::cloud_state::Volume;
 use kubestead_spec::cluster::{Cluster, Host};
-use kubestead_spec::site::Volume;
 
 use super::backups;
 use crate::{
@@ -51,17 +51,23 @@ pub fn permit_destroy(cluster: &Cluster, observed: &Observed, permits: Permits) 
     if cluster.spec.protected && !permits.unprotect {
         return refuse(format!("the cluster {} is protected", cluster.name()), "pass --unprotect if you mean it");
     }
-    let Some(site) = &observed.site else { return Ok(()) };
-    let servers =
-        site.servers.values().filter(|server| server.protected).map(|server| format!("the server {}", server.name));
-    let volumes =
-        site.volumes.iter().filter(|(_, volume)| volume.protected).map(|(node, _)| Target::Volume(node).to_string());
+    let Some(cloud_state) = &observed.cloud_state else { return Ok(()) };
+    let servers = cloud_state
+        .servers
+        .values()
+        .filter(|server| server.protected)
+        .map(|server| format!("the server {}", server.name));
+    let volumes = cloud_state
+        .volumes
+        .iter()
+        .filter(|(_, volume)| volume.protected)
+        .map(|(node, _)| Target::Volume(node).to_string());
     let held: Vec<String> =
-        servers.chain(volumes).map(|what| what + " is protected").chain(site.undeletable.clone()).collect();
+        servers.chain(volumes).map(|what| what + " is protected").chain(cloud_state.undeletable.clone()).collect();
     if !held.is_empty() {
         return refuse(held.join("\n"), "change that in the cloud's console, and run this again");
     }
-    match site.volumes.len() {
+    match cloud_state.volumes.len() {
         count @ 1.. if !permits.delete_volumes => refuse(
             format!("the data on {count} of the cluster's volumes would go"),
             "pass --delete-volumes if you mean it",
@@ -72,19 +78,23 @@ pub fn permit_destroy(cluster: &Cluster, observed: &Observed, permits: Permits) 
 
 /// Starts a control plane that is switched off, since only it can say whether it is protected, and give a last backup.
 pub fn plan_last_start(desired: &Desired, observed: &Observed) -> Plan {
-    let (mut plan, planes) = (Plan::default(), observed.planes(&desired.cluster));
+    let (mut plan, control_plane_nodes) = (Plan::default(), observed.control_plane_nodes(&desired.cluster));
     let has_begun = safeguards::founded(desired).is_some_and(|founded| founded.is_being_destroyed);
-    if has_begun || desired.secrets.is_none() || planes.iter().any(|name| observed.report(name).is_some()) {
+    if has_begun || desired.secrets.is_none() || control_plane_nodes.iter().any(|name| observed.report(name).is_some())
+    {
         return plan;
     }
     let is_stopped = |name: &&Name| {
         observed.machines.get(*name).is_some_and(|machine| matches!(machine.state, MachineState::Stopped))
     };
     let reason = "it is asked for a last backup, and whether the cluster is protected";
-    let starts: Vec<Step> =
-        planes.iter().filter(is_stopped).map(|name| Step::new(Operation::StartMachine(name.clone()), reason)).collect();
+    let starts: Vec<Step> = control_plane_nodes
+        .iter()
+        .filter(is_stopped)
+        .map(|name| Step::new(Operation::StartMachine(name.clone()), reason))
+        .collect();
     // Local machines need their network after a reboot. A cloud's firewall stays as it is.
-    let work = observed.provider_work.as_ref().filter(|_| !starts.is_empty() && observed.site.is_none());
+    let work = observed.provider_work.as_ref().filter(|_| !starts.is_empty() && observed.cloud_state.is_none());
     plan.stage(
         work.map(|work| Step::new(Operation::PrepareProvider { cluster: desired.cluster.name().clone() }, work)),
     );
@@ -103,7 +113,8 @@ pub fn plan_destroy(cluster: &Cluster, observed: &Observed, forgotten: &[Name]) 
     let saving = backups::save_before_destroy(cluster, observed, forgotten);
     if saving.is_some() {
         plan.notes.push("The backups on the nodes go too. Those on this machine and in a bucket stay.".into());
-    } else if observed.owner.is_some() && observed.machines.values().any(|machine| machine.doubt().is_some()) {
+    } else if observed.owner.is_some() && observed.machines.values().any(|machine| machine.why_unreachable().is_some())
+    {
         plan.notes.push(
             "warning: no node that answers can give a backup, so none is saved; to keep one, start a control-plane node first"
                 .into(),
@@ -122,14 +133,17 @@ pub fn plan_destroy(cluster: &Cluster, observed: &Observed, forgotten: &[Name]) 
     plan.stage(clearing.map(|step| step.changing(changes.into_iter().flat_map(|(_, own)| own).collect())));
     if !cluster.spec.provider.borrows() {
         // A server that has not been claimed is still the user's.
-        let ours = observed
-            .machines
-            .keys()
-            .filter(|name| observed.site.as_ref().is_none_or(|site| site.servers.contains_key(*name)));
+        let ours = observed.machines.keys().filter(|name| {
+            observed.cloud_state.as_ref().is_none_or(|cloud_state| cloud_state.servers.contains_key(*name))
+        });
         let deletions = ours.map(|name| Operation::DeleteMachine { node: name.clone(), keeps_volume: false });
         plan.stage(deletions.map(|deletion| step(deletion, "with all data on its disk")));
         plan.stage(
-            observed.site.iter().flat_map(|site| &site.volumes).map(|(node, volume)| delete_volume(node, volume)),
+            observed
+                .cloud_state
+                .iter()
+                .flat_map(|cloud_state| &cloud_state.volumes)
+                .map(|(node, volume)| delete_volume(node, volume)),
         );
         plan.stage(observed.owner.map(|_| {
             Step::new(Operation::ReleaseProvider { cluster: cluster.name().clone() }, "what its machines shared")
@@ -138,7 +152,8 @@ pub fn plan_destroy(cluster: &Cluster, observed: &Observed, forgotten: &[Name]) 
     }
     crate::adoption::spare_kubeadms(observed, forgotten)?;
     let down = observed.machines.iter().filter(|(name, machine)| machine.survey.is_none() && !forgotten.contains(name));
-    let down: Vec<String> = down.filter_map(|(name, machine)| Some(format!("{name}: {}", machine.doubt()?))).collect();
+    let down: Vec<String> =
+        down.filter_map(|(name, machine)| Some(format!("{name}: {}", machine.why_unreachable()?))).collect();
     if !down.is_empty() {
         return Err(Refusal::new(
             down.join("\n"),

@@ -27,7 +27,7 @@ impl Draft<'_> {
         let step =
             |records, reason: &str| Step::new(Operation::UpdateDns { zone: target.name.clone(), records }, reason);
         let follows_nodes = dns::follows_nodes(cluster);
-        let lacks_balancer = observed.site.as_ref().is_some_and(|site| site.balancer.is_none());
+        let lacks_balancer = observed.cloud_state.as_ref().is_some_and(|cloud_state| cloud_state.balancer.is_none());
         let mut addresses_change = false;
         for stage in std::mem::take(&mut self.plan.stages) {
             let mut going = nodes_of(&stage, &[Action::DeleteMachine, Action::WipeHost]);

@@ -74,10 +74,10 @@ impl<'a> Draft<'a> {
     }
 
     /// Why no step can be taken on a node, if so.
-    pub fn doubt(&self, name: &Name) -> Option<String> {
+    pub fn why_unreachable(&self, name: &Name) -> Option<String> {
         let joining = self.observed.is_joined(name) && self.observed.spec(name).is_none();
         let machine = self.observed.machines.get(name).filter(|_| !self.fresh.contains(name))?;
-        machine.doubt().or(joining.then(|| "it is still joining".into()))
+        machine.why_unreachable().or(joining.then(|| "it is still joining".into()))
     }
 
     /// The nodes that the plan deals with. Its notes name the others.
@@ -87,9 +87,9 @@ impl<'a> Draft<'a> {
         self.plan.notes.extend(revoked.map(|node| format!("{} is left out: it has been revoked", node.name)));
         let mut reachable = Vec::new();
         for node in nodes {
-            match self.doubt(&node.name).filter(|_| !orders.replace.contains(&node.name)) {
+            match self.why_unreachable(&node.name).filter(|_| !orders.replace.contains(&node.name)) {
                 Some(_) if orders.forget.contains(&node.name) => {}
-                Some(doubt) => self.plan.notes.push(format!("{} is left out: {doubt}", node.name)),
+                Some(why_unreachable) => self.plan.notes.push(format!("{} is left out: {why_unreachable}", node.name)),
                 None => reachable.push(node),
             }
         }

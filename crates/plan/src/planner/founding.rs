@@ -8,26 +8,30 @@ use crate::{Observed, Operation, Refusal, Step};
 
 /// The record for the file's control plane: the one that a killed run left, else one with this token.
 pub fn founding(cluster: &Cluster, observed: &Observed, token: String) -> Founding {
-    let planes = cluster.nodes().into_iter().filter(NodeDecl::is_control_plane);
-    let members =
-        planes.filter_map(|node| Some((node.name.clone(), observed.machines.get(&node.name)?.address?))).collect();
+    let control_plane_nodes = cluster.nodes().into_iter().filter(NodeDecl::is_control_plane);
+    let members = control_plane_nodes
+        .filter_map(|node| Some((node.name.clone(), observed.machines.get(&node.name)?.address?)))
+        .collect();
     let mut records = observed.reports().filter_map(|(_, report)| report.founding.as_ref());
     records.find(|record| record.members == members).cloned().unwrap_or(Founding { token, members, existing: false })
 }
 
 pub(super) fn decide(observed: &Observed, nodes: &[NodeDecl<'_>], cluster: &Name) -> Result<Option<Step>, Refusal> {
-    let planes: Vec<&Name> = nodes.iter().filter(|node| node.is_control_plane()).map(|node| &node.name).collect();
+    let control_plane_nodes: Vec<&Name> =
+        nodes.iter().filter(|node| node.is_control_plane()).map(|node| &node.name).collect();
     if observed.has_served() {
         return Ok(None);
     }
-    if let Some((name, doubt)) = observed.machines.iter().find_map(|(name, machine)| Some((name, machine.doubt()?))) {
-        let cause = format!("{name} may hold this cluster's data, and {doubt}");
+    if let Some((name, why_unreachable)) =
+        observed.machines.iter().find_map(|(name, machine)| Some((name, machine.why_unreachable()?)))
+    {
+        let cause = format!("{name} may hold this cluster's data, and {why_unreachable}");
         return Err(Refusal::new(
             cause,
             "bring it back and run this again; a cluster is founded only when every machine is seen to be blank",
         ));
     }
-    let names: Vec<&str> = planes.iter().map(|name| name.as_str()).collect();
+    let names: Vec<&str> = control_plane_nodes.iter().map(|name| name.as_str()).collect();
     Ok(Some(Step::new(
         Operation::FoundCluster { cluster: cluster.clone() },
         format!("no machine holds a cluster, so a new and empty one starts on {}", names.join(", ")),

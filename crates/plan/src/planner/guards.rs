@@ -20,15 +20,16 @@ pub fn ownership(desired: &Desired, observed: &Observed) -> Result<(), Refusal> 
         let cure = "get the file back from git, or run `kubestead secrets recover`; new keys would not open it";
         return match (
             owners.next(),
-            observed.machines.iter().find_map(|(node, machine)| Some((node, machine.doubt()?))),
+            observed.machines.iter().find_map(|(node, machine)| Some((node, machine.why_unreachable()?))),
         ) {
             (Some(id), _) => Err(Refusal::new(
                 format!("the cluster {name} exists, with ID {id}, but secrets.sops.yaml does not"),
                 cure,
             )),
-            (None, Some((node, doubt))) => {
-                let cause =
-                    format!("secrets.sops.yaml does not exist, and {node} may belong to a cluster already: {doubt}");
+            (None, Some((node, why_unreachable))) => {
+                let cause = format!(
+                    "secrets.sops.yaml does not exist, and {node} may belong to a cluster already: {why_unreachable}"
+                );
                 Err(Refusal::new(
                     cause,
                     "bring the machine back; no key is generated until every machine is seen to be blank",
@@ -101,7 +102,10 @@ fn orders(desired: &Desired, observed: &Observed) -> Result<(), Refusal> {
         let cause = format!("a rotation is under way already: {}", crate::keys::titles(&busy));
         return Err(Refusal::new(cause, "run `kubestead apply` to finish it, and then this again"));
     }
-    if let Some(name) = rebuild.iter().find(|name| !cluster.planes().contains(name) || cluster.planes().len() == 1) {
+    if let Some(name) = rebuild
+        .iter()
+        .find(|name| !cluster.control_plane_nodes().contains(name) || cluster.control_plane_nodes().len() == 1)
+    {
         let cure = "name one of three or five control-plane nodes; a lone one comes back by `kubestead restore`";
         return Err(Refusal::new(format!("{name} has no peers to rebuild etcd's data from"), cure));
     }

@@ -17,12 +17,12 @@ impl<'a> Draft<'a> {
     }
 
     /// The nodes that the file no longer has, as far as they can be dealt with. The notes name the others.
-    pub fn leavers(&mut self, nodes: &[NodeDecl<'_>]) -> Result<Vec<Name>, Refusal> {
+    pub fn removed_nodes(&mut self, nodes: &[NodeDecl<'_>]) -> Result<Vec<Name>, Refusal> {
         let (observed, listed) = (self.observed, self.desired.cluster.nodes());
         let staying: BTreeSet<&Name> = nodes.iter().chain(&listed).map(|node| &node.name).collect();
         let held = observed.machines.iter().filter(|(_, machine)| !self.borrows() || machine.owner().is_some());
         let names: BTreeSet<&Name> = held.map(|(name, _)| name).chain(self.roster.members.keys()).collect();
-        let mut leavers = Vec::new();
+        let mut removed_nodes = Vec::new();
         for name in names.difference(&staying).copied() {
             match observed
                 .out_of_reach(&self.desired.cluster, name)
@@ -31,24 +31,30 @@ impl<'a> Draft<'a> {
                 Some(why) => self.plan.notes.push(format!(
                     "{name} has left the file, but {why}. If it is gone for good, pass --forget {name}."
                 )),
-                None => leavers.push(name.clone()),
+                None => removed_nodes.push(name.clone()),
             }
         }
         // A mistyped address looks just like that.
         let is_unmet = |name: &&Name| !self.roster.members.contains_key(*name) && !observed.is_revoked(name);
-        let silent =
-            listed.iter().map(|node| &node.name).filter(is_unmet).find_map(|name| Some((name, self.doubt(name)?)));
-        match silent.zip(leavers.iter().find(|name| observed.spec(name).is_some() && !observed.is_revoked(name))) {
-            Some(((new, doubt), old)) => Err(Refusal::new(
-                format!("{old} would be removed, but {new}, which is new, is not there to take over: {doubt}"),
+        let silent = listed
+            .iter()
+            .map(|node| &node.name)
+            .filter(is_unmet)
+            .find_map(|name| Some((name, self.why_unreachable(name)?)));
+        match silent.zip(removed_nodes.iter().find(|name| observed.spec(name).is_some() && !observed.is_revoked(name)))
+        {
+            Some(((new, why_unreachable), old)) => Err(Refusal::new(
+                format!(
+                    "{old} would be removed, but {new}, which is new, is not there to take over: {why_unreachable}"
+                ),
                 "nothing was changed; bring the new one up, or correct its entry",
             )),
-            None => Ok(leavers),
+            None => Ok(removed_nodes),
         }
     }
 
     /// Retires nodes that have left the file, once those serve that an earlier run has made in their place.
-    pub fn retire_after(&mut self, staying: &[&NodeDecl<'_>], leavers: &[Name]) -> Result<(), Refusal> {
+    pub fn retire_after(&mut self, staying: &[&NodeDecl<'_>], removed_nodes: &[Name]) -> Result<(), Refusal> {
         let observed = self.observed;
         let unproven = |name: &&Name| {
             observed.spec(name).is_some()
@@ -56,22 +62,27 @@ impl<'a> Draft<'a> {
                 && !self.retired.contains(*name)
                 && !self.rejoined.contains(*name)
         };
-        let waiting: Vec<Name> =
-            staying.iter().map(|node| &node.name).filter(|_| !leavers.is_empty()).filter(unproven).cloned().collect();
+        let waiting: Vec<Name> = staying
+            .iter()
+            .map(|node| &node.name)
+            .filter(|_| !removed_nodes.is_empty())
+            .filter(unproven)
+            .cloned()
+            .collect();
         self.unproven.extend(waiting);
-        self.retire(leavers, "it is no longer in the file")
+        self.retire(removed_nodes, "it is no longer in the file")
     }
 
     /// Retires at once those that no drain could serve. Returns the nodes that are still to be replaced.
     pub fn clear_the_dead(
         &mut self,
         nodes: &[&NodeDecl<'a>],
-        leavers: &mut Vec<Name>,
+        removed_nodes: &mut Vec<Name>,
     ) -> Result<BTreeSet<Name>, Refusal> {
         let (observed, orders) = (self.observed, &self.desired.orders);
         let is_idle = |name: &Name| observed.spec(name).is_none() || observed.is_revoked(name);
         let mut dead: Vec<Name> =
-            leavers.extract_if(.., |name| is_idle(name) || orders.forget.contains(name)).collect();
+            removed_nodes.extract_if(.., |name| is_idle(name) || orders.forget.contains(name)).collect();
         dead.extend(
             orders
                 .forget
@@ -117,8 +128,8 @@ impl<'a> Draft<'a> {
         let fresh: Vec<Name> = names().filter(|name| report(name).is_none()).cloned().collect();
         let volumes: Vec<Step> = nodes.iter().filter_map(|node| self.keep_volume(node)).collect();
         let is_first = !self.plan.has(Action::UpdateRoster);
-        let has_new_device = |step: &Step| match (&step.operation, &observed.site) {
-            (Operation::UpdateVolume(name), Some(site)) => !site.volumes.contains_key(name),
+        let has_new_device = |step: &Step| match (&step.operation, &observed.cloud_state) {
+            (Operation::UpdateVolume(name), Some(cloud_state)) => !cloud_state.volumes.contains_key(name),
             _ => false,
         };
         let grows =
@@ -129,7 +140,9 @@ impl<'a> Draft<'a> {
         let current = Holding::of(&self.roster);
 
         let is_member = |name: &Name| {
-            self.roster.members.contains_key(name) && !self.retired.contains(name) && self.doubt(name).is_none()
+            self.roster.members.contains_key(name)
+                && !self.retired.contains(name)
+                && self.why_unreachable(name).is_none()
         };
         let behind = observed
             .reports()
@@ -254,7 +267,9 @@ impl<'a> Draft<'a> {
         causes: &BTreeMap<Name, Vec<Change>>,
     ) -> Result<(), Refusal> {
         let (observed, forgotten) = (self.observed, &self.desired.orders.forget);
-        let is_up = |name: &Name| self.doubt(name).is_none() && !observed.is_revoked(name) && !forgotten.contains(name);
+        let is_up = |name: &Name| {
+            self.why_unreachable(name).is_none() && !observed.is_revoked(name) && !forgotten.contains(name)
+        };
         // Members that are down leave first, since they only count against the others.
         let mut order: Vec<&Name> = names.iter().collect();
         order.sort_by_key(|name| self.is_voting(name));
@@ -311,7 +326,7 @@ impl<'a> Draft<'a> {
     }
 
     fn role_change(&self, name: &Name) -> Vec<Change> {
-        let role = |is_plane: bool| Some(if is_plane { "control-plane" } else { "worker" }.to_owned());
+        let role = |is_control_plane: bool| Some(if is_control_plane { "control-plane" } else { "worker" }.to_owned());
         let was = self.observed.spec(name).map(|spec| spec.components.etcd.is_some()).filter(|_| self.borrows());
         let will_be =
             was.and_then(|_| self.observed.describe(&self.desired.cluster, name)).map(|node| node.is_control_plane());

@@ -102,8 +102,8 @@ impl<'a> Draft<'a> {
     /// The file's control-plane nodes that etcd lacks. What it has of them that is of no more use is dropped first.
     pub fn joiners<'n>(
         &mut self,
-        planes: &[&'n NodeDecl<'a>],
-        leavers: &[Name],
+        control_plane_nodes: &[&'n NodeDecl<'a>],
+        removed_nodes: &[Name],
         replaced: &BTreeSet<Name>,
     ) -> Result<Vec<&'n NodeDecl<'a>>, Refusal> {
         let observed = self.observed;
@@ -116,7 +116,7 @@ impl<'a> Draft<'a> {
                 !self.desired.orders.rebuild.contains(name)
                     && (self.holds_its_place(name) || observed.report(name).is_some_and(|report| report.had_etcd_data))
             };
-            return match planes.iter().find(|node| !was_member(&node.name)) {
+            return match control_plane_nodes.iter().find(|node| !was_member(&node.name)) {
                 Some(node) if self.voters.contains(&node.name) => {
                     Err(self.no_quorum(format!("{} has lost its disk and must join anew", node.name)))
                 }
@@ -125,19 +125,19 @@ impl<'a> Draft<'a> {
             };
         };
         // A learner that is no longer wanted would keep out the next.
-        for name in leavers.iter().filter(|name| !self.is_voting(name)).cloned().collect::<Vec<_>>() {
+        for name in removed_nodes.iter().filter(|name| !self.is_voting(name)).cloned().collect::<Vec<_>>() {
             self.drop_member(&name, "it is no longer in the file")?;
         }
         let workers = self.desired.cluster.nodes().into_iter().filter(|node| !node.is_control_plane());
         for node in
             workers.filter(|node| self.voters.contains(&node.name) && !self.is_voting(&node.name)).collect::<Vec<_>>()
         {
-            if self.doubt(&node.name).is_none() {
+            if self.why_unreachable(&node.name).is_none() {
                 self.drop_member(&node.name, "it has lost its data, and is to be a worker")?;
             }
         }
         let mut joiners = Vec::new();
-        for node in planes {
+        for node in control_plane_nodes {
             let waits = observed.etcd_member(&node.name).is_some_and(|member| member.name.is_empty());
             let waits = waits && observed.report(&node.name).is_some();
             if !self.holds_its_place(&node.name) && !waits {
@@ -154,7 +154,7 @@ impl<'a> Draft<'a> {
         // Only one learner is allowed, so the one that there is goes first.
         joiners.sort_by_key(|node| observed.etcd_member(&node.name).is_none() || self.dropped.contains(&node.name));
         let ours: BTreeSet<u64> = observed
-            .planes(&self.desired.cluster)
+            .control_plane_nodes(&self.desired.cluster)
             .iter()
             .filter_map(|name| Some(observed.etcd_member(name)?.id))
             .collect();
@@ -209,39 +209,39 @@ impl<'a> Draft<'a> {
         Ok(())
     }
 
-    fn add_plane(&mut self, node: &NodeDecl<'a>) -> Result<(), Refusal> {
+    fn add_member(&mut self, node: &NodeDecl<'a>) -> Result<(), Refusal> {
         self.provide(&[node]);
         self.plan.stage([self.publish_objects("the members change")]);
         self.join(&[node])
     }
 
     /// The only member hands its data on to a stand-in, where the provider can make one.
-    pub fn replace_planes(
+    pub fn replace_members(
         &mut self,
-        planes: &[&NodeDecl<'a>],
+        control_plane_nodes: &[&NodeDecl<'a>],
         replaced: &BTreeSet<Name>,
-        leavers: &[Name],
+        removed_nodes: &[Name],
     ) -> Result<(), Refusal> {
-        for node in planes.iter().filter(|node| replaced.contains(&node.name)) {
+        for node in control_plane_nodes.iter().filter(|node| replaced.contains(&node.name)) {
             let alone = self.voters.len() == 1
                 && self.voters.contains(&node.name)
                 && !self.desired.cluster.spec.provider.borrows();
             let stand_in = alone.then(|| self.stand_in(node)).transpose()?;
-            if let Some(taken) = stand_in.as_ref().filter(|stand_in| leavers.contains(&stand_in.name)) {
+            if let Some(taken) = stand_in.as_ref().filter(|stand_in| removed_nodes.contains(&stand_in.name)) {
                 return Err(Refusal::new(
                     format!("an earlier run has left {} half made", taken.name),
                     "run `kubestead apply` first",
                 ));
             }
-            stand_in.iter().try_for_each(|stand_in| self.add_plane(stand_in))?;
+            stand_in.iter().try_for_each(|stand_in| self.add_member(stand_in))?;
             self.retire(std::slice::from_ref(&node.name), "it is replaced")?;
-            self.add_plane(node)?;
+            self.add_member(node)?;
             self.retire(&Vec::from_iter(stand_in.map(|stand_in| stand_in.name)), "it has stood in")?;
         }
         // Those that become workers.
         let former: Vec<Name> = replaced
             .iter()
-            .filter(|name| self.voters.contains(*name) && planes.iter().all(|node| node.name != **name))
+            .filter(|name| self.voters.contains(*name) && control_plane_nodes.iter().all(|node| node.name != **name))
             .cloned()
             .collect();
         self.retire(&former, "it is replaced")
@@ -249,30 +249,37 @@ impl<'a> Draft<'a> {
 
     /// Gives a new machine to each member whose image or type calls for one. A stand-in joins first, so nothing is given up
     /// for a machine that the cloud turns out not to have.
-    pub fn renew_planes(&mut self, planes: &[&NodeDecl<'a>], leavers: &mut Vec<Name>) -> Result<(), Refusal> {
+    pub fn renew_members(
+        &mut self,
+        control_plane_nodes: &[&NodeDecl<'a>],
+        removed_nodes: &mut Vec<Name>,
+    ) -> Result<(), Refusal> {
         let outdated: std::collections::BTreeMap<Name, _> =
-            planes.iter().filter_map(|node| Some((node.name.clone(), self.outdated(node)?))).collect();
+            control_plane_nodes.iter().filter_map(|node| Some((node.name.clone(), self.outdated(node)?))).collect();
         if !outdated.is_empty() {
             // What a killed run has left standing in.
-            self.retire_planes(planes, leavers)?;
+            self.retire_members(control_plane_nodes, removed_nodes)?;
             let is_unjoined = |name: &mut Name| {
-                name.stands_in_for().is_some_and(|node| planes.iter().any(|plane| plane.name == node))
+                name.stands_in_for().is_some_and(|node| {
+                    control_plane_nodes.iter().any(|control_plane_node| control_plane_node.name == node)
+                })
             };
-            self.retire(&leavers.extract_if(.., is_unjoined).collect::<Vec<_>>(), "it has stood in")?;
+            self.retire(&removed_nodes.extract_if(.., is_unjoined).collect::<Vec<_>>(), "it has stood in")?;
         }
-        for node in planes.iter().filter(|node| outdated.contains_key(&node.name)) {
+        for node in control_plane_nodes.iter().filter(|node| outdated.contains_key(&node.name)) {
             let stand_in = self.stand_in(node)?;
-            self.add_plane(&stand_in)?;
+            self.add_member(&stand_in)?;
             self.retire_for(std::slice::from_ref(&node.name), "it changes on a new machine", &outdated)?;
-            self.add_plane(node)?;
+            self.add_member(node)?;
             self.retire(&[stand_in.name], "it has stood in")?;
         }
         Ok(())
     }
 
-    pub fn retire_planes(&mut self, staying: &[&NodeDecl<'a>], leavers: &mut Vec<Name>) -> Result<(), Refusal> {
-        let is_plane = |name: &mut Name| self.roster.members.get(name).is_some_and(|member| member.is_control_plane());
-        let planes: Vec<Name> = leavers.extract_if(.., is_plane).collect();
-        self.retire_after(staying, &planes)
+    pub fn retire_members(&mut self, staying: &[&NodeDecl<'a>], removed_nodes: &mut Vec<Name>) -> Result<(), Refusal> {
+        let is_control_plane =
+            |name: &mut Name| self.roster.members.get(name).is_some_and(|member| member.is_control_plane());
+        let control_plane_nodes: Vec<Name> = removed_nodes.extract_if(.., is_control_plane).collect();
+        self.retire_after(staying, &control_plane_nodes)
     }
 }

@@ -102,7 +102,7 @@ fn draft_plan(desired: &Desired, observed: &Observed) -> Result<Plan, Refusal> {
         }
         // A plan that changes only the named nodes is no proof that the others have their keys.
         if orders.restore.is_none() && orders.job != Some(Job::Nodes) && observed.has_served() {
-            let reachable: Vec<_> = nodes.iter().filter(|node| draft.doubt(&node.name).is_none()).collect();
+            let reachable: Vec<_> = nodes.iter().filter(|node| draft.why_unreachable(&node.name).is_none()).collect();
             draft.rotate(&reachable)?;
         }
     }
@@ -115,7 +115,7 @@ fn draft_plan(desired: &Desired, observed: &Observed) -> Result<Plan, Refusal> {
 pub fn plan_rollback(desired: &Desired, observed: &Observed, newcomers: &[Name]) -> Result<Plan, Refusal> {
     let mut draft = Draft::new(desired, observed, &[]);
     for name in observed
-        .planes(&desired.cluster)
+        .control_plane_nodes(&desired.cluster)
         .iter()
         .filter(|name| observed.etcd_member(name).is_some_and(|member| member.learner))
     {
@@ -133,16 +133,17 @@ impl<'a> Draft<'a> {
         let (cluster, observed) = (&self.desired.cluster, self.observed);
         guards::not_half_restored(cluster, observed)?;
         let found = founding::decide(observed, nodes, cluster.name())?;
-        let (nodes, mut leavers) = (self.reachable(nodes), self.leavers(nodes)?);
-        let (planes, workers): (Vec<_>, Vec<_>) = nodes.iter().copied().partition(|node| node.is_control_plane());
+        let (nodes, mut removed_nodes) = (self.reachable(nodes), self.removed_nodes(nodes)?);
+        let (control_plane_nodes, workers): (Vec<_>, Vec<_>) =
+            nodes.iter().copied().partition(|node| node.is_control_plane());
         let job = self.desired.orders.job;
         // A rotation is refused while any such edit is unfinished.
         let changes_machines = matches!(job, None | Some(Job::Keys));
         if !changes_machines {
-            leavers.retain(|name| self.is_left_by_job(name));
+            removed_nodes.retain(|name| self.is_left_by_job(name));
         }
-        let replaced = self.clear_the_dead(&nodes, &mut leavers)?;
-        let joiners = self.joiners(&planes, &leavers, &replaced)?;
+        let replaced = self.clear_the_dead(&nodes, &mut removed_nodes)?;
+        let joiners = self.joiners(&control_plane_nodes, &removed_nodes, &replaced)?;
 
         // A new worker runs the file's version from the start, so it waits until the API servers do.
         let is_new = |node: &&NodeDecl<'a>| !self.is_configured(&node.name);
@@ -183,31 +184,31 @@ impl<'a> Draft<'a> {
         let published = self.plan.stages.len();
 
         self.join(&joiners)?;
-        self.replace_planes(&planes, &replaced, &leavers)?;
+        self.replace_members(&control_plane_nodes, &replaced, &removed_nodes)?;
         if changes_machines {
-            self.renew_planes(&planes, &mut leavers)?;
+            self.renew_members(&control_plane_nodes, &mut removed_nodes)?;
         }
-        self.retire_planes(&planes, &mut leavers)?;
-        let rolled = if job == Some(Job::Nodes) { Vec::new() } else { planes.clone() };
+        self.retire_members(&control_plane_nodes, &mut removed_nodes)?;
+        let rolled = if job == Some(Job::Nodes) { Vec::new() } else { control_plane_nodes.clone() };
         if job != Some(Job::Nodes) {
-            self.upgrade(&planes, &workers, &mut leavers)?;
+            self.upgrade(&control_plane_nodes, &workers, &mut removed_nodes)?;
         }
         let (own, others): (Vec<_>, Vec<_>) =
             rolled.into_iter().partition(|node| self.desired.orders.last.as_ref() == Some(&node.name));
         self.roll(&others, self.whole())?;
         if changes_machines {
-            self.resize(&planes)?;
+            self.resize(&control_plane_nodes)?;
         }
         self.add_workers(&late)?;
         self.replace_workers(&workers, &replaced)?;
         if changes_machines {
-            self.roll_pools(&workers, self.whole(), &mut leavers)?;
+            self.roll_pools(&workers, self.whole(), &mut removed_nodes)?;
         } else if job != Some(Job::Nodes) {
             for pool in workers.chunk_by(|one, other| one.pool == other.pool) {
                 self.roll(pool, self.whole())?;
             }
         }
-        self.retire_after(&nodes, &leavers)?;
+        self.retire_after(&nodes, &removed_nodes)?;
         self.roll(&own, self.whole())?;
 
         let reshaped = |step: &Step| {
@@ -240,9 +241,10 @@ impl<'a> Draft<'a> {
     /// the user has given up, or a member that a restore has stopped.
     fn is_left_by_job(&self, name: &Name) -> bool {
         let orders = &self.desired.orders;
-        let is_plane = self.roster.members.get(name).is_some_and(|member| member.is_control_plane());
-        let stands_in = name.stands_in_for().is_some_and(|node| self.desired.cluster.planes().contains(&node));
-        stands_in || orders.forget.contains(name) || (orders.job == Some(Job::Restore) && is_plane)
+        let is_control_plane = self.roster.members.get(name).is_some_and(|member| member.is_control_plane());
+        let stands_in =
+            name.stands_in_for().is_some_and(|node| self.desired.cluster.control_plane_nodes().contains(&node));
+        stands_in || orders.forget.contains(name) || (orders.job == Some(Job::Restore) && is_control_plane)
     }
 
     fn publish(&self, reshaped: bool) -> Result<Option<Step>, Refusal> {

@@ -49,7 +49,7 @@ impl<'a> Draft<'a> {
     }
 
     pub fn moves(&mut self, nodes: &[&NodeDecl<'a>]) -> Result<(), Refusal> {
-        let (observed, mut planes, mut workers) = (self.observed, Vec::new(), Vec::new());
+        let (observed, mut control_plane_nodes, mut workers) = (self.observed, Vec::new(), Vec::new());
         for node in nodes.iter().filter(|_| observed.has_served()) {
             let running = observed.report(&node.name).zip(observed.spec(&node.name));
             let Some((report, old)) = running.filter(|(_, old)| self.moves_away(old) && self.has_started()) else {
@@ -77,15 +77,15 @@ impl<'a> Draft<'a> {
             let step = Step { operation, reason, disruption: Disruption::Pods, ..step };
             match node.is_control_plane() {
                 // One that has lost its old address is down already, and the others must wait for it.
-                true if report.facts.mtu.is_none() => planes.insert(0, step),
-                true => planes.push(step),
+                true if report.facts.mtu.is_none() => control_plane_nodes.insert(0, step),
+                true => control_plane_nodes.push(step),
                 false => workers.push(step),
             }
         }
-        if !planes.is_empty() {
+        if !control_plane_nodes.is_empty() {
             members_can_meet(observed, &self.roster)?;
         }
-        for step in planes {
+        for step in control_plane_nodes {
             self.keep_quorum(&step)?;
             self.plan.stage([step]);
         }

@@ -18,7 +18,7 @@ impl<'a> Draft<'a> {
         let enabled = cluster.spec.operator.enabled;
         let lacks = |name: &kubestead_spec::Name| match observed.report(name).filter(|_| !self.fresh.contains(name)) {
             Some(report) => report.stock != stock,
-            None => enabled && self.doubt(name).is_none(),
+            None => enabled && self.why_unreachable(name).is_none(),
         };
         let reason = if enabled {
             "it keeps the binaries that the operator may need"
@@ -26,7 +26,7 @@ impl<'a> Draft<'a> {
             "there is no operator to keep binaries for"
         };
         let stocks: Vec<Step> = cluster
-            .planes()
+            .control_plane_nodes()
             .into_iter()
             .filter(lacks)
             .map(|name| Step::new(Operation::StockNode(name), reason))
@@ -37,13 +37,13 @@ impl<'a> Draft<'a> {
             Operation::UpdateResource { cluster: cluster.name().clone() },
             if enabled { "the operator follows this file from now on" } else { "the operator is off" },
         );
-        let Some(standing) = &observed.operator else {
+        let Some(comparison) = &observed.operator else {
             self.plan.stage((enabled && !observed.has_served() && desired.orders.last.is_none()).then_some(step));
             return Ok(());
         };
-        if !standing.newer.is_empty() && !desired.orders.overwrite {
-            let more = if standing.newer.len() > LISTED { ", and more" } else { "" };
-            let fields = standing.newer.iter().take(LISTED).cloned().collect::<Vec<_>>().join(", ");
+        if !comparison.newer.is_empty() && !desired.orders.overwrite {
+            let more = if comparison.newer.len() > LISTED { ", and more" } else { "" };
+            let fields = comparison.newer.iter().take(LISTED).cloned().collect::<Vec<_>>().join(", ");
             return Err(Refusal::new(
                 format!(
                     "the Cluster resource has been edited since the last `apply`, and this file differs from it in {fields}{more}"
@@ -51,9 +51,9 @@ impl<'a> Draft<'a> {
                 "nothing was changed; take those edits into the file, or undo them with `kubestead apply --overwrite`",
             ));
         }
-        if !standing.changes.is_empty() {
-            let place = if standing.exists && !observed.is_full() { 0 } else { self.plan.stages.len() };
-            self.plan.stages.insert(place, vec![step.changing(standing.changes.clone())]);
+        if !comparison.changes.is_empty() {
+            let place = if comparison.exists && !observed.is_full() { 0 } else { self.plan.stages.len() };
+            self.plan.stages.insert(place, vec![step.changing(comparison.changes.clone())]);
         }
         Ok(())
     }
@@ -62,8 +62,10 @@ impl<'a> Draft<'a> {
     /// more than that hop behind. Returns whether that is the plan.
     pub fn end_hop(&mut self, nodes: &[NodeDecl<'a>]) -> Result<bool, Refusal> {
         let (orders, release) = (&self.desired.orders, self.route.hops[0]);
-        let (live, silent): (Vec<_>, Vec<_>) =
-            nodes.iter().filter(|node| node.is_control_plane()).partition(|node| self.doubt(&node.name).is_none());
+        let (live, silent): (Vec<_>, Vec<_>) = nodes
+            .iter()
+            .filter(|node| node.is_control_plane())
+            .partition(|node| self.why_unreachable(&node.name).is_none());
         let is_begun = self.observed.specs().filter_map(NodeSpec::api_version).any(|api| release.admits(api));
         let is_behind = self.route.from.is_some_and(|from| from.minor < release.minor);
         if orders.last.is_some() && orders.replace.is_empty() && !silent.is_empty() && is_begun && is_behind {

@@ -21,7 +21,15 @@ impl<'a> Draft<'a> {
             Operation::PrepareProvider { cluster: self.desired.cluster.name().clone() },
             observed.provider_work.as_deref().or(claims)?,
         );
-        Some(step.changing(observed.site.iter().flat_map(|site| super::cloud::changes(&site.shared_edits)).collect()))
+        Some(
+            step.changing(
+                observed
+                    .cloud_state
+                    .iter()
+                    .flat_map(|cloud_state| super::cloud::changes(&cloud_state.shared_edits))
+                    .collect(),
+            ),
+        )
     }
 
     /// What a dormant machine holds is unknown, so nothing else is decided until it has spoken. All wake at once,
@@ -45,9 +53,9 @@ impl<'a> Draft<'a> {
         }
         // A firewall that keeps us out is opened before anything else is asked of the machines.
         let is_silent = |machine: &Machine| matches!(machine.state, MachineState::Unknown(_));
-        let is_shut = observed.site.as_ref().is_some_and(|site| {
-            !site.shared_edits.is_empty()
-                && site.servers.keys().any(|name| observed.machines.get(name).is_some_and(is_silent))
+        let is_shut = observed.cloud_state.as_ref().is_some_and(|cloud_state| {
+            !cloud_state.shared_edits.is_empty()
+                && cloud_state.servers.keys().any(|name| observed.machines.get(name).is_some_and(is_silent))
         });
         if !steps.is_empty() || is_shut {
             self.plan.stage(self.prepare_provider());

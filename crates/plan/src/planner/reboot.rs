@@ -24,7 +24,7 @@ pub fn plan_reboot(desired: &Desired, observed: &Observed, names: &[Name]) -> Re
     if let Some(name) =
         names.iter().find(|name| observed.spec(name).is_none() || nodes.iter().all(|node| node.name != **name))
     {
-        let why = draft.doubt(name).unwrap_or("it is no running node of the file".into());
+        let why = draft.why_unreachable(name).unwrap_or("it is no running node of the file".into());
         return Err(Refusal::new(
             format!("cannot reboot {name}: {why}"),
             "`kubestead status` shows more, and `kubestead apply` starts a stopped machine",

@@ -14,15 +14,18 @@ impl<'a> Draft<'a> {
     fn require_old_members(&self) -> Result<(), Refusal> {
         let (cluster, orders) = (&self.desired.cluster, &self.desired.orders);
         // With no roster, any host that the lock remembers may have been one.
-        let mut old = self.observed.planes(cluster);
+        let mut old = self.observed.control_plane_nodes(cluster);
         old.extend(self.desired.lock.hosts.keys().filter(|_| self.observed.roster.is_none()).cloned());
         old.retain(|name| {
-            self.doubt(name).is_some() && !orders.forget.contains(name) && !orders.replace.contains(name)
+            self.why_unreachable(name).is_some() && !orders.forget.contains(name) && !orders.replace.contains(name)
         });
-        if let Some((name, doubt)) = old.first().and_then(|name| Some((name, self.doubt(name)?))) {
+        if let Some((name, why_unreachable)) = old.first().and_then(|name| Some((name, self.why_unreachable(name)?))) {
             let flags: String = old.iter().map(|name| format!(" --forget {name}")).collect();
             let cure = format!("nothing was changed; bring it back, or for what is gone for good, pass{flags}");
-            return Err(Refusal::new(format!("every old member must stop first, but for {name} {doubt}"), cure));
+            return Err(Refusal::new(
+                format!("every old member must stop first, but for {name} {why_unreachable}"),
+                cure,
+            ));
         }
         let changes_role = |node: &NodeDecl<'_>| {
             self.observed.spec(&node.name).is_some_and(|spec| spec.components.etcd.is_some() != node.is_control_plane())
@@ -41,7 +44,7 @@ impl<'a> Draft<'a> {
         let (cluster, observed, orders) = (&self.desired.cluster, self.observed, &self.desired.orders);
         self.require_old_members()?;
         self.voters.clear();
-        let (nodes, mut dead) = (self.reachable(nodes), self.leavers(nodes)?);
+        let (nodes, mut dead) = (self.reachable(nodes), self.removed_nodes(nodes)?);
         dead.retain(|name| observed.spec(name).is_none());
         let given_up = orders
             .forget
@@ -52,7 +55,7 @@ impl<'a> Draft<'a> {
         let is_known = self
             .roster
             .control_plane()
-            .any(|(name, _)| observed.spec(name).is_some() && cluster.planes().contains(name));
+            .any(|(name, _)| observed.spec(name).is_some() && cluster.control_plane_nodes().contains(name));
         let stranded = self.roster.joined().map(|(name, _)| name).filter(|_| !is_known);
         let dead: BTreeSet<Name> = given_up.chain(stranded).cloned().chain(dead).collect();
         let nodes: Vec<_> =
@@ -60,9 +63,9 @@ impl<'a> Draft<'a> {
         self.retire(&Vec::from_iter(dead), "it cannot come back")?;
         self.provide(&nodes);
 
-        let planes: Vec<Name> =
+        let control_plane_nodes: Vec<Name> =
             nodes.iter().filter(|node| node.is_control_plane()).map(|node| node.name.clone()).collect();
-        if planes.is_empty() {
+        if control_plane_nodes.is_empty() {
             return Err(Refusal::new(
                 "no control-plane node is left to restore onto",
                 "put another host into the file",
@@ -73,15 +76,16 @@ impl<'a> Draft<'a> {
             let operation = Operation::StageNode { node: node.name.clone(), generations: vec![binaries] };
             Step::new(operation, "the backup's binaries arrive before anything stops")
         }));
-        self.plan.stage(planes.iter().map(|node| {
-            let operation = Operation::PrepareMember { node: node.clone(), binaries, members: planes.clone() };
+        self.plan.stage(control_plane_nodes.iter().map(|node| {
+            let operation =
+                Operation::PrepareMember { node: node.clone(), binaries, members: control_plane_nodes.clone() };
             Step::new(operation, "it builds etcd's data from the backup")
         }));
         let has_data = |name: &Name| {
             observed.report(name).is_some_and(|report| report.has_etcd_data) && !self.retired.contains(name)
         };
         let stop = |name: &Name| {
-            let is_leaving = !planes.contains(name);
+            let is_leaving = !control_plane_nodes.contains(name);
             let operation = Operation::StopMember { node: name.clone(), is_leaving };
             if !has_data(name) {
                 return Step::new(operation, "it waits for the others");
@@ -93,8 +97,12 @@ impl<'a> Draft<'a> {
             };
             Step::new(operation, reason).disrupting(Disruption::Restart)
         };
-        let stops: Vec<Step> =
-            observed.planes(cluster).iter().filter(|name| planes.contains(name) || has_data(name)).map(stop).collect();
+        let stops: Vec<Step> = observed
+            .control_plane_nodes(cluster)
+            .iter()
+            .filter(|name| control_plane_nodes.contains(name) || has_data(name))
+            .map(stop)
+            .collect();
         // As late as it can be, so that undoing the restore loses the fewest writes.
         self.save_before_restore();
         self.plan.stage(stops);
@@ -109,7 +117,9 @@ impl<'a> Draft<'a> {
             });
         }
         self.plan.stage(generations);
-        self.plan.stage(planes.into_iter().map(|node| Step::new(Operation::StartMember(node), "all start together")));
+        self.plan.stage(
+            control_plane_nodes.into_iter().map(|node| Step::new(Operation::StartMember(node), "all start together")),
+        );
         self.plan.stage([self.settle_restore()]);
         self.plan.stage([self.publish_objects("they follow the nodes and the keys of today")]);
         self.plan.notes.push(format!("The cluster goes back to {taken_at}. What was written since is not in it."));

@@ -106,16 +106,17 @@ impl<'a> Draft<'a> {
         old: &[&NodeDecl<'a>],
         causes: &BTreeMap<Name, Vec<Change>>,
         binaries: Binaries,
-        leavers: &mut Vec<Name>,
+        removed_nodes: &mut Vec<Name>,
     ) -> Result<(), Refusal> {
         let stand_ins = old.iter().map(|node| self.stand_in(node)).collect::<Result<Vec<_>, _>>()?;
         let names: Vec<Name> = stand_ins.iter().map(|node| node.name.clone()).collect();
-        leavers.retain(|name| !names.contains(name));
-        if let Some((name, doubt)) =
-            names.iter().find_map(|name| Some((name, self.doubt(name).filter(|_| !self.retired.contains(name))?)))
+        removed_nodes.retain(|name| !names.contains(name));
+        if let Some((name, why_unreachable)) = names
+            .iter()
+            .find_map(|name| Some((name, self.why_unreachable(name).filter(|_| !self.retired.contains(name))?)))
         {
             return Err(Refusal::new(
-                format!("{name} stands in, but {doubt}"),
+                format!("{name} stands in, but {why_unreachable}"),
                 format!("bring it back, or pass --forget {name}"),
             ));
         }
@@ -175,7 +176,7 @@ impl<'a> Draft<'a> {
         &mut self,
         workers: &[&NodeDecl<'a>],
         binaries: Binaries,
-        leavers: &mut Vec<Name>,
+        removed_nodes: &mut Vec<Name>,
     ) -> Result<(), Refusal> {
         let (cluster, mut pools) = (&self.desired.cluster, BTreeMap::<&Name, Vec<&NodeDecl<'a>>>::new());
         for (node, pool) in workers.iter().filter_map(|node| Some((node, node.pool?))) {
@@ -189,15 +190,15 @@ impl<'a> Draft<'a> {
             let old: Vec<&NodeDecl<'a>> = nodes.extract_if(.., |node| causes.contains_key(&node.name)).collect();
             // Stand-ins take no pods where they lack the volume.
             for batch in old.chunks(if pool.volume.is_some() { self.batch(Some(pool)) } else { usize::MAX }) {
-                self.replace(batch, &causes, binaries, leavers)?;
+                self.replace(batch, &causes, binaries, removed_nodes)?;
             }
             // A few at a time, and each only once its successor is to be had.
             let outdated: BTreeMap<Name, Vec<Change>> =
                 nodes.iter().filter_map(|node| Some((node.name.clone(), self.outdated(node)?))).collect();
             let mut old: Vec<&NodeDecl<'a>> = nodes.extract_if(.., |node| outdated.contains_key(&node.name)).collect();
-            old.sort_by_key(|node| node.name.stand_in().is_none_or(|stand_in| !leavers.contains(&stand_in)));
+            old.sort_by_key(|node| node.name.stand_in().is_none_or(|stand_in| !removed_nodes.contains(&stand_in)));
             for batch in old.chunks(self.batch(Some(pool))) {
-                self.replace(batch, &outdated, binaries, leavers)?;
+                self.replace(batch, &outdated, binaries, removed_nodes)?;
             }
             self.roll(&nodes, binaries)?;
             if binaries == self.whole() {

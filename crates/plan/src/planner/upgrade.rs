@@ -28,7 +28,7 @@ impl<'a> Draft<'a> {
             let text = self.observed.node_object(name)?["status"]["nodeInfo"]["kubeletVersion"].as_str()?;
             u16::try_from(*numbers(text).get(1)?)
                 .ok()
-                .filter(|_| !self.retired.contains(name) && self.doubt(name).is_some())
+                .filter(|_| !self.retired.contains(name) && self.why_unreachable(name).is_some())
         };
         self.spec(name).map(|spec| spec.kubernetes.minor).or_else(reported)
     }
@@ -36,24 +36,26 @@ impl<'a> Draft<'a> {
     /// Takes a backup on every member, but only while none has the new binary of this component.
     fn back_up(
         &mut self,
-        planes: &[&NodeDecl<'a>],
+        control_plane_nodes: &[&NodeDecl<'a>],
         binaries: Binaries,
         reason: BackupReason,
         component: Component,
     ) -> Result<(), Refusal> {
         let mut due = 0;
-        for node in planes {
+        for node in control_plane_nodes {
             let Some(difference) = self.peek(node, binaries)? else { continue };
             if difference.changes.iter().any(|change| change.setting.is_binary_of(component)) {
                 due += 1;
             }
         }
-        let old = planes.iter().filter(|node| self.spec(&node.name).is_some() && !self.fresh.contains(&node.name));
+        let old = control_plane_nodes
+            .iter()
+            .filter(|node| self.spec(&node.name).is_some() && !self.fresh.contains(&node.name));
         if due == 0 || due < old.count() {
             return Ok(());
         }
         let mut steps = Vec::new();
-        for node in planes.iter().filter(|node| self.is_voting(&node.name)) {
+        for node in control_plane_nodes.iter().filter(|node| self.is_voting(&node.name)) {
             let operation = Operation::BackUp { node: node.name.clone(), reason, upload: steps.is_empty() };
             steps.push(Step::new(operation, format!("as {reason}")));
         }
@@ -62,12 +64,12 @@ impl<'a> Draft<'a> {
     }
 
     /// A new minor of etcd cannot be undone, so it comes in a generation of its own.
-    fn upgrade_etcd(&mut self, planes: &[&NodeDecl<'a>], release: VersionRequest) -> Result<(), Refusal> {
-        let Some(first) = planes.first() else { return Ok(()) };
+    fn upgrade_etcd(&mut self, control_plane_nodes: &[&NodeDecl<'a>], release: VersionRequest) -> Result<(), Refusal> {
+        let Some(first) = control_plane_nodes.first() else { return Ok(()) };
         let locked = self.release(release, self.observed.arch(&first.name))?;
         let Some((new, _)) = locked.binary("etcd") else { return Ok(()) };
 
-        let mut running = planes.iter().filter_map(|node| etcd_version(self.spec(&node.name)?));
+        let mut running = control_plane_nodes.iter().filter_map(|node| etcd_version(self.spec(&node.name)?));
         let Some(old) = running.find(|old| series(old) != series(new)) else { return Ok(()) };
         let (major, minor) = series(new);
         let refuse = |cause: String, cure: &str| Err(Refusal::new(cause, cure).at("spec.artifacts"));
@@ -81,15 +83,16 @@ impl<'a> Draft<'a> {
         }
         self.require_all(&format!("etcd {new}"))?;
         let binaries = Binaries { release, part: Part::Etcd };
-        self.back_up(planes, binaries, BackupReason::BeforeEtcdUpgrade(major, minor), Component::Etcd)?;
-        self.roll(planes, binaries)
+        self.back_up(control_plane_nodes, binaries, BackupReason::BeforeEtcdUpgrade(major, minor), Component::Etcd)?;
+        self.roll(control_plane_nodes, binaries)
     }
 
     fn require_all(&self, what: &str) -> Result<(), Refusal> {
-        let planes = self.roster.control_plane().map(|(name, _)| name).filter(|name| !self.retired.contains(*name));
-        match planes.into_iter().find_map(|name| Some((name, self.doubt(name)?))) {
-            Some((name, doubt)) => Err(Refusal::new(
-                format!("the upgrade to {what} needs every control-plane node, but for {name} {doubt}"),
+        let control_plane_nodes =
+            self.roster.control_plane().map(|(name, _)| name).filter(|name| !self.retired.contains(*name));
+        match control_plane_nodes.into_iter().find_map(|name| Some((name, self.why_unreachable(name)?))) {
+            Some((name, why_unreachable)) => Err(Refusal::new(
+                format!("the upgrade to {what} needs every control-plane node, but for {name} {why_unreachable}"),
                 "nothing was changed; bring it back, replace it, or drop it with --forget",
             )),
             None => Ok(()),
@@ -100,18 +103,18 @@ impl<'a> Draft<'a> {
     fn keep_skew(
         &mut self,
         groups: [&[&NodeDecl<'a>]; 2],
-        leavers: &mut Vec<Name>,
+        removed_nodes: &mut Vec<Name>,
         (last, next): (VersionRequest, VersionRequest),
     ) -> Result<(), Refusal> {
         let lags = |draft: &Self, name: &Name| {
             draft.kubelet_minor(name).is_some_and(|minor| minor + Version::SKEW < next.minor)
         };
-        let [planes, workers] =
+        let [control_plane_nodes, workers] =
             groups.map(|nodes| nodes.iter().copied().filter(|node| lags(self, &node.name)).collect::<Vec<_>>());
         let binaries = Binaries { release: last, part: Part::Whole };
-        self.roll(&planes, binaries)?;
-        self.roll_pools(&workers, binaries, leavers)?;
-        let going: Vec<Name> = leavers.extract_if(.., |name| lags(self, name)).collect();
+        self.roll(&control_plane_nodes, binaries)?;
+        self.roll_pools(&workers, binaries, removed_nodes)?;
+        let going: Vec<Name> = removed_nodes.extract_if(.., |name| lags(self, name)).collect();
         self.retire_after(groups[1], &going)?;
         match self.roster.members.keys().find(|name| lags(self, name)) {
             Some(name) => Err(Refusal::new(
@@ -128,9 +131,9 @@ impl<'a> Draft<'a> {
     /// Afterwards every API server runs the file's version. Kubelets and kube-proxy are still to follow.
     pub fn upgrade(
         &mut self,
-        planes: &[&NodeDecl<'a>],
+        control_plane_nodes: &[&NodeDecl<'a>],
         workers: &[&NodeDecl<'a>],
-        leavers: &mut Vec<Name>,
+        removed_nodes: &mut Vec<Name>,
     ) -> Result<(), Refusal> {
         let Some(from) = self.route.from else { return Ok(()) };
         if !self.route.is_settled {
@@ -139,17 +142,17 @@ impl<'a> Draft<'a> {
         let mut last = VersionRequest::from(from);
         for release in self.route.hops.clone() {
             if release.minor > last.minor {
-                self.keep_skew([planes, workers], leavers, (last, release))?;
+                self.keep_skew([control_plane_nodes, workers], removed_nodes, (last, release))?;
             }
-            self.upgrade_etcd(planes, release)?;
+            self.upgrade_etcd(control_plane_nodes, release)?;
             let behind = |node: &&NodeDecl<'a>| {
                 self.spec(&node.name).and_then(NodeSpec::api_version).is_some_and(|api| !release.admits(api))
             };
-            if planes.iter().any(behind) {
+            if control_plane_nodes.iter().any(behind) {
                 let binaries = Binaries { release, part: Part::ControlPlane };
                 let named = VersionRequest { patch: release.patch.filter(|_| release.minor == last.minor), ..release };
-                self.back_up(planes, binaries, BackupReason::BeforeUpgrade(named), Component::ApiServer)?;
-                self.roll(planes, binaries)?;
+                self.back_up(control_plane_nodes, binaries, BackupReason::BeforeUpgrade(named), Component::ApiServer)?;
+                self.roll(control_plane_nodes, binaries)?;
             }
             last = release;
         }

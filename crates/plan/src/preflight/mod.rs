@@ -124,14 +124,14 @@ pub(crate) fn no_agent(arch: Arch) -> Diagnostic {
 
 /// A cloud's servers that are still to be claimed. Their addresses and ways are the cloud's business.
 fn claimed(desired: &Desired, observed: &Observed, findings: &mut Findings) {
-    let Some(site) = &observed.site else { return };
-    for node in desired.cluster.nodes().iter().filter(|node| site.claimable.contains_key(&node.name)) {
+    let Some(cloud_state) = &observed.cloud_state else { return };
+    for node in desired.cluster.nodes().iter().filter(|node| cloud_state.claimable.contains_key(&node.name)) {
         let Some(machine) = observed.machines.get(&node.name) else { continue };
         match &machine.survey {
             None => findings.add(
                 Some(&node.name),
                 Severity::Problem,
-                machine.doubt().unwrap_or_default(),
+                machine.why_unreachable().unwrap_or_default(),
                 "a server is claimed only once it is seen to be blank",
             ),
             Some(survey) if survey.owner.is_some() => findings.add(
@@ -153,9 +153,9 @@ pub fn examine(desired: &Desired, observed: &Observed, advice: bool, findings: &
     for node in desired.cluster.nodes().iter().filter(|node| !observed.is_barred(&node.name)) {
         let Some(machine) = observed.machines.get(&node.name) else { continue };
         let Some(survey) = &machine.survey else {
-            if let Some(doubt) = machine.doubt().filter(|_| !observed.has_served()) {
+            if let Some(why_unreachable) = machine.why_unreachable().filter(|_| !observed.has_served()) {
                 let cure = "bring it back, or correct its entry; a cluster is founded only when every host is seen to be blank";
-                findings.add(Some(&node.name), Severity::Problem, doubt, cure);
+                findings.add(Some(&node.name), Severity::Problem, why_unreachable, cure);
             }
             continue;
         };

@@ -163,12 +163,12 @@ pub(super) fn examine(subject: &mut Subject<'_>) {
 }
 
 /// What one node must reach on another.
-fn opens(from_plane: bool, to_plane: bool, encrypted: bool) -> Vec<Port> {
+fn opens(from_control_plane: bool, to_control_plane: bool, encrypted: bool) -> Vec<Port> {
     let tcp = [
-        (port::ETCD_PEER, from_plane && to_plane),
-        (port::API, to_plane),
-        (port::AGENT, from_plane || to_plane),
-        (port::KUBELET, from_plane),
+        (port::ETCD_PEER, from_control_plane && to_control_plane),
+        (port::API, to_control_plane),
+        (port::AGENT, from_control_plane || to_control_plane),
+        (port::KUBELET, from_control_plane),
     ];
     tcp.into_iter()
         .filter(|(_, needed)| *needed)
@@ -193,9 +193,10 @@ fn node_sources(cluster: &Cluster, observed: &Observed) -> Vec<Cidr> {
 
 pub(super) fn advise(subject: &mut Subject<'_>) {
     let Some(firewall) = subject.survey.firewall else { return };
-    let (cluster, observed, is_plane) = (&subject.desired.cluster, subject.observed, subject.node.is_control_plane());
+    let (cluster, observed, is_control_plane) =
+        (&subject.desired.cluster, subject.observed, subject.node.is_control_plane());
     let pods = cluster.spec.network.pod_cidr;
-    let mut ports = opens(true, is_plane, false);
+    let mut ports = opens(true, is_control_plane, false);
     // The host's firewall sees the tunnel's packets twice: as WireGuard, and then as VXLAN.
     let mut addresses = observed.machines.values().filter_map(|machine| machine.address);
     ports
@@ -224,7 +225,8 @@ pub(super) fn advise(subject: &mut Subject<'_>) {
         }
     };
     let cause = format!("{name} is on, and must let the other nodes reach {}, and pass the pods' traffic", list(ports));
-    let clients = if is_plane { format!(", and open {}/tcp to the API's clients", port::API) } else { String::new() };
+    let clients =
+        if is_control_plane { format!(", and open {}/tcp to the API's clients", port::API) } else { String::new() };
     subject.warn(cause, format!("run `{how}`{clients}"));
 }
 
@@ -233,7 +235,7 @@ pub(super) fn advise(subject: &mut Subject<'_>) {
 pub fn paths(cluster: &Cluster, observed: &Observed, all: bool) -> Vec<Path> {
     struct End<'a> {
         name: &'a Name,
-        plane: bool,
+        is_control_plane: bool,
         address: Ipv4Addr,
         new: bool,
         /// Whether a port that does not answer can be blamed on the way there.
@@ -242,15 +244,19 @@ pub fn paths(cluster: &Cluster, observed: &Observed, all: bool) -> Vec<Path> {
     let nodes = cluster.nodes();
     let end = |index: usize| {
         let (node, machine) = (&nodes[index], observed.machines.get(&nodes[index].name)?);
-        let (survey, address, plane) = (machine.survey.as_ref()?, machine.address?, node.is_control_plane());
+        let (survey, address, is_control_plane) = (machine.survey.as_ref()?, machine.address?, node.is_control_plane());
         let new = survey.owner.is_none();
-        let answers = if new { taken_ports(survey, plane, address).is_empty() } else { machine.report()?.is_healthy() };
-        survey.programs.contains("bash").then_some(End { name: &node.name, plane, address, new, answers })
+        let answers = if new {
+            taken_ports(survey, is_control_plane, address).is_empty()
+        } else {
+            machine.report()?.is_healthy()
+        };
+        survey.programs.contains("bash").then_some(End { name: &node.name, is_control_plane, address, new, answers })
     };
     let ends: Vec<End<'_>> = (0..nodes.len()).filter_map(end).collect();
-    let planes = ends.iter().take_while(|end| end.plane).count();
+    let control_plane_nodes = ends.iter().take_while(|end| end.is_control_plane).count();
     let pairs = (0..ends.len()).flat_map(|one| {
-        (0..planes).chain([(one + 1) % ends.len()]).flat_map(move |other| [(one, other), (other, one)])
+        (0..control_plane_nodes).chain([(one + 1) % ends.len()]).flat_map(move |other| [(one, other), (other, one)])
     });
     let mut paths = Vec::new();
     for (from, to) in pairs
@@ -260,7 +266,8 @@ pub fn paths(cluster: &Cluster, observed: &Observed, all: bool) -> Vec<Path> {
         .map(|(from, to)| (&ends[from], &ends[to]))
     {
         // A member's overlay takes datagrams in the kernel, where nobody can see them arrive.
-        let mut ports = opens(from.plane, to.plane, is_encrypted(cluster, from.address, to.address));
+        let mut ports =
+            opens(from.is_control_plane, to.is_control_plane, is_encrypted(cluster, from.address, to.address));
         ports.retain(|port| to.new || matches!(port, Port::Tcp(_)));
         // A member's closed ports open to a host only once the roster has it.
         if observed.spec(to.name).is_some() && observed.recorded_address(from.name) != Some(from.address) {

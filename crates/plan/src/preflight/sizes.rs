@@ -125,7 +125,7 @@ fn check_generation(sizes: &mut Sizes<'_>, node: &NodeDecl<'_>, held_for_pools: 
 pub(super) fn check(desired: &Desired, observed: &Observed) -> Result<(), Refusal> {
     check_record(desired)?;
     let cluster = &desired.cluster;
-    let arches: BTreeSet<_> = cluster.planes().iter().map(|name| observed.arch(name)).collect();
+    let arches: BTreeSet<_> = cluster.control_plane_nodes().iter().map(|name| observed.arch(name)).collect();
     let mut sizes = Sizes { desired, known: BTreeMap::new() };
     let mut held_for_pools = 0;
     for (index, pool) in cluster.spec.pools.iter().enumerate() {

@@ -127,7 +127,7 @@ pub fn founded(desired: &Desired) -> Option<&Founded> {
 
 /// Whether every machine that there is answers, and none has ever been a node.
 fn is_vacant(observed: &Observed) -> bool {
-    !observed.has_served() && observed.machines.values().all(|machine| machine.doubt().is_none())
+    !observed.has_served() && observed.machines.values().all(|machine| machine.why_unreachable().is_none())
 }
 
 fn not_found(desired: &Desired, founded: &Founded) -> String {
@@ -198,9 +198,9 @@ pub fn require_destroyable(
         return Err(Refusal::new(cause, "nothing was deleted; pass --unprotect if you mean it"));
     }
     let may_have_record = founded(desired).is_some_and(|founded| !founded.is_being_destroyed);
-    let planes = observed.planes(&desired.cluster);
-    let doubt = |name: &Name| Some(format!("{name}: {}", observed.machines.get(name)?.doubt()?));
-    let silent: Vec<String> = planes.iter().filter_map(doubt).collect();
+    let control_plane_nodes = observed.control_plane_nodes(&desired.cluster);
+    let why_unreachable = |name: &Name| Some(format!("{name}: {}", observed.machines.get(name)?.why_unreachable()?));
+    let silent: Vec<String> = control_plane_nodes.iter().filter_map(why_unreachable).collect();
     // A host that cannot be wiped has a refusal of its own.
     let is_unknown = observed.recorded.is_none() && !silent.is_empty() && !desired.cluster.spec.provider.borrows();
     if may_have_record && is_unknown && id.is_none() && !permits.unprotect {

@@ -85,7 +85,8 @@ impl Storage {
     /// Describes each volume and pod that would be lost with a node.
     pub(super) fn on(&self, node: &Name, observed: &Observed) -> Vec<String> {
         // A cloud's volume outlives the machine, and goes by a name of its own.
-        let has_volume = observed.site.as_ref().is_some_and(|site| site.volumes.contains_key(node));
+        let has_volume =
+            observed.cloud_state.as_ref().is_some_and(|cloud_state| cloud_state.volumes.contains_key(node));
         let mount = observed.spec(node).and_then(|spec| spec.host.volume.as_ref()).filter(|_| has_volume);
         let is_spared = |volume: &Value| {
             folder(volume)

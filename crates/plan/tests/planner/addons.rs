@@ -1,6 +1,6 @@
 //! Where the steps for add-ons stand, what they may delete, and the values of presets and plugins.
 
-use kubestead_plan::addons::{Leftover, Source, Standing, check, declared, unused_consent, values};
+use kubestead_plan::addons::{AddonComparison, Leftover, Source, check, declared, unused_consent, values};
 use kubestead_plan::{Disruption, Operation, Step};
 use kubestead_spec::Diagnostic;
 use serde_json::{Value, json};
@@ -9,14 +9,14 @@ use crate::world::{World, name, outline};
 
 const TWO: &str = "addons: [{name: app, manifests: [app], dependsOn: [base]}, {name: base, kustomize: base}]";
 
-fn left(titles: &[(&str, bool)], depends_on: &[&str]) -> Standing {
+fn left(titles: &[(&str, bool)], depends_on: &[&str]) -> AddonComparison {
     let leftovers =
         titles.iter().map(|(title, guarded)| Leftover { title: (*title).into(), guarded: *guarded }).collect();
-    Standing {
+    AddonComparison {
         leftovers,
         is_leaving: true,
         depends_on: depends_on.iter().map(|other| name(other)).collect(),
-        ..Standing::default()
+        ..AddonComparison::default()
     }
 }
 
@@ -43,8 +43,8 @@ fn one_that_stays_wrong_has_one_step_in_a_run() {
     let mut world = World::running(TWO);
     world.desired.orders.tried.clear();
     world.observed.addons = [
-        (name("base"), Standing::default()),
-        (name("app"), Standing { work: Some("it fails".into()), ..Standing::default() }),
+        (name("base"), AddonComparison::default()),
+        (name("app"), AddonComparison { work: Some("it fails".into()), ..AddonComparison::default() }),
     ]
     .into();
     assert_eq!(outline(&world.plan().unwrap()), ["apply-addon app"]);
@@ -55,10 +55,10 @@ const CLAIM: &str = "PersistentVolumeClaim/shop/stock";
 const DATABASE: [(&str, bool); 3] = [(CLAIM, true), ("Secret/shop/login", false), ("StatefulSet/shop/db", false)];
 
 /// A running cluster whose add-ons stand like this, and have had no step yet.
-fn with_addons<const N: usize>(file: &str, standings: [(&str, Standing); N]) -> World {
+fn with_addons<const N: usize>(file: &str, comparisons: [(&str, AddonComparison); N]) -> World {
     let mut world = World::running(file);
     world.desired.orders.tried.clear();
-    world.observed.addons = standings.into_iter().map(|(addon, standing)| (name(addon), standing)).collect();
+    world.observed.addons = comparisons.into_iter().map(|(addon, comparison)| (name(addon), comparison)).collect();
     world
 }
 
@@ -133,8 +133,8 @@ fn naming_some_of_the_data_deletes_nothing_else() {
 #[test]
 fn a_delete_hook_runs_only_when_its_add_on_is_named() {
     let risks = vec!["the delete hook Job/drop".into()];
-    let site = Standing { risks, has_former_release: true, ..left(&[("Release/site/site", false)], &[]) };
-    let mut world = with_addons("", [("site", site)]);
+    let cloud_state = AddonComparison { risks, has_former_release: true, ..left(&[("Release/site/site", false)], &[]) };
+    let mut world = with_addons("", [("site", cloud_state)]);
     assert_deletes(&world, &[], Disruption::None);
     agree(&mut world, &["Addon/site"]);
     assert_deletes(&world, &["Release/site/site"], Disruption::Destroy);
@@ -143,7 +143,7 @@ fn a_delete_hook_runs_only_when_its_add_on_is_named() {
 
 #[test]
 fn an_add_on_that_stays_keeps_those_that_it_needs() {
-    let space = Standing { encloses: vec![name("db")], ..left(&[("Namespace/shop", true)], &[]) };
+    let space = AddonComparison { encloses: vec![name("db")], ..left(&[("Namespace/shop", true)], &[]) };
     let mut world = with_addons(
         "",
         [
@@ -162,7 +162,8 @@ fn an_add_on_that_stays_keeps_those_that_it_needs() {
 
 #[test]
 fn data_that_leaves_a_listed_add_on_keeps_its_secret() {
-    let db = Standing { companions: ["Secret/shop/login".into()].into(), is_leaving: false, ..left(&DATABASE, &[]) };
+    let db =
+        AddonComparison { companions: ["Secret/shop/login".into()].into(), is_leaving: false, ..left(&DATABASE, &[]) };
     let mut world = with_addons("addons: [{name: db, manifests: [db]}]", [("db", db)]);
     assert_deletes(&world, &["StatefulSet/shop/db"], Disruption::Delete);
     assert_eq!(entries(&world, "--delete Addon/db").len(), 1);
@@ -172,14 +173,17 @@ fn data_that_leaves_a_listed_add_on_keeps_its_secret() {
     }
 }
 
-fn new_addon() -> Standing {
-    Standing { work: Some("it is not installed".into()), ..Standing::default() }
+fn new_addon() -> AddonComparison {
+    AddonComparison { work: Some("it is not installed".into()), ..AddonComparison::default() }
 }
 
 /// How the add-ons stand once the release `db` is called `database` in the file.
-pub fn after_a_rename() -> std::collections::BTreeMap<kubestead_spec::Name, Standing> {
-    [(name("db"), left(&DATABASE, &[])), (name("database"), Standing { replaces: vec![name("db")], ..new_addon() })]
-        .into()
+pub fn after_a_rename() -> std::collections::BTreeMap<kubestead_spec::Name, AddonComparison> {
+    [
+        (name("db"), left(&DATABASE, &[])),
+        (name("database"), AddonComparison { replaces: vec![name("db")], ..new_addon() }),
+    ]
+    .into()
 }
 
 #[test]
@@ -202,9 +206,9 @@ fn a_renamed_add_on_is_refused_until_the_old_one_is_named() {
 #[test]
 fn a_secret_in_another_add_on_stays_with_the_data_that_it_may_open() {
     let (login, others) = ("Secret/shop/login", ["ConfigMap/shop/notes", "Secret/blog/login"]);
-    let keys = Standing { is_leaving: false, ..left(&[(login, false), (others[0], false)], &[]) };
-    let standings = [("db", left(&[(CLAIM, true)], &[])), ("keys", keys), ("blog", left(&[(others[1], false)], &[]))];
-    let mut world = with_addons("addons: [{name: keys, manifests: [keys]}]", standings);
+    let keys = AddonComparison { is_leaving: false, ..left(&[(login, false), (others[0], false)], &[]) };
+    let comparisons = [("db", left(&[(CLAIM, true)], &[])), ("keys", keys), ("blog", left(&[(others[1], false)], &[]))];
+    let mut world = with_addons("addons: [{name: keys, manifests: [keys]}]", comparisons);
     assert_eq!(deletions(&world).0, others);
     agree(&mut world, &["Addon/db"]);
     assert!(deletions(&world).0.contains(&login.into()));
@@ -212,7 +216,7 @@ fn a_secret_in_another_add_on_stays_with_the_data_that_it_may_open() {
 
 #[test]
 fn claims_go_with_replicas_only_by_name() {
-    let db = Standing { lost_claims: vec![CLAIM.into()], ..new_addon() };
+    let db = AddonComparison { lost_claims: vec![CLAIM.into()], ..new_addon() };
     let mut world = with_addons("addons: [{name: db, manifests: [db]}]", [("db", db)]);
     assert!(check(&world.desired, &world.observed).unwrap_err().to_string().contains("--delete Addon/db"));
     for consent in ["Addon/db", CLAIM] {
@@ -224,7 +228,7 @@ fn claims_go_with_replicas_only_by_name() {
 
 #[test]
 fn an_add_on_over_its_limit_is_refused_at_its_entry() {
-    let db = Standing { too_large: Some(Diagnostic::new("it takes 2 MiB", "split it")), ..new_addon() };
+    let db = AddonComparison { too_large: Some(Diagnostic::new("it takes 2 MiB", "split it")), ..new_addon() };
     let world = with_addons("addons: [{name: db, manifests: [db]}]", [("db", db)]);
     assert_eq!(check(&world.desired, &world.observed).unwrap_err().field.unwrap(), "spec.addons.0");
 }

@@ -121,13 +121,13 @@ fn a_machine_cannot_take_a_name_or_an_address_that_means_something() {
 #[test]
 fn admitting_can_be_repeated_and_displaces_only_a_joined_node() {
     let (mut roster, [first, second]) = (roster(), [(); 2].map(|()| Key::generate().unwrap()));
-    let plane = roster.members[&name("demo-cp-1")].address.to_string();
+    let control_plane_node = roster.members[&name("demo-cp-1")].address.to_string();
     let mut admit =
         |key, node, address| candidate(key, node, "web", address)?.admit(&mut roster, &cluster(FILE), Timestamp::now());
     assert_eq!([admit(&first, "a", "192.0.2.7"), admit(&first, "a", "192.0.2.7")], [Ok(()), Ok(())]);
     assert!(admit(&first, "clone", "192.0.2.8").unwrap_err().contains("is the node a already"));
     assert!(admit(&second, "a", "192.0.2.8").unwrap_err().contains("another node is named a"));
-    assert!(admit(&second, "b", &plane).unwrap_err().contains("demo-cp-1 has the address"));
+    assert!(admit(&second, "b", &control_plane_node).unwrap_err().contains("demo-cp-1 has the address"));
     assert_eq!(admit(&second, "b", "192.0.2.7"), Ok(()));
     assert!(admit(&first, "c", "192.0.2.9").unwrap_err().contains("revoked"));
     assert_eq!(

@@ -7,8 +7,10 @@ use crate::world::{World, name, outline, server};
 
 const VOLUME: &str = "volume: {size: 20}";
 
-fn file(planes: &str, pool: &str, rest: &str) -> String {
-    format!("provider: {{hetzner: {{}}}}, controlPlane: {{{planes}}}, pools: [{{name: w, {pool}}}], {rest}")
+fn file(control_plane_nodes: &str, pool: &str, rest: &str) -> String {
+    format!(
+        "provider: {{hetzner: {{}}}}, controlPlane: {{{control_plane_nodes}}}, pools: [{{name: w, {pool}}}], {rest}"
+    )
 }
 
 fn actions(world: &World, of: &[Action]) -> Vec<String> {
@@ -37,7 +39,7 @@ fn the_balancer_and_the_volumes_are_there_before_a_node_is_configured() {
     world.converge();
     let names = &world.observed.spec(&name("demo-cp-1")).unwrap().certificates.as_ref().unwrap().api_names;
     assert!(names.ends_with(&["demo-api.example.com".into(), "198.51.100.1".into()]), "{names:?}");
-    let id = world.site().servers[&name("demo-w-1")].provider_id.clone();
+    let id = world.cloud_state().servers[&name("demo-w-1")].provider_id.clone();
     assert_eq!(world.api.unwrap().nodes["demo-w-1"]["spec"]["providerID"], id);
 }
 
@@ -77,7 +79,7 @@ fn no_member_stops_for_a_type_while_another_is_down() {
 fn an_image_or_a_smaller_disk_takes_a_new_machine_before_an_old_one_goes() {
     for pool in ["image: ubuntu-24.04", "machineType: small"] {
         let mut world = World::running(&file("", &format!("count: 2, {VOLUME}"), ""));
-        let volumes = world.site().volumes.values().map(|volume| volume.id.clone()).collect::<Vec<_>>();
+        let volumes = world.cloud_state().volumes.values().map(|volume| volume.id.clone()).collect::<Vec<_>>();
         world.edit(&file("", &format!("count: 2, {VOLUME}, {pool}"), ""));
         let each = |node| {
             [
@@ -99,17 +101,17 @@ fn an_image_or_a_smaller_disk_takes_a_new_machine_before_an_old_one_goes() {
                 && deletion.changes.iter().any(|change| change.setting.to_string() == "public address")
         );
         world.converge();
-        assert!(world.site().volumes.values().map(|volume| &volume.id).eq(&volumes));
+        assert!(world.cloud_state().volumes.values().map(|volume| &volume.id).eq(&volumes));
     }
 }
 
 #[test]
 fn new_images_arrive_wherever_a_run_is_killed() {
-    for (planes, stride) in [("count: 1", 1), ("count: 3", 7)] {
+    for (control_plane_nodes, stride) in [("count: 1", 1), ("count: 3", 7)] {
         let rest = "dns: {zone: example.com, names: [www], spf: true}";
-        let mut start = World::running(&file(planes, VOLUME, rest));
+        let mut start = World::running(&file(control_plane_nodes, VOLUME, rest));
         let plan = start
-            .edit(&file(&format!("{planes}, image: other"), &format!("{VOLUME}, image: other"), rest))
+            .edit(&file(&format!("{control_plane_nodes}, image: other"), &format!("{VOLUME}, image: other"), rest))
             .plan()
             .unwrap();
         for stages in (0..plan.stages.len()).step_by(stride) {
@@ -119,9 +121,9 @@ fn new_images_arrive_wherever_a_run_is_killed() {
             world.converge();
             let images: Vec<&String> = world
                 .observed
-                .site
+                .cloud_state
                 .iter()
-                .flat_map(|site| site.servers.values())
+                .flat_map(|cloud_state| cloud_state.servers.values())
                 .flat_map(|server| server.labels.values())
                 .collect();
             assert!(
@@ -135,8 +137,8 @@ fn new_images_arrive_wherever_a_run_is_killed() {
 #[test]
 fn what_cannot_be_had_or_cannot_go_is_said_before_any_step() {
     let mut world = World::running(&file("", VOLUME, ""));
-    world.site().catalogue.types.get_mut("large").unwrap().available = false;
-    world.site().catalogue.types.get_mut("small").unwrap().arch =
+    world.cloud_state().catalogue.types.get_mut("large").unwrap().available = false;
+    world.cloud_state().catalogue.types.get_mut("small").unwrap().arch =
         if Arch::OURS == Arch::Amd64 { Arch::Arm64 } else { Arch::Amd64 };
     for (pool, field, cause) in [
         ("machineType: large", "machineType", "sold out"),
@@ -151,7 +153,7 @@ fn what_cannot_be_had_or_cannot_go_is_said_before_any_step() {
             "{refusal:?}"
         );
     }
-    world.site().servers.get_mut(&name("demo-w-1")).unwrap().protected = true;
+    world.cloud_state().servers.get_mut(&name("demo-w-1")).unwrap().protected = true;
     assert!(world.edit(&file("", "count: 0", "")).plan().unwrap_err().why.cause.contains("is protected"));
 }
 
@@ -165,7 +167,7 @@ fn a_volume_is_added_grows_and_goes_only_by_name() {
     );
     world.converge();
     world.edit(&file("", "volume: {size: 30}", "")).converge();
-    assert_eq!(world.site().volumes.values().map(|volume| volume.size).collect::<Vec<_>>(), [30, 20]);
+    assert_eq!(world.cloud_state().volumes.values().map(|volume| volume.size).collect::<Vec<_>>(), [30, 20]);
     assert!(world.plan().unwrap().notes.join("").contains("pass --delete Volume/demo-w-2"));
     world.desired.orders.delete = ["Volume/demo-w-1".into(), "volume/demo-w-2".into()].into();
     assert_eq!(outline(&world.plan().unwrap()), ["delete-volume Volume/demo-w-2"]);
@@ -196,7 +198,7 @@ fn destroying_takes_a_consent_for_protection_and_one_for_volumes() {
 #[test]
 fn a_server_that_is_still_to_be_claimed_is_never_deleted() {
     let (mut world, node) = (World::running(&file("", "count: 0", "")), name("demo-w-1"));
-    world.edit(&file("", "", "")).site().claimable.insert(node.clone(), server("theirs", 99, "medium", "old"));
+    world.edit(&file("", "", "")).cloud_state().claimable.insert(node.clone(), server("theirs", 99, "medium", "old"));
     world.observed.machines.insert(node.clone(), Machine::new(None, MachineState::Unknown("no login".into())));
     assert!(world.plan().unwrap_err().why.cause.contains("no login"));
     assert_eq!(outline(&plan_destroy(&world.desired.cluster, &world.observed, &[]).unwrap())[1], "delete-machine cp-1");
@@ -209,13 +211,13 @@ fn a_claim_changes_no_type_and_outlives_its_server() {
     assert!(world.edit(&claiming("")).plan().unwrap_err().why.cause.contains("no server theirs"));
     world
         .edit(&claiming("machineType: small"))
-        .site()
+        .cloud_state()
         .claimable
         .insert(node.clone(), server("theirs", 99, "medium", "old"));
     assert!(world.plan().unwrap_err().why.cure.contains("claimed as it is"));
 
     let mut world = World::running(&file("", "", ""));
-    world.edit(&claiming("")).site().servers.remove(&node);
+    world.edit(&claiming("")).cloud_state().servers.remove(&node);
     world.observed.machines.remove(&node);
     assert_eq!(actions(&world, &[Action::CreateMachine]), ["create-machine w-1"]);
 }
@@ -227,12 +229,12 @@ fn a_failed_join_takes_back_only_the_machines_that_were_made_for_it() {
     world.execute(&plan, plan.stages.iter().position(|stage| stage[0].action() == Action::PromoteMember).unwrap());
     let newcomers = ["demo-cp-2", "demo-cp-3"].map(name);
     world
-        .site()
+        .cloud_state()
         .servers
         .get_mut(&newcomers[0])
         .unwrap()
         .labels
-        .insert(kubestead_spec::site::label::CLAIMED.into(), "true".into());
+        .insert(kubestead_spec::cloud_state::label::CLAIMED.into(), "true".into());
     let rollback = kubestead_plan::plan_rollback(&world.desired, &world.observed, &newcomers).unwrap();
     assert_eq!(outline(&rollback), ["remove-member cp-2", "delete-machine cp-3", "remove-node cp-3"]);
     world.execute(&rollback, usize::MAX);

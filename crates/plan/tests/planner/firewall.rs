@@ -14,9 +14,9 @@ fn firewalls(file: &str) -> [HostFirewall; 2] {
     let mut desired = World::running("").desired;
     desired.cluster = cluster(file);
     let member = Member::new(None, [192, 0, 2, 1].into(), Cidr::around([10, 244, 0, 0], 24), PublicKey(String::new()));
-    let plane = desired.cluster.nodes().remove(0);
+    let control_plane_node = desired.cluster.nodes().remove(0);
     let worker = NodeDecl { name: name("b"), pool: desired.cluster.spec.pools.first(), host: None };
-    [plane, worker]
+    [control_plane_node, worker]
         .map(|node| node_spec(&desired, &desired.lock.releases[0], &node, &member).unwrap().firewall.unwrap())
 }
 
@@ -36,11 +36,18 @@ fn own_servers(provider: &str, pool: &str, rest: &str) -> String {
 #[test]
 fn a_node_closes_only_the_ports_of_what_it_runs_whatever_the_plugin() {
     for plugin in ["builtin", "flannel", "calico", "cilium", "none"] {
-        let [plane, worker] = firewalls(&own_servers("ssh", "", &format!("network: {{plugin: {plugin}}}")));
+        let [control_plane_node, worker] =
+            firewalls(&own_servers("ssh", "", &format!("network: {{plugin: {plugin}}}")));
         assert_eq!(Vec::from_iter(worker.closed_ports.clone()), [6447, 6448, 10248, 10249, 10250, 10256]);
-        assert_eq!(Vec::from_iter(&plane.closed_ports - &worker.closed_ports), [2379, 2380, 2381, 10257, 10259]);
+        assert_eq!(
+            Vec::from_iter(&control_plane_node.closed_ports - &worker.closed_ports),
+            [2379, 2380, 2381, 10257, 10259]
+        );
         assert!(
-            plane.openings.is_empty() && worker.openings.is_empty() && !plane.allows_metadata && !plane.routes_ipv4
+            control_plane_node.openings.is_empty()
+                && worker.openings.is_empty()
+                && !control_plane_node.allows_metadata
+                && !control_plane_node.routes_ipv4
         );
     }
 }
@@ -48,11 +55,14 @@ fn a_node_closes_only_the_ports_of_what_it_runs_whatever_the_plugin() {
 #[test]
 fn machines_that_join_get_in_only_where_the_apis_clients_do() {
     let narrow = "firewall: {api: [192.0.2.0/24]}";
-    let [plane, worker] = firewalls(&own_servers("ssh", "allowJoin: true", narrow));
-    assert!(plane.closed_ports.contains(&6443) && worker.openings.is_empty());
-    assert_eq!(opened(&plane), ["6443 192.0.2.0/24", "6448 192.0.2.0/24"]);
-    let [plane, worker] = firewalls(&own_servers("pull", "", ""));
-    assert_eq!([opened(&plane), opened(&worker)].concat(), ["6447 0.0.0.0/0", "6448 0.0.0.0/0", "6448 0.0.0.0/0"]);
+    let [control_plane_node, worker] = firewalls(&own_servers("ssh", "allowJoin: true", narrow));
+    assert!(control_plane_node.closed_ports.contains(&6443) && worker.openings.is_empty());
+    assert_eq!(opened(&control_plane_node), ["6443 192.0.2.0/24", "6448 192.0.2.0/24"]);
+    let [control_plane_node, worker] = firewalls(&own_servers("pull", "", ""));
+    assert_eq!(
+        [opened(&control_plane_node), opened(&worker)].concat(),
+        ["6447 0.0.0.0/0", "6448 0.0.0.0/0", "6448 0.0.0.0/0"]
+    );
 }
 
 #[test]
@@ -86,8 +96,8 @@ fn an_agent_that_knows_only_part_of_the_roster_is_not_sent_it_again() {
 #[test]
 fn each_way_to_ask_for_forwarding_makes_a_router() {
     let routes = |key: &str| {
-        let [plane, _] = firewalls(&own_servers("ssh", "", &format!("system: {{sysctls: {{{key}: 1}}}}")));
-        [plane.routes_ipv4, plane.routes_ipv6]
+        let [control_plane_node, _] = firewalls(&own_servers("ssh", "", &format!("system: {{sysctls: {{{key}: 1}}}}")));
+        [control_plane_node.routes_ipv4, control_plane_node.routes_ipv6]
     };
     let keys = ["net/ipv4/ip_forward", "net.ipv4.conf.all.forwarding", "net.ipv6.conf.all.forwarding"];
     assert_eq!(keys.map(routes), [[true, false], [true, false], [false, true]]);

@@ -38,14 +38,14 @@ fn a_template_holds_no_secret_and_gives_what_apply_would() {
     world.converge();
     let (desired, roster) = (&world.desired, world.observed.roster.as_ref().unwrap());
     let (release, nodes) = (desired.release(&world.observed, Arch::OURS).unwrap(), desired.cluster.nodes());
-    let [plane, worker] =
+    let [control_plane_node, worker] =
         [0, 1].map(|index| node_spec(desired, release, &nodes[index], &roster.members[&nodes[index].name]).unwrap());
 
     let published =
         world.observed.api.as_ref().unwrap().objects["/api/v1/namespaces/kubestead-system/configmaps/pool-web"]
             .to_string();
     assert!(published.contains("proxy.test") && !published.contains("hunter2") && !published.contains("PRIVATE"));
-    let withheld = serde_json::from_str(plane.file(&withheld_path(&name("web"))).unwrap()).unwrap();
+    let withheld = serde_json::from_str(control_plane_node.file(&withheld_path(&name("web"))).unwrap()).unwrap();
     let template = template(desired, release, &desired.cluster.spec.pools[0], roster).unwrap();
     assert_eq!(template.first_generation(&worker.name, &roster.members[&worker.name], withheld).spec, worker);
 }

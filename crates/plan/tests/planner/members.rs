@@ -8,7 +8,7 @@ use kubestead_spec::survey::{Owner, Survey};
 use crate::plans::refused;
 use crate::world::{FIVE, World, name, outline};
 
-fn planes(count: u32) -> String {
+fn control_plane_nodes(count: u32) -> String {
     format!("controlPlane: {{count: {count}}}")
 }
 
@@ -22,15 +22,15 @@ fn gist(world: &World) -> String {
 
 #[test]
 fn members_join_one_by_one_and_leave_before_their_machines() {
-    let mut world = World::running(&planes(1));
+    let mut world = World::running(&control_plane_nodes(1));
     assert_eq!(
-        gist(world.edit(&planes(3))),
+        gist(world.edit(&control_plane_nodes(3))),
         "create-machine cp-2, create-machine cp-3; add-learner cp-2; promote-member cp-2; prove-node cp-2; \
          add-learner cp-3; promote-member cp-3; prove-node cp-3"
     );
     world.converge();
     assert_eq!(
-        gist(world.edit(&planes(1))),
+        gist(world.edit(&control_plane_nodes(1))),
         "drain-node cp-2; drain-node cp-3; back-up cp-1; remove-member cp-2; remove-member cp-3; \
          delete-machine cp-2, delete-machine cp-3; remove-node cp-2, remove-node cp-3"
     );
@@ -39,7 +39,7 @@ fn members_join_one_by_one_and_leave_before_their_machines() {
 
 #[test]
 fn one_more_run_brings_the_loaded_images_wherever_a_run_is_killed() {
-    let mut start = World::running(&planes(1));
+    let mut start = World::running(&control_plane_nodes(1));
     start.report("demo-cp-1").images = vec!["app".into()];
     let plan = start.edit(FIVE).plan().unwrap();
     for stages in 0..plan.stages.len() {
@@ -60,8 +60,8 @@ fn one_more_run_brings_the_loaded_images_wherever_a_run_is_killed() {
 #[test]
 fn a_learner_that_fails_leaves_the_cluster_as_before() {
     for failing in ["demo-cp-2", "demo-cp-3"] {
-        let mut world = World::running(&planes(1));
-        let plan = world.edit(&planes(3)).plan().unwrap();
+        let mut world = World::running(&control_plane_nodes(1));
+        let plan = world.edit(&control_plane_nodes(3)).plan().unwrap();
         let at = plan
             .stages
             .iter()
@@ -117,18 +117,20 @@ fn ids_never_shift_and_a_machine_that_does_not_answer_goes_only_when_forgotten()
 
 #[test]
 fn no_member_joins_or_leaves_at_the_cost_of_the_quorum() {
-    let mut world = World::running(&planes(3));
+    let mut world = World::running(&control_plane_nodes(3));
     world.drop_out("demo-cp-1");
-    refused(world.edit(&planes(5)), "while demo-cp-1 is down");
-    refused(world.edit(&planes(1)), "would lose its quorum");
+    refused(world.edit(&control_plane_nodes(5)), "while demo-cp-1 is down");
+    refused(world.edit(&control_plane_nodes(1)), "would lose its quorum");
     world.drop_out("demo-cp-2");
-    refused(world.edit(&planes(5)), "no quorum");
+    refused(world.edit(&control_plane_nodes(5)), "no quorum");
 }
 
 #[test]
 fn a_member_that_joins_anew_never_loses_its_machine_to_a_retreat() {
-    let mut world = World::running(&planes(5));
-    ["demo-cp-1", "demo-cp-2"].iter().for_each(|plane| world.report(plane).has_etcd_data = false);
+    let mut world = World::running(&control_plane_nodes(5));
+    ["demo-cp-1", "demo-cp-2"]
+        .iter()
+        .for_each(|control_plane_node| world.report(control_plane_node).has_etcd_data = false);
     let rollbacks: Vec<_> = world.plan().unwrap().steps().filter_map(|step| step.rollback.clone()).collect();
     assert!(rollbacks.len() == 6 && rollbacks.iter().all(Vec::is_empty), "{rollbacks:?}");
 }
@@ -190,9 +192,11 @@ fn the_only_members_backups_outlast_its_replacement_wherever_the_run_is_killed()
 
 #[test]
 fn members_that_leave_hand_their_backups_to_one_that_stays() {
-    let mut world = World::running(&planes(3));
+    let mut world = World::running(&control_plane_nodes(3));
     give_backup(&mut world, "demo-cp-3", 1);
-    assert!(gist(world.edit(&planes(1))).contains("back-up cp-1; hand-on-backups cp-3; remove-member cp-2"));
+    assert!(
+        gist(world.edit(&control_plane_nodes(1))).contains("back-up cp-1; hand-on-backups cp-3; remove-member cp-2")
+    );
     operator::permit(&world.plan().unwrap(), true, &name("demo-cp-1")).unwrap();
     world.converge();
     assert_eq!(holders(&world), ["demo-cp-1"]);
@@ -219,7 +223,7 @@ fn a_worker_hands_on_its_copy_unless_a_node_that_stays_has_one_as_new() {
 
 #[test]
 fn a_backup_is_saved_before_a_silent_member_goes_that_may_have_the_last() {
-    let mut world = World::running(&planes(3));
+    let mut world = World::running(&control_plane_nodes(3));
     world.drop_out("demo-cp-1");
     world.desired.orders.replace = [name("demo-cp-1")].into();
     assert!(gist(&world).starts_with("save-backup demo; remove-member cp-1"), "{}", gist(&world));

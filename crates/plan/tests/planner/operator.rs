@@ -2,7 +2,7 @@
 
 use jiff::SignedDuration;
 use kubestead_plan::objects::{APPLIED, sealed_lock};
-use kubestead_plan::operator::{self, Standing};
+use kubestead_plan::operator::{self, ResourceComparison};
 use kubestead_plan::{Action, Change, Setting};
 use serde_json::json;
 
@@ -90,7 +90,7 @@ fn the_command_line_writes_the_resource_first_unless_that_is_newer() {
 
     world.edit(&format!("{enabled}, kubelet: {{flags: {{v: 2}}}}"));
     let changes = vec![Change::live(Setting::other("Cluster demo"), None, None)];
-    world.observed.operator = Some(Standing { changes, exists: true, newer: vec!["spec.version".into()] });
+    world.observed.operator = Some(ResourceComparison { changes, exists: true, newer: vec!["spec.version".into()] });
     assert!(world.plan().unwrap_err().to_string().contains("differs from it in spec.version"));
     world.desired.orders.overwrite = true;
     assert_eq!(world.plan().unwrap().stages[0][0].action(), Action::UpdateResource);

@@ -58,7 +58,7 @@ fn an_old_cluster_is_not_taken_for_a_new_one() {
     refused(&world, "taken by another cluster");
 
     let mut world = running.clone();
-    ["demo-cp-1", "demo-cp-2", "demo-cp-3"].iter().for_each(|plane| world.wipe(plane));
+    ["demo-cp-1", "demo-cp-2", "demo-cp-3"].iter().for_each(|control_plane_node| world.wipe(control_plane_node));
     refused(&world, "no new cluster is founded over the old one");
 
     let mut world = running;
@@ -135,7 +135,9 @@ fn five_thousand_nodes_get_distinct_ranges_and_small_objects() {
 #[test]
 fn a_first_configuration_that_never_worked_is_corrected_on_all_members_at_once() {
     let mut world = World::running("controlPlane: {count: 3, apiServer: {flags: {mistyped: 1}}}");
-    ["demo-cp-1", "demo-cp-2", "demo-cp-3"].iter().for_each(|plane| world.report(plane).proven = false);
+    ["demo-cp-1", "demo-cp-2", "demo-cp-3"]
+        .iter()
+        .for_each(|control_plane_node| world.report(control_plane_node).proven = false);
     (world.desired.cluster, world.observed.api) = (cluster("controlPlane: {count: 3}"), Err("down".into()));
     assert_eq!(
         outline(&world.plan().unwrap()),

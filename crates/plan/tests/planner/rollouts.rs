@@ -98,12 +98,12 @@ fn the_narrower_setting_wins_and_a_file_restarts_only_its_reader() {
         ["1", "2", "3"]
     );
     assert_eq!(components("demo-a-2")["kubelet"]["config"]["evictionSoft"], json!({"x": 1, "y": 2}));
-    let plane = components("demo-cp-1");
+    let control_plane_node = components("demo-cp-1");
     assert_eq!(
-        ["apiServer", "scheduler"].map(|own| plane[own]["flags"]["feature-gates"].clone()),
+        ["apiServer", "scheduler"].map(|own| control_plane_node[own]["flags"]["feature-gates"].clone()),
         ["A=true,B=false", "A=true,B=true"]
     );
-    assert!(plane["etcd"]["flags"]["feature-gates"].is_null());
+    assert!(control_plane_node["etcd"]["flags"]["feature-gates"].is_null());
     let plan = world.edit(&file("two")).plan().unwrap();
     assert_eq!(effects(&plan), ["cp-1: file /etc/kubestead/files/audit.yaml restart; [ApiServer]"]);
     assert!(!format!("{plan:?}").contains("canary"));

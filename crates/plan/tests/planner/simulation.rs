@@ -36,12 +36,13 @@ enum Event {
 }
 
 fn event() -> impl Strategy<Value = Event> {
-    let planes = select(vec![1, 3, 3, 5]).prop_flat_map(|count| subsequence((1..=6).collect::<Vec<u32>>(), count));
+    let control_plane_nodes =
+        select(vec![1, 3, 3, 5]).prop_flat_map(|count| subsequence((1..=6).collect::<Vec<u32>>(), count));
     let workers = prop::option::weighted(0.85, subsequence((1..=4).collect::<Vec<u32>>(), 0..=4));
     let rollouts = vec!["maxUnavailable: 1", "maxUnavailable: 2", "maxUnavailable: 50%", "strategy: replace"];
     prop_oneof![
         2 => (1..=4u16).prop_map(Event::Upgrade),
-        3 => planes.prop_map(Event::Planes),
+        3 => control_plane_nodes.prop_map(Event::Planes),
         2 => (0..2usize, workers).prop_map(|(pool, ids)| Event::Pool(pool, ids)),
         1 => Just(Event::Flag), 1 => Just(Event::Rotate),
         2 => (0..2usize, any::<bool>()).prop_map(|(pool, drains)| Event::Kubelet(pool, drains)),
@@ -60,7 +61,7 @@ fn event() -> impl Strategy<Value = Event> {
 
 struct File {
     minor: u16,
-    planes: Vec<u32>,
+    control_plane_nodes: Vec<u32>,
     flag: u32,
     /// Each with its IDs, a setting that restarts its kubelets and one that drains them.
     pools: [(Option<Vec<u32>>, u32, u32); 2],
@@ -74,9 +75,9 @@ impl File {
             Some(format!("{{name: {name}, ids: {:?}, kubelet: {kubelet}}}", ids.as_ref()?))
         };
         let pools = ["a", "b"].into_iter().zip(&self.pools).filter_map(pool).collect::<Vec<_>>().join(", ");
-        let Self { minor, planes, flag, rollout, .. } = self;
+        let Self { minor, control_plane_nodes, flag, rollout, .. } = self;
         format!(
-            "version: 1.{minor}.1, controlPlane: {{ids: {planes:?}, etcd: {{flags: {{max-wals: {flag}}}}}}}, pools: [{pools}], rollout: {{{rollout}}}"
+            "version: 1.{minor}.1, controlPlane: {{ids: {control_plane_nodes:?}, etcd: {{flags: {{max-wals: {flag}}}}}}}, pools: [{pools}], rollout: {{{rollout}}}"
         )
     }
 }
@@ -168,12 +169,12 @@ fn victim(world: &World, choice: Index) -> Option<String> {
 
 fn play(events: Vec<Event>) {
     let pools = [(Some(vec![1, 2, 3]), 0, 0), (Some(vec![1]), 0, 0)];
-    let mut file = File { minor: 31, planes: vec![1, 2, 3], flag: 0, pools, rollout: "maxUnavailable: 1" };
+    let mut file = File { minor: 31, control_plane_nodes: vec![1, 2, 3], flag: 0, pools, rollout: "maxUnavailable: 1" };
     let mut world = World::running(&file.text());
     for event in events {
         match event {
             Event::Upgrade(minors) => file.minor += minors,
-            Event::Planes(ids) => file.planes = ids,
+            Event::Planes(ids) => file.control_plane_nodes = ids,
             Event::Pool(pool, ids) => file.pools[pool].0 = ids,
             Event::Flag => file.flag += 1,
             Event::Kubelet(pool, false) => file.pools[pool].1 += 1,
@@ -232,7 +233,8 @@ fn play(events: Vec<Event>) {
     assert_eq!(api.nodes.keys().map(String::as_str).collect::<BTreeSet<_>>(), names);
     assert!(!api.nodes.values().any(cordon::is_set) && world.desired.secrets.as_ref().unwrap().rotating().is_empty());
     assert!(
-        world.members.len() == file.planes.len() && world.margin() as usize == file.planes.len() / 2,
+        world.members.len() == file.control_plane_nodes.len()
+            && world.margin() as usize == file.control_plane_nodes.len() / 2,
         "{:?}",
         world.members
     );
@@ -264,8 +266,8 @@ fn the_checker_catches_a_planner_that_is_broken_on_purpose() {
         without(plan, |step| step.action() == action);
         plan.stages[first] = steps;
     }
-    let file = |version: &str, planes: u32| {
-        format!("version: {version}, controlPlane: {{count: {planes}}}, pools: [{{name: a, count: 3}}]")
+    let file = |version: &str, control_plane_nodes: u32| {
+        format!("version: {version}, controlPlane: {{count: {control_plane_nodes}}}, pools: [{{name: a, count: 3}}]")
     };
     let (upgrade, far, grow, shrink) = (file("1.34.1", 3), file("1.36.1", 3), file("1.31.1", 5), file("1.31.1", 1));
     let faults: [(&str, Fault, &str); 10] = [

@@ -5,8 +5,8 @@ use std::net::Ipv4Addr;
 
 use kubestead_plan::dns;
 use kubestead_spec::ClusterId;
+use kubestead_spec::cloud_state::{Record, RecordValue};
 use kubestead_spec::cluster::{DnsProvider, ZoneId};
-use kubestead_spec::site::{Record, RecordValue};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
@@ -37,13 +37,16 @@ const DNS: &str = "dns: {zone: example.com, names: [www], spf: true}";
 #[test]
 fn names_follow_the_nodes_and_then_the_balancer() {
     let mut world = World::running(&file(2, DNS));
-    let [plane, one, two] =
-        ["cp-1", "w-1", "w-2"].map(|node| world.site().servers[&name(&format!("demo-{node}"))].public.unwrap());
+    let [control_plane_node, one, two] =
+        ["cp-1", "w-1", "w-2"].map(|node| world.cloud_state().servers[&name(&format!("demo-{node}"))].public.unwrap());
     assert_eq!(
         [at(&world, "demo-api"), at(&world, "www")],
-        [vec![RecordValue::A(plane)], [one, two].map(RecordValue::A).into()]
+        [vec![RecordValue::A(control_plane_node)], [one, two].map(RecordValue::A).into()]
     );
-    assert_eq!(at(&world, "@"), [RecordValue::Txt(format!("v=spf1 ip4:{plane} ip4:{one} ip4:{two} -all"))]);
+    assert_eq!(
+        at(&world, "@"),
+        [RecordValue::Txt(format!("v=spf1 ip4:{control_plane_node} ip4:{one} ip4:{two} -all"))]
+    );
 
     let plan = world.edit(&file(1, DNS)).plan().unwrap();
     let deletion = outline(&plan).iter().position(|stage| stage == "delete-machine w-2").unwrap();

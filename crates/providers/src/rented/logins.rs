@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use kubestead_spec::site::Server;
+use kubestead_spec::cloud_state::Server;
 use kubestead_spec::{Diagnostic, Locked};
 use kubestead_spec::{Name, Secret};
 use rustix::fs::{MemfdFlags, Mode};
@@ -96,15 +96,15 @@ impl Logins {
     }
 
     /// Until cloud-init has run, a machine may show the image's host key and know none of ours.
-    pub async fn await_boot(&self, node: &Name, server: &Server, patience: Duration) -> Result<Transport> {
+    pub async fn await_boot(&self, node: &Name, server: &Server, wait_timeout: Duration) -> Result<Transport> {
         let started = Instant::now();
         loop {
             match self.of(node, server)?.transport().await {
-                Err(_) if started.elapsed() < patience => self.forget(node),
+                Err(_) if started.elapsed() < wait_timeout => self.forget(node),
                 Err(error) => {
                     let cure = "check that firewall.ssh lets you in, and that the image has cloud-init; on slow machines, raise --timeout";
                     anyhow::bail!(Diagnostic::new(
-                        format!("there is no login after {} s: {error:#}", patience.as_secs()),
+                        format!("there is no login after {} s: {error:#}", wait_timeout.as_secs()),
                         cure
                     ))
                 }

@@ -14,9 +14,9 @@ use async_trait::async_trait;
 use futures::future::join_all;
 use kubestead_cloud::{Cloud, Order};
 use kubestead_protocol::Holder;
+use kubestead_spec::cloud_state::{CloudState, Labels, Server, label, stamp};
 use kubestead_spec::cluster::{Cluster, NodeDecl};
 use kubestead_spec::layout::CONTROL_PLANE_GROUP;
-use kubestead_spec::site::{Labels, Server, Site, label, stamp};
 use kubestead_spec::{ClusterId, Name, Secret};
 use kubestead_spec::{Diagnostic, Locked};
 use kubestead_sys::require;
@@ -30,7 +30,7 @@ pub struct Rented {
     /// Made when it is first needed, since some commands have no credentials.
     cloud: OnceLock<Box<dyn Cloud>>,
     /// As last seen, with what has been done since.
-    site: Mutex<Site>,
+    cloud_state: Mutex<CloudState>,
     id: Mutex<Option<ClusterId>>,
     logins: Logins,
 }
@@ -41,8 +41,8 @@ fn infos(servers: &BTreeMap<Name, Server>) -> BTreeMap<Name, MachineInfo> {
 
 impl Rented {
     pub fn new(cluster: &Cluster, file: &Path) -> Self {
-        let (cloud, site, id, logins) = Default::default();
-        Self { cluster: cluster.clone(), file: file.to_owned(), cloud, site, id, logins }
+        let (cloud, cloud_state, id, logins) = Default::default();
+        Self { cluster: cluster.clone(), file: file.to_owned(), cloud, cloud_state, id, logins }
     }
 
     /// For a run on one of the machines, which the firewall may keep from the others' public addresses.
@@ -67,18 +67,18 @@ impl Rented {
         self.id.locked().context("secrets.sops.yaml does not exist")
     }
 
-    pub fn site(&self) -> Site {
-        self.site.locked().clone()
+    pub fn cloud_state(&self) -> CloudState {
+        self.cloud_state.locked().clone()
     }
 
     pub fn server(&self, node: &Name) -> Result<Server> {
-        self.site.locked().servers.get(node).cloned().with_context(|| {
+        self.cloud_state.locked().servers.get(node).cloned().with_context(|| {
             Diagnostic::new(format!("{node} has no server of this cluster's"), "run `kubestead apply`")
         })
     }
 
     fn note(&self, node: &Name, server: Server) {
-        self.site.locked().servers.insert(node.clone(), server);
+        self.cloud_state.locked().servers.insert(node.clone(), server);
     }
 
     fn declared(&self, node: &Name) -> Result<NodeDecl<'_>> {
@@ -91,8 +91,10 @@ impl Rented {
     }
 
     fn labels(&self, node: &NodeDecl<'_>) -> Result<Labels> {
-        let image =
-            self.cluster.image(node).map_or_else(|| self.site.locked().catalogue.default_image.clone(), Into::into);
+        let image = self
+            .cluster
+            .image(node)
+            .map_or_else(|| self.cloud_state.locked().catalogue.default_image.clone(), Into::into);
         let own = [
             (label::NODE, node.name.to_string()),
             (label::GROUP, node.pool.map_or(CONTROL_PLANE_GROUP.into(), |pool| pool.name.to_string())),
@@ -104,11 +106,11 @@ impl Rented {
             .collect())
     }
 
-    async fn refresh(&self) -> Result<Site> {
+    async fn refresh(&self) -> Result<CloudState> {
         let ours = *self.id.locked();
-        let site = self.cloud()?.observe(ours).await?;
-        self.site.locked().clone_from(&site);
-        Ok(site)
+        let cloud_state = self.cloud()?.observe(ours).await?;
+        self.cloud_state.locked().clone_from(&cloud_state);
+        Ok(cloud_state)
     }
 
     /// Only the servers, for commands that are run often, since requests are rationed.
@@ -116,13 +118,14 @@ impl Rented {
         let ours = *self.id.locked();
         let (owner, servers) = self.cloud()?.servers(ours).await?;
         let machines = infos(&servers);
-        self.site.locked().servers = servers;
+        self.cloud_state.locked().servers = servers;
         Ok(Inventory { owner, work: None, machines })
     }
 
     /// Makes a server of the user's one of ours. The labels come last, and are what a killed run goes by.
     pub async fn adopt(&self, node: &Name) -> Result<()> {
-        let server = self.site.locked().claimable.get(node).cloned().context("there is no such server to claim")?;
+        let server =
+            self.cloud_state.locked().claimable.get(node).cloned().context("there is no such server to claim")?;
         let (transport, mut labels) =
             (self.logins.users_own(node, &server)?.transport().await?, self.labels(&self.declared(node)?)?);
         trust::set_host_key(&mut labels, &trust::open(&transport, &self.logins.public()).await?)?;
@@ -132,26 +135,26 @@ impl Rented {
     }
 
     /// Waits for a machine to boot, and has it change its first host key for its own.
-    pub async fn open(&self, node: &Name, patience: Duration) -> Result<()> {
+    pub async fn open(&self, node: &Name, wait_timeout: Duration) -> Result<()> {
         let mut server = self.server(node)?;
         if server.labels.contains_key(label::UNOPENED) {
             let (transport, mut labels) =
-                (self.logins.await_boot(node, &server, patience).await?, server.labels.clone());
+                (self.logins.await_boot(node, &server, wait_timeout).await?, server.labels.clone());
             labels.retain(|key, _| key.starts_with(label::PREFIX) && key != label::UNOPENED);
             trust::set_host_key(&mut labels, &trust::open(&transport, &self.logins.public()).await?)?;
             server = self.cloud()?.relabel(&server, &labels).await?;
             self.note(node, server.clone());
         }
-        trust::retire_first_key(&self.logins.await_boot(node, &server, patience).await?).await
+        trust::retire_first_key(&self.logins.await_boot(node, &server, wait_timeout).await?).await
     }
 
-    pub async fn await_boot(&self, node: &Name, patience: Duration) -> Result<()> {
-        self.logins.await_boot(node, &self.server(node)?, patience).await.map(drop)
+    pub async fn await_boot(&self, node: &Name, wait_timeout: Duration) -> Result<()> {
+        self.logins.await_boot(node, &self.server(node)?, wait_timeout).await.map(drop)
     }
 
     pub async fn keep_balancer(&self) -> Result<()> {
         let balancer = self.cloud()?.keep_balancer(self.id()?).await?;
-        self.site.locked().balancer = balancer;
+        self.cloud_state.locked().balancer = balancer;
         Ok(())
     }
 
@@ -166,7 +169,7 @@ impl Rented {
 
     /// Deleting a server cuts its power, and its volume would lose what has not been written yet.
     pub async fn spare_volume(&self, node: &Name) -> Result<()> {
-        let (server, volume) = (self.server(node)?, self.site.locked().volumes.get(node).cloned());
+        let (server, volume) = (self.server(node)?, self.cloud_state.locked().volumes.get(node).cloned());
         if volume.is_some_and(|volume| volume.server.as_ref() == Some(&server.id)) {
             self.cloud()?.stop(&server, true).await?;
         }
@@ -176,12 +179,12 @@ impl Rented {
     pub async fn keep_volume(&self, node: &Name) -> Result<()> {
         let size = self.declared(node)?.volume().context("the file gives it no volume")?.size;
         let volume = self.cloud()?.keep_volume(self.id()?, node, &self.server(node)?, size).await?;
-        self.site.locked().volumes.insert(node.clone(), volume);
+        self.cloud_state.locked().volumes.insert(node.clone(), volume);
         Ok(())
     }
 
     pub async fn delete_volume(&self, id: ClusterId, node: &Name) -> Result<()> {
-        let volume = self.site.locked().volumes.remove(node).context("there is no such volume")?;
+        let volume = self.cloud_state.locked().volumes.remove(node).context("there is no such volume")?;
         self.cloud()?.delete_volume(id, &volume).await
     }
 }
@@ -189,16 +192,17 @@ impl Rented {
 #[async_trait]
 impl Provider for Rented {
     async fn inventory(&self) -> Result<Inventory> {
-        let site = self.refresh().await?;
+        let cloud_state = self.refresh().await?;
         let survey = async |(node, server): (&Name, &Server)| {
             let survey = async { self.logins.users_own(node, server)?.survey().await };
             (node.clone(), MachineInfo::Borrowed(survey.await.map_err(|error| format!("{error:#}"))))
         };
-        let mut machines = infos(&site.servers);
-        machines.extend(join_all(site.claimable.iter().map(survey).collect::<Vec<_>>()).await);
+        let mut machines = infos(&cloud_state.servers);
+        machines.extend(join_all(cloud_state.claimable.iter().map(survey).collect::<Vec<_>>()).await);
         Ok(Inventory {
-            owner: site.owner,
-            work: (!site.shared_edits.is_empty()).then(|| "what the machines share differs from the file".into()),
+            owner: cloud_state.owner,
+            work: (!cloud_state.shared_edits.is_empty())
+                .then(|| "what the machines share differs from the file".into()),
             machines,
         })
     }
@@ -227,9 +231,9 @@ impl Provider for Rented {
         let kind = self
             .cluster
             .machine_type(&declared)
-            .map_or_else(|| self.site.locked().catalogue.default_type.clone(), Into::into);
+            .map_or_else(|| self.cloud_state.locked().catalogue.default_type.clone(), Into::into);
         let (mut labels, logins) =
-            (self.labels(&declared)?, [self.logins.public(), self.site.locked().operator_keys.clone()].concat());
+            (self.labels(&declared)?, [self.logins.public(), self.cloud_state.locked().operator_keys.clone()].concat());
         let user_data = trust::user_data(&mut labels, &logins).await?;
         let order = Order { node: node.clone(), kind, image: labels[label::IMAGE].clone(), labels, user_data };
         let server = self.cloud()?.create(self.id()?, &order).await?;
@@ -250,7 +254,7 @@ impl Provider for Rented {
     async fn delete(&self, id: ClusterId, node: &Name) -> Result<()> {
         self.cloud()?.delete(id, &self.server(node)?).await?;
         self.logins.forget(node);
-        self.site.locked().servers.remove(node);
+        self.cloud_state.locked().servers.remove(node);
         Ok(())
     }
 

@@ -5,8 +5,8 @@
 
 use anyhow::{Context, Result};
 use base64::prelude::*;
+use kubestead_spec::cloud_state::{Labels, label};
 use kubestead_spec::layout::{AUTHORIZED_KEYS, KEY_MARK};
-use kubestead_spec::site::{Labels, label};
 use kubestead_spec::{Secret, SshKey};
 use kubestead_sys::process;
 use serde_json::json;

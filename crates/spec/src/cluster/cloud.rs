@@ -272,11 +272,11 @@ fn volume(path: &str, volume: &Volume, provider: &Provider, faults: &mut Faults)
 }
 
 fn machines(cluster: &Cluster, faults: &mut Faults) {
-    let (spec, planes) = (&cluster.spec, &cluster.spec.control_plane);
+    let (spec, control_plane_nodes) = (&cluster.spec, &cluster.spec.control_plane);
     for group in cluster.groups() {
         let (kind, image, own) = match group.pool {
             Some(pool) => (&pool.machine_type, &pool.image, &pool.volume),
-            None => (&planes.machine_type, &planes.image, &planes.volume),
+            None => (&control_plane_nodes.machine_type, &control_plane_nodes.image, &control_plane_nodes.volume),
         };
         let path = |field: &str| format!("{}.{field}", group.path);
         for (field, _) in [("machineType", kind.is_some()), ("image", image.is_some()), ("volume", own.is_some())]

@@ -69,9 +69,10 @@ fn refuse(document: &Document, mut problems: Vec<Problem>) -> Result<(), Problem
 /// The defaults that depend on other fields.
 fn fill_defaults(cluster: &mut Cluster) {
     cluster.spec.control_plane.run_workloads = Some(cluster.control_plane_runs_workloads());
-    let planes = &mut cluster.spec.control_plane;
+    let control_plane_nodes = &mut cluster.spec.control_plane;
     let pools = cluster.spec.pools.iter_mut().map(|pool| (&mut pool.count, pool.ids.is_some() || pool.hosts.is_some()));
-    let first = (&mut planes.count, planes.ids.is_some() || planes.hosts.is_some());
+    let first =
+        (&mut control_plane_nodes.count, control_plane_nodes.ids.is_some() || control_plane_nodes.hosts.is_some());
     for (count, _) in pools.chain([first]).filter(|(_, listed)| !listed) {
         count.get_or_insert(1);
     }

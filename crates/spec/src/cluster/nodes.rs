@@ -115,13 +115,13 @@ impl Cluster {
     }
 
     pub(super) fn groups(&self) -> impl Iterator<Item = Group<'_>> {
-        let planes = &self.spec.control_plane;
+        let control_plane_nodes = &self.spec.control_plane;
         let first = Group {
             path: "spec.controlPlane".into(),
             pool: None,
-            count: planes.count,
-            ids: planes.ids.as_deref(),
-            hosts: planes.hosts.as_deref(),
+            count: control_plane_nodes.count,
+            ids: control_plane_nodes.ids.as_deref(),
+            hosts: control_plane_nodes.hosts.as_deref(),
         };
         let pools = self.spec.pools.iter().enumerate().map(|(index, pool)| Group {
             path: format!("spec.pools.{index}"),
@@ -162,7 +162,7 @@ impl Cluster {
         }
     }
 
-    pub fn planes(&self) -> Vec<Name> {
+    pub fn control_plane_nodes(&self) -> Vec<Name> {
         self.groups().take(1).flat_map(|group| group.names(self.name()).flatten().collect::<Vec<_>>()).collect()
     }
 

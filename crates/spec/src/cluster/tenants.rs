@@ -55,7 +55,7 @@ impl Cluster {
     /// Returns whether the user's settings for each API server have this property.
     fn every_api_server(&self, holds: impl Fn(&Tuning) -> bool) -> bool {
         let settings = |name| self.tuning(&NodeDecl { name, pool: None, host: None }, Component::ApiServer);
-        self.planes().into_iter().all(|name| holds(&settings(name)))
+        self.control_plane_nodes().into_iter().all(|name| holds(&settings(name)))
     }
 
     /// Returns the level that Kubestead enforces in a namespace with no label.

@@ -69,14 +69,15 @@ pub(super) fn validate_nodes(cluster: &Cluster, faults: &mut Faults) {
         let path = format!("spec.nodes.{name}");
         let node = by_name.get(name);
         let meant = endings.get(name.as_str()).copied();
-        let for_planes = [&settings.api_server, &settings.controller_manager, &settings.scheduler, &settings.etcd];
+        let for_control_plane =
+            [&settings.api_server, &settings.controller_manager, &settings.scheduler, &settings.etcd];
         if node.is_none() && (!others_may_join || meant.is_some()) {
             let meant = meant.or_else(|| yaml::nearest(name.as_str(), nodes.iter().map(|node| node.name.as_str())));
             let cure = meant.map_or("remove this entry".into(), |meant| {
                 format!("did you mean {meant}? If it has left, remove this entry")
             });
             faults.add(path, format!("the file has no node {name}"), cure);
-        } else if !node.is_some_and(|node| node.is_control_plane()) && !for_planes.into_iter().all(is_default) {
+        } else if !node.is_some_and(|node| node.is_control_plane()) && !for_control_plane.into_iter().all(is_default) {
             faults.add(path, format!("{name} is a worker, and runs no control plane"), "remove those settings");
         }
     }

@@ -25,8 +25,8 @@ pub fn create(cluster: &Cluster, client: &str) -> f64 {
     })
 }
 
-pub fn kubeadm(planes: usize, workers: usize) -> f64 {
-    let kubeadm = Kubeadm::prepare(planes, workers, &["1.34.3"]);
+pub fn kubeadm(control_plane_nodes: usize, workers: usize) -> f64 {
+    let kubeadm = Kubeadm::prepare(control_plane_nodes, workers, &["1.34.3"]);
     seconds(|| kubeadm.create())
 }
 
@@ -71,7 +71,7 @@ pub fn agent_megabytes(cluster: &Cluster, node: &str) -> f64 {
 }
 
 pub fn five_nodes(bench: &mut Bench) {
-    let [series, no_op, worker, plane] =
+    let [series, no_op, worker, control_plane] =
         ["Create 3 + 2", "No-op apply, five nodes", "Agent memory, worker", "Agent memory, control plane"];
     for _ in 0..bench.runs {
         bench.report.sample(KUBEADM_FIVE, kubeadm(3, 2));
@@ -80,10 +80,10 @@ pub fn five_nodes(bench: &mut Bench) {
         bench.report.sample(series, create(&cluster, "w-2"));
         (0..3).for_each(|_| bench.report.sample(no_op, seconds(|| assert_eq!(cluster.apply(), [""; 0]))));
         bench.report.sample(worker, agent_megabytes(&cluster, "w-1"));
-        bench.report.sample(plane, agent_megabytes(&cluster, "cp-1"));
+        bench.report.sample(control_plane, agent_megabytes(&cluster, "cp-1"));
     }
     bench.report.ratio(series, KUBEADM_FIVE, 0.35);
     bench.report.limit(no_op, "s", 1.0);
     bench.report.limit(worker, "MB", 20.0);
-    bench.report.limit(plane, "MB", 40.0);
+    bench.report.limit(control_plane, "MB", 40.0);
 }

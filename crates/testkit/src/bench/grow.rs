@@ -42,8 +42,9 @@ pub fn one_more_worker(bench: &mut Bench) {
 }
 
 pub fn largest(bench: &mut Bench) {
-    let [series, no_op, worker, plane] = ["Create", "No-op apply,", "A worker's agent,", "A control plane's agent,"]
-        .map(|work| format!("{work} {LARGEST} nodes"));
+    let [series, no_op, worker, control_plane] =
+        ["Create", "No-op apply,", "A worker's agent,", "A control plane's agent,"]
+            .map(|work| format!("{work} {LARGEST} nodes"));
     for _ in 0..bench.runs {
         let cluster = Cluster::new(
             &bench.program,
@@ -52,9 +53,9 @@ pub fn largest(bench: &mut Bench) {
         bench.report.sample(&series, create(&cluster, &format!("w-{}", LARGEST - 3)));
         (0..3).for_each(|_| bench.report.sample(&no_op, seconds(|| assert_eq!(cluster.apply(), [""; 0]))));
         bench.report.sample(&worker, agent_megabytes(&cluster, "w-1"));
-        bench.report.sample(&plane, agent_megabytes(&cluster, "cp-1"));
+        bench.report.sample(&control_plane, agent_megabytes(&cluster, "cp-1"));
     }
     [series, no_op].iter().for_each(|series| bench.report.figure(series, "s"));
     bench.report.limit(&worker, "MB", 20.0);
-    bench.report.limit(&plane, "MB", 40.0);
+    bench.report.limit(&control_plane, "MB", 40.0);
 }

@@ -45,9 +45,10 @@ impl Rig {
         *self = Self::new(&self.program);
     }
 
-    pub fn resize(&mut self, [planes, workers]: [u32; 2]) {
-        self.cluster.edit(json!({"controlPlane": {"count": planes}, "pools": [{"name": "w", "count": workers}]}));
-        self.size = Some([planes, workers]);
+    pub fn resize(&mut self, [control_plane_nodes, workers]: [u32; 2]) {
+        self.cluster
+            .edit(json!({"controlPlane": {"count": control_plane_nodes}, "pools": [{"name": "w", "count": workers}]}));
+        self.size = Some([control_plane_nodes, workers]);
     }
 
     /// With three replicas behind a budget, so that drains have work to do.

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use super::rig::Rig;
 use super::{BEYOND_THE_LEASE, MOMENTS, Operation};
 use crate::canaries::Canaries;
-use crate::{Background, PATIENCE, writer};
+use crate::{Background, WAIT_TIMEOUT, writer};
 
 /// How long a node stays cut off, unless the run ends first. That outlasts an election, and the command's wait for one answer.
 const OUTAGE: Duration = Duration::from_secs(15);
@@ -54,7 +54,7 @@ fn cut(
         if matches!(fault, Fault::Power(_)) { rig.power(machine, !cut) } else { rig.partition(machine, cut) }
     };
     let (line, machines) = loop {
-        let line = run.until(PATIENCE, |line| kinds.iter().any(|kind| line.ends_with(&format!(": {kind} ..."))))?;
+        let line = run.until(WAIT_TIMEOUT, |line| kinds.iter().any(|kind| line.ends_with(&format!(": {kind} ..."))))?;
         match Vec::from_iter(rig.machines().into_keys()) {
             machines if machines.is_empty() => {}
             machines => break (line, machines),
@@ -81,7 +81,7 @@ fn cut(
 
 /// Stops the command as the first step of one of these kinds begins, and lets it go on once the lease has expired.
 fn suspend(run: &mut Background, kinds: &[String]) -> Option<String> {
-    let line = run.until(PATIENCE, |line| kinds.iter().any(|kind| line.ends_with(&format!(": {kind} ..."))))?;
+    let line = run.until(WAIT_TIMEOUT, |line| kinds.iter().any(|kind| line.ends_with(&format!(": {kind} ..."))))?;
     run.suspend();
     std::thread::sleep(BEYOND_THE_LEASE);
     run.resume();
@@ -105,7 +105,7 @@ pub fn run(rig: &mut Rig, operation: Operation, fault: Fault, luck: usize, outco
         Fault::Kill(kind) => {
             let kind = &kinds[kind % kinds.len()];
             outcome.struck = run
-                .until(PATIENCE, |line| line.contains(&format!(": {kind} done")))
+                .until(WAIT_TIMEOUT, |line| line.contains(&format!(": {kind} done")))
                 .map(|_| format!("killed after {kind}"));
             let said = run.seen.join("\n");
             drop(run);

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use kubestead_plan::{Action, Learned, Operation, Records, Step, Target, dns};
+use kubestead_spec::cloud_state::{Balancer, Catalogue, CloudState, Edit, Offer, Prices, Server, Volume, label};
 use kubestead_spec::lock::Arch;
-use kubestead_spec::site::{Balancer, Catalogue, Edit, Offer, Prices, Server, Site, Volume, label};
 
 use super::World;
 
@@ -38,22 +38,26 @@ fn catalogue() -> Catalogue {
 }
 
 impl World {
-    pub fn site(&mut self) -> &mut Site {
-        self.observed.site.as_mut().unwrap()
+    pub fn cloud_state(&mut self) -> &mut CloudState {
+        self.observed.cloud_state.as_mut().unwrap()
     }
 
     /// As a look at the cloud would, after an edit or a step.
-    pub(super) fn look_at_cloud(&mut self) {
+    pub(super) fn observe_cloud(&mut self) {
         let cluster = &self.desired.cluster;
         let zones = cluster.zone().into_iter().chain(self.desired.lock.zones.clone());
         zones.for_each(|zone| _ = self.observed.zones.entry(zone).or_default());
         if cluster.spec.provider.is_cloud() {
-            let mut site = self.observed.site.take().unwrap_or(Site { catalogue: catalogue(), ..Site::default() });
-            let [has, wants] =
-                [site.balancer.is_some(), cluster.spec.load_balancer.is_some()].map(|is| is.then(|| "lb11".to_owned()));
-            site.balancer_edits = Vec::from_iter((has != wants).then(|| Edit::new("balancer", has, wants)));
-            self.desired.learned = Learned::from(cluster, &site);
-            self.observed.set_site(cluster, site);
+            let mut cloud_state = self
+                .observed
+                .cloud_state
+                .take()
+                .unwrap_or(CloudState { catalogue: catalogue(), ..CloudState::default() });
+            let [has, wants] = [cloud_state.balancer.is_some(), cluster.spec.load_balancer.is_some()]
+                .map(|is| is.then(|| "lb11".to_owned()));
+            cloud_state.balancer_edits = Vec::from_iter((has != wants).then(|| Edit::new("balancer", has, wants)));
+            self.desired.learned = Learned::from(cluster, &cloud_state);
+            self.observed.set_cloud_state(cluster, cloud_state);
         }
     }
 
@@ -80,20 +84,26 @@ impl World {
         let declared = self.observed.describe(cluster, &node);
         let (kind, image) =
             declared.as_ref().map(|node| (cluster.machine_type(node), cluster.image(node))).unwrap_or_default();
-        let Some(site) = &mut self.observed.site else { return false };
+        let Some(cloud_state) = &mut self.observed.cloud_state else { return false };
         match step.action() {
             Action::CreateMachine => {
                 let made = server(node.as_str(), self.counter, kind.unwrap_or("medium"), image.unwrap_or("debian-13"));
-                assert!(site.catalogue.types[&made.kind].available && site.servers.insert(node, made).is_none());
+                assert!(
+                    cloud_state.catalogue.types[&made.kind].available
+                        && cloud_state.servers.insert(node, made).is_none()
+                );
             }
-            Action::ClaimMachine => _ = site.servers.insert(node.clone(), site.claimable.remove(&node).unwrap()),
-            Action::ResizeMachine => site.servers.get_mut(&node).unwrap().kind = kind.unwrap().into(),
+            Action::ClaimMachine => {
+                _ = cloud_state.servers.insert(node.clone(), cloud_state.claimable.remove(&node).unwrap())
+            }
+            Action::ResizeMachine => cloud_state.servers.get_mut(&node).unwrap().kind = kind.unwrap().into(),
             Action::DeleteMachine => {
-                site.servers.remove(&node).unwrap();
-                site.volumes.get_mut(&node).into_iter().for_each(|volume| volume.server = None);
+                cloud_state.servers.remove(&node).unwrap();
+                cloud_state.volumes.get_mut(&node).into_iter().for_each(|volume| volume.server = None);
             }
             Action::UpdateVolume => {
-                let (size, server) = (declared.unwrap().volume().unwrap().size, Some(site.servers[&node].id.clone()));
+                let (size, server) =
+                    (declared.unwrap().volume().unwrap().size, Some(cloud_state.servers[&node].id.clone()));
                 let new = Volume {
                     id: self.counter.to_string(),
                     size,
@@ -102,12 +112,12 @@ impl World {
                     device: format!("/dev/v{}", self.counter),
                     protected: false,
                 };
-                let volume = site.volumes.entry(node).or_insert(new);
+                let volume = cloud_state.volumes.entry(node).or_insert(new);
                 (volume.size, volume.server) = (size, server);
             }
-            Action::DeleteVolume => _ = site.volumes.remove(&node).unwrap(),
+            Action::DeleteVolume => _ = cloud_state.volumes.remove(&node).unwrap(),
             Action::UpdateBalancer => {
-                site.balancer = cluster.spec.load_balancer.as_ref().map(|_| Balancer {
+                cloud_state.balancer = cluster.spec.load_balancer.as_ref().map(|_| Balancer {
                     id: "1".into(),
                     address: Some("198.51.100.1".into()),
                     alias_zone: None,

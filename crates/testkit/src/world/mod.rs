@@ -105,7 +105,7 @@ impl World {
         let observed = Observed { provider_work: Some("it has no network".into()), ..Observed::default() };
         let (away, members, api, confirmed, counter) = Default::default();
         let mut world = Self { desired, observed, away, members, api, confirmed, counter };
-        world.look_at_cloud();
+        world.observe_cloud();
         world
     }
 
@@ -117,7 +117,7 @@ impl World {
 
     pub fn edit(&mut self, rest: &str) -> &mut Self {
         self.desired.cluster = cluster(rest);
-        self.look_at_cloud();
+        self.observe_cloud();
         self
     }
 

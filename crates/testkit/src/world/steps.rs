@@ -211,7 +211,7 @@ impl World {
         if changes {
             self.observed.roster = Some(stage.roster);
         }
-        self.look_at_cloud();
+        self.observe_cloud();
         self.refresh();
     }
 

@@ -7,11 +7,11 @@ use std::sync::LazyLock;
 use futures::future::try_join_all;
 use kubestead_cloud::aws::Aws;
 use kubestead_cloud::{Cloud, Order};
+use kubestead_spec::cloud_state::{self, CloudState, Server, label};
 use kubestead_spec::cluster::{self, Cluster};
-use kubestead_spec::site::{self, Server, Site, label};
 use kubestead_spec::{ClusterId, Name, Secret};
 use kubestead_testkit::aws::{Moto, REGION};
-use kubestead_testkit::{PATIENCE, unique};
+use kubestead_testkit::{WAIT_TIMEOUT, unique};
 use serde_json::{Value, json};
 use tokio::runtime::Runtime;
 
@@ -19,7 +19,7 @@ pub type Outcome = Result<(), Box<dyn Error + Send + Sync>>;
 
 pub fn wait<T>(work: impl Future<Output = T>) -> T {
     static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().unwrap());
-    RUNTIME.block_on(async { tokio::time::timeout(PATIENCE, work).await }).unwrap()
+    RUNTIME.block_on(async { tokio::time::timeout(WAIT_TIMEOUT, work).await }).unwrap()
 }
 
 #[track_caller]
@@ -78,13 +78,13 @@ impl<'a> File<'a> {
         Aws::new(&self.cluster(), &self.moto.environment()).unwrap()
     }
 
-    pub fn site(&self) -> Site {
+    pub fn cloud_state(&self) -> CloudState {
         wait(self.cloud().observe(Some(self.id))).unwrap()
     }
 
     /// No two are alike.
     pub fn order(&self, node: &str) -> Order {
-        let (key, mut labels) = (unique("canary-host-key"), site::stamp(self.id, &name("c")));
+        let (key, mut labels) = (unique("canary-host-key"), cloud_state::stamp(self.id, &name("c")));
         let own = [(label::NODE, node), (label::GROUP, node.split('-').nth(1).unwrap()), (label::IMAGE, "debian-13")];
         labels.extend(
             own.into_iter().chain([(label::UNOPENED, &*unique("n"))]).map(|(key, value)| (key.into(), value.into())),
@@ -115,23 +115,28 @@ impl<'a> File<'a> {
 
     pub async fn destroy(&self) -> Outcome {
         let (cloud, id) = (self.cloud(), self.id);
-        let site = Some(cloud.observe(Some(id)).await?).filter(|site| site.owner == Some(id)).unwrap_or_default();
-        try_join_all(site.servers.values().map(|server| cloud.delete(id, server))).await?;
-        try_join_all(site.volumes.values().map(|volume| cloud.delete_volume(id, volume))).await?;
+        let cloud_state = Some(cloud.observe(Some(id)).await?)
+            .filter(|cloud_state| cloud_state.owner == Some(id))
+            .unwrap_or_default();
+        try_join_all(cloud_state.servers.values().map(|server| cloud.delete(id, server))).await?;
+        try_join_all(cloud_state.volumes.values().map(|volume| cloud.delete_volume(id, volume))).await?;
         Ok(cloud.release(id).await?)
     }
 
     #[track_caller]
-    pub fn converged(&self) -> Site {
-        let site = self.site();
-        assert_eq!((&site.shared_edits, &site.balancer_edits), (&vec![], &vec![]));
-        assert_eq!((site.owner, &site.obstacles, &site.undeletable), (Some(self.id), &vec![], &vec![]));
-        site
+    pub fn converged(&self) -> CloudState {
+        let cloud_state = self.cloud_state();
+        assert_eq!((&cloud_state.shared_edits, &cloud_state.balancer_edits), (&vec![], &vec![]));
+        assert_eq!(
+            (cloud_state.owner, &cloud_state.obstacles, &cloud_state.undeletable),
+            (Some(self.id), &vec![], &vec![])
+        );
+        cloud_state
     }
 
     #[track_caller]
     pub fn assert_obstacle(&self, path: &str, cause: &str) {
-        let obstacles = self.site().obstacles;
+        let obstacles = self.cloud_state().obstacles;
         assert!(obstacles.iter().any(|(own, invalid)| own == path && invalid.cause.contains(cause)), "{obstacles:?}");
     }
 }

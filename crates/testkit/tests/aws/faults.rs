@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
 
 use kubestead_cloud::Cloud;
-use kubestead_spec::site;
+use kubestead_spec::cloud_state;
 use kubestead_testkit::aws::{Call, Faults, Moto};
 use serde_json::json;
 use tokio::sync::Notify;
@@ -173,7 +173,7 @@ pub fn a_second_vpc_does_no_harm(moto: &Moto) {
     let (file, before) = (small(moto).with(json!({"loadBalancer": null})), moto.everything());
     let make = |action, fields: &[(&str, &str)], id| {
         let id = moto.ec2(action, fields).search(id).unwrap().to_owned();
-        for (key, value) in site::stamp(file.id, &name("c")) {
+        for (key, value) in cloud_state::stamp(file.id, &name("c")) {
             moto.ec2("CreateTags", &[("ResourceId.1", &id), ("Tag.1.Key", &key), ("Tag.1.Value", &value)]);
         }
         id

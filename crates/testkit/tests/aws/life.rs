@@ -2,8 +2,8 @@
 
 use base64::prelude::*;
 use kubestead_cloud::Cloud;
+use kubestead_spec::cloud_state::{CloudState, Edit, label};
 use kubestead_spec::lock::Arch;
-use kubestead_spec::site::{Edit, Site, label};
 use kubestead_testkit::aws::{Faults, Moto, OTHER_REGION};
 use kubestead_testkit::scenarios;
 use serde_json::json;
@@ -37,16 +37,21 @@ pub fn from_nothing_to_nothing(moto: &Moto) {
     );
     wait(file.destroy()).unwrap();
     assert_eq!(moto.everything(), before);
-    assert_eq!(file.site().owner, None);
+    assert_eq!(file.cloud_state().owner, None);
 }
 
 /// The nodes behind a port.
-fn targets(moto: &Moto, site: &Site, port: &str) -> Vec<String> {
-    let listeners = moto.elb("DescribeListeners", &[("LoadBalancerArn", &site.balancer.as_ref().unwrap().id)]);
+fn targets(moto: &Moto, cloud_state: &CloudState, port: &str) -> Vec<String> {
+    let listeners = moto.elb("DescribeListeners", &[("LoadBalancerArn", &cloud_state.balancer.as_ref().unwrap().id)]);
     let listener = listeners.all("Listeners/member").into_iter().find(|own| own.get("Port") == port).unwrap();
     let health = moto.elb("DescribeTargetHealth", &[("TargetGroupArn", listener.search("TargetGroupArn").unwrap())]);
     let ids = health.texts("TargetHealthDescriptions/member/Target/Id");
-    site.servers.iter().filter(|(_, server)| ids.contains(&&*server.id)).map(|(node, _)| node.to_string()).collect()
+    cloud_state
+        .servers
+        .iter()
+        .filter(|(_, server)| ids.contains(&&*server.id))
+        .map(|(node, _)| node.to_string())
+        .collect()
 }
 
 /// What a group lets in from ranges.
@@ -63,7 +68,7 @@ fn openings(moto: &Moto, role: &str) -> Vec<String> {
 }
 
 fn it_is_made(file: &File) {
-    let (moto, blank) = (file.moto, file.site());
+    let (moto, blank) = (file.moto, file.cloud_state());
     assert_eq!((blank.owner, &blank.obstacles, &blank.operator_keys), (None, &vec![], &vec![KEY.to_owned()]));
     assert!(
         blank.shared_edits.contains(&Edit::new("VPC", None, Some("10.0.0.0/16".into()))),
@@ -92,22 +97,24 @@ fn it_is_made(file: &File) {
     assert_eq!(sent("CreateTargetGroup", "HealthCheckPath").trim(), "/readyz");
     assert_eq!(sent("ModifyTargetGroupAttributes", "Attributes.member.1.Value"), "false");
 
-    let site = file.converged();
+    let cloud_state = file.converged();
     assert!(moto.calls().len() <= 30);
-    assert_eq!(wait(file.cloud().servers(Some(file.id))).unwrap(), (site.owner, site.servers.clone()));
+    assert_eq!(wait(file.cloud().servers(Some(file.id))).unwrap(), (cloud_state.owner, cloud_state.servers.clone()));
     assert_eq!(moto.calls().len(), 1);
-    assert_eq!(site.servers.values().map(zone).collect::<String>(), "abcab");
-    for server in site.servers.values() {
+    assert_eq!(cloud_state.servers.values().map(zone).collect::<String>(), "abcab");
+    for server in cloud_state.servers.values() {
         assert!(server.running && server.public.unwrap().is_loopback());
         assert!(file.cluster().node_range().contains(server.private.unwrap()));
     }
     assert_eq!(
-        (targets(moto, &site, "6443").len(), targets(moto, &site, "80")),
+        (targets(moto, &cloud_state, "6443").len(), targets(moto, &cloud_state, "80")),
         (3, vec!["c-w-1".into(), "c-w-2".into()])
     );
     assert_eq!(openings(moto, "nodes"), ["tcp 22-22 0.0.0.0/0", "tcp 6443-6443 192.0.2.0/24"]);
     assert_eq!(openings(moto, "balancer"), ["tcp 6443-6443 192.0.2.0/24", "tcp 80-80 0.0.0.0/0"]);
-    assert!(site.balancer.is_some_and(|own| own.address.unwrap().ends_with(".invalid") && own.alias_zone.is_some()));
+    assert!(
+        cloud_state.balancer.is_some_and(|own| own.address.unwrap().ends_with(".invalid") && own.alias_zone.is_some())
+    );
     assert_eq!(wait(file.cloud().observe(None)).unwrap().owner, Some(file.id));
 }
 
@@ -118,14 +125,14 @@ fn what_cannot_be_is_an_obstacle(file: &File) {
         "controlPlane": {"machineType": "t4g.small", "image": "ami-00000131"},
         "pools": [{"name": "w", "count": 2, "volume": {"size": 10}, "machineType": "t2.small", "image": "fedora"}],
     }));
-    let site = moved.site();
-    let paths: Vec<&str> = site.obstacles.iter().map(|(path, _)| &path["spec.".len()..]).collect();
+    let cloud_state = moved.cloud_state();
+    let paths: Vec<&str> = cloud_state.obstacles.iter().map(|(path, _)| &path["spec.".len()..]).collect();
     let aws = ["provider.aws.zones", "provider.aws.sshKeys.0", "provider.aws.zones.2"];
     assert_eq!(
         paths,
         [&["network.nodeCIDR"][..], &aws, &["controlPlane.image", "pools.0.image", "pools.0.machineType"]].concat()
     );
-    assert_eq!(site.catalogue.types["t4g.small"].arch, Arch::Arm64);
+    assert_eq!(cloud_state.catalogue.types["t4g.small"].arch, Arch::Arm64);
     assert_fails(moved.cloud().prepare(file.id), &["10.0.0.0/16", "cannot change"]);
     file.with(json!({"provider": {"aws": {"region": OTHER_REGION}}}))
         .assert_obstacle("spec.provider.aws.region", "eu-west-1");
@@ -163,8 +170,11 @@ fn machines_change(file: &File) {
     let protect =
         |on| moto.ec2("ModifyInstanceAttribute", &[("InstanceId", &stand_in.id), ("DisableApiTermination.Value", on)]);
     protect("true");
-    let site = file.site();
-    assert!(targets(moto, &site, "6443").contains(&"c-cp-2-next".into()) && site.servers[&order.node].protected);
+    let cloud_state = file.cloud_state();
+    assert!(
+        targets(moto, &cloud_state, "6443").contains(&"c-cp-2-next".into())
+            && cloud_state.servers[&order.node].protected
+    );
     assert_fails(cloud.delete(id, &stand_in), &["lift the protection"]);
     protect("false");
     moto.ec2("CreateTags", &[("ResourceId.1", &stand_in.id), ("Tag.1.Key", label::NODE), ("Tag.1.Value", "c-cp-2")]);
@@ -174,10 +184,10 @@ fn machines_change(file: &File) {
 
 fn volumes_outlive_machines(file: &File) {
     let (moto, cloud, id, node) = (file.moto, file.cloud(), file.id, name("c-w-2"));
-    let site = wait(cloud.observe(Some(id))).unwrap();
-    let (old, volume) = (&site.servers[&node], &site.volumes[&node]);
+    let cloud_state = wait(cloud.observe(Some(id))).unwrap();
+    let (old, volume) = (&cloud_state.servers[&node], &cloud_state.volumes[&node]);
     assert_eq!(volume.device, format!("/dev/disk/by-id/nvme-Amazon_Elastic_Block_Store_vol{}", &volume.id[4..]));
-    assert_fails(cloud.keep_volume(id, &node, &site.servers[&name("c-cp-2")], 10), &["is attached to", &old.id]);
+    assert_fails(cloud.keep_volume(id, &node, &cloud_state.servers[&name("c-cp-2")], 10), &["is attached to", &old.id]);
     let doom =
         [("BlockDeviceMapping.1.DeviceName", "/dev/sdf"), ("BlockDeviceMapping.1.Ebs.DeleteOnTermination", "true")];
     moto.ec2("ModifyInstanceAttribute", &[("InstanceId", &old.id), doom[0], doom[1]]);
@@ -222,11 +232,11 @@ fn the_edge_follows_the_file(file: &File) {
     wait(apart.cloud().keep_balancer(id)).unwrap();
     assert_eq!(targets(moto, &apart.converged(), "53"), ["c-w-1", "c-w-2"]);
 
-    let site = apart.site();
-    let vpc = site.network_id.unwrap();
+    let cloud_state = apart.cloud_state();
+    let vpc = cloud_state.network_id.unwrap();
     let group =
         moto.elb("CreateTargetGroup", &[("Name", "theirs"), ("Protocol", "TCP"), ("Port", "25"), ("VpcId", &vpc)]);
-    let (group, balancer) = (group.search("TargetGroupArn").unwrap(), &site.balancer.unwrap().id);
+    let (group, balancer) = (group.search("TargetGroupArn").unwrap(), &cloud_state.balancer.unwrap().id);
     let forward = [("DefaultActions.member.1.Type", "forward"), ("DefaultActions.member.1.TargetGroupArn", group)];
     let fields = [("LoadBalancerArn", &**balancer), ("Protocol", "TCP"), ("Port", "25"), forward[0], forward[1]];
     let listener = moto.elb("CreateListener", &fields);
@@ -234,8 +244,8 @@ fn the_edge_follows_the_file(file: &File) {
         changed.with(json!({"loadBalancer": null})).cloud().keep_balancer(id),
         &["else's listener on port 25"],
     );
-    let site = apart.site();
-    assert_eq!((site.balancer_edits.len(), site.undeletable.len()), (0, 1));
+    let cloud_state = apart.cloud_state();
+    assert_eq!((cloud_state.balancer_edits.len(), cloud_state.undeletable.len()), (0, 1));
     moto.elb("DeleteListener", &[("ListenerArn", listener.search("ListenerArn").unwrap())]);
     moto.elb("DeleteTargetGroup", &[("TargetGroupArn", group)]);
 

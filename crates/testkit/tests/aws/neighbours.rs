@@ -1,7 +1,7 @@
 //! What others have in the same account.
 
 use kubestead_cloud::Cloud;
-use kubestead_spec::site::{Server, label};
+use kubestead_spec::cloud_state::{Server, label};
 use kubestead_testkit::aws::Moto;
 use serde_json::json;
 
@@ -33,16 +33,17 @@ pub fn look_alikes_stay(moto: &Moto) {
     let spec = json!({"provider": {"aws": {"zones": ["eu-west-1a"]}}, "pools": [{"name": "w", "volume": {"size": 1}}]});
     let (twin, file) = (File::new(moto, spec.clone()), File::new(moto, spec));
     wait(twin.apply()).unwrap();
-    let theirs = twin.site();
+    let theirs = twin.cloud_state();
     let before = moto.everything();
     moto.calls();
 
-    assert_eq!(file.site().owner, Some(twin.id));
+    assert_eq!(file.cloud_state().owner, Some(twin.id));
     wait(file.apply()).unwrap();
     let (cloud, id, node) = (file.cloud(), file.id, name("c-w-1"));
-    let site = wait(cloud.observe(Some(id))).unwrap();
-    let (server, volume, vpc) = (&theirs.servers[&node], &theirs.volumes[&node], site.network_id.as_ref().unwrap());
-    let disguised = Server { id: server.id.clone(), ..site.servers[&node].clone() };
+    let cloud_state = wait(cloud.observe(Some(id))).unwrap();
+    let (server, volume, vpc) =
+        (&theirs.servers[&node], &theirs.volumes[&node], cloud_state.network_id.as_ref().unwrap());
+    let disguised = Server { id: server.id.clone(), ..cloud_state.servers[&node].clone() };
     assert_fails(cloud.delete(id, &disguised), &["left alone"]);
     assert_fails(cloud.stop(&disguised, false), &["left alone"]);
     assert_fails(cloud.relabel(server, &server.labels), &["left alone"]);
@@ -58,7 +59,7 @@ pub fn look_alikes_stay(moto: &Moto) {
     balanced.assert_obstacle("spec.loadBalancer", "not this cluster's");
     assert_fails(balanced.cloud().keep_balancer(id), &[&balancer]);
     assert_fails(balanced.destroy(), &[&lodger, &lodging]);
-    let held = file.site();
+    let held = file.cloud_state();
     assert!(held.servers.is_empty() && held.shared_edits.is_empty() && held.undeletable.len() == 2, "{held:?}");
 
     moto.elb("DeleteLoadBalancer", &[("LoadBalancerArn", made.search("LoadBalancerArn").unwrap())]);
@@ -66,7 +67,7 @@ pub fn look_alikes_stay(moto: &Moto) {
     moto.ec2("DeleteSubnet", &[("SubnetId", &lodging)]);
     wait(file.destroy()).unwrap();
     assert_untouched(moto, &[&before[..], &[lodger, lodging, balancer]].concat());
-    assert_eq!((moto.everything(), twin.site()), (before, theirs));
+    assert_eq!((moto.everything(), twin.cloud_state()), (before, theirs));
     wait(twin.destroy()).unwrap();
 }
 
@@ -80,7 +81,7 @@ pub fn borrowed_subnets_stay(moto: &Moto) {
     let file = File::new(moto, json!({"pools": [{"name": "w", "count": 2}], "loadBalancer": {"ports": []}}));
     let using = |ids: &[&str]| file.with(json!({"provider": {"aws": {"subnetIds": ids}}}));
 
-    let wrong = using(&[&subnets[0], "subnet-0123", &stray]).site().obstacles;
+    let wrong = using(&[&subnets[0], "subnet-0123", &stray]).cloud_state().obstacles;
     let causes: Vec<String> = wrong.iter().map(|(path, invalid)| format!("{path} {}", invalid.cause)).collect();
     let wanted = ["1 eu-west-1 has no subnet", "another VPC", "overlaps network.podCIDR"];
     assert!(causes.len() == 3 && causes.iter().zip(wanted).all(|(cause, part)| cause.contains(part)), "{causes:?}");
@@ -89,8 +90,11 @@ pub fn borrowed_subnets_stay(moto: &Moto) {
     wait(using(&[&subnets[0]]).with(json!({"pools": [{"name": "w"}]})).apply()).unwrap();
     let both = using(&[&subnets[0], &subnets[1]]);
     wait(both.apply()).unwrap();
-    let site = both.converged();
-    assert_eq!((site.network_id, site.servers.values().map(zone).collect::<String>()), (Some(home), "bbc".into()));
+    let cloud_state = both.converged();
+    assert_eq!(
+        (cloud_state.network_id, cloud_state.servers.values().map(zone).collect::<String>()),
+        (Some(home), "bbc".into())
+    );
     using(&[&subnets[0]]).assert_obstacle("spec.provider.aws.subnetIds", "c-w-2 is in subnet-");
     file.assert_obstacle("spec.provider.aws.subnetIds", "cannot move");
     wait(both.destroy()).unwrap();

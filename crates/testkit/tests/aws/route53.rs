@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use kubestead_cloud::Zone;
 use kubestead_cloud::aws::Route53;
-use kubestead_spec::site::{Record, RecordValue};
+use kubestead_spec::cloud_state::{Record, RecordValue};
 use kubestead_testkit::aws::{Call, Faults, Moto, REGION};
 
 use crate::account::{assert_fails, changes, wait};

@@ -5,7 +5,7 @@ use std::time::Duration;
 use kubestead_protocol::{Channel, Holder, Report, Request, Response};
 use kubestead_providers::Reach;
 use kubestead_providers::artifacts::Cache;
-use kubestead_testkit::{Cluster, PATIENCE};
+use kubestead_testkit::{Cluster, WAIT_TIMEOUT};
 use tokio::runtime::Runtime;
 
 pub struct Agent {
@@ -22,7 +22,7 @@ impl Agent {
         let provider =
             kubestead_providers::for_cluster(&file.cluster, &cluster.path("cluster.yaml"), &Default::default(), &cache);
         let transport = runtime.block_on(provider.transport(&cluster.node(suffix).parse().unwrap())).unwrap();
-        let Reach::Agent(channel, carrier) = runtime.block_on(transport.reach(PATIENCE, Duration::from_secs(30)))
+        let Reach::Agent(channel, carrier) = runtime.block_on(transport.reach(WAIT_TIMEOUT, Duration::from_secs(30)))
         else {
             panic!("no agent answers")
         };
@@ -31,7 +31,7 @@ impl Agent {
 
     pub fn call(&mut self, request: Request) -> Result<Response, String> {
         self.runtime
-            .block_on(self.channel.call(&request, &[], PATIENCE))
+            .block_on(self.channel.call(&request, &[], WAIT_TIMEOUT))
             .map(|(response, _)| response)
             .map_err(|error| error.to_string())
     }

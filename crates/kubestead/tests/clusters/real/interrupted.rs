@@ -20,14 +20,15 @@ const POINTS: [&str; 10] = [
 ];
 
 /// The cluster that an undisturbed run gives: one founding, every member started, nothing left to do.
-pub fn assert_whole(cluster: &Cluster, planes: usize) {
+pub fn assert_whole(cluster: &Cluster, control_plane_nodes: usize) {
     assert_eq!(cluster.status()["healthy"], true);
     assert_eq!(cluster.plan(), [""; 0]);
-    let reports: Vec<_> = (1..=planes).map(|id| Agent::of(cluster, &format!("cp-{id}")).report()).collect();
+    let reports: Vec<_> =
+        (1..=control_plane_nodes).map(|id| Agent::of(cluster, &format!("cp-{id}")).report()).collect();
     assert!(reports.iter().all(|report| report.founding.is_some()
         && report.founding == reports[0].founding
         && report.last_generation == 1));
-    assert_eq!(cluster.on("cp-1", "etcdctl member list").ok().matches(", started,").count(), planes);
+    assert_eq!(cluster.on("cp-1", "etcdctl member list").ok().matches(", started,").count(), control_plane_nodes);
     cluster.load_image();
     cluster.serve("cp-1", "w-1");
 }

@@ -163,7 +163,7 @@ fn a_machine_that_may_not_join_waits_and_says_why(site: &Site) {
 
     let copy = |name: &str| format!("--bootstrap-config-namespace default --bootstrap-config-name {name}");
     let web = |more: &str| format!("--bootstrap-config-name pool-web {more}");
-    let plane = site.servers.address(0);
+    let control_plane_node = site.servers.address(0);
     let cases = [
         (&others, web(""), "another pool's"),
         (&others, copy("whole"), "the token is not for the pool web"),
@@ -174,7 +174,7 @@ fn a_machine_that_may_not_join_waits_and_says_why(site: &Site) {
         (&good, web("--name kubernetes"), "the name kubernetes is taken"),
         (&good, web("--name host1"), "another node is named host1"),
         (&good, web("--address 10.96.0.1"), "cannot have the address"),
-        (&good, web(&format!("--address {plane}")), "cannot reach the agent"),
+        (&good, web(&format!("--address {control_plane_node}")), "cannot reach the agent"),
     ];
     for (document, arguments, words) in cases {
         eventually(words, || {

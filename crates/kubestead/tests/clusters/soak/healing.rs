@@ -126,13 +126,13 @@ fn two_rounds_of_renewal_fail_no_request(cluster: &mut Cluster) {
     }
 
     // Each of these takes a client whose first certificate has long ended.
-    for plane in PLANES {
-        let server = format!("--server=https://{}:6443", cluster.address(plane));
+    for control_plane_node in PLANES {
+        let server = format!("--server=https://{}:6443", cluster.address(control_plane_node));
         let page = eventually("the extension", || {
             cluster.kubectl(&format!("{server} get --raw /apis/echo.test/v1/x")).result()
         });
         assert!(Certificate::parse(&page).unwrap().not_after > Timestamp::now());
-        cluster.on(plane, "systemctl restart kubestead-etcd").ok();
+        cluster.on(control_plane_node, "systemctl restart kubestead-etcd").ok();
         eventually("a new connection to etcd", || {
             cluster.kubectl(&format!("{server} get --raw /readyz/etcd")).result()
         });

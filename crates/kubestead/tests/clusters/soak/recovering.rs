@@ -244,8 +244,8 @@ fn fill(cluster: &Cluster, key: &str) {
 fn history_that_fills_the_quota_is_cleared(cluster: &mut Cluster) {
     let pids = cluster.pids();
     fill(cluster, "junk");
-    for plane in ["cp-1", "cp-2", "cp-3"] {
-        cluster.await_on(plane, "[ $(stat -c %s /var/lib/etcd/member/snap/db) -lt 30000000 ]");
+    for control_plane_node in ["cp-1", "cp-2", "cp-3"] {
+        cluster.await_on(control_plane_node, "[ $(stat -c %s /var/lib/etcd/member/snap/db) -lt 30000000 ]");
     }
     cluster.await_on("cp-1", "etcdctl put room again");
     cluster.await_healthy();
@@ -277,9 +277,11 @@ fn a_corrupt_member_is_rebuilt(cluster: &mut Cluster) {
     });
     assert!(cluster.apply().contains(&"remove-member cp-2".into()));
     cluster.run(&["etcd", "rebuild", "--yes", &cluster.node("cp-3")]).ok();
-    for plane in ["cp-2", "cp-3"] {
+    for control_plane_node in ["cp-2", "cp-3"] {
         assert_eq!(
-            cluster.on(plane, "test -d /var/lib/etcd/member.removed; etcdctl get room --print-value-only").ok(),
+            cluster
+                .on(control_plane_node, "test -d /var/lib/etcd/member.removed; etcdctl get room --print-value-only")
+                .ok(),
             "again"
         );
     }

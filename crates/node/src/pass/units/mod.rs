@@ -139,7 +139,7 @@ impl Units {
             states.get(component).is_none_or(|state| state.loaded != Some(unit.fingerprint))
         };
         let started = states.values().any(|state| state.started);
-        if mode != Mode::Look && (rendered.units.iter().any(stale) || (written && started)) {
+        if mode != Mode::Observe && (rendered.units.iter().any(stale) || (written && started)) {
             systemd::reload().await?;
         }
         Ok(states)

@@ -4,7 +4,7 @@ use std::fmt::Write as _;
 
 use jiff::Timestamp;
 use kubestead_pki::KeyKind;
-use kubestead_plan::addons::{Leftover, Standing};
+use kubestead_plan::addons::{AddonComparison, Leftover};
 use kubestead_plan::{
     Binaries, KeyChange, Operation, Plan, Records, Restoring, Step, operator, plan_destroy, plan_reboot,
 };
@@ -209,7 +209,8 @@ fn the_other_commands() {
 fn add_ons_and_the_operator() {
     let mut world = World::running("");
     let leftovers = vec![Leftover { title: "ConfigMap/shop/settings".into(), guarded: false }];
-    world.observed.addons = [(name("old"), Standing { leftovers, is_leaving: true, ..Standing::default() })].into();
+    world.observed.addons =
+        [(name("old"), AddonComparison { leftovers, is_leaving: true, ..AddonComparison::default() })].into();
     assert_plan("add-ons", &world.edit("addons: [{name: new, manifests: [new]}]").plan().unwrap());
     assert_plan("operator", &World::new("operator: {enabled: true}").plan().unwrap());
 }

@@ -97,7 +97,7 @@ fn a_node_whose_volumes_cannot_be_listed_holds_data() {
 fn a_volume_on_a_clouds_disk_outlives_the_machine() {
     let mut desk = Desk::new("provider: {hetzner: {}}, pools: [{name: db, volume: {size: 10, path: /srv}}]");
     desk.run(Command::Replace, Orders { replace: [name(HOLDER)].into(), ..Orders::default() }).unwrap();
-    assert!(desk.world.site().volumes.contains_key(&name(HOLDER)));
+    assert!(desk.world.cloud_state().volumes.contains_key(&name(HOLDER)));
 }
 
 #[test]
@@ -107,7 +107,7 @@ fn a_balancers_address_goes_only_by_name() {
     let said = desk.run(Command::Apply, Orders::default()).unwrap_err().to_string();
     assert!(said.contains("198.51.100.1") && said.contains("--delete LoadBalancer/demo"), "{said}");
     desk.run(Command::Apply, deleting("LoadBalancer/demo")).unwrap();
-    assert!(desk.world.site().balancer.is_none());
+    assert!(desk.world.cloud_state().balancer.is_none());
 }
 
 #[test]

@@ -46,7 +46,8 @@ fn copied_folder() -> Desk {
 /// The cloud's token is that of another project, in which there is nothing.
 fn wrong_account() -> Desk {
     let mut desk = Desk::new(&format!("{WITH_DB}, provider: {{hetzner: {{}}}}"));
-    desk.world.observed = Observed { site: World::new("provider: {hetzner: {}}").observed.site, ..Observed::default() };
+    desk.world.observed =
+        Observed { cloud_state: World::new("provider: {hetzner: {}}").observed.cloud_state, ..Observed::default() };
     desk
 }
 

@@ -17,12 +17,12 @@ const NEW: &str = "https://oidc.test";
 /// The issuer and the audiences of a token.
 type Token = (String, Vec<String>);
 
-fn file(planes: u32, flags: &str) -> String {
-    format!("controlPlane: {{count: {planes}, apiServer: {{flags: {{{flags}}}}}}}")
+fn file(control_plane_nodes: u32, flags: &str) -> String {
+    format!("controlPlane: {{count: {control_plane_nodes}, apiServer: {{flags: {{{flags}}}}}}}")
 }
 
-fn with_new_issuer(planes: u32) -> String {
-    file(planes, &format!("service-account-issuer: '{NEW}'"))
+fn with_new_issuer(control_plane_nodes: u32) -> String {
+    file(control_plane_nodes, &format!("service-account-issuer: '{NEW}'"))
 }
 
 /// Returns the issuers and the audiences that an API server accepts.

@@ -34,7 +34,7 @@ fn of_earlier_release(file: &str) -> World {
     let mut world = World::running(file);
     world.desired.secrets.as_mut().unwrap().strict_defaults = false;
     world.converge();
-    for node in world.desired.cluster.planes() {
+    for node in world.desired.cluster.control_plane_nodes() {
         let spec = &mut world.report(node.as_str()).generation.as_mut().unwrap().spec;
         let flags = &mut spec.components.api_server.as_mut().unwrap().flags;
         flags.insert("enable-admission-plugins".into(), "NodeRestriction".into());

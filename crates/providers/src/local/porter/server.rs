@@ -27,7 +27,7 @@ use crate::local::{Local, Wish, machine};
 use crate::{MachineInfo, Provider};
 
 const LOCK: &str = "porter.lock";
-const LOOK: Duration = Duration::from_millis(250);
+const POLL: Duration = Duration::from_millis(250);
 
 pub(in crate::local) fn is_running(folder: &Path) -> bool {
     File::open(folder.join(LOCK)).is_ok_and(|lock| matches!(lock.try_lock_shared(), Err(TryLockError::WouldBlock)))
@@ -130,14 +130,14 @@ pub async fn serve(cluster: Name) -> Result<()> {
     // Each with its folder, which stays open so that no other gets its inode.
     let (own, mut doors) = (lock.metadata()?.ino(), BTreeMap::<u64, (File, JoinHandle<()>)>::new());
     while path.metadata().is_ok_and(|found| found.ino() == own) {
-        let is_plane = |name: &String| name.strip_prefix(&prefix).is_some_and(|id| id.parse::<u32>().is_ok());
+        let is_control_plane = |name: &String| name.strip_prefix(&prefix).is_some_and(|id| id.parse::<u32>().is_ok());
         let open = |name: String| {
             File::open(machines.join(name).join("var-lib"))
                 .ok()
                 .and_then(|folder| Some((folder.metadata().ok()?.ino(), folder)))
         };
         let folders: BTreeMap<u64, File> =
-            files::list(&machines).unwrap_or_default().into_iter().filter(is_plane).filter_map(open).collect();
+            files::list(&machines).unwrap_or_default().into_iter().filter(is_control_plane).filter_map(open).collect();
         doors.extract_if(.., |inode, _| !folders.contains_key(inode)).for_each(|(_, (_, door))| door.abort());
         for (inode, folder) in folders {
             if !doors.contains_key(&inode)
@@ -146,7 +146,7 @@ pub async fn serve(cluster: Name) -> Result<()> {
                 doors.insert(inode, (folder, door));
             }
         }
-        sleep(LOOK).await;
+        sleep(POLL).await;
     }
     Ok(())
 }

@@ -39,9 +39,9 @@ impl Provider for Mixed {
         Ok(inventory)
     }
 
-    async fn reach(&self, node: &Name, answer: Duration, patience: Duration) -> Result<Reach> {
+    async fn reach(&self, node: &Name, answer: Duration, wait_timeout: Duration) -> Result<Reach> {
         if !node.as_str().contains("-w-") {
-            return self.real.reach(node, answer, patience).await;
+            return self.real.reach(node, answer, wait_timeout).await;
         }
         let mut stream = UnixStream::connect(&self.socket).await?;
         stream.write_all(format!("{node}\n").as_bytes()).await?;

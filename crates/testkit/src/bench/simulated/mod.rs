@@ -18,9 +18,10 @@ fn series(work: &str, size: usize, figure: &str) -> String {
 
 fn measure(bench: &mut Bench, size: usize) {
     // The simulated kubelets report once, and send no heartbeats.
-    let plane = json!({"runWorkloads": false, "controllerManager": {"flags": {"node-monitor-grace-period": "1h"}}});
+    let control_plane =
+        json!({"runWorkloads": false, "controllerManager": {"flags": {"node-monitor-grace-period": "1h"}}});
     let mut cluster =
-        Cluster::new(&bench.program, json!({"controlPlane": plane, "network": {"podCIDR": "10.128.0.0/13"}}));
+        Cluster::new(&bench.program, json!({"controlPlane": control_plane, "network": {"podCIDR": "10.128.0.0/13"}}));
     cluster.apply();
     let (socket, pool) = (
         cluster.path("hosts.sock"),

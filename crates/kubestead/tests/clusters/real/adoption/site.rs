@@ -15,18 +15,19 @@ pub struct Site {
     pub witness: Option<Witness>,
     pub cluster: Cluster,
     pub kubeadm: Kubeadm,
-    pub planes: usize,
+    pub control_plane_nodes: usize,
     /// Of the workload, CoreDNS, kube-proxy and a static pod, before the adoption.
     containers: BTreeSet<String>,
     /// A service account's, from then.
     token: String,
 }
 
-fn configure(kubeadm: &mut Kubeadm, planes: usize) {
+fn configure(kubeadm: &mut Kubeadm, control_plane_nodes: usize) {
     let key = json!({"name": "theirs", "secret": "MDEyMzQ1Njc4OWFiY2RlZjAxMjM0NTY3ODlhYmNkZWY="});
     let encryption = json!({"apiVersion": "apiserver.config.k8s.io/v1", "kind": "EncryptionConfiguration",
         "resources": [{"resources": ["secrets"], "providers": [{"aescbc": {"keys": [key]}}, {"identity": {}}]}]});
-    (0..planes).for_each(|host| kubeadm.servers.lab.write(host, "/etc/at-rest/keys.json", encryption.to_string()));
+    (0..control_plane_nodes)
+        .for_each(|host| kubeadm.servers.lab.write(host, "/etc/at-rest/keys.json", encryption.to_string()));
     let flags =
         [("encryption-provider-config", "/at-rest/keys.json"), ("service-account-issuer", ISSUER), ("event-ttl", "2h")];
     kubeadm.config["apiServer"] = json!({
@@ -38,24 +39,25 @@ fn configure(kubeadm: &mut Kubeadm, planes: usize) {
 
 impl Site {
     /// Its cluster file lists the hosts by their addresses, and says nothing else of the cluster.
-    pub fn build(planes: usize, workers: usize, version: &str) -> Self {
+    pub fn build(control_plane_nodes: usize, workers: usize, version: &str) -> Self {
         let started = std::time::Instant::now();
-        let mut kubeadm = Kubeadm::prepare(planes, workers, &[version]);
+        let mut kubeadm = Kubeadm::prepare(control_plane_nodes, workers, &[version]);
         eprintln!("   the hosts are prepared after {:.0?}", started.elapsed());
-        configure(&mut kubeadm, planes);
+        configure(&mut kubeadm, control_plane_nodes);
         kubeadm.create();
         kubeadm.await_nodes();
-        let mut cluster = kubeadm.servers.cluster(crate::program(), planes, workers);
+        let mut cluster = kubeadm.servers.cluster(crate::program(), control_plane_nodes, workers);
         cluster.edit(json!({"version": version}));
 
         let lab = &kubeadm.servers.lab;
         let own = workload::pod("static", None, "exec busybox sleep 100000");
-        lab.write(planes + workers - 1, "/etc/kubernetes/manifests/own.json", own.to_string());
+        lab.write(control_plane_nodes + workers - 1, "/etc/kubernetes/manifests/own.json", own.to_string());
         NEIGHBOURS.iter().for_each(|path| lab.write(0, path, "theirs"));
         // Those that joined have the taint.
         kubeadm.kubectl(&["taint", "nodes", "--all", "node-role.kubernetes.io/control-plane-"], "");
         let witness = Some(Witness::of_kubeadm(&kubeadm));
-        let mut site = Self { witness, cluster, kubeadm, planes, containers: BTreeSet::new(), token: String::new() };
+        let mut site =
+            Self { witness, cluster, kubeadm, control_plane_nodes, containers: BTreeSet::new(), token: String::new() };
         site.kubectl("create secret generic old --from-literal=word=kept").ok();
         site.kubectl("create namespace legacy").ok();
         site.kubeadm.kubectl(&["apply", "-f", "-"], &pod_security::idle_host_deployment("legacy").to_string()).ok();
@@ -141,7 +143,7 @@ impl Site {
         assert_eq!(self.cluster.plan(), [""; 0]);
         assert_eq!(self.cluster.status()["healthy"], true);
         assert_eq!(self.kubectl("get pods -A -l tier=control-plane -o name").ok(), "", "mirror pods are left");
-        assert_eq!(self.on(0, "etcdctl member list").matches(", started,").count(), self.planes);
+        assert_eq!(self.on(0, "etcdctl member list").matches(", started,").count(), self.control_plane_nodes);
         for host in self.hosts() {
             // As an upgrade of its package would.
             self.on(host, "systemctl start kubelet; ! systemctl is-active kubelet");
@@ -155,7 +157,7 @@ impl Site {
             "kubectl {server} --certificate-authority=/etc/kubernetes/pki/ca.crt --token={} auth whoami",
             self.token
         );
-        assert!(self.on(self.planes - 1, &whoami).contains("system:serviceaccount:default:default"));
+        assert!(self.on(self.control_plane_nodes - 1, &whoami).contains("system:serviceaccount:default:default"));
         assert_eq!(self.kubectl("get --raw /.well-known/openid-configuration").json()["issuer"], ISSUER);
 
         assert_eq!(self.kubectl("get secret old -o jsonpath={.data.word}").ok(), "a2VwdA==");

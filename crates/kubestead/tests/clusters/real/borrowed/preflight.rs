@@ -27,12 +27,14 @@ pub fn every_problem_is_reported_at_once_and_nothing_changes(site: &mut Site) {
     site.on(2, &format!("echo {id} >/run/clone; mount --bind /run/clone /etc/machine-id"));
     let before = site.traces();
 
-    let [plane, first, second] = super::NODES.map(|node| site.cluster.node(node));
+    let [control_plane_node, first, second] = super::NODES.map(|node| site.cluster.node(node));
     let problems = [
-        &format!("{plane}: it has another Kubernetes' files, which we will not overwrite: /etc/kubernetes/admin.conf"),
-        &format!("{plane}: the pod range 10.244.0.0/16 overlaps 10.244.7.0/24"),
-        &format!("{plane}: ufw is on, and must let the other nodes reach 2380/tcp, 6443/tcp"),
-        &format!("{second}: cannot reach {plane} at {} on 6443/tcp, 6450/udp", private_address(0)),
+        &format!(
+            "{control_plane_node}: it has another Kubernetes' files, which we will not overwrite: /etc/kubernetes/admin.conf"
+        ),
+        &format!("{control_plane_node}: the pod range 10.244.0.0/16 overlaps 10.244.7.0/24"),
+        &format!("{control_plane_node}: ufw is on, and must let the other nodes reach 2380/tcp, 6443/tcp"),
+        &format!("{second}: cannot reach {control_plane_node} at {} on 6443/tcp, 6450/udp", private_address(0)),
         &format!("{first}: docker runs there"),
         &format!("{first}: a node needs ports that are in use: 10250/tcp"),
         &format!("{first}: its clock is 7 min ahead"),

@@ -85,8 +85,11 @@ pub fn one_member_becomes_three_and_five_and_one(busy: &mut Busy) {
         busy.resize(count);
         busy.kill_at(node, words);
         busy.cluster.apply();
-        let planes = (1..=count).map(|id| format!("cp-{id}")).collect::<Vec<_>>().join(" ");
-        assert_eq!((busy.members("cp-1"), busy.nodes("-l !kubestead.dev/pool")), (planes.clone(), planes));
+        let control_plane_nodes = (1..=count).map(|id| format!("cp-{id}")).collect::<Vec<_>>().join(" ");
+        assert_eq!(
+            (busy.members("cp-1"), busy.nodes("-l !kubestead.dev/pool")),
+            (control_plane_nodes.clone(), control_plane_nodes)
+        );
         busy.witness.assert_unharmed(&busy.cluster, 3);
     }
 }
@@ -159,8 +162,10 @@ pub fn a_drain_waits_for_the_controllers(busy: &mut Busy) {
     let cluster = &busy.cluster;
     let signal = |name: &str| {
         for node in cluster.nodes().iter().filter(|node| node["role"] == "control-plane") {
-            let plane = node["name"].as_str().unwrap().replace(&cluster.node(""), "");
-            cluster.on(&plane, &format!("systemctl kill --signal={name} kubestead-kube-controller-manager")).ok();
+            let control_plane_node = node["name"].as_str().unwrap().replace(&cluster.node(""), "");
+            cluster
+                .on(&control_plane_node, &format!("systemctl kill --signal={name} kubestead-kube-controller-manager"))
+                .ok();
         }
     };
     let node = cluster.kubectl("get pods -l app=three -o jsonpath={.items[0].spec.nodeName}").ok();

@@ -11,7 +11,7 @@ fn pool(settings: Value) -> Value {
     json!({"pools": [pool]})
 }
 
-fn plane(component: &str, settings: Value) -> Value {
+fn control_plane_node(component: &str, settings: Value) -> Value {
     json!({"controlPlane": {component: settings}})
 }
 
@@ -19,12 +19,15 @@ pub fn what_a_binary_lacks_is_refused_before_anything_stops(Busy { cluster, .. }
     let pids = cluster.pids();
     let edits = [
         (
-            plane("apiServer", json!({"flags": {"event-tll": "2h"}})),
+            control_plane_node("apiServer", json!({"flags": {"event-tll": "2h"}})),
             "kube-apiserver 1.31.4 refuses this: unknown flag: --event-tll",
         ),
-        (plane("apiServer", json!({"flags": {"enable-admission-plugins": "NoSuch"}})), "no admission plugin NoSuch"),
-        (plane("etcd", json!({"flags": {"max-wals": "many"}})), "invalid value \"many\""),
-        (plane("scheduler", json!({"config": {"percentageOfNodesToScore": 500}})), "not in valid range"),
+        (
+            control_plane_node("apiServer", json!({"flags": {"enable-admission-plugins": "NoSuch"}})),
+            "no admission plugin NoSuch",
+        ),
+        (control_plane_node("etcd", json!({"flags": {"max-wals": "many"}})), "invalid value \"many\""),
+        (control_plane_node("scheduler", json!({"config": {"percentageOfNodesToScore": 500}})), "not in valid range"),
         (json!({"featureGates": {"NoSuch": true}}), "unrecognized feature gate: NoSuch"),
         (pool(json!({"kubelet": {"featureGates": {"NoSuch": true}}})), "unrecognized feature gate: NoSuch"),
         (pool(json!({"kubelet": {"config": {"maxPod": 3}}})), "unknown field \"maxPod\""),
@@ -46,7 +49,7 @@ pub fn a_flag_and_its_file_restart_only_the_api_servers(busy: &mut Busy) {
         json!({"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "rules": rules}).to_string(),
     )
     .unwrap();
-    cluster.edit(plane("apiServer", json!({"flags": {"event-ttl": "2h", "audit-policy-file": policy}})));
+    cluster.edit(control_plane_node("apiServer", json!({"flags": {"event-ttl": "2h", "audit-policy-file": policy}})));
     cluster.edit(
         json!({"controlPlane": {"files": {"audit.yaml": {"from": "policy.yaml"}}}, "api": {"names": ["new.test"]}}),
     );
@@ -160,7 +163,7 @@ pub fn pods_find_the_api_below_the_clusters_domain(cluster: &mut Cluster) {
 }
 
 pub fn tokens_outlast_a_new_issuer_and_audience(cluster: &mut Cluster) {
-    let planes = ["cp-1", "cp-2", "cp-3"];
+    let control_plane_nodes = ["cp-1", "cp-2", "cp-3"];
     let ask = |cluster: &Cluster, node: &str, token: &str| {
         let url = "https://127.0.0.1:6443/.well-known/openid-configuration";
         cluster.on(
@@ -169,14 +172,14 @@ pub fn tokens_outlast_a_new_issuer_and_audience(cluster: &mut Cluster) {
         )
     };
     let old = cluster.kubectl("create token default").ok();
-    cluster.edit(plane(
+    cluster.edit(control_plane_node(
         "apiServer",
         json!({"flags": {"service-account-issuer": "https://oidc.test", "api-audiences": "api"}}),
     ));
     let restarts = cluster.apply().into_iter().filter(|step| step.starts_with("reconfigure-node"));
     assert_eq!(restarts.count(), 5);
     let new = cluster.kubectl("create token default").ok();
-    for node in planes {
+    for node in control_plane_nodes {
         ask(cluster, node, &old).ok();
         assert!(ask(cluster, node, &new).ok().contains(r#""issuer":"https://oidc.test""#));
     }

@@ -22,9 +22,9 @@ pub fn three_minors_in_one_apply(busy: &mut Busy) {
     // No kubelet follows before every API server is there.
     busy.cluster.start(&["apply", "--yes"]).await_line(": drain-node");
     assert!(busy.cluster.restarted_since(&pids).iter().filter(|unit| unit.ends_with("kubelet")).count() <= 1);
-    for server in
-        PLANES.map(|plane| format!("--server=https://{}:6443 get --raw /version", busy.cluster.address(plane)))
-    {
+    for server in PLANES.map(|control_plane_node| {
+        format!("--server=https://{}:6443 get --raw /version", busy.cluster.address(control_plane_node))
+    }) {
         assert!(busy.cluster.kubectl(&server).ok().contains("v1.34.3"));
     }
     let steps = busy.cluster.apply();
@@ -34,11 +34,15 @@ pub fn three_minors_in_one_apply(busy: &mut Busy) {
     let versions = cluster.kubectl("get nodes -o jsonpath={..kubeletVersion}").ok() + &cluster.kubectl("version").ok();
     assert_eq!(versions.matches("v1.34.3").count(), 7, "{versions}");
     let backups = cluster.run(&["backup", "list", "-o", "json"]).json();
-    for (plane, hop) in
-        PLANES.into_iter().flat_map(|plane| ["before-1.32", "before-1.33", "before-1.34"].map(|hop| (plane, hop)))
-    {
-        let is_it = |backup: &Value| backup["reason"] == hop && backup["places"].to_string().contains(plane);
-        assert!(backups["backups"].as_array().unwrap().iter().any(is_it), "{plane} lacks {hop}: {backups}");
+    for (control_plane_node, hop) in PLANES.into_iter().flat_map(|control_plane_node| {
+        ["before-1.32", "before-1.33", "before-1.34"].map(|hop| (control_plane_node, hop))
+    }) {
+        let is_it =
+            |backup: &Value| backup["reason"] == hop && backup["places"].to_string().contains(control_plane_node);
+        assert!(
+            backups["backups"].as_array().unwrap().iter().any(is_it),
+            "{control_plane_node} lacks {hop}: {backups}"
+        );
     }
     let lock = std::fs::read_to_string(cluster.path("cluster.lock")).unwrap();
     assert!((31..=34).all(|minor| lock.contains(&format!("kubernetes: \"1.{minor}."))), "{lock}");

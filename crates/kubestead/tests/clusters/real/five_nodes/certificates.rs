@@ -61,7 +61,7 @@ pub fn a_bad_kubelet_certificate_is_not_reused(cluster: &Cluster) {
     let profile = Certificate::parse(&own).unwrap().profile;
     let foreign = Signer::new(&stranger.cert, &stranger.key)
         .unwrap()
-        .sign(&profile, &key.public(), now, kubestead_testkit::PATIENCE)
+        .sign(&profile, &key.public(), now, kubestead_testkit::WAIT_TIMEOUT)
         .unwrap();
     let cases = [
         (cluster.aged(leaf, &own, -1), "it has expired"),

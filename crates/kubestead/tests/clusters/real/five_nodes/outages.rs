@@ -25,11 +25,11 @@ fn await_heartbeat(cluster: &Cluster, node: &str, after: Timestamp) {
 pub fn any_one_control_plane_node_can_be_off(cluster: &Cluster) {
     let before = ready_since(cluster);
     assert_eq!(before.matches("True").count(), 2);
-    for plane in PLANES {
-        let address = cluster.address(plane);
-        cluster.power("stop", &[plane]);
+    for control_plane_node in PLANES {
+        let address = cluster.address(control_plane_node);
+        cluster.power("stop", &[control_plane_node]);
         let cut = Timestamp::now();
-        let object = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": format!("without-{plane}")}});
+        let object = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": format!("without-{control_plane_node}")}});
         eventually("a write", || cluster.kubectl_with(&["apply", "-f", "-"], &object.to_string()).result());
         assert!(!cluster.run(&["kubeconfig"]).ok().contains(&address));
         eventually("the merged kubeconfig to move on", || {
@@ -44,9 +44,10 @@ pub fn any_one_control_plane_node_can_be_off(cluster: &Cluster) {
                 if open.is_empty() { Ok(()) } else { Err(open) }
             });
         }
-        let stopped = cluster.nodes().into_iter().find(|node| node["name"] == cluster.node(plane)).unwrap();
+        let stopped =
+            cluster.nodes().into_iter().find(|node| node["name"] == cluster.node(control_plane_node)).unwrap();
         assert_eq!(stopped["waiting"][0], "the machine is stopped");
-        cluster.power("start", &[plane]);
+        cluster.power("start", &[control_plane_node]);
         cluster.await_healthy();
     }
     assert_eq!(ready_since(cluster), before);

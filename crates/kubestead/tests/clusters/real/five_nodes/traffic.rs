@@ -38,13 +38,13 @@ pub fn names_services_and_ports_work_across_nodes(cluster: &Cluster) {
         let script = format!("busybox timeout 3 busybox wget -qO- http://{target}");
         assert_eq!(eventually(target, || cluster.in_pod(pod, &script).result()), "served\n");
     };
-    let [plane, server, other] = ["cp-3", "w-1", "w-2"].map(|node| cluster.address(node));
+    let [control_plane_node, server, other] = ["cp-3", "w-1", "w-2"].map(|node| cluster.address(node));
     for target in [
         "web",
         "web.default",
         "web.default.svc.cluster.local",
         cluster_ip,
-        &format!("{plane}:{node_port}"),
+        &format!("{control_plane_node}:{node_port}"),
         &format!("{server}:8080"),
     ] {
         fetch("far", target);
@@ -52,7 +52,9 @@ pub fn names_services_and_ports_work_across_nodes(cluster: &Cluster) {
     // From the server's own node, and from the server itself.
     fetch("published", "web");
     fetch("web", "web");
-    for target in [format!("{plane}:{node_port}"), format!("{other}:{node_port}"), format!("{server}:8080")] {
+    for target in
+        [format!("{control_plane_node}:{node_port}"), format!("{other}:{node_port}"), format!("{server}:8080")]
+    {
         assert_eq!(
             eventually(&target, || shell(&format!("curl -sS --noproxy '*' -m 3 {target}")).result()),
             "served\n"

@@ -19,10 +19,10 @@ pub fn pool(more: Value) -> Value {
 }
 
 /// With an operator's key in the project, and a record of somebody else's where our SPF record goes.
-pub fn project(planes: u32) -> Project {
+pub fn project(control_plane_nodes: u32) -> Project {
     let spec = json!({
         "provider": {"hetzner": {"sshKeys": ["ops"]}},
-        "controlPlane": {"count": planes},
+        "controlPlane": {"count": control_plane_nodes},
         "backup": {"schedule": "off"},
         "loadBalancer": {"ports": [{"listen": 8080, "destination": 30080}]},
         "firewall": {"ports": [{"port": 30080}]},

@@ -151,11 +151,11 @@ pub fn real_ansible_reads_the_inventory(project: &Project) {
         &[],
     )
     .json();
-    let [planes, workers] = [&["cp-1", "cp-2", "cp-3"][..], &["w-1", "w-2"]]
+    let [control_plane_nodes, workers] = [&["cp-1", "cp-2", "cp-3"][..], &["w-1", "w-2"]]
         .map(|nodes| json!(nodes.iter().map(|node| cluster.node(node)).collect::<Vec<_>>()));
     assert_eq!(
         ["kube_control_plane", "etcd", "kube_node", "pool_w"].map(|group| &read[group]["hosts"]),
-        [&planes, &planes, &workers, &workers]
+        [&control_plane_nodes, &control_plane_nodes, &workers, &workers]
     );
     assert!(read["k8s_cluster"]["children"].as_array().unwrap().contains(&json!("kube_node")));
     let own = json!({"ansible_host": public(&server), "ansible_user": "root", "ip": server["private_net"][0]["ip"]});

@@ -45,8 +45,8 @@ pub fn protection_is_not_lifted_by_the_edit_that_needs_it_lifted(scene: &mut Sce
 pub fn a_node_goes_by_name(scene: &mut Scene) {
     scene.cluster.edit(scene.pools(&["w"]));
     let done = scene.yes(&format!("apply --delete Node/{}", scene.cluster.node("db-1")));
-    let address = scene.servers.address(scene.planes + 1);
+    let address = scene.servers.address(scene.control_plane_nodes + 1);
     assert!(done.stderr.lines().any(|line| line.contains("wipe-host") && line.contains(&address)), "{}", done.stderr);
     assert!(!done.fails(0, &[]).stderr.contains("names nothing"));
-    assert_eq!(scene.cluster.nodes().len(), scene.planes + 1);
+    assert_eq!(scene.cluster.nodes().len(), scene.control_plane_nodes + 1);
 }

@@ -25,7 +25,7 @@ fn git(scene: &Scene, script: &str) {
 
 /// Every command that changes something, but for `restore`.
 fn commands(scene: &Scene) -> [String; 7] {
-    let (plane, worker) = (scene.cluster.node("cp-1"), scene.cluster.node("w-1"));
+    let (control_plane_node, worker) = (scene.cluster.node("cp-1"), scene.cluster.node("w-1"));
     [
         "apply".into(),
         "destroy".into(),
@@ -33,7 +33,7 @@ fn commands(scene: &Scene) -> [String; 7] {
         "kubeconfig --revoke".into(),
         format!("replace {worker}"),
         format!("reboot {worker}"),
-        format!("etcd rebuild {plane}"),
+        format!("etcd rebuild {control_plane_node}"),
     ]
 }
 
@@ -74,7 +74,7 @@ pub fn a_job_that_never_commits_the_lock_goes_by_git(scene: &mut Scene) {
 }
 
 pub fn a_copied_folder_wipes_nothing(scene: &mut Scene) {
-    let spare = scene.servers.entries([scene.planes + 2]);
+    let spare = scene.servers.entries([scene.control_plane_nodes + 2]);
     let staging = scene.edited_copy("staging", json!({"controlPlane": {"hosts": spare}, "pools": null}));
     for command in commands(scene).into_iter().chain(["restore saved".into()]) {
         scene.yes(&format!("{command} -f {staging}")).fails(1, &["shares no host", &scene.servers.address(0)]);

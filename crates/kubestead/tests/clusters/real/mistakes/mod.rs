@@ -13,14 +13,15 @@ pub struct Scene {
     pub cluster: Cluster,
     servers: Servers,
     /// The hosts are the control plane, one for the pool `w`, one for the pool `db`, and a spare one.
-    planes: usize,
+    control_plane_nodes: usize,
 }
 
 impl Scene {
     /// A cluster whose node `db-1` holds the canary, in a volume that the add-on `shop` claims.
-    pub fn new(program: impl Into<PathBuf>, planes: usize) -> Self {
-        let servers = Servers::up(planes + 3, &[]);
-        let mut scene = Self { cluster: servers.cluster(program, planes, 0), servers, planes };
+    pub fn new(program: impl Into<PathBuf>, control_plane_nodes: usize) -> Self {
+        let servers = Servers::up(control_plane_nodes + 3, &[]);
+        let mut scene =
+            Self { cluster: servers.cluster(program, control_plane_nodes, 0), servers, control_plane_nodes };
         let (size, node) = (json!({"storage": "1Mi"}), scene.cluster.node("db-1"));
         let claim = json!({
             "apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": "{{ .Release.Name }}-data"},
@@ -52,7 +53,7 @@ impl Scene {
     /// An edit that gives the workers' hosts, in their order, to pools of these names.
     fn pools(&self, names: &[&str]) -> Value {
         let pool = |(host, name): (usize, &&str)| json!({"name": name, "hosts": self.servers.entries([host])});
-        json!({"pools": (self.planes..).zip(names).map(pool).collect::<Vec<_>>()})
+        json!({"pools": (self.control_plane_nodes..).zip(names).map(pool).collect::<Vec<_>>()})
     }
 
     /// Copies the user's folder into one below it, and returns the copy's cluster file.
@@ -80,7 +81,7 @@ impl Scene {
         assert_eq!(self.cluster.in_pod("keeper", "busybox cat /data/file").ok(), "alive");
         self.cluster.kubectl("get pvc/shop-data secret/shop-key").ok();
         let cordoned = self.cluster.kubectl("get nodes -o name --field-selector=spec.unschedulable=true").ok();
-        assert_eq!((self.cluster.nodes().len(), cordoned.as_str()), (self.planes + 2, ""));
+        assert_eq!((self.cluster.nodes().len(), cordoned.as_str()), (self.control_plane_nodes + 2, ""));
     }
 }
 

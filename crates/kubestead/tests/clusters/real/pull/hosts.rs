@@ -28,27 +28,29 @@ pub struct Hosts {
     /// The user's folder.
     pub cluster: Cluster,
     pub lab: Lab,
-    planes: usize,
+    control_plane_nodes: usize,
 }
 
 impl Hosts {
     /// With their power off.
-    pub fn new(planes: usize, workers: usize, version: &str) -> Self {
-        Self::with(planes, workers, |hosts| hosts.name_release(version))
+    pub fn new(control_plane_nodes: usize, workers: usize, version: &str) -> Self {
+        Self::with(control_plane_nodes, workers, |hosts| hosts.name_release(version))
     }
 
     /// `supply` gives the file its binaries.
-    pub fn with(planes: usize, workers: usize, supply: impl FnOnce(&mut Self)) -> Self {
-        let (lab, cluster) =
-            (Lab::up(planes + workers, &[]), crate::cluster(json!({"provider": {"local": null, "pull": {}}})));
-        let mut hosts = Self { cluster, lab, planes };
+    pub fn with(control_plane_nodes: usize, workers: usize, supply: impl FnOnce(&mut Self)) -> Self {
+        let (lab, cluster) = (
+            Lab::up(control_plane_nodes + workers, &[]),
+            crate::cluster(json!({"provider": {"local": null, "pull": {}}})),
+        );
+        let mut hosts = Self { cluster, lab, control_plane_nodes };
         Programs::of("1.34.3").link("kubectl", &hosts.lab.share());
         supply(&mut hosts);
         fs::copy(crate::program(), hosts.lab.share().join("kubestead")).unwrap();
-        let pools = json!([{"name": "w", "hosts": hosts.entries(planes..planes + workers)}]);
-        hosts.cluster.edit(json!({"controlPlane": {"hosts": hosts.entries(0..planes)}, "pools": pools}));
+        let pools = json!([{"name": "w", "hosts": hosts.entries(control_plane_nodes..control_plane_nodes + workers)}]);
+        hosts.cluster.edit(json!({"controlPlane": {"hosts": hosts.entries(0..control_plane_nodes)}, "pools": pools}));
         hosts.cluster.run(&["secrets", "create", "--yes"]).ok();
-        for host in 0..planes + workers {
+        for host in 0..control_plane_nodes + workers {
             hosts.set_up(host);
             hosts.lab.cut_power(host);
         }
@@ -79,14 +81,14 @@ impl Hosts {
         let manual = include_str!("../../../../../../docs/pull.md");
         let unit = manual.split_once("```ini\n").unwrap().1.split_once("```").unwrap().0;
         let (unit, secrets) = (unit.replace("/usr/local/bin", "/share"), "--secrets /etc/keys/secrets.sops.yaml");
-        if host < self.planes {
+        if host < self.control_plane_nodes {
             for name in ["secrets.sops.yaml", "age.key"] {
                 self.lab.write(host, &format!("/etc/keys/{name}"), fs::read(self.cluster.path(name)).unwrap());
             }
         } else {
             self.lab.write(host, "/etc/keys/token", self.cluster.run(&["token", "create", "w"]).ok());
         }
-        let holds = if host < self.planes {
+        let holds = if host < self.control_plane_nodes {
             format!("{secrets} --kubeconfig-group root")
         } else {
             "--token /etc/keys/token".into()

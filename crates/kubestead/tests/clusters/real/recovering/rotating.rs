@@ -20,15 +20,17 @@ pub fn opens(cluster: &Cluster, secrets: &Secrets) -> [bool; 2] {
         let credential = credential(secrets, authority, Some("system:masters"));
         cluster.feed("cp-1", &format!("cat >/root/{file}.pem"), &(credential.certificate + credential.key.expose()));
     }
-    let etcd = |plane: &&str| {
-        let url = format!("https://{}:2379/version", cluster.address(plane));
+    let etcd = |control_plane_node: &&str| {
+        let url = format!("https://{}:2379/version", cluster.address(control_plane_node));
         cluster
             .on("cp-1", &format!("curl -sk --noproxy '*' --cert /root/etcd.pem {url} | grep etcdserver"))
             .result()
             .is_ok()
     };
-    let planes = PLANES.iter().filter(|plane| cluster.nodes().iter().any(|node| node["name"] == cluster.node(plane)));
-    [status_for(cluster, "--cert /root/api.pem") == "200", planes.into_iter().any(etcd)]
+    let control_plane_nodes = PLANES.iter().filter(|control_plane_node| {
+        cluster.nodes().iter().any(|node| node["name"] == cluster.node(control_plane_node))
+    });
+    [status_for(cluster, "--cert /root/api.pem") == "200", control_plane_nodes.into_iter().any(etcd)]
 }
 
 fn pod_file(cluster: &Cluster, name: &str) -> String {

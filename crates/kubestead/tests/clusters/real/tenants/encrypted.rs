@@ -5,7 +5,7 @@ use std::net::{TcpStream, UdpSocket};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use kubestead_testkit::{Capture, Cluster, PATIENCE, Stranger, eventually, workload};
+use kubestead_testkit::{Capture, Cluster, Stranger, WAIT_TIMEOUT, eventually, workload};
 use serde_json::json;
 
 use super::{NODES, address, policies};
@@ -53,7 +53,7 @@ fn switch_under_load(cluster: &mut Cluster, stranger: &Stranger, encryption: &st
     let port = cluster.kubectl("get service marked -o jsonpath={.spec.ports[0].nodePort}").ok();
     let door = format!("{}:{port}", cluster.address("cp-1"));
     let mut stream = stranger.within(|| TcpStream::connect(door).unwrap());
-    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    stream.set_read_timeout(Some(WAIT_TIMEOUT)).unwrap();
     let lost = |cluster: &Cluster| cluster.kubectl("logs reader").ok().matches("lost").count();
     let (is_done, pids, lost_before) = (AtomicBool::new(false), cluster.pids(), lost(cluster));
     cluster.edit(json!({"network": {"encryption": encryption}}));

@@ -93,13 +93,13 @@ pub fn load_balancers_get_the_nodes_addresses(cluster: &mut Cluster) {
             Some(cluster.kubectl(&query).result()?).filter(|found| found != expected).map_or(Ok(()), Err)
         })
     };
-    let [plane, first, second] = NODES.map(|node| cluster.address(node));
-    let all = format!("{first} {second} {plane}");
+    let [control_plane_node, first, second] = NODES.map(|node| cluster.address(node));
+    let all = format!("{first} {second} {control_plane_node}");
     await_status(cluster, "front", &all);
     await_status(cluster, "second", "the Service default/front has the port 8080/TCP on the nodes");
     await_status(cluster, "greedy", "the nodes need the port 6443 themselves");
     await_status(cluster, "theirs", "");
-    for node in [plane, first, second] {
+    for node in [control_plane_node, first, second] {
         assert_eq!(
             eventually(&node, || shell(&format!("curl -sS --noproxy '*' -m 3 {node}:8080")).result()),
             "served\n"

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use jiff::Timestamp;
 use kubestead_engine::{PullHost, open_secrets};
 use kubestead_node::pull::Host;
-use kubestead_protocol::{Enrolment, Report, Standing};
+use kubestead_protocol::{Enrolment, PullStatus, Report};
 use kubestead_spec::cluster::Cluster;
 use kubestead_spec::roster::Introduction;
 use kubestead_spec::{Diagnostic, Locked};
@@ -17,12 +17,12 @@ use kubestead_sys::files::Record;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
-use crate::driver::{self, Mandate};
+use crate::driver::{self, AgreedRun};
 use crate::inputs::{self, Inputs};
 use crate::kubeconfig::{self, Kubeconfig};
 use crate::poll::{self, Poll};
+use crate::status_line::StatusLine;
 use crate::supply::Supply;
-use crate::voice::Voice;
 use crate::{Holds, Options, POLL, agreement, founding, place, secrets};
 
 /// Before a founding. It lets any host that serves under these secrets, and that this file omits, speak up.
@@ -30,17 +30,17 @@ const GRACE: Duration = POLL.saturating_add(poll::ANSWER).saturating_add(Duratio
 /// Only the default route leads there.
 const ANYWHERE: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
 
-struct Plane<'a> {
+struct ControlPlaneHost<'a> {
     options: &'a Options,
     host: &'a Host,
     inputs: Arc<Mutex<Inputs>>,
     poll: Poll,
     kubeconfig: Kubeconfig,
-    standing: Option<Standing>,
+    pull_status: Option<PullStatus>,
     blank_since: Option<Instant>,
 }
 
-impl Plane<'_> {
+impl ControlPlaneHost<'_> {
     /// A node keeps its name, whatever the file says of its address.
     fn place(&self, cluster: &Cluster, report: Option<&Report>) -> Result<(Name, Ipv4Addr)> {
         let spec = report.and_then(|report| Some(&report.generation.as_ref()?.spec));
@@ -69,7 +69,10 @@ impl Plane<'_> {
                     "choose other ranges in `network`"
                 ));
             }
-            return Ok((enrolled.or(cluster.planes().pop()).context("the file has no control plane")?, address));
+            return Ok((
+                enrolled.or(cluster.control_plane_nodes().pop()).context("the file has no control plane")?,
+                address,
+            ));
         }
         match (place::entry(cluster)?, enrolled.zip(running)) {
             (Some(entry), Some((name, _))) if entry.pool.is_none() && *entry.name == name => Ok((name, entry.address)),
@@ -133,20 +136,20 @@ impl Plane<'_> {
         let introduction =
             Introduction { name: own.node.clone(), identity: report.context("the host has lost its stamp")?.identity };
         // No two signatures are alike, so one stays for as long as it says the same.
-        let says_it = |standing: &Standing| {
-            standing.introduction.open::<Introduction>(cluster, &signers).is_ok_and(|said| said == introduction)
+        let says_it = |pull_status: &PullStatus| {
+            pull_status.introduction.open::<Introduction>(cluster, &signers).is_ok_and(|said| said == introduction)
         };
-        if !self.standing.as_ref().is_some_and(says_it) {
-            self.standing =
-                Some(Standing { introduction: own.secrets.sign(&introduction)?, inputs: None, waiting: None });
+        if !self.pull_status.as_ref().is_some_and(says_it) {
+            self.pull_status =
+                Some(PullStatus { introduction: own.secrets.sign(&introduction)?, inputs: None, waiting: None });
         }
         Ok(())
     }
 
-    fn stand(&mut self, change: impl FnOnce(&mut Standing)) -> Result<()> {
-        let Some(standing) = &mut self.standing else { return Ok(()) };
-        change(standing);
-        self.host.stand(standing.clone())
+    fn update_status(&mut self, change: impl FnOnce(&mut PullStatus)) -> Result<()> {
+        let Some(pull_status) = &mut self.pull_status else { return Ok(()) };
+        change(pull_status);
+        self.host.update_status(pull_status.clone())
     }
 
     /// A fault here holds up nothing else.
@@ -162,15 +165,15 @@ impl Plane<'_> {
         )
     }
 
-    async fn mandate(&mut self) -> Result<Mandate> {
+    async fn agreed_run(&mut self) -> Result<AgreedRun> {
         let (blank_since, prepared) = (self.blank_since.take(), self.prepare().await);
         // A host that remembers a cluster agrees to nothing until it has seen one, or a host that does not would found it anew.
         let remembers = |own: &PullHost| founding::require_no_mark(&own.file, Some(own.secrets.cluster_id)).is_err();
         let agreed = prepared.as_ref().ok().filter(|(own, ..)| self.poll.has_served() || !remembers(own));
         let agreed = agreed.map(|(.., digest)| *digest);
-        self.stand(|standing| standing.inputs = agreed)?;
+        self.update_status(|pull_status| pull_status.inputs = agreed)?;
         let (own, cluster, inputs) = prepared?;
-        let (answers, listed) = (self.poll.all(&own, &cluster).await?, cluster.planes());
+        let (answers, listed) = (self.poll.all(&own, &cluster).await?, cluster.control_plane_nodes());
         ensure!(
             listed.contains(&own.node),
             Diagnostic::new(
@@ -203,7 +206,7 @@ impl Plane<'_> {
             self.poll.roster().is_some_and(|roster| roster.members.contains_key(*name))
                 && !answers.get(*name).is_some_and(Result::is_ok)
         };
-        Ok(Mandate {
+        Ok(AgreedRun {
             task: (inputs, heard().map(|answer| answer.identity.clone()).collect()),
             state: (
                 self.poll.roster().map(|roster| roster.serial),
@@ -220,28 +223,36 @@ impl Plane<'_> {
 pub(crate) async fn keep(options: &Options, host: &Host, supply: Supply) {
     let inputs = Arc::new(Mutex::new(Inputs::new(supply)));
     let (poll, kubeconfig, blank_since) = Default::default();
-    let mut plane =
-        Plane { options, host, inputs: inputs.clone(), poll, kubeconfig, standing: host.standing(), blank_since };
+    let mut control_plane = ControlPlaneHost {
+        options,
+        host,
+        inputs: inputs.clone(),
+        poll,
+        kubeconfig,
+        pull_status: host.pull_status(),
+        blank_since,
+    };
     let ((mandates, following), work) = (watch::channel(None), driver::Work::default());
-    let look = async {
-        let mut voice = Voice::default();
+    let follow = async {
+        let mut status_line = StatusLine::default();
         loop {
-            let mandate = plane.mandate().await;
-            let waiting =
-                mandate.as_ref().map_or_else(|error| Some(format!("{error:#}")), |mandate| work.waiting(mandate));
-            let waiting = waiting.or(plane.keep_kubeconfig().await.err().map(|error| format!("{error:#}")));
-            let stood = plane.stand(|standing| standing.waiting.clone_from(&waiting));
-            voice.say(&match (waiting, stood, &mandate) {
+            let agreed_run = control_plane.agreed_run().await;
+            let waiting = agreed_run
+                .as_ref()
+                .map_or_else(|error| Some(format!("{error:#}")), |agreed_run| work.waiting(agreed_run));
+            let waiting = waiting.or(control_plane.keep_kubeconfig().await.err().map(|error| format!("{error:#}")));
+            let updated = control_plane.update_status(|pull_status| pull_status.waiting.clone_from(&waiting));
+            status_line.say(&match (waiting, updated, &agreed_run) {
                 (Some(reason), ..) => reason,
                 (_, Err(error), _) => format!("{error:#}"),
-                (.., Ok(Mandate { driver, own, .. })) if *driver != own.node => {
+                (.., Ok(AgreedRun { driver, own, .. })) if *driver != own.node => {
                     format!("every host has these files, and {driver} applies them")
                 }
                 _ => "the cluster is as the files say".into(),
             });
-            mandates.send_replace(mandate.ok());
+            mandates.send_replace(agreed_run.ok());
             sleep(POLL).await;
         }
     };
-    tokio::join!(look, driver::drive(following, &work, inputs, options.patience));
+    tokio::join!(follow, driver::drive(following, &work, inputs, options.wait_timeout));
 }

@@ -14,13 +14,16 @@ impl Engine {
     }
 
     /// Takes in what the provider has seen or done, with no request.
-    pub(crate) fn take_site(&self, observed: &mut Observed) {
-        self.provider.rented().into_iter().for_each(|rented| observed.set_site(self.cluster(), rented.site()));
+    pub(crate) fn take_cloud_state(&self, observed: &mut Observed) {
+        self.provider
+            .rented()
+            .into_iter()
+            .for_each(|rented| observed.set_cloud_state(self.cluster(), rented.cloud_state()));
     }
 
     pub(crate) fn learn(&mut self, observed: &Observed) {
-        if let Some(site) = &observed.site {
-            self.desired.learned = Learned::from(self.cluster(), site);
+        if let Some(cloud_state) = &observed.cloud_state {
+            self.desired.learned = Learned::from(self.cluster(), cloud_state);
         }
     }
 
@@ -32,8 +35,8 @@ impl Engine {
         let observed = self.observe_provider().await?;
         self.require_ours(&observed)?;
         Ok(observed
-            .site
-            .and_then(|site| Learned::from(self.cluster(), &site).balancer)
+            .cloud_state
+            .and_then(|cloud_state| Learned::from(self.cluster(), &cloud_state).balancer)
             .filter(|address| address != Learned::UNMADE))
     }
 }

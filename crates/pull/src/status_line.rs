@@ -1,9 +1,9 @@
 //! Saying how things stand: in the unit's status, and in the journal when it is news.
 
 #[derive(Default)]
-pub(crate) struct Voice(Option<String>);
+pub(crate) struct StatusLine(Option<String>);
 
-impl Voice {
+impl StatusLine {
     pub fn say(&mut self, state: &str) {
         if self.0.as_deref() != Some(state) {
             tracing::info!("{state}");

@@ -43,7 +43,7 @@ pub fn owner(found: impl IntoIterator<Item = ClusterId>, ours: Option<ClusterId>
 }
 
 #[derive(Debug, Clone, Default, PartialEq)]
-pub struct Site {
+pub struct CloudState {
     /// See [`owner`]. All below has this ID.
     pub owner: Option<ClusterId>,
     /// By their nodes' names.

@@ -22,7 +22,7 @@ const LOOPBACK: &str = "apiserver-loopback-client";
 const TURN: i64 = 600;
 
 #[derive(Default)]
-pub(super) struct Held {
+pub(super) struct StaleState {
     checked: Option<Instant>,
     /// The kube-proxy that was last seen to have its rules in place.
     proven_proxy: Option<u32>,
@@ -63,7 +63,7 @@ async fn may_restart_api(agent: &Agent, spec: &NodeSpec, prober: &Prober, now: T
     true
 }
 
-impl Held {
+impl StaleState {
     pub async fn check(&mut self, agent: &Agent, spec: &NodeSpec, prober: &Prober, findings: &mut Findings) {
         let unit = |component| findings.status.components.iter().find(|unit| unit.name == component);
         let pid = |component| unit(component).and_then(|unit| unit.pid);
@@ -72,11 +72,11 @@ impl Held {
         // DNS is healthy only once it has answered through its Service.
         // With no such sign, the rules themselves are looked at, but less often.
         let is_due = self.checked.get_or_insert_with(Instant::now).elapsed() >= RECHECK;
-        let looks =
+        let is_due =
             proxy.is_some() && if spec.components.coredns.is_some() { proxy == self.proven_proxy } else { is_due };
-        if findings.status.runs(Component::CoreDns) || (looks && has_service_rules(spec).await) {
+        if findings.status.runs(Component::CoreDns) || (is_due && has_service_rules(spec).await) {
             self.proven_proxy = proxy;
-        } else if looks && proxy == self.proven_proxy {
+        } else if is_due && proxy == self.proven_proxy {
             self.proven_proxy = None;
             owed.push((
                 Component::KubeProxy,
