@@ -10,7 +10,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::Result;
 use async_trait::async_trait;
 use kubestead_spec::cloud_state::{Balancer, CloudState, Labels, Record, Server, Volume};
-use kubestead_spec::{ClusterId, Name, Secret};
+use kubestead_spec::{ClusterId, Diagnostic, Name, Secret};
 
 /// The variables that name endpoints and credentials. Tests give their own.
 pub type Environment = BTreeMap<String, String>;

@@ -95,7 +95,7 @@ async fn shrink(agent: &Arc<Agent>, etcd: &Etcdctl, space: Space) -> Result<()> 
 
 async fn tend(agent: &Arc<Agent>, quota: u64) -> Result<()> {
     let etcd = Etcdctl::local();
-    let measure = async || {
+    let inspect = async || {
         let status = etcd.status().await?;
         let own = status.alarms.iter().any(|(member, kind)| *member == status.member && kind == "CORRUPT");
         let mut upkeep = agent.upkeep();
@@ -103,19 +103,19 @@ async fn tend(agent: &Arc<Agent>, quota: u64) -> Result<()> {
             (Some(measure(&status, quota)), own.then(|| "its hash differs from its peers'".into()));
         anyhow::Ok((measure(&status, quota), status))
     };
-    let (mut space, mut status) = measure().await?;
+    let (mut space, mut status) = inspect().await?;
     if agent.root.is_paused() || agent.halt.is_held() {
         return Ok(());
     }
     if space.alarm && space.is_tight() {
         // It is refused where nothing has been written since the last. The API servers drop history only every five minutes.
         let _ = etcd.tell_slowly(&["compact", "--physical", &status.revision.to_string()]).await;
-        (space, status) = measure().await?;
+        (space, status) = inspect().await?;
     }
     let free = space.size.saturating_sub(space.used);
     if (free > WASTE && free > space.used) || (space.is_tight() && free > space.size / 10) {
         shrink(agent, &etcd, space).await?;
-        (space, status) = measure().await?;
+        (space, status) = inspect().await?;
     }
     if status.alarms.is_empty() || space.size >= quota / 20 * 19 {
         return Ok(());
@@ -127,7 +127,7 @@ async fn tend(agent: &Arc<Agent>, quota: u64) -> Result<()> {
         etcd.tell(&["alarm", "disarm"]).await?;
         agent.tell("AlarmCleared", "cleared etcd's alarm".into());
     }
-    measure().await.map(drop)
+    inspect().await.map(drop)
 }
 
 pub(crate) async fn keep(agent: Arc<Agent>) {

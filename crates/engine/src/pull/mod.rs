@@ -112,7 +112,7 @@ impl Engine {
             .iter()
             .filter(|node| self.cluster().is_pulled() && observed.report(node).is_some())
         {
-            if let Ok(Response::AddonComparison(pull_status)) = self.links.call(node, &Request::Introduce, &[]).await {
+            if let Ok(Response::Standing(pull_status)) = self.links.call(node, &Request::Introduce, &[]).await {
                 status.warnings.extend(pull_status.waiting.map(|reason| format!("on {node}, {reason}")));
             }
         }

@@ -151,7 +151,8 @@ fn a_plan_shows_neither_a_password_nor_a_command() {
     world.desired.cluster = cluster("prepare: [login canary], registries: {r.test: {username: u, passwordFile: p}}");
     world.desired.files.insert("p".into(), kubestead_spec::Secret::new("canary"));
     let plan = world.plan().unwrap();
-    let (shown, hash) = (format!("{plan:?}"), kubestead_spec::Digest::of(b"canary").short());
+    let (shown, hash) =
+        (format!("{plan:?} {}", serde_json::json!(plan.stages)), kubestead_spec::Digest::of(b"canary").short());
     assert!(shown.contains("host.prepare.1") && !shown.contains("canary") && !shown.contains(&hash), "{shown}");
     assert_eq!(plan.stages[1][0].restarts, [Component::Containerd]);
 }

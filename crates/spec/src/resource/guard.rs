@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::{Value, json};
 
+use crate::Diagnostic;
 use crate::cluster::{Allowance, Cluster, Volume};
 
 /// The starts of those of the kubelet's fields that only set limits.
