@@ -125,11 +125,10 @@ fn bad_variables_are_refused_with_their_line() {
 }
 
 #[test]
-fn the_shared_sample_is_carried() {
+#[ignore = "needs ../shared"]
+fn shared_data_for_terraform_is_carried() {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/data/machine-groups.tfvars");
-    if !path.exists() {
-        return eprintln!("Skipped the Terraform variables in ../shared, since they are absent.");
-    }
+
     let spec = &import(&path, &claiming()).unwrap().cluster["spec"];
     assert_eq!((&spec["controlPlane"]["count"], &spec["pools"][0]["count"]), (&json!(3), &json!(4)));
     assert_eq!(spec["provider"]["hetzner"]["claim"].as_object().unwrap().len(), 7);

@@ -29,7 +29,6 @@ use serde_json::Value;
 
 use self::cloud::{Caller, Cloud};
 use self::hosts::Hosts;
-pub use self::openapi::is_validated;
 use self::project::{items, text};
 use self::routes::Request;
 use crate::machines::{Machines, lock};

@@ -23,11 +23,6 @@ static DESCRIPTION: LazyLock<Option<Value>> = LazyLock::new(|| {
     Some(description)
 });
 
-/// Whether the description is there, so that anything is validated.
-pub fn is_validated() -> bool {
-    DESCRIPTION.is_some()
-}
-
 /// In 2026 servers lost `datacenter`, and the locations of a server type gained `available`.
 fn bring_up_to_date(schema: &mut Value) {
     let Some(fields) = schema.get_mut("properties").and_then(Value::as_object_mut) else { return };

@@ -4,13 +4,14 @@ use std::sync::mpsc::channel;
 use std::time::Duration;
 
 use kubestead_testkit::eventually;
-use kubestead_testkit::hetzner::{Fault, Hetzner, is_validated};
+use kubestead_testkit::hetzner::{Fault, Hetzner};
 use serde_json::json;
 
 use crate::{NONE, make, outcome, raw, refused, send, server};
 
 #[test]
-fn requests_that_stray_from_the_description_are_caught() {
+#[ignore = "needs ../shared"]
+fn shared_data_of_the_api_catches_requests_that_stray() {
     let api = Hetzner::start();
     let cases = [
         ("POST /servers", server("a", json!({"userdata": ""})), "body.userdata is unknown"),
@@ -27,7 +28,7 @@ fn requests_that_stray_from_the_description_are_caught() {
     for (line, body, words) in cases {
         send(&api, line, body);
         let found = api.take_violations().join("\n");
-        assert!(found.contains(words) || !is_validated(), "{line}: {found}");
+        assert!(found.contains(words), "{line}: {found}");
     }
 }
 
