@@ -161,10 +161,11 @@ impl Engine {
         let _claim = if on { Some(self.provider.claim(&lease::holder("machine start"))?) } else { None };
         if on && observed.provider_work.is_some() {
             self.provider.check()?;
-            self.provider.prepare(self.secrets()?.cluster_id).await?;
+            self.provider.machines()?.prepare(self.secrets()?.cluster_id).await?;
         }
-        let switch =
-            async |node: &Name| if on { self.provider.start(node).await } else { self.provider.stop(node).await };
+        let switch = async |node: &Name| {
+            if on { self.provider.machines()?.start(node).await } else { self.provider.machines()?.stop(node).await }
+        };
         self.on_each(&nodes, switch).await.map(|()| nodes)
     }
 

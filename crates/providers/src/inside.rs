@@ -14,7 +14,7 @@ use kubestead_spec::{ClusterId, Diagnostic, Name, layout};
 use tokio::net::UnixStream;
 
 use crate::rented::Rented;
-use crate::{ApiRoute, Claim, Inventory, MachineInfo, Provider, Reach, Transport};
+use crate::{ApiRoute, Claim, Inventory, MachineInfo, Machines, Provider, Reach, Transport};
 
 pub struct Inside {
     cluster: ClusterId,
@@ -39,7 +39,7 @@ impl Inside {
         }
     }
 
-    fn machines(&self) -> Result<&dyn Provider> {
+    fn outside(&self) -> Result<&dyn Provider> {
         self.machines
             .as_deref()
             .with_context(|| Diagnostic::new("the operator has no way to machines", "run `kubestead apply`"))
@@ -76,32 +76,12 @@ impl Provider for Inside {
         Ok(Box::new(()))
     }
 
-    async fn prepare(&self, id: ClusterId) -> Result<()> {
-        self.machines()?.prepare(id).await
-    }
-
-    async fn create(&self, node: &Name) -> Result<Ipv4Addr> {
-        self.machines()?.create(node).await
-    }
-
-    async fn start(&self, node: &Name) -> Result<()> {
-        self.machines()?.start(node).await
-    }
-
-    async fn stop(&self, node: &Name) -> Result<()> {
-        self.machines()?.stop(node).await
-    }
-
-    async fn delete(&self, id: ClusterId, node: &Name) -> Result<()> {
-        self.machines()?.delete(id, node).await
-    }
-
-    async fn release(&self, _: ClusterId) -> Result<()> {
-        anyhow::bail!("the operator destroys no cluster")
+    fn machines(&self) -> Result<&dyn Machines> {
+        self.outside()?.machines()
     }
 
     async fn transport(&self, node: &Name) -> Result<Transport> {
-        self.machines()?.transport(node).await
+        self.outside()?.transport(node).await
     }
 
     /// A machine that is no member yet takes no call on its agent's port.

@@ -53,8 +53,7 @@ pub enum MachineInfo {
 /// Held for as long as a run may change machines.
 pub type Claim = Box<dyn Send + Sync>;
 
-/// The machines of one cluster. Every change can be killed and repeated, and checks the cluster's
-/// ID on whatever it deletes.
+/// Lists the machines of one cluster, and reaches them.
 #[async_trait]
 pub trait Provider: Send + Sync {
     /// Fails rather than leave a machine out.
@@ -71,22 +70,8 @@ pub trait Provider: Send + Sync {
     /// Keeps other runs away while there are no agents to grant the lease.
     fn claim(&self, holder: &Holder) -> Result<Claim>;
 
-    /// Makes or mends what the machines share.
-    async fn prepare(&self, id: ClusterId) -> Result<()>;
-
-    /// Makes a machine and starts it.
-    async fn create(&self, node: &Name) -> Result<Ipv4Addr>;
-
-    /// Restores power. A machine that runs is left alone.
-    async fn start(&self, node: &Name) -> Result<()>;
-
-    /// Cuts power, with no warning to the machine.
-    async fn stop(&self, node: &Name) -> Result<()>;
-
-    async fn delete(&self, id: ClusterId, node: &Name) -> Result<()>;
-
-    /// Removes what `prepare` made, once no machine is left.
-    async fn release(&self, id: ClusterId) -> Result<()>;
+    /// Returns the way to make and delete machines, or says why this provider has none.
+    fn machines(&self) -> Result<&dyn Machines>;
 
     async fn transport(&self, node: &Name) -> Result<Transport>;
 
@@ -107,6 +92,29 @@ pub trait Provider: Send + Sync {
     fn rented(&self) -> Option<&rented::Rented> {
         None
     }
+}
+
+/// Makes, powers and deletes machines. Borrowed hosts have no such provider, and so no path to deletion.
+///
+/// Every change can be killed and repeated, and checks the cluster's ID on whatever it deletes.
+#[async_trait]
+pub trait Machines: Send + Sync {
+    /// Makes or mends what the machines share.
+    async fn prepare(&self, id: ClusterId) -> Result<()>;
+
+    /// Makes a machine and starts it.
+    async fn create(&self, node: &Name) -> Result<Ipv4Addr>;
+
+    /// Restores power. A machine that runs is left alone.
+    async fn start(&self, node: &Name) -> Result<()>;
+
+    /// Cuts power, with no warning to the machine.
+    async fn stop(&self, node: &Name) -> Result<()>;
+
+    async fn delete(&self, id: ClusterId, node: &Name) -> Result<()>;
+
+    /// Removes what `prepare` made, once no machine is left.
+    async fn release(&self, id: ClusterId) -> Result<()>;
 }
 
 /// A path in a cluster file, which is relative to that file or to the home folder.

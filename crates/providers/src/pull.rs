@@ -13,11 +13,11 @@ use kubestead_protocol::{Channel, Holder, PullStatus, Request, Response, tls};
 use kubestead_spec::cluster::{Cluster, Host};
 use kubestead_spec::layout::port;
 use kubestead_spec::roster::Introduction;
-use kubestead_spec::{BadInput, ClusterId, Name};
+use kubestead_spec::{BadInput, Name};
 use kubestead_spec::{Diagnostic, Locked};
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::{ApiRoute, Claim, Inventory, MachineInfo, Provider, Reach, Transport};
+use crate::{ApiRoute, Claim, Inventory, MachineInfo, Machines, Provider, Reach, Transport};
 
 /// Opens a channel to the agent at an address, once that has proved to be this node.
 pub async fn meet(node: &Name, address: Ipv4Addr, secrets: &Secrets, limit: Duration) -> Result<(Channel, PullStatus)> {
@@ -105,27 +105,7 @@ impl Provider for Pulled {
         ))
     }
 
-    async fn prepare(&self, _: ClusterId) -> Result<()> {
-        no_login()
-    }
-
-    async fn create(&self, _: &Name) -> Result<Ipv4Addr> {
-        no_login()
-    }
-
-    async fn start(&self, _: &Name) -> Result<()> {
-        no_login()
-    }
-
-    async fn stop(&self, _: &Name) -> Result<()> {
-        no_login()
-    }
-
-    async fn delete(&self, _: ClusterId, _: &Name) -> Result<()> {
-        no_login()
-    }
-
-    async fn release(&self, _: ClusterId) -> Result<()> {
+    fn machines(&self) -> Result<&dyn Machines> {
         no_login()
     }
 

@@ -4,9 +4,9 @@ use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 
 use futures::future::join_all;
-use kubestead_providers::Provider;
 use kubestead_providers::artifacts::Cache;
 use kubestead_providers::local::{Local, Wish};
+use kubestead_providers::{Machines, Provider};
 use kubestead_spec::{Cidr, ClusterId, Name};
 use tokio::runtime::Runtime;
 

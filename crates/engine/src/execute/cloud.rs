@@ -19,7 +19,7 @@ impl Engine {
         if let Some(rented) = self.provider.rented().filter(|_| keeps_volume) {
             rented.spare_volume(node).await?;
         }
-        self.provider.delete(owner, node).await
+        self.provider.machines()?.delete(owner, node).await
     }
 
     pub(super) async fn resize_machine(&self, node: &Name, step: &Step, stage: &Stage<'_>) -> Result<Box<Report>> {

@@ -26,8 +26,10 @@ impl Engine {
             Operation::PinHostKeys => self.pin_host_keys(observed)?.into(),
             Operation::UpdateFile { text } => self.update_file(text)?.into(),
 
-            Operation::PrepareProvider { .. } => self.provider.prepare(self.secrets()?.cluster_id).await?.into(),
-            Operation::ReleaseProvider { .. } => self.provider.release(owner()?).await?.into(),
+            Operation::PrepareProvider { .. } => {
+                self.provider.machines()?.prepare(self.secrets()?.cluster_id).await?.into()
+            }
+            Operation::ReleaseProvider { .. } => self.provider.machines()?.release(owner()?).await?.into(),
             Operation::CreateMachine(node) => self.create_machine(node).await?.into(),
             Operation::ClaimMachine(node) => self.rented()?.adopt(node).await?.into(),
             Operation::StartMachine(node) => self.start_machine(node, observed).await?.into(),

@@ -21,12 +21,12 @@ fn machine<'a>(observed: &'a Observed, node: &Name) -> Result<&'a Machine> {
 
 impl Engine {
     pub(super) async fn create_machine(&self, node: &Name) -> Result<Machine> {
-        Ok(Machine::new(Some(self.provider.create(node).await?), MachineState::Blank))
+        Ok(Machine::new(Some(self.provider.machines()?.create(node).await?), MachineState::Blank))
     }
 
     pub(super) async fn start_machine(&self, node: &Name, observed: &Observed) -> Result<Machine> {
         self.links.forget(node);
-        self.provider.start(node).await?;
+        self.provider.machines()?.start(node).await?;
         if let Some(rented) = self.provider.rented() {
             rented.await_boot(node, self.wait_timeout).await?;
         }
@@ -91,7 +91,7 @@ impl Engine {
                     self.provider.inventory().await?.machines.get(node)
             {
                 self.links.forget(node);
-                self.provider.start(node).await?;
+                self.provider.machines()?.start(node).await?;
             }
             waiting.pause().await;
         }

@@ -5,7 +5,7 @@ use std::net::Ipv4Addr;
 use anyhow::bail;
 use async_trait::async_trait;
 use kubestead_protocol::{Channel, Request, Response};
-use kubestead_providers::{ApiRoute, Claim, Inventory, Provider, Reach, Transport};
+use kubestead_providers::{ApiRoute, Claim, Inventory, Machines, Provider, Reach, Transport};
 use kubestead_spec::ClusterId;
 
 use super::*;
@@ -63,28 +63,8 @@ impl Provider for Agents {
         bail!("there are only agents")
     }
 
-    async fn prepare(&self, _: ClusterId) -> Result<()> {
-        bail!("there are only agents")
-    }
-
-    async fn create(&self, _: &Name) -> Result<Ipv4Addr> {
-        bail!("there are only agents")
-    }
-
-    async fn start(&self, _: &Name) -> Result<()> {
-        bail!("there are only agents")
-    }
-
-    async fn stop(&self, _: &Name) -> Result<()> {
-        bail!("there are only agents")
-    }
-
-    async fn delete(&self, _: ClusterId, _: &Name) -> Result<()> {
-        bail!("there are only agents")
-    }
-
-    async fn release(&self, _: ClusterId) -> Result<()> {
-        bail!("there are only agents")
+    fn machines(&self) -> Result<&dyn Machines> {
+        unreachable!()
     }
 
     async fn transport(&self, _: &Name) -> Result<Transport> {

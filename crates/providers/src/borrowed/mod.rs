@@ -19,14 +19,14 @@ use kubestead_protocol::Holder;
 use kubestead_spec::cluster::{self, Cluster};
 use kubestead_spec::lock::Lock;
 use kubestead_spec::survey::Survey;
-use kubestead_spec::{BadInput, ClusterId, Name};
+use kubestead_spec::{BadInput, Name};
 use kubestead_spec::{Diagnostic, Locked};
 use kubestead_sys::require;
 pub use paths::closed_paths;
 
 pub(crate) use self::host::Host;
 use crate::ssh::{Login, Untrusted, Whose};
-use crate::{ApiRoute, Claim, Inventory, MachineInfo, Provider, Transport, beside, claim};
+use crate::{ApiRoute, Claim, Inventory, MachineInfo, Machines, Provider, Transport, beside, claim};
 
 /// Hosts that are down cost a timeout for each this many.
 const PARALLEL: usize = 256;
@@ -133,27 +133,7 @@ impl Provider for Borrowed {
         claim::of_file(&self.file, holder)
     }
 
-    async fn prepare(&self, _: ClusterId) -> Result<()> {
-        not_ours()
-    }
-
-    async fn create(&self, _: &Name) -> Result<Ipv4Addr> {
-        not_ours()
-    }
-
-    async fn start(&self, _: &Name) -> Result<()> {
-        not_ours()
-    }
-
-    async fn stop(&self, _: &Name) -> Result<()> {
-        not_ours()
-    }
-
-    async fn delete(&self, _: ClusterId, _: &Name) -> Result<()> {
-        not_ours()
-    }
-
-    async fn release(&self, _: ClusterId) -> Result<()> {
+    fn machines(&self) -> Result<&dyn Machines> {
         not_ours()
     }
 

@@ -26,7 +26,7 @@ use serde::{Deserialize, Serialize};
 use self::machine::Machine;
 use self::network::Network;
 use crate::artifacts::Cache;
-use crate::{ApiRoute, Claim, Inventory, MachineInfo, Provider, Transport, claim};
+use crate::{ApiRoute, Claim, Inventory, MachineInfo, Machines, Provider, Transport, claim};
 
 const STATE: &str = "/var/lib/kubestead-local";
 const RUN: &str = "/run/kubestead-local";
@@ -261,6 +261,25 @@ impl Provider for Local {
         Ok(Box::new(claim::take(&Path::new(RUN).join(format!("{}.claim", self.name)), holder)?))
     }
 
+    fn machines(&self) -> Result<&dyn Machines> {
+        Ok(self)
+    }
+
+    async fn transport(&self, node: &Name) -> Result<Transport> {
+        Ok(self.machine(&self.existing()?, node).transport())
+    }
+
+    async fn api(&self, node: &Name) -> Result<ApiRoute> {
+        Ok(ApiRoute::Direct(self.machine(&self.existing()?, node).address()?.to_string()))
+    }
+
+    fn seed(&self) -> Option<Store> {
+        Some(Store::new(self.folder.join(machine::SEED)))
+    }
+}
+
+#[async_trait]
+impl Machines for Local {
     async fn prepare(&self, id: ClusterId) -> Result<()> {
         let stamp = match self.owned(id)? {
             Some(stamp) => stamp,
@@ -308,17 +327,5 @@ impl Provider for Local {
             files::remove(&self.folder.join(name))?;
         }
         files::remove(&self.folder)
-    }
-
-    async fn transport(&self, node: &Name) -> Result<Transport> {
-        Ok(self.machine(&self.existing()?, node).transport())
-    }
-
-    async fn api(&self, node: &Name) -> Result<ApiRoute> {
-        Ok(ApiRoute::Direct(self.machine(&self.existing()?, node).address()?.to_string()))
-    }
-
-    fn seed(&self) -> Option<Store> {
-        Some(Store::new(self.folder.join(machine::SEED)))
     }
 }

@@ -22,7 +22,7 @@ use kubestead_spec::{Diagnostic, Locked};
 use kubestead_sys::require;
 
 use self::logins::Logins;
-use crate::{ApiRoute, Claim, Inventory, MachineInfo, Provider, Transport, claim, clouds};
+use crate::{ApiRoute, Claim, Inventory, MachineInfo, Machines, Provider, Transport, claim, clouds};
 
 pub struct Rented {
     cluster: Cluster,
@@ -219,6 +219,25 @@ impl Provider for Rented {
         claim::of_file(&self.file, holder)
     }
 
+    fn machines(&self) -> Result<&dyn Machines> {
+        Ok(self)
+    }
+
+    async fn transport(&self, node: &Name) -> Result<Transport> {
+        self.logins.of(node, &self.server(node)?)?.transport().await
+    }
+
+    async fn api(&self, node: &Name) -> Result<ApiRoute> {
+        self.transport(node).await.map(ApiRoute::Tunnel)
+    }
+
+    fn rented(&self) -> Option<&Rented> {
+        Some(self)
+    }
+}
+
+#[async_trait]
+impl Machines for Rented {
     async fn prepare(&self, id: ClusterId) -> Result<()> {
         self.cloud()?.prepare(id).await?;
         // The firewall may be what kept us out.
@@ -260,17 +279,5 @@ impl Provider for Rented {
 
     async fn release(&self, id: ClusterId) -> Result<()> {
         self.cloud()?.release(id).await
-    }
-
-    async fn transport(&self, node: &Name) -> Result<Transport> {
-        self.logins.of(node, &self.server(node)?)?.transport().await
-    }
-
-    async fn api(&self, node: &Name) -> Result<ApiRoute> {
-        self.transport(node).await.map(ApiRoute::Tunnel)
-    }
-
-    fn rented(&self) -> Option<&Rented> {
-        Some(self)
     }
 }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use kubestead_providers::artifacts::Cache;
 use kubestead_providers::local::{Local, Wish};
-use kubestead_providers::{MachineInfo, Provider};
+use kubestead_providers::{MachineInfo, Machines, Provider};
 use kubestead_spec::Name;
 use serde_json::json;
 use tokio::runtime::Runtime;

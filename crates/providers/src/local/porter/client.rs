@@ -14,7 +14,7 @@ use kubestead_spec::{ClusterId, Diagnostic, Name, layout};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 
 use super::{Answer, Call};
-use crate::{ApiRoute, Claim, Inventory, MachineInfo, Provider, Transport};
+use crate::{ApiRoute, Claim, Inventory, MachineInfo, Machines, Provider, Transport};
 
 const CALL: Duration = Duration::from_secs(300);
 
@@ -75,6 +75,21 @@ impl Provider for Porter {
         bail!(not_offered())
     }
 
+    fn machines(&self) -> Result<&dyn Machines> {
+        Ok(self)
+    }
+
+    async fn transport(&self, node: &Name) -> Result<Transport> {
+        Ok(Transport::Porter(node.clone()))
+    }
+
+    async fn api(&self, _: &Name) -> Result<ApiRoute> {
+        bail!(not_offered())
+    }
+}
+
+#[async_trait]
+impl Machines for Porter {
     async fn prepare(&self, _: ClusterId) -> Result<()> {
         bail!(not_offered())
     }
@@ -99,14 +114,6 @@ impl Provider for Porter {
     }
 
     async fn release(&self, _: ClusterId) -> Result<()> {
-        bail!(not_offered())
-    }
-
-    async fn transport(&self, node: &Name) -> Result<Transport> {
-        Ok(Transport::Porter(node.clone()))
-    }
-
-    async fn api(&self, _: &Name) -> Result<ApiRoute> {
         bail!(not_offered())
     }
 }

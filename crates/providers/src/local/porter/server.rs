@@ -24,7 +24,7 @@ use tokio::time::{Instant, sleep};
 use super::{Answer, Call};
 use crate::artifacts::Cache;
 use crate::local::{Local, Wish, machine};
-use crate::{MachineInfo, Provider};
+use crate::{MachineInfo, Machines, Provider};
 
 const LOCK: &str = "porter.lock";
 const POLL: Duration = Duration::from_millis(250);

@@ -10,7 +10,7 @@ use async_trait::async_trait;
 use kubestead_engine::{Engine, Event, Ui};
 use kubestead_plan::Plan;
 use kubestead_protocol::{Channel, Holder};
-use kubestead_providers::{ApiRoute, Claim, Inventory, MachineInfo, Provider, Reach, Transport};
+use kubestead_providers::{ApiRoute, Claim, Inventory, MachineInfo, Machines, Provider, Reach, Transport};
 use kubestead_spec::{ClusterId, Name};
 use kubestead_sys::store::Store;
 use serde_json::json;
@@ -69,27 +69,7 @@ impl Provider for Mixed {
         self.real.seed()
     }
 
-    async fn prepare(&self, _: ClusterId) -> Result<()> {
-        unchanged()
-    }
-
-    async fn create(&self, _: &Name) -> Result<Ipv4Addr> {
-        unchanged()
-    }
-
-    async fn start(&self, _: &Name) -> Result<()> {
-        unchanged()
-    }
-
-    async fn stop(&self, _: &Name) -> Result<()> {
-        unchanged()
-    }
-
-    async fn delete(&self, _: ClusterId, _: &Name) -> Result<()> {
-        unchanged()
-    }
-
-    async fn release(&self, _: ClusterId) -> Result<()> {
+    fn machines(&self) -> Result<&dyn Machines> {
         unchanged()
     }
 }
