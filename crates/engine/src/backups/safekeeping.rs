@@ -53,12 +53,12 @@ impl Engine {
         if !plan.has(Action::FoundCluster) && !self.has_own_login(observed)? {
             return Ok(());
         }
-        let cloud = if matches!(self.cluster().spec.provider, Provider::Aws(_)) { "aws" } else { "hetzner" };
+        let Some(cloud) = self.cluster().spec.provider.cloud() else { return Ok(()) };
         let refusal = Refusal::new(
             "the machines would have no login of your own, so a lost age key would lock you out for good",
             "nothing was changed; add `sshKeys` here, with your public key or the name of one in the cloud",
         );
-        Err(self.explain(refusal.at(format!("spec.provider.{cloud}"))))
+        Err(self.explain(refusal.at(format!("spec.provider.{}", cloud.key))))
     }
 
     /// Returns why a node cannot use a bucket, if so. An error means that the node could not be asked.

@@ -1,12 +1,9 @@
 //! A run's lease against three agents that say what each test tells them to.
 
-use std::net::Ipv4Addr;
-
 use anyhow::bail;
 use async_trait::async_trait;
 use kubestead_protocol::{Channel, Request, Response};
 use kubestead_providers::{ApiRoute, Claim, Inventory, Machines, Provider, Reach, Transport};
-use kubestead_spec::ClusterId;
 
 use super::*;
 

@@ -109,8 +109,7 @@ fn kubelet(spec: &mut NodeSpec, cluster: &Cluster, node: &NodeDecl<'_>, secrets:
 
 fn kube_proxy(spec: &mut NodeSpec, cluster: &Cluster, node: &NodeDecl<'_>) -> Configured {
     let mode = if cluster.spec.network.kube_proxy == ProxyMode::Iptables { "iptables" } else { "nftables" };
-    // There the public address is on another link, and the cloud's firewall guards it.
-    let is_public = matches!(cluster.spec.provider, Provider::Hetzner(_));
+    let is_public = cluster.spec.provider.cloud().is_some_and(|cloud| cloud.has_public_link);
     let config = json!({
         "clientConnection": {"kubeconfig": kubeconfig(spec, "kube-proxy", port::API_BALANCER, Leaf::KubeProxy)},
         "clusterCIDR": cluster.spec.network.pod_ranges(),

@@ -53,7 +53,7 @@ fn openings(cluster: &Cluster, node: &NodeDecl<'_>) -> Vec<Opening> {
     let mut openings: Vec<_> = ports.into_iter().map(|port| Opening { port, from: api_clients.clone() }).collect();
     // AWS's balancer checks the targets of a UDP port at the kubelet's. The security group keeps others out.
     let balances_udp = spec.load_balancer.iter().flat_map(|own| &own.ports).any(|port| port.protocol == Protocol::Udp);
-    if matches!(spec.provider, Provider::Aws(_)) && balances_udp {
+    if spec.provider.cloud().is_some_and(|cloud| cloud.balancer.carries_udp) && balances_udp {
         openings.push(Opening { port: port::KUBELET, from: anywhere });
     }
     openings

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::validate::Faults;
-use super::{Cluster, NodeDecl, Provider, Routing};
+use super::{CloudLimits, Cluster, NodeDecl, Provider, Routing};
 use crate::layout::port;
 use crate::{Cidr, Name, PortRange, SshKey};
 
@@ -184,10 +184,6 @@ impl Firewall {
 }
 
 impl Provider {
-    pub fn is_cloud(&self) -> bool {
-        matches!(self, Self::Hetzner(_) | Self::Aws(_))
-    }
-
     pub fn ssh_keys(&self) -> &[SshKey] {
         match self {
             Self::Hetzner(Hetzner { ssh_keys, .. }) | Self::Aws(Aws { ssh_keys, .. }) => ssh_keys,
@@ -242,13 +238,12 @@ fn word(path: String, text: &str, faults: &mut Faults) {
     }
 }
 
-fn volume(path: &str, volume: &Volume, provider: &Provider, faults: &mut Faults) {
-    let (least, most) = if matches!(provider, Provider::Hetzner(_)) { (10, 10_240) } else { (1, 16_384) };
-    if !(least..=most).contains(&volume.size) {
+fn volume(path: &str, volume: &Volume, cloud: &CloudLimits, faults: &mut Faults) {
+    if !cloud.volume_sizes.contains(&volume.size) {
         faults.add(
             format!("{path}.size"),
             format!("this cloud has no volumes of {} GB", volume.size),
-            format!("use {least} to {most}"),
+            format!("use {} to {}", cloud.volume_sizes.start(), cloud.volume_sizes.end()),
         );
     }
     let is_plain = |part: &str| {
@@ -272,11 +267,12 @@ fn volume(path: &str, volume: &Volume, provider: &Provider, faults: &mut Faults)
 }
 
 fn machines(cluster: &Cluster, faults: &mut Faults) {
-    let (spec, control_plane_nodes) = (&cluster.spec, &cluster.spec.control_plane);
+    let spec = &cluster.spec;
+    let control_plane = &spec.control_plane;
     for group in cluster.groups() {
         let (kind, image, own) = match group.pool {
             Some(pool) => (&pool.machine_type, &pool.image, &pool.volume),
-            None => (&control_plane_nodes.machine_type, &control_plane_nodes.image, &control_plane_nodes.volume),
+            None => (&control_plane.machine_type, &control_plane.image, &control_plane.volume),
         };
         let path = |field: &str| format!("{}.{field}", group.path);
         for (field, _) in [("machineType", kind.is_some()), ("image", image.is_some()), ("volume", own.is_some())]
@@ -288,7 +284,7 @@ fn machines(cluster: &Cluster, faults: &mut Faults) {
         for (field, text) in [("machineType", kind), ("image", image)] {
             text.iter().for_each(|text| word(path(field), text, faults));
         }
-        match (own.as_ref().filter(|_| spec.provider.is_cloud()), group.pool) {
+        match (own.as_ref().zip(spec.provider.cloud()), group.pool) {
             (Some(_), None) => faults.add(
                 path("volume"),
                 "etcd stays on the local disk: it waits for every write, and a network volume's delays cost it elections",
@@ -297,23 +293,23 @@ fn machines(cluster: &Cluster, faults: &mut Faults) {
             (Some(_), Some(pool)) if pool.allow_join => {
                 faults.add(path("volume"), "machines that join by a token would have no volume", "let them join another pool")
             }
-            (Some(own), _) => volume(&path("volume"), own, &spec.provider, faults),
+            (Some((own, cloud)), _) => volume(&path("volume"), own, cloud, faults),
             (None, _) => {}
         }
     }
 }
 
-fn balancer(cluster: &Cluster, balancer: &LoadBalancer, faults: &mut Faults) {
-    let is_hetzner = matches!(cluster.spec.provider, Provider::Hetzner(_));
+fn balancer(cluster: &Cluster, balancer: &LoadBalancer, cloud: &CloudLimits, faults: &mut Faults) {
+    let CloudLimits { title, balancer: limits, .. } = cloud;
     let mut refuse =
         |field: &str, cause: &str, cure: &str| faults.add(format!("spec.loadBalancer{field}"), cause, cure);
     if !balancer.api && balancer.ports.is_empty() {
         refuse("", "this balancer would serve nothing", "remove it");
     }
-    if is_hetzner && balancer.api && cluster.spec.firewall.limits_api() {
+    if !limits.has_firewall && balancer.api && cluster.spec.firewall.limits_api() {
         refuse(
             "",
-            "Hetzner's balancers have no firewall, so this one would open the API past firewall.api",
+            &format!("{title}'s balancers have no firewall, so this one would open the API past firewall.api"),
             "add `api: false`, or remove firewall.api",
         );
     }
@@ -328,17 +324,17 @@ fn balancer(cluster: &Cluster, balancer: &LoadBalancer, faults: &mut Faults) {
                 &format!("the balancer listens on {} already", port.listen),
                 "list each port once, and leave 6443 to `api`",
             );
-        } else if is_hetzner && port.protocol == Protocol::Udp {
+        } else if !limits.carries_udp && port.protocol == Protocol::Udp {
             refuse(
                 &format!("{path}.protocol"),
-                "Hetzner's balancers carry no UDP",
+                &format!("{title}'s balancers carry no UDP"),
                 "open it in firewall.ports, and use the nodes' addresses",
             );
         }
     }
     match &balancer.kind {
-        Some(kind) if is_hetzner => word("spec.loadBalancer.type".into(), kind, faults),
-        Some(_) => refuse(".type", "AWS has one type of network load balancer", "remove it"),
+        Some(kind) if limits.has_types => word("spec.loadBalancer.type".into(), kind, faults),
+        Some(_) => refuse(".type", &format!("{title} has one type of network load balancer"), "remove it"),
         None => {}
     }
 }
@@ -441,7 +437,9 @@ pub(super) fn validate(cluster: &Cluster, faults: &mut Faults) {
         Provider::Aws(own) => aws(cluster, own, faults),
         _ => return own_servers(cluster, faults),
     }
-    spec.load_balancer.iter().for_each(|own| balancer(cluster, own, faults));
+    if let Some((own, cloud)) = spec.load_balancer.as_ref().zip(spec.provider.cloud()) {
+        balancer(cluster, own, cloud, faults);
+    }
     if spec.firewall.ssh.is_empty() {
         faults.add("spec.firewall.ssh", "Kubestead reaches the machines by SSH", "list the range that you run it from");
     }

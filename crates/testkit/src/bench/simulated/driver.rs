@@ -11,7 +11,7 @@ use kubestead_engine::{Engine, Event, Ui};
 use kubestead_plan::Plan;
 use kubestead_protocol::{Channel, Holder};
 use kubestead_providers::{ApiRoute, Claim, Inventory, MachineInfo, Machines, Provider, Reach, Transport};
-use kubestead_spec::{ClusterId, Name};
+use kubestead_spec::Name;
 use kubestead_sys::store::Store;
 use serde_json::json;
 use tokio::io::AsyncWriteExt;
