@@ -53,11 +53,15 @@ echo "{MARK}$(stat -c %s {partial} 2>/dev/null || echo 0)""#
         let mut rest = File::open(source)?;
         rest.seek(SeekFrom::Start(offset))?;
         // A cut connection ends `cat` as the end of the file does, and what has arrived by then must stay.
-        // Until the host notices the cut, that `cat` keeps its file open, which then could not be run. So each upload
-        // goes on in a copy, and leaves alone a file that is no longer its own.
+        // A host may not notice the cut for hours, so the next upload ends the `cat` that still writes to this file.
+        // A file that is open for writing cannot be run. So each upload goes on in a copy, and leaves alone a file that
+        // is no longer its own.
         let receive = format!(
             r#"{whole}
 mkdir -p {STORE}/{hash}; touch {partial}; copy={STORE}/{hash}.copy
+for process in /proc/[0-9]*; do
+  if [ $process/fd/1 -ef {partial} ] && grep -qsx cat $process/comm; then kill ${{process#/proc/}} || true; fi
+done
 head -c {offset} {partial} >$copy; own=$(stat -c %i $copy); mv $copy {partial}; cat >>{partial}
 [ "$(stat -c %i {partial})" = "$own" ] && [ "$(stat -c %s {partial})" -ge {} ] || {{ echo 'the upload broke off' >&2; exit 1; }}
 whole {partial} || {{ rm {partial}; echo "{MARK}damaged"; exit; }}

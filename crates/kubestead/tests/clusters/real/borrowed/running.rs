@@ -29,10 +29,14 @@ pub fn an_upload_that_is_cut_off_resumes(site: &mut Site) {
     // A host may not notice the cut for hours, and its end of the upload keeps the file open until then.
     let output = "StandardOutput=append:$(echo /var/lib/kubestead/store/*.partial)";
     site.on(1, &format!("systemd-run --unit cut-off --service-type exec --property {output} sleep infinity"));
+    let stalled = "sh -c 'mkfifo /tmp/silent; exec <>/tmp/silent; rm /tmp/silent; exec cat'";
+    site.on(1, &format!("systemd-run --unit stalled --collect --property {output} {stalled}"));
+    site.on(1, "until [ \"$(cat /proc/$(systemctl show -P MainPID stalled)/comm)\" = cat ]; do sleep 0.1; done");
 
     cut_after(site, 1, 10 + fs::metadata(&site.cluster.program).unwrap().len() / 1_000_000);
     site.cluster.run(&["apply", "--yes"]).fails(1, &[&resumed, &format!("configure-node {node}: cannot send")]);
     site.on(1, "nft delete table ip cut && systemctl stop cut-off");
+    assert_eq!(site.on(1, "systemctl is-active stalled || true"), "inactive", "the earlier upload goes on");
     // What was left is damaged too.
     site.on(1, "printf damage | dd of=$(echo /var/lib/kubestead/store/*.partial) conv=notrunc 2>&1");
     assert!(partial(site).parse::<u64>().unwrap() > 0);
