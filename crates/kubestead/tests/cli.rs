@@ -40,11 +40,10 @@ fn every_failure_is_one_json_document_with_its_cause_and_cure() {
         let text = |field: &str| errors["errors"][0][field].as_str().unwrap().to_owned();
         (text("message"), text("help"))
     };
-    let (message, help) = only_error(&["plan", "-o", "json"], 2);
-    assert!(message.ends_with("cluster.yaml does not exist") && help.contains("kubestead init"), "{message}: {help}");
+    let (message, help) = only_error(&["plan", "-f", "absent.yaml", "-o", "json"], 2);
+    assert!(message.ends_with("absent.yaml does not exist") && help.contains("kubestead init"), "{message}: {help}");
     let (message, _) = only_error(&["-o", "json", "plan", "--chekc"], 2);
     assert!(message.contains("--chekc"), "{message}");
-    user.run(&["init"]).ok();
     let (message, help) = only_error(&["secrets", "recipients", "-o", "json"], 1);
     assert!(message == "secrets.sops.yaml does not exist" && help.contains("git"), "{message}: {help}");
 }

@@ -7,7 +7,6 @@ use kubestead_plan::{Action, Observed, Plan, Refusal, warnings};
 use kubestead_protocol::{BackupCall, Request};
 use kubestead_spec::Name;
 use kubestead_spec::backup::BucketSpec;
-use kubestead_spec::cluster::Provider;
 use kubestead_spec::node::NodeSpec;
 
 use crate::Engine;

@@ -4,7 +4,7 @@ use std::net::SocketAddrV4;
 
 use kubestead_pki::Secrets;
 use kubestead_spec::Endpoint;
-use kubestead_spec::cluster::{Cluster, NodeDecl, Plugin, Provider, ProxyMode, RunAs, Tuning};
+use kubestead_spec::cluster::{Cluster, NodeDecl, Plugin, ProxyMode, RunAs, Tuning};
 use kubestead_spec::layout::{self, port};
 use kubestead_spec::node::{
     Authority, BuiltImage, Component, Configured, CoreDns, Flags, Kubelet, Leaf, NodeSpec, PodNetwork, Process,

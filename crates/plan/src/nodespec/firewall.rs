@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use kubestead_spec::Cidr;
-use kubestead_spec::cluster::{Cluster, NodeDecl, Plugin, Protocol, Provider, ProxyMode, RunAs};
+use kubestead_spec::cluster::{Cluster, NodeDecl, Plugin, Protocol, ProxyMode, RunAs};
 use kubestead_spec::layout::port;
 use kubestead_spec::node::{HostFirewall, Opening, PodLinks};
 
