@@ -2,7 +2,7 @@
 
 use anyhow::{Error, Result, anyhow};
 use kubestead_plan::Refusal;
-use kubestead_spec::{BadInput, Diagnostic};
+use kubestead_spec::{BadInput, Diagnostic, Problems};
 
 use crate::lease::Lapsed;
 use crate::link::LeaseHeld;
@@ -27,10 +27,17 @@ fn held_by(error: &Error) -> Option<Diagnostic> {
         .or_else(|| error.downcast_ref().map(LeaseHeld::diagnostic))
         .or_else(|| error.downcast_ref().map(Lapsed::diagnostic))
         .or_else(|| kubestead_providers::diagnostic_of(error))
+        .or_else(|| match error.downcast_ref()? {
+            kubestead_protocol::Error::Refused(text) => Diagnostic::from_text(text),
+            _ => None,
+        })
 }
 
 /// Returns an error's whole cause, with the context around it, apart from its cure. It is None if there is no cure.
 pub fn diagnose(error: &Error) -> Option<Diagnostic> {
+    if let Some(problems) = error.downcast_ref::<Problems>() {
+        return Diagnostic::join(problems.placed());
+    }
     let held = held_by(error)?;
     let cause = format!("{error:#}").replacen(&held.to_string(), &held.cause, 1);
     Some(Diagnostic::new(cause, held.cure))
@@ -47,7 +54,7 @@ fn cause_of(error: &Error) -> String {
 
 /// Returns an error with a new cause, which keeps the cures of the originals, and says if a node was not healthy.
 fn restate(cause: String, originals: &[&Error]) -> Error {
-    let Some(Diagnostic { cure, .. }) = Diagnostic::join(originals.iter().filter_map(|error| held_by(error))) else {
+    let Some(Diagnostic { cure, .. }) = Diagnostic::join(originals.iter().filter_map(|error| diagnose(error))) else {
         return anyhow!(cause);
     };
     let diagnostic = Diagnostic::new(cause, cure);
@@ -87,6 +94,15 @@ mod tests {
         assert_eq!(diagnose(&above), Some(Diagnostic::new("another agent runs: it would block", "stop it")));
         assert_eq!(diagnose(&Error::new(Lapsed::Superseded)).unwrap().cure, "run this again");
         assert_eq!(diagnose(&anyhow!("a user's text\nhelp: that only looks like a cure")), None);
+    }
+
+    #[test]
+    fn a_fault_in_a_file_and_an_agents_refusal_keep_their_cures() {
+        let problems = Problems::new("c.yaml", "a: 1", vec![Diagnostic::new("it is immutable", "put 2 back").at(3..4)]);
+        assert_eq!(diagnose(&problems.into()), Some(Diagnostic::new("c.yaml:1:4: it is immutable", "put 2 back")));
+        let said = Diagnostic::new("it is a mount", "unmount it").to_string();
+        let refusal = Error::new(kubestead_protocol::Error::Refused(said)).context("wipe-host a");
+        assert_eq!(diagnose(&refusal), Some(Diagnostic::new("wipe-host a: it is a mount", "unmount it")));
     }
 
     #[test]

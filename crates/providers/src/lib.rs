@@ -23,10 +23,9 @@ use kubestead_protocol::Holder;
 use kubestead_spec::cluster::{self, Cluster, Host};
 use kubestead_spec::lock::Lock;
 use kubestead_spec::survey::Survey;
-use kubestead_spec::{ClusterId, Name};
+use kubestead_spec::{ClusterId, Diagnostic, Name};
 use kubestead_sys::store::Store;
 
-pub use kubestead_cloud::diagnostic_of;
 pub use transport::{ApiRoute, Reach, Transport};
 
 use crate::artifacts::Cache;
@@ -115,6 +114,12 @@ pub trait Machines: Send + Sync {
 
     /// Removes what `prepare` made, once no machine is left.
     async fn release(&self, id: ClusterId) -> Result<()>;
+}
+
+/// Returns the cause and the cure, if an error is a host key that is not trusted or a cloud's refusal.
+pub fn diagnostic_of(error: &anyhow::Error) -> Option<Diagnostic> {
+    let untrusted = error.downcast_ref::<ssh::Untrusted>().map(|untrusted| untrusted.0.clone());
+    untrusted.or_else(|| kubestead_cloud::diagnostic_of(error))
 }
 
 /// A path in a cluster file, which is relative to that file or to the home folder.

@@ -19,6 +19,13 @@ impl Diagnostic {
         Self { cause: cause.into(), cure: cure.into() }
     }
 
+    /// Puts a diagnostic together again that has crossed a boundary which carries only text: serde's errors, or an
+    /// agent's refusal.
+    pub fn from_text(text: &str) -> Option<Self> {
+        let (cause, cure) = text.rsplit_once("\nhelp: ")?;
+        Some(Self::new(cause, cure))
+    }
+
     /// Returns one diagnostic with all the causes, each on a line, and each cure once. There is none for an empty list.
     pub fn join(all: impl IntoIterator<Item = Self>) -> Option<Self> {
         let mut causes = Vec::new();
@@ -105,6 +112,14 @@ impl Problems {
         (before.matches('\n').count() + 1, line.chars().count() + 1)
     }
 
+    /// Returns each problem with its place before its cause.
+    pub fn placed(&self) -> impl Iterator<Item = Diagnostic> {
+        self.list.iter().map(|problem| {
+            let (line, column) = self.position(problem);
+            Diagnostic::new(format!("{}:{line}:{column}: {}", self.file(), problem.cause), &problem.cure)
+        })
+    }
+
     /// Each problem with the lines around it, for a report handler to draw.
     pub fn diagnostics(&self) -> impl Iterator<Item = impl miette::Diagnostic> {
         self.list.iter().map(|problem| {
@@ -127,12 +142,7 @@ impl Problems {
 
 impl fmt::Display for Problems {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for (index, problem) in self.list.iter().enumerate() {
-            let (line, column) = self.position(problem);
-            let separator = if index == 0 { "" } else { "\n" };
-            write!(f, "{separator}{}:{line}:{column}: {}\nhelp: {}", self.file(), problem.cause, problem.cure)?;
-        }
-        Ok(())
+        f.write_str(&self.placed().map(|diagnostic| diagnostic.to_string()).collect::<Vec<_>>().join("\n"))
     }
 }
 

@@ -1,6 +1,6 @@
 //! Which function carries out each kind of step.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use futures::future::try_join_all;
 use kubestead_plan::{BackupReason, Observed, Operation, Step, founding};
 use kubestead_protocol::{Request, RestoreCall};
@@ -29,7 +29,10 @@ impl Engine {
             Operation::PrepareProvider { .. } => {
                 self.provider.machines()?.prepare(self.secrets()?.cluster_id).await?.into()
             }
-            Operation::ReleaseProvider { .. } => self.provider.machines()?.release(owner()?).await?.into(),
+            Operation::ReleaseProvider { .. } => {
+                ensure!(self.caller.is_command_line(), "only the command line destroys a cluster");
+                self.provider.machines()?.release(owner()?).await?.into()
+            }
             Operation::CreateMachine(node) => self.create_machine(node).await?.into(),
             Operation::ClaimMachine(node) => self.rented()?.adopt(node).await?.into(),
             Operation::StartMachine(node) => self.start_machine(node, observed).await?.into(),

@@ -100,7 +100,7 @@ macro_rules! layer {
             files: &$block.files,
         }
     };
-    (control control_plane_node $path:expr, $block:expr) => {
+    (control_plane $path:expr, $block:expr) => {
         layer!($path, $block, ApiServer: api_server, ControllerManager: controller_manager, Scheduler: scheduler, Etcd: etcd)
     };
 }
@@ -121,14 +121,12 @@ impl Cluster {
     }
 
     fn node_layer<'a>((name, settings): (&Name, &'a NodeSettings)) -> Layer<'a> {
-        layer!(control control_plane_node format!("spec.nodes.{name}"), settings)
+        layer!(control_plane format!("spec.nodes.{name}"), settings)
     }
 
     pub(super) fn layers(&self) -> Vec<Layer<'_>> {
-        let mut layers = vec![
-            layer!("spec", self.spec),
-            layer!(control control_plane_node "spec.controlPlane", self.spec.control_plane),
-        ];
+        let mut layers =
+            vec![layer!("spec", self.spec), layer!(control_plane "spec.controlPlane", self.spec.control_plane)];
         layers.extend((0..self.spec.pools.len()).map(|index| self.pool_layer(index)));
         layers.extend(self.spec.nodes.iter().map(Self::node_layer));
         layers
@@ -145,7 +143,7 @@ impl Cluster {
         let index = node.pool.and_then(|pool| self.spec.pools.iter().position(|other| other.name == pool.name));
         let group = match index {
             Some(index) => self.pool_layer(index),
-            None => layer!(control control_plane_node "spec.controlPlane", self.spec.control_plane),
+            None => layer!(control_plane "spec.controlPlane", self.spec.control_plane),
         };
         [layer!("spec", self.spec), group]
             .into_iter()

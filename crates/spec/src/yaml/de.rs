@@ -38,10 +38,8 @@ fn unknown(what: &str, word: &str, known: &[&str]) -> Problem {
 
 impl de::Error for Problem {
     fn custom<T: Display>(message: T) -> Self {
-        // serde hands on only the text of a type's own error, so a Diagnostic is put together again here.
         let message = message.to_string();
-        let (cause, cure) = message.rsplit_once("\nhelp: ").unwrap_or((&message, "correct this value"));
-        Diagnostic::new(cause, cure).into()
+        Diagnostic::from_text(&message).unwrap_or_else(|| Diagnostic::new(message, "correct this value")).into()
     }
 
     fn unknown_field(field: &str, known: &'static [&'static str]) -> Self {
