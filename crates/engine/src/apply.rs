@@ -264,10 +264,12 @@ impl Engine {
             }
         }
         if !lost.is_empty() {
-            bail!(Diagnostic::new(
-                lost.join("\n"),
+            let cure = if listed.iter().filter(|name| observed.is_barred(name)).count() == lost.len() {
+                "the other nodes are as the file says; a revoked one does not come back, so edit the file and run this again"
+            } else {
                 "nothing was deleted there, and the other nodes are as the file says; run this again once it is back"
-            ));
+            };
+            bail!(Diagnostic::new(lost.join("\n"), cure));
         }
         Ok(())
     }

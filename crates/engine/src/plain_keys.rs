@@ -7,7 +7,7 @@ use kubestead_spec::cluster::{Cluster, Provider};
 use kubestead_spec::{shell_quote, yaml};
 use kubestead_sys::files;
 
-use crate::secrets_file::keyring;
+use crate::secrets_file::{age_key_path, keyring};
 use crate::{Workspace, git, named};
 
 /// The ends of the fields that name a key or a password. The file of any other field counts if it holds a private key.
@@ -47,22 +47,38 @@ fn is_plain_login_key(text: &str) -> bool {
 }
 
 /// Returns the recipients as `sops` takes them: those of the secrets file, or else that of the user's own key.
-fn recipients(desired: &Desired) -> String {
+fn recipients(desired: &Desired) -> Option<String> {
     if !desired.recipients.is_empty() {
-        return shell_quote(&desired.recipients.join(","));
+        return Some(shell_quote(&desired.recipients.join(",")));
     }
-    keyring().ok().and_then(|keyring| keyring.recipient()).unwrap_or("YOUR_AGE_RECIPIENT".into())
+    keyring().ok()?.recipient()
 }
 
-/// `command` encrypts the file whose path follows it.
-fn refusal(field: &str, name: &str, path: &Path, command: &str) -> Refusal {
-    // The file behind a link is the one that git would take.
-    let path = path.canonicalize().unwrap_or_else(|_| path.to_owned());
+/// The file behind a link is the one that git would take.
+fn quoted(path: &Path) -> String {
+    shell_quote(&path.canonicalize().unwrap_or_else(|_| path.to_owned()).to_string_lossy())
+}
+
+/// Says how to encrypt a file with sops. Before the first `apply` there may be no age key for that.
+fn way_to_encrypt(desired: &Desired, path: &Path) -> String {
+    match (recipients(desired), age_key_path()) {
+        (Some(recipients), _) => format!(
+            "encrypt it with `sops encrypt --age {recipients} --input-type binary --output-type binary --in-place {}`",
+            quoted(path)
+        ),
+        (None, keys) => format!(
+            "save a key from `age-keygen` as {}, and run this again for the `sops encrypt` command",
+            keys.map_or("the file that SOPS_AGE_KEY_FILE names".into(), |keys| keys.display().to_string())
+        ),
+    }
+}
+
+fn refusal(field: &str, name: &str, way_to_encrypt: &str) -> Refusal {
     Refusal::new(
-        format!("{name} holds a secret in plain text, in a git work tree that does not ignore it"),
+        format!("{name} holds a secret in plain text, and git tracks it or does not ignore it"),
         format!(
-            "encrypt it with `{command} {}`, or move it out of git's sight. If it was ever committed, replace the secret",
-            shell_quote(&path.to_string_lossy())
+            "{way_to_encrypt}, or move it out of git's sight. If it is staged, stage it again afterwards. If it was \
+             ever committed, replace the secret"
         ),
     )
     .at(field)
@@ -74,13 +90,7 @@ pub(crate) fn refusals(workspace: &Workspace, desired: &Desired) -> Vec<Refusal>
     for (field, name) in candidates(cluster) {
         let path = workspace.resolve(name);
         if content(&path).is_some_and(|text| is_plain_secret(&field, &text)) && git::would_commit(&path) {
-            let options = "--input-type binary --output-type binary --in-place";
-            refusals.push(refusal(
-                &field,
-                name,
-                &path,
-                &format!("sops encrypt --age {} {options}", recipients(desired)),
-            ));
+            refusals.push(refusal(&field, name, &way_to_encrypt(desired, &path)));
         }
     }
     // OpenSSH reads this one, and knows nothing of sops.
@@ -89,7 +99,8 @@ pub(crate) fn refusals(workspace: &Workspace, desired: &Desired) -> Vec<Refusal>
     {
         let path = workspace.resolve(name);
         if content(&path).is_some_and(|text| is_plain_login_key(&text)) && git::would_commit(&path) {
-            refusals.push(refusal("spec.provider.ssh.keyFile", name, &path, "ssh-keygen -p -f"));
+            let way_to_encrypt = format!("encrypt it with `ssh-keygen -p -f {}`", quoted(&path));
+            refusals.push(refusal("spec.provider.ssh.keyFile", name, &way_to_encrypt));
         }
     }
     refusals

@@ -122,6 +122,14 @@ fn real_sops_encrypts_a_refused_file_with_the_command_that_is_given() {
 }
 
 #[test]
+fn a_user_with_no_age_key_is_told_how_to_get_one() {
+    let user = user(registry("login"));
+    user.write("login", "hunter2");
+    shell(&user, "git init -q").ok();
+    user.run(&["plan"]).fails(2, &["holds a secret in plain text", "age-keygen", "stage it again"]);
+}
+
+#[test]
 fn init_has_git_ignore_plain_keys_and_keeps_the_users_rules() {
     let user = user(json!({}));
     user.write("new/.gitignore", "notes\n!public.key");

@@ -89,6 +89,20 @@ pub(crate) fn advance(cluster: &Cluster, observed: &Observed, members: &mut BTre
     }
 }
 
+/// Says what a member does once it has gone from one stage to the next.
+pub(crate) fn describe(old: Stages, new: Stages) -> &'static str {
+    let (from, to) = if old.public == new.public { (old.private, new.private) } else { (old.public, new.public) };
+    match (to, from < to) {
+        _ if from == to => "the roster lists its key for WireGuard",
+        (Stage::Accept, true) => "it sets up its tunnels, and still sends pods' traffic in the clear",
+        (Stage::Send, true) => "it encrypts pods' traffic, and still accepts it in the clear",
+        (Stage::Require, _) => "it refuses pods' traffic in the clear",
+        (Stage::Send, false) => "it accepts pods' traffic in the clear again",
+        (Stage::Accept, false) => "it sends pods' traffic in the clear again",
+        (Stage::Off, _) => "it takes its tunnels down",
+    }
+}
+
 /// Returns the steps that let the next round go on from this roster. There are none once it has the last stage.
 pub(crate) fn await_stage(cluster: &Cluster, observed: &Observed, roster: &Roster) -> Vec<Step> {
     let is_under_way = |name: &Name| roster.members[name].tunnel.is_some_and(|own| own.stages != target(cluster));

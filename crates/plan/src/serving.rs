@@ -10,7 +10,9 @@ use crate::{Observed, objects};
 /// Empty for a node whose components are healthy and that Kubernetes will schedule pods on.
 pub fn node_waits(observed: &Observed, name: &Name) -> Vec<String> {
     if observed.is_barred(name) {
-        return vec!["it has been revoked: take it out of the file".into()];
+        return vec![
+            "it has been revoked: take it out of the file, which with `count` means listing the other `ids`".into(),
+        ];
     }
     let Some(machine) = observed.machines.get(name) else { return vec!["the machine does not exist".into()] };
     if observed.is_revoked(name) {

@@ -21,10 +21,7 @@ pub(crate) fn cluster(file: &Path) -> Result<Cluster> {
     let cluster = read_cluster(file)?.cluster;
     ensure!(
         cluster.is_pulled(),
-        Diagnostic::new(
-            format!("{} is for `kubestead apply`", file.display()),
-            format!("give it `provider: {{pull: {{}}}}`")
-        )
+        Diagnostic::new(format!("{} is for `kubestead apply`", file.display()), "give it `provider: {pull: {}}`")
     );
     Ok(cluster)
 }

@@ -129,6 +129,7 @@ fn mistakes_are_located_and_have_a_hint() {
     );
     refused(file("  network: {podCIDR: 10.244.0.1/16}"), "8:22", "not the start", "10.244.0.0/16");
     refused(file("  network: {podCIDR: 010.244.0.0/16}"), "8:22", "not an address range", "such as");
+    refused(file("  firewall: {api: [192.0.2.7]}"), "8:20", "an address, not a range", "192.0.2.7/32");
     refused(file("  network: {podCIDR: 127.0.0.0/16}"), "8:22", "cannot be routed", "private");
     refused(file("  network: {serviceCIDR: 10.96.0.0/29}"), "8:26", "too small", "/28");
     refused(file("  network: {podCIDR: 10.1.0.0/23}\n  pools: [{name: a, count: 2}]"), "8:22", "holds 2 nodes", "/22");

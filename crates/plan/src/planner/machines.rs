@@ -151,7 +151,9 @@ impl<'a> Draft<'a> {
         let reason = |name: &Name| {
             let stages = |roster: &Roster| Some(roster.members.get(name)?.tunnel.map(|tunnel| tunnel.stages));
             match observed.roster.as_ref().and_then(stages).zip(stages(&self.roster)) {
-                Some((old, new)) if old != new => "its encryption goes one stage on",
+                Some((old, new)) if old != new => {
+                    crate::encryption::describe(old.unwrap_or_default(), new.unwrap_or_default())
+                }
                 _ => "it must know who the members are",
             }
         };

@@ -61,6 +61,12 @@ fn cause(addon: &Addon, need: &Need, level: PodSecurity) -> String {
 }
 
 fn cure(addon: &Addon, namespace: &str, need: &Need) -> String {
+    // Everyone's pods land there, so we never advise opening it.
+    if namespace == "default" {
+        return "give the add-on a `namespace` of its own and `privileged: true`, which lets everyone who may create \
+                pods in that namespace take over a node"
+            .into();
+    }
     let fields = match addon.namespace == namespace {
         true => "`privileged: true`".into(),
         false => format!("`namespace: {namespace}` and `privileged: true`"),

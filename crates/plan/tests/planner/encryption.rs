@@ -43,6 +43,17 @@ fn rounds(world: &mut World, one: &str, other: &str) -> Vec<Stage> {
 }
 
 #[test]
+fn the_plan_says_what_the_next_stage_does() {
+    let reason = |world: &World| {
+        world.plan().unwrap().steps().find(|step| step.action() == Action::UpdateRoster).unwrap().reason.clone()
+    };
+    let mut world = with_keys("wireguard");
+    assert!(reason(&world).starts_with("it sets up its tunnels"));
+    rounds(&mut world, NODES[0], NODES[1]);
+    assert_eq!(reason(world.edit(&file("off"))), "it accepts pods' traffic in the clear again");
+}
+
+#[test]
 fn encryption_comes_and_goes_one_stage_at_a_time() {
     let mut world = with_keys("auto");
     assert_eq!(rounds(&mut world, "demo-w-1", "demo-w-2"), [Stage::Accept, Stage::Send, Stage::Require]);

@@ -52,9 +52,14 @@ impl FromStr for Cidr {
             Some(IpNet::V4(net)) => {
                 Err(Diagnostic::new(format!("{text} is not the start of its range"), format!("write {}", net.trunc())))
             }
-            Some(IpNet::V6(_)) => {
-                Err(Diagnostic::new("this range must be IPv4", format!("{example}; IPv6 ranges go in network.ipv6")))
-            }
+            Some(IpNet::V6(_)) => Err(Diagnostic::new(
+                "this range must be IPv4",
+                format!("{example}; those of pods and Services in IPv6 go in network.ipv6"),
+            )),
+            None if text.parse::<Ipv4Addr>().is_ok() => Err(Diagnostic::new(
+                format!("{text} is an address, not a range"),
+                format!("add its length, as in {text}/32 for this one address"),
+            )),
             None => Err(Diagnostic::new(format!("{text:?} is not an address range"), example)),
         }
     }

@@ -184,6 +184,8 @@ fn an_add_on_whose_pods_would_be_refused_is_refused_with_the_cure() {
         world.edit(&format!("{ADDON}, podSecurity: privileged")).plan().unwrap();
         world.edit(PRIVILEGED_ADDON).plan().unwrap();
 
+        give_host_pods(&mut world, "default");
+        assert!(world.plan().unwrap_err().why.cure.contains("a `namespace` of its own"));
         give_host_pods(&mut world, "other");
         assert!(world.plan().unwrap_err().why.cure.contains("`namespace: other` and `privileged: true`"));
         let labelled = json!({"metadata": {"labels": {ENFORCE: "privileged"}}});

@@ -161,7 +161,7 @@ pub fn a_revoked_node_loses_its_rights_and_stays_out(cluster: &mut Cluster) {
     let renew = "systemctl stop kubestead-agent; cd /var/lib/kubestead; rm identity.json copy.json; systemctl start kubestead-agent";
     cluster.on("gpu-1", renew).ok();
     assert!(identity() != old, "the host must show a new identity");
-    cluster.run(&["apply", "--yes"]).fails(1, &["has been revoked", "take it out of the file"]);
+    cluster.run(&["apply", "--yes"]).fails(1, &["has been revoked", "take it out of the file", "does not come back"]);
     cluster.kubectl(&format!("get node {node}")).fails(1, &["NotFound"]);
     cluster.edit(json!({"pools": [{"name": "w", "count": 2}]}));
     let mut steps = cluster.apply();
