@@ -7,6 +7,7 @@ use std::process::Command;
 
 use kubestead_pki::Secrets;
 use kubestead_pki::sops::{self, Keyring};
+use kubestead_sim::objects::merge;
 use kubestead_spec::yaml;
 use serde_json::{Value, json};
 
@@ -19,17 +20,6 @@ pub struct Cluster {
     pub environment: BTreeMap<&'static str, PathBuf>,
     spec: Value,
     folder: tempfile::TempDir,
-}
-
-/// A JSON merge patch: null removes a key.
-pub(crate) fn merge(target: &mut Value, patch: Value) {
-    let (Some(map), Value::Object(patch)) = (target.as_object_mut(), &patch) else { return *target = patch };
-    for (key, value) in patch {
-        match value {
-            Value::Null => drop(map.remove(key)),
-            value => merge(map.entry(key).or_insert(Value::Null), value.clone()),
-        }
-    }
 }
 
 pub(crate) fn open_secrets(file: &Path, age_key: &Path) -> Secrets {

@@ -23,7 +23,6 @@ mod stranger;
 mod vm;
 mod witness;
 pub mod workload;
-pub mod world;
 mod writer;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

@@ -5,12 +5,11 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use kubestead_providers::artifacts::Cache;
+pub use kubestead_sim::objects::{IMAGE, pod};
 use kubestead_sys::files;
 use serde_json::{Value, json};
 
 use crate::{Output, WAIT_TIMEOUT, eventually};
-
-pub const IMAGE: &str = "localhost/busybox:1";
 
 /// An image of Debian's static busybox, which `scripts/setup` unpacks into the folder of test tools.
 pub fn image() -> &'static Path {
@@ -22,16 +21,6 @@ pub fn image() -> &'static Path {
             kubestead_sys::image::archive(IMAGE, &[("bin/busybox", &busybox)], &json!({"Env": ["PATH=/bin"]}));
         files::ensure(&tools.join("busybox.tar"), archive.unwrap(), files::PUBLIC).unwrap();
         tools.join("busybox.tar")
-    })
-}
-
-/// A pod that runs a script. With no node, the scheduler picks one.
-pub fn pod(name: &str, node: Option<&str>, script: &str) -> Value {
-    json!({
-        "apiVersion": "v1", "kind": "Pod", "metadata": {"name": name, "labels": {"app": name}},
-        "spec": {"nodeName": node, "terminationGracePeriodSeconds": 0, "containers": [
-            {"name": "main", "image": IMAGE, "imagePullPolicy": "Never", "command": ["busybox", "sh", "-c", script]},
-        ]},
     })
 }
 

@@ -136,7 +136,7 @@ async fn an_agent_goes_on_from_a_nodes_records() {
         assert!(
             report.proven && report.had_etcd_data && report.founding.is_some() && report.generation.unwrap().confirmed
         );
-        let rendered = kubestead_render::render(&generation.spec, &kubestead_testkit::world::server_facts()).unwrap();
+        let rendered = kubestead_render::render(&generation.spec, &kubestead_sim::world::server_facts()).unwrap();
         assert_eq!(rendered.units.len(), 9);
     }
 }

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use ipnet::IpNet;
-use kubestead_testkit::policy::Protocol;
+use kubestead_sim::policy::Protocol;
 use proptest::collection::{btree_map, vec};
 use proptest::option::{of, weighted};
 use proptest::prelude::*;

@@ -8,7 +8,7 @@ use std::net::IpAddr;
 
 use generate::{NODES, OUTSIDE, Objects, TRIED_PORTS, host, node_name, objects, own};
 use kubestead_network::policy::{Scope, World, compile};
-use kubestead_testkit::policy::{Connection, Evaluator, Protocol, addresses};
+use kubestead_sim::policy::{Connection, Evaluator, Protocol, addresses};
 use machine::Machine;
 use proptest::prelude::*;
 use proptest::test_runner::{RngSeed, TestCaseResult, TestRunner};

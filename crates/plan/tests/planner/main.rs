@@ -27,4 +27,4 @@ mod simulation;
 mod tenants;
 mod zones;
 
-use kubestead_testkit::world;
+use kubestead_sim::world;

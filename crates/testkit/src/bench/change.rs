@@ -1,7 +1,7 @@
 //! Upgrading a cluster, and planning for a large one.
 
 use kubestead_plan::checker;
-use kubestead_testkit::world::World;
+use kubestead_sim::world::World;
 use kubestead_testkit::{Cluster, Kubeadm, replicas};
 use serde_json::json;
 

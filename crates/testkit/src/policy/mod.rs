@@ -2,8 +2,8 @@
 
 pub mod cases;
 pub mod cast;
-mod evaluator;
+
 mod probe;
 
-pub use evaluator::{Connection, Evaluator, Protocol, addresses};
+pub use kubestead_sim::policy::{Connection, Evaluator, Protocol, addresses};
 pub use probe::{PROBE_IMAGE, Prober, SINK_PORT, Target, probe_image, probe_pod};

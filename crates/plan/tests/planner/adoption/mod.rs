@@ -219,7 +219,7 @@ fn running_workloads_get_their_labels_and_none_of_the_strict_defaults() {
     let mut found = Found::new();
     let namespaces = &mut found.world.observed.api.as_mut().unwrap().namespaces;
     namespaces.objects.insert("tools".into(), json!({}));
-    namespaces.needs.add("Deployment", "tools", &kubestead_testkit::pod_security::idle_host_deployment("tools"), 34);
+    namespaces.needs.add("Deployment", "tools", &kubestead_sim::pod_security::idle_host_deployment("tools"), 34);
     let plan = found.plan().unwrap();
     let published = plan.steps().find(|step| step.action() == Action::PublishObjects).unwrap();
     assert!(published.changes.iter().any(|change| change.setting.to_string() == "Pod Security of the namespace tools"));

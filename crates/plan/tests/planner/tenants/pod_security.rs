@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use kubestead_plan::addons::{Demands, declared};
 use kubestead_plan::pod_security::{Namespaces, Needs, RECORD, departed_addons, needs_survey};
+use kubestead_sim::objects;
+use kubestead_sim::pod_security::{cases, idle_host_deployment};
 use kubestead_spec::cluster::PodSecurity::{Baseline, Privileged, Restricted};
-use kubestead_testkit::pod_security::{cases, idle_host_deployment};
-use kubestead_testkit::workload;
 use serde_json::{Value, json};
 
 use super::{named_file, of_earlier_release, with_api_server};
@@ -42,7 +42,7 @@ fn is_surveyed(world: &World) -> bool {
 }
 
 fn ordinary_pod() -> Value {
-    workload::pod("web", None, "true")
+    objects::pod("web", None, "true")
 }
 
 /// Gives the add-on `agent` a workload in this namespace that needs the host.

@@ -144,7 +144,7 @@ impl World {
                 Method::Merge
                     if write.path.starts_with("/api/v1/namespaces/") && api.namespaces.objects.contains_key(&node) =>
                 {
-                    crate::cluster::merge(api.namespaces.objects.get_mut(&node).unwrap(), write.body)
+                    crate::objects::merge(api.namespaces.objects.get_mut(&node).unwrap(), write.body)
                 }
                 Method::Create | Method::Merge => {
                     let version = self.observed.spec(&name(&node)).map(|spec| format!("v{}", spec.kubernetes));
