@@ -1,15 +1,14 @@
 //! What comes before the steps that change nodes, and is known only once those are.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
-use kubestead_spec::cluster::NodeDecl;
 use kubestead_spec::lock::Arch;
 use kubestead_spec::node::Component;
 use kubestead_spec::{Name, VersionRequest};
 
 use super::draft::Draft;
-use crate::objects::cordon;
-use crate::{Action, Change, Machine, MachineState, Operation, Setting, Step, hosts, nodes_of, settings};
+
+use crate::{Action, Change, Machine, MachineState, Operation, Setting, Step, hosts, settings};
 
 impl<'a> Draft<'a> {
     fn prepare_provider(&self) -> Option<Step> {
@@ -120,58 +119,6 @@ impl<'a> Draft<'a> {
         self.plan.stage(self.claims());
         self.plan.stage(self.prepare_provider());
         self.plan.stage(self.update_balancer());
-        self.plan.stages.extend(rest);
-    }
-
-    /// What a killed run has left is settled, and all binaries are in place, before the stage with this index.
-    pub fn put_preparations(&mut self, index: usize, nodes: &[&NodeDecl<'a>]) {
-        let (observed, rest) = (self.observed, self.plan.stages.split_off(index));
-        let steps = || self.plan.steps().chain(rest.iter().flatten());
-        let changed: BTreeSet<&Name> =
-            nodes_of(steps(), &[Action::ReconfigureNode, Action::MoveNode]).into_iter().collect();
-        // A cordon stays only on a node that is the next of its group to be drained.
-        let pools: BTreeMap<&Name, _> =
-            nodes.iter().map(|node| (&node.name, node.pool.map(|pool| &pool.name))).collect();
-        let (mut begun, mut drained) = (BTreeSet::<Option<&Name>>::new(), BTreeSet::new());
-        for stage in self
-            .plan
-            .stages
-            .iter()
-            .chain(&rest)
-            .filter(|stage| matches!(stage[0].action(), Action::DrainNode | Action::CordonNode))
-        {
-            let listed = stage.iter().filter_map(|step| pools.get_key_value(step.node()?));
-            let first: Vec<_> = listed.filter(|(_, pool)| !begun.contains(*pool)).collect();
-            begun.extend(first.iter().map(|(_, pool)| **pool));
-            drained.extend(first.iter().map(|(name, _)| **name));
-        }
-        let upgrades =
-            steps().flat_map(|step| &step.changes).any(|change| change.setting.is_binary_of(Component::ApiServer));
-        let gone: BTreeSet<&Name> = nodes_of(self.plan.steps(), &[Action::RemoveNode]).into_iter().collect();
-        let nodes = nodes.iter().map(|node| &node.name).filter(|name| !gone.contains(*name));
-
-        // A change that is on trial may be overtaken by the next, but no hop may.
-        let on_trial = |name: &&Name| {
-            let undecided =
-                observed.report(name).is_some_and(|report| report.trial().is_some() && report.failed.is_none());
-            undecided && !observed.is_paused(name) && (upgrades || !changed.contains(name))
-        };
-        let waits = nodes
-            .clone()
-            .filter(on_trial)
-            .map(|name| Step::new(Operation::AwaitNode(name.clone()), "an earlier run's change is on trial"));
-        let lifts =
-            nodes.filter(|name| observed.node_object(name).is_some_and(cordon::is_ours) && !drained.contains(name));
-        let lifts =
-            lifts.map(|name| Step::new(Operation::UncordonNode(name.clone()), "an earlier run has cordoned it"));
-        let (waits, lifts): (Vec<Step>, Vec<Step>) = (waits.collect(), lifts.collect());
-        self.plan.stage(waits);
-        self.plan.stage(lifts);
-        let later: BTreeSet<&Name> = rest.iter().flatten().filter_map(Step::node).collect();
-        let staged = std::mem::take(&mut self.specs.staged).into_iter().filter(|(name, _)| later.contains(name));
-        self.plan.stage(staged.map(|(node, generations)| {
-            Step::new(Operation::StageNode { node, generations }, "its new binaries arrive before anything stops")
-        }));
         self.plan.stages.extend(rest);
     }
 }

@@ -1,0 +1,86 @@
+//! The steps just before the first disruption: what a killed run has left is settled, and all binaries arrive.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use kubestead_spec::Name;
+use kubestead_spec::cluster::NodeDecl;
+use kubestead_spec::node::Component;
+
+use crate::objects::cordon;
+use crate::{Action, Binaries, Observed, Operation, Step, nodes_of};
+
+/// The rest of a plan, on either side of the preparations.
+pub(super) struct Preparations<'a> {
+    pub observed: &'a Observed,
+    pub nodes: &'a [&'a NodeDecl<'a>],
+    pub before: &'a [Vec<Step>],
+    pub after: &'a [Vec<Step>],
+}
+
+impl<'a> Preparations<'a> {
+    /// `staged` has, for each node, the generations that bring it new binaries.
+    pub fn stages(&self, staged: BTreeMap<Name, Vec<Binaries>>) -> Vec<Vec<Step>> {
+        let mut stages = vec![self.await_trials(), self.lift_cordons(), self.send_binaries(staged)];
+        stages.retain(|stage| !stage.is_empty());
+        stages
+    }
+
+    fn all_stages(&self) -> impl Iterator<Item = &'a Vec<Step>> {
+        self.before.iter().chain(self.after)
+    }
+
+    /// Returns the nodes that have not been removed by now.
+    fn remaining(&self) -> impl Iterator<Item = &'a Name> {
+        let removed = BTreeSet::from_iter(nodes_of(self.before.iter().flatten(), &[Action::RemoveNode]));
+        self.nodes.iter().map(|node| &node.name).filter(move |name| !removed.contains(name))
+    }
+
+    /// A generation that is on trial may be overtaken by the node's next one, but not during an upgrade.
+    fn await_trials(&self) -> Vec<Step> {
+        let steps = || self.all_stages().flatten();
+        let changing = BTreeSet::from_iter(nodes_of(steps(), &[Action::ReconfigureNode, Action::MoveNode]));
+        let upgrades =
+            steps().flat_map(|step| &step.changes).any(|change| change.setting.is_binary_of(Component::ApiServer));
+        let mut waits = Vec::new();
+        for name in self.remaining().filter(|name| !self.observed.is_paused(name)) {
+            let is_undecided =
+                self.observed.report(name).is_some_and(|report| report.trial().is_some() && report.failed.is_none());
+            if is_undecided && (upgrades || !changing.contains(name)) {
+                waits.push(Step::new(Operation::AwaitNode(name.clone()), "an earlier run's change is on trial"));
+            }
+        }
+        waits
+    }
+
+    /// Returns the nodes in the first batch of each pool, and of the control plane, that the plan drains.
+    fn drained_first(&self) -> BTreeSet<&'a Name> {
+        let pools: BTreeMap<&Name, Option<&Name>> =
+            self.nodes.iter().map(|node| (&node.name, node.pool.map(|pool| &pool.name))).collect();
+        let mut begun = BTreeSet::new();
+        let mut first = BTreeSet::new();
+        for stage in self.all_stages() {
+            let mut batch = nodes_of(stage, &[Action::DrainNode, Action::CordonNode]);
+            batch.retain(|name| pools.get(name).is_some_and(|pool| !begun.contains(pool)));
+            begun.extend(batch.iter().map(|name| pools[name]));
+            first.extend(batch);
+        }
+        first
+    }
+
+    /// A cordon of an earlier run stays only on a node that is the next of its group to be drained.
+    fn lift_cordons(&self) -> Vec<Step> {
+        let drained_first = self.drained_first();
+        let is_cordoned = |name: &&Name| self.observed.node_object(name).is_some_and(cordon::is_ours);
+        let lifted = self.remaining().filter(is_cordoned).filter(|name| !drained_first.contains(name));
+        lifted.map(|name| Step::new(Operation::UncordonNode(name.clone()), "an earlier run has cordoned it")).collect()
+    }
+
+    fn send_binaries(&self, mut staged: BTreeMap<Name, Vec<Binaries>>) -> Vec<Step> {
+        let still_to_change: BTreeSet<&Name> = self.after.iter().flatten().filter_map(Step::node).collect();
+        staged.retain(|node, _| still_to_change.contains(node));
+        let step = |(node, generations)| {
+            Step::new(Operation::StageNode { node, generations }, "its new binaries arrive before anything stops")
+        };
+        staged.into_iter().map(step).collect()
+    }
+}
