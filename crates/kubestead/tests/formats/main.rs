@@ -133,6 +133,9 @@ async fn an_agent_goes_on_from_a_nodes_records() {
         let (roster, generation) = (agent.roster().unwrap(), agent.generation().unwrap());
         assert_eq!(agent.cluster_id(), Some(secrets.cluster_id));
         assert!(roster.members.len() == 2 && roster.members[&generation.spec.name].is(&report.identity));
+        // The key for WireGuard is derived, and the other nodes know it from the roster.
+        let tunnel = roster.members[&generation.spec.name].tunnel;
+        assert!(tunnel.is_none_or(|tunnel| Some(tunnel.key) == report.tunnel_key));
         assert!(
             report.proven && report.had_etcd_data && report.founding.is_some() && report.generation.unwrap().confirmed
         );

@@ -6,3 +6,4 @@ spec:
   artifacts: {source: packages}
   provider: {local: {offline: true}}
   pools: [{name: w}]
+  network: {encryption: wireguard}
