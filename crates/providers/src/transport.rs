@@ -10,7 +10,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use kubestead_protocol::{API_MARK, Channel, Stream};
 use kubestead_spec::layout;
 use kubestead_spec::lock::Arch;
-use kubestead_sys::process;
+use kubestead_sys::{cgroups, process};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::net::TcpStream;
 use tokio::process::{Child, Command};
@@ -96,6 +96,10 @@ pub enum Reach {
     Unreachable(String),
 }
 
+/// On cgroup v2, commands run in this cgroup of a local machine, beside its systemd. While one ran at the top, the kernel
+/// would not let systemd enable any controller, and the kubelet could not start.
+pub(crate) const COMMANDS_CGROUP: &str = "init.scope";
+
 impl Transport {
     /// Each argument arrives as it is.
     pub fn command(&self, arguments: &[&str], terminal: bool) -> Command {
@@ -103,6 +107,9 @@ impl Transport {
             Self::Runc { root, container } => {
                 let mut command = process::command("runc", ["--root"]);
                 command.arg(root).arg("exec");
+                if cgroups::is_v2() {
+                    command.args(["--cgroup", COMMANDS_CGROUP]);
+                }
                 if terminal {
                     command.args(["--tty", "--env", "TERM=xterm"]);
                 }

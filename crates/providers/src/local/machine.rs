@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 use super::network::{self, Network};
 use super::{container, rootfs};
 use crate::Transport;
+use crate::transport::COMMANDS_CGROUP;
 
 pub(super) const FOLDER: &str = "machines";
 pub(super) const SEED: &str = "seed";
@@ -128,6 +129,11 @@ impl Machine {
         fs::write(self.disk.join("config.json"), config.to_string())?;
 
         let pid = self.create_container().await.with_context(|| format!("cannot start the machine {}", self.name))?;
+        if cgroups::is_v2() {
+            // systemd would make it too, but perhaps after our first command has arrived.
+            let cgroup = format!("/proc/{pid}/root/sys/fs/cgroup/{COMMANDS_CGROUP}");
+            fs::create_dir_all(&cgroup).with_context(|| format!("cannot make {cgroup}"))?;
+        }
         self.network.attach(pid, address).await?;
         process::run(
             "runc",
