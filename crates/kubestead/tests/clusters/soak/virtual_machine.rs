@@ -84,14 +84,13 @@ fn other_clocks(machine: &mut VirtualMachine, cluster: &Cluster) {
 #[track_caller]
 fn assert_bare(machine: &VirtualMachine) {
     let everything = "ps -eo comm; cat /proc/mounts; ip -o link; nft list ruleset; find /sys/fs/cgroup -type d; ls /etc /etc/systemd/system /var/lib /var/log /run";
-    assert_eq!(
-        machine
-            .on(&format!(
-                "{{ {everything}; }} | grep -Ei 'kube|containerd|cni|veth|etcd' | grep -vx kubestead-local || true"
-            ))
-            .ok(),
-        ""
-    );
+    let traces =
+        format!("{{ {everything}; }} | grep -Ei 'kube|containerd|cni|veth|etcd' | grep -vx kubestead-local || true");
+    // The kernel takes a network namespace down in the background, and WireGuard's threads end only then.
+    eventually("the last traces to go", || {
+        let left = machine.on(&traces).ok();
+        if left.is_empty() { Ok(()) } else { Err(left) }
+    });
     assert_eq!(machine.on("swapon --noheadings --show=NAME").ok(), "/dev/vdb");
 }
 
