@@ -1,4 +1,5 @@
-//! The cluster file in the making. `cluster::load` judges each setting, so its rules are not repeated here.
+//! The cluster file while the import builds it. `cluster::load` validates each setting, so its rules are not repeated
+//! here.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -9,27 +10,27 @@ use serde_json::{Value, json};
 use crate::{Imported, Note, write};
 
 pub struct Draft {
-    /// What the file cannot do without.
+    /// The part of the file's `spec` that is required. Optional settings go through `offer`.
     pub spec: Value,
-    /// Where to point if that does not load.
+    /// The place in the imported file that the error points to if `spec` does not load.
     pub place: Range<usize>,
     name: String,
     offers: Vec<Offer>,
     notes: Vec<Note>,
 }
 
-/// A setting that the file takes only if it still loads.
+/// An optional setting. It is added only if the cluster file still loads with it.
 struct Offer {
     setting: String,
-    /// Below `spec`, with dots.
+    /// The setting's path below `spec`, with dots between the keys.
     path: String,
     value: Value,
 }
 
-/// The nearest valid name, or `fallback` where nothing of the text is left.
+/// Turns text into the nearest valid name. Returns `fallback` if nothing of the text is left.
 pub fn mend(text: &str, fallback: &str) -> String {
     let mut name = text.to_lowercase().replace(|c: char| !c.is_ascii_alphanumeric(), "-");
-    // Room for the number that tells two apart.
+    // The name is cut six characters below the limit, to leave room for the number that `unique` may append.
     if name.parse::<Name>().is_err() {
         name.truncate(Name::MAX_LENGTH - 6);
     }
@@ -43,12 +44,12 @@ pub fn unique(name: &str, taken: &mut BTreeSet<String>) -> String {
     free
 }
 
-/// How many of so many machines can be the control plane.
+/// Returns the largest valid size of a control plane (5, 3 or 1) that this many machines allow, or 0 if there are none.
 pub fn control_plane_size(machines: usize) -> usize {
     [5, 3, 1].into_iter().find(|size| *size <= machines).unwrap_or(0)
 }
 
-/// Names for a sentence: the first few, and how many more.
+/// Joins names for use in a sentence. It lists the first five, and says how many more there are.
 pub fn few<T: AsRef<str>>(names: impl IntoIterator<Item = T>) -> String {
     let mut names = names.into_iter();
     let first = names.by_ref().take(5).map(|name| name.as_ref().to_owned()).collect::<Vec<_>>().join(", ");
@@ -82,13 +83,15 @@ impl Draft {
         &self.name
     }
 
-    /// A block or a list adds to the one that is at `path`.
+    /// Proposes an optional setting, which `finish` adds if the file still loads with it. A mapping or a list extends
+    /// the one that is already at `path`.
     pub fn offer(&mut self, setting: impl Into<String>, path: impl Into<String>, value: impl Into<Value>) {
         self.offers.push(Offer { setting: setting.into(), path: path.into(), value: value.into() });
     }
 
     pub fn note(&mut self, setting: impl Into<String>, reason: impl Into<String>) {
-        // Names from the file must not steer the terminal.
+        // Control characters are replaced, so that names from the imported file cannot send escape sequences to the
+        // terminal.
         let [setting, reason] = [setting.into(), reason.into()].map(|text| text.replace(char::is_control, "?"));
         if !self.notes.iter().any(|note| note.setting == setting && note.reason == reason) {
             self.notes.push(Note { setting, reason });
@@ -108,7 +111,8 @@ impl Draft {
         })
     }
 
-    /// Halves the offers until the refused ones stand alone, which takes few loads however many there are.
+    /// Applies the offers with which the file still loads, and returns the others with their errors. It bisects the
+    /// list to find the refused offers, so that even a long list takes few loads.
     fn take<'a>(&mut self, offers: &[&'a Offer]) -> Vec<(&'a Offer, Diagnostic)> {
         let mut spec = self.spec.clone();
         offers.iter().for_each(|offer| offer.apply(&mut spec));
@@ -125,7 +129,8 @@ impl Draft {
     pub fn finish(mut self) -> Result<Imported, Problem> {
         self.load(&self.spec).map_err(|invalid| invalid.at(self.place.clone()))?;
         let offers = std::mem::take(&mut self.offers);
-        // One may have been refused for want of a later one, as a pod range that overlaps our default for Services.
+        // Refused offers get a second try, because an offer may depend on a later one. For example, a pod range may
+        // overlap our default range for Services until that range is changed too.
         let again: Vec<_> = self.take(&Vec::from_iter(&offers)).into_iter().map(|(offer, _)| offer).collect();
         for (offer, invalid) in self.take(&again) {
             self.note(&offer.setting, format!("left out, since {}", invalid.cause));

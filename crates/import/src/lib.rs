@@ -1,7 +1,7 @@
 //! Makes a cluster file from Terraform variables or a Kubespray inventory.
 //!
-//! Every format is read into the tree of `kubestead_spec::yaml`. These files hold passwords, so no line of them is ever
-//! quoted, and no value but that of a setting which the cluster file takes.
+//! Every format is read into the tree of `kubestead_spec::yaml`. The imported files hold passwords, so messages never
+//! quote their lines, and show a value only if it belongs to a setting that the cluster file takes.
 
 pub mod ansible;
 mod draft;
@@ -26,13 +26,13 @@ pub struct Options {
     pub claim: bool,
 }
 
-/// A cluster file that loads, and what it leaves out.
+/// The result of an import: a valid cluster file, and notes on the settings that were not carried over.
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Imported {
     pub cluster: Value,
     pub not_carried: Vec<Note>,
-    /// `cluster` in YAML.
+    /// The content of `cluster`, written as YAML.
     #[serde(skip)]
     pub text: String,
 }
@@ -56,7 +56,7 @@ pub fn import(path: &Path, options: &Options) -> Result<Imported, Error> {
     let source = Source::read(path)?;
     let variables = match source.format() {
         Format::Hcl => Some(terraform::hcl::parse(&source.text).map_err(|problem| source.refuse(problem))?),
-        // An inventory has a group of that name too.
+        // An inventory also has a group named `k8s_cluster`, so that key alone does not identify Terraform variables.
         Format::Yaml => source.yaml()?.filter(|root| {
             source.file.ends_with(".tfvars.json")
                 || root.entry("k8s_cluster").is_some_and(|(_, block)| block.entry("machine_groups").is_some())

@@ -21,7 +21,7 @@ pub struct Source {
 pub enum Format {
     Hcl,
     Ini,
-    /// JSON too.
+    /// YAML, which includes JSON.
     Yaml,
 }
 
@@ -49,7 +49,8 @@ impl Source {
         self.path.parent().unwrap_or(Path::new(""))
     }
 
-    /// By the extension, or by the content: an inventory is often just `hosts`.
+    /// Detects the format from the file's extension, or else from its content, since an inventory is often named just
+    /// `hosts`.
     pub fn format(&self) -> Format {
         let lines =
             || self.text.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with(['#', ';']));
@@ -65,7 +66,7 @@ impl Source {
         }
     }
 
-    /// None for a file with only comments.
+    /// Parses the file as one YAML document. Returns `None` if the file has only comments.
     pub fn yaml(&self) -> Result<Option<Node>, Error> {
         let mut documents = yaml::parse_foreign(&self.text).map_err(|problem| self.refuse(problem))?.into_iter();
         match (documents.next(), documents.next()) {
@@ -77,7 +78,7 @@ impl Source {
 
     pub fn refuse(&self, problem: impl Into<Problem>) -> Error {
         let mut problem = problem.into();
-        // Text from a web page has these, and nobody can see them.
+        // Text that was copied from a web page may have no-break spaces, which look like ordinary spaces.
         if let Some(line) = self.text.lines().position(|line| line.contains('\u{a0}')) {
             problem.cure += &format!("; line {} has a no-break space", line + 1);
         }

@@ -1,4 +1,4 @@
-//! YAML as a person would write it: a short list or block of plain values stays on one line.
+//! Writes YAML as a person would: a short list or mapping of plain values stays on one line.
 
 use kubestead_spec::yaml;
 use serde_json::Value;
@@ -11,7 +11,7 @@ pub fn document(root: &Value) -> String {
 
 fn text(text: &str) -> String {
     let is_plain = text.chars().all(|c| c.is_ascii_alphanumeric() || "-_./~".contains(c));
-    // No reader takes a release or an address for a number.
+    // A version such as `1.34.3` or an IPv4 address needs no quotes, because no YAML parser takes it for a number.
     let is_dotted = || text.starts_with(|c: char| c.is_ascii_digit()) && text.matches('.').count() > 1;
     if is_plain && (is_dotted() || yaml::to_string(&text).trim_end() == text) {
         text.into()
@@ -41,7 +41,7 @@ fn lines(parent: &Value, depth: usize) -> Vec<String> {
     let items = parent.as_array().into_iter().flatten().map(|item| ("-".to_owned(), item));
     let mut out = Vec::new();
     for (lead, value) in entries.chain(items) {
-        // The top levels are where people add fields.
+        // Mappings at the top two levels are written over several lines, because people add fields there.
         let fits = |line: &String| !(value.is_object() && depth < 2) && 2 * depth + lead.len() + line.len() < WIDTH;
         if let Some(line) = flow(value).filter(|line| value.is_string() || line.len() == 2 || fits(line)) {
             out.push(format!("{lead} {line}"));

@@ -1,4 +1,4 @@
-//! `group_vars` and `host_vars` beside an inventory.
+//! Reads the `group_vars` and `host_vars` folders beside an inventory.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -10,7 +10,8 @@ use crate::source::{Source, VAULT, unreadable};
 
 const EXTENSIONS: [&str; 3] = ["yml", "yaml", "json"];
 
-/// Of `name`, `name.yml`, `name.yaml` and `name.json`, Ansible reads only the first that exists.
+/// Returns the variables of one group or host, and adds the files that ansible-vault has encrypted to `sealed`. Like
+/// Ansible, it reads only the first that exists of `name`, `name.yml`, `name.yaml` and `name.json`.
 pub fn read(folder: &Path, kind: &str, name: &str, sealed: &mut Vec<String>) -> Result<Variables, Error> {
     let names = std::iter::once(name.to_owned()).chain(EXTENSIONS.map(|extension| format!("{name}.{extension}")));
     let first = names.map(|name| folder.join(kind).join(name)).find(|path| path.exists());
@@ -32,7 +33,8 @@ pub fn read(folder: &Path, kind: &str, name: &str, sealed: &mut Vec<String>) -> 
     Ok(variables)
 }
 
-/// `seen` ends a loop of links.
+/// Adds the files of variables at or below `path` to `files`. `seen` holds the folders visited so far, so that a loop
+/// of symbolic links ends.
 fn list(path: PathBuf, seen: &mut BTreeSet<PathBuf>, files: &mut Vec<PathBuf>) -> Result<(), Error> {
     let failed = |error| unreadable(&path, &error);
     if path.is_file() {

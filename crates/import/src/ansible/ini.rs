@@ -64,7 +64,8 @@ pub fn read(text: &str, inventory: &mut Inventory) -> Result<(), Problem> {
     }
 }
 
-/// Splits as Python's shlex does. Unlike a shell, it starts a comment at a `#` within a word too.
+/// Splits a line into words as Python's `shlex` does. Unlike in a shell, a `#` within a word also starts a comment.
+/// Returns `None` if a quote is not closed or the line ends in a backslash.
 fn words(line: &str) -> Option<Vec<String>> {
     let (mut words, mut word, mut quote, mut chars) = (Vec::new(), None::<String>, None, line.chars().peekable());
     while let Some(c) = chars.next() {
@@ -86,7 +87,8 @@ fn words(line: &str) -> Option<Vec<String>> {
     quote.is_none().then_some(words)
 }
 
-/// A Python literal, which YAML reads alike, or else the text as it stands.
+/// Parses a variable's value if it is a Python literal, which the YAML parser reads in the same way. Any other value is
+/// kept as text.
 fn value(text: &str, span: &Range<usize>) -> Node {
     let is_whole = |node: &Node| node.text().is_some() || text.starts_with(['[', '{']);
     match yaml::parse(text).ok().filter(|node| is_whole(node) && is_literal(node)) {

@@ -1,4 +1,4 @@
-//! An inventory, by Ansible's rules. It knows nothing of Kubernetes.
+//! Reads an inventory by Ansible's rules. This module knows nothing of Kubernetes.
 
 mod files;
 mod ini;
@@ -22,18 +22,19 @@ pub type Variables = BTreeMap<Rc<str>, Variable>;
 #[derive(Clone)]
 pub struct Variable {
     pub value: Node,
-    /// Relative to the inventory's folder.
+    /// The file that sets the variable, relative to the inventory's folder.
     pub file: Rc<str>,
 }
 
 #[derive(Default)]
 pub struct Host {
     pub name: String,
-    /// Where the inventory first names it.
+    /// The place where the inventory first names the host.
     pub span: Range<usize>,
-    /// Once resolved, with those above them.
+    /// The host's groups. After `Inventory::resolve`, the set includes their ancestors.
     pub groups: BTreeSet<String>,
-    /// Once resolved, with those of its groups and files.
+    /// The host's variables. After `Inventory::resolve`, they include those from its groups, `group_vars` and
+    /// `host_vars`.
     pub variables: Variables,
 }
 
@@ -45,16 +46,16 @@ struct Group {
 
 #[derive(Default)]
 pub struct Inventory {
-    /// In the order of the file.
+    /// The hosts, in the order in which the file names them.
     pub hosts: Vec<Host>,
-    /// Files of variables that ansible-vault has encrypted whole.
+    /// The files of variables that were not read, because ansible-vault has encrypted them as a whole.
     pub sealed: Vec<String>,
     file: Rc<str>,
     places: BTreeMap<String, usize>,
     groups: BTreeMap<String, Group>,
 }
 
-/// What `ansible-inventory --list` would show.
+/// Reads an inventory, and returns the hosts, groups and variables that `ansible-inventory --list` would show.
 pub fn read(path: &Path) -> Result<Inventory, Error> {
     let source = Source::read(path)?;
     Inventory::parse(&source)?.resolve(&source)
@@ -108,7 +109,7 @@ impl Inventory {
                 self.hosts.push(Host { name, span: span.clone(), ..Host::default() });
             }
             self.hosts[place].groups.insert(group.into());
-            // Ansible takes a port only where it first meets the host.
+            // Ansible takes the port from a host pattern only the first time that the inventory names the host.
             for (key, value) in port.iter().filter(|_| place == next).chain(own) {
                 self.hosts[place]
                     .variables
@@ -118,7 +119,7 @@ impl Inventory {
         Ok(())
     }
 
-    /// With all above them.
+    /// Returns the given groups with all their ancestors, including `all`.
     fn lineage(&self, groups: &BTreeSet<String>) -> BTreeSet<String> {
         let (mut found, mut next) = (BTreeSet::from(["all".to_owned()]), Vec::from_iter(groups));
         while let Some(name) = next.pop() {
@@ -139,7 +140,7 @@ impl Inventory {
         Ok(())
     }
 
-    /// Puts the hosts of some groups in another too, as a playbook's `group_by` does.
+    /// Adds every host of the groups in `from` to `group`, as a playbook's `group_by` does.
     pub(crate) fn gather(&mut self, group: &str, from: &[&str]) {
         self.group(group);
         for place in 0..self.hosts.len() {
@@ -150,7 +151,7 @@ impl Inventory {
         }
     }
 
-    /// The longest way up to `all`.
+    /// Returns the depth of each group, which is the length of its longest chain of parents up to `all`.
     fn depths(&self) -> Result<BTreeMap<&str, usize>, Diagnostic> {
         let mut depths: BTreeMap<_, _> = self.groups().map(|name| (name, usize::from(name != "all"))).collect();
         for _ in 0..MAX_DEPTH {
@@ -170,8 +171,9 @@ impl Inventory {
         Err(Diagnostic::new(format!("groups are nested deeper than the limit of {MAX_DEPTH}"), "flatten them"))
     }
 
-    /// Later ones win: groups in the inventory, `group_vars`, the host in the inventory, `host_vars`. Among groups,
-    /// that goes by depth, then priority, then name.
+    /// Works out each host's groups and variables. From lowest to highest precedence, variables come from groups in the
+    /// inventory, `group_vars`, the host's entry in the inventory, and `host_vars`. Groups are ordered by depth, then
+    /// priority, then name, and a later group wins.
     pub(crate) fn resolve(mut self, source: &Source) -> Result<Self, Error> {
         self.group("all");
         self.group("ungrouped");

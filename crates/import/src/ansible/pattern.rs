@@ -1,4 +1,4 @@
-//! A host as an inventory writes it: with ranges such as `node[01:03]`, and a port.
+//! Expands an inventory's host patterns, which may have ranges such as `node[01:03]`, and a port.
 
 use std::net::Ipv6Addr;
 
@@ -21,7 +21,8 @@ pub fn expand(pattern: &str) -> Result<(Vec<String>, Option<&str>), Diagnostic> 
     if let Some(address) = Some(host.trim_matches(['[', ']'])).filter(|address| is_ipv6(address)) {
         return Ok((vec![address.into()], port));
     }
-    // Hosts are named in the report, and a variable in the wrong section may be a password.
+    // Text that is no host name is refused, because the import's notes name hosts, and a variable that was put in the
+    // wrong section may hold a password.
     let not_a_host = || {
         Diagnostic::new(
             "this is not the name of a host",

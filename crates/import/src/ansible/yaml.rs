@@ -5,7 +5,8 @@ use kubestead_spec::{Diagnostic, Problem};
 
 use super::Inventory;
 
-/// The entries of a block, which may be left empty.
+/// Returns each entry of a YAML mapping as the key's text, the key's node and the value. Null counts as an empty
+/// mapping.
 pub fn entries<'a>(node: &'a Node, what: &str) -> Result<Vec<(&'a str, &'a Node, &'a Node)>, Problem> {
     if !node.is_null() && !matches!(node.kind, Kind::Map(_)) {
         let cure = "write each as `name:`, with no dash before it";
@@ -21,7 +22,7 @@ pub fn read(root: &Node, inventory: &mut Inventory) -> Result<(), Problem> {
 fn group(name: &str, body: &Node, inventory: &mut Inventory) -> Result<(), Problem> {
     inventory.group(name);
     for (section, key, content) in entries(body, "`hosts`, `children` and `vars`")? {
-        // One name may stand in place of a block.
+        // Under `hosts` and `children`, a single name may stand in place of a mapping.
         let lone = content.text().filter(|_| !content.is_null() && section != "vars");
         let members = || lone.map_or_else(|| entries(content, section), |_| Ok(Vec::new()));
         match (section, lone) {

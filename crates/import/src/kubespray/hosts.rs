@@ -12,7 +12,8 @@ use crate::draft::{Draft, few, mend, unique};
 
 const KEY_FILE: &str = "ansible_ssh_private_key_file";
 
-/// What ssh takes on its command line.
+/// Returns the text if it is safe as an argument of ssh: it has only letters, digits, `._-` and the characters in
+/// `also`, and does not start with a dash.
 fn word(text: &str, also: &str) -> Option<String> {
     let is_plain = text.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c) || also.contains(c));
     (is_plain && !text.starts_with('-')).then(|| text.into())
@@ -22,7 +23,7 @@ fn address(text: &str) -> Option<String> {
     text.parse::<IpAddr>().ok().map(|_| text.into()).or_else(|| word(text, ""))
 }
 
-/// Valid names stay. Of a domain name, the first label does.
+/// Returns a unique node name for each host. A valid name is kept, and a domain name is cut to its first label.
 fn names(hosts: &[&Host], draft: &mut Draft) -> Vec<String> {
     let is_valid = |name: &String| name.parse::<Name>().is_ok_and(|name| name.is_label());
     let (mut taken, mut changes) = (hosts.iter().map(|host| host.name.clone()).filter(is_valid).collect(), Vec::new());
@@ -42,7 +43,7 @@ fn names(hosts: &[&Host], draft: &mut Draft) -> Vec<String> {
     names
 }
 
-/// The entries for `hosts:`. What all of them share goes to the provider.
+/// Returns the entries for the cluster file's `hosts:`. SSH settings that all hosts share go to the provider instead.
 pub fn entries(hosts: &[&Host], reader: &mut Reader, draft: &mut Draft) -> Result<Vec<Value>, Problem> {
     let (mut logins, mut privates, mut entries) = (BTreeSet::new(), BTreeSet::new(), Vec::new());
     for (host, name) in hosts.iter().zip(names(hosts, draft)) {

@@ -16,7 +16,7 @@ use crate::{Error, Options};
 const PLANES: &str = "kube_control_plane";
 const NODES: &str = "kube_node";
 const POOL: &str = "pool_";
-/// As many as the default pod range holds.
+/// The number of nodes that the default pod range has room for.
 const USUAL_ROOM: usize = 256;
 
 fn is_in(host: &Host, group: &str) -> bool {
@@ -107,7 +107,8 @@ fn control_plane(control_plane_nodes: &[&Host], reader: &mut Reader, draft: &mut
     }
 }
 
-/// The roles that a cluster file has no place for.
+/// Adds notes about the roles that a cluster file cannot express: etcd outside the control plane, route reflectors,
+/// bastions, and hosts that have no role.
 fn outsiders(workers: &[&Host], others: &[&Host], draft: &mut Draft) {
     let is_bastion = |host: &Host| host.name == "bastion" || is_in(host, "bastion");
     let has_role = |host: &Host| is_bastion(host) || is_in(host, "etcd") || is_in(host, "calico_rr");

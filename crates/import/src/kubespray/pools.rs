@@ -1,4 +1,4 @@
-//! Workers to pools: by their `pool_` group, and by the labels and taints that they share.
+//! Sorts workers into pools, by their `pool_` group and by the labels and taints that they share.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -11,7 +11,7 @@ use super::{NODES, PLANES, POOL};
 use crate::ansible::{Host, Inventory};
 use crate::draft::{Draft, mend, unique};
 
-/// Groups whose names say nothing of a pool.
+/// The groups that only give hosts a role, so no pool is named after them.
 const ROLES: [&str; 11] = [
     "all",
     PLANES,
@@ -41,7 +41,7 @@ fn traits<'a>(host: &'a Host, reader: &mut Reader) -> Traits<'a> {
     if host.groups.iter().filter(|group| group.starts_with(POOL)).count() > 1 {
         reader.note(host, "pool_*", "a node is in one pool, so the first of these groups by name counts");
     }
-    // A list or a block in place of text becomes one that the cluster file refuses.
+    // A value that is a list or a mapping becomes a placeholder, which then fails validation as a label.
     let word = |value: &Value| value.as_str().unwrap_or("(not text)").to_owned();
     let pair = |item: String| {
         item.split_once('=').map_or((item.clone(), String::new()), |(key, value)| (key.into(), value.into()))
@@ -50,7 +50,7 @@ fn traits<'a>(host: &'a Host, reader: &mut Reader) -> Traits<'a> {
         Some(Value::Object(labels)) => labels.iter().map(|(key, value)| (key.clone(), word(value))).collect(),
         other => other.iter().flat_map(items).map(|item| pair(word(&item))).collect(),
     };
-    // Before hosts are compared, so that a label which is left out splits no pool.
+    // Labels are filtered before hosts are compared, so that a label which is left out does not split a pool.
     labels.retain(|key, value| {
         let cause = match key.parse::<LabelKey>().and(value.parse::<LabelValue>()) {
             Ok(_) if !OWN_LABELS.contains(&key.as_str()) => return true,
@@ -65,7 +65,7 @@ fn traits<'a>(host: &'a Host, reader: &mut Reader) -> Traits<'a> {
     Traits { name: named(host), labels, taints }
 }
 
-/// From `key=value:Effect`.
+/// Parses a taint that is written as `key=value:Effect` or `key:Effect`.
 fn taint(text: &str) -> Option<Value> {
     let (rest, effect) = text.rsplit_once(':')?;
     Some(match rest.split_once('=').unwrap_or((rest, "")) {
@@ -86,7 +86,7 @@ pub fn carry(inventory: &Inventory, workers: &[&Host], entries: Vec<Value>, read
         alike.insert(Traits { name: Some(name), ..Traits::default() }, Vec::new());
     }
     let mut pools = Vec::from_iter(alike);
-    // Those with a name of their own come first, and so keep it.
+    // Pools that are named by a `pool_` group come first, so that no other pool takes their names.
     pools.sort_by_key(|(traits, places)| (traits.name.is_none(), places.first().copied().unwrap_or(usize::MAX)));
     let (mut taken, mut blocks) = (BTreeSet::from([CONTROL_PLANE_GROUP.to_owned()]), Vec::new());
     for (index, (traits, places)) in pools.into_iter().enumerate() {

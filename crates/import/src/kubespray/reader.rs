@@ -1,4 +1,4 @@
-//! Hands out the variables that can be used, and accounts for all others.
+//! Gives the import the hosts' variables, and reports those that it cannot use or never asks for.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -15,11 +15,12 @@ const SSH_OPTIONS: &str = "left out: put these options in your OpenSSH configura
 #[derive(Default)]
 pub struct Reader {
     read: BTreeSet<&'static str>,
-    /// The hosts concerned, by setting and reason.
+    /// The hosts that each note applies to, keyed by the note's setting and reason.
     notes: BTreeMap<(String, String), Vec<String>>,
 }
 
-/// With every scalar as the text that was typed. An error says why only Ansible can know the value.
+/// Converts a value to JSON, keeping every scalar as the text that was typed. Fails with the reason if only Ansible can
+/// know the value, because it is encrypted or a Jinja template.
 fn plain(node: &Node) -> Result<Value, &'static str> {
     match &node.kind {
         _ if node.is_null() => Ok("".into()),
@@ -47,7 +48,7 @@ pub fn flag(value: &Value) -> Option<bool> {
     }
 }
 
-/// A list, or text with commas.
+/// Returns the items of a list, or of comma-separated text.
 pub fn items(value: &Value) -> Vec<Value> {
     match value {
         Value::Array(items) => items.clone(),
@@ -57,12 +58,13 @@ pub fn items(value: &Value) -> Vec<Value> {
 }
 
 impl Reader {
-    /// One line serves all the hosts that have the same thing wrong.
+    /// Records a note about a host's setting. Hosts with the same setting and reason share one line of the report.
     pub fn note(&mut self, host: &Host, setting: &str, reason: impl Into<String>) {
         self.notes.entry((setting.into(), reason.into())).or_default().push(host.name.clone());
     }
 
-    /// None also for a value that is empty.
+    /// Returns a host's variable, and marks it as read. Returns `None` if it is unset or empty, and also, with a note,
+    /// if it is encrypted or a template.
     pub fn get(&mut self, host: &Host, key: &'static str) -> Option<Value> {
         self.read.insert(key);
         let value = plain(&host.variables.get(key)?.value).map_err(|reason| self.note(host, key, reason)).ok()?;
@@ -72,7 +74,8 @@ impl Reader {
         (!is_empty).then_some(value)
     }
 
-    /// Of several names for one setting, the last that is set counts.
+    /// Parses a setting that may go by several names, of which the last that is set counts. If the value does not
+    /// parse, a note says that it is not `what`.
     pub fn parsed<T>(
         &mut self,
         host: &Host,
@@ -88,7 +91,7 @@ impl Reader {
         parsed
     }
 
-    /// For a setting of the whole cluster: the value of the first host that has one.
+    /// Returns a setting of the whole cluster, from the first host that has a value. Hosts that differ get a note.
     pub fn shared(&mut self, hosts: &[&Host], key: &'static str) -> Option<Value> {
         let values: Vec<_> = hosts.iter().map(|host| (*host, self.get(host, key))).collect();
         let (first, value) = values.iter().find(|(_, value)| value.is_some())?;
@@ -98,7 +101,8 @@ impl Reader {
         value.clone()
     }
 
-    /// Unread variables take one line for each file, with their names alone.
+    /// Adds the collected notes to the draft, and reports the variables that were never read. These take one line for
+    /// each file, which has their names but not their values.
     pub fn report(self, hosts: &[&Host], draft: &mut Draft) {
         for ((setting, reason), mut names) in self.notes {
             names.dedup();

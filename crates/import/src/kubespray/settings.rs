@@ -7,7 +7,8 @@ use super::reader::{Reader, flag, items, text};
 use crate::ansible::Host;
 use crate::draft::Draft;
 
-/// What to offer for a variable's value, which is nothing for a default; or why it is left out.
+/// Converts a variable's value to the values to offer to the draft, which are none for a default. An error says why the
+/// variable is left out.
 type Convert = fn(&Value) -> Result<Vec<Value>, &'static str>;
 
 const SETTINGS: [(&str, &str, Convert); 21] = [
@@ -64,7 +65,7 @@ const FLAGS: [(&str, &str); 3] = [
     ("kube_kubeadm_scheduler_extra_args", "scheduler"),
 ];
 
-/// Where Kubespray's default is not ours.
+/// The variables whose default in Kubespray differs from ours, each with Kubespray's default.
 const DIFFERENT: [(&str, &str); 3] = [
     ("kube_network_plugin", "calico"),
     ("kube_pods_subnet", "10.233.64.0/18"),
@@ -127,7 +128,7 @@ fn flags(key: &str, component: &str, given: &Value, draft: &mut Draft) {
     }
 }
 
-/// A balancer of the user's own in front of the API.
+/// Carries over the address and the name of the user's own load balancer in front of the API servers.
 fn api_address(hosts: &[&Host], reader: &mut Reader, draft: &mut Draft) {
     let (key, name_key) = ("loadbalancer_apiserver", "apiserver_loadbalancer_domain_name");
     let (balancer, name) = (reader.shared(hosts, key), reader.shared(hosts, name_key));

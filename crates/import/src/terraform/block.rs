@@ -1,4 +1,4 @@
-//! A block of variables that knows which of them were read.
+//! A block of Terraform variables that tracks which of them have been read.
 
 use std::ops::Range;
 use std::str::FromStr;
@@ -34,7 +34,7 @@ impl<'a> Block<'a> {
         self.unread.clone()
     }
 
-    /// That of the value, or of the block where it has none.
+    /// Returns the position of a key's value in the file, or the position of the block if it lacks the key.
     pub fn place(&self, key: &str) -> Range<usize> {
         self.node.entry(key).map_or(&self.node.span, |(_, value)| &value.span).clone()
     }
@@ -52,7 +52,8 @@ impl<'a> Block<'a> {
         self.node.entry(key).map(|(_, value)| value).filter(|value| !value.is_null())
     }
 
-    /// Quotes make no difference, as in Terraform.
+    /// Parses a key's value and marks the key as read. As in Terraform, it makes no difference whether the value is
+    /// quoted.
     fn parsed<T: FromStr>(&mut self, key: &str, cause: &str, cure: &str) -> Result<Option<T>, Problem> {
         let parse = |node: &Node| node.text()?.trim().parse().ok();
         self.take(key).map(|node| parse(node).ok_or_else(|| self.wrong(key, cause, cure))).transpose()

@@ -1,4 +1,4 @@
-//! Machine groups to the control plane and pools. No machine is added or lost.
+//! Turns Terraform's machine groups into the control plane and pools, without adding or losing a machine.
 
 use std::collections::BTreeSet;
 
@@ -14,7 +14,7 @@ use crate::draft::{Draft, control_plane_size, few, mend, unique};
 struct Group {
     setting: String,
     name: String,
-    /// As they end the servers' names.
+    /// The machines' IDs, spelled as they are at the end of the servers' names.
     ids: Vec<String>,
     machine_type: Option<String>,
     volume: Option<Value>,
@@ -80,7 +80,8 @@ fn volume(mut block: Block<'_>, draft: &mut Draft) -> Result<Value, Problem> {
     Ok(volume)
 }
 
-/// Fills in the block at `path` from groups that become one, and pairs its nodes' names with their servers'.
+/// Fills in the control plane or the pool at `path` from the machine groups that form it. Returns each node's name with
+/// the name of its server.
 fn fill(
     block: &mut Value,
     path: &str,
@@ -114,7 +115,8 @@ fn fill(
     ids.iter().map(|id| format!("{}-{label}-{id}", draft.name())).zip(groups.iter().flat_map(Group::servers)).collect()
 }
 
-/// Returns each node's name, with its server's less the environment.
+/// Adds the control plane and the pools to the draft. Returns each node's name with the name of its server, which lacks
+/// the environment's prefix.
 pub fn carry(
     cluster: &mut Block<'_>,
     image: Option<&str>,

@@ -1,4 +1,4 @@
-//! A .tfvars file to a tree.
+//! Parses a .tfvars file into the tree of `kubestead_spec::yaml`.
 
 use hcl_edit::Span;
 use hcl_edit::expr::{Expression, ObjectKey};

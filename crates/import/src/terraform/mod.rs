@@ -12,7 +12,7 @@ use self::block::Block;
 use crate::Options;
 use crate::draft::{Draft, mend};
 
-// What that environment's module gave every cluster.
+// These are the values that wire-server-deploy's Terraform module gave every cluster.
 const LOCATION: &str = "nbg1";
 const IMAGE: &str = "ubuntu-22.04";
 const PORTS: [(&str, u16, u16); 2] = [("http", 80, 8080), ("https", 443, 8443)];
@@ -54,7 +54,7 @@ pub fn draft(root: &Node, options: &Options) -> Result<Draft, Problem> {
             return Err(cluster.wrong("cloud", "is no cloud that Kubestead makes machines in", cure));
         }
     };
-    // A claimed server whose image is not the file's would be replaced.
+    // No image is set with `--claim`, because a claimed server would be replaced if its image differed from the file's.
     let image = (cloud == "hetzner" && !options.claim).then_some(IMAGE);
     draft.place = cluster.place("machine_groups");
     let servers = groups::carry(&mut cluster, image, &mut draft)?;
@@ -141,7 +141,7 @@ fn balancer(cluster: &mut Block<'_>, draft: &mut Draft) -> Result<(), Problem> {
             other => entry["protocol"] = other.into(),
         }
         unlisted.retain(|usual| usual.1 != listen && name.as_deref() != Some(usual.0));
-        // The balancer serves the API by default.
+        // The API's port needs no entry, because the balancer serves the API by default.
         if (listen, destination) != (API_PORT, API_PORT) {
             draft.offer(own.path(""), "loadBalancer.ports", [entry]);
         }
