@@ -12,12 +12,12 @@ use kubestead_spec::layout;
 use crate::arguments::{AgentTask, Global, Join};
 use crate::progress::Terminal;
 
-/// One thread is plenty, and keeps the agent small.
+/// Builds a single-threaded runtime. One thread is enough, and keeps the agent small.
 fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
     tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(4).build()
 }
 
-/// The journal, or the container runtime, adds the time and the name.
+/// Sends logs to standard error without a time or a name, because the journal or the container runtime adds those.
 fn log() {
     tracing_subscriber::fmt().without_time().with_target(false).with_writer(std::io::stderr).init();
 }
@@ -78,7 +78,8 @@ pub fn run(global: &Global, task: Option<AgentTask>, join: Join) -> Result<ExitC
                     kubestead_spec::kubeadm::ASIDE
                 ))?;
             }
-            // Each on a line of its own, whatever a login script has printed.
+            // The leading newline puts each message on a line of its own, whatever a login script has printed before
+            // it.
             mounts.iter().try_for_each(|mount| {
                 crate::output::text(&format!("\n{} is a mount, so it and its data stay", mount.display()))
             })

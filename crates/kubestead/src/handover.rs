@@ -13,7 +13,8 @@ pub async fn run(mut handover: Handover) -> Result<ExitCode> {
     if !handover.needs_us {
         return Err(command.as_std_mut().exec()).context(failed);
     }
-    // Ctrl-C reaches the program by itself, and it may want to finish something first.
+    // SIGINT is caught and ignored here. The terminal sends Ctrl-C to the child too, and the child may want to finish
+    // something before it exits.
     let (_interrupt, mut terminate, mut hangup) =
         (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?, signal(SignalKind::hangup())?);
     let mut child = command.kill_on_drop(true).spawn().context(failed)?;

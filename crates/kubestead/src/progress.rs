@@ -15,9 +15,9 @@ use kubestead_spec::Locked;
 use crate::output;
 use crate::timings::{Part, Timings};
 
-/// More targets than fit a screen get plain lines.
+/// The most targets that get a live line, so that the lines fit a screen. Further targets get plain log lines.
 const MAX_LIVE_LINES: usize = 40;
-/// A plain log gets a target's reason for waiting no more often than this.
+/// The shortest time between two plain log lines that say why the same target is waiting.
 const QUIET: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
@@ -29,7 +29,7 @@ struct Target {
 pub struct Terminal {
     yes: bool,
     started: Instant,
-    /// None where standard error is no terminal.
+    /// The live lines, or `None` if standard error is not a terminal.
     live: Option<MultiProgress>,
     targets: Mutex<BTreeMap<String, Target>>,
     timings: Mutex<Timings>,
@@ -45,7 +45,7 @@ impl Terminal {
         self.timings.locked()
     }
 
-    /// Of the run so far.
+    /// Returns the critical path of the run so far, and resets the recorded timings.
     pub fn critical_path(&self) -> Vec<Part> {
         std::mem::take(&mut *self.timings()).path(self.elapsed())
     }
@@ -55,7 +55,7 @@ impl Terminal {
     }
 
     pub fn say(&self, text: &str) {
-        // Progress that nobody reads is no reason to stop half way.
+        // A failed write is ignored, because a run should not stop half way just because nobody reads its progress.
         let write = || drop(writeln!(std::io::stderr(), "{}", text.trim_end()));
         self.live.as_ref().map_or_else(write, |live| live.suspend(write));
     }
@@ -72,7 +72,8 @@ impl Terminal {
         self.started.elapsed()
     }
 
-    /// Shows a target's state. `mark` is for one that is at rest; `logged` says whether a plain log wants it.
+    /// Shows a target's state. `mark` replaces the spinner once the target is no longer busy. A target without a live
+    /// line gets a plain log line, but only if `logged` is true.
     fn show(&self, target: &str, mark: Option<&str>, state: &str, logged: bool) {
         let mut targets = self.targets();
         let room = targets.len() < MAX_LIVE_LINES;

@@ -1,4 +1,4 @@
-//! `kubestead render`: a `NodeSpec` to plain files and units.
+//! The command `kubestead render`, which turns a `NodeSpec` into plain files and units.
 
 use std::path::Path;
 use std::process::ExitCode;

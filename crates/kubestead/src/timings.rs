@@ -8,18 +8,18 @@ use serde::Serialize;
 
 use crate::output::count;
 
-/// Shorter parts are left out of the text, and counted together.
+/// The shortest part, in seconds, that the text output lists. Shorter parts are added up in one line.
 const WORTH_SHOWING: f64 = 0.05;
 
 #[derive(Debug, PartialEq, Serialize)]
 pub struct Part {
-    /// Seconds since the command began.
+    /// The start of this part, in seconds since the command began.
     at: f64,
     seconds: f64,
-    /// A step's action, or `observe`, `prompt` or `await-serving`.
+    /// What the time was spent on: a step's action, or `observe`, `prompt` or `await-serving`.
     action: String,
     target: Option<String>,
-    /// How many steps ran beside it, and ended sooner.
+    /// The number of other steps in the same stage, all of which ended sooner.
     beside: usize,
     waits: Vec<Wait>,
 }
@@ -33,13 +33,14 @@ struct Wait {
 #[derive(Default)]
 pub struct Timings {
     path: Vec<Part>,
-    /// Where the path has come to.
+    /// The time at which the last part of `path` ends.
     end: f64,
-    /// Of the stage at hand, or of the last wait: when it began, and how many steps it has.
+    /// The start time and the number of steps of the current stage. The final wait for the cluster to serve counts as a
+    /// stage with no steps.
     begun: Option<(f64, usize)>,
-    /// The action that has ended last, its target, and when.
+    /// The action that ended most recently, with its target and its end time.
     last: Option<(String, String, f64)>,
-    /// By target, since when each reason has been given.
+    /// Each target's reasons for waiting, with the time at which each reason began.
     reasons: BTreeMap<String, Vec<(f64, String)>>,
 }
 
@@ -56,12 +57,13 @@ impl Timings {
         })
     }
 
-    /// Ends the stage at hand.
+    /// Ends the current stage, and adds its slowest step to the path.
     pub fn close(&mut self) {
         let (begun, last, mut reasons) = (self.begun.take(), self.last.take(), std::mem::take(&mut self.reasons));
         let Some(((begun, steps), (action, target, ended))) = begun.zip(last) else { return };
         self.push("observe", begun);
-        // A step may wait for another node than its own.
+        // A step may wait for a node other than its own target, so a stage's only step also takes another target's
+        // reasons.
         let reasons =
             reasons.remove(&target).or_else(|| reasons.into_values().next().filter(|_| steps == 1)).unwrap_or_default();
         let ends = reasons.iter().skip(1).map(|(since, _)| *since).chain([ended]);
@@ -101,9 +103,10 @@ impl Timings {
         }
     }
 
-    /// The parts follow each other with no gap, from the command's start until now.
+    /// Returns the parts of the critical path. They follow each other with no gap, from the command's start until
+    /// `now`.
     pub fn path(mut self, now: Duration) -> Vec<Part> {
-        // The cluster as a whole may be waited for after its last node.
+        // The run may go on waiting for the cluster as a whole after its last node serves, so the final wait ends now.
         if let (Some((_, 0)), Some((_, target, ended))) = (self.begun, &mut self.last) {
             let latest = self.reasons.iter().filter_map(|(target, reasons)| Some((target, reasons.last()?.0)));
             let latest = latest.max_by(|one, other| one.1.total_cmp(&other.1));

@@ -35,7 +35,7 @@ impl Run<'_> {
         }
         let text = cluster::template(name, source.into(), offline);
         cluster::load(&shown.to_string(), text.as_bytes())?;
-        // It comes first, since a run that is repeated stops at the cluster file.
+        // The `.gitignore` is written first, because a repeated `init` stops as soon as the cluster file exists.
         let ignore = path.with_file_name(".gitignore");
         ignore_secrets(&ignore)?;
         caller::create(path, text, files::PUBLIC)?;

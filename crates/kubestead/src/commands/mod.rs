@@ -47,14 +47,14 @@ impl From<Consent> for Orders {
 }
 
 pub fn run(global: &Global, command: ClusterCommand) -> Result<ExitCode> {
-    // Only our own logs: a library's might hold a request, and with it a secret.
+    // Only our own logs are shown, because a library might log a request, and with it a secret.
     let ours =
         Targets::new().with_target("kubestead", if global.verbose { LevelFilter::DEBUG } else { LevelFilter::WARN });
     tracing_subscriber::registry()
         .with(tracing_subscriber::fmt::layer().without_time().with_writer(std::io::stderr))
         .with(ours)
         .init();
-    // Each host takes a few descriptors.
+    // The limit on open files is raised, because each host takes a few file descriptors.
     let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile);
     let _ = rustix::process::setrlimit(
         rustix::process::Resource::Nofile,
@@ -64,13 +64,14 @@ pub fn run(global: &Global, command: ClusterCommand) -> Result<ExitCode> {
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
     let result = runtime.block_on(run.dispatch(command));
     run.terminal.clear();
-    // Long enough for tasks to drop what they hold, such as a connection's folder.
+    // This timeout is long enough for tasks to drop what they hold, such as a connection's folder.
     runtime.shutdown_timeout(Duration::from_millis(200));
     result
 }
 
 impl Run<'_> {
-    /// On a control-plane host in pull mode, the cluster file need not be named.
+    /// Returns the path of the cluster file. On a control-plane host in pull mode, this is the host's own file if the
+    /// user has named no other and the current folder has no `cluster.yaml`.
     fn file(&self) -> std::path::PathBuf {
         let is_unnamed = self.global.file == Path::new("cluster.yaml") && !self.global.file.exists();
         is_unnamed.then(kubestead_engine::PullHost::here).flatten().map_or(self.global.file.clone(), |host| host.file)
@@ -212,7 +213,7 @@ impl Run<'_> {
         self.served(&engine, &steps)
     }
 
-    /// A run that fails shows where its time went, too.
+    /// Runs `apply` and shows where its time went, even if the run fails.
     async fn apply_timed(&self, orders: Orders) -> Result<()> {
         let mut engine = self.engine()?;
         let steps = engine.apply(orders).await;

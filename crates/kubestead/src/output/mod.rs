@@ -13,7 +13,7 @@ use kubestead_plan::preflight::{Finding, Severity};
 use kubestead_plan::{Action, Change, Cost, Disruption, Plan, Setting, Step, Target};
 use serde::Serialize;
 
-/// More changes than this in one step are counted, not listed. JSON has them all.
+/// The most changes that the text output lists for one step. Further changes are only counted, but JSON has them all.
 const MAX_CHANGES: usize = 30;
 
 #[derive(Debug, thiserror::Error)]
@@ -37,7 +37,8 @@ pub fn json(value: &impl Serialize) -> Result<()> {
     text(&serde_json::to_string_pretty(value)?)
 }
 
-/// `kubestead kubeconfig > file` must not leave a key for others to read.
+/// Makes standard output private if it is a regular file, so that `kubestead kubeconfig > file` leaves no key for
+/// others to read.
 pub fn make_private() -> Result<()> {
     if rustix::fs::fstat(std::io::stdout())
         .is_ok_and(|stat| rustix::fs::FileType::from_raw_mode(stat.st_mode).is_file())
@@ -151,7 +152,8 @@ pub fn plan(plan: &Plan) -> String {
         .map(|step| [format!("{} {}", sign(step), step.action()), step.target().to_string(), step.reason.clone()])
         .collect();
     for (step, line) in plan.shown().zip(table(&rows)) {
-        // Nobody has written those of an adoption down, and each new host key is to be checked, so all are shown.
+        // These steps list every change, because nobody has written an adoption's changes down, and the user has to
+        // check each new host key.
         let most = if matches!(step.action(), Action::AdoptNode | Action::UpdateFile | Action::PinHostKeys) {
             step.changes.len()
         } else {

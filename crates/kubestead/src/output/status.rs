@@ -6,7 +6,7 @@ use kubestead_engine::{AddonStatus, CertificateEntry, NodeStatus, Revocation, St
 
 use super::{count, headed};
 
-/// A row lists no more certificates than this, so that it fits a terminal.
+/// The most certificates that one row lists, so that the row fits a terminal.
 const PER_ROW: usize = 4;
 
 fn time_left(seconds: i64) -> String {
@@ -18,7 +18,8 @@ fn time_left(seconds: i64) -> String {
     }
 }
 
-/// Those of a node that have as long left share a row, and the earliest come first.
+/// Returns the lines of the table of certificates. A node's certificates share a row if they show the same time left,
+/// and those that expire first come first.
 fn certificates(entries: &[CertificateEntry]) -> Vec<String> {
     let mut holders = BTreeMap::<_, Vec<&CertificateEntry>>::new();
     entries.iter().for_each(|entry| holders.entry(&entry.node).or_default().push(entry));
@@ -77,7 +78,8 @@ pub fn revoked(nodes: &[Revocation]) -> String {
     if nodes.is_empty() { String::new() } else { nodes.iter().map(line).collect::<String>() + cure }
 }
 
-/// The verdict comes last, where the eye is when the output has scrolled.
+/// Formats the status as text. The overall verdict comes last, so that it is still in view when the output has
+/// scrolled.
 pub fn text(status: &Status) -> String {
     let verdict = match status.waiting.first() {
         Some(reason) if reason.ends_with(kubestead_plan::NO_CLUSTER) => {
