@@ -1,4 +1,4 @@
-//! What the secrets hold of a cluster that kubeadm made.
+//! The part of the secrets that describes a cluster adopted from kubeadm.
 
 use kubestead_spec::Secret;
 use serde::{Deserialize, Serialize};
@@ -8,11 +8,12 @@ use crate::Secrets;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Adopted {
-    /// Until then, kubeadm's API servers and kubelets may run beside ours.
+    /// Whether the adoption is finished. Until then, kubeadm's API servers and kubelets may run beside ours.
     pub finished: bool,
-    /// The newest etcd that it ran. No older one is ever started.
+    /// The newest version of etcd that the cluster ran under kubeadm. An older version is never started.
     pub etcd: String,
-    /// The `resources` of its EncryptionConfiguration, in JSON. Their keys go on reading what they wrote.
+    /// The `resources` of the adopted cluster's EncryptionConfiguration, in JSON. Their keys are kept, so that the data
+    /// which they encrypted can still be read.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub encryption: Option<Secret>,
 }
@@ -22,7 +23,8 @@ impl Secrets {
         self.adopted.as_ref().is_some_and(|adopted| !adopted.finished)
     }
 
-    /// A later revision, so that an older copy of the file cannot turn encryption off again.
+    /// Returns the secrets with the adoption marked as finished. The result is a new revision, so that an older copy of
+    /// the file cannot turn encryption off again.
     pub fn with_adoption_finished(&self) -> Self {
         self.revised(|next| next.adopted.iter_mut().for_each(|adopted| adopted.finished = true))
     }
@@ -32,7 +34,7 @@ impl Secrets {
         text.and_then(|text| serde_json::from_str(text.expose()).ok()).unwrap_or_default()
     }
 
-    /// Whether what is stored under the key of this name can be read.
+    /// Returns whether the secrets hold an encryption key of this name, either our own or one inherited from kubeadm.
     pub fn holds_encryption_key(&self, name: &str) -> bool {
         let entries = self.inherited_encryption();
         let providers = entries.iter().filter_map(|entry| entry["providers"].as_array()).flatten();

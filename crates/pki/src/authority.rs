@@ -13,11 +13,11 @@ use time::OffsetDateTime;
 use crate::groups::Groups;
 use crate::{Certificate, Error, Key, KeyPair, Profile, Result, random};
 
-/// Certificates start this many seconds early, for clocks that lag.
+/// The number of seconds by which a certificate's start is backdated, to allow for clocks that lag.
 pub(crate) const BACKDATE: i64 = 300;
 const AUTHORITY_LIFETIME: i64 = 10 * 365 * 86_400;
 
-/// An authority whose key is at hand.
+/// A certificate authority together with its private key.
 pub struct Signer {
     pub certificate: Certificate,
     key: Key,
@@ -41,7 +41,7 @@ fn of_authority(name: &str, from: i64, until: i64) -> Result<CertificateParams> 
 }
 
 impl Signer {
-    /// A new self-signed authority that lasts ten years.
+    /// Generates a self-signed authority that is valid for ten years.
     pub fn generate(name: &str, now: Timestamp) -> Result<KeyPair> {
         let key = Key::generate()?;
         let params = of_authority(name, now.as_second() - BACKDATE, now.as_second() + AUTHORITY_LIFETIME)?;
@@ -53,7 +53,8 @@ impl Signer {
         })
     }
 
-    /// A user's own authority: the certificate that the key belongs to, wherever it stands among its chain.
+    /// Imports a user's own authority, and checks that it can sign. The authority is the certificate in `bundle` that
+    /// matches `key`, at any position. The other certificates become its chain.
     pub fn import(bundle: &str, key: &Secret, now: Timestamp) -> Result<KeyPair> {
         let (mut chain, public) = (Certificate::parse_all(bundle)?, Key::parse(key)?.public());
         let own = chain.iter().position(|certificate| certificate.key == public).unwrap_or(0);
@@ -67,7 +68,8 @@ impl Signer {
         })
     }
 
-    /// Takes the first certificate of a bundle and its key.
+    /// Makes a signer from the first certificate of a bundle. Fails unless that certificate is an authority and matches
+    /// `key`.
     pub fn new(bundle: &str, key: &Secret) -> Result<Self> {
         let (certificate, key) = (Certificate::parse(bundle)?, Key::parse(key)?);
         if !certificate.is_authority {
@@ -79,7 +81,7 @@ impl Signer {
         Ok(Self { certificate, key })
     }
 
-    /// One of our own authorities once more, as an intermediate of this one.
+    /// Cross-signs another of our authorities, and returns its certificate in PEM as an intermediate of this authority.
     pub(crate) fn vouch_for(&self, other: &Certificate, key: &Key) -> Result<String> {
         let mut params = of_authority(&other.profile.user, other.not_before.as_second(), other.not_after.as_second())?;
         params.use_authority_key_identifier_extension = true;
@@ -87,7 +89,7 @@ impl Signer {
         Ok(params.signed_by(&key.pair, &issuer)?.pem())
     }
 
-    /// A certificate in PEM that does not outlast the authority.
+    /// Issues a certificate for `key` and returns it in PEM. The certificate expires no later than the authority.
     pub fn sign(&self, profile: &Profile, key: &PublicKey, now: Timestamp, lifetime: Duration) -> Result<String> {
         let (from, until) = (self.certificate.not_before, self.certificate.not_after);
         if !(from..until).contains(&now) {

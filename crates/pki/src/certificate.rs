@@ -1,4 +1,4 @@
-//! Reading certificates, and deciding whether one may stay.
+//! Reading certificates, and deciding whether a certificate must be issued again.
 
 use std::net::IpAddr;
 use std::time::Duration;
@@ -10,7 +10,7 @@ use x509_parser::prelude::{FromDer, GeneralName, X509Certificate};
 use crate::authority::BACKDATE;
 use crate::{Error, Key, Profile, Result};
 
-/// Clients reload their certificates every five minutes.
+/// The interval, in seconds, at which clients reload their certificates.
 const RELOAD: i64 = 5 * 60;
 const RELOAD_MARGIN: i64 = RELOAD + 60;
 
@@ -88,7 +88,7 @@ impl Certificate {
         pem::encode_config(&pem::Pem::new("CERTIFICATE", self.der.clone()), config)
     }
 
-    /// Whether it serves a name, by itself or by a wildcard for the first label.
+    /// Returns whether the certificate is valid for a name, either exactly or by a wildcard for the first label.
     pub fn covers(&self, name: &str) -> bool {
         let wildcard = name.split_once('.').map(|(_, domain)| format!("*.{domain}"));
         self.profile
@@ -107,41 +107,45 @@ impl Certificate {
         own.issuer().as_raw() == signer.subject().as_raw() && own.verify_signature(Some(signer.public_key())).is_ok()
     }
 
-    /// At two thirds of the lifetime, or six minutes before the end if that is earlier.
+    /// Returns the time by which the certificate should be renewed: after two thirds of its lifetime, or six minutes
+    /// before it expires if that is earlier.
     pub fn renew_at(&self) -> Timestamp {
         let (issued, end) = (self.not_before.as_second() + BACKDATE, self.not_after.as_second());
         let left = ((end - issued) / 3).max(RELOAD_MARGIN);
         self.not_after.checked_sub(SignedDuration::from_secs(left)).unwrap_or(self.not_before)
     }
 
-    /// `renew_at`, brought forward by up to a tenth, so that leaves which were issued together part ways.
+    /// Returns when renewal is due. This is `renew_at`, brought forward by up to a tenth of the time from issue to
+    /// `renew_at`, so that certificates which were issued together are not all renewed together.
     pub fn due_at(&self) -> Timestamp {
         let (latest, [high, low, ..]) = (self.renew_at(), Digest::of(&self.der).0);
         let span = (latest.as_second() - self.not_before.as_second() - BACKDATE).max(0);
         latest - SignedDuration::from_secs(span * i64::from(u16::from_be_bytes([high, low])) / (10 << 16))
     }
 
-    /// Whether its kubelet should have rotated it by now, which one does with 30 to 10% of it left.
+    /// Returns whether less than 5% of the lifetime is left. A kubelet rotates its certificate with 30 to 10% left, so
+    /// it should have done so by then.
     pub fn is_overdue(&self, now: Timestamp) -> bool {
         self.not_after.duration_since(now) < self.not_after.duration_since(self.not_before) / 20
     }
 
-    /// Whether a client that has read it may go on using it past its end, even if it is replaced now.
+    /// Returns whether the certificate expires so soon that a client may use it past its expiry, even if the file is
+    /// replaced now.
     pub fn ends_before_reload(&self, now: Timestamp) -> bool {
         self.not_after.duration_since(now).as_secs() <= RELOAD + 10
     }
 
-    /// Whether it was issued for longer than this, by more than clocks may differ.
+    /// Returns whether the certificate stays valid for longer than `lifetime` from now, by more than clocks may differ.
     pub fn outlasts(&self, lifetime: Duration, now: Timestamp) -> bool {
         self.not_after.duration_since(now).as_secs() - BACKDATE > lifetime.as_secs() as i64
     }
 
-    /// Whether this leaf may stay in use.
+    /// Checks whether this leaf certificate may stay in use, and returns the reason if it may not.
     pub fn check(&self, profile: &Profile, key: &PublicKey, signer: &Self, now: Timestamp) -> Verdict {
         self.check_content(profile, key, signer).and_then(|()| self.check_time(signer, now))
     }
 
-    /// The part of `check` that never changes.
+    /// Does the part of `check` that does not depend on the time: the key, the signer and the profile.
     pub fn check_content(&self, profile: &Profile, key: &PublicKey, signer: &Self) -> Verdict {
         first_of([
             (self.key != *key, Unfit::OtherKey),
@@ -151,7 +155,7 @@ impl Certificate {
     }
 
     pub fn check_time(&self, signer: &Self, now: Timestamp) -> Verdict {
-        // A leaf that ends with its authority cannot be improved on.
+        // A leaf that expires with its authority is never due, because a new leaf would not last any longer.
         let due = now >= self.due_at() && self.not_after < signer.not_after;
         first_of([
             (now < self.not_before, Unfit::NotYetValid),

@@ -1,22 +1,24 @@
-//! Several groups in one subject. rcgen holds one value for each attribute, so every further group is written under
-//! an attribute of the same length, which becomes `O` just before the signature.
+//! Puts several groups in one certificate's subject. rcgen holds only one value for each attribute, so every further
+//! group is written under a placeholder attribute whose OID has the same length. The placeholder is changed to `O` just
+//! before signing.
 
 use rcgen::{DistinguishedName, DnType, PublicKeyData, SignatureAlgorithm, SigningKey};
 
 use crate::{Error, Result};
 
 const ORGANIZATION: u8 = 10;
-/// The last arcs that take one byte, and that no certificate has a use for.
+/// The final arcs of the placeholder OIDs below 2.5.4. They are the highest that fit in one byte, and no certificate
+/// uses them.
 const SPARE: std::ops::Range<u8> = 108..128;
 
-/// A key that signs a certificate as it will be once its groups are mended.
+/// A signing key that signs a certificate as it will be after `mend` has changed the placeholder attributes to `O`.
 pub(crate) struct Groups<'a> {
     key: &'a rcgen::KeyPair,
     arcs: Vec<u8>,
 }
 
 impl<'a> Groups<'a> {
-    /// Commas stand between the groups.
+    /// Adds comma-separated groups to a subject, and returns the key with which to sign the certificate.
     pub fn add(subject: &mut DistinguishedName, groups: Option<&str>, key: &'a rcgen::KeyPair) -> Result<Self> {
         let (mut free, mut arcs) = ([ORGANIZATION].into_iter().chain(SPARE), Vec::new());
         for group in groups.into_iter().flat_map(|groups| groups.split(',')) {
@@ -30,7 +32,7 @@ impl<'a> Groups<'a> {
     pub fn mend(&self, der: &[u8]) -> Vec<u8> {
         let mut der = der.to_vec();
         for arc in self.arcs.iter().skip(1) {
-            // The attribute's identifier, and the tag of its text.
+            // These bytes are the placeholder's OID in DER, followed by the UTF8String tag of its value.
             if let Some(at) = der.windows(6).position(|bytes| bytes == [0x06, 3, 0x55, 4, *arc, 0x0c]) {
                 der[at + 4] = ORGANIZATION;
             }

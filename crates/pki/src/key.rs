@@ -9,7 +9,7 @@ use rustls::pki_types::pem::PemObject;
 
 use crate::{Error, Result};
 
-/// Bytes from the operating system's generator.
+/// Returns random bytes from the operating system's generator.
 pub fn random<const N: usize>() -> [u8; N] {
     let mut bytes = [0; N];
     aws_lc_rs::rand::fill(&mut bytes).expect("the kernel provides random bytes");
@@ -22,17 +22,17 @@ pub struct Key {
 }
 
 impl Key {
-    /// A new ECDSA P-256 key.
+    /// Generates an ECDSA P-256 key.
     pub fn generate() -> Result<Self> {
         let pair = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
         Ok(Self { pem: Secret::new(pair.serialize_pem()), pair })
     }
 
-    /// Reads ECDSA or RSA, as PKCS #8, SEC 1 or PKCS #1.
+    /// Parses an ECDSA or RSA private key in PEM, encoded as PKCS #8, SEC 1 or PKCS #1.
     pub fn parse(pem: &Secret) -> Result<Self> {
         let der = PrivateKeyDer::from_pem_slice(pem.expose().as_bytes()).map_err(|_| Error::PrivateKey)?;
         let pair = rcgen::KeyPair::try_from(&der).map_err(|_| Error::PrivateKey)?;
-        // Kubernetes signs no tokens with Ed25519.
+        // Ed25519 keys are refused, because Kubernetes cannot sign tokens with them.
         if pair.algorithm() == &rcgen::PKCS_ED25519 {
             return Err(Error::PrivateKey);
         }

@@ -30,7 +30,7 @@ pub use secrets::{EncryptionKey, KeyPair, Secrets};
 pub use signed::{Signable, Signed};
 pub use token::token_key_id;
 
-/// No variant holds key material.
+/// An error in handling keys, certificates or signed documents. No variant holds key material.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("cannot read a private key: it is not ECDSA or RSA of at least 2048 bits, in unencrypted PEM")]

@@ -1,4 +1,5 @@
-//! Kubestead's own keys for SSH, on the machines that it makes. Each follows from a signing key, and is replaced with it.
+//! Kubestead's own SSH keys for the machines that it makes. Each is derived from a signing key, and is replaced with
+//! that key.
 
 use aws_lc_rs::hmac;
 use aws_lc_rs::signature::{Ed25519KeyPair, KeyPair};
@@ -9,9 +10,9 @@ use ssh_key::{LineEnding, PrivateKey};
 use crate::{Key, Result, Secrets};
 
 pub struct LoginKey {
-    /// As OpenSSH reads it.
+    /// The private key, in OpenSSH's format.
     pub private: Secret,
-    /// Its kind and its base64.
+    /// The public key in OpenSSH's format: the key type, and then the key in base64.
     pub public: String,
 }
 

@@ -6,29 +6,31 @@ use std::net::{IpAddr, Ipv4Addr};
 use kubestead_spec::Name;
 use kubestead_spec::node::Leaf;
 
-/// Bound to `cluster-admin`. Unlike `system:masters`, it loses its power with its binding.
+/// The administrators' group, which is bound to `cluster-admin`. Unlike `system:masters`, it loses its rights when its
+/// binding is removed.
 pub const ADMIN_GROUP: &str = "kubestead:admins";
 pub const PROXY_GROUP: &str = "kubestead:proxies";
 pub const DNS_GROUP: &str = "kubestead:dns";
-/// The agents of the control plane.
+/// The group of the control plane's agents.
 pub const AGENT_GROUP: &str = "kubestead:agents";
 pub const NODE_GROUP: &str = "system:nodes";
-/// A kubelet's user is this, and then its node's name.
+/// The prefix of a kubelet's user name. The node's name follows it.
 pub const NODE_USER: &str = "system:node:";
-/// The user of a node's kube-proxy and pod network is this, and then the node's name.
+/// The prefix of the user name of a node's kube-proxy and pod network. The node's name follows it.
 pub const PROXY_USER: &str = "kubestead:proxy:";
-/// The user of a node's CoreDNS is this, and then the node's name.
+/// The prefix of the user name of a node's CoreDNS. The node's name follows it.
 pub const DNS_USER: &str = "kubestead:dns:";
-/// The user that API servers are to kubelets.
+/// The user name with which API servers authenticate to kubelets.
 pub const KUBELET_CALLER: &str = "kube-apiserver-kubelet-client";
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Profile {
     pub user: String,
-    /// Several have commas between them.
+    /// The subject's group, or several groups separated by commas.
     pub group: Option<String>,
     pub client: bool,
-    /// The names and addresses that it may serve; none for a client alone.
+    /// The names and addresses that the certificate may serve. The set is empty for a certificate that is only a
+    /// client's.
     pub serves: BTreeSet<String>,
 }
 
@@ -38,7 +40,7 @@ impl Profile {
     }
 
     fn serving(mut self, names: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
-        // An address has one spelling in a certificate.
+        // Addresses are normalized, because a certificate stores them as bytes and they are read back in one spelling.
         let canonical = |name: &str| name.parse::<IpAddr>().map_or_else(|_| name.to_owned(), |ip| ip.to_string());
         self.serves.extend(names.into_iter().map(|name| canonical(name.as_ref())));
         self
@@ -53,7 +55,8 @@ impl Profile {
         let loopback = ["localhost", "127.0.0.1"];
         let kubelet = || Self::client(format!("{NODE_USER}{node}"), Some(NODE_GROUP));
         match leaf {
-            // etcd's gateway calls etcd with the server's certificate, so that one is a client too.
+            // etcd's gateway calls etcd with the server's certificate, so that certificate must be valid for a client
+            // too.
             Leaf::EtcdServer => Self::client(node.as_str(), None).serving(own).serving(loopback),
             Leaf::EtcdPeer => Self::client(node.as_str(), None).serving(own),
             Leaf::EtcdAdmin => Self::client("kube-etcd-healthcheck-client", None),
@@ -63,7 +66,8 @@ impl Profile {
             Leaf::ApiServerEtcdClient => Self::client("kube-apiserver-etcd-client", None),
             Leaf::ApiServerKubeletClient => Self::client(KUBELET_CALLER, None),
             Leaf::FrontProxyClient => Self::client("front-proxy-client", None),
-            // Not for 127.0.0.1, or these two could pose as the API server.
+            // The certificates of the controller manager and the scheduler do not name 127.0.0.1, or those components
+            // could pose as the API server.
             Leaf::ControllerManager => {
                 Self::client("system:kube-controller-manager", None).serving(["kube-controller-manager"])
             }

@@ -8,7 +8,7 @@ use x509_parser::prelude::{FromDer, GeneralName, ParsedExtension, X509Certificat
 
 use crate::{Error, Key, Result};
 
-/// All that a request says. One that says more does not parse.
+/// The whole content of a certificate signing request. `parse` refuses a request that holds anything more.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct SigningRequest {
     pub user: String,
@@ -19,7 +19,7 @@ pub struct SigningRequest {
 }
 
 impl SigningRequest {
-    /// A request in PEM. Each of `serves` is a name or an address.
+    /// Makes a certificate signing request and returns it in PEM. Each item of `serves` is a DNS name or an IP address.
     pub fn make(key: &Key, user: &str, group: &str, serves: &[String]) -> Result<String> {
         let mut params = CertificateParams::new(serves)?;
         params.distinguished_name = DistinguishedName::new();
@@ -28,10 +28,11 @@ impl SigningRequest {
         Ok(params.serialize_request(&key.pair)?.pem()?)
     }
 
-    /// Also checks that whoever made it holds its key.
+    /// Parses a request in PEM, and checks by its signature that the requester holds the private key.
     pub fn parse(pem: &[u8]) -> Result<Self> {
         let unreadable = || Error::Request("is not PKCS #10 in PEM");
-        // With several, a signer might read another than the one that was judged.
+        // Only one PEM block is allowed. With several, a signer might read a different request from the one checked
+        // here.
         let Ok([block]) = <[_; 1]>::try_from(pem::parse_many(pem).unwrap_or_default()) else {
             return Err(unreadable());
         };

@@ -1,6 +1,8 @@
-//! How the secrets change. A rotation adds a key behind the others, moves it to the front, and drops the rest.
+//! How the secrets change. A rotation adds a new key at the end of its list, then moves it to the front, and then drops
+//! the old keys.
 //!
-//! Each change is a revision that names those before it, so a file can show that it is not older than a node's keys.
+//! Each change makes a revision that lists the earlier revisions, so a secrets file can show that it is not older than
+//! the keys on a node.
 
 use std::collections::BTreeSet;
 
@@ -23,11 +25,12 @@ pub enum KeyKind {
 pub enum Phase {
     /// Both keys are trusted, and the old one signs.
     Trust,
-    /// Both are trusted, and the new one signs.
+    /// Both keys are trusted, and the new one signs.
     Switch,
 }
 
-/// A key of each kind that a rotation can begin with. They are drawn before planning, so that planning draws nothing.
+/// One new key of each kind, with which a rotation can begin. They are generated before planning, so that planning
+/// needs no randomness.
 #[derive(Debug, Clone)]
 pub struct NewKeys(Secrets);
 
@@ -67,7 +70,8 @@ impl Secrets {
         keys.into_iter().map(|key| fingerprint(key.expose())).collect()
     }
 
-    /// Nodes record it, so what goes into it must never change.
+    /// Returns the ID of this revision of the secrets. Nodes record the ID, so the way it is computed must never
+    /// change.
     pub fn revision(&self) -> String {
         let keys = KeyKind::ALL.map(|kind| self.fingerprints(kind).join(" ")).join(",");
         let certificates = Authority::ALL.map(|authority| self.trust(authority)).concat();
@@ -76,7 +80,8 @@ impl Secrets {
         fingerprint(&format!("{keys};{certificates};{names};{rest}"))
     }
 
-    /// Whether these are the secrets of that revision, or follow from them. Keys that were edited by hand follow from none.
+    /// Returns whether these secrets are the given revision or descend from it. Secrets whose keys were edited by hand
+    /// descend from no revision.
     pub fn knows(&self, revision: &str) -> bool {
         let own = self.revision();
         own == revision || (self.history.last() == Some(&own) && self.history.iter().any(|earlier| earlier == revision))
@@ -101,7 +106,8 @@ impl Secrets {
         next
     }
 
-    /// The same keys as a later revision, so that an older copy of the file cannot undo a change to its recipients.
+    /// Returns the same keys as a new revision, so that an older copy of the file cannot undo a change to its
+    /// recipients.
     pub fn touched(&self) -> Self {
         self.revised(|_| {})
     }
@@ -110,7 +116,7 @@ impl Secrets {
         self.revised(|next| next.admins = format!(":{}", hex::encode(random::<6>())))
     }
 
-    /// None while no key of this kind is being replaced.
+    /// Returns the phase that the rotation of this kind of key has reached, or `None` if no such key is being replaced.
     pub fn phase(&self, kind: KeyKind) -> Option<Phase> {
         let first_old = self.fingerprints(kind).iter().position(|key| self.retiring.contains(key))?;
         Some(if first_old == 0 { Phase::Trust } else { Phase::Switch })
@@ -120,10 +126,11 @@ impl Secrets {
         KeyKind::ALL.into_iter().filter(|kind| self.phase(*kind).is_some()).collect()
     }
 
-    /// Draws a successor for every key. `own` is the user's next authority for Kubernetes.
+    /// Generates a successor for every key. If the user supplies the next authority for Kubernetes, it is passed as
+    /// `own`.
     pub fn draw_new_keys(&self, own: Option<KeyPair>, now: Timestamp) -> Result<NewKeys> {
         let mut new = Self::generate(&self.cluster_name, now)?;
-        // A name of its own keeps a client from taking it for the old one.
+        // Each new authority gets a name of its own, so that clients do not mistake it for the old authority.
         let suffix = hex::encode(random::<4>());
         for (authority, name) in Authority::ALL.into_iter().zip(["kubernetes", "etcd-ca", "front-proxy-ca"]) {
             let name = format!("{name}-{suffix}");
@@ -157,7 +164,7 @@ impl Secrets {
         })
     }
 
-    /// One phase further. The same secrets always give the same.
+    /// Returns the secrets with their rotation advanced by one phase. The same secrets always give the same result.
     pub fn advanced(&self) -> Self {
         self.revised(|next| {
             next.authorities.values_mut().for_each(|pairs| advance(pairs, &self.retiring, |pair| &pair.key));
@@ -169,8 +176,9 @@ impl Secrets {
         })
     }
 
-    /// The secrets under which a backup's data can be read. Unless its own are newer, only its encryption keys come
-    /// back, and they are on their way out at once.
+    /// Returns the secrets with which a backup's data can be read. If the backup's secrets are the same as these or
+    /// newer, they are returned. Otherwise only the backup's missing encryption keys are added, already marked as
+    /// retiring.
     pub fn for_data_of(&self, backup: &Self) -> Self {
         if backup.knows(&self.revision()) {
             return backup.clone();

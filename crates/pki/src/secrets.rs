@@ -21,23 +21,23 @@ pub struct Secrets {
     pub cluster_name: Name,
     pub authorities: BTreeMap<Authority, Vec<KeyPair>>,
     pub service_account_keys: Vec<Secret>,
-    /// For Secrets at rest.
+    /// The keys that encrypt Kubernetes Secrets at rest.
     pub encryption_keys: Vec<EncryptionKey>,
-    /// For generations and rosters.
+    /// The keys that sign generations and rosters.
     pub signing_keys: Vec<Secret>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub adopted: Option<crate::Adopted>,
-    /// Whether the cluster has the defaults that could break workloads which began without them. It is set only when
-    /// the secrets are made for a new cluster, and goes with them into every backup.
+    /// Whether the cluster uses the strict defaults, which could break workloads that began without them. It is set
+    /// only when the secrets are made for a new cluster, and goes with them into every backup.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub strict_defaults: bool,
     /// The fingerprints of the keys above that a rotation is replacing.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) retiring: Vec<String>,
-    /// What the administrators' group ends in, once their kubeconfigs have been revoked.
+    /// The suffix of the administrators' group. It is empty until their kubeconfigs are first revoked.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub(crate) admins: String,
-    /// Every revision that led here, and this one. Empty until the first change.
+    /// The IDs of all earlier revisions, followed by the ID of this one. The list is empty until the first change.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) history: Vec<String>,
 }
@@ -46,11 +46,11 @@ pub struct Secrets {
 pub struct KeyPair {
     pub cert: String,
     pub key: Secret,
-    /// The authorities above an intermediate. Clients need them; the cluster must not trust them, or
-    /// all that they ever signed would open it.
+    /// The certificates of the authorities above this one, if it is an intermediate. Clients need them. The cluster
+    /// must not trust them, or it would accept every certificate that they ever signed.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub chain: String,
-    /// This authority as its predecessor has signed it, for clients that know only that one.
+    /// This authority's certificate as cross-signed by its predecessor, for clients that trust only the predecessor.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub bridge: String,
 }
@@ -58,7 +58,7 @@ pub struct KeyPair {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct EncryptionKey {
     pub name: String,
-    /// 32 bytes in base64.
+    /// The key, as 32 bytes in base64.
     pub secret: Secret,
 }
 
@@ -105,7 +105,7 @@ impl Secrets {
             .map_err(|invalid| wrong("format", format!("{}; {}", invalid.cause, invalid.cure)))?;
         value["format"] = format.into();
         let secrets: Self = serde_json::from_value(value).map_err(|error| {
-            // Any other message could quote a secret.
+            // Only serde's message about a missing field is passed on, because any other could quote a secret.
             let message = Some(error.to_string()).filter(|message| message.starts_with("missing field"));
             wrong("something", message.unwrap_or("a value has the wrong type or form".into()))
         })?;
@@ -147,23 +147,23 @@ impl Secrets {
         Signer::new(&pair.cert, &pair.key)
     }
 
-    /// Every trusted certificate of an authority in PEM, the signer's first.
+    /// Returns every trusted certificate of an authority in PEM, starting with the one that signs.
     pub fn trust(&self, authority: Authority) -> String {
         self.pairs(authority).iter().map(|pair| format!("{}\n", pair.cert.trim_end())).collect()
     }
 
-    /// What a client of the API trusts.
+    /// Returns the certificates that a client of the API trusts, in PEM: the Kubernetes authorities and their chains.
     pub fn client_trust(&self) -> String {
         let chains = self.pairs(Authority::Kubernetes).iter().map(|pair| pair.chain.as_str());
         self.trust(Authority::Kubernetes) + &chains.collect::<String>()
     }
 
-    /// The public keys, in PEM, that tokens may be signed by.
+    /// Returns the public keys that verify service-account tokens, in PEM.
     pub fn service_account_trust(&self) -> Result<String> {
         self.service_account_keys.iter().map(|key| Ok(Key::parse(key)?.public_pem())).collect()
     }
 
-    /// How tokens name the keys that they may be signed by, the signer first.
+    /// Returns the key ID (`kid`) by which tokens name each service-account key, starting with the key that signs.
     pub fn token_key_ids(&self) -> Result<Vec<String>> {
         let id =
             |key| Ok(BASE64_URL_SAFE_NO_PAD.encode(Digest::of(&Key::public_to_der(&Key::parse(key)?.public())?).0));

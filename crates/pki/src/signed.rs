@@ -1,4 +1,4 @@
-//! Documents that a node takes only from its own cluster.
+//! Signed documents, which a node accepts only from its own cluster.
 
 use kubestead_spec::node::Generation;
 use kubestead_spec::pool::Template;
@@ -12,7 +12,8 @@ use crate::{Error, Key, Result, key};
 const FORMAT: u32 = 1;
 
 pub trait Signable: Serialize + DeserializeOwned {
-    /// Signed along with the content, so that one kind of document never passes for another.
+    /// The name of this kind of document. It is signed along with the content, so that one kind never passes for
+    /// another.
     const KIND: &'static str;
 }
 
@@ -36,7 +37,8 @@ impl Signable for Founding {
     const KIND: &'static str = "founding record";
 }
 
-/// The payload is kept as it was signed, so an older agent stores whole what a newer one will read.
+/// A document with its signature. The payload is kept exactly as it was signed, so an older agent preserves fields that
+/// only a newer agent can read.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Signed {
     format: u32,

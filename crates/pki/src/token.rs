@@ -7,13 +7,15 @@ use serde_json::Value;
 
 use crate::Secrets;
 
-/// Which key says that it has signed this token. None for anything else.
+/// Returns the ID of the key that a service-account token claims to be signed by, without checking the signature.
+/// Returns `None` if the bytes are not such a token.
 pub fn token_key_id(token: &[u8]) -> Option<String> {
     let header = BASE64_URL_SAFE_NO_PAD.decode(token.split(|byte| *byte == b'.').next()?).ok()?;
     Some(serde_json::from_slice::<Value>(&header).ok()?["kid"].as_str()?.into())
 }
 
-/// Kubernetes allows only 36 characters in a bootstrap token. Of them, these 32 give each the same chance.
+/// The characters of a pool token. Kubernetes allows 36 different characters in a bootstrap token, and using 32 of them
+/// makes each equally likely.
 const ALPHABET: &[u8; 32] = b"abcdefghijklmnopqrstuvwxyz234567";
 
 impl Secrets {
@@ -22,12 +24,14 @@ impl Secrets {
         hmac::sign(&key, format!("kubestead\n{purpose}\n{}\n{text}", self.cluster_id).as_bytes())
     }
 
-    /// Only a holder of the signing key can make it. Unlike a signature it is the same each time, so a plan can compare it.
+    /// Returns an HMAC of the lock, which only a holder of the signing key can compute. Unlike a signature it is the
+    /// same each time, so a plan can compare it.
     pub fn seal(&self, lock: &str) -> String {
         BASE64_STANDARD.encode(self.tag("lock", lock))
     }
 
-    /// The ID and the secret of a pool's bootstrap token. They follow from the signing key, so they need no cluster.
+    /// Returns the ID and the secret of a pool's bootstrap token. Both are derived from the signing key, so no running
+    /// cluster is needed.
     pub fn pool_token(&self, pool: &Name, serial: u32) -> (String, Secret) {
         let tag = self.tag("pool token", &format!("{pool}\n{serial}"));
         let word: String = tag.as_ref().iter().map(|byte| char::from(ALPHABET[usize::from(byte & 31)])).collect();

@@ -1,4 +1,4 @@
-//! A node's keys for WireGuard. They follow from its identity, so they are replaced and revoked with it.
+//! A node's keys for WireGuard. They are derived from its identity key, so they are replaced and revoked with that key.
 
 use aws_lc_rs::agreement::{PrivateKey, X25519};
 use aws_lc_rs::hmac;

@@ -16,13 +16,13 @@ use super::{Error, Result};
 pub struct Keyring(Vec<(String, Box<dyn age::Identity + Send + Sync>)>);
 
 impl Keyring {
-    /// The text of a new key file, as `age-keygen` writes one.
+    /// Generates an age key, and returns the text of its key file as `age-keygen` would write it.
     pub fn generate() -> Secret {
         let identity = x25519::Identity::generate();
         Secret::new(format!("# public key: {}\n{}\n", identity.to_public(), identity.to_string().expose_secret()))
     }
 
-    /// Adds the keys of a key file, passing over those of plugins.
+    /// Adds the keys of a key file, and skips keys that belong to age plugins.
     pub fn add(&mut self, file: &[u8]) -> Result<()> {
         let text = yaml::decode(file).map_err(|_| Error::KeyFile)?;
         for line in text.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#')) {
@@ -38,7 +38,7 @@ impl Keyring {
         Ok(())
     }
 
-    /// The public half of the first key.
+    /// Returns the public half of the first key, or `None` if the keyring is empty.
     pub fn recipient(&self) -> Option<String> {
         self.0.first().map(|(recipient, _)| recipient.clone())
     }
@@ -47,7 +47,8 @@ impl Keyring {
         self.0.iter().any(|(own, _)| own == recipient)
     }
 
-    /// Reading fails where the file is damaged or cut short, so it is proven whole only once it has been read to its end.
+    /// Returns a reader that decrypts an age file. Reading fails only when it reaches damage or a truncation, so the
+    /// file is known to be intact only once it has been read to its end.
     pub fn open<R: BufRead>(&self, file: R) -> std::result::Result<StreamReader<R>, age::DecryptError> {
         age::Decryptor::new_buffered(file)?.decrypt(self.0.iter().map(|(_, key)| key.as_ref() as &dyn age::Identity))
     }
@@ -67,7 +68,7 @@ fn parse(recipient: &str) -> Result<Box<dyn age::Recipient>> {
     }
 }
 
-/// Whether we can encrypt for it, as we cannot for an SSH key or a plugin's.
+/// Returns whether we can encrypt for this recipient. We cannot for an SSH key or for the key of an age plugin.
 pub fn is_native(recipient: &str) -> bool {
     parse(recipient).is_ok()
 }

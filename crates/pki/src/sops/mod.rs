@@ -12,9 +12,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use value::{DataKey, Plain};
 
-/// The release of sops whose format this writes.
+/// The release of sops whose format this module writes.
 const VERSION: &str = "3.10.2";
-/// Where sops keeps the data key for others than age.
+/// The metadata fields in which sops keeps the data key for holders other than age recipients.
 const OTHER_HOLDERS: [&str; 6] = ["kms", "gcp_kms", "hckms", "azure_kv", "hc_vault", "pgp"];
 const UNENCRYPTED_SUFFIX: &str = "_unencrypted";
 
@@ -64,7 +64,8 @@ struct Wrapped {
     enc: String,
 }
 
-/// One pass over a document, in its order, which the checksum depends on.
+/// One pass that encrypts or decrypts a document's values. It follows the document's order, on which the checksum
+/// depends.
 struct Walk<'a> {
     key: &'a DataKey,
     mac: digest::Context,
@@ -132,12 +133,13 @@ impl<'a> Walk<'a> {
     }
 }
 
-/// A SOPS file in YAML, under a new data key.
+/// Encrypts the content under a new data key, and returns the SOPS file in YAML.
 pub fn encrypt(content: &Map<String, Value>, recipients: &[String], now: Timestamp) -> Result<String> {
     seal(content, &DataKey(crate::random()), recipients, Vec::new(), Map::new(), now)
 }
 
-/// `kept` and `others` hold this data key already.
+/// Encrypts the content under `key`, and returns the SOPS file in YAML. The entries in `kept` and `others` must already
+/// hold this data key, because they are copied as they are.
 fn seal(
     content: &Map<String, Value>,
     key: &DataKey,
@@ -171,7 +173,7 @@ fn seal(
         sealed: Map<String, Value>,
         sops: Metadata,
     }
-    // sops takes an unquoted time for a timestamp, and then cannot read the file.
+    // Times are quoted, because sops takes an unquoted time for a YAML timestamp and then cannot read the file.
     let quoted = |line: &str| match line.split_once(": ") {
         Some((key, time))
             if (key.ends_with(" lastmodified") || key.ends_with(" created_at")) && !time.starts_with(['"', '\'']) =>
@@ -209,8 +211,9 @@ pub fn recipients(root: &Node) -> Result<Vec<String>> {
     Ok(metadata(root)?.recipients())
 }
 
-/// A file again, with other content or recipients. It gets a new data key, unless that would lock out a holder for
-/// whom only sops can encrypt; and then no recipient can be dropped.
+/// Returns a new version of a SOPS file, with other content or recipients. The file gets a new data key, unless it has
+/// a holder for whom only sops can encrypt. In that case the old data key is kept, and dropping a recipient is an
+/// error.
 pub fn rewrite(
     root: &Node,
     keyring: &Keyring,
@@ -229,12 +232,12 @@ pub fn rewrite(
     }
 }
 
-/// The content of a SOPS file, in YAML or JSON, once its checksum holds.
+/// Decrypts a SOPS file that was written in YAML or JSON. Fails if its checksum does not match.
 pub fn decrypt(root: &Node, keyring: &Keyring) -> Result<Value> {
     Ok(decrypt_all(std::slice::from_ref(root), keyring)?.pop().unwrap_or_default())
 }
 
-/// The documents of one file, which share a data key and a checksum.
+/// Decrypts all the documents of one SOPS file, which share a data key and a checksum.
 pub fn decrypt_all(roots: &[Node], keyring: &Keyring) -> Result<Vec<Value>> {
     let Some(first) = roots.first() else { return Ok(Vec::new()) };
     let metadata = metadata(first)?;

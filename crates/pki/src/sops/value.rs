@@ -10,7 +10,7 @@ use serde_json::Value;
 const PREFIX: &str = "ENC[AES256_GCM,data:";
 const TAG_LENGTH: usize = 16;
 
-/// SOPS uses a 32-byte nonce, where most libraries allow only 12.
+/// AES-256-GCM with the 32-byte nonce that SOPS uses. Most libraries allow only 12 bytes.
 type Cipher = AesGcm<Aes256, U32>;
 
 pub(super) struct DataKey(pub [u8; 32]);
