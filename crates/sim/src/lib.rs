@@ -1,5 +1,5 @@
 //! Models for the tests that need no root. They use only the pure crates, so that those crates' tests build quickly.
-//! Whatever goes wrong here panics.
+//! The models panic on any error.
 #![allow(clippy::unwrap_used)]
 
 pub mod objects;

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 /// The image that test pods run. The harness builds it from busybox.
 pub const IMAGE: &str = "localhost/busybox:1";
 
-/// A pod that runs a script. With no node, the scheduler picks one.
+/// Returns a pod that runs a shell script. If `node` is `None`, the scheduler picks the node.
 pub fn pod(name: &str, node: Option<&str>, script: &str) -> Value {
     json!({
         "apiVersion": "v1", "kind": "Pod", "metadata": {"name": name, "labels": {"app": name}},
@@ -15,7 +15,7 @@ pub fn pod(name: &str, node: Option<&str>, script: &str) -> Value {
     })
 }
 
-/// A JSON merge patch: null removes a key.
+/// Applies a JSON merge patch to `target`. A null in the patch removes the key.
 pub fn merge(target: &mut Value, patch: Value) {
     let (Some(map), Value::Object(patch)) = (target.as_object_mut(), &patch) else { return *target = patch };
     for (key, value) in patch {

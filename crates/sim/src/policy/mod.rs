@@ -1,4 +1,4 @@
-//! NetworkPolicy as its specification words it, asked of one connection at a time.
+//! A model of NetworkPolicy that follows the wording of its specification, and judges one connection at a time.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -16,7 +16,7 @@ pub enum Protocol {
 impl Protocol {
     pub const ALL: [Self; 3] = [Self::Tcp, Self::Udp, Self::Sctp];
 
-    /// As the API spells it.
+    /// Returns the protocol's name as the Kubernetes API spells it.
     pub fn name(self) -> &'static str {
         match self {
             Self::Tcp => "TCP",
@@ -26,7 +26,7 @@ impl Protocol {
     }
 }
 
-/// The addresses are those after a Service's has been translated.
+/// A connection to be judged. Its addresses are those after a Service's address has been translated to a pod's.
 #[derive(Clone, Copy, Debug)]
 pub struct Connection {
     pub source: IpAddr,
@@ -35,7 +35,8 @@ pub struct Connection {
     pub port: u16,
 }
 
-/// It knows nothing of nodes, so the pass that a pod's own node has is for the caller to add.
+/// Decides whether NetworkPolicies allow a connection. It knows nothing of nodes, so the caller must add the exemption
+/// for a pod's own node.
 pub struct Evaluator<'a> {
     pods: BTreeMap<IpAddr, &'a Value>,
     /// The labels of each namespace.
@@ -44,7 +45,7 @@ pub struct Evaluator<'a> {
     isolate: bool,
 }
 
-/// None for a pod that has finished or is on its node's network.
+/// Returns a pod's addresses. The list is empty if the pod has finished or uses the host's network.
 pub fn addresses(pod: &Value) -> Vec<IpAddr> {
     if pod["spec"]["hostNetwork"] == true || matches!(pod["status"]["phase"].as_str(), Some("Succeeded" | "Failed")) {
         return Vec::new();
@@ -53,7 +54,7 @@ pub fn addresses(pod: &Value) -> Vec<IpAddr> {
 }
 
 impl<'a> Evaluator<'a> {
-    /// The objects may be as a user writes them or as the API server returns them.
+    /// Makes an evaluator. The objects may be as a user writes them or as the API server returns them.
     pub fn new(pods: &'a [Value], namespaces: &'a [Value], policies: &'a [Value], isolate: bool) -> Self {
         let given = namespaces.iter().map(|it| (it["metadata"]["name"].as_str().unwrap(), &it["metadata"]["labels"]));
         let implied = pods.iter().map(|pod| (namespace(pod), &Value::Null));
@@ -84,7 +85,8 @@ impl<'a> Evaluator<'a> {
         one == other || is_global(one) || is_global(other) || (!group(one).is_empty() && group(one) == group(other))
     }
 
-    /// Whether one end agrees. The words are the API's for the direction: the type, its rules, and their peers.
+    /// Returns whether the policies of the pod at `end` allow the connection. The three strings are the API's names for
+    /// the direction: the policy type, the field of its rules, and the field of their peers.
     fn permits(&self, end: IpAddr, other: IpAddr, [kind, rules, peers]: [&str; 3], connection: Connection) -> bool {
         let Some(pod) = self.pods.get(&end) else { return true };
         let selecting: Vec<&Value> = (self.policies.iter())

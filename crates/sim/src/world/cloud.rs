@@ -1,4 +1,4 @@
-//! The model's cloud and its zones.
+//! The model's cloud and its DNS zones.
 
 use std::collections::BTreeSet;
 
@@ -42,7 +42,7 @@ impl World {
         self.observed.cloud_state.as_mut().unwrap()
     }
 
-    /// As a look at the cloud would, after an edit or a step.
+    /// Updates the observed state after an edit or a step, as observing a real cloud would.
     pub(super) fn observe_cloud(&mut self) {
         let cluster = &self.desired.cluster;
         let zones = cluster.zone().into_iter().chain(self.desired.lock.zones.clone());
@@ -72,7 +72,7 @@ impl World {
         self.desired.lock.zones = Vec::from_iter(cluster.zone());
     }
 
-    /// The cloud's part of a step. Returns whether that is all of it.
+    /// Does the part of a step that changes the cloud. Returns whether the step is then complete.
     pub(super) fn run_in_cloud(&mut self, step: &Step) -> bool {
         if let Operation::UpdateDns { records, .. } = &step.operation {
             self.update_dns(if let Records::Without(going) = records { going } else { &[] });

@@ -20,7 +20,8 @@ pub use self::steps::blank_report;
 
 pub const FIVE: &str = "controlPlane: {count: 3}, pools: [{name: web, count: 2}]";
 
-/// `rest` is more of `spec`, in flow style.
+/// Returns a cluster named `demo`. `rest` holds the fields of its `spec` in YAML's flow style, and may omit the version
+/// and the provider.
 pub fn cluster(rest: &str) -> Cluster {
     let version = if rest.contains("version:") { "" } else { "version: 1.34.3," };
     let provider = if rest.contains("provider:") { "" } else { "provider: {local: {}}," };
@@ -75,14 +76,14 @@ pub fn server_facts() -> Facts {
 pub struct World {
     pub desired: Desired,
     pub observed: Observed,
-    /// What is on the machines that do not answer.
+    /// The real state of the machines that do not answer, which `come_back` restores.
     pub away: BTreeMap<Name, Machine>,
     /// etcd's members and the API's objects, whether or not they can be seen.
     pub members: Vec<EtcdMember>,
     pub api: Option<Api>,
-    /// What each node would return to.
+    /// The generation that each node would revert to if its trial failed.
     confirmed: BTreeMap<Name, Running>,
-    /// Makes addresses, identities and tokens distinct.
+    /// A counter that makes addresses, identities and tokens distinct.
     counter: u32,
 }
 
@@ -121,14 +122,14 @@ impl World {
         self
     }
 
-    /// Orders a rotation, and draws its keys as the engine does.
+    /// Orders a rotation, and generates its new keys as the engine does.
     pub fn order_rotation(&mut self, kinds: &[KeyKind]) {
         let secrets = self.desired.secrets.as_ref();
         self.desired.orders.rotate = kinds.iter().copied().collect();
         self.desired.orders.new_keys = secrets.map(|secrets| secrets.draw_new_keys(None, Timestamp::now()).unwrap());
     }
 
-    /// Every plan that a test sees has passed the checker.
+    /// Returns the next plan. Panics if the checker rejects it, so every plan that a test sees has passed the checker.
     pub fn plan(&self) -> Result<Plan, Refusal> {
         let plan = kubestead_plan::plan(&self.desired, &self.observed)?;
         if let Err(violation) = checker::check(&plan, &self.desired.cluster, &self.observed) {
@@ -137,7 +138,7 @@ impl World {
         Ok(plan)
     }
 
-    /// Runs the first stages of a plan.
+    /// Runs at most `stages` stages of a plan, and none that are only a forecast.
     pub fn execute(&mut self, plan: &Plan, stages: usize) {
         for stage in plan.stages.iter().take(plan.certain.unwrap_or(usize::MAX).min(stages)) {
             self.run_stage(plan, stage);
@@ -150,7 +151,8 @@ impl World {
         }
     }
 
-    /// One plan that is certain to its end must be enough, and one more pass must change nothing.
+    /// Plans and executes until the cluster matches the file. Up to two plans may end in a forecast. The plan after
+    /// them must finish the work, and this panics if one more plan has any steps.
     #[track_caller]
     pub fn converge(&mut self) {
         let mut plan = self.plan().unwrap();
@@ -178,7 +180,8 @@ impl World {
         !member.learner && report.is_some_and(|report| report.has_etcd_data)
     }
 
-    /// How many more of etcd's members may go down. It is negative without a quorum.
+    /// Returns how many more of etcd's voters may go down without losing the quorum. The result is negative if the
+    /// quorum is already lost.
     pub fn margin(&self) -> isize {
         let (voters, up) = (
             self.members.iter().filter(|member| !member.learner),
@@ -187,7 +190,7 @@ impl World {
         up.count() as isize - (voters.count() / 2 + 1) as isize
     }
 
-    /// etcd and the API answer only with a quorum.
+    /// Updates what is observed of etcd and the API, which answer only while etcd has a quorum.
     pub fn refresh(&mut self) {
         let quorum = if self.margin() >= 0 { Ok(()) } else { Err("no quorum".to_owned()) };
         self.observed.etcd = quorum.clone().map(|()| self.members.clone());
@@ -210,7 +213,7 @@ impl World {
         self.refresh();
     }
 
-    /// Leaves the last change to a node on trial, as a run that is killed may.
+    /// Runs one step and leaves its node's generation on trial, as a run that is killed may.
     pub fn interrupt(&mut self, step: &Step, plan: &Plan) {
         let node = step.node().unwrap();
         let before = self.report(node.as_str()).generation.clone().unwrap();
@@ -219,7 +222,8 @@ impl World {
         self.confirmed.entry(node.clone()).insert_entry(before);
     }
 
-    /// Has each node with a generation on trial confirm it, or return to the one before.
+    /// Ends the trial on each node that has one. The node confirms its generation if `healthy` is true, and otherwise
+    /// reverts to the previous confirmed generation, if it has one.
     pub fn end_trials(&mut self, healthy: bool) {
         let on_trial: Vec<Name> = self
             .observed
@@ -235,7 +239,7 @@ impl World {
     }
 }
 
-/// One line for each stage.
+/// Returns one line for each stage of a plan, with the action and the target of each step.
 pub fn outline(plan: &Plan) -> Vec<String> {
     let step = |step: &Step| format!("{} {}", step.action(), step.target().to_string().trim_start_matches("demo-"));
     plan.stages.iter().map(|stage| stage.iter().map(step).collect::<Vec<_>>().join(", ")).collect()

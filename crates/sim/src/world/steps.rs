@@ -1,4 +1,4 @@
-//! What each step does. Like the real etcd and agents, the model refuses what they would.
+//! What each step does to the model. The model panics on a step that the real etcd or agents would refuse.
 
 use kubestead_pki::Secrets;
 use kubestead_plan::objects::{self, Method};
@@ -15,14 +15,14 @@ use serde_json::{Value, json};
 
 use super::{World, name, release, server_facts};
 
-/// What the steps of one stage work from.
+/// The inputs that all steps of one stage share.
 struct Stage<'a> {
     plan: &'a Plan,
     roster: Roster,
     told: Option<(u64, kubestead_spec::Digest)>,
 }
 
-/// That of an agent which belongs to no cluster.
+/// Returns the report of an agent that belongs to no cluster.
 pub fn blank_report(identity: PublicKey) -> Report {
     Report {
         identity,
@@ -75,7 +75,7 @@ impl World {
         self.members = (0..).zip(&record.members).map(member).collect();
     }
 
-    /// As a node that has joined does by itself.
+    /// Gives a node its next generation, as a node that has joined does by itself.
     pub fn configure(&mut self, node: &str) {
         let binaries = Binaries { release: self.desired.version(&self.observed), part: kubestead_plan::Part::Whole };
         self.send(node, binaries, &roster::next(&self.desired.cluster, &self.observed));
@@ -99,7 +99,7 @@ impl World {
         let signers = &spec.keys.as_ref().unwrap().signers;
         let own = report.identity.0.split(' ').next().unwrap().to_owned();
         let mut identities = signers.iter().map(|signer| PublicKey(format!("{own} {}", signer.0)));
-        // A node's first identity stays until its signer gives way.
+        // A node keeps its old identity until a new signing key moves to the front of the list.
         let before = report.generation.as_ref().map(|running| running.spec.keys.as_ref().unwrap().signers[0].clone());
         let first = identities.next().unwrap();
         report.other_identity = match before.is_some_and(|before| before != signers[0]) {
@@ -160,7 +160,7 @@ impl World {
         }
     }
 
-    /// With None, it lifts one.
+    /// Cordons a node under the given field manager, or uncordons it if `manager` is `None`.
     pub fn cordon(&mut self, node: &str, manager: Option<&str>) {
         let object = self.api.as_mut().unwrap().nodes.get_mut(node).unwrap();
         object["spec"]["unschedulable"] = manager.map_or(Value::Null, |_| true.into());
@@ -354,7 +354,7 @@ impl World {
             }
             // The caller's machine is not in the model.
             Action::SaveBackup => {}
-            // These leave nothing that a plan depends on, but the node must answer.
+            // These steps change nothing that a plan depends on, but the node must answer.
             Action::StageNode
             | Action::RefreshPods
             | Action::PrepareMember
