@@ -22,7 +22,7 @@ pub fn sudo_home() -> Option<PathBuf> {
     Some(PathBuf::from(String::from_utf8(entry).ok()?.split(':').nth(5)?)).filter(|home| home.is_dir())
 }
 
-/// Gives a file or a folder that this process has made to the caller.
+/// Makes the caller the owner of a file or a folder that this process has made.
 pub fn hand_over(path: &Path) {
     if let Some(user) = sudo_id("SUDO_UID") {
         // Some file systems have no owners to change.
@@ -30,7 +30,8 @@ pub fn hand_over(path: &Path) {
     }
 }
 
-/// Runs work that writes a file, and gives the caller that file and the folders that were made for it.
+/// Runs `work`, which writes the file at `path`. The caller becomes the owner of that file and of any folders that were
+/// made for it.
 pub fn owning<T>(path: &Path, work: impl FnOnce() -> Result<T>) -> Result<T> {
     let is_missing = |folder: &&Path| !folder.as_os_str().is_empty() && folder.symlink_metadata().is_err();
     let missing: Vec<&Path> = path.ancestors().skip(1).take_while(is_missing).collect();

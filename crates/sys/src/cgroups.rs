@@ -1,5 +1,5 @@
-//! Ending all that runs in cgroups, and removing them. It needs nothing of a runtime's state, which
-//! a killed run may have left half written.
+//! Kills every process in a set of cgroups, and removes the cgroups. This does not use a container runtime's state,
+//! which a killed run may have left half written.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -19,7 +19,8 @@ pub fn is_v2() -> bool {
     Path::new(ROOT).join("cgroup.controllers").exists()
 }
 
-/// Where runc may put a cgroup that this process names relatively: below our own on v1, beside it on v2.
+/// Returns the paths at which runc may have put a cgroup that this process gave a relative name. runc puts it below our
+/// own cgroup on cgroup v1, and beside our own on v2.
 pub fn places(name: &str) -> Result<BTreeSet<PathBuf>> {
     let own = fs::read_to_string("/proc/self/cgroup")?;
     let own = own.lines().filter_map(|line| Some(Path::new(line.splitn(3, ':').nth(2)?.trim_start_matches('/'))));
@@ -29,13 +30,14 @@ pub fn places(name: &str) -> Result<BTreeSet<PathBuf>> {
     Ok(roots()?.iter().flat_map(place).collect())
 }
 
-/// The top of each hierarchy.
+/// Returns the root folder of each cgroup hierarchy.
 pub fn roots() -> Result<Vec<PathBuf>> {
     let hierarchies = if is_v2() { vec![String::new()] } else { files::list(ROOT.as_ref())? };
     Ok(hierarchies.iter().map(|hierarchy| Path::new(ROOT).join(hierarchy)).collect())
 }
 
-/// Any step may fail while processes are still on their way out; the caller tries again.
+/// Kills the processes of a cgroup and its children, and removes those cgroups. Errors are ignored, because any step
+/// may fail while processes are still exiting, and the caller tries again.
 fn clear(cgroup: &Path) {
     for pid in fs::read_to_string(cgroup.join("cgroup.procs")).unwrap_or_default().lines() {
         let _ = pid.parse().ok().and_then(Pid::from_raw).map(|pid| kill_process(pid, Signal::KILL));

@@ -1,15 +1,16 @@
-//! What a program needs of a host.
+//! Reads from an ELF binary which glibc it needs on a host.
 
 use std::io;
 use std::path::Path;
 
 use crate::files;
 
-/// The loader's path and the names of symbols' versions are near the start.
+/// How many bytes are searched for the loader's path and, below, for the names of symbol versions. Both are near the
+/// start of a binary.
 const LOADER_WITHIN: usize = 4 << 10;
 const NAMES_WITHIN: usize = 256 << 10;
 
-/// The oldest glibc that runs it. None for a static program.
+/// Returns the oldest version of glibc that can run a program, or `None` if the program is statically linked.
 pub fn glibc(path: &Path) -> io::Result<Option<(u32, u32)>> {
     let head = files::read_up_to(path, NAMES_WITHIN)?;
     if !String::from_utf8_lossy(&head[..head.len().min(LOADER_WITHIN)]).contains("/ld-linux") {

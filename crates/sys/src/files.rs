@@ -1,4 +1,4 @@
-//! Writes that a crash cannot tear, and removal that stays within bounds.
+//! File writes that a crash cannot leave half done, and removal that neither follows links nor enters mounts.
 
 use std::ffi::OsStr;
 use std::fs::{self, File, Permissions};
@@ -18,7 +18,7 @@ use tempfile::NamedTempFile;
 pub const PUBLIC: u32 = 0o644;
 pub const PRIVATE: u32 = 0o600;
 pub const EXECUTABLE: u32 = 0o755;
-/// How the name of a file begins while it is being written.
+/// The prefix of a file's temporary name while it is being written.
 pub const TEMPORARY: &str = ".kubestead-";
 
 /// Turns "not found" into `None`, and nothing else: a file that cannot be read is not absent.
@@ -29,7 +29,7 @@ pub fn optional<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     }
 }
 
-/// The kernel's number for the file system of pipes that have no name.
+/// The kernel's magic number for pipefs, the file system of anonymous pipes.
 const PIPE_FILE_SYSTEM: rustix::fs::FsWord = 0x5049_5045;
 
 fn require_plain(metadata: &fs::Metadata) -> io::Result<()> {
@@ -50,7 +50,7 @@ pub fn open_plain(path: &Path) -> io::Result<File> {
     if path == Path::new("/dev/null") {
         return File::open(path);
     }
-    // Opening a device can have effects of its own, so the first look does not open anything.
+    // Opening a device can have side effects, so the file's type is checked before it is opened.
     require_plain(&fs::metadata(path)?)?;
     let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
     let file = File::from(rustix::fs::open(path, flags, Mode::empty())?);
@@ -81,17 +81,18 @@ fn take(file: File, limit: usize) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// Reads what [`open_input`] opens, to one byte past a limit, so that a wrong or endless file is refused at once.
+/// Reads from [`open_input`] at most one byte more than `limit`, so that the caller can refuse an oversized or endless
+/// file at once.
 pub fn read_up_to(path: &Path, limit: usize) -> io::Result<Vec<u8>> {
     take(open_input(path)?, limit)
 }
 
-/// Like [`read_up_to`], for a path that comes from a file. No pipe is taken, since nobody may be writing to it.
+/// Like [`read_up_to`], for a path that is named in a file. Pipes are refused, since there may be no writer.
 pub fn read_plain_up_to(path: &Path, limit: usize) -> io::Result<Vec<u8>> {
     take(open_plain(path)?, limit)
 }
 
-/// The names in a folder, sorted; none if it does not exist.
+/// Returns the sorted names in a folder. The list is empty if the folder does not exist.
 pub fn list(folder: &Path) -> Result<Vec<String>> {
     let names = || -> io::Result<Vec<String>> {
         let entries = optional(fs::read_dir(folder))?.into_iter().flatten();
@@ -106,7 +107,7 @@ fn parent(path: &Path) -> &Path {
     path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
-/// Makes a folder and those above it, each on disk before this returns.
+/// Makes a folder and its missing parents, and syncs each to disk before it returns.
 pub fn make_folder(folder: &Path) -> io::Result<()> {
     if folder.is_dir() {
         return Ok(());
@@ -118,7 +119,7 @@ pub fn make_folder(folder: &Path) -> io::Result<()> {
     }
 }
 
-/// Like [`make_folder`], for our eyes only.
+/// Like [`make_folder`], but only the owner may access the folder.
 pub fn make_private_folder(folder: &Path) -> io::Result<()> {
     make_folder(folder).and_then(|()| fs::set_permissions(folder, Permissions::from_mode(0o700)))
 }
@@ -136,7 +137,7 @@ fn stage(path: &Path, mode: u32, fill: impl FnOnce(&File) -> io::Result<()>) -> 
     Ok(file)
 }
 
-/// Replaces a file whole. After a crash or a full disk, it has the old content or the new.
+/// Replaces a file atomically. After a crash or a full disk, the file has either the old content or the new.
 pub fn write(path: &Path, content: impl AsRef<[u8]>, mode: u32) -> Result<()> {
     write_with(path, mode, |mut file| file.write_all(content.as_ref()))
 }
@@ -159,7 +160,7 @@ pub fn create(path: &Path, content: impl AsRef<[u8]>, mode: u32) -> Result<()> {
     create().with_context(|| format!("cannot create {}", path.display()))
 }
 
-/// Whether a plain file of our own has this content and mode.
+/// Returns whether the path is a plain file that this process's user owns, with exactly this content and mode.
 pub fn holds(path: &Path, content: &[u8], mode: u32) -> bool {
     let fits = |meta: fs::Metadata| {
         let ours = meta.is_file() && meta.uid() == rustix::process::geteuid().as_raw();
@@ -168,24 +169,26 @@ pub fn holds(path: &Path, content: &[u8], mode: u32) -> bool {
     fs::symlink_metadata(path).is_ok_and(fits) && fs::read(path).is_ok_and(|found| found == content)
 }
 
-/// Differs after any change to a file, whatever was done to its times. None if there is no file.
+/// A file's inode number and ctime, or `None` if there is no file. It differs after any change to the file, even if the
+/// modification time was set back.
 pub type Stamp = Option<(u64, i64, i64)>;
 
 pub fn stamp(path: &Path) -> Stamp {
     fs::symlink_metadata(path).ok().map(|meta| (meta.ino(), meta.ctime(), meta.ctime_nsec()))
 }
 
-/// Writes only what differs, and says whether it did.
+/// Writes a file unless it already has this content and mode and is ours. Returns whether it wrote the file.
 pub fn ensure(path: &Path, content: impl AsRef<[u8]>, mode: u32) -> Result<bool> {
     if holds(path, content.as_ref(), mode) {
         return Ok(false);
     }
-    // A pod's hostPath leaves an empty folder where a file was missing. One that holds anything stays.
+    // A pod's hostPath volume leaves an empty folder where a file was missing. A folder that is not empty is left
+    // alone.
     let _ = fs::remove_dir(path);
     write(path, content, mode).map(|()| true)
 }
 
-/// Points a symbolic link at a target in one step, and says whether it had to.
+/// Points a symbolic link at a target atomically. Returns whether the link had to change.
 pub fn ensure_link(link: &Path, target: &Path) -> Result<bool> {
     if fs::read_link(link).is_ok_and(|found| found == target) {
         return Ok(false);
@@ -228,7 +231,8 @@ pub trait Record: Serialize + DeserializeOwned {
         Ok(serde_json::to_vec_pretty(&Marked { format: Self::FORMAT, record: self })?)
     }
 
-    /// Writes it for root's eyes only, if it differs, and says whether it did.
+    /// Writes the record to a file that only its owner can read, unless the file is up to date. Returns whether it
+    /// wrote the file.
     fn save(&self, path: &Path) -> Result<bool> {
         ensure(path, self.to_bytes()?, PRIVATE)
     }

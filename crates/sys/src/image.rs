@@ -36,8 +36,8 @@ fn wrap<W: io::Write>(name: &str, config: &Value, (layer, content): (Artifact, i
     archive.into_inner()
 }
 
-/// An archive as `docker save` writes one. `config` is the image's `Entrypoint`, `User`, `Env` and so on.
-/// The same input gives the same bytes.
+/// Returns an image archive in the format of `docker save`. `config` is the image's `Entrypoint`, `User`, `Env` and so
+/// on. The same input gives the same bytes.
 pub fn archive(name: &str, files: &[(&str, &[u8])], config: &Value) -> io::Result<Vec<u8>> {
     let layer = pack(files)?;
     wrap(
@@ -48,7 +48,8 @@ pub fn archive(name: &str, files: &[(&str, &[u8])], config: &Value) -> io::Resul
     )
 }
 
-/// The same out of files on disk, each with its path in the image. It is a file with no name, in a folder's file system.
+/// Like [`archive`], but reads the files from disk. Each item of `files` is a path in the image and the source of its
+/// content. Returns an unnamed temporary file on the file system of `folder`.
 pub fn archive_of(name: &str, files: &[(String, PathBuf)], config: &Value, folder: &Path) -> io::Result<File> {
     let mut layer = tar::Builder::new(tempfile::tempfile_in(folder)?);
     for (path, source) in files {
@@ -63,7 +64,7 @@ pub fn archive_of(name: &str, files: &[(String, PathBuf)], config: &Value, folde
     archive.rewind().map(|()| archive)
 }
 
-/// A name as the runtime stores it: `nginx:1` is `docker.io/library/nginx:1`.
+/// Returns an image's name as the container runtime stores it: `nginx:1` becomes `docker.io/library/nginx:1`.
 fn full_name(name: &str) -> String {
     match name.split_once('/') {
         Some((host, _)) if host == "localhost" || host.contains(['.', ':']) => name.to_owned(),
@@ -72,7 +73,7 @@ fn full_name(name: &str) -> String {
     }
 }
 
-/// The names that importing an archive gives. It is an error if there are none.
+/// Returns the names of the images that importing an archive would create. Fails if there are none.
 pub fn names(path: &Path) -> Result<Vec<String>> {
     let (mut docker, mut oci) = (Value::Null, Value::Null);
     let mut read = || -> Result<()> {
@@ -105,7 +106,7 @@ pub fn names(path: &Path) -> Result<Vec<String>> {
     Ok(names)
 }
 
-/// The names in what `ctr images import --local` has printed.
+/// Returns the names of the images in the output of `ctr images import --local`.
 pub fn imported(said: &str) -> Vec<String> {
     said.lines().filter_map(|line| Some(line.trim().strip_prefix("unpacking ")?.split(' ').next()?.into())).collect()
 }

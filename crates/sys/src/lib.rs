@@ -14,19 +14,20 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use kubestead_spec::Diagnostic;
 
-/// An environment variable as a path. An empty one counts as unset.
+/// Returns an environment variable as a path. An empty variable counts as unset.
 pub fn path_variable(name: &str) -> Option<PathBuf> {
     std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
 }
 
-/// An XDG base folder: its variable, else its usual place in the home folder.
+/// Returns an XDG base folder: the value of `variable` if it is an absolute path, or else `in_home` below the home
+/// folder.
 pub fn xdg(variable: &str, in_home: &str) -> Result<PathBuf> {
     let set = path_variable(variable).filter(|path| path.is_absolute());
     set.or_else(|| Some(std::env::home_dir()?.join(in_home)))
         .with_context(|| Diagnostic::new("there is no home folder", format!("set HOME or {variable}")))
 }
 
-/// Names a missing program and how to get it.
+/// Checks that a program is installed. If it is not, the error names the package to install.
 pub fn require(program: &str, package: &str, purpose: &str) -> Result<()> {
     let missing = || {
         Diagnostic::new(format!("{purpose} needs `{program}`, which is not installed"), format!("install {package}"))

@@ -1,4 +1,4 @@
-//! Child processes that have a deadline and fail with their own words.
+//! Runs child processes with a timeout, and puts their last output in the error if they fail.
 
 use std::ffi::OsStr;
 use std::io::ErrorKind;
@@ -12,7 +12,7 @@ use kubestead_spec::layout::SYSTEM_PATH;
 use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 
-/// Enough for any quick program on a slow host.
+/// A timeout that is long enough for any quick program on a slow host.
 pub const QUICK: Duration = Duration::from_secs(90);
 
 pub fn find(program: &str) -> Option<PathBuf> {
@@ -25,7 +25,8 @@ pub fn find(program: &str) -> Option<PathBuf> {
 
 pub fn command(program: &str, arguments: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Command {
     let mut command = Command::new(find(program).unwrap_or_else(|| program.into()));
-    // Or systemctl and its like would report to our own supervisor, which logs each refusal.
+    // `NOTIFY_SOCKET` is removed, or systemctl and similar programs would send notifications to our own service
+    // manager, which logs each one that it refuses.
     command.args(arguments).env_remove("NOTIFY_SOCKET");
     command
 }
@@ -35,13 +36,13 @@ pub async fn run(program: &str, arguments: impl IntoIterator<Item = impl AsRef<O
     finish(&mut command(program, arguments), &[], QUICK).await
 }
 
-/// A program that ran and did not succeed.
+/// The error for a program that ran and did not succeed.
 #[derive(Debug, thiserror::Error)]
 #[error("`{title}` failed ({status}): {said}")]
 pub struct Failed {
     title: String,
     pub status: ExitStatus,
-    /// Its last lines.
+    /// The last lines of the program's standard error, or of its standard output if it wrote no errors.
     pub said: String,
 }
 
@@ -65,7 +66,7 @@ async fn attend(command: &mut Command, stdin: Stdio, input: &[u8], deadline: Dur
     let stdin = child.stdin.take();
     let feed = async {
         if let Some(mut stdin) = stdin {
-            // A program that stops reading says why in its exit status.
+            // A failed write is ignored, because a program that stops reading says why in its exit status.
             let _ = stdin.write_all(input).await;
         }
     };
@@ -84,7 +85,7 @@ pub fn last_lines(text: &str, count: usize) -> String {
     lines[lines.len().saturating_sub(count)..].join("\n")
 }
 
-/// The program and as many arguments as help to recognise it.
+/// Returns a short title for error messages: the program's name and its first few arguments.
 fn title(command: &Command) -> String {
     let command = command.as_std();
     let program = std::path::Path::new(command.get_program()).file_name().unwrap_or_default();

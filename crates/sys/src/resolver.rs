@@ -1,18 +1,20 @@
-//! The host's real name servers.
+//! Finds the host's upstream name servers, behind any local stub resolver.
 
 use std::net::IpAddr;
 
-/// The first file is the host's own. The others are where local stubs keep their upstreams.
+/// The files that list name servers. The first is the host's own, and local stub resolvers keep their upstreams in the
+/// others.
 const FILES: [&str; 4] = [
     "/etc/resolv.conf",
     "/run/systemd/resolve/resolv.conf",
     "/run/NetworkManager/no-stub-resolv.conf",
     "/run/dnsmasq/resolv.conf",
 ];
-/// The C library reads no more.
+/// The most name servers that the C library reads from `resolv.conf`.
 const MAX_SERVERS: usize = 3;
 
-/// Name servers that work from another network namespace, where a stub on loopback does not.
+/// Returns the host's name servers that work from another network namespace, which a stub resolver on loopback does
+/// not.
 pub fn upstreams(read: impl Fn(&str) -> Option<String>) -> Vec<IpAddr> {
     let servers = |text: String| -> Vec<IpAddr> {
         let listed = text

@@ -1,7 +1,7 @@
-//! Binaries by hash: the command line's cache and each node's store.
+//! Stores binaries by hash, for the command line's cache and for each node's store.
 //!
-//! A file enters only after its hash is checked and its data is on disk, and it then gets a fixed
-//! modification time. Any write moves that time, so a file that still has it needs no second hashing.
+//! A file enters only after its hash is checked and its data is on disk, and it then gets a fixed modification time.
+//! Any write changes that time, so a file that still has the fixed time need not be hashed again.
 
 use std::fs::{self, File, OpenOptions, Permissions};
 use std::io::{self, Read};
@@ -21,12 +21,14 @@ pub struct Store {
     root: PathBuf,
 }
 
-/// Whole even seconds in a recent year, which every file system can hold.
+/// Returns the fixed modification time that marks a file as verified. It is an even number of whole seconds in 2001,
+/// which every file system can store.
 fn seal() -> SystemTime {
     SystemTime::UNIX_EPOCH + Duration::from_secs(1_000_000_000)
 }
 
-/// How Nix marks a program that will never change: nobody may write it, and its time is the first second.
+/// Returns whether a file has the marks of a program in the Nix store, which never changes: nobody may write it, and
+/// its modification time is one second after the epoch.
 fn is_immutable(meta: &fs::Metadata) -> bool {
     meta.permissions().mode() & 0o777 == 0o555
         && meta.modified().is_ok_and(|time| time == SystemTime::UNIX_EPOCH + Duration::from_secs(1))
@@ -61,7 +63,7 @@ impl Store {
         self.root.join(layout::stored(&artifact.sha256, name.as_str()))
     }
 
-    /// Whether the store holds this very content, ready to run.
+    /// Returns whether the store holds exactly this content, ready to run.
     pub fn has(&self, name: &Name, artifact: &Artifact) -> bool {
         let path = self.path(name, artifact);
         let Ok(meta) = fs::metadata(&path) else { return false };
@@ -76,13 +78,13 @@ impl Store {
         }
         let whole = measure(&path).is_ok_and(|found| found == *artifact);
         if whole {
-            // Where this fails, the only cost is hashing again.
+            // If setting the time fails, the only cost is hashing the file again.
             let _ = File::open(&path).and_then(|file| file.set_modified(seal()));
         }
         whole
     }
 
-    /// Hashes a file whatever its time says, and removes it if it is not what it should be.
+    /// Hashes a stored file whatever its modification time says, and removes the file if the hash is wrong.
     pub fn verify(&self, name: &Name, artifact: &Artifact) -> Result<()> {
         let path = self.path(name, artifact);
         if self.has(name, artifact) && !measure(&path).is_ok_and(|found| found == *artifact) {
@@ -103,7 +105,8 @@ impl Store {
         add().with_context(|| format!("cannot store {name} in {}", self.root.display()))
     }
 
-    /// Takes in a program of the host's: by a link where it can never change, else by a copy.
+    /// Adds a program that is installed on the host. A program that can never change is linked, and any other is
+    /// copied.
     pub fn adopt(&self, name: &Name, program: &Path) -> Result<Artifact> {
         let artifact = measure(program)?;
         if self.has(name, &artifact) {
@@ -115,7 +118,8 @@ impl Store {
         self.add(name, File::open(program)?)
     }
 
-    /// The file must not be open for writing, or it could not be run.
+    /// Makes a temporary file executable, marks it as verified, and moves it into the store. The file must not be open
+    /// for writing, or it could not be run.
     fn admit(&self, temporary: &Path, name: &Name, artifact: &Artifact) -> io::Result<()> {
         let file = File::open(temporary)?;
         file.set_permissions(Permissions::from_mode(files::EXECUTABLE))?;
@@ -127,7 +131,7 @@ impl Store {
         files::sync_parent(&path)
     }
 
-    /// Takes a file from another store: by a hard link where both are on one file system, else by a copy.
+    /// Adds a file from another store, by a hard link if both stores are on one file system, and otherwise by a copy.
     pub fn share(&self, other: &Self, name: &Name, artifact: &Artifact) -> Result<()> {
         if self.has(name, artifact) {
             return Ok(());
@@ -142,7 +146,8 @@ impl Store {
         Ok(files::sync_parent(&to)?)
     }
 
-    /// Refers to a file in another store, which must stay where it is. False if that one lacks it.
+    /// Makes a symbolic link to a file in another store, which must then stay where it is. Returns false if the other
+    /// store lacks the file.
     pub fn borrow(&self, other: &Self, name: &Name, artifact: &Artifact) -> Result<bool> {
         if !other.has(name, artifact) {
             return Ok(false);
@@ -154,12 +159,13 @@ impl Store {
         self.root.join(format!("{}.partial", artifact.sha256))
     }
 
-    /// How many bytes of an interrupted transfer are here.
+    /// Returns how many bytes of an interrupted transfer have been received.
     pub fn received(&self, artifact: &Artifact) -> u64 {
         fs::metadata(self.partial(artifact)).map_or(0, |meta| meta.len()).min(artifact.size)
     }
 
-    /// Adds a piece of a transfer. The last piece checks the whole, and drops it if it is wrong.
+    /// Stores one piece of a transfer. After the last piece it checks the hash of the whole file, and deletes the file
+    /// if the hash is wrong.
     pub fn receive(&self, name: &Name, artifact: &Artifact, offset: u64, piece: &[u8]) -> Result<()> {
         let (partial, end) = (self.partial(artifact), offset.saturating_add(piece.len() as u64));
         ensure!(offset <= self.received(artifact) && end <= artifact.size, "a piece of {name} is out of place");
@@ -181,7 +187,7 @@ impl Store {
         self.admit(&partial, name, artifact).with_context(|| format!("cannot store {name}"))
     }
 
-    /// Up to `length` bytes of a stored file.
+    /// Returns up to `length` bytes of a stored file, starting at `offset`.
     pub fn piece(&self, name: &Name, artifact: &Artifact, offset: u64, length: usize) -> Result<Vec<u8>> {
         ensure!(self.has(name, artifact), "{name} with SHA-256 {} is not in {}", artifact.sha256, self.root.display());
         let mut piece = vec![0; artifact.size.saturating_sub(offset).min(length as u64) as usize];
@@ -189,7 +195,7 @@ impl Store {
         Ok(piece)
     }
 
-    /// Removes every complete file but those with these hashes.
+    /// Removes every complete file whose hash `keep` does not accept.
     pub fn retain(&self, keep: impl Fn(&Digest) -> bool) -> Result<()> {
         let unwanted = |name: &String| name.parse().is_ok_and(|digest| !keep(&digest));
         files::list(&self.root)?.into_iter().filter(unwanted).try_for_each(|name| files::remove(&self.root.join(name)))
