@@ -1,4 +1,4 @@
-//! Kubeconfig documents.
+//! Builds kubeconfig documents.
 
 use std::path::{Path, absolute};
 
@@ -13,7 +13,7 @@ use crate::secrets_file::age_key_path;
 
 pub(super) const PLUGIN_API: &str = "client.authentication.k8s.io/v1";
 
-/// The name of our cluster, user and context. The prefix keeps them clear of the user's own.
+/// Returns the name of our cluster, user and context entries. The prefix keeps them apart from the user's own entries.
 pub(super) fn entry_name(cluster: &Name) -> String {
     format!("kubestead-{cluster}")
 }
@@ -44,12 +44,12 @@ pub(super) fn url(host: &str, port: Option<u16>) -> String {
     format!("https://{host}:{}", port.unwrap_or(port::API))
 }
 
-/// Where a kubeconfig connects, and how it knows the server.
+/// The server that a kubeconfig connects to, and how the client verifies it.
 pub(super) struct Target {
     pub url: String,
-    /// None for the system's authorities.
+    /// The certificate authorities to trust, as PEM. With `None`, the client uses the system's authorities.
     pub trust: Option<String>,
-    /// Whether the URL has a host that the certificate lacks.
+    /// Whether the server's certificate lacks the URL's host, so that the kubeconfig must set `tls-server-name`.
     pub by_alias: bool,
 }
 

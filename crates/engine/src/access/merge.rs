@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use super::kubeconfig::entry_name;
 
-/// The name of the extension by which an entry says which cluster it is for.
+/// The name of the kubeconfig extension that holds the ID of the cluster that an entry belongs to.
 const ID_EXTENSION: &str = "kubestead.dev/cluster";
 const LISTS: [&str; 3] = ["clusters", "users", "contexts"];
 
@@ -30,7 +30,7 @@ fn load(path: &Path) -> Result<Value> {
     if bytes.trim_ascii().is_empty() {
         return Ok(json!({"apiVersion": "v1", "kind": "Config"}));
     }
-    // Not quoted with its lines, which hold the user's keys.
+    // The error does not quote the file's lines, because they hold the user's keys.
     let unreadable = |problems: kubestead_spec::Problems| anyhow!("{problems}");
     let config: Value =
         yaml::Document::read(&path.display().to_string(), &bytes).and_then(|file| file.typed()).map_err(unreadable)?;
@@ -46,7 +46,7 @@ fn load(path: &Path) -> Result<Value> {
 }
 
 fn save(path: &Path, config: &Value) -> Result<()> {
-    // A link stays a link.
+    // Write to the target of a symbolic link, so that the link is not replaced.
     let path = path.canonicalize().unwrap_or_else(|_| path.to_owned());
     caller::write(&path, yaml::to_string(config), files::PRIVATE)
 }
@@ -59,14 +59,15 @@ fn items(list: &Value) -> &[Value] {
     list.as_array().map_or(&[], Vec::as_slice)
 }
 
-/// The cluster whose entries are merged, with all that they can be known by.
+/// The cluster whose entries are merged. Its secrets and its cluster file identify those entries in a kubeconfig.
 pub(super) struct Owner<'a> {
     pub secrets: &'a Secrets,
     pub cluster_file: &'a Path,
 }
 
 impl Owner<'_> {
-    /// Returns the usual name of its entries, and the name for a kubeconfig in which another cluster has that.
+    /// Returns the usual name of this cluster's entries, and the name to use if another cluster already has the usual
+    /// one.
     fn names(&self) -> [String; 2] {
         let usual = entry_name(&self.secrets.cluster_name);
         let distinct = format!("{usual}-{}", self.secrets.cluster_id.short());
@@ -96,7 +97,7 @@ impl Owner<'_> {
             || entry(config, "users", name).is_some_and(|entry| self.is_source_of(&entry["user"]))
     }
 
-    /// Returns the name that its entries have in a kubeconfig, or else one that no entry has.
+    /// Returns the name of this cluster's entries in a kubeconfig. If it has none there, returns an unused name.
     pub fn name_in(&self, path: &Path) -> Result<String> {
         let (config, names) = (load(path)?, self.names());
         let is_free = |name: &&String| LISTS.iter().all(|list| entry(&config, list, name).is_none());

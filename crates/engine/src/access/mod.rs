@@ -25,7 +25,7 @@ use crate::{Engine, Handover, PullHost, Workspace};
 
 const HOUR: Duration = Duration::from_secs(3600);
 
-/// An administrator's kubeconfig for use on a node, through its balancer, and when it is due to be renewed.
+/// Returns an administrator's kubeconfig that connects through a node's own API balancer, and the time to renew it.
 pub fn on_node(secrets: &Secrets, lifetime: Duration) -> Result<(Value, Timestamp)> {
     let target = Target {
         url: url("127.0.0.1", Some(kubestead_spec::layout::port::API_BALANCER)),
@@ -69,7 +69,7 @@ pub(crate) struct ToolAccess {
 }
 
 impl ToolAccess {
-    /// For a program that finds the kubeconfig among the open files of this process in /proc.
+    /// Returns the environment for a program that reads the kubeconfig from the open files of `process` in `/proc`.
     pub fn variables(&self, process: &str) -> Vec<(&'static str, String)> {
         let exempt = ["NO_PROXY", "no_proxy"].into_iter().find_map(|name| std::env::var(name).ok()).unwrap_or_default();
         let descriptor = std::os::fd::AsRawFd::as_raw_fd(&self.kubeconfig);
@@ -83,7 +83,8 @@ impl ToolAccess {
 impl Engine {
     pub(crate) async fn live_server(&self) -> Result<Server> {
         let found = match self.cluster().spec.provider.borrows() {
-            // Its certificate shows whose a server is, so this needs neither root nor the other hosts.
+            // A server's certificate proves which cluster it belongs to, so this needs neither root nor the other
+            // hosts.
             true => {
                 self.secrets()?;
                 self.api_server_among(self.cluster().control_plane_nodes().iter()).await
@@ -94,7 +95,8 @@ impl Engine {
         found.map_err(|error| anyhow!(Diagnostic::new(format!("no API server is ready: {error:#}"), cure)))
     }
 
-    /// Where a control-plane node is for other clients on this machine, and whether its certificate lacks that name.
+    /// Returns the host at which other clients on this machine reach a control-plane node, and whether the node's
+    /// certificate lacks that host.
     async fn host_of(&self, node: &Name, server: &Server) -> Result<(String, bool)> {
         let route = self.provider.api(node).await.ok();
         if let Some(route @ ApiRoute::Direct(_)) = &route
@@ -114,7 +116,8 @@ impl Engine {
         Ok((host.into(), Some(host) != own))
     }
 
-    /// What the file says, else a live server.
+    /// Chooses a kubeconfig's server: the address in the cluster file, else the API's load balancer, else a ready
+    /// server.
     async fn target(&self) -> Result<Target> {
         let (api, trust) = (&self.cluster().spec.api, self.secrets().map(|secrets| Some(secrets.client_trust())));
         let Some(address) = &api.address else {
@@ -136,14 +139,14 @@ impl Engine {
         Ok(Target { url: url(&address.host, address.port), trust, by_alias: false })
     }
 
-    /// A kubeconfig that needs nothing else until it expires. It holds a key.
+    /// Returns a kubeconfig that needs nothing else until it expires. It contains a private key.
     pub async fn kubeconfig(&self, user: Option<&str>, groups: &[String], lifetime: Duration) -> Result<Value> {
         let profile = user.map(|user| profile_of(user, groups)).transpose()?;
         let (target, secrets) = (self.target().await?, self.secrets()?);
         let credential =
             profile.map_or_else(|| for_admin(secrets, lifetime), |profile| issue(secrets, &profile, lifetime))?;
         let mut config = kubeconfig::document(&secrets.cluster_name, target, kubeconfig::embedded(&credential));
-        // Under a name of its own, so that it can stand beside the administrator's.
+        // The user and the context get their own name, so that they do not collide with the administrator's.
         if let Some(name) = user.map(|user| json!(format!("{user}@{}", secrets.cluster_name))) {
             for place in ["/users/0/name", "/contexts/0/name", "/contexts/0/context/user", "/current-context"] {
                 config.pointer_mut(place).into_iter().for_each(|entry| *entry = name.clone());
@@ -152,7 +155,7 @@ impl Engine {
         Ok(config)
     }
 
-    /// As a SOPS file for the recipients of the secrets.
+    /// Encrypts a document as a SOPS file for the recipients of the cluster's secrets.
     pub fn encrypt(&self, document: &Value) -> Result<String> {
         let native: Vec<String> =
             self.recipients()?.iter().filter(|recipient| kubestead_pki::sops::is_native(recipient)).cloned().collect();
@@ -183,7 +186,8 @@ impl Engine {
         merge::add(&path, &document).map(|()| (path, name))
     }
 
-    /// An administrator's kubeconfig in memory, on our own way to a server.
+    /// Writes an administrator's kubeconfig to an in-memory file. It reaches the API server by `route`, as the engine
+    /// does.
     pub(crate) async fn tool_access(&self, route: ApiRoute) -> Result<ToolAccess> {
         let secrets = self.secrets()?;
         let (host, port) = match route {
@@ -199,20 +203,21 @@ impl Engine {
         Ok(ToolAccess { kubeconfig: memory, host, is_tunnel: port.is_some() })
     }
 
-    /// The matching kubectl, on our own way to a live server.
+    /// Prepares to run the kubectl that matches the cluster's version, over the engine's own route to a ready API
+    /// server.
     pub async fn kubectl(&self, arguments: &[String]) -> Result<Handover> {
         let route = self.live_server().await?.route;
         self.api.disconnect();
         let (access, mut command) =
             (self.tool_access(route).await?, tokio::process::Command::new(self.tool("kubectl").await?));
-        // It may take this process's place.
+        // kubectl may replace this process by exec, so the kubeconfig's descriptor must stay open across that.
         rustix::io::fcntl_setfd(&access.kubeconfig, rustix::io::FdFlags::empty())?;
         command.args(arguments).envs(access.variables("self"));
         Ok(Handover { command, needs_us: access.is_tunnel, memory: Some(access.kubeconfig) })
     }
 }
 
-/// The exec plugin behind a merged kubeconfig: an `ExecCredential`, and a notice if there is one.
+/// Implements the exec plugin of a merged kubeconfig. Returns an `ExecCredential` and an optional notice for the user.
 ///
 /// A kubeconfig names one server. If that one is not ready and another is, the file is pointed at the
 /// other. The client that called has read the file already, so this helps from its next run on.
@@ -229,7 +234,7 @@ pub async fn credential(file: &Path, kubeconfig: Option<&Path>, servers: &[Strin
     let entry = kubeconfig.and_then(|path| owner.name_in(path).ok()).unwrap_or_default();
     let named = kubeconfig.and_then(|path| Some((path, merge::server(path, &entry)?)));
     let direct = |host: &str| std::future::ready(Ok(ApiRoute::Direct(host.into())));
-    // A server that the user has put there is theirs to keep.
+    // Only a server from `servers` is replaced. One that the user has written into the kubeconfig is left alone.
     if let Some((path, current)) =
         named.and_then(|(path, named)| Some((path, servers.iter().find(|host| url(host, None) == named)?)))
         && servers.len() > 1

@@ -1,4 +1,4 @@
-//! kubectl's way to an API server that only SSH reaches: a port on loopback that leads there.
+//! Forwards a loopback port to an API server that only SSH reaches, so that kubectl can connect to it.
 
 use std::net::Ipv4Addr;
 use std::time::Duration;
@@ -9,7 +9,8 @@ use kubestead_spec::ClusterId;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::{Instant, sleep};
 
-/// sshd allows only so many sessions at once. kubectl closes the connections that it turns out not to need.
+/// How long a connection waits for an SSH session. sshd limits the number of concurrent sessions, and one becomes free
+/// when kubectl closes a connection that it turns out not to need.
 const QUEUE: Duration = Duration::from_secs(8);
 
 async fn carry(mut client: TcpStream, route: ApiRoute) -> Result<()> {
@@ -31,9 +32,9 @@ async fn carry(mut client: TcpStream, route: ApiRoute) -> Result<()> {
     Ok(())
 }
 
-/// Returns the port. It serves until this process ends.
+/// Starts the tunnel and returns its local port. The tunnel serves until this process ends.
 pub(super) async fn serve(route: ApiRoute, cluster: ClusterId) -> Result<u16> {
-    // kubectl keeps a cache for each port, so a cluster has its usual few.
+    // kubectl keeps a cache for each port, so the same few ports are tried first for a given cluster.
     let usual = 20_000 + u16::from_be_bytes([cluster.0[0], cluster.0[1]]) % 10_000;
     let ports: Vec<_> = (usual..usual + 8).chain([0]).map(|port| (Ipv4Addr::LOCALHOST, port).into()).collect();
     let listener = TcpListener::bind(ports.as_slice()).await?;

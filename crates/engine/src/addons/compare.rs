@@ -20,7 +20,7 @@ type Records = BTreeMap<Name, Result<Record>>;
 /// What applying one add-on of the file would do.
 #[derive(Default)]
 struct Outlook {
-    /// Why it must be applied, if it must.
+    /// Why the add-on must be applied, or `None` if it need not be.
     work: Option<String>,
     effect: Effect,
     too_large: Option<Diagnostic>,
@@ -94,7 +94,7 @@ impl Comparing<'_> {
         let installation = Installation { api: self.api, addon, chart, wanted: &self.listed, may_lose_claims: false };
         let comparison = installation.compare(&record, async || self.engine.helm(self.observed).await).await;
         if comparison.is_err() && !is_installed && addon.may_be_refused() {
-            // The API cannot try a first install that needs the kinds in the chart's own `crds` folder.
+            // The API server cannot dry-run a first install that needs the kinds in the chart's own `crds` folder.
             outlook.demands = self.engine.preview(addon, chart, Some(self.api)).await.unwrap_or_default();
         }
         let comparison = comparison?;
@@ -137,7 +137,7 @@ impl Comparing<'_> {
         outlook
     }
 
-    /// The surveys of all add-ons whose records can be read, but for those that fail.
+    /// Surveys every add-on whose record can be read. A survey that fails is left out, with a warning.
     async fn surveys(&self, wanted: &Wanted) -> BTreeMap<&Name, Survey> {
         let readable = self.records.iter().filter_map(|(name, record)| Some((name, record.as_ref().ok()?)));
         let survey = async |(name, record)| (name, Survey::take(self.api, name, record, wanted).await);
@@ -155,7 +155,7 @@ impl Comparing<'_> {
 }
 
 impl Engine {
-    /// Compares the add-ons of the file, and those that only their records remember. It changes nothing.
+    /// Compares the cluster with the add-ons in the file and with those that only have a record. Changes nothing.
     async fn compare_addons(
         &self,
         observed: &Observed,
@@ -165,7 +165,7 @@ impl Engine {
         let (records, mut wanted) = tokio::try_join!(api.records(), self.wanted(api, observed))?;
         let comparing = Comparing { engine: self, api, observed, records: &records, listed: wanted.listed() };
         let outlooks = join_all(addons.iter().map(|addon| comparing.outlook(addon))).await;
-        // What a chart is about to take over has not left the file.
+        // Objects that a chart is about to take over must not count as removed from the cluster file.
         for (addon, outlook) in addons.iter().zip(&outlooks) {
             wanted.add_chart_objects(&addon.name, &outlook.rendered);
         }
@@ -211,7 +211,7 @@ impl Engine {
         Ok(())
     }
 
-    /// Makes up for the checks of a plan that was made while the API did not answer.
+    /// Runs the add-on checks that were skipped because the API did not answer when the plan was made.
     pub(super) async fn check_late(&self, api: &Api, addon: &Addon, observed: &Observed) -> Result<()> {
         if observed.addons.contains_key(&addon.name) {
             return Ok(());
@@ -225,7 +225,8 @@ impl Engine {
         Ok(())
     }
 
-    /// Once a run has no steps left. A name that was mistyped would otherwise pass in silence.
+    /// Warns of each `--delete` that matched nothing, once a run has no steps left. A mistyped name would otherwise go
+    /// unnoticed.
     pub(crate) fn warn_of_unused_consent(&self, done: &[Step]) {
         for title in unused_consent(&self.desired, done) {
             self.ui.event(Event::Warning(&format!(
@@ -235,7 +236,7 @@ impl Engine {
     }
 }
 
-/// Why one whose objects are right still needs its step.
+/// Returns why an add-on must be applied although its objects are up to date, or `None` if it need not be.
 fn unsettled(addon: &Addon, record: &Record) -> Option<String> {
     match record.state {
         State::Ready => (!record.follows(addon)).then(|| "its settings have changed".into()),

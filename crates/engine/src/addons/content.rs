@@ -1,5 +1,5 @@
-//! Add-ons' files as `apply` has read and decrypted them, for the operator. A path in a resource leads here, and never
-//! to a node's disk.
+//! The add-ons' files as `apply` has read and decrypted them for the operator. A path in a resource is looked up in
+//! this content, and never on a node's disk.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -22,15 +22,15 @@ use crate::{Engine, named};
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Content {
     objects: BTreeMap<String, Vec<Object>>,
-    /// With whether they were encrypted.
+    /// The content of each values file, and whether the file was encrypted.
     values: BTreeMap<String, (Map<String, Value>, bool)>,
     passwords: BTreeMap<String, Secret>,
     charts: BTreeMap<String, BTreeMap<String, String>>,
-    /// Of remote charts, which a node may be unable to fetch.
+    /// The archives of remote charts, which a node may be unable to fetch.
     archives: BTreeMap<String, String>,
 }
 
-/// Objects depend on the namespace that they were read for.
+/// Returns the key of an add-on's objects. It includes the namespace, because the objects depend on it.
 fn title(addon: &Addon) -> Option<String> {
     let paths = match &addon.source {
         Source::Manifests(paths) => paths.join(", "),
@@ -69,7 +69,7 @@ impl Content {
         })
     }
 
-    /// Writes it below a folder, and returns its path there.
+    /// Writes an uploaded local chart under the folder `below`, and returns its path there.
     pub fn chart(&self, name: &str, below: &Path) -> Result<PathBuf> {
         let place = below.join(format!("chart-{}", Digest::of(name.as_bytes()).short()));
         for (path, content) in find(&self.charts, name)? {
@@ -84,7 +84,8 @@ impl Content {
 }
 
 impl Engine {
-    /// It fetches nothing. A remote chart is there once it has been installed, from this machine or as `old` has it.
+    /// Collects the add-ons' files for the operator, without fetching any chart. A remote chart is included only if
+    /// `old` has it or it has been installed from this machine.
     pub(crate) async fn addon_content(&self, old: Option<&Content>, observed: &Observed) -> Result<Content> {
         let (mut content, resolve) = (Content::default(), |path: &str| self.workspace.resolve(path));
         for addon in declared(self.cluster(), observed) {

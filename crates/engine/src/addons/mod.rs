@@ -25,19 +25,19 @@ pub use self::status::AddonStatus;
 use crate::secrets_file::keyring;
 use crate::{Engine, named};
 
-/// What a run has read of add-ons, and how they have fared in it.
+/// The add-on files that a run has read, and the outcome of each add-on's step.
 #[derive(Default)]
 pub(crate) struct Addons {
     /// Each file is read once, so that what is applied is what was shown.
     objects: Mutex<BTreeMap<Name, Arc<Vec<Object>>>>,
     charts: Mutex<BTreeMap<Name, ChartFiles>>,
-    /// Those whose size has been checked without a cluster, each with what it would ask of one.
+    /// The add-ons whose size has been checked without a cluster, each with what it would require of a cluster.
     measured: Mutex<BTreeMap<Name, Demands>>,
-    /// Each that has had a step, with the reason if that failed.
+    /// The add-ons whose step has run, each with the error message if the step failed.
     outcomes: watch::Sender<BTreeMap<Name, Option<String>>>,
 }
 
-/// A chart without our values, which follow what is observed.
+/// A chart and its values files. Kubestead's own values are left out, because they depend on the observed state.
 #[derive(Clone)]
 struct ChartFiles(Chart, Vec<Map<String, Value>>);
 
@@ -84,7 +84,7 @@ impl Engine {
         Ok(ChartFiles(chart, layers.into_iter().map(|(values, _)| values).collect()))
     }
 
-    /// None for an add-on that is no chart.
+    /// Returns an add-on's chart with its values merged, or `None` if the add-on is not a chart.
     fn chart(&self, addon: &Addon) -> Result<Option<Chart>> {
         let Source::Chart(settings, ours) = &addon.source else { return Ok(None) };
         let known = self.addons.charts.locked().get(&addon.name).cloned();
@@ -94,7 +94,7 @@ impl Engine {
         Ok(Some(Chart { values: values(ours, &layers, settings), ..chart }))
     }
 
-    /// A chart has none.
+    /// Returns the objects of an add-on's manifests or kustomization. The list is empty for a chart.
     async fn objects(&self, addon: &Addon) -> Result<Arc<Vec<Object>>> {
         if let Some(known) = self.addons.objects.locked().get(&addon.name) {
             return Ok(known.clone());
@@ -148,7 +148,8 @@ impl Engine {
         if self.addons.measured.locked().contains_key(&addon.name) {
             return Ok(());
         }
-        // Other errors pass, since a chart may need a cluster to be rendered. Its own step reports what is wrong with it.
+        // Other errors are ignored, since a chart may need a cluster to be rendered. The add-on's own step reports
+        // them.
         let measured = self.measure(addon, observed).await;
         if let Err(error) = &measured
             && let Some(excess) = error.downcast_ref::<TooLarge>()

@@ -1,4 +1,4 @@
-//! How add-ons stand by their records alone, for `status`.
+//! Reports the state of each add-on for `status`, from its record alone.
 
 use anyhow::Result;
 use kubestead_addons::{Record, State};
@@ -13,7 +13,7 @@ use crate::Engine;
 pub struct AddonStatus {
     pub name: Name,
     pub state: State,
-    /// Why it is not ready.
+    /// Why the add-on is not ready.
     pub message: String,
 }
 

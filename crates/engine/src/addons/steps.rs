@@ -1,4 +1,4 @@
-//! The steps for add-ons. One that fails is recorded as failed, and the run goes on.
+//! Runs the steps for add-ons. An add-on that fails is recorded as failed, and the run goes on.
 
 use std::time::Duration;
 
@@ -17,7 +17,8 @@ use crate::{Engine, Event};
 const POLL: Duration = Duration::from_millis(500);
 
 impl Engine {
-    /// The first of an add-on's dependencies that has failed in this run, once all that the plan has are done.
+    /// Waits for the steps that the plan has for an add-on's dependencies. Returns the first dependency that has failed
+    /// in this run.
     async fn failed_dependency<'a>(&self, addon: &'a Addon, plan: &Plan) -> Result<Option<&'a Name>> {
         let is_planned =
             |name: &Name| plan.steps().any(|step| step.action() == Action::ApplyAddon && step.addon() == Some(name));
@@ -31,7 +32,8 @@ impl Engine {
     async fn apply_objects(&self, manifests: &Manifests<'_>, addon: &Addon, record: &mut Record) -> Result<()> {
         let started = Instant::now();
         if addon.privileged {
-            // The label must be there before the first pod. A fault in the namespace shows again below.
+            // The namespace must have its label before the first pod is created. An error in applying the namespace is
+            // ignored here, because it occurs again below.
             let is_its_own = |object: &&Object| namespace::is_of(addon, object);
             let first: Vec<Object> = manifests.objects.iter().filter(is_its_own).cloned().collect();
             Manifests { objects: &first, ..*manifests }.apply(record).await;
@@ -63,7 +65,7 @@ impl Engine {
         Ok(())
     }
 
-    /// It leaves in the record the state that a failure at that point means.
+    /// Installs or updates an add-on. On an error, `record` holds the state that a failure at that point implies.
     async fn install(
         &self,
         api: &Api,
@@ -97,7 +99,7 @@ impl Engine {
             record.state = State::Failed;
             objects = installed?.into();
         } else {
-            // Before any object is written, so that none is ever made that no record lists.
+            // The record is saved before any object is written, so that no object ever exists that no record lists.
             record.set(State::Pending, "a run has begun to apply it");
             api.save(&addon.name, record).await?;
             let manifests = Manifests {
@@ -136,7 +138,8 @@ impl Engine {
             if matches!(record.state, State::Pending | State::Unready) { record.state } else { State::Failed },
             &message,
         );
-        // The new one may be what cannot be saved. Then none of its objects has been written.
+        // The failure may be that the new record cannot be saved. In that case none of its objects has been written, so
+        // the stored record is marked as failed instead.
         if api.save(&addon.name, &record).await.is_err() {
             let mut stored = api.record(&addon.name).await?.unwrap_or(before);
             stored.set(State::Failed, &message);
@@ -152,8 +155,8 @@ impl Engine {
         Pruning { api, name, wanted, titles, may_destroy }.run(async || self.helm(observed).await).await
     }
 
-    /// Returns whether it went well. Only the first install of the network's add-on ends a run, since no node gets ready
-    /// without it.
+    /// Runs an add-on's step and returns whether it succeeded. Only a failed first install of the network add-on ends
+    /// the run, since no node becomes ready without it.
     pub(crate) async fn run_addon_step(
         &self,
         name: &Name,
@@ -163,7 +166,8 @@ impl Engine {
     ) -> Result<bool> {
         let addons = declared(self.cluster(), observed);
         let addon = addons.iter().find(|addon| addon.name == *name).filter(|_| step.action() == Action::ApplyAddon);
-        // What is old stays until what is new is in place, and nobody can tell what a chart that has failed was to take over.
+        // Old objects stay until their replacements are in place. Any failed chart blocks the deletion, because it is
+        // unknown which objects that chart would have taken over.
         let may_succeed_it = |other: &&Addon| other.name == *name || matches!(other.source, Source::Chart(..));
         let has_failed = |other: &&Addon| self.addons.outcomes.borrow().get(&other.name).is_some_and(Option::is_some);
         if let Some(other) = addons.iter().filter(may_succeed_it).find(has_failed).filter(|_| addon.is_none()) {
@@ -196,7 +200,7 @@ impl Engine {
         }
     }
 
-    /// Once all else is done.
+    /// Fails if any add-on has failed in this run. It is called once all other steps are done.
     pub(crate) fn require_addons(&self) -> Result<()> {
         let outcomes = self.addons.outcomes.borrow();
         let faults: Vec<String> = outcomes
