@@ -16,7 +16,7 @@ use tokio::time::timeout;
 
 use crate::credentials::for_engine;
 
-/// The server that was ready last, kept so that its connection is.
+/// Connects to API servers. It remembers the server that was last ready, so that its connection is reused.
 pub(crate) struct Servers {
     last: Mutex<Option<Server>>,
     answer: Duration,
@@ -29,14 +29,15 @@ pub(crate) struct Server {
     pub client: Client,
 }
 
-/// A tunnel takes a login's worth of work to open.
+/// Runs `work` with a timeout. The timeout is longer for a tunnel, because opening one costs as much as a login.
 async fn in_time<T>(route: &ApiRoute, answer: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
     let limit = answer * if matches!(route, ApiRoute::Direct(_)) { 1 } else { 4 };
     timeout(limit, work).await.map_err(|_| anyhow!("no answer within {} s", limit.as_secs()))?
 }
 
 impl Servers {
-    /// `wait_timeout` is the run's limit on waits. On hosts that need more of it, answers take longer too.
+    /// Derives the request timeout from the run's `wait_timeout`, since hosts that need longer waits also answer
+    /// slower.
     pub fn new(wait_timeout: Duration) -> Self {
         Self { last: Mutex::default(), answer: (wait_timeout / 150).max(Duration::from_secs(4)) }
     }
@@ -45,7 +46,7 @@ impl Servers {
         self.last.locked().take();
     }
 
-    /// The first to say that it is ready.
+    /// Returns a ready server among `names`: the last one used if it is still ready, or else the first to report ready.
     pub async fn ready<F>(&self, names: &[String], route: impl Fn(&str) -> F, secrets: &Secrets) -> Result<Server>
     where
         F: Future<Output = Result<ApiRoute>>,
@@ -64,7 +65,7 @@ impl Servers {
         Ok(last().insert(server).clone())
     }
 
-    /// A connection of its own to one server.
+    /// Opens a separate connection to one server.
     pub async fn one(
         &self,
         name: &str,
@@ -97,7 +98,7 @@ impl Server {
         })
     }
 
-    /// The part of the observation that changes while a cluster comes up.
+    /// Observes only the part of the API's state that changes while a cluster starts.
     pub async fn observe_readiness(&self) -> Result<Api> {
         let (nodes, account, bundle) = tokio::try_join!(
             self.client.list("/api/v1/nodes"),

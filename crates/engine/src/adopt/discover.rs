@@ -23,7 +23,7 @@ pub struct Discovery {
 }
 
 impl Engine {
-    /// For a file that is only in memory. Secrets and a lock beside it play no part.
+    /// Makes an engine for a cluster file that exists only in memory. Any secrets and lock beside `path` are ignored.
     fn for_document(path: &Path, document: &Value, ui: &Arc<dyn Ui>, wait_timeout: Duration) -> Result<Self> {
         let workspace = Workspace::of(path, document::load(path, document)?);
         let (mut desired, cache) = (workspace.desired()?, Cache::from_environment()?);
@@ -32,7 +32,7 @@ impl Engine {
         Ok(Self::new(workspace, desired, cache, provider, ui.clone(), wait_timeout))
     }
 
-    /// Returns what it has written. It changes no host.
+    /// Writes the cluster file of a kubeadm cluster to `path`, and returns its content. No host is changed.
     pub async fn discover(path: &Path, from: Discovery, ui: Arc<dyn Ui>, wait_timeout: Duration) -> Result<Value> {
         let exists =
             BadInput::new(format!("{} exists already", path.display()), "leave out --from, or name another with -f");

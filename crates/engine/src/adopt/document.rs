@@ -1,4 +1,4 @@
-//! The cluster file as a tree to add to, with only what its writer has set.
+//! Reads the cluster file as a JSON tree that adoption can add to. The tree has only the fields that the author set.
 
 use std::path::Path;
 
@@ -11,7 +11,8 @@ use serde_json::Value;
 use crate::Workspace;
 use crate::workspace::read_optional;
 
-/// A word stays text unless it would be written the same again, as `off` and `1.40` would not.
+/// Converts YAML to JSON. A scalar stays a string unless its typed value would be written back as the same text, so
+/// `off` and `1.40` stay strings.
 fn tree(node: &Node) -> Value {
     match &node.kind {
         Kind::List(items) => items.iter().map(tree).collect(),
@@ -36,7 +37,7 @@ pub(super) fn load(path: &Path, document: &Value) -> Result<Loaded, Problems> {
     cluster::load(&format!("{}, as completed", path.display()), yaml::to_string(document).as_bytes())
 }
 
-/// Writing it anew must change nothing that it says.
+/// Fails if writing the cluster file from `document` would change the file's meaning.
 pub(super) fn require_faithful(workspace: &Workspace, document: &Value) -> Result<()> {
     ensure!(
         load(&workspace.path, document).is_ok_and(|loaded| loaded.cluster == workspace.file.cluster),

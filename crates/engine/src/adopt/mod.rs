@@ -21,7 +21,7 @@ use crate::lease::{self, Lease};
 use crate::link::LeaseHeld;
 
 impl Engine {
-    /// The steps that `adopt` would run now. It writes to nothing but the cache.
+    /// Returns the steps that `adopt` would run now. Only the cache is written to.
     pub async fn plan_adoption(&mut self) -> Result<Plan> {
         let observed = self.observe_adoption().await?;
         match self.draft_adoption(observed).await? {
@@ -30,7 +30,7 @@ impl Engine {
         }
     }
 
-    /// Returns the steps that it ran once the cluster is ours and serves.
+    /// Adopts the cluster. Returns the steps that ran, once Kubestead manages the cluster and it serves.
     pub async fn adopt(&mut self) -> Result<Vec<Step>> {
         let holder = lease::holder("adopt");
         let _claim = self.provider.claim(&holder)?;
@@ -41,7 +41,7 @@ impl Engine {
 
     async fn take_over(&mut self, lease: &Lease) -> Result<Vec<Step>> {
         let (mut observed, mut done) = (self.observe_adoption().await?, Vec::new());
-        // What was seen before the lease was held may be another run's work in progress.
+        // Observe again, since what was seen before the lease was held may be another run's work in progress.
         if observed.owner.is_some() && lease.extend(self.cluster(), &observed).await? {
             observed = self.observe_adoption().await?;
         }
@@ -58,7 +58,8 @@ impl Engine {
         Ok(done)
     }
 
-    /// The restarts at the end have been agreed to with the rest. Any other plan is left to ask for itself.
+    /// Runs the restarts that end an adoption without asking again, since the user agreed to them with the adoption's
+    /// plan. Any other plan is left for the normal run, which asks for its own consent.
     async fn follow_adoption(&mut self, agreed: &[Step], lease: &Lease) -> Result<Vec<Step>> {
         let mut observed = self.observe_for_plan().await?;
         let plan = self.plan_for(&observed)?;
@@ -75,7 +76,7 @@ impl Engine {
         Ok(plan.stages.into_iter().flatten().collect())
     }
 
-    /// Once each node that a killed run has left on trial has come to its verdict.
+    /// Observes the machines, after waiting for the end of any trial that a killed run has left on a node.
     async fn observe_adoption(&self) -> Result<Observed> {
         let cause = "only the provider `ssh` can name the hosts of a cluster to adopt";
         ensure!(
@@ -94,7 +95,7 @@ impl Engine {
         if moving.is_empty() { Ok(observed) } else { self.observe_machines().await }
     }
 
-    /// Fails if the node goes back to kubeadm's files.
+    /// Waits until a node is healthy with its first generation. Fails if the node rolls back to kubeadm's files.
     pub(crate) async fn await_takeover(&self, node: &Name) -> Result<Box<Report>> {
         let pool = self.cluster().nodes().into_iter().find(|own| own.name == *node).and_then(|own| own.pool);
         let (trial, started) = (self.cluster().rollout(pool).health_timeout.duration(), std::time::Instant::now());
@@ -112,7 +113,7 @@ impl Engine {
                     format!("{error:#}")
                 }
             };
-            // Our own limit begins where the node's ends.
+            // The engine's timeout starts only when the node's health timeout has expired.
             if started.elapsed() < trial {
                 waiting = self.waiting();
             }
@@ -129,7 +130,8 @@ impl Engine {
         )))
     }
 
-    /// None where the adoption is finished. Afterwards the desired state has what the plan would write to the user's files.
+    /// Plans the adoption, or returns `None` if it is finished. Afterwards the desired state includes what the plan
+    /// would write to the user's files.
     async fn draft_adoption(&mut self, mut observed: Observed) -> Result<Option<(Plan, Observed)>> {
         let is_finished = self.desired.secrets.as_ref().is_some_and(|secrets| !secrets.is_being_adopted());
         if is_finished && observed.has_served() {
@@ -158,7 +160,8 @@ impl Engine {
         Ok(Some((plan, observed)))
     }
 
-    /// Goes on with another cluster file, in memory. It lists the same hosts in the same order, perhaps by other names.
+    /// Switches to another cluster file, in memory. That file lists the same hosts in the same order, perhaps by other
+    /// names. Returns `hosts` under the new names.
     fn take_document(&mut self, new: &serde_json::Value, mut hosts: Hosts) -> Result<Hosts> {
         let before: Vec<Name> = self.cluster().nodes().into_iter().map(|node| node.name).collect();
         self.workspace.file = document::load(&self.workspace.path, new)?;
@@ -175,7 +178,8 @@ impl Engine {
         Ok(renamed.into_iter().filter_map(|(old, new)| Some((new, hosts.remove(&old)?))).collect())
     }
 
-    /// In memory, so that the plan can show etcd's version. Returns whether the lock has to be written.
+    /// Adds the releases to the lock in memory, so that the plan can show etcd's version. Returns whether the lock has
+    /// to be written.
     async fn choose_releases(&mut self, version: Version, observed: &Observed) -> Result<bool> {
         let before = self.desired.lock.clone();
         let mut arches: std::collections::BTreeSet<Arch> =
@@ -196,7 +200,8 @@ impl Engine {
         Ok(self.desired.lock != before)
     }
 
-    /// Every release that is locked for an adopted cluster passes here.
+    /// Replaces a release's etcd if an adopted cluster needs another version. Every release that is locked for an
+    /// adopted cluster goes through this function.
     pub(crate) async fn fit_etcd(&self, release: &mut Release) -> Result<()> {
         match self.desired.secrets.as_ref().and_then(|secrets| adoption::etcd_instead(secrets, release)) {
             Some(version) => self.cache.with_etcd(&self.workspace.artifacts(), release, version).await,

@@ -1,4 +1,4 @@
-//! Reading a cluster that is kubeadm's in whole or in part. It needs no agent, and changes nothing.
+//! Reads a cluster that kubeadm manages in whole or in part. Reading needs no agent, and changes nothing.
 
 use std::time::Duration;
 
@@ -29,7 +29,7 @@ fn endpoint(config: &Value) -> Option<Endpoint> {
     root.entry("controlPlaneEndpoint")?.1.text()?.parse().ok()
 }
 
-/// As etcd's JSON gateway gives it.
+/// Parses an etcd member as etcd's JSON gateway returns it.
 fn member(found: &Value) -> Option<EtcdMember> {
     let url = found["peerURLs"][0].as_str().and_then(Endpoint::of_url).filter(|url| url.port == Some(port::ETCD_PEER));
     Some(EtcdMember {
@@ -55,7 +55,7 @@ impl Engine {
         Ok(Host::parse(read(&transport, &paths).await?)?)
     }
 
-    /// With its version. It answers only if it has a quorum.
+    /// Returns etcd's version and members. The request is linearizable, so it succeeds only if etcd has a quorum.
     async fn read_etcd(&self, node: &Name, secrets: &Secrets) -> Result<(String, Vec<EtcdMember>)> {
         let (key, profile) = (Key::generate()?, Profile::client("kubestead", None));
         let certificate = secrets.signer(Authority::Etcd)?.sign(
@@ -108,8 +108,8 @@ impl Engine {
         Ok(address)
     }
 
-    /// The hosts that are still kubeadm's, and its `controlPlaneEndpoint`. Where there are no secrets, the desired
-    /// state gets those of the hosts.
+    /// Returns the hosts that kubeadm still manages, and its `controlPlaneEndpoint`. If the desired state has no
+    /// secrets, it gets those found on the hosts.
     pub(super) async fn read_cluster(&mut self, observed: &mut Observed) -> Result<(Hosts, Option<Endpoint>)> {
         let (left, seen) = (self.cluster().nodes().into_iter().map(|node| node.name), &*observed);
         let read = async |node: Name| {
@@ -137,7 +137,7 @@ impl Engine {
                         "nothing was changed; only a healthy cluster is adopted"
                     ))
                 }
-                // A node may have gone back to kubeadm's files just now.
+                // Retry, because a node may have just rolled back to kubeadm's files.
                 Err(error) => waiting.on(self.cluster().name().as_str(), &format!("{error:#}"))?,
             }
             tokio::time::sleep(Duration::from_secs(1)).await;
