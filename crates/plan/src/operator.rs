@@ -9,17 +9,17 @@ use kubestead_spec::{Digest, Name};
 
 use crate::{Action, Change, Desired, Disruption, Observed, Plan, Refusal};
 
-/// How the resource, and what the command line leaves for the operator, stand to the file.
+/// The differences between the file and the Cluster resource, including what the command line stores for the operator.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct ResourceComparison {
     pub changes: Vec<Change>,
     /// Whether the cluster has had an operator.
     pub exists: bool,
-    /// Where the resource has been edited since the last `apply`, the fields in which the file differs from it.
+    /// The fields in which the file differs from the resource, if the resource has been edited since the last `apply`.
     pub newer: Vec<String>,
 }
 
-/// Those that each control-plane node keeps for it.
+/// Returns the locked releases that each control-plane node keeps for the operator.
 pub fn stocked_releases(desired: &Desired) -> Vec<&Release> {
     let spec = &desired.cluster.spec;
     let versions = || spec.operator.versions.iter().chain([&spec.version]).filter(|_| spec.operator.enabled);
@@ -29,7 +29,7 @@ pub fn stocked_releases(desired: &Desired) -> Vec<&Release> {
     desired.lock.releases.iter().filter(is_wanted).collect()
 }
 
-/// Their binaries, and the agents for their architectures.
+/// Returns the binaries of the stocked releases, and the agent for each of their architectures.
 pub fn stock(desired: &Desired) -> Vec<(Name, Artifact)> {
     let releases = stocked_releases(desired);
     let agent = |arch: Arch| Some((Component::Agent.binary().parse().ok()?, desired.agents.get(&arch)?.file));
@@ -41,7 +41,7 @@ pub fn stock(desired: &Desired) -> Vec<(Name, Artifact)> {
         .collect()
 }
 
-/// Refuses a plan with a step that is the command line's alone.
+/// Refuses a plan that has a step which only the command line may run. `own` is the node that the operator runs on.
 pub fn permit(plan: &Plan, has_machines: bool, own: &Name) -> Result<(), Refusal> {
     use Action::*;
     for step in plan.shown() {
@@ -87,10 +87,11 @@ pub fn disruptions(plan: &Plan) -> BTreeSet<String> {
         .collect()
 }
 
-/// The machines to replace now: those whose agent is silent, and whose Node has not been Ready for long enough.
+/// Returns the machines to replace now: those whose agent does not answer, and whose Node's Ready condition has been
+/// `Unknown` for long enough.
 ///
-/// A machine that has never served counts against the cap, since it may be an earlier repair. Where most nodes are
-/// silent, the fault is more likely in the network.
+/// A machine that has never served counts against `maxAtOnce`, since it may be an earlier repair. Nothing is replaced
+/// if most nodes are unreachable, since the fault is then more likely in the network.
 pub fn repairs(desired: &Desired, observed: &Observed) -> BTreeSet<Name> {
     let (Some(repair), nodes) = (&desired.cluster.spec.operator.repair, desired.cluster.nodes()) else {
         return BTreeSet::new();

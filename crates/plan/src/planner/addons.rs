@@ -1,5 +1,5 @@
-//! The steps for add-ons. Each is tried once in a run, so that one which fails, or which a controller keeps changing,
-//! holds up nothing.
+//! The steps for add-ons. Each step is tried once in a run, so that an add-on which fails, or which a controller keeps
+//! changing, does not block the run.
 
 use std::collections::BTreeMap;
 
@@ -9,16 +9,16 @@ use super::draft::Draft;
 use crate::addons::{self, Addon, AddonComparison, Leftover, Source};
 use crate::{Action, Change, Disruption, Operation, Orders, Setting, Step};
 
-/// Why the leftovers of an add-on do not all go.
+/// The reason why some of an add-on's leftovers are not deleted.
 #[derive(Clone, Copy)]
 enum Hold<'a> {
-    /// Data may go with them, and the user has not named it.
+    /// Deleting the leftovers may delete data, and the user has not named that data with `--delete`.
     Data,
-    /// Another add-on stays for its data, and needs them.
+    /// The named add-on is kept because of its data, and needs these leftovers.
     For(&'a Name),
 }
 
-/// What has left one add-on, and whether it may go.
+/// The objects that have left one add-on, and whether they may be deleted.
 struct Departure<'a> {
     name: &'a Name,
     comparison: &'a AddonComparison,
@@ -41,7 +41,8 @@ impl Departure<'_> {
         }
     }
 
-    /// Whether a Secret leaves the other in a namespace in which this one keeps data. Secrets are often an add-on of their own.
+    /// Returns whether a Secret is leaving `other` in a namespace in which this add-on keeps data. Secrets are often an
+    /// add-on of their own.
     fn may_be_opened_by(&self, other: &Self) -> bool {
         let data = self.comparison.leftovers.iter().filter(|leftover| leftover.guarded);
         let namespaces: Vec<&str> = data.filter_map(|leftover| Some(leftover.kind_and_namespace()?.1)).collect();
@@ -49,7 +50,7 @@ impl Departure<'_> {
         objects.any(|(kind, namespace)| kind == "Secret" && namespaces.contains(&namespace))
     }
 
-    /// Whether this one would be harmed if the leftovers of the other went.
+    /// Returns whether deleting the leftovers of `other` would harm this add-on.
     fn needs(&self, other: &Self) -> bool {
         let still_runs = self.is_whole() && self.comparison.leftovers.iter().any(|leftover| !leftover.guarded);
         other.comparison.encloses.contains(self.name)
@@ -57,7 +58,7 @@ impl Departure<'_> {
             || (still_runs && !other.is_listed && self.comparison.depends_on.contains(other.name))
     }
 
-    /// One sentence for all that stays, and one for the way to delete it.
+    /// Returns a note that says which leftovers stay, why they stay, and how they can be deleted.
     fn explain(&self, staying: &[&Leftover]) -> Option<String> {
         let (name, hold) = (self.name, self.hold.filter(|_| !staying.is_empty())?);
         let subject = match (self.is_listed, self.is_whole()) {
@@ -89,7 +90,7 @@ impl Departure<'_> {
     }
 }
 
-/// An add-on that stays for its data keeps those that it needs, and these keep those that they need.
+/// Holds back every add-on that a held add-on needs, directly or through other add-ons.
 fn spread_holds(departures: &mut [Departure<'_>]) {
     loop {
         let mut needed = BTreeMap::new();
@@ -106,7 +107,7 @@ fn spread_holds(departures: &mut [Departure<'_>]) {
     }
 }
 
-/// The step for an add-on that has been compared with the cluster, if it needs one.
+/// Returns the step for an add-on that has been compared with the cluster, if it needs one.
 fn compared(addon: &Addon, comparison: &AddonComparison) -> Option<Step> {
     let operation = Operation::ApplyAddon { addon: addon.name.clone(), lost_claims: comparison.lost_claims.clone() };
     let step = Step::new(operation, comparison.work.clone()?);
@@ -148,13 +149,13 @@ impl Draft<'_> {
         self.is_due(Action::ApplyAddon, &addon.name).then_some(step)
     }
 
-    /// Before anything waits for a node to be Ready.
+    /// Plans the add-on for the pod network. This must come before any step that waits for a node to be Ready.
     pub fn install_network(&mut self) {
         let (observed, declared) = (self.observed, addons::declared(&self.desired.cluster, self.observed));
         let Some(addon) = declared.iter().find(|addon| addon.is_network) else { return };
         let step = self.apply_addon(addon);
         let is_installed = crate::serving::has_pod_network(observed);
-        // The silent node may be the one with the smallest MTU.
+        // An installed network is not changed while a node is unreachable, since that node may have the smallest MTU.
         match observed
             .machines
             .iter()
@@ -181,7 +182,8 @@ impl Draft<'_> {
         let is_due = has_work && self.is_due(Action::from(&operation), name);
         let explanation = departure.explain(&staying);
         if let Some(explanation) = explanation.as_ref().filter(|_| is_due && !is_listed && going.is_empty()) {
-            // This step only writes in the add-on's record that it has left, and it is the plan's one entry for it.
+            // This step only notes in the add-on's record that it has left the file. The explanation becomes the step's
+            // reason, so that the add-on appears only once in the plan.
             return Some(Step::new(operation, explanation));
         }
         if explanation.is_none() {
@@ -210,10 +212,12 @@ impl Draft<'_> {
         is_due.then_some(step)
     }
 
-    /// What is new comes before anything goes, and an add-on goes before those that it depends on.
+    /// Plans the steps that apply add-ons, and then those that prune or remove them. An add-on is removed before the
+    /// add-ons that it depends on.
     pub fn keep_addons(&mut self) {
         let (observed, declared) = (self.observed, addons::declared(&self.desired.cluster, self.observed));
-        // What a chart loses, another may be taking over. So that chart comes later, with those that wait for it.
+        // Another add-on may be taking over the objects that a chart deletes. So a chart that deletes anything is
+        // applied in a second stage, together with the add-ons that depend on it.
         let (mut steps, mut late) = ([Vec::new(), Vec::new()], Vec::new());
         for addon in declared.iter().filter(|addon| !addon.is_network) {
             let step = self.apply_addon(addon);

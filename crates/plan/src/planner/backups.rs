@@ -1,4 +1,4 @@
-//! The steps that take backups, and those that keep them when their nodes go.
+//! The steps that take backups, and the steps that preserve backups when their nodes are removed.
 
 use std::collections::BTreeMap;
 
@@ -11,14 +11,14 @@ use kubestead_spec::node::Component;
 use super::draft::Draft;
 use crate::{Action, BackupReason, BackupSources, Observed, Operation, Step};
 
-/// Returns what the nodes can give now, apart from those that `is_gone` names.
+/// Returns the nodes that can supply a backup now, except those for which `is_gone` is true.
 fn available(observed: &Observed, is_gone: impl Fn(&Name) -> bool) -> BackupSources {
     let mut sources = BackupSources::default();
     for (name, report) in observed.reports().filter(|(name, _)| !is_gone(name) && !observed.is_revoked(name)) {
         if report.upkeep.last_backup.is_some() {
             sources.holders.push(name.clone());
         }
-        // A member that has never been healthy holds nothing of the user's, or is still to catch up.
+        // A member that has never been healthy holds none of the user's data, or has yet to catch up.
         let is_member = observed.spec(name).is_some_and(|spec| spec.backup.is_some()) && report.proven;
         if is_member && report.has_etcd_data && report.upkeep.damage.is_none() {
             sources.salvageable.push(name.clone());
@@ -30,7 +30,7 @@ fn available(observed: &Observed, is_gone: impl Fn(&Name) -> bool) -> BackupSour
     sources
 }
 
-/// Returns no step where no node can give a backup.
+/// Returns the step that saves a backup to the state folder, or `None` if no node can supply one.
 fn save(cluster: &Cluster, reason: BackupReason, sources: BackupSources) -> Option<Step> {
     let explanation = if !sources.healthy.is_empty() {
         "a fresh one goes to your state folder"
@@ -49,7 +49,8 @@ pub(super) fn save_before_destroy(cluster: &Cluster, observed: &Observed, forgot
 }
 
 impl Draft<'_> {
-    /// Returns the members that stay and keep backups. A node that this plan has made runs no observed spec.
+    /// Returns the members that stay and keep backups. A node that this plan creates has no observed spec, and is
+    /// assumed to keep them.
     fn keepers(&self, leaving: &[Name]) -> Vec<Name> {
         let stays = |name: &&Name| self.is_voting(name) && self.is_configured(name) && !leaving.contains(name);
         let keeps = |name: &&Name| self.spec(name).is_none_or(|spec| spec.backup.is_some());
@@ -61,7 +62,7 @@ impl Draft<'_> {
         !self.voters.contains(name) && self.spec(name).is_none_or(|spec| spec.backup.is_none())
     }
 
-    /// Takes a backup on the first member that stays, unless the plan has one for this reason.
+    /// Plans a backup on the first member that stays, unless the plan already has a backup for this reason.
     pub fn back_up_once(&mut self, reason: BackupReason, leaving: &[Name]) {
         let is_for_it = |step: &Step| matches!(step.operation, Operation::BackUp { reason: own, .. } if own == reason);
         if self.plan.steps().any(is_for_it) {
@@ -79,7 +80,7 @@ None => self.plan.notes.push(format!(
 
     pub fn save_before_restore(&mut self) {
         let mut sources = available(self.observed, |name| self.retired.contains(name));
-        // A restore that was killed has replaced some data already, and had saved what was there before.
+        // A restore that was killed has already replaced some data, and saved the earlier data before it did so.
         if self.observed.reports().any(|(_, report)| report.restore.is_some()) {
             sources.healthy.clear();
             sources.salvageable.clear();
@@ -112,7 +113,7 @@ None => self.plan.notes.push(format!(
         holders
     }
 
-    /// Returns a worker that stays, to take the copy of one that goes.
+    /// Returns a worker that stays, and so can take the backup copy of a worker that is being removed.
     fn spare_worker(&self, leaving: &[Name]) -> Option<Name> {
         let workers = self.desired.cluster.nodes().into_iter().filter(|node| !node.is_control_plane());
         workers.map(|node| node.name).find(|name| {
@@ -123,10 +124,10 @@ None => self.plan.notes.push(format!(
         })
     }
 
-    /// Keeps the backups of nodes that are about to go.
+    /// Plans the steps that preserve the backups of nodes that are about to be removed.
     ///
-    /// A control-plane node hands all of its own to another. A worker holds one copy, which the control plane sends to
-    /// another worker by itself, so a step is needed only if no node that stays has one as new.
+    /// A control-plane node hands all of its backups to another. A worker holds one copy, which the control plane sends
+    /// to another worker by itself, so a worker needs a step only if no remaining node has a backup at least as new.
     pub fn hand_on_backups(&mut self, leaving: &[Name]) {
         let mut holders = self.holders();
         let going: Vec<(Name, Timestamp)> = leaving.iter().filter_map(|name| holders.remove_entry(name)).collect();
@@ -147,7 +148,7 @@ None => self.plan.notes.push(format!(
             self.plan.stage([Step::new(Operation::HandOnBackups { node: name, recipient }, reason)]);
             newest_kept = newest_kept.max(Some(taken_at));
         }
-        // What a silent control-plane node holds is unknown, and may be the last backup.
+        // The backups on an unreachable control-plane node are unknown, and may be the last ones.
         let is_silent_member = |name: &Name| {
             self.why_unreachable(name).is_some()
                 && self.roster.members.get(name).is_some_and(|member| member.is_control_plane())

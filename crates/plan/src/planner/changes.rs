@@ -1,6 +1,7 @@
 //! What one node's next generation changes.
 //!
-//! The nodes of a pool differ in little but their names and addresses, so one comparison serves all that are alike.
+//! The nodes of a pool differ in little but their names and addresses. Nodes that are alike share a `Kind`, so one
+//! comparison serves them all.
 
 use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
@@ -19,10 +20,10 @@ use super::draft::Draft;
 use crate::nodespec::{Running, partial_spec, tokens};
 use crate::{Binaries, Change, Operation, Part, Refusal, Setting, Step, diff};
 
-/// How many of the last kinds of node a node is compared with.
+/// How many of the most recently added kinds are searched for one that fits a node.
 const KINDS: usize = 8;
 
-/// A redacted spec, which may bear the name and the address of any of the nodes that share it.
+/// A redacted spec that similar nodes share. It may have the name and the address of any of those nodes.
 struct Kind<'a> {
     spec: Cow<'a, NodeSpec>,
     pool: Option<Name>,
@@ -36,7 +37,7 @@ pub(super) struct Difference {
     pub changes: Vec<Change>,
 }
 
-/// A difference, and the kind that it leads to. This is None where nothing changes.
+/// A difference, and the index of the kind that it leads to. It is `None` if nothing changes.
 type Next = Option<(Rc<Difference>, usize)>;
 
 #[derive(Default)]
@@ -44,12 +45,12 @@ pub(super) struct Specs<'a> {
     kinds: Vec<Kind<'a>>,
     /// The kinds of the running workers that have no settings of their own.
     shared: Vec<usize>,
-    /// What each node will run after the steps so far.
+    /// The index of the kind that each node will run after the steps so far.
     nodes: BTreeMap<Name, usize>,
     /// The nodes that get their first generation.
     started: BTreeSet<Name>,
     known: BTreeMap<(usize, Binaries), Next>,
-    /// The generations that bring a node new binaries.
+    /// For each node, the planned generations that bring it new binaries.
     pub staged: BTreeMap<Name, Vec<Binaries>>,
 }
 
@@ -69,7 +70,7 @@ fn are_alike(one: &NodeSpec, other: &NodeSpec) -> bool {
         && (one.host == other.host || without_own(one) == without_own(other))
 }
 
-/// Beyond these sizes, a machine's own makes no difference to what is rendered.
+/// Caps the CPU count and the memory at the sizes beyond which they make no difference to what is rendered.
 fn rounded(facts: &Facts) -> Facts {
     Facts { cpus: facts.cpus.min(2), memory_mib: facts.memory_mib.min(2048), ..facts.clone() }
 }
@@ -100,7 +101,8 @@ impl<'a> Draft<'a> {
         self.specs.started.contains(name) || (self.observed.spec(name).is_some() && !self.retired.contains(name))
     }
 
-    /// What a node will run after the steps so far, but perhaps under another's name and address.
+    /// Returns the spec that a node will run after the steps so far. The name and the address in it may be those of
+    /// another node of the same kind.
     pub fn spec(&self, name: &Name) -> Option<&NodeSpec> {
         let projected = self.specs.nodes.get(name).map(|kind| self.specs.kinds[*kind].spec.as_ref());
         projected.or(self.observed.spec(name).filter(|_| !self.retired.contains(name)))
@@ -126,7 +128,8 @@ impl<'a> Draft<'a> {
         self.specs.kinds.len() - 1
     }
 
-    /// `alone` keeps it from sharing one.
+    /// Returns the index of a node's kind, and adds a kind if none fits. If `alone` is true, the node does not share a
+    /// kind with other nodes.
     fn kind_of(&mut self, node: &NodeDecl<'_>, alone: bool) -> Option<usize> {
         if let Some(kind) = self.specs.nodes.get(&node.name) {
             return Some(*kind);

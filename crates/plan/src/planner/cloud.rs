@@ -1,4 +1,4 @@
-//! What only a cloud's machines have: claims, types, images, volumes and a balancer.
+//! Planning for what only a cloud's machines have: claims, machine types, images, volumes and a load balancer.
 
 use std::collections::BTreeSet;
 
@@ -39,7 +39,7 @@ fn check_claim(
     let Some(claimed) = settings.claim.get(name).filter(|_| !cloud_state.servers.contains_key(name)) else {
         return Ok(());
     };
-    // Then the claim has been used, and its server has been replaced or lost.
+    // If the node is or was in the roster, the claim has been used, and its server has since been replaced or lost.
     let was_node = observed
         .roster
         .as_ref()
@@ -62,7 +62,7 @@ fn check_claim(
     }
 }
 
-/// What the cloud has against the file, or the orders.
+/// Refuses a file or orders that conflict with the state of the cloud.
 pub(super) fn check(desired: &Desired, observed: &Observed) -> Result<(), Refusal> {
     let Some(cloud_state) = &observed.cloud_state else { return Ok(()) };
     if let Some((field, why)) = cloud_state.obstacles.first() {
@@ -99,7 +99,7 @@ impl<'a> Draft<'a> {
         self.observed.cloud_state.as_ref()
     }
 
-    /// The one that it had when the plan began, unless that has gone since.
+    /// Returns the server that a node had when planning began, unless the steps so far have removed it.
     fn server(&self, name: &Name) -> Option<&'a Server> {
         self.cloud_state()?
             .servers
@@ -140,7 +140,8 @@ impl<'a> Draft<'a> {
         Some(step.disrupting(if goes.is_some() { Disruption::Delete } else { Disruption::None }))
     }
 
-    /// The type that the file gives a node in the place of its server's, and whether that server can take it.
+    /// If the file gives a node another machine type than its server has, returns that change and whether the server
+    /// can be resized in place.
     fn new_type(&self, node: &NodeDecl<'a>) -> Option<(Change, bool)> {
         let (server, wanted) = (self.server(&node.name)?, self.desired.cluster.machine_type(node)?);
         let fits = self.cloud_state()?.catalogue.types.get(wanted).is_none_or(|offer| {
@@ -159,7 +160,7 @@ impl<'a> Draft<'a> {
         })
     }
 
-    /// The changes for which a node needs a new machine.
+    /// Returns the changes for which a node needs a new machine, or `None` if there are none.
     pub fn outdated(&self, node: &NodeDecl<'a>) -> Option<Vec<Change>> {
         let server = self.cloud_state()?.servers.get(&node.name).filter(|_| !self.retired.contains(&node.name))?;
         let (has, wanted) = (server.labels.get(label::IMAGE).map(String::as_str), self.desired.cluster.image(node));
@@ -168,7 +169,8 @@ impl<'a> Draft<'a> {
         Some(image.into_iter().chain(kind).collect::<Vec<_>>()).filter(|changes| !changes.is_empty())
     }
 
-    /// In place: each keeps its disk. The nodes are of one group.
+    /// Plans changes of machine type in place, so each machine keeps its disk. The nodes must all be of one pool, or
+    /// all of the control plane.
     pub fn resize(&mut self, nodes: &[&NodeDecl<'a>]) -> Result<(), Refusal> {
         let step = |node: &&NodeDecl<'a>| {
             let (server, (change, _)) = self.server(&node.name).zip(self.new_type(node).filter(|(_, fits)| *fits))?;
@@ -188,7 +190,8 @@ impl<'a> Draft<'a> {
             .try_for_each(|batch| self.put_batch(batch.into()))
     }
 
-    /// For a node whose machine exists, or has just been planned.
+    /// Returns the step that creates, attaches or grows a node's volume, if one is needed. The node's machine must
+    /// exist, or have just been planned.
     pub fn keep_volume(&self, node: &NodeDecl<'_>) -> Option<Step> {
         let (wanted, found) = (node.volume()?, self.cloud_state()?.volumes.get(&node.name));
         let is_attached = found
@@ -211,7 +214,8 @@ impl<'a> Draft<'a> {
         )
     }
 
-    /// A volume that the file no longer has goes only by name, and after its node has let go of it.
+    /// Plans the deletion of volumes that have left the file. A volume is deleted only if the user names it with
+    /// `--delete`, and only after its node has stopped using it.
     pub fn drop_volumes(&mut self) -> Result<(), Refusal> {
         let wanted: BTreeSet<Name> = self
             .desired
@@ -243,7 +247,8 @@ impl<'a> Draft<'a> {
         Ok(())
     }
 
-    /// Refuses a type that cannot be had, or a server that cannot go, before any step. It says what each machine will be.
+    /// Refuses the plan, before any step runs, if it needs an unavailable machine type or deletes a protected server.
+    /// Also adds each new machine's type and image to its step.
     pub fn settle_machines(&mut self) -> Result<(), Refusal> {
         let (Some(cloud_state), cluster) = (self.cloud_state(), &self.desired.cluster) else { return Ok(()) };
         for step in self.plan.stages.iter_mut().flatten() {

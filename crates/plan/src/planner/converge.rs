@@ -1,4 +1,4 @@
-//! The order in which an ordinary plan takes a cluster to its file.
+//! The order of the steps in an ordinary plan, which makes a cluster match its file.
 
 use std::collections::BTreeSet;
 
@@ -24,14 +24,15 @@ struct Nodes<'n, 'a> {
     replaced: BTreeSet<Name>,
     /// The control-plane nodes that are to join a running etcd.
     joiners: Vec<&'n NodeDecl<'a>>,
-    /// The new nodes that start at once.
+    /// The new nodes that can start without waiting for an upgrade.
     early: Vec<&'n NodeDecl<'a>>,
-    /// The new workers that wait until the API servers run the file's version, since they start with that.
+    /// The new workers that wait until the API servers run the file's version, since they start with that version.
     late: Vec<&'n NodeDecl<'a>>,
 }
 
 impl<'a> Draft<'a> {
-    /// New nodes come first, then the objects that they need, then all that disrupts a running node, and add-ons last.
+    /// Plans an ordinary run. New nodes come first, then the objects that they need, then every step that disrupts a
+    /// running node, and add-ons last.
     pub fn converge(&mut self, declared: &[NodeDecl<'a>]) -> Result<(), Refusal> {
         let cluster = &self.desired.cluster;
         let observed = self.observed;
@@ -40,7 +41,7 @@ impl<'a> Draft<'a> {
         let mut nodes = self.sort_nodes(declared)?;
         let has_new_identity = self.start_new_nodes(&nodes, founding)?;
 
-        // An API that is down, or takes no writes, may be what the change is meant to mend.
+        // Objects are written last if the API is down or accepts no writes, since the change may be meant to fix that.
         let publishes_last = (observed.api.is_err() || observed.is_full()) && self.plan.is_empty();
         let mut publication = self.publish(has_new_identity || !self.retired.is_empty())?;
         if !publishes_last {
@@ -66,7 +67,7 @@ impl<'a> Draft<'a> {
         } else {
             self.plan.stage(publication);
         }
-        // What a killed run has configured may need the steps above before its runtime takes images.
+        // A node that a killed run has configured may need the steps above before its runtime accepts images.
         self.copy_images(&starting.into_iter().filter(|node| self.lacks_images(&node.name)).collect::<Vec<_>>());
         self.record_departures();
         self.drop_volumes()?;
@@ -86,13 +87,14 @@ impl<'a> Draft<'a> {
         Ok(())
     }
 
-    /// Returns whether machines may be made, resized or deleted for the file's sake. A rotation counts as an `apply`
+    /// Returns whether machines may be created, resized or deleted to match the file. A rotation counts as an `apply`
     /// here, since it is refused while any such edit is unfinished.
     fn changes_machines(&self) -> bool {
         matches!(self.desired.orders.job, None | Some(Job::Keys))
     }
 
-    /// Finds out what becomes of each node. It plans the removal of those that are dead, since they are in the way.
+    /// Sorts the nodes by what is to become of them. Also plans the removal of dead nodes, since they block other
+    /// steps.
     fn sort_nodes<'n>(&mut self, declared: &'n [NodeDecl<'a>]) -> Result<Nodes<'n, 'a>, Refusal> {
         let all = self.reachable(declared);
         let (control_plane, workers): (Vec<_>, Vec<_>) = all.iter().copied().partition(|node| node.is_control_plane());
@@ -110,7 +112,7 @@ impl<'a> Draft<'a> {
     /// Plans machines, agents and first generations, and the new addresses of nodes that have moved. Returns whether
     /// the roster gains an identity.
     fn start_new_nodes(&mut self, nodes: &Nodes<'_, 'a>, founding: Option<Step>) -> Result<bool, Refusal> {
-        // A node that has a machine learns of its volume with the roster below.
+        // A node that already has a machine learns of its volume from the roster update that is planned below.
         let keeps_machine =
             |node: &&&NodeDecl<'a>| self.is_configured(&node.name) && !nodes.replaced.contains(&node.name);
         let volumes: Vec<Step> =
@@ -137,11 +139,12 @@ impl<'a> Draft<'a> {
         self.install_network();
     }
 
-    /// Plans etcd's members, the control plane, the workers, and last the node that the run itself is on.
+    /// Plans the changes to etcd's members, the control plane and the workers. The node that the run itself is on comes
+    /// last.
     fn change_running_nodes(&mut self, nodes: &mut Nodes<'_, 'a>) -> Result<(), Refusal> {
         let Nodes { all, control_plane, workers, removed, replaced, joiners, late, .. } = nodes;
         let orders = &self.desired.orders;
-        // A command that replaces or rebuilds the nodes that it names gives the others no new generation.
+        // A command that replaces or rebuilds named nodes does not reconfigure the other nodes.
         let reconfigures = orders.job != Some(Job::Nodes);
         let is_own = |node: &&NodeDecl<'a>| orders.last.as_ref() == Some(&node.name);
         let (own, others): (Vec<_>, Vec<_>) = control_plane.iter().copied().partition(is_own);
@@ -176,8 +179,8 @@ impl<'a> Draft<'a> {
         Ok(())
     }
 
-    /// Whether a node that is not in the file is a job's own to remove: a stand-in for the control plane, a node that
-    /// the user has given up, or a member that a restore has stopped.
+    /// Returns whether the job itself should remove a node that is not in the file. That is so for a stand-in for the
+    /// control plane, a node named with `--forget`, and a member that a restore has stopped.
     fn is_left_by_job(&self, name: &Name) -> bool {
         let orders = &self.desired.orders;
         let is_control_plane = self.roster.members.get(name).is_some_and(|member| member.is_control_plane());

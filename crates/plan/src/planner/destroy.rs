@@ -10,12 +10,12 @@ use crate::{
     safeguards,
 };
 
-/// The consents that `--yes` does not give.
+/// The permissions that `destroy` needs separate flags for, since `--yes` does not give them.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Permits {
     pub unprotect: bool,
     pub delete_volumes: bool,
-    /// Whether the cluster goes although this folder is behind.
+    /// Whether the cluster may be destroyed although the user's folder is behind the cluster's revision.
     pub overwrite: bool,
 }
 
@@ -45,7 +45,7 @@ pub(super) fn host_title(cluster: &Cluster, observed: &Observed, locked: Option<
     }
 }
 
-/// Refuses to begin what could not be finished, or has not been agreed to.
+/// Refuses a `destroy` that could not be finished, or that needs a permission which the user has not given.
 pub fn permit_destroy(cluster: &Cluster, observed: &Observed, permits: Permits) -> Result<(), Refusal> {
     let refuse = |cause: String, cure: &str| Err(Refusal::new(cause, format!("nothing was deleted; {cure}")));
     if cluster.spec.protected && !permits.unprotect {
@@ -76,7 +76,8 @@ pub fn permit_destroy(cluster: &Cluster, observed: &Observed, permits: Permits) 
     }
 }
 
-/// Starts a control plane that is switched off, since only it can say whether it is protected, and give a last backup.
+/// Plans the start of a control plane that is switched off, since only the control plane can say whether the cluster is
+/// protected, and supply a last backup.
 pub fn plan_last_start(desired: &Desired, observed: &Observed) -> Plan {
     let (mut plan, control_plane_nodes) = (Plan::default(), observed.control_plane_nodes(&desired.cluster));
     let has_begun = safeguards::founded(desired).is_some_and(|founded| founded.is_being_destroyed);
@@ -103,7 +104,8 @@ pub fn plan_last_start(desired: &Desired, observed: &Observed) -> Plan {
     plan
 }
 
-/// `ownership` must have passed. `forgotten` are hosts that the user has given up on.
+/// Plans the destruction of a cluster. The `ownership` check must have passed. `forgotten` names the hosts that the
+/// user has given up on.
 pub fn plan_destroy(cluster: &Cluster, observed: &Observed, forgotten: &[Name]) -> Result<Plan, Refusal> {
     let mut plan = Plan::default();
     let step = |operation, reason: &str| Step::new(operation, reason).disrupting(Disruption::Destroy);
@@ -126,7 +128,7 @@ pub fn plan_destroy(cluster: &Cluster, observed: &Observed, forgotten: &[Name]) 
         let edits = dns::edits(zone, observed.owner, found, &Default::default())?;
         changes.extend((edits != dns::Edits::default()).then(|| (zone, edits.changes(zone))));
     }
-    // Before the machines, since the addresses become somebody else's.
+    // The DNS records are deleted before the machines, since the machines' addresses then pass to somebody else.
     let clearing = changes.first().map(|(zone, _)| {
         Step::new(Operation::UpdateDns { zone: zone.name.clone(), records: Records::None }, "our records go")
     });

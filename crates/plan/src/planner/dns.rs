@@ -1,4 +1,4 @@
-//! Where the steps for DNS stand in a plan.
+//! Places the steps that update DNS records among the other steps of a plan.
 
 use std::collections::BTreeSet;
 
@@ -6,7 +6,8 @@ use super::draft::Draft;
 use crate::{Action, Operation, Records, Refusal, Setting, Step, dns, nodes_of};
 
 impl Draft<'_> {
-    /// A machine's address leaves the zone before the machine goes, since the cloud gives it to somebody else.
+    /// Inserts the DNS updates into the plan. A machine's address is removed from the zone before the machine is
+    /// deleted, since the cloud then gives the address to somebody else.
     pub fn keep_dns(&mut self) -> Result<(), Refusal> {
         let (cluster, observed, id) =
             (&self.desired.cluster, self.observed, self.desired.secrets.as_ref().map(|secrets| secrets.cluster_id));

@@ -1,4 +1,4 @@
-//! A plan in the making, and the cluster as it will be after the steps so far.
+//! A plan that is being built, and the cluster as it will be after the steps so far.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -14,7 +14,7 @@ use crate::{Binaries, Desired, Disruption, Observed, Operation, Part, Plan, Rout
 pub(super) struct Draft<'a> {
     pub desired: &'a Desired,
     pub observed: &'a Observed,
-    /// As it is once the agents that answer now have been told.
+    /// The roster as it will be once the agents that answer now have received the update.
     pub roster: Roster,
     pub route: Route,
     pub plan: Plan,
@@ -24,15 +24,15 @@ pub(super) struct Draft<'a> {
     pub voters: BTreeSet<Name>,
     /// Nodes whose entry in etcd is no longer the one that was observed.
     pub dropped: BTreeSet<Name>,
-    /// Nodes that this plan makes members.
+    /// Nodes that this plan makes members of etcd.
     pub rejoined: BTreeSet<Name>,
-    /// Nodes whose machines the plan has deleted or wiped, or that it has dropped.
+    /// Nodes whose machines the plan has deleted or wiped, or that it has removed from the cluster.
     pub retired: BTreeSet<Name>,
     /// Nodes whose machines and identities come from this plan.
     pub fresh: BTreeSet<Name>,
-    /// New nodes that nothing has waited for yet.
+    /// New nodes that no step has waited for yet.
     pub unproven: BTreeSet<Name>,
-    /// Whether a release is neither locked nor can be guessed at.
+    /// Whether the plan needs a release that is not locked and cannot be guessed.
     pub lacks_forecast: bool,
     /// The number of nodes that each pool is to have.
     sizes: BTreeMap<&'a Name, usize>,
@@ -46,7 +46,7 @@ impl<'a> Draft<'a> {
         let votes =
             |name: &&Name| observed.etcd.is_err() || observed.etcd_member(name).is_some_and(|member| !member.learner);
         let mut voters: BTreeSet<Name> = recorded.filter(votes).cloned().collect();
-        // Nothing is known of a member that someone has added by hand, so it counts as down.
+        // Nothing is known of a member that someone has added by hand, so it counts as a voter that is down.
         let ours: BTreeSet<u64> = voters.iter().filter_map(|name| Some(observed.etcd_member(name)?.id)).collect();
         let strangers = observed.etcd.iter().flatten().filter(|member| !member.learner && !ours.contains(&member.id));
         voters.extend(strangers.filter_map(|member| format!("member-{:x}", member.id).parse().ok()));
@@ -73,14 +73,14 @@ impl<'a> Draft<'a> {
         Binaries { release: self.route.target(), part: Part::Whole }
     }
 
-    /// Why no step can be taken on a node, if so.
+    /// Returns why no step can be taken on a node, or `None` if the node is reachable.
     pub fn why_unreachable(&self, name: &Name) -> Option<String> {
         let joining = self.observed.is_joined(name) && self.observed.spec(name).is_none();
         let machine = self.observed.machines.get(name).filter(|_| !self.fresh.contains(name))?;
         machine.why_unreachable().or(joining.then(|| "it is still joining".into()))
     }
 
-    /// The nodes that the plan deals with. Its notes name the others.
+    /// Returns the nodes that the plan deals with, and adds notes about the nodes that are left out.
     pub fn reachable<'n>(&mut self, nodes: &'n [NodeDecl<'a>]) -> Vec<&'n NodeDecl<'a>> {
         let (observed, orders) = (self.observed, &self.desired.orders);
         let revoked = self.desired.cluster.nodes().into_iter().filter(|node| observed.is_revoked(&node.name));
@@ -100,7 +100,8 @@ impl<'a> Draft<'a> {
         self.observed.node_object(name).is_some_and(cordon::is_ours) && !self.retired.contains(name)
     }
 
-    /// Whether a node may have pods, and these have anywhere to go. A drain waits for an API that does not answer now.
+    /// Returns whether a node may have pods, and there is another node for them to move to. The API need not answer
+    /// now, since a drain waits for it.
     pub fn can_drain(&self, name: &Name) -> bool {
         let mut nodes = self.roster.members.keys().filter(|other| !self.retired.contains(*other)).chain(&self.fresh);
         self.is_configured(name) && self.observed.may_have_pods() && nodes.any(|other| other != name)
@@ -114,13 +115,13 @@ impl<'a> Draft<'a> {
         Step::new(Operation::PublishObjects { cluster: self.desired.cluster.name().clone() }, reason)
     }
 
-    /// How many nodes of a group may be down at once.
+    /// Returns how many nodes of a pool may be down at once. `None` stands for the control plane.
     pub fn batch(&self, pool: Option<&Pool>) -> usize {
         let size = pool.and_then(|pool| self.sizes.get(&pool.name)).copied().unwrap_or(1);
         self.desired.cluster.rollout(pool).max_unavailable.of(size)
     }
 
-    /// New nodes serve before any other is disrupted.
+    /// Plans a wait for the new nodes, so that they serve before any other node is disrupted.
     pub fn await_unproven(&mut self) {
         let waits = std::mem::take(&mut self.unproven).into_iter();
         self.plan.stage(

@@ -16,8 +16,8 @@ pub(super) struct Forecasts {
 }
 
 impl Forecasts {
-    /// Returns a locked release as it may look at another version: with other binaries of Kubernetes, and the rest the
-    /// same. No node may run a release that the request admits.
+    /// Guesses the release for `request` from the locked release `like`. The guess has made-up Kubernetes binaries, and
+    /// is otherwise the same. The caller must ensure that no node runs a release that the request admits.
     pub fn guess(&mut self, like: &Release, request: VersionRequest) -> Release {
         let mut release = like.clone();
         release.kubernetes = Version { minor: request.minor, patch: request.patch.unwrap_or(0) };
@@ -33,12 +33,12 @@ impl Forecasts {
         release
     }
 
-    /// Returns as much of a version as is known.
+    /// Returns the request that a guessed version was made up for, or the version itself if it is not a guess.
     pub fn known_of(&self, version: Version) -> VersionRequest {
         self.versions.get(&version).copied().unwrap_or(version.into())
     }
 
-    /// Puts the requested version in the place of each value that was made up.
+    /// Replaces each made-up value in a change with the requested version.
     pub fn hide_guesses(&self, change: &mut Change, old: &NodeSpec, new: &NodeSpec) {
         for (value, spec) in [(&mut change.old, old), (&mut change.new, new)] {
             let request = match &change.setting {

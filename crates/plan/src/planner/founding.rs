@@ -1,4 +1,4 @@
-//! When a cluster may be founded: only while every machine provably has never served.
+//! Decides when a cluster may be founded, which is only while it is certain that no machine has ever served.
 
 use kubestead_spec::Name;
 use kubestead_spec::cluster::{Cluster, NodeDecl};
@@ -6,7 +6,8 @@ use kubestead_spec::roster::Founding;
 
 use crate::{Observed, Operation, Refusal, Step};
 
-/// The record for the file's control plane: the one that a killed run left, else one with this token.
+/// Returns the founding record for the file's control plane. It reuses the record that a killed run left for the same
+/// members, and otherwise makes one with `token`.
 pub fn founding(cluster: &Cluster, observed: &Observed, token: String) -> Founding {
     let control_plane_nodes = cluster.nodes().into_iter().filter(NodeDecl::is_control_plane);
     let members = control_plane_nodes

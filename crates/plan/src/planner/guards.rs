@@ -1,4 +1,4 @@
-//! What is refused before any step.
+//! The checks that refuse a plan before any step runs.
 
 use std::collections::BTreeMap;
 
@@ -11,7 +11,7 @@ use kubestead_spec::roster::{Bar, Roster};
 
 use crate::{Action, Desired, MachineState, Observed, Orders, Plan, Refusal};
 
-/// Whether what stands under this cluster's name is provably this cluster.
+/// Refuses to go on unless whatever exists under this cluster's name provably belongs to this cluster.
 pub fn ownership(desired: &Desired, observed: &Observed) -> Result<(), Refusal> {
     let name = desired.cluster.name();
     let enrolled = observed.reports().filter_map(|(_, report)| Some(report.enrolment.as_ref()?.cluster));
@@ -55,7 +55,7 @@ pub fn ownership(desired: &Desired, observed: &Observed) -> Result<(), Refusal> 
     }
 }
 
-/// Edits that a cluster cannot take once it exists.
+/// Refuses the edits and orders that the cluster cannot take, such as a change to an immutable field.
 pub(super) fn supported(desired: &Desired, observed: &Observed, nodes: &[NodeDecl<'_>]) -> Result<(), Refusal> {
     let made = observed.roster.as_ref().filter(|_| observed.has_served());
     if let Some((field, old)) =
@@ -85,7 +85,7 @@ fn orders(desired: &Desired, observed: &Observed) -> Result<(), Refusal> {
     if (*revoke_admins || !rotate.is_empty() || !rebuild.is_empty()) && observed.owner.is_none() {
         return Err(Refusal::new(format!("the cluster {} does not exist", cluster.name()), "run `kubestead apply`"));
     }
-    // Only a live control plane can say which of the two is current.
+    // Only a running control plane can say whether the secrets file or the backup has the current keys.
     if desired.orders.restore.as_ref().is_some_and(|restoring| restoring.is_fork)
         && observed.specs().all(|spec| spec.api_version().is_none())
     {
@@ -152,7 +152,8 @@ fn orders(desired: &Desired, observed: &Observed) -> Result<(), Refusal> {
     }
 }
 
-/// Agents know each other by identity alone, so no node may bring another's into the roster.
+/// Refuses a node that shows another node's identity. Agents know each other by identity alone, so such a node must not
+/// enter the roster.
 fn identities(observed: &Observed) -> Result<(), Refusal> {
     let recorded =
         observed.roster.iter().flat_map(|roster| &roster.members).map(|(name, member)| (&member.identity.0, name));
@@ -169,7 +170,7 @@ fn identities(observed: &Observed) -> Result<(), Refusal> {
     Ok(())
 }
 
-/// Refuses to give a new node the name of a revoked one whose certificates still last.
+/// Refuses to give a new node the name of a revoked one whose certificates have not expired yet.
 fn revoked_names(cluster: &Cluster, observed: &Observed) -> Result<(), Refusal> {
     let Some(roster) = &observed.roster else { return Ok(()) };
     for node in cluster.nodes() {
@@ -186,7 +187,8 @@ fn revoked_names(cluster: &Cluster, observed: &Observed) -> Result<(), Refusal> 
     Ok(())
 }
 
-/// `apply` never removes a node that has joined, so the file must leave room for each.
+/// Refuses a file that leaves no pool, name or pod range for a node that has joined, since `apply` never removes such a
+/// node.
 fn joined(desired: &Desired, roster: &Roster, nodes: &[NodeDecl<'_>]) -> Result<(), Refusal> {
     let (cluster, pods) = (&desired.cluster, desired.cluster.spec.network.pod_cidr);
     let refuse = |cause: String, cure: String| Err(Refusal::new(cause, cure).at("spec.pools"));
@@ -208,7 +210,7 @@ fn joined(desired: &Desired, roster: &Roster, nodes: &[NodeDecl<'_>]) -> Result<
     Ok(())
 }
 
-/// Someone is at work on a paused node.
+/// Refuses a plan that would change a paused node, since someone is working on that node.
 pub(super) fn not_paused(observed: &Observed, plan: &Plan) -> Result<(), Refusal> {
     use Action::*;
     let configures = plan.steps().filter(|step| {
