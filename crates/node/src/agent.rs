@@ -1,4 +1,4 @@
-//! What the agent's tasks share.
+//! The state that the agent's tasks share.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -31,7 +31,7 @@ const LONG_POLL: Duration = Duration::from_secs(1);
 pub(crate) struct Outcome {
     /// The `State::epoch` that the pass began with.
     pub epoch: u64,
-    /// The count of requests for a fresh pass that it answers.
+    /// The number of requests for a fresh pass that had been made when the pass began.
     pub request: u64,
     pub revision: u64,
     pub facts: Facts,
@@ -47,20 +47,20 @@ pub struct Agent {
     pub(crate) lease: Lease,
     pub(crate) halt: Halt,
     pub(crate) boot: u64,
-    /// Ends the rest between two passes.
+    /// Wakes the agent while it sleeps between two passes.
     pub(crate) wake: Notify,
     pub(crate) requests: watch::Sender<u64>,
     pub(crate) outcome: watch::Sender<Outcome>,
     pub(crate) events: Events,
-    /// Of the built-in network, while the agent keeps that itself.
+    /// The gauges of the built-in pod network, for as long as the agent keeps that network itself.
     pub(crate) network: kubestead_network::service::Gauges,
     /// Whether no control-plane agent answered when this worker last asked for the roster.
     pub(crate) lost_control_plane: AtomicBool,
     counts: Mutex<Counts>,
     upkeep: Mutex<Upkeep>,
-    /// Held by a backup, and by each part of a restore.
+    /// A backup holds this lock, and so does each part of a restore.
     pub(crate) data_work: tokio::sync::Mutex<()>,
-    /// What was last copied to workers in full. It is held while copies are sent.
+    /// The backup that was last copied to workers in full. The lock is held while copies are sent.
     pub(crate) spread: tokio::sync::Mutex<Option<crate::backup::Spread>>,
 }
 
@@ -114,8 +114,8 @@ impl Agent {
         self.root.is_paused()
     }
 
-    /// Returns whether this is a joined node that has lost the control plane. No login reaches it, so it learns of a new
-    /// address only if the control plane may call from there.
+    /// Returns whether this node joined by a token and has lost the control plane. No login reaches such a node, so it
+    /// learns a new address of the control plane only if the control plane may connect from that address.
     pub(crate) fn is_stranded(&self) -> bool {
         let state = self.state();
         let own =
@@ -123,7 +123,7 @@ impl Agent {
         own == Some(true) && self.lost_control_plane.load(Ordering::Relaxed)
     }
 
-    /// Whether it has granted the lease to anyone.
+    /// Returns whether this agent has granted the lease to anyone.
     pub fn is_leased(&self) -> bool {
         self.lease.rival(None).is_some()
     }
@@ -141,7 +141,7 @@ impl Agent {
         let _ = self.outcome.subscribe().wait_for(|outcome| outcome.status.runs(component)).await;
     }
 
-    /// Asks for a pass that begins after now, and returns the `Outcome::request` that it will have.
+    /// Asks for a pass that begins after this call, and returns the `Outcome::request` that the pass will have.
     fn request_pass(&self) -> u64 {
         self.requests.send_modify(|count| *count += 1);
         self.wake.notify_one();
@@ -157,7 +157,7 @@ impl Agent {
         self.await_fresh_pass().await
     }
 
-    /// Returns once no pass that began before now is under way.
+    /// Returns once no pass that began before this call is still running.
     pub(crate) async fn await_fresh_pass(&self) -> Result<()> {
         let wanted = self.request_pass();
         Ok(self.outcome.subscribe().wait_for(|outcome| outcome.request >= wanted).await.map(drop)?)
@@ -183,7 +183,7 @@ impl Agent {
         }
         let Outcome { epoch, request, revision, facts, mut status } = outcomes.borrow().clone();
         let state = self.state();
-        // What an earlier pass found must not pass for the health of what came after it.
+        // // The result of an earlier pass must not count as the health of a later state.
         if (epoch != state.epoch || request < wanted) && status.waiting.is_empty() {
             status.waiting.push("the agent is checking the node".into());
         }

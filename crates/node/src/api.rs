@@ -1,4 +1,4 @@
-//! The agent's own way to the Kubernetes API.
+//! The agent's own connections to the Kubernetes API.
 
 use std::net::Ipv4Addr;
 use std::time::Duration;
@@ -16,7 +16,7 @@ use crate::Agent;
 const CONNECT: Duration = Duration::from_secs(10);
 
 impl Agent {
-    /// A new connection through the node's balancer, with the certificate that is on disk now.
+    /// Opens a new connection through the node's API balancer, with the certificate that is on disk now.
     pub async fn api(&self, leaf: Leaf) -> Result<Client> {
         let read =
             |path: String| std::fs::read_to_string(self.root.at(&path)).with_context(|| format!("cannot read {path}"));
@@ -24,7 +24,8 @@ impl Agent {
         self.open_api(&read(Authority::Kubernetes.trust_path())?, &credential).await
     }
 
-    /// On a control-plane node, one that may do anything, for keeping add-ons. Its key is never on disk.
+    /// Opens a connection with full rights, which a control-plane node uses to maintain add-ons. The key is never
+    /// written to disk.
     pub async fn api_as_admin(&self) -> Result<Client> {
         let (generation, key) = (self.generation().context("this node is not configured yet")?, Key::generate()?);
         let (spec, profile) = (

@@ -29,7 +29,7 @@ const GRACE: Duration = Duration::from_secs(3);
 #[serde(rename_all = "camelCase")]
 pub struct Servers {
     pub servers: Vec<SocketAddr>,
-    /// Longer in a large cluster, where every node asks every server.
+    /// The time between two probes. It is longer in a large cluster, because every node probes every server.
     pub probe_interval_ms: u64,
 }
 
@@ -39,7 +39,7 @@ impl Record for Servers {
 
 struct Backend {
     address: SocketAddr,
-    /// Since when it has not been ready; `None` while it is.
+    /// The time since when the server has not been ready, or `None` while it is ready.
     failing: Mutex<Option<Instant>>,
     cut: Notify,
 }
@@ -62,7 +62,8 @@ impl Pool {
         self.backends().iter().any(|backend| backend.failing().is_none())
     }
 
-    /// The ready ones first. The others follow, since it may be the probe that is at fault.
+    /// Returns the servers to try, with the ready ones first. The others follow, since the probe itself may be at
+    /// fault.
     fn candidates(&self) -> Vec<Arc<Backend>> {
         let mut backends = self.backends().clone();
         backends.sort_by_cached_key(|backend| backend.failing().is_some());
@@ -92,7 +93,7 @@ pub async fn serve(root: Root, listener: TcpListener) -> Result<()> {
     }
 }
 
-/// Keeps the pool equal to the agent's list. While that cannot be read, the last one holds.
+/// Keeps the pool equal to the agent's list of API servers. While the list cannot be read, the pool stays as it is.
 async fn follow(root: &Root, pool: &Pool) -> Result<()> {
     let (prober, mut current, mut watchers) = (Arc::new(Prober::new(root.clone())), None, Vec::<AbortHandle>::new());
     loop {

@@ -24,7 +24,7 @@ pub(crate) fn initial_cluster(members: &BTreeMap<Name, Ipv4Addr>) -> String {
         .join(",")
 }
 
-/// As if this member had had data, whether or not a pass has seen any.
+/// Prevents etcd from starting empty, by recording that this member has had data even if no pass has seen any.
 pub(crate) fn bar_empty_start(agent: &Agent) -> Result<()> {
     agent.state().note_etcd_data()?;
     let Some(generation) = agent.generation() else { return Ok(()) };
@@ -43,7 +43,8 @@ pub(crate) fn environment(state: &str, members: &BTreeMap<Name, Ipv4Addr>, token
         .collect()
 }
 
-/// Takes a founding record, or a call to join. The data of a member that etcd has dropped is set aside for that.
+/// Accepts a record that tells this member to found or to join a cluster. If etcd has removed the member, its old data
+/// is first moved aside.
 pub(crate) async fn enlist(agent: &Agent, record: Signed) -> Result<()> {
     if !agent.state().must_start_over(&record)? {
         return agent.change(|state| state.found(record));

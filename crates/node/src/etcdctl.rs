@@ -1,4 +1,4 @@
-//! Asking and telling the etcd member on this node.
+//! Queries and commands for the etcd member on this node.
 
 use std::net::Ipv4Addr;
 use std::time::Duration;
@@ -21,7 +21,7 @@ fn peer_url(address: Ipv4Addr) -> String {
     format!("--peer-urls=https://{address}:{}", port::ETCD_PEER)
 }
 
-/// This member's ID, and all members as a majority knows them.
+/// Returns this member's ID, and the list of members as a quorum knows it.
 pub(crate) async fn list() -> Result<(u64, Vec<EtcdMember>)> {
     let answer = Etcdctl::local().ask(&["member", "list", "--command-timeout=3s"]).await?;
     let member = |found: &Value| {
@@ -37,7 +37,7 @@ pub(crate) async fn announce(address: Ipv4Addr) -> Result<()> {
     tell(&["member", "update", &format!("{:x}", list().await?.0), &peer_url(address)]).await
 }
 
-/// Does nothing on a member that does not lead, or that is alone.
+/// Moves etcd's leadership to another voting member. Does nothing if this member is not the leader, or is alone.
 pub(crate) async fn hand_on_leadership() -> Result<()> {
     let (own, members) = list().await?;
     let mut outcome = Ok(());
@@ -59,7 +59,8 @@ pub(crate) async fn answer(call: EtcdCall) -> Result<Vec<EtcdMember>> {
         }
         EtcdCall::Promote(address) if at(address).is_none_or(|member| member.learner) => {
             let learner = at(address).with_context(|| format!("etcd has no member at {address}"))?;
-            // It can catch up over connections of its own, and would then hold a vote that nobody can ask for.
+            // A learner can catch up over connections that it opens itself. If its peer port is unreachable, promoting
+            // it would create a vote that no other member can ask for.
             let reached = tokio::time::timeout(CONNECT, TcpStream::connect((address, port::ETCD_PEER))).await;
             ensure!(
                 matches!(reached, Ok(Ok(_))),

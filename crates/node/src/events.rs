@@ -1,4 +1,4 @@
-//! Kubernetes Events. They wait in memory while the API is away, and hold up nothing.
+//! Kubernetes Events. They are queued in memory while the API is unreachable, and never block the agent.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -15,7 +15,7 @@ use tokio::sync::Notify;
 
 use crate::Agent;
 
-/// Past this many, the oldest go. The journal has them all.
+/// When more Events than this are queued, the oldest are dropped. The journal still has them all.
 const MAX_WAITING: usize = 256;
 const RETRY: Duration = Duration::from_secs(3);
 const EVENTS: &str = "/api/v1/namespaces/default/events";
@@ -23,7 +23,7 @@ const EVENTS: &str = "/api/v1/namespaces/default/events";
 #[derive(Debug, Clone, PartialEq)]
 pub struct Event {
     pub node: Name,
-    /// One word, as in `Repaired`.
+    /// The Event's reason, which is one word such as `Repaired`.
     pub reason: &'static str,
     pub message: String,
     pub warning: bool,
@@ -48,7 +48,7 @@ impl Events {
 }
 
 impl Agent {
-    /// A warning about this node, for the journal and for the cluster.
+    /// Logs a warning about this node to the journal, and queues it as an Event.
     pub(crate) fn tell(&self, reason: &'static str, message: String) {
         tracing::warn!("{message}");
         let node = self.state().enrolment().map(|own| own.name.clone());
@@ -70,13 +70,13 @@ impl Agent {
     }
 }
 
-/// One that is repeated is counted, as a kubelet's is.
+/// Writes an Event to the API. A repeated Event raises the count of the existing one, as the kubelet's Events do.
 async fn write(client: &Client, own: &Name, Waiting { event, count, at }: &Waiting) -> Result<()> {
     let name = format!("{}.{}", event.node, Digest::of(format!("{own} {}", event.message).as_bytes()).short());
     let (path, at) = (format!("{EVENTS}/{name}"), format!("{at:.0}"));
     let new = json!({
         "metadata": {"name": name},
-        // `kubectl describe node` finds them by the name in place of a UID.
+        // `kubectl describe node` finds Events that have the node's name in place of its UID.
         "involvedObject": {"apiVersion": "v1", "kind": "Node", "name": event.node, "uid": event.node},
         "source": {"component": "kubestead", "host": own},
         "type": if event.warning { "Warning" } else { "Normal" },
@@ -88,7 +88,7 @@ async fn write(client: &Client, own: &Name, Waiting { event, count, at }: &Waiti
     });
     match client.send(Method::POST, EVENTS, JSON, &new).await {
         Err(error) if refusal(&error) == Some(409) => {
-            // A node may not read Events, but a patch answers with the whole.
+            // A node may not read Events, but the response to a patch contains the whole object.
             let before =
                 client.send(Method::PATCH, &path, MERGE, &json!({"lastTimestamp": at})).await?["count"].as_u64();
             client.send(Method::PATCH, &path, MERGE, &json!({"count": before.unwrap_or(1) + count})).await.map(drop)

@@ -1,4 +1,4 @@
-//! Measuring the host.
+//! Measures the facts of the host.
 
 use std::fs;
 use std::net::IpAddr;
@@ -14,7 +14,7 @@ use crate::Root;
 pub(crate) fn measure(root: &Root, mtu: Option<u32>) -> Facts {
     let memory = rustix::system::sysinfo();
     let capabilities = rustix::thread::capabilities(None).map_or(CapabilitySet::empty(), |sets| sets.effective);
-    // In a container, the limits and the OOM score are the host's to give, whatever the capabilities say.
+    // In a container, the host controls the resource limits and the OOM score, whatever the capabilities say.
     let shared_kernel = rustix::fs::access(root.at("/proc/sys/kernel/pid_max"), Access::WRITE_OK).is_err();
     Facts {
         arch: Arch::OURS,

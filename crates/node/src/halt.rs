@@ -1,4 +1,4 @@
-//! Leaving gently: before a reboot, or before a member is taken out of etcd.
+//! Stops a node's control plane gracefully, before a reboot or before its member is removed from etcd.
 
 use std::sync::{Arc, Mutex, Weak};
 
@@ -10,7 +10,7 @@ use kubestead_sys::{files, process};
 
 use crate::{Agent, Root, etcdctl, systemd};
 
-/// While one exists, the agent starts nothing.
+/// A guard that keeps the agent from starting anything for as long as the guard exists.
 pub(crate) type Hold = Arc<()>;
 
 #[derive(Default)]
@@ -29,7 +29,8 @@ impl Halt {
     }
 }
 
-/// The kernel's own boot ID would not do in a container. Zero where it cannot be recorded.
+/// Returns a random ID of the current boot, or zero if it cannot be recorded. The kernel's own boot ID would not work
+/// in a container.
 pub(crate) fn boot(root: &Root) -> u64 {
     let path = root.at(layout::RUN).join("boot");
     let read = || std::fs::read_to_string(&path).ok()?.parse().ok();
@@ -37,27 +38,30 @@ pub(crate) fn boot(root: &Root) -> u64 {
     read().or_else(|| make().ok().and_then(|()| read())).unwrap_or(0)
 }
 
-/// Returns once no pass can start anything.
+/// Takes a `Hold`, and returns once no pass can start anything.
 pub(crate) async fn hold(agent: &Agent) -> Result<Hold> {
     let hold = agent.halt.hold();
     agent.await_fresh_pass().await.map(|()| hold)
 }
 
-/// For a member that is of no more use. Its API server would only wait for it.
+/// Kills the control plane's units on a node whose etcd member is no longer of use. In a graceful stop, the API server
+/// would only wait for that member.
 pub(crate) async fn kill_control_plane(root: &Root) -> Result<()> {
     let present = |unit: &Component| root.at(kubestead_render::unit_path(*unit)).exists();
     systemd::kill(Component::CONTROL_PLANE.into_iter().filter(present).collect()).await
 }
 
-/// The API server goes on serving while it tells the balancers that it is not ready, and needs etcd until then.
+/// Stops the control plane except etcd, and moves etcd's leadership away. The API server goes on serving while it tells
+/// the balancers that it is not ready, and needs etcd until it has stopped.
 pub(crate) async fn step_down(agent: &Agent) -> Result<Hold> {
     let hold = hold(agent).await?;
     if agent.generation().is_some_and(|generation| generation.spec.components.etcd.is_some()) {
-        // One at a time, so that the scheduler can give its lease back. Each fails for a unit that was never there.
+        // The units stop one at a time, so that the scheduler can release its lease. Errors are ignored, because
+        // stopping fails for a unit that was never installed.
         for component in [Component::Scheduler, Component::ControllerManager, Component::ApiServer] {
             let _ = systemd::stop([component]).await;
         }
-        // Without it the others only have to hold an election.
+        // If this fails, the other members only have to hold an election.
         etcdctl::hand_on_leadership().await.unwrap_or_else(|error| tracing::warn!("etcd still leads: {error:#}"));
     }
     Ok(hold)

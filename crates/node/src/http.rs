@@ -27,7 +27,7 @@ pub(crate) const PIECE: usize = 64 << 10;
 pub(crate) type Body = UnsyncBoxBody<Bytes, anyhow::Error>;
 pub(crate) type Response = hyper::http::Result<hyper::Response<Body>>;
 
-/// In Prometheus' text format. Each label's value is a fixed word of ours.
+/// Metrics in Prometheus' text format. Each label's value is a fixed word from our own code.
 #[derive(Default)]
 pub(crate) struct Metrics(String);
 
@@ -70,7 +70,7 @@ pub(crate) fn plain(code: u16, text: String) -> Response {
     response.body(Full::from(text).map_err(Into::into).boxed_unsync())
 }
 
-/// The places for downloads.
+/// Limits the number of downloads that run at once.
 #[derive(Clone)]
 pub(crate) struct Downloads(Arc<Semaphore>);
 
@@ -79,7 +79,7 @@ impl Downloads {
         Self(Arc::new(Semaphore::new(MAX_DOWNLOADS)))
     }
 
-    /// The download keeps its place until its body is dropped.
+    /// Starts a download, or answers 503 if too many are running. A download counts until its body is dropped.
     pub fn begin(&self, body: Body) -> Response {
         let Ok(place) = self.0.clone().try_acquire_owned() else {
             return plain(503, "too many downloads are under way; try again\n".into());

@@ -18,8 +18,8 @@ use crate::{Root, systemd};
 /// How long systemd may take to answer on a machine that has just been started.
 const BOOT: Duration = Duration::from_secs(120);
 
-/// Installs this binary as the agent and starts it. An agent binary that is in place stays, since
-/// which one runs is for the node's generation to say.
+/// Installs this binary as the agent and starts it. A working agent binary is not replaced, because the node's
+/// generation decides which binary runs.
 pub async fn install() -> Result<()> {
     let (root, name) = (Root::host(), Component::Agent.binary().parse::<Name>()?);
     let (link, store) = (root.at(layout::AGENT), root.store());
@@ -37,7 +37,7 @@ pub async fn install() -> Result<()> {
     let unit = root.at(unit_path(Component::Agent));
     let known = unit.symlink_metadata().is_ok();
     files::ensure(&unit, agent_unit(), files::PUBLIC)?;
-    // systemd reads a new unit by itself.
+    // systemd loads a new unit by itself, so only an existing unit needs a reload.
     if known {
         systemd::reload().await?;
     }
@@ -50,7 +50,8 @@ pub fn connect(wait_timeout: Duration) -> Result<()> {
     let deadline = std::time::Instant::now() + wait_timeout;
     let mut socket = loop {
         match UnixStream::connect(layout::AGENT_SOCKET) {
-            // On a host that is being wiped, no agent will come, and this must not be left behind.
+            // Stop retrying once the agent's binary is gone. On a host that is being wiped no agent will start, and
+            // this process must not be left behind.
             Err(_) if std::time::Instant::now() < deadline && Root::host().at(layout::AGENT).exists() => {
                 std::thread::sleep(Duration::from_millis(20))
             }
@@ -59,7 +60,7 @@ pub fn connect(wait_timeout: Duration) -> Result<()> {
     };
     let mut inward = socket.try_clone()?;
     std::thread::spawn(move || {
-        // The other direction reports the end, once the agent has seen this one close.
+        // Errors are ignored here. The main thread reports the end, once the agent has seen this direction close.
         let _ = pump(&mut std::io::stdin(), &mut inward);
         let _ = inward.shutdown(Shutdown::Both);
     });

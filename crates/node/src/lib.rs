@@ -55,14 +55,14 @@ pub use root::Root;
 pub use serve::{Caller, listen_tls, session};
 pub use wipe::wipe;
 
-/// Runs the agent of this host until it fails, or must make way for another binary.
+/// Runs the agent of this host until it fails, or must exit so that another binary can run.
 ///
-/// `beside` is the cluster layer's work for this node.
+/// `beside` is the cluster layer's work for this node, which runs alongside the agent's own tasks.
 pub async fn run<F: Future<Output = Result<()>>>(beside: impl FnOnce(Arc<Agent>) -> F) -> Result<()> {
     let agent = Agent::open(Root::host(), port::AGENT)?;
     let (socket, port) = (serve::bind_socket(&agent)?, serve::bind_port(&agent)?);
     sd_notify::notify(&[sd_notify::NotifyState::Ready])?;
-    // None of these is worth the node's repairs, so none ends the agent.
+    // The end of one of these tasks does not end the agent, because repairing the node matters more than any of them.
     tokio::spawn(watchdog::feed(agent.clone()));
     tokio::spawn(metrics::serve(agent.clone()));
     tokio::spawn(events::deliver(agent.clone()));

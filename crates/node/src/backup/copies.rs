@@ -1,4 +1,4 @@
-//! Taking in copies of other nodes' backups.
+//! Receives copies of other nodes' backups.
 
 use std::fs::{self, File};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
@@ -14,7 +14,7 @@ use super::{list, newest, path_of, prune};
 use crate::Agent;
 use crate::room::require_room;
 
-/// A transfer that has had no piece for this long has been given up.
+/// A transfer that has received no piece for this long counts as abandoned.
 const ABANDONED: Duration = Duration::from_secs(600);
 
 fn is_worker(agent: &Agent) -> bool {
@@ -34,7 +34,8 @@ fn remove_abandoned(incoming: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Takes in one piece. The copy gets its name once it is whole and on disk, and only then does an older one go.
+/// Stores one piece of a copy. The copy gets its final name once it is complete and on disk, and only then are older
+/// backups removed.
 pub(super) fn receive(agent: &Agent, file: &BackupFile, transfer: u64, offset: u64, piece: &[u8]) -> Result<()> {
     let path = path_of(&agent.root, &file.name())?;
     if path.exists() {
@@ -64,7 +65,7 @@ pub(super) fn receive(agent: &Agent, file: &BackupFile, transfer: u64, offset: u
     make_room(agent, file)
 }
 
-/// A worker keeps only its newest copy, and a control-plane node what its rules say.
+/// Removes old backups. A worker keeps only its newest copy, and a control-plane node follows its retention rules.
 fn make_room(agent: &Agent, received: &BackupFile) -> Result<()> {
     let root = &agent.root;
     let newest = newest(root).filter(|held| held > received).unwrap_or(received.clone());

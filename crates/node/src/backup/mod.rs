@@ -28,10 +28,10 @@ use crate::room::require_room;
 use crate::serve::applied;
 use crate::{Agent, Root, restore};
 
-/// A caller waits no longer than this for the copies on workers, which are sent all the same.
+/// A caller waits at most this long for the copies to reach workers. Sending continues after the timeout.
 const AWAIT_COPIES: Duration = Duration::from_secs(10);
 
-/// The oldest first.
+/// Lists the backups on this node, oldest first.
 fn list(root: &Root) -> Result<Vec<BackupFile>> {
     let folder = root.at(layout::BACKUPS);
     let file = |name: &String| BackupFile::parse(name, folder.join(name).metadata().ok()?.len());
@@ -46,7 +46,8 @@ fn rules(generation: &Generation) -> Result<&Backups> {
     generation.spec.backup.as_ref().context("this node takes no backups yet; run `kubestead apply`")
 }
 
-/// Its own etcd stays as it is: a copy is started, which replays the log and needs no peers.
+/// Starts a scratch etcd on a copy of the member's data, which replays the log and needs no peers. The node's own etcd
+/// is left as it is.
 async fn revive_copy(root: &Root, work: &Path) -> Result<Scratch> {
     files::make_private_folder(&work.join("data"))?;
     let mut copy = process::command("cp", ["-a", "--reflink=auto"]);
@@ -59,7 +60,8 @@ async fn revive_copy(root: &Root, work: &Path) -> Result<Scratch> {
     Scratch::start(&root.at(layout::BIN).join("etcd"), &root.at(layout::BIN).join("etcdctl"), work).await
 }
 
-/// With no reason, it is salvaged from the member's files.
+/// Builds a backup in the folder `work`, and moves it to the parent folder. If `reason` is `None`, the data is salvaged
+/// from the member's files instead of being read from the running etcd.
 async fn fill(
     root: &Root,
     generation: &Generation,
@@ -73,7 +75,7 @@ async fn fill(
     let scratch = if reason.is_none() { Some(revive_copy(root, work).await?) } else { None };
     let etcd = scratch.as_ref().map_or_else(Etcdctl::local, |scratch| scratch.ctl.clone());
     let published = etcd.applied().await.context("etcd does not answer")?;
-    // A damaged record is no reason to leave the data unsaved.
+    // A damaged record of what was applied must not prevent the backup.
     let recorded = applied::load(root).ok().flatten();
     let (cluster, lock) = given.unwrap_or_else(|| (published.cluster_file(recorded.as_ref()), published.lock));
     let manifest = Manifest {
@@ -105,7 +107,8 @@ async fn make(agent: &Agent, reason: Option<&str>) -> Result<Made> {
     make_under(agent, agent.generation().context("this node is not configured yet")?.as_ref(), reason, None).await
 }
 
-/// `given` are the cluster file and the lock, where etcd has no record of them.
+/// Makes a backup by the rules of `generation`. `given` holds the cluster file and the lock, for when etcd has no
+/// record of them.
 pub(crate) async fn make_under(
     agent: &Agent,
     generation: &Generation,
@@ -114,7 +117,7 @@ pub(crate) async fn make_under(
 ) -> Result<Made> {
     let (_alone, root) = (agent.data_work.lock().await, &agent.root);
     let folder = root.at(layout::BACKUPS);
-    // The plain snapshot is only ever in here.
+    // The unencrypted snapshot never leaves this folder.
     let work = folder.join("work");
     files::remove(&work)?;
     [&folder, &work].into_iter().try_for_each(|folder| files::make_private_folder(folder))?;
@@ -137,13 +140,15 @@ fn prune(root: &Root, rules: &Backups, newest: &BackupFile) -> Result<()> {
     Ok(())
 }
 
-/// `due` is the time of a scheduled one, which another node may have sent already.
+/// Uploads a backup to the bucket, if one is configured. For a scheduled backup, `due` is the time when it was due. The
+/// upload is skipped if another node has already sent a backup for that time.
 async fn upload(agent: &Agent, file: &BackupFile, due: Option<Timestamp>) -> Result<()> {
     let generation = agent.generation().context("this node is not configured yet")?;
     let (rules, cluster) =
         (rules(&generation)?, agent.state().enrolment().context("this node is not enrolled")?.cluster);
     let Some(bucket) = rules.s3.as_ref().map(Bucket::new).transpose()? else { return Ok(()) };
-    // A folder for each founding and each restore: a new, empty cluster must not push out the backups of a lost one.
+    // Each founding and each restore gets its own folder, so that a new, empty cluster does not push out the backups of
+    // a lost one.
     let folder = format!("{}-{:016x}/", cluster.short(), Etcdctl::local().status().await?.cluster);
     let mut held: Vec<BackupFile> = bucket.list(&folder).await?.into_iter().map(|(_, file)| file).collect();
     if held.iter().any(|other| {
@@ -157,7 +162,7 @@ async fn upload(agent: &Agent, file: &BackupFile, due: Option<Timestamp>) -> Res
     held.retain(|other| other.name() != file.name());
     held.push(file.clone());
     for old in rules.surplus(held, file, u64::MAX) {
-        // A bucket may well forbid that, and have rules of its own.
+        // A failure is only logged, because a bucket may forbid deletion and have its own retention rules.
         bucket
             .delete(&format!("{folder}{}", old.name()))
             .await
@@ -166,7 +171,8 @@ async fn upload(agent: &Agent, file: &BackupFile, due: Option<Timestamp>) -> Res
     Ok(())
 }
 
-/// A recovery that was killed may have moved the data aside, but only after it had been salvaged.
+/// Makes a backup from the member's files, or returns the one that a killed recovery has made. That recovery may have
+/// moved the data aside, but only after it had salvaged the data.
 async fn salvage(agent: &Agent) -> Result<Made> {
     let earlier = |file: BackupFile| Some(Made { revision: file.salvaged_revision()?, file, unsent: None });
     match newest(&agent.root).and_then(earlier).filter(|_| restore::state(&agent.root) == Some(RestoreState::Stopped)) {
@@ -191,7 +197,7 @@ async fn create(agent: &Arc<Agent>, reason: &str, sends: bool, recipients: Optio
     Ok(Made { unsent: sent.err().map(|error| format!("{error:#}")), ..made })
 }
 
-/// Returns the place of a backup on this node. The name comes from a caller, so it is checked.
+/// Returns the path of a backup on this node. The name comes from a caller, so it is checked.
 fn path_of(root: &Root, name: &str) -> Result<PathBuf> {
     let file = BackupFile::parse(name, 0).context("that is not the name of a backup")?;
     Ok(root.at(layout::BACKUPS).join(file.name()))

@@ -1,4 +1,4 @@
-//! Taking backups when they are due. The last one on disk says when that is, so a node that was off catches up.
+//! Takes scheduled backups. The next one's time follows from the last one on disk, so a node that was off catches up.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,10 +14,11 @@ use crate::Agent;
 
 const POLL: Duration = Duration::from_secs(10);
 const RETRY: Duration = Duration::from_secs(60);
-/// Between one node's and the next's, so that etcd's members are not all busy at once.
+/// The delay between one node's backup and the next node's, so that etcd's members are not all busy at once.
 const STAGGER: SignedDuration = SignedDuration::from_secs(15);
 
-/// The time that a backup is owed for, if one is. `since` stands for the last where there is none.
+/// Returns the scheduled time of the backup that is now due, if any. If the node has no scheduled backup yet, `since`
+/// is used as the time of the last one.
 fn due(agent: &Agent, since: Timestamp) -> Option<Timestamp> {
     let (generation, roster, now) = (agent.generation()?, agent.roster()?, Timestamp::now());
     let schedule = &generation.spec.backup.as_ref()?.schedule;

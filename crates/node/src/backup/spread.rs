@@ -1,4 +1,4 @@
-//! Keeping the newest backup on two workers, so that it outlasts the control plane. Workers cannot open it.
+//! Keeps the newest backup on two workers, so that it outlasts the control plane. Workers cannot decrypt it.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,10 +19,11 @@ const COPIES: usize = 2;
 const POLL: Duration = Duration::from_secs(10);
 const RETRY: Duration = Duration::from_secs(60);
 const ASKED_AT_ONCE: usize = 16;
-/// The last piece is answered only once the whole file is on the worker's disk.
+/// The timeout for sending one piece. A worker answers the last piece only once the whole file is on its disk.
 const PIECE: Duration = Duration::from_secs(300);
 
-/// A backup that was copied to the workers of one roster. Nothing is asked of them until either changes.
+/// A backup that was copied to workers, and the serial of the roster at that time. The workers are not asked again
+/// until the backup or the roster changes.
 #[derive(PartialEq)]
 pub(crate) struct Spread {
     file: BackupFile,
@@ -50,7 +51,8 @@ async fn survey(agent: &Agent, roster: &Roster, names: Vec<Name>) -> Vec<Worker>
     let answers: Vec<_> =
         stream::iter(names).map(|name| ask(agent, name)).buffer_unordered(ASKED_AT_ONCE).collect().await;
     let mut workers: Vec<Worker> = answers.into_iter().flatten().collect();
-    // Stand-ins and machines that joined by a token are the likeliest to go. Among the rest, copies stay where they are.
+    // Stand-ins and machines that joined by a token sort last, because they are the likeliest to leave. Otherwise
+    // workers that hold a copy come first, so that copies stay where they are.
     workers.sort_by_cached_key(|Worker { name, held }| {
         let is_passing = name.stands_in_for().is_some() || roster.members[name].joined;
         (is_passing, held.is_empty(), name.clone())
@@ -75,7 +77,7 @@ async fn discard(agent: &Agent, worker: &Name, file: &BackupFile) -> Result<()> 
     call(&mut peers::open(agent, worker).await?, BackupCall::Discard(file.clone()), peers::CALL).await.map(drop)
 }
 
-/// Sees to it that two workers hold this node's newest backup or a later one, and that the others then hold none.
+/// Ensures that two workers hold this node's newest backup or a later one, and then removes the other workers' copies.
 pub(super) async fn spread(agent: &Agent) -> Result<()> {
     let mut done = agent.spread.lock().await;
     let own = agent.state().enrolment().map(|own| own.name.clone());
@@ -117,7 +119,7 @@ pub(super) async fn spread(agent: &Agent) -> Result<()> {
     Ok(())
 }
 
-/// Follows new backups, and workers that come and go.
+/// Keeps the copies on workers up to date as backups are made and as workers come and go.
 pub(crate) async fn keep_on_workers(agent: Arc<Agent>) {
     let mut last_fault = None;
     loop {

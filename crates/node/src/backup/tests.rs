@@ -1,4 +1,4 @@
-//! Copies between real agents, each in a folder and on a loopback address of its own.
+//! Tests the copying of backups between real agents, each with its own folder and loopback address.
 
 use std::net::Ipv4Addr;
 

@@ -1,6 +1,6 @@
 //! One try at joining: read the pool's template, ask to be let in, and fetch the first generation.
 //!
-//! Whatever fails ends the try. Nothing is ever filled in by default.
+//! Any failure ends the attempt. A missing value is never replaced by a default.
 
 use std::time::Duration;
 
@@ -28,7 +28,7 @@ const AFTER_DENIAL: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub(crate) struct Joiner {
-    /// The name of the request that awaits its verdict.
+    /// The name of the CertificateSigningRequest that is waiting to be approved or denied.
     request: Option<String>,
     denied: Option<(Instant, String)>,
     denials: u32,
@@ -56,7 +56,7 @@ async fn fetch(wish: &Wish, server: &Endpoint) -> Result<(Client, Option<Value>)
 
 async fn read_template(wish: &Wish) -> Result<(Client, Signed, Template)> {
     ensure!(!wish.invitation.servers.is_empty(), "the invitation names no server");
-    // A refusal is an answer too, and says more than another server's silence.
+    // A 401 or 403 counts as an answer, because it explains more than the error of a server that does not answer.
     let answers = wish.invitation.servers.iter().map(|server| {
         Box::pin(async move {
             match fetch(wish, server).await {
@@ -86,20 +86,20 @@ async fn be_welcomed(agent: &Agent, wish: &Wish, signed: &Signed, control_plane_
     let (cluster, signers) = (wish.invitation.cluster, wish.invitation.signers.clone());
     agent.change(|state| {
         state.enrol(Enrolment { cluster, name: wish.name.clone(), signers })?;
-        // A newer one may have been pushed since an earlier try.
+        // Keep the node's roster if this one is refused. A newer one may have been pushed since an earlier attempt.
         state.put_roster(roster).or_else(|error| state.roster().map(drop).ok_or(error))?;
         state.put_generation(generation, |_| Ok(()))
     })
 }
 
 impl Joiner {
-    /// None where nobody has asked for this node to join.
+    /// Makes one attempt to join. Returns `None` if nobody has asked this node to join.
     pub async fn attempt(&mut self, agent: &Agent) -> Option<Result<()>> {
         let wish = Wish::load(&agent.root.state(FILE)).transpose()?;
         Some(async { self.join(agent, &wish?).await }.await)
     }
 
-    /// A node that has joined has no more use for its token.
+    /// Removes the file that holds the token, which a node no longer needs once it has joined.
     pub fn finish(agent: &Agent) -> Result<()> {
         files::remove(&agent.root.state(FILE))
     }
@@ -130,7 +130,7 @@ impl Joiner {
         outcome
     }
 
-    /// Succeeds once the request has been approved.
+    /// Submits the request to join, or checks the pending one. Succeeds once the request has been approved.
     async fn ask(&mut self, agent: &Agent, wish: &Wish, client: &Client, template: &Template) -> Result<()> {
         let known = match &self.request {
             Some(name) => client.get(&format!("{SIGNING_REQUESTS}/{name}")).await?,

@@ -1,4 +1,4 @@
-//! Joining a pool by a token. The command records the wish and starts the agent, which tries until it has joined.
+//! Joins a pool by a token. The command records the request and starts the agent, which retries until it has joined.
 
 mod attempt;
 
@@ -32,7 +32,7 @@ pub struct JoinOptions {
     pub wait_timeout: Duration,
 }
 
-/// It holds the token, and goes once the node has its first generation.
+/// The request to join, as stored on disk. It holds the token, and is removed once the node has its first generation.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Wish {
     pub invitation: Invitation,
@@ -62,7 +62,7 @@ fn read_invitation(path: &Path) -> Result<Invitation> {
         "use the cloud-init document that `kubestead token create` prints, or name its invitation with --invitation";
     let wrong = |cause: String| BadInput::new(format!("cannot read {}: {cause}", path.display()), cure);
     let bytes = files::read_up_to(path, 1 << 20).map_err(|error| wrong(error.to_string()))?;
-    // serde's own message could quote the token.
+    // The error does not use serde's own message, which could quote the token.
     Ok(Invitation::from_bytes("it", &bytes).map_err(|error| wrong(error.to_string()))?)
 }
 
@@ -74,7 +74,7 @@ pub fn host_name() -> Result<Name> {
     })?)
 }
 
-/// The one that this host would reach the API from. Nothing is sent.
+/// Returns the address from which this host would reach the API. No packet is sent to the servers.
 pub fn own_address(servers: &[Endpoint]) -> Result<Ipv4Addr> {
     let from = |server: SocketAddr| {
         let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0)).ok()?;
@@ -99,7 +99,7 @@ pub(crate) async fn require_unused(root: &Root) -> Result<()> {
         layout::ENROLMENT
     );
     let found = process::run("sh", ["-c", &script]).await?;
-    // The user's unit for `agent pull` may well be named like ours.
+    // The user's own unit for `agent pull` may have a name like those of our units, and does not count.
     let is_pulls = |line: &&str| line.ends_with("/kubestead-pull.service") && root.pull_store().is_some();
     let found: Vec<&str> = found.lines().filter(|line| !is_pulls(line)).take(3).collect();
     let cure = "nothing was changed; use a host with no other Kubernetes or container engine";
@@ -107,7 +107,7 @@ pub(crate) async fn require_unused(root: &Root) -> Result<()> {
     Ok(())
 }
 
-/// Stamps a host that holds nothing which a node would overwrite.
+/// Writes the owner's stamp, unless the host belongs to another cluster or holds files that a node would overwrite.
 pub(crate) async fn claim(root: &Root, cluster: ClusterId, name: &Name) -> Result<()> {
     let path = root.at(layout::OWNER);
     let made = match Owner::load(&path)? {
@@ -132,7 +132,8 @@ pub(crate) async fn report(root: &Root, since: u64) -> Result<Box<Report>> {
     }
 }
 
-/// Returns once the node is healthy. A node that has joined keeps what it has, whatever the options say.
+/// Joins this host to a pool, and returns once the node is healthy. A node that has already joined keeps its
+/// configuration, whatever the options say.
 pub async fn join(options: JoinOptions) -> Result<()> {
     let (root, config) = (Root::host(), options.config);
     if config.is_empty() || !config.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || "-.".contains(c)) {
