@@ -183,7 +183,7 @@ impl Agent {
         }
         let Outcome { epoch, request, revision, facts, mut status } = outcomes.borrow().clone();
         let state = self.state();
-        // // The result of an earlier pass must not count as the health of a later state.
+        // The result of an earlier pass must not count as the health of a later state.
         if (epoch != state.epoch || request < wanted) && status.waiting.is_empty() {
             status.waiting.push("the agent is checking the node".into());
         }
