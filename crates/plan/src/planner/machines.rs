@@ -1,4 +1,4 @@
-//! Machines that come and go.
+//! The steps that add machines to a cluster, replace them and remove them.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -16,7 +16,7 @@ impl<'a> Draft<'a> {
         self.desired.cluster.spec.provider.borrows()
     }
 
-    /// The nodes that the file no longer has, as far as they can be dealt with. The notes name the others.
+    /// Returns the nodes that have left the file and can be removed now. Adds a note for each one that is out of reach.
     pub fn removed_nodes(&mut self, nodes: &[NodeDecl<'_>]) -> Result<Vec<Name>, Refusal> {
         let (observed, listed) = (self.observed, self.desired.cluster.nodes());
         let staying: BTreeSet<&Name> = nodes.iter().chain(&listed).map(|node| &node.name).collect();
@@ -34,7 +34,7 @@ impl<'a> Draft<'a> {
                 None => removed_nodes.push(name.clone()),
             }
         }
-        // A mistyped address looks just like that.
+        // No running node is removed while a new node is unreachable, since that is how a mistyped address looks.
         let is_unmet = |name: &&Name| !self.roster.members.contains_key(*name) && !observed.is_revoked(name);
         let silent = listed
             .iter()
@@ -53,7 +53,8 @@ impl<'a> Draft<'a> {
         }
     }
 
-    /// Retires nodes that have left the file, once those serve that an earlier run has made in their place.
+    /// Retires the nodes that have left the file, after waiting for any nodes that an earlier run created in their
+    /// place.
     pub fn retire_after(&mut self, staying: &[&NodeDecl<'_>], removed_nodes: &[Name]) -> Result<(), Refusal> {
         let observed = self.observed;
         let unproven = |name: &&Name| {
@@ -73,7 +74,8 @@ impl<'a> Draft<'a> {
         self.retire(removed_nodes, "it is no longer in the file")
     }
 
-    /// Retires at once those that no drain could serve. Returns the nodes that are still to be replaced.
+    /// Retires at once the nodes that a drain would not help, such as forgotten, revoked or unconfigured ones. Returns
+    /// the nodes that are still to be replaced.
     pub fn clear_the_dead(
         &mut self,
         nodes: &[&NodeDecl<'a>],
@@ -96,14 +98,14 @@ impl<'a> Draft<'a> {
         let changes_role = |node: &NodeDecl<'_>| {
             observed.spec(&node.name).is_some_and(|spec| spec.components.etcd.is_some() != node.is_control_plane())
         };
-        // A machine that has no node on it yet is simply made again.
+        // An outdated machine that runs no node yet is simply created again.
         let is_unfit = |node: &NodeDecl<'a>| is_idle(&node.name) && self.outdated(node).is_some();
         let replaced =
             nodes.iter().filter(|node| orders.replace.contains(&node.name) || changes_role(node) || is_unfit(node));
         let is_used = |name: &Name| {
             observed.machines.get(name).is_some_and(|machine| !self.borrows() || machine.owner().is_some())
         };
-        // One that is to be a control-plane node must be blank before those join.
+        // A worker that becomes a control-plane node is retired early, since it must be blank before new members join.
         let (early, late): (Vec<&&NodeDecl<'_>>, Vec<_>) = replaced
             .filter(|node| is_used(&node.name))
             .partition(|node| is_idle(&node.name) || (changes_role(node) && node.is_control_plane()));
@@ -111,7 +113,8 @@ impl<'a> Draft<'a> {
         Ok(late.iter().map(|node| node.name.clone()).collect())
     }
 
-    /// Machines, agents and a place in the roster. Returns whether there is a new identity among them.
+    /// Plans machines, volumes, agents and roster entries for these nodes. Returns whether the roster gains a new
+    /// identity or a new volume.
     pub fn provide(&mut self, nodes: &[&NodeDecl<'_>]) -> bool {
         let (observed, borrows) = (self.observed, self.borrows());
         let report = |name: &Name| observed.report(name).filter(|_| !self.retired.contains(name));
@@ -136,7 +139,8 @@ impl<'a> Draft<'a> {
             !fresh.is_empty() || volumes.iter().chain(self.plan.steps().filter(|_| is_first)).any(has_new_device);
         self.fresh.extend(fresh);
 
-        // A node that waits for its turn may have had an agent all along, and is in the roster since the first call.
+        // A node that waits for its turn may have had an agent all along. The first call to this function has then put
+        // it in the roster already.
         let current = Holding::of(&self.roster);
 
         let is_member = |name: &Name| {
@@ -163,7 +167,8 @@ impl<'a> Draft<'a> {
         grows
     }
 
-    /// Whether a node that was configured before this plan, and is still there, lacks some of `image load`'s.
+    /// Returns whether a node lacks some of the images from `image load`. Only a node that was configured before this
+    /// plan, and has not been retired, counts.
     pub fn lacks_images(&self, name: &Name) -> bool {
         let observed = self.observed;
         let loaded = observed.loaded_images(&self.desired.cluster).map_or(&[][..], |(_, images)| images);
@@ -183,7 +188,8 @@ impl<'a> Draft<'a> {
         }));
     }
 
-    /// Later than the first nodes of a plan.
+    /// Adds workers that run `release`, at a later point than the plan's first new nodes. `rollback` names the nodes to
+    /// remove again if one of these workers fails to start.
     pub fn add_workers_at(
         &mut self,
         nodes: &[&NodeDecl<'_>],
@@ -210,9 +216,9 @@ impl<'a> Draft<'a> {
         Ok(())
     }
 
-    /// One at a time. A control-plane node that becomes a worker has been retired by now.
+    /// Replaces workers one at a time. A control-plane node that becomes a worker has been retired by now.
     pub fn replace_workers(&mut self, workers: &[&NodeDecl<'_>], replaced: &BTreeSet<Name>) -> Result<(), Refusal> {
-        // An earlier hop may have given it a new machine already.
+        // An earlier hop of an upgrade may have given a worker a new machine already.
         let due: Vec<_> =
             workers.iter().filter(|node| replaced.contains(&node.name) && !self.fresh.contains(&node.name)).collect();
         for node in due {
@@ -256,12 +262,14 @@ impl<'a> Draft<'a> {
         }
     }
 
-    /// Takes nodes out of the cluster. The roster goes last, since it is how a killed run finds them again.
+    /// Takes nodes out of the cluster. They leave the roster last, since the roster is how the next run finds them if
+    /// this one is killed.
     pub fn retire(&mut self, names: &[Name], reason: &str) -> Result<(), Refusal> {
         self.retire_for(names, reason, &BTreeMap::new())
     }
 
-    /// `causes` are the changes that call for new machines.
+    /// Retires nodes as `retire` does. `causes` holds, for each node, the changes that call for a new machine, which
+    /// the plan shows.
     pub fn retire_for(
         &mut self,
         names: &[Name],
@@ -272,7 +280,7 @@ impl<'a> Draft<'a> {
         let is_up = |name: &Name| {
             self.why_unreachable(name).is_none() && !observed.is_revoked(name) && !forgotten.contains(name)
         };
-        // Members that are down leave first, since they only count against the others.
+        // Members that are down leave first, since they raise the quorum and do not help to reach it.
         let mut order: Vec<&Name> = names.iter().collect();
         order.sort_by_key(|name| self.is_voting(name));
         self.evacuate(&order.iter().copied().filter(|name| is_up(name)).collect::<Vec<_>>(), reason);
@@ -344,7 +352,7 @@ impl<'a> Draft<'a> {
             .collect()
     }
 
-    /// A name that a host has left can be another's from then on.
+    /// Plans the removal from the lock of the hosts that have left, so that other hosts can take their names.
     pub fn record_departures(&mut self) {
         let listed = self.desired.cluster.nodes();
         let has_left =

@@ -1,4 +1,5 @@
-//! etcd's members: one change at a time, through a learner, and never below quorum.
+//! Changes to etcd's membership. The plan makes one change at a time, adds each member as a learner first, and never
+//! loses the quorum.
 
 use std::collections::BTreeSet;
 
@@ -14,7 +15,8 @@ fn names<'n>(names: impl IntoIterator<Item = &'n Name>) -> String {
 }
 
 impl<'a> Draft<'a> {
-    /// Whether a node has sound data of etcd's, or is still to start with a record of its own.
+    /// Returns whether a node has undamaged etcd data, or has a founding record and is still to start for the first
+    /// time.
     fn holds_its_place(&self, name: &Name) -> bool {
         let report = self
             .observed
@@ -25,13 +27,14 @@ impl<'a> Draft<'a> {
             .is_some_and(|report| report.has_etcd_data || (report.founding.is_some() && !report.had_etcd_data))
     }
 
-    /// Whether a member takes part. One that answers but is not healthy is waited for when its vote is needed.
+    /// Returns whether a member counts toward the quorum. A member that answers but is not healthy counts, since the
+    /// run waits for it when its vote is needed.
     pub fn is_voting(&self, name: &Name) -> bool {
         self.voters.contains(name)
             && (self.fresh.contains(name) || self.rejoined.contains(name) || self.holds_its_place(name))
     }
 
-    /// Whether a machine holds nothing of the user's yet.
+    /// Returns whether a node is new or has never been healthy, and so holds none of the user's data yet.
     pub fn has_never_served(&self, name: &Name) -> bool {
         self.fresh.contains(name) || self.observed.report(name).is_some_and(|report| !report.proven)
     }
@@ -41,7 +44,8 @@ impl<'a> Draft<'a> {
         self.voters.iter().filter(|name| !self.is_voting(name)).collect()
     }
 
-    /// Refuses to stop a member's etcd for a while, unless the rest is a majority or there is nothing to keep.
+    /// Refuses a step that restarts a member's etcd while another member is down, unless the remaining members are a
+    /// majority. If no member is down, the restart is allowed even in a cluster too small to keep its quorum.
     pub fn keep_quorum(&self, step: &Step) -> Result<(), Refusal> {
         let (absent, voters) = (self.absent(), self.voters.len());
         let stops = step.restarts.contains(&Component::Etcd) && step.node().is_some_and(|name| self.is_voting(name));
@@ -65,7 +69,7 @@ impl<'a> Draft<'a> {
         )
     }
 
-    /// Does nothing for a node that is no member.
+    /// Plans the removal of a node's member from etcd. Does nothing for a node that is not a member.
     pub fn drop_member(&mut self, name: &Name, reason: &str) -> Result<(), Refusal> {
         let observed = self.observed;
         let is_learner =
@@ -99,7 +103,8 @@ impl<'a> Draft<'a> {
         Ok(())
     }
 
-    /// The file's control-plane nodes that etcd lacks. What it has of them that is of no more use is dropped first.
+    /// Returns the file's control-plane nodes that must join etcd. First plans the removal of members that are of no
+    /// more use, such as those that have lost their data.
     pub fn joiners<'n>(
         &mut self,
         control_plane_nodes: &[&'n NodeDecl<'a>],
@@ -111,7 +116,8 @@ impl<'a> Draft<'a> {
             return Ok(Vec::new());
         }
         let Ok(members) = &observed.etcd else {
-            // One that has lost its data says so itself, and offers a restore.
+            // A member that has lost its data is not refused here, since the node itself reports that and offers a
+            // restore.
             let was_member = |name: &Name| {
                 !self.desired.orders.rebuild.contains(name)
                     && (self.holds_its_place(name) || observed.report(name).is_some_and(|report| report.had_etcd_data))
@@ -124,7 +130,7 @@ impl<'a> Draft<'a> {
                 None => Ok(Vec::new()),
             };
         };
-        // A learner that is no longer wanted would keep out the next.
+        // A learner that is no longer wanted would keep the next learner from joining.
         for name in removed_nodes.iter().filter(|name| !self.is_voting(name)).cloned().collect::<Vec<_>>() {
             self.drop_member(&name, "it is no longer in the file")?;
         }
@@ -151,7 +157,7 @@ impl<'a> Draft<'a> {
                 joiners.push(*node);
             }
         }
-        // Only one learner is allowed, so the one that there is goes first.
+        // etcd allows only one learner, so a node that is already a learner goes first.
         joiners.sort_by_key(|node| observed.etcd_member(&node.name).is_none() || self.dropped.contains(&node.name));
         let ours: BTreeSet<u64> = observed
             .control_plane_nodes(&self.desired.cluster)
@@ -169,7 +175,7 @@ impl<'a> Draft<'a> {
         Ok(joiners)
     }
 
-    /// Their machines have agents by now.
+    /// Plans the steps by which these nodes join etcd, one at a time. Their machines must have agents by now.
     pub fn join(&mut self, joiners: &[&NodeDecl<'a>]) -> Result<(), Refusal> {
         if let Some((node, absent)) = joiners.first().zip(Some(self.absent()).filter(|absent| !absent.is_empty())) {
             let cause = format!("etcd takes no new member such as {} while {} is down", node.name, names(absent));
@@ -180,7 +186,8 @@ impl<'a> Draft<'a> {
         }
         for (index, node) in joiners.iter().enumerate() {
             let name = &node.name;
-            // An even number of members stands no more failures than one fewer.
+            // An even number of members tolerates no more failures than one member fewer. So if the count is even now,
+            // a rollback also removes the previous joiner.
             let first = if self.voters.len().is_multiple_of(2) { index.saturating_sub(1) } else { index };
             let rollback: Vec<Name> = joiners[first..]
                 .iter()
@@ -215,7 +222,8 @@ impl<'a> Draft<'a> {
         self.join(&[node])
     }
 
-    /// The only member hands its data on to a stand-in, where the provider can make one.
+    /// Gives a new machine to each control-plane node in `replaced`. If etcd has only one member, that member first
+    /// hands its data to a stand-in, provided that the provider can create one.
     pub fn replace_members(
         &mut self,
         control_plane_nodes: &[&NodeDecl<'a>],
@@ -238,7 +246,7 @@ impl<'a> Draft<'a> {
             self.add_member(node)?;
             self.retire(&Vec::from_iter(stand_in.map(|stand_in| stand_in.name)), "it has stood in")?;
         }
-        // Those that become workers.
+        // These members become workers.
         let former: Vec<Name> = replaced
             .iter()
             .filter(|name| self.voters.contains(*name) && control_plane_nodes.iter().all(|node| node.name != **name))
@@ -247,8 +255,8 @@ impl<'a> Draft<'a> {
         self.retire(&former, "it is replaced")
     }
 
-    /// Gives a new machine to each member whose image or type calls for one. A stand-in joins first, so nothing is given up
-    /// for a machine that the cloud turns out not to have.
+    /// Gives a new machine to each member whose image or type calls for one. A stand-in joins first, so the old machine
+    /// is not lost if the cloud turns out to be unable to supply the new one.
     pub fn renew_members(
         &mut self,
         control_plane_nodes: &[&NodeDecl<'a>],
@@ -257,7 +265,7 @@ impl<'a> Draft<'a> {
         let outdated: std::collections::BTreeMap<Name, _> =
             control_plane_nodes.iter().filter_map(|node| Some((node.name.clone(), self.outdated(node)?))).collect();
         if !outdated.is_empty() {
-            // What a killed run has left standing in.
+            // First remove any stand-ins that a killed run has left behind.
             self.retire_members(control_plane_nodes, removed_nodes)?;
             let is_unjoined = |name: &mut Name| {
                 name.stands_in_for().is_some_and(|node| {

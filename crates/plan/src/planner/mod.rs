@@ -37,7 +37,7 @@ use crate::{Desired, KeyChange, Observed, Plan, Refusal, job, preflight, safegua
 
 pub fn plan(desired: &Desired, observed: &Observed) -> Result<Plan, Refusal> {
     let planned = draft_plan(desired, observed);
-    // What is wrong with the folder explains more than what follows from it.
+    // A fault in the user's folder is reported first, since it explains more than the refusals that follow from it.
     if desired.faults.is_empty() && (observed.owner.is_none() || ownership(desired, observed).is_ok()) {
         safeguards::require_found(desired, observed)?;
         safeguards::require_own_hosts(&desired.cluster, observed)?;
@@ -54,7 +54,7 @@ fn draft_plan(desired: &Desired, observed: &Observed) -> Result<Plan, Refusal> {
     if let Some(fault) = desired.faults.first() {
         return Err(fault.clone());
     }
-    // Where no host is ours yet, preflight has more to say of one that is down.
+    // If no host belongs to the cluster yet, preflight runs first, since it says more about a host that is down.
     observed.owner.map_or(Ok(()), |_| ownership(desired, observed))?;
     if let Some(plan) = crate::adoption::instead_of_plan(desired, observed)? {
         return Ok(plan);
@@ -113,7 +113,7 @@ fn draft_plan(desired: &Desired, observed: &Observed) -> Result<Plan, Refusal> {
     guards::not_paused(observed, &draft.plan).map(|()| draft.plan)
 }
 
-/// The steps that take new nodes away again, once they have failed.
+/// Plans the steps that remove new nodes again after they have failed.
 pub fn plan_rollback(desired: &Desired, observed: &Observed, newcomers: &[Name]) -> Result<Plan, Refusal> {
     let mut draft = Draft::new(desired, observed, &[]);
     for name in observed

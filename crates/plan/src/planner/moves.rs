@@ -1,4 +1,5 @@
-//! Generations that cannot wait for a rollout: a first one that never worked, and a new address.
+//! Generations that cannot wait for a rollout: the fix for a first generation that never worked, and a change of
+//! address.
 
 use kubestead_spec::cluster::NodeDecl;
 use kubestead_spec::node::NodeSpec;
@@ -8,7 +9,8 @@ use super::draft::Draft;
 use crate::{Binaries, Disruption, Observed, Operation, Part, Refusal, Step};
 
 impl<'a> Draft<'a> {
-    /// The file's settings, and its binaries too unless those are of another version.
+    /// Returns the binaries for a generation that must not upgrade the node. The node gets the file's settings, and
+    /// gets the file's binaries only if it already runs those versions of Kubernetes and etcd.
     fn staying(&self, running: &NodeSpec) -> Binaries {
         let target = self.route.target();
         let is_there = target.admits(running.kubernetes) && running.api_version().is_none_or(|api| target.admits(api));
@@ -27,7 +29,8 @@ impl<'a> Draft<'a> {
         self.roster.members.get(&running.name).is_some_and(|member| member.address != running.address)
     }
 
-    /// Nodes that have never been healthy, in a cluster that does not answer. They have nothing to lose.
+    /// Returns the steps that reconfigure nodes which have never been healthy, while the API does not answer. Such
+    /// nodes have nothing to lose, so they need no rollout.
     pub fn afresh(&mut self, nodes: &[&NodeDecl<'a>]) -> Result<Vec<Step>, Refusal> {
         let (observed, started, mut steps) = (self.observed, self.has_started(), Vec::new());
         for node in nodes
@@ -76,7 +79,7 @@ impl<'a> Draft<'a> {
             let operation = Operation::MoveNode { node: node.name.clone(), binaries };
             let step = Step { operation, reason, disruption: Disruption::Pods, ..step };
             match node.is_control_plane() {
-                // One that has lost its old address is down already, and the others must wait for it.
+                // A member that has lost its old address is down already, so it moves first and the others wait for it.
                 true if report.facts.mtu.is_none() => control_plane_nodes.insert(0, step),
                 true => control_plane_nodes.push(step),
                 false => workers.push(step),
@@ -94,7 +97,8 @@ impl<'a> Draft<'a> {
     }
 }
 
-/// etcd learns a member's new address only by a majority, which must meet at the old ones.
+/// Refuses a move if most members have lost their old addresses. etcd needs a quorum to record a member's new address,
+/// and that quorum must form at the old addresses.
 fn members_can_meet(observed: &Observed, roster: &Roster) -> Result<(), Refusal> {
     let gone = |(name, _): &(&kubestead_spec::Name, _)| {
         let survey = observed.machines.get(*name).and_then(|machine| machine.survey.as_ref());

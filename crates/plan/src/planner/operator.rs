@@ -1,4 +1,4 @@
-//! The steps that serve the operator, and those that only it takes.
+//! The steps that set up the operator, and the steps that only the operator takes.
 
 use kubestead_protocol::stock_digest;
 use kubestead_spec::cluster::NodeDecl;
@@ -7,11 +7,12 @@ use kubestead_spec::node::NodeSpec;
 use super::draft::Draft;
 use crate::{Binaries, Operation, Part, Refusal, Step, operator};
 
-/// The fields of a newer resource that a refusal names.
+/// How many of an edited resource's fields a refusal lists at most.
 const LISTED: usize = 8;
 
 impl<'a> Draft<'a> {
-    /// An existing resource is written first, or the operator would undo what a killed run has begun.
+    /// Plans the operator's stock of binaries and the update of the Cluster resource. An existing resource is updated
+    /// first, or the operator would undo what a killed run has begun.
     pub fn keep_operator(&mut self) -> Result<(), Refusal> {
         let (desired, observed) = (self.desired, self.observed);
         let (cluster, stock) = (&desired.cluster, stock_digest(&operator::stock(desired)));
@@ -58,8 +59,9 @@ impl<'a> Draft<'a> {
         Ok(())
     }
 
-    /// An upgrade needs every control-plane node, but a new leader ends the hop that a lost one has begun: none can be
-    /// more than that hop behind. Returns whether that is the plan.
+    /// Lets a new leader finish the hop that a lost leader began, although an upgrade otherwise needs every
+    /// control-plane node. This is safe because no API server can be more than that hop behind. Returns whether it has
+    /// planned any steps.
     pub fn end_hop(&mut self, nodes: &[NodeDecl<'a>]) -> Result<bool, Refusal> {
         let (orders, release) = (&self.desired.orders, self.route.hops[0]);
         let (live, silent): (Vec<_>, Vec<_>) = nodes

@@ -1,4 +1,4 @@
-//! What comes before the steps that change nodes, and is known only once those are.
+//! The steps at the start of a plan. Most depend on the steps that change nodes, so they are planned after those.
 
 use std::collections::BTreeSet;
 
@@ -31,8 +31,9 @@ impl<'a> Draft<'a> {
         )
     }
 
-    /// What a dormant machine holds is unknown, so nothing else is decided until it has spoken. All wake at once,
-    /// since etcd's members wait for each other. Returns whether any does.
+    /// Plans the start of stopped machines and of agents that are down. What such a machine holds is unknown, so
+    /// nothing else is planned until it has reported. All start together, since etcd's members wait for each other.
+    /// Returns whether there are any such steps.
     pub fn wake(&mut self) -> bool {
         let (observed, orders) = (self.observed, &self.desired.orders);
         let step = |(name, machine): (&Name, &Machine)| match &machine.state {
@@ -50,7 +51,7 @@ impl<'a> Draft<'a> {
             let listed: BTreeSet<Name> = self.desired.cluster.nodes().into_iter().map(|node| node.name).collect();
             steps.retain(|step| step.node().is_some_and(|name| listed.contains(name) || !observed.is_revoked(name)));
         }
-        // A firewall that keeps us out is opened before anything else is asked of the machines.
+        // A cloud firewall that blocks this run is opened before anything else is asked of the machines.
         let is_silent = |machine: &Machine| matches!(machine.state, MachineState::Unknown(_));
         let is_shut = observed.cloud_state.as_ref().is_some_and(|cloud_state| {
             !cloud_state.shared_edits.is_empty()
@@ -101,7 +102,8 @@ impl<'a> Draft<'a> {
         (needed && !observed.uncached.is_empty()).then(|| Step::new(Operation::FetchArtifacts, reason))
     }
 
-    /// The user's files, and what the machines share.
+    /// Puts at the start of the plan the steps that write the user's files, and those that prepare what the machines
+    /// share.
     pub fn put_prelude(&mut self) {
         let (desired, observed, artifacts) = (self.desired, self.observed, self.artifacts());
         let rest = std::mem::take(&mut self.plan.stages);

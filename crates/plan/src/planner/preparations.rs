@@ -1,4 +1,5 @@
-//! The steps just before the first disruption: what a killed run has left is settled, and all binaries arrive.
+//! The steps just before the first disruption. They settle what a killed run has left, and send nodes their new
+//! binaries.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,7 +10,7 @@ use kubestead_spec::node::Component;
 use crate::objects::cordon;
 use crate::{Action, Binaries, Observed, Operation, Step, nodes_of};
 
-/// The rest of a plan, on either side of the preparations.
+/// The rest of a plan, split into the stages before the preparations and those after them.
 pub(super) struct Preparations<'a> {
     pub observed: &'a Observed,
     pub nodes: &'a [&'a NodeDecl<'a>],
@@ -18,7 +19,7 @@ pub(super) struct Preparations<'a> {
 }
 
 impl<'a> Preparations<'a> {
-    /// `staged` has, for each node, the generations that bring it new binaries.
+    /// Returns the stages of the preparations. `staged` has, for each node, the generations that bring it new binaries.
     pub fn stages(&self, staged: BTreeMap<Name, Vec<Binaries>>) -> Vec<Vec<Step>> {
         let mut stages = vec![self.await_trials(), self.lift_cordons(), self.send_binaries(staged)];
         stages.retain(|stage| !stage.is_empty());
@@ -35,7 +36,8 @@ impl<'a> Preparations<'a> {
         self.nodes.iter().map(|node| &node.name).filter(move |name| !removed.contains(name))
     }
 
-    /// A generation that is on trial may be overtaken by the node's next one, but not during an upgrade.
+    /// Returns the steps that wait for generations on trial. There is no wait if the plan gives the node another
+    /// generation anyway, except during an upgrade.
     fn await_trials(&self) -> Vec<Step> {
         let steps = || self.all_stages().flatten();
         let changing = BTreeSet::from_iter(nodes_of(steps(), &[Action::ReconfigureNode, Action::MoveNode]));
@@ -67,7 +69,8 @@ impl<'a> Preparations<'a> {
         first
     }
 
-    /// A cordon of an earlier run stays only on a node that is the next of its group to be drained.
+    /// Returns the steps that uncordon nodes which an earlier run cordoned. A node stays cordoned only if it is in the
+    /// first batch of its group to be drained.
     fn lift_cordons(&self) -> Vec<Step> {
         let drained_first = self.drained_first();
         let is_cordoned = |name: &&Name| self.observed.node_object(name).is_some_and(cordon::is_ours);

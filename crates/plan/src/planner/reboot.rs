@@ -1,4 +1,4 @@
-//! The steps of `reboot`. It changes nothing that the file would.
+//! The steps of `reboot`, which applies none of the file's pending changes.
 
 use std::collections::BTreeMap;
 

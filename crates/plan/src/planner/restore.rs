@@ -1,4 +1,4 @@
-//! Putting a backup in the place of whatever data the control plane has.
+//! The steps that replace the control plane's data with a backup.
 
 use std::collections::BTreeSet;
 
@@ -10,10 +10,11 @@ use super::rotation;
 use crate::{Action, Disruption, KeyChange, Operation, Refusal, Restoring, Step};
 
 impl<'a> Draft<'a> {
-    /// An old member that ran on would serve the old data beside the restored.
+    /// Refuses a restore if an old member cannot be stopped, since it would go on serving the old data beside the
+    /// restored data. Also refuses if the file changes a node's role.
     fn require_old_members(&self) -> Result<(), Refusal> {
         let (cluster, orders) = (&self.desired.cluster, &self.desired.orders);
-        // With no roster, any host that the lock remembers may have been one.
+        // Without a roster, any host in the lock may have been a member.
         let mut old = self.observed.control_plane_nodes(cluster);
         old.extend(self.desired.lock.hosts.keys().filter(|_| self.observed.roster.is_none()).cloned());
         old.retain(|name| {
@@ -39,7 +40,8 @@ impl<'a> Draft<'a> {
         }
     }
 
-    /// Nothing stops until every new member has its data ready. What has left the file goes in the next plan.
+    /// Plans a restore. No member stops until every new member has its data ready. Running nodes that have left the
+    /// file are removed by the next plan.
     pub fn restore(&mut self, nodes: &[NodeDecl<'a>], restoring: &Restoring) -> Result<(), Refusal> {
         let (cluster, observed, orders) = (&self.desired.cluster, self.observed, &self.desired.orders);
         self.require_old_members()?;
@@ -51,7 +53,7 @@ impl<'a> Draft<'a> {
             .iter()
             .chain(&orders.replace)
             .filter(|name| self.roster.members.contains_key(*name) || observed.machines.contains_key(*name));
-        // Those that joined by a token take a roster only from a control-plane node that they know.
+        // Nodes that joined by a token accept a roster only from a control-plane node that they know.
         let is_known = self
             .roster
             .control_plane()
@@ -103,7 +105,7 @@ impl<'a> Draft<'a> {
             .filter(|name| control_plane_nodes.contains(name) || has_data(name))
             .map(stop)
             .collect();
-        // As late as it can be, so that undoing the restore loses the fewest writes.
+        // The old data is saved as late as possible, so that undoing the restore loses the fewest writes.
         self.save_before_restore();
         self.plan.stage(stops);
         let mut generations = Vec::new();
@@ -133,7 +135,8 @@ impl<'a> Draft<'a> {
         )
     }
 
-    /// Before all else, or a killed run would leave machines that the user's files know nothing of.
+    /// Puts the steps that write the secrets file and the lock before all others. Otherwise a killed run would leave
+    /// machines that the user's files know nothing of.
     pub fn save_files(&mut self, restoring: &Restoring) {
         let secrets = restoring
             .saves_secrets

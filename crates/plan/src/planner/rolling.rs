@@ -1,4 +1,4 @@
-//! Taking a group's nodes to their next generation: in place, or on new machines.
+//! The steps that take a group of nodes to their next generation, either in place or on new machines.
 
 use std::collections::BTreeMap;
 
@@ -9,8 +9,8 @@ use kubestead_spec::node::Component;
 use super::draft::Draft;
 use crate::{Binaries, Change, Class, Operation, Refusal, Setting, Step};
 
-/// Most changes take one pass over a group. A new issuer of tokens takes one to be accepted and one to be used, and
-/// a new agent may need one before those.
+/// The most passes that a rollout makes over a group. Most changes take one. A new token issuer takes one pass to be
+/// accepted and one to be used, and a new agent may need one before those.
 const MAX_PASSES: usize = 3;
 
 /// Returns whether a change installs or runs something on the host, which nothing can undo in place.
@@ -18,7 +18,7 @@ fn prepares_the_host(change: &Change) -> bool {
     matches!(change.setting.keys().as_slice(), ["host", "prepare" | "packages", ..])
 }
 
-/// Returns whether a change is no reason to give up what is on a machine's disk, as new keys or a new agent are not.
+/// Returns whether a change is no reason to replace a machine and lose its disk. New keys and a new agent are examples.
 fn keeps_the_machine(change: &Change) -> bool {
     change.class == Class::Live
         || change.setting == Setting::SigningKeys
@@ -28,7 +28,8 @@ fn keeps_the_machine(change: &Change) -> bool {
 }
 
 impl<'a> Draft<'a> {
-    /// What an earlier run has begun goes first, and then what is not healthy anyway.
+    /// Returns the nodes in the order of a rollout. Nodes that an earlier run began to change come first, and then
+    /// nodes that are unhealthy anyway.
     pub fn in_turn<'n>(&self, nodes: &[&'n NodeDecl<'a>]) -> Vec<&'n NodeDecl<'a>> {
         let mut nodes = nodes.to_vec();
         nodes.sort_by_cached_key(|node| {
@@ -40,7 +41,8 @@ impl<'a> Draft<'a> {
         nodes
     }
 
-    /// Runs the steps of one batch between the drains that they need and their uncordons.
+    /// Plans one batch: the drains, then the steps, then the uncordons. Each step comes with the reason for draining
+    /// its node, or `None` if it needs no drain.
     pub fn put_batch(&mut self, batch: Vec<(Step, Option<String>)>) -> Result<(), Refusal> {
         let drained = batch.iter().filter_map(|(step, reason)| Some((step.node()?, reason.as_ref()?)));
         let drained: Vec<(&Name, &String)> = drained.filter(|(name, _)| self.can_drain(name)).collect();
@@ -99,8 +101,9 @@ impl<'a> Draft<'a> {
         Ok(NodeDecl { name, ..node.clone() })
     }
 
-    /// Node names are fixed, so the new machines come twice: as stand-ins that take the pods, and then under the
-    /// old names. No old machine is touched until every stand-in serves, and none goes until all are drained.
+    /// Moves these nodes to new machines. Node names are fixed, so new machines are created twice: as stand-ins that
+    /// take the pods, and then under the old names. No old machine is touched until every stand-in serves, and none is
+    /// deleted until all are drained.
     fn replace(
         &mut self,
         old: &[&NodeDecl<'a>],
@@ -120,14 +123,14 @@ impl<'a> Draft<'a> {
                 format!("bring it back, or pass --forget {name}"),
             ));
         }
-        // Those that a killed run has made may be for an earlier edit.
+        // Stand-ins that a killed run created may have been configured for an earlier edit.
         let mut stale = Vec::new();
         for node in &stand_ins {
             stale.extend(self.peek(node, binaries)?.map(|_| node.name.clone()));
         }
         self.retire(&stale, "it was made for another change")?;
         let new: Vec<&NodeDecl<'a>> = stand_ins.iter().filter(|node| !self.is_configured(&node.name)).collect();
-        // Those that carry the pods of machines which have gone already must stay.
+        // A rollback must keep the stand-ins that have served, since they may run the pods of machines that are gone.
         let rollback: Vec<Name> =
             names.iter().filter(|name| !self.is_configured(name) || self.has_never_served(name)).cloned().collect();
         let cordoned = names.iter().filter(|name| self.is_cordoned(name));
@@ -152,7 +155,8 @@ impl<'a> Draft<'a> {
         self.retire(&names, "it has stood in")
     }
 
-    /// The changes that a pool with the strategy `replace` takes only on a new machine.
+    /// Returns the changes for which a node needs a new machine under the strategy `replace`, or `None` if it needs
+    /// none.
     fn causes(&mut self, node: &NodeDecl<'a>, binaries: Binaries) -> Result<Option<Vec<Change>>, Refusal> {
         let Some(difference) = self.peek(node, binaries)?.filter(|_| !self.observed.is_joined(&node.name)) else {
             return Ok(None);
@@ -171,7 +175,7 @@ impl<'a> Draft<'a> {
         Ok(Some(causes))
     }
 
-    /// One pool after another, in the file's order.
+    /// Rolls out the workers' changes one pool after another, in the file's order.
     pub fn roll_pools(
         &mut self,
         workers: &[&NodeDecl<'a>],
@@ -188,11 +192,11 @@ impl<'a> Draft<'a> {
                 causes.extend(self.causes(node, binaries)?.map(|changes| (node.name.clone(), changes)));
             }
             let old: Vec<&NodeDecl<'a>> = nodes.extract_if(.., |node| causes.contains_key(&node.name)).collect();
-            // Stand-ins take no pods where they lack the volume.
+            // Stand-ins cannot take pods that need a node's volume, so a pool with volumes is replaced in batches.
             for batch in old.chunks(if pool.volume.is_some() { self.batch(Some(pool)) } else { usize::MAX }) {
                 self.replace(batch, &causes, binaries, removed_nodes)?;
             }
-            // A few at a time, and each only once its successor is to be had.
+            // Machines with an outdated image or type are replaced in batches, each only once its stand-in exists.
             let outdated: BTreeMap<Name, Vec<Change>> =
                 nodes.iter().filter_map(|node| Some((node.name.clone(), self.outdated(node)?))).collect();
             let mut old: Vec<&NodeDecl<'a>> = nodes.extract_if(.., |node| outdated.contains_key(&node.name)).collect();

@@ -1,5 +1,5 @@
-//! Replacing keys. The file goes one phase on only when a plan has nothing else to do, which is the proof that every
-//! node has the phase before.
+//! The steps of a key rotation. The secrets file advances to the next phase only when a plan has nothing else to do,
+//! which proves that every node has reached the current phase.
 
 use kubestead_pki::{KeyKind, Phase, Secrets};
 use kubestead_spec::Name;
@@ -16,7 +16,8 @@ pub(super) fn update(change: KeyChange, reason: impl Into<String>) -> Step {
 }
 
 impl<'a> Draft<'a> {
-    /// What must hold before the next phase, and then the write that begins it. Each step can be repeated.
+    /// Plans the steps that must finish before the next phase, and then the write that begins it. Each step can be
+    /// repeated.
     fn advance(&mut self, secrets: &Secrets, nodes: &[&NodeDecl<'a>]) -> Result<(), Refusal> {
         let Desired { orders, cluster, .. } = self.desired;
         let cluster = || cluster.name().clone();
@@ -69,7 +70,7 @@ impl<'a> Draft<'a> {
         Ok(())
     }
 
-    /// Once all else is planned.
+    /// Plans the next part of a rotation, and forecasts the rest. Call this after everything else has been planned.
     pub fn rotate(&mut self, nodes: &[&NodeDecl<'a>]) -> Result<(), Refusal> {
         let (desired, observed) = (self.desired, self.observed);
         let Some(secrets) = &desired.secrets else { return Ok(()) };
@@ -89,7 +90,7 @@ impl<'a> Draft<'a> {
             self.advance(secrets, nodes)?;
             next = secrets.advanced();
         } else if self.plan.is_empty() {
-            // A node that has only just started is no reason to give up.
+            // A node that has only just started is waited for, and does not end the rotation.
             let starts = |name: &Name| {
                 observed
                     .report(name)
@@ -105,17 +106,18 @@ impl<'a> Draft<'a> {
         }
         match keys::held_up(secrets, observed).filter(|_| self.plan.is_empty()) {
             Some(reason) => self.plan.notes.push(format!("warning: {reason}")),
-            // A release that is not locked yet leaves it open what restarts.
+            // There may be no forecast, since it is unknown what restarts while a release is not locked.
             None => self.plan.later.extend(forecast(desired, observed, next).unwrap_or_default()),
         }
         Ok(())
     }
 }
 
-/// The phases that are left, from the one that these secrets are in.
+/// Returns the steps of the remaining phases, starting with the phase that `next` is in.
 fn forecast(desired: &Desired, observed: &Observed, next: Secrets) -> Result<Vec<Step>, Refusal> {
     let (mut desired, mut observed, mut steps) = (desired.clone(), observed.clone(), Vec::new());
-    // The first round only takes the nodes to what the file has now, as the plan itself does.
+    // The first round only brings the nodes to the current secrets. The plan itself does that, so its steps are
+    // dropped.
     let phases = std::iter::successors(Some(next), |last| (!last.rotating().is_empty()).then(|| last.advanced()));
     for (round, secrets) in desired.secrets.clone().into_iter().chain(phases).enumerate() {
         desired.secrets = Some(secrets.clone());

@@ -1,4 +1,4 @@
-//! New binaries for the control plane: hop by hop, within the skew policy.
+//! The steps that upgrade the control plane, one hop at a time and within the version skew policy.
 
 use kubestead_spec::cluster::NodeDecl;
 use kubestead_spec::node::{Component, NodeSpec};
@@ -8,7 +8,7 @@ use kubestead_spec::{Name, Version, VersionRequest};
 use super::draft::Draft;
 use crate::{BackupReason, Binaries, Operation, Part, Refusal, Step};
 
-/// Before it, an upgrade to 3.6 could bring removed members back.
+/// The oldest etcd that can safely be upgraded to 3.6. From an older one, the upgrade could bring removed members back.
 const FIT_FOR_3_6: [u32; 3] = [3, 5, 26];
 
 fn etcd_version(spec: &NodeSpec) -> Option<&str> {
@@ -22,7 +22,8 @@ fn series(version: &str) -> (u32, u32) {
 }
 
 impl<'a> Draft<'a> {
-    /// By its own word, or for one that does not answer by its Node's.
+    /// Returns the minor version of a node's kubelet. It comes from the node's spec, or from its Node object if the
+    /// node does not answer.
     fn kubelet_minor(&self, name: &Name) -> Option<u16> {
         let reported = || {
             let text = self.observed.node_object(name)?["status"]["nodeInfo"]["kubeletVersion"].as_str()?;
@@ -63,7 +64,8 @@ impl<'a> Draft<'a> {
         Ok(())
     }
 
-    /// A new minor of etcd cannot be undone, so it comes in a generation of its own.
+    /// Plans an upgrade to the next minor of etcd, if `release` needs one. That cannot be undone, so it gets a
+    /// generation of its own.
     fn upgrade_etcd(&mut self, control_plane_nodes: &[&NodeDecl<'a>], release: VersionRequest) -> Result<(), Refusal> {
         let Some(first) = control_plane_nodes.first() else { return Ok(()) };
         let locked = self.release(release, self.observed.arch(&first.name))?;
@@ -99,7 +101,8 @@ impl<'a> Draft<'a> {
         }
     }
 
-    /// Kubelets skip every hop that they may. Those that would fall too far behind the next take the last.
+    /// Upgrades to `last` the kubelets that would fall too far behind `next`. Other kubelets skip the hop, as the skew
+    /// policy allows.
     fn keep_skew(
         &mut self,
         groups: [&[&NodeDecl<'a>]; 2],
@@ -128,7 +131,8 @@ impl<'a> Draft<'a> {
         }
     }
 
-    /// Afterwards every API server runs the file's version. Kubelets and kube-proxy are still to follow.
+    /// Plans the upgrade of etcd and the API servers. Afterwards every API server runs the file's version, and the
+    /// kubelets and kube-proxy are still to follow.
     pub fn upgrade(
         &mut self,
         control_plane_nodes: &[&NodeDecl<'a>],
