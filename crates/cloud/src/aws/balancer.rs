@@ -21,18 +21,19 @@ use super::xml::Element;
 
 const WHAT: &str = "load balancer";
 const CROSS_ZONE: &str = "load_balancing.cross_zone.enabled";
-/// As many as DescribeTags takes.
+/// The largest number of resources that one `DescribeTags` request accepts.
 const TAGS_AT_ONCE: usize = 20;
 
 #[derive(Default)]
 pub struct Balancing {
     pub balancer: Option<Element>,
     attributes: Labels,
-    /// Anyone's on our balancer.
+    /// All listeners on the cluster's load balancer, including those that someone else added.
     listeners: Vec<Element>,
-    /// By name.
+    /// The cluster's target groups, by name.
     groups: BTreeMap<String, TargetGroup>,
-    /// The names of ours that others have. Asked to make one of these, AWS would hand back theirs.
+    /// The names that this cluster would use, but that belong to someone else's load balancer or target group. If asked
+    /// to create a resource with one of these names, AWS would return the existing one.
     taken: Vec<String>,
 }
 
@@ -41,7 +42,7 @@ struct TargetGroup {
     targets: Vec<String>,
 }
 
-/// One port of the file.
+/// One load balancer port that the cluster file asks for.
 struct Route {
     group: String,
     protocol: Protocol,
@@ -51,7 +52,8 @@ struct Route {
 }
 
 impl Route {
-    /// AWS has no health check for UDP, so a node counts as well while its kubelet answers.
+    /// Returns the port of the health check. AWS has no health check for UDP, so for a UDP port a node counts as
+    /// healthy while its kubelet answers.
     fn checked_port(&self) -> u16 {
         if self.protocol == Protocol::Udp { port::KUBELET } else { self.destination }
     }
@@ -71,9 +73,11 @@ impl Route {
         }
     }
 
-    /// The group's attributes come first, so a listener proves that they are set.
+    /// Returns the requests that create this port's listener. The target group's attributes are set first, so an
+    /// existing listener proves that they are set.
     fn create_listener(&self, balancer: &str, group: &str, tags: &Labels) -> Vec<Query> {
-        // With the client's address kept, a node that the balancer leads back to itself drops its own packets.
+        // If the client's address were preserved, a node that the load balancer routes back to itself would drop its
+        // own packets.
         let hairpin = [("preserve_client_ip.enabled".into(), "false".into())].into();
         let attributes =
             elb("ModifyTargetGroupAttributes").with("TargetGroupArn", group).pairs("Attributes.member", &hairpin);
@@ -102,7 +106,8 @@ impl Balancing {
         Some(Balancer { id: own.get("LoadBalancerArn").into(), address, alias_zone: given("CanonicalHostedZoneId") })
     }
 
-    /// The name of the group of ours that a listener leads to. With none, the listener is someone else's.
+    /// Returns the name of the cluster's target group that a listener forwards to. `None` means that the listener is
+    /// someone else's.
     fn group_of(&self, listener: &Element) -> Option<&str> {
         let arn = listener.search("TargetGroupArn")?;
         self.groups.iter().find(|(_, group)| group.arn == arn).map(|(name, _)| name.as_str())
@@ -118,7 +123,7 @@ impl Balancing {
         foreign.chain(is_protected.then(|| format!("the {WHAT} is protected from deletion"))).collect()
     }
 
-    /// Of the listeners and groups, all but those of these routes.
+    /// Returns the steps that delete the cluster's listeners and target groups, except those of `routes`.
     fn pruning(&self, routes: &[Route]) -> Vec<Step> {
         let mut steps = Vec::new();
         for (name, group) in self.groups.iter().filter(|(name, _)| routes.iter().all(|route| route.group != **name)) {
@@ -136,7 +141,8 @@ impl Balancing {
     }
 }
 
-/// Takes away the balancer and all that is there for it.
+/// Returns the steps that delete the load balancer with its listeners, target groups, firewall rules and security
+/// group.
 pub fn removal(found: &Inventory) -> Vec<Step> {
     let mut steps = found.balancing.pruning(&[]);
     steps.extend(found.balancing.balancer.iter().map(|own| {
@@ -153,7 +159,7 @@ pub fn removal(found: &Inventory) -> Vec<Step> {
 }
 
 impl Aws {
-    /// At most 32 characters.
+    /// Returns the name of the cluster's load balancer, which has at most 32 characters.
     pub(super) fn balancer_name(&self, id: Option<ClusterId>) -> String {
         format!("{}{:.20}", group_prefix(id), self.cluster.name()).trim_end_matches('-').into()
     }
@@ -170,7 +176,8 @@ impl Aws {
         let arns: Vec<&str> = arns.chain(groups.iter().map(|group| group.get("TargetGroupArn"))).collect();
         let (mut found, mut ours) = (Balancing::default(), BTreeSet::new());
         for some in arns.chunks(TAGS_AT_ONCE) {
-            // Something that was listed a moment ago may be unknown here, and that says nothing of the others.
+            // A resource that was listed a moment ago may be unknown to this request. That error says nothing about the
+            // other resources, so they are then asked for one by one.
             let query = elb("DescribeTags").list("ResourceArns.member.#", some);
             let answer = match self.client.send(&query, true).await {
                 Err(error) if fault::is_unknown_id(&error) => self.tags_one_by_one(some).await?,
@@ -233,7 +240,7 @@ impl Aws {
         let (group, protocol) = (format!("{prefix}api"), Protocol::Tcp);
         let api =
             spec.api.then_some(Route { group, protocol, listen: port::API, destination: port::API, is_api: true });
-        // A group's protocol and port cannot change, so they are in its name.
+        // A target group's protocol and port cannot change, so they are part of its name.
         let others = spec.ports.iter().map(|port| {
             let (protocol, listen, destination) = (port.protocol, port.listen, port.destination());
             let group = format!("{prefix}{}-{listen}-{destination}", protocol.name());
@@ -247,7 +254,7 @@ impl Aws {
         if route.is_api { is_control_plane } else { !is_control_plane || self.cluster.control_plane_runs_workloads() }
     }
 
-    /// Makes a running machine a target of the groups that exist.
+    /// Registers a running instance with each existing target group that it should serve.
     pub(super) async fn enrol(&self, found: &Inventory, server: &Element) -> Result<()> {
         for route in self.routes(found).iter().filter(|route| self.serves(route, server)) {
             if let Some(group) = found.balancing.groups.get(&route.group) {

@@ -1,4 +1,4 @@
-//! What the region offers: zones, machine types, images and key pairs. Each is asked for once in a run.
+//! Looks up what the region offers: zones, machine types, images and key pairs. Each lookup is sent once in a run.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -25,8 +25,8 @@ pub struct Kind {
     has_nvme: bool,
 }
 
-/// The publisher's account and the pattern of its images' names. Anyone can publish under any name, so the account
-/// decides.
+/// Returns the account that publishes an image, and the pattern of its AMI names. Anyone can publish under any name, so
+/// only the account identifies the publisher.
 fn publisher(image: &str, arch: Arch, region: &str) -> Option<(&'static str, String)> {
     let (debian, canonical) = match region {
         _ if region.starts_with("cn-") => (None, "837727238323"),
@@ -46,7 +46,8 @@ impl Aws {
         cell.get_or_try_init(|| self.client.list(query, path)).await.cloned()
     }
 
-    /// In any state, so that a zone's bad day does not change which are the first.
+    /// Returns the region's availability zones whatever their state, so that an outage of one zone does not change
+    /// which zones come first.
     async fn region_zones(&self) -> Result<BTreeSet<String>> {
         let zones = self.lookup(ec2("DescribeAvailabilityZones"), "availabilityZoneInfo/item").await?;
         let plain = zones.iter().filter(|zone| matches!(zone.get("zoneType"), "availability-zone" | ""));
@@ -60,8 +61,8 @@ impl Aws {
         Ok(self.region_zones().await?.into_iter().take(USUAL_ZONES).collect())
     }
 
-    /// Those of the file, the default and these. One that AWS does not know, or that runs no Linux of ours, is left
-    /// out.
+    /// Describes the machine types in the cluster file, the default type and the types in `more`. A type is left out if
+    /// AWS does not know it, or if Kubestead does not support its architecture.
     pub(super) async fn kinds(&self, more: &[&str]) -> Result<BTreeMap<String, Kind>> {
         let nodes = self.cluster.nodes();
         let listed = nodes.iter().filter_map(|node| self.cluster.machine_type(node));

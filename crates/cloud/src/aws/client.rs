@@ -1,4 +1,4 @@
-//! Signed requests to one service, with their retries and pages.
+//! Sends signed requests to an AWS service, with retries and pagination.
 
 use std::net::IpAddr;
 use std::time::{Duration, SystemTime};
@@ -19,7 +19,7 @@ use super::xml::Element;
 use crate::Environment;
 
 const AT_ONCE: usize = 8;
-/// With the pauses between them, these take about two minutes.
+/// How often a throttled request is retried. With the pauses between them, the retries take about two minutes.
 const THROTTLED_TRIES: u32 = 16;
 const LOST_TRIES: u32 = 6;
 
@@ -35,10 +35,10 @@ pub struct Service {
 pub struct Request<'a> {
     pub action: &'static str,
     pub method: Method,
-    /// With its query, and with no first slash.
+    /// The path and the query string, without a leading slash.
     pub path: &'a str,
     pub body: &'a str,
-    /// Whether it does no harm to send it again when its answer is lost.
+    /// Whether the request can safely be sent again when its response is lost.
     pub is_repeatable: bool,
 }
 
@@ -47,7 +47,7 @@ pub fn domain(region: &str) -> &'static str {
 }
 
 impl Service {
-    /// `id` is the service's name in its AWS_ENDPOINT_URL variable.
+    /// Makes a client for one service. `id` is the suffix of the service's `AWS_ENDPOINT_URL_` variable.
     pub fn new(name: &'static str, id: &str, host: &str, region: &str, environment: &Environment) -> Result<Self> {
         let given = [format!("AWS_ENDPOINT_URL_{id}"), "AWS_ENDPOINT_URL".into()]
             .into_iter()
@@ -88,7 +88,7 @@ impl Service {
         Ok(signature.headers().chain(headers).fold(start, |built, (name, value)| built.header(name, value)))
     }
 
-    /// The keys and the user data are taken out of what AWS says.
+    /// Removes the credentials and the user data from an error message of AWS.
     fn scrub(&self, message: &str, request: &Request) -> String {
         if request.body.contains("&UserData=") && message.to_lowercase().replace(' ', "").contains("userdata") {
             return "it does not accept the user data".into();
@@ -108,7 +108,7 @@ impl Service {
         let (status, text) = (answer.status(), answer.text().await.map_err(broken)?);
         let document = Element::parse(&text);
         if status.is_success() {
-            // Any other page would read as a list of nothing.
+            // The root element must match the action, because any other document would be read as an empty list.
             let document = document.ok().filter(|root| root.name.starts_with(action));
             return Ok(document.ok_or_else(|| lost(format!("{} sent something else", self.url)))?);
         }
@@ -143,7 +143,7 @@ impl Service {
     }
 }
 
-/// One region's EC2 and balancers.
+/// A client for EC2 and Elastic Load Balancing in one region.
 pub struct Client {
     ec2: Service,
     elb: Service,
@@ -156,7 +156,7 @@ impl Client {
         Ok(Self { ec2: service("ec2", "EC2")?, elb: service("elasticloadbalancing", "ELASTIC_LOAD_BALANCING_V2")? })
     }
 
-    /// The answer's own content, without the wrapping that the balancers' API adds.
+    /// Sends a query and returns the content of the response, without the wrapper that Elastic Load Balancing adds.
     pub async fn send(&self, query: &Query, is_repeatable: bool) -> Result<Element> {
         let body = encode(query.fields.iter().map(|(key, value)| (key.as_str(), value.as_str())));
         let request = Request { action: query.action, method: Method::POST, path: "", body: &body, is_repeatable };
@@ -167,7 +167,7 @@ impl Client {
         Ok(parts.into_iter().find(|part| part.name.ends_with("Result")).unwrap_or_default())
     }
 
-    /// For a change that can be repeated. It waits for fresh IDs to become known.
+    /// Sends a change that can safely be repeated. It retries while AWS does not yet know a newly created ID.
     pub async fn change(&self, query: &Query) -> Result<Element> {
         let wait = Wait::start();
         loop {
@@ -180,7 +180,7 @@ impl Client {
         }
     }
 
-    /// What is at this path on every page.
+    /// Returns the elements at `path` from every page of the response.
     pub async fn list(&self, query: Query, path: &str) -> Result<Vec<Element>> {
         let (given, asked) = if query.api == Api::Ec2 { ("nextToken", "NextToken") } else { ("NextMarker", "Marker") };
         let (mut found, mut next) = (Vec::new(), query.clone());

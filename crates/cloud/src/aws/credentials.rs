@@ -1,4 +1,4 @@
-//! Keys from the variables or the shared files. The metadata service is never asked.
+//! Reads AWS credentials from environment variables or the shared files. The instance metadata service is never asked.
 
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
@@ -65,7 +65,7 @@ pub fn find(environment: &Environment) -> Result<Credentials> {
     let name = given("AWS_PROFILE").unwrap_or("default");
     let settings = profile(environment, name)?;
     let setting = |key: &str| settings.get(key).map(String::as_str);
-    // Keys beside a role are only the way to it, and may belong to another account.
+    // Keys in a profile that has a role serve only to assume that role, and may belong to another account.
     if let Some(key) = INDIRECT.into_iter().find(|key| settings.contains_key(*key)) {
         bail!(BadInput::new(
             format!("the AWS profile {name} gets its keys through `{key}`, which Kubestead does not follow"),

@@ -1,4 +1,4 @@
-//! What AWS's refusals mean.
+//! Interprets the errors that AWS returns.
 
 use kubestead_spec::{BadInput, Diagnostic};
 
@@ -14,7 +14,7 @@ const BAD_KEYS: [&str; 7] = [
     "RequestExpired",
 ];
 
-/// AWS has answered, and has not done it.
+/// An error response from AWS. The request was not carried out.
 #[derive(Debug, thiserror::Error)]
 #[error("{}", self.diagnostic().map_or_else(|| self.cause(), |diagnostic| diagnostic.to_string()))]
 pub struct Refusal {
@@ -23,7 +23,7 @@ pub struct Refusal {
     pub message: String,
 }
 
-/// AWS may or may not have done it.
+/// A request that got no usable response. AWS may or may not have carried it out.
 #[derive(Debug, thiserror::Error)]
 #[error("AWS gave no answer to {action}: {reason}")]
 pub struct Lost {
@@ -31,7 +31,7 @@ pub struct Lost {
     pub reason: String,
 }
 
-/// Empty for an error that is no refusal.
+/// Returns AWS's error code, or an empty string if the error is not a `Refusal`.
 pub fn code(error: &anyhow::Error) -> &str {
     error.downcast_ref::<Refusal>().map_or("", |refusal| &refusal.code)
 }
@@ -40,7 +40,8 @@ pub fn is_throttled(error: &anyhow::Error) -> bool {
     THROTTLED.contains(&code(error))
 }
 
-/// An ID is unknown for a while after it was made, and for good after it was deleted.
+/// Returns whether AWS did not know an ID. That happens for a while after a resource is created, and permanently after
+/// it is deleted.
 pub fn is_unknown_id(error: &anyhow::Error) -> bool {
     code(error).ends_with("NotFound")
 }
@@ -75,7 +76,7 @@ impl Refusal {
     pub fn into_error(self) -> anyhow::Error {
         let Self { action, code, message } = &self;
         match code.as_str() {
-            // The message may quote the request, with its session token.
+            // AWS's message is left out, because it may quote the request with its session token.
             code if BAD_KEYS.contains(&code) => BadInput::new(
                 format!("AWS does not accept the credentials ({code})"),
                 "check or renew the keys in the AWS_* variables or the profile, and check this machine's clock",

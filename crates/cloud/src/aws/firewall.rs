@@ -13,11 +13,11 @@ use super::query::{Query, ec2};
 use super::steps::Step;
 use super::xml::Element;
 
-/// How the groups' names end.
+/// The suffix of the name of the machines' security group. `BALANCER` is that of the load balancer's group.
 pub const NODES: &str = "nodes";
 pub const BALANCER: &str = "balancer";
 
-/// Each kind of source: where a listing has it, and where a request does.
+/// For each kind of traffic source, its path in a response and its field in a request.
 const SOURCES: [(&str, &str); 4] = [
     ("ipRanges/item/cidrIp", "IpRanges.1.CidrIp"),
     ("groups/item/groupId", "Groups.1.GroupId"),
@@ -26,7 +26,7 @@ const SOURCES: [(&str, &str); 4] = [
 ];
 const EVERY_PROTOCOL: &str = "-1";
 
-/// One way in, from one source.
+/// An ingress rule with a single source.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Rule {
     protocol: String,
@@ -80,7 +80,8 @@ pub fn rules(group: Option<&Element>) -> BTreeSet<Rule> {
     rules
 }
 
-/// New rules come before old ones go, so that nobody who is to stay in is shut out meanwhile.
+/// Returns the steps that change a security group's rules from `have` to `want`. New rules are added before old ones
+/// are revoked, so that a client that should keep its access does not lose it meanwhile.
 pub fn rule_steps(what: &str, group: Option<&str>, have: &BTreeSet<Rule>, want: &BTreeSet<Rule>) -> Vec<Step> {
     let step = |action, rules: BTreeSet<Rule>, edit: fn(&str, String) -> Edit| {
         let query =
@@ -102,7 +103,7 @@ impl Inventory {
         self.group(role).map(|group| group.get("groupId"))
     }
 
-    /// The machines' rules: those that let the balancer in, and the rest.
+    /// Returns the rules of the machines' security group in two sets: those that admit the load balancer, and the rest.
     pub fn node_rules(&self) -> (BTreeSet<Rule>, BTreeSet<Rule>) {
         rules(self.group(NODES)).into_iter().partition(|rule| Some(rule.source.as_str()) == self.group_id(BALANCER))
     }

@@ -1,4 +1,4 @@
-//! Machines: making, tagging, powering and terminating them.
+//! Creates, tags, starts, stops and terminates EC2 instances.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -61,7 +61,7 @@ impl Aws {
         Ok(self.instances().await?.iter().find(|instance| instance.get("instanceId") == id).cloned())
     }
 
-    /// Fails if it dies meanwhile.
+    /// Waits until the instance satisfies `is_there`, and returns it. Fails if the instance is terminated meanwhile.
     async fn until(&self, id: &str, goal: &str, is_there: impl Fn(&Element) -> bool) -> Result<Element> {
         let wait = Wait::start();
         loop {
@@ -74,7 +74,8 @@ impl Aws {
         }
     }
 
-    /// As it is once it is running or stopped, with the proof that it is the cluster's.
+    /// Waits until a server's instance is running or stopped, and returns its cluster ID and the instance. Fails unless
+    /// the instance belongs to this cluster.
     pub(super) async fn own(&self, server: &Server) -> Result<(ClusterId, Element)> {
         let owner = self.known.locked().as_ref().and_then(|known| known.owner);
         let stamped = server.labels.get(label::CLUSTER).and_then(|id| id.parse().ok());
@@ -103,7 +104,7 @@ impl Aws {
                 true => by_node(&self.volumes().await?, id, "volumeId")?,
                 false => BTreeMap::new(),
             };
-        // Machines that are being made at the same time are in no listing yet.
+        // Instances that are being created concurrently are not listed yet, so their zones are kept in `chosen`.
         let mut chosen = self.chosen.locked();
         let zone = match volumes.get(node).map(Element::zone) {
             Some(zone) => offered.iter().copied().find(|own| *own == zone).with_context(|| {
@@ -145,7 +146,7 @@ impl Aws {
             .with("ImageId", image.get("imageId"))
             .with("InstanceType", &order.kind)
             .with("UserData", BASE64_STANDARD.encode(user_data))
-            // The user data holds a host key, and one hop keeps pods away from it.
+            // The user data holds a host key. A hop limit of one keeps pods from reading it.
             .with("MetadataOptions.HttpTokens", "required")
             .with("MetadataOptions.HttpPutResponseHopLimit", 1)
             .with("MetadataOptions.HttpEndpoint", "enabled")
@@ -172,7 +173,7 @@ impl Aws {
         let find = || async {
             Ok(by_node(&self.instances().await?, id, "instanceId")?.get(node).map(|old| old.get("instanceId").into()))
         };
-        // With the group in the seed, a cluster that is destroyed and made again has fresh tokens.
+        // The seed includes the security group's ID, so a cluster that is destroyed and created again gets new tokens.
         self.make_once(query, &format!("{id} {group} {node}"), &spent, made, find).await
     }
 
@@ -194,7 +195,7 @@ impl Aws {
         let (id, instance) = self.own(old).await?;
         let ours = |tags: Labels| Labels::from_iter(tags.into_iter().filter(|(key, _)| key.starts_with(label::PREFIX)));
         let (have, mut want) = (ours(instance.tags()), ours(labels.clone()));
-        // Without these it would never be found again.
+        // The cluster and node tags are always kept, because without them the instance would never be found again.
         want.extend(cloud_state::stamp(id, self.cluster.name()));
         want.entry(label::NODE.into()).or_insert(instance.tag(label::NODE).into());
         if want.iter().any(|(key, value)| have.get(key) != Some(value)) {
@@ -221,7 +222,8 @@ impl Aws {
     }
 
     pub(super) async fn stop_instance(&self, old: &Server, gently: bool) -> Result<()> {
-        // One that hangs in stopping never settles, and is what force is for.
+        // An instance that hangs in `stopping` would never pass the wait in `own`, and is the one that needs a forced
+        // stop.
         let is_stopping = |now: &Element| {
             now.state() == "stopping" && now.tags().get(label::CLUSTER) == old.labels.get(label::CLUSTER)
         };
@@ -264,7 +266,8 @@ impl Aws {
         Err(error.context(format!("{} cannot become {kind}, and {outcome}", old.name)))
     }
 
-    /// Whoever attaches a disk can mark it to die with the machine. Only those that were born with it may.
+    /// Keeps attached volumes from being deleted with the instance. Whoever attaches a volume can mark it for deletion
+    /// on termination, but only the volumes that were created with the instance may keep that mark.
     async fn spare_disks(&self, id: ClusterId, instance: &Element) -> Result<()> {
         for disk in instance.all("blockDeviceMapping/item") {
             let (device, volume) = (disk.get("deviceName"), disk.get("ebs/volumeId"));

@@ -1,4 +1,4 @@
-//! What AWS lists for one cluster, sorted into ours and others'.
+//! Lists the AWS resources that carry a cluster's name, and separates the cluster's own from those of others.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -14,7 +14,7 @@ use super::balancer::Balancing;
 use super::query::{Query, ec2};
 use super::xml::Element;
 
-/// The things of EC2, as its listings give them.
+/// These methods read an EC2 resource as a `Describe` response gives it.
 impl Element {
     pub(super) fn tags(&self) -> Labels {
         self.all("tagSet/item").into_iter().map(|tag| (tag.get("key").into(), tag.get("value").into())).collect()
@@ -32,7 +32,7 @@ impl Element {
         self.tag(label::NODE).parse().ok()
     }
 
-    /// Of an instance or a volume.
+    /// Returns the state of an instance or a volume.
     pub(super) fn state(&self) -> &str {
         self.texts("instanceState/name").first().copied().unwrap_or(self.get("status"))
     }
@@ -41,14 +41,14 @@ impl Element {
         !matches!(self.state(), "shutting-down" | "terminated" | "deleting" | "deleted")
     }
 
-    /// Of an instance, a volume or a subnet.
+    /// Returns the availability zone of an instance, a volume or a subnet.
     pub(super) fn zone(&self) -> &str {
         self.texts("placement/availabilityZone").first().copied().unwrap_or(self.get("availabilityZone"))
     }
 }
 
-/// The living instances or volumes of this ID, by their nodes. Two for one node are an error, since either may hold
-/// data.
+/// Returns the live instances or volumes that have this cluster ID, by node name. Two for one node are an error, since
+/// either may hold data.
 pub fn by_node(things: &[Element], id: ClusterId, id_field: &str) -> Result<BTreeMap<Name, Element>> {
     let mut found = BTreeMap::new();
     for thing in things.iter().filter(|thing| thing.owner() == Some(id) && thing.is_alive()) {
@@ -67,24 +67,24 @@ pub fn by_node(things: &[Element], id: ClusterId, id_field: &str) -> Result<BTre
     Ok(found)
 }
 
-/// All is the owner's, except where it says otherwise.
+/// The AWS resources of one cluster. They all belong to `owner`, unless a field says otherwise.
 #[derive(Default)]
 pub struct Inventory {
     pub owner: Option<ClusterId>,
     pub servers: BTreeMap<Name, Element>,
-    /// With those that are going or gone.
+    /// All of the cluster's instances, including those that are shutting down or terminated.
     pub instances: Vec<Element>,
     pub volumes: BTreeMap<Name, Element>,
-    /// The one in use comes first. A second is left by a run that could not yet see the first.
+    /// The cluster's VPCs, with the one in use first. A second one is left by a run that could not yet see the first.
     pub vpcs: Vec<Element>,
     pub gateways: Vec<Element>,
     pub subnets: Vec<Element>,
     pub tables: Vec<Element>,
     pub groups: Vec<Element>,
     pub balancing: Balancing,
-    /// The subnets that the file names, in its order. They are not ours.
+    /// The subnets that the cluster file names, in the file's order. They do not belong to the cluster.
     pub borrowed: Vec<Element>,
-    /// Those to have a subnet of ours in.
+    /// The availability zones in which the cluster should have a subnet of its own.
     pub zones: Vec<String>,
 }
 
@@ -93,7 +93,8 @@ impl Aws {
         ec2(action).filter(&format!("tag:{}", label::CLUSTER_NAME), [self.cluster.name()])
     }
 
-    /// Those with the cluster's name, as of a moment after this call. All who wait for instances share these listings.
+    /// Returns the instances that are tagged with the cluster's name, from a listing that began after this call. All
+    /// tasks that wait for instances share these listings.
     pub(super) async fn instances(&self) -> Result<Arc<Vec<Element>>> {
         let asked = Instant::now();
         let mut last = self.listing.lock().await;
@@ -105,7 +106,8 @@ impl Aws {
         Ok(last.insert((begun, Arc::new(found))).1.clone())
     }
 
-    /// With the machines' own disks, which name no node.
+    /// Returns the volumes that are tagged with the cluster's name. They include the instances' own disks, which have
+    /// no node tag.
     pub(super) async fn volumes(&self) -> Result<Vec<Element>> {
         self.client.list(self.named("DescribeVolumes"), "volumeSet/item").await
     }
@@ -119,7 +121,8 @@ impl Aws {
         Ok(ids.iter().filter_map(|id| found.iter().find(|subnet| subnet.get("subnetId") == id).cloned()).collect())
     }
 
-    /// It may be another cluster's of the same name, as [`site::owner`] says.
+    /// Lists the resources that are tagged with the cluster's name. They may belong to another cluster of the same
+    /// name, as [`cloud_state::owner`] describes.
     pub(super) async fn survey(&self, ours: Option<ClusterId>) -> Result<Inventory> {
         let list = |action, path| self.client.list(self.named(action), path);
         let (instances, volumes, vpcs, gateways, subnets, tables, groups, borrowed, zones) = try_join!(
@@ -159,14 +162,15 @@ impl Aws {
         };
         found.vpcs.sort_by_key(|vpc| found.subnets.iter().all(|subnet| subnet.get("vpcId") != vpc.get("vpcId")));
         found.tables.sort_by_key(|table| table.all("associationSet/item").is_empty());
-        // Its group comes before the balancer and goes after it, so a cluster with neither needs no right to balancers.
+        // The load balancer's security group is created before it and deleted after it. So a cluster that has no such
+        // group and wants no load balancer needs no permissions for Elastic Load Balancing.
         if self.cluster.spec.load_balancer.is_some() || found.group(super::firewall::BALANCER).is_some() {
             found.balancing = self.balancing(id).await?;
         }
         Ok(found)
     }
 
-    /// Only what has this ID.
+    /// Lists only the resources that have this cluster ID, never those of another cluster of the same name.
     pub(super) async fn inventory(&self, id: ClusterId) -> Result<Inventory> {
         let found = self.survey(Some(id)).await?;
         Ok(match found.owner {
@@ -181,7 +185,7 @@ impl Inventory {
         self.borrowed.first().or(self.vpcs.first()).map(|thing| thing.get("vpcId"))
     }
 
-    /// Where new machines go: one subnet for each zone, by the zone's name.
+    /// Returns the subnets for new machines: one subnet ID for each zone, by the zone's name.
     pub fn places(&self) -> BTreeMap<&str, &str> {
         let own = self.subnets.iter().filter(|subnet| self.zones.iter().any(|zone| zone == subnet.zone()));
         let usable = own.chain(self.borrowed.iter().rev()).filter(|subnet| Some(subnet.get("vpcId")) == self.vpc());

@@ -48,12 +48,12 @@ pub struct Aws {
     spec: cluster::Aws,
     environment: Environment,
     client: Client,
-    /// What was last observed, or was there after the last change to what the machines share.
+    /// The inventory from the last observation, or from after the last change to the machines' shared resources.
     known: Mutex<Option<Arc<Inventory>>>,
     /// The last listing of instances, and when it began.
     listing: tokio::sync::Mutex<Option<(Instant, Arc<Vec<Element>>)>>,
     lookups: Mutex<BTreeMap<Query, Arc<OnceCell<Vec<Element>>>>>,
-    /// The zones of the machines that this value has ordered.
+    /// The zones that this `Aws` has chosen for the instances that it launched.
     chosen: Mutex<BTreeMap<Name, String>>,
     elsewhere: OnceCell<Option<String>>,
 }

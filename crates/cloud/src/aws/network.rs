@@ -1,4 +1,4 @@
-//! The VPC and its way out, or the subnets that are borrowed instead.
+//! Manages the cluster's VPC and its route to the internet, or checks the existing subnets that are used instead.
 
 use std::collections::BTreeSet;
 
@@ -12,7 +12,7 @@ use super::steps::Step;
 use super::xml::Element;
 
 pub const ANYWHERE: &str = "0.0.0.0/0";
-/// A subnet is an eighth of the range. Of a /24 that leaves the /27 which a balancer needs.
+/// Each subnet takes an eighth of the node range. For a /24 that gives the /27 that a load balancer needs.
 const SUBNET_BITS: u8 = 3;
 
 pub type Obstacle = (String, Diagnostic);
@@ -26,13 +26,13 @@ fn range(thing: &Element) -> Option<Cidr> {
 }
 
 impl Aws {
-    /// The stamp, and a name for AWS's console.
+    /// Returns the tags for a resource: the cluster's ID and name, and a `Name` for the AWS console.
     pub(super) fn tags(&self, found: &Inventory, name: impl ToString) -> Labels {
         let stamp = found.owner.map(|id| cloud_state::stamp(id, self.cluster.name())).unwrap_or_default();
         stamp.into_iter().chain([("Name".into(), name.to_string())]).collect()
     }
 
-    /// With the range that each is to get, where one is left.
+    /// Returns the zones that lack a subnet, each with the range for its new subnet, or `None` if no range is free.
     fn missing_subnets<'a>(&self, found: &'a Inventory) -> Vec<(&'a str, Option<Cidr>)> {
         let (whole, places) = (self.cluster.node_range(), found.places());
         let taken: Vec<Cidr> = found.subnets.iter().filter_map(range).collect();
@@ -52,7 +52,7 @@ impl Aws {
         let (name, whole, vpc) = (self.cluster.name(), self.cluster.node_range(), found.vpc());
         let (tags, mut steps) = (self.tags(found, name), Vec::new());
         if vpc.is_none() {
-            // With a subnet or a table of ours, the VPC is there and only not listed yet.
+            // If the cluster has a subnet or a route table, its VPC exists and is only not listed yet.
             let is_new = found.subnets.is_empty() && found.tables.is_empty();
             let query = ec2("CreateVpc").with("CidrBlock", whole).tagged("vpc", &tags);
             steps.push(Step::make("VPC", whole, is_new.then_some(query)));
@@ -128,12 +128,13 @@ impl Aws {
         obstacles
     }
 
-    /// What the file asks for, and only a new cluster could give.
+    /// Returns the network settings in the cluster file that cannot be applied, such as changes that need a new
+    /// cluster.
     pub(super) fn network_obstacles(&self, found: &Inventory) -> Vec<Obstacle> {
         let (is_borrowed, mut obstacles) = (!self.spec.subnet_ids.is_empty(), self.borrowing_obstacles(found));
         let undo = "undo the change, or destroy the cluster first";
         let settled = found.vpcs.first().into_iter().chain(found.servers.values()).chain(&found.groups);
-        // A listing may show what is in a fresh VPC of ours before it shows the VPC.
+        // AWS may list the resources in a newly created VPC before it lists the VPC.
         let is_fresh = |vpc: &str| !is_borrowed && found.subnets.iter().any(|subnet| subnet.get("vpcId") == vpc);
         let mut settled = settled.map(|thing| thing.get("vpcId"));
         if !obstacles.is_empty() {

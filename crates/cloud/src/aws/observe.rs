@@ -1,4 +1,4 @@
-//! The site, from the inventory and the catalogue.
+//! Builds the `CloudState` from the inventory and the catalogue.
 
 use std::time::Duration;
 
@@ -15,7 +15,8 @@ use super::query::ec2;
 use super::steps::edits;
 use super::{Aws, instances, volumes};
 
-/// AWS tells of termination protection for one instance at a time. Past this many, a refused deletion tells of it.
+/// How many instances are checked for termination protection, which AWS reports for one instance at a time. For the
+/// other instances, protection shows only when a deletion is refused.
 const MOST_PROTECTIONS: usize = 20;
 const TO_ASK_ELSEWHERE: Duration = Duration::from_secs(10);
 
@@ -27,7 +28,8 @@ impl Aws {
         Ok(found.iter().any(|instance| instance.is_alive()))
     }
 
-    /// Another region that has the cluster's machines. Accounts often forbid other regions, so a failure counts as no.
+    /// Looks for another region that has the cluster's machines. Accounts often forbid other regions, so a region whose
+    /// request fails counts as having none.
     async fn other_region(&self, id: ClusterId) -> Option<String> {
         let listed = self.client.list(ec2("DescribeRegions"), "regionInfo/item").await.ok()?;
         let is_name = |name: &&str| name.chars().all(|c| c.is_ascii_alphanumeric() || c == '-');
@@ -51,7 +53,8 @@ impl Aws {
         }
     }
 
-    /// The control plane's are asked for first, and then those with volumes.
+    /// Returns the IDs of the instances with termination protection. At most `MOST_PROTECTIONS` are checked:
+    /// control-plane nodes first, and then nodes with volumes.
     async fn protected(&self, found: &Inventory) -> Result<Vec<String>> {
         let mut servers = Vec::from_iter(&found.servers);
         servers.sort_by_key(|(node, server)| {

@@ -1,14 +1,15 @@
-//! Which zone a new machine goes to.
+//! Chooses the availability zone of a new machine.
 
 use std::collections::BTreeMap;
 
 use kubestead_spec::Name;
 
-/// `members` are the group's nodes in the file's order, and `placed` the zones of those that have one.
+/// Chooses the zone for `node`. `members` are the nodes of its group in the cluster file's order, and `placed` holds
+/// the zones of those that have one.
 ///
-/// A token holds only within a zone, so a repeated run must choose as the killed one did, whichever of its machines it
-/// can see. Hence the members take the zones in turn, and the emptiest zone is chosen only where that order is broken
-/// already.
+/// A client token is idempotent only within a zone, so a repeated run must choose as the killed run did, whichever of
+/// that run's machines it can see. The members therefore take the zones in turn, and the zone with the fewest members
+/// is chosen only if that order is already broken.
 pub fn choose<'a>(
     node: &Name,
     members: &[Name],

@@ -8,7 +8,7 @@ pub enum Api {
     Elb,
 }
 
-/// It has no `Debug`, since it may hold user data.
+/// A request to one of the two APIs. It does not implement `Debug`, since it may hold user data.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Query {
     pub api: Api,
@@ -24,7 +24,7 @@ pub fn elb(action: &'static str) -> Query {
     Query { api: Api::Elb, action, fields: Vec::new() }.with("Action", action).with("Version", "2015-12-01")
 }
 
-/// As a form, or as what follows the question mark of a URL.
+/// Encodes fields as the body of a form or as the query string of a URL.
 pub fn encode<'a>(fields: impl IntoIterator<Item = (&'a str, &'a str)>) -> String {
     let pair = |(key, value): (&str, &str)| format!("{key}={}", crate::url::encode(value));
     fields.into_iter().map(pair).collect::<Vec<_>>().join("&")
@@ -36,17 +36,17 @@ impl Query {
         self
     }
 
-    /// `#` in the key stands for each value's number.
+    /// Adds one field for each value. The `#` in `key` is replaced by the value's number, counted from 1.
     pub fn list(self, key: &str, values: impl IntoIterator<Item = impl ToString>) -> Self {
         (1..).zip(values).fold(self, |query, (n, value)| query.with(key.replace('#', &format!("{n}")), value))
     }
 
-    /// The number of the next entry in a list whose entries each have this field once.
+    /// Returns the number of the next entry in a list whose entries each have `field` once.
     fn next(&self, list: &str, field: &str) -> usize {
         1 + self.fields.iter().filter(|(key, _)| key.starts_with(list) && key.ends_with(field)).count()
     }
 
-    /// There must be a value: with none, EC2 may match everything.
+    /// Adds a filter. `values` must not be empty, because EC2 may then match everything.
     pub fn filter(self, name: &str, values: impl IntoIterator<Item = impl ToString>) -> Self {
         let n = self.next("Filter.", ".Name");
         self.with(format!("Filter.{n}.Name"), name).list(&format!("Filter.{n}.Value.#"), values)
@@ -56,7 +56,7 @@ impl Query {
         self.list(&format!("{list}.#.Key"), pairs.keys()).list(&format!("{list}.#.Value"), pairs.values())
     }
 
-    /// EC2 puts these on in the same moment as it makes a thing of this kind.
+    /// Adds tags that EC2 applies at the moment when it creates a resource of this kind.
     pub fn tagged(self, kind: &str, tags: &Labels) -> Self {
         let entry = format!("TagSpecification.{}", self.next("TagSpecification.", ".ResourceType"));
         self.with(format!("{entry}.ResourceType"), kind).pairs(&format!("{entry}.Tag"), tags)

@@ -1,4 +1,4 @@
-//! Route 53's record sets as values, and the changes that edit one name.
+//! Converts Route 53 record sets to record values, and builds the changes that edit one DNS name.
 
 use std::collections::BTreeSet;
 
@@ -10,7 +10,7 @@ use crate::txt::{quote, unquote};
 
 const VALUES: &str = "ResourceRecords/ResourceRecord";
 
-/// In lower case, with no escapes and no last dot.
+/// Returns a DNS name in lower case, without escapes or a trailing dot.
 pub fn plain(name: &str) -> String {
     unquote(name).trim_end_matches('.').to_lowercase()
 }
@@ -38,7 +38,7 @@ pub fn values(set: &Element) -> Vec<RecordValue> {
     }
 }
 
-/// Its type, and its element in a set.
+/// Returns a value's record type, and the XML element that represents the value in a record set.
 fn written(value: &RecordValue) -> Result<(&'static str, Element)> {
     let entry = |text: String| Element::branch("ResourceRecord", [Element::leaf("Value", text)]);
     Ok(match value {
@@ -54,7 +54,8 @@ fn written(value: &RecordValue) -> Result<(&'static str, Element)> {
     })
 }
 
-/// Each set that changes is deleted as it was read, and made anew. Route 53 refuses both if it has changed since.
+/// Returns the changes that remove and add values at one name. Each record set that changes is deleted exactly as it
+/// was read, and created again. Route 53 refuses both changes if the set has changed since it was read.
 pub fn changes(
     name: &str,
     sets: &[&Element],

@@ -1,4 +1,4 @@
-//! Taking away what the machines have shared, and what stands in the way of that.
+//! Deletes the machines' shared resources, and finds what would prevent that.
 
 use anyhow::{Result, ensure};
 use futures::try_join;
@@ -12,7 +12,8 @@ use super::xml::Element;
 use super::{Aws, balancer};
 
 fn steps(found: &Inventory) -> Vec<Step> {
-    // A balancer takes a while to let go of its group, and until then it needs the rest.
+    // The load balancer is removed first. It takes a while to release its security group, and until then it needs the
+    // other resources.
     let mut steps = balancer::removal(found);
     let dying = found.instances.iter().filter(|instance| instance.state() == "shutting-down");
     steps.extend(dying.map(|instance| Step::remove(format!("end of {}", instance.get("instanceId")), "", [])));
@@ -23,7 +24,8 @@ fn steps(found: &Inventory) -> Vec<Step> {
     for id in found.groups.iter().map(|group| group.get("groupId")) {
         remove("security group", id, ec2("DeleteSecurityGroup").with("GroupId", id));
     }
-    // AWS keeps a subnet that anything is in, so the way out goes only once nothing can need it.
+    // AWS refuses to delete a subnet that is in use. Subnets are deleted first, so that the route to the internet is
+    // deleted only once nothing can need it.
     for id in found.subnets.iter().map(|subnet| subnet.get("subnetId")) {
         remove("subnet", id, ec2("DeleteSubnet").with("SubnetId", id));
     }
@@ -56,7 +58,7 @@ impl Aws {
         if ids.is_empty() { Ok(Vec::new()) } else { self.client.list(ec2(action).filter(filter, ids), path).await }
     }
 
-    /// What others have put into our VPC, or into our security groups in theirs.
+    /// Describes what others have put into the cluster's VPC or, in a borrowed VPC, into the cluster's security groups.
     pub(super) async fn strangers(&self, found: &Inventory) -> Result<Vec<String>> {
         let vpcs: Vec<&str> = found.vpcs.iter().map(|vpc| vpc.get("vpcId")).collect();
         let own_groups: Vec<&str> = found.groups.iter().map(|group| group.get("groupId")).collect();
@@ -80,7 +82,7 @@ impl Aws {
                 strangers.push(format!("{} of {name} uses the cluster's network", interface.get("networkInterfaceId")));
             }
         }
-        // A VPC is born with a table and a group, which go with it.
+        // A VPC is created with a main route table and a default security group, which are deleted with it.
         let tables = tables.iter().filter(|table| !table.texts("associationSet/item/main").contains(&"true"));
         let groups = groups.iter().filter(|group| group.get("groupName") != "default");
         let inside = subnets.iter().filter(is_foreign).map(|subnet| subnet.get("subnetId"));

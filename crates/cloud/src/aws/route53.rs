@@ -1,4 +1,4 @@
-//! A public hosted zone.
+//! Reads and edits a public hosted zone in Route 53.
 
 use std::collections::BTreeSet;
 
@@ -27,7 +27,7 @@ pub struct Route53 {
 }
 
 impl Route53 {
-    /// China and GovCloud each have a Route 53 of their own, which AWS_REGION chooses.
+    /// Makes a client for one zone. China and GovCloud each have their own Route 53, which `AWS_REGION` selects.
     pub fn new(zone: &str, environment: &Environment) -> Result<Self> {
         let near =
             variable(environment, "AWS_REGION").or(variable(environment, "AWS_DEFAULT_REGION")).unwrap_or_default();
@@ -65,7 +65,7 @@ impl Route53 {
                     ids.push(zone.get("Id").trim_start_matches("/hostedzone/").to_owned());
                 }
             }
-            // The list goes on to the names after this one.
+            // The listing continues with the zones whose names sort after this one, and those are not needed.
             if page.get("IsTruncated") != "true" || plain(page.get("NextDNSName")) != *name {
                 break;
             }
@@ -89,7 +89,7 @@ impl Route53 {
         Ok(format!("hostedzone/{}/rrset", self.id.get_or_try_init(|| self.find()).await?))
     }
 
-    /// Each with its relative name.
+    /// Returns all record sets, each with its name relative to the zone.
     async fn sets(&self) -> Result<Vec<(String, Element)>> {
         let (path, mut sets, mut next) = (self.path().await?, Vec::new(), Vec::new());
         loop {
@@ -137,7 +137,8 @@ impl Zone for Route53 {
         Ok(found)
     }
 
-    /// One batch for each name, so that a name is never empty between two kinds of record, and no batch is too large.
+    /// Sends one batch for each name, so that a name is never empty while its record type changes, and no batch is too
+    /// large.
     async fn edit(&self, remove: &BTreeSet<Record>, add: &BTreeSet<Record>, ttl: u32) -> Result<()> {
         let mut sets = self.sets().await?;
         for name in remove.union(add).map(|record| record.name.as_str()).collect::<BTreeSet<_>>() {
@@ -149,7 +150,8 @@ impl Zone for Route53 {
                 if changes.is_empty() {
                     break;
                 }
-                // With the sets as they were, it was no other writer that had the batch refused.
+                // If the changes are the same after the sets were read again, the refusal was not caused by another
+                // writer.
                 if let Some((_, error)) = refused.take_if(|(before, _)| *before == changes) {
                     return Err(error);
                 }

@@ -1,4 +1,4 @@
-//! Changes to what the machines share. The same list is shown as edits and carried out.
+//! Changes the machines' shared resources. The same list of steps is shown as edits in the plan and carried out.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -17,14 +17,14 @@ use super::wait::{TO_FINISH, TO_SHOW, Wait};
 const UNANSWERED: Duration = Duration::from_secs(20);
 const TRIES: u32 = 4;
 
-/// What is to go is still held by something that is going.
+/// The error codes that mean that a resource to be deleted is still used by another that is being deleted.
 const BUSY: [&str; 4] = ["DependencyViolation", "ResourceInUse", "InvalidGroup.InUse", "IncorrectState"];
-/// The listing was behind.
+/// Parts of the error codes that mean that the listing behind a request was out of date.
 const STALE: [&str; 6] = ["Duplicate", "Already", "Conflict", "NotFound", "NotAttached", "InvalidTarget"];
 
 pub struct Step {
     pub edits: Vec<Edit>,
-    /// None while it needs an ID that an earlier step makes, or where it only waits.
+    /// The requests to send. The list is empty while the step needs an ID from an earlier step, or if it only waits.
     pub queries: Vec<Query>,
 }
 
@@ -49,8 +49,9 @@ pub fn edits(steps: Vec<Step>) -> Vec<Edit> {
 }
 
 impl Aws {
-    /// Looks, does the steps in order as far as they go, and looks again, until none is left. Most of these requests
-    /// take no token, so one that has succeeded is never sent again, however long the listings take to show it.
+    /// Lists the resources, runs the planned steps in order as far as possible, and repeats until no step is left. Most
+    /// of these requests take no client token, so one that has succeeded is never sent again, however long the listings
+    /// take to show its effect.
     pub(super) async fn converge(
         &self,
         id: ClusterId,

@@ -1,4 +1,4 @@
-//! Making an instance or a volume once, however often it is asked for.
+//! Uses client tokens to create an instance or a volume only once, however often it is requested.
 
 use std::time::Duration;
 
@@ -14,9 +14,10 @@ use super::xml::Element;
 const MOST_TOKENS: usize = 1000;
 
 impl Aws {
-    /// Every run derives the same row of tokens from `seed`, and takes the first that is not spent on something dead.
-    /// If an earlier run has used that one, AWS refuses it or answers as it did then. `find` gives the ID of what that
-    /// run made.
+    /// Creates a resource and returns its ID. Every run derives the same sequence of client tokens from `seed`, and
+    /// takes the first that was not spent on a resource that has since been deleted. If an earlier run has used that
+    /// token, AWS refuses the request or responds as it did then. `find` returns the ID of the resource that the
+    /// earlier run created.
     pub(super) async fn make_once<Found: Future<Output = Result<Option<String>>>>(
         &self,
         query: Query,
@@ -38,7 +39,7 @@ impl Aws {
                 Err(error) if fault::code(&error) == "IdempotentParameterMismatch" => {}
                 Err(error) => return Err(error),
             }
-            // It is too new to be listed, or has been dead for too long.
+            // The resource created with this token is either too new to be listed, or was deleted too long ago.
             let wait = Wait::start();
             while !wait.is_past(wait_timeout) {
                 match find().await? {

@@ -11,7 +11,7 @@ use super::query::{Query, ec2};
 use super::wait::{TO_FINISH, TO_SHOW, Wait};
 use super::xml::Element;
 
-/// The instance that has it, is getting it, or is letting it go.
+/// Returns the ID of the instance that the volume is attached to, is attaching to, or is detaching from.
 pub fn holder(volume: &Element) -> Option<&str> {
     let attachments = volume.all("attachmentSet/item");
     attachments.into_iter().find(|entry| entry.get("status") != "detached").map(|entry| entry.get("instanceId"))
@@ -46,7 +46,8 @@ impl Aws {
         }
     }
 
-    /// These codes are what AWS says to a change that it has begun already. The wait that follows decides.
+    /// Starts a change, and returns the text that describes the wait for it. `begun` holds the error codes that AWS
+    /// returns if the change has already begun. They are not failures here, so the caller's wait decides the outcome.
     async fn begin(&self, query: Query, begun: &[&str], goal: &str) -> Result<String> {
         let is_begun = |error: &anyhow::Error| begun.contains(&fault::code(error));
         let outcome = match self.client.send(&query, true).await {

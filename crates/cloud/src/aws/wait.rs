@@ -1,4 +1,4 @@
-//! Waiting, always with an end and a reason.
+//! Waits for AWS. Every wait has a timeout and a reason to report.
 
 use std::fmt::Display;
 use std::time::Duration;
@@ -6,9 +6,9 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use tokio::time::{Instant, sleep};
 
-/// For a change to show in AWS's listings.
+/// The timeout for a change to show in AWS's listings.
 pub const TO_SHOW: Duration = Duration::from_secs(60);
-/// For a machine, a volume or a balancer to change its state.
+/// The timeout for an instance, a volume or a load balancer to change its state.
 pub const TO_FINISH: Duration = Duration::from_secs(600);
 
 pub struct Wait {
@@ -24,7 +24,7 @@ impl Wait {
         self.started.elapsed() >= limit
     }
 
-    /// Sleeps, for longer as the wait goes on, or fails once it has reached the limit.
+    /// Sleeps before the next poll, for longer as the wait goes on. Fails once the wait has reached `limit`.
     pub async fn pause(&self, limit: Duration, reason: impl Display) -> Result<()> {
         ensure!(!self.is_past(limit), "gave up after {} s of waiting for {reason}", limit.as_secs());
         tracing::debug!("waiting for {reason}");

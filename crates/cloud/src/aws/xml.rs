@@ -1,4 +1,4 @@
-//! AWS's answers as trees. A path is the names of nested elements, with slashes between them.
+//! Parses AWS's XML responses into trees. A path is the names of nested elements, with slashes between them.
 
 use anyhow::{Context, Result, bail};
 use quick_xml::escape::{escape, unescape};
@@ -20,7 +20,7 @@ impl Element {
         Self { name: name.into(), text: String::new(), children: children.into_iter().collect() }
     }
 
-    /// Fails for a document that breaks off.
+    /// Parses a document and returns its root element. Fails if the document is truncated.
     pub fn parse(document: &str) -> Result<Self> {
         let (mut reader, mut open) = (quick_xml::Reader::from_str(document), Vec::<Self>::new());
         reader.config_mut().expand_empty_elements = true;
@@ -50,12 +50,12 @@ impl Element {
         self.all(path).into_iter().map(|found| found.text.as_str()).collect()
     }
 
-    /// The first one's text. Empty if there is none.
+    /// Returns the text of the first element at `path`, or an empty string if there is none.
     pub fn get(&self, path: &str) -> &str {
         self.texts(path).first().copied().unwrap_or_default()
     }
 
-    /// The same for the first of this name at any depth.
+    /// Returns the text of the first element with this name, at any depth.
     pub fn search(&self, name: &str) -> Option<&str> {
         if self.name == name { Some(&self.text) } else { self.children.iter().find_map(|child| child.search(name)) }
     }
