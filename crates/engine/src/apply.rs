@@ -14,13 +14,14 @@ use crate::lease::{self, Lapsed, Lease};
 use crate::link::LeaseHeld;
 use crate::{Engine, Event};
 
-/// A cluster needs two or three. More means that something undoes our steps.
+/// The most rounds of planning in one run. A cluster needs two or three, and more means that something undoes the
+/// steps.
 const MAX_ROUNDS: usize = 8;
-/// How often a run that has lost the lease takes it anew.
+/// How many times a run that has lost the lease takes it again.
 const MAX_RESUMPTIONS: usize = 3;
 
 impl Engine {
-    /// Converges, and returns the steps that it ran once the cluster serves.
+    /// Brings the cluster in line with the cluster file. Returns the steps that ran, once the cluster serves.
     pub async fn apply(&mut self, orders: Orders) -> Result<Vec<Step>> {
         self.provider.check()?;
         let command = match self.caller {
@@ -35,7 +36,8 @@ impl Engine {
         let _claim = self.provider.claim(&holder)?;
         // Another run may have written the secrets or the lock before this one got its turn.
         let job = Job::of(&orders, self.restoring.is_some());
-        // The operator's repair is no command of the user's, and follows the resource as its other runs do.
+        // A repair by the operator is not a user's command, so it follows the Cluster resource as the operator's other
+        // runs do.
         let orders = Orders {
             leave_addons: job.is_some(),
             job: job.filter(|_| self.caller.is_command_line()),
@@ -45,7 +47,8 @@ impl Engine {
         self.desired = Desired { orders, ..self.workspace.desired()? };
         self.settle_restoring()?;
         self.settle_rotation()?;
-        // The others cannot tell how far they had come, or have a driver that starts them again.
+        // Other jobs cannot tell how far they had come, and the operator and pull mode start their runs again
+        // themselves.
         let may_resume = self.caller.is_command_line() && matches!(job, None | Some(Job::Keys | Job::Admins));
         let (mut done, mut resumed) = (Vec::new(), 0);
         loop {
@@ -66,8 +69,8 @@ impl Engine {
         }
     }
 
-    /// Drops what another run may have made untrue. The user's files are not read again, since a newer lock would make
-    /// the cluster file that this run has read pass for current.
+    /// Discards the state that another run may have made stale. The user's files are not read again, since a newer lock
+    /// would make the cluster file that this run has read look current.
     fn start_afresh(&mut self) -> Result<()> {
         self.links.start_over(self.provider.clone());
         self.api.disconnect();
@@ -85,7 +88,8 @@ impl Engine {
         self.run_plans(lease, &mut done).await.map(|()| done)
     }
 
-    /// Observes and plans until what it has seen can be relied on. Only a run with nothing to write needs no lease.
+    /// Observes and plans until the observation was made under the lease. Only a run with nothing to write needs no
+    /// lease.
     async fn next_plan(&mut self, lease: &Lease, is_first: bool) -> Result<(Plan, Observed)> {
         loop {
             let mut observed = self.observe_for_plan().await?;
@@ -99,14 +103,14 @@ impl Engine {
             self.observe_addons(&mut observed).await?;
             let planned = self.plan_for(&observed);
             let only_reads = planned.as_ref().is_ok_and(Plan::is_empty) && !self.is_unrecorded(&observed);
-            // What was seen before the lease was held may be another run's work in progress.
+            // If the lease has grown, observe again: what was seen before may be another run's work in progress.
             if only_reads || !lease.extend(self.cluster(), &observed).await? {
                 return Ok((planned?, observed));
             }
         }
     }
 
-    /// Adds the steps that it has run to `done`.
+    /// Plans and executes until the plan is empty, and adds the steps that ran to `done`.
     async fn run_plans(&mut self, lease: &Lease, done: &mut Vec<Step>) -> Result<()> {
         let (mut agreed, mut rounds, before) = (BTreeSet::new(), 0, done.len());
         loop {
@@ -130,7 +134,8 @@ impl Engine {
                 && plan.steps().all(|step| {
                     matches!(step.action(), Action::PrepareProvider | Action::StartMachine | Action::InstallAgent)
                 });
-            // A restore may be the only way back to a majority, so it takes every agent that answers instead.
+            // A restore may be the only way back to a majority, so it takes the lease from every agent that answers
+            // instead.
             if !only_wakes && self.desired.orders.restore.is_none() {
                 lease.require_majority()?;
             }
@@ -147,13 +152,14 @@ impl Engine {
             };
             let covered =
                 done.len() > before && plan.shown().all(|step| harmless(step) || agreed.contains(&terms(step)));
-            // The rest of a rotation has been shown once.
+            // The later steps of a rotation have been shown once already, so they are not shown again.
             let later = if covered { std::mem::take(&mut plan.later) } else { plan.later.clone() };
             self.consent(&plan, covered)?;
-            // What has been done once is not agreed to a second time.
+            // Consent carries over only to steps that have not run yet, so a step that recurs needs consent again.
             let forecast = plan.stages.split_off(plan.certain.unwrap_or(plan.stages.len()));
             agreed = forecast.iter().flatten().chain(&later).map(terms).collect();
-            // Nodes that sleep have not said what was last applied.
+            // A plan that only wakes nodes records nothing, since those nodes have not yet reported what was last
+            // applied.
             if !only_wakes {
                 lease.confirm().await?;
                 self.set_secrets_aside(&plan)?;
@@ -166,7 +172,7 @@ impl Engine {
             if self.desired.orders.restore.is_some() {
                 self.settle_restoring()?;
             }
-            // Each phase of a rotation has rounds of its own.
+            // Each phase of a rotation starts the count of rounds again.
             rounds = if plan.has(Action::UpdateSecrets) { 1 } else { rounds };
             done.extend(plan.stages.into_iter().flatten());
             if observed.api.is_err()
@@ -174,15 +180,15 @@ impl Engine {
                 && !done.iter().any(|step| step.action() == Action::PublishObjects)
                 && self.desired.orders.restore.is_none()
             {
-                // Machines that have just been started: their API is worth waiting for, or the next plan would be a guess.
+                // Machines have just been started. Wait for their API, or the next plan would be a guess.
                 self.await_api_briefly(&observed).await;
             }
         }
     }
 
-    /// Says what is not well once no steps are left, and waits until the cluster serves.
+    /// Reports the remaining problems once no steps are left, and waits until the cluster serves.
     async fn finish(&self, mut observed: Observed, done: &[Step]) -> Result<()> {
-        // The operator reports what is not well, and does not hold the lease while it lasts.
+        // The operator reports problems instead of waiting, so that it does not hold the lease while they last.
         if self.caller.is_operator() {
             return self.require_addons();
         }
@@ -202,7 +208,7 @@ impl Engine {
         self.warn_of_unused_consent(done);
         self.ui.event(Event::Converged);
         self.await_serving(&mut observed).await?;
-        // Some show only once the kubelets have reported.
+        // Some warnings appear only once the kubelets have reported.
         for warning in kubestead_plan::warnings::all(&self.desired, &observed) {
             if !warnings.contains(&warning) {
                 self.ui.event(Event::Warning(&warning));
@@ -211,7 +217,7 @@ impl Engine {
         self.require_addons()
     }
 
-    /// Takes away the new nodes that a failed step names, and says how that went.
+    /// Removes the new nodes that a failed step names for rollback. Returns `error` with the outcome appended.
     async fn roll_back(&mut self, error: anyhow::Error, lease: &Lease) -> anyhow::Error {
         let Some(newcomers) = self.given_up.take().filter(|_| !lease::is_lost(&error)) else { return error };
         let undo = async {
@@ -231,7 +237,7 @@ impl Engine {
     }
 
     fn require_reachable(&self, observed: &Observed) -> Result<()> {
-        // A machine that joined by itself may also go by itself.
+        // Nodes that joined by a token are not checked, since they may also leave by themselves.
         let fault = |name: &Name| match observed.is_revoked(name) {
             true => serving::node_waits(observed, name).pop(),
             false => observed.machines.get(name)?.why_unreachable(),

@@ -19,9 +19,9 @@ pub struct Listed {
     pub name: String,
     #[serde(flatten)]
     pub file: BackupFile,
-    /// Nodes, URLs in the bucket, and paths on this machine.
+    /// Where the backup's copies are: node names, URLs in the bucket, and paths on this machine.
     pub places: Vec<String>,
-    /// Each has its own size, since two nodes may take different backups with one name.
+    /// The copies. Each has its own size, since two nodes may take different backups with the same name.
     #[serde(skip)]
     sources: Vec<(Source, BackupFile)>,
 }
@@ -46,7 +46,7 @@ impl Source {
 }
 
 impl Listed {
-    /// Returns the places as a table has room for them.
+    /// Returns the places in a short form that fits in a table.
     pub fn short_places(&self) -> Vec<&str> {
         let mut places = Vec::new();
         for (source, _) in &self.sources {
@@ -104,7 +104,8 @@ impl Engine {
         Ok(files.into_iter().map(|(key, file)| (Source::Bucket { url: bucket.url(&key), key }, file)).collect())
     }
 
-    /// Without the secrets the cluster's ID is not known, so every cluster of its name counts.
+    /// Lists the backups saved on this machine. Without the secrets the cluster's ID is unknown, so the backups of
+    /// every cluster with this name are listed.
     fn saved_backups(&self) -> Result<Vec<(Source, BackupFile)>> {
         let shelves = match &self.desired.secrets {
             Some(secrets) => vec![Shelf::of(self.cluster().name(), secrets.cluster_id)?],

@@ -1,4 +1,4 @@
-//! Making, finding, moving and proving backups.
+//! Takes, finds, copies and verifies backups.
 
 mod find;
 mod safekeeping;

@@ -1,5 +1,5 @@
-//! What must hold before a plan runs, so that the cluster can be got back: a bucket that works, an age key that lasts,
-//! and a login of the user's own.
+//! Checks before a plan runs that the cluster could be recovered. That needs a working bucket, an age key that lasts,
+//! and an SSH login of the user's own.
 
 use anyhow::Result;
 use kubestead_backup::Bucket;
@@ -11,7 +11,8 @@ use kubestead_spec::node::NodeSpec;
 
 use crate::Engine;
 
-/// Returns whether a node runs with this bucket. A report has a hash in the place of the secret key.
+/// Returns whether a node runs with this bucket. The comparison is redacted, since a report has only a hash of the
+/// secret key.
 fn has_bucket(running: &NodeSpec, bucket: &BucketSpec) -> bool {
     let mut wanted = running.clone();
     let Some(rules) = &mut wanted.backup else { return false };
@@ -20,12 +21,12 @@ fn has_bucket(running: &NodeSpec, bucket: &BucketSpec) -> bool {
 }
 
 impl Engine {
-    /// It changes nothing.
+    /// Refuses a plan that would leave the cluster without a way to recover it. The checks change nothing.
     pub(crate) async fn require_safekeeping(&self, plan: &Plan, observed: &Observed) -> Result<()> {
         if plan.has(Action::GenerateSecrets) {
             self.workspace.require_lasting_age_key()?;
         }
-        // A restore may be the last resort, and is not held up for the sake of a later one.
+        // A restore may be the last resort, so it is not blocked by checks that only serve a later restore.
         if self.restoring.is_some() || !(plan.has(Action::ConfigureNode) || plan.has(Action::ReconfigureNode)) {
             return Ok(());
         }
@@ -33,18 +34,20 @@ impl Engine {
         self.require_working_bucket(observed).await
     }
 
-    /// Returns whether a control-plane node lets in a key that does not follow from the secrets file.
+    /// Returns whether a control-plane node accepts an SSH key that is not derived from the secrets file.
     fn has_own_login(&self, observed: &Observed) -> Result<bool> {
         let Some(secrets) = &self.desired.secrets else { return Ok(false) };
         let derived: Vec<String> = secrets.login_keys()?.into_iter().map(|key| key.public).collect();
         let revision = Some(secrets.revision());
-        // A node with another revision may still let in a key that a rotation has retired.
+        // Nodes with another revision of the secrets are skipped, as they may still accept a key that a rotation has
+        // retired.
         let mut current =
             observed.specs().filter(|spec| spec.keys.as_ref().is_some_and(|keys| keys.revision == revision));
         Ok(current.any(|spec| spec.host.ssh_keys.iter().any(|key| !derived.contains(key))))
     }
 
-    /// A cluster that has always run without one only gets a warning.
+    /// Refuses to leave a cloud's machines without a login of the user's own. A cluster that has always run without one
+    /// only gets a warning.
     fn require_own_login(&self, plan: &Plan, observed: &Observed) -> Result<()> {
         if !warnings::lacks_own_login(&self.desired, observed) {
             return Ok(());
@@ -67,8 +70,8 @@ impl Engine {
         Ok((!fault.is_empty()).then(|| String::from_utf8_lossy(&fault).into_owned()))
     }
 
-    /// Tries a bucket that no node has yet. It is the control plane that must reach it, so this machine tries it only
-    /// where no such node can.
+    /// Tests a bucket that no node uses yet. The control plane is what must reach the bucket, so this machine tests it
+    /// only if no control-plane node can be asked.
     async fn require_working_bucket(&self, observed: &Observed) -> Result<()> {
         let Some(bucket) = self.desired.bucket()? else { return Ok(()) };
         if observed.specs().any(|running| has_bucket(running, &bucket)) {

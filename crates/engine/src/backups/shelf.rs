@@ -1,4 +1,4 @@
-//! The backups in the caller's state folder, which outlast the cluster. Nothing but the user removes them.
+//! Keeps backups in the caller's state folder, where they outlast the cluster. Only the user removes them.
 
 use std::path::{Path, PathBuf};
 
@@ -15,7 +15,8 @@ pub(crate) struct CannotWrite;
 /// The folder with one cluster's backups: `kubestead/backups/<name>/<ID>` in the state folder.
 pub(crate) struct Shelf(PathBuf);
 
-/// Under sudo this is in the caller's home, so that the next command finds the backups with or without sudo.
+/// Returns the folder of all saved backups. Under sudo it is in the caller's home, so that the next command finds the
+/// backups with or without sudo.
 fn root() -> Result<PathBuf> {
     const IN_HOME: &str = ".local/state";
     let state = match caller::sudo_home().filter(|_| kubestead_sys::path_variable("XDG_STATE_HOME").is_none()) {
@@ -56,7 +57,7 @@ impl Shelf {
         Ok(files::list(&self.0)?.iter().filter_map(entry).collect())
     }
 
-    /// Returns a file to fill, which is no backup until it is passed to [`Self::finish`].
+    /// Returns a temporary file to fill. It is not listed as a backup until it is passed to [`Self::finish`].
     pub fn begin(&self) -> Result<NamedTempFile> {
         let missing: Vec<&Path> = self.0.ancestors().take_while(|path| !path.exists()).collect();
         for folder in missing.into_iter().rev() {
@@ -70,7 +71,7 @@ impl Shelf {
         Ok(tempfile::Builder::new().prefix(files::TEMPORARY).tempfile_in(&self.0)?)
     }
 
-    /// Returns the backup's path, once it is on disk.
+    /// Syncs a file from [`Self::begin`] to disk under the backup's name, and returns its path.
     pub fn finish(&self, copy: NamedTempFile, file: &BackupFile) -> Result<PathBuf> {
         let path = self.0.join(file.name());
         copy.as_file().sync_all()?;

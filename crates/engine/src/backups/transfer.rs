@@ -18,13 +18,14 @@ impl Engine {
         let Response::Backups(mut files) = self.links.call(node, &Request::Backup(BackupCall::List), &[]).await? else {
             bail!(kubestead_protocol::Error::Malformed)
         };
-        // The names become paths on this machine.
+        // Drop invalid names, because the names become paths on this machine.
         files.retain(|file| BackupFile::parse(&file.name(), file.size).is_some());
         files.sort();
         Ok(files)
     }
 
-    /// Returns at least one byte, and none beyond the size that the node has given for the file.
+    /// Reads a piece of a backup from a node. Fails if the piece is empty or ends beyond the size that the node has
+    /// listed.
     pub(crate) async fn read_piece(&self, node: &Name, file: &BackupFile, offset: u64) -> Result<Vec<u8>> {
         let request = Request::Backup(BackupCall::Read { name: file.name(), offset });
         let (_, piece) = self.links.exchange(node, &request, &[]).await?;
@@ -43,7 +44,7 @@ impl Engine {
         Ok(())
     }
 
-    /// Passes a backup on piece by piece, so that nothing is stored on this machine.
+    /// Copies a backup from one node to another piece by piece, so that nothing is stored on this machine.
     pub(crate) async fn copy_backup(&self, file: &BackupFile, from: &Name, to: &Name) -> Result<()> {
         let transfer = u64::from_be_bytes(kubestead_pki::random());
         let mut offset = 0;
@@ -57,8 +58,8 @@ impl Engine {
         Ok(())
     }
 
-    /// Puts a node's backup into the caller's state folder, and prints its path. A failure that is this machine's, and
-    /// not the node's, is a [`CannotWrite`].
+    /// Saves a node's backup in the caller's state folder, and prints its path. An error on this machine, as opposed to
+    /// the node, is a [`CannotWrite`].
     pub(crate) async fn shelve(&self, cluster: ClusterId, node: &Name, file: &BackupFile) -> Result<PathBuf> {
         let shelf = Shelf::of(self.cluster().name(), cluster).context(CannotWrite)?;
         let copy = shelf.begin().context(CannotWrite)?;

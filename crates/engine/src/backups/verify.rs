@@ -1,4 +1,4 @@
-//! Proving that a backup can be restored.
+//! Verifies that a backup can be restored.
 
 use std::fs::File;
 use std::io::Seek;
