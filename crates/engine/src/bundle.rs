@@ -13,9 +13,9 @@ use serde::Serialize;
 use crate::Engine;
 
 pub struct BundleOptions {
-    /// In place of the file's.
+    /// Overrides the cluster file's source of artifacts.
     pub source: Option<Source>,
-    /// The version that an upgrade starts from, in place of the lock's oldest.
+    /// The version that an upgrade starts from. The default is the oldest version in the lock.
     pub from: Option<VersionRequest>,
     pub arches: Vec<Arch>,
     pub images: Vec<String>,
@@ -31,7 +31,8 @@ pub struct Bundled {
 }
 
 impl Engine {
-    /// It takes what the lock has, and changes neither that nor the cluster.
+    /// Writes a bundle to `to`, with the locked releases where there are any. Neither the lock nor the cluster is
+    /// changed.
     pub async fn bundle(&self, to: &Path, options: &BundleOptions) -> Result<Bundled> {
         let (spec, lock) = (&self.cluster().spec, &self.desired.lock);
         let from = Artifacts { source: options.source.unwrap_or(spec.artifacts.source), ..self.workspace.artifacts() };
@@ -49,7 +50,7 @@ impl Engine {
         }
         let mut arches: BTreeSet<Arch> = options.arches.iter().copied().collect();
         if arches.is_empty() {
-            // This machine's is for kubectl.
+            // This machine's architecture is included for kubectl.
             arches.extend(
                 lock.releases
                     .iter()

@@ -1,4 +1,4 @@
-//! What an operator does to machines by hand: commands, logs and power.
+//! What an administrator does to machines by hand: running commands, reading logs and switching power.
 
 use std::fs::File;
 
@@ -18,9 +18,9 @@ use crate::{Engine, PARALLEL, lease};
 /// A program that takes over the terminal.
 pub struct Handover {
     pub command: Command,
-    /// Whether it works only while this process and its engine live. If not, it may replace them.
+    /// Whether the program needs this process and its engine to stay alive. If not, it may replace the process by exec.
     pub needs_us: bool,
-    /// Must stay open.
+    /// An in-memory file that must stay open while the program runs.
     pub memory: Option<File>,
 }
 
@@ -32,7 +32,7 @@ pub struct LogOptions {
 
 pub enum Logs {
     Program(Handover),
-    /// From a node that joined by a token, which has no login.
+    /// Log lines from the agent of a node that has no login, such as one that joined by a token.
     Text(String),
 }
 
@@ -51,7 +51,7 @@ fn words(owned: &[String]) -> Vec<&str> {
 }
 
 impl Engine {
-    /// The provider's machines, once they are shown to be this cluster's.
+    /// Returns the provider's machines, after checking that they belong to this cluster.
     pub(crate) async fn own_machines(&self) -> Result<Observed> {
         let observed = self.glance_at_provider().await?;
         ensure!(
@@ -88,10 +88,10 @@ impl Engine {
         self.provider.transport(node).await
     }
 
-    /// The local command that runs these words as root on a node.
+    /// Returns the local command that runs `arguments` as root on a node.
     pub async fn exec(&self, node: &str, arguments: &[String], terminal: bool) -> Result<Handover> {
         let observed = match self.cluster().spec.provider.borrows() {
-            // It is the user's own login, so no other host need be asked, and this one need be no node yet.
+            // The login is the user's own, so no other host has to be asked, and this host need not be a node yet.
             true => {
                 let machine = |node: NodeDecl<'_>| (node.name, Machine::new(None, MachineState::Blank));
                 Observed { machines: self.cluster().nodes().into_iter().map(machine).collect(), ..Observed::default() }
@@ -108,12 +108,12 @@ impl Engine {
             found => found?,
         };
         let transport = self.running(&observed, &name).await?;
-        // Through a shell, so that a missing program has the usual message and status.
+        // The command runs through a shell, so that a missing program gives the usual message and exit status.
         let command = transport.shell(r#"exec "$@""#, &words(arguments), terminal);
         Ok(Handover { command, needs_us: transport.needs_us(), memory: None })
     }
 
-    /// The node of this name, if it is not in the file and has joined by a token. It can then be called.
+    /// Returns the name if the node is not in the file and has joined by a token. Its agent can be called afterwards.
     async fn joined(&self, node: &str) -> Option<Name> {
         let name: Name =
             node.parse().ok().filter(|name| self.cluster().nodes().iter().all(|declared| declared.name != *name))?;
@@ -147,7 +147,7 @@ impl Engine {
         self.provider.transport(node).await?.run(&words(&options.command()), &[], process::QUICK).await
     }
 
-    /// Cuts or restores the power of machines, all at once. `consent` is asked once the names are known to be right.
+    /// Switches the power of machines on or off, all at once. `consent` is called after the names have been checked.
     pub async fn power(&self, nodes: &[String], on: bool, consent: impl FnOnce() -> Result<()>) -> Result<Vec<Name>> {
         if self.cluster().spec.provider.borrows() {
             bail!(BadInput::new("this provider cannot switch the power of your own hosts", "use their console"));
@@ -157,7 +157,7 @@ impl Engine {
         nodes.sort();
         nodes.dedup();
         consent()?;
-        // Cutting power waits for nobody, as with a real machine.
+        // Switching off takes no claim, so that it waits for no other run, as with a real machine.
         let _claim = if on { Some(self.provider.claim(&lease::holder("machine start"))?) } else { None };
         if on && observed.provider_work.is_some() {
             self.provider.check()?;

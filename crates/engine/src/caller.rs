@@ -2,7 +2,7 @@
 
 use kubestead_spec::Name;
 
-/// The three callers of the one loop. Two of them run on a control-plane node, which they change last.
+/// The three callers of the apply loop. The operator and pull mode run on a control-plane node, which they change last.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) enum Caller {
     /// A user's command. That includes one which root runs on a host in pull mode.

@@ -1,4 +1,4 @@
-//! Keeping the provider, what has been seen and what is desired in step, where the machines are a cloud's.
+//! Keeps the provider, the observed state and the desired state in sync when the machines come from a cloud.
 
 use anyhow::Result;
 use kubestead_plan::{Learned, Observed};
@@ -6,14 +6,15 @@ use kubestead_plan::{Learned, Observed};
 use crate::Engine;
 
 impl Engine {
-    /// The secrets may have been made or rotated since the last call.
+    /// Gives the cloud provider the cluster's ID and login keys. The secrets may have been created or rotated since the
+    /// last call.
     pub(crate) fn brief_provider(&self) -> Result<()> {
         let Some((rented, secrets)) = self.provider.rented().zip(self.desired.secrets.as_ref()) else { return Ok(()) };
         rented
             .brief(secrets.cluster_id, secrets.login_keys()?.into_iter().map(|key| (key.private, key.public)).collect())
     }
 
-    /// Takes in what the provider has seen or done, with no request.
+    /// Copies what the provider has seen or done into `observed`, without a request to the cloud.
     pub(crate) fn take_cloud_state(&self, observed: &mut Observed) {
         self.provider
             .rented()
@@ -27,7 +28,7 @@ impl Engine {
         }
     }
 
-    /// The address of the balancer in front of the API, if the file has one.
+    /// Returns the address of the load balancer in front of the API, if the file has one and it exists.
     pub(crate) async fn api_balancer(&self) -> Result<Option<String>> {
         if !self.cluster().spec.load_balancer.as_ref().is_some_and(|balancer| balancer.api) {
             return Ok(None);

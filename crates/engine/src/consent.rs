@@ -1,4 +1,4 @@
-//! Finding out what a plan would lose, before it is agreed to and again before each node goes.
+//! Finds out what a plan would lose, before the user agrees to it and again before each node is taken away.
 
 use std::sync::OnceLock;
 
@@ -15,7 +15,8 @@ async fn list(client: &Client) -> Result<Storage> {
     Ok(Storage { volumes, pods })
 }
 
-/// A drain loses only pods. A pool is drained in many stages, so each reads no more than its own nodes' pods.
+/// Lists only the pods of these nodes. A drain loses only pods, and a pool is drained in many stages, so each stage
+/// reads no more than it needs.
 async fn list_pods(client: &Client, nodes: impl Iterator<Item = &Name>) -> Result<Storage> {
     let mut pods = Vec::new();
     for node in nodes {
@@ -26,7 +27,7 @@ async fn list_pods(client: &Client, nodes: impl Iterator<Item = &Name>) -> Resul
 
 impl Engine {
     async fn storage(&self, observed: &Observed) -> Result<Storage, String> {
-        // A restore has not asked the API, which may well answer.
+        // A restore has not observed the API, so try it anyway: it may well answer.
         if self.restoring.is_none() {
             observed.api.as_ref().map_err(String::clone)?;
         }
@@ -34,7 +35,7 @@ impl Engine {
         listed.await.map_err(|error| format!("{error:#}"))
     }
 
-    /// Why the user has not agreed to all that these steps would lose, if so.
+    /// Returns a refusal if the user has not agreed to everything that these steps would lose.
     pub(crate) async fn missing_consent_to(&self, steps: &[&Step], observed: &Observed) -> Option<Refusal> {
         let storage = match safeguards::nodes_at_stake(observed, steps).is_empty() {
             true => Ok(Storage::default()),
@@ -48,8 +49,9 @@ impl Engine {
         self.missing_consent_to(&plan.shown().collect::<Vec<_>>(), observed).await
     }
 
-    /// Looks again just before a stage takes nodes away, since a volume or a pod may have come to one during the run.
-    /// Where the API did not answer for the plan, the user has named those nodes already.
+    /// Checks consent again just before a stage takes nodes away, since a volume or a pod may have arrived on one
+    /// during the run. If the API did not answer for the plan, the user has already named those nodes, and nothing is
+    /// checked.
     pub(crate) async fn require_nothing_new(&self, stage: &[Step], observed: &Observed) -> Result<()> {
         let steps: Vec<&Step> = stage.iter().collect();
         let nodes = safeguards::nodes_at_stake(observed, &steps);

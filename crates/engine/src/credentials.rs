@@ -8,7 +8,8 @@ use kubestead_kubeapi::Credential;
 use kubestead_pki::{Key, Profile, Secrets};
 use kubestead_spec::node::Authority;
 
-/// Long enough for a watch or a port-forward that runs all day.
+/// The lifetime of a certificate that stays in memory. It is long enough for a watch or a port-forward that runs all
+/// day.
 pub(crate) const IN_MEMORY: Duration = Duration::from_secs(24 * 3600);
 
 pub(crate) fn issue(secrets: &Secrets, profile: &Profile, lifetime: Duration) -> Result<Credential> {
@@ -18,7 +19,8 @@ pub(crate) fn issue(secrets: &Secrets, profile: &Profile, lifetime: Duration) ->
     Ok(Credential { certificate, key: key.pem().clone() })
 }
 
-/// Needs no binding, so it can make the first one and mend a deleted one. It never leaves this process.
+/// Issues the engine's own credential, which never leaves this process. It needs no role binding, so it can create the
+/// first binding and restore a deleted one.
 pub(crate) fn for_engine(secrets: &Secrets) -> Result<Credential> {
     issue(secrets, &Profile::client("kubestead", Some("system:masters")), IN_MEMORY)
 }

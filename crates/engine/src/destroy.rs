@@ -8,8 +8,8 @@ use crate::lease::{self, Lease};
 use crate::{Engine, Event};
 
 impl Engine {
-    /// Removes all that bears the cluster's ID. `id` stands in for a lost secrets file.
-    /// `forgotten` are borrowed hosts to leave as they are.
+    /// Removes everything that is marked with the cluster's ID. `id` gives that ID if the secrets file is lost.
+    /// `forgotten` names borrowed hosts to leave as they are.
     pub async fn destroy(&mut self, id: Option<ClusterId>, forgotten: &[Name], permits: Permits) -> Result<Vec<Step>> {
         let (holder, borrows) = (lease::holder("destroy"), self.cluster().spec.provider.borrows());
         let nodes = self.cluster().nodes();
@@ -28,7 +28,8 @@ impl Engine {
             && self.provider.inventory().await?.owner.is_none()
         {
             safeguards::require_destroyable(&self.desired, &Observed::default(), id, permits)?;
-            // A run that was killed after its last step has left its claim, which goes with the next holder.
+            // A run that was killed after its last step has left its claim behind. Taking and dropping the claim
+            // removes it.
             drop(self.provider.claim(&holder));
             self.clear_founding();
             return Ok(Vec::new());
@@ -48,7 +49,8 @@ impl Engine {
                 self.explain(refusal)
             })?,
         }
-        // A broken cluster must still go, so this needs no majority, only that nobody else is at work.
+        // A broken cluster must still be destroyable, so the lease needs no majority. It only shows that no other run
+        // is active.
         let lease = Lease::new(holder, self.links.clone());
         let mut done = Vec::new();
         if observed.owner.is_some()
@@ -62,7 +64,7 @@ impl Engine {
         if observed.owner.is_some() || safeguards::founded(&self.desired).is_some() || has_zones {
             safeguards::require_destroyable(&self.desired, &observed, id, permits)?;
         }
-        // Records outlast machines that somebody else has deleted.
+        // DNS records may remain after somebody else has deleted the machines.
         observed.owner = observed
             .owner
             .or(id.or(self.desired.secrets.as_ref().map(|secrets| secrets.cluster_id)).filter(|_| has_zones));
@@ -89,7 +91,8 @@ impl Engine {
         Ok(done)
     }
 
-    /// Returns the steps that it ran. A machine that does not start is no reason to stop.
+    /// Starts stopped control-plane machines and returns the steps that ran. A machine that does not start only causes
+    /// a warning.
     async fn start_control_plane(
         &mut self,
         observed: &mut Observed,
@@ -109,7 +112,8 @@ impl Engine {
         Ok(plan.stages.into_iter().flatten().collect())
     }
 
-    /// Reads the cluster's record. The API is asked only where the nodes have none, since it may be what is broken.
+    /// Reads the cluster's record. The API is asked only if the nodes have no record, since the API may be what is
+    /// broken.
     async fn observe_last_applied(&self, observed: &mut Observed) -> Result<()> {
         self.observe_record(observed).await?;
         if observed.recorded.is_none() && observed.has_served() {

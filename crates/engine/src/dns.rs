@@ -1,4 +1,4 @@
-//! Reading and editing the zones: the file's, and any that the lock says may still hold records of ours.
+//! Reads and edits DNS zones: the cluster file's zone, and any zone that the lock says may still hold our records.
 
 use std::collections::BTreeSet;
 
@@ -33,7 +33,8 @@ impl Engine {
         Ok(())
     }
 
-    /// A zone is in the lock before its first record is written, and until its last has gone.
+    /// Updates the DNS records and returns the new lock. A zone is in the lock from before its first record is written
+    /// until its last record is deleted.
     pub(crate) async fn update_dns(&self, records: &Records, observed: &Observed) -> Result<Lock> {
         let (cluster, id) =
             (self.cluster(), observed.owner.or(self.desired.secrets.as_ref().map(|secrets| secrets.cluster_id)));
@@ -50,7 +51,7 @@ impl Engine {
         record(self.zones().into_iter().collect())?;
         let ttl = cluster.spec.dns.as_ref().and_then(|dns| dns.ttl).unwrap_or(Interval::minutes(5)).duration().as_secs()
             as u32;
-        // The same zone at another provider is served in full before the old one is cleared.
+        // If a zone moves to another provider, all records are written there before the old provider's are deleted.
         let (new, old): (Vec<_>, Vec<_>) = self.zones().into_iter().partition(|zone| Some(zone) == current.as_ref());
         for zone in new.iter().chain(&old) {
             let (client, none) = (clouds::zone(zone)?, BTreeSet::new());

@@ -6,21 +6,21 @@ use self::Keep::{Each, Fields, Plain, Switch, Whole};
 
 pub(super) const REMOVED: &str = "<removed>";
 
-/// What may stay of a value. A rule for a value is also the rule for each item of a list.
+/// A rule for which parts of a value stay in the bundle. For a list, the rule applies to each item.
 pub(super) enum Keep {
-    /// A text or a number stays, and a block does not.
+    /// A string or a number stays, and an object does not.
     Plain,
-    /// All of it stays. This is for what we or Kubernetes have measured, and for types that hold no free text.
+    /// The whole value stays. This is for what we or Kubernetes have measured, and for types that hold no free text.
     Whole,
     /// Only true and false stay. This is the rule for a field that is not listed.
     Switch,
-    /// These fields of a block stay, each by its rule. Spaces part the names that share a rule.
+    /// These fields of an object stay, each by its rule. Names that share a rule are separated by spaces.
     Fields(&'static [(&'static str, Keep)]),
     /// Every entry of a map stays by one rule.
     Each(&'static Keep),
 }
 
-/// The names in a map stay, with the values that are true or false.
+/// Keeps the keys of a map, and only those of its values that are true or false.
 const SWITCHES: Keep = Each(&Switch);
 const TUNING: Keep = Fields(&[("flags featureGates config", SWITCHES)]);
 const COMPONENTS: &str = "apiServer controllerManager scheduler etcd kubelet kubeProxy containerd coredns";
@@ -29,7 +29,7 @@ const CHART: Keep = Fields(&[("chart version namespace valuesFiles passwordFile 
 const VOLUME: Keep = Fields(&[("size format path", Plain)]);
 const ROLLOUT: Keep = Fields(&[("maxUnavailable drainTimeout healthTimeout strategy", Plain)]);
 
-/// The control plane, a pool, or the settings of one node.
+/// The rule for the control plane, a pool, or the settings of one node.
 const GROUP: Keep = Fields(&[
     ("name count ids machineType image runWorkloads allowJoin", Plain),
     ("hosts", Fields(&[("address name user port privateAddress", Plain)])),
@@ -134,7 +134,7 @@ fn rule_for<'a>(fields: &'a [(&str, Keep)], name: &str) -> &'a Keep {
 }
 
 impl Keep {
-    /// Puts a mark in the place of all that may not stay, and adds what was there to `removed`.
+    /// Replaces each part of `value` that may not stay with a placeholder, and adds the original to `removed`.
     pub fn apply(&self, value: &mut Value, removed: &mut Vec<Value>) {
         match (self, value) {
             (Whole, _) | (_, Value::Null | Value::Bool(_)) | (Plain, Value::String(_) | Value::Number(_)) => {}

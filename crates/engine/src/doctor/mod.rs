@@ -1,4 +1,4 @@
-//! Finding what is wrong. It changes nothing on any node.
+//! Finds what is wrong with a cluster, without changing any node.
 
 mod allowed;
 mod scrub;
@@ -15,7 +15,7 @@ use kubestead_spec::Diagnostic;
 
 use crate::{Engine, Status, failure};
 
-/// How long before its end a certificate that nobody renews is worth a warning.
+/// How long before expiry `doctor` warns of a certificate that is not renewed automatically.
 const NOTICE: SignedDuration = SignedDuration::from_hours(30 * 24);
 
 fn add_error(findings: &mut Findings, error: &anyhow::Error) {
@@ -89,7 +89,7 @@ impl Engine {
         findings
     }
 
-    /// Returns what it found, and writes a support bundle if it is given a path for one.
+    /// Examines the cluster and returns the findings. If `bundle` is given, writes a support bundle to that path.
     pub async fn doctor(&self, bundle: Option<&Path>) -> Result<Vec<Finding>> {
         let (findings, observed) = match self.observe().await {
             Ok(mut observed) => {

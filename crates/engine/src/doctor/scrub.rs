@@ -7,17 +7,17 @@ use serde_json::Value;
 
 use super::allowed::REMOVED;
 
-/// A shorter text among the settings that were removed would blot out ordinary words.
+/// The shortest removed setting that is also scrubbed from free text. A shorter one would match ordinary words.
 const MIN_SETTING: usize = 8;
-/// Older agents put the output of a command after these words, and a journal keeps them.
+/// Older agents logged a command's output after these words, and a journal may still have those lines.
 const OLDER_FAILURE: &str = "of `prepare` failed: ";
 
 pub(super) struct Scrubber {
-    /// The longest first.
+    /// The secret strings to remove, the longest first.
     known: Vec<String>,
 }
 
-/// Of the operator's credentials, not its region or its endpoint.
+/// Returns the tokens and keys in the operator's cloud credentials, but not the region or the endpoint.
 fn cloud_secrets(text: &str) -> Vec<String> {
     let variables = clouds::credentials(text).into_iter().flatten();
     variables.filter(|(name, _)| name.contains("TOKEN") || name.contains("KEY")).map(|(_, value)| value).collect()
@@ -58,7 +58,7 @@ impl Scrubber {
         let given = desired.cluster.spec.operator.credentials_file.as_ref().and_then(|file| desired.files.get(file));
         let cloud = given.map(|text| cloud_secrets(text.expose())).unwrap_or_default();
         texts.extend(cloud.iter().map(String::as_str));
-        // Line by line, since a log has its own way with line ends.
+        // Secrets are matched line by line, since a log may write line ends differently.
         let lines = texts.into_iter().flat_map(str::lines).filter(|line| line.len() >= 4 && !line.starts_with("-----"));
         let forms = |line: &str| {
             let quoted = Value::from(line).to_string();
@@ -92,7 +92,7 @@ impl Scrubber {
             let end = text[start..].match_indices(END).nth(1).map_or(text.len(), |(at, _)| start + at + END.len());
             text.replace_range(start..end, REMOVED);
         }
-        // Tokens of service accounts.
+        // Remove service account tokens.
         let is_token = |word: &str| word.contains(".eyJ");
         let part = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
         let word = |piece: &str| {

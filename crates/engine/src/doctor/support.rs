@@ -19,7 +19,7 @@ use crate::secrets_file::keyring;
 use crate::{Engine, PARALLEL};
 
 const LOG_LINES: u32 = 400;
-/// No file's content and no process's environment is among these.
+/// The commands that run on each node. None of them prints a file's content or a process's environment.
 const COMMANDS: [&str; 11] = [
     "uname -a",
     "uptime",
@@ -85,7 +85,7 @@ impl Engine {
                 self.provider.transport(name).await?.run(&["sh", "-c", &script], &[], self.wait_timeout).await
             };
             let said = said.await.unwrap_or_else(|error| format!("{MARK}host.txt\n{error:#}"));
-            // A log line cannot pass for a section, since the journal puts a time before each.
+            // A log line cannot be mistaken for a section marker, since the journal starts each line with a time.
             let sections = said.split(MARK).skip(1).filter_map(|section| section.split_once('\n'));
             entries.extend(
                 sections
@@ -96,7 +96,8 @@ impl Engine {
         entries.into_iter().map(|(file, text)| (format!("nodes/{name}/{file}"), text)).collect()
     }
 
-    /// Pods appear only by their state, since a spec often holds passwords.
+    /// Collects Nodes, pods and warning Events. A pod's spec is left out, apart from its node, since it often holds
+    /// passwords.
     async fn api_entries(&self, observed: &Observed) -> Result<Entries> {
         let client = self.api_server(observed).await?.client;
         let (pods, events) =
