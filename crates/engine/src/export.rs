@@ -16,7 +16,7 @@ pub struct Export {
     pub cluster: Name,
     pub id: Option<ClusterId>,
     pub network_id: Option<String>,
-    /// Its `id` and its `address`.
+    /// The load balancer's `id` and `address`.
     pub load_balancer: Option<Value>,
     pub nodes: Vec<ExportedNode>,
 }
@@ -28,9 +28,9 @@ pub struct ExportedNode {
     pub role: &'static str,
     pub pool: Option<Name>,
     pub takes_pods: bool,
-    /// In the cluster.
+    /// The node's address in the cluster.
     pub address: Option<Ipv4Addr>,
-    /// What SSH connects to.
+    /// The host that SSH connects to.
     pub host: Option<String>,
     pub user: Option<String>,
     pub port: Option<u16>,
@@ -40,11 +40,11 @@ pub struct ExportedNode {
 }
 
 impl Engine {
-    /// The file's nodes that have a machine, and those that have joined.
+    /// Describes the file's nodes that have a machine, and the nodes that have joined by a token.
     pub async fn export(&self) -> Result<Export> {
         let cluster = self.cluster();
         let has_joiners = cluster.spec.pools.iter().any(|pool| cluster.takes_tokens(pool));
-        // A cloud knows its machines' addresses by itself.
+        // A cloud knows its machines' addresses, so their agents need not be asked.
         let observed = if cluster.spec.provider.borrows() || has_joiners {
             self.observe_machines().await?
         } else {
@@ -92,7 +92,7 @@ impl Engine {
 }
 
 impl Export {
-    /// For Ansible, with Kubespray's groups and variables, and a group for each pool.
+    /// Returns an Ansible inventory, with Kubespray's groups and variables, and a group for each pool.
     pub fn inventory(&self) -> Value {
         let (mut hosts, mut groups) = (
             Map::new(),

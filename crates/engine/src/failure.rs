@@ -10,8 +10,8 @@ use crate::link::LeaseHeld;
 /// A summary lists the causes of this many failures, and counts the rest.
 const LISTED: usize = 5;
 
-/// A node has not come up with a generation. Trying again unasked would fail again, or carry the change to the next
-/// node, so the operator does not.
+/// A node has not become healthy with a generation. The operator does not retry this by itself, since a retry would
+/// fail again or carry the change to the next node.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub(crate) struct NotHealthy(pub Diagnostic);
@@ -33,7 +33,7 @@ fn held_by(error: &Error) -> Option<Diagnostic> {
         })
 }
 
-/// Returns an error's whole cause, with the context around it, apart from its cure. It is None if there is no cure.
+/// Splits an error into its cause, with all added context, and its cure. Returns `None` if the error has no cure.
 pub fn diagnose(error: &Error) -> Option<Diagnostic> {
     if let Some(problems) = error.downcast_ref::<Problems>() {
         return Diagnostic::join(problems.placed());
@@ -52,7 +52,7 @@ fn cause_of(error: &Error) -> String {
     diagnose(error).map_or_else(|| format!("{error:#}"), |diagnostic| diagnostic.cause)
 }
 
-/// Returns an error with a new cause, which keeps the cures of the originals, and says if a node was not healthy.
+/// Returns an error with a new cause and the cures of the originals. It is a `NotHealthy` if any original is.
 fn restate(cause: String, originals: &[&Error]) -> Error {
     let Some(Diagnostic { cure, .. }) = Diagnostic::join(originals.iter().filter_map(|error| diagnose(error))) else {
         return anyhow!(cause);
@@ -77,7 +77,7 @@ pub(crate) fn summarise(mut failures: Vec<Error>) -> Result<()> {
     }
     let causes: Vec<String> = failures.iter().take(LISTED).map(cause_of).collect();
     let cause = format!("{} steps failed\n{}", failures.len(), causes.join("\n"));
-    // One that is not listed may still be a node that was not healthy.
+    // The summary must be a `NotHealthy` even if that failure is not among those listed.
     let unhealthy = failures.iter().find(|error| error.is::<NotHealthy>());
     Err(restate(cause, &failures.iter().take(LISTED).chain(unhealthy).collect::<Vec<_>>()))
 }

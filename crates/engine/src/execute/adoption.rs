@@ -15,7 +15,7 @@ use crate::{Engine, Event};
 
 impl Engine {
     pub(super) fn update_file(&self, text: &str) -> Result<()> {
-        // A link stays a link.
+        // Write to the target of a symbolic link, so that the link is not replaced.
         let path = self.workspace.path.canonicalize()?;
         let names = (0..).map(|number| if number == 0 { "orig".into() } else { format!("orig.{number}") });
         let kept = names.map(|name: String| path.with_added_extension(name)).find(|path| !path.exists());
@@ -35,7 +35,8 @@ impl Engine {
         self.links.call(node, &Request::TakeOver(call), &[]).await.map(drop)
     }
 
-    /// Whoever runs them, every member of etcd has a quorum, and every API server is ready.
+    /// Waits until every etcd member has a quorum and every API server is ready, whether kubeadm or Kubestead runs
+    /// them.
     async fn await_whole_control_plane(&self) -> Result<()> {
         let waiting = self.waiting();
         self.api.disconnect();
@@ -62,7 +63,8 @@ impl Engine {
         let report = match self.await_takeover(node).await {
             Ok(report) => report,
             Err(error) => {
-                // So that the cluster is as it was when the command ends. What the node itself says matters more.
+                // Wait so that the cluster is back as it was when the command ends. An error in this wait is dropped,
+                // since the node's own error matters more.
                 let _ = self.await_whole_control_plane().await;
                 return Err(error);
             }
@@ -70,7 +72,7 @@ impl Engine {
         self.await_mirror_pods(node, stage).await.map(|()| report)
     }
 
-    /// The kubelet deletes those whose static pods have gone.
+    /// Waits until the kubelet has deleted the mirror pods of the control plane's former static pods.
     async fn await_mirror_pods(&self, node: &Name, stage: &Stage<'_>) -> Result<()> {
         self.await_api(node, stage.observed, async |client| {
             for component in kubestead_spec::node::Component::CONTROL_PLANE {

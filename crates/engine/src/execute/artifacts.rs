@@ -14,12 +14,12 @@ use tokio::sync::Mutex;
 
 use crate::{Engine, Event};
 
-/// Nodes are staged together, and one fetch or copy serves them all.
+/// Serializes fetching and copying binaries. Nodes are staged concurrently, and one fetch or copy serves them all.
 static SUPPLY: Mutex<()> = Mutex::const_new(());
 
 impl Engine {
-    /// It keeps the releases that nodes still run, since a new node may have to start from one; and in a restore
-    /// that of the file.
+    /// Writes the plan's releases to the lock. It keeps the releases that nodes still run, since a new node may have to
+    /// start from one. In a restore it also keeps the cluster file's release.
     pub(super) async fn lock_artifacts(&self, plan: &Plan, observed: &Observed) -> Result<Lock> {
         let (from, mut lock, running) =
             (&self.workspace.artifacts(), self.desired.lock.clone(), BTreeSet::from_iter(observed.versions()));
@@ -32,7 +32,7 @@ impl Engine {
         for (version, arch) in &plan.releases {
             let mut release = match self.desired.locked(*version, *arch) {
                 Some(locked) => locked.clone(),
-                // The same patch for every architecture.
+                // Every architecture gets the same patch version.
                 None => self.cache.resolve(from, chosen.get(version).copied().unwrap_or(*version), *arch).await?,
             };
             chosen.insert(*version, release.kubernetes.into());
@@ -52,7 +52,8 @@ impl Engine {
         Ok(())
     }
 
-    /// The seed has what the source may no longer.
+    /// Fetches a release into the cache. The provider's seed is tried first, since it may have files that the source no
+    /// longer offers.
     pub(crate) async fn fetch(&self, release: &Release) -> Result<()> {
         if let Some(seed) = self.provider.seed() {
             let mut seeded = release.binaries().filter(|(name, _, file)| seed.has(name, file));
@@ -126,7 +127,8 @@ impl Engine {
         }
         for (name, offset) in missing {
             let mut sent = self.upload(node, &name, wanted[&name], offset).await;
-            // What an earlier run left may be damaged. The node has dropped it by now.
+            // The partial upload of an earlier run may be damaged. The node has deleted it by now, so start from the
+            // beginning.
             if offset > 0
                 && sent
                     .as_ref()

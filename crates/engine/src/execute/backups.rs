@@ -15,7 +15,7 @@ use crate::backups::CannotWrite;
 use crate::secrets_file::keyring;
 use crate::{Engine, Event};
 
-/// Gives the cure for a fault of this machine's.
+/// Adds the cure to an error in writing a backup on this machine.
 fn unsaved(error: &anyhow::Error) -> anyhow::Error {
     anyhow!(Diagnostic::new(
         format!("{error:#}"),
@@ -37,7 +37,8 @@ impl Engine {
         Ok(())
     }
 
-    /// Copies what the recipient lacks, the newest first. What it cannot take goes to the caller's state folder.
+    /// Copies the backups that the recipient lacks, the newest first. Any that it cannot take are saved in the caller's
+    /// state folder.
     pub(super) async fn hand_on_backups(&self, node: &Name, recipient: &Name, observed: &Observed) -> Result<()> {
         let cluster = observed.owner.context("nothing bears the cluster's ID")?;
         let held =
@@ -48,7 +49,7 @@ impl Engine {
             let name = file.name();
             self.ui.event(Event::Waiting { target: node.as_str(), reason: &format!("copying {name} to {recipient}") });
             let Err(refusal) = self.copy_backup(file, node, recipient).await else { continue };
-            // A scheduled backup may have pushed it out meanwhile.
+            // The node may have deleted this backup meanwhile, to make room for a scheduled one.
             if !self.backups_on(node).await?.contains(file) {
                 continue;
             }
@@ -67,8 +68,8 @@ impl Engine {
         Ok(())
     }
 
-    /// A node that fails only earns a warning, since a broken cluster must still go or be restored. A failure to write
-    /// on this machine stops the run.
+    /// Saves a backup on this machine. A node that fails only causes a warning, since a broken cluster must still be
+    /// destroyed or restored. A failure to write on this machine stops the run.
     pub(super) async fn save_backup(
         &self,
         reason: BackupReason,
@@ -80,20 +81,21 @@ impl Engine {
             return Ok(());
         }
         let mut existing = self.existing_backups(&sources.holders).await;
-        // `etcd recover` has just salvaged each member, and goes on from the best of them.
+        // `etcd recover` has just salvaged each member and restores the best of them, so that copy is preferred.
         let restored = self.restoring.as_ref().map(|backup| &backup.contents.manifest);
         let is_recovered = |(node, file): &(&Name, BackupFile)| {
             restored.is_some_and(|manifest| manifest.node == **node && manifest.taken_at == file.taken_at)
                 && file.salvaged_revision().is_some()
         };
-        // A restore that was killed has saved what was there before it, and a later backup holds the restored data.
+        // If an earlier restore was killed, prefer the backup that it took first, since a later one holds the restored
+        // data.
         let is_repeat = observed.reports().any(|(_, report)| report.restore.is_some());
         existing.sort_by_key(|copy| (!is_recovered(copy), is_repeat && copy.1.reason != BEFORE_RESTORE));
         let mut salvaged = Vec::new();
         if !existing.first().is_some_and(is_recovered) {
             salvaged = self.salvage(&sources.salvageable).await;
         }
-        // What is salvaged is newer, but may be damaged, so both are kept.
+        // A salvaged backup is newer than an existing one, but may be damaged, so both are kept.
         let has_existing = self.save_first(cluster, &existing).await?;
         let has_salvaged = self.save_first(cluster, &salvaged).await?;
         if !has_existing && !has_salvaged {
@@ -106,7 +108,8 @@ impl Engine {
         self.ui.event(Event::Warning(&format!("{node} gives no backup: {error:#}")));
     }
 
-    /// Stops a run whose user could not open what it has saved, while the backups that they can open are still there.
+    /// Fails if none of the user's age keys opens a saved backup. That stops the run while the backups that the user
+    /// can open still exist.
     async fn require_readable(&self, node: &Name, file: &BackupFile) -> Result<()> {
         if self.desired.secrets.is_none() || self.workspace.held.is_some() || self.restoring.is_some() {
             return Ok(());
@@ -122,9 +125,9 @@ impl Engine {
         Ok(())
     }
 
-    /// Returns whether a healthy member has given a backup.
+    /// Takes and saves a new backup from the first healthy member that can give one. Returns whether any did.
     async fn save_fresh(&self, cluster: ClusterId, members: &[Name], reason: BackupReason) -> Result<bool> {
-        // The nodes may not know yet of a key that has taken a lost one's place.
+        // Name the recipients, since the nodes may not know yet of an age key that has replaced a lost one.
         let native = self.desired.recipients.iter().filter(|recipient| sops::is_native(recipient));
         let recipients = Some(native.cloned().collect::<Vec<_>>()).filter(|native| !native.is_empty());
         let call = BackupCall::Create { reason: reason.to_string(), upload: false, recipients };
@@ -140,7 +143,7 @@ impl Engine {
         Ok(false)
     }
 
-    /// Returns the backups on these nodes, the newest first. One from a clock that was ahead counts as the oldest.
+    /// Returns the backups on these nodes, the newest first. One that is dated in the future counts as the oldest.
     async fn existing_backups<'a>(&self, nodes: &'a [Name]) -> Vec<(&'a Name, BackupFile)> {
         let mut found = Vec::new();
         for node in nodes {
@@ -169,15 +172,15 @@ impl Engine {
         found
     }
 
-    /// Saves the first of these backups that its node gives, and returns whether there was one. A run on a node has no
-    /// caller to save it for, so there it stays where it is.
+    /// Saves the first of these backups that can be downloaded, and returns whether there was one. A run on a node has
+    /// no user's machine to save it on, so it leaves the backup where it is.
     async fn save_first(&self, cluster: ClusterId, copies: &[(&Name, BackupFile)]) -> Result<bool> {
         if !self.caller.is_command_line() {
             return Ok(!copies.is_empty());
         }
         let mut failed = Vec::new();
         for (node, file) in copies {
-            // Each try of a node that has stopped answering would take its time.
+            // Skip a node that has failed once, since each try of a node that does not answer would wait for a timeout.
             if failed.contains(node) {
                 continue;
             }

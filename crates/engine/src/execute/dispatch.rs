@@ -117,7 +117,7 @@ impl Engine {
         Ok(outcome)
     }
 
-    /// While the API does not answer, a later step of the plan publishes the removal.
+    /// Removes a node from the API. If the API does not answer, a later step of the plan publishes the removal instead.
     async fn remove_node(&self, node: &Name, stage: &Stage<'_>) -> Result<()> {
         if stage.observed.api.is_err() {
             return Ok(());

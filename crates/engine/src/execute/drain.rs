@@ -17,13 +17,14 @@ use super::Stage;
 use crate::{Engine, Event, PARALLEL};
 
 const EVICTIONS_AT_ONCE: usize = 16;
-/// For tidying up after a failure, which may be that of the API.
+/// The timeout for lifting a cordon after a failure. It is limited because the API may be what has failed.
 const LIFTING: Duration = Duration::from_secs(30);
 const CONTROLLER_LEASE: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-system/leases/kube-controller-manager";
-/// This is twice what an election takes. A drain then goes on, since its change may be what mends the controllers.
+/// How long a drain waits for a controller manager to lead, which is twice what an election takes. The drain then goes
+/// on, since the change that follows it may be what repairs the controllers.
 const ELECTION: Duration = Duration::from_secs(40);
 
-/// Returns why the pod holds the drain up, if it does.
+/// Asks the API to evict a pod. Returns why the pod still blocks the drain, if it does.
 async fn evict(client: &Client, pod: &Value, fate: Fate) -> Option<String> {
     let (metadata, dry_run) = (&pod["metadata"], (fate == Fate::Kept).then_some(["All"]));
     let (namespace, name) = (metadata["namespace"].as_str()?, metadata["name"].as_str()?);
@@ -39,13 +40,14 @@ async fn evict(client: &Client, pod: &Value, fate: Fate) -> Option<String> {
     }
 }
 
-/// One look at a node's pods. `due` are those that it had at the first, since some may come back to a cordoned node.
+/// Evicts a node's pods once, and returns why the drain is not finished. `due` holds the pods that the first call
+/// found. Later ones are ignored, since some pods may come back to a cordoned node.
 async fn sweep(client: &Client, node: &Name, leaving: bool, due: &mut Option<BTreeSet<String>>) -> Result<Vec<String>> {
     let mut pods = client.list(&format!("/api/v1/pods?fieldSelector=spec.nodeName%3D{node}")).await?;
     let id = |pod: &Value| pod["metadata"]["uid"].to_string();
     let due = due.get_or_insert_with(|| pods.iter().map(id).collect());
     pods.retain(|pod| due.contains(&id(pod)) && fate(pod, leaving) != Fate::Ignored);
-    // Only a kubelet that works can say that a pod has ended.
+    // Terminating pods are waited for only if the kubelet is ready, since only it can report that a pod has ended.
     let is_ready =
         !pods.is_empty() && serving::kubelet_waits(client.get(&nodes::path(node)).await?.as_ref(), None).is_none();
     let wait = async |pod: &Value| match pod["metadata"]["deletionTimestamp"].is_null() {
@@ -59,7 +61,7 @@ async fn sweep(client: &Client, node: &Name, leaving: bool, due: &mut Option<BTr
 }
 
 impl Engine {
-    /// A cordon of somebody else's is neither taken over nor lifted.
+    /// Sets or lifts a node's cordon. A cordon that somebody else has set is neither taken over nor lifted.
     pub(super) async fn cordon(&self, node: &Name, set: bool, observed: &Observed) -> Result<()> {
         let write = async |client: &Client| match client
             .get(&nodes::path(node))
@@ -81,8 +83,8 @@ impl Engine {
         stream::iter(nodes).for_each_concurrent(PARALLEL, lift).await;
     }
 
-    /// Waits until a controller manager has renewed its lease. After a restart none leads for some seconds, and a pod
-    /// that is evicted meanwhile ends while its Services still send to it.
+    /// Waits until a controller manager has renewed its lease. After a restart there is no leader for some seconds, and
+    /// a pod that is evicted meanwhile ends while its Services still send traffic to it.
     async fn await_controllers(&self, node: &Name, leaving: bool, observed: &Observed) -> Result<()> {
         let client = &self.api_server(observed).await?.client;
         let pods = client.list(&format!("/api/v1/pods?fieldSelector=spec.nodeName%3D{node}")).await?;
@@ -111,7 +113,7 @@ impl Engine {
         let pool = stage.roster.members.get(node).and_then(|member| self.cluster().pool(member.pool.as_ref()?));
         let limit = self.cluster().rollout(pool).drain_timeout;
         self.cordon(node, true, stage.observed).await?;
-        // An API that does not answer is waited for below.
+        // The error is ignored, since the loop below waits for an API that does not answer.
         let _ = self.await_controllers(node, leaving, stage.observed).await;
         let (started, mut due) = (Instant::now(), None);
         loop {

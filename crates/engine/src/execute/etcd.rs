@@ -15,7 +15,7 @@ use super::Stage;
 use crate::Engine;
 use crate::lease;
 
-/// Each try is a process on a node, and a line in etcd's log.
+/// The pause between tries. Each try starts a process on a node and adds a line to etcd's log.
 const RETRY: Duration = Duration::from_millis(200);
 
 fn address(node: &Name, stage: &Stage<'_>) -> Result<Ipv4Addr> {
@@ -23,7 +23,7 @@ fn address(node: &Name, stage: &Stage<'_>) -> Result<Ipv4Addr> {
 }
 
 impl Engine {
-    /// Through the first of the other voting members that obliges.
+    /// Sends a call to etcd through the voting members other than `about`, in turn, until one succeeds.
     async fn ask_etcd(&self, about: &Name, call: &EtcdCall, observed: &Observed) -> Result<Vec<EtcdMember>> {
         let mut failure = anyhow!("no other member answers");
         for (node, machine) in self.control_plane(observed) {
@@ -38,7 +38,8 @@ impl Engine {
         Err(failure)
     }
 
-    /// etcd changes its members only once those that it has have been connected for a few seconds.
+    /// Retries a call until etcd accepts it. etcd changes its membership only once its current members have been
+    /// connected for a few seconds.
     async fn call_etcd_with_retries(
         &self,
         about: &Name,
@@ -75,7 +76,8 @@ impl Engine {
         self.links.tell(node, Request::Found(self.secrets()?.sign(&record)?)).await.map(|()| members)
     }
 
-    /// The learner has the health timeout from its first start, which installing packages may come before.
+    /// Promotes a learner once it has caught up. The health timeout counts from the first start of its etcd, since the
+    /// node may have to install packages before that.
     pub(super) async fn promote(&self, node: &Name, stage: &Stage<'_>) -> Result<Vec<EtcdMember>> {
         let (call, limit) = (EtcdCall::Promote(address(node, stage)?), self.cluster().spec.rollout.health_timeout);
         self.await_node(node, Duration::ZERO, |report| {

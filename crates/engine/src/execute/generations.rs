@@ -1,4 +1,4 @@
-//! Sending a node its next generation, and following that to its verdict.
+//! Sends a node its next generation, and waits until the node confirms it or gives it up.
 
 use std::time::{Duration, Instant};
 
@@ -23,7 +23,7 @@ fn failure(report: &Report, number: u64) -> Option<&Failure> {
 }
 
 impl Engine {
-    /// Sends the binaries of a generation, and returns it.
+    /// Builds a node's next generation, sends the node its binaries, and returns the generation.
     pub(super) async fn stage_generation(
         &self,
         node: &Name,
@@ -59,7 +59,8 @@ impl Engine {
         Ok(generation)
     }
 
-    /// It does not wait for health, since the first nodes of a cluster need each other for that.
+    /// Sends a node its first generation. It does not wait for health, since the first nodes of a cluster need each
+    /// other to become healthy.
     pub(super) async fn configure(&self, node: &Name, binaries: Binaries, stage: &Stage<'_>) -> Result<Box<Report>> {
         self.send_generation(node, binaries, stage).await?;
         // A node measures its link once it knows its address, and a plugin's chart is given that MTU.
@@ -87,10 +88,11 @@ impl Engine {
         Ok(report)
     }
 
-    /// Neither an etcd nor an API server that works is taken down while that of another member, which answers, does not.
+    /// Waits until the other members that answer run etcd and the API server, before this node stops a working one of
+    /// its own. Only the components that are about to stop are waited for.
     pub(super) async fn await_others(&self, node: &Name, stopping: &[Component], observed: &Observed) -> Result<()> {
         let goes = |component: &Component| {
-            // An API server is of no use without the etcd beside it.
+            // Stopping etcd also counts as stopping the API server, which is of no use without the etcd on its node.
             (stopping.contains(component) || stopping.contains(&Component::Etcd))
                 && observed.report(node).is_some_and(|report| report.runs(*component))
         };
@@ -108,7 +110,8 @@ impl Engine {
         Ok(())
     }
 
-    /// It waits only for the control plane, since the rest needs the objects that are published next.
+    /// Sends a node the generation with its new address. It waits only for the control plane, since the other
+    /// components need the objects that are published next.
     pub(super) async fn move_node(
         &self,
         node: &Name,
@@ -157,7 +160,8 @@ impl Engine {
         } else if let Some(number) =
             seen.generation.as_ref().map(|running| running.number).filter(|_| step.action() == Action::ProveNode)
         {
-            // Its own clock ran while it was a learner, or while no run was there to let it in.
+            // Give the node the full timeout from now. Its own timer ran while it was a learner, or while no run was
+            // there to admit it.
             let started = Instant::now();
             let is_late = |report: &Report| failure(report, number).is_some() && started.elapsed() >= limit;
             let report = self
@@ -195,8 +199,8 @@ impl Engine {
         Err(NotHealthy(Diagnostic::new(cause, CURE)).into())
     }
 
-    /// To follow an error. They are of the last process that ended by itself, if there is one, since after a rollback
-    /// the journal goes on with a healthy one.
+    /// Returns a component's last log lines, to append to an error. They come from the last process that exited by
+    /// itself, if there is one, since after a rollback the journal goes on with a healthy process.
     pub(crate) async fn last_lines(&self, node: &Name, component: Option<Component>) -> String {
         let Some(component) = component else { return String::new() };
         let options = LogOptions { component: Some(component), lines: Some(1000), follow: false };

@@ -16,9 +16,9 @@ impl Engine {
         self.workspace.write_lock(&lock).map(|()| lock)
     }
 
-    /// Stamps a host and sends it the agent. Returns the agent's path there.
+    /// Marks a host as this cluster's and sends it the agent. Returns the agent's path on the host.
     pub(super) async fn send_agent(&self, node: &Name, machine: &Machine, cluster: ClusterId) -> Result<String> {
-        // Only a borrowed host is ever wiped.
+        // Note which shared folders are new, for a later wipe. Only a borrowed host is ever wiped.
         let is_new = |folder: &String| machine.survey.as_ref().is_some_and(|survey| !survey.folders.contains(folder));
         let made = layout::SHARED_FOLDERS.map(String::from).into_iter().filter(is_new).collect();
         let owner = Owner { cluster, name: node.clone(), cluster_name: Some(self.cluster().name().clone()), made };
@@ -27,7 +27,7 @@ impl Engine {
         place_agent(&self.provider.transport(node).await?, &owner, (&source, agent), self.wait_timeout, announce).await
     }
 
-    /// By this release's agent, so that it works on a host that a killed run has left half done.
+    /// Wipes a host with this release's agent, so that it also works on a host that a killed run has left half done.
     pub(super) async fn wipe_host(&self, node: &Name, observed: &Observed) -> Result<Machine> {
         let (machine, cluster) =
             observed.machines.get(node).zip(observed.owner).context("nothing bears the cluster's ID")?;

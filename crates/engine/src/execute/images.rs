@@ -1,4 +1,4 @@
-//! Copying what `image load` has brought to a node that lacks it. No registry may have those images.
+//! Copies the images from `image load` to a node that lacks them. Those images may not be in any registry.
 
 use std::fs::File;
 use std::process::Stdio;
@@ -15,7 +15,7 @@ use super::Stage;
 use crate::Engine;
 
 const ARCHIVE: &str = "images.tar";
-/// The kubelet may have collected some since.
+/// Exports those of the named images that the node still has. The kubelet may have garbage-collected some.
 const EXPORT: &str = r#"ctr="$1 images"; shift; held=$($ctr list --quiet) || exit
 for name; do shift; printf '%s\n' "$held" | grep -qxF -- "$name" && set -- "$@" "$name"; done
 [ $# = 0 ] || exec $ctr export - "$@""#;
@@ -26,7 +26,7 @@ pub(super) struct Exported {
 }
 
 impl Engine {
-    /// The start of a command line that reaches the nodes' images. A socket's path needs no quotes.
+    /// Returns the start of a `ctr` command line that reaches a node's images. The socket's path needs no quotes.
     pub(crate) fn ctr(&self) -> Result<String> {
         let cure = "push the image to a registry that the nodes reach";
         ensure!(self.cluster().takes_images(), BadInput::new("only containerd takes image archives", cure));

@@ -41,9 +41,9 @@ struct Stage<'a> {
     lease: &'a Lease,
     observed: &'a Observed,
     roster: &'a Roster,
-    /// Signed once for all nodes.
+    /// The roster, signed once for all nodes of the stage.
     signed_roster: Option<Signed>,
-    /// Exported once for all nodes.
+    /// The loaded images, exported once for all nodes of the stage.
     images: OnceCell<images::Exported>,
 }
 
@@ -58,7 +58,7 @@ impl Engine {
                 self.record_destruction(&plan.stages[index..]);
             }
             if let Err(error) = lease.guard(self.execute_stage(plan, steps, observed, lease)).await {
-                // Without the lease, the cordons may be another run's by now.
+                // The cordons stay if the lease is lost, since they may belong to another run by now.
                 if !lease::is_lost(&error) {
                     let lift = async {
                         self.lift_cordons(&cordoned, observed).await;
@@ -101,7 +101,8 @@ impl Engine {
         };
         let signed_roster = if has(&[UpdateRoster]) { Some(self.secrets()?.sign(&roster)?) } else { None };
         let stage = Stage { plan, lease, observed, roster: &roster, signed_roster, images: OnceCell::new() };
-        // A step that fails stops none beside it, since a half-done step is worse than a done one.
+        // A step that fails does not cancel the others of its stage, since a half-done step is worse than a finished
+        // one.
         let outcomes: Vec<_> =
             stream::iter(steps).map(|step| self.run_reporting(step, &stage)).buffered(PARALLEL).collect().await;
         let control_plane_nodes = observed.control_plane_nodes(self.cluster());
@@ -110,7 +111,7 @@ impl Engine {
             match outcome {
                 Ok(outcome) => outcome.record(step.node(), &mut self.desired, observed),
                 Err(error) if lease::is_lost(&error) => lost = Some(error),
-                // A worker that does not wake holds up no other node.
+                // A worker that cannot be woken does not block the other nodes.
                 Err(error)
                     if plan.certain.is_some()
                         && step.node().is_some_and(|node| !control_plane_nodes.contains(node)) =>

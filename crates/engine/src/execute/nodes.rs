@@ -12,7 +12,7 @@ use super::Stage;
 use crate::Engine;
 use crate::link::RESTART;
 
-/// How long a machine may take from power to a running agent.
+/// How long a machine may take from power-on to a running agent.
 const BOOT: Duration = Duration::from_secs(60);
 
 fn machine<'a>(observed: &'a Observed, node: &Name) -> Result<&'a Machine> {
@@ -51,7 +51,7 @@ impl Engine {
             };
             let installed =
                 self.provider.transport(node).await?.run(&[&program, "agent", "install"], &[], self.wait_timeout).await;
-            // A machine that we have made has had no preflight.
+            // A machine that Kubestead has made has had no preflight check, so a missing glibc first shows here.
             installed.map_err(|error| match self.desired.agents_glibc.get(&machine.arch) {
                 Some((_, minor)) if format!("{error:#}").contains("GLIBC_") => anyhow::anyhow!(Diagnostic::new(
                     format!("this build of kubestead is not static, and the machine lacks glibc 2.{minor}"),
@@ -72,7 +72,7 @@ impl Engine {
         let boot = observed.report(node).context("the node has not reported")?.boot;
         self.await_others(node, &step.restarts, observed).await?;
         stage.lease.excuse(node);
-        // The answer may go down with the machine.
+        // Only a refusal is an error, since the reboot may cut off the answer.
         if let Err(error) = self.links.tell(node, Request::Reboot { boot }).await
             && matches!(error.downcast_ref(), Some(Error::Refused(_)))
         {
@@ -85,7 +85,7 @@ impl Engine {
                 Ok(_) => waiting.on(node.as_str(), "it is shutting down")?,
                 Err(error) => waiting.on(node.as_str(), &format!("it has not come back yet: {error:#}"))?,
             }
-            // A container that reboots only stops.
+            // A container stops when it reboots, so it has to be started again.
             if matches!(self.cluster().spec.provider, kubestead_spec::cluster::Provider::Local(_))
                 && let Some(MachineInfo::Made { running: false, .. }) =
                     self.provider.inventory().await?.machines.get(node)

@@ -1,4 +1,4 @@
-//! The steps that see to what pods hold of keys that are being replaced.
+//! The steps that update the CA bundles and tokens in pods while keys are rotated.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -20,7 +20,7 @@ use crate::{Engine, Event};
 /// Kubernetes' client libraries read a token again after a minute.
 const REREAD: Duration = Duration::from_secs(62);
 
-/// None once every pod of a workload is new and available.
+/// Returns why a workload's rollout is not finished, or `None` once all its pods are updated and available.
 fn rollout_waits(workload: &Workload, object: &Value) -> Option<String> {
     let (number, status) = (|value: &Value| value.as_u64().unwrap_or(0), &object["status"]);
     let (wanted, counts) = match workload.plural {
@@ -39,7 +39,7 @@ impl Engine {
         client.list(&format!("/api/v1/configmaps?fieldSelector=metadata.name%3D{BUNDLE}")).await
     }
 
-    /// The CA that is trusted and does not sign yet.
+    /// Returns the new CA of a rotation, which is trusted but does not sign yet.
     fn next_authority(&self) -> Option<String> {
         Some(keys::pod_query(self.desired.secrets.as_ref()?).ok()??.authorities?.1)
     }

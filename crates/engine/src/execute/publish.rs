@@ -12,7 +12,7 @@ use crate::api::Server;
 use crate::{Engine, PARALLEL};
 
 impl Engine {
-    /// Waits for an API server, and writes only what differs then.
+    /// Waits for an API server, and writes only the objects that differ at that time.
     pub(super) async fn publish(&self, stage: &Stage<'_>) -> Result<()> {
         self.await_control_plane(stage.observed, async || {
             while self.publish_once(stage).await? {}
@@ -21,7 +21,8 @@ impl Engine {
         .await
     }
 
-    /// Kubelets write the same Nodes, and a conflict with one is no reason to read every object again.
+    /// Makes one write, and retries a conflict on a Node by reading only that Node again. Kubelets write the same
+    /// Nodes, so such a conflict is no reason to read every object again.
     async fn publish_one(&self, server: &Server, write: &Write, stage: &Stage<'_>) -> Result<()> {
         const TRIES: usize = 4;
         let mut written = server.write(write).await;
@@ -38,13 +39,14 @@ impl Engine {
         written
     }
 
-    /// Returns whether it has deleted the Node of a member's former machine, which must be made anew.
+    /// Publishes the objects once. Returns whether it has deleted the Node of a member's former machine, which must
+    /// then be created again.
     async fn publish_once(&self, stage: &Stage<'_>) -> Result<bool> {
         let server = self.api_server(stage.observed).await?;
         let api = self.observe_api(&server, stage.observed).await?;
         let writes = objects::writes(&self.desired, stage.observed, stage.roster, &api)?;
-        // The namespace must come before what is in it, and the rest is in a hurry. But the agents keep the
-        // Nodes as the recorded file says, so where there is one, it changes before they do.
+        // Only the objects in our namespace wait for it to be created, and the rest are written at once. But the agents
+        // keep the Nodes in line with the recorded cluster file, so if that record exists, it is written first.
         let (inside, recorded) =
             (format!("/namespaces/{}/", layout::NAMESPACE), api.objects.contains_key(objects::APPLIED.0));
         let waits =
@@ -54,7 +56,8 @@ impl Engine {
                 .values()
                 .any(|node| node["metadata"]["uid"] == write.body && node["metadata"]["deletionTimestamp"].is_string())
         };
-        // This record says that the namespaces have their labels, so a killed run must not leave it without them.
+        // This record says that the namespaces have their labels. It is written last, so that a killed run cannot leave
+        // the record without the labels.
         let (last, others): (Vec<&Write>, Vec<&Write>) =
             writes.iter().partition(|write| write.path == pod_security::RECORD);
         let (later, first): (Vec<&Write>, Vec<&Write>) = others.into_iter().partition(waits);

@@ -33,7 +33,8 @@ async fn drop_nodes(client: &Client, roster: &Roster) -> Result<Vec<String>> {
     Ok(dropped)
 }
 
-/// Their holders have stopped, but the new controllers would wait for them to expire.
+/// Frees the leader leases that came with the backup. Their holders have stopped, but the new controllers would wait
+/// for the leases to expire.
 async fn free_leases(client: &Client, taken_at: Timestamp) -> Result<()> {
     for component in [Component::ControllerManager, Component::Scheduler] {
         let path = format!("/apis/coordination.k8s.io/v1/namespaces/kube-system/leases/{component}");
@@ -99,7 +100,7 @@ impl Engine {
                     "The Cluster resource is as the backup has it, and is paused. Check it, then remove its annotation kubestead.dev/paused.",
                 ));
             }
-            // Any of them may have been deleted since.
+            // Delete all join tokens, since any of them may have been deleted after the backup was taken.
             tokens::delete_all(client).await?;
             secrets::reissue_tokens(client, &trusted).await.map(drop)
         })

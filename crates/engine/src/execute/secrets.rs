@@ -24,11 +24,11 @@ fn secret_path(secret: &Value) -> String {
     format!("/api/v1/namespaces/{}", title(secret).replacen('/', "/secrets/", 1))
 }
 
-/// One that someone else has written or deleted meanwhile needs nothing more.
+/// Writes a Secret. If someone else has changed or deleted it meanwhile, it needs nothing more, and that is no error.
 async fn write_secret(client: &Client, method: Method, kind: &str, secret: &Value, body: &Value) -> Result<()> {
     let (path, uid) = (secret_path(secret), &secret["metadata"]["uid"]);
     match client.send(method, &path, kind, body).await {
-        // That is also the answer for one that has outlived its namespace.
+        // The API also answers 404 for a Secret that has outlived its namespace, and that is an error.
         Err(error)
             if refusal(&error) == Some(404)
                 && client.get(&path).await?.is_some_and(|found| found["metadata"]["uid"] == *uid) =>
@@ -40,7 +40,8 @@ async fn write_secret(client: &Client, method: Method, kind: &str, secret: &Valu
     }
 }
 
-/// Has the controller manager fill in anew each token Secret that is not from a key among these. Returns one that is still to be.
+/// Clears each token Secret that no key in `good` has signed, so that the controller manager fills it in again. Returns
+/// a message that names one that still lacks its new token, if any does.
 pub(super) async fn reissue_tokens(client: &Client, good: &[String]) -> Result<Option<String>> {
     let (mut pending, accounts) = (None, client.list("/api/v1/serviceaccounts").await?);
     for secret in client.list(LEGACY).await? {
@@ -52,7 +53,7 @@ pub(super) async fn reissue_tokens(client: &Client, good: &[String]) -> Result<O
             let patch = json!({"metadata": {"resourceVersion": secret["metadata"]["resourceVersion"]}, "data": {"token": null}});
             write_secret(client, Method::PATCH, MERGE, &secret, &patch).await?;
         }
-        // One whose account is gone would never get a token.
+        // A Secret whose service account is gone would never get a token, so it is not waited for.
         let (metadata, name) =
             (&secret["metadata"], &secret["metadata"]["annotations"]["kubernetes.io/service-account.name"]);
         if accounts.iter().any(|account| {
@@ -89,13 +90,15 @@ impl Engine {
         self.await_api(self.cluster().name(), observed, delete).await
     }
 
-    /// The API server stores an unchanged object again if it was under another key than the first.
+    /// Writes every Secret back unchanged. The API server stores it again if it was encrypted with any key but the
+    /// first.
     pub(super) async fn rewrite_secrets(&self, observed: &Observed) -> Result<()> {
         let next = Mutex::new(String::new());
         let rewrite = async |client: &Client| loop {
             let mut token = next.lock().await;
             let (secrets, more) = match client.page("/api/v1/secrets", 100, &token).await {
-                // The list has outlived etcd's history. What has been rewritten is then only read again.
+                // The continue token has expired, so list from the start. Secrets that are already rewritten are only
+                // read again.
                 Err(error) if refusal(&error) == Some(410) => client.page("/api/v1/secrets", 100, "").await?,
                 page => page?,
             };
@@ -112,7 +115,8 @@ impl Engine {
         self.require_one_key(observed).await
     }
 
-    /// By what etcd holds, and not by the API's word.
+    /// Fails if a Secret is still encrypted with an old key. It counts them in etcd itself, and does not rely on the
+    /// API.
     async fn require_one_key(&self, observed: &Observed) -> Result<()> {
         let runs =
             |(_, machine): &(&Name, &Machine)| machine.report().is_some_and(|report| report.runs(Component::Etcd));
