@@ -1,5 +1,5 @@
-//! The two records that tie a folder to its cluster: the cluster's of what was last applied, and the lock's of which
-//! cluster and revision the folder belongs to.
+//! The two records that tie a folder to its cluster. The cluster records what was last applied, and the lock records
+//! which cluster and revision the folder belongs to.
 
 use std::collections::BTreeMap;
 
@@ -16,9 +16,9 @@ use crate::{Desired, Observed};
 #[derive(Debug, Clone)]
 pub struct Recorded {
     pub applied: Applied,
-    /// None where this release cannot read the recorded file.
+    /// The recorded cluster file, or `None` if this release cannot read it.
     pub cluster: Option<Cluster>,
-    /// Whether git's history of the folder at hand contains what was applied.
+    /// Whether the git history of the current folder contains what was applied.
     pub is_in_history: bool,
 }
 
@@ -32,7 +32,7 @@ impl Recorded {
         self.applied.file["spec"]["protected"] == true
     }
 
-    /// The recorded file, with the names that its hosts have in another, so that the two can be compared.
+    /// Returns the recorded file with its hosts named as they are in `other`, so that the two can be compared.
     pub fn named_like(&self, other: &Cluster) -> Option<Cluster> {
         let hosts: BTreeMap<_, _> =
             other.nodes().into_iter().filter_map(|node| Some((node.name, node.host?.login()))).collect();
@@ -41,13 +41,13 @@ impl Recorded {
         Some(cluster)
     }
 
-    /// Whether the last `apply` has not finished, and a file has been put back to what was in force before it.
+    /// Returns whether the last `apply` is unfinished, and `cluster` is the file that was in force before it.
     pub fn is_taken_back_by(&self, cluster: &Cluster) -> bool {
         let Some(file) = self.applied.former.clone() else { return false };
         Self::new(Applied { file, ..self.applied.clone() }).named_like(cluster).as_ref() == Some(cluster)
     }
 
-    /// Whether the folder at hand would apply just what was applied last.
+    /// Returns whether the current folder would apply exactly what was applied last.
     pub fn is_equal(&self, desired: &Desired, observed: &Observed) -> bool {
         let has_same_files =
             |revision: &Revision| revision.files == named_files(desired) && revision.addons == observed.addon_files;
@@ -55,29 +55,31 @@ impl Recorded {
             && self.named_like(&desired.cluster).as_ref() == Some(&desired.cluster)
     }
 
-    /// Whether a lock says that its folder has seen this revision.
+    /// Returns whether a lock says that its folder has seen this revision.
     pub fn is_known_to(&self, lock: &Lock) -> bool {
         let (Some(revision), Some(basis)) = (&self.applied.revision, &lock.revision) else { return false };
         basis.id == revision.id || basis.parent.as_ref() == Some(&revision.id)
     }
 }
 
-/// The hash of the files that the cluster file names. The CA's are left out, since they may go once the secrets hold it.
+/// Returns the hash of the files that the cluster file names. The CA's files are left out, since the user may delete
+/// them once the secrets file holds the CA.
 pub fn named_files(desired: &Desired) -> Digest {
     let named = desired.cluster.named_files().into_iter().filter(|(field, _)| !field.starts_with("spec.pki."));
     let contents: Vec<_> = named.map(|(_, name)| desired.files.get(name).map(|content| content.expose())).collect();
     Digest::of(json!(contents).to_string().as_bytes())
 }
 
-/// What a run has to say of a new revision.
+/// The details that a run supplies for a new revision.
 pub struct Author {
     pub id: String,
     pub by: String,
     pub checkout: Option<Checkout>,
 }
 
-/// Whether a run's record is a new revision, which every other folder is behind. `kubestead apply` makes one, and so
-/// does a restore onto nodes that have none, or any folder would pass for current afterwards.
+/// Returns whether a run must record a new revision, which puts every other folder behind. `kubestead apply` records
+/// one if the folder differs from the record. So does a restore onto nodes that have no record, or any folder would
+/// pass for current afterwards.
 pub fn needs_revision(desired: &Desired, observed: &Observed) -> bool {
     let recorded = observed.recorded.as_ref();
     match desired.orders.job {
@@ -88,7 +90,7 @@ pub fn needs_revision(desired: &Desired, observed: &Observed) -> bool {
     }
 }
 
-/// The record once a run has no steps left.
+/// Returns the record to keep once a run has no steps left.
 pub fn finished(desired: &Desired, applied: Applied) -> Applied {
     match applied.former {
         Some(_) if desired.orders.job.is_none() => Applied { serial: applied.serial + 1, former: None, ..applied },
@@ -96,7 +98,7 @@ pub fn finished(desired: &Desired, applied: Applied) -> Applied {
     }
 }
 
-/// The record once this file is in force. `author` is given where that needs a revision.
+/// Returns the record to keep once this file is in force. The caller gives `author` if a new revision is needed.
 pub fn next(desired: &Desired, observed: &Observed, file: Value, author: Option<Author>) -> Applied {
     let old = observed.recorded.as_ref();
     let has_file = |old: &&Recorded| old.named_like(&desired.cluster).as_ref() == Some(&desired.cluster);
@@ -104,7 +106,7 @@ pub fn next(desired: &Desired, observed: &Observed, file: Value, author: Option<
         // A file that only the API has published has no serial yet.
         return Applied { serial: old.applied.serial.max(1), ..old.applied.clone() };
     }
-    // The folders that were current before a disaster stay so.
+    // A restore reuses the lock's revision, so that folders which were current before the disaster stay current.
     let restored = desired.lock.revision.as_ref().filter(|_| desired.orders.job == Some(Job::Restore));
     let former = old.and_then(|old| match &old.applied.former {
         None if desired.orders.job.is_none() && !has_file(&old) => Some(old.applied.file.clone()),
@@ -126,7 +128,7 @@ pub fn next(desired: &Desired, observed: &Observed, file: Value, author: Option<
     }
 }
 
-/// Where a file's cluster is, for messages.
+/// Describes where a file's cluster runs, for use in messages.
 pub fn place(cluster: &Cluster) -> String {
     match &cluster.spec.provider {
         Provider::Local(_) => "in local containers".into(),
@@ -141,7 +143,7 @@ pub fn place(cluster: &Cluster) -> String {
     }
 }
 
-/// The lock of a folder whose cluster has been founded, and is about to get this record.
+/// Returns the lock for a folder whose cluster has been founded, and is about to get the record `applied`.
 pub fn lock(desired: &Desired, observed: &Observed, applied: &Applied) -> Lock {
     let mut lock = desired.lock.clone();
     lock.founded = desired.secrets.as_ref().map(|secrets| Founded {
@@ -151,7 +153,7 @@ pub fn lock(desired: &Desired, observed: &Observed, applied: &Applied) -> Lock {
         is_being_destroyed: false,
     });
     let before = observed.recorded.as_ref().and_then(|recorded| recorded.applied.revision.as_ref());
-    // Another command has not compared the add-ons, so it cannot say that the folder has caught up.
+    // A command other than `apply` has not compared the add-ons, so it cannot say that the folder has caught up.
     if let Some(revision) = applied.revision.as_ref().filter(|_| desired.orders.job.is_none() || before.is_none())
         && lock.revision.as_ref().is_none_or(|basis| basis.id != revision.id)
     {

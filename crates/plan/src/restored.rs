@@ -1,4 +1,4 @@
-//! How restored data fits the cluster of today.
+//! Decides how the data from a backup is fitted to the cluster as it is now.
 
 use jiff::Timestamp;
 use kubestead_spec::Name;
@@ -13,13 +13,15 @@ use crate::objects::nodes;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum NodeFate {
     Stays,
-    /// Its name is a member's, but its pod range is not, and that cannot be changed. Its pods stay.
+    /// The Node is created again, and its pods stay. It has a member's name but another pod range, and a Node's pod
+    /// range cannot be changed.
     MadeAnew,
-    /// With its pods, for their controllers to make them again elsewhere.
+    /// The Node is deleted with its pods, so that their controllers create them again elsewhere.
     Dropped,
 }
 
-/// A Node that we have not made is left alone.
+/// Decides what becomes of a restored Node. A Node that is not in the roster is left alone if Kubestead did not create
+/// it.
 pub fn fate(node: &Value, roster: &Roster) -> NodeFate {
     let name = node["metadata"]["name"].as_str().and_then(|name| name.parse::<Name>().ok());
     match name.and_then(|name| roster.members.get(&name)) {
@@ -31,10 +33,10 @@ pub fn fate(node: &Value, roster: &Roster) -> NodeFate {
     }
 }
 
-/// The first immutable field in which a file departs from a backup's, with the backup's value.
+/// Returns the first immutable field in which a file differs from a backup's file, with the backup's value.
 pub fn departure(now: &Cluster, then: &Cluster) -> Option<(&'static str, String)> {
     let (network, domain) = (&then.spec.network, now.spec.network.domain.as_str());
-    // A domain that the kubelets were given by hand is the one that the backup's pods have.
+    // If the kubelets were given a domain by hand, the backup's pods use that domain.
     let by_hand = then.nodes().iter().all(|node| {
         let kubelet = then.tuning(node, Component::Kubelet);
         let flag = kubelet.flags.get("cluster-domain").map(|flag| json!(flag));
@@ -43,12 +45,12 @@ pub fn departure(now: &Cluster, then: &Cluster) -> Option<(&'static str, String)
     if network.domain.as_str() != domain && !by_hand {
         return Some(("network.domain", network.domain.as_str().into()));
     }
-    // New machines may run another runtime under the same data.
+    // The runtime is not compared, since new machines may run another runtime with the same data.
     now.departs_from(Fixed { runtime: now.spec.runtime, ..then.fixed() }, network.pod_cidr, network.service_cidr)
 }
 
-/// How far to raise a snapshot's revision. The result follows the clock, by more than etcd can write in that time, so
-/// it is above all that a watcher has seen even after several restores.
+/// Returns how far to raise a snapshot's revision. The raised revision grows with the clock, faster than etcd can
+/// write, so it is above every revision that a watcher has seen, even after several restores.
 pub fn bump(revision: u64, now: Timestamp) -> u64 {
     (now.as_second().unsigned_abs() * 100_000).checked_sub(revision).filter(|bump| *bump > 0).unwrap_or(1_000_000_000)
 }

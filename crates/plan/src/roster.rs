@@ -33,12 +33,14 @@ fn in_cloud(observed: &Observed, node: &NodeDecl<'_>) -> Option<InCloud> {
     })
 }
 
-/// A node that moves goes on using its old address until it has its next generation.
+/// Returns the addresses that a node may send from besides `address`. These include the old address of a node that
+/// moves, which it uses until it has its next generation.
 fn other_addresses(cluster: &Cluster, observed: &Observed, name: &Name, address: Ipv4Addr) -> BTreeSet<Ipv4Addr> {
     let survey = observed.machines.get(name).and_then(|machine| machine.survey.as_ref());
     let mut others = match (survey, &cluster.spec.provider) {
         (Some(survey), _) => preflight::sources(cluster, survey, address),
-        // The operator surveys no host, and nor does a run that reaches one only through another.
+        // The recorded addresses are kept, since the operator surveys no host, and nor does a run that reaches a host
+        // only through another.
         (None, Provider::Ssh(_) | Provider::Host(_)) => {
             let recorded = observed.roster.as_ref().and_then(|roster| roster.members.get(name));
             recorded.map(|member| member.other_addresses.clone()).unwrap_or_default()
@@ -54,7 +56,8 @@ fn other_addresses(cluster: &Cluster, observed: &Observed, name: &Name, address:
 pub(crate) struct Holding {
     serial: u64,
     digest: Digest,
-    /// An agent that reports no key for WireGuard hashes only the fields that it knows, until it is upgraded.
+    /// The digest that an older agent reports. Such an agent reports no key for WireGuard, and hashes only the fields
+    /// that it knows.
     digest_of_older_agents: Digest,
 }
 
@@ -85,17 +88,18 @@ fn routes_directly(cluster: &Cluster, observed: &Observed) -> bool {
     running.chain([cluster.spec.network.routing]).any(|routing| routing == Routing::Direct)
 }
 
-/// The pod range of a Node which kubeadm made. It cannot change.
+/// Returns the pod range of a Node that kubeadm created. That range cannot change.
 pub(crate) fn kubeadms_range(cluster: &Cluster, observed: &Observed, name: &Name) -> Option<Cidr> {
     let is_theirs = |node: &&serde_json::Value| cluster.spec.network.plugin == Plugin::None && !nodes::is_ours(node);
     let range = observed.node_object(name).filter(is_theirs)?["spec"]["podCIDR"].as_str();
     range.map_or(Some(Member::no_range()), |range| range.parse().ok())
 }
 
-/// The roster that follows once these nodes have been removed.
+/// Returns the roster as it is once these nodes have been removed.
 pub fn without(cluster: &Cluster, observed: &Observed, nodes: &[Name]) -> Option<Roster> {
     let mut roster = observed.roster.clone()?;
-    // The file may have been edited since their certificates were signed.
+    // The running nodes' certificate lifetime is used, since the file may have been edited after the certificates were
+    // signed.
     let lifetimes = observed.specs().filter_map(|spec| Some(spec.certificates.as_ref()?.lifetime));
     let lifetime = lifetimes.max().unwrap_or(cluster.spec.pki.leaf_lifetime);
     for name in nodes {
@@ -103,7 +107,7 @@ pub fn without(cluster: &Cluster, observed: &Observed, nodes: &[Name]) -> Option
         let gone = observed.machines.get(name).is_none_or(|machine| matches!(machine.state, MachineState::Blank));
         if let Some(last) = roster.revoked.last_mut().filter(|last| last.name == *name) {
             last.gone = gone;
-            // That implies a lifted bar, and older agents know no such field.
+            // `gone` already implies a lifted bar, so the field is left out, since older agents do not know it.
             last.bar.take_if(|bar| gone && *bar == Bar::Lifted);
         }
     }
@@ -112,7 +116,7 @@ pub fn without(cluster: &Cluster, observed: &Observed, nodes: &[Name]) -> Option
     Some(roster)
 }
 
-/// Whether the cluster file names a node, as one that `apply` manages or as a host that joins in pull mode.
+/// Returns whether the cluster file names a node, as one that `apply` manages or as a host that joins in pull mode.
 fn is_listed(cluster: &Cluster, name: &Name) -> bool {
     cluster.nodes().iter().any(|node| node.name == *name) || cluster.listed().any(|host| host.name == name)
 }
@@ -130,8 +134,8 @@ pub fn barring(cluster: &Cluster, observed: &Observed, nodes: &[Name]) -> Option
     Some(roster)
 }
 
-/// Lists every node whose identity is known. A node keeps its pod range for life, and
-/// one that cannot be asked now keeps its entry. The serial rises only if it must.
+/// Returns the next roster, which lists every node whose identity is known. A node keeps its pod range for life, and a
+/// node that does not answer now keeps its entry. The serial rises only if it must.
 pub fn next(cluster: &Cluster, observed: &Observed) -> Roster {
     let (network, nodes, old) = (&cluster.spec.network, with_stand_ins(cluster, observed), observed.roster.as_ref());
     let recorded = |name: &Name| old.and_then(|roster| roster.members.get(name));
@@ -212,7 +216,8 @@ pub fn next(cluster: &Cluster, observed: &Observed) -> Roster {
     roster
 }
 
-/// A machine that was wiped has a new identity, and whoever has its old disk must not renew by its name.
+/// Returns the revoked entries of the next roster. A machine that was wiped has a new identity, so its old one is
+/// revoked: whoever has the old disk must not be able to renew certificates under the node's name.
 fn revoked(old: &Roster, members: &BTreeMap<Name, Member>, cluster: &Cluster, observed: &Observed) -> Vec<Revoked> {
     let mut roster = old.clone();
     for (name, member) in &old.members {
@@ -222,7 +227,7 @@ fn revoked(old: &Roster, members: &BTreeMap<Name, Member>, cluster: &Cluster, ob
     }
     for former in roster.revoked.iter_mut().filter(|former| former.bar() == Bar::WhileListed) {
         if members.contains_key(&former.name) || !is_listed(cluster, &former.name) {
-            // An older release's entry may as well be of a host that was wiped or forgotten.
+            // An entry that an older release wrote has no bar, and may be for a host that was only wiped or forgotten.
             former.bar = Some(if former.bar.is_some() { Bar::UntilExpiry } else { Bar::Lifted });
         }
     }

@@ -1,4 +1,4 @@
-//! Whether the API would admit the pods of the file's add-ons.
+//! Checks whether the API servers would admit the pods of the file's add-ons.
 
 use std::collections::BTreeMap;
 
@@ -19,7 +19,7 @@ pub struct AddonPods {
 }
 
 impl AddonPods {
-    /// Takes in a Namespace object of the add-on.
+    /// Records the level that one of the add-on's Namespace objects sets, if it sets one.
     pub fn add_namespace(&mut self, name: &str, object: &Value) {
         self.labels.extend(level_of(object).map(|level| (name.to_owned(), level)));
     }
@@ -34,9 +34,9 @@ impl Addon {
 
 /// Where the level of a namespace comes from.
 enum Level {
-    /// It follows from the cluster file.
+    /// The level follows from the cluster file.
     Ours(PodSecurity),
-    /// A label that Kubestead does not change sets it.
+    /// The level is set by a label that Kubestead does not change.
     Labelled(PodSecurity),
 }
 
@@ -61,7 +61,7 @@ fn cause(addon: &Addon, need: &Need, level: PodSecurity) -> String {
 }
 
 fn cure(addon: &Addon, namespace: &str, need: &Need) -> String {
-    // Everyone's pods land there, so we never advise opening it.
+    // Everyone's pods run in `default`, so the advice is never to make that namespace privileged.
     if namespace == "default" {
         return "give the add-on a `namespace` of its own and `privileged: true`, which lets everyone who may create \
                 pods in that namespace take over a node"
@@ -78,8 +78,8 @@ fn cure(addon: &Addon, namespace: &str, need: &Need) -> String {
     )
 }
 
-/// Refuses an add-on whose pods the file's level would not admit. Returns a warning for each whose pods a namespace's
-/// own label would not admit, since the owner of that label may have a webhook that adapts them.
+/// Refuses an add-on whose pods the file's level would not admit. An add-on whose pods a namespace's own label would
+/// not admit gets only a warning, since the owner of that label may have a webhook that adapts the pods.
 pub(crate) fn check_addons(desired: &Desired, observed: &Observed) -> Result<Vec<String>, Refusal> {
     let no_cluster = Api::default();
     let labeller = Labeller::new(&desired.cluster, observed, observed.api.as_ref().unwrap_or(&no_cluster));

@@ -1,4 +1,5 @@
-//! The labels that give a namespace another level than the cluster's. A label that somebody else has set always stands.
+//! The labels that give a namespace a level other than the cluster's. A label that somebody else has set is never
+//! changed.
 
 use std::collections::BTreeSet;
 
@@ -16,7 +17,7 @@ const WARN: &str = "pod-security.kubernetes.io/warn";
 /// This annotation marks a label as ours, and says what it is for.
 const PURPOSE: &str = "kubestead.dev/pod-security";
 const FOR_WORKLOADS: &str = "workloads";
-/// The name of the add-on follows this.
+/// The prefix of the annotation's value when the label is for an add-on. The add-on's name follows it.
 const FOR_ADDON: &str = "addon/";
 
 /// Returns the level that a Namespace object's own label sets.
@@ -43,7 +44,7 @@ pub fn departed_addons(cluster: &Cluster, observed: &Observed, api: &Api) -> BTr
 
 /// A change to the level of one namespace.
 pub struct Label {
-    /// None takes our label away.
+    /// The new level. `None` removes Kubestead's label.
     pub(super) level: Option<PodSecurity>,
     purpose: Option<String>,
     reason: String,
@@ -67,7 +68,8 @@ impl Label {
     /// Returns the labels and the annotation, as the `metadata` of a new object or of a merge patch.
     pub fn metadata(&self, namespace: &Value) -> Value {
         let mut metadata = json!({"labels": {ENFORCE: self.level}, "annotations": {PURPOSE: self.purpose}});
-        // The cluster's own level would otherwise go on warning of the pods that this label admits.
+        // The `warn` label is set too, or the cluster's own level would go on warning of the pods that this label
+        // admits.
         let labels = &namespace["metadata"]["labels"];
         if labels[WARN].is_null() || labels[WARN] == labels[ENFORCE] {
             metadata["labels"][WARN] = json!(self.level);
@@ -111,7 +113,8 @@ impl<'a> Labeller<'a> {
 
     fn for_workloads(&self, name: &str) -> Option<Label> {
         let need = self.api.namespaces.needs.0.get(name)?;
-        // Anyone can write a Deployment whose pods are refused. That must not earn more than the namespace has now.
+        // Anyone can write a Deployment whose pods are refused. That must not give the namespace a laxer level than it
+        // has now.
         let level = need.level.max(self.settled);
         let purpose = Some(FOR_WORKLOADS.into());
         (level < self.wanted).then(|| Label { level: Some(level), purpose, reason: need.reason.clone() })
@@ -126,7 +129,7 @@ impl<'a> Labeller<'a> {
             return Label::for_addon(addon, namespace);
         }
         match addon_of(namespace) {
-            // An add-on that stays for its data still runs.
+            // An add-on that is kept for its data still runs, so its namespace stays privileged.
             Some(addon) if self.api.namespaces.remaining_addons.contains(&addon) => None,
             Some(addon) => {
                 Some(Label { level: None, purpose: None, reason: format!("the add-on {addon} needs no other there") })

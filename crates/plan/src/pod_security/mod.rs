@@ -32,7 +32,7 @@ pub const RECORD: &str = "/api/v1/namespaces/kubestead-system/configmaps/pod-sec
 pub struct Namespaces {
     /// Every Namespace object, by its name.
     pub objects: BTreeMap<String, Value>,
-    /// What their workloads need. It is filled in only where [`needs_survey`] says so.
+    /// The levels that the namespaces' workloads need. This is filled in only if [`needs_survey`] returns true.
     pub needs: Needs,
     /// Those of the [`departed_addons`] that are still in the cluster.
     pub remaining_addons: BTreeSet<Name>,

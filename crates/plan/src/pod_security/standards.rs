@@ -1,12 +1,12 @@
-//! The Pod Security Standards. A plan must judge pods before there is an API server that could.
+//! A copy of the Pod Security Standards, since a plan must judge pods before there is an API server to ask.
 
 use std::collections::BTreeMap;
 
 use kubestead_spec::cluster::PodSecurity;
 use serde_json::Value;
 
-/// Each kind that runs pods, with the path of its list. An owner comes before what it makes, so that a plan names the
-/// object that its user knows.
+/// Each kind that runs pods, with the API path that lists it. An owner comes before the objects that it creates, so
+/// that a plan names the object that the user knows.
 pub const WORKLOAD_LISTS: [(&str, &str); 8] = [
     ("Deployment", "/apis/apps/v1/deployments"),
     ("StatefulSet", "/apis/apps/v1/statefulsets"),
@@ -147,7 +147,8 @@ impl<'a> Pod<'a> {
         self.any_container(|context| !is_unset_or(&context["procMount"], &["Default"]))
     }
 
-    /// From 1.35 on, the standards ask less of a pod whose root is not the host's.
+    /// Returns whether the pod has its own user namespace, and the standards are those of 1.35 or later, which ask less
+    /// of such a pod.
     fn has_user_namespace(&self) -> bool {
         self.minor >= 35 && self.spec["hostUsers"] == false
     }
@@ -179,7 +180,8 @@ impl<'a> Pod<'a> {
         ])
     }
 
-    /// The pod must meet `baseline` already.
+    /// Returns the first rule of `restricted` that the pod breaks. It does not repeat the rules of `baseline`, which
+    /// the pod must meet as well.
     fn breach_of_restricted(&self) -> Option<&'static str> {
         let is_other_source = |(key, source): (&String, &Value)| {
             key != "name" && !source.is_null() && !RESTRICTED_VOLUMES.contains(&key.as_str())
@@ -205,7 +207,8 @@ impl<'a> Pod<'a> {
 pub struct Need {
     /// The strictest level that admits its pods.
     pub level: PodSecurity,
-    /// It names the workload and the rule that it breaks. It quotes no value, since one may have been encrypted.
+    /// Text that names the workload and the rule that it breaks. It quotes no value, since a value may have been
+    /// encrypted.
     pub reason: String,
 }
 
@@ -214,7 +217,7 @@ pub struct Need {
 pub struct Needs(pub BTreeMap<String, Need>);
 
 impl Needs {
-    /// Takes in one object of a built-in kind. An object that runs no pods changes nothing.
+    /// Records the level that one object of a built-in kind needs. An object that runs no pods changes nothing.
     pub fn add(&mut self, kind: &str, namespace: &str, object: &Value, minor: u16) {
         let is_former_revision =
             object["spec"]["replicas"] == 0 && !items(&object["metadata"]["ownerReferences"]).is_empty();

@@ -8,7 +8,7 @@ use crate::{Desired, Observed, Refusal};
 /// Returns the domain that a node's API certificate or its CoreDNS serves.
 fn served_domain(spec: &NodeSpec) -> Option<&str> {
     let names = spec.certificates.iter().flat_map(|certificates| &certificates.api_names);
-    // Our own names come before those of `api.names`.
+    // Kubestead's own names come before those of `api.names`, so the first match is the cluster's domain.
     let certified = names.into_iter().find_map(|name| name.strip_prefix(Domain::API_PREFIX));
     certified.or(spec.components.coredns.as_ref().map(|dns| dns.domain.as_str()))
 }
@@ -23,7 +23,7 @@ pub(super) fn check(desired: &Desired, observed: &Observed) -> Result<(), Refusa
     let wanted = desired.cluster.spec.network.domain.as_str();
     let served: Vec<&str> = observed.specs().filter_map(served_domain).collect();
     let of_pods: Vec<&str> = observed.specs().filter_map(domain_of_pods).collect();
-    // A domain that every kubelet was given by hand is the one that pods have, so the file may take it over.
+    // If every kubelet was given a domain by hand, the pods already use that domain, so the file may adopt it.
     if served.contains(&wanted) || of_pods.iter().all(|domain| *domain == wanted) {
         return Ok(());
     }

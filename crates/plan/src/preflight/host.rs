@@ -1,4 +1,4 @@
-//! A host by itself: whose it is, its system, and its room.
+//! The checks of a single host: which cluster owns it, its operating system, and its free disk space and memory.
 
 use std::collections::BTreeMap;
 
@@ -10,19 +10,21 @@ use kubestead_spec::survey::numbers;
 use super::{Findings, Severity, Subject, needs, no_agent};
 use crate::Observed;
 
-/// kube-proxy's nftables mode needs these two.
+/// The oldest kernel and, below, the oldest `nft` that kube-proxy's nftables mode works with.
 const KERNEL: [u32; 2] = [5, 13];
 const NFT: [u32; 3] = [1, 0, 1];
-/// For `Type=exec`.
+/// The oldest systemd that supports `Type=exec`.
 const SYSTEMD: u32 = 240;
-/// What Debian trixie's runc is linked against.
+/// The version of glibc that Debian trixie's runc is linked against.
 const DEBIAN_GLIBC: (u32, u32) = (2, 38);
 pub const STATIC_BUILD: &str = "use a static build: the release archive, the Debian package, or one from scripts/build";
-/// Far below the five minutes by which certificates start early.
+/// The most seconds by which a host's clock may be off. It is far below the five minutes by which certificates are
+/// backdated.
 const CLOCK_SKEW: i64 = 60;
 const DISK_MIB: u64 = 2048;
 
-/// False for a host that is somebody else's, of which nothing more need be said.
+/// Refuses a host that belongs to another cluster or is another node, and then returns false, since it needs no further
+/// checks.
 pub(super) fn belongs(subject: &mut Subject<'_>) -> bool {
     let Some(owner) = &subject.survey.owner else { return true };
     if Some(owner.cluster) != subject.observed.owner {
@@ -63,12 +65,12 @@ pub(super) fn examine(subject: &mut Subject<'_>) {
         let cause = format!("its clock is {minutes} min {way} this machine's, and certificates depend on it");
         subject.unfit(cause, "set whichever is wrong, as with `timedatectl set-ntp true`");
     }
-    // A member's binaries are in place.
+    // A member needs less free space, since its binaries are already in place.
     let room = if subject.is_new() { DISK_MIB } else { DISK_MIB / 4 };
     if let Some(free) = survey.free_mib.filter(|free| *free < room) {
         subject.unfit(format!("/var/lib has {free} MiB free, and a node needs {room}"), "make room, or grow the disk");
     }
-    // An external runtime is the user's to run, and Docker's containerd may be it.
+    // The user runs an external runtime, which may be Docker's containerd, so those services are no conflict.
     let is_external = subject.desired.cluster.spec.runtime == Runtime::External;
     let may_stay = |rival: &str| is_external && ["containerd", "crio", "docker"].contains(&rival);
     for rival in survey.rivals.iter().filter(|rival| !may_stay(rival)) {

@@ -19,12 +19,12 @@ use serde::Serialize;
 use crate::nodespec::tokens;
 use crate::{Desired, Observed, Refusal};
 
-/// More hosts than this with one problem are counted, not named.
+/// The most hosts that one finding names. Any further hosts are only counted.
 const MAX_NAMED: usize = 12;
 
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct Finding {
-    /// Empty for the cluster as a whole.
+    /// The nodes that the finding is about. The list is empty if it is about the cluster as a whole.
     pub nodes: Vec<Name>,
     pub severity: Severity,
     #[serde(rename = "message")]
@@ -58,13 +58,13 @@ impl Findings {
         self.0.entry((severity, cause.into(), cure.into())).or_default().extend(node.cloned());
     }
 
-    /// Problems first.
+    /// Returns the findings, with problems before warnings.
     pub fn into_list(self) -> Vec<Finding> {
         self.0.into_iter().map(|((severity, cause, cure), nodes)| Finding { nodes, severity, cause, cure }).collect()
     }
 }
 
-/// One host under judgement.
+/// One host that is being checked.
 struct Subject<'a> {
     desired: &'a Desired,
     observed: &'a Observed,
@@ -78,12 +78,13 @@ impl Subject<'_> {
         self.survey.owner.is_none()
     }
 
-    /// What no plan can be made around.
+    /// Records a problem that stops the plan, whether the host is new or a member.
     fn refuse(&mut self, cause: impl Into<String>, cure: impl Into<String>) {
         self.findings.add(Some(&self.node.name), Severity::Problem, cause, cure);
     }
 
-    /// What keeps a host from joining. On a member it only warns, or one sick host would hold up every change.
+    /// Records a problem that keeps a new host from joining. On a member it is only a warning, or one unhealthy host
+    /// would block every change.
     fn unfit(&mut self, cause: impl Into<String>, cure: impl Into<String>) {
         let severity = if self.is_new() { Severity::Problem } else { Severity::Warning };
         self.findings.add(Some(&self.node.name), severity, cause, cure);
@@ -101,10 +102,10 @@ impl Subject<'_> {
     }
 }
 
-/// The programs and libraries that a node takes from its host.
+/// Returns the programs and libraries that a node needs from its host.
 pub(crate) fn needs(minor: u16, debian_builds: bool) -> Vec<&'static str> {
-    // iptables is for the portmap plugin. On Debian it also brings /etc/protocols, without which kube-proxy cannot read its
-    // own rules back from nft. kube-proxy has done without conntrack since 1.32.
+    // iptables is for the portmap plugin. On Debian it also brings /etc/protocols, without which kube-proxy cannot read
+    // its own rules back from nft. kube-proxy has not needed conntrack since 1.32.
     let needs = [
         ("nft", true),
         ("iptables", true),
@@ -122,7 +123,7 @@ pub(crate) fn no_agent(arch: Arch) -> Diagnostic {
     )
 }
 
-/// A cloud's servers that are still to be claimed. Their addresses and ways are the cloud's business.
+/// Checks a cloud's servers that are still to be claimed. Their addresses and network paths are left to the cloud.
 fn claimed(desired: &Desired, observed: &Observed, findings: &mut Findings) {
     let Some(cloud_state) = &observed.cloud_state else { return };
     for node in desired.cluster.nodes().iter().filter(|node| cloud_state.claimable.contains_key(&node.name)) {
@@ -145,7 +146,8 @@ fn claimed(desired: &Desired, observed: &Observed, findings: &mut Findings) {
     }
 }
 
-/// `advice` adds what is worth saying only once about a host, for members too.
+/// Checks the hosts, and adds the results to `findings`. New hosts always get the advice that is worth giving only
+/// once, and members get it too if `advice` is true.
 pub fn examine(desired: &Desired, observed: &Observed, advice: bool, findings: &mut Findings) {
     if !desired.cluster.spec.provider.borrows() {
         return claimed(desired, observed, findings);
@@ -173,7 +175,7 @@ pub fn examine(desired: &Desired, observed: &Observed, advice: bool, findings: &
     network::between(desired, observed, findings);
 }
 
-/// Refuses with every problem at once, or returns the warnings.
+/// Runs every preflight check. Returns the warnings, or a refusal that lists all of the hosts' problems at once.
 pub(crate) fn check(desired: &Desired, observed: &Observed) -> Result<Vec<String>, Refusal> {
     domain::check(desired, observed)?;
     sizes::check(desired, observed)?;

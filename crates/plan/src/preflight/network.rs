@@ -1,4 +1,4 @@
-//! A host's address, its ports and routes, and the ways between hosts.
+//! The checks of a host's address, ports and routes, and of the network paths between hosts.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
@@ -20,8 +20,8 @@ fn leads_to_guests(link: &str) -> bool {
     GUEST_BRIDGES.iter().any(|name| link.starts_with(name))
 }
 
-/// Returns the addresses that a host may send from. No route sends from a floating address, so one that moves
-/// changes no roster. Only the links of the default route and of the node's own network count.
+/// Returns the addresses that a host may send from. No route has a floating address as its source, so the roster does
+/// not change when such an address moves. Only the links of the default route and of the node's own network count.
 pub(crate) fn sources(cluster: &Cluster, survey: &Survey, own: Ipv4Addr) -> BTreeSet<Ipv4Addr> {
     let is_uplink = |link: &str| {
         survey.routes.iter().any(|(range, by)| by == link && range.contains(own)) && !leads_to_guests(link)
@@ -30,8 +30,8 @@ pub(crate) fn sources(cluster: &Cluster, survey: &Survey, own: Ipv4Addr) -> BTre
     sources.filter(|address| !cluster.spec.network.pod_cidr.contains(*address)).collect()
 }
 
-/// The address that a host has in the cluster: the declared one, else the one that it was given,
-/// else a private one that is beyond doubt, else the one that it is reached by.
+/// Returns the address that a host has in the cluster. In order of preference, that is the declared address, the one
+/// recorded for it earlier, its only private address, or the one that it is reached by.
 pub fn address(
     cluster: &Cluster,
     node: &NodeDecl<'_>,
@@ -39,7 +39,7 @@ pub fn address(
     recorded: Option<Ipv4Addr>,
 ) -> Result<Ipv4Addr, Diagnostic> {
     let network = &cluster.spec.network;
-    // On a member, the pod range holds the addresses of our own links.
+    // On a member, addresses in the pod range belong to Kubestead's own links.
     let usable = |address: &&Ipv4Addr| {
         !address.is_link_local() && (survey.owner.is_none() || !network.pod_cidr.contains(**address))
     };
@@ -135,7 +135,7 @@ pub(super) fn examine(subject: &mut Subject<'_>) {
     let network = &cluster.spec.network;
     // The pods' own links are named by the CNI plugin.
     let ours = |link: &str| !subject.is_new() && (link == "kubestead0" || link.starts_with("veth"));
-    // Direct routes and other plugins' lead to parts of the pod range by any link.
+    // Direct routes, and the routes of other network plugins, may lead to parts of the pod range over any link.
     let to_pods = |range: &Cidr| {
         !subject.is_new() && range.overlaps(network.pod_cidr) && range.length() >= network.pod_cidr.length()
     };
@@ -162,7 +162,7 @@ pub(super) fn examine(subject: &mut Subject<'_>) {
     }
 }
 
-/// What one node must reach on another.
+/// Returns the ports that one node must be able to reach on another.
 fn opens(from_control_plane: bool, to_control_plane: bool, encrypted: bool) -> Vec<Port> {
     let tcp = [
         (port::ETCD_PEER, from_control_plane && to_control_plane),
@@ -230,15 +230,16 @@ pub(super) fn advise(subject: &mut Subject<'_>) {
     subject.warn(cause, format!("run `{how}`{clients}"));
 }
 
-/// The ways to try: between each host and every control-plane node, and between neighbours in the
-/// file, so that their number grows no faster than the hosts'. Without `all`, only those of new hosts.
+/// Returns the network paths to test: between each host and every control-plane node, and between neighbours in the
+/// file, so that the number of paths grows no faster than the number of hosts. Unless `all` is true, only paths to or
+/// from new hosts are returned.
 pub fn paths(cluster: &Cluster, observed: &Observed, all: bool) -> Vec<Path> {
     struct End<'a> {
         name: &'a Name,
         is_control_plane: bool,
         address: Ipv4Addr,
         new: bool,
-        /// Whether a port that does not answer can be blamed on the way there.
+        /// Whether the host's ports should answer, so that a port which does not can be blamed on the network path.
         answers: bool,
     }
     let nodes = cluster.nodes();
@@ -265,11 +266,12 @@ pub fn paths(cluster: &Cluster, observed: &Observed, all: bool) -> Vec<Path> {
         .into_iter()
         .map(|(from, to)| (&ends[from], &ends[to]))
     {
-        // A member's overlay takes datagrams in the kernel, where nobody can see them arrive.
+        // UDP is tested only toward new hosts. On a member the kernel takes the overlay's datagrams, so no program can
+        // see them arrive.
         let mut ports =
             opens(from.is_control_plane, to.is_control_plane, is_encrypted(cluster, from.address, to.address));
         ports.retain(|port| to.new || matches!(port, Port::Tcp(_)));
-        // A member's closed ports open to a host only once the roster has it.
+        // A member's firewall opens its closed ports to a host only once that host is in the roster.
         if observed.spec(to.name).is_some() && observed.recorded_address(from.name) != Some(from.address) {
             ports.retain(|port| *port == Port::Tcp(port::API) && !closes_api(cluster));
         }

@@ -10,17 +10,17 @@ use serde_json::json;
 
 use crate::{Desired, Observed, Refusal};
 
-/// The record holds a seal and the like beside the file and the lock.
+/// The bytes reserved in the cluster's record for the seal and whatever else it holds beside the file and the lock.
 const REST_OF_RECORD: usize = 8 << 10;
-/// A pool's template holds our own settings, binaries and certificates beside the user's.
+/// The bytes reserved in a pool's template for Kubestead's own settings, binaries and certificates.
 const REST_OF_TEMPLATE: usize = 24 << 10;
-/// A generation holds our own settings and the cluster's keys beside the user's files.
+/// The bytes reserved in a generation for Kubestead's own settings and the cluster's keys.
 const REST_OF_GENERATION: usize = 256 << 10;
 
-/// A signed document is JSON inside JSON, so the text in it is escaped twice.
+/// How many times the text in a signed document is escaped. Such a document is JSON inside JSON.
 const SIGNED: usize = 2;
 
-/// Returns the size of a text once it has been written as a JSON string so many times.
+/// Returns the size of a text after it has been escaped as a JSON string `times` times.
 fn escaped_size(text: &str, times: usize) -> usize {
     let doubled = 1 << (times - 1);
     let size_of = |byte: u8| match byte {
@@ -35,7 +35,8 @@ fn escaped_size(text: &str, times: usize) -> usize {
 /// The sizes of the user's content in signed documents.
 struct Sizes<'a> {
     desired: &'a Desired,
-    /// Many nodes share a file, so each text is measured once. The key is its address and how often it is escaped.
+    /// A cache of sizes, since many nodes share a file. The key is the text's address in memory and how often it is
+    /// escaped.
     known: BTreeMap<(*const str, usize), usize>,
 }
 
@@ -48,13 +49,14 @@ impl<'a> Sizes<'a> {
         self.desired.files.get(name).map_or(0, |content| self.text(content.expose(), times))
     }
 
-    /// Counts the entries of `files` that have `from`.
+    /// Returns the total size of the entries of `files` that have `from`.
     fn secret_files(&mut self, node: &NodeDecl<'_>, times: usize) -> usize {
         let files = self.desired.cluster.files(node);
         files.values().filter_map(|file| file.from.as_ref()).map(|name| self.named_file(name, times)).sum()
     }
 
-    /// Counts what is no secret, and so is published with a pool: inline files, settings and registries' CAs.
+    /// Returns the total size of what is not secret, and so is published with a pool: inline files, settings and
+    /// registries' CAs.
     fn public_parts(&mut self, node: &NodeDecl<'_>) -> usize {
         let cluster = &self.desired.cluster;
         let mut size = 0;
@@ -88,7 +90,8 @@ fn check_record(desired: &Desired) -> Result<(), Refusal> {
     Err(Refusal::new(cause, cure).at(desired.cluster.largest_inline_file().unwrap_or("spec".into())))
 }
 
-/// A pool's ConfigMap holds one template for each architecture of the control plane.
+/// Refuses a pool whose templates would not fit in its ConfigMap, which holds one template for each architecture of the
+/// control plane.
 fn check_template(sizes: &mut Sizes<'_>, node: &NodeDecl<'_>, path: String, arches: usize) -> Result<(), Refusal> {
     let size = sizes.public_parts(node);
     let limit = MAX_CONFIG_MAP_BYTES / arches - REST_OF_TEMPLATE;
@@ -133,7 +136,7 @@ pub(super) fn check(desired: &Desired, observed: &Observed) -> Result<(), Refusa
         check_template(&mut sizes, &any_node, format!("spec.pools.{index}"), arches.len().max(1))?;
         check_generation(&mut sizes, &any_node, 0)?;
         if cluster.takes_tokens(pool) {
-            // The control plane keeps these as one JSON file of its own.
+            // The control plane keeps a pool's secret files in one JSON file of its own, so they are escaped once more.
             held_for_pools += sizes.secret_files(&any_node, SIGNED + 1);
         }
     }
