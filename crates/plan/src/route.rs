@@ -1,4 +1,4 @@
-//! The releases that lead from what runs to what the file asks for.
+//! The sequence of releases that leads from the running version to the version in the file.
 
 use kubestead_spec::{Version, VersionRequest};
 
@@ -7,12 +7,13 @@ use crate::{Desired, Observed};
 
 #[derive(Debug, Clone)]
 pub struct Route {
-    /// That of the oldest API server. None before any has been configured.
+    /// The version of the oldest API server, or `None` before any has been configured.
     pub from: Option<Version>,
-    /// One for each minor on the way. The last is the file's.
+    /// One release for each minor on the way. The last is the file's version.
     pub hops: Vec<VersionRequest>,
-    /// Whether every API server is known to have the file's minor, even one that does not answer now. Kubelets
-    /// follow only then, and those of the control plane first, so one of those is the proof.
+    /// Whether every API server is known to have the file's minor, even one that does not answer now. Kubelets are
+    /// upgraded only after all API servers, starting with the control plane's, so one upgraded kubelet on the control
+    /// plane proves it.
     pub is_settled: bool,
 }
 
@@ -39,7 +40,7 @@ impl Route {
         self.hops[self.hops.len() - 1]
     }
 
-    /// What a control-plane node starts with that is added before any hop.
+    /// Returns the release for a control-plane node that is added before any hop.
     pub fn start(&self) -> VersionRequest {
         self.from.filter(|from| from.minor != self.target().minor).map_or(self.target(), Into::into)
     }

@@ -1,4 +1,4 @@
-//! Whether a cluster serves, and if not, what it waits for.
+//! Works out whether a cluster serves, and if not, what it waits for.
 
 use kubestead_spec::cluster::Plugin;
 use kubestead_spec::survey::numbers;
@@ -7,7 +7,8 @@ use serde_json::Value;
 
 use crate::{Observed, objects};
 
-/// Empty for a node whose components are healthy and that Kubernetes will schedule pods on.
+/// Returns what a node waits for. The list is empty if its components are healthy and Kubernetes will schedule pods on
+/// it.
 pub fn node_waits(observed: &Observed, name: &Name) -> Vec<String> {
     if observed.is_barred(name) {
         return vec![
@@ -29,7 +30,7 @@ pub fn node_waits(observed: &Observed, name: &Name) -> Vec<String> {
     }
 }
 
-/// What the cluster as a whole waits for, once its nodes wait for nothing.
+/// Returns what the cluster as a whole waits for, once its nodes wait for nothing.
 pub fn cluster_waits(observed: &Observed) -> Option<String> {
     match &observed.api {
         _ if observed.is_full() => Some("etcd has reached its quota, and takes no writes".into()),
@@ -44,13 +45,15 @@ pub fn cluster_waits(observed: &Observed) -> Option<String> {
     }
 }
 
-/// With the plugin `none`, a node that lacks only a network is as ready as we can make it.
+/// Returns whether a node waits for the user's own network plugin. With the plugin `none`, such a node is as ready as
+/// Kubestead can make it.
 pub fn awaits_users_network(observed: &Observed, node: Option<&Value>) -> bool {
     observed.roster.as_ref().is_some_and(|roster| roster.fixed.plugin == Plugin::None)
         && unready(node).is_some_and(|why| why.contains("NetworkPluginNotReady"))
 }
 
-/// For a node whose kubelet has just started, and should have this version.
+/// Returns what a node waits for after its kubelet has just started. `version` is the version that the kubelet should
+/// report.
 pub fn kubelet_waits(node: Option<&Value>, version: Option<Version>) -> Option<String> {
     let reported =
         node.and_then(|node| node["status"]["nodeInfo"]["kubeletVersion"].as_str()).map(numbers).unwrap_or_default();
@@ -58,7 +61,8 @@ pub fn kubelet_waits(node: Option<&Value>, version: Option<Version>) -> Option<S
     unready(node).or(is_old.then(|| "its new kubelet has not reported yet".into()))
 }
 
-/// No node is Ready before a network plugin runs on it.
+/// Returns whether the cluster has a pod network. One Ready node proves that, since no node is Ready before a network
+/// plugin runs on it.
 pub fn has_pod_network(observed: &Observed) -> bool {
     observed.api.as_ref().is_ok_and(|api| api.nodes.values().any(|node| unready(Some(node)).is_none()))
 }

@@ -1,4 +1,4 @@
-//! Trying the user's settings on the binaries that will get them, in a way that starts nothing.
+//! Tries the user's settings on the binaries that will get them, without starting any component.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -11,7 +11,8 @@ use serde_json::json;
 use crate::nodespec::{configured, scheduler_config, tuned};
 use crate::{Action, Desired, Observed, Part, Plan, Refusal};
 
-/// The kubelet and the scheduler have no dry run. So each gets a fault of ours, which it finds after the user's.
+/// The kubelet and the scheduler have no dry run. So each is given a deliberately invalid setting, this one or the
+/// next, which stops it after it has checked the user's settings.
 const BAD_SCORE: i32 = 9999;
 const NO_KUBECONFIG: &str = "/dev/null/kubestead-trial";
 const PLUGIN_FLAGS: [&str; 2] = ["enable-admission-plugins", "disable-admission-plugins"];
@@ -20,13 +21,13 @@ const PLUGIN_FLAGS: [&str; 2] = ["enable-admission-plugins", "disable-admission-
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Trial {
     pub component: Component,
-    /// Before the binary, so that an upgrade's first hop is tried first.
+    /// The binary's version. This field comes before `binary` so that sorting puts an upgrade's first hop first.
     version: String,
     pub binary: Artifact,
     pub arguments: Vec<String>,
-    /// For a file that `--config` names, after the arguments.
+    /// The content of a configuration file, which is passed with `--config` after the other arguments.
     pub config: Option<String>,
-    /// The words that its help must have.
+    /// The words that must appear in the binary's help output.
     listed: Vec<String>,
     paths: Vec<String>,
 }
@@ -35,13 +36,14 @@ fn arguments(flags: &Flags, last: &[&str]) -> Vec<String> {
     node::arguments(flags).into_iter().chain(last.iter().map(|word| (*word).into())).collect()
 }
 
-/// The arguments, the configuration and the listed words of each run that it takes.
+/// Returns the runs that check one component's settings. Each has its arguments, its configuration file, and the words
+/// that its output must contain.
 fn runs(component: Component, mut tuning: Tuning, minor: u16) -> Vec<(Vec<String>, Option<String>, Vec<String>)> {
     let flags = tuned(Flags::new(), &tuning);
     let plain = (arguments(&flags, &["--version"]), None, Vec::new());
     match component {
         Component::Kubelet => {
-            // The second is a folder on the node.
+            // The trial sets its own OOM score, and `config-dir` names a folder that exists only on the node.
             tuning.flags.retain(|name, _| !["oom-score-adj", "config-dir"].contains(&name.as_str()));
             tuning.config.insert("oomScoreAdj".into(), BAD_SCORE.into());
             tuning.config.extend((minor >= 35).then(|| ("failCgroupV1".into(), false.into())));
@@ -74,15 +76,15 @@ fn runs(component: Component, mut tuning: Tuning, minor: u16) -> Vec<(Vec<String
     }
 }
 
-/// Whether a plan's steps would give any of the user's settings to a binary.
+/// Returns whether a plan's steps would give any of the user's settings to a binary.
 pub fn are_at_stake(desired: &Desired, plan: &Plan) -> bool {
     let starts =
         |step: &crate::Step| step.restarts.iter().any(|component| component.binary() != Component::Agent.binary());
     desired.cluster.is_tuned() && plan.steps().any(|step| step.action() == Action::ConfigureNode || starts(step))
 }
 
-/// For each component that a plan starts with settings of the user's. They run on this machine, so they take its
-/// architecture's build of each release.
+/// Returns the trials for each component that a plan starts with the user's settings. Trials run on this machine, so
+/// they use each release's build for this machine's architecture.
 pub fn trials(desired: &Desired, observed: &Observed, plan: &Plan) -> BTreeSet<Trial> {
     let (cluster, mut seen, mut trials) = (&desired.cluster, BTreeSet::new(), BTreeSet::new());
     let nodes: BTreeMap<Name, NodeDecl<'_>> =
@@ -93,7 +95,7 @@ pub fn trials(desired: &Desired, observed: &Observed, plan: &Plan) -> BTreeSet<T
         let own = cluster.node_settings(&node.name).map(|(name, _)| name);
         for component in if step.action() == Action::ConfigureNode { Component::ALL.as_slice() } else { &step.restarts }
         {
-            // One that keeps its binary would be tried on another.
+            // A node that keeps its old binaries is skipped, since the trial would run another minor's binary.
             let is_held = binaries.part == Part::Agent
                 && observed.spec(&node.name).is_some_and(|old| old.kubernetes.minor != binaries.release.minor);
             if is_held || !seen.insert((node.pool.map(|pool| &pool.name), own, binaries.release, *component)) {
@@ -127,7 +129,7 @@ fn words(text: &str) -> impl Iterator<Item = &str> {
     text.split(|c: char| !c.is_ascii_alphanumeric() && c != '-').map(|word| word.trim_start_matches('-'))
 }
 
-/// The error in a line of klog's, or in the lines after it.
+/// Returns the error in a line that klog has written, or on the next line if the error is a multi-line block.
 fn logged_error(text: &str) -> Option<String> {
     let (_, rest) = text.split_once(" err=")?;
     match rest.strip_prefix("<\n") {
@@ -138,7 +140,7 @@ fn logged_error(text: &str) -> Option<String> {
 
 impl Trial {
     fn objection(&self, succeeded: bool, said: &str) -> Option<String> {
-        // The kubelet and kube-proxy only remark on a field that they do not know.
+        // The kubelet and kube-proxy only log a field that they do not know, and do not fail on it.
         if let Some(line) = said.lines().find(|line| line.contains("strict decoding error")) {
             return logged_error(line).map(|error| error.replace("strict decoding error: ", ""));
         }
@@ -148,7 +150,8 @@ impl Trial {
         }
         let marks = ["panic: ", "Error: ", "flag provided", "invalid ", "Incorrect Usage"];
         let error = said.find("\"command failed\"").and_then(|at| logged_error(&said[at..]));
-        // With none of these it did not get to the settings, as on a machine that lacks its libraries.
+        // Without any of these marks, the binary failed before it read the settings, as it does on a machine that lacks
+        // its libraries.
         let error = error
             .or_else(|| said.lines().find(|line| marks.iter().any(|mark| line.starts_with(mark))).map(Into::into))?;
         let Some((_, faults)) = error.split_once("failed to validate kubelet configuration, error: ") else {
@@ -157,14 +160,14 @@ impl Trial {
         };
         let faults =
             faults.split(", path: ").next().unwrap_or(faults).trim_matches(['[', ']']).split("invalid configuration: ");
-        // Which cgroups the nodes have, this machine cannot tell.
+        // Complaints about cgroups are ignored, since this machine cannot tell which cgroup version the nodes have.
         let is_theirs =
             |fault: &&str| !fault.is_empty() && !fault.contains(&BAD_SCORE.to_string()) && !fault.contains("cgroup v");
         let faults: Vec<&str> = faults.map(|fault| fault.trim_end_matches([',', ' '])).filter(is_theirs).collect();
         (!faults.is_empty()).then(|| faults.join("; "))
     }
 
-    /// Judges all that the binary has printed.
+    /// Returns a refusal if the binary's output, `said`, shows that it rejects the user's settings.
     pub fn verdict(&self, succeeded: bool, said: &str) -> Result<(), Refusal> {
         let Some(objection) = self.objection(succeeded, said) else { return Ok(()) };
         let key = |path: &String| path.rsplit('.').next().unwrap_or_default().to_owned();

@@ -1,4 +1,4 @@
-//! What is well now, and will not stay so by itself.
+//! Warnings about conditions that need the user's attention, although they do not stop a plan.
 
 use jiff::{SignedDuration, Timestamp};
 use kubestead_pki::{Certificate, KeyKind, Secrets};
@@ -11,7 +11,7 @@ use crate::{Desired, Observed};
 
 const YEAR: SignedDuration = SignedDuration::from_hours(365 * 24);
 
-/// A year before its end, or a third of its life if that is less.
+/// Warns of each CA that expires within a year, or within a third of its lifetime if that is less.
 fn authorities(secrets: &Secrets, now: Timestamp) -> impl Iterator<Item = String> {
     Authority::ALL.into_iter().filter(|_| secrets.phase(KeyKind::Authorities).is_none()).filter_map(move |authority| {
         let Certificate { not_before, not_after, .. } = secrets.signer(authority).ok()?.certificate;
@@ -63,8 +63,8 @@ fn adoption(desired: &Desired, observed: &Observed) -> Option<String> {
     })
 }
 
-/// Returns whether a cloud's machines let in only the key that follows from the secrets file. Whoever loses the age key
-/// is then locked out of them, and cannot recover the secrets. A claimed server keeps the logins that it had.
+/// Returns whether a cloud's machines accept only the SSH key that is derived from the secrets file. Whoever loses the
+/// age key is then locked out of them, and cannot recover the secrets. A claimed server keeps the logins that it had.
 pub fn lacks_own_login(desired: &Desired, observed: &Observed) -> bool {
     let Some(cloud_state) = &observed.cloud_state else { return false };
     let is_users = |name: &Name| observed.is_claimed(name) || cloud_state.claimable.contains_key(name);

@@ -1,4 +1,4 @@
-//! Data goes only by name, and not at all while the cluster is protected.
+//! Ensures that data is deleted only if the user names it, and never while the cluster is protected.
 
 use std::collections::BTreeMap;
 use std::fmt::Write as _;
@@ -9,16 +9,16 @@ use kubestead_spec::resource::annotation;
 use super::Storage;
 use crate::{Action, Desired, Disruption, MachineState, Observed, Operation, Refusal, Step, Target};
 
-/// More of a node's volumes and pods than this are counted, not listed.
+/// The most volumes and pods that a refusal lists for one node. Any further ones are only counted.
 const LISTED: usize = 20;
 
-/// Something that some steps would give up for good.
+/// Something that a plan's steps would lose for good.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Loss {
-    /// As `--delete` takes it.
+    /// The name of the loss, in the form that `--delete` takes.
     pub title: String,
     pub contents: Vec<String>,
-    /// A balancer's address is not data, so `protected` does not cover it.
+    /// Whether the loss is data. A load balancer's address is not, so `protected` does not cover it.
     is_data: bool,
 }
 
@@ -26,7 +26,7 @@ pub fn is_protected(desired: &Desired, observed: &Observed) -> bool {
     desired.cluster.spec.protected || observed.recorded.as_ref().is_some_and(|recorded| recorded.is_protected())
 }
 
-/// The nodes with a disk that these steps take out of the cluster, each with whether the steps erase that disk.
+/// Returns the nodes with a disk that these steps take out of the cluster, each with whether the steps erase that disk.
 pub fn nodes_at_stake(observed: &Observed, steps: &[&Step]) -> BTreeMap<Name, bool> {
     let mut nodes = BTreeMap::<Name, bool>::new();
     for step in steps {
@@ -50,7 +50,7 @@ fn may_have_had_pods(observed: &Observed, node: &Name) -> bool {
     }
 }
 
-/// What these steps would give up. `storage` is the reason where the API cannot list it.
+/// Returns what these steps would lose. If the API cannot list the volumes and pods, `storage` holds the reason.
 pub fn losses(desired: &Desired, observed: &Observed, steps: &[&Step], storage: &Result<Storage, String>) -> Vec<Loss> {
     let mut losses = Vec::new();
     for (node, erases) in nodes_at_stake(observed, steps) {
@@ -92,7 +92,8 @@ fn describe(losses: &[&Loss]) -> String {
     text
 }
 
-/// How whoever drives this run can name these losses.
+/// Returns the instruction for consenting to these losses, which differs for the command line, pull mode and the
+/// operator.
 fn way_to_name(desired: &Desired, losses: &[&Loss]) -> String {
     let titles: Vec<&str> = losses.iter().map(|loss| loss.title.as_str()).collect();
     match (&desired.orders.last, desired.cluster.is_pulled()) {
@@ -107,7 +108,8 @@ fn way_to_name(desired: &Desired, losses: &[&Loss]) -> String {
     }
 }
 
-/// What else these steps destroy. Each of these has been named already, or is a command's very purpose.
+/// Returns what these steps destroy besides the losses. The user has already named each of these, or it is the very
+/// purpose of the command.
 fn other_destruction(observed: &Observed, steps: &[&Step]) -> Vec<String> {
     let mut destroyed = Vec::new();
     for step in steps.iter().filter(|step| step.disruption == Disruption::Destroy) {

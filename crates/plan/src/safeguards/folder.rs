@@ -1,4 +1,4 @@
-//! A run knows that its folder is current, and which cluster it has.
+//! Checks that the user's folder is current, and that it belongs to the cluster that the run has found.
 
 use std::fmt::Write as _;
 
@@ -9,7 +9,7 @@ use kubestead_spec::{ClusterId, Name, resource};
 use crate::record::{self, Recorded};
 use crate::{Desired, Disruption, Machine, Observed, Permits, Plan, Refusal};
 
-/// More fields or steps than this are counted, not listed.
+/// The most entries that a list in a refusal shows. Any further ones are only counted.
 const LISTED: usize = 12;
 
 fn list(text: &mut String, heading: &str, lines: &[String]) {
@@ -24,11 +24,11 @@ fn list(text: &mut String, heading: &str, lines: &[String]) {
     }
 }
 
-/// The parts of the folder that are not as they were applied.
+/// Returns the parts of the folder that differ from what was last applied.
 fn differences(desired: &Desired, observed: &Observed, recorded: &Recorded) -> Vec<String> {
     let mut parts = match recorded.named_like(&desired.cluster) {
         Some(mut applied) => {
-            // A restore has put the backup's version in the place of the file's.
+            // A restore has replaced the file's version with the backup's, so the version is not compared.
             if desired.orders.restore.is_some() {
                 applied.spec.version = desired.cluster.spec.version;
             }
@@ -52,11 +52,13 @@ fn differences(desired: &Desired, observed: &Observed, recorded: &Recorded) -> V
     parts
 }
 
-/// Refuses a folder that differs from what was last applied, and has never seen that. `plan` is what it would do.
+/// Refuses a folder that differs from the last applied revision and has never seen that revision. `plan` is what the
+/// run would do, and the refusal lists its disruptive steps.
 pub fn require_current(desired: &Desired, observed: &Observed, plan: Option<&Plan>) -> Result<(), Refusal> {
     let Some(recorded) = &observed.recorded else { return Ok(()) };
     let Some(revision) = &recorded.applied.revision else { return Ok(()) };
-    // The operator follows the resource, and pull mode the files that every host has.
+    // A run on a node is exempt: the operator follows the resource, and pull mode follows the files that every host
+    // has.
     let is_on_node = desired.orders.last.is_some();
     if is_on_node || desired.orders.overwrite || recorded.is_known_to(&desired.lock) || recorded.is_in_history {
         return Ok(());
@@ -88,7 +90,8 @@ pub fn require_current(desired: &Desired, observed: &Observed, plan: Option<&Pla
     ))
 }
 
-/// Refuses a file that lists none of the hosts on which its cluster lives. That is a copy of another cluster's folder.
+/// Refuses a file that lists none of the hosts on which its cluster runs. Such a file is in a copy of another cluster's
+/// folder.
 pub fn require_own_hosts(cluster: &Cluster, observed: &Observed) -> Result<(), Refusal> {
     if !cluster.spec.provider.borrows() || cluster.is_pulled() {
         return Ok(());
@@ -117,7 +120,7 @@ pub fn require_own_hosts(cluster: &Cluster, observed: &Observed) -> Result<(), R
     ))
 }
 
-/// The lock's record that this folder's cluster has been founded. One that is of another cluster does not count.
+/// Returns the lock's record that this folder's cluster has been founded. A record of another cluster is ignored.
 pub fn founded(desired: &Desired) -> Option<&Founded> {
     desired.lock.founded.as_ref().filter(|founded| match &desired.secrets {
         Some(secrets) => secrets.cluster_id == founded.id,
@@ -125,7 +128,7 @@ pub fn founded(desired: &Desired) -> Option<&Founded> {
     })
 }
 
-/// Whether every machine that there is answers, and none has ever been a node.
+/// Returns whether every existing machine answers, and none has ever been a node.
 fn is_vacant(observed: &Observed) -> bool {
     !observed.has_served() && observed.machines.values().all(|machine| machine.why_unreachable().is_none())
 }
@@ -140,7 +143,7 @@ fn not_found(desired: &Desired, founded: &Founded) -> String {
     )
 }
 
-/// Whether `--start-over` takes effect. Where anything bears the cluster's ID, that must be destroyed first.
+/// Returns whether `--start-over` takes effect. If anything still has the cluster's ID, that must be destroyed first.
 pub fn starts_over(desired: &Desired, observed: &Observed) -> bool {
     desired.orders.start_over && observed.owner.is_none() && is_vacant(observed)
 }
@@ -164,7 +167,8 @@ pub fn require_found(desired: &Desired, observed: &Observed) -> Result<(), Refus
     ))
 }
 
-/// Refuses `destroy` where it may be looking in the wrong place, or at the wrong cluster. `id` is that of `--cluster-id`.
+/// Refuses a `destroy` that may be looking in the wrong place, or at the wrong cluster. `id` is the value of
+/// `--cluster-id`.
 pub fn require_destroyable(
     desired: &Desired,
     observed: &Observed,
@@ -201,7 +205,7 @@ pub fn require_destroyable(
     let control_plane_nodes = observed.control_plane_nodes(&desired.cluster);
     let why_unreachable = |name: &Name| Some(format!("{name}: {}", observed.machines.get(name)?.why_unreachable()?));
     let silent: Vec<String> = control_plane_nodes.iter().filter_map(why_unreachable).collect();
-    // A host that cannot be wiped has a refusal of its own.
+    // Borrowed hosts are exempt here, since `plan_destroy` refuses a host that cannot be wiped.
     let is_unknown = observed.recorded.is_none() && !silent.is_empty() && !desired.cluster.spec.provider.borrows();
     if may_have_record && is_unknown && id.is_none() && !permits.unprotect {
         let mut cause = "no control-plane node can say whether the cluster is protected, or give a backup".to_owned();

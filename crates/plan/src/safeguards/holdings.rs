@@ -19,7 +19,8 @@ fn items(list: &Value) -> &[Value] {
     list.as_array().map_or(&[], Vec::as_slice)
 }
 
-/// Whether one requirement of a node selector holds. A comparison of numbers is taken to hold.
+/// Returns whether one requirement of a node selector holds. A comparison of numbers is taken to hold if the label
+/// exists.
 fn holds(requirement: &Value, labels: &Value) -> bool {
     let value = &labels[requirement["key"].as_str().unwrap_or_default()];
     match requirement["operator"].as_str() {
@@ -30,7 +31,7 @@ fn holds(requirement: &Value, labels: &Value) -> bool {
     }
 }
 
-/// The folder of a volume that lies on a node's own disk.
+/// Returns the path of a volume that is stored on a node's own disk.
 fn folder(volume: &Value) -> Option<&str> {
     volume["spec"]["local"]["path"].as_str().or(volume["spec"]["hostPath"]["path"].as_str())
 }
@@ -49,7 +50,8 @@ fn mounts(pod: &Value, claim: &str) -> bool {
 }
 
 impl Storage {
-    /// A `hostPath` volume need not say where it is. It is where its pods are, and with none it may be anywhere.
+    /// Returns whether a volume without node affinity, such as a `hostPath` volume, may be on this node. The volume is
+    /// taken to be where its pods run. If no pod uses it, it may be on any node but a stand-in.
     fn is_used_on(&self, volume: &Value, node: &Name) -> bool {
         let claim = claim(volume).unwrap_or_default();
         let users = self.pods.iter().filter(|pod| mounts(pod, &claim));
@@ -62,7 +64,7 @@ impl Storage {
         if terms.is_empty() {
             return folder(volume).is_some() && self.is_used_on(volume, node);
         }
-        // A revoked node has no Node any more.
+        // The hostname label is filled in if it is missing, since a revoked node no longer has a Node object.
         let mut labels = observed.node_object(node).map_or(json!({}), |object| object["metadata"]["labels"].clone());
         if labels[HOSTNAME].is_null() {
             labels[HOSTNAME] = node.as_str().into();
@@ -78,13 +80,14 @@ impl Storage {
                 requirement["operator"] == "In" && items(&requirement["values"]).contains(&node.as_str().into())
             })
         };
-        // A driver's volume that is bound only to a zone outlives each node there.
+        // A storage driver's volume that is bound only to a zone outlives every node in that zone.
         terms.iter().any(|term| names_it(term) || (folder(volume).is_some() && selects(term)))
     }
 
     /// Describes each volume and pod that would be lost with a node.
     pub(super) fn on(&self, node: &Name, observed: &Observed) -> Vec<String> {
-        // A cloud's volume outlives the machine, and goes by a name of its own.
+        // Data on a cloud volume is not counted, since that volume outlives the machine and is deleted under its own
+        // name.
         let has_volume =
             observed.cloud_state.as_ref().is_some_and(|cloud_state| cloud_state.volumes.contains_key(node));
         let mount = observed.spec(node).and_then(|spec| spec.host.volume.as_ref()).filter(|_| has_volume);

@@ -1,4 +1,4 @@
-//! What stands between a user's mistake and the cluster's data. Each refusal comes before any change.
+//! The checks that protect the cluster's data from a user's mistake. Each refusal comes before any change.
 
 mod consent;
 mod folder;

@@ -47,8 +47,8 @@ pub struct Step {
     pub disruption: Disruption,
     pub restarts: Vec<Component>,
     pub changes: Vec<Change>,
-    /// This is set where a failure is rolled back, so that the cluster is as before. Any learner is then dropped, and
-    /// these nodes, which have never served, go with their machines.
+    /// This is set if a failure of the step is rolled back, so that the cluster is as before. The rollback removes any
+    /// learner, and removes these nodes, which have never served, with their machines.
     pub rollback: Option<Vec<Name>>,
 }
 
@@ -86,8 +86,8 @@ impl Plan {
         self.stages.is_empty()
     }
 
-    /// Returns whether, before this stage, a machine has gone whose successor is not configured yet, or a member of
-    /// etcd still lacks its vote. A run does not pause at such a point.
+    /// Returns whether a change is half done before this stage: a machine has been removed and its successor is not
+    /// configured yet, or a member of etcd still lacks its vote. A run does not pause at such a point.
     pub fn is_halfway(&self, stage: usize) -> bool {
         let (done, rest) = self.stages.split_at(stage);
         let last_stage_with = |actions: &[Action]| {
@@ -168,7 +168,7 @@ impl Step {
     }
 }
 
-/// Returns the nodes that those of the steps act on which have one of these actions.
+/// Returns the target nodes of the steps that have one of these actions.
 pub fn nodes_of<'a>(steps: impl IntoIterator<Item = &'a Step>, actions: &[Action]) -> Vec<&'a Name> {
     steps.into_iter().filter(|step| actions.contains(&step.action())).filter_map(Step::node).collect()
 }

@@ -49,7 +49,7 @@ pub enum Operation {
         /// Whether the cloud must keep the node's volume, which some clouds would delete with the machine.
         keeps_volume: bool,
     },
-    /// Takes all that is ours off a borrowed host.
+    /// Removes everything of Kubestead's from a borrowed host.
     WipeHost(Name),
     /// Makes, attaches or grows a node's volume.
     UpdateVolume(Name),
@@ -139,10 +139,10 @@ pub enum Operation {
     /// Deletes what has left an add-on.
     PruneAddon {
         addon: Name,
-        /// The objects and releases that may go. No other does.
+        /// The objects and releases that may be deleted. The step deletes no others.
         deletions: Vec<String>,
     },
-    /// Deletes what an add-on that has left the file has brought.
+    /// Deletes the objects and releases of an add-on that has left the file.
     RemoveAddon {
         addon: Name,
         deletions: Vec<String>,
@@ -155,7 +155,7 @@ pub enum Operation {
         /// Whether this is the one copy that goes to the bucket.
         upload: bool,
     },
-    /// Copies the backups of a node that goes to one that stays.
+    /// Copies the backups of a node that is being removed to a node that stays.
     HandOnBackups {
         node: Name,
         recipient: Name,
@@ -209,7 +209,8 @@ pub enum Operation {
     },
 }
 
-/// Which binaries a node's generation has: those of `release` for `part`, and the ones that it runs for the rest.
+/// The binaries of a node's generation. The components in `part` get those of `release`, and the others keep the ones
+/// that they run.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Binaries {
     pub release: VersionRequest,
@@ -263,7 +264,8 @@ pub enum BackupReason {
     BeforeDestroy,
 }
 
-/// Where the backup comes from that is saved on the caller's machine. The first source that gives one is taken.
+/// The nodes that can supply the backup which is saved on the caller's machine. The first source that gives one is
+/// used.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct BackupSources {
     /// The healthy members, which can take a fresh backup.
