@@ -1,10 +1,11 @@
 //! The text of a TXT record, as zone files and both DNS APIs write it.
 
-/// The most that one string of a record holds.
+/// The largest number of bytes in one string of a TXT record.
 const STRING: usize = 255;
 
-/// Takes out the quotes, the spaces between strings, and the escapes. Those are octal, as at Route 53. Hetzner's are decimal, but
-/// Kubestead's own texts have none, and those of others are never written back.
+/// Removes the quotes and the spaces between strings, and decodes the escapes. Escapes are read as octal, as Route 53
+/// writes them. Hetzner's are decimal, but Kubestead's own texts have none, and other people's texts are never written
+/// back.
 pub(crate) fn unquote(text: &str) -> String {
     let (mut bytes, mut rest, mut is_quoted) = (Vec::new(), text.as_bytes(), false);
     loop {

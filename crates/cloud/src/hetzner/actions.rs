@@ -1,4 +1,4 @@
-//! Waiting for actions. Whichever task has the turn asks for those of all tasks at once.
+//! Waits for Hetzner's actions. One task at a time polls, and it asks for the actions of all tasks at once.
 
 use std::collections::BTreeMap;
 use std::sync::{Mutex, MutexGuard};
@@ -15,7 +15,7 @@ const BATCH: usize = 25;
 
 #[derive(Default)]
 pub(super) struct Actions {
-    /// Each as it was last seen, with when the wait for it began.
+    /// The awaited actions by ID, each with the time when the wait began and its last known state.
     watched: Mutex<BTreeMap<u64, (Instant, Value)>>,
     turn: tokio::sync::Mutex<()>,
 }
@@ -34,7 +34,8 @@ impl Actions {
     }
 }
 
-/// What has taken long will take longer. Many actions are asked for no faster than the budget refills.
+/// Returns the pause before the next poll. It grows with the wait, since an action that has taken long is likely to
+/// take longer. When many actions run, they are polled no faster than the rate limit refills.
 fn pause(running: &[(u64, Instant)]) -> Duration {
     let youngest = running.iter().map(|(_, since)| since.elapsed()).min().unwrap_or_default();
     let least = if running.len() > 5 {
@@ -63,7 +64,7 @@ impl Client {
         Ok(())
     }
 
-    /// All that a reply names.
+    /// Waits for all the actions that a response names.
     pub(super) async fn await_actions(&self, answer: &Value) -> Result<()> {
         let lists = ["actions", "next_actions"].into_iter().flat_map(|key| answer[key].as_array()).flatten();
         let own: BTreeMap<u64, &Value> =

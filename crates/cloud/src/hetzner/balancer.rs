@@ -1,4 +1,4 @@
-//! The load balancer. It finds its targets by a label, so a new server costs it no request.
+//! Manages the load balancer. It selects its targets by label, so adding a server needs no request here.
 
 use kubestead_spec::cloud_state::{self, Edit, label, stamp};
 use kubestead_spec::cluster::LoadBalancer;
@@ -13,8 +13,9 @@ use super::found::Found;
 use super::model::{BalancerType, address_in, monthly};
 use super::shared::{Work, made};
 
-/// Each target is checked for each service, so only API servers get the API's traffic. One that is about to stop says so
-/// for five seconds, and this notices within three.
+/// Returns the load balancer's services. Each target has a health check for each service, so only API servers get the
+/// API's traffic. An API server that is about to stop reports that for five seconds, and the check notices within
+/// three.
 fn services(wanted: &LoadBalancer) -> Vec<Value> {
     let service = |listen: u16, destination: u16| {
         let check = json!({"protocol": "tcp", "port": destination, "interval": 3, "timeout": 2, "retries": 1});
@@ -58,7 +59,8 @@ pub(super) fn summary(found: &Found) -> Option<cloud_state::Balancer> {
 }
 
 impl Hetzner {
-    /// It holds the servers that there are too, so it shrinks only once they have gone.
+    /// Chooses the cheapest allowed load balancer type that has room for the targets and ports. Existing servers count
+    /// as targets too, so the type shrinks only after they have been deleted.
     pub(super) fn balancer_type<'o>(
         &self,
         found: &Found,
@@ -144,7 +146,8 @@ impl Hetzner {
                 body,
             )
         };
-        // Fewer targets come before a smaller type, and more after a larger one. The API always has some.
+        // Targets are removed before a change to a smaller type, and added after a change to a larger one. The new
+        // selector is added before the old one is removed, so the API always has targets.
         let lacks_target = !own.targets.iter().any(|target| is_wanted(&target));
         let (is_attached, shrinks) =
             (address_in(&own.private_net, network).is_some(), kind.max_targets < own.load_balancer_type.max_targets);
@@ -168,7 +171,7 @@ impl Hetzner {
         if lacks_target {
             add_target(&mut act);
         }
-        // Single servers and addresses are somebody else's to add and to remove.
+        // Targets that are single servers or addresses belong to someone else, and are left alone.
         let is_ours = |target: &&Value| {
             target["label_selector"]["selector"].as_str().is_some_and(|text| text.starts_with(label::CLUSTER))
         };

@@ -1,4 +1,4 @@
-//! What Hetzner offers, and for how much. It is read once in a run.
+//! Hetzner's offers and their prices, which are read once in a run.
 
 use anyhow::Result;
 use jiff::Timestamp;
@@ -33,7 +33,8 @@ impl Offers {
         self.locations.iter().find(|known| known.name == location).map(|known| known.network_zone.as_str())
     }
 
-    /// `balancer` is what that costs now, and as the file has it.
+    /// Returns the catalogue for one location. `balancer` holds the load balancer's monthly price now, and its price as
+    /// the cluster file describes it.
     pub fn at(&self, location: &str, balancer: (f64, f64)) -> Catalogue {
         let addresses =
             self.pricing["primary_ips"].as_array().into_iter().flatten().find(|kind| kind["type"] == "ipv4");

@@ -1,4 +1,4 @@
-//! The one way to Hetzner's API: pages, the rate budget, and what each error means.
+//! The client for all requests to Hetzner's API. It handles pagination, the rate limit and errors.
 
 use std::sync::Mutex;
 use std::time::Duration;
@@ -18,9 +18,9 @@ use crate::Environment;
 
 const ENDPOINT: &str = "https://api.hetzner.cloud/v1";
 const PARALLEL: usize = 16;
-/// For a lock, which lasts as long as another's action, and for the budget.
+/// How long to wait for a locked resource, which stays locked while another action runs, and for the rate limit.
 pub(super) const WAIT_TIMEOUT: Duration = Duration::from_secs(600);
-/// For a fault that nothing says will end.
+/// The number of attempts after an error that is not known to be temporary, such as a lost response.
 const TRIES: u32 = 7;
 
 /// An answer that is not a success, or an action that has failed.
@@ -31,7 +31,7 @@ pub(crate) struct Refused {
     pub message: String,
 }
 
-/// The request may or may not have had its effect.
+/// A request that got no usable response. It may or may not have taken effect.
 #[derive(Debug, thiserror::Error)]
 #[error("no answer from Hetzner: {0}")]
 struct Lost(String);
@@ -63,10 +63,11 @@ pub(super) fn code(error: &anyhow::Error) -> &str {
     error.downcast_ref::<Refused>().map_or("", |refused| &refused.code)
 }
 
-/// Decides whether work is done again, from a fresh look. No request has a key by which Hetzner would know a repetition.
+/// Decides whether an operation is retried, starting from a fresh read of the state. Requests have no idempotency key
+/// by which Hetzner could recognise a repetition.
 pub(super) struct Tries {
     started: Instant,
-    /// Those that have failed.
+    /// The number of attempts that have failed.
     pub count: u32,
     unanswered: u32,
 }
@@ -76,7 +77,8 @@ impl Tries {
         Self { started: Instant::now(), count: 0, unanswered: 0 }
     }
 
-    /// None, after a pause, where the fault may pass.
+    /// Returns the value of a successful attempt. If the error may be temporary, it pauses and returns `None`, and the
+    /// caller should try again.
     pub async fn judge<T>(&mut self, outcome: Result<T>) -> Result<Option<T>> {
         let Err(error) = outcome else { return outcome.map(Some) };
         let is_unanswered = error.is::<Lost>() || ["uniqueness_error", "resource_in_use"].contains(&code(&error));
@@ -92,7 +94,8 @@ impl Tries {
     }
 }
 
-/// The project's requests, which other programs spend too. While it is low, all tasks go at the pace of its refill.
+/// Tracks the project's rate limit, which other programs use up too. While few requests remain, all tasks together send
+/// at the rate at which the limit refills.
 struct Budget {
     pace: Option<Duration>,
     next: Instant,
@@ -216,7 +219,7 @@ impl Client {
         }
     }
 
-    /// None if it does not exist. `key` is where the reply has it.
+    /// Reads one resource, or returns `None` if it does not exist. `key` is the field of the response that holds it.
     pub(super) async fn one<T: DeserializeOwned>(&self, path: &str, key: &str) -> Result<Option<T>> {
         match self.get(path).await {
             Err(error) if code(&error) == "not_found" => Ok(None),
@@ -224,7 +227,7 @@ impl Client {
         }
     }
 
-    /// From every page.
+    /// Returns the resources from every page of a listing.
     pub(super) async fn list<T: DeserializeOwned>(&self, path: &str, filter: Option<(&str, &str)>) -> Result<Vec<T>> {
         let (key, mut page, mut all) = (path.rsplit('/').next().unwrap_or(path), 1, Vec::new());
         let filter = filter.map(|(name, value)| format!("&{name}={}", crate::url::encode(value))).unwrap_or_default();
@@ -241,7 +244,8 @@ impl Client {
         }
     }
 
-    /// Sends it once, unless the budget has refused it, and waits for all the actions that it starts.
+    /// Sends a change and waits for all the actions that it starts. The request is sent again only if the rate limit
+    /// refused it.
     pub(super) async fn change(&self, method: Method, path: &str, body: &Value) -> Result<Value> {
         let mut tries = Tries::new();
         let answer = loop {
@@ -254,7 +258,7 @@ impl Client {
         self.await_actions(&answer).await.map(|()| answer)
     }
 
-    /// `resource` is its path.
+    /// Runs an action on a resource and waits for it. `resource` is the resource's path in the API.
     pub(super) async fn act(&self, resource: &str, action: &str, body: &Value) -> Result<()> {
         self.change(Method::POST, &format!("{resource}/actions/{action}"), body).await.map(drop)
     }

@@ -1,4 +1,4 @@
-//! All that bears one cluster's ID in a project.
+//! Finds all the resources in a project that are labelled with one cluster's ID.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,7 +9,7 @@ use kubestead_spec::{ClusterId, Diagnostic, Name};
 use super::Hetzner;
 use super::model::{Balancer, Firewall, Group, Key, Network, Resource, Server, Volume};
 
-/// On the firewall: the ID of the borrowed network that the machines are in.
+/// The firewall's label that records the ID of the borrowed network that the machines are in.
 pub(super) const BORROWED: &str = "kubestead.dev/network";
 
 pub(super) struct Found {
@@ -21,7 +21,7 @@ pub(super) struct Found {
     pub balancer: Option<Resource<Balancer>>,
     pub key: Option<Resource<Key>>,
     pub groups: Vec<Resource<Group>>,
-    /// The project's, whoever has uploaded them.
+    /// All SSH keys in the project, whoever uploaded them.
     pub all_keys: Vec<Resource<Key>>,
 }
 
@@ -51,14 +51,15 @@ pub(super) fn owned<T>(all: Vec<Resource<T>>, owner: Option<ClusterId>) -> Vec<R
 }
 
 impl Hetzner {
-    /// Those of one kind that have this cluster's name, whatever their ID.
+    /// Lists the resources of one kind that are labelled with this cluster's name, whatever their cluster ID.
     pub(super) async fn named<T: serde::de::DeserializeOwned>(&self, kind: &str) -> Result<Vec<Resource<T>>> {
         self.client
             .list(kind, Some(("label_selector", &format!("{}={}", label::CLUSTER_NAME, self.cluster.name()))))
             .await
     }
 
-    /// Without `only_ours`, it returns those of another cluster of this name if there are none of ours.
+    /// Lists the cluster's resources. If none has the ID `ours` and `only_ours` is false, it returns those of another
+    /// cluster with the same name.
     pub(super) async fn find(&self, ours: Option<ClusterId>, only_ours: bool) -> Result<Found> {
         let (servers, volumes, networks, firewalls, balancers, groups, all_keys) = tokio::try_join!(
             self.named("servers"),
@@ -98,7 +99,7 @@ impl Hetzner {
         Ok(found)
     }
 
-    /// The network that the machines are in, or are to be in.
+    /// Returns the ID of the network that the machines are in, or will be created in.
     pub(super) fn network_id(&self, found: &Found) -> Option<u64> {
         let recorded = found
             .firewall
@@ -114,7 +115,8 @@ impl Found {
         self.servers.values().map(|server| server.id).collect()
     }
 
-    /// Hetzner would delete a network from under the servers of others.
+    /// Returns the reasons why the cluster's resources must not be deleted. The check is needed because Hetzner would
+    /// delete a network that other people's servers still use.
     pub fn undeletable(&self) -> Vec<String> {
         let (ours, mut reasons) = (self.server_ids(), Vec::new());
         let mut judge = |kind: &str, name: &str, protected: bool, is_used: bool| {

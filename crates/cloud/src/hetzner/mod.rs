@@ -31,7 +31,7 @@ use self::model::{Group, Resource, monthly};
 pub use self::zone::HetznerZone;
 use crate::{Cloud, Order};
 
-/// From the last look.
+/// The cluster's resources as they were last listed.
 #[derive(Clone, Default)]
 struct Known {
     network: Option<u64>,
@@ -46,7 +46,7 @@ pub struct Hetzner {
     settings: cluster::Hetzner,
     offers: OnceCell<Offers>,
     known: Mutex<Known>,
-    /// With a place for each server that is being made.
+    /// The cluster's placement groups, with a slot reserved for each server that is being created.
     groups: tokio::sync::Mutex<Vec<Resource<Group>>>,
     listing: tokio::sync::Mutex<servers::Listing>,
 }
@@ -80,7 +80,7 @@ impl Hetzner {
 impl Cloud for Hetzner {
     async fn observe(&self, ours: Option<ClusterId>) -> Result<CloudState> {
         let (found, offers) = tokio::try_join!(self.find(ours, false), self.offers())?;
-        // With no ID yet, the work is only shown.
+        // If the cluster has no ID yet, a placeholder is enough, because the work is only shown.
         let (id, place) = (found.owner.unwrap_or(ClusterId([0; 16])), &self.settings.location);
         let (balancer, edits) = (self.balancer_work(&found, offers, id), |work: Vec<shared::Work>| {
             work.into_iter().flat_map(|work| work.edits).collect()

@@ -13,7 +13,7 @@ macro_rules! replies {
 }
 
 replies! {
-    /// What all resources have, around what one kind has.
+    /// The fields that all resources share. `own` holds the fields of one kind of resource.
     pub(super) struct Resource<T> {
         pub id: u64,
         pub name: String,
@@ -134,7 +134,7 @@ pub(super) fn address_in(networks: &[PrivateNet], network: Option<u64>) -> Optio
     networks.iter().find(|own| own.network.is_some() && own.network == network)?.ip
 }
 
-/// Before tax.
+/// Returns a price before tax.
 pub(super) fn amount(price: &Value) -> Option<f64> {
     price["net"].as_str()?.parse().ok()
 }

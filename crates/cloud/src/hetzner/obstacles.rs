@@ -1,4 +1,4 @@
-//! What keeps a file from being applied to a project, found before anything is made.
+//! Finds what prevents a cluster file from being applied to a project, before anything is created.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -129,7 +129,8 @@ impl Hetzner {
         Ok(())
     }
 
-    /// Names are unique in a project. Its other servers are read only while a node has none.
+    /// Checks the name or the claim of each node that has no server, since server names are unique in a project. The
+    /// project's other servers are listed only if there is such a node.
     async fn judge_names(&self, cloud_state: &mut CloudState, found: &Found) -> Result<()> {
         let absent: Vec<_> =
             self.cluster.nodes().into_iter().filter(|node| !found.servers.contains_key(&node.name)).collect();

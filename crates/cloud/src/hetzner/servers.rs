@@ -1,4 +1,5 @@
-//! Making, switching and deleting servers. After a lost reply, each operation looks before it asks again.
+//! Creates, starts, stops and deletes servers. After a lost response, each operation reads the current state before it
+//! sends its request again.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -16,7 +17,7 @@ use super::client::{Tries, read};
 use super::model::{Group, Resource, Server, address_in};
 use crate::Order;
 
-/// As many as one placement group takes.
+/// The largest number of servers in one placement group.
 const SPREAD: usize = 10;
 const SHUTDOWN: Duration = Duration::from_secs(120);
 
@@ -47,7 +48,8 @@ impl Hetzner {
         self.client.one(&format!("servers/{id}"), "server").await?.with_context(|| format!("the server {id} has gone"))
     }
 
-    /// As it is from now on. Servers that are ready together share one listing.
+    /// Returns a server from a listing that began after this call. Servers that become ready together share one
+    /// listing.
     async fn listed(&self, id: u64) -> Result<Resource<Server>> {
         let asked = Instant::now();
         sleep(Duration::from_millis(50)).await;
@@ -65,7 +67,7 @@ impl Hetzner {
             .with_context(|| format!("the server {id} has gone"))
     }
 
-    /// By its name, which is unique in the project. One that is not ours is an error.
+    /// Finds a resource by its name, which is unique in the project. Fails if the resource is not this cluster's.
     pub(super) async fn look_up<T: serde::de::DeserializeOwned>(
         &self,
         id: ClusterId,
@@ -80,7 +82,8 @@ impl Hetzner {
         Ok(found)
     }
 
-    /// A place in a group of this pool that has room, which is made if there is none.
+    /// Reserves a slot in one of the pool's placement groups, and returns the group's ID. It creates a group if none
+    /// has room.
     async fn place(&self, id: ClusterId, pool: &str) -> Result<u64> {
         let mut groups = self.groups.lock().await;
         let has_room =
@@ -101,7 +104,7 @@ impl Hetzner {
         Ok(group.id)
     }
 
-    /// Returns it, and whether all its actions are known to have ended.
+    /// Creates a resource. Returns the resource, and whether all its actions are known to have finished.
     pub(super) async fn make<T: serde::de::DeserializeOwned>(
         &self,
         id: ClusterId,
@@ -121,7 +124,7 @@ impl Hetzner {
         }
     }
 
-    /// Reads a server and asks for the action that `next` gives, until it gives none.
+    /// Repeatedly reads a server and runs the action that `next` returns for it, until `next` returns `None`.
     pub(super) async fn bring(
         &self,
         id: &str,
@@ -158,7 +161,7 @@ impl Hetzner {
         let (made, is_done) = self.make::<Server>(id, "servers", &body).await?;
         ensure!(made.node().as_ref() == Some(&order.node), "the server {} is another node of this cluster", made.name);
         let started = Instant::now();
-        // Its actions were named in a reply that was lost.
+        // If the response that named the server's actions was lost, they may still be running, so wait for the address.
         loop {
             let server = self.describe(&self.listed(made.id).await?);
             if server.private.is_some() {
@@ -172,7 +175,8 @@ impl Hetzner {
         }
     }
 
-    /// Hetzner replaces all labels at once, so those of others are taken from the last look.
+    /// Replaces Kubestead's labels on a server. Hetzner replaces all labels at once, so the other labels are copied
+    /// from `server` as it was last read.
     pub(super) async fn put_labels(&self, server: &cloud_state::Server, ours: &Labels) -> Result<cloud_state::Server> {
         let mut labels = server.labels.clone();
         labels.retain(|key, _| !key.starts_with(label::PREFIX));
@@ -195,7 +199,8 @@ impl Hetzner {
                     .await?
                     .is_none()
             {}
-            // The action ends once the system has been told.
+            // The shutdown action finishes as soon as the operating system has been signalled, so wait until the server
+            // is off.
             while started.elapsed() < SHUTDOWN && self.server(id).await?.own.status != "off" {
                 sleep((started.elapsed() / 3).clamp(Duration::from_millis(200), Duration::from_secs(5))).await;
             }
@@ -203,7 +208,7 @@ impl Hetzner {
         self.bring(id, |server| (server.own.status != "off").then_some(("poweroff", Value::Null))).await.map(drop)
     }
 
-    /// The disk keeps its size, so that the way back stays open.
+    /// Changes a server's type and starts it. The disk keeps its size, so that the type can be changed back.
     pub(super) async fn change_type(&self, id: &str, kind: &str) -> Result<cloud_state::Server> {
         let change = |server: &Resource<Server>| {
             (server.own.server_type.name != kind)
@@ -213,7 +218,8 @@ impl Hetzner {
         changed.and(self.power_on(id).await)
     }
 
-    /// `key` is where a reply has it. Its labels are read afresh, since somebody may have taken it out of the cluster.
+    /// Deletes the resource at `path`. `key` is the field of a response that holds the resource. Its labels are read
+    /// again first, since someone may have taken it out of the cluster.
     pub(super) async fn remove(&self, id: ClusterId, path: &str, key: &str) -> Result<()> {
         let mut tries = Tries::new();
         while let Some(found) = self.client.one::<Resource<Value>>(path, key).await? {

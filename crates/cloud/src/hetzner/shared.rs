@@ -1,4 +1,5 @@
-//! What the machines share: the network, the firewall and a key. One comparison serves the plan and the change.
+//! Manages the machines' shared resources: the network, the firewall and an SSH key. The same comparison produces both
+//! the plan and the requests.
 
 use std::collections::BTreeSet;
 
@@ -15,7 +16,7 @@ use super::client::Tries;
 use super::found::{BORROWED, Found};
 use super::model::address_in;
 
-/// Each round makes what the last one has made possible.
+/// The largest number of rounds in `converge`. A round can create resources that depend on those of the round before.
 const ROUNDS: usize = 5;
 
 /// A request, and how the plan shows it.
@@ -46,8 +47,9 @@ fn rule_title(rule: &Value) -> (String, String) {
     (format!("firewall {direction} {port}/{protocol}"), Vec::from_iter(ranges).join(", "))
 }
 
-/// A server that is given no key gets a password for root, by mail. This key is a hash, so nobody has its private half.
-/// The real ones are in the user data, from where the agent takes them over.
+/// Returns a public SSH key that nobody can log in with: it is a hash, so nobody has its private key. Without a key, a
+/// server would get a root password, sent by email. The real keys are in the user data, and the agent later takes them
+/// over.
 fn no_key(id: ClusterId) -> String {
     let blob =
         [b"\0\0\0\x0bssh-ed25519\0\0\0\x20".as_slice(), &Digest::of(format!("no key {id}").as_bytes()).0].concat();
@@ -138,7 +140,8 @@ impl Hetzner {
                 work.push(Work::post([made(format!("network of {node}"), network)], path, json!({"network": network})));
             }
         }
-        // One that a killed run has made may be about to get its first server.
+        // Empty placement groups are deleted only once every node has a server, because a group that a killed run
+        // created may be about to get its first one.
         let is_complete = self.cluster.nodes().iter().all(|node| found.servers.contains_key(&node.name));
         let unused = found.groups.iter().filter(|group| is_complete && group.own.servers.is_empty());
         work.extend(unused.map(|group| {
@@ -151,7 +154,8 @@ impl Hetzner {
         work
     }
 
-    /// Compares and changes until nothing differs. So after a lost reply, it looks before it asks again.
+    /// Compares and changes the resources until nothing differs. After a lost response, it therefore reads the state
+    /// before it sends a request again.
     pub(super) async fn converge(
         &self,
         id: ClusterId,
@@ -162,7 +166,7 @@ impl Hetzner {
             let found = self.find(Some(id), true).await?;
             let all = compare(&found, offers)?;
             let Some(first) = all.first() else { return Ok(found) };
-            // Faults count against one request, and not against all together.
+            // Failures are counted for each request, not for all requests together.
             if asked.insert((first.path.clone(), first.body.to_string())) {
                 tries = Tries::new();
             }
@@ -180,7 +184,8 @@ impl Hetzner {
         }
     }
 
-    /// The balancer goes first, and the network last, since the others are in it.
+    /// Returns the requests that delete the shared resources. The load balancer is deleted first, and the network last,
+    /// since the others are in it.
     pub(super) fn release_work(&self, found: &Found) -> Result<Vec<Work>> {
         ensure!(found.servers.is_empty(), "the cluster {} still has servers", self.cluster.name());
         let reasons = found.undeletable();

@@ -1,4 +1,4 @@
-//! Volumes. Hetzner formats and mounts none: the agent does, and only a blank one.
+//! Manages volumes. Hetzner neither formats nor mounts them. The agent does that, and formats only a blank volume.
 
 use anyhow::{Context, Result, ensure};
 use kubestead_spec::cloud_state::{self, label, stamp};
@@ -72,7 +72,8 @@ impl Hetzner {
             .filter(|found| found.cluster() == Some(id) && !found.protection.delete)
         {
             let Some(holder) = found.own.server else { break };
-            // A server that is being deleted lets go of it by itself.
+            // A server that is being deleted releases the volume by itself, so a server that no longer exists is no
+            // error.
             let holder = self.client.one::<Resource<Value>>(&format!("servers/{holder}"), "server").await?;
             ensure!(
                 holder.is_none_or(|server| server.cluster() == Some(id)),

@@ -1,4 +1,5 @@
-//! Hetzner DNS. Single values are added and removed, so those of others are never written.
+//! Edits a zone in Hetzner DNS. Values are added and removed individually, so other people's values are never
+//! rewritten.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -13,7 +14,7 @@ use super::client::{Client, Tries, code};
 use crate::url::encode;
 use crate::{Zone, txt};
 
-/// In one request.
+/// The largest number of record values in one request.
 const MAX_VALUES: usize = 50;
 
 pub struct HetznerZone {
@@ -30,7 +31,7 @@ struct Set {
 }
 
 impl Set {
-    /// Each with the text that Hetzner has for it.
+    /// Returns the set's values, each with the exact text that Hetzner stores for it.
     fn values(&self) -> impl Iterator<Item = (RecordValue, &str)> {
         self.records.iter().filter_map(|record| record["value"].as_str()).map(|text| {
             let value = match self.kind.as_str() {
@@ -107,8 +108,8 @@ impl Zone for HetznerZone {
             .collect())
     }
 
-    /// New addresses come before the old ones go, so that a name always has one. Other values go first: a name has one
-    /// CNAME or one SPF record, and nothing beside a CNAME.
+    /// Adds new addresses before it removes old ones, so that a name always has an address. Other values are removed
+    /// first, because a name can have only one CNAME or one SPF record, and no other record beside a CNAME.
     async fn edit(&self, remove: &BTreeSet<Record>, add: &BTreeSet<Record>, ttl: u32) -> Result<()> {
         let mut sets = BTreeMap::<_, Vec<&RecordValue>>::new();
         for (record, adds) in remove.iter().map(|record| (record, false)).chain(add.iter().map(|record| (record, true)))
