@@ -1,7 +1,7 @@
-//! Bundles: releases and images in one tar file, for a site without internet.
+//! Reads and writes bundles. A bundle holds releases and images in one tar file, for a site without internet access.
 //!
-//! Its first entry is `manifest-<sha256>.json`, and the rest are `store/<sha256>/<name>`, so every
-//! byte that counts is checked against a hash.
+//! Its first entry is `manifest-<sha256>.json`, and the rest are `store/<sha256>/<name>`, so every byte that is used is
+//! checked against a hash.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -42,7 +42,7 @@ fn contents(releases: &[Release]) -> BTreeMap<String, (&Name, Artifact)> {
         .collect()
 }
 
-/// The releases in a bundle. With a store, it also checks every file, and adds those that the store lacks.
+/// Returns the releases in a bundle. Given a store, it also checks every file, and adds those that the store lacks.
 pub fn read(path: &Path, store: Option<&Store>) -> Result<Vec<Release>> {
     let read = || {
         let mut archive = tar::Archive::new(BufReader::new(files::open_plain(path)?));
@@ -77,7 +77,7 @@ pub fn read(path: &Path, store: Option<&Store>) -> Result<Vec<Release>> {
     })
 }
 
-/// The same releases always give the same bytes.
+/// Writes a bundle. The same releases always give the same bytes.
 pub fn write(path: &Path, mut releases: Vec<Release>, store: &Store) -> Result<Artifact> {
     releases.iter_mut().for_each(|release| release.source = Source::Bundle);
     let manifest = Manifest { releases };
@@ -99,7 +99,8 @@ pub fn write(path: &Path, mut releases: Vec<Release>, store: &Store) -> Result<A
     store::measure(path)
 }
 
-/// Adds an image to a release: an archive's path, or `docker://` and a name to pull. Returns its names.
+/// Adds an image to a release, and returns the image's names. `image` is the path of an archive, or `docker://`
+/// followed by a name to pull.
 pub async fn add_image(cache: &Cache, release: &mut Release, image: &str) -> Result<Vec<String>> {
     let scratch = cache.scratch()?;
     let plain = scratch.path().join("image.tar");
@@ -134,7 +135,7 @@ async fn pull(name: &str, arch: Arch, to: &Path) -> Result<()> {
     require("skopeo", "skopeo, or name an archive from `docker save`", "pulling an image")?;
     let mut command =
         process::command("skopeo", ["--override-os=linux", &format!("--override-arch={arch}"), "copy", "--quiet"]);
-    // skopeo ends the path at its first colon, so it gets one that has none.
+    // skopeo ends the path at its first colon, so it runs in the folder and is given only the file's name.
     let (folder, file) = to.parent().zip(to.file_name()).context("the path has no folder")?;
     command.current_dir(folder).args([format!("docker://{name}"), format!("docker-archive:{}:{name}", file.display())]);
     process::finish(&mut command, &[], DEADLINE).await.map(drop).with_context(|| format!("cannot pull {name}"))

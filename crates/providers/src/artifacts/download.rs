@@ -1,4 +1,4 @@
-//! HTTP downloads that are checked, and tried again when the fault may pass.
+//! Downloads files over HTTP, verifies their checksums, and retries after errors that may be temporary.
 
 use std::path::Path;
 use std::time::Duration;
@@ -15,11 +15,12 @@ const MAX_FILE: u64 = 2 << 30;
 
 pub(super) struct Downloader {
     client: reqwest::Client,
-    /// What comes before `<host>/<path>`.
+    /// The part of each URL before `<host>/<path>`: either `https://` or the mirror's URL.
     prefix: String,
 }
 
-/// The hash for a file in a checksum file: a bare hash, or `hash  name` lines, perhaps inside a PGP signature.
+/// Returns the hash that a checksum file gives for `file`. The checksum file holds a bare hash or `hash  name` lines,
+/// perhaps inside a PGP signature.
 fn published(checksums: &str, file: &str) -> Option<Digest> {
     let name = file.rsplit('/').next()?;
     checksums.lines().find_map(|line| {

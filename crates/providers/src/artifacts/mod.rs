@@ -21,10 +21,10 @@ use kubestead_sys::store::Store;
 pub(crate) use packages::{DEADLINE, SUITE, finish_mmdebstrap};
 use serde::{Deserialize, Serialize};
 
-/// How long the answer to "which is the newest?" is reused, and how long scratch folders may lie about.
+/// How long a lookup of the newest version is reused, and how long leftover scratch folders are kept.
 const DAY: Duration = Duration::from_secs(86_400);
 
-/// Of the series that supports every Kubernetes that we do.
+/// The version of Helm. It is from the series that supports every Kubernetes version that Kubestead supports.
 const HELM_VERSION: &str = "4.0.5";
 
 type Packages = BTreeMap<Name, Package>;
@@ -38,7 +38,7 @@ enum Lot {
 }
 
 impl Lot {
-    /// For a package that not every release has. None where the source does not offer it.
+    /// Returns the lot of a package that not every release has, or `None` if the source does not offer it.
     fn extra(from: &Artifacts, package: &'static str, release: &Release) -> Option<Self> {
         match from.source {
             Source::Packages => (package == HELM).then_some(Self::CondaHelm),
@@ -48,7 +48,7 @@ impl Lot {
     }
 }
 
-/// What a lot turned out to hold, so that a warm cache needs no network.
+/// A record of the packages that a lot resolved to, so that a warm cache needs no network.
 #[derive(Serialize, Deserialize)]
 struct Index {
     packages: Packages,
@@ -58,7 +58,7 @@ impl Record for Index {
     const FORMAT: u32 = 1;
 }
 
-/// Everything in it can be fetched or built again.
+/// The cache folder. Everything in it can be fetched or built again.
 #[derive(Debug, Clone)]
 pub struct Cache {
     root: PathBuf,
@@ -70,7 +70,7 @@ fn is_older_than_a_day(path: &Path) -> bool {
 }
 
 impl Cache {
-    /// `kubestead` in the XDG cache folder.
+    /// Returns the cache at `kubestead` in the XDG cache folder.
     pub fn from_environment() -> Result<Self> {
         Ok(Self::at(kubestead_sys::xdg("XDG_CACHE_HOME", ".cache")?.join("kubestead")))
     }
@@ -79,7 +79,7 @@ impl Cache {
         Self { root, is_on_node: false }
     }
 
-    /// The operator's. A node has neither the user's bundle nor the tools that fetch packages.
+    /// Returns the operator's cache on a node. A node has neither the user's bundle nor the tools that fetch packages.
     pub fn on_node() -> Self {
         Self { root: kubestead_spec::layout::OPERATOR_CACHE.into(), is_on_node: true }
     }
@@ -103,7 +103,8 @@ impl Cache {
         self.root.join(name)
     }
 
-    /// A folder on the cache's file system. What killed runs have left there goes after a day.
+    /// Creates a temporary folder on the cache's file system. It also removes the folders that killed runs left there
+    /// more than a day ago.
     pub fn scratch(&self) -> Result<tempfile::TempDir> {
         let parent = self.folder("scratch");
         files::make_folder(&parent).with_context(|| format!("cannot make {}", parent.display()))?;
@@ -113,7 +114,7 @@ impl Cache {
         Ok(tempfile::tempdir_in(parent)?)
     }
 
-    /// A file on the cache's file system that has no name, so that not even a killed run leaves it behind.
+    /// Creates a file on the cache's file system that has no name, so that not even a killed run leaves it behind.
     pub fn scratch_file(&self) -> Result<std::fs::File> {
         let make = || files::make_folder(&self.root).and_then(|()| tempfile::tempfile_in(&self.root));
         make().with_context(|| format!("cannot make a file in {}", self.root.display()))
@@ -154,7 +155,7 @@ impl Cache {
         Ok(usual.into_iter().chain(extras).collect())
     }
 
-    /// Adds those of these packages that a release lacks, and leaves their binaries in the cache.
+    /// Adds the packages in `extras` that a release lacks, and leaves their binaries in the cache.
     pub async fn complete(&self, from: &Artifacts, release: &mut Release, extras: &[&'static str]) -> Result<()> {
         for package in extras.iter().filter(|package| !release.has(package)).collect::<Vec<_>>() {
             let cure = "make the bundle anew with `kubestead bundle`, from this cluster file";
@@ -165,7 +166,7 @@ impl Cache {
         Ok(())
     }
 
-    /// Gives a release another etcd. Only upstream has a choice of them.
+    /// Replaces a release's etcd with another version. Only the source `upstream` offers a choice of versions.
     pub async fn with_etcd(&self, from: &Artifacts, release: &mut Release, version: &str) -> Result<()> {
         let ours = release.binary("etcd").map_or("none", |(version, _)| version);
         anyhow::ensure!(
@@ -241,7 +242,7 @@ impl Cache {
         let path = self.folder("index").join(format!("{key}-{arch}.json"));
         let known =
             Index::load(&path).ok().flatten().map(|index| index.packages).filter(|packages| self.holds(packages));
-        // An index from when fewer of the CNI's plugins were taken.
+        // Ignore an index that was written when Kubestead took fewer of the CNI plugins.
         let has = |packages: &Packages, binary: &str| {
             packages.values().flat_map(|package| package.binaries.keys()).any(|name| name.as_str() == binary)
         };
@@ -262,7 +263,7 @@ impl Cache {
         }
     }
 
-    /// Brings a locked release's binaries into the cache. Only the locked hashes count.
+    /// Fetches a locked release's binaries into the cache. Only binaries with the locked hashes are accepted.
     pub async fn fetch(&self, from: &Artifacts, release: &Release) -> Result<()> {
         let missing = self.missing(release);
         if missing.is_empty() {

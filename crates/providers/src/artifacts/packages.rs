@@ -1,4 +1,4 @@
-//! The source `packages`: conda-forge and Debian, unpacked and never installed.
+//! The source `packages` takes binaries from conda-forge and Debian packages, which are unpacked and never installed.
 
 use std::fs::File;
 use std::io::BufReader;
@@ -32,12 +32,12 @@ pub(super) const DEBIAN: [(&str, &[&str]); 5] = [
     ("containernetworking-plugins", CNI_PLUGINS),
 ];
 
-/// When mmdebstrap fails, it hangs up on its whole process group, so it gets one of its own.
+/// Runs mmdebstrap in its own process group, because it sends SIGHUP to its whole group when it fails.
 pub(crate) async fn finish_mmdebstrap(command: &mut tokio::process::Command) -> Result<()> {
     process::finish(command.process_group(0), &[], DEADLINE).await.map(drop)
 }
 
-/// Both package managers take `name=version`.
+/// Returns `name=version` for a locked package. Both package managers accept that form.
 fn pinned(package: &str, locked: Option<&Release>) -> Option<String> {
     let (_, found) = locked?.packages.iter().find(|(name, _)| name.as_str() == package)?;
     Some(format!("{package}={}", found.version))
@@ -56,7 +56,7 @@ pub(super) async fn conda(
         .with_context(|| format!("cannot get Kubernetes {version} from conda-forge"))
 }
 
-/// Under the name that it has from every source.
+/// Fetches Helm from conda-forge, and returns it under the package name that it has in every source.
 pub(super) async fn helm(cache: &Cache, arch: Arch, locked: Option<&Release>) -> Result<Packages> {
     let request = format!("kubernetes-{}", pinned(HELM, locked).unwrap_or(format!("{HELM}={HELM_VERSION}")));
     let found = from_conda(cache, arch, &[("kubernetes-helm", &["helm"])], &[request])

@@ -8,13 +8,13 @@ use kubestead_spec::lock::{Arch, Package, Release};
 use kubestead_spec::{Diagnostic, VersionRequest};
 use kubestead_sys::store::Store;
 
-/// Every binary that the file names.
+/// Returns the path of every binary of the packages that the cluster file names.
 pub fn files(from: &Artifacts) -> impl Iterator<Item = PathBuf> {
     let packages = from.packages.iter();
     packages.flat_map(|(name, package)| binaries_of(name).iter().map(|binary| Path::new(&package.path).join(binary)))
 }
 
-/// Hashes them, and has the store refer to them.
+/// Builds a release from the host's binaries. It hashes them, and makes the store refer to them.
 pub fn release(from: &Artifacts, version: VersionRequest, store: &Store) -> Result<Release> {
     let named = from.packages.iter().find(|(name, _)| name.as_str() == "kubernetes");
     let named = named.map(|(_, package)| package.version.to_string()).unwrap_or_default();

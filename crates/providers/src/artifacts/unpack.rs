@@ -1,4 +1,4 @@
-//! Taking chosen files out of an archive and into the store. Nothing is unpacked by its own path.
+//! Copies chosen files from an archive into the store. No file is unpacked to the path that the archive gives it.
 
 use std::collections::BTreeMap;
 use std::io::Read;
@@ -9,7 +9,8 @@ use kubestead_spec::Name;
 use kubestead_spec::lock::Artifact;
 use kubestead_sys::store::Store;
 
-/// `wanted` gives the binary that a path in the archive is, if it is one. `other` sees the rest.
+/// Adds the binaries in a tar archive to the store. `wanted` returns the binary's name for a path that should be taken.
+/// `other` is called for all other entries.
 pub(super) fn binaries(
     archive: impl Read,
     store: &Store,
@@ -31,7 +32,7 @@ pub(super) fn binaries(
     Ok(found)
 }
 
-/// The named binaries out of those found.
+/// Picks the named binaries out of `found`, and fails if one is missing.
 pub(super) fn select(
     found: &BTreeMap<Name, Artifact>,
     package: &str,

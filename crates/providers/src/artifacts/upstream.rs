@@ -29,11 +29,11 @@ pub(super) struct Project {
 struct Download {
     file: String,
     checksum: String,
-    /// What the archive holds, or what the file is.
+    /// The binaries that the archive holds, or the one binary that the file itself is.
     binaries: &'static [&'static str],
 }
 
-/// The versions that go with a Kubernetes release, unless the lock has others.
+/// Returns the projects of a Kubernetes release, each at the version that goes with it or at its locked version.
 pub(super) async fn projects(
     from: &Artifacts,
     request: VersionRequest,
@@ -52,7 +52,7 @@ pub(super) async fn projects(
     };
     let pairings = [
         ("kubernetes", version.to_string()),
-        // 3.6 takes only members that have run 3.5.32 or later.
+        // etcd 3.6 accepts only members that have run 3.5.32 or later.
         ("etcd", if version.minor >= 34 { "3.6.5" } else { "3.5.32" }.into()),
         ("containerd", "2.1.5".into()),
         ("runc", "1.3.3".into()),
@@ -66,9 +66,10 @@ pub(super) async fn projects(
     Ok(pairings.into_iter().map(|(name, version)| Project { name, version: locked(name).unwrap_or(version) }).collect())
 }
 
-/// Helm, or the CRI-O of a release's minor, unless that release has locked another.
+/// Returns the project for Helm, or for the CRI-O that matches the release's minor version. A version that the release
+/// has locked takes precedence.
 pub(super) fn extra(name: &'static str, release: &Release) -> Project {
-    // Every minor has its first patches by the time that it is tested here.
+    // A minor version of CRI-O has its first patch releases by the time that Kubestead is tested with it.
     let usual = match (name, release.kubernetes.minor) {
         (HELM, _) => HELM_VERSION.into(),
         (_, minor) if minor <= Version::NEWEST_TESTED.minor => format!("1.{minor}.2"),
@@ -81,7 +82,8 @@ pub(super) fn extra(name: &'static str, release: &Release) -> Project {
 impl Project {
     fn downloads(&self, arch: Arch) -> Vec<Download> {
         let version = &self.version;
-        // A checksum that starts with a dot is a suffix of the file's name; another is its neighbour.
+        // A `checksum` that starts with a dot is a suffix for the file's name. Any other names a file in the same
+        // folder.
         let release = |repository: &str, file: String, checksum: &str, binaries| {
             let folder = format!("github.com/{repository}/releases/download/v{version}");
             let checksum = if checksum.starts_with('.') {
@@ -164,7 +166,7 @@ impl Project {
             let found = unpack::binaries(
                 GzDecoder::new(file),
                 &store,
-                // CRI-O's archive has a file of that name for a shell's completions too.
+                // CRI-O's archive also has a shell completion file with the same name as the binary.
                 |path| {
                     unpack::by_file_name(path, download.binaries)
                         .filter(|_| !path.iter().any(|part| part == "completions" || part == "contrib"))

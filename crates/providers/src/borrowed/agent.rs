@@ -16,9 +16,10 @@ use crate::Transport;
 
 const MARK: &str = "kubestead-agent: ";
 
-/// Stamps the host unless it has a stamp, sends what it lacks of the binary, and returns the path there.
+/// Uploads the agent, and returns its path on the host. It first writes the ownership stamp unless the host has one,
+/// and then sends only the part of the binary that the host lacks.
 ///
-/// `announce` is told the byte from which an upload starts.
+/// `announce` is called with the byte offset at which an upload starts.
 pub async fn place_agent(
     transport: &Transport,
     owner: &Owner,
@@ -29,7 +30,7 @@ pub async fn place_agent(
     let (hash, cluster) = (artifact.sha256, owner.cluster);
     let (stored, partial) = (layout::stored(&hash, Component::Agent.binary()), format!("{STORE}/{hash}.partial"));
     let whole = format!(r#"set -e; umask 022; whole() {{ [ "$(sha256sum <"$1")" = "{hash}  -" ]; }}"#);
-    // Of two clusters that claim a host at once, the link succeeds for one.
+    // If two clusters claim a host at once, the hard link succeeds for only one of them.
     let claim = format!(
         r#"{whole}
 mkdir -p {STATE}
@@ -52,10 +53,10 @@ echo "{MARK}$(stat -c %s {partial} 2>/dev/null || echo 0)""#
         announce(offset);
         let mut rest = File::open(source)?;
         rest.seek(SeekFrom::Start(offset))?;
-        // A cut connection ends `cat` as the end of the file does, and what has arrived by then must stay.
-        // A host may not notice the cut for hours, so the next upload ends the `cat` that still writes to this file.
-        // A file that is open for writing cannot be run. So each upload goes on in a copy, and leaves alone a file that
-        // is no longer its own.
+        // To `cat`, a broken connection looks like the end of the file, and the bytes received until then must be kept.
+        // A host may not notice the break for hours, so the next upload kills any `cat` that still writes to this file.
+        // A file that is open for writing cannot be executed. Each upload therefore continues in a copy of the partial
+        // file, and leaves the file alone if another upload has replaced it.
         let receive = format!(
             r#"{whole}
 mkdir -p {STORE}/{hash}; touch {partial}; copy={STORE}/{hash}.copy

@@ -16,12 +16,13 @@ enum State {
     #[default]
     Untried,
     Open(Arc<Connection>),
-    /// It is not tried again in this run, or each look at the cluster would wait for it anew.
+    /// The first connection failed for this reason. The host is not tried again in this run, or every observation of
+    /// the cluster would wait for it again.
     Down(String),
 }
 
 pub(crate) struct Host {
-    /// None for this machine.
+    /// How to log in, or `None` if the host is the machine that this process runs on.
     pub login: Option<Login>,
     state: Mutex<State>,
 }
@@ -45,7 +46,8 @@ impl Host {
             State::Open(connection) if connection.is_alive() => return Ok(Transport::Ssh(connection.clone())),
             State::Down(reason) => bail!(reason.clone()),
             State::Untried => login,
-            // What was met in this run holds for the rest of it, pinned or not.
+            // A reconnection must show the host keys of the earlier connection in this run, whether or not they are
+            // pinned.
             State::Open(lost) => {
                 again = Login { pins: Some(lost.host_keys.clone()), ..login.clone() };
                 &again

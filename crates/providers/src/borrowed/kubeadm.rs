@@ -1,4 +1,4 @@
-//! Reading a host that kubeadm runs, and reaching its ports, before anything of ours is on it.
+//! Reads a host that kubeadm manages, and connects to its ports, before anything of Kubestead is installed on it.
 
 use std::process::Stdio;
 
@@ -13,10 +13,10 @@ use tokio::time::timeout;
 
 use crate::Transport;
 
-/// With those of these files that exist, and every static pod.
+/// Reads a host's kubeadm setup, including the files in `paths` that exist and every static pod manifest.
 pub async fn read(transport: &Transport, paths: &[String]) -> Result<Reading> {
     let words: Vec<&str> = ["sh", "-s", "--"].into_iter().chain(paths.iter().map(String::as_str)).collect();
-    // Or a failure would quote what was printed, which has keys.
+    // If standard error were empty, a failure would quote standard output, which contains keys.
     let script = format!("echo 'it cannot be read' >&2\n{}", include_str!("kubeadm.sh"));
     parse(&transport.run(&words, script.as_bytes(), process::QUICK).await?)
 }
@@ -45,7 +45,8 @@ fn parse(printed: &str) -> Result<Reading> {
     bail!("its answer broke off")
 }
 
-/// Does some work on a connection to a port on the host's loopback. It takes one session, and needs no forwarding.
+/// Runs `work` on a connection to a port on the host's loopback address. It uses one SSH session, and needs no port
+/// forwarding.
 pub async fn with_port<T>(
     transport: &Transport,
     port: u16,
@@ -64,7 +65,7 @@ pub async fn with_port<T>(
         work(Box::new(tokio::io::join(output, input))).await
     };
     let result = timeout(process::QUICK * 2, run).await.ok().with_context(|| format!("its port {port} is silent"));
-    // It ends with the connection, and sshd allows only a few sessions at once.
+    // The command ends with the connection. Wait for that, because sshd allows only a few sessions at once.
     let _ = timeout(std::time::Duration::from_secs(1), child.wait()).await;
     result?
 }

@@ -28,7 +28,7 @@ pub(crate) use self::host::Host;
 use crate::ssh::{Login, Untrusted, Whose};
 use crate::{ApiRoute, Claim, Inventory, MachineInfo, Machines, Provider, Transport, beside, claim};
 
-/// Hosts that are down cost a timeout for each this many.
+/// How many hosts are surveyed at once. Hosts that are down cost one timeout for each group of this size.
 const PARALLEL: usize = 256;
 
 pub struct Borrowed {
@@ -36,7 +36,7 @@ pub struct Borrowed {
     ssh: Option<cluster::Ssh>,
     pins: BTreeMap<Name, Vec<String>>,
     listed: BTreeSet<Name>,
-    /// With those that have left the file, and may still be nodes.
+    /// All known hosts, including those that were removed from the cluster file and may still be nodes.
     hosts: std::sync::Mutex<BTreeMap<Name, Arc<Host>>>,
 }
 
@@ -58,7 +58,7 @@ impl Borrowed {
         self.hosts.locked()
     }
 
-    /// One that is known already stays as it is.
+    /// Adds a host. A host that is already known is left unchanged.
     fn add(&self, node: &Name, entry: Option<&cluster::Host>) {
         let login = self.ssh.as_ref().zip(entry).map(|(ssh, host)| Login {
             node: node.clone(),
@@ -94,7 +94,8 @@ impl Provider for Borrowed {
         let surveys = hosts.iter().map(async |(name, host)| (name.clone(), host.survey().await)).collect::<Vec<_>>();
         let surveys: BTreeMap<Name, Result<Box<Survey>>> =
             stream::iter(surveys).buffer_unordered(PARALLEL).collect().await;
-        // A stranger at the address of a host that has left is only a host that cannot be reached.
+        // An untrusted host key stops the run only for a host in the cluster file. A removed host whose address shows
+        // another key counts only as unreachable.
         let untrusted = surveys
             .iter()
             .filter(|(name, _)| self.listed.contains(*name))
@@ -128,7 +129,8 @@ impl Provider for Borrowed {
         Ok(())
     }
 
-    /// It keeps apart the runs from one folder. Between folders, each host's stamp and then the lease decide.
+    /// Takes a lock that excludes other runs from the same folder. Runs from different folders are kept apart by each
+    /// host's ownership stamp, and then by the lease.
     fn claim(&self, holder: &Holder) -> Result<Claim> {
         claim::of_file(&self.file, holder)
     }

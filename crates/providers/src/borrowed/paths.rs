@@ -1,7 +1,7 @@
-//! Trying the ways between hosts before anything is installed on them. It writes no file.
+//! Tests the network paths between hosts before anything is installed on them. It writes no file.
 //!
-//! A refused connection could be a firewall's or just an idle port's, so something must listen.
-//! `systemd-socket-activate` does, and bash knocks.
+//! A connection can be refused by a firewall or because the port is unused, so something must listen.
+//! `systemd-socket-activate` listens on the target, and bash connects from the source.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::process::Stdio;
@@ -18,7 +18,7 @@ use tokio::time::timeout;
 
 use crate::Provider;
 
-/// How long a datagram may be under way.
+/// How long to wait for datagrams that are still in transit.
 const STRAGGLERS: Duration = Duration::from_secs(3);
 const KNOCKS_AT_ONCE: usize = 64;
 
@@ -53,7 +53,7 @@ async fn listen(provider: &dyn Provider, node: &Name, paths: &[(usize, &Path)]) 
     Ok(Listener { child, lines })
 }
 
-/// Returns those of the TCP paths that are closed.
+/// Tries each path from `node`, and returns the numbers of the TCP paths that are closed.
 async fn knock(provider: &dyn Provider, node: &Name, paths: &[(usize, &Path)]) -> Result<Vec<usize>> {
     let knock = |(number, path): &(usize, &Path)| match (path.address, path.port) {
         (to, Port::Tcp(port)) => {
@@ -71,7 +71,8 @@ async fn knock(provider: &dyn Provider, node: &Name, paths: &[(usize, &Path)]) -
 }
 
 impl Listener {
-    /// Returns those of the datagrams that never came, once the ports are free again.
+    /// Stops the listeners, and returns the numbers of the expected datagrams that never arrived. It waits for the
+    /// ports to be free again.
     async fn finish(mut self, mut expected: BTreeSet<usize>) -> BTreeSet<usize> {
         let hear = async {
             while !expected.is_empty()
@@ -83,13 +84,13 @@ impl Listener {
             }
         };
         let _ = timeout(STRAGGLERS, hear).await;
-        // Waiting closes its input, which is its signal to end.
+        // `wait` closes the script's standard input, which tells the script to exit.
         let _ = timeout(process::QUICK, self.child.wait()).await;
         expected
     }
 }
 
-/// A way that could not be tried does not count as closed.
+/// Returns the paths that are closed. A path that could not be tested does not count as closed.
 pub async fn closed_paths(provider: &dyn Provider, paths: &[Path]) -> Vec<Path> {
     let untried =
         |node: &Name, error: anyhow::Error| tracing::warn!("the ports of {node} could not be tried: {error:#}");

@@ -1,4 +1,4 @@
-//! Asking a host what it is like, with nothing but its own shell.
+//! Collects facts about a host, using only the host's own shell.
 
 use std::net::Ipv4Addr;
 
@@ -42,7 +42,7 @@ fn route(words: &[&str]) -> Option<(Cidr, String)> {
     Some((Cidr::around(hex_address(words.get(1)?)?, length as u8), (*words.first()?).into()))
 }
 
-/// An IPv6 socket counts where it takes IPv4 too.
+/// Parses a line of the kernel's socket table. An IPv6 socket counts only if it accepts IPv4 too.
 fn listener(words: &[&str]) -> Option<(u16, Ipv4Addr)> {
     let (address, port) = words.get(1)?.split_once(':')?;
     let mapped =
@@ -50,7 +50,8 @@ fn listener(words: &[&str]) -> Option<(u16, Ipv4Addr)> {
     Some((u16::from_str_radix(port, 16).ok()?, hex_address(mapped.or((address.len() == 8).then_some(address))?)?))
 }
 
-/// A damaged stamp proves nothing, but one from a newer release must not pass for none.
+/// Parses the ownership stamp. A damaged stamp proves nothing and counts as absent. A stamp from a newer release is an
+/// error, so that the host is not mistaken for an unowned one.
 fn owner(text: &str) -> Result<Option<Owner>> {
     match Owner::from_bytes(layout::OWNER, text.as_bytes()) {
         Err(error) if error.is::<Diagnostic>() => Err(error),
@@ -93,7 +94,7 @@ pub(super) fn parse(printed: &str, now: Timestamp) -> Result<Survey> {
             "forward" => survey.forward_rules.push(value.into()),
             "proxy" => survey.uses_proxy = true,
             "owner" => survey.owner = owner(value)?,
-            // A node that has lost its stamp still knows whose it is.
+            // If a node has lost its ownership stamp, its enrolment still names its cluster.
             "enrolment" if survey.owner.is_none() => {
                 let record = serde_json::from_str::<serde_json::Value>(value).unwrap_or_default();
                 survey.owner = serde_json::from_value(record["enrolment"].clone()).ok();
