@@ -18,7 +18,7 @@ pub(crate) struct Locked {
 
 impl Drop for Locked {
     fn drop(&mut self) {
-        // A file that stays is only litter.
+        // The error is ignored, because a leftover lock file does no harm.
         let _ = std::fs::remove_file(&self.path);
     }
 }
@@ -38,7 +38,7 @@ fn try_lock(path: &Path) -> Result<Option<Locked>> {
     lock().with_context(|| format!("cannot lock {}", path.display()))
 }
 
-/// Fails at once if another run has it, and says which.
+/// Takes the lock, or fails at once with the name of the run that holds it.
 pub(crate) fn take(path: &Path, holder: &Holder) -> Result<Locked> {
     let Some(locked) = try_lock(path)? else {
         let other = std::fs::read_to_string(path).ok().filter(|text| !text.is_empty()).unwrap_or("another run".into());
@@ -49,14 +49,14 @@ pub(crate) fn take(path: &Path, holder: &Holder) -> Result<Locked> {
     Ok(locked)
 }
 
-/// Keeps apart the runs from one cluster file.
+/// Takes the lock that excludes other runs of the same cluster file.
 pub(crate) fn of_file(file: &Path, holder: &Holder) -> Result<crate::Claim> {
     let folder = kubestead_spec::Digest::of(file.canonicalize()?.as_os_str().as_encoded_bytes()).short();
     let claims = crate::artifacts::Cache::from_environment()?.folder("claims");
     Ok(Box::new(take(&claims.join(folder), holder)?))
 }
 
-/// For a lock that is only ever held briefly.
+/// Waits for a lock and takes it. Use it only for locks that are held briefly.
 pub(crate) async fn wait(path: &Path) -> Result<Locked> {
     let deadline = Instant::now() + process::QUICK;
     loop {

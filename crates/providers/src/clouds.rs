@@ -10,7 +10,7 @@ use kubestead_spec::cluster::{Cluster, DnsProvider, Provider, ZoneId};
 
 static GIVEN: OnceLock<Environment> = OnceLock::new();
 
-/// Reads `NAME=value` lines. An error names a line, and never quotes it.
+/// Parses `NAME=value` lines. An error gives the line's number, and never quotes its content.
 pub fn credentials(text: &str) -> Result<Environment> {
     let lines = (1..).zip(text.lines().map(str::trim)).filter(|(_, line)| !line.is_empty() && !line.starts_with('#'));
     let variable = |(number, line): (u32, &str)| {
@@ -29,7 +29,7 @@ pub fn credentials(text: &str) -> Result<Environment> {
     lines.map(variable).collect()
 }
 
-/// Puts these in the place of the environment, for the rest of this process.
+/// Uses these variables instead of the process's environment for cloud credentials, until the process exits.
 pub fn use_credentials(given: Environment) {
     GIVEN.get_or_init(|| given);
 }
@@ -41,7 +41,7 @@ fn environment() -> Environment {
     std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok())).collect()
 }
 
-/// Machines and DNS spend one budget.
+/// Returns the process's one Hetzner client. Machines and DNS share it because they share one rate limit.
 fn hetzner_client() -> Result<Arc<hetzner::Client>> {
     static CLIENT: OnceLock<Arc<hetzner::Client>> = OnceLock::new();
     let client = CLIENT.get().cloned().map_or_else(|| hetzner::Client::new(&environment()).map(Arc::new), Ok)?;

@@ -1,5 +1,5 @@
-//! The provider of a run on a control-plane node. It reaches the other nodes through that node's agent, and has
-//! machines only where it has been given a way to them.
+//! The provider for a run on a control-plane node. It reaches the other nodes through that node's agent, and can manage
+//! machines only if it was given another provider for them.
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
@@ -71,7 +71,7 @@ impl Provider for Inside {
         self.machines.as_ref().map_or(Ok(()), |machines| machines.check())
     }
 
-    /// There are agents, so the lease does that.
+    /// Takes no lock. Agents exist here, so the lease keeps other runs away.
     fn claim(&self, _: &Holder) -> Result<Claim> {
         Ok(Box::new(()))
     }
@@ -84,7 +84,8 @@ impl Provider for Inside {
         self.outside()?.transport(node).await
     }
 
-    /// A machine that is no member yet takes no call on its agent's port.
+    /// Reaches a node through this node's agent, and falls back to the machines' provider, because a machine that is
+    /// not yet a member accepts no connection on its agent's port.
     async fn reach(&self, node: &Name, answer: Duration, wait_timeout: Duration) -> Result<Reach> {
         let relayed =
             tokio::time::timeout(answer, self.relay(node, answer)).await.unwrap_or_else(|late| Err(late.into()));

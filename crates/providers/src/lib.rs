@@ -34,36 +34,37 @@ use crate::artifacts::Cache;
 #[derive(Debug, Default)]
 pub struct Inventory {
     pub owner: Option<ClusterId>,
-    /// What `prepare` would have to do.
+    /// A description of what `prepare` would have to do, or `None` if nothing is needed.
     pub work: Option<String>,
     pub machines: BTreeMap<Name, MachineInfo>,
 }
 
 #[derive(Debug)]
 pub enum MachineInfo {
-    /// One that the provider made.
+    /// A machine that the provider made.
     Made { address: Ipv4Addr, running: bool },
-    /// One that a cloud has made.
+    /// A machine that a cloud made.
     Rented(Box<kubestead_spec::cloud_state::Server>),
-    /// One of the user's, or why it cannot be reached.
+    /// The survey of a machine that belongs to the user, or the reason why it cannot be reached.
     Borrowed(Result<Box<Survey>, String>),
 }
 
-/// Held for as long as a run may change machines.
+/// A guard that a run holds for as long as it may change machines.
 pub type Claim = Box<dyn Send + Sync>;
 
 /// Lists the machines of one cluster, and reaches them.
 #[async_trait]
 pub trait Provider: Send + Sync {
-    /// Fails rather than leave a machine out.
+    /// Lists the cluster's machines. It fails rather than leave a machine out.
     async fn inventory(&self) -> Result<Inventory>;
 
-    /// Surveys one borrowed host afresh. `login` is for one that has left the file. None where machines are made.
+    /// Surveys one borrowed host again. `login` is for a host that was removed from the cluster file. Providers that
+    /// make their machines return `None`.
     async fn survey(&self, _node: &Name, _login: Option<&Host>) -> Option<MachineInfo> {
         None
     }
 
-    /// Names the privileges, tools or room that a change would lack.
+    /// Fails with an error that names the privileges, tools or capacity that a change would lack.
     fn check(&self) -> Result<()>;
 
     /// Keeps other runs away while there are no agents to grant the lease.
@@ -74,20 +75,20 @@ pub trait Provider: Send + Sync {
 
     async fn transport(&self, node: &Name) -> Result<Transport>;
 
-    /// The way to a node's agent. The two limits are those of `Transport::reach`.
+    /// Connects to a node's agent. The two timeouts are those of `Transport::reach`.
     async fn reach(&self, node: &Name, answer: Duration, wait_timeout: Duration) -> Result<Reach> {
         Ok(self.transport(node).await?.reach(answer, wait_timeout).await)
     }
 
-    /// The way from this machine to a node's API server.
+    /// Returns the route from this machine to a node's API server.
     async fn api(&self, node: &Name) -> Result<ApiRoute>;
 
-    /// A store that every machine sees read-only at `layout::SEED`, where the provider has one.
+    /// Returns a store that every machine sees read-only at `layout::SEED`, if the provider has one.
     fn seed(&self) -> Option<Store> {
         None
     }
 
-    /// For all that only a cloud's machines have.
+    /// Returns the provider as a `Rented` if its machines are from a cloud, for the operations that only clouds have.
     fn rented(&self) -> Option<&rented::Rented> {
         None
     }
@@ -98,13 +99,13 @@ pub trait Provider: Send + Sync {
 /// Every change can be killed and repeated, and checks the cluster's ID on whatever it deletes.
 #[async_trait]
 pub trait Machines: Send + Sync {
-    /// Makes or mends what the machines share.
+    /// Creates or repairs the resources that the machines share.
     async fn prepare(&self, id: ClusterId) -> Result<()>;
 
     /// Makes a machine and starts it.
     async fn create(&self, node: &Name) -> Result<Ipv4Addr>;
 
-    /// Restores power. A machine that runs is left alone.
+    /// Powers a machine on. A running machine is left alone.
     async fn start(&self, node: &Name) -> Result<()>;
 
     /// Cuts power, with no warning to the machine.
@@ -122,13 +123,14 @@ pub fn diagnostic_of(error: &anyhow::Error) -> Option<Diagnostic> {
     untrusted.or_else(|| kubestead_cloud::diagnostic_of(error))
 }
 
-/// A path in a cluster file, which is relative to that file or to the home folder.
+/// Resolves a path from a cluster file. The path is relative to that file, or to the home folder if it starts with
+/// `~/`.
 pub fn beside(file: &Path, path: &str) -> PathBuf {
     let in_home = path.strip_prefix("~/").and_then(|rest| Some(std::env::home_dir()?.join(rest)));
     in_home.unwrap_or_else(|| file.parent().unwrap_or(file).join(path))
 }
 
-/// `file` is where the cluster was read from.
+/// Returns the provider that a cluster uses. `file` is the path that the cluster was read from.
 pub fn for_cluster(cluster: &Cluster, file: &Path, lock: &Lock, cache: &Cache) -> Arc<dyn Provider> {
     match &cluster.spec.provider {
         cluster::Provider::Local(settings) => {

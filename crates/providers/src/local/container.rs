@@ -8,16 +8,17 @@ use kubestead_sys::cgroups;
 use rustix::thread::CapabilitySet;
 use serde_json::{Value, json};
 
-/// The kubelet refuses to run unless these machine-wide settings have these values, or it can set
-/// them. Each is covered by a file that says what it wants to hear.
+/// The kubelet refuses to run unless these host-wide sysctls have these values, or it can set them. A file with the
+/// expected value is therefore mounted over each of them.
 const KUBELET_SETTINGS: &str = "vm/overcommit_memory=1 vm/panic_on_oom=0 kernel/panic=10 kernel/panic_on_oops=1 \
                                 kernel/keys/root_maxkeys=1000000 kernel/keys/root_maxbytes=25000000";
 
-/// The first process, until it becomes systemd. runc will not make these mounts.
+/// Returns the script that runs as PID 1 and then executes systemd. It makes the mounts that runc refuses to make.
 fn boot_script() -> String {
     let (cgroups, flags) = match cgroups::is_v2() {
         true => ("", ""),
-        // With the root writable, systemd would mount more hierarchies, and those are the kernel's.
+        // If the cgroup root were writable, systemd would mount more hierarchies, and those belong to the shared
+        // kernel.
         false => (
             "mount -o remount,ro /sys/fs/cgroup",
             "SYSTEMD_CGROUP_ENABLE_LEGACY_FORCE=1 systemd.unified_cgroup_hierarchy=0",
@@ -40,7 +41,7 @@ exec /usr/lib/systemd/systemd {flags}"#
     )
 }
 
-/// Those of the caller, less the ones that reach the kernel that all machines share.
+/// Returns the calling process's capabilities, without those that affect the kernel that all machines share.
 fn capabilities() -> Result<Vec<String>> {
     use CapabilitySet as C;
     let shared = C::SYS_MODULE
@@ -78,15 +79,15 @@ pub(super) fn config(node: &Name, cgroup: &str, (seed, seed_at): (&Path, &str), 
             special("/dev/pts", "devpts", &["newinstance", "ptmxmode=0666", "gid=5", "mode=620"]),
             special("/dev/shm", "tmpfs", &[]),
             special("/run", "tmpfs", &["mode=755"]),
-            // containerd's overlays cannot lie on an overlay.
+            // `/var/lib` is a bind mount, because containerd cannot put its overlays on top of another overlay.
             bind("/var/lib", "var-lib".as_ref(), "rw"),
             bind(seed_at, seed, "ro"),
             bind("/etc/resolv.conf", resolvers, "ro"),
         ],
         "linux": {
-            // For `wireguard-go`, where the kernel has no WireGuard.
+            // `wireguard-go` needs this device if the kernel has no WireGuard.
             "devices": [{"path": "/dev/net/tun", "type": "c", "major": 10, "minor": 200, "fileMode": 0o666}],
-            // Relative, so that a machine stays within whatever limits its caller has.
+            // The path is relative, so that a machine stays within the cgroup limits of the calling process.
             "cgroupsPath": cgroup,
             "resources": {"devices": [{"allow": true, "access": "rwm"}]},
             "namespaces": (["cgroup", "ipc", "mount", "network", "pid", "uts"].map(|kind| json!({"type": kind}))),

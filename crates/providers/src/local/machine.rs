@@ -1,4 +1,4 @@
-//! One machine: its disk, and its power.
+//! Creates, starts, stops and deletes one local machine.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -31,11 +31,12 @@ impl Record for Card {
     const FORMAT: u32 = 1;
 }
 
-/// What a start has made, or may have.
+/// A record of what starting the machine has created, or may have created.
 #[derive(Serialize, Deserialize)]
 struct Power {
     cgroups: BTreeSet<PathBuf>,
-    /// The first process and its start time, once the start is complete. IDs alone get reused.
+    /// The PID and start time of the machine's init process, set once the start is complete. The PID alone would not
+    /// do, because PIDs are reused.
     running: Option<(u32, String)>,
 }
 
@@ -52,7 +53,7 @@ pub(super) struct Machine {
     network: Network,
 }
 
-/// None for a process that has ended, reaped or not.
+/// Returns a process's start time, or `None` if the process has exited, whether or not it has been reaped.
 fn start_time(pid: u32) -> Option<String> {
     let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
     let fields: Vec<&str> = stat.rsplit_once(") ")?.1.split(' ').collect();
@@ -91,7 +92,8 @@ impl Machine {
             .is_some_and(|(pid, since)| start_time(pid) == Some(since) && network::has_link(&pid.to_string(), "eth0"))
     }
 
-    /// A disk is made and removed under a hidden name, so that one with the machine's name is always whole.
+    /// Returns the hidden path under which a disk is created and removed, so that a disk with the machine's name is
+    /// always complete.
     fn hidden(&self) -> PathBuf {
         self.disk.with_file_name(format!(".{}", self.name))
     }
@@ -130,7 +132,7 @@ impl Machine {
 
         let pid = self.create_container().await.with_context(|| format!("cannot start the machine {}", self.name))?;
         if cgroups::is_v2() {
-            // systemd would make it too, but perhaps after our first command has arrived.
+            // systemd would create this cgroup too, but perhaps only after the first command needs it.
             let cgroup = format!("/proc/{pid}/root/sys/fs/cgroup/{COMMANDS_CGROUP}");
             fs::create_dir_all(&cgroup).with_context(|| format!("cannot make {cgroup}"))?;
         }
@@ -149,7 +151,8 @@ impl Machine {
         process::last_lines(&fs::read_to_string(self.disk.join("console.log")).unwrap_or_default(), 5)
     }
 
-    /// The overlay is mounted in a namespace that only the container keeps alive, so this machine never sees it.
+    /// Creates the container, and returns its PID. The overlay is mounted in a mount namespace that only the container
+    /// keeps alive, so the host never sees the mount.
     async fn create_container(&self) -> Result<u32> {
         let script = format!(
             r#"mount -t overlay overlay -o lowerdir=../../{},upperdir=upper,workdir=work rootfs
@@ -159,7 +162,7 @@ impl Machine {
         // If this run is killed, the next one waits on this lock until runc has finished.
         let mut command = process::command("flock", ["--close".as_ref(), self.run.join("starting").as_os_str()]);
         command.args(["unshare", "--mount", "sh", "-ec", &script, "sh"]).arg(&self.run).arg(self.name.as_str());
-        // The container inherits these, so they cannot be pipes.
+        // The container inherits standard output and standard error, so they cannot be pipes.
         let console = File::create(self.disk.join("console.log"))?;
         command.current_dir(&self.disk).stdin(Stdio::null()).stdout(console.try_clone()?).stderr(console);
         let path = [std::env::var("PATH").unwrap_or_default().as_str(), kubestead_spec::layout::SYSTEM_PATH].join(":");
@@ -169,11 +172,11 @@ impl Machine {
         Ok(fs::read_to_string(self.run.join("pid"))?.trim().parse()?)
     }
 
-    /// Also clears away whatever a killed start has left.
+    /// Stops the machine, and removes whatever a killed start has left.
     pub async fn stop(&self) -> Result<()> {
         let Some(power) = Power::load(&self.power())? else { return Ok(()) };
         let starting = crate::claim::wait(&self.run.join("starting")).await?;
-        // The cable goes first: a machine without power closes no connection.
+        // The network link is removed first, because a machine that loses power does not close its connections.
         self.network.detach(self.address()?).await;
         cgroups::remove(&power.cgroups).await?;
         drop(starting);

@@ -1,7 +1,7 @@
 //! The local provider: each machine is a runc container with systemd as its first process.
 //!
-//! A cluster's disks and records are in `/var/lib/kubestead-local/<name>`, and what a reboot ends is
-//! in `/run/kubestead-local/<id>`. Links, tables and cgroups have the cluster's ID in their names.
+//! A cluster's disks and records are in `/var/lib/kubestead-local/<name>`, and the state that does not survive a reboot
+//! is in `/run/kubestead-local/<id>`. Links, nftables tables and cgroups have the cluster's ID in their names.
 
 mod container;
 mod machine;
@@ -40,13 +40,13 @@ pub struct Wish {
     pub avoid: Vec<Cidr>,
     /// Debian packages beyond those that a node needs.
     pub packages: Vec<&'static str>,
-    /// Where machines see the seed.
+    /// The path at which machines see the seed, the store of binaries that they share.
     pub seed_at: &'static str,
     /// Whether the operator may make and delete machines.
     pub porter: bool,
 }
 
-/// No machines, and no route out.
+/// The default asks for no machines and no route to the internet.
 impl Default for Wish {
     fn default() -> Self {
         let (avoid, packages) = Default::default();
@@ -69,11 +69,11 @@ pub struct Local {
     folder: PathBuf,
     wish: Wish,
     cache: Cache,
-    /// Held while an address is chosen.
+    /// This lock is held while an address is chosen for a new machine.
     addresses: tokio::sync::Mutex<()>,
 }
 
-/// The folder of every local cluster. `KUBESTEAD_LOCAL_DIR` moves it to another disk.
+/// Returns the folder that holds all local clusters. `KUBESTEAD_LOCAL_DIR` moves it to another disk.
 fn state() -> PathBuf {
     kubestead_sys::path_variable("KUBESTEAD_LOCAL_DIR")
         .and_then(|path| std::path::absolute(path).ok())
@@ -136,7 +136,7 @@ impl Local {
         })
     }
 
-    /// The stamp, if there is one, once it is shown to be this cluster's.
+    /// Returns the folder's stamp, if there is one. Fails if the stamp has another cluster's ID.
     fn owned(&self, id: ClusterId) -> Result<Option<Stamp>> {
         match self.stamp()? {
             Some(stamp) if stamp.id != id => {
@@ -159,7 +159,7 @@ impl Local {
         Ok(names.map(|name| (Name::clone(&name), self.machine(stamp, &name))).collect())
     }
 
-    /// What machines find in `/etc/resolv.conf`.
+    /// Returns the content of the machines' `/etc/resolv.conf`.
     fn resolvers(&self) -> String {
         let upstreams = resolver::upstreams(|path| std::fs::read_to_string(path).ok());
         let reachable = upstreams.iter().filter(|server| server.is_ipv4() && !self.wish.offline);
@@ -191,7 +191,8 @@ impl Local {
         })
     }
 
-    /// Stamps the folder in the same step that makes it, with a subnet that nothing else uses.
+    /// Creates the cluster's folder together with its stamp in one atomic step. The stamp records a subnet that nothing
+    /// else uses.
     async fn found_folder(&self, id: ClusterId) -> Result<Stamp> {
         let _turn = claim::wait(&Path::new(RUN).join(".subnets")).await?;
         let (state, mut taken) = (state(), self.wish.avoid.clone());
@@ -287,7 +288,7 @@ impl Machines for Local {
         };
         let network = self.network(&stamp);
         private_folder(&self.folder.join(machine::SEED))?;
-        // In place, since running machines have this very file mounted.
+        // The file is written in place, because running machines have it bind-mounted.
         std::fs::write(self.folder.join(machine::RESOLVERS), self.resolvers())?;
         porter::keep(&self.folder, &self.name, self.wish.porter).await?;
         let connect = async {
@@ -322,7 +323,7 @@ impl Machines for Local {
         let Some(stamp) = self.owned(id)? else { return Ok(()) };
         ensure!(self.machines(&stamp)?.is_empty(), "the cluster {} still has machines", self.name);
         self.network(&stamp).take_down().await?;
-        // The stamp goes last, so that a killed run can still prove what is left to be ours.
+        // The stamp is removed last, so that after a killed run it still proves that the rest belongs to this cluster.
         for name in files::list(&self.folder)?.iter().filter(|name| *name != STAMP) {
             files::remove(&self.folder.join(name))?;
         }

@@ -1,8 +1,8 @@
-//! The way out for an online cluster.
+//! Sets up NAT and forwarding, by which an online cluster reaches the internet.
 //!
-//! Forwarding is turned on only for the cluster's link and for the links that default routes leave
-//! by, and never for the whole machine. What comes in by those links is still forwarded only to those who
-//! have asked for it. The last cluster to go turns off what we turned on.
+//! Forwarding is turned on only for the cluster's link and for the links of the default routes, and never for the whole
+//! host. Traffic that arrives on those links is still forwarded only to those who have asked for it. The last cluster
+//! to be removed turns off what Kubestead turned on.
 
 use std::fs;
 use std::path::PathBuf;
@@ -17,7 +17,7 @@ use crate::claim;
 pub(super) struct Nat {
     link: String,
     subnet: Cidr,
-    /// A folder with an empty file for each of the machine's links that we made forward.
+    /// A folder with an empty file for each host link on which Kubestead turned forwarding on.
     changed: PathBuf,
 }
 
@@ -48,7 +48,8 @@ impl Nat {
         process::finish(&mut process::command("nft", ["-f", "-"]), script.as_bytes(), process::QUICK).await.map(drop)
     }
 
-    /// Docker and ufw drop forwarded packets in iptables' own chain, and only a rule there lets ours pass.
+    /// Adds or removes the rules that accept the cluster's traffic in iptables' `FORWARD` chain. Docker and ufw drop
+    /// forwarded packets in that chain, and only a rule in the same chain lets them pass.
     async fn let_through(&self, wanted: bool) -> Result<()> {
         let Ok(chain) = process::run("iptables", ["--wait", "-S", "FORWARD"]).await else { return Ok(()) };
         for direction in ["-i", "-o"] {
@@ -70,7 +71,7 @@ impl Nat {
         for uplink in &closed {
             files::write(&self.changed.join(uplink), "", files::PUBLIC)?;
         }
-        // A port that Docker or the like publishes later is translated, and passes.
+        // Traffic to a port that Docker or a similar tool publishes later goes through DNAT, and so is not dropped.
         let strangers: String = files::list(&self.changed)?
             .iter()
             .map(|uplink| {
@@ -97,7 +98,7 @@ impl Nat {
         if process::run("nft", ["list", "tables"]).await?.contains("table ip ks-") {
             return Ok(());
         }
-        // If someone has made the machine a router since, it stays one.
+        // If someone has since turned on forwarding for the whole host, it stays on.
         for link in files::list(&self.changed)?.iter().filter(|_| !forwards("all")) {
             files::optional(fs::write(forwarding(link), "0"))?;
         }

@@ -1,8 +1,8 @@
-//! The machines' subnet.
+//! Manages the machines' subnet.
 //!
-//! Its bridge and its gateway, `.1`, are in a network namespace of their own, where the firewall of
-//! this machine cannot touch traffic between nodes. This machine joins as `.2`. The gateway has a
-//! route onward only while the cluster is online, so an offline one cannot leak by any setting here.
+//! Its bridge and its gateway, `.1`, are in their own network namespace, where the host's firewall cannot affect
+//! traffic between nodes. The host joins the subnet as `.2`. The gateway has a default route only while the cluster is
+//! online, so no setting on the host can let an offline cluster's traffic out.
 
 use std::net::Ipv4Addr;
 use std::path::PathBuf;
@@ -25,7 +25,7 @@ pub struct Network {
     /// The cluster's folder below `/run`.
     pub(super) run: PathBuf,
     subnet: Cidr,
-    /// This machine's link to the bridge.
+    /// The name of the host's link to the bridge.
     link: String,
 }
 
@@ -34,7 +34,7 @@ async fn ip_json(arguments: &[&str]) -> Result<Vec<Value>> {
     serde_json::from_str(&printed).context("cannot read what `ip` printed")
 }
 
-/// Every range that this machine routes, in any table, with its link. Catch-all routes do not count.
+/// Returns every range that the host routes, in any table, with its link. Catch-all routes are left out.
 pub(super) async fn routed() -> Result<Vec<(Cidr, String)>> {
     let range = |route: &Value| {
         let destination = route["dst"].as_str()?;
@@ -45,7 +45,7 @@ pub(super) async fn routed() -> Result<Vec<(Cidr, String)>> {
     Ok(ip_json(&["-4", "route", "show", "table", "all"]).await?.iter().filter_map(range).collect())
 }
 
-/// The links that default routes leave by.
+/// Returns the links that the default routes use.
 pub(super) async fn uplinks() -> Result<Vec<String>> {
     let routes = ip_json(&["-4", "route", "show", "table", "all"]).await?;
     let catch_all =
@@ -102,7 +102,8 @@ impl Network {
         rustix::fs::statfs(self.switch()).is_ok_and(|found| u64::try_from(found.f_type) == Ok(NSFS))
     }
 
-    /// Written last, so that a half-made network does not pass for a whole one.
+    /// Returns the path of a marker file. The markers `up` and `online` are written last, so that a half-configured
+    /// network is not mistaken for a complete one.
     fn mark(&self, name: &str) -> PathBuf {
         self.run.join(name)
     }
@@ -192,7 +193,7 @@ impl Network {
         files::remove(&self.run)
     }
 
-    /// An online machine's packets must fit this machine's way out.
+    /// Returns the MTU for a machine. In an online cluster, its packets must fit the host's uplinks.
     async fn mtu(&self) -> Result<u64> {
         if !self.mark("online").exists() {
             return Ok(ETHERNET_MTU);
@@ -205,7 +206,7 @@ impl Network {
     /// Gives the network namespace of a process an `eth0` on the bridge.
     pub async fn attach(&self, pid: u32, address: Ipv4Addr) -> Result<()> {
         let (mtu, [a, b, c, d]) = (self.mtu().await?, address.octets());
-        // The same hardware address after every start keeps the neighbours' caches right.
+        // The MAC address is the same after every start, so the neighbours' ARP caches stay valid.
         let peer = format!("eth0 address 02:6c:{a:02x}:{b:02x}:{c:02x}:{d:02x} mtu {mtu} netns {pid}");
         batch(Some(self.switch()), &format!("link add port{d} master br0 up type veth peer {peer}")).await?;
         let inside = format!(
@@ -213,15 +214,17 @@ impl Network {
             self.subnet.nth(1)
         );
         let namespace = format!("/proc/{pid}/ns/net");
-        // A new namespace inherits this from our machine, and its node would take itself for a router.
+        // A new network namespace inherits `ip_forward` from the host, and its node would then take itself for a
+        // router.
         process::run("nsenter", [&format!("--net={namespace}"), "sh", "-c", "echo 0 >/proc/sys/net/ipv4/ip_forward"])
             .await?;
         batch(Some(namespace), &inside).await
     }
 
-    /// Pulls a machine's cable, if it has one.
+    /// Deletes a machine's link to the bridge, if it has one.
     pub(super) async fn detach(&self, address: Ipv4Addr) {
-        // It fails where the link is gone already, and the link goes with its machine in any case.
+        // The error is ignored. The command fails if the link is already gone, and the link is deleted with its machine
+        // in any case.
         let _ = batch(Some(self.switch()), &format!("link delete port{}", address.octets()[3])).await;
     }
 }

@@ -1,4 +1,4 @@
-//! The Debian root file system that machines share, below an overlay each.
+//! Builds the Debian root file system that the machines share. Each machine has its own overlay on top of it.
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
@@ -13,11 +13,13 @@ use crate::artifacts::{Cache, DEADLINE, SUITE, finish_mmdebstrap};
 
 pub(super) const FOLDER: &str = "root";
 
-/// iptables is for the portmap plugin. The last three are for people who look inside.
+/// The Debian packages of a machine. iptables is for the portmap plugin. The last three are for people who debug inside
+/// a machine.
 const PACKAGES: &str = "systemd,systemd-sysv,dbus,nftables,iptables,conntrack,libseccomp2,ca-certificates,\
     wireguard-tools,wireguard-go,iproute2,procps,curl";
 
-/// Run in the new root. The masked units would change the kernel that all machines share, or call out.
+/// The script that customises the new root. It masks the units that would change the kernel that all machines share, or
+/// contact outside servers.
 const CUSTOMISE: &str = r#"
 cd "$1"
 for unit in systemd-sysctl.service systemd-modules-load.service modprobe@.service systemd-binfmt.service \
@@ -34,7 +36,7 @@ mkdir -p etc/systemd/journald.conf.d
 printf '[Journal]\nReadKMsg=no\nAudit=\nSystemMaxUse=200M\n' >etc/systemd/journald.conf.d/container.conf
 "#;
 
-/// A machine's `/var/lib` is a copy, so the package database moves out of it.
+/// Moves the package database out of `/var/lib`, because each machine gets its own copy of that folder.
 fn slim(root: &Path) -> std::io::Result<()> {
     fs::rename(root.join("var/lib/dpkg"), root.join("usr/lib/dpkg-database"))?;
     std::os::unix::fs::symlink("/usr/lib/dpkg-database", root.join("var/lib/dpkg"))?;
@@ -46,7 +48,7 @@ fn include(extra: &[&str]) -> String {
     [&[PACKAGES], extra].concat().join(",")
 }
 
-/// Its place in the cache. Another recipe gives another place.
+/// Returns the root file system's path in the cache. The path changes with the packages and with `CUSTOMISE`.
 pub(super) fn cached(cache: &Cache, extra: &[&str]) -> PathBuf {
     let recipe = Digest::of(format!("{}{CUSTOMISE}", include(extra)).as_bytes()).short();
     cache.folder("rootfs").join(format!("{SUITE}-{}-{recipe}", Arch::OURS))
@@ -68,7 +70,8 @@ async fn build(cache: &Cache, extra: &[&str], target: &Path) -> Result<()> {
     fs::rename(&root, target).or_else(|error| if target.exists() { Ok(()) } else { Err(error.into()) })
 }
 
-/// Gives a cluster a tree of its own, so that the cache can be deleted under it. Hard links make that cheap.
+/// Gives a cluster its own copy of the root file system, so that the cache can be deleted while the cluster exists.
+/// Hard links make the copy cheap.
 pub(super) async fn provide(cache: &Cache, extra: &[&str], cluster: &Path) -> Result<()> {
     let (from, new, to) = (cached(cache, extra), cluster.join(".root.new"), cluster.join(FOLDER));
     if to.exists() {

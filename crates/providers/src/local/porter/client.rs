@@ -1,4 +1,4 @@
-//! The porter, as a control-plane node sees it.
+//! The client by which a control-plane node calls the porter.
 
 use std::io::{BufRead, BufReader, IoSlice, Write};
 use std::mem::MaybeUninit;

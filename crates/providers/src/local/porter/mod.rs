@@ -1,7 +1,8 @@
-//! The operator's way to local machines. It runs in one of them, so a process on this machine, the porter, stands in for
-//! a cloud's API. Only the control plane's machines have its socket.
+//! Lets the operator manage local machines. The operator runs inside one of them, so a process on the host, the porter,
+//! takes the place of a cloud's API. Only the control plane's machines have its socket.
 //!
-//! A connection carries one call as a line of JSON, after a byte that brings the caller's standard streams.
+//! A connection carries one call as a line of JSON, after one byte that passes the file descriptors of the caller's
+//! standard streams.
 
 mod client;
 mod server;
@@ -21,14 +22,14 @@ enum Call {
     List,
     Create(Name),
     Delete(ClusterId, Name),
-    /// It ends with the connection.
+    /// Runs a command on a machine. The command is killed when the connection closes.
     Run(Name, Vec<String>),
 }
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 enum Answer {
-    /// Each with whether it has power.
+    /// The cluster's ID and its machines, each with its address and whether it is running.
     Machines(Option<ClusterId>, BTreeMap<Name, (Ipv4Addr, bool)>),
     Made(Ipv4Addr),
     Ended(u8),

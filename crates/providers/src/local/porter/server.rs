@@ -1,4 +1,4 @@
-//! The porter itself. It lives for as long as its lock file does, which goes with the cluster.
+//! The porter's server. It runs for as long as its lock file exists, and that file is deleted with the cluster.
 
 use std::collections::BTreeMap;
 use std::fs::{File, TryLockError};
@@ -101,7 +101,8 @@ async fn answer(local: &Local, stream: &mut UnixStream) -> Result<Answer> {
     })
 }
 
-/// In a machine's /var/lib. The path would be too long for a socket, so it goes by the open folder.
+/// Listens on a socket in `folder`, which is a machine's `/var/lib`. The full path would be too long for a socket, so
+/// the socket is bound through the folder's file descriptor.
 fn listen(local: &Arc<Local>, folder: &File) -> Result<JoinHandle<()>> {
     let name = Path::new(layout::PORTER_SOCKET).file_name().unwrap_or_default();
     let path = Path::new(&format!("/proc/self/fd/{}", folder.as_raw_fd())).join(name);
@@ -127,7 +128,7 @@ pub async fn serve(cluster: Name) -> Result<()> {
     let (path, machines) = (local.folder.join(LOCK), local.folder.join(machine::FOLDER));
     let lock = File::create(&path)?;
     lock.lock()?;
-    // Each with its folder, which stays open so that no other gets its inode.
+    // `doors` holds the listeners by the inode of their folder. Each folder stays open so that its inode is not reused.
     let (own, mut doors) = (lock.metadata()?.ino(), BTreeMap::<u64, (File, JoinHandle<()>)>::new());
     while path.metadata().is_ok_and(|found| found.ino() == own) {
         let is_control_plane = |name: &String| name.strip_prefix(&prefix).is_some_and(|id| id.parse::<u32>().is_ok());
