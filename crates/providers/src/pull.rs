@@ -1,5 +1,5 @@
-//! The provider `pull`. It has no login: the signing key opens each control-plane agent's port, and the agent shows in
-//! return that its host holds the same secrets.
+//! The provider `pull`. It has no login on the hosts. It authenticates to each control-plane agent's port with the
+//! signing key, and the agent proves in return that its host holds the same secrets.
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
@@ -19,7 +19,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use crate::{ApiRoute, Claim, Inventory, MachineInfo, Machines, Provider, Reach, Transport};
 
-/// Opens a channel to the agent at an address, once that has proved to be this node.
+/// Opens a channel to the agent at an address, and checks that the agent proves itself to be `node`.
 pub async fn meet(node: &Name, address: Ipv4Addr, secrets: &Secrets, limit: Duration) -> Result<(Channel, PullStatus)> {
     let meet = async {
         let key = Key::parse(&secrets.signing_keys[0])?;
@@ -40,12 +40,12 @@ pub async fn meet(node: &Name, address: Ipv4Addr, secrets: &Secrets, limit: Dura
 pub struct Pulled {
     secrets: Option<Secrets>,
     listed: Vec<Name>,
-    /// With those that have left the file.
+    /// The nodes' addresses, including those of nodes that were removed from the cluster file.
     addresses: Mutex<BTreeMap<Name, Ipv4Addr>>,
 }
 
 impl Pulled {
-    /// `own` is this host's address, for a file that lists none.
+    /// Makes the provider. `own` is this host's address, which is used if the cluster file lists none.
     pub fn new(cluster: &Cluster, secrets: Option<Secrets>, own: Option<Ipv4Addr>) -> Self {
         let address = |host: Option<&Host>| host.map_or(own, |host| host.address.parse().ok());
         let addresses = cluster.nodes().into_iter().filter_map(|node| Some((node.name, address(node.host)?)));
@@ -113,7 +113,7 @@ impl Provider for Pulled {
         no_login()
     }
 
-    /// A host that does not prove itself is unknown, never blank.
+    /// Connects to a node's agent. A host that does not prove its identity is reported as unreachable, never as blank.
     async fn reach(&self, node: &Name, answer: Duration, wait_timeout: Duration) -> Result<Reach> {
         let (address, secrets, deadline) = (self.address(node)?, self.secrets()?, Instant::now() + wait_timeout);
         loop {

@@ -20,7 +20,7 @@ use crate::ssh::Connection;
 
 const MARK: &str = "kubestead-host:";
 
-/// ssh's own exit status, as against that of the command.
+/// The exit status with which ssh reports its own failure, as opposed to a failure of the remote command.
 const SSH_FAILED: i32 = 255;
 
 #[derive(Debug, Clone)]
@@ -33,15 +33,15 @@ pub enum Transport {
         sudo: bool,
     },
     Ssh(Arc<Connection>),
-    /// From a local control-plane node to another local machine.
+    /// Runs commands through the porter, from a local control-plane node to another local machine.
     Porter(kubestead_spec::Name),
 }
 
 #[derive(Debug, Clone)]
 pub enum ApiRoute {
-    /// To the API's port at this name or address.
+    /// Connects to the API server's port at this name or address.
     Direct(String),
-    /// Through a command on the node, so it needs neither an open port nor SSH's forwarding.
+    /// Connects through a command on the node, so it needs neither an open port nor SSH port forwarding.
     Tunnel(Transport),
 }
 
@@ -55,7 +55,7 @@ impl ApiRoute {
             Self::Tunnel(transport) => transport,
         };
         let mut command = transport.command(&[layout::AGENT, "agent", "connect", "--api"], false);
-        // It ends when its input does.
+        // The child need not be killed, because it exits when its input closes.
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
         let (output, input) = child.stdout.take().zip(child.stdin.take()).context("both were piped")?;
         let (mut output, mut line) = (BufReader::new(output), Vec::new());
@@ -68,7 +68,8 @@ impl ApiRoute {
         bail!("{}", process::last_lines(&String::from_utf8_lossy(&said), 1).trim_start_matches("error: "))
     }
 
-    /// Where a client on this machine that is not ours would connect, if that is known to work.
+    /// Returns the host that another client on this machine, such as kubectl, would connect to, if that is known to
+    /// work.
     pub fn host(&self) -> Option<&str> {
         match self {
             Self::Direct(host) => Some(host.as_str()).filter(|host| *host != "127.0.0.1"),
@@ -78,7 +79,7 @@ impl ApiRoute {
     }
 }
 
-/// The words of a command, without what carried it.
+/// Reduces a command's failure to the command's own message, without the transport's command line.
 fn unwrap_failure(error: anyhow::Error) -> anyhow::Error {
     match error.downcast_ref::<process::Failed>() {
         Some(failed) if failed.status.code() == Some(SSH_FAILED) => anyhow!("the connection was lost. {}", failed.said),
@@ -87,21 +88,21 @@ fn unwrap_failure(error: anyhow::Error) -> anyhow::Error {
     }
 }
 
-/// What is found at the far end.
+/// The result of an attempt to reach a machine's agent.
 pub enum Reach {
-    /// A child that carries the channel is killed when dropped.
+    /// The agent answered on this channel. If a child process carries the channel, it is killed when it is dropped.
     Agent(Channel, Option<Box<Child>>),
     Blank(Arch),
     AgentDown(Arch, String),
     Unreachable(String),
 }
 
-/// On cgroup v2, commands run in this cgroup of a local machine, beside its systemd. While one ran at the top, the kernel
-/// would not let systemd enable any controller, and the kubelet could not start.
+/// On cgroup v2, commands run in this cgroup of a local machine, beside its systemd. While a command ran in the
+/// machine's root cgroup, the kernel would not let systemd enable any controller, and the kubelet could not start.
 pub(crate) const COMMANDS_CGROUP: &str = "init.scope";
 
 impl Transport {
-    /// Each argument arrives as it is.
+    /// Returns a command that runs `arguments` on the machine. Each argument arrives unchanged.
     pub fn command(&self, arguments: &[&str], terminal: bool) -> Command {
         match self {
             Self::Runc { root, container } => {
@@ -125,13 +126,13 @@ impl Transport {
         }
     }
 
-    /// Runs a script, which finds system programs whatever the login's `PATH` is.
+    /// Returns a command that runs a shell script. The script finds system programs whatever the login's `PATH` is.
     pub fn shell(&self, script: &str, arguments: &[&str], terminal: bool) -> Command {
         let script = format!("PATH=$PATH:{}; {script}", layout::SYSTEM_PATH);
         self.command(&[&["sh", "-c", &script, "kubestead"], arguments].concat(), terminal)
     }
 
-    /// Whether its commands work only while this process lives.
+    /// Returns whether this transport's commands work only while this process is running.
     pub fn needs_us(&self) -> bool {
         matches!(self, Self::Ssh(_))
     }
@@ -145,10 +146,11 @@ impl Transport {
         process::finish_reading(&mut self.shell(script, &[], false), input, deadline).await.map_err(unwrap_failure)
     }
 
-    /// Changes nothing on the machine. It may take `answer` to answer, and `wait_timeout` more for an agent that is starting.
+    /// Connects to the machine's agent, and changes nothing on the machine. The machine gets `answer` to respond, and
+    /// an agent that is still starting gets `wait_timeout` more.
     pub async fn reach(&self, answer: Duration, wait_timeout: Duration) -> Reach {
         let (agent, enrolment, data) = (layout::AGENT, layout::ENROLMENT, layout::ETCD_DATA);
-        // The mark tells a machine that answered from a transport that failed.
+        // The marker line distinguishes a machine that answered from a transport that failed.
         let script = format!(
             "held=blank; if [ -e {enrolment} ] || [ -e {data}/member ] || [ -e {agent} ]; then held=used; fi
              echo \"{MARK} $(uname -m) $held\" >&2
@@ -172,7 +174,7 @@ impl Transport {
         };
         let mut said = Vec::new();
         if let Some(stderr) = child.stderr.take() {
-            // What it has said by now is all that there is to go by.
+            // The read may time out. The output received until then is all that can explain the failure.
             let _ = timeout(Duration::from_secs(1), stderr.take(1 << 16).read_to_end(&mut said)).await;
         }
         explain(&String::from_utf8_lossy(&said), failure)

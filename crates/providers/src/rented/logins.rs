@@ -1,4 +1,4 @@
-//! The connections to a cloud's machines, and our keys for them, which stay in memory.
+//! Holds the SSH connections to a cloud's machines, and the cluster's login keys, which stay in memory.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -23,9 +23,10 @@ const CONNECT: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub(super) struct Logins {
-    /// Whether they are from within the private network.
+    /// Whether the logins come from within the private network, and so use the servers' private addresses.
     pub within: bool,
-    /// By their public halves. A key that a rotation retires stays open, since a login may still name it.
+    /// In-memory files with the private keys, by public key. The file of a key that a rotation retires stays open,
+    /// since a `Login` may still refer to it.
     files: Mutex<BTreeMap<String, File>>,
     current: Mutex<Vec<String>>,
     hosts: Mutex<BTreeMap<Name, (Login, Arc<Host>)>>,
@@ -58,7 +59,7 @@ impl Logins {
         self.hosts.locked().remove(node);
     }
 
-    /// The same one for as long as the way to it is the same.
+    /// Returns the `Host` for a node. The same one is reused for as long as its login settings stay the same.
     fn host(&self, node: &Name, server: &Server, pin: Option<String>, whose: Whose) -> Result<Arc<Host>> {
         let (address, kind) = if self.within { (server.private, "private") } else { (server.public, "public") };
         let address = address.with_context(|| format!("{} has no {kind} address", server.name))?.to_string();
@@ -90,12 +91,13 @@ impl Logins {
         self.host(node, server, Some(pin), Whose::Ours(keys))
     }
 
-    /// For a server that is still to be claimed.
+    /// Returns a `Host` that logs in with the user's own keys, for a server that is not claimed yet.
     pub fn users_own(&self, node: &Name, server: &Server) -> Result<Arc<Host>> {
         self.host(node, server, None, Whose::Claimed)
     }
 
-    /// Until cloud-init has run, a machine may show the image's host key and know none of ours.
+    /// Retries the login until it works or the timeout ends. Until cloud-init has run, a machine may show the image's
+    /// host key and accept none of the cluster's keys.
     pub async fn await_boot(&self, node: &Name, server: &Server, wait_timeout: Duration) -> Result<Transport> {
         let started = Instant::now();
         loop {

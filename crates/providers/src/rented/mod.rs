@@ -27,9 +27,9 @@ use crate::{ApiRoute, Claim, Inventory, MachineInfo, Machines, Provider, Transpo
 pub struct Rented {
     cluster: Cluster,
     file: PathBuf,
-    /// Made when it is first needed, since some commands have no credentials.
+    /// The cloud's client. It is made when it is first needed, since some commands run without credentials.
     cloud: OnceLock<Box<dyn Cloud>>,
-    /// As last seen, with what has been done since.
+    /// The cloud's state as last observed, updated with the changes made since.
     cloud_state: Mutex<CloudState>,
     id: Mutex<Option<ClusterId>>,
     logins: Logins,
@@ -45,7 +45,8 @@ impl Rented {
         Self { cluster: cluster.clone(), file: file.to_owned(), cloud, cloud_state, id, logins }
     }
 
-    /// For a run on one of the machines, which the firewall may keep from the others' public addresses.
+    /// Makes logins use private addresses. This is for a run on one of the cluster's machines, which the firewall may
+    /// block from the other machines' public addresses.
     pub fn within(mut self) -> Self {
         self.logins.within = true;
         self
@@ -57,7 +58,8 @@ impl Rented {
         Ok(self.cloud.get().context("it has just been set")?.as_ref())
     }
 
-    /// What the secrets file says now: the ID, and each login key's private and public half.
+    /// Takes the current values from the secrets file: the cluster ID, and the private and public half of each login
+    /// key.
     pub fn brief(&self, id: ClusterId, keys: Vec<(Secret, String)>) -> Result<()> {
         *self.id.locked() = Some(id);
         self.logins.use_keys(keys)
@@ -113,7 +115,7 @@ impl Rented {
         Ok(cloud_state)
     }
 
-    /// Only the servers, for commands that are run often, since requests are rationed.
+    /// Lists only the servers. This is for commands that run often, since the cloud limits the rate of requests.
     pub async fn glance(&self) -> Result<Inventory> {
         let ours = *self.id.locked();
         let (owner, servers) = self.cloud()?.servers(ours).await?;
@@ -122,7 +124,8 @@ impl Rented {
         Ok(Inventory { owner, work: None, machines })
     }
 
-    /// Makes a server of the user's one of ours. The labels come last, and are what a killed run goes by.
+    /// Claims one of the user's servers for the cluster. The labels are set last, and after a killed run they tell
+    /// whether the claim is complete.
     pub async fn adopt(&self, node: &Name) -> Result<()> {
         let server =
             self.cloud_state.locked().claimable.get(node).cloned().context("there is no such server to claim")?;
@@ -134,7 +137,7 @@ impl Rented {
         Ok(())
     }
 
-    /// Waits for a machine to boot, and has it change its first host key for its own.
+    /// Waits for a machine to boot, and replaces the host key from its user data with one that the machine made itself.
     pub async fn open(&self, node: &Name, wait_timeout: Duration) -> Result<()> {
         let mut server = self.server(node)?;
         if server.labels.contains_key(label::UNOPENED) {
@@ -167,7 +170,8 @@ impl Rented {
         Ok(())
     }
 
-    /// Deleting a server cuts its power, and its volume would lose what has not been written yet.
+    /// Shuts a server down cleanly if its volume is attached. Deleting a server cuts its power, and the volume would
+    /// lose the data that has not been written yet.
     pub async fn spare_volume(&self, node: &Name) -> Result<()> {
         let (server, volume) = (self.server(node)?, self.cloud_state.locked().volumes.get(node).cloned());
         if volume.is_some_and(|volume| volume.server.as_ref() == Some(&server.id)) {
@@ -214,7 +218,8 @@ impl Provider for Rented {
         self.cloud().map(drop)
     }
 
-    /// Between folders, the cloud's unique names and then the lease decide.
+    /// Takes a lock that excludes other runs from the same folder. Runs from different folders are kept apart by the
+    /// cloud's unique names, and then by the lease.
     fn claim(&self, holder: &Holder) -> Result<Claim> {
         claim::of_file(&self.file, holder)
     }
@@ -240,7 +245,7 @@ impl Provider for Rented {
 impl Machines for Rented {
     async fn prepare(&self, id: ClusterId) -> Result<()> {
         self.cloud()?.prepare(id).await?;
-        // The firewall may be what kept us out.
+        // Hosts that did not answer are tried again, because the old firewall rules may have blocked the login.
         self.logins.retry_the_silent();
         self.refresh().await.map(drop)
     }

@@ -1,7 +1,8 @@
-//! How a new machine and Kubestead come to know each other, with no first connection taken on trust.
+//! Establishes trust between Kubestead and a new machine, without trusting a host key on first use.
 //!
-//! The user data gives the machine a host key whose public half is in its labels. Whoever runs on the machine can read user
-//! data, so that key serves one login, which reads a key that the machine has made itself. The labels then name that one.
+//! The user data gives the machine a first host key, whose public half is in the machine's labels. Anything that runs
+//! on the machine can read the user data, so that key serves for only one login. That login reads a host key that the
+//! machine has made itself, which then replaces the first key in the labels.
 
 use anyhow::{Context, Result};
 use base64::prelude::*;
@@ -14,7 +15,7 @@ use serde_json::json;
 use crate::Transport;
 
 const FIRST: &str = "kubestead-first-login";
-/// The most that a label holds, in whole bytes.
+/// The largest number of bytes that fit in one label as hex digits.
 const PIECE: usize = 31;
 
 pub(super) fn host_key(labels: &Labels) -> Option<String> {
@@ -23,7 +24,7 @@ pub(super) fn host_key(labels: &Labels) -> Option<String> {
     Some(format!("{} {}", SshKey::kind_of(&blob)?, BASE64_STANDARD.encode(&blob)))
 }
 
-/// Replaces the one that they name. `line` is as in a `.pub` file.
+/// Replaces the host key in the labels. `line` has the format of a `.pub` file.
 pub(super) fn set_host_key(labels: &mut Labels, line: &str) -> Result<()> {
     let blob = line
         .split(' ')
@@ -44,7 +45,8 @@ fn marked(keys: &[String]) -> Vec<String> {
     keys.iter().map(|key| format!("{key} {KEY_MARK}")).collect()
 }
 
-/// With the first host key, which it puts into the labels. That is ECDSA, so that it can stand beside the lasting one.
+/// Returns the user data with a new first host key, and puts the key's public half into the labels. The key is ECDSA,
+/// so that it can exist beside the permanent Ed25519 key.
 pub(super) async fn user_data(labels: &mut Labels, logins: &[String]) -> Result<Secret> {
     let folder = crate::ssh::private_folder()?;
     let path = folder.path().join("key");
@@ -69,7 +71,8 @@ async fn run(transport: &Transport, script: &str, arguments: &[&str]) -> Result<
     process::finish(&mut command, &[], process::QUICK * 20).await
 }
 
-/// Lets these keys in as root, and returns the machine's own host key. cloud-init ends first, since it may hold apt's lock.
+/// Authorises these keys to log in as root, and returns the machine's own host key. It first waits for cloud-init to
+/// finish, since cloud-init may hold apt's lock.
 pub(super) async fn open(transport: &Transport, logins: &[String]) -> Result<String> {
     let script = format!(
         r#"for _ in $(seq 1500); do [ -e /run/cloud-init/status.json ] && [ ! -e /run/cloud-init/result.json ] || break; sleep 0.2; done
@@ -83,7 +86,7 @@ pub(super) async fn open(transport: &Transport, logins: &[String]) -> Result<Str
     Ok(said.trim_end().lines().last().unwrap_or_default().into())
 }
 
-/// So that no operator's client comes to trust it either.
+/// Deletes the first host key from the machine, so that no administrator's SSH client comes to trust it either.
 pub(super) async fn retire_first_key(transport: &Transport) -> Result<()> {
     let script =
         format!("key=ssh_host_ecdsa_key; if grep -qs {FIRST} $key.pub; then rm -f $key; reload; rm $key.pub; fi");

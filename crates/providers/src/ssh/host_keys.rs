@@ -1,6 +1,7 @@
-//! Which keys a host may show: those in the lock, else those that the user knows, else the first one met.
+//! Decides which keys a host may show: those in `cluster.lock`, otherwise those in the user's `known_hosts`, and
+//! otherwise the first key that the host shows.
 //!
-//! Each connection has a `known_hosts` of its own, so the user's is never written.
+//! Each connection has its own `known_hosts`, so the user's file is never written.
 
 use std::path::Path;
 
@@ -10,12 +11,12 @@ use kubestead_sys::process;
 
 use super::{Login, Settings};
 
-/// A host is not the one that it should be. It stops the whole run.
+/// The error for a host whose key is not trusted. It stops the whole run.
 #[derive(Debug, Clone, thiserror::Error)]
 #[error("{0}")]
 pub(crate) struct Untrusted(pub Diagnostic);
 
-/// A line of `known_hosts` without its hosts and its comment.
+/// Returns a line of `known_hosts` without its host names and its comment.
 fn pin(line: &str) -> Option<String> {
     match line.split_whitespace().collect::<Vec<_>>()[..] {
         [first, ..] if first.starts_with('#') => None,
@@ -43,14 +44,15 @@ async fn known_to_user(settings: &Settings) -> Vec<String> {
         .flat_map(str::split_whitespace);
     let mut pins = Vec::new();
     for file in files.map(|file| crate::beside(Path::new(""), file)).filter(|file| file.is_file()) {
-        // It fails where it finds nothing.
+        // `ssh-keygen -F` fails if it finds no key, so its error is ignored.
         let found = process::run("ssh-keygen", ["-F".as_ref(), name.as_ref(), "-f".as_ref(), file.as_os_str()]).await;
         pins.extend(found.unwrap_or_default().lines().filter_map(pin));
     }
     pins
 }
 
-/// Writes the connection's `known_hosts`, and returns the options that make it the only judge.
+/// Writes the connection's `known_hosts`, and returns the options that make ssh check the host key against that file
+/// alone.
 pub(super) async fn options(login: &Login, settings: &Settings, file: &Path) -> Result<Vec<String>> {
     let pins = match &login.pins {
         Some(pins) => pins.clone(),
@@ -63,14 +65,15 @@ pub(super) async fn options(login: &Login, settings: &Settings, file: &Path) -> 
     let mut options: Vec<String> = fixed.split_whitespace().map(Into::into).collect();
     options.push(format!("UserKnownHostsFile={}", file.display()));
     options.push(format!("StrictHostKeyChecking={}", if strict { "yes" } else { "accept-new" }));
-    // Older clients do not know this option, and have no such command either.
+    // The option is passed only if such a command is configured, because older clients do not know it and cannot have
+    // one.
     options.extend(
         settings.get("knownhostscommand").filter(|_| login.pins.is_some()).map(|_| "KnownHostsCommand=none".into()),
     );
     Ok(options)
 }
 
-/// What a connection that has succeeded was checked against.
+/// Returns the host keys that a successful connection was checked against.
 pub(super) fn trusted(file: &Path) -> Result<Vec<String>> {
     let pins: std::collections::BTreeSet<String> = std::fs::read_to_string(file)?.lines().filter_map(pin).collect();
     Ok(pins.into_iter().collect())
@@ -78,7 +81,8 @@ pub(super) fn trusted(file: &Path) -> Result<Vec<String>> {
 
 pub(super) fn refuse_if_untrusted(login: &Login, said: &str) -> Result<()> {
     let Login { node, address, .. } = login;
-    // A jump host is checked by the user's own files, and its failure is followed by the target's.
+    // Only the last line counts. A jump host is checked against the user's own files, and if that check fails, a line
+    // about the target follows.
     if !said.trim_end().ends_with("Host key verification failed.") {
         return Ok(());
     }

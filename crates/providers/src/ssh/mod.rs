@@ -1,7 +1,7 @@
 //! One multiplexed connection to a host, through the user's own OpenSSH client.
 //!
-//! The master's session only waits for its input to end, so the connection goes with this process
-//! however that ends.
+//! The master's session only waits for the end of its input, so the connection closes when this process exits, for
+//! whatever reason.
 
 mod host_keys;
 
@@ -26,22 +26,24 @@ use tokio::sync::Semaphore;
 
 const MARK: &str = "kubestead-login ";
 const DENIED: &str = "Permission denied";
-/// How many of the connect timeout a login may take in all.
+/// The timeout for a whole login, as a multiple of the connect timeout.
 const LOGIN_FACTOR: u32 = 6;
-/// sshd drops some of more than ten logins at once, and a jump host sees all of them.
+/// Limits concurrent logins through a proxy. sshd drops some logins when more than ten are in progress, and a jump host
+/// receives the logins of all hosts.
 static THROUGH_PROXY: Semaphore = Semaphore::const_new(8);
 
-/// What we insist on, whatever the user's configuration says. Prompts from many hosts at once would be of no use.
+/// The options that override the user's configuration. Prompts are off, since prompts from many hosts at once would be
+/// of no use.
 const OPTIONS: &str = "BatchMode=yes ControlMaster=yes ControlPersist=no ClearAllForwardings=yes RemoteCommand=none \
     ForwardAgent=no ForwardX11=no PermitLocalCommand=no ServerAliveCountMax=3 LogLevel=ERROR";
 
 #[derive(Clone, PartialEq)]
 pub(crate) enum Whose {
-    /// A host in the file.
+    /// A host that the cluster file lists.
     Listed,
-    /// A cloud's server that the user's own keys open.
+    /// A cloud's server that accepts the user's own keys.
     Claimed,
-    /// A cloud's server that these keys of ours open.
+    /// A cloud's server that accepts the cluster's login keys, which are in these files.
     Ours(Vec<PathBuf>),
 }
 
@@ -55,7 +57,7 @@ pub(crate) struct Login {
     pub key_file: Option<PathBuf>,
     pub config_file: Option<PathBuf>,
     pub timeout: Duration,
-    /// From the lock, or from a server's labels.
+    /// The pinned host keys, from `cluster.lock` or from a server's labels.
     pub pins: Option<Vec<String>>,
     pub whose: Whose,
 }
@@ -66,9 +68,9 @@ pub struct Connection {
     folder: tempfile::TempDir,
     sudo: bool,
     pub(crate) host_keys: Vec<String>,
-    /// The address that the host saw us come in by.
+    /// The host's own address on which it received the SSH connection.
     pub(crate) address: Option<Ipv4Addr>,
-    /// What ssh connected to, unless it went through a proxy.
+    /// The host name or address that ssh connected to, unless it went through a proxy.
     pub(crate) direct_host: Option<String>,
 }
 
@@ -87,7 +89,7 @@ fn is_plain(path: &Path) -> bool {
 }
 
 pub(crate) fn private_folder() -> Result<tempfile::TempDir> {
-    // A socket's path holds about a hundred bytes.
+    // The folder's path must be short, because a socket's path is limited to about a hundred bytes.
     let parent = Some(std::env::temp_dir()).filter(|path| is_plain(path) && path.as_os_str().len() < 50);
     let parent = parent.unwrap_or("/tmp".into());
     let made = tempfile::Builder::new()
@@ -133,7 +135,8 @@ impl Login {
         ))
     }
 
-    /// Where our keys open nothing, as those of a stale secrets file, an operator's own may.
+    /// Logs in. If the host rejects the cluster's keys, as it does those of a stale secrets file, the user's own keys
+    /// are tried.
     pub async fn connect(&self) -> Result<Connection> {
         match self.connect_once().await {
             Err(error)
@@ -214,7 +217,7 @@ impl Login {
             (Whose::Ours(_), _, true) => "; check that firewall.ssh has your address",
             _ => "",
         };
-        // A jump host's failure ends in a line about an UNKNOWN host, which says nothing.
+        // A jump host's failure ends with a line about an UNKNOWN host. That line is of no use, so it is dropped.
         let telling = |line: &&str| line.contains(char::is_alphabetic) && !line.contains("UNKNOWN port");
         let lines: Vec<&str> =
             said.lines().filter(telling).map(|line| line.trim_start_matches("ssh: ").trim_end_matches('.')).collect();
@@ -233,7 +236,8 @@ impl Connection {
     }
 
     pub(crate) fn command(&self, arguments: &[&str], terminal: bool) -> Command {
-        // Without the master, ssh would make a connection of its own, past the pinned key. The proxy prevents that.
+        // If the master were gone, ssh would open its own connection without checking the pinned key.
+        // `ProxyCommand=false` prevents that.
         let mut command = process::command(
             "ssh",
             ["-F", "/dev/null", "-oProxyCommand=false", "-oLogLevel=ERROR", "-e", "none", "-S"],
