@@ -1,4 +1,4 @@
-//! One object at a time: where the API has it, whose it is, and writing it by server-side apply.
+//! Requests for single objects: finding an object's path, checking who owns it, and writing it by server-side apply.
 
 use std::collections::BTreeMap;
 use std::sync::{Mutex, MutexGuard};
@@ -15,23 +15,23 @@ use crate::Id;
 use crate::faults::Immutable;
 
 pub(crate) const MANAGER: &str = "kubestead-addons";
-/// The annotation with the cluster's ID, on what an add-on has made or adopted.
+/// The annotation that holds the cluster's ID. It is on every object that an add-on has made or adopted.
 pub(crate) const STAMP: &str = "kubestead.dev/cluster";
 
-/// A kind's plural, and whether its objects are in namespaces.
+/// A kind's plural name, and whether the kind is namespaced.
 type Resource = (String, bool);
 
 pub struct Api {
     pub(crate) client: Client,
     pub(crate) cluster: ClusterId,
-    /// By the version of an API, and then by kind.
+    /// The cached results of API discovery, keyed by API version and then by kind.
     known: Mutex<BTreeMap<String, BTreeMap<String, Resource>>>,
 }
 
-/// Where an object is, or would be.
+/// The path at which the API serves an object, or would serve it if it existed.
 #[derive(Clone)]
 pub(crate) struct Place {
-    /// With no namespace where its kind has none.
+    /// The object's ID. Its namespace is empty if the kind is cluster-scoped.
     pub id: Id,
     pub path: String,
 }
@@ -48,7 +48,7 @@ impl Found {
         &self.place.id
     }
 
-    /// Whether the cluster deletes the other object together with this one.
+    /// Returns whether `other` has an owner reference to this object, so that the cluster deletes the two together.
     pub fn is_owner_of(&self, other: &Self) -> bool {
         let mut owners = other.live["metadata"]["ownerReferences"].as_array().into_iter().flatten();
         owners.any(|owner| owner["uid"] == self.live["metadata"]["uid"])
@@ -56,7 +56,7 @@ impl Found {
 }
 
 impl Place {
-    /// The body, with the namespace that an object in this place has.
+    /// Returns a copy of `body` with this place's namespace, or with no namespace if the kind is cluster-scoped.
     fn fit(&self, body: &Value) -> Value {
         let mut body = body.clone();
         if !self.id.namespace.is_empty() {
@@ -90,7 +90,8 @@ impl Api {
         self.known.locked()
     }
 
-    /// None if this version does not serve the kind. That is never remembered, since a CRD may be on its way.
+    /// Returns an object's place in an API version, or `None` if that version does not serve the kind. A missing kind
+    /// is never cached, since its CRD may be about to be installed.
     pub(crate) async fn place(&self, id: &Id, version: &str) -> Result<Option<Place>> {
         let remembered = || self.known().get(version)?.get(&id.kind).cloned();
         if remembered().is_none() {
@@ -114,7 +115,8 @@ impl Api {
         }))
     }
 
-    /// By any version. None only if the API has said that it has no such kind.
+    /// Returns an object's place in any version of its API group. The result is `None` only if the API has said that it
+    /// has no such kind.
     pub(crate) async fn find(&self, id: &Id) -> Result<Option<Place>> {
         let in_group = |version: &str| version.rsplit_once('/').map_or("", |(group, _)| group) == id.group;
         let known = self
@@ -154,7 +156,7 @@ impl Api {
             let text = |key: &str| live["metadata"][key].as_str().unwrap_or_default().to_owned();
             let id = Id { group: group.into(), kind: kind.into(), namespace: text("namespace"), name: text("name") };
             let path = format!("{}/namespaces/{}/{plural}/{}", prefix(version), id.namespace, id.name);
-            // The items of a list lack these two.
+            // The API leaves `apiVersion` and `kind` out of the items of a list.
             live["apiVersion"] = version.into();
             live["kind"] = kind.into();
             Found { place: Place { id, path }, live }
@@ -162,20 +164,22 @@ impl Api {
         Ok(self.client.list(&format!("{}/{plural}", prefix(version))).await?.into_iter().map(found).collect())
     }
 
-    /// A copy that somebody has made of one of ours has the stamp, but not our field manager.
+    /// Returns whether an add-on of this cluster has made or adopted an object. The `STAMP` annotation is not enough: a
+    /// copy that somebody has made of one of our objects has the annotation, but not our field manager.
     pub(crate) fn owns(&self, live: &Value) -> bool {
         live["metadata"]["annotations"][STAMP] == self.cluster.to_string() && is_applied_by(live, MANAGER)
     }
 
-    /// Returns the object as it is afterwards, or would be. `query` names the field manager.
+    /// Sends a server-side apply, and returns the resulting object, which a dry run does not store. `query` names the
+    /// field manager.
     pub(crate) async fn patch(&self, place: &Place, body: &Value, query: &str) -> Result<Value> {
         self.client.send(Method::PATCH, &format!("{}?{query}", place.path), APPLY, &place.fit(body)).await
     }
 
     /// Returns an existing object as a patch would leave it. It changes nothing.
     ///
-    /// The API has no code for an immutable field. So a patch that is invalid, of an object that would be valid if it
-    /// were new, fails with [`Immutable`].
+    /// The API has no error code for an immutable field. So if the patch is invalid, but the object would be valid as a
+    /// new one, this function fails with [`Immutable`].
     pub(crate) async fn try_patch(&self, place: &Place, body: &Value, query: &str) -> Result<Value> {
         let error = match self.patch(place, body, &format!("{query}&dryRun=All")).await {
             Err(error) if refusal(&error) == Some(422) => error,
@@ -190,27 +194,28 @@ impl Api {
         let collection = place.path.rsplit_once('/').map_or("", |(collection, _)| collection);
         let path = format!("{collection}?dryRun=All&fieldValidation=Strict");
         match self.client.send(Method::POST, &path, JSON, &place.fit(body)).await {
-            // The API validates before it finds the name taken, or the quota used up by the object of that name.
+            // The API validates an object before it finds that the name is taken (409), or that the existing object has
+            // used up the quota (403). So both of these errors mean that the object is valid.
             Err(error) if !matches!(refusal(&error), Some(403 | 409)) => Err(error),
             _ => Ok(()),
         }
     }
 
-    /// Gives this very object some annotations, and takes none of its fields.
+    /// Annotates the object that has the UID of `live`, without taking ownership of its other fields.
     pub(crate) async fn annotate(&self, place: &Place, live: &Value, annotations: Value) -> Result<()> {
         let metadata = json!({"name": place.id.name, "uid": live["metadata"]["uid"], "annotations": annotations});
         let body = json!({"apiVersion": live["apiVersion"], "kind": live["kind"], "metadata": metadata});
         self.patch(place, &body, &format!("fieldManager={MANAGER}&force=true")).await.map(drop)
     }
 
-    /// Deletes this very object, and what it owns.
+    /// Deletes the object that has the UID of `found`, and its dependents. It fails if the object is not ours.
     pub(crate) async fn delete(&self, found: &Found) -> Result<()> {
         ensure!(self.owns(&found.live), "{} is not ours", found.id());
-        // A Job would otherwise leave its pods behind.
+        // Without background propagation, a Job would leave its pods behind.
         self.send_deletion(found, "Background").await
     }
 
-    /// The caller must have made sure that the object is ours.
+    /// Deletes an object with the given propagation policy. The caller must have checked that the object is ours.
     pub(crate) async fn send_deletion(&self, found: &Found, propagation: &str) -> Result<()> {
         let options =
             json!({"preconditions": {"uid": found.live["metadata"]["uid"]}, "propagationPolicy": propagation});
@@ -218,7 +223,7 @@ impl Api {
         deleted.map_err(|error| anyhow!("cannot delete {}: {}", found.id(), error.root_cause()))
     }
 
-    /// Returns whether the object has gone by the deadline.
+    /// Waits for an object to disappear, and returns whether it did so by the deadline.
     pub(crate) async fn await_gone(&self, place: &Place, deadline: Instant) -> Result<bool> {
         while self.client.get(&place.path).await?.is_some() {
             if Instant::now() >= deadline {

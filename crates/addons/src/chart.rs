@@ -1,4 +1,4 @@
-//! A chart as a real release: comparing it, and installing or upgrading it.
+//! Comparing a chart with its Helm release, and installing or upgrading that release.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -23,23 +23,23 @@ use crate::{
     namespace,
 };
 
-/// Beyond an add-on's own limit, which is for each of its hooks.
+/// The time that Helm gets on top of an add-on's timeout, since that timeout applies to each hook separately.
 pub(crate) const SLACK: Duration = Duration::from_secs(600);
 
-/// A chart, with all that has been read of the user's files.
+/// A chart's settings, together with everything that has been read for it from the user's files.
 #[derive(Clone)]
 pub struct Chart {
     pub settings: cluster::Helm,
-    /// With the hash of its content. None for one that is fetched.
+    /// The path of a local chart and the hash of its content. It is `None` for a chart that is fetched.
     pub local: Option<(PathBuf, Digest)>,
     pub values: Map<String, Value>,
-    /// The content of the files of values that were encrypted.
+    /// The content of those values files that were encrypted.
     pub secret_values: Vec<Value>,
     pub password: Option<Secret>,
 }
 
 impl Chart {
-    /// The name that the chart most likely gives itself, for when Helm cannot tell.
+    /// Guesses the chart's name from its reference, for use when Helm cannot report the name.
     pub fn likely_name(&self) -> &str {
         let reference = self.settings.chart.as_deref().unwrap_or_default();
         reference.trim_end_matches('/').rsplit('/').next().unwrap_or_default()
@@ -58,7 +58,7 @@ impl Chart {
         })
     }
 
-    /// Renders it without a cluster, so the result may differ from what is installed in the end.
+    /// Renders the chart without a cluster, so the result may differ from what is finally installed.
     pub async fn render_offline(&self, helm: &Helm, addon: &Addon) -> Result<Rendered> {
         let command = helm.command(&["install", "--dry-run=client", "--output=json", addon.name.as_str()]);
         Rendered::read(&ReleaseId::of(addon), &self.run(helm, command, addon).await?, true)
@@ -68,23 +68,23 @@ impl Chart {
 /// How a chart differs from the cluster.
 #[derive(Default)]
 pub struct Comparison {
-    /// Why Helm must run, if it must.
+    /// The reason why Helm must run, or `None` if it need not.
     pub work: Option<String>,
     pub effect: Effect,
-    /// The release that new inputs give.
+    /// The release as Helm's dry run renders it. It is `None` if the installed release already has these inputs.
     pub rendered: Option<Rendered>,
-    /// The objects of the release, where the inputs are not new.
+    /// The objects of the installed release, if that release already has these inputs. Otherwise it is empty.
     pub installed: Vec<Object>,
 }
 
-/// One add-on's chart against one cluster.
+/// Compares one add-on's chart with a cluster, or installs it there.
 pub struct Installation<'a> {
     pub api: &'a Api,
     pub addon: &'a Addon,
     pub chart: &'a Chart,
     /// The objects of the add-ons that are not charts.
     pub wanted: &'a BTreeSet<Id>,
-    /// Whether the user has agreed that a StatefulSet gets fewer pods although that deletes their claims.
+    /// Whether the user has agreed to scale a StatefulSet down although that deletes the claims of the removed pods.
     pub may_lose_claims: bool,
 }
 
@@ -103,12 +103,14 @@ impl Installation<'_> {
         Digest::of(all.to_string().as_bytes())
     }
 
-    /// The values that it replaces count too.
+    /// Returns whether values must be hidden from output, because the new ones or those that they replace were
+    /// encrypted.
     fn is_hidden(&self, record: &Record) -> bool {
         record.has_secret_values || !self.chart.secret_values.is_empty()
     }
 
-    /// None if there is none. One that is not ours is an error, unless it is to be adopted.
+    /// Reads the add-on's release, or returns `None` if there is none. A release that is not ours is an error, unless
+    /// the add-on sets `adopt`.
     pub async fn release(&self) -> Result<Option<Release>> {
         let release = Release::read(self.api, &self.id()).await?;
         ensure!(
@@ -133,7 +135,8 @@ impl Installation<'_> {
         Rendered::read(&self.id(), &printed, self.is_hidden(record))
     }
 
-    /// What Helm would change in an object that exists. It writes by server-side apply too.
+    /// Returns what Helm would change in an existing object. Helm also writes by server-side apply, so a dry run under
+    /// its field manager gives the answer.
     async fn edit_effect(&self, object: &Object, Found { place, live }: &Found) -> Result<Effect> {
         let mut body = object.body.clone();
         self.id().mark(&mut body);
@@ -141,7 +144,8 @@ impl Installation<'_> {
         Ok(Effect::of_edit(&place.id, live, &would_be, object.hidden))
     }
 
-    /// Helm cannot change what a Job does, so such a Job is deleted first.
+    /// Returns whether this is a Job of the release whose edit changes an immutable field. Helm cannot make that edit,
+    /// so the Job is deleted before Helm runs.
     fn is_outdated_job(&self, found: &Found, edit: &Result<Effect>) -> bool {
         found.id().is_job()
             && self.id().has_made(&found.live)
@@ -166,7 +170,7 @@ impl Installation<'_> {
         gather(objects.iter().zip(outcomes))
     }
 
-    /// The objects of a release that is the one which these inputs gave.
+    /// Returns the release's objects if it is deployed, and the record says that the present inputs gave this revision.
     fn current(&self, record: &Record, release: Option<&Release>) -> Result<Option<Vec<Object>>> {
         let is_recorded = |release: &&Release| {
             release.status == "deployed"
@@ -176,7 +180,7 @@ impl Installation<'_> {
         release.filter(is_recorded).map(|release| release.objects(self.is_hidden(record))).transpose()
     }
 
-    /// What an upgrade does with the objects that the chart no longer has.
+    /// Returns what an upgrade does with the objects that the chart no longer has: it either keeps or deletes each.
     async fn departures(&self, record: &Record, release: &Release, objects: &[Object]) -> Result<Effect> {
         let kept = shield::in_upgrade(self.api, record, release, objects, self.wanted).await?;
         let mut effect = Effect::default();
@@ -189,7 +193,7 @@ impl Installation<'_> {
         Ok(effect)
     }
 
-    /// It changes nothing. Helm is made only to render new inputs.
+    /// Compares the chart with the cluster, and changes nothing. It calls `helm` only if the chart must be rendered.
     pub async fn compare(&self, record: &Record, helm: impl AsyncFnOnce() -> Result<Helm>) -> Result<Comparison> {
         let release = self.release().await?;
         let may_fail = |faults: Faults| format!("it may fail: {faults}");
@@ -218,7 +222,7 @@ impl Installation<'_> {
         })
     }
 
-    /// Returns the Jobs that must be made anew. It fails if claims would be lost without consent.
+    /// Returns the Jobs that must be recreated. It fails if claims would be deleted without the user's consent.
     async fn outdated_jobs(&self, objects: &[Object], is_repeat: bool) -> Result<Vec<Found>> {
         let mut outdated = Vec::new();
         for object in objects.iter().filter(|object| object.id.is_job() || object.id.is_stateful_set()) {
@@ -237,7 +241,7 @@ impl Installation<'_> {
         Ok(outdated)
     }
 
-    /// Does what must be done before Helm runs, and then runs it.
+    /// Protects the objects that must stay, deletes outdated Jobs, prepares the namespace, and then runs Helm once.
     async fn attempt(
         &self,
         helm: &Helm,
@@ -268,7 +272,8 @@ impl Installation<'_> {
         }
     }
 
-    /// Helm quotes a whole object for one immutable field. That is asked only afterwards, since a hook may deal with it.
+    /// Returns a shorter error for a failed upgrade, since Helm quotes a whole object for one immutable field. Such
+    /// fields are looked for only after Helm has failed, because a hook may deal with them.
     async fn explain(&self, error: &anyhow::Error, objects: &[Object]) -> anyhow::Error {
         let outcomes: Vec<_> =
             stream::iter(objects).map(|object| self.would_change(object, true)).buffered(PARALLEL).collect().await;
@@ -279,7 +284,7 @@ impl Installation<'_> {
         }
     }
 
-    /// Returns the release's objects. It never uninstalls, and never rolls back.
+    /// Installs or upgrades the release if needed, and returns its objects. It never uninstalls or rolls back.
     pub async fn install(&self, record: &mut Record, helm: impl AsyncFnOnce() -> Result<Helm>) -> Result<Vec<Object>> {
         let mut release = self.release().await?;
         let current = self.current(record, release.as_ref())?;
@@ -306,7 +311,8 @@ impl Installation<'_> {
         let (upgraded, release) = loop {
             let upgraded = self.attempt(&helm, record, release.as_ref(), is_repeat).await;
             let now = self.release().await?;
-            // With no new revision nothing has run, hooks least of all, and another add-on's kinds may be on their way.
+            // If there is no new revision, Helm has run nothing, not even a hook, so a retry is safe. It may succeed,
+            // since another add-on may be about to install a missing kind.
             let is_untouched = revision(&now) == revision(&release);
             let may_pass = is_untouched && upgraded.as_ref().is_err_and(|error| !error.is::<TooLarge>());
             if !may_pass || started.elapsed() >= RETRYING.min(self.addon.timeout.duration()) {
@@ -314,7 +320,7 @@ impl Installation<'_> {
             }
             sleep(RETRYING / 5).await;
         };
-        // Helm may have lost the API, or have been ended for taking too long.
+        // The release can still be locked if Helm lost its connection to the API, or was killed for taking too long.
         record.busy = release.as_ref().is_some_and(Release::is_locked);
         let release = upgraded.and(release.context("helm has stored no release"))?;
         record.release = Some((self.id(), release.revision));

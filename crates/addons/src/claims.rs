@@ -1,4 +1,4 @@
-//! Which volume claims a workload has, as its manifest says.
+//! Finding a workload's PersistentVolumeClaims from its manifest.
 
 use std::ops::Range;
 
@@ -6,18 +6,19 @@ use serde_json::Value;
 
 use crate::Id;
 
-/// Where a pod, a controller of pods and a CronJob have their volumes.
+/// The JSON pointers to the list of volumes in a pod, in a controller of pods, and in a CronJob.
 const VOLUMES: [&str; 3] =
     ["/spec/volumes", "/spec/template/spec/volumes", "/spec/jobTemplate/spec/template/spec/volumes"];
 
-/// Whether a workload's pods mount a claim by its name.
+/// Returns whether a workload's pods mount a claim by its name.
 pub(crate) fn mounts(workload: &Id, body: &Value, claim: &Id) -> bool {
     let mut volumes = VOLUMES.iter().filter_map(|path| body.pointer(path)?.as_array()).flatten();
     workload.namespace == claim.namespace
         && volumes.any(|volume| volume["persistentVolumeClaim"]["claimName"] == claim.name.as_str())
 }
 
-/// How the names of a StatefulSet's claims begin. The number of a pod follows.
+/// Returns the name prefix of the claims from each of a StatefulSet's templates. A claim's name is such a prefix
+/// followed by its pod's ordinal.
 fn prefixes(set: &Id, body: &Value) -> Vec<String> {
     let templates = body["spec"]["volumeClaimTemplates"].as_array().filter(|_| set.is_stateful_set());
     let names = templates.into_iter().flatten().filter_map(|template| template["metadata"]["name"].as_str());
@@ -28,13 +29,15 @@ pub(crate) fn has_templates(set: &Id, body: &Value) -> bool {
     !prefixes(set, body).is_empty()
 }
 
-/// Whether a claim has a name that a StatefulSet's templates give, to a pod that it has or once had.
+/// Returns whether a claim's name fits one of a StatefulSet's templates. Any ordinal counts, so the claims of former
+/// pods fit too.
 pub(crate) fn fits_template(set: &Id, body: &Value, claim: &Id) -> bool {
     let fits = |prefix: &String| claim.name.strip_prefix(prefix).is_some_and(|number| number.parse::<u32>().is_ok());
     set.namespace == claim.namespace && prefixes(set, body).iter().any(fits)
 }
 
-/// The controller puts a StatefulSet's selector on each claim that it makes. One that was prepared by hand lacks it.
+/// Returns whether a claim has the labels of a StatefulSet's selector. The controller puts them on each claim that it
+/// creates, whereas a claim that was prepared by hand lacks them.
 pub(crate) fn bears_selector(set: &Value, claim: &Value) -> bool {
     let mut selector = set["spec"]["selector"]["matchLabels"].as_object().into_iter().flatten();
     selector.all(|(key, value)| claim["metadata"]["labels"][key] == *value)
@@ -45,7 +48,7 @@ fn pod_numbers(set: &Value) -> Range<u64> {
     first..first + set["spec"]["replicas"].as_u64().unwrap_or(1)
 }
 
-/// The claims that the cluster deletes when a StatefulSet changes from one state to another.
+/// Returns the claims that the cluster deletes when a StatefulSet is scaled from `old` to `new`.
 pub(crate) fn scaled_away(set: &Id, old: &Value, new: &Value) -> Vec<Id> {
     if new["spec"]["persistentVolumeClaimRetentionPolicy"]["whenScaled"] != "Delete" {
         return Vec::new();

@@ -1,4 +1,4 @@
-//! What could be lost with objects that are about to be deleted.
+//! Finding the data that could be lost when objects are deleted.
 
 use std::collections::BTreeSet;
 
@@ -7,10 +7,10 @@ use anyhow::Result;
 use crate::api::{Found, is_going};
 use crate::{Api, Id, claims};
 
-/// The cluster's own finalizers, which only order a deletion.
+/// The built-in finalizers, which only control the order of a deletion.
 const HARMLESS: [&str; 2] = ["foregroundDeletion", "orphan"];
 
-/// All of a cluster's claims, and the StatefulSets that make such.
+/// All of a cluster's PersistentVolumeClaims, and the StatefulSets that have claim templates.
 #[derive(Default)]
 pub(crate) struct Storage {
     pub claims: Vec<Found>,
@@ -20,17 +20,18 @@ pub(crate) struct Storage {
 /// What the deletion of some objects would put at risk.
 #[derive(Default)]
 pub(crate) struct Assessment {
-    /// The objects that go only by name. The claims in `made` are among them.
+    /// The objects that are deleted only if the user names them. They include the claims in `made`.
     pub guarded: BTreeSet<Id>,
     /// The claims that the StatefulSets among the objects have made.
     pub made: Vec<Found>,
-    /// The claims of others that only these objects use. They are never deleted.
+    /// The claims that somebody else has made, and that only the leaving objects use. They are never deleted.
     pub borrowed: BTreeSet<Id>,
     /// The objects without which the data could not be opened, or a finalizer could not run.
     pub companions: BTreeSet<Id>,
 }
 
-/// A controller acts on the deletion of such an object, and may delete anything that it stands for.
+/// Returns whether this is a custom object with a controller's finalizer. That controller acts when the object is
+/// deleted, and may delete anything that the object represents.
 fn has_finalizers(object: &Found) -> bool {
     let mut finalizers = object.live["metadata"]["finalizers"].as_array().into_iter().flatten();
     object.id().is_custom() && finalizers.any(|name| HARMLESS.iter().all(|harmless| name != harmless))
@@ -47,14 +48,15 @@ impl Storage {
         Ok(Self { claims, sets })
     }
 
-    /// Whether data may go with an object: its own, or that which a controller keeps for it.
+    /// Returns whether deleting an object may delete data: its own, or data that a controller keeps for it.
     pub fn guards(&self, object: &Found) -> bool {
         object.id().holds_data(&object.live)
             || has_finalizers(object)
             || self.claims.iter().chain(&self.sets).any(|owned| object.is_owner_of(owned))
     }
 
-    /// `is_kept` says whether something that stays has a claim as its own, and `is_mounted` whether it mounts one.
+    /// Works out what the deletion of `leaving` puts at risk. `is_kept` says whether a claim belongs to something that
+    /// stays, and `is_mounted` whether something that stays mounts it.
     pub fn assess(
         &self,
         leaving: &[Found],
@@ -88,14 +90,14 @@ impl Storage {
 }
 
 impl Assessment {
-    /// The claims, volumes and custom objects that hold data or stand for some.
+    /// Returns the claims, volumes and custom objects that hold data or represent some.
     pub fn data(&self) -> impl Iterator<Item = &Id> {
         self.guarded.iter().filter(|id| !id.is_container()).chain(&self.borrowed)
     }
 
     fn companions_among(&self, leaving: &[Found], borrowers: BTreeSet<Id>) -> BTreeSet<Id> {
         let unguarded = leaving.iter().map(Found::id).filter(|id| !self.guarded.contains(id)).cloned();
-        // Any of them may be part of the controller that runs the finalizer.
+        // Any of the leaving objects may be part of the controller that runs the finalizer.
         if leaving.iter().any(has_finalizers) {
             return unguarded.collect();
         }
@@ -103,7 +105,7 @@ impl Assessment {
         if secrets.is_empty() || self.data().next().is_none() {
             return BTreeSet::new();
         }
-        // Only a workload ties a borrowed claim to the Secrets, so it stays with them.
+        // Only its workload links a borrowed claim to the Secrets, so that workload is kept together with them.
         secrets.into_iter().chain(borrowers).collect()
     }
 }

@@ -1,4 +1,4 @@
-//! What differs between two states of an object, and keeping secret values out of all that is shown.
+//! Finding what differs between two states of an object, and keeping secret values out of all output.
 
 use std::collections::BTreeMap;
 
@@ -10,7 +10,7 @@ use crate::{Id, Object};
 const THE_SERVERS_OWN: [&str; 4] =
     ["status", "metadata.managedFields", "metadata.resourceVersion", "metadata.generation"];
 const MAX_SHOWN: usize = 100;
-/// A shorter value would blot out ordinary words.
+/// The length of the shortest secret that is redacted. Redacting shorter ones would also hide ordinary words.
 const MIN_SCRUBBED: usize = 4;
 
 fn flatten(path: &str, value: &Value, out: &mut BTreeMap<String, String>) {
@@ -25,7 +25,7 @@ fn flatten(path: &str, value: &Value, out: &mut BTreeMap<String, String>) {
     }
 }
 
-/// A long value from a little before the place where the two part.
+/// Cuts a long value down to an excerpt that starts a little before `from`, where the old and new values first differ.
 fn excerpt(text: &str, from: usize) -> String {
     let start = text.floor_char_boundary(if text.len() > MAX_SHOWN { from.saturating_sub(MAX_SHOWN / 4) } else { 0 });
     let end = text.floor_char_boundary(start + MAX_SHOWN);
@@ -55,7 +55,7 @@ pub(crate) fn changes(id: &Id, old: &Value, new: &Value, hidden: bool) -> Vec<Ch
     changes_between(&old, &new).into_iter().map(show).collect()
 }
 
-/// Every text in a value, and each of its lines.
+/// Returns every string and number in a value as text, and also each line of each string.
 pub(crate) fn texts(value: &Value) -> Vec<String> {
     match value {
         Value::Object(map) => map.values().flat_map(texts).collect(),
@@ -66,9 +66,9 @@ pub(crate) fn texts(value: &Value) -> Vec<String> {
     }
 }
 
-/// The API and Helm quote what they refuse.
+/// Replaces the secrets in an error message with `<secret>`, since the API and Helm quote the values that they refuse.
 pub(crate) fn scrub(message: &str, mut secrets: Vec<String>) -> String {
-    // As Go quotes it, and on one line.
+    // A secret may also appear escaped as Go quotes it, or joined into one line.
     let forms = |secret: &String| {
         [
             Value::from(secret.as_str()).to_string().trim_matches('"').to_owned(),

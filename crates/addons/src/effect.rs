@@ -11,13 +11,13 @@ use crate::{Id, claims, diff};
 #[derive(Debug, Default)]
 pub struct Effect {
     pub changes: Vec<Change>,
-    /// Whether an object is deleted, for good or to be made anew.
+    /// Whether an object is deleted, either for good or to be recreated.
     pub deletes: bool,
-    /// The claims that the cluster deletes because a StatefulSet gets fewer pods.
+    /// The claims that the cluster deletes because a StatefulSet is scaled down.
     pub lost_claims: Vec<Id>,
 }
 
-/// An edit would delete claims, and nobody has agreed to that.
+/// The error for an edit that would delete claims without the user's consent.
 #[derive(Debug)]
 pub(crate) struct LosesClaims(Vec<Id>);
 

@@ -1,4 +1,4 @@
-//! Why objects cannot be applied, in few words and without their secrets.
+//! Short error messages, with secrets redacted, for objects that cannot be applied.
 
 use std::fmt;
 
@@ -10,10 +10,11 @@ use crate::effect::LosesClaims;
 use crate::{Effect, Id, Object};
 
 const LISTED: usize = 5;
-/// The API quotes a whole value that it refuses, and says why at the end.
+/// The length above which a message loses its middle. The API quotes the whole value that it refuses, and gives the
+/// reason at the end.
 const MAX_REASON: usize = 600;
 
-/// The API refuses an edit of an object that it would accept as a new one.
+/// The error for an edit that the API refuses, although it would accept the edited object as a new one.
 #[derive(Debug)]
 pub(crate) struct Immutable {
     id: Id,
@@ -24,7 +25,7 @@ impl Immutable {
     pub fn new(id: &Id, error: &anyhow::Error) -> Self {
         let mut fields = Vec::new();
         for cause in error.downcast_ref::<Refused>().into_iter().flat_map(|refused| &refused.causes) {
-            // What comes before is the value. A pod's reason goes on with a comparison, from its second line on.
+            // The reason follows the refused value. For a pod, the message continues with a diff from its second line.
             let first_line = cause.message.lines().next().unwrap_or_default();
             let reason = first_line.rsplit(": ").next().unwrap_or_default();
             fields.push(format!("{} ({reason})", cause.field));
@@ -45,7 +46,7 @@ impl fmt::Display for Immutable {
         if !namespace.is_empty() {
             write!(f, " -n {namespace}")?;
         }
-        // That keeps its pods running, and its claims whatever its policy says.
+        // With `--cascade=orphan` the pods keep running, and the claims stay whatever the retention policy says.
         if self.id.is_stateful_set() {
             f.write_str(" --cascade=orphan")?;
         }
@@ -59,7 +60,7 @@ impl std::error::Error for Immutable {}
 #[derive(Debug)]
 pub struct Faults {
     lines: Vec<String>,
-    /// Whether all may pass by themselves, as when a webhook or another add-on's kind is not there yet.
+    /// Whether all the faults may be transient, as when a webhook or another add-on's kind is not there yet.
     pub may_pass: bool,
 }
 
@@ -88,7 +89,7 @@ pub(crate) fn shorten(message: &str) -> String {
 fn describe(object: &Object, error: &anyhow::Error) -> String {
     let reason = error.root_cause().to_string().split_whitespace().collect::<Vec<_>>().join(" ");
     let cure = if refusal(error) == Some(409) { " (it was there before; `adopt: true` takes it over)" } else { "" };
-    // Secrets go first, since half of one would not be recognised.
+    // Secrets are redacted before the message is shortened, since half of a secret would not be recognised.
     format!("{}: {}{cure}", object.id, shorten(&object.scrub(&reason)))
 }
 
@@ -96,11 +97,11 @@ fn is_lasting(error: &anyhow::Error) -> bool {
     error.is::<Immutable>()
         || error.is::<LosesClaims>()
         || matches!(refusal(error), Some(400 | 409 | 422))
-        // The API answers an unknown field with status 500, and tells it from its own troubles in no other way.
+        // The API answers an unknown field with status 500. Only this text distinguishes that from an internal error.
         || error.root_cause().to_string().contains("failed to create typed patch")
 }
 
-/// Returns the effect of the objects that went well, and the faults of the rest.
+/// Returns the combined effect of the objects that succeeded, and the faults of the rest.
 pub(crate) fn gather<'a>(outcomes: impl IntoIterator<Item = (&'a Object, Result<Effect>)>) -> (Effect, Option<Faults>) {
     let mut effect = Effect::default();
     let mut faults = Faults { lines: Vec::new(), may_pass: true };

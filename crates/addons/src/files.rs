@@ -1,4 +1,4 @@
-//! Reading an add-on's files. What sops has encrypted is opened in memory.
+//! Reading an add-on's files. Files that sops has encrypted are decrypted in memory.
 
 use std::path::{Path, PathBuf};
 
@@ -15,18 +15,18 @@ use crate::{Object, diff, kustomization, yaml};
 
 const ENCRYPTED: &str = "ENC[AES256_GCM,";
 
-/// Asked only once a file turns out to be encrypted.
+/// A function that loads the decryption keys. It is called only when a file turns out to be encrypted.
 pub type Keys<'a> = &'a dyn Fn() -> Result<Keyring>;
 
 struct File {
     title: String,
     text: String,
-    /// Each with its place in the text.
+    /// The value of each YAML document, with the node that gives its position in `text`.
     documents: Vec<(Node, Value)>,
     was_encrypted: bool,
 }
 
-/// By line and column alone, since the lines around it may hold a secret.
+/// Returns an error that gives a problem's line and column, but quotes no lines, since they may hold a secret.
 fn located(title: &str, text: &str, problem: Problem) -> anyhow::Error {
     let problems = Problems::new(title, text, vec![problem]);
     let (problem, (line, column)) = (&problems.list[0], problems.position(&problems.list[0]));
@@ -45,7 +45,8 @@ impl File {
             true => sops::decrypt_all(&nodes, &keys()?).with_context(|| format!("cannot decrypt {title}"))?,
             false => nodes.iter().map(yaml::value).collect(),
         };
-        // `sops --input-type binary` has wrapped the whole text. Values may have such a key of their own.
+        // `sops --input-type binary` wraps the whole text in a JSON object with the one key `data`. The checks are
+        // narrow, because a values file may have a `data` key of its own.
         if let ([only], true) = (values.as_slice(), was_encrypted && text.starts_with('{'))
             && let Some(inner) = only["data"].as_str().filter(|_| only.as_object().is_some_and(|map| map.len() == 1))
         {
@@ -62,7 +63,7 @@ impl File {
     }
 }
 
-/// From files, and from the YAML and JSON files in folders.
+/// Reads the objects in `paths`. A path is a file, or a folder that is searched for YAML and JSON files.
 pub fn manifests(paths: &[PathBuf], namespace: &str, keys: Keys<'_>) -> Result<Vec<Object>> {
     let mut objects = Vec::new();
     for given in paths {
@@ -82,7 +83,8 @@ pub fn manifests(paths: &[PathBuf], namespace: &str, keys: Keys<'_>) -> Result<V
                 );
             }
         }
-        // It may be a submodule that was not fetched, and all that it had would be deleted.
+        // An empty folder may be a Git submodule that was not fetched. Accepting it would delete all its former
+        // objects.
         ensure!(
             objects.len() > before,
             "{} holds no objects; to delete those that it had, take it out of the file",
@@ -127,7 +129,7 @@ pub async fn kustomize(kubectl: &Path, folder: &Path, namespace: &str) -> Result
     Ok(objects)
 }
 
-/// With whether they were encrypted.
+/// Reads a Helm values file, and returns its values and whether it was encrypted.
 pub fn values(path: &Path, keys: Keys<'_>) -> Result<(Map<String, Value>, bool)> {
     let (file, mut all) = (File::read(path, keys)?, Map::new());
     for (node, value) in &file.documents {
@@ -139,7 +141,7 @@ pub fn values(path: &Path, keys: Keys<'_>) -> Result<(Map<String, Value>, bool)>
     Ok((all, file.was_encrypted))
 }
 
-/// The files of a chart's folder without the hidden ones, or its archive.
+/// Returns the files in a chart's folder, without the hidden ones. For an archive it returns the archive itself.
 fn chart_paths(path: &Path) -> Result<Vec<PathBuf>> {
     let found = walk(path)?;
     // Helm opens this hidden file too.
@@ -148,7 +150,7 @@ fn chart_paths(path: &Path) -> Result<Vec<PathBuf>> {
     Ok(found)
 }
 
-/// A hash of a chart's folder or archive.
+/// Returns the hash of a chart's folder or archive.
 pub fn chart(path: &Path) -> Result<Digest> {
     let found = chart_paths(path)?;
     ensure!(!path.is_dir() || path.join("Chart.yaml").exists(), "{} has no Chart.yaml", path.display());
@@ -157,7 +159,7 @@ pub fn chart(path: &Path) -> Result<Digest> {
     Ok(Digest::of(found.iter().map(entry).collect::<Result<String>>()?.as_bytes()))
 }
 
-/// The files of a chart's folder by their paths in it, or an archive under an empty name. In base64.
+/// Returns the content of a chart's files in base64, keyed by their paths in its folder. An archive has an empty key.
 pub fn chart_files(path: &Path) -> Result<std::collections::BTreeMap<String, String>> {
     let found = chart_paths(path)?.into_iter().chain(Some(path.join(".helmignore")).filter(|rules| rules.is_file()));
     found

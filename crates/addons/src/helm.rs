@@ -14,17 +14,18 @@ const FETCH: Duration = Duration::from_secs(300);
 
 pub struct Helm {
     pub program: PathBuf,
-    /// Those by which it finds the API.
+    /// The environment variables by which Helm finds the API server.
     pub variables: Vec<(&'static str, String)>,
-    /// What one of those names. It must stay open.
+    /// The kubeconfig that one of `variables` names. The file must stay open.
     pub kubeconfig: std::fs::File,
-    /// For its caches, so that it leaves nothing in the user's.
+    /// A temporary folder for Helm's caches, so that Helm leaves nothing in the user's own.
     pub scratch: tempfile::TempDir,
-    /// Where fetched charts are kept.
+    /// The folder in which fetched charts are kept.
     pub charts: PathBuf,
 }
 
-/// The next run takes a release that a killed one has left as its own to mend, so no Helm may still be at work on it.
+/// Makes the kernel kill Helm when its parent dies. The next run repairs a release that a killed run has left locked,
+/// so no Helm may still be working on that release.
 #[expect(unsafe_code, reason = "only the child can ask for this")]
 fn end_with_us(command: &mut Command) {
     // SAFETY: it makes one system call, and neither allocates nor locks.
@@ -33,7 +34,7 @@ fn end_with_us(command: &mut Command) {
     };
 }
 
-/// The name of a remote chart's archive, among those that have been fetched.
+/// Returns the file name under which a remote chart's archive is kept once it has been fetched.
 pub fn archive_name(chart: &cluster::Helm) -> String {
     let (name, version) = coordinates(chart);
     format!("{}.tgz", Digest::of(json!([chart.repository, name, version]).to_string().as_bytes()))
@@ -44,7 +45,7 @@ fn coordinates(chart: &cluster::Helm) -> (&str, String) {
 }
 
 impl Helm {
-    /// A Helm that reaches no cluster, whatever the user's own kubeconfig names.
+    /// Makes a Helm that reaches no cluster, whatever the user's own kubeconfig names.
     pub fn offline(program: PathBuf, scratch: tempfile::TempDir, charts: PathBuf) -> Result<Self> {
         let path = scratch.path().join("kubeconfig");
         let kubeconfig = std::fs::File::create(&path)?;
@@ -53,7 +54,8 @@ impl Helm {
 
     pub(crate) fn command(&self, arguments: &[&str]) -> Command {
         let mut command = Command::new(&self.program);
-        // Such as HELM_KUBECONTEXT or HELM_DRIVER, which would send it elsewhere. The user's logins to registries stay.
+        // Variables such as HELM_KUBECONTEXT or HELM_DRIVER would send Helm elsewhere, so they are removed. Those that
+        // lead to the user's registry logins stay.
         for (name, _) in std::env::vars_os() {
             if name.to_str().is_some_and(|name| {
                 name.starts_with("HELM_") && !["HELM_REGISTRY_CONFIG", "HELM_CONFIG_HOME"].contains(&name)
@@ -70,7 +72,7 @@ impl Helm {
         command
     }
 
-    /// An error is Helm's own last word.
+    /// Runs a Helm command to its end and returns its output. If Helm fails, the error is Helm's own final message.
     pub(crate) async fn finish(mut command: Command, input: &[u8], deadline: Duration) -> Result<String> {
         process::finish(&mut command, input, deadline).await.map_err(|error| {
             match error.downcast_ref::<process::Failed>() {
@@ -86,14 +88,14 @@ impl Helm {
         })
     }
 
-    /// A remote chart's archive. It is fetched once, since its version is exact.
+    /// Returns the path of a remote chart's archive. The archive is fetched only once, since its version is exact.
     pub(crate) async fn fetch(&self, chart: &cluster::Helm, password: Option<&Secret>) -> Result<PathBuf> {
         let ((name, version), kept) = (coordinates(chart), self.charts.join(archive_name(chart)));
         if kept.exists() {
             return Ok(kept);
         }
         let (folder, mut reference) = (tempfile::tempdir_in(&self.scratch)?, name.to_owned());
-        // The list of repositories is the one place for a password that is no argument.
+        // The repositories file is the only way to give Helm a password without putting it on the command line.
         let list = tempfile::NamedTempFile::new_in(&self.scratch)?;
         let with_list = |arguments: &[&str]| {
             let mut command = self.command(arguments);
