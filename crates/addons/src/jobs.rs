@@ -1,8 +1,8 @@
 //! Running each Job once for each edit of its work.
 //!
-//! A Job that we make bears the hash of its work. It is made without its `ttlSecondsAfterFinished`, and gets that only
-//! once the add-on's record has the same hash. So whenever a run is killed, either the Job or the record shows that the
-//! work was started.
+//! A Job's work is its spec without the fields in `STEERING`. A Job that we create has the hash of its work in an
+//! annotation. It is created without its `ttlSecondsAfterFinished`, and gets that only once the add-on's record has the
+//! same hash. So whenever a run is killed, either the Job or the record shows that the work was started.
 
 use std::time::Duration;
 
@@ -20,10 +20,10 @@ use crate::{Api, Effect, Object, Record};
 /// The annotation with the hash of a Job's work.
 const WORK: &str = "kubestead.dev/job";
 const TTL: &str = "ttlSecondsAfterFinished";
-/// These steer a Job that exists, and ask for no other run.
+/// The fields of a Job's spec that control an existing Job. Changing them does not make the Job run again.
 const STEERING: [&str; 3] = ["suspend", "parallelism", TTL];
 
-/// The hash of what a Job does. Its metadata and the order of its keys make no difference.
+/// Returns the hash of what a Job does. The Job's metadata and the order of its keys make no difference.
 pub(crate) fn work(job: &Object) -> Digest {
     let mut spec = job.body["spec"].clone();
     if let Some(fields) = spec.as_object_mut() {
@@ -42,12 +42,12 @@ enum Next {
     /// The Job has run, and the cluster has removed it.
     Rest,
     Create,
-    /// The Job in the cluster does this work, or is not ours to delete.
+    /// The Job in the cluster already does this work, or is not ours to delete, so it is updated in place.
     Update,
     Replace,
 }
 
-/// `live` is the Job in the cluster, with whether it is ours.
+/// Decides what to do with a Job. `live` is the Job in the cluster, and whether it is ours.
 fn decide(job: &Object, live: Option<(&Value, bool)>, last_started: Option<Digest>) -> Next {
     let work = work(job);
     let Some((live, is_ours)) = live.filter(|(live, _)| !is_going(live)) else {
@@ -55,7 +55,7 @@ fn decide(job: &Object, live: Option<(&Value, bool)>, last_started: Option<Diges
     };
     let is_outdated = match marked_work(live) {
         Some(marked) => marked != work.to_string(),
-        // It was adopted, or was made when records had format 1.
+        // A Job has no hash if it was adopted, or was created when records had format 1.
         None => last_started.is_some_and(|started| started != work),
     };
     if is_ours && is_outdated { Next::Replace } else { Next::Update }
@@ -78,10 +78,10 @@ async fn await_end(api: &Api, place: &Place, timeout: Duration) -> Result<()> {
 }
 
 impl Manifests<'_> {
-    /// What is sent for a Job, and the query that goes with it.
+    /// Returns the body and the query of the request that applies a Job.
     fn job_request(&self, job: &Object, live: Option<&Value>) -> (Value, String) {
         let (mut body, query) = self.request(job, live);
-        // A Job without the mark gets none, so that an unchanged file needs no write.
+        // An existing Job without the annotation does not get one, so that an unchanged file needs no write.
         if live.is_none_or(|live| self.api.owns(live) && marked_work(live).is_some()) {
             body["metadata"]["annotations"][WORK] = work(job).to_string().into();
         }
@@ -100,7 +100,7 @@ impl Manifests<'_> {
         }
         let effect = match next {
             Next::Replace => {
-                // An edit that is not valid must not cost the Job that is there.
+                // The new Job is validated first, so that an invalid edit does not get the existing Job deleted.
                 self.api.require_valid(place, &self.job_request(job, None).0).await?;
                 Effect::of_new_run(&place.id)
             }
@@ -124,7 +124,7 @@ impl Manifests<'_> {
         Ok(())
     }
 
-    /// Returns the new Job, which does not expire yet.
+    /// Creates the Job without its time to live, so that it does not expire yet, and returns it.
     async fn start_job(&self, job: &Object, place: &Place) -> Result<Value> {
         let (mut body, query) = self.job_request(job, None);
         if let Some(spec) = body["spec"].as_object_mut() {
@@ -135,7 +135,7 @@ impl Manifests<'_> {
 
     async fn update_job(&self, job: &Object, place: &Place, live: &Value) -> Result<()> {
         let (mut body, query) = self.job_request(job, Some(live));
-        // Without its UID, this write would make the Job again if it has just expired.
+        // Without the UID, this write would recreate a Job that has just expired.
         body["metadata"]["uid"] = live["metadata"]["uid"].clone();
         match self.api.patch(place, &body, &query).await {
             Err(_) if job.expires() && self.api.client.get(&place.path).await?.is_none() => Ok(()),
@@ -143,7 +143,7 @@ impl Manifests<'_> {
         }
     }
 
-    /// It saves the record when it starts the Job.
+    /// Creates, updates or replaces a Job as needed. It saves the record when it starts the Job.
     pub(crate) async fn apply_job(&self, job: &Object, place: &Place, record: &mut Record) -> Result<Effect> {
         let (next, effect, live) = self.examine_job(job, place, record).await?;
         let (live, needs_write) = match (next, live) {

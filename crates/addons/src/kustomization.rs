@@ -1,7 +1,7 @@
 //! Checking the files that Kustomize is about to open, since it would wait for ever on a FIFO.
 //!
-//! Any text in a kustomization that names something on the disk is taken for a reference, so no list of Kustomize's
-//! fields must be kept. All other faults are left for Kustomize to report.
+//! Any text in a kustomization that names something on the disk is treated as a reference, so this module needs no list
+//! of Kustomize's fields. All other faults are left for Kustomize to report.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -55,7 +55,7 @@ fn references(folder: &Path, value: &Value) -> Vec<PathBuf> {
     for text in diff::texts(value) {
         // A generator takes `key=path`.
         let after_key = text.split_once('=').map(|(_, path)| path);
-        // An absolute path, such as /dev/stdout in a patch, is one in a container.
+        // An absolute path, such as /dev/stdout in a patch, refers to a file in a container, so it is skipped.
         let relative = after_key.into_iter().chain([text.as_str()]).filter(|path| Path::new(path).is_relative());
         paths.extend(relative.map(|path| folder.join(path)).filter(|path| path.exists()));
     }
@@ -74,7 +74,7 @@ mod tests {
     use super::*;
     use crate::testing::{make_fifo, write};
 
-    /// Checks an overlay on a base that has this kustomization, and a FIFO beside it.
+    /// Checks an overlay whose base has the kustomization `base`. The base's folder also holds a FIFO named `pipe`.
     fn check(base: &str) -> Result<()> {
         let folder = tempfile::tempdir().unwrap();
         let root = folder.path();

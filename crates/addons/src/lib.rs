@@ -1,6 +1,6 @@
 //! Add-ons: reading their files, comparing them with a cluster, applying them, and pruning what has left them.
 //!
-//! The command line and the control plane's agents share this, and each add-on's record in the cluster.
+//! The command line and the control plane's agents share this crate, and also each add-on's record in the cluster.
 
 mod api;
 pub mod chart;
@@ -38,7 +38,7 @@ pub use record::{Record, State, gunzip, gzip};
 pub use release::{Release, ReleaseId, Rendered};
 pub use wanted::Wanted;
 
-/// Requests of one add-on that are under way at once.
+/// The number of requests that one add-on may have in flight at once.
 const PARALLEL: usize = 8;
-/// How long a run gives a fault that may pass by itself.
+/// How long a run retries after a fault that may be transient.
 pub const RETRYING: std::time::Duration = std::time::Duration::from_secs(10);

@@ -17,7 +17,7 @@ pub(crate) const SECRET_BYTES: usize = 1 << 20;
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum TooLarge {
-    /// The objects of manifests do not fit in the add-on's record.
+    /// The objects of an add-on's manifests do not fit in its record.
     Record { bytes: usize },
     /// A release does not fit in the Secret that Helm keeps it in.
     Release { bytes: usize },
@@ -58,7 +58,8 @@ impl fmt::Display for TooLarge {
 
 impl std::error::Error for TooLarge {}
 
-/// Helm stores a release's JSON gzipped at the highest level, and then in base64.
+/// Fails with [`TooLarge`] if a release would not fit in its Secret. Helm stores a release's JSON gzipped at the
+/// highest level, and then in base64.
 pub(crate) fn require_release_fits(json: &[u8]) -> Result<()> {
     if json.len() < SECRET_BYTES / 2 {
         return Ok(());

@@ -1,7 +1,8 @@
 //! Comparing and applying a list of objects.
 //!
-//! What an add-on makes is stamped, and is then its own: drift in it is overwritten. An object that was there before is
-//! only borrowed. It gets the fields that nobody else has set otherwise, and is never deleted.
+//! An object that an add-on creates is annotated with the cluster's ID and belongs to the add-on, so drift in it is
+//! overwritten. An object that existed before is only borrowed: it gets only the fields that nobody else has set to
+//! another value, and it is never deleted.
 
 use std::collections::BTreeMap;
 use std::sync::Mutex;
@@ -19,7 +20,7 @@ use crate::faults::gather;
 use crate::{Api, Effect, Faults, Id, Object, PARALLEL, Record, ready};
 
 const ADDON_LABEL: &str = "kubestead.dev/addon";
-/// The API takes a moment to serve a new kind.
+/// How long to wait for the API to serve a kind after its CRD has been applied.
 const ESTABLISHING: Duration = Duration::from_secs(20);
 
 /// An add-on's objects, and how they are to be applied.
@@ -28,13 +29,14 @@ pub struct Manifests<'a> {
     pub name: &'a Name,
     pub objects: &'a [Object],
     pub adopt: bool,
-    /// Whether these very objects have all been applied before.
+    /// Whether exactly these objects have all been applied before.
     pub is_repeat: bool,
-    /// Whether the user has agreed that a StatefulSet gets fewer pods although that deletes their claims.
+    /// Whether the user has agreed to scale a StatefulSet down although that deletes the claims of the removed pods.
     pub may_lose_claims: bool,
-    /// How long the pods of a Job get to end, before the changed Job starts.
+    /// How long to wait for the pods of an old Job to end before the changed Job starts.
     pub timeout: Duration,
-    /// The version in which each object was last seen to be right, which saves asking the API to compare it.
+    /// The `resourceVersion` at which each object last matched its manifest. While it is the same, no dry run is
+    /// needed.
     pub seen: &'a Mutex<BTreeMap<Id, Value>>,
 }
 
@@ -43,16 +45,16 @@ pub fn digest(objects: &[Object]) -> Result<Digest> {
 }
 
 impl Manifests<'_> {
-    /// What is sent for an object, and the query that goes with it.
+    /// Returns the body and the query of the request that applies an object.
     pub(crate) fn request(&self, object: &Object, live: Option<&Value>) -> (Value, String) {
-        // Kubestead's own objects are nobody's to adopt.
+        // No add-on may adopt an object that Kubestead itself manages.
         let is_own = live.is_none_or(|live| self.api.owns(live) || (self.adopt && !is_applied_by(live, "kubestead")));
         let mut body = object.body.clone();
         if is_own {
             body["metadata"]["annotations"][STAMP] = self.api.cluster.to_string().into();
             body["metadata"]["labels"][ADDON_LABEL] = self.name.as_str().into();
         } else {
-            // A manifest that was exported from this cluster has it.
+            // A manifest that was exported from this cluster has the annotation, which a borrowed object must not get.
             body["metadata"]
                 .get_mut("annotations")
                 .and_then(Value::as_object_mut)
@@ -61,7 +63,7 @@ impl Manifests<'_> {
         (body, format!("fieldManager={MANAGER}&force={is_own}"))
     }
 
-    /// What a request would change in an object that exists.
+    /// Returns what a request would change in an existing object.
     pub(crate) async fn edit_effect(
         &self,
         object: &Object,
@@ -82,7 +84,7 @@ impl Manifests<'_> {
         Ok(effect)
     }
 
-    /// Returns the request for an object that is no Job, and what that would change.
+    /// Returns the request for an object other than a Job, and what that request would change.
     async fn examine(&self, object: &Object, place: &Place) -> Result<((Value, String), Effect)> {
         let live = self.api.client.get(&place.path).await?;
         let request = self.request(object, live.as_ref());
@@ -126,7 +128,8 @@ impl Manifests<'_> {
         if !self.may_lose_claims {
             effect.require_no_loss()?;
         }
-        // A new list may claim a field whose value is there already, and only a claimed one goes when it leaves.
+        // Changed manifests are applied even if no value differs, since they may take ownership of a field that already
+        // has its value. Only a field that we own is removed when it later leaves the manifest.
         if !effect.changes.is_empty() || !self.is_repeat {
             self.api.patch(&place, &body, &query).await?;
         }
@@ -139,11 +142,11 @@ impl Manifests<'_> {
         ordered
     }
 
-    /// What applying would change, by the API's own dry run.
+    /// Returns what applying the objects would change, according to the API's own dry run.
     pub async fn compare(&self, record: &Record) -> (Effect, Option<Faults>) {
         let earlier = if self.is_repeat { Vec::new() } else { record.objects().unwrap_or_default() };
         let compare = async |object: &&Object| {
-            // The values that these replace may have been encrypted, though these are not.
+            // The old values may have been encrypted even if the new ones are not, and a diff would show both.
             if earlier.iter().any(|old| old.hidden && old.id == object.id) {
                 return self.compare_object(&Object { hidden: true, ..(*object).clone() }, record).await;
             }
@@ -154,7 +157,8 @@ impl Manifests<'_> {
         gather(ordered.into_iter().zip(outcomes))
     }
 
-    /// CRDs and namespaces go first, and an object that fails holds up no other. The record is saved when a Job starts.
+    /// Applies the objects, with CRDs and namespaces first. An object that fails does not stop the others. The record
+    /// is saved when a Job starts.
     pub async fn apply(&self, record: &mut Record) -> (Effect, Option<Faults>) {
         let mut outcomes = Vec::new();
         for rank in self.in_order().chunk_by(|one, other| one.id.rank() == other.id.rank()) {
@@ -171,7 +175,7 @@ impl Manifests<'_> {
     }
 }
 
-/// The first object that is not ready, and why.
+/// Returns a message that names the first object that is not ready and says why, or `None` if all are ready.
 pub async fn unready(api: &Api, objects: &[Object]) -> Result<Option<String>> {
     for object in objects {
         let reason =

@@ -22,7 +22,7 @@ pub async fn label(api: &Api, addon: &Addon) -> Result<()> {
         && let Some(label) = Label::for_addon(addon, &namespace)
     {
         match api.client.write(label.write(&addon.namespace, &namespace).request()).await {
-            // Another add-on of this namespace may have been faster. If not, the run's next plan has the label.
+            // Another add-on in this namespace may have set the label first. If not, the run's next plan sets it.
             Err(error) if refusal(&error) == Some(409) => {}
             written => written?,
         }
@@ -36,7 +36,7 @@ pub(crate) async fn make(api: &Api, addon: &Addon, objects: &[Object]) -> Result
     let mut namespace = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": privileged.metadata(&Value::Null)});
     namespace["metadata"]["name"] = addon.namespace.as_str().into();
     if objects.iter().any(|object| is_of(addon, object)) {
-        // Helm refuses an object of the chart that exists without these marks.
+        // Helm refuses to install over an existing object that lacks the release's label and annotations.
         ReleaseId::of(addon).mark(&mut namespace);
     }
     match api.client.send(Method::POST, NAMESPACES, JSON, &namespace).await {

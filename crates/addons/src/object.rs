@@ -1,4 +1,4 @@
-//! Objects, what they are known by, and the order in which they are applied.
+//! Kubernetes objects, their IDs, and the order in which they are applied.
 
 use std::fmt;
 
@@ -7,7 +7,7 @@ use kubestead_spec::{Diagnostic, Digest};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-/// Those whose scope is known before there is an API to ask, with their groups.
+/// The groups and kinds that are known to be cluster-scoped before there is an API server to ask.
 const UNSCOPED: [(&str, &str); 6] = [
     ("", "Namespace"),
     ("", "PersistentVolume"),
@@ -17,12 +17,12 @@ const UNSCOPED: [(&str, &str); 6] = [
     ("storage.k8s.io", "StorageClass"),
 ];
 
-/// An object, whichever version of its API it is read by.
+/// Identifies an object, whichever API version it is read through.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Id {
     pub group: String,
     pub kind: String,
-    /// Empty for a kind that has none, once that is known.
+    /// The namespace is empty once the kind is known to be cluster-scoped.
     pub namespace: String,
     pub name: String,
 }
@@ -61,18 +61,18 @@ impl Id {
         )
     }
 
-    /// Whether deleting it deletes other objects: all in a namespace, or all of a kind.
+    /// Returns whether this is a Namespace or a CRD, whose deletion deletes all objects in it or of its kind.
     pub(crate) fn is_container(&self) -> bool {
         self.is_definition() || self.is("", "Namespace")
     }
 
-    /// The same object, if its kind turns out to have no namespaces.
+    /// Returns this ID without its namespace, as it would be if the kind turned out to be cluster-scoped.
     pub(crate) fn unscoped(&self) -> Self {
         Self { namespace: String::new(), ..self.clone() }
     }
 
     pub(crate) fn is_custom(&self) -> bool {
-        // Others below k8s.io, such as the Gateway API's, come from CRDs.
+        // The other groups below k8s.io, such as the Gateway API's, come from CRDs.
         const BUILT_IN: &str = "admissionregistration apiextensions apiregistration authentication authorization \
             certificates coordination discovery events flowcontrol.apiserver internal.apiserver networking node \
             rbac.authorization resource scheduling storage storagemigration";
@@ -80,19 +80,19 @@ impl Id {
         self.group.contains('.') && !self.group.strip_suffix(".k8s.io").is_some_and(is_built_in)
     }
 
-    /// Lower ones are applied first, and deleted last.
+    /// Returns the object's position in the order of applying. Lower ranks are applied first, and deleted last.
     pub(crate) fn rank(&self) -> u8 {
         match (self.group.as_str(), self.kind.as_str()) {
             _ if self.is_container() => 0,
             _ if self.runs_pods() => 2,
-            // Before their pods run, these would refuse the rest.
+            // Webhooks and APIServices come last, since they would refuse other objects until their own pods run.
             ("admissionregistration.k8s.io" | "apiregistration.k8s.io", _) => 4,
             _ if self.is_custom() => 3,
             _ => 1,
         }
     }
 
-    /// Whether data, or objects of others, would go with this one.
+    /// Returns whether deleting this object would also delete data, or objects that belong to others.
     pub(crate) fn holds_data(&self, live: &Value) -> bool {
         let takes_claims =
             self.is_stateful_set() && live["spec"]["persistentVolumeClaimRetentionPolicy"]["whenDeleted"] == "Delete";
@@ -106,11 +106,12 @@ impl Id {
 pub struct Object {
     pub id: Id,
     pub(crate) body: Value,
-    /// Whether none of its values may be shown, since they may have been encrypted.
+    /// Whether the object's values must be hidden from output, since they may have been encrypted.
     pub(crate) hidden: bool,
 }
 
-/// Server-side apply does not own what `stringData` becomes, so it would never remove a key.
+/// Moves a Secret's `stringData` into `data`. Server-side apply does not own the `data` keys that the API makes from
+/// `stringData`, so it would never remove one.
 fn encode_strings(secret: &mut Value) -> Result<(), Diagnostic> {
     let strings = secret.as_object_mut().and_then(|secret| secret.shift_remove("stringData")).unwrap_or_default();
     for (key, value) in strings.as_object().into_iter().flatten() {
@@ -127,7 +128,7 @@ fn encode_strings(secret: &mut Value) -> Result<(), Diagnostic> {
 }
 
 impl Object {
-    /// The objects in one document, which may be a list of them. `namespace` is for those that name none.
+    /// Reads the objects in one document, which may be a list. `namespace` is the default for objects that name none.
     pub(crate) fn read(mut body: Value, namespace: &str, hidden: bool) -> Result<Vec<Self>, Diagnostic> {
         if body["kind"].as_str().is_some_and(|kind| kind.ends_with("List")) && body["metadata"]["name"].is_null() {
             let items = body["items"].as_array_mut().map(std::mem::take).unwrap_or_default();
@@ -173,7 +174,7 @@ impl Object {
                 "write them as `key: value`",
             ));
         }
-        // What `kubectl get` adds would be taken for a condition on the write.
+        // `kubectl get` adds these fields, and the API would treat them as preconditions of the write.
         for field in ["resourceVersion", "uid", "managedFields", "creationTimestamp", "generation", "selfLink"] {
             body["metadata"].as_object_mut().map(|metadata| metadata.shift_remove(field));
         }
@@ -192,7 +193,8 @@ impl Object {
         self.body["apiVersion"].as_str().unwrap_or_default()
     }
 
-    /// The cluster removes such a Job by itself, and it is not to run again for that.
+    /// Returns whether this is a Job with a time to live. The cluster removes such a Job by itself, and the removal
+    /// must not make it run again.
     pub fn expires(&self) -> bool {
         self.id.is_job() && !self.body["spec"]["ttlSecondsAfterFinished"].is_null()
     }

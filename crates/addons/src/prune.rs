@@ -1,4 +1,5 @@
-//! Deleting what has left an add-on. Only what its record lists, and what still bears the cluster's ID, is ever deleted.
+//! Deleting the objects that have left an add-on. An object is deleted only if the add-on's record lists it and it
+//! still has the cluster's ID.
 
 use std::cmp::Reverse;
 use std::time::Duration;
@@ -15,7 +16,7 @@ use crate::shield::{self, Kept};
 use crate::survey::{FormerRelease, Survey};
 use crate::{Api, Record, State, Wanted};
 
-/// How long finalizers get before the controller that runs them may go too.
+/// How long to wait for finalizers before the controller that runs them may be deleted too.
 const FINALIZING: Duration = Duration::from_secs(30);
 
 /// One step of a plan that deletes what has left an add-on.
@@ -23,9 +24,9 @@ pub struct Pruning<'a> {
     pub api: &'a Api,
     pub name: &'a Name,
     pub wanted: &'a Wanted,
-    /// The objects and releases that the plan has shown as going. No other does.
+    /// The titles of the objects and releases that the plan has shown as being deleted. Nothing else is deleted.
     pub titles: &'a [String],
-    /// Whether the plan has said that data goes with them.
+    /// Whether the plan has said that deleting them deletes data.
     pub may_destroy: bool,
 }
 
@@ -34,7 +35,8 @@ impl Pruning<'_> {
         self.titles.contains(&id.to_string())
     }
 
-    /// A claim or a finalizer may have appeared while the user was reading the plan.
+    /// Fails if the deletion puts data at risk and the plan did not say so. A claim or a finalizer may have appeared
+    /// while the user was reading the plan.
     fn require_consent(&self, survey: &Survey) -> Result<()> {
         if self.may_destroy || self.titles.is_empty() {
             return Ok(());
@@ -49,11 +51,12 @@ impl Pruning<'_> {
         Ok(())
     }
 
-    /// Lists and stamps the data that only a release or a StatefulSet ties to the add-on, before those go.
+    /// Adds data to the inventory and annotates it as ours, if only a release or a StatefulSet links it to the add-on.
+    /// This must happen before that release or StatefulSet is deleted.
     async fn take_over_data(&self, survey: &Survey, record: &mut Record) -> Result<()> {
         let unstamped = survey.left.iter().chain(&survey.held).filter(|found| !self.api.owns(&found.live));
         let kept: Vec<Kept> = unstamped.map(|found| Kept { found: found.clone(), is_own: true }).collect();
-        // One that is stamped already may have come from another add-on.
+        // A claim that already has the cluster's ID may have come from another add-on, so it is listed here too.
         let unlisted = survey.assessment.made.iter().map(|claim| claim.id().clone());
         record.inventory.extend(unlisted);
         shield::raise(self.api, self.name, record, &kept).await
@@ -62,7 +65,8 @@ impl Pruning<'_> {
     /// Deletes objects of one rank, and gives their finalizers time.
     async fn delete(&self, objects: &[&Found], record: &mut Record) -> Result<()> {
         for object in objects {
-            // It has been stamped since the survey, or a finalizer or a hook has deleted it.
+            // The object is read again: since the survey it may have been annotated, or deleted by a finalizer or a
+            // hook.
             let now = self.api.live(object.id()).await?;
             if let Some(now) = now.filter(|now| now.live["metadata"]["uid"] == object.live["metadata"]["uid"]) {
                 self.api.delete(&now).await?;
@@ -70,20 +74,21 @@ impl Pruning<'_> {
             record.release_object(object.id());
         }
         let deadline = Instant::now() + FINALIZING;
-        // Only custom objects have finalizers that need what goes next.
+        // Only custom objects have finalizers that depend on the objects that are deleted next.
         for object in objects.iter().filter(|object| object.id().is_custom()) {
             self.api.await_gone(&object.place, deadline).await?;
         }
         Ok(())
     }
 
-    /// The objects of a release that Helm must leave: those of others, and those that we delete ourselves or keep.
+    /// Returns the objects of a release that Helm must not delete: those that belong to others, and those that we keep
+    /// or delete ourselves.
     fn spared(&self, survey: &Survey, former: &FormerRelease) -> Vec<Kept> {
         let mut spared = Vec::new();
         for found in &former.objects {
             let is_own = former.release.id.has_made(&found.live);
             let is_held = survey.held.iter().any(|held| held.id() == found.id());
-            // Helm runs the delete hooks first, and then takes custom objects and their controller away together.
+            // Helm runs the delete hooks first, and then deletes the custom objects together with their controller.
             let goes_by_helm = found.id().is_custom() && self.is_planned(found.id());
             if !is_own
                 || self.wanted.holder(found.id()).is_some()
@@ -104,7 +109,8 @@ impl Pruning<'_> {
         record: &mut Record,
     ) -> Result<()> {
         let release = &mut former.release;
-        // Should it come back into the file before this has ended, Helm must make its manifest whole again.
+        // If the release returns to the file before the uninstall ends, Helm must run again to restore its full
+        // manifest.
         record.release.take_if(|(current, _)| *current == release.id);
         record.busy = true;
         shield::raise(self.api, self.name, record, spared).await?;
@@ -126,14 +132,15 @@ impl Pruning<'_> {
         Ok(())
     }
 
-    /// Deletes those of the plan's objects that are still left over. The record goes with the last of a former add-on.
+    /// Deletes those of the planned objects that are still left over. If the add-on has left the file, its record is
+    /// deleted once it lists nothing.
     pub async fn run(&self, helm: impl AsyncFn() -> Result<Helm>) -> Result<()> {
         let (api, name) = (self.api, self.name);
         let Some(mut record) = api.record(name).await? else { return Ok(()) };
         let mut survey = Survey::take(api, name, &record, self.wanted).await?;
         self.require_consent(&survey)?;
         if survey.has_left_the_file {
-            // First, so that no agent puts back what a killed run has deleted.
+            // The record is emptied first, so that no agent recreates what a killed run has deleted.
             record.set_objects(&[])?;
             record
                 .set(State::Removed, "it has left the file; `kubestead plan` says what stays, and how to delete that");
@@ -146,7 +153,8 @@ impl Pruning<'_> {
         releases.retain(|former| self.is_planned(&former.release.id));
         let mut going: Vec<&Found> = survey.left.iter().filter(|found| self.is_planned(found.id())).collect();
         going.sort_by_key(|found| Reverse(found.id().rank()));
-        // A release may bring the controller that runs these finalizers. A delete hook expects to find the objects.
+        // Custom objects are deleted first, since a release may contain the controller that runs their finalizers. The
+        // exception is a release with a delete hook, which expects to find the objects.
         if !releases.is_empty() && releases.iter().all(|former| former.release.delete_hooks().is_empty()) {
             let custom: Vec<&Found> = going.extract_if(.., |found| found.id().is_custom()).collect();
             self.delete(&custom, &mut record).await?;
@@ -159,7 +167,8 @@ impl Pruning<'_> {
             self.delete(rank, &mut record).await?;
         }
 
-        // What was deleted, or has passed to another add-on, leaves the record under whichever name that has for it.
+        // A second survey finds what was deleted or has moved to another add-on, under the ID that the record has for
+        // it. Those entries leave the record.
         let after = Survey::take(api, name, &record, self.wanted).await?;
         after.forgotten.iter().for_each(|(id, _)| record.release_object(id));
         record.releases.retain(|id| !after.forgotten_releases.contains(id));

@@ -1,10 +1,10 @@
-//! Whether an object does its job yet.
+//! Deciding whether an object is ready.
 
 use serde_json::Value;
 
 use crate::Id;
 
-/// Why it does not, if it does not. A kind that has no way to tell is ready once it exists.
+/// Returns why an object is not ready, or `None` if it is. A kind that reports no readiness is ready once it exists.
 pub(crate) fn waits(id: &Id, live: &Value) -> Option<String> {
     let (spec, status, number) = (&live["spec"], &live["status"], |value: &Value| value.as_u64().unwrap_or(0));
     let condition = |kind: &str| status["conditions"].as_array()?.iter().find(|condition| condition["type"] == kind);
@@ -17,9 +17,9 @@ pub(crate) fn waits(id: &Id, live: &Value) -> Option<String> {
     };
     let pods = |wanted: &Value, updated: &str, available: &str| {
         let strategy = &spec["updateStrategy"];
-        // Such pods are replaced only when somebody says so.
+        // With `OnDelete` or a partition, old pods are replaced only on request, so they do not count as outdated.
         let rolls = strategy["type"] != "OnDelete" && number(&strategy["rollingUpdate"]["partition"]) == 0;
-        // Until the old ones have gone, those that are available may be the old ones.
+        // Until the old pods have gone, the available pods may be old ones.
         let old = if rolls {
             number(&status["replicas"]).max(number(wanted)).saturating_sub(number(&status[updated]))
         } else {

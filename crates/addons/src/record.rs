@@ -1,4 +1,4 @@
-//! What the cluster remembers of an add-on. It is a Secret, since the objects in it may be.
+//! The record that the cluster keeps of each add-on. It is a Secret, since the objects in it may be Secrets.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{Read, Write};
@@ -27,14 +27,14 @@ const MAX_MESSAGE: usize = 2000;
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum State {
-    /// A run has begun on it, or it waits for another add-on.
+    /// A run has begun to apply the add-on, or the add-on waits for another.
     #[default]
     Pending,
     Failed,
-    /// It is applied, and what it waits for has not happened yet.
+    /// The add-on is applied, but what it waits for has not happened yet.
     Unready,
     Ready,
-    /// It has left the file. What remains has not been deleted.
+    /// The add-on has left the cluster file, and its remaining objects have not been deleted.
     Removed,
 }
 
@@ -43,24 +43,24 @@ pub enum State {
 pub struct Record {
     format: u32,
     pub state: State,
-    /// Why it is not ready.
+    /// The reason why the add-on is not ready.
     pub message: String,
     pub depends_on: Vec<Name>,
     pub wait: bool,
     pub adopt: bool,
-    /// The hash of what was last applied, or tried.
+    /// The hash of the inputs that a run last applied, or tried to apply.
     pub inputs: Option<Digest>,
-    /// Every object that it may have made. One is listed here before it is written.
+    /// Every object that the add-on may have made. An object is listed here before it is written.
     pub inventory: BTreeSet<Id>,
-    /// The same for releases.
+    /// Every Helm release that the add-on may have made. A release is listed here before it is installed.
     pub releases: BTreeSet<ReleaseId>,
-    /// Its release of now, and the revision that those inputs gave.
+    /// The add-on's current release, and the revision that `inputs` gave.
     pub release: Option<(ReleaseId, u64)>,
     /// Whether a run has started Helm, and has not seen it end.
     pub busy: bool,
-    /// Whether its release has values from an encrypted file.
+    /// Whether the add-on's release has values from an encrypted file.
     pub has_secret_values: bool,
-    /// For each of its Jobs, by namespace and name, the hash of the work that was last started.
+    /// The hash of the work that was last started for each of the add-on's Jobs, keyed by namespace and name.
     started: BTreeMap<String, Digest>,
     /// The objects that the control plane keeps in place, as gzipped JSON.
     #[serde(skip)]
@@ -88,7 +88,7 @@ fn job_key(id: &Id) -> String {
 }
 
 impl Record {
-    /// Takes the settings that count between runs.
+    /// Copies from an add-on the settings that are needed between runs.
     pub fn follow(&mut self, addon: &Addon) {
         (self.depends_on, self.wait, self.adopt) = (addon.depends_on.clone(), addon.wait, addon.adopt);
     }
@@ -101,7 +101,7 @@ impl Record {
         (self.state, self.message) = (state, message[..message.floor_char_boundary(MAX_MESSAGE)].into());
     }
 
-    /// Whether the objects that its inputs stand for have all been applied.
+    /// Returns whether all the objects of the recorded inputs have been applied.
     pub fn is_applied(&self) -> bool {
         matches!(self.state, State::Ready | State::Unready)
     }
@@ -125,7 +125,7 @@ impl Record {
         Ok(())
     }
 
-    /// The hash of the work that a Job was last started with.
+    /// Returns the hash of the work that a Job was last started with.
     pub(crate) fn last_started(&self, job: &Id) -> Option<Digest> {
         self.started.get(&job_key(job)).copied()
     }
@@ -146,7 +146,8 @@ impl Record {
         }
     }
 
-    /// Learns what other add-ons have started of these Jobs, so that a Job does not run again because it has moved.
+    /// Copies what other add-ons have recorded as started for these Jobs, so that a Job does not run again only because
+    /// it has moved to this add-on.
     pub fn inherit_jobs<'a>(&mut self, objects: &[Object], others: impl IntoIterator<Item = &'a Self>) {
         for other in others {
             for job in objects.iter().filter(|object| object.id.is_job() && !self.inventory.contains(&object.id)) {
@@ -157,7 +158,8 @@ impl Record {
         }
     }
 
-    /// The record without its objects, as it is stored.
+    /// Serializes the record without its objects. It fails with [`TooLarge`] if both together would not fit in a
+    /// Secret.
     fn head(&self) -> Result<Vec<u8>> {
         let head = serde_json::to_vec(&Self { format: FORMAT, packed: Vec::new(), ..self.clone() })?;
         let bytes = head.len() + self.packed.len();
@@ -178,7 +180,8 @@ impl Record {
         record.head().map(drop)
     }
 
-    /// Format 1 has only `spent`, the hashes of the whole manifests of those Jobs that expire and have been made.
+    /// Fills in `started` for a record of format 1. That format has only `spent`, which holds the hash of the whole
+    /// manifest of each Job that has a time to live and has been created.
     fn migrate_jobs(&mut self, spent: &BTreeSet<Digest>) {
         if !self.inventory.iter().any(Id::is_job) {
             return;
@@ -207,7 +210,7 @@ impl Record {
 }
 
 impl Api {
-    /// One that cannot be read holds up no other.
+    /// Returns the records of all add-ons. A record that cannot be read gives an error for its own add-on only.
     pub async fn records(&self) -> Result<BTreeMap<Name, Result<Record>>> {
         let secrets =
             self.client.list(&format!("/api/v1/namespaces/{NAMESPACE}/secrets?fieldSelector=type%3D{TYPE}")).await?;
@@ -224,7 +227,7 @@ impl Api {
         Ok(self.client.get(&path(name)).await?.is_some())
     }
 
-    /// Only while the lease is held.
+    /// Saves an add-on's record. The caller must hold the lease.
     pub async fn save(&self, name: &Name, record: &Record) -> Result<()> {
         let head = record.head()?;
         let secret = json!({
@@ -250,7 +253,7 @@ mod tests {
     use super::*;
     use crate::testing::{job, object};
 
-    /// Real clusters have stored these. `tests/records/README.md` says how.
+    /// These records were stored by real clusters. `tests/records/README.md` says how they were made.
     const STORED: [&str; 2] = [include_str!("../tests/records/1.json"), include_str!("../tests/records/2.json")];
 
     #[test]

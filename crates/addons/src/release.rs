@@ -27,26 +27,26 @@ impl fmt::Display for ReleaseId {
 }
 
 impl ReleaseId {
-    /// The release of an add-on that is a chart.
+    /// Returns the ID of the release of an add-on that is a chart.
     pub fn of(addon: &Addon) -> Self {
         Self { namespace: addon.namespace.clone(), name: addon.name.to_string() }
     }
 
-    /// Whether Helm has made an object for this release.
+    /// Returns whether Helm has made an object for this release.
     pub(crate) fn has_made(&self, live: &Value) -> bool {
         let annotations = &live["metadata"]["annotations"];
         annotations["meta.helm.sh/release-name"] == self.name.as_str()
             && annotations["meta.helm.sh/release-namespace"] == self.namespace.as_str()
     }
 
-    /// Gives an object the label and the annotations by which Helm knows it for one of this release.
+    /// Gives an object the label and the annotations by which Helm recognises it as part of this release.
     pub(crate) fn mark(&self, body: &mut Value) {
         body["metadata"]["labels"]["app.kubernetes.io/managed-by"] = "Helm".into();
         body["metadata"]["annotations"]["meta.helm.sh/release-name"] = self.name.as_str().into();
         body["metadata"]["annotations"]["meta.helm.sh/release-namespace"] = self.namespace.as_str().into();
     }
 
-    /// The objects in a manifest that Helm has rendered.
+    /// Parses the objects in a manifest that Helm has rendered.
     pub(crate) fn objects(&self, manifest: &str, hidden: bool) -> Result<Vec<Object>> {
         let unreadable = |cause: String| {
             anyhow!("cannot read the manifest of {self}: {}", if hidden { "it is not valid" } else { &cause })
@@ -71,7 +71,7 @@ fn chart_name(content: &Value) -> &str {
 }
 
 impl Rendered {
-    /// Fails with [`limits::TooLarge`] if Helm could not store it.
+    /// Parses the output of Helm's dry run. It fails with [`limits::TooLarge`] if Helm could not store the release.
     pub(crate) fn read(id: &ReleaseId, printed: &str, hidden: bool) -> Result<Self> {
         let content: Value = serde_json::from_str(printed).ok().context("helm has not printed a release")?;
         limits::require_release_fits(printed.trim_end().as_bytes())?;
@@ -81,14 +81,15 @@ impl Rendered {
     }
 }
 
-/// Helm also takes a hook that we cannot read, such as one with no name. That one is left out.
+/// Returns the objects of a release's hooks, except those of `helm test`. Helm also accepts hooks that we cannot parse,
+/// such as one with no name, and those are left out.
 fn hook_objects(id: &ReleaseId, content: &Value) -> Vec<Object> {
     let is_no_test = |hook: &&Value| hook["events"].as_array().into_iter().flatten().any(|event| event != "test");
     let hooks = content["hooks"].as_array().into_iter().flatten().filter(is_no_test);
     hooks.filter_map(|hook| id.objects(hook["manifest"].as_str()?, true).ok()).flatten().collect()
 }
 
-/// The hooks in a release's content that `helm uninstall` runs, each as its kind and name.
+/// Returns the kind and name of each hook in a release that `helm uninstall` runs.
 fn delete_hooks(content: &Value) -> Vec<String> {
     let runs_on_delete = |hook: &&Value| {
         let mut events = hook["events"].as_array().into_iter().flatten();
@@ -102,13 +103,13 @@ fn delete_hooks(content: &Value) -> Vec<String> {
 pub struct Release {
     pub id: ReleaseId,
     pub revision: u64,
-    /// Such as `deployed`, `failed` or `pending-upgrade`.
+    /// Helm's status for the revision, such as `deployed`, `failed` or `pending-upgrade`.
     pub status: String,
-    /// Whether it bears the cluster's ID. Helm passes that on from revision to revision.
+    /// Whether the release is labelled with the cluster's ID. Helm copies that label from revision to revision.
     pub is_ours: bool,
     secret: Value,
     content: Value,
-    /// That of the last revision that worked, where this one did not. An upgrade starts from there.
+    /// The manifest of the last deployed revision, if this revision is not deployed. An upgrade starts from that one.
     earlier_manifest: String,
 }
 
@@ -149,7 +150,7 @@ impl Release {
         self.id.objects(self.content["manifest"].as_str().unwrap_or_default(), hidden)
     }
 
-    /// The name that its chart gives itself.
+    /// Returns the chart's name from the chart's own metadata.
     pub(crate) fn chart(&self) -> &str {
         chart_name(&self.content)
     }
@@ -158,7 +159,7 @@ impl Release {
         delete_hooks(&self.content)
     }
 
-    /// All that Helm may delete, in an upgrade or with the release.
+    /// Returns every object that Helm may delete when it upgrades or uninstalls the release.
     pub(crate) fn all_objects(&self) -> Result<Vec<Object>> {
         let mut all = [self.objects(true)?, self.id.objects(&self.earlier_manifest, true)?].concat();
         all.sort_by(|one, other| one.id.cmp(&other.id));
@@ -166,7 +167,7 @@ impl Release {
         Ok(all)
     }
 
-    /// Whether Helm takes it for one that another Helm is at work on.
+    /// Returns whether the status makes Helm assume that another Helm is working on the release.
     pub(crate) fn is_locked(&self) -> bool {
         self.status.starts_with("pending") || self.status == "uninstalling"
     }
@@ -179,12 +180,13 @@ impl Release {
             self.id.namespace,
             self.secret["metadata"]["name"].as_str().unwrap_or_default()
         );
-        // It names the version that was read, so it fails if Helm has been at it since.
+        // The Secret has the `resourceVersion` that was read, so the write fails if Helm has changed it since.
         self.secret = api.client.send(Method::PUT, &path, JSON, &self.secret).await?;
         Ok(())
     }
 
-    /// Helm has no command for this but those that delete things. A failed release can be upgraded.
+    /// Marks the release as failed, so that it can be upgraded. The only Helm commands that unlock a release also
+    /// delete things.
     pub(crate) async fn mark_failed(&mut self, api: &Api) -> Result<()> {
         self.status = "failed".into();
         (self.content["info"]["status"], self.content["info"]["description"]) =
@@ -193,7 +195,8 @@ impl Release {
         self.store(api).await
     }
 
-    /// `helm uninstall` deletes whatever has a name in the manifest, so what is to stay must leave that first.
+    /// Replaces the release's stored manifest with `objects`. `helm uninstall` deletes everything that the manifest
+    /// names, so objects that must stay are first taken out of it.
     pub(crate) async fn reduce_to(&mut self, api: &Api, objects: &[Object]) -> Result<()> {
         self.content["manifest"] =
             objects.iter().map(|object| format!("---\n{}\n", object.body)).collect::<String>().into();
