@@ -1,4 +1,4 @@
-//! Keeping Helm from deleting what must stay, in an upgrade or with a release.
+//! Keeping Helm from deleting objects that must stay, when it upgrades or uninstalls a release.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -18,18 +18,19 @@ const KEEP: &str = "helm.sh/resource-policy";
 #[derive(Clone)]
 pub(crate) struct Kept {
     pub found: Found,
-    /// Whether the add-on has made it, and so may delete it later.
+    /// Whether the add-on has made the object, and so may delete it later.
     pub is_own: bool,
 }
 
 impl Kept {
-    /// A manifest gives a namespace to every object that names none, whether its kind has one or not.
+    /// Returns whether an ID from a manifest refers to this object. Such an ID gets a default namespace even if its
+    /// kind is cluster-scoped, so it is also compared without one.
     pub fn is(&self, in_manifest: &Id) -> bool {
         self.found.id() == in_manifest || *self.found.id() == in_manifest.unscoped()
     }
 }
 
-/// The objects that Helm could delete with a release, as far as they exist.
+/// Returns the existing objects that Helm could delete together with a release.
 pub(crate) async fn live_objects(api: &Api, release: &Release) -> Result<Vec<Found>> {
     let mut found = Vec::new();
     for object in release.all_objects()? {
@@ -38,7 +39,8 @@ pub(crate) async fn live_objects(api: &Api, release: &Release) -> Result<Vec<Fou
     Ok(found)
 }
 
-/// What must outlast an upgrade of a release to these objects. `listed` has the objects of add-ons that are not charts.
+/// Returns the objects that must survive an upgrade of a release to `objects`. `listed` has the objects of the add-ons
+/// that are not charts.
 pub(crate) async fn in_upgrade(
     api: &Api,
     record: &Record,
@@ -52,7 +54,7 @@ pub(crate) async fn in_upgrade(
     for found in present.iter().filter(|found| release.id.has_made(&found.live)) {
         leaving.insert(found.id().clone(), found.clone());
     }
-    // Data that has left in an earlier upgrade may need a Secret that leaves in this one.
+    // Data that left the chart in an earlier upgrade may need a Secret that leaves it in this one.
     for id in record.inventory.iter().filter(|id| !staying.contains(id)) {
         if let Some(found) = api.live(id).await?.filter(|found| api.owns(&found.live)) {
             leaving.insert(found.id().clone(), found);
@@ -71,7 +73,8 @@ pub(crate) async fn in_upgrade(
     let mut kept: Vec<Kept> = assessment.made.into_iter().map(|found| Kept { found, is_own: true }).collect();
     for found in present {
         let is_own = release.id.has_made(&found.live);
-        // What holds data is marked although it stays in the chart, since a chart may render differently each time.
+        // An object that holds data is protected even if it stays in the chart, since a chart may render differently
+        // each time.
         if !is_own
             || listed.contains(found.id())
             || storage.guards(&found)
@@ -83,12 +86,14 @@ pub(crate) async fn in_upgrade(
     Ok(kept)
 }
 
-/// Marks objects so that Helm passes them over. The add-on's own enter its record and are stamped, to be deleted later.
+/// Annotates objects so that Helm does not delete them. The add-on's own objects also enter its inventory and get the
+/// cluster's ID, so that they can be deleted later.
 pub(crate) async fn raise(api: &Api, name: &Name, record: &mut Record, kept: &[Kept]) -> Result<()> {
     record.inventory.extend(kept.iter().filter(|kept| kept.is_own).map(|kept| kept.found.id().clone()));
     api.save(name, record).await?;
     for Kept { found: Found { place, live }, is_own } in kept {
-        // Applying only annotations would drop all that an add-on of manifests has applied to it.
+        // If an add-on of manifests has applied the object, applying only annotations under the same field manager
+        // would remove that add-on's fields. Such an object gets a merge patch instead.
         if *is_own && !is_applied_by(live, MANAGER) {
             api.annotate(place, live, json!({KEEP: "keep", STAMP: api.cluster})).await?;
         } else if live["metadata"]["annotations"][KEEP] != "keep" {

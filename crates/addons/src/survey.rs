@@ -1,4 +1,4 @@
-//! What has left an add-on, and what could be lost with it. A survey changes nothing.
+//! Finding the objects that have left an add-on, and the data that could be lost with them. A survey changes nothing.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -14,11 +14,11 @@ use crate::{Api, Id, Record, Release, ReleaseId, State, Wanted, shield};
 /// A release of ours that the file no longer has.
 pub(crate) struct FormerRelease {
     pub release: Release,
-    /// The objects of its manifest that exist, whoever has them now.
+    /// The objects of the release's manifest that exist, whoever owns them now.
     pub objects: Vec<Found>,
 }
 
-/// One add-on's record against all that the file has.
+/// The result of comparing one add-on's record with everything that the cluster file has.
 #[derive(Default)]
 pub struct Survey {
     pub(crate) has_left_the_file: bool,
@@ -34,7 +34,7 @@ pub struct Survey {
     pub(crate) assessment: Assessment,
     /// The names of the releases' charts.
     charts: BTreeSet<String>,
-    /// Every object that has left, whoever would delete it.
+    /// Every object that has left the add-on, whether we or Helm would delete it.
     leaving: BTreeSet<Id>,
     hooks: Vec<String>,
     /// Whether an earlier run has seen the add-on leave the file.
@@ -44,7 +44,7 @@ pub struct Survey {
 /// What an add-on in the file is about to bring for the first time.
 #[derive(Default)]
 pub struct Arrival {
-    /// The name of its chart, if it is one.
+    /// The name of the add-on's chart, if the add-on is a chart.
     pub chart: Option<String>,
     pub objects: Vec<Id>,
 }
@@ -85,7 +85,7 @@ impl Survey {
             match wanted.holder(found.id()) {
                 Some(holder) if holder == name => {}
                 Some(holder) => survey.forgotten.push((id.clone(), format!("kept, for the add-on {holder}"))),
-                // A run may have been killed between listing an object and stamping it.
+                // A run may have been killed after it listed an object, but before it annotated the object as ours.
                 None if released.iter().any(|own| own.id() == found.id()) => listed.push(found),
                 None if api.owns(&found.live) => listed.push(found),
                 None => survey.forgotten.push((id.clone(), "kept, since it is not ours".into())),
@@ -97,7 +97,8 @@ impl Survey {
         Ok(survey)
     }
 
-    /// Takes in the objects that have left the inventory, and those of former releases.
+    /// Assesses the objects that have left, and sorts them into `held` and `left`. `listed` has those from the
+    /// inventory, and `released` those of former releases.
     fn sort(&mut self, listed: Vec<Found>, released: Vec<Found>, storage: &Storage, wanted: &Wanted) {
         let in_inventory: BTreeSet<Id> = listed.iter().map(|found| found.id().clone()).collect();
         let mut leaving = listed;
@@ -105,7 +106,7 @@ impl Survey {
         self.assessment =
             storage.assess(&leaving, |claim| wanted.holder(claim).is_some(), |claim| wanted.mounts(claim));
         leaving.extend(self.assessment.made.iter().cloned());
-        // Such a claim is ours by its StatefulSet, even where a killed run has not stamped it.
+        // A claim that a leaving StatefulSet has made is ours, even if a run was killed before it annotated the claim.
         self.forgotten.retain(|(id, _)| leaving.iter().all(|found| found.id() != id));
         for found in leaving {
             self.leaving.insert(found.id().clone());
@@ -123,12 +124,12 @@ impl Survey {
         self.assessment.guarded.contains(found.id())
     }
 
-    /// Whether what has left stays or goes as one, as an add-on or a release does.
+    /// Returns whether a whole add-on or release has left, in which case its objects are kept or deleted together.
     pub(crate) fn is_whole(&self) -> bool {
         self.has_left_the_file || !self.releases.is_empty()
     }
 
-    /// The reasons to ask first that have no object to delete by name.
+    /// Returns the reasons to ask the user before deleting, apart from the objects that the user can delete by name.
     pub(crate) fn risks(&self) -> Vec<String> {
         let hooks = self.hooks.iter().map(|hook| format!("the delete hook {hook}"));
         let borrowed = self.assessment.borrowed.iter().map(|claim| format!("pods that use {claim}"));
@@ -136,7 +137,8 @@ impl Survey {
         hooks.chain(borrowed).chain(shared.map(|id| format!("{id}, which the file still uses"))).collect()
     }
 
-    /// Whether an add-on is about to start empty in the place of this one, beside this one's data.
+    /// Returns whether a new add-on seems to replace this one, and would start empty while this one's data stays
+    /// behind.
     pub fn is_replaced_by(&self, arrival: &Arrival) -> bool {
         if self.assessment.data().next().is_none() {
             return false;
@@ -153,13 +155,13 @@ impl Survey {
         !self.was_removed && self.leaving.iter().any(has_moved)
     }
 
-    /// Whether deleting this add-on's namespaces and CRDs would delete something that has left another.
+    /// Returns whether deleting this add-on's namespaces and CRDs would delete an object that has left `other`.
     fn encloses(&self, other: &Self) -> bool {
         let mut containers = self.left.iter().filter(|found| found.id().is_container());
         containers.any(|container| other.leaving.iter().any(|id| contains(container, id)))
     }
 
-    /// What the planner needs to know. `all` has the surveys of all add-ons.
+    /// Summarises the survey for the planner. `all` has the surveys of all add-ons.
     pub fn comparison(&self, name: &Name, record: &Record, all: &BTreeMap<&Name, Self>) -> AddonComparison {
         let releases =
             self.releases.iter().map(|former| Leftover { title: former.release.id.to_string(), guarded: false });
@@ -191,7 +193,7 @@ mod tests {
     use crate::Object;
     use crate::testing::{claim, deployment, found, plain, stateful_set, titles};
 
-    /// The survey of a release of the chart `postgres`, whose StatefulSet has made a claim.
+    /// Returns the survey of a former release of the chart `postgres`, whose StatefulSet has made a claim.
     fn database(wanted: &[Object]) -> Survey {
         let mut file = Wanted::default();
         file.add_objects(&"other".parse().unwrap(), wanted);

@@ -17,7 +17,7 @@ pub fn make_fifo(path: &Path) {
     rustix::fs::mkfifoat(rustix::fs::CWD, path, rustix::fs::Mode::RWXU).unwrap();
 }
 
-/// It is in the namespace `shop` unless it names another.
+/// Returns the object that `body` describes. It is in the namespace `shop` unless it names another.
 pub fn object(body: Value) -> Object {
     Object::read(body, "shop", false).unwrap().remove(0)
 }
@@ -26,7 +26,7 @@ pub fn plain(version: &str, kind: &str, name: &str) -> Object {
     object(json!({"apiVersion": version, "kind": kind, "metadata": {"name": name}}))
 }
 
-/// The object as the cluster would have it. Its UID is its title.
+/// Returns an object as the cluster would have it, with the text of its ID as its UID.
 pub fn found(object: &Object) -> Found {
     let mut live = object.body.clone();
     live["metadata"]["uid"] = object.id.to_string().into();
@@ -41,7 +41,7 @@ pub fn job(name: &str, command: &str, ttl: Option<u32>) -> Object {
     object(json!({"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": name}, "spec": spec}))
 }
 
-/// Its template is named `data`, and its pods have the label `app` with its name.
+/// Returns a StatefulSet that has the claim template `data`, and selects the pods whose label `app` is `name`.
 pub fn stateful_set(name: &str) -> Object {
     let spec =
         json!({"selector": {"matchLabels": {"app": name}}, "volumeClaimTemplates": [{"metadata": {"name": "data"}}]});

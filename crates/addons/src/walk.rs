@@ -1,4 +1,4 @@
-//! Finding an add-on's files without opening one that would never end.
+//! Finding an add-on's files without opening one, such as a FIFO, whose reading would never end.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -8,19 +8,19 @@ use kubestead_sys::files;
 
 const MAX_DEPTH: usize = 16;
 
-/// Fails unless a path can be read as a plain file, before Helm or Kustomize would wait on it for ever.
+/// Fails unless a path can be read as a plain file. Helm or Kustomize could wait for ever on anything else.
 pub(crate) fn require_plain(path: &Path) -> Result<()> {
     files::open_plain(path).map(drop).with_context(|| format!("cannot read {}", path.display()))
 }
 
-/// Lists what is below a path and is no folder, in the order of the names and without hidden ones. It follows links.
+/// Lists everything below a path except folders and hidden entries, sorted by name. It follows symbolic links.
 pub(crate) fn walk(path: &Path) -> Result<Vec<PathBuf>> {
     let mut found = Vec::new();
     descend(path, &mut Vec::new(), &mut found)?;
     Ok(found)
 }
 
-/// `above` has the device and inode of each folder that leads here.
+/// Adds the files below `path` to `found`. `above` has the device and inode of each parent folder, to detect loops.
 fn descend(path: &Path, above: &mut Vec<(u64, u64)>, found: &mut Vec<PathBuf>) -> Result<()> {
     let metadata = path.metadata().with_context(|| format!("cannot read {}", path.display()))?;
     if !metadata.is_dir() {

@@ -1,4 +1,4 @@
-//! All that the cluster file has, against which an object has left it or not.
+//! Everything that the cluster file asks for. This decides whether an object has left the file.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -13,20 +13,21 @@ pub struct Wanted {
     listed: BTreeMap<Id, Name>,
     /// The objects that the charts' releases have now, or are about to have.
     released: BTreeMap<Id, Name>,
-    /// The objects of both sorts that run pods.
+    /// The objects from both manifests and charts that run pods, each with its add-on.
     workloads: Vec<(Name, Object)>,
     pub(crate) releases: BTreeSet<ReleaseId>,
-    /// Why a release's objects cannot be told. Any object may be among them, so none is left over.
+    /// The reason why a release's objects could not be read. Any object may be among them, so none counts as left over.
     pub(crate) unknown: Option<String>,
     names: BTreeSet<Name>,
 }
 
-/// Each object under two names, since only the API knows whether a kind has namespaces, and it may not answer for this one.
+/// Returns each object's ID both with and without its namespace. Only the API knows whether a kind is namespaced, and
+/// it may not answer for this kind.
 pub(crate) fn spellings(objects: &[Object]) -> impl Iterator<Item = Id> {
     objects.iter().flat_map(|object| [object.id.clone(), object.id.unscoped()])
 }
 
-/// Whether deleting a namespace or a CRD deletes this object too.
+/// Returns whether deleting a namespace or a CRD also deletes the object `id`.
 pub(crate) fn contains(container: &Found, id: &Id) -> bool {
     let spec = &container.live["spec"];
     if container.id().is_definition() {
@@ -71,7 +72,7 @@ impl Wanted {
         self.names.contains(name)
     }
 
-    /// The add-on that has an object, or whose StatefulSet has it as a claim.
+    /// Returns the add-on that has an object. A claim also belongs to the add-on whose StatefulSet's template fits it.
     pub(crate) fn holder(&self, id: &Id) -> Option<&Name> {
         let makes_it = |set: &Object| id.is_claim() && claims::fits_template(&set.id, &set.body, id);
         let maker = || self.workloads.iter().find(|(_, set)| makes_it(set)).map(|(name, _)| name);
@@ -82,7 +83,7 @@ impl Wanted {
         self.workloads.iter().any(|(_, workload)| claims::mounts(&workload.id, &workload.body, claim))
     }
 
-    /// Whether what the file has would lose by the deletion of an object that the file does not have.
+    /// Returns whether something in the cluster file still depends on an object that the file itself does not have.
     pub(crate) fn needs(&self, object: &Found) -> bool {
         let id = object.id();
         if id.is_claim() {

@@ -1,4 +1,4 @@
-//! YAML as kubectl and Helm read it, which is not quite as a cluster file is read: `0644` is octal, and `y` is true.
+//! Reading YAML as kubectl and Helm do. Unlike in a cluster file, `0644` is octal and `y` is true.
 
 use kubestead_spec::yaml::{Kind, Node};
 use serde_json::Value;
@@ -19,7 +19,7 @@ fn number(text: &str) -> Option<Value> {
     let text =
         Some(text.replace('_', "")).filter(|_| text.starts_with(|c: char| c.is_ascii_digit() || "+-.".contains(c)))?;
     let float = || text.parse::<f64>().ok().filter(|number| number.is_finite());
-    // 1.0 and 1e3 are whole numbers to the API.
+    // The API treats 1.0 and 1e3 as integers.
     integer(&text).or_else(|| {
         float().map(
             |number| if number.fract() == 0.0 && number.abs() < 1e15 { (number as i64).into() } else { number.into() },

@@ -1,4 +1,4 @@
-//! `kubestead agent pull`.
+//! The command `kubestead agent pull`, which runs pull mode on a host.
 
 use anyhow::Result;
 use kubestead_pull::{Holds, Options};

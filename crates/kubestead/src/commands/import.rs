@@ -1,4 +1,4 @@
-//! The command that makes a cluster file from another tool's.
+//! The command that makes a cluster file from another tool's configuration.
 
 use anyhow::Result;
 use kubestead_engine::{Event, Ui};
