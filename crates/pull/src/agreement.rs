@@ -1,25 +1,28 @@
-//! Whether the control-plane hosts agree on their files, and which of them then runs the plan. No I/O.
+//! Deciding whether the control-plane hosts agree on their files, and which of them then runs the plan. This module
+//! does no I/O.
 //!
-//! No file is newer than another: only one that all have is followed. So a stale host holds changes up, and undoes none.
+//! No version of the files counts as newer than another, and only a version that all hosts have is applied. So a host
+//! with stale files blocks changes, but never reverts one.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use kubestead_spec::{Digest, Name, PublicKey};
 
-/// What a host has said, once it had proved that it holds the secrets.
+/// What a host has reported, after proving that it holds the secrets.
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct Answer {
     pub inputs: Option<Digest>,
     pub identity: PublicKey,
     pub has_served: bool,
-    /// Whether the roster has this identity, and a generation has been healthy there.
+    /// Whether the roster lists this identity, and a generation has been healthy on the host.
     pub is_proven: bool,
     pub has_etcd_data: bool,
 }
 
 pub(crate) type Answers = BTreeMap<Name, Result<Answer, String>>;
 
-/// The host that runs the plan, or why none does. `members` are the control plane of the newest roster.
+/// Returns the host that runs the plan, or the reason why none does. `listed` is the control plane in the cluster file,
+/// and `members` is the control plane in the newest roster.
 pub(crate) fn driver(
     inputs: Digest,
     listed: &[Name],
@@ -42,7 +45,8 @@ pub(crate) fn driver(
             dissents.join("; ")
         ));
     }
-    // Or a host with an old file, from when the control plane was smaller, would agree with itself.
+    // Most of the roster's control plane must agree too. Otherwise a host with an old file, from when the control plane
+    // was smaller, would agree with itself.
     let dissents: Vec<String> = members.iter().filter_map(dissent).collect();
     if !members.is_empty() && dissents.len() * 2 >= members.len() {
         return Err(format!(
@@ -59,7 +63,8 @@ pub(crate) fn driver(
 mod tests {
     use super::*;
 
-    /// A letter for each of the hosts a, b and c: `n` has the new files, `o` the old, `x` is off, and `N` is new and blank.
+    /// Calls `driver` for the hosts a, b and c. `hosts` has a letter for each: `n` has the new files, `o` has the old
+    /// ones, `x` is off, and `N` has the new files and is blank.
     fn decide(listed: &str, members: &str, hosts: &str) -> Result<String, String> {
         let names =
             |letters: &str| letters.chars().map(|letter| letter.to_string().parse().unwrap()).collect::<Vec<Name>>();

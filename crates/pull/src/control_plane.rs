@@ -1,4 +1,5 @@
-//! A control-plane host: it enrols its agent, says which files it has, and finds out whether the others agree.
+//! Pull mode on a control-plane host. The host enrols its agent, publishes a hash of its files, and finds out whether
+//! the other hosts agree.
 
 use std::net::Ipv4Addr;
 use std::sync::{Arc, Mutex};
@@ -25,9 +26,10 @@ use crate::status_line::StatusLine;
 use crate::supply::Supply;
 use crate::{Holds, Options, POLL, agreement, founding, place, secrets};
 
-/// Before a founding. It lets any host that serves under these secrets, and that this file omits, speak up.
+/// How long to wait before founding a cluster. A host that already serves with these secrets, but that this file omits,
+/// can make itself known in that time.
 const GRACE: Duration = POLL.saturating_add(poll::ANSWER).saturating_add(Duration::from_secs(1));
-/// Only the default route leads there.
+/// An address that only the default route leads to.
 const ANYWHERE: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
 
 struct ControlPlaneHost<'a> {
@@ -41,7 +43,7 @@ struct ControlPlaneHost<'a> {
 }
 
 impl ControlPlaneHost<'_> {
-    /// A node keeps its name, whatever the file says of its address.
+    /// Returns this host's node name and address. A node keeps its name, whatever the file says of its address.
     fn place(&self, cluster: &Cluster, report: Option<&Report>) -> Result<(Name, Ipv4Addr)> {
         let spec = report.and_then(|report| Some(&report.generation.as_ref()?.spec));
         let wipe = "stop this, and run `kubestead agent wipe`";
@@ -76,7 +78,7 @@ impl ControlPlaneHost<'_> {
         }
         match (place::entry(cluster)?, enrolled.zip(running)) {
             (Some(entry), Some((name, _))) if entry.pool.is_none() && *entry.name == name => Ok((name, entry.address)),
-            // It still has a say in its own removal.
+            // A node that the file no longer lists in the control plane still takes part in agreeing to its removal.
             (_, Some(own)) => Ok(own),
             (Some(entry), None) if entry.pool.is_none() => Ok((entry.name.clone(), entry.address)),
             (Some(entry), None) => bail!(Diagnostic::new(
@@ -135,7 +137,8 @@ impl ControlPlaneHost<'_> {
         }
         let introduction =
             Introduction { name: own.node.clone(), identity: report.context("the host has lost its stamp")?.identity };
-        // No two signatures are alike, so one stays for as long as it says the same.
+        // Each signing gives a different signature, so the introduction is signed again only if it is no longer valid
+        // or its content has changed.
         let says_it = |pull_status: &PullStatus| {
             pull_status.introduction.open::<Introduction>(cluster, &signers).is_ok_and(|said| said == introduction)
         };
@@ -152,7 +155,8 @@ impl ControlPlaneHost<'_> {
         self.host.update_status(pull_status.clone())
     }
 
-    /// A fault here holds up nothing else.
+    /// Keeps the kubeconfig for `--kubeconfig-group` current, or removes it if none is wanted. An error here blocks
+    /// nothing else.
     async fn keep_kubeconfig(&mut self) -> Result<()> {
         let Some((group, own)) = self.options.kubeconfig_group.as_ref().zip(PullHost::here()) else {
             return kubestead_sys::files::remove(kubeconfig::PATH.as_ref());
@@ -167,7 +171,8 @@ impl ControlPlaneHost<'_> {
 
     async fn agreed_run(&mut self) -> Result<AgreedRun> {
         let (blank_since, prepared) = (self.blank_since.take(), self.prepare().await);
-        // A host that remembers a cluster agrees to nothing until it has seen one, or a host that does not would found it anew.
+        // A host that remembers a cluster publishes no hash until it has seen the cluster serve. Otherwise a host that
+        // does not remember the cluster would found it again.
         let remembers = |own: &PullHost| founding::require_no_mark(&own.file, Some(own.secrets.cluster_id)).is_err();
         let agreed = prepared.as_ref().ok().filter(|(own, ..)| self.poll.has_served() || !remembers(own));
         let agreed = agreed.map(|(.., digest)| *digest);
@@ -182,7 +187,8 @@ impl ControlPlaneHost<'_> {
             )
         );
         let founds = !self.poll.has_served();
-        // While a host is silent, the control plane is not known to be blank, and that host is the reason to wait.
+        // While a host does not answer, the control plane is not known to be blank. The checks for a founding are then
+        // skipped, so that the unreachable host is reported as the reason to wait.
         let all_answer = listed.iter().all(|name| answers.get(name).is_some_and(Result::is_ok));
         if founds && all_answer {
             poll::require_may_found(&cluster).await?;

@@ -1,4 +1,5 @@
-//! Running the plan, with nobody to ask. The lease keeps two hosts apart that each take it for their turn.
+//! Running the plan with no user to ask for consent. If two hosts both believe that they should run it, the lease
+//! admits only one.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
@@ -14,18 +15,19 @@ use tokio::time::{Instant, timeout};
 
 use crate::inputs::{self, Inputs};
 
-/// For what no host announces, such as a worker that was off during a change.
+/// The interval between runs when nothing has changed. These runs catch what no host announces, such as a worker that
+/// was off during a change.
 const AGAIN: Duration = Duration::from_secs(60);
 const FIRST_RETRY: Duration = Duration::from_secs(2);
-/// After a node has not come up with a change. Each try restarts it.
+/// The delay before a retry after a node has rolled a change back. It is long because each try restarts the node.
 const AFTER_ROLLBACK: Duration = Duration::from_secs(3600);
 
-/// What every control-plane host agrees to.
+/// A run that every control-plane host has agreed to.
 #[derive(Clone)]
 pub(crate) struct AgreedRun {
-    /// The files, and who the hosts are. A run for another is broken off.
+    /// The hash of the files, and the identities of the hosts. A run in progress is cancelled when either changes.
     pub task: (Digest, Vec<PublicKey>),
-    /// The roster's serial, and which hosts have etcd's data. A change calls for a run.
+    /// The roster's serial, and which hosts have etcd's data. A change in either triggers a run.
     pub state: (Option<u64>, Vec<bool>),
     pub forget: BTreeSet<Name>,
     pub founds: bool,
@@ -33,7 +35,7 @@ pub(crate) struct AgreedRun {
     pub own: PullHost,
 }
 
-/// The files that this host has last run a plan for, and why they are not in force yet.
+/// The hash of the files that this host last ran a plan for, and the reason if they are not applied yet.
 type Progress = (Digest, Option<String>);
 
 #[derive(Clone, Default)]
@@ -57,11 +59,12 @@ struct Journal {
     agreed_run: AgreedRun,
     inputs: Arc<Mutex<Inputs>>,
     work: Work,
-    /// The last that was said of each subject. It outlasts a run, so that one with no steps adds nothing.
+    /// The last message that was logged for each subject. It is kept across runs, so that a run with no steps logs
+    /// nothing new.
     said: Arc<Mutex<BTreeMap<String, String>>>,
     /// The node whose change has failed.
     failed: Mutex<Option<Name>>,
-    /// Whether that was by its own verdict.
+    /// Whether the failed node has itself given up on the change and rolled it back.
     has_rolled_back: Mutex<bool>,
 }
 
@@ -102,7 +105,8 @@ impl Ui for Journal {
     }
 }
 
-/// The hosts that do not run the plan only keep their lock current, for when one of them must.
+/// Updates this host's `cluster.lock`, and runs the plan if this host is the driver. The other hosts keep their lock
+/// current in case one of them must take over.
 async fn run(journal: &Arc<Journal>, wait_timeout: Duration) -> Result<()> {
     let AgreedRun { own, driver, forget, .. } = &journal.agreed_run;
     let (mut engine, release) =
@@ -117,7 +121,8 @@ async fn run(journal: &Arc<Journal>, wait_timeout: Duration) -> Result<()> {
     if let Some(node) = failed {
         *journal.has_rolled_back.locked() = engine.has_given_up(&node).await;
     }
-    // What has failed may be waiting for a worker.
+    // The pool tokens are kept up even if the plan has failed, since the failed step may be waiting for a worker to
+    // join.
     let tokens = engine.keep_pull_tokens().await;
     applied.and(tokens)
 }

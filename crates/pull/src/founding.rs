@@ -1,4 +1,4 @@
-//! Telling a first boot from hosts that have lost their disks, by what is not on those disks.
+//! Distinguishing a first boot from hosts that have lost their disks, by evidence that is kept outside those disks.
 
 use std::path::{Path, PathBuf};
 
@@ -10,7 +10,7 @@ use kubestead_spec::node::Authority;
 use kubestead_spec::{ClusterId, Diagnostic};
 use kubestead_sys::files;
 
-/// Secrets are made to be used. Older ones have most likely had a cluster.
+/// The age up to which secrets count as new. Secrets are made to be used, so older ones have most likely had a cluster.
 const NEW_SECRETS: SignedDuration = SignedDuration::from_hours(7 * 24);
 const RESTORE: &str = "bring the control plane's disks back, or run `kubestead restore`";
 
@@ -18,14 +18,16 @@ fn mark(file: &Path) -> PathBuf {
     file.with_file_name("cluster.founded")
 }
 
-/// Notes beside the cluster file that its cluster has served. That folder may be read-only, as on NixOS.
+/// Writes a marker beside the cluster file to record that its cluster has served. A failure is only logged, since that
+/// folder may be read-only, as on NixOS.
 pub(crate) fn remember(file: &Path, cluster: ClusterId) {
     if let Err(error) = files::ensure(&mark(file), format!("{cluster}\n"), files::PUBLIC) {
         tracing::debug!("cannot note that the cluster has been founded: {error:#}");
     }
 }
 
-/// Fails where this host remembers a cluster. `cluster` is None for a host that would make new secrets itself.
+/// Fails if this host's marker says that the cluster has been founded. `cluster` is `None` for a host that would make
+/// new secrets itself, and then a marker for any cluster counts.
 pub(crate) fn require_no_mark(file: &Path, cluster: Option<ClusterId>) -> Result<()> {
     let Some(noted) = files::read(&mark(file))? else { return Ok(()) };
     if cluster.is_some_and(|cluster| noted.trim_ascii() != cluster.to_string().as_bytes()) {
@@ -37,9 +39,9 @@ pub(crate) fn require_no_mark(file: &Path, cluster: Option<ClusterId>) -> Result
     ))
 }
 
-/// Fails on secrets that are not new, unless the file says in so many words that a cluster may be founded.
+/// Fails if the secrets are not new, unless the file explicitly sets `provider.pull.mayFound` to true.
 pub(crate) fn require_new_secrets(file: &Path, secrets: &Secrets, now: Timestamp) -> Result<()> {
-    // The other authorities may be the user's own, and of any age.
+    // The etcd CA gives the age of the secrets, since the other CAs may be the user's own, and of any age.
     let made = secrets.signer(Authority::Etcd)?.certificate.not_before;
     ensure!(
         now.duration_since(made) < NEW_SECRETS

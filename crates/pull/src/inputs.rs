@@ -1,4 +1,4 @@
-//! All that a control-plane host would make the cluster from, as one hash that hosts can compare.
+//! Hashing everything that a control-plane host would build the cluster from, so that hosts can compare one hash.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 
 use crate::supply::Supply;
 
-/// It only bounds a loop of links.
+/// The limit on the nesting of folders. It exists only to end a loop of symbolic links.
 const DEPTH: usize = 16;
 
 pub(crate) fn cluster(file: &Path) -> Result<Cluster> {
@@ -26,7 +26,7 @@ pub(crate) fn cluster(file: &Path) -> Result<Cluster> {
     Ok(cluster)
 }
 
-/// Hashes files again only once they have changed.
+/// A cache of file hashes. A file is hashed again only after it has changed.
 #[derive(Default)]
 struct Hashes {
     known: BTreeMap<PathBuf, (Stamp, Digest)>,
@@ -69,7 +69,7 @@ impl Inputs {
         Self { supply, hashes: Hashes::default() }
     }
 
-    /// Comments and the layout of the file make no difference to it.
+    /// Returns the hash of all of this host's inputs. The cluster file's comments and layout do not affect it.
     pub fn digest(&mut self, host: &PullHost, cluster: &Cluster) -> Result<Digest> {
         self.supply.keep(cluster)?;
         let (files, binaries) = (self.hashes.all(&host.file, cluster)?, (self.supply.agent, self.supply.release()));

@@ -1,4 +1,5 @@
-//! An administrator's kubeconfig that a group of the host's users can read. It is in memory, and is renewed.
+//! An administrator's kubeconfig that a group of the host's users can read. It is kept in `/run`, which is in memory,
+//! and is renewed before it expires.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -31,7 +32,8 @@ pub(crate) async fn group_id(group: &str) -> Result<u32> {
 struct Issued {
     text: String,
     revision: String,
-    /// Before its start, the clock has been set back.
+    /// The period from the kubeconfig's issue to its renewal. A time before its start means that the clock was set
+    /// back.
     current: std::ops::Range<Timestamp>,
 }
 

@@ -1,5 +1,5 @@
-//! Pull mode. Each host has the cluster file, and runs this beside its agent. A worker only joins. On the control plane,
-//! one host runs the ordinary plan, once all have the same files.
+//! Pull mode. Each host has the cluster file, and runs this process beside its agent. A worker only joins the cluster.
+//! One control-plane host runs the ordinary plan, once all control-plane hosts have the same files.
 
 mod agreement;
 mod control_plane;
@@ -22,32 +22,32 @@ use anyhow::Result;
 use kubestead_node::pull::Host;
 use kubestead_spec::{Endpoint, Name};
 
-/// How often the files are read, and the other hosts asked.
+/// How often a host reads its files and polls the other hosts.
 const POLL: Duration = Duration::from_secs(2);
 
-/// What a host holds beside the cluster file. Each file may come later, as those in /run do.
+/// The credential that a host has in addition to the cluster file. Its file may appear later, as files in `/run` do.
 pub enum Holds {
     Secrets(PathBuf),
-    /// Those that it makes itself, as the only control-plane host.
+    /// The host makes its own secrets, as the only control-plane host.
     OwnSecrets,
     Token(PathBuf),
 }
 
 pub struct Options {
-    /// An absolute path.
+    /// The absolute path of the cluster file.
     pub file: PathBuf,
     pub holds: Holds,
     pub own_units: bool,
     pub kubeconfig_group: Option<String>,
-    /// These two are for a host that the file does not list.
+    /// `name` and `address` are for a host that the cluster file does not list.
     pub name: Option<Name>,
     pub address: Option<Ipv4Addr>,
-    /// Where a worker asks to join, in place of the listed control plane.
+    /// The servers at which a worker asks to join, in place of the control-plane hosts that the file lists.
     pub servers: Vec<Endpoint>,
     pub wait_timeout: Duration,
 }
 
-/// Once it has started, whatever is wrong is a reason to wait. The node does not depend on it.
+/// Runs pull mode. After startup, an error only makes it wait and try again. The node does not depend on this process.
 pub async fn run(options: Options) -> Result<()> {
     let host = Host::take(options.own_units).await?;
     let supply = supply::Supply::new()?;

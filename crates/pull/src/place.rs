@@ -1,4 +1,4 @@
-//! Which of the file's hosts this one is.
+//! Finding this host among the hosts that the cluster file lists.
 
 use std::net::Ipv4Addr;
 
@@ -7,12 +7,12 @@ use kubestead_node::pull::own_address;
 use kubestead_spec::cluster::{Cluster, Listed};
 use kubestead_spec::{Diagnostic, Endpoint};
 
-/// The address that this host would send from. Nothing is sent.
+/// Returns the source address that this host would use to reach `to`. No packet is sent.
 pub(crate) fn address_towards(to: Ipv4Addr) -> Option<Ipv4Addr> {
     own_address(&[Endpoint { host: to.to_string(), port: None }]).ok()
 }
 
-/// By the route, since some hosts may bind any address.
+/// Returns whether an address is this host's own. It checks the route, since some hosts can bind to any address.
 pub(crate) fn is_own(address: Ipv4Addr) -> bool {
     address_towards(address) == Some(address)
 }

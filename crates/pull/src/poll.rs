@@ -1,4 +1,4 @@
-//! Asking the other hosts.
+//! Polling the other hosts for their state.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
@@ -26,7 +26,7 @@ pub(crate) const ANSWER: Duration = Duration::from_secs(3);
 #[derive(Default)]
 pub(crate) struct Poll {
     roster: Option<(Signed, Roster)>,
-    /// Whether any has been seen to serve. A founding that was cut off leaves rosters too.
+    /// Whether any host has been seen to serve. A roster does not prove that, since an interrupted founding leaves one.
     has_served: bool,
 }
 
@@ -48,7 +48,8 @@ impl Poll {
         ) else {
             bail!(Error::Malformed)
         };
-        // A host that has lost its disk may have a file that lists none of us, and must learn that there is a cluster.
+        // A host that has lost its disk may have a file that lists none of the other hosts. It is sent the roster, so
+        // that it learns that there is a cluster.
         if let Some((signed, _)) = self.roster.as_ref().filter(|_| self.has_served && report.roster.is_none()) {
             let _ = call(Request::PutRoster(signed.clone())).await;
         }
@@ -62,7 +63,7 @@ impl Poll {
         Ok((answer, newer))
     }
 
-    /// The control plane of the file, and that of the roster.
+    /// Polls every control-plane host that the cluster file or the roster lists, and returns their answers.
     pub async fn all(&mut self, own: &PullHost, cluster: &Cluster) -> Result<Answers> {
         let (signers, mut answers) = (own.secrets.trusted_signers()?, Answers::new());
         loop {
@@ -96,13 +97,14 @@ impl Poll {
         Ok(answers)
     }
 
-    /// Whether this process has ever seen the cluster run.
+    /// Returns whether this process has ever seen the cluster run.
     pub fn has_served(&self) -> bool {
         self.has_served
     }
 }
 
-/// By its metrics, which need no key of its cluster. They prove nothing, so they only ever hold a founding up.
+/// Returns whether a host's metrics show that it is a node. Reading them needs no key of its cluster. They are not
+/// authenticated, so they are only ever used to block a founding.
 async fn is_a_node(address: Ipv4Addr) -> bool {
     let read = async {
         let (mut stream, mut text) = (TcpStream::connect((address, port::AGENT_HTTP)).await.ok()?, String::new());
@@ -110,12 +112,13 @@ async fn is_a_node(address: Ipv4Addr) -> bool {
         stream.take(1 << 16).read_to_string(&mut text).await.ok().map(|_| text)
     };
     let text = timeout(ANSWER, read).await.ok().flatten().unwrap_or_default();
-    // A node keeps its metrics from a host that it does not know, and says so.
+    // A node refuses its metrics to a host that it does not know, and that refusal also shows that it is a node.
     text.ends_with(kubestead_node::CLOSED_TO_STRANGERS)
         || text.lines().any(|line| line.strip_prefix("kubestead_generation ").is_some_and(|number| number != "0"))
 }
 
-/// Fails on any sign, beyond the control plane's disks, that there has been a cluster.
+/// Fails if `provider.pull.mayFound` is false, or a listed worker is already a node. Both are signs, from outside the
+/// control plane's disks, that there has been a cluster.
 pub(crate) async fn require_may_found(cluster: &Cluster) -> Result<()> {
     let cure = "bring the control plane's disks back, or run `kubestead restore`";
     ensure!(

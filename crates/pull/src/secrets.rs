@@ -16,7 +16,8 @@ use crate::{founding, poll};
 
 const FILE: &str = "secrets.sops.yaml";
 
-/// New keys are safe only on a blank host that nobody could be waiting for, or could have other keys from.
+/// Fails unless it is safe to make new keys. The host must be blank, and no other host may be waiting for it or have
+/// other keys from it.
 async fn require_new(host: &Host, file: &Path, cluster: &Cluster) -> Result<()> {
     let given = "pass --secrets in place of --make-secrets";
     ensure!(
@@ -46,7 +47,7 @@ async fn require_new(host: &Host, file: &Path, cluster: &Cluster) -> Result<()> 
     host.require_unused().await
 }
 
-/// With their recipients.
+/// Returns the host's own secrets and their recipients. It makes the secrets if they do not exist yet.
 pub(crate) async fn own(host: &Host, file: &Path, cluster: &Cluster) -> Result<(Secrets, Vec<String>)> {
     let (path, key_path) = (Path::new(layout::PULL).join(FILE), Path::new(layout::PULL).join("age.key"));
     if !path.try_exists()? {

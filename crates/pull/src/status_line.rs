@@ -1,4 +1,4 @@
-//! Saying how things stand: in the unit's status, and in the journal when it is news.
+//! Reporting the state of pull mode in the systemd unit's status, and in the journal whenever it changes.
 
 #[derive(Default)]
 pub(crate) struct StatusLine(Option<String>);

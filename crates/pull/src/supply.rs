@@ -1,4 +1,4 @@
-//! The host's own binaries, in the store that its agent takes them from.
+//! Keeping the host's own binaries in the store that its agent takes them from.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -15,13 +15,13 @@ use kubestead_sys::files::{self, Stamp};
 use kubestead_sys::store::Store;
 
 const SWEEP: Duration = Duration::from_secs(3600);
-/// How long a binary is kept that nothing names, since a run may be about to.
+/// How long an unreferenced binary is kept, since a run may be about to refer to it.
 const UNNAMED: Duration = Duration::from_secs(86_400);
 
 pub(crate) struct Supply {
     store: Store,
     pub agent: Artifact,
-    /// That of the source `paths`, with how its files were when they were hashed.
+    /// The release from the source `paths`, with the settings and the file stamps from when its files were hashed.
     own: Option<(Artifacts, Vec<Stamp>, Release)>,
     swept: Option<Instant>,
 }
@@ -37,7 +37,8 @@ impl Supply {
         self.own.as_ref().map(|(.., release)| release)
     }
 
-    /// A generation outlives the system that named its binaries, and Nix must not collect those meanwhile.
+    /// Adds a Nix garbage collector root for a binary in `/nix/store`. A generation outlives the NixOS system that
+    /// named its binaries, and Nix must not collect them meanwhile.
     fn root(&self, name: &Name, file: &Artifact) -> Result<()> {
         let (roots, target) = (Path::new(layout::NIX_ROOTS), self.store.path(name, file).canonicalize()?);
         if target.starts_with("/nix/store") && roots.parent().is_some_and(Path::is_dir) {
@@ -68,7 +69,7 @@ impl Supply {
         Ok(())
     }
 
-    /// Drops what neither the file, the lock nor a generation has.
+    /// Deletes the binaries that neither the cluster file, the lock nor a generation refers to, unless they are recent.
     fn sweep(&self) -> Result<()> {
         let lock =
             files::read(&PullHost::lock_path())?.map(|bytes| Lock::parse("the host's lock", &bytes)).transpose()?;

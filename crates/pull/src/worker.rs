@@ -1,4 +1,4 @@
-//! A worker. It has its agent join by the token, and from then on only keeps its binaries at hand.
+//! Pull mode on a worker. It makes the agent join with the token, and from then on only keeps its binaries available.
 
 use std::path::Path;
 
