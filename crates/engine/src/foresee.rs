@@ -1,4 +1,4 @@
-//! What is found out about a plan before it runs: whether the binaries take the user's settings, and what it would
+//! Checks a plan before it runs: whether the binaries accept the user's settings, and what obstacles the plan would
 //! meet in the cluster.
 
 use std::collections::BTreeSet;
@@ -18,7 +18,7 @@ use crate::{Engine, Event};
 const TRIALS_AT_ONCE: usize = 4;
 
 impl Engine {
-    /// Adds warnings to its notes.
+    /// Adds warnings about what a plan would meet to its notes. Fails if a binary rejects the user's settings.
     pub(crate) async fn foresee(&self, plan: &mut Plan, observed: &Observed) -> Result<()> {
         let upgrade = Some(Route::new(&self.desired, observed).target())
             .filter(|_| plan.steps().any(|step| step.action() == Action::ReconfigureNode));
@@ -55,7 +55,8 @@ impl Engine {
         Ok(foresight::of_drains(plan, &Workloads { pods, budgets, volumes }))
     }
 
-    /// Each server knows only of its own clients.
+    /// Returns warnings about APIs that are in use and that the upgrade to `to` removes. Every API server is asked,
+    /// since each knows only of its own clients.
     pub(crate) async fn removed_apis(&self, observed: &Observed, to: VersionRequest) -> BTreeSet<String> {
         let Some(from) = Route::new(&self.desired, observed).from.filter(|from| from.minor < to.minor) else {
             return BTreeSet::new();
@@ -75,7 +76,8 @@ impl Engine {
             .collect()
     }
 
-    /// A binary that the cache lacks is tried once it has been fetched.
+    /// Tries the user's settings on the binaries in the cache. A binary that the cache lacks is tried after it is
+    /// fetched.
     pub(crate) async fn try_settings(&self, plan: &Plan, observed: &Observed) -> Result<()> {
         let trials =
             if self.cluster().is_tuned() { settings::trials(&self.desired, observed, plan) } else { BTreeSet::new() };
@@ -91,7 +93,7 @@ impl Engine {
         }
         let (folder, mut command) =
             (tempfile::tempdir()?, tokio::process::Command::new(store.path(&name, &trial.binary)));
-        // With no variable by which it could find a cluster.
+        // The environment is cleared, so that the binary cannot find a cluster through a variable.
         command.args(&trial.arguments).env_clear().current_dir(&folder).stdin(Stdio::null()).kill_on_drop(true);
         if let Some(config) = &trial.config {
             std::fs::write(folder.path().join("config.json"), config)?;

@@ -1,15 +1,16 @@
-//! What git says of a folder: which files it would commit, and where the folder stands in its history. The latter shows a
-//! folder to be current whose lock is never committed.
+//! Asks git which files it would commit, and where a folder stands in its history. The history can show that a folder
+//! is current even if its lock is never committed.
 
 use std::path::{Path, PathBuf};
 
 use kubestead_spec::applied::Checkout;
 use kubestead_sys::process;
 
-/// None where there is no git or no repository, or where the answer is no.
+/// Runs git in the file's folder and returns its output. Returns `None` if git or the repository is missing, or if git
+/// exits with a failure, which is how it answers no.
 async fn git(file: &Path, arguments: &[&str]) -> Option<String> {
     let folder = file.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    // Otherwise a run under sudo would leave the index to root.
+    // Without this flag, a run under sudo could leave the index owned by root.
     let mut command = process::command("git", ["--no-optional-locks", "-C"]);
     process::finish(command.arg(folder).args(arguments), &[], process::QUICK).await.ok()
 }
@@ -21,7 +22,7 @@ pub(crate) fn would_commit(file: &Path) -> bool {
     let Some((folder, name)) = file.parent().zip(file.file_name()) else { return false };
     let mut command = process::command("git", ["--no-optional-locks", "-C"]).into_std();
     command.arg(folder).args(["check-ignore", "--quiet", "--"]).arg(Path::new(".").join(name));
-    // A hook has these set for its own repository, and the file may be in another.
+    // In a git hook these variables name the hook's repository, and the file may be in another.
     command.env_remove("GIT_DIR").env_remove("GIT_WORK_TREE").env_remove("GIT_INDEX_FILE");
     command.output().is_ok_and(|output| output.status.code() == Some(NOT_IGNORED))
 }
@@ -32,7 +33,8 @@ async fn path(file: &Path) -> Option<String> {
     Some(format!("{}{}", prefix.trim_end_matches('\n'), file.file_name()?.to_str()?))
 }
 
-/// `named` are the files and folders that the cluster file names, relative to it.
+/// Describes the commit and the uncommitted edits of the cluster file's folder. `named` lists the files and folders
+/// that the cluster file names, relative to it.
 pub(crate) async fn checkout(file: &Path, named: &[&str]) -> Option<Checkout> {
     let commit = git(file, &["rev-parse", "--verify", "HEAD"]).await?.trim().to_owned();
     let own = file.file_name()?.to_str()?;
@@ -43,7 +45,7 @@ pub(crate) async fn checkout(file: &Path, named: &[&str]) -> Option<Checkout> {
     let top = PathBuf::from(git(file, &["rev-parse", "--show-toplevel"]).await?.trim_end_matches('\n'));
     let mut edits = Vec::new();
     for name in named.iter().chain([&own]) {
-        // Git refuses a path outside the repository, which has no history there either.
+        // Git refuses a path outside the repository. That error is ignored, since such a path has no history there.
         let status = ["status", "--porcelain", "-z", "--no-renames", "--untracked-files=all", "--", name];
         let changed = git(file, &status).await.unwrap_or_default();
         for changed in changed.split_terminator('\0').filter_map(|entry| entry.get(3..)).map(|path| top.join(path)) {
@@ -55,7 +57,8 @@ pub(crate) async fn checkout(file: &Path, named: &[&str]) -> Option<Checkout> {
     Some(Checkout { commit, path: path(file).await?, edits })
 }
 
-/// Whether the history of this folder has that commit, and after it every edit that was not committed then.
+/// Returns whether this folder's history has the commit of `applied`, and after it every edit that was uncommitted
+/// then.
 pub(crate) async fn contains(file: &Path, applied: &Checkout) -> bool {
     let is_hash = |text: &String| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_hexdigit());
     // A copy of the folder in the same repository has the same history, but not the same content.

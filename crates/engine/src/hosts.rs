@@ -1,4 +1,4 @@
-//! Which borrowed host is which node, where the lock does not say or is out of date.
+//! Matches borrowed hosts to node names where the lock has no entry or is out of date.
 
 use kubestead_plan::{MachineState, Observed};
 use kubestead_spec::Name;
@@ -7,7 +7,8 @@ use kubestead_spec::lock::Lock;
 use crate::Engine;
 
 impl Engine {
-    /// Each host's own stamp decides. Returns whether a name has changed, and with it the way to the hosts.
+    /// Names each host by the stamp on it. Returns whether a name has changed, in which case the provider and the
+    /// connections have been replaced too.
     pub(crate) fn rename_hosts(&mut self, observed: &Observed) -> bool {
         if !self.cluster().spec.provider.borrows() {
             return false;
@@ -22,7 +23,7 @@ impl Engine {
             known.entry(name.clone()).or_insert_with(|| login.clone());
         }
         let is_member = |name| observed.roster.as_ref().is_some_and(|roster| roster.members.contains_key(name));
-        // Without a cluster, the hosts of an earlier one have no claim to their names.
+        // If no cluster exists, the hosts of an earlier cluster do not keep their names.
         let is_blank =
             |name| observed.machines.get(name).is_some_and(|machine| matches!(machine.state, MachineState::Blank));
         let void = self.desired.lock.hosts.keys().filter(|name| {
@@ -30,7 +31,8 @@ impl Engine {
             unneeded && !is_member(name) && nodes.iter().all(|node| node.name != **name)
         });
         let void: Vec<Name> = void.cloned().collect();
-        // The name of one that is forgotten goes to no other host in the same run, or that would be forgotten in its place.
+        // A forgotten host's name stays reserved for this run. Another host that got the name would be forgotten
+        // instead.
         let is_forgotten = |name: &Name| self.desired.orders.forget.contains(name);
         known.retain(|name, _| !void.contains(name) || is_forgotten(name));
         for (node, host) in nodes.iter().filter_map(|node| Some((node, node.host?))) {

@@ -1,4 +1,4 @@
-//! `image load`. With a login, the archive streams into the runtime. Without one, the agent must store it first.
+//! Implements `image load`. With a login, the archive streams into the runtime. Without one, the agent stores it first.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -37,7 +37,7 @@ impl Engine {
             .map_err(|error| unreadable(error.to_string()))?;
         ensure!(meta.is_file(), unreadable("it is not a plain file".into()));
         let mut observed = self.own_machines().await?;
-        // Asking every agent takes its time, and only such a pool has nodes that no provider knows.
+        // Asking every agent is slow, and only a pool that takes tokens has nodes that the provider does not know.
         if self.cluster().spec.pools.iter().any(|pool| self.cluster().takes_tokens(pool)) {
             observed = self.observe_machines().await?;
         }
@@ -65,7 +65,7 @@ impl Engine {
                 .await
                 .context("the import did not finish; raise --timeout")??;
             let said = process::last_lines(&String::from_utf8_lossy(&output.stderr), 3);
-            // A file that is cut off, or shorter than one tar header, only ends early.
+            // A truncated file, or one shorter than a tar header, gives only "unexpected EOF".
             let is_no_archive =
                 ["archive/tar", "image format", "unexpected EOF"].iter().any(|sign| said.contains(sign));
             ensure!(!is_no_archive, Diagnostic::new(said, CURE));
@@ -74,7 +74,7 @@ impl Engine {
                 !output.stdout.trim_ascii().is_empty(),
                 Diagnostic::new("the archive names no image", "save it by its name and tag, not by its ID")
             );
-            // Only so that nodes which come later can copy them.
+            // The names are noted only so that nodes which join later can copy the images, so a failure is no error.
             let noted = self
                 .links
                 .tell(node, Request::NoteImages(image::imported(&String::from_utf8_lossy(&output.stdout))))

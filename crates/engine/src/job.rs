@@ -1,4 +1,4 @@
-//! Keeping a command to its own job.
+//! Keeps a command other than `apply` to its own job, so that it applies no pending edit of the cluster file.
 
 use anyhow::Result;
 use kubestead_plan::{Desired, Observed, job};
@@ -7,8 +7,8 @@ use kubestead_spec::{cluster, yaml};
 use crate::{Engine, Event};
 
 impl Engine {
-    /// Puts the file that was last applied in the place of the one at hand, for a command that is not `apply`.
-    /// Returns whether they differ. Then all must be observed again.
+    /// Replaces the cluster file with the one that was last applied, for a command other than `apply`. Returns whether
+    /// the two differ, in which case everything must be observed again.
     pub(crate) fn follow_applied_file(&mut self, observed: &Observed) -> Result<bool> {
         if self.applying.is_some() {
             return Ok(false);

@@ -11,7 +11,8 @@ use crate::secrets_file::keyring;
 use crate::{Engine, Event, Orders, named};
 
 impl Engine {
-    /// Draws the new keys for a rotation that was asked for. One that is under way goes on, and is not begun anew.
+    /// Generates the new keys for a requested rotation. A rotation that is under way continues, and is not started
+    /// again.
     pub(crate) fn settle_rotation(&mut self) -> Result<()> {
         let asked = &self.desired.orders.rotate;
         let Some(secrets) = self.desired.secrets.as_ref().filter(|_| !asked.is_empty()) else { return Ok(()) };
@@ -36,7 +37,7 @@ impl Engine {
     }
 
     pub async fn rotate(&mut self, orders: Orders) -> Result<Vec<Step>> {
-        // The key of a machine that is off is as old as any, so it holds the rotation up. Starting it is for `apply`.
+        // A stopped machine still has its old key, so it blocks the rotation. Starting it is left to `apply`.
         self.apply(Orders { leave_stopped: true, ..orders }).await
     }
 
@@ -44,11 +45,11 @@ impl Engine {
         self.secrets().map(|_| self.desired.recipients.as_slice())
     }
 
-    /// Returns false where the file is so already.
+    /// Adds or removes an age recipient of the secrets file. Returns false if the file needs no change.
     pub fn set_recipient(&self, recipient: &str, wanted: bool, consent: impl FnOnce() -> Result<()>) -> Result<bool> {
         let mut recipients = self.recipients()?.to_vec();
         let is_listed = recipients.iter().any(|listed| listed == recipient);
-        // What was typed is not repeated, since it may be the secret half.
+        // The error does not repeat the argument, since the user may have typed a private key.
         ensure!(
             is_listed || sops::is_native(recipient),
             BadInput::new("that is not an age recipient", "give the public key, which begins with age1")
@@ -74,7 +75,8 @@ impl Engine {
         self.workspace.write_secrets(&self.secrets()?.touched(), &recipients).map(|()| true)
     }
 
-    /// With its recipients, from the control-plane node whose revision follows from all the others'.
+    /// Fetches the secrets and their recipients from the control-plane node whose revision descends from all the
+    /// others'.
     async fn secrets_in_cluster(&self, observed: &Observed) -> Result<(Secrets, Vec<String>)> {
         let mut newest: Option<(Secrets, Vec<String>)> = None;
         for (node, _) in self.control_plane(observed) {
@@ -120,7 +122,7 @@ impl Engine {
                 return Ok(has_no_backup.then(Vec::new));
             }
         }
-        // What was typed is not repeated, since it may be the secret half.
+        // The error does not repeat the argument, since the user may have typed a private key.
         ensure!(
             kept.iter().all(|recipient| former.contains(recipient)),
             BadInput::new(
@@ -146,7 +148,7 @@ impl Engine {
             // An older copy of the file must not bring the dropped recipients back.
             secrets = secrets.touched();
         }
-        // It may be the only key to something, so it stays.
+        // The stale file is renamed and kept, since it may hold the only key to something.
         if file.is_some() {
             let aside =
                 path.with_file_name(format!("secrets.{}.sops.yaml", Timestamp::now().strftime("%Y%m%dT%H%M%SZ")));

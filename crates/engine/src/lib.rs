@@ -1,4 +1,4 @@
-//! The loop: observe, plan, execute, until there is nothing left to do.
+//! The engine, which observes, plans and executes in a loop until there is nothing left to do.
 
 pub mod access;
 mod addons;
@@ -82,7 +82,7 @@ use crate::caller::Caller;
 use crate::link::Links;
 use crate::on_node::OnNode;
 
-/// Work on this many nodes at once.
+/// The number of nodes that are worked on at once.
 const PARALLEL: usize = 64;
 
 /// One command's view of one cluster.
@@ -98,23 +98,24 @@ pub struct Engine {
     wait_timeout: Duration,
     caller: Caller,
     hosts_are_named: bool,
-    /// The new nodes to take out again, after a step has failed that names them.
+    /// The new nodes to remove again, as listed in the rollback of a step that has failed.
     given_up: Option<Vec<Name>>,
     /// The backup that this run restores.
     restoring: Option<Arc<Unpacked>>,
     /// The workers that this run has tried to wake, and why that failed.
     unwakeable: BTreeMap<Name, String>,
     addons: addons::Addons,
-    /// The record of what this run puts in force, once it has been agreed to.
+    /// The record of what this run applies. It is set once the user has agreed to the plan.
     applying: Option<Applied>,
-    /// Whether this run has lost the lease once. Git's history then says nothing of the files that it has read.
+    /// Whether this run has lost the lease and resumed. Git's history then says nothing about the files that it has
+    /// read.
     has_resumed: bool,
     /// Whether this run removes the whole cluster, with all that its nodes hold.
     destroys: bool,
 }
 
 impl Engine {
-    /// Reads the user's files. It changes nothing.
+    /// Makes an engine from the user's files, and changes nothing.
     pub fn open(file: &Path, ui: Arc<dyn Ui>, wait_timeout: Duration) -> Result<Self> {
         let workspace = Workspace::open(file)?;
         workspace.file.warnings.iter().for_each(|warning| ui.event(Event::Warning(warning)));
@@ -126,7 +127,8 @@ impl Engine {
         Ok(Self::new(workspace, desired, cache, provider, ui, wait_timeout))
     }
 
-    /// For a program that is not the agent itself, and has machines of its own. `machines` gets those that the file names.
+    /// Replaces the agent's binary and the provider, for a program that is not the agent itself and has machines of its
+    /// own. `machines` receives the provider that the cluster file names.
     pub fn with_machines(
         mut self,
         agent: &Path,
@@ -171,12 +173,12 @@ impl Engine {
         &self.desired.cluster
     }
 
-    /// The steps that `apply` would run now.
+    /// Returns the steps that `apply` would run now.
     pub async fn plan(&mut self) -> Result<Plan> {
         self.plan_with(Orders::default()).await
     }
 
-    /// Those that it would run with these orders.
+    /// Returns the steps that `apply` would run now with these orders.
     pub async fn plan_with(&mut self, orders: Orders) -> Result<Plan> {
         self.desired.orders = Orders { last: self.caller.node().cloned(), ..orders };
         let mut observed = self.observe_for_plan().await?;
@@ -219,7 +221,7 @@ impl Engine {
         Ok(())
     }
 
-    /// Where an edit is at fault, the error points at it.
+    /// Turns a refusal into an error. If the refusal names a field, the error points at that field in the cluster file.
     fn explain(&self, refusal: Refusal) -> anyhow::Error {
         match &refusal.field {
             Some(field) => self.workspace.file.problem_at(field, refusal.why).into(),

@@ -17,10 +17,10 @@ use tokio::time::{Instant, sleep, timeout};
 
 use crate::lease::Lapsed;
 
-/// How much longer than a query a request may take that writes to a slow disk.
+/// The factor by which the timeout of a request that may write to a slow disk exceeds that of a query.
 const CALL_FACTOR: u32 = 10;
 const WHOLE_DATABASE: Duration = Duration::from_secs(2 * 3600);
-/// The least that an agent gets for what it answers from memory, or within a bounded wait of its own.
+/// The shortest timeout for a request that an agent answers from memory, or after a bounded wait of its own.
 const QUERY: Duration = Duration::from_secs(12);
 /// How long a renewal of the lease waits for a connection that is in use.
 const BUSY: Duration = Duration::from_secs(5);
@@ -30,7 +30,7 @@ pub(crate) const RESTART: Duration = Duration::from_secs(3);
 struct Connection {
     channel: Channel,
     _carrier: Option<Box<Child>>,
-    /// The vote that has been shown on this connection, so that the agent takes its writes.
+    /// The vote that has been presented on this connection, so that the agent accepts writes over it.
     presented: Option<Ticket>,
 }
 
@@ -39,15 +39,15 @@ struct Link {
     connection: Option<Connection>,
 }
 
-/// The way to a node whose own transport fails.
+/// The route through another node to a node whose own transport fails.
 #[derive(Clone)]
 enum Relay {
     Via(Name),
-    /// It is not tried again in this run, since each try takes its time.
+    /// The relay has failed. It is not tried again in this run, since each try is slow.
     Failed,
 }
 
-/// An agent's vote, as this run has it.
+/// An agent's vote for this run, which a connection presents before it writes.
 #[derive(Clone, PartialEq)]
 pub(crate) struct Ticket {
     pub holder: Holder,
@@ -62,8 +62,8 @@ pub(crate) struct Links {
     links: Mutex<BTreeMap<Name, SharedLink>>,
     relays: Mutex<BTreeMap<Name, Relay>>,
     tickets: Mutex<BTreeMap<Name, Ticket>>,
-    /// The nodes that no provider knows, each with the control-plane node that passes requests on to it.
-    /// They share its connection, since sshd allows only a few.
+    /// The nodes that no provider knows, each with the control-plane node that forwards requests to it. They share that
+    /// node's connection, since sshd allows only a few.
     forwarded: Mutex<BTreeMap<Name, Name>>,
 }
 
@@ -82,7 +82,8 @@ impl LeaseHeld {
 }
 
 impl Links {
-    /// `wait_timeout` is the run's limit on waits. On hosts that need more of it, answers take longer too.
+    /// Derives the request timeout from the run's `wait_timeout`, since hosts that need longer waits also answer
+    /// slower.
     pub fn new(provider: Arc<dyn Provider>, wait_timeout: Duration) -> Self {
         Self {
             provider: provider.into(),
@@ -99,7 +100,7 @@ impl Links {
         self.links.locked().entry(node.clone()).or_default().clone()
     }
 
-    /// For hosts that go by other names from now on.
+    /// Switches to another provider and drops all connections and routes, as is needed when hosts get other names.
     pub fn start_over(&self, provider: Arc<dyn Provider>) {
         *self.provider.locked() = provider;
         self.links.locked().clear();
@@ -107,7 +108,7 @@ impl Links {
         self.forwarded().clear();
     }
 
-    /// Drops all that is known of the way to a node, whose machine has stopped or gone.
+    /// Drops the connection and the relay of a node whose machine has stopped or gone.
     pub fn forget(&self, node: &Name) {
         self.links.locked().remove(node);
         self.relays.locked().remove(node);
@@ -125,7 +126,8 @@ impl Links {
         self.forwarded().contains_key(node)
     }
 
-    /// Returns false, and changes nothing, where a relay has failed before.
+    /// Reaches `node` through `via` from now on. Returns false, and changes nothing, if a relay to it has failed
+    /// before.
     pub fn relay(&self, node: &Name, via: &Name) -> bool {
         let mut relays = self.relays.locked();
         if matches!(relays.get(node), Some(Relay::Failed)) {
@@ -160,7 +162,7 @@ impl Links {
         Ok(None)
     }
 
-    /// Connects if need be. Where there is no agent to connect to, it returns what there is instead.
+    /// Connects to a node's agent unless it is connected already. If no agent answers, returns what was found instead.
     pub async fn connect(&self, node: &Name, wait_timeout: Duration) -> Result<Option<Reach>> {
         let link = self.link(node);
         let mut link = link.lock().await;
@@ -171,7 +173,8 @@ impl Links {
         Ok(self.exchange(node, request, body).await?.0)
     }
 
-    /// Every request can be repeated, so one that meets a dead connection is sent once more.
+    /// Sends a request, and returns the response with its body. Every request is safe to repeat, so one that meets a
+    /// dead connection is sent once more.
     pub async fn exchange(&self, node: &Name, request: &Request, body: &[u8]) -> Result<(Response, Vec<u8>)> {
         let quick = matches!(
             request,
@@ -193,14 +196,15 @@ impl Links {
                 | Request::TakeOver(TakeOverCall::BackUp { .. })
         );
         if slow {
-            // On a connection of its own, so that the node can be asked other things meanwhile.
+            // A slow request gets its own connection, so that the node can be asked other things meanwhile.
             link = SharedLink::default();
         }
         let limit = if slow { WHOLE_DATABASE } else { self.query * if quick { 1 } else { CALL_FACTOR } };
         let started = Instant::now();
         loop {
             let answer = self.exchange_on(&mut *link.lock().await, node, request, body, limit).await;
-            // A node that is still to join has no say in the lease, but another agent may hold its vote for a moment.
+            // A node that has not joined yet has no say in the lease, but another agent may hold its vote briefly, so
+            // retry.
             let passes = |LeaseHeld(holder): &LeaseHeld| {
                 holder.command == Holder::AGENT && !self.tickets.locked().contains_key(node)
             };
@@ -213,8 +217,8 @@ impl Links {
         }
     }
 
-    /// Takes or renews an agent's vote. While a slow request has the usual connection, that takes a second one, which
-    /// is not kept since sshd may allow only a few.
+    /// Takes or renews an agent's vote. If a slow request occupies the usual connection, a second one is opened. It is
+    /// not kept, since sshd may allow only a few.
     pub async fn vote(&self, node: &Name, holder: &Holder) -> Result<Term> {
         let mut link = match timeout(BUSY, self.link(node).lock_owned()).await {
             Ok(link) => link,
@@ -224,25 +228,25 @@ impl Links {
         Ok(Term::from_body(&body))
     }
 
-    /// Has every connection to a node show this vote before it writes there.
+    /// Makes every connection to a node present this vote before it writes there.
     pub fn set_ticket(&self, node: &Name, ticket: Ticket) {
         self.tickets.locked().insert(node.clone(), ticket);
     }
 
-    /// Stops showing a node's vote. Its machine may come back as another, with terms of its own.
+    /// Stops presenting a node's vote. The node may come back on another machine, which has its own terms.
     pub fn drop_ticket(&self, node: &Name) {
         self.tickets.locked().remove(node);
     }
 
-    /// Gives every vote back, by closing the connections that it was shown on.
+    /// Releases every vote, by closing the connections on which it was presented.
     pub fn end_lease(&self) {
         for node in std::mem::take(&mut *self.tickets.locked()).keys() {
             self.links.locked().remove(node);
         }
     }
 
-    /// Shows the vote on a connection that has not shown it yet. That also takes it back at once from an agent that
-    /// has restarted. Only a write fails if the vote has been another run's.
+    /// Presents the vote on a connection that has not presented it yet. That also regains the vote at once from an
+    /// agent that has restarted. If another run has had the vote, only a write fails.
     async fn present(&self, node: &Name, connection: &mut Connection, request: &Request) -> Result<()> {
         let ticket = self.tickets.locked().get(node).cloned();
         if ticket == connection.presented || matches!(request, Request::Lease(_)) {
@@ -278,7 +282,8 @@ impl Links {
                     None => {}
                 }
             }
-            // Taken out meanwhile, so that a call that is cancelled leaves no half-used channel behind.
+            // The connection is taken out of the link during the call, so that a cancelled call leaves no half-used
+            // channel.
             let mut connection = link.connection.take().context("no connection")?;
             let answer = match self.present(node, &mut connection, request).await {
                 Ok(()) => connection.channel.call(request, body, limit).await,

@@ -1,6 +1,8 @@
-//! What the command line leaves in the cluster for the operator: the file that it has applied, and all that this names.
+//! The mandate, which the command line leaves in the cluster for the operator. It holds the applied cluster file and
+//! everything that the file names.
 //!
-//! It is signed, gzipped, and kept in as many Secrets as it takes. The first names the others, and is written last.
+//! The mandate is signed, gzipped, and split over as many Secrets as it needs. The first Secret names the others, and
+//! is written last.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -23,7 +25,7 @@ use crate::addons::Content;
 
 const TYPE: &str = "kubestead.dev/operator";
 const FIRST: &str = "operator";
-/// A Secret holds 1 MiB.
+/// The size of each Secret's part of the mandate. A Secret holds at most 1 MiB.
 const PART: usize = 900 << 10;
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -63,7 +65,7 @@ fn assemble(secrets: &[Value]) -> Option<Signed> {
     serde_json::from_slice(&gunzip(&parts?.concat()).ok()?).ok()
 }
 
-/// All but those with these names.
+/// Deletes the mandate's Secrets, except those named in `keep`.
 pub(crate) async fn delete(client: &Client, keep: &[String]) -> Result<()> {
     for old in list(client).await?.iter().filter(|old| keep.iter().all(|kept| kept != name(old))) {
         client.delete(&path(name(old)), old).await?;
@@ -72,7 +74,7 @@ pub(crate) async fn delete(client: &Client, keep: &[String]) -> Result<()> {
 }
 
 impl Mandate {
-    /// The inner error says why there is none that one of these keys has signed.
+    /// Reads the mandate. The inner error says why there is no mandate that one of `signers` has signed.
     pub(crate) async fn read(client: &Client, secrets: &Secrets, signers: &[PublicKey]) -> Result<Result<Self>> {
         let signed = assemble(&list(client).await?)
             .with_context(|| format!("the Secret {NAMESPACE}/{FIRST} is missing or damaged"));
@@ -97,7 +99,7 @@ impl Mandate {
         delete(client, &names).await
     }
 
-    /// Its place among the stocked binaries.
+    /// Returns the path of the agent for another architecture among the binaries that are stocked on the node.
     pub fn foreign_agent(&self, arch: Arch) -> Option<PathBuf> {
         let agent = self.agents.get(&arch).filter(|_| arch != Arch::OURS)?;
         Some(

@@ -24,12 +24,12 @@ pub(crate) async fn drop_pods(client: &Client, node: &str) -> Result<()> {
 }
 
 impl Engine {
-    /// With what the agents say, once the cluster is shown to be this one.
+    /// Observes the machines and their agents, checks that they are this cluster's, and returns that with the roster.
     pub(crate) async fn own_members(&self) -> Result<(Observed, Roster)> {
         let observed = self.observe_machines().await?;
         self.require_existing(&observed)?;
         let name = self.cluster().name();
-        // Not by the workers' word, or one could keep itself from being revoked.
+        // Only the control plane's reports decide ownership. Otherwise a worker could keep itself from being revoked.
         let machines =
             self.control_plane(&observed).into_iter().map(|(name, machine)| (name.clone(), machine.clone())).collect();
         self.require_ours(&Observed { owner: observed.owner, machines, ..Observed::default() })?;
@@ -39,7 +39,8 @@ impl Engine {
         Ok((observed, roster))
     }
 
-    /// When it returns, no repair is under way on a paused node. `consent` is asked once the names are known to be right.
+    /// Pauses or resumes the repairs on nodes. When it returns, no repair is under way on a paused node. `consent` is
+    /// called after the names have been checked.
     pub async fn pause(
         &self,
         nodes: &[String],
@@ -52,7 +53,7 @@ impl Engine {
         self.on_each(&nodes, async |node| self.links.tell(node, Request::Pause(paused)).await).await.map(|()| nodes)
     }
 
-    /// A revoked node is known too, so that a run that was killed can be repeated.
+    /// Finds a worker by name. A revoked node is found too, so that a run that was killed can be repeated.
     fn find_worker(&self, observed: &Observed, roster: &Roster, node: &str) -> Result<Name> {
         let former =
             roster.revoked.iter().find(|former| former.name.as_str() == node).map(|former| former.name.clone());
@@ -71,8 +72,8 @@ impl Engine {
         }
     }
 
-    /// Takes workers out of the roster for good, ends their rights, and deletes their Nodes and pods. It touches neither
-    /// their machines nor what the file would change.
+    /// Removes workers from the roster for good, ends their rights, and deletes their Nodes and pods. It does not touch
+    /// their machines, and applies no pending edit of the cluster file.
     pub async fn revoke(&self, nodes: &[String], consent: impl FnOnce() -> Result<()>) -> Result<Vec<Revocation>> {
         let (observed, roster) = self.own_members().await?;
         let nodes = nodes.iter().map(|node| self.find_worker(&observed, &roster, node)).collect::<Result<Vec<_>>>()?;
@@ -131,7 +132,7 @@ impl Engine {
         let (control_plane_nodes, workers): (Vec<_>, Vec<_>) =
             reached.partition(|(_, member)| member.is_control_plane());
         self.on_each(&control_plane_nodes.iter().map(|(name, _)| (*name).clone()).collect::<Vec<_>>(), &put).await?;
-        // One that misses it fetches it within a minute.
+        // A worker that misses the roster fetches it within a minute.
         stream::iter(workers).for_each_concurrent(PARALLEL, async |(name, _)| drop(put(name).await)).await;
         Ok(())
     }

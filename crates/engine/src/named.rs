@@ -25,7 +25,7 @@ pub(crate) fn sops_document(text: &str) -> Option<yaml::Node> {
     text.contains("ENC[AES256_GCM,").then(|| yaml::parse(text).ok()).flatten()
 }
 
-/// A file that `sops encrypt` has wrapped opens with the same age key as the secrets.
+/// Reads a text file. If `sops encrypt` has encrypted it, it is decrypted with the same age keys as the secrets.
 pub(crate) fn text(path: &Path) -> Result<Secret> {
     let bytes = files::read_plain_up_to(path, MAX_BYTES)?;
     ensure!(bytes.len() <= MAX_BYTES, "it is larger than 1 MiB");
@@ -70,7 +70,7 @@ pub(crate) fn holds(secrets: &Secrets, named: &Secret) -> bool {
     named.iter().any(|certificate| held.iter().any(|own| own.key == certificate.key))
 }
 
-/// Once the secrets exist they hold the authority, so its files may go.
+/// Checks `pki.ca` against the secrets. Once the secrets exist they hold the authority, so its files may be deleted.
 fn check_authority(desired: &Desired) -> Result<(), Refusal> {
     let Some(secrets) = &desired.secrets else { return own_authority(desired).map(drop) };
     let Some(named) = desired.cluster.spec.pki.ca.as_ref().and_then(|ca| desired.files.get(&ca.cert_file)) else {
@@ -167,12 +167,12 @@ pub(crate) fn read(workspace: &Workspace, desired: &mut Desired) {
     let Some(path) = cluster.spec.artifacts.path.as_ref().map(|path| workspace.resolve(path)) else { return };
     let locked = desired.lock.releases.iter().any(|release| release.source == Source::Bundle);
     match bundle::read(&path, None) {
-        // Another bundle in its place is an edit like any other, and the plan shows what it changes.
+        // Replacing the bundle is an edit like any other, and the plan shows what it changes.
         Ok(offered) => {
             desired.lock.releases.retain(|release| release.source != Source::Bundle || offered.contains(release));
             desired.bundled = offered;
         }
-        // The cache or the nodes may have all that the lock names.
+        // A missing bundle is no error here, since the cache or the nodes may have everything that the lock names.
         Err(_) if locked && !path.exists() => {}
         Err(error) => {
             let why = crate::failure::diagnose_or(&error, relative);

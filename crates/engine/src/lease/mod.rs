@@ -1,4 +1,4 @@
-//! One writer at a time: the lease, which a majority of the existing control-plane agents grants.
+//! The lease, which allows one writer at a time. A majority of the existing control-plane agents grants it.
 
 #[cfg(test)]
 mod tests;
@@ -26,9 +26,9 @@ use self::votes::Votes;
 use crate::link::{LeaseHeld, Links, Ticket};
 
 const RENEWAL: Duration = Duration::from_secs(10);
-/// An agent that has not answered is asked again after this long, and the clock is read as often.
+/// The interval for asking an agent again that has not answered, and for checking the clock.
 const TICK: Duration = Duration::from_secs(1);
-/// The connections of a run that was just killed take a moment to close.
+/// How long to wait for another holder's vote. The connections of a run that was just killed take a moment to close.
 const HANDOVER: Duration = Duration::from_secs(2);
 
 /// Why a run may no longer have the lease.
@@ -76,7 +76,7 @@ pub(crate) fn holder(command: &str) -> Holder {
     }
 }
 
-/// The time since boot. Unlike the clock of timers, it goes on while a laptop sleeps.
+/// Returns the time since boot. Unlike the clock that timers use, it keeps running while a laptop sleeps.
 fn now() -> Duration {
     Duration::try_from(clock_gettime(ClockId::Boottime)).unwrap_or_default()
 }
@@ -105,7 +105,7 @@ impl Shared {
         }
     }
 
-    /// Each agent has a task of its own, so that one which hangs holds up no other.
+    /// Renews one agent's vote. Each agent has its own task, so that an agent that hangs delays no other renewal.
     async fn renew(self: Arc<Self>, node: Name, mut hurry: watch::Receiver<()>) {
         let mut pause = RENEWAL;
         loop {
@@ -136,7 +136,7 @@ impl Shared {
     }
 }
 
-/// It is given back when dropped.
+/// A run's hold on the lease. Dropping it releases the lease.
 pub(crate) struct Lease {
     shared: Arc<Shared>,
     clock: AbortHandle,
@@ -152,7 +152,7 @@ impl Drop for Lease {
 }
 
 impl Lease {
-    /// It has no vote until `extend` is called.
+    /// Makes a lease that has no votes until `extend` is called.
     pub fn new(holder: Holder, links: Arc<Links>) -> Self {
         let votes = watch::Sender::new(Votes::new(now()));
         let shared = Arc::new(Shared { holder, links, votes, hurry: watch::Sender::new(()) });
@@ -164,7 +164,7 @@ impl Lease {
         &self.shared.holder
     }
 
-    /// Asks one agent for its vote, and waits for a holder that is about to let go.
+    /// Asks one agent for its vote. If another holder is about to release the vote, waits for that.
     async fn ask(&self, node: &Name) -> Result<(Term, Duration)> {
         let started = Instant::now();
         loop {
@@ -183,13 +183,14 @@ impl Lease {
         }
     }
 
-    /// Asks each control-plane agent that has not granted it yet, and returns whether one did now.
-    /// The order is the same in every run, so of two runs the first agent picks the winner.
+    /// Asks each control-plane agent that has not granted its vote yet, and returns whether any did now. Every run asks
+    /// in the same order, so the first agent decides between two competing runs.
     pub async fn extend(&self, cluster: &Cluster, observed: &Observed) -> Result<bool> {
         let exists = |name: &Name| {
             observed.machines.get(name).is_some_and(|machine| !matches!(machine.state, MachineState::Blank))
         };
-        // One that is still to join, or that has left, could only keep the others from mending that.
+        // A node that has not joined etcd yet, or has left it, has no vote. It could only block the run that fixes
+        // that.
         let is_member =
             |name: &Name| observed.etcd.is_err() || observed.etcd_member(name).is_some_and(|member| !member.learner);
         let voters: BTreeSet<Name> =
@@ -221,7 +222,7 @@ impl Lease {
         Ok(grew)
     }
 
-    /// For a node that reboots or goes. The next `extend` asks it again.
+    /// Gives up the vote of a node that is about to reboot or be removed. The next `extend` asks it again.
     pub fn excuse(&self, node: &Name) {
         let votes = self.shared.votes.borrow().clone();
         self.set_voters(votes.voters - usize::from(votes.has(node)), |other| other != node);
@@ -232,7 +233,8 @@ impl Lease {
             votes.voters = count;
             votes.retain(&stays);
         });
-        // Their tasks go on, idle. Ending one in the middle of a call would cut a connection that a step relies on.
+        // The renewal tasks of dropped voters stay, idle. Aborting one in the middle of a call would cut a connection
+        // that a step relies on.
         for node in self.renewals.locked().keys().filter(|node| !stays(node)) {
             self.shared.links.drop_ticket(node);
         }
@@ -259,14 +261,14 @@ impl Lease {
         self.guard(async { Ok(votes.wait_for(|votes| votes.is_confirmed_since(since)).await.map(drop)?) }).await
     }
 
-    /// Does some work for as long as the lease is certain. The clock is read each time before the work goes on, so a
-    /// run that wakes from a long sleep does nothing more, whether at an agent, at the API or at a provider.
+    /// Runs `work` for as long as the lease is certainly held. The clock is read before each poll of the work, so a run
+    /// that wakes from a long sleep does nothing more at an agent, at the API or at a provider.
     pub async fn guard<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         let mut votes = self.shared.votes.subscribe();
         let mut alarm = pin!(async { drop(votes.wait_for(|votes| votes.lapse(now()).is_some()).await) });
         let mut work = Box::pin(work);
         poll_fn(|context| {
-            // The alarm has the task woken when the lease lapses while the work waits.
+            // Polling the alarm makes the task wake up if the lease lapses while the work is waiting.
             let has_rung = alarm.as_mut().poll(context).is_ready();
             let lapse = self.shared.votes.borrow().lapse(now());
             match lapse.or(has_rung.then_some(Lapsed::Unanswered)) {

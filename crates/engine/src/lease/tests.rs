@@ -1,4 +1,4 @@
-//! A run's lease against three agents that say what each test tells them to.
+//! Tests a run's lease against three fake agents, whose answers each test sets.
 
 use anyhow::bail;
 use async_trait::async_trait;
@@ -14,7 +14,7 @@ enum Mood {
     Hangs,
 }
 
-/// With how many votes each agent has granted.
+/// The fake agents, each with its behaviour and the number of votes that it has granted.
 #[derive(Clone, Default)]
 struct Agents(Arc<Mutex<BTreeMap<Name, (Mood, usize)>>>);
 

@@ -1,4 +1,4 @@
-//! Whether the votes that a run has still amount to the lease. No I/O: every time is given, as the time since boot.
+//! Decides whether a run's votes still amount to the lease. It does no I/O: callers pass in the time since boot.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -8,13 +8,13 @@ use kubestead_spec::Name;
 
 use super::Lapsed;
 
-/// A run gives the lease up a little before the agents would give it away.
+/// How long a confirmed vote counts. A run gives up the lease a little before the agents would grant it to another.
 const VALIDITY: Duration = LEASE_EXPIRY.saturating_sub(Duration::from_secs(10));
 
 #[derive(Debug, Clone)]
 struct Vote {
     term: Term,
-    /// When the last request was sent that the agent has granted.
+    /// When the last request that the agent granted was sent.
     confirmed: Duration,
     state: State,
 }
@@ -22,10 +22,10 @@ struct Vote {
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum State {
     Ours,
-    /// Another run has it.
+    /// Another run has the vote.
     Taken,
-    /// It came back at this time, after another run may have had it. It counts again once enough of the other votes
-    /// are known to have been ours until then, which proves that the other run had no majority.
+    /// The vote came back at this time, after another run may have had it. It counts again once enough of the other
+    /// votes are known to have been ours until then, which proves that the other run had no majority.
     Regained(Duration),
 }
 
@@ -36,7 +36,7 @@ pub(super) struct Votes {
     votes: BTreeMap<Name, Vote>,
     /// When this process was last seen to run.
     awake: Duration,
-    /// Once it is set, it stays.
+    /// Why the lease has lapsed. Once this is set, it is never cleared.
     lapsed: Option<Lapsed>,
 }
 
@@ -57,7 +57,7 @@ impl Votes {
         self.count() * 2 > self.voters
     }
 
-    /// A run with no majority, such as a restore, must keep every vote that it has.
+    /// Returns how many votes the run must keep. A run with no majority, such as a restore, must keep all that it has.
     fn needed(&self) -> usize {
         (self.voters / 2 + 1).min(self.count())
     }
@@ -86,7 +86,7 @@ impl Votes {
         }
     }
 
-    /// Notes that the process runs. A lapse is fixed first, so that no later answer can hide it.
+    /// Notes that the process is running. Any lapse is recorded first, so that no later answer can hide it.
     pub fn tick(&mut self, now: Duration) {
         self.lapsed = self.lapse(now);
         self.awake = now;
@@ -106,7 +106,7 @@ impl Votes {
         }
     }
 
-    /// An agent has granted its vote again, at `now`, to a request that was sent at `asked`.
+    /// Records that an agent granted its vote again at `now`, in answer to a request that was sent at `asked`.
     pub fn renewed(&mut self, node: &Name, term: Term, asked: Duration, now: Duration) {
         if let Some(vote) = self.votes.get_mut(node) {
             if vote.state == State::Taken || !term.continues(vote.term) {
@@ -122,7 +122,7 @@ impl Votes {
         }
     }
 
-    /// The term in which a vote is known to be ours.
+    /// Returns the term of a node's vote, if the vote is known to be ours.
     pub fn term(&self, node: &Name) -> Option<Term> {
         self.votes.get(node).filter(|vote| vote.state == State::Ours).map(|vote| vote.term)
     }
