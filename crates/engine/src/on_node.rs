@@ -11,18 +11,19 @@ use kubestead_providers::artifacts::Cache;
 use crate::caller::Caller;
 use crate::{Engine, Ui, Workspace};
 
-/// What such a run has where the command line has the user's secrets file, login and cache.
+/// What a run on a node uses in place of the user's secrets file, login and cache.
 pub(crate) struct OnNode {
     pub caller: Caller,
     pub secrets: Secrets,
     pub recipients: Vec<String>,
-    /// It lists each host as `MachineInfo::Made`, and leads to its agent by `reach`.
+    /// The provider, which lists each host as `MachineInfo::Made` and connects to its agent by `reach`.
     pub provider: Arc<dyn Provider>,
     pub cache: Cache,
 }
 
 impl Engine {
-    /// Such a run changes its own node last, and no key.
+    /// Makes an engine for a run on a control-plane node. Such a run changes its own node last, and never changes a
+    /// key.
     pub(crate) fn on_node(workspace: Workspace, on: OnNode, ui: Arc<dyn Ui>, wait_timeout: Duration) -> Result<Self> {
         let workspace = Workspace { held: Some((on.secrets, on.recipients)), ..workspace };
         let desired = workspace.desired()?;

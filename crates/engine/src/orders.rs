@@ -11,10 +11,11 @@ use crate::lease::{self, Lease};
 use crate::{Engine, Orders};
 
 impl Engine {
-    /// Checks the names. A machine of the file that the provider can make again is replaced, not just forgotten.
+    /// Checks the node names in the orders. A forgotten node that is in the file, and whose machine the provider can
+    /// make again, is replaced instead.
     pub(crate) fn settle_orders(&mut self, observed: &Observed) -> Result<()> {
         if self.caller.is_operator() {
-            // The operator has chosen its repairs before it had the lease, and a machine may be back.
+            // The operator chose its repairs before it had the lease, and a machine may have come back since.
             self.desired.orders.replace =
                 &self.desired.orders.replace & &kubestead_plan::operator::repairs(&self.desired, observed);
         }
@@ -27,7 +28,7 @@ impl Engine {
                 .is_some_and(|roster| roster.members.contains_key(name) || roster.banned().contains(name));
             recorded || listed.contains(name) || self.desired.lock.hosts.contains_key(name)
         };
-        // A restore that is run again may have dropped them already.
+        // A restore does not check the forgotten names, since an earlier attempt may have dropped those nodes already.
         for name in replace
             .iter()
             .chain(forget.iter().filter(|_| self.restoring.is_none()))
@@ -45,7 +46,7 @@ impl Engine {
             bail!(BadInput::new(format!("{name} is not in the file"), cure));
         }
         let (borrows, orders) = (self.cluster().spec.provider.borrows(), &mut self.desired.orders);
-        // A restore that is run again finds the machines that it has made in the place of the forgotten ones.
+        // A repeated restore finds the machines that it has made in place of the forgotten ones, and must keep them.
         let is_new =
             |name: &Name| observed.report(name).is_some_and(|report| report.restore.is_some() || !report.has_served());
         orders.forget.retain(|name| orders.restore.is_none() || !is_new(name));
@@ -55,7 +56,7 @@ impl Engine {
         Ok(())
     }
 
-    /// Drains, reboots and waits, within the limits of a rollout.
+    /// Drains and reboots nodes and waits for them, within the limits of a rollout.
     pub async fn reboot(&mut self, nodes: &[String]) -> Result<Vec<Step>> {
         if matches!(self.cluster().spec.provider, Provider::Host(_)) {
             bail!(BadInput::new(

@@ -10,10 +10,11 @@ use kubestead_sys::files;
 use crate::secrets_file::{age_key_path, keyring};
 use crate::{Workspace, git, named};
 
-/// The ends of the fields that name a key or a password. The file of any other field counts if it holds a private key.
+/// The suffixes of the fields that name a key or password file. Any other field's file counts if it holds a private
+/// key.
 const SECRET_FIELDS: [&str; 4] = [".keyFile", ".passwordFile", ".secretKeyFile", ".credentialsFile"];
 const PRIVATE_KEY: &str = "PRIVATE KEY-----";
-/// How the base64 of an OpenSSH key begins whose cipher is `none`.
+/// The start of the base64 text of an OpenSSH key whose cipher is `none`.
 const PLAIN_OPENSSH_KEY: &str = "b3BlbnNzaC1rZXktdjEAAAAABG5vbmU";
 
 /// Returns the files that are read with [`named::text`], each with the path of its field.
@@ -28,7 +29,7 @@ fn candidates(cluster: &Cluster) -> Vec<(String, &str)> {
     candidates
 }
 
-/// Returns None for a file that cannot be read, which is refused where it is needed.
+/// Returns a file's text, or `None` if it cannot be read. Such a file is refused later, where it is needed.
 fn content(path: &Path) -> Option<String> {
     Some(yaml::decode(&files::read_plain_up_to(path, named::MAX_BYTES).ok()?).ok()?.to_string())
 }
@@ -54,7 +55,7 @@ fn recipients(desired: &Desired) -> Option<String> {
     keyring().ok()?.recipient()
 }
 
-/// The file behind a link is the one that git would take.
+/// Returns a path quoted for the shell. Symbolic links are resolved, since the target is the file that git would take.
 fn quoted(path: &Path) -> String {
     shell_quote(&path.canonicalize().unwrap_or_else(|_| path.to_owned()).to_string_lossy())
 }
@@ -93,7 +94,7 @@ pub(crate) fn refusals(workspace: &Workspace, desired: &Desired) -> Vec<Refusal>
             refusals.push(refusal(&field, name, &way_to_encrypt(desired, &path)));
         }
     }
-    // OpenSSH reads this one, and knows nothing of sops.
+    // OpenSSH reads this key itself and cannot decrypt sops files, so the key needs a passphrase instead.
     if let Provider::Ssh(ssh) = &cluster.spec.provider
         && let Some(name) = &ssh.key_file
     {

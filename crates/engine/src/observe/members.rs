@@ -1,4 +1,4 @@
-//! What the roster adds to the provider's view. A worker's word counts only for what is signed or pinned.
+//! Adds what the roster knows to the provider's view. A worker is believed only about what is signed or pinned.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -24,7 +24,7 @@ impl Engine {
         self.observe_roster(observed).await
     }
 
-    /// Borrowed hosts that have left the file, and that only the roster still knows.
+    /// Observes the borrowed hosts that have been removed from the file, and that only the roster still knows.
     async fn observe_departed(&self, observed: &mut Observed) {
         let members = observed.roster.iter().flat_map(|roster| &roster.members);
         let observe = async |(name, member): (&Name, &Member)| {
@@ -40,7 +40,8 @@ impl Engine {
         observed.machines.extend(found.into_iter().flatten());
     }
 
-    /// A member whose own transport fails may still answer on its agent's port.
+    /// Observes silent members through a control-plane node. A member whose own transport fails may still answer on its
+    /// agent's port.
     async fn observe_through_relay(&self, observed: &mut Observed) {
         let Some(roster) = observed.roster.clone() else { return };
         let Some((relay, _)) = roster.control_plane().find(|(name, _)| observed.report(name).is_some()) else { return };
@@ -59,7 +60,8 @@ impl Engine {
             .await;
     }
 
-    /// The control plane asks them. Each of its nodes is tried for those that the one before could not reach.
+    /// Observes the nodes that joined by a token, by having a control-plane node ask them. A second control-plane node
+    /// is tried for those that the first could not reach.
     async fn observe_joined(&self, observed: &mut Observed) {
         let Some(roster) = observed.roster.clone() else { return };
         let mut joined = BTreeMap::new();
@@ -111,9 +113,10 @@ impl Engine {
         signed.open(secrets.cluster_id, &secrets.trusted_signers()?).map_err(foreign)
     }
 
-    /// The newest that any node can show. Afterwards no report claims a higher serial.
+    /// Finds the newest roster that any node can show. Afterwards no report claims a higher serial.
     async fn observe_roster(&self, observed: &mut Observed) -> Result<()> {
-        // A stale file may not know the key that has signed it, and is refused in words of its own.
+        // A stale secrets file may lack the key that has signed the roster. Such a file is refused elsewhere, with its
+        // own message.
         let Some(secrets) =
             self.desired.secrets.as_ref().filter(|_| kubestead_plan::keys::lag(&self.desired, observed).is_ok())
         else {
@@ -137,7 +140,7 @@ impl Engine {
             match (shown, &mut machine.state) {
                 (Ok(roster), MachineState::Reporting(report)) => {
                     report.roster = Some((roster.serial, roster.digest()));
-                    // Of two with one serial, the control plane's counts.
+                    // If two rosters have the same serial, the control plane's wins.
                     let rival = |(name, report): (&Name, &Report)| {
                         control_plane_nodes.contains(name)
                             && report.roster.is_some_and(|(serial, _)| serial >= roster.serial)

@@ -1,4 +1,4 @@
-//! Finding out what there is. It changes nothing and takes no lease.
+//! Observes the state of a cluster. Observing changes nothing and takes no lease.
 
 mod members;
 mod namespaces;
@@ -30,7 +30,8 @@ pub(crate) fn unasked(info: MachineInfo) -> Machine {
             Machine::new(Some(address), if running { unasked() } else { MachineState::Stopped })
         }
         MachineInfo::Rented(server) => {
-            // The label goes before anything is put on the machine, so it need not have booted to be known as blank.
+            // The label is removed before anything is put on the machine, so a labelled one is blank even if it has not
+            // booted.
             let is_new = server.labels.contains_key(kubestead_spec::cloud_state::label::UNOPENED);
             let state = match (server.running, is_new) {
                 (false, _) => MachineState::Stopped,
@@ -49,7 +50,8 @@ pub(crate) fn unasked(info: MachineInfo) -> Machine {
     }
 }
 
-/// A host that has left the file, and bears another stamp than its own by now, has been wiped and is none of ours.
+/// Treats a host that has left the file as blank if it now has another cluster's or node's stamp. Such a host has been
+/// wiped, and is no longer ours.
 fn disown(name: &Name, machine: &mut Machine, cluster: Option<ClusterId>) {
     if machine.owner().is_some_and(|stamp| Some(stamp.cluster) != cluster || stamp.name != *name) {
         *machine = Machine::new(None, MachineState::Blank);
@@ -60,7 +62,7 @@ impl Engine {
     pub(crate) async fn observe(&self) -> Result<Observed> {
         let mut observed = self.observe_machines().await?;
         if self.desired.orders.restore.is_some() {
-            // What the old data says counts for nothing, and no member is left out of the lease.
+            // A restore ignores what the old data says, so that no member is left out of the lease either.
             (observed.api, observed.etcd) = (Err("it is being restored".into()), Err("it is being restored".into()));
         } else if observed.has_served() {
             let api = async { self.observe_api(&self.api_server(&observed).await?, &observed).await };
@@ -80,7 +82,8 @@ impl Engine {
 
     async fn observe_etcd(&self, observed: &Observed) -> Result<Vec<EtcdMember>> {
         let mut failure = anyhow!("no member is healthy");
-        // While one member is known to be corrupt, all fail their checks, and still agree on who they are.
+        // While one member is known to be corrupt, all members fail their health checks, but still agree on the member
+        // list.
         let is_alarmed = observed.reports().any(|(_, report)| report.upkeep.damage.is_some());
         let may_know = |report: &Report| {
             report.runs(Component::Etcd) || (is_alarmed && report.has_etcd_data && report.upkeep.damage.is_none())
@@ -96,7 +99,7 @@ impl Engine {
         Err(failure)
     }
 
-    /// With the ways between new hosts and the rest tried too.
+    /// Observes the cluster, its record and its DNS zones, and tests the network paths between new hosts and the rest.
     pub(crate) async fn observe_for_plan(&mut self) -> Result<Observed> {
         let mut observed = self.observe().await?;
         if !std::mem::replace(&mut self.hosts_are_named, true) && self.rename_hosts(&observed) {
@@ -115,7 +118,8 @@ impl Engine {
         Ok(Observed { closed, ..observed })
     }
 
-    /// What is in the cluster because of files that the cluster file names.
+    /// Observes what is in the cluster because of files that the cluster file names: the add-ons and the operator's
+    /// copy.
     pub(crate) async fn observe_addons(&self, observed: &mut Observed) -> Result<()> {
         self.observe_each_addon(observed).await?;
         if self.caller.is_command_line() && self.desired.orders.job.is_none() && self.desired.faults.is_empty() {
@@ -127,7 +131,7 @@ impl Engine {
         Ok(())
     }
 
-    /// What the provider alone can say.
+    /// Observes only what the provider knows, without asking any agent.
     pub(crate) async fn observe_provider(&self) -> Result<Observed> {
         self.brief_provider()?;
         let mut observed = self.observed_from(self.provider.inventory().await?);
@@ -135,7 +139,7 @@ impl Engine {
         Ok(observed)
     }
 
-    /// Enough to reach the machines.
+    /// Asks the provider for just enough to reach the machines.
     pub(crate) async fn glance_at_provider(&self) -> Result<Observed> {
         let Some(rented) = self.provider.rented() else { return self.observe_provider().await };
         self.brief_provider()?;
@@ -153,7 +157,7 @@ impl Engine {
                 .filter(|(name, _)| !listed.contains(*name))
                 .for_each(|(name, machine)| disown(name, machine, ours));
         }
-        // Among borrowed hosts, the stamps say whose the cluster's name is.
+        // With borrowed hosts, the stamps say which cluster ID has this cluster's name.
         let stamps = || machines.values().filter_map(Machine::owner);
         let stamp = stamps()
             .find(|owner| Some(owner.cluster) == ours)
@@ -169,7 +173,7 @@ impl Engine {
         }
     }
 
-    /// Everything but the Kubernetes API.
+    /// Observes the provider, the agents and the roster, but not the Kubernetes API.
     pub(crate) async fn observe_machines(&self) -> Result<Observed> {
         let mut observed = self.observe_provider().await?;
         let owner = observed.owner;
@@ -206,7 +210,7 @@ impl Engine {
         Ok(observed)
     }
 
-    /// What is known of a machine, with what its agent says now.
+    /// Returns `known`, updated with what the machine's agent says now.
     pub(crate) async fn observe_machine(&self, node: &Name, known: &Machine, wait_timeout: Duration) -> Machine {
         let unknown = |error: anyhow::Error| (known.arch, MachineState::Unknown(format!("{error:#}")));
         let (arch, state) = match self.links.connect(node, wait_timeout).await {

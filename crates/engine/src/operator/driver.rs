@@ -1,4 +1,4 @@
-//! What stands between a plan and its execution where there is no user to ask.
+//! Decides whether the operator may run a plan, since it has no user to ask.
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, OnceLock};
@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use super::status::{self, Reporter, Resource, State};
 use crate::{Event, Ui};
 
-/// A run has ended between two stages, since what it was begun for no longer holds.
+/// A run has stopped between two stages, because the conditions under which it began no longer hold.
 #[derive(Debug, thiserror::Error)]
 #[error("the operator must look again")]
 pub(super) struct Interrupted;
@@ -23,18 +23,20 @@ pub(super) struct Driver {
     pub reporter: Arc<Reporter>,
     pub resource: Resource,
     pub settings: Operator,
-    /// The ID of the plan that the run has begun with, and the disruptions that are agreed to.
+    /// The ID of the plan that the run began with, and the disruptions that are approved.
     pub begun: OnceLock<(String, BTreeSet<String>)>,
 }
 
 impl Driver {
-    /// The same steps may be needed again with no edit between, as for a second repair, so the last approval counts too.
+    /// Returns the ID by which a user approves a plan. It covers the last spent approval too, since the same steps may
+    /// be needed again with no edit in between, as for a second repair.
     pub fn id(&self, plan: &Plan) -> String {
         let parts = json!([self.resource.edition(), self.resource.status()["spent"], operator::disruptions(plan)]);
         Digest::of(parts.to_string().as_bytes()).short()
     }
 
-    /// The rest of an approved plan has another ID, so the status remembers what was approved. None if this is not.
+    /// Returns the approved disruptions, or `None` if the plan is not approved. The rest of an approved plan has
+    /// another ID, so the status remembers what was approved.
     fn approval(&self, plan: &Plan) -> Option<BTreeSet<String>> {
         let (asked, recorded) = (operator::disruptions(plan), &self.resource.status()["approved"]);
         let recorded = serde_json::from_value(recorded["steps"].clone())
@@ -45,7 +47,7 @@ impl Driver {
         earlier.or((self.resource.annotation(annotation::APPROVE) == Some(&self.id(plan))).then_some(asked))
     }
 
-    /// Why a plan does not run now, if so.
+    /// Returns the state and the reason if a plan may not run now.
     pub fn hold(&self, plan: &Plan) -> Option<(State, String)> {
         if self.resource.is_paused() {
             return Some((
@@ -67,7 +69,7 @@ impl Driver {
             .map(|opening| (State::OutsideWindow, format!("the next window opens at {opening}")))
     }
 
-    /// For the status, while a plan runs.
+    /// Returns the status fields to report while a plan runs.
     fn progress(&self, rest: &[Vec<Step>]) -> Value {
         let (id, agreed) = self.begun.get().cloned().unwrap_or_default();
         let approved =
@@ -98,7 +100,8 @@ impl Ui for Driver {
         }
     }
 
-    /// The lease is held by now. Before that, the command line may have applied another file.
+    /// Checks the resource again now that the lease is held. Before that, the command line may have applied another
+    /// file.
     fn consent(&self, plan: &Plan, _: bool) -> Result<()> {
         if !self.is_current(wait(self.reporter.read())?) || self.hold(plan).is_some() {
             bail!(Interrupted);
@@ -107,7 +110,8 @@ impl Ui for Driver {
         Ok(())
     }
 
-    /// While the API is away, the run goes on, since that is usually its own doing.
+    /// Reports progress, and stops a run that may not go on. If the API does not answer, the run continues, since the
+    /// run itself is usually the cause.
     fn proceed(&self, rest: &[Vec<Step>], may_stop: bool) -> Result<()> {
         let Ok(now) = wait(self.reporter.read()) else { return Ok(()) };
         if may_stop && (!self.is_current(now) || self.settings.closed_until(Timestamp::now()).is_some()) {

@@ -22,11 +22,11 @@ use crate::failure::NotHealthy;
 use crate::lease;
 use crate::{Engine, Status};
 
-/// How long it is until the next look, unless the resource is edited.
+/// The time until the next reconciliation, unless the resource is edited first.
 const AT_REST: Duration = Duration::from_secs(60);
 const WATCHFUL: Duration = Duration::from_secs(10);
 
-/// What the operator has found, and what it would have a run do.
+/// What the operator has observed, and the orders that it would give to a run.
 struct Assessment {
     orders: Orders,
     observed: Observed,
@@ -35,7 +35,7 @@ struct Assessment {
 }
 
 impl Engine {
-    /// It takes no lease. A machine that someone has switched off stays off.
+    /// Observes the cluster and chooses repairs, without the lease. A machine that someone has switched off stays off.
     async fn assess(&mut self, resource: &Resource) -> Result<Assessment> {
         self.desired.orders = Orders {
             delete: resource.deletions(),
@@ -44,7 +44,7 @@ impl Engine {
             ..Orders::default()
         };
         let (mut observed, mut withheld) = (self.observe_for_plan().await?, Vec::new());
-        // A repair that waits for consent holds up no other change.
+        // A repair that waits for consent is left out, so that it blocks no other change.
         for node in operator::repairs(&self.desired, &observed) {
             let deletion =
                 Step::new(Operation::DeleteMachine { node: node.clone(), keeps_volume: true }, "it is silent");
@@ -81,18 +81,18 @@ fn at_rest(status: &Status, plan: &Plan) -> (State, String) {
 }
 
 enum Next {
-    /// Until the next look.
+    /// Wait this long before the next reconciliation.
     Rest(Duration),
     Run(Box<Orders>),
 }
 
-/// `fields` gathers what the status is to say.
+/// Decides whether to run a plan or to wait. `fields` collects the fields to write to the resource's status.
 async fn decide(engine: &mut Engine, driver: &Driver, fields: &mut Value) -> Result<Next> {
     let (reporter, resource) = (&driver.reporter, &driver.resource);
     let Assessment { orders, observed, withheld } = engine.assess(resource).await?;
     let status = engine.status_of(&observed)?;
     *fields = health(&status);
-    // With no API, a plan is a guess.
+    // Without the API, a plan would be a guess.
     observed.api.as_ref().map_err(|reason| anyhow::anyhow!("no API server answers: {reason}"))?;
     let plan = engine.plan_for(&observed)?;
     fields["plan"] = status::pending(&if plan.is_empty() { String::new() } else { driver.id(&plan) }, plan.shown());
@@ -103,7 +103,7 @@ async fn decide(engine: &mut Engine, driver: &Driver, fields: &mut Value) -> Res
             true => at_rest(&status, &plan),
             false => (State::AwaitingConsent, withheld.join("\n")),
         };
-        // It must not stand for whatever has that name later.
+        // Remove the consent to delete, so that it does not apply to something that gets the same name later.
         if resource.annotation(annotation::DELETE).is_some() {
             reporter.remove_annotation(resource, annotation::DELETE).await?;
         }
@@ -116,7 +116,7 @@ async fn decide(engine: &mut Engine, driver: &Driver, fields: &mut Value) -> Res
     }
     let said = || resource.status()["conditions"][0]["message"].as_str().unwrap_or_default().to_owned();
     let given_up = (resource.status()["givenUp"] == resource.edition()).then(|| (State::RolledBack, said()));
-    // What something else keeps undoing is not fought at full speed.
+    // If steps are needed again right after a run, wait first. Something else may keep undoing them.
     let again =
         || driver.begun.get().map(|_| (State::Failed, "a run has just ended, and there are steps again".into()));
     let unnamed = engine.missing_consent(&plan, &observed).await;
@@ -141,7 +141,7 @@ async fn reconcile(home: Home, reporter: &Arc<Reporter>, resource: &Resource, fi
             Next::Rest(rest) => return Ok(rest),
             Next::Run(orders) => *orders,
         };
-        // From here on, the run says which steps are left.
+        // From here on, the run itself reports which steps are left.
         fields.as_object_mut().map(|fields| fields.remove("plan"));
         if Box::pin(engine.apply(orders)).await?.is_empty() {
             return Ok(Duration::ZERO);
@@ -174,7 +174,8 @@ pub async fn operate() -> Result<Duration> {
         }
         None => (State::Failed, format!("{error:#}")),
     };
-    // The API may be coming back from what has failed, and without this word it would be tried again.
+    // Retry the report: the API may still be recovering from the failure, and without this status the failed change
+    // would be tried again.
     for _ in 0..30 {
         match reporter.report(&resource, state, &message, fields.clone()).await {
             Ok(()) => break,
@@ -183,7 +184,7 @@ pub async fn operate() -> Result<Duration> {
     }
     match state {
         State::Failed => Err(error),
-        // A refusal may be for a node that is down.
+        // Look again soon, since a refusal may be due to a node that is down.
         _ => Ok(WATCHFUL),
     }
 }

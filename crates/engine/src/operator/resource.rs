@@ -1,4 +1,4 @@
-//! The command line's side: writing the resource, its definition and the mandate, and taking them away.
+//! The command line's part of the operator: it writes and deletes the resource, its definition and the mandate.
 
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
@@ -15,7 +15,8 @@ use crate::Engine;
 use crate::mandate::{self, Mandate};
 
 const POLICY: &str = "kubestead-operator";
-/// With this manager and this annotation, either kind of `kubectl apply` takes over the fields, and can remove them.
+/// With this field manager and the annotation below, both client-side and server-side `kubectl apply` take over the
+/// fields, and can remove them.
 const MANAGER: &str = "kubectl-client-side-apply";
 const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 
@@ -23,7 +24,8 @@ pub(super) fn path(cluster: &Name) -> String {
     format!("{COLLECTION}/{cluster}")
 }
 
-/// Each with its path, in the order that they are written. A role that happens to cover the resource must not make an administrator.
+/// Returns the admission policy, its binding and the CRD, each with its path, in the order that they are written. The
+/// policy keeps a role that happens to cover the resource from making its holder an administrator.
 fn definitions(cluster: &Name) -> [(String, Value); 3] {
     let admission = |kind: &str, plural: &str, spec: Value| {
         let object = json!({"apiVersion": "admissionregistration.k8s.io/v1", "kind": kind, "metadata": {"name": POLICY}, "spec": spec});
@@ -57,7 +59,8 @@ async fn annotate(client: &Client, cluster: &Name, key: &str, value: &str) -> Re
         .map(drop)
 }
 
-/// A backup from before an upgrade has the resource that asks for that upgrade. Returns whether there is one.
+/// Pauses the resource, and returns whether it exists. A backup from before an upgrade holds a resource that asks for
+/// that upgrade.
 pub(crate) async fn pause(client: &Client, cluster: &Name) -> Result<bool> {
     match annotate(client, cluster, annotation::PAUSED, "true").await {
         Err(error) if refusal(&error) == Some(404) => Ok(false),
@@ -65,12 +68,12 @@ pub(crate) async fn pause(client: &Client, cluster: &Name) -> Result<bool> {
     }
 }
 
-/// What the cluster has.
+/// The operator's objects as they are in the cluster.
 struct Found {
     definitions: [Option<Value>; 3],
     resource: Option<Value>,
     mandate: Option<Mandate>,
-    /// Whether a key that is on its way out has signed that.
+    /// Whether the mandate is signed by a key that is being retired.
     is_stale: bool,
 }
 
@@ -109,7 +112,7 @@ impl Engine {
         })
     }
 
-    /// The fields in which the resource differs from the file, and whether that is by an edit of its own.
+    /// Returns the fields in which the resource differs from the file, and whether the resource itself has been edited.
     fn departures(&self, found: &Found) -> (Vec<String>, bool) {
         let Some(object) = &found.resource else { return (Vec::new(), false) };
         let Ok(loaded) = cluster::load("", resource::as_file(object, &self.file().metadata).as_bytes()) else {
@@ -122,7 +125,8 @@ impl Engine {
         (fields, found.mandate.as_ref().is_none_or(|applied| applied.cluster.spec != loaded.cluster.spec))
     }
 
-    /// None for the operator itself, and in a restore.
+    /// Compares the operator's objects with the file. Returns `None` if there is no comparison, as for the operator's
+    /// own runs and in a restore.
     pub(crate) async fn compare_resource(&self, observed: &Observed) -> Result<Option<ResourceComparison>> {
         if observed.api.is_err()
             || !self.caller.is_command_line()
@@ -133,7 +137,7 @@ impl Engine {
         }
         let Ok(server) = self.api_server(observed).await else { return Ok(None) };
         let (wanted, enabled) = (definitions(self.cluster().name()), self.file().spec.operator.enabled);
-        // The policy comes first, and goes last.
+        // The policy is written first and deleted last, so without it none of the other objects exists.
         if !enabled && server.client.get(&wanted[0].0).await?.is_none() {
             return Ok(Some(ResourceComparison::default()));
         }
@@ -184,7 +188,8 @@ impl Engine {
             .map(drop)
     }
 
-    /// Returns a reason to stop. The resource comes before the mandate, by which a later edit is known.
+    /// Writes or deletes the operator's objects. If the resource has been edited, returns the edited fields instead.
+    /// The resource is written before the mandate, against which a later edit is detected.
     async fn update_once(&self, client: &Client, observed: &Observed) -> Result<Option<String>> {
         let (found, name) = (self.find_resource(client).await?, self.cluster().name());
         let (fields, is_edited) = self.departures(&found);

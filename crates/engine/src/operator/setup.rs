@@ -26,15 +26,15 @@ use crate::caller::Caller;
 use crate::mandate::Mandate;
 use crate::{Engine, OnNode, Workspace, named};
 
-/// The command line's default.
+/// The same timeout as the command line's default.
 const WAIT_TIMEOUT: Duration = Duration::from_secs(600);
 
-/// In memory.
+/// Returns the path of the operator's cluster file, which is on a file system in memory.
 pub(super) fn file() -> PathBuf {
     Path::new(layout::RUN).join("operator/cluster.yaml")
 }
 
-/// What this node's agent has.
+/// The name, secrets and roster that this node's agent holds.
 pub(super) struct Home {
     pub node: Name,
     pub secrets: Secrets,
@@ -76,7 +76,7 @@ fn machines(cluster: &Cluster, mandate: &Mandate) -> Result<Option<Arc<dyn Provi
     })
 }
 
-/// A `Refusal` or `Problems` means that trying again is of no use.
+/// Makes the operator's engine and its driver. An error of type `Refusal` or `Problems` means that a retry is useless.
 pub(super) async fn engine(home: Home, reporter: &Arc<Reporter>, resource: &Resource) -> Result<(Engine, Arc<Driver>)> {
     let (client, secrets, file) = (reporter.client().await?, home.secrets, file());
     let unfinished = |cause: &str| Refusal::new(cause, "run `kubestead apply`");

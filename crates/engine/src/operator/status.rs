@@ -21,7 +21,7 @@ const ANSWER: Duration = Duration::from_secs(5);
 const MAX_STEPS: usize = 100;
 const MAX_MESSAGE: usize = 3000;
 
-/// Each is the reason of the resource's conditions.
+/// The operator's state. Its name is the `reason` of the resource's conditions.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum State {
     Converged,
@@ -33,7 +33,7 @@ pub(super) enum State {
     /// Steps would lose data that nobody has named.
     AwaitingConsent,
     OutsideWindow,
-    /// It is tried again.
+    /// The attempt has failed, and will be tried again.
     Failed,
     Refused,
     RolledBack,
@@ -48,7 +48,7 @@ impl Resource {
         self.0["metadata"]["annotations"][key].as_str()
     }
 
-    /// What the user has named as free to go with its data.
+    /// Returns the names of what the user allows to be deleted with its data.
     pub fn deletions(&self) -> BTreeSet<String> {
         let titles = self.annotation(annotation::DELETE).unwrap_or_default().split([',', ' ']);
         titles.filter(|title| !title.is_empty()).map(String::from).collect()
@@ -59,7 +59,8 @@ impl Resource {
             || self.annotation(annotation::PAUSED).is_some_and(|value| value != "false")
     }
 
-    /// Changes with the spec, with what the command line has left beside it, and when the user asks for another try.
+    /// Returns a hash that changes when the spec is edited, when the command line applies, and when the user asks for a
+    /// retry.
     pub fn edition(&self) -> String {
         let (metadata, annotations) =
             (&self.0["metadata"], [annotation::APPLIED, annotation::RETRY].map(|key| self.annotation(key)));
@@ -83,7 +84,7 @@ pub(super) struct Reporter {
 }
 
 impl Reporter {
-    /// A new connection each time, through the node's balancer, since API servers restart under a run.
+    /// Opens a new connection through the node's balancer. None is reused, since API servers restart during a run.
     pub async fn client(&self) -> Result<Client> {
         let open = async {
             let stream = match tokio::net::TcpStream::connect(("127.0.0.1", port::API_BALANCER)).await {
@@ -101,11 +102,12 @@ impl Reporter {
         Ok(found.filter(|found| found["metadata"]["deletionTimestamp"].is_null()).map(Resource))
     }
 
-    /// Leaves it where it or the spec has been edited since `about` was read, since it may be meant for that edit.
+    /// Removes an annotation, unless it or the spec has been edited since `about` was read. It may be meant for that
+    /// edit.
     pub async fn remove_annotation(&self, about: &Resource, key: &str) -> Result<()> {
         let is_unedited =
             |now: &Resource| now.edition() == about.edition() && now.annotation(key) == about.annotation(key);
-        // A run has written the status meanwhile, which gives the resource another version.
+        // Read the resource again: a run may have written the status meanwhile, which changes the `resourceVersion`.
         let Some(now) = self.read().await?.filter(is_unedited) else { return Ok(()) };
         let version = &now.0["metadata"]["resourceVersion"];
         let patch = json!({"metadata": {"resourceVersion": version, "annotations": {key: null}}});
@@ -117,7 +119,7 @@ impl Reporter {
         }
     }
 
-    /// Also for the journal. One that is lost holds up nothing.
+    /// Creates an Event and logs it to the journal. A failure to create the Event is ignored.
     pub async fn event(&self, about: &Resource, reason: &str, message: &str, warning: bool) {
         tracing::info!("operator: {reason}: {message}");
         let (name, now) = (&self.secrets.cluster_name, format!("{:.0}", Timestamp::now()));
@@ -133,7 +135,8 @@ impl Reporter {
         let _ = tokio::time::timeout(ANSWER, send).await;
     }
 
-    /// Writes the conditions and these fields, unless the status says so already. `about` is what they are true of.
+    /// Writes the conditions and `fields` to the status, unless it has them already. `about` is the version of the
+    /// resource that they describe.
     pub async fn report(&self, about: &Resource, state: State, message: &str, mut fields: Value) -> Result<()> {
         use State::*;
         let Some(now) = self.read().await?.filter(|now| now.0["metadata"]["uid"] == about.0["metadata"]["uid"]) else {

@@ -21,14 +21,15 @@ impl Engine {
         sealed_lock(&client.get(APPLIED.0).await.ok()??, self.secrets().ok()?)
     }
 
-    /// Over the cluster's releases go those of a lock beside the file, and `own`, which is that of the source `paths`.
+    /// Updates the host's lock. It starts from the cluster's releases, and overrides them with those of a lock beside
+    /// the cluster file, and then with `own`, the release of the source `paths`.
     pub async fn settle_lock(&mut self, own: Option<&Release>) -> Result<()> {
         let (mut lock, beside) = (self.desired.lock.clone(), self.workspace.path.with_file_name("cluster.lock"));
         if let Some(applied) = self.applied_lock().await {
             lock.releases = applied.releases;
         }
         if own.is_some() {
-            // An earlier one is of use for as long as a generation on this node has it.
+            // An earlier release is kept for as long as a generation on this node uses it.
             let runs = |release: &Release| {
                 let mut servers = release.binaries().filter(|(name, ..)| name.as_str() == "kube-apiserver");
                 servers.any(|(name, _, file)| Store::new(layout::STORE).has(name, &file))
@@ -38,7 +39,7 @@ impl Engine {
         let given =
             read_optional(&beside)?.map(|bytes| Lock::parse(&beside.display().to_string(), &bytes)).transpose()?;
         for release in given.iter().flat_map(|given| &given.releases) {
-            // A run may have added Helm to it.
+            // A known release may have more packages than the given one, since a run may have added Helm to it.
             let covers = |known: &Release| {
                 release.packages.iter().all(|(name, package)| known.packages.get(name) == Some(package))
             };

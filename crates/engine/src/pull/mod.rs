@@ -23,7 +23,8 @@ pub use self::secrets::open_secrets;
 use crate::caller::Caller;
 use crate::{Engine, OnNode, Status, Ui, Workspace};
 
-/// What `agent pull` works from on a control-plane host. It is on disk too, so that root's commands there need no options.
+/// The state that `agent pull` works from on a control-plane host. It is also saved to disk, so that root's commands on
+/// that host need no options.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct PullHost {
     pub file: PathBuf,
@@ -42,7 +43,7 @@ impl PullHost {
         Path::new(layout::PULL).join("host.json")
     }
 
-    /// The one in force. The file's folder may be read-only.
+    /// Returns the path of the lock in force. It is not beside the cluster file, whose folder may be read-only.
     pub fn lock_path() -> PathBuf {
         Path::new(layout::PULL).join("cluster.lock")
     }
@@ -51,12 +52,13 @@ impl PullHost {
         Cache::at(layout::PULL.into())
     }
 
-    /// None on any other machine, and for any other user than root.
+    /// Loads this host's state. Returns `None` unless this is a control-plane host in pull mode and the user is root.
     pub fn here() -> Option<Self> {
         Self::load(&Self::path()).ok().flatten()
     }
 
-    /// This machine, if it is a control-plane host of that cluster and stands in for the secrets file.
+    /// Returns this host's state, if it is a control-plane host of the workspace's cluster and replaces the secrets
+    /// file.
     pub(crate) fn of(workspace: &Workspace) -> Option<Self> {
         let cluster = &workspace.file.cluster;
         let host = Self::here().filter(|host| cluster.is_pulled() && host.secrets.cluster_name == *cluster.name())?;
@@ -76,14 +78,14 @@ impl PullHost {
         Engine::on_node(Workspace { lock: Some(Self::lock_path()), ..workspace }, on, ui, wait_timeout)
     }
 
-    /// For a run by this host.
+    /// Makes the engine for a run that this host drives itself.
     pub fn engine(&self, ui: Arc<dyn Ui>, wait_timeout: Duration) -> Result<Engine> {
         self.clone().on(Workspace::open(&self.file)?, ui, wait_timeout)
     }
 }
 
 impl Engine {
-    /// For a command, on a control-plane host or wherever the secrets file opens.
+    /// Makes the engine for a user's command in pull mode, on a control-plane host or wherever the secrets file opens.
     pub(crate) fn open_pulled(workspace: Workspace, ui: Arc<dyn Ui>, wait_timeout: Duration) -> Result<Self> {
         if let Some(host) = PullHost::of(&workspace) {
             return Ok(Self { caller: Caller::CommandLine, ..host.on(workspace, ui, wait_timeout)? });

@@ -1,4 +1,4 @@
-//! The secrets file of a cluster that no `apply` makes.
+//! Creates and opens the secrets file of a cluster in pull mode, where no `apply` creates it.
 
 use std::path::Path;
 
@@ -11,10 +11,11 @@ use kubestead_sys::files;
 use crate::Engine;
 use crate::secrets_file::keyring;
 
-/// With their recipients. `age_key` stands in for the usual places.
+/// Decrypts a secrets file, and returns the secrets with their recipients. If `age_key` is given, that file is used
+/// instead of the usual age keys.
 pub fn open_secrets(path: &Path, age_key: Option<&Path>) -> Result<(Secrets, Vec<String>)> {
     let open = || {
-        // Its lines are never quoted, since someone may have decrypted them.
+        // The error never quotes the file's lines, since someone may have decrypted them.
         let document =
             yaml::Document::read("", &files::read_up_to(path, yaml::MAX_FILE_BYTES)?).ok().context("it is not YAML")?;
         let mut keys = if age_key.is_some() { Keyring::default() } else { keyring()? };
@@ -28,7 +29,7 @@ pub fn open_secrets(path: &Path, age_key: Option<&Path>) -> Result<(Secrets, Vec
 }
 
 impl Engine {
-    /// Returns false where there are secrets already.
+    /// Creates the secrets file. Returns false if there are secrets already.
     pub fn create_secrets(&self, consent: impl FnOnce() -> Result<()>) -> Result<bool> {
         ensure!(
             self.cluster().is_pulled(),

@@ -1,4 +1,4 @@
-//! Pool tokens that follow from the secrets, so that a worker can have one before there is a cluster.
+//! Pool tokens that are derived from the secrets, so that a worker can have one before the cluster exists.
 
 use std::collections::BTreeMap;
 
@@ -18,7 +18,7 @@ impl Engine {
         Ok(self.secrets()?.pool_token(&pool.name, serial))
     }
 
-    /// With the content of a worker's token file. It asks no host.
+    /// Returns a pool's token and the content of a worker's token file. No host is contacted.
     pub fn pull_token(&self, pool: &str) -> Result<(Token, Secret)> {
         let cluster = self.cluster();
         let open = || cluster.spec.pools.iter().filter(|pool| cluster.takes_tokens(pool));
@@ -47,7 +47,7 @@ impl Engine {
         Ok((Token { id, pool: pool.name.to_string(), expires: None }, Secret::new(text + "\n")))
     }
 
-    /// Has the API take each pool's token, and no other of ours.
+    /// Makes the API accept each pool's token, and deletes every other pool token.
     pub async fn keep_pull_tokens(&self) -> Result<()> {
         let (client, mut missing) = (self.live_server().await?.client, BTreeMap::new());
         for pool in self.cluster().spec.pools.iter().filter(|pool| self.cluster().takes_tokens(pool)) {
