@@ -1,4 +1,4 @@
-//! Going on from the members that a lost quorum has left.
+//! Recovers etcd from the members that survive a lost quorum.
 
 use std::io::Seek;
 
@@ -11,7 +11,8 @@ use crate::unpacked::Unpacked;
 use crate::{Engine, Event, Orders};
 
 impl Engine {
-    /// Restores from the surviving member that has got furthest. `consent` is asked once it is clear that there is no quorum.
+    /// Restores from the surviving member with the highest revision, preferring undamaged ones. `consent` is called
+    /// once it is clear that there is no quorum.
     pub async fn recover_quorum(&mut self, orders: Orders, consent: impl FnOnce() -> Result<()>) -> Result<Vec<Step>> {
         let observed = self.observe().await?;
         self.require_ours(&observed)?;

@@ -1,4 +1,4 @@
-//! Reading and keeping the cluster's record of what was applied, and the lock's of which cluster a folder has.
+//! Reads and updates two records: the cluster's of what was applied, and the lock's of which cluster a folder has.
 
 use anyhow::{Context, Result, bail};
 use futures::future::join_all;
@@ -10,19 +10,20 @@ use kubestead_spec::{ClusterId, Name};
 
 use crate::{Engine, Event, git, lease};
 
-/// An agent that keeps no such record refuses the question. The run that upgrades it gives it one.
+/// Returns whether an agent refused the request, as one that keeps no record does. The run that upgrades it gives it
+/// one.
 fn is_refusal(error: &anyhow::Error) -> bool {
     matches!(error.downcast_ref(), Some(Error::Refused(_)))
 }
 
-/// The file that the API has published, for a cluster whose nodes have no record yet.
+/// Returns the cluster file that is published in the API as a record, for a cluster whose nodes have no record yet.
 fn published(observed: &Observed) -> Option<Applied> {
     let file = objects::complete_file(observed.api.as_ref().ok()?)?;
     Some(Applied { serial: 0, file, former: None, revision: None })
 }
 
 impl Engine {
-    /// What each control-plane node has that answers and has served.
+    /// Fetches the record from each control-plane node that answers and has served.
     async fn records<'a>(&self, observed: &'a Observed) -> Vec<(&'a Name, Result<Option<Applied>>)> {
         let ask = async |node: &Name| match self.links.call(node, &Request::GetApplied, &[]).await? {
             Response::Applied(applied) => Ok(applied.map(|applied| *applied)),
@@ -65,7 +66,7 @@ impl Engine {
         self.applying.is_none() && (finishes || record::needs_revision(&self.desired, observed))
     }
 
-    /// Settles what this run puts in force, unless an earlier plan of it has.
+    /// Decides the record of what this run applies, unless that was done for an earlier plan of the run.
     async fn settle_record(&mut self, holder: &Holder, observed: &Observed) {
         if self.applying.is_none() {
             let mut author = None;
@@ -96,8 +97,8 @@ impl Engine {
         self.keep_record(observed).await
     }
 
-    /// Brings the lock, and then each control-plane node, up to this run's record. Both wait until a node has served,
-    /// since the lock would otherwise stop the run that follows a killed founding.
+    /// Writes this run's record to the lock, and then to each control-plane node. Nothing is written until a node has
+    /// served, since the lock would otherwise stop the run that follows a killed founding.
     pub(crate) async fn keep_record(&mut self, observed: &Observed) -> Result<()> {
         let Some(applied) = self.applying.clone().filter(|_| observed.has_served()) else { return Ok(()) };
         let lock = record::lock(&self.desired, observed, &applied);
@@ -113,7 +114,7 @@ impl Engine {
             let put = self.links.tell(node, Request::PutApplied(applied.clone().into())).await;
             match put.with_context(|| format!("{node} has not recorded what is applied")) {
                 Err(error) if lease::is_lost(&error) => return Err(error),
-                // A full disk must not keep out the very change that mends it.
+                // This is only a warning, because a full disk must not block the very change that fixes it.
                 Err(error) if answer.is_ok() => self.ui.event(Event::Warning(&format!("{error:#}"))),
                 _ => {}
             }
@@ -121,7 +122,8 @@ impl Engine {
         Ok(())
     }
 
-    /// Has the lock say how far `destroy` has come before these stages, so that a killed run can be repeated.
+    /// Records in the lock how far `destroy` has come before the stages in `rest`, so that a killed run can be
+    /// repeated.
     pub(crate) fn record_destruction(&mut self, rest: &[Vec<Step>]) {
         if rest.len() == 1 {
             return self.clear_founding();
@@ -135,7 +137,8 @@ impl Engine {
         }
     }
 
-    /// A job may have its checkout read-only, and is then known to be current by git's history.
+    /// Writes the lock, and only warns if that fails. A CI job may have a read-only checkout, and git's history then
+    /// shows that it is current.
     fn write_record_in_lock(&self) {
         if let Err(error) = self.workspace.write_lock(&self.desired.lock) {
             self.ui.event(Event::Warning(&format!("the lock does not record this run: {error:#}")));

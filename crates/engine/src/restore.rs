@@ -42,7 +42,8 @@ impl Engine {
                 "nothing was changed; it may be forged, so take another; or get the secrets file back from git if it was edited"
             ));
         }
-        // It is not validated, since an older release may have taken a setting that this one refuses.
+        // The backup's cluster file is not validated, since an older release may have accepted a setting that this one
+        // refuses.
         let Ok(then) = yaml::Document::read("", backup.contents.cluster.as_bytes()).and_then(|file| file.typed())
         else {
             return Ok(());
@@ -55,7 +56,7 @@ impl Engine {
         }
     }
 
-    /// Makes what is desired that of the backup: its version and its release, and secrets that can read it. It is done
+    /// Sets the desired state to the backup's version and release, with secrets that can read its data. It is called
     /// again whenever the secrets have changed.
     pub(crate) fn settle_restoring(&mut self) -> Result<()> {
         let Some(backup) = self.restoring.clone() else { return Ok(()) };
@@ -86,7 +87,8 @@ impl Engine {
         Ok(())
     }
 
-    /// Returns the steps that it ran, and the backup of what the cluster held before, if a node gave one.
+    /// Restores a backup. Returns the steps that ran, and the path of a backup of the previous data, if a node gave
+    /// one.
     pub async fn restore(&mut self, backup: Unpacked, orders: Orders) -> Result<(Vec<Step>, Option<PathBuf>)> {
         let shelf = Shelf::of(self.cluster().name(), backup.secrets.cluster_id);
         let stamped = |(path, file): (PathBuf, BackupFile)| (file, files::stamp(&path), path);

@@ -17,8 +17,8 @@ use serde_json::Value;
 use crate::workspace::read_optional;
 use crate::{Event, Ui, Workspace, named};
 
-/// Where sops itself looks for age keys. Under sudo that is the caller's place, unless only root has keys,
-/// so that the next command needs no sudo to open the secrets.
+/// Returns the path where sops itself looks for age keys. Under sudo it is in the caller's home, unless root has keys
+/// of its own, so that the next command needs no sudo to open the secrets.
 pub(crate) fn age_key_path() -> Result<PathBuf> {
     const KEYS: &str = "sops/age/keys.txt";
     if let Some(named) = kubestead_sys::path_variable("SOPS_AGE_KEY_FILE") {
@@ -40,7 +40,7 @@ pub(crate) fn keyring() -> Result<Keyring> {
     Ok(keyring)
 }
 
-/// The file as it was read.
+/// The secrets file as it was read and decrypted.
 pub(crate) struct Opened {
     root: yaml::Node,
     content: Value,
@@ -57,7 +57,8 @@ impl Workspace {
         Ok(self.open_secrets()?.map(|opened| opened.secrets))
     }
 
-    /// None only if the file does not exist. One that does not open is an error, never a reason for new keys.
+    /// Decrypts the secrets file. Returns `None` only if the file does not exist. A file that does not open is an
+    /// error, and never a reason to make new keys.
     pub(crate) fn open_secrets(&self) -> Result<Option<Opened>> {
         let path = self.secrets_path();
         let Some(bytes) = read_optional(&path)? else { return Ok(None) };
@@ -65,7 +66,7 @@ impl Workspace {
         let fault = |cause: String, cure: &str| {
             anyhow!(Diagnostic::new(format!("cannot open {}: {cause}", path.display()), cure))
         };
-        // The problem is not quoted with its lines, which someone may have decrypted.
+        // The error does not quote the file's lines, since someone may have decrypted them.
         let document = yaml::Document::read("", &bytes).map_err(|problems| {
             let first = problems
                 .list
@@ -89,7 +90,7 @@ impl Workspace {
         Ok(Some(Opened { recipients: sops::recipients(&document.root)?, root: document.root, content, secrets }))
     }
 
-    /// Puts a later revision in the place of an earlier one, or where there is no file. What else the file holds stays.
+    /// Creates the secrets file, or replaces an earlier revision in it. Any other entries in the file are kept.
     pub(crate) fn write_secrets(&self, secrets: &Secrets, recipients: &[String]) -> Result<()> {
         ensure!(self.held.is_none(), Diagnostic::new("only the command line changes keys", "run `kubestead apply`"));
         let (path, now, old) = (self.secrets_path(), Timestamp::now(), self.open_secrets()?);
@@ -113,7 +114,7 @@ impl Workspace {
             )),
             other => other.into(),
         })?;
-        // A link stays a link.
+        // Write to the target of a symbolic link, so that the link is not replaced.
         let path = path.canonicalize()?;
         caller::write(&path, text, files::PUBLIC)
     }
@@ -140,12 +141,12 @@ impl Workspace {
         Ok(())
     }
 
-    /// That of the user's first age key. It makes one where there is none, and never replaces one.
+    /// Returns the recipient of the user's first age key. It creates a key if there is none, and never replaces one.
     pub(crate) fn own_recipient(&self, ui: &dyn Ui) -> Result<String> {
         self.require_lasting_age_key()?;
         let key_path = age_key_path()?;
         if keyring()?.recipient().is_none() && !key_path.exists() {
-            // If another run has just made one, that one serves.
+            // If another run has just created a key, that key is used.
             match caller::create(&key_path, Keyring::generate().expose(), files::PRIVATE) {
                 Ok(()) => ui.event(Event::Notice(&format!(
                     "Made a new age key in {}. Back it up: without it, secrets.sops.yaml cannot be opened.",
@@ -164,7 +165,8 @@ impl Workspace {
         keyring()?.recipient().with_context(keyless)
     }
 
-    /// With their recipients. It never replaces a file, since new secrets follow from none.
+    /// Generates and writes new secrets, and returns them with their recipients. It never replaces an existing file,
+    /// since new secrets descend from no earlier revision.
     pub(crate) fn generate_secrets(&self, desired: &Desired, ui: &dyn Ui) -> Result<(Secrets, Vec<String>)> {
         let (recipients, mut secrets) =
             (vec![self.own_recipient(ui)?], Secrets::generate(self.file.cluster.name(), Timestamp::now())?);

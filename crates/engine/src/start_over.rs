@@ -7,7 +7,7 @@ use kubestead_plan::{Action, Observed, Plan, safeguards};
 use crate::{Engine, Event};
 
 impl Engine {
-    /// Plans from here on as in a folder that has never had a cluster. It changes no file.
+    /// With `--start-over`, makes the run plan as if the folder had never had a cluster. No file is changed.
     pub(crate) fn forget_lost_cluster(&mut self, observed: &Observed) {
         if safeguards::starts_over(&self.desired, observed) && self.applying.is_none() {
             self.desired.secrets = None;
@@ -17,7 +17,8 @@ impl Engine {
         }
     }
 
-    /// Makes room for new secrets, once the plan has been agreed to. The old ones stay, in case their cluster turns up.
+    /// Renames the old secrets file once the plan has been agreed to. The file is kept in case its cluster turns up
+    /// again.
     pub(crate) fn set_secrets_aside(&self, plan: &Plan) -> Result<()> {
         let path = self.workspace.secrets_path();
         if !self.desired.orders.start_over || !plan.has(Action::GenerateSecrets) || !path.exists() {

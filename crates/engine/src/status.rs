@@ -20,12 +20,12 @@ pub struct Status {
     pub waiting: Vec<String>,
     pub nodes: Vec<NodeStatus>,
     pub certificates: Vec<CertificateEntry>,
-    /// Those that may still hold a valid certificate.
+    /// The revoked nodes that may still hold a valid certificate.
     pub revoked: Vec<Revocation>,
-    /// The newest on any control-plane node that answers.
+    /// The newest backup on any control-plane node that answers.
     pub backup: Option<LastBackup>,
     pub warnings: Vec<String>,
-    /// As their records have them. One that fails makes the cluster no less healthy.
+    /// The add-ons' states, from their records. A failed add-on does not make the cluster unhealthy.
     pub addons: Vec<crate::AddonStatus>,
 }
 
@@ -65,10 +65,10 @@ pub struct NodeStatus {
 #[serde(rename_all = "camelCase")]
 pub struct CertificateEntry {
     pub name: String,
-    /// None for an authority, and for the user's own certificate.
+    /// The node that holds the certificate. It is `None` for an authority, and for the user's own certificate.
     pub node: Option<Name>,
     pub not_after: Timestamp,
-    /// Negative once it has expired.
+    /// The seconds until the certificate expires, negative once it has.
     pub seconds_left: i64,
 }
 
@@ -108,7 +108,7 @@ impl Engine {
         let declared = self.cluster().nodes();
         let mut nodes: Vec<_> =
             declared.iter().map(|node| node_status(observed, &node.name, node.pool.map(|pool| &pool.name))).collect();
-        // A node that has left the file is still there until `apply` says otherwise.
+        // A node that has been removed from the file is still listed until `apply` removes it from the cluster.
         let known: std::collections::BTreeSet<&Name> = declared.iter().map(|node| &node.name).collect();
         let others =
             observed.roster.iter().flat_map(|roster| &roster.members).filter(|(name, _)| !known.contains(name));

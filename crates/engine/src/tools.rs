@@ -9,9 +9,10 @@ use kubestead_spec::lock::{Arch, HELM};
 use crate::Engine;
 
 impl Engine {
-    /// The one in the lock, or else the one that a run would lock. It is fetched if the cache lacks it.
+    /// Returns the path of a tool in the locked version, or else in the version that a run would lock. The tool is
+    /// fetched if the cache lacks it.
     pub(crate) async fn tool(&self, name: &str) -> Result<PathBuf> {
-        // Add-ons are applied together, and one fetch serves them all.
+        // Add-ons are applied concurrently, and the mutex lets one fetch serve them all.
         static TURN: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
         let (_turn, from, version) = (TURN.lock().await, self.workspace.artifacts(), self.cluster().spec.version);
         let mut release = match self.desired.locked(version, Arch::OURS) {

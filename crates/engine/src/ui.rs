@@ -1,4 +1,4 @@
-//! What the engine tells, and asks, whoever drives it.
+//! The interface through which the engine reports to its driver and asks for consent.
 
 use std::time::Duration;
 

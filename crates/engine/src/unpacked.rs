@@ -14,13 +14,13 @@ use kubestead_sys::{caller, files};
 
 use crate::secrets_file::keyring;
 
-/// A backup that has proven whole.
+/// A backup that has been decrypted and checked to be complete.
 pub struct Unpacked {
     pub(crate) contents: Contents,
     pub(crate) secrets: Secrets,
     pub(crate) snapshot: File,
     pub(crate) artifact: Artifact,
-    /// etcd's. It is new for each run, so that no old member can pass for a restored one.
+    /// etcd's cluster token. It is new for each run, so that no old member can be mistaken for a restored one.
     pub(crate) token: String,
 }
 
@@ -55,7 +55,8 @@ impl Unpacked {
     }
 }
 
-/// For a user who has only the backup and the age key. It writes the cluster file, and replaces nothing.
+/// Writes the cluster file and the lock from a backup, for a user who has only the backup and the age key. No existing
+/// file is replaced.
 pub fn recover_files(backup: &Path, cluster_file: &Path) -> Result<()> {
     let Contents { cluster, lock, .. } = Unpacked::from_path(backup, &Cache::from_environment()?)?.contents;
     ensure!(
@@ -63,7 +64,7 @@ pub fn recover_files(backup: &Path, cluster_file: &Path) -> Result<()> {
         Diagnostic::new("the backup has no cluster file", "write one with the cluster's name and ranges")
     );
     let lock_file = cluster_file.with_file_name("cluster.lock");
-    // New hosts have other keys, and the old ones are not to be looked for.
+    // Only the releases are kept. New hosts have other keys, and the old hosts should not be looked for.
     let lock = Lock {
         releases: Lock::parse("", lock.as_bytes()).map(|lock| lock.releases).unwrap_or_default(),
         ..Lock::default()

@@ -1,4 +1,4 @@
-//! Waits. Each shows its reason, and names it when its time is up.
+//! Waiting for nodes and the API. Each wait shows its reason, and names that reason when it times out.
 
 use std::collections::BTreeMap;
 use std::sync::Mutex;
@@ -22,7 +22,7 @@ const POLL: Duration = Duration::from_millis(50);
 /// How long a restarted cluster's API is waited for before planning goes on without it.
 const BRIEFLY: Duration = Duration::from_secs(60);
 
-/// One wait's clock.
+/// The timer of one wait.
 pub(crate) struct Waiting<'a> {
     engine: &'a Engine,
     since: Instant,
@@ -32,7 +32,8 @@ pub(crate) struct Waiting<'a> {
 }
 
 impl Waiting<'_> {
-    /// Fails on what the user must mend, once the node has tried it during this wait.
+    /// Fails if a node is blocked by something that the user must fix, but only once the node has retried during this
+    /// wait.
     fn unless_blocked(&self, node: &Name, report: &Report) -> Result<()> {
         let (reason, tries) = report.status.blocked.clone().unwrap_or_default();
         let before = *self.failures.locked().entry(node.clone()).or_insert(tries);
@@ -57,7 +58,7 @@ impl Waiting<'_> {
         self.since.elapsed()
     }
 
-    /// Longer as the wait goes on.
+    /// Sleeps between two polls. The pause grows as the wait goes on.
     pub async fn pause(&self) {
         sleep((self.since.elapsed() / 100).clamp(POLL, Duration::from_secs(1))).await;
     }
@@ -81,7 +82,8 @@ impl Engine {
                 Ok(report) => match verdict(&report) {
                     None => return Ok(report),
                     Some(reason) => {
-                        // A node that has a generation to return to gives its own verdict.
+                        // A node that can roll back to an earlier generation decides by itself whether the new one has
+                        // failed.
                         if !report.proven {
                             waiting.unless_blocked(node, &report)?;
                         }
@@ -102,7 +104,7 @@ impl Engine {
         self.await_node(node, Duration::ZERO, |report| report.status.waiting.first().cloned()).await
     }
 
-    /// Waits until a node holds up no further stage of encryption.
+    /// Waits until a node no longer blocks the next stage of network encryption.
     pub(crate) async fn await_tunnels(&self, node: &Name, observed: &Observed) -> Result<()> {
         let roster = observed.roster.as_ref().context("there is no roster")?;
         let waits = |report: &Report| encryption::waits(self.cluster(), observed, roster, node, report);
@@ -160,9 +162,10 @@ impl Engine {
         }
     }
 
-    /// Why no API server runs, as the agents see it. That says more than a refused connection, and costs less.
+    /// Returns why no API server runs, according to the agents. That is more informative than a refused connection, and
+    /// cheaper to find out.
     async fn control_plane_waits(&self, observed: &Observed, waiting: &Waiting<'_>) -> Result<Option<String>> {
-        // No agent knows of kubeadm's.
+        // During an adoption the API servers may be kubeadm's, which no agent knows of.
         if self.secrets()?.is_being_adopted() {
             return Ok(None);
         }

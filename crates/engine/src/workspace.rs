@@ -24,7 +24,7 @@ pub struct Workspace {
     pub(crate) lock: Option<PathBuf>,
     /// On a node, the secrets and their recipients. There is no file for them, and they never change.
     pub(crate) held: Option<(Secrets, Vec<String>)>,
-    /// For the operator, what stands for every file that the cluster file names.
+    /// The operator's mandate, which takes the place of every file that the cluster file names.
     pub(crate) mandate: Option<Mandate>,
 }
 
@@ -85,18 +85,19 @@ impl Workspace {
         Ok(desired)
     }
 
-    /// Where a path in the cluster file leads.
+    /// Resolves a path that is written in the cluster file.
     pub(crate) fn resolve(&self, path: &str) -> PathBuf {
         kubestead_providers::beside(&self.path, path)
     }
 
-    /// The file's `artifacts`, with a path that holds from here.
+    /// Returns the file's `artifacts`, with its path resolved so that it is valid from the current directory.
     pub(crate) fn artifacts(&self) -> Artifacts {
         let artifacts = self.file.cluster.spec.artifacts.clone();
         Artifacts { path: artifacts.path.as_ref().map(|path| self.resolve(path).display().to_string()), ..artifacts }
     }
 
-    /// This very program, where it fits.
+    /// Returns the path of the agent's binary for an architecture. For this machine's, that is normally this very
+    /// program.
     pub(crate) fn agent_file(&self, arch: Arch) -> PathBuf {
         if let Some(mandate) = &self.mandate {
             return mandate.foreign_agent(arch).unwrap_or(layout::OWN_BINARY.into());

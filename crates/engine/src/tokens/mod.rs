@@ -27,7 +27,7 @@ pub struct Token {
     pub expires: Option<Timestamp>,
 }
 
-/// Kubernetes allows only these 36 characters. Of them, 32 give each the same chance.
+/// Returns a random word for a token. Kubernetes allows 36 characters there, and using 32 makes each equally likely.
 fn random_word<const N: usize>() -> String {
     kubestead_pki::random::<N>()
         .iter()
@@ -35,7 +35,8 @@ fn random_word<const N: usize>() -> String {
         .collect()
 }
 
-/// The token is in files that only root reads, in memory, and never among a command's arguments.
+/// Returns the cloud-init document that joins a machine to a pool. It keeps the token in in-memory files that only root
+/// can read, and never passes it as a command's argument.
 fn cloud_init(invitation: &Invitation, pool: &Name, control_plane_nodes: &[String]) -> Result<String> {
     let servers =
         invitation.servers.iter().map(|server| format!("{}:{}", server.host, server.port.unwrap_or(port::API)));
@@ -58,7 +59,7 @@ fn cloud_init(invitation: &Invitation, pool: &Name, control_plane_nodes: &[Strin
     Ok(format!("#cloud-config\n{}", yaml::to_string(&document)))
 }
 
-/// The Secret by which the API takes a token.
+/// Returns the bootstrap token Secret that makes the API accept a token.
 pub(crate) fn object(pool: &Name, id: &str, secret: &str, expires: Option<Timestamp>) -> Value {
     let mut object = json!({
         "metadata": {"name": format!("{PREFIX}{id}"), "labels": {POOL_LABEL: pool}},
@@ -74,7 +75,7 @@ pub(crate) fn object(pool: &Name, id: &str, secret: &str, expires: Option<Timest
     object
 }
 
-/// Each with its Secret.
+/// Lists the pool tokens, each with its Secret.
 pub(crate) async fn list(client: &Client) -> Result<Vec<(Token, Value)>> {
     let token = |secret: Value| {
         let expires =
@@ -155,13 +156,13 @@ impl Engine {
         Ok(list(&self.live_server().await?.client).await?.into_iter().map(|(token, _)| token).collect())
     }
 
-    /// Nodes that have joined by it stay.
+    /// Deletes a pool token. Nodes that have already joined by it stay in the cluster.
     pub async fn delete_token(&self, id: &str, consent: impl FnOnce() -> Result<()>) -> Result<()> {
         let cure = "raise provider.pull.tokenSerial, and make new tokens";
         ensure!(!self.cluster().is_pulled(), BadInput::new("the hosts would put that token back", cure));
         let client = self.live_server().await?.client;
         let Some((_, secret)) = list(&client).await?.into_iter().find(|(token, _)| token.id == id) else {
-            // What was typed may be a whole token.
+            // The error does not repeat the argument, since the user may have typed a whole token.
             bail!(BadInput::new("there is no such token", "give an ID that `kubestead token list` shows"))
         };
         consent()?;
