@@ -1,4 +1,4 @@
-//! The roster between runs: every agent keeps up with it, and one of the control plane may change it.
+//! Maintains the roster between runs. Every agent fetches newer rosters, and a control-plane agent may change it.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -15,17 +15,18 @@ use kubestead_spec::roster::Roster;
 
 use crate::{Agent, Caller, peers, session};
 
-/// A change is pushed to every node. This is for one that was away then.
+/// How often an agent asks for a newer roster. Changes are pushed to every node, so this only serves a node that missed
+/// a push.
 const CATCH_UP: Duration = Duration::from_secs(60);
 const CALL: Duration = Duration::from_secs(5);
-/// How often the lease is renewed, and how long an agent has to answer that.
+/// How often the lease is renewed, and how long an agent has to answer a renewal.
 const RENEWAL: Duration = Duration::from_secs(10);
 const PARALLEL: usize = 64;
 
 async fn take_newer(agent: &Agent, channel: &mut Channel) -> Result<()> {
     let serial = agent.roster().map_or(0, |roster| roster.serial);
     match channel.call(&Request::RosterAfter(serial), &[], CALL).await?.0 {
-        // It is refused if a still newer one has come meanwhile.
+        // The error is ignored, because the roster is refused if a still newer one has arrived meanwhile.
         Response::Roster(Some(signed)) => drop(agent.change(|state| state.put_roster(signed))),
         Response::Roster(None) => {}
         _ => bail!(kubestead_protocol::Error::Malformed),
@@ -38,7 +39,7 @@ fn own(agent: &Agent) -> Result<(Name, Arc<Roster>)> {
     state.enrolment().map(|own| own.name.clone()).zip(state.roster()).context("this node has no roster yet")
 }
 
-/// Takes the newest roster that the control plane has, as far as it answers. A worker asks only one.
+/// Fetches the newest roster from the control-plane agents that answer. A worker asks only until one has answered.
 pub async fn refresh(agent: &Agent) {
     let Ok((name, roster)) = own(agent) else { return };
     if roster.members.get(&name).is_some_and(|member| member.is_control_plane()) {
@@ -58,7 +59,7 @@ pub async fn refresh(agent: &Agent) {
 }
 
 pub(crate) async fn follow(agent: Arc<Agent>) {
-    // Sooner at first, since the others may be starting too.
+    // The first pauses are shorter, since the other agents may be starting too.
     let mut pause = Duration::from_secs(2);
     loop {
         refresh(&agent).await;
@@ -67,8 +68,8 @@ pub(crate) async fn follow(agent: Arc<Agent>) {
     }
 }
 
-/// Whether this is the first control-plane node that answers, is not paused, and whose API server works. Two may think
-/// so for a while, and then the lease decides.
+/// Returns whether this is the first control-plane node that answers, is not paused, and has a working API server. Two
+/// nodes may both get `true` for a while, and then the lease decides between them.
 pub async fn is_elected(agent: &Agent) -> bool {
     let is_fit = |status: &Status| status.runs(Component::ApiServer) && !status.paused;
     let Some((name, roster)) = own(agent).ok().filter(|_| is_fit(&agent.outcome.borrow().status)) else { return false };
@@ -85,11 +86,11 @@ pub async fn is_elected(agent: &Agent) -> bool {
     true
 }
 
-/// The lease, held by this agent until this is dropped.
+/// The lease, which this agent holds until the value is dropped.
 pub struct Turn {
     agent: Arc<Agent>,
     holder: Holder,
-    /// Each agent that has granted it, with the term of its vote.
+    /// The connection to each agent that has granted the lease, with the term of that agent's vote.
     granted: Vec<(Channel, Term)>,
     voters: usize,
 }
@@ -104,7 +105,8 @@ async fn connect(agent: Arc<Agent>, node: Name, is_own: bool) -> Result<Channel>
 }
 
 impl Turn {
-    /// Asks in the order that the command line does. The roster is then the newest that a majority has.
+    /// Takes the lease, asking the agents in the same order as the command line does. Afterwards this node has the
+    /// newest roster that a majority has.
     pub async fn take(agent: &Arc<Agent>) -> Result<Self> {
         let (name, roster) = own(agent)?;
         let holder = Holder {
@@ -136,7 +138,7 @@ impl Turn {
         Ok(())
     }
 
-    /// Fails unless a majority says that no other run has had the lease meanwhile.
+    /// Renews the lease. Fails unless a majority confirms that no other run has held it meanwhile.
     async fn renew(&mut self) -> Result<()> {
         let request = &Request::Lease(self.holder.clone());
         let ask = |(mut channel, term): (Channel, Term)| async move {
@@ -150,7 +152,7 @@ impl Turn {
         self.require_majority(self.granted.len()).context("the lease is lost")
     }
 
-    /// Keeps the lease for as long as some work takes, and breaks the work off if the lease is lost.
+    /// Keeps renewing the lease while `work` runs, and cancels the work if the lease is lost.
     pub async fn during<T>(&mut self, work: impl Future<Output = Result<T>>) -> Result<T> {
         self.renew().await?;
         let keep = async {
@@ -170,7 +172,8 @@ impl Turn {
         Ok(own(&self.agent)?.1.as_ref().clone())
     }
 
-    /// Returns once a majority has this roster under the next serial. The workers get it meanwhile.
+    /// Writes the roster under the next serial, and returns once a majority has stored it. The workers get it in the
+    /// background.
     pub async fn write(&mut self, mut roster: Roster) -> Result<()> {
         roster.serial += 1;
         let request = Request::PutRoster(self.agent.state().sign(&roster)?);

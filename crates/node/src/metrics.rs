@@ -1,6 +1,6 @@
 //! The agent's plain HTTP port: its health, its metrics, and its own binary for machines that are about to join.
 //!
-//! Every pod may read these, so no reason or path is among them.
+//! Every pod may read this port, so its answers contain no reason for waiting and no file path.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -18,10 +18,10 @@ use crate::http::{self, Body, Downloads, Metrics, PIECE};
 use crate::pass::Drift;
 use crate::{Agent, network, watchdog};
 
-/// What a configured node answers to a caller who may only download.
+/// The answer of a configured node to a caller that may only download the agent's binary.
 pub const CLOSED_TO_STRANGERS: &str = "this node shows its health and metrics to nodes, pods and network.trusted\n";
 
-/// Since the agent started.
+/// The agent's counters, which start at zero when the agent starts.
 pub(crate) struct Counts {
     pub passes: u64,
     pub last_pass: Instant,
@@ -60,7 +60,7 @@ fn metrics(agent: &Agent) -> Metrics {
     metrics
 }
 
-/// The machine checks it against the hash in its pool's ConfigMap.
+/// Streams the agent binary with this hash. The joining machine checks it against the hash in its pool's ConfigMap.
 fn own_binary(agent: &Agent, hash: &str) -> Option<Body> {
     let kept = agent.state().generations.kept();
     let mut binaries = kept.iter().flat_map(|generation| &generation.spec.binaries);
@@ -73,7 +73,8 @@ fn own_binary(agent: &Agent, hash: &str) -> Option<Body> {
     Some(StreamBody::new(stream::iter(pieces)).boxed_unsync())
 }
 
-/// Where the firewall opens the port to machines that join, it lets in callers who may do no more than download.
+/// Returns whether the caller may only download the agent's binary. Such callers get in where the firewall opens this
+/// port to joining machines.
 fn is_stranger(agent: &Agent, caller: IpAddr) -> bool {
     let (Some(generation), Some(roster)) = (agent.generation(), agent.roster()) else { return false };
     let Some(firewall) = &generation.spec.firewall else { return false };

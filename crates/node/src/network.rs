@@ -15,16 +15,17 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use crate::http::{self, Metrics};
 
-/// In an image that a node has built: the hash of the binary in it.
+/// The environment variable that holds the hash of the binary in an image that a node has built.
 pub(crate) const BUILD_VARIABLE: &str = "KUBESTEAD_BUILD";
 const BUILD_FILE: &str = "build";
 
-/// Says which build the network's image has now.
+/// Records which build the network's image now holds.
 pub(crate) fn announce_build(build: Digest) -> Result<()> {
     files::ensure(&calls::path(BUILD_FILE), build.to_string(), files::PRIVATE).map(drop)
 }
 
-/// The image keeps its name, so a pod that exits comes back with the new one.
+/// Returns once the node has built a newer image than the one that this process runs from. The image keeps its name, so
+/// a pod that exits restarts with the new build.
 async fn outdated() {
     let own = std::env::var(BUILD_VARIABLE);
     while own
@@ -70,7 +71,7 @@ pub async fn keep_network(kubeconfig: Option<&Path>) -> Result<()> {
     let shown = gauges.clone();
     tokio::spawn(http::serve(port::NETWORK_HTTP, move |_, path| {
         let figures = shown.figures().clone();
-        // One that waits for the agent to hand over is as ready as it can be.
+        // A pod that is waiting for the agent to hand the network over counts as ready.
         http::answer(path, true, figures.healthy || !figures.active, || metrics(&shown))
     }));
     tokio::select! {

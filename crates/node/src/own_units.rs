@@ -1,5 +1,5 @@
-//! Hosts whose units are their own, and read-only. The agent renders ours beside its state, and each of the host's
-//! runs `kubestead agent exec`, which becomes what the rendered one says.
+//! Support for hosts that bring their own, read-only systemd units. The agent renders our units into its state folder.
+//! Each of the host's units runs `kubestead agent exec`, which executes the command of the rendered unit.
 
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -13,7 +13,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::{Root, systemd};
 
-/// The folders that such a host does not let us write, and those below `layout::RENDERED_UNITS` that take their place.
+/// The folders that are read-only on such a host, each with its replacement below `layout::RENDERED_UNITS`.
 const MOVED: [(&str, &str); 2] = [(layout::UNITS, ""), ("/usr/local/bin", "bin")];
 
 impl Root {
@@ -37,13 +37,13 @@ fn read(root: &Root, component: Component) -> Result<Launch> {
     Launch::read(&text).with_context(|| format!("{} is damaged", path.display()))
 }
 
-/// The one that a start would have now.
+/// Returns the fingerprint that the component's process would have if it started now.
 pub(crate) fn fingerprint(root: &Root, component: Component) -> Option<Digest> {
     let variables = read(root, component).ok()?.variables;
     variables.into_iter().find(|(name, _)| name == FINGERPRINT_VARIABLE)?.1.parse().ok()
 }
 
-/// Starts what systemd would have, had the links for it been in its own folder. Once for each boot.
+/// Starts the enabled units, once per boot. systemd does not start them, because their links are not in its folder.
 pub(crate) async fn boot(root: &Root) -> Result<()> {
     let mark = root.at(layout::RUN).join("units-started");
     if !root.has_own_units() || mark.exists() {
@@ -57,18 +57,18 @@ pub(crate) async fn boot(root: &Root) -> Result<()> {
     files::write(&mark, "", files::PUBLIC)
 }
 
-/// A search path of ours, and after it this process's, which has the programs of a host with no /usr/bin.
+/// Appends this process's `PATH` to a search path of ours, so that programs are found on a host with no `/usr/bin`.
 pub(crate) fn with_host_path(ours: &str) -> String {
     std::env::var("PATH").map_or(ours.into(), |hosts| format!("{ours}:{hosts}"))
 }
 
-/// Returns only if it fails.
+/// Replaces this process with the command of the component's rendered unit. Returns only on failure.
 pub fn exec(component: Component) -> Result<()> {
     let mut launch = read(&Root::host(), component)?;
     for path in std::mem::take(&mut launch.variable_files) {
         launch.add_variables(&std::fs::read_to_string(&path).with_context(|| format!("cannot read {path}"))?);
     }
-    // Like systemd, it settles for what the host allows.
+    // Like systemd, fall back to the highest limit that the host allows.
     if let Some(wanted) = launch.open_files {
         let set = |limit| setrlimit(Resource::Nofile, Rlimit { current: limit, maximum: limit });
         set(Some(wanted)).or_else(|_| set(getrlimit(Resource::Nofile).maximum))?;

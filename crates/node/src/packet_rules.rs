@@ -14,7 +14,7 @@ use crate::Root;
 pub(crate) const FORWARDING: &str = "forwarding.json";
 const FLANNEL_BRIDGE: &str = "cni0";
 const KUBELET: [&str; 3] = ["KUBE-FIREWALL", "KUBE-IPTABLES-HINT", "KUBE-KUBELET-CANARY"];
-/// How the chains of kube-proxy's mode `iptables` begin.
+/// The prefixes of the chains that kube-proxy makes in its `iptables` mode.
 const PROXY: &str = "KUBE-SERVICES KUBE-EXTERNAL-SERVICES KUBE-NODEPORTS KUBE-POSTROUTING KUBE-MARK-MASQ KUBE-FORWARD KUBE-PROXY- \
     KUBE-SVC- KUBE-SVL- KUBE-SEP- KUBE-EXT- KUBE-FW-";
 /// The portmap plugin has a chain for each pod, and three that it shares with other users, such as Podman.
@@ -44,7 +44,8 @@ fn undo_table(text: &str, all: bool) -> Option<String> {
     ours().next().map(|_| format!("{name}\n{}COMMIT\n", jumps.chain(removals).collect::<String>()))
 }
 
-/// What `iptables-save` printed, to input for `iptables-restore --noflush` that removes all our chains, or kube-proxy's.
+/// Turns the output of `iptables-save` into input for `iptables-restore --noflush`. That input removes all our chains
+/// if `all` is set, and otherwise only kube-proxy's.
 fn undo(saved: &str, all: bool) -> Option<String> {
     Some(saved.split("\nCOMMIT").filter_map(|table| undo_table(table, all)).collect::<String>())
         .filter(|script| !script.is_empty())
@@ -56,7 +57,7 @@ pub(crate) async fn remove_all(root: &Root, address: Option<Ipv4Addr>) -> Result
     wireguard::remove(&netlink).await?;
     netlink.remove_routes().await?;
     if let Some((earlier, address)) = Earlier::load(&root.state(FORWARDING)).ok().flatten().zip(address) {
-        // Guests that have come since may rely on forwarding.
+        // Forwarding stays on if the host now has links for other containers or virtual machines, which may rely on it.
         if netlink.host_links(address).await?.guests.iter().all(|link| link == FLANNEL_BRIDGE) {
             earlier.restore()?;
         }
@@ -65,7 +66,7 @@ pub(crate) async fn remove_all(root: &Root, address: Option<Ipv4Addr>) -> Result
     remove_rules(true).await
 }
 
-/// Each is a family and a name. One that does not exist is no error.
+/// Removes nftables tables, each given as a family and a name. A table that does not exist is not an error.
 pub(crate) async fn remove_tables(tables: &[&str]) -> Result<()> {
     if process::find("nft").is_some() {
         let script: String = tables.iter().map(|table| format!("add table {table}\ndelete table {table}\n")).collect();
@@ -74,7 +75,8 @@ pub(crate) async fn remove_tables(tables: &[&str]) -> Result<()> {
     Ok(())
 }
 
-/// kube-proxy leaves its rules when it stops, and they would go on leading to pods that have gone.
+/// Removes kube-proxy's rules. It leaves them behind when it stops, and they would go on sending traffic to pods that
+/// no longer exist.
 pub(crate) async fn remove_service_rules() -> Result<()> {
     remove_rules(false).await
 }

@@ -23,7 +23,7 @@ const RECORD: &str = "written.json";
 const REST: Duration = Duration::from_secs(5);
 const RETRY: Duration = Duration::from_millis(500);
 
-/// All that may have been written. Each thing is listed before it is.
+/// The paths and units that the agent may have written. Each is recorded here before it is written.
 #[derive(Default, PartialEq, Serialize, Deserialize)]
 struct Made {
     paths: BTreeSet<String>,
@@ -45,7 +45,8 @@ pub fn host_facts() -> Facts {
     facts::measure(&Root::host(), None)
 }
 
-/// Removes what has left the spec, and lists what has come. Data stays. A file that was there before is refused.
+/// Removes the files and units that have left the spec, and records the new ones. Data is not removed. Fails if a new
+/// path already exists on the host.
 async fn account(root: &Root, rendered: &Rendered) -> Result<()> {
     let (path, paths) = (root.state(RECORD), rendered.files.keys().chain(rendered.links.keys()).cloned().collect());
     let (before, now) =
@@ -73,7 +74,8 @@ async fn take(root: &Root, path: &Path) -> Result<Rendered> {
     account(root, &rendered).await.map(|()| rendered)
 }
 
-/// Follows the file until it is told to end. The components outlive it. While an edit is wrong, the last good spec holds.
+/// Keeps the host equal to the spec file until SIGTERM arrives. The components keep running afterwards. While the file
+/// is invalid, the last good spec stays in force.
 pub async fn keep_alone(path: &Path) -> Result<()> {
     let root = Root::host();
     read_spec(path)?;

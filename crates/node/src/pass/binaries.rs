@@ -1,4 +1,5 @@
-//! The generation's binaries: from the store, else the provider's seed, a spare copy or another node.
+//! Provides the generation's binaries. One that the store lacks comes from the provider's seed, a spare copy or another
+//! node.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -18,7 +19,7 @@ use super::job::Job;
 use super::{Drift, Findings};
 use crate::{Agent, Root, peers};
 
-/// Those that neither the store nor the seed has.
+/// Returns the wanted binaries that neither the store nor the seed has.
 pub(crate) async fn missing(root: &Root, wanted: BTreeMap<Name, Artifact>) -> Result<BTreeMap<Name, Artifact>> {
     let (store, seed) = (root.store(), root.seed());
     spawn_blocking(move || {
@@ -33,13 +34,13 @@ pub(crate) async fn missing(root: &Root, wanted: BTreeMap<Name, Artifact>) -> Re
     .await?
 }
 
-/// Spare copies are made only while this much stays free.
+/// Spare copies are made only if this many bytes stay free on the disk.
 const ROOM: u64 = 4 << 30;
-/// How many workers are asked, after the control plane.
+/// How many workers are asked for a binary, after the control-plane nodes.
 const WORKERS: usize = 3;
 
 pub(super) struct Binaries {
-    /// How each file was when it was last known to be whole.
+    /// The stamp of each file from when it was last known to be intact.
     stamps: BTreeMap<PathBuf, Stamp>,
     spares: Job<()>,
 }
@@ -57,7 +58,8 @@ impl Binaries {
             let path = store.path(name, &binary.file);
             let (known, stamp) = (self.stamps.get(&path).copied(), files::stamp(&path));
             if known != Some(stamp) || !store.has(name, &binary.file) {
-                // After one has failed, the same nodes would only be waited for again.
+                // After one binary has failed, other nodes are not asked for the rest. The pass would only wait for the
+                // same nodes again.
                 let kept = keep_one(agent, spec, name, binary.file, known.is_some(), !failed).await;
                 let cure = || format!("the binary {name} is missing or damaged; `kubestead apply` would send it");
                 match findings.attempt(kept.with_context(cure)) {
@@ -92,7 +94,7 @@ fn copy(from: &Store, to: &Store, name: &Name, artifact: &Artifact) -> Result<()
     Ok(())
 }
 
-/// What neither a seed nor another node holds, and that has no spare copy yet.
+/// Returns the binaries that need a spare copy, because neither a seed nor another node holds them.
 fn lacking_spares(agent: &Agent, spec: &NodeSpec) -> Vec<(Name, Artifact)> {
     let (Some(roster), root) = (agent.roster(), &agent.root) else { return Vec::new() };
     if spec.components.etcd.is_none() || roster.control_plane().count() > 1 {
@@ -107,7 +109,8 @@ fn lacking_spares(agent: &Agent, spec: &NodeSpec) -> Vec<(Name, Artifact)> {
     if free > ROOM + lacking.iter().map(|(_, file)| file.size).sum::<u64>() { lacking } else { Vec::new() }
 }
 
-/// Returns whether it had to be put there. One that has been `touched` is hashed, whatever its time says.
+/// Ensures that a binary is in the store, and returns whether it had to be stored. If `touched` is set, the file is
+/// hashed whatever its modification time says. Other nodes are asked only if `ask` is set.
 async fn keep_one(
     agent: &Agent,
     spec: &NodeSpec,
@@ -125,7 +128,7 @@ async fn keep_one(
         if store.has(name, &artifact) {
             return Ok(Some(false));
         }
-        // The running agent's own file outlives its name.
+        // The running agent's binary can still be read after its file has been deleted.
         let is_running = || {
             name.as_str() == Component::Agent.binary()
                 && store::measure(layout::OWN_BINARY.as_ref()).ok() == Some(artifact)

@@ -21,7 +21,7 @@ pub(super) struct Recipe {
     program: PathBuf,
 }
 
-/// Those of the host that a program loads. `ldd` fails for one that loads none.
+/// Returns the host's shared libraries that a program loads. `ldd` fails for a program that loads none.
 async fn libraries(program: &Path) -> Result<Vec<String>> {
     match process::run("ldd", [program]).await {
         Ok(listing) => Ok(listing.split_whitespace().filter(|word| word.starts_with('/')).map(String::from).collect()),
@@ -44,7 +44,8 @@ impl Recipe {
         let own = format!("/usr/bin/{}", self.program.file_name().unwrap_or_default().display());
         let (mut files, mut command) = (vec![(own.clone(), self.program.clone())], vec![own]);
         if self.image == BuiltImage::Network {
-            // The host's own, which fits its kernel and reads what the agent has loaded.
+            // The image gets the host's own `nft`, which fits the kernel and can read the rules that the agent has
+            // loaded.
             files.push(("/usr/bin/nft".into(), process::find("nft").context("nft is not installed")?));
             command.push("network".into());
         }

@@ -1,4 +1,5 @@
-//! The kubelet's records of which pod has which CPUs and memory. It does not start on one from another policy.
+//! Removes outdated checkpoints of the kubelet, which record the CPUs and memory that each pod has. The kubelet does
+//! not start with a checkpoint from another policy.
 
 use anyhow::Result;
 use kubestead_spec::layout::KUBELET_DATA;

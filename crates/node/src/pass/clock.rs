@@ -1,5 +1,5 @@
-//! What a clock that has been set back leaves behind. The kubelet takes the container with the latest date for a
-//! pod's current one, so one that has ended in what is now the future would hide all that follow it.
+//! Cleans up after the clock has been set back. The kubelet treats the container with the latest date as a pod's
+//! current one, so an exited container with a date in the future would hide all later containers.
 
 use std::time::{Duration, SystemTime};
 
@@ -13,10 +13,11 @@ use super::images::Ctr;
 use super::restarts;
 use crate::Root;
 
-/// A shorter step mends itself as soon.
+/// A step back that is shorter than this is ignored, because its effects end by themselves within that time.
 const STEP: Duration = Duration::from_secs(120);
 
-/// By the folder that the runtime makes for each.
+/// Returns the IDs of sandboxes and containers that were created in the future, judging by the folder that the runtime
+/// makes for each.
 fn from_the_future(root: &Root) -> Result<Vec<String>> {
     let (limit, mut found) = (SystemTime::now() + STEP, Vec::new());
     for kind in ["sandboxes", "containers"] {
@@ -38,7 +39,7 @@ pub(super) async fn keep(root: &Root, spec: &NodeSpec, findings: &mut Findings) 
     let (known, running) = (ctr("containers", ["list", "--quiet"]).await?, ctr("tasks", ["list", "--quiet"]).await?);
     ended.retain(|id| known.contains(id) && !running.contains(id));
     for id in &ended {
-        // Both remember it until they restart. Pods keep running.
+        // containerd and the kubelet both remember the container until they restart. Pods keep running meanwhile.
         for component in [Component::Containerd, Component::Kubelet] {
             restarts::owe(root, component, "the clock has been set back")?;
         }

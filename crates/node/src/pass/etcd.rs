@@ -10,7 +10,7 @@ use super::Findings;
 use crate::Agent;
 use crate::etcd_start::{environment, unjoinable};
 
-/// The units that must not be started now.
+/// Prepares etcd's start, and returns the units that must not be started now.
 pub(super) fn held_back(agent: &Agent, spec: &NodeSpec, findings: &mut Findings) -> &'static [Component] {
     if crate::restore::state(&agent.root) == Some(RestoreState::Stopped) {
         findings.wait("a restore has stopped the control plane here, and has not started it yet");
@@ -20,7 +20,7 @@ pub(super) fn held_back(agent: &Agent, spec: &NodeSpec, findings: &mut Findings)
     if findings.attempt(founded).is_some() { &[] } else { &[Component::Etcd] }
 }
 
-/// An error means that etcd must not be started.
+/// Writes etcd's `initial-cluster` settings. An error means that etcd must not be started.
 fn keep(agent: &Agent, spec: &NodeSpec, findings: &mut Findings) -> Result<()> {
     if spec.components.etcd.is_none() {
         return Ok(());
@@ -34,7 +34,7 @@ fn keep(agent: &Agent, spec: &NodeSpec, findings: &mut Findings) -> Result<()> {
         unjoinable(spec)
     } else {
         let founding = state.founding().context("etcd waits for the founding record")?;
-        // A member may have moved before any had started.
+        // The roster's addresses win, because a member's address may have changed before any member started.
         let (roster, mut members) = (state.roster(), founding.members.clone());
         for (name, address) in &mut members {
             *address =

@@ -7,7 +7,7 @@ use anyhow::Result;
 use kubestead_protocol::Status;
 use kubestead_render::Probe;
 
-/// What a repair was to.
+/// The kind of thing that was repaired.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Drift {
     File,
@@ -33,13 +33,13 @@ impl Drift {
     }
 }
 
-/// How much of the host should be right already. A change within that is a repair.
+/// How much of the host should already be correct. A change to such a part counts as a repair.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Expected {
-    /// The generation, the roster or a fact is new.
+    /// Nothing has to be correct yet, because the generation, the roster or a fact is new.
     #[default]
     Nothing,
-    /// The agent has just started, and perhaps the host.
+    /// Only what is on disk should be correct, because the agent has just started, and perhaps the host has too.
     Disk,
     Everything,
 }
@@ -49,17 +49,18 @@ pub(super) struct Findings {
     pub status: Status,
     /// The probes that failed. The next pass starts as soon as one of them passes.
     pub pending: BTreeSet<Probe>,
-    /// Whether something failed that only trying again can test.
+    /// Whether something failed that no probe can check, so that the agent has to try it again.
     pub retry: bool,
-    /// Whether a unit is between two processes, which no probe can tell apart.
+    /// Whether the next pass should come soon, because a unit is restarting and no probe can tell its old process from
+    /// its new one.
     pub soon: bool,
-    /// Whether a job is under way, which has a deadline of its own.
+    /// Whether a job is running. A job has a timeout of its own.
     pub working: bool,
     pub expected: Expected,
     pub repairs: Vec<(Drift, String)>,
     /// The files that this pass has written.
     pub written: BTreeSet<PathBuf>,
-    /// Reasons to wait that follow from any others, and so are named after them.
+    /// Reasons to wait that may be mere results of the other reasons, and so are listed after them.
     pub last: Vec<String>,
 }
 
@@ -72,13 +73,13 @@ impl Findings {
         self.last.push(reason.into());
     }
 
-    /// A failure that the user must mend. `tries` tells a waiting run whether it is news.
+    /// Records a failure that the user must fix. From `tries`, a waiting run can tell whether the failure is new.
     pub fn block(&mut self, reason: String, tries: u32) {
         self.status.blocked.get_or_insert((reason.clone(), tries));
         self.wait(reason);
     }
 
-    /// A part that fails is a reason to wait, and holds up no other part.
+    /// Records an error as a reason to wait, so that one failed part of the pass does not stop the other parts.
     pub fn attempt<T>(&mut self, result: Result<T>) -> Option<T> {
         self.retry |= result.is_err();
         result.map_err(|error| self.wait(format!("{error:#}"))).ok()
@@ -89,7 +90,7 @@ impl Findings {
         self.repairs.push((kind, what));
     }
 
-    /// A change, which is a repair where nothing called for one.
+    /// Logs a change, and counts it as a repair if that part of the host should already have been correct.
     pub fn changed(&mut self, kind: Drift, what: String) {
         let outlasts_a_boot = matches!(kind, Drift::File | Drift::Binary | Drift::Certificate);
         if self.expected >= if outlasts_a_boot { Expected::Disk } else { Expected::Everything } {
@@ -99,7 +100,7 @@ impl Findings {
         }
     }
 
-    /// Takes the result of `files::ensure` or its like.
+    /// Records the result of `files::ensure`, or of a similar function that returns whether it wrote the file.
     pub fn wrote(&mut self, path: &str, result: Result<bool>) {
         if self.attempt(result) == Some(true) {
             self.written.insert(path.into());

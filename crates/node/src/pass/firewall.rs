@@ -1,4 +1,5 @@
-//! The pass's part in the node's firewall. It comes before all else, so a node is closed before it forwards or listens.
+//! Maintains the node's firewall. A pass does this first, so that the firewall is up before the node forwards packets
+//! or listens.
 
 use anyhow::{Context, Result};
 use kubestead_network::firewall::{self, TABLE};
@@ -34,7 +35,8 @@ impl Firewall {
         earlier.save(&path).map(|_| earlier)
     }
 
-    /// Without `repairs`, it only follows the roster, and leaves alone what someone has done to the table.
+    /// Loads the firewall's table. If `repairs` is false, the table is loaded only when the wanted rules change, as
+    /// with a new roster, and changes that someone else has made to it are left alone.
     pub async fn keep(
         &mut self,
         agent: &Agent,

@@ -16,15 +16,15 @@ use super::{Drift, Findings};
 use crate::{Agent, network};
 
 const PAUSE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/pause"));
-/// The label that keeps the kubelet from collecting an image.
+/// The label that protects an image from the kubelet's garbage collection.
 const PIN: (&str, &str) = ("io.cri-containerd.pinned", "pinned");
 /// The label that says which archive or binary an image is from.
 const FROM: &str = "kubestead.dev/archive";
-/// Asking containerd costs more than the rest of a pass.
+/// The time between checks that the images still exist. Asking containerd costs more than the rest of a pass.
 const RECHECK: Duration = Duration::from_secs(60);
 const IMPORT: Duration = Duration::from_secs(3600);
 
-/// A containerd's socket.
+/// Runs `ctr` against the containerd socket at this path.
 #[derive(Clone, PartialEq)]
 pub(crate) struct Ctr(String);
 
@@ -49,7 +49,7 @@ impl Ctr {
         Ok(names.iter().all(|name| present.lines().any(|line| line == name)))
     }
 
-    /// It pins them, since they could not be pulled again.
+    /// Imports the images in an archive, and pins them because they could not be pulled again.
     async fn import(&self, archive: std::fs::File, names: &[String], origin: &str) -> Result<()> {
         let imported =
             process::finish_reading(self.command("images").args(["import", "--local", "-"]), archive, IMPORT).await;
@@ -61,7 +61,7 @@ impl Ctr {
         Ok(())
     }
 
-    /// Imports an archive of the user's, plain or gzipped, from its folder in the store. The folder then goes.
+    /// Imports a user's archive, plain or gzipped, from its folder in the store. The folder is then removed.
     pub async fn load(&self, archive: &Path) -> Result<()> {
         let script = r#"gzip -dcf "$2" | "$0" --address="$1" --namespace=k8s.io images import --local -"#;
         let mut command = process::command("sh", ["-c", script, &format!("{}/ctr", layout::BIN), &self.0]);
@@ -72,7 +72,7 @@ impl Ctr {
         Ok(())
     }
 
-    /// Returns whether it had to.
+    /// Makes the sandbox image if it is missing or not pinned. Returns whether the image was made.
     async fn make_sandbox(&self) -> Result<bool> {
         let (name, (key, value)) = (layout::SANDBOX_IMAGE, PIN);
         let make = async {
@@ -100,7 +100,8 @@ impl Ctr {
 #[derive(Clone, PartialEq)]
 struct Wanted {
     ctr: Ctr,
-    /// That of the runtime, or of the kubelet where the runtime is not ours. A new one may have lost its images.
+    /// The PID of the runtime, or of the kubelet if the runtime is not ours. A restarted runtime may have lost its
+    /// images.
     pid: u32,
     sandbox: bool,
     built: Vec<Recipe>,
@@ -132,7 +133,7 @@ impl Wanted {
         Ok(())
     }
 
-    /// Mends the sandbox image, which is small. Returns whether the built ones are all there.
+    /// Repairs the sandbox image at once, since it is small. Returns whether all the built images are present.
     async fn recheck(&self, findings: &mut Findings) -> Result<bool> {
         if self.sandbox && self.ctr.make_sandbox().await? {
             findings.repaired(Drift::Binary, format!("made the image {}", layout::SANDBOX_IMAGE));
@@ -155,7 +156,7 @@ pub(super) struct Images {
 
 impl Default for Images {
     fn default() -> Self {
-        // A runtime that restarts under an import fails it once.
+        // Several tries are allowed, because an import fails once if the runtime restarts during it.
         Self { import: Job::new(3), seen: None }
     }
 }

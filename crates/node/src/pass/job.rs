@@ -11,7 +11,7 @@ use tokio::time::{Instant, timeout};
 use super::Findings;
 use crate::Agent;
 
-/// Work that turns out to have nothing to do ends within the pass that starts it.
+/// How long a pass waits for a job that it has started, so that a job with nothing to do ends within that pass.
 const MOMENT: Duration = Duration::from_millis(20);
 const FIRST_RETRY: Duration = Duration::from_secs(3);
 const LAST_RETRY: Duration = Duration::from_secs(60);
@@ -24,9 +24,9 @@ enum State {
 
 pub(super) struct Job<Input> {
     current: Option<(Input, State)>,
-    /// The last failure with this input, and their number.
+    /// The last error with this input, and the number of failures.
     failure: Option<(String, u32)>,
-    /// After this many, it is the user's to mend.
+    /// After this many failures, the job is reported as blocked, for the user to fix.
     tries: u32,
 }
 
@@ -35,7 +35,7 @@ impl<Input: Clone + PartialEq> Job<Input> {
         Self { current: None, failure: None, tries }
     }
 
-    /// Returns whether the work is done for this input. Work on an earlier one is cancelled.
+    /// Starts or polls the work, and returns whether it is done for this input. Work on an earlier input is cancelled.
     pub async fn drive<F>(
         &mut self,
         agent: &Arc<Agent>,

@@ -15,9 +15,10 @@ const NOT_OURS: &str = "this node shares its kernel with another machine";
 
 #[derive(Default)]
 pub(super) struct Kernel {
-    /// A module that is built in leaves no trace to look for.
+    /// The modules that the agent has loaded. They are remembered because a built-in module leaves no trace to look
+    /// for.
     loaded: BTreeSet<String>,
-    /// How the kernel words each value that we wrote.
+    /// For each sysctl and value that the agent wrote, the text that the kernel shows when it is read back.
     wording: BTreeMap<(String, String), String>,
     failures: u32,
 }
@@ -61,7 +62,7 @@ impl Kernel {
     }
 
     fn set(&mut self, root: &Root, key: &str, value: &str) -> Result<Option<String>> {
-        // With slashes, a key can name a link that has a dot.
+        // A key with slashes is used as it is, so that it can name a network interface with a dot in its name.
         let path = root.at("/proc/sys").join(if key.contains('/') { key.into() } else { key.replace('.', "/") });
         let read = || match fs::read_to_string(&path) {
             Ok(text) => Ok(text.split_whitespace().collect::<Vec<_>>().join(" ")),

@@ -1,4 +1,4 @@
-//! Root's keys for SSH on a cloud's machine. Only the lines with our mark are ours.
+//! Maintains root's authorized SSH keys on a cloud's machine. Only the lines that end with our mark are changed.
 
 use anyhow::Result;
 use kubestead_spec::layout::{AUTHORIZED_KEYS, KEY_MARK};
@@ -6,7 +6,7 @@ use kubestead_sys::files;
 
 use crate::Root;
 
-/// With no keys, the file is not ours at all.
+/// Makes our lines equal to `keys`, and returns whether the file changed. If `keys` is empty, the file is left alone.
 pub(super) fn keep(root: &Root, keys: &[String]) -> Result<bool> {
     if keys.is_empty() {
         return Ok(false);

@@ -15,7 +15,7 @@ use kubestead_sys::files;
 use super::{Expected, Findings};
 use crate::{Root, systemd};
 
-/// With the agent's own unit.
+/// Writes the rendered files and links, and the agent's own unit.
 pub(super) fn keep(root: &Root, rendered: &Rendered, findings: &mut Findings) {
     keep_files(root, rendered, findings);
     let own = unit_path(Component::Agent);
@@ -40,8 +40,8 @@ pub(super) fn keep_files(root: &Root, rendered: &Rendered, findings: &mut Findin
         } else if !files::holds(&root.at(path), file.content().as_bytes(), files::PUBLIC) {
             plain.push((path, file.content(), files::PRIVATE));
         } else if findings.expected != Expected::Nothing {
-            // An earlier release has left it open to all. It stays so during a trial, since that release may come
-            // back, and would take the new mode for damage.
+            // An earlier release has left the file readable by everyone. The mode stays during a trial, because a
+            // rollback may bring that release back, and it would treat the new mode as damage.
             findings.attempt(make_private(&root.at(path)));
         }
     }
@@ -51,13 +51,13 @@ pub(super) fn keep_files(root: &Root, rendered: &Rendered, findings: &mut Findin
     for (path, content, mode) in plain.into_iter().chain(tools) {
         findings.wrote(path, files::ensure(&root.at(path), content, mode));
     }
-    // A link to a binary that is not here would leave the node without the one that it has.
+    // A link is not pointed at a missing binary, since the node would then lose the binary that it has.
     for (link, target) in rendered.links.iter().filter(|(_, target)| root.at(target).exists()) {
         findings.wrote(link, files::ensure_link(&root.at(link), target.as_ref()));
     }
 }
 
-/// Removes what only other generations have. Data stays.
+/// Removes the units, files and links that only other generations have. Data is not removed.
 pub(super) async fn sweep(root: &Root, current: &Rendered, kept: &[Arc<Generation>], facts: &Facts) -> Result<()> {
     for old in kept.iter().filter_map(|generation| render(&generation.spec, facts).ok()) {
         let gone =

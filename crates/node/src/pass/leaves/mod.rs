@@ -15,7 +15,8 @@ use self::pair::Pair;
 use super::{Drift, Findings, restarts};
 use crate::{Agent, peers};
 
-/// Signs with the authority in a control-plane node's own generation, for that one's lifetime or a shorter `limit`.
+/// Signs a certificate with the CA in a control-plane node's own generation. The certificate gets the lifetime that the
+/// generation sets, or `limit` if that is shorter.
 pub(crate) fn issue(
     spec: &NodeSpec,
     leaf: Leaf,
@@ -32,7 +33,7 @@ pub(crate) fn issue(
     Ok(signer.sign(profile, key, Timestamp::now(), lifetime.duration())? + bridge)
 }
 
-/// What a leaf must say, and who must have signed it.
+/// What a leaf certificate must contain, and which CA must have signed it.
 #[derive(Clone, PartialEq)]
 struct Slot {
     leaf: Leaf,
@@ -41,7 +42,7 @@ struct Slot {
     any_signer: bool,
 }
 
-/// A pair that fits its slot in all but time.
+/// A certificate and key that meet their slot's requirements. The validity period has not been checked.
 struct Sound {
     slot: Slot,
     pair: Pair,
@@ -72,24 +73,26 @@ impl Slot {
     }
 }
 
-/// A leaf to issue.
+/// A leaf certificate that must be issued.
 struct Order {
     slot: Slot,
     key: Key,
     why: Unfit,
-    /// Whether its reader would otherwise go on with one that does not work.
+    /// Whether the component that reads the certificate must restart, because it would otherwise keep using one that
+    /// does not work.
     restart: bool,
 }
 
 #[derive(Default)]
 pub(super) struct Leaves {
-    /// The last of each. It saves checking a signature in every pass, and mends a file with no signer at hand.
+    /// The last good pair of each leaf. It saves checking a signature in every pass, and lets the agent repair a file
+    /// when no signer is available.
     sound: BTreeMap<Leaf, Sound>,
-    /// The lifetime that all were last held against.
+    /// The lifetime that all certificates were last checked against.
     lifetime: Option<Interval>,
 }
 
-/// `restart` is why its reader must not go on with the one that was there, if it must not.
+/// Writes a pair to disk. If the component that reads it must not keep using the old pair, `restart` gives the reason.
 fn replace(agent: &Agent, leaf: Leaf, pair: &Pair, restart: Option<Unfit>) -> Result<()> {
     let root = &agent.root;
     let owing = leaf.slow_reader().zip(restart).filter(|(component, _)| restarts::owed(root, *component).is_none());
@@ -97,7 +100,8 @@ fn replace(agent: &Agent, leaf: Leaf, pair: &Pair, restart: Option<Unfit>) -> Re
         restarts::owe(root, component, &format!("the certificate {} was replaced, since {why}", leaf.name()))?;
     }
     let written = pair.write(root, leaf);
-    // On a full disk, each try would restart it for nothing.
+    // Cancel the restart if the write failed. On a full disk, each try would otherwise restart the component for
+    // nothing.
     if let Some((component, _)) = owing.filter(|_| written.is_err()) {
         restarts::settle(root, component)?;
     }
@@ -105,7 +109,8 @@ fn replace(agent: &Agent, leaf: Leaf, pair: &Pair, restart: Option<Unfit>) -> Re
 }
 
 impl Leaves {
-    /// Makes `sound` say what is on disk, by mending the disk if need be.
+    /// Makes `sound` agree with the disk, repairing the files if necessary. Returns why the pair on disk is unfit, if
+    /// it is and could not be repaired.
     fn examine(&mut self, agent: &Agent, slot: &Slot, findings: &mut Findings) -> Result<Option<Unfit>> {
         let (root, leaf, paused) = (&agent.root, slot.leaf, findings.status.paused);
         let (found, known) = (Pair::read(root, leaf), self.sound.get(&leaf).filter(|known| known.slot == *slot));
@@ -113,7 +118,7 @@ impl Leaves {
         match (examined, known) {
             (Some(Ok(new)), _) => drop(self.sound.insert(leaf, new)),
             (Some(Err(why)), Some(known)) if !paused => {
-                // Nothing starts with a pair that cannot be read.
+                // No component can have started with a pair that cannot be read, so that case needs no restart.
                 replace(
                     agent,
                     leaf,
@@ -148,7 +153,8 @@ impl Leaves {
         let held = self.sound.get(&leaf).filter(|_| unsound.is_none());
         let why = unsound.or_else(|| {
             let Sound { certificate, signer, .. } = held?;
-            // A kubelet rotates its own, unless that has failed or its requests would be denied.
+            // The kubelet rotates its own certificates. The agent steps in only if that has failed, or if the kubelet's
+            // requests would be denied.
             let contested = || agent.roster().is_some_and(|roster| roster.contested(&spec.name, now).is_some());
             let is_ours = || !leaf.is_kubelets() || certificate.is_overdue(now) || contested();
             let too_long =
@@ -163,8 +169,8 @@ impl Leaves {
             matches!(why, Unfit::Due | Unfit::TooLong) && !held.certificate.ends_before_reload(now)
         });
         let restart = leaf.is_kubelets() || !(in_time || why == Unfit::Unreadable);
-        // Two files keep their key, so that no reader can find a new key beside an old certificate. But a new CA may
-        // be the answer to a leak.
+        // A pair in two files keeps its key, so that no reader can find a new key beside an old certificate. The key is
+        // replaced when the CA changes, because a new CA may be the response to a leak.
         let kept = Key::parse(&Pair::read(&agent.root, leaf).key)
             .ok()
             .filter(|_| !leaf.is_kubelets() && why != Unfit::OtherSigner);
@@ -189,7 +195,7 @@ impl Leaves {
         Ok(())
     }
 
-    /// Returns whether a certificate changed.
+    /// Repairs and renews the node's certificates. Returns whether a certificate changed.
     pub async fn keep(&mut self, agent: &Agent, spec: &NodeSpec, findings: &mut Findings) -> bool {
         let (Some(wanted), repairs) = (&spec.certificates, findings.repairs.len()) else { return false };
         let mut orders = Vec::new();
@@ -218,7 +224,8 @@ impl Leaves {
     }
 }
 
-/// A control-plane node signs its own. A worker asks one, as the node that its identity proves it to be.
+/// Gets the ordered certificates signed. A control-plane node signs its own. A worker asks a control-plane node, which
+/// knows from the worker's identity which node is asking.
 async fn obtain(
     agent: &Agent,
     spec: &NodeSpec,
@@ -236,13 +243,14 @@ async fn obtain(
         |pem: &String| Certificate::parse(pem).is_ok_and(|new| new.outlasts(lifetime.duration(), Timestamp::now()));
     peers::ask_control_plane(agent, &spec.name, |mut channel| async move {
         let mut response = channel.call(&Request::Sign(keys()), &[], peers::CALL).await?.0;
-        // The operator changes its own node after the workers. Older agents know only the first request.
+        // The signer may still have a longer lifetime, because the operator changes its own node after the workers.
+        // `Sign` is tried first because older agents do not know `SignWithin`.
         if matches!(&response, Response::Certificates(issued) if issued.values().any(is_too_long)) {
             response = channel.call(&Request::SignWithin(keys(), lifetime), &[], peers::CALL).await?.0;
         }
         match response {
             Response::Certificates(issued) => {
-                // One that a rotation has not reached yet still signs with the old CA.
+                // A control-plane node that a rotation has not reached yet still signs with the old CA.
                 let check = |order: &Order| {
                     issued
                         .get(&order.slot.leaf)

@@ -1,4 +1,4 @@
-//! A certificate and its key on disk: two files, or the kubelet's one behind a link.
+//! A certificate and its key on disk. They are two files, except that the kubelet's are one file behind a symlink.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -11,14 +11,15 @@ use kubestead_sys::files;
 
 use crate::Root;
 
-/// The texts of both files. For a kubelet they are the same.
+/// The contents of the certificate's file and the key's file. For a kubelet's pair, both are the same.
 #[derive(Clone, PartialEq)]
 pub(super) struct Pair {
     pub certificate: Secret,
     pub key: Secret,
 }
 
-/// The kubelet refuses to rotate a certificate that is not behind a link.
+/// Returns the file that a kubelet certificate's symlink points to. The kubelet refuses to rotate a certificate that is
+/// not behind a symlink.
 fn target(root: &Root, leaf: Leaf) -> Option<PathBuf> {
     Some(root.at(layout::KUBELET_PKI).join(fs::read_link(root.at(leaf.cert_path())).ok()?))
 }
@@ -32,7 +33,7 @@ impl Pair {
         }
     }
 
-    /// What cannot be read is empty.
+    /// Reads a pair from disk. A file that cannot be read counts as empty.
     pub fn read(root: &Root, leaf: Leaf) -> Self {
         let read = |path: &Path| Secret::new(fs::read_to_string(path).unwrap_or_default());
         if leaf.is_kubelets() {
@@ -42,7 +43,8 @@ impl Pair {
         Self { certificate: read(&root.at(leaf.cert_path())), key: read(&root.at(leaf.key_path())) }
     }
 
-    /// A kubelet's goes into a file of its own, as the kubelet would do it.
+    /// Writes the pair to disk. A kubelet's pair goes into a new, dated file behind the symlink, as the kubelet itself
+    /// would write it.
     pub fn write(&self, root: &Root, leaf: Leaf) -> Result<()> {
         if !leaf.is_kubelets() {
             files::ensure(&root.at(leaf.key_path()), self.key.expose(), files::PRIVATE)?;
@@ -55,7 +57,7 @@ impl Pair {
         files::ensure_link(&root.at(leaf.cert_path()), &path).map(drop)
     }
 
-    /// Whether it is on disk with the right owner and mode.
+    /// Returns whether the pair is on disk with the right owner and mode.
     pub fn is_guarded(&self, root: &Root, leaf: Leaf) -> bool {
         let holds = |path: PathBuf, text: &Secret, mode| files::holds(&path, text.expose().as_bytes(), mode);
         match target(root, leaf).filter(|_| leaf.is_kubelets()) {
@@ -68,7 +70,8 @@ impl Pair {
     }
 }
 
-/// A kubelet never removes the files that it has replaced, and each holds a key. The newest may be about to be linked.
+/// Removes the kubelet's replaced certificate files, which each hold a key and which the kubelet never removes. The
+/// newest file stays too, because the kubelet may be about to link to it.
 pub(super) fn prune(root: &Root, leaf: Leaf) -> Result<()> {
     let (folder, current) = (root.at(layout::KUBELET_PKI), target(root, leaf));
     let mut dated = files::list(&folder)?;
