@@ -1,4 +1,5 @@
-//! Which certificate a process on this node serves. It trusts none, and sends nothing over the connection.
+//! Finds out which certificate a process on this node serves. No certificate is trusted, and no data is sent over the
+//! connection.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -14,7 +15,7 @@ use tokio::net::TcpStream;
 
 const DEADLINE: Duration = Duration::from_secs(3);
 
-/// A refusal would be a line in the server's log each time.
+/// A verifier that accepts any certificate. Refusing one would add a line to the server's log each time.
 #[derive(Debug)]
 struct Any;
 
@@ -55,11 +56,11 @@ impl ServerCertVerifier for Any {
 
 pub(crate) enum Served {
     Certificate(Certificate),
-    /// It answers that it has none, as a kubelet does once its own has expired.
+    /// The server answers that it has no certificate, as a kubelet does once its own has expired.
     Nothing,
 }
 
-/// None where that cannot be told.
+/// Returns what the server at `address` serves for `name`, or `None` if that cannot be determined.
 pub(crate) async fn served(address: SocketAddr, name: &str) -> Option<Served> {
     let builder =
         rustls::ClientConfig::builder_with_provider(tls::provider()).with_safe_default_protocol_versions().ok()?;
@@ -75,7 +76,7 @@ pub(crate) async fn served(address: SocketAddr, name: &str) -> Option<Served> {
         };
         let der = stream.get_ref().1.peer_certificates()?.first()?.to_vec();
         let _ = stream.shutdown().await;
-        // Closing with its last words unread would reset the connection.
+        // Read to the end, because closing with unread data would reset the connection.
         let _ = tokio::io::copy(&mut stream, &mut tokio::io::sink()).await;
         Certificate::from_der(der).map(Served::Certificate)
     };

@@ -18,7 +18,7 @@ pub(crate) async fn dial(agent: &Agent, node: &Name) -> Result<impl Stream + use
         .await
 }
 
-/// Whether the agent with this identity is at this address. It need not know ours.
+/// Succeeds if an agent with the member's identity answers at the member's address. It need not know our identity.
 pub async fn answers_at(agent: &Agent, node: &Name, member: &Member) -> Result<()> {
     dial_member(agent, node.as_str(), member).await.map(drop)
 }
@@ -51,8 +51,8 @@ pub(crate) async fn dial_member(agent: &Agent, node: &str, member: &Member) -> R
         .with_context(unreachable)
 }
 
-/// The control-plane nodes, in the order that this node prefers: itself first, and otherwise from
-/// a place that differs between nodes, so that the load spreads.
+/// Returns the control-plane nodes in the order that this node prefers. A control-plane node puts itself first. Workers
+/// start at different places in the list, so that the load spreads.
 pub(crate) fn control_plane<'a>(roster: &'a Roster, own: &Name) -> Vec<&'a Name> {
     let mut names: Vec<&Name> = roster.control_plane().map(|(name, _)| name).collect();
     let spread = roster.members.get(own).map_or(0, |member| u32::from(member.pod_range.nth(0)) as usize >> 8);
@@ -61,7 +61,7 @@ pub(crate) fn control_plane<'a>(roster: &'a Roster, own: &Name) -> Vec<&'a Name>
     names
 }
 
-/// Asks the other control-plane agents in turn, until one obliges.
+/// Asks the other control-plane agents in turn, until one call succeeds.
 pub(crate) async fn ask_control_plane<T, F: Future<Output = Result<T>>>(
     agent: &Agent,
     own: &Name,

@@ -1,4 +1,4 @@
-//! The tokens and CA bundles that the kubelet has put into pods. Nothing of them leaves the node.
+//! Finds pods that hold outdated tokens or CA bundles from the kubelet. The files' contents never leave the node.
 
 use std::path::Path;
 
@@ -12,11 +12,11 @@ use tokio::task::spawn_blocking;
 use crate::pass::restarts;
 use crate::{Agent, Root};
 
-/// A volume has a handful of files. This only bounds the walk.
+/// The deepest level of folders that is searched. A volume has only a handful of files, so this merely bounds the walk.
 const DEPTH: usize = 4;
 const MAX_TOKEN: usize = 16 << 10;
 
-/// Through `..data`, the link to a volume's current files.
+/// Returns whether a file at or below `path` is stale. Callers start at `..data`, the link to a volume's current files.
 fn holds(path: &Path, depth: usize, is_stale: &impl Fn(&Path) -> bool) -> bool {
     match path.read_dir() {
         Ok(entries) => depth > 0 && entries.flatten().any(|entry| holds(&entry.path(), depth - 1, is_stale)),
@@ -28,7 +28,7 @@ fn find(root: &Root, query: &PodQuery) -> Result<Vec<String>> {
     let read = |path: &Path| files::read_up_to(path, MAX_TOKEN).unwrap_or_default();
     let is_old_token =
         |path: &Path| kubestead_pki::token_key_id(&read(path)).is_some_and(|id| query.old_key_ids.contains(&id));
-    // A bundle of the user's own has none of our authorities.
+    // A user's own bundle contains none of our CAs, so it never matches.
     let is_old_bundle = |path: &Path| {
         query.authorities.as_ref().filter(|_| path.ends_with("ca.crt")).is_some_and(|(old, new)| {
             let bundle = String::from_utf8_lossy(&read(path)).into_owned();
@@ -50,7 +50,7 @@ pub(crate) async fn stale(agent: &Agent, query: PodQuery) -> Result<Vec<String>>
     let (root, refresh) = (agent.root.clone(), query.refresh);
     let pods = spawn_blocking(move || find(&root, &query)).await??;
     if refresh && !pods.is_empty() {
-        // It keeps each token for most of an hour, but only in memory.
+        // The kubelet caches each token for most of an hour, but only in memory, so a restart refreshes the tokens.
         agent.change(|_| {
             restarts::owe(&agent.root, Component::Kubelet, "its pods have files from keys that are being replaced")
         })?;

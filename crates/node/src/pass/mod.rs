@@ -47,7 +47,7 @@ use crate::join::Joiner;
 use crate::probe::Prober;
 use crate::{Agent, Event, facts, takeover, watchdog};
 
-/// What the loop remembers. None of it is needed after a restart.
+/// The state that the loop keeps between passes. None of it has to survive a restart of the agent.
 struct Pass {
     agent: Arc<Agent>,
     netlink: Netlink,
@@ -66,7 +66,7 @@ struct Pass {
     preparation: Job<HostSetup>,
     installation: Job<HostSetup>,
     own_binary: Artifact,
-    /// The generation whose predecessors' leftovers have been removed.
+    /// The generation for which the leftovers of earlier generations have been removed.
     swept: Option<u64>,
     /// The generation, the roster's serial and the facts that the host was last made equal to.
     inputs: Option<(u64, Option<u64>, Facts)>,
@@ -74,7 +74,7 @@ struct Pass {
     paused: bool,
 }
 
-/// Returns only when the generation names another agent binary, for systemd to start that one.
+/// Runs passes. Returns only when the generation names another agent binary, so that systemd starts that binary.
 pub(crate) async fn keep(agent: Arc<Agent>, netlink: Netlink) -> Result<()> {
     let mut pass = Pass {
         firewall: Default::default(),
@@ -146,7 +146,7 @@ pub(crate) async fn keep(agent: Arc<Agent>, netlink: Netlink) -> Result<()> {
 }
 
 impl Pass {
-    /// Counts the pass, and has its repairs recorded in the cluster.
+    /// Updates the counters, and queues Events for the pass's repairs and for a pause or a resume.
     fn tell(&mut self, findings: &mut Findings) {
         let (agent, paused) = (&self.agent, findings.status.paused);
         let node = agent.state().enrolment().map(|own| own.name.clone());
@@ -175,13 +175,14 @@ impl Pass {
         Ok(self.rendered.insert((generation.number, facts.clone(), render(&generation.spec, facts)?.into())).2.clone())
     }
 
-    /// Returns whether the firewall stands.
+    /// Maintains the firewall, and returns whether that succeeded.
     async fn close(&mut self, spec: &NodeSpec, repairs: bool, findings: &mut Findings) -> bool {
         let kept = self.firewall.keep(&self.agent, &self.netlink, spec, repairs, findings).await;
         findings.attempt(kept).is_some()
     }
 
-    /// A pass on a node that is paused or has stepped down. It only renews, since a pause may be forgotten.
+    /// Runs a pass on a node that is paused or has stepped down. It makes no repairs, but still renews certificates,
+    /// since a user may forget to end a pause.
     async fn observe(&mut self, generation: &Generation, facts: &Facts, findings: &mut Findings) {
         let (agent, rendered) = (self.agent.clone(), self.render(generation, facts));
         agent.state().generations.restart_trial();
@@ -198,7 +199,8 @@ impl Pass {
         findings.status.address = Some(generation.spec.address);
     }
 
-    /// The agent changes first, so that the rest is rendered by the release that wrote the generation.
+    /// Links the generation's agent binary if it is not the running one, and returns whether this agent must exit. The
+    /// agent changes first, so that the rest is rendered by the release that wrote the generation.
     fn must_hand_over(&self, spec: &NodeSpec) -> Result<bool> {
         let Some((name, binary)) = spec.binaries.iter().find(|(name, _)| name.as_str() == Component::Agent.binary())
         else {
@@ -237,7 +239,8 @@ impl Pass {
         findings.attempt(Joiner::finish(&agent));
         self.binaries.keep(&agent, spec, findings).await;
         findings.wrote(layout::AUTHORIZED_KEYS, logins::keep(&agent.root, &spec.host.ssh_keys));
-        // Only a cloud's machine has ever had one. `prepare` and new pods may need it, and it may need a package.
+        // Only a cloud's machine can have a volume. The volume comes first because `prepare` and new pods may need it,
+        // but it may itself need a package.
         if let Some(cloud) = agent.roster().and_then(|roster| roster.members.get(&spec.name)?.cloud.clone())
             && !self.volume.keep(&agent.root, spec.host.volume.as_ref(), &cloud, findings).await
             && !confirmed
@@ -249,7 +252,7 @@ impl Pass {
         }
         let work = || prepare::prepare(agent.root.clone(), spec.host.clone());
         let doing = "the host is being prepared: packages, then the commands of `prepare`";
-        // A generation that has been healthy is kept whole, whatever has become of the host's packages.
+        // For a generation that has been healthy, the pass goes on whatever has become of the host's packages.
         if self.preparation.drive(&agent, &spec.host, doing, findings, work).await {
             findings.wrote(
                 &agent.root.state(prepare::PREPARED).to_string_lossy(),
@@ -261,7 +264,8 @@ impl Pass {
         if !has_begun {
             is_closed = self.close(spec, true, findings).await;
         }
-        // A node that has served is kept whole even so, or a fault of the firewall would end its renewals.
+        // For a confirmed generation, the pass goes on without the firewall. Otherwise a fault in the firewall would
+        // stop the renewal of certificates.
         if !is_closed && !confirmed {
             return;
         }
@@ -299,7 +303,7 @@ impl Pass {
         if findings.status.waiting.is_empty() {
             findings.attempt(takeover::prove(&agent, spec).await);
         }
-        // No probe tells when these end.
+        // No probe shows when the reasons in `last` end, so the next pass comes soon.
         findings.soon |= findings.status.waiting.is_empty() && !findings.last.is_empty();
         findings.status.waiting.append(&mut findings.last);
     }

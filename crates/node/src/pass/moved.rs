@@ -1,5 +1,5 @@
-//! What must follow a node's address beyond its files and certificates: etcd's record of the member,
-//! and the pods, which were given the old address as their name server.
+//! Updates what depends on a node's address besides its files and certificates: etcd's record of the member, and the
+//! pods, which were given the old address as their name server.
 
 use std::net::Ipv4Addr;
 
@@ -24,7 +24,7 @@ impl Record for Settled {
     const FORMAT: u32 = 1;
 }
 
-/// The kubelet makes a pod anew once its sandbox has died.
+/// Restarts the node's pods by stopping their sandboxes. The kubelet recreates a pod whose sandbox has died.
 async fn restart_pods(spec: &NodeSpec) -> Result<()> {
     if let Some(socket) = spec
         .components
@@ -41,7 +41,7 @@ async fn restart_pods(spec: &NodeSpec) -> Result<()> {
     for sandbox in
         process::finish(ctr.command("containers").args(["list", "--quiet", filter]), &[], process::QUICK).await?.lines()
     {
-        // It fails for one that has ended already.
+        // The error is ignored, because the command fails for a sandbox that has already exited.
         let _ =
             process::finish(ctr.command("tasks").args(["kill", "--signal=KILL", sandbox]), &[], process::QUICK).await;
     }

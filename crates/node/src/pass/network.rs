@@ -1,4 +1,5 @@
-//! The pass's part in the built-in network: it says what that must be, and has whoever keeps it put it right.
+//! The pass's work on the built-in pod network. The pass saves the wanted state, and asks the network's keeper, which
+//! is the agent or the DaemonSet's pod, to apply it.
 
 use std::net::Ipv4Addr;
 use std::sync::Arc;
@@ -20,16 +21,16 @@ use super::tunnels::Tunnels;
 use super::{Drift, Findings};
 use crate::Agent;
 
-/// Within the watchdog's patience.
+/// The timeout for a call to the keeper. It is shorter than the watchdog's timeout.
 const CALL: Duration = Duration::from_secs(20);
-/// Enough for a keeper that has just been started, or is taking over.
+/// How often a call is tried. This is enough for a keeper that has just been started, or is taking over.
 const TRIES: u32 = 8;
 
 pub(super) struct Network {
     netlink: Netlink,
-    /// These are the agent's to keep even beside the DaemonSet, whose pods hold no key.
+    /// The agent maintains the WireGuard tunnels even when the DaemonSet runs, because its pods hold no key.
     tunnels: Tunnels,
-    /// The agent's own keeper. It waits while a pod has the lock.
+    /// The task in which the agent itself keeps the network. It waits while a pod holds the lock.
     own: Option<JoinHandle<Result<()>>>,
 }
 
@@ -52,7 +53,7 @@ impl Network {
         if let Some(ended) = self.own.take_if(|task| task.is_finished()) {
             ended.await??;
         }
-        // The agent goes on until the pod stands ready, so that no new pod has to wait for that.
+        // The agent keeps the network until the DaemonSet's pod is ready to take over, so that no new pod has to wait.
         let has_successor = async || TcpStream::connect((Ipv4Addr::LOCALHOST, port::NETWORK_HTTP)).await.is_ok();
         if run_as == RunAs::Host && self.own.is_none() {
             let agent = agent.clone();
@@ -67,8 +68,8 @@ impl Network {
         Ok(())
     }
 
-    /// In a pass that repairs nothing. Policies, new pods and nodes that come or go are no repairs, and nor is the network
-    /// after a boot.
+    /// Keeps the network working during a pass that makes no repairs. Following policies, new pods and nodes that come
+    /// or go is not a repair, and neither is setting the network up after a boot.
     pub async fn stand_by(&mut self, agent: &Arc<Agent>, spec: &NodeSpec, facts: &Facts, findings: &mut Findings) {
         let Some(pods) = spec.network.filter(|_| agent.state().generations.is_proven()) else { return };
         let has_roster = |orders: &Orders| {
@@ -113,7 +114,8 @@ impl Network {
         if pods.run_as == RunAs::DaemonSet && !answer.apart {
             findings.wait_last(NO_POD);
         }
-        // A generation may be what brings the API back, and only then can a run write the role.
+        // A generation on trial does not wait if the API forbids the reads. That generation may be what brings the API
+        // back, and only then can a run write the role.
         if let Some(reason) = answer.waiting.filter(|_| confirmed || !answer.forbidden) {
             findings.wait_last(format!("the pod network waits for the policies: {reason}"));
         }

@@ -17,13 +17,13 @@ use serde::{Deserialize, Serialize};
 
 use crate::Root;
 
-/// How the scopes are named: of the user's commands, and of installs.
+/// The name prefixes of the systemd scopes: first for the user's commands, then for package installs.
 const SCOPES: [&str; 2] = ["kubestead-prepare-", "kubestead-install-"];
 pub(super) const PREPARED: &str = "prepared.json";
 /// The output of the user's last command. It stays on the node, since such commands print tokens.
 const COMMAND_LOG: &str = "prepare.log";
 const INSTALL_LOG: &str = "prepare.install.log";
-/// The exit status of `timeout` when the time was up.
+/// The exit status of `timeout` when the command has timed out.
 const LATE: i32 = 124;
 
 /// The hashes of the commands that have succeeded.
@@ -36,7 +36,7 @@ impl Record for Prepared {
     const FORMAT: u32 = 1;
 }
 
-/// Ends a command that is no longer wanted. `timeout` passes the signal on to all that it started.
+/// Ends a command when dropped, by sending SIGTERM to `timeout`, which passes the signal on to all that it started.
 struct Cancel(Option<Pid>);
 
 impl Drop for Cancel {
@@ -45,8 +45,8 @@ impl Drop for Cancel {
     }
 }
 
-/// It runs in a scope of its own, so that a restart of the agent does not cut dpkg off half way.
-/// The lock then keeps the next one waiting. The output goes to `log`, and an error has none of it.
+/// Runs a script in a systemd scope of its own, so that a restart of the agent does not interrupt dpkg. After such a
+/// restart, the lock keeps the next script waiting. The output goes to `log`, and never into the error.
 async fn run(root: &Root, setup: &HostSetup, script: &str, log: &str, may_cancel: bool) -> Result<()> {
     let (file, log) = (root.state("prepare.sh"), root.state(log));
     files::write(&file, script, files::PRIVATE)?;
@@ -122,7 +122,7 @@ pub(super) async fn install(root: &Root, setup: &HostSetup) -> Result<()> {
         return Ok(());
     }
     let names = missing.iter().map(|name| shell_quote(name)).collect::<Vec<_>>().join(" ");
-    // One source that is away, or an install that a power cut broke off, need not stop this one.
+    // An unreachable package source, or an install that a power cut interrupted, need not stop this install.
     let script = match apt {
         true => format!(
             "dpkg --configure -a --force-confold || true\napt-get update -qq || true\n\
@@ -144,7 +144,7 @@ fn hash(command: &str) -> Digest {
 async fn commands(root: &Root, setup: &HostSetup) -> Result<()> {
     let path = root.state(PREPARED);
     let mut done = Prepared::load(&path).ok().flatten().unwrap_or_default();
-    // The text stays out of messages, since people put tokens into such commands.
+    // Messages name a command by its number and not its text, since people put tokens into such commands.
     for (number, command) in (1..).zip(&setup.prepare) {
         if !done.commands.contains(&hash(command)) {
             if let Err(error) = run(root, setup, command, COMMAND_LOG, true).await {
@@ -162,14 +162,16 @@ async fn commands(root: &Root, setup: &HostSetup) -> Result<()> {
     record(root, setup).map(drop)
 }
 
-/// Records that all commands have succeeded, and no others. Returns whether that had to be written.
+/// Records that exactly the commands in `setup` have succeeded. Returns whether the record had to be written.
 pub(super) fn record(root: &Root, setup: &HostSetup) -> Result<bool> {
     Prepared { commands: setup.prepare.iter().map(|command| hash(command)).collect() }.save(&root.state(PREPARED))
 }
 
-/// The commands may use the packages, or may be what makes them installable.
+/// Installs the packages and runs the user's commands. The commands may use the packages, or may be what makes them
+/// installable, so a failed install is tried again after the commands.
 pub(super) async fn prepare(root: Root, setup: HostSetup) -> Result<()> {
-    // Here it may take its time. The pass only has to catch swap that comes back, and reports a failure.
+    // Turning swap off may be slow, so it is first done in this job. The pass only has to catch swap that comes back,
+    // and it reports any failure.
     if setup.swap_off && !crate::facts::measure(&root, None).shared_kernel {
         let _ = run(&root, &setup, "swapoff --all", INSTALL_LOG, true).await;
     }

@@ -14,13 +14,13 @@ const SETTLED: Duration = Duration::from_secs(5);
 const UNSETTLED: Duration = Duration::from_secs(2);
 const SHORTEST_POLL: Duration = Duration::from_millis(50);
 const SHORTEST_RETRY: Duration = Duration::from_millis(100);
-/// A wait enters the journal once it has lasted this long, and then only when its reason changes.
+/// A wait is logged once it has lasted this long, and after that only when its reason changes.
 const WORTH_LOGGING: Duration = Duration::from_secs(15);
 
 #[derive(Default)]
 pub(super) struct Pace {
     epoch: u64,
-    /// Since when the node has been waiting.
+    /// The time since when the node has been waiting.
     since: Option<Instant>,
     logged: Option<(Instant, Vec<String>)>,
 }
@@ -43,7 +43,7 @@ impl Pace {
         }
     }
 
-    /// The longer a node has waited, the less often it looks.
+    /// Sleeps until the next pass is due. The longer a node has been waiting, the less often it checks.
     pub async fn rest(&self, agent: &Agent, prober: &Prober, findings: &Findings) {
         let waited = self.since.map(|since| since.elapsed());
         let limit = match waited {

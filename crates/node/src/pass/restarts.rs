@@ -17,7 +17,7 @@ fn note(root: &Root, component: Component) -> PathBuf {
     root.at(layout::RUN).join(format!("restart-{component}"))
 }
 
-/// It is noted outside the agent, so that it happens even if the agent dies first.
+/// Records that a component must restart. The record is a file, so the restart happens even if the agent dies first.
 pub(crate) fn owe(root: &Root, component: Component, reason: &str) -> Result<()> {
     files::write(&note(root, component), reason, files::PUBLIC)
 }
@@ -30,12 +30,13 @@ pub(super) fn settle(root: &Root, component: Component) -> Result<()> {
     files::remove(&note(root, component))
 }
 
-/// Tells a process that started before its files were damaged, and needs no restart, from one that may have read them.
+/// Tracks which processes may have read damaged files. A process that started before the damage needs no restart.
 #[derive(Default)]
 pub(super) struct Witness(BTreeMap<Component, (Option<u32>, Vec<Stamp>)>);
 
 impl Witness {
-    /// Call it once the files are right again. A unit that has failed for their sake need not wait for its next turn.
+    /// Returns whether the unit may have read a damaged file, and so must restart. Call this once the files have been
+    /// repaired. A unit that has failed because of them then need not wait for systemd's next try.
     pub fn suspects(
         &mut self,
         root: &Root,

@@ -8,7 +8,7 @@ use kubestead_sys::files::Record;
 use crate::balancer::Servers;
 use crate::{Agent, peers};
 
-/// Each API server is asked no more often than this, by all nodes together.
+/// The most probes that one API server gets each second, from all nodes together.
 const PROBES_PER_SECOND: u64 = 200;
 
 pub(super) fn keep(agent: &Agent, spec: &NodeSpec) -> Result<bool> {

@@ -1,4 +1,5 @@
-//! What a running process holds, and no file shows: a certificate past its end, or rules that the kernel has lost.
+//! Finds faults of running processes that no file shows: an expired certificate in memory, or rules that the kernel has
+//! lost.
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
@@ -16,15 +17,16 @@ use crate::peek::{self, Served};
 use crate::probe::Prober;
 
 const RECHECK: Duration = Duration::from_secs(20);
-/// The API server makes a certificate under this name when it starts, to call itself by, and never renews it.
+/// When the API server starts, it makes a certificate with this name for calls to itself. It never renews that one.
 const LOOPBACK: &str = "apiserver-loopback-client";
-/// Control-plane nodes take turns by the clock. Each uses the first half of its own, in case clocks differ.
+/// The length of a turn, in seconds. Control-plane nodes take turns by the clock to restart their API servers. Each
+/// node uses only the first half of its turn, in case their clocks differ.
 const TURN: i64 = 600;
 
 #[derive(Default)]
 pub(super) struct StaleState {
     checked: Option<Instant>,
-    /// The kube-proxy that was last seen to have its rules in place.
+    /// The PID of the kube-proxy that was last seen to have its rules in place.
     proven_proxy: Option<u32>,
 }
 
@@ -48,7 +50,8 @@ fn is_turn(place: usize, count: usize, now: Timestamp) -> bool {
     now.as_second() / TURN % count as i64 == place as i64 && now.as_second() % TURN < TURN / 2
 }
 
-/// A restart that can wait happens on one node at a time, and only while the others serve.
+/// Returns whether a restart of the API server that is not urgent may happen now. Such restarts happen on one node at a
+/// time, and only while all API servers are ready.
 async fn may_restart_api(agent: &Agent, spec: &NodeSpec, prober: &Prober, now: Timestamp) -> bool {
     let Some(roster) = agent.roster() else { return false };
     let Some(place) = roster.control_plane().position(|(name, _)| *name == spec.name) else { return false };
@@ -69,8 +72,8 @@ impl StaleState {
         let pid = |component| unit(component).and_then(|unit| unit.pid);
         let (mut owed, proxy) = (Vec::new(), pid(Component::KubeProxy));
 
-        // DNS is healthy only once it has answered through its Service.
-        // With no such sign, the rules themselves are looked at, but less often.
+        // CoreDNS is healthy only once it has answered through its Service, which shows that kube-proxy's rules work.
+        // On a node without CoreDNS, the rules themselves are checked, but less often.
         let is_due = self.checked.get_or_insert_with(Instant::now).elapsed() >= RECHECK;
         let is_due =
             proxy.is_some() && if spec.components.coredns.is_some() { proxy == self.proven_proxy } else { is_due };

@@ -1,4 +1,4 @@
-//! The pass's part in WireGuard: the programs that it takes, the node's key, and its link.
+//! The pass's work on WireGuard: the programs that it needs, the node's key, and the link.
 
 use std::sync::Arc;
 
@@ -16,7 +16,8 @@ use super::{Drift, Findings, prepare};
 use crate::Agent;
 
 pub(super) struct Tunnels {
-    /// The programs are installed only once a node has a peer to encrypt for, which its spec does not say.
+    /// Installs WireGuard's programs. This happens only once the node has a peer to encrypt for, which the node's spec
+    /// does not show.
     installation: Job<HostSetup>,
 }
 
@@ -27,7 +28,7 @@ impl Default for Tunnels {
 }
 
 fn settings(agent: &Agent, own: &Member, facts: &Facts, peers: Vec<wireguard::Peer>) -> Result<Settings> {
-    // The roster decides, so that a node and its peers change to a new key together.
+    // The roster decides which key is used, so that a node and its peers change to a new key together.
     let identity = agent.state().identities.with_tunnel_key(own.tunnel.context("the roster has no key")?.key);
     let mtu = facts.tunnel_mtu().context("no link has the node's address")?;
     Ok(Settings {
@@ -50,7 +51,8 @@ impl Tunnels {
         }
     }
 
-    /// Returns the peers that have had no recent handshake. Where the link cannot be kept, those are all of them.
+    /// Maintains the WireGuard link, and returns the peers that have had no recent handshake. If the link cannot be set
+    /// up, it returns all peers.
     pub async fn keep(
         &mut self,
         agent: &Arc<Agent>,

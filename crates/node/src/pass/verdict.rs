@@ -1,4 +1,4 @@
-//! Confirming a generation that is healthy, and giving up one that has had its time.
+//! Confirms a generation that is healthy, and gives up one that is not healthy within its timeout.
 
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
@@ -12,16 +12,16 @@ use super::Findings;
 use crate::Agent;
 use crate::state::Late;
 
-/// With new settings, a component may pass its checks first and exit a moment later.
+/// How long new settings must stay healthy, since a component may pass its checks and exit a moment later.
 const STEADY: Duration = Duration::from_secs(3);
-/// How long binaries are kept that were staged for a generation which has not come yet.
+/// How long staged binaries are kept for a generation that has not arrived yet.
 const STAGED: Duration = Duration::from_secs(86_400);
 
 #[derive(Default)]
 pub(super) struct Judge {
-    /// The generation on trial and its processes, and since when these have been healthy.
+    /// The number of the generation on trial, its PIDs, and the time since when those processes have been healthy.
     steady: Option<(u64, Vec<Option<u32>>, Instant)>,
-    /// The processes of the last generation that was healthy.
+    /// The PIDs of the last generation that was healthy.
     proven: Vec<Option<u32>>,
 }
 
@@ -29,7 +29,7 @@ fn binaries<'a>(generations: impl IntoIterator<Item = &'a Generation>) -> BTreeS
     generations.into_iter().flat_map(|kept| kept.spec.binaries.values()).map(|binary| binary.file.sha256).collect()
 }
 
-/// Keys are never the cause of a late exit.
+/// Returns a generation's files except those that hold keys, which never cause a component to exit late.
 fn settings(generation: &Generation) -> impl Iterator<Item = (&String, &kubestead_spec::node::File)> {
     generation.spec.files.iter().filter(|(path, _)| !layout::holds_keys(path))
 }
@@ -70,7 +70,7 @@ impl Judge {
         {
             findings.wait("the new settings must hold for a moment");
             findings.retry = true;
-            // What has become healthy in time gets that moment, but only once.
+            // A generation that became healthy in time may overrun its timeout to prove steady, but only once.
             if !state.generations.is_late(Instant::now() - STEADY * 2) {
                 return Ok(());
             }

@@ -1,4 +1,4 @@
-//! A pool's volume: formatted only while it is new or blank, mounted, and grown with its device.
+//! Formats and mounts a pool's volume, and grows it with its device. Only a new or blank volume is formatted.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -19,9 +19,9 @@ use crate::Root;
 
 const FORMATTED: &str = "formatted.json";
 const FSTAB: &str = "/etc/fstab";
-/// Among the options of our line there.
+/// The mount option that marks our line in `/etc/fstab`.
 const MARK: &str = "x-kubestead";
-/// Every partition table and file system has something within this much of one end.
+/// Every partition table and file system has data within this many bytes of the start or the end of its device.
 const EDGE: u64 = 1 << 20;
 
 /// The devices that have had a file system on this machine.
@@ -60,7 +60,8 @@ fn is_blank(device: &str, size: u64) -> Result<bool> {
     Ok(true)
 }
 
-/// None only where blkid has read it and found no signature of any kind.
+/// Returns the type of the device's file system. `None` means that `blkid` has read the device and found no signature
+/// of any kind.
 async fn format_of(device: &str) -> Result<Option<String>> {
     match run("blkid", &["--probe", "--match-tag=TYPE", "--output=value", device]).await {
         Err(error)
@@ -74,7 +75,8 @@ async fn format_of(device: &str) -> Result<Option<String>> {
     }
 }
 
-/// At boot systemd mounts it, before the kubelet starts. A line for another place goes once that is unmounted.
+/// Maintains our line in `/etc/fstab`, from which systemd mounts the volume at boot, before the kubelet starts. A line
+/// for another mount point is removed once that has been unmounted. Returns whether the file changed.
 async fn keep_fstab(wanted: Option<(&str, &Volume)>) -> Result<bool> {
     let found = files::optional(fs::read_to_string(FSTAB))?.unwrap_or_default();
     let (ours, theirs): (Vec<&str>, Vec<&str>) =
@@ -127,7 +129,8 @@ impl Mount {
                 "mounting it would hide what is in {}; move that away",
                 volume.path
             );
-            // So that nothing is written to the machine's own disk while the volume is away. Not every file system can.
+            // An immutable mount point keeps writes off the machine's own disk while the volume is not mounted. The
+            // error is ignored, because not every file system supports the attribute.
             let _ = run("chattr", &["+i", &volume.path]).await;
         }
         let device = cloud.volume.as_deref().context("the node has none yet")?;
@@ -141,7 +144,7 @@ impl Mount {
             let record = root.state(FORMATTED);
             let mut formatted = Formatted::load(&record)?.unwrap_or_default();
             if format_of(device).await?.is_none() {
-                // A new volume that is encrypted reads as noise.
+                // A new volume need not be blank, because an encrypted one reads as random data.
                 let is_new = cloud.volume_is_own && !formatted.devices.contains(device);
                 ensure!(
                     is_new || is_blank(device, size)?,

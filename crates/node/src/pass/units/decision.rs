@@ -21,7 +21,7 @@ pub(in crate::pass) enum Mode {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(super) enum Restart {
     NewConfiguration,
-    /// Something that its fingerprint does not show is wrong, for this reason.
+    /// The unit needs a restart for the given reason, which its fingerprint does not show.
     Repair(String),
 }
 
@@ -39,9 +39,9 @@ pub(super) struct Observation {
 /// One of a rendered unit's lists of checks.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Checks {
-    /// What must hold before its first start.
+    /// The checks that must pass before the unit's first start.
     Gates,
-    /// What shows that a new generation works.
+    /// The checks that show that a new generation works.
     Proof,
     Health,
 }
@@ -50,19 +50,19 @@ pub(super) enum Checks {
 pub(super) enum Decision {
     /// See [`Observation::is_blocked`].
     Blocked,
-    /// Its process has ended, and systemd will start it again.
+    /// The unit's process has exited, and systemd will start it again.
     Exited,
-    /// It has not started, since what it needs does not work yet.
+    /// The unit has not started, since what it needs does not work yet.
     AwaitsGate,
-    /// It runs, and does not pass its checks.
+    /// The unit runs, but does not pass its checks.
     Unhealthy,
-    /// It does not run, and this pass changes nothing.
+    /// The unit does not run, and this pass changes nothing.
     Stopped,
     /// See [`stops_api_server_first`].
     AwaitsApiServerStop,
-    /// systemd is stopping or starting it already.
+    /// systemd is already stopping or starting the unit.
     AwaitsSystemd,
-    /// It must restart, once the part of the control plane below it works.
+    /// The unit must restart, once the part of the control plane below it works.
     AwaitsTurn,
     Start,
     Restart(Restart),
@@ -98,7 +98,7 @@ pub(super) fn checks_for(mode: Mode, unit: &Observation) -> Option<Checks> {
 
 /// Returns whether the API server should stop before etcd restarts, provided that etcd works.
 ///
-/// An API server serves on for a while as it stops, and needs its etcd for that. Both then start together.
+/// An API server keeps serving for a while as it stops, and needs its etcd for that. Both then start together.
 pub(super) fn stops_api_server_first(mode: Mode, units: &BTreeMap<Component, Observation>) -> bool {
     let etcd_restarts = units.get(&Component::Etcd).is_some_and(|etcd| etcd.restart.is_some());
     let api_server_goes = units
@@ -177,7 +177,7 @@ mod tests {
         Observation::default()
     }
 
-    /// Decides for etcd, the API server and the scheduler, beside an etcd that answers.
+    /// Returns the decisions for etcd, the API server and the scheduler, assuming that etcd answers.
     fn control_plane(mode: Mode, units: [Observation; 3]) -> Vec<Decision> {
         let units = [Etcd, ApiServer, Scheduler].into_iter().zip(units).collect();
         let decisions = decide(mode, &units, stops_api_server_first(mode, &units));

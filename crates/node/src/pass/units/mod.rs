@@ -21,7 +21,8 @@ use crate::{Agent, Root};
 
 #[derive(Default)]
 pub(super) struct Units {
-    /// What systemd said, while nothing was about to start or stop. Asking it costs more than the rest of a pass.
+    /// The units' states, cached while nothing is about to start or stop. Asking systemd costs more than the rest of a
+    /// pass.
     settled: Option<BTreeMap<Component, UnitState>>,
     witness: Witness,
     pids: BTreeMap<Component, u32>,
@@ -52,7 +53,7 @@ fn is_outdated(unit: &Unit, state: &UnitState) -> bool {
     state.pid.and_then(systemd::running_fingerprint).is_some_and(|running| running != unit.fingerprint)
 }
 
-/// Returns whether etcd passes its health checks. Beside one that does not, a stopping API server would only hang.
+/// Returns whether etcd passes its health checks. If it does not, a stopping API server would only hang.
 async fn etcd_works(prober: &Prober, rendered: &Rendered) -> bool {
     for check in rendered.units.get(&Component::Etcd).iter().flat_map(|etcd| &etcd.health) {
         if prober.run(&check.probe).await.is_err() {
