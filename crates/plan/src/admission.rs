@@ -1,6 +1,7 @@
-//! Which certificate requests to approve: a kubelet's for its own certificates, and a machine's to join a pool.
+//! Decides which certificate signing requests to approve: a kubelet's request for its own certificates, and a machine's
+//! request to join a pool.
 //!
-//! An error is the reason to deny one, for its requester to read.
+//! Each error is the reason to deny a request, and is written for the requester to read.
 
 use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
@@ -35,7 +36,7 @@ impl Kind {
         }
     }
 
-    /// None for a request that is another signer's, or that has been decided.
+    /// Returns the kind of a pending request, or `None` if it is for another signer or has already been decided.
     pub fn pending(request: &Value) -> Option<Self> {
         let mut conditions = request["status"]["conditions"].as_array().into_iter().flatten();
         let decided =
@@ -68,7 +69,8 @@ pub fn kubelet(request: &Value, kind: Kind, roster: &Roster, now: Timestamp) -> 
     let name: Name = name.and_then(|name| name.parse().ok()).ok_or(format!("{requester} is not a node"))?;
     require!(asked.user == requester, "{requester} may not have a certificate for {}", asked.user);
     let member = roster.members.get(&name).ok_or(format!("{name} does not belong to the cluster"))?;
-    // Kubernetes knows a node by its name alone, so the requester may be either.
+    // Kubernetes identifies a node by its name alone, so the requester may be the member or a revoked node that had the
+    // same name.
     if let Some(until) = roster.contested(&name, now) {
         return Err(format!(
             "a revoked node may pass for {name} until {until}; meanwhile its agent renews by its identity"
@@ -78,7 +80,7 @@ pub fn kubelet(request: &Value, kind: Kind, roster: &Roster, now: Timestamp) -> 
 
     let serving = kind == Kind::KubeletServing;
     let (mut usages, purpose) = (words(&spec["usages"]), if serving { "server auth" } else { "client auth" });
-    // A kubelet adds this one for an RSA key.
+    // A kubelet adds this usage for an RSA key.
     usages.remove("key encipherment");
     require!(usages == ["digital signature", purpose].into(), "its usages must be digital signature and {purpose}");
 
@@ -91,16 +93,16 @@ pub fn kubelet(request: &Value, kind: Kind, roster: &Roster, now: Timestamp) -> 
     Ok(())
 }
 
-/// A machine that a token lets into a pool. Its agent has yet to be seen at that address.
+/// A machine whose token lets it join a pool. Its agent has not yet been seen at the address that it claims.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Candidate {
     pub name: Name,
-    /// Its pod range is chosen when it is admitted.
+    /// The machine's entry for the roster. Its pod range is chosen only when the machine is admitted.
     pub member: Member,
 }
 
-/// The request is signed by the machine's identity, and has its name, its pool as the group, its address and its key
-/// for WireGuard.
+/// Checks a request to join, and returns the machine that it describes. The request is signed by the machine's
+/// identity. It holds the machine's name, its pool as the group, its address and its WireGuard key.
 pub fn candidate(request: &Value, cluster: &Cluster) -> Result<Candidate, String> {
     let asked = content(request)?;
     let key = asked.names.first().and_then(|name| TunnelKey::from_name(name));
@@ -129,11 +131,11 @@ pub fn candidate(request: &Value, cluster: &Cluster) -> Result<Candidate, String
         }
     );
 
-    // A node gets a serving certificate for its name and its address, which must not pass for the API's.
+    // A node gets a serving certificate for its name and its address. That certificate must not be valid for the API.
     let (network, api) = (&cluster.spec.network, cluster.spec.api.all_names());
     let reserved = ["kubernetes", "localhost", "kube-controller-manager", "kube-scheduler"].contains(&name.as_str());
     let listed = cluster.nodes().iter().any(|node| node.name == name);
-    // With dots, it could be `kubernetes.default`.
+    // A name with dots could be `kubernetes.default`.
     require!(name.is_label(), "{name} is not a valid name for a node that joins; choose one without dots with --name");
     require!(
         !reserved && !listed && !api.contains(&name.to_string()),
@@ -155,7 +157,8 @@ pub fn candidate(request: &Value, cluster: &Cluster) -> Result<Candidate, String
 }
 
 impl Candidate {
-    /// Puts it into a roster, unless it is there. It displaces a joined node whose address it has been seen to have.
+    /// Adds the candidate to a roster, unless it is already there. If a node that joined earlier is listed with the
+    /// address at which the candidate has been seen, that node is revoked.
     pub fn admit(&self, roster: &mut Roster, cluster: &Cluster, now: Timestamp) -> Result<(), String> {
         let (name, new) = (&self.name, &self.member);
         require!(roster.revocation(&new.identity).is_none(), "this machine's identity has been revoked");

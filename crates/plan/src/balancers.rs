@@ -1,4 +1,5 @@
-//! Services of the type LoadBalancer where there is no cloud: each gets the nodes' addresses, and kube-proxy does the rest.
+//! Serves Services of the type LoadBalancer where there is no cloud. Each Service gets the nodes' addresses, and
+//! kube-proxy forwards the traffic.
 
 use std::collections::BTreeMap;
 
@@ -8,10 +9,11 @@ use kubestead_spec::roster::Roster;
 use serde_json::{Value, json};
 
 pub const MANAGER: &str = "kubestead-load-balancers";
-/// kube-proxy has a rule for each address of each port.
+/// The most addresses that a Service gets, since kube-proxy keeps a rule for each address of each port.
 const MAX_ADDRESSES: usize = 100;
 const CONDITION: &str = "kubestead.dev/PortsTaken";
-/// What a node listens on at its own address, SSH and Calico's tunnel included. A Service would take that traffic away.
+/// The ports that a node listens on at its own address, including SSH and Calico's tunnel. A Service on such a port
+/// would take the node's traffic away.
 const NODES_OWN: [u16; 13] = [
     22,
     port::DNS,
@@ -37,14 +39,15 @@ fn title(service: &Value) -> String {
     format!("{namespace}/{name}")
 }
 
-/// Whether it has addresses from another controller, or asks for one.
+/// Returns whether a Service has addresses from another controller, or asks for one with `loadBalancerClass`.
 fn is_anothers(service: &Value) -> bool {
     let sets_addresses = |entry: &&Value| !entry["fieldsV1"]["f:status"]["f:loadBalancer"]["f:ingress"].is_null();
     let mut setters = items(&service["metadata"]["managedFields"]).filter(sets_addresses);
     service["spec"]["loadBalancerClass"].is_string() || setters.any(|entry| entry["manager"] != MANAGER)
 }
 
-/// The part of each Service's status that is ours, for those where it differs. Of two that want a port, the older has it.
+/// Returns each Service whose status must change, with the part of the status that we manage. If two Services want the
+/// same port, the older one gets it.
 pub fn statuses<'a>(
     cluster: &Cluster,
     roster: &Roster,

@@ -1,22 +1,22 @@
-//! Which workloads may have cached a CA that is being replaced.
+//! Finds the workloads that may have cached a CA that is being replaced.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 use serde_json::Value;
 
-/// The ConfigMap that each namespace has the CA in.
+/// The name of the ConfigMap that holds the cluster's CA in each namespace.
 pub const BUNDLE: &str = "kube-root-ca.crt";
 
 pub fn has_authority(bundle: &Value, pem: &str) -> bool {
     bundle["data"]["ca.crt"].as_str().is_some_and(|listed| listed.contains(pem.trim()))
 }
 
-/// What would restart a pod: its Deployment, StatefulSet or DaemonSet; or else the pod itself.
+/// The object through which a pod is restarted: its Deployment, StatefulSet or DaemonSet, or else the pod itself.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Workload {
     pub namespace: String,
-    /// As the API's paths have it.
+    /// The resource's plural name, as it appears in API paths.
     pub plural: &'static str,
     pub name: String,
 }
@@ -27,7 +27,8 @@ impl std::fmt::Display for Workload {
     }
 }
 
-/// Those with a running pod that has the cluster's CA, and that started before its namespace had the new one.
+/// Returns the workloads with a running pod that mounts the cluster's CA, and that started before its namespace had the
+/// new CA.
 pub fn with_old_bundle(pods: &[Value], bundles: &[Value], new: Option<&str>) -> BTreeSet<Workload> {
     let time = |value: &Value| value.as_str()?.parse::<Timestamp>().ok();
     let arrival = |bundle: &Value| {

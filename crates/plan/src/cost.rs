@@ -6,7 +6,7 @@ use crate::{Cost, Observed, Operation, Plan};
 use kubestead_spec::Name;
 use kubestead_spec::cluster::Cluster;
 
-/// None where the cloud does not price all of it.
+/// Returns the monthly cost before and after a plan, or `None` if the cloud does not give a price for everything.
 pub(crate) fn of(plan: &Plan, cluster: &Cluster, observed: &Observed) -> Option<Cost> {
     let cloud_state = observed.cloud_state.as_ref()?;
     let prices = cloud_state.catalogue.prices.as_ref()?;

@@ -1,4 +1,4 @@
-//! The cluster layer's decisions: desired and observed state to steps. No I/O.
+//! Makes the cluster layer's decisions, by turning desired and observed state into steps. This crate does no I/O.
 
 pub mod addons;
 pub mod admission;
@@ -52,42 +52,42 @@ pub use step::{
     Records, Setting, Step, Target, Values, changes_between, nodes_of,
 };
 
-/// Why nothing can be observed before the founding.
+/// The reason given for the API and etcd being unavailable before the cluster has been founded.
 pub const NO_CLUSTER: &str = "the cluster does not exist";
 
-/// The user's files, and the agents that this program would install.
+/// The desired state: the user's files, and the agents that this program would install.
 #[derive(Debug, Clone)]
 pub struct Desired {
     pub cluster: Cluster,
-    /// None while the secrets file does not exist.
+    /// The cluster's secrets, or `None` while the secrets file does not exist.
     pub secrets: Option<Secrets>,
-    /// Those of the secrets file, and so of backups.
+    /// The recipients that the secrets file is encrypted to. Backups are encrypted to them too.
     pub recipients: Vec<String>,
     pub lock: Lock,
-    /// What the bundle offers, with source `bundle`.
+    /// The releases that the bundle offers, if the artifact source is `bundle`.
     pub bundled: Vec<Release>,
     pub agents: BTreeMap<Arch, Binary>,
-    /// The oldest glibc that each needs, unless it is static.
+    /// The oldest glibc version that each agent needs. A statically linked agent has no entry.
     pub agents_glibc: BTreeMap<Arch, (u32, u32)>,
-    /// The content of the files that the cluster file names, by those names.
+    /// The content of each file that the cluster file names, keyed by the name that it uses.
     pub files: BTreeMap<String, Secret>,
-    /// What is wrong with them. It stops a plan, but not `status` or `destroy`.
+    /// The problems found in those files. They stop a plan, but not `status` or `destroy`.
     pub faults: Vec<Refusal>,
     pub orders: Orders,
     pub learned: Learned,
 }
 
-/// What the file leaves to a cloud, and nodes must be told.
+/// Values that nodes need, and that come from the cloud instead of the cluster file.
 #[derive(Debug, Clone, Default, PartialEq, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Learned {
-    /// The address of the balancer, where that serves the API.
+    /// The address of the cloud's load balancer, if that balancer serves the API.
     pub balancer: Option<String>,
     pub operator_keys: Vec<String>,
 }
 
 impl Learned {
-    /// Stands in a plan for the address of a balancer that an earlier step of it makes.
+    /// A placeholder for the address of a load balancer that an earlier step of the same plan creates.
     pub const UNMADE: &str = "the-new-balancer.invalid";
 
     pub fn from(cluster: &Cluster, cloud_state: &kubestead_spec::cloud_state::CloudState) -> Self {
@@ -105,58 +105,60 @@ impl Learned {
 pub struct Orders {
     /// Nodes to give a new machine and a new identity.
     pub replace: BTreeSet<Name>,
-    /// Nodes that do not answer, and are to be dropped as they are.
+    /// Nodes that do not answer, and are to be removed from the cluster without any change to their machines.
     pub forget: BTreeSet<Name>,
-    /// Members whose etcd data is to be made anew from the others'.
+    /// Members whose etcd data is to be rebuilt from the other members.
     pub rebuild: BTreeSet<Name>,
-    /// The keys to begin replacing.
+    /// The kinds of keys whose rotation is to begin.
     pub rotate: BTreeSet<KeyKind>,
-    /// The keys that take their place.
+    /// The new keys for that rotation.
     pub new_keys: Option<NewKeys>,
-    /// Whether old keys go without waiting for pods to read their new tokens.
+    /// Whether old keys are retired without waiting for pods to read their new tokens.
     pub retire_now: bool,
     /// Whether workloads that may have cached the old CA are restarted.
     pub restart_workloads: bool,
-    /// Whether machines that are stopped stay so.
+    /// Whether stopped machines are left stopped.
     pub leave_stopped: bool,
     pub revoke_admins: bool,
-    /// Whether the file wins over what has been applied, or edited in the resource, since it was last current.
+    /// Whether the cluster file overrides changes that were applied, or made in the Cluster resource, since the file
+    /// was last up to date.
     pub overwrite: bool,
-    /// Whether data may go although the cluster is protected.
+    /// Whether data may be deleted although the cluster is protected.
     pub unprotect: bool,
     /// Whether a new cluster, with a new ID and new keys, takes the place of one whose machines are gone.
     pub start_over: bool,
-    /// The job of a command other than `apply`. Such a command makes no edit that waits for `apply`.
+    /// The job of a command other than `apply`. Such a command does not carry out pending edits of the cluster file.
     pub job: Option<job::Job>,
-    /// The node that the run itself is on. It changes after those that may go before it.
+    /// The node that the run itself executes on. It is changed after the other nodes, as far as the order allows.
     pub last: Option<Name>,
     pub restore: Option<Restoring>,
-    /// The nodes, add-ons, volumes and other holders of data that may go, as `--delete` names them.
+    /// The nodes, add-ons, volumes and other holders of data that may be deleted, as `--delete` names them.
     pub delete: BTreeSet<String>,
-    /// Whether add-ons stay as they are. A restore, a rotation or a replacement must not depend on their files, or on DNS.
+    /// Whether add-ons are left unchanged. A restore, a rotation or a replacement must not depend on the add-ons'
+    /// files, or on DNS.
     pub leave_addons: bool,
-    /// The steps for add-ons that this run has had.
+    /// The add-on steps that this run has already tried, each as its action and the add-on's name.
     pub tried: BTreeSet<(Action, Name)>,
 }
 
-/// A restore. The desired version, secrets and lock are those for its backup already.
+/// Describes a restore. The desired version, secrets and lock have already been adjusted to its backup.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Restoring {
     pub taken_at: Timestamp,
-    /// Whether the user's files differ from these.
+    /// Whether the user's secrets file and lock file, respectively, differ from the desired ones and must be saved.
     pub saves_secrets: bool,
     pub saves_lock: bool,
-    /// Whether neither the user's secrets nor the backup's follow from the other.
+    /// Whether the user's secrets and the backup's have diverged, so that neither derives from the other.
     pub is_fork: bool,
 }
 
 impl Orders {
-    /// Whether the user has named this, such as `Node/web-1`, as something that may go with its data.
+    /// Returns whether the user has allowed `title`, such as `Node/web-1`, to be deleted with its data.
     pub fn may_delete(&self, title: &str) -> bool {
         self.delete.iter().any(|given| given.eq_ignore_ascii_case(title))
     }
 
-    /// Takes off what a plan has carried out.
+    /// Removes the orders that a plan has carried out, and records its add-on steps as tried.
     pub fn strike(&mut self, done: &Plan, observed: &Observed) {
         for step in done.steps() {
             match &step.operation {
@@ -179,7 +181,8 @@ impl Orders {
 }
 
 impl Desired {
-    /// What the file asks for, narrowed to the patch that runs already, so that `1.34` stays put.
+    /// Returns the version that the cluster file asks for, narrowed to the newest matching patch that already runs. A
+    /// request such as `1.34` therefore causes no upgrade.
     pub fn version(&self, observed: &Observed) -> VersionRequest {
         let running = observed.versions().filter(|running| self.cluster.spec.version.admits(*running)).max();
         running.map_or(self.cluster.spec.version, Into::into)
@@ -193,7 +196,7 @@ impl Desired {
         self.lock.release(version, self.cluster.spec.artifacts.source, arch)
     }
 
-    /// The packages beyond those of every release that this file needs for an architecture.
+    /// Returns the packages that the cluster file needs for an architecture, beyond those that every release has.
     pub fn extras(&self, arch: Arch) -> Vec<&'static str> {
         let extras = [
             (lock::CRIO, self.cluster.spec.runtime == Runtime::Crio),
@@ -202,7 +205,7 @@ impl Desired {
         extras.into_iter().filter(|(_, needed)| *needed).map(|(package, _)| package).collect()
     }
 
-    /// Whether a run takes binaries to run on this machine, whatever the nodes' architecture is.
+    /// Returns whether the run needs binaries to execute on this machine, whatever the nodes' architecture is.
     pub fn runs_tools(&self) -> bool {
         self.cluster.is_tuned()
             || self.cluster.has_charts()
@@ -213,7 +216,7 @@ impl Desired {
         self.files.get(name).ok_or_else(|| Refusal::new(format!("cannot read {name}"), "put the file back"))
     }
 
-    /// None where the file names no bucket.
+    /// Returns the S3 bucket for backups, or `None` if the cluster file names none.
     pub fn bucket(&self) -> Result<Option<BucketSpec>, Refusal> {
         let Some(s3) = &self.cluster.spec.backup.s3 else { return Ok(None) };
         let folders = s3.prefix.split('/').filter(|word| !word.is_empty()).chain([self.cluster.name().as_str()]);
@@ -231,7 +234,7 @@ impl Desired {
         }))
     }
 
-    /// Those that clients outside the cluster may ask for.
+    /// Returns the names by which clients outside the cluster may reach the API.
     pub fn api_names(&self) -> Vec<String> {
         let (cluster, mut names) = (&self.cluster, self.cluster.spec.api.all_names());
         let record = cluster.zone().zip(cluster.api_record()).map(|(zone, name)| zone.absolute(&name));
@@ -245,7 +248,7 @@ impl Desired {
         names
     }
 
-    /// The API's names for which the user's own certificate is served. Pods and nodes ask for none of them.
+    /// Returns the API's names for which the user's own certificate is served. Pods and nodes use none of these names.
     pub fn own_names(&self) -> Vec<String> {
         let api = &self.cluster.spec.api;
         let own =
@@ -262,12 +265,12 @@ impl Desired {
     }
 }
 
-/// Why there is no plan. Nothing has been changed.
+/// The reason why no plan can be made. Nothing has been changed.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{why}")]
 pub struct Refusal {
     pub why: Diagnostic,
-    /// The dotted path of the field at fault, where the cluster file is.
+    /// The dotted path of the field at fault, if the fault is in the cluster file.
     pub field: Option<String>,
 }
 

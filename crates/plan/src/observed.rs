@@ -1,4 +1,4 @@
-//! What a run has seen. Each thing is present, provably absent, or unknown.
+//! The state that a run has observed. Each thing is present, provably absent, or unknown.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
@@ -18,68 +18,71 @@ use serde_json::Value;
 #[derive(Debug, Clone)]
 pub struct Observed {
     pub at: Timestamp,
-    /// The ID on what the provider holds under this cluster's name.
+    /// The cluster ID on the resources that the provider holds under this cluster's name.
     pub owner: Option<ClusterId>,
-    /// What the provider must make or mend before machines can run.
+    /// What the provider must create or repair before machines can run.
     pub provider_work: Option<String>,
-    /// A machine that is not listed is absent: a provider that cannot list its machines fails the run.
+    /// The machines by name. A machine that is not listed does not exist, because the run fails if the provider cannot
+    /// list its machines.
     pub machines: BTreeMap<Name, Machine>,
-    /// The newest that any node has.
+    /// The newest roster that any node has.
     pub roster: Option<Roster>,
-    /// The reason, if no API server answers.
+    /// The objects read from the API, or the reason why no API server answers.
     pub api: Result<Api, String>,
-    /// etcd's members as a majority knows them, or why none answers.
+    /// etcd's members as a majority knows them, or the reason why no majority answers.
     pub etcd: Result<Vec<EtcdMember>, String>,
     /// The locked binaries that the cache lacks.
     pub uncached: Vec<Name>,
-    /// The ways between hosts that were tried and are closed.
+    /// The network paths between hosts that were tested and found closed.
     pub closed: Vec<Path>,
-    /// Those of the file and those on record, as far as they have been compared.
+    /// The comparisons made so far, for the add-ons in the cluster file and for those that have a record in the
+    /// cluster.
     pub addons: BTreeMap<Name, crate::addons::AddonComparison>,
-    /// What the add-ons of the file ask of the API, as far as their objects are known.
+    /// What each add-on in the cluster file asks of the API, as far as its objects are known.
     pub addon_demands: BTreeMap<Name, crate::addons::Demands>,
-    /// Where the machines are a cloud's.
+    /// The state of the cloud, if the provider is a cloud.
     pub cloud_state: Option<CloudState>,
-    /// That of the cloud's private network. An operator with no credentials knows it without a site.
+    /// The ID of the cloud's private network. An operator with no cloud credentials knows it even without
+    /// `cloud_state`.
     pub network_id: Option<String>,
-    /// None where it has not been compared.
+    /// The result of comparing the Cluster resource, or `None` if it has not been compared.
     pub operator: Option<crate::operator::ResourceComparison>,
-    /// Those that the file's nodes would have on new machines there.
+    /// The architecture that each node in the cluster file would have on a new machine in the cloud.
     pub arches: BTreeMap<Name, Arch>,
-    /// Only for a plan.
+    /// The records in each DNS zone. They are read only for a plan.
     pub zones: BTreeMap<ZoneId, BTreeSet<Record>>,
-    /// What was last applied. It is read only for a plan, and is None where no node that answers has a record.
+    /// The record of what was last applied. It is read only for a plan, and is `None` if no node that answers has one.
     pub recorded: Option<crate::record::Recorded>,
-    /// The hash of the add-ons' files in the folder at hand, where they have been read.
+    /// The hash of the add-ons' files in the current folder, if they have been read.
     pub addon_files: Option<kubestead_spec::Digest>,
 }
 
 #[derive(Debug, Clone)]
 pub struct Machine {
-    /// None for a borrowed host that has not answered, or has no address that fits.
+    /// The machine's address. It is `None` for a borrowed host that has not answered, or that has no suitable address.
     pub address: Option<Ipv4Addr>,
     pub arch: Arch,
     pub state: MachineState,
-    /// Only for a borrowed host that has answered.
+    /// The result of surveying the host. Only a borrowed host that has answered has one.
     pub survey: Option<Arc<Survey>>,
 }
 
 #[derive(Debug, Clone)]
 pub enum MachineState {
-    /// Off, so what is on its disk is unknown.
+    /// The machine is powered off, so the content of its disk is unknown.
     Stopped,
     Unknown(String),
-    /// It answers, and has never been a node.
+    /// The machine answers, and has never been a node.
     Blank,
-    /// It answers, and holds an agent's or etcd's data, but no agent answers for it.
+    /// The machine answers and holds an agent's or etcd's data, but its agent does not answer.
     AgentDown(String),
     Reporting(Box<Report>),
 }
 
-/// What the API server holds of ours.
+/// The objects in the API server that concern Kubestead.
 #[derive(Debug, Clone, Default)]
 pub struct Api {
-    /// By their paths in the API.
+    /// Kubestead's objects, keyed by their paths in the API.
     pub objects: BTreeMap<String, Value>,
     pub nodes: BTreeMap<String, Value>,
     pub namespaces: crate::pod_security::Namespaces,
@@ -88,7 +91,7 @@ pub struct Api {
 }
 
 impl Default for Observed {
-    /// No trace of a cluster.
+    /// Returns an observation that has found no trace of a cluster.
     fn default() -> Self {
         let api = Err(crate::NO_CLUSTER.into());
         Self {
@@ -119,7 +122,7 @@ impl Machine {
         Self { address, arch: Arch::OURS, state, survey: None }
     }
 
-    /// The stamp on a borrowed host.
+    /// Returns the owner stamp on a borrowed host.
     pub fn owner(&self) -> Option<&Owner> {
         self.survey.as_ref()?.owner.as_ref()
     }
@@ -131,7 +134,7 @@ impl Machine {
         }
     }
 
-    /// Why nothing can be said of what is on this machine, if so.
+    /// Returns why the machine's content cannot be observed, or `None` if it can.
     pub fn why_unreachable(&self) -> Option<String> {
         match &self.state {
             MachineState::Stopped => Some("the machine is stopped".into()),
@@ -151,7 +154,7 @@ impl Observed {
         self.machines.iter().filter_map(|(name, machine)| Some((name, machine.report()?)))
     }
 
-    /// What a node runs, with hashes for its secrets.
+    /// Returns the spec that a node runs. Its secrets are replaced by hashes.
     pub fn spec(&self, node: &Name) -> Option<&NodeSpec> {
         self.report(node)?.generation.as_ref().map(|running| &running.spec)
     }
@@ -160,12 +163,12 @@ impl Observed {
         self.reports().filter_map(|(_, report)| Some(&report.generation.as_ref()?.spec))
     }
 
-    /// Those of the kubelets and of the API servers.
+    /// Returns the Kubernetes versions that the kubelets and the API servers run.
     pub fn versions(&self) -> impl Iterator<Item = Version> {
         self.specs().flat_map(|spec| spec.api_version().into_iter().chain([spec.kubernetes]))
     }
 
-    /// A node's entry in etcd. One that has not started yet is known by its address.
+    /// Returns a node's etcd member. A member that has not started yet has no name, and is matched by its address.
     pub fn etcd_member(&self, node: &Name) -> Option<&EtcdMember> {
         let recorded = self.roster.as_ref().and_then(|roster| roster.members.get(node)).map(|member| member.address);
         let is_its = |member: &&EtcdMember| match member.name.as_str() {
@@ -175,13 +178,13 @@ impl Observed {
         self.etcd.as_ref().ok()?.iter().find(is_its)
     }
 
-    /// The control plane of the file, and that of the roster.
+    /// Returns the nodes that are control-plane nodes in the cluster file or in the roster.
     pub fn control_plane_nodes(&self, cluster: &Cluster) -> BTreeSet<Name> {
         let recorded = self.roster.iter().flat_map(Roster::control_plane).map(|(name, _)| name.clone());
         cluster.control_plane_nodes().into_iter().chain(recorded).collect()
     }
 
-    /// Why a machine that is to go can be neither drained nor wiped, if so.
+    /// Returns why a machine that is to be removed can be neither drained nor wiped, or `None` if there is no obstacle.
     pub fn out_of_reach(&self, cluster: &Cluster, node: &Name) -> Option<String> {
         let (machine, borrows) = (self.machines.get(node)?, cluster.spec.provider.borrows());
         match &machine.state {
@@ -195,7 +198,7 @@ impl Observed {
         }
     }
 
-    /// The control-plane node that has the most images from `image load`, with their names.
+    /// Returns the control-plane node that has the most images from `image load`, and the names of those images.
     pub fn loaded_images(&self, cluster: &Cluster) -> Option<(Name, &[String])> {
         let holders = self
             .control_plane_nodes(cluster)
@@ -208,7 +211,8 @@ impl Observed {
         self.api.as_ref().ok()?.nodes.get(node.as_str())
     }
 
-    /// What the file says of a node: one of its own, one that has joined, or a stand-in for one of its own.
+    /// Returns what the cluster file says about a node. The node may be listed in the file, have joined a pool, or be a
+    /// stand-in for a listed node.
     pub fn describe<'a>(&self, cluster: &'a Cluster, name: &Name) -> Option<NodeDecl<'a>> {
         let (nodes, original) = (self.nodes(cluster), name.stands_in_for());
         let own = nodes.iter().find(|node| node.name == *name);
@@ -216,17 +220,19 @@ impl Observed {
         Some(NodeDecl { name: name.clone(), ..found.clone() })
     }
 
-    /// Whether a node joined by a token. No provider knows its machine, and the control plane speaks for it.
+    /// Returns whether a node joined with a token. No provider knows its machine, and the control plane acts on its
+    /// behalf.
     pub fn is_joined(&self, node: &Name) -> bool {
         self.roster.as_ref().and_then(|roster| roster.members.get(node)).is_some_and(|member| member.joined)
     }
 
-    /// Whether `kubestead revoke` has shut a node out. What its machine says of itself then counts for nothing.
+    /// Returns whether `kubestead revoke` has barred a node. Whatever its machine reports is then ignored.
     pub fn is_barred(&self, node: &Name) -> bool {
         self.roster.as_ref().is_some_and(|roster| roster.barred(node, self.at).is_some())
     }
 
-    /// Whether a machine is a former member, or may be. One that has been wiped since is a new one, unless it is barred.
+    /// Returns whether a machine is, or may be, a former member. A machine that has been wiped since counts as new,
+    /// unless its name is barred.
     pub fn is_revoked(&self, node: &Name) -> bool {
         if self.is_barred(node) {
             return true;
@@ -240,7 +246,7 @@ impl Observed {
         }
     }
 
-    /// The control-plane nodes on which a restore has come this far.
+    /// Returns the control-plane nodes on which a restore is in the given state.
     pub fn restoring(&self, cluster: &Cluster, state: RestoreState) -> Vec<Name> {
         cluster
             .control_plane_nodes()
@@ -249,12 +255,12 @@ impl Observed {
             .collect()
     }
 
-    /// Whether etcd takes no writes, for want of room.
+    /// Returns whether etcd refuses writes because it has run out of space.
     pub fn is_full(&self) -> bool {
         self.reports().any(|(_, report)| report.upkeep.space.is_some_and(|space| space.alarm))
     }
 
-    /// Whether a node's server was the user's before it was the cluster's.
+    /// Returns whether a node's cloud server belonged to the user before the cluster claimed it.
     pub fn is_claimed(&self, node: &Name) -> bool {
         self.cloud_state
             .as_ref()
@@ -266,7 +272,7 @@ impl Observed {
         self.report(node).is_some_and(|report| report.status.paused)
     }
 
-    /// The file's nodes that are not revoked, and then those that have joined its pools.
+    /// Returns the nodes in the cluster file that are not revoked, followed by the nodes that have joined its pools.
     pub fn nodes<'a>(&self, cluster: &'a Cluster) -> Vec<NodeDecl<'a>> {
         let joined = self
             .roster
@@ -286,7 +292,7 @@ impl Observed {
         self.api.is_ok() || self.reports().any(|(_, report)| report.proven)
     }
 
-    /// The address that a node has been given, which its machine may no longer have.
+    /// Returns the address in a node's spec, or else in the roster. The machine may no longer have that address.
     pub fn recorded_address(&self, node: &Name) -> Option<Ipv4Addr> {
         self.spec(node).map(|spec| spec.address).or_else(|| Some(self.roster.as_ref()?.members.get(node)?.address))
     }
@@ -296,7 +302,7 @@ impl Observed {
         self.machines.get(node).map(|machine| machine.arch).or_else(planned).unwrap_or(Arch::OURS)
     }
 
-    /// The machines take their addresses from it.
+    /// Stores the cloud's state, and updates the machines' addresses and architectures from it.
     pub fn set_cloud_state(&mut self, cluster: &Cluster, cloud_state: CloudState) {
         for (name, server) in &cloud_state.servers {
             let Some(machine) = self.machines.get_mut(name) else { continue };

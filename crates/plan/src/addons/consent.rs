@@ -1,19 +1,20 @@
-//! What the user must name with `--delete` before an add-on's data goes, and the edits that are refused without it.
+//! Decides what the user must name with `--delete` before an add-on's data is deleted, and refuses edits that lack this
+//! consent.
 
 use kubestead_spec::{Diagnostic, Name};
 
 use super::{Addon, AddonComparison, declared};
 use crate::{Desired, Disruption, Observed, Operation, Orders, Refusal, Step};
 
-/// How many things a message names before it counts the rest.
+/// The most items that a message names. It only counts the rest.
 const NAMED: usize = 3;
 
-/// The name by which `--delete` takes an add-on with all that has left it.
+/// Returns the name that `--delete` takes for an add-on. It covers all of the add-on's leftovers too.
 pub fn title(name: &Name) -> String {
     format!("Addon/{name}")
 }
 
-/// The first few of a list, and the number of the others.
+/// Joins the first few items of a list for a message, and adds the number of the others.
 pub(crate) fn some_of<'a>(items: impl IntoIterator<Item = &'a String>) -> String {
     let items: Vec<&str> = items.into_iter().map(String::as_str).collect();
     match items.len() {
@@ -23,25 +24,27 @@ pub(crate) fn some_of<'a>(items: impl IntoIterator<Item = &'a String>) -> String
 }
 
 impl AddonComparison {
-    /// An add-on or a release stays or goes as one. Single objects that leave an add-on do not wait for each other.
+    /// Returns whether the leftovers are kept or deleted as one unit, as they are when a whole add-on or a Helm release
+    /// has left the file. Single objects that leave an add-on are deleted independently.
     pub(crate) fn is_whole(&self, is_listed: bool) -> bool {
         !is_listed || self.has_former_release
     }
 
-    /// Whether deleting the leftovers that hold no data could cost data all the same.
+    /// Returns whether data could be lost even by deleting only the leftovers that hold no data.
     pub(crate) fn is_at_risk(&self, is_listed: bool) -> bool {
         let is_exposed =
             if self.is_whole(is_listed) { !self.leftovers.is_empty() } else { !self.companions.is_empty() };
         is_exposed && !self.risks.is_empty()
     }
 
-    /// Whether data may go with the leftovers, and the user has named neither the add-on nor each holder of data.
+    /// Returns whether deleting the leftovers could lose data, and the user has named neither the add-on nor each
+    /// holder of data.
     pub(crate) fn awaits_consent(&self, name: &Name, is_listed: bool, orders: &Orders) -> bool {
         let has_unnamed = self.leftovers.iter().any(|leftover| leftover.guarded && !orders.may_delete(&leftover.title));
         (has_unnamed || self.is_at_risk(is_listed)) && !orders.may_delete(&title(name))
     }
 
-    /// What could be lost with the leftovers, in a few words.
+    /// Summarizes what could be lost by deleting the leftovers.
     pub(crate) fn stakes(&self) -> String {
         let guarded = self.leftovers.iter().filter(|leftover| leftover.guarded);
         some_of(guarded.map(|leftover| &leftover.title).chain(&self.risks))
@@ -113,7 +116,7 @@ pub fn check(desired: &Desired, observed: &Observed) -> Result<(), Refusal> {
     Ok(())
 }
 
-/// Returns the names that `--delete` has for what a step does away with.
+/// Returns the names by which `--delete` refers to the things that a step deletes.
 fn consents_used(step: &Step) -> Vec<String> {
     match &step.operation {
         Operation::DeleteMachine { node, .. } | Operation::WipeHost(node) | Operation::RemoveNode(node) => {
@@ -133,7 +136,7 @@ fn consents_used(step: &Step) -> Vec<String> {
     }
 }
 
-/// What the user has passed to `--delete`, and none of these steps has deleted.
+/// Returns the names that the user has passed to `--delete`, but that no step in `done` has deleted.
 pub fn unused_consent<'a>(desired: &'a Desired, done: &[Step]) -> Vec<&'a String> {
     let used: Vec<String> = done.iter().flat_map(consents_used).collect();
     desired.orders.delete.iter().filter(|given| !used.iter().any(|title| title.eq_ignore_ascii_case(given))).collect()

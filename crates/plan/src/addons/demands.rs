@@ -1,4 +1,4 @@
-//! Refusing an add-on whose objects the API would deny.
+//! Refuses an add-on whose objects the API server would deny.
 
 use std::net::IpAddr;
 
@@ -12,7 +12,7 @@ use crate::{Desired, Observed, Refusal};
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Demands {
     pub pods: AddonPods,
-    /// Each external IP that its Service does not have yet, with the title of that Service.
+    /// Each external IP that the add-on would add to a Service, with the title of that Service.
     pub new_external_ips: Vec<(String, IpAddr)>,
 }
 
@@ -24,7 +24,7 @@ fn check_external_ips(cluster: &Cluster, addon: &Addon, demands: &Demands) -> Re
     Err(Refusal::new(cause, "add a range with that address to network.externalIPs").at(&addon.field))
 }
 
-/// Returns the warnings for the plan, unless an add-on must be refused.
+/// Refuses an add-on whose objects would be denied. Otherwise returns the warnings for the plan.
 pub(crate) fn check_demands(desired: &Desired, observed: &Observed) -> Result<Vec<String>, Refusal> {
     for addon in declared(&desired.cluster, observed) {
         if let Some(demands) = observed.addon_demands.get(&addon.name) {

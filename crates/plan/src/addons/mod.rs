@@ -1,4 +1,4 @@
-//! The add-ons that a file calls for, and how each stands in the cluster.
+//! The add-ons that the cluster file declares, and how each compares with the cluster.
 
 mod consent;
 mod demands;
@@ -16,7 +16,7 @@ pub use self::demands::Demands;
 pub(crate) use self::demands::check_demands;
 use crate::{Change, Observed};
 
-/// An add-on with its preset, or the network's plugin, spelled out.
+/// An add-on with its preset expanded. The network plugin's chart is represented as an add-on too.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Addon {
     pub name: Name,
@@ -28,9 +28,9 @@ pub struct Addon {
     pub wait: bool,
     pub timeout: Interval,
     pub adopt: bool,
-    /// Whether its namespace admits privileged pods.
+    /// Whether the add-on's namespace admits privileged pods.
     pub privileged: bool,
-    /// Whether it is the pod network, without which no node gets ready.
+    /// Whether the add-on is the pod network, without which no node becomes ready.
     pub is_network: bool,
 }
 
@@ -38,68 +38,68 @@ pub struct Addon {
 pub enum Source {
     Manifests(Vec<String>),
     Kustomize(String),
-    /// With our values, which the user's files and `values` go over.
+    /// A Helm chart and our values for it. The user's values files and `values` override ours.
     Chart(Box<Helm>, Map<String, Value>),
 }
 
-/// What comparing one add-on, or the record of a former one, with the cluster has shown.
+/// The result of comparing an add-on, or the record of a former add-on, with the cluster.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct AddonComparison {
-    /// Why it must be applied, if it must.
+    /// The reason why the add-on must be applied, or `None` if it need not be.
     pub work: Option<String>,
     pub changes: Vec<Change>,
-    /// Whether applying it deletes an object, or may do so because its changes could not be found out.
+    /// Whether applying the add-on deletes an object, or may do so because its changes could not be determined.
     pub deletes: bool,
-    /// The claims that applying it deletes, by giving a StatefulSet fewer pods.
+    /// The PersistentVolumeClaims that applying the add-on deletes by scaling a StatefulSet down.
     pub lost_claims: Vec<String>,
-    /// The limit that it exceeds, if it exceeds one.
+    /// The size limit that the add-on exceeds, if any.
     pub too_large: Option<Diagnostic>,
-    /// The add-ons in whose place it would start empty, while their data stays beside it. One that moves to another
-    /// namespace lists itself.
+    /// The add-ons that this one would replace. It would start empty while their data stays behind. An add-on that
+    /// moves to another namespace lists itself.
     pub replaces: Vec<Name>,
-    /// What has left it, and is still needed by something in the file.
+    /// The objects that have left the add-on, but that something in the cluster file still needs.
     pub held: Vec<String>,
-    /// What it has brought, and the file no longer has.
+    /// What the add-on has created and the cluster file no longer declares.
     pub leftovers: Vec<Leftover>,
-    /// The leftovers that hold no data, but are needed to open it or to run a finalizer.
+    /// The leftovers that hold no data, but are needed to open the data or to run a finalizer.
     pub companions: BTreeSet<String>,
-    /// What else makes deleting the leftovers a risk to data, such as a delete hook.
+    /// Other reasons why deleting the leftovers could lose data, such as a delete hook.
     pub risks: Vec<String>,
-    /// Whether a release is among the leftovers.
+    /// Whether a Helm release is among the leftovers.
     pub has_former_release: bool,
-    /// The other add-ons whose leftovers would go with its namespaces and CRDs.
+    /// The other add-ons whose leftovers would be deleted along with this add-on's namespaces and CRDs.
     pub encloses: Vec<Name>,
-    /// What its record is to forget, each with the reason why that is not ours to delete.
+    /// The entries to drop from the add-on's record, each with the reason why it is not ours to delete.
     pub forgotten: Vec<(String, String)>,
-    /// Whether it has left the file, and its record does not say so yet.
+    /// Whether the add-on has left the cluster file, and its record does not say so yet.
     pub is_leaving: bool,
-    /// As recorded.
+    /// The add-ons that this one depends on, according to its record.
     pub depends_on: Vec<Name>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Leftover {
-    /// As `--delete` takes it.
+    /// The leftover's name in the form that `--delete` takes.
     pub title: String,
-    /// Whether data would go with it, so that it goes only by name.
+    /// Whether deleting the leftover would delete data, so that the user must name it with `--delete`.
     pub guarded: bool,
 }
 
 impl Leftover {
-    /// The kind and the namespace of an object that is in one.
+    /// Returns the kind and the namespace of a namespaced object, or `None` for any other.
     pub(crate) fn kind_and_namespace(&self) -> Option<(&str, &str)> {
         let (kind, rest) = self.title.split_once('/')?;
         Some((kind, rest.split_once('/')?.0))
     }
 }
 
-/// A pinned chart, with what the user has said over it.
+/// Returns a pinned chart with the user's settings laid over it.
 fn over(pinned: Helm, theirs: Option<&Helm>) -> Helm {
     let theirs = theirs.cloned().unwrap_or_default();
     let namespace = theirs.namespace.clone().or(pinned.namespace);
     match (&theirs.chart, &theirs.repository) {
         (Some(_), _) => Helm { namespace, ..theirs },
-        // A mirror has an OCI chart under its last name.
+        // A mirror serves an OCI chart under the last segment of the chart's path.
         (None, Some(_)) => {
             let chart = pinned.chart.and_then(|chart| Some(chart.rsplit('/').next()?.into()));
             Helm { chart, version: theirs.version.clone().or(pinned.version), namespace, ..theirs }
@@ -154,7 +154,7 @@ fn network(cluster: &Cluster, observed: &Observed) -> Option<Addon> {
     })
 }
 
-/// Puts each thing after those that it names. Names of nothing, and circles, are passed over.
+/// Sorts items so that each follows those that it depends on. Unknown names are ignored, and a cycle is no error.
 pub(crate) fn in_order<T>(mut rest: Vec<T>, needs: impl Fn(&T) -> (&Name, &[Name])) -> Vec<T> {
     let mut ordered = Vec::new();
     while !rest.is_empty() {
@@ -165,14 +165,14 @@ pub(crate) fn in_order<T>(mut rest: Vec<T>, needs: impl Fn(&T) -> (&Name, &[Name
     ordered
 }
 
-/// The network's first, and each after those that it depends on.
+/// Returns the declared add-ons in order: the network plugin first, and each add-on after those that it depends on.
 pub fn declared(cluster: &Cluster, observed: &Observed) -> Vec<Addon> {
     let listed =
         cluster.spec.addons.iter().enumerate().filter_map(|(index, addon)| spell_out(index, addon, cluster, observed));
     in_order(network(cluster, observed).into_iter().chain(listed).collect(), |addon| (&addon.name, &addon.depends_on))
 }
 
-/// Ours, then each file's, then those in the cluster file.
+/// Merges a chart's values. Each values file overrides ours, and the values in the cluster file override both.
 pub fn values(ours: &Map<String, Value>, files: &[Map<String, Value>], helm: &Helm) -> Map<String, Value> {
     let mut all = ours.clone();
     files.iter().chain([&helm.values]).for_each(|layer| merge(&mut all, layer));

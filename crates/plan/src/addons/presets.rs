@@ -9,7 +9,7 @@ use serde_json::{Map, Value, json};
 type Pinned = (Helm, Map<String, Value>);
 
 const HETZNER: &str = "https://charts.hetzner.cloud";
-/// What VXLAN adds to a packet.
+/// The bytes that VXLAN adds to a packet.
 const OVERHEAD: u32 = 50;
 
 fn pinned(repository: Option<&str>, chart: &str, version: &str, namespace: &str, values: Value) -> Pinned {
@@ -19,7 +19,7 @@ fn pinned(repository: Option<&str>, chart: &str, version: &str, namespace: &str,
     (helm, without_nulls(values).as_object().cloned().unwrap_or_default())
 }
 
-/// To Helm, a null removes the chart's own default.
+/// Removes the keys whose value is null, because Helm takes a null as an order to remove the chart's own default.
 fn without_nulls(value: Value) -> Value {
     match value {
         Value::Object(map) => map
@@ -31,12 +31,13 @@ fn without_nulls(value: Value) -> Value {
     }
 }
 
-/// They are in kube-system, which reaches every namespace even where those are isolated.
+/// Returns the chart and the values of a preset. Presets are installed in `kube-system`, whose pods reach every
+/// namespace even if namespaces are isolated.
 pub(super) fn of(preset: Preset, cluster: &Cluster, network: Option<&str>) -> Pinned {
     let anywhere = json!([{"key": CONTROL_PLANE_LABEL, "operator": "Exists", "effect": "NoSchedule"}]);
     let place = if let Provider::Hetzner(own) = &cluster.spec.provider { Some(own.location.as_str()) } else { None };
     match preset {
-        // Kubelets have certificates from the cluster's CA, so it checks them.
+        // Kubelets have certificates from the cluster's CA, so metrics-server can verify them.
         Preset::MetricsServer => pinned(
             Some("https://kubernetes-sigs.github.io/metrics-server"),
             "metrics-server",
@@ -54,11 +55,12 @@ pub(super) fn of(preset: Preset, cluster: &Cluster, network: Option<&str>) -> Pi
                 json!({"storageClass": {"name": "local-path", "defaultClass": true}}),
             )
         }
-        // Nodes are Kubestead's to keep, and have their provider IDs already. Routes are the pod network's.
+        // Only the service controller runs. Kubestead manages the Nodes, which already have their provider IDs, and the
+        // pod network manages the routes.
         Preset::HetznerCcm => {
             let variables = [
                 ("NETWORK", network),
-                // That check asks the metadata service, which pods cannot reach.
+                // The check that the network is attached calls the metadata service, which pods cannot reach.
                 ("NETWORK_DISABLE_ATTACHED_CHECK", Some("true")),
                 ("NETWORK_ROUTES_ENABLED", Some("false")),
                 ("LOAD_BALANCERS_LOCATION", place),
@@ -71,7 +73,8 @@ pub(super) fn of(preset: Preset, cluster: &Cluster, network: Option<&str>) -> Pi
             let values = json!({"args": {"controllers": "service"}, "env": variables});
             pinned(Some(HETZNER), "hcloud-cloud-controller-manager", "1.28.0", "kube-system", values)
         }
-        // Its pod on each node asks the metadata service for the server's ID, which only the host's network can.
+        // The driver's pod on each node asks the metadata service for the server's ID. Only the host's network can
+        // reach that service.
         Preset::HetznerCsi => {
             let values = json!({"node": {"hostNetwork": true}, "controller": {"hcloudVolumeDefaultLocation": place}});
             pinned(Some(HETZNER), "hcloud-csi", "2.18.3", "kube-system", values)
@@ -83,14 +86,15 @@ pub(super) fn of(preset: Preset, cluster: &Cluster, network: Option<&str>) -> Pi
     }
 }
 
-/// `mtu` is the least of the nodes' links.
+/// Returns the chart and the values of the network plugin, if it has a chart. `mtu` is the smallest MTU of the nodes'
+/// links.
 pub(super) fn of_plugin(cluster: &Cluster, mtu: Option<u32>) -> Option<Pinned> {
     let network = &cluster.spec.network;
     let (pods, pods6, direct) =
         (network.pod_cidr, network.ipv6.map(|ipv6| ipv6.pod_cidr), network.routing == Routing::Direct);
     Some(match network.plugin {
         Plugin::Builtin | Plugin::None => return None,
-        // It takes the link's MTU, and the API from its Service.
+        // flannel takes the MTU of the link itself, and reaches the API through the `kubernetes` Service.
         Plugin::Flannel => {
             let arguments = [
                 "--ip-masq".into(),
@@ -107,7 +111,7 @@ pub(super) fn of_plugin(cluster: &Cluster, mtu: Option<u32>) -> Option<Pinned> {
             let pools: Vec<Value> = ranges
                 .map(|range| json!({"cidr": range, "encapsulation": encapsulation, "natOutgoing": "Enabled"}))
                 .collect();
-            // Some of its pods are on the pod network, where the node's balancer is out of reach.
+            // Some of Calico's pods are on the pod network, from which the node's API balancer cannot be reached.
             let (host, port) = match cluster.spec.api.address.as_ref().filter(|_| network.kube_proxy == ProxyMode::Off)
             {
                 Some(address) => (address.host.clone(), address.port.unwrap_or(port::API)),
@@ -121,7 +125,7 @@ pub(super) fn of_plugin(cluster: &Cluster, mtu: Option<u32>) -> Option<Pinned> {
             let own = json!({
                 "bgp": "Disabled",
                 "linuxDataplane": dataplane,
-                // Its tunnel for IPv6 runs over IPv6.
+                // Calico's tunnel for IPv6 runs over IPv6, whose header is 20 bytes longer.
                 "mtu": mtu.map(|mtu| mtu.saturating_sub(OVERHEAD + if pods6.is_some() { 20 } else { 0 })),
                 "ipPools": pools,
                 "nodeAddressAutodetectionV4": {"kubernetes": "NodeInternalIP"},
@@ -149,7 +153,7 @@ pub(super) fn of_plugin(cluster: &Cluster, mtu: Option<u32>) -> Option<Pinned> {
                 "autoDirectNodeRoutes": direct,
                 "ipv4NativeRoutingCIDR": direct.then_some(pods),
                 "ipv6NativeRoutingCIDR": pods6.filter(|_| direct),
-                // Two would not share a node.
+                // Two replicas of Cilium's operator cannot run on the same node.
                 "operator": {"replicas": cluster.nodes().len().min(2)},
             });
             pinned(Some("https://helm.cilium.io"), "cilium", "1.18.4", "kube-system", values)
