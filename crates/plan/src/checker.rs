@@ -1,6 +1,6 @@
-//! A second opinion on every plan, written apart from the planner. The executor runs no plan that fails it.
+//! Checks every plan independently of the planner. The executor runs no plan that fails this check.
 //!
-//! It plays the stages through on a small model of the cluster, and looks at that after each.
+//! The checker plays the stages on a small model of the cluster, and inspects the model after each stage.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -40,7 +40,7 @@ struct Model {
     machines: BTreeSet<Name>,
     /// The machines that answer and are not blank.
     up: BTreeSet<Name>,
-    /// Those whose pods could be evicted.
+    /// The nodes whose pods could be evicted.
     loaded: BTreeSet<Name>,
     voters: BTreeSet<Name>,
     /// The voters that have lost their data.
@@ -50,7 +50,7 @@ struct Model {
     kubelets: BTreeMap<Name, u16>,
     /// How many kubelets have each minor.
     minors: BTreeMap<u16, usize>,
-    /// With whether it will come back.
+    /// The drained nodes, each with whether it will return to service.
     drained: BTreeMap<Name, bool>,
 }
 
@@ -111,7 +111,7 @@ impl Model {
                 Some(member) if member.learner => model.learners.insert(name.clone()),
                 found => (found.is_some() || observed.etcd.is_err()) && model.voters.insert(name.clone()),
             };
-            // A host of kubeadm's has its data before it has an agent.
+            // A host that kubeadm runs has its etcd data before it has an agent.
             let is_kubeadms = |machine: &Machine| machine.survey.as_ref().is_some_and(|survey| survey.is_kubeadms());
             let blank = observed
                 .machines
@@ -161,7 +161,8 @@ impl Model {
         Ok(())
     }
 
-    /// Fewer than three members have no quorum without any one of them, so those may restart.
+    /// Requires etcd to keep its quorum while a step restarts a member. With fewer than three members no restart can
+    /// keep the quorum, so a member may also restart whenever all the others are up.
     fn require_quorum_during(&self, step: &Step) -> Result<(), Violation> {
         let Some(name) = step.node() else { return Ok(()) };
         if step.restarts.contains(&Component::Etcd) && self.votes(name) && step.action() != Action::ConfigureNode {
@@ -223,7 +224,8 @@ impl Model {
         drained
     }
 
-    /// There is no wildcard arm, so whoever adds a step must decide what it means for the model.
+    /// Applies a step to the model. The match has no wildcard arm, so whoever adds a step must decide what it means for
+    /// the model.
     fn run(&mut self, rules: &Rules<'_>, step: &Step) -> Result<(), Violation> {
         self.require_quorum_during(step)?;
         match &step.operation {
@@ -301,7 +303,8 @@ impl Model {
     fn check_stage(&self, rules: &Rules<'_>, stage: &[Step]) -> Result<(), Violation> {
         let of_members =
             |step: &&Step| matches!(step.action(), Action::AddLearner | Action::PromoteMember | Action::RemoveMember);
-        // A member that has never been healthy, in a cluster that does not answer, holds up no quorum.
+        // `ConfigureNode` is exempt: a member that has never been healthy, in a cluster that does not answer,
+        // contributes to no quorum.
         let stops = |step: &&Step| step.takes_a_member_down() && step.action() != Action::ConfigureNode;
         let count = stage.iter().filter(|step| stops(step) || of_members(step)).count();
         require!(count <= 1, Quorum, "{count} control-plane nodes change at once");
@@ -339,7 +342,8 @@ impl Model {
     }
 }
 
-/// No restored member starts beside an old one, and no old one stops before the new data is ready.
+/// Checks the order of a restore. No restored member may start while an old one runs, and no old member may stop before
+/// the restored data is ready.
 fn stops_first(plan: &Plan, observed: &Observed) -> Result<(), Violation> {
     let mut old: BTreeSet<Name> =
         observed.reports().filter(|(_, report)| report.has_etcd_data).map(|(name, _)| name.clone()).collect();
@@ -380,14 +384,14 @@ pub fn check(plan: &Plan, cluster: &Cluster, observed: &Observed) -> Result<(), 
     let (rules, mut model) = (Rules::new(cluster, observed), Model::new(observed));
     if plan.has(Action::StartMember) {
         stops_first(plan, observed)?;
-        // All that ran is of another time then.
+        // A restore replaces the cluster's state, so the model forgets what ran before.
         model = Model { founded: true, machines: model.machines, ..Model::default() };
     }
-    // A plan is not to blame for a skew that it finds, such as that of a node which was away for long.
+    // A plan does not fail for a version skew that exists already, such as that of a node which was down for long.
     let mut was_sound = model.check_skew().is_ok();
     for stage in &plan.stages {
         model.check_stage(&rules, stage)?;
-        // The steps of a stage run together, so the founding counts only for the next.
+        // The steps of a stage run together, so the founding takes effect only for the next stage.
         let (foundings, rest): (Vec<&Step>, Vec<&Step>) =
             stage.iter().partition(|step| step.action() == Action::FoundCluster);
         rest.into_iter().chain(foundings).try_for_each(|step| model.run(&rules, step))?;

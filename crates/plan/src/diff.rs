@@ -1,4 +1,4 @@
-//! What differs between two specs of a node, and what that restarts.
+//! Finds the settings that differ between two specs of a node, and the components that must restart for them.
 
 use std::collections::BTreeSet;
 
@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use crate::{Change, Class, Setting, Values, changes_between};
 
-/// Adds a value for each leaf of a document. `keys` lead to the document itself.
+/// Adds an entry to `values` for each leaf of a document. `keys` is the path of the document itself.
 pub(crate) fn flatten(keys: &[&str], document: &Value, values: &mut Values) {
     match (keys, document) {
         (_, Value::Object(block)) => {
@@ -122,7 +122,7 @@ pub(crate) fn kubelet_config(rendered: &Rendered) -> Value {
     file.and_then(|file| serde_json::from_str(file.content()).ok()).unwrap_or_default()
 }
 
-/// Writes the value of a field as its flag would have it.
+/// Formats the value of a configuration field as the equivalent flag would take it.
 fn as_flag(value: &Value) -> String {
     match value {
         Value::String(text) => text.clone(),
@@ -134,7 +134,7 @@ fn as_flag(value: &Value) -> String {
     }
 }
 
-/// One side of a comparison: a spec, and the files and units that a node makes of it.
+/// One side of a comparison: a spec, and the files and units that a node renders from it.
 struct Side<'a> {
     spec: &'a NodeSpec,
     rendered: Option<Rendered>,
@@ -169,7 +169,7 @@ fn disturbs_pods(class: table::Class, old: Option<&str>, new: Option<&str>) -> b
         table::Class::Live | table::Class::Restart | table::Class::RestartAndKeep => false,
         table::Class::Drain => old != new,
         table::Class::DrainIfLower { unset } => {
-            // The last value of a flag counts, and the kubelet takes 0 for not set.
+            // A flag's last value takes effect, and the kubelet treats 0 as not set.
             let number = |value: Option<&str>| value?.rsplit(',').next()?.parse::<u32>().ok().filter(|own| *own > 0);
             number(new).unwrap_or(unset) < number(old).unwrap_or(unset)
         }
@@ -182,7 +182,8 @@ fn disturbs_pods(class: table::Class, old: Option<&str>, new: Option<&str>) -> b
 
 fn needs_a_drain(change: &Change, old: &Side<'_>, new: &Side<'_>) -> bool {
     match row_of(&change.setting) {
-        // A value may only move between a flag and its field, or be hidden by the flag.
+        // Compare the values in effect, since a value may merely move between a flag and its field, or be overridden by
+        // the flag.
         Some((Component::Kubelet, row)) => {
             disturbs_pods(row.class, old.kubelet_value(row).as_deref(), new.kubelet_value(row).as_deref())
         }
@@ -194,8 +195,8 @@ fn needs_a_drain(change: &Change, old: &Side<'_>, new: &Side<'_>) -> bool {
     }
 }
 
-/// Each setting that differs, and the running components that the node will restart, by the same rendering that it
-/// uses itself. Both specs must be redacted.
+/// Returns each setting that differs, and the running components that the node will restart. The restarts come from the
+/// same rendering that the node uses. Both specs must be redacted.
 pub(crate) fn compare(old: &NodeSpec, new: &NodeSpec, facts: &Facts) -> (Vec<Change>, Vec<Component>) {
     let [before, after] = [old, new].map(|spec| Side { spec, rendered: render(spec, facts).ok() });
     let (restarts, read) = restarts(&before, &after);
@@ -211,7 +212,7 @@ pub(crate) fn compare(old: &NodeSpec, new: &NodeSpec, facts: &Facts) -> (Vec<Cha
         } else if causes_restart {
             change.class = Class::Restart;
         }
-        // Even a hash would let a reader of the plan try passwords.
+        // Even a hash would let a reader of the plan test guesses of a password.
         if before.is_users_secret(&change.setting) || after.is_users_secret(&change.setting) {
             change.old = change.old.take().map(|_| "a secret".into());
             change.new = change.new.take().map(|_| "a new secret".into());
@@ -220,7 +221,7 @@ pub(crate) fn compare(old: &NodeSpec, new: &NodeSpec, facts: &Facts) -> (Vec<Cha
     (changes, restarts)
 }
 
-/// With the files that these read when they start.
+/// Returns the components that will restart, and the paths of the files that they read when they start.
 fn restarts(old: &Side<'_>, new: &Side<'_>) -> (Vec<Component>, BTreeSet<String>) {
     let agent = |spec: &NodeSpec| spec.binary(Component::Agent.binary()).map(|binary| binary.file);
     let (Some(before), Some(after)) = (&old.rendered, &new.rendered) else {

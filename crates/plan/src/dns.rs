@@ -1,6 +1,7 @@
-//! The records that a file calls for, and the edits that lead there.
+//! Computes the DNS records that the cluster file calls for, and the edits that bring a zone to them.
 //!
-//! A TXT record lists a hash of each value that is ours, and has it before that value is written. No other is removed.
+//! A TXT record lists a hash of each value that is ours. The hash is listed before the value is written, and a value
+//! that is not listed is never removed.
 
 use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
@@ -11,18 +12,19 @@ use kubestead_spec::{ClusterId, Digest, Name};
 
 use crate::{Change, Observed, Refusal, Setting};
 
-/// More would not fit into a plain answer of 512 bytes.
+/// The most addresses for one name. More would not fit into a plain DNS answer of 512 bytes.
 const MAX_ADDRESSES: usize = 20;
-/// Likewise, in bytes of text.
+/// The most bytes of text in one SPF record, so that it fits into a plain DNS answer.
 const MAX_SPF: usize = 400;
-/// A receiver follows no more.
+/// The most SPF includes that a mail receiver follows.
 const MAX_INCLUDES: usize = 10;
-/// Clusters share it. A name of two labels would take its parent away from a wildcard.
+/// The name of the TXT record that lists our values. All clusters in a zone share it, because a name of two labels
+/// would stop a wildcard from matching its parent.
 const LISTING: &str = "_kubestead";
-/// With the ID, they fill one string of a TXT record.
+/// The number of hashes that, together with the cluster's ID, fill one string of a TXT record.
 const HASHES: usize = 17;
 
-/// To be made in this order.
+/// The edits to a zone. They must be made in the order of the fields.
 #[derive(Debug, Default, PartialEq)]
 pub struct Edits {
     pub announce: BTreeSet<Record>,
@@ -49,7 +51,8 @@ fn text(name: impl Into<String>, text: String) -> Record {
     Record { name: name.into(), value: RecordValue::Txt(text) }
 }
 
-/// One record where that holds them all, and else one that includes several. None for no addresses.
+/// Returns one SPF record if all the addresses fit into it, or else several and a main record that includes them.
+/// Returns no record if there are no addresses.
 pub fn spf(zone: &ZoneId, name: &str, addresses: &BTreeSet<Ipv4Addr>) -> Result<Vec<Record>, Refusal> {
     let (mut lists, whole) = (Vec::<String>::new(), |terms: &str| format!("v=spf1 {terms}-all"));
     for term in addresses.iter().map(|address| format!("ip4:{address} ")) {
@@ -76,7 +79,7 @@ pub fn spf(zone: &ZoneId, name: &str, addresses: &BTreeSet<Ipv4Addr>) -> Result<
         .collect())
 }
 
-/// Where the world finds a node, and sees its mail come from.
+/// Returns the address at which the internet reaches a node, and from which the node's mail comes.
 fn public_address(observed: &Observed, node: &NodeDecl<'_>) -> Option<Ipv4Addr> {
     match &observed.cloud_state {
         Some(cloud_state) => cloud_state.servers.get(&node.name)?.public,
@@ -87,14 +90,15 @@ fn public_address(observed: &Observed, node: &NodeDecl<'_>) -> Option<Ipv4Addr> 
     }
 }
 
-/// Whether the records follow the nodes' addresses, and not only the balancer's.
+/// Returns whether the records depend on the nodes' addresses, and not only on the load balancer's.
 pub(crate) fn follows_nodes(cluster: &Cluster) -> bool {
     let is_balanced =
         cluster.spec.load_balancer.as_ref().is_some_and(|balancer| balancer.api && !balancer.ports.is_empty());
     cluster.spec.dns.as_ref().is_some_and(|dns| dns.spf || !is_balanced)
 }
 
-/// For the file's zone, without the nodes that are about to go.
+/// Returns the records that the cluster's zone should have. The nodes in `going` are about to be removed, and are left
+/// out.
 pub fn wanted(cluster: &Cluster, observed: &Observed, going: &[Name]) -> Result<BTreeSet<Record>, Refusal> {
     let Some((dns, zone)) = cluster.spec.dns.as_ref().zip(cluster.zone()) else { return Ok(BTreeSet::new()) };
     let listed = cluster.nodes();
@@ -149,14 +153,14 @@ fn is_spf(value: &RecordValue) -> bool {
     matches!(value, RecordValue::Txt(text) if text.split(' ').next().is_some_and(|first| first.eq_ignore_ascii_case("v=spf1")))
 }
 
-/// Whether one name cannot have both.
+/// Returns whether two values cannot exist under the same name.
 fn clash(one: &RecordValue, other: &RecordValue) -> bool {
     use RecordValue::*;
     matches!((one, other), (Cname(_), _) | (_, Cname(_)) | (Alias(..), A(_) | Alias(..)) | (A(_), Alias(..)))
         || (is_spf(one) && is_spf(other))
 }
 
-/// The list of what is ours, and the values on it.
+/// Returns the TXT records that list this cluster's values, and the records that they list.
 fn ours<'r>(found: &'r BTreeSet<Record>, id: Option<ClusterId>) -> [BTreeSet<&'r Record>; 2] {
     let start = id.map(|id| format!("{id} "));
     let hashes = |record: &'r Record| match &record.value {
@@ -170,7 +174,7 @@ fn ours<'r>(found: &'r BTreeSet<Record>, id: Option<ClusterId>) -> [BTreeSet<&'r
     ]
 }
 
-/// Refuses a record that cannot stand beside one of somebody else's, or beside another of ours.
+/// Refuses a wanted record that conflicts with somebody else's record, or with another of ours.
 fn fit(zone: &ZoneId, wanted: &BTreeSet<Record>, theirs: &[&Record]) -> Result<(), Refusal> {
     for record in wanted {
         let mut neighbours =
@@ -191,7 +195,8 @@ fn fit(zone: &ZoneId, wanted: &BTreeSet<Record>, theirs: &[&Record]) -> Result<(
     Ok(())
 }
 
-/// Before there are addresses: whether the names could be given any.
+/// Checks that the names could take our records, which works even before any address is known. Returns a warning for
+/// each address record of somebody else's under those names.
 pub(crate) fn check_names(
     cluster: &Cluster,
     found: &BTreeSet<Record>,
@@ -217,7 +222,8 @@ pub(crate) fn check_names(
         .collect())
 }
 
-/// A wanted value that somebody else has written stays theirs. With no ID, nothing is ours yet.
+/// Returns the edits that bring a zone from `found` to `wanted`. A wanted value that somebody else has written stays
+/// theirs. If `id` is `None`, no record is ours yet.
 pub fn edits(
     zone: &ZoneId,
     id: Option<ClusterId>,

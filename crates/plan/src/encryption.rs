@@ -1,4 +1,4 @@
-//! Taking the members' tunnels to what `network.encryption` says, one stage with each roster.
+//! Brings the members' tunnels to what `network.encryption` asks for. Each new roster advances them by one stage.
 
 use std::collections::BTreeMap;
 
@@ -18,7 +18,7 @@ fn target(cluster: &Cluster) -> Stages {
     }
 }
 
-/// A member that is to encrypt nothing needs no key.
+/// Returns a member's tunnel for the roster. A member that is to encrypt nothing needs no key, and gets no tunnel.
 fn tunnel(cluster: &Cluster, key: Option<TunnelKey>, stages: Stages) -> Option<Tunnel> {
     let is_unused = stages == Stages::default() && stages == target(cluster);
     key.filter(|_| !is_unused).map(|key| Tunnel { key, stages })
@@ -29,14 +29,14 @@ pub(crate) fn first_tunnel(cluster: &Cluster, key: Option<TunnelKey>) -> Option<
     tunnel(cluster, key, target(cluster))
 }
 
-/// Returns the members that carry pods' traffic and can be asked. Any other keeps its stages until it is back.
+/// Returns the members that carry pods' traffic and that answer. Any other member keeps its stages until it is back.
 fn running<'a>(observed: &'a Observed, roster: &'a Roster) -> impl Iterator<Item = (&'a Name, &'a Report)> {
     observed.reports().filter(|(name, report)| {
         report.generation.is_some() && roster.members.get(*name).is_some_and(|member| member.tunnel.is_some())
     })
 }
 
-/// Returns why the stages of this roster cannot be left yet, as far as one node is the cause.
+/// Returns why this node keeps the cluster from leaving the stages in `roster`, or `None` if it does not.
 pub fn waits(cluster: &Cluster, observed: &Observed, roster: &Roster, node: &Name, report: &Report) -> Option<String> {
     let (own, first_wait) = (roster.members.get(node)?, report.status.waiting.first());
     let Some(network) = report.status.network.as_ref().filter(|network| network.roster >= roster.serial) else {
@@ -69,7 +69,7 @@ pub(crate) fn advance(cluster: &Cluster, observed: &Observed, members: &mut BTre
     let (has_public_pair, has_private_pair) = (members.len() > private.max(1), private > 1);
     let next = |stage: Stage, target: Stage, has_pair: bool| match stage {
         _ if !has_pair => target,
-        // Leaving these two only makes a node accept more, so no peer can be caught out.
+        // Leaving `Off` or `Require` only makes a node accept more traffic, so it need not wait for any peer.
         Stage::Off | Stage::Require => stage.toward(target),
         Stage::Accept | Stage::Send if is_acknowledged => stage.toward(target),
         Stage::Accept | Stage::Send => stage,
@@ -103,7 +103,8 @@ pub(crate) fn describe(old: Stages, new: Stages) -> &'static str {
     }
 }
 
-/// Returns the steps that let the next round go on from this roster. There are none once it has the last stage.
+/// Returns the steps that wait for every running node to reach the stages in `roster`, so that the next round can
+/// advance. There are none if the roster has the final stages.
 pub(crate) fn await_stage(cluster: &Cluster, observed: &Observed, roster: &Roster) -> Vec<Step> {
     let is_under_way = |name: &Name| roster.members[name].tunnel.is_some_and(|own| own.stages != target(cluster));
     if !running(observed, roster).any(|(name, _)| is_under_way(name)) {
@@ -113,7 +114,8 @@ pub(crate) fn await_stage(cluster: &Cluster, observed: &Observed, roster: &Roste
     running(observed, roster).map(|(name, _)| Step::new(Operation::AwaitTunnels(name.clone()), reason)).collect()
 }
 
-/// Refuses to let another plugin carry pods' traffic over public addresses, until the file takes that on.
+/// Refuses to let a plugin other than the built-in one carry pods' traffic over public addresses, unless the cluster
+/// file accepts that with `network.encryption: off`.
 pub(crate) fn check(cluster: &Cluster, observed: &Observed) -> Result<(), Refusal> {
     let (network, nodes) = (&cluster.spec.network, observed.nodes(cluster));
     if network.plugin == Plugin::Builtin || network.encryption == Encryption::Off || nodes.len() < 2 {
@@ -151,10 +153,10 @@ pub(crate) fn admit(cluster: &Cluster, roster: &Roster, new: &Member) -> Result<
     }
 }
 
-/// Returns a warning for each member that was away while the others came to encrypt.
+/// Returns a warning for each member that was unreachable while the others turned encryption on.
 pub(crate) fn left_behind(observed: &Observed) -> Vec<String> {
     let Some(roster) = &observed.roster else { return Vec::new() };
-    // Comparing with the furthest private and the furthest public member is as good as comparing with all.
+    // It is enough to compare each member with the most advanced private member and the most advanced public member.
     let lead = |is_private: bool| {
         let alike = roster.members.values().filter(|member| member.address.is_private() == is_private);
         alike.max_by_key(|member| member.tunnel.map(|own| (own.stages.public, own.stages.private)))

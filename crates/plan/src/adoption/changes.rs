@@ -1,4 +1,4 @@
-//! Every setting in which a node's first generation differs from what kubeadm runs there.
+//! Lists every setting in which a node's first generation differs from what kubeadm runs on that node.
 
 use kubestead_render::render;
 use kubestead_spec::cluster::tuning_field;
@@ -10,7 +10,7 @@ use super::Host;
 use crate::etcd_version::release_of;
 use crate::{Change, Class, Machine, Refusal, Setting, Values, changes_between, diff};
 
-/// As the agent will measure them, where there is none yet.
+/// Returns the facts that a host's agent reports. If there is no agent yet, predicts what it will measure.
 pub(super) fn facts(host: &Host, machine: &Machine) -> Facts {
     let survey = machine.survey.as_deref().cloned().unwrap_or_default();
     machine.report().map(|report| report.facts.clone()).unwrap_or(Facts {
@@ -38,7 +38,7 @@ fn theirs(host: &Host) -> Values {
     }
     diff::flatten(&["kubelet", "config"], &host.config, &mut values);
     for (component, name) in &host.variables {
-        // The value is not shown, since a proxy's may hold a password.
+        // The value is not shown, since a proxy variable may hold a password.
         values.insert(Setting::Other(format!("{} variable {name}", tuning_field(*component))), "set".into());
     }
     values.extend(etcd_binary().zip(host.etcd_version.clone()));

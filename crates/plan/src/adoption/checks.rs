@@ -1,4 +1,4 @@
-//! What cannot be adopted, and where the file would break what runs.
+//! Finds what cannot be adopted, and where the cluster file would break the running cluster.
 
 use std::collections::BTreeSet;
 
@@ -17,7 +17,8 @@ use super::{Host, Hosts, Obstacles, is_adopted};
 use crate::etcd_version::release_of;
 use crate::{Change, Observed, Refusal, diff, preflight, serving};
 
-/// Flags that we set ourselves, and so cannot carry. Each with its only value, or with none if it must be absent.
+/// Returns the flags that we set ourselves, and so cannot carry over from kubeadm. Each comes with its only allowed
+/// value, or with `None` if the flag must be absent.
 fn layout_of(host: &Host) -> Vec<(Component, &'static str, Option<String>)> {
     use Component::*;
     let (ca, sa) = (Authority::Kubernetes, |end: &str| Some(format!("{PKI}/sa.{end}")));
@@ -45,7 +46,7 @@ fn layout_of(host: &Host) -> Vec<(Component, &'static str, Option<String>)> {
     ]
 }
 
-/// What no cluster file could mend.
+/// Checks a host by itself, for obstacles that no edit of the cluster file could remove.
 pub(super) fn alone(node: &Name, host: &Host, obstacles: &mut Obstacles) {
     let mut refuse = |cause: String, cure: &str| obstacles.add(Some(node), cause, cure);
     if host.name.parse::<Name>().is_err() {
@@ -93,7 +94,7 @@ pub(super) fn internal_address(node: &Value) -> Option<&str> {
     entry?["address"].as_str()
 }
 
-/// The one release that all API servers and kubelets run.
+/// Returns the version that all API servers and kubelets run. Refuses a cluster in which they differ.
 pub fn version(hosts: &Hosts, observed: &Observed) -> Result<Version, Refusal> {
     let kubelets = observed.api.iter().flat_map(|api| api.nodes.values());
     let kubelets = kubelets.filter_map(|node| node["status"]["nodeInfo"]["kubeletVersion"].as_str());
@@ -109,7 +110,7 @@ pub fn version(hosts: &Hosts, observed: &Observed) -> Result<Version, Refusal> {
     })
 }
 
-/// The hosts as they will be once kubeadm's files and processes have gone, for preflight to judge.
+/// Returns the hosts as they will be once kubeadm's files and processes have gone, so that preflight can check them.
 pub(super) fn without_kubeadm(cluster: &Cluster, observed: &Observed) -> Observed {
     let (mut observed, pods) = (observed.clone(), cluster.spec.network.pod_cidr);
     for survey in observed.machines.values_mut().filter_map(|machine| machine.survey.as_mut()) {
@@ -117,21 +118,21 @@ pub(super) fn without_kubeadm(cluster: &Cluster, observed: &Observed) -> Observe
         survey.occupied.retain(|path| path.starts_with(layout::CONFIG));
         survey.rivals.remove("kubelet");
         survey.listeners.retain(|(port, _)| matches!(port, Port::Tcp(port::API_BALANCER..=port::AGENT_HTTP)));
-        // The network plugin's.
+        // Routes within the pod range belong to the cluster's network plugin.
         survey.routes.retain(|(range, _)| !range.overlaps(pods) || range.length() < pods.length());
         survey.forward_rules.clear();
     }
     observed
 }
 
-/// The ways that only our agents need.
+/// Returns the network paths between hosts that our agents need and kubeadm did not.
 pub fn paths(cluster: &Cluster, observed: &Observed) -> Vec<Path> {
     let mut paths = preflight::paths(cluster, &without_kubeadm(cluster, observed), false);
     paths.retain(|path| path.port == Port::Tcp(port::AGENT));
     paths
 }
 
-/// The file against the cluster as a whole.
+/// Checks the cluster file against the running cluster as a whole.
 pub(super) fn members(cluster: &Cluster, observed: &Observed, hosts: &Hosts, obstacles: &mut Obstacles) {
     let (nodes, network) = (cluster.nodes(), &cluster.spec.network);
     let stays = [
@@ -180,7 +181,8 @@ pub(super) fn members(cluster: &Cluster, observed: &Observed, hosts: &Hosts, obs
     }
 }
 
-/// A host against its entry in the file. Returns whether they are the same node at all.
+/// Checks a host against its entry in the cluster file. Returns whether the entry matches the host and its Node is
+/// healthy.
 pub(super) fn entry(node: &NodeDecl<'_>, host: &Host, observed: &Observed, obstacles: &mut Obstacles) -> bool {
     let (name, found) = (&node.name, observed.node_object(&node.name));
     let address = observed.machines.get(name).and_then(|machine| machine.address);
@@ -210,7 +212,7 @@ pub(super) fn entry(node: &NodeDecl<'_>, host: &Host, observed: &Observed, obsta
     false
 }
 
-/// A host against what it would run.
+/// Checks a host's current settings against the spec that it would run after the adoption.
 pub(super) fn settings(
     (cluster, node): (&Cluster, &NodeDecl<'_>),
     (host, found): (&Host, &Value),

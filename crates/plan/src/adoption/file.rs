@@ -1,4 +1,5 @@
-//! Completing a cluster file with what the running cluster has. What the file says already always stands.
+//! Completes a cluster file with the settings of the running cluster. Values that the file already has are never
+//! changed.
 
 use std::collections::BTreeSet;
 
@@ -16,7 +17,8 @@ use super::{Host, Hosts};
 use crate::Api;
 use crate::nodespec::tokens::ISSUER;
 
-/// Flags that are not carried: by name, those whose work we do in our own way; and with a value, kubeadm's defaults.
+/// The kubeadm flags that are not carried into the cluster file. An entry with only a name is a flag whose work we do
+/// in our own way. An entry with a value is a default of kubeadm's.
 const REPLACED: &str = "authentication-kubeconfig authorization-kubeconfig cluster-cidr node-cidr-mask-size* \
     service-cluster-ip-range pod-infra-container-image \
     listen-metrics-urls=http://127.0.0.1:2381 snapshot-count=10000 experimental-initial-corrupt-check \
@@ -27,7 +29,7 @@ const REPLACED: &str = "authentication-kubeconfig authorization-kubeconfig clust
     requestheader-group-headers=X-Remote-Group requestheader-username-headers=X-Remote-User \
     bind-address=127.0.0.1 leader-elect=true \
     cluster-name=kubernetes controllers=*,bootstrapsigner,tokencleaner use-service-account-credentials=true";
-/// Those that name files which we keep in the same places.
+/// The flags that name files which we keep at the same paths as kubeadm.
 const OUR_FILES: &str = "client-ca-file kubelet-client-certificate kubelet-client-key proxy-client-cert-file \
     proxy-client-key-file";
 
@@ -54,7 +56,7 @@ fn carried_flag(component: Component, name: &str, given: &FlagValue, domain: &Do
         return None;
     }
     match name {
-        // Its own approver would pass requests that the agents deny.
+        // The controller manager's own approver would approve certificate requests that the agents deny.
         "controllers" => Some(format!("-csrapproving,{}", given.joined()).into()),
         _ => Some(given.clone()),
     }
@@ -80,7 +82,7 @@ fn carried_config(host: &Host, name_server: &Value, domain: &Domain) -> Value {
     config.into()
 }
 
-/// Takes out of a block what another has, at any depth, and then each block that is empty.
+/// Removes from `block`, at any depth, each key that `other` has too, and then each block that is left empty.
 fn subtract(block: &mut Value, other: &Value) {
     let Some(block) = block.as_object_mut() else { return };
     block.retain(|key, value| match value.is_object() {
@@ -92,7 +94,7 @@ fn subtract(block: &mut Value, other: &Value) {
     });
 }
 
-/// Keeps of a block what another has too.
+/// Keeps in `block`, at any depth, only the values that are the same in `other`.
 fn intersect(block: &mut Value, other: &Value) {
     let Some(block) = block.as_object_mut() else { return };
     block.retain(|key, value| match value.is_object() {
@@ -104,7 +106,7 @@ fn intersect(block: &mut Value, other: &Value) {
     });
 }
 
-/// A node's own settings that the file does not have yet, by component.
+/// Returns the settings of a node that the cluster file does not have yet, keyed by component.
 fn carried(cluster: &Cluster, node: &NodeDecl<'_>, host: &Host, name_server: &Value, domain: &Domain) -> Value {
     let (mut settings, mut declared) = (json!({}), json!({}));
     for (component, flags) in host.flags.iter().filter(|(own, _)| node.is_control_plane() || !own.is_control_plane()) {
@@ -143,7 +145,7 @@ fn of_the_cluster(cluster: &Cluster, hosts: &Hosts, api: &Api) -> Value {
     spec
 }
 
-/// The names in the API's certificates that ours would not have by themselves.
+/// Returns the names in kubeadm's API server certificates that our certificates would otherwise lack.
 fn more_names(cluster: &Cluster, hosts: &Hosts, api: &Api, domain: &Domain) -> BTreeSet<String> {
     let mut names = BTreeSet::new();
     for host in hosts.values() {
@@ -160,19 +162,19 @@ fn more_names(cluster: &Cluster, hosts: &Hosts, api: &Api, domain: &Domain) -> B
     &names - &cluster.spec.api.all_names().into_iter().collect()
 }
 
-/// `document` is the file as it is written, and `cluster` what it loads as. `endpoint` is kubeadm's
-/// `controlPlaneEndpoint`.
+/// Returns the cluster file, completed with the running cluster's settings. `document` is the file as it is written,
+/// and `cluster` is the result of loading it. `endpoint` is kubeadm's `controlPlaneEndpoint`.
 pub fn complete(mut document: Value, cluster: &Cluster, hosts: &Hosts, api: &Api, endpoint: Option<Endpoint>) -> Value {
     let (spec, nodes) = (&mut document["spec"], cluster.nodes());
     fill(spec, of_the_cluster(cluster, hosts, api));
     let domain = domain_of(hosts).unwrap_or_else(|| cluster.spec.network.domain.clone());
-    // The cluster keeps its own plugin, and whether that encrypts is not ours to change.
+    // The cluster keeps its own network plugin, and we do not control whether that plugin encrypts.
     let mut addresses =
         api.nodes.values().filter_map(|node| internal_address(node)?.parse::<std::net::Ipv4Addr>().ok());
     if addresses.any(|address| !address.is_private()) {
         fill(spec, json!({"network": {"encryption": "off"}}));
     }
-    // A node's own address is no better than another's.
+    // An endpoint that is just one node is not kept, since it is no better than any other node's address.
     let is_a_node =
         |host: &str| api.nodes.iter().any(|(name, node)| name == host || internal_address(node) == Some(host));
     if let Some(endpoint) = endpoint.filter(|endpoint| !is_a_node(&endpoint.host)) {
@@ -210,7 +212,8 @@ pub fn complete(mut document: Value, cluster: &Cluster, hosts: &Hosts, api: &Api
     document
 }
 
-/// Puts every Node into a file's `spec`. `known` is reached at `address`, and the others by addresses of the same kind.
+/// Lists every Node as a host in the `spec` of a cluster file. The host `known` is reached at `address`, and the others
+/// at their Nodes' addresses of the same type.
 pub fn list_hosts(spec: &mut Value, api: &Api, known: &Host, address: &str) {
     fn listed(node: &Value) -> &[Value] {
         items(&node["status"]["addresses"])

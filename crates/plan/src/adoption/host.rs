@@ -1,4 +1,4 @@
-//! What kubeadm's files and processes on one host say.
+//! Reads a host's settings from kubeadm's files and processes.
 
 use std::collections::BTreeMap;
 
@@ -15,23 +15,24 @@ use crate::Refusal;
 pub(super) const ENCRYPTION: &str = "encryption-provider-config";
 
 const VOLUME_PLUGINS: &str = "/usr/libexec/kubernetes/kubelet-plugins/volume/exec/";
-/// The controller manager's. With ours, it would delete finished pods and miss FlexVolume drivers.
+/// The controller manager's upstream defaults that an adopted cluster keeps. With our values, it would delete finished
+/// pods and miss FlexVolume drivers.
 const DEFAULTS: [(&str, &str); 2] =
     [("terminated-pod-gc-threshold", "12500"), ("flex-volume-plugin-dir", VOLUME_PLUGINS)];
 
 #[derive(Debug, Clone)]
 pub struct Host {
-    /// Its Node's.
+    /// The name of the host's Node.
     pub name: String,
-    /// As the processes on a control-plane node give them.
+    /// The versions that the API server and etcd report, on a control-plane node.
     pub api_version: Option<String>,
     pub etcd_version: Option<String>,
     pub(super) reading: Reading,
-    /// Of the kubelet and the static pods, with each path as the host has it.
+    /// The flags of the kubelet and of the static pods. Paths inside a pod are translated to paths on the host.
     pub(super) flags: BTreeMap<Component, Flags>,
-    /// The names of the variables that are set.
+    /// The names of the environment variables that each static pod sets.
     pub(super) variables: Vec<(Component, String)>,
-    /// The kubelet's, with those of its defaults spelled out that differ from ours.
+    /// The kubelet's configuration, with explicit values for those of the kubelet's defaults that differ from ours.
     pub(super) config: Value,
 }
 
@@ -41,7 +42,7 @@ pub fn files_to_read() -> Vec<String> {
     authorities.chain(others).collect()
 }
 
-/// A parser's message could quote a key, so there is none.
+/// Parses a YAML mapping. The parser's error is dropped, because its message could quote a secret key.
 pub(super) fn document(text: &str) -> Option<Value> {
     yaml::typed(yaml::parse_generated(text).ok()?.first()?).ok().filter(Value::is_object)
 }
@@ -50,7 +51,7 @@ pub(super) fn items(list: &Value) -> &[Value] {
     list.as_array().map_or(&[], Vec::as_slice)
 }
 
-/// Takes `--name=value`, `--name value` and `--name`.
+/// Parses command-line flags of the forms `--name=value`, `--name value` and `--name`.
 fn flags<'a>(words: impl Iterator<Item = &'a str>) -> Vec<(String, String)> {
     let (mut words, mut flags) = (words.peekable(), Vec::new());
     while let Some(word) = words.next() {
@@ -62,7 +63,7 @@ fn flags<'a>(words: impl Iterator<Item = &'a str>) -> Vec<(String, String)> {
     flags
 }
 
-/// Gathers the values of each flag in their order. A value that only repeats the one before it says nothing new.
+/// Gathers the values of each flag in their order. A value that only repeats the one before it is dropped.
 fn by_name(list: Vec<(String, String)>) -> Flags {
     let mut flags = Flags::new();
     for (name, value) in list {
@@ -75,7 +76,7 @@ fn by_name(list: Vec<(String, String)>) -> Flags {
     flags
 }
 
-/// Where a path in a static pod is on its host.
+/// Translates a path inside a static pod to the path on its host. Any other value is returned unchanged.
 fn on_host(pod: &Value, value: String) -> String {
     let leads = |mount: &Value| {
         let rest = value.strip_prefix(mount["mountPath"].as_str()?.trim_end_matches('/'))?;
@@ -87,7 +88,7 @@ fn on_host(pod: &Value, value: String) -> String {
     nearest.map_or(value.clone(), |(_, path)| path)
 }
 
-/// kubeadm writes out many fields that are not set. Returns whether anything is left.
+/// Removes the fields that kubeadm writes out although they are not set. Returns whether anything is left of `value`.
 fn drop_unset(value: &mut Value, is_logging: bool) -> bool {
     match value {
         Value::Object(block) => {
@@ -140,7 +141,8 @@ impl Host {
         }
         let mut all: BTreeMap<Component, Flags> =
             lists.into_iter().map(|(component, list)| (component, by_name(list))).collect();
-        // The file has one field for the domain, wherever the kubelet has it from.
+        // The cluster file has one field for the domain, whether the kubelet takes it from a flag or from its
+        // configuration.
         if let Some(domain) = all.get_mut(&Component::Kubelet).and_then(|flags| flags.remove("cluster-domain")) {
             config["clusterDomain"] = domain.last().into();
         }
@@ -162,12 +164,12 @@ impl Host {
         self.flags.get(&component)?.get(name).map(|flag| flag.last())
     }
 
-    /// Returns the domain that its kubelet gives to pods, if `network.domain` can hold that.
+    /// Returns the cluster domain that the host's kubelet gives to pods, if it is a valid value for `network.domain`.
     pub(super) fn domain(&self) -> Option<Domain> {
         self.config["clusterDomain"].as_str()?.parse().ok()
     }
 
-    /// It must be read too.
+    /// Returns the path of the API server's encryption configuration, which the caller must read from the host too.
     pub fn encryption_path(&self) -> Option<&str> {
         self.flag(Component::ApiServer, ENCRYPTION)
     }
@@ -178,7 +180,7 @@ impl Host {
         socket.trim_start_matches("unix://").replace("/var/run/", "/run/")
     }
 
-    /// Whether it has static pods of the user's, such as kube-vip.
+    /// Returns whether the host has static pods of the user's own, such as kube-vip.
     pub(super) fn has_other_pods(&self) -> bool {
         let ours = Component::CONTROL_PLANE.map(manifest);
         let is_elsewhere =

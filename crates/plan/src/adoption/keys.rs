@@ -1,4 +1,4 @@
-//! The secrets of an adopted cluster: kubeadm's keys, and new ones for what kubeadm has none for.
+//! Builds the secrets of an adopted cluster from kubeadm's keys, with new keys where kubeadm has no equivalent.
 
 use jiff::Timestamp;
 use kubestead_pki::{Adopted, Certificate, Key, KeyPair, Secrets, Signer};
@@ -50,7 +50,7 @@ fn encryption(host: &Host) -> Result<Option<Secret>, Diagnostic> {
     Ok(Some(Secret::new(config["resources"].to_string())))
 }
 
-/// These secrets with a control-plane host's keys in the place of their own.
+/// Returns `secrets` with its keys replaced by those of a control-plane host.
 fn with_keys_of(host: &Host, mut secrets: Secrets, now: Timestamp) -> Result<Secrets, Diagnostic> {
     for (kind, pairs) in &mut secrets.authorities {
         *pairs = vec![authority(host, *kind, now)?];
@@ -62,8 +62,8 @@ fn with_keys_of(host: &Host, mut secrets: Secrets, now: Timestamp) -> Result<Sec
     Ok(secrets)
 }
 
-/// Those that exist, or else new ones from the hosts' keys, which lack etcd's version. Every host must agree with them,
-/// and be one that can be adopted at all.
+/// Returns the `known` secrets, or else new secrets made from the hosts' keys. New secrets do not have etcd's version
+/// yet. Every host must agree with the secrets, and must pass the checks that need no cluster file.
 pub fn secrets(name: &Name, known: Option<&Secrets>, hosts: &Hosts, now: Timestamp) -> Result<Secrets, Refusal> {
     if known.is_some_and(|secrets| !secrets.is_being_adopted()) {
         let cause = "secrets.sops.yaml is of a cluster that is Kubestead's already, and these hosts are kubeadm's";

@@ -1,4 +1,5 @@
-//! Taking over a cluster that kubeadm runs: what must be kept, what is refused, and the steps.
+//! Takes over a cluster that kubeadm runs. This module decides what must be kept and what is refused, and plans the
+//! steps.
 //!
 //! The secrets say whether an adoption is finished. Until it is, no other plan is made.
 
@@ -23,10 +24,10 @@ pub use crate::etcd_version::etcd_instead;
 use crate::preflight::{Findings, Severity};
 use crate::{Desired, Observed, Plan, Refusal};
 
-/// Those that are still kubeadm's, by their names in the file.
+/// The hosts that kubeadm still runs, keyed by their names in the cluster file.
 pub type Hosts = BTreeMap<Name, Host>;
 
-/// All that stands in the way, to be told at once.
+/// Collects all obstacles to an adoption, so that they are reported together.
 #[derive(Default)]
 struct Obstacles(Findings);
 
@@ -48,7 +49,8 @@ pub fn is_adopted(observed: &Observed, node: &Name) -> bool {
     observed.report(node).is_some_and(|report| report.proven)
 }
 
-/// During an adoption, any other plan would found a cluster beside kubeadm's, or write what that cannot read.
+/// Replaces the ordinary plan during an adoption, with a refusal or with the step that finishes the adoption. Any other
+/// plan would found a second cluster beside kubeadm's, or write data that kubeadm's cannot read.
 pub(crate) fn instead_of_plan(desired: &Desired, observed: &Observed) -> Result<Option<Plan>, Refusal> {
     if !desired.secrets.as_ref().is_some_and(Secrets::is_being_adopted) {
         return Ok(None);
@@ -58,7 +60,7 @@ pub(crate) fn instead_of_plan(desired: &Desired, observed: &Observed) -> Result<
     if desired.orders.restore.is_some() && !(is_borrowed && observed.machines.values().any(may_be_kubeadms)) {
         return Ok(None);
     }
-    // A node that has left the file counts for as long as its Node may exist.
+    // A node that has left the cluster file must still be adopted for as long as its Node may exist.
     let recorded = observed.roster.iter().flat_map(|roster| roster.members.keys());
     let recorded = recorded.filter(|name| observed.api.is_err() || observed.node_object(name).is_some()).cloned();
     let mut names = desired.cluster.nodes().into_iter().map(|node| node.name).chain(recorded);
@@ -71,7 +73,8 @@ pub(crate) fn instead_of_plan(desired: &Desired, observed: &Observed) -> Result<
     }
 }
 
-/// `destroy` must not pull half of a cluster from under the other half, which is not ours.
+/// Refuses `destroy` while kubeadm still runs some of the nodes. Destroying the adopted nodes would break the rest of
+/// the cluster, which is not ours.
 pub(crate) fn spare_kubeadms(observed: &Observed, forgotten: &[Name]) -> Result<(), Refusal> {
     let theirs = observed.machines.iter().filter(|(name, _)| observed.owner.is_some() && !forgotten.contains(name));
     let mut theirs = theirs.filter(|(_, machine)| {

@@ -1,4 +1,5 @@
-//! The steps of an adoption. All that can be done beside kubeadm comes before the first node moves.
+//! Plans the steps of an adoption. Everything that can be done while kubeadm's processes run comes before the first
+//! node is taken over.
 
 use kubestead_pki::Secrets;
 use kubestead_spec::cluster::NodeDecl;
@@ -15,10 +16,10 @@ use crate::{
     changes_between, diff, hosts, node_spec, objects, preflight, roster,
 };
 
-/// What of the desired state is not in the user's files yet.
+/// The parts of the desired state that have not been saved to the user's files yet.
 #[derive(Debug, Default)]
 pub struct Unsaved {
-    /// The cluster file as it is, and as it is to be.
+    /// The current cluster file and the completed one.
     pub file: Option<(Value, Value)>,
     pub secrets: bool,
     pub lock: bool,
@@ -28,7 +29,7 @@ pub(super) fn finish() -> Step {
     Step::new(Operation::UpdateSecrets(KeyChange::FinishAdoption), "it records that no node is kubeadm's any more")
 }
 
-/// As it will be once every host has an agent, but for the identities.
+/// Returns the roster as it will be once every host has an agent, except that the new members' identities are empty.
 fn forecast_roster(desired: &Desired, observed: &Observed) -> Roster {
     let mut roster = roster::next(&desired.cluster, observed);
     for node in desired.cluster.nodes() {
@@ -51,7 +52,7 @@ fn update_file((old, new): &(Value, Value)) -> Step {
         .changing(changes_between(&before, &after))
 }
 
-/// Lists of blocks as blocks, so that each field has a line of its own.
+/// Turns each list of mappings into a mapping keyed by index, so that the plan shows each field on its own line.
 fn numbered(value: &Value) -> Value {
     match value {
         Value::Array(items) if items.iter().any(Value::is_object) => {
@@ -62,7 +63,8 @@ fn numbered(value: &Value) -> Value {
     }
 }
 
-/// One step for each host that is still kubeadm's, and those by which the API servers follow the end of the adoption.
+/// Returns two lists of steps. The first adopts each host that kubeadm still runs. The second reconfigures the API
+/// servers once the adoption is finished.
 fn moves(
     desired: &Desired,
     (observed, hosts, roster): (&Observed, &Hosts, &Roster),
@@ -115,7 +117,8 @@ fn moves(
     obstacles.verdict().map(|()| (moves, later))
 }
 
-/// `desired` has the secrets and a release of `version`, the one that runs.
+/// Plans an adoption. `version` is the version that the cluster runs, and `desired` must have the secrets and a release
+/// of that version.
 pub fn plan(
     desired: &Desired,
     observed: &Observed,
