@@ -1,4 +1,5 @@
-//! What a plan would meet among the user's workloads: budgets, pods and volumes, and APIs that a release has dropped.
+//! Predicts how a plan would affect the user's workloads: their disruption budgets, pods and volumes, and their use of
+//! APIs that a release removes.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,7 +8,7 @@ use serde_json::Value;
 
 use crate::{Disruption, Operation, Plan, Step};
 
-/// More than this are counted, not named.
+/// The most objects that a note names. It only counts the rest.
 const MAX_NAMED: usize = 5;
 
 #[derive(Debug, Clone, Default)]
@@ -20,10 +21,11 @@ pub struct Workloads {
 /// What a drain does with a pod.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Fate {
-    /// It belongs to the node, or has ended.
+    /// The drain ignores the pod, because it is a DaemonSet's pod or a static pod, or has finished.
     Ignored,
     Evicted,
-    /// Nothing would bring it back, so on a node that stays it stays too. Its budget must still allow a disruption.
+    /// The pod has no controller to recreate it, so it is kept if its node stays in the cluster. Its disruption budget
+    /// must still allow a disruption.
     Kept,
 }
 
@@ -41,7 +43,7 @@ pub fn fate(pod: &Value, leaving: bool) -> Fate {
     }
 }
 
-/// As `namespace/name`.
+/// Returns an object's name as `namespace/name`, or the name alone if it has no namespace.
 pub fn title(object: &Value) -> String {
     let parts = ["namespace", "name"].map(|key| object["metadata"][key].as_str());
     parts.into_iter().flatten().collect::<Vec<_>>().join("/")
@@ -117,7 +119,8 @@ pub fn of_drains(plan: &Plan, workloads: &Workloads) -> Vec<String> {
     notes
 }
 
-/// From the metrics of API servers, which remember each deprecated API that was asked for since they started.
+/// Returns a warning for each API in use that the upgrade removes. It reads the API servers' metrics, which list each
+/// deprecated API that has been requested since they started.
 pub fn of_removed_apis(metrics: &str, from: Version, to: VersionRequest) -> BTreeSet<String> {
     let warning = |line: &str| {
         let labels = line.strip_prefix("apiserver_requested_deprecated_apis{")?;

@@ -7,7 +7,8 @@ use kubestead_spec::{Digest, Name};
 
 use crate::{Change, Desired, Observed, Operation, Setting, Step};
 
-/// With the name and the keys of each host that has been met, and without those that have left for good.
+/// Returns the lock, updated with the name and the keys of each host that has answered, and without the hosts that have
+/// left for good.
 pub fn lock(desired: &Desired, observed: &Observed) -> Lock {
     let (mut lock, nodes) = (desired.lock.clone(), desired.cluster.nodes());
     let mut stays: std::collections::BTreeSet<_> = nodes.iter().map(|node| &node.name).collect();
@@ -38,7 +39,8 @@ fn describe_key(pin: &str) -> String {
     }
 }
 
-/// Returns a change for each key that a node's host has been met with, for the user to compare with the host's own.
+/// Returns a change for each SSH key that a node's host has presented, so that the user can compare it with the host's
+/// own.
 pub(crate) fn new_keys(observed: &Observed, node: &Name, address: &str) -> Vec<Change> {
     let survey = observed.machines.get(node).and_then(|machine| machine.survey.as_ref());
     let setting = Setting::Other(format!("host key of {node} at {address}"));
@@ -60,8 +62,8 @@ pub(crate) fn pin(desired: &Desired, observed: &Observed) -> Option<Step> {
     Some(Step::new(Operation::PinHostKeys, "it records each host's name and keys").changing(changes))
 }
 
-/// The lock once the cluster is destroyed. No host may hold its data any more, so none is looked for again, and names
-/// go by the places in `file` once more. Each host's keys follow it.
+/// Returns the lock as it is once the cluster has been destroyed. No host can hold the cluster's data then, so the lock
+/// forgets the hosts, and they are named by their positions in `file` again. Each host's keys move to its new name.
 pub fn released(desired: &Desired, file: &Cluster) -> Lock {
     let key =
         |(old, new): (NodeDecl<'_>, NodeDecl<'_>)| Some((new.name, desired.lock.host_keys.get(&old.name)?.clone()));

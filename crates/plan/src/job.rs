@@ -1,5 +1,5 @@
-//! Commands with a job of their own. They work from the file that was last applied, so they make no edit that is still
-//! waiting in the user's file.
+//! Supports commands that have a specific job, such as `rotate` or `replace`. They work from the cluster file that was
+//! last applied, so they do not carry out edits that are pending in the user's file.
 
 use kubestead_spec::cluster::{Cluster, NodeDecl};
 use serde_json::{Value, json};
@@ -19,7 +19,7 @@ pub enum Job {
 }
 
 impl Job {
-    /// The job that a command's orders give it, if any.
+    /// Returns the job that follows from a command's orders, if any.
     pub fn of(orders: &Orders, restores: bool) -> Option<Self> {
         if restores {
             Some(Self::Restore)
@@ -35,7 +35,8 @@ impl Job {
     }
 }
 
-/// Whether a restore goes onto other machines, because some that were applied are lost and the file names others.
+/// Returns whether a restore moves to other machines, because some applied machines are lost and the cluster file names
+/// others.
 fn moves_house(desired: &Desired, observed: &Observed, recorded: &Recorded) -> bool {
     let Some(applied) = recorded.named_like(&desired.cluster) else { return true };
     let machines = |cluster: &Cluster| -> Vec<_> {
@@ -48,13 +49,14 @@ fn moves_house(desired: &Desired, observed: &Observed, recorded: &Recorded) -> b
     has_lost && machines(&applied) != machines(&desired.cluster)
 }
 
-/// The cluster file that a job works from, or None where that is the one at hand. `at_hand` is the latter, as written.
+/// Returns the cluster file that a job works from, or `None` if it works from the user's current file. `at_hand` is
+/// that current file, as written.
 pub fn file(desired: &Desired, observed: &Observed, at_hand: &Value) -> Result<Option<Value>, Refusal> {
     let (Some(job), Some(recorded)) = (desired.orders.job, &observed.recorded) else { return Ok(None) };
     crate::ownership(desired, observed)?;
     safeguards::require_own_hosts(&desired.cluster, observed)?;
     safeguards::require_current(desired, observed, None)?;
-    // With no quorum `apply` cannot run, so a restore must have a way to take the edit that it needs.
+    // `apply` cannot run without a quorum, so a restore must be able to use an edit that it needs.
     let needs_edits = job == Job::Restore && (desired.orders.overwrite || moves_house(desired, observed, recorded));
     if needs_edits || desired.cluster.is_pulled() || recorded.is_taken_back_by(&desired.cluster) {
         return Ok(None);
@@ -64,7 +66,8 @@ pub fn file(desired: &Desired, observed: &Observed, at_hand: &Value) -> Result<O
         return Err(Refusal::new(cause, "nothing was changed; run `kubestead apply` first"));
     }
     let mut file = recorded.applied.file.clone();
-    // These say how the user logs in, and which authority is to come next. Neither is an edit to the cluster.
+    // The fields below say how the user logs in, and which CA comes next. They are no edits to the cluster, so they
+    // come from the user's current file.
     if desired.cluster.spec.provider.borrows() {
         file["spec"]["provider"] = at_hand["spec"]["provider"].clone();
     }
@@ -78,7 +81,7 @@ pub fn file(desired: &Desired, observed: &Observed, at_hand: &Value) -> Result<O
     Ok(Some(file))
 }
 
-/// Refuses a job that could not be done without an edit beside it.
+/// Refuses a job that would also have to carry out a pending edit.
 pub(crate) fn require_no_edit(desired: &Desired, observed: &Observed, plan: &Plan) -> Result<(), Refusal> {
     let job = desired.orders.job;
     let revision = observed.recorded.as_ref().and_then(|recorded| recorded.applied.revision.as_ref());

@@ -1,4 +1,4 @@
-//! How the secrets file stands to the keys that the cluster has, and who is still to take them.
+//! Compares the secrets file with the keys that the cluster has, and finds the nodes that still lack the new keys.
 
 use std::collections::BTreeSet;
 
@@ -10,8 +10,9 @@ use kubestead_spec::roster::Member;
 
 use crate::{Desired, Observed, Refusal};
 
-/// How many phases the cluster is ahead of a file that holds all its keys. Any other file that the control plane's
-/// keys have not come from is refused: applying it would bring back retired keys, or drop the only ones that work.
+/// Returns by how many rotation phases the cluster is ahead of a secrets file that holds all its keys. Any other file
+/// that the control plane's keys do not derive from is refused: applying it would bring back retired keys, or drop the
+/// only ones that work.
 pub fn lag(desired: &Desired, observed: &Observed) -> Result<usize, Refusal> {
     let Some(secrets) = &desired.secrets else { return Ok(0) };
     let ours = |name: &Name| {
@@ -37,7 +38,8 @@ pub fn lag(desired: &Desired, observed: &Observed) -> Result<usize, Refusal> {
     })
 }
 
-/// The nodes that keep a rotation from its next phase, each with the reason. It holds only once a plan has no steps.
+/// Returns the nodes that keep a rotation from its next phase, each with the reason. The result is valid only once a
+/// plan has no steps.
 pub fn holdouts(secrets: &Secrets, observed: &Observed) -> Vec<(Name, String)> {
     let rotating = secrets.rotating();
     let concerned = |member: &Member| {
@@ -69,7 +71,7 @@ pub fn titles(kinds: &BTreeSet<KeyKind>) -> String {
     kinds.iter().map(|kind| kind.title()).collect::<Vec<_>>().join(", ")
 }
 
-/// Why the old keys stay, if a node keeps them.
+/// Returns a message that says why the old keys stay, if any node holds up the rotation.
 pub fn held_up(secrets: &Secrets, observed: &Observed) -> Option<String> {
     let nodes: Vec<String> =
         holdouts(secrets, observed).iter().map(|(name, reason)| format!("{name} ({reason})")).collect();
@@ -82,7 +84,7 @@ pub fn held_up(secrets: &Secrets, observed: &Observed) -> Option<String> {
     })
 }
 
-/// What a node is asked about its pods before the next phase. None where that phase cannot hurt them.
+/// Returns what to ask each node about its pods before the next phase, or `None` if that phase cannot break pods.
 pub fn pod_query(secrets: &Secrets) -> Result<Option<PodQuery>, Refusal> {
     let pairs = Some(secrets.pairs(Authority::Kubernetes))
         .filter(|_| secrets.phase(KeyKind::Authorities) == Some(Phase::Trust));

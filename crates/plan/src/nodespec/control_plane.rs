@@ -1,4 +1,4 @@
-//! etcd, the API server, the controller manager and the scheduler, with their keys.
+//! Configures etcd, the API server, the controller manager and the scheduler, and adds their keys to a node's spec.
 
 use kubestead_pki::Secrets;
 use kubestead_spec::backup::Backups;
@@ -62,7 +62,7 @@ pub(super) fn add(
     let theirs = tuning(Component::ApiServer);
     api.extend(tenants::api_server_flags(spec, cluster, secrets, &theirs));
     let mut api = tuned(api, &theirs);
-    // A list of the user's adds to ours.
+    // The user's list of admission plugins adds to ours instead of replacing it.
     if let Some(plugins) = api.get_mut("enable-admission-plugins") {
         let listed = plugins.joined();
         if !listed.contains("NodeRestriction") {
@@ -85,7 +85,8 @@ pub(super) fn add(
     Ok(())
 }
 
-/// With a file, the scheduler ignores the flags for what that could say.
+/// Returns the scheduler's configuration file, if the user has configured it. A scheduler with such a file ignores the
+/// flags for settings that the file could hold, so the file repeats ours.
 pub(crate) fn scheduler_config(theirs: &Tuning, kubeconfig: &str) -> Option<Value> {
     let mut config = Some(theirs.config.clone()).filter(|config| !config.is_empty())?.into();
     let ours = json!({
@@ -98,7 +99,8 @@ pub(crate) fn scheduler_config(theirs: &Tuning, kubeconfig: &str) -> Option<Valu
     Some(config)
 }
 
-/// With its names spelled out, or a wildcard could answer for a name that nodes and pods use.
+/// Adds the user's own API certificate to the spec, and returns the flag that serves it. The flag lists the names
+/// explicitly, or else a wildcard certificate could be served for a name that nodes and pods use.
 fn own_certificate(spec: &mut NodeSpec, desired: &Desired) -> Result<Flags, Refusal> {
     let Some(own) = &desired.cluster.spec.api.certificate else { return Ok(Flags::new()) };
     let pem =
@@ -107,7 +109,7 @@ fn own_certificate(spec: &mut NodeSpec, desired: &Desired) -> Result<Flags, Refu
     Ok(flags! {"tls-sni-cert-key" => format!("{path},{path}:{}", desired.own_names().join(","))})
 }
 
-/// The `initial-cluster` settings are not here: the agent derives them from the founding record.
+/// Returns etcd's flags, except for the `initial-cluster` settings, which the agent derives from the founding record.
 fn etcd(spec: &NodeSpec) -> Flags {
     let (clients, peers) = (port::ETCD_CLIENT, port::ETCD_PEER);
     let mut flags = flags! {
@@ -128,8 +130,8 @@ fn etcd(spec: &NodeSpec) -> Flags {
         "peer-client-cert-auth" => true,
         "snapshot-count" => 10_000,
     };
-    // The API server's watch cache needs the progress notices. A host with several addresses may call
-    // from any of them, so a peer is known by its certificate alone. 3.6 renamed all three settings.
+    // The API server's watch cache needs the progress notifications. A host with several addresses may connect from any
+    // of them, so a peer is identified by its certificate alone. etcd 3.6 renamed all three settings.
     flags.extend(match spec.binary("etcd").is_some_and(|etcd| etcd.series() >= (3, 6)) {
         true => flags! {
             "watch-progress-notify-interval" => "5s",
@@ -145,8 +147,8 @@ fn etcd(spec: &NodeSpec) -> Flags {
     flags
 }
 
-/// Who did what, and never the content, which may be secret. Routine traffic is left out, or it
-/// would push everything else out of a capped log within hours.
+/// Returns the audit policy. It logs who did what, but never the content, which may be secret. Routine traffic is left
+/// out, or it would push everything else out of the size-limited log within hours.
 fn audit_policy() -> File {
     let reads = ["get", "list", "watch"];
     File::Text(yaml::to_string(&json!({
@@ -212,15 +214,15 @@ fn api_server(spec: &mut NodeSpec, cluster: &Cluster, secrets: &Secrets) -> Flag
         "audit-log-maxbackup" => 10,
         "audit-log-maxsize" => 100,
 
-        // Pods reach API servers past the balancer, and need this long to be routed elsewhere.
+        // Pods reach API servers without the API balancer, and their traffic needs this long to be routed to another.
         "shutdown-delay-duration" => "5s",
         "shutdown-send-retry-after" => true,
         "shutdown-watch-termination-grace-period" => "2s",
     }
 }
 
-/// What the controller manager and the scheduler share. Each uses the API server beside it, which
-/// is never of an older version.
+/// Returns the flags that the controller manager and the scheduler share. Each uses the API server on its own node,
+/// which is never of an older version.
 fn controller(spec: &mut NodeSpec, name: &str, leaf: Leaf) -> Flags {
     let kubeconfig = kubeconfig(spec, name, port::API, leaf);
     flags! {
@@ -238,7 +240,7 @@ fn controller(spec: &mut NodeSpec, name: &str, leaf: Leaf) -> Flags {
 }
 
 fn controller_manager(spec: &mut NodeSpec, cluster: &Cluster, secrets: &Secrets) -> Flags {
-    // It takes exactly one certificate to sign with, where the trust file may hold several.
+    // The controller manager takes exactly one certificate to sign with, but the trust file may hold several.
     let signer = secrets.pairs(Authority::Kubernetes).first().map(|pair| pair.cert.clone()).unwrap_or_default();
     let mut flags = controller(spec, "controller-manager", Leaf::ControllerManager);
     flags.extend(flags! {
@@ -246,7 +248,7 @@ fn controller_manager(spec: &mut NodeSpec, cluster: &Cluster, secrets: &Secrets)
         "cluster-signing-cert-file" => add_file(spec, format!("{PKI}/ca-signer.crt"), File::Text(signer)),
         "cluster-signing-key-file" => Authority::Kubernetes.key_path(),
         "cluster-signing-duration" => cluster.spec.pki.leaf_lifetime,
-        // Its own approver would pass requests that the agents deny.
+        // The controller manager's own approver would approve certificate requests that the agents deny.
         "controllers" => "*,tokencleaner,-csrapproving",
         "root-ca-file" => add_file(spec, format!("{PKI}/ca-clients.crt"), File::Text(secrets.client_trust())),
         "flex-volume-plugin-dir" => layout::VOLUME_PLUGINS,

@@ -1,4 +1,5 @@
-//! The API server's keys for data at rest. Of a list of providers, the first writes and all read.
+//! Configures the API server's encryption of data at rest. In a list of providers, the first is used for writing, and
+//! all are used for reading.
 
 use kubestead_pki::Secrets;
 use kubestead_spec::node::File;
@@ -12,7 +13,8 @@ fn items(list: &Value) -> impl Iterator<Item = &Value> {
     list.as_array().into_iter().flatten()
 }
 
-/// While kubeadm's API servers may run, Secrets are written as those can read them.
+/// Returns the `EncryptionConfiguration`. While kubeadm's API servers may still run, our provider comes last, so that
+/// Secrets are written in a form that those servers can read.
 pub(super) fn config(secrets: &Secrets) -> File {
     let (mut entries, plain) = (secrets.inherited_encryption(), json!({"identity": {}}));
     let covers =

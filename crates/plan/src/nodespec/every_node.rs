@@ -1,4 +1,4 @@
-//! What runs on every node: the balancer, the kubelet, kube-proxy and DNS.
+//! Configures what runs on every node: the API balancer, the kubelet, kube-proxy and DNS.
 
 use std::net::SocketAddrV4;
 
@@ -28,7 +28,7 @@ pub(super) fn add(spec: &mut NodeSpec, cluster: &Cluster, node: &NodeDecl<'_>, s
     }
 }
 
-/// With no kubeconfig.
+/// Returns CoreDNS's settings, with the path of the kubeconfig left empty.
 pub(crate) fn coredns(cluster: &Cluster, tuning: &Tuning) -> CoreDns {
     let server =
         |server: &Endpoint| Some(SocketAddrV4::new(server.host.parse().ok()?, server.port.unwrap_or(port::DNS)));
@@ -64,7 +64,7 @@ pub(super) fn built_images(cluster: &Cluster) -> Vec<BuiltImage> {
     images.into_iter().filter(|(_, wanted)| *wanted && may_build).map(|(image, _)| image).collect()
 }
 
-/// Who may call a kubelet, as part of its configuration.
+/// Returns the part of the kubelet's configuration that says who may call the kubelet.
 pub(crate) fn kubelet_access() -> Value {
     json!({
         "authentication": {
@@ -114,7 +114,8 @@ fn kube_proxy(spec: &mut NodeSpec, cluster: &Cluster, node: &NodeDecl<'_>) -> Co
         "clientConnection": {"kubeconfig": kubeconfig(spec, "kube-proxy", port::API_BALANCER, Leaf::KubeProxy)},
         "clusterCIDR": cluster.spec.network.pod_ranges(),
         "mode": mode,
-        // It writes only what has changed, so a new endpoint need not wait a second for company.
+        // kube-proxy writes only the rules that have changed, so a new endpoint need not wait a second to be batched
+        // with others.
         mode: {"minSyncPeriod": "100ms"},
         "nodePortAddresses": [if is_public { "0.0.0.0/0" } else { "primary" }],
     });

@@ -1,4 +1,4 @@
-//! Which of a node's ports are closed, and to whom each must answer all the same.
+//! Decides which of a node's ports the firewall closes, and which sources may still reach each of them.
 
 use std::collections::BTreeSet;
 
@@ -12,7 +12,7 @@ pub(crate) fn closes_api(cluster: &Cluster) -> bool {
     !cluster.spec.provider.is_cloud() && cluster.spec.firewall.limits_api()
 }
 
-/// Some of these listen only on loopback, until a setting says otherwise.
+/// Returns the ports that the firewall closes. Some of them are bound only to loopback, but a setting can change that.
 fn closed_ports(cluster: &Cluster, node: &NodeDecl<'_>) -> BTreeSet<u16> {
     let network = &cluster.spec.network;
     let mut ports = BTreeSet::from([port::AGENT, port::AGENT_HTTP, port::KUBELET_HEALTH, port::KUBELET]);
@@ -42,7 +42,7 @@ fn openings(cluster: &Cluster, node: &NodeDecl<'_>) -> Vec<Opening> {
     if node.is_control_plane() && closes_api(cluster) {
         ports.push(port::API);
     }
-    // In pull mode this port takes the place of SSH.
+    // In pull mode the agent's port takes the place of SSH.
     if node.is_control_plane() && cluster.is_pulled() {
         ports.push(port::AGENT);
     }
@@ -51,7 +51,8 @@ fn openings(cluster: &Cluster, node: &NodeDecl<'_>) -> Vec<Opening> {
         ports.push(port::AGENT_HTTP);
     }
     let mut openings: Vec<_> = ports.into_iter().map(|port| Opening { port, from: api_clients.clone() }).collect();
-    // AWS's balancer checks the targets of a UDP port at the kubelet's. The security group keeps others out.
+    // AWS's load balancer checks the health of a UDP port's targets at the kubelet's port. The security group keeps
+    // other callers out.
     let balances_udp = spec.load_balancer.iter().flat_map(|own| &own.ports).any(|port| port.protocol == Protocol::Udp);
     if spec.provider.cloud().is_some_and(|cloud| cloud.balancer.carries_udp) && balances_udp {
         openings.push(Opening { port: port::KUBELET, from: anywhere });

@@ -1,4 +1,4 @@
-//! A node's operating system, and its runtime's way to images.
+//! Configures a node's operating system, and how its container runtime gets images.
 
 use std::net::Ipv4Addr;
 
@@ -12,7 +12,7 @@ use super::{add_file, tuned};
 use crate::preflight::needs;
 use crate::{Desired, Refusal};
 
-/// CRI-O takes images only from registries.
+/// The sandbox image for CRI-O, which takes images only from registries.
 const UPSTREAM_SANDBOX: &str = "registry.k8s.io/pause:3.10.1";
 
 fn login(desired: &Desired, username: &Option<String>, file: &Option<String>) -> Result<Option<Login>, Refusal> {
@@ -49,7 +49,8 @@ pub(super) fn setup(
     let (address, is_rented) = (member.address, desired.cluster.spec.provider.is_cloud() && !member.joined);
     let (spec, system) = (&desired.cluster.spec, &desired.cluster.spec.system);
     let own = node.pool.map_or(&spec.control_plane.prepare, |pool| &pool.prepare);
-    // The agent sets what the built-in network needs by itself. flannel bridges its pods, past kube-proxy's rules.
+    // The agent itself sets the sysctls that the built-in network needs. flannel puts its pods on a bridge, whose
+    // traffic would otherwise bypass kube-proxy's rules.
     let (routes, bridges, ipv6) =
         (spec.network.plugin != Plugin::Builtin, spec.network.plugin == Plugin::Flannel, spec.network.ipv6.is_some());
     let ours = [

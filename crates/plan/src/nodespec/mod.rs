@@ -1,4 +1,4 @@
-//! The opinions: what each node of a cluster runs, and how it is configured.
+//! Decides what each node of a cluster runs, and how it is configured.
 //!
 //! A spec depends on its own node alone, so adding a node changes no other node's.
 
@@ -38,7 +38,7 @@ fn required_binaries(cluster: &Cluster, node: &NodeDecl<'_>) -> Vec<&'static str
     let runtime: &[&str] = match cluster.spec.runtime {
         Runtime::Containerd => &["containerd", "containerd-shim-runc-v2", "ctr", "runc"],
         Runtime::Crio => &["crio", "conmon", "pinns", "runc"],
-        // For loading images, should it be a containerd.
+        // `ctr` is used to load images if the external runtime is containerd.
         Runtime::External => &["ctr"],
     };
     let plugins = layout::CNI_PLUGINS.iter().filter(|name| **name != "bridge" || network.plugin != Plugin::Builtin);
@@ -101,7 +101,7 @@ fn part_of(binary: &str) -> Part {
     }
 }
 
-/// A spec in which only a part moves on to the release. The rest keeps the binaries that run.
+/// Returns a spec in which only `part` of the node moves to the release. The rest keeps the binaries that it runs now.
 pub(crate) fn partial_spec(
     desired: &Desired,
     release: &Release,
@@ -179,8 +179,9 @@ pub(crate) fn partial_spec(
     Ok(spec)
 }
 
-/// The agent that runs must read the generation that replaces it, and it may not know flags with several values. So
-/// a node's first such flags keep their old values while the agent changes, and follow in the next generation.
+/// Holds back a node's first flags with several values while its agent is replaced. The old agent must read the
+/// generation that replaces it, and it may not understand such flags. They keep their old values in this generation,
+/// and change in the next.
 fn hold_back_lists(spec: &mut NodeSpec, old: &NodeSpec) {
     let agent = Component::Agent.binary();
     if spec.binary(agent) == old.binary(agent) {
@@ -201,7 +202,8 @@ fn hold_back_lists(spec: &mut NodeSpec, old: &NodeSpec) {
     }
 }
 
-/// The file's settings are for the new binaries, so a component that waits for its own keeps those that it has.
+/// Keeps the old settings of each component that keeps its old binary, since the cluster file's settings are meant for
+/// the new binaries.
 fn hold_back(spec: &mut NodeSpec, old: &NodeSpec, part: Part) {
     let (new, kept) = (&mut spec.components, old.components.clone());
     spec.kubernetes = old.kubernetes;
@@ -216,7 +218,7 @@ fn hold_back(spec: &mut NodeSpec, old: &NodeSpec, part: Part) {
     if part > Part::Agent {
         (new.kubelet, new.kube_proxy) = (kept.kubelet, kept.kube_proxy);
     } else if kept.kube_proxy.is_none() {
-        // Its binary comes with the kubelet's.
+        // kube-proxy cannot be added yet, since its binary arrives together with the kubelet's.
         new.kube_proxy = None;
     }
     if part == Part::Etcd {
@@ -233,7 +235,7 @@ macro_rules! flags {
 }
 use flags;
 
-/// For TLS 1.2: those with forward secrecy and authenticated encryption.
+/// The cipher suites for TLS 1.2. All have forward secrecy and authenticated encryption.
 const CIPHERS: [&str; 4] = [
     "TLS_ECDHE_ECDSA_WITH_AES_128_GCM_SHA256",
     "TLS_ECDHE_ECDSA_WITH_AES_256_GCM_SHA384",
@@ -241,10 +243,10 @@ const CIPHERS: [&str; 4] = [
     "TLS_ECDHE_RSA_WITH_AES_256_GCM_SHA384",
 ];
 
-/// Our flags, with the user's over them.
+/// Returns our flags, overridden by the user's. Feature gates from both are merged.
 pub(crate) fn tuned(mut ours: Flags, theirs: &Tuning) -> Flags {
     ours.extend(theirs.flags.clone().into_iter().filter(|(name, _)| name != GATES));
-    // Of a gate that is named twice, the last counts.
+    // If a gate is named twice, the last value takes effect.
     let listed = ours.remove(GATES).into_iter().chain(theirs.flags.get(GATES).cloned()).map(|gates| gates.joined());
     let gates: Vec<String> =
         listed.chain(theirs.feature_gates.iter().map(|(name, on)| format!("{name}={on}"))).collect();
@@ -252,7 +254,7 @@ pub(crate) fn tuned(mut ours: Flags, theirs: &Tuning) -> Flags {
     ours
 }
 
-/// A component that takes its feature gates from its configuration file.
+/// Merges our settings with the user's, for a component that takes its feature gates from its configuration file.
 pub(crate) fn configured(ours: Flags, config: Value, mut theirs: Tuning) -> Configured {
     let (mut own, gates) = (Value::Object(take(&mut theirs.config)), take(&mut theirs.feature_gates));
     if !gates.is_empty() {

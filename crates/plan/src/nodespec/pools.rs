@@ -1,4 +1,5 @@
-//! What a pool publishes for machines that join it, and what the control plane keeps back for them.
+//! Builds the template that a pool publishes for joining machines, and the parts that the control plane withholds from
+//! it and keeps for them.
 
 use std::net::Ipv4Addr;
 
@@ -18,7 +19,7 @@ fn any_node(desired: &Desired, release: &Release, pool: &Pool) -> Result<(NodeSp
         joined: true,
         ..Member::new(Some(pool.name.clone()), Ipv4Addr::UNSPECIFIED, range, PublicKey(String::new()))
     };
-    // Under a name that no entry of `nodes` has.
+    // The spec is built under a name that has no entry in `nodes`, so that no single node's settings apply.
     let names = (0..).filter_map(|number| format!("any-{number}").parse().ok());
     let name =
         names.into_iter().find(|name| desired.cluster.node_settings(name).is_none()).unwrap_or(pool.name.clone());

@@ -26,7 +26,7 @@ fn admission_config(level: PodSecurity) -> Value {
         "plugins": [{"name": "PodSecurity", "configuration": {
             "apiVersion": "pod-security.admission.config.k8s.io/v1",
             "kind": "PodSecurityConfiguration",
-            // Only pods are refused. Without the warning, a Deployment would stay empty in silence.
+            // `enforce` rejects only pods. Without `warn`, a Deployment would get no pods and its author no message.
             "defaults": {"enforce": level, "warn": level},
             "exemptions": {"namespaces": [EXEMPT_NAMESPACE]},
         }}],
@@ -60,13 +60,15 @@ fn rules_out_authentication_config(theirs: &Tuning) -> bool {
         || gates.split(',').any(turns_one_off)
 }
 
-/// Adds the files that the returned flags name. The user's flags go over these.
+/// Returns the API server's flags for these limits, and adds the files that they name to the spec. The user's flags
+/// override them.
 pub(super) fn api_server_flags(spec: &mut NodeSpec, cluster: &Cluster, secrets: &Secrets, theirs: &Tuning) -> Flags {
     let text = |config: Value| File::Text(format!("{config:#}\n"));
     let admission = add_file(spec, admission_path(), text(admission_config(cluster.spec.pod_security)));
     let mut flags = flags! {ADMISSION_CONFIG_FLAG => admission};
     if let Some(version) = spec.api_version().filter(|version| version.minor >= FIRST_MINOR_WITH_ANONYMOUS_PATHS) {
-        // The file is always there, since an API server keeps its former flags for a part of an upgrade.
+        // The file is written even if no new flag names it, since an API server keeps its former flags during part of
+        // an upgrade.
         let path = format!("{}/authentication.json", layout::CONFIG);
         let path = add_file(spec, path, text(authentication_config(version.minor)));
         if !rules_out_authentication_config(theirs) {
@@ -93,7 +95,8 @@ pub(super) fn deny_external_ips(flags: &mut Flags, cluster: &Cluster, theirs: &T
     }
 }
 
-/// Returns the kubelet's limits on every pod. Running pods would have to restart for them, and some would then fail.
+/// Returns the kubelet's limits on every pod. Only a cluster with strict defaults gets them, since running pods would
+/// have to restart for them, and some would then fail.
 pub(super) fn kubelet_config(secrets: &Secrets) -> Value {
     if secrets.strict_defaults { json!({"podPidsLimit": POD_PIDS_LIMIT, "seccompDefault": true}) } else { json!({}) }
 }

@@ -1,7 +1,8 @@
 //! The issuers and audiences of service-account tokens that an API server accepts.
 //!
-//! Running pods hold tokens from before an edit, so each API server accepts all that any of them accepts now. The
-//! running specs are the only record of that. A former value goes when the key that signed its tokens is retired.
+//! Running pods hold tokens from before an edit, so each API server accepts every value that any of them accepts now.
+//! The running specs are the only record of those values. A former value is dropped when the key that signed its tokens
+//! is retired.
 
 use std::collections::BTreeSet;
 
@@ -39,13 +40,14 @@ impl Accepted {
         Self::by(&flags)
     }
 
-    /// Whether `other` takes the tokens that this server issues, with nothing kept from the past.
+    /// Returns whether `other` accepts the tokens that this server issues, without relying on any former value.
     fn issues_for(&self, other: &Self) -> bool {
         self.issuers[0] == other.issuers[0] && self.audiences.iter().any(|audience| other.audiences.contains(audience))
     }
 }
 
-/// Returns None where the flag is absent. An API server then takes its issuers for its audiences.
+/// Returns the audiences in `--api-audiences`, or `None` if it lists none. An API server then uses its issuers as its
+/// audiences.
 fn listed_audiences(flags: &Flags) -> Option<Vec<String>> {
     let joined = flags.get(AUDIENCES)?.joined();
     let audiences: Vec<String> = joined.split(',').filter(|item| !item.is_empty()).map(String::from).collect();
@@ -67,7 +69,8 @@ fn with_former<'a>(mut list: Vec<String>, former: impl Iterator<Item = &'a Strin
     list
 }
 
-/// Widens the flags of a new spec's API server. `servers` are the specs that run now, this node's own among them.
+/// Adds the former issuers and audiences to the flags of a new spec's API server. `servers` are the specs that run now,
+/// including this node's own.
 pub(super) fn keep_accepted(spec: &mut NodeSpec, servers: &[&NodeSpec], secrets: &Secrets) -> Result<(), Refusal> {
     let Some(wanted) = Accepted::by_server(spec) else { return Ok(()) };
     let running: Vec<(&NodeSpec, Accepted)> =
@@ -108,14 +111,16 @@ pub(super) fn keep_accepted(spec: &mut NodeSpec, servers: &[&NodeSpec], secrets:
     Ok(())
 }
 
-/// Whether a new control-plane node must begin with a former issuer, because an API server does not accept its own yet.
+/// Returns whether a new control-plane node must begin with a former issuer, because a running API server does not
+/// accept the wanted issuer yet.
 pub(crate) fn starts_with_former_issuer(cluster: &Cluster, node: &NodeDecl<'_>, servers: &[&NodeSpec]) -> bool {
     let Some(wanted) = Accepted::by_file(cluster, node) else { return false };
     let mut running = servers.iter().filter_map(|server| Accepted::by_server(server));
     running.any(|accepted| !accepted.issuers.contains(&wanted.issuers[0]))
 }
 
-/// Tells the user what the API servers accept beyond the file, and how to end that.
+/// Returns a note that names the issuers and audiences which the API servers accept beyond the cluster file's, and says
+/// how to drop them.
 pub(crate) fn note_on_former_values(cluster: &Cluster, observed: &Observed) -> Option<String> {
     let mut wanted_issuers = BTreeSet::new();
     let mut wanted_audiences = BTreeSet::new();
