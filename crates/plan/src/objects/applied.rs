@@ -13,7 +13,8 @@ use crate::{Api, Desired, Observed};
 const LOCK: &str = "cluster.lock";
 const SEAL: &str = "cluster.lock.seal";
 
-/// The lock in the cluster's record, for a driver on a node. Whoever may only edit ConfigMaps must not choose its binaries.
+/// Returns the lock in the `applied` ConfigMap, for a run on a node, if its seal is valid. The seal keeps someone who
+/// may only edit ConfigMaps from choosing that run's binaries.
 pub fn sealed_lock(applied: &Value, secrets: &Secrets) -> Option<Lock> {
     let text = applied["data"][LOCK].as_str().filter(|text| applied["data"][SEAL] == secrets.seal(text))?;
     Lock::parse("", text.as_bytes()).ok()
@@ -25,8 +26,9 @@ pub fn complete_file(api: &Api) -> Option<Value> {
     serde_json::from_str(data[APPLIED.1].as_str().filter(|_| data[COMPLETE] != "false")?).ok()
 }
 
-/// Whether an older release has published the file, and its agents still run. They take the file for backups from the
-/// ConfigMap and keep no other record, so it stays whole until they have been replaced.
+/// Returns whether an older release has published the file, and its agents still run. Those agents take the file for
+/// backups from the ConfigMap and keep no other record, so the ConfigMap must hold the whole file until they have been
+/// replaced.
 fn serves_older_agents(desired: &Desired, observed: &Observed, api: &Api) -> bool {
     let is_older_form = api.objects.get(APPLIED.0).is_some_and(|found| found["data"][COMPLETE].is_null());
     let runs_other_agent = |name| {
@@ -38,7 +40,8 @@ fn serves_older_agents(desired: &Desired, observed: &Observed, api: &Api) -> boo
 
 pub(super) fn config_map(desired: &Desired, observed: &Observed, api: &Api) -> Value {
     let cluster = &desired.cluster;
-    // Zones enter and leave the lock at the end of a plan, and the other two say only how a folder stands.
+    // Three fields of the lock are not published. `zones` changes at the end of a plan, and `founded` and `revision`
+    // only describe the state of a user's folder.
     let lock = Lock { zones: Vec::new(), founded: None, revision: None, ..desired.lock.clone() }.to_yaml();
     let public = cluster.without_private_parts();
     let mut data = json!({LOCK: lock});

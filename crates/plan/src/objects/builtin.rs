@@ -18,13 +18,14 @@ fn binding(name: &str, role: &str, kind: &str, subject: &str) -> Value {
     bind(name, role, json!({"apiGroup": RBAC, "kind": kind, "name": subject}))
 }
 
-/// A service account in kube-system, and the binding that gives it a role everywhere.
+/// Returns a service account in `kube-system`, and the ClusterRoleBinding that gives it a role.
 pub(super) fn account(name: &str, role: &str) -> [Value; 2] {
     let subject = json!({"kind": "ServiceAccount", "name": name, "namespace": "kube-system"});
     [object("ServiceAccount", Some("kube-system"), name, json!({})), bind(name, role, subject)]
 }
 
-/// What the control plane's agents need to approve requests, and to keep what follows from the roster.
+/// Returns the roles and bindings that control-plane agents need to approve certificate requests, and to maintain the
+/// objects that follow from the roster.
 fn agents() -> Vec<Value> {
     let (certificates, apply) = (["certificates.k8s.io"], ["get", "create", "patch"]);
     let ban = ["validatingadmissionpolicies", "validatingadmissionpolicybindings"];
@@ -66,7 +67,7 @@ pub(super) fn objects(desired: &Desired) -> Vec<Value> {
             &desired.secrets.as_ref().map_or(ADMIN_GROUP.into(), Secrets::admin_group),
         ),
         binding("kubestead:kubelet-caller", "system:kubelet-api-admin", "User", KUBELET_CALLER),
-        // It lets a token ask. Nothing but an agent's verdict approves.
+        // This binding only lets a token's holder submit a certificate request. Only an agent approves one.
         binding("kubestead:pool-tokens", "system:node-bootstrapper", "Group", TOKEN_GROUP),
     ];
     [objects, agents()].concat()

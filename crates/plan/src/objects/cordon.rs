@@ -1,4 +1,5 @@
-//! Cordons. The API records who has set one, so ours can be told from those of others with no mark of our own.
+//! Sets and lifts cordons. The API records which field manager has set a cordon, so we can recognize ours without a
+//! mark of our own.
 
 use serde_json::{Value, json};
 
@@ -14,7 +15,8 @@ pub fn is_ours(node: &Value) -> bool {
     is_set(node) && owners.peek().is_some() && owners.all(|entry| entry["manager"] == MANAGER)
 }
 
-/// The request that sets a cordon where there is none, or lifts one of ours. It fails if the Node has changed since.
+/// Returns the request that cordons an uncordoned Node or lifts a cordon of ours, or `None` if none is needed. The
+/// request fails if the Node has changed since it was read.
 pub fn request(node: &Value, set: bool) -> Option<(&'static str, String, &'static str, Value)> {
     let path = format!("/api/v1/nodes/{}?fieldManager={MANAGER}", node["metadata"]["name"].as_str()?);
     let version = &node["metadata"]["resourceVersion"];

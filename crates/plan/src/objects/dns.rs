@@ -1,4 +1,4 @@
-//! The `kube-dns` Service, what CoreDNS may read, and its Deployment where it is one.
+//! Builds the `kube-dns` Service, CoreDNS's role, and the CoreDNS Deployment if CoreDNS runs as one.
 
 use kubestead_render::{Place, corefile};
 use kubestead_spec::Digest;
@@ -20,12 +20,12 @@ const READY: u16 = 8181;
 fn deployment(desired: &Desired, observed: &Observed, labels: &Value) -> Vec<Value> {
     let cluster = &desired.cluster;
     let dns = nodespec::coredns(cluster, &cluster.spec.coredns);
-    // CoreDNS does not start with a file that lists none.
+    // CoreDNS does not start with a `resolv.conf` that lists no resolver.
     let has_resolvers = !cluster.spec.system.resolvers.is_empty()
         || observed.reports().all(|(_, report)| !report.facts.resolvers.is_empty());
     let text =
         corefile(&dns, Place::Pod { ready: READY }, &Vec::from_iter(has_resolvers.then(|| "/etc/resolv.conf".into())));
-    // The pods restart once every node has the new binary, and so the new image.
+    // The oldest version is used, so the pods restart only once every node has the new binary, and thus the new image.
     let versions = observed.specs().filter_map(|spec| Some(spec.binary(NAME)?.version.as_str()));
     let version = versions.min_by_key(|version| numbers(version)).unwrap_or_default();
     let (image, pull) = match cluster.takes_images() {

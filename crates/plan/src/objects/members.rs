@@ -1,4 +1,5 @@
-//! What follows from the roster: its copy, the endpoints of DNS, the rights of members, and the ban on revoked nodes.
+//! Builds the objects that follow from the roster: its copy in the API, the DNS endpoints, the members' role bindings,
+//! and the ban on revoked nodes.
 
 use std::collections::BTreeMap;
 
@@ -17,23 +18,25 @@ pub(super) const BAN: &str = "kubestead-revoked-nodes";
 pub(super) struct Grant {
     binding: &'static str,
     pub role: &'static str,
-    /// The certificate's user is this, and then the member's name.
+    /// The prefix of the certificate's user name. The member's name follows it.
     user: &'static str,
 }
 
 const PROXY: Grant = Grant { binding: "kubestead:proxies", role: "system:node-proxier", user: PROXY_USER };
-/// The agent reads with kube-proxy's certificate, which every control plane signs, whatever its release.
+/// The network's role is bound to kube-proxy's user. The agent reads with kube-proxy's certificate, which a control
+/// plane of any release signs.
 const NETWORK: Grant = Grant { binding: network::ROLE, role: network::ROLE, user: PROXY_USER };
 const DNS: Grant = Grant { binding: dns::ROLE, role: dns::ROLE, user: DNS_USER };
 pub(super) const GRANTS: [Grant; 3] = [PROXY, NETWORK, DNS];
 
 /// The most bindings that the members are spread over for one role, so that each object stays small.
 const MAX_SHARDS: u32 = 16;
-/// A shard is for a block of pod addresses with this many bits, which holds 512 members.
+/// The number of host bits in the block of pod addresses that one shard covers. Such a block holds 512 members.
 const SHARD_BITS: u8 = 17;
 
 impl Grant {
-    /// The first shard has the name of an older release's binding to the whole group, and so replaces that.
+    /// Returns the name of a shard's binding. The first shard has the name of an older release's binding to the whole
+    /// group, and so replaces that binding.
     fn binding_name(&self, shard: u32) -> String {
         if shard == 0 { self.binding.into() } else { format!("{}-{shard}", self.binding) }
     }
@@ -52,7 +55,8 @@ impl Grant {
     }
 }
 
-/// Binds each member by its name. A binding to a group would serve a former member until its certificate ends.
+/// Binds each member by its name. A binding to a group would keep a former member's rights until its certificate
+/// expires.
 ///
 /// Every shard that the pod range allows is written, even an empty one, since its last member may just have left.
 fn bindings(roster: &Roster) -> Vec<Value> {
@@ -105,10 +109,12 @@ pub(super) fn objects(roster: &Roster) -> Vec<Value> {
     objects
 }
 
-/// A kubelet needs no binding for its rights, so only admission can keep a revoked one from writing.
+/// Returns the admission policy that bans revoked nodes, and its binding. A kubelet needs no role binding for its
+/// rights, so only admission can keep a revoked kubelet from writing.
 fn ban(roster: &Roster) -> [Value; 2] {
     let users: Vec<String> = roster.banned().iter().map(|name| format!("{NODE_USER}{name}")).collect();
-    // Every write of the cluster passes the wider rule, so it is only for clusters that have had a node revoked.
+    // The wider rule is evaluated for every write in the cluster, so it is used only in clusters that have had a node
+    // revoked.
     let rule = match roster.revoked.iter().any(|former| former.bar() != Bar::Lifted) {
         true => json!({"apiGroups": ["*"], "apiVersions": ["*"], "operations": ["*"], "resources": ["*/*"]}),
         false => json!({"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["nodes"]}),
@@ -128,12 +134,13 @@ fn ban(roster: &Roster) -> [Value; 2] {
     ]
 }
 
-/// Returns how far into the cluster's pod range that of a member begins.
+/// Returns the offset of a member's pod range from the start of the cluster's pod range.
 fn offset(roster: &Roster, member: &Member) -> u32 {
     u32::from(member.pod_range.nth(0)).wrapping_sub(roster.pod_cidr.nth(0).into())
 }
 
-/// Up to 256 members to a page, by their pod ranges, so that objects stay small and a member stays on its page.
+/// Groups the members into pages of up to 256 by their pod ranges, so that objects stay small and a member never
+/// changes its page.
 fn pages(roster: &Roster) -> BTreeMap<u32, Vec<(&Name, &Member)>> {
     let mut pages = BTreeMap::<_, Vec<_>>::new();
     for (name, member) in &roster.members {

@@ -1,4 +1,4 @@
-//! What Kubestead keeps in the Kubernetes API, and the writes that would make it so.
+//! The objects that Kubestead keeps in the Kubernetes API, and the writes that bring them up to date.
 
 mod applied;
 mod builtin;
@@ -22,7 +22,7 @@ use serde_json::{Value, json};
 pub use self::applied::{complete_file, sealed_lock};
 use crate::{Api, Change, Desired, Observed, Refusal, Setting, pod_security};
 
-/// The ConfigMap with the public parts of the last applied file, and its key there.
+/// The path of the ConfigMap with the public parts of the last applied file, and the file's key in that ConfigMap.
 pub const APPLIED: (&str, &str) = ("/api/v1/namespaces/kubestead-system/configmaps/applied", "cluster.json");
 const RBAC: &str = "rbac.authorization.k8s.io";
 const MANAGER: &str = "kubestead";
@@ -44,7 +44,7 @@ pub enum Method {
     Create,
     /// A merge patch, which fails if the object has changed since it was read.
     Merge,
-    /// The body is the object's UID.
+    /// A deletion. The write's body is the UID that the object must have.
     Delete,
 }
 
@@ -69,7 +69,7 @@ fn prefix(api_version: &str) -> String {
     format!("/{}/{api_version}", if api_version.contains('/') { "apis" } else { "api" })
 }
 
-/// For each kind, the request that lists our objects of it.
+/// Returns each kind that we write, with the path and query that list our objects of that kind.
 pub fn lists() -> impl Iterator<Item = (&'static str, String)> {
     let (key, value) = OWNER_LABEL;
     KINDS.into_iter().map(move |(kind, version, plural)| {
@@ -77,7 +77,7 @@ pub fn lists() -> impl Iterator<Item = (&'static str, String)> {
     })
 }
 
-/// The path of an object of one of our kinds.
+/// Returns the API path of an object, or `None` if its kind is not one that we write.
 pub fn path(kind: &str, object: &Value) -> Option<String> {
     let (_, version, plural) = KINDS.into_iter().find(|(name, ..)| *name == kind)?;
     let namespace = object["metadata"]["namespace"].as_str().map(|namespace| format!("/namespaces/{namespace}"));
@@ -100,11 +100,12 @@ fn object(kind: &str, namespace: Option<&str>, name: &str, mut content: Value) -
     content
 }
 
-/// Whether `found` says all that `wanted` does. The server adds defaults, and others add labels.
+/// Returns whether `found` has everything that `wanted` has. It may have more, since the server adds defaults and
+/// others add labels.
 pub fn covers(found: &Value, wanted: &Value) -> bool {
     match (found, wanted) {
         (Value::Object(found), Value::Object(wanted)) => wanted.iter().all(|(key, wanted)| match key.as_str() {
-            // The items of a list come without these.
+            // The API server omits these two fields from the items of a list.
             "apiVersion" | "kind" if !found.contains_key(key) => true,
             // The server leaves an empty list out.
             "subjects" if !found.contains_key(key) => wanted.as_array().is_some_and(Vec::is_empty),
@@ -118,7 +119,7 @@ pub fn covers(found: &Value, wanted: &Value) -> bool {
     }
 }
 
-/// A role in a namespace, and the binding that gives it to groups.
+/// Returns a Role in a namespace, and the RoleBinding that gives it to groups.
 fn role(namespace: &str, name: &str, rules: Value, groups: &[&str]) -> [Value; 2] {
     let subjects: Vec<Value> =
         groups.iter().map(|group| json!({"apiGroup": RBAC, "kind": "Group", "name": group})).collect();
@@ -150,7 +151,8 @@ fn delete(path: &str, found: &Value) -> Write {
     Write { method: Method::Delete, path: path.into(), body: found["metadata"]["uid"].clone(), changes: vec![change] }
 }
 
-/// Whether an object with our label is one of those that come and go with pools, members and settings. A user's copy is not.
+/// Returns whether an object with our label is one that we create and delete as pools, members and settings change. A
+/// user's copy of such an object does not count.
 fn comes_and_goes(object: &Value) -> bool {
     let metadata = &object["metadata"];
     let mut managers = metadata["managedFields"].as_array().into_iter().flatten();
@@ -168,18 +170,18 @@ fn comes_and_goes(object: &Value) -> bool {
         })
 }
 
-/// Returns the record of the level that the namespaces' labels are ready for.
+/// Returns the ConfigMap that records which Pod Security level the namespaces' labels are ready for.
 fn pod_security_record(desired: &Desired) -> Value {
     let data = json!({"data": {"level": desired.cluster.pod_security()}});
     object("ConfigMap", Some(NAMESPACE), "pod-security", data)
 }
 
-/// The writes of all that follows from the roster alone, whatever is there now.
+/// Returns a write for every object that follows from the roster alone, whatever the API holds now.
 pub fn member_writes(roster: &Roster) -> Vec<Write> {
     members::objects(roster).into_iter().filter_map(|object| apply(object, &Api::default())).collect()
 }
 
-/// None on a converged cluster.
+/// Returns the writes that bring our objects up to date. A converged cluster needs none.
 pub fn writes(desired: &Desired, observed: &Observed, roster: &Roster, api: &Api) -> Result<Vec<Write>, Refusal> {
     let objects = [
         builtin::objects(desired),
@@ -207,7 +209,7 @@ pub fn writes(desired: &Desired, observed: &Observed, roster: &Roster, api: &Api
 }
 
 impl Write {
-    /// The HTTP method, the path with its query, the content type and the body.
+    /// Returns the HTTP method, the path with its query, the content type and the body of the request.
     pub fn request(&self) -> (&'static str, String, &'static str, Value) {
         let (path, body) = (format!("{}?fieldManager={MANAGER}", self.path), self.body.clone());
         match self.method {

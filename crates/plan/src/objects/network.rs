@@ -1,4 +1,4 @@
-//! What the built-in network may read, and its DaemonSet.
+//! Builds the role of the built-in pod network, and its DaemonSet.
 
 use kubestead_spec::cluster::{Plugin, RunAs};
 use kubestead_spec::layout::{self, port};
@@ -10,10 +10,11 @@ use super::object;
 use crate::{Desired, Observed};
 
 pub(super) const ROLE: &str = "kubestead:network";
-/// The name of the DaemonSet, and of its account.
+/// The name of the DaemonSet, and of its service account.
 pub(super) const PODS: &str = "kubestead-network";
 
-/// It has no settings: each pod takes its node's, so that they change with that node's generation.
+/// Returns the DaemonSet, which has no settings of its own. Each pod uses its node's settings, so that they change with
+/// that node's generation.
 fn daemon_set() -> Value {
     let probe = |path: &str| json!({"httpGet": {"host": "127.0.0.1", "port": port::NETWORK_HTTP, "path": path}, "periodSeconds": 5, "timeoutSeconds": 5});
     let labels = json!({"app.kubernetes.io/name": PODS});
@@ -21,7 +22,7 @@ fn daemon_set() -> Value {
         "name": "network",
         "image": BuiltImage::Network.name(),
         "imagePullPolicy": "Never",
-        // The node's own balancer, which works with no kube-proxy.
+        // The pod reaches the API through its node's API balancer, which works without kube-proxy.
         "env": [
             {"name": "KUBERNETES_SERVICE_HOST", "value": "127.0.0.1"},
             {"name": "KUBERNETES_SERVICE_PORT", "value": port::API_BALANCER.to_string()},
@@ -67,7 +68,7 @@ pub(super) fn objects(desired: &Desired, observed: &Observed) -> Vec<Value> {
         {"apiGroups": ["networking.k8s.io"], "resources": ["networkpolicies"], "verbs": ["list", "watch"]},
     ]});
     let mut objects = vec![object("ClusterRole", None, ROLE, rules)];
-    // It stays until every agent has taken the network back.
+    // The DaemonSet stays until the agent on every node has taken over the network again.
     let running = observed.specs().filter_map(|spec| spec.network).map(|network| network.run_as);
     if running.chain([network.run_as]).any(|run_as| run_as == RunAs::DaemonSet) {
         objects.extend(account(PODS, ROLE).into_iter().chain([daemon_set()]));

@@ -1,4 +1,5 @@
-//! Node objects: their pod range, and the file's labels and taints, which a kubelet may not all set itself.
+//! Maintains Node objects: their pod range, and the labels and taints from the cluster file, some of which a kubelet
+//! may not set itself.
 //!
 //! An annotation lists the labels and taints that are ours, so that those of others stay.
 
@@ -15,7 +16,8 @@ use crate::{Change, Setting, Values, changes_between};
 
 const ALL: &str = "/api/v1/nodes";
 const MANAGED: &str = "kubestead.dev/managed";
-/// A hash of that list. A kubelet may edit its Node's annotations, but no label with this prefix.
+/// The label that holds a hash of the `MANAGED` annotation. A kubelet may edit its Node's annotations, but no label
+/// with this prefix.
 const SEAL: &str = "node-restriction.kubernetes.io/kubestead";
 
 #[derive(Default, Serialize, Deserialize)]
@@ -36,7 +38,8 @@ fn taint_id(taint: &Value) -> String {
     format!("{}:{}", text(&taint["key"]), text(&taint["effect"]))
 }
 
-/// What makes a Node right, if it is not. A revoked node's goes, and one of any other name is left alone.
+/// Returns the write that brings a member's Node up to date, if one is needed. A revoked node's Node is deleted, and a
+/// Node of any other name is left alone.
 pub fn write(cluster: &Cluster, roster: &Roster, name: &Name, found: Option<&Value>) -> Option<Write> {
     match roster.members.get(name) {
         Some(member) => keep(cluster, &cluster.describe(name, member)?, member, found),
@@ -44,12 +47,13 @@ pub fn write(cluster: &Cluster, roster: &Roster, name: &Name, found: Option<&Val
     }
 }
 
-/// Whether a write deletes a member's Node, since that names another machine. Only a run does so: an agent's roster may be behind.
+/// Returns whether a write deletes a member's Node because the Node names another machine. Only a run makes such a
+/// write, since an agent's roster may be out of date.
 pub fn is_renewal(write: &Write, roster: &Roster) -> bool {
     write.method == Method::Delete && roster.members.keys().any(|name| write.path == path(name))
 }
 
-/// The Node that a write makes or changes.
+/// Returns the name of the Node that a write creates or changes.
 pub fn written_by(write: &Write) -> Option<Name> {
     match (write.method, write.path.strip_prefix(ALL)?) {
         (Method::Create, _) => write.body["metadata"]["name"].as_str()?.parse().ok(),
@@ -86,7 +90,8 @@ fn keep(cluster: &Cluster, node: &NodeDecl<'_>, member: &Member, found: Option<&
     }
     let provider_id = member.cloud.as_ref().map(|cloud| cloud.provider_id.as_str());
     provider_id.into_iter().for_each(|id| body["spec"]["providerID"] = id.into());
-    // It cannot change, and the Node is of a machine that has gone.
+    // A provider ID is immutable, and a Node with another one belongs to a machine that is gone, so the Node is
+    // deleted.
     if let Some(old) =
         found.filter(|found| found["spec"]["providerID"].as_str().zip(provider_id).is_some_and(|(old, new)| old != new))
     {

@@ -12,7 +12,8 @@ use serde_json::{Map, Value, json};
 use super::{object, path, role};
 use crate::{Api, Desired, Observed, Refusal, Route, template};
 
-/// No two signatures are alike, so a published one stays for as long as it says the same.
+/// Returns the signed template. Signing gives a different result each time, so the published one is kept for as long as
+/// its content is current.
 fn signed(template: &Template, published: &Value, secrets: &Secrets) -> Result<Value, Refusal> {
     let signers = secrets.trusted_signers()?;
     let found = published.as_str().and_then(|text| serde_json::from_str::<Signed>(text).ok());
@@ -29,7 +30,7 @@ pub(super) fn objects(
     api: &Api,
 ) -> Result<Vec<Value>, Refusal> {
     let Some(secrets) = &desired.secrets else { return Ok(Vec::new()) };
-    // A node takes its binaries from the control plane, which has only its own.
+    // A joining node takes its binaries from the control plane, which has them only for its own architectures.
     let arches: BTreeSet<_> =
         roster.control_plane().filter_map(|(name, _)| Some(observed.report(name)?.facts.arch)).collect();
     let (route, mut objects) = (Route::new(desired, observed), Vec::new());
@@ -40,7 +41,8 @@ pub(super) fn objects(
             .and_then(|path| api.objects.get(&path))
             .map_or(&Value::Null, |found| &found["data"]);
         let mut data = Map::new();
-        // No machine may join with a kubelet that is newer than an API server.
+        // The published templates stay as they are during an upgrade, since no machine may join with a kubelet that is
+        // newer than an API server.
         if !route.is_settled {
             data = published.as_object().cloned().unwrap_or_default();
         }

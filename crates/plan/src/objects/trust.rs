@@ -1,5 +1,5 @@
-//! The CAs by which extension servers know their clients. API servers only ever add to that list, so a retired CA
-//! would open those servers until it expires.
+//! Removes retired CAs from the list by which extension API servers authenticate their clients. API servers only ever
+//! add to that list, so a retired CA would give access to the extension servers until it expires.
 
 use kubestead_pki::Certificate;
 use kubestead_spec::Name;
@@ -11,7 +11,7 @@ use crate::{Api, Change, Desired, Observed, Setting};
 
 pub const PATH: &str = "/api/v1/namespaces/kube-system/configmaps/extension-apiserver-authentication";
 
-/// Only once no API server would put it back.
+/// Returns the write that removes retired CAs, but only once no API server would put them back.
 pub(super) fn write(desired: &Desired, observed: &Observed, api: &Api) -> Option<Write> {
     let (secrets, found, mut data) = (desired.secrets.as_ref()?, api.objects.get(PATH)?, Map::new());
     for (key, authority) in
