@@ -94,7 +94,7 @@ pub(super) fn of_plugin(cluster: &Cluster, mtu: Option<u32>) -> Option<Pinned> {
         (network.pod_cidr, network.ipv6.map(|ipv6| ipv6.pod_cidr), network.routing == Routing::Direct);
     Some(match network.plugin {
         Plugin::Builtin | Plugin::None => return None,
-        // flannel takes the MTU of the link itself, and reaches the API through the `kubernetes` Service.
+        // flannel is given the link's MTU with no overhead subtracted, and reaches the API through the API's Service.
         Plugin::Flannel => {
             let arguments = [
                 "--ip-masq".into(),

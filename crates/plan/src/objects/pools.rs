@@ -41,8 +41,8 @@ pub(super) fn objects(
             .and_then(|path| api.objects.get(&path))
             .map_or(&Value::Null, |found| &found["data"]);
         let mut data = Map::new();
-        // The published templates stay as they are during an upgrade, since no machine may join with a kubelet that is
-        // newer than an API server.
+        // The published templates stay as they are until all API servers are upgraded, since no machine may join with a
+        // kubelet that is newer than an API server.
         if !route.is_settled {
             data = published.as_object().cloned().unwrap_or_default();
         }
