@@ -1,4 +1,4 @@
-//! The last applied file and its lock, straight from etcd, since a backup must not need the API.
+//! Reads the last applied cluster file and its lock directly from etcd, because a backup must not need the API server.
 
 use kubestead_spec::applied::{Applied, COMPLETE};
 use kubestead_spec::lock::Lock;
@@ -12,7 +12,8 @@ fn number(bytes: &mut &[u8]) -> Option<usize> {
     Some(digits.iter().rev().fold(0, |sum, byte| sum << 7 | usize::from(byte & 0x7f)))
 }
 
-/// The protobuf fields with this number that hold bytes. A ConfigMap has no other kind but a flag.
+/// Returns the contents of the length-delimited protobuf fields with the number `wanted`. The only other kind of field
+/// in a ConfigMap is a boolean.
 fn fields(mut message: &[u8], wanted: usize) -> Vec<&[u8]> {
     let mut found = Vec::new();
     while let Some((tag, length)) = number(&mut message).zip(number(&mut message)) {
@@ -22,7 +23,7 @@ fn fields(mut message: &[u8], wanted: usize) -> Vec<&[u8]> {
     found
 }
 
-/// One entry of a ConfigMap as the API server stores it.
+/// Returns the value of `key` in a ConfigMap, given the bytes that the API server has stored in etcd.
 fn entry(stored: &[u8], key: &str) -> Option<String> {
     let Some(envelope) = stored.strip_prefix(b"k8s\0") else {
         return Some(serde_json::from_slice::<Value>(stored).ok()?["data"][key].as_str()?.into());
@@ -32,9 +33,10 @@ fn entry(stored: &[u8], key: &str) -> Option<String> {
     String::from_utf8(fields(entry, 2).concat()).ok()
 }
 
-/// What the ConfigMap holds. It is empty if someone has deleted that, since the data is worth saving all the same.
+/// The contents of the `applied` ConfigMap. They are empty if someone has deleted the ConfigMap, because etcd's data is
+/// still worth backing up.
 pub struct Published {
-    /// None where the ConfigMap lacks the file or its private parts.
+    /// The cluster file. It is `None` if the ConfigMap lacks the file or the file's private parts.
     file: Option<Value>,
     pub lock: String,
 }
@@ -51,7 +53,8 @@ impl Published {
 
     /// Returns the whole cluster file, from the node's own record where the ConfigMap does not have it.
     ///
-    /// With neither, it is empty. Applying a file that lacks its charts' values would do harm, and look right.
+    /// If neither has the file, the result is empty. A file that lacks its charts' values would look right, but
+    /// applying it would do harm.
     pub fn cluster_file(&self, recorded: Option<&Applied>) -> String {
         if let Some(file) = &self.file {
             return yaml::to_string(file);

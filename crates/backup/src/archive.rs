@@ -15,19 +15,20 @@ use kubestead_sys::files::{self, Record};
 use kubestead_sys::store;
 use serde::{Deserialize, Serialize};
 
-/// In their order in the file. The snapshot follows them.
+/// The names of the text files, in their order in the archive. The snapshot follows them.
 const TEXTS: [&str; 4] = ["manifest.json", "secrets.json", "cluster.yaml", "cluster.lock"];
 const SNAPSHOT: &str = "snapshot.db";
 const MAX_TEXT: u64 = 16 << 20;
 const AGE_MAGIC: &[u8] = b"age-encryption.org/v1\n";
 /// The last line of an age header starts with this.
 const AGE_HEADER_END: &[u8] = b"\n--- ";
-/// That line goes on with a MAC in base64 and a newline.
+/// The length of the rest of the header's last line: a MAC in base64 and a newline.
 const AGE_MAC_BYTES: usize = 44;
-/// This is room for hundreds of recipients.
+/// The size limit of an age header. It leaves room for hundreds of recipients.
 const MAX_HEADER: u64 = 1 << 20;
 
-/// Whether a whole age header is at the start of these bytes. age itself would read any amount in search of its end.
+/// Returns whether these bytes start with a complete age header. Without this check, age would read any amount of input
+/// in search of the header's end.
 fn has_age_header(start: &[u8]) -> bool {
     let is_last_line = |line: &[u8]| line.starts_with(AGE_HEADER_END) && line.ends_with(b"\n");
     start.starts_with(AGE_MAGIC) && start.windows(AGE_HEADER_END.len() + AGE_MAC_BYTES).any(is_last_line)
@@ -38,10 +39,10 @@ fn has_age_header(start: &[u8]) -> bool {
 pub struct Manifest {
     pub taken_at: Timestamp,
     pub node: Name,
-    /// That of the API server, which the cluster file may be ahead of.
+    /// The version of the API server. The cluster file may name a newer one.
     pub kubernetes: Version,
     pub etcd: String,
-    /// etcd's, just before the snapshot.
+    /// The revision of etcd just before the snapshot was taken.
     pub revision: u64,
     pub recipients: Vec<String>,
 }
@@ -50,12 +51,12 @@ impl Record for Manifest {
     const FORMAT: u32 = 1;
 }
 
-/// All but the snapshot.
+/// Everything in a backup except the etcd snapshot.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Contents {
     pub manifest: Manifest,
     pub secrets: Secret,
-    /// As last applied.
+    /// The cluster file as it was last applied.
     pub cluster: String,
     pub lock: String,
 }
@@ -81,7 +82,8 @@ impl Contents {
         Ok(archive.into_inner()?.finish()?.finish()?.flush()?)
     }
 
-    /// It succeeds only once every byte has proven authentic. `title` names the file in errors.
+    /// Decrypts and unpacks a backup, and writes its snapshot to `snapshot`. It succeeds only after every byte has been
+    /// authenticated. `title` names the file in errors.
     pub fn read(title: &str, mut from: impl Read, keyring: &Keyring, snapshot: impl Write) -> Result<(Self, Artifact)> {
         let damaged = |cause: &dyn std::fmt::Display| {
             let cure = "nothing was changed; take another copy of it, or another from `kubestead backup list`";
@@ -112,7 +114,7 @@ impl Contents {
                     measured = Some(store::copy_hashing(entry, &mut snapshot)?);
                 }
             }
-            // A tar ends before the checks of the layers around it do.
+            // The tar archive ends before gzip and age have made their final checks, so read both streams to the end.
             let mut rest = archive.into_inner();
             io::copy(&mut rest, &mut io::sink())?;
             io::copy(&mut rest.into_inner(), &mut io::sink())?;

@@ -10,12 +10,13 @@ use reqwest::{Method, Response, Url};
 use rusty_s3::actions::{CreateMultipartUpload, ListObjectsV2};
 use rusty_s3::{Credentials, S3Action, UrlStyle};
 
-/// An upload holds one in memory. S3 takes up to 10,000 of at least 5 MiB.
+/// The size of one part of an upload. An upload holds one part in memory. S3 accepts up to 10,000 parts of at least 5
+/// MiB each.
 const PART: u64 = 6 << 20;
 const VALID: Duration = Duration::from_secs(3600);
 const TRIES: u32 = 3;
 const TRIAL: Duration = Duration::from_secs(45);
-/// A trial begins an upload with this key. No backup has it.
+/// The key of the upload that `try_out` begins. No backup has this key.
 const TRIAL_KEY: &str = "trial";
 
 pub struct Bucket {
@@ -26,7 +27,7 @@ pub struct Bucket {
     title: String,
 }
 
-/// A signed URL is a credential, so it stays out of errors.
+/// Reduces an error to its root cause, without the URL. A signed URL is a credential, so it must stay out of errors.
 fn plainly(error: reqwest::Error) -> anyhow::Error {
     anyhow!("{}", anyhow!(error.without_url()).root_cause())
 }
@@ -55,7 +56,7 @@ impl Bucket {
         })
     }
 
-    /// As people know an object, whose key is relative to the cluster's folder.
+    /// Returns an object's `s3://` URL, to show to the user. `key` is relative to the cluster's folder.
     pub fn url(&self, key: &str) -> String {
         format!("s3://{}/{}{key}", self.bucket.name(), self.folder)
     }
@@ -84,7 +85,7 @@ impl Bucket {
         code(&answer).map_or(Ok(()), |code| Err(anyhow!("cannot use {}: {code}", self.title))).map(|()| answer)
     }
 
-    /// Each backup with its key, of those whose keys begin so.
+    /// Lists the backups whose keys begin with `start`, each with its key.
     pub async fn list(&self, start: &str) -> Result<Vec<(String, BackupFile)>> {
         let (mut action, mut found) = (self.bucket.list_objects_v2(Some(&self.login)), Vec::new());
         action.with_prefix(format!("{}{start}", self.folder));
@@ -102,7 +103,8 @@ impl Bucket {
         }
     }
 
-    /// Tries what keeping backups takes, which is to list and to upload. The upload is abandoned, so no object is left.
+    /// Checks that the bucket allows listing and uploading, which backups need. The upload is aborted, so it leaves no
+    /// object.
     pub async fn try_out(&self) -> Result<()> {
         let trial = async {
             self.list(TRIAL_KEY).await?;
@@ -122,13 +124,13 @@ impl Bucket {
         Ok(CreateMultipartUpload::parse_response(&answer)?.upload_id().to_owned())
     }
 
-    /// A bucket may forbid this, and the upload then stays unfinished.
+    /// Aborts a multipart upload. A bucket may forbid this, and the upload then stays unfinished.
     async fn abandon_upload(&self, key: &str, id: &str) {
         let url = self.bucket.abort_multipart_upload(Some(&self.login), key, id).sign(VALID);
         let _ = self.send(Method::DELETE, url, Vec::new()).await;
     }
 
-    /// The object appears whole or not at all.
+    /// Uploads a file. The object appears whole or not at all.
     pub async fn put(&self, key: &str, file: &File) -> Result<()> {
         let (key, login) = (&format!("{}{key}", self.folder), Some(&self.login));
         let id = &self.begin_upload(key).await?;

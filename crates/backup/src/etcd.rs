@@ -1,4 +1,4 @@
-//! etcd's own tools, for a node's member and for one in scratch space.
+//! Runs etcd's own tools, for a node's etcd member or for a temporary member in a scratch folder.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -15,9 +15,9 @@ use tokio::process::Command;
 
 use crate::applied::{self, Published};
 
-/// For what reads or writes the whole database.
+/// The timeout for commands that read or write the whole database.
 const SLOW: Duration = Duration::from_secs(3600);
-/// With values of the largest size, a page stays far below a backup's memory.
+/// Limits the keys in one page. Even with values of the largest size, a page needs far less memory than a backup does.
 const PAGE: &str = "--limit=8";
 
 #[derive(Debug, Clone)]
@@ -35,11 +35,12 @@ pub struct MemberStatus {
     pub revision: u64,
     pub size: u64,
     pub used: u64,
-    /// Those of the whole cluster, each with the member that has raised it.
+    /// The alarms of the whole cluster, each with the ID of the member that raised it.
     pub alarms: Vec<(u64, String)>,
 }
 
-/// The tools' logs come before their verdict.
+/// Runs a tool to its end. A failure is reported by the last line alone, because the tools print their logs before the
+/// error.
 async fn finish(command: &mut Command, deadline: Duration) -> Result<String> {
     process::finish(command, &[], deadline).await.map_err(|error| match error.downcast_ref::<process::Failed>() {
         Some(failed) => anyhow!("{}", process::last_lines(&failed.said, 1).trim_start_matches("Error: ")),
@@ -52,7 +53,7 @@ fn bytes(text: &Value) -> Vec<u8> {
 }
 
 impl Etcdctl {
-    /// For the member on this node.
+    /// Returns a client for the etcd member on this node.
     pub fn local() -> Self {
         let options = vec![
             format!("--endpoints=https://127.0.0.1:{}", port::ETCD_CLIENT),
@@ -80,7 +81,7 @@ impl Etcdctl {
         Ok(serde_json::from_str(&self.run(&[arguments, &["--write-out=json"]].concat(), process::QUICK).await?)?)
     }
 
-    /// It needs no quorum.
+    /// Returns the member's status. This works without a quorum.
     pub async fn status(&self) -> Result<MemberStatus> {
         let answer = self.ask(&["endpoint", "status"]).await?;
         let (status, number) = (&answer[0]["Status"], |value: &Value| value.as_u64().unwrap_or(0));
@@ -99,12 +100,13 @@ impl Etcdctl {
         })
     }
 
-    /// Only a member that has a quorum, and has caught up, answers.
+    /// Reads the `applied` ConfigMap. A member answers only if it has a quorum and has caught up.
     pub async fn applied(&self) -> Result<Published> {
         Ok(Published::read(&bytes(&self.ask(&["get", applied::KEY]).await?["kvs"][0]["value"])))
     }
 
-    /// etcdctl writes for root alone, and gives the file its name once the hash is right.
+    /// Saves a snapshot. etcdctl makes the file accessible only to root, and gives it its final name once the hash is
+    /// right.
     pub async fn snapshot(&self, to: &Path) -> Result<()> {
         self.run(&["snapshot", "save", &to.to_string_lossy()], SLOW).await.map(drop).context("cannot save a snapshot")
     }
@@ -113,7 +115,8 @@ impl Etcdctl {
         Ok(self.ask(&["get", prefix, "--prefix", "--keys-only", "--limit=1"]).await?["count"].as_u64().unwrap_or(0))
     }
 
-    /// How many Secrets each encryption key has written, by its name. Those in plain text have the empty one.
+    /// Counts the Secrets by the name of the encryption key that wrote them. Unencrypted Secrets are counted under the
+    /// empty name.
     pub async fn secrets_by_key(&self) -> Result<BTreeMap<String, u64>> {
         let (mut counts, mut from) = (BTreeMap::new(), "/registry/secrets/".to_owned());
         loop {
@@ -122,7 +125,8 @@ impl Etcdctl {
                 let value = bytes(&entry["value"]);
                 let name = value.strip_prefix(b"k8s:enc:").and_then(|rest| rest.split(|byte| *byte == b':').nth(2));
                 *counts.entry(String::from_utf8_lossy(name.unwrap_or_default()).into_owned()).or_default() += 1;
-                // No name has a space, or anything that sorts before one.
+                // The next page starts just after this key: no name contains a space, or any character that sorts
+                // before a space.
                 from = format!("{} ", String::from_utf8_lossy(&bytes(&entry["key"])));
             }
             if page["more"] != true {
@@ -131,7 +135,7 @@ impl Etcdctl {
         }
     }
 
-    /// Makes a member's data folder. It checks the snapshot's own hash.
+    /// Makes a member's data folder from a snapshot. etcdutl checks the hash that the snapshot carries.
     pub async fn restore(etcdutl: &Path, snapshot: &Path, to: &Path, options: &[String]) -> Result<()> {
         let mut command = Command::new(etcdutl);
         command.env_clear().args(["snapshot", "restore"]).arg(snapshot).arg("--data-dir").arg(to).args(options);
@@ -139,17 +143,19 @@ impl Etcdctl {
     }
 }
 
-/// A lone etcd that only sockets in its own folder lead to. It ends when dropped.
+/// A single etcd member that can be reached only through Unix sockets in its own folder. Dropping this value ends the
+/// process.
 pub struct Scratch {
     pub ctl: Etcdctl,
     _process: tokio::process::Child,
 }
 
 impl Scratch {
-    /// `folder` is private, and has a member's data in `data`. That member forgets its peers.
+    /// Starts etcd as a new one-member cluster, so the member forgets its peers. `folder` must be private, and must
+    /// hold the member's data in `data`.
     pub async fn start(etcd: &Path, etcdctl: &Path, folder: &Path) -> Result<Self> {
         let (clients, log) = ("unix://clients:0", folder.join("log"));
-        // The shell ends it when its input closes, so also when we are killed.
+        // The shell kills etcd when its standard input closes, which also happens if this process is killed.
         let guard = r#"exec 3<&0; { read -r _ <&3; kill -KILL $$; } & exec "$@""#;
         let mut command = process::command("sh", ["-c", guard, "sh"]);
         command.arg(etcd).args(["--data-dir=data", "--force-new-cluster", "--listen-peer-urls=unix://peers:0"]);
@@ -160,7 +166,7 @@ impl Scratch {
         let ctl =
             Etcdctl { program: etcdctl.into(), folder: folder.into(), options: vec![format!("--endpoints={clients}")] };
         let started = std::time::Instant::now();
-        // An alarm is a part of the data, and one of corruption would refuse every read.
+        // Alarms are stored with the data, and a corruption alarm would make etcd refuse every read.
         while !folder.join("clients:0").exists() || ctl.tell(&["alarm", "disarm"]).await.is_err() {
             if process.try_wait()?.is_some() || started.elapsed() > SLOW / 6 {
                 let said = String::from_utf8_lossy(&std::fs::read(&log)?).into_owned();

@@ -1,4 +1,4 @@
-//! What the agent and the command line share for backups. Whatever may be large is streamed.
+//! The backup code that the agent and the command line share. Any data that may be large is streamed.
 
 mod applied;
 mod archive;

@@ -1,6 +1,6 @@
-//! Add-ons between runs: drift in manifests is put right, and what has failed is tried again.
+//! Reconciles add-ons between runs: it repairs drift in manifests, and retries what has failed.
 //!
-//! The only thing that is ever deleted is a Job whose edit a run has recorded, to make it anew.
+//! It deletes an object in only one case: to recreate a Job after a run has recorded an edit to that Job.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
@@ -16,20 +16,23 @@ use kubestead_plan::Setting;
 use kubestead_spec::{Digest, Name};
 use serde_json::Value;
 
-/// The agents take turns by the clock, so that one looks this often, and one that is down costs only its turn.
+/// The length of a round, in seconds. The agents take turns by the clock, so one agent checks the add-ons in each
+/// round, and an agent that is down costs only its own turn.
 const ROUND: i64 = 10;
-/// The longest rest, in rounds, of an add-on that keeps needing work.
+/// The longest backoff, in rounds, for an add-on that keeps needing work.
 const MAX_REST: u32 = 30;
-/// Well within the time that a run waits for the lease, since that run may be what mends the add-on.
+/// The time limit for writing under the lease. It is well below the time that a run waits for the lease, because that
+/// run may be the one that fixes the add-on.
 const HOLD: Duration = Duration::from_secs(25);
-/// How long one turn waits for the pods of a Job that is made anew. A later turn goes on from there.
+/// How long one turn waits for the pods of a Job that is being recreated. A later turn continues the work.
 const JOB_ENDING: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 struct Memory {
     inputs: Option<Digest>,
     seen: Mutex<BTreeMap<Id, Value>>,
-    /// The rounds in a row in which it was written to, and those that it has yet to sit out.
+    /// `tries` counts the consecutive rounds that wrote to the add-on. `rest` counts the rounds that are still to be
+    /// skipped.
     tries: u32,
     rest: u32,
 }
@@ -43,7 +46,7 @@ struct AddonReconciler<'a> {
 }
 
 impl AddonReconciler<'_> {
-    /// The state of one whose objects are in place.
+    /// Returns the state of an add-on whose objects have been applied, with the reason if it is not ready.
     async fn readiness(&self, objects: &[kubestead_addons::Object]) -> Result<(State, String)> {
         let waits = if self.record.wait && self.record.state != State::Ready {
             manifests::unready(self.api, objects).await?
@@ -53,12 +56,13 @@ impl AddonReconciler<'_> {
         Ok(waits.map_or((State::Ready, String::new()), |reason| (State::Unready, reason)))
     }
 
-    /// Without `write`, it returns None where there is something to write.
+    /// Reconciles the add-on and returns its updated record. If `write` is false, it only compares, and returns `None`
+    /// if any object needs to be written.
     async fn keep(&self, write: bool) -> Result<Option<Record>> {
         let Self { api, name, .. } = self;
         let objects = &self.record.objects()?;
         let mut record = self.record.clone();
-        // Helm is not here, so of a chart only the wait can be taken up.
+        // Helm is not available here, so for a chart the agent can only continue the wait for readiness.
         if let Some((id, _)) = &record.release {
             let objects = Release::read(api, id).await?.context("its release is gone")?.objects(true)?;
             let (state, message) = self.readiness(&objects).await?;
@@ -101,7 +105,8 @@ impl AddonReconciler<'_> {
         Ok(Some(record))
     }
 
-    /// It takes the lease only to write, and so never while a run is at work.
+    /// Runs one round for this add-on. The agent takes the lease only when it has to write, and so never writes during
+    /// a run.
     async fn round(&mut self) -> Result<()> {
         if self.memory.inputs != self.record.inputs {
             *self.memory = Memory { inputs: self.record.inputs, ..Memory::default() };
@@ -116,7 +121,7 @@ impl AddonReconciler<'_> {
         }
         let mut turn = Turn::take(self.agent).await?;
         let write = async {
-            // A run may have come and gone since it was read.
+            // A run may have started and finished since the record was read.
             if self.api.record(self.name).await?.as_ref() == Some(self.record)
                 && let Some(new) = self.keep(true).await?.filter(|new| new != self.record)
             {
@@ -125,7 +130,7 @@ impl AddonReconciler<'_> {
             anyhow::Ok(())
         };
         let written = turn.during(async { tokio::time::timeout(HOLD, write).await? }).await;
-        // One that a controller keeps changing back, or that keeps failing, is not fought at full speed.
+        // Back off from an add-on that a controller keeps changing back, or that keeps failing.
         self.memory.tries += 1;
         self.memory.rest = (self.memory.tries / 3).pow(2).min(MAX_REST);
         written

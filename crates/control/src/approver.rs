@@ -18,18 +18,20 @@ use tokio::sync::{Mutex, Semaphore};
 
 use crate::{Backoff, applied, publish};
 
-/// How many requests of each kind are worked on at once. One that waits for another try takes no room.
+/// How many requests of each kind are handled at once. A request that is waiting for a retry does not count.
 const PARALLEL: usize = 16;
 
-/// The inner error is the reason to deny. The outer one means that there is no verdict yet.
+/// The decision on a request. The inner error is the reason to deny it. The outer error means that there is no decision
+/// yet.
 type Verdict = Result<Result<String, String>>;
 
 struct Approver<'a> {
     agent: &'a Arc<Agent>,
-    /// Apart, since a machine that does not answer takes its time, and must not keep a kubelet waiting.
+    /// Kubelets and machines have separate limits, because a machine that does not answer holds its permit for a long
+    /// time and must not keep a kubelet waiting.
     kubelets: Semaphore,
     machines: Semaphore,
-    /// This agent must not compete with itself for the lease.
+    /// Admits one machine at a time, so that this agent does not compete with itself for the lease.
     admitting: Mutex<()>,
 }
 
@@ -44,14 +46,15 @@ macro_rules! or_deny {
 
 impl Approver<'_> {
     async fn kubelet(&self, request: &Value, kind: Kind) -> Verdict {
-        // This agent may have been away while the node was added or revoked.
+        // This agent may have been offline while the node was added or revoked.
         membership::refresh(self.agent).await;
         let roster = self.agent.roster().context("this node has no roster")?;
         Ok(admission::kubelet(request, kind, &roster, Timestamp::now())
             .map(|()| "a member asks for its own certificate".into()))
     }
 
-    /// Each step can be repeated, and the approval comes last, so another agent can finish what this one began.
+    /// Decides a machine's request to join a pool. Each step is idempotent and the approval comes last, so another
+    /// agent can finish what this one began.
     async fn machine(&self, client: &Client, request: &Value) -> Verdict {
         let cluster = applied(client).await?;
         let candidate = or_deny!(admission::candidate(request, &cluster));
@@ -71,11 +74,12 @@ impl Approver<'_> {
         or_deny!(candidate.admit(&mut roster, &cluster, Timestamp::now()));
         let pool = candidate.member.pool.iter().map(ToString::to_string).collect::<String>();
         if roster != before {
-            // A predecessor's Node has its pod range, which cannot be changed.
+            // The Node of an earlier machine with this name has that machine's pod range, which cannot be changed.
             if let Some(old) = &found {
                 client.delete(&path, old).await?;
             }
-            // Its pods would open their Secrets to the new node. Kubernetes deletes them once the Node has been gone a while.
+            // The earlier node's pods would give the new node access to their Secrets. Kubernetes deletes those pods
+            // once the Node has been gone for a while.
             if !client.list(&format!("/api/v1/pods?fieldSelector=spec.nodeName%3D{name}")).await?.is_empty() {
                 roster.members.remove(name);
                 if roster != before {
@@ -99,7 +103,7 @@ impl Approver<'_> {
     async fn decide(&self, name: &str, kind: Kind) -> Result<()> {
         let _room = if kind == Kind::Join { &self.machines } else { &self.kubelets }.acquire().await?;
         let (client, path) = (self.agent.api(Leaf::Agent).await?, format!("{SIGNING_REQUESTS}/{name}"));
-        // It may have been decided, or replaced by another of its name.
+        // The request may have been decided by now, or replaced by another with the same name.
         let Some((mut request, kind)) =
             client.get(&path).await?.and_then(|request| Kind::pending(&request).map(|kind| (request, kind)))
         else {

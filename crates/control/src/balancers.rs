@@ -1,4 +1,4 @@
-//! Giving Services of the type LoadBalancer the nodes' addresses.
+//! Gives the nodes' addresses to Services of the type LoadBalancer.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -13,7 +13,7 @@ use tokio::sync::watch::Sender;
 
 use crate::applied;
 
-/// How soon a change to the members or to the file is followed.
+/// How soon the Services follow a change to the roster's members or to the cluster file.
 const ROUND: Duration = Duration::from_secs(5);
 
 async fn keep(agent: &Agent, client: &Client, services: &BTreeMap<ObjectKey, Value>) -> Result<()> {
@@ -25,7 +25,8 @@ async fn keep(agent: &Agent, client: &Client, services: &BTreeMap<ObjectKey, Val
     membership::refresh(agent).await;
     for (service, status) in statuses(&cluster, roster()?.as_ref(), services.values()) {
         let (namespace, name) = key_of(service);
-        // It fails if the Service has changed since, as when another agent was first, and the watch then brings that.
+        // The write fails if the Service has changed since it was read, for example because another agent wrote first.
+        // The watch then delivers that change.
         let metadata = json!({"name": name, "resourceVersion": service["metadata"]["resourceVersion"]});
         let body = json!({"apiVersion": "v1", "kind": "Service", "metadata": metadata, "status": status});
         let path = format!("/api/v1/namespaces/{namespace}/services/{name}/status?fieldManager={MANAGER}&force=true");

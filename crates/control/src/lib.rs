@@ -1,8 +1,8 @@
 //! What the agents of the control plane do for the cluster between runs: they answer certificate requests, let
 //! machines into pools, and keep Node objects, add-ons and LoadBalancer Services as the last applied file says.
 //!
-//! All of them work at once, with no leader. The API refuses all writes but the first, and the lease guards the rest.
-//! Only the operator is run by one of them.
+//! All of these agents work at once, with no leader. When their writes conflict, the API server accepts only the first,
+//! and the lease guards everything else. Only the operator runs on a single agent.
 
 mod addons;
 mod approver;
@@ -25,10 +25,10 @@ use tokio::time::{Instant, sleep};
 
 const FIRST_RETRY: Duration = Duration::from_millis(500);
 const LAST_RETRY: Duration = Duration::from_secs(5);
-/// A failure enters the journal once it has lasted this long, and then only when its reason changes.
+/// A failure is logged once it has lasted this long, and after that only when its reason changes.
 const WORTH_LOGGING: Duration = Duration::from_secs(30);
 
-/// Paces the tries of one piece of work.
+/// Spaces out the retries of one piece of work.
 #[derive(Default)]
 struct Backoff {
     since: Option<Instant>,
@@ -42,7 +42,7 @@ impl Backoff {
             tracing::warn!("cannot {doing}: {reason}");
             self.logged = reason;
         }
-        // Not in step with the other agents, which may want the lease too.
+        // Add jitter, so that this agent does not retry in step with the others, which may want the lease too.
         let spread = 1.0 + f64::from(jiff::Timestamp::now().subsec_microsecond() % 100) / 200.0;
         sleep((lasted / 4).clamp(FIRST_RETRY, LAST_RETRY).mul_f64(spread)).await;
     }
@@ -51,18 +51,20 @@ impl Backoff {
 async fn applied(client: &Client) -> Result<Cluster> {
     let found = client.get(APPLIED.0).await?.context("the cluster has no record of its file yet")?;
     let text = found["data"][APPLIED.1].as_str().unwrap_or_default();
-    // An older release's copy has the commands of `prepare`, and serde's own message could quote one.
+    // A copy written by an older release contains the commands of `prepare`. serde's error could quote one of them, so
+    // it is discarded.
     serde_json::from_str(text).ok().context("the last applied file cannot be read; `kubestead apply` writes it again")
 }
 
-/// Only while the lease is held, so that an older roster's never follows a newer one's.
+/// Writes the objects that follow from the roster's members. The caller must hold the lease, so that the objects of an
+/// older roster never overwrite those of a newer one.
 async fn publish(client: &Client, roster: &Roster) -> Result<()> {
     try_join_all(objects::member_writes(roster).iter().map(|write| client.write(write.request())).collect::<Vec<_>>())
         .await
         .map(drop)
 }
 
-/// Runs a watch again whenever it ends. On a worker it never starts.
+/// Restarts a watch whenever it ends. The watch waits for the local API server, so it never starts on a worker.
 async fn for_ever(agent: &Agent, doing: &str, mut watch: impl AsyncFnMut() -> Result<()>) -> Result<()> {
     let mut backoff = Backoff::default();
     loop {

@@ -1,4 +1,5 @@
-//! Node objects: each member has one, with the labels and taints of the last applied file, and no revoked node has.
+//! Reconciles Node objects. Each member has a Node with the labels and taints of the last applied file, and a revoked
+//! node has none.
 //!
 //! A node that joined by a token leaves when its Node has been deleted and its machine has stopped answering, which is
 //! what an autoscaler does.
@@ -22,25 +23,27 @@ use tokio::time::{Instant, MissedTickBehavior};
 
 use crate::{applied, publish};
 
-/// How often the Nodes that seem wrong are looked at. A run has usually put them right by then.
+/// How often the Nodes that seem wrong are checked. A run has usually corrected them by then.
 const ROUND: Duration = Duration::from_secs(3);
-/// Longer than a restart of its agent takes.
+/// How long a joined node without a Node may be unreachable before it is removed. This is longer than a restart of its
+/// agent takes.
 const GONE: Duration = Duration::from_secs(20);
 const PARALLEL: usize = 16;
 
 struct NodeReconciler<'a> {
     agent: &'a Arc<Agent>,
-    /// Only to tell what seems wrong. Each write reads it afresh.
+    /// A cached cluster file, used only to spot Nodes that seem wrong. The file is read again before each write.
     cluster: Cluster,
     present: BTreeSet<Name>,
     suspect: BTreeSet<Name>,
-    /// The joined nodes that have no Node, and since when they have not answered.
+    /// The joined nodes that have no Node, each with the time since which it has not answered.
     silent: BTreeMap<Name, Instant>,
 }
 
-/// Returns false for a joined node that has no Node and does not answer.
+/// Reconciles one Node. Returns false for a joined node that has no Node and does not answer.
 async fn keep(agent: &Agent, client: &Client, name: &Name) -> Result<bool> {
-    // In this order: a run records its file before it changes a Node, and a write fails if the Node has changed since.
+    // Read the Node before the file. A run records its file before it changes a Node, and a write fails if the Node has
+    // changed since it was read.
     let (found, cluster) = (client.get(&nodes::path(name)).await?, applied(client).await?);
     let roster = agent.roster().context("this node has no roster")?;
     if let Some(member) = roster.members.get(name).filter(|member| member.joined && found.is_none())
@@ -70,7 +73,7 @@ impl NodeReconciler<'_> {
             && client.get(&nodes::path(name)).await?.is_none()
         {
             roster.revoke(name, Timestamp::now(), self.cluster.spec.pki.leaf_lifetime.duration());
-            // First, since nothing would call for another try once the roster is written.
+            // Publish first, because nothing would trigger a retry once the roster is written.
             publish(client, &roster).await?;
             turn.write(roster).await?;
             let message = format!("{name} has left its pool: its Node was deleted, and its machine does not answer");
@@ -99,7 +102,7 @@ impl NodeReconciler<'_> {
         membership::refresh(self.agent).await;
         let (agent, client) = (self.agent, &self.agent.api(Leaf::Agent).await?);
         self.cluster = applied(client).await?;
-        // A `revoke` that was killed may not have got as far as the ban.
+        // A `revoke` command may have been killed before it published the ban.
         if agent.roster().is_some_and(|roster| roster.banned().iter().any(|name| self.present.contains(*name))) {
             let turn = Turn::take(agent).await?;
             publish(client, &turn.roster()?).await?;
@@ -119,7 +122,7 @@ impl NodeReconciler<'_> {
                 }
                 other => other.map(drop),
             };
-            // It is tried again in the next round, and `plan` shows what differs meanwhile.
+            // The next round retries this Node. Until then, `plan` shows what differs.
             outcome.unwrap_or_else(|error| tracing::debug!("cannot keep the Node {name}: {error:#}"));
         }
         Ok(())
@@ -135,7 +138,7 @@ pub(crate) async fn watch(agent: &Arc<Agent>) -> Result<()> {
     rounds.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
         tokio::select! {
-            // What the API has said comes before any doubt.
+            // Handle all pending events from the API server before a round decides which Nodes seem wrong.
             biased;
             event = watch.next() => {
                 let Some(event) = event? else { return Ok(()) };

@@ -1,4 +1,5 @@
-//! When the operator runs, and on which node. Each look is a process of its own, so the agent stays small.
+//! Decides when the operator runs, and on which node. The operator runs in a new process each time, so the agent stays
+//! small.
 
 use std::process::Stdio;
 use std::time::Duration;
@@ -14,7 +15,8 @@ use tokio::time::{Instant, sleep};
 const ROUND: Duration = Duration::from_secs(3);
 const LAST_RETRY: Duration = Duration::from_secs(600);
 
-/// Passes on each edit of the resource, but not of its status. None while there is no resource.
+/// Sends each edit of the Cluster resource to `edits`, ignoring changes to its status. The value is `None` while the
+/// resource does not exist.
 pub(crate) async fn watch(agent: &Agent, edits: &Sender<Option<Value>>) -> Result<()> {
     let client = agent.api_as_admin().await?;
     if client.watch(&format!("{DEFINITIONS}?fieldSelector=metadata.name%3D{DEFINITION}")).await?.next().await?.is_none()
@@ -31,7 +33,8 @@ pub(crate) async fn watch(agent: &Agent, edits: &Sender<Option<Value>>) -> Resul
     Ok(())
 }
 
-/// Returns the time until the next. What goes wrong, it has written to the journal.
+/// Runs the operator once, and returns the time until it should run again. The operator writes its own errors to the
+/// journal.
 async fn run_once(agent: &Agent) -> Result<Duration> {
     let proxy = agent.generation().and_then(|own| Some(own.spec.host.proxy.as_ref()?.variables())).unwrap_or_default();
     let mut command = tokio::process::Command::new(layout::OWN_BINARY);

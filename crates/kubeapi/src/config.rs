@@ -1,4 +1,4 @@
-//! The way to an API server as a kubeconfig, or a pod's service account, gives it.
+//! Reads how to reach an API server from a kubeconfig or from a pod's service account.
 
 use std::path::Path;
 
@@ -13,7 +13,8 @@ use crate::{Client, Credential, REQUEST, SERVER_NAME, certificates, trusting};
 
 const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 
-/// Read it anew for each connection, since tokens and certificates are replaced on disk.
+/// The address and credentials for an API server. Read them again for each connection, because tokens and certificates
+/// are replaced on disk.
 pub struct Config {
     host: String,
     port: u16,
@@ -36,9 +37,9 @@ impl Config {
         Ok(Self { host, port, server_name: SERVER_NAME.into(), trust: file("ca.crt")?, credential: None, token })
     }
 
-    /// Its current context.
+    /// Reads the current context of a kubeconfig.
     pub fn from_kubeconfig(path: &Path) -> Result<Self> {
-        // A parser's message could quote a key.
+        // The parser's error is discarded, because it could quote a key.
         let parsed =
             yaml::decode(read(path)?.as_bytes()).ok().and_then(|text| yaml::typed(&yaml::parse(&text).ok()?).ok());
         let file: Value = parsed.context("it is not YAML")?;

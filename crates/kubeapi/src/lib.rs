@@ -1,7 +1,7 @@
 //! Requests to the Kubernetes API, as JSON over one HTTP/2 connection.
 //!
-//! It takes any stream, since the command line reaches servers through a session of SSH, and a host
-//! allows only a few of those at once.
+//! The client works over any stream, because the command line reaches API servers through an SSH session, and a host
+//! allows only a few sessions at once.
 
 mod config;
 mod mirror;
@@ -41,12 +41,12 @@ pub const SIGNING_REQUESTS: &str = "/apis/certificates.k8s.io/v1/certificatesign
 
 static SENT: AtomicU64 = AtomicU64::new(0);
 
-/// How many requests this process has sent.
+/// Returns how many requests this process has sent.
 pub fn requests() -> u64 {
     SENT.load(Ordering::Relaxed)
 }
 
-/// The server answered, with an error.
+/// An error response from the server.
 #[derive(Debug, thiserror::Error)]
 #[error("{message}")]
 pub struct Refused {
@@ -70,7 +70,7 @@ impl Cause {
     }
 }
 
-/// The status that a request was refused with, if it was.
+/// Returns the HTTP status code if the error is a response from the server.
 pub fn refusal(error: &anyhow::Error) -> Option<u16> {
     error.downcast_ref::<Refused>().map(|refused| refused.code)
 }
@@ -87,16 +87,16 @@ pub struct Client {
     token: Option<Secret>,
 }
 
-/// The changes to a collection, after one `ADDED` for each object that it has already.
+/// A stream of the changes to a collection. It begins with an `ADDED` event for each object that already exists.
 pub struct Watch {
     body: Incoming,
     buffer: Vec<u8>,
-    /// The connection closes with its last client.
+    /// Keeps the connection open, because it closes when its last client is dropped.
     _client: Client,
 }
 
 impl Watch {
-    /// The next event, or None once the server has ended the watch. It can be cancelled without loss.
+    /// Returns the next event, or `None` once the server has ended the watch. Cancelling the call loses no event.
     pub async fn next(&mut self) -> Result<Option<Value>> {
         loop {
             if let Some(end) = self.buffer.iter().position(|byte| *byte == b'\n') {
@@ -135,7 +135,7 @@ impl Client {
         Self::open_at(stream, SERVER_NAME, trust, credential).await
     }
 
-    /// For a server with another name in its certificate, such as etcd's JSON gateway.
+    /// Connects to a server whose certificate has a name other than `SERVER_NAME`, such as etcd's JSON gateway.
     pub async fn open_at(
         stream: impl Stream + 'static,
         name: &str,
@@ -180,7 +180,7 @@ impl Client {
         let said: Value = serde_json::from_slice(&collect(body).await?).unwrap_or_default();
         let mut message = said["message"].as_str().map_or_else(|| head.status.to_string(), Into::into);
         let causes = said["details"]["causes"].as_array().map(Vec::as_slice).unwrap_or_default();
-        // Only the cause names the budget that an eviction would break.
+        // When an eviction is refused, only the cause names the PodDisruptionBudget that it would violate.
         let budgets = causes.iter().filter(|cause| cause["reason"] == "DisruptionBudget");
         message.extend(budgets.filter_map(|cause| Some(format!(" {}", cause["message"].as_str()?))));
         Err(Refused { code: head.status.as_u16(), message, causes: causes.iter().map(Cause::read).collect() }.into())
@@ -195,7 +195,7 @@ impl Client {
         Ok(String::from_utf8_lossy(&self.exchange(Method::GET, path, JSON, Vec::new()).await?).into_owned())
     }
 
-    /// `kind` is the content type, which says what sort of patch a body is.
+    /// Sends a request with a JSON body. `kind` is the content type, which for a patch says what sort of patch it is.
     pub async fn send(&self, method: Method, path: &str, kind: &str, body: &Value) -> Result<Value> {
         let answer = self.exchange(method, path, kind, serde_json::to_vec(body)?).await;
         Ok(serde_json::from_slice(&answer.with_context(|| format!("cannot write {}", without_query(path)))?)?)
@@ -209,7 +209,8 @@ impl Client {
         }
     }
 
-    /// A write as the planner describes it. Deleting what is gone already is no error.
+    /// Sends a write in the form that the planner describes it. Deleting an object that is already gone is not an
+    /// error.
     pub async fn write(&self, (method, path, kind, body): (&str, String, &str, Value)) -> Result<()> {
         match self.send(method.parse()?, &path, kind, &body).await {
             Err(error) if method == Method::DELETE && refusal(&error) == Some(404) => Ok(()),
@@ -217,7 +218,7 @@ impl Client {
         }
     }
 
-    /// Deletes this very object, and no other that has taken its name.
+    /// Deletes the object with this UID, and never another object that has since taken its name.
     pub async fn delete(&self, path: &str, object: &Value) -> Result<()> {
         self.write(("DELETE", path.into(), JSON, json!({"preconditions": {"uid": object["metadata"]["uid"]}}))).await
     }
@@ -231,7 +232,8 @@ impl Client {
         Ok(Watch { body, buffer: Vec::new(), _client: self.clone() })
     }
 
-    /// The items of one page, and the token of the next. The first's is empty, as is that after the last.
+    /// Returns the items of one page, and the continue token for the next. Pass an empty token for the first page. The
+    /// last page returns an empty token.
     pub async fn page(&self, path: &str, limit: usize, token: &str) -> Result<(Vec<Value>, String)> {
         let page = with_query(path, &format!("limit={limit}&continue={token}"));
         let mut page = self.get(&page).await?.with_context(|| format!("{path} is not served"))?;
@@ -239,7 +241,7 @@ impl Client {
         Ok((items, page["metadata"]["continue"].as_str().unwrap_or_default().into()))
     }
 
-    /// Every page of a list.
+    /// Returns the items from every page of a list.
     pub async fn list(&self, path: &str) -> Result<Vec<Value>> {
         let (mut items, mut token) = self.page(path, PAGE, "").await?;
         while !token.is_empty() {

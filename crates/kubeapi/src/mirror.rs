@@ -1,4 +1,4 @@
-//! Following a collection: one list, and then watches that go on where the last one ended.
+//! Follows a collection with one list and then a series of watches, each resuming where the last one ended.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use crate::{Client, refusal, with_query};
 
-/// Small, since each page is in memory whole.
+/// The number of objects in a page. It is small because each page is held in memory whole.
 const PAGE: usize = 100;
 const BETWEEN_WATCHES: Duration = Duration::from_millis(100);
 
@@ -23,12 +23,12 @@ pub fn key_of(object: &Value) -> Key {
 
 pub enum Update<T> {
     All(BTreeMap<Key, T>),
-    /// None for an object that has gone, or is of no interest any more.
+    /// A change to one object. The value is `None` if the object was deleted or is no longer of interest.
     One(Key, Option<T>),
 }
 
 impl<T: PartialEq> Update<T> {
-    /// Returns whether it made a difference.
+    /// Applies the update to `known`, and returns whether that changed anything.
     pub fn put_into(self, known: &mut BTreeMap<Key, T>) -> bool {
         match self {
             Self::All(all) => std::mem::replace(known, all) != *known,
@@ -42,10 +42,11 @@ impl<T: PartialEq> Update<T> {
     }
 }
 
-/// Keeps its place when a connection breaks, so that a restart of an API server has nobody list everything again.
+/// Follows one collection. It keeps its resource version when a connection breaks, so that a restart of an API server
+/// does not make every client list everything again.
 pub struct Mirror<T> {
     path: String,
-    /// Takes what is to be kept of an object.
+    /// Extracts the part of an object that is to be kept.
     read: fn(&Value) -> Option<T>,
     version: Option<String>,
 }
@@ -55,7 +56,7 @@ impl<T> Mirror<T> {
         Self { path: path.into(), read, version: None }
     }
 
-    /// The collection as it is now.
+    /// Lists the collection as it is now, and remembers its resource version.
     pub async fn list(&mut self, client: &Client) -> Result<BTreeMap<Key, T>> {
         let (mut all, mut token) = (BTreeMap::new(), String::new());
         loop {
@@ -71,7 +72,7 @@ impl<T> Mirror<T> {
         }
     }
 
-    /// Passes on every change until a request fails. It can be cancelled and called again without loss.
+    /// Passes every change to `take` until a request fails. Cancelling the call and calling again loses no change.
     pub async fn follow(&mut self, client: &Client, mut take: impl FnMut(Update<T>)) -> Result<Infallible> {
         loop {
             if self.version.is_none() {
