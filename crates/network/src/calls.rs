@@ -1,4 +1,5 @@
-//! What the agent and the CNI plugin ask of whichever process keeps the network: a line of JSON each way.
+//! Calls from the agent and the CNI plugin to whichever process maintains the network. A call and its answer are each
+//! one line of JSON.
 
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
@@ -21,7 +22,8 @@ pub fn path(name: &str) -> PathBuf {
     Path::new(layout::NETWORK_RUN).join(name)
 }
 
-/// What the agent wants kept. It is a file, so that a pod which restarts need not wait for the agent.
+/// The network that the agent wants on this node. It is stored in a file, so that a restarted `kubestead network` pod
+/// need not wait for the agent.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Orders {
     pub node: Name,
@@ -59,9 +61,9 @@ impl Claim {
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Call {
-    /// Reads the orders again, and puts right what differs.
+    /// Reads the orders again, and corrects whatever differs from them.
     Keep,
-    /// Answered once the kernel has the pod's rules.
+    /// Admits a new pod. The answer comes once the kernel has the pod's rules.
     Admit(Claim),
 }
 
@@ -71,9 +73,9 @@ pub struct Answer {
     pub changes: Vec<String>,
     /// Why the policies have not been read yet.
     pub waiting: Option<String>,
-    /// Whether that is for want of a right, which only a run can give.
+    /// Whether the reason in `waiting` is a missing permission, which only a run can grant.
     pub forbidden: bool,
-    /// Whether `kubestead network` answers, and not the agent.
+    /// Whether the answer comes from `kubestead network` rather than from the agent.
     pub apart: bool,
 }
 
@@ -87,7 +89,7 @@ pub(crate) async fn receive<T: DeserializeOwned>(stream: &mut UnixStream) -> Res
     serde_json::from_str(&line).ok().context("the connection has ended")
 }
 
-/// The outer error says that nobody has answered, so that asking again may help.
+/// Sends a call and returns its answer. The outer error means that no process answered, so a retry may help.
 pub async fn call(call: &Call) -> Result<Result<Answer>> {
     let mut stream = UnixStream::connect(path(SOCKET)).await?;
     send(&mut stream, call).await?;

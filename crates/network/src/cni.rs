@@ -1,4 +1,4 @@
-//! The last plugin of the CNI's chain. It holds a new pod back until the kernel has that pod's rules.
+//! The last plugin in the CNI chain. It delays a new pod until the kernel has that pod's rules.
 
 use std::net::IpAddr;
 use std::time::Duration;
@@ -9,11 +9,12 @@ use tokio::time::{Instant, sleep, timeout};
 
 use crate::calls::{self, Call, Claim};
 
-/// Enough for a restart of the agent, and within the kubelet's own limit. After a failure, the kubelet tries again.
+/// This is long enough for a restart of the agent, and within the kubelet's own timeout. After a failure, the kubelet
+/// tries again.
 const WAIT_TIMEOUT: Duration = Duration::from_secs(45);
 const TRY_AGAIN_LATER: u32 = 11;
 
-/// Those in a result of the CNI.
+/// Returns the IP addresses in a CNI result.
 pub(crate) fn addresses(result: &Value) -> Vec<IpAddr> {
     let entries = result["ips"].as_array().into_iter().flatten();
     entries.filter_map(|entry| entry["address"].as_str()?.split('/').next()?.parse().ok()).collect()
@@ -43,7 +44,7 @@ async fn admit(arguments: &str, result: &Value) -> Result<()> {
     }
 }
 
-/// What the plugin prints for `CNI_COMMAND`, `CNI_ARGS` and its configuration: a result, or an error.
+/// Returns the result or the error that the plugin prints, given `CNI_COMMAND`, `CNI_ARGS` and its configuration.
 pub async fn answer(command: &str, arguments: &str, config: &Value) -> Result<Option<Value>, Value> {
     match command {
         "VERSION" => Ok(Some(json!({"cniVersion": "1.0.0", "supportedVersions": ["0.4.0", "1.0.0"]}))),
@@ -53,7 +54,8 @@ pub async fn answer(command: &str, arguments: &str, config: &Value) -> Result<Op
                 json!({"cniVersion": config["cniVersion"], "code": TRY_AGAIN_LATER, "msg": message})
             },
         ),
-        // An address stays closed, or its last pod's, until the next pod claims it.
+        // Other commands have nothing to do. An address stays blocked, or keeps its last pod's rules, until the next
+        // pod claims it.
         _ => Ok(None),
     }
 }

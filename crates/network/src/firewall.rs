@@ -1,6 +1,6 @@
-//! A node's firewall as nftables rules, whatever its network plugin. Pure.
+//! Compiles a node's firewall to nftables rules, for any network plugin. This module does no I/O.
 //!
-//! The rules only ever drop, so the host's own firewall still has its say. They name no port that is not ours.
+//! The rules only ever drop packets, so the host's own firewall still applies. They name only the cluster's own ports.
 
 use std::collections::BTreeSet;
 use std::fmt::{Display, Write};
@@ -19,19 +19,20 @@ use crate::{DEVICE, HostLinks, wireguard};
 
 pub const TABLE: &str = "kubestead-firewall";
 
-/// The address that most clouds use, and those of Scaleway and Alibaba.
+/// The IPv4 addresses of metadata services: the one that most clouds use, then Scaleway's and Alibaba's.
 const METADATA_IPV4: &str = "169.254.169.254, 169.254.42.42, 100.100.100.200";
-/// Those of AWS, Google, OpenStack and Scaleway.
+/// The IPv6 addresses of the metadata services of AWS, Google, OpenStack and Scaleway.
 const METADATA_IPV6: &str = "fd00:ec2::254, fd20:ce::254, fe80::a9fe:a9fe, fd00:42::42";
 
-/// All that a node's rules follow from.
+/// All the inputs from which a node's rules are compiled.
 pub struct Firewall<'a> {
     pub spec: &'a NodeSpec,
     pub settings: &'a HostFirewall,
     pub roster: &'a Roster,
     pub links: &'a HostLinks,
     pub earlier: &'a Earlier,
-    /// Whether the node has no login and has lost the control plane, which may have to call from a new address.
+    /// Whether the node joined by a token, and so has no login, and has lost contact with the control plane. The
+    /// control plane may then have to connect from a new address.
     pub is_stranded: bool,
 }
 
@@ -42,14 +43,15 @@ fn list(items: impl IntoIterator<Item = impl Display>) -> Option<String> {
 
 /// Returns a rule for each family that has ranges. `end` is `saddr` or `daddr`.
 fn for_ranges(end: &str, ranges: impl IntoIterator<Item = impl Into<IpNet>>, rest: &str) -> Vec<String> {
-    // nft refuses a set in which one range holds another.
+    // nft refuses a set in which one range contains another.
     let ranges = IpNet::aggregate(&ranges.into_iter().map(Into::into).collect());
     let (ipv4, ipv6): (Vec<IpNet>, Vec<IpNet>) = ranges.into_iter().partition(|range| range.addr().is_ipv4());
     let families = [("ip", ipv4), ("ip6", ipv6)].into_iter();
     families.filter_map(|(header, ranges)| Some(format!("{header} {end} {} {rest}", list(ranges)?))).collect()
 }
 
-/// nft has no way to quote the few other characters that a link's name may have, so such a link is left out.
+/// Quotes link names for nft. A name may contain a few characters that nft has no way to quote, and such a link is left
+/// out.
 fn quoted<'a>(links: impl IntoIterator<Item = &'a String>) -> impl Iterator<Item = String> {
     let is_plain = |name: &&String| name.chars().all(|c| c.is_ascii_graphic() && !r#""\*"#.contains(c));
     links.into_iter().filter(is_plain).map(|name| format!("\"{name}\""))
@@ -68,7 +70,7 @@ impl Firewall<'_> {
         self.roster.direct_routing || self.spec.network.is_some_and(|network| network.routing == Routing::Direct)
     }
 
-    /// Returns whether pods' packets may cross the nodes' link as they are.
+    /// Returns whether pods' packets may cross the link between nodes without encapsulation.
     fn routes_natively(&self) -> bool {
         self.is_direct() || self.settings.pod_links == PodLinks::Unknown
     }
@@ -92,7 +94,8 @@ impl Firewall<'_> {
         Some(format!("{end} != {uplinks} {verdict}"))
     }
 
-    /// This chain sees a packet before kube-proxy translates its address, so a published port is not a pod's yet.
+    /// Returns the prerouting chain. It sees a packet before kube-proxy translates its address, so a packet for a
+    /// published port is not yet addressed to a pod.
     fn prerouting(&self) -> Vec<String> {
         let mut rules = vec!["type filter hook prerouting priority mangle".to_owned(), "iif lo return".into()];
         rules.extend(for_ranges("saddr", self.pods(), "goto from_pods"));
@@ -105,7 +108,7 @@ impl Firewall<'_> {
         if self.settings.pod_links != PodLinks::Builtin || self.is_direct() {
             rules.push("ip saddr @clear_nodes return".into());
         }
-        // Where another plugin routes IPv6 as it is, nodes send from addresses that the roster lacks.
+        // If another plugin routes IPv6 without encapsulation, nodes send from addresses that the roster lacks.
         let spares_ipv6 = self.settings.pod_links != PodLinks::Builtin && self.routes_natively();
         let is_closed =
             |range: &AnyCidr| self.settings.closes_pods && !(spares_ipv6 && IpNet::from(*range).addr().is_ipv6());
@@ -114,11 +117,11 @@ impl Firewall<'_> {
         rules
     }
 
-    /// Judges the packets that claim a pod's address.
+    /// Returns the chain for packets that claim to come from a pod.
     fn claims_a_pod(&self) -> Vec<String> {
         let mut rules = Vec::new();
         if !self.settings.allows_metadata {
-            // Google's name server has the same address, so DNS passes.
+            // Google's name server shares the metadata address, so the `metadata` chain lets DNS pass.
             rules.push(format!("ip daddr {{ {METADATA_IPV4} }} jump metadata"));
             rules.push(format!("ip6 daddr {{ {METADATA_IPV6} }} jump metadata"));
         }
@@ -129,10 +132,10 @@ impl Firewall<'_> {
         } else {
             rules.extend(list(quoted(&self.links.uplinks)).map(|uplinks| format!("iifname != {uplinks} return")));
         }
-        // The answer to a program that calls a pod from the node's own address does not take the overlay.
+        // When a program connects to a pod from the node's own address, the reply does not take the overlay.
         rules.push(format!("ip daddr {} ct direction reply return", self.spec.address));
         match self.spec.network {
-            // The route back may not be direct yet while a change of routing rolls out, so it proves nothing.
+            // Do not check the reverse path: while a change of routing rolls out, the route back may not be direct yet.
             Some(network) if self.is_direct() => {
                 let peers =
                     self.roster.members.values().map(|peer| peer.pod_range).filter(|range| *range != network.range);
@@ -153,8 +156,8 @@ impl Firewall<'_> {
     fn input(&self) -> Vec<String> {
         let mut rules = vec!["type filter hook input priority filter - 6".to_owned(), "iif lo return".into()];
         if let Some(overlay) = self.settings.overlay_port {
-            // The built-in overlay has no socket for IPv6. A dual-stack chart's needs the nodes' addresses there, which
-            // the roster lacks.
+            // The built-in overlay has no IPv6 socket. To filter IPv6 for a dual-stack chart's overlay, the rules would
+            // need the nodes' IPv6 addresses, which the roster lacks.
             let closes_ipv6 = self.settings.pod_links == PodLinks::Chart && !self.is_dual_stack();
             let family = if closes_ipv6 { "" } else { "meta nfproto ipv4 " };
             rules.push(format!("{family}udp dport {overlay} goto overlay"));
@@ -198,7 +201,8 @@ impl Firewall<'_> {
         rules
     }
 
-    /// Prerouting has dropped what strangers send to a pod's address, so whatever goes to a pod here may.
+    /// Returns the forward chain. The prerouting chain has already dropped what untrusted senders address to a pod, so
+    /// this chain lets every packet for a pod pass.
     fn forward(&self) -> Vec<String> {
         let mut rules = vec![
             "type filter hook forward priority filter - 6".to_owned(),
@@ -218,7 +222,7 @@ impl Firewall<'_> {
             quoted(&self.links.bridged_uplinks).map(|bridge| format!("iifname {bridge} oifname {bridge} return")),
         );
         rules.extend(self.by_inner_link("iifname", "return"));
-        // Any inner link may lead to a pod whose address is outside the range.
+        // Any link that is not an uplink may lead to a pod whose address is outside the pod range.
         if let Some(inward) = self.by_inner_link("oifname", "return") {
             rules.push(format!("ip saddr @nodes {inward}"));
             rules.extend(for_ranges("saddr", self.settings.trusted.iter().copied(), &inward));
@@ -233,7 +237,8 @@ impl Firewall<'_> {
         rules
     }
 
-    /// Whatever has become of the routes, nothing for an encrypted peer leaves in the clear.
+    /// Returns the postrouting chain. It ensures that no pod traffic for an encrypted peer leaves unencrypted, even if
+    /// the routes are wrong.
     fn postrouting(&self) -> Vec<String> {
         let mut rules = vec!["type filter hook postrouting priority filter".to_owned()];
         rules.extend(for_ranges("daddr", self.encrypted_pods(), &format!("oifname != \"{DEVICE}\" drop")));

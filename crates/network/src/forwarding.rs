@@ -1,4 +1,4 @@
-//! The kernel's settings that make a node a router. They are the agent's to keep, since a pod may not write them.
+//! The kernel settings that make a node forward packets. The agent maintains them, because a pod may not write them.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 const IPV4_LINKS: &str = "/proc/sys/net/ipv4/conf";
 const IPV6_LINKS: &str = "/proc/sys/net/ipv6/conf";
 
-/// What the host forwarded before it became a node. The firewall lets that go on.
+/// What the host forwarded before it became a node. The firewall continues to allow that traffic.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Earlier {
     pub ipv4: bool,
@@ -30,7 +30,7 @@ fn forwards(links: &str, link: &str) -> bool {
 }
 
 impl Earlier {
-    /// Reads the kernel of a host on which no node has run.
+    /// Reads the current kernel settings. This is for a host on which no node has run yet.
     pub fn measure() -> Result<Self> {
         let ipv4 = forwards(IPV4_LINKS, "all");
         let is_router = |link: &String| !ipv4 && link != "default" && forwards(IPV4_LINKS, link);
@@ -38,9 +38,10 @@ impl Earlier {
         Ok(Self { ipv4, ipv6: forwards(IPV6_LINKS, "all"), links })
     }
 
-    /// Reads the host's settings, for a node that has turned forwarding on and kept no record.
+    /// Reads the host's sysctl files. This is for a node that has turned forwarding on without recording the earlier
+    /// state.
     pub async fn from_settings() -> Self {
-        // NixOS keeps the program elsewhere, and has all its settings in the last folder.
+        // NixOS keeps systemd-sysctl at another path, and has all its settings in /etc/sysctl.d.
         let script = "cat /etc/sysctl.conf; /lib/systemd/systemd-sysctl --cat-config || cat /etc/sysctl.d/*.conf; true";
         Self::parse(&process::run("sh", ["-c", script]).await.unwrap_or_default())
     }
@@ -61,7 +62,7 @@ impl Earlier {
         earlier
     }
 
-    /// Turns off what the node has turned on, since the host would be an open router without the firewall.
+    /// Turns off the forwarding that the node turned on, because without the firewall the host would be an open router.
     pub fn restore(&self) -> Result<()> {
         for (links, was_on) in [(IPV4_LINKS, self.ipv4), (IPV6_LINKS, self.ipv6)] {
             if !was_on && forwards(links, "all") {
@@ -75,7 +76,8 @@ impl Earlier {
     }
 }
 
-/// A router ignores advertisements unless it is told otherwise, and a host that relies on them would lose its way out.
+/// Makes links keep accepting IPv6 router advertisements. A host that forwards ignores them unless `accept_ra` is 2,
+/// and a host that relies on them would lose its default route.
 fn keep_listening() -> Result<()> {
     for link in files::list(IPV6_LINKS.as_ref())?
         .iter()
@@ -89,7 +91,7 @@ fn keep_listening() -> Result<()> {
     Ok(())
 }
 
-/// Returns a line for each change.
+/// Turns on forwarding where it is off, and returns a line for each change.
 pub fn keep(ipv6: bool) -> Result<Vec<String>> {
     let mut changes = Vec::new();
     for key in ["net.ipv4.ip_forward"].into_iter().chain(ipv6.then_some("net.ipv6.conf.all.forwarding")) {

@@ -1,7 +1,7 @@
 //! A node's firewall, and the built-in pod network: routes and tunnels between nodes, and the policies.
 //!
-//! Routes follow the roster on the node's disk, so they need no API server. Policies follow the API, and stay as they
-//! are while it is away.
+//! Routes follow the roster on the node's disk, so they need no API server. Policies follow the API, and stay unchanged
+//! while it is unreachable.
 
 pub mod calls;
 pub mod cni;
@@ -32,7 +32,7 @@ pub use overlay::DEVICE;
 use serde::{Deserialize, Serialize};
 pub use table::{Table, has_iptables_rules, has_service_rules};
 
-/// What one node's network must be.
+/// The desired state of one node's network.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Topology {
     pub address: Ipv4Addr,
@@ -49,7 +49,7 @@ impl Topology {
     pub fn new(address: Ipv4Addr, pods: PodNetwork, roster: &Roster) -> Self {
         let others = || roster.members.values().filter(|member| member.pod_range != pods.range);
         let own = roster.members.values().find(|member| member.pod_range == pods.range);
-        // A node that the roster has dropped has no tunnels, and must not fall back to the clear.
+        // A node that has been removed from the roster has no tunnels, and must not fall back to unencrypted traffic.
         let encrypted =
             others().filter(|peer| own.map_or(peer.tunnel.is_some(), |own| own.stage_with(peer) >= Stage::Send));
         Self {
@@ -61,7 +61,7 @@ impl Topology {
         }
     }
 
-    /// The pod ranges of the node that has this IPv4 range, one for each family.
+    /// Returns the pod ranges of the node that has this IPv4 range, one for each address family.
     pub(crate) fn ranges(&self, range: Cidr) -> Vec<IpNet> {
         [range.into()].into_iter().chain(self.pods.range6_of(range).map(Into::into)).collect()
     }
@@ -71,11 +71,11 @@ impl Topology {
     }
 }
 
-/// Keeps the kernel equal to a topology.
+/// Keeps the kernel's links, routes and rules in line with a `Topology`.
 #[derive(Default)]
 pub struct KernelReconciler {
     table: table::Table,
-    /// What the policies have been compiled to.
+    /// The nftables rules that the policies have been compiled to.
     policy: String,
 }
 

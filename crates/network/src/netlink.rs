@@ -64,7 +64,7 @@ fn address(address: &RouteAddress) -> Option<IpAddr> {
     }
 }
 
-/// None for a default route.
+/// Returns a route's destination, or `None` for a default route.
 pub(crate) fn destination(route: &RouteMessage) -> Option<IpNet> {
     route.attributes.iter().find_map(|attribute| match attribute {
         RouteAttribute::Destination(to) => IpNet::new(address(to)?, route.header.destination_prefix_length).ok(),
@@ -86,32 +86,32 @@ pub(crate) fn route_to(range: IpNet, link: u32) -> Result<RouteMessageBuilder<Ip
 }
 
 impl Netlink {
-    /// Must be called within a Tokio runtime.
+    /// Opens a netlink socket. It must be called within a Tokio runtime.
     pub fn open() -> Result<Self> {
         let (connection, handle, _) = rtnetlink::new_connection().context("cannot open a netlink socket")?;
         tokio::spawn(connection);
         Ok(Self(handle))
     }
 
-    /// The indexes of the links that have an address.
+    /// Returns the indexes of the links that have this address.
     pub(crate) async fn holders(&self, address: IpAddr) -> Result<Vec<u32>> {
         let found = self.0.address().get().set_address_filter(address).execute();
         found.map_ok(|message| message.header.index).try_collect().await.context("cannot list addresses")
     }
 
-    /// The kernel answers an unknown name with an error.
+    /// Looks up a link by name. Any error gives `None`, because the kernel answers an unknown name with an error.
     pub(crate) async fn link(&self, name: &str) -> Option<LinkMessage> {
         self.0.link().get().match_name(name).execute().try_next().await.ok().flatten()
     }
 
-    /// Returns those of the main table, without the kernel's notes of each path's MTU, which it lists as routes too.
+    /// Returns the routes of the main table. It leaves out the cached path MTUs, which the kernel also lists as routes.
     pub(crate) async fn routes(&self, ipv6: bool) -> Result<Vec<RouteMessage>> {
         let mut routes = Vec::new();
         for family in [RouteMessageBuilder::<Ipv4Addr>::new().build()]
             .into_iter()
             .chain(ipv6.then(|| RouteMessageBuilder::<Ipv6Addr>::new().build()))
         {
-            // A kernel without IPv6 answers for that family with the routes of all.
+            // A kernel without IPv6 answers a request for IPv6 routes with the routes of every family.
             let (asked, all) = (family.header.address_family, self.0.route().get(family).execute());
             let main = all.try_filter(|RouteMessage { header, .. }| {
                 std::future::ready(
@@ -125,13 +125,13 @@ impl Netlink {
         Ok(routes)
     }
 
-    /// With its addresses and routes. One that does not exist is no error.
+    /// Removes a link with its addresses and routes. It is not an error if the link does not exist.
     pub async fn remove_link(&self, name: &str) -> Result<()> {
         let Some(link) = self.link(name).await else { return Ok(()) };
         self.0.link().del(link.header.index).execute().await.with_context(|| format!("cannot remove the link {name}"))
     }
 
-    /// Sorts out the links that lead to the world, and those that lead to the host's own guests.
+    /// Finds the host's uplinks, and the links that lead to the host's own guests.
     pub async fn host_links(&self, address: Ipv4Addr) -> Result<HostLinks> {
         let mut uplinks = self.holders(address.into()).await?;
         let routes = self.routes(false).await?;
@@ -154,7 +154,7 @@ impl Netlink {
         Ok(links)
     }
 
-    /// The MTU of the link that has an address, if one has.
+    /// Returns the MTU of the link that has this address, or `None` if no link has it.
     pub async fn mtu_at(&self, address: Ipv4Addr) -> Result<Option<u32>> {
         let Some(index) = self.holders(address.into()).await?.first().copied() else { return Ok(None) };
         let link = self.0.link().get().match_index(index).execute().try_next().await.context("cannot read a link")?;

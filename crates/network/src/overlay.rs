@@ -1,11 +1,11 @@
-//! The VXLAN device, and for each peer a neighbour and a forwarding entry.
+//! Maintains the VXLAN device, with a neighbour entry and a forwarding entry for each peer.
 //!
 //! A node's end of the overlay has the first address of its pod range and a hardware address made
 //! from that, so nothing has to be learned or announced.
 //!
-//! For an encrypted peer, the forwarding entry names WireGuard's link as the way out. So the routes stay as they are
-//! when encryption comes or goes, and the kernel keeps the connections that it has masqueraded. If that link is gone,
-//! the entry leads nowhere.
+//! For an encrypted peer, the forwarding entry names the WireGuard link as the outgoing link. The routes therefore do
+//! not change when encryption is turned on or off, and the kernel keeps the connections that it has masqueraded. If the
+//! WireGuard link is gone, the entry leads nowhere.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr};
@@ -31,7 +31,7 @@ fn hardware_address(range: Cidr) -> Vec<u8> {
     [[0x02, 0x6b].as_slice(), &range.nth(0).octets()].concat()
 }
 
-/// Returns the device's index, and whether a neighbour had to be set.
+/// Reconciles the device and its entries. Returns the device's index, and whether any entry had to be changed.
 pub(crate) async fn keep(
     netlink: &Netlink,
     topology: &Topology,
@@ -143,7 +143,7 @@ async fn neighbours(netlink: &Netlink, index: u32, topology: &Topology) -> Resul
             let Some((hardware, destination)) = entry(&message) else { continue };
             match missing.get(&hardware) {
                 Some(wanted) if *wanted == destination => drop(missing.remove(&hardware)),
-                // It is replaced below, so that no packet is lost.
+                // The entry is replaced below rather than deleted here, so that no packet is lost.
                 Some(_) if forwarding => {}
                 _ => {
                     // The kernel refuses a request that names a link which is gone.

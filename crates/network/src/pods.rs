@@ -1,4 +1,5 @@
-//! The routes to the node's own pods. The CNI plugin makes each once, and its records say what they were.
+//! Restores the routes to the node's own pods. The CNI plugin adds each route only once, and the recorded CNI results
+//! say what the routes were.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -11,7 +12,7 @@ use serde_json::Value;
 
 use crate::{CNI_RESULTS, Netlink, Topology, cni, netlink};
 
-/// The host's end of a pod's link, and the pod's addresses.
+/// Reads a recorded CNI result. Returns the name of the host's end of the pod's link, and the pod's addresses.
 fn recorded(file: &str) -> Option<(String, Vec<IpAddr>)> {
     let record: Value = serde_json::from_slice(&std::fs::read(Path::new(CNI_RESULTS).join(file)).ok()?).ok()?;
     let result = &record["result"];
@@ -23,7 +24,7 @@ pub(crate) async fn keep(netlink: &Netlink, topology: &Topology, routes: &[Route
     let own = topology.ranges(topology.pods.range);
     let to_pod = |route: &RouteMessage| {
         let to = netlink::destination(route).filter(|to| to.prefix_len() == to.max_prefix_len())?.addr();
-        // The gateway's address has a route of its own.
+        // Skip the gateway's address, which has a route of its own.
         let range = own.iter().find(|range| {
             range.contains(&to) && range.hosts().take(1 + usize::from(to.is_ipv6())).all(|first| first != to)
         })?;
@@ -47,7 +48,7 @@ pub(crate) async fn keep(netlink: &Netlink, topology: &Topology, routes: &[Route
         };
         for pod in addresses.into_iter().filter(|address| lacks(link, address)) {
             let route = netlink::route_to(pod.into(), link)?.scope(RouteScope::Host).build();
-            // It fails for a pod that has come or gone since the routes were listed.
+            // Adding the route fails for a pod that was created or deleted since the routes were listed.
             if netlink.0.route().add(route).execute().await.is_ok() {
                 changes.push(format!("set the route to the pod at {pod}"));
             }

@@ -1,4 +1,5 @@
-//! The routes to other nodes' pods: straight to a node on the same link where that is asked for, else by the overlay.
+//! Maintains the routes to other nodes' pods. With direct routing, a route goes straight to a node on the same link.
+//! All other routes go through the overlay.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -11,10 +12,12 @@ use rtnetlink::packet_route::route::{RouteMessage, RouteProtocol, RouteType};
 
 use crate::{Netlink, Topology, netlink};
 
-/// The mark of our direct routes and black holes, among those of others on the same link. No routing daemon has this number.
+/// The protocol number that tells our direct and blackhole routes from other routes on the same link. No routing daemon
+/// uses this number.
 const OURS: RouteProtocol = RouteProtocol::Other(107);
 
-/// The ranges that the node's own link reaches with no gateway, and that link.
+/// Returns the ranges that the node's own link reaches without a gateway, each with the link's index. The list is empty
+/// unless routing is direct.
 async fn neighbourhood(netlink: &Netlink, topology: &Topology, found: &[RouteMessage]) -> Result<Vec<(IpNet, u32)>> {
     if topology.pods.routing != Routing::Direct {
         return Ok(Vec::new());
@@ -22,18 +25,19 @@ async fn neighbourhood(netlink: &Netlink, topology: &Topology, found: &[RouteMes
     let links = netlink.holders(topology.address.into()).await?;
     let attached = found.iter().filter(|route| netlink::gateway(route).is_none());
     let ranges = attached.filter_map(|route| netlink::destination(route).zip(netlink::link_of(route)));
-    // Both ends must see it so, or the answers would come back another way.
+    // The range must contain this node too. Both nodes must see each other as on-link, or replies would come back by
+    // another path.
     Ok(ranges.filter(|(range, link)| links.contains(link) && range.contains(&IpAddr::V4(topology.address))).collect())
 }
 
-/// Returns whether it changed any.
+/// Reconciles the routes to other nodes' pods, and returns whether it changed any.
 pub(crate) async fn keep(netlink: &Netlink, device: u32, topology: &Topology, found: &[RouteMessage]) -> Result<bool> {
     let (near, table) = (neighbourhood(netlink, topology, found).await?, netlink.0.route());
     let mut wanted = BTreeMap::new();
     for (peer, range) in &topology.peers {
         let (is_clear, peer, ranges) = (!topology.encrypted.contains(peer), IpAddr::V4(*peer), topology.ranges(*range));
         let direct = near.iter().find(|(range, _)| is_clear && range.contains(&peer)).map(|(_, link)| (peer, *link));
-        // Nodes know each other by IPv4 alone, and no IPv6 route can lead by such an address.
+        // Nodes know only each other's IPv4 addresses, and an IPv6 route cannot have an IPv4 gateway.
         wanted.extend(
             ranges
                 .into_iter()
@@ -50,7 +54,7 @@ pub(crate) async fn keep(netlink: &Netlink, device: u32, topology: &Topology, fo
             Some(way) if Some(*way) == netlink::gateway(route).zip(netlink::link_of(route)) => {
                 missing.remove(&range);
             }
-            // It is replaced below, so that no packet finds no route.
+            // The route is replaced below rather than deleted here, so that every packet finds a route.
             Some(_) => {}
             None => {
                 table.del(route.clone()).execute().await?;
@@ -66,7 +70,8 @@ pub(crate) async fn keep(netlink: &Netlink, device: u32, topology: &Topology, fo
     Ok(keep_black_holes(netlink, topology, found).await? || changed || !missing.is_empty())
 }
 
-/// Without these, packets for an encrypted peer's pods would take the default route while the overlay is gone.
+/// Reconciles the blackhole routes for the cluster's pod ranges. Without them, packets for an encrypted peer's pods
+/// would take the default route while the overlay is gone.
 async fn keep_black_holes(netlink: &Netlink, topology: &Topology, found: &[RouteMessage]) -> Result<bool> {
     let mut missing = if topology.encrypted.is_empty() { Vec::new() } else { topology.cluster() };
     let (table, mut changed) = (netlink.0.route(), false);
@@ -86,7 +91,7 @@ async fn keep_black_holes(netlink: &Netlink, topology: &Topology, found: &[Route
 }
 
 impl Netlink {
-    /// Removes the routes that do not go with the overlay's link.
+    /// Removes the direct and blackhole routes, which do not disappear with the overlay's link.
     pub async fn remove_routes(&self) -> Result<()> {
         for route in self.routes(true).await?.into_iter().filter(|route| route.header.protocol == OURS) {
             self.0.route().del(route).execute().await.context("cannot remove a route")?;

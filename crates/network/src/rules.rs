@@ -1,4 +1,4 @@
-//! A topology to nftables rules. Pure. Only addresses and numbers enter the text.
+//! Compiles a topology to nftables rules, without I/O. Only addresses and numbers are inserted into the text.
 
 use crate::Topology;
 
@@ -11,7 +11,8 @@ pub(crate) fn with_policy(topology: &Topology, policy: &str) -> String {
     let ipv6 = topology.pods.cluster6.zip(topology.pods.range6_of(own));
     let outbound6 =
         ipv6.map(|(pods, own)| format!("ip6 saddr {own} ip6 daddr != {pods} masquerade")).unwrap_or_default();
-    // A pod would answer the node's own address over the nodes' link, and so in the clear.
+    // A pod's reply to the node's own address would cross the link between the nodes unencrypted, so that address is
+    // masqueraded.
     let encrypted = topology.peers.iter().filter(|(peer, _)| topology.encrypted.contains(peer));
     let encrypted: Vec<String> = encrypted.map(|(_, range)| range.to_string()).collect();
     let from_node = match encrypted.is_empty() {

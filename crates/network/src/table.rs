@@ -1,4 +1,4 @@
-//! Our nftables tables, and kube-proxy's.
+//! Loads our nftables tables, and checks kube-proxy's rules.
 
 use anyhow::Result;
 use kubestead_sys::process;
@@ -9,11 +9,12 @@ use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, 
 pub struct Table {
     /// The rules that were loaded last, and how `nft` listed them then.
     loaded: Option<(String, String)>,
-    /// The kernel's count of changes when the table was last seen to be right.
+    /// The kernel's ruleset generation when the table was last found to be correct.
     seen: Option<u32>,
 }
 
-/// The number that the kernel raises with each change to any table. Asking costs far less than running `nft`.
+/// Returns the ruleset generation, which the kernel raises with each change to any table. Asking for it costs far less
+/// than running `nft`.
 fn generation() -> Option<u32> {
     const GET: u16 = 10 << 8 | 16;
     const NEW: u16 = 10 << 8 | 15;
@@ -24,12 +25,12 @@ fn generation() -> Option<u32> {
         Some(netlink::NETFILTER),
     )
     .ok()?;
-    // The length, the type and the flag of a request; then no sequence number, port or family.
+    // The request holds its length, its type and the request flag, then zeros for the sequence number, port and family.
     let request = [&20u32.to_ne_bytes()[..], &GET.to_ne_bytes(), &1u16.to_ne_bytes(), &[0; 12]].concat();
     rustix::net::send(&socket, &request, SendFlags::empty()).ok()?;
     let mut answer = [0; 128];
     rustix::net::recv(&socket, &mut answer, RecvFlags::DONTWAIT).ok()?;
-    // It is the first attribute.
+    // The generation is the first attribute of the answer.
     answer[24..].first_chunk().filter(|_| answer[4..6] == NEW.to_ne_bytes()).map(|bytes| u32::from_be_bytes(*bytes))
 }
 
@@ -39,7 +40,7 @@ impl Table {
         self.loaded.as_ref().is_some_and(|(loaded, _)| loaded == rules)
     }
 
-    /// Returns whether it had to load the rules.
+    /// Loads the rules unless the table already has them. Returns whether it had to load them.
     pub async fn keep(&mut self, name: &str, rules: String) -> Result<bool> {
         let (list, now) = (|| process::run("nft", ["list", "table", "inet", name]), generation());
         if let Some((loaded, listing)) = &self.loaded
@@ -55,7 +56,8 @@ impl Table {
     }
 }
 
-/// Whether kube-proxy's table still leads anywhere. By itself it notices a loss only when a Service changes.
+/// Returns whether kube-proxy's nftables table still has its rules for Services. kube-proxy itself notices their loss
+/// only when a Service changes.
 pub async fn has_service_rules() -> bool {
     match process::run("nft", ["list", "chain", "ip", "kube-proxy", "services"]).await {
         Ok(listing) => listing.contains("vmap"),
@@ -63,7 +65,7 @@ pub async fn has_service_rules() -> bool {
     }
 }
 
-/// The same for its mode `iptables`.
+/// Returns whether kube-proxy's rules for Services are still in place in its `iptables` mode.
 pub async fn has_iptables_rules() -> bool {
     match process::run("iptables", ["--wait", "-t", "nat", "-S", "KUBE-SERVICES"]).await {
         Ok(listing) => listing.contains("KUBE-SVC-"),

@@ -1,6 +1,7 @@
 //! The WireGuard link that carries the overlay's packets to encrypted peers.
 //!
-//! It is the kernel's where the kernel has one, and else `wireguard-go`'s. `wg` configures both alike.
+//! The kernel provides the link if it supports WireGuard, and otherwise `wireguard-go` does. `wg` configures both in
+//! the same way.
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
@@ -20,11 +21,11 @@ use rtnetlink::{LinkUnspec, LinkWireguard};
 use crate::{Netlink, netlink};
 
 pub const DEVICE: &str = "kubestead-wg";
-/// It is a unit of its own, so that the tunnels stay up while the agent restarts.
+/// `wireguard-go` runs in a unit of its own, so that the tunnels stay up while the agent restarts.
 const UNIT: &str = "kubestead-wireguard.service";
 /// The folder that `wireguard-go` makes for its sockets.
 const SOCKETS: &str = "/run/wireguard";
-/// With this, an idle tunnel shakes hands too, which shows that it works.
+/// Keepalives make even an idle tunnel repeat its handshake, which shows that the tunnel works.
 const KEEPALIVE_SECONDS: u32 = 25;
 /// WireGuard gives up a session of this age.
 const SESSION: Duration = Duration::from_secs(180);
@@ -50,11 +51,11 @@ pub fn peers(roster: &Roster, node: &Name) -> Vec<Peer> {
         .collect()
 }
 
-/// What one node's link must be.
+/// The desired state of one node's WireGuard link.
 pub struct Settings {
     pub secret: Secret,
     pub key: TunnelKey,
-    /// A link with no address fails every check of the reverse path, so this one has the overlay's.
+    /// The node's overlay address. The link has it too, because a link with no address fails every reverse-path check.
     pub address: Ipv4Addr,
     pub mtu: u32,
     pub peers: Vec<Peer>,
@@ -85,7 +86,7 @@ impl Settings {
 struct Shown {
     key: String,
     port: String,
-    /// Each peer's allowed addresses, and the second of its last handshake.
+    /// Each peer's allowed addresses, and the Unix time of its last handshake.
     peers: BTreeMap<String, (String, u64)>,
 }
 
@@ -104,7 +105,8 @@ impl Shown {
         Ok(shown)
     }
 
-    /// Endpoints are left out, since WireGuard moves each to where its peer last sent from.
+    /// Returns whether the link has these settings. Endpoints are not compared, because WireGuard updates each to the
+    /// address that its peer last sent from.
     fn matches(&self, settings: &Settings) -> bool {
         let has = |peer: &Peer| {
             self.peers.get(&encode(peer.key)).is_some_and(|(allowed, _)| *allowed == format!("{}/32", peer.address))
@@ -142,7 +144,7 @@ async fn make_link(netlink: &Netlink) -> Result<LinkMessage> {
 }
 
 async fn stop_unit() {
-    // It fails where there is no such unit.
+    // The command fails if the unit does not exist.
     let _ = process::run("systemctl", ["stop", UNIT]).await;
 }
 
@@ -152,7 +154,7 @@ pub async fn remove(netlink: &Netlink) -> Result<bool> {
         return Ok(false);
     }
     stop_unit().await;
-    // This fails, as it should, where a tunnel of the host's own has its socket there.
+    // This fails, as it should, if one of the host's own tunnels has its socket in the folder.
     let _ = std::fs::remove_dir(SOCKETS);
     netlink.remove_link(DEVICE).await.map(|()| true)
 }
@@ -164,7 +166,8 @@ pub async fn keep(netlink: &Netlink, settings: &Settings, changes: &mut Vec<Stri
         None => make_link(netlink).await.inspect(|_| changes.push(format!("made the link {DEVICE}")))?,
     };
     let index = link.header.index;
-    // A peer's address is routed by another link, so a strict check would drop what comes from it by this one.
+    // The route to a peer's address uses another link, so a strict reverse-path filter would drop the peer's packets on
+    // this link.
     let check = format!("/proc/sys/net/ipv4/conf/{DEVICE}/rp_filter");
     if files::read(check.as_ref())?.is_none_or(|value| value != b"2\n") {
         std::fs::write(&check, "2").with_context(|| format!("cannot write {check}"))?;
