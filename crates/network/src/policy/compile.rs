@@ -1,7 +1,8 @@
-//! One node's rules: egress for what its pods send, and ingress for what they are sent.
+//! Compiles one node's policy rules: egress rules for what its pods send, and ingress rules for what they receive.
 //!
-//! Both see a packet after a Service's address has been translated, and before its source is. Every lookup that finds
-//! nothing ends in `drop`, so an address of this node that no known pod has is closed.
+//! Both kinds of rule see a packet after its Service address has been translated, and before its source address is.
+//! Every lookup that finds nothing ends in `drop`, so an address in this node's pod range is blocked unless a known pod
+//! has it.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::IpAddr;
@@ -21,11 +22,12 @@ const REPLIES: &str = "ct state established,related accept";
 #[derive(Debug, Clone, PartialEq)]
 pub struct Scope {
     pub node: String,
-    /// The ranges of its pods, and of all pods: one for each family.
+    /// `own` holds this node's pod ranges and `cluster` holds the cluster's. Each has one range for each address
+    /// family.
     pub own: Vec<IpNet>,
     pub cluster: Vec<IpNet>,
     pub isolate: bool,
-    /// Each other node's address, and the one that it sends from on the overlay.
+    /// Each other node's address, paired with the address that the node sends from on the overlay.
     pub tunnels: Vec<(IpAddr, IpAddr)>,
 }
 
@@ -46,28 +48,28 @@ impl Direction {
         if self == Self::Ingress { "ingress" } else { "egress" }
     }
 
-    /// The fields that hold the address of the policy's pod, and of its peer.
+    /// Returns the header fields that hold the address of the policy's pod and the address of its peer, in that order.
     fn ends(self) -> (&'static str, &'static str) {
         if self == Self::Ingress { ("daddr", "saddr") } else { ("saddr", "daddr") }
     }
 }
 
-/// Part of a rule, and the family that it is tied to.
+/// Part of a rule, with its address family if it applies to only one.
 type Match = (Option<Family>, String);
-/// A namespace's name or a selector of them, and a selector of pods.
+/// A selector of namespaces (`Ok`) or the name of one namespace (`Err`), and a selector of pods.
 type Selection<'a> = (Result<&'a Selector, &'a str>, &'a Selector);
 
 struct Compiler<'a> {
     scope: &'a Scope,
     directory: &'a Directory<'a>,
     text: Text,
-    /// The pods that have a port of each name and protocol, with its number there.
+    /// For each port name and protocol, the index of each pod that has such a port, with the port's number in that pod.
     ports: HashMap<(&'a str, &'a str), Vec<(usize, u16)>>,
     selections: HashMap<Selection<'a>, Vec<(Family, String)>>,
     named: HashMap<(Direction, &'a str, &'a str), Vec<Match>>,
 }
 
-/// Ranges as nft takes them in one set: in order, and none touching the next.
+/// Formats port ranges as nft requires them in a set: sorted, and with overlapping or adjacent ranges merged.
 fn merged(mut ranges: Vec<(u16, u16)>) -> String {
     ranges.sort_unstable();
     ranges.dedup_by(|next, last| {
@@ -110,14 +112,16 @@ impl<'a> Compiler<'a> {
                 let (family, covers) = (Family::of(range.addr()), |address: &IpAddr| {
                     range.contains(address) && !except.iter().any(|hole| hole.contains(address))
                 });
-                // In one set, since a rule holds only so many tests, and with none inside another, which nft refuses.
+                // The exceptions go in one set, because a rule can hold only a limited number of tests. They are
+                // aggregated because nft refuses a set in which one range contains another.
                 let holes = IpNet::aggregate(
                     &except.iter().filter(|hole| Family::of(hole.addr()) == family).copied().collect(),
                 );
                 let holes = holes.iter().map(IpNet::to_string).collect::<Vec<_>>().join(", ");
                 let outside = if holes.is_empty() { holes } else { on(family, &format!("!= {{ {holes} }}")).1 };
                 let block = (Some(family), on(family, &range.to_string()).1 + &outside);
-                // Who allows a node, as for an API server that calls a webhook, means it by the overlay too.
+                // A block that allows a node's address also allows that node's overlay address. This matters, for
+                // example, when an API server calls a webhook.
                 let tunnels = scope
                     .tunnels
                     .iter()
@@ -130,7 +134,8 @@ impl<'a> Compiler<'a> {
         }
     }
 
-    /// A name means a port of the pod that the packet goes to, and each pod has its own number for it.
+    /// Returns the matches for a named port. The name refers to a port of the destination pod, and each pod has its own
+    /// number for it.
     fn named_port(&mut self, name: &'a str, protocol: &'a str, direction: Direction) -> Vec<Match> {
         let Self { scope, directory, text, ports, named, .. } = self;
         let make = || {
@@ -180,7 +185,8 @@ impl<'a> Compiler<'a> {
         possible.map(|((_, peer), (_, port))| format!("{peer}{port}accept")).collect()
     }
 
-    /// A chain for each policy that selects a pod here, one for each combination of those, and one that chooses.
+    /// Writes the chains for one direction: one for each policy that selects a local pod, one for each combination of
+    /// those policies, and one that dispatches by the pod's address.
     fn direction(&mut self, world: &'a World, direction: Direction) {
         let (directory, name, mut count) = (self.directory, direction.name(), 0);
         let mut selected = vec![Vec::new(); directory.members.len()];
@@ -191,7 +197,7 @@ impl<'a> Compiler<'a> {
             let mut local = directory.in_namespace(namespace, &policy.pods);
             local.retain(|place| directory.members[*place].is_local);
             if !local.is_empty() {
-                // For people who read the table. nft takes 128 bytes.
+                // The title is a comment for people who read the table. nft limits a comment to 128 bytes.
                 let title: String = format!("{namespace}/{title}")
                     .chars()
                     .filter(|c| c.is_ascii_alphanumeric() || "./-".contains(*c))
@@ -219,7 +225,7 @@ impl<'a> Compiler<'a> {
         self.text.dispatch(name, direction.ends().0, &verdicts);
     }
 
-    /// The rules that send the packets of this node's pods to a chain.
+    /// Returns the rules that send the packets of this node's pods to `chain`.
     fn entries(&self, end: &str, chain: &str) -> Vec<String> {
         self.scope
             .own
@@ -228,10 +234,11 @@ impl<'a> Compiler<'a> {
             .collect()
     }
 
-    /// Each has a hook of its own, since `accept` ends only one, and a packet must pass them all.
+    /// Writes a base chain on the forward hook that leads to `chain`. Each check has its own base chain, because
+    /// `accept` ends only one base chain and a packet must pass them all.
     fn hook(&mut self, place: usize, end: &str, chain: &str) {
         let local = self.directory.members.iter().filter(|member| member.is_local).flat_map(|member| &member.addresses);
-        // A pod's packet to its own Service comes back to it.
+        // A packet that a pod sends to its own Service may come back to the same pod.
         let to_itself = |family: Family| {
             let (header, kind) = (family.header(), family.address_type());
             let own = local
@@ -246,7 +253,7 @@ impl<'a> Compiler<'a> {
     }
 }
 
-/// Sets and chains, for the inside of a table. The same world gives the same text.
+/// Returns the sets and chains to put inside an nftables table. The same inputs always give the same text.
 pub fn compile(world: &World, scope: &Scope) -> String {
     let directory = Directory::new(world, scope);
     let mut compiler = Compiler::new(&directory, scope);
@@ -259,14 +266,14 @@ pub fn compile(world: &World, scope: &Scope) -> String {
         compiler.text.dispatch("isolation", "saddr", &verdicts);
         compiler.hook(2, "saddr", "isolation");
     }
-    // A pod's own node is a peer like any other, but for its name server.
+    // Egress policies treat a pod's own node like any other peer, except that the node's name server is always allowed.
     let head = [
         "type filter hook input priority filter - 4".into(),
         REPLIES.into(),
         "iif lo accept".into(),
         "icmpv6 type { nd-neighbor-solicit, nd-neighbor-advert } accept".into(),
         format!("meta l4proto {{ tcp, udp }} th dport {} accept", port::DNS),
-        // Every link has such addresses, even where the cluster has no IPv6, and no policy knows them.
+        // Every link has link-local addresses, even if the cluster has no IPv6, and no policy covers them.
         r#"iifname "veth*" ip6 saddr fe80::/10 drop"#.into(),
     ];
     let entries = compiler.entries("saddr", Direction::Egress.name());

@@ -1,4 +1,4 @@
-//! Which pod has which address, and which pods a selector means.
+//! Works out which pod has which address, and which pods a selector matches.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -17,25 +17,26 @@ pub(super) struct Member<'a> {
 pub(super) struct Namespace<'a> {
     pub name: &'a str,
     pub labels: &'a Labels,
-    /// The places of its pods.
+    /// The indexes of this namespace's pods in `Directory::members`.
     pub members: Range<usize>,
 }
 
 pub(super) struct Directory<'a> {
-    /// By namespace and name. No two share an address.
+    /// The pods, sorted by namespace and name. No two share an address.
     pub members: Vec<Member<'a>>,
-    /// Those that have pods, by name.
+    /// The namespaces that have pods, sorted by name.
     pub namespaces: Vec<Namespace<'a>>,
     pods_by_label: Index<'a>,
     namespaces_by_label: Index<'a>,
 }
 
-/// The place in the world of each address's pod. A status may still show an address that another pod has by now.
+/// Maps each address to the index of its pod in `world.pods`. A pod's status may still show an address that another pod
+/// has by now.
 fn holders(world: &World, scope: &Scope) -> HashMap<IpAddr, usize> {
     let (pods, mut holders): (Vec<&Pod>, _) = (world.pods.values().collect(), HashMap::<IpAddr, usize>::new());
     let is_own = |address: &IpAddr| scope.own.iter().any(|range| range.contains(address));
     for (place, pod) in pods.iter().enumerate() {
-        // Another node's kubelet cannot speak for an address of this one.
+        // Another node's kubelet is not trusted to report an address in this node's range.
         let credible =
             |address: &&IpAddr| is_own(address) == (pod.node == scope.node) && !world.claims.contains_key(address);
         for address in pod.addresses.iter().filter(credible) {
@@ -60,7 +61,7 @@ impl<'a> Directory<'a> {
             world.namespaces.iter().map(|((_, name), labels)| (name.as_str(), labels)).collect();
         let (mut members, mut namespaces) = (Vec::new(), Vec::<Namespace<'_>>::new());
         for (((name, _), pod), mut addresses) in world.pods.iter().zip(addresses) {
-            // Until its namespace is known, nothing can be said of what a pod may do.
+            // Leave a pod out until its namespace is known, because until then the rules for the pod cannot be decided.
             let Some(labels) = known.get(name.as_str()).filter(|_| !addresses.is_empty()) else { continue };
             match namespaces.last_mut().filter(|last| last.name == name) {
                 Some(last) => last.members.end += 1,

@@ -1,7 +1,7 @@
-//! Keeping namespaces apart.
+//! Compiles the rules that isolate namespaces from each other.
 //!
-//! The sender's node decides. It knows a new pod of its own at once, and nobody sends to a pod before the API knows
-//! its address, so no allowed connection has to wait for news.
+//! The sender's node decides. It knows its own new pods at once, and nobody sends to a pod before the API has that
+//! pod's address, so no allowed connection has to wait for an update.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -12,9 +12,9 @@ use super::Scope;
 use super::directory::{Directory, Namespace};
 use super::text::{Family, Text};
 
-/// Namespaces with the same value reach each other.
+/// Namespaces that have the same value for this label can reach each other.
 pub const GROUP_LABEL: &str = "kubestead.dev/network-group";
-/// With the value `true`, a namespace reaches all others, and all others reach it.
+/// A namespace that has this label set to `true` can reach all others, and all others can reach it.
 pub const GLOBAL_LABEL: &str = "kubestead.dev/network-global";
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -51,7 +51,8 @@ pub(super) fn chains(directory: &Directory<'_>, scope: &Scope, text: &mut Text) 
     };
     let outside =
         scope.cluster.iter().map(|pods| format!("{} daddr != {pods} accept", Family::of(pods.addr()).header()));
-    // Another node would translate a node port or a host port, and by then not know the sender.
+    // Restrict traffic to other nodes. Such a node would translate a node port or a host port to a pod's address, and
+    // would then not know the sender.
     let nodes = text.addresses(Family::V4, scope.tunnels.iter().map(|(node, _)| *node));
     let services = format!("meta l4proto {{ tcp, udp }} th dport {{ {}, {} }}", port::DNS, port::API);
     let nodes = nodes

@@ -1,4 +1,4 @@
-//! NetworkPolicy and the isolation of namespaces, as nftables rules. Pure.
+//! Compiles NetworkPolicies and namespace isolation to nftables rules. This module does no I/O.
 
 mod compile;
 mod directory;

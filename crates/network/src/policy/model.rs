@@ -1,4 +1,4 @@
-//! What policies need to know of the API's objects. It is far less than those hold, and changes far less often.
+//! The parts of API objects that policies depend on. They are far smaller than the objects, and change far less often.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::selector::{Labels, Selector};
 
-/// On the API's copy of a static pod: the UID that the kubelet and the runtime know it by.
+/// The annotation on a mirror pod that holds the UID by which the kubelet and the runtime know the static pod.
 const MIRROR_OF: &str = "kubernetes.io/config.mirror";
 
 #[derive(Debug, Default)]
@@ -17,7 +17,8 @@ pub struct World {
     pub(crate) pods: BTreeMap<ObjectKey, Pod>,
     pub(crate) namespaces: BTreeMap<ObjectKey, Labels>,
     pub(crate) policies: BTreeMap<ObjectKey, Policy>,
-    /// The pod, with its UID, that each address was last given to on this node. The API hears of that only later.
+    /// The pod, with its UID, that each address was last given to on this node. The API learns of the address only
+    /// later.
     pub(crate) claims: BTreeMap<IpAddr, (ObjectKey, String)>,
 }
 
@@ -47,7 +48,7 @@ fn number(value: &Value) -> Option<u16> {
     value.as_u64()?.try_into().ok()
 }
 
-/// As nft names it.
+/// Returns a port's protocol as nft names it.
 fn protocol(port: &Value) -> Option<&'static str> {
     match port["protocol"].as_str() {
         None | Some("TCP") => Some("tcp"),
@@ -61,16 +62,16 @@ fn protocol(port: &Value) -> Option<&'static str> {
 pub(crate) struct Pod {
     pub uid: String,
     pub node: String,
-    /// In RFC 3339, so that the text sorts as the time does.
+    /// The creation time in RFC 3339, so that sorting the text sorts by time.
     pub created: String,
     pub labels: Labels,
     pub addresses: Vec<IpAddr>,
-    /// Those that have a name, with their protocols.
+    /// The pod's named ports, each as its name, protocol and number.
     pub ports: Vec<(String, &'static str, u16)>,
 }
 
 impl Pod {
-    /// None for one that has no address of its own, or has given it back.
+    /// Reads a pod. Returns `None` if the pod uses the host's network, or has finished and so released its address.
     pub fn read(pod: &Value) -> Option<Self> {
         let (metadata, spec, status) = (&pod["metadata"], &pod["spec"], &pod["status"]);
         if spec["hostNetwork"] == true || status["phase"] == "Succeeded" || status["phase"] == "Failed" {
@@ -96,12 +97,13 @@ impl Pod {
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct Policy {
     pub(super) pods: Selector,
-    /// None for a direction that it says nothing about.
+    /// The rules for each direction. They are `None` if the policy does not cover that direction.
     pub(super) ingress: Option<Vec<Rule>>,
     pub(super) egress: Option<Vec<Rule>>,
 }
 
-/// None stands for every peer, or every port. A list with nothing in it that can be read allows nothing.
+/// One ingress or egress rule. `None` stands for every peer or every port. A list in which no entry could be read is
+/// empty, and allows nothing.
 #[derive(Debug, Clone, PartialEq)]
 pub(super) struct Rule {
     pub peers: Option<Vec<Peer>>,
@@ -110,7 +112,7 @@ pub(super) struct Rule {
 
 #[derive(Debug, Clone, PartialEq)]
 pub(super) enum Peer {
-    /// With no selector of namespaces, those of the policy's own.
+    /// The pods that match the selectors. If `namespaces` is `None`, only the policy's own namespace is searched.
     Pods {
         namespaces: Option<Selector>,
         pods: Selector,

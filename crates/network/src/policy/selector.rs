@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use serde_json::Value;
 
-/// In the order of their keys.
+/// An object's labels, sorted by key.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub(crate) struct Labels(Vec<(Box<str>, Box<str>)>);
 
@@ -27,7 +27,7 @@ impl Labels {
     }
 }
 
-/// That a key has one of some values, or with none listed, any value; or the opposite.
+/// Requires that a key has one of `values`, or any value if `values` is `None`. `negated` requires the opposite.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 struct Requirement {
     key: Box<str>,
@@ -55,7 +55,7 @@ impl Selector {
                 Some("NotIn") => (Some(listed), true),
                 Some("Exists") => (None, false),
                 Some("DoesNotExist") => (None, true),
-                // What is not understood allows nothing.
+                // An unknown operator matches nothing.
                 _ => (Some(Vec::new()), false),
             };
             Requirement { key: expression["key"].as_str().unwrap_or_default().into(), values, negated }
@@ -73,10 +73,11 @@ impl Selector {
     }
 }
 
-/// Things by their place in a list.
+/// An index of objects by their labels. It identifies each object by its position in a list.
 pub(super) struct Index<'a> {
     labels: Vec<&'a Labels>,
-    /// The places that have a key, and those that have a key with a value. Each list rises.
+    /// The positions of the objects that have each key, and of those that have each key and value. Each list is in
+    /// ascending order.
     places: HashMap<(&'a str, Option<&'a str>), Vec<usize>>,
 }
 
@@ -98,7 +99,7 @@ impl<'a> Index<'a> {
         &all[all.partition_point(|place| *place < within.start)..all.partition_point(|place| *place < within.end)]
     }
 
-    /// The places in a range that match, in order.
+    /// Returns the positions in `within` whose labels match the selector, in ascending order.
     pub fn select(&self, selector: &'a Selector, within: Range<usize>) -> Vec<usize> {
         let candidates = |requirement: &'a Requirement| match &requirement.values {
             Some(values) => values.iter().map(|value| self.having(&requirement.key, Some(value), &within)).collect(),

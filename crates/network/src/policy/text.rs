@@ -1,4 +1,4 @@
-//! Writing sets, maps and chains. Only addresses, numbers and our own words enter the text.
+//! Writes nftables sets, maps and chains. Only addresses, numbers and our own words are inserted into the text.
 
 use std::collections::HashMap;
 use std::fmt::{Display, Write};
@@ -15,7 +15,7 @@ impl Family {
         if address.is_ipv4() { Self::V4 } else { Self::V6 }
     }
 
-    /// The header that a rule matches on.
+    /// Returns nft's name for the header that a rule matches on.
     pub fn header(self) -> &'static str {
         if self == Self::V4 { "ip" } else { "ip6" }
     }
@@ -28,7 +28,7 @@ impl Family {
 #[derive(Default)]
 pub(super) struct Text {
     pub written: String,
-    /// The name of each set by its definition, since many selectors mean the same pods.
+    /// Maps each set's definition to its name. Sets are reused because many selectors match the same pods.
     sets: HashMap<String, String>,
 }
 
@@ -52,17 +52,17 @@ impl Text {
         Some(name.clone())
     }
 
-    /// What a rule calls it. None if it would be empty.
+    /// Defines a set, and returns the name by which a rule refers to it. Returns `None` if the set would be empty.
     pub fn set(&mut self, kind: &str, elements: impl IntoIterator<Item = impl Display>) -> Option<String> {
         self.define("set", kind, elements)
     }
 
-    /// A set of those addresses that are of one family.
+    /// Defines a set of those addresses that belong to `family`, as `set` does.
     pub fn addresses(&mut self, family: Family, addresses: impl Iterator<Item = IpAddr>) -> Option<String> {
         self.set(family.address_type(), addresses.filter(|address| Family::of(*address) == family))
     }
 
-    /// A chain that gives each address its verdict, and drops what it does not know.
+    /// Writes a chain that gives each address its verdict, and drops the packets of any other address.
     pub fn dispatch(&mut self, name: &str, end: &str, verdicts: &[(IpAddr, String)]) {
         let mut rules = Vec::new();
         for family in [Family::V4, Family::V6] {

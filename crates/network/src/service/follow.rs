@@ -1,4 +1,4 @@
-//! Keeping a picture of the API's pods, namespaces and policies.
+//! Keeps a local copy of the API's pods, namespaces and policies.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -19,20 +19,22 @@ const LAST_RETRY: Duration = Duration::from_secs(2);
 #[derive(Default)]
 pub(super) struct Picture {
     pub world: World,
-    /// Rises with each change to it.
+    /// A counter that rises with each change to the picture.
     pub revision: u64,
     pub isolate: bool,
     has_namespaces: bool,
     has_policies: bool,
-    /// Whether the pods are those of every node. None until any have been listed.
+    /// Whether `world` has the pods of every node, or only of this one. It is `None` until the first list of pods
+    /// arrives.
     has_all_pods: Option<bool>,
-    /// The connection that it follows by, or why there is none and whether that is for want of a right. Taking it away
-    /// has a new one made.
+    /// The connection that the watches use. If there is none, the error gives the reason and whether that is a missing
+    /// permission. Setting this to `None` makes the follower reconnect.
     pub source: Option<Result<Client, (String, bool)>>,
 }
 
 impl Picture {
-    /// Where nothing is restricted, other nodes' pods do not matter, and a large cluster is spared sending them to all.
+    /// Returns whether other nodes' pods are needed. They do not matter while nothing is restricted, which spares a
+    /// large cluster from sending every pod to every node.
     fn needs_all_pods(&self) -> bool {
         self.isolate || !self.world.policies.is_empty()
     }
@@ -119,7 +121,8 @@ impl Follower<'_> {
     }
 }
 
-/// While the API is away, the picture stays as it was.
+/// Keeps the picture up to date, and reconnects after any failure. While the API is unreachable, the picture keeps its
+/// last contents.
 pub(super) async fn for_ever<F: Future<Output = Result<Client>>>(
     picture: &watch::Sender<Picture>,
     node: &str,

@@ -1,6 +1,8 @@
-//! The process that keeps a node's network: the agent, or `kubestead network` in a pod. A lock lets one at a time.
+//! The process that maintains a node's network, which is either the agent or `kubestead network` in a pod. A file lock
+//! lets only one of them work at a time.
 //!
-//! The rules are the kernel's, so they hold while neither runs. Whichever comes next begins with the last one's.
+//! The rules are in the kernel, so they stay in force while neither process runs. The next process starts from the
+//! rules of the previous one.
 
 mod follow;
 
@@ -25,17 +27,18 @@ use crate::{KernelReconciler, Netlink};
 const POLICY: &str = "policy.nft";
 const CLAIMS: &str = "claims.json";
 const POLL: Duration = Duration::from_millis(100);
-/// How often a pod looks for damage when no agent asks it to.
+/// How often the `kubestead network` pod checks for drift without being asked by an agent.
 const ROUND: Duration = Duration::from_secs(5);
-/// Within the CNI plugin's own limit, so that the kubelet gets the reason.
+/// The time limit for admitting a pod. It is below the CNI plugin's own timeout, so that the kubelet gets the reason
+/// for a failure.
 const ADMISSION: Duration = Duration::from_secs(30);
 
-/// For health checks and metrics.
+/// The values that health checks and metrics report.
 #[derive(Debug, Clone, Default)]
 pub struct Figures {
-    /// False while another process keeps the network.
+    /// Whether this process maintains the network. It is false while another process does.
     pub active: bool,
-    /// Whether the last attempt to put the kernel right succeeded, with the policies known.
+    /// Whether the last attempt to reconcile the kernel succeeded, and the policies were known at the time.
     pub healthy: bool,
     pub connected: bool,
     pub policies: u64,
@@ -56,7 +59,7 @@ impl Gauges {
 struct Kernel {
     keeper: KernelReconciler,
     orders: Orders,
-    /// The revision of the picture that the table has.
+    /// The revision of the picture that was last loaded into the nftables table.
     loaded: Option<u64>,
 }
 
@@ -79,7 +82,8 @@ fn scope(Orders { node, topology, .. }: &Orders) -> Scope {
 }
 
 impl Service<'_> {
-    /// Returns once the table has all that the picture had when this was called, if that is whole.
+    /// Brings the table up to date with the picture as it was at the time of the call. If the picture is incomplete, it
+    /// loads nothing and returns false.
     async fn enforce(&self, kernel: &mut Kernel) -> Result<bool> {
         let (revision, text) = {
             let picture = self.picture.borrow();
@@ -122,8 +126,8 @@ impl Service<'_> {
         Ok(Answer { changes: kept?, waiting: (!enforced?).then_some(reason), forbidden, apart: self.apart })
     }
 
-    /// Waits until the picture has the pod, and its namespace's policies as they were when it asked. A pod and a policy
-    /// come by different watches, so the one could overtake the other.
+    /// Waits until the picture has the pod, and has the policies that a fresh read of the pod's namespace returns. Pods
+    /// and policies arrive through different watches, so a pod could overtake a policy.
     async fn catch_up(&self, claim: &Claim) -> Result<()> {
         let (mut seen, started) = (self.picture.subscribe(), Instant::now());
         loop {
@@ -135,11 +139,12 @@ impl Service<'_> {
                 Some(Err((reason, _))) => Err(anyhow::anyhow!(reason)),
                 None => Err(anyhow::anyhow!("the API has not been asked yet")),
             };
-            // A watch goes on after the certificate that began it has expired, and a request does not.
+            // A watch continues after its client certificate has expired, but new requests fail, so reconnect.
             if fresh.as_ref().is_err_and(|error| refusal(error) == Some(401)) {
                 self.picture.send_modify(|picture| picture.source = None);
             }
-            // One that has run before has been under these very rules.
+            // If the fresh read failed, accept a pod that already has addresses: it has run before under these same
+            // rules.
             let is_current = |picture: &Picture| {
                 picture.is_whole()
                     && picture.pod(claim).is_some_and(|pod| {
@@ -167,7 +172,8 @@ impl Service<'_> {
             });
             let claims = serde_json::to_vec(&self.picture.borrow().world.claims)?;
             files::write(&path(CLAIMS), claims, files::PRIVATE)?;
-            // The first policy may have come meanwhile, and with it the need for more pods.
+            // The first policy may have arrived meanwhile. The picture is then incomplete until it has every node's
+            // pods.
             if self.enforce(&mut kernel).await? {
                 return Ok(Answer::default());
             }
@@ -182,15 +188,15 @@ impl Service<'_> {
         calls::send(&mut stream, &answer.map_err(|error| format!("{error:#}"))).await
     }
 
-    /// Changes that come while the table is being loaded are taken together.
+    /// Loads the table whenever the picture changes. Changes that arrive during a load are handled together.
     async fn enforce_changes(&self) -> Result<()> {
         let mut seen = self.picture.subscribe();
         loop {
             seen.changed().await?;
             let started = Instant::now();
-            // The next call to keep tries again, and reports it.
+            // After an error, the next call to `keep` tries again and reports it.
             let _ = self.enforce(&mut *self.kernel.lock().await).await;
-            // However busy the cluster is, this takes no more than half a core.
+            // The pause keeps this loop to at most half a core, however busy the cluster is.
             sleep(started.elapsed().min(ROUND)).await;
         }
     }
@@ -217,7 +223,8 @@ async fn take_over() -> Result<File> {
     }
 }
 
-/// Waits for its turn, and then keeps the network until it is dropped. `apart` is for a process other than the agent.
+/// Waits for the lock, and then maintains the network until the future is dropped. `apart` is true in a process other
+/// than the agent.
 pub async fn run<F: Future<Output = Result<Client>>>(
     connect: impl Fn() -> F,
     gauges: &Gauges,
@@ -238,7 +245,7 @@ pub async fn run<F: Future<Output = Result<Client>>>(
     let service = &Service { netlink: Netlink::open()?, picture: watch::Sender::new(picture), kernel, gauges, apart };
     gauges.figures().active = true;
     let callers = stream::poll_fn(|context| listener.poll_accept(context).map(Result::ok));
-    // A caller that has gone asks again.
+    // Errors are ignored, because a caller that has lost its connection calls again.
     let answers = callers.for_each_concurrent(None, |(stream, _)| async move { drop(service.answer(stream).await) });
     tokio::select! {
         never = follow::for_ever(&service.picture, &node, connect) => match never {},
