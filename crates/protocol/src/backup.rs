@@ -14,10 +14,10 @@ pub enum BackupCall {
         #[serde(default, skip_serializing_if = "Option::is_none")]
         recipients: Option<Vec<String>>,
     },
-    /// Makes one out of this member's files, for which it needs no quorum.
+    /// Makes a backup from the files of this node's etcd member. This needs no quorum.
     Salvage,
     List,
-    /// A piece comes in the body, and an empty one at the end.
+    /// Reads a backup from `offset`. The body of the answer is one piece, and is empty at the end of the file.
     Read {
         name: String,
         offset: u64,
@@ -25,21 +25,22 @@ pub enum BackupCall {
     /// Gives the node a copy of another node's backup. The body is a piece, and the file appears with the last piece.
     Put {
         file: BackupFile,
-        /// A random number, which keeps two senders of one name apart.
+        /// A random number that tells apart two senders of a file with the same name.
         transfer: u64,
         offset: u64,
     },
-    /// Has a worker remove its copy, since two others hold the newest.
+    /// Tells a worker to remove its copy, because two other workers hold the newest backup.
     Discard(BackupFile),
-    /// Has the node try whether it can keep backups in a bucket. The body of the answer says why not, or is empty.
+    /// Tells the node to test whether it can keep backups in a bucket. The body of the answer is the reason for a
+    /// failure, and is empty on success.
     TryBucket(Box<BucketSpec>),
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Made {
     pub file: BackupFile,
-    /// etcd's.
+    /// The etcd revision of the backup.
     pub revision: u64,
-    /// Why the bucket has no copy, if it should have.
+    /// Why the backup was not uploaded to the bucket, if it should have been.
     pub unsent: Option<String>,
 }

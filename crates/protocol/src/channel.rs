@@ -54,7 +54,8 @@ impl Channel {
         Ok(self.0.flush().await?)
     }
 
-    /// After `Error::Malformed` the channel is still in step, so a server can refuse and go on.
+    /// Receives a message and its body. After `Error::Malformed` the whole message has been consumed, so a server can
+    /// refuse it and continue.
     pub async fn receive<T: DeserializeOwned>(&mut self) -> Result<(T, Vec<u8>)> {
         if self.0.fill_buf().await?.is_empty() {
             return Err(Error::Closed);
@@ -69,7 +70,8 @@ impl Channel {
         Ok((serde_json::from_slice(&json).map_err(|_| Error::Malformed)?, body))
     }
 
-    /// One request and its response. After any error but `Refused`, the channel is of no more use.
+    /// Sends one request and returns its response. After any error except `Refused`, the channel must not be used
+    /// again.
     pub async fn call(&mut self, request: &Request, body: &[u8], deadline: Duration) -> Result<(Response, Vec<u8>)> {
         let exchange = async {
             self.send(request, body).await?;
@@ -81,14 +83,14 @@ impl Channel {
         }
     }
 
-    /// Returns once the other side has gone. It takes nothing off the stream, and can be cancelled.
+    /// Returns once the other side has disconnected. It consumes nothing from the stream, and is safe to cancel.
     pub async fn closed(&mut self) {
         if self.0.fill_buf().await.is_ok_and(|waiting| !waiting.is_empty()) {
             std::future::pending().await
         }
     }
 
-    /// The bytes that follow, for a relay.
+    /// Returns the rest of the stream as raw bytes, for a relay.
     pub fn into_stream(self) -> impl Stream + 'static {
         self.0
     }

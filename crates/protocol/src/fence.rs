@@ -1,9 +1,10 @@
 //! The lease's fencing token.
 
-/// How many times an agent has given its vote to another run than the last, since its machine booted.
+/// Counts how many times, since its machine booted, an agent has given its vote to a run other than the previous
+/// holder.
 ///
-/// A run that gets the same term again knows that no other run has had that vote in between. It is the body of the
-/// answer to `Request::Lease`, and zero for an answer with no body.
+/// A run that gets the same term again knows that no other run has had that vote in between. The term is the body of
+/// the answer to `Request::Lease`, and is zero if the answer has no body.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Term(pub u64);
 
@@ -16,8 +17,8 @@ impl Term {
         self.0.to_be_bytes().into()
     }
 
-    /// Whether a vote has stayed with one run from the earlier term to this one. A run may upgrade an agent that does
-    /// not count terms, and is then the first holder that the new agent counts.
+    /// Returns whether a vote has stayed with one run from the earlier term to this one. A step from 0 to 1 qualifies:
+    /// a run may upgrade an agent that does not count terms, and is then the first holder that the new agent counts.
     pub fn continues(self, earlier: Self) -> bool {
         self == earlier || (earlier.0, self.0) == (0, 1)
     }

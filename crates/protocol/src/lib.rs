@@ -18,10 +18,11 @@ pub use report::{
     Status, Upkeep, stock_digest,
 };
 
-/// Raised only for a change that an older peer would misread. New fields and requests need none.
+/// The version of the protocol. Raise it only for a change that an older peer would misread. New fields and requests do
+/// not need a new version.
 pub const VERSION: u32 = 1;
 
-/// The line that `agent connect --api` prints before it carries the API's bytes.
+/// The line that `agent connect --api` prints before it starts to relay the API server's bytes.
 pub const API_MARK: &str = "kubestead-api";
 
 /// A lease that its holder has not renewed for this long is free, even if the connection lingers.
@@ -41,7 +42,8 @@ pub enum Error {
     Version(u32),
     #[error("a message of {0} bytes is over the limit")]
     TooLarge(usize),
-    /// With no detail, since serde's could quote a secret.
+    /// A message could not be encoded or decoded. The error gives no detail, because serde's message could quote a
+    /// secret.
     #[error("a message was not understood; the two sides may be different releases of kubestead")]
     Malformed,
     #[error("{0}")]

@@ -19,21 +19,21 @@ use crate::{BackupCall, Made, Report};
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Request {
-    /// Without `since`, the agent checks the node afresh. With it, the agent waits up to a second
-    /// for its status to differ from that revision.
+    /// Asks for the node's report. Without `since`, the agent checks the node afresh. With it, the agent waits up to a
+    /// second for its status to differ from that revision.
     Report {
         since: Option<u64>,
     },
-    /// Binds a blank node to a cluster. Only over standard input and output.
+    /// Binds a blank node to a cluster. The agent accepts this only over standard input and output.
     Enrol(Enrolment),
     GetRoster,
     PutRoster(Signed),
-    /// Records the founding. It starts nothing.
+    /// Stores the cluster's founding record. It starts nothing.
     Found(Signed),
     PutGeneration(Signed),
     /// Asks which of these binaries the node lacks, and how much of each it has.
     Stage(BTreeMap<Name, Artifact>),
-    /// The body is the piece.
+    /// Uploads one piece of an artifact, which is in the body.
     PutArtifact {
         name: Name,
         artifact: Artifact,
@@ -52,23 +52,25 @@ pub enum Request {
     PutApplied(Box<Applied>),
     /// A worker asks for its certificates. The roster decides what they say.
     Sign(BTreeMap<Leaf, PublicKey>),
-    /// The same, for a worker that has taken a shorter lifetime before this node has.
+    /// Works like `Sign`, but limits the certificates' lifetime. It is for a worker that has received a shorter
+    /// lifetime before this node has.
     SignWithin(BTreeMap<Leaf, PublicKey>, Interval),
-    /// After `Done`, the connection leads to that node's agent, starting with its greeting.
+    /// Relays the connection to the named node. After `Done`, the connection leads to that node's agent, starting with
+    /// its greeting.
     Relay(Name),
     /// Passes one request on to that node's agent, and brings back the response.
     Forward(Name, Box<Request>),
     /// Asks all these nodes at once for their reports.
     Reports(Vec<Name>),
-    /// The roster, if its serial is above this one.
+    /// Asks for the roster, if its serial is above this number.
     RosterAfter(u64),
     /// A node that has joined asks for its first generation, and shows the template that it has read.
     Welcome(Signed),
-    /// Asks a control-plane host in pull mode who it is, and which files it has.
+    /// Asks a control-plane host in pull mode for its identity, and which files it has.
     Introduce,
-    /// Pauses or resumes repairs. The answer comes once no pass that began before is under way.
+    /// Pauses or resumes repairs. The agent answers once every pass that began before the request has ended.
     Pause(bool),
-    /// The last lines of the journal come in the body.
+    /// Asks for the last lines of the journal, which come in the body of the answer.
     Logs {
         component: Option<Component>,
         lines: u32,
@@ -80,29 +82,31 @@ pub enum Request {
     },
     /// Records that the user has loaded images of these names, for new nodes to copy.
     NoteImages(Vec<String>),
-    /// Has the operator's cache hold these binaries, which have been staged, and no others.
+    /// Makes the operator's cache hold exactly these binaries, which have already been staged.
     Stock(Vec<(Name, Artifact)>),
-    /// For the etcd member on this node.
+    /// Passes a call to the etcd member on this node.
     Etcd(EtcdCall),
     Backup(BackupCall),
     Restore(RestoreCall),
     TakeOver(TakeOverCall),
-    /// The content of the secrets file comes in the body. Only over standard input and output.
+    /// Asks for the secrets file, whose content comes in the body of the answer. The agent accepts this only over
+    /// standard input and output.
     GetSecrets,
     Pods(PodQuery),
-    /// How many Secrets etcd has under each encryption key.
+    /// Asks how many Secrets etcd holds under each encryption key.
     CountSecrets,
-    /// Stops the API server and its controllers gently, and hands etcd's leadership on. Nothing is started again for as
-    /// long as the connection lasts, or until it brings a call to join.
+    /// Stops the API server and its controllers gracefully, and transfers etcd's leadership. The agent starts nothing
+    /// again until the connection ends or brings a call to join.
     StepDown,
-    /// Steps down, and reboots the machine unless it has booted since the report that said this.
+    /// Steps down and reboots the machine, unless the machine has rebooted since the report from which `boot` was
+    /// taken.
     Reboot {
         boot: u64,
     },
 }
 
 impl Request {
-    /// Whether an agent takes this only from the run that has its vote, if any run has.
+    /// Returns whether an agent that has given its vote to a run accepts this request only from that run.
     pub fn needs_lease(&self) -> bool {
         match self {
             Self::Etcd(call) => !matches!(call, EtcdCall::List),
@@ -119,27 +123,27 @@ impl Request {
     }
 }
 
-/// Each is answered with the members as they are afterwards, and can be repeated.
+/// A call about etcd's membership. Each call is idempotent, and its answer lists the members as they are afterwards.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum EtcdCall {
     List,
     AddLearner(Ipv4Addr),
-    /// Refused until that learner has caught up, and its port answers.
+    /// Promotes a learner. The call is refused until the learner has caught up and its port answers.
     Promote(Ipv4Addr),
     Remove(u64),
 }
 
-/// In their order. Each can be repeated.
+/// The steps of a restore, in the order in which they run. Each step is idempotent.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum RestoreCall {
-    /// The body is a piece of the snapshot.
+    /// Uploads one piece of the snapshot, which is in the body.
     Put {
         snapshot: Artifact,
         offset: u64,
     },
-    /// Builds a member's data from it, beside that which runs.
+    /// Builds a member's data from the snapshot, beside the data of the running member.
     Prepare {
         snapshot: Artifact,
         etcdutl: Artifact,
@@ -151,36 +155,37 @@ pub enum RestoreCall {
         returns: bool,
     },
     Start,
-    /// The cluster's objects have been put right too.
+    /// Ends the restore on this node, once the cluster's objects have been corrected too.
     Settle,
 }
 
-/// For a host that kubeadm runs. Each brings the node's first generation, whose binaries have been staged.
+/// A call to take over a host that kubeadm runs. Each call carries the node's first generation, whose binaries have
+/// been staged.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum TakeOverCall {
     /// Backs up kubeadm's etcd, with the user's files as they are now. It starts nothing.
     BackUp { generation: Signed, reason: String, cluster: String, lock: String },
-    /// Puts it in the place of kubeadm's files. If it is not healthy in time, those come back.
+    /// Replaces kubeadm's files with the generation. If the node is not healthy in time, kubeadm's files are restored.
     Switch(Signed),
 }
 
-/// Which pods have files from keys that are on their way out.
+/// Asks which pods still have tokens or CA bundles from keys that are being retired.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct PodQuery {
-    /// The old CA and the new, in PEM. A bundle with the one must have the other.
+    /// The old CA and the new CA, in PEM. A bundle that has the old CA must also have the new one.
     pub authorities: Option<(String, String)>,
-    /// The keys that no token may be from.
+    /// The IDs of the keys that must not have signed any pod's token.
     pub old_key_ids: Vec<String>,
-    /// Whether to restart the kubelet if there are any, which has it write those files anew.
+    /// Whether to restart the kubelet if such pods are found. The restart makes the kubelet rewrite those files.
     pub refresh: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct EtcdMember {
     pub id: u64,
-    /// Empty for one that was added later, until it has started.
+    /// The member's name. For a member that was added to a running cluster, it is empty until the member has started.
     pub name: String,
     pub address: Option<Ipv4Addr>,
     pub learner: bool,
@@ -196,7 +201,7 @@ pub enum Response {
     /// Each missing binary, with the offset that its upload resumes from.
     Missing(BTreeMap<Name, u64>),
     Applied(Option<Box<Applied>>),
-    /// Another run has the lease, or has had it since the caller did.
+    /// Another run holds the lease, or has held it since the caller did.
     Held(Holder),
     Certificates(BTreeMap<Leaf, String>),
     Reports(BTreeMap<Name, Result<Report, String>>),
@@ -209,7 +214,7 @@ pub enum Response {
     Made(Made),
     Counts(BTreeMap<String, u64>),
     Backups(Vec<BackupFile>),
-    /// By their UIDs.
+    /// The UIDs of the pods that a `PodQuery` found.
     Pods(Vec<String>),
 }
 
@@ -217,9 +222,10 @@ pub enum Response {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PullStatus {
     pub introduction: Signed,
-    /// The hash of all that it would make the cluster from. None while it cannot read that.
+    /// The hash of all the inputs from which the host would create the cluster. It is `None` while the host cannot read
+    /// them.
     pub inputs: Option<Digest>,
-    /// Why the cluster is not as those say, if it knows of a reason.
+    /// Why the cluster does not match those inputs, if the host knows a reason.
     pub waiting: Option<String>,
 }
 
@@ -228,14 +234,14 @@ pub struct PullStatus {
 pub struct Enrolment {
     pub cluster: ClusterId,
     pub name: Name,
-    /// The keys whose generations and rosters the node takes.
+    /// The keys whose signatures the node accepts on generations and rosters.
     pub signers: Vec<PublicKey>,
 }
 
 /// One run of a command that changes the cluster.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Holder {
-    /// Random, so that a run that reconnects is known again.
+    /// A random ID, by which an agent recognises a run that reconnects.
     pub run: u64,
     pub command: String,
     pub user: String,
@@ -250,7 +256,7 @@ impl Holder {
     pub const AGENT: &str = "agent";
     /// The command of a run by a host in pull mode.
     pub const PULL: &str = "agent pull";
-    /// The command of a run on a control-plane node.
+    /// The command of a run by the operator, on a control-plane node.
     pub const OPERATOR: &str = "agent operate";
 }
 

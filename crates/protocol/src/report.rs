@@ -28,33 +28,34 @@ pub struct Report {
     pub has_etcd_data: bool,
     pub had_etcd_data: bool,
     pub generation: Option<Running>,
-    /// The highest number that the node has taken. The next generation must be above it.
+    /// The highest generation number that the node has accepted. The next generation must have a higher one.
     pub last_generation: u64,
     /// Whether any generation has been healthy.
     #[serde(default)]
     pub proven: bool,
-    /// The last generation, if it was not healthy in time. It still runs only if the node had none to return to.
+    /// The last generation, if it did not become healthy in time. It keeps running only if the node had no generation
+    /// to roll back to.
     pub failed: Option<Failure>,
-    /// Rises when `status` changes.
+    /// A counter that rises when `status` changes.
     pub revision: u64,
     pub status: Status,
-    /// Random, and new with each boot.
+    /// A random number that changes with each boot.
     #[serde(default)]
     pub boot: u64,
-    /// Those that `image load` has brought.
+    /// The names of the images that `image load` has imported.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub images: Vec<String>,
-    /// While identities are replaced, the one that it does not show.
+    /// While identity keys are being replaced, the key that the node has but does not present.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub other_identity: Option<PublicKey>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub restore: Option<RestoreState>,
     #[serde(default)]
     pub upkeep: Upkeep,
-    /// Of the list of binaries that it keeps for the operator.
+    /// The digest of the list of binaries that the node keeps for the operator.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub stock: Option<Digest>,
-    /// The key for WireGuard that goes with the identity that it shows.
+    /// The WireGuard key that belongs to the identity that the node presents.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tunnel_key: Option<TunnelKey>,
 }
@@ -67,25 +68,25 @@ pub enum RestoreState {
     Started,
 }
 
-/// What a node knows of its backups and of its member's data. A worker has at most a copy of a backup.
+/// What a node knows of its backups and of its etcd member's data. A worker has at most a copy of a backup.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct Upkeep {
     pub last_backup: Option<BackupFile>,
-    /// Why the last try has failed, if it has.
+    /// Why the last attempt at a backup failed, if it did.
     pub backup_fault: Option<String>,
     pub space: Option<Space>,
     /// What etcd has said of damage to this member's data.
     pub damage: Option<String>,
 }
 
-/// etcd's database, in bytes.
+/// The size, use and quota of etcd's database, in bytes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Space {
     pub size: u64,
     pub used: u64,
     pub quota: u64,
-    /// While it is on, etcd takes no writes.
+    /// Whether etcd's `NOSPACE` alarm is raised. While it is, etcd accepts no writes.
     pub alarm: bool,
 }
 
@@ -98,9 +99,9 @@ impl Space {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Running {
     pub number: u64,
-    /// Whether it has been healthy once.
+    /// Whether the node has ever been healthy with this generation.
     pub confirmed: bool,
-    /// With hashes in place of secrets.
+    /// The generation's spec, with hashes in place of secrets.
     pub spec: NodeSpec,
 }
 
@@ -116,10 +117,10 @@ pub struct Failure {
 pub struct Status {
     /// Why the node is not healthy; empty if it is.
     pub waiting: Vec<String>,
-    /// A reason among those that waiting is unlikely to cure, and how many tries have failed.
+    /// One of the reasons in `waiting` that is unlikely to clear by itself, and the number of failed attempts.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub blocked: Option<(String, u32)>,
-    /// The address that etcd and the pods know the node by. It follows the generation's.
+    /// The address by which etcd and the pods know the node. It follows the address in the generation.
     #[serde(default)]
     pub address: Option<Ipv4Addr>,
     /// Whether an operator has told the agent to leave the node alone.
@@ -127,7 +128,7 @@ pub struct Status {
     pub paused: bool,
     pub components: Vec<ComponentStatus>,
     pub certificates: Vec<CertificateStatus>,
-    /// None unless the pass has put the built-in network's routes and rules right.
+    /// The state of the built-in network. It is `None` unless the pass has reconciled that network's routes and rules.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub network: Option<NetworkStatus>,
 }
@@ -136,7 +137,7 @@ pub struct Status {
 pub struct NetworkStatus {
     /// The serial of the roster that the routes and rules follow.
     pub roster: u64,
-    /// The peers with which the node is to have a tunnel, and has had no recent handshake.
+    /// The peers with which the node should have a tunnel, but has had no recent handshake.
     pub silent: Vec<Name>,
 }
 
@@ -150,11 +151,11 @@ pub struct ComponentStatus {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum ComponentState {
-    /// Not started, for want of an input.
+    /// The component has not been started, because one of its inputs is missing.
     Waiting,
-    /// Started, and not passing its checks.
+    /// The component has been started, but does not pass its checks.
     Starting,
-    /// It exited, and systemd is about to start it again.
+    /// The component has exited, and systemd is about to start it again.
     Restarting,
     Running,
 }
@@ -166,7 +167,7 @@ pub struct CertificateStatus {
     pub not_after: Timestamp,
 }
 
-/// What a report says of this stock.
+/// Returns the value of `Report::stock` for a node that keeps these binaries.
 pub fn stock_digest(binaries: &[(Name, Artifact)]) -> Option<Digest> {
     (!binaries.is_empty()).then(|| Digest::of(serde_json::json!(binaries).to_string().as_bytes()))
 }
@@ -186,12 +187,12 @@ impl Report {
         self.status.runs(component)
     }
 
-    /// The number of a change that the node has yet to confirm or to undo.
+    /// Returns the number of the generation on trial, which the node has yet to confirm or roll back.
     pub fn trial(&self) -> Option<u64> {
         self.generation.as_ref().filter(|running| !running.confirmed && self.proven).map(|running| running.number)
     }
 
-    /// Whether anything here shows that the cluster has been started.
+    /// Returns whether anything on this node shows that the cluster has been started.
     pub fn has_served(&self) -> bool {
         self.last_generation > 0 || self.has_etcd_data || self.had_etcd_data
     }

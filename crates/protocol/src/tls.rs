@@ -1,5 +1,5 @@
-//! TLS between agents. Each side shows its identity key bare (RFC 7250), and the other looks it up
-//! in the roster. No certificate and no clock is involved, so it works when every leaf has expired.
+//! TLS between agents. Each side presents its identity as a raw public key (RFC 7250), and the other looks it up in the
+//! roster. No certificate or clock is involved, so the connection works even when every leaf certificate has expired.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -20,7 +20,7 @@ use tokio_rustls::{TlsAcceptor, TlsConnector};
 
 use crate::{Error, Result, Stream};
 
-/// The one crypto backend, for every user of rustls in the program.
+/// Returns the crypto backend that every user of rustls in the program shares.
 pub fn provider() -> Arc<CryptoProvider> {
     Arc::new(aws_lc_rs::default_provider())
 }
@@ -35,12 +35,13 @@ pub async fn connect(address: SocketAddr, identity: &Key, peer: &PublicKey) -> R
     connect_to_any(address, identity, vec![peer.clone()]).await
 }
 
-/// For an agent that may show any of these, as while its identity is replaced.
+/// Connects to an agent that may present any of these identities, for example while its identity is being replaced.
 pub async fn connect_to_any(address: SocketAddr, identity: &Key, peer: Vec<PublicKey>) -> Result<impl Stream + use<>> {
     Ok(connect_if(address, identity, move |key| peer.contains(key)).await?.0)
 }
 
-/// Also returns the identity that the peer proved. Where `known` takes any, the caller must find out whose that is.
+/// Connects to an agent whose identity `known` accepts, and also returns that identity. If `known` accepts any key, the
+/// caller must find out whose key it is.
 pub async fn connect_if(
     address: SocketAddr,
     identity: &Key,
@@ -64,7 +65,7 @@ pub async fn connect_if(
 pub struct Acceptor(TlsAcceptor);
 
 impl Acceptor {
-    /// `known` is asked at each handshake, so it follows the roster.
+    /// Makes an acceptor. It calls `known` at each handshake, so it follows changes to the roster.
     pub fn new(identity: &Key, known: impl Fn(&PublicKey) -> bool + Send + Sync + 'static) -> Result<Self> {
         let mut config = rustls::ServerConfig::builder_with_provider(provider())
             .with_protocol_versions(&[&rustls::version::TLS13])?
@@ -74,7 +75,7 @@ impl Acceptor {
         Ok(Self(Arc::new(config).into()))
     }
 
-    /// The stream, and the identity that its peer proved.
+    /// Completes the handshake. Returns the stream, and the identity that the peer proved.
     pub async fn accept(&self, stream: TcpStream) -> Result<(impl Stream + use<>, PublicKey)> {
         stream.set_nodelay(true)?;
         let stream = self.0.accept(stream).await?;
@@ -100,7 +101,7 @@ impl Pins {
     }
 }
 
-/// What the two verifier traits have in common.
+/// Expands to the methods that the two verifier traits have in common.
 macro_rules! signatures {
     () => {
         fn verify_tls12_signature(
