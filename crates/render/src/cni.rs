@@ -7,12 +7,12 @@ use serde_json::json;
 
 use crate::Files;
 
-/// Whether the node uses the usual folders, as other plugins' installers and other people's runtimes do.
+/// Returns whether the node uses the standard CNI folders, as other plugins' installers and external runtimes do.
 pub(crate) fn is_shared(spec: &NodeSpec) -> bool {
     spec.network.is_none() || spec.components.external_runtime.is_some()
 }
 
-/// Those of the configuration and of the plugins.
+/// Returns the folder of the CNI configuration and the folder of the plugins.
 pub(crate) fn folders(spec: &NodeSpec) -> (String, &'static str) {
     if is_shared(spec) {
         (layout::CNI_CONFIG.into(), layout::CNI_PROGRAMS)
@@ -22,12 +22,13 @@ pub(crate) fn folders(spec: &NodeSpec) -> (String, &'static str) {
 }
 
 pub(crate) fn path(spec: &NodeSpec) -> Option<String> {
-    // A runtime takes the first file, and a shared folder may have others.
+    // A runtime uses the first file by name, and a shared folder may hold other files.
     spec.network
         .map(|_| format!("{}/{}-kubestead.conflist", folders(spec).0, if is_shared(spec) { "00" } else { "10" }))
 }
 
-/// Pods are routed, not bridged, so Services and policies work between neighbours without `br_netfilter`.
+/// Renders the CNI configuration. Pods are routed rather than bridged, so Services and policies work between pods on
+/// the same node without `br_netfilter`.
 pub(crate) fn render(spec: &NodeSpec, facts: &Facts, files: &mut Files) {
     let Some((network, path)) = spec.network.zip(path(spec)) else { return };
     let Some(mtu) = facts.pod_mtu(&network, spec.address) else { return };
@@ -38,7 +39,7 @@ pub(crate) fn render(spec: &NodeSpec, facts: &Facts, files: &mut Files) {
     let config = json!({"cniVersion": "1.0.0", "name": "kubestead", "plugins": [
         {"type": "ptp", "mtu": mtu, "ipMasq": false, "ipam": {
             "type": "host-local",
-            // In memory, so that a power cut frees the addresses of the pods that it ends.
+            // The folder is in memory, so that a power cut frees the addresses of the pods that it ends.
             "dataDir": "/run/kubestead/ipam",
             "ranges": ranges,
             "routes": routes,

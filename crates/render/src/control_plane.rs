@@ -35,12 +35,12 @@ fn etcd(spec: &NodeSpec, process: &Process) -> Service {
     service.notifies = true;
     service.settings.push(format!("EnvironmentFile={}", layout::ETCD_ENVIRONMENT));
     service.needs.push(layout::ETCD_ENVIRONMENT.into());
-    // Which of its CAs signs makes no difference to it.
+    // The fingerprint ignores the order of the trusted CAs, because it makes no difference to etcd which of them signs.
     service.counts_as = spec.file(&Authority::Etcd.trust_path()).map(|trust| {
         let certificates: BTreeSet<&str> = trust.split_inclusive("END CERTIFICATE-----\n").collect();
         (Authority::Etcd.trust_path(), certificates.into_iter().collect())
     });
-    // A full etcd must still count as a member, or its quota could not be raised.
+    // A member that is out of space must still count as healthy, or its quota could not be raised.
     service.health.push(Probe::http(port::ETCD_METRICS, "/health?exclude=NOSPACE").for_("a quorum"));
     service
 }
@@ -50,7 +50,7 @@ fn api_server(spec: &NodeSpec, process: &Process) -> Service {
     service.notifies = true;
     service.rereads.push(layout::OWN_CERTIFICATE.into());
     if spec.components.etcd.is_some() {
-        // Not a quorum: the API server can start up while etcd elects its leader.
+        // Wait only for etcd's WAL, not for a quorum: the API server can start up while etcd elects its leader.
         service.gates.push(Probe::Exists(format!("{}/member/wal", layout::ETCD_DATA)).for_("etcd"));
     }
     service.health.push(Probe::api_ready(loopback(port::API)).for_("its readiness checks"));

@@ -1,4 +1,5 @@
-//! CRI-O. It reads none of the host's own files for containers, but for the authorities of registries.
+//! Renders CRI-O's configuration and unit. CRI-O reads none of the host's own container configuration, except the CA
+//! certificates of registries.
 
 use base64::prelude::*;
 use kubestead_spec::facts::Facts;
@@ -12,7 +13,7 @@ use crate::{Files, cni, config_file};
 
 fn registries(crio: &Crio) -> Value {
     let mirror = |url: &String| {
-        // It adds the API's version to the path by itself.
+        // CRI-O adds the API version, `/v2`, to the path by itself.
         let place = url
             .split_once("://")
             .map_or(url.as_str(), |(_, place)| place)
@@ -26,7 +27,7 @@ fn registries(crio: &Crio) -> Value {
     let entries = crio.registries.iter().map(|(host, registry)| {
         json!({"location": host, "insecure": registry.plain_http, "mirror": registry.mirrors.iter().map(mirror).collect::<Vec<_>>()})
     });
-    // As with containerd, `nginx` is Docker Hub's.
+    // As with containerd, an unqualified name such as `nginx` refers to Docker Hub.
     json!({"unqualified-search-registries": ["docker.io"], "registry": entries.collect::<Vec<_>>()})
 }
 
@@ -78,7 +79,7 @@ pub(crate) fn service(spec: &NodeSpec, facts: &Facts, files: &mut Files) -> Opti
     }});
     let flags = [
         ("config", config_file(files, "crio/crio.conf", as_toml(&config))),
-        // Or it would read those of a CRI-O that the host had before.
+        // Without this flag, CRI-O would read the drop-in files of a CRI-O that the host had before.
         ("config-dir", format!("{}/crio/conf.d", layout::CONFIG)),
         ("registries-conf", config_file(files, "crio/registries.conf", as_toml(&registries(crio)))),
     ];

@@ -1,4 +1,4 @@
-//! CoreDNS.
+//! Renders CoreDNS's Corefile and unit.
 
 use std::net::{Ipv4Addr, SocketAddrV4};
 
@@ -14,7 +14,7 @@ use crate::{Files, Probe, config_file};
 #[derive(Clone, Copy)]
 pub enum Place {
     Node(Ipv4Addr),
-    /// With a service account, and a port on which it says when it is ready.
+    /// CoreDNS runs in a pod with a service account, and reports its readiness on the port `ready`.
     Pod {
         ready: u16,
     },
@@ -24,11 +24,11 @@ fn listed(servers: &[impl ToString]) -> String {
     servers.iter().map(|server| format!(" {}", server.to_string())).collect()
 }
 
-/// `resolvers` are the host's name servers, or a file that lists them.
+/// Returns the text of the Corefile. `resolvers` are the host's name servers, or a file that lists them.
 pub fn corefile(dns: &CoreDns, place: Place, resolvers: &[String]) -> String {
     let (domain, metrics) = (&dns.domain, port::DNS_METRICS);
     let upstreams = if dns.upstreams.is_empty() { listed(resolvers) } else { listed(&dns.upstreams) };
-    // With no upstream, outside names fail at once, and not after a timeout.
+    // With no upstream server, queries for external names fail at once instead of timing out.
     let forward = if upstreams.is_empty() {
         "template ANY ANY {\n        rcode NXDOMAIN\n    }".into()
     } else {
@@ -43,10 +43,11 @@ pub fn corefile(dns: &CoreDns, place: Place, resolvers: &[String]) -> String {
             (format!("ready :{ready}\n    errors\n    prometheus :{metrics}\n    loadbalance"), String::new())
         }
     };
-    // `template` answers before `kubernetes` is asked, so it has no place beside it.
+    // The `template` plugin answers before `kubernetes` is asked, so the two cannot share a server block.
     let reverse = if upstreams.is_empty() { "" } else { "\n        fallthrough in-addr.arpa ip6.arpa" };
     let beyond = if upstreams.is_empty() { String::new() } else { format!("\n    {forward}") };
-    // The cluster's zone is in memory already. A cache would only remember that a new Service was absent.
+    // The cluster's zone has no cache, because it is in memory already. A cache would only remember that a new Service
+    // was absent.
     let corefile = format!(
         "\
 {domain} in-addr.arpa ip6.arpa {{
@@ -82,7 +83,7 @@ pub(crate) fn service(spec: &NodeSpec, facts: &Facts, files: &mut Files) -> Opti
         name: format!("kubernetes.default.svc.{}", dns.domain),
     };
     service.health.push(ask(address).for_("the cluster's names"));
-    // Whatever stands in for kube-proxy comes later than a node's health.
+    // Check the Service only with kube-proxy. A replacement for kube-proxy starts only after the node is healthy.
     service.health.extend(spec.components.kube_proxy.as_ref().map(|_| ask(dns.service).for_("the kube-dns Service")));
     Some(service)
 }

@@ -1,4 +1,4 @@
-//! The kubelet and kube-proxy, whose configuration files host facts complete.
+//! Renders the kubelet and kube-proxy. Their configuration files are completed from the host's facts.
 
 use kubestead_spec::facts::Facts;
 use kubestead_spec::layout::port;
@@ -32,7 +32,7 @@ fn configured(
     config.sort_all_objects();
     let path = config_file(files, &format!("{component}.json"), format!("{config:#}\n"));
     let mut service = Service::new(component, &process.flags);
-    // They count only when the Node is made, so new ones are no reason to restart.
+    // These taints apply only when the Node is created, so a change to them is no reason to restart.
     if let Some(taints) = config.get_mut("registerWithTaints") {
         *taints = json!([]);
         service.counts_as = Some((path.clone(), format!("{config:#}\n")));
@@ -74,8 +74,8 @@ pub(crate) fn kubelet(spec: &NodeSpec, facts: &Facts, files: &mut Files) -> Resu
         defaults["oomScoreAdj"] = 0.into();
     }
     if facts.shared_kernel {
-        // The disk is another machine's. By percentages, a large and fairly full one would evict every
-        // pod, and collect images that cannot be pulled again.
+        // The disk belongs to another machine. With thresholds in percent, a large and fairly full disk would make the
+        // kubelet evict every pod, and garbage-collect images that cannot be pulled again.
         defaults["evictionHard"] =
             json!({"memory.available": "100Mi", "nodefs.available": "256Mi", "imagefs.available": "256Mi"});
         defaults["imageGCHighThresholdPercent"] = 100.into();
@@ -86,14 +86,15 @@ pub(crate) fn kubelet(spec: &NodeSpec, facts: &Facts, files: &mut Files) -> Resu
     let mut service = configured(Component::Kubelet, &on_node(&kubelet.process, spec), defaults, files)?;
     if let Some(certificates) = spec.certificates.as_ref().filter(|_| spec.has_leaf(Leaf::KubeletServer)) {
         service.needs.push(Leaf::KubeletServer.cert_path());
-        // A shorter lifetime replaces its certificates, and it takes those only when it starts.
+        // A shorter lifetime replaces the kubelet's certificates, which the kubelet loads only when it starts. This
+        // variable changes the fingerprint, and so restarts it.
         service.settings.push(format!("Environment=KUBESTEAD_LEAF_LIFETIME={}", certificates.lifetime));
     }
     service.notifies = true;
     service.rereads.push(resolvers);
     let runtime = if spec.components.containerd.is_some() { "containerd" } else { "the container runtime" };
     service.gates.extend(spec.components.runtime_socket().map(|socket| Probe::Socket(socket.into()).for_(runtime)));
-    // No unit of ours would show that it is gone.
+    // An external runtime has no unit of ours that would show it is down, so the kubelet's health includes its socket.
     service.health.extend(spec.components.external_runtime.clone().map(|socket| Probe::Socket(socket).for_(runtime)));
     service.gates.extend(api_gates(spec, None));
     service.health.push(Probe::http(port::KUBELET_HEALTH, "/healthz").for_("its health checks"));

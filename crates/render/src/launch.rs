@@ -1,11 +1,11 @@
-//! A rendered unit read back, for a host whose own units run it.
+//! Parses a rendered unit, for a host that runs the component through a unit of its own.
 
 /// What one of our units does beyond the settings that are the same in every generation.
 #[derive(Debug, Default, PartialEq)]
 pub struct Launch {
     pub command: Vec<String>,
     pub variables: Vec<(String, String)>,
-    /// Each must exist.
+    /// The files that `EnvironmentFile` names. Each must exist.
     pub variable_files: Vec<String>,
     pub unset: Vec<String>,
     pub open_files: Option<u64>,
@@ -30,7 +30,7 @@ fn unquote(word: &str) -> Option<String> {
 }
 
 impl Launch {
-    /// None for a text that is not one of our units.
+    /// Parses the text of a unit. Returns `None` if the text is not one of our units.
     pub fn read(unit: &str) -> Option<Self> {
         let (mut launch, mut lines) = (Self::default(), unit.lines());
         while let Some(line) = lines.next() {
@@ -55,7 +55,7 @@ impl Launch {
         Some(launch).filter(|launch| !launch.command.is_empty())
     }
 
-    /// Adds those of a file whose values went through `shell_quote`.
+    /// Adds the variables of an environment file whose values were quoted with `shell_quote`.
     pub fn add_variables(&mut self, file: &str) {
         for (name, value) in file.lines().filter_map(|line| line.split_once('=')) {
             let quoted = value.strip_prefix('\'').and_then(|rest| rest.strip_suffix('\''));

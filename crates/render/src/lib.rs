@@ -1,4 +1,4 @@
-//! A `NodeSpec` and the host's facts to files and systemd units. No I/O.
+//! Renders a `NodeSpec` and the host's facts to files and systemd units. This crate does no I/O.
 
 mod cni;
 mod control_plane;
@@ -37,30 +37,31 @@ pub enum Error {
 /// What a host must look like.
 #[derive(Debug, Default, PartialEq)]
 pub struct Rendered {
-    /// By absolute path, unit files included.
+    /// The files by absolute path, including the unit files.
     pub files: BTreeMap<String, File>,
-    /// The files that hold no secret, and that only root may read all the same.
+    /// The files that hold no secret but that only root may read.
     pub root_only: BTreeSet<String>,
     /// Symbolic links and their targets.
     pub links: BTreeMap<String, String>,
-    /// Scripts for an operator at the node. They give way to a file that is not ours.
+    /// Scripts for an administrator on the node. They never replace a file that is not ours.
     pub tools: BTreeMap<String, String>,
     pub units: BTreeMap<Component, Unit>,
 }
 
 #[derive(Debug, PartialEq)]
 pub struct Unit {
-    /// Changes exactly when the process must restart. The process carries it in its environment.
+    /// A hash that changes exactly when the process must restart. The process carries it in its environment.
     pub fingerprint: Digest,
-    /// Files that must exist before it starts.
+    /// The files that must exist before the unit starts.
     pub needs: BTreeSet<String>,
-    /// Those that it reads only when it starts: its unit, its binary and its configuration.
+    /// The files that the process reads only when it starts: its unit, its binary and its configuration.
     pub reads_once: BTreeSet<String>,
-    /// What else it would fail or back off without, in order.
+    /// The checks that must pass, in order, before the unit starts. The process would otherwise fail or back off.
     pub gates: Vec<Check>,
-    /// What holds once it works, in order.
+    /// The checks that pass, in order, once the component works.
     pub health: Vec<Check>,
-    /// What must hold before a new generation counts as healthy: that, and that it is not cut off from what it needs.
+    /// The checks that must pass before a new generation counts as healthy: `health`, and then `gates`, which show that
+    /// the component is not cut off from what it needs.
     pub proof: Vec<Check>,
 }
 
@@ -74,7 +75,8 @@ pub fn render(spec: &NodeSpec, facts: &Facts) -> Result<Rendered, Error> {
     Ok(rendered)
 }
 
-/// Returns the units, the kubeconfigs, and the configuration of the kubelet and of the network, as CIS asks.
+/// Returns the paths that the CIS benchmark restricts to root: the units, the kubeconfigs, and the configuration of the
+/// kubelet and of the network.
 fn root_only(spec: &NodeSpec, rendered: &Rendered) -> BTreeSet<String> {
     let is_kubeconfig = |path: &&String| path.starts_with(layout::KUBECONFIGS) && path.ends_with(".conf");
     let mut paths: BTreeSet<String> = rendered.files.keys().filter(is_kubeconfig).cloned().collect();
@@ -84,7 +86,8 @@ fn root_only(spec: &NodeSpec, rendered: &Rendered) -> BTreeSet<String> {
     paths
 }
 
-/// Nothing is assumed of ports and certificates, so its units have no checks.
+/// Renders a spec that the user has written. Nothing is assumed about its ports and certificates, so its units have no
+/// checks.
 pub fn render_written(written: &Written, facts: &Facts) -> Result<Rendered, Error> {
     render_from(&written.spec, facts, Some(&written.paths))
 }

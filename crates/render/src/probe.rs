@@ -1,4 +1,4 @@
-//! Questions that the agent asks of running components.
+//! The probes with which the agent checks running components.
 
 use std::net::{Ipv4Addr, SocketAddr};
 
@@ -7,17 +7,17 @@ use kubestead_spec::node::{Authority, Leaf, NodeSpec};
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Probe {
-    /// A GET answers 200.
+    /// Passes if a GET request is answered with status 200.
     Http {
         address: SocketAddr,
         path: String,
         tls: Option<Tls>,
     },
     Tcp(SocketAddr),
-    /// A Unix socket takes connections.
+    /// Passes if the Unix socket accepts connections.
     Socket(String),
     Exists(String),
-    /// A name server knows a name.
+    /// Passes if the name server resolves the name.
     Dns {
         server: SocketAddr,
         name: String,
@@ -33,7 +33,7 @@ pub struct Tls {
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Check {
-    /// What is waited for, to follow "waits for".
+    /// Names what the check waits for, as a phrase that can follow "waits for".
     pub what: String,
     pub probe: Probe,
 }
@@ -61,7 +61,8 @@ impl Probe {
     }
 }
 
-/// Gates for a client of the API balancer: a ready server, then the client's own right to a path.
+/// Returns the gates for a client of the API balancer: first that an API server is ready, then that the client's own
+/// certificate may read a path.
 pub(crate) fn api_gates(spec: &NodeSpec, access: Option<(Leaf, String)>) -> Vec<Check> {
     if spec.components.api_balancer.is_none() {
         return Vec::new();

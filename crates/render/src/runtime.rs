@@ -1,4 +1,4 @@
-//! containerd.
+//! Renders containerd's configuration and unit.
 
 use kubestead_spec::cluster::merge;
 use kubestead_spec::facts::Facts;
@@ -32,9 +32,9 @@ pub(crate) fn service(spec: &NodeSpec, facts: &Facts, files: &mut Files) -> Resu
     Ok(Some(as_runtime(service, layout::CONTAINERD_SOCKET, spec, files)))
 }
 
-/// What every runtime's unit has.
+/// Adds the settings and checks that the unit of every container runtime has.
 pub(crate) fn as_runtime(mut service: Service, socket: &str, spec: &NodeSpec, files: &mut Files) -> Service {
-    // The shims outlive the daemon, and the pods with them.
+    // The shims must outlive the daemon, so that the pods keep running.
     service.settings.extend(["KillMode=process", "Delegate=yes", "TasksMax=infinity"].map(String::from));
     service.settings.push(format!("Environment=PATH={}:{}", layout::BIN, layout::SYSTEM_PATH));
     if let Some(proxy) = &spec.host.proxy {
@@ -53,7 +53,8 @@ pub(crate) fn as_toml(value: &Value) -> String {
     toml::to_string(value).expect("the value is a table without nulls")
 }
 
-/// containerd reads this for each pull, so a change restarts nothing. It tries the mirrors in the order of the text.
+/// Returns a registry's `hosts.toml`. containerd reads the file for each pull, so a change restarts nothing. It tries
+/// the mirrors in the order in which the file lists them.
 fn hosts(host: &str, registry: &Registry, containerd: &Containerd) -> String {
     let settings = |mut settings: Value, of: Option<&Registry>| {
         if let Some(trust) = of.and_then(|registry| registry.trust.as_ref()) {
@@ -65,7 +66,7 @@ fn hosts(host: &str, registry: &Registry, containerd: &Containerd) -> String {
     let mirror = |url: &String| {
         let own = Endpoint::of_url(url).and_then(|endpoint| containerd.registries.get(&endpoint.to_string()));
         let mut mirror = settings(json!({"capabilities": ["pull", "resolve"]}), own);
-        // A path that has the API's version in it is the whole prefix, as with a project of a pull-through cache.
+        // A path that contains the API version is used as the whole prefix, as for a project in a pull-through cache.
         mirror["override_path"] = url.contains("/v2/").into();
         as_toml(&json!({"host": {url: mirror}}))
     };
@@ -87,7 +88,7 @@ fn config(version: (u32, u32), containerd: &Containerd, (networks, plugins): (St
         }}},
     });
     if facts.shared_kernel {
-        // Profiles are the kernel's, and so not a container's to load.
+        // AppArmor profiles belong to the shared kernel, so a node in a container must not load them.
         runtime["disable_apparmor"] = true.into();
     }
     if version >= (2, 1) {
@@ -112,7 +113,7 @@ fn config(version: (u32, u32), containerd: &Containerd, (networks, plugins): (St
         "version": format,
         "root": layout::CONTAINERD_DATA,
         "state": layout::CONTAINERD_STATE,
-        // It would make folders in /opt.
+        // This plugin would create folders in /opt.
         "disabled_plugins": ["io.containerd.internal.v1.opt"],
         "plugins": plugins,
     })

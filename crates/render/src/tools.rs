@@ -1,4 +1,4 @@
-//! Ready-configured commands for an operator at a node.
+//! Renders wrapper scripts that give an administrator on a node ready-configured commands.
 
 use std::collections::BTreeMap;
 
@@ -28,13 +28,14 @@ pub(crate) fn render(spec: &NodeSpec) -> BTreeMap<String, String> {
     let is_wanted = |name: &str| spec.binary(name).is_some() && (name != "ctr" || spec.components.containerd.is_some());
     let present = tools.into_iter().filter(|(name, _)| is_wanted(name));
     let tools = present.map(|(name, defaults)| (format!("/usr/local/bin/{name}"), script(name, &defaults)));
-    // As scripts, they give way to the builds that another plugin brings.
+    // The plugins are installed as scripts, which give way to the binaries that another network plugin installs.
     let plugins = layout::CNI_PLUGINS.iter().copied().chain(spec.network.map(|_| Component::Agent.binary()));
     let plugins = plugins.filter(|name| cni::is_shared(spec) && spec.binary(name).is_some());
     tools.chain(plugins.map(|name| (format!("{}/{name}", layout::CNI_PROGRAMS), script(name, &[])))).collect()
 }
 
-/// etcdctl refuses a flag beside its variable, so a default gives way to either.
+/// Returns a script that sets default variables and runs the tool. etcdctl refuses a flag together with its variable,
+/// so the script skips a default if the user gives either.
 fn script(name: &str, defaults: &[(&str, String)]) -> String {
     let default = |(variable, value): &(&str, String)| {
         let set = format!("[ -n \"${{{variable}-}}\" ] || export {variable}={}", shell_quote(value));

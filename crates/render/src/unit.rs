@@ -1,4 +1,4 @@
-//! systemd units. None is ordered after another: each restarts until it works.
+//! Renders systemd units. No unit is ordered after another: each restarts until it works.
 
 use std::collections::BTreeSet;
 use std::fmt::Write;
@@ -17,19 +17,19 @@ const WANTED_OPEN_FILES: u64 = 1 << 20;
 pub(crate) struct Service {
     pub component: Component,
     pub arguments: Vec<String>,
-    /// Whether it tells systemd that it is ready.
+    /// Whether the component notifies systemd when it is ready.
     pub notifies: bool,
     /// More lines for `[Service]`.
     pub settings: Vec<String>,
-    /// Files that it needs and that no flag names.
+    /// The files that the component needs and that no flag names.
     pub needs: Vec<String>,
-    /// Files that it names and reads afresh by itself.
+    /// The files that the component is configured with but rereads by itself, so that a change needs no restart.
     pub rereads: Vec<String>,
-    /// A file, and what stands for its content in the fingerprint.
+    /// A file's path, and the text that replaces the file's content when the fingerprint is computed.
     pub counts_as: Option<(String, String)>,
     pub gates: Vec<Check>,
     pub health: Vec<Check>,
-    /// What a person must change instead of the unit.
+    /// What the unit's header tells a person to edit instead of the unit.
     origin: &'static str,
 }
 
@@ -54,7 +54,7 @@ pub(crate) fn quote(word: &str) -> String {
     quoted + "\""
 }
 
-/// Whether a text has this very path, and not just one that begins with it.
+/// Returns whether `text` contains exactly this path, and not just a longer path that begins with it.
 fn names(text: &str, path: &str) -> bool {
     text.match_indices(path)
         .any(|(at, _)| !text[at + path.len()..].starts_with(|c: char| c.is_ascii_alphanumeric() || "._-".contains(c)))
@@ -87,9 +87,10 @@ TimeoutStartSec=10min
     )
 }
 
-/// The agent's own unit. It runs through a link, so it is the same for every generation.
+/// Returns the agent's own unit. It runs the agent through a symbolic link, so the unit is the same for every
+/// generation.
 pub fn agent_unit() -> String {
-    // Killed, not aborted: a core dump would hold keys.
+    // The watchdog sends SIGKILL rather than SIGABRT, because a core dump would hold keys.
     let settings = ["OOMScoreAdjust=-900", "WatchdogSec=30", "WatchdogSignal=SIGKILL"].map(String::from);
     text(Component::Agent, CLUSTER_FILE, &[layout::AGENT.into(), "agent".into()], true, &settings)
 }
@@ -112,8 +113,8 @@ impl Service {
         }
     }
 
-    /// Without all that a cluster provides. It needs the keys and certificates that its flags name, but for the kubelet,
-    /// which may make its own.
+    /// Adapts the service to run without anything that a cluster provides. It then needs the keys and certificates that
+    /// its flags name, unless it is the kubelet, which may make its own.
     pub fn by_itself(mut self) -> Self {
         self.settings.retain(|line| !line.ends_with(layout::ETCD_ENVIRONMENT));
         let values = self
@@ -130,7 +131,8 @@ impl Service {
         Self { needs, gates: Vec::new(), health: Vec::new(), origin: "its NodeSpec", ..self }
     }
 
-    /// The managed files and certificates that the arguments name, and those that these name in turn.
+    /// Returns the managed files and certificates that the arguments and settings name, and those that these files name
+    /// in turn.
     fn inputs(&self, spec: &NodeSpec, out: &Rendered) -> BTreeSet<String> {
         let leaves = spec.certificates.iter().flat_map(|certificates| &certificates.leaves);
         let mut candidates: Vec<String> = leaves.flat_map(|leaf| [leaf.cert_path(), leaf.key_path()]).collect();
@@ -151,7 +153,7 @@ impl Service {
         let command = [std::slice::from_ref(program), &self.arguments].concat();
         self.settings.push(format!("LimitNOFILE={}", open_files(facts)));
         if !matches!(component, Component::Containerd | Component::Crio) {
-            // A proxy that the host gives to every unit must not come between the cluster's own parts.
+            // A proxy that the host sets for every unit must not be used between the cluster's own components.
             self.settings.push("UnsetEnvironment=HTTP_PROXY HTTPS_PROXY http_proxy https_proxy".into());
         }
         if facts.may_raise_limits {
