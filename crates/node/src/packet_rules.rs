@@ -57,7 +57,7 @@ pub(crate) async fn remove_all(root: &Root, address: Option<Ipv4Addr>) -> Result
     wireguard::remove(&netlink).await?;
     netlink.remove_routes().await?;
     if let Some((earlier, address)) = Earlier::load(&root.state(FORWARDING)).ok().flatten().zip(address) {
-        // Forwarding stays on if the host now has links for other containers or virtual machines, which may rely on it.
+        // Forwarding stays on if the host now has other bridges or VPNs, whose guests may rely on it.
         if netlink.host_links(address).await?.guests.iter().all(|link| link == FLANNEL_BRIDGE) {
             earlier.restore()?;
         }

@@ -26,7 +26,7 @@ const MAX_BODY: usize = 1 << 20;
 
 type Connection = SendRequest<Empty<Bytes>>;
 
-/// Keeps HTTP connections open, since a handshake costs both sides more than the probe does.
+/// Runs probes. It keeps HTTP connections open, since a handshake costs both sides more than the probe does.
 pub(crate) struct Prober {
     root: Root,
     idle: Mutex<BTreeMap<Probe, Connection>>,
@@ -73,7 +73,8 @@ impl Prober {
                 (connection, answer)
             }
         };
-        // A client certificate is bound to its connection, and a refused one may have been replaced.
+        // A connection keeps its client certificate, so it is dropped after a 401. The refused certificate may have
+        // been replaced on disk.
         if status != 401 {
             self.idle().insert(probe.clone(), connection);
         }
@@ -126,7 +127,7 @@ async fn exchange(connection: &mut Connection, path: &str) -> Result<(u16, Strin
     Ok((status, String::from_utf8_lossy(&body.to_bytes()).into_owned()))
 }
 
-/// Asks for a name's address, and wants at least one answer.
+/// Asks a DNS server for a name's address, and fails unless the reply has at least one answer.
 async fn resolve(server: SocketAddr, name: &str) -> Result<()> {
     let id: [u8; 2] = kubestead_pki::random();
     let mut query = [id.as_slice(), &[1, 0, 0, 1, 0, 0, 0, 0, 0, 0]].concat();
@@ -136,7 +137,7 @@ async fn resolve(server: SocketAddr, name: &str) -> Result<()> {
     }
     query.extend([0, 0, 1, 0, 1]);
     loop {
-        // A new port each time, or conntrack would repeat what it did with the last try.
+        // Each try uses a new source port, or conntrack would treat it as it treated the last try.
         let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0)).await?;
         socket.connect(server).await?;
         socket.send(&query).await.map_err(|_| anyhow!("kube-proxy has no rule for {} yet", server.ip()))?;

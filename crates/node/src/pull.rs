@@ -1,4 +1,4 @@
-//! The node's part in pull mode: what `kubestead agent pull` does to its own host, and what the agent takes from that.
+//! The node's side of pull mode: what `kubestead agent pull` does to its own host, and what the agent reads from it.
 
 use std::fs::File;
 use std::net::Ipv4Addr;
@@ -32,12 +32,12 @@ impl Record for Stored {
 }
 
 impl Root {
-    /// It stands in for a seed.
+    /// Returns pull mode's store of binaries, if the host has one. It takes the place of a provider's seed.
     pub(crate) fn pull_store(&self) -> Option<Store> {
         Some(self.at(layout::PULL)).filter(|folder| folder.is_dir()).map(|folder| Store::new(folder.join("store")))
     }
 
-    /// Refuses a binary from another node, whose libraries this host may lack.
+    /// Refuses a binary from another node if this host uses only its own, since it may lack that binary's libraries.
     pub(crate) fn may_receive(&self, name: &Name) -> Result<()> {
         ensure!(
             name.as_str() == "image" || !self.state(BY_PATH).exists(),
@@ -46,7 +46,7 @@ impl Root {
         Ok(())
     }
 
-    /// Keeps a wipe and `agent pull` apart, and two of the latter.
+    /// Takes the lock that keeps `agent pull` from running beside a wipe or beside another `agent pull`.
     pub(crate) fn pull_turn(&self) -> Result<Option<File>> {
         let Some(file) = files::optional(File::create(self.state(TURN)))? else { return Ok(None) };
         file.try_lock()
@@ -63,13 +63,14 @@ impl Agent {
             .pull_status)
     }
 
-    /// On a control-plane host in pull mode, whoever holds the cluster's signing key counts as one of the control plane.
+    /// Returns whether `key` is the cluster's signing key and this is a control-plane host in pull mode. Such a host
+    /// treats whoever holds that key as part of the control plane.
     pub(crate) fn is_signer(&self, key: &PublicKey) -> bool {
         self.state().enrolment().is_some_and(|own| own.signers.contains(key)) && self.root.state(PULL_STATUS).exists()
     }
 }
 
-/// This host, held for as long as `agent pull` runs.
+/// This host, with the lock that `agent pull` holds for as long as it runs.
 pub struct Host {
     root: Root,
     _turn: Option<File>,
@@ -106,12 +107,12 @@ impl Host {
         own_units::boot(&root).await.map(|()| Self { _turn: turn, ..host })
     }
 
-    /// Whether it bears no cluster's ID. What cannot be told counts as one.
+    /// Returns whether the host bears no cluster's ID. If that cannot be checked, the host does not count as blank.
     pub fn is_blank(&self) -> bool {
         [layout::OWNER, layout::ENROLMENT].iter().all(|stamp| matches!(self.root.at(stamp).try_exists(), Ok(false)))
     }
 
-    /// Fails where the host has anything that a node would overwrite.
+    /// Fails if the host has anything that a node would overwrite.
     pub async fn require_unused(&self) -> Result<()> {
         join::require_unused(&self.root).await
     }
@@ -121,7 +122,8 @@ impl Host {
         if only { files::ensure(&mark, "", files::PUBLIC).map(drop) } else { files::remove(&mark) }
     }
 
-    /// None on a blank host. On any other, an agent that has been stopped is started, unless the node is paused.
+    /// Returns the agent's report, or `None` on a blank host. A stopped agent is started first, unless the node is
+    /// paused.
     pub async fn report(&self) -> Result<Option<Box<Report>>> {
         if self.is_blank() {
             return Ok(None);
@@ -138,7 +140,7 @@ impl Host {
         if started || self.root.is_paused() { Ok(()) } else { install().await }
     }
 
-    /// Makes the host a control-plane node that has nothing yet.
+    /// Enrols the host as a control-plane node, which has no configuration yet.
     pub async fn enrol(&self, enrolment: Enrolment) -> Result<()> {
         join::claim(&self.root, enrolment.cluster, &enrolment.name).await?;
         self.start_agent().await?;
@@ -150,12 +152,12 @@ impl Host {
         Some(Stored::load(&self.root.state(PULL_STATUS)).ok()??.pull_status)
     }
 
-    /// What the agent tells the other control-plane hosts from now on.
+    /// Saves the status that the agent gives the other control-plane hosts from now on.
     pub fn update_status(&self, pull_status: PullStatus) -> Result<()> {
         Stored { pull_status }.save(&self.root.state(PULL_STATUS)).map(drop)
     }
 
-    /// Has the agent try until it has joined.
+    /// Records a request to join a pool and starts the agent, which retries until it has joined.
     pub async fn join(&self, token: PoolToken, name: Name, address: Ipv4Addr) -> Result<()> {
         let (config, namespace) = (config_name(&token.pool), layout::NAMESPACE.parse()?);
         let wish = join::Wish { invitation: token.invitation, config, namespace, name, address };

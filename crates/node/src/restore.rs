@@ -19,7 +19,7 @@ use tokio::task::spawn_blocking;
 use crate::room::require_room;
 use crate::{Agent, Root, etcd_start, halt};
 
-/// In etcd's folder, so that a rename puts it in place.
+/// The folder for the restored data. It is inside etcd's data folder, so that a rename puts the data in place.
 const PREPARED: &str = "restore.new";
 const PROGRESS: &str = "restore.json";
 

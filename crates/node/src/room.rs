@@ -1,10 +1,10 @@
-//! The room on a disk that a backup or a restore needs.
+//! Checks that a disk has enough free space for a backup or a restore.
 
 use std::path::Path;
 
 use anyhow::{Result, ensure};
 
-/// Neither may be what fills etcd's disk.
+/// The bytes that must stay free, so that neither a backup nor a restore fills etcd's disk.
 const SPARE: u64 = 512 << 20;
 
 pub(crate) fn require_room(folder: &Path, bytes: u64) -> Result<()> {

@@ -1,4 +1,4 @@
-//! The host's file system, and what can be read off it.
+//! The host's file system, and what the agent can learn from it.
 
 use std::path::{Path, PathBuf};
 
@@ -29,7 +29,7 @@ impl Root {
         self.at(layout::PAUSED).symlink_metadata().is_ok()
     }
 
-    /// Second copies of the binaries that no other node could give back.
+    /// Returns the store of spare copies, for the binaries that no other node could send back.
     pub(crate) fn spare(&self) -> Store {
         Store::new(self.state("spare"))
     }
@@ -42,13 +42,14 @@ impl Root {
         self.pull_store().unwrap_or_else(|| Store::new(self.at(layout::SEED)))
     }
 
-    /// What cannot be read counts as data.
+    /// Returns whether etcd has a write-ahead log here. A folder that cannot be read counts as having one.
     pub(crate) fn has_etcd_data(&self) -> bool {
         let log = files::list(&self.at(layout::ETCD_DATA).join("member/wal"));
         log.map_or(true, |names| names.iter().any(|name| name.ends_with(".wal")))
     }
 
-    /// Whether a tool's path is free, or holds a script of ours or what is left of one.
+    /// Returns whether the agent may write a tool at this path. It may if the path is free, or holds one of our scripts
+    /// or an empty file.
     pub(crate) fn may_write_tool(&self, path: &str) -> bool {
         let path = self.at(path);
         match path.symlink_metadata() {

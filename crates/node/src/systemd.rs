@@ -1,4 +1,4 @@
-//! Asking and telling systemd.
+//! Queries and commands for systemd.
 
 use std::collections::BTreeMap;
 
@@ -12,14 +12,14 @@ use crate::Root;
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub(crate) struct UnitState {
-    /// Whether systemd runs it, or is about to again.
+    /// Whether systemd runs the unit, or is about to start it again.
     pub started: bool,
-    /// Between an exit and the next start.
+    /// Whether the unit's process has exited and systemd is waiting to restart it.
     pub resting: bool,
-    /// Whether systemd is stopping or restarting it already.
+    /// Whether systemd is already stopping or restarting the unit.
     pub busy: bool,
     pub pid: Option<u32>,
-    /// Whether systemd has restarted it, and so would wait longer the next time.
+    /// Whether systemd has restarted the unit, and so would wait longer before the next restart.
     pub backs_off: bool,
     /// The fingerprint in the unit as systemd has loaded it.
     pub loaded: Option<Digest>,
@@ -29,7 +29,7 @@ fn fingerprint<'a>(mut variables: impl Iterator<Item = &'a str>) -> Option<Diges
     variables.find_map(|variable| variable.strip_prefix(FINGERPRINT_VARIABLE)?.strip_prefix('=')?.parse().ok())
 }
 
-/// The fingerprint that a process was started with; none in the moment before it has been executed.
+/// Returns the fingerprint that a process was started with, or `None` in the moment before it has been executed.
 pub(crate) fn running_fingerprint(pid: u32) -> Option<Digest> {
     fingerprint(String::from_utf8_lossy(&std::fs::read(format!("/proc/{pid}/environ")).ok()?).split('\0'))
 }
@@ -81,7 +81,7 @@ pub(crate) async fn restart(components: impl IntoIterator<Item = Component>) -> 
     systemctl(&["restart", "--no-block"], components).await.map(drop)
 }
 
-/// Has the next restart of these units come at once again.
+/// Resets systemd's restart backoff for these units, so that their next restart comes at once.
 pub(crate) async fn forgive(components: impl IntoIterator<Item = Component>) -> Result<()> {
     systemctl(&["reset-failed"], components).await.map(drop)
 }
@@ -94,11 +94,11 @@ pub(crate) async fn stop(components: impl IntoIterator<Item = Component>) -> Res
     systemctl(&["stop"], components).await.map(drop)
 }
 
-/// Stops units at once, with all that they started. A gentle API server would wait for an etcd that is gone.
+/// Kills units and all that they started. In a graceful stop, an API server would wait for an etcd that is gone.
 pub(crate) async fn kill(components: Vec<Component>) -> Result<()> {
     systemctl(&["stop", "--no-block"], components.clone()).await?;
     for component in &components {
-        // It fails for one that has no process left.
+        // The error is ignored, because the command fails for a unit that has no process left.
         let _ = systemctl(&["kill", "--signal=KILL"], [*component]).await;
     }
     stop(components).await

@@ -18,7 +18,8 @@ pub(crate) fn listen(address: SocketAddr) -> Result<TcpListener> {
     listen().with_context(|| format!("cannot listen on {address}"))
 }
 
-/// The next connection. Running out of descriptors passes, and must not end the server.
+/// Accepts the next connection, and retries on errors. Running out of file descriptors is temporary, and must not end
+/// the server.
 pub(crate) async fn accept(listener: &TcpListener) -> TcpStream {
     loop {
         match listener.accept().await {
@@ -32,7 +33,8 @@ pub(crate) async fn accept(listener: &TcpListener) -> TcpStream {
     }
 }
 
-/// Notices a peer that has lost power within half a minute. Where it cannot be set, that only takes longer.
+/// Turns on TCP keepalive, so that a peer that has lost power is noticed within half a minute. If the option cannot be
+/// set, noticing only takes longer.
 pub(crate) fn keep_alive(stream: &TcpStream) {
     let timing =
         TcpKeepalive::new().with_time(Duration::from_secs(15)).with_interval(Duration::from_secs(5)).with_retries(3);

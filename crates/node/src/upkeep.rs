@@ -1,4 +1,4 @@
-//! Looking after this node's etcd member: its room, its alarms, and signs that its data is damaged.
+//! Maintains this node's etcd member: its database size, its alarms, and signs that its data is damaged.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,12 +16,12 @@ use crate::membership::Turn;
 use crate::{Agent, etcdctl};
 
 const POLL: Duration = Duration::from_secs(5);
-/// Asking etcd takes a process, so it is asked only this often while its file keeps its size.
+/// How often etcd is asked for its status while its database file keeps its size. Each query starts a process.
 const ASK: Duration = Duration::from_secs(60);
 const DEFAULT_QUOTA: u64 = 2 << 30;
-/// Below this, free pages are not worth a pause.
+/// Free pages below this many bytes are not worth the pause of a defragmentation.
 const WASTE: u64 = 100 << 20;
-/// What etcd and its database say as they give up on their files.
+/// The phrases that etcd and its database log when they give up on damaged files.
 const DAMAGE: [&str; 12] = [
     "crc mismatch",
     "invalid database",
@@ -60,7 +60,8 @@ fn measure(status: &MemberStatus, quota: u64) -> Space {
     }
 }
 
-/// Of a member that does not stay up. What it said of data that has been replaced since does not count.
+/// Returns the phrase from `DAMAGE` that a crashing member has logged, if any. Lines about data that has since been
+/// replaced do not count.
 async fn last_words(agent: &Agent) -> Option<String> {
     let data = agent.root.at(layout::ETCD_DATA).join("member").metadata().ok()?;
     let made = Timestamp::try_from(data.created().or(data.modified()).ok()?).ok()?.as_second() + 1;
@@ -76,7 +77,7 @@ async fn last_words(agent: &Agent) -> Option<String> {
     last_words.find_map(|line| DAMAGE.into_iter().find(|words| line.contains(words))).map(Into::into)
 }
 
-/// Gives the free pages back. The member answers nobody meanwhile, so the lease keeps it to one at a time.
+/// Defragments the member. It serves no requests meanwhile, so the lease limits this to one member at a time.
 async fn shrink(agent: &Arc<Agent>, etcd: &Etcdctl, space: Space) -> Result<()> {
     let mut turn = Turn::take(agent).await?;
     if !space.alarm {
@@ -108,7 +109,8 @@ async fn tend(agent: &Arc<Agent>, quota: u64) -> Result<()> {
         return Ok(());
     }
     if space.alarm && space.is_tight() {
-        // It is refused where nothing has been written since the last. The API servers drop history only every five minutes.
+        // The API servers compact only every five minutes, so the agent compacts now. The error is ignored, because
+        // etcd refuses if nothing has been written since the last compaction.
         let _ = etcd.tell_slowly(&["compact", "--physical", &status.revision.to_string()]).await;
         (space, status) = inspect().await?;
     }
@@ -120,7 +122,8 @@ async fn tend(agent: &Arc<Agent>, quota: u64) -> Result<()> {
     if status.alarms.is_empty() || space.size >= quota / 20 * 19 {
         return Ok(());
     }
-    // All alarms go at once, so none may be for a member that is still corrupt. One that is still full raises its own again.
+    // `alarm disarm` clears all alarms at once, so it must not run while one is for a member that is still corrupt. A
+    // member that is still full raises its own alarm again.
     let members = etcdctl::list().await?.1;
     let stands = |(member, kind): &(u64, String)| kind != "NOSPACE" && members.iter().any(|known| known.id == *member);
     if !status.alarms.iter().any(stands) {

@@ -1,4 +1,5 @@
-//! Who repairs the agent. systemd restarts one that hangs or exits, and the balancer one that was stopped or masked.
+//! Repairs the agent itself. systemd restarts an agent that hangs or exits, and the API balancer restarts one that was
+//! stopped or masked.
 
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
@@ -12,7 +13,7 @@ use tokio::time::sleep;
 
 use crate::{Agent, Root, install, systemd};
 
-/// Each part of a pass has a deadline, and together they are far less than this.
+/// The agent counts as stuck if no pass ends for this long. The timeouts of a pass's parts add up to far less.
 const STUCK: Duration = Duration::from_secs(15 * 60);
 const POLL: Duration = Duration::from_secs(4);
 
@@ -33,7 +34,7 @@ fn mark(root: &Root) -> std::path::PathBuf {
     root.at(layout::RUN).join("revived")
 }
 
-/// Whether the balancer has started this agent. It says so only once.
+/// Returns whether the API balancer has started this agent. It returns `true` only once for each such start.
 pub(crate) fn was_revived(root: &Root) -> bool {
     std::fs::remove_file(mark(root)).is_ok()
 }
@@ -47,12 +48,12 @@ async fn revive(root: &Root) -> Result<()> {
     Ok(())
 }
 
-/// For the balancer, which is the same binary in another unit.
+/// Starts the agent again if it stays away. This runs in the API balancer, which is the same binary in another unit.
 pub(crate) async fn guard(root: Root) {
     let (mut absent, mut said) = (0, String::new());
     loop {
         sleep(POLL).await;
-        // Twice, so that a restart is not taken for a stop.
+        // The agent must be absent twice in a row, so that a restart is not mistaken for a stop.
         absent =
             if root.is_paused() || UnixStream::connect(root.at(layout::AGENT_SOCKET)).is_ok() { 0 } else { absent + 1 };
         if absent >= 2

@@ -1,4 +1,5 @@
-//! This agent's vote for the one writer. It lives in memory, and ends with the run's connections.
+//! This agent's vote for the lease, which admits one writer. The vote is held in memory, and ends with the run's
+//! connections.
 
 use std::sync::{Arc, Mutex, Weak};
 
@@ -9,7 +10,7 @@ use tokio::time::Instant;
 
 use crate::Root;
 
-/// Kept by each connection of the run that has the vote.
+/// A handle on the vote. Each connection of the run that has the vote keeps one.
 #[derive(Clone)]
 pub(crate) struct Grip {
     pub term: Term,
@@ -22,13 +23,13 @@ struct Grant {
     term: Term,
     renewed: Instant,
     connections: Weak<()>,
-    /// Its writes that are still being carried out.
+    /// Counts the run's writes that are still being carried out.
     writes: Weak<()>,
 }
 
 impl Grant {
-    /// Who has the vote now. A run that has died keeps it until its last write is done, and then it is the agent
-    /// that the next run waits for.
+    /// Returns who has the vote now. A run that has died keeps it until its last write is done. During that time, the
+    /// next run is told that it is waiting for the agent.
     fn current(&self) -> Option<Holder> {
         if self.renewed.elapsed() >= LEASE_EXPIRY {
             None
@@ -42,14 +43,14 @@ impl Grant {
     }
 }
 
-/// Joins those that are counted, or begins the count anew.
+/// Returns a new strong reference to the counter, and starts a new counter if no reference is left.
 fn join(count: &mut Weak<()>) -> Arc<()> {
     let member = count.upgrade().unwrap_or_default();
     *count = Arc::downgrade(&member);
     member
 }
 
-/// The term in which a run gets the vote. The count outlasts the agent's restart, which is part of many runs.
+/// Returns the term in which a run gets the vote. The term is saved in a file, because many runs restart the agent.
 fn next_term(root: &Root, last: Option<&Grant>, run: u64) -> Term {
     let path = root.at(layout::RUN).join("lease");
     let noted = || serde_json::from_slice(&std::fs::read(&path).ok()?).ok();
@@ -58,7 +59,7 @@ fn next_term(root: &Root, last: Option<&Grant>, run: u64) -> Term {
         Some((term, _)) => term + 1,
         None => 1,
     };
-    // Without the note, a run only plans again after this agent's restart.
+    // If the file cannot be written, the only cost is that a run plans again after this agent restarts.
     if let Err(error) = files::write(&path, serde_json::json!([term, run]).to_string(), files::PRIVATE) {
         tracing::warn!("cannot note the lease's term: {error:#}");
     }
@@ -69,7 +70,7 @@ fn next_term(root: &Root, last: Option<&Grant>, run: u64) -> Term {
 pub(crate) struct Lease(Mutex<Option<Grant>>);
 
 impl Lease {
-    /// Takes or renews the vote, or says who has it.
+    /// Takes or renews the vote. If another run has the vote, the error names that run.
     pub fn take(&self, root: &Root, holder: Holder) -> Result<Grip, Holder> {
         let mut last = self.0.locked();
         if let Some(other) = last.as_ref().and_then(Grant::current).filter(|other| other.run != holder.run) {
@@ -84,8 +85,8 @@ impl Lease {
         Ok(Grip { term, _connection: join(&mut last.insert(grant).connections) })
     }
 
-    /// The run that stands in the way of a connection's write. A grip from an earlier term is void for good, even
-    /// once the run that came after it has ended.
+    /// Returns the run that blocks a connection's write, if any. A grip from an earlier term never becomes valid again,
+    /// even once the run that came after it has ended.
     pub fn rival(&self, grip: Option<&Grip>) -> Option<Holder> {
         let last = self.0.locked();
         let grant = last.as_ref()?;
@@ -96,7 +97,7 @@ impl Lease {
         }
     }
 
-    /// Keeps other runs out for as long as the result is kept, even if the connection that has brought a write ends.
+    /// Keeps other runs out until the returned guard is dropped, even if the connection that sent the write ends.
     pub fn begin_write(&self, grip: &Grip) -> Option<Arc<()>> {
         let mut last = self.0.locked();
         last.as_mut().filter(|grant| grant.term == grip.term).map(|grant| join(&mut grant.writes))

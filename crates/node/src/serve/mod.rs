@@ -1,4 +1,4 @@
-//! The agent's two doors: a socket for root on this host, and a TLS port for other agents.
+//! The agent's two listeners: a Unix socket for root on this host, and a TLS port for other agents.
 
 pub(crate) mod applied;
 mod lease;
@@ -21,14 +21,14 @@ use tokio::sync::Semaphore;
 use crate::{Agent, peers};
 
 const HANDSHAKE: Duration = Duration::from_secs(10);
-/// Strangers on the port can hold no more than this many handshakes open.
+/// The most TLS handshakes that may be open at once, which limits what unauthenticated callers can hold.
 const MAX_HANDSHAKES: usize = 256;
 
-/// Who is at the other end.
+/// The party at the other end of a connection.
 #[derive(Debug, Clone)]
 pub enum Caller {
     Root,
-    /// What it may do is looked up for each request, so leaving the roster ends it.
+    /// A caller on the TLS port. Its rights are looked up for each request, so they end when it leaves the roster.
     Peer(PublicKey),
 }
 
@@ -93,7 +93,7 @@ async fn converse(
     caller: &Caller,
 ) -> kubestead_protocol::Result<()> {
     let mut channel = Channel::open(stream).await?;
-    // These last as long as the connection: its grip on the lease, and its hold on the node.
+    // The connection's grip on the lease and its hold on the node last as long as the connection.
     let (mut grip, mut hold) = (None, None);
     let refusal = |error: anyhow::Error| (Response::Refused(format!("{error:#}")), Vec::new());
     loop {
@@ -126,7 +126,7 @@ async fn converse(
                 let mut answer = Box::pin(requests::answer(agent, caller, request, body, &mut hold));
                 let answered = tokio::select! {
                     answered = &mut answer => answered,
-                    // Work that has begun is finished, but no longer in the name of a caller that has died.
+                    // The caller has died. Work that has begun is finished, but no longer in that caller's name.
                     () = channel.closed() => {
                         grip = None;
                         answer.await

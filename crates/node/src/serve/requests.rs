@@ -1,4 +1,4 @@
-//! Who may ask what, and the answers.
+//! Authorises the requests of the agent protocol, and answers them.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -18,7 +18,7 @@ use crate::halt::{self, Hold};
 use crate::pass::{binaries, images};
 use crate::{Agent, etcd_start, etcdctl, peers};
 
-/// The caller has a deadline of its own. This one only frees the connection.
+/// The timeout for a forwarded request. The caller has its own timeout, so this one only frees the connection.
 const FORWARD: Duration = Duration::from_secs(3600);
 const REPORT: Duration = Duration::from_secs(12);
 const MAX_LINES: u32 = 5000;
@@ -147,7 +147,7 @@ async fn report_of(agent: &Agent, node: Name) -> (Name, Result<Report, String>) 
     (node, report)
 }
 
-/// As much of its end as one message holds.
+/// Returns the end of the journal, cut to what fits in one message.
 async fn journal(component: Option<Component>, lines: u32) -> Result<Vec<u8>> {
     let mut command =
         process::command("journalctl", ["--no-pager", "--quiet", &format!("--lines={}", lines.min(MAX_LINES))]);

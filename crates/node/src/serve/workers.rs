@@ -15,7 +15,7 @@ use super::Caller;
 use crate::Agent;
 use crate::pass::leaves;
 
-/// The caller, and this node's own generation.
+/// Returns the caller's name and its entry in the roster, and this node's own generation.
 fn parties(agent: &Agent, caller: &Caller) -> Result<(Name, Member, Arc<Generation>)> {
     let Caller::Peer(identity) = caller else { bail!("only a node can ask for this") };
     let (roster, generation) = agent.roster().zip(agent.generation()).context("this node is not configured yet")?;
@@ -48,7 +48,7 @@ pub(super) fn welcome(agent: &Agent, caller: &Caller, template: &Signed) -> Resu
     let template: Template = template.open(enrolment.cluster, &enrolment.signers)?;
     ensure!(member.pool.as_ref() == Some(&template.pool), "{name} is not of the pool {}", template.pool);
     let withheld = own.spec.file(&withheld_path(&template.pool)).map(serde_json::from_str).transpose();
-    // serde's own message could quote a secret.
+    // serde's error is dropped, because its message could quote a secret.
     let withheld = withheld.ok().context("the pool's commands and logins cannot be read")?.unwrap_or_default();
     Ok(Response::Welcome { roster, generation: state.sign(&template.first_generation(&name, &member, withheld))? })
 }

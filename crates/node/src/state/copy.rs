@@ -1,4 +1,4 @@
-//! A second copy of all records, for one that is lost while no agent runs to remember it.
+//! A second copy of all the agent's records. It restores a record that was lost while no agent had it in memory.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -14,7 +14,7 @@ const FILE: &str = "copy.json";
 
 #[derive(Serialize, Deserialize)]
 struct Copy {
-    /// By their paths in the agent's folder.
+    /// The content of each record, by its path in the agent's state folder.
     records: BTreeMap<PathBuf, String>,
 }
 
@@ -40,7 +40,7 @@ pub(super) fn mend(root: &Root) -> Vec<String> {
     Copy::load(&root.state(FILE)).ok().flatten().into_iter().flat_map(|copy| copy.records).filter_map(mend).collect()
 }
 
-/// Before a record is removed on purpose. The next pass makes a new copy.
+/// Removes the copy. Call this before removing a record on purpose. The next pass makes a new copy.
 pub(super) fn forget(root: &Root) -> Result<()> {
     files::remove(&root.state(FILE))
 }

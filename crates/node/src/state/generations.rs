@@ -1,4 +1,4 @@
-//! The numbered generations of a node: one file each, and a ledger whose single write is the switch.
+//! The numbered generations of a node. Each has its own file, and one write to the ledger switches between them.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -18,9 +18,9 @@ const LEDGER: &str = "ledger.json";
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 struct Ledger {
     current: Option<u64>,
-    /// The last one that was healthy. While it is not the current one, that one is on trial.
+    /// The last generation that was healthy. If the current generation is a different one, it is on trial.
     confirmed: Option<u64>,
-    /// The healthy one before that.
+    /// The generation that was healthy before `confirmed`.
     previous: Option<u64>,
     last: u64,
     failed: Option<Failure>,
@@ -40,7 +40,7 @@ pub(crate) struct Generations {
     folder: PathBuf,
     ledger: Ledger,
     held: BTreeMap<u64, SignedDocument<Generation>>,
-    /// When the current one's trial began, or began again after a restart.
+    /// When the current generation's trial began, or began again after a restart.
     since: Instant,
 }
 
@@ -68,7 +68,7 @@ impl Generations {
         self.held.get(&self.ledger.current?).map(|held| held.content.clone())
     }
 
-    /// The last one that was healthy.
+    /// Returns the last generation that was healthy.
     pub fn confirmed(&self) -> Option<Arc<Generation>> {
         self.held.get(&self.ledger.confirmed?).map(|held| held.content.clone())
     }
@@ -86,7 +86,7 @@ impl Generations {
         self.ledger.confirmed.is_some()
     }
 
-    /// Starts the current one's time anew, for work that has a deadline of its own.
+    /// Restarts the current generation's health timeout, for work that has a timeout of its own.
     pub fn restart_trial(&mut self) {
         self.since = Instant::now();
     }
@@ -130,7 +130,8 @@ impl Generations {
         Ok(())
     }
 
-    /// Marks a generation as healthy, if it is still the current one, and drops all but it and the one before.
+    /// Marks a generation as healthy if it is still the current one, and removes all others except the previous healthy
+    /// one. Returns whether this call confirmed it.
     pub fn confirm(&mut self, number: u64) -> Result<bool> {
         if self.ledger.current != Some(number) || self.is_confirmed() {
             return Ok(false);
@@ -153,9 +154,9 @@ impl Generations {
         on_trial.is_some_and(|current| now.duration_since(self.since) >= current.health_timeout.duration())
     }
 
-    /// Marks the generation on trial as failed once it has used up its time, and returns to the confirmed one.
-    /// A node's first generation goes on trying. So does one with another minor of etcd, since the older one may
-    /// no longer read the data, and one that a restore has brought.
+    /// Marks the generation on trial as failed once its health timeout has passed, and rolls back to the confirmed one.
+    /// A node's first generation is not rolled back, and keeps trying. The same holds for a generation from a restore,
+    /// and for one with another minor version of etcd, since the older etcd may no longer read the data.
     pub fn give_up_if_late(&mut self, failure: Failure, now: Instant) -> Result<Option<Late>> {
         let is_marked = self.failure().is_some_and(|known| known.number == failure.number);
         let Some(current) =

@@ -1,5 +1,5 @@
-//! The keys by which other agents know this one. There is one for each trusted signing key, so that replacing that
-//! key takes every identity through the same phases.
+//! The identity keys by which other agents know this agent. There is one for each trusted signing key, so that a
+//! rotation of the signing key takes every identity through the same phases.
 
 use std::sync::Arc;
 
@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 struct Entry {
     key: Secret,
-    /// None until a generation has named one.
+    /// The signing key that this identity goes with, or `None` until a generation has named one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     signer: Option<PublicKey>,
 }
@@ -41,7 +41,7 @@ fn generate(signer: Option<&PublicKey>) -> Result<Entry> {
 }
 
 impl Identities {
-    /// Makes the first where there is no record.
+    /// Parses the stored identities, or generates the first one if there is no record.
     pub(super) fn open(stored: Option<Stored>) -> Result<Self> {
         let stored = stored.map_or_else(|| generate(None).map(|shown| Stored { shown, other: None }), Ok)?;
         let other = stored.other.as_ref().map(|other| Key::parse(&other.key)).transpose()?.map(Arc::new);
@@ -56,12 +56,13 @@ impl Identities {
         self.other.as_ref().map(|key| key.public())
     }
 
-    /// Returns the identity that this key for WireGuard follows from, or else the one that is shown.
+    /// Returns the identity from which this WireGuard key is derived, or else the identity that the agent shows.
     pub fn with_tunnel_key(&self, key: TunnelKey) -> Arc<Key> {
         self.other.clone().filter(|other| other.tunnel_key() == key).unwrap_or_else(|| self.shown())
     }
 
-    /// What they become under these signers, if that differs. A key that no peer has heard of is never shown at once.
+    /// Returns the identities for these signing keys, or `None` if nothing changes. A new identity is never shown at
+    /// once, because no peer knows it yet.
     pub(super) fn under(&self, signers: &[PublicKey]) -> Result<Option<Self>> {
         let Stored { shown, other } = &self.stored;
         let held = |signer: &PublicKey| {

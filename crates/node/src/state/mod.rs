@@ -41,13 +41,13 @@ records! {
 
     struct Enrolled {
         enrolment: Enrolment,
-        /// The keys that have signed here before. They count only for what is on disk already.
+        /// The former signing keys. They are trusted only for documents that are already on disk.
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
         former: Vec<PublicKey>,
     } Enrolled;
     struct Stored { signed: Signed } Stored;
     struct Loaded { names: Vec<String> } Loaded;
-    /// Its presence says that etcd has had data here.
+    /// An empty record whose presence shows that etcd has had data on this node.
     struct EtcdMember {} EtcdMember;
 }
 
@@ -57,7 +57,7 @@ struct SignedDocument<T> {
     content: Arc<T>,
 }
 
-/// Reads a record. A damaged one is set aside, so that the agent still starts and can be sent it again.
+/// Reads a record. A damaged record is moved aside, so that the agent still starts and can be sent the record again.
 fn recover<T: Record>(path: &Path) -> Result<Option<T>> {
     match T::load(path) {
         Err(error) if error.is::<serde_json::Error>() && !error.is::<Diagnostic>() => {
@@ -83,9 +83,9 @@ fn load<T: Signable>(path: &Path, enrolment: Option<&Enrolment>) -> Result<Optio
 
 pub(crate) struct State {
     root: Root,
-    /// Rises with every change.
+    /// A counter that rises with every change to the state.
     pub epoch: u64,
-    /// The records that had to be taken from their copy, until a pass has reported them.
+    /// The paths of the records that were restored from the copy. They are kept here until a pass has reported them.
     pub mended: Vec<String>,
     enrolment: Option<Enrolment>,
     former: Vec<PublicKey>,
@@ -122,7 +122,7 @@ impl State {
         })
     }
 
-    /// Takes the signers of the current generation, and the identities that go with them.
+    /// Adopts the signing keys of the current generation, and the identities that go with them.
     fn follow_keys(&mut self) -> Result<()> {
         let Some(keys) = self.generations.current().and_then(|generation| generation.spec.keys.clone()) else {
             return Ok(());
@@ -185,7 +185,7 @@ impl State {
             return Ok(());
         }
         Enrolled { enrolment: enrolment.clone(), former: Vec::new() }.save(&self.root.at(layout::ENROLMENT))?;
-        // Documents that a damaged enrolment had made unreadable count again.
+        // Reload the state, so that documents which could not be verified while the enrolment was damaged count again.
         let epoch = self.epoch;
         *self = Self { epoch, ..Self::load(&self.root)? };
         Ok(())
@@ -205,18 +205,20 @@ impl State {
         Ok(())
     }
 
-    /// Whether this is a new call to join, for a node whose etcd has been started before.
+    /// Returns whether `signed` is a new record for joining a running cluster, sent to a node whose etcd has been
+    /// started before.
     pub fn must_start_over(&self, signed: &Signed) -> Result<bool> {
         let new = open::<Founding>(signed.clone(), self.enrolment())?.content;
         let named = self.enrolment().is_some_and(|enrolment| new.members.contains_key(&enrolment.name));
         Ok(named && new.existing && self.founding() != Some(&new) && self.generations.last() > 0)
     }
 
-    /// A founding can be replaced only until the node is configured, since no member starts before that.
-    /// A call to join is taken at any time by a node that has no data.
+    /// Stores a founding record. A record for a new cluster can be replaced only until the node is configured, since no
+    /// member starts before that. A record for joining a running cluster is accepted at any time if etcd has no data.
     pub fn found(&mut self, signed: Signed) -> Result<()> {
         let new: SignedDocument<Founding> = open(signed, self.enrolment())?;
-        // The mark of earlier data goes last: without it, an old founding would start an empty cluster.
+        // The mark of earlier data is removed last, because without it an old founding record would start an empty
+        // cluster. If the mark is still there, the record has only been half applied.
         let half_taken = new.content.existing && self.had_etcd_data && !self.root.has_etcd_data();
         if self.founding() == Some(&new.content) && !half_taken {
             return Ok(());
@@ -235,7 +237,8 @@ impl State {
         Ok(())
     }
 
-    /// `ready` may refuse a generation that is signed and in order, but that the node could not run.
+    /// Stores a generation and switches to it. `ready` may refuse a generation that is signed and in order, but that
+    /// the node could not run.
     pub fn put_generation(&mut self, signed: Signed, ready: impl FnOnce(&Generation) -> Result<()>) -> Result<()> {
         let new: SignedDocument<Generation> = open(signed, self.enrolment())?;
         let name = &new.content.spec.name;
@@ -243,7 +246,7 @@ impl State {
         self.generations.put(new, ready).and_then(|()| self.follow_keys())
     }
 
-    /// For a node that is kubeadm's again. etcd's data is then none of ours.
+    /// Forgets the generation and etcd's data on a node that goes back to kubeadm. The data then belongs to kubeadm.
     pub fn give_back(&mut self) -> Result<()> {
         copy::forget(&self.root)?;
         self.generations.drop_unproven()?;
@@ -251,7 +254,7 @@ impl State {
         files::remove(&self.root.state(ETCD_MEMBER)).map(|()| self.had_etcd_data = false)
     }
 
-    /// With the key in a control-plane node's own generation.
+    /// Signs a document with the signing key in a control-plane node's own generation.
     pub fn sign<T: Signable>(&self, content: &T) -> Result<Signed> {
         let generation = self.generations.current();
         let held =
@@ -260,7 +263,7 @@ impl State {
         Ok(Signed::new(content, enrolment.cluster, &Key::parse(&Secret::new(key))?)?)
     }
 
-    /// Writes again whatever no longer matches memory, and returns the names.
+    /// Rewrites each record on disk that no longer matches memory, and returns their paths.
     pub fn restore(&mut self) -> Result<Vec<String>> {
         self.follow_keys()?;
         let mut records = vec![(self.root.state(IDENTITY), self.identities.stored.to_bytes()?)];

@@ -1,4 +1,5 @@
-//! The copy of kubeadm's files. Its administrators' kubeconfigs and all other static pods stay where they are.
+//! The saved copy of kubeadm's files. The administrators' kubeconfigs, and static pods other than the control plane's,
+//! stay where they are.
 
 use std::fs;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
@@ -13,19 +14,20 @@ use kubestead_sys::files;
 
 use crate::Root;
 
-/// Those that a generation writes over.
+/// Returns the paths of kubeadm's that a generation overwrites.
 fn shared() -> impl Iterator<Item = String> {
     let kubeconfigs = ["kubelet", "controller-manager", "scheduler"].map(|name| format!("{KUBECONFIGS}/{name}.conf"));
     [PKI, KUBELET_PKI].map(String::from).into_iter().chain(kubeconfigs)
 }
 
-/// Those that would start kubeadm's processes again.
+/// Returns the paths of the files that would start kubeadm's processes again.
 fn starting() -> impl Iterator<Item = String> {
     let of_kubelet = ["kubeadm-flags.env", "instance-config.yaml"].map(|name| format!("{KUBELET_DATA}/{name}"));
     of_kubelet.into_iter().chain([KUBELET_CONFIG.into()]).chain(Component::CONTROL_PLANE.map(manifest))
 }
 
-/// With modes, owners and links. A folder behind a link counts as that folder, since what is in it will change.
+/// Copies a file or folder, and keeps symlinks and the modes and owners of files. A symlink to a folder is copied as
+/// that folder, since the folder's contents will change.
 fn copy(from: &Path, to: &Path) -> Result<()> {
     let Some(found) = files::optional(from.symlink_metadata())? else { return Ok(()) };
     if from.is_dir() {
@@ -44,7 +46,7 @@ pub(super) fn has(root: &Root, path: &str) -> bool {
     Root(root.at(ASIDE)).at(path).symlink_metadata().is_ok()
 }
 
-/// The copy appears whole or not at all. One from an earlier cluster on this host is kept beside it.
+/// Saves the copy, which appears complete or not at all. A copy from an earlier cluster on this host is kept beside it.
 pub(super) fn save(root: &Root) -> Result<()> {
     let (aside, new) = (root.at(ASIDE), Root(root.at(format!("{ASIDE}.partial"))));
     files::remove(&new.0)?;
@@ -70,7 +72,7 @@ pub(super) fn put_back(root: &Root) -> Result<()> {
     shared().chain(starting()).try_for_each(|path| copy(&aside.at(&path), &root.at(&path)))
 }
 
-/// Only once all of it is back in its place.
+/// Removes the copy. Call this only once all its files are back in place.
 pub(super) fn discard(root: &Root) -> Result<()> {
     files::remove(&root.at(ASIDE))
 }

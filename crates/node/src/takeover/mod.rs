@@ -1,6 +1,6 @@
 //! Taking a host over from kubeadm, and giving it back if its first generation is not healthy in time.
 //!
-//! The pass does both, from a record on disk. So each goes on after the command, the agent or the host has died.
+//! The pass does both from a record on disk, so either continues after the command, the agent or the host has died.
 
 mod aside;
 mod processes;
@@ -23,12 +23,12 @@ use crate::{Agent, Root, backup, systemd, written};
 enum Phase {
     /// Nothing of kubeadm's has been touched.
     Asked,
-    /// The copy of its files is whole.
+    /// The copy of kubeadm's files is complete.
     Leaving,
-    /// Its processes have ended.
+    /// kubeadm's processes have ended.
     Trial,
     Returning,
-    /// Its files are back, so the copy may go.
+    /// kubeadm's files are back in place, so the copy may be removed.
     Returned,
 }
 
@@ -65,7 +65,8 @@ pub(crate) fn is_under_way(root: &Root) -> bool {
     root.at(layout::TAKEOVER).exists()
 }
 
-/// Any other first generation would overwrite kubeadm's files, with no copy and no way back.
+/// Refuses a first generation on a kubeadm node unless a takeover is under way. That generation would overwrite
+/// kubeadm's files, with no copy and no way back.
 pub(crate) fn admit(root: &Root, generation: &Generation) -> Result<()> {
     let is_kubeadms = generation.replaces.is_none() && root.at(KUBELET_CONFIG).exists();
     ensure!(!is_kubeadms || is_under_way(root), "this host is a node of kubeadm's; run `kubestead adopt`");
@@ -84,7 +85,7 @@ pub(crate) async fn answer(
             let generation: Generation = generation.open(own.cluster, &own.signers)?;
             let name = "etcdctl".parse()?;
             let tool = generation.spec.binaries.get(&name).context("this node is to run no etcd")?;
-            // It reaches kubeadm's etcd too, since the certificates have the same names.
+            // Our `etcdctl` can reach kubeadm's etcd too, since the certificates have the same names.
             files::ensure_link(&root.at(layout::BIN).join("etcdctl"), &root.store().path(&name, &tool.file))?;
             backup::make_under(agent, &generation, Some(&reason), Some((cluster, lock))).await.map(Response::Made)
         }
@@ -112,7 +113,7 @@ pub(crate) async fn make_way(agent: &Agent, spec: &NodeSpec) -> Result<()> {
         takeover.enter(root, Phase::Leaving)?;
     }
     if takeover.phase == Phase::Leaving {
-        // The kubelet first, or it would start the others again.
+        // The kubelet stops first, or it would start the static pods again.
         processes::stop_kubelet(root).await.context("cannot stop kubeadm's kubelet")?;
         aside::clear(root)?;
         processes::stop_static_pods(root, spec).await.context("cannot stop kubeadm's static pods")?;
@@ -124,7 +125,8 @@ pub(crate) async fn make_way(agent: &Agent, spec: &NodeSpec) -> Result<()> {
     Ok(())
 }
 
-/// The Node was Ready before, so that counts only once our kubelet has been heard from.
+/// During a takeover, fails unless the Node is Ready. The Node was Ready under kubeadm too, so the condition counts
+/// only once our kubelet has renewed its Lease.
 pub(crate) async fn prove(agent: &Agent, spec: &NodeSpec) -> Result<()> {
     let Some(takeover) = Takeover::read(&agent.root)? else { return Ok(()) };
     let (client, name) = (agent.api(Leaf::KubeletClient).await?, &spec.name);
@@ -138,7 +140,8 @@ pub(crate) async fn prove(agent: &Agent, spec: &NodeSpec) -> Result<()> {
     Ok(())
 }
 
-/// Ends a takeover that has its verdict. After an error, the pass must leave the host alone.
+/// Ends a takeover whose generation has been confirmed or has failed. After an error, the pass must leave the host
+/// alone.
 pub(crate) async fn settle(agent: &Agent) -> Result<()> {
     let root = &agent.root;
     let (mut takeover, generation) = {
@@ -173,16 +176,17 @@ async fn stop_ours(root: &Root) -> Result<()> {
     let is_ours = |component: &Component| *component != Component::Agent && root.at(unit_path(*component)).exists();
     let units: Vec<Component> = Component::ALL.into_iter().filter(is_ours).collect();
     units.iter().try_for_each(|unit| files::remove(&root.at(systemd::boot_link(*unit))))?;
-    // etcd gets the time to hand on its leadership, and nothing else may wait for it.
+    // etcd stops gracefully, so that it can transfer its leadership. The other units are killed first, so that none of
+    // them waits for etcd.
     let (etcd, rest): (Vec<Component>, Vec<Component>) = units.iter().partition(|unit| **unit == Component::Etcd);
     systemd::kill(rest).await?;
     systemd::stop(etcd).await?;
     units.iter().try_for_each(|unit| files::remove(&root.at(unit_path(*unit))))
 }
 
-/// What a generation has written where kubeadm had nothing.
+/// Removes the files that a generation has written where kubeadm had none.
 fn remove_ours(root: &Root, spec: &NodeSpec) -> Result<()> {
-    // A kubelet's certificates are behind links, each in a file with a date.
+    // The kubelet's certificates are behind symlinks, each in a file with a date in its name.
     let is_dated = |name: &String| {
         [Leaf::KubeletClient, Leaf::KubeletServer].iter().any(|leaf| name.starts_with(&format!("{}-2", leaf.name())))
     };

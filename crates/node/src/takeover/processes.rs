@@ -11,7 +11,8 @@ use tokio::time::{Instant, sleep};
 
 use crate::{Root, systemd};
 
-/// An API server would wait a minute for its watches. etcd hands on its leadership, and then ends by itself.
+/// How long each group of static pods has between SIGTERM and SIGKILL. An API server would wait a minute for its
+/// watches, so it gets little time. etcd transfers its leadership, and then exits by itself.
 const GRACE: [(&[Component], Duration); 2] = [
     (&[Component::Scheduler, Component::ControllerManager, Component::ApiServer], Duration::from_secs(2)),
     (&[Component::Etcd], Duration::from_secs(15)),
@@ -30,7 +31,8 @@ pub(super) async fn kubelet_is_enabled() -> bool {
     systemctl(&["is-enabled"]).await.is_ok_and(|state| state.trim() == "enabled")
 }
 
-/// Disabling it is not enough, since an upgrade of its package starts it again.
+/// Stops kubeadm's kubelet, and adds a drop-in that keeps it from starting. Disabling the unit is not enough, since an
+/// upgrade of its package starts it again.
 pub(super) async fn stop_kubelet(root: &Root) -> Result<()> {
     let text =
         format!("# Written by Kubestead, whose own kubelet runs here.\n[Unit]\nConditionPathExists={KUBELET_CONFIG}\n");
@@ -55,7 +57,8 @@ pub(super) async fn start_kubelet(root: &Root, enable: bool) -> Result<()> {
     systemctl(&["start", "--no-block"]).await.map(drop)
 }
 
-/// Their sandboxes hold no port, and the next kubelet removes them.
+/// Stops the containers of kubeadm's control plane. Their sandboxes are left, because they hold no port and the next
+/// kubelet removes them.
 pub(super) async fn stop_static_pods(root: &Root, spec: &NodeSpec) -> Result<()> {
     if spec.components.etcd.is_none() {
         return Ok(());
@@ -86,7 +89,7 @@ pub(super) async fn stop_static_pods(root: &Root, spec: &NodeSpec) -> Result<()>
             }
             let signal = if started.elapsed() < grace { "TERM" } else { "KILL" };
             for id in live.iter().filter(|_| sent != Some(signal)) {
-                // It fails for one that has ended meanwhile.
+                // The error is ignored, because the command fails for a container that has exited meanwhile.
                 let _ = ctr(words(&format!("tasks kill --signal={signal} {id}"))).await;
             }
             sent = Some(signal);

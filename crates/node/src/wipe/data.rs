@@ -1,4 +1,4 @@
-//! Removing files by their names. A folder goes only once it is empty, and only if the host did not have it.
+//! Removes our files by name. A folder is removed only once it is empty, and only if the host did not have it before.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -10,7 +10,7 @@ use kubestead_sys::files;
 
 use crate::{Root, written};
 
-/// Folders, and what our components put there. A star stands for any text.
+/// Folders, each with the names of what our components put there. A `*` matches any text.
 const CONTROL_PLANE: [(&str, &str); 2] = [
     (ETCD_DATA, "member member.tmp member.removed member.replaced-* restore.new"),
     ("/var/log/kubernetes", "audit.log audit-2*.log"),
@@ -22,14 +22,14 @@ const PODS: [(&str, &str); 5] = [
     (layout::CRIO_DATA, "storage"),
     (layout::CNI_RESULTS, ""),
 ];
-/// Only where containerd is ours: an external one may have its socket in the same place.
+/// These are removed only if containerd is ours, because an external one may have its socket in the same place.
 const CONTAINERD: [(&str, &str); 3] = [
     (CONTAINERD_DATA, "io.containerd.* tmpmounts"),
     ("/run/containerd", "containerd.sock containerd.sock.ttrpc s"),
     ("/run/containerd/runc", "k8s.io"),
 ];
 const LOGS: [&str; 2] = ["/var/log/pods", "/var/log/containers"];
-/// The agent's records. A seed is the host's own, and stays.
+/// The names of the agent's records. A seed belongs to the host, and is not removed.
 const RECORDS: &str = "generations bin store spare operator join.json paused etcd.env etcd-member.json api-servers.json address.json \
     applied.json forwarding.json founding.json images.json backups restore restore.json roster.json identity.json \
     prepare.* prepared.json units pull *.damaged";
@@ -42,7 +42,7 @@ pub(super) struct Remover<'a> {
 }
 
 impl<'a> Remover<'a> {
-    /// `made` are those of the shared folders that the host did not have.
+    /// Makes a remover. `made` lists the shared folders that the host did not have before it became a node.
     pub fn new(root: &'a Root, made: Vec<String>) -> Self {
         Self { root, made, emptied: SHARED_FOLDERS.iter().map(PathBuf::from).collect(), mounts: Vec::new() }
     }
@@ -78,7 +78,7 @@ impl<'a> Remover<'a> {
         own_logs.into_iter().try_for_each(|folder| self.entries(folder, "*"))
     }
 
-    /// The files, tools and certificates of one generation. Its units go apart from them.
+    /// Removes the files, tools and certificates of one generation. Its units are removed separately.
     pub fn rendered(&mut self, spec: &NodeSpec) -> Result<()> {
         for path in written::paths(self.root, spec)?.into_iter().filter(|path| !path.starts_with(layout::UNITS)) {
             self.mounts.extend(files::remove_tree(&self.root.at(&path))?);
@@ -93,14 +93,15 @@ impl<'a> Remover<'a> {
                 SHARED_FOLDERS.iter().filter(|shared| folder.starts_with(shared)).max_by_key(|shared| shared.len());
             nearest.is_some_and(|shared| *folder != Path::new(shared) || self.made.iter().any(|made| made == shared))
         };
-        // The deepest first. One that holds anything, or is a mount, stays.
+        // The deepest folders are removed first. A folder that holds anything, or is a mount point, stays.
         self.emptied.iter().rev().filter(ours).for_each(|folder| drop(std::fs::remove_dir(self.root.at(folder))));
     }
 
     pub fn finish(mut self) -> Result<Vec<PathBuf>> {
         self.entries("/run", "kubestead kubestead-admin")?;
         self.prune();
-        // First, or a run that is killed here would find the other records put back.
+        // The copy is removed first. Otherwise, if this run were killed here, the other records would be restored from
+        // it.
         self.entries(STATE, "copy.json")?;
         self.mounts.extend(files::remove_tree(&self.root.at(layout::NIX_ROOTS))?);
         self.entries(STATE, RECORDS)?;

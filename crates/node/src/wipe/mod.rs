@@ -1,4 +1,4 @@
-//! Taking all that is ours off a borrowed host. It can be killed and repeated, since the stamp goes last.
+//! Removes all that is ours from a borrowed host. A wipe can be killed and repeated, since the stamp is removed last.
 
 mod data;
 mod pods;
@@ -17,10 +17,10 @@ use crate::pass::prepare;
 use crate::state::State;
 use crate::{Root, packet_rules, systemd, takeover};
 
-/// Returns the mounts that stay, with their data.
+/// Wipes this host, and returns the mounts that were left in place with their data.
 pub async fn wipe(cluster: ClusterId) -> Result<Vec<PathBuf>> {
     let root = Root::host();
-    // This goes on when the run that started it is killed. The next run's survey waits for the lock.
+    // The wipe continues if the run that started it is killed. The next run's survey waits for this lock.
     let folder = std::fs::File::open(root.at(layout::STATE)).context("this host bears no cluster's ID")?;
     folder.lock()?;
     let _turn = root.pull_turn()?;
@@ -37,7 +37,8 @@ pub async fn wipe(cluster: ClusterId) -> Result<Vec<PathBuf>> {
         Diagnostic::new("this host is between kubeadm's files and ours", "wait until it has one or the other")
     );
 
-    // Nothing may come back, now or at the next boot. Those two go first, as they would mend each other and the rest.
+    // Nothing may restart, now or at the next boot. The agent and the API balancer stop first, as they would repair
+    // each other and the rest.
     let present = |components: &[Component]| -> Vec<Component> {
         components
             .iter()
@@ -51,7 +52,8 @@ pub async fn wipe(cluster: ClusterId) -> Result<Vec<PathBuf>> {
     let units = present(&Component::ALL);
     let ran_pods = [Component::Containerd, Component::Crio, Component::Kubelet].iter().any(|unit| units.contains(unit));
     if units.contains(&Component::Etcd) {
-        // The other members may stay, and would take no write until they had held an election. They may also be gone.
+        // If the other members stay, they would accept no write until they had held an election. They may also be gone,
+        // so a failure is ignored.
         let _ = tokio::time::timeout(std::time::Duration::from_secs(3), crate::etcdctl::hand_on_leadership()).await;
     }
     systemd::kill(units.clone()).await?;
@@ -63,7 +65,7 @@ pub async fn wipe(cluster: ClusterId) -> Result<Vec<PathBuf>> {
         packet_rules::remove_all(&root, specs.last().map(|spec| spec.address)).await?;
     }
     if specs.iter().any(|spec| spec.host.swap_off) {
-        // What /etc/fstab lists; any other comes back at the next boot.
+        // This turns on the swap that /etc/fstab lists. Any other swap comes back at the next boot.
         let _ = process::run("swapon", ["--all"]).await;
     }
     let mut remover = data::Remover::new(&root, owner.map(|owner| owner.made).unwrap_or_default());

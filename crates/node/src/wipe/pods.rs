@@ -13,7 +13,7 @@ use rustix::mount::UnmountFlags;
 
 use crate::Root;
 
-/// The kernel writes a space, a tab, a newline and a backslash in octal.
+/// Decodes a path in `mountinfo`, where the kernel escapes a space, a tab, a newline and a backslash in octal.
 fn unescape(field: &[u8]) -> PathBuf {
     let mut parts = field.split(|byte| *byte == b'\\');
     let mut bytes = parts.next().unwrap_or_default().to_vec();
@@ -24,7 +24,7 @@ fn unescape(field: &[u8]) -> PathBuf {
     OsString::from_vec(bytes).into()
 }
 
-/// Whether the kubelet or the runtime made this mount. One that a person made stays, even among theirs.
+/// Returns whether the kubelet or the runtime made this mount. A mount that a person made stays, even among theirs.
 fn is_a_pods(mount: &Path, kubelet: &Path) -> bool {
     let pod = mount.strip_prefix(kubelet.join("pods")).ok().and_then(|inside| {
         let mut steps = inside.iter();
@@ -46,13 +46,14 @@ fn is_a_pods(mount: &Path, kubelet: &Path) -> bool {
 
 fn unmount(path: &Path) -> Result<()> {
     match rustix::mount::unmount(path, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW) {
-        // It went with another mount, or was none.
+        // The path was unmounted along with another mount, or was never a mount point.
         Ok(()) | Err(rustix::io::Errno::INVAL | rustix::io::Errno::NOENT) => Ok(()),
         Err(error) => Err(error).with_context(|| format!("cannot unmount {}", path.display())),
     }
 }
 
-/// Other programs have network namespaces too. The CNI's records say which are of our network, or of our kubelet's pods.
+/// Removes the network namespaces of our pods. Other programs have namespaces too, so the CNI's records decide which
+/// belong to our network or to our kubelet's pods.
 fn remove_namespaces(root: &Root) -> Result<()> {
     let (folder, names) = (root.at(CNI_RESULTS), files::list(&root.at(CNI_RESULTS))?);
     let pods = files::list(&root.at(layout::KUBELET_DATA).join("pods"))?;
@@ -77,20 +78,20 @@ fn remove_namespaces(root: &Root) -> Result<()> {
 }
 
 pub(super) async fn end(root: &Root) -> Result<()> {
-    // The shims outlive their unit, in its cgroup.
+    // containerd's shims outlive its unit, and stay in the unit's cgroup.
     let shims = format!("system.slice/{}", Component::Containerd.unit());
     let roots = cgroups::roots()?;
     let places = |names: &[&str]| roots.iter().flat_map(|top| names.iter().map(|name| top.join(name))).collect();
     cgroups::remove(&places(&[&shims])).await?;
     cgroups::remove(&places(&["kubepods", "kubepods.slice"])).await?;
     if cgroups::is_v2() {
-        // It fails where no kubelet got as far as making it.
+        // The error is ignored, because the command fails if no kubelet got as far as making the slice.
         let _ = process::run("systemctl", ["stop", "kubepods.slice"]).await;
     }
     let table = std::fs::read("/proc/self/mountinfo")?;
     let mounts =
         table.split(|byte| *byte == b'\n').filter_map(|line| line.split(|byte| *byte == b' ').nth(4)).map(unescape);
-    // The folder may be a link to a larger disk.
+    // The kubelet's folder may be a symlink to a larger disk.
     let kubelet = std::fs::canonicalize(layout::KUBELET_DATA).unwrap_or(layout::KUBELET_DATA.into());
     mounts
         .filter(|mount| is_a_pods(mount, &kubelet))
