@@ -107,7 +107,7 @@ impl Engine {
             self.write_record_in_lock();
         }
         for (node, answer) in self.records(observed).await {
-            // A run with no steps has no lease, so another may have recorded something newer meanwhile.
+            // A run with no steps may hold no lease, so another may have recorded something newer meanwhile.
             if matches!(&answer, Ok(Some(held)) if *held == applied || held.serial > applied.serial) {
                 continue;
             }

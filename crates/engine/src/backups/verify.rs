@@ -23,7 +23,8 @@ pub struct Verified {
 }
 
 impl Engine {
-    /// Restores a backup into a lone etcd on this machine, and reads every Secret there. It needs no cluster.
+    /// Restores a backup into a lone etcd on this machine, and checks that the backup holds the key of every Secret
+    /// there. It needs no cluster.
     pub async fn verify_backup(&self, given: &Path) -> Result<Verified> {
         let mut backup = self.open_backup(given).await?;
         let (manifest, from) = (backup.contents.manifest.clone(), self.workspace.artifacts());

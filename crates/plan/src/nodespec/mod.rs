@@ -1,6 +1,6 @@
 //! Decides what each node of a cluster runs, and how it is configured.
 //!
-//! A spec depends on its own node alone, so adding a node changes no other node's.
+//! A spec lists no other nodes, so adding a node changes no other node's spec.
 
 mod control_plane;
 mod encryption;

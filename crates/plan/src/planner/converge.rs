@@ -110,7 +110,7 @@ impl<'a> Draft<'a> {
     }
 
     /// Plans machines, agents and first generations, and the new addresses of nodes that have moved. Returns whether
-    /// the roster gains an identity.
+    /// the roster gains an identity or a volume.
     fn start_new_nodes(&mut self, nodes: &Nodes<'_, 'a>, founding: Option<Step>) -> Result<bool, Refusal> {
         // A node that already has a machine learns of its volume from the roster update that is planned below.
         let keeps_machine =

@@ -1,4 +1,4 @@
-//! Ensures that data is deleted only if the user names it, and never while the cluster is protected.
+//! Ensures that data is deleted only if the user names it. A protected cluster needs `--unprotect` as well.
 
 use std::collections::BTreeMap;
 use std::fmt::Write as _;

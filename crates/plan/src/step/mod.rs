@@ -21,7 +21,7 @@ pub use self::operation::{Action, BackupReason, BackupSources, Binaries, KeyChan
 pub struct Plan {
     /// Stages run one after another, and the steps of a stage together.
     pub stages: Vec<Vec<Step>>,
-    /// What this plan leaves out, and why.
+    /// Warnings, and what this plan leaves out and why.
     pub notes: Vec<String>,
     /// The releases that its steps take binaries from.
     pub releases: BTreeSet<(VersionRequest, Arch)>,
