@@ -84,8 +84,10 @@ fn other_clocks(machine: &mut VirtualMachine, cluster: &Cluster) {
 #[track_caller]
 fn assert_bare(machine: &VirtualMachine) {
     let everything = "ps -eo comm; cat /proc/mounts; ip -o link; nft list ruleset; find /sys/fs/cgroup -type d; ls /etc /etc/systemd/system /var/lib /var/log /run";
+    // The kernel's shared workers are not ours, although an idle one bears the name of the last queue that it served.
+    let not_ours = "kubestead-local|kworker/u?[0-9]+:[0-9]+-.*";
     let traces =
-        format!("{{ {everything}; }} | grep -Ei 'kube|containerd|cni|veth|etcd' | grep -vx kubestead-local || true");
+        format!("{{ {everything}; }} | grep -Ei 'kube|containerd|cni|veth|etcd' | grep -Evx '{not_ours}' || true");
     // The kernel takes a network namespace down in the background, and WireGuard's threads end only then.
     eventually("the last traces to go", || {
         let left = machine.on(&traces).ok();
