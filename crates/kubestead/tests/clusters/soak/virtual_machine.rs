@@ -109,7 +109,8 @@ fn from_inside(machine: &VirtualMachine, mut spec: Value, client: &str, check: &
     spec["artifacts"] = json!({"source": "bundle", "path": "site.bundle"});
     let file = json!({"apiVersion": "kubestead.dev/v1", "kind": "Cluster", "metadata": {"name": "one"}, "spec": spec});
     machine.feed("cat >cluster.yaml", yaml::to_string(&file).as_bytes()).ok();
-    machine.on("./program apply --yes").ok();
+    // Without a terminal, an age key is made only in a file that the user names.
+    machine.on("SOPS_AGE_KEY_FILE=$HOME/.config/sops/age/keys.txt ./program apply --yes").ok();
     workload::serve("one-cp-1", client, |arguments, input| {
         let words: Vec<String> = arguments.iter().map(|word| shell_quote(word)).collect();
         machine.feed(&format!("./program kubectl -- {}", words.join(" ")), input.as_bytes())
