@@ -30,8 +30,14 @@ pub fn places(name: &str) -> Result<BTreeSet<PathBuf>> {
     Ok(roots()?.iter().flat_map(place).collect())
 }
 
+/// Returns the paths of these cgroups, which are named from the root, in each hierarchy.
+pub fn in_each_hierarchy(names: impl IntoIterator<Item = impl AsRef<Path>>) -> Result<BTreeSet<PathBuf>> {
+    let roots = roots()?;
+    Ok(names.into_iter().flat_map(|name| roots.iter().map(move |root| root.join(&name))).collect())
+}
+
 /// Returns the root folder of each cgroup hierarchy.
-pub fn roots() -> Result<Vec<PathBuf>> {
+fn roots() -> Result<Vec<PathBuf>> {
     let hierarchies = if is_v2() { vec![String::new()] } else { files::list(ROOT.as_ref())? };
     Ok(hierarchies.iter().map(|hierarchy| Path::new(ROOT).join(hierarchy)).collect())
 }

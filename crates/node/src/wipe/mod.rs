@@ -11,7 +11,7 @@ use kubestead_spec::node::Component;
 use kubestead_spec::survey::Owner;
 use kubestead_spec::{ClusterId, Diagnostic, layout};
 use kubestead_sys::files::{self, Record};
-use kubestead_sys::process;
+use kubestead_sys::{cgroups, process};
 
 use crate::pass::prepare;
 use crate::state::State;
@@ -57,6 +57,9 @@ pub async fn wipe(cluster: ClusterId) -> Result<Vec<PathBuf>> {
         let _ = tokio::time::timeout(std::time::Duration::from_secs(3), crate::etcdctl::hand_on_leadership()).await;
     }
     systemd::kill(units.clone()).await?;
+    // containerd's shims outlive its unit, and on cgroup v1 systemd may leave any stopped unit's cgroups behind.
+    let unit_cgroups = Component::ALL.map(|component| format!("system.slice/{}", component.unit()));
+    cgroups::remove(&cgroups::in_each_hierarchy(unit_cgroups)?).await?;
     let specs: Vec<_> = state.generations.kept().iter().map(|generation| generation.spec.clone()).collect();
     if ran_pods {
         pods::end(&root).await?;

@@ -7,7 +7,6 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use kubestead_network::CNI_RESULTS;
 use kubestead_spec::layout;
-use kubestead_spec::node::Component;
 use kubestead_sys::{cgroups, files, process};
 use rustix::mount::UnmountFlags;
 
@@ -78,12 +77,7 @@ fn remove_namespaces(root: &Root) -> Result<()> {
 }
 
 pub(super) async fn end(root: &Root) -> Result<()> {
-    // containerd's shims outlive its unit, and stay in the unit's cgroup.
-    let shims = format!("system.slice/{}", Component::Containerd.unit());
-    let roots = cgroups::roots()?;
-    let places = |names: &[&str]| roots.iter().flat_map(|top| names.iter().map(|name| top.join(name))).collect();
-    cgroups::remove(&places(&[&shims])).await?;
-    cgroups::remove(&places(&["kubepods", "kubepods.slice"])).await?;
+    cgroups::remove(&cgroups::in_each_hierarchy(["kubepods", "kubepods.slice"])?).await?;
     if cgroups::is_v2() {
         // The error is ignored, because the command fails if no kubelet got as far as making the slice.
         let _ = process::run("systemctl", ["stop", "kubepods.slice"]).await;
