@@ -3,10 +3,12 @@
 
 use std::time::Duration;
 
+use kubestead_spec::Name;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 
+use crate::call::{self, Call};
 use crate::{Error, Request, Response, Result, VERSION};
 
 const GREETING: &str = "kubestead-agent ";
@@ -70,8 +72,21 @@ impl Channel {
         Ok((serde_json::from_slice(&json).map_err(|_| Error::Malformed)?, body))
     }
 
-    /// Sends one request and returns its response. After any error except `Refused`, the channel must not be used
+    /// Makes one call and returns its answer. After any error except `Refused` and `Held`, the channel must not be used
     /// again.
+    pub async fn ask<T>(&mut self, call: &Call<T>, deadline: Duration) -> Result<T> {
+        let (response, body) = self.call(&call.request, &call.body, deadline).await?;
+        call.answer(response, body)
+    }
+
+    /// Has the agent relay this connection to another node, and returns a channel to that node's agent. Each of the two
+    /// agents has `deadline` to answer.
+    pub async fn relay_to(mut self, node: &Name, deadline: Duration) -> Result<Self> {
+        self.ask(&call::relay(node.clone()), deadline).await?;
+        tokio::time::timeout(deadline, Self::open(self.into_stream())).await.map_err(|_| Error::SilentRelay)?
+    }
+
+    /// Works like [`Channel::ask`], for a caller that passes on requests of any kind.
     pub async fn call(&mut self, request: &Request, body: &[u8], deadline: Duration) -> Result<(Response, Vec<u8>)> {
         let exchange = async {
             self.send(request, body).await?;

@@ -1,4 +1,9 @@
-//! The lease's fencing token.
+//! The lease's fencing token, and its expiry.
+
+use std::time::Duration;
+
+/// A lease that its holder has not renewed for this long is free, even if the connection lingers.
+pub const LEASE_EXPIRY: Duration = Duration::from_secs(60);
 
 /// Counts how many times, since its machine booted, an agent has given its vote to a run other than the previous
 /// holder.

@@ -1,20 +1,21 @@
-//! Requests and their responses. Either may carry a body of raw bytes.
+//! Requests and responses as they are on the wire. Either may carry a body of raw bytes. A server matches on these,
+//! and a caller uses the [typed calls](crate::call).
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::net::Ipv4Addr;
 
-use jiff::Timestamp;
 use kubestead_pki::Signed;
 use kubestead_spec::applied::Applied;
 use kubestead_spec::backup::BackupFile;
 use kubestead_spec::lock::Artifact;
 use kubestead_spec::node::{Component, Leaf};
 use kubestead_spec::roster::Founding;
-use kubestead_spec::{ClusterId, Digest, Interval, Name, PublicKey};
+use kubestead_spec::{Digest, Interval, Name, PublicKey};
 use serde::{Deserialize, Serialize};
 
-use crate::{BackupCall, Made, Report};
+use crate::backup::{BackupCall, Made};
+use crate::holder::Holder;
+use crate::report::{Enrolment, Report};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -227,42 +228,4 @@ pub struct PullStatus {
     pub inputs: Option<Digest>,
     /// Why the cluster does not match those inputs, if the host knows a reason.
     pub waiting: Option<String>,
-}
-
-/// The cluster that a node belongs to.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Enrolment {
-    pub cluster: ClusterId,
-    pub name: Name,
-    /// The keys whose signatures the node accepts on generations and rosters.
-    pub signers: Vec<PublicKey>,
-}
-
-/// One run of a command that changes the cluster.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Holder {
-    /// A random ID, by which an agent recognises a run that reconnects.
-    pub run: u64,
-    pub command: String,
-    pub user: String,
-    pub host: String,
-    pub pid: u32,
-    pub since: Timestamp,
-}
-
-impl Holder {
-    /// The command of a control-plane agent that changes the roster, or finishes the last request of a run that has
-    /// died. It holds the lease only for a moment.
-    pub const AGENT: &str = "agent";
-    /// The command of a run by a host in pull mode.
-    pub const PULL: &str = "agent pull";
-    /// The command of a run by the operator, on a control-plane node.
-    pub const OPERATOR: &str = "agent operate";
-}
-
-impl fmt::Display for Holder {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { command, user, host, pid, since, .. } = self;
-        write!(f, "`kubestead {command}`, run by {user} on {host} (process {pid}) since {since:.0}")
-    }
 }

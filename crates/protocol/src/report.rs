@@ -10,10 +10,8 @@ use kubestead_spec::lock::Artifact;
 use kubestead_spec::node::{Component, NodeSpec};
 use kubestead_spec::roster::Founding;
 use kubestead_spec::tunnel::TunnelKey;
-use kubestead_spec::{Digest, PublicKey};
+use kubestead_spec::{ClusterId, Digest, PublicKey};
 use serde::{Deserialize, Serialize};
-
-use crate::Enrolment;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -58,6 +56,15 @@ pub struct Report {
     /// The WireGuard key that belongs to the identity that the node presents.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tunnel_key: Option<TunnelKey>,
+}
+
+/// The cluster that a node belongs to.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Enrolment {
+    pub cluster: ClusterId,
+    pub name: Name,
+    /// The keys whose signatures the node accepts on generations and rosters.
+    pub signers: Vec<PublicKey>,
 }
 
 /// How far a restore has come on a control-plane node.

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use async_trait::async_trait;
-use kubestead_protocol::{Channel, Holder, Request};
+use kubestead_protocol::{Channel, Holder};
 use kubestead_spec::roster::Roster;
 use kubestead_spec::{ClusterId, Diagnostic, Name, layout};
 use tokio::net::UnixStream;
@@ -46,12 +46,11 @@ impl Inside {
     }
 
     async fn relay(&self, node: &Name, answer: Duration) -> Result<Channel> {
-        let mut channel = own_agent().await?;
+        let channel = own_agent().await?;
         if *node == self.own {
             return Ok(channel);
         }
-        channel.call(&Request::Relay(node.clone()), &[], answer).await?;
-        Ok(Channel::open(channel.into_stream()).await?)
+        Ok(channel.relay_to(node, answer).await?)
     }
 }
 

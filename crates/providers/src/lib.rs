@@ -6,6 +6,7 @@ mod claim;
 pub mod clouds;
 pub mod inside;
 pub mod local;
+mod paths;
 pub mod pull;
 pub mod rented;
 mod ssh;
@@ -13,7 +14,7 @@ mod transport;
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -26,6 +27,7 @@ use kubestead_spec::survey::Survey;
 use kubestead_spec::{ClusterId, Diagnostic, Name};
 use kubestead_sys::store::Store;
 
+pub use paths::beside;
 pub use transport::{ApiRoute, Reach, Transport};
 
 use crate::artifacts::Cache;
@@ -121,13 +123,6 @@ pub trait Machines: Send + Sync {
 pub fn diagnostic_of(error: &anyhow::Error) -> Option<Diagnostic> {
     let untrusted = error.downcast_ref::<ssh::Untrusted>().map(|untrusted| untrusted.0.clone());
     untrusted.or_else(|| kubestead_cloud::diagnostic_of(error))
-}
-
-/// Resolves a path from a cluster file. The path is relative to that file, or to the home folder if it starts with
-/// `~/`.
-pub fn beside(file: &Path, path: &str) -> PathBuf {
-    let in_home = path.strip_prefix("~/").and_then(|rest| Some(std::env::home_dir()?.join(rest)));
-    in_home.unwrap_or_else(|| file.parent().unwrap_or(file).join(path))
 }
 
 /// Returns the provider that a cluster uses. `file` is the path that the cluster was read from.

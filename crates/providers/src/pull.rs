@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use async_trait::async_trait;
 use kubestead_pki::{Key, Secrets};
-use kubestead_protocol::{Channel, Holder, PullStatus, Request, Response, tls};
+use kubestead_protocol::{Channel, Holder, PullStatus, call, tls};
 use kubestead_spec::cluster::{Cluster, Host};
 use kubestead_spec::layout::port;
 use kubestead_spec::roster::Introduction;
@@ -25,9 +25,7 @@ pub async fn meet(node: &Name, address: Ipv4Addr, secrets: &Secrets, limit: Dura
         let key = Key::parse(&secrets.signing_keys[0])?;
         let (stream, identity) = tls::connect_if((address, port::AGENT).into(), &key, |_| true).await?;
         let mut channel = Channel::open(stream).await.ok().context("it has other secrets, or none yet")?;
-        let Response::Standing(pull_status) = channel.call(&Request::Introduce, &[], limit).await?.0 else {
-            bail!(kubestead_protocol::Error::Malformed)
-        };
+        let pull_status = channel.ask(&call::introduce(), limit).await?;
         let own: Introduction = pull_status.introduction.open(secrets.cluster_id, &secrets.trusted_signers()?)?;
         ensure!(own.identity == identity, "it shows another host's introduction");
         ensure!(own.name == *node, "it is the node {}", own.name);

@@ -9,6 +9,7 @@ mod nat;
 pub mod network;
 pub mod porter;
 mod rootfs;
+mod routes;
 
 use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
@@ -196,7 +197,7 @@ impl Local {
     async fn found_folder(&self, id: ClusterId) -> Result<Stamp> {
         let _turn = claim::wait(&Path::new(RUN).join(".subnets")).await?;
         let (state, mut taken) = (state(), self.wish.avoid.clone());
-        taken.extend(network::routed().await?.into_iter().map(|(range, _)| range));
+        taken.extend(routes::routed().await?.into_iter().map(|(range, _)| range));
         for other in files::list(&state)? {
             taken.extend(Stamp::load(&state.join(other).join(STAMP)).ok().flatten().map(|stamp| stamp.subnet));
         }

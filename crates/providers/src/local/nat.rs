@@ -11,7 +11,7 @@ use anyhow::{Context, Result};
 use kubestead_spec::Cidr;
 use kubestead_sys::{files, process};
 
-use super::network;
+use super::routes;
 use crate::claim;
 
 pub(super) struct Nat {
@@ -35,7 +35,7 @@ impl Nat {
     }
 
     pub async fn is_loaded(&self) -> bool {
-        let uplinks_forward = network::uplinks().await.is_ok_and(|links| links.iter().all(|link| forwards(link)));
+        let uplinks_forward = routes::uplinks().await.is_ok_and(|links| links.iter().all(|link| forwards(link)));
         uplinks_forward
             && forwards(&self.link)
             && process::run("nft", ["list", "chain", "ip", &self.link, "strangers"]).await.is_ok()
@@ -67,7 +67,7 @@ impl Nat {
     pub async fn load(&self) -> Result<()> {
         let (link, subnet) = (&self.link, self.subnet);
         let _turn = claim::wait(&self.changed.with_extension("lock")).await?;
-        let closed: Vec<String> = network::uplinks().await?.into_iter().filter(|link| !forwards(link)).collect();
+        let closed: Vec<String> = routes::uplinks().await?.into_iter().filter(|link| !forwards(link)).collect();
         for uplink in &closed {
             files::write(&self.changed.join(uplink), "", files::PUBLIC)?;
         }

@@ -10,9 +10,9 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail};
 use kubestead_spec::{Cidr, ClusterId, Diagnostic};
 use kubestead_sys::{files, process};
-use serde_json::Value;
 
 use super::nat::Nat;
+use super::routes::{ip_json, routed, uplinks};
 
 const FIRST_MACHINE: u32 = 11;
 pub(super) const MAX_MACHINES: usize = 240;
@@ -27,30 +27,6 @@ pub struct Network {
     subnet: Cidr,
     /// The name of the host's link to the bridge.
     link: String,
-}
-
-async fn ip_json(arguments: &[&str]) -> Result<Vec<Value>> {
-    let printed = process::run("ip", [&["-json"], arguments].concat()).await?;
-    serde_json::from_str(&printed).context("cannot read what `ip` printed")
-}
-
-/// Returns every range that the host routes, in any table, with its link. Catch-all routes are left out.
-pub(super) async fn routed() -> Result<Vec<(Cidr, String)>> {
-    let range = |route: &Value| {
-        let destination = route["dst"].as_str()?;
-        let range =
-            destination.parse().ok().or_else(|| Some(Cidr::around(destination.parse::<Ipv4Addr>().ok()?, 32)))?;
-        (range.length() >= 8).then(|| (range, route["dev"].as_str().unwrap_or_default().to_owned()))
-    };
-    Ok(ip_json(&["-4", "route", "show", "table", "all"]).await?.iter().filter_map(range).collect())
-}
-
-/// Returns the links that the default routes use.
-pub(super) async fn uplinks() -> Result<Vec<String>> {
-    let routes = ip_json(&["-4", "route", "show", "table", "all"]).await?;
-    let catch_all =
-        routes.iter().filter(|route| route["dst"].as_str().is_some_and(|to| to == "default" || to.ends_with("/1")));
-    Ok(catch_all.filter_map(|route| Some(route["dev"].as_str()?.to_owned())).collect())
 }
 
 pub(super) fn free_subnet(taken: &[Cidr]) -> Result<Cidr> {

@@ -43,7 +43,7 @@ async fn known_to_user(settings: &Settings) -> Vec<String> {
         .filter_map(|key| settings.get(key))
         .flat_map(str::split_whitespace);
     let mut pins = Vec::new();
-    for file in files.map(|file| crate::beside(Path::new(""), file)).filter(|file| file.is_file()) {
+    for file in files.map(|file| crate::paths::beside(Path::new(""), file)).filter(|file| file.is_file()) {
         // `ssh-keygen -F` fails if it finds no key, so its error is ignored.
         let found = process::run("ssh-keygen", ["-F".as_ref(), name.as_ref(), "-f".as_ref(), file.as_os_str()]).await;
         pins.extend(found.unwrap_or_default().lines().filter_map(pin));
