@@ -1,5 +1,7 @@
 //! Reads the last applied cluster file and its lock directly from etcd, because a backup must not need the API server.
 
+use anyhow::Result;
+use kubestead_etcd::Client;
 use kubestead_spec::applied::{Applied, COMPLETE};
 use kubestead_spec::lock::Lock;
 use kubestead_spec::{cluster, yaml};
@@ -42,6 +44,11 @@ pub struct Published {
 }
 
 impl Published {
+    /// Reads the ConfigMap. A member answers only if it has a quorum and has caught up.
+    pub async fn fetch(etcd: &Client) -> Result<Self> {
+        Ok(Self::read(&etcd.get(KEY).await?.unwrap_or_default()))
+    }
+
     pub(crate) fn read(stored: &[u8]) -> Self {
         let is_complete = entry(stored, COMPLETE).is_none_or(|said| said != "false");
         let file = entry(stored, "cluster.json").filter(|_| is_complete);

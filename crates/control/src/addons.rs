@@ -10,11 +10,12 @@ use anyhow::{Context, Result};
 use jiff::Timestamp;
 use kubestead_addons::manifests::{self, Manifests};
 use kubestead_addons::{Api, Id, Record, Release, State};
-use kubestead_node::membership::Turn;
 use kubestead_node::{Agent, Event};
 use kubestead_plan::Setting;
 use kubestead_spec::{Digest, Name};
 use serde_json::Value;
+
+use crate::lease::AgentLease;
 
 /// The length of a round, in seconds. The agents take turns by the clock, so one agent checks the add-ons in each
 /// round, and an agent that is down costs only its own turn.
@@ -119,7 +120,7 @@ impl AddonReconciler<'_> {
             self.memory.tries = 0;
             return Ok(());
         }
-        let mut turn = Turn::take(self.agent).await?;
+        let lease = AgentLease::take(self.agent).await?;
         let write = async {
             // A run may have started and finished since the record was read.
             if self.api.record(self.name).await?.as_ref() == Some(self.record)
@@ -129,7 +130,7 @@ impl AddonReconciler<'_> {
             }
             anyhow::Ok(())
         };
-        let written = turn.during(async { tokio::time::timeout(HOLD, write).await? }).await;
+        let written = lease.during(async { tokio::time::timeout(HOLD, write).await? }).await;
         // Back off from an add-on that a controller keeps changing back, or that keeps failing.
         self.memory.tries += 1;
         self.memory.rest = (self.memory.tries / 3).pow(2).min(MAX_REST);

@@ -7,8 +7,7 @@ use anyhow::{Context, Result, bail};
 use futures::stream::{FuturesUnordered, StreamExt};
 use jiff::Timestamp;
 use kubestead_kubeapi::{Client, JSON, Method, SIGNING_REQUESTS};
-use kubestead_node::membership::{self, Turn};
-use kubestead_node::{Agent, Event, answers_at};
+use kubestead_node::{Agent, Event, answers_at, membership};
 use kubestead_plan::admission::{self, Kind};
 use kubestead_plan::objects::nodes;
 use kubestead_spec::layout::port;
@@ -16,6 +15,7 @@ use kubestead_spec::node::Leaf;
 use serde_json::{Value, json};
 use tokio::sync::{Mutex, Semaphore};
 
+use crate::lease::AgentLease;
 use crate::{Backoff, applied, publish};
 
 /// How many requests of each kind are handled at once. A request that is waiting for a retry does not count.
@@ -65,8 +65,8 @@ impl Approver<'_> {
         or_deny!(answers_at(self.agent, name, &candidate.member).await.map_err(silent));
 
         let _alone = self.admitting.lock().await;
-        let mut turn = Turn::take(self.agent).await?;
-        let (before, found) = (turn.roster()?, client.get(&path).await?);
+        let lease = AgentLease::take(self.agent).await?;
+        let (before, found) = (lease.roster()?, client.get(&path).await?);
         if !before.members.contains_key(name) && found.as_ref().is_some_and(|node| !nodes::is_ours(node)) {
             return Ok(Err(format!("a Node that is not Kubestead's is named {name}; choose another name with --name")));
         }
@@ -84,11 +84,11 @@ impl Approver<'_> {
                 roster.members.remove(name);
                 if roster != before {
                     publish(client, &roster).await?;
-                    turn.write(roster).await?;
+                    lease.write(roster).await?;
                 }
                 bail!("pods of an earlier node named {name} have not been deleted yet");
             }
-            turn.write(roster.clone()).await?;
+            lease.write(roster.clone()).await?;
             let message = format!("{name} at {} has joined the pool {pool}", candidate.member.address);
             tracing::info!("{message}");
             self.agent.record(Event { node: name.clone(), reason: "Joined", message, warning: false });

@@ -1,14 +1,19 @@
 //! What the agents of the control plane do for the cluster between runs: they answer certificate requests, let
 //! machines into pools, and keep Node objects, add-ons and LoadBalancer Services as the last applied file says.
+//! They also maintain etcd, and take scheduled backups.
 //!
 //! All of these agents work at once, with no leader. When their writes conflict, the API server accepts only the first,
 //! and the lease guards everything else. Only the operator runs on a single agent.
 
 mod addons;
 mod approver;
+mod backups;
 mod balancers;
+mod election;
+mod lease;
 mod nodes;
 mod operator;
+mod upkeep;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -79,6 +84,10 @@ async fn for_ever(agent: &Agent, doing: &str, mut watch: impl AsyncFnMut() -> Re
 }
 
 pub async fn run(agent: Arc<Agent>) -> Result<()> {
+    // These need no API server, and the end of one of them does not end the agent.
+    tokio::spawn(backups::on_schedule(agent.clone()));
+    tokio::spawn(backups::keep_on_workers(agent.clone()));
+    tokio::spawn(upkeep::keep(agent.clone()));
     let requests = for_ever(&agent, "answer certificate requests", async || approver::watch(&agent).await);
     let nodes = for_ever(&agent, "keep the Node objects", async || nodes::watch(&agent).await);
     let addons = for_ever(&agent, "keep the add-ons", async || addons::watch(&agent).await);

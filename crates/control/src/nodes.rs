@@ -12,8 +12,7 @@ use anyhow::{Context, Result};
 use futures::stream::{self, StreamExt};
 use jiff::Timestamp;
 use kubestead_kubeapi::{Client, refusal};
-use kubestead_node::membership::{self, Turn};
-use kubestead_node::{Agent, Event, answers_at};
+use kubestead_node::{Agent, Event, answers_at, membership};
 use kubestead_plan::objects::{Method, nodes};
 use kubestead_spec::Name;
 use kubestead_spec::cluster::Cluster;
@@ -21,6 +20,7 @@ use kubestead_spec::node::Leaf;
 use kubestead_spec::roster::Roster;
 use tokio::time::{Instant, MissedTickBehavior};
 
+use crate::lease::AgentLease;
 use crate::{applied, publish};
 
 /// How often the Nodes that seem wrong are checked. A run has usually corrected them by then.
@@ -67,15 +67,15 @@ async fn keep(agent: &Agent, client: &Client, name: &Name) -> Result<bool> {
 
 impl NodeReconciler<'_> {
     async fn remove(&mut self, client: &Client, name: &Name) -> Result<()> {
-        let mut turn = Turn::take(self.agent).await?;
-        let mut roster = turn.roster()?;
+        let lease = AgentLease::take(self.agent).await?;
+        let mut roster = lease.roster()?;
         if roster.members.get(name).is_some_and(|member| member.joined)
             && client.get(&nodes::path(name)).await?.is_none()
         {
             roster.revoke(name, Timestamp::now(), self.cluster.spec.pki.leaf_lifetime.duration());
             // Publish first, because nothing would trigger a retry once the roster is written.
             publish(client, &roster).await?;
-            turn.write(roster).await?;
+            lease.write(roster).await?;
             let message = format!("{name} has left its pool: its Node was deleted, and its machine does not answer");
             tracing::info!("{message}");
             self.agent.record(Event { node: name.clone(), reason: "Left", message, warning: false });
@@ -104,8 +104,8 @@ impl NodeReconciler<'_> {
         self.cluster = applied(client).await?;
         // A `revoke` command may have been killed before it published the ban.
         if agent.roster().is_some_and(|roster| roster.banned().iter().any(|name| self.present.contains(*name))) {
-            let turn = Turn::take(agent).await?;
-            publish(client, &turn.roster()?).await?;
+            let lease = AgentLease::take(agent).await?;
+            publish(client, &lease.roster()?).await?;
         }
         let kept = stream::iter(suspects)
             .map(async |name| (keep(agent, client, &name).await, name))

@@ -5,12 +5,14 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use kubestead_node::{Agent, membership};
+use kubestead_node::Agent;
 use kubestead_spec::layout;
 use kubestead_spec::resource::{COLLECTION, DEFINITION, DEFINITIONS};
 use serde_json::{Value, json};
 use tokio::sync::watch::{Receiver, Sender};
 use tokio::time::{Instant, sleep};
+
+use crate::election;
 
 const ROUND: Duration = Duration::from_secs(3);
 const LAST_RETRY: Duration = Duration::from_secs(600);
@@ -53,7 +55,7 @@ pub(crate) async fn run(agent: &Agent, mut edits: Receiver<Option<Value>>) -> Re
             edit = edits.changed() => (due, retry) = edit.map(|()| (Instant::now(), ROUND))?,
             () = sleep(ROUND), if exists => {}
         }
-        if edits.borrow().is_none() || !membership::is_elected(agent).await || agent.is_leased() {
+        if edits.borrow().is_none() || !election::is_elected(agent).await || agent.is_leased() {
             due = Instant::now();
         } else if due <= Instant::now() {
             let outcome =

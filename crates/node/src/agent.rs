@@ -2,29 +2,25 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::Duration;
 
 use anyhow::Result;
-use kubestead_pki::Key;
-use kubestead_protocol::{Report, Running, Status, Upkeep};
-use kubestead_spec::Locked;
+use kubestead_pki::{Key, Signable, Signed};
+use kubestead_protocol::{Status, Upkeep};
+use kubestead_spec::backup::BackupFile;
 use kubestead_spec::facts::Facts;
-use kubestead_spec::layout;
 use kubestead_spec::node::{Component, Generation};
 use kubestead_spec::roster::Roster;
+use kubestead_spec::{Locked, Name, layout};
 use kubestead_sys::files;
 use tokio::sync::{Notify, watch};
 
 use crate::Root;
-use crate::events::Events;
-use crate::halt::{self, Halt};
-use crate::metrics::Counts;
-use crate::serve::Lease;
+use crate::counts::Counts;
+use crate::event_queue::{Event, EventQueue};
+use crate::hold::Holds;
 use crate::state::State;
-
-/// A report waits this long for a fresh pass, and otherwise says that none finished.
-const FRESH_PASS: Duration = Duration::from_secs(8);
-const LONG_POLL: Duration = Duration::from_secs(1);
+use crate::vote::Vote;
+use crate::wait::Wait;
 
 /// The outcome of the last pass.
 #[derive(Clone)]
@@ -38,20 +34,28 @@ pub(crate) struct Outcome {
     pub status: Status,
 }
 
+/// A backup that was copied to workers, and the serial of the roster at that time. The workers are not asked again
+/// until the backup or the roster changes.
+#[derive(PartialEq)]
+pub(crate) struct CopiedBackup {
+    pub file: BackupFile,
+    pub roster: u64,
+}
+
 pub struct Agent {
     pub(crate) root: Root,
     /// The TLS port, which is the same on every node.
     pub(crate) port: u16,
 
     state: Mutex<State>,
-    pub(crate) lease: Lease,
-    pub(crate) halt: Halt,
+    pub(crate) vote: Vote,
+    pub(crate) holds: Holds,
     pub(crate) boot: u64,
     /// Wakes the agent while it sleeps between two passes.
     pub(crate) wake: Notify,
     pub(crate) requests: watch::Sender<u64>,
     pub(crate) outcome: watch::Sender<Outcome>,
-    pub(crate) events: Events,
+    pub(crate) events: EventQueue,
     /// The gauges of the built-in pod network, for as long as the agent keeps that network itself.
     pub(crate) network: kubestead_network::service::Gauges,
     /// Whether no control-plane agent answered when this worker last asked for the roster.
@@ -61,26 +65,26 @@ pub struct Agent {
     /// A backup holds this lock, and so does each part of a restore.
     pub(crate) data_work: tokio::sync::Mutex<()>,
     /// The backup that was last copied to workers in full. The lock is held while copies are sent.
-    pub(crate) spread: tokio::sync::Mutex<Option<crate::backup::Spread>>,
+    pub(crate) spread: tokio::sync::Mutex<Option<CopiedBackup>>,
 }
 
 impl Agent {
     /// Reads the node's state, and makes its identity on first use.
     pub fn open(root: Root, port: u16) -> Result<Arc<Self>> {
         let state = State::load(&root)?;
-        let status = Status { waiting: vec!["the agent is starting".into()], ..Status::default() };
+        let status = Status { waiting: vec![Wait::AgentStarting.to_string()], ..Status::default() };
         let outcome = Outcome { epoch: 0, request: 0, revision: 0, facts: crate::facts::measure(&root, None), status };
         Ok(Arc::new(Self {
-            boot: halt::boot(&root),
-            halt: Halt::default(),
+            boot: root.boot_id(),
+            holds: Holds::default(),
             root,
             port,
             state: Mutex::new(state),
-            lease: Lease::default(),
+            vote: Vote::default(),
             wake: Notify::new(),
             requests: watch::Sender::new(0),
             outcome: watch::Sender::new(outcome),
-            events: Events::default(),
+            events: EventQueue::default(),
             network: Default::default(),
             lost_control_plane: AtomicBool::new(false),
             counts: Mutex::default(),
@@ -98,7 +102,8 @@ impl Agent {
         self.counts.locked()
     }
 
-    pub(crate) fn upkeep(&self) -> MutexGuard<'_, Upkeep> {
+    /// Returns what the node's report says of its backups and of its etcd member's data.
+    pub fn upkeep(&self) -> MutexGuard<'_, Upkeep> {
         self.upkeep.locked()
     }
 
@@ -106,8 +111,50 @@ impl Agent {
         self.state().identities.shown()
     }
 
+    pub fn root(&self) -> &Root {
+        &self.root
+    }
+
+    /// Returns what the last pass found.
+    pub fn status(&self) -> Status {
+        self.outcome.borrow().status.clone()
+    }
+
+    /// Signs a document with the cluster's signing key, which only control-plane nodes hold.
+    pub fn sign<T: Signable>(&self, content: &T) -> Result<Signed> {
+        self.state().sign(content)
+    }
+
     pub fn cluster_id(&self) -> Option<kubestead_spec::ClusterId> {
         self.state().enrolment().map(|own| own.cluster)
+    }
+
+    /// Returns the node's name, once it belongs to a cluster.
+    pub fn name(&self) -> Option<Name> {
+        self.state().enrolment().map(|own| own.name.clone())
+    }
+
+    /// Returns whether a request is stopping the control plane, so that nothing may be started or repaired.
+    pub fn is_held(&self) -> bool {
+        self.holds.is_held()
+    }
+
+    /// Returns whether the last pass found that a component of this node works.
+    pub fn runs(&self, component: Component) -> bool {
+        self.outcome.borrow().status.runs(component)
+    }
+
+    /// Queues an Event for the Kubernetes API.
+    pub fn record(&self, event: Event) {
+        self.events.push(event);
+    }
+
+    /// Logs a warning about this node to the journal, and queues it as an Event.
+    pub fn warn(&self, reason: &'static str, message: String) {
+        tracing::warn!("{message}");
+        if let Some(node) = self.name() {
+            self.record(Event { node, reason, message, warning: true });
+        }
     }
 
     pub fn is_paused(&self) -> bool {
@@ -125,7 +172,7 @@ impl Agent {
 
     /// Returns whether this agent has granted the lease to anyone.
     pub fn is_leased(&self) -> bool {
-        self.lease.rival(None).is_some()
+        self.vote.rival(None).is_some()
     }
 
     pub fn roster(&self) -> Option<Arc<Roster>> {
@@ -142,7 +189,7 @@ impl Agent {
     }
 
     /// Asks for a pass that begins after this call, and returns the `Outcome::request` that the pass will have.
-    fn request_pass(&self) -> u64 {
+    pub(crate) fn request_pass(&self) -> u64 {
         self.requests.send_modify(|count| *count += 1);
         self.wake.notify_one();
         *self.requests.borrow()
@@ -170,49 +217,5 @@ impl Agent {
         state.epoch += 1;
         self.wake.notify_one();
         Ok(result)
-    }
-
-    pub(crate) async fn report(&self, since: Option<u64>) -> Report {
-        let mut outcomes = self.outcome.subscribe();
-        let mut wanted = 0;
-        if let Some(since) = since {
-            let _ = tokio::time::timeout(LONG_POLL, outcomes.wait_for(|outcome| outcome.revision != since)).await;
-        } else if self.state().generations.current().is_some() {
-            wanted = self.request_pass();
-            let _ = tokio::time::timeout(FRESH_PASS, outcomes.wait_for(|outcome| outcome.request >= wanted)).await;
-        }
-        let Outcome { epoch, request, revision, facts, mut status } = outcomes.borrow().clone();
-        let state = self.state();
-        // The result of an earlier pass must not count as the health of a later state.
-        if (epoch != state.epoch || request < wanted) && status.waiting.is_empty() {
-            status.waiting.push("the agent is checking the node".into());
-        }
-        let generations = &state.generations;
-        Report {
-            identity: state.identities.shown().public(),
-            other_identity: state.identities.other(),
-            restore: crate::restore::state(&self.root),
-            tunnel_key: Some(state.identities.shown().tunnel_key()),
-            stock: crate::stock::digest(&self.root),
-            upkeep: Upkeep { last_backup: crate::backup::newest(&self.root), ..self.upkeep().clone() },
-            enrolment: state.enrolment().cloned(),
-            facts,
-            roster: state.roster().map(|roster| (roster.serial, roster.digest())),
-            founding: state.founding().cloned(),
-            has_etcd_data: self.root.has_etcd_data(),
-            had_etcd_data: state.had_etcd_data(),
-            generation: generations.current().map(|generation| Running {
-                number: generation.number,
-                confirmed: generations.is_confirmed(),
-                spec: generation.spec.redacted(),
-            }),
-            last_generation: generations.last(),
-            proven: generations.is_proven(),
-            failed: generations.failure().cloned(),
-            boot: self.boot,
-            images: state.images().into(),
-            revision,
-            status,
-        }
     }
 }

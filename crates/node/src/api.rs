@@ -11,17 +11,16 @@ use kubestead_spec::layout::port;
 use kubestead_spec::node::{Authority, Leaf};
 use tokio::net::TcpStream;
 
-use crate::Agent;
+use crate::{Agent, signing};
 
 const CONNECT: Duration = Duration::from_secs(10);
 
 impl Agent {
     /// Opens a new connection through the node's API balancer, with the certificate that is on disk now.
     pub async fn api(&self, leaf: Leaf) -> Result<Client> {
-        let read =
-            |path: String| std::fs::read_to_string(self.root.at(&path)).with_context(|| format!("cannot read {path}"));
-        let credential = Credential { certificate: read(leaf.cert_path())?, key: Secret::new(read(leaf.key_path())?) };
-        self.open_api(&read(Authority::Kubernetes.trust_path())?, &credential).await
+        let certificate = self.root.read(&leaf.cert_path())?;
+        let key = Secret::new(self.root.read(&leaf.key_path())?);
+        self.open_api(&self.root.read(&Authority::Kubernetes.trust_path())?, &Credential { certificate, key }).await
     }
 
     /// Opens a connection with full rights, which a control-plane node uses to maintain add-ons. The key is never
@@ -33,7 +32,7 @@ impl Agent {
             Profile::client(format!("kubestead:addons:{}", generation.spec.name), Some("system:masters")),
         );
         let credential = Credential {
-            certificate: crate::pass::leaves::issue(spec, Leaf::Agent, &profile, &key.public(), None)?,
+            certificate: signing::issue(spec, Leaf::Agent, &profile, &key.public(), None)?,
             key: key.pem().clone(),
         };
         self.open_api(spec.file(&Authority::Kubernetes.trust_path()).unwrap_or_default(), &credential).await

@@ -10,18 +10,14 @@ use std::net::Ipv4Addr;
 use anyhow::Result;
 use kubestead_pki::Signed;
 use kubestead_spec::Name;
-use kubestead_spec::layout::{self, port};
+use kubestead_spec::layout;
 use kubestead_spec::node::NodeSpec;
 use kubestead_sys::files;
 
-use crate::{Agent, halt};
+use crate::{Agent, etcd, halt};
 
 pub(crate) fn initial_cluster(members: &BTreeMap<Name, Ipv4Addr>) -> String {
-    members
-        .iter()
-        .map(|(name, address)| format!("{name}=https://{address}:{}", port::ETCD_PEER))
-        .collect::<Vec<_>>()
-        .join(",")
+    members.iter().map(|(name, address)| format!("{name}={}", etcd::peer_url(*address))).collect::<Vec<_>>().join(",")
 }
 
 /// Prevents etcd from starting empty, by recording that this member has had data even if no pass has seen any.

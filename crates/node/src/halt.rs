@@ -1,46 +1,15 @@
 //! Stops a node's control plane gracefully, before a reboot or before its member is removed from etcd.
 
-use std::sync::{Arc, Mutex, Weak};
-
 use anyhow::Result;
-use kubestead_spec::Locked;
-use kubestead_spec::layout;
 use kubestead_spec::node::Component;
-use kubestead_sys::{files, process};
+use kubestead_sys::process;
 
-use crate::{Agent, Root, etcdctl, systemd};
-
-/// A guard that keeps the agent from starting anything for as long as the guard exists.
-pub(crate) type Hold = Arc<()>;
-
-#[derive(Default)]
-pub(crate) struct Halt(Mutex<Weak<()>>);
-
-impl Halt {
-    fn hold(&self) -> Hold {
-        let mut held = self.0.locked();
-        let hold = held.upgrade().unwrap_or_default();
-        *held = Arc::downgrade(&hold);
-        hold
-    }
-
-    pub fn is_held(&self) -> bool {
-        self.0.locked().strong_count() > 0
-    }
-}
-
-/// Returns a random ID of the current boot, or zero if it cannot be recorded. The kernel's own boot ID would not work
-/// in a container.
-pub(crate) fn boot(root: &Root) -> u64 {
-    let path = root.at(layout::RUN).join("boot");
-    let read = || std::fs::read_to_string(&path).ok()?.parse().ok();
-    let make = || files::write(&path, u64::from_be_bytes(kubestead_pki::random()).to_string(), files::PUBLIC);
-    read().or_else(|| make().ok().and_then(|()| read())).unwrap_or(0)
-}
+use crate::hold::Hold;
+use crate::{Agent, Root, etcd, systemd};
 
 /// Takes a `Hold`, and returns once no pass can start anything.
 pub(crate) async fn hold(agent: &Agent) -> Result<Hold> {
-    let hold = agent.halt.hold();
+    let hold = agent.holds.take();
     agent.await_fresh_pass().await.map(|()| hold)
 }
 
@@ -62,7 +31,9 @@ pub(crate) async fn step_down(agent: &Agent) -> Result<Hold> {
             let _ = systemd::stop([component]).await;
         }
         // If this fails, the other members only have to hold an election.
-        etcdctl::hand_on_leadership().await.unwrap_or_else(|error| tracing::warn!("etcd still leads: {error:#}"));
+        if let Err(error) = etcd::hand_on_leadership(&agent.root).await {
+            tracing::warn!("etcd still leads: {error:#}");
+        }
     }
     Ok(hold)
 }

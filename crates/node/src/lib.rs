@@ -2,13 +2,17 @@
 
 mod agent;
 mod api;
-mod backup;
+mod applied;
+pub mod backup;
 pub mod balancer;
+mod counts;
+pub mod etcd;
 mod etcd_start;
-mod etcdctl;
+mod event_queue;
 mod events;
 mod facts;
 mod halt;
+mod hold;
 mod http;
 mod install;
 mod join;
@@ -19,7 +23,7 @@ mod own_units;
 mod packet_rules;
 mod pass;
 mod peek;
-mod peers;
+pub mod peers;
 mod pods;
 mod probe;
 pub mod pull;
@@ -27,12 +31,14 @@ mod restore;
 mod room;
 mod root;
 mod serve;
+mod signing;
 mod state;
 mod stock;
 mod systemd;
 mod takeover;
 mod tcp;
-mod upkeep;
+mod vote;
+mod wait;
 mod watchdog;
 mod wipe;
 mod written;
@@ -41,7 +47,7 @@ use std::sync::Arc;
 
 pub use agent::Agent;
 use anyhow::Result;
-pub use events::Event;
+pub use event_queue::Event;
 pub use install::{connect, connect_api, install};
 pub use join::{JoinOptions, join};
 use kubestead_network::Netlink;
@@ -52,7 +58,7 @@ pub use own_units::exec;
 pub use pass::alone::{host_facts, keep_alone, read_spec};
 pub use peers::answers_at;
 pub use root::Root;
-pub use serve::{Caller, listen_tls, session};
+pub use serve::{Caller, connect_in_process, listen_tls, session};
 pub use wipe::wipe;
 
 /// Runs the agent of this host until it fails, or must exit so that another binary can run.
@@ -67,9 +73,6 @@ pub async fn run<F: Future<Output = Result<()>>>(beside: impl FnOnce(Arc<Agent>)
     tokio::spawn(metrics::serve(agent.clone()));
     tokio::spawn(events::deliver(agent.clone()));
     tokio::spawn(membership::follow(agent.clone()));
-    tokio::spawn(backup::on_schedule(agent.clone()));
-    tokio::spawn(backup::keep_on_workers(agent.clone()));
-    tokio::spawn(upkeep::keep(agent.clone()));
     tokio::select! {
         result = serve::listen_socket(agent.clone(), socket) => result,
         result = listen_tls(agent.clone(), port) => result,

@@ -2,7 +2,6 @@
 //!
 //! Every pod may read this port, so its answers contain no reason for waiting and no file path.
 
-use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -12,30 +11,12 @@ use hyper::body::Frame;
 use kubestead_protocol::ComponentState;
 use kubestead_spec::layout::port;
 use kubestead_spec::node::Component;
-use tokio::time::Instant;
 
 use crate::http::{self, Body, Downloads, Metrics, PIECE};
-use crate::pass::Drift;
 use crate::{Agent, network, watchdog};
 
 /// The answer of a configured node to a caller that may only download the agent's binary.
 pub const CLOSED_TO_STRANGERS: &str = "this node shows its health and metrics to nodes, pods and network.trusted\n";
-
-/// The agent's counters, which start at zero when the agent starts.
-pub(crate) struct Counts {
-    pub passes: u64,
-    pub last_pass: Instant,
-    pub renewals: u64,
-    pub repairs: BTreeMap<Drift, u64>,
-    pub restarts: BTreeMap<Component, u64>,
-}
-
-impl Default for Counts {
-    fn default() -> Self {
-        let repairs = Drift::ALL.map(|kind| (kind, 0)).into();
-        Self { passes: 0, last_pass: Instant::now(), renewals: 0, repairs, restarts: BTreeMap::new() }
-    }
-}
 
 fn metrics(agent: &Agent) -> Metrics {
     let (status, generation) =

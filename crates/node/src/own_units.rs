@@ -2,34 +2,14 @@
 //! Each of the host's units runs `kubestead agent exec`, which executes the command of the rendered unit.
 
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use kubestead_render::{FINGERPRINT_VARIABLE, Launch, unit_path};
+use kubestead_spec::Digest;
 use kubestead_spec::node::Component;
-use kubestead_spec::{Digest, layout};
-use kubestead_sys::{files, process};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::{Root, systemd};
-
-/// The folders that are read-only on such a host, each with its replacement below `layout::RENDERED_UNITS`.
-const MOVED: [(&str, &str); 2] = [(layout::UNITS, ""), ("/usr/local/bin", "bin")];
-
-impl Root {
-    fn rendered_units(&self) -> PathBuf {
-        self.0.join(&layout::RENDERED_UNITS[1..])
-    }
-
-    pub(crate) fn has_own_units(&self) -> bool {
-        self.rendered_units().is_dir()
-    }
-
-    pub(crate) fn moved(&self, path: &Path) -> Option<PathBuf> {
-        let (rest, to) = MOVED.into_iter().find_map(|(from, to)| Some((path.strip_prefix(from).ok()?, to)))?;
-        self.has_own_units().then(|| self.rendered_units().join(to).join(rest))
-    }
-}
+use crate::Root;
 
 fn read(root: &Root, component: Component) -> Result<Launch> {
     let path = root.at(unit_path(component));
@@ -41,20 +21,6 @@ fn read(root: &Root, component: Component) -> Result<Launch> {
 pub(crate) fn fingerprint(root: &Root, component: Component) -> Option<Digest> {
     let variables = read(root, component).ok()?.variables;
     variables.into_iter().find(|(name, _)| name == FINGERPRINT_VARIABLE)?.1.parse().ok()
-}
-
-/// Starts the enabled units, once per boot. systemd does not start them, because their links are not in its folder.
-pub(crate) async fn boot(root: &Root) -> Result<()> {
-    let mark = root.at(layout::RUN).join("units-started");
-    if !root.has_own_units() || mark.exists() {
-        return Ok(());
-    }
-    let enabled = Component::ALL.into_iter().filter(|component| root.at(systemd::boot_link(*component)).is_symlink());
-    let units: Vec<String> = enabled.map(Component::unit).collect();
-    if !units.is_empty() {
-        process::run("systemctl", ["start", "--no-block"].into_iter().chain(units.iter().map(String::as_str))).await?;
-    }
-    files::write(&mark, "", files::PUBLIC)
 }
 
 /// Appends this process's `PATH` to a search path of ours, so that programs are found on a host with no `/usr/bin`.

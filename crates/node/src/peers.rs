@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use kubestead_protocol::{Channel, Stream, tls};
+use kubestead_protocol::{Call, Channel, Stream, tls};
 use kubestead_spec::Name;
 use kubestead_spec::roster::{Member, Roster};
 
@@ -31,8 +31,13 @@ pub(crate) async fn greet(node: &str, stream: impl Stream + 'static) -> Result<C
         .with_context(|| format!("{node} does not accept this node's identity; it may have been revoked"))
 }
 
-pub(crate) async fn open(agent: &Agent, node: &Name) -> Result<Channel> {
+pub async fn open(agent: &Agent, node: &Name) -> Result<Channel> {
     greet(node.as_str(), dial(agent, node).await?).await
+}
+
+/// Makes one call to another agent, on a connection of its own.
+pub async fn ask<T>(agent: &Agent, node: &Name, call: &Call<T>, deadline: Duration) -> Result<T> {
+    Ok(open(agent, node).await?.ask(call, deadline).await?)
 }
 
 pub(crate) async fn dial_member(agent: &Agent, node: &str, member: &Member) -> Result<impl Stream + use<>> {

@@ -4,18 +4,17 @@ use std::fs::File;
 use std::net::Ipv4Addr;
 
 use anyhow::{Context, Result, bail, ensure};
-use kubestead_protocol::{Channel, Enrolment, PullStatus, Report, Request};
+use kubestead_protocol::{Channel, Enrolment, PullStatus, Report, call};
 use kubestead_spec::node::Component;
 use kubestead_spec::pool::{PoolToken, config_name};
 use kubestead_spec::{BadInput, Diagnostic, Name, PublicKey, layout};
 use kubestead_sys::files::{self, Record};
 use kubestead_sys::process;
-use kubestead_sys::store::Store;
 use serde::{Deserialize, Serialize};
 use tokio::net::UnixStream;
 
 pub use crate::join::{host_name, own_address};
-use crate::{Agent, Root, install, join, own_units, systemd};
+use crate::{Agent, Root, install, join, systemd};
 
 const PULL_STATUS: &str = "pull/standing.json";
 /// While this exists, binaries come from the host's own paths alone.
@@ -32,11 +31,6 @@ impl Record for Stored {
 }
 
 impl Root {
-    /// Returns pull mode's store of binaries, if the host has one. It takes the place of a provider's seed.
-    pub(crate) fn pull_store(&self) -> Option<Store> {
-        Some(self.at(layout::PULL)).filter(|folder| folder.is_dir()).map(|folder| Store::new(folder.join("store")))
-    }
-
     /// Refuses a binary from another node if this host uses only its own, since it may lack that binary's libraries.
     pub(crate) fn may_receive(&self, name: &Name) -> Result<()> {
         ensure!(
@@ -104,7 +98,7 @@ impl Host {
             true => files::make_folder(&root.at(layout::RENDERED_UNITS))?,
             false => files::remove(&root.at(layout::RENDERED_UNITS))?,
         }
-        own_units::boot(&root).await.map(|()| Self { _turn: turn, ..host })
+        systemd::start_own_units(&root).await.map(|()| Self { _turn: turn, ..host })
     }
 
     /// Returns whether the host bears no cluster's ID. If that cannot be checked, the host does not count as blank.
@@ -145,7 +139,7 @@ impl Host {
         join::claim(&self.root, enrolment.cluster, &enrolment.name).await?;
         self.start_agent().await?;
         let mut channel = Channel::open(UnixStream::connect(self.root.at(layout::AGENT_SOCKET)).await?).await?;
-        Ok(channel.call(&Request::Enrol(enrolment), &[], process::QUICK).await.map(drop)?)
+        Ok(channel.ask(&call::enrol(enrolment), process::QUICK).await?)
     }
 
     pub fn pull_status(&self) -> Option<PullStatus> {

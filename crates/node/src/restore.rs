@@ -5,10 +5,9 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
-use kubestead_backup::Etcdctl;
 use kubestead_protocol::{RestoreCall, RestoreState, Upkeep};
 use kubestead_spec::Name;
-use kubestead_spec::layout::{self, port};
+use kubestead_spec::layout;
 use kubestead_spec::lock::Artifact;
 use kubestead_spec::roster::Founding;
 use kubestead_sys::files::{self, Record};
@@ -17,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use tokio::task::spawn_blocking;
 
 use crate::room::require_room;
-use crate::{Agent, Root, etcd_start, halt};
+use crate::{Agent, Root, etcd, etcd_start, halt};
 
 /// The folder for the restored data. It is inside etcd's data folder, so that a rename puts the data in place.
 const PREPARED: &str = "restore.new";
@@ -44,7 +43,7 @@ async fn prepare(agent: &Agent, snapshot: &Path, etcdutl: Artifact, founding: Fo
         format!("--name={name}"),
         format!("--initial-cluster={}", etcd_start::initial_cluster(&founding.members)),
         format!("--initial-cluster-token={}", founding.token),
-        format!("--initial-advertise-peer-urls=https://{own}:{}", port::ETCD_PEER),
+        format!("--initial-advertise-peer-urls={}", etcd::peer_url(*own)),
         format!("--bump-revision={bump}"),
         "--mark-compacted".into(),
     ];
@@ -52,7 +51,7 @@ async fn prepare(agent: &Agent, snapshot: &Path, etcdutl: Artifact, founding: Fo
     files::make_private_folder(&root.at(layout::ETCD_DATA))?;
     files::remove(&prepared)?;
     require_room(&root.at(layout::ETCD_DATA), snapshot.metadata()?.len())?;
-    Etcdctl::restore(&root.store().path(&"etcdutl".parse()?, &etcdutl), snapshot, &prepared, &options).await?;
+    kubestead_etcd::restore(&root.store().path(&"etcdutl".parse()?, &etcdutl), snapshot, &prepared, &options).await?;
     let prepared = fs::File::open(prepared)?;
     Ok(spawn_blocking(move || rustix::fs::syncfs(prepared)).await??)
 }

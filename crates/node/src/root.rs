@@ -2,10 +2,14 @@
 
 use std::path::{Path, PathBuf};
 
+use anyhow::{Context, Result};
 use kubestead_render::TOOL_MARK;
 use kubestead_spec::layout;
 use kubestead_sys::files;
 use kubestead_sys::store::Store;
+
+/// The folders that are read-only on a host with its own units, each with its replacement below `layout::RENDERED_UNITS`.
+const MOVED: [(&str, &str); 2] = [(layout::UNITS, ""), ("/usr/local/bin", "bin")];
 
 /// The folder that stands for `/`. Only tests use another.
 #[derive(Debug, Clone)]
@@ -19,6 +23,33 @@ impl Root {
     pub fn at(&self, path: impl AsRef<Path>) -> PathBuf {
         self.moved(path.as_ref())
             .unwrap_or_else(|| self.0.join(path.as_ref().strip_prefix("/").unwrap_or(path.as_ref())))
+    }
+
+    fn rendered_units(&self) -> PathBuf {
+        self.0.join(&layout::RENDERED_UNITS[1..])
+    }
+
+    /// Returns whether the host brings [its own units](crate::own_units).
+    pub(crate) fn has_own_units(&self) -> bool {
+        self.rendered_units().is_dir()
+    }
+
+    fn moved(&self, path: &Path) -> Option<PathBuf> {
+        let (rest, to) = MOVED.into_iter().find_map(|(from, to)| Some((path.strip_prefix(from).ok()?, to)))?;
+        self.has_own_units().then(|| self.rendered_units().join(to).join(rest))
+    }
+
+    pub(crate) fn read(&self, path: &str) -> Result<String> {
+        std::fs::read_to_string(self.at(path)).with_context(|| format!("cannot read {path}"))
+    }
+
+    /// Returns a random ID of the current boot, or zero if it cannot be recorded. The kernel's own boot ID would not
+    /// work in a container.
+    pub(crate) fn boot_id(&self) -> u64 {
+        let path = self.at(layout::RUN).join("boot");
+        let read = || std::fs::read_to_string(&path).ok()?.parse().ok();
+        let make = || files::write(&path, u64::from_be_bytes(kubestead_pki::random()).to_string(), files::PUBLIC);
+        read().or_else(|| make().ok().and_then(|()| read())).unwrap_or(0)
     }
 
     pub(crate) fn state(&self, name: &str) -> PathBuf {
@@ -36,6 +67,11 @@ impl Root {
 
     pub fn store(&self) -> Store {
         Store::new(self.at(layout::STORE))
+    }
+
+    /// Returns pull mode's store of binaries, if the host has one. It takes the place of a provider's seed.
+    pub(crate) fn pull_store(&self) -> Option<Store> {
+        Some(self.at(layout::PULL)).filter(|folder| folder.is_dir()).map(|folder| Store::new(folder.join("store")))
     }
 
     pub(crate) fn seed(&self) -> Store {

@@ -112,3 +112,18 @@ pub(crate) fn boot_link(component: Component) -> String {
 pub(crate) fn enable(root: &Root, component: Component) -> Result<bool> {
     files::ensure_link(&root.at(boot_link(component)), kubestead_render::unit_path(component).as_ref())
 }
+
+/// On a host with its own units, starts the enabled ones once per boot. systemd does not start them, because their
+/// links are not in its folder.
+pub(crate) async fn start_own_units(root: &Root) -> Result<()> {
+    let mark = root.at(layout::RUN).join("units-started");
+    if !root.has_own_units() || mark.exists() {
+        return Ok(());
+    }
+    let enabled = Component::ALL.into_iter().filter(|component| root.at(boot_link(*component)).is_symlink());
+    let units: Vec<String> = enabled.map(Component::unit).collect();
+    if !units.is_empty() {
+        process::run("systemctl", ["start", "--no-block"].into_iter().chain(units.iter().map(String::as_str))).await?;
+    }
+    files::write(&mark, "", files::PUBLIC)
+}

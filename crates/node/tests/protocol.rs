@@ -7,10 +7,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use kubestead_node::membership::Turn;
 use kubestead_node::{Agent, Caller, Root, listen_tls, session};
 use kubestead_pki::{Certificate, Key, Secrets};
-use kubestead_protocol::{Channel, Enrolment, LEASE_EXPIRY, Report, Request, Response, tls};
+use kubestead_protocol::{Channel, Enrolment, Report, Request, Response, tls};
 use kubestead_spec::lock::Artifact;
 use kubestead_spec::node::{Authority, Binary, Certificates, File, Generation, Leaf, NodeSpec};
 use kubestead_spec::roster::{Founding, Member, Roster};
@@ -188,23 +187,6 @@ async fn a_founding_stands_once_the_node_is_configured() {
     node.put(&node.generation(1, None)).await.unwrap();
     found("second").await.unwrap();
     assert_refused(found("third").await, "cannot found another");
-}
-
-#[tokio::test(start_paused = true)]
-async fn an_agent_that_has_lost_the_lease_does_not_go_on_with_its_work() {
-    let node = Node::new().await;
-    node.call(node.roster(1, &[("cp", &node.report().await.identity)])).await.unwrap();
-    let mut turn = Turn::take(&node.agent).await.unwrap();
-    let slow = async {
-        tokio::time::sleep(LEASE_EXPIRY * 2).await;
-        Ok(Turn::take(&node.agent).await.is_err())
-    };
-    assert!(turn.during(slow).await.unwrap());
-
-    tokio::time::sleep(LEASE_EXPIRY).await;
-    drop(Turn::take(&node.agent).await.unwrap());
-    tokio::time::sleep(Duration::from_millis(1)).await;
-    assert!(turn.during(async { Ok(()) }).await.unwrap_err().to_string().contains("the lease is lost"));
 }
 
 #[tokio::test]

@@ -111,6 +111,11 @@ pub fn imported(said: &str) -> Vec<String> {
     said.lines().filter_map(|line| Some(line.trim().strip_prefix("unpacking ")?.split(' ').next()?.into())).collect()
 }
 
+/// Returns whether an archive is compressed, as by `docker save | gzip`.
+pub fn is_gzipped(path: &Path) -> io::Result<bool> {
+    Ok(crate::files::read_up_to(path, 2)?.starts_with(&[0x1f, 0x8b]))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -2,6 +2,7 @@
 
 pub mod caller;
 pub mod cgroups;
+pub mod ctr;
 pub mod elf;
 pub mod files;
 pub mod image;

@@ -18,8 +18,7 @@ use crate::room::require_room;
 const ABANDONED: Duration = Duration::from_secs(600);
 
 fn is_worker(agent: &Agent) -> bool {
-    let name = agent.state().enrolment().map(|own| own.name.clone());
-    let (Some(name), Some(roster)) = (name, agent.roster()) else { return false };
+    let (Some(name), Some(roster)) = (agent.name(), agent.roster()) else { return false };
     roster.members.get(&name).is_some_and(|member| !member.is_control_plane())
 }
 

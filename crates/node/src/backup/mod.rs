@@ -1,7 +1,6 @@
 //! The backups that a control-plane node makes and keeps, and their copies on other nodes.
 
 mod copies;
-mod schedule;
 mod spread;
 #[cfg(test)]
 mod tests;
@@ -14,7 +13,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use jiff::Timestamp;
-use kubestead_backup::{Bucket, Contents, Etcdctl, Manifest, Scratch};
+use kubestead_backup::{Bucket, Contents, Manifest, Published};
+use kubestead_etcd::Scratch;
 use kubestead_protocol::{BackupCall, MAX_PIECE, Made, Response, RestoreState};
 use kubestead_spec::backup::{BackupFile, Backups, SALVAGED};
 use kubestead_spec::node::Generation;
@@ -22,17 +22,15 @@ use kubestead_spec::{Secret, layout};
 use kubestead_sys::{files, process};
 use tokio::task::spawn_blocking;
 
-pub(crate) use self::schedule::on_schedule;
-pub(crate) use self::spread::{Spread, keep_on_workers};
+pub use self::spread::spread;
 use crate::room::require_room;
-use crate::serve::applied;
-use crate::{Agent, Root, restore};
+use crate::{Agent, Root, applied, etcd, restore};
 
 /// A caller waits at most this long for the copies to reach workers. Sending continues after the timeout.
 const AWAIT_COPIES: Duration = Duration::from_secs(10);
 
 /// Lists the backups on this node, oldest first.
-fn list(root: &Root) -> Result<Vec<BackupFile>> {
+pub fn list(root: &Root) -> Result<Vec<BackupFile>> {
     let folder = root.at(layout::BACKUPS);
     let file = |name: &String| BackupFile::parse(name, folder.join(name).metadata().ok()?.len());
     Ok(files::list(&folder)?.iter().filter_map(file).collect())
@@ -57,7 +55,7 @@ async fn revive_copy(root: &Root, work: &Path) -> Result<Scratch> {
         Duration::from_secs(3600),
     )
     .await?;
-    Scratch::start(&root.at(layout::BIN).join("etcd"), &root.at(layout::BIN).join("etcdctl"), work).await
+    Scratch::start(&root.at(layout::BIN).join("etcd"), work).await
 }
 
 /// Builds a backup in the folder `work`, and moves it to the parent folder. If `reason` is `None`, the data is salvaged
@@ -73,8 +71,11 @@ async fn fill(
     let size = database.metadata().context("etcd has no data here")?.len();
     require_room(work, size * if reason.is_some() { 2 } else { 4 })?;
     let scratch = if reason.is_none() { Some(revive_copy(root, work).await?) } else { None };
-    let etcd = scratch.as_ref().map_or_else(Etcdctl::local, |scratch| scratch.ctl.clone());
-    let published = etcd.applied().await.context("etcd does not answer")?;
+    let etcd = match &scratch {
+        Some(scratch) => scratch.client().clone(),
+        None => etcd::local(root)?,
+    };
+    let published = Published::fetch(&etcd).await.context("etcd does not answer")?;
     // A damaged record of what was applied must not prevent the backup.
     let recorded = applied::load(root).ok().flatten();
     let (cluster, lock) = given.unwrap_or_else(|| (published.cluster_file(recorded.as_ref()), published.lock));
@@ -83,12 +84,12 @@ async fn fill(
         node: spec.name.clone(),
         kubernetes: spec.api_version().unwrap_or(spec.kubernetes),
         etcd: spec.binary("etcd").context("this node runs no etcd")?.version.clone(),
-        revision: etcd.status().await?.revision,
+        revision: etcd.status().await?.revision(),
         recipients: rules(generation)?.recipients.clone(),
     };
     let (taken_at, revision) = (manifest.taken_at, manifest.revision);
     let (snapshot, sealed) = (work.join("snapshot.db"), work.join("sealed"));
-    etcd.snapshot(&snapshot).await?;
+    etcd.save_snapshot(&snapshot).await?;
     let secrets = Secret::new(spec.file(layout::SECRETS).context("this node holds no secrets")?);
     let (contents, to) = (Contents { manifest, secrets, cluster, lock }, sealed.clone());
     spawn_blocking(move || {
@@ -103,7 +104,8 @@ async fn fill(
     Ok(Made { file, revision, unsent: None })
 }
 
-async fn make(agent: &Agent, reason: Option<&str>) -> Result<Made> {
+/// Makes a backup by the rules of the node's generation. Without a reason, it salvages the member's files.
+pub async fn make(agent: &Agent, reason: Option<&str>) -> Result<Made> {
     make_under(agent, agent.generation().context("this node is not configured yet")?.as_ref(), reason, None).await
 }
 
@@ -142,14 +144,14 @@ fn prune(root: &Root, rules: &Backups, newest: &BackupFile) -> Result<()> {
 
 /// Uploads a backup to the bucket, if one is configured. For a scheduled backup, `due` is the time when it was due. The
 /// upload is skipped if another node has already sent a backup for that time.
-async fn upload(agent: &Agent, file: &BackupFile, due: Option<Timestamp>) -> Result<()> {
+pub async fn upload(agent: &Agent, file: &BackupFile, due: Option<Timestamp>) -> Result<()> {
     let generation = agent.generation().context("this node is not configured yet")?;
     let (rules, cluster) =
         (rules(&generation)?, agent.state().enrolment().context("this node is not enrolled")?.cluster);
     let Some(bucket) = rules.s3.as_ref().map(Bucket::new).transpose()? else { return Ok(()) };
     // Each founding and each restore gets its own folder, so that a new, empty cluster does not push out the backups of
     // a lost one.
-    let folder = format!("{}-{:016x}/", cluster.short(), Etcdctl::local().status().await?.cluster);
+    let folder = format!("{}-{:016x}/", cluster.short(), etcd::local(&agent.root)?.status().await?.cluster_id());
     let mut held: Vec<BackupFile> = bucket.list(&folder).await?.into_iter().map(|(_, file)| file).collect();
     if held.iter().any(|other| {
         other.reason == file.reason && due.is_some_and(|due| (due..=Timestamp::now()).contains(&other.taken_at))
@@ -192,7 +194,7 @@ async fn create(agent: &Arc<Agent>, reason: &str, sends: bool, recipients: Optio
         return Ok(made);
     }
     let sender = agent.clone();
-    let copies = tokio::spawn(async move { spread::spread(&sender).await });
+    let copies = tokio::spawn(async move { spread(&sender).await });
     let (sent, _) = tokio::join!(upload(agent, &made.file, None), tokio::time::timeout(AWAIT_COPIES, copies));
     Ok(Made { unsent: sent.err().map(|error| format!("{error:#}")), ..made })
 }

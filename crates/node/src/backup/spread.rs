@@ -1,49 +1,32 @@
 //! Keeps the newest backup on two workers, so that it outlasts the control plane. Workers cannot decrypt it.
 
-use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use futures::stream::{self, StreamExt};
 use jiff::Timestamp;
-use kubestead_protocol::{BackupCall, Channel, Request, Response};
+use kubestead_protocol::call;
 use kubestead_spec::Name;
 use kubestead_spec::backup::BackupFile;
 use kubestead_spec::roster::Roster;
-use tokio::time::sleep;
 
 use super::{list, read_piece};
+use crate::agent::CopiedBackup;
 use crate::{Agent, peers};
 
 const COPIES: usize = 2;
-const POLL: Duration = Duration::from_secs(10);
-const RETRY: Duration = Duration::from_secs(60);
 const ASKED_AT_ONCE: usize = 16;
 /// The timeout for sending one piece. A worker answers the last piece only once the whole file is on its disk.
 const PIECE: Duration = Duration::from_secs(300);
-
-/// A backup that was copied to workers, and the serial of the roster at that time. The workers are not asked again
-/// until the backup or the roster changes.
-#[derive(PartialEq)]
-pub(crate) struct Spread {
-    file: BackupFile,
-    roster: u64,
-}
 
 struct Worker {
     name: Name,
     held: Vec<BackupFile>,
 }
 
-async fn call(channel: &mut Channel, call: BackupCall, limit: Duration) -> Result<Response> {
-    Ok(channel.call(&Request::Backup(call), &[], limit).await?.0)
-}
-
 async fn ask(agent: &Agent, name: Name) -> Result<Worker> {
-    match call(&mut peers::open(agent, &name).await?, BackupCall::List, peers::CALL).await? {
-        Response::Backups(held) => Ok(Worker { name, held }),
-        _ => bail!(kubestead_protocol::Error::Malformed),
-    }
+    let held = peers::ask(agent, &name, &call::list_backups(), peers::CALL).await?;
+    Ok(Worker { name, held })
 }
 
 /// Returns the workers that answer, the best place for a copy first. Every control-plane node finds the same order.
@@ -67,28 +50,28 @@ async fn send(agent: &Agent, worker: &Name, file: &BackupFile) -> Result<()> {
     while offset < file.size {
         let piece = read_piece(&agent.root, &file.name(), offset)?;
         ensure!(!piece.is_empty(), "the backup has become shorter");
-        channel.call(&Request::Backup(BackupCall::Put { file: file.clone(), transfer, offset }), &piece, PIECE).await?;
-        offset += piece.len() as u64;
+        let length = piece.len() as u64;
+        channel.ask(&call::put_backup(file.clone(), transfer, offset, piece), PIECE).await?;
+        offset += length;
     }
     Ok(())
 }
 
 async fn discard(agent: &Agent, worker: &Name, file: &BackupFile) -> Result<()> {
-    call(&mut peers::open(agent, worker).await?, BackupCall::Discard(file.clone()), peers::CALL).await.map(drop)
+    peers::ask(agent, worker, &call::discard_backup(file.clone()), peers::CALL).await
 }
 
 /// Ensures that two workers hold this node's newest backup or a later one, and then removes the other workers' copies.
-pub(super) async fn spread(agent: &Agent) -> Result<()> {
+pub async fn spread(agent: &Agent) -> Result<()> {
     let mut done = agent.spread.lock().await;
-    let own = agent.state().enrolment().map(|own| own.name.clone());
-    let (Some(own), Some(roster)) = (own, agent.roster()) else { return Ok(()) };
+    let (Some(own), Some(roster)) = (agent.name(), agent.roster()) else { return Ok(()) };
     if !roster.control_plane().any(|(name, _)| *name == own) {
         return Ok(());
     }
     let now = Timestamp::now();
     let is_fit = |file: &BackupFile| file.taken_at <= now && file.size > 0 && !file.is_suspect();
     let Some(file) = list(&agent.root)?.into_iter().rfind(is_fit) else { return Ok(()) };
-    let goal = Some(Spread { file: file.clone(), roster: roster.serial });
+    let goal = Some(CopiedBackup { file: file.clone(), roster: roster.serial });
     if *done == goal {
         return Ok(());
     }
@@ -117,17 +100,4 @@ pub(super) async fn spread(agent: &Agent) -> Result<()> {
     ensure!(copies == wanted, "{} is on {copies} of {wanted} workers; {fault}", file.name());
     *done = goal;
     Ok(())
-}
-
-/// Keeps the copies on workers up to date as backups are made and as workers come and go.
-pub(crate) async fn keep_on_workers(agent: Arc<Agent>) {
-    let mut last_fault = None;
-    loop {
-        sleep(if last_fault.is_some() { RETRY } else { POLL }).await;
-        let fault = spread(&agent).await.err().map(|error| format!("{error:#}"));
-        if let Some(fault) = fault.as_ref().filter(|_| fault != last_fault) {
-            tracing::warn!("{fault}");
-        }
-        last_fault = fault;
-    }
 }

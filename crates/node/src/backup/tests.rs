@@ -74,7 +74,7 @@ impl Nodes {
     async fn take(&self, file: &BackupFile) -> Vec<u8> {
         let content: Vec<u8> = (0..file.size).map(|offset| (offset % 251) as u8).collect();
         files::write(&path_of(&self.agents[0].root, &file.name()).unwrap(), &content, files::PRIVATE).unwrap();
-        spread::spread(&self.agents[0]).await.unwrap();
+        spread(&self.agents[0]).await.unwrap();
         content
     }
 
@@ -99,7 +99,7 @@ async fn two_workers_hold_the_newest_backup_as_workers_come_and_go() {
     assert_eq!(nodes.copies(), ["second", "second", ""]);
 
     nodes.put_roster(2, &[0, 2, 3]);
-    spread::spread(&nodes.agents[0]).await.unwrap();
+    spread(&nodes.agents[0]).await.unwrap();
     assert_eq!(nodes.copies(), ["second", "second", "second"]);
     nodes.put_roster(3, &[0, 1, 2, 3]);
     nodes.take(&backup(5, "third", 9)).await;

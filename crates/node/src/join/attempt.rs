@@ -9,7 +9,8 @@ use base64::prelude::*;
 use futures::future::select_ok;
 use kubestead_kubeapi::{Client, JSON, Method, SIGNING_REQUESTS, refusal};
 use kubestead_pki::{Signed, SigningRequest};
-use kubestead_protocol::{Enrolment, Request, Response};
+use kubestead_protocol::Enrolment;
+use kubestead_protocol::call::{self, Welcome};
 use kubestead_spec::Endpoint;
 use kubestead_spec::lock::Arch;
 use kubestead_spec::pool::{JOIN_SIGNER, Template, template_key};
@@ -78,11 +79,7 @@ async fn read_template(wish: &Wish) -> Result<(Client, Signed, Template)> {
 async fn be_welcomed(agent: &Agent, wish: &Wish, signed: &Signed, control_plane_node: &Member) -> Result<()> {
     let node = "the control plane";
     let mut channel = peers::greet(node, peers::dial_member(agent, node, control_plane_node).await?).await?;
-    let Response::Welcome { roster, generation } =
-        channel.call(&Request::Welcome(signed.clone()), &[], peers::CALL).await?.0
-    else {
-        bail!(kubestead_protocol::Error::Malformed)
-    };
+    let Welcome { roster, generation } = channel.ask(&call::welcome(signed.clone()), peers::CALL).await?;
     let (cluster, signers) = (wish.invitation.cluster, wish.invitation.signers.clone());
     agent.change(|state| {
         state.enrol(Enrolment { cluster, name: wish.name.clone(), signers })?;

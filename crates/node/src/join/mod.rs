@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 pub(crate) use attempt::Joiner;
-use kubestead_protocol::{Channel, Report, Request, Response};
+use kubestead_protocol::{Channel, Report, call};
 use kubestead_spec::layout::{self, port};
 use kubestead_spec::pool::Invitation;
 use kubestead_spec::survey::Owner;
@@ -126,10 +126,7 @@ pub(crate) async fn claim(root: &Root, cluster: ClusterId, name: &Name) -> Resul
 
 pub(crate) async fn report(root: &Root, since: u64) -> Result<Box<Report>> {
     let mut channel = Channel::open(UnixStream::connect(root.at(layout::AGENT_SOCKET)).await?).await?;
-    match channel.call(&Request::Report { since: Some(since) }, &[], process::QUICK).await?.0 {
-        Response::Report(report) => Ok(report),
-        _ => bail!(kubestead_protocol::Error::Malformed),
-    }
+    Ok(channel.ask(&call::report(Some(since)), process::QUICK).await?)
 }
 
 /// Joins this host to a pool, and returns once the node is healthy. A node that has already joined keeps its

@@ -17,7 +17,7 @@ use super::findings::{Expected, Findings};
 use super::managed;
 use super::units::{Mode, Units};
 use crate::probe::Prober;
-use crate::{Agent, Root, facts, systemd};
+use crate::{Agent, Root, facts, systemd, wait};
 
 const RECORD: &str = "written.json";
 const REST: Duration = Duration::from_secs(5);
@@ -109,9 +109,12 @@ pub async fn keep_alone(path: &Path) -> Result<()> {
         }
         let kept = units.keep(&agent, &prober, &rendered, mode, &[], &mut findings).await;
         findings.attempt(kept);
-        let (is_settled, state) =
-            (findings.status.waiting.is_empty(), findings.status.waiting.join("; ").replace('\n', " "));
-        let state = if is_settled { "every component runs".into() } else { state };
+        let is_settled = findings.waiting.is_empty();
+        let state = if is_settled {
+            "every component runs".into()
+        } else {
+            wait::describe(&findings.waiting).replace('\n', " ")
+        };
         if said.replace(state.clone()).as_ref() != Some(&state) {
             tracing::info!("{state}");
             sd_notify::notify(&[sd_notify::NotifyState::Status(&state)])?;

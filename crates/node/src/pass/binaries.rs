@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use kubestead_protocol::{Channel, Request};
+use kubestead_protocol::{Channel, call};
 use kubestead_spec::lock::Artifact;
 use kubestead_spec::node::{Component, NodeSpec};
 use kubestead_spec::{Name, layout};
@@ -17,6 +17,7 @@ use tokio::task::spawn_blocking;
 
 use super::job::Job;
 use super::{Drift, Findings};
+use crate::wait::Work;
 use crate::{Agent, Root, peers};
 
 /// Returns the wanted binaries that neither the store nor the seed has.
@@ -83,7 +84,7 @@ impl Binaries {
         let copy_all =
             move || wanted.iter().try_for_each(|(name, file)| copy(&root.store(), &root.spare(), name, file));
         let work = || async { spawn_blocking(copy_all).await? };
-        if self.spares.drive(agent, &(), "spare copies of binaries are being made", findings, work).await {
+        if self.spares.drive(agent, &(), Work::CopySpares, findings, work).await {
             self.spares = Job::new(u32::MAX);
         }
     }
@@ -161,8 +162,7 @@ async fn keep_one(
 async fn fetch(mut channel: Channel, store: &Store, name: &Name, artifact: Artifact) -> Result<()> {
     let mut offset = store.received(&artifact);
     loop {
-        let request = Request::GetArtifact { name: name.clone(), artifact, offset };
-        let (_, piece) = channel.call(&request, &[], peers::CALL).await?;
+        let piece = channel.ask(&call::get_artifact(name.clone(), artifact, offset), peers::CALL).await?;
         let end = offset + piece.len() as u64;
         ensure!(end > offset || end == artifact.size, "the transfer of {name} stalled");
         let (store, name) = (store.clone(), name.clone());

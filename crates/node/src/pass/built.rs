@@ -40,6 +40,11 @@ impl Recipe {
         spec.built_images.iter().filter_map(recipe).collect()
     }
 
+    /// Returns the value of the label that says which binary an image was built from.
+    pub fn origin(&self) -> String {
+        format!("build-{}", self.build.short())
+    }
+
     pub async fn archive(&self) -> Result<File> {
         let own = format!("/usr/bin/{}", self.program.file_name().unwrap_or_default().display());
         let (mut files, mut command) = (vec![(own.clone(), self.program.clone())], vec![own]);

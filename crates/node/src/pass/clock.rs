@@ -6,11 +6,10 @@ use std::time::{Duration, SystemTime};
 use anyhow::Result;
 use kubestead_spec::layout;
 use kubestead_spec::node::{Component, NodeSpec};
+use kubestead_sys::ctr::Ctr;
 use kubestead_sys::{files, process};
 
-use super::findings::{Drift, Findings};
-use super::images::Ctr;
-use super::restarts;
+use super::{Drift, Findings, restarts};
 use crate::Root;
 
 /// A step back that is shorter than this is ignored, because its effects end by themselves within that time.
@@ -30,20 +29,18 @@ fn from_the_future(root: &Root) -> Result<Vec<String>> {
 
 pub(super) async fn keep(root: &Root, spec: &NodeSpec, findings: &mut Findings) -> Result<()> {
     let mut ended = from_the_future(root)?;
-    if ended.is_empty() || !findings.status.runs(Component::Containerd) {
+    if ended.is_empty() || !findings.runs(Component::Containerd) {
         return Ok(());
     }
-    let ctr = async |subject, words: [&str; 2]| {
-        process::finish(Ctr::of(spec).command(subject).args(words), &[], process::QUICK).await
-    };
-    let (known, running) = (ctr("containers", ["list", "--quiet"]).await?, ctr("tasks", ["list", "--quiet"]).await?);
+    let ctr = async |words: [&str; 3]| process::finish(&mut Ctr::of(spec).command(&words), &[], process::QUICK).await;
+    let (known, running) = (ctr(["containers", "list", "--quiet"]).await?, ctr(["tasks", "list", "--quiet"]).await?);
     ended.retain(|id| known.contains(id) && !running.contains(id));
     for id in &ended {
         // containerd and the kubelet both remember the container until they restart. Pods keep running meanwhile.
         for component in [Component::Containerd, Component::Kubelet] {
             restarts::owe(root, component, "the clock has been set back")?;
         }
-        ctr("containers", ["delete", id]).await?;
+        ctr(["containers", "delete", id]).await?;
         findings.retry = true;
     }
     if !ended.is_empty() {

@@ -1,6 +1,6 @@
 //! Whether etcd may start, and with which [settings](crate::etcd_start).
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use kubestead_protocol::RestoreState;
 use kubestead_spec::layout;
 use kubestead_spec::node::{Component, NodeSpec};
@@ -9,11 +9,12 @@ use kubestead_sys::files;
 use super::Findings;
 use crate::Agent;
 use crate::etcd_start::{environment, unjoinable};
+use crate::wait::Wait;
 
 /// Prepares etcd's start, and returns the units that must not be started now.
 pub(super) fn held_back(agent: &Agent, spec: &NodeSpec, findings: &mut Findings) -> &'static [Component] {
     if crate::restore::state(&agent.root) == Some(RestoreState::Stopped) {
-        findings.wait("a restore has stopped the control plane here, and has not started it yet");
+        findings.wait(Wait::StoppedByRestore);
         return &Component::CONTROL_PLANE;
     }
     let founded = keep(agent, spec, findings);
@@ -33,7 +34,7 @@ fn keep(agent: &Agent, spec: &NodeSpec, findings: &mut Findings) -> Result<()> {
     let content = if state.had_etcd_data() {
         unjoinable(spec)
     } else {
-        let founding = state.founding().context("etcd waits for the founding record")?;
+        let founding = state.founding().ok_or(Wait::FoundingRecord)?;
         // The roster's addresses win, because a member's address may have changed before any member started.
         let (roster, mut members) = (state.roster(), founding.members.clone());
         for (name, address) in &mut members {
@@ -44,10 +45,6 @@ fn keep(agent: &Agent, spec: &NodeSpec, findings: &mut Findings) -> Result<()> {
     };
     let written = files::ensure(&agent.root.at(layout::ETCD_ENVIRONMENT), content, files::PRIVATE)?;
     findings.wrote(layout::ETCD_ENVIRONMENT, Ok(written && !first));
-    ensure!(
-        has_data || !state.had_etcd_data(),
-        "etcd has lost its data in {}, and will not start empty: where other members run, `kubestead apply` has it join anew; otherwise run `kubestead restore` with one of `kubestead backup list`",
-        layout::ETCD_DATA
-    );
+    ensure!(has_data || !state.had_etcd_data(), Wait::EtcdDataLost);
     Ok(())
 }

@@ -1,37 +1,16 @@
 //! What one pass found and did.
 
 use std::collections::BTreeSet;
+use std::net::Ipv4Addr;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use kubestead_protocol::Status;
+use kubestead_protocol::{CertificateStatus, ComponentState, ComponentStatus, NetworkStatus, Status};
 use kubestead_render::Probe;
+use kubestead_spec::node::Component;
 
-/// The kind of thing that was repaired.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Drift {
-    File,
-    Binary,
-    Certificate,
-    Unit,
-    Network,
-    Kernel,
-}
-
-impl Drift {
-    pub const ALL: [Self; 6] = [Self::File, Self::Binary, Self::Certificate, Self::Unit, Self::Network, Self::Kernel];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::File => "file",
-            Self::Binary => "binary",
-            Self::Certificate => "certificate",
-            Self::Unit => "unit",
-            Self::Network => "network",
-            Self::Kernel => "kernel",
-        }
-    }
-}
+use crate::counts::Drift;
+use crate::wait::Wait;
 
 /// How much of the host should already be correct. A change to such a part counts as a repair.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -46,7 +25,16 @@ pub(super) enum Expected {
 
 #[derive(Default)]
 pub(super) struct Findings {
-    pub status: Status,
+    /// Why the node is not healthy. It is empty if the node is.
+    pub waiting: Vec<Wait>,
+    /// The first reason that the user must fix, and the number of failed attempts.
+    pub blocked: Option<(Wait, u32)>,
+    pub paused: bool,
+    /// The address by which etcd and the pods know the node.
+    pub address: Option<Ipv4Addr>,
+    pub components: Vec<ComponentStatus>,
+    pub certificates: Vec<CertificateStatus>,
+    pub network: Option<NetworkStatus>,
     /// The probes that failed. The next pass starts as soon as one of them passes.
     pub pending: BTreeSet<Probe>,
     /// Whether something failed that no probe can check, so that the agent has to try it again.
@@ -61,28 +49,45 @@ pub(super) struct Findings {
     /// The files that this pass has written.
     pub written: BTreeSet<PathBuf>,
     /// Reasons to wait that may be mere results of the other reasons, and so are listed after them.
-    pub last: Vec<String>,
+    pub last: Vec<Wait>,
 }
 
 impl Findings {
-    pub fn wait(&mut self, reason: impl Into<String>) {
-        self.status.waiting.push(reason.into());
+    /// Returns what the node's report says of this pass.
+    pub fn status(&self) -> Status {
+        Status {
+            waiting: self.waiting.iter().map(Wait::to_string).collect(),
+            blocked: self.blocked.as_ref().map(|(reason, tries)| (reason.to_string(), *tries)),
+            address: self.address,
+            paused: self.paused,
+            components: self.components.clone(),
+            certificates: self.certificates.clone(),
+            network: self.network.clone(),
+        }
     }
 
-    pub fn wait_last(&mut self, reason: impl Into<String>) {
-        self.last.push(reason.into());
+    pub fn runs(&self, component: Component) -> bool {
+        self.components.iter().any(|unit| unit.name == component && unit.state == ComponentState::Running)
+    }
+
+    pub fn wait(&mut self, reason: Wait) {
+        self.waiting.push(reason);
+    }
+
+    pub fn wait_last(&mut self, reason: Wait) {
+        self.last.push(reason);
     }
 
     /// Records a failure that the user must fix. From `tries`, a waiting run can tell whether the failure is new.
-    pub fn block(&mut self, reason: String, tries: u32) {
-        self.status.blocked.get_or_insert((reason.clone(), tries));
+    pub fn block(&mut self, reason: Wait, tries: u32) {
+        self.blocked.get_or_insert((reason.clone(), tries));
         self.wait(reason);
     }
 
     /// Records an error as a reason to wait, so that one failed part of the pass does not stop the other parts.
     pub fn attempt<T>(&mut self, result: Result<T>) -> Option<T> {
         self.retry |= result.is_err();
-        result.map_err(|error| self.wait(format!("{error:#}"))).ok()
+        result.map_err(|error| self.wait(Wait::from_error(&error))).ok()
     }
 
     pub fn repaired(&mut self, kind: Drift, what: String) {

@@ -11,6 +11,7 @@ use kubestead_sys::files::{self, Record};
 use super::{Drift, Findings};
 use crate::Agent;
 use crate::packet_rules::{self, FORWARDING};
+use crate::wait::{RosterReader, Wait};
 
 #[derive(Default)]
 pub(super) struct Firewall {
@@ -46,7 +47,7 @@ impl Firewall {
         findings: &mut Findings,
     ) -> Result<()> {
         let Some(settings) = &spec.firewall else { return Ok(()) };
-        let roster = agent.roster().context("the firewall waits for the roster")?;
+        let roster = agent.roster().ok_or(Wait::Roster(RosterReader::Firewall))?;
         let (links, earlier) = (netlink.host_links(spec.address).await?, self.earlier(agent).await?);
         let is_stranded = agent.is_stranded();
         let rules =

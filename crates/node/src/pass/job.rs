@@ -10,6 +10,7 @@ use tokio::time::{Instant, timeout};
 
 use super::Findings;
 use crate::Agent;
+use crate::wait::{Wait, Work};
 
 /// How long a pass waits for a job that it has started, so that a job with nothing to do ends within that pass.
 const MOMENT: Duration = Duration::from_millis(20);
@@ -25,7 +26,7 @@ enum State {
 pub(super) struct Job<Input> {
     current: Option<(Input, State)>,
     /// The last error with this input, and the number of failures.
-    failure: Option<(String, u32)>,
+    failure: Option<(Wait, u32)>,
     /// After this many failures, the job is reported as blocked, for the user to fix.
     tries: u32,
 }
@@ -40,7 +41,7 @@ impl<Input: Clone + PartialEq> Job<Input> {
         &mut self,
         agent: &Arc<Agent>,
         input: &Input,
-        doing: &str,
+        doing: Work,
         findings: &mut Findings,
         work: impl FnOnce() -> F,
     ) -> bool
@@ -70,15 +71,15 @@ impl<Input: Clone + PartialEq> Job<Input> {
             && let Ok(result) = timeout(wait_timeout, outcome).await
         {
             let result = result.map_err(Into::into).and_then(|result| result);
-            self.failure = result.err().map(|error| (format!("{error:#}"), failures + 1));
+            self.failure = result.err().map(|error| (Wait::from_error(&error), failures + 1));
             *state = if self.failure.is_some() { State::Failed(Instant::now()) } else { State::Done };
         }
         match (&self.failure, &state) {
             (_, State::Done) => return true,
             (Some((reason, count)), _) if *count >= self.tries => findings.block(reason.clone(), *count),
-            (Some((reason, _)), _) => findings.wait(reason),
+            (Some((reason, _)), _) => findings.wait(reason.clone()),
             (None, _) => {
-                findings.wait(doing);
+                findings.wait(Wait::Working(doing));
                 findings.working = true;
             }
         }

@@ -10,6 +10,7 @@ use kubestead_sys::process;
 
 use super::{Drift, Findings};
 use crate::Root;
+use crate::wait::Wait;
 
 const NOT_OURS: &str = "this node shares its kernel with another machine";
 
@@ -41,7 +42,7 @@ impl Kernel {
                 Ok(change) => change.into_iter().for_each(|change| findings.changed(Drift::Kernel, change)),
                 Err(error) => {
                     self.failures += 1;
-                    findings.block(format!("{error:#}"), self.failures);
+                    findings.block(Wait::from_error(&error), self.failures);
                 }
             }
         }

@@ -12,7 +12,7 @@ mod firewall;
 pub(crate) mod images;
 mod job;
 mod kernel;
-pub(crate) mod leaves;
+mod leaves;
 mod logins;
 mod managed;
 mod moved;
@@ -38,13 +38,14 @@ use kubestead_spec::lock::Artifact;
 use kubestead_spec::node::{Component, Generation, HostSetup, NodeSpec};
 use kubestead_sys::store;
 
-pub(crate) use self::findings::Drift;
 use self::findings::{Expected, Findings};
 use self::job::Job;
 use self::units::Mode;
 use crate::agent::Outcome;
+use crate::counts::Drift;
 use crate::join::Joiner;
 use crate::probe::Prober;
+use crate::wait::{Wait, Work};
 use crate::{Agent, Event, facts, takeover, watchdog};
 
 /// The state that the loop keeps between passes. None of it has to survive a restart of the agent.
@@ -104,7 +105,7 @@ pub(crate) async fn keep(agent: Arc<Agent>, netlink: Netlink) -> Result<()> {
         let settled = takeover::settle(&agent).await;
         let (request, epoch) = (*agent.requests.borrow(), agent.state().epoch);
         let (generation, mut findings) = (agent.generation(), Findings::default());
-        findings.status.paused = agent.root.is_paused();
+        findings.paused = agent.root.is_paused();
         let is_stuck = findings.attempt(settled).is_none();
         let mtu = match &generation {
             Some(generation) => findings.attempt(pass.netlink.mtu_at(generation.spec.address).await).flatten(),
@@ -117,7 +118,7 @@ pub(crate) async fn keep(agent: Arc<Agent>, netlink: Netlink) -> Result<()> {
         }
         match &generation {
             Some(_) if is_stuck => {}
-            Some(generation) if findings.status.paused || agent.halt.is_held() => {
+            Some(generation) if findings.paused || agent.is_held() => {
                 pass.observe(generation, &facts, &mut findings).await
             }
             Some(generation) => {
@@ -131,14 +132,15 @@ pub(crate) async fn keep(agent: Arc<Agent>, netlink: Netlink) -> Result<()> {
             }
             None => {
                 pass.joiner.attempt(&agent).await.map(|attempt| findings.attempt(attempt));
-                findings.wait("the node has no configuration yet");
+                findings.wait(Wait::NotConfigured);
             }
         }
         pass.tell(&mut findings);
-        pace.note(&findings.status.waiting, epoch);
+        pace.note(&findings.waiting, epoch);
+        let status = findings.status();
         agent.outcome.send_modify(|last| {
-            let changed = (&last.status, last.epoch) != (&findings.status, epoch);
-            let (revision, status) = (last.revision + u64::from(changed), findings.status.clone());
+            let has_changed = last.status != status || last.epoch != epoch;
+            let revision = last.revision + u64::from(has_changed);
             *last = Outcome { epoch, request, revision, facts, status };
         });
         pace.rest(&agent, &pass.prober, &findings).await;
@@ -148,8 +150,8 @@ pub(crate) async fn keep(agent: Arc<Agent>, netlink: Netlink) -> Result<()> {
 impl Pass {
     /// Updates the counters, and queues Events for the pass's repairs and for a pause or a resume.
     fn tell(&mut self, findings: &mut Findings) {
-        let (agent, paused) = (&self.agent, findings.status.paused);
-        let node = agent.state().enrolment().map(|own| own.name.clone());
+        let (agent, paused) = (&self.agent, findings.paused);
+        let node = agent.name();
         let record =
             |reason, message, warning| node.clone().map(|node| agent.record(Event { node, reason, message, warning }));
         if std::mem::replace(&mut self.paused, paused) != paused {
@@ -196,7 +198,7 @@ impl Pass {
         self.network.stand_by(&agent, &generation.spec, facts, findings).await;
         let observed = self.units.keep(&agent, &self.prober, &rendered, Mode::Observe, &[], findings).await;
         findings.attempt(observed);
-        findings.status.address = Some(generation.spec.address);
+        findings.address = Some(generation.spec.address);
     }
 
     /// Links the generation's agent binary if it is not the running one, and returns whether this agent must exit. The
@@ -247,13 +249,12 @@ impl Pass {
         {
             let (root, setup) = (agent.root.clone(), spec.host.clone());
             let work = || async move { prepare::install(&root, &setup).await };
-            self.installation.drive(&agent, &spec.host, "packages are being installed", findings, work).await;
+            self.installation.drive(&agent, &spec.host, Work::InstallPackages, findings, work).await;
             return self.network.stand_by(&agent, spec, facts, findings).await;
         }
         let work = || prepare::prepare(agent.root.clone(), spec.host.clone());
-        let doing = "the host is being prepared: packages, then the commands of `prepare`";
         // For a generation that has been healthy, the pass goes on whatever has become of the host's packages.
-        if self.preparation.drive(&agent, &spec.host, doing, findings, work).await {
+        if self.preparation.drive(&agent, &spec.host, Work::PrepareHost, findings, work).await {
             findings.wrote(
                 &agent.root.state(prepare::PREPARED).to_string_lossy(),
                 prepare::record(&agent.root, &spec.host),
@@ -287,7 +288,7 @@ impl Pass {
         }
         let kept = self.network.keep(&agent, spec, facts, confirmed, findings).await;
         findings.attempt(kept);
-        findings.status.network.take_if(|_| !is_closed);
+        findings.network.take_if(|_| !is_closed);
         self.kernel.keep(&agent.root, &spec.host, facts, findings).await;
         let held_back = etcd::held_back(&agent, spec, findings);
         findings.attempt(checkpoints::keep(&agent.root, spec));
@@ -296,15 +297,15 @@ impl Pass {
         findings.attempt(kept);
         self.stale.check(&agent, spec, &self.prober, findings).await;
         let settled = moved::keep(&agent.root, spec, findings).await;
-        findings.status.address = findings.attempt(settled).map(|()| spec.address);
+        findings.address = findings.attempt(settled).map(|()| spec.address);
         self.images.keep(&agent, spec, findings).await;
         let cleared = clock::keep(&agent.root, spec, findings).await;
         findings.attempt(cleared);
-        if findings.status.waiting.is_empty() {
+        if findings.waiting.is_empty() {
             findings.attempt(takeover::prove(&agent, spec).await);
         }
         // No probe shows when the reasons in `last` end, so the next pass comes soon.
-        findings.soon |= findings.status.waiting.is_empty() && !findings.last.is_empty();
-        findings.status.waiting.append(&mut findings.last);
+        findings.soon |= findings.waiting.is_empty() && !findings.last.is_empty();
+        findings.waiting.append(&mut findings.last);
     }
 }

@@ -6,13 +6,14 @@ use std::net::Ipv4Addr;
 use anyhow::{Context, Result, ensure};
 use kubestead_spec::layout;
 use kubestead_spec::node::{Component, NodeSpec};
+use kubestead_sys::ctr::Ctr;
 use kubestead_sys::files::Record;
 use kubestead_sys::process;
 use serde::{Deserialize, Serialize};
 
 use super::Findings;
-use super::images::Ctr;
-use crate::{Root, etcdctl};
+use crate::wait::Wait;
+use crate::{Root, etcd};
 
 /// The address that etcd and the pods know.
 #[derive(Serialize, Deserialize)]
@@ -38,12 +39,13 @@ async fn restart_pods(spec: &NodeSpec) -> Result<()> {
     }
     let ctr = Ctr::of(spec);
     let filter = r#"labels."io.cri-containerd.kind"==sandbox"#;
-    for sandbox in
-        process::finish(ctr.command("containers").args(["list", "--quiet", filter]), &[], process::QUICK).await?.lines()
+    for sandbox in process::finish(&mut ctr.command(&["containers", "list", "--quiet", filter]), &[], process::QUICK)
+        .await?
+        .lines()
     {
         // The error is ignored, because the command fails for a sandbox that has already exited.
         let _ =
-            process::finish(ctr.command("tasks").args(["kill", "--signal=KILL", sandbox]), &[], process::QUICK).await;
+            process::finish(&mut ctr.command(&["tasks", "kill", "--signal=KILL", sandbox]), &[], process::QUICK).await;
     }
     Ok(())
 }
@@ -53,13 +55,13 @@ pub(super) async fn keep(root: &Root, spec: &NodeSpec, findings: &mut Findings) 
     if let Some(old) =
         Settled::load(&path).ok().flatten().map(|settled| settled.address).filter(|old| *old != spec.address)
     {
-        let runs = |component| findings.status.runs(component);
+        let runs = |component| findings.runs(component);
         if spec.components.etcd.is_some() {
-            ensure!(runs(Component::Etcd), "etcd has not been told the new address yet");
-            etcdctl::announce(spec.address).await.context("cannot tell etcd the new address")?;
+            ensure!(runs(Component::Etcd), Wait::EtcdHasOldAddress);
+            etcd::announce(root, spec.address).await.context("cannot tell etcd the new address")?;
         }
         if spec.components.kubelet.is_some() {
-            ensure!(runs(Component::Kubelet), "the pods have not been given the new address yet");
+            ensure!(runs(Component::Kubelet), Wait::PodsHaveOldAddress);
             restart_pods(spec).await?;
         }
         tracing::info!("moved from {old} to {}", spec.address);

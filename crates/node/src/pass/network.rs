@@ -20,6 +20,7 @@ use tokio::time::{sleep, timeout};
 use super::tunnels::Tunnels;
 use super::{Drift, Findings};
 use crate::Agent;
+use crate::wait::{RosterReader, Wait};
 
 /// The timeout for a call to the keeper. It is shorter than the watchdog's timeout.
 const CALL: Duration = Duration::from_secs(20);
@@ -92,32 +93,31 @@ impl Network {
         confirmed: bool,
         findings: &mut Findings,
     ) -> Result<()> {
-        let mtu = facts.overlay_mtu().with_context(|| format!("no link has the node's address, {}", spec.address))?;
+        let mtu = facts.overlay_mtu().ok_or(Wait::AddressMissing(spec.address))?;
         let Some(pods) = spec.network else { return Ok(()) };
-        let roster = agent.roster().context("the pod network waits for the roster")?;
+        let roster = agent.roster().ok_or(Wait::Roster(RosterReader::PodNetwork))?;
         let silent = self.tunnels.keep(agent, &self.netlink, spec, &roster, facts, findings).await;
         Orders { node: spec.name.clone(), topology: Topology::new(spec.address, pods, &roster), mtu }.save()?;
         forwarding::keep(pods.cluster6.is_some())?
             .into_iter()
             .for_each(|change| findings.changed(Drift::Network, change));
         self.take_or_yield(agent, pods.run_as).await?;
-        const NO_POD: &str = "the pod network waits for its pod of the DaemonSet kube-system/kubestead-network";
         let answer = match timeout(CALL, call()).await.unwrap_or_else(|late| Err(late.into())) {
             Err(_) if pods.run_as == RunAs::DaemonSet => {
-                findings.wait_last(NO_POD);
+                findings.wait_last(Wait::NetworkPod);
                 return Ok(());
             }
             answered => answered.context("the pod network's keeper does not answer")??,
         };
         answer.changes.into_iter().for_each(|change| findings.changed(Drift::Network, change));
-        findings.status.network = Some(NetworkStatus { roster: roster.serial, silent });
+        findings.network = Some(NetworkStatus { roster: roster.serial, silent });
         if pods.run_as == RunAs::DaemonSet && !answer.apart {
-            findings.wait_last(NO_POD);
+            findings.wait_last(Wait::NetworkPod);
         }
         // A generation on trial does not wait if the API forbids the reads. That generation may be what brings the API
         // back, and only then can a run write the role.
         if let Some(reason) = answer.waiting.filter(|_| confirmed || !answer.forbidden) {
-            findings.wait_last(format!("the pod network waits for the policies: {reason}"));
+            findings.wait_last(Wait::NetworkPolicies(reason));
         }
         Ok(())
     }

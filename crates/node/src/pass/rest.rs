@@ -9,6 +9,7 @@ use tokio::time::{Instant, sleep};
 use super::Findings;
 use crate::Agent;
 use crate::probe::Prober;
+use crate::wait::{self, Wait};
 
 const SETTLED: Duration = Duration::from_secs(5);
 const UNSETTLED: Duration = Duration::from_secs(2);
@@ -22,11 +23,11 @@ pub(super) struct Pace {
     epoch: u64,
     /// The time since when the node has been waiting.
     since: Option<Instant>,
-    logged: Option<(Instant, Vec<String>)>,
+    logged: Option<(Instant, Vec<Wait>)>,
 }
 
 impl Pace {
-    pub fn note(&mut self, waiting: &[String], epoch: u64) {
+    pub fn note(&mut self, waiting: &[Wait], epoch: u64) {
         if waiting.is_empty() || epoch != self.epoch {
             (self.since, self.epoch) = (None, epoch);
         }
@@ -38,7 +39,7 @@ impl Pace {
         }
         let long = self.since.get_or_insert_with(Instant::now).elapsed() >= WORTH_LOGGING;
         if long && self.logged.as_ref().is_none_or(|(at, logged)| logged != waiting && at.elapsed() >= WORTH_LOGGING) {
-            tracing::warn!("{}", waiting.join("; "));
+            tracing::warn!("{}", wait::describe(waiting));
             self.logged = Some((Instant::now(), waiting.to_vec()));
         }
     }

@@ -1,11 +1,12 @@
 //! The list of API servers. It follows the roster, so a new control-plane node changes no generation.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use kubestead_spec::layout::{self, port};
 use kubestead_spec::node::NodeSpec;
 use kubestead_sys::files::Record;
 
 use crate::balancer::Servers;
+use crate::wait::{RosterReader, Wait};
 use crate::{Agent, peers};
 
 /// The most probes that one API server gets each second, from all nodes together.
@@ -15,7 +16,7 @@ pub(super) fn keep(agent: &Agent, spec: &NodeSpec) -> Result<bool> {
     if spec.components.api_balancer.is_none() {
         return Ok(false);
     }
-    let roster = agent.state().roster().context("api-balancer waits for the roster")?;
+    let roster = agent.state().roster().ok_or(Wait::Roster(RosterReader::ApiBalancer))?;
     let servers = peers::control_plane(&roster, &spec.name).into_iter();
     let list = Servers {
         servers: servers.map(|name| (roster.members[name].address, port::API).into()).collect(),

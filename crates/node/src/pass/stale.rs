@@ -68,7 +68,7 @@ async fn may_restart_api(agent: &Agent, spec: &NodeSpec, prober: &Prober, now: T
 
 impl StaleState {
     pub async fn check(&mut self, agent: &Agent, spec: &NodeSpec, prober: &Prober, findings: &mut Findings) {
-        let unit = |component| findings.status.components.iter().find(|unit| unit.name == component);
+        let unit = |component| findings.components.iter().find(|unit| unit.name == component);
         let pid = |component| unit(component).and_then(|unit| unit.pid);
         let (mut owed, proxy) = (Vec::new(), pid(Component::KubeProxy));
 
@@ -77,7 +77,7 @@ impl StaleState {
         let is_due = self.checked.get_or_insert_with(Instant::now).elapsed() >= RECHECK;
         let is_due =
             proxy.is_some() && if spec.components.coredns.is_some() { proxy == self.proven_proxy } else { is_due };
-        if findings.status.runs(Component::CoreDns) || (is_due && has_service_rules(spec).await) {
+        if findings.runs(Component::CoreDns) || (is_due && has_service_rules(spec).await) {
             self.proven_proxy = proxy;
         } else if is_due && proxy == self.proven_proxy {
             self.proven_proxy = None;
@@ -89,7 +89,7 @@ impl StaleState {
 
         if is_due {
             self.checked = Some(Instant::now());
-            let (now, leaves) = (Timestamp::now(), &findings.status.certificates);
+            let (now, leaves) = (Timestamp::now(), &findings.certificates);
             let has_better = leaves.iter().any(|leaf| leaf.name == Leaf::KubeletServer.name() && leaf.not_after > now);
             let lacks = |served| !matches!(served, Served::Certificate(own) if own.not_after > now);
             if has_better

@@ -14,6 +14,7 @@ use kubestead_sys::process;
 use super::job::Job;
 use super::{Drift, Findings, prepare};
 use crate::Agent;
+use crate::wait::{Wait, Work};
 
 pub(super) struct Tunnels {
     /// Installs WireGuard's programs. This happens only once the node has a peer to encrypt for, which the node's spec
@@ -41,12 +42,12 @@ fn settings(agent: &Agent, own: &Member, facts: &Facts, peers: Vec<wireguard::Pe
 }
 
 impl Tunnels {
-    async fn install(&mut self, agent: &Arc<Agent>, spec: &NodeSpec, program: &str, findings: &mut Findings) {
+    async fn install(&mut self, agent: &Arc<Agent>, spec: &NodeSpec, program: &'static str, findings: &mut Findings) {
         let setup = HostSetup { needs: vec![program.into()], packages: Vec::new(), ..spec.host.clone() };
         let (root, input) = (agent.root.clone(), setup.clone());
         let work = || async move { prepare::install(&root, &setup).await };
-        if self.installation.drive(agent, &input, "WireGuard is being installed", findings, work).await {
-            findings.wait(format!("WireGuard waits for the program {program}"));
+        if self.installation.drive(agent, &input, Work::InstallWireGuard, findings, work).await {
+            findings.wait(Wait::WireGuardProgram(program));
             findings.retry = true;
         }
     }

@@ -11,6 +11,7 @@ use kubestead_spec::{Digest, layout};
 use super::Findings;
 use crate::Agent;
 use crate::state::Late;
+use crate::wait::{self, Wait};
 
 /// How long new settings must stay healthy, since a component may pass its checks and exit a moment later.
 const STEADY: Duration = Duration::from_secs(3);
@@ -35,7 +36,7 @@ fn settings(generation: &Generation) -> impl Iterator<Item = (&String, &kubestea
 }
 
 fn pids(findings: &Findings) -> Vec<Option<u32>> {
-    findings.status.components.iter().map(|unit| unit.pid).collect()
+    findings.components.iter().map(|unit| unit.pid).collect()
 }
 
 impl Judge {
@@ -63,12 +64,12 @@ impl Judge {
         let is_new = |old: &Generation| {
             old.spec.components != generation.spec.components || !settings(old).eq(settings(generation))
         };
-        if !findings.status.waiting.is_empty() {
+        if !findings.waiting.is_empty() {
             self.steady = None;
         } else if (previous.is_some_and(|old| is_new(&old)) || crate::takeover::is_under_way(&agent.root))
             && !self.is_steady(number, findings)
         {
-            findings.wait("the new settings must hold for a moment");
+            findings.wait(Wait::NotSteady);
             findings.retry = true;
             // A generation that became healthy in time may overrun its timeout to prove steady, but only once.
             if !state.generations.is_late(Instant::now() - STEADY * 2) {
@@ -95,14 +96,13 @@ impl Judge {
             }
             return Ok(());
         }
-        let status = &findings.status;
-        let unhealthy = status.components.iter().filter(|unit| unit.state != ComponentState::Running);
+        let unhealthy = findings.components.iter().filter(|unit| unit.state != ComponentState::Running);
         let failure = Failure {
             number,
-            reason: status.waiting.join("; "),
+            reason: wait::describe(&findings.waiting),
             components: unhealthy.map(|unit| unit.name).collect(),
         };
-        let hopeless = status.blocked.as_ref().map(|_| generation.health_timeout.duration());
+        let hopeless = findings.blocked.as_ref().map(|_| generation.health_timeout.duration());
         match state.generations.give_up_if_late(failure, Instant::now() + hopeless.unwrap_or_default())? {
             Some(Late::ReturnedTo(confirmed)) => {
                 tracing::warn!("generation {number} was not healthy in time; returning to generation {confirmed}");

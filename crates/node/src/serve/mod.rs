@@ -1,7 +1,7 @@
 //! The agent's two listeners: a Unix socket for root on this host, and a TLS port for other agents.
 
-pub(crate) mod applied;
-mod lease;
+mod relay;
+mod report;
 mod requests;
 mod workers;
 
@@ -14,7 +14,6 @@ use kubestead_protocol::tls::Acceptor;
 use kubestead_protocol::{Channel, Error, Request, Response, Stream};
 use kubestead_spec::{PublicKey, layout};
 use kubestead_sys::files;
-pub(crate) use lease::Lease;
 use tokio::net::{TcpListener, UnixListener};
 use tokio::sync::Semaphore;
 
@@ -80,6 +79,13 @@ pub async fn listen_tls(agent: Arc<Agent>, listener: TcpListener) -> Result<()> 
     }
 }
 
+/// Opens a channel to an agent in this process, with root's rights.
+pub async fn connect_in_process(agent: Arc<Agent>) -> Result<Channel> {
+    let (ours, theirs) = tokio::io::duplex(1 << 16);
+    tokio::spawn(session(agent, theirs, Caller::Root));
+    Ok(Channel::open(ours).await?)
+}
+
 /// Answers one connection's requests until it ends.
 pub async fn session(agent: Arc<Agent>, stream: impl Stream + 'static, caller: Caller) {
     if let Err(error) = converse(&agent, stream, &caller).await {
@@ -104,25 +110,21 @@ async fn converse(
             }
             other => other?,
         };
-        let rival = agent.lease.rival(grip.as_ref()).filter(|_| request.needs_lease());
+        let rival = agent.vote.rival(grip.as_ref()).filter(|_| request.needs_lease());
         let (response, body) = match (requests::authorise(agent, caller, &request), request) {
             (Err(error), _) => refusal(error),
             _ if let Some(rival) = rival => (Response::Held(rival), Vec::new()),
-            (Ok(()), Request::Lease(holder)) => match agent.lease.take(&agent.root, holder) {
+            (Ok(()), Request::Lease(holder)) => match agent.vote.take(&agent.root, holder) {
                 Ok(taken) => (Response::Done, grip.insert(taken).term.to_body()),
                 Err(other) => (Response::Held(other), Vec::new()),
             },
             (Ok(()), Request::Relay(node)) => match peers::dial(agent, &node).await {
-                Ok(mut onward) => {
-                    channel.send(&Response::Done, &[]).await?;
-                    tokio::io::copy_bidirectional(&mut channel.into_stream(), &mut onward).await?;
-                    return Ok(());
-                }
+                Ok(onward) => return relay::splice(channel, onward).await,
                 Err(error) => refusal(error),
             },
             (Ok(()), request) => {
                 let writer = grip.as_ref().filter(|_| request.needs_lease());
-                let _write = writer.and_then(|grip| agent.lease.begin_write(grip));
+                let _write = writer.and_then(|grip| agent.vote.begin_write(grip));
                 let mut answer = Box::pin(requests::answer(agent, caller, request, body, &mut hold));
                 let answered = tokio::select! {
                     answered = &mut answer => answered,

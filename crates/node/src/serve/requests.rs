@@ -2,25 +2,22 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use futures::future::join_all;
-use kubestead_protocol::{MAX_PIECE, Report, Request, Response};
+use kubestead_backup::secrets_by_key;
+use kubestead_protocol::{MAX_PIECE, Request, Response};
 use kubestead_spec::lock::Artifact;
 use kubestead_spec::node::{Component, Generation};
 use kubestead_spec::{Name, layout};
+use kubestead_sys::ctr::Ctr;
 use kubestead_sys::process;
 use tokio::task::spawn_blocking;
 
-use super::{Caller, applied, workers};
-use crate::halt::{self, Hold};
+use super::{Caller, relay, report, workers};
+use crate::hold::Hold;
 use crate::pass::{binaries, images};
-use crate::{Agent, etcd_start, etcdctl, peers};
+use crate::{Agent, applied, etcd, etcd_start, halt};
 
-/// The timeout for a forwarded request. The caller has its own timeout, so this one only frees the connection.
-const FORWARD: Duration = Duration::from_secs(3600);
-const REPORT: Duration = Duration::from_secs(12);
 const MAX_LINES: u32 = 5000;
 
 pub(super) fn authorise(agent: &Agent, caller: &Caller, request: &Request) -> Result<()> {
@@ -54,7 +51,7 @@ pub(super) async fn answer(
     let store = agent.root.store();
     let done = |result: Result<()>| result.map(|()| Response::Done);
     let response = match request {
-        Request::Report { since } => Response::Report(Box::new(agent.report(since).await)),
+        Request::Report { since } => Response::Report(Box::new(report::report(agent, since).await)),
         Request::Enrol(enrolment) => done(agent.change(|state| state.enrol(enrolment)))?,
         Request::GetRoster => Response::Roster(agent.state().signed_roster()),
         Request::PutRoster(signed) => done(agent.change(|state| state.put_roster(signed)))?,
@@ -86,15 +83,15 @@ pub(super) async fn answer(
         Request::Pause(paused) => done(agent.pause(paused).await)?,
         Request::Logs { component, lines } => return Ok((Response::Done, journal(component, lines).await?)),
         Request::ImportImage { name, artifact } => {
-            let ctr = images::Ctr::of(&agent.generation().context("this node is not configured yet")?.spec);
-            done(ctr.load(&store.path(&name, &artifact)).await)?
+            let ctr = Ctr::of(&agent.generation().context("this node is not configured yet")?.spec);
+            done(images::load(&ctr, &store.path(&name, &artifact)).await)?
         }
         Request::NoteImages(names) => done(agent.state().note_images(names))?,
         Request::Stock(binaries) => {
             let root = agent.root.clone();
             done(spawn_blocking(move || crate::stock::keep(&root, &binaries)).await?)?
         }
-        Request::Etcd(call) => Response::Members(etcdctl::answer(call).await?),
+        Request::Etcd(call) => Response::Members(etcd::answer(&agent.root, call).await?),
         Request::Backup(call) => return crate::backup::answer(agent, call, body).await,
         Request::Restore(call) => done(crate::restore::answer(agent, call, body).await)?,
         Request::TakeOver(call) => crate::takeover::answer(agent, call, |new| can_run(agent, new)).await?,
@@ -105,16 +102,12 @@ pub(super) async fn answer(
                 generation.spec.file(layout::SECRETS).context("this node holds no secrets")?.into(),
             ));
         }
-        Request::CountSecrets => Response::Counts(kubestead_backup::Etcdctl::local().secrets_by_key().await?),
+        Request::CountSecrets => Response::Counts(secrets_by_key(&etcd::local(&agent.root)?).await?),
         Request::Pods(query) => Response::Pods(crate::pods::stale(agent, query).await?),
         Request::StepDown => done(halt::step_down(agent).await.map(|taken| *hold = Some(taken)))?,
         Request::Reboot { boot } => done(halt::reboot(agent, boot).await.map(|taken| *hold = taken))?,
-        Request::Reports(nodes) => Response::Reports(
-            join_all(nodes.into_iter().map(|node| report_of(agent, node))).await.into_iter().collect(),
-        ),
-        Request::Forward(node, request) => {
-            return Ok(peers::open(agent, &node).await?.call(&request, &body, FORWARD).await?);
-        }
+        Request::Reports(nodes) => Response::Reports(relay::reports(agent, nodes).await),
+        Request::Forward(node, request) => return relay::forward(agent, &node, &request, &body).await,
         Request::Lease(_) | Request::Relay(_) => bail!("this request belongs to its connection"),
     };
     Ok((response, Vec::new()))
@@ -134,17 +127,6 @@ fn can_run(agent: &Agent, generation: &Generation) -> Result<()> {
 async fn stage(agent: &Agent, wanted: BTreeMap<Name, Artifact>) -> Result<BTreeMap<Name, u64>> {
     let missing = binaries::missing(&agent.root, wanted).await?;
     Ok(missing.into_iter().map(|(name, artifact)| (name, agent.root.store().received(&artifact))).collect())
-}
-
-async fn report_of(agent: &Agent, node: Name) -> (Name, Result<Report, String>) {
-    let ask = async {
-        match peers::open(agent, &node).await?.call(&Request::Report { since: None }, &[], REPORT).await?.0 {
-            Response::Report(report) => Ok(*report),
-            _ => bail!(kubestead_protocol::Error::Malformed),
-        }
-    };
-    let report = ask.await.map_err(|error: anyhow::Error| format!("{error:#}"));
-    (node, report)
 }
 
 /// Returns the end of the journal, cut to what fits in one message.

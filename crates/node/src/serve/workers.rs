@@ -12,8 +12,7 @@ use kubestead_spec::roster::Member;
 use kubestead_spec::{Interval, Name, PublicKey};
 
 use super::Caller;
-use crate::Agent;
-use crate::pass::leaves;
+use crate::{Agent, signing};
 
 /// Returns the caller's name and its entry in the roster, and this node's own generation.
 fn parties(agent: &Agent, caller: &Caller) -> Result<(Name, Member, Arc<Generation>)> {
@@ -34,7 +33,7 @@ pub(super) fn sign(
         ensure!(Leaf::EVERY_NODE.contains(leaf), "{name} may not have the certificate {}", leaf.name());
         Ok((
             *leaf,
-            leaves::issue(&generation.spec, *leaf, &Profile::of(*leaf, &name, member.address, &[]), key, limit)?,
+            signing::issue(&generation.spec, *leaf, &Profile::of(*leaf, &name, member.address, &[]), key, limit)?,
         ))
     };
     keys.iter().map(sign).collect()

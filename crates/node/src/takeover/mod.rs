@@ -16,6 +16,7 @@ use kubestead_sys::files::{self, Record};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::processes::unbar_kubelet;
+use crate::wait::Wait;
 use crate::{Agent, Root, backup, systemd, written};
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -83,10 +84,7 @@ pub(crate) async fn answer(
         TakeOverCall::BackUp { generation, reason, cluster, lock } => {
             let own = agent.state().enrolment().cloned().context("this node belongs to no cluster yet")?;
             let generation: Generation = generation.open(own.cluster, &own.signers)?;
-            let name = "etcdctl".parse()?;
-            let tool = generation.spec.binaries.get(&name).context("this node is to run no etcd")?;
-            // Our `etcdctl` can reach kubeadm's etcd too, since the certificates have the same names.
-            files::ensure_link(&root.at(layout::BIN).join("etcdctl"), &root.store().path(&name, &tool.file))?;
+            ensure!(generation.spec.binary("etcd").is_some(), "this node is to run no etcd");
             backup::make_under(agent, &generation, Some(&reason), Some((cluster, lock))).await.map(Response::Made)
         }
         TakeOverCall::Switch(generation) => {
@@ -132,11 +130,11 @@ pub(crate) async fn prove(agent: &Agent, spec: &NodeSpec) -> Result<()> {
     let (client, name) = (agent.api(Leaf::KubeletClient).await?, &spec.name);
     let lease = client.get(&format!("/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/{name}")).await?;
     let renewed = lease.and_then(|lease| lease["spec"]["renewTime"].as_str()?.parse::<Timestamp>().ok());
-    ensure!(renewed > Some(takeover.since), "the new kubelet has not reported yet");
+    ensure!(renewed > Some(takeover.since), Wait::KubeletLease);
     let node = client.get(&format!("/api/v1/nodes/{name}")).await?.unwrap_or_default();
     let ready = node["status"]["conditions"].as_array().into_iter().flatten().find(|entry| entry["type"] == "Ready");
     let why = ready.and_then(|ready| ready["message"].as_str()).unwrap_or_default();
-    ensure!(ready.is_some_and(|ready| ready["status"] == "True"), "the Node is not Ready: {why}");
+    ensure!(ready.is_some_and(|ready| ready["status"] == "True"), Wait::NodeNotReady(why.into()));
     Ok(())
 }
 

@@ -15,7 +15,7 @@ use kubestead_sys::{cgroups, process};
 
 use crate::pass::prepare;
 use crate::state::State;
-use crate::{Root, packet_rules, systemd, takeover};
+use crate::{Root, etcd, packet_rules, systemd, takeover};
 
 /// Wipes this host, and returns the mounts that were left in place with their data.
 pub async fn wipe(cluster: ClusterId) -> Result<Vec<PathBuf>> {
@@ -54,7 +54,7 @@ pub async fn wipe(cluster: ClusterId) -> Result<Vec<PathBuf>> {
     if units.contains(&Component::Etcd) {
         // If the other members stay, they would accept no write until they had held an election. They may also be gone,
         // so a failure is ignored.
-        let _ = tokio::time::timeout(std::time::Duration::from_secs(3), crate::etcdctl::hand_on_leadership()).await;
+        let _ = tokio::time::timeout(std::time::Duration::from_secs(3), etcd::hand_on_leadership(&root)).await;
     }
     systemd::kill(units.clone()).await?;
     // containerd's shims outlive its unit, and on cgroup v1 systemd may leave any stopped unit's cgroups behind.

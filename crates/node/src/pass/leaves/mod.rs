@@ -4,34 +4,16 @@ mod pair;
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use jiff::Timestamp;
-use kubestead_pki::{Certificate, Key, Profile, Signer, Unfit};
-use kubestead_protocol::{CertificateStatus, Request, Response};
+use kubestead_pki::{Certificate, Key, Profile, Unfit};
+use kubestead_protocol::{CertificateStatus, call};
+use kubestead_spec::Interval;
 use kubestead_spec::node::{Certificates, Leaf, NodeSpec};
-use kubestead_spec::{Interval, PublicKey, Secret, layout};
 
 use self::pair::Pair;
 use super::{Drift, Findings, restarts};
-use crate::{Agent, peers};
-
-/// Signs a certificate with the CA in a control-plane node's own generation. The certificate gets the lifetime that the
-/// generation sets, or `limit` if that is shorter.
-pub(crate) fn issue(
-    spec: &NodeSpec,
-    leaf: Leaf,
-    profile: &Profile,
-    key: &PublicKey,
-    limit: Option<Interval>,
-) -> Result<String> {
-    let authority = leaf.authority();
-    let held = spec.file(&authority.trust_path()).zip(spec.file(&authority.key_path())).zip(spec.certificates.as_ref());
-    let ((trust, signing_key), certificates) = held.context("this node holds no signing key")?;
-    let signer = Signer::new(trust, &Secret::new(signing_key))?;
-    let bridge = spec.file(layout::BRIDGE).filter(|_| leaf == Leaf::ApiServer).unwrap_or_default();
-    let lifetime = limit.map_or(certificates.lifetime, |limit| limit.min(certificates.lifetime));
-    Ok(signer.sign(profile, key, Timestamp::now(), lifetime.duration())? + bridge)
-}
+use crate::{Agent, peers, signing};
 
 /// What a leaf certificate must contain, and which CA must have signed it.
 #[derive(Clone, PartialEq)]
@@ -112,7 +94,7 @@ impl Leaves {
     /// Makes `sound` agree with the disk, repairing the files if necessary. Returns why the pair on disk is unfit, if
     /// it is and could not be repaired.
     fn examine(&mut self, agent: &Agent, slot: &Slot, findings: &mut Findings) -> Result<Option<Unfit>> {
-        let (root, leaf, paused) = (&agent.root, slot.leaf, findings.status.paused);
+        let (root, leaf, paused) = (&agent.root, slot.leaf, findings.paused);
         let (found, known) = (Pair::read(root, leaf), self.sound.get(&leaf).filter(|known| known.slot == *slot));
         let examined = known.is_none_or(|known| known.pair != found).then(|| slot.examine(found));
         match (examined, known) {
@@ -163,7 +145,7 @@ impl Leaves {
             late.or(too_long.then_some(Unfit::TooLong))
         });
         let only_renews = |why: &Unfit| !leaf.is_kubelets() && matches!(why, Unfit::Due | Unfit::Expired);
-        let Some(why) = why.filter(|why| !findings.status.paused || only_renews(why)) else { return Ok(None) };
+        let Some(why) = why.filter(|why| !findings.paused || only_renews(why)) else { return Ok(None) };
 
         let in_time = held.is_some_and(|held| {
             matches!(why, Unfit::Due | Unfit::TooLong) && !held.certificate.ends_before_reload(now)
@@ -211,7 +193,7 @@ impl Leaves {
         };
         let names = || orders.iter().map(|order| order.slot.leaf.name()).collect::<Vec<_>>().join(", ");
         let renewed = renew.await.with_context(|| format!("cannot get the certificates {}", names()));
-        if findings.attempt(renewed).is_some() && !findings.status.paused {
+        if findings.attempt(renewed).is_some() && !findings.paused {
             self.lifetime = Some(wanted.lifetime);
             let mut kubelets = wanted.leaves.iter().filter(|leaf| leaf.is_kubelets());
             findings.attempt(kubelets.try_for_each(|leaf| pair::prune(&agent.root, *leaf)));
@@ -219,7 +201,7 @@ impl Leaves {
         let status = |leaf: &Leaf| {
             Some(CertificateStatus { name: leaf.name().into(), not_after: self.sound.get(leaf)?.certificate.not_after })
         };
-        findings.status.certificates = wanted.leaves.iter().filter_map(status).collect();
+        findings.certificates = wanted.leaves.iter().filter_map(status).collect();
         !orders.is_empty() || findings.repairs.len() > repairs
     }
 }
@@ -234,37 +216,30 @@ async fn obtain(
 ) -> Result<BTreeMap<Leaf, String>> {
     if orders.iter().all(|order| spec.file(&order.slot.leaf.authority().key_path()).is_some()) {
         let sign = |Order { slot, key, .. }: &Order| {
-            Ok((slot.leaf, issue(spec, slot.leaf, &slot.profile, &key.public(), None)?))
+            Ok((slot.leaf, signing::issue(spec, slot.leaf, &slot.profile, &key.public(), None)?))
         };
         return orders.iter().map(sign).collect();
     }
     let keys = || orders.iter().map(|order| (order.slot.leaf, order.key.public())).collect();
     let is_too_long =
         |pem: &String| Certificate::parse(pem).is_ok_and(|new| new.outlasts(lifetime.duration(), Timestamp::now()));
+    // A control-plane node that a rotation has not reached yet still signs with the old CA.
+    let is_from_another_ca = |order: &Order, issued: &BTreeMap<Leaf, String>| {
+        let Some(pem) = issued.get(&order.slot.leaf) else { return false };
+        matches!(order.slot.examine(Pair::new(order.slot.leaf, pem, order.key.pem())), Err(Unfit::OtherSigner))
+    };
     peers::ask_control_plane(agent, &spec.name, |mut channel| async move {
-        let mut response = channel.call(&Request::Sign(keys()), &[], peers::CALL).await?.0;
+        let mut issued = channel.ask(&call::sign(keys()), peers::CALL).await?;
         // The signer may still have a longer lifetime, because the operator changes its own node after the workers.
         // `Sign` is tried first because older agents do not know `SignWithin`.
-        if matches!(&response, Response::Certificates(issued) if issued.values().any(is_too_long)) {
-            response = channel.call(&Request::SignWithin(keys(), lifetime), &[], peers::CALL).await?.0;
+        if issued.values().any(is_too_long) {
+            issued = channel.ask(&call::sign_within(keys(), lifetime), peers::CALL).await?;
         }
-        match response {
-            Response::Certificates(issued) => {
-                // A control-plane node that a rotation has not reached yet still signs with the old CA.
-                let check = |order: &Order| {
-                    issued
-                        .get(&order.slot.leaf)
-                        .map(|pem| order.slot.examine(Pair::new(order.slot.leaf, pem, order.key.pem())))
-                };
-                let foreign = orders.iter().any(|order| matches!(check(order), Some(Err(Unfit::OtherSigner))));
-                if foreign {
-                    Err(anyhow!("the control plane signs with another CA; run `kubestead apply`"))
-                } else {
-                    Ok(issued)
-                }
-            }
-            _ => Err(kubestead_protocol::Error::Malformed.into()),
-        }
+        ensure!(
+            !orders.iter().any(|order| is_from_another_ca(order, &issued)),
+            "the control plane signs with another CA; run `kubestead apply`"
+        );
+        Ok(issued)
     })
     .await
 }

@@ -17,6 +17,7 @@ use super::restarts::{self, Witness};
 use super::{Drift, Findings};
 use crate::probe::Prober;
 use crate::systemd::{self, UnitState};
+use crate::wait::Wait;
 use crate::{Agent, Root};
 
 #[derive(Default)]
@@ -75,19 +76,19 @@ fn explain(
     if let Some((check, why)) = failure {
         findings.pending.insert(check.probe.clone());
         if *decision == Decision::Exited {
-            findings.wait(format!("{name} has exited; `kubestead logs` shows why"));
+            findings.wait(Wait::Exited(name));
         } else {
-            findings.wait(format!("{name} waits for {}: {why}", check.what));
+            findings.wait(Wait::FailedCheck { component: name, what: check.what.to_string(), why: why.clone() });
         }
     }
     match decision {
-        Decision::Stopped => findings.wait(format!("{name} is stopped")),
+        Decision::Stopped => findings.wait(Wait::Stopped(name)),
         Decision::AwaitsApiServerStop => {
-            findings.wait(format!("{name} is restarting"));
+            findings.wait(Wait::Restarting(name));
             findings.soon = true;
         }
         Decision::AwaitsSystemd => {
-            findings.wait(format!("{name} is restarting"));
+            findings.wait(Wait::Restarting(name));
             findings.retry = true;
             findings.soon |= state.busy;
         }
@@ -99,7 +100,7 @@ fn explain(
                 }
                 _ => findings.changed(Drift::Unit, format!("started {name}")),
             }
-            findings.wait(format!("{name} is starting"));
+            findings.wait(Wait::Starting(name));
             // The old process of a unit that restarts might still answer the probe.
             match unit.health.first() {
                 Some(check) if !state.started => {
@@ -197,7 +198,7 @@ impl Units {
             };
             let missing = unit.needs.iter().find(|path| !root.at(path).exists());
             if let Some(path) = missing {
-                findings.wait(format!("{component} waits for {path}"));
+                findings.wait(Wait::MissingFile { component: *component, path: path.clone() });
             }
             let is_blocked = missing.is_some() || held_back.contains(component);
             let observation = Observation { state, restart, is_blocked, fails_a_check: false };
@@ -223,11 +224,11 @@ impl Units {
         let decisions = decision::decide(mode, &units, api_server_is_stopping);
         let own =
             ComponentStatus { name: Component::Agent, state: ComponentState::Running, pid: Some(std::process::id()) };
-        findings.status.components.push(own);
+        findings.components.push(own);
         for (name, decision) in &decisions {
             let state = &units[name].state;
             explain(*name, &rendered.units[name], state, decision, failures.get(name), findings);
-            findings.status.components.push(ComponentStatus { name: *name, state: decision.state(), pid: state.pid });
+            findings.components.push(ComponentStatus { name: *name, state: decision.state(), pid: state.pid });
         }
         if mode == Mode::Observe {
             return Ok(());

@@ -22,6 +22,6 @@ pub(crate) fn load(root: &Root) -> Result<Option<Applied>> {
     Ok(Stored::load(&root.state(FILE))?.map(|stored| stored.applied))
 }
 
-pub(super) fn save(root: &Root, applied: Applied) -> Result<()> {
+pub(crate) fn save(root: &Root, applied: Applied) -> Result<()> {
     Stored { applied }.save(&root.state(FILE)).map(drop)
 }

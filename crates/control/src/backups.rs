@@ -1,16 +1,15 @@
-//! Takes scheduled backups. The next one's time follows from the last one on disk, so a node that was off catches up.
+//! Takes scheduled backups, and keeps copies of the newest one on workers. The next backup's time follows from the last
+//! one on disk, so a node that was off catches up.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
 use jiff::{SignedDuration, Timestamp};
+use kubestead_node::{Agent, backup};
 use kubestead_spec::backup::SCHEDULED;
 use kubestead_spec::node::Component;
 use tokio::time::sleep;
-
-use super::{list, make, upload};
-use crate::Agent;
 
 const POLL: Duration = Duration::from_secs(10);
 const RETRY: Duration = Duration::from_secs(60);
@@ -23,7 +22,8 @@ fn due(agent: &Agent, since: Timestamp) -> Option<Timestamp> {
     let (generation, roster, now) = (agent.generation()?, agent.roster()?, Timestamp::now());
     let schedule = &generation.spec.backup.as_ref()?.schedule;
     let place = roster.control_plane().position(|(name, _)| *name == generation.spec.name)?;
-    let last = list(&agent.root).ok()?.into_iter().rfind(|file| file.reason == SCHEDULED && file.taken_at <= now);
+    let last =
+        backup::list(agent.root()).ok()?.into_iter().rfind(|file| file.reason == SCHEDULED && file.taken_at <= now);
     let first = schedule.after(last.map_or(since.min(now), |file| file.taken_at))?;
     let passed = std::iter::successors(Some(first), |time| schedule.after(*time)).take_while(|time| *time <= now);
     passed.take(100_000).last().filter(|_| first + STAGGER * place as i32 <= now)
@@ -37,16 +37,16 @@ pub(crate) async fn on_schedule(agent: Arc<Agent>) {
             (since, unsent, agent.upkeep().backup_fault) = (Timestamp::now(), None, None);
             continue;
         }
-        let owed = due(&agent, since).filter(|_| agent.outcome.borrow().status.runs(Component::Etcd));
+        let owed = due(&agent, since).filter(|_| agent.runs(Component::Etcd));
         if owed.is_none() && unsent.is_none() {
             continue;
         }
         let work = async {
             if let Some(due) = owed {
-                unsent = Some((make(&agent, Some(SCHEDULED)).await?.file, due));
+                unsent = Some((backup::make(&agent, Some(SCHEDULED)).await?.file, due));
             }
             if let Some((file, due)) = &unsent {
-                upload(&agent, file, Some(*due)).await.context("the last one is only on the node")?;
+                backup::upload(&agent, file, Some(*due)).await.context("the last one is only on the node")?;
             }
             unsent = None;
             anyhow::Ok(())
@@ -55,9 +55,22 @@ pub(crate) async fn on_schedule(agent: Arc<Agent>) {
         let before = std::mem::replace(&mut agent.upkeep().backup_fault, fault.clone());
         if let Some(fault) = fault {
             if before.as_ref() != Some(&fault) {
-                agent.tell("BackupFailed", format!("a scheduled backup has failed: {fault}"));
+                agent.warn("BackupFailed", format!("a scheduled backup has failed: {fault}"));
             }
             sleep(RETRY).await;
         }
+    }
+}
+
+/// Keeps the copies on workers up to date as backups are made and as workers come and go.
+pub(crate) async fn keep_on_workers(agent: Arc<Agent>) {
+    let mut last_fault = None;
+    loop {
+        sleep(if last_fault.is_some() { RETRY } else { POLL }).await;
+        let fault = backup::spread(&agent).await.err().map(|error| format!("{error:#}"));
+        if let Some(fault) = fault.as_ref().filter(|_| fault != last_fault) {
+            tracing::warn!("{fault}");
+        }
+        last_fault = fault;
     }
 }

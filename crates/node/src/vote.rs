@@ -67,9 +67,9 @@ fn next_term(root: &Root, last: Option<&Grant>, run: u64) -> Term {
 }
 
 #[derive(Default)]
-pub(crate) struct Lease(Mutex<Option<Grant>>);
+pub(crate) struct Vote(Mutex<Option<Grant>>);
 
-impl Lease {
+impl Vote {
     /// Takes or renews the vote. If another run has the vote, the error names that run.
     pub fn take(&self, root: &Root, holder: Holder) -> Result<Grip, Holder> {
         let mut last = self.0.locked();
