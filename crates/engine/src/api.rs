@@ -7,8 +7,8 @@ use anyhow::{Result, anyhow, ensure};
 use futures::future::{select_ok, try_join_all};
 use kubestead_kubeapi::{Client, refusal};
 use kubestead_pki::Secrets;
-use kubestead_plan::Api;
-use kubestead_plan::objects::{self, Write};
+use kubestead_plan::objects::Write;
+use kubestead_plan::{Api, objects};
 use kubestead_providers::ApiRoute;
 use kubestead_spec::Locked;
 use kubestead_spec::node::Authority;
@@ -17,13 +17,13 @@ use tokio::time::timeout;
 use crate::credentials::for_engine;
 
 /// Connects to API servers. It remembers the server that was last ready, so that its connection is reused.
-pub(crate) struct Servers {
+pub struct Servers {
     last: Mutex<Option<Server>>,
     answer: Duration,
 }
 
 #[derive(Clone)]
-pub(crate) struct Server {
+pub struct Server {
     pub name: String,
     pub route: ApiRoute,
     pub client: Client,

@@ -12,7 +12,7 @@ use kubestead_spec::node::Authority;
 /// day.
 pub(crate) const IN_MEMORY: Duration = Duration::from_secs(24 * 3600);
 
-pub(crate) fn issue(secrets: &Secrets, profile: &Profile, lifetime: Duration) -> Result<Credential> {
+pub fn issue(secrets: &Secrets, profile: &Profile, lifetime: Duration) -> Result<Credential> {
     let key = Key::generate()?;
     let certificate =
         secrets.signer(Authority::Kubernetes)?.sign(profile, &key.public(), Timestamp::now(), lifetime)?;
@@ -21,10 +21,10 @@ pub(crate) fn issue(secrets: &Secrets, profile: &Profile, lifetime: Duration) ->
 
 /// Issues the engine's own credential, which never leaves this process. It needs no role binding, so it can create the
 /// first binding and restore a deleted one.
-pub(crate) fn for_engine(secrets: &Secrets) -> Result<Credential> {
+pub fn for_engine(secrets: &Secrets) -> Result<Credential> {
     issue(secrets, &Profile::client("kubestead", Some("system:masters")), IN_MEMORY)
 }
 
-pub(crate) fn for_admin(secrets: &Secrets, lifetime: Duration) -> Result<Credential> {
+pub fn for_admin(secrets: &Secrets, lifetime: Duration) -> Result<Credential> {
     issue(secrets, &Profile::client("kubestead-admin", Some(&secrets.admin_group())), lifetime)
 }

@@ -4,8 +4,7 @@ use anyhow::{Error, Result, anyhow};
 use kubestead_plan::Refusal;
 use kubestead_spec::{BadInput, Diagnostic, Problems};
 
-use crate::lease::Lapsed;
-use crate::link::LeaseHeld;
+use crate::lease_loss::{Lapsed, LeaseHeld};
 
 /// A summary lists the causes of this many failures, and counts the rest.
 const LISTED: usize = 5;
@@ -14,7 +13,7 @@ const LISTED: usize = 5;
 /// fail again or carry the change to the next node.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-pub(crate) struct NotHealthy(pub Diagnostic);
+pub struct NotHealthy(pub Diagnostic);
 
 /// Returns the diagnostic that an error holds, whatever context has been added to it.
 fn held_by(error: &Error) -> Option<Diagnostic> {
@@ -44,7 +43,7 @@ pub fn diagnose(error: &Error) -> Option<Diagnostic> {
 }
 
 /// Returns an error's diagnostic, with this cure if it has none of its own.
-pub(crate) fn diagnose_or(error: &Error, cure: &str) -> Diagnostic {
+pub fn diagnose_or(error: &Error, cure: &str) -> Diagnostic {
     diagnose(error).unwrap_or_else(|| Diagnostic::new(format!("{error:#}"), cure))
 }
 

@@ -10,20 +10,23 @@ use kubestead_protocol::{
     Term,
 };
 use kubestead_providers::{Provider, Reach};
-use kubestead_spec::Name;
-use kubestead_spec::{Diagnostic, Locked};
+use kubestead_spec::{Locked, Name};
 use tokio::process::Child;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::lease::Lapsed;
+use crate::lease_loss::{Lapsed, LeaseHeld};
 
 /// The factor by which the timeout of a request that may write to a slow disk exceeds that of a query.
 const CALL_FACTOR: u32 = 10;
+
 const WHOLE_DATABASE: Duration = Duration::from_secs(2 * 3600);
+
 /// The shortest timeout for a request that an agent answers from memory, or after a bounded wait of its own.
 const QUERY: Duration = Duration::from_secs(12);
+
 /// How long a renewal of the lease waits for a connection that is in use.
 const BUSY: Duration = Duration::from_secs(5);
+
 /// An agent that systemd is restarting is back within this time.
 pub(crate) const RESTART: Duration = Duration::from_secs(3);
 
@@ -49,14 +52,14 @@ enum Relay {
 
 /// An agent's vote for this run, which a connection presents before it writes.
 #[derive(Clone, PartialEq)]
-pub(crate) struct Ticket {
+pub struct Ticket {
     pub holder: Holder,
     pub term: Term,
 }
 
 type SharedLink = Arc<tokio::sync::Mutex<Link>>;
 
-pub(crate) struct Links {
+pub struct Links {
     provider: Mutex<Arc<dyn Provider>>,
     query: Duration,
     links: Mutex<BTreeMap<Name, SharedLink>>,
@@ -65,20 +68,6 @@ pub(crate) struct Links {
     /// The nodes that no provider knows, each with the control-plane node that forwards requests to it. They share that
     /// node's connection, since sshd allows only a few.
     forwarded: Mutex<BTreeMap<Name, Name>>,
-}
-
-/// Another run has the lease.
-#[derive(Debug, thiserror::Error)]
-#[error("{}", self.diagnostic())]
-pub(crate) struct LeaseHeld(pub Holder);
-
-impl LeaseHeld {
-    pub fn diagnostic(&self) -> Diagnostic {
-        Diagnostic::new(
-            format!("the cluster is being changed by {}", self.0),
-            "wait for it to end, or stop it; the lease ends with it",
-        )
-    }
 }
 
 impl Links {

@@ -10,21 +10,23 @@ use kubestead_kubeapi::{Client, refusal};
 use kubestead_plan::objects::nodes;
 use kubestead_plan::{MachineState, Observed, encryption, serving};
 use kubestead_protocol::Report;
-use kubestead_spec::Name;
 use kubestead_spec::node::Component;
-use kubestead_spec::{Diagnostic, Locked};
+use kubestead_spec::{Diagnostic, Locked, Name};
 use tokio::time::{Instant, sleep};
 
-use crate::lease;
-use crate::{Engine, Event};
+use crate::journal::last_lines;
+use crate::lease_loss::{LeaseHeld, is_lost};
+use crate::run::Run;
+use crate::ui::{Event, Ui};
 
 const POLL: Duration = Duration::from_millis(50);
+
 /// How long a restarted cluster's API is waited for before planning goes on without it.
 const BRIEFLY: Duration = Duration::from_secs(60);
 
 /// The timer of one wait.
 pub(crate) struct Waiting<'a> {
-    engine: &'a Engine,
+    ui: &'a dyn Ui,
     since: Instant,
     limit: Duration,
     /// How often each node had failed when this wait first saw it.
@@ -46,7 +48,7 @@ impl Waiting<'_> {
 
     /// Shows what is waited for, and fails once the time is up.
     pub fn on(&self, target: &str, reason: &str) -> Result<()> {
-        self.engine.ui.event(Event::Waiting { target, reason });
+        self.ui.event(Event::Waiting { target, reason });
         if self.since.elapsed() < self.limit {
             return Ok(());
         }
@@ -64,188 +66,214 @@ impl Waiting<'_> {
     }
 }
 
-impl Engine {
-    pub(crate) fn waiting(&self) -> Waiting<'_> {
-        Waiting { engine: self, since: Instant::now(), limit: self.wait_timeout, failures: Mutex::default() }
-    }
+pub(crate) fn start_waiting(run: &Run) -> Waiting<'_> {
+    Waiting { ui: run.ui.as_ref(), since: Instant::now(), limit: run.wait_timeout, failures: Mutex::default() }
+}
 
-    /// Follows a node's reports until `verdict` has no more reason to wait. The agent may restart meanwhile.
-    pub(crate) async fn await_node(
-        &self,
-        node: &Name,
-        extra: Duration,
-        verdict: impl Fn(&Report) -> Option<String>,
-    ) -> Result<Box<Report>> {
-        let (waiting, mut revision) = (Waiting { limit: self.wait_timeout + extra, ..self.waiting() }, u64::MAX);
-        loop {
-            match self.links.report(node, Some(revision)).await {
-                Ok(report) => match verdict(&report) {
-                    None => return Ok(report),
-                    Some(reason) => {
-                        // A node that can roll back to an earlier generation decides by itself whether the new one has
-                        // failed.
-                        if !report.proven {
-                            waiting.unless_blocked(node, &report)?;
-                        }
-                        waiting.on(node.as_str(), &reason)?;
-                        revision = report.revision;
+/// Follows a node's reports until `verdict` has no more reason to wait. The agent may restart meanwhile.
+pub(crate) async fn await_node(
+    run: &Run,
+    node: &Name,
+    extra: Duration,
+    verdict: impl Fn(&Report) -> Option<String>,
+) -> Result<Box<Report>> {
+    let (waiting, mut revision) = (Waiting { limit: run.wait_timeout + extra, ..start_waiting(run) }, u64::MAX);
+    loop {
+        match run.links.report(node, Some(revision)).await {
+            Ok(report) => match verdict(&report) {
+                None => return Ok(report),
+                Some(reason) => {
+                    // A node that can roll back to an earlier generation decides by itself whether the new one has
+                    // failed.
+                    if !report.proven {
+                        waiting.unless_blocked(node, &report)?;
                     }
-                },
-                Err(error) if lease::is_lost(&error) => return Err(error),
-                Err(error) => {
-                    waiting.on(node.as_str(), &format!("{error:#}"))?;
-                    waiting.pause().await;
+                    waiting.on(node.as_str(), &reason)?;
+                    revision = report.revision;
                 }
+            },
+            Err(error) if is_lost(&error) => return Err(error),
+            Err(error) => {
+                waiting.on(node.as_str(), &format!("{error:#}"))?;
+                waiting.pause().await;
             }
         }
     }
+}
 
-    pub(crate) async fn await_healthy(&self, node: &Name) -> Result<Box<Report>> {
-        self.await_node(node, Duration::ZERO, |report| report.status.waiting.first().cloned()).await
+pub(crate) async fn await_healthy(run: &Run, node: &Name) -> Result<Box<Report>> {
+    await_node(run, node, Duration::ZERO, |report| report.status.waiting.first().cloned()).await
+}
+
+/// Waits until a node no longer blocks the next stage of network encryption.
+pub(crate) async fn await_tunnels(run: &Run, node: &Name, observed: &Observed) -> Result<()> {
+    let roster = observed.roster.as_ref().context("there is no roster")?;
+    let waits = |report: &Report| encryption::waits(run.cluster(), observed, roster, node, report);
+    await_node(run, node, Duration::ZERO, waits).await.map(drop)
+}
+
+/// Repeats a request until an API server has answered it, and its answer gives no more reason to wait.
+pub(crate) async fn await_api(
+    run: &Run,
+    node: &Name,
+    observed: &Observed,
+    ask: impl AsyncFn(&Client) -> Result<Option<String>>,
+) -> Result<()> {
+    let waiting = start_waiting(run);
+    loop {
+        match async { ask(&run.api_server(observed).await?.client).await }.await {
+            Ok(None) => return Ok(()),
+            Ok(Some(reason)) => waiting.on(node.as_str(), &reason)?,
+            Err(error) if matches!(refusal(&error), Some(400 | 403 | 422)) => return Err(error),
+            Err(error) => waiting.on(node.as_str(), &format!("waiting for the API: {error:#}"))?,
+        }
+        waiting.pause().await;
     }
+}
 
-    /// Waits until a node no longer blocks the next stage of network encryption.
-    pub(crate) async fn await_tunnels(&self, node: &Name, observed: &Observed) -> Result<()> {
-        let roster = observed.roster.as_ref().context("there is no roster")?;
-        let waits = |report: &Report| encryption::waits(self.cluster(), observed, roster, node, report);
-        self.await_node(node, Duration::ZERO, waits).await.map(drop)
-    }
+/// Waits until the kubelet that runs now has said that the node is Ready.
+pub(crate) async fn await_ready(run: &Run, node: &Name, report: &Report, observed: &Observed) -> Result<()> {
+    let version = report.generation.as_ref().map(|running| running.spec.kubernetes);
+    await_api(run, node, observed, async |client| {
+        let found = client.get(&nodes::path(node)).await?;
+        Ok(serving::kubelet_waits(found.as_ref(), version)
+            .filter(|_| !serving::awaits_users_network(observed, found.as_ref())))
+    })
+    .await
+}
 
-    /// Repeats a request until an API server has answered it, and its answer gives no more reason to wait.
-    pub(crate) async fn await_api(
-        &self,
-        node: &Name,
-        observed: &Observed,
-        ask: impl AsyncFn(&Client) -> Result<Option<String>>,
-    ) -> Result<()> {
-        let waiting = self.waiting();
-        loop {
-            match async { ask(&self.api_server(observed).await?.client).await }.await {
-                Ok(None) => return Ok(()),
-                Ok(Some(reason)) => waiting.on(node.as_str(), &reason)?,
+/// Repeats some work until it succeeds, but only while an API server runs.
+pub(crate) async fn await_control_plane(
+    run: &Run,
+    observed: &Observed,
+    work: impl AsyncFn() -> Result<()>,
+) -> Result<()> {
+    let waiting = start_waiting(run);
+    loop {
+        let reason = match control_plane_waits(run, observed, &waiting).await? {
+            Some(reason) => reason,
+            None => match work().await {
+                Ok(()) => return Ok(()),
                 Err(error) if matches!(refusal(&error), Some(400 | 403 | 422)) => return Err(error),
-                Err(error) => waiting.on(node.as_str(), &format!("waiting for the API: {error:#}"))?,
-            }
-            waiting.pause().await;
-        }
+                Err(error) => format!("{error:#}"),
+            },
+        };
+        waiting.on(run.cluster().name().as_str(), &format!("waiting for the API: {reason}"))?;
+        waiting.pause().await;
     }
+}
 
-    /// Waits until the kubelet that runs now has said that the node is Ready.
-    pub(crate) async fn await_ready(&self, node: &Name, report: &Report, observed: &Observed) -> Result<()> {
-        let version = report.generation.as_ref().map(|running| running.spec.kubernetes);
-        self.await_api(node, observed, async |client| {
-            let found = client.get(&nodes::path(node)).await?;
-            Ok(serving::kubelet_waits(found.as_ref(), version)
-                .filter(|_| !serving::awaits_users_network(observed, found.as_ref())))
-        })
-        .await
+/// Returns why no API server runs, according to the agents. That is more informative than a refused connection, and
+/// cheaper to find out.
+async fn control_plane_waits(run: &Run, observed: &Observed, waiting: &Waiting<'_>) -> Result<Option<String>> {
+    // During an adoption the API servers may be kubeadm's, which no agent knows of.
+    if run.secrets()?.is_being_adopted() {
+        return Ok(None);
     }
-
-    /// Repeats some work until it succeeds, but only while an API server runs.
-    pub(crate) async fn await_control_plane(
-        &self,
-        observed: &Observed,
-        work: impl AsyncFn() -> Result<()>,
-    ) -> Result<()> {
-        let waiting = self.waiting();
-        loop {
-            let reason = match self.control_plane_waits(observed, &waiting).await? {
-                Some(reason) => reason,
-                None => match work().await {
-                    Ok(()) => return Ok(()),
-                    Err(error) if matches!(refusal(&error), Some(400 | 403 | 422)) => return Err(error),
-                    Err(error) => format!("{error:#}"),
-                },
-            };
-            waiting.on(self.cluster().name().as_str(), &format!("waiting for the API: {reason}"))?;
-            waiting.pause().await;
-        }
-    }
-
-    /// Returns why no API server runs, according to the agents. That is more informative than a refused connection, and
-    /// cheaper to find out.
-    async fn control_plane_waits(&self, observed: &Observed, waiting: &Waiting<'_>) -> Result<Option<String>> {
-        // During an adoption the API servers may be kubeadm's, which no agent knows of.
-        if self.secrets()?.is_being_adopted() {
+    let control_plane_nodes = run.control_plane(observed).into_iter().filter(|(_, machine)| machine.report().is_some());
+    let reports = join_all(
+        control_plane_nodes.map(async |(node, _)| Some((node, run.links.report(node, Some(u64::MAX)).await.ok()?))),
+    )
+    .await;
+    let mut reasons = Vec::new();
+    for (node, report) in reports.into_iter().flatten() {
+        if report.runs(Component::ApiServer) {
             return Ok(None);
         }
-        let control_plane_nodes =
-            self.control_plane(observed).into_iter().filter(|(_, machine)| machine.report().is_some());
-        let reports = join_all(
-            control_plane_nodes
-                .map(async |(node, _)| Some((node, self.links.report(node, Some(u64::MAX)).await.ok()?))),
-        )
-        .await;
-        let mut reasons = Vec::new();
-        for (node, report) in reports.into_iter().flatten() {
-            if report.runs(Component::ApiServer) {
-                return Ok(None);
-            }
-            waiting.unless_blocked(node, &report)?;
-            reasons.extend(report.status.waiting.first().map(|reason| format!("on {node}, {reason}")));
-        }
-        Ok(reasons.into_iter().next())
+        waiting.unless_blocked(node, &report)?;
+        reasons.extend(report.status.waiting.first().map(|reason| format!("on {node}, {reason}")));
     }
+    Ok(reasons.into_iter().next())
+}
 
-    pub(crate) async fn await_api_briefly(&self, observed: &Observed) {
-        let waiting = Waiting { limit: self.wait_timeout.min(BRIEFLY), ..self.waiting() };
-        while let Err(error) = self.api_server(observed).await {
-            if waiting.on(self.cluster().name().as_str(), &format!("no API server is ready: {error:#}")).is_err() {
-                return;
-            }
-            waiting.pause().await;
+pub(crate) async fn await_api_briefly(run: &Run, observed: &Observed) {
+    let waiting = Waiting { limit: run.wait_timeout.min(BRIEFLY), ..start_waiting(run) };
+    while let Err(error) = run.api_server(observed).await {
+        if waiting.on(run.cluster().name().as_str(), &format!("no API server is ready: {error:#}")).is_err() {
+            return;
         }
+        waiting.pause().await;
     }
+}
 
-    /// Returns once every node of the file is healthy and Ready. A healthy node has had an answer from DNS through its Service.
-    pub(crate) async fn await_serving(&self, observed: &mut Observed) -> Result<()> {
-        let names = self
-            .cluster()
-            .nodes()
-            .into_iter()
-            .map(|node| node.name)
-            .filter(|name| !observed.is_paused(name) && !self.desired.orders.forget.contains(name));
-        let (cluster, names) = (self.cluster().name().as_str(), names.collect::<Vec<_>>());
-        let unhealthy: Vec<&Name> =
-            names.iter().filter(|name| !observed.report(name).is_some_and(Report::is_healthy)).collect();
-        for (name, report) in
-            unhealthy.iter().zip(join_all(unhealthy.iter().map(|name| self.await_healthy(name))).await)
-        {
-            let report = report?;
-            observed
-                .machines
-                .entry((*name).clone())
-                .and_modify(|machine| machine.state = MachineState::Reporting(report));
-        }
-        let (waiting, mut pending) = (self.waiting(), names);
-        loop {
-            let mut late = Ok(());
-            pending.retain(|name| match serving::node_waits(observed, name).first() {
-                Some(reason) => {
-                    late = std::mem::replace(&mut late, Ok(())).and(waiting.on(name.as_str(), reason));
-                    true
-                }
-                None => {
-                    self.ui.event(Event::Serving(name.as_str()));
-                    false
-                }
-            });
-            late?;
-            match serving::cluster_waits(observed) {
-                Some(reason) => waiting.on(cluster, &reason)?,
-                None if pending.is_empty() => return Ok(()),
-                None => {}
-            }
-            waiting.pause().await;
-            let api = async {
-                let server = self.api_server(observed).await?;
-                if self.cluster().spec.network.dns_is_deployment() {
-                    server.observe().await
-                } else {
-                    server.observe_readiness().await
-                }
-            };
-            observed.api = api.await.map_err(|error| format!("{error:#}"));
-        }
+/// Returns once every node of the file is healthy and Ready. A healthy node has had an answer from DNS through its Service.
+pub(crate) async fn await_serving(run: &Run, observed: &mut Observed) -> Result<()> {
+    let names = run
+        .cluster()
+        .nodes()
+        .into_iter()
+        .map(|node| node.name)
+        .filter(|name| !observed.is_paused(name) && !run.desired.orders.forget.contains(name));
+    let (cluster, names) = (run.cluster().name().as_str(), names.collect::<Vec<_>>());
+    let unhealthy: Vec<&Name> =
+        names.iter().filter(|name| !observed.report(name).is_some_and(Report::is_healthy)).collect();
+    for (name, report) in unhealthy.iter().zip(join_all(unhealthy.iter().map(|name| await_healthy(run, name))).await) {
+        let report = report?;
+        observed.machines.entry((*name).clone()).and_modify(|machine| machine.state = MachineState::Reporting(report));
     }
+    let (waiting, mut pending) = (start_waiting(run), names);
+    loop {
+        let mut late = Ok(());
+        pending.retain(|name| match serving::node_waits(observed, name).first() {
+            Some(reason) => {
+                late = std::mem::replace(&mut late, Ok(())).and(waiting.on(name.as_str(), reason));
+                true
+            }
+            None => {
+                run.ui.event(Event::Serving(name.as_str()));
+                false
+            }
+        });
+        late?;
+        match serving::cluster_waits(observed) {
+            Some(reason) => waiting.on(cluster, &reason)?,
+            None if pending.is_empty() => return Ok(()),
+            None => {}
+        }
+        waiting.pause().await;
+        let api = async {
+            let server = run.api_server(observed).await?;
+            if run.cluster().spec.network.dns_is_deployment() {
+                server.observe().await
+            } else {
+                server.observe_readiness().await
+            }
+        };
+        observed.api = api.await.map_err(|error| format!("{error:#}"));
+    }
+}
+
+/// Waits until a node is healthy with its first generation. Fails if the node rolls back to kubeadm's files.
+pub(crate) async fn await_takeover(run: &Run, node: &Name) -> Result<Box<Report>> {
+    let pool = run.cluster().nodes().into_iter().find(|own| own.name == *node).and_then(|own| own.pool);
+    let (trial, started) = (run.cluster().rollout(pool).health_timeout.duration(), Instant::now());
+    let (mut waiting, mut revision) = (start_waiting(run), u64::MAX);
+    let report = loop {
+        let reason = match run.links.report(node, Some(revision)).await {
+            Ok(report) if report.proven || report.generation.is_none() => break report,
+            Ok(report) => {
+                revision = report.revision;
+                report.status.waiting.first().cloned().unwrap_or_default()
+            }
+            Err(error) if error.is::<LeaseHeld>() => return Err(error),
+            Err(error) => {
+                tokio::time::sleep(Duration::from_millis(500)).await;
+                format!("{error:#}")
+            }
+        };
+        // The engine's timeout starts only when the node's health timeout has expired.
+        if started.elapsed() < trial {
+            waiting = start_waiting(run);
+        }
+        waiting.on(node.as_str(), &reason)?;
+    };
+    let Some(failure) = report.failed.as_ref().filter(|_| !report.proven) else { return Ok(report) };
+    Err(anyhow!(Diagnostic::new(
+        format!(
+            "{node} was not healthy in time, and has gone back to kubeadm's files: {}{}",
+            failure.reason,
+            last_lines(run, node, failure.components.first().copied()).await
+        ),
+        "no further node was changed; correct the file or raise rollout.healthTimeout, and run this again"
+    )))
 }

@@ -58,7 +58,7 @@ pub fn run(global: &Global, task: Option<AgentTask>, join: Join) -> Result<ExitC
         Some(AgentTask::Operate) => {
             let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
             crate::output::text(
-                &runtime.block_on(Box::pin(kubestead_engine::operator::operate()))?.as_secs().to_string(),
+                &runtime.block_on(Box::pin(kubestead_unattended::operator::operate()))?.as_secs().to_string(),
             )
         }
         Some(AgentTask::Porter { cluster }) => runtime()?.block_on(porter::serve(cluster)),

@@ -36,7 +36,7 @@ pub fn report(error: &anyhow::Error, format: Format) -> ExitCode {
         print(&draw(problems), problems.list.iter().map(entry).collect(), format);
         return ExitCode::from(BAD_INPUT);
     }
-    match kubestead_engine::diagnose(error) {
+    match kubestead_engine::failure::diagnose(error) {
         Some(diagnostic) => {
             print(&format!("error: {diagnostic}\n"), vec![entry(&diagnostic.cause, Some(&diagnostic.cure))], format);
         }

@@ -4,7 +4,7 @@ use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use kubestead_engine::Handover;
+use kubestead_commands::handover::Handover;
 use tokio::signal::unix::{SignalKind, signal};
 
 pub async fn run(mut handover: Handover) -> Result<ExitCode> {

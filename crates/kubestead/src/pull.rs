@@ -1,7 +1,7 @@
 //! The command `kubestead agent pull`, which runs pull mode on a host.
 
 use anyhow::Result;
-use kubestead_pull::{Holds, Options};
+use kubestead_unattended::pull::{Holds, Options};
 
 use crate::arguments::{Global, Pull};
 
@@ -10,7 +10,7 @@ pub fn run(global: &Global, pull: Pull) -> Result<()> {
     let holds = secrets.map(Holds::Secrets).or(token.map(Holds::Token)).unwrap_or(Holds::OwnSecrets);
     let (file, wait_timeout) = (std::path::absolute(&global.file)?, global.timeout.duration());
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
-    runtime.block_on(kubestead_pull::run(Options {
+    runtime.block_on(kubestead_unattended::pull::run(Options {
         file,
         holds,
         own_units,

@@ -6,14 +6,16 @@ use anyhow::{Result, anyhow};
 use futures::future::join_all;
 use kubestead_addons::chart::{Chart, Installation};
 use kubestead_addons::limits::TooLarge;
-use kubestead_addons::manifests::{self, Manifests};
+use kubestead_addons::manifests::Manifests;
 use kubestead_addons::survey::{Arrival, Survey};
-use kubestead_addons::{Api, Effect, Id, Object, Record, Release, ReleaseId, State, Wanted};
-use kubestead_plan::addons::{Addon, AddonComparison, Demands, check, declared, unused_consent};
-use kubestead_plan::{Action, Observed, Step};
-use kubestead_spec::{Diagnostic, Locked, Name};
+use kubestead_addons::{Api, Effect, Id, Object, Record, Release, ReleaseId, State, Wanted, manifests};
+use kubestead_plan::addons::{Addon, AddonComparison, Demands, check, declared};
+use kubestead_plan::{Action, Observed};
+use kubestead_spec::{Diagnostic, Name};
 
-use crate::{Engine, Event};
+use super::files::AddonFiles;
+use super::tools::{addon_api, demands_of, open_helm, preview};
+use crate::ui::Event;
 
 type Records = BTreeMap<Name, Result<Record>>;
 
@@ -39,7 +41,7 @@ impl Outlook {
 
 /// What all comparisons of one plan share.
 struct Comparing<'a> {
-    engine: &'a Engine,
+    files: &'a AddonFiles<'a>,
     api: &'a Api,
     observed: &'a Observed,
     records: &'a Records,
@@ -49,7 +51,7 @@ struct Comparing<'a> {
 
 impl Comparing<'_> {
     async fn manifests(&self, addon: &Addon, mut record: Record, outlook: &mut Outlook) -> Result<()> {
-        let objects = &self.engine.objects(addon).await?;
+        let objects = &self.files.objects(addon).await?;
         let is_same = record.inputs == Some(manifests::digest(objects)?);
         let is_repeat = is_same && record.is_applied();
         if !is_repeat {
@@ -58,7 +60,7 @@ impl Comparing<'_> {
         }
         // A Job that has run and expired does not run again.
         let due = objects.iter().filter(|object| !(is_repeat && object.expires())).collect();
-        outlook.demands = self.engine.demands(due, Some(self.api)).await?;
+        outlook.demands = demands_of(self.files.run, due, Some(self.api)).await?;
         let ids = objects.iter().map(|object| &object.id);
         outlook.arrival.objects = ids.filter(|id| !record.inventory.contains(id)).cloned().collect();
         let manifests = Manifests {
@@ -92,17 +94,17 @@ impl Comparing<'_> {
             record.release.as_ref().is_some_and(|(own, _)| *own == id) || Release::read(self.api, &id).await?.is_some();
         outlook.arrival.chart = (!is_installed).then(|| chart.likely_name().into());
         let installation = Installation { api: self.api, addon, chart, wanted: &self.listed, may_lose_claims: false };
-        let comparison = installation.compare(&record, async || self.engine.helm(self.observed).await).await;
+        let comparison = installation.compare(&record, async || open_helm(self.files.run, self.observed).await).await;
         if comparison.is_err() && !is_installed && addon.may_be_refused() {
             // The API server cannot dry-run a first install that needs the kinds in the chart's own `crds` folder.
-            outlook.demands = self.engine.preview(addon, chart, Some(self.api)).await.unwrap_or_default();
+            outlook.demands = preview(self.files.run, addon, chart, Some(self.api)).await.unwrap_or_default();
         }
         let comparison = comparison?;
         let due: Vec<&Object> = match &comparison.rendered {
             Some(rendered) => rendered.objects.iter().chain(&rendered.hooks).collect(),
             None => comparison.installed.iter().filter(|object| !object.expires()).collect(),
         };
-        outlook.demands = self.engine.demands(due, Some(self.api)).await?;
+        outlook.demands = demands_of(self.files.run, due, Some(self.api)).await?;
         outlook.work = comparison.work.or_else(|| unsettled(addon, &record));
         outlook.effect = comparison.effect;
         if let Some(rendered) = comparison.rendered {
@@ -117,7 +119,7 @@ impl Comparing<'_> {
 
     async fn outlook(&self, addon: &Addon) -> Outlook {
         let mut outlook = Outlook::default();
-        if self.engine.desired.orders.tried.contains(&(Action::ApplyAddon, addon.name.clone())) {
+        if self.files.run.desired.orders.tried.contains(&(Action::ApplyAddon, addon.name.clone())) {
             return outlook;
         }
         let compared = async {
@@ -126,7 +128,7 @@ impl Comparing<'_> {
                 Some(Err(error)) => return Err(anyhow!("{error:#}")),
                 None => Record::default(),
             };
-            match self.engine.chart(addon)? {
+            match self.files.chart(addon)? {
                 Some(chart) => self.chart(addon, &chart, record, &mut outlook).await,
                 None => self.manifests(addon, record, &mut outlook).await,
             }
@@ -145,94 +147,12 @@ impl Comparing<'_> {
         for (name, survey) in join_all(readable.map(survey)).await {
             match survey {
                 Ok(survey) => drop(surveys.insert(name, survey)),
-                Err(error) => self.engine.ui.event(Event::Warning(&format!(
+                Err(error) => self.files.run.ui.event(Event::Warning(&format!(
                     "cannot tell what has left the add-on {name}, so all of it stays: {error:#}"
                 ))),
             }
         }
         surveys
-    }
-}
-
-impl Engine {
-    /// Compares the cluster with the add-ons in the file and with those that only have a record. Changes nothing.
-    async fn compare_addons(
-        &self,
-        observed: &Observed,
-    ) -> Result<(BTreeMap<Name, AddonComparison>, BTreeMap<Name, Demands>)> {
-        let api = &self.addon_api(observed).await?;
-        let addons = declared(self.cluster(), observed);
-        let (records, mut wanted) = tokio::try_join!(api.records(), self.wanted(api, observed))?;
-        let comparing = Comparing { engine: self, api, observed, records: &records, listed: wanted.listed() };
-        let outlooks = join_all(addons.iter().map(|addon| comparing.outlook(addon))).await;
-        // Objects that a chart is about to take over must not count as removed from the cluster file.
-        for (addon, outlook) in addons.iter().zip(&outlooks) {
-            wanted.add_chart_objects(&addon.name, &outlook.rendered);
-        }
-        let surveys = comparing.surveys(&wanted).await;
-
-        let mut comparisons = BTreeMap::new();
-        for (name, record) in &records {
-            if let (Some(survey), Ok(record)) = (surveys.get(name), record) {
-                comparisons.insert(name.clone(), survey.comparison(name, record, &surveys));
-            }
-        }
-        let mut demands = BTreeMap::new();
-        for (addon, outlook) in addons.iter().zip(outlooks) {
-            demands.insert(addon.name.clone(), outlook.demands);
-            let comparison = comparisons.entry(addon.name.clone()).or_default();
-            let replaced = surveys.iter().filter(|(_, survey)| survey.is_replaced_by(&outlook.arrival));
-            comparison.replaces = replaced.map(|(name, _)| (*name).clone()).collect();
-            comparison.work = outlook.work;
-            comparison.too_large = outlook.too_large;
-            comparison.changes = outlook.effect.changes;
-            comparison.deletes = outlook.effect.deletes;
-            comparison.lost_claims = outlook.effect.lost_claims.iter().map(Id::to_string).collect();
-        }
-        Ok((comparisons, demands))
-    }
-
-    /// Reads the add-ons' files and compares them with the cluster.
-    pub(crate) async fn observe_each_addon(&self, observed: &mut Observed) -> Result<()> {
-        if self.desired.orders.leave_addons || !self.desired.faults.is_empty() {
-            return Ok(());
-        }
-        self.read_addons(observed).await?;
-        if observed.api.is_ok() {
-            match self.compare_addons(observed).await {
-                Ok(compared) => (observed.addons, observed.addon_demands) = compared,
-                Err(error) => self.ui.event(Event::Warning(&format!(
-                    "cannot compare the add-ons, so nothing of them is deleted: {error:#}"
-                ))),
-            }
-        } else if !observed.has_served() {
-            observed.addon_demands = self.addons.measured.locked().clone();
-        }
-        Ok(())
-    }
-
-    /// Runs the add-on checks that were skipped because the API did not answer when the plan was made.
-    pub(super) async fn check_late(&self, api: &Api, addon: &Addon, observed: &Observed) -> Result<()> {
-        if observed.addons.contains_key(&addon.name) {
-            return Ok(());
-        }
-        let addons = declared(self.cluster(), observed);
-        let may_be_replaced = |name: &Name| *name == addon.name || addons.iter().all(|other| other.name != *name);
-        if api.records().await?.keys().any(may_be_replaced) {
-            let compared = Observed { addons: self.compare_addons(observed).await?.0, ..observed.clone() };
-            check(&self.desired, &compared)?;
-        }
-        Ok(())
-    }
-
-    /// Warns of each `--delete` that matched nothing, once a run has no steps left. A mistyped name would otherwise go
-    /// unnoticed.
-    pub(crate) fn warn_of_unused_consent(&self, done: &[Step]) {
-        for title in unused_consent(&self.desired, done) {
-            self.ui.event(Event::Warning(&format!(
-                "--delete {title} names nothing that this run has deleted; `kubestead plan` lists what has left the file"
-            )));
-        }
     }
 }
 
@@ -243,4 +163,74 @@ fn unsettled(addon: &Addon, record: &Record) -> Option<String> {
         State::Removed => Some("it is back in the file".into()),
         _ => Some(format!("it is not ready: {}", record.message)),
     }
+}
+
+/// Compares the cluster with the add-ons in the file and with those that only have a record. Changes nothing.
+async fn compare_addons(
+    files: &AddonFiles<'_>,
+    observed: &Observed,
+) -> Result<(BTreeMap<Name, AddonComparison>, BTreeMap<Name, Demands>)> {
+    let api = &addon_api(files.run, observed).await?;
+    let addons = declared(files.run.cluster(), observed);
+    let (records, mut wanted) = tokio::try_join!(api.records(), files.wanted(api, observed))?;
+    let comparing = Comparing { files, api, observed, records: &records, listed: wanted.listed() };
+    let outlooks = join_all(addons.iter().map(|addon| comparing.outlook(addon))).await;
+    // Objects that a chart is about to take over must not count as removed from the cluster file.
+    for (addon, outlook) in addons.iter().zip(&outlooks) {
+        wanted.add_chart_objects(&addon.name, &outlook.rendered);
+    }
+    let surveys = comparing.surveys(&wanted).await;
+
+    let mut comparisons = BTreeMap::new();
+    for (name, record) in &records {
+        if let (Some(survey), Ok(record)) = (surveys.get(name), record) {
+            comparisons.insert(name.clone(), survey.comparison(name, record, &surveys));
+        }
+    }
+    let mut demands = BTreeMap::new();
+    for (addon, outlook) in addons.iter().zip(outlooks) {
+        demands.insert(addon.name.clone(), outlook.demands);
+        let comparison = comparisons.entry(addon.name.clone()).or_default();
+        let replaced = surveys.iter().filter(|(_, survey)| survey.is_replaced_by(&outlook.arrival));
+        comparison.replaces = replaced.map(|(name, _)| (*name).clone()).collect();
+        comparison.work = outlook.work;
+        comparison.too_large = outlook.too_large;
+        comparison.changes = outlook.effect.changes;
+        comparison.deletes = outlook.effect.deletes;
+        comparison.lost_claims = outlook.effect.lost_claims.iter().map(Id::to_string).collect();
+    }
+    Ok((comparisons, demands))
+}
+
+/// Reads the add-ons' files and compares them with the cluster.
+pub(crate) async fn observe_each_addon(files: &AddonFiles<'_>, observed: &mut Observed) -> Result<()> {
+    if files.run.desired.orders.leave_addons || !files.run.desired.faults.is_empty() {
+        return Ok(());
+    }
+    files.read_addons(observed).await?;
+    if observed.api.is_ok() {
+        match compare_addons(files, observed).await {
+            Ok(compared) => (observed.addons, observed.addon_demands) = compared,
+            Err(error) => files.run.ui.event(Event::Warning(&format!(
+                "cannot compare the add-ons, so nothing of them is deleted: {error:#}"
+            ))),
+        }
+    } else if !observed.has_served() {
+        observed.addon_demands = files.offline_demands();
+    }
+    Ok(())
+}
+
+/// Runs the add-on checks that were skipped because the API did not answer when the plan was made.
+pub(super) async fn check_late(files: &AddonFiles<'_>, api: &Api, addon: &Addon, observed: &Observed) -> Result<()> {
+    if observed.addons.contains_key(&addon.name) {
+        return Ok(());
+    }
+    let addons = declared(files.run.cluster(), observed);
+    let may_be_replaced = |name: &Name| *name == addon.name || addons.iter().all(|other| other.name != *name);
+    if api.records().await?.keys().any(may_be_replaced) {
+        let compared = Observed { addons: compare_addons(files, observed).await?.0, ..observed.clone() };
+        check(&files.run.desired, &compared)?;
+    }
+    Ok(())
 }

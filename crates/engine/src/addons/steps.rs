@@ -1,68 +1,48 @@
 //! Runs the steps for add-ons. An add-on that fails is recorded as failed, and the run goes on.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use kubestead_addons::chart::Installation;
-use kubestead_addons::manifests::{self, Manifests};
+use kubestead_addons::manifests::Manifests;
 use kubestead_addons::prune::Pruning;
-use kubestead_addons::{Api, Object, RETRYING, Record, State, namespace};
+use kubestead_addons::{Api, Object, RETRYING, Record, State, manifests, namespace};
 use kubestead_plan::addons::{Addon, Source, declared};
 use kubestead_plan::{Action, Disruption, Observed, Operation, Plan, Step, serving};
 use kubestead_spec::{Diagnostic, Name};
+use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
-use crate::{Engine, Event};
+use super::compare::check_late;
+use super::files::AddonFiles;
+use super::tools::{addon_api, open_helm};
+use crate::run::Run;
+use crate::ui::Event;
+use crate::wait::await_control_plane;
 
 const POLL: Duration = Duration::from_millis(500);
 
-impl Engine {
+/// The add-ons whose step has run, each with the error message if the step failed.
+pub(super) type Outcomes = watch::Sender<BTreeMap<Name, Option<String>>>;
+
+pub(crate) struct AddonSteps<'a> {
+    pub(super) run: &'a Run,
+    pub(super) files: AddonFiles<'a>,
+    pub(super) outcomes: &'a Outcomes,
+}
+
+impl AddonSteps<'_> {
     /// Waits for the steps that the plan has for an add-on's dependencies. Returns the first dependency that has failed
     /// in this run.
     async fn failed_dependency<'a>(&self, addon: &'a Addon, plan: &Plan) -> Result<Option<&'a Name>> {
         let is_planned =
             |name: &Name| plan.steps().any(|step| step.action() == Action::ApplyAddon && step.addon() == Some(name));
-        let mut outcomes = self.addons.outcomes.subscribe();
+        let mut outcomes = self.outcomes.subscribe();
         let outcomes = outcomes
             .wait_for(|outcomes| addon.depends_on.iter().all(|name| outcomes.contains_key(name) || !is_planned(name)))
             .await?;
         Ok(addon.depends_on.iter().find(|name| outcomes.get(*name).is_some_and(Option::is_some)))
-    }
-
-    async fn apply_objects(&self, manifests: &Manifests<'_>, addon: &Addon, record: &mut Record) -> Result<()> {
-        let started = Instant::now();
-        if addon.privileged {
-            // The namespace must have its label before the first pod is created. An error in applying the namespace is
-            // ignored here, because it occurs again below.
-            let is_its_own = |object: &&Object| namespace::is_of(addon, object);
-            let first: Vec<Object> = manifests.objects.iter().filter(is_its_own).cloned().collect();
-            Manifests { objects: &first, ..*manifests }.apply(record).await;
-            namespace::label(manifests.api, addon).await?;
-        }
-        loop {
-            match manifests.apply(record).await.1 {
-                None => return Ok(()),
-                Some(faults) if faults.may_pass && started.elapsed() < RETRYING.min(addon.timeout.duration()) => {
-                    self.ui.event(Event::Waiting { target: addon.name.as_str(), reason: &faults.to_string() });
-                    sleep(POLL * 2).await;
-                }
-                Some(faults) => bail!(faults),
-            }
-        }
-    }
-
-    async fn await_objects(&self, api: &Api, addon: &Addon, objects: &[Object]) -> Result<()> {
-        let started = Instant::now();
-        while let Some(reason) =
-            manifests::unready(api, objects).await.unwrap_or_else(|error| Some(format!("{error:#}")))
-        {
-            if started.elapsed() >= addon.timeout.duration() {
-                bail!("after {}, {reason}", addon.timeout);
-            }
-            self.ui.event(Event::Waiting { target: addon.name.as_str(), reason: &reason });
-            sleep(POLL).await;
-        }
-        Ok(())
     }
 
     /// Installs or updates an add-on. On an error, `record` holds the state that a failure at that point implies.
@@ -75,7 +55,7 @@ impl Engine {
         plan: &Plan,
         observed: &Observed,
     ) -> Result<()> {
-        let (chart, mut objects) = (self.chart(addon)?, self.objects(addon).await?);
+        let (chart, mut objects) = (self.files.chart(addon)?, self.files.objects(addon).await?);
         let (digest, blocker) = (manifests::digest(&objects)?, self.failed_dependency(addon, plan).await?);
         let is_repeat = record.inputs == Some(digest) && record.is_applied();
         let may_lose_claims = step.disruption == Disruption::Destroy;
@@ -92,9 +72,9 @@ impl Engine {
             bail!("it waits for the add-on {other}");
         }
         if let Some(chart) = &chart {
-            let wanted = &self.wanted(api, observed).await?.listed();
+            let wanted = &self.files.wanted(api, observed).await?.listed();
             let installed = Installation { api, addon, chart, wanted, may_lose_claims }
-                .install(record, async || self.helm(observed).await)
+                .install(record, async || open_helm(self.run, observed).await)
                 .await;
             record.state = State::Failed;
             objects = installed?.into();
@@ -112,22 +92,22 @@ impl Engine {
                 timeout: addon.timeout.duration(),
                 seen: &Default::default(),
             };
-            let applied = self.apply_objects(&manifests, addon, record).await;
+            let applied = apply_objects(self.run, &manifests, addon, record).await;
             record.state = State::Failed;
             applied?;
         }
         if addon.wait {
             record.set(State::Unready, "its objects are not ready yet");
             api.save(&addon.name, record).await?;
-            self.await_objects(api, addon, &objects).await?;
+            await_objects(self.run, api, addon, &objects).await?;
         }
         record.set(State::Ready, "");
         Ok(())
     }
 
     async fn apply_addon(&self, addon: &Addon, step: &Step, plan: &Plan, observed: &Observed) -> Result<()> {
-        let api = &self.addon_api(observed).await?;
-        self.check_late(api, addon, observed).await?;
+        let api = &addon_api(self.run, observed).await?;
+        check_late(&self.files, api, addon, observed).await?;
         let before = api.record(&addon.name).await?.unwrap_or_default();
         let mut record = before.clone();
         let Err(error) = self.install(api, addon, &mut record, step, plan, observed).await else {
@@ -149,10 +129,10 @@ impl Engine {
     }
 
     async fn prune_addon(&self, name: &Name, titles: &[String], step: &Step, observed: &Observed) -> Result<()> {
-        let api = &self.addon_api(observed).await?;
-        let wanted = &self.wanted(api, observed).await?;
+        let api = &addon_api(self.run, observed).await?;
+        let wanted = &self.files.wanted(api, observed).await?;
         let may_destroy = step.disruption == Disruption::Destroy;
-        Pruning { api, name, wanted, titles, may_destroy }.run(async || self.helm(observed).await).await
+        Pruning { api, name, wanted, titles, may_destroy }.run(async || open_helm(self.run, observed).await).await
     }
 
     /// Runs an add-on's step and returns whether it succeeded. Only a failed first install of the network add-on ends
@@ -164,21 +144,21 @@ impl Engine {
         plan: &Plan,
         observed: &Observed,
     ) -> Result<bool> {
-        let addons = declared(self.cluster(), observed);
+        let addons = declared(self.run.cluster(), observed);
         let addon = addons.iter().find(|addon| addon.name == *name).filter(|_| step.action() == Action::ApplyAddon);
         // Old objects stay until their replacements are in place. Any failed chart blocks the deletion, because it is
         // unknown which objects that chart would have taken over.
         let may_succeed_it = |other: &&Addon| other.name == *name || matches!(other.source, Source::Chart(..));
-        let has_failed = |other: &&Addon| self.addons.outcomes.borrow().get(&other.name).is_some_and(Option::is_some);
+        let has_failed = |other: &&Addon| self.outcomes.borrow().get(&other.name).is_some_and(Option::is_some);
         if let Some(other) = addons.iter().filter(may_succeed_it).find(has_failed).filter(|_| addon.is_none()) {
-            self.ui.event(Event::Warning(&format!(
+            self.run.ui.event(Event::Warning(&format!(
                 "what has left the add-on {name} stays while {} fails, since it may be moving there",
                 other.name
             )));
             return Ok(false);
         }
         let outcome = async {
-            self.await_control_plane(observed, async || self.api_server(observed).await.map(drop)).await?;
+            await_control_plane(self.run, observed, async || self.run.api_server(observed).await.map(drop)).await?;
             match &step.operation {
                 Operation::PruneAddon { deletions, .. } | Operation::RemoveAddon { deletions, .. } => {
                     self.prune_addon(name, deletions, step, observed).await
@@ -187,7 +167,7 @@ impl Engine {
             }
         };
         let fault = outcome.await.err().map(|error| format!("{error:#}"));
-        self.addons.outcomes.send_modify(|outcomes| drop(outcomes.insert(name.clone(), fault.clone())));
+        self.outcomes.send_modify(|outcomes| drop(outcomes.insert(name.clone(), fault.clone())));
         match fault
             .as_ref()
             .filter(|_| addon.is_some_and(|addon| addon.is_network) && !serving::has_pod_network(observed))
@@ -199,19 +179,38 @@ impl Engine {
             None => Ok(fault.is_none()),
         }
     }
+}
 
-    /// Fails if any add-on has failed in this run. It is called once all other steps are done.
-    pub(crate) fn require_addons(&self) -> Result<()> {
-        let outcomes = self.addons.outcomes.borrow();
-        let faults: Vec<String> = outcomes
-            .iter()
-            .filter_map(|(name, fault)| Some(format!("the add-on {name}: {}", fault.as_ref()?)))
-            .collect();
-        if faults.is_empty() {
-            return Ok(());
-        }
-        let cure =
-            "all else is as the file says, and the cluster serves. Fix the cause, then run `kubestead apply` again";
-        bail!(Diagnostic::new(faults.join("\n"), cure))
+async fn apply_objects(run: &Run, manifests: &Manifests<'_>, addon: &Addon, record: &mut Record) -> Result<()> {
+    let started = Instant::now();
+    if addon.privileged {
+        // The namespace must have its label before the first pod is created. An error in applying the namespace is
+        // ignored here, because it occurs again below.
+        let is_its_own = |object: &&Object| namespace::is_of(addon, object);
+        let first: Vec<Object> = manifests.objects.iter().filter(is_its_own).cloned().collect();
+        Manifests { objects: &first, ..*manifests }.apply(record).await;
+        namespace::label(manifests.api, addon).await?;
     }
+    loop {
+        match manifests.apply(record).await.1 {
+            None => return Ok(()),
+            Some(faults) if faults.may_pass && started.elapsed() < RETRYING.min(addon.timeout.duration()) => {
+                run.ui.event(Event::Waiting { target: addon.name.as_str(), reason: &faults.to_string() });
+                sleep(POLL * 2).await;
+            }
+            Some(faults) => bail!(faults),
+        }
+    }
+}
+
+async fn await_objects(run: &Run, api: &Api, addon: &Addon, objects: &[Object]) -> Result<()> {
+    let started = Instant::now();
+    while let Some(reason) = manifests::unready(api, objects).await.unwrap_or_else(|error| Some(format!("{error:#}"))) {
+        if started.elapsed() >= addon.timeout.duration() {
+            bail!("after {}, {reason}", addon.timeout);
+        }
+        run.ui.event(Event::Waiting { target: addon.name.as_str(), reason: &reason });
+        sleep(POLL).await;
+    }
+    Ok(())
 }

@@ -3,13 +3,12 @@
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use kubestead_spec::cluster::{self, Loaded};
-use kubestead_spec::yaml::{self, Kind, Node};
-use kubestead_spec::{BadInput, Problems};
+use kubestead_spec::cluster::Loaded;
+use kubestead_spec::yaml::{Kind, Node};
+use kubestead_spec::{BadInput, Problems, cluster, yaml};
 use serde_json::Value;
 
-use crate::Workspace;
-use crate::workspace::read_optional;
+use crate::workspace::{Workspace, read_optional};
 
 /// Converts YAML to JSON. A scalar stays a string unless its typed value would be written back as the same text, so
 /// `off` and `1.40` stay strings.

@@ -3,12 +3,13 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use futures::stream::{self, StreamExt};
+use futures::stream;
+use futures::stream::StreamExt;
 use jiff::Timestamp;
 use kubestead_kubeapi::{Client, Credential, JSON, Method};
 use kubestead_pki::{Key, Profile, Secrets};
-use kubestead_plan::Observed;
-use kubestead_plan::adoption::{self, Host, Hosts};
+use kubestead_plan::adoption::{Host, Hosts};
+use kubestead_plan::{Observed, adoption};
 use kubestead_protocol::EtcdMember;
 use kubestead_providers::ApiRoute;
 use kubestead_providers::borrowed::kubeadm::{read, with_port};
@@ -19,8 +20,11 @@ use serde_json::{Value, json};
 
 use crate::api::Server;
 use crate::credentials::for_engine;
+use crate::each_node::PARALLEL;
 use crate::failure::summarise;
-use crate::{Engine, PARALLEL};
+use crate::observe::observe_api;
+use crate::run::Run;
+use crate::wait::start_waiting;
 
 const CONFIG: &str = "/api/v1/namespaces/kube-system/configmaps/kubeadm-config";
 
@@ -40,122 +44,111 @@ fn member(found: &Value) -> Option<EtcdMember> {
     })
 }
 
-impl Engine {
-    async fn read_host(&self, node: &Name, observed: &Observed) -> Result<Host> {
-        let machine = observed.machines.get(node).context("it has not been looked at")?;
-        let Some(survey) = &machine.survey else { bail!("{}", machine.why_unreachable().unwrap_or_default()) };
-        let (transport, mut paths) = (self.provider.transport(node).await?, adoption::files_to_read());
-        let host = Host::parse(read(&transport, &paths).await?)?;
-        ensure!(
-            survey.programs.contains("bash") || !host.is_control_plane(),
-            Diagnostic::new("it lacks bash, by which its ports are reached", "install that")
-        );
-        let Some(path) = host.encryption_path() else { return Ok(host) };
-        paths.push(path.into());
-        Ok(Host::parse(read(&transport, &paths).await?)?)
-    }
+async fn read_host(run: &Run, node: &Name, observed: &Observed) -> Result<Host> {
+    let machine = observed.machines.get(node).context("it has not been looked at")?;
+    let Some(survey) = &machine.survey else { bail!("{}", machine.why_unreachable().unwrap_or_default()) };
+    let (transport, mut paths) = (run.provider.transport(node).await?, adoption::files_to_read());
+    let host = Host::parse(read(&transport, &paths).await?)?;
+    ensure!(
+        survey.programs.contains("bash") || !host.is_control_plane(),
+        Diagnostic::new("it lacks bash, by which its ports are reached", "install that")
+    );
+    let Some(path) = host.encryption_path() else { return Ok(host) };
+    paths.push(path.into());
+    Ok(Host::parse(read(&transport, &paths).await?)?)
+}
 
-    /// Returns etcd's version and members. The request is linearizable, so it succeeds only if etcd has a quorum.
-    async fn read_etcd(&self, node: &Name, secrets: &Secrets) -> Result<(String, Vec<EtcdMember>)> {
-        let (key, profile) = (Key::generate()?, Profile::client("kubestead", None));
-        let certificate = secrets.signer(Authority::Etcd)?.sign(
-            &profile,
-            &key.public(),
-            Timestamp::now(),
-            Duration::from_secs(3600),
-        )?;
-        let credential = Credential { certificate, key: key.pem().clone() };
+/// Returns etcd's version and members. The request is linearizable, so it succeeds only if etcd has a quorum.
+async fn read_etcd(run: &Run, node: &Name, secrets: &Secrets) -> Result<(String, Vec<EtcdMember>)> {
+    let (key, profile) = (Key::generate()?, Profile::client("kubestead", None));
+    let certificate =
+        secrets.signer(Authority::Etcd)?.sign(&profile, &key.public(), Timestamp::now(), Duration::from_secs(3600))?;
+    let credential = Credential { certificate, key: key.pem().clone() };
+    let ask = async |stream| {
+        let client = Client::open_at(stream, "localhost", &secrets.trust(Authority::Etcd), &credential).await?;
+        let version = client.get("/version").await?.unwrap_or_default()["etcdserver"].as_str().map(String::from);
+        let list = client.send(Method::POST, "/v3/cluster/member/list", JSON, &json!({"linearizable": true})).await?;
+        let members = list["members"].as_array().and_then(|members| members.iter().map(member).collect());
+        version.zip(members).context("it does not say who its members are")
+    };
+    with_port(&run.provider.transport(node).await?, port::ETCD_CLIENT, ask).await.context("cannot read etcd")
+}
+
+/// Fills in the API and etcd's members, and the versions that each control-plane host runs.
+async fn read_control_plane(run: &Run, hosts: &mut Hosts, observed: &mut Observed) -> Result<Option<Endpoint>> {
+    let (secrets, mut address) = (run.secrets()?, None);
+    let is_control_plane = |node: &Name| {
+        hosts.get(node).map_or(run.cluster().control_plane_nodes().contains(node), Host::is_control_plane)
+    };
+    let control_plane_nodes: Vec<Name> =
+        run.cluster().nodes().into_iter().map(|node| node.name).filter(is_control_plane).collect();
+    for (index, node) in control_plane_nodes.iter().enumerate() {
+        let (etcd, members) = read_etcd(run, node, secrets).await.with_context(|| format!("on {node}"))?;
         let ask = async |stream| {
-            let client = Client::open_at(stream, "localhost", &secrets.trust(Authority::Etcd), &credential).await?;
-            let version = client.get("/version").await?.unwrap_or_default()["etcdserver"].as_str().map(String::from);
-            let list =
-                client.send(Method::POST, "/v3/cluster/member/list", JSON, &json!({"linearizable": true})).await?;
-            let members = list["members"].as_array().and_then(|members| members.iter().map(member).collect());
-            version.zip(members).context("it does not say who its members are")
-        };
-        with_port(&self.provider.transport(node).await?, port::ETCD_CLIENT, ask).await.context("cannot read etcd")
-    }
-
-    /// Fills in the API and etcd's members, and the versions that each control-plane host runs.
-    async fn read_control_plane(&self, hosts: &mut Hosts, observed: &mut Observed) -> Result<Option<Endpoint>> {
-        let (secrets, mut address) = (self.secrets()?, None);
-        let is_control_plane = |node: &Name| {
-            hosts.get(node).map_or(self.cluster().control_plane_nodes().contains(node), Host::is_control_plane)
-        };
-        let control_plane_nodes: Vec<Name> =
-            self.cluster().nodes().into_iter().map(|node| node.name).filter(is_control_plane).collect();
-        for (index, node) in control_plane_nodes.iter().enumerate() {
-            let (etcd, members) = self.read_etcd(node, secrets).await.with_context(|| format!("on {node}"))?;
-            let ask = async |stream| {
-                let client = Client::open(stream, &secrets.trust(Authority::Kubernetes), &for_engine(secrets)?).await?;
-                client.text("/readyz").await.map_err(|_| anyhow!("it is not ready"))?;
-                let version =
-                    client.get("/version").await?.unwrap_or_default()["gitVersion"].as_str().map(String::from);
-                if index == 0 {
-                    address = client.get(CONFIG).await?.as_ref().and_then(endpoint);
-                    let server = Server { name: node.to_string(), route: ApiRoute::Direct(node.to_string()), client };
-                    observed.api = Ok(self.observe_api(&server, observed).await?);
-                }
-                anyhow::Ok(version)
-            };
-            let version = with_port(&self.provider.transport(node).await?, port::API, ask).await;
-            let version = version.with_context(|| format!("on {node}: cannot read the API"))?;
-            observed.etcd = Ok(members);
-            if let Some(host) = hosts.get_mut(node) {
-                (host.api_version, host.etcd_version) = (version, Some(etcd));
+            let client = Client::open(stream, &secrets.trust(Authority::Kubernetes), &for_engine(secrets)?).await?;
+            client.text("/readyz").await.map_err(|_| anyhow!("it is not ready"))?;
+            let version = client.get("/version").await?.unwrap_or_default()["gitVersion"].as_str().map(String::from);
+            if index == 0 {
+                address = client.get(CONFIG).await?.as_ref().and_then(endpoint);
+                let server = Server { name: node.to_string(), route: ApiRoute::Direct(node.to_string()), client };
+                observed.api = Ok(observe_api(run, &server, observed).await?);
             }
+            anyhow::Ok(version)
+        };
+        let version = with_port(&run.provider.transport(node).await?, port::API, ask).await;
+        let version = version.with_context(|| format!("on {node}: cannot read the API"))?;
+        observed.etcd = Ok(members);
+        if let Some(host) = hosts.get_mut(node) {
+            (host.api_version, host.etcd_version) = (version, Some(etcd));
         }
-        Ok(address)
     }
+    Ok(address)
+}
 
-    /// Returns the hosts that kubeadm still manages, and its `controlPlaneEndpoint`. If the desired state has no
-    /// secrets, it gets those found on the hosts.
-    pub(super) async fn read_cluster(&mut self, observed: &mut Observed) -> Result<(Hosts, Option<Endpoint>)> {
-        let (left, seen) = (self.cluster().nodes().into_iter().map(|node| node.name), &*observed);
-        let read = async |node: Name| {
-            let host = self.read_host(&node, seen).await.with_context(|| format!("on {node}"));
-            host.map(|host| (node, host))
-        };
-        let found: Vec<_> = stream::iter(left.filter(|node| !adoption::is_adopted(seen, node)))
-            .map(read)
-            .buffered(PARALLEL)
-            .collect()
-            .await;
-        let (mut hosts, mut failures) = (Hosts::new(), Vec::new());
-        found.into_iter().for_each(|result| hosts.extend(result.map_err(|error| failures.push(error)).ok()));
-        summarise(failures)?;
-        let is_new = self.desired.secrets.is_none();
-        let secrets = adoption::secrets(self.cluster().name(), self.desired.secrets.as_ref(), &hosts, observed.at);
-        self.desired.secrets = Some(secrets.map_err(|refusal| self.explain(refusal))?);
-        let waiting = self.waiting();
-        let endpoint = loop {
-            match self.read_control_plane(&mut hosts, observed).await {
-                Ok(endpoint) => break endpoint,
-                Err(error) if is_new => {
-                    bail!(Diagnostic::new(
-                        format!("{error:#}"),
-                        "nothing was changed; only a healthy cluster is adopted"
-                    ))
-                }
-                // Retry, because a node may have just rolled back to kubeadm's files.
-                Err(error) => waiting.on(self.cluster().name().as_str(), &format!("{error:#}"))?,
+/// Returns the hosts that kubeadm still manages, and its `controlPlaneEndpoint`. If the desired state has no
+/// secrets, it gets those found on the hosts.
+pub(super) async fn read_cluster(run: &mut Run, observed: &mut Observed) -> Result<(Hosts, Option<Endpoint>)> {
+    let (left, seen) = (run.cluster().nodes().into_iter().map(|node| node.name), &*observed);
+    let read = async |node: Name| {
+        let host = read_host(run, &node, seen).await.with_context(|| format!("on {node}"));
+        host.map(|host| (node, host))
+    };
+    let found: Vec<_> = stream::iter(left.filter(|node| !adoption::is_adopted(seen, node)))
+        .map(read)
+        .buffered(PARALLEL)
+        .collect()
+        .await;
+    let (mut hosts, mut failures) = (Hosts::new(), Vec::new());
+    found.into_iter().for_each(|result| hosts.extend(result.map_err(|error| failures.push(error)).ok()));
+    summarise(failures)?;
+    let is_new = run.desired.secrets.is_none();
+    let secrets = adoption::secrets(run.cluster().name(), run.desired.secrets.as_ref(), &hosts, observed.at);
+    run.desired.secrets = Some(secrets.map_err(|refusal| run.explain(refusal))?);
+    let waiting = start_waiting(run);
+    let endpoint = loop {
+        match read_control_plane(run, &mut hosts, observed).await {
+            Ok(endpoint) => break endpoint,
+            Err(error) if is_new => {
+                bail!(Diagnostic::new(format!("{error:#}"), "nothing was changed; only a healthy cluster is adopted"))
             }
-            tokio::time::sleep(Duration::from_secs(1)).await;
-        };
-        let Some(adopted) = self.desired.secrets.as_mut().and_then(|secrets| secrets.adopted.as_mut()) else {
-            bail!("the secrets are of no adoption")
-        };
-        match adoption::newest_etcd(&hosts) {
-            Some(newest) if is_new => adopted.etcd.clone_from(newest),
-            Some(newest) => ensure!(
-                kubestead_spec::survey::numbers(newest) <= kubestead_spec::survey::numbers(&adopted.etcd),
-                Diagnostic::new(
-                    format!("kubeadm's etcd has gone from {0} to {newest} since the adoption began", adopted.etcd),
-                    format!("nothing was changed; put {0} back", adopted.etcd)
-                )
-            ),
-            None => {}
+            // Retry, because a node may have just rolled back to kubeadm's files.
+            Err(error) => waiting.on(run.cluster().name().as_str(), &format!("{error:#}"))?,
         }
-        Ok((hosts, endpoint))
+        tokio::time::sleep(Duration::from_secs(1)).await;
+    };
+    let Some(adopted) = run.desired.secrets.as_mut().and_then(|secrets| secrets.adopted.as_mut()) else {
+        bail!("the secrets are of no adoption")
+    };
+    match adoption::newest_etcd(&hosts) {
+        Some(newest) if is_new => adopted.etcd.clone_from(newest),
+        Some(newest) => ensure!(
+            kubestead_spec::survey::numbers(newest) <= kubestead_spec::survey::numbers(&adopted.etcd),
+            Diagnostic::new(
+                format!("kubeadm's etcd has gone from {0} to {newest} since the adoption began", adopted.etcd),
+                format!("nothing was changed; put {0} back", adopted.etcd)
+            )
+        ),
+        None => {}
     }
+    Ok((hosts, endpoint))
 }

@@ -8,41 +8,32 @@ use kubestead_spec::{ClusterId, Name};
 use kubestead_sys::{caller, files};
 use tempfile::NamedTempFile;
 
+use crate::workspace::Home;
+
 #[derive(Debug, thiserror::Error)]
 #[error("cannot write the backup on this machine")]
 pub(crate) struct CannotWrite;
 
 /// The folder with one cluster's backups: `kubestead/backups/<name>/<ID>` in the state folder.
-pub(crate) struct Shelf(PathBuf);
-
-/// Returns the folder of all saved backups. Under sudo it is in the caller's home, so that the next command finds the
-/// backups with or without sudo.
-fn root() -> Result<PathBuf> {
-    const IN_HOME: &str = ".local/state";
-    let state = match caller::sudo_home().filter(|_| kubestead_sys::path_variable("XDG_STATE_HOME").is_none()) {
-        Some(home) => home.join(IN_HOME),
-        None => kubestead_sys::xdg("XDG_STATE_HOME", IN_HOME)?,
-    };
-    Ok(state.join("kubestead/backups"))
-}
+pub struct Shelf(PathBuf);
 
 fn folders_in(folder: &Path) -> Result<Vec<PathBuf>> {
     Ok(files::list(folder)?.into_iter().map(|name| folder.join(name)).filter(|path| path.is_dir()).collect())
 }
 
 impl Shelf {
-    pub fn of(name: &Name, id: ClusterId) -> Result<Self> {
-        Ok(Self(root()?.join(name.as_str()).join(id.short())))
+    pub fn of(home: &Home, name: &Name, id: ClusterId) -> Result<Self> {
+        Ok(Self(home.backups()?.join(name.as_str()).join(id.short())))
     }
 
     /// Returns the shelves of all clusters that have had this name.
-    pub fn all_named(name: &Name) -> Result<Vec<Self>> {
-        Ok(folders_in(&root()?.join(name.as_str()))?.into_iter().map(Self).collect())
+    pub fn all_named(home: &Home, name: &Name) -> Result<Vec<Self>> {
+        Ok(folders_in(&home.backups()?.join(name.as_str()))?.into_iter().map(Self).collect())
     }
 
-    pub fn all() -> Result<Vec<Self>> {
+    pub fn all(home: &Home) -> Result<Vec<Self>> {
         let mut shelves = Vec::new();
-        for cluster in folders_in(&root()?)? {
+        for cluster in folders_in(&home.backups()?)? {
             shelves.extend(folders_in(&cluster)?.into_iter().map(Self));
         }
         Ok(shelves)

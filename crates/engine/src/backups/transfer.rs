@@ -5,67 +5,71 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
-use kubestead_protocol::{BackupCall, Request, Response};
+use kubestead_protocol::{BackupCall, Made, Request, Response};
 use kubestead_spec::backup::BackupFile;
 use kubestead_spec::{ClusterId, Name};
 
-use super::{CannotWrite, Shelf};
-use crate::{Engine, Event};
+use super::shelf::{CannotWrite, Shelf};
+use crate::run::Run;
+use crate::ui::Event;
 
-impl Engine {
-    /// Returns the backups on a node, the oldest first.
-    pub(crate) async fn backups_on(&self, node: &Name) -> Result<Vec<BackupFile>> {
-        let Response::Backups(mut files) = self.links.call(node, &Request::Backup(BackupCall::List), &[]).await? else {
-            bail!(kubestead_protocol::Error::Malformed)
-        };
-        // Drop invalid names, because the names become paths on this machine.
-        files.retain(|file| BackupFile::parse(&file.name(), file.size).is_some());
-        files.sort();
-        Ok(files)
+/// Returns the backups on a node, the oldest first.
+pub async fn backups_on(run: &Run, node: &Name) -> Result<Vec<BackupFile>> {
+    let Response::Backups(mut files) = run.links.call(node, &Request::Backup(BackupCall::List), &[]).await? else {
+        bail!(kubestead_protocol::Error::Malformed)
+    };
+    // Drop invalid names, because the names become paths on this machine.
+    files.retain(|file| BackupFile::parse(&file.name(), file.size).is_some());
+    files.sort();
+    Ok(files)
+}
+
+/// Reads a piece of a backup from a node. Fails if the piece is empty or ends beyond the size that the node has
+/// listed.
+pub async fn read_piece(run: &Run, node: &Name, file: &BackupFile, offset: u64) -> Result<Vec<u8>> {
+    let request = Request::Backup(BackupCall::Read { name: file.name(), offset });
+    let (_, piece) = run.links.exchange(node, &request, &[]).await?;
+    let fits = !piece.is_empty() && offset + piece.len() as u64 <= file.size;
+    ensure!(fits, "{} on {node} does not have the size that was listed", file.name());
+    Ok(piece)
+}
+
+pub async fn download(run: &Run, node: &Name, file: &BackupFile, mut to: &File) -> Result<()> {
+    let mut offset = 0;
+    while offset < file.size {
+        let piece = read_piece(run, node, file, offset).await?;
+        to.write_all(&piece).context(CannotWrite)?;
+        offset += piece.len() as u64;
     }
+    Ok(())
+}
 
-    /// Reads a piece of a backup from a node. Fails if the piece is empty or ends beyond the size that the node has
-    /// listed.
-    pub(crate) async fn read_piece(&self, node: &Name, file: &BackupFile, offset: u64) -> Result<Vec<u8>> {
-        let request = Request::Backup(BackupCall::Read { name: file.name(), offset });
-        let (_, piece) = self.links.exchange(node, &request, &[]).await?;
-        let fits = !piece.is_empty() && offset + piece.len() as u64 <= file.size;
-        ensure!(fits, "{} on {node} does not have the size that was listed", file.name());
-        Ok(piece)
+/// Copies a backup from one node to another piece by piece, so that nothing is stored on this machine.
+pub(crate) async fn copy_backup(run: &Run, file: &BackupFile, from: &Name, to: &Name) -> Result<()> {
+    let transfer = u64::from_be_bytes(kubestead_pki::random());
+    let mut offset = 0;
+    while offset < file.size {
+        let piece = read_piece(run, from, file, offset).await?;
+        run.links.call(to, &Request::Backup(BackupCall::Put { file: file.clone(), transfer, offset }), &piece).await?;
+        offset += piece.len() as u64;
     }
+    Ok(())
+}
 
-    pub(crate) async fn download(&self, node: &Name, file: &BackupFile, mut to: &File) -> Result<()> {
-        let mut offset = 0;
-        while offset < file.size {
-            let piece = self.read_piece(node, file, offset).await?;
-            to.write_all(&piece).context(CannotWrite)?;
-            offset += piece.len() as u64;
-        }
-        Ok(())
-    }
+/// Saves a node's backup in the caller's state folder, and prints its path. An error on this machine, as opposed to
+/// the node, is a [`CannotWrite`].
+pub(crate) async fn save_locally(run: &Run, cluster: ClusterId, node: &Name, file: &BackupFile) -> Result<PathBuf> {
+    let shelf = Shelf::of(&run.workspace.home, run.cluster().name(), cluster).context(CannotWrite)?;
+    let copy = shelf.begin().context(CannotWrite)?;
+    download(run, node, file, copy.as_file()).await?;
+    let path = shelf.finish(copy, file).context(CannotWrite)?;
+    run.ui.event(Event::Notice(&format!("Saved a backup from {node} as {}", path.display())));
+    Ok(path)
+}
 
-    /// Copies a backup from one node to another piece by piece, so that nothing is stored on this machine.
-    pub(crate) async fn copy_backup(&self, file: &BackupFile, from: &Name, to: &Name) -> Result<()> {
-        let transfer = u64::from_be_bytes(kubestead_pki::random());
-        let mut offset = 0;
-        while offset < file.size {
-            let piece = self.read_piece(from, file, offset).await?;
-            self.links
-                .call(to, &Request::Backup(BackupCall::Put { file: file.clone(), transfer, offset }), &piece)
-                .await?;
-            offset += piece.len() as u64;
-        }
-        Ok(())
-    }
-
-    /// Saves a node's backup in the caller's state folder, and prints its path. An error on this machine, as opposed to
-    /// the node, is a [`CannotWrite`].
-    pub(crate) async fn shelve(&self, cluster: ClusterId, node: &Name, file: &BackupFile) -> Result<PathBuf> {
-        let shelf = Shelf::of(self.cluster().name(), cluster).context(CannotWrite)?;
-        let copy = shelf.begin().context(CannotWrite)?;
-        self.download(node, file, copy.as_file()).await?;
-        let path = shelf.finish(copy, file).context(CannotWrite)?;
-        self.ui.event(Event::Notice(&format!("Saved a backup from {node} as {}", path.display())));
-        Ok(path)
+pub async fn make_backup(run: &Run, node: &Name, call: BackupCall) -> Result<Made> {
+    match run.links.call(node, &Request::Backup(call), &[]).await? {
+        Response::Made(made) => Ok(made),
+        _ => bail!(kubestead_protocol::Error::Malformed),
     }
 }

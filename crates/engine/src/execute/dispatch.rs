@@ -6,133 +6,142 @@ use kubestead_plan::{BackupReason, Observed, Operation, Step, founding};
 use kubestead_protocol::{Request, RestoreCall};
 use kubestead_spec::Name;
 
-use super::{Outcome, Stage};
-use crate::Engine;
+use super::adoption::{adopt_node, back_up_kubeadm, update_file};
+use super::artifacts::{fetch_artifacts, lock_artifacts, stock_node};
+use super::backups::{back_up, hand_on_backups, save_backup};
+use super::cloud::{cloud_provider, delete_machine, resize_machine};
+use super::dns::update_dns;
+use super::drain::{drain, set_cordon};
+use super::etcd::{add_learner, promote, remove_member};
+use super::generations::{await_serving_node, configure, move_node, reconfigure, stage_node};
+use super::hosts::{pin_host_keys, wipe_host};
+use super::images::copy_images;
+use super::nodes::{create_machine, install_agent, reboot_node, start_machine};
+use super::outcome::Outcome;
+use super::pods::{await_bundles, await_clients, refresh_pods, restart_workloads};
+use super::publish::publish;
+use super::restore::{prepare_member, settle_restore, tell_restore};
+use super::secrets::{await_new_tokens, delete_tokens, rewrite_secrets, update_secrets};
+use super::stage::Stage;
+use crate::members::ban;
+use crate::resource::update_resource;
+use crate::run::Run;
+use crate::wait::{await_api, await_tunnels};
 
-impl Engine {
-    pub(super) async fn run(&self, step: &Step, stage: &Stage<'_>) -> Result<Outcome> {
-        let observed = stage.observed;
-        let owner = || observed.owner.context("nothing bears the cluster's ID");
-        let outcome = match &step.operation {
-            Operation::GenerateSecrets => {
-                let (secrets, recipients) = self.workspace.generate_secrets(&self.desired, self.ui.as_ref())?;
-                Outcome::Secrets(secrets.into(), recipients)
-            }
-            Operation::UpdateSecrets(change) => {
-                Outcome::Secrets(self.update_secrets(change)?.into(), self.desired.recipients.clone())
-            }
-            Operation::LockArtifacts => self.lock_artifacts(stage.plan, observed).await?.into(),
-            Operation::FetchArtifacts => self.fetch_artifacts(stage.plan).await?.into(),
-            Operation::PinHostKeys => self.pin_host_keys(observed)?.into(),
-            Operation::UpdateFile { text } => self.update_file(text)?.into(),
-
-            Operation::PrepareProvider { .. } => {
-                self.provider.machines()?.prepare(self.secrets()?.cluster_id).await?.into()
-            }
-            Operation::ReleaseProvider { .. } => {
-                ensure!(self.caller.is_command_line(), "only the command line destroys a cluster");
-                self.provider.machines()?.release(owner()?).await?.into()
-            }
-            Operation::CreateMachine(node) => self.create_machine(node).await?.into(),
-            Operation::ClaimMachine(node) => self.rented()?.adopt(node).await?.into(),
-            Operation::StartMachine(node) => self.start_machine(node, observed).await?.into(),
-            Operation::ResizeMachine(node) => self.resize_machine(node, step, stage).await?.into(),
-            Operation::RebootNode(node) => self.reboot_node(node, step, stage).await?.into(),
-            Operation::DeleteMachine { node, keeps_volume } => {
-                self.delete_machine(node, *keeps_volume, owner()?).await?;
-                Outcome::Deleted
-            }
-            Operation::WipeHost(node) => {
-                stage.lease.excuse(node);
-                self.wipe_host(node, observed).await?.into()
-            }
-            Operation::UpdateVolume(node) => self.rented()?.keep_volume(node).await?.into(),
-            Operation::DeleteVolume(node) => self.rented()?.delete_volume(owner()?, node).await?.into(),
-            Operation::UpdateBalancer { .. } => self.rented()?.keep_balancer().await?.into(),
-            Operation::UpdateDns { records, .. } => self.update_dns(records, observed).await?.into(),
-
-            Operation::InstallAgent(node) => self.install_agent(node, observed).await?.into(),
-            Operation::UpdateRoster(node) => {
-                let signed = stage.signed_roster.clone().context("the roster is not signed")?;
-                self.links.tell(node, Request::PutRoster(signed)).await?.into()
-            }
-            Operation::FoundCluster { .. } => self.found(observed).await?.into(),
-            Operation::StageNode { node, generations } => self.stage_node(node, generations, stage).await?.into(),
-            Operation::StockNode(node) => self.stock(node).await?.into(),
-            Operation::ConfigureNode { node, binaries } => self.configure(node, *binaries, stage).await?.into(),
-            Operation::ReconfigureNode { node, binaries } => {
-                self.reconfigure(node, *binaries, step, stage).await?.into()
-            }
-            Operation::MoveNode { node, binaries } => self.move_node(node, *binaries, step, stage).await?.into(),
-            Operation::AdoptNode { node, binaries } => self.adopt_node(node, *binaries, stage).await?.into(),
-            Operation::CopyImages(node) => self.copy_images(node, stage).await?.into(),
-            Operation::AwaitNode(node) | Operation::ProveNode(node) => {
-                self.await_serving_node(node, step, observed).await?.into()
-            }
-            Operation::AwaitTunnels(node) => self.await_tunnels(node, observed).await?.into(),
-
-            Operation::AddLearner(node) => self.add_learner(node, stage).await?.into(),
-            Operation::PromoteMember(node) => self.promote(node, stage).await?.into(),
-            Operation::RemoveMember(node) => self.remove_member(node, step, observed).await?.into(),
-
-            Operation::PublishObjects { .. } => self.publish(stage).await?.into(),
-            Operation::UpdateResource { .. } => Box::pin(self.update_resource(observed)).await?.into(),
-            Operation::CordonNode(node) => self.cordon(node, true, observed).await?.into(),
-            Operation::DrainNode { node, is_leaving } => self.drain(node, *is_leaving, stage).await?.into(),
-            Operation::UncordonNode(node) => self.cordon(node, false, observed).await?.into(),
-            Operation::RemoveNode(node) => self.remove_node(node, stage).await?.into(),
-
-            Operation::ApplyAddon { addon, .. }
-            | Operation::PruneAddon { addon, .. }
-            | Operation::RemoveAddon { addon, .. } => {
-                let went_well = Box::pin(self.run_addon_step(addon, step, stage.plan, observed)).await?;
-                if went_well { Outcome::Done } else { Outcome::Failed }
-            }
-
-            Operation::BackUp { node, reason: BackupReason::BeforeAdoption(binaries), .. } => {
-                self.back_up_kubeadm(node, *binaries, stage).await?.into()
-            }
-            Operation::BackUp { node, reason, upload } => self.back_up(node, *reason, *upload).await?.into(),
-            Operation::HandOnBackups { node, recipient } => {
-                self.hand_on_backups(node, recipient, observed).await?.into()
-            }
-            Operation::SaveBackup { reason, sources, .. } => self.save_backup(*reason, sources, observed).await?.into(),
-            Operation::PrepareMember { node, binaries, members } => {
-                self.prepare_member(node, binaries.release, members, stage).await?.into()
-            }
-            Operation::StopMember { node, is_leaving } => {
-                self.tell_restore(node, RestoreCall::Stop { returns: !is_leaving }).await?.into()
-            }
-            Operation::StartMember(node) => self.tell_restore(node, RestoreCall::Start).await?.into(),
-            Operation::SettleRestore { .. } => self.settle_restore(stage).await?.into(),
-
-            Operation::AwaitBundles { .. } => self.await_bundles(observed).await?.into(),
-            Operation::RefreshPods(node) => self.refresh_pods(node).await?.into(),
-            Operation::AwaitClients { .. } => self.await_clients(observed).await?.into(),
-            Operation::RestartWorkloads { .. } => self.restart_workloads(observed).await?.into(),
-            Operation::ReissueTokens { .. } => self.reissue_tokens(observed).await?.into(),
-            Operation::DeleteTokens { .. } => self.delete_tokens(observed).await?.into(),
-            Operation::RewriteSecrets { .. } => self.rewrite_secrets(observed).await?.into(),
-        };
-        Ok(outcome)
-    }
-
-    /// Removes a node from the API. If the API does not answer, a later step of the plan publishes the removal instead.
-    async fn remove_node(&self, node: &Name, stage: &Stage<'_>) -> Result<()> {
-        if stage.observed.api.is_err() {
-            return Ok(());
+pub(super) async fn run_step(run: &Run, step: &Step, stage: &Stage<'_>) -> Result<Outcome> {
+    let observed = stage.observed;
+    let owner = || observed.owner.context("nothing bears the cluster's ID");
+    let outcome = match &step.operation {
+        Operation::GenerateSecrets => {
+            let (secrets, recipients) = run.workspace.generate_secrets(&run.desired, run.ui.as_ref())?;
+            Outcome::Secrets(secrets.into(), recipients)
         }
-        self.await_api(node, stage.observed, async |client| self.ban(client, stage.roster, node).await.map(|()| None))
-            .await
-    }
+        Operation::UpdateSecrets(change) => {
+            Outcome::Secrets(update_secrets(run, change)?.into(), run.desired.recipients.clone())
+        }
+        Operation::LockArtifacts => lock_artifacts(run, stage.plan, observed).await?.into(),
+        Operation::FetchArtifacts => fetch_artifacts(run, stage.plan).await?.into(),
+        Operation::PinHostKeys => pin_host_keys(run, observed)?.into(),
+        Operation::UpdateFile { text } => update_file(run, text)?.into(),
 
-    async fn found(&self, observed: &Observed) -> Result<()> {
-        let token = kubestead_spec::ClusterId(kubestead_pki::random()).to_string();
-        let record = founding(self.cluster(), observed, token);
-        let signed = &self.secrets()?.sign(&record)?;
-        let tell = async |node| {
-            self.links.tell(node, Request::Found(signed.clone())).await.with_context(|| format!("on {node}"))
-        };
-        try_join_all(record.members.keys().map(tell)).await.map(drop)
+        Operation::PrepareProvider { .. } => run.provider.machines()?.prepare(run.secrets()?.cluster_id).await?.into(),
+        Operation::ReleaseProvider { .. } => {
+            ensure!(run.caller.is_command_line(), "only the command line destroys a cluster");
+            run.provider.machines()?.release(owner()?).await?.into()
+        }
+        Operation::CreateMachine(node) => create_machine(run, node).await?.into(),
+        Operation::ClaimMachine(node) => cloud_provider(run)?.adopt(node).await?.into(),
+        Operation::StartMachine(node) => start_machine(run, node, observed).await?.into(),
+        Operation::ResizeMachine(node) => resize_machine(run, node, step, stage).await?.into(),
+        Operation::RebootNode(node) => reboot_node(run, node, step, stage).await?.into(),
+        Operation::DeleteMachine { node, keeps_volume } => {
+            delete_machine(run, node, *keeps_volume, owner()?).await?;
+            Outcome::Deleted
+        }
+        Operation::WipeHost(node) => {
+            stage.lease.excuse(node);
+            wipe_host(run, node, observed).await?.into()
+        }
+        Operation::UpdateVolume(node) => cloud_provider(run)?.keep_volume(node).await?.into(),
+        Operation::DeleteVolume(node) => cloud_provider(run)?.delete_volume(owner()?, node).await?.into(),
+        Operation::UpdateBalancer { .. } => cloud_provider(run)?.keep_balancer().await?.into(),
+        Operation::UpdateDns { records, .. } => update_dns(run, records, observed).await?.into(),
+
+        Operation::InstallAgent(node) => install_agent(run, node, observed).await?.into(),
+        Operation::UpdateRoster(node) => {
+            let signed = stage.signed_roster.clone().context("the roster is not signed")?;
+            run.links.tell(node, Request::PutRoster(signed)).await?.into()
+        }
+        Operation::FoundCluster { .. } => found_cluster(run, observed).await?.into(),
+        Operation::StageNode { node, generations } => stage_node(run, node, generations, stage).await?.into(),
+        Operation::StockNode(node) => stock_node(run, node).await?.into(),
+        Operation::ConfigureNode { node, binaries } => configure(run, node, *binaries, stage).await?.into(),
+        Operation::ReconfigureNode { node, binaries } => reconfigure(run, node, *binaries, step, stage).await?.into(),
+        Operation::MoveNode { node, binaries } => move_node(run, node, *binaries, step, stage).await?.into(),
+        Operation::AdoptNode { node, binaries } => adopt_node(run, node, *binaries, stage).await?.into(),
+        Operation::CopyImages(node) => copy_images(run, node, stage).await?.into(),
+        Operation::AwaitNode(node) | Operation::ProveNode(node) => {
+            await_serving_node(run, node, step, observed).await?.into()
+        }
+        Operation::AwaitTunnels(node) => await_tunnels(run, node, observed).await?.into(),
+
+        Operation::AddLearner(node) => add_learner(run, node, stage).await?.into(),
+        Operation::PromoteMember(node) => promote(run, node, stage).await?.into(),
+        Operation::RemoveMember(node) => remove_member(run, node, step, observed).await?.into(),
+
+        Operation::PublishObjects { .. } => publish(run, stage).await?.into(),
+        Operation::UpdateResource { .. } => Box::pin(update_resource(&stage.addons.files(run), observed)).await?.into(),
+        Operation::CordonNode(node) => set_cordon(run, node, true, observed).await?.into(),
+        Operation::DrainNode { node, is_leaving } => drain(run, node, *is_leaving, stage).await?.into(),
+        Operation::UncordonNode(node) => set_cordon(run, node, false, observed).await?.into(),
+        Operation::RemoveNode(node) => remove_node(run, node, stage).await?.into(),
+
+        Operation::ApplyAddon { addon, .. }
+        | Operation::PruneAddon { addon, .. }
+        | Operation::RemoveAddon { addon, .. } => {
+            let went_well = Box::pin(stage.addons.steps(run).run_addon_step(addon, step, stage.plan, observed)).await?;
+            if went_well { Outcome::Done } else { Outcome::Failed }
+        }
+
+        Operation::BackUp { node, reason: BackupReason::BeforeAdoption(binaries), .. } => {
+            back_up_kubeadm(run, node, *binaries, stage).await?.into()
+        }
+        Operation::BackUp { node, reason, upload } => back_up(run, node, *reason, *upload).await?.into(),
+        Operation::HandOnBackups { node, recipient } => hand_on_backups(run, node, recipient, observed).await?.into(),
+        Operation::SaveBackup { reason, sources, .. } => save_backup(run, *reason, sources, observed).await?.into(),
+        Operation::PrepareMember { node, binaries, members } => {
+            prepare_member(run, node, binaries.release, members, stage).await?.into()
+        }
+        Operation::StopMember { node, is_leaving } => {
+            tell_restore(run, node, RestoreCall::Stop { returns: !is_leaving }).await?.into()
+        }
+        Operation::StartMember(node) => tell_restore(run, node, RestoreCall::Start).await?.into(),
+        Operation::SettleRestore { .. } => settle_restore(run, stage).await?.into(),
+
+        Operation::AwaitBundles { .. } => await_bundles(run, observed).await?.into(),
+        Operation::RefreshPods(node) => refresh_pods(run, node).await?.into(),
+        Operation::AwaitClients { .. } => await_clients(run, observed).await?.into(),
+        Operation::RestartWorkloads { .. } => restart_workloads(run, observed).await?.into(),
+        Operation::ReissueTokens { .. } => await_new_tokens(run, observed).await?.into(),
+        Operation::DeleteTokens { .. } => delete_tokens(run, observed).await?.into(),
+        Operation::RewriteSecrets { .. } => rewrite_secrets(run, observed).await?.into(),
+    };
+    Ok(outcome)
+}
+
+/// Removes a node from the API. If the API does not answer, a later step of the plan publishes the removal instead.
+async fn remove_node(run: &Run, node: &Name, stage: &Stage<'_>) -> Result<()> {
+    if stage.observed.api.is_err() {
+        return Ok(());
     }
+    await_api(run, node, stage.observed, async |client| ban(run, client, stage.roster, node).await.map(|()| None)).await
+}
+
+async fn found_cluster(run: &Run, observed: &Observed) -> Result<()> {
+    let token = kubestead_spec::ClusterId(kubestead_pki::random()).to_string();
+    let record = founding(run.cluster(), observed, token);
+    let signed = &run.secrets()?.sign(&record)?;
+    let tell =
+        async |node| run.links.tell(node, Request::Found(signed.clone())).await.with_context(|| format!("on {node}"));
+    try_join_all(record.members.keys().map(tell)).await.map(drop)
 }

@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use futures::stream::{self, StreamExt};
+use futures::stream;
+use futures::stream::StreamExt;
 use kubestead_kubeapi::{Client, JSON, Method, refusal};
 use kubestead_plan::foresight::{Fate, fate, title};
 use kubestead_plan::objects::{cordon, nodes};
@@ -13,13 +14,19 @@ use kubestead_spec::{Diagnostic, Name};
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::Stage;
-use crate::{Engine, Event, PARALLEL};
+use super::stage::Stage;
+use crate::each_node::PARALLEL;
+use crate::run::Run;
+use crate::ui::Event;
+use crate::wait::await_api;
 
 const EVICTIONS_AT_ONCE: usize = 16;
+
 /// The timeout for lifting a cordon after a failure. It is limited because the API may be what has failed.
 const LIFTING: Duration = Duration::from_secs(30);
+
 const CONTROLLER_LEASE: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-system/leases/kube-controller-manager";
+
 /// How long a drain waits for a controller manager to lead, which is twice what an election takes. The drain then goes
 /// on, since the change that follows it may be what repairs the controllers.
 const ELECTION: Duration = Duration::from_secs(40);
@@ -60,74 +67,72 @@ async fn sweep(client: &Client, node: &Name, leaving: bool, due: &mut Option<BTr
     Ok(reasons)
 }
 
-impl Engine {
-    /// Sets or lifts a node's cordon. A cordon that somebody else has set is neither taken over nor lifted.
-    pub(super) async fn cordon(&self, node: &Name, set: bool, observed: &Observed) -> Result<()> {
-        let write = async |client: &Client| match client
-            .get(&nodes::path(node))
-            .await?
-            .and_then(|found| cordon::request(&found, set))
-        {
-            Some(request) => client.write(request).await.map(|()| None),
-            None => Ok(None),
-        };
-        self.await_api(node, observed, write).await
-    }
+/// Sets or lifts a node's cordon. A cordon that somebody else has set is neither taken over nor lifted.
+pub(super) async fn set_cordon(run: &Run, node: &Name, set: bool, observed: &Observed) -> Result<()> {
+    let write = async |client: &Client| match client
+        .get(&nodes::path(node))
+        .await?
+        .and_then(|found| cordon::request(&found, set))
+    {
+        Some(request) => client.write(request).await.map(|()| None),
+        None => Ok(None),
+    };
+    await_api(run, node, observed, write).await
+}
 
-    pub(super) async fn lift_cordons(&self, nodes: &BTreeSet<Name>, observed: &Observed) {
-        let lift = async |node: &Name| {
-            if !matches!(timeout(LIFTING, self.cordon(node, false, observed)).await, Ok(Ok(()))) {
-                self.ui.event(Event::Warning(&format!("{node} may still be cordoned; the next `apply` sees to that")));
-            }
-        };
-        stream::iter(nodes).for_each_concurrent(PARALLEL, lift).await;
-    }
+pub(super) async fn lift_cordons(run: &Run, nodes: &BTreeSet<Name>, observed: &Observed) {
+    let lift = async |node: &Name| {
+        if !matches!(timeout(LIFTING, set_cordon(run, node, false, observed)).await, Ok(Ok(()))) {
+            run.ui.event(Event::Warning(&format!("{node} may still be cordoned; the next `apply` sees to that")));
+        }
+    };
+    stream::iter(nodes).for_each_concurrent(PARALLEL, lift).await;
+}
 
-    /// Waits until a controller manager has renewed its lease. After a restart there is no leader for some seconds, and
-    /// a pod that is evicted meanwhile ends while its Services still send traffic to it.
-    async fn await_controllers(&self, node: &Name, leaving: bool, observed: &Observed) -> Result<()> {
-        let client = &self.api_server(observed).await?.client;
-        let pods = client.list(&format!("/api/v1/pods?fieldSelector=spec.nodeName%3D{node}")).await?;
-        if pods.iter().all(|pod| fate(pod, leaving) != Fate::Evicted) {
-            return Ok(());
-        }
-        let (started, mut last) = (Instant::now(), Value::Null);
-        while started.elapsed() < ELECTION {
-            let Some(mut lease) = client.get(CONTROLLER_LEASE).await? else { break };
-            let now = lease["spec"].take();
-            // A new leader starts its controllers between taking the lease and renewing it.
-            if now["holderIdentity"] == last["holderIdentity"] && now["renewTime"] != last["renewTime"] {
-                break;
-            }
-            last = now;
-            self.ui.event(Event::Waiting {
-                target: node.as_str(),
-                reason: "a controller manager must lead before pods are evicted",
-            });
-            sleep(Duration::from_millis(200)).await;
-        }
-        Ok(())
+/// Waits until a controller manager has renewed its lease. After a restart there is no leader for some seconds, and
+/// a pod that is evicted meanwhile ends while its Services still send traffic to it.
+async fn await_controllers(run: &Run, node: &Name, leaving: bool, observed: &Observed) -> Result<()> {
+    let client = &run.api_server(observed).await?.client;
+    let pods = client.list(&format!("/api/v1/pods?fieldSelector=spec.nodeName%3D{node}")).await?;
+    if pods.iter().all(|pod| fate(pod, leaving) != Fate::Evicted) {
+        return Ok(());
     }
-
-    pub(super) async fn drain(&self, node: &Name, leaving: bool, stage: &Stage<'_>) -> Result<()> {
-        let pool = stage.roster.members.get(node).and_then(|member| self.cluster().pool(member.pool.as_ref()?));
-        let limit = self.cluster().rollout(pool).drain_timeout;
-        self.cordon(node, true, stage.observed).await?;
-        // The error is ignored, since the loop below waits for an API that does not answer.
-        let _ = self.await_controllers(node, leaving, stage.observed).await;
-        let (started, mut due) = (Instant::now(), None);
-        loop {
-            let swept = async { sweep(&self.api_server(stage.observed).await?.client, node, leaving, &mut due).await };
-            let reasons = swept.await.unwrap_or_else(|error| vec![format!("waiting for the API: {error:#}")]);
-            let Some(reason) = reasons.first() else { return Ok(()) };
-            if started.elapsed() >= limit.duration() {
-                bail!(Diagnostic::new(
-                    format!("its pods have not left within {limit}: {reason}"),
-                    "the node is unchanged and takes pods again; make room or relax the budget, or raise rollout.drainTimeout"
-                ));
-            }
-            self.ui.event(Event::Waiting { target: node.as_str(), reason });
-            sleep((started.elapsed() / 30).clamp(Duration::from_millis(150), Duration::from_secs(3))).await;
+    let (started, mut last) = (Instant::now(), Value::Null);
+    while started.elapsed() < ELECTION {
+        let Some(mut lease) = client.get(CONTROLLER_LEASE).await? else { break };
+        let now = lease["spec"].take();
+        // A new leader starts its controllers between taking the lease and renewing it.
+        if now["holderIdentity"] == last["holderIdentity"] && now["renewTime"] != last["renewTime"] {
+            break;
         }
+        last = now;
+        run.ui.event(Event::Waiting {
+            target: node.as_str(),
+            reason: "a controller manager must lead before pods are evicted",
+        });
+        sleep(Duration::from_millis(200)).await;
+    }
+    Ok(())
+}
+
+pub(super) async fn drain(run: &Run, node: &Name, leaving: bool, stage: &Stage<'_>) -> Result<()> {
+    let pool = stage.roster.members.get(node).and_then(|member| run.cluster().pool(member.pool.as_ref()?));
+    let limit = run.cluster().rollout(pool).drain_timeout;
+    set_cordon(run, node, true, stage.observed).await?;
+    // The error is ignored, since the loop below waits for an API that does not answer.
+    let _ = await_controllers(run, node, leaving, stage.observed).await;
+    let (started, mut due) = (Instant::now(), None);
+    loop {
+        let swept = async { sweep(&run.api_server(stage.observed).await?.client, node, leaving, &mut due).await };
+        let reasons = swept.await.unwrap_or_else(|error| vec![format!("waiting for the API: {error:#}")]);
+        let Some(reason) = reasons.first() else { return Ok(()) };
+        if started.elapsed() >= limit.duration() {
+            bail!(Diagnostic::new(
+                format!("its pods have not left within {limit}: {reason}"),
+                "the node is unchanged and takes pods again; make room or relax the budget, or raise rollout.drainTimeout"
+            ));
+        }
+        run.ui.event(Event::Waiting { target: node.as_str(), reason });
+        sleep((started.elapsed() / 30).clamp(Duration::from_millis(150), Duration::from_secs(3))).await;
     }
 }

@@ -11,9 +11,13 @@ use kubestead_spec::node::Component;
 use kubestead_spec::roster::Founding;
 use kubestead_spec::{Diagnostic, Name};
 
-use super::Stage;
-use crate::Engine;
-use crate::lease;
+use super::generations::await_others;
+use super::stage::Stage;
+use crate::journal::last_lines;
+use crate::lease_loss::is_lost;
+use crate::run::Run;
+use crate::ui::Event;
+use crate::wait::{await_node, start_waiting};
 
 /// The pause between tries. Each try starts a process on a node and adds a line to etcd's log.
 const RETRY: Duration = Duration::from_millis(200);
@@ -22,99 +26,95 @@ fn address(node: &Name, stage: &Stage<'_>) -> Result<Ipv4Addr> {
     Ok(stage.roster.members.get(node).context("it is not in the roster")?.address)
 }
 
-impl Engine {
-    /// Sends a call to etcd through the voting members other than `about`, in turn, until one succeeds.
-    async fn ask_etcd(&self, about: &Name, call: &EtcdCall, observed: &Observed) -> Result<Vec<EtcdMember>> {
-        let mut failure = anyhow!("no other member answers");
-        for (node, machine) in self.control_plane(observed) {
-            let votes = observed.etcd_member(node).is_some_and(|member| !member.learner);
-            if node != about && votes && machine.report().is_some_and(|report| report.has_etcd_data) {
-                match self.links.etcd(node, call.clone()).await {
-                    Err(error) if !lease::is_lost(&error) => failure = error,
-                    answer => return answer,
-                }
-            }
-        }
-        Err(failure)
-    }
-
-    /// Retries a call until etcd accepts it. etcd changes its membership only once its current members have been
-    /// connected for a few seconds.
-    async fn call_etcd_with_retries(
-        &self,
-        about: &Name,
-        call: EtcdCall,
-        observed: &Observed,
-    ) -> Result<Vec<EtcdMember>> {
-        let waiting = self.waiting();
-        loop {
-            match self.ask_etcd(about, &call, observed).await {
-                Err(error) if !lease::is_lost(&error) => {
-                    waiting.on(about.as_str(), &format!("etcd does not agree yet: {error:#}"))?
-                }
+/// Sends a call to etcd through the voting members other than `about`, in turn, until one succeeds.
+async fn ask_etcd(run: &Run, about: &Name, call: &EtcdCall, observed: &Observed) -> Result<Vec<EtcdMember>> {
+    let mut failure = anyhow!("no other member answers");
+    for (node, machine) in run.control_plane(observed) {
+        let votes = observed.etcd_member(node).is_some_and(|member| !member.learner);
+        if node != about && votes && machine.report().is_some_and(|report| report.has_etcd_data) {
+            match run.links.etcd(node, call.clone()).await {
+                Err(error) if !is_lost(&error) => failure = error,
                 answer => return answer,
             }
-            tokio::time::sleep(RETRY).await;
         }
     }
+    Err(failure)
+}
 
-    pub(super) async fn add_learner(&self, node: &Name, stage: &Stage<'_>) -> Result<Vec<EtcdMember>> {
-        let own = address(node, stage)?;
-        let members = self.call_etcd_with_retries(node, EtcdCall::AddLearner(own), stage.observed).await?;
-        let learner = members
-            .iter()
-            .find(|member| member.address == Some(own))
-            .filter(|member| member.learner && member.name.is_empty());
-        let token = format!("{:x}", learner.with_context(|| format!("etcd has another member at {own}"))?.id);
-        let entry = |member: &EtcdMember| {
-            let name = if member.address == Some(own) { node.clone() } else { member.name.parse().ok()? };
-            Some((name, member.address?))
-        };
-        let named: Option<BTreeMap<Name, Ipv4Addr>> = members.iter().map(entry).collect();
-        let record =
-            Founding { token, members: named.context("etcd has a member with no name or no address")?, existing: true };
-        self.links.tell(node, Request::Found(self.secrets()?.sign(&record)?)).await.map(|()| members)
-    }
-
-    /// Promotes a learner once it has caught up. The health timeout counts from the first start of its etcd, since the
-    /// node may have to install packages before that.
-    pub(super) async fn promote(&self, node: &Name, stage: &Stage<'_>) -> Result<Vec<EtcdMember>> {
-        let (call, limit) = (EtcdCall::Promote(address(node, stage)?), self.cluster().spec.rollout.health_timeout);
-        self.await_node(node, Duration::ZERO, |report| {
-            let started = report
-                .status
-                .components
-                .iter()
-                .any(|unit| unit.name == Component::Etcd && unit.state != ComponentState::Waiting);
-            (!started && report.failed.is_none()).then(|| report.status.waiting.first().cloned().unwrap_or_default())
-        })
-        .await?;
-        let waiting = self.waiting();
-        loop {
-            match self.ask_etcd(node, &call, stage.observed).await {
-                Err(error) if lease::is_lost(&error) => return Err(error),
-                Err(error) if waiting.elapsed() >= limit.duration() => bail!(Diagnostic::new(
-                    format!(
-                        "the learner has not caught up within {limit}: {error:#}{}",
-                        self.last_lines(node, Some(Component::Etcd)).await
-                    ),
-                    "mend that, or raise rollout.healthTimeout"
-                )),
-                Err(error) => {
-                    self.ui.event(crate::Event::Waiting { target: node.as_str(), reason: &format!("{error:#}") })
-                }
-                promoted => return promoted,
+/// Retries a call until etcd accepts it. etcd changes its membership only once its current members have been
+/// connected for a few seconds.
+async fn call_etcd_with_retries(
+    run: &Run,
+    about: &Name,
+    call: EtcdCall,
+    observed: &Observed,
+) -> Result<Vec<EtcdMember>> {
+    let waiting = start_waiting(run);
+    loop {
+        match ask_etcd(run, about, &call, observed).await {
+            Err(error) if !is_lost(&error) => {
+                waiting.on(about.as_str(), &format!("etcd does not agree yet: {error:#}"))?
             }
-            tokio::time::sleep(RETRY).await;
+            answer => return answer,
         }
+        tokio::time::sleep(RETRY).await;
     }
+}
 
-    pub(super) async fn remove_member(&self, node: &Name, step: &Step, observed: &Observed) -> Result<Vec<EtcdMember>> {
-        let id = observed.etcd_member(node).context("etcd does not have it")?.id;
-        if step.disruption != Disruption::None {
-            self.await_others(node, &[Component::Etcd], observed).await?;
-            self.links.tell(node, Request::StepDown).await?;
+pub(super) async fn add_learner(run: &Run, node: &Name, stage: &Stage<'_>) -> Result<Vec<EtcdMember>> {
+    let own = address(node, stage)?;
+    let members = call_etcd_with_retries(run, node, EtcdCall::AddLearner(own), stage.observed).await?;
+    let learner = members
+        .iter()
+        .find(|member| member.address == Some(own))
+        .filter(|member| member.learner && member.name.is_empty());
+    let token = format!("{:x}", learner.with_context(|| format!("etcd has another member at {own}"))?.id);
+    let entry = |member: &EtcdMember| {
+        let name = if member.address == Some(own) { node.clone() } else { member.name.parse().ok()? };
+        Some((name, member.address?))
+    };
+    let named: Option<BTreeMap<Name, Ipv4Addr>> = members.iter().map(entry).collect();
+    let record =
+        Founding { token, members: named.context("etcd has a member with no name or no address")?, existing: true };
+    run.links.tell(node, Request::Found(run.secrets()?.sign(&record)?)).await.map(|()| members)
+}
+
+/// Promotes a learner once it has caught up. The health timeout counts from the first start of its etcd, since the
+/// node may have to install packages before that.
+pub(super) async fn promote(run: &Run, node: &Name, stage: &Stage<'_>) -> Result<Vec<EtcdMember>> {
+    let (call, limit) = (EtcdCall::Promote(address(node, stage)?), run.cluster().spec.rollout.health_timeout);
+    await_node(run, node, Duration::ZERO, |report| {
+        let started = report
+            .status
+            .components
+            .iter()
+            .any(|unit| unit.name == Component::Etcd && unit.state != ComponentState::Waiting);
+        (!started && report.failed.is_none()).then(|| report.status.waiting.first().cloned().unwrap_or_default())
+    })
+    .await?;
+    let waiting = start_waiting(run);
+    loop {
+        match ask_etcd(run, node, &call, stage.observed).await {
+            Err(error) if is_lost(&error) => return Err(error),
+            Err(error) if waiting.elapsed() >= limit.duration() => bail!(Diagnostic::new(
+                format!(
+                    "the learner has not caught up within {limit}: {error:#}{}",
+                    last_lines(run, node, Some(Component::Etcd)).await
+                ),
+                "mend that, or raise rollout.healthTimeout"
+            )),
+            Err(error) => run.ui.event(Event::Waiting { target: node.as_str(), reason: &format!("{error:#}") }),
+            promoted => return promoted,
         }
-        self.call_etcd_with_retries(node, EtcdCall::Remove(id), observed).await
+        tokio::time::sleep(RETRY).await;
     }
+}
+
+pub(super) async fn remove_member(run: &Run, node: &Name, step: &Step, observed: &Observed) -> Result<Vec<EtcdMember>> {
+    let id = observed.etcd_member(node).context("etcd does not have it")?.id;
+    if step.disruption != Disruption::None {
+        await_others(run, node, &[Component::Etcd], observed).await?;
+        run.links.tell(node, Request::StepDown).await?;
+    }
+    call_etcd_with_retries(run, node, EtcdCall::Remove(id), observed).await
 }

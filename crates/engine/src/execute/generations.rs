@@ -1,16 +1,20 @@
 //! Sends a node its next generation, and waits until the node confirms it or gives it up.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use kubestead_plan::{Action, Binaries, Observed, Step, next_spec};
 use kubestead_protocol::{Failure, Report, Request};
 use kubestead_spec::node::{Component, Generation};
 use kubestead_spec::{Diagnostic, Name};
+use tokio::time::Instant;
 
-use super::Stage;
+use super::artifacts::stage_binaries;
+use super::stage::Stage;
 use crate::failure::{NotHealthy, diagnose_or};
-use crate::{Engine, LogOptions};
+use crate::journal::last_lines;
+use crate::run::Run;
+use crate::wait::{await_healthy, await_node, await_ready};
 
 const CURE: &str = "no further node was changed; correct the file, or raise rollout.healthTimeout";
 
@@ -22,194 +26,172 @@ fn failure(report: &Report, number: u64) -> Option<&Failure> {
     report.failed.as_ref().filter(|failure| failure.number == number)
 }
 
-impl Engine {
-    /// Builds a node's next generation, sends the node its binaries, and returns the generation.
-    pub(super) async fn stage_generation(
-        &self,
-        node: &Name,
-        binaries: Binaries,
-        stage: &Stage<'_>,
-    ) -> Result<Generation> {
-        let (cluster, observed) = (self.cluster(), stage.observed);
-        let known = observed.describe(cluster, node).zip(stage.roster.members.get(node)).zip(observed.report(node));
-        let ((declared, member), report) = known.context("the node has not reported")?;
-        let release =
-            self.desired.locked(binaries.release, observed.arch(node)).context("cluster.lock has no release for it")?;
-        let spec = next_spec(&self.desired, observed, release, &declared, member, binaries.part)?;
-        self.stage(&spec, release).await?;
-        Ok(Generation {
-            number: report.last_generation + 1,
-            replaces: report.generation.as_ref().map(|running| running.number),
-            health_timeout: cluster.rollout(declared.pool).health_timeout,
-            no_return: self.desired.orders.restore.is_some(),
-            spec,
-        })
-    }
+/// Builds a node's next generation, sends the node its binaries, and returns the generation.
+pub(super) async fn stage_generation(
+    run: &Run,
+    node: &Name,
+    binaries: Binaries,
+    stage: &Stage<'_>,
+) -> Result<Generation> {
+    let (cluster, observed) = (run.cluster(), stage.observed);
+    let known = observed.describe(cluster, node).zip(stage.roster.members.get(node)).zip(observed.report(node));
+    let ((declared, member), report) = known.context("the node has not reported")?;
+    let release =
+        run.desired.locked(binaries.release, observed.arch(node)).context("cluster.lock has no release for it")?;
+    let spec = next_spec(&run.desired, observed, release, &declared, member, binaries.part)?;
+    stage_binaries(run, &spec, release).await?;
+    Ok(Generation {
+        number: report.last_generation + 1,
+        replaces: report.generation.as_ref().map(|running| running.number),
+        health_timeout: cluster.rollout(declared.pool).health_timeout,
+        no_return: run.desired.orders.restore.is_some(),
+        spec,
+    })
+}
 
-    pub(super) async fn stage_node(&self, node: &Name, generations: &[Binaries], stage: &Stage<'_>) -> Result<()> {
-        for binaries in generations {
-            self.stage_generation(node, *binaries, stage).await?;
-        }
-        Ok(())
+pub(super) async fn stage_node(run: &Run, node: &Name, generations: &[Binaries], stage: &Stage<'_>) -> Result<()> {
+    for binaries in generations {
+        stage_generation(run, node, *binaries, stage).await?;
     }
+    Ok(())
+}
 
-    async fn send_generation(&self, node: &Name, binaries: Binaries, stage: &Stage<'_>) -> Result<Generation> {
-        let generation = self.stage_generation(node, binaries, stage).await?;
-        self.links.tell(node, Request::PutGeneration(self.secrets()?.sign(&generation)?)).await?;
-        Ok(generation)
-    }
+async fn send_generation(run: &Run, node: &Name, binaries: Binaries, stage: &Stage<'_>) -> Result<Generation> {
+    let generation = stage_generation(run, node, binaries, stage).await?;
+    run.links.tell(node, Request::PutGeneration(run.secrets()?.sign(&generation)?)).await?;
+    Ok(generation)
+}
 
-    /// Sends a node its first generation. It does not wait for health, since the first nodes of a cluster need each
-    /// other to become healthy.
-    pub(super) async fn configure(&self, node: &Name, binaries: Binaries, stage: &Stage<'_>) -> Result<Box<Report>> {
-        self.send_generation(node, binaries, stage).await?;
-        // A node measures its link once it knows its address, and a plugin's chart is given that MTU.
-        let measures = self.cluster().spec.network.plugin.addon().is_some();
-        self.await_node(node, Duration::ZERO, |report| {
-            (measures && report.facts.mtu.is_none()).then(|| first_wait(report))
-        })
+/// Sends a node its first generation. It does not wait for health, since the first nodes of a cluster need each
+/// other to become healthy.
+pub(super) async fn configure(run: &Run, node: &Name, binaries: Binaries, stage: &Stage<'_>) -> Result<Box<Report>> {
+    send_generation(run, node, binaries, stage).await?;
+    // A node measures its link once it knows its address, and a plugin's chart is given that MTU.
+    let measures = run.cluster().spec.network.plugin.addon().is_some();
+    await_node(run, node, Duration::ZERO, |report| (measures && report.facts.mtu.is_none()).then(|| first_wait(report)))
         .await
-    }
+}
 
-    pub(super) async fn reconfigure(
-        &self,
-        node: &Name,
-        binaries: Binaries,
-        step: &Step,
-        stage: &Stage<'_>,
-    ) -> Result<Box<Report>> {
-        let observed = stage.observed;
-        self.await_others(node, &step.restarts, observed).await?;
-        let generation = self.send_generation(node, binaries, stage).await?;
-        let report = self.await_verdict(node, generation.number, generation.health_timeout.duration()).await?;
-        if step.restarts.contains(&Component::Kubelet) && observed.api.is_ok() {
-            self.await_ready(node, &report, observed).await.map_err(|error| NotHealthy(diagnose_or(&error, CURE)))?;
-        }
-        Ok(report)
+pub(super) async fn reconfigure(
+    run: &Run,
+    node: &Name,
+    binaries: Binaries,
+    step: &Step,
+    stage: &Stage<'_>,
+) -> Result<Box<Report>> {
+    let observed = stage.observed;
+    await_others(run, node, &step.restarts, observed).await?;
+    let generation = send_generation(run, node, binaries, stage).await?;
+    let report = await_verdict(run, node, generation.number, generation.health_timeout.duration()).await?;
+    if step.restarts.contains(&Component::Kubelet) && observed.api.is_ok() {
+        await_ready(run, node, &report, observed).await.map_err(|error| NotHealthy(diagnose_or(&error, CURE)))?;
     }
+    Ok(report)
+}
 
-    /// Waits until the other members that answer run etcd and the API server, before this node stops a working one of
-    /// its own. Only the components that are about to stop are waited for.
-    pub(super) async fn await_others(&self, node: &Name, stopping: &[Component], observed: &Observed) -> Result<()> {
-        let goes = |component: &Component| {
-            // Stopping etcd also counts as stopping the API server, which is of no use without the etcd on its node.
-            (stopping.contains(component) || stopping.contains(&Component::Etcd))
-                && observed.report(node).is_some_and(|report| report.runs(*component))
-        };
-        let going: Vec<Component> = [Component::Etcd, Component::ApiServer].into_iter().filter(goes).collect();
-        if going.is_empty() {
-            return Ok(());
-        }
-        let serves = |report: &Report| going.iter().all(|component| report.runs(*component));
-        for (other, machine) in self.control_plane(observed) {
-            let is_member = observed.etcd.is_err() || observed.etcd_member(other).is_some_and(|member| !member.learner);
-            if other != node && is_member && machine.report().is_some_and(|report| report.has_etcd_data) {
-                self.await_node(other, Duration::ZERO, |report| (!serves(report)).then(|| first_wait(report))).await?;
-            }
-        }
-        Ok(())
+/// Waits until the other members that answer run etcd and the API server, before this node stops a working one of
+/// its own. Only the components that are about to stop are waited for.
+pub(super) async fn await_others(run: &Run, node: &Name, stopping: &[Component], observed: &Observed) -> Result<()> {
+    let goes = |component: &Component| {
+        // Stopping etcd also counts as stopping the API server, which is of no use without the etcd on its node.
+        (stopping.contains(component) || stopping.contains(&Component::Etcd))
+            && observed.report(node).is_some_and(|report| report.runs(*component))
+    };
+    let going: Vec<Component> = [Component::Etcd, Component::ApiServer].into_iter().filter(goes).collect();
+    if going.is_empty() {
+        return Ok(());
     }
+    let serves = |report: &Report| going.iter().all(|component| report.runs(*component));
+    for (other, machine) in run.control_plane(observed) {
+        let is_member = observed.etcd.is_err() || observed.etcd_member(other).is_some_and(|member| !member.learner);
+        if other != node && is_member && machine.report().is_some_and(|report| report.has_etcd_data) {
+            await_node(run, other, Duration::ZERO, |report| (!serves(report)).then(|| first_wait(report))).await?;
+        }
+    }
+    Ok(())
+}
 
-    /// Sends a node the generation with its new address. It waits only for the control plane, since the other
-    /// components need the objects that are published next.
-    pub(super) async fn move_node(
-        &self,
-        node: &Name,
-        binaries: Binaries,
-        step: &Step,
-        stage: &Stage<'_>,
-    ) -> Result<Box<Report>> {
-        let (observed, is_member) = (stage.observed, step.takes_a_member_down());
-        if is_member && observed.report(node).is_some_and(|report| report.runs(Component::Etcd)) {
-            let others = self
-                .control_plane(observed)
-                .into_iter()
-                .filter(|(other, _)| *other != node && observed.spec(other).is_some());
-            for (other, _) in others {
-                let votes = |report: &Report| report.runs(Component::Etcd) && report.status.address.is_some();
-                self.await_node(other, Duration::ZERO, |report| {
-                    (!votes(report)).then(|| report.status.waiting.join("; "))
-                })
+/// Sends a node the generation with its new address. It waits only for the control plane, since the other
+/// components need the objects that are published next.
+pub(super) async fn move_node(
+    run: &Run,
+    node: &Name,
+    binaries: Binaries,
+    step: &Step,
+    stage: &Stage<'_>,
+) -> Result<Box<Report>> {
+    let (observed, is_member) = (stage.observed, step.takes_a_member_down());
+    if is_member && observed.report(node).is_some_and(|report| report.runs(Component::Etcd)) {
+        let others = run
+            .control_plane(observed)
+            .into_iter()
+            .filter(|(other, _)| *other != node && observed.spec(other).is_some());
+        for (other, _) in others {
+            let votes = |report: &Report| report.runs(Component::Etcd) && report.status.address.is_some();
+            await_node(run, other, Duration::ZERO, |report| (!votes(report)).then(|| report.status.waiting.join("; ")))
                 .await?;
-            }
         }
-        let Generation { number, spec, .. } = self.send_generation(node, binaries, stage).await?;
-        let verdict = |report: &Report| {
-            let current = report.generation.as_ref().is_some_and(|running| running.number == number);
-            let back = report.status.address == Some(spec.address) && report.runs(Component::ApiServer);
-            (current && !back && is_member && failure(report, number).is_none()).then(|| first_wait(report))
-        };
-        let report = self.await_node(node, Duration::ZERO, verdict).await?;
-        self.unless_failed(node, number, report).await
     }
+    let Generation { number, spec, .. } = send_generation(run, node, binaries, stage).await?;
+    let verdict = |report: &Report| {
+        let current = report.generation.as_ref().is_some_and(|running| running.number == number);
+        let back = report.status.address == Some(spec.address) && report.runs(Component::ApiServer);
+        (current && !back && is_member && failure(report, number).is_none()).then(|| first_wait(report))
+    };
+    let report = await_node(run, node, Duration::ZERO, verdict).await?;
+    unless_failed(run, node, number, report).await
+}
 
-    pub(super) async fn await_serving_node(
-        &self,
-        node: &Name,
-        step: &Step,
-        observed: &Observed,
-    ) -> Result<Box<Report>> {
-        let seen = observed.report(node).context("the node has not reported")?;
-        let limit = self
-            .cluster()
-            .rollout(observed.describe(self.cluster(), node).and_then(|node| node.pool))
-            .health_timeout
-            .duration();
-        if let Some(number) = seen.trial() {
-            self.await_verdict(node, number, limit).await?;
-        } else if let Some(number) =
-            seen.generation.as_ref().map(|running| running.number).filter(|_| step.action() == Action::ProveNode)
-        {
-            // Give the node the full timeout from now. Its own timer ran while it was a learner, or while no run was
-            // there to admit it.
-            let started = Instant::now();
-            let is_late = |report: &Report| failure(report, number).is_some() && started.elapsed() >= limit;
-            let report = self
-                .await_node(node, limit, |report| report.status.waiting.first().filter(|_| !is_late(report)).cloned())
+pub(super) async fn await_serving_node(
+    run: &Run,
+    node: &Name,
+    step: &Step,
+    observed: &Observed,
+) -> Result<Box<Report>> {
+    let seen = observed.report(node).context("the node has not reported")?;
+    let limit = run
+        .cluster()
+        .rollout(observed.describe(run.cluster(), node).and_then(|node| node.pool))
+        .health_timeout
+        .duration();
+    if let Some(number) = seen.trial() {
+        await_verdict(run, node, number, limit).await?;
+    } else if let Some(number) =
+        seen.generation.as_ref().map(|running| running.number).filter(|_| step.action() == Action::ProveNode)
+    {
+        // Give the node the full timeout from now. Its own timer ran while it was a learner, or while no run was
+        // there to admit it.
+        let started = Instant::now();
+        let is_late = |report: &Report| failure(report, number).is_some() && started.elapsed() >= limit;
+        let report =
+            await_node(run, node, limit, |report| report.status.waiting.first().filter(|_| !is_late(report)).cloned())
                 .await?;
-            if !report.is_healthy() {
-                self.unless_failed(node, number, report).await?;
-            }
+        if !report.is_healthy() {
+            unless_failed(run, node, number, report).await?;
         }
-        let report = self.await_healthy(node).await?;
-        self.await_ready(node, &report, observed).await.map(|()| report)
     }
+    let report = await_healthy(run, node).await?;
+    await_ready(run, node, &report, observed).await.map(|()| report)
+}
 
-    /// Waits until a generation has been confirmed, and fails if the node gives it up instead.
-    async fn await_verdict(&self, node: &Name, number: u64, trial: Duration) -> Result<Box<Report>> {
-        let verdict = |report: &Report| {
-            let on_trial =
-                report.generation.as_ref().is_some_and(|running| running.number == number && !running.confirmed);
-            (on_trial && failure(report, number).is_none()).then(|| first_wait(report))
-        };
-        let report = self.await_node(node, trial, verdict).await?;
-        self.unless_failed(node, number, report).await
-    }
+/// Waits until a generation has been confirmed, and fails if the node gives it up instead.
+async fn await_verdict(run: &Run, node: &Name, number: u64, trial: Duration) -> Result<Box<Report>> {
+    let verdict = |report: &Report| {
+        let on_trial = report.generation.as_ref().is_some_and(|running| running.number == number && !running.confirmed);
+        (on_trial && failure(report, number).is_none()).then(|| first_wait(report))
+    };
+    let report = await_node(run, node, trial, verdict).await?;
+    unless_failed(run, node, number, report).await
+}
 
-    async fn unless_failed(&self, node: &Name, number: u64, report: Box<Report>) -> Result<Box<Report>> {
-        let Some(failure) = failure(&report, number) else { return Ok(report) };
-        let outcome = match (report.generation.as_ref().is_some_and(|running| running.number == number), report.proven)
-        {
-            (false, _) => ", and has returned to its previous configuration",
-            (true, true) => ", and goes on trying, since its previous etcd may no longer read the data",
-            (true, false) => "",
-        };
-        let lines = self.last_lines(node, failure.components.first().copied()).await;
-        let cause = format!("{node} was not healthy in time{outcome}: {}{lines}", failure.reason);
-        Err(NotHealthy(Diagnostic::new(cause, CURE)).into())
-    }
-
-    /// Returns a component's last log lines, to append to an error. They come from the last process that exited by
-    /// itself, if there is one, since after a rollback the journal goes on with a healthy process.
-    pub(crate) async fn last_lines(&self, node: &Name, component: Option<Component>) -> String {
-        let Some(component) = component else { return String::new() };
-        let options = LogOptions { component: Some(component), lines: Some(1000), follow: false };
-        let Ok(journal) = self.log_lines(node, &options).await else { return String::new() };
-        let lines: Vec<&str> = journal.lines().collect();
-        let is_own = |line: &&str| line.contains(&format!(" {component}["));
-        let ended = lines.iter().rposition(|line| !is_own(line) && line.contains("Main process exited"));
-        let own: Vec<&str> = lines[..ended.unwrap_or(lines.len())].iter().copied().filter(is_own).collect();
-        let shown = if own.is_empty() { &lines } else { &own };
-        format!("\nthe last lines from {component}:\n{}", shown[shown.len().saturating_sub(10)..].join("\n"))
-    }
+async fn unless_failed(run: &Run, node: &Name, number: u64, report: Box<Report>) -> Result<Box<Report>> {
+    let Some(failure) = failure(&report, number) else { return Ok(report) };
+    let outcome = match (report.generation.as_ref().is_some_and(|running| running.number == number), report.proven) {
+        (false, _) => ", and has returned to its previous configuration",
+        (true, true) => ", and goes on trying, since its previous etcd may no longer read the data",
+        (true, false) => "",
+    };
+    let lines = last_lines(run, node, failure.components.first().copied()).await;
+    let cause = format!("{node} was not healthy in time{outcome}: {}{lines}", failure.reason);
+    Err(NotHealthy(Diagnostic::new(cause, CURE)).into())
 }

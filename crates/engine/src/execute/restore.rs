@@ -6,17 +6,23 @@ use anyhow::{Context, Result};
 use jiff::Timestamp;
 use kubestead_kubeapi::{Client, MERGE, Method};
 use kubestead_plan::objects::nodes;
-use kubestead_plan::restored::{self, NodeFate};
-
+use kubestead_plan::restored;
+use kubestead_plan::restored::NodeFate;
 use kubestead_protocol::{MAX_PIECE, Request, RestoreCall};
 use kubestead_spec::node::Component;
 use kubestead_spec::roster::{Founding, Roster};
 use kubestead_spec::{Name, VersionRequest};
 use serde_json::json;
 
-use super::{Stage, secrets};
+use super::artifacts::announce_upload;
+use super::secrets;
+use super::stage::Stage;
+use crate::each_node::on_each;
 use crate::members::drop_pods;
-use crate::{Engine, Event, tokens};
+use crate::run::Run;
+use crate::ui::Event;
+use crate::wait::await_control_plane;
+use crate::{resource, tokens};
 
 async fn drop_nodes(client: &Client, roster: &Roster) -> Result<Vec<String>> {
     let mut dropped = Vec::new();
@@ -48,65 +54,63 @@ async fn free_leases(client: &Client, taken_at: Timestamp) -> Result<()> {
     Ok(())
 }
 
-impl Engine {
-    pub(super) async fn tell_restore(&self, node: &Name, call: RestoreCall) -> Result<()> {
-        self.links.tell(node, Request::Restore(call)).await
-    }
+pub(super) async fn tell_restore(run: &Run, node: &Name, call: RestoreCall) -> Result<()> {
+    run.links.tell(node, Request::Restore(call)).await
+}
 
-    pub(super) async fn prepare_member(
-        &self,
-        node: &Name,
-        release: VersionRequest,
-        members: &[Name],
-        stage: &Stage<'_>,
-    ) -> Result<()> {
-        let backup = self.restoring.as_ref().context("no backup has been opened")?;
-        let snapshot = backup.artifact;
-        let release = self.desired.locked(release, stage.observed.arch(node));
-        let (version, etcdutl) =
-            release.and_then(|release| release.binary("etcdutl")).context("cluster.lock lacks etcdutl")?;
-        backup.require_etcd(version)?;
-        self.announce_upload(node, "the snapshot", snapshot, 0);
-        for offset in (0..snapshot.size).step_by(MAX_PIECE) {
-            let mut piece = vec![0; MAX_PIECE.min((snapshot.size - offset) as usize)];
-            backup.snapshot.read_exact_at(&mut piece, offset)?;
-            self.links.call(node, &Request::Restore(RestoreCall::Put { snapshot, offset }), &piece).await?;
+pub(super) async fn prepare_member(
+    run: &Run,
+    node: &Name,
+    release: VersionRequest,
+    members: &[Name],
+    stage: &Stage<'_>,
+) -> Result<()> {
+    let backup = run.restoring.as_ref().context("no backup has been opened")?;
+    let snapshot = backup.artifact;
+    let release = run.desired.locked(release, stage.observed.arch(node));
+    let (version, etcdutl) =
+        release.and_then(|release| release.binary("etcdutl")).context("cluster.lock lacks etcdutl")?;
+    backup.require_etcd(version)?;
+    announce_upload(run, node, "the snapshot", snapshot, 0);
+    for offset in (0..snapshot.size).step_by(MAX_PIECE) {
+        let mut piece = vec![0; MAX_PIECE.min((snapshot.size - offset) as usize)];
+        backup.snapshot.read_exact_at(&mut piece, offset)?;
+        run.links.call(node, &Request::Restore(RestoreCall::Put { snapshot, offset }), &piece).await?;
+    }
+    let with_address = |name: &Name| Some((name.clone(), stage.roster.members.get(name)?.address));
+    let members = members.iter().map(with_address).collect::<Option<_>>();
+    let founding = Founding {
+        token: backup.token.clone(),
+        members: members.context("a member is not in the roster")?,
+        existing: false,
+    };
+    let bump = restored::bump(backup.contents.manifest.revision, stage.observed.at);
+    tell_restore(run, node, RestoreCall::Prepare { snapshot, etcdutl, founding, bump }).await
+}
+
+pub(super) async fn settle_restore(run: &Run, stage: &Stage<'_>) -> Result<()> {
+    let (observed, trusted) = (stage.observed, run.secrets()?.token_key_ids()?);
+    await_control_plane(run, observed, async || {
+        let client = &run.api_server(observed).await?.client;
+        if let Some(backup) = &run.restoring {
+            free_leases(client, backup.contents.manifest.taken_at).await?;
         }
-        let with_address = |name: &Name| Some((name.clone(), stage.roster.members.get(name)?.address));
-        let members = members.iter().map(with_address).collect::<Option<_>>();
-        let founding = Founding {
-            token: backup.token.clone(),
-            members: members.context("a member is not in the roster")?,
-            existing: false,
-        };
-        let bump = restored::bump(backup.contents.manifest.revision, stage.observed.at);
-        self.tell_restore(node, RestoreCall::Prepare { snapshot, etcdutl, founding, bump }).await
-    }
-
-    pub(super) async fn settle_restore(&self, stage: &Stage<'_>) -> Result<()> {
-        let (observed, trusted) = (stage.observed, self.secrets()?.token_key_ids()?);
-        self.await_control_plane(observed, async || {
-            let client = &self.api_server(observed).await?.client;
-            if let Some(backup) = &self.restoring {
-                free_leases(client, backup.contents.manifest.taken_at).await?;
-            }
-            for name in drop_nodes(client, stage.roster).await? {
-                self.ui.event(Event::Notice(&format!(
-                    "Dropped the Node {name}, whose machine is not in the cluster any more."
-                )));
-            }
-            if crate::operator::pause(client, self.cluster().name()).await? {
-                self.ui.event(Event::Notice(
-                    "The Cluster resource is as the backup has it, and is paused. Check it, then remove its annotation kubestead.dev/paused.",
-                ));
-            }
-            // Delete all join tokens, since any of them may have been deleted after the backup was taken.
-            tokens::delete_all(client).await?;
-            secrets::reissue_tokens(client, &trusted).await.map(drop)
-        })
-        .await?;
-        let control_plane_nodes: Vec<Name> =
-            self.cluster().control_plane_nodes().into_iter().filter(|name| observed.report(name).is_some()).collect();
-        self.on_each(&control_plane_nodes, async |node| self.tell_restore(node, RestoreCall::Settle).await).await
-    }
+        for name in drop_nodes(client, stage.roster).await? {
+            run.ui.event(Event::Notice(&format!(
+                "Dropped the Node {name}, whose machine is not in the cluster any more."
+            )));
+        }
+        if resource::pause(client, run.cluster().name()).await? {
+            run.ui.event(Event::Notice(
+                "The Cluster resource is as the backup has it, and is paused. Check it, then remove its annotation kubestead.dev/paused.",
+            ));
+        }
+        // Delete all join tokens, since any of them may have been deleted after the backup was taken.
+        tokens::delete_all(client).await?;
+        secrets::reissue_tokens(client, &trusted).await.map(drop)
+    })
+    .await?;
+    let control_plane_nodes: Vec<Name> =
+        run.cluster().control_plane_nodes().into_iter().filter(|name| observed.report(name).is_some()).collect();
+    on_each(&control_plane_nodes, async |node| tell_restore(run, node, RestoreCall::Settle).await).await
 }

@@ -4,7 +4,6 @@ use anyhow::{Context, Result, bail};
 use base64::Engine as _;
 use base64::prelude::BASE64_STANDARD;
 use futures::{StreamExt, stream};
-
 use kubestead_kubeapi::{Client, JSON, MERGE, Method, refusal};
 use kubestead_pki::Secrets;
 use kubestead_plan::foresight::title;
@@ -15,9 +14,12 @@ use kubestead_spec::{Diagnostic, Name};
 use serde_json::{Value, json};
 use tokio::sync::Mutex;
 
-use crate::Engine;
+use crate::run::Run;
+use crate::tokens;
+use crate::wait::await_api;
 
 const AT_ONCE: usize = 16;
+
 const LEGACY: &str = "/api/v1/secrets?fieldSelector=type%3Dkubernetes.io/service-account-token";
 
 fn secret_path(secret: &Value) -> String {
@@ -65,71 +67,68 @@ pub(super) async fn reissue_tokens(client: &Client, good: &[String]) -> Result<O
     Ok(pending)
 }
 
-impl Engine {
-    pub(super) fn update_secrets(&self, change: &KeyChange) -> Result<Secrets> {
-        let old = self.secrets()?;
-        let new = match change {
-            KeyChange::Begin(planned) => Secrets::clone(planned),
-            KeyChange::Advance => old.advanced(),
-            KeyChange::FinishAdoption => old.with_adoption_finished(),
-            KeyChange::RevokeAdmins => old.with_new_admins(),
-            KeyChange::Save => old.clone(),
+pub(super) fn update_secrets(run: &Run, change: &KeyChange) -> Result<Secrets> {
+    let old = run.secrets()?;
+    let new = match change {
+        KeyChange::Begin(planned) => Secrets::clone(planned),
+        KeyChange::Advance => old.advanced(),
+        KeyChange::FinishAdoption => old.with_adoption_finished(),
+        KeyChange::RevokeAdmins => old.with_new_admins(),
+        KeyChange::Save => old.clone(),
+    };
+    run.workspace.write_secrets(&new, &run.desired.recipients)?;
+    run.api.disconnect();
+    Ok(new)
+}
+
+pub(super) async fn await_new_tokens(run: &Run, observed: &Observed) -> Result<()> {
+    let ids = run.secrets()?.token_key_ids()?;
+    await_api(run, run.cluster().name(), observed, async |client| reissue_tokens(client, &ids[..1]).await).await
+}
+
+pub(super) async fn delete_tokens(run: &Run, observed: &Observed) -> Result<()> {
+    let delete = async |client: &Client| tokens::delete_all(client).await.map(|()| None);
+    await_api(run, run.cluster().name(), observed, delete).await
+}
+
+/// Writes every Secret back unchanged. The API server stores it again if it was encrypted with any key but the
+/// first.
+pub(super) async fn rewrite_secrets(run: &Run, observed: &Observed) -> Result<()> {
+    let next = Mutex::new(String::new());
+    let rewrite = async |client: &Client| loop {
+        let mut token = next.lock().await;
+        let (secrets, more) = match client.page("/api/v1/secrets", 100, &token).await {
+            // The continue token has expired, so list from the start. Secrets that are already rewritten are only
+            // read again.
+            Err(error) if refusal(&error) == Some(410) => client.page("/api/v1/secrets", 100, "").await?,
+            page => page?,
         };
-        self.workspace.write_secrets(&new, &self.desired.recipients)?;
-        self.api.disconnect();
-        Ok(new)
-    }
-
-    pub(super) async fn reissue_tokens(&self, observed: &Observed) -> Result<()> {
-        let ids = self.secrets()?.token_key_ids()?;
-        self.await_api(self.cluster().name(), observed, async |client| reissue_tokens(client, &ids[..1]).await).await
-    }
-
-    pub(super) async fn delete_tokens(&self, observed: &Observed) -> Result<()> {
-        let delete = async |client: &Client| crate::tokens::delete_all(client).await.map(|()| None);
-        self.await_api(self.cluster().name(), observed, delete).await
-    }
-
-    /// Writes every Secret back unchanged. The API server stores it again if it was encrypted with any key but the
-    /// first.
-    pub(super) async fn rewrite_secrets(&self, observed: &Observed) -> Result<()> {
-        let next = Mutex::new(String::new());
-        let rewrite = async |client: &Client| loop {
-            let mut token = next.lock().await;
-            let (secrets, more) = match client.page("/api/v1/secrets", 100, &token).await {
-                // The continue token has expired, so list from the start. Secrets that are already rewritten are only
-                // read again.
-                Err(error) if refusal(&error) == Some(410) => client.page("/api/v1/secrets", 100, "").await?,
-                page => page?,
-            };
-            let writes = stream::iter(&secrets).map(|secret| write_secret(client, Method::PUT, JSON, secret, secret));
-            writes.buffer_unordered(AT_ONCE).collect::<Vec<_>>().await.into_iter().collect::<Result<()>>()?;
-            *token = more;
-            if token.is_empty() {
-                return Ok(None);
-            }
-        };
-        self.await_api(self.cluster().name(), observed, rewrite)
-            .await
-            .context("the old key stays, since a Secret cannot be rewritten")?;
-        self.require_one_key(observed).await
-    }
-
-    /// Fails if a Secret is still encrypted with an old key. It counts them in etcd itself, and does not rely on the
-    /// API.
-    async fn require_one_key(&self, observed: &Observed) -> Result<()> {
-        let runs =
-            |(_, machine): &(&Name, &Machine)| machine.report().is_some_and(|report| report.runs(Component::Etcd));
-        let (node, _) = self.control_plane(observed).into_iter().find(runs).context("no member of etcd is healthy")?;
-        let Response::Counts(counts) = self.links.call(node, &Request::CountSecrets, &[]).await? else {
-            bail!(kubestead_protocol::Error::Malformed)
-        };
-        match self.secrets()?.encryption_keys.iter().skip(1).find_map(|key| Some((&key.name, counts.get(&key.name)?))) {
-            Some((name, count)) => bail!(Diagnostic::new(
-                format!("the old key stays, since etcd still has {count} Secrets under {name}"),
-                "run `kubestead apply` to rewrite them again"
-            )),
-            None => Ok(()),
+        let writes = stream::iter(&secrets).map(|secret| write_secret(client, Method::PUT, JSON, secret, secret));
+        writes.buffer_unordered(AT_ONCE).collect::<Vec<_>>().await.into_iter().collect::<Result<()>>()?;
+        *token = more;
+        if token.is_empty() {
+            return Ok(None);
         }
+    };
+    await_api(run, run.cluster().name(), observed, rewrite)
+        .await
+        .context("the old key stays, since a Secret cannot be rewritten")?;
+    require_one_key(run, observed).await
+}
+
+/// Fails if a Secret is still encrypted with an old key. It counts them in etcd itself, and does not rely on the
+/// API.
+async fn require_one_key(run: &Run, observed: &Observed) -> Result<()> {
+    let runs = |(_, machine): &(&Name, &Machine)| machine.report().is_some_and(|report| report.runs(Component::Etcd));
+    let (node, _) = run.control_plane(observed).into_iter().find(runs).context("no member of etcd is healthy")?;
+    let Response::Counts(counts) = run.links.call(node, &Request::CountSecrets, &[]).await? else {
+        bail!(kubestead_protocol::Error::Malformed)
+    };
+    match run.secrets()?.encryption_keys.iter().skip(1).find_map(|key| Some((&key.name, counts.get(&key.name)?))) {
+        Some((name, count)) => bail!(Diagnostic::new(
+            format!("the old key stays, since etcd still has {count} Secrets under {name}"),
+            "run `kubestead apply` to rewrite them again"
+        )),
+        None => Ok(()),
     }
 }

@@ -7,7 +7,7 @@ mod votes;
 use std::collections::{BTreeMap, BTreeSet};
 use std::future::poll_fn;
 use std::pin::pin;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, LazyLock, Mutex};
 use std::task::Poll;
 use std::time::Duration;
 
@@ -23,45 +23,18 @@ use tokio::task::AbortHandle;
 use tokio::time::{Instant, sleep, timeout};
 
 use self::votes::Votes;
-use crate::link::{LeaseHeld, Links, Ticket};
+use crate::lease_loss::{Lapsed, LeaseHeld};
+use crate::link::{Links, Ticket};
 
 const RENEWAL: Duration = Duration::from_secs(10);
+
 /// The interval for asking an agent again that has not answered, and for checking the clock.
 const TICK: Duration = Duration::from_secs(1);
+
 /// How long to wait for another holder's vote. The connections of a run that was just killed take a moment to close.
 const HANDOVER: Duration = Duration::from_secs(2);
 
-/// Why a run may no longer have the lease.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
-#[error("{}", self.diagnostic())]
-pub(crate) enum Lapsed {
-    Suspended,
-    Superseded,
-    Unanswered,
-}
-
-impl Lapsed {
-    pub fn diagnostic(&self) -> Diagnostic {
-        match self {
-            Self::Suspended => Diagnostic::new(
-                "this run was suspended for so long that another may have changed the cluster",
-                "run this again",
-            ),
-            Self::Superseded => Diagnostic::new("another run may have had the lease meanwhile", "run this again"),
-            Self::Unanswered => Diagnostic::new(
-                "the lease is lost, since most control-plane agents have stopped answering",
-                "run this again once they are back",
-            ),
-        }
-    }
-}
-
-/// Whether an error means that the run must not go on with what it has observed.
-pub(crate) fn is_lost(error: &anyhow::Error) -> bool {
-    error.is::<Lapsed>() || error.is::<LeaseHeld>()
-}
-
-pub(crate) fn holder(command: &str) -> Holder {
+pub fn holder(command: &str) -> Holder {
     let user = ["SUDO_USER", "USER", "LOGNAME"].into_iter().find_map(|name| std::env::var(name).ok());
     Holder {
         run: u64::from_be_bytes(kubestead_pki::random()),
@@ -76,9 +49,17 @@ pub(crate) fn holder(command: &str) -> Holder {
     }
 }
 
-/// Returns the time since boot. Unlike the clock that timers use, it keeps running while a laptop sleeps.
-fn now() -> Duration {
+fn since_boot() -> Duration {
     Duration::try_from(clock_gettime(ClockId::Boottime)).unwrap_or_default()
+}
+
+/// Returns the time since boot. Unlike the clock that timers use, it keeps running while a laptop sleeps. It is never
+/// behind the timers either, which run ahead where a test skips time.
+fn now() -> Duration {
+    static START: LazyLock<(Duration, std::time::Instant)> =
+        LazyLock::new(|| (since_boot(), std::time::Instant::now()));
+    let (since_boot_at_start, start) = *START;
+    since_boot().max(since_boot_at_start + Instant::now().into_std().saturating_duration_since(start))
 }
 
 /// What the run shares with the tasks that renew its votes.
@@ -137,7 +118,7 @@ impl Shared {
 }
 
 /// A run's hold on the lease. Dropping it releases the lease.
-pub(crate) struct Lease {
+pub struct Lease {
     shared: Arc<Shared>,
     clock: AbortHandle,
     renewals: Mutex<BTreeMap<Name, AbortHandle>>,

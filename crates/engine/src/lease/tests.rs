@@ -6,6 +6,7 @@ use kubestead_protocol::{Channel, Request, Response};
 use kubestead_providers::{ApiRoute, Claim, Inventory, Machines, Provider, Reach, Transport};
 
 use super::*;
+use crate::lease_loss::is_lost;
 
 #[derive(Clone, Copy)]
 enum Mood {

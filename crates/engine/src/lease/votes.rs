@@ -6,7 +6,7 @@ use std::time::Duration;
 use kubestead_protocol::{LEASE_EXPIRY, Term};
 use kubestead_spec::Name;
 
-use super::Lapsed;
+use crate::lease_loss::Lapsed;
 
 /// How long a confirmed vote counts. A run gives up the lease a little before the agents would grant it to another.
 const VALIDITY: Duration = LEASE_EXPIRY.saturating_sub(Duration::from_secs(10));

@@ -3,11 +3,14 @@
 use std::path::Path;
 
 use anyhow::{Result, anyhow};
-use kubestead_engine::{Engine, Orders};
+use kubestead_commands::backups::{create_backup, list_backups, open_backup, saved_backup, verify_backup};
+use kubestead_commands::quorum::recover_quorum;
+use kubestead_engine::Orders;
+use kubestead_engine::workspace::recover_files;
 use kubestead_spec::{Diagnostic, shell_quote};
 use serde_json::json;
 
-use super::Run;
+use super::Cli;
 use crate::arguments::{Backup, Etcd, Format};
 use crate::output::{self, count};
 
@@ -27,13 +30,13 @@ fn restore_command(cluster_file: &Path, backup: &Path) -> String {
     format!("kubestead{option} restore {}", word(backup))
 }
 
-impl Run<'_> {
+impl Cli<'_> {
     pub(super) async fn backup(&self, command: Backup) -> Result<()> {
-        let engine = self.engine()?;
+        let run = self.open()?;
         match command {
             Backup::Create { to } => {
                 to.iter().try_for_each(|path| self.may_write(path))?;
-                let (node, made) = engine.create_backup(to.as_deref()).await?;
+                let (node, made) = create_backup(&run, to.as_deref()).await?;
                 let (name, here) =
                     (made.file.name(), to.iter().map(|path| format!(" and in {}", path.display())).collect::<String>());
                 self.print(
@@ -48,7 +51,7 @@ impl Run<'_> {
                 })
             }
             Backup::List => {
-                let backups = engine.backups().await?;
+                let backups = list_backups(&run).await?;
                 let rows = backups
                     .iter()
                     .map(|backup| [backup.name.clone(), size(backup.file.size), backup.short_places().join(", ")]);
@@ -59,7 +62,7 @@ impl Run<'_> {
                 )
             }
             Backup::Verify { backup } => {
-                let found = engine.verify_backup(&backup).await?;
+                let found = verify_backup(&run, &backup).await?;
                 let (objects, secrets) =
                     (count(found.objects as usize, "object"), count(found.secrets as usize, "Secret"));
                 let (cluster, manifest) = (&found.cluster, &found.manifest);
@@ -77,14 +80,14 @@ impl Run<'_> {
     pub(super) async fn restore(&self, backup: &Path, orders: Orders) -> Result<()> {
         let file = &self.file();
         if file.symlink_metadata().is_err() {
-            kubestead_engine::recover_files(&Engine::saved_backup(backup).unwrap_or(backup.into()), file)?;
+            recover_files(&saved_backup(backup).unwrap_or(backup.into()), file)?;
             self.terminal.say(&format!(
                 "Wrote {} from the backup. If its machines are gone, name the new ones there.",
                 file.display()
             ));
         }
         let mut engine = self.engine()?;
-        let backup = engine.open_backup(backup).await?;
+        let backup = open_backup(&engine.run, backup).await?;
         let consent = if orders.unprotect { " --unprotect" } else { "" };
         let (steps, saved) = engine.restore(backup, orders).await?;
         let undo = saved.map(|saved| restore_command(file, &saved) + consent);
@@ -102,7 +105,7 @@ impl Run<'_> {
                 let orders = Orders { forget: forget.into_iter().collect(), ..consent.into() };
                 let (mut engine, question) =
                     (self.engine()?, "Give up what only the lost members had, and go on from the survivors?");
-                let steps = engine.recover_quorum(orders, || self.terminal.confirm(question)).await?;
+                let steps = recover_quorum(&mut engine, orders, || self.terminal.confirm(question)).await?;
                 self.served(&engine, &steps)
             }
         }

@@ -4,10 +4,10 @@ use anyhow::Result;
 use kubestead_engine::{Event, Ui};
 use kubestead_import::{Error, Note, Options};
 
-use super::Run;
+use super::Cli;
 use crate::arguments::Import;
 
-impl Run<'_> {
+impl Cli<'_> {
     pub(super) fn import(&self, Import { from, name, version, claim }: Import) -> Result<()> {
         let imported = match kubestead_import::import(&from, &Options { name, version, claim }) {
             Ok(imported) => imported,

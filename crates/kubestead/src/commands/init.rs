@@ -7,7 +7,7 @@ use kubestead_spec::{BadInput, Name, cluster};
 use kubestead_sys::{caller, files};
 use serde_json::json;
 
-use super::Run;
+use super::Cli;
 use crate::arguments::SourceChoice;
 
 const HEADING: &str =
@@ -27,7 +27,7 @@ fn ignore_secrets(path: &Path) -> Result<()> {
     caller::write(path, [ours.as_bytes(), &theirs].concat(), files::PUBLIC)
 }
 
-impl Run<'_> {
+impl Cli<'_> {
     pub(super) fn init(&self, name: &Name, source: SourceChoice, offline: bool) -> Result<()> {
         let (path, shown) = (&self.global.file, self.global.file.display());
         if path.symlink_metadata().is_ok() {

@@ -1,35 +1,40 @@
 //! The commands that hand out, replace and recover keys.
 
 use anyhow::Result;
-use kubestead_engine::{Engine, Event, KeyKind, Orders, Ui};
+use kubestead_commands::access::{encrypt_for_recipients, issue_kubeconfig, merge_kubeconfig};
+use kubestead_commands::backups::back_up_for_recipients;
+use kubestead_commands::secrets::{create_secrets, recover_secrets, set_recipient};
+use kubestead_engine::{Event, Orders, Run, Ui};
+use kubestead_pki::KeyKind;
 use kubestead_spec::yaml;
 use kubestead_sys::{caller, files};
 use serde_json::{Value, json};
 
-use super::Run;
+use super::Cli;
 use crate::arguments::{Keys, Kubeconfig, Secrets};
 use crate::output;
 
 const UNCHANGED: &str = "secrets.sops.yaml is so already.";
 
-impl Run<'_> {
+impl Cli<'_> {
     pub(super) async fn kubeconfig(&self, options: Kubeconfig) -> Result<()> {
         if options.revoke {
             self.apply(Orders { revoke_admins: true, leave_stopped: true, ..Orders::default() }).await?;
             self.terminal.say("Earlier kubeconfigs have no rights any more. Commit secrets.sops.yaml.");
             return Ok(());
         }
-        let engine = self.engine()?;
+        let run = self.open()?;
         if options.merge {
-            let (path, context) = engine.merge_kubeconfig().await?;
+            let (path, context) = merge_kubeconfig(&run).await?;
             return self.print(
                 &json!({"file": path, "context": context}),
                 &format!("{} now uses the context {context}.", path.display()),
             );
         }
-        let config = engine.kubeconfig(options.user.as_deref(), &options.groups, options.lifetime.duration()).await?;
+        let config =
+            issue_kubeconfig(&run, options.user.as_deref(), &options.groups, options.lifetime.duration()).await?;
         let (text, mode) = if options.encrypt {
-            (engine.encrypt(&config)?, files::PUBLIC)
+            (encrypt_for_recipients(&run, &config)?, files::PUBLIC)
         } else {
             (yaml::to_string(&config), files::PRIVATE)
         };
@@ -60,34 +65,34 @@ impl Run<'_> {
     }
 
     pub(super) async fn secrets(&self, command: Secrets) -> Result<()> {
-        let (engine, ask) = (self.engine()?, |question| move || self.terminal.confirm(question));
+        let (run, ask) = (self.open()?, |question| move || self.terminal.confirm(question));
         let (changed, text) = match command {
             Secrets::Recipients => {
-                let recipients = engine.recipients()?;
+                let recipients = run.recipients()?;
                 return self.print(&json!({"recipients": recipients}), &recipients.join("\n"));
             }
             Secrets::Create => (
-                engine.create_secrets(ask("Make the keys of a new cluster?"))?,
+                create_secrets(&run, ask("Make the keys of a new cluster?"))?,
                 "Wrote secrets.sops.yaml. Commit it, and give it to the control-plane hosts.",
             ),
             Secrets::AddRecipient { recipient } => (
-                engine.set_recipient(&recipient, true, ask("Give it every key of the cluster?"))?,
+                set_recipient(&run, &recipient, true, ask("Give it every key of the cluster?"))?,
                 "Added it. Commit secrets.sops.yaml, and run `kubestead apply` for backups to follow.",
             ),
             Secrets::RemoveRecipient { recipient } => (
-                engine.set_recipient(&recipient, false, ask("Remove it?"))?,
+                set_recipient(&run, &recipient, false, ask("Remove it?"))?,
                 "Removed it. Commit secrets.sops.yaml, and run `kubestead apply` for backups to follow.\n\
                  It still opens earlier commits and backups, whose keys work until `kubestead rotate all`.",
             ),
-            Secrets::Recover { keep_recipient } => return self.recover_secrets(engine, &keep_recipient).await,
+            Secrets::Recover { keep_recipient } => return self.recover_secrets(run, &keep_recipient).await,
         };
         self.print(&json!({"changed": changed}), if changed { text } else { UNCHANGED })
     }
 
-    async fn recover_secrets(&self, mut engine: Engine, kept: &[String]) -> Result<()> {
+    async fn recover_secrets(&self, mut run: Run, kept: &[String]) -> Result<()> {
         let consent = || self.terminal.confirm("Write secrets.sops.yaml from the control plane?");
         let confirm = |recipient: &str| self.terminal.ask(&format!("Is {recipient} still in good hands, and to stay?"));
-        let Some(dropped) = engine.recover_secrets(kept, consent, confirm).await? else {
+        let Some(dropped) = recover_secrets(&mut run, kept, consent, confirm).await? else {
             return self.print(&json!({"changed": false, "dropped": [], "backup": null}), UNCHANGED);
         };
         let mut lines =
@@ -95,7 +100,7 @@ impl Run<'_> {
         for recipient in &dropped {
             lines.push(format!("Dropped a recipient. To let it in again: kubestead secrets add-recipient {recipient}"));
         }
-        let backup = match engine.back_up_for_recipients().await {
+        let backup = match back_up_for_recipients(&run).await {
             Ok(file) => Some(file.name()),
             Err(error) => {
                 let cure = "run `kubestead apply`, and then `kubestead backup create`";

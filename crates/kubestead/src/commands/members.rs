@@ -1,18 +1,20 @@
 //! The commands that pause, revoke and invite nodes.
 
 use anyhow::Result;
-use kubestead_engine::Token;
+use kubestead_commands::members::{pause_nodes, revoke};
+use kubestead_commands::tokens::{create_token, delete_token, list_tokens, pull_token};
+use kubestead_engine::tokens::Token;
 use kubestead_spec::Name;
 use serde_json::json;
 
-use super::Run;
+use super::Cli;
 use crate::arguments::Token as TokenCommand;
 use crate::output;
 
-impl Run<'_> {
+impl Cli<'_> {
     pub(super) async fn pause(&self, nodes: &[String], paused: bool) -> Result<()> {
         let question = format!("{} the repairs on {}?", if paused { "Pause" } else { "Resume" }, nodes.join(", "));
-        let nodes = self.engine()?.pause(nodes, paused, || self.terminal.confirm(&question)).await?;
+        let nodes = pause_nodes(&self.open()?, nodes, paused, || self.terminal.confirm(&question)).await?;
         let names = nodes.iter().map(Name::as_str).collect::<Vec<_>>().join(", ");
         let text =
             if paused { format!("Paused {names}, until `kubestead resume`.") } else { format!("Resumed {names}.") };
@@ -21,16 +23,15 @@ impl Run<'_> {
 
     pub(super) async fn revoke(&self, nodes: &[String]) -> Result<()> {
         let question = format!("Revoke {} for good? Its pods are deleted with no drain.", nodes.join(", "));
-        let revoked = self.engine()?.revoke(nodes, || self.terminal.confirm(&question)).await?;
+        let revoked = revoke(&self.open()?, nodes, || self.terminal.confirm(&question)).await?;
         self.print(&json!({"revoked": revoked}), &output::status::revoked(&revoked))
     }
 
     pub(super) async fn token(&self, command: TokenCommand) -> Result<()> {
-        let (engine, ends) =
-            (self.engine()?, |token: &Token| token.expires.map_or("never".into(), |at| at.to_string()));
+        let (run, ends) = (self.open()?, |token: &Token| token.expires.map_or("never".into(), |at| at.to_string()));
         match command {
-            TokenCommand::Create { pool, .. } if engine.cluster().is_pulled() => {
-                let (token, file) = engine.pull_token(&pool)?;
+            TokenCommand::Create { pool, .. } if run.cluster().is_pulled() => {
+                let (token, file) = pull_token(&run, &pool)?;
                 self.terminal.say(&format!("The token {} is valid until provider.pull.tokenSerial changes.", token.id));
                 output::make_private()?;
                 self.print(
@@ -41,7 +42,7 @@ impl Run<'_> {
             TokenCommand::Create { pool, lifetime } => {
                 let question = format!("Let any machine with this token join {pool} for {lifetime}?");
                 let (token, document) =
-                    engine.create_token(&pool, lifetime.duration(), || self.terminal.confirm(&question)).await?;
+                    create_token(&run, &pool, lifetime.duration(), || self.terminal.confirm(&question)).await?;
                 self.terminal.say(&format!(
                     "The token {} is valid until {}. The document holds it.",
                     token.id,
@@ -54,12 +55,12 @@ impl Run<'_> {
                 )
             }
             TokenCommand::List => {
-                let tokens = engine.tokens().await?;
+                let tokens = list_tokens(&run).await?;
                 let rows = tokens.iter().map(|token| [token.id.clone(), token.pool.clone(), ends(token)]);
                 self.print(&json!({"tokens": tokens}), &output::headed(["ID", "POOL", "EXPIRES"], rows).join("\n"))
             }
             TokenCommand::Delete { id } => {
-                engine.delete_token(&id, || self.terminal.confirm(&format!("Delete the token {id}?"))).await?;
+                delete_token(&run, &id, || self.terminal.confirm(&format!("Delete the token {id}?"))).await?;
                 self.print(&json!({"id": id}), &format!("Deleted the token {id}."))
             }
         }

@@ -14,7 +14,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use kubestead_engine::{BundleOptions, Engine, Event, LogOptions, Logs, Orders, Permits, Ui, access, read_cluster};
+use kubestead_commands::access::{credential, kubectl};
+use kubestead_commands::bundle::{BundleOptions, write_bundle};
+use kubestead_commands::doctor::doctor;
+use kubestead_commands::export::export;
+use kubestead_commands::images::load_image;
+use kubestead_commands::machines::{Logs, exec, logs, switch_power};
+use kubestead_commands::status::status;
+use kubestead_engine::journal::LogOptions;
+use kubestead_engine::workspace::{PullHost, read_cluster};
+use kubestead_engine::{Engine, Event, Orders, Permits, Run, Ui};
 use kubestead_plan::preflight::Severity;
 use kubestead_plan::{Action, Step, nodes_of};
 use kubestead_spec::{BadInput, Name, cluster};
@@ -30,7 +39,7 @@ use crate::progress::Terminal;
 
 const STEPS_PENDING: u8 = 3;
 
-struct Run<'a> {
+struct Cli<'a> {
     global: &'a Global,
     terminal: Arc<Terminal>,
 }
@@ -60,25 +69,29 @@ pub fn run(global: &Global, command: ClusterCommand) -> Result<ExitCode> {
         rustix::process::Resource::Nofile,
         rustix::process::Rlimit { current: limit.maximum, ..limit },
     );
-    let run = Run { global, terminal: Arc::new(Terminal::new(global.yes)) };
+    let cli = Cli { global, terminal: Arc::new(Terminal::new(global.yes)) };
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
-    let result = runtime.block_on(run.dispatch(command));
-    run.terminal.clear();
+    let result = runtime.block_on(cli.dispatch(command));
+    cli.terminal.clear();
     // This timeout is long enough for tasks to drop what they hold, such as a connection's folder.
     runtime.shutdown_timeout(Duration::from_millis(200));
     result
 }
 
-impl Run<'_> {
+impl Cli<'_> {
     /// Returns the path of the cluster file. On a control-plane host in pull mode, this is the host's own file if the
     /// user has named no other and the current folder has no `cluster.yaml`.
     fn file(&self) -> std::path::PathBuf {
         let is_unnamed = self.global.file == Path::new("cluster.yaml") && !self.global.file.exists();
-        is_unnamed.then(kubestead_engine::PullHost::here).flatten().map_or(self.global.file.clone(), |host| host.file)
+        is_unnamed.then(PullHost::here).flatten().map_or(self.global.file.clone(), |host| host.file)
+    }
+
+    fn open(&self) -> Result<Run> {
+        Run::open(&self.file(), self.terminal.clone(), self.global.timeout.duration())
     }
 
     fn engine(&self) -> Result<Engine> {
-        Engine::open(&self.file(), self.terminal.clone(), self.global.timeout.duration())
+        self.open().map(Engine::new)
     }
 
     fn print(&self, value: &impl Serialize, text: &str) -> Result<()> {
@@ -116,11 +129,11 @@ impl Run<'_> {
                 self.print(&json!({"steps": steps}), &format!("The cluster {} {outcome}.", engine.cluster().name()))
             }
             ClusterCommand::Export(Export::Inventory) => {
-                let export = self.engine()?.export().await?;
+                let export = export(&self.open()?).await?;
                 self.print(&export, &kubestead_spec::yaml::to_string(&export.inventory()))
             }
             ClusterCommand::Status => {
-                let status = self.engine()?.status().await?;
+                let status = status(&self.open()?).await?;
                 self.print(&status, &output::status::text(&status))
             }
             ClusterCommand::Kubeconfig(options) => self.kubeconfig(options).await,
@@ -132,17 +145,16 @@ impl Run<'_> {
             }
             ClusterCommand::Etcd(command) => self.etcd(command).await,
             ClusterCommand::Kubectl { arguments } => {
-                let engine = self.engine()?;
-                return handover::run(engine.kubectl(&arguments).await?).await;
+                let run = self.open()?;
+                return handover::run(kubectl(&run, &arguments).await?).await;
             }
             ClusterCommand::Exec { node, command } => {
-                let (engine, terminal) =
-                    (self.engine()?, std::io::stdin().is_terminal() && std::io::stdout().is_terminal());
-                return handover::run(engine.exec(&node, &command, terminal).await?).await;
+                let (run, terminal) = (self.open()?, std::io::stdin().is_terminal() && std::io::stdout().is_terminal());
+                return handover::run(exec(&run, &node, &command, terminal).await?).await;
             }
             ClusterCommand::Logs { node, component, lines, follow } => {
-                let engine = self.engine()?;
-                match engine.logs(&node, &LogOptions { component, lines, follow }).await? {
+                let run = self.open()?;
+                match logs(&run, &node, &LogOptions { component, lines, follow }).await? {
                     Logs::Text(text) => output::text(&text),
                     Logs::Program(mut journal) => {
                         journal.command.stdin(std::process::Stdio::null());
@@ -161,14 +173,14 @@ impl Run<'_> {
             ClusterCommand::Machine(power) => self.power(power).await,
             ClusterCommand::Image(Image::Load { archive }) => {
                 let nodes =
-                    self.engine()?.load_image(&archive, || self.terminal.confirm("Load it onto every node?")).await?;
+                    load_image(&self.open()?, &archive, || self.terminal.confirm("Load it onto every node?")).await?;
                 self.print(
                     &json!({"nodes": nodes}),
                     &format!("Loaded {} onto {}.", archive.display(), count(nodes.len(), "node")),
                 )
             }
             ClusterCommand::Credential { kubeconfig, server } => {
-                let (credential, notice) = access::credential(&self.file(), kubeconfig.as_deref(), &server).await?;
+                let (credential, notice) = credential(&self.file(), kubeconfig.as_deref(), &server).await?;
                 notice.inspect(|notice| self.terminal.say(notice));
                 output::json(&credential)
             }
@@ -254,19 +266,19 @@ impl Run<'_> {
     }
 
     async fn bundle(&self, to: &Path, options: &BundleOptions) -> Result<()> {
-        let engine = self.engine()?;
+        let run = self.open()?;
         self.may_write(to)?;
-        let bundled = engine.bundle(to, options).await?;
+        let bundled = write_bundle(&run, to, options).await?;
         let (images, size, hash) = (count(bundled.images.len(), "image"), bundled.file.size >> 20, bundled.file.sha256);
         self.print(&bundled, &format!("Wrote {} with {images}: {size} MiB, SHA-256 {hash}.", to.display()))
     }
 
     async fn doctor(&self, to: Option<PathBuf>) -> Result<ExitCode> {
-        let engine = self.engine()?;
+        let run = self.open()?;
         if let Some(to) = &to {
             self.may_write(to)?;
         }
-        let findings = engine.doctor(to.as_deref()).await?;
+        let findings = doctor(&run, to.as_deref()).await?;
         let problems = findings.iter().filter(|finding| finding.severity == Severity::Problem).count();
         self.print(
             &json!({"healthy": problems == 0, "findings": findings, "bundle": to}),
@@ -280,10 +292,10 @@ impl Run<'_> {
             Power::Start { nodes } => (nodes, true, "Restore the power of", "Started"),
             Power::Stop { nodes } => (nodes, false, "Cut the power of", "Stopped"),
         };
-        let nodes = self
-            .engine()?
-            .power(nodes, on, || self.terminal.confirm(&format!("{question} {}?", nodes.join(", "))))
-            .await?;
+        let nodes = switch_power(&self.open()?, nodes, on, || {
+            self.terminal.confirm(&format!("{question} {}?", nodes.join(", ")))
+        })
+        .await?;
         self.print(
             &json!({"nodes": nodes}),
             &format!("{done} {}.", nodes.iter().map(Name::as_str).collect::<Vec<_>>().join(", ")),

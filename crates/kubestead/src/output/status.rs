@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use kubestead_engine::{AddonStatus, CertificateEntry, NodeStatus, Revocation, Status};
+use kubestead_commands::status::{AddonStatus, CertificateEntry, NodeStatus, Revocation, Status};
 
 use super::{count, headed};
 

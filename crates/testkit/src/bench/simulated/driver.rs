@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use async_trait::async_trait;
-use kubestead_engine::{Engine, Event, Ui};
+use kubestead_engine::workspace::Home;
+use kubestead_engine::{Engine, Event, Run, Surroundings, Ui};
 use kubestead_plan::Plan;
 use kubestead_protocol::{Channel, Holder};
 use kubestead_providers::{ApiRoute, Claim, Inventory, MachineInfo, Machines, Provider, Reach, Transport};
@@ -92,12 +93,13 @@ impl Ui for Silent {
 #[tokio::main(worker_threads = 2)]
 pub async fn run(agent: &Path, socket: &Path) {
     super::hosts::allow_many_files();
-    let (started, engine) =
-        (Instant::now(), Engine::open("cluster.yaml".as_ref(), Arc::new(Silent), Duration::from_secs(600)).unwrap());
-    let simulated =
-        engine.cluster().nodes().into_iter().filter(|node| !node.is_control_plane()).map(|node| node.name).collect();
-    let mut engine =
-        engine.with_machines(agent, |real| Arc::new(Mixed { real, simulated, socket: socket.into() })).unwrap();
+    let started = Instant::now();
+    let (file, timeout) = (Path::new("cluster.yaml"), Duration::from_secs(600));
+    let Run { desired, provider: real, cache, .. } = Run::open(file, Arc::new(Silent), timeout).unwrap();
+    let workers = desired.cluster.nodes().into_iter().filter(|node| !node.is_control_plane());
+    let provider = Arc::new(Mixed { real, simulated: workers.map(|node| node.name).collect(), socket: socket.into() });
+    let surroundings = Surroundings { home: Home::Usual, cache, agent: agent.into(), provider };
+    let mut engine = Engine::new(Run::open_with(file, Arc::new(Silent), timeout, surroundings).unwrap());
     let steps = engine.apply(Default::default()).await.unwrap();
     let status = std::fs::read_to_string("/proc/self/status").unwrap();
     let peak: f64 =

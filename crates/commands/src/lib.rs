@@ -1,0 +1,16 @@
+//! The commands other than `apply` and its kin, as functions over a [`kubestead_engine::Run`]. They return values, and
+//! leave the printing to the command line.
+
+pub mod access;
+pub mod backups;
+pub mod bundle;
+pub mod doctor;
+pub mod export;
+pub mod handover;
+pub mod images;
+pub mod machines;
+pub mod members;
+pub mod quorum;
+pub mod secrets;
+pub mod status;
+pub mod tokens;

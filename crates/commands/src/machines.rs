@@ -1,0 +1,101 @@
+//! What an administrator does to machines by hand: running commands, reading logs and switching power.
+
+use anyhow::{Result, bail, ensure};
+use kubestead_engine::each_node::on_each;
+use kubestead_engine::journal::{LogOptions, log_lines};
+use kubestead_engine::observe::{find_node, observe_machines, own_machines};
+use kubestead_engine::{Run, lease};
+use kubestead_plan::{Machine, MachineState, Observed};
+use kubestead_providers::Transport;
+use kubestead_spec::cluster::NodeDecl;
+use kubestead_spec::{BadInput, Diagnostic, Name};
+
+use crate::handover::Handover;
+
+pub enum Logs {
+    Program(Handover),
+    /// Log lines from the agent of a node that has no login, such as one that joined by a token.
+    Text(String),
+}
+
+pub(crate) async fn running_transport(run: &Run, observed: &Observed, node: &Name) -> Result<Transport> {
+    let stopped = observed.machines.get(node).is_none_or(|machine| matches!(machine.state, MachineState::Stopped));
+    ensure!(!stopped, Diagnostic::new(format!("{node} is stopped"), format!("run `kubestead machine start {node}`")));
+    run.provider.transport(node).await
+}
+
+/// Returns the local command that runs `arguments` as root on a node.
+pub async fn exec(run: &Run, node: &str, arguments: &[String], terminal: bool) -> Result<Handover> {
+    let observed = match run.cluster().spec.provider.borrows() {
+        // The login is the user's own, so no other host has to be asked, and this host need not be a node yet.
+        true => {
+            let machine = |node: NodeDecl<'_>| (node.name, Machine::new(None, MachineState::Blank));
+            Observed { machines: run.cluster().nodes().into_iter().map(machine).collect(), ..Observed::default() }
+        }
+        false => own_machines(run).await?,
+    };
+    let name = match find_node(run, &observed, node) {
+        Err(_) if joined_node(run, node).await.is_some() => {
+            bail!(BadInput::new(
+                format!("{node} joined by a token, and Kubestead has no login there"),
+                "use your own; `logs`, `pause` and `resume` work"
+            ))
+        }
+        found => found?,
+    };
+    let transport = running_transport(run, &observed, &name).await?;
+    let arguments: Vec<&str> = arguments.iter().map(String::as_str).collect();
+    // The command runs through a shell, so that a missing program gives the usual message and exit status.
+    let command = transport.shell(r#"exec "$@""#, &arguments, terminal);
+    Ok(Handover { command, needs_us: transport.needs_us(), memory: None })
+}
+
+/// Returns the name if the node is not in the file and has joined by a token. Its agent can be called afterwards.
+async fn joined_node(run: &Run, node: &str) -> Option<Name> {
+    let name: Name =
+        node.parse().ok().filter(|name| run.cluster().nodes().iter().all(|declared| declared.name != *name))?;
+    observe_machines(run).await.ok()?.is_joined(&name).then_some(name)
+}
+
+pub async fn logs(run: &Run, node: &str, options: &LogOptions) -> Result<Logs> {
+    if run.cluster().is_pulled() {
+        ensure!(!options.follow, BadInput::new("with no login, a journal cannot be followed", "leave out --follow"));
+        let name = find_node(run, &observe_machines(run).await?, node)?;
+        return log_lines(run, &name, options).await.map(Logs::Text);
+    }
+    match joined_node(run, node).await {
+        Some(_) if options.follow => bail!(BadInput::new(
+            format!("{node} joined by a token, so its journal cannot be followed"),
+            "leave out --follow"
+        )),
+        Some(name) => log_lines(run, &name, options).await.map(Logs::Text),
+        None => exec(run, node, &options.command(), false).await.map(Logs::Program),
+    }
+}
+
+/// Switches the power of machines on or off, all at once. `consent` is called after the names have been checked.
+pub async fn switch_power(
+    run: &Run,
+    nodes: &[String],
+    on: bool,
+    consent: impl FnOnce() -> Result<()>,
+) -> Result<Vec<Name>> {
+    if run.cluster().spec.provider.borrows() {
+        bail!(BadInput::new("this provider cannot switch the power of your own hosts", "use their console"));
+    }
+    let observed = own_machines(run).await?;
+    let mut nodes = nodes.iter().map(|node| find_node(run, &observed, node)).collect::<Result<Vec<_>>>()?;
+    nodes.sort();
+    nodes.dedup();
+    consent()?;
+    // Switching off takes no claim, so that it waits for no other run, as with a real machine.
+    let _claim = if on { Some(run.provider.claim(&lease::holder("machine start"))?) } else { None };
+    if on && observed.provider_work.is_some() {
+        run.provider.check()?;
+        run.provider.machines()?.prepare(run.secrets()?.cluster_id).await?;
+    }
+    let switch = async |node: &Name| {
+        if on { run.provider.machines()?.start(node).await } else { run.provider.machines()?.stop(node).await }
+    };
+    on_each(&nodes, switch).await.map(|()| nodes)
+}

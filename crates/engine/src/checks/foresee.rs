@@ -1,0 +1,71 @@
+//! Warns of the obstacles that a plan would meet in the cluster.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+use futures::future::join_all;
+use kubestead_plan::foresight::Workloads;
+use kubestead_plan::{Action, KeyChange, Observed, Operation, Plan, Route, foresight};
+use kubestead_spec::{Name, VersionRequest};
+
+use super::settings::try_settings;
+use crate::ca_bundles::{warning_of_cached, with_old_bundle};
+use crate::run::Run;
+
+/// Adds warnings about what a plan would meet to its notes. Fails if a binary rejects the user's settings.
+pub(crate) async fn foresee(run: &Run, plan: &mut Plan, observed: &Observed) -> Result<()> {
+    let upgrade = Some(Route::new(&run.desired, observed).target())
+        .filter(|_| plan.steps().any(|step| step.action() == Action::ReconfigureNode));
+    let removed = async { Some(removed_apis(run, observed, upgrade?).await) };
+    let (tried, drains, removed) =
+        tokio::join!(try_settings(run, plan, observed), foresee_drains(run, plan, observed), removed);
+    plan.notes.extend(
+        drains.unwrap_or_else(|error| vec![format!("warning: cannot tell what the drains will meet: {error:#}")]),
+    );
+    let begins = plan.steps().any(|step| matches!(step.operation, Operation::UpdateSecrets(KeyChange::Begin(_))));
+    if begins && plan.shown().any(|step| step.action() == Action::AwaitBundles) && !run.desired.orders.restart_workloads
+    {
+        let warning = warning_of_cached(run, &with_old_bundle(run, observed).await?);
+        plan.notes.extend(
+            warning.map(|warning| {
+                format!("warning: {warning}; --restart-workloads restarts those that have a controller")
+            }),
+        );
+    }
+    plan.notes.extend(removed.into_iter().flatten().map(|warning| format!("warning: {warning}")));
+    tried
+}
+
+async fn foresee_drains(run: &Run, plan: &Plan, observed: &Observed) -> Result<Vec<String>> {
+    if !plan.steps().any(|step| step.action() == Action::DrainNode) {
+        return Ok(Vec::new());
+    }
+    let client = run.api_server(observed).await?.client;
+    let (pods, budgets, volumes) = tokio::try_join!(
+        client.list("/api/v1/pods"),
+        client.list("/apis/policy/v1/poddisruptionbudgets"),
+        client.list("/api/v1/persistentvolumes"),
+    )?;
+    Ok(foresight::of_drains(plan, &Workloads { pods, budgets, volumes }))
+}
+
+/// Returns warnings about APIs that are in use and that the upgrade to `to` removes. Every API server is asked,
+/// since each knows only of its own clients.
+pub(crate) async fn removed_apis(run: &Run, observed: &Observed, to: VersionRequest) -> BTreeSet<String> {
+    let Some(from) = Route::new(&run.desired, observed).from.filter(|from| from.minor < to.minor) else {
+        return BTreeSet::new();
+    };
+    let ask = async |node: &Name| {
+        let server = run.api.one(node.as_str(), run.provider.api(node), run.secrets()?).await?;
+        anyhow::Ok(foresight::of_removed_apis(&server.client.text("/metrics").await?, from, to))
+    };
+    let serving = observed
+        .reports()
+        .filter(|(name, report)| report.proven && observed.spec(name).is_some_and(|spec| spec.api_version().is_some()));
+    let answers = join_all(serving.map(|(node, _)| ask(node))).await.into_iter();
+    answers
+        .flat_map(|answer| {
+            answer.unwrap_or_else(|error| [format!("cannot tell which removed APIs are in use: {error:#}")].into())
+        })
+        .collect()
+}

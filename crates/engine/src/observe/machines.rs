@@ -1,0 +1,94 @@
+//! Observes all machines: first at the provider, and then through their agents.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::Result;
+use futures::stream;
+use futures::stream::StreamExt;
+use kubestead_plan::{Machine, MachineState, Observed, preflight};
+use kubestead_providers::Inventory;
+use kubestead_spec::Name;
+
+use super::machine::{disown, observe_machine, unasked};
+use super::members::observe_members;
+use crate::each_node::PARALLEL;
+use crate::link::RESTART;
+use crate::run::Run;
+
+/// Observes only what the provider knows, without asking any agent.
+pub async fn observe_provider(run: &Run) -> Result<Observed> {
+    run.brief_provider()?;
+    let mut observed = observed_from(run, run.provider.inventory().await?);
+    run.take_cloud_state(&mut observed);
+    Ok(observed)
+}
+
+/// Asks the provider for just enough to reach the machines.
+pub(super) async fn observe_addresses(run: &Run) -> Result<Observed> {
+    let Some(rented) = run.provider.rented() else { return observe_provider(run).await };
+    run.brief_provider()?;
+    Ok(observed_from(run, rented.glance().await?))
+}
+
+fn observed_from(run: &Run, inventory: Inventory) -> Observed {
+    let mut machines: BTreeMap<Name, Machine> =
+        inventory.machines.into_iter().map(|(name, info)| (name, unasked(info))).collect();
+    let ours = run.desired.secrets.as_ref().map(|secrets| secrets.cluster_id);
+    if run.cluster().spec.provider.borrows() && ours.is_some() {
+        let listed: BTreeSet<Name> = run.cluster().nodes().into_iter().map(|node| node.name).collect();
+        machines
+            .iter_mut()
+            .filter(|(name, _)| !listed.contains(*name))
+            .for_each(|(name, machine)| disown(name, machine, ours));
+    }
+    // With borrowed hosts, the stamps say which cluster ID has this cluster's name.
+    let stamps = || machines.values().filter_map(Machine::owner);
+    let stamp = stamps()
+        .find(|owner| Some(owner.cluster) == ours)
+        .or(stamps().find(|owner| owner.cluster_name.as_ref() == Some(run.cluster().name())));
+    let owner = inventory.owner.or(stamp.map(|owner| owner.cluster));
+    Observed {
+        at: jiff::Timestamp::now(),
+        owner,
+        provider_work: inventory.work,
+        network_id: run.workspace.mandate.as_ref().and_then(|mandate| mandate.network_id.clone()),
+        machines,
+        ..Observed::default()
+    }
+}
+
+/// Observes the provider, the agents and the roster, but not the Kubernetes API.
+pub async fn observe_machines(run: &Run) -> Result<Observed> {
+    let mut observed = observe_provider(run).await?;
+    let owner = observed.owner;
+    let has_agent = |machine: &Machine| match &machine.survey {
+        Some(survey) => survey.owner.as_ref().is_some_and(|stamp| Some(stamp.cluster) == owner),
+        None => {
+            matches!(machine.state, MachineState::Unknown(_))
+                && (!run.caller.is_command_line()
+                    || run.cluster().is_pulled()
+                    || !run.cluster().spec.provider.borrows())
+        }
+    };
+    let observe =
+        async |(name, machine): (&Name, &mut Machine)| *machine = observe_machine(run, name, machine, RESTART).await;
+    stream::iter(observed.machines.iter_mut().filter(|(_, machine)| has_agent(machine)))
+        .for_each_concurrent(PARALLEL, observe)
+        .await;
+    for (name, reason) in &run.unwakeable {
+        let dormant = observed.machines.get_mut(name).filter(|machine| machine.why_unreachable().is_some());
+        dormant.into_iter().for_each(|machine| machine.state = MachineState::Unknown(reason.clone()));
+    }
+    observe_members(run, &mut observed).await?;
+    for node in run.cluster().nodes() {
+        let recorded = observed.recorded_address(&node.name);
+        if let Some(machine) = observed.machines.get_mut(&node.name).filter(|machine| machine.address.is_none()) {
+            let chosen = machine
+                .survey
+                .as_ref()
+                .and_then(|survey| preflight::address(run.cluster(), &node, survey, recorded).ok());
+            machine.address = chosen.or(recorded);
+        }
+    }
+    Ok(observed)
+}

@@ -1,0 +1,67 @@
+//! Observations for commands that need an existing cluster. Each refuses machines that are not this cluster's.
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use kubestead_plan::Observed;
+use kubestead_spec::roster::Roster;
+use kubestead_spec::{BadInput, Diagnostic, Name, yaml};
+
+use super::machines::{observe_addresses, observe_machines};
+use crate::api::Server;
+use crate::run::Run;
+
+pub async fn live_server(run: &Run) -> Result<Server> {
+    let found = match run.cluster().spec.provider.borrows() {
+        // A server's certificate proves which cluster it belongs to, so this needs neither root nor the other
+        // hosts.
+        true => {
+            run.secrets()?;
+            run.api_server_among(run.cluster().control_plane_nodes().iter()).await
+        }
+        false => run.api_server(&own_machines(run).await?).await,
+    };
+    let cure = "`kubestead status` says why, and `kubestead apply` starts a stopped cluster";
+    found.map_err(|error| anyhow!(Diagnostic::new(format!("no API server is ready: {error:#}"), cure)))
+}
+
+/// Returns the provider's machines, after checking that they belong to this cluster.
+pub async fn own_machines(run: &Run) -> Result<Observed> {
+    let observed = observe_addresses(run).await?;
+    ensure!(
+        observed.owner.is_some() && !observed.machines.is_empty(),
+        Diagnostic::new(format!("the cluster {} has no machines", run.cluster().name()), "run `kubestead apply`")
+    );
+    run.require_ours(&observed)?;
+    Ok(observed)
+}
+
+pub fn find_node(run: &Run, observed: &Observed, node: &str) -> Result<Name> {
+    if let Some(name) = observed.machines.keys().find(|name| name.as_str() == node) {
+        return Ok(name.clone());
+    }
+    ensure!(
+        run.cluster().nodes().iter().all(|declared| declared.name.as_str() != node),
+        Diagnostic::new(format!("{node} does not exist yet"), "run `kubestead apply`")
+    );
+    let names = || observed.machines.keys().map(Name::as_str);
+    let cure = match names().find(|name| name.ends_with(&format!("-{node}"))).or_else(|| yaml::nearest(node, names())) {
+        Some(name) => format!("did you mean {name}?"),
+        None => "`kubestead status` lists the nodes".into(),
+    };
+    bail!(BadInput::new(format!("there is no node {node:?}"), cure))
+}
+
+/// Observes the machines and their agents, checks that they are this cluster's, and returns that with the roster.
+pub async fn own_members(run: &Run) -> Result<(Observed, Roster)> {
+    let observed = observe_machines(run).await?;
+    run.require_existing(&observed)?;
+    let name = run.cluster().name();
+    // Only the control plane's reports decide ownership. Otherwise a worker could keep itself from being revoked.
+    let machines =
+        run.control_plane(&observed).into_iter().map(|(name, machine)| (name.clone(), machine.clone())).collect();
+    run.require_ours(&Observed { owner: observed.owner, machines, ..Observed::default() })?;
+    let roster = observed
+        .roster
+        .clone()
+        .with_context(|| Diagnostic::new(format!("no agent of {name} has a roster"), "`kubestead status` says why"))?;
+    Ok((observed, roster))
+}

@@ -1,0 +1,31 @@
+//! Reads DNS zones: the cluster file's zone, and any zone that the lock says may still hold our records.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result};
+use kubestead_plan::Observed;
+use kubestead_providers::clouds;
+use kubestead_spec::cluster::ZoneId;
+
+use crate::run::Run;
+
+pub(crate) fn known_zones(run: &Run) -> BTreeSet<ZoneId> {
+    run.desired.lock.zones.iter().cloned().chain(run.cluster().zone()).collect()
+}
+
+pub(crate) async fn observe_zones(run: &Run, observed: &mut Observed) -> Result<()> {
+    for zone in
+        known_zones(run).into_iter().filter(|_| !run.caller.is_operator() || run.cluster().spec.operator.machines)
+    {
+        let title = match run.cluster().zone().as_ref() == Some(&zone) {
+            true => format!("cannot read the zone {}", zone.name),
+            false => format!(
+                "cannot clear the former zone {}; if it has gone, delete it under `zones` in cluster.lock",
+                zone.name
+            ),
+        };
+        let records = async { clouds::zone(&zone)?.records().await }.await.context(title)?;
+        observed.zones.insert(zone, records);
+    }
+    Ok(())
+}

@@ -1,0 +1,234 @@
+//! The command line's part of the operator: it writes and deletes the resource, its definition and the mandate.
+
+use anyhow::{Context, Result, ensure};
+use jiff::Timestamp;
+use kubestead_kubeapi::{APPLY, Client, JSON, MERGE, Method, refusal};
+use kubestead_plan::objects::covers;
+use kubestead_plan::operator::ResourceComparison;
+use kubestead_plan::{Change, Observed, Setting};
+use kubestead_spec::cluster::Cluster;
+use kubestead_spec::resource::{COLLECTION, DEFINITION, DEFINITIONS, annotation};
+use kubestead_spec::{Diagnostic, Name, cluster, resource};
+use serde_json::{Value, json};
+
+use crate::addons::AddonFiles;
+use crate::run::Run;
+use crate::wait::await_api;
+use crate::workspace::mandate::{self, Mandate};
+
+const POLICY: &str = "kubestead-operator";
+
+/// With this field manager and the annotation below, both client-side and server-side `kubectl apply` take over the
+/// fields, and can remove them.
+const MANAGER: &str = "kubectl-client-side-apply";
+
+const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
+
+pub fn path(cluster: &Name) -> String {
+    format!("{COLLECTION}/{cluster}")
+}
+
+/// Returns the admission policy, its binding and the CRD, each with its path, in the order that they are written. The
+/// policy keeps a role that happens to cover the resource from making its holder an administrator.
+fn definitions(cluster: &Name) -> [(String, Value); 3] {
+    let admission = |kind: &str, plural: &str, spec: Value| {
+        let object = json!({"apiVersion": "admissionregistration.k8s.io/v1", "kind": kind, "metadata": {"name": POLICY}, "spec": spec});
+        (format!("/apis/admissionregistration.k8s.io/v1/{plural}/{POLICY}"), object)
+    };
+    let rule = json!({"apiGroups": ["kubestead.dev"], "apiVersions": ["*"], "operations": ["CREATE", "UPDATE"], "resources": ["clusters", "clusters/status"]});
+    let validation = json!({
+        "expression": "authorizer.group('*').resource('*').check('*').allowed()",
+        "message": "only cluster admins may write the Cluster resource",
+        "reason": "Forbidden",
+    });
+    [
+        admission(
+            "ValidatingAdmissionPolicy",
+            "validatingadmissionpolicies",
+            json!({"matchConstraints": {"resourceRules": [rule]}, "validations": [validation]}),
+        ),
+        admission(
+            "ValidatingAdmissionPolicyBinding",
+            "validatingadmissionpolicybindings",
+            json!({"policyName": POLICY, "validationActions": ["Deny"]}),
+        ),
+        (format!("{DEFINITIONS}/{DEFINITION}"), resource::definition(cluster)),
+    ]
+}
+
+async fn annotate(client: &Client, cluster: &Name, key: &str, value: &str) -> Result<()> {
+    client
+        .send(Method::PATCH, &path(cluster), MERGE, &json!({"metadata": {"annotations": {key: value}}}))
+        .await
+        .map(drop)
+}
+
+/// Pauses the resource, and returns whether it exists. A backup from before an upgrade holds a resource that asks for
+/// that upgrade.
+pub(crate) async fn pause(client: &Client, cluster: &Name) -> Result<bool> {
+    match annotate(client, cluster, annotation::PAUSED, "true").await {
+        Err(error) if refusal(&error) == Some(404) => Ok(false),
+        other => other.map(|()| true),
+    }
+}
+
+/// The operator's objects as they are in the cluster.
+struct Found {
+    definitions: [Option<Value>; 3],
+    resource: Option<Value>,
+    mandate: Option<Mandate>,
+    /// Whether the mandate is signed by a key that is being retired.
+    is_stale: bool,
+}
+
+fn file_as_written(run: &Run) -> &Cluster {
+    &run.workspace.file.cluster
+}
+
+async fn find_resource(run: &Run, client: &Client) -> Result<Found> {
+    let (secrets, [(policy, _), (binding, _), (definition, _)]) = (run.secrets()?, definitions(run.cluster().name()));
+    let (signers, own) = (secrets.trusted_signers()?, path(run.cluster().name()));
+    let (policy, binding, definition, resource, mandate) = tokio::try_join!(
+        client.get(&policy),
+        client.get(&binding),
+        client.get(&definition),
+        client.get(&own),
+        Mandate::read(client, secrets, &signers),
+    )?;
+    let is_stale = signers.len() > 1 && Mandate::read(client, secrets, &signers[..1]).await?.is_err();
+    Ok(Found { definitions: [policy, binding, definition], resource, mandate: mandate.ok(), is_stale })
+}
+
+async fn build_mandate(files: &AddonFiles<'_>, found: &Found, observed: &Observed) -> Result<Mandate> {
+    let named =
+        file_as_written(files.run).named_files().into_iter().filter(|(field, _)| !field.starts_with("spec.pki."));
+    Ok(Mandate {
+        cluster: file_as_written(files.run).clone(),
+        files: named
+            .map(|(_, name)| Ok((name.into(), files.run.desired.file(name)?.clone())))
+            .collect::<Result<_>>()?,
+        addons: match files.run.desired.orders.leave_addons {
+            true => found.mandate.as_ref().map(|old| old.addons.clone()).unwrap_or_default(),
+            false => files.addon_content(found.mandate.as_ref().map(|old| &old.addons), observed).await?,
+        },
+        agents: files.run.desired.agents.clone(),
+        learned: files.run.desired.learned.clone(),
+        network_id: observed.network_id.clone(),
+    })
+}
+
+/// Returns the fields in which the resource differs from the file, and whether the resource itself has been edited.
+fn departures(run: &Run, found: &Found) -> (Vec<String>, bool) {
+    let Some(object) = &found.resource else { return (Vec::new(), false) };
+    let Ok(loaded) = cluster::load("", resource::as_file(object, &file_as_written(run).metadata).as_bytes()) else {
+        return (vec!["fields that are not valid".into()], true);
+    };
+    let mut fields = resource::differences(&loaded.cluster, file_as_written(run));
+    fields.extend(
+        (fields.is_empty() && loaded.cluster.spec != file_as_written(run).spec).then(|| "the order of a list".into()),
+    );
+    (fields, found.mandate.as_ref().is_none_or(|applied| applied.cluster.spec != loaded.cluster.spec))
+}
+
+/// Compares the operator's objects with the file. Returns `None` if there is no comparison, as for the operator's
+/// own runs and in a restore.
+pub(crate) async fn compare_resource(
+    files: &AddonFiles<'_>,
+    observed: &Observed,
+) -> Result<Option<ResourceComparison>> {
+    if observed.api.is_err()
+        || !files.run.caller.is_command_line()
+        || files.run.restoring.is_some()
+        || !files.run.desired.faults.is_empty()
+    {
+        return Ok(None);
+    }
+    let Ok(server) = files.run.api_server(observed).await else { return Ok(None) };
+    let (wanted, enabled) = (definitions(files.run.cluster().name()), file_as_written(files.run).spec.operator.enabled);
+    // The policy is written first and deleted last, so without it none of the other objects exists.
+    if !enabled && server.client.get(&wanted[0].0).await?.is_none() {
+        return Ok(Some(ResourceComparison::default()));
+    }
+    let (found, mut changes) = (find_resource(files.run, &server.client).await?, Vec::new());
+    let mut note = |title: String, exists: bool, is_current: bool| {
+        let old = exists.then(|| if enabled { "outdated" } else { "present" }.into());
+        changes.extend(
+            if enabled { !is_current } else { exists }
+                .then(|| Change::live(Setting::Other(title), old, enabled.then(|| "current".into()))),
+        );
+    };
+    for ((_, object), held) in wanted.iter().zip(&found.definitions) {
+        let title = format!(
+            "{} {}",
+            object["kind"].as_str().unwrap_or_default(),
+            object["metadata"]["name"].as_str().unwrap_or_default()
+        );
+        let part = if object["kind"] == "CustomResourceDefinition" { "metadata" } else { "spec" };
+        note(title, held.is_some(), held.as_ref().is_some_and(|held| covers(&held[part], &object[part])));
+    }
+    let (fields, is_edited) = departures(files.run, &found);
+    note(
+        format!("Cluster {}", files.run.cluster().name()),
+        found.resource.is_some(),
+        found.resource.is_some() && fields.is_empty(),
+    );
+    let is_current = enabled && !found.is_stale && found.mandate == Some(build_mandate(files, &found, observed).await?);
+    note("the operator's copy of your files".into(), found.mandate.is_some(), is_current);
+    Ok(Some(ResourceComparison {
+        changes,
+        exists: found.definitions[2].is_some(),
+        newer: if is_edited { fields } else { Vec::new() },
+    }))
+}
+
+async fn write_resource(run: &Run, client: &Client, old: Option<&Value>) -> Result<()> {
+    let written = run.workspace.file.as_written();
+    let mut object = written.clone();
+    if let Some(old) = old {
+        object["metadata"] = old["metadata"].clone();
+    }
+    object["metadata"]["annotations"][LAST_APPLIED] = written.to_string().into();
+    let (method, path) = old.map_or((Method::POST, COLLECTION.into()), |_| (Method::PUT, path(run.cluster().name())));
+    client.send(method, &format!("{path}?fieldManager={MANAGER}&fieldValidation=Strict"), JSON, &object).await.map(drop)
+}
+
+/// Writes or deletes the operator's objects. If the resource has been edited, returns the edited fields instead.
+/// The resource is written before the mandate, against which a later edit is detected.
+async fn update_once(files: &AddonFiles<'_>, client: &Client, observed: &Observed) -> Result<Option<String>> {
+    let (found, name) = (find_resource(files.run, client).await?, files.run.cluster().name());
+    let (fields, is_edited) = departures(files.run, &found);
+    if is_edited && !fields.is_empty() && !files.run.desired.orders.overwrite {
+        return Ok(Some(fields.join(", ")));
+    }
+    if !file_as_written(files.run).spec.operator.enabled {
+        mandate::delete(client, &[]).await?;
+        for ((path, _), held) in definitions(name).iter().zip(&found.definitions).rev() {
+            if let Some(held) = held {
+                client.delete(path, held).await?;
+            }
+        }
+        return Ok(None);
+    }
+    for (path, object) in definitions(name) {
+        client.send(Method::PATCH, &format!("{path}?fieldManager=kubestead&force=true"), APPLY, &object).await?;
+    }
+    if found.resource.is_none() || !fields.is_empty() {
+        write_resource(files.run, client, found.resource.as_ref()).await.context("the resource is not served yet")?;
+    }
+    build_mandate(files, &found, observed).await?.write(client, files.run.secrets()?).await?;
+    annotate(client, name, annotation::APPLIED, &Timestamp::now().to_string()).await.map(|()| None)
+}
+
+pub(crate) async fn update_resource(files: &AddonFiles<'_>, observed: &Observed) -> Result<()> {
+    let newer = std::sync::OnceLock::new();
+    await_api(files.run, files.run.cluster().name(), observed, async |client| {
+        Ok(update_once(files, client, observed).await?.and_then(|fields| newer.set(fields).err()))
+    })
+    .await?;
+    let fields = newer.into_inner().unwrap_or_default();
+    ensure!(
+        fields.is_empty(),
+        Diagnostic::new(format!("the Cluster resource has just been edited, in {fields}"), "run this again to see how")
+    );
+    Ok(())
+}

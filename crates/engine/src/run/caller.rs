@@ -1,0 +1,30 @@
+//! Who drives a run.
+
+use kubestead_spec::Name;
+
+/// The three callers of the apply loop. The operator and pull mode run on a control-plane node, which they change last.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Caller {
+    /// A user's command. That includes one which root runs on a host in pull mode.
+    CommandLine,
+    Operator(Name),
+    PullMode(Name),
+}
+
+impl Caller {
+    /// Returns the node that the run itself is on.
+    pub fn node(&self) -> Option<&Name> {
+        match self {
+            Self::CommandLine => None,
+            Self::Operator(node) | Self::PullMode(node) => Some(node),
+        }
+    }
+
+    pub fn is_command_line(&self) -> bool {
+        *self == Self::CommandLine
+    }
+
+    pub fn is_operator(&self) -> bool {
+        matches!(self, Self::Operator(_))
+    }
+}

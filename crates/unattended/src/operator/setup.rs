@@ -1,0 +1,132 @@
+//! Making an engine out of the resource, the mandate and what this node holds.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use kubestead_engine::run::Caller;
+use kubestead_engine::workspace::mandate::Mandate;
+use kubestead_engine::workspace::{Workspace, named};
+use kubestead_engine::{Engine, Run};
+use kubestead_pki::Secrets;
+use kubestead_plan::Refusal;
+use kubestead_plan::objects::{APPLIED, sealed_lock};
+use kubestead_protocol::{Request, Response};
+use kubestead_providers::artifacts::Cache;
+use kubestead_providers::inside::{Inside, own_agent};
+use kubestead_providers::local::porter::Porter;
+use kubestead_providers::rented::Rented;
+use kubestead_providers::{Provider, clouds};
+use kubestead_spec::cluster::Cluster;
+use kubestead_spec::lock::{Arch, Lock};
+use kubestead_spec::roster::Roster;
+use kubestead_spec::{Diagnostic, Name, layout, resource};
+use kubestead_sys::{files, process};
+
+use super::driver::Driver;
+use super::status::{Reporter, Resource};
+
+/// The same timeout as the command line's default.
+const WAIT_TIMEOUT: Duration = Duration::from_secs(600);
+
+/// Returns the path of the operator's cluster file, which is on a file system in memory.
+pub(super) fn file() -> PathBuf {
+    Path::new(layout::RUN).join("operator/cluster.yaml")
+}
+
+/// The name, secrets and roster that this node's agent holds.
+pub(super) struct OwnNode {
+    pub node: Name,
+    pub secrets: Secrets,
+    recipients: Vec<String>,
+    roster: Roster,
+}
+
+impl OwnNode {
+    pub async fn ask() -> Result<Self> {
+        let mut agent = own_agent().await?;
+        let mut call = async |request| agent.call(&request, &[], process::QUICK).await;
+        let secrets =
+            Secrets::from_value(serde_json::from_slice(&call(Request::GetSecrets).await?.1).unwrap_or_default())?;
+        let (Response::Report(report), Response::Roster(Some(roster))) =
+            (call(Request::Report { since: Some(u64::MAX) }).await?.0, call(Request::GetRoster).await?.0)
+        else {
+            bail!(kubestead_protocol::Error::Malformed)
+        };
+        let (spec, roster) = (
+            report.generation.context("this node is not configured yet")?.spec,
+            roster.open(secrets.cluster_id, &secrets.trusted_signers()?)?,
+        );
+        Ok(Self {
+            node: spec.name,
+            secrets,
+            recipients: spec.backup.map(|backup| backup.recipients).unwrap_or_default(),
+            roster,
+        })
+    }
+}
+
+fn machines(cluster: &Cluster, mandate: &Mandate) -> Result<Option<Arc<dyn Provider>>> {
+    let given = mandate.cluster.spec.operator.credentials_file.as_ref().and_then(|file| mandate.files.get(file));
+    clouds::use_credentials(clouds::credentials(given.map_or("", |text| text.expose()))?);
+    Ok(match cluster.spec.provider.is_cloud() {
+        _ if !mandate.cluster.spec.operator.machines => None,
+        true => Some(Arc::new(Rented::new(cluster, &file()).within())),
+        false => Some(Arc::new(Porter)),
+    })
+}
+
+/// Makes the operator's engine and its driver. An error of type `Refusal` or `Problems` means that a retry is useless.
+pub(super) async fn engine(
+    own_node: OwnNode,
+    reporter: &Arc<Reporter>,
+    resource: &Resource,
+) -> Result<(Engine, Arc<Driver>)> {
+    let (client, secrets, file) = (reporter.client().await?, own_node.secrets, file());
+    let unfinished = |cause: &str| Refusal::new(cause, "run `kubestead apply`");
+    let mandate = Mandate::read(&client, &secrets, &secrets.trusted_signers()?)
+        .await?
+        .map_err(|error| unfinished(&format!("{error:#}")))?;
+    ensure!(
+        secrets.rotating().is_empty(),
+        unfinished("a rotation is not finished, and the operator never changes keys")
+    );
+    let own = named::agent(layout::OWN_BINARY.as_ref())?;
+    ensure!(
+        mandate.agents.get(&Arch::OURS) == Some(&own),
+        unfinished("the last `apply` has not brought its agent to this node")
+    );
+
+    let folder = file.parent().context("it has a folder")?;
+    files::remove(folder)?;
+    files::make_private_folder(folder)?;
+    files::write(&file, resource::as_file(&resource.0, &mandate.cluster.metadata), files::PRIVATE)?;
+    let workspace = Workspace::open(&file)?;
+    let cluster = workspace.file.cluster.clone();
+    if let Some(why) = Diagnostic::join(resource::refusals(&mandate.cluster, &cluster)) {
+        bail!(Refusal { why, field: None });
+    }
+    let applied = client.get(APPLIED.0).await?.unwrap_or_default();
+    let lock = sealed_lock(&applied, &secrets)
+        .ok_or_else(|| unfinished("the cluster's record of its lock is missing or has been edited"))?;
+    workspace.write_lock(&Lock { zones: Vec::from_iter(cluster.zone()), ..lock })?;
+
+    let provider = Arc::new(Inside::new(
+        secrets.cluster_id,
+        own_node.node.clone(),
+        &own_node.roster,
+        machines(&cluster, &mandate)?,
+    ));
+    let driver = Arc::new(Driver {
+        reporter: reporter.clone(),
+        resource: resource.clone(),
+        settings: cluster.spec.operator,
+        begun: Default::default(),
+    });
+    let workspace = Workspace { mandate: Some(mandate), held: Some((secrets, own_node.recipients)), ..workspace };
+    let desired = workspace.desired()?;
+    let caller = Caller::Operator(own_node.node);
+    let run = Run::new(workspace, desired, caller, Cache::on_node(), provider, driver.clone(), WAIT_TIMEOUT);
+    Ok((Engine::new(run), driver))
+}
