@@ -293,7 +293,7 @@ impl Drop for Cluster {
         }
         if std::thread::panicking() {
             self.explain_failure();
-            if std::env::var_os("KEEP_FAILED").is_some() {
+            if crate::keeps_failed() {
                 self.folder.disable_cleanup(true);
                 return eprintln!("the cluster is kept in {}", self.folder.path().display());
             }

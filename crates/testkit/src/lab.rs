@@ -121,7 +121,7 @@ impl Lab {
 
 impl Drop for Lab {
     fn drop(&mut self) {
-        if std::thread::panicking() && std::env::var_os("KEEP_FAILED").is_some() {
+        if std::thread::panicking() && crate::keeps_failed() {
             return eprintln!("the hosts are kept in {}", self.provider.folder().display());
         }
         let removed = self.runtime.block_on(async {

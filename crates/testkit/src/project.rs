@@ -15,6 +15,8 @@ pub const ZONE: &str = "example.com";
 pub struct Project {
     pub cluster: Cluster,
     pub cloud: Hetzner,
+    /// The cloud's resources at the last call of `mark_baseline`.
+    baseline: Option<Value>,
 }
 
 impl Project {
@@ -32,7 +34,17 @@ impl Project {
             ("SSH_AUTH_SOCK", "".into()),
         ]);
         cloud.call("POST", "/zones", json!({"name": ZONE, "mode": "primary"}));
-        Self { cluster, cloud }
+        Self { cluster, cloud, baseline: None }
+    }
+
+    /// Remembers the cloud's present resources as those that must be left after `destroy`.
+    pub fn mark_baseline(&mut self) {
+        self.baseline = Some(self.cloud.snapshot());
+    }
+
+    #[track_caller]
+    pub fn assert_at_baseline(&self) {
+        assert_eq!(&self.cloud.snapshot(), self.baseline.as_ref().expect("a baseline has been marked"));
     }
 
     /// The names in a collection, without the cluster's.

@@ -13,8 +13,12 @@ pub struct Servers {
 }
 
 impl Servers {
+    /// The Debian packages that every server has beyond a node's own.
+    pub(crate) const PACKAGES: &[&str] = &["openssh-server", "sudo"];
+
+    /// Boots servers with these further packages. Each list of packages costs one build of a root file system.
     pub fn up(count: usize, packages: &[&'static str]) -> Self {
-        let lab = Lab::up(count, &[&["openssh-server", "sudo"], packages].concat());
+        let lab = Lab::up(count, &[Self::PACKAGES, packages].concat());
         let servers = Self { lab, folder: tempfile::tempdir().unwrap() };
         shell(&format!("ssh-keygen -qt ed25519 -N '' -f {:?}", servers.key())).ok();
         for host in 0..count {

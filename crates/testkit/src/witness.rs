@@ -56,6 +56,11 @@ impl Witness {
         Self { writer: Writer::start(access, vec![server]), fetched: 0 }
     }
 
+    /// Ends the writes to the API. The fetcher is a pod, and runs on.
+    pub fn stop_writing(&mut self) {
+        self.writer.stop();
+    }
+
     /// Since the last call: no acknowledged write is lost, no page has failed, and no write has that had this many
     /// servers to choose from.
     #[track_caller]

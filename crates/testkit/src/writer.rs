@@ -121,6 +121,12 @@ impl Writer {
         writer
     }
 
+    /// Ends the writes, and waits for the last one.
+    pub fn stop(&mut self) {
+        self.stop.store(true, Ordering::Relaxed);
+        self.thread.take().map(JoinHandle::join);
+    }
+
     /// What has happened since the last call.
     pub fn take(&self) -> Record {
         std::mem::take(&mut *self.record.lock().unwrap())
@@ -137,8 +143,7 @@ impl Writer {
 
 impl Drop for Writer {
     fn drop(&mut self) {
-        self.stop.store(true, Ordering::Relaxed);
-        self.thread.take().map(JoinHandle::join);
+        self.stop();
     }
 }
 

@@ -1,5 +1,6 @@
 //! The program against real clusters. `scripts/test` runs `real`, and `scripts/soak` runs `soak`.
 //!
+//! Most tests are suites of scenarios that share a cluster, and both scripts also take a scenario's name.
 //! With `KEEP_FAILED=1`, a test that fails leaves its cluster up, and says where.
 #![allow(clippy::unwrap_used)]
 

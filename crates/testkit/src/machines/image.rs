@@ -5,7 +5,8 @@ use std::path::Path;
 
 use serde_json::json;
 
-pub(super) const PACKAGES: &[&str] = &["openssh-server", "sudo", "cloud-init", "e2fsprogs", "xfsprogs"];
+/// What a cloud's image has beyond the packages of [`Servers`](crate::Servers).
+pub const CLOUD_PACKAGES: &[&str] = &["cloud-init", "e2fsprogs", "xfsprogs"];
 
 /// Applies a machine's fittings. The lock keeps a boot and a change apart.
 pub(crate) const FIT: &str = "flock /run/fittings.lock sh -e /var/lib/fittings";

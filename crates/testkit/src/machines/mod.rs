@@ -23,9 +23,9 @@ use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 pub use self::fittings::Admit;
 use self::fittings::Fittings;
 pub(crate) use self::image::FIT;
-pub use self::image::Seed;
+pub use self::image::{CLOUD_PACKAGES, Seed};
 use self::volume::Volume;
-use crate::{Lab, Output, eventually, run};
+use crate::{Lab, Output, Servers, eventually, run};
 
 struct Machine {
     host: usize,
@@ -65,7 +65,7 @@ pub(crate) fn in_network<T: Send>(namespace: &std::path::Path, work: impl FnOnce
 impl Machines {
     /// A network with no machines yet.
     pub fn up() -> Self {
-        let lab = Lab::up(0, image::PACKAGES);
+        let lab = Lab::up(0, &[Servers::PACKAGES, CLOUD_PACKAGES].concat());
         image::prepare(&lab.root());
         Self { lab, made: AtomicUsize::new(0), machines: Mutex::default(), volumes: Mutex::default() }
     }

@@ -2,42 +2,57 @@
 
 use base64::prelude::*;
 use kubestead_cloud::Cloud;
+use kubestead_spec::ClusterId;
 use kubestead_spec::cloud_state::{CloudState, Edit, label};
 use kubestead_spec::lock::Arch;
 use kubestead_testkit::aws::{Faults, Moto, OTHER_REGION};
-use kubestead_testkit::scenarios;
+use kubestead_testkit::{Suite, scenario_test, scenarios};
 use serde_json::json;
 
 use crate::account::{File, assert_fails, changes, name, wait, zone};
 
 const KEY: &str = "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIAECAwQFBgcICQoLDA0ODxAREhMUFRYXGBkaGxwdHh8g";
 
-pub fn from_nothing_to_nothing(moto: &Moto) {
-    let before = moto.everything();
-    moto.ec2(
-        "ImportKeyPair",
-        &[("KeyName", "ops"), ("PublicKeyMaterial", &BASE64_STANDARD.encode(format!("{KEY} me")))],
-    );
-    let file = File::new(
-        moto,
-        json!({
+scenario_test! { #[ignore = "needs moto"] real_moto_a_cluster_goes_from_nothing_to_nothing = suite }
+
+fn suite() -> Suite<Life> {
+    scenarios! { Suite::new(Life::start) =>
+        #[set_up] it_is_made,
+        what_cannot_be_is_an_obstacle,
+        machines_change,
+        volumes_outlive_machines,
+        the_edge_follows_the_file,
+        destroy_leaves_nothing,
+    }
+}
+
+/// An account with an operator's key pair, and the ID of the cluster that is made there.
+struct Life {
+    moto: Moto,
+    id: ClusterId,
+    /// The account's resources from before the cluster.
+    baseline: Vec<String>,
+}
+
+impl Life {
+    fn start() -> Self {
+        let moto = Moto::start();
+        let baseline = moto.everything();
+        let key = BASE64_STANDARD.encode(format!("{KEY} me"));
+        moto.ec2("ImportKeyPair", &[("KeyName", "ops"), ("PublicKeyMaterial", &key)]);
+        Self { moto, id: ClusterId(kubestead_pki::random()), baseline }
+    }
+
+    fn file(&self) -> File<'_> {
+        let spec = json!({
             "provider": {"aws": {"sshKeys": ["ops"]}},
             "controlPlane": {"count": 3},
             "pools": [{"name": "w", "count": 2, "volume": {"size": 10}}],
             "firewall": {"api": ["192.0.2.0/24"]},
             "loadBalancer": {"ports": [{"listen": 80, "destination": 30080}]},
-        }),
-    );
-    scenarios!(&file =>
-        it_is_made,
-        what_cannot_be_is_an_obstacle,
-        machines_change,
-        volumes_outlive_machines,
-        the_edge_follows_the_file,
-    );
-    wait(file.destroy()).unwrap();
-    assert_eq!(moto.everything(), before);
-    assert_eq!(file.cloud_state().owner, None);
+        });
+        File { id: self.id, ..File::new(&self.moto, spec) }
+    }
 }
 
 /// The nodes behind a port.
@@ -67,7 +82,8 @@ fn openings(moto: &Moto, role: &str) -> Vec<String> {
     open
 }
 
-fn it_is_made(file: &File) {
+fn it_is_made(life: &Life) {
+    let file = life.file();
     let (moto, blank) = (file.moto, file.cloud_state());
     assert_eq!((blank.owner, &blank.obstacles, &blank.operator_keys), (None, &vec![], &vec![KEY.to_owned()]));
     assert!(
@@ -118,7 +134,8 @@ fn it_is_made(file: &File) {
     assert_eq!(wait(file.cloud().observe(None)).unwrap().owner, Some(file.id));
 }
 
-fn what_cannot_be_is_an_obstacle(file: &File) {
+fn what_cannot_be_is_an_obstacle(life: &Life) {
+    let file = life.file();
     let moved = file.with(json!({
         "provider": {"aws": {"zones": ["eu-west-1a", "eu-west-1b", "eu-west-1x"], "sshKeys": ["nobody"]}},
         "network": {"nodeCIDR": "10.1.0.0/16"},
@@ -139,7 +156,8 @@ fn what_cannot_be_is_an_obstacle(file: &File) {
     assert_eq!(changes(file.moto), [""; 0]);
 }
 
-fn machines_change(file: &File) {
+fn machines_change(life: &Life) {
+    let file = life.file();
     let (moto, cloud, id) = (file.moto, file.cloud(), file.id);
     let server = wait(cloud.observe(Some(id))).unwrap().servers[&name("c-cp-2")].clone();
     moto.ec2("CreateTags", &[("ResourceId.1", &server.id), ("Tag.1.Key", "team"), ("Tag.1.Value", "a&b")]);
@@ -182,7 +200,8 @@ fn machines_change(file: &File) {
     wait(cloud.delete(id, &stand_in)).unwrap();
 }
 
-fn volumes_outlive_machines(file: &File) {
+fn volumes_outlive_machines(life: &Life) {
+    let file = life.file();
     let (moto, cloud, id, node) = (file.moto, file.cloud(), file.id, name("c-w-2"));
     let cloud_state = wait(cloud.observe(Some(id))).unwrap();
     let (old, volume) = (&cloud_state.servers[&node], &cloud_state.volumes[&node]);
@@ -206,7 +225,8 @@ fn volumes_outlive_machines(file: &File) {
     assert_eq!(changes(moto), ["DetachVolume", "DeleteVolume"]);
 }
 
-fn the_edge_follows_the_file(file: &File) {
+fn the_edge_follows_the_file(life: &Life) {
+    let file = life.file();
     let (moto, id) = (file.moto, file.id);
     let changed = file.with(json!({
         "controlPlane": {"runWorkloads": true},
@@ -255,4 +275,11 @@ fn the_edge_follows_the_file(file: &File) {
     moto.calls();
     without.converged();
     assert!(moto.calls().iter().all(|call| call.service == "ec2"));
+}
+
+fn destroy_leaves_nothing(life: &Life) {
+    let file = life.file();
+    wait(file.destroy()).unwrap();
+    assert_eq!(life.moto.everything(), life.baseline);
+    assert_eq!(file.cloud_state().owner, None);
 }

@@ -2,7 +2,8 @@
 
 use std::fs;
 
-use kubestead_testkit::{Cluster, Output, Servers, eventually, scenarios, turn, workload};
+use kubestead_testkit::machines::CLOUD_PACKAGES;
+use kubestead_testkit::{Cluster, Output, Servers, Suite, eventually, prefetch, scenario_test, scenarios, workload};
 use serde_json::{Value, json};
 
 /// The hosts after the control plane's.
@@ -51,11 +52,26 @@ impl Site {
     }
 }
 
-#[test]
-#[ignore = "needs containers"]
-fn machines_join_a_pool() {
-    let _turn = turn();
-    let servers = Servers::up(3, &["cloud-init"]);
+scenario_test! { #[ignore = "needs containers"] machines_join_a_pool = suite }
+
+fn suite() -> Suite<Site> {
+    scenarios! { Suite::in_turn(set_up).prefetching(prefetch::cloud_servers) =>
+        a_binary_that_no_other_node_has_is_put_right,
+        a_machine_joins_by_cloud_init,
+        #[long] #[needs(a_machine_joins_by_cloud_init)]
+        a_machine_that_may_not_join_waits_and_says_why,
+        #[needs(a_machine_joins_by_cloud_init)]
+        a_machine_joins_by_hand,
+        #[needs(a_machine_joins_by_hand)]
+        joined_nodes_follow_their_pool_and_outlast_its_config_map,
+        #[long] #[needs(a_machine_joins_by_hand)]
+        a_machine_that_has_gone_leaves_with_its_node,
+    }
+}
+
+fn set_up() -> Site {
+    // Only cloud-init is needed, but with the packages of a cloud's servers the root file system is built once for both.
+    let servers = Servers::up(3, CLOUD_PACKAGES);
     fs::create_dir_all(servers.lab.share()).unwrap();
     fs::copy(crate::program(), servers.lab.share().join("kubestead")).unwrap();
     let mut cluster = servers.cluster(crate::program(), 1, 0);
@@ -63,15 +79,7 @@ fn machines_join_a_pool() {
     cluster.edit(json!({"registries": {"registry.test": {"username": "me", "passwordFile": "password"}}}));
     cluster.edit(pools(json!({"labels": {"node-role.kubernetes.io/web": ""}})));
     cluster.apply();
-    let mut site = Site { cluster, servers };
-    scenarios!(&mut site =>
-        a_binary_that_no_other_node_has_is_put_right,
-        a_machine_joins_by_cloud_init,
-        #[long] a_machine_that_may_not_join_waits_and_says_why,
-        a_machine_joins_by_hand,
-        joined_nodes_follow_their_pool_and_outlast_its_config_map,
-        #[long] a_machine_that_has_gone_leaves_with_its_node,
-    );
+    Site { cluster, servers }
 }
 
 fn a_binary_that_no_other_node_has_is_put_right(Site { cluster, .. }: &Site) {

@@ -1,29 +1,37 @@
 //! The local provider: living beside other clusters, surviving a reboot, and leaving nothing behind.
 
 use std::fs;
+use std::sync::LazyLock;
 
-use kubestead_testkit::{Background, Cluster, eventually, scenarios, shell, turn};
+use kubestead_testkit::{Background, Cluster, Suite, eventually, prefetch, scenario_test, scenarios, shell};
 use serde_json::json;
+
+use super::canaries;
+
+/// This machine's kernel settings from before the test's first cluster.
+static FIRST_KERNEL_SETTINGS: LazyLock<String> = LazyLock::new(kernel_settings);
 
 fn kernel_settings() -> String {
     shell("cd /proc/sys; grep . vm/overcommit_memory vm/panic_on_oom kernel/panic* kernel/keys/root_max* kernel/core_pattern net/ipv4/conf/all/forwarding net/netfilter/nf_conntrack_max 2>/dev/null || true").ok()
 }
 
-#[test]
-#[ignore = "needs containers"]
-fn one_node_from_prompt_to_destroy() {
-    let _turn = turn();
-    let (settings, mut cluster) = (kernel_settings(), crate::cluster(json!({"version": "1.34"})));
-    scenarios!(&mut cluster =>
-        a_terminal_gets_a_prompt_and_live_lines,
+scenario_test! { #[ignore = "needs containers"] one_node_from_prompt_to_destroy = suite }
+
+fn suite() -> Suite<Cluster> {
+    scenarios! { Suite::in_turn(set_up).prefetching(|| prefetch::releases(&["1.34"])) =>
+        #[set_up] a_terminal_gets_a_prompt_and_live_lines,
         clusters_coexist,
         #[long] apply_brings_it_back_after_a_reboot,
         a_stopped_agent_is_started_again,
         etcd_never_starts_empty,
-        super::canaries::no_output_log_or_support_bundle_has_a_secret,
+        canaries::no_output_log_or_support_bundle_has_a_secret,
         destroy_leaves_only_the_users_files,
-    );
-    assert_eq!(kernel_settings(), settings);
+    }
+}
+
+fn set_up() -> Cluster {
+    LazyLock::force(&FIRST_KERNEL_SETTINGS);
+    crate::cluster(json!({"version": "1.34"}))
 }
 
 fn a_terminal_gets_a_prompt_and_live_lines(cluster: &Cluster) {
@@ -129,4 +137,5 @@ fn destroy_leaves_only_the_users_files(cluster: &Cluster) {
     assert_eq!(cluster.leftovers(), "");
     assert!(["cluster.yaml", "cluster.lock", "secrets.sops.yaml"].iter().all(|file| cluster.path(file).exists()));
     assert!(cluster.plan().contains(&"found-cluster cluster".into()));
+    assert_eq!(kernel_settings(), *FIRST_KERNEL_SETTINGS);
 }

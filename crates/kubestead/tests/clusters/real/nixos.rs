@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use kubestead_testkit::{Lab, Programs, eventually, nix, scenarios, turn, workload};
+use kubestead_testkit::{Lab, Programs, Suite, eventually, nix, scenario_test, scenarios, workload};
 use serde_json::{Map, Value, json};
 
 const MASTER: usize = 0;
@@ -77,10 +77,19 @@ impl Drop for Site {
     }
 }
 
-#[test]
-#[ignore = "needs containers and Nix"]
-fn real_nix_module_makes_a_cluster() {
-    let _turn = turn();
+scenario_test! { #[ignore = "needs containers and Nix"] real_nix_module_makes_a_cluster = suite }
+
+fn suite() -> Suite<Site> {
+    scenarios! { Suite::in_turn(set_up) =>
+        #[set_up] two_lines_are_a_cluster_that_a_group_can_use,
+        a_worker_joins_by_the_masters_address,
+        the_hosts_units_run_the_stores_binaries_as_ours_would,
+        #[needs(a_worker_joins_by_the_masters_address)]
+        a_host_comes_back_from_its_own_disk,
+    }
+}
+
+fn set_up() -> Site {
     let lab = Lab::up(2, &[]);
     let (share, work) = (lab.share(), lab.share().join("work"));
     let mut store = Programs::of("1.34.3").lay_out(&work, |folder| nix::add(&share, folder));
@@ -94,13 +103,7 @@ fn real_nix_module_makes_a_cluster() {
         store.insert(package.into(), json!({"version": "1", "path": nix::add(&share, &work.join(package))}));
     }
     fs::copy(workload::image(), share.join("image.tar")).unwrap();
-    let site = Site { lab, store };
-    scenarios!(&site =>
-        two_lines_are_a_cluster_that_a_group_can_use,
-        a_worker_joins_by_the_masters_address,
-        the_hosts_units_run_the_stores_binaries_as_ours_would,
-        a_host_comes_back_from_its_own_disk,
-    );
+    Site { lab, store }
 }
 
 fn two_lines_are_a_cluster_that_a_group_can_use(site: &Site) {

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use kubestead_testkit::{Lab, Programs, eventually, scenarios, shell, turn};
+use kubestead_testkit::{Lab, Programs, Suite, eventually, scenario_test, scenarios, shell};
 
 /// The manual's own example.
 fn example(block: &str) -> String {
@@ -34,10 +34,19 @@ impl Host {
     }
 }
 
-#[test]
-#[ignore = "needs containers"]
-fn a_control_plane_runs_from_a_written_spec() {
-    let _turn = turn();
+scenario_test! { #[ignore = "needs containers"] a_control_plane_runs_from_a_written_spec = suite }
+
+fn suite() -> Suite<Host> {
+    scenarios! { Suite::in_turn(set_up) =>
+        #[set_up] components_wait_for_the_users_certificates_and_then_serve,
+        an_edit_restarts_only_what_it_concerns_and_a_bad_one_nothing,
+        what_leaves_the_spec_leaves_the_host_but_data_stays,
+        #[needs(what_leaves_the_spec_leaves_the_host_but_data_stays)]
+        rendered_units_serve_with_no_agent,
+    }
+}
+
+fn set_up() -> Host {
     let (programs, lab) = (Programs::of("1.34.3"), Lab::up(1, &[]));
     for binary in ["etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler", "kubectl"] {
         programs.link(binary, &lab.share());
@@ -47,13 +56,7 @@ fn a_control_plane_runs_from_a_written_spec() {
         .replace("/opt/kubernetes/1.34.3", "/share")
         .replace("192.0.2.10", &lab.addresses[0].to_string());
     lab.write(0, "/root/node.yaml", &spec);
-    let mut host = Host { lab, spec };
-    scenarios!(&mut host =>
-        components_wait_for_the_users_certificates_and_then_serve,
-        an_edit_restarts_only_what_it_concerns_and_a_bad_one_nothing,
-        what_leaves_the_spec_leaves_the_host_but_data_stays,
-        rendered_units_serve_with_no_agent,
-    );
+    Host { lab, spec }
 }
 
 fn components_wait_for_the_users_certificates_and_then_serve(host: &Host) {

@@ -3,7 +3,7 @@
 
 use std::fs;
 
-use kubestead_testkit::{Cluster, Servers, Stranger, eventually, scenarios, turn, workload};
+use kubestead_testkit::{Cluster, Programs, Servers, Stranger, Suite, eventually, scenario_test, scenarios, workload};
 use serde_json::json;
 
 use super::tenants::strangers::{BEHIND, BEHIND_HOST, REMOVE_BEHIND};
@@ -37,9 +37,10 @@ fn write_stand_in(cluster: &Cluster) {
 }
 
 /// With the busybox image for its sandboxes too, and a container of its owner's.
-fn start_runtime(servers: &Servers, locked: &Cluster) {
+fn start_runtime(servers: &Servers) {
+    let programs = Programs::of("1.34.3");
     for binary in ["containerd", "containerd-shim-runc-v2", "ctr", "runc"] {
-        fs::copy(locked.locked(binary), servers.lab.share().join(binary)).unwrap();
+        fs::copy(programs.path(binary), servers.lab.share().join(binary)).unwrap();
     }
     let busybox = fs::read(workload::image().with_file_name("bin/busybox")).unwrap();
     let sandbox = kubestead_sys::image::archive(
@@ -80,23 +81,34 @@ struct Site {
     servers: Servers,
 }
 
-#[test]
-#[ignore = "needs containers"]
-fn a_cluster_takes_another_network_and_runtime() {
-    let _turn = turn();
-    let mut own = crate::cluster(json!({"network": {"plugin": "none", "kubeProxy": "iptables"}}));
-    scenarios!(&mut own => the_users_own_plugin_is_waited_for_by_nothing, kube_proxy_changes_its_mode_and_goes);
-    let servers = Servers::up(1, &[]);
-    start_runtime(&servers, &own);
-    drop(own);
-    let mut site = Site { cluster: servers.cluster(crate::program(), 1, 0), servers };
-    scenarios!(&mut site =>
-        a_plugins_chart_and_a_dns_deployment_serve_on_an_external_runtime,
+scenario_test! { #[ignore = "needs containers"] a_cluster_takes_another_network = own_plugin_suite }
+
+fn own_plugin_suite() -> Suite<Cluster> {
+    let set_up = || crate::cluster(json!({"network": {"plugin": "none", "kubeProxy": "iptables"}}));
+    scenarios! { Suite::in_turn(set_up) =>
+        #[set_up] the_users_own_plugin_is_waited_for_by_nothing,
+        kube_proxy_changes_its_mode_and_goes,
+    }
+}
+
+scenario_test! { #[ignore = "needs containers"] a_cluster_takes_another_runtime = external_runtime_suite }
+
+fn external_runtime_suite() -> Suite<Site> {
+    scenarios! { Suite::in_turn(host_with_a_runtime) =>
+        #[set_up] a_plugins_chart_and_a_dns_deployment_serve_on_an_external_runtime,
         what_the_pods_depend_on_cannot_change,
         destroy_leaves_the_runtime_and_its_owners_containers,
+        #[needs(destroy_leaves_the_runtime_and_its_owners_containers)]
         the_built_in_network_serves_on_it_too,
-        destroy_leaves_the_runtime_and_its_owners_containers,
-    );
+        #[needs(the_built_in_network_serves_on_it_too)]
+        destroy_leaves_no_trace_of_the_built_in_network,
+    }
+}
+
+fn host_with_a_runtime() -> Site {
+    let servers = Servers::up(1, &[]);
+    start_runtime(&servers);
+    Site { cluster: servers.cluster(crate::program(), 1, 0), servers }
 }
 
 fn the_users_own_plugin_is_waited_for_by_nothing(cluster: &mut Cluster) {
@@ -186,4 +198,8 @@ fn the_built_in_network_serves_on_it_too(Site { cluster, servers }: &mut Site) {
     let address = cluster.kubectl("get pod web -o jsonpath={.status.podIP}").ok();
     assert!(cluster.on("cp-1", "nft list table inet kubestead").ok().contains(&format!("{address} : accept")));
     assert_eq!(open_to(&servers.lab.stranger(), cluster, &["ssh", "behind"]), ["ssh", "behind"]);
+}
+
+fn destroy_leaves_no_trace_of_the_built_in_network(site: &mut Site) {
+    destroy_leaves_the_runtime_and_its_owners_containers(site);
 }

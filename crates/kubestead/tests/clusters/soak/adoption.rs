@@ -1,6 +1,6 @@
 //! Adopting three control-plane nodes: then upgrading them, and through killed runs and nodes that fail.
 
-use kubestead_testkit::{eventually, scenarios, turn};
+use kubestead_testkit::{Suite, eventually, scenario_test, scenarios};
 use serde_json::{Value, json};
 
 use crate::real::adoption::site::Site;
@@ -9,12 +9,14 @@ use crate::real::adoption::{it_is_adopted_and_no_pod_restarts, one_address_gives
 const ADOPT: &[&str] = &["adopt", "--yes"];
 const UNDER_WAY: &str = "grep -E 'leaving|trial' /var/lib/kubestead/takeover.json";
 
-#[test]
-#[ignore = "long"]
-fn three_nodes_are_adopted_under_load_and_upgraded() {
-    let _turn = turn();
-    let mut site = Site::build(3, 0, "1.33.4");
-    scenarios!(&mut site => one_address_gives_the_file, it_is_adopted_and_no_pod_restarts, it_is_upgraded);
+scenario_test! { #[ignore = "long"] three_nodes_are_adopted_under_load_and_upgraded = upgrade_suite }
+
+fn upgrade_suite() -> Suite<Site> {
+    scenarios! { Suite::in_turn(|| Site::build(3, 0, "1.33.4")) =>
+        #[set_up] one_address_gives_the_file,
+        #[set_up] it_is_adopted_and_no_pod_restarts,
+        it_is_upgraded,
+    }
 }
 
 fn it_is_upgraded(site: &mut Site) {
@@ -27,18 +29,18 @@ fn it_is_upgraded(site: &mut Site) {
     site.assert_adopted();
 }
 
-#[test]
-#[ignore = "long"]
-fn killed_runs_and_failing_nodes_do_no_harm() {
-    let _turn = turn();
-    let mut site = Site::build(3, 1, "1.34.3");
-    scenarios!(&mut site =>
-        runs_are_killed_before_any_node_moves,
-        a_failing_member_goes_back_by_itself, wiping_its_agent_leaves_kubeadms_node_whole,
-        runs_and_an_agent_are_killed_as_members_move,
-        a_failing_worker_goes_back_and_is_named,
+scenario_test! { #[ignore = "long"] killed_runs_and_failing_nodes_do_no_harm = fault_suite }
+
+/// Each scenario takes the adoption one stage further, so each needs all that come before it.
+fn fault_suite() -> Suite<Site> {
+    scenarios! { Suite::in_turn(|| Site::build(3, 1, "1.34.3")) =>
+        #[set_up] runs_are_killed_before_any_node_moves,
+        #[set_up] a_failing_member_goes_back_by_itself,
+        #[set_up] wiping_its_agent_leaves_kubeadms_node_whole,
+        #[set_up] runs_and_an_agent_are_killed_as_members_move,
+        #[set_up] a_failing_worker_goes_back_and_is_named,
         a_power_cut_and_more_kills_end_in_an_adopted_cluster,
-    );
+    }
 }
 
 fn await_on(site: &Site, host: usize, script: &str) {

@@ -1,7 +1,7 @@
 //! A cluster of 1 + 1 from moto, whose instances are test hosts and whose balancer forwards.
 
 use kubestead_testkit::aws::{Moto, REGION};
-use kubestead_testkit::{Cluster, ZONE, eventually, scenarios, shell, turn, workload};
+use kubestead_testkit::{Cluster, Suite, ZONE, eventually, scenario_test, scenarios, shell, workload};
 use serde_json::json;
 
 /// The cluster goes first, while its cloud is there.
@@ -9,6 +9,8 @@ struct Account {
     cluster: Cluster,
     moto: Moto,
     zone: String,
+    /// The account's resources and the zone's records from before the cluster.
+    baseline: (Vec<String>, Vec<String>),
 }
 
 impl Account {
@@ -40,10 +42,19 @@ fn pool(kind: &str, size: u32) -> serde_json::Value {
     json!({"pools": [{"name": "w", "machineType": kind, "volume": {"size": size, "format": "xfs"}}]})
 }
 
-#[test]
-#[ignore = "long"]
-fn a_cluster_comes_from_an_empty_account() {
-    let _turn = turn();
+scenario_test! { #[ignore = "long"] a_cluster_comes_from_an_empty_account = suite }
+
+fn suite() -> Suite<Account> {
+    scenarios! { Suite::in_turn(set_up) =>
+        #[set_up] it_serves,
+        the_balancer_and_the_names_lead_to_it,
+        a_second_apply_only_reads,
+        the_worker_changes_and_keeps_its_data,
+        destroy_leaves_the_account_as_it_was,
+    }
+}
+
+fn set_up() -> Account {
     let moto = Moto::with_hosts();
     let spec = json!({
         "provider": {"local": null, "aws": {"region": REGION, "sshKeys": [kubestead_testkit::Project::OWN_LOGIN]}},
@@ -55,16 +66,9 @@ fn a_cluster_comes_from_an_empty_account() {
     cluster.edit(pool("t3.medium", 1));
     let variables = moto.variables().into_iter().chain([("SSH_AUTH_SOCK", String::new())]);
     cluster.environment.extend(variables.map(|(name, value)| (name, value.into())));
-    let mut account = Account { cluster, zone: moto.make_zone(ZONE), moto };
-    let before = (account.moto.everything(), account.records());
-    scenarios!(&mut account =>
-        it_serves,
-        the_balancer_and_the_names_lead_to_it,
-        a_second_apply_only_reads,
-        the_worker_changes_and_keeps_its_data,
-    );
-    account.cluster.run(&["destroy", "--yes", "--delete-volumes"]).ok();
-    assert_eq!((account.moto.everything(), account.records()), before);
+    let mut account = Account { cluster, zone: moto.make_zone(ZONE), moto, baseline: Default::default() };
+    account.baseline = (account.moto.everything(), account.records());
+    account
 }
 
 fn it_serves(account: &Account) {
@@ -118,4 +122,9 @@ fn the_worker_changes_and_keeps_its_data(account: &mut Account) {
     let script = "cat /mnt/volume/data; df --output=size -BG /mnt/volume | tail -1 | tr -d ' '";
     assert_eq!(account.cluster.on("w-1", script).ok(), "precious\n2G");
     assert_eq!(account.cluster.plan(), [""; 0]);
+}
+
+fn destroy_leaves_the_account_as_it_was(account: &Account) {
+    account.cluster.run(&["destroy", "--yes", "--delete-volumes"]).ok();
+    assert_eq!((account.moto.everything(), account.records()), account.baseline);
 }

@@ -8,17 +8,24 @@ use std::time::{Duration, Instant};
 use jiff::Timestamp;
 use kubestead_pki::Certificate;
 use kubestead_spec::node::Leaf;
-use kubestead_testkit::{Cluster, eventually, scenarios, turn, workload};
+use kubestead_testkit::{Cluster, Suite, eventually, scenario_test, scenarios, workload};
 use serde_json::{Value, json};
 
 use crate::real::five_nodes::traffic::await_served;
 use crate::real::five_nodes::{NODES, PLANES, changes, kills};
 
-#[test]
-#[ignore = "long"]
-fn left_alone_and_then_with_ten_minute_certificates() {
-    let _turn = turn();
-    let mut cluster = crate::cluster(
+scenario_test! { #[ignore = "long"] left_alone_and_then_with_ten_minute_certificates = suite }
+
+fn suite() -> Suite<Cluster> {
+    scenarios! { Suite::in_turn(set_up) =>
+        five_idle_minutes_change_nothing,
+        two_rounds_of_renewal_fail_no_request,
+        twenty_rounds_of_kills_converge,
+    }
+}
+
+fn set_up() -> Cluster {
+    let cluster = crate::cluster(
         json!({"backup": {"schedule": "off"}, "controlPlane": {"count": 3}, "pools": [{"name": "w", "count": 2}]}),
     );
     cluster.apply();
@@ -26,7 +33,7 @@ fn left_alone_and_then_with_ten_minute_certificates() {
     cluster.serve("w-1", "w-2");
     cluster.create(&[workload::pod("far", Some(&cluster.node("w-2")), "exec busybox sleep 1d")]);
     await_served(&cluster);
-    scenarios!(&mut cluster => five_idle_minutes_change_nothing, two_rounds_of_renewal_fail_no_request, twenty_rounds_of_kills_converge);
+    cluster
 }
 
 fn five_idle_minutes_change_nothing(cluster: &Cluster) {

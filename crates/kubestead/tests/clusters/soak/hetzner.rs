@@ -1,6 +1,6 @@
 //! The stand-in for Hetzner: a kill after every call, and the changes that take long.
 
-use kubestead_testkit::{Project, scenarios, turn};
+use kubestead_testkit::{Project, Suite, scenario_test, scenarios};
 use serde_json::json;
 
 use crate::real::bare_cloud::{self, APPLY, DESTROY, assert_whole};
@@ -10,7 +10,8 @@ use crate::real::hetzner::{pool, project};
 #[test]
 #[ignore = "long"]
 fn a_run_is_killed_after_each_call_in_turn() {
-    let (project, before) = bare_cloud::project();
+    let project = bare_cloud::project();
+    let before = project.cloud.snapshot();
     project.cloud.set_rate_refill(std::time::Duration::from_millis(1));
     for number in 1.. {
         let kill = |command| {
@@ -28,37 +29,27 @@ fn a_run_is_killed_after_each_call_in_turn() {
     }
 }
 
-#[test]
-#[ignore = "long"]
-fn machines_are_replaced_and_keys_rotated() {
-    let _turn = turn();
-    let mut project = project(1);
-    project.cluster.edit(pool(json!({"count": 1, "volume": {"size": 10}})));
-    let before = project.cloud.snapshot();
-    project.cluster.apply();
-    project.cluster.load_image();
-    project.cluster.on("w-1", "echo precious >/mnt/volume/data").ok();
-    scenarios!(&mut project =>
+scenario_test! { #[ignore = "long"] machines_are_replaced_and_keys_rotated = suite }
+
+fn suite() -> Suite<Project> {
+    scenarios! { Suite::in_turn(set_up) =>
         a_type_that_sells_out_unannounced_costs_no_machine,
         a_new_image_keeps_the_cluster_and_the_volume,
         the_logins_follow_a_rotation_and_the_file,
         a_firewall_that_shuts_us_out_is_opened_in_one_run,
         a_damaged_volume_is_not_formatted,
         a_lost_server_is_made_again_and_a_stopped_one_started,
-    );
-    // Somebody has emptied the project, and only the records are left.
-    for kind in ["load_balancers", "servers", "volumes", "firewalls", "networks", "placement_groups", "ssh_keys"] {
-        for own in project.cloud.all(&format!("{kind}?label_selector=kubestead.dev/cluster")) {
-            project.cloud.call("DELETE", &format!("/{kind}/{}", own["id"]), json!(null));
-        }
+        an_emptied_project_is_cleared_only_by_the_clusters_id,
     }
-    // That looks just like a token for another project.
-    project.cloud.clear_calls();
-    project.cluster.run(DESTROY).fails(1, &["at Hetzner Cloud", "--cluster-id"]);
-    project.cluster.run(&["apply", "--yes"]).fails(1, &["at Hetzner Cloud", "--start-over"]);
-    assert!(project.writes().is_empty());
-    project.cluster.run(&[DESTROY, &["--cluster-id", &project.cluster.secrets().cluster_id.to_string()]].concat()).ok();
-    assert_eq!(project.cloud.snapshot(), before);
+}
+
+fn set_up() -> Project {
+    let mut project = project(1);
+    project.cluster.edit(pool(json!({"count": 1, "volume": {"size": 10}})));
+    project.cluster.apply();
+    project.cluster.load_image();
+    project.cluster.on("w-1", "echo precious >/mnt/volume/data").ok();
+    project
 }
 
 fn a_type_that_sells_out_unannounced_costs_no_machine(project: &mut Project) {
@@ -134,4 +125,20 @@ fn a_damaged_volume_is_not_formatted(project: &mut Project) {
     assert!(cluster.run(&["status"]).stdout.contains("shows no file system, so it is left as it is"));
     cluster.on("w-1", &format!("dd if=/root/head of={device} conv=fsync")).ok();
     assert_eq!(cluster.await_on("w-1", "cat /mnt/volume/data"), "precious\n");
+}
+
+fn an_emptied_project_is_cleared_only_by_the_clusters_id(project: &Project) {
+    // Somebody has emptied the project, and only the records are left.
+    for kind in ["load_balancers", "servers", "volumes", "firewalls", "networks", "placement_groups", "ssh_keys"] {
+        for own in project.cloud.all(&format!("{kind}?label_selector=kubestead.dev/cluster")) {
+            project.cloud.call("DELETE", &format!("/{kind}/{}", own["id"]), json!(null));
+        }
+    }
+    // That looks just like a token for another project.
+    project.cloud.clear_calls();
+    project.cluster.run(DESTROY).fails(1, &["at Hetzner Cloud", "--cluster-id"]);
+    project.cluster.run(&["apply", "--yes"]).fails(1, &["at Hetzner Cloud", "--start-over"]);
+    assert!(project.writes().is_empty());
+    project.cluster.run(&[DESTROY, &["--cluster-id", &project.cluster.secrets().cluster_id.to_string()]].concat()).ok();
+    project.assert_at_baseline();
 }

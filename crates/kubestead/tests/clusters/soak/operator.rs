@@ -4,7 +4,7 @@ use std::io::copy;
 use std::net::{Shutdown, TcpListener, TcpStream};
 
 use kubestead_testkit::hetzner::Hetzner;
-use kubestead_testkit::{Cluster, Project, eventually, scenarios, shell, turn};
+use kubestead_testkit::{Cluster, Project, Suite, eventually, scenario_test, scenarios, shell, turn};
 use serde_json::json;
 
 use crate::real::operator::{annotate, await_status, commit, operated, pool, resource};
@@ -84,21 +84,26 @@ fn it_goes_on_under_new_keys_and_waits_after_a_restore(cluster: &mut Cluster) {
     await_status(cluster, &["Converged"]);
 }
 
-#[test]
-#[ignore = "long"]
-fn it_makes_and_repairs_local_machines() {
-    let _turn = turn();
-    let mut cluster = operated(json!({"operator": {"machines": true, "allow": ["flags"]}}));
-    scenarios!(&mut cluster =>
+/// The helper is the process through which the operator makes and deletes local machines.
+fn the_helper_on_this_machine_ends_with_the_cluster(cluster: &Cluster) {
+    let find_helper = format!("pgrep -f '^kubestead agent porter {}$'", cluster.name);
+    shell(&find_helper).ok();
+    cluster.run(&["destroy", "--yes", "--delete-volumes", "--unprotect", "--overwrite"]).ok();
+    eventually("the helper to end", || shell(&find_helper).result().err().ok_or("it runs".into()));
+}
+
+scenario_test! { #[ignore = "long"] it_makes_and_repairs_local_machines = suite }
+
+fn suite() -> Suite<Cluster> {
+    let set_up = || operated(json!({"operator": {"machines": true, "allow": ["flags"]}}));
+    scenarios! { Suite::in_turn(set_up) =>
         a_pool_grows_and_shrinks,
+        #[needs(a_pool_grows_and_shrinks)]
         a_dead_machine_is_replaced,
         a_change_that_is_rolled_back_is_not_tried_again_by_itself,
         it_goes_on_under_new_keys_and_waits_after_a_restore,
-    );
-    let porter = format!("pgrep -f '^kubestead agent porter {}$'", cluster.name);
-    shell(&porter).ok();
-    drop(cluster);
-    eventually("the porter to end", || shell(&porter).result().err().ok_or("it runs".into()));
+        the_helper_on_this_machine_ends_with_the_cluster,
+    }
 }
 
 /// Has a port on a server's loopback lead to the stand-in, since a token goes in the clear to no other address.

@@ -1,6 +1,6 @@
 //! Pull mode: more boot orders, lost disks, a bad edit, an upgrade and a restore.
 
-use kubestead_testkit::{eventually, scenarios, turn};
+use kubestead_testkit::{Suite, eventually, scenario_test, scenarios, turn};
 use serde_json::json;
 
 use crate::real::pull::{Hosts, IN_FORCE};
@@ -16,7 +16,7 @@ fn boot_in_order(hosts: &Hosts, order: [usize; 3]) {
 }
 
 #[test]
-#[ignore = "soak"]
+#[ignore = "long"]
 fn three_hosts_boot_in_any_order() {
     let _turn = turn();
     for order in [[0, 1, 2], [2, 1, 0]] {
@@ -27,7 +27,7 @@ fn three_hosts_boot_in_any_order() {
 }
 
 #[test]
-#[ignore = "soak"]
+#[ignore = "long"]
 fn the_control_plane_passes_a_bundles_binaries_on() {
     let _turn = turn();
     let hosts = Hosts::with(1, 2, |hosts| {
@@ -38,20 +38,19 @@ fn the_control_plane_passes_a_bundles_binaries_on() {
     hosts.serve(1, 2);
 }
 
-#[test]
-#[ignore = "soak"]
-fn a_control_plane_outlasts_mishaps() {
-    let _turn = turn();
-    let mut hosts = Hosts::new(3, 0, "1.34.3");
-    scenarios!(&mut hosts =>
-        a_founding_goes_on_after_a_power_cut,
+scenario_test! { #[ignore = "long"] a_control_plane_outlasts_mishaps = mishap_suite }
+
+fn mishap_suite() -> Suite<Hosts> {
+    scenarios! { Suite::in_turn(|| Hosts::new(3, 0, "1.34.3")) =>
+        #[set_up] a_founding_goes_on_after_a_power_cut,
         commands_need_no_login,
         it_comes_back_in_another_order,
         a_wiped_host_waits_for_the_others_and_then_joins_them,
         an_edit_that_does_not_work_reaches_one_node,
         a_backup_is_restored,
+        #[needs(a_backup_is_restored)]
         blank_hosts_that_may_not_found_wait_for_a_restore,
-    );
+    }
 }
 
 fn a_founding_goes_on_after_a_power_cut(hosts: &Hosts) {
@@ -142,17 +141,20 @@ fn restore(hosts: &Hosts) {
     hosts.await_said(0, IN_FORCE);
 }
 
-#[test]
-#[ignore = "soak"]
-fn workers_follow_the_file() {
-    let _turn = turn();
-    let mut hosts = Hosts::new(1, 2, "1.33.4");
-    boot_in_order(&hosts, [2, 1, 0]);
-    scenarios!(&mut hosts =>
+scenario_test! { #[ignore = "long"] workers_follow_the_file = worker_suite }
+
+fn worker_suite() -> Suite<Hosts> {
+    scenarios! { Suite::in_turn(cluster_with_two_workers) =>
         an_upgrade_waits_until_every_host_has_the_binaries,
         a_worker_that_leaves_the_file_leaves_the_cluster,
         a_worker_keeps_a_blank_control_plane_from_founding,
-    );
+    }
+}
+
+fn cluster_with_two_workers() -> Hosts {
+    let hosts = Hosts::new(1, 2, "1.33.4");
+    boot_in_order(&hosts, [2, 1, 0]);
+    hosts
 }
 
 fn an_upgrade_waits_until_every_host_has_the_binaries(hosts: &mut Hosts) {

@@ -3,7 +3,7 @@
 use std::fs;
 
 use kubestead_spec::node::Authority;
-use kubestead_testkit::{Cluster, Servers, eventually, replicas, scenarios, turn};
+use kubestead_testkit::{Cluster, Servers, Suite, eventually, replicas, scenario_test, scenarios, turn};
 use serde_json::{Value, json};
 
 use crate::real::recovering::restoring::{names, revision};
@@ -11,22 +11,26 @@ use crate::real::recovering::{
     assert_secrets_are_under_the_only_key, backups, legacy_token, plant, rotating, status_for_token,
 };
 
-#[test]
-#[ignore = "long"]
-fn one_node_rotates_and_goes_back_in_time() {
-    let _turn = turn();
-    let mut cluster = crate::cluster(json!({"version": "1.33.4", "backup": {"schedule": "* * * * *", "keep": 1}}));
+scenario_test! { #[ignore = "long"] one_node_rotates_and_goes_back_in_time = one_node_suite }
+
+fn one_node_suite() -> Suite<Cluster> {
+    scenarios! { Suite::in_turn(one_node_with_frequent_backups) =>
+        each_key_is_replaced_by_itself,
+        a_backup_from_before_an_upgrade_starts_at_its_own_version,
+        scheduled_backups_reach_the_bucket_and_only_the_last_stays,
+        #[needs(each_key_is_replaced_by_itself)]
+        the_backup_and_the_age_key_are_enough,
+    }
+}
+
+fn one_node_with_frequent_backups() -> Cluster {
+    let cluster = crate::cluster(json!({"version": "1.33.4", "backup": {"schedule": "* * * * *", "keep": 1}}));
     cluster.apply();
     cluster.load_image();
     plant(&cluster);
     cluster.create(&replicas());
     cluster.kubectl("rollout status deployment/three --timeout=240s").ok();
-    scenarios!(&mut cluster =>
-        each_key_is_replaced_by_itself,
-        a_backup_from_before_an_upgrade_starts_at_its_own_version,
-        scheduled_backups_reach_the_bucket_and_only_the_last_stays,
-        the_backup_and_the_age_key_are_enough,
-    );
+    cluster
 }
 
 fn each_key_is_replaced_by_itself(cluster: &mut Cluster) {
@@ -112,19 +116,22 @@ fn the_backup_and_the_age_key_are_enough(cluster: &mut Cluster) {
     assert_secrets_are_under_the_only_key(cluster);
 }
 
-#[test]
-#[ignore = "long"]
-fn backups_outlive_their_nodes_and_the_cluster() {
-    let _turn = turn();
-    let mut cluster = crate::cluster(json!({"pools": [{"name": "w"}], "backup": {"schedule": "off"}}));
-    cluster.apply();
-    cluster.kubectl("create configmap first").ok();
-    scenarios!(&mut cluster =>
+scenario_test! { #[ignore = "long"] backups_outlive_their_nodes_and_the_cluster = backup_suite }
+
+fn backup_suite() -> Suite<Cluster> {
+    scenarios! { Suite::in_turn(cluster_with_one_worker) =>
         the_only_control_plane_node_hands_its_backups_on,
         a_restore_is_undone_by_the_command_that_it_prints,
         a_workers_copy_brings_back_a_lost_control_plane,
         a_broken_cluster_is_destroyed_and_comes_back_from_what_was_saved,
-    );
+    }
+}
+
+fn cluster_with_one_worker() -> Cluster {
+    let cluster = crate::cluster(json!({"pools": [{"name": "w"}], "backup": {"schedule": "off"}}));
+    cluster.apply();
+    cluster.kubectl("create configmap first").ok();
+    cluster
 }
 
 fn take(cluster: &Cluster) -> String {
@@ -223,14 +230,22 @@ fn a_joined_node_takes_new_keys_and_a_backup_moves_to_another_host() {
     assert_eq!(cluster.kubectl("get secret precious -o go-template={{.data.word|base64decode}}").ok(), "canary");
 }
 
-#[test]
-#[ignore = "long"]
-fn etcd_is_looked_after() {
-    let _turn = turn();
-    let mut cluster =
+scenario_test! { #[ignore = "long"] etcd_is_looked_after = etcd_suite }
+
+fn etcd_suite() -> Suite<Cluster> {
+    scenarios! { Suite::in_turn(cluster_with_a_small_quota) =>
+        history_that_fills_the_quota_is_cleared,
+        data_that_fills_it_needs_a_higher_one,
+        #[needs(history_that_fills_the_quota_is_cleared)]
+        a_corrupt_member_is_rebuilt,
+    }
+}
+
+fn cluster_with_a_small_quota() -> Cluster {
+    let cluster =
         crate::cluster(json!({"controlPlane": {"count": 3, "etcd": {"flags": {"quota-backend-bytes": 40 << 20}}}}));
     cluster.apply();
-    scenarios!(&mut cluster => history_that_fills_the_quota_is_cleared, data_that_fills_it_needs_a_higher_one, a_corrupt_member_is_rebuilt);
+    cluster
 }
 
 /// Until etcd refuses. `$key` may name the count, `$i`.

@@ -1,22 +1,33 @@
 //! A cluster that the last release has made, in the hands of this build.
 
-use kubestead_testkit::{Cluster, Witness, pod_security, turn};
+use kubestead_testkit::{Cluster, Suite, Witness, pod_security, scenario_test, scenarios, turn};
 use serde_json::json;
 
-use crate::real::mistakes::{Scene, make_every_mistake};
+use crate::real::mistakes::{Scene, with_every_mistake};
 
 /// Each container's ID, and how often it has restarted.
 fn containers(cluster: &Cluster) -> String {
     cluster.kubectl("get pods -A -o jsonpath={..containerID}{..restartCount}").ok()
 }
 
-#[test]
-#[ignore = "long"]
-fn the_last_releases_cluster_is_taken_over_under_load_and_refuses_every_mistake() {
-    let _turn = turn();
+scenario_test! { #[ignore = "long"] the_last_releases_cluster_is_taken_over_under_load_and_refuses_every_mistake = suite }
+
+fn suite() -> Suite<Scene> {
+    let takeover = scenarios! { Suite::in_turn(set_up) => #[set_up] this_build_takes_over_and_no_pod_restarts };
+    scenarios! { with_every_mistake(takeover) =>
+        #[needs(a_stale_folder_undoes_nothing)]
+        the_clients_have_not_noticed_the_mistakes,
+    }
+}
+
+fn set_up() -> Scene {
     let released = std::env::var("KUBESTEAD_LAST_RELEASE").expect("scripts/soak builds the last release");
     let mut scene = Scene::new(released, 3);
-    let mut witness = Witness::start(&scene.cluster, "cp-1");
+    scene.witness = Some(Witness::start(&scene.cluster, "cp-1"));
+    scene
+}
+
+fn this_build_takes_over_and_no_pod_restarts(scene: &mut Scene) {
     scene.cluster.kubectl("create namespace legacy").ok();
     scene.cluster.create(&[pod_security::idle_host_deployment("legacy")]);
     let (pids, before) = (scene.cluster.pids(), containers(&scene.cluster));
@@ -32,10 +43,11 @@ fn the_last_releases_cluster_is_taken_over_under_load_and_refuses_every_mistake(
         .retain(|unit| !["agent", "balancer", "controller-manager", "scheduler"].iter().any(|end| unit.ends_with(end)));
     assert_eq!(restarted, ["cp-1 kube-apiserver", "cp-2 kube-apiserver", "cp-3 kube-apiserver"]);
     assert_eq!(containers(&scene.cluster), before);
-    witness.assert_unharmed(&scene.cluster, 0);
+    scene.witness.as_mut().unwrap().assert_unharmed(&scene.cluster, 0);
+}
 
-    make_every_mistake(&mut scene);
-    witness.assert_unharmed(&scene.cluster, 0);
+fn the_clients_have_not_noticed_the_mistakes(scene: &mut Scene) {
+    scene.witness.as_mut().unwrap().assert_unharmed(&scene.cluster, 0);
 }
 
 #[test]

@@ -5,16 +5,28 @@ use std::time::Instant;
 
 use kubestead_providers::artifacts::Cache;
 use kubestead_spec::{shell_quote, yaml};
-use kubestead_testkit::{Cluster, Lab, VirtualMachine, eventually, run, scenarios, turn, workload};
+use kubestead_testkit::{
+    Cluster, Suite, VirtualMachine, eventually, prefetch, run, scenario_test, scenarios, workload,
+};
 use serde_json::{Value, json};
 
-#[test]
-#[ignore = "long"]
-fn a_stock_server() {
-    let _turn = turn();
-    let mut machine = VirtualMachine::boot();
+scenario_test! { #[ignore = "long"] a_stock_server = suite }
+
+fn suite() -> Suite<VirtualMachine> {
+    scenarios! { Suite::in_turn(set_up) =>
+        over_ssh_and_through_a_power_cut,
+        bring_a_bundle,
+        #[needs(bring_a_bundle)]
+        the_host_provider_with_swap_on,
+        #[needs(bring_a_bundle)]
+        the_local_provider_with_the_kernels_wireguard,
+    }
+}
+
+fn set_up() -> VirtualMachine {
+    let machine = VirtualMachine::boot();
     assert_eq!(machine.on("stat -fc %T /sys/fs/cgroup; swapon --noheadings --show=NAME").ok(), "cgroup2fs\n/dev/vdb");
-    scenarios!(&mut machine => over_ssh_and_through_a_power_cut, bring_a_bundle, the_host_provider_with_swap_on, the_local_provider_with_the_kernels_wireguard);
+    machine
 }
 
 fn over_ssh_and_through_a_power_cut(machine: &mut VirtualMachine) {
@@ -127,7 +139,7 @@ fn the_host_provider_with_swap_on(machine: &VirtualMachine) {
 
 /// With no way to Debian, it finds the nodes' root file system in its cache.
 fn the_local_provider_with_the_kernels_wireguard(machine: &VirtualMachine) {
-    drop(Lab::up(0, &[]));
+    prefetch::local_machines();
     let (roots, scratch) =
         (Cache::from_environment().unwrap().folder("rootfs"), tempfile::NamedTempFile::new().unwrap());
     let plain = r#"cd "$0"; for root in *; do [ -e "$root/usr/sbin/sshd" ] || [ -e "$root/usr/bin/ctr" ] || echo "$root"; done | tar -cf "$1" -T -"#;

@@ -4,22 +4,22 @@ pub mod site;
 
 use std::fs;
 
-use kubestead_testkit::{scenarios, turn};
+use kubestead_testkit::{Suite, scenario_test, scenarios};
 use serde_json::{Value, json};
 
 use self::site::{API_NAME, ISSUER, NEIGHBOURS, Site};
 
-#[test]
-#[ignore = "needs containers"]
-fn a_kubeadm_cluster_is_adopted_under_load() {
-    let _turn = turn();
-    let mut site = Site::build(1, 2, "1.34.3");
-    scenarios!(&mut site =>
+scenario_test! { #[ignore = "needs containers"] a_kubeadm_cluster_is_adopted_under_load = suite }
+
+fn suite() -> Suite<Site> {
+    scenarios! { Suite::in_turn(|| Site::build(1, 2, "1.34.3")) =>
         a_refusal_and_a_plan_change_nothing,
         one_address_gives_the_file,
+        #[needs(one_address_gives_the_file)]
         it_is_adopted_and_no_pod_restarts,
+        #[needs(it_is_adopted_and_no_pod_restarts)]
         destroy_leaves_what_is_not_ours,
-    );
+    }
 }
 
 fn a_refusal_and_a_plan_change_nothing(site: &mut Site) {

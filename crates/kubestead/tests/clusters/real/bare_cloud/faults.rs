@@ -14,9 +14,10 @@ pub fn each_run_is_killed_after_one_write(project: &Project) {
     assert_whole(project, end);
 }
 
-pub fn so_is_each_destroy(project: &Project) {
+pub fn each_destroy_is_killed_after_one_write(project: &Project) {
     let ((code, said), kills) = project.kill_after_each_write(DESTROY);
     assert!(code == 0 && kills >= 7, "{kills}: {said}");
+    project.assert_at_baseline();
 }
 
 pub fn replies_are_lost_and_refused_and_pages_hold_one_item(project: &Project) {

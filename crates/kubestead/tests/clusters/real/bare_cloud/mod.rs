@@ -6,17 +6,17 @@ mod refusals;
 use std::time::Duration;
 
 use kubestead_testkit::hetzner::Hetzner;
-use kubestead_testkit::{Project, scenarios};
-use serde_json::{Value, json};
+use kubestead_testkit::{Project, Suite, scenario_test, scenarios};
+use serde_json::json;
 
 pub const APPLY: &[&str] = &["apply", "--yes", "--timeout=1s"];
 pub const DESTROY: &[&str] = &["destroy", "--yes", "--delete-volumes"];
 const NO_LOGIN: &str = "there is no login after 1 s";
 
 /// With things of somebody else's that look like ours: by name, by the cluster's name, and by another cluster's ID.
-pub fn project() -> (Project, Value) {
+pub fn project() -> Project {
     let pool = json!({"name": "w", "count": 2, "volume": {"size": 10}});
-    let project = Project::new(crate::program(), Hetzner::start(), json!({"pools": [pool], "loadBalancer": {}}));
+    let mut project = Project::new(crate::program(), Hetzner::start(), json!({"pools": [pool], "loadBalancer": {}}));
     let (cloud, name) = (&project.cloud, &project.cluster.name);
     cloud.set_action_time(Duration::from_millis(10));
     let like = |node: &str| json!({"kubestead.dev/cluster-name": name, "kubestead.dev/node": format!("{name}-{node}")});
@@ -38,8 +38,8 @@ pub fn project() -> (Project, Value) {
     cloud.call("POST", "/networks", json!({"name": name, "ip_range": "10.0.0.0/16", "labels": like("x")}));
     cloud.call("POST", "/firewalls", json!({"name": name, "labels": like("x")}));
     cloud.call("POST", "/placement_groups", json!({"name": name, "type": "spread", "labels": like("x")}));
-    let before = cloud.snapshot();
-    (project, before)
+    project.mark_baseline();
+    project
 }
 
 /// Each thing is there once, and the cloud needs no more steps.
@@ -67,22 +67,19 @@ fn run(project: &Project, arguments: &[&str]) -> (i32, String) {
     (output.code.unwrap(), output.stderr)
 }
 
-#[test]
-#[ignore = "needs the artifacts"]
-fn a_cloud_fails_in_every_way() {
-    let (mut project, before) = project();
-    scenarios!(&mut project =>
+scenario_test! { #[ignore = "needs the artifacts"] a_cloud_fails_in_every_way = suite }
+
+fn suite() -> Suite<Project> {
+    scenarios! { Suite::new(project) =>
         refusals::what_stands_in_the_way_is_said_before_anything_is_made,
         faults::each_run_is_killed_after_one_write,
+        #[needs(each_run_is_killed_after_one_write)]
         refusals::nothing_goes_without_proof_and_consent,
-        faults::so_is_each_destroy,
-    );
-    assert_eq!(project.cloud.snapshot(), before);
-    scenarios!(&mut project =>
+        #[needs(each_run_is_killed_after_one_write)]
+        faults::each_destroy_is_killed_after_one_write,
         faults::replies_are_lost_and_refused_and_pages_hold_one_item,
         faults::a_type_sells_out_unannounced,
         refusals::a_borrowed_network_stays_as_it_is,
         refusals::the_balancer_takes_the_type_that_fits,
-    );
-    assert_eq!(project.cloud.snapshot(), before);
+    }
 }

@@ -40,7 +40,7 @@ pub fn nothing_goes_without_proof_and_consent(project: &mut Project) {
     let (server, network) =
         (project.server("w-1")["id"].clone(), project.server("w-1")["private_net"][0]["network"].clone());
     let guest = project.server("w-3")["id"].clone();
-    let Project { cluster, cloud } = project;
+    let Project { cluster, cloud, .. } = project;
     cloud.clear_calls();
     cluster.run(&["destroy", "--yes"]).fails(1, &["--delete-volumes"]);
     cluster.with_edit(json!({"protected": true}), |cluster| cluster.run(DESTROY).fails(1, &["--unprotect"]));
@@ -117,4 +117,5 @@ pub fn the_balancer_takes_the_type_that_fits(project: &mut Project) {
         cluster.run(APPLY).fails(2, &["lb11 takes 25 and 5"])
     });
     project.cluster.run(DESTROY).ok();
+    project.assert_at_baseline();
 }

@@ -7,7 +7,7 @@ mod preflight;
 pub mod running;
 pub mod site;
 
-use kubestead_testkit::{Cluster, Servers, scenarios, turn};
+use kubestead_testkit::{Cluster, Servers, Suite, prefetch, scenario_test, scenarios};
 
 /// The hosts that become nodes, and their nodes' names.
 const HOSTS: [usize; 3] = [0, 1, 2];
@@ -62,30 +62,38 @@ impl Site {
     }
 }
 
-#[test]
-#[ignore = "needs containers"]
-fn a_cluster_on_the_users_own_hosts() {
-    let _turn = turn();
-    let mut site = site::build();
-    scenarios!(&mut site =>
+scenario_test! { #[ignore = "needs containers"] a_cluster_on_the_users_own_hosts = suite }
+
+fn suite() -> Suite<Site> {
+    scenarios! { Suite::in_turn(site::build).prefetching(|| prefetch::servers(site::GATE_PACKAGES)) =>
         preflight::every_problem_is_reported_at_once_and_nothing_changes,
         preflight::a_host_that_cannot_be_used_is_named,
+
+        // The cluster is up once the second of these has run.
         running::an_upload_that_is_cut_off_resumes,
+        #[set_up] #[needs(an_upload_that_is_cut_off_resumes)]
         running::a_failing_command_is_named_and_a_mended_one_runs,
         running::it_serves_over_the_private_link,
+        #[needs(it_serves_over_the_private_link)]
         running::a_second_apply_takes_one_connection_and_changes_nothing,
         running::the_users_text_stays_text,
         running::clients_get_the_users_certificates,
         running::images_come_from_a_mirror_through_the_proxy,
         running::a_changed_host_key_stops_the_run,
-        #[long] running::a_host_that_is_down_is_named_and_comes_back_prepared,
+        #[long] #[needs(the_users_text_stays_text)]
+        running::a_host_that_is_down_is_named_and_comes_back_prepared,
         running::doctor_finds_a_fault_and_leaks_no_secret,
         preflight::a_host_of_another_cluster_or_name_is_refused,
-
-        #[long] running::nodes_move_to_other_addresses,
+        #[long] #[needs(it_serves_over_the_private_link)]
+        running::nodes_move_to_other_addresses,
+        #[needs(it_serves_over_the_private_link)]
         leaving::destroy_removes_only_what_is_ours,
+
+        // The bundle is packed from the cluster's lock, and installed on the hosts that `destroy` has left.
         bundle::it_is_packed_with_images,
-        #[long] bundle::a_bundle_installs_through_a_jump_host_as_a_sudo_user,
+        #[long] #[needs(destroy_removes_only_what_is_ours, it_is_packed_with_images)]
+        bundle::a_bundle_installs_through_a_jump_host_as_a_sudo_user,
+        #[needs(destroy_removes_only_what_is_ours, it_is_packed_with_images)]
         bundle::this_host_becomes_the_cluster,
-    );
+    }
 }

@@ -8,6 +8,8 @@ use serde_json::json;
 
 use super::{GATE, HOSTS, Site};
 
+/// The packages for the registry and the proxy.
+pub const GATE_PACKAGES: &[&str] = &["docker-registry", "apache2-utils", "tinyproxy"];
 pub const PASSWORD: &str = r#"can'ary "$HOME" 100%"#;
 pub const PROXY_PASSWORD: &str = "proxy-canary";
 pub const ODD: &str = r#"it's "$HOME" 50% `id` \n"#;
@@ -97,7 +99,7 @@ fn publish_package(servers: &Servers) {
 }
 
 pub fn build() -> Site {
-    let servers = Servers::up(4, &["docker-registry", "apache2-utils", "tinyproxy"]);
+    let servers = Servers::up(4, GATE_PACKAGES);
     let mut cluster = servers.cluster(crate::program(), 1, 2);
     HOSTS.into_iter().for_each(|host| make_awkward(&servers, host));
     make_certificates(&cluster, &servers.address(GATE));

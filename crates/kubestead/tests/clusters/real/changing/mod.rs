@@ -4,7 +4,7 @@ pub mod machines;
 pub mod settings;
 pub mod upgrades;
 
-use kubestead_testkit::{Cluster, Witness, scenarios, turn};
+use kubestead_testkit::{Cluster, Suite, Witness, prefetch, scenario_test, scenarios};
 use serde_json::{Value, json};
 
 /// The clients go first.
@@ -45,13 +45,16 @@ impl Busy {
     }
 }
 
-#[test]
-#[ignore = "needs containers"]
-fn a_running_cluster_changes_safely() {
-    let _turn = turn();
-    let mut busy =
-        Busy::new(json!({"version": "1.31.4", "controlPlane": {"count": 3}, "pools": [{"name": "w", "count": 2}]}));
-    scenarios!(&mut busy =>
+scenario_test! { #[ignore = "needs containers"] a_running_cluster_changes_safely = suite }
+
+fn suite() -> Suite<Busy> {
+    let set_up =
+        || Busy::new(json!({"version": "1.31.4", "controlPlane": {"count": 3}, "pools": [{"name": "w", "count": 2}]}));
+    let fill_cache = || {
+        prefetch::local_machines();
+        prefetch::releases(&["1.31.4", "1.32", "1.33"]);
+    };
+    scenarios! { Suite::in_turn(set_up).prefetching(fill_cache) =>
         settings::what_a_binary_lacks_is_refused_before_anything_stops,
         settings::a_flag_and_its_file_restart_only_the_api_servers,
         #[long] settings::a_bad_value_is_undone_and_reaches_no_second_node,
@@ -63,5 +66,5 @@ fn a_running_cluster_changes_safely() {
         machines::a_wiped_member_joins_the_existing_cluster,
         machines::a_chosen_worker_leaves_and_a_new_one_takes_its_pods,
         machines::three_members_become_one,
-    );
+    }
 }

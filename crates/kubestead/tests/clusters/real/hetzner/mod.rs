@@ -4,7 +4,7 @@ mod changing;
 mod serving;
 
 use kubestead_testkit::hetzner::Hetzner;
-use kubestead_testkit::{Project, ZONE, scenarios, shell, turn};
+use kubestead_testkit::{Project, Suite, ZONE, prefetch, scenario_test, scenarios, shell};
 use serde_json::{Value, json};
 
 use super::bare_cloud::DESTROY;
@@ -37,25 +37,28 @@ pub fn project(control_plane_nodes: u32) -> Project {
         &format!("/zones/{ZONE}/rrsets"),
         json!({"name": "@", "type": "TXT", "ttl": 999, "records": [{"value": THEIRS}]}),
     );
+    project.mark_baseline();
     project
 }
 
-#[test]
-#[ignore = "needs containers"]
-fn a_cluster_comes_from_an_empty_project() {
-    let _turn = turn();
-    let mut project = project(3);
-    let before = project.cloud.snapshot();
-    scenarios!(&mut project =>
-        serving::it_comes_up_though_runs_are_killed_and_replies_lost,
+scenario_test! { #[ignore = "needs containers"] a_cluster_comes_from_an_empty_project = suite }
+
+fn suite() -> Suite<Project> {
+    scenarios! { Suite::in_turn(|| project(3)).prefetching(prefetch::cloud_servers) =>
+        #[set_up] serving::it_comes_up_though_runs_are_killed_and_replies_lost,
         serving::the_balancer_forwards_and_the_firewall_filters,
         serving::the_first_host_key_is_worth_nothing_afterwards,
         serving::a_second_apply_only_reads,
         serving::real_ansible_reads_the_inventory,
         changing::records_follow_the_file_wherever_a_run_is_killed,
         changing::a_worker_takes_another_type_and_a_larger_volume,
+        #[needs(records_follow_the_file_wherever_a_run_is_killed, a_worker_takes_another_type_and_a_larger_volume)]
         changing::a_server_is_claimed_and_a_worker_leaves_its_volume,
-    );
+        destroy_leaves_the_project_as_it_was,
+    }
+}
+
+fn destroy_leaves_the_project_as_it_was(project: &Project) {
     project.cluster.run(DESTROY).ok();
-    assert_eq!(project.cloud.snapshot(), before);
+    project.assert_at_baseline();
 }

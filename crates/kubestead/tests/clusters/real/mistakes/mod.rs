@@ -5,11 +5,13 @@ pub mod folders;
 
 use std::path::PathBuf;
 
-use kubestead_testkit::{Cluster, Servers, run, scenarios, turn, workload};
+use kubestead_testkit::{Cluster, Servers, Suite, Witness, prefetch, run, scenario_test, scenarios, workload};
 use serde_json::{Value, json};
 
 /// The cluster goes first, while its hosts are there.
 pub struct Scene {
+    /// The clients that keep the cluster under load, in a test that has started them.
+    pub witness: Option<Witness>,
     pub cluster: Cluster,
     servers: Servers,
     /// The hosts are the control plane, one for the pool `w`, one for the pool `db`, and a spare one.
@@ -20,8 +22,12 @@ impl Scene {
     /// A cluster whose node `db-1` holds the canary, in a volume that the add-on `shop` claims.
     pub fn new(program: impl Into<PathBuf>, control_plane_nodes: usize) -> Self {
         let servers = Servers::up(control_plane_nodes + 3, &[]);
-        let mut scene =
-            Self { cluster: servers.cluster(program, control_plane_nodes, 0), servers, control_plane_nodes };
+        let mut scene = Self {
+            witness: None,
+            cluster: servers.cluster(program, control_plane_nodes, 0),
+            servers,
+            control_plane_nodes,
+        };
         let (size, node) = (json!({"storage": "1Mi"}), scene.cluster.node("db-1"));
         let claim = json!({
             "apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": "{{ .Release.Name }}-data"},
@@ -89,25 +95,29 @@ fn addon(name: &str) -> Value {
     json!({"addons": [{"name": name, "helm": {"chart": "chart"}, "wait": false}]})
 }
 
-pub fn make_every_mistake(scene: &mut Scene) {
-    scenarios!(scene =>
+/// Appends the mistakes that leave the cluster as it was.
+pub fn with_every_mistake(suite: Suite<Scene>) -> Suite<Scene> {
+    scenarios! { suite =>
         data::a_node_with_data_stays_through_each_edit,
         data::a_renamed_add_on_keeps_its_data,
         data::protection_is_not_lifted_by_the_edit_that_needs_it_lifted,
         folders::a_stale_folder_undoes_nothing,
         folders::a_job_that_never_commits_the_lock_goes_by_git,
+        #[needs(a_stale_folder_undoes_nothing)]
         folders::a_copied_folder_wipes_nothing,
         folders::another_provider_founds_nothing,
         folders::a_command_leaves_an_edit_to_apply,
         #[long] folders::a_suspended_run_does_nothing_more,
-    );
+    }
 }
 
-#[test]
-#[ignore = "needs containers"]
-fn ordinary_mistakes_lose_no_data() {
-    let _turn = turn();
-    let mut scene = Scene::new(crate::program(), 1);
-    make_every_mistake(&mut scene);
-    scenarios!(&mut scene => data::a_node_goes_by_name, folders::destroy_clears_the_record);
+scenario_test! { #[ignore = "needs containers"] ordinary_mistakes_lose_no_data = suite }
+
+fn suite() -> Suite<Scene> {
+    let suite = Suite::in_turn(|| Scene::new(crate::program(), 1)).prefetching(|| prefetch::servers(&[]));
+    scenarios! { with_every_mistake(suite) =>
+        data::a_node_goes_by_name,
+        #[needs(a_node_goes_by_name)]
+        folders::destroy_clears_the_record,
+    }
 }

@@ -5,7 +5,7 @@ pub mod rolling;
 
 use std::fs;
 
-use kubestead_testkit::{Cluster, Output, eventually, scenarios, turn};
+use kubestead_testkit::{Cluster, Output, Suite, eventually, scenario_test, scenarios};
 use serde_json::{Value, json};
 
 /// Edits the file, and gives it to kubectl.
@@ -90,19 +90,22 @@ fn the_file_is_the_resource_and_both_drivers_agree(cluster: &Cluster) {
     send(file.replace(&cluster.name, "other")).fails(1, &["this cluster is named"]);
 }
 
-#[test]
-#[ignore = "needs containers"]
-fn the_resource_drives_the_cluster() {
-    let _turn = turn();
-    let operator = json!({"allow": ["flags"], "versions": ["1.34.3"]});
-    let mut cluster = operated(json!({"version": "1.33.4", "controlPlane": {"count": 3}, "operator": operator}));
-    scenarios!(&mut cluster =>
+scenario_test! { #[ignore = "needs containers"] the_resource_drives_the_cluster = suite }
+
+fn suite() -> Suite<Cluster> {
+    scenarios! { Suite::in_turn(set_up) =>
         the_file_is_the_resource_and_both_drivers_agree,
         holding::what_could_run_code_on_hosts_is_refused,
         holding::a_plan_waits_for_its_approval_its_window_and_the_end_of_a_pause,
         rolling::add_ons_follow_with_what_apply_has_uploaded,
         #[long] rolling::a_new_leader_goes_on_with_an_upgrade_and_a_flag,
+        #[needs(a_plan_waits_for_its_approval_its_window_and_the_end_of_a_pause)]
         holding::apply_undoes_an_edit_only_when_told_to,
         holding::deleting_the_resource_deletes_nothing,
-    );
+    }
+}
+
+fn set_up() -> Cluster {
+    let operator = json!({"allow": ["flags"], "versions": ["1.34.3"]});
+    operated(json!({"version": "1.33.4", "controlPlane": {"count": 3}, "operator": operator}))
 }

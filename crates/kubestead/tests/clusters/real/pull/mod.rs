@@ -3,22 +3,22 @@
 mod hosts;
 
 pub use hosts::{Hosts, IN_FORCE, await_said, explain};
-use kubestead_testkit::{eventually, scenarios, turn};
+use kubestead_testkit::{Suite, eventually, scenario_test, scenarios};
 use serde_json::json;
 
 const WORKER: usize = 3;
 
-#[test]
-#[ignore = "needs containers"]
-fn hosts_make_a_cluster_with_no_apply() {
-    let _turn = turn();
-    let mut hosts = Hosts::new(3, 1, "1.34.3");
-    scenarios!(&mut hosts =>
-        nothing_is_founded_until_the_last_host_answers,
+scenario_test! { #[ignore = "needs containers"] hosts_make_a_cluster_with_no_apply = suite }
+
+fn suite() -> Suite<Hosts> {
+    scenarios! { Suite::in_turn(|| Hosts::new(3, 1, "1.34.3")) =>
+        #[set_up] nothing_is_founded_until_the_last_host_answers,
         the_worker_has_joined_with_only_a_token,
+        #[needs(the_worker_has_joined_with_only_a_token)]
         a_run_with_nothing_to_do_changes_nothing,
+        #[needs(the_worker_has_joined_with_only_a_token)]
         an_edit_is_rolled_out_once_every_host_has_it,
-    );
+    }
 }
 
 fn nothing_is_founded_until_the_last_host_answers(hosts: &Hosts) {

@@ -5,7 +5,7 @@ mod files;
 pub mod restoring;
 pub mod rotating;
 
-use kubestead_testkit::{Cluster, eventually, scenarios, turn};
+use kubestead_testkit::{Cluster, Suite, eventually, scenario_test, scenarios};
 use serde_json::json;
 
 use super::changing::Busy;
@@ -45,22 +45,24 @@ pub fn assert_secrets_are_under_the_only_key(cluster: &Cluster) {
     assert_eq!(cluster.kubectl("get secret precious -o go-template={{.data.word|base64decode}}").ok(), "canary");
 }
 
-#[test]
-#[ignore = "needs containers"]
-fn a_cluster_outlives_its_keys_and_its_machines() {
-    let _turn = turn();
-    let mut busy = Busy::new(json!({"controlPlane": {"count": 3}, "pools": [{"name": "w", "count": 2}]}));
-    plant(&busy.cluster);
-    scenarios!(&mut busy =>
+scenario_test! { #[ignore = "needs containers"] a_cluster_outlives_its_keys_and_its_machines = suite }
+
+fn suite() -> Suite<Busy> {
+    scenarios! { Suite::in_turn(set_up) =>
         backups::a_backup_is_taken_listed_and_proven,
         files::users_get_kubeconfigs_and_the_administrators_is_revoked,
         files::recipients_come_and_go_and_a_lost_file_comes_back,
         files::a_lost_age_key_is_dropped_and_the_new_one_opens_a_backup,
         #[long] rotating::every_key_is_replaced_by_runs_that_are_killed,
-    );
-    drop(busy.witness);
-    scenarios!(&mut busy.cluster =>
-        #[long] restoring::two_of_three_members_are_lost,
+        #[long] #[needs(a_backup_is_taken_listed_and_proven)]
+        restoring::two_of_three_members_are_lost,
+        #[needs(a_backup_is_taken_listed_and_proven)]
         restoring::new_machines_get_the_data_from_before_the_rotation_and_none_of_its_keys,
-    );
+    }
+}
+
+fn set_up() -> Busy {
+    let busy = Busy::new(json!({"controlPlane": {"count": 3}, "pools": [{"name": "w", "count": 2}]}));
+    plant(&busy.cluster);
+    busy
 }

@@ -5,6 +5,7 @@ use kubestead_testkit::{Cluster, eventually};
 use serde_json::json;
 
 use super::{assert_secrets_are_under_the_only_key, backups, legacy_token, rotating, status_for_token};
+use crate::real::changing::Busy;
 
 pub fn revision(cluster: &Cluster) -> u64 {
     cluster.kubectl("get --raw /api/v1/namespaces").json()["metadata"]["resourceVersion"]
@@ -18,7 +19,8 @@ pub fn names(cluster: &Cluster, kind: &str) -> String {
     cluster.kubectl(&format!("get {kind} -o jsonpath={{.items[*].metadata.name}}")).ok().replace(&cluster.node(""), "")
 }
 
-pub fn two_of_three_members_are_lost(cluster: &mut Cluster) {
+pub fn two_of_three_members_are_lost(Busy { witness, cluster }: &mut Busy) {
+    witness.stop_writing();
     cluster.run(&["etcd", "recover", "--yes"]).fails(2, &["has a quorum"]);
     // The first member is cut off and falls behind, so the newest data is not on the first node that answers.
     let hooks = ["input", "output"]
@@ -60,7 +62,8 @@ pub fn two_of_three_members_are_lost(cluster: &mut Cluster) {
 }
 
 /// It takes the backup that `backups` has left in the user's folder.
-pub fn new_machines_get_the_data_from_before_the_rotation_and_none_of_its_keys(cluster: &mut Cluster) {
+pub fn new_machines_get_the_data_from_before_the_rotation_and_none_of_its_keys(Busy { witness, cluster }: &mut Busy) {
+    witness.stop_writing();
     let current = cluster.secrets();
     let said = cluster.run(&["destroy", "--yes"]).fails(0, &["Saved a backup"]).stderr;
     let saved = backups::list(cluster).into_iter().find(|backup| backup["reason"] == "before-destroy").unwrap();
