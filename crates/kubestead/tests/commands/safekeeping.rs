@@ -1,5 +1,4 @@
 //! What keeps a cluster recoverable, as far as it shows before there is a node.
-#![allow(clippy::unwrap_used)]
 
 use std::fs::{self, File};
 use std::net::TcpListener;

@@ -1,5 +1,4 @@
 //! The cluster file as a resource: its schema, and what an edit to it may change.
-#![allow(clippy::unwrap_used)]
 
 use kubestead_spec::cluster::{self, Loaded};
 use kubestead_spec::resource;

@@ -1,5 +1,4 @@
 //! The command line, as far as it goes without a cluster.
-#![allow(clippy::unwrap_used)]
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;

@@ -1,5 +1,4 @@
 //! The fields that limit a cluster's users, beside flags that would undo them.
-#![allow(clippy::unwrap_used)]
 
 use kubestead_spec::Problems;
 use kubestead_spec::cluster::{self, Loaded, PodSecurity};

@@ -1,5 +1,4 @@
 //! Keeping secrets out of git and of support bundles, and files in their caller's hands. None of it needs a cluster.
-#![allow(clippy::unwrap_used)]
 
 use std::fs;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};

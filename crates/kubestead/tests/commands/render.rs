@@ -1,5 +1,4 @@
 //! `kubestead render`.
-#![allow(clippy::unwrap_used)]
 
 use std::os::unix::fs::PermissionsExt;
 

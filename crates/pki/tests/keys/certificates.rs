@@ -1,5 +1,4 @@
 //! Signing, checking and signed documents. openssl is the independent judge.
-#![allow(clippy::unwrap_used)]
 
 use std::process::Command;
 use std::time::Duration;

@@ -1,5 +1,4 @@
 //! The bucket, against a real server on loopback.
-#![allow(clippy::unwrap_used)]
 
 use std::fs::{self, File};
 use std::net::TcpListener;

@@ -1,5 +1,4 @@
 //! The fields for the network, the runtime and add-ons.
-#![allow(clippy::unwrap_used)]
 
 use kubestead_spec::cluster::{self, Cluster};
 use kubestead_spec::{Cidr6, Problems, yaml};

@@ -1,5 +1,4 @@
 //! The NixOS module, evaluated by real Nix.
-#![allow(clippy::unwrap_used)]
 
 use kubestead_testkit::{Cluster, Output, nix};
 use serde_json::{Value, json};

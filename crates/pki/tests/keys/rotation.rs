@@ -1,5 +1,4 @@
 //! The secrets from one revision to the next.
-#![allow(clippy::unwrap_used)]
 
 use std::time::Duration;
 

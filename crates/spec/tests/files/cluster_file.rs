@@ -1,5 +1,4 @@
 //! The cluster file as people write, save and mistype it.
-#![allow(clippy::unwrap_used)]
 
 use kubestead_spec::cluster::{self, Cluster, MAX_NODES, Source};
 use kubestead_spec::{Problems, yaml};

@@ -1,5 +1,4 @@
 //! The settings of components, the cluster's domain, and the limits on a file's size.
-#![allow(clippy::unwrap_used)]
 
 use kubestead_spec::cluster::{self, Cluster, tuning_field};
 use kubestead_spec::node::settings::{self, Access};

@@ -1,5 +1,4 @@
 //! `bundle` and the source `bundle`, with made-up binaries from a loopback server.
-#![allow(clippy::unwrap_used)]
 
 use std::fs;
 

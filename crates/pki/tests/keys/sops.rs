@@ -1,5 +1,4 @@
 //! The SOPS format, against itself and against the real program.
-#![allow(clippy::unwrap_used)]
 
 use std::fs;
 use std::process::Command;

@@ -1,5 +1,4 @@
 //! The provider `pull` and the source `paths`.
-#![allow(clippy::unwrap_used)]
 
 use kubestead_spec::cluster::{self, Cluster};
 

@@ -1,5 +1,4 @@
 //! The source `upstream`, against a loopback server with the same layout.
-#![allow(clippy::unwrap_used)]
 
 use std::fs;
 

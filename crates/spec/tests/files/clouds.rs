@@ -1,5 +1,4 @@
 //! The fields for clouds and DNS.
-#![allow(clippy::unwrap_used)]
 
 use kubestead_spec::cluster::{self, Cluster};
 use kubestead_spec::{Problems, SshKey, yaml};

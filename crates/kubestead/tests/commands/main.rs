@@ -1,0 +1,12 @@
+//! The program as a user runs it, as far as that goes without a cluster.
+#![allow(clippy::unwrap_used)]
+
+mod bucket;
+mod bundle;
+mod cli;
+mod import;
+mod nixos_module;
+mod render;
+mod safekeeping;
+mod secrets;
+mod upstream;
