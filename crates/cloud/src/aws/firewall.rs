@@ -8,14 +8,10 @@ use kubestead_spec::cloud_state::Edit;
 use kubestead_spec::cluster::Protocol;
 
 use super::Aws;
-use super::inventory::Inventory;
+use super::inventory::{BALANCER, Inventory, NODES};
 use super::query::{Query, ec2};
 use super::steps::Step;
 use super::xml::Element;
-
-/// The suffix of the name of the machines' security group. `BALANCER` is that of the load balancer's group.
-pub const NODES: &str = "nodes";
-pub const BALANCER: &str = "balancer";
 
 /// For each kind of traffic source, its path in a response and its field in a request.
 const SOURCES: [(&str, &str); 4] = [
@@ -95,14 +91,6 @@ pub fn rule_steps(what: &str, group: Option<&str>, have: &BTreeSet<Rule>, want: 
 }
 
 impl Inventory {
-    pub fn group(&self, role: &str) -> Option<&Element> {
-        self.groups.iter().find(|group| group.get("groupName").rsplit('-').next() == Some(role))
-    }
-
-    pub fn group_id(&self, role: &str) -> Option<&str> {
-        self.group(role).map(|group| group.get("groupId"))
-    }
-
     /// Returns the rules of the machines' security group in two sets: those that admit the load balancer, and the rest.
     pub fn node_rules(&self) -> (BTreeSet<Rule>, BTreeSet<Rule>) {
         rules(self.group(NODES)).into_iter().partition(|rule| Some(rule.source.as_str()) == self.group_id(BALANCER))

@@ -10,8 +10,7 @@ use kubestead_spec::cloud_state::{self, Labels, Server, label};
 use kubestead_spec::layout::CONTROL_PLANE_GROUP;
 use kubestead_spec::{BadInput, ClusterId, Name};
 
-use super::firewall::NODES;
-use super::inventory::{Inventory, by_node};
+use super::inventory::{Inventory, NODES, by_node};
 use super::query::{Query, ec2};
 use super::wait::{TO_FINISH, TO_SHOW, Wait};
 use super::xml::Element;

@@ -10,9 +10,13 @@ use kubestead_spec::{ClusterId, Diagnostic, Name};
 use tokio::time::Instant;
 
 use super::Aws;
-use super::balancer::Balancing;
+use super::balancing::Balancing;
 use super::query::{Query, ec2};
 use super::xml::Element;
+
+/// The suffix of the name of the machines' security group. `BALANCER` is that of the load balancer's group.
+pub const NODES: &str = "nodes";
+pub const BALANCER: &str = "balancer";
 
 /// These methods read an EC2 resource as a `Describe` response gives it.
 impl Element {
@@ -164,7 +168,7 @@ impl Aws {
         found.tables.sort_by_key(|table| table.all("associationSet/item").is_empty());
         // The load balancer's security group is created before it and deleted after it. So a cluster that has no such
         // group and wants no load balancer needs no permissions for Elastic Load Balancing.
-        if self.cluster.spec.load_balancer.is_some() || found.group(super::firewall::BALANCER).is_some() {
+        if self.cluster.spec.load_balancer.is_some() || found.group(BALANCER).is_some() {
             found.balancing = self.balancing(id).await?;
         }
         Ok(found)
@@ -183,6 +187,15 @@ impl Aws {
 impl Inventory {
     pub fn vpc(&self) -> Option<&str> {
         self.borrowed.first().or(self.vpcs.first()).map(|thing| thing.get("vpcId"))
+    }
+
+    /// Returns the security group whose name ends in `role`, which is [`NODES`] or [`BALANCER`].
+    pub fn group(&self, role: &str) -> Option<&Element> {
+        self.groups.iter().find(|group| group.get("groupName").rsplit('-').next() == Some(role))
+    }
+
+    pub fn group_id(&self, role: &str) -> Option<&str> {
+        self.group(role).map(|group| group.get("groupId"))
     }
 
     /// Returns the subnets for new machines: one subnet ID for each zone, by the zone's name.

@@ -1,8 +1,10 @@
 //! EC2, network load balancers and Route 53.
 
 mod balancer;
+mod balancing;
 mod catalogue;
 mod client;
+mod converge;
 mod credentials;
 mod fault;
 mod firewall;

@@ -1,38 +1,15 @@
 //! Waits for Hetzner's actions. One task at a time polls, and it asks for the actions of all tasks at once.
 
 use std::collections::BTreeMap;
-use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
-use kubestead_spec::Locked;
 use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
 use super::client::{Client, Refused, WAIT_TIMEOUT};
 
 const BATCH: usize = 25;
-
-#[derive(Default)]
-pub(super) struct Actions {
-    /// The awaited actions by ID, each with the time when the wait began and its last known state.
-    watched: Mutex<BTreeMap<u64, (Instant, Value)>>,
-    turn: tokio::sync::Mutex<()>,
-}
-
-impl Actions {
-    fn watched(&self) -> MutexGuard<'_, BTreeMap<u64, (Instant, Value)>> {
-        self.watched.locked()
-    }
-
-    fn running(&self) -> Vec<(u64, Instant)> {
-        self.watched()
-            .iter()
-            .filter(|(_, (_, action))| action["status"] == "running")
-            .map(|(id, (since, _))| (*id, *since))
-            .collect()
-    }
-}
 
 /// Returns the pause before the next poll. It grows with the wait, since an action that has taken long is likely to
 /// take longer. When many actions run, they are polled no faster than the rate limit refills.

@@ -13,7 +13,7 @@ use serde_json::Value;
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::actions::Actions;
+use super::watched::Actions;
 use crate::Environment;
 
 const ENDPOINT: &str = "https://api.hetzner.cloud/v1";

@@ -10,6 +10,7 @@ mod obstacles;
 mod servers;
 mod shared;
 mod volumes;
+mod watched;
 mod zone;
 
 use std::collections::BTreeMap;
