@@ -1,5 +1,6 @@
 //! What both the agent and the command line need of the operating system.
 
+pub mod backoff;
 pub mod caller;
 pub mod cgroups;
 pub mod ctr;

@@ -21,6 +21,7 @@ use super::driver::{self, AgreedRun};
 use super::inputs::{self, Inputs};
 use super::kubeconfig::{self, Kubeconfig};
 use super::poll::{self, Poll};
+use super::schedule::Situation;
 use super::secrets_file::open_secrets;
 use super::status_line::StatusLine;
 use super::supply::Supply;
@@ -213,14 +214,15 @@ impl ControlPlaneHost<'_> {
                 && !answers.get(*name).is_some_and(Result::is_ok)
         };
         Ok(AgreedRun {
-            task: (inputs, heard().map(|answer| answer.identity.clone()).collect()),
-            state: (
-                self.poll.roster().map(|roster| roster.serial),
-                heard().map(|answer| answer.has_etcd_data).collect(),
-            ),
+            situation: Situation {
+                files: inputs,
+                identities: heard().map(|answer| answer.identity.clone()).collect(),
+                roster_serial: self.poll.roster().map(|roster| roster.serial),
+                have_etcd_data: heard().map(|answer| answer.has_etcd_data).collect(),
+                driver,
+            },
             forget: cluster.pull().iter().flat_map(|pull| &pull.forget).filter(is_silent).cloned().collect(),
             founds,
-            driver,
             own,
         })
     }
@@ -251,8 +253,8 @@ pub(super) async fn keep(options: &Options, host: &Host, supply: Supply) {
             status_line.say(&match (waiting, updated, &agreed_run) {
                 (Some(reason), ..) => reason,
                 (_, Err(error), _) => format!("{error:#}"),
-                (.., Ok(AgreedRun { driver, own, .. })) if *driver != own.node => {
-                    format!("every host has these files, and {driver} applies them")
+                (.., Ok(agreed_run)) if !agreed_run.is_ours() => {
+                    format!("every host has these files, and {} applies them", agreed_run.situation.driver)
                 }
                 _ => "the cluster is as the files say".into(),
             });

@@ -10,32 +10,30 @@ use kubestead_engine::run::Caller;
 use kubestead_engine::workspace::{PullHost, Workspace};
 use kubestead_engine::{Engine, Event, Orders, Run, Ui};
 use kubestead_plan::{Action, Disruption, Plan};
-use kubestead_spec::{Digest, Locked, Name, PublicKey};
+use kubestead_spec::{Digest, Locked, Name};
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
 
+use super::POLL;
 use super::inputs::{self, Inputs};
 use super::lock::update_lock;
+use super::schedule::{Outcome, Schedule, Situation};
 use super::tokens::keep_pull_tokens;
-
-/// The interval between runs when nothing has changed. These runs catch what no host announces, such as a worker that
-/// was off during a change.
-const AGAIN: Duration = Duration::from_secs(60);
-const FIRST_RETRY: Duration = Duration::from_secs(2);
-/// The delay before a retry after a node has rolled a change back. It is long because each try restarts the node.
-const AFTER_ROLLBACK: Duration = Duration::from_secs(3600);
 
 /// A run that every control-plane host has agreed to.
 #[derive(Clone)]
 pub(super) struct AgreedRun {
-    /// The hash of the files, and the identities of the hosts. A run in progress is cancelled when either changes.
-    pub task: (Digest, Vec<PublicKey>),
-    /// The roster's serial, and which hosts have etcd's data. A change in either triggers a run.
-    pub state: (Option<u64>, Vec<bool>),
+    pub situation: Situation,
     pub forget: BTreeSet<Name>,
     pub founds: bool,
-    pub driver: Name,
     pub own: PullHost,
+}
+
+impl AgreedRun {
+    /// Returns whether this host is the one that runs the plan.
+    pub fn is_ours(&self) -> bool {
+        self.situation.driver == self.own.node
+    }
 }
 
 /// The hash of the files that this host last ran a plan for, and the reason if they are not applied yet.
@@ -51,8 +49,8 @@ impl Work {
 
     pub fn waiting(&self, agreed_run: &AgreedRun) -> Option<String> {
         match &*self.0.locked() {
-            _ if agreed_run.driver != agreed_run.own.node => None,
-            Some((inputs, waiting)) if *inputs == agreed_run.task.0 => waiting.clone(),
+            _ if !agreed_run.is_ours() => None,
+            Some((inputs, waiting)) if *inputs == agreed_run.situation.files => waiting.clone(),
             _ => Some("the cluster is being compared with the files".into()),
         }
     }
@@ -67,8 +65,6 @@ struct Journal {
     said: Arc<Mutex<BTreeMap<String, String>>>,
     /// The node whose change has failed.
     failed: Mutex<Option<Name>>,
-    /// Whether the failed node has itself given up on the change and rolled it back.
-    has_rolled_back: Mutex<bool>,
 }
 
 impl Journal {
@@ -91,7 +87,7 @@ impl Ui for Journal {
     }
 
     fn consent(&self, plan: &Plan, _: bool) -> Result<()> {
-        let AgreedRun { task: (agreed, _), own, founds, .. } = &self.agreed_run;
+        let AgreedRun { situation: Situation { files: agreed, .. }, own, founds, .. } = &self.agreed_run;
         let now = self.inputs.locked().digest(own, &inputs::cluster(&own.file)?)?;
         ensure!(now == *agreed, "this host's files have changed since the others agreed to them");
         ensure!(
@@ -108,72 +104,77 @@ impl Ui for Journal {
     }
 }
 
+struct Failure {
+    error: anyhow::Error,
+    outcome: Outcome,
+}
+
+impl From<anyhow::Error> for Failure {
+    fn from(error: anyhow::Error) -> Self {
+        Self { error, outcome: Outcome::Failed }
+    }
+}
+
 /// Updates this host's `cluster.lock`, and runs the plan if this host is the driver. The other hosts keep their lock
 /// current in case one of them must take over.
-async fn run(journal: &Arc<Journal>, wait_timeout: Duration) -> Result<()> {
-    let AgreedRun { own, driver, forget, .. } = &journal.agreed_run;
+async fn run(journal: &Arc<Journal>, wait_timeout: Duration) -> Result<(), Failure> {
+    let AgreedRun { own, forget, .. } = &journal.agreed_run;
     let (caller, workspace) = (Caller::PullMode(own.node.clone()), Workspace::open(&own.file)?);
     let mut engine = Engine::new(Run::on_pull_host(own.clone(), caller, workspace, journal.clone(), wait_timeout)?);
     let release = journal.inputs.locked().supply.release().cloned();
     update_lock(&mut engine.run, release.as_ref()).await?;
-    if *driver != own.node {
+    if !journal.agreed_run.is_ours() {
         return Ok(());
     }
     let delete = engine.cluster().pull().iter().flat_map(|pull| &pull.delete).cloned().collect();
     let applied = engine.apply(Orders { forget: forget.clone(), delete, ..Orders::default() }).await;
+    let mut outcome = Outcome::Failed;
     let failed = journal.failed.locked().take();
-    if let Some(node) = failed {
-        let report = engine.run.links.report(&node, Some(u64::MAX)).await;
-        *journal.has_rolled_back.locked() = report.is_ok_and(|report| report.failed.is_some());
+    if let Some(node) = failed
+        && let Ok(report) = engine.run.links.report(&node, Some(u64::MAX)).await
+        && report.failed.is_some()
+    {
+        outcome = Outcome::RolledBack;
     }
     // The pool tokens are kept up even if the plan has failed, since the failed step may be waiting for a worker to
     // join.
     let tokens = keep_pull_tokens(&engine.run).await;
-    applied.and(tokens)
+    applied.and(tokens).map_err(|error| Failure { error, outcome })
 }
 
+/// Starts a run whenever the hosts agree and one is due.
 pub(super) async fn drive(
     mut agreed_runs: watch::Receiver<Option<AgreedRun>>,
     work: &Work,
     inputs: Arc<Mutex<Inputs>>,
     wait_timeout: Duration,
 ) {
-    let (mut last, mut next, mut failures, said) = (None::<AgreedRun>, Instant::now(), 0, Arc::default());
-    let mut rolled_back = None;
+    let mut schedule = Schedule::new(Instant::now());
+    let said = Arc::default();
     loop {
-        let is_due = |new: &AgreedRun| {
-            let is_same =
-                |old: &AgreedRun| (&old.task, &old.state, &old.driver) == (&new.task, &new.state, &new.driver);
-            Instant::now() >= next || (rolled_back != Some(new.task.0) && !last.as_ref().is_some_and(is_same))
-        };
-        let Some(agreed_run) = agreed_runs.borrow_and_update().clone().filter(is_due) else {
-            let _ = timeout(FIRST_RETRY, agreed_runs.changed()).await;
+        let latest = agreed_runs.borrow_and_update().clone();
+        let Some(agreed_run) = latest.filter(|latest| schedule.is_due(&latest.situation, Instant::now())) else {
+            let _ = timeout(POLL, agreed_runs.changed()).await;
             continue;
         };
-        let (inputs, said, (failed, has_rolled_back)) = (inputs.clone(), Arc::clone(&said), Default::default());
         let journal = Arc::new(Journal {
             agreed_run: agreed_run.clone(),
-            inputs,
+            inputs: inputs.clone(),
             work: work.clone(),
-            said,
-            failed,
-            has_rolled_back,
+            said: Arc::clone(&said),
+            failed: Mutex::default(),
         });
-        let outcome = tokio::select! {
-            outcome = Box::pin(run(&journal, wait_timeout)) => outcome,
-            _ = agreed_runs.wait_for(|new| new.as_ref().is_some_and(|new| new.task != agreed_run.task)) => continue,
+        let cancels =
+            |new: &Option<AgreedRun>| new.as_ref().is_some_and(|new| new.situation.cancels(&agreed_run.situation));
+        let failure = tokio::select! {
+            ended = Box::pin(run(&journal, wait_timeout)) => ended.err(),
+            _ = agreed_runs.wait_for(cancels) => continue,
         };
-        failures = if outcome.is_ok() { 0 } else { (failures + 1).min(6) };
-        rolled_back = (outcome.is_err() && *journal.has_rolled_back.locked()).then_some(agreed_run.task.0);
-        next = Instant::now()
-            + match failures {
-                0 => AGAIN,
-                _ if rolled_back.is_some() => AFTER_ROLLBACK,
-                _ => (FIRST_RETRY * (1 << (failures - 1))).min(AGAIN),
-            };
-        if agreed_run.driver == agreed_run.own.node {
-            work.set(agreed_run.task.0, outcome.err().map(|error| format!("the files cannot be applied: {error:#}")));
+        if agreed_run.is_ours() {
+            let waiting = failure.as_ref().map(|failure| format!("the files cannot be applied: {:#}", failure.error));
+            work.set(agreed_run.situation.files, waiting);
         }
-        last = Some(agreed_run);
+        let outcome = failure.map_or(Outcome::Succeeded, |failure| failure.outcome);
+        schedule.record(agreed_run.situation, outcome, Instant::now());
     }
 }

@@ -11,6 +11,7 @@ mod kubeconfig;
 mod lock;
 mod place;
 mod poll;
+mod schedule;
 mod secrets;
 mod secrets_file;
 mod status_line;
