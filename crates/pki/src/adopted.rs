@@ -1,22 +1,8 @@
-//! The part of the secrets that describes a cluster adopted from kubeadm.
+//! Reads and revises the part of the secrets that describes a cluster adopted from kubeadm.
 
-use kubestead_spec::Secret;
-use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::Secrets;
-
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Adopted {
-    /// Whether the adoption is finished. Until then, kubeadm's API servers and kubelets may run beside ours.
-    pub finished: bool,
-    /// The newest version of etcd that the cluster ran under kubeadm. An older version is never started.
-    pub etcd: String,
-    /// The `resources` of the adopted cluster's EncryptionConfiguration, in JSON. Their keys are kept, so that the data
-    /// which they encrypted can still be read.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub encryption: Option<Secret>,
-}
 
 impl Secrets {
     pub fn is_being_adopted(&self) -> bool {

@@ -8,14 +8,28 @@ use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer,
     KeyUsagePurpose, SerialNumber,
 };
+use serde::{Deserialize, Serialize};
 use time::OffsetDateTime;
 
+use crate::certificate::BACKDATE;
 use crate::groups::Groups;
-use crate::{Certificate, Error, Key, KeyPair, Profile, Result, random};
+use crate::{Certificate, Error, Key, Profile, Result, random};
 
-/// The number of seconds by which a certificate's start is backdated, to allow for clocks that lag.
-pub(crate) const BACKDATE: i64 = 300;
 const AUTHORITY_LIFETIME: i64 = 10 * 365 * 86_400;
+
+/// A certificate authority as the secrets file stores it.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct KeyPair {
+    pub cert: String,
+    pub key: Secret,
+    /// The certificates of the authorities above this one, if it is an intermediate. Clients need them. The cluster
+    /// must not trust them, or it would accept every certificate that they ever signed.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub chain: String,
+    /// This authority's certificate as cross-signed by its predecessor, for clients that trust only the predecessor.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub bridge: String,
+}
 
 /// A certificate authority together with its private key.
 pub struct Signer {

@@ -7,9 +7,10 @@ use jiff::{SignedDuration, Timestamp};
 use kubestead_spec::{Digest, PublicKey};
 use x509_parser::prelude::{FromDer, GeneralName, X509Certificate};
 
-use crate::authority::BACKDATE;
 use crate::{Error, Key, Profile, Result};
 
+/// The number of seconds by which a certificate's start is backdated, to allow for clocks that lag.
+pub(crate) const BACKDATE: i64 = 300;
 /// The interval, in seconds, at which clients reload their certificates.
 const RELOAD: i64 = 5 * 60;
 const RELOAD_MARGIN: i64 = RELOAD + 60;

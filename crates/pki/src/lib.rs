@@ -15,8 +15,7 @@ pub mod sops;
 mod token;
 mod tunnel;
 
-pub use adopted::Adopted;
-pub use authority::Signer;
+pub use authority::{KeyPair, Signer};
 pub use certificate::{Certificate, Unfit};
 pub use key::{Key, random};
 pub use login::LoginKey;
@@ -26,7 +25,7 @@ pub use profile::{
 };
 pub use request::SigningRequest;
 pub use rotation::{KeyKind, NewKeys, Phase};
-pub use secrets::{EncryptionKey, KeyPair, Secrets};
+pub use secrets::{Adopted, EncryptionKey, Secrets};
 pub use signed::{Signable, Signed};
 pub use token::token_key_id;
 

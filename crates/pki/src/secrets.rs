@@ -9,7 +9,7 @@ use kubestead_spec::{ClusterId, Digest, Name, PublicKey, Secret, check_format};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{Error, Key, Result, Signable, Signed, Signer, random};
+use crate::{Error, Key, KeyPair, Result, Signable, Signed, Signer, random};
 
 const FORMAT: u32 = 1;
 
@@ -26,7 +26,7 @@ pub struct Secrets {
     /// The keys that sign generations and rosters.
     pub signing_keys: Vec<Secret>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub adopted: Option<crate::Adopted>,
+    pub adopted: Option<Adopted>,
     /// Whether the cluster uses the strict defaults, which could break workloads that began without them. It is set
     /// only when the secrets are made for a new cluster, and goes with them into every backup.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -43,19 +43,6 @@ pub struct Secrets {
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct KeyPair {
-    pub cert: String,
-    pub key: Secret,
-    /// The certificates of the authorities above this one, if it is an intermediate. Clients need them. The cluster
-    /// must not trust them, or it would accept every certificate that they ever signed.
-    #[serde(default, skip_serializing_if = "String::is_empty")]
-    pub chain: String,
-    /// This authority's certificate as cross-signed by its predecessor, for clients that trust only the predecessor.
-    #[serde(default, skip_serializing_if = "String::is_empty")]
-    pub bridge: String,
-}
-
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct EncryptionKey {
     pub name: String,
     /// The key, as 32 bytes in base64.
@@ -68,6 +55,19 @@ fn wrong(field: impl Into<String>, reason: impl ToString) -> Error {
 
 fn first<'a, T>(field: &str, list: &'a [T]) -> Result<&'a T> {
     list.first().ok_or_else(|| wrong(field, "it is empty"))
+}
+
+/// What the secrets keep of a cluster that was adopted from kubeadm.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Adopted {
+    /// Whether the adoption is finished. Until then, kubeadm's API servers and kubelets may run beside ours.
+    pub finished: bool,
+    /// The newest version of etcd that the cluster ran under kubeadm. An older version is never started.
+    pub etcd: String,
+    /// The `resources` of the adopted cluster's EncryptionConfiguration, in JSON. Their keys are kept, so that the data
+    /// which they encrypted can still be read.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub encryption: Option<Secret>,
 }
 
 impl Secrets {
