@@ -48,8 +48,8 @@ pub use planner::{
 };
 pub use route::Route;
 pub use step::{
-    Action, BackupReason, BackupSources, Binaries, Change, Class, Cost, Disruption, KeyChange, Operation, Part, Plan,
-    Records, Setting, Step, Target, Values, changes_between, nodes_of,
+    Action, BackupReason, BackupSources, Binaries, Change, Class, Cost, Disruption, KeyChange, Operation, Part,
+    Payload, Plan, PlannedRoster, PlannedSpec, Records, Setting, Step, Target, Values, changes_between, nodes_of,
 };
 
 /// The reason given for the API and etcd being unavailable before the cluster has been founded.

@@ -6,204 +6,224 @@ use kubestead_protocol::RestoreState;
 use kubestead_spec::Name;
 use kubestead_spec::cluster::NodeDecl;
 
+use super::blocker::Blocker;
 use super::draft::Draft;
-use super::preparations::Preparations;
-use super::{founding, guards};
-use crate::job::Job;
-use crate::{Action, Refusal, Step, addons, encryption, objects};
+use super::guards;
+use super::picture::Picture;
+use super::rules::preparations::Preparations;
+use super::rules::{
+    addons, etcd, founding, generations, images, machines, moves, nodes, objects, pools, replacement, restore,
+    retirement, rollout, upgrade, volumes,
+};
+use super::segment::{Decision, Segment};
+use super::wanted::Wanted;
+use crate::{Action, Refusal, Step, encryption};
 
 /// The nodes that a plan deals with, by what is to become of them.
-struct Nodes<'n, 'a> {
+struct Nodes<'n> {
     /// The file's nodes that can be reached. The next two lists divide them.
-    all: Vec<&'n NodeDecl<'a>>,
-    control_plane: Vec<&'n NodeDecl<'a>>,
-    workers: Vec<&'n NodeDecl<'a>>,
-    /// The nodes that have left the file, and whose removal is not planned yet.
+    all: Vec<&'n NodeDecl<'n>>,
+    control_plane: Vec<&'n NodeDecl<'n>>,
+    workers: Vec<&'n NodeDecl<'n>>,
+    /// The nodes that have left the file. The picture says which of them are gone already.
     removed: Vec<Name>,
-    /// The nodes that are to get a new machine.
+    /// The running nodes that are to get a new machine.
     replaced: BTreeSet<Name>,
     /// The control-plane nodes that are to join a running etcd.
-    joiners: Vec<&'n NodeDecl<'a>>,
+    joiners: Vec<&'n NodeDecl<'n>>,
     /// The new nodes that can start without waiting for an upgrade.
-    early: Vec<&'n NodeDecl<'a>>,
+    early: Vec<&'n NodeDecl<'n>>,
     /// The new workers that wait until the API servers run the file's version, since they start with that version.
-    late: Vec<&'n NodeDecl<'a>>,
+    late: Vec<&'n NodeDecl<'n>>,
 }
 
-impl<'a> Draft<'a> {
-    /// Plans an ordinary run. New nodes come first, then the objects that they need, then every step that disrupts a
-    /// running node, and add-ons last.
-    pub fn converge(&mut self, declared: &[NodeDecl<'a>]) -> Result<(), Refusal> {
-        let cluster = &self.desired.cluster;
-        let observed = self.observed;
-        guards::not_half_restored(cluster, observed)?;
-        let founding = founding::decide(observed, declared, cluster.name())?;
-        let mut nodes = self.sort_nodes(declared)?;
-        let has_new_identity = self.start_new_nodes(&nodes, founding)?;
+/// Plans an ordinary run. New nodes come first, then the objects that they need, then every step that disrupts a
+/// running node, and add-ons last.
+pub fn converge(wanted: &Wanted<'_>, picture: &Picture<'_>, declared: &[NodeDecl<'_>]) -> Result<Segment, Blocker> {
+    let observed = picture.observed;
+    guards::not_half_restored(wanted.cluster, observed)?;
+    let founding = founding::decide(observed, declared, wanted.cluster.name())?;
 
-        // Objects are written last if the API is down or accepts no writes, since the change may be meant to fix that.
-        let publishes_last = (observed.api.is_err() || observed.is_full()) && self.plan.is_empty();
-        let mut publication = self.publish(has_new_identity || !self.retired.is_empty())?;
-        if !publishes_last {
-            self.write_objects(publication.take());
-        }
-        let lacking_images = nodes.all.iter().copied().filter(|node| self.lacks_images(&node.name));
-        let (starting, serving): (Vec<_>, Vec<_>) = lacking_images.partition(|node| self.has_never_served(&node.name));
-        self.copy_images(&[nodes.early.as_slice(), &serving].concat());
-        if observed.api.is_ok() {
-            self.unproven.extend(nodes.early.iter().map(|node| node.name.clone()));
-        }
+    let (nodes, mut opening) = sort_nodes(wanted, picture, declared)?;
+    let (new_nodes, roster_grows) = start_new_nodes(wanted, &picture.after(&opening), &nodes, founding)?;
+    opening.append(new_nodes);
 
-        let first_disruption = self.plan.stages.len();
-        self.change_running_nodes(&mut nodes)?;
-        let outdates_objects = |step: &Step| {
-            step.action() == Action::RemoveNode || (step.action() == Action::ReconfigureNode && !self.route.is_settled)
-        };
-        if publication.is_none() && self.plan.stages[first_disruption..].iter().flatten().any(outdates_objects) {
-            publication = Some(self.publish_objects("they follow the members and their version"));
-        }
-        if publishes_last {
-            self.write_objects(publication);
-        } else {
-            self.plan.stage(publication);
-        }
-        // A node that a killed run has configured may need the steps above before its runtime accepts images.
-        self.copy_images(&starting.into_iter().filter(|node| self.lacks_images(&node.name)).collect::<Vec<_>>());
-        self.record_departures();
-        self.drop_volumes()?;
-        addons::check(self.desired, observed)?;
-        self.plan.notes.extend(addons::check_demands(self.desired, observed)?);
-        self.keep_addons();
+    // Objects are written last if the API is down or accepts no writes, since the change may be meant to fix that.
+    let publishes_last = (observed.api.is_err() || observed.is_full()) && !opening.has_steps();
+    let started = picture.after(&opening);
+    let mut publication = objects::compare(wanted, &started, roster_grows || !started.retired().is_empty())?;
+    if !publishes_last {
+        opening.append(write_objects(wanted, &started, publication.take()));
+    }
+    opening.append(supply_new_nodes(wanted, &started, &nodes));
 
-        // The preparations come before the first disruption, and depend on the steps after it.
-        let (before, after) = self.plan.stages.split_at(first_disruption);
-        let preparations = Preparations { observed, nodes: &nodes.all, before, after };
-        let stages = preparations.stages(std::mem::take(&mut self.specs.staged));
-        self.plan.stages.splice(first_disruption..first_disruption, stages);
+    let mut rest = Draft::starting_from(&picture.after(&opening));
+    let changes = change_running_nodes(wanted, rest.picture(), &nodes)?;
+    if publication.is_none() && changes.steps().any(|step| outdates_objects(wanted, step)) {
+        publication = Some(objects::publish(wanted, "they follow the members and their version"));
+    }
+    rest.add(changes);
+    if publishes_last {
+        rest.add(write_objects(wanted, rest.picture(), publication));
+    } else {
+        rest.stage(publication);
+    }
+    rest.add(tidy_up(wanted, rest.picture(), &nodes)?);
+    let end = rest.picture().clone();
+    let rest = rest.finish();
 
-        let mut waits = encryption::await_stage(cluster, observed, &self.roster);
-        waits.retain(|step| step.node().is_some_and(|node| !self.retired.contains(node)));
-        self.plan.stage(waits);
-        Ok(())
+    // The preparations come before the first disruption, and depend on the steps after it.
+    let preparations = Preparations { observed, nodes: &nodes.all, before: &opening, after: &rest };
+    let preparations = preparations.segment(end.new_binaries());
+
+    let mut whole = opening;
+    whole.append(preparations);
+    whole.append(rest);
+    whole.stage(await_tunnels(wanted, &end));
+    Ok(whole)
+}
+
+/// Sorts the nodes by what is to become of them. Also returns the steps that remove dead nodes and dead members of
+/// etcd, since those block other steps.
+fn sort_nodes<'n>(
+    wanted: &Wanted<'_>,
+    picture: &Picture<'_>,
+    declared: &'n [NodeDecl<'n>],
+) -> Result<(Nodes<'n>, Segment), Refusal> {
+    let all = nodes::reachable(wanted, picture, declared);
+    let (control_plane, workers): (Vec<_>, Vec<_>) = all.iter().copied().partition(|node| node.is_control_plane());
+    let mut removed = nodes::removed(wanted, picture, declared)?;
+    if !wanted.changes_machines() {
+        removed.retain(|name| nodes::is_left_by_job(wanted, picture, name));
     }
 
-    /// Returns whether machines may be created, resized or deleted to match the file. A rotation counts as an `apply`
-    /// here, since it is refused while any such edit is unfinished.
-    fn changes_machines(&self) -> bool {
-        matches!(self.desired.orders.job, None | Some(Job::Keys))
+    let mut draft = Draft::starting_from(picture);
+    let dead = nodes::dead(wanted, picture, &removed);
+    draft.add(retirement::retire(wanted, picture, &dead, "it has left the cluster")?);
+    let replaced = nodes::replaced(wanted, draft.picture(), &all);
+    draft.add(retirement::retire(wanted, draft.picture(), &replaced.at_once, "it is replaced")?);
+    let replaced = replaced.in_turn;
+    draft.add(etcd::remove_dead_members(wanted, draft.picture(), &control_plane, &removed)?);
+
+    let cleared = draft.picture();
+    let joiners = etcd::joiners(wanted, cleared, &control_plane, &replaced)?;
+    let new = all.iter().copied().filter(|node| !cleared.is_configured(&node.name) && !joiners.contains(node));
+    let (early, late) = new.partition(|node| node.is_control_plane() || wanted.route.is_settled);
+    Ok((Nodes { all, control_plane, workers, removed, replaced, joiners, early, late }, draft.finish()))
+}
+
+/// Plans machines, agents and first generations, and the new addresses of nodes that have moved. Also returns whether
+/// the roster gains a node's identity or a volume's device.
+fn start_new_nodes(
+    wanted: &Wanted<'_>,
+    picture: &Picture<'_>,
+    nodes: &Nodes<'_>,
+    founding: Option<Step>,
+) -> Result<(Segment, bool), Blocker> {
+    let mut draft = Draft::starting_from(picture);
+    // A node that already has a machine learns of its volume from the roster update that is planned below.
+    let keeps_machine =
+        |node: &&&NodeDecl<'_>| picture.is_configured(&node.name) && !nodes.replaced.contains(&node.name);
+    draft.stage(nodes.all.iter().filter(keeps_machine).filter_map(|node| volumes::update(picture, node)));
+
+    let mut new = nodes.early.clone();
+    new.extend(nodes.joiners.iter().filter(|node| !picture.is_configured(&node.name)));
+    let roster_grows = machines::grows_roster(draft.picture(), &new);
+    draft.add(machines::provide(wanted, draft.picture(), &new));
+    draft.stage(founding);
+
+    let corrections = moves::correct_first_generations(wanted, draft.picture(), &nodes.all)?;
+    let corrected = draft.picture().after(&Segment::of(corrections.clone()));
+    let first = generations::first_generations(wanted, &corrected, &nodes.early, None)?;
+    draft.stage(first.into_iter().chain(corrections));
+    draft.add(moves::move_nodes(wanted, draft.picture(), &nodes.all)?);
+    Ok((draft.finish(), roster_grows))
+}
+
+/// Plans the writes to the API that nodes need in order to serve.
+fn write_objects(wanted: &Wanted<'_>, picture: &Picture<'_>, publication: Option<Step>) -> Segment {
+    let mut segment = Segment::default();
+    if !picture.observed.restoring(wanted.cluster, RestoreState::Started).is_empty() {
+        segment.stage([restore::settle(wanted)]);
+    }
+    segment.stage(publication);
+    segment.append(addons::install_network(wanted, picture.observed));
+    segment
+}
+
+/// Gives the loaded images to the new nodes and to the serving nodes that lack them. In a cluster whose API answers,
+/// the new nodes must then serve before any other is disrupted.
+fn supply_new_nodes(wanted: &Wanted<'_>, picture: &Picture<'_>, nodes: &Nodes<'_>) -> Segment {
+    let mut receivers = nodes.early.clone();
+    let lacking = images::lacking(wanted, picture, &nodes.all);
+    receivers.extend(lacking.into_iter().filter(|node| !picture.has_never_served(&node.name)));
+    let mut segment = Segment::of(images::copy(wanted, picture.observed, &receivers));
+    if picture.observed.api.is_ok() {
+        for node in &nodes.early {
+            segment.decide(Decision::AwaitBeforeDisruption(node.name.clone()));
+        }
+    }
+    segment
+}
+
+/// Plans the changes to etcd's members, the control plane and the workers. The node that the run itself is on comes
+/// last.
+fn change_running_nodes(wanted: &Wanted<'_>, picture: &Picture<'_>, nodes: &Nodes<'_>) -> Result<Segment, Blocker> {
+    let Nodes { all, control_plane, workers, removed, replaced, joiners, late, .. } = nodes;
+    let binaries = wanted.final_binaries();
+    let (own, others): (Vec<_>, Vec<_>) = control_plane.iter().copied().partition(|node| wanted.runs_on(&node.name));
+    let mut draft = Draft::starting_from(picture);
+
+    draft.add(etcd::join(wanted, draft.picture(), joiners)?);
+    draft.add(replacement::replace_members(wanted, draft.picture(), control_plane, replaced, removed)?);
+    if wanted.changes_machines() {
+        draft.add(replacement::renew_members(wanted, draft.picture(), control_plane, removed)?);
+    }
+    draft.add(retirement::retire_removed_members(wanted, draft.picture(), control_plane, removed)?);
+    if wanted.reconfigures_nodes() {
+        draft.add(upgrade::upgrade(wanted, draft.picture(), control_plane, workers, removed)?);
+        draft.add(rollout::roll(wanted, draft.picture(), &others, binaries)?);
+    }
+    if wanted.changes_machines() {
+        draft.add(rollout::resize(wanted, draft.picture(), control_plane)?);
     }
 
-    /// Sorts the nodes by what is to become of them. Also plans the removal of dead nodes, since they block other
-    /// steps.
-    fn sort_nodes<'n>(&mut self, declared: &'n [NodeDecl<'a>]) -> Result<Nodes<'n, 'a>, Refusal> {
-        let all = self.reachable(declared);
-        let (control_plane, workers): (Vec<_>, Vec<_>) = all.iter().copied().partition(|node| node.is_control_plane());
-        let mut removed = self.removed_nodes(declared)?;
-        if !self.changes_machines() {
-            removed.retain(|name| self.is_left_by_job(name));
+    draft.add(machines::add_workers(wanted, draft.picture(), late)?);
+    draft.add(replacement::replace_workers(wanted, draft.picture(), workers, replaced)?);
+    if wanted.changes_machines() {
+        draft.add(pools::roll_pools(wanted, draft.picture(), workers, binaries, removed)?);
+    } else if wanted.reconfigures_nodes() {
+        for pool in nodes::by_pool(workers) {
+            draft.add(rollout::roll(wanted, draft.picture(), pool, binaries)?);
         }
-        let replaced = self.clear_the_dead(&all, &mut removed)?;
-        let joiners = self.joiners(&control_plane, &removed, &replaced)?;
-        let new = all.iter().copied().filter(|node| !self.is_configured(&node.name) && !joiners.contains(node));
-        let (early, late) = new.partition(|node| node.is_control_plane() || self.route.is_settled);
-        Ok(Nodes { all, control_plane, workers, removed, replaced, joiners, early, late })
     }
-
-    /// Plans machines, agents and first generations, and the new addresses of nodes that have moved. Returns whether
-    /// the roster gains an identity or a volume.
-    fn start_new_nodes(&mut self, nodes: &Nodes<'_, 'a>, founding: Option<Step>) -> Result<bool, Refusal> {
-        // A node that already has a machine learns of its volume from the roster update that is planned below.
-        let keeps_machine =
-            |node: &&&NodeDecl<'a>| self.is_configured(&node.name) && !nodes.replaced.contains(&node.name);
-        let volumes: Vec<Step> =
-            nodes.all.iter().filter(keeps_machine).filter_map(|node| self.keep_volume(node)).collect();
-        self.plan.stage(volumes);
-
-        let mut new = nodes.early.clone();
-        new.extend(nodes.joiners.iter().filter(|node| !self.is_configured(&node.name)));
-        let has_new_identity = self.provide(&new);
-        self.plan.stage(founding);
-        let corrections = self.afresh(&nodes.all)?;
-        let first = nodes.early.iter().map(|node| self.first_generation(node)).collect::<Result<Vec<_>, _>>()?;
-        self.plan.stage(first.into_iter().chain(corrections));
-        self.moves(&nodes.all)?;
-        Ok(has_new_identity)
+    draft.add(retirement::retire_removed(wanted, draft.picture(), all, removed)?);
+    if wanted.reconfigures_nodes() {
+        draft.add(rollout::roll(wanted, draft.picture(), &own, binaries)?);
     }
+    Ok(draft.finish())
+}
 
-    /// Plans the writes to the API that nodes need in order to serve.
-    fn write_objects(&mut self, publication: Option<Step>) {
-        if !self.observed.restoring(&self.desired.cluster, RestoreState::Started).is_empty() {
-            self.plan.stage([self.settle_restore()]);
-        }
-        self.plan.stage(publication);
-        self.install_network();
-    }
+/// Returns whether our objects in the API must be written again after a step.
+fn outdates_objects(wanted: &Wanted<'_>, step: &Step) -> bool {
+    step.action() == Action::RemoveNode || (step.action() == Action::ReconfigureNode && !wanted.route.is_settled)
+}
 
-    /// Plans the changes to etcd's members, the control plane and the workers. The node that the run itself is on comes
-    /// last.
-    fn change_running_nodes(&mut self, nodes: &mut Nodes<'_, 'a>) -> Result<(), Refusal> {
-        let Nodes { all, control_plane, workers, removed, replaced, joiners, late, .. } = nodes;
-        let orders = &self.desired.orders;
-        // A command that replaces or rebuilds named nodes does not reconfigure the other nodes.
-        let reconfigures = orders.job != Some(Job::Nodes);
-        let is_own = |node: &&NodeDecl<'a>| orders.last.as_ref() == Some(&node.name);
-        let (own, others): (Vec<_>, Vec<_>) = control_plane.iter().copied().partition(is_own);
+/// Plans what follows the changes to the nodes: images, the lock, volumes and add-ons.
+fn tidy_up(wanted: &Wanted<'_>, picture: &Picture<'_>, nodes: &Nodes<'_>) -> Result<Segment, Refusal> {
+    let observed = picture.observed;
+    // A node that a killed run has configured may need the earlier steps before its runtime accepts images.
+    let mut starting = images::lacking(wanted, picture, &nodes.all);
+    starting.retain(|node| picture.has_never_served(&node.name));
+    let mut segment = Segment::of(images::copy(wanted, observed, &starting));
+    segment.stage(retirement::unpin_hosts(wanted, picture));
+    segment.append(volumes::delete_unlisted(wanted, picture)?);
+    segment.append(addons::keep_addons(wanted, observed)?);
+    Ok(segment)
+}
 
-        self.join(joiners)?;
-        self.replace_members(control_plane, replaced, removed)?;
-        if self.changes_machines() {
-            self.renew_members(control_plane, removed)?;
-        }
-        self.retire_members(control_plane, removed)?;
-        if reconfigures {
-            self.upgrade(control_plane, workers, removed)?;
-            self.roll(&others, self.whole())?;
-        }
-        if self.changes_machines() {
-            self.resize(control_plane)?;
-        }
-
-        self.add_workers(late)?;
-        self.replace_workers(workers, replaced)?;
-        if self.changes_machines() {
-            self.roll_pools(workers, self.whole(), removed)?;
-        } else if reconfigures {
-            for pool in workers.chunk_by(|one, other| one.pool == other.pool) {
-                self.roll(pool, self.whole())?;
-            }
-        }
-        self.retire_after(all, removed)?;
-        if reconfigures {
-            self.roll(&own, self.whole())?;
-        }
-        Ok(())
-    }
-
-    /// Returns whether the job itself should remove a node that is not in the file. That is so for a stand-in for the
-    /// control plane, a node named with `--forget`, and a member that a restore has stopped.
-    fn is_left_by_job(&self, name: &Name) -> bool {
-        let orders = &self.desired.orders;
-        let is_control_plane = self.roster.members.get(name).is_some_and(|member| member.is_control_plane());
-        let stands_in =
-            name.stands_in_for().is_some_and(|node| self.desired.cluster.control_plane_nodes().contains(&node));
-        stands_in || orders.forget.contains(name) || (orders.job == Some(Job::Restore) && is_control_plane)
-    }
-
-    fn publish(&self, reshaped: bool) -> Result<Option<Step>, Refusal> {
-        let (desired, observed) = (self.desired, self.observed);
-        let step = |reason: String| self.publish_objects(&reason);
-        let api = match &observed.api {
-            Ok(api) => api,
-            Err(_) if !observed.has_served() => {
-                return Ok(Some(step("the nodes need their Node objects, DNS and access rules".into())));
-            }
-            Err(reason) => return Ok(Some(step(format!("they cannot be compared now: {reason}")))),
-        };
-        let changes: Vec<_> = objects::writes(desired, observed, &self.roster, api)?
-            .into_iter()
-            .flat_map(|write| write.changes)
-            .collect();
-        let reason = if reshaped { "the members change" } else { "some differ from the file" };
-        Ok((reshaped || !changes.is_empty()).then(|| step(reason.into()).changing(changes)))
-    }
+fn await_tunnels(wanted: &Wanted<'_>, picture: &Picture<'_>) -> Vec<Step> {
+    let mut waits = encryption::await_stage(wanted.cluster, picture.observed, &picture.roster);
+    waits.retain(|step| step.node().is_some_and(|node| !picture.is_retired(node)));
+    waits
 }

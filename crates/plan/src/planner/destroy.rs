@@ -1,13 +1,12 @@
 //! The steps of `destroy`.
 
 use kubestead_spec::Name;
-use kubestead_spec::cloud_state::Volume;
-use kubestead_spec::cluster::{Cluster, Host};
+use kubestead_spec::cluster::Cluster;
 
-use super::backups;
+use super::rules::retirement::host_title;
+use super::rules::{backups, volumes};
 use crate::{
-    Change, Desired, Disruption, MachineState, Observed, Operation, Plan, Records, Refusal, Setting, Step, Target, dns,
-    safeguards,
+    Desired, Disruption, MachineState, Observed, Operation, Plan, Records, Refusal, Step, Target, dns, safeguards,
 };
 
 /// The permissions that `destroy` needs separate flags for, since `--yes` does not give them.
@@ -17,32 +16,6 @@ pub struct Permits {
     pub delete_volumes: bool,
     /// Whether the cluster may be destroyed although the user's folder is behind the cluster's revision.
     pub overwrite: bool,
-}
-
-pub(super) fn delete_volume(node: &Name, volume: &Volume) -> Step {
-    let size =
-        Change::live(Setting::Other(Target::Volume(node).to_string()), Some(format!("{} GB", volume.size)), None);
-    Step::new(Operation::DeleteVolume(node.clone()), "with all data on it")
-        .disrupting(Disruption::Destroy)
-        .changing(vec![size])
-}
-
-/// Names a borrowed host by the address that the user logs in to, since node names look alike in every folder.
-/// `locked` is the lock's record of the host.
-pub(super) fn host_title(cluster: &Cluster, observed: &Observed, locked: Option<&Host>, name: &Name) -> String {
-    let listed = cluster.nodes().into_iter().find(|node| node.name == *name).and_then(|node| node.host);
-    let recorded = observed.roster.as_ref().and_then(|roster| roster.members.get(name)?.login.as_ref());
-    let seen = || {
-        let machine = observed.machines.get(name)?;
-        let surveyed = machine.survey.as_ref().and_then(|survey| survey.login_address);
-        surveyed.or(machine.address).or(observed.recorded_address(name))
-    };
-    match (listed.or(recorded).or(locked), seen()) {
-        (Some(Host { address, port: Some(port), .. }), _) => format!("the host {address} (port {port})"),
-        (Some(host), _) => format!("the host {}", host.address),
-        (None, Some(address)) => format!("the host {address}"),
-        (None, None) => "the host".into(),
-    }
 }
 
 /// Refuses a `destroy` that could not be finished, or that needs a permission which the user has not given.
@@ -145,7 +118,7 @@ pub fn plan_destroy(cluster: &Cluster, observed: &Observed, forgotten: &[Name]) 
                 .cloud_state
                 .iter()
                 .flat_map(|cloud_state| &cloud_state.volumes)
-                .map(|(node, volume)| delete_volume(node, volume)),
+                .map(|(node, volume)| volumes::delete(node, volume)),
         );
         plan.stage(observed.owner.map(|_| {
             Step::new(Operation::ReleaseProvider { cluster: cluster.name().clone() }, "what its machines shared")

@@ -4,48 +4,57 @@ use std::collections::BTreeMap;
 
 use kubestead_spec::Name;
 use kubestead_spec::cluster::NodeDecl;
-use kubestead_spec::node::Component;
 
-use super::draft::Draft;
 use super::guards;
-use crate::{Desired, Disruption, Observed, Operation, Plan, Refusal, Step};
+use super::picture::Picture;
+use super::rules::rollout::{self, Turn};
+use super::segment::Segment;
+use super::wanted::Wanted;
+use crate::{Desired, Observed, Operation, Plan, Refusal};
 
-/// Returns a step in which the whole machine goes down.
-pub(super) fn step(operation: fn(Name) -> Operation, node: &NodeDecl<'_>, reason: &str) -> Step {
-    let restarts =
-        Component::ALL.into_iter().filter(|component| node.is_control_plane() || !component.is_control_plane());
-    Step::new(operation(node.name.clone()), reason).restarting(restarts.collect()).disrupting(Disruption::Pods)
+/// Refuses to reboot anything but running nodes of the file, under the names that they have themselves.
+fn require_running(picture: &Picture<'_>, nodes: &[NodeDecl<'_>], names: &[Name]) -> Result<(), Refusal> {
+    let observed = picture.observed;
+    for name in names {
+        if observed.spec(name).is_none() || nodes.iter().all(|node| node.name != *name) {
+            let cause = match picture.why_unreachable(name) {
+                Some(why) => format!("cannot reboot {name}: {why}"),
+                None => format!("cannot reboot {name}: it is no running node of the file"),
+            };
+            let cure = "`kubestead status` shows more, and `kubestead apply` starts a stopped machine";
+            return Err(Refusal::new(cause, cure));
+        }
+    }
+    for (name, report) in observed.reports() {
+        if let Some(enrolment) = report.enrolment.as_ref().filter(|enrolment| enrolment.name != *name) {
+            let cause = format!("the file calls the node {} {name}", enrolment.name);
+            return Err(Refusal::new(cause, "`kubestead plan` says how to mend that"));
+        }
+    }
+    Ok(())
 }
 
 pub fn plan_reboot(desired: &Desired, observed: &Observed, names: &[Name]) -> Result<Plan, Refusal> {
     let nodes = observed.nodes(&desired.cluster);
-    let (mut draft, mut groups) =
-        (Draft::new(desired, observed, &nodes), BTreeMap::<Option<&Name>, Vec<&NodeDecl<'_>>>::new());
-    if let Some(name) =
-        names.iter().find(|name| observed.spec(name).is_none() || nodes.iter().all(|node| node.name != **name))
-    {
-        let why = draft.why_unreachable(name).unwrap_or("it is no running node of the file".into());
-        return Err(Refusal::new(
-            format!("cannot reboot {name}: {why}"),
-            "`kubestead status` shows more, and `kubestead apply` starts a stopped machine",
-        ));
-    }
-    let stamps = observed.reports().filter_map(|(name, report)| Some((name, &report.enrolment.as_ref()?.name)));
-    if let Some((name, own)) = stamps.into_iter().find(|(name, own)| name != own) {
-        return Err(Refusal::new(
-            format!("the file calls the node {own} {name}"),
-            "`kubestead plan` says how to mend that",
-        ));
-    }
+    let wanted = Wanted::new(desired, observed, &nodes);
+    let picture = Picture::new(desired, observed);
+    require_running(&picture, &nodes, names)?;
+
+    let mut groups = BTreeMap::<Option<&Name>, Vec<&NodeDecl<'_>>>::new();
     for node in nodes.iter().filter(|node| names.contains(&node.name)) {
         groups.entry(node.pool.map(|pool| &pool.name)).or_default().push(node);
     }
-    let step =
-        |node: &&NodeDecl<'_>| (step(Operation::RebootNode, node, "it was asked for"), Some("it reboots".into()));
+    let turn = |node: &&NodeDecl<'_>| Turn {
+        step: rollout::machine_restart(Operation::RebootNode, node, "it was asked for"),
+        drain_reason: Some("it reboots".into()),
+    };
+    let mut segment = Segment::default();
     for group in groups.values() {
-        for batch in draft.in_turn(group).chunks(draft.batch(group[0].pool)) {
-            draft.put_batch(batch.iter().map(step).collect())?;
+        for batch in rollout::in_order(&wanted, &picture, group).chunks(wanted.batch_size(group[0].pool)) {
+            segment.append(rollout::batch(&picture, batch.iter().map(turn).collect())?);
         }
     }
-    guards::not_paused(observed, &draft.plan).map(|()| draft.plan)
+    let plan = segment.into_plan();
+    guards::not_paused(observed, &plan)?;
+    Ok(plan)
 }

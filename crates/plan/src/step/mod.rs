@@ -5,6 +5,7 @@
 
 mod change;
 mod operation;
+mod payload;
 
 use std::collections::BTreeSet;
 
@@ -16,6 +17,7 @@ use serde::ser::SerializeStruct;
 
 pub use self::change::{Change, Class, Setting, Values, changes_between};
 pub use self::operation::{Action, BackupReason, BackupSources, Binaries, KeyChange, Operation, Part, Records, Target};
+pub use self::payload::{Payload, PlannedRoster, PlannedSpec};
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Plan {
@@ -50,6 +52,8 @@ pub struct Step {
     /// This is set if a failure of the step is rolled back, so that the cluster is as before. The rollback removes any
     /// learner, and removes these nodes, which have never served, with their machines.
     pub rollback: Option<Vec<Name>>,
+    /// What the step sends, if it sends a document and the planner could build that.
+    pub payload: Option<Payload>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -119,6 +123,7 @@ impl Step {
             restarts: Vec::new(),
             changes: Vec::new(),
             rollback: None,
+            payload: None,
         }
     }
 
@@ -136,6 +141,17 @@ impl Step {
 
     pub(crate) fn rolling_back(self, new_nodes: &[Name]) -> Self {
         Self { rollback: Some(new_nodes.into()), ..self }
+    }
+
+    pub(crate) fn sending(self, payload: Payload) -> Self {
+        Self { payload: Some(payload), ..self }
+    }
+
+    pub fn planned_spec(&self) -> Option<&PlannedSpec> {
+        match &self.payload {
+            Some(Payload::Spec(planned)) => Some(planned),
+            _ => None,
+        }
     }
 
     pub fn action(&self) -> Action {

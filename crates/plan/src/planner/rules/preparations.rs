@@ -8,31 +8,33 @@ use kubestead_spec::cluster::NodeDecl;
 use kubestead_spec::node::Component;
 
 use crate::objects::cordon;
+use crate::planner::segment::Segment;
 use crate::{Action, Binaries, Observed, Operation, Step, nodes_of};
 
 /// The rest of a plan, split into the stages before the preparations and those after them.
-pub(super) struct Preparations<'a> {
+pub struct Preparations<'a> {
     pub observed: &'a Observed,
     pub nodes: &'a [&'a NodeDecl<'a>],
-    pub before: &'a [Vec<Step>],
-    pub after: &'a [Vec<Step>],
+    pub before: &'a Segment,
+    pub after: &'a Segment,
 }
 
 impl<'a> Preparations<'a> {
-    /// Returns the stages of the preparations. `staged` has, for each node, the generations that bring it new binaries.
-    pub fn stages(&self, staged: BTreeMap<Name, Vec<Binaries>>) -> Vec<Vec<Step>> {
-        let mut stages = vec![self.await_trials(), self.lift_cordons(), self.send_binaries(staged)];
-        stages.retain(|stage| !stage.is_empty());
-        stages
+    /// Plans the preparations. `new_binaries` has, for each node, the generations that bring it new binaries.
+    pub fn segment(&self, new_binaries: &BTreeMap<Name, Vec<Binaries>>) -> Segment {
+        let mut segment = Segment::of(self.await_trials());
+        segment.stage(self.lift_cordons());
+        segment.stage(self.send_binaries(new_binaries));
+        segment
     }
 
     fn all_stages(&self) -> impl Iterator<Item = &'a Vec<Step>> {
-        self.before.iter().chain(self.after)
+        self.before.stages().chain(self.after.stages())
     }
 
     /// Returns the nodes that have not been removed by now.
     fn remaining(&self) -> impl Iterator<Item = &'a Name> {
-        let removed = BTreeSet::from_iter(nodes_of(self.before.iter().flatten(), &[Action::RemoveNode]));
+        let removed = BTreeSet::from_iter(nodes_of(self.before.steps(), &[Action::RemoveNode]));
         self.nodes.iter().map(|node| &node.name).filter(move |name| !removed.contains(name))
     }
 
@@ -78,12 +80,13 @@ impl<'a> Preparations<'a> {
         lifted.map(|name| Step::new(Operation::UncordonNode(name.clone()), "an earlier run has cordoned it")).collect()
     }
 
-    fn send_binaries(&self, mut staged: BTreeMap<Name, Vec<Binaries>>) -> Vec<Step> {
-        let still_to_change: BTreeSet<&Name> = self.after.iter().flatten().filter_map(Step::node).collect();
-        staged.retain(|node, _| still_to_change.contains(node));
-        let step = |(node, generations)| {
-            Step::new(Operation::StageNode { node, generations }, "its new binaries arrive before anything stops")
-        };
-        staged.into_iter().map(step).collect()
+    fn send_binaries(&self, new_binaries: &BTreeMap<Name, Vec<Binaries>>) -> Vec<Step> {
+        let still_to_change: BTreeSet<&Name> = self.after.steps().filter_map(Step::node).collect();
+        let mut steps = Vec::new();
+        for (node, generations) in new_binaries.iter().filter(|(node, _)| still_to_change.contains(node)) {
+            let operation = Operation::StageNode { node: node.clone(), generations: generations.clone() };
+            steps.push(Step::new(operation, "its new binaries arrive before anything stops"));
+        }
+        steps
     }
 }
