@@ -42,6 +42,13 @@ fn a_flag_is_reserved_exactly_where_its_field_is() {
 }
 
 #[test]
+fn etcd_keeps_its_json_gateway_on_the_client_port() {
+    for flag in ["enable-grpc-gateway: false", "listen-client-http-urls: 'https://127.0.0.1:2382'"] {
+        refused(&format!("controlPlane: {{etcd: {{flags: {{{flag}}}}}}}"), &["depends on our value"]);
+    }
+}
+
+#[test]
 fn the_cgroup_driver_is_the_users_only_with_an_external_runtime() {
     for block in ["flags: {cgroup-driver: systemd}", "config: {cgroupDriver: systemd}"] {
         refused(&format!("kubelet: {{{block}}}"), &["depends on our value"]);

@@ -67,6 +67,9 @@ const ETCD: &[ComponentSetting] = &[
     flag("initial-advertise-peer-urls").reserved(),
     flag("advertise-client-urls").reserved(),
     flag("listen-client-urls").reserved(),
+    // The agent needs etcd's JSON gateway on the client port. These two flags would move it, or turn it off.
+    flag("listen-client-http-urls").reserved(),
+    flag("enable-grpc-gateway").reserved(),
     flag("listen-peer-urls").reserved(),
     flag("*cert-file").reserved(),
     flag("*key-file").reserved(),
