@@ -7,7 +7,7 @@ use kubestead_spec::lock::Lock;
 use kubestead_spec::{cluster, yaml};
 use serde_json::Value;
 
-pub(crate) const KEY: &str = "/registry/configmaps/kubestead-system/applied";
+const KEY: &str = "/registry/configmaps/kubestead-system/applied";
 
 fn number(bytes: &mut &[u8]) -> Option<usize> {
     let digits = bytes.split_off(..=bytes.iter().take(8).position(|byte| byte & 0x80 == 0)?)?;
@@ -49,7 +49,7 @@ impl Published {
         Ok(Self::read(&etcd.get(KEY).await?.unwrap_or_default()))
     }
 
-    pub(crate) fn read(stored: &[u8]) -> Self {
+    fn read(stored: &[u8]) -> Self {
         let is_complete = entry(stored, COMPLETE).is_none_or(|said| said != "false");
         let file = entry(stored, "cluster.json").filter(|_| is_complete);
         Self {

@@ -3,11 +3,9 @@
 mod applied;
 mod archive;
 mod bucket;
-mod etcd;
 mod secrets;
 
 pub use applied::Published;
 pub use archive::{Contents, Manifest};
 pub use bucket::Bucket;
-pub use etcd::{Etcdctl, MemberStatus, Scratch};
 pub use secrets::secrets_by_key;

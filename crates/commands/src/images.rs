@@ -8,10 +8,10 @@ use std::process::Stdio;
 use anyhow::{Context, Result, ensure};
 use kubestead_engine::each_node::on_each;
 use kubestead_engine::observe::{observe_machines, own_machines};
-use kubestead_engine::runtime::ctr_command;
+use kubestead_engine::runtime::ctr_of;
 use kubestead_engine::{Event, Run};
 use kubestead_plan::Machine;
-use kubestead_protocol::{MAX_PIECE, Request};
+use kubestead_protocol::{MAX_PIECE, call};
 use kubestead_spec::lock::Artifact;
 use kubestead_spec::{BadInput, Diagnostic, Name};
 use kubestead_sys::{image, process, store};
@@ -25,9 +25,9 @@ async fn send_image(run: &Run, node: &Name, archive: &Path, artifact: Artifact) 
     for offset in (0..artifact.size).step_by(MAX_PIECE) {
         let mut piece = vec![0; MAX_PIECE.min((artifact.size - offset) as usize)];
         file.read_exact_at(&mut piece, offset)?;
-        run.links.call(node, &Request::PutArtifact { name: name.clone(), artifact, offset }, &piece).await?;
+        run.links.ask(node, &call::put_artifact(name.clone(), artifact, offset, piece)).await?;
     }
-    run.links.tell(node, Request::ImportImage { name, artifact }).await?;
+    run.links.ask(node, &call::import_image(name, artifact)).await?;
     run.ui.event(Event::Notice(&format!("{node}: loaded")));
     Ok(())
 }
@@ -48,11 +48,9 @@ pub async fn load_image(run: &Run, archive: &Path, consent: impl FnOnce() -> Res
         !observed.is_revoked(name) && (!observed.is_joined(name) || machine.report().is_some())
     };
     let nodes: Vec<Name> = observed.machines.iter().filter(takes).map(|(name, _)| name.clone()).collect();
-    let ctr = ctr_command(run.cluster())?;
+    let ctr = ctr_of(run.cluster())?;
     consent()?;
-    // `docker save | gzip` is common, and containerd takes only the plain archive.
-    let compressed = kubestead_sys::files::read_up_to(archive, 1)? == [0x1f, 0x8b];
-    let script = format!("{}{ctr} images import --local -", if compressed { "gzip -d | " } else { "exec " });
+    let script = ctr.import_script(image::is_gzipped(archive)?);
     let has_no_login = |node: &Name| observed.is_joined(node) || run.cluster().is_pulled();
     let artifact = nodes.iter().any(has_no_login).then(|| store::measure(archive)).transpose()?;
     let load = async |node: &Name| {
@@ -78,7 +76,7 @@ pub async fn load_image(run: &Run, archive: &Path, consent: impl FnOnce() -> Res
         );
         // The names are noted only so that nodes which join later can copy the images, so a failure is no error.
         let noted =
-            run.links.tell(node, Request::NoteImages(image::imported(&String::from_utf8_lossy(&output.stdout)))).await;
+            run.links.ask(node, &call::note_images(image::imported(&String::from_utf8_lossy(&output.stdout)))).await;
         noted.unwrap_or_else(|error| tracing::debug!("{node} has not noted the images: {error:#}"));
         run.ui.event(Event::Notice(&format!("{node}: loaded")));
         Ok(())

@@ -7,7 +7,7 @@ use kubestead_engine::members::{ban, distribute, drop_pods};
 use kubestead_engine::observe::{find_node, own_members};
 use kubestead_engine::{Run, lease};
 use kubestead_plan::{Observed, roster};
-use kubestead_protocol::Request;
+use kubestead_protocol::call;
 use kubestead_spec::roster::Roster;
 use kubestead_spec::{BadInput, Diagnostic, Name};
 
@@ -24,7 +24,7 @@ pub async fn pause_nodes(
     let (observed, _) = own_members(run).await?;
     let nodes = nodes.iter().map(|node| find_node(run, &observed, node)).collect::<Result<Vec<_>>>()?;
     consent()?;
-    on_each(&nodes, async |node| run.links.tell(node, Request::Pause(paused)).await).await.map(|()| nodes)
+    on_each(&nodes, async |node| run.links.ask(node, &call::pause(paused)).await).await.map(|()| nodes)
 }
 
 /// Finds a worker by name. A revoked node is found too, so that a run that was killed can be repeated.
@@ -52,7 +52,7 @@ pub async fn revoke(run: &Run, nodes: &[String], consent: impl FnOnce() -> Resul
     let nodes = nodes.iter().map(|node| find_worker(run, &observed, &roster, node)).collect::<Result<Vec<_>>>()?;
     consent()?;
     let lease = Lease::new(lease::holder("revoke"), run.links.clone());
-    lease.extend(run.cluster(), &observed).await?;
+    lease::extend(&lease, run.cluster(), &observed).await?;
     lease.require_majority()?;
 
     let (observed, _) = own_members(run).await?;

@@ -3,13 +3,13 @@
 use std::io::Seek;
 
 use anyhow::{Context, Result, bail, ensure};
-use kubestead_engine::backups::{download, make_backup};
+use kubestead_engine::backups::download;
 use kubestead_engine::blocking::blocking;
 use kubestead_engine::observe::observe_cluster;
 use kubestead_engine::workspace::Unpacked;
 use kubestead_engine::{Engine, Event};
 use kubestead_plan::{Orders, Step};
-use kubestead_protocol::{BackupCall, RestoreState};
+use kubestead_protocol::{RestoreState, call};
 use kubestead_spec::{BadInput, Diagnostic};
 
 /// Restores from the surviving member with the highest revision, preferring undamaged ones. `consent` is called
@@ -44,7 +44,7 @@ pub async fn recover_quorum(
     for (node, report) in survivors.filter(|(_, report)| report.has_etcd_data || report.restore.is_some()) {
         run.ui.event(Event::Waiting { target: node.as_str(), reason: "salvaging its data" });
         let is_sound = report.upkeep.damage.is_none();
-        match make_backup(run, node, BackupCall::Salvage).await {
+        match run.links.ask(node, &call::salvage_backup()).await {
             Ok(made) => salvaged.push((is_sound, node, made)),
             Err(error) if is_sound && report.has_etcd_data => bail!(Diagnostic::new(
                 format!("{node} may hold the newest data, but it cannot be salvaged: {error:#}"),

@@ -5,7 +5,7 @@ use kubestead_engine::observe::observe_machines;
 use kubestead_engine::{Event, Run};
 use kubestead_pki::{Secrets, sops};
 use kubestead_plan::Observed;
-use kubestead_protocol::Request;
+use kubestead_protocol::call;
 use kubestead_spec::{BadInput, Diagnostic};
 
 /// Adds or removes an age recipient of the secrets file. Returns false if the file needs no change.
@@ -43,8 +43,7 @@ async fn secrets_in_cluster(run: &Run, observed: &Observed) -> Result<(Secrets, 
     let mut newest: Option<(Secrets, Vec<String>)> = None;
     for (node, _) in run.control_plane(observed) {
         let Some(backup) = observed.spec(node).and_then(|spec| spec.backup.as_ref()) else { continue };
-        let (_, text) =
-            run.links.exchange(node, &Request::GetSecrets, &[]).await.with_context(|| format!("on {node}"))?;
+        let text = run.links.ask(node, &call::get_secrets()).await.with_context(|| format!("on {node}"))?;
         let secrets = Secrets::from_value(serde_json::from_slice(&text).unwrap_or_default())?;
         if Some(secrets.cluster_id) == observed.owner
             && newest.as_ref().is_none_or(|(known, _)| secrets.knows(&known.revision()))

@@ -2,9 +2,8 @@
 
 use anyhow::{Error, Result, anyhow};
 use kubestead_plan::Refusal;
+use kubestead_protocol::lease::{Lapsed, LeaseHeld};
 use kubestead_spec::{BadInput, Diagnostic, Problems};
-
-use crate::lease_loss::{Lapsed, LeaseHeld};
 
 /// A summary lists the causes of this many failures, and counts the rest.
 const LISTED: usize = 5;

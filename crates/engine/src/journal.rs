@@ -1,7 +1,7 @@
 //! Reads a node's journal.
 
 use anyhow::Result;
-use kubestead_protocol::Request;
+use kubestead_protocol::call;
 use kubestead_spec::Name;
 use kubestead_spec::node::Component;
 use kubestead_sys::process;
@@ -27,8 +27,7 @@ impl LogOptions {
 
 pub async fn log_lines(run: &Run, node: &Name, options: &LogOptions) -> Result<String> {
     if run.cluster().is_pulled() || run.links.is_forwarded(node) || !run.caller.is_command_line() {
-        let request = Request::Logs { component: options.component, lines: options.lines.unwrap_or(u32::MAX) };
-        return Ok(String::from_utf8_lossy(&run.links.exchange(node, &request, &[]).await?.1).into_owned());
+        return run.links.ask(node, &call::logs(options.component, options.lines.unwrap_or(u32::MAX))).await;
     }
     let command = options.command();
     let arguments: Vec<&str> = command.iter().map(String::as_str).collect();

@@ -20,7 +20,6 @@ mod git;
 pub mod journal;
 pub mod kubeconfig;
 pub mod lease;
-pub mod lease_loss;
 pub mod link;
 pub mod members;
 pub mod observe;

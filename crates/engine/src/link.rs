@@ -4,17 +4,15 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, bail};
+use kubestead_protocol::lease::{Lapsed, LeaseHeld, Ticket, Voters};
 use kubestead_protocol::{
-    BackupCall, Channel, Error, EtcdCall, EtcdMember, Holder, Report, Request, Response, RestoreCall, TakeOverCall,
-    Term,
+    BackupCall, Call, Channel, Error, EtcdCall, Holder, Request, Response, RestoreCall, TakeOverCall, Term, call,
 };
 use kubestead_providers::{Provider, Reach};
 use kubestead_spec::{Locked, Name};
 use tokio::process::Child;
 use tokio::time::{Instant, sleep, timeout};
-
-use crate::lease_loss::{Lapsed, LeaseHeld};
 
 /// The factor by which the timeout of a request that may write to a slow disk exceeds that of a query.
 const CALL_FACTOR: u32 = 10;
@@ -48,13 +46,6 @@ enum Relay {
     Via(Name),
     /// The relay has failed. It is not tried again in this run, since each try is slow.
     Failed,
-}
-
-/// An agent's vote for this run, which a connection presents before it writes.
-#[derive(Clone, PartialEq)]
-pub struct Ticket {
-    pub holder: Holder,
-    pub term: Term,
 }
 
 type SharedLink = Arc<tokio::sync::Mutex<Link>>;
@@ -143,9 +134,7 @@ impl Links {
                 other => return Ok(Some(other)),
             };
         if via.is_some() {
-            channel.call(&Request::Relay(node.clone()), &[], self.query).await?;
-            channel =
-                timeout(self.query, Channel::open(channel.into_stream())).await.context("the relay is silent")??;
+            channel = channel.relay_to(node, self.query).await?;
         }
         link.connection = Some(Connection { channel, _carrier: carrier, presented: None });
         Ok(None)
@@ -158,13 +147,14 @@ impl Links {
         if link.connection.is_some() { Ok(None) } else { self.open(node, &mut link, wait_timeout).await }
     }
 
-    pub async fn call(&self, node: &Name, request: &Request, body: &[u8]) -> Result<Response> {
-        Ok(self.exchange(node, request, body).await?.0)
+    /// Makes a call to a node's agent, and returns the answer. Every request is safe to repeat, so one that meets a
+    /// dead connection is sent once more.
+    pub async fn ask<T>(&self, node: &Name, call: &Call<T>) -> Result<T> {
+        let (response, body) = self.exchange(node, &call.request, &call.body).await?;
+        Ok(call.answer(response, body)?)
     }
 
-    /// Sends a request, and returns the response with its body. Every request is safe to repeat, so one that meets a
-    /// dead connection is sent once more.
-    pub async fn exchange(&self, node: &Name, request: &Request, body: &[u8]) -> Result<(Response, Vec<u8>)> {
+    async fn exchange(&self, node: &Name, request: &Request, body: &[u8]) -> Result<(Response, Vec<u8>)> {
         let quick = matches!(
             request,
             Request::Report { .. }
@@ -206,34 +196,6 @@ impl Links {
         }
     }
 
-    /// Takes or renews an agent's vote. If a slow request occupies the usual connection, a second one is opened. It is
-    /// not kept, since sshd may allow only a few.
-    pub async fn vote(&self, node: &Name, holder: &Holder) -> Result<Term> {
-        let mut link = match timeout(BUSY, self.link(node).lock_owned()).await {
-            Ok(link) => link,
-            Err(_) => SharedLink::default().lock_owned().await,
-        };
-        let (_, body) = self.exchange_on(&mut link, node, &Request::Lease(holder.clone()), &[], self.query).await?;
-        Ok(Term::from_body(&body))
-    }
-
-    /// Makes every connection to a node present this vote before it writes there.
-    pub fn set_ticket(&self, node: &Name, ticket: Ticket) {
-        self.tickets.locked().insert(node.clone(), ticket);
-    }
-
-    /// Stops presenting a node's vote. The node may come back on another machine, which has its own terms.
-    pub fn drop_ticket(&self, node: &Name) {
-        self.tickets.locked().remove(node);
-    }
-
-    /// Releases every vote, by closing the connections on which it was presented.
-    pub fn end_lease(&self) {
-        for node in std::mem::take(&mut *self.tickets.locked()).keys() {
-            self.links.locked().remove(node);
-        }
-    }
-
     /// Presents the vote on a connection that has not presented it yet. That also regains the vote at once from an
     /// agent that has restarted. If another run has had the vote, only a write fails.
     async fn present(&self, node: &Name, connection: &mut Connection, request: &Request) -> Result<()> {
@@ -242,13 +204,12 @@ impl Links {
             return Ok(());
         }
         let Some(ticket) = ticket else { return Ok(()) };
-        match connection.channel.call(&Request::Lease(ticket.holder.clone()), &[], self.query).await? {
-            (Response::Done, body) if Term::from_body(&body).continues(ticket.term) => {
-                connection.presented = Some(ticket)
-            }
-            _ if !request.needs_lease() => {}
-            (Response::Held(other), _) => bail!(LeaseHeld(other)),
-            _ => bail!(Lapsed::Superseded),
+        match connection.channel.ask(&call::lease(ticket.holder.clone()), self.query).await {
+            Ok(term) if term.continues(ticket.term) => connection.presented = Some(ticket),
+            Ok(_) | Err(Error::Held(_)) if !request.needs_lease() => {}
+            Ok(_) => bail!(Lapsed::Superseded),
+            Err(Error::Held(other)) => bail!(LeaseHeld(other)),
+            Err(error) => return Err(error.into()),
         }
         Ok(())
     }
@@ -291,25 +252,35 @@ impl Links {
             }
         }
     }
+}
 
-    pub async fn tell(&self, node: &Name, request: Request) -> Result<()> {
-        match self.call(node, &request, &[]).await? {
-            Response::Done => Ok(()),
-            _ => Err(Error::Malformed.into()),
-        }
+impl Voters for Links {
+    /// Takes or renews an agent's vote. If a slow request occupies the usual connection, a second one is opened. It is
+    /// not kept, since sshd may allow only a few.
+    async fn vote(&self, node: &Name, holder: &Holder) -> Result<Term> {
+        let mut link = match timeout(BUSY, self.link(node).lock_owned()).await {
+            Ok(link) => link,
+            Err(_) => SharedLink::default().lock_owned().await,
+        };
+        let call = call::lease(holder.clone());
+        let (response, body) = self.exchange_on(&mut link, node, &call.request, &[], self.query).await?;
+        Ok(call.answer(response, body)?)
     }
 
-    pub async fn etcd(&self, node: &Name, call: EtcdCall) -> Result<Vec<EtcdMember>> {
-        match self.call(node, &Request::Etcd(call), &[]).await? {
-            Response::Members(members) => Ok(members),
-            _ => Err(anyhow!(Error::Malformed)),
-        }
+    /// Makes every connection to a node present this vote before it writes there.
+    fn set_ticket(&self, node: &Name, ticket: Ticket) {
+        self.tickets.locked().insert(node.clone(), ticket);
     }
 
-    pub async fn report(&self, node: &Name, since: Option<u64>) -> Result<Box<Report>> {
-        match self.call(node, &Request::Report { since }, &[]).await? {
-            Response::Report(report) => Ok(report),
-            _ => Err(anyhow!(Error::Malformed)),
+    /// Stops presenting a node's vote. The node may come back on another machine, which has its own terms.
+    fn drop_ticket(&self, node: &Name) {
+        self.tickets.locked().remove(node);
+    }
+
+    /// Releases every vote, by closing the connections on which it was presented.
+    fn release(&self) {
+        for node in std::mem::take(&mut *self.tickets.locked()).keys() {
+            self.links.locked().remove(node);
         }
     }
 }

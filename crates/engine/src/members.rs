@@ -6,7 +6,7 @@ use futures::stream::StreamExt;
 use kubestead_kubeapi::{Client, JSON};
 use kubestead_plan::objects::nodes;
 use kubestead_plan::{Observed, foresight, objects, roster};
-use kubestead_protocol::Request;
+use kubestead_protocol::call;
 use kubestead_spec::Name;
 use kubestead_spec::roster::Roster;
 use serde_json::json;
@@ -44,7 +44,7 @@ pub(crate) async fn expel(run: &Run, nodes: &[Name], observed: &Observed) -> Res
 /// Gives a roster to its members that answer. Only a control-plane node's failure is an error.
 pub async fn distribute(run: &Run, roster: &Roster, observed: &Observed) -> Result<()> {
     let signed = run.secrets()?.sign(roster)?;
-    let put = async |node: &Name| run.links.tell(node, Request::PutRoster(signed.clone())).await;
+    let put = async |node: &Name| run.links.ask(node, &call::put_roster(signed.clone())).await;
     let reached = roster.members.iter().filter(|(name, _)| observed.report(name).is_some());
     let (control_plane_nodes, workers): (Vec<_>, Vec<_>) = reached.partition(|(_, member)| member.is_control_plane());
     on_each(&control_plane_nodes.iter().map(|(name, _)| (*name).clone()).collect::<Vec<_>>(), &put).await?;

@@ -3,12 +3,12 @@
 use anyhow::{Context, Result};
 use kubestead_plan::record::Author;
 use kubestead_plan::{Disruption, Observed, Step, record};
-use kubestead_protocol::{Holder, Request};
+use kubestead_protocol::lease::is_lost;
+use kubestead_protocol::{Holder, call};
 use kubestead_spec::ClusterId;
 use kubestead_spec::applied::Applied;
 
 use crate::git;
-use crate::lease_loss::is_lost;
 use crate::observe::fetch_records;
 use crate::run::Run;
 use crate::ui::Event;
@@ -80,7 +80,7 @@ pub(crate) async fn keep_record(run: &mut Run, applied: &Applied, observed: &Obs
         if matches!(&answer, Ok(Some(held)) if held == applied || held.serial > applied.serial) {
             continue;
         }
-        let put = run.links.tell(node, Request::PutApplied(applied.clone().into())).await;
+        let put = run.links.ask(node, &call::put_applied(applied.clone())).await;
         match put.with_context(|| format!("{node} has not recorded what is applied")) {
             Err(error) if is_lost(&error) => return Err(error),
             // This is only a warning, because a full disk must not block the very change that fixes it.

@@ -9,13 +9,13 @@ use futures::future::join_all;
 use kubestead_kubeapi::{Client, refusal};
 use kubestead_plan::objects::nodes;
 use kubestead_plan::{MachineState, Observed, encryption, serving};
-use kubestead_protocol::Report;
+use kubestead_protocol::lease::{LeaseHeld, is_lost};
+use kubestead_protocol::{Report, call};
 use kubestead_spec::node::Component;
 use kubestead_spec::{Diagnostic, Locked, Name};
 use tokio::time::{Instant, sleep};
 
 use crate::journal::last_lines;
-use crate::lease_loss::{LeaseHeld, is_lost};
 use crate::run::Run;
 use crate::ui::{Event, Ui};
 
@@ -79,7 +79,7 @@ pub(crate) async fn await_node(
 ) -> Result<Box<Report>> {
     let (waiting, mut revision) = (Waiting { limit: run.wait_timeout + extra, ..start_waiting(run) }, u64::MAX);
     loop {
-        match run.links.report(node, Some(revision)).await {
+        match run.links.ask(node, &call::report(Some(revision))).await {
             Ok(report) => match verdict(&report) {
                 None => return Ok(report),
                 Some(reason) => {
@@ -172,7 +172,7 @@ async fn control_plane_waits(run: &Run, observed: &Observed, waiting: &Waiting<'
     }
     let control_plane_nodes = run.control_plane(observed).into_iter().filter(|(_, machine)| machine.report().is_some());
     let reports = join_all(
-        control_plane_nodes.map(async |(node, _)| Some((node, run.links.report(node, Some(u64::MAX)).await.ok()?))),
+        control_plane_nodes.map(async |(node, _)| Some((node, run.links.ask(node, &call::last_report()).await.ok()?))),
     )
     .await;
     let mut reasons = Vec::new();
@@ -249,7 +249,7 @@ pub(crate) async fn await_takeover(run: &Run, node: &Name) -> Result<Box<Report>
     let (trial, started) = (run.cluster().rollout(pool).health_timeout.duration(), Instant::now());
     let (mut waiting, mut revision) = (start_waiting(run), u64::MAX);
     let report = loop {
-        let reason = match run.links.report(node, Some(revision)).await {
+        let reason = match run.links.ask(node, &call::report(Some(revision))).await {
             Ok(report) if report.proven || report.generation.is_none() => break report,
             Ok(report) => {
                 revision = report.revision;

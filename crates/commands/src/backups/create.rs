@@ -4,11 +4,11 @@ use std::fs::File;
 use std::path::Path;
 
 use anyhow::{Result, anyhow, ensure};
-use kubestead_engine::backups::{download, make_backup, read_piece};
+use kubestead_engine::backups::{download, read_piece};
 use kubestead_engine::blocking::blocking;
 use kubestead_engine::observe::own_members;
 use kubestead_engine::{Event, Run};
-use kubestead_protocol::{BackupCall, Made};
+use kubestead_protocol::{Made, call};
 use kubestead_spec::backup::{BackupFile, MANUAL};
 use kubestead_spec::node::Component;
 use kubestead_spec::{Diagnostic, Name};
@@ -25,10 +25,10 @@ async fn back_up_anywhere(run: &Run, recipients: Option<Vec<String>>) -> Result<
         .control_plane(&observed)
         .into_iter()
         .filter(|(_, machine)| machine.report().is_some_and(|report| report.runs(Component::Etcd)));
-    let call = BackupCall::Create { reason: MANUAL.into(), upload: true, recipients };
+    let call = call::create_backup(MANUAL.into(), true, recipients);
     for (node, _) in healthy {
         run.ui.event(Event::Waiting { target: node.as_str(), reason: "taking a backup" });
-        match make_backup(run, node, call.clone()).await {
+        match run.links.ask(node, &call).await {
             Ok(made) => return Ok((node.clone(), made)),
             Err(error) => failure = error.context(format!("on {node}")),
         }

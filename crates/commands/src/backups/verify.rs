@@ -5,9 +5,10 @@ use std::io::Seek;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use kubestead_backup::{Etcdctl, Manifest, Scratch};
+use kubestead_backup::{Manifest, secrets_by_key};
 use kubestead_engine::Run;
 use kubestead_engine::binaries::fetch_release;
+use kubestead_etcd::Scratch;
 use kubestead_spec::lock::{Arch, Release};
 use kubestead_spec::{Diagnostic, Name};
 use kubestead_sys::files;
@@ -49,9 +50,10 @@ pub async fn verify_backup(run: &Run, given: &Path) -> Result<Verified> {
     files::make_private_folder(folder.path())?;
     backup.snapshot.rewind()?;
     std::io::copy(&mut backup.snapshot, &mut File::create(&snapshot)?)?;
-    Etcdctl::restore(&program("etcdutl")?, &snapshot, &data, &[]).await?;
-    let etcd = Scratch::start(&program("etcd")?, &program("etcdctl")?, folder.path()).await?;
-    let (objects, secrets) = (etcd.ctl.count("/registry/").await?, etcd.ctl.secrets_by_key().await?);
+    kubestead_etcd::restore(&program("etcdutl")?, &snapshot, &data, &[]).await?;
+    let etcd = Scratch::start(&program("etcd")?, folder.path()).await?;
+    let objects = etcd.client().count("/registry/").await?;
+    let secrets = secrets_by_key(etcd.client()).await?;
     ensure!(objects > 0, "the backup holds no object of Kubernetes");
     let is_held = |name: &str| name.is_empty() || backup.secrets.holds_encryption_key(name);
     if let Some((name, count)) = secrets.iter().find(|(name, _)| !is_held(name)) {

@@ -10,7 +10,7 @@ use kubestead_engine::Run;
 use kubestead_engine::observe::observe_cluster;
 use kubestead_pki::{Certificate, Secrets};
 use kubestead_plan::{Observed, serving};
-use kubestead_protocol::{ComponentStatus, Request, Response};
+use kubestead_protocol::{ComponentStatus, call};
 use kubestead_spec::node::Authority;
 use kubestead_spec::{Name, Version};
 use serde::Serialize;
@@ -181,7 +181,7 @@ async fn add_pull_status(run: &Run, observed: &Observed, status: &mut Status) {
         .iter()
         .filter(|node| run.cluster().is_pulled() && observed.report(node).is_some())
     {
-        if let Ok(Response::Standing(pull_status)) = run.links.call(node, &Request::Introduce, &[]).await {
+        if let Ok(pull_status) = run.links.ask(node, &call::introduce()).await {
             status.warnings.extend(pull_status.waiting.map(|reason| format!("on {node}, {reason}")));
         }
     }

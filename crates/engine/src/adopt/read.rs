@@ -6,7 +6,8 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use futures::stream;
 use futures::stream::StreamExt;
 use jiff::Timestamp;
-use kubestead_kubeapi::{Client, Credential, JSON, Method};
+use kubestead_etcd::{Connection, Credentials};
+use kubestead_kubeapi::Client;
 use kubestead_pki::{Key, Profile, Secrets};
 use kubestead_plan::adoption::{Host, Hosts};
 use kubestead_plan::{Observed, adoption};
@@ -16,7 +17,7 @@ use kubestead_providers::borrowed::kubeadm::{read, with_port};
 use kubestead_spec::layout::port;
 use kubestead_spec::node::Authority;
 use kubestead_spec::{Diagnostic, Endpoint, Name, yaml};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use crate::api::Server;
 use crate::credentials::for_engine;
@@ -33,15 +34,10 @@ fn endpoint(config: &Value) -> Option<Endpoint> {
     root.entry("controlPlaneEndpoint")?.1.text()?.parse().ok()
 }
 
-/// Parses an etcd member as etcd's JSON gateway returns it.
-fn member(found: &Value) -> Option<EtcdMember> {
-    let url = found["peerURLs"][0].as_str().and_then(Endpoint::of_url).filter(|url| url.port == Some(port::ETCD_PEER));
-    Some(EtcdMember {
-        id: found["ID"].as_str()?.parse().ok()?,
-        name: found["name"].as_str().unwrap_or_default().into(),
-        address: url.and_then(|url| url.host.parse().ok()),
-        learner: found["isLearner"] == true,
-    })
+/// Converts a member of kubeadm's etcd. Its address counts only if its peers use the same port as ours do.
+fn member(found: &kubestead_etcd::Member) -> EtcdMember {
+    let has_our_port = found.peer_endpoint().is_some_and(|endpoint| endpoint.port == Some(port::ETCD_PEER));
+    EtcdMember { address: found.peer_address().filter(|_| has_our_port), ..found.into() }
 }
 
 async fn read_host(run: &Run, node: &Name, observed: &Observed) -> Result<Host> {
@@ -63,13 +59,12 @@ async fn read_etcd(run: &Run, node: &Name, secrets: &Secrets) -> Result<(String,
     let (key, profile) = (Key::generate()?, Profile::client("kubestead", None));
     let certificate =
         secrets.signer(Authority::Etcd)?.sign(&profile, &key.public(), Timestamp::now(), Duration::from_secs(3600))?;
-    let credential = Credential { certificate, key: key.pem().clone() };
+    let credentials = Credentials::from_pem(&secrets.trust(Authority::Etcd), &certificate, key.pem())?;
     let ask = async |stream| {
-        let client = Client::open_at(stream, "localhost", &secrets.trust(Authority::Etcd), &credential).await?;
-        let version = client.get("/version").await?.unwrap_or_default()["etcdserver"].as_str().map(String::from);
-        let list = client.send(Method::POST, "/v3/cluster/member/list", JSON, &json!({"linearizable": true})).await?;
-        let members = list["members"].as_array().and_then(|members| members.iter().map(member).collect());
-        version.zip(members).context("it does not say who its members are")
+        let mut etcd = Connection::open(stream, "localhost", &credentials).await?;
+        let version = etcd.version().await?;
+        let members = etcd.members().await?.members;
+        anyhow::Ok((version, members.iter().map(member).collect()))
     };
     with_port(&run.provider.transport(node).await?, port::ETCD_CLIENT, ask).await.context("cannot read etcd")
 }

@@ -5,5 +5,5 @@ mod transfer;
 
 pub(crate) use self::shelf::CannotWrite;
 pub use self::shelf::Shelf;
-pub use self::transfer::{backups_on, download, make_backup, read_piece};
+pub use self::transfer::{backups_on, download, read_piece};
 pub(crate) use self::transfer::{copy_backup, save_locally};

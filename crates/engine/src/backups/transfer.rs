@@ -4,8 +4,8 @@ use std::fs::File;
 use std::io::Write;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail, ensure};
-use kubestead_protocol::{BackupCall, Made, Request, Response};
+use anyhow::{Context, Result, ensure};
+use kubestead_protocol::call;
 use kubestead_spec::backup::BackupFile;
 use kubestead_spec::{ClusterId, Name};
 
@@ -15,9 +15,7 @@ use crate::ui::Event;
 
 /// Returns the backups on a node, the oldest first.
 pub async fn backups_on(run: &Run, node: &Name) -> Result<Vec<BackupFile>> {
-    let Response::Backups(mut files) = run.links.call(node, &Request::Backup(BackupCall::List), &[]).await? else {
-        bail!(kubestead_protocol::Error::Malformed)
-    };
+    let mut files = run.links.ask(node, &call::list_backups()).await?;
     // Drop invalid names, because the names become paths on this machine.
     files.retain(|file| BackupFile::parse(&file.name(), file.size).is_some());
     files.sort();
@@ -27,8 +25,7 @@ pub async fn backups_on(run: &Run, node: &Name) -> Result<Vec<BackupFile>> {
 /// Reads a piece of a backup from a node. Fails if the piece is empty or ends beyond the size that the node has
 /// listed.
 pub async fn read_piece(run: &Run, node: &Name, file: &BackupFile, offset: u64) -> Result<Vec<u8>> {
-    let request = Request::Backup(BackupCall::Read { name: file.name(), offset });
-    let (_, piece) = run.links.exchange(node, &request, &[]).await?;
+    let piece = run.links.ask(node, &call::read_backup(file, offset)).await?;
     let fits = !piece.is_empty() && offset + piece.len() as u64 <= file.size;
     ensure!(fits, "{} on {node} does not have the size that was listed", file.name());
     Ok(piece)
@@ -50,8 +47,9 @@ pub(crate) async fn copy_backup(run: &Run, file: &BackupFile, from: &Name, to: &
     let mut offset = 0;
     while offset < file.size {
         let piece = read_piece(run, from, file, offset).await?;
-        run.links.call(to, &Request::Backup(BackupCall::Put { file: file.clone(), transfer, offset }), &piece).await?;
-        offset += piece.len() as u64;
+        let length = piece.len() as u64;
+        run.links.ask(to, &call::put_backup(file.clone(), transfer, offset, piece)).await?;
+        offset += length;
     }
     Ok(())
 }
@@ -65,11 +63,4 @@ pub(crate) async fn save_locally(run: &Run, cluster: ClusterId, node: &Name, fil
     let path = shelf.finish(copy, file).context(CannotWrite)?;
     run.ui.event(Event::Notice(&format!("Saved a backup from {node} as {}", path.display())));
     Ok(path)
-}
-
-pub async fn make_backup(run: &Run, node: &Name, call: BackupCall) -> Result<Made> {
-    match run.links.call(node, &Request::Backup(call), &[]).await? {
-        Response::Made(made) => Ok(made),
-        _ => bail!(kubestead_protocol::Error::Malformed),
-    }
 }

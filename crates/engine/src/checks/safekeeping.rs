@@ -4,7 +4,7 @@
 use anyhow::Result;
 use kubestead_backup::Bucket;
 use kubestead_plan::{Action, Observed, Plan, Refusal, warnings};
-use kubestead_protocol::{BackupCall, Request};
+use kubestead_protocol::call;
 use kubestead_spec::Name;
 use kubestead_spec::backup::BucketSpec;
 use kubestead_spec::node::NodeSpec;
@@ -63,9 +63,8 @@ fn require_own_login(run: &Run, plan: &Plan, observed: &Observed) -> Result<()> 
 
 /// Returns why a node cannot use a bucket, if so. An error means that the node could not be asked.
 async fn try_bucket_on(run: &Run, node: &Name, bucket: &BucketSpec) -> Result<Option<String>> {
-    let request = Request::Backup(BackupCall::TryBucket(bucket.clone().into()));
-    let (_, fault) = run.links.exchange(node, &request, &[]).await?;
-    Ok((!fault.is_empty()).then(|| String::from_utf8_lossy(&fault).into_owned()))
+    let fault = run.links.ask(node, &call::try_bucket(bucket.clone())).await?;
+    Ok(Some(fault).filter(|fault| !fault.is_empty()))
 }
 
 /// Tests a bucket that no node uses yet. The control plane is what must reach the bucket, so this machine tests it

@@ -31,7 +31,7 @@ impl Engine {
     async fn take_over(&mut self, lease: &Lease) -> Result<Vec<Step>> {
         let (mut observed, mut done) = (observe_adoption(&self.run).await?, Vec::new());
         // Observe again, since what was seen before the lease was held may be another run's work in progress.
-        if observed.owner.is_some() && lease.extend(self.run.cluster(), &observed).await? {
+        if observed.owner.is_some() && lease::extend(lease, self.run.cluster(), &observed).await? {
             observed = observe_adoption(&self.run).await?;
         }
         if let Some((plan, mut observed)) = plan_takeover(&mut self.run, observed).await? {

@@ -6,6 +6,7 @@ use anyhow::{Result, bail};
 use kubestead_plan::job::Job;
 use kubestead_plan::{Action, Desired, Disruption, Observed, Orders, Plan, Step, plan_rollback};
 use kubestead_protocol::Holder;
+use kubestead_protocol::lease::{Lapsed, LeaseHeld, is_lost};
 use kubestead_spec::{Diagnostic, Name};
 
 use super::Engine;
@@ -15,7 +16,6 @@ use super::restoring::prepare_restore;
 use super::start_over::set_secrets_aside;
 use crate::checks::{check_plan, foresee, missing_consent, plan_for, require_recoverable};
 use crate::lease::Lease;
-use crate::lease_loss::{Lapsed, LeaseHeld, is_lost};
 use crate::observe::observe_cluster;
 use crate::record::Recorder;
 use crate::run::Caller;
@@ -114,7 +114,7 @@ impl Engine {
             let only_reads =
                 planned.as_ref().is_ok_and(Plan::is_empty) && !self.recorder.is_behind(&self.run, &observed);
             // If the lease has grown, observe again: what was seen before may be another run's work in progress.
-            if only_reads || !lease.extend(self.run.cluster(), &observed).await? {
+            if only_reads || !lease::extend(lease, self.run.cluster(), &observed).await? {
                 return Ok((planned?, observed));
             }
         }

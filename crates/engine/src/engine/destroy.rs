@@ -65,7 +65,7 @@ impl Engine {
         {
             observed = seen;
             done = self.start_control_plane(&mut observed, &lease, permits).await?;
-            lease.extend(self.run.cluster(), &observed).await?;
+            lease::extend(&lease, self.run.cluster(), &observed).await?;
             observe_last_applied(&self.run, &mut observed).await?;
         }
         if observed.owner.is_some() || safeguards::founded(&self.run.desired).is_some() || has_zones {

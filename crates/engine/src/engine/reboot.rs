@@ -30,7 +30,7 @@ impl Engine {
         safeguards::require_own_hosts(self.run.cluster(), &observed)?;
         safeguards::require_current(&self.run.desired, &observed, None)?;
         let nodes = nodes.iter().map(|node| find_node(&self.run, &observed, node)).collect::<Result<Vec<_>>>()?;
-        lease.extend(self.run.cluster(), &observed).await?;
+        lease::extend(&lease, self.run.cluster(), &observed).await?;
         lease.require_majority()?;
         observed = observe_cluster(&self.run).await?;
         let mut plan = check_plan(&self.run, plan_reboot(&self.run.desired, &observed, &nodes), &observed)?;

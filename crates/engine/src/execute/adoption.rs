@@ -4,14 +4,14 @@ use std::os::unix::fs::MetadataExt;
 
 use anyhow::{Context, Result};
 use kubestead_plan::{BackupReason, Binaries};
-use kubestead_protocol::{EtcdCall, Report, Request, TakeOverCall};
+use kubestead_protocol::lease::LeaseHeld;
+use kubestead_protocol::{EtcdCall, Report, call};
 use kubestead_spec::{Name, yaml};
 use kubestead_sys::caller;
 use serde_json::json;
 
 use super::generations::stage_generation;
 use super::stage::Stage;
-use crate::lease_loss::LeaseHeld;
 use crate::run::Run;
 use crate::ui::Event;
 use crate::wait::{await_api, await_takeover, start_waiting};
@@ -33,8 +33,8 @@ pub(super) async fn back_up_kubeadm(run: &Run, node: &Name, binaries: Binaries, 
     let reason = BackupReason::BeforeAdoption(binaries).to_string();
     let generation = stage_generation(run, node, binaries, stage).await?;
     let (cluster, lock) = (yaml::to_string(&json!(run.cluster())), run.desired.lock.to_yaml());
-    let call = TakeOverCall::BackUp { generation: run.secrets()?.sign(&generation)?, reason, cluster, lock };
-    run.links.call(node, &Request::TakeOver(call), &[]).await.map(drop)
+    let call = call::back_up_kubeadm(run.secrets()?.sign(&generation)?, reason, cluster, lock);
+    run.links.ask(node, &call).await.map(drop)
 }
 
 /// Waits until every etcd member has a quorum and every API server is ready, whether kubeadm or Kubestead runs
@@ -44,7 +44,7 @@ async fn await_whole_control_plane(run: &Run) -> Result<()> {
     run.api.disconnect();
     for node in run.cluster().control_plane_nodes() {
         let serves = async || {
-            run.links.etcd(&node, EtcdCall::List).await.context("its etcd does not answer")?;
+            run.links.ask(&node, &call::etcd(EtcdCall::List)).await.context("its etcd does not answer")?;
             run.api.one(node.as_str(), run.provider.api(&node), run.secrets()?).await.map(drop)
         };
         while let Err(error) = serves().await {
@@ -61,7 +61,7 @@ async fn await_whole_control_plane(run: &Run) -> Result<()> {
 pub(super) async fn adopt_node(run: &Run, node: &Name, binaries: Binaries, stage: &Stage<'_>) -> Result<Box<Report>> {
     let generation = stage_generation(run, node, binaries, stage).await?;
     await_whole_control_plane(run).await?;
-    run.links.tell(node, Request::TakeOver(TakeOverCall::Switch(run.secrets()?.sign(&generation)?))).await?;
+    run.links.ask(node, &call::take_over(run.secrets()?.sign(&generation)?)).await?;
     let report = match await_takeover(run, node).await {
         Ok(report) => report,
         Err(error) => {

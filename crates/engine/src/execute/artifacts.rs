@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use kubestead_plan::{Observed, Plan, adoption, operator};
-use kubestead_protocol::{MAX_PIECE, Request, Response};
+use kubestead_protocol::{MAX_PIECE, call};
 use kubestead_spec::lock::{Arch, Artifact, Lock, Release};
 use kubestead_spec::node::{Component, NodeSpec};
 use kubestead_spec::{Name, Version};
@@ -71,10 +71,8 @@ pub(super) async fn supply_agent(run: &Run, store: &Store, arch: Arch) -> Result
 }
 
 async fn missing_binaries(run: &Run, node: &Name, wanted: &BTreeMap<Name, Artifact>) -> Result<BTreeMap<Name, u64>> {
-    match run.links.call(node, &Request::Stage(wanted.clone()), &[]).await? {
-        Response::Missing(missing) => Ok(missing.into_iter().filter(|(name, _)| wanted.contains_key(name)).collect()),
-        _ => bail!(kubestead_protocol::Error::Malformed),
-    }
+    let missing = run.links.ask(node, &call::stage(wanted.clone())).await?;
+    Ok(missing.into_iter().filter(|(name, _)| wanted.contains_key(name)).collect())
 }
 
 /// Sends what a node lacks of a spec's binaries, and only that.
@@ -99,7 +97,7 @@ pub(super) async fn stock_node(run: &Run, node: &Name) -> Result<()> {
         )
         .await?;
     }
-    run.links.tell(node, Request::Stock(operator::stock(&run.desired))).await
+    run.links.ask(node, &call::stock(operator::stock(&run.desired))).await
 }
 
 async fn send_binaries(run: &Run, node: &Name, wanted: BTreeMap<Name, Artifact>, release: &Release) -> Result<()> {
@@ -148,8 +146,9 @@ async fn upload_binary(run: &Run, node: &Name, name: &Name, artifact: Artifact, 
     announce_upload(run, node, name.as_str(), artifact, offset);
     loop {
         let piece = run.cache.store().piece(name, &artifact, offset, MAX_PIECE)?;
-        run.links.call(node, &Request::PutArtifact { name: name.clone(), artifact, offset }, &piece).await?;
-        offset += piece.len() as u64;
+        let length = piece.len() as u64;
+        run.links.ask(node, &call::put_artifact(name.clone(), artifact, offset, piece)).await?;
+        offset += length;
         if offset >= artifact.size {
             return Ok(());
         }

@@ -6,12 +6,12 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use jiff::Timestamp;
 use kubestead_pki::sops;
 use kubestead_plan::{BackupReason, BackupSources, Observed};
-use kubestead_protocol::BackupCall;
+use kubestead_protocol::call;
 use kubestead_spec::backup::{BEFORE_RESTORE, BackupFile};
 use kubestead_spec::node::Component;
 use kubestead_spec::{ClusterId, Diagnostic, Name};
 
-use crate::backups::{CannotWrite, backups_on, copy_backup, make_backup, read_piece, save_locally};
+use crate::backups::{CannotWrite, backups_on, copy_backup, read_piece, save_locally};
 use crate::run::Run;
 use crate::ui::Event;
 use crate::wait::await_node;
@@ -29,8 +29,7 @@ pub(super) async fn back_up(run: &Run, node: &Name, reason: BackupReason, upload
         (!report.runs(Component::Etcd)).then(|| report.status.waiting.join("; "))
     })
     .await?;
-    let made =
-        make_backup(run, node, BackupCall::Create { reason: reason.to_string(), upload, recipients: None }).await?;
+    let made = run.links.ask(node, &call::create_backup(reason.to_string(), upload, None)).await?;
     if let Some(fault) = made.unsent {
         run.ui.event(Event::Warning(&format!("the backup on {node} is not in the bucket: {fault}")));
     }
@@ -129,9 +128,9 @@ async fn save_fresh(run: &Run, cluster: ClusterId, members: &[Name], reason: Bac
     // Name the recipients, since the nodes may not know yet of an age key that has replaced a lost one.
     let native = run.desired.recipients.iter().filter(|recipient| sops::is_native(recipient));
     let recipients = Some(native.cloned().collect::<Vec<_>>()).filter(|native| !native.is_empty());
-    let call = BackupCall::Create { reason: reason.to_string(), upload: false, recipients };
+    let call = call::create_backup(reason.to_string(), false, recipients);
     for node in members {
-        match make_backup(run, node, call.clone()).await {
+        match run.links.ask(node, &call).await {
             Ok(made) if save_first(run, cluster, &[(node, made.file.clone())]).await? => {
                 return require_readable(run, node, &made.file).await.map(|()| true);
             }
@@ -161,7 +160,7 @@ async fn salvage<'a>(run: &Run, members: &'a [Name]) -> Vec<(&'a Name, BackupFil
     let mut found = Vec::new();
     for node in members {
         run.ui.event(Event::Waiting { target: run.cluster().name().as_str(), reason: &format!("salvaging {node}") });
-        match make_backup(run, node, BackupCall::Salvage).await {
+        match run.links.ask(node, &call::salvage_backup()).await {
             Ok(made) => found.push((node, made.file)),
             Err(error) => warn_of_no_backup(run, node, &error),
         }

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use futures::future::try_join_all;
 use kubestead_plan::{BackupReason, Observed, Operation, Step, founding};
-use kubestead_protocol::{Request, RestoreCall};
+use kubestead_protocol::{RestoreCall, call};
 use kubestead_spec::Name;
 
 use super::adoption::{adopt_node, back_up_kubeadm, update_file};
@@ -70,7 +70,7 @@ pub(super) async fn run_step(run: &Run, step: &Step, stage: &Stage<'_>) -> Resul
         Operation::InstallAgent(node) => install_agent(run, node, observed).await?.into(),
         Operation::UpdateRoster(node) => {
             let signed = stage.signed_roster.clone().context("the roster is not signed")?;
-            run.links.tell(node, Request::PutRoster(signed)).await?.into()
+            run.links.ask(node, &call::put_roster(signed)).await?.into()
         }
         Operation::FoundCluster { .. } => found_cluster(run, observed).await?.into(),
         Operation::StageNode { node, generations } => stage_node(run, node, generations, stage).await?.into(),
@@ -142,6 +142,6 @@ async fn found_cluster(run: &Run, observed: &Observed) -> Result<()> {
     let record = founding(run.cluster(), observed, token);
     let signed = &run.secrets()?.sign(&record)?;
     let tell =
-        async |node| run.links.tell(node, Request::Found(signed.clone())).await.with_context(|| format!("on {node}"));
+        async |node| run.links.ask(node, &call::found(signed.clone())).await.with_context(|| format!("on {node}"));
     try_join_all(record.members.keys().map(tell)).await.map(drop)
 }

@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use kubestead_plan::{Disruption, Observed, Step};
-use kubestead_protocol::{ComponentState, EtcdCall, EtcdMember, Request};
+use kubestead_protocol::lease::is_lost;
+use kubestead_protocol::{ComponentState, EtcdCall, EtcdMember, call};
 use kubestead_spec::node::Component;
 use kubestead_spec::roster::Founding;
 use kubestead_spec::{Diagnostic, Name};
@@ -14,12 +15,11 @@ use kubestead_spec::{Diagnostic, Name};
 use super::generations::await_others;
 use super::stage::Stage;
 use crate::journal::last_lines;
-use crate::lease_loss::is_lost;
 use crate::run::Run;
 use crate::ui::Event;
 use crate::wait::{await_node, start_waiting};
 
-/// The pause between tries. Each try starts a process on a node and adds a line to etcd's log.
+/// The pause between tries. Each try adds a line to etcd's log.
 const RETRY: Duration = Duration::from_millis(200);
 
 fn address(node: &Name, stage: &Stage<'_>) -> Result<Ipv4Addr> {
@@ -32,7 +32,7 @@ async fn ask_etcd(run: &Run, about: &Name, call: &EtcdCall, observed: &Observed)
     for (node, machine) in run.control_plane(observed) {
         let votes = observed.etcd_member(node).is_some_and(|member| !member.learner);
         if node != about && votes && machine.report().is_some_and(|report| report.has_etcd_data) {
-            match run.links.etcd(node, call.clone()).await {
+            match run.links.ask(node, &call::etcd(call.clone())).await {
                 Err(error) if !is_lost(&error) => failure = error,
                 answer => return answer,
             }
@@ -76,7 +76,7 @@ pub(super) async fn add_learner(run: &Run, node: &Name, stage: &Stage<'_>) -> Re
     let named: Option<BTreeMap<Name, Ipv4Addr>> = members.iter().map(entry).collect();
     let record =
         Founding { token, members: named.context("etcd has a member with no name or no address")?, existing: true };
-    run.links.tell(node, Request::Found(run.secrets()?.sign(&record)?)).await.map(|()| members)
+    run.links.ask(node, &call::found(run.secrets()?.sign(&record)?)).await.map(|()| members)
 }
 
 /// Promotes a learner once it has caught up. The health timeout counts from the first start of its etcd, since the
@@ -114,7 +114,7 @@ pub(super) async fn remove_member(run: &Run, node: &Name, step: &Step, observed:
     let id = observed.etcd_member(node).context("etcd does not have it")?.id;
     if step.disruption != Disruption::None {
         await_others(run, node, &[Component::Etcd], observed).await?;
-        run.links.tell(node, Request::StepDown).await?;
+        run.links.ask(node, &call::step_down()).await?;
     }
     call_etcd_with_retries(run, node, EtcdCall::Remove(id), observed).await
 }

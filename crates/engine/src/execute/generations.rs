@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use kubestead_plan::{Action, Binaries, Observed, Step, next_spec};
-use kubestead_protocol::{Failure, Report, Request};
+use kubestead_protocol::{Failure, Report, call};
 use kubestead_spec::node::{Component, Generation};
 use kubestead_spec::{Diagnostic, Name};
 use tokio::time::Instant;
@@ -58,7 +58,7 @@ pub(super) async fn stage_node(run: &Run, node: &Name, generations: &[Binaries],
 
 async fn send_generation(run: &Run, node: &Name, binaries: Binaries, stage: &Stage<'_>) -> Result<Generation> {
     let generation = stage_generation(run, node, binaries, stage).await?;
-    run.links.tell(node, Request::PutGeneration(run.secrets()?.sign(&generation)?)).await?;
+    run.links.ask(node, &call::put_generation(run.secrets()?.sign(&generation)?)).await?;
     Ok(generation)
 }
 

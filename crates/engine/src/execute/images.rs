@@ -5,29 +5,24 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use kubestead_protocol::{Report, Request};
+use kubestead_protocol::{Report, call};
 use kubestead_spec::Name;
 use kubestead_spec::node::Component;
 use kubestead_sys::process;
 
 use super::stage::{Exported, Stage};
 use crate::run::Run;
-use crate::runtime::ctr_command;
+use crate::runtime::ctr_of;
 use crate::wait::await_node;
 
 const ARCHIVE: &str = "images.tar";
 
-/// Exports those of the named images that the node still has. The kubelet may have garbage-collected some.
-const EXPORT: &str = r#"ctr="$1 images"; shift; held=$($ctr list --quiet) || exit
-for name; do shift; printf '%s\n' "$held" | grep -qxF -- "$name" && set -- "$@" "$name"; done
-[ $# = 0 ] || exec $ctr export - "$@""#;
-
 async fn export_images(run: &Run, stage: &Stage<'_>) -> Result<Exported> {
     let (holder, names) = stage.observed.loaded_images(run.cluster()).context("no control-plane node answers")?;
-    let (folder, ctr) = (run.cache.scratch()?, ctr_command(run.cluster())?);
-    let arguments: Vec<&str> = [ctr.as_str()].into_iter().chain(names.iter().map(String::as_str)).collect();
-    let mut command = run.provider.transport(&holder).await?.shell(EXPORT, &arguments, false);
-
+    let folder = run.cache.scratch()?;
+    let script = ctr_of(run.cluster())?.export_script();
+    let arguments: Vec<&str> = names.iter().map(String::as_str).collect();
+    let mut command = run.provider.transport(&holder).await?.shell(&script, &arguments, false);
     let mut child =
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true).spawn()?;
     let (mut from, mut to) =
@@ -53,9 +48,9 @@ pub(super) async fn copy_images(run: &Run, node: &Name, stage: &Stage<'_>) -> Re
                 .then(|| report.status.waiting.first().cloned().unwrap_or_default())
         };
         await_node(run, node, Duration::ZERO, waits).await?;
-        let import = format!("exec {} images import --local -", ctr_command(run.cluster())?);
+        let import = ctr_of(run.cluster())?.import_script(false);
         run.provider.transport(node).await?.feed(&import, archive, run.wait_timeout).await?;
     }
-    run.links.tell(node, Request::NoteImages(names.clone())).await?;
-    run.links.report(node, Some(u64::MAX)).await
+    run.links.ask(node, &call::note_images(names.clone())).await?;
+    run.links.ask(node, &call::last_report()).await
 }

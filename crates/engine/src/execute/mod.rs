@@ -25,6 +25,7 @@ use anyhow::Result;
 use futures::stream;
 use futures::stream::StreamExt;
 use kubestead_plan::{Action, BackupReason, Observed, Operation, Plan, Step, nodes_of, roster};
+use kubestead_protocol::lease::is_lost;
 use kubestead_spec::Name;
 use kubestead_spec::applied::Applied;
 use tokio::sync::OnceCell;
@@ -40,8 +41,7 @@ use crate::blocking::blocking;
 use crate::checks::{removed_apis, require_nothing_new, try_settings};
 use crate::each_node::PARALLEL;
 use crate::failure::summarise;
-use crate::lease::Lease;
-use crate::lease_loss::is_lost;
+use crate::lease::{self, Lease};
 use crate::members::expel;
 use crate::record::{keep_record, record_destruction};
 use crate::run::Run;
@@ -176,7 +176,7 @@ impl<'a> Executor<'a> {
             try_settings(self.run, plan, observed).await?;
         }
         if has(&[InstallAgent, PromoteMember, RemoveMember, RebootNode, ResizeMachine]) {
-            lease.extend(self.run.cluster(), observed).await?;
+            lease::extend(lease, self.run.cluster(), observed).await?;
         }
         Ok(())
     }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use kubestead_plan::{Machine, MachineState, Observed, Step};
-use kubestead_protocol::{Enrolment, Error, Report, Request};
+use kubestead_protocol::{Enrolment, Error, Report, call};
 use kubestead_providers::MachineInfo;
 use kubestead_spec::{Diagnostic, Name, layout};
 
@@ -68,7 +68,7 @@ pub(super) async fn install_agent(run: &Run, node: &Name, observed: &Observed) -
         })?;
     }
     let enrolment = Enrolment { cluster: secrets.cluster_id, name: node.clone(), signers: secrets.trusted_signers()? };
-    run.links.tell(node, Request::Enrol(enrolment)).await?;
+    run.links.ask(node, &call::enrol(enrolment)).await?;
     let found = observe_machine(run, node, machine, RESTART).await;
     found.why_unreachable().map_or(Ok(found), |why_unreachable| bail!(why_unreachable))
 }
@@ -79,14 +79,14 @@ pub(super) async fn reboot_node(run: &Run, node: &Name, step: &Step, stage: &Sta
     await_others(run, node, &step.restarts, observed).await?;
     stage.lease.excuse(node);
     // Only a refusal is an error, since the reboot may cut off the answer.
-    if let Err(error) = run.links.tell(node, Request::Reboot { boot }).await
+    if let Err(error) = run.links.ask(node, &call::reboot(boot)).await
         && matches!(error.downcast_ref(), Some(Error::Refused(_)))
     {
         return Err(error);
     }
     let waiting = start_waiting(run);
     loop {
-        match run.links.report(node, Some(u64::MAX)).await {
+        match run.links.ask(node, &call::last_report()).await {
             Ok(report) if report.boot != boot => break,
             Ok(_) => waiting.on(node.as_str(), "it is shutting down")?,
             Err(error) => waiting.on(node.as_str(), &format!("it has not come back yet: {error:#}"))?,

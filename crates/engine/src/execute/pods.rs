@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use jiff::Timestamp;
 use kubestead_kubeapi::{Client, MERGE, Method};
 use kubestead_plan::bundles::Workload;
 use kubestead_plan::foresight::title;
 use kubestead_plan::{Observed, bundles, keys};
-use kubestead_protocol::{Request, Response};
+use kubestead_protocol::call;
 use kubestead_spec::Name;
 use serde_json::{Value, json};
 use tokio::time::sleep;
@@ -80,9 +80,7 @@ pub(super) async fn refresh_pods(run: &Run, node: &Name) -> Result<()> {
     let waiting = start_waiting(run);
     query.refresh = true;
     loop {
-        let Response::Pods(stale) = run.links.call(node, &Request::Pods(query.clone()), &[]).await? else {
-            bail!(kubestead_protocol::Error::Malformed)
-        };
+        let stale = run.links.ask(node, &call::stale_pods(query.clone())).await?;
         let may_stay = run.desired.orders.retire_now && query.authorities.is_none();
         let Some(pod) = stale.first().filter(|_| !may_stay) else {
             return await_healthy(run, node).await.map(drop);

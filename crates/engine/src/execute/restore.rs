@@ -8,7 +8,7 @@ use kubestead_kubeapi::{Client, MERGE, Method};
 use kubestead_plan::objects::nodes;
 use kubestead_plan::restored;
 use kubestead_plan::restored::NodeFate;
-use kubestead_protocol::{MAX_PIECE, Request, RestoreCall};
+use kubestead_protocol::{MAX_PIECE, RestoreCall, call};
 use kubestead_spec::node::Component;
 use kubestead_spec::roster::{Founding, Roster};
 use kubestead_spec::{Name, VersionRequest};
@@ -54,8 +54,8 @@ async fn free_leases(client: &Client, taken_at: Timestamp) -> Result<()> {
     Ok(())
 }
 
-pub(super) async fn tell_restore(run: &Run, node: &Name, call: RestoreCall) -> Result<()> {
-    run.links.tell(node, Request::Restore(call)).await
+pub(super) async fn tell_restore(run: &Run, node: &Name, step: RestoreCall) -> Result<()> {
+    run.links.ask(node, &call::restore(step)).await
 }
 
 pub(super) async fn prepare_member(
@@ -75,7 +75,7 @@ pub(super) async fn prepare_member(
     for offset in (0..snapshot.size).step_by(MAX_PIECE) {
         let mut piece = vec![0; MAX_PIECE.min((snapshot.size - offset) as usize)];
         backup.snapshot.read_exact_at(&mut piece, offset)?;
-        run.links.call(node, &Request::Restore(RestoreCall::Put { snapshot, offset }), &piece).await?;
+        run.links.ask(node, &call::put_snapshot(snapshot, offset, piece)).await?;
     }
     let with_address = |name: &Name| Some((name.clone(), stage.roster.members.get(name)?.address));
     let members = members.iter().map(with_address).collect::<Option<_>>();

@@ -8,7 +8,7 @@ use kubestead_kubeapi::{Client, JSON, MERGE, Method, refusal};
 use kubestead_pki::Secrets;
 use kubestead_plan::foresight::title;
 use kubestead_plan::{KeyChange, Machine, Observed};
-use kubestead_protocol::{Request, Response};
+use kubestead_protocol::call;
 use kubestead_spec::node::Component;
 use kubestead_spec::{Diagnostic, Name};
 use serde_json::{Value, json};
@@ -121,9 +121,7 @@ pub(super) async fn rewrite_secrets(run: &Run, observed: &Observed) -> Result<()
 async fn require_one_key(run: &Run, observed: &Observed) -> Result<()> {
     let runs = |(_, machine): &(&Name, &Machine)| machine.report().is_some_and(|report| report.runs(Component::Etcd));
     let (node, _) = run.control_plane(observed).into_iter().find(runs).context("no member of etcd is healthy")?;
-    let Response::Counts(counts) = run.links.call(node, &Request::CountSecrets, &[]).await? else {
-        bail!(kubestead_protocol::Error::Malformed)
-    };
+    let counts = run.links.ask(node, &call::count_secrets()).await?;
     match run.secrets()?.encryption_keys.iter().skip(1).find_map(|key| Some((&key.name, counts.get(&key.name)?))) {
         Some((name, count)) => bail!(Diagnostic::new(
             format!("the old key stays, since etcd still has {count} Secrets under {name}"),

@@ -1,15 +1,21 @@
-//! Tests a run's lease against three fake agents, whose answers each test sets.
+//! Tests the lease over a run's connections to three fake agents, whose answers each test sets.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use anyhow::bail;
 use async_trait::async_trait;
-use kubestead_protocol::{Channel, Request, Response};
+use kubestead_protocol::lease::LeaseHeld;
+use kubestead_protocol::{Channel, EtcdCall, Request, Response, Term, call};
 use kubestead_providers::{ApiRoute, Claim, Inventory, Machines, Provider, Reach, Transport};
+use kubestead_spec::Locked;
+use tokio::time::sleep;
 
 use super::*;
-use crate::lease_loss::is_lost;
 
 #[derive(Clone, Copy)]
-enum Mood {
+enum Behaviour {
     Grants(u64),
     HasRival,
     Hangs,
@@ -17,24 +23,24 @@ enum Mood {
 
 /// The fake agents, each with its behaviour and the number of votes that it has granted.
 #[derive(Clone, Default)]
-struct Agents(Arc<Mutex<BTreeMap<Name, (Mood, usize)>>>);
+struct Agents(Arc<Mutex<BTreeMap<Name, (Behaviour, usize)>>>);
 
 impl Agents {
-    fn set(&self, node: &str, mood: Mood) {
-        self.0.locked().insert(name(node), (mood, 0));
+    fn set(&self, node: &str, behaviour: Behaviour) {
+        self.0.locked().insert(name(node), (behaviour, 0));
     }
 
     async fn serve(self, node: Name, mut channel: Channel) -> kubestead_protocol::Result<()> {
         loop {
             channel.receive::<Request>().await?;
-            let mood = self.0.locked()[&node].0;
-            match mood {
-                Mood::Grants(term) => {
+            let behaviour = self.0.locked()[&node].0;
+            match behaviour {
+                Behaviour::Grants(term) => {
                     self.0.locked().entry(node.clone()).and_modify(|(_, count)| *count += 1);
                     channel.send(&Response::Done, &Term(term).to_body()).await?;
                 }
-                Mood::HasRival => channel.send(&Response::Held(holder("apply")), &[]).await?,
-                Mood::Hangs => {}
+                Behaviour::HasRival => channel.send(&Response::Held(holder("apply")), &[]).await?,
+                Behaviour::Hangs => {}
             }
         }
     }
@@ -78,53 +84,34 @@ fn name(text: &str) -> Name {
     text.parse().unwrap()
 }
 
-async fn take(moods: [Mood; 3]) -> Result<(Lease, Agents)> {
+async fn take(behaviours: [Behaviour; 3]) -> Result<(Lease, Arc<Links>, Agents)> {
     let (agents, nodes) = (Agents::default(), ["a", "b", "c"]);
-    nodes.into_iter().zip(moods).for_each(|(node, mood)| agents.set(node, mood));
-    let links = Links::new(Arc::new(agents.clone()), Duration::from_secs(3600));
-    let lease = Lease::new(holder("apply"), links.into());
+    nodes.into_iter().zip(behaviours).for_each(|(node, behaviour)| agents.set(node, behaviour));
+    let links = Arc::new(Links::new(Arc::new(agents.clone()), Duration::from_secs(3600)));
+    let lease = Lease::new(holder("apply"), links.clone());
     lease.gather(nodes.map(name).into(), |_| true).await?;
-    Ok((lease, agents))
+    Ok((lease, links, agents))
 }
 
 #[tokio::test(start_paused = true)]
 async fn an_agent_that_hangs_holds_up_no_renewal_at_the_others() {
-    let (lease, agents) = take([Mood::Grants(1); 3]).await.unwrap();
-    agents.set("a", Mood::Hangs);
-    sleep(RENEWAL * 10 + TICK).await;
+    let (lease, _, agents) = take([Behaviour::Grants(1); 3]).await.unwrap();
+    agents.set("a", Behaviour::Hangs);
+    sleep(Duration::from_secs(101)).await;
     assert_eq!(agents.0.locked()[&name("b")].1, 11);
     lease.confirm().await.unwrap();
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_rival_with_one_vote_of_three_does_not_end_the_run_and_one_with_two_does() {
-    let (lease, agents) = take([Mood::Grants(1), Mood::Grants(1), Mood::HasRival]).await.unwrap();
-    lease.require_majority().unwrap();
-    lease.confirm().await.unwrap();
-    agents.set("b", Mood::HasRival);
-    assert!(is_lost(&lease.guard(std::future::pending::<Result<()>>()).await.unwrap_err()));
-
-    let refused = take([Mood::HasRival, Mood::Grants(1), Mood::Grants(1)]).await;
+async fn a_vote_that_another_run_holds_is_known_as_that() {
+    let refused = take([Behaviour::HasRival, Behaviour::Grants(1), Behaviour::Grants(1)]).await;
     assert!(refused.is_err_and(|error| error.is::<LeaseHeld>()));
 }
 
 #[tokio::test(start_paused = true)]
-async fn no_work_goes_on_once_another_run_has_come_and_gone() {
-    let (lease, agents) = take([Mood::Grants(1); 3]).await.unwrap();
-    ["a", "b", "c"].into_iter().for_each(|node| agents.set(node, Mood::Grants(3)));
-    assert_eq!(lease.confirm().await.unwrap_err().downcast_ref(), Some(&Lapsed::Superseded));
-    let mut has_run = false;
-    let work = async {
-        has_run = true;
-        Ok(())
-    };
-    assert!(lease.guard(work).await.is_err() && !has_run);
-}
-
-#[tokio::test(start_paused = true)]
 async fn a_write_that_is_refused_for_the_lease_is_known_as_that() {
-    let (lease, agents) = take([Mood::Grants(1); 3]).await.unwrap();
-    agents.set("a", Mood::HasRival);
-    let refused = lease.shared.links.etcd(&name("a"), kubestead_protocol::EtcdCall::Remove(1)).await;
+    let (_lease, links, agents) = take([Behaviour::Grants(1); 3]).await.unwrap();
+    agents.set("a", Behaviour::HasRival);
+    let refused = links.ask(&name("a"), &call::etcd(EtcdCall::Remove(1))).await;
     assert!(refused.unwrap_err().is::<LeaseHeld>());
 }

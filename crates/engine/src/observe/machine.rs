@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use kubestead_plan::{Machine, MachineState};
+use kubestead_protocol::call;
 use kubestead_providers::{MachineInfo, Reach};
 use kubestead_spec::lock::Arch;
 use kubestead_spec::{ClusterId, Name};
@@ -54,7 +55,7 @@ pub(crate) async fn observe_machine(run: &Run, node: &Name, known: &Machine, wai
         Ok(Some(Reach::Unreachable(reason))) => (known.arch, MachineState::Unknown(reason)),
         Ok(_) => run
             .links
-            .report(node, None)
+            .ask(node, &call::report(None))
             .await
             .map_or_else(unknown, |report| (report.facts.arch, MachineState::Reporting(report))),
         Err(error) => unknown(error),

@@ -8,7 +8,7 @@ use futures::stream;
 use futures::stream::StreamExt;
 use kubestead_pki::Secrets;
 use kubestead_plan::{Machine, MachineState, Observed};
-use kubestead_protocol::{Report, Request, Response};
+use kubestead_protocol::{Report, call};
 use kubestead_spec::roster::{Member, Roster};
 use kubestead_spec::{Diagnostic, Name};
 
@@ -74,7 +74,7 @@ async fn observe_joined(run: &Run, observed: &mut Observed) {
         let silent: Vec<Name> =
             joined.iter().filter(|(_, machine)| machine.report().is_none()).map(|(name, _)| name.clone()).collect();
         for names in silent.chunks(PARALLEL) {
-            let Ok(Response::Reports(reports)) = run.links.call(via, &Request::Reports(names.into()), &[]).await else {
+            let Ok(reports) = run.links.ask(via, &call::reports(names.into())).await else {
                 break;
             };
             for (name, report) in reports {
@@ -98,12 +98,9 @@ async fn observe_joined(run: &Run, observed: &mut Observed) {
 }
 
 async fn roster_of(run: &Run, node: &Name, secrets: &Secrets) -> Result<Roster> {
-    let answer = run
-        .links
-        .call(node, &Request::GetRoster, &[])
-        .await
-        .with_context(|| format!("cannot read the roster on {node}"))?;
-    let Response::Roster(Some(signed)) = answer else { bail!("{node} has lost its roster meanwhile") };
+    let answer =
+        run.links.ask(node, &call::get_roster()).await.with_context(|| format!("cannot read the roster on {node}"))?;
+    let Some(signed) = answer else { bail!("{node} has lost its roster meanwhile") };
     let foreign = |error| {
         anyhow!(Diagnostic::new(
             format!("on {node}, {error}"),

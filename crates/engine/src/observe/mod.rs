@@ -12,7 +12,7 @@ use std::collections::BTreeSet;
 
 use anyhow::{Result, anyhow};
 use kubestead_plan::{Observed, Route};
-use kubestead_protocol::{EtcdCall, EtcdMember, Report};
+use kubestead_protocol::{EtcdCall, EtcdMember, Report, call};
 use kubestead_spec::lock::Arch;
 use kubestead_spec::node::Component;
 
@@ -56,7 +56,7 @@ async fn observe_etcd(run: &Run, observed: &Observed) -> Result<Vec<EtcdMember>>
     for (node, _) in
         run.control_plane(observed).into_iter().filter(|(_, machine)| machine.report().is_some_and(may_know))
     {
-        match run.links.etcd(node, EtcdCall::List).await {
+        match run.links.ask(node, &call::etcd(EtcdCall::List)).await {
             Ok(members) => return Ok(members),
             Err(error) => failure = error.context(format!("on {node}")),
         }

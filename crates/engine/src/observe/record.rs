@@ -1,10 +1,10 @@
 //! Reads the cluster's record of what was last applied.
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use futures::future::join_all;
 use kubestead_plan::record::Recorded;
 use kubestead_plan::{Observed, objects};
-use kubestead_protocol::{Error, Request, Response};
+use kubestead_protocol::{Error, call};
 use kubestead_spec::Name;
 use kubestead_spec::applied::Applied;
 
@@ -25,13 +25,9 @@ fn published(observed: &Observed) -> Option<Applied> {
 
 /// Fetches the record from each control-plane node that answers and has served.
 pub(crate) async fn fetch_records<'a>(run: &Run, observed: &'a Observed) -> Vec<(&'a Name, Result<Option<Applied>>)> {
-    let ask = async |node: &Name| match run.links.call(node, &Request::GetApplied, &[]).await? {
-        Response::Applied(applied) => Ok(applied.map(|applied| *applied)),
-        _ => bail!(Error::Malformed),
-    };
     let is_control_plane = |node: &Name| observed.spec(node).is_some_and(|spec| spec.components.etcd.is_some());
     let nodes = run.control_plane(observed).into_iter().filter(|(node, _)| is_control_plane(node));
-    join_all(nodes.map(async |(node, _)| (node, ask(node).await))).await
+    join_all(nodes.map(async |(node, _)| (node, run.links.ask(node, &call::get_applied()).await))).await
 }
 
 pub(crate) async fn observe_record(run: &Run, observed: &mut Observed) -> Result<()> {

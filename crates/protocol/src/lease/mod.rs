@@ -10,7 +10,7 @@ mod votes;
 use std::collections::{BTreeMap, BTreeSet};
 use std::future::poll_fn;
 use std::pin::pin;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, LazyLock, Mutex};
 use std::task::Poll;
 use std::time::Duration;
 
@@ -54,9 +54,17 @@ pub trait Voters: Send + Sync + 'static {
     fn release(&self);
 }
 
-/// Returns the time since boot. Unlike the clock that timers use, it keeps running while a laptop sleeps.
-fn now() -> Duration {
+fn since_boot() -> Duration {
     Duration::try_from(clock_gettime(ClockId::Boottime)).unwrap_or_default()
+}
+
+/// Returns the time since boot. Unlike the clock that timers use, it keeps running while a laptop sleeps. It is never
+/// behind the timers either, which run ahead where a test skips time.
+fn now() -> Duration {
+    static START: LazyLock<(Duration, std::time::Instant)> =
+        LazyLock::new(|| (since_boot(), std::time::Instant::now()));
+    let (since_boot_at_start, start) = *START;
+    since_boot().max(since_boot_at_start + Instant::now().into_std().saturating_duration_since(start))
 }
 
 /// What the holder shares with the tasks that renew its votes.

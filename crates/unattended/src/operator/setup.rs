@@ -12,7 +12,7 @@ use kubestead_engine::{Engine, Run};
 use kubestead_pki::Secrets;
 use kubestead_plan::Refusal;
 use kubestead_plan::objects::{APPLIED, sealed_lock};
-use kubestead_protocol::{Request, Response};
+use kubestead_protocol::call;
 use kubestead_providers::artifacts::Cache;
 use kubestead_providers::inside::{Inside, own_agent};
 use kubestead_providers::local::porter::Porter;
@@ -46,14 +46,10 @@ pub(super) struct OwnNode {
 impl OwnNode {
     pub async fn ask() -> Result<Self> {
         let mut agent = own_agent().await?;
-        let mut call = async |request| agent.call(&request, &[], process::QUICK).await;
-        let secrets =
-            Secrets::from_value(serde_json::from_slice(&call(Request::GetSecrets).await?.1).unwrap_or_default())?;
-        let (Response::Report(report), Response::Roster(Some(roster))) =
-            (call(Request::Report { since: Some(u64::MAX) }).await?.0, call(Request::GetRoster).await?.0)
-        else {
-            bail!(kubestead_protocol::Error::Malformed)
-        };
+        let secrets = agent.ask(&call::get_secrets(), process::QUICK).await?;
+        let secrets = Secrets::from_value(serde_json::from_slice(&secrets).unwrap_or_default())?;
+        let report = agent.ask(&call::last_report(), process::QUICK).await?;
+        let roster = agent.ask(&call::get_roster(), process::QUICK).await?.context("this node has no roster yet")?;
         let (spec, roster) = (
             report.generation.context("this node is not configured yet")?.spec,
             roster.open(secrets.cluster_id, &secrets.trusted_signers()?)?,

@@ -10,6 +10,7 @@ use kubestead_engine::run::Caller;
 use kubestead_engine::workspace::{PullHost, Workspace};
 use kubestead_engine::{Engine, Event, Orders, Run, Ui};
 use kubestead_plan::{Action, Disruption, Plan};
+use kubestead_protocol::call;
 use kubestead_spec::{Digest, Locked, Name};
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
@@ -131,7 +132,7 @@ async fn run(journal: &Arc<Journal>, wait_timeout: Duration) -> Result<(), Failu
     let mut outcome = Outcome::Failed;
     let failed = journal.failed.locked().take();
     if let Some(node) = failed
-        && let Ok(report) = engine.run.links.report(&node, Some(u64::MAX)).await
+        && let Ok(report) = engine.run.links.ask(&node, &call::last_report()).await
         && report.failed.is_some()
     {
         outcome = Outcome::RolledBack;

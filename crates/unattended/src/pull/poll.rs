@@ -8,7 +8,7 @@ use anyhow::{Result, bail, ensure};
 use futures::future::join_all;
 use kubestead_engine::workspace::PullHost;
 use kubestead_pki::Signed;
-use kubestead_protocol::{Error, Request, Response};
+use kubestead_protocol::call;
 use kubestead_providers::pull::meet;
 use kubestead_spec::cluster::Cluster;
 use kubestead_spec::layout::port;
@@ -41,17 +41,13 @@ impl Poll {
 
     async fn ask(&self, own: &PullHost, name: &Name, address: Ipv4Addr) -> Result<(Answer, Option<Signed>)> {
         let (mut channel, pull_status) = meet(name, address, &own.secrets, ANSWER).await?;
-        let mut call = async |request| channel.call(&request, &[], ANSWER).await.map(|(response, _)| response);
-        let (Response::Report(report), Response::Roster(newer)) = (
-            call(Request::Report { since: Some(u64::MAX) }).await?,
-            call(Request::RosterAfter(self.roster().map_or(0, |roster| roster.serial))).await?,
-        ) else {
-            bail!(Error::Malformed)
-        };
+        let report = channel.ask(&call::last_report(), ANSWER).await?;
+        let serial = self.roster().map_or(0, |roster| roster.serial);
+        let newer = channel.ask(&call::roster_after(serial), ANSWER).await?;
         // A host that has lost its disk may have a file that lists none of the other hosts. It is sent the roster, so
         // that it learns that there is a cluster.
         if let Some((signed, _)) = self.roster.as_ref().filter(|_| self.has_served && report.roster.is_none()) {
-            let _ = call(Request::PutRoster(signed.clone())).await;
+            let _ = channel.ask(&call::put_roster(signed.clone()), ANSWER).await;
         }
         let answer = Answer {
             inputs: pull_status.inputs,
