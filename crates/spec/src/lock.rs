@@ -1,11 +1,11 @@
 //! `cluster.lock`: the exact version and hash of every binary, and which cluster and revision a folder belongs to.
 
 use std::collections::BTreeMap;
-use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
 use crate::cluster::{Host, Source, ZoneId};
+pub use crate::types::Arch;
 use crate::yaml::{self, Document};
 use crate::{ClusterId, Diagnostic, Digest, Name, Problems, Version, VersionRequest, check_format};
 
@@ -22,40 +22,6 @@ pub const CRIO: &str = "cri-o";
 pub struct Artifact {
     pub sha256: Digest,
     pub size: u64,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, schemars::JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum Arch {
-    Amd64,
-    Arm64,
-}
-
-impl Arch {
-    /// The architecture that this program was built for.
-    pub const OURS: Self = if cfg!(target_arch = "aarch64") { Self::Arm64 } else { Self::Amd64 };
-}
-
-impl std::str::FromStr for Arch {
-    type Err = Diagnostic;
-
-    /// Takes the kernel's names too.
-    fn from_str(text: &str) -> Result<Self, Diagnostic> {
-        match text {
-            "amd64" | "x86_64" => Ok(Self::Amd64),
-            "arm64" | "aarch64" => Ok(Self::Arm64),
-            _ => Err(Diagnostic::new(format!("the architecture {text} is not supported"), "use amd64 or arm64")),
-        }
-    }
-}
-
-impl fmt::Display for Arch {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Amd64 => "amd64",
-            Self::Arm64 => "arm64",
-        })
-    }
 }
 
 /// Programs that are released together.

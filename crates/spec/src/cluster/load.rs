@@ -4,12 +4,10 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
-use super::{Cluster, Source, validate};
+use super::validate::{self, MAX_PROBLEMS};
+use super::{Cluster, Source};
 use crate::yaml::{self, Document};
 use crate::{Diagnostic, Name, Problem, Problems, Version};
-
-/// More problems than this are not listed.
-pub(super) const MAX_PROBLEMS: usize = 20;
 
 /// A valid cluster file with its defaults filled in.
 #[derive(Debug)]

@@ -1,4 +1,8 @@
 //! The cluster file.
+//!
+//! The modules form three layers. The blocks of the file, such as `network` and `addons`, know nothing of the whole, and
+//! `model` puts them together as [`Cluster`]. `nodes`, `layers`, `queries` and their like answer questions about a
+//! `Cluster`. `validate` holds the rules, which `load` applies.
 
 /// Declares blocks of the file: camel-case keys, and no key that is not listed.
 macro_rules! blocks {
@@ -11,28 +15,30 @@ macro_rules! blocks {
 
 mod access;
 mod addons;
+mod admission;
 mod backup;
 mod cloud;
 mod cloud_limits;
 mod dns;
 mod fixed;
 mod labels;
+mod layers;
 mod limits;
 mod load;
 mod model;
+mod named_files;
 mod network;
 mod nodes;
 mod operator;
 mod paths;
 mod provider;
 mod pull;
+mod pull_hosts;
+mod queries;
 mod rollout;
-mod runtime;
-mod setting_rules;
 mod system;
 mod tenants;
 mod tuning;
-mod tuning_rules;
 mod validate;
 mod withheld;
 
@@ -53,7 +59,8 @@ pub use nodes::{CONTROL_PLANE_LABEL, NodeDecl, OWN_LABELS, POOL_LABEL};
 pub use operator::{Allowance, Operator, Repair, Window};
 pub use paths::{Installed, binaries_of};
 pub use provider::{Host, Local, Provider, Ssh, ThisHost};
-pub use pull::{Listed, Pull};
+pub use pull::Pull;
+pub use pull_hosts::Listed;
 pub use rollout::{PoolRollout, Rollout, Strategy, Unavailable};
 pub use system::{Proxy, Swap, System};
 pub use tenants::{ADMISSION_CONFIG_FLAG, DENY_EXTERNAL_IPS, PodSecurity};

@@ -6,7 +6,7 @@ use super::{
     Addon, Api, Backup, Dns, FeatureGates, Files, Firewall, Host, Labels, LoadBalancer, Network, NodeSettings, Pki,
     PoolRollout, Provider, Registry, Rollout, System, Taint, Tuning, Volume, is_default,
 };
-use crate::lock::Arch;
+use crate::types::Arch;
 use crate::{Name, VersionRequest};
 
 blocks! {
@@ -141,8 +141,7 @@ blocks! {
         Paths,
     }
 
-
-/// The nodes that run etcd and the Kubernetes API.
+    /// The nodes that run etcd and the Kubernetes API.
     #[derive(Default)]
     #[serde(default)]
     pub struct ControlPlane {

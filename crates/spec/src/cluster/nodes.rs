@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Cluster, Effect, Host, LabelKey, LabelValue, Labels, Pool, Taint};
+use super::{Cluster, Effect, Host, LabelKey, LabelValue, Labels, Pool, Taint, Volume};
 use crate::layout::CONTROL_PLANE_GROUP;
 use crate::roster::Member;
 use crate::{Diagnostic, Name};
@@ -23,7 +23,7 @@ pub struct NodeDecl<'a> {
     pub host: Option<&'a Host>,
 }
 
-impl NodeDecl<'_> {
+impl<'a> NodeDecl<'a> {
     pub fn is_control_plane(&self) -> bool {
         self.pool.is_none()
     }
@@ -54,6 +54,11 @@ impl NodeDecl<'_> {
                 vec![Taint { key, value: LabelValue::default(), effect: Effect::NoSchedule }]
             }
         }
+    }
+
+    /// A machine that stands in for another has none.
+    pub fn volume(&self) -> Option<&'a Volume> {
+        self.pool?.volume.as_ref().filter(|_| self.name.stands_in_for().is_none())
     }
 }
 

@@ -1,9 +1,7 @@
 //! The source `paths`: binaries that are on each host already.
 
-use super::validate::Faults;
-use super::{Cluster, Source};
 use crate::layout::CNI_PLUGINS;
-use crate::{Name, Text, lock, yaml};
+use crate::{Name, Text, lock};
 
 blocks! {
     /// Programs that are released together, in a folder that every host has.
@@ -15,7 +13,7 @@ blocks! {
 }
 
 /// Each package that can be named, whether every cluster needs it, and the binaries that are taken from it.
-const PACKAGES: [(&str, bool, &[&str]); 9] = [
+pub(super) const PACKAGES: [(&str, bool, &[&str]); 9] = [
     (
         "kubernetes",
         true,
@@ -34,43 +32,4 @@ const PACKAGES: [(&str, bool, &[&str]); 9] = [
 /// Those that the folder of a package must have.
 pub fn binaries_of(package: &Name) -> &'static [&'static str] {
     PACKAGES.iter().find(|(name, ..)| *name == package.as_str()).map_or(&[], |(.., binaries)| binaries)
-}
-
-pub(super) fn validate(cluster: &Cluster, faults: &mut Faults) {
-    let (spec, packages, path) = (&cluster.spec, &cluster.spec.artifacts.packages, "spec.artifacts.packages");
-    if spec.artifacts.source != Source::Paths {
-        if !packages.is_empty() {
-            faults.add(path, "`packages` is for the source `paths`", "remove it, or choose that source");
-        }
-        return;
-    }
-    if !cluster.is_pulled() {
-        faults.add("spec.artifacts.source", "the source `paths` is for the provider `pull`", "use another source");
-    }
-    let is_needed = |name: &str| {
-        (name == lock::HELM && cluster.has_charts()) || (name == lock::CRIO && spec.runtime == super::Runtime::Crio)
-    };
-    for (name, ..) in PACKAGES.iter().filter(|(name, always, _)| *always || is_needed(name)) {
-        if packages.keys().all(|given| given.as_str() != *name) {
-            let cure = format!("add `{name}: {{version: VERSION, path: FOLDER}}` to artifacts.packages");
-            faults.add("spec.artifacts.source", format!("the package {name} has no path"), cure);
-        }
-    }
-    for (name, package) in packages {
-        let (path, version) = (format!("{path}.{name}"), package.version.to_string());
-        if binaries_of(name).is_empty() {
-            let known = PACKAGES.map(|(name, ..)| name);
-            let cure = yaml::nearest(name.as_str(), known)
-                .map_or(format!("use one of: {}", known.join(", ")), |near| format!("did you mean {near}?"));
-            faults.add(path, format!("there is no package {name}"), cure);
-        } else if !package.path.starts_with('/') {
-            faults.add(format!("{path}.path"), "this is not an absolute path", "write one such as /opt/kubernetes/bin");
-        } else if !version.starts_with(|c: char| c.is_ascii_digit()) {
-            faults.add(format!("{path}.version"), "this is not a version", "write it as 3.5.16");
-        } else if name.as_str() == "kubernetes" && (version != spec.version.to_string() || spec.version.patch.is_none())
-        {
-            let cause = format!("these binaries are {version}, and spec.version is {}", spec.version);
-            faults.add(format!("{path}.version"), cause, "write the same exact release in both places");
-        }
-    }
 }

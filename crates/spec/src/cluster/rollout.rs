@@ -5,8 +5,6 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use super::validate::Faults;
-use super::{Cluster, Pool};
 use crate::{Diagnostic, Interval};
 
 blocks! {
@@ -131,37 +129,6 @@ impl Default for Rollout {
             drain_timeout: Interval::minutes(5),
             health_timeout: Interval::minutes(2),
             strategy: Strategy::InPlace,
-        }
-    }
-}
-
-impl Cluster {
-    /// What holds for a pool, or with None for the control plane.
-    pub fn rollout(&self, pool: Option<&Pool>) -> Rollout {
-        let all = &self.spec.rollout;
-        let Some(own) = pool.map(|pool| &pool.rollout) else {
-            return Rollout { max_unavailable: Unavailable::Nodes(1), strategy: Strategy::InPlace, ..all.clone() };
-        };
-        Rollout {
-            max_unavailable: own.max_unavailable.unwrap_or(all.max_unavailable),
-            drain_timeout: own.drain_timeout.unwrap_or(all.drain_timeout),
-            health_timeout: own.health_timeout.unwrap_or(all.health_timeout),
-            strategy: own.strategy.unwrap_or(all.strategy),
-        }
-    }
-}
-
-pub(super) fn validate(cluster: &Cluster, faults: &mut Faults) {
-    let pools = cluster.spec.pools.iter().enumerate();
-    let set = pools.map(|(index, pool)| (format!("spec.pools.{index}"), pool.rollout.strategy));
-    for (path, strategy) in set.chain([("spec".into(), Some(cluster.spec.rollout.strategy))]) {
-        if strategy == Some(Strategy::Replace) && cluster.spec.provider.borrows() {
-            let cure = "use inPlace; or add other hosts to the pool and take the old ones out, which leaves them blank";
-            faults.add(
-                format!("{path}.rollout.strategy"),
-                "this provider makes no machines to replace yours with",
-                cure,
-            );
         }
     }
 }

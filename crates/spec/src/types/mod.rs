@@ -32,6 +32,7 @@ macro_rules! as_text {
 }
 pub(crate) use as_text;
 
+mod arch;
 mod cidr;
 mod domain;
 mod endpoint;
@@ -45,6 +46,7 @@ mod ssh_key;
 mod text;
 mod version;
 
+pub use arch::Arch;
 pub use cidr::{AnyCidr, Cidr, Cidr6};
 pub use domain::Domain;
 pub use endpoint::Endpoint;

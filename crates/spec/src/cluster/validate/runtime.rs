@@ -1,22 +1,8 @@
-//! What each container runtime can be given.
+//! Checks that the chosen container runtime can take the other settings.
 
-use super::validate::Faults;
-use super::{Cluster, RunAs, Runtime, Source, is_default};
+use super::faults::Faults;
+use crate::cluster::{Cluster, RunAs, Runtime, Source, is_default};
 use crate::node::Component;
-
-impl Cluster {
-    /// Whether the runtime is containerd, the only one that can be given an image archive. An external one is taken for
-    /// that unless its socket is named for another.
-    pub fn takes_images(&self) -> bool {
-        self.spec.runtime != Runtime::Crio
-            && !self.runtime_socket().is_some_and(|socket| socket.contains("crio") || socket.contains("dockerd"))
-    }
-
-    /// The path of the socket of the runtime `external`.
-    pub fn runtime_socket(&self) -> Option<&str> {
-        self.spec.runtime_socket.as_deref().map(|socket| socket.strip_prefix("unix://").unwrap_or(socket))
-    }
-}
 
 pub(super) fn validate(cluster: &Cluster, faults: &mut Faults) {
     let spec = &cluster.spec;

@@ -1,11 +1,10 @@
-//! The rules for feature gates, for `files`, and for the entries of `nodes`.
+//! Checks feature gates, `files`, and the entries of `nodes`.
 
 use std::collections::BTreeMap;
 
-use super::load::MAX_PROBLEMS;
-use super::tuning::Layer;
-use super::validate::Faults;
-use super::{Cluster, FeatureGates, NodeDecl, is_default, tuning_field};
+use super::faults::{Faults, MAX_PROBLEMS};
+use crate::cluster::layers::Layer;
+use crate::cluster::{Cluster, FeatureGates, NodeDecl, is_default, tuning_field};
 use crate::node::Component;
 use crate::{Name, layout, yaml};
 

@@ -1,28 +1,32 @@
-//! The rules that span more than one field.
+//! The rules that a cluster file must keep beyond its types. Each child module checks the block of the same name.
+
+mod access;
+mod addons;
+mod backup;
+mod cloud;
+mod dns;
+mod faults;
+mod limits;
+mod network;
+mod operator;
+mod paths;
+mod provider;
+mod pull;
+mod rollout;
+mod runtime;
+mod settings;
+mod system;
+mod tenants;
+mod tuning;
 
 use std::collections::BTreeSet;
 
-use super::nodes::{Group, OWN_LABELS};
+use self::faults::Faults;
+pub(super) use self::faults::MAX_PROBLEMS;
+use crate::cluster::nodes::Group;
+use crate::cluster::{Cluster, MAX_NODES, NODE_RANGE_LENGTH, Network, OWN_LABELS, Plugin, Source};
 use crate::layout::CONTROL_PLANE_GROUP;
-
-use super::{Cluster, MAX_NODES, NODE_RANGE_LENGTH, Source, access, provider, rollout, system, tuning_rules};
 use crate::{Diagnostic, Version};
-
-/// Faults by the dotted path of the field that has them.
-#[derive(Default)]
-pub(super) struct Faults(pub Vec<(String, Diagnostic)>);
-
-impl Faults {
-    pub fn add(&mut self, path: impl Into<String>, cause: impl Into<String>, cure: impl Into<String>) {
-        self.0.push((path.into(), Diagnostic::new(cause, cure)));
-    }
-
-    pub fn login(&mut self, path: &str, username: &Option<String>, password_file: &Option<String>) {
-        if username.is_some() != password_file.is_some() {
-            self.add(path, "`username` and `passwordFile` go together", "give both, or neither");
-        }
-    }
-}
 
 pub(super) fn faults(cluster: &Cluster) -> Faults {
     let mut faults = Faults::default();
@@ -30,23 +34,23 @@ pub(super) fn faults(cluster: &Cluster) -> Faults {
     artifacts(cluster, &mut faults);
     single_labels(cluster, &mut faults);
     for validate in [
-        super::network::validate,
-        super::runtime::validate,
-        super::addons::validate,
+        network::validate,
+        runtime::validate,
+        addons::validate,
         provider::validate,
-        super::pull::validate,
-        super::paths::validate,
-        super::cloud::validate,
-        super::dns::validate,
+        pull::validate,
+        paths::validate,
+        cloud::validate,
+        dns::validate,
         access::validate,
-        super::backup::validate,
+        backup::validate,
         rollout::validate,
-        super::operator::validate,
+        operator::validate,
         system::validate,
-        tuning_rules::validate,
-        super::setting_rules::validate,
-        super::tenants::validate,
-        super::limits::validate,
+        tuning::validate,
+        settings::validate,
+        tenants::validate,
+        limits::validate,
     ] {
         validate(cluster, &mut faults);
     }
@@ -58,8 +62,8 @@ pub(super) fn faults(cluster: &Cluster) -> Faults {
     if capacity(cluster, &mut faults) {
         names(cluster, &mut faults);
         if !cluster.spec.nodes.is_empty() {
-            tuning_rules::validate_nodes(cluster, &mut faults);
-            super::setting_rules::validate_nodes(cluster, &mut faults);
+            tuning::validate_nodes(cluster, &mut faults);
+            settings::validate_nodes(cluster, &mut faults);
         }
     }
     faults
@@ -71,10 +75,10 @@ pub(super) fn warnings(cluster: &Cluster) -> Vec<String> {
     if minor > newest {
         warnings.push(format!("Kubernetes 1.{minor} is not tested: the newest tested minor is 1.{newest}"));
     }
-    if cluster.spec.network.plugin == super::Plugin::Flannel {
+    if cluster.spec.network.plugin == Plugin::Flannel {
         warnings.push("flannel does not enforce NetworkPolicy".into());
     }
-    warnings.extend(super::tenants::warning(cluster));
+    warnings.extend(tenants::warning(cluster));
     if !cluster.control_plane_runs_workloads()
         && cluster.groups().skip(1).all(|group| group.size() == 0 && !group.pool.is_some_and(|pool| pool.allow_join))
     {
@@ -175,7 +179,7 @@ fn capacity(cluster: &Cluster, faults: &mut Faults) -> bool {
     let room = pods.subnets(NODE_RANGE_LENGTH).take(total).count();
     if room < total {
         let length = u32::from(NODE_RANGE_LENGTH) - total.next_power_of_two().ilog2();
-        let path = if pods == super::Network::default().pod_cidr { largest } else { "spec.network.podCIDR".into() };
+        let path = if pods == Network::default().pod_cidr { largest } else { "spec.network.podCIDR".into() };
         let cause = format!("the pod range {pods} holds {room} nodes, and the file has {total}");
         let cure = format!("each node takes a /{NODE_RANGE_LENGTH}: set network.podCIDR to a /{length} or larger");
         faults.add(path, cause, cure);

@@ -1,10 +1,10 @@
-//! Holds the user's flags and configuration against the table of settings.
+//! Checks the user's flags and configuration against the table of settings.
 
 use serde_json::{Map, Value};
 
-use super::tuning::Layer;
-use super::validate::Faults;
-use super::{Cluster, Runtime, Tuning, is_default, tuning_field};
+use super::faults::Faults;
+use crate::cluster::layers::Layer;
+use crate::cluster::{Cluster, Runtime, Tuning, is_default, tuning_field};
 use crate::node::Component;
 use crate::node::settings::{self, Access, ComponentSetting};
 use crate::{Diagnostic, layout};
