@@ -5,6 +5,7 @@ use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
+use kubestead_k8s::{AnyObject, ApiGroup, ApiResourceList, Whole, edit};
 use kubestead_kubeapi::{APPLY, Client, JSON, Method, refusal};
 use kubestead_spec::ClusterId;
 use kubestead_spec::Locked;
@@ -17,6 +18,9 @@ use crate::faults::Immutable;
 pub(crate) const MANAGER: &str = "kubestead-addons";
 /// The annotation that holds the cluster's ID. It is on every object that an add-on has made or adopted.
 pub(crate) const STAMP: &str = "kubestead.dev/cluster";
+
+/// An object of any kind as the cluster has it, with its metadata read.
+pub(crate) type Live = Whole<AnyObject>;
 
 /// A kind's plural name, and whether the kind is namespaced.
 type Resource = (String, bool);
@@ -40,7 +44,7 @@ pub(crate) struct Place {
 #[derive(Clone)]
 pub(crate) struct Found {
     pub place: Place,
-    pub live: Value,
+    pub live: Live,
 }
 
 impl Found {
@@ -50,8 +54,7 @@ impl Found {
 
     /// Returns whether `other` has an owner reference to this object, so that the cluster deletes the two together.
     pub fn is_owner_of(&self, other: &Self) -> bool {
-        let mut owners = other.live["metadata"]["ownerReferences"].as_array().into_iter().flatten();
-        owners.any(|owner| owner["uid"] == self.live["metadata"]["uid"])
+        other.live.metadata.owner_references.iter().any(|owner| owner.uid == self.live.metadata.uid)
     }
 }
 
@@ -59,26 +62,13 @@ impl Place {
     /// Returns a copy of `body` with this place's namespace, or with no namespace if the kind is cluster-scoped.
     fn fit(&self, body: &Value) -> Value {
         let mut body = body.clone();
-        if !self.id.namespace.is_empty() {
-            body["metadata"]["namespace"] = self.id.namespace.as_str().into();
-        } else if let Some(metadata) = body["metadata"].as_object_mut() {
-            metadata.shift_remove("namespace");
-        }
+        edit::set_namespace(&mut body, &self.id.namespace);
         body
     }
 }
 
 fn prefix(version: &str) -> String {
     format!("/{}/{version}", if version.contains('/') { "apis" } else { "api" })
-}
-
-pub(crate) fn is_applied_by(live: &Value, manager: &str) -> bool {
-    let mut entries = live["metadata"]["managedFields"].as_array().into_iter().flatten();
-    entries.any(|entry| entry["manager"] == manager && entry["operation"] == "Apply")
-}
-
-pub(crate) fn is_going(live: &Value) -> bool {
-    live["metadata"]["deletionTimestamp"].is_string()
 }
 
 impl Api {
@@ -95,15 +85,10 @@ impl Api {
     pub(crate) async fn place(&self, id: &Id, version: &str) -> Result<Option<Place>> {
         let remembered = || self.known().get(version)?.get(&id.kind).cloned();
         if remembered().is_none() {
-            let listed = self.client.get(&prefix(version)).await?.unwrap_or_default();
-            let resource = |entry: &Value| {
-                let plural = entry["name"].as_str().filter(|name| !name.contains('/'))?;
-                Some((entry["kind"].as_str()?.to_owned(), (plural.to_owned(), entry["namespaced"] == true)))
-            };
-            self.known().insert(
-                version.into(),
-                listed["resources"].as_array().into_iter().flatten().filter_map(resource).collect(),
-            );
+            let listed: ApiResourceList = self.client.get_as(&prefix(version)).await?.unwrap_or_default();
+            let kinds = listed.resources.into_iter().filter(|resource| !resource.name.contains('/'));
+            let kinds = kinds.map(|resource| (resource.kind, (resource.name, resource.namespaced))).collect();
+            self.known().insert(version.into(), kinds);
         }
         Ok(remembered().map(|(plural, scoped)| {
             let within = if scoped { format!("/namespaces/{}", id.namespace) } else { String::new() };
@@ -127,13 +112,8 @@ impl Api {
         let versions = match known.or(id.group.is_empty().then(|| "v1".into())) {
             Some(version) => vec![version],
             None => {
-                let group = self.client.get(&format!("/apis/{}", id.group)).await?.unwrap_or_default();
-                group["versions"]
-                    .as_array()
-                    .into_iter()
-                    .flatten()
-                    .filter_map(|entry| entry["groupVersion"].as_str().map(Into::into))
-                    .collect()
+                let group: ApiGroup = self.client.get_as(&format!("/apis/{}", id.group)).await?.unwrap_or_default();
+                group.versions.into_iter().map(|version| version.group_version).collect()
             }
         };
         for version in versions {
@@ -146,19 +126,19 @@ impl Api {
 
     pub(crate) async fn live(&self, id: &Id) -> Result<Option<Found>> {
         let Some(place) = self.find(id).await? else { return Ok(None) };
-        Ok(self.client.get(&place.path).await?.map(|live| Found { place, live }))
+        Ok(self.client.get_as(&place.path).await?.map(|live| Found { place, live }))
     }
 
     /// Lists the objects of a built-in kind in all namespaces.
     pub(crate) async fn all(&self, version: &str, kind: &str, plural: &str) -> Result<Vec<Found>> {
         let group = version.rsplit_once('/').map_or("", |(group, _)| group);
-        let found = |mut live: Value| {
-            let text = |key: &str| live["metadata"][key].as_str().unwrap_or_default().to_owned();
-            let id = Id { group: group.into(), kind: kind.into(), namespace: text("namespace"), name: text("name") };
-            let path = format!("{}/namespaces/{}/{plural}/{}", prefix(version), id.namespace, id.name);
+        let found = |mut json: Value| {
             // The API leaves `apiVersion` and `kind` out of the items of a list.
-            live["apiVersion"] = version.into();
-            live["kind"] = kind.into();
+            edit::set_kind(&mut json, version, kind);
+            let live = Live::new(json);
+            let (namespace, name) = (live.metadata.namespace.clone(), live.metadata.name.clone());
+            let id = Id { group: group.into(), kind: kind.into(), namespace, name };
+            let path = format!("{}/namespaces/{}/{plural}/{}", prefix(version), id.namespace, id.name);
             Found { place: Place { id, path }, live }
         };
         Ok(self.client.list(&format!("{}/{plural}", prefix(version))).await?.into_iter().map(found).collect())
@@ -166,8 +146,8 @@ impl Api {
 
     /// Returns whether an add-on of this cluster has made or adopted an object. The `STAMP` annotation is not enough: a
     /// copy that somebody has made of one of our objects has the annotation, but not our field manager.
-    pub(crate) fn owns(&self, live: &Value) -> bool {
-        live["metadata"]["annotations"][STAMP] == self.cluster.to_string() && is_applied_by(live, MANAGER)
+    pub(crate) fn owns(&self, live: &Live) -> bool {
+        live.metadata.annotation(STAMP) == Some(&self.cluster.to_string()) && live.metadata.is_applied_by(MANAGER)
     }
 
     /// Sends a server-side apply, and returns the resulting object, which a dry run does not store. `query` names the
@@ -202,9 +182,9 @@ impl Api {
     }
 
     /// Annotates the object that has the UID of `live`, without taking ownership of its other fields.
-    pub(crate) async fn annotate(&self, place: &Place, live: &Value, annotations: Value) -> Result<()> {
-        let metadata = json!({"name": place.id.name, "uid": live["metadata"]["uid"], "annotations": annotations});
-        let body = json!({"apiVersion": live["apiVersion"], "kind": live["kind"], "metadata": metadata});
+    pub(crate) async fn annotate(&self, place: &Place, live: &Live, annotations: Value) -> Result<()> {
+        let metadata = json!({"name": place.id.name, "uid": live.metadata.uid, "annotations": annotations});
+        let body = json!({"apiVersion": live.api_version, "kind": live.kind, "metadata": metadata});
         self.patch(place, &body, &format!("fieldManager={MANAGER}&force=true")).await.map(drop)
     }
 
@@ -217,8 +197,7 @@ impl Api {
 
     /// Deletes an object with the given propagation policy. The caller must have checked that the object is ours.
     pub(crate) async fn send_deletion(&self, found: &Found, propagation: &str) -> Result<()> {
-        let options =
-            json!({"preconditions": {"uid": found.live["metadata"]["uid"]}, "propagationPolicy": propagation});
+        let options = json!({"preconditions": {"uid": found.live.metadata.uid}, "propagationPolicy": propagation});
         let deleted = self.client.write(("DELETE", found.place.path.clone(), JSON, options)).await;
         deleted.map_err(|error| anyhow!("cannot delete {}: {}", found.id(), error.root_cause()))
     }

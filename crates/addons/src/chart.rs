@@ -13,7 +13,7 @@ use serde_json::{Map, Value, json};
 use tokio::process::Command;
 use tokio::time::{Instant, sleep};
 
-use crate::api::{Found, STAMP, is_going};
+use crate::api::{Found, STAMP};
 use crate::faults::{Immutable, gather, shorten};
 use crate::helm::Helm;
 use crate::limits::TooLarge;
@@ -141,7 +141,7 @@ impl Installation<'_> {
         let mut body = object.body.clone();
         self.id().mark(&mut body);
         let would_be = self.api.try_patch(place, &body, "fieldManager=helm&force=true").await?;
-        Ok(Effect::of_edit(&place.id, live, &would_be, object.hidden))
+        Ok(Effect::of_edit(&place.id, live.json(), &would_be, object.hidden))
     }
 
     /// Returns whether this is a Job of the release whose edit changes an immutable field. Helm cannot make that edit,
@@ -156,7 +156,7 @@ impl Installation<'_> {
         let Some(place) = self.api.place(&object.id, object.version()).await? else {
             return Ok(Effect::of_creation(&object.id));
         };
-        let Some(live) = self.api.client.get(&place.path).await? else {
+        let Some(live) = self.api.client.get_as(&place.path).await? else {
             return Ok(if is_repeat && object.expires() { Effect::default() } else { Effect::of_creation(&place.id) });
         };
         let found = Found { place, live };
@@ -229,7 +229,8 @@ impl Installation<'_> {
             let Some(found) = self.api.live(&object.id).await? else { continue };
             let edit = self.edit_effect(object, &found).await;
             // Helm would write to a Job that is being deleted, and the new one would never start.
-            let is_ending = found.id().is_job() && is_going(&found.live) && self.id().has_made(&found.live);
+            let is_ending =
+                found.id().is_job() && found.live.metadata.is_terminating() && self.id().has_made(&found.live);
             if !is_repeat && (is_ending || self.is_outdated_job(&found, &edit)) {
                 outdated.push(found);
             } else if let Ok(effect) = edit

@@ -1,27 +1,32 @@
 //! Finding a workload's PersistentVolumeClaims from its manifest.
 
-use std::ops::Range;
-
+use kubestead_k8s::{ControllerSpec, CronJobSpec, ObjectMeta, PodSpec, StatefulSetSpec, read_spec};
 use serde_json::Value;
 
 use crate::Id;
 
-/// The JSON pointers to the list of volumes in a pod, in a controller of pods, and in a CronJob.
-const VOLUMES: [&str; 3] =
-    ["/spec/volumes", "/spec/template/spec/volumes", "/spec/jobTemplate/spec/template/spec/volumes"];
-
-/// Returns whether a workload's pods mount a claim by its name.
+/// Returns whether a workload's pods mount a claim by its name. The workload may be a pod, a controller of pods or a
+/// CronJob, or a custom object in the form of one of these.
 pub(crate) fn mounts(workload: &Id, body: &Value, claim: &Id) -> bool {
-    let mut volumes = VOLUMES.iter().filter_map(|path| body.pointer(path)?.as_array()).flatten();
-    workload.namespace == claim.namespace
-        && volumes.any(|volume| volume["persistentVolumeClaim"]["claimName"] == claim.name.as_str())
+    if workload.namespace != claim.namespace {
+        return false;
+    }
+    let pods: [PodSpec; 3] = [
+        read_spec(body),
+        read_spec::<ControllerSpec>(body).template.spec,
+        read_spec::<CronJobSpec>(body).job_template.spec.template.spec,
+    ];
+    pods.iter().any(|pod| pod.mounts_claim(&claim.name))
 }
 
 /// Returns the name prefix of the claims from each of a StatefulSet's templates. A claim's name is such a prefix
 /// followed by its pod's ordinal.
 fn prefixes(set: &Id, body: &Value) -> Vec<String> {
-    let templates = body["spec"]["volumeClaimTemplates"].as_array().filter(|_| set.is_stateful_set());
-    let names = templates.into_iter().flatten().filter_map(|template| template["metadata"]["name"].as_str());
+    if !set.is_stateful_set() {
+        return Vec::new();
+    }
+    let templates = read_spec::<StatefulSetSpec>(body).volume_claim_templates;
+    let names = templates.iter().map(|template| &template.metadata.name).filter(|name| !name.is_empty());
     names.map(|template| format!("{template}-{}-", set.name)).collect()
 }
 
@@ -38,24 +43,20 @@ pub(crate) fn fits_template(set: &Id, body: &Value, claim: &Id) -> bool {
 
 /// Returns whether a claim has the labels of a StatefulSet's selector. The controller puts them on each claim that it
 /// creates, whereas a claim that was prepared by hand lacks them.
-pub(crate) fn bears_selector(set: &Value, claim: &Value) -> bool {
-    let mut selector = set["spec"]["selector"]["matchLabels"].as_object().into_iter().flatten();
-    selector.all(|(key, value)| claim["metadata"]["labels"][key] == *value)
-}
-
-fn pod_numbers(set: &Value) -> Range<u64> {
-    let first = set["spec"]["ordinals"]["start"].as_u64().unwrap_or(0);
-    first..first + set["spec"]["replicas"].as_u64().unwrap_or(1)
+pub(crate) fn bears_selector(set: &Value, claim: &ObjectMeta) -> bool {
+    read_spec::<StatefulSetSpec>(set).selector.matches_labels(&claim.labels)
 }
 
 /// Returns the claims that the cluster deletes when a StatefulSet is scaled from `old` to `new`.
 pub(crate) fn scaled_away(set: &Id, old: &Value, new: &Value) -> Vec<Id> {
-    if new["spec"]["persistentVolumeClaimRetentionPolicy"]["whenScaled"] != "Delete" {
+    let before: StatefulSetSpec = read_spec(old);
+    let after: StatefulSetSpec = read_spec(new);
+    if !after.deletes_claims_when_scaled() {
         return Vec::new();
     }
     let mut lost = Vec::new();
     for prefix in prefixes(set, old) {
-        for number in pod_numbers(old).filter(|number| !pod_numbers(new).contains(number)) {
+        for number in before.pod_ordinals().filter(|number| !after.pod_ordinals().contains(number)) {
             lost.push(Id {
                 group: String::new(),
                 kind: "PersistentVolumeClaim".into(),

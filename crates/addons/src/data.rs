@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 
-use crate::api::{Found, is_going};
+use crate::api::Found;
 use crate::{Api, Id, claims};
 
 /// The built-in finalizers, which only control the order of a deletion.
@@ -33,7 +33,7 @@ pub(crate) struct Assessment {
 /// Returns whether this is a custom object with a controller's finalizer. That controller acts when the object is
 /// deleted, and may delete anything that the object represents.
 fn has_finalizers(object: &Found) -> bool {
-    let mut finalizers = object.live["metadata"]["finalizers"].as_array().into_iter().flatten();
+    let mut finalizers = object.live.metadata.finalizers.iter();
     object.id().is_custom() && finalizers.any(|name| HARMLESS.iter().all(|harmless| name != harmless))
 }
 
@@ -43,14 +43,14 @@ impl Storage {
             api.all("v1", "PersistentVolumeClaim", "persistentvolumeclaims"),
             api.all("apps/v1", "StatefulSet", "statefulsets"),
         )?;
-        claims.retain(|claim| !is_going(&claim.live));
-        sets.retain(|set| claims::has_templates(set.id(), &set.live));
+        claims.retain(|claim| !claim.live.metadata.is_terminating());
+        sets.retain(|set| claims::has_templates(set.id(), set.live.json()));
         Ok(Self { claims, sets })
     }
 
     /// Returns whether deleting an object may delete data: its own, or data that a controller keeps for it.
     pub fn guards(&self, object: &Found) -> bool {
-        object.id().holds_data(&object.live)
+        object.id().holds_data(object.live.json())
             || has_finalizers(object)
             || self.claims.iter().chain(&self.sets).any(|owned| object.is_owner_of(owned))
     }
@@ -71,13 +71,13 @@ impl Storage {
             if goes_anyway || is_kept(claim.id()) {
                 continue;
             }
-            let fits = |set: &Found| claims::fits_template(set.id(), &set.live, claim.id());
-            if leaving.iter().any(|set| fits(set) && claims::bears_selector(&set.live, &claim.live)) {
+            let fits = |set: &Found| claims::fits_template(set.id(), set.live.json(), claim.id());
+            if leaving.iter().any(|set| fits(set) && claims::bears_selector(set.live.json(), &claim.live.metadata)) {
                 found.guarded.insert(claim.id().clone());
                 found.made.push(claim.clone());
             } else if !is_mounted(claim.id()) {
                 for user in
-                    leaving.iter().filter(|user| fits(user) || claims::mounts(user.id(), &user.live, claim.id()))
+                    leaving.iter().filter(|user| fits(user) || claims::mounts(user.id(), user.live.json(), claim.id()))
                 {
                     found.borrowed.insert(claim.id().clone());
                     borrowers.insert(user.id().clone());
@@ -158,7 +158,7 @@ mod tests {
     fn a_custom_object_with_a_finalizer_keeps_all_that_leaves_with_it() {
         let with = |finalizer: &str| {
             let mut bucket = found(&plain("example.test/v1", "Bucket", "photos"));
-            bucket.live["metadata"]["finalizers"] = json!([finalizer]);
+            bucket.live.edit(|json| json["metadata"]["finalizers"] = json!([finalizer]));
             assess(&[bucket, found(&deployment("controller", "none"))], &[])
         };
         assert_eq!(titles(with("example.test/empty").guarded), ["Bucket/shop/photos"]);
@@ -170,7 +170,7 @@ mod tests {
     fn an_object_from_a_crd_below_k8s_io_is_custom() {
         for (version, is_guarded) in [("objectstorage.k8s.io/v1alpha1", true), ("networking.k8s.io/v1", false)] {
             let mut object = found(&plain(version, "Thing", "photos"));
-            object.live["metadata"]["finalizers"] = json!(["example.test/empty"]);
+            object.live.edit(|json| json["metadata"]["finalizers"] = json!(["example.test/empty"]));
             assert_eq!(Storage::default().guards(&object), is_guarded, "{version}");
         }
     }
@@ -180,7 +180,7 @@ mod tests {
         let database = found(&plain("example.test/v1", "Database", "db"));
         let mut owned = found(&stateful_set("db"));
         assert!(!Storage { claims: Vec::new(), sets: vec![owned.clone()] }.guards(&database));
-        owned.live["metadata"]["ownerReferences"] = json!([{"uid": database.live["metadata"]["uid"]}]);
+        owned.live.edit(|json| json["metadata"]["ownerReferences"] = json!([{"uid": database.live.metadata.uid}]));
         assert!(Storage { claims: Vec::new(), sets: vec![owned.clone()] }.guards(&database));
         assert!(Storage { claims: vec![owned], sets: Vec::new() }.guards(&database));
     }

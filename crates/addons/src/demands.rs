@@ -3,14 +3,14 @@
 use std::net::IpAddr;
 
 use anyhow::Result;
+use kubestead_k8s::{ServiceSpec, read_spec};
 use kubestead_plan::addons::Demands;
 use serde_json::Value;
 
 use crate::{Api, Object};
 
 fn external_ips(service: &Value) -> Vec<IpAddr> {
-    let listed = service["spec"]["externalIPs"].as_array().into_iter().flatten();
-    listed.filter_map(|address| address.as_str()?.parse().ok()).collect()
+    read_spec::<ServiceSpec>(service).external_ips.iter().filter_map(|address| address.parse().ok()).collect()
 }
 
 /// Judges objects by the standards of one minor of Kubernetes. `api` is None where there is no cluster yet.
@@ -26,7 +26,7 @@ pub async fn of(objects: &[&Object], api: Option<&Api>, minor: u16) -> Result<De
             if let Some(api) = api.filter(|_| !addresses.is_empty())
                 && let Some(found) = api.live(id).await?
             {
-                let held = external_ips(&found.live);
+                let held = external_ips(found.live.json());
                 addresses.retain(|address| !held.contains(address));
             }
             demands.new_external_ips.extend(addresses.into_iter().map(|address| (id.to_string(), address)));

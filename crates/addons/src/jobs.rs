@@ -7,11 +7,12 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use kubestead_k8s::edit;
 use kubestead_spec::Digest;
 use serde_json::Value;
 use tokio::time::Instant;
 
-use crate::api::{Found, Place, is_going};
+use crate::api::{Found, Live, Place};
 use crate::data::Storage;
 use crate::faults::Immutable;
 use crate::manifests::Manifests;
@@ -33,8 +34,8 @@ pub(crate) fn work(job: &Object) -> Digest {
     Digest::of(spec.to_string().as_bytes())
 }
 
-fn marked_work(live: &Value) -> Option<&str> {
-    live["metadata"]["annotations"][WORK].as_str()
+fn marked_work(live: &Live) -> Option<&str> {
+    live.metadata.annotation(WORK)
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -48,9 +49,9 @@ enum Next {
 }
 
 /// Decides what to do with a Job. `live` is the Job in the cluster, and whether it is ours.
-fn decide(job: &Object, live: Option<(&Value, bool)>, last_started: Option<Digest>) -> Next {
+fn decide(job: &Object, live: Option<(&Live, bool)>, last_started: Option<Digest>) -> Next {
     let work = work(job);
-    let Some((live, is_ours)) = live.filter(|(live, _)| !is_going(live)) else {
+    let Some((live, is_ours)) = live.filter(|(live, _)| !live.metadata.is_terminating()) else {
         return if job.expires() && last_started == Some(work) { Next::Rest } else { Next::Create };
     };
     let is_outdated = match marked_work(live) {
@@ -79,17 +80,17 @@ async fn await_end(api: &Api, place: &Place, timeout: Duration) -> Result<()> {
 
 impl Manifests<'_> {
     /// Returns the body and the query of the request that applies a Job.
-    fn job_request(&self, job: &Object, live: Option<&Value>) -> (Value, String) {
+    fn job_request(&self, job: &Object, live: Option<&Live>) -> (Value, String) {
         let (mut body, query) = self.request(job, live);
         // An existing Job without the annotation does not get one, so that an unchanged file needs no write.
         if live.is_none_or(|live| self.api.owns(live) && marked_work(live).is_some()) {
-            body["metadata"]["annotations"][WORK] = work(job).to_string().into();
+            edit::set_annotation(&mut body, WORK, work(job).to_string());
         }
         (body, query)
     }
 
-    async fn examine_job(&self, job: &Object, place: &Place, record: &Record) -> Result<(Next, Effect, Option<Value>)> {
-        let live = self.api.client.get(&place.path).await?;
+    async fn examine_job(&self, job: &Object, place: &Place, record: &Record) -> Result<(Next, Effect, Option<Live>)> {
+        let live = self.api.client.get_as::<Live>(&place.path).await?;
         let mut next = decide(job, live.as_ref().map(|live| (live, self.api.owns(live))), record.last_started(&job.id));
         if let (Next::Update, Some(found)) = (next, &live) {
             let may_be_outdated = self.api.owns(found) && marked_work(found).is_none() && !self.is_repeat;
@@ -125,18 +126,18 @@ impl Manifests<'_> {
     }
 
     /// Creates the Job without its time to live, so that it does not expire yet, and returns it.
-    async fn start_job(&self, job: &Object, place: &Place) -> Result<Value> {
+    async fn start_job(&self, job: &Object, place: &Place) -> Result<Live> {
         let (mut body, query) = self.job_request(job, None);
         if let Some(spec) = body["spec"].as_object_mut() {
             spec.shift_remove(TTL);
         }
-        self.api.patch(place, &body, &query).await
+        self.api.patch(place, &body, &query).await.map(Live::new)
     }
 
-    async fn update_job(&self, job: &Object, place: &Place, live: &Value) -> Result<()> {
+    async fn update_job(&self, job: &Object, place: &Place, live: &Live) -> Result<()> {
         let (mut body, query) = self.job_request(job, Some(live));
         // Without the UID, this write would recreate a Job that has just expired.
-        body["metadata"]["uid"] = live["metadata"]["uid"].clone();
+        edit::require_uid(&mut body, live.metadata.uid.as_deref());
         match self.api.patch(place, &body, &query).await {
             Err(_) if job.expires() && self.api.client.get(&place.path).await?.is_none() => Ok(()),
             written => written.map(drop),
@@ -177,8 +178,8 @@ mod tests {
     use super::*;
     use crate::testing::job;
 
-    fn made_from(job: &Object) -> Value {
-        json!({"metadata": {"annotations": {WORK: work(job)}}})
+    fn made_from(job: &Object) -> Live {
+        Live::new(json!({"metadata": {"annotations": {WORK: work(job)}}}))
     }
 
     #[test]
@@ -186,10 +187,10 @@ mod tests {
         for ttl in [None, Some(0)] {
             let (old, new) = (job("a", "one", ttl), job("a", "two", ttl));
             let mut going = made_from(&old);
-            going["metadata"]["deletionTimestamp"] = "2030-01-01T00:00:00Z".into();
-            let next = |live: Option<&Value>| decide(&new, live.map(|live| (live, true)), Some(work(&old)));
+            going.edit(|json| json["metadata"]["deletionTimestamp"] = "2030-01-01T00:00:00Z".into());
+            let next = |live: Option<&Live>| decide(&new, live.map(|live| (live, true)), Some(work(&old)));
             assert_eq!(next(Some(&made_from(&old))), Next::Replace);
-            assert_eq!(next(Some(&json!({}))), Next::Replace);
+            assert_eq!(next(Some(&Live::default())), Next::Replace);
             assert_eq!([next(Some(&going)), next(None)], [Next::Create; 2]);
         }
     }
@@ -199,7 +200,7 @@ mod tests {
         let (old, new) = (job("a", "one", Some(0)), job("a", "two", Some(0)));
         // A run was killed before it could save the record.
         assert_eq!(decide(&new, Some((&made_from(&new), true)), Some(work(&old))), Next::Update);
-        assert_eq!(decide(&new, Some((&json!({}), true)), Some(work(&new))), Next::Update);
+        assert_eq!(decide(&new, Some((&Live::default(), true)), Some(work(&new))), Next::Update);
         assert_eq!(decide(&new, None, Some(work(&new))), Next::Rest);
     }
 

@@ -1,5 +1,6 @@
 //! The sizes beyond which the API cannot store an add-on.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::io::Write;
 
@@ -7,8 +8,8 @@ use anyhow::Result;
 use base64::prelude::*;
 use flate2::Compression;
 use flate2::write::GzEncoder;
+use kubestead_k8s::{ConfigMap, Secret, read};
 use kubestead_spec::Diagnostic;
-use serde_json::Value;
 
 use crate::{Id, Object};
 
@@ -73,21 +74,18 @@ pub(crate) fn require_release_fits(json: &[u8]) -> Result<()> {
     Ok(())
 }
 
-fn texts(block: &Value) -> impl Iterator<Item = &str> {
-    block.as_object().into_iter().flatten().filter_map(|(_, value)| value.as_str())
-}
-
-fn decoded_bytes(block: &Value) -> usize {
-    texts(block).filter_map(|text| BASE64_STANDARD.decode(text).ok()).map(|plain| plain.len()).sum()
+fn decoded_bytes(data: &BTreeMap<String, String>) -> usize {
+    data.values().filter_map(|text| BASE64_STANDARD.decode(text).ok()).map(|plain| plain.len()).sum()
 }
 
 /// Fails with [`TooLarge`] for a Secret or a ConfigMap that the API would refuse for its size.
 pub fn require_objects_fit(objects: &[Object]) -> Result<()> {
     for Object { id, body, .. } in objects {
         let bytes = if id.is("", "Secret") {
-            decoded_bytes(&body["data"])
+            decoded_bytes(&read::<Secret>(body).data)
         } else if id.is("", "ConfigMap") {
-            texts(&body["data"]).map(str::len).sum::<usize>() + decoded_bytes(&body["binaryData"])
+            let map: ConfigMap = read(body);
+            map.data.values().map(String::len).sum::<usize>() + decoded_bytes(&map.binary_data)
         } else {
             continue;
         };

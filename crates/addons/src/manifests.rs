@@ -10,12 +10,13 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail, ensure};
 use futures::stream::{self, StreamExt};
+use kubestead_k8s::{CustomResourceDefinitionSpec, edit, read_spec};
 use kubestead_spec::Locked;
 use kubestead_spec::{Digest, Name};
 use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
-use crate::api::{MANAGER, Place, STAMP, is_applied_by, is_going};
+use crate::api::{Live, MANAGER, Place, STAMP};
 use crate::faults::gather;
 use crate::{Api, Effect, Faults, Id, Object, PARALLEL, Record, ready};
 
@@ -46,19 +47,17 @@ pub fn digest(objects: &[Object]) -> Result<Digest> {
 
 impl Manifests<'_> {
     /// Returns the body and the query of the request that applies an object.
-    pub(crate) fn request(&self, object: &Object, live: Option<&Value>) -> (Value, String) {
+    pub(crate) fn request(&self, object: &Object, live: Option<&Live>) -> (Value, String) {
         // No add-on may adopt an object that Kubestead itself manages.
-        let is_own = live.is_none_or(|live| self.api.owns(live) || (self.adopt && !is_applied_by(live, "kubestead")));
+        let is_own =
+            live.is_none_or(|live| self.api.owns(live) || (self.adopt && !live.metadata.is_applied_by("kubestead")));
         let mut body = object.body.clone();
         if is_own {
-            body["metadata"]["annotations"][STAMP] = self.api.cluster.to_string().into();
-            body["metadata"]["labels"][ADDON_LABEL] = self.name.as_str().into();
+            edit::set_annotation(&mut body, STAMP, self.api.cluster.to_string());
+            edit::set_label(&mut body, ADDON_LABEL, self.name.as_str());
         } else {
             // A manifest that was exported from this cluster has the annotation, which a borrowed object must not get.
-            body["metadata"]
-                .get_mut("annotations")
-                .and_then(Value::as_object_mut)
-                .map(|annotations| annotations.shift_remove(STAMP));
+            edit::remove_annotation(&mut body, STAMP);
         }
         (body, format!("fieldManager={MANAGER}&force={is_own}"))
     }
@@ -68,25 +67,25 @@ impl Manifests<'_> {
         &self,
         object: &Object,
         place: &Place,
-        live: &Value,
+        live: &Live,
         (body, query): &(Value, String),
     ) -> Result<Effect> {
-        let version = &live["metadata"]["resourceVersion"];
-        if self.seen.locked().get(&object.id) == Some(version) {
+        let version = Value::from(live.metadata.resource_version.as_deref());
+        if self.seen.locked().get(&object.id) == Some(&version) {
             return Ok(Effect::default());
         }
-        ensure!(!is_going(live), "it is still being deleted");
+        ensure!(!live.metadata.is_terminating(), "it is still being deleted");
         let would_be = self.api.try_patch(place, body, query).await?;
-        let effect = Effect::of_edit(&place.id, live, &would_be, object.hidden);
+        let effect = Effect::of_edit(&place.id, live.json(), &would_be, object.hidden);
         if effect.changes.is_empty() {
-            self.seen.locked().insert(object.id.clone(), version.clone());
+            self.seen.locked().insert(object.id.clone(), version);
         }
         Ok(effect)
     }
 
     /// Returns the request for an object other than a Job, and what that request would change.
     async fn examine(&self, object: &Object, place: &Place) -> Result<((Value, String), Effect)> {
-        let live = self.api.client.get(&place.path).await?;
+        let live = self.api.client.get_as::<Live>(&place.path).await?;
         let request = self.request(object, live.as_ref());
         let effect = match &live {
             Some(live) => self.edit_effect(object, place, live, &request).await?,
@@ -105,8 +104,9 @@ impl Manifests<'_> {
 
     /// Waits for the API to serve an object's kind, if this add-on defines it.
     async fn await_place(&self, object: &Object) -> Result<Place> {
-        let defines =
-            |other: &Object| other.id.is_definition() && other.body["spec"]["group"] == object.id.group.as_str();
+        let defines = |other: &Object| {
+            other.id.is_definition() && read_spec::<CustomResourceDefinitionSpec>(&other.body).group == object.id.group
+        };
         let started = Instant::now();
         loop {
             match self.api.place(&object.id, object.version()).await? {

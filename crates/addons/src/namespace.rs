@@ -1,6 +1,7 @@
 //! The label on the namespace of a privileged add-on.
 
 use anyhow::{Context, Result};
+use kubestead_k8s::edit;
 use kubestead_kubeapi::{JSON, Method, refusal};
 use kubestead_plan::addons::Addon;
 use kubestead_plan::pod_security::Label;
@@ -34,7 +35,7 @@ pub async fn label(api: &Api, addon: &Addon) -> Result<()> {
 pub(crate) async fn make(api: &Api, addon: &Addon, objects: &[Object]) -> Result<()> {
     let Some(privileged) = Label::for_addon(addon, &Value::Null) else { return Ok(()) };
     let mut namespace = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": privileged.metadata(&Value::Null)});
-    namespace["metadata"]["name"] = addon.namespace.as_str().into();
+    edit::set_name(&mut namespace, &addon.namespace);
     if objects.iter().any(|object| is_of(addon, object)) {
         // Helm refuses to install over an existing object that lacks the release's label and annotations.
         ReleaseId::of(addon).mark(&mut namespace);

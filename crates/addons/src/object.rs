@@ -3,6 +3,7 @@
 use std::fmt;
 
 use base64::prelude::*;
+use kubestead_k8s::{JobSpec, StatefulSetSpec, read_spec};
 use kubestead_spec::{Diagnostic, Digest};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -94,8 +95,7 @@ impl Id {
 
     /// Returns whether deleting this object would also delete data, or objects that belong to others.
     pub(crate) fn holds_data(&self, live: &Value) -> bool {
-        let takes_claims =
-            self.is_stateful_set() && live["spec"]["persistentVolumeClaimRetentionPolicy"]["whenDeleted"] == "Delete";
+        let takes_claims = self.is_stateful_set() && read_spec::<StatefulSetSpec>(live).deletes_claims_when_deleted();
         let is_snapshot = self.group.ends_with("snapshot.storage.k8s.io") && !self.kind.ends_with("Class");
         let is_volume = self.is_claim() || self.is("", "PersistentVolume");
         self.is_container() || is_volume || is_snapshot || takes_claims
@@ -196,7 +196,7 @@ impl Object {
     /// Returns whether this is a Job with a time to live. The cluster removes such a Job by itself, and the removal
     /// must not make it run again.
     pub fn expires(&self) -> bool {
-        self.id.is_job() && !self.body["spec"]["ttlSecondsAfterFinished"].is_null()
+        self.id.is_job() && read_spec::<JobSpec>(&self.body).ttl_seconds_after_finished.is_some()
     }
 }
 

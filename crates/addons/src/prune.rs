@@ -68,7 +68,7 @@ impl Pruning<'_> {
             // The object is read again: since the survey it may have been annotated, or deleted by a finalizer or a
             // hook.
             let now = self.api.live(object.id()).await?;
-            if let Some(now) = now.filter(|now| now.live["metadata"]["uid"] == object.live["metadata"]["uid"]) {
+            if let Some(now) = now.filter(|now| now.live.metadata.uid == object.live.metadata.uid) {
                 self.api.delete(&now).await?;
             }
             record.release_object(object.id());

@@ -8,6 +8,7 @@ use base64::prelude::*;
 use flate2::Compression;
 use flate2::read::GzDecoder;
 use flate2::write::GzEncoder;
+use kubestead_k8s::Secret;
 use kubestead_kubeapi::{APPLY, JSON, Method};
 use kubestead_plan::addons::Addon;
 use kubestead_spec::layout::NAMESPACE;
@@ -193,10 +194,9 @@ impl Record {
         }
     }
 
-    fn read(secret: &Value) -> Result<Self> {
-        let part =
-            |key: &str| BASE64_STANDARD.decode(secret["data"][key].as_str().unwrap_or_default()).unwrap_or_default();
-        let title = format!("the Secret {NAMESPACE}/{}", secret["metadata"]["name"].as_str().unwrap_or_default());
+    fn read(secret: &Secret) -> Result<Self> {
+        let part = |key: &str| secret.bytes(key).unwrap_or_default();
+        let title = format!("the Secret {NAMESPACE}/{}", secret.metadata.name);
         let damaged = || format!("{title} is damaged; delete it, and delete yourself what has left that add-on");
         let head: Value = serde_json::from_slice(&part("record")).ok().with_context(damaged)?;
         check_format(&title, serde_json::from_value(head["format"].clone()).ok().with_context(damaged)?, FORMAT)?;
@@ -212,14 +212,14 @@ impl Record {
 impl Api {
     /// Returns the records of all add-ons. A record that cannot be read gives an error for its own add-on only.
     pub async fn records(&self) -> Result<BTreeMap<Name, Result<Record>>> {
-        let secrets =
-            self.client.list(&format!("/api/v1/namespaces/{NAMESPACE}/secrets?fieldSelector=type%3D{TYPE}")).await?;
-        let name = |secret: &Value| secret["metadata"]["name"].as_str()?.strip_prefix(PREFIX)?.parse().ok();
+        let secrets: Vec<Secret> =
+            self.client.list_as(&format!("/api/v1/namespaces/{NAMESPACE}/secrets?fieldSelector=type%3D{TYPE}")).await?;
+        let name = |secret: &Secret| secret.metadata.name.strip_prefix(PREFIX)?.parse().ok();
         Ok(secrets.iter().filter_map(|secret| Some((name(secret)?, Record::read(secret)))).collect())
     }
 
     pub async fn record(&self, name: &Name) -> Result<Option<Record>> {
-        self.client.get(&path(name)).await?.as_ref().map(Record::read).transpose()
+        self.client.get_as(&path(name)).await?.as_ref().map(Record::read).transpose()
     }
 
     /// Returns whether an add-on has a record, even one that cannot be read.
@@ -259,7 +259,7 @@ mod tests {
     #[test]
     fn a_record_of_each_format_knows_which_jobs_have_run() {
         for stored in STORED {
-            let record = Record::read(&serde_json::from_str(stored).unwrap()).unwrap();
+            let record = Record::read(&kubestead_k8s::read(&serde_json::from_str(stored).unwrap())).unwrap();
             let objects = record.objects().unwrap();
             assert_eq!(objects.iter().map(Object::expires).collect::<Vec<_>>(), [true, false]);
             for job in &objects {

@@ -4,15 +4,22 @@ use std::fmt;
 
 use anyhow::{Context, Result, anyhow};
 use base64::prelude::*;
+use kubestead_k8s::{Secret, Whole, edit, read};
 use kubestead_kubeapi::{JSON, Method};
 use kubestead_plan::addons::Addon;
 use kubestead_spec::yaml::parse_generated;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::api::STAMP;
+use crate::api::{Live, STAMP};
 use crate::record::{gunzip, gzip};
 use crate::{Api, Object, limits, yaml};
+
+/// The annotations by which Helm knows the release that an object belongs to.
+const RELEASE_NAME: &str = "meta.helm.sh/release-name";
+const RELEASE_NAMESPACE: &str = "meta.helm.sh/release-namespace";
+/// The key in a revision's Secret that holds its content.
+const CONTENT: &str = "release";
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct ReleaseId {
@@ -33,17 +40,16 @@ impl ReleaseId {
     }
 
     /// Returns whether Helm has made an object for this release.
-    pub(crate) fn has_made(&self, live: &Value) -> bool {
-        let annotations = &live["metadata"]["annotations"];
-        annotations["meta.helm.sh/release-name"] == self.name.as_str()
-            && annotations["meta.helm.sh/release-namespace"] == self.namespace.as_str()
+    pub(crate) fn has_made(&self, live: &Live) -> bool {
+        live.metadata.annotation(RELEASE_NAME) == Some(&self.name)
+            && live.metadata.annotation(RELEASE_NAMESPACE) == Some(&self.namespace)
     }
 
     /// Gives an object the label and the annotations by which Helm recognises it as part of this release.
     pub(crate) fn mark(&self, body: &mut Value) {
-        body["metadata"]["labels"]["app.kubernetes.io/managed-by"] = "Helm".into();
-        body["metadata"]["annotations"]["meta.helm.sh/release-name"] = self.name.as_str().into();
-        body["metadata"]["annotations"]["meta.helm.sh/release-namespace"] = self.namespace.as_str().into();
+        edit::set_label(body, "app.kubernetes.io/managed-by", "Helm");
+        edit::set_annotation(body, RELEASE_NAME, self.name.as_str());
+        edit::set_annotation(body, RELEASE_NAMESPACE, self.namespace.as_str());
     }
 
     /// Parses the objects in a manifest that Helm has rendered.
@@ -66,37 +72,58 @@ pub struct Rendered {
     pub hooks: Vec<Object>,
 }
 
-fn chart_name(content: &Value) -> &str {
-    content["chart"]["metadata"]["name"].as_str().unwrap_or_default()
+/// The parts that we read of a release, as Helm stores and prints it.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Content {
+    chart: StoredChart,
+    manifest: String,
+    hooks: Vec<Hook>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct StoredChart {
+    metadata: ChartMetadata,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct ChartMetadata {
+    name: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Hook {
+    kind: String,
+    name: String,
+    manifest: String,
+    events: Vec<String>,
 }
 
 impl Rendered {
     /// Parses the output of Helm's dry run. It fails with [`limits::TooLarge`] if Helm could not store the release.
     pub(crate) fn read(id: &ReleaseId, printed: &str, hidden: bool) -> Result<Self> {
-        let content: Value = serde_json::from_str(printed).ok().context("helm has not printed a release")?;
+        let content: Content = read(&serde_json::from_str(printed).ok().context("helm has not printed a release")?);
         limits::require_release_fits(printed.trim_end().as_bytes())?;
-        let objects = id.objects(content["manifest"].as_str().unwrap_or_default(), hidden)?;
+        let objects = id.objects(&content.manifest, hidden)?;
         limits::require_objects_fit(&objects)?;
-        Ok(Self { chart: chart_name(&content).into(), objects, hooks: hook_objects(id, &content) })
+        Ok(Self { chart: content.chart.metadata.name.clone(), objects, hooks: hook_objects(id, &content) })
     }
 }
 
 /// Returns the objects of a release's hooks, except those of `helm test`. Helm also accepts hooks that we cannot parse,
 /// such as one with no name, and those are left out.
-fn hook_objects(id: &ReleaseId, content: &Value) -> Vec<Object> {
-    let is_no_test = |hook: &&Value| hook["events"].as_array().into_iter().flatten().any(|event| event != "test");
-    let hooks = content["hooks"].as_array().into_iter().flatten().filter(is_no_test);
-    hooks.filter_map(|hook| id.objects(hook["manifest"].as_str()?, true).ok()).flatten().collect()
+fn hook_objects(id: &ReleaseId, content: &Content) -> Vec<Object> {
+    let hooks = content.hooks.iter().filter(|hook| hook.events.iter().any(|event| event != "test"));
+    hooks.filter_map(|hook| id.objects(&hook.manifest, true).ok()).flatten().collect()
 }
 
 /// Returns the kind and name of each hook in a release that `helm uninstall` runs.
-fn delete_hooks(content: &Value) -> Vec<String> {
-    let runs_on_delete = |hook: &&Value| {
-        let mut events = hook["events"].as_array().into_iter().flatten();
-        events.any(|event| event == "pre-delete" || event == "post-delete")
-    };
-    let title = |hook: &Value| ["kind", "name"].map(|key| hook[key].as_str().unwrap_or_default()).join("/");
-    content["hooks"].as_array().into_iter().flatten().filter(runs_on_delete).map(title).collect()
+fn delete_hooks(content: &Content) -> Vec<String> {
+    let runs_on_delete = |hook: &&Hook| hook.events.iter().any(|event| event == "pre-delete" || event == "post-delete");
+    content.hooks.iter().filter(runs_on_delete).map(|hook| format!("{}/{}", hook.kind, hook.name)).collect()
 }
 
 /// The last revision of a release.
@@ -107,52 +134,56 @@ pub struct Release {
     pub status: String,
     /// Whether the release is labelled with the cluster's ID. Helm copies that label from revision to revision.
     pub is_ours: bool,
-    secret: Value,
-    content: Value,
+    secret: Whole<Secret>,
+    content: Whole<Content>,
     /// The manifest of the last deployed revision, if this revision is not deployed. An upgrade starts from that one.
     earlier_manifest: String,
 }
 
-fn content(secret: &Value) -> Result<Value> {
-    let packed =
-        BASE64_STANDARD.decode(BASE64_STANDARD.decode(secret["data"]["release"].as_str().unwrap_or_default())?)?;
+/// Unpacks a revision's content. Helm encodes it in base64, and the API encodes it once more.
+fn content(secret: &Secret) -> Result<Whole<Content>> {
+    let packed = BASE64_STANDARD.decode(secret.bytes(CONTENT).unwrap_or_default())?;
     serde_json::from_slice(&gunzip(&packed)?).ok().context("it is not JSON")
+}
+
+fn revision(secret: &Secret) -> u64 {
+    secret.metadata.label("version").and_then(|number| number.parse().ok()).unwrap_or(0)
+}
+
+fn status(secret: &Secret) -> &str {
+    secret.metadata.label("status").unwrap_or_default()
 }
 
 impl Release {
     pub async fn read(api: &Api, id: &ReleaseId) -> Result<Option<Self>> {
         let query = format!("labelSelector=owner%3Dhelm,name%3D{},status!%3Dsuperseded", id.name);
-        let mut revisions = api.client.list(&format!("/api/v1/namespaces/{}/secrets?{query}", id.namespace)).await?;
-        let label =
-            |secret: &Value, key: &str| secret["metadata"]["labels"][key].as_str().unwrap_or_default().to_owned();
-        let revision = |secret: &Value| label(secret, "version").parse::<u64>().unwrap_or(0);
-        revisions.sort_by_key(revision);
+        let path = format!("/api/v1/namespaces/{}/secrets?{query}", id.namespace);
+        let mut revisions: Vec<Whole<Secret>> = api.client.list_as(&path).await?;
+        revisions.sort_by_key(|secret| revision(secret));
         let Some(secret) = revisions.pop() else { return Ok(None) };
-        let open = |secret: &Value| content(secret).with_context(|| format!("cannot read Helm's record of {id}"));
-        let earlier = revisions
-            .iter()
-            .rfind(|secret| label(secret, "status") == "deployed")
-            .map(open)
-            .transpose()?
-            .unwrap_or_default();
+        let open = |secret: &Secret| content(secret).with_context(|| format!("cannot read Helm's record of {id}"));
+        let earlier_manifest = match revisions.iter().rfind(|secret| status(secret) == "deployed") {
+            Some(deployed) => open(deployed)?.manifest.clone(),
+            None => String::new(),
+        };
         Ok(Some(Self {
             id: id.clone(),
             revision: revision(&secret),
-            status: label(&secret, "status"),
-            is_ours: label(&secret, STAMP) == api.cluster.to_string(),
+            status: status(&secret).into(),
+            is_ours: secret.metadata.label(STAMP) == Some(&api.cluster.to_string()),
             content: open(&secret)?,
-            earlier_manifest: earlier["manifest"].as_str().unwrap_or_default().into(),
+            earlier_manifest,
             secret,
         }))
     }
 
     pub fn objects(&self, hidden: bool) -> Result<Vec<Object>> {
-        self.id.objects(self.content["manifest"].as_str().unwrap_or_default(), hidden)
+        self.id.objects(&self.content.manifest, hidden)
     }
 
     /// Returns the chart's name from the chart's own metadata.
     pub(crate) fn chart(&self) -> &str {
-        chart_name(&self.content)
+        &self.content.chart.metadata.name
     }
 
     pub(crate) fn delete_hooks(&self) -> Vec<String> {
@@ -173,15 +204,11 @@ impl Release {
     }
 
     async fn store(&mut self, api: &Api) -> Result<()> {
-        let packed = BASE64_STANDARD.encode(gzip(&serde_json::to_vec(&self.content)?)?);
-        self.secret["data"]["release"] = BASE64_STANDARD.encode(packed).into();
-        let path = format!(
-            "/api/v1/namespaces/{}/secrets/{}",
-            self.id.namespace,
-            self.secret["metadata"]["name"].as_str().unwrap_or_default()
-        );
+        let packed = BASE64_STANDARD.encode(gzip(&serde_json::to_vec(self.content.json())?)?);
+        self.secret.edit(|secret| edit::set_data(secret, CONTENT, BASE64_STANDARD.encode(packed)));
+        let path = format!("/api/v1/namespaces/{}/secrets/{}", self.id.namespace, self.secret.metadata.name);
         // The Secret has the `resourceVersion` that was read, so the write fails if Helm has changed it since.
-        self.secret = api.client.send(Method::PUT, &path, JSON, &self.secret).await?;
+        self.secret = Whole::new(api.client.send(Method::PUT, &path, JSON, self.secret.json()).await?);
         Ok(())
     }
 
@@ -189,23 +216,26 @@ impl Release {
     /// delete things.
     pub(crate) async fn mark_failed(&mut self, api: &Api) -> Result<()> {
         self.status = "failed".into();
-        (self.content["info"]["status"], self.content["info"]["description"]) =
-            ("failed".into(), "The run that started this was killed".into());
-        self.secret["metadata"]["labels"]["status"] = "failed".into();
+        self.content.edit(|content| {
+            content["info"]["status"] = "failed".into();
+            content["info"]["description"] = "The run that started this was killed".into();
+        });
+        self.secret.edit(|secret| edit::set_label(secret, "status", "failed"));
         self.store(api).await
     }
 
     /// Replaces the release's stored manifest with `objects`. `helm uninstall` deletes everything that the manifest
     /// names, so objects that must stay are first taken out of it.
     pub(crate) async fn reduce_to(&mut self, api: &Api, objects: &[Object]) -> Result<()> {
-        self.content["manifest"] =
-            objects.iter().map(|object| format!("---\n{}\n", object.body)).collect::<String>().into();
+        let manifest: String = objects.iter().map(|object| format!("---\n{}\n", object.body)).collect();
+        self.content.edit(|content| content["manifest"] = manifest.into());
         self.store(api).await
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use kubestead_k8s::read;
     use serde_json::json;
 
     #[test]
@@ -216,7 +246,8 @@ mod tests {
         };
         let content = json!({"hooks": [hook("seed", "post-install"), hook("check", "test"), hook("", "pre-install")]});
         let id = super::ReleaseId { namespace: "shop".into(), name: "app".into() };
-        let titles: Vec<String> = super::hook_objects(&id, &content).iter().map(|hook| hook.id.to_string()).collect();
+        let titles: Vec<String> =
+            super::hook_objects(&id, &read(&content)).iter().map(|hook| hook.id.to_string()).collect();
         assert_eq!(titles, ["Pod/shop/seed"]);
     }
 
@@ -227,6 +258,6 @@ mod tests {
             {"kind": "Job", "name": "drop", "events": ["pre-upgrade", "pre-delete"]},
             {"kind": "Pod", "name": "sweep", "events": ["post-delete"]},
         ]});
-        assert_eq!(super::delete_hooks(&content), ["Job/drop", "Pod/sweep"]);
+        assert_eq!(super::delete_hooks(&read(&content)), ["Job/drop", "Pod/sweep"]);
     }
 }

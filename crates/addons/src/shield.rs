@@ -7,7 +7,7 @@ use kubestead_kubeapi::MERGE;
 use kubestead_spec::Name;
 use serde_json::json;
 
-use crate::api::{Found, MANAGER, STAMP, is_applied_by, is_going};
+use crate::api::{Found, MANAGER, STAMP};
 use crate::data::Storage;
 use crate::wanted::spellings;
 use crate::{Api, Id, Object, Record, Release, claims};
@@ -66,7 +66,7 @@ pub(crate) async fn in_upgrade(
     };
     let is_mounted = |claim: &Id| objects.iter().any(|object| claims::mounts(&object.id, &object.body, claim));
     let leaving: Vec<Found> =
-        leaving.into_values().filter(|found| !is_kept(found.id()) && !is_going(&found.live)).collect();
+        leaving.into_values().filter(|found| !is_kept(found.id()) && !found.live.metadata.is_terminating()).collect();
     let storage = Storage::read(api).await?;
     let assessment = storage.assess(&leaving, is_kept, is_mounted);
 
@@ -94,9 +94,9 @@ pub(crate) async fn raise(api: &Api, name: &Name, record: &mut Record, kept: &[K
     for Kept { found: Found { place, live }, is_own } in kept {
         // If an add-on of manifests has applied the object, applying only annotations under the same field manager
         // would remove that add-on's fields. Such an object gets a merge patch instead.
-        if *is_own && !is_applied_by(live, MANAGER) {
+        if *is_own && !live.metadata.is_applied_by(MANAGER) {
             api.annotate(place, live, json!({KEEP: "keep", STAMP: api.cluster})).await?;
-        } else if live["metadata"]["annotations"][KEEP] != "keep" {
+        } else if live.metadata.annotation(KEEP) != Some("keep") {
             let patch = json!({"metadata": {"annotations": {KEEP: "keep"}}});
             api.client.write(("PATCH", place.path.clone(), MERGE, patch)).await?;
         }

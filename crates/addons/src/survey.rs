@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 use kubestead_plan::addons::{AddonComparison, Leftover};
 use kubestead_spec::Name;
 
-use crate::api::{Found, is_going};
+use crate::api::Found;
 use crate::data::{Assessment, Storage};
 use crate::wanted::contains;
 use crate::{Api, Id, Record, Release, ReleaseId, State, Wanted, shield};
@@ -69,7 +69,7 @@ impl Survey {
             };
             let objects = shield::live_objects(api, &release).await?;
             let has_left = |found: &&Found| {
-                id.has_made(&found.live) && !is_going(&found.live) && wanted.holder(found.id()).is_none()
+                id.has_made(&found.live) && !found.live.metadata.is_terminating() && wanted.holder(found.id()).is_none()
             };
             released.extend(objects.iter().filter(has_left).cloned());
             survey.charts.insert(release.chart().into());
@@ -78,7 +78,7 @@ impl Survey {
         }
         let mut listed = Vec::new();
         for id in record.inventory.iter().filter(|id| wanted.holder(id) != Some(name)) {
-            let Some(found) = api.live(id).await?.filter(|found| !is_going(&found.live)) else {
+            let Some(found) = api.live(id).await?.filter(|found| !found.live.metadata.is_terminating()) else {
                 survey.forgotten.push((id.clone(), "gone already".into()));
                 continue;
             };

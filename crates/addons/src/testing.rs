@@ -6,7 +6,7 @@ use kubestead_sys::files;
 use serde_json::{Value, json};
 
 use crate::Object;
-use crate::api::{Found, Place};
+use crate::api::{Found, Live, Place};
 
 pub fn write(path: &Path, content: &str) {
     files::write(path, content, files::PUBLIC).unwrap();
@@ -30,7 +30,7 @@ pub fn plain(version: &str, kind: &str, name: &str) -> Object {
 pub fn found(object: &Object) -> Found {
     let mut live = object.body.clone();
     live["metadata"]["uid"] = object.id.to_string().into();
-    Found { place: Place { id: object.id.clone(), path: String::new() }, live }
+    Found { place: Place { id: object.id.clone(), path: String::new() }, live: Live::new(live) }
 }
 
 pub fn job(name: &str, command: &str, ttl: Option<u32>) -> Object {

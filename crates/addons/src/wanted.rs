@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use kubestead_k8s::{CustomResourceDefinitionSpec, ObjectReference, PersistentVolumeSpec, read_spec};
 use kubestead_spec::Name;
 
 use crate::api::Found;
@@ -29,9 +30,9 @@ pub(crate) fn spellings(objects: &[Object]) -> impl Iterator<Item = Id> {
 
 /// Returns whether deleting a namespace or a CRD also deletes the object `id`.
 pub(crate) fn contains(container: &Found, id: &Id) -> bool {
-    let spec = &container.live["spec"];
     if container.id().is_definition() {
-        spec["group"] == id.group.as_str() && spec["names"]["kind"] == id.kind.as_str()
+        let definition: CustomResourceDefinitionSpec = read_spec(container.live.json());
+        definition.group == id.group && definition.names.kind == id.kind
     } else {
         container.id().is("", "Namespace") && container.id().name == id.namespace
     }
@@ -90,9 +91,9 @@ impl Wanted {
             return self.mounts(id);
         }
         if id.is("", "PersistentVolume") {
-            let text = |key: &str| object.live["spec"]["claimRef"][key].as_str().unwrap_or_default().to_owned();
-            let kind = "PersistentVolumeClaim".into();
-            let claim = Id { group: String::new(), kind, namespace: text("namespace"), name: text("name") };
+            let volume: PersistentVolumeSpec = read_spec(object.live.json());
+            let Some(ObjectReference { namespace, name }) = volume.claim_ref else { return false };
+            let claim = Id { group: String::new(), kind: "PersistentVolumeClaim".into(), namespace, name };
             return self.holder(&claim).is_some() || self.mounts(&claim);
         }
         let has_release = id.is("", "Namespace") && self.releases.iter().any(|release| release.namespace == id.name);
@@ -111,7 +112,7 @@ mod tests {
     fn the_file_needs_its_namespaces_kinds_claims_and_volumes() {
         let with_spec = |version: &str, kind: &str, spec| {
             let mut object = found(&plain(version, kind, "a"));
-            object.live["spec"] = spec;
+            object.live.edit(|json| json["spec"] = spec);
             object
         };
         let kind = json!({"group": "example.test", "names": {"kind": "Widget"}});

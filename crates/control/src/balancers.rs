@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use kubestead_k8s::Service;
 use kubestead_kubeapi::{APPLY, Client, Method, Mirror, ObjectKey, key_of};
 use kubestead_node::{Agent, membership};
 use kubestead_plan::balancers::{MANAGER, statuses};
 use kubestead_spec::node::Leaf;
-use serde_json::{Value, json};
+use serde_json::json;
 use tokio::sync::watch::Sender;
 
 use crate::applied;
@@ -16,7 +17,7 @@ use crate::applied;
 /// How soon the Services follow a change to the roster's members or to the cluster file.
 const ROUND: Duration = Duration::from_secs(5);
 
-async fn keep(agent: &Agent, client: &Client, services: &BTreeMap<ObjectKey, Value>) -> Result<()> {
+async fn keep(agent: &Agent, client: &Client, services: &BTreeMap<ObjectKey, Service>) -> Result<()> {
     let (cluster, roster) = (applied(client).await?, || agent.roster().context("this node has no roster"));
     if statuses(&cluster, roster()?.as_ref(), services.values()).is_empty() {
         return Ok(());
@@ -27,7 +28,7 @@ async fn keep(agent: &Agent, client: &Client, services: &BTreeMap<ObjectKey, Val
         let (namespace, name) = key_of(service);
         // The write fails if the Service has changed since it was read, for example because another agent wrote first.
         // The watch then delivers that change.
-        let metadata = json!({"name": name, "resourceVersion": service["metadata"]["resourceVersion"]});
+        let metadata = json!({"name": name, "resourceVersion": service.metadata.resource_version});
         let body = json!({"apiVersion": "v1", "kind": "Service", "metadata": metadata, "status": status});
         let path = format!("/api/v1/namespaces/{namespace}/services/{name}/status?fieldManager={MANAGER}&force=true");
         if let Err(error) = client.send(Method::PATCH, &path, APPLY, &body).await {
@@ -39,8 +40,9 @@ async fn keep(agent: &Agent, client: &Client, services: &BTreeMap<ObjectKey, Val
 
 pub(crate) async fn watch(agent: &Agent) -> Result<()> {
     let (client, known) = (agent.api(Leaf::Agent).await?, Sender::new(BTreeMap::new()));
-    let mut mirror =
-        Mirror::new("/api/v1/services?fieldSelector=spec.type%3DLoadBalancer", |service| Some(service.clone()));
+    let mut mirror = Mirror::new("/api/v1/services?fieldSelector=spec.type%3DLoadBalancer", |service: &Service| {
+        Some(service.clone())
+    });
     let follow = mirror.follow(&client, |update| {
         known.send_if_modified(|known| update.put_into(known));
     });

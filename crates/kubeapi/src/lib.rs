@@ -2,20 +2,25 @@
 //!
 //! The client works over any stream, because the command line reaches API servers through an SSH session, and a host
 //! allows only a few sessions at once.
+//!
+//! A method whose name ends in `_as` reads its answer as a type of `kubestead_k8s`. The others return plain JSON, for
+//! objects of any kind.
 
 mod config;
 mod mirror;
+mod watch;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow};
 use http_body_util::{BodyExt, Full, Limited};
 pub use hyper::Method;
 use hyper::body::{Bytes, Incoming};
 use hyper::client::conn::http2;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use kubestead_k8s::{List, Readable, Status, StatusCause, read};
 use kubestead_pki::{Certificate, Key};
 use kubestead_protocol::{Stream, tls};
 use kubestead_spec::Secret;
@@ -27,6 +32,7 @@ use tokio::time::timeout;
 
 pub use crate::config::Config;
 pub use crate::mirror::{Key as ObjectKey, Mirror, Update, key_of};
+pub use crate::watch::Watch;
 
 const REQUEST: Duration = Duration::from_secs(30);
 const PING: Duration = Duration::from_secs(10);
@@ -52,21 +58,20 @@ pub fn requests() -> u64 {
 pub struct Refused {
     pub code: u16,
     message: String,
-    pub causes: Vec<Cause>,
+    pub causes: Vec<StatusCause>,
 }
 
-/// One of the reasons why the server has refused a request.
-#[derive(Debug)]
-pub struct Cause {
-    /// The path of the field at fault. It is empty where the reason concerns no field.
-    pub field: String,
-    pub message: String,
-}
-
-impl Cause {
-    fn read(cause: &Value) -> Self {
-        let text = |key: &str| cause[key].as_str().unwrap_or_default().to_owned();
-        Self { field: text("field"), message: text("message") }
+impl Refused {
+    /// Reads the body of an error response, which need not be JSON.
+    fn read(code: hyper::StatusCode, body: &[u8]) -> Self {
+        let status: Status = read(&serde_json::from_slice(body).unwrap_or_default());
+        let mut message = status.message.unwrap_or_else(|| code.to_string());
+        let causes = status.details.causes;
+        // When an eviction is refused, only the cause names the PodDisruptionBudget that it would violate.
+        for cause in causes.iter().filter(|cause| cause.reason == "DisruptionBudget" && !cause.message.is_empty()) {
+            message = format!("{message} {}", cause.message);
+        }
+        Self { code: code.as_u16(), message, causes }
     }
 }
 
@@ -85,34 +90,6 @@ pub struct Credential {
 pub struct Client {
     sender: http2::SendRequest<Full<Bytes>>,
     token: Option<Secret>,
-}
-
-/// A stream of the changes to a collection. It begins with an `ADDED` event for each object that already exists.
-pub struct Watch {
-    body: Incoming,
-    buffer: Vec<u8>,
-    /// Keeps the connection open, because it closes when its last client is dropped.
-    _client: Client,
-}
-
-impl Watch {
-    /// Returns the next event, or `None` once the server has ended the watch. Cancelling the call loses no event.
-    pub async fn next(&mut self) -> Result<Option<Value>> {
-        loop {
-            if let Some(end) = self.buffer.iter().position(|byte| *byte == b'\n') {
-                let event: Value = serde_json::from_slice(self.buffer.drain(..=end).as_slice())?;
-                if event["type"] == "ERROR" {
-                    let code = event["object"]["code"].as_u64().and_then(|code| code.try_into().ok()).unwrap_or(500);
-                    let message = format!("the watch failed: {}", event["object"]["message"]);
-                    return Err(Refused { code, message, causes: Vec::new() }.into());
-                }
-                return Ok(Some(event));
-            }
-            ensure!(self.buffer.len() < MAX_BODY, "an event is too large");
-            let Some(frame) = self.body.frame().await else { return Ok(None) };
-            self.buffer.extend(frame.map_err(plainly)?.into_data().unwrap_or_default());
-        }
-    }
 }
 
 fn plainly(error: impl Into<anyhow::Error>) -> anyhow::Error {
@@ -177,13 +154,7 @@ impl Client {
         if head.status.is_success() {
             return Ok(body);
         }
-        let said: Value = serde_json::from_slice(&collect(body).await?).unwrap_or_default();
-        let mut message = said["message"].as_str().map_or_else(|| head.status.to_string(), Into::into);
-        let causes = said["details"]["causes"].as_array().map(Vec::as_slice).unwrap_or_default();
-        // When an eviction is refused, only the cause names the PodDisruptionBudget that it would violate.
-        let budgets = causes.iter().filter(|cause| cause["reason"] == "DisruptionBudget");
-        message.extend(budgets.filter_map(|cause| Some(format!(" {}", cause["message"].as_str()?))));
-        Err(Refused { code: head.status.as_u16(), message, causes: causes.iter().map(Cause::read).collect() }.into())
+        Err(Refused::read(head.status, &collect(body).await?).into())
     }
 
     async fn exchange(&self, method: Method, path: &str, kind: &str, body: Vec<u8>) -> Result<Bytes> {
@@ -201,12 +172,18 @@ impl Client {
         Ok(serde_json::from_slice(&answer.with_context(|| format!("cannot write {}", without_query(path)))?)?)
     }
 
+    /// Returns an object, or `None` if it does not exist.
     pub async fn get(&self, path: &str) -> Result<Option<Value>> {
         match self.exchange(Method::GET, path, JSON, Vec::new()).await {
             Ok(answer) => Ok(Some(serde_json::from_slice(&answer)?)),
             Err(error) if refusal(&error) == Some(404) => Ok(None),
             Err(error) => Err(error.context(format!("cannot read {}", without_query(path)))),
         }
+    }
+
+    /// Returns an object as a `T`, or `None` if it does not exist.
+    pub async fn get_as<T: Readable>(&self, path: &str) -> Result<Option<T>> {
+        Ok(self.get(path).await?.as_ref().map(read))
     }
 
     /// Sends a write in the form that the planner describes it. Deleting an object that is already gone is not an
@@ -229,27 +206,38 @@ impl Client {
             .map_err(plainly)
             .and_then(|body| body)
             .with_context(|| format!("cannot watch {}", without_query(path)))?;
-        Ok(Watch { body, buffer: Vec::new(), _client: self.clone() })
+        Ok(Watch::new(body, self.clone()))
     }
 
-    /// Returns the items of one page, and the continue token for the next. Pass an empty token for the first page. The
-    /// last page returns an empty token.
-    pub async fn page(&self, path: &str, limit: usize, token: &str) -> Result<(Vec<Value>, String)> {
+    /// Returns one page of a list. Pass an empty token for the first page, and then the token of the page before.
+    pub async fn page_as<T: Readable>(&self, path: &str, limit: usize, token: &str) -> Result<List<T>> {
         let page = with_query(path, &format!("limit={limit}&continue={token}"));
-        let mut page = self.get(&page).await?.with_context(|| format!("{path} is not served"))?;
-        let items = page["items"].as_array_mut().map(std::mem::take).unwrap_or_default();
-        Ok((items, page["metadata"]["continue"].as_str().unwrap_or_default().into()))
+        self.get_as(&page).await?.with_context(|| format!("{path} is not served"))
+    }
+
+    /// Returns the items of one page, and the continue token for the next. The last page returns an empty token.
+    pub async fn page(&self, path: &str, limit: usize, token: &str) -> Result<(Vec<Value>, String)> {
+        let page = self.page_as(path, limit, token).await?;
+        Ok((page.items, page.metadata.continue_token))
+    }
+
+    /// Returns the items from every page of a list. Only the JSON of one page is in memory at a time.
+    pub async fn list_as<T: Readable>(&self, path: &str) -> Result<Vec<T>> {
+        let mut items = Vec::new();
+        let mut token = String::new();
+        loop {
+            let page = self.page_as(path, PAGE, &token).await?;
+            items.extend(page.items);
+            token = page.metadata.continue_token;
+            if token.is_empty() {
+                return Ok(items);
+            }
+        }
     }
 
     /// Returns the items from every page of a list.
     pub async fn list(&self, path: &str) -> Result<Vec<Value>> {
-        let (mut items, mut token) = self.page(path, PAGE, "").await?;
-        while !token.is_empty() {
-            let (more, next) = self.page(path, PAGE, &token).await?;
-            items.extend(more);
-            token = next;
-        }
-        Ok(items)
+        self.list_as(path).await
     }
 }
 
@@ -263,4 +251,28 @@ fn without_query(path: &str) -> &str {
 
 async fn collect(body: Incoming) -> Result<Bytes> {
     Ok(Limited::new(body, MAX_BODY).collect().await.map_err(|error| plainly(anyhow!(error)))?.to_bytes())
+}
+
+#[cfg(test)]
+mod tests {
+    use hyper::StatusCode;
+
+    use super::*;
+
+    #[test]
+    fn a_refused_eviction_names_its_budget() {
+        let body = json!({"kind": "Status", "message": "Cannot evict pod.", "code": 429, "details": {"causes": [
+            {"reason": "DisruptionBudget", "message": "The disruption budget web needs 2 healthy pods"},
+            {"reason": "FieldValueInvalid", "message": "it is wrong", "field": "spec.selector"},
+        ]}});
+        let refused = Refused::read(StatusCode::TOO_MANY_REQUESTS, body.to_string().as_bytes());
+        assert_eq!(refused.to_string(), "Cannot evict pod. The disruption budget web needs 2 healthy pods");
+        assert_eq!((refused.code, refused.causes[1].field.as_str()), (429, "spec.selector"));
+    }
+
+    #[test]
+    fn an_error_that_is_not_json_is_described_by_its_code() {
+        let refused = Refused::read(StatusCode::BAD_GATEWAY, b"<html>");
+        assert_eq!(refused.to_string(), "502 Bad Gateway");
+    }
 }

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
-use serde_json::Value;
+use anyhow::Result;
+use kubestead_k8s::{EventKind, Resource, WatchEvent};
 
 use crate::{Client, refusal, with_query};
 
@@ -16,9 +16,9 @@ const BETWEEN_WATCHES: Duration = Duration::from_millis(100);
 /// An object's namespace, which may be empty, and its name.
 pub type Key = (String, String);
 
-pub fn key_of(object: &Value) -> Key {
-    let text = |field: &str| object["metadata"][field].as_str().unwrap_or_default().to_owned();
-    (text("namespace"), text("name"))
+pub fn key_of(object: &impl Resource) -> Key {
+    let metadata = object.metadata();
+    (metadata.namespace.clone(), metadata.name.clone())
 }
 
 pub enum Update<T> {
@@ -42,17 +42,17 @@ impl<T: PartialEq> Update<T> {
     }
 }
 
-/// Follows one collection. It keeps its resource version when a connection breaks, so that a restart of an API server
-/// does not make every client list everything again.
-pub struct Mirror<T> {
+/// Follows one collection of the kind `K`, and passes on a `T` for each object. It keeps its resource version when a
+/// connection breaks, so that a restart of an API server does not make every client list everything again.
+pub struct Mirror<K, T> {
     path: String,
     /// Extracts the part of an object that is to be kept.
-    read: fn(&Value) -> Option<T>,
+    read: fn(&K) -> Option<T>,
     version: Option<String>,
 }
 
-impl<T> Mirror<T> {
-    pub fn new(path: impl Into<String>, read: fn(&Value) -> Option<T>) -> Self {
+impl<K: Resource, T> Mirror<K, T> {
+    pub fn new(path: impl Into<String>, read: fn(&K) -> Option<T>) -> Self {
         Self { path: path.into(), read, version: None }
     }
 
@@ -60,13 +60,11 @@ impl<T> Mirror<T> {
     pub async fn list(&mut self, client: &Client) -> Result<BTreeMap<Key, T>> {
         let (mut all, mut token) = (BTreeMap::new(), String::new());
         loop {
-            let page = client.get(&with_query(&self.path, &format!("limit={PAGE}&continue={token}"))).await?;
-            let page = page.with_context(|| format!("{} is not served", self.path))?;
-            let items = page["items"].as_array().into_iter().flatten();
-            all.extend(items.filter_map(|object| Some((key_of(object), (self.read)(object)?))));
-            page["metadata"]["continue"].as_str().unwrap_or_default().clone_into(&mut token);
+            let page = client.page_as::<K>(&self.path, PAGE, &token).await?;
+            all.extend(page.items.iter().filter_map(|object| Some((key_of(object), (self.read)(object)?))));
+            token = page.metadata.continue_token;
             if token.is_empty() {
-                self.version = page["metadata"]["resourceVersion"].as_str().map(Into::into);
+                self.version = page.metadata.resource_version;
                 return Ok(all);
             }
         }
@@ -90,14 +88,13 @@ impl<T> Mirror<T> {
     async fn watch(&mut self, client: &Client, take: &mut impl FnMut(Update<T>)) -> Result<()> {
         let query = format!("allowWatchBookmarks=true&resourceVersion={}", self.version.as_deref().unwrap_or_default());
         let mut watch = client.watch(&with_query(&self.path, &query)).await?;
-        while let Some(event) = watch.next().await? {
-            let object = &event["object"];
-            match event["type"].as_str() {
-                Some("DELETED") => take(Update::One(key_of(object), None)),
-                Some("ADDED" | "MODIFIED") => take(Update::One(key_of(object), (self.read)(object))),
-                _ => {}
+        while let Some(WatchEvent { kind, object }) = watch.next_as::<K>().await? {
+            match kind {
+                EventKind::Deleted => take(Update::One(key_of(&object), None)),
+                EventKind::Added | EventKind::Modified => take(Update::One(key_of(&object), (self.read)(&object))),
+                EventKind::Error | EventKind::Other => {}
             }
-            self.version = object["metadata"]["resourceVersion"].as_str().map(Into::into);
+            self.version.clone_from(&object.metadata().resource_version);
         }
         Ok(())
     }

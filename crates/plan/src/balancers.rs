@@ -3,6 +3,7 @@
 
 use std::collections::BTreeMap;
 
+use kubestead_k8s::{Condition, Service, ServicePort, ServiceStatus, read};
 use kubestead_spec::cluster::{Cluster, LoadBalancers, Preset, Provider};
 use kubestead_spec::layout::port;
 use kubestead_spec::roster::Roster;
@@ -30,20 +31,58 @@ const NODES_OWN: [u16; 13] = [
     port::PROXY_HEALTH,
 ];
 
-fn items(list: &Value) -> impl Iterator<Item = &Value> {
-    list.as_array().into_iter().flatten()
-}
-
-fn title(service: &Value) -> String {
-    let [namespace, name] = ["namespace", "name"].map(|field| service["metadata"][field].as_str().unwrap_or_default());
-    format!("{namespace}/{name}")
-}
-
 /// Returns whether a Service has addresses from another controller, or asks for one with `loadBalancerClass`.
-fn is_anothers(service: &Value) -> bool {
-    let sets_addresses = |entry: &&Value| !entry["fieldsV1"]["f:status"]["f:loadBalancer"]["f:ingress"].is_null();
-    let mut setters = items(&service["metadata"]["managedFields"]).filter(sets_addresses);
-    service["spec"]["loadBalancerClass"].is_string() || setters.any(|entry| entry["manager"] != MANAGER)
+fn is_anothers(service: &Service) -> bool {
+    let setters = service.metadata.managers_of(&["status", "loadBalancer", "ingress"]);
+    service.spec.load_balancer_class.is_some() || setters.iter().any(|manager| *manager != MANAGER)
+}
+
+/// Returns the nodes' addresses as the entries of a Service's status. Those of workers come first.
+fn ingress_entries(roster: &Roster) -> Vec<Value> {
+    let mut members: Vec<_> = roster.members.values().collect();
+    members.sort_by_key(|member| member.is_control_plane());
+    let addresses =
+        members.iter().flat_map(|member| member.cloud.iter().filter_map(|cloud| cloud.public).chain([member.address]));
+    addresses.take(MAX_ADDRESSES).map(|address| json!({"ip": address, "ipMode": "VIP"})).collect()
+}
+
+/// The ports on the nodes that a Service cannot have.
+struct TakenPorts<'a> {
+    reserved: Vec<u64>,
+    /// The Service that has each port, by the port's number and protocol.
+    holders: BTreeMap<(u64, &'a str), &'a Service>,
+}
+
+impl<'a> TakenPorts<'a> {
+    fn new(cluster: &Cluster, roster: &Roster) -> Self {
+        let usual_login = if let Provider::Ssh(ssh) = &cluster.spec.provider { ssh.port } else { None };
+        let logins = roster.members.values().filter_map(|member| member.login.as_ref()?.port).chain(usual_login);
+        Self { reserved: NODES_OWN.into_iter().chain(logins).map(u64::from).collect(), holders: BTreeMap::new() }
+    }
+
+    /// Gives a Service all of its ports, or else none and the reason.
+    fn take(&mut self, service: &'a Service) -> Result<(), String> {
+        for ServicePort { port, protocol } in &service.spec.ports {
+            if let Some(holder) = self.holders.get(&(*port, protocol.as_str())) {
+                let holder = holder.metadata.title();
+                return Err(format!("the Service {holder} has the port {port}/{protocol} on the nodes"));
+            }
+            if self.reserved.contains(port) {
+                return Err(format!("the nodes need the port {port} themselves"));
+            }
+        }
+        for ServicePort { port, protocol } in &service.spec.ports {
+            self.holders.insert((*port, protocol), service);
+        }
+        Ok(())
+    }
+}
+
+/// Returns whether two statuses have the same addresses, and the same reason for having none.
+fn agree(one: &ServiceStatus, other: &ServiceStatus) -> bool {
+    let refusal =
+        |status: &ServiceStatus| Condition::find(&status.conditions, CONDITION).map(|own| own.message.clone());
+    one.load_balancer == other.load_balancer && refusal(one) == refusal(other)
 }
 
 /// Returns each Service whose status must change, with the part of the status that we manage. If two Services want the
@@ -51,50 +90,32 @@ fn is_anothers(service: &Value) -> bool {
 pub fn statuses<'a>(
     cluster: &Cluster,
     roster: &Roster,
-    services: impl IntoIterator<Item = &'a Value>,
-) -> Vec<(&'a Value, Value)> {
-    let mut members: Vec<_> = roster.members.values().collect();
-    members.sort_by_key(|member| member.is_control_plane());
-    let own =
-        members.iter().flat_map(|member| member.cloud.iter().filter_map(|cloud| cloud.public).chain([member.address]));
-    let addresses: Vec<Value> =
-        own.take(MAX_ADDRESSES).map(|address| json!({"ip": address, "ipMode": "VIP"})).collect();
+    services: impl IntoIterator<Item = &'a Service>,
+) -> Vec<(&'a Service, Value)> {
     let has_controller = cluster.spec.addons.iter().any(|addon| addon.preset == Some(Preset::HetznerCcm));
-    let usual_login = if let Provider::Ssh(ssh) = &cluster.spec.provider { ssh.port } else { None };
-    let logins = members.iter().filter_map(|member| member.login.as_ref()?.port).chain(usual_login);
-    let reserved: Vec<u64> = NODES_OWN.into_iter().chain(logins).map(u64::from).collect();
-    let mut services: Vec<&Value> = services.into_iter().filter(|service| !is_anothers(service)).collect();
-    services.sort_by_cached_key(|service| (service["metadata"]["creationTimestamp"].to_string(), title(service)));
-    let (mut holders, mut changed) = (BTreeMap::new(), Vec::new());
+    let is_enabled = cluster.spec.network.load_balancers == LoadBalancers::Nodes && !has_controller;
+    let addresses = ingress_entries(roster);
+    let mut services: Vec<&Service> = services.into_iter().filter(|service| !is_anothers(service)).collect();
+    services.sort_by_cached_key(|service| (service.metadata.creation_timestamp.clone(), service.metadata.title()));
+
+    let mut ports = TakenPorts::new(cluster, roster);
+    let mut changed = Vec::new();
     for service in services {
-        let ports = items(&service["spec"]["ports"])
-            .filter_map(|port| Some((port["port"].as_u64()?, port["protocol"].as_str()?)));
-        let clash = |port: (u64, &'a str)| match holders.get(&port) {
-            Some(holder) => Some(format!("the Service {holder} has the port {}/{} on the nodes", port.0, port.1)),
-            None => reserved.contains(&port.0).then(|| format!("the nodes need the port {} themselves", port.0)),
+        let is_served = is_enabled && service.spec.ip_families.iter().any(|family| family == "IPv4");
+        let status = if !is_served {
+            json!({})
+        } else if let Err(reason) = ports.take(service) {
+            json!({"conditions": [{
+                "type": CONDITION,
+                "status": "True",
+                "reason": "PortsTaken",
+                "message": reason,
+                "lastTransitionTime": service.metadata.creation_timestamp,
+            }]})
+        } else {
+            json!({"loadBalancer": {"ingress": addresses}})
         };
-        let ports: Vec<(u64, &str)> = ports.collect();
-        let is_served = cluster.spec.network.load_balancers == LoadBalancers::Nodes
-            && !has_controller
-            && items(&service["spec"]["ipFamilies"]).any(|family| family == "IPv4");
-        let status = match ports.iter().copied().find_map(clash) {
-            _ if !is_served => json!({}),
-            Some(reason) => {
-                let since = &service["metadata"]["creationTimestamp"];
-                json!({"conditions": [{"type": CONDITION, "status": "True", "reason": "PortsTaken", "message": reason, "lastTransitionTime": since}]})
-            }
-            None => {
-                holders.extend(ports.into_iter().map(|port| (port, title(service))));
-                json!({"loadBalancer": {"ingress": addresses}})
-            }
-        };
-        let ours = |status: &Value| {
-            let refusal = items(&status["conditions"])
-                .find(|condition| condition["type"] == CONDITION)
-                .map(|condition| condition["message"].clone());
-            (items(&status["loadBalancer"]["ingress"]).map(|entry| entry["ip"].clone()).collect::<Vec<_>>(), refusal)
-        };
-        if ours(&status) != ours(&service["status"]) {
+        if !agree(&read(&status), &service.status) {
             changed.push((service, status));
         }
     }

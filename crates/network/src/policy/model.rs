@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use ipnet::IpNet;
+use kubestead_k8s::{
+    self as k8s, ContainerPort, IntOrString, Namespace, NetworkPolicy, NetworkPolicyPeer, NetworkPolicyPort,
+    PolicyType, Resource,
+};
 use kubestead_kubeapi::{ObjectKey, key_of};
 use serde_json::Value;
 
 use super::selector::{Labels, Selector};
-
-/// The annotation on a mirror pod that holds the UID by which the kubelet and the runtime know the static pod.
-const MIRROR_OF: &str = "kubernetes.io/config.mirror";
 
 #[derive(Debug, Default)]
 pub struct World {
@@ -24,33 +25,21 @@ pub struct World {
 
 impl World {
     pub fn from_objects(pods: &[Value], namespaces: &[Value], policies: &[Value]) -> Self {
-        fn all<T>(objects: &[Value], read: fn(&Value) -> Option<T>) -> BTreeMap<ObjectKey, T> {
-            objects.iter().filter_map(|object| Some((key_of(object), read(object)?))).collect()
+        fn all<K: Resource, T>(objects: &[Value], read: fn(&K) -> Option<T>) -> BTreeMap<ObjectKey, T> {
+            objects.iter().map(k8s::read).filter_map(|object: K| Some((key_of(&object), read(&object)?))).collect()
         }
         Self {
             pods: all(pods, Pod::read),
-            namespaces: all(namespaces, |namespace| Some(Labels::of(namespace))),
+            namespaces: all(namespaces, |namespace: &Namespace| Some(Labels::of(&namespace.metadata))),
             policies: all(policies, Policy::read),
             claims: BTreeMap::new(),
         }
     }
 }
 
-fn items(list: &Value) -> impl Iterator<Item = &Value> {
-    list.as_array().into_iter().flatten()
-}
-
-fn text(value: &Value) -> String {
-    value.as_str().unwrap_or_default().into()
-}
-
-fn number(value: &Value) -> Option<u16> {
-    value.as_u64()?.try_into().ok()
-}
-
 /// Returns a port's protocol as nft names it.
-fn protocol(port: &Value) -> Option<&'static str> {
-    match port["protocol"].as_str() {
+fn protocol(name: Option<&str>) -> Option<&'static str> {
+    match name {
         None | Some("TCP") => Some("tcp"),
         Some("UDP") => Some("udp"),
         Some("SCTP") => Some("sctp"),
@@ -72,26 +61,24 @@ pub(crate) struct Pod {
 
 impl Pod {
     /// Reads a pod. Returns `None` if the pod uses the host's network, or has finished and so released its address.
-    pub fn read(pod: &Value) -> Option<Self> {
-        let (metadata, spec, status) = (&pod["metadata"], &pod["spec"], &pod["status"]);
-        if spec["hostNetwork"] == true || status["phase"] == "Succeeded" || status["phase"] == "Failed" {
+    pub fn read(pod: &k8s::Pod) -> Option<Self> {
+        if pod.spec.host_network || pod.has_finished() {
             return None;
         }
-        let sidecars = items(&spec["initContainers"]).filter(|container| container["restartPolicy"] == "Always");
-        let ports = items(&spec["containers"]).chain(sidecars).flat_map(|container| items(&container["ports"]));
+        let ports = pod.spec.lasting_containers().flat_map(|container| &container.ports);
         Some(Self {
-            uid: metadata["annotations"][MIRROR_OF].as_str().map_or_else(|| text(&metadata["uid"]), Into::into),
-            node: text(&spec["nodeName"]),
-            created: text(&metadata["creationTimestamp"]),
-            labels: Labels::of(pod),
-            addresses: items(&status["podIPs"]).filter_map(|entry| entry["ip"].as_str()?.parse().ok()).collect(),
-            ports: ports
-                .filter_map(|port| {
-                    Some((port["name"].as_str()?.into(), protocol(port)?, number(&port["containerPort"])?))
-                })
-                .collect(),
+            uid: pod.mirror_of().or(pod.metadata.uid.as_deref()).unwrap_or_default().into(),
+            node: pod.spec.node_name.clone().unwrap_or_default(),
+            created: pod.metadata.creation_timestamp.clone().unwrap_or_default(),
+            labels: Labels::of(&pod.metadata),
+            addresses: pod.status.pod_ips.iter().filter_map(|entry| entry.ip.parse().ok()).collect(),
+            ports: ports.filter_map(named_port).collect(),
         })
     }
+}
+
+fn named_port(port: &ContainerPort) -> Option<(String, &'static str, u16)> {
+    Some((port.name.clone()?, protocol(port.protocol.as_deref())?, port.container_port.try_into().ok()?))
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -131,55 +118,59 @@ pub(super) enum Port {
 }
 
 impl Peer {
-    fn read(peer: &Value) -> Option<Self> {
-        let range = |text: &Value| Some(text.as_str()?.parse::<IpNet>().ok()?.trunc());
-        match (&peer["ipBlock"], &peer["namespaceSelector"], &peer["podSelector"]) {
-            (Value::Null, Value::Null, Value::Null) => None,
-            (Value::Null, namespaces, pods) => Some(Self::Pods {
-                namespaces: namespaces.is_object().then(|| Selector::read(namespaces)),
-                pods: Selector::read(pods),
-            }),
-            (block, ..) => Some(Self::Block {
-                range: range(&block["cidr"])?,
-                except: items(&block["except"]).map(range).collect::<Option<_>>()?,
-            }),
+    fn read(peer: &NetworkPolicyPeer) -> Option<Self> {
+        if let Some(block) = &peer.ip_block {
+            let range = |text: &String| Some(text.parse::<IpNet>().ok()?.trunc());
+            let except = block.except.iter().map(range).collect::<Option<_>>()?;
+            return Some(Self::Block { range: range(&block.cidr)?, except });
         }
+        if peer.namespace_selector.is_none() && peer.pod_selector.is_none() {
+            return None;
+        }
+        Some(Self::Pods {
+            namespaces: peer.namespace_selector.as_ref().map(Selector::read),
+            pods: peer.pod_selector.as_ref().map(Selector::read).unwrap_or_default(),
+        })
     }
 }
 
 impl Port {
-    fn read(port: &Value) -> Option<(&'static str, Self)> {
-        let which = match &port["port"] {
-            Value::Null => Self::Any,
-            Value::String(name) => Self::Named(name.clone()),
-            first => {
-                let first = number(first)?;
-                Self::Range(first, number(&port["endPort"]).unwrap_or(first).max(first))
+    fn read(port: &NetworkPolicyPort) -> Option<(&'static str, Self)> {
+        let which = match &port.port {
+            None => Self::Any,
+            Some(IntOrString::String(name)) => Self::Named(name.clone()),
+            Some(IntOrString::Int(first)) => {
+                let first = u16::try_from(*first).ok()?;
+                let last = port.end_port.and_then(|last| u16::try_from(last).ok()).unwrap_or(first);
+                Self::Range(first, last.max(first))
             }
+            Some(IntOrString::Other(_)) => return None,
         };
-        Some((protocol(port)?, which))
+        Some((protocol(port.protocol.as_deref())?, which))
+    }
+}
+
+impl Rule {
+    fn read(peers: &[NetworkPolicyPeer], ports: &[NetworkPolicyPort]) -> Self {
+        Self {
+            peers: (!peers.is_empty()).then(|| peers.iter().filter_map(Peer::read).collect()),
+            ports: (!ports.is_empty()).then(|| ports.iter().filter_map(Port::read).collect()),
+        }
     }
 }
 
 impl Policy {
-    pub fn read(policy: &Value) -> Option<Self> {
-        fn some<T>(list: &Value, read: fn(&Value) -> Option<T>) -> Option<Vec<T>> {
-            items(list).next().map(|_| items(list).filter_map(read).collect())
-        }
-        let spec = &policy["spec"];
-        let rules = |list: &str, peers: &str| -> Vec<Rule> {
-            items(&spec[list])
-                .map(|rule| Rule { peers: some(&rule[peers], Peer::read), ports: some(&rule["ports"], Port::read) })
-                .collect()
+    pub fn read(policy: &NetworkPolicy) -> Option<Self> {
+        let spec = &policy.spec;
+        let covers = |direction: PolicyType, by_default: bool| {
+            if spec.policy_types.is_empty() { by_default } else { spec.policy_types.contains(&direction) }
         };
-        let (ingress, egress, types) = (rules("ingress", "from"), rules("egress", "to"), &spec["policyTypes"]);
-        let covers = |kind: &str, by_default: bool| {
-            items(types).next().map_or(by_default, |_| items(types).any(|listed| listed == kind))
-        };
+        let ingress = spec.ingress.iter().map(|rule| Rule::read(&rule.from, &rule.ports));
+        let egress = spec.egress.iter().map(|rule| Rule::read(&rule.to, &rule.ports));
         Some(Self {
-            pods: Selector::read(&spec["podSelector"]),
-            ingress: covers("Ingress", true).then_some(ingress),
-            egress: covers("Egress", !egress.is_empty()).then_some(egress),
+            pods: Selector::read(&spec.pod_selector),
+            ingress: covers(PolicyType::Ingress, true).then(|| ingress.collect()),
+            egress: covers(PolicyType::Egress, !spec.egress.is_empty()).then(|| egress.collect()),
         })
     }
 }

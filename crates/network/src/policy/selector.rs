@@ -3,23 +3,15 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use serde_json::Value;
+use kubestead_k8s::{self as k8s, LabelSelector, ObjectMeta, Operator};
 
 /// An object's labels, sorted by key.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub(crate) struct Labels(Vec<(Box<str>, Box<str>)>);
 
 impl Labels {
-    fn read(map: &Value) -> Self {
-        let pairs = map.as_object().into_iter().flatten();
-        let mut pairs: Vec<(Box<str>, Box<str>)> =
-            pairs.map(|(key, value)| (key.as_str().into(), value.as_str().unwrap_or_default().into())).collect();
-        pairs.sort();
-        Self(pairs)
-    }
-
-    pub fn of(object: &Value) -> Self {
-        Self::read(&object["metadata"]["labels"])
+    pub fn of(metadata: &ObjectMeta) -> Self {
+        Self(metadata.labels.iter().map(|(key, value)| (key.as_str().into(), value.as_str().into())).collect())
     }
 
     pub fn get(&self, key: &str) -> Option<&str> {
@@ -35,32 +27,32 @@ struct Requirement {
     negated: bool,
 }
 
+impl Requirement {
+    fn equal(key: &str, value: &str) -> Self {
+        Self { key: key.into(), values: Some(vec![value.into()]), negated: false }
+    }
+
+    fn read(expression: &k8s::Requirement) -> Self {
+        let listed = expression.values.iter().map(|value| value.as_str().into()).collect();
+        let (values, negated) = match expression.operator {
+            Operator::In => (Some(listed), false),
+            Operator::NotIn => (Some(listed), true),
+            Operator::Exists => (None, false),
+            Operator::DoesNotExist => (None, true),
+            // An unknown operator matches nothing.
+            Operator::Other => (Some(Vec::new()), false),
+        };
+        Self { key: expression.key.as_str().into(), values, negated }
+    }
+}
+
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
 pub(super) struct Selector(Vec<Requirement>);
 
 impl Selector {
-    pub fn read(selector: &Value) -> Self {
-        let equal = Labels::read(&selector["matchLabels"]).0.into_iter();
-        let equal = equal.map(|(key, value)| Requirement { key, values: Some(vec![value]), negated: false });
-        let expression = |expression: &Value| {
-            let listed = expression["values"]
-                .as_array()
-                .into_iter()
-                .flatten()
-                .filter_map(Value::as_str)
-                .map(Into::into)
-                .collect();
-            let (values, negated) = match expression["operator"].as_str() {
-                Some("In") => (Some(listed), false),
-                Some("NotIn") => (Some(listed), true),
-                Some("Exists") => (None, false),
-                Some("DoesNotExist") => (None, true),
-                // An unknown operator matches nothing.
-                _ => (Some(Vec::new()), false),
-            };
-            Requirement { key: expression["key"].as_str().unwrap_or_default().into(), values, negated }
-        };
-        Self(equal.chain(selector["matchExpressions"].as_array().into_iter().flatten().map(expression)).collect())
+    pub fn read(selector: &LabelSelector) -> Self {
+        let equal = selector.match_labels.iter().map(|(key, value)| Requirement::equal(key, value));
+        Self(equal.chain(selector.match_expressions.iter().map(Requirement::read)).collect())
     }
 
     fn matches(&self, labels: &Labels) -> bool {

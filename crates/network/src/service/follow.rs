@@ -5,6 +5,7 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
+use kubestead_k8s::{self as k8s, Namespace, NetworkPolicy};
 use kubestead_kubeapi::{Client, Mirror, ObjectKey, Update, refusal};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
@@ -55,8 +56,8 @@ pub(super) struct Fresh {
     policies: BTreeMap<ObjectKey, Policy>,
 }
 
-fn namespaces(query: &str) -> Mirror<Labels> {
-    Mirror::new(format!("/api/v1/namespaces{query}"), |namespace| Some(Labels::of(namespace)))
+fn namespaces(query: &str) -> Mirror<Namespace, Labels> {
+    Mirror::new(format!("/api/v1/namespaces{query}"), |namespace: &Namespace| Some(Labels::of(&namespace.metadata)))
 }
 
 impl Fresh {
@@ -78,10 +79,10 @@ impl Fresh {
 
 struct Follower<'a> {
     picture: &'a watch::Sender<Picture>,
-    namespaces: Mirror<Labels>,
-    policies: Mirror<Policy>,
-    own_pods: Mirror<Pod>,
-    all_pods: Mirror<Pod>,
+    namespaces: Mirror<Namespace, Labels>,
+    policies: Mirror<NetworkPolicy, Policy>,
+    own_pods: Mirror<k8s::Pod, Pod>,
+    all_pods: Mirror<k8s::Pod, Pod>,
 }
 
 impl Follower<'_> {

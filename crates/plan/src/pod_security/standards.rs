@@ -2,6 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use kubestead_k8s::{
+    Container, ControllerSpec, CronJobSpec, ObjectMeta, PodSpec, PodTemplateSpec, Profile, SecurityContext, read,
+    read_metadata, read_spec,
+};
 use kubestead_spec::cluster::PodSecurity;
 use serde_json::Value;
 
@@ -51,31 +55,16 @@ const SAFE_SYSCTLS: [(&str, u16); 12] = [
 const SELINUX_TYPES: [&str; 5] = ["", "container_t", "container_init_t", "container_kvm_t", "container_engine_t"];
 const CONFINED_PROFILES: [&str; 2] = ["RuntimeDefault", "Localhost"];
 const APPARMOR_ANNOTATION: &str = "container.apparmor.security.beta.kubernetes.io/";
-const RESTRICTED_VOLUMES: [&str; 9] = [
-    "configMap",
-    "csi",
-    "downwardAPI",
-    "emptyDir",
-    "ephemeral",
-    "image",
-    "persistentVolumeClaim",
-    "projected",
-    "secret",
-];
-/// The places in a container that can make the kubelet call a host.
-const HANDLERS: [&str; 5] =
-    ["/livenessProbe", "/readinessProbe", "/startupProbe", "/lifecycle/postStart", "/lifecycle/preStop"];
+/// The types of volume that `restricted` allows, besides `emptyDir` and `persistentVolumeClaim`.
+const OTHER_ALLOWED_VOLUMES: [&str; 7] =
+    ["configMap", "csi", "downwardAPI", "ephemeral", "image", "projected", "secret"];
 
-fn items(list: &Value) -> &[Value] {
-    list.as_array().map_or(&[], Vec::as_slice)
+fn is_unset_or(value: Option<&str>, allowed: &[&str]) -> bool {
+    value.is_none_or(|text| allowed.contains(&text))
 }
 
-fn is_one_of(value: &Value, allowed: &[&str]) -> bool {
-    value.as_str().is_some_and(|text| allowed.contains(&text))
-}
-
-fn is_unset_or(value: &Value, allowed: &[&str]) -> bool {
-    value.is_null() || is_one_of(value, allowed)
+fn is_unconfined(profile: Option<&Profile>) -> bool {
+    profile.is_some_and(|profile| !is_unset_or(profile.kind.as_deref(), &CONFINED_PROFILES))
 }
 
 /// Returns the description of the first rule that is broken.
@@ -85,120 +74,131 @@ fn first_broken<const N: usize>(rules: [(&'static str, bool); N]) -> Option<&'st
 
 /// A pod, or the template of one.
 struct Pod<'a> {
-    annotations: &'a Value,
-    spec: &'a Value,
+    metadata: &'a ObjectMeta,
+    spec: &'a PodSpec,
     /// The minor of Kubernetes whose edition of the standards applies.
     minor: u16,
 }
 
-impl<'a> Pod<'a> {
-    fn containers(&self) -> impl Iterator<Item = &'a Value> {
-        ["containers", "initContainers", "ephemeralContainers"].into_iter().flat_map(|list| items(&self.spec[list]))
-    }
-
+impl Pod<'_> {
     /// Returns whether the security context of a container has this property.
-    fn any_container(&self, holds: impl Fn(&Value) -> bool) -> bool {
-        self.containers().any(|container| holds(&container["securityContext"]))
+    fn any_container(&self, holds: impl Fn(&SecurityContext) -> bool) -> bool {
+        self.spec.all_containers().any(|container| holds(&container.security_context))
     }
 
     /// Returns whether the security context of the pod, or that of a container, has this property.
-    fn any_context(&self, holds: impl Fn(&Value) -> bool) -> bool {
-        holds(&self.spec["securityContext"]) || self.any_container(holds)
+    fn any_context(&self, holds: impl Fn(&SecurityContext) -> bool) -> bool {
+        holds(&self.spec.security_context) || self.any_container(holds)
     }
 
     fn adds_capability_beyond(&self, allowed: &[&str]) -> bool {
-        self.any_container(|context| items(&context["capabilities"]["add"]).iter().any(|one| !is_one_of(one, allowed)))
+        self.any_container(|context| context.capabilities.add.iter().any(|added| !allowed.contains(&added.as_str())))
     }
 
     fn has_host_port(&self) -> bool {
-        let mut ports = self.containers().flat_map(|container| items(&container["ports"]));
-        ports.any(|port| port["hostPort"].as_i64().is_some_and(|number| number != 0))
+        self.spec.all_containers().flat_map(|container| &container.ports).any(|port| port.host_port != 0)
     }
 
     fn probes_a_host(&self) -> bool {
-        let mut handlers =
-            self.containers().flat_map(|container| HANDLERS.iter().filter_map(|place| container.pointer(place)));
-        handlers.any(|handler| ["httpGet", "tcpSocket"].iter().any(|way| !is_unset_or(&handler[way]["host"], &[""])))
+        let mut handlers = self.spec.all_containers().flat_map(Container::handlers);
+        handlers.any(|handler| !handler.http_get.host.is_empty() || !handler.tcp_socket.host.is_empty())
     }
 
     fn escapes_apparmor(&self) -> bool {
         let is_confined =
             |profile: &str| ["", "runtime/default"].contains(&profile) || profile.starts_with("localhost/");
-        let mut annotations = self.annotations.as_object().into_iter().flatten();
-        annotations.any(|(key, value)| key.starts_with(APPARMOR_ANNOTATION) && !value.as_str().is_none_or(is_confined))
-            || self.any_context(|context| !is_unset_or(&context["appArmorProfile"]["type"], &CONFINED_PROFILES))
+        let mut annotations = self.metadata.annotations.iter();
+        annotations.any(|(key, value)| key.starts_with(APPARMOR_ANNOTATION) && !is_confined(value))
+            || self.any_context(|context| is_unconfined(context.app_armor_profile.as_ref()))
     }
 
     fn escapes_selinux(&self) -> bool {
         self.any_context(|context| {
-            let options = &context["seLinuxOptions"];
-            !is_unset_or(&options["type"], &SELINUX_TYPES)
-                || !is_unset_or(&options["user"], &[""])
-                || !is_unset_or(&options["role"], &[""])
+            let options = &context.se_linux_options;
+            !SELINUX_TYPES.contains(&options.kind.as_str()) || !options.user.is_empty() || !options.role.is_empty()
         })
     }
 
     fn has_unsafe_sysctl(&self) -> bool {
-        let is_safe = |name: &Value| SAFE_SYSCTLS.iter().any(|(safe, since)| name == safe && self.minor >= *since);
-        items(&self.spec["securityContext"]["sysctls"]).iter().any(|sysctl| !is_safe(&sysctl["name"]))
+        let is_safe = |name: &str| SAFE_SYSCTLS.iter().any(|(safe, since)| name == *safe && self.minor >= *since);
+        self.spec.security_context.sysctls.iter().any(|sysctl| !is_safe(&sysctl.name))
     }
 
     fn unmasks_proc(&self) -> bool {
-        self.any_container(|context| !is_unset_or(&context["procMount"], &["Default"]))
+        self.any_container(|context| !is_unset_or(context.proc_mount.as_deref(), &["Default"]))
     }
 
     /// Returns whether the pod has its own user namespace, and the standards are those of 1.35 or later, which ask less
     /// of such a pod.
     fn has_user_namespace(&self) -> bool {
-        self.minor >= 35 && self.spec["hostUsers"] == false
+        self.minor >= 35 && self.spec.host_users == Some(false)
     }
 
     /// Returns whether a container is left without a setting that it may also take from the pod.
-    fn lacks_setting(&self, name: &str) -> bool {
-        self.spec["securityContext"][name].is_null() && self.any_container(|context| context[name].is_null())
+    fn lacks_setting(&self, is_set: impl Fn(&SecurityContext) -> bool) -> bool {
+        !is_set(&self.spec.security_context) && self.any_container(|context| !is_set(context))
+    }
+
+    fn may_run_as_root(&self) -> bool {
+        self.lacks_setting(|context| context.run_as_non_root.is_some())
+            || self.any_context(|context| context.run_as_non_root == Some(false) || context.run_as_user == Some(0))
+    }
+
+    fn has_restricted_volume(&self) -> bool {
+        self.spec.volumes.iter().any(|volume| {
+            let mut types = volume.other_sources.keys();
+            volume.host_path.is_some() || types.any(|kind| !OTHER_ALLOWED_VOLUMES.contains(&kind.as_str()))
+        })
     }
 
     fn breach_of_baseline(&self) -> Option<&'static str> {
         let spec = self.spec;
         first_broken([
-            ("uses the host's network", spec["hostNetwork"] == true),
-            ("uses the host's PID or IPC namespace", spec["hostPID"] == true || spec["hostIPC"] == true),
-            ("has a privileged container", self.any_container(|context| context["privileged"] == true)),
-            ("has a hostPath volume", items(&spec["volumes"]).iter().any(|volume| !volume["hostPath"].is_null())),
+            ("uses the host's network", spec.host_network),
+            ("uses the host's PID or IPC namespace", spec.host_pid || spec.host_ipc),
+            ("has a privileged container", self.any_container(|context| context.privileged)),
+            ("has a hostPath volume", spec.volumes.iter().any(|volume| volume.host_path.is_some())),
             ("has a hostPort", self.has_host_port()),
             ("adds a capability", self.adds_capability_beyond(&BASELINE_CAPABILITIES)),
             ("names a host in a probe or a hook", self.minor >= 34 && self.probes_a_host()),
             ("turns AppArmor off", self.escapes_apparmor()),
             ("sets SELinux options", self.escapes_selinux()),
             ("unmasks /proc", self.unmasks_proc() && !self.has_user_namespace()),
-            (
-                "turns seccomp off",
-                self.any_context(|context| !is_unset_or(&context["seccompProfile"]["type"], &CONFINED_PROFILES)),
-            ),
+            ("turns seccomp off", self.any_context(|context| is_unconfined(context.seccomp_profile.as_ref()))),
             ("sets an unsafe sysctl", self.has_unsafe_sysctl()),
-            ("is a host process", self.any_context(|context| context["windowsOptions"]["hostProcess"] == true)),
+            ("is a host process", self.any_context(|context| context.windows_options.host_process)),
         ])
     }
 
     /// Returns the first rule of `restricted` that the pod breaks. It does not repeat the rules of `baseline`, which
     /// the pod must meet as well.
     fn breach_of_restricted(&self) -> Option<&'static str> {
-        let is_other_source = |(key, source): (&String, &Value)| {
-            key != "name" && !source.is_null() && !RESTRICTED_VOLUMES.contains(&key.as_str())
-        };
-        let mut volume_fields = items(&self.spec["volumes"]).iter().filter_map(Value::as_object).flatten();
-        let may_be_root = self.lacks_setting("runAsNonRoot")
-            || self.any_context(|context| context["runAsNonRoot"] == false || context["runAsUser"] == 0);
-        let drops_all = |context: &Value| items(&context["capabilities"]["drop"]).iter().any(|one| one == "ALL");
+        let may_escalate = |context: &SecurityContext| context.allow_privilege_escalation != Some(false);
+        let drops_all = |context: &SecurityContext| context.capabilities.drop.iter().any(|dropped| dropped == "ALL");
         first_broken([
-            ("may run as root", may_be_root && !self.has_user_namespace()),
-            ("allows privilege escalation", self.any_container(|context| context["allowPrivilegeEscalation"] != false)),
+            ("may run as root", self.may_run_as_root() && !self.has_user_namespace()),
+            ("allows privilege escalation", self.any_container(may_escalate)),
             ("does not drop all capabilities", self.any_container(|context| !drops_all(context))),
             ("adds a capability", self.adds_capability_beyond(&["NET_BIND_SERVICE"])),
-            ("names no seccomp profile", self.lacks_setting("seccompProfile")),
-            ("has a volume of a restricted type", volume_fields.any(is_other_source)),
+            ("names no seccomp profile", self.lacks_setting(|context| context.seccomp_profile.is_some())),
+            ("has a volume of a restricted type", self.has_restricted_volume()),
             ("unmasks /proc", self.unmasks_proc()),
         ])
+    }
+}
+
+/// Returns the template of the pods that an object of a built-in kind runs, or `None` for a ReplicaSet that is only
+/// kept as a former revision of its Deployment.
+fn pod_template(kind: &str, object: &Value) -> Option<PodTemplateSpec> {
+    match kind {
+        "Pod" => Some(read(object)),
+        "CronJob" => Some(read_spec::<CronJobSpec>(object).job_template.spec.template),
+        _ => {
+            let spec: ControllerSpec = read_spec(object);
+            let is_former_revision =
+                kind == "ReplicaSet" && spec.replicas == Some(0) && !read_metadata(object).owner_references.is_empty();
+            (!is_former_revision).then_some(spec.template)
+        }
     }
 }
 
@@ -219,25 +219,15 @@ pub struct Needs(pub BTreeMap<String, Need>);
 impl Needs {
     /// Records the level that one object of a built-in kind needs. An object that runs no pods changes nothing.
     pub fn add(&mut self, kind: &str, namespace: &str, object: &Value, minor: u16) {
-        let is_former_revision =
-            object["spec"]["replicas"] == 0 && !items(&object["metadata"]["ownerReferences"]).is_empty();
-        let template = match kind {
-            "Pod" => object,
-            "CronJob" => &object["spec"]["jobTemplate"]["spec"]["template"],
-            "ReplicaSet" if is_former_revision => return,
-            _ => &object["spec"]["template"],
-        };
-        if !template["spec"].is_object() {
-            return;
-        }
-        let pod = Pod { annotations: &template["metadata"]["annotations"], spec: &template["spec"], minor };
+        let Some(template) = pod_template(kind, object) else { return };
+        let pod = Pod { metadata: &template.metadata, spec: &template.spec, minor };
         let (level, breach) = match (pod.breach_of_baseline(), pod.breach_of_restricted()) {
             (Some(breach), _) => (PodSecurity::Privileged, breach),
             (None, Some(breach)) => (PodSecurity::Baseline, breach),
             (None, None) => return,
         };
         if self.0.get(namespace).is_none_or(|known| level < known.level) {
-            let name = object["metadata"]["name"].as_str().unwrap_or_default();
+            let name = read_metadata(object).name;
             self.0.insert(namespace.into(), Need { level, reason: format!("{kind}/{namespace}/{name} {breach}") });
         }
     }

@@ -1,5 +1,6 @@
 //! Which Services of the type LoadBalancer get the nodes' addresses.
 
+use kubestead_k8s::{Service, read};
 use kubestead_plan::balancers::statuses;
 use serde_json::{Value, json};
 
@@ -26,11 +27,9 @@ fn the_older_has_a_port_and_none_has_the_nodes_own_or_another_controllers_servic
         theirs,
     ];
     let writes = |services: &[Value]| -> Vec<(String, Value)> {
-        let found = statuses(&world.desired.cluster, world.observed.roster.as_ref().unwrap(), services);
-        found
-            .into_iter()
-            .map(|(service, status)| (service["metadata"]["name"].as_str().unwrap().into(), status))
-            .collect()
+        let services: Vec<Service> = services.iter().map(read).collect();
+        let found = statuses(&world.desired.cluster, world.observed.roster.as_ref().unwrap(), &services);
+        found.into_iter().map(|(service, status)| (service.metadata.name.clone(), status)).collect()
     };
     let first = writes(&services);
     let counts: Vec<_> = first
