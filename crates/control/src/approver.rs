@@ -6,13 +6,14 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail};
 use futures::stream::{FuturesUnordered, StreamExt};
 use jiff::Timestamp;
+use kubestead_k8s::{CertificateSigningRequest, EventKind, Whole};
 use kubestead_kubeapi::{Client, JSON, Method, SIGNING_REQUESTS};
 use kubestead_node::{Agent, Event, answers_at, membership};
 use kubestead_plan::admission::{self, Kind};
 use kubestead_plan::objects::nodes;
 use kubestead_spec::layout::port;
 use kubestead_spec::node::Leaf;
-use serde_json::{Value, json};
+use serde_json::json;
 use tokio::sync::{Mutex, Semaphore};
 
 use crate::lease::AgentLease;
@@ -45,7 +46,7 @@ macro_rules! or_deny {
 }
 
 impl Approver<'_> {
-    async fn kubelet(&self, request: &Value, kind: Kind) -> Verdict {
+    async fn kubelet(&self, request: &CertificateSigningRequest, kind: Kind) -> Verdict {
         // This agent may have been offline while the node was added or revoked.
         membership::refresh(self.agent).await;
         let roster = self.agent.roster().context("this node has no roster")?;
@@ -55,7 +56,7 @@ impl Approver<'_> {
 
     /// Decides a machine's request to join a pool. Each step is idempotent and the approval comes last, so another
     /// agent can finish what this one began.
-    async fn machine(&self, client: &Client, request: &Value) -> Verdict {
+    async fn machine(&self, client: &Client, request: &CertificateSigningRequest) -> Verdict {
         let cluster = applied(client).await?;
         let candidate = or_deny!(admission::candidate(request, &cluster));
         let (name, path) = (&candidate.name, nodes::path(&candidate.name));
@@ -104,18 +105,15 @@ impl Approver<'_> {
         let _room = if kind == Kind::Join { &self.machines } else { &self.kubelets }.acquire().await?;
         let (client, path) = (self.agent.api(Leaf::Agent).await?, format!("{SIGNING_REQUESTS}/{name}"));
         // The request may have been decided by now, or replaced by another with the same name.
-        let Some((mut request, kind)) =
-            client.get(&path).await?.and_then(|request| Kind::pending(&request).map(|kind| (request, kind)))
-        else {
-            return Ok(());
-        };
+        let Some(mut request) = client.get_as::<Whole<CertificateSigningRequest>>(&path).await? else { return Ok(()) };
+        let Some(kind) = Kind::pending(&request) else { return Ok(()) };
         let verdict =
             if kind == Kind::Join { self.machine(&client, &request).await } else { self.kubelet(&request, kind).await };
         let (word, message) = verdict?.map_or_else(|reason| ("Denied", reason), |reason| ("Approved", reason));
         let condition =
             json!({"type": word, "status": "True", "reason": format!("Kubestead{word}"), "message": message});
-        request["status"]["conditions"] = json!([condition]);
-        client.send(Method::PUT, &format!("{path}/approval"), JSON, &request).await?;
+        request.edit(|json| json["status"]["conditions"] = json!([condition]));
+        client.send(Method::PUT, &format!("{path}/approval"), JSON, request.json()).await?;
         tracing::info!("{} the request {name}: {message:?}", word.to_lowercase());
         Ok(())
     }
@@ -140,11 +138,13 @@ pub(crate) async fn watch(agent: &Arc<Agent>) -> Result<()> {
     let (mut names, mut work) = (BTreeSet::new(), FuturesUnordered::new());
     loop {
         tokio::select! {
-            event = watch.next() => {
+            event = watch.next_as::<CertificateSigningRequest>() => {
                 let Some(event) = event? else { return Ok(()) };
-                let pending = event["object"]["metadata"]["name"].as_str().zip(Kind::pending(&event["object"]));
-                if let Some((name, kind)) = pending.filter(|(name, _)| event["type"] != "DELETED" && names.insert(name.to_string())) {
-                    work.push(approver.settle(name.to_owned(), kind));
+                if event.kind != EventKind::Deleted
+                    && let Some(kind) = Kind::pending(&event.object)
+                    && names.insert(event.object.metadata.name.clone())
+                {
+                    work.push(approver.settle(event.object.metadata.name, kind));
                 }
             }
             Some(name) = work.next() => drop(names.remove(&name)),

@@ -20,6 +20,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use futures::future::try_join_all;
+use kubestead_k8s::ConfigMap;
 use kubestead_kubeapi::Client;
 use kubestead_node::Agent;
 use kubestead_plan::objects::{self, APPLIED};
@@ -54,8 +55,8 @@ impl Backoff {
 }
 
 async fn applied(client: &Client) -> Result<Cluster> {
-    let found = client.get(APPLIED.0).await?.context("the cluster has no record of its file yet")?;
-    let text = found["data"][APPLIED.1].as_str().unwrap_or_default();
+    let found: ConfigMap = client.get_as(APPLIED.0).await?.context("the cluster has no record of its file yet")?;
+    let text = found.text(APPLIED.1).unwrap_or_default();
     // A copy written by an older release contains the commands of `prepare`. serde's error could quote one of them, so
     // it is discarded.
     serde_json::from_str(text).ok().context("the last applied file cannot be read; `kubestead apply` writes it again")

@@ -1,14 +1,15 @@
 //! Decides when the operator runs, and on which node. The operator runs in a new process each time, so the agent stays
 //! small.
 
+use std::collections::BTreeMap;
 use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use kubestead_k8s::{AnyObject, EventKind, ObjectMeta};
 use kubestead_node::Agent;
 use kubestead_spec::layout;
 use kubestead_spec::resource::{COLLECTION, DEFINITION, DEFINITIONS};
-use serde_json::{Value, json};
 use tokio::sync::watch::{Receiver, Sender};
 use tokio::time::{Instant, sleep};
 
@@ -17,19 +18,27 @@ use crate::election;
 const ROUND: Duration = Duration::from_secs(3);
 const LAST_RETRY: Duration = Duration::from_secs(600);
 
+/// The parts of the Cluster resource that change when a user edits it, and not when its status is written.
+#[derive(PartialEq)]
+pub(crate) struct Edit {
+    uid: Option<String>,
+    generation: u64,
+    annotations: BTreeMap<String, String>,
+}
+
 /// Sends each edit of the Cluster resource to `edits`, ignoring changes to its status. The value is `None` while the
 /// resource does not exist.
-pub(crate) async fn watch(agent: &Agent, edits: &Sender<Option<Value>>) -> Result<()> {
+pub(crate) async fn watch(agent: &Agent, edits: &Sender<Option<Edit>>) -> Result<()> {
     let client = agent.api_as_admin().await?;
-    if client.watch(&format!("{DEFINITIONS}?fieldSelector=metadata.name%3D{DEFINITION}")).await?.next().await?.is_none()
-    {
+    let mut definitions = client.watch(&format!("{DEFINITIONS}?fieldSelector=metadata.name%3D{DEFINITION}")).await?;
+    if definitions.next_as::<AnyObject>().await?.is_none() {
         return Ok(());
     }
+    drop(definitions);
     let mut watch = client.watch(COLLECTION).await?;
-    while let Some(event) = watch.next().await? {
-        let metadata = &event["object"]["metadata"];
-        let edit = (event["type"] != "DELETED")
-            .then(|| json!([metadata["uid"], metadata["generation"], metadata["annotations"]]));
+    while let Some(event) = watch.next_as::<AnyObject>().await? {
+        let ObjectMeta { uid, generation, annotations, .. } = event.object.metadata;
+        let edit = (event.kind != EventKind::Deleted).then_some(Edit { uid, generation, annotations });
         edits.send_if_modified(|last| std::mem::replace(last, edit) != *last);
     }
     Ok(())
@@ -47,7 +56,7 @@ async fn run_once(agent: &Agent) -> Result<Duration> {
     Ok(Duration::from_secs(String::from_utf8_lossy(&ended.stdout).trim().parse().context("it printed no time")?))
 }
 
-pub(crate) async fn run(agent: &Agent, mut edits: Receiver<Option<Value>>) -> Result<()> {
+pub(crate) async fn run(agent: &Agent, mut edits: Receiver<Option<Edit>>) -> Result<()> {
     let (mut due, mut retry) = (Instant::now(), ROUND);
     loop {
         let exists = edits.borrow().is_some();

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use kubestead_k8s::{Event, read};
 use kubestead_kubeapi::{Client, JSON, MERGE, Method, refusal};
 use kubestead_spec::node::Leaf;
 use kubestead_spec::{Digest, Name};
@@ -34,9 +35,9 @@ async fn write(client: &Client, own: &Name, Queued { event, count, at }: &Queued
     match client.send(Method::POST, EVENTS, JSON, &new).await {
         Err(error) if refusal(&error) == Some(409) => {
             // A node may not read Events, but the response to a patch contains the whole object.
-            let before =
-                client.send(Method::PATCH, &path, MERGE, &json!({"lastTimestamp": at})).await?["count"].as_u64();
-            client.send(Method::PATCH, &path, MERGE, &json!({"count": before.unwrap_or(1) + count})).await.map(drop)
+            let patched = client.send(Method::PATCH, &path, MERGE, &json!({"lastTimestamp": at})).await?;
+            let before = read::<Event>(&patched).count.unwrap_or(1);
+            client.send(Method::PATCH, &path, MERGE, &json!({"count": before + count})).await.map(drop)
         }
         result => result.map(drop),
     }

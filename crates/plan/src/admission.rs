@@ -8,13 +8,13 @@ use std::net::Ipv4Addr;
 
 use base64::prelude::*;
 use jiff::Timestamp;
+use kubestead_k8s::{CertificateSigningRequest, Condition};
 use kubestead_pki::{NODE_GROUP, NODE_USER, SigningRequest};
 use kubestead_spec::Name;
 use kubestead_spec::cluster::{Cluster, Listed};
 use kubestead_spec::pool::{JOIN_SIGNER, token_group};
 use kubestead_spec::roster::{Member, Roster};
 use kubestead_spec::tunnel::TunnelKey;
-use serde_json::Value;
 
 use crate::encryption;
 
@@ -37,11 +37,12 @@ impl Kind {
     }
 
     /// Returns the kind of a pending request, or `None` if it is for another signer or has already been decided.
-    pub fn pending(request: &Value) -> Option<Self> {
-        let mut conditions = request["status"]["conditions"].as_array().into_iter().flatten();
-        let decided =
-            conditions.any(|condition| ["Approved", "Denied", "Failed"].iter().any(|kind| condition["type"] == *kind));
-        Self::ALL.into_iter().find(|kind| !decided && request["spec"]["signerName"] == kind.signer())
+    pub fn pending(request: &CertificateSigningRequest) -> Option<Self> {
+        let is_verdict = |condition: &Condition| ["Approved", "Denied", "Failed"].contains(&condition.kind.as_str());
+        if request.status.conditions.iter().any(is_verdict) {
+            return None;
+        }
+        Self::ALL.into_iter().find(|kind| request.spec.signer_name == kind.signer())
     }
 }
 
@@ -53,19 +54,19 @@ macro_rules! require {
     };
 }
 
-fn words(list: &Value) -> BTreeSet<&str> {
-    list.as_array().into_iter().flatten().filter_map(Value::as_str).collect()
+fn words(list: &[String]) -> BTreeSet<&str> {
+    list.iter().map(String::as_str).collect()
 }
 
-fn content(request: &Value) -> Result<SigningRequest, String> {
-    let pem = BASE64_STANDARD.decode(request["spec"]["request"].as_str().unwrap_or_default()).unwrap_or_default();
+fn content(request: &CertificateSigningRequest) -> Result<SigningRequest, String> {
+    let pem = BASE64_STANDARD.decode(&request.spec.request).unwrap_or_default();
     SigningRequest::parse(&pem).map_err(|error| error.to_string())
 }
 
-pub fn kubelet(request: &Value, kind: Kind, roster: &Roster, now: Timestamp) -> Result<(), String> {
-    let (spec, asked) = (&request["spec"], content(request)?);
-    let requester = spec["username"].as_str().unwrap_or_default();
-    let name = requester.strip_prefix(NODE_USER).filter(|_| words(&spec["groups"]).contains(NODE_GROUP));
+pub fn kubelet(request: &CertificateSigningRequest, kind: Kind, roster: &Roster, now: Timestamp) -> Result<(), String> {
+    let (spec, asked) = (&request.spec, content(request)?);
+    let requester = spec.username.as_str();
+    let name = requester.strip_prefix(NODE_USER).filter(|_| words(&spec.groups).contains(NODE_GROUP));
     let name: Name = name.and_then(|name| name.parse().ok()).ok_or(format!("{requester} is not a node"))?;
     require!(asked.user == requester, "{requester} may not have a certificate for {}", asked.user);
     let member = roster.members.get(&name).ok_or(format!("{name} does not belong to the cluster"))?;
@@ -79,7 +80,7 @@ pub fn kubelet(request: &Value, kind: Kind, roster: &Roster, now: Timestamp) -> 
     require!(asked.groups == [NODE_GROUP], "its only group must be {NODE_GROUP}");
 
     let serving = kind == Kind::KubeletServing;
-    let (mut usages, purpose) = (words(&spec["usages"]), if serving { "server auth" } else { "client auth" });
+    let (mut usages, purpose) = (words(&spec.usages), if serving { "server auth" } else { "client auth" });
     // A kubelet adds this usage for an RSA key.
     usages.remove("key encipherment");
     require!(usages == ["digital signature", purpose].into(), "its usages must be digital signature and {purpose}");
@@ -103,7 +104,7 @@ pub struct Candidate {
 
 /// Checks a request to join, and returns the machine that it describes. The request is signed by the machine's
 /// identity. It holds the machine's name, its pool as the group, its address and its WireGuard key.
-pub fn candidate(request: &Value, cluster: &Cluster) -> Result<Candidate, String> {
+pub fn candidate(request: &CertificateSigningRequest, cluster: &Cluster) -> Result<Candidate, String> {
     let asked = content(request)?;
     let key = asked.names.first().and_then(|name| TunnelKey::from_name(name));
     let has_other_names = asked.names.len() > usize::from(key.is_some());
@@ -112,10 +113,7 @@ pub fn candidate(request: &Value, cluster: &Cluster) -> Result<Candidate, String
     };
     let parse = |text: &str| text.parse::<Name>().map_err(|invalid| invalid.cause);
     let (name, pool, address) = (parse(&asked.user)?, parse(pool)?, *address);
-    require!(
-        words(&request["spec"]["groups"]).contains(token_group(&pool).as_str()),
-        "the token is not for the pool {pool}"
-    );
+    require!(words(&request.spec.groups).contains(token_group(&pool).as_str()), "the token is not for the pool {pool}");
     let entry = cluster.listed().find(|host| *host.name == name || host.address == address);
     if let Some(host) = entry.filter(|host| *host != Listed { name: &name, address, pool: Some(&pool) }) {
         let group = host.pool.map_or("the control plane".into(), |pool| format!("the pool {pool}"));

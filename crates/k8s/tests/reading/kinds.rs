@@ -198,6 +198,8 @@ fn the_smaller_kinds_have_their_fields() {
     let lease: LeaseSpec = read(&json!({"holderIdentity": "a", "acquireTime": "then", "renewTime": "now"}));
     assert_eq!([lease.holder_identity, lease.acquire_time, lease.renew_time].map(Option::unwrap), ["a", "then", "now"]);
 
+    assert_eq!(read::<Event>(&json!({"reason": "Repaired", "count": 3})).count, Some(3));
+
     let job: JobSpec = read(&json!({"suspend": true, "ttlSecondsAfterFinished": 0}));
     assert_eq!(job, JobSpec { suspend: true, ttl_seconds_after_finished: Some(0) });
     let cron: CronJobSpec = read(&json!({"jobTemplate": {"spec": {"template": {"spec": {"hostNetwork": true}}}}}));

@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use base64::prelude::*;
 use futures::future::select_ok;
+use kubestead_k8s::{CertificateSigningRequest, ConfigMap, read};
 use kubestead_kubeapi::{Client, JSON, Method, SIGNING_REQUESTS, refusal};
 use kubestead_pki::{Signed, SigningRequest};
 use kubestead_protocol::Enrolment;
@@ -16,7 +17,7 @@ use kubestead_spec::lock::Arch;
 use kubestead_spec::pool::{JOIN_SIGNER, Template, template_key};
 use kubestead_spec::roster::Member;
 use kubestead_sys::files::{self, Record};
-use serde_json::{Value, json};
+use serde_json::json;
 use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout};
 
@@ -45,11 +46,12 @@ fn explain(error: anyhow::Error) -> anyhow::Error {
     }
 }
 
-async fn fetch(wish: &Wish, server: &Endpoint) -> Result<(Client, Option<Value>)> {
+async fn fetch(wish: &Wish, server: &Endpoint) -> Result<(Client, Option<ConfigMap>)> {
     let fetch = async {
         let stream = TcpStream::connect(socket(server)).await?;
         let client = Client::open_with_token(stream, &wish.invitation.trust, &wish.invitation.token).await?;
-        let config = client.get(&format!("/api/v1/namespaces/{}/configmaps/{}", wish.namespace, wish.config)).await?;
+        let config =
+            client.get_as(&format!("/api/v1/namespaces/{}/configmaps/{}", wish.namespace, wish.config)).await?;
         anyhow::Ok((client, config))
     };
     timeout(CONNECT, fetch).await.unwrap_or_else(|_| Err(anyhow!("no answer within {} s", CONNECT.as_secs())))
@@ -70,7 +72,7 @@ async fn read_template(wish: &Wish) -> Result<(Client, Signed, Template)> {
     });
     let (client, config) = select_ok(answers).await?.0.map_err(explain)?;
     let (config, key) = (config.context("it does not exist")?, template_key(Arch::OURS));
-    let text = config["data"][&key].as_str().with_context(|| format!("it has no {key}"))?;
+    let text = config.text(&key).with_context(|| format!("it has no {key}"))?;
     let signed: Signed = serde_json::from_str(text).with_context(|| format!("its {key} is damaged"))?;
     let template = signed.open(wish.invitation.cluster, &wish.invitation.signers)?;
     Ok((client, signed, template))
@@ -130,10 +132,10 @@ impl Joiner {
     /// Submits the request to join, or checks the pending one. Succeeds once the request has been approved.
     async fn ask(&mut self, agent: &Agent, wish: &Wish, client: &Client, template: &Template) -> Result<()> {
         let known = match &self.request {
-            Some(name) => client.get(&format!("{SIGNING_REQUESTS}/{name}")).await?,
+            Some(name) => client.get_as(&format!("{SIGNING_REQUESTS}/{name}")).await?,
             None => None,
         };
-        let request = match known {
+        let request: CertificateSigningRequest = match known {
             Some(request) => request,
             None => {
                 let pem = SigningRequest::make(
@@ -144,19 +146,17 @@ impl Joiner {
                 )?;
                 let spec = json!({"signerName": JOIN_SIGNER, "request": BASE64_STANDARD.encode(pem), "usages": ["digital signature"]});
                 let new = json!({"metadata": {"generateName": format!("join-{}-", wish.name)}, "spec": spec});
-                client.send(Method::POST, SIGNING_REQUESTS, JSON, &new).await?
+                read(&client.send(Method::POST, SIGNING_REQUESTS, JSON, &new).await?)
             }
         };
-        self.request = request["metadata"]["name"].as_str().map(Into::into);
-        let verdict = &request["status"]["conditions"][0];
-        if verdict["type"] == "Approved" {
+        self.request = Some(request.metadata.name);
+        let verdict = request.status.conditions.first().context(
+            "the request to join waits for the control plane, which takes none while `apply` runs, or while pods of an earlier node have this name",
+        )?;
+        if verdict.kind == "Approved" {
             return Ok(());
         }
-        ensure!(
-            verdict.is_object(),
-            "the request to join waits for the control plane, which takes none while `apply` runs, or while pods of an earlier node have this name"
-        );
-        let reason = format!("the request to join was denied: {}", verdict["message"].as_str().unwrap_or_default());
+        let reason = format!("the request to join was denied: {}", verdict.message());
         (self.request, self.denied, self.denials) = (None, Some((Instant::now(), reason.clone())), self.denials + 1);
         bail!(reason)
     }

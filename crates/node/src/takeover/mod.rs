@@ -7,6 +7,7 @@ mod processes;
 
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
+use kubestead_k8s::{Condition, Lease, Node};
 use kubestead_protocol::{Response, TakeOverCall};
 use kubestead_render::unit_path;
 use kubestead_spec::kubeadm::KUBELET_CONFIG;
@@ -128,13 +129,15 @@ pub(crate) async fn make_way(agent: &Agent, spec: &NodeSpec) -> Result<()> {
 pub(crate) async fn prove(agent: &Agent, spec: &NodeSpec) -> Result<()> {
     let Some(takeover) = Takeover::read(&agent.root)? else { return Ok(()) };
     let (client, name) = (agent.api(Leaf::KubeletClient).await?, &spec.name);
-    let lease = client.get(&format!("/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/{name}")).await?;
-    let renewed = lease.and_then(|lease| lease["spec"]["renewTime"].as_str()?.parse::<Timestamp>().ok());
+    let lease = client
+        .get_as::<Lease>(&format!("/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/{name}"))
+        .await?;
+    let renewed = lease.and_then(|lease| lease.spec.renew_time?.parse::<Timestamp>().ok());
     ensure!(renewed > Some(takeover.since), Wait::KubeletLease);
-    let node = client.get(&format!("/api/v1/nodes/{name}")).await?.unwrap_or_default();
-    let ready = node["status"]["conditions"].as_array().into_iter().flatten().find(|entry| entry["type"] == "Ready");
-    let why = ready.and_then(|ready| ready["message"].as_str()).unwrap_or_default();
-    ensure!(ready.is_some_and(|ready| ready["status"] == "True"), Wait::NodeNotReady(why.into()));
+    let node: Node = client.get_as(&format!("/api/v1/nodes/{name}")).await?.unwrap_or_default();
+    let ready = node.ready_condition();
+    let why = ready.map(Condition::message).unwrap_or_default();
+    ensure!(ready.is_some_and(Condition::is_true), Wait::NodeNotReady(why.into()));
     Ok(())
 }
 

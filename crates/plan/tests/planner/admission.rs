@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use base64::prelude::*;
 use jiff::{SignedDuration, Timestamp};
+use kubestead_k8s::{CertificateSigningRequest, read};
 use kubestead_pki::{Key, SigningRequest};
 use kubestead_plan::admission::{self, Candidate, Kind};
 use kubestead_spec::roster::Roster;
@@ -18,10 +19,10 @@ fn roster() -> Roster {
     World::running(FILE).observed.roster.unwrap()
 }
 
-pub fn request(key: &Key, (user, group): (&str, &str), serves: &str, mut spec: Value) -> Value {
+pub fn request(key: &Key, (user, group): (&str, &str), serves: &str, mut spec: Value) -> CertificateSigningRequest {
     let serves: Vec<String> = serves.split_whitespace().map(Into::into).collect();
     spec["request"] = BASE64_STANDARD.encode(SigningRequest::make(key, user, group, &serves).unwrap()).into();
-    json!({"spec": spec})
+    read(&json!({"spec": spec}))
 }
 
 fn judge(
@@ -72,7 +73,7 @@ fn a_kubelet_gets_exactly_its_own() {
 #[test]
 fn only_undecided_requests_of_our_signers_are_judged() {
     let pending = |signer: &str, condition: &str| {
-        Kind::pending(&json!({"spec": {"signerName": signer}, "status": {"conditions": [{"type": condition}]}}))
+        Kind::pending(&read(&json!({"spec": {"signerName": signer}, "status": {"conditions": [{"type": condition}]}})))
     };
     assert_eq!(pending("kubernetes.io/kubelet-serving", "Noted"), Some(Kind::KubeletServing));
     assert_eq!(
