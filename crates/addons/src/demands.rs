@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use anyhow::Result;
-use kubestead_k8s::{ServiceSpec, read_spec};
+use kubestead_k8s::{ServiceSpec, read, read_spec};
 use kubestead_plan::addons::Demands;
 use serde_json::Value;
 
@@ -20,7 +20,7 @@ pub async fn of(objects: &[&Object], api: Option<&Api>, minor: u16) -> Result<De
         if id.runs_pods() {
             demands.pods.needs.add(&id.kind, &id.namespace, body, minor);
         } else if id.is("", "Namespace") {
-            demands.pods.add_namespace(&id.name, body);
+            demands.pods.add_namespace(&id.name, &read(body));
         } else if id.is("", "Service") {
             let mut addresses = external_ips(body);
             if let Some(api) = api.filter(|_| !addresses.is_empty())

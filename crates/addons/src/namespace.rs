@@ -1,11 +1,10 @@
 //! The label on the namespace of a privileged add-on.
 
 use anyhow::{Context, Result};
-use kubestead_k8s::edit;
+use kubestead_k8s::{Namespace, edit};
 use kubestead_kubeapi::{JSON, Method, refusal};
 use kubestead_plan::addons::Addon;
 use kubestead_plan::pod_security::Label;
-use serde_json::{Value, json};
 
 use crate::{Api, Object, ReleaseId};
 
@@ -19,7 +18,7 @@ pub fn is_of(addon: &Addon, object: &Object) -> bool {
 /// Labels the namespace of a privileged add-on, if that exists.
 pub async fn label(api: &Api, addon: &Addon) -> Result<()> {
     if addon.privileged
-        && let Some(namespace) = api.client.get(&format!("{NAMESPACES}/{}", addon.namespace)).await?
+        && let Some(namespace) = api.client.get_as::<Namespace>(&format!("{NAMESPACES}/{}", addon.namespace)).await?
         && let Some(label) = Label::for_addon(addon, &namespace)
     {
         match api.client.write(label.write(&addon.namespace, &namespace).request()).await {
@@ -33,8 +32,10 @@ pub async fn label(api: &Api, addon: &Addon) -> Result<()> {
 
 /// Makes the namespace of a privileged chart with its label, since Helm would make it with none.
 pub(crate) async fn make(api: &Api, addon: &Addon, objects: &[Object]) -> Result<()> {
-    let Some(privileged) = Label::for_addon(addon, &Value::Null) else { return Ok(()) };
-    let mut namespace = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": privileged.metadata(&Value::Null)});
+    let absent = Namespace::default();
+    let Some(privileged) = Label::for_addon(addon, &absent) else { return Ok(()) };
+    let mut namespace = privileged.patch(&absent);
+    edit::set_kind(&mut namespace, "v1", "Namespace");
     edit::set_name(&mut namespace, &addon.namespace);
     if objects.iter().any(|object| is_of(addon, object)) {
         // Helm refuses to install over an existing object that lacks the release's label and annotations.

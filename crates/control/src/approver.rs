@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail};
 use futures::stream::{FuturesUnordered, StreamExt};
 use jiff::Timestamp;
-use kubestead_k8s::{CertificateSigningRequest, EventKind, Whole};
+use kubestead_k8s::{CertificateSigningRequest, EventKind, Node, Whole};
 use kubestead_kubeapi::{Client, JSON, Method, SIGNING_REQUESTS};
 use kubestead_node::{Agent, Event, answers_at, membership};
 use kubestead_plan::admission::{self, Kind};
@@ -67,7 +67,7 @@ impl Approver<'_> {
 
         let _alone = self.admitting.lock().await;
         let lease = AgentLease::take(self.agent).await?;
-        let (before, found) = (lease.roster()?, client.get(&path).await?);
+        let (before, found) = (lease.roster()?, client.get_as::<Node>(&path).await?);
         if !before.members.contains_key(name) && found.as_ref().is_some_and(|node| !nodes::is_ours(node)) {
             return Ok(Err(format!("a Node that is not Kubestead's is named {name}; choose another name with --name")));
         }
@@ -77,7 +77,7 @@ impl Approver<'_> {
         if roster != before {
             // The Node of an earlier machine with this name has that machine's pod range, which cannot be changed.
             if let Some(old) = &found {
-                client.delete(&path, old).await?;
+                client.delete(&path, &old.metadata).await?;
             }
             // The earlier node's pods would give the new node access to their Secrets. Kubernetes deletes those pods
             // once the Node has been gone for a while.
@@ -95,7 +95,7 @@ impl Approver<'_> {
             self.agent.record(Event { node: name.clone(), reason: "Joined", message, warning: false });
         }
         publish(client, &roster).await?;
-        if let Some(write) = nodes::write(&cluster, &roster, name, client.get(&path).await?.as_ref()) {
+        if let Some(write) = nodes::write(&cluster, &roster, name, client.get_as::<Node>(&path).await?.as_ref()) {
             client.write(write.request()).await?;
         }
         Ok(Ok(format!("{name} belongs to the pool {pool}")))

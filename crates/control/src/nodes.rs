@@ -11,6 +11,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use futures::stream::{self, StreamExt};
 use jiff::Timestamp;
+use kubestead_k8s::{EventKind, Node, WatchEvent};
 use kubestead_kubeapi::{Client, refusal};
 use kubestead_node::{Agent, Event, answers_at, membership};
 use kubestead_plan::objects::{Method, nodes};
@@ -44,7 +45,7 @@ struct NodeReconciler<'a> {
 async fn keep(agent: &Agent, client: &Client, name: &Name) -> Result<bool> {
     // Read the Node before the file. A run records its file before it changes a Node, and a write fails if the Node has
     // changed since it was read.
-    let (found, cluster) = (client.get(&nodes::path(name)).await?, applied(client).await?);
+    let (found, cluster) = (client.get_as::<Node>(&nodes::path(name)).await?, applied(client).await?);
     let roster = agent.roster().context("this node has no roster")?;
     if let Some(member) = roster.members.get(name).filter(|member| member.joined && found.is_none())
         && answers_at(agent, name, member).await.is_err()
@@ -82,6 +83,21 @@ impl NodeReconciler<'_> {
         }
         self.silent.remove(name);
         Ok(())
+    }
+
+    /// Records whether a Node exists, and whether it seems wrong.
+    fn note(&mut self, WatchEvent { kind, object: node }: &WatchEvent<Node>) {
+        let Ok(name) = node.metadata.name.parse::<Name>() else { return };
+        if *kind == EventKind::Deleted {
+            self.present.remove(&name);
+            return;
+        }
+        if self.agent.roster().is_some_and(|roster| nodes::write(&self.cluster, &roster, &name, Some(node)).is_some()) {
+            self.suspect.insert(name.clone());
+        }
+        if nodes::is_ours(node) || self.suspect.contains(&name) {
+            self.present.insert(name);
+        }
     }
 
     fn suspects(&self, roster: &Roster) -> BTreeSet<Name> {
@@ -140,19 +156,9 @@ pub(crate) async fn watch(agent: &Arc<Agent>) -> Result<()> {
         tokio::select! {
             // Handle all pending events from the API server before a round decides which Nodes seem wrong.
             biased;
-            event = watch.next() => {
+            event = watch.next_as::<Node>() => {
                 let Some(event) = event? else { return Ok(()) };
-                let Some(name) = event["object"]["metadata"]["name"].as_str().and_then(|name| name.parse().ok()) else { continue };
-                if event["type"] == "DELETED" {
-                    reconciler.present.remove(&name);
-                    continue;
-                }
-                if agent.roster().is_some_and(|roster| nodes::write(&reconciler.cluster, &roster, &name, Some(&event["object"])).is_some()) {
-                    reconciler.suspect.insert(name.clone());
-                }
-                if nodes::is_ours(&event["object"]) || reconciler.suspect.contains(&name) {
-                    reconciler.present.insert(name);
-                }
+                reconciler.note(&event);
             }
             _ = rounds.tick() => reconciler.round().await?,
         }

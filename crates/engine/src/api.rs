@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
 use futures::future::{select_ok, try_join_all};
+use kubestead_k8s::{Namespace, Node, Whole};
 use kubestead_kubeapi::{Client, refusal};
 use kubestead_pki::Secrets;
 use kubestead_plan::objects::Write;
@@ -101,12 +102,11 @@ impl Server {
     /// Observes only the part of the API's state that changes while a cluster starts.
     pub async fn observe_readiness(&self) -> Result<Api> {
         let (nodes, account, bundle) = tokio::try_join!(
-            self.client.list("/api/v1/nodes"),
+            self.client.list_as::<Whole<Node>>("/api/v1/nodes"),
             self.client.get("/api/v1/namespaces/default/serviceaccounts/default"),
             self.client.get("/api/v1/namespaces/default/configmaps/kube-root-ca.crt"),
         )?;
-        let nodes =
-            nodes.into_iter().filter_map(|node| Some((node["metadata"]["name"].as_str()?.to_owned(), node))).collect();
+        let nodes = nodes.into_iter().map(|node| (node.metadata.name.clone(), node)).collect();
         Ok(Api { nodes, takes_pods: account.is_some() && bundle.is_some(), ..Api::default() })
     }
 
@@ -119,11 +119,10 @@ impl Server {
             self.observe_readiness(),
             try_join_all(objects::lists().map(list)),
             self.client.get(objects::trust::PATH),
-            self.client.list("/api/v1/namespaces"),
+            self.client.list_as::<Namespace>("/api/v1/namespaces"),
         )?;
         for namespace in namespaces {
-            let name = namespace["metadata"]["name"].as_str().unwrap_or_default().to_owned();
-            api.namespaces.objects.insert(name, namespace);
+            api.namespaces.objects.insert(namespace.metadata.name.clone(), namespace);
         }
         let trust = trust.map(|found| (objects::trust::PATH.into(), found));
         Ok(Api { objects: objects.into_iter().flatten().chain(trust).collect(), ..api })

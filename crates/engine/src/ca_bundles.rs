@@ -3,15 +3,15 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
+use kubestead_k8s::ConfigMap;
 use kubestead_kubeapi::Client;
 use kubestead_plan::bundles::{BUNDLE, Workload};
 use kubestead_plan::{Observed, bundles, keys};
-use serde_json::Value;
 
 use crate::run::Run;
 
-pub(crate) async fn list_bundles(client: &Client) -> Result<Vec<Value>> {
-    client.list(&format!("/api/v1/configmaps?fieldSelector=metadata.name%3D{BUNDLE}")).await
+pub(crate) async fn list_bundles(client: &Client) -> Result<Vec<ConfigMap>> {
+    client.list_as(&format!("/api/v1/configmaps?fieldSelector=metadata.name%3D{BUNDLE}")).await
 }
 
 /// Returns the new CA of a rotation, which is trusted but does not sign yet.
@@ -21,7 +21,7 @@ pub(crate) fn next_authority(run: &Run) -> Option<String> {
 
 pub(crate) async fn with_old_bundle(run: &Run, observed: &Observed) -> Result<BTreeSet<Workload>> {
     let client = run.api_server(observed).await?.client;
-    let (pods, bundles) = tokio::try_join!(client.list("/api/v1/pods"), list_bundles(&client))?;
+    let (pods, bundles) = tokio::try_join!(client.list_as("/api/v1/pods"), list_bundles(&client))?;
     Ok(bundles::with_old_bundle(&pods, &bundles, next_authority(run).as_deref()))
 }
 

@@ -3,9 +3,10 @@
 use anyhow::{Context, Result};
 use futures::stream;
 use futures::stream::StreamExt;
+use kubestead_k8s::Pod;
 use kubestead_kubeapi::{Client, JSON};
 use kubestead_plan::objects::nodes;
-use kubestead_plan::{Observed, foresight, objects, roster};
+use kubestead_plan::{Observed, objects, roster};
 use kubestead_protocol::call;
 use kubestead_spec::Name;
 use kubestead_spec::roster::Roster;
@@ -16,9 +17,9 @@ use crate::run::Run;
 
 /// Deletes the pods of a node at once, since no kubelet will ever say that they have ended.
 pub async fn drop_pods(client: &Client, node: &str) -> Result<()> {
-    for pod in client.list(&format!("/api/v1/pods?fieldSelector=spec.nodeName%3D{node}")).await? {
-        let path = format!("/api/v1/namespaces/{}", foresight::title(&pod).replacen('/', "/pods/", 1));
-        let options = json!({"gracePeriodSeconds": 0, "preconditions": {"uid": pod["metadata"]["uid"]}});
+    for pod in client.list_as::<Pod>(&format!("/api/v1/pods?fieldSelector=spec.nodeName%3D{node}")).await? {
+        let path = format!("/api/v1/namespaces/{}/pods/{}", pod.metadata.namespace, pod.metadata.name);
+        let options = json!({"gracePeriodSeconds": 0, "preconditions": {"uid": pod.metadata.uid}});
         client.write(("DELETE", path, JSON, options)).await?;
     }
     Ok(())
@@ -29,7 +30,7 @@ pub async fn ban(run: &Run, client: &Client, roster: &Roster, name: &Name) -> Re
     for write in objects::member_writes(roster) {
         client.write(write.request()).await?;
     }
-    match nodes::write(run.cluster(), roster, name, client.get(&nodes::path(name)).await?.as_ref()) {
+    match nodes::write(run.cluster(), roster, name, client.get_as(&nodes::path(name)).await?.as_ref()) {
         Some(write) => client.write(write.request()).await,
         None => Ok(()),
     }

@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
+use kubestead_k8s::{AnyObject, edit, read, read_metadata};
 use kubestead_kubeapi::{APPLY, Client, JSON, MERGE, Method, refusal};
 use kubestead_plan::objects::covers;
 use kubestead_plan::operator::ResourceComparison;
@@ -158,12 +159,9 @@ pub(crate) async fn compare_resource(
         );
     };
     for ((_, object), held) in wanted.iter().zip(&found.definitions) {
-        let title = format!(
-            "{} {}",
-            object["kind"].as_str().unwrap_or_default(),
-            object["metadata"]["name"].as_str().unwrap_or_default()
-        );
-        let part = if object["kind"] == "CustomResourceDefinition" { "metadata" } else { "spec" };
+        let AnyObject { kind, metadata, .. } = read(object);
+        let title = format!("{kind} {}", metadata.name);
+        let part = if kind == "CustomResourceDefinition" { "metadata" } else { "spec" };
         note(title, held.is_some(), held.as_ref().is_some_and(|held| covers(&held[part], &object[part])));
     }
     let (fields, is_edited) = departures(files.run, &found);
@@ -187,7 +185,7 @@ async fn write_resource(run: &Run, client: &Client, old: Option<&Value>) -> Resu
     if let Some(old) = old {
         object["metadata"] = old["metadata"].clone();
     }
-    object["metadata"]["annotations"][LAST_APPLIED] = written.to_string().into();
+    edit::set_annotation(&mut object, LAST_APPLIED, written.to_string());
     let (method, path) = old.map_or((Method::POST, COLLECTION.into()), |_| (Method::PUT, path(run.cluster().name())));
     client.send(method, &format!("{path}?fieldManager={MANAGER}&fieldValidation=Strict"), JSON, &object).await.map(drop)
 }
@@ -204,7 +202,7 @@ async fn update_once(files: &AddonFiles<'_>, client: &Client, observed: &Observe
         mandate::delete(client, &[]).await?;
         for ((path, _), held) in definitions(name).iter().zip(&found.definitions).rev() {
             if let Some(held) = held {
-                client.delete(path, held).await?;
+                client.delete(path, &read_metadata(held)).await?;
             }
         }
         return Ok(None);

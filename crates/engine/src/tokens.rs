@@ -1,9 +1,8 @@
 //! Pool tokens. They are Kubernetes' bootstrap tokens, so the API checks them, and removes them once they have expired.
 
 use anyhow::{Context, Result};
-use base64::Engine as _;
-use base64::prelude::BASE64_STANDARD;
 use jiff::Timestamp;
+use kubestead_k8s::{self as k8s, ObjectMeta};
 use kubestead_kubeapi::Client;
 use kubestead_spec::cluster::{POOL_LABEL, Pool};
 use kubestead_spec::pool::{TOKEN_GROUP, token_group};
@@ -40,21 +39,19 @@ pub fn object(pool: &Name, id: &str, secret: &str, expires: Option<Timestamp>) -
     object
 }
 
-/// Lists the pool tokens, each with its Secret.
-pub async fn list(client: &Client) -> Result<Vec<(Token, Value)>> {
-    let token = |secret: Value| {
-        let expires =
-            BASE64_STANDARD.decode(secret["data"]["expiration"].as_str().unwrap_or_default()).unwrap_or_default();
-        let (id, pool) = (
-            secret["metadata"]["name"].as_str()?.strip_prefix(PREFIX)?,
-            secret["metadata"]["labels"][POOL_LABEL].as_str()?,
-        );
-        Some((
-            Token { id: id.into(), pool: pool.into(), expires: String::from_utf8_lossy(&expires).parse().ok() },
-            secret,
-        ))
-    };
-    Ok(client.list(&format!("{SECRETS}?labelSelector={POOL_LABEL}")).await?.into_iter().filter_map(token).collect())
+fn read_token(secret: &k8s::Secret) -> Option<Token> {
+    let expires = secret.bytes("expiration").unwrap_or_default();
+    Some(Token {
+        id: secret.metadata.name.strip_prefix(PREFIX)?.into(),
+        pool: secret.metadata.label(POOL_LABEL)?.into(),
+        expires: String::from_utf8_lossy(&expires).parse().ok(),
+    })
+}
+
+/// Lists the pool tokens, each with the metadata of its Secret.
+pub async fn list(client: &Client) -> Result<Vec<(Token, ObjectMeta)>> {
+    let secrets: Vec<k8s::Secret> = client.list_as(&format!("{SECRETS}?labelSelector={POOL_LABEL}")).await?;
+    Ok(secrets.into_iter().filter_map(|secret| Some((read_token(&secret)?, secret.metadata))).collect())
 }
 
 pub(crate) async fn delete_all(client: &Client) -> Result<()> {

@@ -135,7 +135,7 @@ pub(crate) async fn await_api(
 pub(crate) async fn await_ready(run: &Run, node: &Name, report: &Report, observed: &Observed) -> Result<()> {
     let version = report.generation.as_ref().map(|running| running.spec.kubernetes);
     await_api(run, node, observed, async |client| {
-        let found = client.get(&nodes::path(node)).await?;
+        let found = client.get_as(&nodes::path(node)).await?;
         Ok(serving::kubelet_waits(found.as_ref(), version)
             .filter(|_| !serving::awaits_users_network(observed, found.as_ref())))
     })

@@ -9,7 +9,9 @@ pub struct Condition {
     #[serde(rename = "type")]
     pub kind: String,
     pub status: ConditionStatus,
+    pub reason: String,
     pub message: Option<String>,
+    pub observed_generation: u64,
     pub last_transition_time: Option<String>,
 }
 

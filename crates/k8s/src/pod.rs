@@ -74,6 +74,10 @@ impl PodSpec {
 #[derive(Debug, Clone, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Container {
+    pub command: Vec<String>,
+    pub args: Vec<String>,
+    pub env: Vec<EnvVar>,
+    pub volume_mounts: Vec<VolumeMount>,
     pub restart_policy: String,
     pub ports: Vec<ContainerPort>,
     pub security_context: SecurityContext,
@@ -89,6 +93,20 @@ impl Container {
         let Lifecycle { post_start, pre_stop } = &self.lifecycle;
         [&self.liveness_probe, &self.readiness_probe, &self.startup_probe, post_start, pre_stop]
     }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct EnvVar {
+    pub name: String,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct VolumeMount {
+    /// The name of one of the pod's volumes.
+    pub name: String,
+    pub mount_path: String,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Deserialize)]

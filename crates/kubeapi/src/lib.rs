@@ -20,7 +20,7 @@ pub use hyper::Method;
 use hyper::body::{Bytes, Incoming};
 use hyper::client::conn::http2;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
-use kubestead_k8s::{List, Readable, Status, StatusCause, read};
+use kubestead_k8s::{List, ObjectMeta, Readable, Status, StatusCause, read};
 use kubestead_pki::{Certificate, Key};
 use kubestead_protocol::{Stream, tls};
 use kubestead_spec::Secret;
@@ -196,8 +196,8 @@ impl Client {
     }
 
     /// Deletes the object with this UID, and never another object that has since taken its name.
-    pub async fn delete(&self, path: &str, object: &Value) -> Result<()> {
-        self.write(("DELETE", path.into(), JSON, json!({"preconditions": {"uid": object["metadata"]["uid"]}}))).await
+    pub async fn delete(&self, path: &str, object: &ObjectMeta) -> Result<()> {
+        self.write(("DELETE", path.into(), JSON, json!({"preconditions": {"uid": object.uid}}))).await
     }
 
     pub async fn watch(&self, path: &str) -> Result<Watch> {
@@ -213,12 +213,6 @@ impl Client {
     pub async fn page_as<T: Readable>(&self, path: &str, limit: usize, token: &str) -> Result<List<T>> {
         let page = with_query(path, &format!("limit={limit}&continue={token}"));
         self.get_as(&page).await?.with_context(|| format!("{path} is not served"))
-    }
-
-    /// Returns the items of one page, and the continue token for the next. The last page returns an empty token.
-    pub async fn page(&self, path: &str, limit: usize, token: &str) -> Result<(Vec<Value>, String)> {
-        let page = self.page_as(path, limit, token).await?;
-        Ok((page.items, page.metadata.continue_token))
     }
 
     /// Returns the items from every page of a list. Only the JSON of one page is in memory at a time.

@@ -17,7 +17,7 @@ pub struct Watch {
 }
 
 /// Parses one line of a watch. An event by which the server reports an error becomes that error.
-fn parse_event(line: &[u8]) -> Result<Value> {
+fn parse_event<T: Readable>(line: &[u8]) -> Result<WatchEvent<T>> {
     let event: Value = serde_json::from_slice(line)?;
     let WatchEvent { kind, object: status } = read::<WatchEvent<Status>>(&event);
     if kind == EventKind::Error {
@@ -25,7 +25,7 @@ fn parse_event(line: &[u8]) -> Result<Value> {
         let message = format!("the watch failed: {}", json!(status.message));
         return Err(Refused { code, message, causes: Vec::new() }.into());
     }
-    Ok(event)
+    Ok(read(&event))
 }
 
 impl Watch {
@@ -35,11 +35,6 @@ impl Watch {
 
     /// Returns the next event, or `None` once the server has ended the watch. Cancelling the call loses no event.
     pub async fn next_as<T: Readable>(&mut self) -> Result<Option<WatchEvent<T>>> {
-        Ok(self.next().await?.as_ref().map(read))
-    }
-
-    /// Returns the next event as plain JSON.
-    pub async fn next(&mut self) -> Result<Option<Value>> {
         loop {
             if let Some(end) = self.buffer.iter().position(|byte| *byte == b'\n') {
                 return parse_event(self.buffer.drain(..=end).as_slice()).map(Some);
@@ -59,7 +54,7 @@ mod tests {
     #[test]
     fn an_error_event_ends_the_watch_with_its_code() {
         let line = br#"{"type": "ERROR", "object": {"kind": "Status", "message": "too old", "code": 410}}"#;
-        let error = parse_event(line).unwrap_err();
+        let error = parse_event::<Value>(line).unwrap_err();
         assert_eq!(refusal(&error), Some(410));
         assert_eq!(error.to_string(), r#"the watch failed: "too old""#);
     }
@@ -67,6 +62,6 @@ mod tests {
     #[test]
     fn an_object_with_the_fields_of_an_error_is_no_error() {
         let line = br#"{"type": "ADDED", "object": {"message": ["odd"], "code": 410}}"#;
-        assert_eq!(read::<WatchEvent<Value>>(&parse_event(line).unwrap()).kind, EventKind::Added);
+        assert_eq!(parse_event::<Value>(line).unwrap().kind, EventKind::Added);
     }
 }

@@ -3,13 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
-use serde_json::Value;
+use kubestead_k8s::{ConfigMap, ObjectMeta, Pod, PodPhase, Volume};
 
 /// The name of the ConfigMap that holds the cluster's CA in each namespace.
 pub const BUNDLE: &str = "kube-root-ca.crt";
 
-pub fn has_authority(bundle: &Value, pem: &str) -> bool {
-    bundle["data"]["ca.crt"].as_str().is_some_and(|listed| listed.contains(pem.trim()))
+pub fn has_authority(bundle: &ConfigMap, pem: &str) -> bool {
+    bundle.text("ca.crt").is_some_and(|listed| listed.contains(pem.trim()))
 }
 
 /// The object through which a pod is restarted: its Deployment, StatefulSet or DaemonSet, or else the pod itself.
@@ -27,44 +27,48 @@ impl std::fmt::Display for Workload {
     }
 }
 
+impl Workload {
+    fn of(pod: &ObjectMeta) -> Self {
+        let (kind, owner) = pod.controller().map_or(("", ""), |owner| (owner.kind.as_str(), owner.name.as_str()));
+        // A Deployment names each ReplicaSet after itself and the hash of the pods' template.
+        let deployment = owner.strip_suffix(&format!("-{}", pod.label("pod-template-hash").unwrap_or_default()));
+        let (plural, name) = match (kind, deployment) {
+            ("ReplicaSet", Some(deployment)) => ("deployments", deployment),
+            ("StatefulSet", _) => ("statefulsets", owner),
+            ("DaemonSet", _) => ("daemonsets", owner),
+            _ => ("pods", pod.name.as_str()),
+        };
+        Self { namespace: pod.namespace.clone(), plural, name: name.into() }
+    }
+}
+
+fn parse_time(text: Option<&str>) -> Option<Timestamp> {
+    text?.parse().ok()
+}
+
+fn last_written(bundle: &ConfigMap) -> Option<Timestamp> {
+    bundle.metadata.managed_fields.iter().filter_map(|entry| parse_time(entry.time.as_deref())).max()
+}
+
+/// Returns whether a volume's source names the bundle anywhere, as a `configMap` or a `projected` source does.
+fn names_bundle(volume: &Volume) -> bool {
+    volume.other_sources.values().any(|source| source.to_string().contains(BUNDLE))
+        || volume.host_path.as_ref().is_some_and(|source| source.path.contains(BUNDLE))
+}
+
 /// Returns the workloads with a running pod that mounts the cluster's CA, and that started before its namespace had the
 /// new CA.
-pub fn with_old_bundle(pods: &[Value], bundles: &[Value], new: Option<&str>) -> BTreeSet<Workload> {
-    let time = |value: &Value| value.as_str()?.parse::<Timestamp>().ok();
-    let arrival = |bundle: &Value| {
-        let writes = bundle["metadata"]["managedFields"]
-            .as_array()
-            .filter(|_| new.is_some_and(|new| has_authority(bundle, new)))?;
-        Some((
-            bundle["metadata"]["namespace"].to_string(),
-            writes.iter().filter_map(|entry| time(&entry["time"])).max()?,
-        ))
-    };
-    let arrivals: BTreeMap<String, Timestamp> = bundles.iter().filter_map(arrival).collect();
-    let workload = |pod: &Value| {
-        let (metadata, text) = (&pod["metadata"], |value: &Value| value.as_str().unwrap_or_default().to_owned());
-        let is_early = arrivals
-            .get(&metadata["namespace"].to_string())
-            .is_none_or(|arrival| time(&pod["status"]["startTime"]).is_none_or(|start| start <= *arrival));
-        let runs = pod["status"]["phase"] == "Running" && metadata["deletionTimestamp"].is_null();
-        let owner = metadata["ownerReferences"]
-            .as_array()
-            .into_iter()
-            .flatten()
-            .find(|owner| owner["controller"] == true)
-            .unwrap_or(&Value::Null);
-        let (name, hash) = (text(&owner["name"]), format!("-{}", text(&metadata["labels"]["pod-template-hash"])));
-        let (plural, name) = match (owner["kind"].as_str(), name.strip_suffix(&hash)) {
-            (Some("ReplicaSet"), Some(name)) => ("deployments", name.into()),
-            (Some("StatefulSet"), _) => ("statefulsets", name),
-            (Some("DaemonSet"), _) => ("daemonsets", name),
-            _ => ("pods", text(&metadata["name"])),
+pub fn with_old_bundle(pods: &[Pod], bundles: &[ConfigMap], new: Option<&str>) -> BTreeSet<Workload> {
+    let renewed = bundles.iter().filter(|bundle| new.is_some_and(|new| has_authority(bundle, new)));
+    let arrivals: BTreeMap<&String, Timestamp> =
+        renewed.filter_map(|bundle| Some((&bundle.metadata.namespace, last_written(bundle)?))).collect();
+    let may_have_cached = |pod: &&Pod| {
+        let is_early = match (parse_time(pod.status.start_time.as_deref()), arrivals.get(&pod.metadata.namespace)) {
+            (Some(start), Some(arrival)) => start <= *arrival,
+            _ => true,
         };
-        (runs && is_early && pod["spec"]["volumes"].to_string().contains(BUNDLE)).then(|| Workload {
-            namespace: text(&metadata["namespace"]),
-            plural,
-            name,
-        })
+        let runs = pod.status.phase == PodPhase::Running && !pod.metadata.is_terminating();
+        runs && is_early && pod.spec.volumes.iter().any(names_bundle)
     };
-    pods.iter().filter_map(workload).collect()
+    pods.iter().filter(may_have_cached).map(|pod| Workload::of(&pod.metadata)).collect()
 }

@@ -3,8 +3,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use kubestead_k8s::{ObjectMeta, PersistentVolume, Pod, PodDisruptionBudget};
 use kubestead_spec::{Version, VersionRequest};
-use serde_json::Value;
 
 use crate::{Disruption, Operation, Plan, Step};
 
@@ -13,9 +13,9 @@ const MAX_NAMED: usize = 5;
 
 #[derive(Debug, Clone, Default)]
 pub struct Workloads {
-    pub pods: Vec<Value>,
-    pub budgets: Vec<Value>,
-    pub volumes: Vec<Value>,
+    pub pods: Vec<Pod>,
+    pub budgets: Vec<PodDisruptionBudget>,
+    pub volumes: Vec<PersistentVolume>,
 }
 
 /// What a drain does with a pod.
@@ -29,28 +29,19 @@ pub enum Fate {
     Kept,
 }
 
-fn items(list: &Value) -> &[Value] {
-    list.as_array().map_or(&[], Vec::as_slice)
-}
-
-pub fn fate(pod: &Value, leaving: bool) -> Fate {
-    let controller = items(&pod["metadata"]["ownerReferences"]).iter().find(|owner| owner["controller"] == true);
-    match controller.map(|owner| owner["kind"].as_str().unwrap_or_default()) {
-        _ if ["Succeeded", "Failed"].iter().any(|phase| pod["status"]["phase"] == *phase) => Fate::Ignored,
+pub fn fate(pod: &Pod, leaving: bool) -> Fate {
+    if pod.has_finished() {
+        return Fate::Ignored;
+    }
+    match pod.metadata.controller().map(|owner| owner.kind.as_str()) {
         Some("DaemonSet" | "Node") => Fate::Ignored,
         None if !leaving => Fate::Kept,
         _ => Fate::Evicted,
     }
 }
 
-/// Returns an object's name as `namespace/name`, or the name alone if it has no namespace.
-pub fn title(object: &Value) -> String {
-    let parts = ["namespace", "name"].map(|key| object["metadata"][key].as_str());
-    parts.into_iter().flatten().collect::<Vec<_>>().join("/")
-}
-
-fn list<'a>(objects: impl Iterator<Item = &'a Value>) -> Option<String> {
-    let mut names: Vec<String> = objects.map(title).collect();
+fn list<'a>(objects: impl Iterator<Item = &'a ObjectMeta>) -> Option<String> {
+    let mut names: Vec<String> = objects.map(ObjectMeta::title).collect();
     if names.len() > MAX_NAMED {
         names[MAX_NAMED] = format!("{} more", names.len() - MAX_NAMED);
         names.truncate(MAX_NAMED + 1);
@@ -58,64 +49,75 @@ fn list<'a>(objects: impl Iterator<Item = &'a Value>) -> Option<String> {
     (!names.is_empty()).then(|| names.join(", "))
 }
 
-fn covers(budget: &Value, pod: &Value) -> bool {
-    let (selector, labels) = (&budget["spec"]["selector"], &pod["metadata"]["labels"]);
-    let holds = |rule: &Value| {
-        let value = &labels[rule["key"].as_str().unwrap_or_default()];
-        match rule["operator"].as_str() {
-            Some("In") => items(&rule["values"]).contains(value),
-            Some("NotIn") => !items(&rule["values"]).contains(value),
-            Some("Exists") => !value.is_null(),
-            _ => value.is_null(),
-        }
-    };
-    budget["metadata"]["namespace"] == pod["metadata"]["namespace"]
-        && selector.is_object()
-        && selector["matchLabels"].as_object().into_iter().flatten().all(|(key, value)| labels[key] == *value)
-        && items(&selector["matchExpressions"]).iter().all(holds)
+/// A pod that one of a plan's drains evicts or keeps.
+struct DrainedPod<'a> {
+    pod: &'a Pod,
+    node: &'a str,
+    /// Whether the node leaves the cluster.
+    is_leaving: bool,
 }
 
-pub fn of_drains(plan: &Plan, workloads: &Workloads) -> Vec<String> {
+fn drained_pods<'a>(plan: &Plan, pods: &'a [Pod]) -> Vec<DrainedPod<'a>> {
     let mut drained = BTreeMap::new();
     for step in plan.steps() {
         if let Operation::DrainNode { node, is_leaving } = &step.operation {
             drained.insert(node.as_str(), *is_leaving);
         }
     }
-    let leaves = |pod: &Value| drained.get(pod["spec"]["nodeName"].as_str()?).copied();
-    let pods: Vec<&Value> =
-        workloads.pods.iter().filter(|pod| leaves(pod).is_some() && fate(pod, true) != Fate::Ignored).collect();
-    let mut notes = Vec::new();
-    for budget in
-        workloads.budgets.iter().filter(|budget| budget["status"]["disruptionsAllowed"].as_i64().unwrap_or(0) < 1)
-    {
-        let held = pods.iter().find(|pod| covers(budget, pod)).and_then(|pod| pod["spec"]["nodeName"].as_str());
-        notes.extend(held.map(|node| {
-            format!(
-                "warning: the disruption budget {} allows no eviction now, so the drain of {node} may time out",
-                title(budget)
-            )
-        }));
-    }
-    let bare = |leaving| {
-        list(pods.iter().copied().filter(|pod| fate(pod, false) == Fate::Kept && leaves(pod) == Some(leaving)))
+    let on_drained_node = |pod: &'a Pod| {
+        let node = pod.spec.node_name.as_deref()?;
+        Some(DrainedPod { pod, node, is_leaving: *drained.get(node)? })
     };
-    notes.extend(bare(true).map(|names| format!("warning: these pods have no controller, and end for good: {names}")));
-    notes.extend(bare(false).map(|names| format!("These pods have no controller, so they are not evicted: {names}")));
-    let has_scratch = |pod: &&Value| items(&pod["spec"]["volumes"]).iter().any(|volume| volume["emptyDir"].is_object());
-    let scratch =
-        pods.iter().copied().filter(|pod| fate(pod, leaves(pod) == Some(true)) == Fate::Evicted).filter(has_scratch);
-    notes.extend(list(scratch).map(|names| format!("These pods lose what is in their emptyDir volumes: {names}")));
+    pods.iter().filter(|pod| fate(pod, true) != Fate::Ignored).filter_map(on_drained_node).collect()
+}
+
+fn of_budgets(budgets: &[PodDisruptionBudget], pods: &[DrainedPod<'_>]) -> Vec<String> {
+    let mut notes = Vec::new();
+    for budget in budgets.iter().filter(|budget| budget.status.disruptions_allowed < 1) {
+        if let Some(DrainedPod { node, .. }) = pods.iter().find(|drained| budget.covers(drained.pod)) {
+            notes.push(format!(
+                "warning: the disruption budget {} allows no eviction now, so the drain of {node} may time out",
+                budget.metadata.title()
+            ));
+        }
+    }
+    notes
+}
+
+fn of_pods(pods: &[DrainedPod<'_>]) -> Vec<String> {
+    let names = |holds: fn(&DrainedPod<'_>) -> bool| {
+        list(pods.iter().filter(|drained| holds(drained)).map(|drained| &drained.pod.metadata))
+    };
+    let ending = names(|drained| drained.is_leaving && fate(drained.pod, false) == Fate::Kept);
+    let kept = names(|drained| fate(drained.pod, drained.is_leaving) == Fate::Kept);
+    let losing_files = names(|drained| {
+        let has_empty_dir = drained.pod.spec.volumes.iter().any(|volume| volume.empty_dir.is_some());
+        has_empty_dir && fate(drained.pod, drained.is_leaving) == Fate::Evicted
+    });
+    let mut notes = Vec::new();
+    notes.extend(ending.map(|names| format!("warning: these pods have no controller, and end for good: {names}")));
+    notes.extend(kept.map(|names| format!("These pods have no controller, so they are not evicted: {names}")));
+    notes.extend(losing_files.map(|names| format!("These pods lose what is in their emptyDir volumes: {names}")));
+    notes
+}
+
+fn of_volumes(plan: &Plan, volumes: &[PersistentVolume]) -> Option<String> {
     let destroying = plan.steps().filter(|step| step.disruption == Disruption::Destroy);
     let going: BTreeSet<&str> = destroying.filter_map(Step::node).map(|node| node.as_str()).collect();
-    let is_tied = |volume: &&Value| {
-        let terms = items(&volume["spec"]["nodeAffinity"]["required"]["nodeSelectorTerms"]).iter();
-        let mut values =
-            terms.flat_map(|term| items(&term["matchExpressions"])).flat_map(|rule| items(&rule["values"]));
-        values.any(|value| value.as_str().is_some_and(|node| going.contains(node)))
+    let is_tied = |volume: &&PersistentVolume| {
+        let requirements = volume.node_terms().iter().flat_map(|term| &term.match_expressions);
+        requirements.flat_map(|requirement| &requirement.values).any(|node| going.contains(node.as_str()))
     };
-    let tied = list(workloads.volumes.iter().filter(is_tied));
-    notes.extend(tied.map(|names| format!("warning: these persistent volumes are on machines that go: {names}")));
+    let names = list(volumes.iter().filter(is_tied).map(|volume| &volume.metadata))?;
+    Some(format!("warning: these persistent volumes are on machines that go: {names}"))
+}
+
+/// Returns notes on what a plan's drains and deletions mean for the workloads.
+pub fn of_drains(plan: &Plan, workloads: &Workloads) -> Vec<String> {
+    let pods = drained_pods(plan, &workloads.pods);
+    let mut notes = of_budgets(&workloads.budgets, &pods);
+    notes.extend(of_pods(&pods));
+    notes.extend(of_volumes(plan, &workloads.volumes));
     notes
 }
 

@@ -2,9 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
+use std::ops::Deref;
 use std::sync::Arc;
 
 use jiff::Timestamp;
+use kubestead_k8s::{Node, Readable, Whole, read};
 use kubestead_protocol::{EtcdMember, Report, RestoreState};
 use kubestead_spec::cloud_state::{CloudState, Record, label};
 use kubestead_spec::cluster::{Cluster, NodeDecl, ZoneId};
@@ -82,12 +84,25 @@ pub enum MachineState {
 /// The objects in the API server that concern Kubestead.
 #[derive(Debug, Clone, Default)]
 pub struct Api {
-    /// Kubestead's objects, keyed by their paths in the API.
+    /// Kubestead's objects, keyed by their paths in the API. They stay JSON, since they are of many kinds and are
+    /// compared field by field with what we would write.
     pub objects: BTreeMap<String, Value>,
-    pub nodes: BTreeMap<String, Value>,
+    /// The Nodes by name. They keep their JSON for support bundles.
+    pub nodes: BTreeMap<String, Whole<Node>>,
     pub namespaces: crate::pod_security::Namespaces,
     /// Whether the `default` namespace has what a pod needs: its service account and the CA bundle.
     pub takes_pods: bool,
+}
+
+impl Api {
+    pub fn node(&self, name: &str) -> Option<&Node> {
+        self.nodes.get(name).map(Deref::deref)
+    }
+
+    /// Reads the object at a path, if it is among `objects`.
+    pub fn object<T: Readable>(&self, path: &str) -> Option<T> {
+        self.objects.get(path).map(read)
+    }
 }
 
 impl Default for Observed {
@@ -207,8 +222,8 @@ impl Observed {
         holders.max_by_key(|(_, images)| images.len())
     }
 
-    pub fn node_object(&self, node: &Name) -> Option<&Value> {
-        self.api.as_ref().ok()?.nodes.get(node.as_str())
+    pub fn node_object(&self, node: &Name) -> Option<&Node> {
+        self.api.as_ref().ok()?.node(node.as_str())
     }
 
     /// Returns what the cluster file says about a node. The node may be listed in the file, have joined a pool, or be a

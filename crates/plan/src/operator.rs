@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use jiff::Timestamp;
+use kubestead_k8s::ConditionStatus;
 use kubestead_spec::lock::{Arch, Artifact, Release};
 use kubestead_spec::node::Component;
 use kubestead_spec::{Digest, Name};
@@ -102,9 +103,11 @@ pub fn repairs(desired: &Desired, observed: &Observed) -> BTreeSet<Name> {
     };
     let silent: Vec<&Name> = nodes.iter().map(|node| &node.name).filter(is_silent).collect();
     let since = |name: &Name| {
-        let node = observed.node_object(name)?;
-        let ready = node["status"]["conditions"].as_array()?.iter().find(|condition| condition["type"] == "Ready")?;
-        ready["lastTransitionTime"].as_str().filter(|_| ready["status"] == "Unknown")?.parse::<Timestamp>().ok()
+        let ready = observed.node_object(name)?.ready_condition()?;
+        if ready.status != ConditionStatus::Unknown {
+            return None;
+        }
+        ready.last_transition_time.as_ref()?.parse::<Timestamp>().ok()
     };
     let mut dead: Vec<(Timestamp, &Name)> = silent.iter().filter_map(|name| Some((since(name)?, *name))).collect();
     dead.retain(|(since, name)| {

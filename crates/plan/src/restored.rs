@@ -1,11 +1,12 @@
 //! Decides how the data from a backup is fitted to the cluster as it is now.
 
 use jiff::Timestamp;
+use kubestead_k8s::Node;
 use kubestead_spec::Name;
 use kubestead_spec::cluster::{Cluster, Fixed};
 use kubestead_spec::node::Component;
 use kubestead_spec::roster::Roster;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::objects::nodes;
 
@@ -22,10 +23,10 @@ pub enum NodeFate {
 
 /// Decides what becomes of a restored Node. A Node that is not in the roster is left alone if Kubestead did not create
 /// it.
-pub fn fate(node: &Value, roster: &Roster) -> NodeFate {
-    let name = node["metadata"]["name"].as_str().and_then(|name| name.parse::<Name>().ok());
+pub fn fate(node: &Node, roster: &Roster) -> NodeFate {
+    let name = node.metadata.name.parse::<Name>().ok();
     match name.and_then(|name| roster.members.get(&name)) {
-        Some(member) if node["spec"]["podCIDR"].as_str().is_some_and(|range| range != member.pod_range.to_string()) => {
+        Some(member) if node.spec.pod_cidr.as_deref().is_some_and(|range| range != member.pod_range.to_string()) => {
             NodeFate::MadeAnew
         }
         None if nodes::is_ours(node) => NodeFate::Dropped,

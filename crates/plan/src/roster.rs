@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 
+use kubestead_k8s::Node;
 use kubestead_protocol::Report;
 use kubestead_spec::cluster::{Cluster, Host, NodeDecl, Plugin, Provider, Routing};
 use kubestead_spec::roster::{Bar, InCloud, Member, Revoked, Roster, free_ranges};
@@ -90,8 +91,8 @@ fn routes_directly(cluster: &Cluster, observed: &Observed) -> bool {
 
 /// Returns the pod range of a Node that kubeadm created. That range cannot change.
 pub(crate) fn kubeadms_range(cluster: &Cluster, observed: &Observed, name: &Name) -> Option<Cidr> {
-    let is_theirs = |node: &&serde_json::Value| cluster.spec.network.plugin == Plugin::None && !nodes::is_ours(node);
-    let range = observed.node_object(name).filter(is_theirs)?["spec"]["podCIDR"].as_str();
+    let is_theirs = |node: &&Node| cluster.spec.network.plugin == Plugin::None && !nodes::is_ours(node);
+    let range = observed.node_object(name).filter(is_theirs)?.spec.pod_cidr.as_deref();
     range.map_or(Some(Member::no_range()), |range| range.parse().ok())
 }
 

@@ -1,9 +1,9 @@
 //! Works out whether a cluster serves, and if not, what it waits for.
 
+use kubestead_k8s::{Node, Workload};
 use kubestead_spec::cluster::Plugin;
 use kubestead_spec::survey::numbers;
 use kubestead_spec::{Name, Version};
-use serde_json::Value;
 
 use crate::{Observed, objects};
 
@@ -24,8 +24,8 @@ pub fn node_waits(observed: &Observed, name: &Name) -> Vec<String> {
     };
     match &observed.api {
         _ if !report.is_healthy() => report.status.waiting.clone(),
-        Ok(api) if awaits_users_network(observed, api.nodes.get(name.as_str())) => Vec::new(),
-        Ok(api) => unready(api.nodes.get(name.as_str())).into_iter().collect(),
+        Ok(api) if awaits_users_network(observed, api.node(name.as_str())) => Vec::new(),
+        Ok(api) => unready(api.node(name.as_str())).into_iter().collect(),
         Err(reason) => vec![format!("no API server answers: {reason}")],
     }
 }
@@ -36,9 +36,8 @@ pub fn cluster_waits(observed: &Observed) -> Option<String> {
         _ if observed.is_full() => Some("etcd has reached its quota, and takes no writes".into()),
         Ok(api) if api.takes_pods => {
             let lacks_network = api.nodes.values().any(|node| awaits_users_network(observed, Some(node)));
-            let dns = api.objects.get(objects::dns::DEPLOYMENT).filter(|_| !lacks_network);
-            dns.filter(|dns| dns["status"]["availableReplicas"].as_u64().unwrap_or(0) == 0)
-                .map(|_| "no pod of CoreDNS is ready".into())
+            let dns = api.object::<Workload>(objects::dns::DEPLOYMENT).filter(|_| !lacks_network);
+            dns.filter(|dns| dns.status.available_replicas == 0).map(|_| "no pod of CoreDNS is ready".into())
         }
         Ok(_) => Some("the controller manager has not set up the default namespace yet".into()),
         Err(reason) => Some(format!("no API server answers: {reason}")),
@@ -47,16 +46,15 @@ pub fn cluster_waits(observed: &Observed) -> Option<String> {
 
 /// Returns whether a node waits for the user's own network plugin. With the plugin `none`, such a node is as ready as
 /// Kubestead can make it.
-pub fn awaits_users_network(observed: &Observed, node: Option<&Value>) -> bool {
+pub fn awaits_users_network(observed: &Observed, node: Option<&Node>) -> bool {
     observed.roster.as_ref().is_some_and(|roster| roster.fixed.plugin == Plugin::None)
         && unready(node).is_some_and(|why| why.contains("NetworkPluginNotReady"))
 }
 
 /// Returns what a node waits for after its kubelet has just started. `version` is the version that the kubelet should
 /// report.
-pub fn kubelet_waits(node: Option<&Value>, version: Option<Version>) -> Option<String> {
-    let reported =
-        node.and_then(|node| node["status"]["nodeInfo"]["kubeletVersion"].as_str()).map(numbers).unwrap_or_default();
+pub fn kubelet_waits(node: Option<&Node>, version: Option<Version>) -> Option<String> {
+    let reported = node.and_then(Node::kubelet_version).map(numbers).unwrap_or_default();
     let is_old = version.is_some_and(|version| !reported.starts_with(&[1, version.minor.into(), version.patch.into()]));
     unready(node).or(is_old.then(|| "its new kubelet has not reported yet".into()))
 }
@@ -67,23 +65,13 @@ pub fn has_pod_network(observed: &Observed) -> bool {
     observed.api.as_ref().is_ok_and(|api| api.nodes.values().any(|node| unready(Some(node)).is_none()))
 }
 
-fn items(list: &Value) -> &[Value] {
-    list.as_array().map_or(&[], Vec::as_slice)
-}
-
-fn unready(node: Option<&Value>) -> Option<String> {
+fn unready(node: Option<&Node>) -> Option<String> {
     let Some(node) = node else { return Some("its Node object does not exist".into()) };
-    let ready = items(&node["status"]["conditions"]).iter().find(|condition| condition["type"] == "Ready");
-    let lagging = |taint: &Value| {
-        taint["effect"] == "NoSchedule"
-            && ["node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable"].iter().any(|key| taint["key"] == *key)
-    };
-    match ready {
+    let taints = ["node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable"];
+    match node.ready_condition() {
         None => Some("its kubelet has not reported yet".into()),
-        Some(ready) if ready["status"] != "True" => {
-            Some(format!("its Node is not Ready: {}", ready["message"].as_str().unwrap_or_default()))
-        }
-        Some(_) if items(&node["spec"]["taints"]).iter().any(lagging) => {
+        Some(ready) if !ready.is_true() => Some(format!("its Node is not Ready: {}", ready.message())),
+        Some(_) if taints.iter().any(|key| node.has_no_schedule_taint(key)) => {
             Some("its Node is still tainted as not ready".into())
         }
         Some(_) => None,

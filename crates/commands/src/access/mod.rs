@@ -16,6 +16,7 @@ use kubestead_engine::credentials::{for_admin, issue};
 use kubestead_engine::kubeconfig::{Target, tool_access, url};
 use kubestead_engine::observe::{live_server, observe_provider};
 use kubestead_engine::{Run, kubeconfig};
+use kubestead_k8s::Node;
 use kubestead_pki::Profile;
 use kubestead_plan::Learned;
 use kubestead_providers::ApiRoute;
@@ -60,10 +61,8 @@ async fn host_of(run: &Run, node: &Name, server: &Server) -> Result<(String, boo
     {
         return Ok((host.into(), false));
     }
-    let object = server.client.get(&format!("/api/v1/nodes/{node}")).await?.unwrap_or_default();
-    let internal =
-        object["status"]["addresses"].as_array().into_iter().flatten().find(|entry| entry["type"] == "InternalIP");
-    let own = internal.and_then(|entry| entry["address"].as_str());
+    let object: Node = server.client.get_as(&format!("/api/v1/nodes/{node}")).await?.unwrap_or_default();
+    let own = object.internal_address();
     let host = route
         .as_ref()
         .and_then(ApiRoute::host)

@@ -111,7 +111,7 @@ async fn api_entries(run: &Run, observed: &Observed) -> Result<Entries> {
         .api
         .iter()
         .flat_map(|api| &api.nodes)
-        .map(|(name, node)| json!({"name": name, "spec": node["spec"], "status": node["status"]}));
+        .map(|(name, node)| json!({"name": name, "spec": node.json()["spec"], "status": node.json()["status"]}));
     let lists = [
         ("nodes", nodes.collect::<Value>()),
         ("pods", pods.iter().map(pod).collect()),

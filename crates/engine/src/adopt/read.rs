@@ -7,6 +7,7 @@ use futures::stream;
 use futures::stream::StreamExt;
 use jiff::Timestamp;
 use kubestead_etcd::{Connection, Credentials};
+use kubestead_k8s::{ConfigMap, VersionInfo};
 use kubestead_kubeapi::Client;
 use kubestead_pki::{Key, Profile, Secrets};
 use kubestead_plan::adoption::{Host, Hosts};
@@ -29,8 +30,8 @@ use crate::wait::start_waiting;
 
 const CONFIG: &str = "/api/v1/namespaces/kube-system/configmaps/kubeadm-config";
 
-fn endpoint(config: &Value) -> Option<Endpoint> {
-    let root = yaml::parse(config["data"]["ClusterConfiguration"].as_str()?).ok()?;
+fn endpoint(config: &ConfigMap) -> Option<Endpoint> {
+    let root = yaml::parse(config.text("ClusterConfiguration")?).ok()?;
     root.entry("controlPlaneEndpoint")?.1.text()?.parse().ok()
 }
 
@@ -82,9 +83,9 @@ async fn read_control_plane(run: &Run, hosts: &mut Hosts, observed: &mut Observe
         let ask = async |stream| {
             let client = Client::open(stream, &secrets.trust(Authority::Kubernetes), &for_engine(secrets)?).await?;
             client.text("/readyz").await.map_err(|_| anyhow!("it is not ready"))?;
-            let version = client.get("/version").await?.unwrap_or_default()["gitVersion"].as_str().map(String::from);
+            let version = client.get_as::<VersionInfo>("/version").await?.unwrap_or_default().git_version;
             if index == 0 {
-                address = client.get(CONFIG).await?.as_ref().and_then(endpoint);
+                address = client.get_as(CONFIG).await?.as_ref().and_then(endpoint);
                 let server = Server { name: node.to_string(), route: ApiRoute::Direct(node.to_string()), client };
                 observed.api = Ok(observe_api(run, &server, observed).await?);
             }

@@ -3,6 +3,7 @@
 use std::sync::OnceLock;
 
 use anyhow::Result;
+use kubestead_k8s::Pod;
 use kubestead_kubeapi::Client;
 use kubestead_plan::safeguards::Storage;
 use kubestead_plan::{Action, Observed, Plan, Refusal, Step, safeguards};
@@ -12,7 +13,8 @@ use crate::run::Run;
 use crate::wait::await_api;
 
 async fn list(client: &Client) -> Result<Storage> {
-    let (volumes, pods) = tokio::try_join!(client.list("/api/v1/persistentvolumes"), client.list("/api/v1/pods"))?;
+    let (volumes, pods) =
+        tokio::try_join!(client.list_as("/api/v1/persistentvolumes"), client.list_as("/api/v1/pods"))?;
     Ok(Storage { volumes, pods })
 }
 
@@ -21,7 +23,7 @@ async fn list(client: &Client) -> Result<Storage> {
 async fn list_pods(client: &Client, nodes: impl Iterator<Item = &Name>) -> Result<Storage> {
     let mut pods = Vec::new();
     for node in nodes {
-        pods.extend(client.list(&format!("/api/v1/pods?fieldSelector=spec.nodeName%3D{node}")).await?);
+        pods.extend(client.list_as::<Pod>(&format!("/api/v1/pods?fieldSelector=spec.nodeName%3D{node}")).await?);
     }
     Ok(Storage { volumes: Vec::new(), pods })
 }

@@ -42,9 +42,9 @@ async fn foresee_drains(run: &Run, plan: &Plan, observed: &Observed) -> Result<V
     }
     let client = run.api_server(observed).await?.client;
     let (pods, budgets, volumes) = tokio::try_join!(
-        client.list("/api/v1/pods"),
-        client.list("/apis/policy/v1/poddisruptionbudgets"),
-        client.list("/api/v1/persistentvolumes"),
+        client.list_as("/api/v1/pods"),
+        client.list_as("/apis/policy/v1/poddisruptionbudgets"),
+        client.list_as("/api/v1/persistentvolumes"),
     )?;
     Ok(foresight::of_drains(plan, &Workloads { pods, budgets, volumes }))
 }

@@ -3,6 +3,7 @@
 use std::os::unix::fs::MetadataExt;
 
 use anyhow::{Context, Result};
+use kubestead_k8s::Pod;
 use kubestead_plan::{BackupReason, Binaries};
 use kubestead_protocol::lease::LeaseHeld;
 use kubestead_protocol::{EtcdCall, Report, call};
@@ -78,8 +79,8 @@ pub(super) async fn adopt_node(run: &Run, node: &Name, binaries: Binaries, stage
 async fn await_mirror_pods(run: &Run, node: &Name, stage: &Stage<'_>) -> Result<()> {
     await_api(run, node, stage.observed, async |client| {
         for component in kubestead_spec::node::Component::CONTROL_PLANE {
-            let pod = client.get(&format!("/api/v1/namespaces/kube-system/pods/{component}-{node}")).await?;
-            if pod.is_some_and(|pod| pod["metadata"]["annotations"]["kubernetes.io/config.mirror"].is_string()) {
+            let pod = client.get_as::<Pod>(&format!("/api/v1/namespaces/kube-system/pods/{component}-{node}")).await?;
+            if pod.is_some_and(|pod| pod.mirror_of().is_some()) {
                 return Ok(Some(format!("the mirror pod of {component} is still there")));
             }
         }

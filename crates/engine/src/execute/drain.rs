@@ -6,12 +6,13 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use futures::stream;
 use futures::stream::StreamExt;
+use kubestead_k8s::{Lease, LeaseSpec, Node, ObjectMeta, Pod};
 use kubestead_kubeapi::{Client, JSON, Method, refusal};
-use kubestead_plan::foresight::{Fate, fate, title};
+use kubestead_plan::foresight::{Fate, fate};
 use kubestead_plan::objects::{cordon, nodes};
 use kubestead_plan::{Observed, serving};
 use kubestead_spec::{Diagnostic, Name};
-use serde_json::{Value, json};
+use serde_json::json;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::stage::Stage;
@@ -32,34 +33,34 @@ const CONTROLLER_LEASE: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-sys
 const ELECTION: Duration = Duration::from_secs(40);
 
 /// Asks the API to evict a pod. Returns why the pod still blocks the drain, if it does.
-async fn evict(client: &Client, pod: &Value, fate: Fate) -> Option<String> {
-    let (metadata, dry_run) = (&pod["metadata"], (fate == Fate::Kept).then_some(["All"]));
-    let (namespace, name) = (metadata["namespace"].as_str()?, metadata["name"].as_str()?);
+async fn evict(client: &Client, pod: &Pod, fate: Fate) -> Option<String> {
+    let ObjectMeta { namespace, name, uid, .. } = &pod.metadata;
+    let dry_run = (fate == Fate::Kept).then_some(["All"]);
     let eviction = json!({
         "apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name, "namespace": namespace},
-        "deleteOptions": {"preconditions": {"uid": metadata["uid"]}, "dryRun": dry_run},
+        "deleteOptions": {"preconditions": {"uid": uid}, "dryRun": dry_run},
     });
     let path = format!("/api/v1/namespaces/{namespace}/pods/{name}/eviction");
     match client.send(Method::POST, &path, JSON, &eviction).await {
-        Ok(_) => (fate == Fate::Evicted).then(|| format!("the pod {} is ending", title(pod))),
+        Ok(_) => (fate == Fate::Evicted).then(|| format!("the pod {} is ending", pod.metadata.title())),
         Err(error) if refusal(&error) == Some(404) => None,
-        Err(error) => Some(format!("the pod {} cannot be evicted: {}", title(pod), error.root_cause())),
+        Err(error) => Some(format!("the pod {} cannot be evicted: {}", pod.metadata.title(), error.root_cause())),
     }
 }
 
 /// Evicts a node's pods once, and returns why the drain is not finished. `due` holds the pods that the first call
 /// found. Later ones are ignored, since some pods may come back to a cordoned node.
 async fn sweep(client: &Client, node: &Name, leaving: bool, due: &mut Option<BTreeSet<String>>) -> Result<Vec<String>> {
-    let mut pods = client.list(&format!("/api/v1/pods?fieldSelector=spec.nodeName%3D{node}")).await?;
-    let id = |pod: &Value| pod["metadata"]["uid"].to_string();
+    let mut pods = client.list_as::<Pod>(&format!("/api/v1/pods?fieldSelector=spec.nodeName%3D{node}")).await?;
+    let id = |pod: &Pod| pod.metadata.uid.clone().unwrap_or_default();
     let due = due.get_or_insert_with(|| pods.iter().map(id).collect());
     pods.retain(|pod| due.contains(&id(pod)) && fate(pod, leaving) != Fate::Ignored);
     // Terminating pods are waited for only if the kubelet is ready, since only it can report that a pod has ended.
     let is_ready =
-        !pods.is_empty() && serving::kubelet_waits(client.get(&nodes::path(node)).await?.as_ref(), None).is_none();
-    let wait = async |pod: &Value| match pod["metadata"]["deletionTimestamp"].is_null() {
-        true => evict(client, pod, fate(pod, leaving)).await,
-        false => is_ready.then(|| format!("the pod {} is ending", title(pod))),
+        !pods.is_empty() && serving::kubelet_waits(client.get_as(&nodes::path(node)).await?.as_ref(), None).is_none();
+    let wait = async |pod: &Pod| match pod.metadata.is_terminating() {
+        false => evict(client, pod, fate(pod, leaving)).await,
+        true => is_ready.then(|| format!("the pod {} is ending", pod.metadata.title())),
     };
     let mut reasons: Vec<String> =
         stream::iter(&pods).map(wait).buffered(EVICTIONS_AT_ONCE).filter_map(async |reason| reason).collect().await;
@@ -70,7 +71,7 @@ async fn sweep(client: &Client, node: &Name, leaving: bool, due: &mut Option<BTr
 /// Sets or lifts a node's cordon. A cordon that somebody else has set is neither taken over nor lifted.
 pub(super) async fn set_cordon(run: &Run, node: &Name, set: bool, observed: &Observed) -> Result<()> {
     let write = async |client: &Client| match client
-        .get(&nodes::path(node))
+        .get_as::<Node>(&nodes::path(node))
         .await?
         .and_then(|found| cordon::request(&found, set))
     {
@@ -93,16 +94,15 @@ pub(super) async fn lift_cordons(run: &Run, nodes: &BTreeSet<Name>, observed: &O
 /// a pod that is evicted meanwhile ends while its Services still send traffic to it.
 async fn await_controllers(run: &Run, node: &Name, leaving: bool, observed: &Observed) -> Result<()> {
     let client = &run.api_server(observed).await?.client;
-    let pods = client.list(&format!("/api/v1/pods?fieldSelector=spec.nodeName%3D{node}")).await?;
+    let pods = client.list_as::<Pod>(&format!("/api/v1/pods?fieldSelector=spec.nodeName%3D{node}")).await?;
     if pods.iter().all(|pod| fate(pod, leaving) != Fate::Evicted) {
         return Ok(());
     }
-    let (started, mut last) = (Instant::now(), Value::Null);
+    let (started, mut last) = (Instant::now(), LeaseSpec::default());
     while started.elapsed() < ELECTION {
-        let Some(mut lease) = client.get(CONTROLLER_LEASE).await? else { break };
-        let now = lease["spec"].take();
+        let Some(Lease { spec: now, .. }) = client.get_as(CONTROLLER_LEASE).await? else { break };
         // A new leader starts its controllers between taking the lease and renewing it.
-        if now["holderIdentity"] == last["holderIdentity"] && now["renewTime"] != last["renewTime"] {
+        if now.holder_identity == last.holder_identity && now.renew_time != last.renew_time {
             break;
         }
         last = now;

@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use jiff::Timestamp;
+use kubestead_k8s::{self as k8s, Namespace, PodCounts, read};
 use kubestead_kubeapi::{Client, MERGE, Method};
 use kubestead_plan::bundles::Workload;
-use kubestead_plan::foresight::title;
 use kubestead_plan::{Observed, bundles, keys};
 use kubestead_protocol::call;
 use kubestead_spec::Name;
-use serde_json::{Value, json};
+use serde_json::json;
 use tokio::time::sleep;
 
 use crate::ca_bundles::{list_bundles, next_authority, warning_of_cached, with_old_bundle};
@@ -22,29 +22,24 @@ use crate::wait::{await_api, await_healthy, start_waiting};
 const REREAD: Duration = Duration::from_secs(62);
 
 /// Returns why a workload's rollout is not finished, or `None` once all its pods are updated and available.
-fn rollout_waits(workload: &Workload, object: &Value) -> Option<String> {
-    let (number, status) = (|value: &Value| value.as_u64().unwrap_or(0), &object["status"]);
-    let (wanted, counts) = match workload.plural {
-        "daemonsets" => {
-            (&status["desiredNumberScheduled"], ["updatedNumberScheduled", "numberAvailable", "currentNumberScheduled"])
-        }
-        _ => (&object["spec"]["replicas"], ["updatedReplicas", "availableReplicas", "replicas"]),
-    };
-    let is_seen = number(&status["observedGeneration"]) >= number(&object["metadata"]["generation"]);
-    (!is_seen || counts.iter().any(|count| number(&status[count]) != number(wanted)))
-        .then(|| format!("the {workload} is restarting"))
+fn rollout_waits(workload: &Workload, object: &k8s::Workload) -> Option<String> {
+    let PodCounts { wanted, present, updated, available } =
+        if workload.plural == "daemonsets" { object.daemon_counts() } else { object.replica_counts() };
+    let is_finished = object.is_observed() && [present, updated, available] == [wanted; 3];
+    (!is_finished).then(|| format!("the {workload} is restarting"))
 }
 
 pub(super) async fn await_bundles(run: &Run, observed: &Observed) -> Result<()> {
     let new = next_authority(run).context("no CA is being replaced")?;
     await_api(run, run.cluster().name(), observed, async |client| {
-        let (bundles, namespaces) =
-            (list_bundles(client).await?, client.list("/api/v1/namespaces?fieldSelector=status.phase%3DActive").await?);
+        let (bundles, namespaces) = (
+            list_bundles(client).await?,
+            client.list_as::<Namespace>("/api/v1/namespaces?fieldSelector=status.phase%3DActive").await?,
+        );
         let old = bundles.iter().filter(|bundle| !bundles::has_authority(bundle, &new));
-        let mut live = old.filter(|bundle| {
-            namespaces.iter().any(|namespace| namespace["metadata"]["name"] == bundle["metadata"]["namespace"])
-        });
-        Ok(live.next().map(|bundle| format!("the ConfigMap {} lacks the new CA", title(bundle))))
+        let mut live = old
+            .filter(|bundle| namespaces.iter().any(|namespace| namespace.metadata.name == bundle.metadata.namespace));
+        Ok(live.next().map(|bundle| format!("the ConfigMap {} lacks the new CA", bundle.metadata.title())))
     })
     .await?;
     let mut cached = with_old_bundle(run, observed).await?;
@@ -58,17 +53,13 @@ pub(super) async fn restart_workloads(run: &Run, observed: &Observed) -> Result<
     for workload in with_old_bundle(run, observed).await?.iter().filter(|workload| workload.plural != "pods") {
         let path = format!("/apis/apps/v1/namespaces/{}/{}/{}", workload.namespace, workload.plural, workload.name);
         let restart = async |client: &Client| {
-            let Some(object) = client.get(&path).await? else { return Ok(None) };
-            let strategy = &object["spec"]["updateStrategy"];
-            if object["spec"]["paused"] == true
-                || strategy["type"] == "OnDelete"
-                || strategy["rollingUpdate"]["partition"].as_u64() > Some(0)
-            {
+            let Some(object) = client.get_as::<k8s::Workload>(&path).await? else { return Ok(None) };
+            if object.spec.paused || !object.spec.update_strategy.replaces_all_pods() {
                 run.ui
                     .event(Event::Warning(&format!("the {workload} does not roll by itself, so it is left as it is")));
                 return Ok(None);
             }
-            Ok(rollout_waits(workload, &client.send(Method::PATCH, &path, MERGE, &stamp).await?))
+            Ok(rollout_waits(workload, &read(&client.send(Method::PATCH, &path, MERGE, &stamp).await?)))
         };
         await_api(run, run.cluster().name(), observed, restart).await?;
     }

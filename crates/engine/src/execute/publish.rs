@@ -32,7 +32,7 @@ async fn publish_one(run: &Run, server: &Server, write: &Write, stage: &Stage<'_
     for _ in 1..TRIES {
         let has_conflict = written.as_ref().is_err_and(|error| refusal(error) == Some(409));
         let Some(name) = nodes::written_by(write).filter(|_| has_conflict) else { break };
-        let found = server.client.get(&nodes::path(&name)).await?;
+        let found = server.client.get_as(&nodes::path(&name)).await?;
         written = match nodes::write(run.cluster(), stage.roster, &name, found.as_ref()) {
             Some(next) if next.method == Method::Delete => break,
             Some(next) => server.write(&next).await,
@@ -56,7 +56,7 @@ async fn publish_once(run: &Run, stage: &Stage<'_>) -> Result<bool> {
     let is_going = |write: &Write| {
         api.nodes
             .values()
-            .any(|node| node["metadata"]["uid"] == write.body && node["metadata"]["deletionTimestamp"].is_string())
+            .any(|node| node.metadata.uid.as_deref() == write.body.as_str() && node.metadata.is_terminating())
     };
     // This record says that the namespaces have their labels. It is written last, so that a killed run cannot leave
     // the record without the labels.

@@ -4,6 +4,7 @@ use std::os::unix::fs::FileExt;
 
 use anyhow::{Context, Result};
 use jiff::Timestamp;
+use kubestead_k8s::{Lease, Node};
 use kubestead_kubeapi::{Client, MERGE, Method};
 use kubestead_plan::objects::nodes;
 use kubestead_plan::restored;
@@ -26,14 +27,14 @@ use crate::{resource, tokens};
 
 async fn drop_nodes(client: &Client, roster: &Roster) -> Result<Vec<String>> {
     let mut dropped = Vec::new();
-    for node in client.list("/api/v1/nodes").await? {
-        let (name, fate) = (node["metadata"]["name"].as_str().unwrap_or_default(), restored::fate(&node, roster));
+    for node in client.list_as::<Node>("/api/v1/nodes").await? {
+        let (name, fate) = (node.metadata.name.as_str(), restored::fate(&node, roster));
         if fate == NodeFate::Dropped {
             drop_pods(client, name).await?;
             dropped.push(name.to_owned());
         }
         if fate != NodeFate::Stays {
-            client.delete(&nodes::path(&name.parse()?), &node).await?;
+            client.delete(&nodes::path(&name.parse()?), &node.metadata).await?;
         }
     }
     Ok(dropped)
@@ -44,10 +45,10 @@ async fn drop_nodes(client: &Client, roster: &Roster) -> Result<Vec<String>> {
 async fn free_leases(client: &Client, taken_at: Timestamp) -> Result<()> {
     for component in [Component::ControllerManager, Component::Scheduler] {
         let path = format!("/apis/coordination.k8s.io/v1/namespaces/kube-system/leases/{component}");
-        let Some(lease) = client.get(&path).await? else { continue };
-        let since = lease["spec"]["acquireTime"].as_str().and_then(|time| time.parse::<Timestamp>().ok());
+        let Some(lease) = client.get_as::<Lease>(&path).await? else { continue };
+        let since = lease.spec.acquire_time.and_then(|time| time.parse::<Timestamp>().ok());
         if since.is_some_and(|since| since < taken_at) {
-            let patch = json!({"metadata": {"resourceVersion": lease["metadata"]["resourceVersion"]}, "spec": {"holderIdentity": ""}});
+            let patch = json!({"metadata": {"resourceVersion": lease.metadata.resource_version}, "spec": {"holderIdentity": ""}});
             client.send(Method::PATCH, &path, MERGE, &patch).await?;
         }
     }

@@ -1,12 +1,10 @@
 //! The steps that write the secrets file, and that bring stored Secrets under the new keys.
 
 use anyhow::{Context, Result, bail};
-use base64::Engine as _;
-use base64::prelude::BASE64_STANDARD;
 use futures::{StreamExt, stream};
+use kubestead_k8s::{AnyObject, List, ObjectMeta, Secret, Whole};
 use kubestead_kubeapi::{Client, JSON, MERGE, Method, refusal};
 use kubestead_pki::Secrets;
-use kubestead_plan::foresight::title;
 use kubestead_plan::{KeyChange, Machine, Observed};
 use kubestead_protocol::call;
 use kubestead_spec::node::Component;
@@ -22,18 +20,14 @@ const AT_ONCE: usize = 16;
 
 const LEGACY: &str = "/api/v1/secrets?fieldSelector=type%3Dkubernetes.io/service-account-token";
 
-fn secret_path(secret: &Value) -> String {
-    format!("/api/v1/namespaces/{}", title(secret).replacen('/', "/secrets/", 1))
-}
-
 /// Writes a Secret. If someone else has changed or deleted it meanwhile, it needs nothing more, and that is no error.
-async fn write_secret(client: &Client, method: Method, kind: &str, secret: &Value, body: &Value) -> Result<()> {
-    let (path, uid) = (secret_path(secret), &secret["metadata"]["uid"]);
+async fn write_secret(client: &Client, method: Method, kind: &str, secret: &ObjectMeta, body: &Value) -> Result<()> {
+    let path = format!("/api/v1/namespaces/{}/secrets/{}", secret.namespace, secret.name);
     match client.send(method, &path, kind, body).await {
         // The API also answers 404 for a Secret that has outlived its namespace, and that is an error.
         Err(error)
             if refusal(&error) == Some(404)
-                && client.get(&path).await?.is_some_and(|found| found["metadata"]["uid"] == *uid) =>
+                && client.get_as::<AnyObject>(&path).await?.is_some_and(|found| found.metadata.uid == secret.uid) =>
         {
             Err(error)
         }
@@ -45,23 +39,24 @@ async fn write_secret(client: &Client, method: Method, kind: &str, secret: &Valu
 /// Clears each token Secret that no key in `good` has signed, so that the controller manager fills it in again. Returns
 /// a message that names one that still lacks its new token, if any does.
 pub(super) async fn reissue_tokens(client: &Client, good: &[String]) -> Result<Option<String>> {
-    let (mut pending, accounts) = (None, client.list("/api/v1/serviceaccounts").await?);
-    for secret in client.list(LEGACY).await? {
-        let token = BASE64_STANDARD.decode(secret["data"]["token"].as_str().unwrap_or_default()).unwrap_or_default();
+    let (mut pending, accounts) = (None, client.list_as::<AnyObject>("/api/v1/serviceaccounts").await?);
+    for secret in client.list_as::<Secret>(LEGACY).await? {
+        let token = secret.bytes("token").unwrap_or_default();
         if kubestead_pki::token_key_id(&token).is_some_and(|id| good.contains(&id)) {
             continue;
         }
         if !token.is_empty() {
-            let patch = json!({"metadata": {"resourceVersion": secret["metadata"]["resourceVersion"]}, "data": {"token": null}});
-            write_secret(client, Method::PATCH, MERGE, &secret, &patch).await?;
+            let patch =
+                json!({"metadata": {"resourceVersion": secret.metadata.resource_version}, "data": {"token": null}});
+            write_secret(client, Method::PATCH, MERGE, &secret.metadata, &patch).await?;
         }
         // A Secret whose service account is gone would never get a token, so it is not waited for.
-        let (metadata, name) =
-            (&secret["metadata"], &secret["metadata"]["annotations"]["kubernetes.io/service-account.name"]);
-        if accounts.iter().any(|account| {
-            (&account["metadata"]["namespace"], &account["metadata"]["name"]) == (&metadata["namespace"], name)
-        }) {
-            pending = Some(format!("the Secret {} has no new token yet", title(&secret)));
+        let name = secret.metadata.annotation("kubernetes.io/service-account.name");
+        let is_its_account = |account: &AnyObject| {
+            account.metadata.namespace == secret.metadata.namespace && name == Some(&account.metadata.name)
+        };
+        if accounts.iter().any(is_its_account) {
+            pending = Some(format!("the Secret {} has no new token yet", secret.metadata.title()));
         }
     }
     Ok(pending)
@@ -97,15 +92,16 @@ pub(super) async fn rewrite_secrets(run: &Run, observed: &Observed) -> Result<()
     let next = Mutex::new(String::new());
     let rewrite = async |client: &Client| loop {
         let mut token = next.lock().await;
-        let (secrets, more) = match client.page("/api/v1/secrets", 100, &token).await {
+        let page: List<Whole<AnyObject>> = match client.page_as("/api/v1/secrets", 100, &token).await {
             // The continue token has expired, so list from the start. Secrets that are already rewritten are only
             // read again.
-            Err(error) if refusal(&error) == Some(410) => client.page("/api/v1/secrets", 100, "").await?,
+            Err(error) if refusal(&error) == Some(410) => client.page_as("/api/v1/secrets", 100, "").await?,
             page => page?,
         };
-        let writes = stream::iter(&secrets).map(|secret| write_secret(client, Method::PUT, JSON, secret, secret));
+        let writes = stream::iter(&page.items)
+            .map(|secret| write_secret(client, Method::PUT, JSON, &secret.metadata, secret.json()));
         writes.buffer_unordered(AT_ONCE).collect::<Vec<_>>().await.into_iter().collect::<Result<()>>()?;
-        *token = more;
+        *token = page.metadata.continue_token;
         if token.is_empty() {
             return Ok(None);
         }

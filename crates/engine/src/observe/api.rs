@@ -1,9 +1,11 @@
 //! Reads what a plan needs of the Kubernetes API.
 
 use anyhow::Result;
+use kubestead_k8s::read_metadata;
 use kubestead_kubeapi::Client;
 use kubestead_plan::pod_security::{Needs, WORKLOAD_LISTS};
 use kubestead_plan::{Api, Observed, pod_security};
+use serde_json::Value;
 
 use crate::api::Server;
 use crate::run::Run;
@@ -16,14 +18,14 @@ async fn survey_workloads(client: &Client, minor: u16) -> Result<Needs> {
     for (kind, path) in WORKLOAD_LISTS {
         let mut token = String::new();
         loop {
-            let (objects, next) = client.page(path, PAGE, &token).await?;
-            for object in &objects {
-                needs.add(kind, object["metadata"]["namespace"].as_str().unwrap_or_default(), object, minor);
+            let page = client.page_as::<Value>(path, PAGE, &token).await?;
+            for object in &page.items {
+                needs.add(kind, &read_metadata(object).namespace, object, minor);
             }
-            if next.is_empty() {
+            token = page.metadata.continue_token;
+            if token.is_empty() {
                 break;
             }
-            token = next;
         }
     }
     Ok(needs)

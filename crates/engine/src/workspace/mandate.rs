@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use base64::prelude::*;
 use kubestead_addons::{gunzip, gzip};
+use kubestead_k8s as k8s;
 use kubestead_kubeapi::{APPLY, Client, Method};
 use kubestead_pki::{Secrets, Signable, Signed};
 use kubestead_plan::Learned;
@@ -19,7 +20,7 @@ use kubestead_spec::lock::Arch;
 use kubestead_spec::node::{Binary, Component};
 use kubestead_spec::{PublicKey, Secret, layout};
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::uploaded::Content;
 
@@ -49,18 +50,12 @@ fn path(name: &str) -> String {
     format!("/api/v1/namespaces/{NAMESPACE}/secrets/{name}")
 }
 
-fn name(secret: &Value) -> &str {
-    secret["metadata"]["name"].as_str().unwrap_or_default()
+async fn list(client: &Client) -> Result<Vec<k8s::Secret>> {
+    client.list_as(&format!("/api/v1/namespaces/{NAMESPACE}/secrets?fieldSelector=type%3D{TYPE}")).await
 }
 
-async fn list(client: &Client) -> Result<Vec<Value>> {
-    client.list(&format!("/api/v1/namespaces/{NAMESPACE}/secrets?fieldSelector=type%3D{TYPE}")).await
-}
-
-fn assemble(secrets: &[Value]) -> Option<Signed> {
-    let field = |wanted: &str, key: &str| {
-        BASE64_STANDARD.decode(secrets.iter().find(|secret| name(secret) == wanted)?["data"][key].as_str()?).ok()
-    };
+fn assemble(secrets: &[k8s::Secret]) -> Option<Signed> {
+    let field = |name: &str, key: &str| secrets.iter().find(|secret| secret.metadata.name == name)?.bytes(key);
     let others = String::from_utf8(field(FIRST, "next").unwrap_or_default()).ok()?;
     let parts: Option<Vec<Vec<u8>>> =
         [FIRST].into_iter().chain(others.split_whitespace()).map(|name| field(name, "part")).collect();
@@ -69,8 +64,8 @@ fn assemble(secrets: &[Value]) -> Option<Signed> {
 
 /// Deletes the mandate's Secrets, except those named in `keep`.
 pub(crate) async fn delete(client: &Client, keep: &[String]) -> Result<()> {
-    for old in list(client).await?.iter().filter(|old| keep.iter().all(|kept| kept != name(old))) {
-        client.delete(&path(name(old)), old).await?;
+    for old in list(client).await?.iter().filter(|old| !keep.contains(&old.metadata.name)) {
+        client.delete(&path(&old.metadata.name), &old.metadata).await?;
     }
     Ok(())
 }

@@ -54,8 +54,11 @@ fn a_pod_has_its_containers_volumes_and_addresses() {
     assert_eq!((spec.all_containers().count(), spec.lasting_containers().count()), (4, 2));
     let port =
         ContainerPort { name: Some("sql".into()), protocol: Some("TCP".into()), container_port: 5432, host_port: 5432 };
-    assert_eq!(spec.containers[0].ports, [port]);
-    let hosts = spec.containers[0].handlers().map(|one| format!("{}{}", one.tcp_socket.host, one.http_get.host));
+    let main = &spec.containers[0];
+    assert_eq!(main.ports, [port]);
+    assert_eq!([&main.command[0], &main.args[0], &main.env[0].name], ["db", "--verbose", "POD"]);
+    assert_eq!(main.volume_mounts, [VolumeMount { name: "data".into(), mount_path: "/data".into() }]);
+    let hosts = main.handlers().map(|one| format!("{}{}", one.tcp_socket.host, one.http_get.host));
     assert_eq!(hosts, ["live", "ready", "start", "after", "before"]);
 
     assert!(spec.mounts_claim("data-db-0") && !spec.mounts_claim("data"));
@@ -104,7 +107,8 @@ fn a_service_has_its_ports_and_addresses() {
     assert_eq!(spec, expected);
     let addresses: Vec<_> = status.load_balancer.ingress.iter().map(|entry| entry.ip.as_deref()).collect();
     assert_eq!(addresses, [Some("192.0.2.1"), None]);
-    assert!(Condition::find(&status.conditions, "Healthy").unwrap().is_true());
+    let healthy = Condition::find(&status.conditions, "Healthy").unwrap();
+    assert_eq!((healthy.is_true(), healthy.reason.as_str(), healthy.observed_generation), (true, "Probed", 3));
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use kubestead_k8s::{Node, Taint, Whole};
 use kubestead_pki::{Certificate, Profile};
 use kubestead_spec::cluster::{Cluster, Domain, Effect, NodeDecl, Plugin, ProxyMode, Runtime};
 use kubestead_spec::kubeadm::KUBELET_CONFIG;
@@ -9,10 +10,8 @@ use kubestead_spec::layout::{self, PKI, port};
 use kubestead_spec::node::{Authority, Component, Leaf, NodeSpec};
 use kubestead_spec::survey::{Path, Port, numbers};
 use kubestead_spec::{Name, Version};
-use serde_json::Value;
 
 use super::file::is_replaced;
-use super::host::items;
 use super::{Host, Hosts, Obstacles, is_adopted};
 use crate::etcd_version::release_of;
 use crate::{Change, Observed, Refusal, diff, preflight, serving};
@@ -89,15 +88,10 @@ pub(super) fn alone(node: &Name, host: &Host, obstacles: &mut Obstacles) {
     }
 }
 
-pub(super) fn internal_address(node: &Value) -> Option<&str> {
-    let entry = items(&node["status"]["addresses"]).iter().find(|entry| entry["type"] == "InternalIP");
-    entry?["address"].as_str()
-}
-
 /// Returns the version that all API servers and kubelets run. Refuses a cluster in which they differ.
 pub fn version(hosts: &Hosts, observed: &Observed) -> Result<Version, Refusal> {
     let kubelets = observed.api.iter().flat_map(|api| api.nodes.values());
-    let kubelets = kubelets.filter_map(|node| node["status"]["nodeInfo"]["kubeletVersion"].as_str());
+    let kubelets = kubelets.filter_map(|node| node.kubelet_version());
     let running = kubelets.chain(hosts.values().filter_map(|host| host.api_version.as_deref()));
     let dotted = |text: &str| numbers(text).iter().take(3).map(u32::to_string).collect::<Vec<_>>().join(".");
     let running = Vec::from_iter(running.map(dotted).collect::<BTreeSet<String>>());
@@ -162,7 +156,8 @@ pub(super) fn members(cluster: &Cluster, observed: &Observed, hosts: &Hosts, obs
         hosts.values().any(|host| host.name == name) || nodes.iter().any(|node| node.name.as_str() == name)
     };
     for (name, node) in observed.api.iter().flat_map(|api| &api.nodes).filter(|(name, _)| !is_listed(name)) {
-        let cause = format!("the Node {name} at {} is not in the file", internal_address(node).unwrap_or("no address"));
+        let cause =
+            format!("the Node {name} at {} is not in the file", node.internal_address().unwrap_or("no address"));
         obstacles.add(None, cause, "list its host; or, if that is gone, delete the Node");
     }
     let Ok(members) = &observed.etcd else { return };
@@ -186,7 +181,7 @@ pub(super) fn members(cluster: &Cluster, observed: &Observed, hosts: &Hosts, obs
 pub(super) fn entry(node: &NodeDecl<'_>, host: &Host, observed: &Observed, obstacles: &mut Obstacles) -> bool {
     let (name, found) = (&node.name, observed.node_object(&node.name));
     let address = observed.machines.get(name).and_then(|machine| machine.address);
-    let own = found.and_then(internal_address);
+    let own = found.and_then(Node::internal_address);
     let (cause, cure) = if host.name != name.as_str() {
         (format!("its Node is {}", host.name), format!("give its entry `name: {}`", host.name))
     } else if host.is_control_plane() != node.is_control_plane() {
@@ -215,7 +210,7 @@ pub(super) fn entry(node: &NodeDecl<'_>, host: &Host, observed: &Observed, obsta
 /// Checks a host's current settings against the spec that it would run after the adoption.
 pub(super) fn settings(
     (cluster, node): (&Cluster, &NodeDecl<'_>),
-    (host, found): (&Host, &Value),
+    (host, found): (&Host, &Node),
     (spec, changes): (&NodeSpec, &[Change]),
     obstacles: &mut Obstacles,
 ) {
@@ -251,16 +246,14 @@ pub(super) fn settings(
         }
     }
     let is_inside = |range: &str| range.parse().is_ok_and(|range| network.pod_cidr.overlaps(range));
-    if let Some(range) = found["spec"]["podCIDR"].as_str().filter(|range| !is_inside(range)) {
+    if let Some(range) = found.spec.pod_cidr.as_deref().filter(|range| !is_inside(range)) {
         refuse(format!("its pod range {range} is outside network.podCIDR"), "set that to the cluster's range".into());
     }
     for taint in node.taints(cluster).iter().filter(|taint| taint.effect == Effect::NoExecute) {
-        let is_it = |own: &Value| {
-            own["key"] == taint.key.to_string()
-                && own["effect"] == "NoExecute"
-                && own["value"].as_str().unwrap_or_default() == taint.value.to_string()
+        let is_it = |own: &Whole<Taint>| {
+            own.key == taint.key.to_string() && own.effect == "NoExecute" && own.value == taint.value.to_string()
         };
-        if !items(&found["spec"]["taints"]).iter().any(is_it) {
+        if !found.spec.taints.iter().any(is_it) {
             refuse(format!("the new taint {} would evict its pods", taint.key), "add it after the adoption".into());
         }
     }

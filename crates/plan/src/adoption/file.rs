@@ -3,6 +3,7 @@
 
 use std::collections::BTreeSet;
 
+use kubestead_k8s::{Node, Whole};
 use kubestead_render::fill;
 use kubestead_spec::cluster::{CONTROL_PLANE_LABEL, Cluster, Domain, NodeDecl, tuning_field};
 use kubestead_spec::layout::PKI;
@@ -11,7 +12,7 @@ use kubestead_spec::node::{Authority, Component, FlagValue};
 use kubestead_spec::{Cidr, Endpoint};
 use serde_json::{Map, Value, json};
 
-use super::checks::{api_names, internal_address};
+use super::checks::api_names;
 use super::host::items;
 use super::{Host, Hosts};
 use crate::Api;
@@ -124,10 +125,8 @@ fn carried(cluster: &Cluster, node: &NodeDecl<'_>, host: &Host, name_server: &Va
 fn of_the_cluster(cluster: &Cluster, hosts: &Hosts, api: &Api) -> Value {
     let first = hosts.values().find(|host| host.is_control_plane());
     let flag = |component, name| first.and_then(|host| host.flag(component, name));
-    let is_tainted = |host: &Host| {
-        let mut taints = api.nodes.get(&host.name).into_iter().flat_map(|node| items(&node["spec"]["taints"]));
-        taints.any(|taint| taint["key"] == CONTROL_PLANE_LABEL && taint["effect"] == "NoSchedule")
-    };
+    let is_tainted =
+        |host: &Host| api.node(&host.name).is_some_and(|node| node.has_no_schedule_taint(CONTROL_PLANE_LABEL));
     let mut network = json!({
         "podCIDR": flag(Component::ControllerManager, "cluster-cidr"),
         "serviceCIDR": flag(Component::ApiServer, "service-cluster-ip-range"),
@@ -154,7 +153,7 @@ fn more_names(cluster: &Cluster, hosts: &Hosts, api: &Api, domain: &Domain) -> B
         let ours = format!(
             "{} {} {} localhost 127.0.0.1 kubernetes kubernetes.default kubernetes.default.svc kubernetes.default.svc.{domain}",
             host.name,
-            api.nodes.get(&host.name).and_then(internal_address).unwrap_or_default(),
+            api.node(&host.name).and_then(Node::internal_address).unwrap_or_default(),
             range.map(|range| range.nth(1).to_string()).unwrap_or_default(),
         );
         names.extend(api_names(host).into_iter().filter(|name| !ours.split(' ').any(|own| own == name)));
@@ -170,13 +169,13 @@ pub fn complete(mut document: Value, cluster: &Cluster, hosts: &Hosts, api: &Api
     let domain = domain_of(hosts).unwrap_or_else(|| cluster.spec.network.domain.clone());
     // The cluster keeps its own network plugin, and we do not control whether that plugin encrypts.
     let mut addresses =
-        api.nodes.values().filter_map(|node| internal_address(node)?.parse::<std::net::Ipv4Addr>().ok());
+        api.nodes.values().filter_map(|node| node.internal_address()?.parse::<std::net::Ipv4Addr>().ok());
     if addresses.any(|address| !address.is_private()) {
         fill(spec, json!({"network": {"encryption": "off"}}));
     }
     // An endpoint that is just one node is not kept, since it is no better than any other node's address.
     let is_a_node =
-        |host: &str| api.nodes.iter().any(|(name, node)| name == host || internal_address(node) == Some(host));
+        |host: &str| api.nodes.iter().any(|(name, node)| name == host || node.internal_address() == Some(host));
     if let Some(endpoint) = endpoint.filter(|endpoint| !is_a_node(&endpoint.host)) {
         fill(spec, json!({"api": {"address": endpoint}}));
     }
@@ -194,7 +193,7 @@ pub fn complete(mut document: Value, cluster: &Cluster, hosts: &Hosts, api: &Api
         let mut settings = Vec::new();
         for (index, node, host) in group.filter_map(|(index, node)| Some((index, node, hosts.get(&node.name)?))) {
             let mut entry = json!({"name": host.name});
-            let address = api.nodes.get(&host.name).and_then(internal_address);
+            let address = api.node(&host.name).and_then(Node::internal_address);
             address.into_iter().for_each(|address| entry["privateAddress"] = address.into());
             spec.pointer_mut(&format!("{place}/hosts/{index}")).into_iter().for_each(|own| fill(own, entry.clone()));
             settings.push((&host.name, carried(cluster, node, host, &name_server, &domain)));
@@ -215,17 +214,14 @@ pub fn complete(mut document: Value, cluster: &Cluster, hosts: &Hosts, api: &Api
 /// Lists every Node as a host in the `spec` of a cluster file. The host `known` is reached at `address`, and the others
 /// at their Nodes' addresses of the same type.
 pub fn list_hosts(spec: &mut Value, api: &Api, known: &Host, address: &str) {
-    fn listed(node: &Value) -> &[Value] {
-        items(&node["status"]["addresses"])
-    }
     let given =
-        api.nodes.get(&known.name).and_then(|node| listed(node).iter().find(|entry| entry["address"] == address));
-    let entry = |(name, node): (&String, &Value)| {
-        let alike = listed(node).iter().find(|entry| given.is_some_and(|given| given["type"] == entry["type"]));
-        let other = alike.and_then(|entry| entry["address"].as_str()).or(internal_address(node)).unwrap_or(name);
+        api.node(&known.name).and_then(|node| node.status.addresses.iter().find(|entry| entry.address == address));
+    let entry = |(name, node): (&String, &Whole<Node>)| {
+        let alike = node.status.addresses.iter().find(|entry| given.is_some_and(|given| given.kind == entry.kind));
+        let other = alike.map(|entry| entry.address.as_str()).or(node.internal_address()).unwrap_or(name);
         json!({"name": name, "address": if *name == known.name { address } else { other }})
     };
-    let is_control_plane = |(_, node): &(&String, &Value)| !node["metadata"]["labels"][CONTROL_PLANE_LABEL].is_null();
+    let is_control_plane = |(_, node): &(&String, &Whole<Node>)| node.metadata.label(CONTROL_PLANE_LABEL).is_some();
     let (control_plane_nodes, workers): (Vec<_>, Vec<_>) = api.nodes.iter().partition(is_control_plane);
     spec["controlPlane"] = json!({"hosts": control_plane_nodes.into_iter().map(entry).collect::<Vec<_>>()});
     if !workers.is_empty() {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use kubestead_k8s::{Container, PodSpec, VolumeMount, read_spec};
 use kubestead_render::fill;
 use kubestead_spec::cluster::Domain;
 use kubestead_spec::kubeadm::{KUBELET_CONFIG, MANIFESTS, Reading, manifest};
@@ -77,14 +78,14 @@ fn by_name(list: Vec<(String, String)>) -> Flags {
 }
 
 /// Translates a path inside a static pod to the path on its host. Any other value is returned unchanged.
-fn on_host(pod: &Value, value: String) -> String {
-    let leads = |mount: &Value| {
-        let rest = value.strip_prefix(mount["mountPath"].as_str()?.trim_end_matches('/'))?;
-        let volume = items(&pod["volumes"]).iter().find(|volume| volume["name"] == mount["name"])?;
-        let folder = volume["hostPath"]["path"].as_str()?.trim_end_matches('/');
+fn on_host(pod: &PodSpec, container: &Container, value: String) -> String {
+    let leads = |mount: &VolumeMount| {
+        let rest = value.strip_prefix(mount.mount_path.trim_end_matches('/'))?;
+        let volume = pod.volumes.iter().find(|volume| volume.name == mount.name)?;
+        let folder = volume.host_path.as_ref()?.path.trim_end_matches('/');
         (rest.is_empty() || rest.starts_with('/')).then(|| (rest.len(), format!("{folder}{rest}")))
     };
-    let nearest = items(&pod["containers"][0]["volumeMounts"]).iter().filter_map(leads).min();
+    let nearest = container.volume_mounts.iter().filter_map(leads).min();
     nearest.map_or(value.clone(), |(_, path)| path)
 }
 
@@ -131,13 +132,12 @@ impl Host {
             (vec![(Component::Kubelet, flags(kubelet.iter().map(String::as_str)))], Vec::new());
         for (component, path) in Component::CONTROL_PLANE.map(|component| (component, manifest(component))) {
             let Some(text) = reading.file(&path) else { continue };
-            let pod = &document(text).ok_or_else(|| unreadable(&path))?["spec"];
-            let container = &pod["containers"][0];
-            let words = items(&container["command"]).iter().chain(items(&container["args"])).filter_map(Value::as_str);
-            lists
-                .push((component, flags(words).into_iter().map(|(name, value)| (name, on_host(pod, value))).collect()));
-            let names = items(&container["env"]).iter().filter_map(|variable| variable["name"].as_str());
-            variables.extend(names.map(|name| (component, name.to_owned())));
+            let pod: PodSpec = read_spec(&document(text).ok_or_else(|| unreadable(&path))?);
+            let container = pod.containers.first().cloned().unwrap_or_default();
+            let given = flags(container.command.iter().chain(&container.args).map(String::as_str));
+            let translated = given.into_iter().map(|(name, value)| (name, on_host(&pod, &container, value)));
+            lists.push((component, translated.collect()));
+            variables.extend(container.env.into_iter().map(|variable| (component, variable.name)));
         }
         let mut all: BTreeMap<Component, Flags> =
             lists.into_iter().map(|(component, list)| (component, by_name(list))).collect();

@@ -1,5 +1,6 @@
 //! The ConfigMap with the last applied file and its lock. The role `view` reads it, so it holds nothing private.
 
+use kubestead_k8s::ConfigMap;
 use kubestead_pki::Secrets;
 use kubestead_spec::applied::COMPLETE;
 use kubestead_spec::layout::NAMESPACE;
@@ -15,22 +16,25 @@ const SEAL: &str = "cluster.lock.seal";
 
 /// Returns the lock in the `applied` ConfigMap, for a run on a node, if its seal is valid. The seal keeps someone who
 /// may only edit ConfigMaps from choosing that run's binaries.
-pub fn sealed_lock(applied: &Value, secrets: &Secrets) -> Option<Lock> {
-    let text = applied["data"][LOCK].as_str().filter(|text| applied["data"][SEAL] == secrets.seal(text))?;
+pub fn sealed_lock(applied: &ConfigMap, secrets: &Secrets) -> Option<Lock> {
+    let text = applied.text(LOCK).filter(|text| applied.text(SEAL) == Some(&secrets.seal(text)))?;
     Lock::parse("", text.as_bytes()).ok()
 }
 
 /// Returns the published file, unless parts of it are withheld.
 pub fn complete_file(api: &Api) -> Option<Value> {
-    let data = &api.objects.get(APPLIED.0)?["data"];
-    serde_json::from_str(data[APPLIED.1].as_str().filter(|_| data[COMPLETE] != "false")?).ok()
+    let applied: ConfigMap = api.object(APPLIED.0)?;
+    if applied.text(COMPLETE) == Some("false") {
+        return None;
+    }
+    serde_json::from_str(applied.text(APPLIED.1)?).ok()
 }
 
 /// Returns whether an older release has published the file, and its agents still run. Those agents take the file for
 /// backups from the ConfigMap and keep no other record, so the ConfigMap must hold the whole file until they have been
 /// replaced.
 fn serves_older_agents(desired: &Desired, observed: &Observed, api: &Api) -> bool {
-    let is_older_form = api.objects.get(APPLIED.0).is_some_and(|found| found["data"][COMPLETE].is_null());
+    let is_older_form = api.object::<ConfigMap>(APPLIED.0).is_some_and(|found| found.text(COMPLETE).is_none());
     let runs_other_agent = |name| {
         let running = observed.spec(name).and_then(|spec| spec.binary(Component::Agent.binary()));
         running.zip(desired.agents.get(&observed.arch(name))).is_some_and(|(running, ours)| running.file != ours.file)

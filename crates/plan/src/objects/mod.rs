@@ -13,6 +13,7 @@ pub mod trust;
 
 use std::collections::BTreeSet;
 
+use kubestead_k8s::{AnyObject, ObjectMeta, edit, read, read_metadata};
 use kubestead_spec::Name;
 use kubestead_spec::layout::NAMESPACE;
 use kubestead_spec::pool::CONFIG_PREFIX;
@@ -80,23 +81,17 @@ pub fn lists() -> impl Iterator<Item = (&'static str, String)> {
 /// Returns the API path of an object, or `None` if its kind is not one that we write.
 pub fn path(kind: &str, object: &Value) -> Option<String> {
     let (_, version, plural) = KINDS.into_iter().find(|(name, ..)| *name == kind)?;
-    let namespace = object["metadata"]["namespace"].as_str().map(|namespace| format!("/namespaces/{namespace}"));
-    Some(format!(
-        "{}{}/{plural}/{}",
-        prefix(version),
-        namespace.unwrap_or_default(),
-        object["metadata"]["name"].as_str()?
-    ))
+    let ObjectMeta { namespace, name, .. } = read_metadata(object);
+    let within = if namespace.is_empty() { String::new() } else { format!("/namespaces/{namespace}") };
+    Some(format!("{}{within}/{plural}/{name}", prefix(version)))
 }
 
 fn object(kind: &str, namespace: Option<&str>, name: &str, mut content: Value) -> Value {
-    content["apiVersion"] = json!(KINDS.iter().find(|(known, ..)| *known == kind).map(|(_, version, _)| version));
-    content["kind"] = kind.into();
-    content["metadata"]["name"] = name.into();
-    content["metadata"]["labels"][OWNER_LABEL.0] = OWNER_LABEL.1.into();
-    if let Some(namespace) = namespace {
-        content["metadata"]["namespace"] = namespace.into();
-    }
+    let version = KINDS.iter().find(|(known, ..)| *known == kind).map_or("", |(_, version, _)| version);
+    edit::set_kind(&mut content, version, kind);
+    edit::set_name(&mut content, name);
+    edit::set_label(&mut content, OWNER_LABEL.0, OWNER_LABEL.1);
+    edit::set_namespace(&mut content, namespace.unwrap_or_default());
     content
 }
 
@@ -131,10 +126,10 @@ fn role(namespace: &str, name: &str, rules: Value, groups: &[&str]) -> [Value; 2
 }
 
 fn apply(body: Value, api: &Api) -> Option<Write> {
-    let kind = body["kind"].as_str()?;
-    let path = path(kind, &body)?;
+    let AnyObject { kind, metadata, .. } = read(&body);
+    let path = path(&kind, &body)?;
     let found = api.objects.get(&path);
-    let setting = format!("{kind} {}", body["metadata"]["name"].as_str()?);
+    let setting = format!("{kind} {}", metadata.name);
     let change = Change::live(Setting::Other(setting), found.map(|_| "outdated".into()), Some("current".into()));
     (!found.is_some_and(|found| covers(found, &body))).then(|| Write {
         method: Method::Apply,
@@ -144,18 +139,16 @@ fn apply(body: Value, api: &Api) -> Option<Write> {
     })
 }
 
-fn delete(path: &str, found: &Value) -> Write {
+fn delete(path: &str, found: &ObjectMeta) -> Write {
     let (name, plural) = (path.rsplit('/').next().unwrap_or_default(), path.rsplit('/').nth(1).unwrap_or_default());
     let kind = KINDS.iter().find(|(.., known)| *known == plural).map_or("Node", |(kind, ..)| kind);
     let change = Change::live(Setting::Other(format!("{kind} {name}")), Some("present".into()), None);
-    Write { method: Method::Delete, path: path.into(), body: found["metadata"]["uid"].clone(), changes: vec![change] }
+    Write { method: Method::Delete, path: path.into(), body: json!(found.uid), changes: vec![change] }
 }
 
 /// Returns whether an object with our label is one that we create and delete as pools, members and settings change. A
 /// user's copy of such an object does not count.
-fn comes_and_goes(object: &Value) -> bool {
-    let metadata = &object["metadata"];
-    let mut managers = metadata["managedFields"].as_array().into_iter().flatten();
+fn comes_and_goes(metadata: &ObjectMeta) -> bool {
     let series = [
         (NAMESPACE, CONFIG_PREFIX),
         (NAMESPACE, "roster-"),
@@ -163,11 +156,8 @@ fn comes_and_goes(object: &Value) -> bool {
         ("kube-system", network::PODS),
         ("", network::PODS),
     ];
-    managers.any(|entry| entry["manager"] == MANAGER && entry["operation"] == "Apply")
-        && series.iter().any(|(namespace, start)| {
-            metadata["namespace"].as_str().unwrap_or_default() == *namespace
-                && metadata["name"].as_str().is_some_and(|name| name.starts_with(start))
-        })
+    metadata.is_applied_by(MANAGER)
+        && series.iter().any(|(namespace, start)| metadata.namespace == *namespace && metadata.name.starts_with(start))
 }
 
 /// Returns the ConfigMap that records which Pod Security level the namespaces' labels are ready for.
@@ -194,17 +184,19 @@ pub fn writes(desired: &Desired, observed: &Observed, roster: &Roster, api: &Api
         pools::objects(desired, observed, roster, api)?,
     ]
     .concat();
-    let wanted: BTreeSet<String> = objects.iter().filter_map(|object| path(object["kind"].as_str()?, object)).collect();
-    let stale = api.objects.iter().filter(|(path, found)| !wanted.contains(*path) && comes_and_goes(found));
+    let wanted: BTreeSet<String> =
+        objects.iter().filter_map(|object| path(&read::<AnyObject>(object).kind, object)).collect();
+    let unwanted = api.objects.iter().filter(|(path, _)| !wanted.contains(*path));
+    let stale = unwanted.map(|(path, found)| (path, read_metadata(found))).filter(|(_, found)| comes_and_goes(found));
     let names: BTreeSet<&Name> = roster.members.keys().chain(roster.banned()).collect();
     let nodes =
-        names.into_iter().filter_map(|name| nodes::write(&desired.cluster, roster, name, api.nodes.get(name.as_str())));
+        names.into_iter().filter_map(|name| nodes::write(&desired.cluster, roster, name, api.node(name.as_str())));
     let applied = objects.into_iter().filter_map(|object| apply(object, api));
     Ok(applied
         .chain(nodes)
         .chain(pod_security::writes(desired, observed, api))
         .chain(trust::write(desired, observed, api))
-        .chain(stale.map(|(path, found)| delete(path, found)))
+        .chain(stale.map(|(path, found)| delete(path, &found)))
         .collect())
 }
 

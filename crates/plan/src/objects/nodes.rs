@@ -3,8 +3,7 @@
 //!
 //! An annotation lists the labels and taints that are ours, so that those of others stay.
 
-use std::collections::BTreeMap;
-
+use kubestead_k8s::{Labels, Node, Taint, Whole, edit, read, read_metadata};
 use kubestead_spec::cluster::{Cluster, NodeDecl};
 use kubestead_spec::roster::{Member, Roster};
 use kubestead_spec::{Digest, Name};
@@ -26,24 +25,22 @@ struct Managed {
     taints: Vec<String>,
 }
 
-fn text(value: &Value) -> String {
-    value.as_str().unwrap_or_default().to_owned()
-}
-
 fn seal(annotation: &str) -> String {
     Digest::of(annotation.as_bytes()).to_string()[..32].into()
 }
 
-fn taint_id(taint: &Value) -> String {
-    format!("{}:{}", text(&taint["key"]), text(&taint["effect"]))
+fn taint_id(taint: &Taint) -> String {
+    format!("{}:{}", taint.key, taint.effect)
 }
 
 /// Returns the write that brings a member's Node up to date, if one is needed. A revoked node's Node is deleted, and a
 /// Node of any other name is left alone.
-pub fn write(cluster: &Cluster, roster: &Roster, name: &Name, found: Option<&Value>) -> Option<Write> {
+pub fn write(cluster: &Cluster, roster: &Roster, name: &Name, found: Option<&Node>) -> Option<Write> {
     match roster.members.get(name) {
         Some(member) => keep(cluster, &cluster.describe(name, member)?, member, found),
-        None => found.filter(|_| roster.banned().contains(name)).map(|found| super::delete(&path(name), found)),
+        None => {
+            found.filter(|_| roster.banned().contains(name)).map(|found| super::delete(&path(name), &found.metadata))
+        }
     }
 }
 
@@ -56,7 +53,7 @@ pub fn is_renewal(write: &Write, roster: &Roster) -> bool {
 /// Returns the name of the Node that a write creates or changes.
 pub fn written_by(write: &Write) -> Option<Name> {
     match (write.method, write.path.strip_prefix(ALL)?) {
-        (Method::Create, _) => write.body["metadata"]["name"].as_str()?.parse().ok(),
+        (Method::Create, _) => read_metadata(&write.body).name.parse().ok(),
         (Method::Merge, rest) => rest.strip_prefix('/')?.parse().ok(),
         _ => None,
     }
@@ -66,73 +63,97 @@ pub fn path(name: &Name) -> String {
     format!("{ALL}/{name}")
 }
 
-pub fn is_ours(node: &Value) -> bool {
-    node["metadata"]["annotations"][MANAGED].is_string()
+pub fn is_ours(node: &Node) -> bool {
+    node.metadata.annotation(MANAGED).is_some()
 }
 
-fn keep(cluster: &Cluster, node: &NodeDecl<'_>, member: &Member, found: Option<&Value>) -> Option<Write> {
-    let name = &node.name;
-    let labels: BTreeMap<String, String> =
-        node.labels().iter().map(|(key, value)| (key.to_string(), value.to_string())).collect();
+/// Returns a Node's `MANAGED` annotation, or an empty text if its seal does not match.
+fn sealed_annotation(node: &Node) -> &str {
+    let annotation = node.metadata.annotation(MANAGED).unwrap_or_default();
+    if node.metadata.label(SEAL) == Some(&seal(annotation)) { annotation } else { "" }
+}
+
+/// Returns the fields that we set in a member's Node.
+fn wanted(cluster: &Cluster, node: &NodeDecl<'_>, member: &Member) -> Whole<Node> {
+    let labels: Labels = node.labels().iter().map(|(key, value)| (key.to_string(), value.to_string())).collect();
     let taints: Vec<Value> = node.taints(cluster).iter().map(|taint| json!(taint)).collect();
-    let managed = Managed { labels: labels.keys().cloned().collect(), taints: taints.iter().map(taint_id).collect() };
-    let annotation = json!(managed).to_string();
-    let network = &cluster.spec.network;
-    let ipv6 = network.ipv6.map(|ipv6| json!(ipv6.pod_cidr.for_node(network.pod_cidr, member.pod_range)));
-    let ranges: Vec<Value> = [json!(member.pod_range)].into_iter().chain(ipv6).collect();
-    let mut body = json!({
-        "metadata": {"labels": labels, "annotations": {MANAGED: annotation}},
-        "spec": {"podCIDR": member.pod_range, "podCIDRs": ranges, "taints": taints},
-    });
-    body["metadata"]["labels"][SEAL] = seal(&annotation).into();
-    if member.range().is_none() {
-        body["spec"] = json!({"taints": taints});
+    let taint_ids = taints.iter().map(|taint| taint_id(&read(taint))).collect();
+    let annotation = json!(Managed { labels: labels.keys().cloned().collect(), taints: taint_ids }).to_string();
+
+    let mut spec = json!({"taints": taints});
+    if member.range().is_some() {
+        let network = &cluster.spec.network;
+        let ipv6 = network.ipv6.map(|ipv6| json!(ipv6.pod_cidr.for_node(network.pod_cidr, member.pod_range)));
+        let ranges: Vec<Value> = [json!(member.pod_range)].into_iter().chain(ipv6).collect();
+        spec = json!({"podCIDR": member.pod_range, "podCIDRs": ranges, "taints": taints});
     }
-    let provider_id = member.cloud.as_ref().map(|cloud| cloud.provider_id.as_str());
-    provider_id.into_iter().for_each(|id| body["spec"]["providerID"] = id.into());
+    if let Some(cloud) = &member.cloud {
+        spec["providerID"] = cloud.provider_id.as_str().into();
+    }
+    let mut body = json!({"metadata": {"labels": labels, "annotations": {MANAGED: annotation}}, "spec": spec});
+    edit::set_label(&mut body, SEAL, seal(&annotation));
+    Whole::new(body)
+}
+
+fn keep(cluster: &Cluster, node: &NodeDecl<'_>, member: &Member, found: Option<&Node>) -> Option<Write> {
+    let wanted = wanted(cluster, node, member);
+    let Some(found) = found else { return Some(create(&node.name, &wanted)) };
     // A provider ID is immutable, and a Node with another one belongs to a machine that is gone, so the Node is
     // deleted.
-    if let Some(old) =
-        found.filter(|found| found["spec"]["providerID"].as_str().zip(provider_id).is_some_and(|(old, new)| old != new))
+    if let (Some(old), Some(new)) = (&found.spec.provider_id, &wanted.spec.provider_id)
+        && old != new
     {
-        return Some(super::delete(&path(name), old));
+        return Some(super::delete(&path(&node.name), &found.metadata));
     }
-    let Some(found) = found else {
-        (body["apiVersion"], body["kind"], body["metadata"]["name"]) = ("v1".into(), "Node".into(), json!(name));
-        let changes = vec![Change::live(Setting::Other(format!("Node {name}")), None, Some("current".into()))];
-        return Some(Write { method: Method::Create, path: ALL.into(), body, changes });
+    update(&node.name, found, &wanted)
+}
+
+fn create(name: &Name, wanted: &Whole<Node>) -> Write {
+    let mut body = wanted.json().clone();
+    edit::set_kind(&mut body, "v1", "Node");
+    edit::set_name(&mut body, name.as_str());
+    let changes = vec![Change::live(Setting::Other(format!("Node {name}")), None, Some("current".into()))];
+    Write { method: Method::Create, path: ALL.into(), body, changes }
+}
+
+/// Returns a Node's pod range, and those of its labels and taints that `ours` lists, as a plan shows them.
+fn settings(name: &Name, node: &Node, ours: &Managed) -> Values {
+    let labels = ours.labels.iter().filter_map(|key| Some((format!("{name} label {key}"), node.metadata.label(key)?)));
+    let taints = node.spec.taints.iter().filter(|taint| ours.taints.contains(&taint_id(taint)));
+    let taints = taints.map(|taint| (format!("{name} taint {}", taint_id(taint)), taint.value.as_str()));
+    let range = node.spec.pod_cidr.as_deref().map(|range| (format!("{name} pod range"), range));
+    labels.chain(taints).chain(range).map(|(setting, value)| (Setting::Other(setting), value.to_owned())).collect()
+}
+
+/// Returns the merge patch that gives an existing Node our fields, or `None` if it has them.
+fn update(name: &Name, found: &Node, wanted: &Whole<Node>) -> Option<Write> {
+    let (old_annotation, new_annotation) = (sealed_annotation(found), sealed_annotation(wanted));
+    let before: Managed = serde_json::from_str(old_annotation).unwrap_or_default();
+    let after: Managed = serde_json::from_str(new_annotation).unwrap_or_default();
+    let ours = Managed {
+        labels: [before.labels.as_slice(), &after.labels].concat(),
+        taints: [before.taints, after.taints].concat(),
     };
 
-    let recorded = Some(text(&found["metadata"]["annotations"][MANAGED]));
-    let recorded = recorded.filter(|recorded| found["metadata"]["labels"][SEAL] == seal(recorded)).unwrap_or_default();
-    let before: Managed = serde_json::from_str(&recorded).unwrap_or_default();
-    let is_ours = |taint: &Value| [&before, &managed].iter().any(|list| list.taints.contains(&taint_id(taint)));
-    let (ours, theirs): (Vec<Value>, Vec<Value>) =
-        found["spec"]["taints"].as_array().into_iter().flatten().cloned().partition(is_ours);
-    let settings = |labels: &Value, taints: &[Value], range: &Value| -> Values {
-        let keys = before.labels.iter().chain(&managed.labels).filter(|key| labels[key].is_string());
-        let labels = keys.map(|key| (format!("{name} label {key}"), text(&labels[key])));
-        let taints = taints.iter().map(|taint| (format!("{name} taint {}", taint_id(taint)), text(&taint["value"])));
-        let range = range.as_str().map(|range| (format!("{name} pod range"), range.into()));
-        labels.chain(taints).chain(range).map(|(setting, value)| (Setting::Other(setting), value)).collect()
-    };
-    let mut changes = changes_between(
-        &settings(&found["metadata"]["labels"], &ours, &found["spec"]["podCIDR"]),
-        &settings(&body["metadata"]["labels"], &taints, &body["spec"]["podCIDR"]),
-    );
-    let unset = provider_id.filter(|_| found["spec"]["providerID"].is_null());
-    changes.extend(unset.map(|id| Change::live(Setting::Other(format!("{name} provider ID")), None, Some(id.into()))));
-    if changes.is_empty() && recorded != annotation {
-        changes.push(Change::live(
-            Setting::Other(format!("{name} annotation {MANAGED}")),
-            Some(recorded),
-            Some(annotation),
-        ));
+    let mut changes = changes_between(&settings(name, found, &ours), &settings(name, wanted, &ours));
+    if let (None, Some(id)) = (&found.spec.provider_id, &wanted.spec.provider_id) {
+        changes.push(Change::live(Setting::Other(format!("{name} provider ID")), None, Some(id.clone())));
     }
-    for dropped in before.labels.iter().filter(|key| !labels.contains_key(*key)) {
-        body["metadata"]["labels"][dropped] = Value::Null;
+    if changes.is_empty() {
+        if old_annotation == new_annotation {
+            return None;
+        }
+        let setting = Setting::Other(format!("{name} annotation {MANAGED}"));
+        changes.push(Change::live(setting, Some(old_annotation.into()), Some(new_annotation.into())));
     }
-    body["spec"]["taints"] = [theirs, taints].concat().into();
-    body["metadata"]["resourceVersion"] = found["metadata"]["resourceVersion"].clone();
-    (!changes.is_empty()).then(|| Write { method: Method::Merge, path: path(name), body, changes })
+
+    let mut body = wanted.json().clone();
+    for dropped in before.labels.iter().filter(|key| !after.labels.contains(key)) {
+        edit::set_label(&mut body, dropped, Value::Null);
+    }
+    // A merge patch replaces the whole list, so it repeats the taints of others.
+    let theirs = found.spec.taints.iter().filter(|taint| !ours.taints.contains(&taint_id(taint)));
+    body["spec"]["taints"] = theirs.chain(&wanted.spec.taints).map(|taint| taint.json().clone()).collect();
+    edit::require_version(&mut body, found.metadata.resource_version.as_deref());
+    Some(Write { method: Method::Merge, path: path(name), body, changes })
 }

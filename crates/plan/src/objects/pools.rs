@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use kubestead_k8s::ConfigMap;
 use kubestead_pki::{NODE_GROUP, Secrets, Signed};
 use kubestead_spec::layout::NAMESPACE;
 use kubestead_spec::node::Component;
@@ -14,11 +15,11 @@ use crate::{Api, Desired, Observed, Refusal, Route, template};
 
 /// Returns the signed template. Signing gives a different result each time, so the published one is kept for as long as
 /// its content is current.
-fn signed(template: &Template, published: &Value, secrets: &Secrets) -> Result<Value, Refusal> {
+fn signed(template: &Template, published: Option<&str>, secrets: &Secrets) -> Result<Value, Refusal> {
     let signers = secrets.trusted_signers()?;
-    let found = published.as_str().and_then(|text| serde_json::from_str::<Signed>(text).ok());
+    let found = published.and_then(|text| serde_json::from_str::<Signed>(text).ok());
     match found.and_then(|found| found.open::<Template>(secrets.cluster_id, &signers[..1]).ok()) {
-        Some(found) if found == *template => Ok(published.clone()),
+        Some(found) if found == *template => Ok(published.into()),
         _ => Ok(json!(secrets.sign(template)?).to_string().into()),
     }
 }
@@ -37,14 +38,12 @@ pub(super) fn objects(
     for pool in &desired.cluster.spec.pools {
         let (name, group) = (config_name(&pool.name), token_group(&pool.name));
         let mut config = object("ConfigMap", Some(NAMESPACE), &name, json!({}));
-        let published = path("ConfigMap", &config)
-            .and_then(|path| api.objects.get(&path))
-            .map_or(&Value::Null, |found| &found["data"]);
+        let published: ConfigMap = path("ConfigMap", &config).and_then(|path| api.object(&path)).unwrap_or_default();
         let mut data = Map::new();
         // The published templates stay as they are until all API servers are upgraded, since no machine may join with a
         // kubelet that is newer than an API server.
         if !route.is_settled {
-            data = published.as_object().cloned().unwrap_or_default();
+            data = published.data.iter().map(|(key, text)| (key.clone(), json!(text))).collect();
         }
         for release in
             arches.iter().filter(|_| route.is_settled).filter_map(|arch| desired.locked(route.target(), *arch))
@@ -56,7 +55,7 @@ pub(super) fn objects(
                     .binary(Component::Agent.binary())
                     .map(|agent| (agent_key(release.arch), json!(agent.file.sha256))),
             );
-            data.insert(key.clone(), signed(&template, &published[key], secrets)?);
+            data.insert(key.clone(), signed(&template, published.text(&key), secrets)?);
         }
         if !data.is_empty() {
             config["data"] = data.into();

@@ -1,6 +1,7 @@
 //! Removes retired CAs from the list by which extension API servers authenticate their clients. API servers only ever
 //! add to that list, so a retired CA would give access to the extension servers until it expires.
 
+use kubestead_k8s::ConfigMap;
 use kubestead_pki::Certificate;
 use kubestead_spec::Name;
 use kubestead_spec::node::Authority;
@@ -13,11 +14,11 @@ pub const PATH: &str = "/api/v1/namespaces/kube-system/configmaps/extension-apis
 
 /// Returns the write that removes retired CAs, but only once no API server would put them back.
 pub(super) fn write(desired: &Desired, observed: &Observed, api: &Api) -> Option<Write> {
-    let (secrets, found, mut data) = (desired.secrets.as_ref()?, api.objects.get(PATH)?, Map::new());
+    let (secrets, found, mut data) = (desired.secrets.as_ref()?, api.object::<ConfigMap>(PATH)?, Map::new());
     for (key, authority) in
         [("client-ca-file", Authority::Kubernetes), ("requestheader-client-ca-file", Authority::FrontProxy)]
     {
-        let (ours, listed) = (secrets.trust(authority), Certificate::parse_all(found["data"][key].as_str()?).ok()?);
+        let (ours, listed) = (secrets.trust(authority), Certificate::parse_all(found.text(key)?).ok()?);
         let agrees =
             |name: &Name| observed.spec(name).and_then(|spec| spec.file(&authority.trust_path())) == Some(&ours);
         let has_other = listed.iter().any(|certificate| !ours.contains(&certificate.to_pem()));
@@ -31,6 +32,6 @@ pub(super) fn write(desired: &Desired, observed: &Observed, api: &Api) -> Option
         Some("has a retired CA".into()),
         Some("current".into()),
     );
-    let body = json!({"metadata": {"resourceVersion": found["metadata"]["resourceVersion"]}, "data": data});
+    let body = json!({"metadata": {"resourceVersion": found.metadata.resource_version}, "data": data});
     (!data.is_empty()).then(|| Write { method: Method::Merge, path: PATH.into(), body, changes: vec![change] })
 }

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use kubestead_k8s::Namespace;
 use kubestead_spec::cluster::PodSecurity;
-use serde_json::Value;
 
 use super::labels::{ENFORCE, Labeller, level_of};
 use super::{EXEMPT_NAMESPACE, Need, Needs};
@@ -20,7 +20,7 @@ pub struct AddonPods {
 
 impl AddonPods {
     /// Records the level that one of the add-on's Namespace objects sets, if it sets one.
-    pub fn add_namespace(&mut self, name: &str, object: &Value) {
+    pub fn add_namespace(&mut self, name: &str, object: &Namespace) {
         self.labels.extend(level_of(object).map(|level| (name.to_owned(), level)));
     }
 }
@@ -48,7 +48,8 @@ fn level_after(labeller: &Labeller<'_>, observed: &Observed, name: &str) -> Leve
     if let Some(level) = observed.addon_demands.values().find_map(|demands| demands.pods.labels.get(name)) {
         return Level::Labelled(*level);
     }
-    let namespace = labeller.api.namespaces.objects.get(name).unwrap_or(&Value::Null);
+    let absent = Namespace::default();
+    let namespace = labeller.api.namespaces.objects.get(name).unwrap_or(&absent);
     match (labeller.label(name, namespace), level_of(namespace)) {
         (Some(label), _) => Level::Ours(label.level.unwrap_or(labeller.wanted)),
         (None, Some(level)) => Level::Labelled(level),

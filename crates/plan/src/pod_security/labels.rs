@@ -3,11 +3,12 @@
 
 use std::collections::BTreeSet;
 
+use kubestead_k8s::{Namespace, edit};
 use kubestead_spec::Name;
 use kubestead_spec::cluster::{Cluster, PodSecurity};
 use serde_json::{Value, json};
 
-use super::{EXEMPT_NAMESPACE, settled_level};
+use super::{EXEMPT_NAMESPACE, parse_level, settled_level};
 use crate::addons::{Addon, declared};
 use crate::objects::{Method, Write};
 use crate::{Api, Change, Desired, Observed, Setting};
@@ -21,16 +22,16 @@ const FOR_WORKLOADS: &str = "workloads";
 const FOR_ADDON: &str = "addon/";
 
 /// Returns the level that a Namespace object's own label sets.
-pub(super) fn level_of(namespace: &Value) -> Option<PodSecurity> {
-    serde_json::from_value(namespace["metadata"]["labels"][ENFORCE].clone()).ok()
+pub(super) fn level_of(namespace: &Namespace) -> Option<PodSecurity> {
+    parse_level(namespace.metadata.label(ENFORCE)?)
 }
 
-fn purpose_of(namespace: &Value) -> Option<&str> {
-    namespace["metadata"]["annotations"][PURPOSE].as_str()
+fn purpose_of(namespace: &Namespace) -> Option<&str> {
+    namespace.metadata.annotation(PURPOSE)
 }
 
 /// Returns the add-on for which a namespace is privileged.
-fn addon_of(namespace: &Value) -> Option<Name> {
+fn addon_of(namespace: &Namespace) -> Option<Name> {
     let name = purpose_of(namespace)?.strip_prefix(FOR_ADDON)?.parse().ok();
     name.filter(|_| level_of(namespace) == Some(PodSecurity::Privileged))
 }
@@ -51,8 +52,9 @@ pub struct Label {
 }
 
 impl Label {
-    /// Returns the label that an add-on's namespace still needs. Null stands for a namespace that does not exist yet.
-    pub fn for_addon(addon: &Addon, namespace: &Value) -> Option<Self> {
+    /// Returns the label that an add-on's namespace still needs. An empty `Namespace` stands for one that does not
+    /// exist yet.
+    pub fn for_addon(addon: &Addon, namespace: &Namespace) -> Option<Self> {
         let may_change = match level_of(namespace) {
             None => true,
             Some(PodSecurity::Baseline) => purpose_of(namespace) == Some(FOR_WORKLOADS),
@@ -65,34 +67,29 @@ impl Label {
         })
     }
 
-    /// Returns the labels and the annotation, as the `metadata` of a new object or of a merge patch.
-    pub fn metadata(&self, namespace: &Value) -> Value {
-        let mut metadata = json!({"labels": {ENFORCE: self.level}, "annotations": {PURPOSE: self.purpose}});
+    /// Returns an object with only the labels and the annotation, to be created or to serve as a merge patch.
+    pub fn patch(&self, namespace: &Namespace) -> Value {
+        let mut patch = json!({"metadata": {"labels": {ENFORCE: self.level}, "annotations": {PURPOSE: self.purpose}}});
         // The `warn` label is set too, or the cluster's own level would go on warning of the pods that this label
         // admits.
-        let labels = &namespace["metadata"]["labels"];
-        if labels[WARN].is_null() || labels[WARN] == labels[ENFORCE] {
-            metadata["labels"][WARN] = json!(self.level);
+        let warn = namespace.metadata.label(WARN);
+        if warn.is_none() || warn == namespace.metadata.label(ENFORCE) {
+            edit::set_label(&mut patch, WARN, json!(self.level));
         }
-        metadata
+        patch
     }
 
     /// Returns the write for a namespace that exists.
-    pub fn write(&self, name: &str, namespace: &Value) -> Write {
-        let mut metadata = self.metadata(namespace);
-        metadata["resourceVersion"] = namespace["metadata"]["resourceVersion"].clone();
+    pub fn write(&self, name: &str, namespace: &Namespace) -> Write {
+        let mut body = self.patch(namespace);
+        edit::require_version(&mut body, namespace.metadata.resource_version.as_deref());
         let level = self.level.map_or("the cluster's level".into(), |level| level.to_string());
         let change = Change::live(
             Setting::Other(format!("Pod Security of the namespace {name}")),
             level_of(namespace).map(|level| level.to_string()),
             Some(format!("{level}, since {}", self.reason)),
         );
-        Write {
-            method: Method::Merge,
-            path: format!("/api/v1/namespaces/{name}"),
-            body: json!({"metadata": metadata}),
-            changes: vec![change],
-        }
+        Write { method: Method::Merge, path: format!("/api/v1/namespaces/{name}"), body, changes: vec![change] }
     }
 }
 
@@ -120,8 +117,8 @@ impl<'a> Labeller<'a> {
         (level < self.wanted).then(|| Label { level: Some(level), purpose, reason: need.reason.clone() })
     }
 
-    /// Returns the change that a namespace needs, if any. Null stands for a namespace that does not exist yet.
-    pub fn label(&self, name: &str, namespace: &Value) -> Option<Label> {
+    /// Returns the change that a namespace needs, if any. An empty `Namespace` stands for one that does not exist yet.
+    pub fn label(&self, name: &str, namespace: &Namespace) -> Option<Label> {
         if name == EXEMPT_NAMESPACE {
             return None;
         }
@@ -143,6 +140,7 @@ impl<'a> Labeller<'a> {
 /// Returns the writes that give the existing namespaces their labels. An add-on's step labels a namespace that it makes.
 pub(crate) fn writes(desired: &Desired, observed: &Observed, api: &Api) -> Vec<Write> {
     let labeller = Labeller::new(&desired.cluster, observed, api);
-    let write = |(name, namespace): (&String, &Value)| Some(labeller.label(name, namespace)?.write(name, namespace));
+    let write =
+        |(name, namespace): (&String, &Namespace)| Some(labeller.label(name, namespace)?.write(name, namespace));
     api.namespaces.objects.iter().filter_map(write).collect()
 }

@@ -10,9 +10,9 @@ mod standards;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use kubestead_k8s::{ConfigMap, Namespace};
 use kubestead_spec::Name;
 use kubestead_spec::cluster::{Cluster, PodSecurity};
-use serde_json::Value;
 
 pub use self::addons::AddonPods;
 pub(crate) use self::addons::check_addons;
@@ -31,17 +31,21 @@ pub const RECORD: &str = "/api/v1/namespaces/kubestead-system/configmaps/pod-sec
 #[derive(Debug, Clone, Default)]
 pub struct Namespaces {
     /// Every Namespace object, by its name.
-    pub objects: BTreeMap<String, Value>,
+    pub objects: BTreeMap<String, Namespace>,
     /// The levels that the namespaces' workloads need. This is filled in only if [`needs_survey`] returns true.
     pub needs: Needs,
     /// Those of the [`departed_addons`] that are still in the cluster.
     pub remaining_addons: BTreeSet<Name>,
 }
 
+fn parse_level(text: &str) -> Option<PodSecurity> {
+    serde_json::from_value(text.into()).ok()
+}
+
 /// Returns the level that every pod in a namespace with no label is known to meet.
 fn settled_level(observed: &Observed, api: &Api) -> PodSecurity {
-    let record = api.objects.get(RECORD).map(|record| record["data"]["level"].clone());
-    let recorded = record.and_then(|level| serde_json::from_value(level).ok()).unwrap_or(PodSecurity::Privileged);
+    let record = api.object::<ConfigMap>(RECORD).unwrap_or_default();
+    let recorded = record.text("level").and_then(parse_level).unwrap_or(PodSecurity::Privileged);
     observed.specs().filter_map(enforced_level).fold(recorded, PodSecurity::min)
 }
 

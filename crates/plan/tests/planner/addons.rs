@@ -299,7 +299,7 @@ fn plugins_get_the_ranges_the_least_mtu_and_a_way_to_the_api() {
 fn a_plugin_is_left_alone_while_the_node_with_the_least_mtu_may_be_away() {
     let mut world = World::running("pools: [{name: w}], network: {plugin: flannel, encryption: off}");
     for node in world.api.as_mut().unwrap().nodes.values_mut() {
-        node["status"]["conditions"] = json!([{"type": "Ready", "status": "True"}]);
+        node.edit(|json| json["status"]["conditions"] = json!([{"type": "Ready", "status": "True"}]));
     }
     world.desired.orders.tried.clear();
     world.drop_out("demo-w-1");

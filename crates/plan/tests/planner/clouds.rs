@@ -40,7 +40,7 @@ fn the_balancer_and_the_volumes_are_there_before_a_node_is_configured() {
     let names = &world.observed.spec(&name("demo-cp-1")).unwrap().certificates.as_ref().unwrap().api_names;
     assert!(names.ends_with(&["demo-api.example.com".into(), "198.51.100.1".into()]), "{names:?}");
     let id = world.cloud_state().servers[&name("demo-w-1")].provider_id.clone();
-    assert_eq!(world.api.unwrap().nodes["demo-w-1"]["spec"]["providerID"], id);
+    assert_eq!(world.api.unwrap().nodes["demo-w-1"].json()["spec"]["providerID"], id);
 }
 
 #[test]
@@ -247,7 +247,7 @@ fn a_stand_in_without_the_volume_takes_no_pods_and_a_joining_machine_no_keys() {
     let plan = world.edit(&file("", &format!("{VOLUME}, image: other"), "")).plan().unwrap();
     world.execute(&plan, plan.stages.iter().position(|stage| stage[0].action() == Action::DrainNode).unwrap());
     let api = world.api.unwrap();
-    assert_eq!(api.nodes["demo-w-1-next"]["spec"]["taints"][0]["key"], "kubestead.dev/no-volume");
+    assert_eq!(api.nodes["demo-w-1-next"].spec.taints[0].key, "kubestead.dev/no-volume");
     let key = &world.observed.spec(&name("demo-w-1")).unwrap().host.ssh_keys[0];
     let template = kubestead_plan::template(
         &world.desired,

@@ -1,6 +1,7 @@
 //! Plans as the operator makes them, and what the command line does for it.
 
 use jiff::SignedDuration;
+use kubestead_k8s::read;
 use kubestead_plan::objects::{APPLIED, sealed_lock};
 use kubestead_plan::operator::{self, ResourceComparison};
 use kubestead_plan::{Action, Change, Setting};
@@ -104,8 +105,14 @@ fn repairs_take_the_longest_dead_within_the_cap() {
     );
     let die = |world: &mut World, node: &str, minutes: i64, status: &str| {
         let ready = json!({"type": "Ready", "status": status, "lastTransitionTime": world.observed.at - SignedDuration::from_mins(minutes)});
-        world.api.as_mut().unwrap().nodes.get_mut(&format!("demo-{node}")).unwrap()["status"] =
-            json!({"conditions": [ready]});
+        world
+            .api
+            .as_mut()
+            .unwrap()
+            .nodes
+            .get_mut(&format!("demo-{node}"))
+            .unwrap()
+            .edit(|json| json["status"] = json!({"conditions": [ready]}));
         world.drop_out(&format!("demo-{node}"));
     };
     let repairs = |world: &World| {
@@ -150,8 +157,8 @@ fn a_lock_that_was_edited_in_the_cluster_is_not_taken() {
     let world = World::running(&format!("{FIVE}, operator: {{enabled: true}}"));
     let (mut applied, secrets) =
         (world.api.as_ref().unwrap().objects[APPLIED.0].clone(), world.desired.secrets.as_ref().unwrap());
-    assert_eq!(sealed_lock(&applied, secrets).as_ref(), Some(&world.desired.lock));
+    assert_eq!(sealed_lock(&read(&applied), secrets).as_ref(), Some(&world.desired.lock));
     applied["data"]["cluster.lock"] =
         applied["data"]["cluster.lock"].as_str().unwrap().replace("size: ", "size: 1").into();
-    assert_eq!(sealed_lock(&applied, secrets), None);
+    assert_eq!(sealed_lock(&read(&applied), secrets), None);
 }

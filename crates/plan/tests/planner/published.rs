@@ -1,12 +1,12 @@
 //! What the objects that are no Secrets say of the cluster file.
 
-use kubestead_plan::objects::{APPLIED, complete_file};
+use kubestead_plan::objects::{APPLIED, Write, complete_file, nodes};
 use kubestead_spec::applied::COMPLETE;
 use kubestead_spec::cluster::Cluster;
 use kubestead_spec::lock::Arch;
 use serde_json::json;
 
-use crate::world::{World, artifact, outline};
+use crate::world::{World, artifact, name, outline};
 
 const PRIVATE: &str = "prepare: [canary 1], controlPlane: {prepare: [canary 2]}, \
     pools: [{name: web, allowJoin: true, labels: {tier: web}, prepare: [canary 3]}]";
@@ -50,4 +50,28 @@ fn an_older_releases_copy_stays_whole_until_its_agents_have_been_replaced() {
     assert_eq!(outline(&world.plan().unwrap()), ["publish-objects demo"]);
     world.converge();
     assert!(!published(&world).contains("canary"));
+}
+
+#[test]
+fn a_patch_of_a_node_drops_our_former_settings_and_repeats_the_taints_of_others_whole() {
+    let pool = |settings: &str| format!("pools: [{{name: w, {settings}}}]");
+    let mut world = World::running(&pool("labels: {old: a}, taints: [{key: old, effect: NoSchedule}]"));
+    let mut node = world.api.as_ref().unwrap().nodes["demo-w-1"].clone();
+    let theirs = json!({"key": "theirs", "effect": "NoExecute", "timeAdded": "2026-01-01T00:00:00Z"});
+    node.edit(|json| {
+        json["metadata"]["resourceVersion"] = "7".into();
+        json["spec"]["taints"].as_array_mut().unwrap().push(theirs.clone());
+    });
+    let write = |world: &World| {
+        nodes::write(&world.desired.cluster, world.observed.roster.as_ref().unwrap(), &name("demo-w-1"), Some(&node))
+    };
+    assert_eq!(write(&world), None);
+
+    world.edit(&pool("labels: {new: b}"));
+    let Write { body, changes, .. } = write(&world).unwrap();
+    let settings: Vec<String> = changes.iter().map(|change| change.setting.to_string()).collect();
+    assert_eq!(settings, ["demo-w-1 label new", "demo-w-1 label old", "demo-w-1 taint old:NoSchedule"]);
+    assert_eq!(body["spec"]["taints"], json!([theirs]));
+    assert_eq!(body["metadata"]["labels"].get("old"), Some(&json!(null)));
+    assert_eq!(body["metadata"]["resourceVersion"], "7");
 }

@@ -2,6 +2,7 @@
 
 mod tokens;
 
+use kubestead_k8s::read;
 use kubestead_plan::foresight::{self, Workloads};
 use kubestead_plan::{Action, Class, Plan, plan_reboot};
 use kubestead_spec::{Secret, Version};
@@ -229,7 +230,7 @@ fn a_killed_rollout_goes_on_from_its_cordon_and_leaves_those_of_others() {
         world.edit(&TWO_POOLS.replace("count: 4", "count: 4, kubelet: {config: {podPidsLimit: 99}}")).plan().unwrap();
     assert_eq!(outline(&plan)[1..4], ["uncordon-node b-1", "drain-node a-3", "reconfigure-node a-3"]);
     world.converge();
-    let cordoned = world.api.unwrap().nodes.into_iter().filter(|(_, node)| node["spec"]["unschedulable"] == true);
+    let cordoned = world.api.unwrap().nodes.into_iter().filter(|(_, node)| node.spec.unschedulable);
     assert_eq!(cordoned.map(|(name, _)| name).collect::<Vec<_>>(), ["demo-a-1"]);
 }
 
@@ -285,9 +286,9 @@ fn a_plan_warns_of_budgets_pods_volumes_and_removed_apis() {
     };
     let tied = json!({"required": {"nodeSelectorTerms": [{"matchExpressions": [{"values": ["demo-web-2"]}]}]}});
     let workloads = Workloads {
-        pods: vec![pod("here", "demo-web-2"), pod("there", "demo-web-1")],
-        budgets: vec![budget("here", 0), budget("here", 1), budget("there", 0)],
-        volumes: vec![json!({"metadata": {"name": "data"}, "spec": {"nodeAffinity": tied}})],
+        pods: [pod("here", "demo-web-2"), pod("there", "demo-web-1")].iter().map(read).collect(),
+        budgets: [budget("here", 0), budget("here", 1), budget("there", 0)].iter().map(read).collect(),
+        volumes: vec![read(&json!({"metadata": {"name": "data"}, "spec": {"nodeAffinity": tied}}))],
     };
     let notes = foresight::of_drains(&plan, &workloads);
     assert!(

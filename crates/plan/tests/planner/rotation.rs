@@ -1,6 +1,7 @@
 //! Plans that replace keys.
 
 use jiff::Timestamp;
+use kubestead_k8s::read;
 use kubestead_pki::{KeyKind, Phase, Secrets};
 use kubestead_plan::{Action, bundles, warnings};
 use kubestead_protocol::Space;
@@ -175,7 +176,7 @@ fn only_pods_from_before_the_new_bundle_need_a_restart() {
     ];
     let bundle = json!({"metadata": {"namespace": "a", "managedFields": [{"time": "2026-01-02T00:00:00Z"}]}, "data": {"ca.crt": "old new"}});
     let names = |new| {
-        bundles::with_old_bundle(&pods, std::slice::from_ref(&bundle), Some(new))
+        bundles::with_old_bundle(&pods.each_ref().map(read), &[read(&bundle)], Some(new))
             .iter()
             .map(ToString::to_string)
             .collect::<Vec<_>>()

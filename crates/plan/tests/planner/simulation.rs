@@ -105,7 +105,7 @@ fn assert_sound(world: &World, step: &Step) {
 fn cordoned(world: &World) -> BTreeMap<Option<Name>, usize> {
     let (mut counts, nodes) = (BTreeMap::new(), &world.api.as_ref().unwrap().nodes);
     for node in world.desired.cluster.nodes().iter().filter(|node| !world.away.contains_key(&node.name)) {
-        let is_cordoned = nodes.get(node.name.as_str()).is_some_and(cordon::is_set);
+        let is_cordoned = nodes.get(node.name.as_str()).is_some_and(|node| cordon::is_set(node));
         *counts.entry(node.pool.map(|pool| pool.name.clone())).or_default() += usize::from(is_cordoned);
     }
     counts
@@ -231,7 +231,10 @@ fn play(events: Vec<Event>) {
         names
     );
     assert_eq!(api.nodes.keys().map(String::as_str).collect::<BTreeSet<_>>(), names);
-    assert!(!api.nodes.values().any(cordon::is_set) && world.desired.secrets.as_ref().unwrap().rotating().is_empty());
+    assert!(
+        !api.nodes.values().any(|node| cordon::is_set(node))
+            && world.desired.secrets.as_ref().unwrap().rotating().is_empty()
+    );
     assert!(
         world.members.len() == file.control_plane_nodes.len()
             && world.margin() as usize == file.control_plane_nodes.len() / 2,

@@ -1,5 +1,6 @@
 //! What each step does to the model. The model panics on a step that the real etcd or agents would refuse.
 
+use kubestead_k8s::{Namespace, Whole, read_metadata};
 use kubestead_pki::Secrets;
 use kubestead_plan::objects::{self, Method};
 use kubestead_plan::{
@@ -113,7 +114,7 @@ impl World {
             Some(Running { number: report.last_generation, confirmed: !is_learner, spec: spec.redacted() });
         self.start_etcd(node);
         if let Some(object) = self.api.as_mut().and_then(|api| api.nodes.get_mut(node)) {
-            object["status"]["nodeInfo"]["kubeletVersion"] = format!("v{}", spec.kubernetes).into();
+            object.edit(|json| json["status"]["nodeInfo"]["kubeletVersion"] = format!("v{}", spec.kubernetes).into());
         }
     }
 
@@ -140,17 +141,20 @@ impl World {
                     object["metadata"]["managedFields"] = json!([{"manager": "kubestead", "operation": "Apply"}]);
                     api.objects.insert(write.path, object);
                 }
-                Method::Delete => drop(api.objects.remove(&write.path).or_else(|| api.nodes.remove(&node))),
+                Method::Delete if api.objects.contains_key(&write.path) => drop(api.objects.remove(&write.path)),
+                Method::Delete => drop(api.nodes.remove(&node)),
                 Method::Merge
                     if write.path.starts_with("/api/v1/namespaces/") && api.namespaces.objects.contains_key(&node) =>
                 {
-                    crate::objects::merge(api.namespaces.objects.get_mut(&node).unwrap(), write.body)
+                    patch_namespace(api.namespaces.objects.get_mut(&node).unwrap(), write.body)
                 }
                 Method::Create | Method::Merge => {
                     let version = self.observed.spec(&name(&node)).map(|spec| format!("v{}", spec.kubernetes));
-                    let object =
-                        api.nodes.entry(node).or_insert(json!({"status": {"nodeInfo": {"kubeletVersion": version}}}));
-                    merge(object.as_object_mut().unwrap(), write.body.as_object().unwrap());
+                    let object = api
+                        .nodes
+                        .entry(node)
+                        .or_insert(Whole::new(json!({"status": {"nodeInfo": {"kubeletVersion": version}}})));
+                    object.edit(|json| merge(json.as_object_mut().unwrap(), write.body.as_object().unwrap()));
                 }
             }
         }
@@ -163,9 +167,11 @@ impl World {
     /// Cordons a node under the given field manager, or uncordons it if `manager` is `None`.
     pub fn cordon(&mut self, node: &str, manager: Option<&str>) {
         let object = self.api.as_mut().unwrap().nodes.get_mut(node).unwrap();
-        object["spec"]["unschedulable"] = manager.map_or(Value::Null, |_| true.into());
         let owner = manager.map(|manager| json!({"manager": manager, "fieldsV1": {"f:spec": {"f:unschedulable": {}}}}));
-        object["metadata"]["managedFields"] = Vec::from_iter(owner).into();
+        object.edit(|json| {
+            json["spec"]["unschedulable"] = manager.map_or(Value::Null, |_| true.into());
+            json["metadata"]["managedFields"] = Vec::from_iter(owner).into();
+        });
         self.observed.api = Ok(self.api.clone().unwrap());
     }
 
@@ -364,4 +370,14 @@ impl World {
             other => panic!("the model has no {other}"),
         }
     }
+}
+
+/// Applies a merge patch to the labels and annotations of a namespace.
+fn patch_namespace(namespace: &mut Namespace, patch: Value) {
+    let metadata = &namespace.metadata;
+    let mut object = json!({"metadata": {"labels": metadata.labels, "annotations": metadata.annotations}});
+    crate::objects::merge(&mut object, patch);
+    let patched = read_metadata(&object);
+    namespace.metadata.labels = patched.labels;
+    namespace.metadata.annotations = patched.annotations;
 }

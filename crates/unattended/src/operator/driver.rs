@@ -32,17 +32,15 @@ impl Driver {
     /// Returns the ID by which a user approves a plan. It covers the last spent approval too, since the same steps may
     /// be needed again with no edit in between, as for a second repair.
     pub fn id(&self, plan: &Plan) -> String {
-        let parts = json!([self.resource.edition(), self.resource.status()["spent"], operator::disruptions(plan)]);
+        let parts = json!([self.resource.edition(), self.resource.status.spent, operator::disruptions(plan)]);
         Digest::of(parts.to_string().as_bytes()).short()
     }
 
     /// Returns the approved disruptions, or `None` if the plan is not approved. The rest of an approved plan has
     /// another ID, so the status remembers what was approved.
     fn approval(&self, plan: &Plan) -> Option<BTreeSet<String>> {
-        let (asked, recorded) = (operator::disruptions(plan), &self.resource.status()["approved"]);
-        let recorded = serde_json::from_value(recorded["steps"].clone())
-            .ok()
-            .filter(|_| recorded["edition"] == self.resource.edition());
+        let (asked, recorded) = (operator::disruptions(plan), &self.resource.status.approved);
+        let recorded = recorded.steps.clone().filter(|_| recorded.edition == self.resource.edition());
         let earlier =
             self.begun.get().map(|(_, agreed)| agreed.clone()).or(recorded).filter(|agreed| asked.is_subset(agreed));
         earlier.or((self.resource.annotation(annotation::APPROVE) == Some(&self.id(plan))).then_some(asked))

@@ -90,8 +90,8 @@ async fn decide(engine: &mut Engine, driver: &Driver, fields: &mut Value) -> Res
         reporter.report(resource, state, &message, fields.clone()).await?;
         return Ok(Next::Rest(if state == State::Converged { rest } else { WATCHFUL }));
     }
-    let said = || resource.status()["conditions"][0]["message"].as_str().unwrap_or_default().to_owned();
-    let given_up = (resource.status()["givenUp"] == resource.edition()).then(|| (State::RolledBack, said()));
+    let said = || resource.status.conditions.first().and_then(|ready| ready.message.clone()).unwrap_or_default();
+    let given_up = (resource.status.given_up == Some(resource.edition())).then(|| (State::RolledBack, said()));
     // If steps are needed again right after a run, wait first. Something else may keep undoing them.
     let again =
         || driver.begun.get().map(|_| (State::Failed, "a run has just ended, and there are steps again".into()));

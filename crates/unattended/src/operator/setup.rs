@@ -97,13 +97,13 @@ pub(super) async fn engine(
     let folder = file.parent().context("it has a folder")?;
     files::remove(folder)?;
     files::make_private_folder(folder)?;
-    files::write(&file, resource::as_file(&resource.0, &mandate.cluster.metadata), files::PRIVATE)?;
+    files::write(&file, resource::as_file(resource.json(), &mandate.cluster.metadata), files::PRIVATE)?;
     let workspace = Workspace::open(&file)?;
     let cluster = workspace.file.cluster.clone();
     if let Some(why) = Diagnostic::join(resource::refusals(&mandate.cluster, &cluster)) {
         bail!(Refusal { why, field: None });
     }
-    let applied = client.get(APPLIED.0).await?.unwrap_or_default();
+    let applied = client.get_as(APPLIED.0).await?.unwrap_or_default();
     let lock = sealed_lock(&applied, &secrets)
         .ok_or_else(|| unfinished("the cluster's record of its lock is missing or has been edited"))?;
     workspace.write_lock(&Lock { zones: Vec::from_iter(cluster.zone()), ..lock })?;

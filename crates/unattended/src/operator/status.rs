@@ -7,6 +7,7 @@ use anyhow::{Context, Result};
 use jiff::Timestamp;
 use kubestead_engine::credentials::for_engine;
 use kubestead_engine::resource;
+use kubestead_k8s::{Condition, ConditionStatus, ObjectMeta, Whole};
 use kubestead_kubeapi::{Client, JSON, MERGE, Method, refusal};
 use kubestead_pki::Secrets;
 use kubestead_plan::Step;
@@ -15,6 +16,7 @@ use kubestead_spec::layout::port;
 use kubestead_spec::node::Authority;
 use kubestead_spec::resource::annotation;
 use kubestead_spec::{Digest, Name};
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 const ANSWER: Duration = Duration::from_secs(5);
@@ -41,13 +43,53 @@ pub(super) enum State {
     RolledBack,
 }
 
-/// The resource as it was read.
-#[derive(Clone)]
-pub(super) struct Resource(pub Value);
+/// The resource as it was read. Its JSON is the cluster file that the operator applies.
+pub(super) type Resource = Whole<ClusterResource>;
 
-impl Resource {
+/// The fields of the resource that steer the operator itself.
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+pub(super) struct ClusterResource {
+    metadata: ObjectMeta,
+    spec: ResourceSpec,
+    pub status: ResourceStatus,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+struct ResourceSpec {
+    operator: OperatorSettings,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+struct OperatorSettings {
+    paused: bool,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(super) struct ResourceStatus {
+    pub conditions: Vec<Condition>,
+    leader: String,
+    pub approved: Approval,
+    /// The last approval whose plan has been run.
+    pub spent: Option<String>,
+    /// The edition of the resource that a node has rolled back.
+    pub given_up: Option<String>,
+}
+
+/// The disruptions that a user has approved for one edition of the resource.
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+pub(super) struct Approval {
+    pub edition: String,
+    pub steps: Option<BTreeSet<String>>,
+}
+
+impl ClusterResource {
     pub fn annotation(&self, key: &str) -> Option<&str> {
-        self.0["metadata"]["annotations"][key].as_str()
+        self.metadata.annotation(key)
     }
 
     /// Returns the names of what the user allows to be deleted with its data.
@@ -57,20 +99,14 @@ impl Resource {
     }
 
     pub fn is_paused(&self) -> bool {
-        self.0["spec"]["operator"]["paused"] == true
-            || self.annotation(annotation::PAUSED).is_some_and(|value| value != "false")
+        self.spec.operator.paused || self.annotation(annotation::PAUSED).is_some_and(|value| value != "false")
     }
 
     /// Returns a hash that changes when the spec is edited, when the command line applies, and when the user asks for a
     /// retry.
     pub fn edition(&self) -> String {
-        let (metadata, annotations) =
-            (&self.0["metadata"], [annotation::APPLIED, annotation::RETRY].map(|key| self.annotation(key)));
-        Digest::of(json!([metadata["uid"], metadata["generation"], annotations]).to_string().as_bytes()).short()
-    }
-
-    pub fn status(&self) -> &Value {
-        &self.0["status"]
+        let annotations = [annotation::APPLIED, annotation::RETRY].map(|key| self.annotation(key));
+        Digest::of(json!([self.metadata.uid, self.metadata.generation, annotations]).to_string().as_bytes()).short()
     }
 }
 
@@ -99,9 +135,9 @@ impl Reporter {
     }
 
     pub async fn read(&self) -> Result<Option<Resource>> {
-        let read = async { self.client().await?.get(&resource::path(&self.secrets.cluster_name)).await };
+        let read = async { self.client().await?.get_as::<Resource>(&resource::path(&self.secrets.cluster_name)).await };
         let found = tokio::time::timeout(ANSWER, read).await.context("the API does not answer")??;
-        Ok(found.filter(|found| found["metadata"]["deletionTimestamp"].is_null()).map(Resource))
+        Ok(found.filter(|found| !found.metadata.is_terminating()))
     }
 
     /// Removes an annotation, unless it or the spec has been edited since `about` was read. It may be meant for that
@@ -111,7 +147,7 @@ impl Reporter {
             |now: &Resource| now.edition() == about.edition() && now.annotation(key) == about.annotation(key);
         // Read the resource again: a run may have written the status meanwhile, which changes the `resourceVersion`.
         let Some(now) = self.read().await?.filter(is_unedited) else { return Ok(()) };
-        let version = &now.0["metadata"]["resourceVersion"];
+        let version = &now.metadata.resource_version;
         let patch = json!({"metadata": {"resourceVersion": version, "annotations": {key: null}}});
         let path = resource::path(&self.secrets.cluster_name);
         let write = async { self.client().await?.send(Method::PATCH, &path, MERGE, &patch).await };
@@ -127,7 +163,7 @@ impl Reporter {
         let (name, now) = (&self.secrets.cluster_name, format!("{:.0}", Timestamp::now()));
         let event = json!({
             "metadata": {"generateName": format!("{name}.")},
-            "involvedObject": {"apiVersion": "kubestead.dev/v1", "kind": "Cluster", "name": name, "uid": about.0["metadata"]["uid"]},
+            "involvedObject": {"apiVersion": "kubestead.dev/v1", "kind": "Cluster", "name": name, "uid": about.metadata.uid},
             "source": {"component": "kubestead", "host": self.node},
             "type": if warning { "Warning" } else { "Normal" }, "reason": reason, "message": message,
             "count": 1, "firstTimestamp": now, "lastTimestamp": now,
@@ -141,18 +177,20 @@ impl Reporter {
     /// resource that they describe.
     pub async fn report(&self, about: &Resource, state: State, message: &str, mut fields: Value) -> Result<()> {
         use State::*;
-        let Some(now) = self.read().await?.filter(|now| now.0["metadata"]["uid"] == about.0["metadata"]["uid"]) else {
+        let Some(now) = self.read().await?.filter(|now| now.metadata.uid == about.metadata.uid) else {
             return Ok(());
         };
-        let (old, generation, reason) = (now.status(), &about.0["metadata"]["generation"], format!("{state:?}"));
+        let (old, generation, reason) = (&now.status, about.metadata.generation, format!("{state:?}"));
         let message = &message[..message.floor_char_boundary(MAX_MESSAGE)];
-        let before = |kind: &str| old["conditions"].as_array()?.iter().find(|condition| condition["type"] == kind);
+        let before = |kind: &str| Condition::find(&old.conditions, kind);
         let condition = |(kind, holds): (&str, bool)| {
-            let status = if holds { "True" } else { "False" };
-            let since = before(kind).filter(|old| old["status"] == status).map(|old| old["lastTransitionTime"].clone());
+            let (status, text) =
+                if holds { (ConditionStatus::True, "True") } else { (ConditionStatus::False, "False") };
+            let since =
+                before(kind).filter(|old| old.status == status).and_then(|old| old.last_transition_time.clone());
             json!({
-                "type": kind, "status": status, "reason": reason, "message": message, "observedGeneration": generation,
-                "lastTransitionTime": since.unwrap_or_else(|| format!("{:.0}", Timestamp::now()).into()),
+                "type": kind, "status": text, "reason": reason, "message": message, "observedGeneration": generation,
+                "lastTransitionTime": since.unwrap_or_else(|| format!("{:.0}", Timestamp::now())),
             })
         };
         let conditions = [
@@ -161,18 +199,38 @@ impl Reporter {
             ("Stalled", matches!(state, Refused | RolledBack)),
         ];
         (fields["conditions"], fields["observedGeneration"], fields["leader"]) =
-            (json!(conditions.map(condition)), generation.clone(), json!(self.node));
-        if fields.as_object().into_iter().flatten().all(|(key, value)| old[key] == *value) {
+            (json!(conditions.map(condition)), generation.into(), json!(self.node));
+        if fields.as_object().into_iter().flatten().all(|(key, value)| now.json()["status"][key] == *value) {
             return Ok(());
         }
         let path = format!("{}/status?fieldManager=kubestead", resource::path(&self.secrets.cluster_name));
         let write = async { self.client().await?.send(Method::PATCH, &path, MERGE, &json!({"status": fields})).await };
         tokio::time::timeout(ANSWER, write).await.context("the API does not answer")??;
-        if before("Ready").is_none_or(|old| old["reason"] != reason || old["observedGeneration"] != *generation)
-            || old["leader"] != self.node.as_str()
+        if before("Ready").is_none_or(|old| old.reason != reason || old.observed_generation != generation)
+            || old.leader != self.node.as_str()
         {
             self.event(about, &reason, message, matches!(state, Degraded | Failed | Refused | RolledBack)).await;
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// An edition is stored in the status, so an operator of another release must work out the same one.
+    #[test]
+    fn a_resource_gives_its_edition_and_what_its_status_remembers() {
+        let resource = Resource::new(json!({
+            "metadata": {"uid": "1", "generation": 4, "annotations": {annotation::RETRY: "again"}},
+            "spec": {"operator": {"enabled": true, "paused": true}},
+            "status": {"leader": "cp-1", "approved": {"edition": "a", "steps": ["drain"]}, "spent": "b", "givenUp": "c"},
+        }));
+        assert_eq!(resource.edition(), Digest::of(br#"["1",4,[null,"again"]]"#).short());
+        assert!(resource.is_paused());
+        let ResourceStatus { leader, approved, spent, given_up, .. } = resource.status.clone();
+        assert_eq!([leader, approved.edition, spent.unwrap(), given_up.unwrap()], ["cp-1", "a", "b", "c"]);
+        assert_eq!(approved.steps, Some(["drain".into()].into()));
     }
 }

@@ -15,7 +15,7 @@ fn is_same(one: &Release, other: &Release) -> bool {
 
 async fn applied_lock(run: &Run) -> Option<Lock> {
     let client = run.api_server_among(run.cluster().control_plane_nodes().iter()).await.ok()?.client;
-    sealed_lock(&client.get(APPLIED.0).await.ok()??, run.secrets().ok()?)
+    sealed_lock(&client.get_as(APPLIED.0).await.ok()??, run.secrets().ok()?)
 }
 
 /// Updates the host's lock. It starts from the cluster's releases, and overrides them with those of a lock beside

@@ -4,6 +4,7 @@ use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use jiff::Timestamp;
+use kubestead_k8s::{Node, Whole};
 use kubestead_pki::{Key, Profile, Secrets};
 use kubestead_plan::adoption::{self, Host, Hosts, Unsaved};
 use kubestead_plan::{Api, Machine, MachineState, Plan, Refusal, checker};
@@ -100,7 +101,7 @@ impl Found {
                 "conditions": [{"type": "Ready", "status": "True"}],
                 "nodeInfo": {"kubeletVersion": "v1.34.3"},
             }});
-            api.nodes.insert(own.into(), node);
+            api.nodes.insert(own.into(), Whole::new(node));
             let survey = Survey {
                 occupied: vec![KUBELET_CONFIG.into()],
                 rivals: ["kubelet", "containerd"].map(Into::into).into(),
@@ -143,7 +144,7 @@ impl Found {
         }
     }
 
-    pub fn node(&mut self, name: &str) -> &mut Value {
+    pub fn node(&mut self, name: &str) -> &mut Whole<Node> {
         self.world.observed.api.as_mut().unwrap().nodes.entry(name.into()).or_default()
     }
 

@@ -60,8 +60,10 @@ fn what_cannot_be_carried_is_refused_with_its_cause() {
             found.readings[3].kubelet = Some(vec!["--container-runtime-endpoint=unix:///run/crio/crio.sock".into()])
         }),
         ("kubelet.service does not run", |found| found.readings[3].kubelet = None),
-        ("not Ready", |found| found.node("c")["status"]["conditions"][0]["status"] = "False".into()),
-        ("1.33.4 and 1.34.3", |found| found.node("c")["status"]["nodeInfo"]["kubeletVersion"] = "v1.33.4".into()),
+        ("not Ready", |found| found.node("c").edit(|node| node["status"]["conditions"][0]["status"] = "False".into())),
+        ("1.33.4 and 1.34.3", |found| {
+            found.node("c").edit(|node| node["status"]["nodeInfo"]["kubeletVersion"] = "v1.33.4".into())
+        }),
         ("the Node stray", |found| _ = found.node("stray")),
         ("is a learner", |found| found.world.observed.etcd.as_mut().unwrap()[2].learner = true),
         ("the cluster runs Kubernetes 1.34.3", |found| found.file["spec"]["version"] = "1.33.4".into()),
@@ -218,7 +220,7 @@ fn our_key_writes_only_once_no_api_server_of_kubeadms_must_read() {
 fn running_workloads_get_their_labels_and_none_of_the_strict_defaults() {
     let mut found = Found::new();
     let namespaces = &mut found.world.observed.api.as_mut().unwrap().namespaces;
-    namespaces.objects.insert("tools".into(), json!({}));
+    namespaces.objects.insert("tools".into(), Default::default());
     namespaces.needs.add("Deployment", "tools", &kubestead_sim::pod_security::idle_host_deployment("tools"), 34);
     let plan = found.plan().unwrap();
     let published = plan.steps().find(|step| step.action() == Action::PublishObjects).unwrap();

@@ -1,6 +1,7 @@
 //! A user's folder beside the model of a cluster. Commands meet the planner's safeguards in the engine's order.
 
 use jiff::Timestamp;
+use kubestead_k8s::read;
 use kubestead_pki::KeyKind;
 use kubestead_plan::job::{self, Job};
 use kubestead_plan::record::{self, Author, Recorded};
@@ -86,7 +87,7 @@ pub struct Desk {
 
 impl Desk {
     pub fn new(rest: &str) -> Self {
-        let storage = Storage { volumes: vec![local_volume(HOLDER)], pods: Vec::new() };
+        let storage = Storage { volumes: vec![read(&local_volume(HOLDER))], pods: Vec::new() };
         let mut desk = Self { world: World::running(rest), storage, done: Vec::new(), revisions: 0 };
         desk.run(Command::Apply, Orders::default()).unwrap();
         desk

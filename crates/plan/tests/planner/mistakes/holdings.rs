@@ -1,5 +1,6 @@
 //! What counts as a node's data, and every path by which a node goes.
 
+use kubestead_k8s::read;
 use kubestead_plan::Orders;
 use serde_json::{Value, json};
 
@@ -78,7 +79,8 @@ fn data_is_a_bound_or_retained_volume_on_the_node_or_a_pod_with_no_controller() 
     ];
     let mut desk = edited(WITHOUT_DB);
     for (index, (volumes, pods, words)) in cases.into_iter().enumerate() {
-        (desk.storage.volumes, desk.storage.pods) = (volumes, pods);
+        desk.storage.volumes = volumes.iter().map(read).collect();
+        desk.storage.pods = pods.iter().map(read).collect();
         let said = desk.agreed_plan().err().map(|refusal| refusal.why.cause);
         assert_eq!(said.is_some(), words.is_some(), "case {index}: {said:?}");
         assert!(said.unwrap_or_default().contains(words.unwrap_or_default()), "case {index}");

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use kubestead_k8s::{Namespace, read};
 use kubestead_plan::addons::{Demands, declared};
 use kubestead_plan::pod_security::{Namespaces, Needs, RECORD, departed_addons, needs_survey};
 use kubestead_sim::objects;
@@ -23,7 +24,7 @@ fn namespaces(world: &mut World) -> &mut Namespaces {
 /// Adds a namespace, with this label of its owner's and with these workloads.
 fn add_namespace(world: &mut World, name: &str, level: Option<&str>, workloads: &[Value]) {
     let labels = level.map_or(json!({}), |level| json!({ENFORCE: level}));
-    namespaces(world).objects.insert(name.into(), json!({"metadata": {"labels": labels, "annotations": {}}}));
+    namespaces(world).objects.insert(name.into(), read(&json!({"metadata": {"labels": labels}})));
     for object in workloads {
         namespaces(world).needs.add(object["kind"].as_str().unwrap(), name, object, 34);
     }
@@ -32,8 +33,7 @@ fn add_namespace(world: &mut World, name: &str, level: Option<&str>, workloads: 
 
 /// Returns the level of each namespace that has a label, as `name=level`.
 fn labels(world: &mut World) -> Vec<String> {
-    let label =
-        |(name, object): (&String, &Value)| Some(format!("{name}={}", object["metadata"]["labels"][ENFORCE].as_str()?));
+    let label = |(name, object): (&String, &Namespace)| Some(format!("{name}={}", object.metadata.label(ENFORCE)?));
     namespaces(world).objects.iter().filter_map(label).collect()
 }
 
@@ -145,7 +145,7 @@ fn a_namespace_is_privileged_for_as_long_as_its_add_on_is() {
     world.edit(PRIVILEGED_ADDON).converge();
     assert_eq!(labels(&mut world), ["tools=privileged"]);
     world.edit(ADDON).converge();
-    assert_eq!(namespaces(&mut world).objects["tools"]["metadata"], json!({"labels": {}, "annotations": {}}));
+    assert_eq!(namespaces(&mut world).objects["tools"], Namespace::default());
 
     // An add-on that has left the file may stay for its data.
     world.edit(PRIVILEGED_ADDON).converge();
@@ -189,7 +189,7 @@ fn an_add_on_whose_pods_would_be_refused_is_refused_with_the_cure() {
         give_host_pods(&mut world, "other");
         assert!(world.plan().unwrap_err().why.cure.contains("`namespace: other` and `privileged: true`"));
         let labelled = json!({"metadata": {"labels": {ENFORCE: "privileged"}}});
-        world.observed.addon_demands.get_mut(&name("agent")).unwrap().pods.add_namespace("other", &labelled);
+        world.observed.addon_demands.get_mut(&name("agent")).unwrap().pods.add_namespace("other", &read(&labelled));
         world.plan().unwrap();
         give_host_pods(&mut world, "kube-system");
         world.plan().unwrap();
