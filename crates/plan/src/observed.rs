@@ -17,6 +17,9 @@ use kubestead_spec::survey::{Owner, Path, Survey};
 use kubestead_spec::{ClusterId, Name, Version};
 use serde_json::Value;
 
+/// The reason given for the API and etcd being unavailable before the cluster has been founded.
+pub const NO_CLUSTER: &str = "the cluster does not exist";
+
 #[derive(Debug, Clone)]
 pub struct Observed {
     pub at: Timestamp,
@@ -108,14 +111,14 @@ impl Api {
 impl Default for Observed {
     /// Returns an observation that has found no trace of a cluster.
     fn default() -> Self {
-        let api = Err(crate::NO_CLUSTER.into());
+        let api = Err(NO_CLUSTER.into());
         Self {
             at: Timestamp::UNIX_EPOCH,
             owner: None,
             provider_work: None,
             machines: BTreeMap::new(),
             roster: None,
-            etcd: Err(crate::NO_CLUSTER.into()),
+            etcd: Err(NO_CLUSTER.into()),
             api,
             uncached: Vec::new(),
             closed: Vec::new(),

@@ -32,7 +32,7 @@ pub(super) fn update_file(run: &Run, text: &str) -> Result<()> {
 
 pub(super) async fn back_up_kubeadm(run: &Run, node: &Name, binaries: Binaries, stage: &Stage<'_>) -> Result<()> {
     let reason = BackupReason::BeforeAdoption(binaries).to_string();
-    let generation = stage_generation(run, node, binaries, stage).await?;
+    let generation = stage_generation(run, node, binaries, None, stage).await?;
     let (cluster, lock) = (yaml::to_string(&json!(run.cluster())), run.desired.lock.to_yaml());
     let call = call::back_up_kubeadm(run.secrets()?.sign(&generation)?, reason, cluster, lock);
     run.links.ask(node, &call).await.map(drop)
@@ -60,7 +60,7 @@ async fn await_whole_control_plane(run: &Run) -> Result<()> {
 }
 
 pub(super) async fn adopt_node(run: &Run, node: &Name, binaries: Binaries, stage: &Stage<'_>) -> Result<Box<Report>> {
-    let generation = stage_generation(run, node, binaries, stage).await?;
+    let generation = stage_generation(run, node, binaries, None, stage).await?;
     await_whole_control_plane(run).await?;
     run.links.ask(node, &call::take_over(run.secrets()?.sign(&generation)?)).await?;
     let report = match await_takeover(run, node).await {

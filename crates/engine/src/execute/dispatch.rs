@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use futures::future::try_join_all;
-use kubestead_plan::{BackupReason, Observed, Operation, Step, founding};
+use kubestead_plan::{BackupReason, Observed, Operation, Step, delivery};
 use kubestead_protocol::{RestoreCall, call};
 use kubestead_spec::Name;
 
@@ -72,10 +72,10 @@ pub(super) async fn run_step(run: &Run, step: &Step, stage: &Stage<'_>) -> Resul
             let signed = stage.signed_roster.clone().context("the roster is not signed")?;
             run.links.ask(node, &call::put_roster(signed)).await?.into()
         }
-        Operation::FoundCluster { .. } => found_cluster(run, observed).await?.into(),
+        Operation::FoundCluster { members, .. } => found_cluster(run, members, observed).await?.into(),
         Operation::StageNode { node, generations } => stage_node(run, node, generations, stage).await?.into(),
         Operation::StockNode(node) => stock_node(run, node).await?.into(),
-        Operation::ConfigureNode { node, binaries } => configure(run, node, *binaries, stage).await?.into(),
+        Operation::ConfigureNode { node, binaries } => configure(run, node, *binaries, step, stage).await?.into(),
         Operation::ReconfigureNode { node, binaries } => reconfigure(run, node, *binaries, step, stage).await?.into(),
         Operation::MoveNode { node, binaries } => move_node(run, node, *binaries, step, stage).await?.into(),
         Operation::AdoptNode { node, binaries } => adopt_node(run, node, *binaries, stage).await?.into(),
@@ -137,9 +137,9 @@ async fn remove_node(run: &Run, node: &Name, stage: &Stage<'_>) -> Result<()> {
     await_api(run, node, stage.observed, async |client| ban(run, client, stage.roster, node).await.map(|()| None)).await
 }
 
-async fn found_cluster(run: &Run, observed: &Observed) -> Result<()> {
+async fn found_cluster(run: &Run, members: &[Name], observed: &Observed) -> Result<()> {
     let token = kubestead_spec::ClusterId(kubestead_pki::random()).to_string();
-    let record = founding(run.cluster(), observed, token);
+    let record = delivery::founding(observed, members, token)?;
     let signed = &run.secrets()?.sign(&record)?;
     let tell =
         async |node| run.links.ask(node, &call::found(signed.clone())).await.with_context(|| format!("on {node}"));

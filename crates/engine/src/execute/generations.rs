@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use kubestead_plan::{Action, Binaries, Observed, Step, next_spec};
+use kubestead_plan::{Action, Binaries, Observed, PlannedSpec, Step, delivery};
 use kubestead_protocol::{Failure, Report, call};
 use kubestead_spec::node::{Component, Generation};
 use kubestead_spec::{Diagnostic, Name};
@@ -26,24 +26,25 @@ fn failure(report: &Report, number: u64) -> Option<&Failure> {
     report.failed.as_ref().filter(|failure| failure.number == number)
 }
 
-/// Builds a node's next generation, sends the node its binaries, and returns the generation.
+/// Completes the planned spec to a node's next generation, sends the node its binaries, and returns the generation.
 pub(super) async fn stage_generation(
     run: &Run,
     node: &Name,
     binaries: Binaries,
+    planned: Option<&PlannedSpec>,
     stage: &Stage<'_>,
 ) -> Result<Generation> {
     let (cluster, observed) = (run.cluster(), stage.observed);
-    let known = observed.describe(cluster, node).zip(stage.roster.members.get(node)).zip(observed.report(node));
-    let ((declared, member), report) = known.context("the node has not reported")?;
+    let report = observed.report(node).context("the node has not reported")?;
+    let pool = observed.describe(cluster, node).and_then(|declared| declared.pool);
+    let spec = delivery::spec(&run.desired, observed, stage.roster, node, binaries, planned)?;
     let release =
         run.desired.locked(binaries.release, observed.arch(node)).context("cluster.lock has no release for it")?;
-    let spec = next_spec(&run.desired, observed, release, &declared, member, binaries.part)?;
     stage_binaries(run, &spec, release).await?;
     Ok(Generation {
         number: report.last_generation + 1,
         replaces: report.generation.as_ref().map(|running| running.number),
-        health_timeout: cluster.rollout(declared.pool).health_timeout,
+        health_timeout: cluster.rollout(pool).health_timeout,
         no_return: run.desired.orders.restore.is_some(),
         spec,
     })
@@ -51,21 +52,21 @@ pub(super) async fn stage_generation(
 
 pub(super) async fn stage_node(run: &Run, node: &Name, generations: &[Binaries], stage: &Stage<'_>) -> Result<()> {
     for binaries in generations {
-        stage_generation(run, node, *binaries, stage).await?;
+        stage_generation(run, node, *binaries, None, stage).await?;
     }
     Ok(())
 }
 
-async fn send_generation(run: &Run, node: &Name, binaries: Binaries, stage: &Stage<'_>) -> Result<Generation> {
-    let generation = stage_generation(run, node, binaries, stage).await?;
+async fn send_generation(run: &Run, node: &Name, binaries: Binaries, step: &Step, stage: &Stage<'_>) -> Result<Generation> {
+    let generation = stage_generation(run, node, binaries, step.planned_spec(), stage).await?;
     run.links.ask(node, &call::put_generation(run.secrets()?.sign(&generation)?)).await?;
     Ok(generation)
 }
 
 /// Sends a node its first generation. It does not wait for health, since the first nodes of a cluster need each
 /// other to become healthy.
-pub(super) async fn configure(run: &Run, node: &Name, binaries: Binaries, stage: &Stage<'_>) -> Result<Box<Report>> {
-    send_generation(run, node, binaries, stage).await?;
+pub(super) async fn configure(run: &Run, node: &Name, binaries: Binaries, step: &Step, stage: &Stage<'_>) -> Result<Box<Report>> {
+    send_generation(run, node, binaries, step, stage).await?;
     // A node measures its link once it knows its address, and a plugin's chart is given that MTU.
     let measures = run.cluster().spec.network.plugin.addon().is_some();
     await_node(run, node, Duration::ZERO, |report| (measures && report.facts.mtu.is_none()).then(|| first_wait(report)))
@@ -81,7 +82,7 @@ pub(super) async fn reconfigure(
 ) -> Result<Box<Report>> {
     let observed = stage.observed;
     await_others(run, node, &step.restarts, observed).await?;
-    let generation = send_generation(run, node, binaries, stage).await?;
+    let generation = send_generation(run, node, binaries, step, stage).await?;
     let report = await_verdict(run, node, generation.number, generation.health_timeout.duration()).await?;
     if step.restarts.contains(&Component::Kubelet) && observed.api.is_ok() {
         await_ready(run, node, &report, observed).await.map_err(|error| NotHealthy(diagnose_or(&error, CURE)))?;
@@ -132,7 +133,7 @@ pub(super) async fn move_node(
                 .await?;
         }
     }
-    let Generation { number, spec, .. } = send_generation(run, node, binaries, stage).await?;
+    let Generation { number, spec, .. } = send_generation(run, node, binaries, step, stage).await?;
     let verdict = |report: &Report| {
         let current = report.generation.as_ref().is_some_and(|running| running.number == number);
         let back = report.status.address == Some(spec.address) && report.runs(Component::ApiServer);

@@ -24,7 +24,7 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 use futures::stream;
 use futures::stream::StreamExt;
-use kubestead_plan::{Action, BackupReason, Observed, Operation, Plan, Step, nodes_of, roster};
+use kubestead_plan::{Action, BackupReason, Observed, Operation, Plan, Step, delivery, nodes_of};
 use kubestead_protocol::lease::is_lost;
 use kubestead_spec::Name;
 use kubestead_spec::applied::Applied;
@@ -123,7 +123,7 @@ impl<'a> Executor<'a> {
         report_removed_apis(self.run, steps, observed).await;
         let roster = match observed.roster.clone().filter(|_| has(&[RemoveNode])) {
             Some(roster) => roster,
-            None => roster::next(self.run.cluster(), observed),
+            None => delivery::roster(self.run.cluster(), observed, steps)?,
         };
         let signed_roster = if has(&[UpdateRoster]) { Some(self.run.secrets()?.sign(&roster)?) } else { None };
         let stage = Stage {

@@ -14,7 +14,7 @@ use kubestead_spec::node::{Component, FlagValue, Flags, NodeSpec};
 use crate::{Observed, Refusal};
 
 pub(crate) const ISSUER: &str = "service-account-issuer";
-const AUDIENCES: &str = "api-audiences";
+pub(crate) const AUDIENCES: &str = "api-audiences";
 
 /// What one API server accepts.
 struct Accepted {

@@ -26,12 +26,11 @@ use self::draft::Draft;
 pub use self::guards::ownership;
 use self::picture::Picture;
 pub use self::reboot::plan_reboot;
-pub use self::rules::founding::founding;
 use self::rules::{cloud, dns, etcd, nodes, operator, prelude, restore, retirement, rotation, upgrade};
 use self::segment::Segment;
 use self::wanted::Wanted;
 use crate::job::{self, Job};
-use crate::{Desired, Observed, Plan, Refusal, adoption, cost, preflight, safeguards, warnings};
+use crate::{Action, Desired, Observed, Payload, Plan, Refusal, adoption, cost, preflight, safeguards, warnings};
 
 pub fn plan(desired: &Desired, observed: &Observed) -> Result<Plan, Refusal> {
     let planned = plan_unguarded(desired, observed);
@@ -83,10 +82,20 @@ fn plan_unguarded(desired: &Desired, observed: &Observed) -> Result<Plan, Refusa
     if let Some(restoring) = &desired.orders.restore {
         plan = restore::save_files(restoring, &plan).before(plan);
     }
+    drop_provisional_specs(&mut plan);
     plan.notes = [notes, plan.notes].concat();
     plan.cost = cost::of(&plan, &desired.cluster, observed);
     guards::not_paused(observed, &plan)?;
     Ok(plan)
+}
+
+/// Removes the specs from a plan that first writes the secrets or the lock which they are built from.
+fn drop_provisional_specs(plan: &mut Plan) {
+    if plan.has(Action::UpdateSecrets) || plan.has(Action::LockArtifacts) {
+        for step in plan.stages.iter_mut().flatten() {
+            step.payload.take_if(|payload| matches!(payload, Payload::Spec(_)));
+        }
+    }
 }
 
 /// Plans a run in which no machine has to be woken first.

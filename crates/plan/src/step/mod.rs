@@ -1,7 +1,8 @@
 //! A plan and its steps.
 //!
 //! A step carries every choice that was made for it. What only an earlier step can find out, such as the address of a
-//! new machine, is filled in when the step runs. Reasons and notes are for people, and no decision reads them.
+//! new machine, is filled in by [`crate::delivery`] when the step runs. Reasons and notes are for people, and no decision
+//! reads them.
 
 mod change;
 mod operation;

@@ -68,6 +68,8 @@ pub enum Operation {
     UpdateRoster(Name),
     FoundCluster {
         cluster: Name,
+        /// The first members of etcd.
+        members: Vec<Name>,
     },
     /// Sends a node the binaries of all the generations that the plan has for it.
     StageNode {
@@ -299,7 +301,7 @@ impl Operation {
             Self::PrepareProvider { cluster }
             | Self::ReleaseProvider { cluster }
             | Self::UpdateBalancer { cluster }
-            | Self::FoundCluster { cluster }
+            | Self::FoundCluster { cluster, .. }
             | Self::PublishObjects { cluster }
             | Self::UpdateResource { cluster }
             | Self::SaveBackup { cluster, .. }

@@ -4,11 +4,11 @@ use kubestead_k8s::{Namespace, Whole, read_metadata};
 use kubestead_pki::Secrets;
 use kubestead_plan::objects::{self, Method};
 use kubestead_plan::{
-    Action, Binaries, KeyChange, Machine, MachineState, Operation, Plan, Step, founding, next_spec, roster,
+    Action, Binaries, KeyChange, Machine, MachineState, Operation, Plan, PlannedSpec, Step, delivery, roster,
 };
 use kubestead_protocol::{Enrolment, EtcdMember, NetworkStatus, Report, Running, Status};
 use kubestead_spec::backup::BackupFile;
-use kubestead_spec::cluster::{NodeDecl, merge};
+use kubestead_spec::cluster::merge;
 use kubestead_spec::lock::{Arch, HELM, Package};
 use kubestead_spec::roster::{Founding, Roster};
 use kubestead_spec::{Name, PublicKey, Version};
@@ -60,8 +60,12 @@ impl World {
 
     /// Records the founding on the first `limit` members only, as a run that is killed may.
     pub fn found(&mut self, limit: usize) {
+        self.found_on(&self.desired.cluster.control_plane_nodes(), limit);
+    }
+
+    fn found_on(&mut self, members: &[Name], limit: usize) {
         self.counter += 1;
-        let record = founding(&self.desired.cluster, &self.observed, self.counter.to_string());
+        let record = delivery::founding(&self.observed, members, self.counter.to_string()).unwrap();
         for member in record.members.keys().take(limit) {
             let report = self.report(member.as_str());
             assert!(!report.has_served(), "{member} would refuse a founding");
@@ -79,19 +83,11 @@ impl World {
     /// Gives a node its next generation, as a node that has joined does by itself.
     pub fn configure(&mut self, node: &str) {
         let binaries = Binaries { release: self.desired.version(&self.observed), part: kubestead_plan::Part::Whole };
-        self.send(node, binaries, &roster::next(&self.desired.cluster, &self.observed));
+        self.send(node, binaries, None, &roster::next(&self.desired.cluster, &self.observed));
     }
 
-    fn send(&mut self, node: &str, binaries: Binaries, roster: &Roster) {
-        let (desired, own) = (&self.desired, name(node));
-        let member = &roster.members[&own];
-        let declared = NodeDecl {
-            name: own.clone(),
-            pool: member.pool.as_ref().map(|pool| desired.cluster.pool(pool).unwrap()),
-            host: None,
-        };
-        let release = desired.locked(binaries.release, Arch::OURS).unwrap();
-        let spec = next_spec(desired, &self.observed, release, &declared, member, binaries.part).unwrap();
+    fn send(&mut self, node: &str, binaries: Binaries, planned: Option<&PlannedSpec>, roster: &Roster) {
+        let spec = delivery::spec(&self.desired, &self.observed, roster, &name(node), binaries, planned).unwrap();
         let report = self.report(node);
         assert!(
             report.roster.is_some() && (spec.components.etcd.is_none() || report.founding.is_some()),
@@ -209,7 +205,7 @@ impl World {
                 &steps.iter().filter_map(Step::node).cloned().collect::<Vec<_>>(),
             )
             .unwrap(),
-            false => roster::next(cluster, &self.observed),
+            false => delivery::roster(cluster, &self.observed, steps).unwrap(),
         };
         let changes = has(Action::RemoveNode) || has(Action::UpdateRoster);
         let stage = Stage { plan, told: changes.then(|| (roster.serial, roster.digest())), roster };
@@ -258,9 +254,12 @@ impl World {
             }
             Action::InstallAgent => *self.state(target) = MachineState::Reporting(self.enrolled(target).into()),
             Action::UpdateRoster => self.report(target).roster = stage.told,
-            Action::FoundCluster => self.found(usize::MAX),
+            Action::FoundCluster => {
+                let Operation::FoundCluster { members, .. } = &step.operation else { unreachable!() };
+                self.found_on(members, usize::MAX)
+            }
             Action::ConfigureNode | Action::ReconfigureNode | Action::MoveNode => {
-                self.send(target, step.operation.binaries().unwrap(), &stage.roster)
+                self.send(target, step.operation.binaries().unwrap(), step.planned_spec(), &stage.roster)
             }
             Action::PublishObjects => self.publish(&stage.roster),
             Action::CordonNode | Action::DrainNode

@@ -148,7 +148,8 @@ impl<'w> Comparer<'w> {
             _ if changes.iter().any(|change| change.setting.is_key_file()) => "its keys differ".into(),
             _ => "its configuration differs".into(),
         };
-        let next = PlannedSpec { spec: Arc::new(new), arch, is_interim: false };
+        let next =
+            PlannedSpec { spec: Arc::new(new), arch, is_interim: false, learned: self.wanted.desired.learned.clone() };
         Ok(Some(Rc::new(Difference { reason, restarts, changes, next })))
     }
 }
@@ -239,7 +240,7 @@ fn first_spec(
     } else {
         wanted.desired.locked(release, arch).and_then(|locked| build(locked).ok())
     };
-    Ok(spec.map(|spec| PlannedSpec { spec: Arc::new(spec), arch, is_interim }))
+    Ok(spec.map(|spec| PlannedSpec { spec: Arc::new(spec), arch, is_interim, learned: wanted.desired.learned.clone() }))
 }
 
 /// Returns the steps that give nodes their first generation. Without a `release`, control-plane nodes start with the

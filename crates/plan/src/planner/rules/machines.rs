@@ -75,7 +75,7 @@ fn planned_roster(picture: &Picture<'_>) -> PlannedRoster {
     // Pod ranges are given out in the file's order, so that of a node which has none yet depends on the new machines.
     let is_recorded =
         |name: &&Name| picture.observed.roster.as_ref().is_some_and(|old| old.members.contains_key(*name));
-    unsettled.extend(picture.roster.members.keys().filter(|name| !is_recorded(name)).cloned());
+    unsettled.extend(picture.observed.machines.keys().filter(|name| !is_recorded(name)).cloned());
     PlannedRoster { roster: picture.roster.clone(), unsettled }
 }
 

@@ -88,7 +88,7 @@ fn kubelet_minor(picture: &Picture<'_>, name: &Name) -> Option<u16> {
     if picture.is_retired(name) || picture.is_reachable(name) {
         return None;
     }
-    let reported = picture.observed.node_object(name)?["status"]["nodeInfo"]["kubeletVersion"].as_str()?;
+    let reported = picture.observed.node_object(name)?.kubelet_version()?;
     u16::try_from(*numbers(reported).get(1)?).ok()
 }
 

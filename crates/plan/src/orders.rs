@@ -1,0 +1,89 @@
+//! What a command asks for beyond the cluster file.
+
+use std::collections::BTreeSet;
+
+use jiff::Timestamp;
+use kubestead_pki::{KeyKind, NewKeys};
+use kubestead_spec::Name;
+
+use crate::{Action, KeyChange, Observed, Operation, Plan, job};
+
+/// What the command line asks for beyond the file.
+#[derive(Debug, Clone, Default)]
+pub struct Orders {
+    /// Nodes to give a new machine and a new identity.
+    pub replace: BTreeSet<Name>,
+    /// Nodes that do not answer, and are to be removed from the cluster without any change to their machines.
+    pub forget: BTreeSet<Name>,
+    /// Members whose etcd data is to be rebuilt from the other members.
+    pub rebuild: BTreeSet<Name>,
+    /// The kinds of keys whose rotation is to begin.
+    pub rotate: BTreeSet<KeyKind>,
+    /// The new keys for that rotation.
+    pub new_keys: Option<NewKeys>,
+    /// Whether old keys are retired without waiting for pods to read their new tokens.
+    pub retire_now: bool,
+    /// Whether workloads that may have cached the old CA are restarted.
+    pub restart_workloads: bool,
+    /// Whether stopped machines are left stopped.
+    pub leave_stopped: bool,
+    pub revoke_admins: bool,
+    /// Whether the cluster file overrides changes that were applied, or made in the Cluster resource, since the file
+    /// was last up to date.
+    pub overwrite: bool,
+    /// Whether data may be deleted although the cluster is protected.
+    pub unprotect: bool,
+    /// Whether a new cluster, with a new ID and new keys, takes the place of one whose machines are gone.
+    pub start_over: bool,
+    /// The job of a command other than `apply`. Such a command does not carry out pending edits of the cluster file.
+    pub job: Option<job::Job>,
+    /// The node that the run itself executes on. It is changed after the other nodes, as far as the order allows.
+    pub last: Option<Name>,
+    pub restore: Option<Restoring>,
+    /// The nodes, add-ons, volumes and other holders of data that may be deleted, as `--delete` names them.
+    pub delete: BTreeSet<String>,
+    /// Whether add-ons are left unchanged. A restore, a rotation or a replacement must not depend on the add-ons'
+    /// files, or on DNS.
+    pub leave_addons: bool,
+    /// The add-on steps that this run has already tried, each as its action and the add-on's name.
+    pub tried: BTreeSet<(Action, Name)>,
+}
+
+/// Describes a restore. The desired version, secrets and lock have already been adjusted to its backup.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Restoring {
+    pub taken_at: Timestamp,
+    /// Whether the user's secrets file and lock file, respectively, differ from the desired ones and must be saved.
+    pub saves_secrets: bool,
+    pub saves_lock: bool,
+    /// Whether the user's secrets and the backup's have diverged, so that neither derives from the other.
+    pub is_fork: bool,
+}
+
+impl Orders {
+    /// Returns whether the user has allowed `title`, such as `Node/web-1`, to be deleted with its data.
+    pub fn may_delete(&self, title: &str) -> bool {
+        self.delete.iter().any(|given| given.eq_ignore_ascii_case(title))
+    }
+
+    /// Removes the orders that a plan has carried out, and records its add-on steps as tried.
+    pub fn strike(&mut self, done: &Plan, observed: &Observed) {
+        for step in done.steps() {
+            match &step.operation {
+                Operation::UpdateSecrets(KeyChange::Begin(_)) => {
+                    self.rotate.clear();
+                    self.new_keys = None;
+                }
+                Operation::UpdateSecrets(KeyChange::RevokeAdmins) => self.revoke_admins = false,
+                _ => {}
+            }
+            if let Some(addon) = step.addon() {
+                self.tried.insert((step.action(), addon.clone()));
+            }
+        }
+        if done.certain.is_none() {
+            (self.replace, self.rebuild, self.restore) = Default::default();
+            self.forget.retain(|name| observed.is_revoked(name));
+        }
+    }
+}
