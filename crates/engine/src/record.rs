@@ -39,10 +39,14 @@ impl Recorder {
         }
         let mut author = None;
         if record::needs_revision(&run.desired, observed) {
+            let mut checkout = None;
+            if !run.has_own_surroundings {
+                checkout = git::checkout(&run.workspace.path, &run.cluster().named_paths()).await;
+            }
             author = Some(Author {
                 id: ClusterId(kubestead_pki::random()).to_string(),
                 by: format!("{} on {}", holder.user, holder.host),
-                checkout: git::checkout(&run.workspace.path, &run.cluster().named_paths()).await,
+                checkout,
             });
         }
         let mut file = run.workspace.file.as_written();

@@ -32,6 +32,7 @@ mod room;
 mod root;
 mod serve;
 mod signing;
+pub mod simulation;
 mod state;
 mod stock;
 mod systemd;

@@ -28,7 +28,7 @@ use kubestead_spec::{ClusterId, Diagnostic, Name};
 use kubestead_sys::store::Store;
 
 pub use paths::beside;
-pub use transport::{ApiRoute, Reach, Transport};
+pub use transport::{ApiInProcess, ApiRoute, Reach, Transport};
 
 use crate::artifacts::Cache;
 
@@ -76,6 +76,11 @@ pub trait Provider: Send + Sync {
     fn machines(&self) -> Result<&dyn Machines>;
 
     async fn transport(&self, node: &Name) -> Result<Transport>;
+
+    /// Installs and starts the agent, whose binary is on the machine already at the path `program`.
+    async fn install_agent(&self, node: &Name, program: &str, deadline: Duration) -> Result<()> {
+        self.transport(node).await?.run(&[program, "agent", "install"], &[], deadline).await.map(drop)
+    }
 
     /// Connects to a node's agent. The two timeouts are those of `Transport::reach`.
     async fn reach(&self, node: &Name, answer: Duration, wait_timeout: Duration) -> Result<Reach> {

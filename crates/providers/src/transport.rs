@@ -43,6 +43,13 @@ pub enum ApiRoute {
     Direct(String),
     /// Connects through a command on the node, so it needs neither an open port nor SSH port forwarding.
     Tunnel(Transport),
+    /// Connects to a server in this very process, as tests have one.
+    InProcess(Arc<dyn ApiInProcess>),
+}
+
+/// An API server that needs no network to be reached.
+pub trait ApiInProcess: std::fmt::Debug + Send + Sync {
+    fn connect(&self) -> Result<Box<dyn Stream>>;
 }
 
 impl ApiRoute {
@@ -52,6 +59,7 @@ impl ApiRoute {
                 let stream = TcpStream::connect((host.as_str(), layout::port::API)).await?;
                 return Ok(stream.set_nodelay(true).map(|()| Box::new(stream))?);
             }
+            Self::InProcess(server) => return server.connect(),
             Self::Tunnel(transport) => transport,
         };
         let mut command = transport.command(&[layout::AGENT, "agent", "connect", "--api"], false);
@@ -74,7 +82,7 @@ impl ApiRoute {
         match self {
             Self::Direct(host) => Some(host.as_str()).filter(|host| *host != "127.0.0.1"),
             Self::Tunnel(Transport::Ssh(connection)) => connection.direct_host.as_deref(),
-            Self::Tunnel(_) => None,
+            Self::Tunnel(_) | Self::InProcess(_) => None,
         }
     }
 }

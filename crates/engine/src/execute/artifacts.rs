@@ -10,14 +10,10 @@ use kubestead_spec::lock::{Arch, Artifact, Lock, Release};
 use kubestead_spec::node::{Component, NodeSpec};
 use kubestead_spec::{Name, Version};
 use kubestead_sys::store::Store;
-use tokio::sync::Mutex;
 
 use crate::binaries::fetch_release;
 use crate::run::Run;
 use crate::ui::Event;
-
-/// Serializes fetching and copying binaries. Nodes are staged concurrently, and one fetch or copy serves them all.
-static SUPPLY: Mutex<()> = Mutex::const_new(());
 
 /// Writes the plan's releases to the lock. It keeps the releases that nodes still run, since a new node may have to
 /// start from one. In a restore it also keeps the cluster file's release.
@@ -60,7 +56,7 @@ pub(super) fn agent_artifact(run: &Run, arch: Arch) -> Result<Artifact> {
 /// Puts the agent for an architecture into a store.
 pub(super) async fn supply_agent(run: &Run, store: &Store, arch: Arch) -> Result<Name> {
     let (name, file, cache) = (Component::Agent.binary().parse()?, &agent_artifact(run, arch)?, run.cache.store());
-    let _turn = SUPPLY.lock().await;
+    let _turn = run.supply.lock().await;
     if !cache.has(&name, file) {
         ensure!(
             run.cache.add_agent(&name, File::open(run.workspace.agent_file(arch))?)? == *file,
@@ -107,7 +103,7 @@ async fn send_binaries(run: &Run, node: &Name, wanted: BTreeMap<Name, Artifact>,
         return Ok(());
     }
     supply_agent(run, &store, release.arch).await?;
-    let turn = SUPPLY.lock().await;
+    let turn = run.supply.lock().await;
     if missing.keys().any(|name| !store.has(name, &wanted[name])) {
         fetch_release(run, release).await?;
     }

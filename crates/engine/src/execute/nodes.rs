@@ -56,8 +56,7 @@ pub(super) async fn install_agent(run: &Run, node: &Name, observed: &Observed) -
             }
             None => send_agent(run, node, machine, secrets.cluster_id).await?,
         };
-        let installed =
-            run.provider.transport(node).await?.run(&[&program, "agent", "install"], &[], run.wait_timeout).await;
+        let installed = run.provider.install_agent(node, &program, run.wait_timeout).await;
         // A machine that Kubestead has made has had no preflight check, so a missing glibc first shows here.
         installed.map_err(|error| match run.desired.agents_glibc.get(&machine.arch) {
             Some((_, minor)) if format!("{error:#}").contains("GLIBC_") => anyhow::anyhow!(Diagnostic::new(

@@ -37,7 +37,9 @@ pub async fn tool_access(run: &Run, route: ApiRoute) -> Result<ToolAccess> {
     let secrets = run.secrets()?;
     let (host, port) = match route {
         ApiRoute::Direct(host) => (host, None),
-        ApiRoute::Tunnel(_) => ("127.0.0.1".into(), Some(tunnel::serve(route, secrets.cluster_id).await?)),
+        ApiRoute::Tunnel(_) | ApiRoute::InProcess(_) => {
+            ("127.0.0.1".into(), Some(tunnel::serve(route, secrets.cluster_id).await?))
+        }
     };
     let target = Target { url: url(&host, port), trust: Some(secrets.client_trust()), by_alias: false };
     let config = document::document(&secrets.cluster_name, target, document::embedded(&for_admin(secrets, IN_MEMORY)?));

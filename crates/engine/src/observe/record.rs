@@ -47,6 +47,7 @@ pub(crate) async fn observe_record(run: &Run, observed: &mut Observed) -> Result
     if let Some(checkout) = recorded.applied.revision.as_ref().and_then(|revision| revision.checkout.as_ref())
         && run.caller.is_command_line()
         && !run.has_resumed
+        && !run.has_own_surroundings
         && !recorded.is_known_to(&run.desired.lock)
     {
         recorded.is_in_history = git::contains(&run.workspace.path, checkout).await;

@@ -40,6 +40,10 @@ pub struct Run {
     pub ui: Arc<dyn Ui>,
     /// The limit on each wait for nodes or the API.
     pub wait_timeout: Duration,
+    /// Whether the caller has given the run its [`Surroundings`]. Such a run keeps its provider, and does not ask git.
+    pub(crate) has_own_surroundings: bool,
+    /// Serializes fetching and copying binaries. Nodes are staged concurrently, and one fetch or copy serves them all.
+    pub(crate) supply: tokio::sync::Mutex<()>,
     /// The backup that this run restores.
     pub(crate) restoring: Option<Arc<Unpacked>>,
     /// The workers that this run has tried to wake, and why that failed.
@@ -52,8 +56,10 @@ pub struct Run {
 impl Run {
     /// Switches to the provider for these hosts, and drops every connection that the former one has made.
     pub(crate) fn reconnect(&mut self, lock: &Lock) {
-        self.provider =
-            kubestead_providers::for_cluster(&self.desired.cluster, &self.workspace.path, lock, &self.cache);
+        if !self.has_own_surroundings {
+            self.provider =
+                kubestead_providers::for_cluster(&self.desired.cluster, &self.workspace.path, lock, &self.cache);
+        }
         self.links.start_over(self.provider.clone());
         self.api.disconnect();
     }

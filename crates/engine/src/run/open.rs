@@ -51,7 +51,8 @@ impl Run {
         let Surroundings { home, cache, agent, provider } = surroundings;
         let workspace = Workspace { home, agent, ..Workspace::open(file)? };
         let desired = workspace.desired()?;
-        Ok(Self::new(workspace, desired, Caller::CommandLine, cache, provider, ui, wait_timeout))
+        let run = Self::new(workspace, desired, Caller::CommandLine, cache, provider, ui, wait_timeout);
+        Ok(Self { has_own_surroundings: true, ..run })
     }
 
     /// Begins a run on a control-plane host in pull mode, with the secrets and the lock that the host keeps.
@@ -88,6 +89,8 @@ impl Run {
             api: Servers::new(wait_timeout),
             ui,
             wait_timeout,
+            has_own_surroundings: false,
+            supply: Default::default(),
             restoring: None,
             unwakeable: BTreeMap::new(),
             has_resumed: false,

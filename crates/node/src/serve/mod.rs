@@ -1,7 +1,7 @@
 //! The agent's two listeners: a Unix socket for root on this host, and a TLS port for other agents.
 
 mod relay;
-mod report;
+pub(crate) mod report;
 mod requests;
 mod workers;
 

@@ -14,7 +14,7 @@ const LONG_POLL: Duration = Duration::from_secs(1);
 
 /// Returns the report. Without `since`, the node is checked afresh first. With it, the report waits briefly for the
 /// status to differ from that revision.
-pub(super) async fn report(agent: &Agent, since: Option<u64>) -> Report {
+pub(crate) async fn report(agent: &Agent, since: Option<u64>) -> Report {
     let mut outcomes = agent.outcome.subscribe();
     let mut wanted = 0;
     if let Some(since) = since {
