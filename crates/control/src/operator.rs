@@ -10,13 +10,15 @@ use kubestead_k8s::{AnyObject, EventKind, ObjectMeta};
 use kubestead_node::Agent;
 use kubestead_spec::layout;
 use kubestead_spec::resource::{COLLECTION, DEFINITION, DEFINITIONS};
+use kubestead_sys::backoff::Backoff;
 use tokio::sync::watch::{Receiver, Sender};
 use tokio::time::{Instant, sleep};
 
 use crate::election;
 
 const ROUND: Duration = Duration::from_secs(3);
-const LAST_RETRY: Duration = Duration::from_secs(600);
+const FIRST_RETRY: Duration = Duration::from_secs(6);
+const LONGEST_RETRY: Duration = Duration::from_secs(600);
 
 /// The parts of the Cluster resource that change when a user edits it, and not when its status is written.
 #[derive(PartialEq)]
@@ -57,20 +59,32 @@ async fn run_once(agent: &Agent) -> Result<Duration> {
 }
 
 pub(crate) async fn run(agent: &Agent, mut edits: Receiver<Option<Edit>>) -> Result<()> {
-    let (mut due, mut retry) = (Instant::now(), ROUND);
+    let mut due = Instant::now();
+    let mut backoff = Backoff::new(FIRST_RETRY, LONGEST_RETRY);
     loop {
         let exists = edits.borrow().is_some();
         tokio::select! {
-            edit = edits.changed() => (due, retry) = edit.map(|()| (Instant::now(), ROUND))?,
+            edit = edits.changed() => {
+                edit?;
+                due = Instant::now();
+                backoff.reset();
+            }
             () = sleep(ROUND), if exists => {}
         }
         if edits.borrow().is_none() || !election::is_elected(agent).await || agent.is_leased() {
             due = Instant::now();
         } else if due <= Instant::now() {
-            let outcome =
-                run_once(agent).await.inspect_err(|error| tracing::debug!("the operator has failed: {error:#}"));
-            retry = if outcome.is_ok() { ROUND } else { (retry * 2).min(LAST_RETRY) };
-            due = Instant::now() + outcome.unwrap_or(retry);
+            let pause = match run_once(agent).await {
+                Ok(pause) => {
+                    backoff.reset();
+                    pause
+                }
+                Err(error) => {
+                    tracing::debug!("the operator has failed: {error:#}");
+                    backoff.after_failure()
+                }
+            };
+            due = Instant::now() + pause;
         }
     }
 }
