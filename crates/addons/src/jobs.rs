@@ -14,25 +14,13 @@ use tokio::time::Instant;
 
 use crate::api::{Found, Live, Place};
 use crate::data::Storage;
+use crate::digests::{TTL, work};
 use crate::faults::Immutable;
 use crate::manifests::Manifests;
 use crate::{Api, Effect, Object, Record};
 
 /// The annotation with the hash of a Job's work.
 const WORK: &str = "kubestead.dev/job";
-const TTL: &str = "ttlSecondsAfterFinished";
-/// The fields of a Job's spec that control an existing Job. Changing them does not make the Job run again.
-const STEERING: [&str; 3] = ["suspend", "parallelism", TTL];
-
-/// Returns the hash of what a Job does. The Job's metadata and the order of its keys make no difference.
-pub(crate) fn work(job: &Object) -> Digest {
-    let mut spec = job.body["spec"].clone();
-    if let Some(fields) = spec.as_object_mut() {
-        fields.retain(|key, _| !STEERING.contains(&key.as_str()));
-    }
-    spec.sort_all_objects();
-    Digest::of(spec.to_string().as_bytes())
-}
 
 fn marked_work(live: &Live) -> Option<&str> {
     live.metadata.annotation(WORK)

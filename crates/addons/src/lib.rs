@@ -5,9 +5,11 @@
 mod api;
 pub mod chart;
 mod claims;
+mod compression;
 mod data;
 pub mod demands;
 mod diff;
+pub mod digests;
 mod effect;
 mod faults;
 pub mod files;
@@ -31,10 +33,11 @@ mod wanted;
 mod yaml;
 
 pub use api::Api;
+pub use compression::{gunzip, gzip};
 pub use effect::Effect;
 pub use faults::Faults;
 pub use object::{Id, Object};
-pub use record::{Record, State, gunzip, gzip};
+pub use record::{Record, State};
 pub use release::{Release, ReleaseId, Rendered};
 pub use wanted::Wanted;
 

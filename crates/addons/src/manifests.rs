@@ -12,7 +12,7 @@ use anyhow::{Result, anyhow, bail, ensure};
 use futures::stream::{self, StreamExt};
 use kubestead_k8s::{CustomResourceDefinitionSpec, edit, read_spec};
 use kubestead_spec::Locked;
-use kubestead_spec::{Digest, Name};
+use kubestead_spec::Name;
 use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
@@ -39,10 +39,6 @@ pub struct Manifests<'a> {
     /// The `resourceVersion` at which each object last matched its manifest. While it is the same, no dry run is
     /// needed.
     pub seen: &'a Mutex<BTreeMap<Id, Value>>,
-}
-
-pub fn digest(objects: &[Object]) -> Result<Digest> {
-    Ok(Digest::of(&serde_json::to_vec(objects)?))
 }
 
 impl Manifests<'_> {

@@ -1,13 +1,9 @@
 //! The record that the cluster keeps of each add-on. It is a Secret, since the objects in it may be Secrets.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io::{Read, Write};
 
 use anyhow::{Context, Result};
 use base64::prelude::*;
-use flate2::Compression;
-use flate2::read::GzDecoder;
-use flate2::write::GzEncoder;
 use kubestead_k8s::Secret;
 use kubestead_kubeapi::{APPLY, JSON, Method};
 use kubestead_plan::addons::Addon;
@@ -18,7 +14,7 @@ use serde_json::{Value, json};
 
 use crate::api::MANAGER;
 use crate::limits::{self, TooLarge};
-use crate::{Api, Id, Object, ReleaseId, jobs};
+use crate::{Api, Id, Object, ReleaseId, digests, gunzip, gzip};
 
 const FORMAT: u32 = 2;
 const TYPE: &str = "kubestead.dev/addon";
@@ -66,18 +62,6 @@ pub struct Record {
     /// The objects that the control plane keeps in place, as gzipped JSON.
     #[serde(skip)]
     packed: Vec<u8>,
-}
-
-pub fn gzip(bytes: &[u8]) -> Result<Vec<u8>> {
-    let mut encoder = GzEncoder::new(Vec::new(), Compression::default());
-    encoder.write_all(bytes)?;
-    Ok(encoder.finish()?)
-}
-
-pub fn gunzip(bytes: &[u8]) -> Result<Vec<u8>> {
-    let mut plain = Vec::new();
-    GzDecoder::new(bytes).take(256 << 20).read_to_end(&mut plain)?;
-    Ok(plain)
 }
 
 fn path(name: &Name) -> String {
@@ -174,9 +158,9 @@ impl Record {
     pub fn require_room_for(&self, objects: &[Object]) -> Result<()> {
         let mut record = self.clone();
         record.set_objects(objects)?;
-        record.inputs = Some(crate::manifests::digest(objects)?);
+        record.inputs = Some(digests::of_objects(objects)?);
         for job in objects.iter().filter(|object| object.id.is_job()) {
-            record.set_started(&job.id, Some(jobs::work(job)));
+            record.set_started(&job.id, Some(digests::work(job)));
         }
         record.head().map(drop)
     }
@@ -189,7 +173,7 @@ impl Record {
         }
         for job in self.objects().unwrap_or_default().iter().filter(|object| object.id.is_job()) {
             if self.is_applied() || spent.contains(&job.digest()) {
-                self.set_started(&job.id, Some(jobs::work(job)));
+                self.set_started(&job.id, Some(digests::work(job)));
             }
         }
     }
@@ -263,7 +247,7 @@ mod tests {
             let objects = record.objects().unwrap();
             assert_eq!(objects.iter().map(Object::expires).collect::<Vec<_>>(), [true, false]);
             for job in &objects {
-                assert_eq!(record.last_started(&job.id), Some(jobs::work(job)));
+                assert_eq!(record.last_started(&job.id), Some(digests::work(job)));
             }
             let saved: Record = serde_json::from_slice(&record.head().unwrap()).unwrap();
             assert_eq!((saved.format, saved.started), (FORMAT, record.started));
@@ -283,7 +267,7 @@ mod tests {
     fn a_job_that_moves_to_another_add_on_has_run_there_too() {
         let moving = [job("migrate", "true", Some(0))];
         let (mut old, mut new) = (Record::default(), Record::default());
-        old.set_started(&moving[0].id, Some(jobs::work(&moving[0])));
+        old.set_started(&moving[0].id, Some(digests::work(&moving[0])));
         new.inherit_jobs(&moving, [&old]);
         assert_eq!(new.started, old.started);
     }

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::api::{Live, STAMP};
-use crate::record::{gunzip, gzip};
+use crate::compression::{gunzip, gzip};
 use crate::{Api, Object, limits, yaml};
 
 /// The annotations by which Helm knows the release that an object belongs to.

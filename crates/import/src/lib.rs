@@ -5,6 +5,7 @@
 
 pub mod ansible;
 mod draft;
+mod error;
 mod kubespray;
 mod source;
 mod terraform;
@@ -12,10 +13,11 @@ mod write;
 
 use std::path::Path;
 
-use kubestead_spec::{BadInput, Name, Problems, VersionRequest};
+use kubestead_spec::{BadInput, Name, VersionRequest};
 use serde::Serialize;
 use serde_json::Value;
 
+pub use crate::error::Error;
 use crate::source::{Format, Source};
 
 #[derive(Debug, Default)]
@@ -41,14 +43,6 @@ pub struct Imported {
 pub struct Note {
     pub setting: String,
     pub reason: String,
-}
-
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error(transparent)]
-    At(#[from] Problems),
-    #[error(transparent)]
-    Input(#[from] BadInput),
 }
 
 /// Reads the file and, for an inventory, `group_vars` and `host_vars` beside it.

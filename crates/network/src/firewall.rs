@@ -14,8 +14,9 @@ use kubestead_spec::node::{HostFirewall, NodeSpec, PodLinks};
 use kubestead_spec::roster::{Member, Roster};
 use kubestead_spec::tunnel::Stage;
 
+use crate::HostLinks;
+use crate::devices::{OVERLAY, WIREGUARD};
 use crate::forwarding::Earlier;
-use crate::{DEVICE, HostLinks, wireguard};
 
 pub const TABLE: &str = "kubestead-firewall";
 
@@ -103,7 +104,7 @@ impl Firewall<'_> {
         rules.push("ct direction reply return".into());
         rules.extend(for_ranges("saddr", self.settings.trusted.iter().copied(), "return"));
         if self.settings.pod_links == PodLinks::Builtin {
-            rules.push(format!("iifname \"{DEVICE}\" return"));
+            rules.push(format!("iifname \"{OVERLAY}\" return"));
         }
         if self.settings.pod_links != PodLinks::Builtin || self.is_direct() {
             rules.push("ip saddr @clear_nodes return".into());
@@ -126,7 +127,7 @@ impl Firewall<'_> {
             rules.push(format!("ip6 daddr {{ {METADATA_IPV6} }} jump metadata"));
         }
         if self.settings.pod_links == PodLinks::Builtin {
-            rules.push(format!("iifname \"{DEVICE}\" return"));
+            rules.push(format!("iifname \"{OVERLAY}\" return"));
             rules.push("iifname \"veth*\" return".into());
             rules.extend(for_ranges("saddr", self.encrypted_pods(), "drop"));
         } else {
@@ -176,7 +177,7 @@ impl Firewall<'_> {
 
     fn overlay(&self) -> Vec<String> {
         vec![
-            format!("iifname \"{}\" return", wireguard::DEVICE),
+            format!("iifname \"{}\" return", WIREGUARD),
             "ip saddr @clear_nodes return".into(),
             "drop comment \"only nodes send into the overlay, and encrypted ones only by WireGuard\"".into(),
         ]
@@ -241,9 +242,9 @@ impl Firewall<'_> {
     /// the routes are wrong.
     fn postrouting(&self) -> Vec<String> {
         let mut rules = vec!["type filter hook postrouting priority filter".to_owned()];
-        rules.extend(for_ranges("daddr", self.encrypted_pods(), &format!("oifname != \"{DEVICE}\" drop")));
+        rules.extend(for_ranges("daddr", self.encrypted_pods(), &format!("oifname != \"{OVERLAY}\" drop")));
         if let Some(peers) = list(self.encrypted().map(|peer| peer.address).collect::<BTreeSet<_>>()) {
-            rules.push(format!("udp dport {} ip daddr {peers} oifname != \"{}\" drop", port::VXLAN, wireguard::DEVICE));
+            rules.push(format!("udp dport {} ip daddr {peers} oifname != \"{}\" drop", port::VXLAN, WIREGUARD));
         }
         rules
     }

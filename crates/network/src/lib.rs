@@ -5,6 +5,7 @@
 
 pub mod calls;
 pub mod cni;
+pub mod devices;
 pub mod firewall;
 pub mod forwarding;
 mod netlink;
@@ -28,7 +29,6 @@ use kubestead_spec::node::PodNetwork;
 use kubestead_spec::roster::Roster;
 use kubestead_spec::tunnel::Stage;
 pub use netlink::{HostLinks, Netlink};
-pub use overlay::DEVICE;
 use serde::{Deserialize, Serialize};
 pub use table::{Table, has_iptables_rules, has_service_rules};
 

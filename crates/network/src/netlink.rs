@@ -139,7 +139,7 @@ impl Netlink {
         let all: Vec<LinkMessage> = self.0.link().get().execute().try_collect().await.context("cannot list links")?;
         let mut links = HostLinks::default();
         for link in &all {
-            let Some(name) = name(link).filter(|name| *name != crate::wireguard::DEVICE) else { continue };
+            let Some(name) = name(link).filter(|name| *name != crate::devices::WIREGUARD) else { continue };
             let kind = kind(link);
             let is_uplink = uplinks.contains(&link.header.index);
             if is_uplink {

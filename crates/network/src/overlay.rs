@@ -22,9 +22,9 @@ use rtnetlink::packet_route::neighbour::{
 };
 use rtnetlink::{LinkUnspec, LinkVxlan};
 
-use crate::{Netlink, Topology, netlink, wireguard};
+use crate::devices::{OVERLAY, WIREGUARD};
+use crate::{Netlink, Topology, netlink};
 
-pub const DEVICE: &str = "kubestead0";
 const NETWORK_ID: u32 = 1;
 
 fn hardware_address(range: Cidr) -> Vec<u8> {
@@ -38,7 +38,7 @@ pub(crate) async fn keep(
     mtu: u32,
     changes: &mut Vec<String>,
 ) -> Result<(u32, bool)> {
-    let index = device(netlink, topology, mtu, changes).await.with_context(|| format!("cannot set up {DEVICE}"))?;
+    let index = device(netlink, topology, mtu, changes).await.with_context(|| format!("cannot set up {OVERLAY}"))?;
     Ok((index, neighbours(netlink, index, topology).await.context("cannot set the overlay's neighbours")?))
 }
 
@@ -53,28 +53,28 @@ fn is_ours(link: &LinkMessage, topology: &Topology) -> bool {
 
 async fn device(netlink: &Netlink, topology: &Topology, mtu: u32, changes: &mut Vec<String>) -> Result<u32> {
     let links = netlink.0.link();
-    let link = match netlink.link(DEVICE).await {
+    let link = match netlink.link(OVERLAY).await {
         Some(link) if is_ours(&link, topology) => link,
         stale => {
             if let Some(stale) = stale {
                 links.del(stale.header.index).execute().await?;
             }
-            let vxlan = LinkVxlan::new(DEVICE, NETWORK_ID).local(topology.address).port(port::VXLAN).learning(false);
+            let vxlan = LinkVxlan::new(OVERLAY, NETWORK_ID).local(topology.address).port(port::VXLAN).learning(false);
             links.add(vxlan.address(hardware_address(topology.pods.range)).mtu(mtu).up().build()).execute().await?;
-            changes.push(format!("made the link {DEVICE}"));
-            netlink.link(DEVICE).await.context("it vanished")?
+            changes.push(format!("made the link {OVERLAY}"));
+            netlink.link(OVERLAY).await.context("it vanished")?
         }
     };
     let index = link.header.index;
     if netlink::mtu(&link) != Some(mtu) || !link.header.flags.contains(LinkFlags::Up) {
         links.set(LinkUnspec::new_with_index(index).mtu(mtu).up().build()).execute().await?;
-        changes.push(format!("brought {DEVICE} up with MTU {mtu}"));
+        changes.push(format!("brought {OVERLAY} up with MTU {mtu}"));
     }
     for range in topology.ranges(topology.pods.range) {
         let own = range.network();
         if !netlink.holders(own).await?.contains(&index) {
             netlink.0.address().add(index, own, range.max_prefix_len()).replace().execute().await?;
-            changes.push(format!("gave {DEVICE} the address {own}"));
+            changes.push(format!("gave {OVERLAY} the address {own}"));
         }
     }
     Ok(index)
@@ -131,7 +131,7 @@ fn wanted(topology: &Topology, family: AddressFamily, tunnel: Option<u32>) -> BT
 
 async fn neighbours(netlink: &Netlink, index: u32, topology: &Topology) -> Result<bool> {
     let (table, mut changed) = (netlink.0.neighbours(), false);
-    let tunnel = netlink.link(wireguard::DEVICE).await.map(|link| link.header.index);
+    let tunnel = netlink.link(WIREGUARD).await.map(|link| link.header.index);
     for family in [AddressFamily::Inet, AddressFamily::Bridge]
         .into_iter()
         .chain(topology.pods.cluster6.map(|_| AddressFamily::Inet6))

@@ -18,9 +18,9 @@ use kubestead_sys::{files, process};
 use rtnetlink::packet_route::link::{LinkFlags, LinkMessage};
 use rtnetlink::{LinkUnspec, LinkWireguard};
 
+use crate::devices::WIREGUARD;
 use crate::{Netlink, netlink};
 
-pub const DEVICE: &str = "kubestead-wg";
 /// `wireguard-go` runs in a unit of its own, so that the tunnels stay up while the agent restarts.
 const UNIT: &str = "kubestead-wireguard.service";
 /// The folder that `wireguard-go` makes for its sockets.
@@ -92,7 +92,7 @@ struct Shown {
 
 impl Shown {
     async fn read() -> Result<Self> {
-        let (dump, mut shown) = (process::run("wg", ["show", DEVICE, "dump"]).await?, Self::default());
+        let (dump, mut shown) = (process::run("wg", ["show", WIREGUARD, "dump"]).await?, Self::default());
         for line in dump.lines() {
             match line.split('\t').collect::<Vec<_>>()[..] {
                 [_secret, key, port, _mark] => (shown.key, shown.port) = (key.into(), port.into()),
@@ -124,17 +124,17 @@ impl Shown {
 }
 
 async fn make_link(netlink: &Netlink) -> Result<LinkMessage> {
-    if netlink.0.link().add(LinkWireguard::new(DEVICE).build()).execute().await.is_ok() {
-        return netlink.link(DEVICE).await.context("it vanished");
+    if netlink.0.link().add(LinkWireguard::new(WIREGUARD).build()).execute().await.is_ok() {
+        return netlink.link(WIREGUARD).await.context("it vanished");
     }
     let program = process::find("wireguard-go").ok_or(NoDriver)?;
     stop_unit().await;
     let mut command =
         process::command("systemd-run", ["--quiet", "--collect", "--unit", UNIT, "--description=Kubestead WireGuard"]);
-    process::finish(command.arg(program).args(["--foreground", DEVICE]), &[], process::QUICK).await?;
+    process::finish(command.arg(program).args(["--foreground", WIREGUARD]), &[], process::QUICK).await?;
     let deadline = Instant::now() + START;
     while Instant::now() < deadline && process::run("systemctl", ["is-active", UNIT]).await.is_ok() {
-        match netlink.link(DEVICE).await {
+        match netlink.link(WIREGUARD).await {
             Some(link) if Shown::read().await.is_ok() => return Ok(link),
             _ => tokio::time::sleep(Duration::from_millis(20)).await,
         }
@@ -150,25 +150,25 @@ async fn stop_unit() {
 
 /// Removes the link, if there is one. Returns whether there was.
 pub async fn remove(netlink: &Netlink) -> Result<bool> {
-    if netlink.link(DEVICE).await.is_none() {
+    if netlink.link(WIREGUARD).await.is_none() {
         return Ok(false);
     }
     stop_unit().await;
     // This fails, as it should, if one of the host's own tunnels has its socket in the folder.
     let _ = std::fs::remove_dir(SOCKETS);
-    netlink.remove_link(DEVICE).await.map(|()| true)
+    netlink.remove_link(WIREGUARD).await.map(|()| true)
 }
 
 /// Keeps the link equal to its settings. Adds a line for each change, and returns the peers with no recent handshake.
 pub async fn keep(netlink: &Netlink, settings: &Settings, changes: &mut Vec<String>) -> Result<Vec<Name>> {
-    let link = match netlink.link(DEVICE).await {
+    let link = match netlink.link(WIREGUARD).await {
         Some(link) => link,
-        None => make_link(netlink).await.inspect(|_| changes.push(format!("made the link {DEVICE}")))?,
+        None => make_link(netlink).await.inspect(|_| changes.push(format!("made the link {WIREGUARD}")))?,
     };
     let index = link.header.index;
     // The route to a peer's address uses another link, so a strict reverse-path filter would drop the peer's packets on
     // this link.
-    let check = format!("/proc/sys/net/ipv4/conf/{DEVICE}/rp_filter");
+    let check = format!("/proc/sys/net/ipv4/conf/{WIREGUARD}/rp_filter");
     if files::read(check.as_ref())?.is_none_or(|value| value != b"2\n") {
         std::fs::write(&check, "2").with_context(|| format!("cannot write {check}"))?;
     }
@@ -177,11 +177,11 @@ pub async fn keep(netlink: &Netlink, settings: &Settings, changes: &mut Vec<Stri
     }
     if netlink::mtu(&link) != Some(settings.mtu) || !link.header.flags.contains(LinkFlags::Up) {
         netlink.0.link().set(LinkUnspec::new_with_index(index).mtu(settings.mtu).up().build()).execute().await?;
-        changes.push(format!("brought {DEVICE} up with MTU {}", settings.mtu));
+        changes.push(format!("brought {WIREGUARD} up with MTU {}", settings.mtu));
     }
     let shown = Shown::read().await?;
     if !shown.matches(settings) {
-        let mut sync = process::command("wg", ["syncconf", DEVICE, "/dev/stdin"]);
+        let mut sync = process::command("wg", ["syncconf", WIREGUARD, "/dev/stdin"]);
         process::finish(&mut sync, settings.config().expose().as_bytes(), process::QUICK).await?;
         changes.push(format!("set the tunnels to {} other nodes", settings.peers.len()));
     }

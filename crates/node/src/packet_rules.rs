@@ -4,7 +4,7 @@ use std::net::Ipv4Addr;
 
 use anyhow::Result;
 use kubestead_network::forwarding::Earlier;
-use kubestead_network::{DEVICE, Netlink, firewall, rules, wireguard};
+use kubestead_network::{Netlink, devices, firewall, rules, wireguard};
 use kubestead_sys::files::Record;
 use kubestead_sys::process;
 
@@ -53,7 +53,7 @@ fn undo(saved: &str, all: bool) -> Option<String> {
 
 pub(crate) async fn remove_all(root: &Root, address: Option<Ipv4Addr>) -> Result<()> {
     let netlink = Netlink::open()?;
-    netlink.remove_link(DEVICE).await?;
+    netlink.remove_link(devices::OVERLAY).await?;
     wireguard::remove(&netlink).await?;
     netlink.remove_routes().await?;
     if let Some((earlier, address)) = Earlier::load(&root.state(FORWARDING)).ok().flatten().zip(address) {

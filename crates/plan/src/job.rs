@@ -4,36 +4,8 @@
 use kubestead_spec::cluster::{Cluster, NodeDecl};
 use serde_json::{Value, json};
 
-use crate::record::{self, Recorded};
-use crate::{Action, Desired, Observed, Orders, Plan, Refusal, safeguards};
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Job {
-    /// `rotate`, which needs every node to be as the file says.
-    Keys,
-    /// `kubeconfig --revoke`.
-    Admins,
-    /// `replace` and `etcd rebuild`, which change no node but those that they name.
-    Nodes,
-    Restore,
-}
-
-impl Job {
-    /// Returns the job that follows from a command's orders, if any.
-    pub fn of(orders: &Orders, restores: bool) -> Option<Self> {
-        if restores {
-            Some(Self::Restore)
-        } else if orders.revoke_admins {
-            Some(Self::Admins)
-        } else if !orders.rotate.is_empty() {
-            Some(Self::Keys)
-        } else if !orders.replace.is_empty() || !orders.rebuild.is_empty() {
-            Some(Self::Nodes)
-        } else {
-            None
-        }
-    }
-}
+use crate::{Action, Desired, Observed, Plan, Refusal, safeguards};
+use crate::{Job, Recorded, record};
 
 /// Returns whether a restore moves to other machines, because some applied machines are lost and the cluster file names
 /// others.

@@ -40,13 +40,12 @@ pub mod warnings;
 pub use desired::Desired;
 pub use learned::Learned;
 pub use nodespec::{node_spec, template};
-pub use observed::{Api, Machine, MachineState, NO_CLUSTER, Observed};
-pub use orders::{Orders, Restoring};
-pub use planner::{
-    Permits, ownership, permit_destroy, plan, plan_destroy, plan_last_start, plan_reboot, plan_rollback,
-};
+pub use observed::{Api, Machine, MachineState, NO_CLUSTER, Observed, Recorded, ResourceComparison};
+pub use orders::{Job, Orders, Permits, Restoring};
+pub use planner::{permit_destroy, plan, plan_destroy, plan_last_start, plan_reboot, plan_rollback};
 pub use refusal::Refusal;
 pub use route::Route;
+pub use safeguards::ownership;
 pub use step::{
     Action, BackupReason, BackupSources, Binaries, Change, Class, Cost, Disruption, KeyChange, Operation, Part,
     Payload, Plan, PlannedRoster, PlannedSpec, Records, Setting, Step, Target, Values, changes_between, nodes_of,

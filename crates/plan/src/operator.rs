@@ -8,17 +8,7 @@ use kubestead_spec::lock::{Arch, Artifact, Release};
 use kubestead_spec::node::Component;
 use kubestead_spec::{Digest, Name};
 
-use crate::{Action, Change, Desired, Disruption, Observed, Plan, Refusal};
-
-/// The differences between the file and the Cluster resource, including what the command line stores for the operator.
-#[derive(Debug, Clone, Default, PartialEq)]
-pub struct ResourceComparison {
-    pub changes: Vec<Change>,
-    /// Whether the cluster has had an operator.
-    pub exists: bool,
-    /// The fields in which the file differs from the resource, if the resource has been edited since the last `apply`.
-    pub newer: Vec<String>,
-}
+use crate::{Action, Desired, Disruption, Observed, Plan, Refusal};
 
 /// Returns the locked releases that each control-plane node keeps for the operator.
 pub fn stocked_releases(desired: &Desired) -> Vec<&Release> {

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use kubestead_pki::{KeyKind, NewKeys};
 use kubestead_spec::Name;
 
-use crate::{Action, KeyChange, Observed, Operation, Plan, job};
+use crate::{Action, KeyChange, Observed, Operation, Plan};
 
 /// What the command line asks for beyond the file.
 #[derive(Debug, Clone, Default)]
@@ -36,7 +36,7 @@ pub struct Orders {
     /// Whether a new cluster, with a new ID and new keys, takes the place of one whose machines are gone.
     pub start_over: bool,
     /// The job of a command other than `apply`. Such a command does not carry out pending edits of the cluster file.
-    pub job: Option<job::Job>,
+    pub job: Option<Job>,
     /// The node that the run itself executes on. It is changed after the other nodes, as far as the order allows.
     pub last: Option<Name>,
     pub restore: Option<Restoring>,
@@ -86,4 +86,42 @@ impl Orders {
             self.forget.retain(|name| observed.is_revoked(name));
         }
     }
+}
+
+/// The job of a command other than `apply`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Job {
+    /// `rotate`, which needs every node to be as the file says.
+    Keys,
+    /// `kubeconfig --revoke`.
+    Admins,
+    /// `replace` and `etcd rebuild`, which change no node but those that they name.
+    Nodes,
+    Restore,
+}
+
+impl Job {
+    /// Returns the job that follows from a command's orders, if any.
+    pub fn of(orders: &Orders, restores: bool) -> Option<Self> {
+        if restores {
+            Some(Self::Restore)
+        } else if orders.revoke_admins {
+            Some(Self::Admins)
+        } else if !orders.rotate.is_empty() {
+            Some(Self::Keys)
+        } else if !orders.replace.is_empty() || !orders.rebuild.is_empty() {
+            Some(Self::Nodes)
+        } else {
+            None
+        }
+    }
+}
+
+/// The permissions that `destroy` needs separate flags for, since `--yes` does not give them.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Permits {
+    pub unprotect: bool,
+    pub delete_volumes: bool,
+    /// Whether the cluster may be destroyed although the user's folder is behind the cluster's revision.
+    pub overwrite: bool,
 }

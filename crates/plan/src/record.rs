@@ -1,65 +1,20 @@
 //! The two records that tie a folder to its cluster. The cluster records what was last applied, and the lock records
 //! which cluster and revision the folder belongs to.
 
-use std::collections::BTreeMap;
-
 use kubestead_spec::Digest;
 use kubestead_spec::applied::{Applied, Checkout, Revision};
-use kubestead_spec::cluster::{self, Cluster, Provider};
+use kubestead_spec::cluster::{Cluster, Provider};
 use kubestead_spec::lock::{Basis, Founded, Lock};
 use serde_json::{Value, json};
 
-use crate::job::Job;
-use crate::{Desired, Observed};
+use crate::{Desired, Job, Observed, Recorded};
 
-/// The cluster's record, as a run has found it.
-#[derive(Debug, Clone)]
-pub struct Recorded {
-    pub applied: Applied,
-    /// The recorded cluster file, or `None` if this release cannot read it.
-    pub cluster: Option<Cluster>,
-    /// Whether the git history of the current folder contains what was applied.
-    pub is_in_history: bool,
-}
-
-impl Recorded {
-    pub fn new(applied: Applied) -> Self {
-        let cluster = cluster::load("", applied.file.to_string().as_bytes()).ok().map(|file| file.cluster);
-        Self { applied, cluster, is_in_history: false }
-    }
-
-    pub fn is_protected(&self) -> bool {
-        self.applied.file["spec"]["protected"] == true
-    }
-
-    /// Returns the recorded file with its hosts named as they are in `other`, so that the two can be compared.
-    pub fn named_like(&self, other: &Cluster) -> Option<Cluster> {
-        let hosts: BTreeMap<_, _> =
-            other.nodes().into_iter().filter_map(|node| Some((node.name, node.host?.login()))).collect();
-        let mut cluster = self.cluster.clone()?;
-        cluster.name_hosts(&hosts);
-        Some(cluster)
-    }
-
-    /// Returns whether the last `apply` is unfinished, and `cluster` is the file that was in force before it.
-    pub fn is_taken_back_by(&self, cluster: &Cluster) -> bool {
-        let Some(file) = self.applied.former.clone() else { return false };
-        Self::new(Applied { file, ..self.applied.clone() }).named_like(cluster).as_ref() == Some(cluster)
-    }
-
-    /// Returns whether the current folder would apply exactly what was applied last.
-    pub fn is_equal(&self, desired: &Desired, observed: &Observed) -> bool {
-        let has_same_files =
-            |revision: &Revision| revision.files == named_files(desired) && revision.addons == observed.addon_files;
-        self.applied.revision.as_ref().is_some_and(has_same_files)
-            && self.named_like(&desired.cluster).as_ref() == Some(&desired.cluster)
-    }
-
-    /// Returns whether a lock says that its folder has seen this revision.
-    pub fn is_known_to(&self, lock: &Lock) -> bool {
-        let (Some(revision), Some(basis)) = (&self.applied.revision, &lock.revision) else { return false };
-        basis.id == revision.id || basis.parent.as_ref() == Some(&revision.id)
-    }
+/// Returns whether the current folder would apply exactly what was applied last.
+pub fn is_applied(recorded: &Recorded, desired: &Desired, observed: &Observed) -> bool {
+    let has_same_files =
+        |revision: &Revision| revision.files == named_files(desired) && revision.addons == observed.addon_files;
+    recorded.applied.revision.as_ref().is_some_and(has_same_files)
+        && recorded.named_like(&desired.cluster).as_ref() == Some(&desired.cluster)
 }
 
 /// Returns the hash of the files that the cluster file names. The CA's files are left out, since the user may delete
@@ -84,7 +39,7 @@ pub fn needs_revision(desired: &Desired, observed: &Observed) -> bool {
     let recorded = observed.recorded.as_ref();
     match desired.orders.job {
         _ if desired.orders.last.is_some() || desired.cluster.is_pulled() => false,
-        None => !recorded.is_some_and(|recorded| recorded.is_equal(desired, observed)),
+        None => !recorded.is_some_and(|recorded| is_applied(recorded, desired, observed)),
         Some(Job::Restore) => recorded.is_none(),
         Some(Job::Keys | Job::Admins | Job::Nodes) => false,
     }

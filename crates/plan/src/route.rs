@@ -2,7 +2,7 @@
 
 use kubestead_spec::{Version, VersionRequest};
 
-use crate::job::Job;
+use crate::Job;
 use crate::{Desired, Observed};
 
 #[derive(Debug, Clone)]

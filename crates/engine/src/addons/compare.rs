@@ -8,7 +8,7 @@ use kubestead_addons::chart::{Chart, Installation};
 use kubestead_addons::limits::TooLarge;
 use kubestead_addons::manifests::Manifests;
 use kubestead_addons::survey::{Arrival, Survey};
-use kubestead_addons::{Api, Effect, Id, Object, Record, Release, ReleaseId, State, Wanted, manifests};
+use kubestead_addons::{Api, Effect, Id, Object, Record, Release, ReleaseId, State, Wanted};
 use kubestead_plan::addons::{Addon, AddonComparison, Demands, check, declared};
 use kubestead_plan::{Action, Observed};
 use kubestead_spec::{Diagnostic, Name};
@@ -16,6 +16,7 @@ use kubestead_spec::{Diagnostic, Name};
 use super::files::AddonFiles;
 use super::tools::{addon_api, demands_of, open_helm, preview};
 use crate::ui::Event;
+use kubestead_addons::digests;
 
 type Records = BTreeMap<Name, Result<Record>>;
 
@@ -52,7 +53,7 @@ struct Comparing<'a> {
 impl Comparing<'_> {
     async fn manifests(&self, addon: &Addon, mut record: Record, outlook: &mut Outlook) -> Result<()> {
         let objects = &self.files.objects(addon).await?;
-        let is_same = record.inputs == Some(manifests::digest(objects)?);
+        let is_same = record.inputs == Some(digests::of_objects(objects)?);
         let is_repeat = is_same && record.is_applied();
         if !is_repeat {
             record.inherit_jobs(objects, self.records.values().flatten());

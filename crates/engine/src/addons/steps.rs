@@ -20,6 +20,7 @@ use super::tools::{addon_api, open_helm};
 use crate::run::Run;
 use crate::ui::Event;
 use crate::wait::await_control_plane;
+use kubestead_addons::digests;
 
 const POLL: Duration = Duration::from_millis(500);
 
@@ -56,7 +57,7 @@ impl AddonSteps<'_> {
         observed: &Observed,
     ) -> Result<()> {
         let (chart, mut objects) = (self.files.chart(addon)?, self.files.objects(addon).await?);
-        let (digest, blocker) = (manifests::digest(&objects)?, self.failed_dependency(addon, plan).await?);
+        let (digest, blocker) = (digests::of_objects(&objects)?, self.failed_dependency(addon, plan).await?);
         let is_repeat = record.inputs == Some(digest) && record.is_applied();
         let may_lose_claims = step.disruption == Disruption::Destroy;
         if !is_repeat {

@@ -18,7 +18,6 @@ use kubestead_providers::borrowed::kubeadm::{read, with_port};
 use kubestead_spec::layout::port;
 use kubestead_spec::node::Authority;
 use kubestead_spec::{Diagnostic, Endpoint, Name, yaml};
-use serde_json::Value;
 
 use crate::api::Server;
 use crate::credentials::for_engine;

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Result, bail};
-use kubestead_plan::job::Job;
+use kubestead_plan::Job;
 use kubestead_plan::{Action, Desired, Disruption, Observed, Orders, Plan, Step, plan_rollback};
 use kubestead_protocol::Holder;
 use kubestead_protocol::lease::{Lapsed, LeaseHeld, is_lost};

@@ -1,8 +1,8 @@
 //! The end of a run: reports what is still wrong, and waits until the cluster serves.
 
 use anyhow::{Result, bail};
+use kubestead_plan::Job;
 use kubestead_plan::addons::unused_consent;
-use kubestead_plan::job::Job;
 use kubestead_plan::{Observed, Step, serving};
 use kubestead_spec::{Diagnostic, Name};
 

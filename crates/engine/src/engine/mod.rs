@@ -13,7 +13,7 @@ mod restoring;
 mod start_over;
 
 use anyhow::Result;
-use kubestead_plan::job::Job;
+use kubestead_plan::Job;
 use kubestead_plan::{Observed, Orders, Plan, preflight};
 use kubestead_providers::borrowed::closed_paths;
 use kubestead_spec::cluster::Cluster;

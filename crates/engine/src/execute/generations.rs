@@ -57,7 +57,13 @@ pub(super) async fn stage_node(run: &Run, node: &Name, generations: &[Binaries],
     Ok(())
 }
 
-async fn send_generation(run: &Run, node: &Name, binaries: Binaries, step: &Step, stage: &Stage<'_>) -> Result<Generation> {
+async fn send_generation(
+    run: &Run,
+    node: &Name,
+    binaries: Binaries,
+    step: &Step,
+    stage: &Stage<'_>,
+) -> Result<Generation> {
     let generation = stage_generation(run, node, binaries, step.planned_spec(), stage).await?;
     run.links.ask(node, &call::put_generation(run.secrets()?.sign(&generation)?)).await?;
     Ok(generation)
@@ -65,7 +71,13 @@ async fn send_generation(run: &Run, node: &Name, binaries: Binaries, step: &Step
 
 /// Sends a node its first generation. It does not wait for health, since the first nodes of a cluster need each
 /// other to become healthy.
-pub(super) async fn configure(run: &Run, node: &Name, binaries: Binaries, step: &Step, stage: &Stage<'_>) -> Result<Box<Report>> {
+pub(super) async fn configure(
+    run: &Run,
+    node: &Name,
+    binaries: Binaries,
+    step: &Step,
+    stage: &Stage<'_>,
+) -> Result<Box<Report>> {
     send_generation(run, node, binaries, step, stage).await?;
     // A node measures its link once it knows its address, and a plugin's chart is given that MTU.
     let measures = run.cluster().spec.network.plugin.addon().is_some();

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use futures::future::join_all;
-use kubestead_plan::record::Recorded;
+use kubestead_plan::Recorded;
 use kubestead_plan::{Observed, objects};
 use kubestead_protocol::{Error, call};
 use kubestead_spec::Name;

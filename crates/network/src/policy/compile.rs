@@ -13,29 +13,11 @@ use kubestead_spec::layout::port;
 use super::directory::Directory;
 use super::isolation;
 use super::model::{Peer, Port, Rule, World};
+use super::scope::Scope;
 use super::selector::Selector;
 use super::text::{Family, Text};
 
 const REPLIES: &str = "ct state established,related accept";
-
-/// The node that rules are made for.
-#[derive(Debug, Clone, PartialEq)]
-pub struct Scope {
-    pub node: String,
-    /// `own` holds this node's pod ranges and `cluster` holds the cluster's. Each has one range for each address
-    /// family.
-    pub own: Vec<IpNet>,
-    pub cluster: Vec<IpNet>,
-    pub isolate: bool,
-    /// Each other node's address, paired with the address that the node sends from on the overlay.
-    pub tunnels: Vec<(IpAddr, IpAddr)>,
-}
-
-impl Scope {
-    pub(super) fn families(&self) -> impl Iterator<Item = Family> {
-        self.own.iter().map(|range| Family::of(range.addr()))
-    }
-}
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Direction {

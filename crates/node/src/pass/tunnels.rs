@@ -67,7 +67,7 @@ impl Tunnels {
         let all: Vec<Name> = peers.iter().map(|peer| peer.name.clone()).collect();
         let Some(own) = roster.members.get(&spec.name).filter(|_| !peers.is_empty()) else {
             if findings.attempt(wireguard::remove(netlink).await) == Some(true) {
-                findings.changed(Drift::Network, format!("removed the link {}", wireguard::DEVICE));
+                findings.changed(Drift::Network, format!("removed the link {}", kubestead_network::devices::WIREGUARD));
             }
             return all;
         };

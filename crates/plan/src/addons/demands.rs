@@ -1,20 +1,11 @@
 //! Refuses an add-on whose objects the API server would deny.
 
-use std::net::IpAddr;
-
 use kubestead_spec::cluster::Cluster;
 
+use super::Demands;
 use super::{Addon, declared};
-use crate::pod_security::{self, AddonPods};
+use crate::pod_security::{self};
 use crate::{Desired, Observed, Refusal};
-
-/// What the objects of one add-on ask for that the API may deny.
-#[derive(Debug, Clone, Default, PartialEq)]
-pub struct Demands {
-    pub pods: AddonPods,
-    /// Each external IP that the add-on would add to a Service, with the title of that Service.
-    pub new_external_ips: Vec<(String, IpAddr)>,
-}
 
 fn check_external_ips(cluster: &Cluster, addon: &Addon, demands: &Demands) -> Result<(), Refusal> {
     let denied = demands.new_external_ips.iter().find(|(_, address)| !cluster.allows_external_ip(*address));

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use kubestead_k8s::{Node, Taint, Whole};
-use kubestead_pki::{Certificate, Profile};
+use kubestead_pki::Profile;
 use kubestead_spec::cluster::{Cluster, Domain, Effect, NodeDecl, Plugin, ProxyMode, Runtime};
 use kubestead_spec::kubeadm::KUBELET_CONFIG;
 use kubestead_spec::layout::{self, PKI, port};
@@ -12,6 +12,7 @@ use kubestead_spec::survey::{Path, Port, numbers};
 use kubestead_spec::{Name, Version};
 
 use super::file::is_replaced;
+use super::host::api_names;
 use super::{Host, Hosts, Obstacles, is_adopted};
 use crate::etcd_version::release_of;
 use crate::{Change, Observed, Refusal, diff, preflight, serving};
@@ -262,10 +263,4 @@ pub(super) fn settings(
     for name in api_names(host).into_iter().filter(|name| !served.contains(name)) {
         refuse(format!("the API's certificate would lose the name {name}"), "add it to api.names".into());
     }
-}
-
-pub(super) fn api_names(host: &Host) -> Vec<String> {
-    let pem = host.reading.file(&Leaf::ApiServer.cert_path()).filter(|_| host.is_control_plane());
-    let certificate = pem.and_then(|pem| Certificate::parse(pem).ok());
-    certificate.iter().flat_map(|certificate| &certificate.profile.serves).map(|name| name.to_lowercase()).collect()
 }

@@ -12,7 +12,7 @@ use kubestead_spec::node::{Authority, Component, FlagValue};
 use kubestead_spec::{Cidr, Endpoint};
 use serde_json::{Map, Value, json};
 
-use super::checks::api_names;
+use super::host::api_names;
 use super::host::items;
 use super::{Host, Hosts};
 use crate::Api;

@@ -12,6 +12,7 @@ use kubestead_spec::yaml;
 use serde_json::{Value, json};
 
 use crate::Refusal;
+use kubestead_pki::Certificate;
 
 pub(super) const ENCRYPTION: &str = "encryption-provider-config";
 
@@ -187,4 +188,11 @@ impl Host {
             self.config["staticPodPath"].as_str().is_some_and(|path| path.trim_end_matches('/') != MANIFESTS);
         is_elsewhere || self.reading.files.keys().any(|path| path.starts_with(MANIFESTS) && !ours.contains(path))
     }
+}
+
+/// Returns the names in the certificate of a host's API server.
+pub(super) fn api_names(host: &Host) -> Vec<String> {
+    let pem = host.reading.file(&Leaf::ApiServer.cert_path()).filter(|_| host.is_control_plane());
+    let certificate = pem.and_then(|pem| Certificate::parse(pem).ok());
+    certificate.iter().flat_map(|certificate| &certificate.profile.serves).map(|name| name.to_lowercase()).collect()
 }

@@ -8,8 +8,8 @@ use kubestead_spec::node::{Component, Containerd, Crio, File, HostSetup, Login, 
 use kubestead_spec::roster::Member;
 use kubestead_spec::{Secret, layout};
 
+use super::needs::needs;
 use super::{add_file, tuned};
-use crate::preflight::needs;
 use crate::{Desired, Refusal};
 
 /// The sandbox image for CRI-O, which takes images only from registries.

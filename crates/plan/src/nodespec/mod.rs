@@ -7,6 +7,7 @@ mod encryption;
 mod every_node;
 pub(crate) mod firewall;
 mod host;
+pub(crate) mod needs;
 mod pools;
 pub(crate) mod tenants;
 pub(crate) mod tokens;
@@ -27,8 +28,8 @@ use serde_json::{Value, json};
 
 pub(crate) use self::control_plane::scheduler_config;
 pub(crate) use self::every_node::{coredns, kubelet_access};
+use self::needs::no_agent;
 pub use self::pools::template;
-use crate::preflight::no_agent;
 use crate::{Desired, Observed, Part, Refusal};
 
 const GATES: &str = "feature-gates";

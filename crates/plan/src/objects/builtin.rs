@@ -5,23 +5,13 @@ use kubestead_spec::layout::NAMESPACE;
 use kubestead_spec::pool::TOKEN_GROUP;
 use serde_json::{Value, json};
 
-use super::{RBAC, members, object, role};
+use super::rbac::{bind, role};
+use super::{RBAC, members, object};
 use crate::Desired;
 use crate::admission::Kind;
 
-fn bind(name: &str, role: &str, subject: Value) -> Value {
-    let content = json!({"roleRef": {"apiGroup": RBAC, "kind": "ClusterRole", "name": role}, "subjects": [subject]});
-    object("ClusterRoleBinding", None, name, content)
-}
-
 fn binding(name: &str, role: &str, kind: &str, subject: &str) -> Value {
     bind(name, role, json!({"apiGroup": RBAC, "kind": kind, "name": subject}))
-}
-
-/// Returns a service account in `kube-system`, and the ClusterRoleBinding that gives it a role.
-pub(super) fn account(name: &str, role: &str) -> [Value; 2] {
-    let subject = json!({"kind": "ServiceAccount", "name": name, "namespace": "kube-system"});
-    [object("ServiceAccount", Some("kube-system"), name, json!({})), bind(name, role, subject)]
 }
 
 /// Returns the roles and bindings that control-plane agents need to approve certificate requests, and to maintain the

@@ -8,8 +8,8 @@ use kubestead_spec::node::{BuiltImage, arguments};
 use kubestead_spec::survey::numbers;
 use serde_json::{Value, json};
 
-use super::builtin::account;
-use super::{members, object};
+use super::object;
+use super::rbac::account;
 use crate::{Desired, Observed, nodespec};
 
 pub const DEPLOYMENT: &str = "/apis/apps/v1/namespaces/kube-system/deployments/coredns";
@@ -94,7 +94,8 @@ pub(super) fn objects(desired: &Desired, observed: &Observed) -> Vec<Value> {
         {"apiGroups": [""], "resources": ["endpoints", "namespaces", "services"], "verbs": watch},
         {"apiGroups": ["discovery.k8s.io"], "resources": ["endpointslices"], "verbs": watch},
     ]});
-    let mut service = json!({"metadata": {"labels": labels}, "spec": {"clusterIP": network.dns_service(), "ports": members::dns_ports()}});
+    let mut service =
+        json!({"metadata": {"labels": labels}, "spec": {"clusterIP": network.dns_service(), "ports": ports()}});
     let mut objects = vec![object("ClusterRole", None, ROLE, rules)];
     if network.dns_is_deployment() {
         objects.extend(deployment(desired, observed, &labels));
@@ -104,4 +105,11 @@ pub(super) fn objects(desired: &Desired, observed: &Observed) -> Vec<Value> {
     }
     objects.push(object("Service", Some("kube-system"), "kube-dns", service));
     objects
+}
+
+pub(super) fn ports() -> Value {
+    json!([
+        {"name": "dns", "port": port::DNS, "protocol": "UDP"},
+        {"name": "dns-tcp", "port": port::DNS, "protocol": "TCP"},
+    ])
 }

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use kubestead_pki::{DNS_USER, NODE_USER, PROXY_USER};
 use kubestead_spec::Name;
 use kubestead_spec::cluster::Plugin;
-use kubestead_spec::layout::{NAMESPACE, port};
+use kubestead_spec::layout::NAMESPACE;
 use kubestead_spec::roster::{Bar, Member, Roster};
 use serde_json::{Map, Value, json};
 
@@ -79,13 +79,6 @@ fn bindings(roster: &Roster) -> Vec<Value> {
     bindings
 }
 
-pub(super) fn dns_ports() -> Value {
-    json!([
-        {"name": "dns", "port": port::DNS, "protocol": "UDP"},
-        {"name": "dns-tcp", "port": port::DNS, "protocol": "TCP"},
-    ])
-}
-
 pub(super) fn objects(roster: &Roster) -> Vec<Value> {
     let mut objects = bindings(roster);
     if !roster.revoked.is_empty() {
@@ -97,7 +90,7 @@ pub(super) fn objects(roster: &Roster) -> Vec<Value> {
             "metadata": {"labels": {"kubernetes.io/service-name": "kube-dns", "endpointslice.kubernetes.io/managed-by": "kubestead.dev"}},
             "addressType": "IPv4",
             "endpoints": members.iter().map(endpoint).collect::<Vec<_>>(),
-            "ports": dns_ports(),
+            "ports": dns::ports(),
         });
         if !roster.fixed.dns_is_deployment && !roster.fixed.dns_is_off {
             objects.push(object("EndpointSlice", Some("kube-system"), &format!("kube-dns-{number}"), slice));

@@ -9,6 +9,7 @@ mod members;
 mod network;
 pub mod nodes;
 mod pools;
+mod rbac;
 pub mod trust;
 
 use std::collections::BTreeSet;
@@ -112,17 +113,6 @@ pub fn covers(found: &Value, wanted: &Value) -> bool {
         }
         _ => found == wanted,
     }
-}
-
-/// Returns a Role in a namespace, and the RoleBinding that gives it to groups.
-fn role(namespace: &str, name: &str, rules: Value, groups: &[&str]) -> [Value; 2] {
-    let subjects: Vec<Value> =
-        groups.iter().map(|group| json!({"apiGroup": RBAC, "kind": "Group", "name": group})).collect();
-    let binding = json!({"roleRef": {"apiGroup": RBAC, "kind": "Role", "name": name}, "subjects": subjects});
-    [
-        object("Role", Some(namespace), name, json!({"rules": rules})),
-        object("RoleBinding", Some(namespace), name, binding),
-    ]
 }
 
 fn apply(body: Value, api: &Api) -> Option<Write> {

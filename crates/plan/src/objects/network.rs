@@ -5,8 +5,8 @@ use kubestead_spec::layout::{self, port};
 use kubestead_spec::node::BuiltImage;
 use serde_json::{Value, json};
 
-use super::builtin::account;
 use super::object;
+use super::rbac::account;
 use crate::{Desired, Observed};
 
 pub(super) const ROLE: &str = "kubestead:network";

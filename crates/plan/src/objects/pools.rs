@@ -10,7 +10,8 @@ use kubestead_spec::pool::{Template, agent_key, config_name, template_key, token
 use kubestead_spec::roster::Roster;
 use serde_json::{Map, Value, json};
 
-use super::{object, path, role};
+use super::rbac::role;
+use super::{object, path};
 use crate::{Api, Desired, Observed, Refusal, Route, template};
 
 /// Returns the signed template. Signing gives a different result each time, so the published one is kept for as long as

@@ -5,18 +5,10 @@ use kubestead_spec::cluster::Cluster;
 
 use super::rules::retirement::host_title;
 use super::rules::{backups, volumes};
+use crate::Permits;
 use crate::{
     Desired, Disruption, MachineState, Observed, Operation, Plan, Records, Refusal, Step, Target, dns, safeguards,
 };
-
-/// The permissions that `destroy` needs separate flags for, since `--yes` does not give them.
-#[derive(Debug, Clone, Copy, Default)]
-pub struct Permits {
-    pub unprotect: bool,
-    pub delete_volumes: bool,
-    /// Whether the cluster may be destroyed although the user's folder is behind the cluster's revision.
-    pub overwrite: bool,
-}
 
 /// Refuses a `destroy` that could not be finished, or that needs a permission which the user has not given.
 pub fn permit_destroy(cluster: &Cluster, observed: &Observed, permits: Permits) -> Result<(), Refusal> {

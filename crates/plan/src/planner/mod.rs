@@ -21,16 +21,16 @@ use kubestead_spec::cluster::NodeDecl;
 use kubestead_spec::{Name, VersionRequest};
 
 use self::blocker::Blocker;
-pub use self::destroy::{Permits, permit_destroy, plan_destroy, plan_last_start};
+pub use self::destroy::{permit_destroy, plan_destroy, plan_last_start};
 use self::draft::Draft;
-pub use self::guards::ownership;
 use self::picture::Picture;
 pub use self::reboot::plan_reboot;
 use self::rules::{cloud, dns, etcd, nodes, operator, prelude, restore, retirement, rotation, upgrade};
 use self::segment::Segment;
 use self::wanted::Wanted;
-use crate::job::{self, Job};
+use crate::safeguards::ownership;
 use crate::{Action, Desired, Observed, Payload, Plan, Refusal, adoption, cost, preflight, safeguards, warnings};
+use crate::{Job, job};
 
 pub fn plan(desired: &Desired, observed: &Observed) -> Result<Plan, Refusal> {
     let planned = plan_unguarded(desired, observed);

@@ -6,7 +6,7 @@ use kubestead_spec::Name;
 use kubestead_spec::cluster::{Cluster, NodeDecl, Pool};
 
 use super::releases::Releases;
-use crate::job::Job;
+use crate::Job;
 use crate::{Binaries, Desired, Observed, Orders, Part, Route};
 
 pub struct Wanted<'a> {

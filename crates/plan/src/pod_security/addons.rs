@@ -1,29 +1,13 @@
 //! Checks whether the API servers would admit the pods of the file's add-ons.
 
-use std::collections::BTreeMap;
-
 use kubestead_k8s::Namespace;
 use kubestead_spec::cluster::PodSecurity;
 
-use super::labels::{ENFORCE, Labeller, level_of};
-use super::{EXEMPT_NAMESPACE, Need, Needs};
+use super::labels::Labeller;
+use super::levels::{ENFORCE, level_of};
+use super::{EXEMPT_NAMESPACE, Need};
 use crate::addons::Addon;
 use crate::{Api, Desired, Observed, Refusal};
-
-/// What the objects of one add-on mean for Pod Security.
-#[derive(Debug, Clone, Default, PartialEq)]
-pub struct AddonPods {
-    pub needs: Needs,
-    /// The levels that the add-on's own Namespace objects set, by their names.
-    labels: BTreeMap<String, PodSecurity>,
-}
-
-impl AddonPods {
-    /// Records the level that one of the add-on's Namespace objects sets, if it sets one.
-    pub fn add_namespace(&mut self, name: &str, object: &Namespace) {
-        self.labels.extend(level_of(object).map(|level| (name.to_owned(), level)));
-    }
-}
 
 impl Addon {
     /// Returns whether Pod Security may refuse a pod in this add-on's own namespace.

@@ -8,23 +8,18 @@ use kubestead_spec::Name;
 use kubestead_spec::cluster::{Cluster, PodSecurity};
 use serde_json::{Value, json};
 
-use super::{EXEMPT_NAMESPACE, parse_level, settled_level};
+use super::levels::{ENFORCE, EXEMPT_NAMESPACE, level_of};
+use super::settled_level;
 use crate::addons::{Addon, declared};
 use crate::objects::{Method, Write};
 use crate::{Api, Change, Desired, Observed, Setting};
 
-pub(super) const ENFORCE: &str = "pod-security.kubernetes.io/enforce";
 const WARN: &str = "pod-security.kubernetes.io/warn";
 /// This annotation marks a label as ours, and says what it is for.
 const PURPOSE: &str = "kubestead.dev/pod-security";
 const FOR_WORKLOADS: &str = "workloads";
 /// The prefix of the annotation's value when the label is for an add-on. The add-on's name follows it.
 const FOR_ADDON: &str = "addon/";
-
-/// Returns the level that a Namespace object's own label sets.
-pub(super) fn level_of(namespace: &Namespace) -> Option<PodSecurity> {
-    parse_level(namespace.metadata.label(ENFORCE)?)
-}
 
 fn purpose_of(namespace: &Namespace) -> Option<&str> {
     namespace.metadata.annotation(PURPOSE)

@@ -7,8 +7,9 @@ use kubestead_spec::cluster::{Cluster, Runtime};
 use kubestead_spec::lock::Arch;
 use kubestead_spec::survey::numbers;
 
-use super::{Findings, Severity, Subject, needs, no_agent};
+use super::{Findings, Severity, Subject};
 use crate::Observed;
+use crate::nodespec::needs::{needs, no_agent};
 
 /// The oldest kernel and, below, the oldest `nft` that kube-proxy's nftables mode works with.
 const KERNEL: [u32; 2] = [5, 13];

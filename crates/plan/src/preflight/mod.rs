@@ -8,10 +8,9 @@ mod sizes;
 
 pub use host::STATIC_BUILD;
 
+use kubestead_spec::Name;
 use kubestead_spec::cluster::{NodeDecl, Source};
-use kubestead_spec::lock::Arch;
 use kubestead_spec::survey::Survey;
-use kubestead_spec::{Diagnostic, Name};
 pub(crate) use network::sources;
 pub use network::{address, paths};
 use serde::Serialize;
@@ -100,27 +99,6 @@ impl Subject<'_> {
         self.desired.cluster.spec.artifacts.source == Source::Packages
             || offered.any(|release| release.is_from_debian())
     }
-}
-
-/// Returns the programs and libraries that a node needs from its host.
-pub(crate) fn needs(minor: u16, debian_builds: bool) -> Vec<&'static str> {
-    // iptables is for the portmap plugin. On Debian it also brings /etc/protocols, without which kube-proxy cannot read
-    // its own rules back from nft. kube-proxy has not needed conntrack since 1.32.
-    let needs = [
-        ("nft", true),
-        ("iptables", true),
-        ("mount", true),
-        ("conntrack", minor < 32),
-        ("libseccomp.so.2", debian_builds),
-    ];
-    needs.into_iter().filter(|(_, needed)| *needed).map(|(name, _)| name).collect()
-}
-
-pub(crate) fn no_agent(arch: Arch) -> Diagnostic {
-    Diagnostic::new(
-        format!("its architecture is {arch}, and this kubestead is for {}", Arch::OURS),
-        format!("build this release of kubestead for {arch}, and name that file in artifacts.agents.{arch}"),
-    )
 }
 
 /// Checks a cloud's servers that are still to be claimed. Their addresses and network paths are left to the cloud.

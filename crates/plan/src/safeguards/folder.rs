@@ -6,8 +6,8 @@ use kubestead_spec::cluster::Cluster;
 use kubestead_spec::lock::Founded;
 use kubestead_spec::{ClusterId, Name, resource};
 
-use crate::record::{self, Recorded};
 use crate::{Desired, Disruption, Machine, Observed, Permits, Plan, Refusal};
+use crate::{Recorded, record};
 
 /// The most entries that a list in a refusal shows. Any further ones are only counted.
 const LISTED: usize = 12;

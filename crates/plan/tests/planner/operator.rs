@@ -3,8 +3,8 @@
 use jiff::SignedDuration;
 use kubestead_k8s::read;
 use kubestead_plan::objects::{APPLIED, sealed_lock};
-use kubestead_plan::operator::{self, ResourceComparison};
 use kubestead_plan::{Action, Change, Setting};
+use kubestead_plan::{ResourceComparison, operator};
 use serde_json::json;
 
 use crate::world::{FIVE, World, name, outline};

@@ -27,6 +27,7 @@ use serde::{Deserialize, Serialize};
 use self::machine::Machine;
 use self::network::Network;
 use crate::artifacts::Cache;
+use crate::paths::make_private_folder;
 use crate::{ApiRoute, Claim, Inventory, MachineInfo, Machines, Provider, Transport, claim};
 
 const STATE: &str = "/var/lib/kubestead-local";
@@ -79,10 +80,6 @@ fn state() -> PathBuf {
     kubestead_sys::path_variable("KUBESTEAD_LOCAL_DIR")
         .and_then(|path| std::path::absolute(path).ok())
         .unwrap_or(STATE.into())
-}
-
-fn private_folder(path: &Path) -> Result<()> {
-    files::make_private_folder(path).with_context(|| format!("cannot make {}", path.display()))
 }
 
 fn require_root() -> Result<()> {
@@ -203,7 +200,7 @@ impl Local {
         }
         let (stamp, new) =
             (Stamp { id, subnet: network::free_subnet(&taken)? }, state.join(format!(".{}.new", self.name)));
-        private_folder(&new)?;
+        make_private_folder(&new)?;
         stamp.save(&new.join(STAMP))?;
         std::fs::rename(&new, &self.folder).and_then(|()| files::sync_parent(&self.folder))?;
         Ok(stamp)
@@ -288,7 +285,7 @@ impl Machines for Local {
             None => self.found_folder(id).await?,
         };
         let network = self.network(&stamp);
-        private_folder(&self.folder.join(machine::SEED))?;
+        make_private_folder(&self.folder.join(machine::SEED))?;
         // The file is written in place, because running machines have it bind-mounted.
         std::fs::write(self.folder.join(machine::RESOLVERS), self.resolvers())?;
         porter::keep(&self.folder, &self.name, self.wish.porter).await?;

@@ -13,6 +13,7 @@ use kubestead_sys::{files, process};
 
 use super::nat::Nat;
 use super::routes::{ip_json, routed, uplinks};
+use crate::paths::make_private_folder;
 
 const FIRST_MACHINE: u32 = 11;
 pub(super) const MAX_MACHINES: usize = 240;
@@ -108,7 +109,7 @@ impl Network {
                 "take that route away while the cluster runs"
             ));
         }
-        super::private_folder(&self.run)?;
+        make_private_folder(&self.run)?;
         if !self.has_switch() {
             std::fs::write(&switch, "")?;
             let settings = "cd /proc/sys/net/ipv4; echo 1 >ip_forward; echo 0 | tee conf/all/send_redirects conf/default/send_redirects";

@@ -10,6 +10,7 @@ use kubestead_spec::lock::Arch;
 use kubestead_sys::{files, process};
 
 use crate::artifacts::{Cache, DEADLINE, SUITE, finish_mmdebstrap};
+use crate::paths::make_private_folder;
 
 pub(super) const FOLDER: &str = "root";
 
@@ -56,7 +57,7 @@ pub(super) fn cached(cache: &Cache, extra: &[&str]) -> PathBuf {
 
 async fn build(cache: &Cache, extra: &[&str], target: &Path) -> Result<()> {
     let scratch = cache.scratch()?;
-    super::private_folder(&cache.folder("rootfs"))?;
+    make_private_folder(&cache.folder("rootfs"))?;
     let root = scratch.path().join("root");
     let mut command = process::command("unshare", ["--mount", "mmdebstrap", "--quiet", "--variant=minbase"]);
     command

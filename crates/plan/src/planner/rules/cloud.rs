@@ -6,9 +6,9 @@ use kubestead_spec::Name;
 use kubestead_spec::cloud_state::{CloudState, Edit, Server, label};
 use kubestead_spec::cluster::{NodeDecl, Provider};
 
+use crate::nodespec::needs::no_agent;
 use crate::planner::picture::Picture;
 use crate::planner::wanted::Wanted;
-use crate::preflight::no_agent;
 use crate::{Action, Change, Class, Desired, Disruption, Observed, Operation, Refusal, Setting, Step, hosts};
 
 pub fn changes(edits: &[Edit]) -> Vec<Change> {

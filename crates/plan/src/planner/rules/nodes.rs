@@ -6,7 +6,7 @@ use kubestead_spec::Name;
 use kubestead_spec::cluster::NodeDecl;
 
 use super::cloud;
-use crate::job::Job;
+use crate::Job;
 use crate::planner::omission::Omission;
 use crate::planner::picture::Picture;
 use crate::planner::segment::Segment;

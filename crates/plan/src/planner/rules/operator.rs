@@ -3,11 +3,11 @@
 use kubestead_protocol::stock_digest;
 use kubestead_spec::Name;
 
-use crate::operator::{self, ResourceComparison};
 use crate::planner::picture::Picture;
 use crate::planner::segment::Segment;
 use crate::planner::wanted::Wanted;
 use crate::{Operation, Refusal, Step};
+use crate::{ResourceComparison, operator};
 
 /// How many of an edited resource's fields a refusal lists at most.
 const LISTED: usize = 8;

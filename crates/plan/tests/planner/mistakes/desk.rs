@@ -3,12 +3,13 @@
 use jiff::Timestamp;
 use kubestead_k8s::read;
 use kubestead_pki::KeyKind;
-use kubestead_plan::job::{self, Job};
-use kubestead_plan::record::{self, Author, Recorded};
+use kubestead_plan::Recorded;
+use kubestead_plan::record::{self, Author};
 use kubestead_plan::safeguards::{self, Storage};
 use kubestead_plan::{
     Action, Desired, Disruption, Orders, Permits, Plan, Refusal, Restoring, Step, plan_destroy, plan_reboot,
 };
+use kubestead_plan::{Job, job};
 use kubestead_spec::cluster;
 use serde_json::{Value, json};
 

@@ -1,8 +1,8 @@
 //! A command does its own job, and no other edit.
 
-use kubestead_plan::job::{self, Job};
-use kubestead_plan::record::{self, Recorded};
 use kubestead_plan::{Action, Orders};
+use kubestead_plan::{Job, job};
+use kubestead_plan::{Recorded, record};
 use kubestead_spec::applied::Applied;
 use serde_json::json;
 

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::faults::Faults;
+use crate::Endpoint;
 use crate::cluster::{Addon, Cluster, Helm, Preset, Provider};
 use crate::{Name, Text, yaml};
 

@@ -1,5 +1,7 @@
 //! The state that a run has observed. Each thing is present, provably absent, or unknown.
 
+mod recorded;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 use std::ops::Deref;
@@ -16,6 +18,11 @@ use kubestead_spec::roster::Roster;
 use kubestead_spec::survey::{Owner, Path, Survey};
 use kubestead_spec::{ClusterId, Name, Version};
 use serde_json::Value;
+
+pub use self::recorded::Recorded;
+use crate::Change;
+use crate::addons::{AddonComparison, Demands};
+use crate::pod_security::Namespaces;
 
 /// The reason given for the API and etcd being unavailable before the cluster has been founded.
 pub const NO_CLUSTER: &str = "the cluster does not exist";
@@ -42,22 +49,22 @@ pub struct Observed {
     pub closed: Vec<Path>,
     /// The comparisons made so far, for the add-ons in the cluster file and for those that have a record in the
     /// cluster.
-    pub addons: BTreeMap<Name, crate::addons::AddonComparison>,
+    pub addons: BTreeMap<Name, AddonComparison>,
     /// What each add-on in the cluster file asks of the API, as far as its objects are known.
-    pub addon_demands: BTreeMap<Name, crate::addons::Demands>,
+    pub addon_demands: BTreeMap<Name, Demands>,
     /// The state of the cloud, if the provider is a cloud.
     pub cloud_state: Option<CloudState>,
     /// The ID of the cloud's private network. An operator with no cloud credentials knows it even without
     /// `cloud_state`.
     pub network_id: Option<String>,
     /// The result of comparing the Cluster resource, or `None` if it has not been compared.
-    pub operator: Option<crate::operator::ResourceComparison>,
+    pub operator: Option<ResourceComparison>,
     /// The architecture that each node in the cluster file would have on a new machine in the cloud.
     pub arches: BTreeMap<Name, Arch>,
     /// The records in each DNS zone. They are read only for a plan.
     pub zones: BTreeMap<ZoneId, BTreeSet<Record>>,
     /// The record of what was last applied. It is read only for a plan, and is `None` if no node that answers has one.
-    pub recorded: Option<crate::record::Recorded>,
+    pub recorded: Option<Recorded>,
     /// The hash of the add-ons' files in the current folder, if they have been read.
     pub addon_files: Option<kubestead_spec::Digest>,
 }
@@ -84,6 +91,16 @@ pub enum MachineState {
     Reporting(Box<Report>),
 }
 
+/// The differences between the file and the Cluster resource, including what the command line stores for the operator.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct ResourceComparison {
+    pub changes: Vec<Change>,
+    /// Whether the cluster has had an operator.
+    pub exists: bool,
+    /// The fields in which the file differs from the resource, if the resource has been edited since the last `apply`.
+    pub newer: Vec<String>,
+}
+
 /// The objects in the API server that concern Kubestead.
 #[derive(Debug, Clone, Default)]
 pub struct Api {
@@ -92,7 +109,7 @@ pub struct Api {
     pub objects: BTreeMap<String, Value>,
     /// The Nodes by name. They keep their JSON for support bundles.
     pub nodes: BTreeMap<String, Whole<Node>>,
-    pub namespaces: crate::pod_security::Namespaces,
+    pub namespaces: Namespaces,
     /// Whether the `default` namespace has what a pod needs: its service account and the CA bundle.
     pub takes_pods: bool,
 }

@@ -1,0 +1,5 @@
+//! The names of the links that the agent makes.
+
+/// The VXLAN device that carries pods' traffic between nodes that do not share a link.
+pub const OVERLAY: &str = "kubestead0";
+pub const WIREGUARD: &str = "kubestead-wg";
