@@ -136,7 +136,8 @@ impl Api {
             // The API leaves `apiVersion` and `kind` out of the items of a list.
             edit::set_kind(&mut json, version, kind);
             let live = Live::new(json);
-            let (namespace, name) = (live.metadata.namespace.clone(), live.metadata.name.clone());
+            let namespace = live.metadata.namespace.clone();
+            let name = live.metadata.name.clone();
             let id = Id { group: group.into(), kind: kind.into(), namespace, name };
             let path = format!("{}/namespaces/{}/{plural}/{}", prefix(version), id.namespace, id.name);
             Found { place: Place { id, path }, live }

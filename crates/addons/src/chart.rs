@@ -94,7 +94,8 @@ impl Installation<'_> {
     }
 
     fn inputs(&self) -> Digest {
-        let (Chart { settings, local, values, .. }, id) = (self.chart, self.id());
+        let Chart { settings, local, values, .. } = self.chart;
+        let id = self.id();
         let source = local
             .as_ref()
             .map_or(json!([settings.repository, settings.chart, settings.version]), |(_, content)| json!(content));

@@ -89,7 +89,8 @@ mod tests {
     fn fewer_replicas_lose_claims_only_under_that_policy() {
         let set = stateful_set("db");
         let lost = |policy: &str, from: u32, to: u32| {
-            let (mut old, mut new) = (set.body.clone(), set.body.clone());
+            let mut old = set.body.clone();
+            let mut new = set.body.clone();
             old["spec"]["replicas"] = from.into();
             new["spec"]["replicas"] = to.into();
             new["spec"]["persistentVolumeClaimRetentionPolicy"] = json!({"whenScaled": policy});

@@ -29,7 +29,8 @@ struct File {
 /// Returns an error that gives a problem's line and column, but quotes no lines, since they may hold a secret.
 fn located(title: &str, text: &str, problem: Problem) -> anyhow::Error {
     let problems = Problems::new(title, text, vec![problem]);
-    let (problem, (line, column)) = (&problems.list[0], problems.position(&problems.list[0]));
+    let problem = &problems.list[0];
+    let (line, column) = problems.position(&problems.list[0]);
     BadInput::new(format!("{title}:{line}:{column}: {}", problem.cause), &problem.cure).into()
 }
 
@@ -131,7 +132,8 @@ pub async fn kustomize(kubectl: &Path, folder: &Path, namespace: &str) -> Result
 
 /// Reads a Helm values file, and returns its values and whether it was encrypted.
 pub fn values(path: &Path, keys: Keys<'_>) -> Result<(Map<String, Value>, bool)> {
-    let (file, mut all) = (File::read(path, keys)?, Map::new());
+    let file = File::read(path, keys)?;
+    let mut all = Map::new();
     for (node, value) in &file.documents {
         let block = value.as_object().ok_or_else(|| {
             file.problem(node, Diagnostic::new("values are a block of keys", "write them as `key: value`"))

@@ -90,11 +90,13 @@ impl Helm {
 
     /// Returns the path of a remote chart's archive. The archive is fetched only once, since its version is exact.
     pub(crate) async fn fetch(&self, chart: &cluster::Helm, password: Option<&Secret>) -> Result<PathBuf> {
-        let ((name, version), kept) = (coordinates(chart), self.charts.join(archive_name(chart)));
+        let (name, version) = coordinates(chart);
+        let kept = self.charts.join(archive_name(chart));
         if kept.exists() {
             return Ok(kept);
         }
-        let (folder, mut reference) = (tempfile::tempdir_in(&self.scratch)?, name.to_owned());
+        let folder = tempfile::tempdir_in(&self.scratch)?;
+        let mut reference = name.to_owned();
         // The repositories file is the only way to give Helm a password without putting it on the command line.
         let list = tempfile::NamedTempFile::new_in(&self.scratch)?;
         let with_list = |arguments: &[&str]| {

@@ -173,7 +173,8 @@ mod tests {
     #[test]
     fn a_changed_job_runs_whether_the_former_is_there_or_not() {
         for ttl in [None, Some(0)] {
-            let (old, new) = (job("a", "one", ttl), job("a", "two", ttl));
+            let old = job("a", "one", ttl);
+            let new = job("a", "two", ttl);
             let mut going = made_from(&old);
             going.edit(|json| json["metadata"]["deletionTimestamp"] = "2030-01-01T00:00:00Z".into());
             let next = |live: Option<&Live>| decide(&new, live.map(|live| (live, true)), Some(work(&old)));
@@ -185,7 +186,8 @@ mod tests {
 
     #[test]
     fn a_job_that_has_started_does_not_start_again() {
-        let (old, new) = (job("a", "one", Some(0)), job("a", "two", Some(0)));
+        let old = job("a", "one", Some(0));
+        let new = job("a", "two", Some(0));
         // A run was killed before it could save the record.
         assert_eq!(decide(&new, Some((&made_from(&new), true)), Some(work(&old))), Next::Update);
         assert_eq!(decide(&new, Some((&Live::default(), true)), Some(work(&new))), Next::Update);
@@ -194,7 +196,8 @@ mod tests {
 
     #[test]
     fn a_borrowed_job_is_never_replaced() {
-        let (old, new) = (job("a", "one", None), job("a", "two", None));
+        let old = job("a", "one", None);
+        let new = job("a", "two", None);
         assert_eq!(decide(&new, Some((&made_from(&old), false)), Some(work(&old))), Next::Update);
     }
 

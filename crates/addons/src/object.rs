@@ -156,8 +156,9 @@ impl Object {
                 .then(|| text.to_owned())
                 .ok_or_else(|| Diagnostic::new(format!("{text:?} cannot be an object's `{path}`"), "correct it"))
         };
-        let (version, kind, name) =
-            (field("apiVersion", "./-")?, field("kind", "-")?, field("metadata.name", "-._:@+=,~")?);
+        let version = field("apiVersion", "./-")?;
+        let kind = field("kind", "-")?;
+        let name = field("metadata.name", "-._:@+=,~")?;
         let group = version.rsplit_once('/').map_or("", |(group, _)| group).to_owned();
         let namespace = match body["metadata"]["namespace"].as_str() {
             _ if UNSCOPED.contains(&(&group, &kind)) => String::new(),

@@ -135,7 +135,8 @@ impl Pruning<'_> {
     /// Deletes those of the planned objects that are still left over. If the add-on has left the file, its record is
     /// deleted once it lists nothing.
     pub async fn run(&self, helm: impl AsyncFn() -> Result<Helm>) -> Result<()> {
-        let (api, name) = (self.api, self.name);
+        let api = self.api;
+        let name = self.name;
         let Some(mut record) = api.record(name).await? else { return Ok(()) };
         let mut survey = Survey::take(api, name, &record, self.wanted).await?;
         self.require_consent(&survey)?;

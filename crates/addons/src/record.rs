@@ -75,7 +75,9 @@ fn job_key(id: &Id) -> String {
 impl Record {
     /// Copies from an add-on the settings that are needed between runs.
     pub fn follow(&mut self, addon: &Addon) {
-        (self.depends_on, self.wait, self.adopt) = (addon.depends_on.clone(), addon.wait, addon.adopt);
+        self.depends_on = addon.depends_on.clone();
+        self.wait = addon.wait;
+        self.adopt = addon.adopt;
     }
 
     pub fn follows(&self, addon: &Addon) -> bool {
@@ -83,7 +85,8 @@ impl Record {
     }
 
     pub fn set(&mut self, state: State, message: &str) {
-        (self.state, self.message) = (state, message[..message.floor_char_boundary(MAX_MESSAGE)].into());
+        self.state = state;
+        self.message = message[..message.floor_char_boundary(MAX_MESSAGE)].into();
     }
 
     /// Returns whether all the objects of the recorded inputs have been applied.
@@ -266,7 +269,8 @@ mod tests {
     #[test]
     fn a_job_that_moves_to_another_add_on_has_run_there_too() {
         let moving = [job("migrate", "true", Some(0))];
-        let (mut old, mut new) = (Record::default(), Record::default());
+        let mut old = Record::default();
+        let mut new = Record::default();
         old.set_started(&moving[0].id, Some(digests::work(&moving[0])));
         new.inherit_jobs(&moving, [&old]);
         assert_eq!(new.started, old.started);

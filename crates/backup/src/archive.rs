@@ -101,8 +101,9 @@ impl Contents {
             )),
             other => damaged(&other),
         })?;
-        let (mut archive, mut texts, mut measured) =
-            (tar::Archive::new(GzDecoder::new(opened)), TEXTS.map(|_| String::new()), None);
+        let mut archive = tar::Archive::new(GzDecoder::new(opened));
+        let mut texts = TEXTS.map(|_| String::new());
+        let mut measured = None;
         let mut snapshot = BufWriter::new(snapshot);
         let unpack = || -> io::Result<()> {
             for entry in archive.entries()? {
@@ -163,7 +164,8 @@ mod tests {
 
     #[test]
     fn it_opens_whole_with_the_right_key_or_not_at_all() {
-        let (ours, data) = (keyring(), (0..6000).flat_map(|_| kubestead_pki::random::<32>()).collect::<Vec<u8>>());
+        let ours = keyring();
+        let data = (0..6000).flat_map(|_| kubestead_pki::random::<32>()).collect::<Vec<u8>>();
         let manifest = Manifest {
             taken_at: Timestamp::now(),
             node: "cp".parse().unwrap(),
@@ -173,7 +175,9 @@ mod tests {
             recipients: vec![keyring().recipient().unwrap(), ours.recipient().unwrap()],
         };
         let contents = Contents { manifest, secrets: Secret::new("keys"), cluster: "file".into(), lock: "lock".into() };
-        let (mut snapshot, mut file, mut back) = (tempfile::tempfile().unwrap(), Vec::new(), Vec::new());
+        let mut snapshot = tempfile::tempfile().unwrap();
+        let mut file = Vec::new();
+        let mut back = Vec::new();
         snapshot.write_all(&data).and_then(|()| snapshot.rewind()).unwrap();
         contents.write(&snapshot, &mut file).unwrap();
         assert_eq!(Contents::read("it", file.as_slice(), &ours, &mut back).unwrap().0, contents);

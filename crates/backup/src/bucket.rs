@@ -62,14 +62,15 @@ impl Bucket {
     }
 
     async fn send(&self, method: Method, url: Url, body: Vec<u8>) -> Result<Response> {
-        let (request, mut tried) =
-            (self.client.request(method, url).header("content-length", body.len()).body(body), 0);
+        let request = self.client.request(method, url).header("content-length", body.len()).body(body);
+        let mut tried = 0;
         loop {
             tried += 1;
             let (cause, may_pass) = match request.try_clone().context("the body is in memory")?.send().await {
                 Ok(response) if response.status().is_success() => return Ok(response),
                 Ok(response) => {
-                    let (status, answer) = (response.status(), response.text().await.unwrap_or_default());
+                    let status = response.status();
+                    let answer = response.text().await.unwrap_or_default();
                     (code(&answer).map_or(status.to_string(), Into::into), status.is_server_error() || status == 429)
                 }
                 Err(error) => (plainly(error).to_string(), true),
@@ -87,7 +88,8 @@ impl Bucket {
 
     /// Lists the backups whose keys begin with `start`, each with its key.
     pub async fn list(&self, start: &str) -> Result<Vec<(String, BackupFile)>> {
-        let (mut action, mut found) = (self.bucket.list_objects_v2(Some(&self.login)), Vec::new());
+        let mut action = self.bucket.list_objects_v2(Some(&self.login));
+        let mut found = Vec::new();
         action.with_prefix(format!("{}{start}", self.folder));
         loop {
             let page =
@@ -132,7 +134,8 @@ impl Bucket {
 
     /// Uploads a file. The object appears whole or not at all.
     pub async fn put(&self, key: &str, file: &File) -> Result<()> {
-        let (key, login) = (&format!("{}{key}", self.folder), Some(&self.login));
+        let key = &format!("{}{key}", self.folder);
+        let login = Some(&self.login);
         let id = &self.begin_upload(key).await?;
         let mut tags = Vec::new();
         let upload = async {

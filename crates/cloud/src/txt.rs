@@ -7,7 +7,9 @@ const STRING: usize = 255;
 /// writes them. Hetzner's are decimal, but Kubestead's own texts have none, and other people's texts are never written
 /// back.
 pub(crate) fn unquote(text: &str) -> String {
-    let (mut bytes, mut rest, mut is_quoted) = (Vec::new(), text.as_bytes(), false);
+    let mut bytes = Vec::new();
+    let mut rest = text.as_bytes();
+    let mut is_quoted = false;
     loop {
         rest = match rest {
             [] => return String::from_utf8_lossy(&bytes).into(),

@@ -33,7 +33,8 @@ pub struct Bundled {
 /// Writes a bundle to `to`, with the locked releases where there are any. Neither the lock nor the cluster is
 /// changed.
 pub async fn write_bundle(run: &Run, to: &Path, options: &BundleOptions) -> Result<Bundled> {
-    let (spec, lock) = (&run.cluster().spec, &run.desired.lock);
+    let spec = &run.cluster().spec;
+    let lock = &run.desired.lock;
     let from = Artifacts { source: options.source.unwrap_or(spec.artifacts.source), ..run.workspace.artifacts() };
     if from.source == Source::Bundle {
         bail!(BadInput::new(
@@ -64,7 +65,8 @@ pub async fn write_bundle(run: &Run, to: &Path, options: &BundleOptions) -> Resu
         .into_iter()
         .flat_map(|oldest| oldest.minor + 1..spec.version.minor)
         .map(|minor| VersionRequest { minor, patch: None });
-    let (mut releases, mut images) = (Vec::new(), BTreeSet::new());
+    let mut releases = Vec::new();
+    let mut images = BTreeSet::new();
     for mut version in oldest.into_iter().chain(between).chain([spec.version]) {
         for arch in &arches {
             let mut release = match lock.release(version, from.source, *arch) {

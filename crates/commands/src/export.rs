@@ -47,7 +47,8 @@ impl Export {
             json!({"kube_control_plane": {"hosts": {}}, "etcd": {"hosts": {}}, "kube_node": {"hosts": {}}, "calico_rr": {"hosts": {}}}),
         );
         for node in &self.nodes {
-            let (name, is_control_plane) = (node.name.as_str(), node.pool.is_none());
+            let name = node.name.as_str();
+            let is_control_plane = node.pool.is_none();
             let mut variables = json!({"ansible_host": node.host, "ansible_user": node.user, "ansible_port": node.port, "ip": node.address, "etcd_member_name": is_control_plane.then_some(name)});
             variables.as_object_mut().into_iter().for_each(|all| all.retain(|_, value| !value.is_null()));
             hosts.insert(name.into(), variables);
@@ -75,13 +76,11 @@ pub async fn export(run: &Run) -> Result<Export> {
     };
     run.require_existing(&observed)?;
     run.require_ours(&observed)?;
-    let (cloud_state, ssh) =
-        (observed.cloud_state.as_ref(), if let Provider::Ssh(ssh) = &cluster.spec.provider { Some(ssh) } else { None });
+    let cloud_state = observed.cloud_state.as_ref();
+    let ssh = if let Provider::Ssh(ssh) = &cluster.spec.provider { Some(ssh) } else { None };
     let export = |node: NodeDecl<'_>| {
-        let (address, server) = (
-            observed.machines.get(&node.name)?.address,
-            cloud_state.and_then(|cloud_state| cloud_state.servers.get(&node.name)),
-        );
+        let address = observed.machines.get(&node.name)?.address;
+        let server = cloud_state.and_then(|cloud_state| cloud_state.servers.get(&node.name));
         let public = server.and_then(|server| server.public).or(address).map(|address| address.to_string());
         Some(ExportedNode {
             role: if node.is_control_plane() { "control-plane" } else { "worker" },

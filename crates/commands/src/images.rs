@@ -21,7 +21,8 @@ use crate::machines::running_transport;
 const CURE: &str = "name a whole file from `docker save`, or an OCI archive";
 
 async fn send_image(run: &Run, node: &Name, archive: &Path, artifact: Artifact) -> Result<()> {
-    let (name, file) = ("image".parse::<Name>()?, File::open(archive)?);
+    let name = "image".parse::<Name>()?;
+    let file = File::open(archive)?;
     for offset in (0..artifact.size).step_by(MAX_PIECE) {
         let mut piece = vec![0; MAX_PIECE.min((artifact.size - offset) as usize)];
         file.read_exact_at(&mut piece, offset)?;

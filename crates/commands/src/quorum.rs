@@ -28,7 +28,8 @@ pub async fn recover_quorum(
         observed.etcd.is_err() || is_half_done,
         BadInput::new("etcd has a quorum, so there is nothing to recover from", cure)
     );
-    let (control_plane_nodes, mut salvaged) = (run.control_plane(&observed), Vec::new());
+    let control_plane_nodes = run.control_plane(&observed);
+    let mut salvaged = Vec::new();
     if let Some((name, why_unreachable)) = control_plane_nodes
         .iter()
         .filter(|(name, _)| !orders.forget.contains(*name))

@@ -70,7 +70,8 @@ pub async fn recover_secrets(
     consent: impl FnOnce() -> Result<()>,
     confirm: impl Fn(&str) -> Result<bool>,
 ) -> Result<Option<Vec<String>>> {
-    let (file, path) = (run.desired.secrets.take(), run.workspace.secrets_path());
+    let file = run.desired.secrets.take();
+    let path = run.workspace.secrets_path();
     let (mut secrets, former) = secrets_in_cluster(run, &observe_machines(run).await?).await?;
     if let Some(file) = &file {
         let cause = format!("{} belongs to another cluster, {}", path.display(), file.cluster_id);
@@ -94,7 +95,8 @@ pub async fn recover_secrets(
     run.workspace.require_lasting_age_key()?;
     consent()?;
     let keyring = run.workspace.home.keyring()?;
-    let (mut recipients, mut dropped) = (Vec::new(), Vec::new());
+    let mut recipients = Vec::new();
+    let mut dropped = Vec::new();
     for recipient in &former {
         let stays = keyring.holds(recipient) || kept.contains(recipient) || confirm(recipient)?;
         if stays { &mut recipients } else { &mut dropped }.push(recipient.clone());

@@ -59,7 +59,8 @@ impl Approver<'_> {
     async fn machine(&self, client: &Client, request: &CertificateSigningRequest) -> Verdict {
         let cluster = applied(client).await?;
         let candidate = or_deny!(admission::candidate(request, &cluster));
-        let (name, path) = (&candidate.name, nodes::path(&candidate.name));
+        let name = &candidate.name;
+        let path = nodes::path(&candidate.name);
         let silent = |error: anyhow::Error| {
             format!("{error:#}; open {}/tcp to the control plane, or correct --address", port::AGENT)
         };
@@ -67,7 +68,8 @@ impl Approver<'_> {
 
         let _alone = self.admitting.lock().await;
         let lease = AgentLease::take(self.agent).await?;
-        let (before, found) = (lease.roster()?, client.get_as::<Node>(&path).await?);
+        let before = lease.roster()?;
+        let found = client.get_as::<Node>(&path).await?;
         if !before.members.contains_key(name) && found.as_ref().is_some_and(|node| !nodes::is_ours(node)) {
             return Ok(Err(format!("a Node that is not Kubestead's is named {name}; choose another name with --name")));
         }
@@ -103,7 +105,8 @@ impl Approver<'_> {
 
     async fn decide(&self, name: &str, kind: Kind) -> Result<()> {
         let _room = if kind == Kind::Join { &self.machines } else { &self.kubelets }.acquire().await?;
-        let (client, path) = (self.agent.api(Leaf::Agent).await?, format!("{SIGNING_REQUESTS}/{name}"));
+        let client = self.agent.api(Leaf::Agent).await?;
+        let path = format!("{SIGNING_REQUESTS}/{name}");
         // The request may have been decided by now, or replaced by another with the same name.
         let Some(mut request) = client.get_as::<Whole<CertificateSigningRequest>>(&path).await? else { return Ok(()) };
         let Some(kind) = Kind::pending(&request) else { return Ok(()) };
@@ -135,7 +138,8 @@ pub(crate) async fn watch(agent: &Arc<Agent>) -> Result<()> {
         machines: Semaphore::new(PARALLEL),
         admitting: Mutex::new(()),
     };
-    let (mut names, mut work) = (BTreeSet::new(), FuturesUnordered::new());
+    let mut names = BTreeSet::new();
+    let mut work = FuturesUnordered::new();
     loop {
         tokio::select! {
             event = watch.next_as::<CertificateSigningRequest>() => {

@@ -19,7 +19,9 @@ const STAGGER: SignedDuration = SignedDuration::from_secs(15);
 /// Returns the scheduled time of the backup that is now due, if any. If the node has no scheduled backup yet, `since`
 /// is used as the time of the last one.
 fn due(agent: &Agent, since: Timestamp) -> Option<Timestamp> {
-    let (generation, roster, now) = (agent.generation()?, agent.roster()?, Timestamp::now());
+    let generation = agent.generation()?;
+    let roster = agent.roster()?;
+    let now = Timestamp::now();
     let schedule = &generation.spec.backup.as_ref()?.schedule;
     let place = roster.control_plane().position(|(name, _)| *name == generation.spec.name)?;
     let last =
@@ -30,11 +32,14 @@ fn due(agent: &Agent, since: Timestamp) -> Option<Timestamp> {
 }
 
 pub(crate) async fn on_schedule(agent: Arc<Agent>) {
-    let (mut since, mut unsent) = (Timestamp::now(), None);
+    let mut since = Timestamp::now();
+    let mut unsent = None;
     loop {
         sleep(POLL).await;
         if agent.generation().and_then(|running| running.spec.backup.as_ref()?.schedule.after(since)).is_none() {
-            (since, unsent, agent.upkeep().backup_fault) = (Timestamp::now(), None, None);
+            since = Timestamp::now();
+            unsent = None;
+            agent.upkeep().backup_fault = None;
             continue;
         }
         let owed = due(&agent, since).filter(|_| agent.runs(Component::Etcd));

@@ -18,7 +18,8 @@ use crate::applied;
 const ROUND: Duration = Duration::from_secs(5);
 
 async fn keep(agent: &Agent, client: &Client, services: &BTreeMap<ObjectKey, Service>) -> Result<()> {
-    let (cluster, roster) = (applied(client).await?, || agent.roster().context("this node has no roster"));
+    let cluster = applied(client).await?;
+    let roster = || agent.roster().context("this node has no roster");
     if statuses(&cluster, roster()?.as_ref(), services.values()).is_empty() {
         return Ok(());
     }
@@ -39,7 +40,8 @@ async fn keep(agent: &Agent, client: &Client, services: &BTreeMap<ObjectKey, Ser
 }
 
 pub(crate) async fn watch(agent: &Agent) -> Result<()> {
-    let (client, known) = (agent.api(Leaf::Agent).await?, Sender::new(BTreeMap::new()));
+    let client = agent.api(Leaf::Agent).await?;
+    let known = Sender::new(BTreeMap::new());
     let mut mirror = Mirror::new("/api/v1/services?fieldSelector=spec.type%3DLoadBalancer", |service: &Service| {
         Some(service.clone())
     });

@@ -43,7 +43,8 @@ struct Backoff {
 
 impl Backoff {
     async fn after(&mut self, doing: &str, error: anyhow::Error) {
-        let (lasted, reason) = (self.since.get_or_insert_with(Instant::now).elapsed(), format!("{error:#}"));
+        let lasted = self.since.get_or_insert_with(Instant::now).elapsed();
+        let reason = format!("{error:#}");
         if lasted >= WORTH_LOGGING && reason != self.logged {
             tracing::warn!("cannot {doing}: {reason}");
             self.logged = reason;

@@ -45,7 +45,8 @@ struct NodeReconciler<'a> {
 async fn keep(agent: &Agent, client: &Client, name: &Name) -> Result<bool> {
     // Read the Node before the file. A run records its file before it changes a Node, and a write fails if the Node has
     // changed since it was read.
-    let (found, cluster) = (client.get_as::<Node>(&nodes::path(name)).await?, applied(client).await?);
+    let found = client.get_as::<Node>(&nodes::path(name)).await?;
+    let cluster = applied(client).await?;
     let roster = agent.roster().context("this node has no roster")?;
     if let Some(member) = roster.members.get(name).filter(|member| member.joined && found.is_none())
         && answers_at(agent, name, member).await.is_err()
@@ -116,7 +117,8 @@ impl NodeReconciler<'_> {
             return Ok(());
         }
         membership::refresh(self.agent).await;
-        let (agent, client) = (self.agent, &self.agent.api(Leaf::Agent).await?);
+        let agent = self.agent;
+        let client = &self.agent.api(Leaf::Agent).await?;
         self.cluster = applied(client).await?;
         // A `revoke` command may have been killed before it published the ban.
         if agent.roster().is_some_and(|roster| roster.banned().iter().any(|name| self.present.contains(*name))) {
@@ -147,7 +149,8 @@ impl NodeReconciler<'_> {
 
 pub(crate) async fn watch(agent: &Arc<Agent>) -> Result<()> {
     let client = agent.api(Leaf::Agent).await?;
-    let (cluster, mut watch) = (applied(&client).await?, client.watch("/api/v1/nodes").await?);
+    let cluster = applied(&client).await?;
+    let mut watch = client.watch("/api/v1/nodes").await?;
     let mut reconciler =
         NodeReconciler { agent, cluster, present: BTreeSet::new(), suspect: BTreeSet::new(), silent: BTreeMap::new() };
     let mut rounds = tokio::time::interval_at(Instant::now() + ROUND, ROUND);

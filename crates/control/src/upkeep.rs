@@ -137,8 +137,8 @@ async fn maintain(agent: &Arc<Agent>, quota: u64) -> Result<()> {
 }
 
 pub(crate) async fn keep(agent: Arc<Agent>) {
-    let (mut asked, database) =
-        (None::<(Instant, u64, u64)>, agent.root().at(layout::ETCD_DATA).join("member/snap/db"));
+    let mut asked = None::<(Instant, u64, u64)>;
+    let database = agent.root().at(layout::ETCD_DATA).join("member/snap/db");
     loop {
         sleep(POLL).await;
         let Some((quota, file)) =
@@ -146,7 +146,8 @@ pub(crate) async fn keep(agent: Arc<Agent>) {
         else {
             continue;
         };
-        let (runs, space) = (agent.runs(Component::Etcd), agent.upkeep().space);
+        let runs = agent.runs(Component::Etcd);
+        let space = agent.upkeep().space;
         let is_calm = runs && space.is_some_and(|space| !space.alarm) && file.len() < quota / 5 * 4;
         if is_calm && asked.is_some_and(|(at, size, limit)| at.elapsed() < ASK && (size, limit) == (file.len(), quota))
         {

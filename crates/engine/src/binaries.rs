@@ -13,13 +13,16 @@ use crate::run::Run;
 pub async fn locked_tool(run: &Run, name: &str) -> Result<PathBuf> {
     // Add-ons are applied concurrently, and the mutex lets one fetch serve them all.
     static TURN: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
-    let (_turn, from, version) = (TURN.lock().await, run.workspace.artifacts(), run.cluster().spec.version);
+    let _turn = TURN.lock().await;
+    let from = run.workspace.artifacts();
+    let version = run.cluster().spec.version;
     let mut release = match run.desired.locked(version, Arch::OURS) {
         Some(locked) => locked.clone(),
         None => run.cache.resolve(&from, version, Arch::OURS).await?,
     };
     run.cache.complete(&from, &mut release, &Vec::from_iter((name == HELM).then_some(HELM))).await?;
-    let (name, store) = (name.parse::<Name>()?, run.cache.store());
+    let name = name.parse::<Name>()?;
+    let store = run.cache.store();
     let (_, file) = release.binary(name.as_str()).with_context(|| format!("cluster.lock lacks {name}"))?;
     if !store.has(&name, &file) {
         fetch_release(run, &release).await?;

@@ -69,7 +69,8 @@ pub(crate) async fn contains(file: &Path, applied: &Checkout) -> bool {
         return false;
     }
     for edit in &applied.edits {
-        let (object, range) = (format!("--find-object={edit}"), format!("{}..HEAD", applied.commit));
+        let object = format!("--find-object={edit}");
+        let range = format!("{}..HEAD", applied.commit);
         let commits = git(file, &["log", "--format=%H", "--max-count=1", &object, &range]).await;
         if commits.is_none_or(|commits| commits.trim().is_empty()) {
             return false;
@@ -92,7 +93,8 @@ mod tests {
     #[tokio::test]
     async fn a_clone_is_current_once_it_has_the_commit_and_every_edit() {
         let root = tempfile::tempdir().unwrap();
-        let (root, named) = (root.path(), ["app", "/outside"]);
+        let root = root.path();
+        let named = ["app", "/outside"];
         let [ann, ci, copy] = ["ann/prod", "ci/prod", "ci/copy"].map(|folder| root.join(folder).join("cluster.yaml"));
         shell(root, "mkdir -p ann/prod/app; cd ann/prod; echo 1 >cluster.yaml; echo 1 >app/a.yaml").await;
         assert_eq!(checkout(&ann, &named).await, None);

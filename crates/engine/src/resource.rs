@@ -87,8 +87,10 @@ fn file_as_written(run: &Run) -> &Cluster {
 }
 
 async fn find_resource(run: &Run, client: &Client) -> Result<Found> {
-    let (secrets, [(policy, _), (binding, _), (definition, _)]) = (run.secrets()?, definitions(run.cluster().name()));
-    let (signers, own) = (secrets.trusted_signers()?, path(run.cluster().name()));
+    let secrets = run.secrets()?;
+    let [(policy, _), (binding, _), (definition, _)] = definitions(run.cluster().name());
+    let signers = secrets.trusted_signers()?;
+    let own = path(run.cluster().name());
     let (policy, binding, definition, resource, mandate) = tokio::try_join!(
         client.get(&policy),
         client.get(&binding),
@@ -145,12 +147,14 @@ pub(crate) async fn compare_resource(
         return Ok(None);
     }
     let Ok(server) = files.run.api_server(observed).await else { return Ok(None) };
-    let (wanted, enabled) = (definitions(files.run.cluster().name()), file_as_written(files.run).spec.operator.enabled);
+    let wanted = definitions(files.run.cluster().name());
+    let enabled = file_as_written(files.run).spec.operator.enabled;
     // The policy is written first and deleted last, so without it none of the other objects exists.
     if !enabled && server.client.get(&wanted[0].0).await?.is_none() {
         return Ok(Some(ResourceComparison::default()));
     }
-    let (found, mut changes) = (find_resource(files.run, &server.client).await?, Vec::new());
+    let found = find_resource(files.run, &server.client).await?;
+    let mut changes = Vec::new();
     let mut note = |title: String, exists: bool, is_current: bool| {
         let old = exists.then(|| if enabled { "outdated" } else { "present" }.into());
         changes.extend(
@@ -193,7 +197,8 @@ async fn write_resource(run: &Run, client: &Client, old: Option<&Value>) -> Resu
 /// Writes or deletes the operator's objects. If the resource has been edited, returns the edited fields instead.
 /// The resource is written before the mandate, against which a later edit is detected.
 async fn update_once(files: &AddonFiles<'_>, client: &Client, observed: &Observed) -> Result<Option<String>> {
-    let (found, name) = (find_resource(files.run, client).await?, files.run.cluster().name());
+    let found = find_resource(files.run, client).await?;
+    let name = files.run.cluster().name();
     let (fields, is_edited) = departures(files.run, &found);
     if is_edited && !fields.is_empty() && !files.run.desired.orders.overwrite {
         return Ok(Some(fields.join(", ")));

@@ -77,7 +77,8 @@ pub(crate) async fn await_node(
     extra: Duration,
     verdict: impl Fn(&Report) -> Option<String>,
 ) -> Result<Box<Report>> {
-    let (waiting, mut revision) = (Waiting { limit: run.wait_timeout + extra, ..start_waiting(run) }, u64::MAX);
+    let waiting = Waiting { limit: run.wait_timeout + extra, ..start_waiting(run) };
+    let mut revision = u64::MAX;
     loop {
         match run.links.ask(node, &call::report(Some(revision))).await {
             Ok(report) => match verdict(&report) {
@@ -204,14 +205,16 @@ pub(crate) async fn await_serving(run: &Run, observed: &mut Observed) -> Result<
         .into_iter()
         .map(|node| node.name)
         .filter(|name| !observed.is_paused(name) && !run.desired.orders.forget.contains(name));
-    let (cluster, names) = (run.cluster().name().as_str(), names.collect::<Vec<_>>());
+    let cluster = run.cluster().name().as_str();
+    let names = names.collect::<Vec<_>>();
     let unhealthy: Vec<&Name> =
         names.iter().filter(|name| !observed.report(name).is_some_and(Report::is_healthy)).collect();
     for (name, report) in unhealthy.iter().zip(join_all(unhealthy.iter().map(|name| await_healthy(run, name))).await) {
         let report = report?;
         observed.machines.entry((*name).clone()).and_modify(|machine| machine.state = MachineState::Reporting(report));
     }
-    let (waiting, mut pending) = (start_waiting(run), names);
+    let waiting = start_waiting(run);
+    let mut pending = names;
     loop {
         let mut late = Ok(());
         pending.retain(|name| match serving::node_waits(observed, name).first() {
@@ -246,8 +249,10 @@ pub(crate) async fn await_serving(run: &Run, observed: &mut Observed) -> Result<
 /// Waits until a node is healthy with its first generation. Fails if the node rolls back to kubeadm's files.
 pub(crate) async fn await_takeover(run: &Run, node: &Name) -> Result<Box<Report>> {
     let pool = run.cluster().nodes().into_iter().find(|own| own.name == *node).and_then(|own| own.pool);
-    let (trial, started) = (run.cluster().rollout(pool).health_timeout.duration(), Instant::now());
-    let (mut waiting, mut revision) = (start_waiting(run), u64::MAX);
+    let trial = run.cluster().rollout(pool).health_timeout.duration();
+    let started = Instant::now();
+    let mut waiting = start_waiting(run);
+    let mut revision = u64::MAX;
     let report = loop {
         let reason = match run.links.ask(node, &call::report(Some(revision))).await {
             Ok(report) if report.proven || report.generation.is_none() => break report,

@@ -154,7 +154,8 @@ async fn real_etcd_takes_a_learner_promotes_it_hands_it_the_leadership_and_remov
 #[ignore = "needs etcd"]
 async fn real_etcd_without_a_quorum_gives_its_status_but_no_members() {
     let testbed = Testbed::new();
-    let (mut first, mut second) = (testbed.member("first"), testbed.member("second"));
+    let mut first = testbed.member("first");
+    let mut second = testbed.member("second");
     let members = format!("--initial-cluster=first={},second={}", first.peer_url, second.peer_url);
     testbed.start(&mut first, &[&members]);
     testbed.start(&mut second, &[&members]);

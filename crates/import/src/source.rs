@@ -36,7 +36,8 @@ pub fn unreadable(path: &Path, error: &std::io::Error) -> Error {
 
 impl Source {
     pub fn read(path: &Path) -> Result<Self, Error> {
-        let (file, mut bytes) = (path.display().to_string(), Vec::new());
+        let file = path.display().to_string();
+        let mut bytes = Vec::new();
         File::open(path)
             .and_then(|open| open.take(yaml::MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes))
             .map_err(|error| unreadable(path, &error))?;

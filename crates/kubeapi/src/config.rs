@@ -48,7 +48,8 @@ impl Config {
             found.map(|entry| &entry[kind]).with_context(|| format!("it has no current {kind}"))
         };
         let context = entry("context", &file["current-context"])?;
-        let (cluster, user) = (entry("cluster", &context["cluster"])?, entry("user", &context["user"])?);
+        let cluster = entry("cluster", &context["cluster"])?;
+        let user = entry("user", &context["user"])?;
         let beside = |name: &str| read(&path.parent().unwrap_or(path).join(name));
         let content =
             |block: &Value, field: &str| match (block[format!("{field}-data")].as_str(), block[field].as_str()) {

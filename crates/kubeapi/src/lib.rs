@@ -119,7 +119,8 @@ impl Client {
         trust: &str,
         credential: &Credential,
     ) -> Result<Self> {
-        let (chain, key) = (certificates(&credential.certificate)?, Key::parse(&credential.key)?.der()?);
+        let chain = certificates(&credential.certificate)?;
+        let key = Key::parse(&credential.key)?.der()?;
         Self::connect(stream, name, trusting(trust)?.with_client_auth_cert(chain, key)?, None).await
     }
 

@@ -58,7 +58,8 @@ impl<K: Resource, T> Mirror<K, T> {
 
     /// Lists the collection as it is now, and remembers its resource version.
     pub async fn list(&mut self, client: &Client) -> Result<BTreeMap<Key, T>> {
-        let (mut all, mut token) = (BTreeMap::new(), String::new());
+        let mut all = BTreeMap::new();
+        let mut token = String::new();
         loop {
             let page = client.page_as::<K>(&self.path, PAGE, &token).await?;
             all.extend(page.items.iter().filter_map(|object| Some((key_of(object), (self.read)(object)?))));

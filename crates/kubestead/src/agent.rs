@@ -33,8 +33,8 @@ pub fn alone(spec: &Path) -> Result<ExitCode> {
 }
 
 pub fn plugin(command: &str) -> Result<ExitCode> {
-    let (config, arguments) =
-        (serde_json::from_reader(std::io::stdin()).unwrap_or_default(), std::env::var("CNI_ARGS").unwrap_or_default());
+    let config = serde_json::from_reader(std::io::stdin()).unwrap_or_default();
+    let arguments = std::env::var("CNI_ARGS").unwrap_or_default();
     match runtime()?.block_on(kubestead_network::cni::answer(command, &arguments, &config)) {
         Ok(result) => result.iter().try_for_each(crate::output::json).map(|()| ExitCode::SUCCESS),
         Err(error) => crate::output::json(&error).map(|()| ExitCode::FAILURE),

@@ -16,7 +16,8 @@ const BAD_INPUT: u8 = 2;
 fn draw(problems: &Problems) -> String {
     let colour = std::io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
     let theme = if colour { GraphicalTheme::unicode() } else { GraphicalTheme::unicode_nocolor() };
-    let (handler, mut text) = (GraphicalReportHandler::new_themed(theme).with_wrap_lines(false), String::new());
+    let handler = GraphicalReportHandler::new_themed(theme).with_wrap_lines(false);
+    let mut text = String::new();
     match problems.diagnostics().try_for_each(|diagnostic| handler.render_report(&mut text, &diagnostic)) {
         Ok(()) => text,
         Err(_) => format!("error: {problems}\n"),

@@ -15,8 +15,9 @@ pub async fn run(mut handover: Handover) -> Result<ExitCode> {
     }
     // SIGINT is caught and ignored here. The terminal sends Ctrl-C to the child too, and the child may want to finish
     // something before it exits.
-    let (_interrupt, mut terminate, mut hangup) =
-        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?, signal(SignalKind::hangup())?);
+    let _interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut hangup = signal(SignalKind::hangup())?;
     let mut child = command.kill_on_drop(true).spawn().context(failed)?;
     let as_status = |signal: i32| 128 + signal;
     let code = tokio::select! {

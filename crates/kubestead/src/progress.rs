@@ -163,7 +163,8 @@ impl Ui for Terminal {
     fn consent(&self, plan: &Plan, covered: bool) -> Result<()> {
         self.clear();
         self.say(&output::plan(plan));
-        let (shown, answer) = (self.elapsed(), if covered { Ok(()) } else { self.confirm("Go ahead?") });
+        let shown = self.elapsed();
+        let answer = if covered { Ok(()) } else { self.confirm("Go ahead?") };
         self.timings().prompt(shown, self.elapsed());
         answer
     }

@@ -59,7 +59,9 @@ impl Timings {
 
     /// Ends the current stage, and adds its slowest step to the path.
     pub fn close(&mut self) {
-        let (begun, last, mut reasons) = (self.begun.take(), self.last.take(), std::mem::take(&mut self.reasons));
+        let begun = self.begun.take();
+        let last = self.last.take();
+        let mut reasons = std::mem::take(&mut self.reasons);
         let Some(((begun, steps), (action, target, ended))) = begun.zip(last) else { return };
         self.push("observe", begun);
         // A step may wait for a node other than its own target, so a stage's only step also takes another target's
@@ -72,7 +74,9 @@ impl Timings {
             .zip(ends)
             .map(|((since, reason), end)| Wait { seconds: end - since, reason: reason.clone() });
         let part = self.push(&action, ended);
-        (part.target, part.beside, part.waits) = (Some(target), steps.saturating_sub(1), waits.collect());
+        part.target = Some(target);
+        part.beside = steps.saturating_sub(1);
+        part.waits = waits.collect();
     }
 
     pub fn prompt(&mut self, shown: Duration, answered: Duration) {
@@ -110,7 +114,8 @@ impl Timings {
         if let (Some((_, 0)), Some((_, target, ended))) = (self.begun, &mut self.last) {
             let latest = self.reasons.iter().filter_map(|(target, reasons)| Some((target, reasons.last()?.0)));
             let latest = latest.max_by(|one, other| one.1.total_cmp(&other.1));
-            (*target, *ended) = (latest.map_or(&*target, |(target, _)| target).clone(), now.as_secs_f64());
+            *target = latest.map_or(&*target, |(target, _)| target).clone();
+            *ended = now.as_secs_f64();
         }
         self.close();
         self.push("observe", now.as_secs_f64());
@@ -145,7 +150,8 @@ mod tests {
 
     #[test]
     fn the_path_has_each_stages_slowest_step_and_no_gap() {
-        let (mut timings, at) = (Timings::default(), Duration::from_secs);
+        let mut timings = Timings::default();
+        let at = Duration::from_secs;
         let [quick, slow] = ["a", "b"].map(|node| Step::new(Operation::CreateMachine(node.parse().unwrap()), ""));
         let waiting = |target, reason| Event::Waiting { target, reason };
         timings.prompt(at(1), at(5));

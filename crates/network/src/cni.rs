@@ -32,7 +32,8 @@ async fn admit(arguments: &str, result: &Value) -> Result<()> {
         uid: argument("UID")?,
         addresses: addresses(result),
     };
-    let (call, started) = (Call::Admit(claim), Instant::now());
+    let call = Call::Admit(claim);
+    let started = Instant::now();
     loop {
         match timeout(WAIT_TIMEOUT, calls::call(&call)).await.unwrap_or_else(|late| Err(late.into())) {
             Ok(answer) => return answer.map(drop),

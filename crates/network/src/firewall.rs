@@ -166,7 +166,8 @@ impl Firewall<'_> {
         rules.push("ct direction reply return".into());
         rules.extend(list(&self.settings.closed_ports).map(|ports| format!("tcp dport {ports} goto closed_port")));
         if self.spec.components.coredns.is_some() {
-            let (address, dns) = (self.spec.address, port::DNS);
+            let address = self.spec.address;
+            let dns = port::DNS;
             rules.push(format!("ip daddr {address} meta l4proto {{ tcp, udp }} th dport {dns} goto closed_port"));
         }
         if self.roster.members.get(&self.spec.name).is_some_and(|own| own.tunnel.is_some()) {

@@ -112,7 +112,8 @@ impl Netlink {
             .chain(ipv6.then(|| RouteMessageBuilder::<Ipv6Addr>::new().build()))
         {
             // A kernel without IPv6 answers a request for IPv6 routes with the routes of every family.
-            let (asked, all) = (family.header.address_family, self.0.route().get(family).execute());
+            let asked = family.header.address_family;
+            let all = self.0.route().get(family).execute();
             let main = all.try_filter(|RouteMessage { header, .. }| {
                 std::future::ready(
                     header.address_family == asked

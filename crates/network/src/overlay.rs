@@ -90,7 +90,9 @@ struct Destination {
 
 /// Returns an entry's hardware address, and where it leads.
 fn entry(message: &NeighbourMessage) -> Option<(Vec<u8>, Destination)> {
-    let (mut address, mut hardware, mut via) = (None, None, None);
+    let mut address = None;
+    let mut hardware = None;
+    let mut via = None;
     for attribute in &message.attributes {
         match attribute {
             NeighbourAttribute::Destination(NeighbourAddress::Inet(found)) => address = Some((*found).into()),
@@ -130,7 +132,8 @@ fn wanted(topology: &Topology, family: AddressFamily, tunnel: Option<u32>) -> BT
 }
 
 async fn neighbours(netlink: &Netlink, index: u32, topology: &Topology) -> Result<bool> {
-    let (table, mut changed) = (netlink.0.neighbours(), false);
+    let table = netlink.0.neighbours();
+    let mut changed = false;
     let tunnel = netlink.link(WIREGUARD).await.map(|link| link.header.index);
     for family in [AddressFamily::Inet, AddressFamily::Bridge]
         .into_iter()

@@ -38,7 +38,8 @@ pub(crate) async fn keep(netlink: &Netlink, topology: &Topology, routes: &[Route
     if unrouted.is_empty() {
         return Ok(Vec::new());
     }
-    let (files, mut changes) = (files::list(CNI_RESULTS.as_ref())?, Vec::new());
+    let files = files::list(CNI_RESULTS.as_ref())?;
+    let mut changes = Vec::new();
     for (link, addresses) in
         files.iter().filter(|file| file.starts_with("kubestead-")).filter_map(|file| recorded(file))
     {

@@ -32,10 +32,13 @@ async fn neighbourhood(netlink: &Netlink, topology: &Topology, found: &[RouteMes
 
 /// Reconciles the routes to other nodes' pods, and returns whether it changed any.
 pub(crate) async fn keep(netlink: &Netlink, device: u32, topology: &Topology, found: &[RouteMessage]) -> Result<bool> {
-    let (near, table) = (neighbourhood(netlink, topology, found).await?, netlink.0.route());
+    let near = neighbourhood(netlink, topology, found).await?;
+    let table = netlink.0.route();
     let mut wanted = BTreeMap::new();
     for (peer, range) in &topology.peers {
-        let (is_clear, peer, ranges) = (!topology.encrypted.contains(peer), IpAddr::V4(*peer), topology.ranges(*range));
+        let is_clear = !topology.encrypted.contains(peer);
+        let peer = IpAddr::V4(*peer);
+        let ranges = topology.ranges(*range);
         let direct = near.iter().find(|(range, _)| is_clear && range.contains(&peer)).map(|(_, link)| (peer, *link));
         // Nodes know only each other's IPv4 addresses, and an IPv6 route cannot have an IPv4 gateway.
         wanted.extend(
@@ -48,7 +51,8 @@ pub(crate) async fn keep(netlink: &Netlink, device: u32, topology: &Topology, fo
         (route.header.protocol == OURS && route.header.kind != RouteType::BlackHole)
             || (netlink::link_of(route) == Some(device) && route.header.protocol != RouteProtocol::Kernel)
     };
-    let (mut missing, mut changed) = (wanted.clone(), false);
+    let mut missing = wanted.clone();
+    let mut changed = false;
     for (range, route) in found.iter().filter(is_ours).filter_map(|route| Some((netlink::destination(route)?, route))) {
         match wanted.get(&range) {
             Some(way) if Some(*way) == netlink::gateway(route).zip(netlink::link_of(route)) => {
@@ -74,7 +78,8 @@ pub(crate) async fn keep(netlink: &Netlink, device: u32, topology: &Topology, fo
 /// would take the default route while the overlay is gone.
 async fn keep_black_holes(netlink: &Netlink, topology: &Topology, found: &[RouteMessage]) -> Result<bool> {
     let mut missing = if topology.encrypted.is_empty() { Vec::new() } else { topology.cluster() };
-    let (table, mut changed) = (netlink.0.route(), false);
+    let table = netlink.0.route();
+    let mut changed = false;
     for route in found.iter().filter(|route| route.header.protocol == OURS && route.header.kind == RouteType::BlackHole)
     {
         let range = netlink::destination(route);

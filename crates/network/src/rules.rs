@@ -7,7 +7,8 @@ pub const TABLE: &str = "kubestead";
 /// Returns a script that replaces the table in one transaction. `policy` is what [`crate::policy::compile`] has made.
 pub(crate) fn with_policy(topology: &Topology, policy: &str) -> String {
     let services = topology.services;
-    let (pods, own) = (topology.pods.cluster, topology.pods.range);
+    let pods = topology.pods.cluster;
+    let own = topology.pods.range;
     let ipv6 = topology.pods.cluster6.zip(topology.pods.range6_of(own));
     let outbound6 =
         ipv6.map(|(pods, own)| format!("ip6 saddr {own} ip6 daddr != {pods} masquerade")).unwrap_or_default();

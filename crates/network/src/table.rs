@@ -42,7 +42,8 @@ impl Table {
 
     /// Loads the rules unless the table already has them. Returns whether it had to load them.
     pub async fn keep(&mut self, name: &str, rules: String) -> Result<bool> {
-        let (list, now) = (|| process::run("nft", ["list", "table", "inet", name]), generation());
+        let list = || process::run("nft", ["list", "table", "inet", name]);
+        let now = generation();
         if let Some((loaded, listing)) = &self.loaded
             && *loaded == rules
             && ((now.is_some() && now == self.seen) || list().await.is_ok_and(|found| found == *listing))
@@ -51,7 +52,8 @@ impl Table {
             return Ok(false);
         }
         process::finish(&mut process::command("nft", ["-f", "-"]), rules.as_bytes(), process::QUICK).await?;
-        (self.loaded, self.seen) = (Some((rules, list().await?)), None);
+        self.loaded = Some((rules, list().await?));
+        self.seen = None;
         Ok(true)
     }
 }

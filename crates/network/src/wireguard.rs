@@ -92,7 +92,8 @@ struct Shown {
 
 impl Shown {
     async fn read() -> Result<Self> {
-        let (dump, mut shown) = (process::run("wg", ["show", WIREGUARD, "dump"]).await?, Self::default());
+        let dump = process::run("wg", ["show", WIREGUARD, "dump"]).await?;
+        let mut shown = Self::default();
         for line in dump.lines() {
             match line.split('\t').collect::<Vec<_>>()[..] {
                 [_secret, key, port, _mark] => (shown.key, shown.port) = (key.into(), port.into()),

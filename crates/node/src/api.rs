@@ -26,11 +26,10 @@ impl Agent {
     /// Opens a connection with full rights, which a control-plane node uses to maintain add-ons. The key is never
     /// written to disk.
     pub async fn api_as_admin(&self) -> Result<Client> {
-        let (generation, key) = (self.generation().context("this node is not configured yet")?, Key::generate()?);
-        let (spec, profile) = (
-            &generation.spec,
-            Profile::client(format!("kubestead:addons:{}", generation.spec.name), Some("system:masters")),
-        );
+        let generation = self.generation().context("this node is not configured yet")?;
+        let key = Key::generate()?;
+        let spec = &generation.spec;
+        let profile = Profile::client(format!("kubestead:addons:{}", generation.spec.name), Some("system:masters"));
         let credential = Credential {
             certificate: signing::issue(spec, Leaf::Agent, &profile, &key.public(), None)?,
             key: key.pem().clone(),

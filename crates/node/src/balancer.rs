@@ -95,7 +95,9 @@ pub async fn serve(root: Root, listener: TcpListener) -> Result<()> {
 
 /// Keeps the pool equal to the agent's list of API servers. While the list cannot be read, the pool stays as it is.
 async fn follow(root: &Root, pool: &Pool) -> Result<()> {
-    let (prober, mut current, mut watchers) = (Arc::new(Prober::new(root.clone())), None, Vec::<AbortHandle>::new());
+    let prober = Arc::new(Prober::new(root.clone()));
+    let mut current = None;
+    let mut watchers = Vec::<AbortHandle>::new();
     loop {
         if let Ok(Some(list)) = Servers::load(&root.at(layout::API_SERVERS))
             && current.as_ref() != Some(&list)
@@ -116,14 +118,16 @@ async fn follow(root: &Root, pool: &Pool) -> Result<()> {
             let spawn =
                 |backend: &Arc<Backend>| tokio::spawn(watch(pool.clone(), backend.clone(), prober.clone(), interval));
             watchers.extend(new.iter().map(|backend| spawn(backend).abort_handle()));
-            (*pool.backends(), current) = (new, Some(list));
+            *pool.backends() = new;
+            current = Some(list);
         }
         sleep(Duration::from_secs(1)).await;
     }
 }
 
 async fn watch(pool: Pool, backend: Arc<Backend>, prober: Arc<Prober>, interval: Duration) {
-    let (probe, address) = (Probe::api_ready(backend.address), backend.address);
+    let probe = Probe::api_ready(backend.address);
+    let address = backend.address;
     loop {
         let asked = Instant::now();
         let result = prober.run(&probe).await;

@@ -47,8 +47,8 @@ pub(crate) async fn enlist(agent: &Agent, record: Signed) -> Result<()> {
     }
     let _hold = halt::hold(agent).await?;
     halt::kill_control_plane(&agent.root).await?;
-    let (data, aside) =
-        (agent.root.at(layout::ETCD_DATA).join("member"), agent.root.at(layout::ETCD_DATA).join("member.removed"));
+    let data = agent.root.at(layout::ETCD_DATA).join("member");
+    let aside = agent.root.at(layout::ETCD_DATA).join("member.removed");
     if data.exists() {
         files::remove_tree(&aside)?;
         std::fs::rename(&data, &aside).and_then(|()| files::sync_parent(&aside))?;

@@ -19,7 +19,8 @@ const EVENTS: &str = "/api/v1/namespaces/default/events";
 /// Writes an Event to the API. A repeated Event raises the count of the existing one, as the kubelet's Events do.
 async fn write(client: &Client, own: &Name, Queued { event, count, at }: &Queued) -> Result<()> {
     let name = format!("{}.{}", event.node, Digest::of(format!("{own} {}", event.message).as_bytes()).short());
-    let (path, at) = (format!("{EVENTS}/{name}"), format!("{at:.0}"));
+    let path = format!("{EVENTS}/{name}");
+    let at = format!("{at:.0}");
     let new = json!({
         "metadata": {"name": name},
         // `kubectl describe node` finds Events that have the node's name in place of its UID.

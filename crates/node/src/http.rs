@@ -107,7 +107,8 @@ pub(crate) async fn serve(port: u16, answer: impl Fn(IpAddr, &str) -> Response +
 async fn accept(listener: TcpListener, answer: impl Fn(IpAddr, &str) -> Response + Clone + Send + 'static) {
     let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     while let Ok(permit) = room.clone().acquire_owned().await {
-        let (stream, answer) = (tcp::accept(&listener).await, answer.clone());
+        let stream = tcp::accept(&listener).await;
+        let answer = answer.clone();
         let Ok(peer) = stream.peer_addr() else { continue };
         let service =
             service_fn(move |request: hyper::Request<_>| std::future::ready(answer(peer.ip(), request.uri().path())));
@@ -133,7 +134,8 @@ mod tests {
 
     #[tokio::test]
     async fn health_answers_while_downloads_stall() {
-        let (listener, downloads) = (tcp::listen((Ipv4Addr::LOCALHOST, 0).into()).unwrap(), Downloads::new());
+        let listener = tcp::listen((Ipv4Addr::LOCALHOST, 0).into()).unwrap();
+        let downloads = Downloads::new();
         let address = listener.local_addr().unwrap();
         tokio::spawn(accept(listener, move |_, path| {
             let endless = stream::repeat_with(|| Ok(Frame::data(Bytes::from(vec![0; PIECE]))));
@@ -143,7 +145,8 @@ mod tests {
             }
         }));
         let ask = async |path: &str| {
-            let (mut stream, mut start) = (TcpStream::connect(address).await.unwrap(), [0; 12]);
+            let mut stream = TcpStream::connect(address).await.unwrap();
+            let mut start = [0; 12];
             stream.write_all(format!("GET {path} HTTP/1.1\r\n\r\n").as_bytes()).await.unwrap();
             timeout(CONNECTION / 5, stream.read_exact(&mut start)).await.expect("an answer").unwrap();
             (stream, start.ends_with(b"200"))

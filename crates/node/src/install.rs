@@ -21,8 +21,10 @@ const BOOT: Duration = Duration::from_secs(120);
 /// Installs this binary as the agent and starts it. A working agent binary is not replaced, because the node's
 /// generation decides which binary runs.
 pub async fn install() -> Result<()> {
-    let (root, name) = (Root::host(), Component::Agent.binary().parse::<Name>()?);
-    let (link, store) = (root.at(layout::AGENT), root.store());
+    let root = Root::host();
+    let name = Component::Agent.binary().parse::<Name>()?;
+    let link = root.at(layout::AGENT);
+    let store = root.store();
     if process::run(layout::AGENT, ["--version"]).await.is_err() {
         let own = store::measure(layout::OWN_BINARY.as_ref())?;
         if !store.has(&name, &own) && !store.borrow(&root.seed(), &name, &own)? {

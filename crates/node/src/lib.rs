@@ -67,7 +67,8 @@ pub use wipe::wipe;
 /// `beside` is the cluster layer's work for this node, which runs alongside the agent's own tasks.
 pub async fn run<F: Future<Output = Result<()>>>(beside: impl FnOnce(Arc<Agent>) -> F) -> Result<()> {
     let agent = Agent::open(Root::host(), port::AGENT)?;
-    let (socket, port) = (serve::bind_socket(&agent)?, serve::bind_port(&agent)?);
+    let socket = serve::bind_socket(&agent)?;
+    let port = serve::bind_port(&agent)?;
     sd_notify::notify(&[sd_notify::NotifyState::Ready])?;
     // The end of one of these tasks does not end the agent, because repairing the node matters more than any of them.
     tokio::spawn(watchdog::feed(agent.clone()));

@@ -19,9 +19,10 @@ use crate::{Agent, network, watchdog};
 pub const CLOSED_TO_STRANGERS: &str = "this node shows its health and metrics to nodes, pods and network.trusted\n";
 
 fn metrics(agent: &Agent) -> Metrics {
-    let (status, generation) =
-        (agent.outcome.borrow().status.clone(), agent.generation().map_or(0, |running| running.number));
-    let (counts, mut metrics) = (agent.counts(), network::metrics(&agent.network));
+    let status = agent.outcome.borrow().status.clone();
+    let generation = agent.generation().map_or(0, |running| running.number);
+    let counts = agent.counts();
+    let mut metrics = network::metrics(&agent.network);
     metrics.add([
         ("healthy", "Whether the node waits for nothing.", status.waiting.is_empty().into()),
         ("paused", "Whether repairs are paused.", status.paused.into()),
@@ -47,7 +48,9 @@ fn own_binary(agent: &Agent, hash: &str) -> Option<Body> {
     let mut binaries = kept.iter().flat_map(|generation| &generation.spec.binaries);
     let (name, binary) = binaries
         .find(|(name, binary)| name.as_str() == Component::Agent.binary() && binary.file.sha256.to_string() == hash)?;
-    let (store, name, file) = (agent.root.store(), name.clone(), binary.file);
+    let store = agent.root.store();
+    let name = name.clone();
+    let file = binary.file;
     let pieces = (0..file.size)
         .step_by(PIECE)
         .map(move |offset| Ok(Frame::data(store.piece(&name, &file, offset, PIECE)?.into())));

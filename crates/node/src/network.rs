@@ -40,7 +40,8 @@ async fn outdated() {
 }
 
 pub(crate) fn metrics(gauges: &Gauges) -> Metrics {
-    let (figures, mut metrics) = (gauges.figures().clone(), Metrics::default());
+    let figures = gauges.figures().clone();
+    let mut metrics = Metrics::default();
     metrics.add([
         ("network_active", "Whether this process keeps the pod network.", figures.active.into()),
         ("network_api_connected", "Whether it follows the API.", figures.connected.into()),
@@ -67,7 +68,8 @@ pub async fn keep_network(kubeconfig: Option<&Path>) -> Result<()> {
     Orders::load().map_err(|error| {
         BadInput::new(format!("{error:#}"), "run this as root on a node of a cluster with the built-in network")
     })?;
-    let (gauges, mut terminate) = (Arc::new(Gauges::default()), signal(SignalKind::terminate())?);
+    let gauges = Arc::new(Gauges::default());
+    let mut terminate = signal(SignalKind::terminate())?;
     let shown = gauges.clone();
     tokio::spawn(http::serve(port::NETWORK_HTTP, move |_, path| {
         let figures = shown.figures().clone();

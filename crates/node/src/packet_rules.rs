@@ -112,7 +112,8 @@ mod tests {
         let rule = |network: &str, chain: &str| {
             format!(r#"CNI-HOSTPORT-DNAT --comment "dnat name: \"{network}\"" -j {chain}"#)
         };
-        let (ours, theirs) = (rule("kubestead", "CNI-DN-1"), rule("podman", "CNI-DN-2"));
+        let ours = rule("kubestead", "CNI-DN-1");
+        let theirs = rule("podman", "CNI-DN-2");
         let saved = format!("*nat\n:CNI-HOSTPORT-DNAT -\n:CNI-DN-1 -\n:CNI-DN-2 -\n-A {ours}\n-A {theirs}\nCOMMIT\n");
         assert_eq!(super::undo(&saved, true).unwrap(), format!("*nat\n-D {ours}\n-F CNI-DN-1\n-X CNI-DN-1\nCOMMIT\n"));
     }

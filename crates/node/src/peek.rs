@@ -66,7 +66,8 @@ pub(crate) async fn served(address: SocketAddr, name: &str) -> Option<Served> {
         rustls::ClientConfig::builder_with_provider(tls::provider()).with_safe_default_protocol_versions().ok()?;
     let config = builder.dangerous().with_custom_certificate_verifier(Arc::new(Any)).with_no_client_auth();
     let peek = async {
-        let (name, stream) = (name.to_owned().try_into().ok()?, TcpStream::connect(address).await.ok()?);
+        let name = name.to_owned().try_into().ok()?;
+        let stream = TcpStream::connect(address).await.ok()?;
         let mut stream = match tokio_rustls::TlsConnector::from(Arc::new(config)).connect(name, stream).await {
             Ok(stream) => stream,
             Err(error) => {

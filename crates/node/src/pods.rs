@@ -47,7 +47,8 @@ fn find(root: &Root, query: &PodQuery) -> Result<Vec<String>> {
 }
 
 pub(crate) async fn stale(agent: &Agent, query: PodQuery) -> Result<Vec<String>> {
-    let (root, refresh) = (agent.root.clone(), query.refresh);
+    let root = agent.root.clone();
+    let refresh = query.refresh;
     let pods = spawn_blocking(move || find(&root, &query)).await??;
     if refresh && !pods.is_empty() {
         // The kubelet caches each token for most of an hour, but only in memory, so a restart refreshes the tokens.

@@ -153,7 +153,8 @@ impl Host {
 
     /// Records a request to join a pool and starts the agent, which retries until it has joined.
     pub async fn join(&self, token: PoolToken, name: Name, address: Ipv4Addr) -> Result<()> {
-        let (config, namespace) = (config_name(&token.pool), layout::NAMESPACE.parse()?);
+        let config = config_name(&token.pool);
+        let namespace = layout::NAMESPACE.parse()?;
         let wish = join::Wish { invitation: token.invitation, config, namespace, name, address };
         wish.make(&self.root).await?;
         self.start_agent().await

@@ -36,8 +36,8 @@ pub(crate) fn state(root: &Root) -> Option<RestoreState> {
 }
 
 async fn prepare(agent: &Agent, snapshot: &Path, etcdutl: Artifact, founding: Founding, bump: u64) -> Result<()> {
-    let (root, name) =
-        (&agent.root, agent.state().enrolment().context("this node belongs to no cluster yet")?.name.clone());
+    let root = &agent.root;
+    let name = agent.state().enrolment().context("this node belongs to no cluster yet")?.name.clone();
     let own = founding.members.get(&name).context("this node is not among the members")?;
     let options = [
         format!("--name={name}"),
@@ -57,7 +57,8 @@ async fn prepare(agent: &Agent, snapshot: &Path, etcdutl: Artifact, founding: Fo
 }
 
 async fn stop(agent: &Agent) -> Result<()> {
-    let (root, data) = (&agent.root, agent.root.at(layout::ETCD_DATA).join("member"));
+    let root = &agent.root;
+    let data = agent.root.at(layout::ETCD_DATA).join("member");
     halt::kill_control_plane(root).await?;
     // No founding record may start an empty member from here on.
     etcd_start::bar_empty_start(agent)?;
@@ -71,9 +72,12 @@ async fn stop(agent: &Agent) -> Result<()> {
 }
 
 pub(crate) async fn answer(agent: &Agent, call: RestoreCall, piece: Vec<u8>) -> Result<()> {
-    let (_alone, root) = (agent.data_work.lock().await, &agent.root);
-    let (incoming, name) = (root.state("restore"), "snapshot".parse::<Name>()?);
-    let (store, prepared) = (Store::new(&incoming), root.at(layout::ETCD_DATA).join(PREPARED));
+    let _alone = agent.data_work.lock().await;
+    let root = &agent.root;
+    let incoming = root.state("restore");
+    let name = "snapshot".parse::<Name>()?;
+    let store = Store::new(&incoming);
+    let prepared = root.at(layout::ETCD_DATA).join(PREPARED);
     let note = |state| agent.change(|_| Progress { state }.save(&root.state(PROGRESS)).map(drop));
     match call {
         RestoreCall::Put { snapshot, offset } => {

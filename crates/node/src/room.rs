@@ -9,7 +9,8 @@ const SPARE: u64 = 512 << 20;
 
 pub(crate) fn require_room(folder: &Path, bytes: u64) -> Result<()> {
     let free = rustix::fs::statvfs(folder).map(|disk| disk.f_bavail * disk.f_frsize)?;
-    let (needed, shown) = (bytes + SPARE, folder.display());
+    let needed = bytes + SPARE;
+    let shown = folder.display();
     ensure!(free >= needed, "{shown} has {} MiB free, and this takes {}; make room there", free >> 20, needed >> 20);
     Ok(())
 }

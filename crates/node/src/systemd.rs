@@ -62,7 +62,8 @@ async fn systemctl(verb: &[&str], components: impl IntoIterator<Item = Component
 pub(crate) async fn show(components: impl IntoIterator<Item = Component>) -> Result<BTreeMap<Component, UnitState>> {
     let shown =
         systemctl(&["show", "--property=Id,ActiveState,SubState,Job,MainPID,NRestarts,Environment"], components);
-    let (mut states, root) = (parse(&shown.await?), Root::host());
+    let mut states = parse(&shown.await?);
+    let root = Root::host();
     for (component, state) in states.iter_mut().filter(|_| root.has_own_units()) {
         state.loaded = crate::own_units::fingerprint(&root, *component);
     }

@@ -50,7 +50,8 @@ async fn revive(root: &Root) -> Result<()> {
 
 /// Starts the agent again if it stays away. This runs in the API balancer, which is the same binary in another unit.
 pub(crate) async fn guard(root: Root) {
-    let (mut absent, mut said) = (0, String::new());
+    let mut absent = 0;
+    let mut said = String::new();
     loop {
         sleep(POLL).await;
         // The agent must be absent twice in a row, so that a restart is not mistaken for a stop.

@@ -30,7 +30,8 @@ async fn call(channel: &mut Channel, request: Request) -> Result<Term, Holder> {
 }
 
 async fn take(channel: &mut Channel, run: u64) -> Result<Term, Holder> {
-    let (user, host) = (format!("user{run}"), "h".into());
+    let user = format!("user{run}");
+    let host = "h".into();
     call(channel, Request::Lease(Holder { run, command: "apply".into(), user, host, pid: 1, since: Timestamp::now() }))
         .await
 }
@@ -50,7 +51,8 @@ async fn hang_up(channel: Channel) {
 async fn the_vote_ends_with_its_connection_or_expires() {
     let folder = tempfile::tempdir().unwrap();
     let agent = agent(&folder);
-    let (mut first, mut second) = (connect(&agent).await, connect(&agent).await);
+    let mut first = connect(&agent).await;
+    let mut second = connect(&agent).await;
     take(&mut first, 1).await.unwrap();
     assert_eq!(take(&mut second, 2).await.unwrap_err().run, 1);
     assert_eq!((write(&mut second).await, write(&mut first).await), (Some(1), None));
@@ -67,7 +69,8 @@ async fn the_vote_ends_with_its_connection_or_expires() {
 async fn a_run_that_has_been_overtaken_writes_no_more_and_learns_of_it() {
     let folder = tempfile::tempdir().unwrap();
     let before = agent(&folder);
-    let (mut sleeper, mut rival) = (connect(&before).await, connect(&before).await);
+    let mut sleeper = connect(&before).await;
+    let mut rival = connect(&before).await;
     let term = take(&mut sleeper, 1).await.unwrap();
     sleep(LEASE_EXPIRY).await;
     take(&mut rival, 2).await.unwrap();
@@ -86,7 +89,8 @@ async fn a_run_that_has_been_overtaken_writes_no_more_and_learns_of_it() {
 async fn a_run_that_dies_in_a_long_write_is_waited_for_and_not_named() {
     let folder = tempfile::tempdir().unwrap();
     let agent = agent(&folder);
-    let (mut dying, mut next) = (connect(&agent).await, connect(&agent).await);
+    let mut dying = connect(&agent).await;
+    let mut next = connect(&agent).await;
     take(&mut dying, 1).await.unwrap();
     // This waits for a pass, which an agent that does not run never makes.
     dying.send(&Request::StepDown, &[]).await.unwrap();

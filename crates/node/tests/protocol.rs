@@ -42,8 +42,8 @@ struct Node {
 
 impl Node {
     async fn new() -> Self {
-        let (secrets, folder) =
-            (Secrets::generate(&name("demo"), Timestamp::now()).unwrap(), tempfile::tempdir().unwrap());
+        let secrets = Secrets::generate(&name("demo"), Timestamp::now()).unwrap();
+        let folder = tempfile::tempdir().unwrap();
         let node = Self { agent: Agent::open(Root(folder.path().into()), 0).unwrap(), secrets, folder };
         node.call(Request::Enrol(node.enrolment())).await.unwrap();
         node
@@ -77,10 +77,9 @@ impl Node {
     }
 
     fn generation(&self, number: u64, replaces: Option<u64>) -> Generation {
-        let (authority, certificates) = (
-            Authority::Kubernetes,
-            Certificates { any_signer: false, lifetime: Interval::hours(1), leaves: Vec::new(), api_names: Vec::new() },
-        );
+        let authority = Authority::Kubernetes;
+        let certificates =
+            Certificates { any_signer: false, lifetime: Interval::hours(1), leaves: Vec::new(), api_names: Vec::new() };
         let key = File::Secret(self.secrets.pairs(authority)[0].key.clone());
         let spec = NodeSpec {
             built_images: vec![],
@@ -126,7 +125,8 @@ impl Node {
 
 #[tokio::test]
 async fn a_node_takes_only_the_next_generation_of_its_own_cluster() {
-    let (mut node, stranger) = (Node::new().await, Node::new().await);
+    let mut node = Node::new().await;
+    let stranger = Node::new().await;
     assert_refused(node.call(Request::Enrol(stranger.enrolment())).await, "another cluster");
     assert_refused(
         node.call(Request::PutGeneration(stranger.secrets.sign(&node.generation(1, None)).unwrap())).await,
@@ -159,7 +159,8 @@ async fn a_node_takes_only_the_next_generation_of_its_own_cluster() {
 
 #[tokio::test]
 async fn binaries_are_staged_before_their_generation() {
-    let (node, artifact) = (Node::new().await, Artifact { sha256: Digest::of(b"abcd"), size: 4 });
+    let node = Node::new().await;
+    let artifact = Artifact { sha256: Digest::of(b"abcd"), size: 4 };
     let mut generation = node.generation(1, None);
     generation.spec.binaries.insert(name("tool"), Binary { version: "1".into(), file: artifact });
     assert_refused(node.put(&generation).await, "tool has not been staged");
@@ -191,8 +192,10 @@ async fn a_founding_stands_once_the_node_is_configured() {
 
 #[tokio::test]
 async fn the_port_serves_the_roster_alone_and_a_worker_gets_only_its_own_certificates() {
-    let (node, listener) = (Node::new().await, TcpListener::bind("127.0.0.1:0").await.unwrap());
-    let (address, own) = (listener.local_addr().unwrap(), node.report().await.identity);
+    let node = Node::new().await;
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let address = listener.local_addr().unwrap();
+    let own = node.report().await.identity;
     let [worker, stranger, leaf] = [(); 3].map(|()| Key::generate().unwrap());
     node.call(node.roster(1, &[("cp", &own), ("web", &worker.public())])).await.unwrap();
     node.put(&node.generation(1, None)).await.unwrap();

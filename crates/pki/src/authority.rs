@@ -40,7 +40,8 @@ pub struct Signer {
 fn params(names: Vec<String>, from: i64, until: i64) -> Result<CertificateParams> {
     let time = |seconds| OffsetDateTime::from_unix_timestamp(seconds).map_err(|_| rcgen::Error::Time);
     let mut params = CertificateParams::new(names)?;
-    (params.not_before, params.not_after) = (time(from)?, time(until)?);
+    params.not_before = time(from)?;
+    params.not_after = time(until)?;
     params.distinguished_name = DistinguishedName::new();
     params.serial_number = Some(SerialNumber::from_slice(&random::<16>()));
     Ok(params)
@@ -70,7 +71,8 @@ impl Signer {
     /// Imports a user's own authority, and checks that it can sign. The authority is the certificate in `bundle` that
     /// matches `key`, at any position. The other certificates become its chain.
     pub fn import(bundle: &str, key: &Secret, now: Timestamp) -> Result<KeyPair> {
-        let (mut chain, public) = (Certificate::parse_all(bundle)?, Key::parse(key)?.public());
+        let mut chain = Certificate::parse_all(bundle)?;
+        let public = Key::parse(key)?.public();
         let own = chain.iter().position(|certificate| certificate.key == public).unwrap_or(0);
         let cert = (own < chain.len()).then(|| chain.remove(own)).ok_or(Error::Certificate)?.to_pem();
         Self::new(&cert, key)?.sign(&Profile::client("trial", None), &public, now, Duration::from_secs(60))?;
@@ -85,7 +87,8 @@ impl Signer {
     /// Makes a signer from the first certificate of a bundle. Fails unless that certificate is an authority and matches
     /// `key`.
     pub fn new(bundle: &str, key: &Secret) -> Result<Self> {
-        let (certificate, key) = (Certificate::parse(bundle)?, Key::parse(key)?);
+        let certificate = Certificate::parse(bundle)?;
+        let key = Key::parse(key)?;
         if !certificate.is_authority {
             return Err(Error::NotAnAuthority(certificate.profile.user));
         }
@@ -105,7 +108,8 @@ impl Signer {
 
     /// Issues a certificate for `key` and returns it in PEM. The certificate expires no later than the authority.
     pub fn sign(&self, profile: &Profile, key: &PublicKey, now: Timestamp, lifetime: Duration) -> Result<String> {
-        let (from, until) = (self.certificate.not_before, self.certificate.not_after);
+        let from = self.certificate.not_before;
+        let until = self.certificate.not_after;
         if !(from..until).contains(&now) {
             return Err(Error::AuthorityOutOfDate { name: self.certificate.profile.user.clone(), from, until, now });
         }

@@ -78,7 +78,8 @@ impl Certificate {
             serves: serves.collect(),
         };
         let may_sign = x509.key_usage().ok()?.is_none_or(|usage| usage.value.key_cert_sign());
-        let (key, is_authority) = (Key::public_from_der(x509.public_key().raw), x509.is_ca() && may_sign);
+        let key = Key::public_from_der(x509.public_key().raw);
+        let is_authority = x509.is_ca() && may_sign;
         let not_before = Timestamp::from_second(x509.validity().not_before.timestamp()).ok()?;
         let not_after = Timestamp::from_second(x509.validity().not_after.timestamp()).unwrap_or(Timestamp::MAX);
         Some(Self { der, profile, key, is_authority, not_before, not_after })
@@ -111,7 +112,8 @@ impl Certificate {
     /// Returns the time by which the certificate should be renewed: after two thirds of its lifetime, or six minutes
     /// before it expires if that is earlier.
     pub fn renew_at(&self) -> Timestamp {
-        let (issued, end) = (self.not_before.as_second() + BACKDATE, self.not_after.as_second());
+        let issued = self.not_before.as_second() + BACKDATE;
+        let end = self.not_after.as_second();
         let left = ((end - issued) / 3).max(RELOAD_MARGIN);
         self.not_after.checked_sub(SignedDuration::from_secs(left)).unwrap_or(self.not_before)
     }
@@ -119,7 +121,8 @@ impl Certificate {
     /// Returns when renewal is due. This is `renew_at`, brought forward by up to a tenth of the time from issue to
     /// `renew_at`, so that certificates which were issued together are not all renewed together.
     pub fn due_at(&self) -> Timestamp {
-        let (latest, [high, low, ..]) = (self.renew_at(), Digest::of(&self.der).0);
+        let latest = self.renew_at();
+        let [high, low, ..] = Digest::of(&self.der).0;
         let span = (latest.as_second() - self.not_before.as_second() - BACKDATE).max(0);
         latest - SignedDuration::from_secs(span * i64::from(u16::from_be_bytes([high, low])) / (10 << 16))
     }

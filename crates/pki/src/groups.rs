@@ -20,7 +20,8 @@ pub(crate) struct Groups<'a> {
 impl<'a> Groups<'a> {
     /// Adds comma-separated groups to a subject, and returns the key with which to sign the certificate.
     pub fn add(subject: &mut DistinguishedName, groups: Option<&str>, key: &'a rcgen::KeyPair) -> Result<Self> {
-        let (mut free, mut arcs) = ([ORGANIZATION].into_iter().chain(SPARE), Vec::new());
+        let mut free = [ORGANIZATION].into_iter().chain(SPARE);
+        let mut arcs = Vec::new();
         for group in groups.into_iter().flat_map(|groups| groups.split(',')) {
             let arc = free.next().ok_or(Error::Request("has more than 21 groups"))?;
             subject.push(DnType::from_oid(&[2, 5, 4, arc.into()]), group);

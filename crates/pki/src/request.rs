@@ -46,7 +46,8 @@ impl SigningRequest {
         let ([user], true) = (users.as_slice(), info.subject.iter_attributes().count() == 1 + groups.len()) else {
             return Err(Error::Request("has more or less in its subject than one name and its groups"));
         };
-        let (mut names, mut addresses) = (Vec::new(), Vec::new());
+        let mut names = Vec::new();
+        let mut addresses = Vec::new();
         let more = || Error::Request("asks for more than DNS names and IPv4 addresses");
         if info.attributes().len() > usize::from(request.requested_extensions().is_some()) {
             return Err(more());

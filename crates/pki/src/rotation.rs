@@ -95,13 +95,15 @@ impl Secrets {
     }
 
     pub(crate) fn revised(&self, change: impl FnOnce(&mut Self)) -> Self {
-        let (mut next, own) = (self.clone(), self.revision());
+        let mut next = self.clone();
+        let own = self.revision();
         if next.history.last() != Some(&own) {
             next.history = vec![own];
         }
         change(&mut next);
         next.history.push(String::new());
-        let (revision, last) = (next.revision(), next.history.len() - 1);
+        let revision = next.revision();
+        let last = next.history.len() - 1;
         next.history[last] = revision;
         next
     }

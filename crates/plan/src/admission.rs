@@ -64,7 +64,8 @@ fn content(request: &CertificateSigningRequest) -> Result<SigningRequest, String
 }
 
 pub fn kubelet(request: &CertificateSigningRequest, kind: Kind, roster: &Roster, now: Timestamp) -> Result<(), String> {
-    let (spec, asked) = (&request.spec, content(request)?);
+    let spec = &request.spec;
+    let asked = content(request)?;
     let requester = spec.username.as_str();
     let name = requester.strip_prefix(NODE_USER).filter(|_| words(&spec.groups).contains(NODE_GROUP));
     let name: Name = name.and_then(|name| name.parse().ok()).ok_or(format!("{requester} is not a node"))?;
@@ -80,7 +81,8 @@ pub fn kubelet(request: &CertificateSigningRequest, kind: Kind, roster: &Roster,
     require!(asked.groups == [NODE_GROUP], "its only group must be {NODE_GROUP}");
 
     let serving = kind == Kind::KubeletServing;
-    let (mut usages, purpose) = (words(&spec.usages), if serving { "server auth" } else { "client auth" });
+    let mut usages = words(&spec.usages);
+    let purpose = if serving { "server auth" } else { "client auth" };
     // A kubelet adds this usage for an RSA key.
     usages.remove("key encipherment");
     require!(usages == ["digital signature", purpose].into(), "its usages must be digital signature and {purpose}");
@@ -112,7 +114,9 @@ pub fn candidate(request: &CertificateSigningRequest, cluster: &Cluster) -> Resu
         return Err("it must name one pool and one address".into());
     };
     let parse = |text: &str| text.parse::<Name>().map_err(|invalid| invalid.cause);
-    let (name, pool, address) = (parse(&asked.user)?, parse(pool)?, *address);
+    let name = parse(&asked.user)?;
+    let pool = parse(pool)?;
+    let address = *address;
     require!(words(&request.spec.groups).contains(token_group(&pool).as_str()), "the token is not for the pool {pool}");
     let entry = cluster.listed().find(|host| *host.name == name || host.address == address);
     if let Some(host) = entry.filter(|host| *host != Listed { name: &name, address, pool: Some(&pool) }) {
@@ -130,7 +134,8 @@ pub fn candidate(request: &CertificateSigningRequest, cluster: &Cluster) -> Resu
     );
 
     // A node gets a serving certificate for its name and its address. That certificate must not be valid for the API.
-    let (network, api) = (&cluster.spec.network, cluster.spec.api.all_names());
+    let network = &cluster.spec.network;
+    let api = cluster.spec.api.all_names();
     let reserved = ["kubernetes", "localhost", "kube-controller-manager", "kube-scheduler"].contains(&name.as_str());
     let listed = cluster.nodes().iter().any(|node| node.name == name);
     // A name with dots could be `kubernetes.default`.
@@ -158,7 +163,8 @@ impl Candidate {
     /// Adds the candidate to a roster, unless it is already there. If a node that joined earlier is listed with the
     /// address at which the candidate has been seen, that node is revoked.
     pub fn admit(&self, roster: &mut Roster, cluster: &Cluster, now: Timestamp) -> Result<(), String> {
-        let (name, new) = (&self.name, &self.member);
+        let name = &self.name;
+        let new = &self.member;
         require!(roster.revocation(&new.identity).is_none(), "this machine's identity has been revoked");
         require!(roster.barred(name, now).is_none(), "the node {name} has been revoked, and its name is not free");
         if let Some((known, member)) = roster.by_identity(&new.identity) {

@@ -381,7 +381,8 @@ pub fn check(plan: &Plan, cluster: &Cluster, observed: &Observed) -> Result<(), 
         });
         used.map_or(Ok(()), |(name, _)| Err(Violation::NotBlank(name.to_string())))?;
     }
-    let (rules, mut model) = (Rules::new(cluster, observed), Model::new(observed));
+    let rules = Rules::new(cluster, observed);
+    let mut model = Model::new(observed);
     if plan.has(Action::StartMember) {
         stops_first(plan, observed)?;
         // A restore replaces the cluster's state, so the model forgets what ran before.

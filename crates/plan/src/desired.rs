@@ -89,7 +89,8 @@ impl Desired {
 
     /// Returns the names by which clients outside the cluster may reach the API.
     pub fn api_names(&self) -> Vec<String> {
-        let (cluster, mut names) = (&self.cluster, self.cluster.spec.api.all_names());
+        let cluster = &self.cluster;
+        let mut names = self.cluster.spec.api.all_names();
         let record = cluster.zone().zip(cluster.api_record()).map(|(zone, name)| zone.absolute(&name));
         names.extend(
             record

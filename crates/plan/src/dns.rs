@@ -54,7 +54,8 @@ fn text(name: impl Into<String>, text: String) -> Record {
 /// Returns one SPF record if all the addresses fit into it, or else several and a main record that includes them.
 /// Returns no record if there are no addresses.
 pub fn spf(zone: &ZoneId, name: &str, addresses: &BTreeSet<Ipv4Addr>) -> Result<Vec<Record>, Refusal> {
-    let (mut lists, whole) = (Vec::<String>::new(), |terms: &str| format!("v=spf1 {terms}-all"));
+    let mut lists = Vec::<String>::new();
+    let whole = |terms: &str| format!("v=spf1 {terms}-all");
     for term in addresses.iter().map(|address| format!("ip4:{address} ")) {
         match lists.last_mut().filter(|last| whole(last).len() + term.len() <= MAX_SPF) {
             Some(last) => *last += &term,

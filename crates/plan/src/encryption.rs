@@ -38,7 +38,8 @@ fn running<'a>(observed: &'a Observed, roster: &'a Roster) -> impl Iterator<Item
 
 /// Returns why this node keeps the cluster from leaving the stages in `roster`, or `None` if it does not.
 pub fn waits(cluster: &Cluster, observed: &Observed, roster: &Roster, node: &Name, report: &Report) -> Option<String> {
-    let (own, first_wait) = (roster.members.get(node)?, report.status.waiting.first());
+    let own = roster.members.get(node)?;
+    let first_wait = report.status.waiting.first();
     let Some(network) = report.status.network.as_ref().filter(|network| network.roster >= roster.serial) else {
         return Some(match first_wait {
             _ if report.status.paused => format!("it is paused; run `kubestead resume {node}`"),
@@ -66,7 +67,8 @@ pub(crate) fn advance(cluster: &Cluster, observed: &Observed, members: &mut BTre
         running(observed, roster).all(|(name, report)| waits(cluster, observed, roster, name, report).is_none())
     });
     let private = members.values().filter(|member| member.address.is_private()).count();
-    let (has_public_pair, has_private_pair) = (members.len() > private.max(1), private > 1);
+    let has_public_pair = members.len() > private.max(1);
+    let has_private_pair = private > 1;
     let next = |stage: Stage, target: Stage, has_pair: bool| match stage {
         _ if !has_pair => target,
         // Leaving `Off` or `Require` only makes a node accept more traffic, so it need not wait for any peer.
@@ -117,7 +119,8 @@ pub(crate) fn await_stage(cluster: &Cluster, observed: &Observed, roster: &Roste
 /// Refuses to let a plugin other than the built-in one carry pods' traffic over public addresses, unless the cluster
 /// file accepts that with `network.encryption: off`.
 pub(crate) fn check(cluster: &Cluster, observed: &Observed) -> Result<(), Refusal> {
-    let (network, nodes) = (&cluster.spec.network, observed.nodes(cluster));
+    let network = &cluster.spec.network;
+    let nodes = observed.nodes(cluster);
     if network.plugin == Plugin::Builtin || network.encryption == Encryption::Off || nodes.len() < 2 {
         return Ok(());
     }

@@ -16,7 +16,8 @@ pub(crate) fn release_of(version: &str) -> Vec<u32> {
 /// also so if the minors differ and the adoption is not finished, since no node could roll back from a new minor.
 pub fn etcd_instead<'a>(secrets: &'a Secrets, release: &Release) -> Option<&'a str> {
     let adopted = secrets.adopted.as_ref()?;
-    let (ours, theirs) = (release_of(release.binary("etcd")?.0), release_of(&adopted.etcd));
+    let ours = release_of(release.binary("etcd")?.0);
+    let theirs = release_of(&adopted.etcd);
     (ours < theirs || (!adopted.finished && ours.get(..2) != theirs.get(..2))).then_some(&adopted.etcd)
 }
 

@@ -130,7 +130,8 @@ pub fn of_removed_apis(metrics: &str, from: Version, to: VersionRequest) -> BTre
             labels.split(',').find_map(|pair| pair.strip_prefix(name)?.strip_prefix("=\"")?.split('"').next())
         };
         let removed = label("removed_release")?.parse::<VersionRequest>().ok()?;
-        let (api, resource) = ([label("group")?, label("version")?].join("/"), label("resource")?);
+        let api = [label("group")?, label("version")?].join("/");
+        let resource = label("resource")?;
         (from.minor + 1..=to.minor).contains(&removed.minor).then(|| {
             format!(
                 "a client still uses {resource} in {}, which Kubernetes {removed} removes",

@@ -10,7 +10,8 @@ use crate::{Change, Desired, Observed, Operation, Setting, Step};
 /// Returns the lock, updated with the name and the keys of each host that has answered, and without the hosts that have
 /// left for good.
 pub fn lock(desired: &Desired, observed: &Observed) -> Lock {
-    let (mut lock, nodes) = (desired.lock.clone(), desired.cluster.nodes());
+    let mut lock = desired.lock.clone();
+    let nodes = desired.cluster.nodes();
     let mut stays: std::collections::BTreeSet<_> = nodes.iter().map(|node| &node.name).collect();
     stays.extend(observed.roster.iter().flat_map(|roster| roster.members.keys()));
     let holds = observed.machines.iter().filter(|(name, machine)| {

@@ -45,8 +45,9 @@ pub fn holdouts(secrets: &Secrets, observed: &Observed) -> Vec<(Name, String)> {
     let concerned = |member: &Member| {
         !rotating.is_empty() && (member.is_control_plane() || rotating != [KeyKind::Encryption].into())
     };
-    let (revision, signers, trust) =
-        (secrets.revision(), secrets.trusted_signers().ok(), secrets.trust(Authority::Kubernetes));
+    let revision = secrets.revision();
+    let signers = secrets.trusted_signers().ok();
+    let trust = secrets.trust(Authority::Kubernetes);
     let has_them = |spec: &NodeSpec| {
         let fits = |keys: &NodeKeys| {
             Some(&keys.signers) == signers.as_ref() && keys.revision.as_ref().is_none_or(|own| *own == revision)

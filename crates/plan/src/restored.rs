@@ -36,7 +36,8 @@ pub fn fate(node: &Node, roster: &Roster) -> NodeFate {
 
 /// Returns the first immutable field in which a file differs from a backup's file, with the backup's value.
 pub fn departure(now: &Cluster, then: &Cluster) -> Option<(&'static str, String)> {
-    let (network, domain) = (&then.spec.network, now.spec.network.domain.as_str());
+    let network = &then.spec.network;
+    let domain = now.spec.network.domain.as_str();
     // If the kubelets were given a domain by hand, the backup's pods use that domain.
     let by_hand = then.nodes().iter().all(|node| {
         let kubelet = then.tuning(node, Component::Kubelet);

@@ -25,7 +25,8 @@ fn with_stand_ins<'a>(cluster: &'a Cluster, observed: &Observed) -> Vec<NodeDecl
 
 fn in_cloud(observed: &Observed, node: &NodeDecl<'_>) -> Option<InCloud> {
     let cloud_state = observed.cloud_state.as_ref()?;
-    let (server, volume) = (cloud_state.servers.get(&node.name)?, cloud_state.volumes.get(&node.name));
+    let server = cloud_state.servers.get(&node.name)?;
+    let volume = cloud_state.volumes.get(&node.name);
     Some(InCloud {
         provider_id: server.provider_id.clone(),
         public: server.public,
@@ -70,7 +71,8 @@ impl Holding {
             member.tunnel = None;
         }
         for former in &mut known.revoked {
-            (former.bar, former.address) = (None, None);
+            former.bar = None;
+            former.address = None;
         }
         Self { serial: roster.serial, digest: roster.digest(), digest_of_older_agents: known.digest() }
     }
@@ -138,7 +140,9 @@ pub fn barring(cluster: &Cluster, observed: &Observed, nodes: &[Name]) -> Option
 /// Returns the next roster, which lists every node whose identity is known. A node keeps its pod range for life, and a
 /// node that does not answer now keeps its entry. The serial rises only if it must.
 pub fn next(cluster: &Cluster, observed: &Observed) -> Roster {
-    let (network, nodes, old) = (&cluster.spec.network, with_stand_ins(cluster, observed), observed.roster.as_ref());
+    let network = &cluster.spec.network;
+    let nodes = with_stand_ins(cluster, observed);
+    let old = observed.roster.as_ref();
     let recorded = |name: &Name| old.and_then(|roster| roster.members.get(name));
     let range = |name: &Name| {
         let own = recorded(name).map(|member| member.pod_range).or_else(|| Some(observed.spec(name)?.network?.range));
@@ -166,7 +170,8 @@ pub fn next(cluster: &Cluster, observed: &Observed) -> Roster {
         let Some(pod_range) = range(&node.name).filter(|range| taken.contains(range)).or_else(|| free.next()) else {
             continue;
         };
-        let (pool, joined) = (node.pool.map(|pool| pool.name.clone()), observed.is_joined(&node.name));
+        let pool = node.pool.map(|pool| pool.name.clone());
+        let joined = observed.is_joined(&node.name);
         // A host takes another role only once it has been wiped.
         if members.get(&node.name).is_none_or(|old| !old.is(&identity) || old.pool.is_none() == pool.is_none()) {
             let login = node.host.map(Host::login);

@@ -21,7 +21,8 @@ impl Route {
     pub fn new(desired: &Desired, observed: &Observed) -> Self {
         let control_plane_nodes: Vec<(Version, Version)> =
             observed.specs().filter_map(|spec| Some((spec.api_version()?, spec.kubernetes))).collect();
-        let (from, target) = (control_plane_nodes.iter().map(|(api, _)| *api).min(), desired.version(observed));
+        let from = control_plane_nodes.iter().map(|(api, _)| *api).min();
+        let target = desired.version(observed);
         let begun = |minor| control_plane_nodes.iter().map(|(api, _)| *api).filter(|api| api.minor == minor).max();
         let between = from.into_iter().flat_map(|from| from.minor + 1..target.minor);
         let hops = between.map(|minor| begun(minor).map_or(VersionRequest { minor, patch: None }, Into::into));

@@ -86,7 +86,9 @@ pub fn are_at_stake(desired: &Desired, plan: &Plan) -> bool {
 /// Returns the trials for each component that a plan starts with the user's settings. Trials run on this machine, so
 /// they use each release's build for this machine's architecture.
 pub fn trials(desired: &Desired, observed: &Observed, plan: &Plan) -> BTreeSet<Trial> {
-    let (cluster, mut seen, mut trials) = (&desired.cluster, BTreeSet::new(), BTreeSet::new());
+    let cluster = &desired.cluster;
+    let mut seen = BTreeSet::new();
+    let mut trials = BTreeSet::new();
     let nodes: BTreeMap<Name, NodeDecl<'_>> =
         observed.nodes(cluster).into_iter().map(|node| (node.name.clone(), node)).collect();
     for (step, binaries) in plan.steps().filter_map(|step| Some((step, step.operation.binaries()?))) {
@@ -101,8 +103,8 @@ pub fn trials(desired: &Desired, observed: &Observed, plan: &Plan) -> BTreeSet<T
             if is_held || !seen.insert((node.pool.map(|pool| &pool.name), own, binaries.release, *component)) {
                 continue;
             }
-            let (paths, runs_it) =
-                (cluster.tuning_paths(node, *component), node.is_control_plane() || !component.is_control_plane());
+            let paths = cluster.tuning_paths(node, *component);
+            let runs_it = node.is_control_plane() || !component.is_control_plane();
             let Some((version, binary)) = release.binary(component.binary()).filter(|_| runs_it && !paths.is_empty())
             else {
                 continue;

@@ -50,7 +50,8 @@ fn no_network(observed: &Observed) -> Option<String> {
 }
 
 fn adoption(desired: &Desired, observed: &Observed) -> Option<String> {
-    let (adopted, spec) = (desired.secrets.as_ref()?.adopted.as_ref()?, &desired.cluster.spec);
+    let adopted = desired.secrets.as_ref()?.adopted.as_ref()?;
+    let spec = &desired.cluster.spec;
     if !adopted.finished {
         return Some("the adoption is not finished; `kubestead adopt` goes on with it".into());
     }

@@ -30,7 +30,8 @@ impl Channel {
         let mut stream = BufReader::new(Box::new(stream) as Box<dyn Stream>);
         stream.write_all(format!("{GREETING}{VERSION}\n").as_bytes()).await?;
         stream.flush().await?;
-        let (mut noise, mut line) = ((&mut stream).take(MAX_NOISE), Vec::new());
+        let mut noise = (&mut stream).take(MAX_NOISE);
+        let mut line = Vec::new();
         loop {
             line.clear();
             if noise.read_until(b'\n', &mut line).await? == 0 {
@@ -62,11 +63,13 @@ impl Channel {
         if self.0.fill_buf().await?.is_empty() {
             return Err(Error::Closed);
         }
-        let (json, body) = (self.0.read_u32().await? as usize, self.0.read_u32().await? as usize);
+        let json = self.0.read_u32().await? as usize;
+        let body = self.0.read_u32().await? as usize;
         if json > MAX_JSON || body > MAX_PIECE {
             return Err(Error::TooLarge(json.saturating_add(body)));
         }
-        let (mut json, mut body) = (vec![0; json], vec![0; body]);
+        let mut json = vec![0; json];
+        let mut body = vec![0; body];
         self.0.read_exact(&mut json).await?;
         self.0.read_exact(&mut body).await?;
         Ok((serde_json::from_slice(&json).map_err(|_| Error::Malformed)?, body))

@@ -113,7 +113,9 @@ impl Provider for Pulled {
 
     /// Connects to a node's agent. A host that does not prove its identity is reported as unreachable, never as blank.
     async fn reach(&self, node: &Name, answer: Duration, wait_timeout: Duration) -> Result<Reach> {
-        let (address, secrets, deadline) = (self.address(node)?, self.secrets()?, Instant::now() + wait_timeout);
+        let address = self.address(node)?;
+        let secrets = self.secrets()?;
+        let deadline = Instant::now() + wait_timeout;
         loop {
             match meet(node, address, secrets, answer).await {
                 Ok((channel, _)) => return Ok(Reach::Agent(channel, None)),

@@ -66,7 +66,8 @@ impl ApiRoute {
         // The child need not be killed, because it exits when its input closes.
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
         let (output, input) = child.stdout.take().zip(child.stdin.take()).context("both were piped")?;
-        let (mut output, mut line) = (BufReader::new(output), Vec::new());
+        let mut output = BufReader::new(output);
+        let mut line = Vec::new();
         while output.read_until(b'\n', &mut line).await? > 0 {
             if line.trim_ascii_end().ends_with(API_MARK.as_bytes()) {
                 return Ok(Box::new(tokio::io::join(output, input)));
@@ -157,7 +158,9 @@ impl Transport {
     /// Connects to the machine's agent, and changes nothing on the machine. The machine gets `answer` to respond, and
     /// an agent that is still starting gets `wait_timeout` more.
     pub async fn reach(&self, answer: Duration, wait_timeout: Duration) -> Reach {
-        let (agent, enrolment, data) = (layout::AGENT, layout::ENROLMENT, layout::ETCD_DATA);
+        let agent = layout::AGENT;
+        let enrolment = layout::ENROLMENT;
+        let data = layout::ETCD_DATA;
         // The marker line distinguishes a machine that answered from a transport that failed.
         let script = format!(
             "held=blank; if [ -e {enrolment} ] || [ -e {data}/member ] || [ -e {agent} ]; then held=used; fi

@@ -50,7 +50,8 @@ pub(crate) fn service(spec: &NodeSpec, facts: &Facts, files: &mut Files) -> Opti
         let trust = registry.trust.as_ref().and_then(|path| spec.files.get(path));
         files.extend(trust.map(|pem| (format!("/etc/containers/certs.d/{host}/kubestead.crt"), pem.clone())));
     }
-    let (auth, (networks, plugins)) = (format!("{}/crio/auth.json", layout::CONFIG), cni::folders(spec));
+    let auth = format!("{}/crio/auth.json", layout::CONFIG);
+    let (networks, plugins) = cni::folders(spec);
     files.insert(auth.clone(), logins(crio));
     let policy = config_file(
         files,

@@ -26,7 +26,8 @@ fn listed(servers: &[impl ToString]) -> String {
 
 /// Returns the text of the Corefile. `resolvers` are the host's name servers, or a file that lists them.
 pub fn corefile(dns: &CoreDns, place: Place, resolvers: &[String]) -> String {
-    let (domain, metrics) = (&dns.domain, port::DNS_METRICS);
+    let domain = &dns.domain;
+    let metrics = port::DNS_METRICS;
     let upstreams = if dns.upstreams.is_empty() { listed(resolvers) } else { listed(&dns.upstreams) };
     // With no upstream server, queries for external names fail at once instead of timing out.
     let forward = if upstreams.is_empty() {
@@ -70,7 +71,8 @@ pub fn corefile(dns: &CoreDns, place: Place, resolvers: &[String]) -> String {
 }
 
 pub(crate) fn service(spec: &NodeSpec, facts: &Facts, files: &mut Files) -> Option<Service> {
-    let (dns, address) = (spec.components.coredns.as_ref()?, spec.address);
+    let dns = spec.components.coredns.as_ref()?;
+    let address = spec.address;
     let resolvers: Vec<String> =
         facts.resolvers.iter().filter(|resolver| **resolver != address).map(ToString::to_string).collect();
     let path = config_file(files, "Corefile", corefile(dns, Place::Node(address), &resolvers));

@@ -15,7 +15,8 @@ pub struct Launch {
 /// Undoes `unit::quote`.
 fn unquote(word: &str) -> Option<String> {
     let Some(quoted) = word.strip_prefix('"') else { return Some(word.into()) };
-    let (mut plain, mut rest) = (String::new(), quoted.strip_suffix('"')?.chars());
+    let mut plain = String::new();
+    let mut rest = quoted.strip_suffix('"')?.chars();
     while let Some(c) = rest.next() {
         plain.push(match c {
             '%' | '$' => rest.next()?,
@@ -32,7 +33,8 @@ fn unquote(word: &str) -> Option<String> {
 impl Launch {
     /// Parses the text of a unit. Returns `None` if the text is not one of our units.
     pub fn read(unit: &str) -> Option<Self> {
-        let (mut launch, mut lines) = (Self::default(), unit.lines());
+        let mut launch = Self::default();
+        let mut lines = unit.lines();
         while let Some(line) = lines.next() {
             match line.split_once('=').unwrap_or_default() {
                 ("ExecStart", mut word) => {

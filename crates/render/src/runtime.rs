@@ -16,10 +16,8 @@ pub(crate) fn service(spec: &NodeSpec, facts: &Facts, files: &mut Files) -> Resu
     let version = spec.binary("containerd").map_or((2, 1), |binary| binary.series());
     let mut config = config(version, containerd, cni::folders(spec), facts);
     config.as_object_mut().into_iter().for_each(|ours| merge(ours, &containerd.config));
-    let (path, config) = (
-        format!("{}/containerd.toml", layout::CONFIG),
-        toml::to_string(&config).map_err(|_| Error::Config(Component::Containerd))?,
-    );
+    let path = format!("{}/containerd.toml", layout::CONFIG);
+    let config = toml::to_string(&config).map_err(|_| Error::Config(Component::Containerd))?;
     let has_logins = containerd.registries.values().any(|registry| registry.login.is_some());
     files.insert(path.clone(), if has_logins { File::Secret(Secret::new(config)) } else { File::Text(config) });
     for (host, registry) in &containerd.registries {
@@ -103,7 +101,8 @@ fn config(version: (u32, u32), containerd: &Containerd, (networks, plugins): (St
         registry["configs"][real_host(host)]["auth"] = json!(login);
     }
     let (format, plugins) = if version < (2, 0) {
-        (runtime["sandbox_image"], runtime["registry"]) = (json!(containerd.sandbox_image), registry);
+        runtime["sandbox_image"] = json!(containerd.sandbox_image);
+        runtime["registry"] = registry;
         (2, json!({"io.containerd.grpc.v1.cri": runtime}))
     } else {
         let images = json!({"pinned_images": {"sandbox": containerd.sandbox_image}, "registry": registry, "use_local_image_pull": true});

@@ -137,7 +137,8 @@ impl Service {
         let leaves = spec.certificates.iter().flat_map(|certificates| &certificates.leaves);
         let mut candidates: Vec<String> = leaves.flat_map(|leaf| [leaf.cert_path(), leaf.key_path()]).collect();
         candidates.extend(out.files.keys().cloned());
-        let (mut inputs, mut texts) = (BTreeSet::new(), vec![self.arguments.join(" "), self.settings.join(" ")]);
+        let mut inputs = BTreeSet::new();
+        let mut texts = vec![self.arguments.join(" "), self.settings.join(" ")];
         while let Some(text) = texts.pop() {
             for path in candidates.extract_if(.., |path| names(&text, path)) {
                 texts.extend(out.files.get(&path).map(|file| file.content().to_owned()));
@@ -148,7 +149,8 @@ impl Service {
     }
 
     pub fn render(mut self, spec: &NodeSpec, facts: &Facts, out: &mut Rendered) -> Result<(), Error> {
-        let (component, binary) = (self.component, self.component.binary());
+        let component = self.component;
+        let binary = self.component.binary();
         let program = out.links.get(&format!("{}/{binary}", layout::BIN)).ok_or(Error::NoBinary(component, binary))?;
         let command = [std::slice::from_ref(program), &self.arguments].concat();
         self.settings.push(format!("LimitNOFILE={}", open_files(facts)));

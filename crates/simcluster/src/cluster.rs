@@ -237,7 +237,8 @@ impl SimCluster {
     /// Asserts that `apply` from this folder has no steps and writes nothing, and that the cluster is whole.
     pub async fn assert_converged(&self, folder: &Folder) {
         self.model.locked().invariants.is_outage_expected = false;
-        let (writes, files) = (self.writes(), folder.files());
+        let writes = self.writes();
+        let files = folder.files();
         assert_eq!(folder.apply().await, []);
         assert_eq!(self.writes(), writes, "a run with no steps has written to the cluster");
         assert_eq!(folder.files(), files, "a run with no steps has written to its folder");
@@ -252,7 +253,8 @@ impl SimCluster {
 fn assert_whole(model: &Model) {
     assert!(model.invariants.violations.is_empty(), "{:#?}", model.invariants.violations);
     let etcd = model.live_etcd().expect("etcd has a quorum");
-    let (mut machines, mut control_plane) = (Vec::new(), Vec::new());
+    let mut machines = Vec::new();
+    let mut control_plane = Vec::new();
     for (name, machine) in &model.machines {
         let units = &machine.units;
         assert!(machine.has_served && units.components().into_iter().all(|unit| units.works(unit)), "{name} is down");

@@ -172,7 +172,8 @@ mod tests {
     /// Returns the ages in hours of what stays after two months of backups at this interval, the newest first.
     fn ages_that_stay(settings: &Backup, minutes: usize, room: u64) -> Vec<i64> {
         let rules = rules(settings);
-        let (start, mut held) = (file(0, SCHEDULED), Vec::new());
+        let start = file(0, SCHEDULED);
+        let mut held = Vec::new();
         for minute in (0..=60 * 24 * 60).step_by(minutes) {
             let new = BackupFile { taken_at: start.taken_at + SignedDuration::from_mins(minute), ..start.clone() };
             held.insert(0, new.clone());

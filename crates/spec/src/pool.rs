@@ -102,7 +102,9 @@ impl Template {
     /// The same that `apply` would send this member.
     pub fn first_generation(self, name: &Name, member: &Member, mut withheld: Withheld) -> Generation {
         let mut spec = self.spec;
-        (spec.name, spec.address, spec.host.prepare) = (name.clone(), member.address, withheld.prepare);
+        spec.name = name.clone();
+        spec.address = member.address;
+        spec.host.prepare = withheld.prepare;
         spec.files.append(&mut withheld.files);
         if let Some(network) = &mut spec.network {
             network.range = member.pod_range;

@@ -350,7 +350,8 @@ mod tests {
     #[test]
     fn removal_does_not_follow_links() {
         let folder = tempfile::tempdir().unwrap();
-        let (ours, theirs) = (folder.path().join("ours"), folder.path().join("theirs"));
+        let ours = folder.path().join("ours");
+        let theirs = folder.path().join("theirs");
         write(&theirs.join("data"), "keep", PUBLIC).unwrap();
         ensure_link(&ours.join("deep/link"), &theirs).unwrap();
         remove(&ours).unwrap();

@@ -75,7 +75,8 @@ fn full_name(name: &str) -> String {
 
 /// Returns the names of the images that importing an archive would create. Fails if there are none.
 pub fn names(path: &Path) -> Result<Vec<String>> {
-    let (mut docker, mut oci) = (Value::Null, Value::Null);
+    let mut docker = Value::Null;
+    let mut oci = Value::Null;
     let mut read = || -> Result<()> {
         for entry in tar::Archive::new(File::open(path)?).entries_with_seek()? {
             let entry = entry?;

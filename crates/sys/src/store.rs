@@ -36,7 +36,9 @@ fn is_immutable(meta: &fs::Metadata) -> bool {
 
 /// Copies a stream and returns its hash and size.
 pub fn copy_hashing(mut from: impl Read, mut to: impl io::Write) -> io::Result<Artifact> {
-    let (mut context, mut size, mut buffer) = (digest::Context::new(&digest::SHA256), 0, vec![0; 1 << 17]);
+    let mut context = digest::Context::new(&digest::SHA256);
+    let mut size = 0;
+    let mut buffer = vec![0; 1 << 17];
     loop {
         let count = from.read(&mut buffer)?;
         if count == 0 {
@@ -136,7 +138,8 @@ impl Store {
         if self.has(name, artifact) {
             return Ok(());
         }
-        let (from, to) = (other.path(name, artifact), self.path(name, artifact));
+        let from = other.path(name, artifact);
+        let to = self.path(name, artifact);
         ensure!(other.has(name, artifact), "{} is missing or damaged", from.display());
         files::remove(&to)?;
         files::make_folder(&self.root.join(artifact.sha256.to_string()))?;
@@ -167,7 +170,8 @@ impl Store {
     /// Stores one piece of a transfer. After the last piece it checks the hash of the whole file, and deletes the file
     /// if the hash is wrong.
     pub fn receive(&self, name: &Name, artifact: &Artifact, offset: u64, piece: &[u8]) -> Result<()> {
-        let (partial, end) = (self.partial(artifact), offset.saturating_add(piece.len() as u64));
+        let partial = self.partial(artifact);
+        let end = offset.saturating_add(piece.len() as u64);
         ensure!(offset <= self.received(artifact) && end <= artifact.size, "a piece of {name} is out of place");
         let append = || -> io::Result<()> {
             files::make_folder(&self.root)?;

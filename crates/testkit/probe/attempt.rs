@@ -69,7 +69,8 @@ impl Attempt {
         let any: IpAddr = if ipv6 { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() };
         if target.protocol == Protocol::Sctp {
             let raw = UdpSocket::from(socket::open(ipv6, socket::RAW | socket::NONBLOCKING, sctp::PROTOCOL)?);
-            let (from, to) = (ports.take(), target.address.port());
+            let from = ports.take();
+            let to = target.address.port();
             raw.connect((target.address.ip(), 0))?;
             let sent = raw.send(&sctp::init(from, to));
             return Ok(sent.map_or(Self::Refused, |_| Self::Sctp { raw, ipv6, from, to }));

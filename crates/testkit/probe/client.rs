@@ -46,7 +46,9 @@ pub fn pump(address: IpAddr, seconds: f64) -> Result<()> {
     let mut stream = TcpStream::connect_timeout(&(address, SINK).into(), WAIT_TIMEOUT)?;
     stream.set_write_timeout(Some(WAIT_TIMEOUT))?;
     stream.set_read_timeout(Some(WAIT_TIMEOUT))?;
-    let (block, started, mut sent) = (vec![0; 1 << 18], Instant::now(), 0);
+    let block = vec![0; 1 << 18];
+    let started = Instant::now();
+    let mut sent = 0;
     while started.elapsed().as_secs_f64() < seconds {
         sent += stream.write(&block)?;
     }
@@ -60,7 +62,9 @@ pub fn pump(address: IpAddr, seconds: f64) -> Result<()> {
 /// Attempts overlap, so the time is as fine as their interval although silence takes much longer to show.
 pub fn await_state(target: &Target, open: bool, ports: &mut Ports) -> Result<()> {
     println!("ready");
-    let (started, mut attempts, mut times) = (Instant::now(), Vec::new(), Vec::new());
+    let started = Instant::now();
+    let mut attempts = Vec::new();
+    let mut times = Vec::new();
     let began = loop {
         if started.elapsed() > WAIT_TIMEOUT {
             return Err("the state did not come".into());

@@ -23,7 +23,9 @@ fn crc32c(bytes: &[u8]) -> u32 {
 impl Packet {
     fn encode(&self) -> Vec<u8> {
         let parameters: &[u8] = if self.chunk == INIT_ACK { &COOKIE } else { &[] };
-        let (window, streams, first_number) = (65535u32.to_be_bytes(), [0, 1, 0, 1], [0, 0, 0, 1]);
+        let window = 65535u32.to_be_bytes();
+        let streams = [0, 1, 0, 1];
+        let first_number = [0, 0, 0, 1];
         let mut bytes = [
             &self.from.to_be_bytes()[..],
             &self.to.to_be_bytes(),

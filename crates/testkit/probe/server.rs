@@ -12,7 +12,8 @@ pub fn start(ports: &[u16]) -> io::Result<()> {
     let has_ipv6 = socket::open(true, socket::DATAGRAM, 0).is_ok();
     let any: IpAddr = if has_ipv6 { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() };
     for ipv6 in [false, true].into_iter().filter(|ipv6| has_ipv6 || !ipv6) {
-        let (raw, ports) = (socket::open(ipv6, socket::RAW, sctp::PROTOCOL)?, ports.to_vec());
+        let raw = socket::open(ipv6, socket::RAW, sctp::PROTOCOL)?;
+        let ports = ports.to_vec();
         answer_all(raw, ipv6, move |packet| sctp::acknowledge(packet, ipv6, &ports))?;
     }
     for &port in ports {

@@ -121,7 +121,9 @@ pub fn note_destinations(socket: &OwnedFd, ipv6: bool) -> io::Result<()> {
 
 /// Takes one packet and answers it from the address that it was sent to, whichever the routes would prefer.
 pub fn answer(socket: &OwnedFd, ipv6: bool, reply: impl Fn(&[u8]) -> Option<Vec<u8>>) {
-    let (mut name, mut control, mut packet) = ([0u8; 28], [0u8; 64], [0u8; 256]);
+    let mut name = [0u8; 28];
+    let mut control = [0u8; 64];
+    let mut packet = [0u8; 256];
     let mut slice = Slice(packet.as_mut_ptr(), packet.len());
     let mut message = Message {
         name: name.as_mut_ptr(),
@@ -139,7 +141,8 @@ pub fn answer(socket: &OwnedFd, ipv6: bool, reply: impl Fn(&[u8]) -> Option<Vec<
     let interface = size_of::<usize>() + 8 + if ipv6 { 16 } else { 0 };
     control[interface..interface + 4].fill(0);
     let mut slice = Slice(reply.as_mut_ptr(), reply.len());
-    (message.slices, message.control) = (&raw mut slice, control.as_mut_ptr());
+    message.slices = &raw mut slice;
+    message.control = control.as_mut_ptr();
     // SAFETY: as above.
     unsafe { c::sendmsg(socket.as_raw_fd(), &raw const message, 0) };
 }

@@ -34,7 +34,8 @@ impl Canaries {
     /// The age key, and every key that the secrets file has now.
     pub fn add_keys_of(&mut self, cluster: &Cluster) {
         if cluster.path("secrets.sops.yaml").exists() {
-            let (known, age) = (self.0.len(), fs::read_to_string(&cluster.environment["SOPS_AGE_KEY_FILE"]).unwrap());
+            let known = self.0.len();
+            let age = fs::read_to_string(&cluster.environment["SOPS_AGE_KEY_FILE"]).unwrap();
             self.add_keys("secrets", &cluster.secrets().to_value());
             assert!(self.0.len() - known >= 4 * 6, "a cluster has six keys");
             self.add("the age key", age.lines().find(|line| line.starts_with("AGE-SECRET-KEY")).unwrap());

@@ -271,7 +271,8 @@ impl Cluster {
 
     /// Every process, mount, link, rule, cgroup and folder that bears the cluster's ID or name.
     pub fn leftovers(&self) -> String {
-        let (id, name) = (self.secrets().cluster_id.short(), &self.name);
+        let id = self.secrets().cluster_id.short();
+        let name = &self.name;
         // A process in a deleted cgroup has ended, and only waits for init to reap it.
         let everything = "grep -hv deleted /proc/[0-9]*/cgroup; cat /proc/self/mountinfo; ip -o link; nft list ruleset; find /sys/fs/cgroup /run/kubestead-local -maxdepth 6; ls -a /var/lib/kubestead-local";
         crate::shell(&format!("(set +e; {everything}) 2>/dev/null | grep -e {id} -e {name} || true")).ok()

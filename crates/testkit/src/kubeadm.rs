@@ -52,10 +52,12 @@ impl Kubeadm {
         let servers = Servers::up(control_plane_nodes + workers, &packages);
         let config = json!({"apiVersion": "kubeadm.k8s.io/v1beta4", "kind": "ClusterConfiguration", "kubernetesVersion": versions[0],
                 "controlPlaneEndpoint": format!("{}:6443", servers.address(0)), "networking": {"podSubnet": "10.244.0.0/16"}, "etcd": {"local": {"imageTag": ETCD_TAG}}});
-        let (share, kubeadm) = (servers.lab.share(), Self { servers, control_plane_nodes, config });
+        let share = servers.lab.share();
+        let kubeadm = Self { servers, control_plane_nodes, config };
         fs::copy(workload::image(), share.join("busybox.tar")).unwrap();
         for version in versions {
-            let (from, to) = (environment(version).join("bin"), share.join(version));
+            let from = environment(version).join("bin");
+            let to = share.join(version);
             shell(&format!("cp -al {from:?} {to:?} 2>/dev/null || cp -aT {from:?} {to:?}")).ok();
             kubeadm.build_images(version);
         }
@@ -120,7 +122,8 @@ impl Kubeadm {
     }
 
     fn prepare_host(&self, host: usize, version: &str) {
-        let (lab, systemd_driver) = (&self.servers.lab, has_cgroup_v2());
+        let lab = &self.servers.lab;
+        let systemd_driver = has_cgroup_v2();
         let sandbox = self.image_names(version).lines().find(|name| name.contains("pause")).unwrap().to_owned();
         let cri = r#"plugins."io.containerd.grpc.v1.cri""#;
         let runtime = format!(
@@ -194,7 +197,8 @@ impl Kubeadm {
     pub(crate) fn admin(&self) -> (String, Credential) {
         let config = self.kubectl(&["config", "view", "--raw", "-o", "json"], "").json();
         let pem = |data: &Value| String::from_utf8(BASE64_STANDARD.decode(data.as_str().unwrap()).unwrap()).unwrap();
-        let (cluster, user) = (&config["clusters"][0]["cluster"], &config["users"][0]["user"]);
+        let cluster = &config["clusters"][0]["cluster"];
+        let user = &config["users"][0]["user"];
         let credential = Credential {
             certificate: pem(&user["client-certificate-data"]),
             key: Secret::new(pem(&user["client-key-data"])),
@@ -254,7 +258,8 @@ impl Kubeadm {
 
     /// As its manual has it: the control plane node by node, and then each kubelet behind a drain.
     pub fn upgrade(&self, version: &str) {
-        let (lab, kubeadm) = (&self.servers.lab, format!("/share/{version}/kubeadm upgrade"));
+        let lab = &self.servers.lab;
+        let kubeadm = format!("/share/{version}/kubeadm upgrade");
         for host in 0..lab.addresses.len() {
             let task = if host == 0 { format!("apply v{version} --yes") } else { "node".into() };
             lab.on(host, &format!("{kubeadm} {task} {LENIENT}")).ok();

@@ -16,7 +16,8 @@ const LEAVES: [&[Leaf]; 2] = [&Leaf::EVERY_NODE, &Leaf::CONTROL_PLANE];
 
 /// A client's, for a day.
 pub fn credential(secrets: &Secrets, authority: Authority, group: Option<&str>) -> Credential {
-    let (key, signer) = (Key::generate().unwrap(), secrets.signer(authority).unwrap());
+    let key = Key::generate().unwrap();
+    let signer = secrets.signer(authority).unwrap();
     let certificate =
         signer.sign(&Profile::client("witness", group), &key.public(), Timestamp::now(), Duration::from_secs(86_400));
     Credential { certificate: certificate.unwrap(), key: key.pem().clone() }
@@ -38,8 +39,10 @@ impl Cluster {
 
     /// The same text, with a certificate that is as old as the cluster and ends after this many seconds.
     pub fn aged(&self, leaf: Leaf, pem: &str, seconds_left: i64) -> String {
-        let (old, signer) = (Certificate::parse(pem).unwrap(), self.secrets().signer(leaf.authority()).unwrap());
-        let (issued, end) = (signer.certificate.not_before, Timestamp::now() + SignedDuration::from_secs(seconds_left));
+        let old = Certificate::parse(pem).unwrap();
+        let signer = self.secrets().signer(leaf.authority()).unwrap();
+        let issued = signer.certificate.not_before;
+        let end = Timestamp::now() + SignedDuration::from_secs(seconds_left);
         let lifetime = Duration::try_from(end.duration_since(issued)).unwrap();
         let new = signer.sign(&old.profile, &old.key, issued, lifetime).unwrap();
         let has_key = Key::parse(&Secret::new(pem)).is_ok();

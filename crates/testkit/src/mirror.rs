@@ -29,7 +29,8 @@ fn answer(site: &Mutex<Site>, mut stream: std::net::TcpStream) -> std::io::Resul
     let path = head.first().and_then(|line| line.split(' ').nth(1)).unwrap_or_default().trim_start_matches('/');
     let mut site = site.lock().unwrap();
     site.requests.push(path.to_owned());
-    let (broken, body) = (site.flaky.extract_if(.., |file| file == path).count() > 0, site.files.get(path).cloned());
+    let broken = site.flaky.extract_if(.., |file| file == path).count() > 0;
+    let body = site.files.get(path).cloned();
     drop(site);
     let (status, body) = body.map_or(("404 Not Found", Vec::new()), |body| ("200 OK", body));
     write!(stream, "HTTP/1.1 {status}\r\nContent-Length: {}\r\nConnection: close\r\n\r\n", body.len())?;
@@ -50,21 +51,21 @@ impl Mirror {
     /// Publishes a Kubernetes release as the newest of its minor, and the projects that go with it.
     /// `binary` gives each program's content.
     pub fn with_release(kubernetes: &str, etcd: &str, binary: impl Fn(&str) -> Vec<u8>) -> Self {
-        let (arch, minor) = (kubestead_spec::lock::Arch::OURS, kubernetes.rsplit_once('.').unwrap().0);
+        let arch = kubestead_spec::lock::Arch::OURS;
+        let minor = kubernetes.rsplit_once('.').unwrap().0;
         let mut files = BTreeMap::from([(
             format!("dl.k8s.io/release/stable-{minor}.txt"),
             format!("v{kubernetes}\n").into_bytes(),
         )]);
         for name in ["kube-apiserver", "kube-controller-manager", "kube-scheduler", "kubelet", "kube-proxy", "kubectl"]
         {
-            let (path, content) = (format!("dl.k8s.io/release/v{kubernetes}/bin/linux/{arch}/{name}"), binary(name));
+            let path = format!("dl.k8s.io/release/v{kubernetes}/bin/linux/{arch}/{name}");
+            let content = binary(name);
             files.extend([(format!("{path}.sha256"), Digest::of(&content).to_string().into_bytes()), (path, content)]);
         }
         let mut release = |repository: &str, version: &str, file: &str, checksums: &str, content: Vec<u8>| {
-            let (folder, file) = (
-                format!("github.com/{repository}/releases/download/v{version}"),
-                file.replace('V', version).replace('A', &arch.to_string()),
-            );
+            let folder = format!("github.com/{repository}/releases/download/v{version}");
+            let file = file.replace('V', version).replace('A', &arch.to_string());
             let lines = format!("{}  another-file\n{}  {file}\n", Digest::of(b""), Digest::of(&content));
             let signed =
                 format!("-----BEGIN PGP SIGNED MESSAGE-----\nHash: SHA256\n\n{lines}-----BEGIN PGP SIGNATURE-----\n");
@@ -121,9 +122,10 @@ impl Mirror {
 
     /// Any files, by their paths.
     pub fn serving(files: BTreeMap<String, Vec<u8>>) -> Self {
-        let (listener, site) =
-            (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::new(Mutex::new(Site { files, ..Site::default() })));
-        let (url, served) = (format!("http://{}", listener.local_addr().unwrap()), site.clone());
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let site = Arc::new(Mutex::new(Site { files, ..Site::default() }));
+        let url = format!("http://{}", listener.local_addr().unwrap());
+        let served = site.clone();
         std::thread::spawn(move || {
             for stream in listener.incoming().flatten() {
                 let site = served.clone();

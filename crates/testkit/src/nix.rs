@@ -22,8 +22,8 @@ pub fn add(root: &Path, folder: &Path) -> String {
 
 /// Evaluates the flake's module. `given` is the Nix text of `services.kubestead`, and `store` stands for nixpkgs.
 pub fn system(store: &Map<String, Value>, given: &str) -> Output {
-    let (file, store) =
-        (concat!(env!("CARGO_MANIFEST_DIR"), "/../kubestead/tests/nixos/system.nix"), json!(store).to_string());
+    let file = concat!(env!("CARGO_MANIFEST_DIR"), "/../kubestead/tests/nixos/system.nix");
+    let store = json!(store).to_string();
     nix(
         "nix-instantiate",
         "dummy://",

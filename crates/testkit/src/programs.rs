@@ -13,8 +13,8 @@ pub struct Programs(Release);
 impl Programs {
     /// From the source `packages`.
     pub fn of(version: &str) -> Self {
-        let (from, cache) =
-            (Artifacts { source: Source::Packages, ..Artifacts::default() }, Cache::from_environment().unwrap());
+        let from = Artifacts { source: Source::Packages, ..Artifacts::default() };
+        let cache = Cache::from_environment().unwrap();
         let release = cache.resolve(&from, version.parse().unwrap(), Arch::OURS);
         Self(tokio::runtime::Runtime::new().unwrap().block_on(release).unwrap())
     }
@@ -25,7 +25,8 @@ impl Programs {
 
     /// It may be the cache's own file, so nothing may change it.
     pub fn link(&self, binary: &str, folder: &Path) {
-        let (from, to) = (self.path(binary), folder.join(binary));
+        let from = self.path(binary);
+        let to = folder.join(binary);
         fs::create_dir_all(folder).unwrap();
         fs::hard_link(&from, &to).or_else(|_| fs::copy(&from, &to).map(drop)).unwrap();
     }

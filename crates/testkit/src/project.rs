@@ -111,7 +111,8 @@ impl Project {
 
     /// From now on, each write first meets one of the refusals that pass, and then loses its reply. Some reads fail too.
     pub fn make_unreliable(&self) {
-        let (mut seen, mut reads) = (Vec::new(), 0);
+        let mut seen = Vec::new();
+        let mut reads = 0;
         let refusals = [(429, "rate_limit_exceeded"), (423, "locked"), (409, "conflict"), (502, ""), (504, "timeout")];
         self.cloud.intercept(move |call| {
             let own = (call.method.clone(), call.path.clone(), call.body["name"].clone());

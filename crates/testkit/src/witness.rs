@@ -18,7 +18,8 @@ pub fn replicas() -> [Value; 3] {
     pod["spec"]["terminationGracePeriodSeconds"] = 2.into();
     pod["spec"]["containers"][0]["readinessProbe"] =
         json!({"tcpSocket": {"port": 80}, "periodSeconds": 1, "timeoutSeconds": 5});
-    let (selector, metadata) = (json!({"matchLabels": {"app": "three"}}), json!({"name": "three"}));
+    let selector = json!({"matchLabels": {"app": "three"}});
+    let metadata = json!({"name": "three"});
     let template = json!({"metadata": {"labels": {"app": "three"}}, "spec": pod["spec"]});
     [
         json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": metadata, "spec": {"replicas": 3, "selector": selector, "template": template}}),

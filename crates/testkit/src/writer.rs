@@ -94,7 +94,8 @@ impl Writer {
     pub fn start(mut access: Access, mut servers: Vec<String>) -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         let mut writer = Self { record: Arc::default(), stop: Arc::default(), thread: None };
-        let (record, stop) = (writer.record.clone(), writer.stop.clone());
+        let record = writer.record.clone();
+        let stop = writer.stop.clone();
         let write = async move {
             while !stop.load(Ordering::Relaxed) {
                 let number = NEXT.fetch_add(1, Ordering::Relaxed);

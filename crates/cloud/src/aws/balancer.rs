@@ -112,12 +112,15 @@ impl Aws {
         let (Some(spec), prefix) = (&self.cluster.spec.load_balancer, group_prefix(found.owner)) else {
             return Vec::new();
         };
-        let (group, protocol) = (format!("{prefix}api"), Protocol::Tcp);
+        let group = format!("{prefix}api");
+        let protocol = Protocol::Tcp;
         let api =
             spec.api.then_some(Route { group, protocol, listen: port::API, destination: port::API, is_api: true });
         // A target group's protocol and port cannot change, so they are part of its name.
         let others = spec.ports.iter().map(|port| {
-            let (protocol, listen, destination) = (port.protocol, port.listen, port.destination());
+            let protocol = port.protocol;
+            let listen = port.listen;
+            let destination = port.destination();
             let group = format!("{prefix}{}-{listen}-{destination}", protocol.name());
             Route { group, protocol, listen, destination, is_api: false }
         });
@@ -140,7 +143,9 @@ impl Aws {
     }
 
     fn access_steps(&self, found: &Inventory, routes: &[Route]) -> Vec<Step> {
-        let (own, mut outside, mut inside) = (found.group_id(BALANCER), BTreeSet::new(), BTreeSet::new());
+        let own = found.group_id(BALANCER);
+        let mut outside = BTreeSet::new();
+        let mut inside = BTreeSet::new();
         for route in routes {
             let api = self.cluster.spec.firewall.api.iter().map(ToString::to_string);
             let sources = if route.is_api { api.collect() } else { vec![ANYWHERE.to_owned()] };
@@ -156,7 +161,8 @@ impl Aws {
     }
 
     fn body_steps(&self, found: &Inventory) -> Vec<Step> {
-        let (places, mut steps) = (found.places(), Vec::new());
+        let places = found.places();
+        let mut steps = Vec::new();
         let Some(own) = &found.balancing.balancer else {
             let query = elb("CreateLoadBalancer").with("Name", self.balancer_name(found.owner)).with("Type", "network");
             let query = query.with("Scheme", "internet-facing").list("Subnets.member.#", places.values());
@@ -185,8 +191,11 @@ impl Aws {
     }
 
     fn route_steps(&self, found: &Inventory, route: &Route) -> Vec<Step> {
-        let (have, tags, mut steps) = (&found.balancing, self.tags(found, self.cluster.name()), Vec::new());
-        let (group, listen) = (have.groups.get(&route.group), route.listen);
+        let have = &found.balancing;
+        let tags = self.tags(found, self.cluster.name());
+        let mut steps = Vec::new();
+        let group = have.groups.get(&route.group);
+        let listen = route.listen;
         if have.listeners.iter().all(|listener| have.group_of(listener) != Some(&route.group)) {
             let queries = match (group, &have.balancer) {
                 (None, _) => Vec::from_iter(found.vpc().map(|vpc| route.create_group(vpc).pairs("Tags.member", &tags))),
@@ -221,7 +230,8 @@ impl Aws {
     }
 
     pub(super) fn balancer_obstacles(&self, found: &Inventory) -> Vec<Obstacle> {
-        let (have, routes) = (&found.balancing, self.routes(found));
+        let have = &found.balancing;
+        let routes = self.routes(found);
         let causes = if routes.is_empty() {
             have.undeletable()
         } else {

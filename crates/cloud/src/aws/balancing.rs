@@ -81,7 +81,8 @@ impl Aws {
         groups.retain(|group| group.get("TargetGroupName").starts_with(&group_prefix(Some(id))));
         let arns = balancers.iter().map(|own| own.get("LoadBalancerArn"));
         let arns: Vec<&str> = arns.chain(groups.iter().map(|group| group.get("TargetGroupArn"))).collect();
-        let (mut found, mut ours) = (Balancing::default(), BTreeSet::new());
+        let mut found = Balancing::default();
+        let mut ours = BTreeSet::new();
         for some in arns.chunks(TAGS_AT_ONCE) {
             // A resource that was listed a moment ago may be unknown to this request. That error says nothing about the
             // other resources, so they are then asked for one by one.

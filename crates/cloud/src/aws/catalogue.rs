@@ -86,7 +86,8 @@ impl Aws {
     }
 
     pub(super) async fn image(&self, name: &str, arch: Arch) -> Result<Result<Element, Diagnostic>> {
-        let (query, region) = (ec2("DescribeImages").filter("state", ["available"]), &self.spec.region);
+        let query = ec2("DescribeImages").filter("state", ["available"]);
+        let region = &self.spec.region;
         let query = match publisher(name, arch, region) {
             Some((owner, pattern)) => Some(query.with("Owner.1", owner).filter("name", [pattern])),
             None => name.starts_with("ami-").then(|| query.filter("image-id", [name]).with("IncludeDeprecated", true)),

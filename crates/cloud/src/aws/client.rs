@@ -77,9 +77,11 @@ impl Service {
     }
 
     fn signed(&self, request: &Request) -> Result<reqwest::RequestBuilder> {
-        let (url, identity) = (self.url.join(request.path)?, self.keys.clone().into());
+        let url = self.url.join(request.path)?;
+        let identity = self.keys.clone().into();
         let kind = if request.body.starts_with('<') { "application/xml" } else { "application/x-www-form-urlencoded" };
-        let (headers, body) = ([("content-type", kind)], SignableBody::Bytes(request.body.as_bytes()));
+        let headers = [("content-type", kind)];
+        let body = SignableBody::Bytes(request.body.as_bytes());
         let parameters = SigningParams::builder().identity(&identity).region(&self.region).name(self.name);
         let parameters = parameters.time(SystemTime::now()).settings(SigningSettings::default()).build()?.into();
         let signable = SignableRequest::new(request.method.as_str(), url.as_str(), headers.into_iter(), body)?;
@@ -101,11 +103,13 @@ impl Service {
     }
 
     async fn attempt(&self, request: &Request<'_>) -> Result<Element> {
-        let (action, _slot) = (request.action, self.slots.acquire().await?);
+        let action = request.action;
+        let _slot = self.slots.acquire().await?;
         let lost = |reason: String| Lost { action, reason };
         let broken = |error: reqwest::Error| lost(format!("{:#}", anyhow::Error::from(error)));
         let answer = self.signed(request)?.send().await.map_err(broken)?;
-        let (status, text) = (answer.status(), answer.text().await.map_err(broken)?);
+        let status = answer.status();
+        let text = answer.text().await.map_err(broken)?;
         let document = Element::parse(&text);
         if status.is_success() {
             // The root element must match the action, because any other document would be read as an empty list.
@@ -121,7 +125,8 @@ impl Service {
         };
         let refusal =
             Refusal { action, code, message: self.scrub(document.search("Message").unwrap_or("no reason"), request) };
-        let (is_final, reason) = (refusal.is_capacity(), refusal.code.clone());
+        let is_final = refusal.is_capacity();
+        let reason = refusal.code.clone();
         match refusal.into_error() {
             error if status.is_server_error() && !is_final && !fault::is_throttled(&error) => Err(lost(reason).into()),
             error => Err(error),
@@ -129,7 +134,8 @@ impl Service {
     }
 
     pub async fn send(&self, request: Request<'_>) -> Result<Element> {
-        let (mut throttled, mut lost) = (0, 0);
+        let mut throttled = 0;
+        let mut lost = 0;
         loop {
             match self.attempt(&request).await {
                 Err(error) if fault::is_throttled(&error) && throttled < THROTTLED_TRIES => throttled += 1,
@@ -183,7 +189,8 @@ impl Client {
     /// Returns the elements at `path` from every page of the response.
     pub async fn list(&self, query: Query, path: &str) -> Result<Vec<Element>> {
         let (given, asked) = if query.api == Api::Ec2 { ("nextToken", "NextToken") } else { ("NextMarker", "Marker") };
-        let (mut found, mut next) = (Vec::new(), query.clone());
+        let mut found = Vec::new();
+        let mut next = query.clone();
         loop {
             let page = self.send(&next, true).await?;
             found.extend(page.all(path).into_iter().cloned());

@@ -37,7 +37,8 @@ impl Aws {
             let found = self.inventory(id).await?;
             let steps = plan(&found)?;
             let Some(first) = steps.iter().flat_map(|step| &step.edits).next() else { return Ok(self.remember(found)) };
-            let (before, mut limit) = (done.len(), TO_FINISH);
+            let before = done.len();
+            let mut limit = TO_FINISH;
             let mut reason = format!("AWS to finish with the {}", first.what);
             for query in steps.iter().flat_map(|step| &step.queries) {
                 if done.contains(query) {
@@ -50,7 +51,8 @@ impl Aws {
                     done.insert(query.clone());
                     continue;
                 };
-                let (code, tries) = (fault::code(&error), unanswered.get(query).map_or(1, |(_, tries)| tries + 1));
+                let code = fault::code(&error);
+                let tries = unanswered.get(query).map_or(1, |(_, tries)| tries + 1);
                 if error.is::<Lost>() && tries < TRIES {
                     unanswered.insert(query.clone(), (Wait::start(), tries));
                     wait = Wait::start();

@@ -17,7 +17,8 @@ pub fn variable<'a>(environment: &'a Environment, name: &str) -> Option<&'a str>
 }
 
 fn section(text: &str, titles: &[String]) -> BTreeMap<String, String> {
-    let (mut settings, mut is_inside) = (BTreeMap::new(), false);
+    let mut settings = BTreeMap::new();
+    let mut is_inside = false;
     for line in text.lines().map(str::trim).filter(|line| !line.starts_with(['#', ';'])) {
         if let Some((title, _)) = line.strip_prefix('[').and_then(|rest| rest.split_once(']')) {
             is_inside = titles.contains(&title.split_whitespace().collect::<Vec<_>>().join(" "));

@@ -99,7 +99,8 @@ impl Inventory {
 
 impl Aws {
     pub(super) fn group_step(&self, found: &Inventory, role: &str) -> Option<Step> {
-        let (cluster, id) = (self.cluster.name(), found.owner.map(|id| id.short()).unwrap_or_default());
+        let cluster = self.cluster.name();
+        let id = found.owner.map(|id| id.short()).unwrap_or_default();
         let name = format!("kubestead-{cluster}-{id}-{role}");
         let query = ec2("CreateSecurityGroup").with("GroupDescription", "Kept equal to the cluster file by Kubestead");
         let query =
@@ -109,7 +110,8 @@ impl Aws {
     }
 
     pub(super) fn firewall_steps(&self, found: &Inventory) -> Vec<Step> {
-        let (group, openings) = (found.group_id(NODES), self.cluster.spec.firewall.openings());
+        let group = found.group_id(NODES);
+        let openings = self.cluster.spec.firewall.openings();
         let source = group.unwrap_or("the nodes").into();
         let members = Rule { protocol: EVERY_PROTOCOL.into(), ports: None, field: SOURCES[1].1, source };
         let outside = openings

@@ -92,7 +92,8 @@ impl Aws {
         found: &'a Inventory,
         offered: &[&'a str],
     ) -> Result<&'a str> {
-        let (node, kind) = (&order.node, &order.kind);
+        let node = &order.node;
+        let kind = &order.kind;
         let group = order.labels.get(label::GROUP).map(String::as_str);
         let members = self.cluster.nodes().into_iter();
         let members =
@@ -121,7 +122,8 @@ impl Aws {
     }
 
     async fn launch(&self, id: ClusterId, order: &Order, found: &Inventory, listed: &[Element]) -> Result<String> {
-        let (node, user_data) = (&order.node, order.user_data.expose());
+        let node = &order.node;
+        let user_data = order.user_data.expose();
         ensure!(user_data.len() <= MOST_USER_DATA, "the user data of {node} is over the 16 KB that AWS takes");
         let group = found.group_id(NODES).context("the cluster has no security group yet")?;
         let kinds = self.kinds(&[&order.kind]).await?;
@@ -132,12 +134,14 @@ impl Aws {
         let offered: Vec<&str> = places.keys().copied().filter(|zone| kind.zones.contains(*zone)).collect();
         let subnet = places[self.place(id, order, found, &offered).await?];
 
-        let (root, disks) = (image.get("rootDeviceName"), image.all("blockDeviceMapping/item"));
+        let root = image.get("rootDeviceName");
+        let disks = image.all("blockDeviceMapping/item");
         let least = disks
             .iter()
             .find(|disk| disk.get("deviceName") == root)
             .and_then(|disk| disk.get("ebs/volumeSize").parse().ok());
-        let (stamp, mut tags) = (self.tags(found, node), order.labels.clone());
+        let stamp = self.tags(found, node);
+        let mut tags = order.labels.clone();
         tags.extend(stamp.clone().into_iter().chain([(label::NODE.into(), node.to_string())]));
         let query = ec2("RunInstances")
             .with("MinCount", 1)
@@ -177,7 +181,8 @@ impl Aws {
     }
 
     pub(super) async fn create_instance(&self, id: ClusterId, order: &Order) -> Result<Server> {
-        let (found, listed) = (self.recall(id).await?, self.instances().await?);
+        let found = self.recall(id).await?;
+        let listed = self.instances().await?;
         let made = match by_node(&listed, id, "instanceId")?.get(&order.node) {
             Some(old) if matches!(old.state(), "stopped" | "stopping") => {
                 return self.start_instance(&server(old)?).await;
@@ -193,7 +198,8 @@ impl Aws {
     pub(super) async fn retag(&self, old: &Server, labels: &Labels) -> Result<Server> {
         let (id, instance) = self.own(old).await?;
         let ours = |tags: Labels| Labels::from_iter(tags.into_iter().filter(|(key, _)| key.starts_with(label::PREFIX)));
-        let (have, mut want) = (ours(instance.tags()), ours(labels.clone()));
+        let have = ours(instance.tags());
+        let mut want = ours(labels.clone());
         // The cluster and node tags are always kept, because without them the instance would never be found again.
         want.extend(cloud_state::stamp(id, self.cluster.name()));
         want.entry(label::NODE.into()).or_insert(instance.tag(label::NODE).into());
@@ -269,7 +275,8 @@ impl Aws {
     /// on termination, but only the volumes that were created with the instance may keep that mark.
     async fn spare_disks(&self, id: ClusterId, instance: &Element) -> Result<()> {
         for disk in instance.all("blockDeviceMapping/item") {
-            let (device, volume) = (disk.get("deviceName"), disk.get("ebs/volumeId"));
+            let device = disk.get("deviceName");
+            let volume = disk.get("ebs/volumeId");
             if device == instance.get("rootDeviceName") || disk.get("ebs/deleteOnTermination") != "true" {
                 continue;
             }

@@ -34,7 +34,8 @@ impl Aws {
 
     /// Returns the zones that lack a subnet, each with the range for its new subnet, or `None` if no range is free.
     fn missing_subnets<'a>(&self, found: &'a Inventory) -> Vec<(&'a str, Option<Cidr>)> {
-        let (whole, places) = (self.cluster.node_range(), found.places());
+        let whole = self.cluster.node_range();
+        let places = found.places();
         let taken: Vec<Cidr> = found.subnets.iter().filter_map(range).collect();
         let mut free = whole.subnets(whole.length() + SUBNET_BITS).filter(|part| !taken.contains(part));
         found
@@ -49,8 +50,11 @@ impl Aws {
         if !self.spec.subnet_ids.is_empty() {
             return Vec::new();
         }
-        let (name, whole, vpc) = (self.cluster.name(), self.cluster.node_range(), found.vpc());
-        let (tags, mut steps) = (self.tags(found, name), Vec::new());
+        let name = self.cluster.name();
+        let whole = self.cluster.node_range();
+        let vpc = found.vpc();
+        let tags = self.tags(found, name);
+        let mut steps = Vec::new();
         if vpc.is_none() {
             // If the cluster has a subnet or a route table, its VPC exists and is only not listed yet.
             let is_new = found.subnets.is_empty() && found.tables.is_empty();
@@ -89,7 +93,8 @@ impl Aws {
         }
         let routed = table.map(|table| table.texts("associationSet/item/subnetId")).unwrap_or_default();
         for subnet in found.subnets.iter().filter(|subnet| Some(subnet.get("vpcId")) == vpc) {
-            let (id, what) = (subnet.get("subnetId"), format!("subnet in {}", subnet.zone()));
+            let id = subnet.get("subnetId");
+            let what = format!("subnet in {}", subnet.zone());
             if !found.zones.iter().any(|zone| zone == subnet.zone()) {
                 steps.push(Step::remove(what, subnet.get("cidrBlock"), [ec2("DeleteSubnet").with("SubnetId", id)]));
             } else if !routed.contains(&id) {
@@ -101,7 +106,8 @@ impl Aws {
     }
 
     fn borrowing_obstacles(&self, found: &Inventory) -> Vec<Obstacle> {
-        let (network, mut obstacles) = (&self.cluster.spec.network, Vec::new());
+        let network = &self.cluster.spec.network;
+        let mut obstacles = Vec::new();
         for (index, id) in self.spec.subnet_ids.iter().enumerate() {
             let mut refuse =
                 |cause, cure| obstacles.push(obstacle(&format!("provider.aws.subnetIds.{index}"), cause, cure));
@@ -131,7 +137,8 @@ impl Aws {
     /// Returns the network settings in the cluster file that cannot be applied, such as changes that need a new
     /// cluster.
     pub(super) fn network_obstacles(&self, found: &Inventory) -> Vec<Obstacle> {
-        let (is_borrowed, mut obstacles) = (!self.spec.subnet_ids.is_empty(), self.borrowing_obstacles(found));
+        let is_borrowed = !self.spec.subnet_ids.is_empty();
+        let mut obstacles = self.borrowing_obstacles(found);
         let undo = "undo the change, or destroy the cluster first";
         let settled = found.vpcs.first().into_iter().chain(found.servers.values()).chain(&found.groups);
         // AWS may list the resources in a newly created VPC before it lists the VPC.

@@ -65,7 +65,8 @@ pub fn changes(
 ) -> Result<Vec<Element>> {
     let change = |action: &str, set: Element| Element::branch("Change", [Element::leaf("Action", action), set]);
     let kinds = remove.iter().chain(add).map(|value| Ok(written(value)?.0)).collect::<Result<BTreeSet<_>>>()?;
-    let (mut deletions, mut creations) = (Vec::new(), Vec::new());
+    let mut deletions = Vec::new();
+    let mut creations = Vec::new();
     for kind in kinds {
         let old = sets.iter().copied().find(|set| set.get("Type") == kind && is_simple(set));
         let had = old.map(values).unwrap_or_default();

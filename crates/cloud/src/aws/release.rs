@@ -69,11 +69,12 @@ impl Aws {
             self.within("DescribeRouteTables", "routeTableSet/item", "vpc-id", &vpcs),
             self.within("DescribeSecurityGroups", "securityGroupInfo/item", "vpc-id", &vpcs),
         )?;
-        let (is_foreign, mut strangers) =
-            (|thing: &&Element| thing.owner() != found.owner, found.balancing.undeletable());
+        let is_foreign = |thing: &&Element| thing.owner() != found.owner;
+        let mut strangers = found.balancing.undeletable();
         let of_balancer = format!("ELB net/{}/", self.balancer_name(found.owner));
         for interface in interfaces.iter().filter(is_foreign) {
-            let (user, description) = (interface.get("attachment/instanceId"), interface.get("description"));
+            let user = interface.get("attachment/instanceId");
+            let description = interface.get("description");
             let is_primary = interface.get("attachment/deviceIndex") == "0";
             if !(description.starts_with(&of_balancer)
                 || is_primary && found.instances.iter().any(|own| own.get("instanceId") == user))

@@ -56,7 +56,9 @@ impl Route53 {
     }
 
     async fn find(&self) -> Result<String> {
-        let (name, mut ids, mut next) = (&self.zone, Vec::new(), String::new());
+        let name = &self.zone;
+        let mut ids = Vec::new();
+        let mut next = String::new();
         loop {
             let fields = [("dnsname", format!("{name}.")), ("hostedzoneid", next.clone())];
             let page = self.get("ListHostedZonesByName", "hostedzonesbyname", &fields).await?;
@@ -91,7 +93,9 @@ impl Route53 {
 
     /// Returns all record sets, each with its name relative to the zone.
     async fn sets(&self) -> Result<Vec<(String, Element)>> {
-        let (path, mut sets, mut next) = (self.path().await?, Vec::new(), Vec::new());
+        let path = self.path().await?;
+        let mut sets = Vec::new();
+        let mut next = Vec::new();
         loop {
             let page = self.get("ListResourceRecordSets", &path, &next).await?;
             for set in page.all("ResourceRecordSets/ResourceRecordSet") {
@@ -110,7 +114,8 @@ impl Route53 {
     }
 
     async fn change(&self, changes: Vec<Element>) -> Result<()> {
-        let (action, path) = ("ChangeResourceRecordSets", format!("{VERSION}/{}/", self.path().await?));
+        let action = "ChangeResourceRecordSets";
+        let path = format!("{VERSION}/{}/", self.path().await?);
         let batch =
             Element::branch("", [Element::branch("ChangeBatch", [Element::branch("Changes", changes)])]).content();
         let body = format!(
@@ -143,7 +148,8 @@ impl Zone for Route53 {
         let mut sets = self.sets().await?;
         for name in remove.union(add).map(|record| record.name.as_str()).collect::<BTreeSet<_>>() {
             let full = if name == "@" { self.zone.clone() } else { format!("{name}.{}", self.zone) };
-            let (wait, mut refused) = (Wait::start(), None);
+            let wait = Wait::start();
+            let mut refused = None;
             loop {
                 let here: Vec<&Element> = sets.iter().filter(|(own, _)| own == name).map(|(_, set)| set).collect();
                 let changes = records::changes(&full, &here, &at(name, remove), &at(name, add), ttl)?;

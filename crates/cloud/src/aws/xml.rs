@@ -22,7 +22,8 @@ impl Element {
 
     /// Parses a document and returns its root element. Fails if the document is truncated.
     pub fn parse(document: &str) -> Result<Self> {
-        let (mut reader, mut open) = (quick_xml::Reader::from_str(document), Vec::<Self>::new());
+        let mut reader = quick_xml::Reader::from_str(document);
+        let mut open = Vec::<Self>::new();
         reader.config_mut().expand_empty_elements = true;
         loop {
             match (reader.read_event()?, open.last_mut()) {

@@ -37,7 +37,8 @@ fn title(service: &Value) -> String {
 }
 
 fn describe(service: &Value) -> String {
-    let (check, text) = (&service["health_check"], |value: &Value| value.as_str().unwrap_or_default().to_owned());
+    let check = &service["health_check"];
+    let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
     let path = if check["protocol"] == "http" { text(&check["http"]["path"]) } else { String::new() };
     let proxy = if service["proxyprotocol"] == true { " with the PROXY protocol" } else { "" };
     format!(
@@ -67,7 +68,8 @@ impl Hetzner {
         offers: &'o Offers,
     ) -> Result<Option<&'o BalancerType>, Diagnostic> {
         let Some(wanted) = &self.cluster.spec.load_balancer else { return Ok(None) };
-        let (is_for_all, place) = (!wanted.ports.is_empty(), &self.settings.location);
+        let is_for_all = !wanted.ports.is_empty();
+        let place = &self.settings.location;
         let listed =
             self.cluster.nodes().into_iter().filter(|node| is_for_all || node.is_control_plane()).map(|node| node.name);
         let present = found.servers.iter().filter(|(node, server)| {
@@ -113,7 +115,8 @@ impl Hetzner {
                     .map(|own| Work::delete("balancer".into(), address, format!("load_balancers/{}", own.id))),
             ));
         };
-        let (services, network) = (services(wanted), self.network_id(found));
+        let services = services(wanted);
+        let network = self.network_id(found);
         let Some(balancer) = &found.balancer else {
             let edits = [made("balancer", &kind.name)]
                 .into_iter()
@@ -124,7 +127,8 @@ impl Hetzner {
             });
             return Ok(vec![Work::post(edits, "load_balancers", body)]);
         };
-        let (own, mut work) = (&balancer.own, Vec::new());
+        let own = &balancer.own;
+        let mut work = Vec::new();
         let mut act = |edit: Edit, action: &str, body: Value| {
             work.push(Work::post([edit], format!("load_balancers/{}/actions/{action}", balancer.id), body))
         };
@@ -149,8 +153,8 @@ impl Hetzner {
         // Targets are removed before a change to a smaller type, and added after a change to a larger one. The new
         // selector is added before the old one is removed, so the API always has targets.
         let lacks_target = !own.targets.iter().any(|target| is_wanted(&target));
-        let (is_attached, shrinks) =
-            (address_in(&own.private_net, network).is_some(), kind.max_targets < own.load_balancer_type.max_targets);
+        let is_attached = address_in(&own.private_net, network).is_some();
+        let shrinks = kind.max_targets < own.load_balancer_type.max_targets;
         if !is_attached {
             act(made("network of the balancer", "the cluster's"), "attach_to_network", json!({"network": network}));
         }

@@ -47,8 +47,8 @@ impl Offers {
             let monthly = monthly(&kind.prices, location).map(|own| own + address);
             Some((kind.name.clone(), Offer { arch: kind.arch(), disk: Some(kind.disk as u32), available, monthly }))
         };
-        let (currency, volume) =
-            (self.pricing["currency"].as_str(), amount(&self.pricing["volume"]["price_per_gb_month"]));
+        let currency = self.pricing["currency"].as_str();
+        let volume = amount(&self.pricing["volume"]["price_per_gb_month"]);
         Catalogue {
             default_type: DEFAULT_TYPE.into(),
             default_image: DEFAULT_IMAGE.into(),

@@ -167,7 +167,8 @@ impl Client {
     }
 
     async fn send(&self, method: &Method, path: &str, body: &Value) -> Result<Value> {
-        let (budget, _turn) = (|| self.budget.locked(), self.turns.acquire().await?);
+        let budget = || self.budget.locked();
+        let _turn = self.turns.acquire().await?;
         let turn = budget().take();
         sleep_until(turn).await;
         let mut request =
@@ -229,7 +230,9 @@ impl Client {
 
     /// Returns the resources from every page of a listing.
     pub(super) async fn list<T: DeserializeOwned>(&self, path: &str, filter: Option<(&str, &str)>) -> Result<Vec<T>> {
-        let (key, mut page, mut all) = (path.rsplit('/').next().unwrap_or(path), 1, Vec::new());
+        let key = path.rsplit('/').next().unwrap_or(path);
+        let mut page = 1;
+        let mut all = Vec::new();
         let filter = filter.map(|(name, value)| format!("&{name}={}", crate::url::encode(value))).unwrap_or_default();
         loop {
             let mut answer = self

@@ -118,7 +118,8 @@ impl Found {
     /// Returns the reasons why the cluster's resources must not be deleted. The check is needed because Hetzner would
     /// delete a network that other people's servers still use.
     pub fn undeletable(&self) -> Vec<String> {
-        let (ours, mut reasons) = (self.server_ids(), Vec::new());
+        let ours = self.server_ids();
+        let mut reasons = Vec::new();
         let mut judge = |kind: &str, name: &str, protected: bool, is_used: bool| {
             reasons.extend(protected.then(|| format!("the {kind} {name} is protected")));
             reasons

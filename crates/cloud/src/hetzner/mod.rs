@@ -82,10 +82,10 @@ impl Cloud for Hetzner {
     async fn observe(&self, ours: Option<ClusterId>) -> Result<CloudState> {
         let (found, offers) = tokio::try_join!(self.find(ours, false), self.offers())?;
         // If the cluster has no ID yet, a placeholder is enough, because the work is only shown.
-        let (id, place) = (found.owner.unwrap_or(ClusterId([0; 16])), &self.settings.location);
-        let (balancer, edits) = (self.balancer_work(&found, offers, id), |work: Vec<shared::Work>| {
-            work.into_iter().flat_map(|work| work.edits).collect()
-        });
+        let id = found.owner.unwrap_or(ClusterId([0; 16]));
+        let place = &self.settings.location;
+        let balancer = self.balancer_work(&found, offers, id);
+        let edits = |work: Vec<shared::Work>| work.into_iter().flat_map(|work| work.edits).collect();
         let kinds = [
             found.balancer.as_ref().map(|own| &own.own.load_balancer_type),
             self.balancer_type(&found, offers).ok().flatten(),

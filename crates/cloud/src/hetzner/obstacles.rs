@@ -18,8 +18,9 @@ fn refuse(cloud_state: &mut CloudState, field: &str, cause: String, cure: &str) 
 
 impl Hetzner {
     async fn judge_network(&self, cloud_state: &mut CloudState, found: &Found, zone: &str) -> Result<()> {
-        let (field, network, wanted) =
-            ("provider.hetzner.networkId", &self.cluster.spec.network, self.settings.network_id);
+        let field = "provider.hetzner.networkId";
+        let network = &self.cluster.spec.network;
+        let wanted = self.settings.network_id;
         let recorded =
             found.firewall.as_ref().filter(|_| !found.servers.is_empty()).map(|firewall| firewall.label(BORROWED));
         if let Some(old) = recorded.filter(|old| *old != wanted.map(|id| id.to_string()).as_deref()) {
@@ -92,7 +93,8 @@ impl Hetzner {
     async fn judge_images(&self, cloud_state: &mut CloudState, found: &Found) -> Result<()> {
         let mut needed = BTreeSet::new();
         for node in self.cluster.nodes().iter().filter(|node| !cloud_state.claimable.contains_key(&node.name)) {
-            let (given, server) = (self.cluster.image(node), found.servers.get(&node.name));
+            let given = self.cluster.image(node);
+            let server = found.servers.get(&node.name);
             let offer = cloud_state
                 .catalogue
                 .types
@@ -142,7 +144,8 @@ impl Hetzner {
             .map(|server| (server.name.as_str(), server))
             .collect();
         for node in absent {
-            let (claimed, name) = (self.settings.claim.get(&node.name), &node.name);
+            let claimed = self.settings.claim.get(&node.name);
+            let name = &node.name;
             let field = format!("provider.hetzner.claim.{name}");
             let claimable = claimed.and_then(|server| Some((server, others.get(server.as_str())?)));
             match claimable.map_or((None, others.get(name.as_str())), |(server, other)| (Some(server), Some(other))) {
@@ -170,7 +173,8 @@ impl Hetzner {
     }
 
     pub(super) async fn judge(&self, cloud_state: &mut CloudState, found: &Found, offers: &Offers) -> Result<()> {
-        let (place, field) = (&self.settings.location, "provider.hetzner.location");
+        let place = &self.settings.location;
+        let field = "provider.hetzner.location";
         let Some(zone) = offers.network_zone(place) else {
             let known: Vec<&str> = offers.locations.iter().map(|known| known.name.as_str()).collect();
             refuse(

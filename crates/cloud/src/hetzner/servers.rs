@@ -90,10 +90,8 @@ impl Hetzner {
             |group: &Resource<Group>| group.label(label::GROUP) == Some(pool) && group.own.servers.len() < SPREAD;
         if !groups.iter().any(has_room) {
             let mut names = (1..).map(|number| format!("{}-{pool}-{number}", self.shared_name()));
-            let (name, mut labels) = (
-                names.find(|name| groups.iter().all(|group| group.name != *name)).unwrap_or_default(),
-                stamp(id, self.cluster.name()),
-            );
+            let name = names.find(|name| groups.iter().all(|group| group.name != *name)).unwrap_or_default();
+            let mut labels = stamp(id, self.cluster.name());
             labels.insert(label::GROUP.into(), pool.into());
             groups.push(
                 self.make(id, "placement_groups", &json!({"name": name, "labels": labels, "type": "spread"})).await?.0,
@@ -111,7 +109,8 @@ impl Hetzner {
         kind: &str,
         body: &Value,
     ) -> Result<(Resource<T>, bool)> {
-        let (key, mut tries) = (kind.trim_end_matches('s'), Tries::new());
+        let key = kind.trim_end_matches('s');
+        let mut tries = Tries::new();
         loop {
             if tries.count > 0
                 && let Some(found) = self.look_up(id, kind, body["name"].as_str().unwrap_or_default()).await?
@@ -130,7 +129,8 @@ impl Hetzner {
         id: &str,
         next: impl Fn(&Resource<Server>) -> Option<(&'static str, Value)>,
     ) -> Result<cloud_state::Server> {
-        let (mut tries, mut done) = (Tries::new(), Vec::new());
+        let mut tries = Tries::new();
+        let mut done = Vec::new();
         loop {
             let server = self.server(id).await?;
             let Some((action, body)) = next(&server) else { return Ok(self.describe(&server)) };
@@ -181,7 +181,9 @@ impl Hetzner {
         let mut labels = server.labels.clone();
         labels.retain(|key, _| !key.starts_with(label::PREFIX));
         labels.extend(ours.clone());
-        let (path, body, mut tries) = (format!("servers/{}", server.id), json!({"labels": labels}), Tries::new());
+        let path = format!("servers/{}", server.id);
+        let body = json!({"labels": labels});
+        let mut tries = Tries::new();
         while tries.judge(self.client.change(Method::PUT, &path, &body).await).await?.is_none() {}
         Ok(cloud_state::Server { labels, ..server.clone() })
     }
@@ -191,7 +193,8 @@ impl Hetzner {
     }
 
     pub(super) async fn power_off(&self, id: &str, gently: bool) -> Result<()> {
-        let (started, mut tries) = (Instant::now(), Tries::new());
+        let started = Instant::now();
+        let mut tries = Tries::new();
         if gently {
             while self.server(id).await?.own.status != "off"
                 && tries

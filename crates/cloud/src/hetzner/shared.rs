@@ -65,7 +65,8 @@ impl Hetzner {
         let rule = |open: kubestead_spec::cluster::OpenPort| json!({"direction": "in", "protocol": open.protocol, "port": open.port, "source_ips": BTreeSet::from_iter(open.from)});
         let rules: Vec<Value> = self.cluster.spec.firewall.openings().into_iter().map(rule).collect();
         let titles = |rules: &[Value]| rules.iter().map(rule_title).collect::<BTreeSet<_>>();
-        let (old, new) = (titles(found.firewall.as_ref().map_or(&[], |firewall| &firewall.own.rules)), titles(&rules));
+        let old = titles(found.firewall.as_ref().map_or(&[], |firewall| &firewall.own.rules));
+        let new = titles(&rules);
         let closed = old.difference(&new).map(|(what, from)| Edit::new(what, Some(from.clone()), None));
         let edits: Vec<Edit> = closed.chain(new.difference(&old).map(|(what, from)| made(what, from))).collect();
         let borrowed = self.settings.network_id.map(|id| id.to_string());
@@ -78,7 +79,8 @@ impl Hetzner {
                 json!({"name": self.shared_name(), "labels": labels, "rules": rules}),
             )];
         };
-        let (path, mut work) = (format!("firewalls/{}", firewall.id), Vec::new());
+        let path = format!("firewalls/{}", firewall.id);
+        let mut work = Vec::new();
         if firewall.label(BORROWED) != borrowed.as_deref() && found.servers.is_empty() {
             let mut labels = firewall.labels.clone();
             let edit = Edit::new("borrowed network", labels.remove(BORROWED), borrowed.clone());
@@ -105,8 +107,10 @@ impl Hetzner {
     }
 
     pub(super) fn shared_work(&self, found: &Found, offers: &Offers, id: ClusterId) -> Vec<Work> {
-        let (name, labels, range, mut work) =
-            (self.shared_name(), stamp(id, self.cluster.name()), self.cluster.node_range(), Vec::new());
+        let name = self.shared_name();
+        let labels = stamp(id, self.cluster.name());
+        let range = self.cluster.node_range();
+        let mut work = Vec::new();
         let subnet =
             json!({"type": "cloud", "ip_range": range, "network_zone": offers.network_zone(&self.settings.location)});
         match found.network.as_ref() {
@@ -161,7 +165,10 @@ impl Hetzner {
         id: ClusterId,
         compare: impl Fn(&Found, &Offers) -> Result<Vec<Work>> + Sync,
     ) -> Result<Found> {
-        let (offers, mut tries, mut rounds, mut asked) = (self.offers().await?, Tries::new(), 0, BTreeSet::new());
+        let offers = self.offers().await?;
+        let mut tries = Tries::new();
+        let mut rounds = 0;
+        let mut asked = BTreeSet::new();
         loop {
             let found = self.find(Some(id), true).await?;
             let all = compare(&found, offers)?;

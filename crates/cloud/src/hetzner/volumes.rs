@@ -30,7 +30,8 @@ impl Hetzner {
         server: &cloud_state::Server,
         size: u32,
     ) -> Result<cloud_state::Volume> {
-        let (server, mut tries) = (server.id.parse::<u64>()?, Tries::new());
+        let server = server.id.parse::<u64>()?;
+        let mut tries = Tries::new();
         let known = self.known().volumes.get(node).copied();
         let path = match known {
             Some(volume) => format!("volumes/{volume}"),
@@ -64,7 +65,8 @@ impl Hetzner {
     }
 
     pub(super) async fn remove_volume(&self, id: ClusterId, volume: &cloud_state::Volume) -> Result<()> {
-        let (path, mut tries) = (format!("volumes/{}", volume.id), Tries::new());
+        let path = format!("volumes/{}", volume.id);
+        let mut tries = Tries::new();
         while let Some(found) = self
             .client
             .one::<Resource<Volume>>(&path, "volume")

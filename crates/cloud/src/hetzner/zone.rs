@@ -56,7 +56,8 @@ fn written(value: &RecordValue) -> Result<(&'static str, String)> {
 
 impl HetznerZone {
     async fn edit_set(&self, (name, kind): (&str, &str), values: &[&RecordValue], ttl: Option<u32>) -> Result<()> {
-        let (path, mut tries) = (format!("zones/{}/rrsets/{}/{kind}", self.name, encode(name)), Tries::new());
+        let path = format!("zones/{}/rrsets/{}/{kind}", self.name, encode(name));
+        let mut tries = Tries::new();
         loop {
             let set = self.client.one::<Set>(&path, "rrset").await?;
             let present: Vec<_> = set.iter().flat_map(Set::values).collect();

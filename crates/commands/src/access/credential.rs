@@ -31,7 +31,8 @@ pub async fn credential(file: &Path, kubeconfig: Option<&Path>, servers: &[Strin
             .secrets()?
             .with_context(|| Diagnostic::new("secrets.sops.yaml does not exist", "get it back from git"))?,
     };
-    let (api, mut notice) = (Servers::new(Duration::ZERO), None);
+    let api = Servers::new(Duration::ZERO);
+    let mut notice = None;
     let owner = Owner { secrets: &secrets, cluster_file: file };
     let entry = kubeconfig.and_then(|path| owner.name_in(path).ok()).unwrap_or_default();
     let named = kubeconfig.and_then(|path| Some((path, merge::server(path, &entry)?)));

@@ -99,7 +99,8 @@ impl Owner<'_> {
 
     /// Returns the name of this cluster's entries in a kubeconfig. If it has none there, returns an unused name.
     pub fn name_in(&self, path: &Path) -> Result<String> {
-        let (config, names) = (load(path)?, self.names());
+        let config = load(path)?;
+        let names = self.names();
         let is_free = |name: &&String| LISTS.iter().all(|list| entry(&config, list, name).is_none());
         let chosen = names.iter().find(|name| self.has(&config, name)).or_else(|| names.iter().find(is_free));
         let taken = || {
@@ -121,7 +122,8 @@ impl Owner<'_> {
 pub(super) fn add(path: &Path, ours: &Value) -> Result<()> {
     let mut config = load(path)?;
     for list in LISTS {
-        let (mut entries, mut entry) = (config[list].as_array().cloned().unwrap_or_default(), ours[list][0].clone());
+        let mut entries = config[list].as_array().cloned().unwrap_or_default();
+        let mut entry = ours[list][0].clone();
         match entries.iter_mut().find(|old| old["name"] == entry["name"]) {
             Some(old) => {
                 if let Some(namespace) = old["context"]["namespace"].as_str() {
@@ -163,7 +165,8 @@ mod tests {
     #[test]
     fn merging_keeps_other_entries_the_chosen_namespace_and_a_link() {
         let folder = tempfile::tempdir().unwrap();
-        let (real, link) = (folder.path().join("real"), folder.path().join("config"));
+        let real = folder.path().join("real");
+        let link = folder.path().join("config");
         let theirs = "clusters:\n- {name: '007', cluster: {insecure-skip-tls-verify: yes}}\nusers: null\ncontexts:\n- {name: k, context: {namespace: web}}\n";
         std::fs::write(&real, theirs).unwrap();
         std::os::unix::fs::symlink(&real, &link).unwrap();

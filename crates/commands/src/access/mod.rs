@@ -74,7 +74,8 @@ async fn host_of(run: &Run, node: &Name, server: &Server) -> Result<(String, boo
 /// Chooses a kubeconfig's server: the address in the cluster file, else the API's load balancer, else a ready
 /// server.
 async fn choose_target(run: &Run) -> Result<Target> {
-    let (api, trust) = (&run.cluster().spec.api, run.secrets().map(|secrets| Some(secrets.client_trust())));
+    let api = &run.cluster().spec.api;
+    let trust = run.secrets().map(|secrets| Some(secrets.client_trust()));
     let Some(address) = &api.address else {
         if let Some(balancer) = api_balancer(run).await? {
             return Ok(Target { url: url(&balancer, None), trust: trust?, by_alias: false });
@@ -95,7 +96,8 @@ async fn choose_target(run: &Run) -> Result<Target> {
 /// Returns a kubeconfig that needs nothing else until it expires. It contains a private key.
 pub async fn issue_kubeconfig(run: &Run, user: Option<&str>, groups: &[String], lifetime: Duration) -> Result<Value> {
     let profile = user.map(|user| profile_of(user, groups)).transpose()?;
-    let (target, secrets) = (choose_target(run).await?, run.secrets()?);
+    let target = choose_target(run).await?;
+    let secrets = run.secrets()?;
     let credential =
         profile.map_or_else(|| for_admin(secrets, lifetime), |profile| issue(secrets, &profile, lifetime))?;
     let mut config = kubeconfig::document(&secrets.cluster_name, target, kubeconfig::embedded(&credential));
@@ -117,7 +119,8 @@ pub fn encrypt_for_recipients(run: &Run, document: &Value) -> Result<String> {
 
 /// Adds this cluster to the user's kubeconfig, with no key in it. Returns that file and the context's name.
 pub async fn merge_kubeconfig(run: &Run) -> Result<(PathBuf, String)> {
-    let (mut target, path) = (choose_target(run).await?, merge::users_file()?);
+    let mut target = choose_target(run).await?;
+    let path = merge::users_file()?;
     let mut servers = Vec::new();
     if run.cluster().spec.api.address.is_none() && api_balancer(run).await?.is_none() {
         let live = live_server(run).await?;
@@ -144,8 +147,8 @@ pub async fn merge_kubeconfig(run: &Run) -> Result<(PathBuf, String)> {
 pub async fn kubectl(run: &Run, arguments: &[String]) -> Result<Handover> {
     let route = live_server(run).await?.route;
     run.api.disconnect();
-    let (access, mut command) =
-        (tool_access(run, route).await?, tokio::process::Command::new(locked_tool(run, "kubectl").await?));
+    let access = tool_access(run, route).await?;
+    let mut command = tokio::process::Command::new(locked_tool(run, "kubectl").await?);
     // kubectl may replace this process by exec, so the kubeconfig's descriptor must stay open across that.
     rustix::io::fcntl_setfd(&access.kubeconfig, rustix::io::FdFlags::empty())?;
     command.args(arguments).envs(access.variables("self"));

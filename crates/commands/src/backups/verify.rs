@@ -29,7 +29,8 @@ pub struct Verified {
 /// there. It needs no cluster.
 pub async fn verify_backup(run: &Run, given: &Path) -> Result<Verified> {
     let mut backup = open_backup(run, given).await?;
-    let (manifest, from) = (backup.contents.manifest.clone(), run.workspace.artifacts());
+    let manifest = backup.contents.manifest.clone();
+    let from = run.workspace.artifacts();
     let locked = backup.releases().into_iter().chain(run.desired.lock.releases.clone());
     let fits = |release: &Release| {
         (release.kubernetes, release.arch, release.source) == (manifest.kubernetes, Arch::OURS, from.source)
@@ -46,7 +47,8 @@ pub async fn verify_backup(run: &Run, given: &Path) -> Result<Verified> {
         )
     };
     let folder = run.cache.scratch()?;
-    let (snapshot, data) = (folder.path().join("snapshot.db"), folder.path().join("data"));
+    let snapshot = folder.path().join("snapshot.db");
+    let data = folder.path().join("data");
     files::make_private_folder(folder.path())?;
     backup.snapshot.rewind()?;
     std::io::copy(&mut backup.snapshot, &mut File::create(&snapshot)?)?;

@@ -64,7 +64,8 @@ fn examine_status(status: &Status, observed: &Observed, findings: &mut Findings)
 }
 
 fn examine(run: &Run, observed: &Observed) -> Findings {
-    let (mut findings, mut hosts) = (Findings::default(), Findings::default());
+    let mut findings = Findings::default();
+    let mut hosts = Findings::default();
     preflight::examine(&run.desired, observed, true, &mut findings);
     preflight::examine(&run.desired, observed, false, &mut hosts);
     let hosts_are_fit = hosts.into_list().iter().all(|finding| finding.severity == Severity::Warning);

@@ -136,7 +136,8 @@ pub(super) async fn write_support_bundle(
     findings: &[Finding],
     observed: &Observed,
 ) -> Result<()> {
-    let (mut file, mut removed) = (json!(run.cluster()), Vec::new());
+    let mut file = json!(run.cluster());
+    let mut removed = Vec::new();
     CLUSTER_FILE.apply(&mut file, &mut removed);
     removed.extend(values_from_files(run));
     let scrubber = Scrubber::new(&run.desired, &file, &removed);
@@ -163,7 +164,8 @@ pub(super) async fn write_support_bundle(
     caller::write_with(to, files::PRIVATE, |file| {
         let mut archive = tar::Builder::new(GzEncoder::new(file, Compression::default()));
         for (name, content) in entries {
-            let (text, mut header) = (content.scrubbed(&scrubber), tar::Header::new_gnu());
+            let text = content.scrubbed(&scrubber);
+            let mut header = tar::Header::new_gnu();
             header.set_size(text.len() as u64);
             header.set_mode(files::PUBLIC);
             header.set_mtime(jiff::Timestamp::now().as_second().unsigned_abs());

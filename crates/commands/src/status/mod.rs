@@ -78,7 +78,8 @@ pub struct CertificateEntry {
 }
 
 fn node_status(observed: &Observed, name: &Name, pool: Option<&Name>) -> NodeStatus {
-    let (report, waiting) = (observed.report(name), serving::node_waits(observed, name));
+    let report = observed.report(name);
+    let waiting = serving::node_waits(observed, name);
     NodeStatus {
         name: name.clone(),
         address: observed.machines.get(name).and_then(|machine| machine.address).or(observed.recorded_address(name)),

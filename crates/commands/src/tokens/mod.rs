@@ -72,7 +72,9 @@ pub async fn create_token(
         )
     };
     ensure!(declared.allow_join, closed());
-    let ((observed, roster), secrets, pool) = (own_members(run).await?, run.secrets()?, &declared.name);
+    let (observed, roster) = own_members(run).await?;
+    let secrets = run.secrets()?;
+    let pool = &declared.name;
     let client = run.api_server(&observed).await?.client;
     let published =
         client.get(&format!("/api/v1/namespaces/{}/configmaps/{}", layout::NAMESPACE, config_name(pool))).await?;
@@ -82,7 +84,8 @@ pub async fn create_token(
     );
     consent()?;
 
-    let (id, secret) = (random_word::<6>(), random_word::<16>());
+    let id = random_word::<6>();
+    let secret = random_word::<16>();
     let expires = Timestamp::from_second(Timestamp::now().as_second().saturating_add_unsigned(lifetime.as_secs()))?;
     client.send(Method::POST, SECRETS, JSON, &object(pool, &id, &secret, Some(expires))).await?;
 

@@ -19,7 +19,8 @@ pub fn pull_token(run: &Run, pool: &str) -> Result<(Token, Secret)> {
             format!("list hosts in it, or give it `allowJoin: true`{others}")
         ));
     };
-    let ((id, secret), secrets) = (token_of(run, pool)?, run.secrets()?);
+    let (id, secret) = token_of(run, pool)?;
+    let secrets = run.secrets()?;
     let control_plane_nodes = cluster.listed().filter(|host| host.pool.is_none()).map(|host| host.address);
     let here = PullHost::here().filter(|host| host.secrets == *secrets && cluster.spec.control_plane.hosts.is_none());
     let invitation = Invitation {

@@ -170,7 +170,8 @@ impl AgentLease {
 
 /// Sends a roster to workers. Failures are ignored, because a worker that misses the roster fetches it later.
 async fn push(agent: Arc<Agent>, workers: Vec<Name>, roster: Signed) {
-    let (agent, call) = (&agent, &call::put_roster(roster));
+    let agent = &agent;
+    let call = &call::put_roster(roster);
     let send = |node: Name| async move {
         let _ = peers::ask(agent, &node, call, CALL).await;
     };

@@ -49,7 +49,9 @@ impl Cluster {
         let folder = tempfile::tempdir().unwrap();
         let secrets = Secrets::generate(&"demo".parse().unwrap(), Timestamp::now()).unwrap();
         let range = Cidr::around([10, 244, 0, 0], 16);
-        let (mut agents, mut members, mut port) = (Vec::new(), BTreeMap::new(), 0);
+        let mut agents = Vec::new();
+        let mut members = BTreeMap::new();
+        let mut port = 0;
         for index in 1..=size {
             let name: Name = format!("cp-{index}").parse().unwrap();
             let address = Ipv4Addr::new(127, 0, 8, index);

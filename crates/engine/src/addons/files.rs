@@ -53,7 +53,8 @@ fn bad_addon(run: &Run, addon: &Addon, error: anyhow::Error) -> anyhow::Error {
 }
 
 fn read_chart(run: &Run, settings: &cluster::Helm) -> Result<ChartFiles> {
-    let (uploaded, resolve) = (run.uploaded(), |path: &str| run.workspace.resolve(path));
+    let uploaded = run.uploaded();
+    let resolve = |path: &str| run.workspace.resolve(path);
     let place = |path: &String| uploaded.map_or_else(|| Ok(resolve(path)), |content| content.chart(path, &resolve("")));
     let path = settings.chart.as_ref().filter(|_| !settings.is_remote()).map(place).transpose()?;
     let layer = |file: &String| {
@@ -196,7 +197,8 @@ impl AddonFiles<'_> {
     /// Collects the add-ons' files for the operator, without fetching any chart. A remote chart is included only if
     /// `old` has it or it has been installed from this machine.
     pub(crate) async fn addon_content(&self, old: Option<&Content>, observed: &Observed) -> Result<Content> {
-        let (mut content, resolve) = (Content::default(), |path: &str| self.run.workspace.resolve(path));
+        let mut content = Content::default();
+        let resolve = |path: &str| self.run.workspace.resolve(path);
         for addon in declared(self.run.cluster(), observed) {
             let objects = self.objects(&addon).await?;
             content.objects.extend(title(&addon).map(|title| (title, objects.to_vec())));

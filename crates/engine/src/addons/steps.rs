@@ -56,8 +56,10 @@ impl AddonSteps<'_> {
         plan: &Plan,
         observed: &Observed,
     ) -> Result<()> {
-        let (chart, mut objects) = (self.files.chart(addon)?, self.files.objects(addon).await?);
-        let (digest, blocker) = (digests::of_objects(&objects)?, self.failed_dependency(addon, plan).await?);
+        let chart = self.files.chart(addon)?;
+        let mut objects = self.files.objects(addon).await?;
+        let digest = digests::of_objects(&objects)?;
+        let blocker = self.failed_dependency(addon, plan).await?;
         let is_repeat = record.inputs == Some(digest) && record.is_applied();
         let may_lose_claims = step.disruption == Disruption::Destroy;
         if !is_repeat {
@@ -66,7 +68,8 @@ impl AddonSteps<'_> {
         record.follow(addon);
         record.set_objects(&objects)?;
         if chart.is_none() {
-            (record.inputs, record.release) = (Some(digest), None);
+            record.inputs = Some(digest);
+            record.release = None;
         }
         if let Some(other) = blocker {
             record.state = State::Pending;

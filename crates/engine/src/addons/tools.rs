@@ -32,8 +32,8 @@ pub(super) fn chart_folder(run: &Run) -> std::path::PathBuf {
 
 pub(super) async fn open_helm(run: &Run, observed: &Observed) -> Result<Helm> {
     run.uploaded().map(|content| content.write_archives(&chart_folder(run))).transpose()?;
-    let (program, access) =
-        (locked_tool(run, "helm").await?, tool_access(run, run.api_server(observed).await?.route).await?);
+    let program = locked_tool(run, "helm").await?;
+    let access = tool_access(run, run.api_server(observed).await?.route).await?;
     let variables = access.variables(&std::process::id().to_string());
     Ok(Helm {
         program,

@@ -29,8 +29,10 @@ pub struct Discovery {
 /// Makes a run for a cluster file that exists only in memory. Any secrets and lock beside `path` are ignored.
 fn for_document(path: &Path, document: &Value, ui: &Arc<dyn Ui>, wait_timeout: Duration) -> Result<Run> {
     let workspace = Workspace::of(path, document::load(path, document)?);
-    let (mut desired, cache) = (workspace.desired()?, Cache::from_environment()?);
-    (desired.secrets, desired.lock) = (None, Default::default());
+    let mut desired = workspace.desired()?;
+    let cache = Cache::from_environment()?;
+    desired.secrets = None;
+    desired.lock = Default::default();
     let provider = kubestead_providers::for_cluster(&desired.cluster, path, &desired.lock, &cache);
     Ok(Run::new(workspace, desired, Caller::CommandLine, cache, provider, ui.clone(), wait_timeout))
 }
@@ -53,8 +55,8 @@ pub async fn discover(path: &Path, from: Discovery, ui: Arc<dyn Ui>, wait_timeou
     let mut observed = observe_provider(&one).await?;
     let (hosts, endpoint) =
         read_cluster(&mut one, &mut observed).await.with_context(|| format!("at {}", from.address))?;
-    let (api, known) =
-        (observed.api.as_ref().map_err(|why| anyhow!("{why}"))?, hosts.values().next().context("no host was read")?);
+    let api = observed.api.as_ref().map_err(|why| anyhow!("{why}"))?;
+    let known = hosts.values().next().context("no host was read")?;
     file["spec"]["version"] = json!(adoption::version(&hosts, &observed)?);
     adoption::list_hosts(&mut file["spec"], api, known, &from.address);
     drop(one);

@@ -28,7 +28,8 @@ fn tree(node: &Node) -> Value {
 }
 
 pub(super) fn read(workspace: &Workspace) -> Result<Value> {
-    let (name, bytes) = (workspace.path.display().to_string(), read_optional(&workspace.path)?.unwrap_or_default());
+    let name = workspace.path.display().to_string();
+    let bytes = read_optional(&workspace.path)?.unwrap_or_default();
     Ok(tree(&yaml::Document::read(&name, &bytes)?.root))
 }
 

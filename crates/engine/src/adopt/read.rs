@@ -43,7 +43,8 @@ fn member(found: &kubestead_etcd::Member) -> EtcdMember {
 async fn read_host(run: &Run, node: &Name, observed: &Observed) -> Result<Host> {
     let machine = observed.machines.get(node).context("it has not been looked at")?;
     let Some(survey) = &machine.survey else { bail!("{}", machine.why_unreachable().unwrap_or_default()) };
-    let (transport, mut paths) = (run.provider.transport(node).await?, adoption::files_to_read());
+    let transport = run.provider.transport(node).await?;
+    let mut paths = adoption::files_to_read();
     let host = Host::parse(read(&transport, &paths).await?)?;
     ensure!(
         survey.programs.contains("bash") || !host.is_control_plane(),
@@ -56,7 +57,8 @@ async fn read_host(run: &Run, node: &Name, observed: &Observed) -> Result<Host> 
 
 /// Returns etcd's version and members. The request is linearizable, so it succeeds only if etcd has a quorum.
 async fn read_etcd(run: &Run, node: &Name, secrets: &Secrets) -> Result<(String, Vec<EtcdMember>)> {
-    let (key, profile) = (Key::generate()?, Profile::client("kubestead", None));
+    let key = Key::generate()?;
+    let profile = Profile::client("kubestead", None);
     let certificate =
         secrets.signer(Authority::Etcd)?.sign(&profile, &key.public(), Timestamp::now(), Duration::from_secs(3600))?;
     let credentials = Credentials::from_pem(&secrets.trust(Authority::Etcd), &certificate, key.pem())?;
@@ -71,7 +73,8 @@ async fn read_etcd(run: &Run, node: &Name, secrets: &Secrets) -> Result<(String,
 
 /// Fills in the API and etcd's members, and the versions that each control-plane host runs.
 async fn read_control_plane(run: &Run, hosts: &mut Hosts, observed: &mut Observed) -> Result<Option<Endpoint>> {
-    let (secrets, mut address) = (run.secrets()?, None);
+    let secrets = run.secrets()?;
+    let mut address = None;
     let is_control_plane = |node: &Name| {
         hosts.get(node).map_or(run.cluster().control_plane_nodes().contains(node), Host::is_control_plane)
     };
@@ -94,7 +97,8 @@ async fn read_control_plane(run: &Run, hosts: &mut Hosts, observed: &mut Observe
         let version = version.with_context(|| format!("on {node}: cannot read the API"))?;
         observed.etcd = Ok(members);
         if let Some(host) = hosts.get_mut(node) {
-            (host.api_version, host.etcd_version) = (version, Some(etcd));
+            host.api_version = version;
+            host.etcd_version = Some(etcd);
         }
     }
     Ok(address)
@@ -103,7 +107,8 @@ async fn read_control_plane(run: &Run, hosts: &mut Hosts, observed: &mut Observe
 /// Returns the hosts that kubeadm still manages, and its `controlPlaneEndpoint`. If the desired state has no
 /// secrets, it gets those found on the hosts.
 pub(super) async fn read_cluster(run: &mut Run, observed: &mut Observed) -> Result<(Hosts, Option<Endpoint>)> {
-    let (left, seen) = (run.cluster().nodes().into_iter().map(|node| node.name), &*observed);
+    let left = run.cluster().nodes().into_iter().map(|node| node.name);
+    let seen = &*observed;
     let read = async |node: Name| {
         let host = read_host(run, &node, seen).await.with_context(|| format!("on {node}"));
         host.map(|host| (node, host))
@@ -113,7 +118,8 @@ pub(super) async fn read_cluster(run: &mut Run, observed: &mut Observed) -> Resu
         .buffered(PARALLEL)
         .collect()
         .await;
-    let (mut hosts, mut failures) = (Hosts::new(), Vec::new());
+    let mut hosts = Hosts::new();
+    let mut failures = Vec::new();
     found.into_iter().for_each(|result| hosts.extend(result.map_err(|error| failures.push(error)).ok()));
     summarise(failures)?;
     let is_new = run.desired.secrets.is_none();

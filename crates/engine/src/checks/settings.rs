@@ -26,11 +26,13 @@ pub(crate) async fn try_settings(run: &Run, plan: &Plan, observed: &Observed) ->
 }
 
 async fn try_setting(run: &Run, trial: &Trial) -> Result<()> {
-    let (name, store) = (trial.component.binary().parse()?, run.cache.store());
+    let name = trial.component.binary().parse()?;
+    let store = run.cache.store();
     if !store.has(&name, &trial.binary) {
         return Ok(());
     }
-    let (folder, mut command) = (tempfile::tempdir()?, tokio::process::Command::new(store.path(&name, &trial.binary)));
+    let folder = tempfile::tempdir()?;
+    let mut command = tokio::process::Command::new(store.path(&name, &trial.binary));
     // The environment is cleared, so that the binary cannot find a cluster through a variable.
     command.args(&trial.arguments).env_clear().current_dir(&folder).stdin(Stdio::null()).kill_on_drop(true);
     if let Some(config) = &trial.config {

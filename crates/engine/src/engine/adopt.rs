@@ -29,7 +29,8 @@ impl Engine {
     }
 
     async fn take_over(&mut self, lease: &Lease) -> Result<Vec<Step>> {
-        let (mut observed, mut done) = (observe_adoption(&self.run).await?, Vec::new());
+        let mut observed = observe_adoption(&self.run).await?;
+        let mut done = Vec::new();
         // Observe again, since what was seen before the lease was held may be another run's work in progress.
         if observed.owner.is_some() && lease::extend(lease, self.run.cluster(), &observed).await? {
             observed = observe_adoption(&self.run).await?;

@@ -60,7 +60,8 @@ impl Engine {
         // Other jobs cannot tell how far they had come, and the operator and pull mode start their runs again
         // themselves.
         let may_resume = self.run.caller.is_command_line() && matches!(job, None | Some(Job::Keys | Job::Admins));
-        let (mut done, mut resumed) = (Vec::new(), 0);
+        let mut done = Vec::new();
+        let mut resumed = 0;
         loop {
             self.recorder = Recorder::default();
             let lease = Lease::new(lease::holder(&holder.command), self.run.links.clone());
@@ -122,7 +123,9 @@ impl Engine {
 
     /// Plans and executes until the plan is empty, and adds the steps that ran to `done`.
     async fn run_plans(&mut self, lease: &Lease, done: &mut Vec<Step>) -> Result<()> {
-        let (mut agreed, mut rounds, before) = (BTreeSet::new(), 0, done.len());
+        let mut agreed = BTreeSet::new();
+        let mut rounds = 0;
+        let before = done.len();
         loop {
             let (mut plan, mut observed) = self.next_plan(lease, rounds == 0).await?;
             if plan.is_empty() {

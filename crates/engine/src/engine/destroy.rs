@@ -17,7 +17,8 @@ impl Engine {
     /// Removes everything that is marked with the cluster's ID. `id` gives that ID if the secrets file is lost.
     /// `forgotten` names borrowed hosts to leave as they are.
     pub async fn destroy(&mut self, id: Option<ClusterId>, forgotten: &[Name], permits: Permits) -> Result<Vec<Step>> {
-        let (holder, borrows) = (lease::holder("destroy"), self.run.cluster().spec.provider.borrows());
+        let holder = lease::holder("destroy");
+        let borrows = self.run.cluster().spec.provider.borrows();
         let nodes = self.run.cluster().nodes();
         if let Some(name) = forgotten.iter().find(|name| {
             !borrows

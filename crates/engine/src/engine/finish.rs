@@ -58,7 +58,8 @@ fn require_reachable(run: &Run, observed: &Observed) -> Result<()> {
         true => serving::node_waits(observed, name).pop(),
         false => observed.machines.get(name)?.why_unreachable(),
     };
-    let (forgotten, nodes) = (&run.desired.orders.forget, run.cluster().nodes());
+    let forgotten = &run.desired.orders.forget;
+    let nodes = run.cluster().nodes();
     let (dropped, listed): (Vec<_>, Vec<_>) =
         nodes.iter().map(|node| &node.name).partition(|name| forgotten.contains(*name));
     for name in dropped {

@@ -12,7 +12,8 @@ pub(super) fn rename_hosts(run: &mut Run, observed: &Observed) -> bool {
     if !run.cluster().spec.provider.borrows() {
         return false;
     }
-    let (nodes, mut known) = (run.cluster().nodes(), run.desired.lock.hosts.clone());
+    let nodes = run.cluster().nodes();
+    let mut known = run.desired.lock.hosts.clone();
     let logins = observed
         .roster
         .iter()

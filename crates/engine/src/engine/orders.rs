@@ -47,7 +47,8 @@ pub(super) fn resolve_orders(run: &mut Run, observed: &Observed) -> Result<()> {
         };
         bail!(BadInput::new(format!("{name} is not in the file"), cure));
     }
-    let (borrows, orders) = (run.cluster().spec.provider.borrows(), &mut run.desired.orders);
+    let borrows = run.cluster().spec.provider.borrows();
+    let orders = &mut run.desired.orders;
     // A repeated restore finds the machines that it has made in place of the forgotten ones, and must keep them.
     let is_new =
         |name: &Name| observed.report(name).is_some_and(|report| report.restore.is_some() || !report.has_served());

@@ -20,7 +20,8 @@ impl Engine {
         let stamped = |(path, file): (PathBuf, BackupFile)| (file, files::stamp(&path), path);
         let saved = || shelf.iter().flat_map(|shelf| shelf.list().unwrap_or_default()).map(stamped);
         let earlier: Vec<_> = saved().collect();
-        let (version, wanted) = (backup.contents.manifest.kubernetes, self.run.cluster().spec.version);
+        let version = backup.contents.manifest.kubernetes;
+        let wanted = self.run.cluster().spec.version;
         self.run.restoring = Some(backup.into());
         let steps = self.apply(orders).await?;
         if !wanted.admits(version) {

@@ -54,7 +54,8 @@ fn require_same_cluster(run: &Run, backup: &Unpacked) -> Result<()> {
 pub(super) fn prepare_restore(run: &mut Run) -> Result<()> {
     let Some(backup) = run.restoring.clone() else { return Ok(()) };
     require_same_cluster(run, &backup)?;
-    let (manifest, desired) = (&backup.contents.manifest, &mut run.desired);
+    let manifest = &backup.contents.manifest;
+    let desired = &mut run.desired;
     let secrets = desired.secrets.as_ref().map_or(backup.secrets.clone(), |ours| ours.for_data_of(&backup.secrets));
     if desired.secrets.as_ref().is_none_or(|ours| *ours != secrets && secrets == backup.secrets) {
         desired.recipients.clone_from(&manifest.recipients);

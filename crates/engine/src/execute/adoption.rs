@@ -33,7 +33,8 @@ pub(super) fn update_file(run: &Run, text: &str) -> Result<()> {
 pub(super) async fn back_up_kubeadm(run: &Run, node: &Name, binaries: Binaries, stage: &Stage<'_>) -> Result<()> {
     let reason = BackupReason::BeforeAdoption(binaries).to_string();
     let generation = stage_generation(run, node, binaries, None, stage).await?;
-    let (cluster, lock) = (yaml::to_string(&json!(run.cluster())), run.desired.lock.to_yaml());
+    let cluster = yaml::to_string(&json!(run.cluster()));
+    let lock = run.desired.lock.to_yaml();
     let call = call::back_up_kubeadm(run.secrets()?.sign(&generation)?, reason, cluster, lock);
     run.links.ask(node, &call).await.map(drop)
 }

@@ -18,8 +18,9 @@ use crate::ui::Event;
 /// Writes the plan's releases to the lock. It keeps the releases that nodes still run, since a new node may have to
 /// start from one. In a restore it also keeps the cluster file's release.
 pub(super) async fn lock_artifacts(run: &Run, plan: &Plan, observed: &Observed) -> Result<Lock> {
-    let (from, mut lock, running) =
-        (&run.workspace.artifacts(), run.desired.lock.clone(), BTreeSet::from_iter(observed.versions()));
+    let from = &run.workspace.artifacts();
+    let mut lock = run.desired.lock.clone();
+    let running = BTreeSet::from_iter(observed.versions());
     let is_needed = |version: &Version| {
         running.contains(version)
             || (run.restoring.is_some() && run.workspace.file.cluster.spec.version.admits(*version))
@@ -55,7 +56,9 @@ pub(super) fn agent_artifact(run: &Run, arch: Arch) -> Result<Artifact> {
 
 /// Puts the agent for an architecture into a store.
 pub(super) async fn supply_agent(run: &Run, store: &Store, arch: Arch) -> Result<Name> {
-    let (name, file, cache) = (Component::Agent.binary().parse()?, &agent_artifact(run, arch)?, run.cache.store());
+    let name = Component::Agent.binary().parse()?;
+    let file = &agent_artifact(run, arch)?;
+    let cache = run.cache.store();
     let _turn = run.supply.lock().await;
     if !cache.has(&name, file) {
         ensure!(

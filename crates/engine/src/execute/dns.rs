@@ -15,8 +15,8 @@ use crate::run::Run;
 /// Updates the DNS records and returns the new lock. A zone is in the lock from before its first record is written
 /// until its last record is deleted.
 pub(super) async fn update_dns(run: &Run, records: &Records, observed: &Observed) -> Result<Lock> {
-    let (cluster, id) =
-        (run.cluster(), observed.owner.or(run.desired.secrets.as_ref().map(|secrets| secrets.cluster_id)));
+    let cluster = run.cluster();
+    let id = observed.owner.or(run.desired.secrets.as_ref().map(|secrets| secrets.cluster_id));
     let (current, going) = match records {
         Records::All => (cluster.zone(), &[][..]),
         Records::Without(nodes) => (cluster.zone(), nodes.as_slice()),
@@ -33,7 +33,8 @@ pub(super) async fn update_dns(run: &Run, records: &Records, observed: &Observed
     // If a zone moves to another provider, all records are written there before the old provider's are deleted.
     let (new, old): (Vec<_>, Vec<_>) = known_zones(run).into_iter().partition(|zone| Some(zone) == current.as_ref());
     for zone in new.iter().chain(&old) {
-        let (client, none) = (clouds::zone(zone)?, BTreeSet::new());
+        let client = clouds::zone(zone)?;
+        let none = BTreeSet::new();
         let wanted = if new.contains(zone) { dns::wanted(cluster, observed, going)? } else { BTreeSet::new() };
         let edits = dns::edits(zone, id, &client.records().await?, &wanted)?;
         for (remove, add) in [(&none, &edits.announce), (&edits.remove, &edits.add), (&edits.retract, &none)] {

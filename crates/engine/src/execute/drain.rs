@@ -98,7 +98,8 @@ async fn await_controllers(run: &Run, node: &Name, leaving: bool, observed: &Obs
     if pods.iter().all(|pod| fate(pod, leaving) != Fate::Evicted) {
         return Ok(());
     }
-    let (started, mut last) = (Instant::now(), LeaseSpec::default());
+    let started = Instant::now();
+    let mut last = LeaseSpec::default();
     while started.elapsed() < ELECTION {
         let Some(Lease { spec: now, .. }) = client.get_as(CONTROLLER_LEASE).await? else { break };
         // A new leader starts its controllers between taking the lease and renewing it.
@@ -121,7 +122,8 @@ pub(super) async fn drain(run: &Run, node: &Name, leaving: bool, stage: &Stage<'
     set_cordon(run, node, true, stage.observed).await?;
     // The error is ignored, since the loop below waits for an API that does not answer.
     let _ = await_controllers(run, node, leaving, stage.observed).await;
-    let (started, mut due) = (Instant::now(), None);
+    let started = Instant::now();
+    let mut due = None;
     loop {
         let swept = async { sweep(&run.api_server(stage.observed).await?.client, node, leaving, &mut due).await };
         let reasons = swept.await.unwrap_or_else(|error| vec![format!("waiting for the API: {error:#}")]);

@@ -82,7 +82,8 @@ pub(super) async fn add_learner(run: &Run, node: &Name, stage: &Stage<'_>) -> Re
 /// Promotes a learner once it has caught up. The health timeout counts from the first start of its etcd, since the
 /// node may have to install packages before that.
 pub(super) async fn promote(run: &Run, node: &Name, stage: &Stage<'_>) -> Result<Vec<EtcdMember>> {
-    let (call, limit) = (EtcdCall::Promote(address(node, stage)?), run.cluster().spec.rollout.health_timeout);
+    let call = EtcdCall::Promote(address(node, stage)?);
+    let limit = run.cluster().spec.rollout.health_timeout;
     await_node(run, node, Duration::ZERO, |report| {
         let started = report
             .status

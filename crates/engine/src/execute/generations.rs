@@ -34,7 +34,8 @@ pub(super) async fn stage_generation(
     planned: Option<&PlannedSpec>,
     stage: &Stage<'_>,
 ) -> Result<Generation> {
-    let (cluster, observed) = (run.cluster(), stage.observed);
+    let cluster = run.cluster();
+    let observed = stage.observed;
     let report = observed.report(node).context("the node has not reported")?;
     let pool = observed.describe(cluster, node).and_then(|declared| declared.pool);
     let spec = delivery::spec(&run.desired, observed, stage.roster, node, binaries, planned)?;
@@ -133,7 +134,8 @@ pub(super) async fn move_node(
     step: &Step,
     stage: &Stage<'_>,
 ) -> Result<Box<Report>> {
-    let (observed, is_member) = (stage.observed, step.takes_a_member_down());
+    let observed = stage.observed;
+    let is_member = step.takes_a_member_down();
     if is_member && observed.report(node).is_some_and(|report| report.runs(Component::Etcd)) {
         let others = run
             .control_plane(observed)

@@ -23,7 +23,8 @@ pub(super) async fn send_agent(run: &Run, node: &Name, machine: &Machine, cluste
     let is_new = |folder: &String| machine.survey.as_ref().is_some_and(|survey| !survey.folders.contains(folder));
     let made = layout::SHARED_FOLDERS.map(String::from).into_iter().filter(is_new).collect();
     let owner = Owner { cluster, name: node.clone(), cluster_name: Some(run.cluster().name().clone()), made };
-    let (source, agent) = (run.workspace.agent_file(machine.arch), agent_artifact(run, machine.arch)?);
+    let source = run.workspace.agent_file(machine.arch);
+    let agent = agent_artifact(run, machine.arch)?;
     let announce = |offset| announce_upload(run, node, "the agent", agent, offset);
     place_agent(&run.provider.transport(node).await?, &owner, (&source, agent), run.wait_timeout, announce).await
 }

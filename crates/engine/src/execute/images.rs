@@ -25,8 +25,8 @@ async fn export_images(run: &Run, stage: &Stage<'_>) -> Result<Exported> {
     let mut command = run.provider.transport(&holder).await?.shell(&script, &arguments, false);
     let mut child =
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true).spawn()?;
-    let (mut from, mut to) =
-        (child.stdout.take().context("it was piped")?, tokio::fs::File::create(folder.path().join(ARCHIVE)).await?);
+    let mut from = child.stdout.take().context("it was piped")?;
+    let mut to = tokio::fs::File::create(folder.path().join(ARCHIVE)).await?;
     let export = async {
         let (_, output) = tokio::try_join!(tokio::io::copy(&mut from, &mut to), child.wait_with_output())?;
         to.sync_data().await.map(|()| output)

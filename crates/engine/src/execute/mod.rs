@@ -140,7 +140,8 @@ impl<'a> Executor<'a> {
         let outcomes: Vec<_> =
             stream::iter(steps).map(|step| run_reporting(self.run, step, &stage)).buffered(PARALLEL).collect().await;
         let control_plane_nodes = observed.control_plane_nodes(self.run.cluster());
-        let (mut failures, mut lost) = (Vec::new(), None);
+        let mut failures = Vec::new();
+        let mut lost = None;
         for (step, outcome) in steps.iter().zip(outcomes) {
             match outcome {
                 Ok(outcome) => outcome.record(step.node(), &mut self.run.desired, observed),

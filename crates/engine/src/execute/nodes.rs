@@ -39,7 +39,8 @@ pub(super) async fn start_machine(run: &Run, node: &Name, observed: &Observed) -
 }
 
 pub(super) async fn install_agent(run: &Run, node: &Name, observed: &Observed) -> Result<Machine> {
-    let (secrets, machine) = (run.secrets()?, machine(observed, node)?);
+    let secrets = run.secrets()?;
+    let machine = machine(observed, node)?;
     if machine.report().is_none() {
         if let Some(rented) = run.provider.rented() {
             rented.open(node, run.wait_timeout).await?;

@@ -32,10 +32,8 @@ fn rollout_waits(workload: &Workload, object: &k8s::Workload) -> Option<String> 
 pub(super) async fn await_bundles(run: &Run, observed: &Observed) -> Result<()> {
     let new = next_authority(run).context("no CA is being replaced")?;
     await_api(run, run.cluster().name(), observed, async |client| {
-        let (bundles, namespaces) = (
-            list_bundles(client).await?,
-            client.list_as::<Namespace>("/api/v1/namespaces?fieldSelector=status.phase%3DActive").await?,
-        );
+        let bundles = list_bundles(client).await?;
+        let namespaces = client.list_as::<Namespace>("/api/v1/namespaces?fieldSelector=status.phase%3DActive").await?;
         let old = bundles.iter().filter(|bundle| !bundles::has_authority(bundle, &new));
         let mut live = old
             .filter(|bundle| namespaces.iter().any(|namespace| namespace.metadata.name == bundle.metadata.namespace));

@@ -50,8 +50,8 @@ async fn publish_once(run: &Run, stage: &Stage<'_>) -> Result<bool> {
     let writes = objects::writes(&run.desired, stage.observed, stage.roster, &api)?;
     // Only the objects in our namespace wait for it to be created, and the rest are written at once. But the agents
     // keep the Nodes in line with the recorded cluster file, so if that record exists, it is written first.
-    let (inside, recorded) =
-        (format!("/namespaces/{}/", layout::NAMESPACE), api.objects.contains_key(objects::APPLIED.0));
+    let inside = format!("/namespaces/{}/", layout::NAMESPACE);
+    let recorded = api.objects.contains_key(objects::APPLIED.0);
     let waits = |write: &&Write| if recorded { write.path != objects::APPLIED.0 } else { write.path.contains(&inside) };
     let is_going = |write: &Write| {
         api.nodes

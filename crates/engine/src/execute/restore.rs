@@ -28,7 +28,8 @@ use crate::{resource, tokens};
 async fn drop_nodes(client: &Client, roster: &Roster) -> Result<Vec<String>> {
     let mut dropped = Vec::new();
     for node in client.list_as::<Node>("/api/v1/nodes").await? {
-        let (name, fate) = (node.metadata.name.as_str(), restored::fate(&node, roster));
+        let name = node.metadata.name.as_str();
+        let fate = restored::fate(&node, roster);
         if fate == NodeFate::Dropped {
             drop_pods(client, name).await?;
             dropped.push(name.to_owned());
@@ -90,7 +91,8 @@ pub(super) async fn prepare_member(
 }
 
 pub(super) async fn settle_restore(run: &Run, stage: &Stage<'_>) -> Result<()> {
-    let (observed, trusted) = (stage.observed, run.secrets()?.token_key_ids()?);
+    let observed = stage.observed;
+    let trusted = run.secrets()?.token_key_ids()?;
     await_control_plane(run, observed, async || {
         let client = &run.api_server(observed).await?.client;
         if let Some(backup) = &run.restoring {

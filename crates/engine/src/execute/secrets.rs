@@ -39,7 +39,8 @@ async fn write_secret(client: &Client, method: Method, kind: &str, secret: &Obje
 /// Clears each token Secret that no key in `good` has signed, so that the controller manager fills it in again. Returns
 /// a message that names one that still lacks its new token, if any does.
 pub(super) async fn reissue_tokens(client: &Client, good: &[String]) -> Result<Option<String>> {
-    let (mut pending, accounts) = (None, client.list_as::<AnyObject>("/api/v1/serviceaccounts").await?);
+    let mut pending = None;
+    let accounts = client.list_as::<AnyObject>("/api/v1/serviceaccounts").await?;
     for secret in client.list_as::<Secret>(LEGACY).await? {
         let token = secret.bytes("token").unwrap_or_default();
         if kubestead_pki::token_key_id(&token).is_some_and(|id| good.contains(&id)) {

@@ -23,8 +23,8 @@ async fn carry(mut client: TcpStream, route: ApiRoute) -> Result<()> {
         }
     };
     // A pipe cannot be half closed, so the first side to end ends both.
-    let ((mut from_client, mut to_client), (mut from_server, mut to_server)) =
-        (client.split(), tokio::io::split(server));
+    let (mut from_client, mut to_client) = client.split();
+    let (mut from_server, mut to_server) = tokio::io::split(server);
     tokio::select! {
         sent = tokio::io::copy(&mut from_client, &mut to_server) => sent?,
         received = tokio::io::copy(&mut from_server, &mut to_client) => received?,

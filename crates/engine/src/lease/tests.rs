@@ -85,7 +85,8 @@ fn name(text: &str) -> Name {
 }
 
 async fn take(behaviours: [Behaviour; 3]) -> Result<(Lease, Arc<Links>, Agents)> {
-    let (agents, nodes) = (Agents::default(), ["a", "b", "c"]);
+    let agents = Agents::default();
+    let nodes = ["a", "b", "c"];
     nodes.into_iter().zip(behaviours).for_each(|(node, behaviour)| agents.set(node, behaviour));
     let links = Arc::new(Links::new(Arc::new(agents.clone()), Duration::from_secs(3600)));
     let lease = Lease::new(holder("apply"), links.clone());

@@ -33,7 +33,8 @@ async fn survey_workloads(client: &Client, minor: u16) -> Result<Needs> {
 
 /// Reads all that a plan needs of the API. The workloads are read only while the level of Pod Security rises.
 pub(crate) async fn observe_api(run: &Run, server: &Server, observed: &Observed) -> Result<Api> {
-    let (cluster, mut api) = (run.cluster(), server.observe().await?);
+    let cluster = run.cluster();
+    let mut api = server.observe().await?;
     if pod_security::needs_survey(cluster, observed, &api) {
         api.namespaces.needs = survey_workloads(&server.client, cluster.spec.version.minor).await?;
     }

@@ -28,12 +28,13 @@ pub async fn observe_cluster(run: &Run) -> Result<Observed> {
     let mut observed = observe_machines(run).await?;
     if run.desired.orders.restore.is_some() {
         // A restore ignores what the old data says, so that no member is left out of the lease either.
-        (observed.api, observed.etcd) = (Err("it is being restored".into()), Err("it is being restored".into()));
+        observed.api = Err("it is being restored".into());
+        observed.etcd = Err("it is being restored".into());
     } else if observed.has_served() {
         let api = async { observe_api(run, &run.api_server(&observed).await?, &observed).await };
         let (api, etcd) = tokio::join!(api, observe_etcd(run, &observed));
-        (observed.api, observed.etcd) =
-            (api.map_err(|error| format!("{error:#}")), etcd.map_err(|error| format!("{error:#}")));
+        observed.api = api.map_err(|error| format!("{error:#}"));
+        observed.etcd = etcd.map_err(|error| format!("{error:#}"));
     }
     let mut arches: BTreeSet<Arch> =
         observed.nodes(run.cluster()).iter().map(|node| observed.arch(&node.name)).collect();

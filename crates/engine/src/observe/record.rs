@@ -31,7 +31,8 @@ pub(crate) async fn fetch_records<'a>(run: &Run, observed: &'a Observed) -> Vec<
 }
 
 pub(crate) async fn observe_record(run: &Run, observed: &mut Observed) -> Result<()> {
-    let (mut found, mut failure) = (Vec::new(), None);
+    let mut found = Vec::new();
+    let mut failure = None;
     for (node, answer) in fetch_records(run, observed).await {
         match answer {
             Ok(applied) => found.extend(applied),

@@ -79,8 +79,8 @@ impl Mandate {
     }
 
     pub(crate) async fn write(&self, client: &Client, secrets: &Secrets) -> Result<()> {
-        let (packed, tag) =
-            (gzip(&serde_json::to_vec(&secrets.sign(self)?)?)?, u32::from_be_bytes(kubestead_pki::random()));
+        let packed = gzip(&serde_json::to_vec(&secrets.sign(self)?)?)?;
+        let tag = u32::from_be_bytes(kubestead_pki::random());
         let others: Vec<String> =
             (1..packed.len().div_ceil(PART)).map(|number| format!("{FIRST}-{tag:x}-{number}")).collect();
         let names = [&[FIRST.to_owned()], others.as_slice()].concat();

@@ -24,7 +24,8 @@ pub fn agent(path: &Path) -> Result<Binary> {
 }
 
 fn foreign_agent(path: &Path, arch: Arch) -> Result<Binary> {
-    let (binary, header) = (agent(path)?, files::read_up_to(path, 19)?);
+    let binary = agent(path)?;
+    let header = files::read_up_to(path, 19)?;
     let machine = if arch == Arch::Arm64 { 0xb7 } else { 0x3e };
     ensure!(
         header.starts_with(b"\x7fELF") && header.get(18) == Some(&machine),

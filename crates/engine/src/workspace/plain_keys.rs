@@ -91,7 +91,8 @@ fn refusal(field: &str, name: &str, way_to_encrypt: &str) -> Refusal {
 
 /// Returns a refusal for each key or password file that git could commit in plain text.
 pub(super) fn refusals(workspace: &Workspace, desired: &Desired) -> Vec<Refusal> {
-    let (cluster, mut refusals) = (&workspace.file.cluster, Vec::new());
+    let cluster = &workspace.file.cluster;
+    let mut refusals = Vec::new();
     for (field, name) in candidates(cluster) {
         let path = workspace.resolve(name);
         if content(&path).is_some_and(|text| is_plain_secret(&field, &text)) && git::would_commit(&path) {

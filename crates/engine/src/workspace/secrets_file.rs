@@ -70,7 +70,9 @@ impl Workspace {
     /// Creates the secrets file, or replaces an earlier revision in it. Any other entries in the file are kept.
     pub fn write_secrets(&self, secrets: &Secrets, recipients: &[String]) -> Result<()> {
         ensure!(self.held.is_none(), Diagnostic::new("only the command line changes keys", "run `kubestead apply`"));
-        let (path, now, old) = (self.secrets_path(), Timestamp::now(), self.open_secrets()?);
+        let path = self.secrets_path();
+        let now = Timestamp::now();
+        let old = self.open_secrets()?;
         let Value::Object(mut content) = secrets.to_value() else { bail!("secrets are a map") };
         let Some(old) = old else {
             return caller::create(&path, sops::encrypt(&content, recipients, now)?, files::PUBLIC);
@@ -156,8 +158,8 @@ impl Workspace {
     /// Generates and writes new secrets, and returns them with their recipients. It never replaces an existing file,
     /// since new secrets descend from no earlier revision.
     pub fn generate_secrets(&self, desired: &Desired, ui: &dyn Ui) -> Result<(Secrets, Vec<String>)> {
-        let (recipients, mut secrets) =
-            (vec![self.own_recipient(ui)?], Secrets::generate(self.file.cluster.name(), Timestamp::now())?);
+        let recipients = vec![self.own_recipient(ui)?];
+        let mut secrets = Secrets::generate(self.file.cluster.name(), Timestamp::now())?;
         secrets.authorities.extend(named::own_authority(desired)?.map(|pair| (Authority::Kubernetes, vec![pair])));
         self.write_secrets(&secrets, &recipients).map(|()| (secrets, recipients))
     }

@@ -44,8 +44,8 @@ impl Unpacked {
     }
 
     pub fn require_etcd(&self, version: &str) -> Result<()> {
-        let (taken, series) =
-            (&self.contents.manifest.etcd, |version: &str| numbers(version).into_iter().take(2).collect::<Vec<_>>());
+        let taken = &self.contents.manifest.etcd;
+        let series = |version: &str| numbers(version).into_iter().take(2).collect::<Vec<_>>();
         let cause = format!("the backup is from etcd {taken}, and this source has {version}");
         ensure!(
             series(taken) <= series(version),

@@ -15,7 +15,8 @@ const EXTENSIONS: [&str; 3] = ["yml", "yaml", "json"];
 pub fn read(folder: &Path, kind: &str, name: &str, sealed: &mut Vec<String>) -> Result<Variables, Error> {
     let names = std::iter::once(name.to_owned()).chain(EXTENSIONS.map(|extension| format!("{name}.{extension}")));
     let first = names.map(|name| folder.join(kind).join(name)).find(|path| path.exists());
-    let (mut paths, mut variables) = (Vec::new(), Variables::new());
+    let mut paths = Vec::new();
+    let mut variables = Variables::new();
     if let Some(first) = first.filter(|_| !name.contains('/') && !name.trim_matches('.').is_empty()) {
         list(first, &mut BTreeSet::new(), &mut paths)?;
     }

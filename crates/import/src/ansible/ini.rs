@@ -10,10 +10,14 @@ use super::Inventory;
 use crate::source::scalar;
 
 pub fn read(text: &str, inventory: &mut Inventory) -> Result<(), Problem> {
-    let (mut group, mut section, mut end) = ("ungrouped", "hosts", 0);
-    let (mut declared, mut used) = (BTreeSet::from(["all", "ungrouped"]), Vec::new());
+    let mut group = "ungrouped";
+    let mut section = "hosts";
+    let mut end = 0;
+    let mut declared = BTreeSet::from(["all", "ungrouped"]);
+    let mut used = Vec::new();
     for line in text.split_inclusive('\n') {
-        let (span, line) = (end..end + line.len(), line.trim());
+        let span = end..end + line.len();
+        let line = line.trim();
         end = span.end;
         let wrong = |cause: &str, cure: &str| Diagnostic::new(cause, cure).at(span.clone());
         if line.is_empty() || line.starts_with(['#', ';']) {
@@ -67,7 +71,10 @@ pub fn read(text: &str, inventory: &mut Inventory) -> Result<(), Problem> {
 /// Splits a line into words as Python's `shlex` does. Unlike in a shell, a `#` within a word also starts a comment.
 /// Returns `None` if a quote is not closed or the line ends in a backslash.
 fn words(line: &str) -> Option<Vec<String>> {
-    let (mut words, mut word, mut quote, mut chars) = (Vec::new(), None::<String>, None, line.chars().peekable());
+    let mut words = Vec::new();
+    let mut word = None::<String>;
+    let mut quote = None;
+    let mut chars = line.chars().peekable();
     while let Some(c) = chars.next() {
         let kept = match (quote, c) {
             (None, '#') => break,

@@ -121,7 +121,8 @@ impl Inventory {
 
     /// Returns the given groups with all their ancestors, including `all`.
     fn lineage(&self, groups: &BTreeSet<String>) -> BTreeSet<String> {
-        let (mut found, mut next) = (BTreeSet::from(["all".to_owned()]), Vec::from_iter(groups));
+        let mut found = BTreeSet::from(["all".to_owned()]);
+        let mut next = Vec::from_iter(groups);
         while let Some(name) = next.pop() {
             if found.insert(name.clone()) {
                 next.extend(self.groups.get(name).into_iter().flat_map(|group| &group.parents));
@@ -177,7 +178,9 @@ impl Inventory {
     pub(crate) fn resolve(mut self, source: &Source) -> Result<Self, Error> {
         self.group("all");
         self.group("ungrouped");
-        let (mut hosts, mut sealed, mut filed) = (std::mem::take(&mut self.hosts), Vec::new(), BTreeMap::new());
+        let mut hosts = std::mem::take(&mut self.hosts);
+        let mut sealed = Vec::new();
+        let mut filed = BTreeMap::new();
         let mut priorities = BTreeMap::new();
         for (name, group) in &mut self.groups {
             let own = group.variables.remove("ansible_group_priority");

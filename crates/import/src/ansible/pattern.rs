@@ -32,7 +32,8 @@ pub fn expand(pattern: &str) -> Result<(Vec<String>, Option<&str>), Diagnostic> 
     if host.is_empty() || host.len() > MAX_LENGTH {
         return Err(not_a_host());
     }
-    let (mut names, mut rest) = (vec![String::new()], host);
+    let mut names = vec![String::new()];
+    let mut rest = host;
     while let Some((head, (bounds, tail))) =
         rest.split_once('[').and_then(|(head, rest)| Some((head, rest.split_once(']')?)))
     {

@@ -26,7 +26,8 @@ fn address(text: &str) -> Option<String> {
 /// Returns a unique node name for each host. A valid name is kept, and a domain name is cut to its first label.
 fn names(hosts: &[&Host], draft: &mut Draft) -> Vec<String> {
     let is_valid = |name: &String| name.parse::<Name>().is_ok_and(|name| name.is_label());
-    let (mut taken, mut changes) = (hosts.iter().map(|host| host.name.clone()).filter(is_valid).collect(), Vec::new());
+    let mut taken = hosts.iter().map(|host| host.name.clone()).filter(is_valid).collect();
+    let mut changes = Vec::new();
     let name = |Host { name, .. }: &&Host| {
         if is_valid(name) {
             return name.clone();
@@ -45,7 +46,9 @@ fn names(hosts: &[&Host], draft: &mut Draft) -> Vec<String> {
 
 /// Returns the entries for the cluster file's `hosts:`. SSH settings that all hosts share go to the provider instead.
 pub fn entries(hosts: &[&Host], reader: &mut Reader, draft: &mut Draft) -> Result<Vec<Value>, Problem> {
-    let (mut logins, mut privates, mut entries) = (BTreeSet::new(), BTreeSet::new(), Vec::new());
+    let mut logins = BTreeSet::new();
+    let mut privates = BTreeSet::new();
+    let mut entries = Vec::new();
     for (host, name) in hosts.iter().zip(names(hosts, draft)) {
         let address =
             reader.parsed(host, &["ansible_host", "ansible_ssh_host"], "a host", address).unwrap_or(host.name.clone());

@@ -66,7 +66,8 @@ pub fn draft(source: &Source, options: &Options) -> Result<Draft, Error> {
 }
 
 fn begin(source: &Source, options: &Options, members: &[&Host], reader: &mut Reader) -> Draft {
-    let (domain, release) = (reader.shared(members, "cluster_name"), reader.shared(members, "kube_version"));
+    let domain = reader.shared(members, "cluster_name");
+    let release = reader.shared(members, "kube_version");
     let domain = domain.as_ref().map(reader::text).filter(|domain| *domain != layout::CLUSTER_DOMAIN);
     let folder = std::path::absolute(&source.path).ok();
     let folder = folder.as_ref().and_then(|path| path.parent()?.file_name()?.to_str());

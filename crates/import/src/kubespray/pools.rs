@@ -88,7 +88,8 @@ pub fn carry(inventory: &Inventory, workers: &[&Host], entries: Vec<Value>, read
     let mut pools = Vec::from_iter(alike);
     // Pools that are named by a `pool_` group come first, so that no other pool takes their names.
     pools.sort_by_key(|(traits, places)| (traits.name.is_none(), places.first().copied().unwrap_or(usize::MAX)));
-    let (mut taken, mut blocks) = (BTreeSet::from([CONTROL_PLANE_GROUP.to_owned()]), Vec::new());
+    let mut taken = BTreeSet::from([CONTROL_PLANE_GROUP.to_owned()]);
+    let mut blocks = Vec::new();
     for (index, (traits, places)) in pools.into_iter().enumerate() {
         let exact =
             groups.iter().find(|(group, own)| **own == places && !ROLES.contains(group)).map(|(group, _)| *group);

@@ -130,8 +130,10 @@ fn flags(key: &str, component: &str, given: &Value, draft: &mut Draft) {
 
 /// Carries over the address and the name of the user's own load balancer in front of the API servers.
 fn api_address(hosts: &[&Host], reader: &mut Reader, draft: &mut Draft) {
-    let (key, name_key) = ("loadbalancer_apiserver", "apiserver_loadbalancer_domain_name");
-    let (balancer, name) = (reader.shared(hosts, key), reader.shared(hosts, name_key));
+    let key = "loadbalancer_apiserver";
+    let name_key = "apiserver_loadbalancer_domain_name";
+    let balancer = reader.shared(hosts, key);
+    let name = reader.shared(hosts, name_key);
     let Some(balancer) = balancer else {
         return name.into_iter().for_each(|name| draft.offer(name_key, "api.names", [name]));
     };

@@ -64,7 +64,8 @@ impl<'a> Block<'a> {
     }
 
     pub fn number(&mut self, key: &str) -> Result<Option<u16>, Problem> {
-        let (cause, cure) = ("is not a whole number in range", "write one from 0 to 65535");
+        let cause = "is not a whole number in range";
+        let cure = "write one from 0 to 65535";
         let whole = |number: f64| Some(number as u16).filter(|whole| f64::from(*whole) == number);
         self.parsed(key, cause, cure)?
             .map(|number| whole(number).ok_or_else(|| self.wrong(key, cause, cure)))

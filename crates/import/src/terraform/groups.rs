@@ -47,7 +47,8 @@ impl Group {
         }
         let classes =
             block.texts("component_classes")?.ok_or_else(|| block.missing("component_classes", "[\"node\"]"))?;
-        let (is_control_plane, is_node) = (classes.contains(&"controlplane"), classes.contains(&"node"));
+        let is_control_plane = classes.contains(&"controlplane");
+        let is_node = classes.contains(&"node");
         if classes.is_empty() || classes.len() > usize::from(is_control_plane) + usize::from(is_node) {
             let left = if is_control_plane || is_node { "the other classes are" } else { "this group is" };
             draft.note(
@@ -93,7 +94,8 @@ fn fill(
     let own: Vec<_> = groups.iter().flat_map(|group| &group.ids).map(|id| id.parse::<u32>().unwrap_or(0)).collect();
     let counted: Vec<_> = (1..=own.len() as u32).collect();
     let is_usable = !own.contains(&0) && BTreeSet::from_iter(&own).len() == own.len();
-    let (ids, first) = (if is_usable { &own } else { &counted }, &groups[0]);
+    let ids = if is_usable { &own } else { &counted };
+    let first = &groups[0];
     if !is_usable {
         draft.note(
             &first.setting,
@@ -122,7 +124,8 @@ pub fn carry(
     image: Option<&str>,
     draft: &mut Draft,
 ) -> Result<Vec<(String, String)>, Problem> {
-    let (mut groups, setting) = (Vec::<Group>::new(), cluster.path("machine_groups"));
+    let mut groups = Vec::<Group>::new();
+    let setting = cluster.path("machine_groups");
     for mut block in cluster.blocks("machine_groups")? {
         if block.text("group_name")?.is_some_and(|name| groups.iter().any(|group| group.name == name)) {
             return Err(block.wrong("group_name", "is that of an earlier group", "give each group its own"));
@@ -137,7 +140,9 @@ pub fn carry(
             "give a group of machines the class \"controlplane\"",
         ));
     }
-    let (mut room, mut control_plane_nodes, mut pools) = (control_plane_size(asked), Vec::new(), Vec::new());
+    let mut room = control_plane_size(asked);
+    let mut control_plane_nodes = Vec::new();
+    let mut pools = Vec::new();
     for mut group in groups.into_iter().filter(|group| group.is_control_plane || group.is_node) {
         if group.is_control_plane {
             let ids: Vec<_> = group.ids.drain(..room.min(group.ids.len())).collect();
@@ -173,9 +178,11 @@ pub fn carry(
         control_plane["runWorkloads"] = runs_workloads.into();
     }
     draft.spec["controlPlane"] = control_plane;
-    let (mut taken, mut blocks) = (BTreeSet::from([CONTROL_PLANE_GROUP.to_owned()]), Vec::new());
+    let mut taken = BTreeSet::from([CONTROL_PLANE_GROUP.to_owned()]);
+    let mut blocks = Vec::new();
     for (index, group) in pools.iter().enumerate() {
-        let (name, path) = (unique(&mend(&group.name, "workers"), &mut taken), format!("pools.{index}"));
+        let name = unique(&mend(&group.name, "workers"), &mut taken);
+        let path = format!("pools.{index}");
         if name != group.name {
             draft.note(format!("{}.group_name", group.setting), format!("no pool can have this name, so it is {name}"));
         }

@@ -10,7 +10,8 @@ use crate::source::scalar;
 
 pub fn parse(text: &str) -> Result<Node, Problem> {
     let body = hcl_edit::parser::parse_body(text).map_err(|error| {
-        let (at, cure) = (error.location().offset(), "check the brackets, quotes and commas from here on");
+        let at = error.location().offset();
+        let cure = "check the brackets, quotes and commas from here on";
         Diagnostic::new(format!("this is not valid HCL: {}", error.message()), cure).at(at..at)
     })?;
     let entry = |structure: &Structure| match structure {

@@ -115,7 +115,8 @@ fn port(name: Option<&str>, listen: u16, destination: u16) -> Value {
 }
 
 fn balancer(cluster: &mut Block<'_>, draft: &mut Draft) -> Result<(), Problem> {
-    let (listed, setting) = (cluster.blocks("load_balancer_ports")?, cluster.path("load_balancer_ports"));
+    let listed = cluster.blocks("load_balancer_ports")?;
+    let setting = cluster.path("load_balancer_ports");
     if !cluster.flag("load_balancer")?.unwrap_or(!listed.is_empty()) {
         if !listed.is_empty() {
             draft.note(setting, "left out, since load_balancer is false");
@@ -129,7 +130,8 @@ fn balancer(cluster: &mut Block<'_>, draft: &mut Draft) -> Result<(), Problem> {
     draft.spec["loadBalancer"] = json!({"ports": []});
     let mut unlisted = PORTS.to_vec();
     for mut own in listed {
-        let (name, listen) = (own.text("name")?, own.number("listen")?.ok_or_else(|| own.missing("listen", "443"))?);
+        let name = own.text("name")?;
+        let listen = own.number("listen")?.ok_or_else(|| own.missing("listen", "443"))?;
         let usual = PORTS.iter().find(|usual| usual.1 == listen).map_or(listen, |usual| usual.2);
         let destination = own.number("destination")?.unwrap_or(usual);
         let mut entry = port(name.as_deref(), listen, destination);
@@ -157,8 +159,10 @@ fn balancer(cluster: &mut Block<'_>, draft: &mut Draft) -> Result<(), Problem> {
 }
 
 fn dns(top: &mut Block<'_>, environment: &str, draft: &mut Draft) -> Result<(), Problem> {
-    let (zone, subs) = (top.text("root_domain")?, top.texts("sub_domains")?.unwrap_or_default());
-    let (spf, environment) = (top.flag("create_spf_record")?.unwrap_or(false), environment.to_lowercase());
+    let zone = top.text("root_domain")?;
+    let subs = top.texts("sub_domains")?.unwrap_or_default();
+    let spf = top.flag("create_spf_record")?.unwrap_or(false);
+    let environment = environment.to_lowercase();
     let Some(zone) = zone.as_ref().filter(|_| !subs.is_empty()) else {
         let given = [("root_domain", zone.is_some()), ("sub_domains", !subs.is_empty()), ("create_spf_record", spf)];
         for (key, _) in given.into_iter().filter(|(_, given)| *given) {

@@ -95,8 +95,9 @@ fn a_port_is_carried_where_the_cloud_can() {
         let groups = [group("a", 1, "controlplane")];
         variables(json!({"cloud": cloud, "load_balancer_ports": ports, "machine_groups": groups}), &Options::default())
     };
-    let (hetzner, aws, https) =
-        (on("hetzner"), on("aws"), json!({"name": "https", "listen": 443, "destination": 30443}));
+    let hetzner = on("hetzner");
+    let aws = on("aws");
+    let https = json!({"name": "https", "listen": 443, "destination": 30443});
     assert_eq!(hetzner.cluster["spec"]["loadBalancer"], json!({"ports": [https]}));
     reports(&hetzner, &["ports[1]: left out, since Hetzner's balancers carry no UDP", "plain TCP", "port 80 to 8080"]);
     assert_eq!(aws.cluster["spec"]["loadBalancer"]["ports"][1], json!({"listen": 53, "protocol": "udp"}));

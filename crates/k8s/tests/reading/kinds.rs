@@ -152,7 +152,8 @@ fn a_policy_has_its_peers_and_ports() {
     let NetworkPolicy { spec, .. } = read(&served("network-policy"));
     assert_eq!(spec.policy_types, [PolicyType::Ingress, PolicyType::Egress]);
     assert_eq!(spec.pod_selector.match_expressions[0].operator, Operator::NotIn);
-    let (ingress, egress) = (&spec.ingress[0], &spec.egress[0]);
+    let ingress = &spec.ingress[0];
+    let egress = &spec.egress[0];
     assert_eq!(ingress.from[0].namespace_selector, Some(LabelSelector::default()));
     assert_eq!(ingress.from[0].pod_selector.as_ref().unwrap().match_labels["app"], "web");
     assert_eq!(ingress.ports[0].port, Some(IntOrString::String("sql".into())));

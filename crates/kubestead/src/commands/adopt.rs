@@ -11,8 +11,8 @@ use crate::output;
 
 impl Cli<'_> {
     pub(super) async fn adopt(&self, options: Adopt) -> Result<()> {
-        let (Adopt { plan, from, name, user, port, key_file, config_file, source }, path) =
-            (options, &self.global.file);
+        let Adopt { plan, from, name, user, port, key_file, config_file, source } = options;
+        let path = &self.global.file;
         if let Some(address) = from {
             let ssh = Ssh { user, port, key_file, config_file, ..Ssh::default() };
             let from = Discovery { name, address, ssh, source: source.into() };

@@ -37,8 +37,8 @@ impl Cli<'_> {
             Backup::Create { to } => {
                 to.iter().try_for_each(|path| self.may_write(path))?;
                 let (node, made) = create_backup(&run, to.as_deref()).await?;
-                let (name, here) =
-                    (made.file.name(), to.iter().map(|path| format!(" and in {}", path.display())).collect::<String>());
+                let name = made.file.name();
+                let here = to.iter().map(|path| format!(" and in {}", path.display())).collect::<String>();
                 self.print(
                     &json!({"name": name, "node": node, "file": to, "size": made.file.size, "takenAt": made.file.taken_at}),
                     &format!("Took {name}, {}. It is on {node}{here}.", size(made.file.size)),
@@ -63,9 +63,10 @@ impl Cli<'_> {
             }
             Backup::Verify { backup } => {
                 let found = verify_backup(&run, &backup).await?;
-                let (objects, secrets) =
-                    (count(found.objects as usize, "object"), count(found.secrets as usize, "Secret"));
-                let (cluster, manifest) = (&found.cluster, &found.manifest);
+                let objects = count(found.objects as usize, "object");
+                let secrets = count(found.secrets as usize, "Secret");
+                let cluster = &found.cluster;
+                let manifest = &found.manifest;
                 self.print(
                     &found,
                     &format!(
@@ -103,8 +104,8 @@ impl Cli<'_> {
             Etcd::Rebuild { node } => self.apply(Orders { rebuild: [node].into(), ..Orders::default() }).await,
             Etcd::Recover { forget, consent } => {
                 let orders = Orders { forget: forget.into_iter().collect(), ..consent.into() };
-                let (mut engine, question) =
-                    (self.engine()?, "Give up what only the lost members had, and go on from the survivors?");
+                let mut engine = self.engine()?;
+                let question = "Give up what only the lost members had, and go on from the survivors?";
                 let steps = recover_quorum(&mut engine, orders, || self.terminal.confirm(question)).await?;
                 self.served(&engine, &steps)
             }

@@ -29,7 +29,8 @@ fn ignore_secrets(path: &Path) -> Result<()> {
 
 impl Cli<'_> {
     pub(super) fn init(&self, name: &Name, source: SourceChoice, offline: bool) -> Result<()> {
-        let (path, shown) = (&self.global.file, self.global.file.display());
+        let path = &self.global.file;
+        let shown = self.global.file.display();
         if path.symlink_metadata().is_ok() {
             bail!(BadInput::new(format!("{shown} exists already"), "edit it, or name another file with -f"));
         }

@@ -65,7 +65,8 @@ impl Cli<'_> {
     }
 
     pub(super) async fn secrets(&self, command: Secrets) -> Result<()> {
-        let (run, ask) = (self.open()?, |question| move || self.terminal.confirm(question));
+        let run = self.open()?;
+        let ask = |question| move || self.terminal.confirm(question);
         let (changed, text) = match command {
             Secrets::Recipients => {
                 let recipients = run.recipients()?;

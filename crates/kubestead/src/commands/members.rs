@@ -28,7 +28,8 @@ impl Cli<'_> {
     }
 
     pub(super) async fn token(&self, command: TokenCommand) -> Result<()> {
-        let (run, ends) = (self.open()?, |token: &Token| token.expires.map_or("never".into(), |at| at.to_string()));
+        let run = self.open()?;
+        let ends = |token: &Token| token.expires.map_or("never".into(), |at| at.to_string());
         match command {
             TokenCommand::Create { pool, .. } if run.cluster().is_pulled() => {
                 let (token, file) = pull_token(&run, &pool)?;

@@ -149,7 +149,8 @@ impl Cli<'_> {
                 return handover::run(kubectl(&run, &arguments).await?).await;
             }
             ClusterCommand::Exec { node, command } => {
-                let (run, terminal) = (self.open()?, std::io::stdin().is_terminal() && std::io::stdout().is_terminal());
+                let run = self.open()?;
+                let terminal = std::io::stdin().is_terminal() && std::io::stdout().is_terminal();
                 return handover::run(exec(&run, &node, &command, terminal).await?).await;
             }
             ClusterCommand::Logs { node, component, lines, follow } => {
@@ -192,7 +193,8 @@ impl Cli<'_> {
         let file = self.file();
         let loaded = read_cluster(&file)?;
         loaded.warnings.iter().for_each(|warning| self.terminal.event(Event::Warning(warning)));
-        let (cluster, nodes) = (&loaded.cluster, loaded.cluster.nodes());
+        let cluster = &loaded.cluster;
+        let nodes = loaded.cluster.nodes();
         let control_plane_nodes = nodes.iter().filter(|node| node.is_control_plane()).count();
         let size = format!(
             "{} and {}",
@@ -229,7 +231,8 @@ impl Cli<'_> {
     async fn apply_timed(&self, orders: Orders) -> Result<()> {
         let mut engine = self.engine()?;
         let steps = engine.apply(orders).await;
-        let (path, requests) = (self.terminal.critical_path(), kubestead_engine::api_requests());
+        let path = self.terminal.critical_path();
+        let requests = kubestead_engine::api_requests();
         self.terminal.clear();
         match steps {
             Ok(steps) if self.global.output == Format::Json => {
@@ -243,7 +246,8 @@ impl Cli<'_> {
     }
 
     fn served(&self, engine: &Engine, steps: &[Step]) -> Result<()> {
-        let (cluster, seconds) = (engine.cluster(), self.terminal.elapsed().as_secs_f64());
+        let cluster = engine.cluster();
+        let seconds = self.terminal.elapsed().as_secs_f64();
         let work = if steps.is_empty() {
             "No steps".into()
         } else {
@@ -269,7 +273,9 @@ impl Cli<'_> {
         let run = self.open()?;
         self.may_write(to)?;
         let bundled = write_bundle(&run, to, options).await?;
-        let (images, size, hash) = (count(bundled.images.len(), "image"), bundled.file.size >> 20, bundled.file.sha256);
+        let images = count(bundled.images.len(), "image");
+        let size = bundled.file.size >> 20;
+        let hash = bundled.file.sha256;
         self.print(&bundled, &format!("Wrote {} with {images}: {size} MiB, SHA-256 {hash}.", to.display()))
     }
 

@@ -116,7 +116,8 @@ fn summary(plan: &Plan) -> String {
         [Disruption::Restart, Disruption::Pods, Disruption::Drain, Disruption::Destroy].map(with);
     let of_addons =
         |disruption| plan.shown().filter(|step| step.addon().is_some() && step.disruption >= disruption).count();
-    let (deleting, losing) = (of_addons(Disruption::Delete), of_addons(Disruption::Destroy));
+    let deleting = of_addons(Disruption::Delete);
+    let losing = of_addons(Disruption::Destroy);
     let volumes = plan.shown().filter(|step| step.action() == Action::DeleteVolume).count();
     let addresses =
         plan.shown().flat_map(|step| &step.changes).filter(|change| change.setting == Setting::PublicAddress).count();
@@ -185,8 +186,8 @@ pub fn diagnosis(findings: &[Finding], problems: usize, bundle: Option<&Path>) -
     let line = |finding: &Finding| {
         format!("{}: {finding}\n", if finding.severity == Severity::Problem { "problem" } else { "warning" })
     };
-    let (lines, warnings) =
-        (findings.iter().map(line).collect::<String>(), count(findings.len() - problems, "warning"));
+    let lines = findings.iter().map(line).collect::<String>();
+    let warnings = count(findings.len() - problems, "warning");
     let written =
         bundle.map(|path| format!(" Wrote the support bundle {}. Read it before you share it.", path.display()));
     format!("{lines}Found {} and {warnings}.{}", count(problems, "problem"), written.unwrap_or_default())

@@ -43,8 +43,8 @@ fn certificates(entries: &[CertificateEntry]) -> Vec<String> {
 
 fn nodes(nodes: &[NodeStatus]) -> Vec<String> {
     let row = |node: &NodeStatus| {
-        let (address, version) =
-            (node.address.map(|address| address.to_string()), node.version.map(|version| version.to_string()));
+        let address = node.address.map(|address| address.to_string());
+        let version = node.version.map(|version| version.to_string());
         let role = format!("{}{}", node.role, if node.joined { ", joined" } else { "" });
         let state = format!(
             "{}{}",

@@ -24,7 +24,9 @@ async fn real_s3_keeps_a_file_of_several_parts_and_names_a_wrong_key() {
     s3::make_bucket(&endpoint);
     let bucket = |folder: &str, password: &str| {
         let login = Login { username: s3::LOGIN[0].into(), password: Secret::new(password) };
-        let (endpoint, bucket, region) = (endpoint.clone(), s3::BUCKET.into(), "us-east-1".into());
+        let endpoint = endpoint.clone();
+        let bucket = s3::BUCKET.into();
+        let region = "us-east-1".into();
         Bucket::new(&BucketSpec {
             endpoint,
             bucket,
@@ -37,11 +39,10 @@ async fn real_s3_keeps_a_file_of_several_parts_and_names_a_wrong_key() {
         .unwrap()
     };
 
-    let (ours, key) = (bucket("a/demo/", s3::LOGIN[1]), "one/20260102T030405Z-manual.tar.gz.age");
-    let (content, [sent, back]) = (
-        (0..1_700_000u64).flat_map(u64::to_le_bytes).collect::<Vec<u8>>(),
-        ["sent", "back"].map(|name| folder.path().join(name)),
-    );
+    let ours = bucket("a/demo/", s3::LOGIN[1]);
+    let key = "one/20260102T030405Z-manual.tar.gz.age";
+    let content = (0..1_700_000u64).flat_map(u64::to_le_bytes).collect::<Vec<u8>>();
+    let [sent, back] = ["sent", "back"].map(|name| folder.path().join(name));
     fs::write(&sent, &content).unwrap();
     ours.put(key, &File::open(&sent).unwrap()).await.unwrap();
     ours.put("one/notes.txt", &File::open(folder.path().join("log")).unwrap()).await.unwrap();

@@ -35,7 +35,8 @@ fn a_bundle_is_the_same_each_time_and_replaces_no_file_unasked() {
 #[tokio::test]
 async fn a_bundle_that_is_damaged_cut_short_or_for_another_version_is_refused() {
     let mut user = user_with_bundle();
-    let (path, cache) = (user.path("site.bundle"), Cache::at(user.path("site-cache")));
+    let path = user.path("site.bundle");
+    let cache = Cache::at(user.path("site-cache"));
     let from = Artifacts { source: Source::Bundle, path: Some(path.display().to_string()), ..Artifacts::default() };
     let resolve = async |version: &str| {
         cache.resolve(&from, version.parse().unwrap(), Arch::OURS).await.map_err(|error| error.to_string())

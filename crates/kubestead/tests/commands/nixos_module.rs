@@ -29,7 +29,8 @@ fn real_nix_gives_each_role_a_valid_file_and_only_its_own_credentials() {
         ),
         (&several, r#""--secrets=/run/s %%" "--kubeconfig-group=kubestead""#, false),
     ] {
-        let (system, user) = (system(given).json(), Cluster::new(env!("CARGO_BIN_EXE_kubestead"), json!({})));
+        let system = system(given).json();
+        let user = Cluster::new(env!("CARGO_BIN_EXE_kubestead"), json!({}));
         user.write("cluster.yaml", file(&system, "/etc/kubestead/cluster.yaml"));
         let spec = user.run(&["validate", "-o", "json"]).json()["spec"].take();
         assert_eq!(spec["controlPlane"]["runWorkloads"], runs_pods);

@@ -104,7 +104,8 @@ fn saved_backups_are_found_by_name_and_one_with_foreign_keys_is_not_restored() {
     let project = project(json!({}));
     let user = &project.cluster;
     let generate = || Secrets::generate(&user.name.parse().unwrap(), Timestamp::now()).unwrap();
-    let (key, mut keyring) = (Keyring::generate(), Keyring::default());
+    let key = Keyring::generate();
+    let mut keyring = Keyring::default();
     keyring.add(key.expose().as_bytes()).unwrap();
     let recipients = [keyring.recipient().unwrap()];
     let sealed = sops::encrypt(generate().to_value().as_object().unwrap(), &recipients, Timestamp::now()).unwrap();

@@ -19,7 +19,9 @@ fn shell(user: &Cluster, script: &str) -> Output {
 
 /// Gives a folder an age key and the secrets of a cluster.
 fn make_secrets(user: &Cluster) -> Secrets {
-    let (key, mut keyring, now) = (Keyring::generate(), Keyring::default(), jiff::Timestamp::now());
+    let key = Keyring::generate();
+    let mut keyring = Keyring::default();
+    let now = jiff::Timestamp::now();
     keyring.add(key.expose().as_bytes()).unwrap();
     user.write("age.key", key.expose());
     let secrets = Secrets::generate(&user.name.parse().unwrap(), now).unwrap();
@@ -193,7 +195,8 @@ fn a_merge_never_replaces_the_entry_of_another_cluster_with_the_same_name() {
     second.edit(json!({"api": {"address": "two.test"}}));
     second.environment.insert("KUBECONFIG", first.path("user-kubeconfig"));
     make_secrets(&first);
-    let (usual, id) = (format!("kubestead-{}", first.name), make_secrets(&second).cluster_id);
+    let usual = format!("kubestead-{}", first.name);
+    let id = make_secrets(&second).cluster_id;
     let distinct = format!("{usual}-{}", id.short());
     for (user, context) in [(&first, &usual), (&second, &distinct), (&second, &distinct), (&first, &usual)] {
         assert_eq!(user.run(&["kubeconfig", "--merge", "-o", "json"]).json()["context"], *context);

@@ -17,10 +17,8 @@ struct Fixture {
 
 impl Fixture {
     fn new() -> Self {
-        let (mirror, folder) = (
-            Mirror::with_release("1.34.3", "3.6.5", |name| format!("the program {name}").into()),
-            tempfile::tempdir().unwrap(),
-        );
+        let mirror = Mirror::with_release("1.34.3", "3.6.5", |name| format!("the program {name}").into());
+        let folder = tempfile::tempdir().unwrap();
         Self {
             from: Artifacts { mirror: Some(mirror.url.clone()), ..Artifacts::default() },
             cache: Cache::at(folder.path().join("cache")),

@@ -42,7 +42,8 @@ enum Edit {
 }
 
 fn edit() -> impl Strategy<Value = Edit> {
-    let (at, piece) = (any::<Index>, || select(PIECES.split('|').collect::<Vec<_>>()));
+    let at = any::<Index>;
+    let piece = || select(PIECES.split('|').collect::<Vec<_>>());
     prop_oneof![
         3 => (at(), 0..4_usize, piece()).prop_map(|(at, length, piece)| Edit::Splice(at, length, piece)),
         1 => (at(), any::<u8>()).prop_map(|(at, byte)| Edit::Byte(at, byte)),
@@ -82,10 +83,10 @@ fn damage(mut bytes: Vec<u8>, edits: &[Edit]) -> Vec<u8> {
 /// `parse` gets a sample's number and its damaged bytes, and says whether it took them. Some must go each way.
 fn fuzz(cases: u32, samples: &[Vec<u8>], parse: impl Fn(usize, &[u8]) -> bool) {
     let number = |name: &str| std::env::var(name).ok().map(|text| text.parse::<u32>().unwrap());
-    let (cases, rng_seed) =
-        (number("FUZZ_CASES").unwrap_or(cases), RngSeed::Fixed(number("FUZZ_SEED").unwrap_or(1).into()));
-    let (mut runner, taken) =
-        (TestRunner::new(Config { cases, rng_seed, failure_persistence: None, ..Config::default() }), Cell::new(0));
+    let cases = number("FUZZ_CASES").unwrap_or(cases);
+    let rng_seed = RngSeed::Fixed(number("FUZZ_SEED").unwrap_or(1).into());
+    let mut runner = TestRunner::new(Config { cases, rng_seed, failure_persistence: None, ..Config::default() });
+    let taken = Cell::new(0);
     let outcome = runner.run(&(0..samples.len(), prop::collection::vec(edit(), 1..4)), |(sample, edits)| {
         taken.update(|taken| taken + u32::from(parse(sample, &damage(samples[sample].clone(), &edits))));
         Ok(())
@@ -138,7 +139,9 @@ fn a_lock_is_refused_or_can_be_written_again() {
 
 #[test]
 fn a_sops_file_gives_the_very_secrets_or_none() {
-    let (fixture, keyring, secrets) = (newest(), newest().keyring(), newest().secrets());
+    let fixture = newest();
+    let keyring = newest().keyring();
+    let secrets = newest().secrets();
     fuzz(400, &[fixture.read("secrets.sops.yaml")], |_, bytes| {
         let Ok(Ok(root)) = yaml::decode(bytes).map(|text| yaml::parse(&text)) else { return false };
         let opened = sops::decrypt(&root, &keyring).map_err(|error| error.to_string());
@@ -168,17 +171,22 @@ fn an_import_is_refused_or_gives_a_file_that_loads() {
 /// The cipher would refuse all damage from outside, so it is done within: anyone can encrypt for a public key.
 #[test]
 fn a_backup_is_refused_or_has_all_its_parts() {
-    let (fixture, keyring, mut snapshot) = (newest(), newest().keyring(), tempfile::tempfile().unwrap());
+    let fixture = newest();
+    let keyring = newest().keyring();
+    let mut snapshot = tempfile::tempfile().unwrap();
     let (mut whole, _) =
         Contents::read("", fixture.read("saved.backup").as_slice(), &keyring, std::io::sink()).unwrap();
-    (whole.secrets, whole.lock) = (kubestead_spec::Secret::new("{}"), String::new());
+    whole.secrets = kubestead_spec::Secret::new("{}");
+    whole.lock = String::new();
     snapshot.write_all(b"data").and_then(|()| std::io::Seek::rewind(&mut snapshot)).unwrap();
-    let (mut sealed, mut tar) = (Vec::new(), Vec::new());
+    let mut sealed = Vec::new();
+    let mut tar = Vec::new();
     whole.write(&snapshot, &mut sealed).unwrap();
     GzDecoder::new(keyring.open(sealed.as_slice()).unwrap()).read_to_end(&mut tar).unwrap();
 
     fuzz(300, &[tar, sealed], |sample, bytes| {
-        let (mut file, mut snapshot) = (bytes.to_vec(), Vec::new());
+        let mut file = bytes.to_vec();
+        let mut snapshot = Vec::new();
         if sample == 0 {
             let sealing = sops::encryptor(&whole.manifest.recipients).unwrap().wrap_output(Vec::new()).unwrap();
             let mut packing = GzEncoder::new(sealing, flate2::Compression::fast());
@@ -194,9 +202,11 @@ fn a_backup_is_refused_or_has_all_its_parts() {
 #[test]
 fn an_agent_answers_or_hangs_up_and_keeps_its_records() {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    let (root, secrets) = (newest().node(), newest().secrets());
+    let root = newest().node();
+    let secrets = newest().secrets();
     let agent = Agent::open(Root(root.path().into()), 0).unwrap();
-    let (roster, generation) = (agent.roster().unwrap(), agent.generation().unwrap());
+    let roster = agent.roster().unwrap();
+    let generation = agent.generation().unwrap();
     let artifact = Root(root.path().into()).store().add(&"tool".parse().unwrap(), &b"content"[..]).unwrap();
     let piece = json!({"name": "tool", "artifact": artifact, "offset": 3});
     let holder =
@@ -222,8 +232,9 @@ fn an_agent_answers_or_hangs_up_and_keeps_its_records() {
     fuzz(1000, &samples, |sample, bytes| {
         let sent = if sample < texts.len() { frame(bytes) } else { bytes.into() };
         let exchange = async {
-            let ((mut ours, theirs), (reader, mut replay), mut answer) =
-                (tokio::io::duplex(1 << 20), tokio::io::duplex(1 << 20), Vec::new());
+            let (mut ours, theirs) = tokio::io::duplex(1 << 20);
+            let (reader, mut replay) = tokio::io::duplex(1 << 20);
+            let mut answer = Vec::new();
             ours.write_all(&sent).await.and(ours.shutdown().await).unwrap();
             session(agent.clone(), theirs, Caller::Root).await;
             ours.read_to_end(&mut answer)

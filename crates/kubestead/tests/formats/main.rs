@@ -88,7 +88,9 @@ fn cluster_files_mean_what_they_did() {
 #[test]
 fn the_secrets_the_lock_and_the_backup_open_and_agree() {
     for fixture in fixtures() {
-        let (secrets, lock, mut snapshot) = (fixture.secrets(), fixture.read("cluster.lock"), Vec::new());
+        let secrets = fixture.secrets();
+        let lock = fixture.read("cluster.lock");
+        let mut snapshot = Vec::new();
         let (backup, _) =
             Contents::read("", fixture.read("saved.backup").as_slice(), &fixture.keyring(), &mut snapshot).unwrap();
         let stored: Value = serde_json::from_str(backup.secrets.expose()).unwrap();
@@ -114,10 +116,13 @@ fn the_secrets_the_lock_and_the_backup_open_and_agree() {
 #[tokio::test]
 async fn an_agent_goes_on_from_a_nodes_records() {
     for fixture in fixtures() {
-        let (root, secrets, (ours, theirs)) = (fixture.node(), fixture.secrets(), tokio::io::duplex(1 << 16));
+        let root = fixture.node();
+        let secrets = fixture.secrets();
+        let (ours, theirs) = tokio::io::duplex(1 << 16);
         let agent = Agent::open(Root(root.path().into()), 0).unwrap();
         tokio::spawn(session(agent.clone(), theirs, Caller::Root));
-        let (mut channel, ask) = (Channel::open(ours).await.unwrap(), Request::Report { since: Some(u64::MAX) });
+        let mut channel = Channel::open(ours).await.unwrap();
+        let ask = Request::Report { since: Some(u64::MAX) };
         let Ok((Response::Report(report), _)) = channel.call(&ask, &[], Duration::from_secs(60)).await else {
             panic!()
         };
@@ -130,7 +135,8 @@ async fn an_agent_goes_on_from_a_nodes_records() {
         let lock = Lock::parse("", &fixture.read("cluster.lock")).unwrap();
         let revision = applied.and_then(|applied| applied.revision);
         assert_eq!(revision.map(|revision| revision.id), lock.revision.map(|basis| basis.id));
-        let (roster, generation) = (agent.roster().unwrap(), agent.generation().unwrap());
+        let roster = agent.roster().unwrap();
+        let generation = agent.generation().unwrap();
         assert_eq!(agent.cluster_id(), Some(secrets.cluster_id));
         assert!(roster.members.len() == 2 && roster.members[&generation.spec.name].is(&report.identity));
         // The key for WireGuard is derived, and the other nodes know it from the roster.

@@ -75,7 +75,8 @@ impl<'a> Compiler<'a> {
     }
 
     fn peer(&mut self, peer: &'a Peer, namespace: &'a str, direction: Direction) -> Vec<Match> {
-        let (Self { scope, directory, text, selections, .. }, (_, end)) = (self, direction.ends());
+        let Self { scope, directory, text, selections, .. } = self;
+        let (_, end) = direction.ends();
         let on = |family: Family, what: &str| (Some(family), format!("{} {end} {what} ", family.header()));
         match peer {
             Peer::Pods { namespaces, pods } => {
@@ -91,9 +92,9 @@ impl<'a> Compiler<'a> {
                 sets.iter().map(|(family, set)| on(*family, set)).collect()
             }
             Peer::Block { range, except } => {
-                let (family, covers) = (Family::of(range.addr()), |address: &IpAddr| {
-                    range.contains(address) && !except.iter().any(|hole| hole.contains(address))
-                });
+                let family = Family::of(range.addr());
+                let covers =
+                    |address: &IpAddr| range.contains(address) && !except.iter().any(|hole| hole.contains(address));
                 // The exceptions go in one set, because a rule can hold only a limited number of tests. They are
                 // aggregated because nft refuses a set in which one range contains another.
                 let holes = IpNet::aggregate(
@@ -170,7 +171,9 @@ impl<'a> Compiler<'a> {
     /// Writes the chains for one direction: one for each policy that selects a local pod, one for each combination of
     /// those policies, and one that dispatches by the pod's address.
     fn direction(&mut self, world: &'a World, direction: Direction) {
-        let (directory, name, mut count) = (self.directory, direction.name(), 0);
+        let directory = self.directory;
+        let name = direction.name();
+        let mut count = 0;
         let mut selected = vec![Vec::new(); directory.members.len()];
         for ((namespace, title), policy) in &world.policies {
             let Some(rules) = (if direction == Direction::Ingress { &policy.ingress } else { &policy.egress }) else {
@@ -194,7 +197,8 @@ impl<'a> Compiler<'a> {
                 count += 1;
             }
         }
-        let (mut groups, mut verdicts) = (HashMap::from([(&[][..], "accept".to_owned())]), Vec::new());
+        let mut groups = HashMap::from([(&[][..], "accept".to_owned())]);
+        let mut verdicts = Vec::new();
         for (member, policies) in directory.members.iter().zip(&selected).filter(|(member, _)| member.is_local) {
             let number = groups.len();
             let verdict = groups.entry(policies).or_insert_with(|| {
@@ -222,7 +226,8 @@ impl<'a> Compiler<'a> {
         let local = self.directory.members.iter().filter(|member| member.is_local).flat_map(|member| &member.addresses);
         // A packet that a pod sends to its own Service may come back to the same pod.
         let to_itself = |family: Family| {
-            let (header, kind) = (family.header(), family.address_type());
+            let header = family.header();
+            let kind = family.address_type();
             let own = local
                 .clone()
                 .filter(|address| Family::of(**address) == family)

@@ -59,7 +59,8 @@ impl<'a> Directory<'a> {
         holders(world, scope).into_iter().for_each(|(address, place)| addresses[place].push(address));
         let known: HashMap<&str, &Labels> =
             world.namespaces.iter().map(|((_, name), labels)| (name.as_str(), labels)).collect();
-        let (mut members, mut namespaces) = (Vec::new(), Vec::<Namespace<'_>>::new());
+        let mut members = Vec::new();
+        let mut namespaces = Vec::<Namespace<'_>>::new();
         for (((name, _), pod), mut addresses) in world.pods.iter().zip(addresses) {
             // Leave a pod out until its namespace is known, because until then the rules for the pod cannot be decided.
             let Some(labels) = known.get(name.as_str()).filter(|_| !addresses.is_empty()) else { continue };

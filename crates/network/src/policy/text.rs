@@ -39,7 +39,8 @@ impl Text {
         kind: &str,
         elements: impl IntoIterator<Item = impl Display>,
     ) -> Option<String> {
-        let (mut body, mut elements) = (format!("    type {kind}\n    elements = {{ "), elements.into_iter());
+        let mut body = format!("    type {kind}\n    elements = {{ ");
+        let mut elements = elements.into_iter();
         let _ = write!(body, "{}", elements.next()?);
         for element in elements {
             let _ = write!(body, ", {element}");

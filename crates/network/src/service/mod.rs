@@ -91,7 +91,8 @@ impl Service<'_> {
                 return Ok(picture.is_whole());
             }
             let mut figures = self.gauges.figures();
-            (figures.policies, figures.pods) = (picture.world.policies.len() as u64, picture.world.pods.len() as u64);
+            figures.policies = picture.world.policies.len() as u64;
+            figures.pods = picture.world.pods.len() as u64;
             (picture.revision, policy::compile(&picture.world, &scope(&kernel.orders)))
         };
         if text != kernel.keeper.policy {
@@ -109,7 +110,8 @@ impl Service<'_> {
     }
 
     async fn keep(&self) -> Result<Answer> {
-        let (mut kernel, orders) = (self.kernel.lock().await, Orders::load()?);
+        let mut kernel = self.kernel.lock().await;
+        let orders = Orders::load()?;
         if kernel.orders != orders {
             self.picture.send_modify(|picture| {
                 (picture.isolate, picture.revision) = (orders.topology.pods.isolate_namespaces, picture.revision + 1)
@@ -119,9 +121,10 @@ impl Service<'_> {
         let Kernel { keeper, orders, .. } = &mut *kernel;
         let kept = keeper.keep(&self.netlink, &orders.topology, orders.mtu).await;
         let enforced = self.enforce(&mut kernel).await;
-        let (source, mut figures) = (self.picture.borrow().source.clone(), self.gauges.figures());
-        (figures.healthy, figures.connected) =
-            (kept.is_ok() && matches!(enforced, Ok(true)), matches!(source, Some(Ok(_))));
+        let source = self.picture.borrow().source.clone();
+        let mut figures = self.gauges.figures();
+        figures.healthy = kept.is_ok() && matches!(enforced, Ok(true));
+        figures.connected = matches!(source, Some(Ok(_)));
         let (reason, forbidden) = source.and_then(Result::err).unwrap_or(("they are being read".into(), false));
         Ok(Answer { changes: kept?, waiting: (!enforced?).then_some(reason), forbidden, apart: self.apart })
     }
@@ -129,7 +132,8 @@ impl Service<'_> {
     /// Waits until the picture has the pod, and has the policies that a fresh read of the pod's namespace returns. Pods
     /// and policies arrive through different watches, so a pod could overtake a policy.
     async fn catch_up(&self, claim: &Claim) -> Result<()> {
-        let (mut seen, started) = (self.picture.subscribe(), Instant::now());
+        let mut seen = self.picture.subscribe();
+        let started = Instant::now();
         loop {
             let source = seen.borrow().source.clone();
             let fresh = match source {
@@ -230,10 +234,12 @@ pub async fn run<F: Future<Output = Result<Client>>>(
     gauges: &Gauges,
     apart: bool,
 ) -> Result<()> {
-    let (_lock, orders) = (take_over().await?, Orders::load()?);
+    let _lock = take_over().await?;
+    let orders = Orders::load()?;
     files::remove(&path(SOCKET))?;
     let listener = UnixListener::bind(path(SOCKET)).context("cannot make the network's socket")?;
-    let (node, mut picture) = (orders.node.to_string(), Picture::default());
+    let node = orders.node.to_string();
+    let mut picture = Picture::default();
     picture.isolate = orders.topology.pods.isolate_namespaces;
     picture.world.claims =
         files::read(&path(CLAIMS))?.and_then(|bytes| serde_json::from_slice(&bytes).ok()).unwrap_or_default();

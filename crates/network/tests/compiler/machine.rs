@@ -131,7 +131,8 @@ impl Match {
     fn parse<'a>(words: &'a [&'a str]) -> (Self, &'a [&'a str]) {
         let range = |header, name, text: &str, negated| {
             let range = text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from));
-            let (field, range) = (Field::parse(header, name), range.unwrap_or_else(|_| panic!("{words:?} is unknown")));
+            let field = Field::parse(header, name);
+            let range = range.unwrap_or_else(|_| panic!("{words:?} is unknown"));
             assert_eq!(field.type_name(), Datum::Address(range.addr()).type_name(), "{words:?}");
             Self::Range { field, range, negated }
         };
@@ -180,7 +181,8 @@ impl Match {
 impl Rule {
     fn parse(line: &str) -> Self {
         let words: Vec<&str> = line.split_whitespace().collect();
-        let (mut rest, mut matches) = (words.as_slice(), Vec::new());
+        let mut rest = words.as_slice();
+        let mut matches = Vec::new();
         let verdict = loop {
             if let Some(verdict) = Verdict::parse(rest) {
                 break verdict;
@@ -377,8 +379,10 @@ mod tests {
             ("10.0.2.1", "10.0.0.3", Protocol::Sctp, 1, false),
             ("fd00::1", "fd00::2", Protocol::Sctp, 1, true),
         ] {
-            let (source, destination) = (source.parse().unwrap(), destination.parse().unwrap());
-            let (machine, packet) = (Machine::parse(TABLE), Connection { source, destination, protocol, port });
+            let source = source.parse().unwrap();
+            let destination = destination.parse().unwrap();
+            let machine = Machine::parse(TABLE);
+            let packet = Connection { source, destination, protocol, port };
             assert_eq!(
                 [false, true].map(|established| machine.passes(packet, established)),
                 [passes, true],

@@ -64,7 +64,8 @@ fn connections(source: IpAddr, destination: IpAddr) -> impl Iterator<Item = Conn
 fn the_rules_agree_with_the_evaluator() {
     check(128, objects(), |objects| {
         let evaluator = Evaluator::new(&objects.pods, &objects.namespaces, &objects.policies, objects.isolate);
-        let (texts, ends) = (texts(&objects), ends(&objects));
+        let texts = texts(&objects);
+        let ends = ends(&objects);
         let machines = machines(&texts);
         let pairs = ends.iter().flat_map(|one| ends.iter().map(move |other| (*one, *other)));
         for ((source, first), (destination, last)) in pairs.filter(|(one, other)| one.1.or(other.1).is_some()) {
@@ -91,7 +92,8 @@ fn the_rules_agree_with_the_evaluator() {
 #[test]
 fn a_local_address_of_no_known_pod_is_closed() {
     check(48, objects(), |objects| {
-        let (texts, ends) = (texts(&objects), ends(&objects));
+        let texts = texts(&objects);
+        let ends = ends(&objects);
         for (node, machine) in machines(&texts).iter().enumerate() {
             // These include the addresses of pods that have finished.
             let local = (2..10).flat_map(|number| host(node, number)).map(|text| text.parse().unwrap());

@@ -67,7 +67,8 @@ async fn fill(
     given: Option<(String, String)>,
     work: &Path,
 ) -> Result<Made> {
-    let (spec, database) = (&generation.spec, root.at(layout::ETCD_DATA).join("member/snap/db"));
+    let spec = &generation.spec;
+    let database = root.at(layout::ETCD_DATA).join("member/snap/db");
     let size = database.metadata().context("etcd has no data here")?.len();
     require_room(work, size * if reason.is_some() { 2 } else { 4 })?;
     let scratch = if reason.is_none() { Some(revive_copy(root, work).await?) } else { None };
@@ -87,11 +88,14 @@ async fn fill(
         revision: etcd.status().await?.revision(),
         recipients: rules(generation)?.recipients.clone(),
     };
-    let (taken_at, revision) = (manifest.taken_at, manifest.revision);
-    let (snapshot, sealed) = (work.join("snapshot.db"), work.join("sealed"));
+    let taken_at = manifest.taken_at;
+    let revision = manifest.revision;
+    let snapshot = work.join("snapshot.db");
+    let sealed = work.join("sealed");
     etcd.save_snapshot(&snapshot).await?;
     let secrets = Secret::new(spec.file(layout::SECRETS).context("this node holds no secrets")?);
-    let (contents, to) = (Contents { manifest, secrets, cluster, lock }, sealed.clone());
+    let contents = Contents { manifest, secrets, cluster, lock };
+    let to = sealed.clone();
     spawn_blocking(move || {
         let snapshot = File::open(snapshot)?;
         files::write_with(&to, files::PRIVATE, |file| contents.write(&snapshot, file).map_err(std::io::Error::other))
@@ -117,7 +121,8 @@ pub(crate) async fn make_under(
     reason: Option<&str>,
     given: Option<(String, String)>,
 ) -> Result<Made> {
-    let (_alone, root) = (agent.data_work.lock().await, &agent.root);
+    let _alone = agent.data_work.lock().await;
+    let root = &agent.root;
     let folder = root.at(layout::BACKUPS);
     // The unencrypted snapshot never leaves this folder.
     let work = folder.join("work");
@@ -146,8 +151,8 @@ fn prune(root: &Root, rules: &Backups, newest: &BackupFile) -> Result<()> {
 /// upload is skipped if another node has already sent a backup for that time.
 pub async fn upload(agent: &Agent, file: &BackupFile, due: Option<Timestamp>) -> Result<()> {
     let generation = agent.generation().context("this node is not configured yet")?;
-    let (rules, cluster) =
-        (rules(&generation)?, agent.state().enrolment().context("this node is not enrolled")?.cluster);
+    let rules = rules(&generation)?;
+    let cluster = agent.state().enrolment().context("this node is not enrolled")?.cluster;
     let Some(bucket) = rules.s3.as_ref().map(Bucket::new).transpose()? else { return Ok(()) };
     // Each founding and each restore gets its own folder, so that a new, empty cluster does not push out the backups of
     // a lost one.

@@ -80,7 +80,8 @@ pub async fn spread(agent: &Agent) -> Result<()> {
     let names: Vec<Name> = workers.map(|(name, _)| name.clone()).collect();
     let wanted = names.len().min(COPIES);
     let will_do = |held: &BackupFile| held.stands_for(&file) || (file.taken_at < held.taken_at && held.taken_at <= now);
-    let (mut copies, mut fault) = (0, "the others do not answer".to_owned());
+    let mut copies = 0;
+    let mut fault = "the others do not answer".to_owned();
     for Worker { name, held } in survey(agent, &roster, names).await {
         if copies == COPIES {
             for old in held.iter().filter(|old| old.taken_at <= file.taken_at) {

@@ -34,7 +34,8 @@ impl Nodes {
     async fn start() -> Self {
         let folder = tempfile::tempdir().unwrap();
         let secrets = Secrets::generate(&name("demo"), Timestamp::now()).unwrap();
-        let (mut agents, mut port) = (Vec::new(), 0);
+        let mut agents = Vec::new();
+        let mut port = 0;
         for (index, node) in NAMES.into_iter().enumerate() {
             let listener = TcpListener::bind((address(index), port)).await.unwrap();
             port = listener.local_addr().unwrap().port();
@@ -109,8 +110,10 @@ async fn two_workers_hold_the_newest_backup_as_workers_come_and_go() {
 #[tokio::test]
 async fn a_copy_takes_the_place_of_an_older_one_only_once_it_is_whole() {
     let nodes = Nodes::start().await;
-    let (control_plane_node, worker) = (&nodes.agents[0], &nodes.agents[1]);
-    let (old, new) = (backup(1, "old", 2), backup(2, "new", 4));
+    let control_plane_node = &nodes.agents[0];
+    let worker = &nodes.agents[1];
+    let old = backup(1, "old", 2);
+    let new = backup(2, "new", 4);
     copies::receive(worker, &old, 1, 0, b"ab").unwrap();
     copies::receive(worker, &new, 2, 0, b"ab").unwrap();
     assert!(copies::receive(worker, &new, 3, 2, b"cd").unwrap_err().to_string().contains("is missing"));

@@ -71,7 +71,8 @@ async fn read_template(wish: &Wish) -> Result<(Client, Signed, Template)> {
         })
     });
     let (client, config) = select_ok(answers).await?.0.map_err(explain)?;
-    let (config, key) = (config.context("it does not exist")?, template_key(Arch::OURS));
+    let config = config.context("it does not exist")?;
+    let key = template_key(Arch::OURS);
     let text = config.text(&key).with_context(|| format!("it has no {key}"))?;
     let signed: Signed = serde_json::from_str(text).with_context(|| format!("its {key} is damaged"))?;
     let template = signed.open(wish.invitation.cluster, &wish.invitation.signers)?;
@@ -82,7 +83,8 @@ async fn be_welcomed(agent: &Agent, wish: &Wish, signed: &Signed, control_plane_
     let node = "the control plane";
     let mut channel = peers::greet(node, peers::dial_member(agent, node, control_plane_node).await?).await?;
     let Welcome { roster, generation } = channel.ask(&call::welcome(signed.clone()), peers::CALL).await?;
-    let (cluster, signers) = (wish.invitation.cluster, wish.invitation.signers.clone());
+    let cluster = wish.invitation.cluster;
+    let signers = wish.invitation.signers.clone();
     agent.change(|state| {
         state.enrol(Enrolment { cluster, name: wish.name.clone(), signers })?;
         // Keep the node's roster if this one is refused. A newer one may have been pushed since an earlier attempt.
@@ -157,7 +159,9 @@ impl Joiner {
             return Ok(());
         }
         let reason = format!("the request to join was denied: {}", verdict.message());
-        (self.request, self.denied, self.denials) = (None, Some((Instant::now(), reason.clone())), self.denials + 1);
+        self.request = None;
+        self.denied = Some((Instant::now(), reason.clone()));
+        self.denials = self.denials + 1;
         bail!(reason)
     }
 }

@@ -132,7 +132,8 @@ pub(crate) async fn report(root: &Root, since: u64) -> Result<Box<Report>> {
 /// Joins this host to a pool, and returns once the node is healthy. A node that has already joined keeps its
 /// configuration, whatever the options say.
 pub async fn join(options: JoinOptions) -> Result<()> {
-    let (root, config) = (Root::host(), options.config);
+    let root = Root::host();
+    let config = options.config;
     if config.is_empty() || !config.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || "-.".contains(c)) {
         bail!(BadInput::new(format!("{config:?} is not the name of a ConfigMap"), "a pool's is pool-NAME"));
     }
@@ -158,7 +159,9 @@ pub async fn join(options: JoinOptions) -> Result<()> {
         install().await?;
     }
 
-    let (deadline, mut revision, mut said) = (Instant::now() + options.wait_timeout, u64::MAX, String::new());
+    let deadline = Instant::now() + options.wait_timeout;
+    let mut revision = u64::MAX;
+    let mut said = String::new();
     loop {
         match report(&root, revision).await {
             Ok(report) => {
@@ -166,7 +169,8 @@ pub async fn join(options: JoinOptions) -> Result<()> {
                 if *reason != said {
                     tracing::info!("{reason}");
                 }
-                (revision, said) = (report.revision, reason.clone());
+                revision = report.revision;
+                said = reason.clone();
             }
             Err(_) => sleep(Duration::from_millis(200)).await,
         }

@@ -48,9 +48,10 @@ pub fn host_facts() -> Facts {
 /// Removes the files and units that have left the spec, and records the new ones. Data is not removed. Fails if a new
 /// path already exists on the host.
 async fn account(root: &Root, rendered: &Rendered) -> Result<()> {
-    let (path, paths) = (root.state(RECORD), rendered.files.keys().chain(rendered.links.keys()).cloned().collect());
-    let (before, now) =
-        (Made::load(&path)?.unwrap_or_default(), Made { paths, units: rendered.units.keys().copied().collect() });
+    let path = root.state(RECORD);
+    let paths = rendered.files.keys().chain(rendered.links.keys()).cloned().collect();
+    let before = Made::load(&path)?.unwrap_or_default();
+    let now = Made { paths, units: rendered.units.keys().copied().collect() };
     if let Some(theirs) = now.paths.difference(&before.paths).find(|new| root.at(new).symlink_metadata().is_ok()) {
         bail!(BadInput::new(
             format!("{theirs} exists, and Kubestead has not written it"),
@@ -90,17 +91,21 @@ pub async fn keep_alone(path: &Path) -> Result<()> {
     turn.try_lock()
         .ok()
         .with_context(|| Diagnostic::new("another agent keeps this host already", "stop that one first"))?;
-    let (mut rendered, agent) = (take(&root, path).await?, Agent::open(root.clone(), 0)?);
-    let (prober, mut units, mut terminate) =
-        (Prober::new(root.clone()), Units::default(), signal(SignalKind::terminate())?);
-    let (mut said, mut expected) = (None, Expected::Nothing);
+    let mut rendered = take(&root, path).await?;
+    let agent = Agent::open(root.clone(), 0)?;
+    let prober = Prober::new(root.clone());
+    let mut units = Units::default();
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut said = None;
+    let mut expected = Expected::Nothing;
     sd_notify::notify(&[sd_notify::NotifyState::Ready])?;
     loop {
         let mut findings = Findings::default();
         if let Some(new) =
             findings.attempt(take(&root, path).await.context("the spec stays as it was")).filter(|new| *new != rendered)
         {
-            (rendered, expected) = (new, Expected::Nothing);
+            rendered = new;
+            expected = Expected::Nothing;
         }
         findings.expected = expected;
         let mode = if root.is_paused() { Mode::Observe } else { Mode::Keep };

@@ -22,7 +22,8 @@ use crate::{Agent, Root, peers};
 
 /// Returns the wanted binaries that neither the store nor the seed has.
 pub(crate) async fn missing(root: &Root, wanted: BTreeMap<Name, Artifact>) -> Result<BTreeMap<Name, Artifact>> {
-    let (store, seed) = (root.store(), root.seed());
+    let store = root.store();
+    let seed = root.seed();
     spawn_blocking(move || {
         let mut missing = BTreeMap::new();
         for (name, artifact) in wanted {
@@ -54,10 +55,13 @@ impl Default for Binaries {
 
 impl Binaries {
     pub async fn keep(&mut self, agent: &Arc<Agent>, spec: &NodeSpec, findings: &mut Findings) {
-        let (store, mut stamps, mut failed) = (agent.root.store(), BTreeMap::new(), false);
+        let store = agent.root.store();
+        let mut stamps = BTreeMap::new();
+        let mut failed = false;
         for (name, binary) in &spec.binaries {
             let path = store.path(name, &binary.file);
-            let (known, stamp) = (self.stamps.get(&path).copied(), files::stamp(&path));
+            let known = self.stamps.get(&path).copied();
+            let stamp = files::stamp(&path);
             if known != Some(stamp) || !store.has(name, &binary.file) {
                 // After one binary has failed, other nodes are not asked for the rest. The pass would only wait for the
                 // same nodes again.
@@ -120,9 +124,11 @@ async fn keep_one(
     touched: bool,
     ask: bool,
 ) -> Result<bool> {
-    let (root, own) = (agent.root.clone(), name.clone());
+    let root = agent.root.clone();
+    let own = name.clone();
     let from_here = move || {
-        let (store, name) = (root.store(), &own);
+        let store = root.store();
+        let name = &own;
         if touched {
             store.verify(name, &artifact)?;
         }
@@ -150,7 +156,8 @@ async fn keep_one(
         return Ok(stored);
     }
     agent.root.may_receive(name)?;
-    let (roster, store) = (agent.roster().context("this node has no roster yet")?, agent.root.store());
+    let roster = agent.roster().context("this node has no roster yet")?;
+    let store = agent.root.store();
     let workers =
         roster.members.iter().filter(|(_, member)| !member.is_control_plane() && spec.components.etcd.is_some());
     let nodes =
@@ -165,7 +172,8 @@ async fn fetch(mut channel: Channel, store: &Store, name: &Name, artifact: Artif
         let piece = channel.ask(&call::get_artifact(name.clone(), artifact, offset), peers::CALL).await?;
         let end = offset + piece.len() as u64;
         ensure!(end > offset || end == artifact.size, "the transfer of {name} stalled");
-        let (store, name) = (store.clone(), name.clone());
+        let store = store.clone();
+        let name = name.clone();
         spawn_blocking(move || store.receive(&name, &artifact, offset, &piece)).await??;
         if end == artifact.size {
             return Ok(());

@@ -47,7 +47,8 @@ impl Recipe {
 
     pub async fn archive(&self) -> Result<File> {
         let own = format!("/usr/bin/{}", self.program.file_name().unwrap_or_default().display());
-        let (mut files, mut command) = (vec![(own.clone(), self.program.clone())], vec![own]);
+        let mut files = vec![(own.clone(), self.program.clone())];
+        let mut command = vec![own];
         if self.image == BuiltImage::Network {
             // The image gets the host's own `nft`, which fits the kernel and can read the rules that the agent has
             // loaded.
@@ -65,7 +66,8 @@ impl Recipe {
             format!("{BUILD_VARIABLE}={}", self.build),
         ];
         files.extend(shared.iter().map(|path| (path.clone(), path.into())));
-        let (name, config) = (self.image.name(), json!({"Entrypoint": command, "Env": variables}));
+        let name = self.image.name();
+        let config = json!({"Entrypoint": command, "Env": variables});
         Ok(tokio::task::spawn_blocking(move || image::archive_of(name, &files, &config, layout::STATE.as_ref()))
             .await??)
     }

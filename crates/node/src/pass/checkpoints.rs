@@ -12,7 +12,8 @@ use crate::Root;
 pub(super) fn keep(root: &Root, spec: &NodeSpec) -> Result<()> {
     let Some(kubelet) = spec.components.kubelet.as_ref().map(|kubelet| &kubelet.process) else { return Ok(()) };
     for kind in ["cpu", "memory"] {
-        let (flag, field) = (kubelet.flags.get(&format!("{kind}-manager-policy")), format!("{kind}ManagerPolicy"));
+        let flag = kubelet.flags.get(&format!("{kind}-manager-policy"));
+        let field = format!("{kind}ManagerPolicy");
         let policy = flag.map(|flag| flag.last()).or(kubelet.config[field].as_str()).unwrap_or("none");
         let path = root.at(KUBELET_DATA).join(format!("{kind}_manager_state"));
         let record: Value = files::read(&path)?.and_then(|text| serde_json::from_slice(&text).ok()).unwrap_or_default();

@@ -18,7 +18,8 @@ const STEP: Duration = Duration::from_secs(120);
 /// Returns the IDs of sandboxes and containers that were created in the future, judging by the folder that the runtime
 /// makes for each.
 fn from_the_future(root: &Root) -> Result<Vec<String>> {
-    let (limit, mut found) = (SystemTime::now() + STEP, Vec::new());
+    let limit = SystemTime::now() + STEP;
+    let mut found = Vec::new();
     for kind in ["sandboxes", "containers"] {
         let folder = root.at(layout::CONTAINERD_DATA).join("io.containerd.grpc.v1.cri").join(kind);
         let made = |id: &String| folder.join(id).metadata().and_then(|meta| meta.created().or(meta.modified()));
@@ -33,7 +34,8 @@ pub(super) async fn keep(root: &Root, spec: &NodeSpec, findings: &mut Findings) 
         return Ok(());
     }
     let ctr = async |words: [&str; 3]| process::finish(&mut Ctr::of(spec).command(&words), &[], process::QUICK).await;
-    let (known, running) = (ctr(["containers", "list", "--quiet"]).await?, ctr(["tasks", "list", "--quiet"]).await?);
+    let known = ctr(["containers", "list", "--quiet"]).await?;
+    let running = ctr(["tasks", "list", "--quiet"]).await?;
     ended.retain(|id| known.contains(id) && !running.contains(id));
     for id in &ended {
         // containerd and the kubelet both remember the container until they restart. Pods keep running meanwhile.

@@ -26,7 +26,8 @@ fn keep(agent: &Agent, spec: &NodeSpec, findings: &mut Findings) -> Result<()> {
     if spec.components.etcd.is_none() {
         return Ok(());
     }
-    let (has_data, mut state) = (agent.root.has_etcd_data(), agent.state());
+    let has_data = agent.root.has_etcd_data();
+    let mut state = agent.state();
     let first = has_data && !state.had_etcd_data();
     if first {
         state.note_etcd_data()?;
@@ -36,7 +37,8 @@ fn keep(agent: &Agent, spec: &NodeSpec, findings: &mut Findings) -> Result<()> {
     } else {
         let founding = state.founding().ok_or(Wait::FoundingRecord)?;
         // The roster's addresses win, because a member's address may have changed before any member started.
-        let (roster, mut members) = (state.roster(), founding.members.clone());
+        let roster = state.roster();
+        let mut members = founding.members.clone();
         for (name, address) in &mut members {
             *address =
                 roster.as_ref().and_then(|roster| roster.members.get(name)).map_or(*address, |member| member.address);

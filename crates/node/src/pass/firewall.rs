@@ -26,7 +26,8 @@ impl Firewall {
     }
 
     async fn earlier(&mut self, agent: &Agent) -> Result<Earlier> {
-        let (path, has_run) = (agent.root.state(FORWARDING), agent.state().generations.is_proven());
+        let path = agent.root.state(FORWARDING);
+        let has_run = agent.state().generations.is_proven();
         let earlier = match self.earlier.clone().or_else(|| Earlier::load(&path).ok().flatten()) {
             Some(known) => known,
             None if has_run => Earlier::from_settings().await,
@@ -48,7 +49,8 @@ impl Firewall {
     ) -> Result<()> {
         let Some(settings) = &spec.firewall else { return Ok(()) };
         let roster = agent.roster().ok_or(Wait::Roster(RosterReader::Firewall))?;
-        let (links, earlier) = (netlink.host_links(spec.address).await?, self.earlier(agent).await?);
+        let links = netlink.host_links(spec.address).await?;
+        let earlier = self.earlier(agent).await?;
         let is_stranded = agent.is_stranded();
         let rules =
             firewall::Firewall { spec, settings, roster: &roster, links: &links, earlier: &earlier, is_stranded }

@@ -117,7 +117,8 @@ impl Wanted {
             }
         }
         for path in &self.archives {
-            let (origin, names) = (path.file_name().unwrap_or_default().to_string_lossy(), image::names(path)?);
+            let origin = path.file_name().unwrap_or_default().to_string_lossy();
+            let names = image::names(path)?;
             if !has_all(ctr, &names, &from_origin(&origin)).await? {
                 import(ctr, File::open(path)?, &names, &origin).await?;
             }

@@ -60,7 +60,9 @@ impl<Input: Clone + PartialEq> Job<Input> {
         );
         let wait_timeout = if self.current.is_none() { MOMENT } else { Duration::ZERO };
         let (_, state) = self.current.get_or_insert_with(|| {
-            let ((report, outcome), agent, work) = (oneshot::channel(), agent.clone(), work());
+            let (report, outcome) = oneshot::channel();
+            let agent = agent.clone();
+            let work = work();
             let task = tokio::spawn(async move {
                 let _ = report.send(work.await);
                 agent.wake.notify_one();

@@ -72,7 +72,8 @@ impl Kernel {
             }
             Err(error) => Err(error.into()),
         };
-        let (found, setting) = (read()?, (key.to_owned(), value.to_owned()));
+        let found = read()?;
+        let setting = (key.to_owned(), value.to_owned());
         if found != value && self.wording.get(&setting) != Some(&found) {
             fs::write(&path, format!("{value}\n"))?;
             self.wording.insert(setting, read()?);

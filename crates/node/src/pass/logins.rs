@@ -11,7 +11,8 @@ pub(super) fn keep(root: &Root, keys: &[String]) -> Result<bool> {
     if keys.is_empty() {
         return Ok(false);
     }
-    let (path, mark) = (root.at(AUTHORIZED_KEYS), format!(" {KEY_MARK}"));
+    let path = root.at(AUTHORIZED_KEYS);
+    let mark = format!(" {KEY_MARK}");
     let found = files::read(&path)?.unwrap_or_default();
     let lines = || found.split(|byte| *byte == b'\n').filter(|line| !line.is_empty());
     let is_ours = |line: &&[u8]| line.ends_with(mark.as_bytes());

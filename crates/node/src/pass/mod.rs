@@ -103,8 +103,10 @@ pub(crate) async fn keep(agent: Arc<Agent>, netlink: Netlink) -> Result<()> {
     let mut pace = rest::Pace::default();
     loop {
         let settled = takeover::settle(&agent).await;
-        let (request, epoch) = (*agent.requests.borrow(), agent.state().epoch);
-        let (generation, mut findings) = (agent.generation(), Findings::default());
+        let request = *agent.requests.borrow();
+        let epoch = agent.state().epoch;
+        let generation = agent.generation();
+        let mut findings = Findings::default();
         findings.paused = agent.root.is_paused();
         let is_stuck = findings.attempt(settled).is_none();
         let mtu = match &generation {
@@ -150,7 +152,8 @@ pub(crate) async fn keep(agent: Arc<Agent>, netlink: Netlink) -> Result<()> {
 impl Pass {
     /// Updates the counters, and queues Events for the pass's repairs and for a pause or a resume.
     fn tell(&mut self, findings: &mut Findings) {
-        let (agent, paused) = (&self.agent, findings.paused);
+        let agent = &self.agent;
+        let paused = findings.paused;
         let node = agent.name();
         let record =
             |reason, message, warning| node.clone().map(|node| agent.record(Event { node, reason, message, warning }));
@@ -161,7 +164,8 @@ impl Pass {
             record(reason, message.into(), false);
         }
         let mut counts = agent.counts();
-        (counts.passes, counts.last_pass) = (counts.passes + 1, tokio::time::Instant::now());
+        counts.passes = counts.passes + 1;
+        counts.last_pass = tokio::time::Instant::now();
         for (kind, what) in findings.repairs.drain(..) {
             *counts.repairs.entry(kind).or_default() += 1;
             record("Repaired", what, true);
@@ -186,7 +190,8 @@ impl Pass {
     /// Runs a pass on a node that is paused or has stepped down. It makes no repairs, but still renews certificates,
     /// since a user may forget to end a pause.
     async fn observe(&mut self, generation: &Generation, facts: &Facts, findings: &mut Findings) {
-        let (agent, rendered) = (self.agent.clone(), self.render(generation, facts));
+        let agent = self.agent.clone();
+        let rendered = self.render(generation, facts);
         agent.state().generations.restart_trial();
         if self.firewall.has_begun(&agent) {
             self.close(&generation.spec, false, findings).await;
@@ -208,7 +213,8 @@ impl Pass {
         else {
             return Ok(false);
         };
-        let (root, store) = (&self.agent.root, self.agent.root.store());
+        let root = &self.agent.root;
+        let store = self.agent.root.store();
         if binary.file == self.own_binary || !store.has(name, &binary.file) {
             return Ok(false);
         }
@@ -217,7 +223,8 @@ impl Pass {
     }
 
     async fn converge(&mut self, generation: &Generation, facts: &Facts, findings: &mut Findings) {
-        let (agent, spec) = (self.agent.clone(), &generation.spec);
+        let agent = self.agent.clone();
+        let spec = &generation.spec;
         let confirmed = agent.state().generations.is_confirmed();
         let inputs = (generation.number, agent.roster().map(|roster| roster.serial), facts.clone());
         findings.expected = match self.inputs.replace(inputs.clone()) {
@@ -247,7 +254,8 @@ impl Pass {
             && !self.volume.keep(&agent.root, spec.host.volume.as_ref(), &cloud, findings).await
             && !confirmed
         {
-            let (root, setup) = (agent.root.clone(), spec.host.clone());
+            let root = agent.root.clone();
+            let setup = spec.host.clone();
             let work = || async move { prepare::install(&root, &setup).await };
             self.installation.drive(&agent, &spec.host, Work::InstallPackages, findings, work).await;
             return self.network.stand_by(&agent, spec, facts, findings).await;

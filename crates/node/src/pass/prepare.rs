@@ -48,7 +48,8 @@ impl Drop for Cancel {
 /// Runs a script in a systemd scope of its own, so that a restart of the agent does not interrupt dpkg. After such a
 /// restart, the lock keeps the next script waiting. The output goes to `log`, and never into the error.
 async fn run(root: &Root, setup: &HostSetup, script: &str, log: &str, may_cancel: bool) -> Result<()> {
-    let (file, log) = (root.state("prepare.sh"), root.state(log));
+    let file = root.state("prepare.sh");
+    let log = root.state(log);
     files::write(&file, script, files::PRIVATE)?;
     let output = OpenOptions::new().create(true).write(true).truncate(true).mode(files::PRIVATE).open(&log)?;
     let limit = setup.timeout.unwrap_or(Interval::minutes(15));

@@ -29,7 +29,8 @@ pub(super) struct Pace {
 impl Pace {
     pub fn note(&mut self, waiting: &[Wait], epoch: u64) {
         if waiting.is_empty() || epoch != self.epoch {
-            (self.since, self.epoch) = (None, epoch);
+            self.since = None;
+            self.epoch = epoch;
         }
         if waiting.is_empty() {
             if self.logged.take().is_some() {

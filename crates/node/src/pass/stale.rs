@@ -70,7 +70,8 @@ impl StaleState {
     pub async fn check(&mut self, agent: &Agent, spec: &NodeSpec, prober: &Prober, findings: &mut Findings) {
         let unit = |component| findings.components.iter().find(|unit| unit.name == component);
         let pid = |component| unit(component).and_then(|unit| unit.pid);
-        let (mut owed, proxy) = (Vec::new(), pid(Component::KubeProxy));
+        let mut owed = Vec::new();
+        let proxy = pid(Component::KubeProxy);
 
         // CoreDNS is healthy only once it has answered through its Service, which shows that kube-proxy's rules work.
         // On a node without CoreDNS, the rules themselves are checked, but less often.
@@ -89,7 +90,8 @@ impl StaleState {
 
         if is_due {
             self.checked = Some(Instant::now());
-            let (now, leaves) = (Timestamp::now(), &findings.certificates);
+            let now = Timestamp::now();
+            let leaves = &findings.certificates;
             let has_better = leaves.iter().any(|leaf| leaf.name == Leaf::KubeletServer.name() && leaf.not_after > now);
             let lacks = |served| !matches!(served, Served::Certificate(own) if own.not_after > now);
             if has_better

@@ -44,7 +44,8 @@ fn settings(agent: &Agent, own: &Member, facts: &Facts, peers: Vec<wireguard::Pe
 impl Tunnels {
     async fn install(&mut self, agent: &Arc<Agent>, spec: &NodeSpec, program: &'static str, findings: &mut Findings) {
         let setup = HostSetup { needs: vec![program.into()], packages: Vec::new(), ..spec.host.clone() };
-        let (root, input) = (agent.root.clone(), setup.clone());
+        let root = agent.root.clone();
+        let input = setup.clone();
         let work = || async move { prepare::install(&root, &setup).await };
         if self.installation.drive(agent, &input, Work::InstallWireGuard, findings, work).await {
             findings.wait(Wait::WireGuardProgram(program));

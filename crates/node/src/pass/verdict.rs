@@ -56,7 +56,8 @@ impl Judge {
         generation: &Generation,
         findings: &mut Findings,
     ) -> Result<()> {
-        let (number, mut state) = (generation.number, agent.state());
+        let number = generation.number;
+        let mut state = agent.state();
         if findings.working {
             state.generations.restart_trial();
         }

@@ -50,7 +50,8 @@ async fn run(program: &str, arguments: &[&str]) -> Result<String> {
 }
 
 fn is_blank(device: &str, size: u64) -> Result<bool> {
-    let (mut file, mut edge) = (File::open(device)?, vec![0; EDGE as usize]);
+    let mut file = File::open(device)?;
+    let mut edge = vec![0; EDGE as usize];
     for start in [0, size.saturating_sub(EDGE)] {
         file.seek(SeekFrom::Start(start)).and_then(|_| file.read_exact(&mut edge))?;
         if edge.iter().any(|byte| *byte != 0) {
@@ -134,8 +135,8 @@ impl Mount {
             let _ = run("chattr", &["+i", &volume.path]).await;
         }
         let device = cloud.volume.as_deref().context("the node has none yet")?;
-        let (path, is_plain) =
-            (Path::new(&volume.path), device.chars().all(|c| c.is_ascii_alphanumeric() || "/._-".contains(c)));
+        let path = Path::new(&volume.path);
+        let is_plain = device.chars().all(|c| c.is_ascii_alphanumeric() || "/._-".contains(c));
         ensure!(is_plain && device.starts_with("/dev/"), "{device:?} is no device");
         let size = File::open(device)
             .and_then(|mut file| file.seek(SeekFrom::End(0)))

@@ -59,7 +59,8 @@ pub async fn listen_tls(agent: Arc<Agent>, listener: TcpListener) -> Result<()> 
     let known = move |key: &PublicKey| {
         judge.is_signer(key) || judge.roster().is_some_and(|roster| roster.by_identity(key).is_some())
     };
-    let (mut shown, handshakes) = (agent.identity(), Arc::new(Semaphore::new(MAX_HANDSHAKES)));
+    let mut shown = agent.identity();
+    let handshakes = Arc::new(Semaphore::new(MAX_HANDSHAKES));
     let mut acceptor = Acceptor::new(&shown, known.clone())?;
     loop {
         let permit = handshakes.clone().acquire_owned().await?;
@@ -68,7 +69,8 @@ pub async fn listen_tls(agent: Arc<Agent>, listener: TcpListener) -> Result<()> 
             shown = agent.identity();
             acceptor = Acceptor::new(&shown, known.clone())?;
         }
-        let (agent, acceptor) = (agent.clone(), acceptor.clone());
+        let agent = agent.clone();
+        let acceptor = acceptor.clone();
         tokio::spawn(async move {
             let accepted = tokio::time::timeout(HANDSHAKE, acceptor.accept(stream)).await;
             drop(permit);
@@ -100,7 +102,8 @@ async fn converse(
 ) -> kubestead_protocol::Result<()> {
     let mut channel = Channel::open(stream).await?;
     // The connection's grip on the lease and its hold on the node last as long as the connection.
-    let (mut grip, mut hold) = (None, None);
+    let mut grip = None;
+    let mut hold = None;
     let refusal = |error: anyhow::Error| (Response::Refused(format!("{error:#}")), Vec::new());
     loop {
         let (request, body) = match channel.receive::<Request>().await {

@@ -46,7 +46,8 @@ pub(crate) struct Generations {
 
 impl Generations {
     pub(super) fn load(folder: PathBuf, enrolment: Option<&Enrolment>) -> Result<Self> {
-        let (mut held, mut highest) = (BTreeMap::new(), 0);
+        let mut held = BTreeMap::new();
+        let mut highest = 0;
         for name in files::list(&folder)? {
             let Some(number) = name.strip_suffix(".json").and_then(|number| number.parse::<u64>().ok()) else {
                 continue;
@@ -101,7 +102,8 @@ impl Generations {
 
     fn switch(&mut self, ledger: Ledger) -> Result<()> {
         ledger.save(&self.folder.join(LEDGER))?;
-        (self.ledger, self.since) = (ledger, Instant::now());
+        self.ledger = ledger;
+        self.since = Instant::now();
         Ok(())
     }
 
@@ -110,13 +112,15 @@ impl Generations {
         new: SignedDocument<Generation>,
         ready: impl FnOnce(&Generation) -> Result<()>,
     ) -> Result<()> {
-        let (number, current) = (new.content.number, self.current());
+        let number = new.content.number;
+        let current = self.current();
         if current.as_ref() == Some(&new.content) {
             return Ok(());
         }
         ensure!(number > self.ledger.last, "generation {number} is not newer than generation {}", self.ledger.last);
         let shown = |number: Option<u64>| number.map_or("none".into(), |number| number.to_string());
-        let (running, replaces) = (current.map(|current| current.number), new.content.replaces);
+        let running = current.map(|current| current.number);
+        let replaces = new.content.replaces;
         ensure!(
             running == replaces,
             "generation {number} replaces {}, but the node runs {}: something else changed it meanwhile",
@@ -198,10 +202,8 @@ mod tests {
 
     #[test]
     fn a_late_generation_is_undone_unless_it_is_the_first_or_has_another_minor_of_etcd() {
-        let (folder, secrets) = (
-            tempfile::tempdir().unwrap(),
-            Secrets::generate(&"demo".parse().unwrap(), jiff::Timestamp::now()).unwrap(),
-        );
+        let folder = tempfile::tempdir().unwrap();
+        let secrets = Secrets::generate(&"demo".parse().unwrap(), jiff::Timestamp::now()).unwrap();
         let mut generations = Generations::load(folder.path().into(), None).unwrap();
         let mut verdict = |number: u64, etcd: &str, healthy_at_last: bool| {
             let binaries = json!({"etcd": {"version": etcd, "sha256": "0".repeat(64), "size": 1}});

@@ -105,7 +105,8 @@ impl State {
         identities.stored.save(&root.state(IDENTITY))?;
         let (own, former) =
             recover::<Enrolled>(&root.at(layout::ENROLMENT))?.map(|record| (record.enrolment, record.former)).unzip();
-        let (mut enrolment, former) = (own.clone(), former.unwrap_or_default());
+        let mut enrolment = own.clone();
+        let former = former.unwrap_or_default();
         enrolment.iter_mut().for_each(|lenient| lenient.signers.extend(former.clone()));
         Ok(Self {
             root: root.clone(),
@@ -132,7 +133,8 @@ impl State {
             let former = self.former.iter().chain(dropped).cloned().collect();
             let record = Enrolled { enrolment: Enrolment { signers: keys.signers.clone(), ..old.clone() }, former };
             record.save(&self.root.at(layout::ENROLMENT))?;
-            (self.enrolment, self.former) = (Some(record.enrolment), record.former);
+            self.enrolment = Some(record.enrolment);
+            self.former = record.former;
         }
         if let Some(identities) = self.identities.under(&keys.signers)? {
             identities.stored.save(&self.root.state(IDENTITY))?;

@@ -48,7 +48,8 @@ pub(super) fn has(root: &Root, path: &str) -> bool {
 
 /// Saves the copy, which appears complete or not at all. A copy from an earlier cluster on this host is kept beside it.
 pub(super) fn save(root: &Root) -> Result<()> {
-    let (aside, new) = (root.at(ASIDE), Root(root.at(format!("{ASIDE}.partial"))));
+    let aside = root.at(ASIDE);
+    let new = Root(root.at(format!("{ASIDE}.partial")));
     files::remove(&new.0)?;
     files::make_private_folder(&new.0)?;
     shared().chain(starting()).try_for_each(|path| copy(&root.at(&path), &new.at(&path)))?;
@@ -85,7 +86,8 @@ mod tests {
     fn files_come_back_as_they_were_and_those_of_others_never_move() {
         let folder = tempfile::tempdir().unwrap();
         let root = Root(folder.path().into());
-        let (key, link) = (root.at(format!("{PKI}/etcd/ca.key")), root.at(format!("{KUBELET_PKI}/current.pem")));
+        let key = root.at(format!("{PKI}/etcd/ca.key"));
+        let link = root.at(format!("{KUBELET_PKI}/current.pem"));
         let others = ["/etc/kubernetes/admin.conf", "/etc/kubernetes/manifests/kube-vip.yaml"];
         let moved = [KUBELET_CONFIG.to_owned(), manifest(Component::Etcd)];
         for path in moved.iter().map(String::as_str).chain(others) {

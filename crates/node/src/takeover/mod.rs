@@ -53,7 +53,8 @@ impl Takeover {
     }
 
     fn enter(&mut self, root: &Root, phase: Phase) -> Result<()> {
-        (self.phase, self.since) = (phase, Timestamp::now());
+        self.phase = phase;
+        self.since = Timestamp::now();
         self.save(&root.at(layout::TAKEOVER)).map(drop)
     }
 }
@@ -128,7 +129,8 @@ pub(crate) async fn make_way(agent: &Agent, spec: &NodeSpec) -> Result<()> {
 /// only once our kubelet has renewed its Lease.
 pub(crate) async fn prove(agent: &Agent, spec: &NodeSpec) -> Result<()> {
     let Some(takeover) = Takeover::read(&agent.root)? else { return Ok(()) };
-    let (client, name) = (agent.api(Leaf::KubeletClient).await?, &spec.name);
+    let client = agent.api(Leaf::KubeletClient).await?;
+    let name = &spec.name;
     let lease = client
         .get_as::<Lease>(&format!("/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/{name}"))
         .await?;

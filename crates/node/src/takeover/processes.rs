@@ -78,7 +78,8 @@ pub(super) async fn stop_static_pods(root: &Root, spec: &NodeSpec) -> Result<()>
             )
         });
         let containers = ctr(words("containers list --quiet").into_iter().chain(filters).collect()).await?;
-        let (started, mut sent) = (Instant::now(), None);
+        let started = Instant::now();
+        let mut sent = None;
         loop {
             let tasks = ctr(words("tasks list")).await?;
             let live = tasks.lines().filter(|line| !line.contains("STOPPED")).filter_map(|line| line.split(' ').next());

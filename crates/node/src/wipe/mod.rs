@@ -24,7 +24,8 @@ pub async fn wipe(cluster: ClusterId) -> Result<Vec<PathBuf>> {
     let folder = std::fs::File::open(root.at(layout::STATE)).context("this host bears no cluster's ID")?;
     folder.lock()?;
     let _turn = root.pull_turn()?;
-    let (owner, state) = (Owner::load(&root.at(layout::OWNER)).ok().flatten(), State::load(&root)?);
+    let owner = Owner::load(&root.at(layout::OWNER)).ok().flatten();
+    let state = State::load(&root)?;
     let claims: Vec<ClusterId> =
         owner.iter().map(|owner| owner.cluster).chain(state.enrolment().map(|own| own.cluster)).collect();
     ensure!(

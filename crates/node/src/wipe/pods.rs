@@ -27,7 +27,8 @@ fn unescape(field: &[u8]) -> PathBuf {
 fn is_a_pods(mount: &Path, kubelet: &Path) -> bool {
     let pod = mount.strip_prefix(kubelet.join("pods")).ok().and_then(|inside| {
         let mut steps = inside.iter();
-        let (pod, kind) = (steps.next()?, steps.next()?);
+        let pod = steps.next()?;
+        let kind = steps.next()?;
         let known = kind == "volume-subpaths" || steps.next()?.to_str()?.starts_with("kubernetes.io~");
         known.then(|| kubelet.join("pods").join(pod))
     });
@@ -54,7 +55,8 @@ fn unmount(path: &Path) -> Result<()> {
 /// Removes the network namespaces of our pods. Other programs have namespaces too, so the CNI's records decide which
 /// belong to our network or to our kubelet's pods.
 fn remove_namespaces(root: &Root) -> Result<()> {
-    let (folder, names) = (root.at(CNI_RESULTS), files::list(&root.at(CNI_RESULTS))?);
+    let folder = root.at(CNI_RESULTS);
+    let names = files::list(&root.at(CNI_RESULTS))?;
     let pods = files::list(&root.at(layout::KUBELET_DATA).join("pods"))?;
     for (name, (network, pod)) in
         names.iter().filter_map(|name| Some((name, name.strip_suffix("-eth0")?.rsplit_once('-')?)))

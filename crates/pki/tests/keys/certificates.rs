@@ -27,7 +27,9 @@ fn shell(folder: &tempfile::TempDir, script: &str) -> String {
 
 #[test]
 fn every_leaf_reads_back_as_its_profile_and_none_is_a_master() {
-    let (secrets, key, now) = (secrets(), Key::generate().unwrap().public(), Timestamp::now());
+    let secrets = secrets();
+    let key = Key::generate().unwrap().public();
+    let now = Timestamp::now();
     for leaf in Leaf::CONTROL_PLANE.into_iter().chain(Leaf::EVERY_NODE) {
         let signer = secrets.signer(leaf.authority()).unwrap();
         let certificate = Certificate::parse(&signer.sign(&profile(leaf), &key, now, DAY).unwrap()).unwrap();
@@ -38,8 +40,11 @@ fn every_leaf_reads_back_as_its_profile_and_none_is_a_master() {
 
 #[test]
 fn each_fault_of_a_leaf_is_found() {
-    let (secrets, key, now) = (secrets(), Key::generate().unwrap().public(), Timestamp::now());
-    let (signer, wanted) = (secrets.signer(Authority::Kubernetes).unwrap(), profile(Leaf::KubeletServer));
+    let secrets = secrets();
+    let key = Key::generate().unwrap().public();
+    let now = Timestamp::now();
+    let signer = secrets.signer(Authority::Kubernetes).unwrap();
+    let wanted = profile(Leaf::KubeletServer);
     let leaf = Certificate::parse(&signer.sign(&wanted, &key, now, 3 * DAY).unwrap()).unwrap();
     let at = |minutes| leaf.check(&wanted, &key, &signer.certificate, now + SignedDuration::from_mins(minutes));
     assert_eq!(
@@ -78,8 +83,10 @@ fn authorities_that_openssl_made_sign_leaves_that_it_accepts() {
 
 #[test]
 fn a_signed_document_opens_only_for_its_cluster_key_and_kind() {
-    let (ours, theirs) = (secrets(), secrets());
-    let (id, trusted) = (ours.cluster_id, ours.trusted_signers().unwrap());
+    let ours = secrets();
+    let theirs = secrets();
+    let id = ours.cluster_id;
+    let trusted = ours.trusted_signers().unwrap();
     let founding = Founding { token: "t".into(), members: Default::default(), existing: false };
     let signed = ours.sign(&founding).unwrap();
     assert_eq!(signed.open::<Founding>(id, &trusted).unwrap(), founding);
@@ -109,7 +116,8 @@ fn secrets_do_not_print_and_wrong_ones_are_named() {
 
 #[test]
 fn jitter_only_brings_a_renewal_forward() {
-    let (key, now) = (Key::generate().unwrap().public(), Timestamp::from_second(Timestamp::now().as_second()).unwrap());
+    let key = Key::generate().unwrap().public();
+    let now = Timestamp::from_second(Timestamp::now().as_second()).unwrap();
     let signer = secrets().signer(Authority::Kubernetes).unwrap();
     for (minutes, latest) in [(10, 4), (18, 12), (43_200, 28_800)] {
         let sign = |_| signer.sign(&profile(Leaf::KubeProxy), &key, now, Duration::from_secs(minutes * 60)).unwrap();
@@ -123,7 +131,8 @@ fn jitter_only_brings_a_renewal_forward() {
 
 #[test]
 fn a_kubelet_has_its_whole_window_before_the_agent_steps_in() {
-    let (key, now) = (Key::generate().unwrap().public(), Timestamp::now());
+    let key = Key::generate().unwrap().public();
+    let now = Timestamp::now();
     let pem = secrets().signer(Authority::Kubernetes).unwrap().sign(
         &profile(Leaf::KubeletClient),
         &key,

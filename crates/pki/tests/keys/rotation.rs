@@ -19,7 +19,8 @@ fn begun(secrets: &Secrets, kinds: &[KeyKind]) -> Secrets {
 fn a_rotation_trusts_both_then_switches_then_retires() {
     let old = secrets();
     let trust = begun(&old, &KeyKind::ALL);
-    let (switch, new) = (trust.advanced(), trust.advanced().advanced());
+    let switch = trust.advanced();
+    let new = trust.advanced().advanced();
     for kind in KeyKind::ALL {
         assert_eq!(
             [&old, &trust, &switch, &new].map(|secrets| secrets.phase(kind)),
@@ -27,7 +28,8 @@ fn a_rotation_trusts_both_then_switches_then_retires() {
         );
     }
     for authority in Authority::ALL {
-        let (was, is) = (old.trust(authority), new.trust(authority));
+        let was = old.trust(authority);
+        let is = new.trust(authority);
         assert!(was != is && trust.trust(authority) == was.clone() + &is && switch.trust(authority) == is + &was);
     }
     let text = new.to_value().to_string();
@@ -43,7 +45,8 @@ fn a_rotation_trusts_both_then_switches_then_retires() {
 #[test]
 fn only_later_revisions_know_earlier_ones() {
     let first = secrets();
-    let (ours, theirs) = (begun(&first, &[KeyKind::Encryption]), begun(&first, &[KeyKind::Encryption]));
+    let ours = begun(&first, &[KeyKind::Encryption]);
+    let theirs = begun(&first, &[KeyKind::Encryption]);
     let last = ours.advanced().advanced().with_new_admins().touched();
     assert!(last.knows(&first.revision()) && last.knows(&ours.revision()) && last.admin_group() != first.admin_group());
     assert!(!first.knows(&last.revision()) && !theirs.touched().touched().knows(&ours.revision()));

@@ -18,7 +18,9 @@ struct User {
 
 impl User {
     fn new() -> Self {
-        let (folder, key, mut keyring) = (tempfile::tempdir().unwrap(), Keyring::generate(), Keyring::default());
+        let folder = tempfile::tempdir().unwrap();
+        let key = Keyring::generate();
+        let mut keyring = Keyring::default();
         fs::write(folder.path().join("key"), key.expose()).unwrap();
         keyring.add(key.expose().replace('\n', "\r\n").as_bytes()).unwrap();
         Self { folder, keyring }
@@ -45,7 +47,8 @@ impl User {
 #[test]
 #[ignore = "needs sops"]
 fn real_sops_opens_our_secrets_and_we_open_its_rewrite() {
-    let (user, colleague) = (User::new(), User::new());
+    let user = User::new();
+    let colleague = User::new();
     let secrets = Secrets::generate(&"007".parse().unwrap(), Timestamp::now()).unwrap();
     let file = user.encrypt(&secrets.to_value());
     assert!(!file.contains("PRIVATE KEY"));
@@ -75,7 +78,9 @@ fn real_sops_files_open_with_comments_types_and_partial_encryption() {
 #[test]
 #[ignore = "needs sops"]
 fn real_sops_opens_a_rewrite_and_no_holder_is_locked_out() {
-    let (user, colleague, content) = (User::new(), User::new(), json!({"a": "one"}));
+    let user = User::new();
+    let colleague = User::new();
+    let content = json!({"a": "one"});
     let [own, other] = [&user, &colleague].map(|user| user.keyring.recipient().unwrap());
     let rewrite = |file: &str, recipients: &[String]| {
         sops::rewrite(
@@ -91,7 +96,8 @@ fn real_sops_opens_a_rewrite_and_no_holder_is_locked_out() {
 
     // The data key that the colleague knows opens nothing in the next file.
     let alone = rewrite(&shared, std::slice::from_ref(&own)).unwrap();
-    let (values, metadata) = (alone.split_once("sops:").unwrap().0, shared.split_once("sops:").unwrap().1);
+    let values = alone.split_once("sops:").unwrap().0;
+    let metadata = shared.split_once("sops:").unwrap().1;
     assert!(matches!(colleague.decrypt(&format!("{values}sops:{metadata}")), Err(sops::Error::Value(_))));
 
     let pgp = "sops:\n  pgp:\n  - {created_at: \"2026-01-01T00:00:00Z\", enc: sealed, fp: ABCD}";
@@ -118,7 +124,8 @@ proptest! {
 
     #[test]
     fn any_text_survives(entries in prop::collection::btree_map("[ -~]{1,8}", any::<String>(), 1..6)) {
-        let (user, content) = (User::new(), json!({"entries": entries}));
+        let user = User::new();
+        let content = json!({"entries": entries});
         prop_assert_eq!(user.decrypt(&user.encrypt(&content)).unwrap(), content);
     }
 }

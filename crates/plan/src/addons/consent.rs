@@ -58,7 +58,9 @@ impl Addon {
     }
 
     fn refusal_for_replacing(&self, former: &Name, comparison: &AddonComparison) -> Refusal {
-        let (name, stakes, consent) = (&self.name, comparison.stakes(), title(former));
+        let name = &self.name;
+        let stakes = comparison.stakes();
+        let consent = title(former);
         if name == former {
             return Refusal::new(
                 format!(

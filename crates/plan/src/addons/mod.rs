@@ -91,8 +91,8 @@ fn spell_out(index: usize, addon: &cluster::Addon, cluster: &Cluster, observed: 
 fn network(cluster: &Cluster, observed: &Observed) -> Option<Addon> {
     let (pinned, values) =
         presets::of_plugin(cluster, observed.reports().filter_map(|(_, report)| report.facts.mtu).min())?;
-    let (name, helm) =
-        (cluster.spec.network.plugin.addon()?.parse().ok(), over(pinned, cluster.spec.network.helm.as_ref()));
+    let name = cluster.spec.network.plugin.addon()?.parse().ok();
+    let helm = over(pinned, cluster.spec.network.helm.as_ref());
     let own =
         spell_out(0, &cluster::Addon { name, helm: Some(helm.clone()), ..Default::default() }, cluster, observed)?;
     Some(Addon {

@@ -13,7 +13,8 @@ const HETZNER: &str = "https://charts.hetzner.cloud";
 const OVERHEAD: u32 = 50;
 
 fn pinned(repository: Option<&str>, chart: &str, version: &str, namespace: &str, values: Value) -> Pinned {
-    let (repository, chart) = (repository.map(Into::into), Some(chart.into()));
+    let repository = repository.map(Into::into);
+    let chart = Some(chart.into());
     let helm =
         Helm { repository, chart, version: version.parse().ok(), namespace: namespace.parse().ok(), ..Helm::default() };
     (helm, without_nulls(values).as_object().cloned().unwrap_or_default())
@@ -90,8 +91,9 @@ pub(super) fn of(preset: Preset, cluster: &Cluster, network: Option<&str>) -> Pi
 /// links.
 pub(super) fn of_plugin(cluster: &Cluster, mtu: Option<u32>) -> Option<Pinned> {
     let network = &cluster.spec.network;
-    let (pods, pods6, direct) =
-        (network.pod_cidr, network.ipv6.map(|ipv6| ipv6.pod_cidr), network.routing == Routing::Direct);
+    let pods = network.pod_cidr;
+    let pods6 = network.ipv6.map(|ipv6| ipv6.pod_cidr);
+    let direct = network.routing == Routing::Direct;
     Some(match network.plugin {
         Plugin::Builtin | Plugin::None => return None,
         // flannel is given the link's MTU with no overhead subtracted, and reaches the API through the API's Service.

@@ -21,7 +21,8 @@ use crate::{Change, Observed, Refusal, diff, preflight, serving};
 /// value, or with `None` if the flag must be absent.
 fn layout_of(host: &Host) -> Vec<(Component, &'static str, Option<String>)> {
     use Component::*;
-    let (ca, sa) = (Authority::Kubernetes, |end: &str| Some(format!("{PKI}/sa.{end}")));
+    let ca = Authority::Kubernetes;
+    let sa = |end: &str| Some(format!("{PKI}/sa.{end}"));
     vec![
         (Kubelet, "config", Some(KUBELET_CONFIG.into())),
         (Kubelet, "config-dir", None),
@@ -107,7 +108,8 @@ pub fn version(hosts: &Hosts, observed: &Observed) -> Result<Version, Refusal> {
 
 /// Returns the hosts as they will be once kubeadm's files and processes have gone, so that preflight can check them.
 pub(super) fn without_kubeadm(cluster: &Cluster, observed: &Observed) -> Observed {
-    let (mut observed, pods) = (observed.clone(), cluster.spec.network.pod_cidr);
+    let mut observed = observed.clone();
+    let pods = cluster.spec.network.pod_cidr;
     for survey in observed.machines.values_mut().filter_map(|machine| machine.survey.as_mut()) {
         let survey = std::sync::Arc::make_mut(survey);
         survey.occupied.retain(|path| path.starts_with(layout::CONFIG));
@@ -129,7 +131,8 @@ pub fn paths(cluster: &Cluster, observed: &Observed) -> Vec<Path> {
 
 /// Checks the cluster file against the running cluster as a whole.
 pub(super) fn members(cluster: &Cluster, observed: &Observed, hosts: &Hosts, obstacles: &mut Obstacles) {
-    let (nodes, network) = (cluster.nodes(), &cluster.spec.network);
+    let nodes = cluster.nodes();
+    let network = &cluster.spec.network;
     let stays = [
         ("runtime", "external", cluster.spec.runtime == Runtime::External),
         ("network.plugin", "none", network.plugin == Plugin::None),
@@ -180,7 +183,8 @@ pub(super) fn members(cluster: &Cluster, observed: &Observed, hosts: &Hosts, obs
 /// Checks a host against its entry in the cluster file. Returns whether the entry matches the host and its Node is
 /// healthy.
 pub(super) fn entry(node: &NodeDecl<'_>, host: &Host, observed: &Observed, obstacles: &mut Obstacles) -> bool {
-    let (name, found) = (&node.name, observed.node_object(&node.name));
+    let name = &node.name;
+    let found = observed.node_object(&node.name);
     let address = observed.machines.get(name).and_then(|machine| machine.address);
     let own = found.and_then(Node::internal_address);
     let (cause, cure) = if host.name != name.as_str() {

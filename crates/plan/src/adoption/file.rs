@@ -109,7 +109,8 @@ fn intersect(block: &mut Value, other: &Value) {
 
 /// Returns the settings of a node that the cluster file does not have yet, keyed by component.
 fn carried(cluster: &Cluster, node: &NodeDecl<'_>, host: &Host, name_server: &Value, domain: &Domain) -> Value {
-    let (mut settings, mut declared) = (json!({}), json!({}));
+    let mut settings = json!({});
+    let mut declared = json!({});
     for (component, flags) in host.flags.iter().filter(|(own, _)| node.is_control_plane() || !own.is_control_plane()) {
         let flag = |(name, given): (&String, &FlagValue)| {
             Some((name.clone(), json!(carried_flag(*component, name, given, domain)?)))
@@ -164,7 +165,8 @@ fn more_names(cluster: &Cluster, hosts: &Hosts, api: &Api, domain: &Domain) -> B
 /// Returns the cluster file, completed with the running cluster's settings. `document` is the file as it is written,
 /// and `cluster` is the result of loading it. `endpoint` is kubeadm's `controlPlaneEndpoint`.
 pub fn complete(mut document: Value, cluster: &Cluster, hosts: &Hosts, api: &Api, endpoint: Option<Endpoint>) -> Value {
-    let (spec, nodes) = (&mut document["spec"], cluster.nodes());
+    let spec = &mut document["spec"];
+    let nodes = cluster.nodes();
     fill(spec, of_the_cluster(cluster, hosts, api));
     let domain = domain_of(hosts).unwrap_or_else(|| cluster.spec.network.domain.clone());
     // The cluster keeps its own network plugin, and we do not control whether that plugin encrypts.

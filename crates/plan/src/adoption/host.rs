@@ -55,7 +55,8 @@ pub(super) fn items(list: &Value) -> &[Value] {
 
 /// Parses command-line flags of the forms `--name=value`, `--name value` and `--name`.
 fn flags<'a>(words: impl Iterator<Item = &'a str>) -> Vec<(String, String)> {
-    let (mut words, mut flags) = (words.peekable(), Vec::new());
+    let mut words = words.peekable();
+    let mut flags = Vec::new();
     while let Some(word) = words.next() {
         let Some(flag) = word.strip_prefix('-').map(|flag| flag.trim_start_matches('-')) else { continue };
         let apart = || (flag, words.next_if(|next| !next.starts_with('-')).unwrap_or("true"));
@@ -129,8 +130,8 @@ impl Host {
         let kubelet = reading.kubelet.as_ref().ok_or_else(|| {
             Refusal::new("its kubelet.service does not run", "only a healthy node is adopted; start that")
         })?;
-        let (mut lists, mut variables) =
-            (vec![(Component::Kubelet, flags(kubelet.iter().map(String::as_str)))], Vec::new());
+        let mut lists = vec![(Component::Kubelet, flags(kubelet.iter().map(String::as_str)))];
+        let mut variables = Vec::new();
         for (component, path) in Component::CONTROL_PLANE.map(|component| (component, manifest(component))) {
             let Some(text) = reading.file(&path) else { continue };
             let pod: PodSpec = read_spec(&document(text).ok_or_else(|| unreadable(&path))?);

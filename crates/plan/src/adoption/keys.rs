@@ -13,7 +13,8 @@ use crate::Refusal;
 use crate::etcd_version::release_of;
 
 fn authority(host: &Host, authority: Authority, now: Timestamp) -> Result<KeyPair, Diagnostic> {
-    let (path, key_path) = (authority.trust_path(), authority.key_path());
+    let path = authority.trust_path();
+    let key_path = authority.key_path();
     let key = host.reading.files.get(&key_path).ok_or_else(|| {
         Diagnostic::new(
             format!("it has an external CA: {key_path} does not exist"),
@@ -69,7 +70,8 @@ pub fn secrets(name: &Name, known: Option<&Secrets>, hosts: &Hosts, now: Timesta
         let cause = "secrets.sops.yaml is of a cluster that is Kubestead's already, and these hosts are kubeadm's";
         return Err(Refusal::new(cause, "nothing was changed; adopt them from a folder of their own"));
     }
-    let (mut obstacles, mut agreed) = (Obstacles::default(), known.cloned());
+    let mut obstacles = Obstacles::default();
+    let mut agreed = known.cloned();
     for (node, host) in hosts {
         checks::alone(node, host, &mut obstacles);
     }

@@ -70,13 +70,16 @@ fn moves(
     (observed, hosts, roster): (&Observed, &Hosts, &Roster),
     binaries: Binaries,
 ) -> Result<(Vec<Step>, Vec<Step>), Refusal> {
-    let (cluster, mut obstacles) = (&desired.cluster, Obstacles::default());
+    let cluster = &desired.cluster;
+    let mut obstacles = Obstacles::default();
     checks::members(cluster, observed, hosts, &mut obstacles);
     let finished =
         Desired { secrets: desired.secrets.as_ref().map(Secrets::with_adoption_finished), ..desired.clone() };
-    let (mut moves, mut later) = (Vec::new(), Vec::new());
+    let mut moves = Vec::new();
+    let mut later = Vec::new();
     for node in &cluster.nodes() {
-        let (name, host) = (&node.name, hosts.get(&node.name));
+        let name = &node.name;
+        let host = hosts.get(&node.name);
         if host.is_some_and(|host| !checks::entry(node, host, observed, &mut obstacles)) {
             continue;
         }
@@ -126,7 +129,8 @@ pub fn plan(
     version: Version,
     unsaved: &Unsaved,
 ) -> Result<Plan, Refusal> {
-    let (cluster, nodes) = (&desired.cluster, desired.cluster.nodes());
+    let cluster = &desired.cluster;
+    let nodes = desired.cluster.nodes();
     desired.faults.first().map_or(Ok(()), |fault| Err(fault.clone()))?;
     if !cluster.spec.version.admits(version) {
         let cure = format!("write {version}, and upgrade once the cluster is adopted");
@@ -147,8 +151,8 @@ pub fn plan(
         .as_ref()
         .map_err(|why| Refusal::new(format!("no API server answers: {why}"), "mend that first"))?;
     let notes = preflight::check(desired, &checks::without_kubeadm(cluster, observed))?;
-    let (roster, binaries) =
-        (forecast_roster(desired, observed), Binaries { release: version.into(), part: Part::Whole });
+    let roster = forecast_roster(desired, observed);
+    let binaries = Binaries { release: version.into(), part: Part::Whole };
     let (moves, later) = moves(desired, (observed, hosts, &roster), binaries)?;
     let arches = nodes.iter().map(|node| observed.arch(&node.name)).chain(desired.runs_tools().then_some(Arch::OURS));
     let mut plan =
@@ -168,7 +172,8 @@ pub fn plan(
         due.map(|node| Step::new(operation(node.name.clone()), reason)).collect::<Vec<_>>()
     };
     let is_new = |node: &NodeDecl<'_>| observed.report(&node.name).is_none_or(|report| report.enrolment.is_none());
-    let (grows, current) = (nodes.iter().any(is_new), Some((roster.serial, roster.digest())));
+    let grows = nodes.iter().any(is_new);
+    let current = Some((roster.serial, roster.digest()));
     let is_behind =
         |node: &NodeDecl<'_>| grows || observed.report(&node.name).is_some_and(|report| report.roster != current);
     let is_left = |node: &NodeDecl<'_>| !is_adopted(observed, &node.name);

@@ -17,7 +17,8 @@ pub(super) fn add(
     node: &NodeDecl<'_>,
     secrets: &Secrets,
 ) -> Result<(), Refusal> {
-    let (cluster, tuning) = (&desired.cluster, |component| desired.cluster.tuning(node, component));
+    let cluster = &desired.cluster;
+    let tuning = |component| desired.cluster.tuning(node, component);
     for authority in Authority::ALL {
         add_file(spec, authority.trust_path(), File::Text(secrets.trust(authority)));
         spec.files.extend(
@@ -111,7 +112,8 @@ fn own_certificate(spec: &mut NodeSpec, desired: &Desired) -> Result<Flags, Refu
 
 /// Returns etcd's flags, except for the `initial-cluster` settings, which the agent derives from the founding record.
 fn etcd(spec: &NodeSpec) -> Flags {
-    let (clients, peers) = (port::ETCD_CLIENT, port::ETCD_PEER);
+    let clients = port::ETCD_CLIENT;
+    let peers = port::ETCD_PEER;
     let mut flags = flags! {
         "name" => spec.name,
         "data-dir" => layout::ETCD_DATA,

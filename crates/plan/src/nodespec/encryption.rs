@@ -16,7 +16,8 @@ fn items(list: &Value) -> impl Iterator<Item = &Value> {
 /// Returns the `EncryptionConfiguration`. While kubeadm's API servers may still run, our provider comes last, so that
 /// Secrets are written in a form that those servers can read.
 pub(super) fn config(secrets: &Secrets) -> File {
-    let (mut entries, plain) = (secrets.inherited_encryption(), json!({"identity": {}}));
+    let mut entries = secrets.inherited_encryption();
+    let plain = json!({"identity": {}});
     let covers =
         |entry: &&Value| items(&entry["resources"]).any(|name| SECRETS.iter().chain(&WILDCARDS).any(|own| name == own));
     let mut providers: Vec<Value> =

@@ -32,7 +32,8 @@ pub(super) fn add(spec: &mut NodeSpec, cluster: &Cluster, node: &NodeDecl<'_>, s
 pub(crate) fn coredns(cluster: &Cluster, tuning: &Tuning) -> CoreDns {
     let server =
         |server: &Endpoint| Some(SocketAddrV4::new(server.host.parse().ok()?, server.port.unwrap_or(port::DNS)));
-    let (dns, servers) = (&cluster.spec.network.dns, |list: &[Endpoint]| list.iter().filter_map(server).collect());
+    let dns = &cluster.spec.network.dns;
+    let servers = |list: &[Endpoint]| list.iter().filter_map(server).collect();
     CoreDns {
         domain: cluster.spec.network.domain.to_string(),
         kubeconfig: String::new(),
@@ -58,7 +59,8 @@ pub(super) fn pod_network(cluster: &Cluster, member: &Member) -> Option<PodNetwo
 }
 
 pub(super) fn built_images(cluster: &Cluster) -> Vec<BuiltImage> {
-    let (network, may_build) = (&cluster.spec.network, cluster.takes_images());
+    let network = &cluster.spec.network;
+    let may_build = cluster.takes_images();
     let images =
         [(BuiltImage::Network, network.run_as == RunAs::DaemonSet), (BuiltImage::CoreDns, network.dns_is_deployment())];
     images.into_iter().filter(|(_, wanted)| *wanted && may_build).map(|(image, _)| image).collect()

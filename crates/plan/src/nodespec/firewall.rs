@@ -36,7 +36,8 @@ fn closed_ports(cluster: &Cluster, node: &NodeDecl<'_>) -> BTreeSet<u16> {
 }
 
 fn openings(cluster: &Cluster, node: &NodeDecl<'_>) -> Vec<Opening> {
-    let (spec, anywhere) = (&cluster.spec, vec![Cidr::around([0; 4], 0)]);
+    let spec = &cluster.spec;
+    let anywhere = vec![Cidr::around([0; 4], 0)];
     let api_clients = if closes_api(cluster) { &spec.firewall.api } else { &anywhere };
     let mut ports = Vec::new();
     if node.is_control_plane() && closes_api(cluster) {
@@ -68,7 +69,8 @@ pub(super) fn of(cluster: &Cluster, node: &NodeDecl<'_>) -> HostFirewall {
         Plugin::Calico => (PodLinks::Chart, Some(port::CALICO_VXLAN)),
         Plugin::None => (PodLinks::Unknown, None),
     };
-    let (mut pods, mut services) = (vec![network.pod_cidr.into()], vec![network.service_cidr.into()]);
+    let mut pods = vec![network.pod_cidr.into()];
+    let mut services = vec![network.service_cidr.into()];
     if let Some(ipv6) = network.ipv6 {
         pods.push(ipv6.pod_cidr.into());
         services.push(ipv6.service_cidr.into());

@@ -36,7 +36,8 @@ fn proxy(desired: &Desired, address: Ipv4Addr) -> Result<Option<Proxy>, Refusal>
     exempt.extend(
         ranges.map(|range| range.to_string()).chain(ipv6).chain(spec.api.all_names()).chain(proxy.no_proxy.clone()),
     );
-    let (http, https) = (proxy.http.clone(), proxy.https.clone().or(proxy.http.clone()));
+    let http = proxy.http.clone();
+    let https = proxy.https.clone().or(proxy.http.clone());
     Ok(Some(Proxy { http, https, login: login(desired, &proxy.username, &proxy.password_file)?, exempt }))
 }
 
@@ -46,13 +47,16 @@ pub(super) fn setup(
     node: &NodeDecl<'_>,
     member: &Member,
 ) -> Result<HostSetup, Refusal> {
-    let (address, is_rented) = (member.address, desired.cluster.spec.provider.is_cloud() && !member.joined);
-    let (spec, system) = (&desired.cluster.spec, &desired.cluster.spec.system);
+    let address = member.address;
+    let is_rented = desired.cluster.spec.provider.is_cloud() && !member.joined;
+    let spec = &desired.cluster.spec;
+    let system = &desired.cluster.spec.system;
     let own = node.pool.map_or(&spec.control_plane.prepare, |pool| &pool.prepare);
     // The agent itself sets the sysctls that the built-in network needs. flannel puts its pods on a bridge, whose
     // traffic would otherwise bypass kube-proxy's rules.
-    let (routes, bridges, ipv6) =
-        (spec.network.plugin != Plugin::Builtin, spec.network.plugin == Plugin::Flannel, spec.network.ipv6.is_some());
+    let routes = spec.network.plugin != Plugin::Builtin;
+    let bridges = spec.network.plugin == Plugin::Flannel;
+    let ipv6 = spec.network.ipv6.is_some();
     let ours = [
         ("net.ipv4.ip_forward", routes),
         ("net.bridge.bridge-nf-call-iptables", bridges),
@@ -103,7 +107,8 @@ pub(super) fn add_runtime(
         };
         registries.insert(host.clone(), registry);
     }
-    let (components, tuning) = (&mut spec.components, desired.cluster.tuning(node, Component::Containerd));
+    let components = &mut spec.components;
+    let tuning = desired.cluster.tuning(node, Component::Containerd);
     match desired.cluster.spec.runtime {
         Runtime::Containerd => {
             components.containerd = Some(Containerd {

@@ -206,7 +206,8 @@ fn hold_back_lists(spec: &mut NodeSpec, old: &NodeSpec) {
 /// Keeps the old settings of each component that keeps its old binary, since the cluster file's settings are meant for
 /// the new binaries.
 fn hold_back(spec: &mut NodeSpec, old: &NodeSpec, part: Part) {
-    let (new, kept) = (&mut spec.components, old.components.clone());
+    let new = &mut spec.components;
+    let kept = old.components.clone();
     spec.kubernetes = old.kubernetes;
     let formatters: Vec<String> = take(&mut spec.host.needs)
         .into_iter()
@@ -217,14 +218,16 @@ fn hold_back(spec: &mut NodeSpec, old: &NodeSpec, part: Part) {
         runtime.images = old.images;
     }
     if part > Part::Agent {
-        (new.kubelet, new.kube_proxy) = (kept.kubelet, kept.kube_proxy);
+        new.kubelet = kept.kubelet;
+        new.kube_proxy = kept.kube_proxy;
     } else if kept.kube_proxy.is_none() {
         // kube-proxy cannot be added yet, since its binary arrives together with the kubelet's.
         new.kube_proxy = None;
     }
     if part == Part::Etcd {
-        (new.api_server, new.controller_manager, new.scheduler) =
-            (kept.api_server, kept.controller_manager, kept.scheduler);
+        new.api_server = kept.api_server;
+        new.controller_manager = kept.controller_manager;
+        new.scheduler = kept.scheduler;
     }
 }
 
@@ -257,7 +260,8 @@ pub(crate) fn tuned(mut ours: Flags, theirs: &Tuning) -> Flags {
 
 /// Merges our settings with the user's, for a component that takes its feature gates from its configuration file.
 pub(crate) fn configured(ours: Flags, config: Value, mut theirs: Tuning) -> Configured {
-    let (mut own, gates) = (Value::Object(take(&mut theirs.config)), take(&mut theirs.feature_gates));
+    let mut own = Value::Object(take(&mut theirs.config));
+    let gates = take(&mut theirs.feature_gates);
     if !gates.is_empty() {
         fill(&mut own, json!({"featureGates": gates}));
     }

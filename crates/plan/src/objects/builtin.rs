@@ -17,7 +17,8 @@ fn binding(name: &str, role: &str, kind: &str, subject: &str) -> Value {
 /// Returns the roles and bindings that control-plane agents need to approve certificate requests, and to maintain the
 /// objects that follow from the roster.
 fn agents() -> Vec<Value> {
-    let (certificates, apply) = (["certificates.k8s.io"], ["get", "create", "patch"]);
+    let certificates = ["certificates.k8s.io"];
+    let apply = ["get", "create", "patch"];
     let ban = ["validatingadmissionpolicies", "validatingadmissionpolicybindings"];
     let bindings: Vec<String> = members::GRANTS.iter().flat_map(members::Grant::binding_names).collect();
     let roles = members::GRANTS.map(|grant| grant.role);

@@ -89,7 +89,9 @@ pub(super) fn objects(desired: &Desired, observed: &Observed) -> Vec<Value> {
     if desired.cluster.spec.network.dns_is_off() {
         return Vec::new();
     }
-    let (network, watch, labels) = (&desired.cluster.spec.network, ["list", "watch"], json!({"k8s-app": "kube-dns"}));
+    let network = &desired.cluster.spec.network;
+    let watch = ["list", "watch"];
+    let labels = json!({"k8s-app": "kube-dns"});
     let rules = json!({"rules": [
         {"apiGroups": [""], "resources": ["endpoints", "namespaces", "services"], "verbs": watch},
         {"apiGroups": ["discovery.k8s.io"], "resources": ["endpointslices"], "verbs": watch},

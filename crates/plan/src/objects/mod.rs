@@ -130,7 +130,8 @@ fn apply(body: Value, api: &Api) -> Option<Write> {
 }
 
 fn delete(path: &str, found: &ObjectMeta) -> Write {
-    let (name, plural) = (path.rsplit('/').next().unwrap_or_default(), path.rsplit('/').nth(1).unwrap_or_default());
+    let name = path.rsplit('/').next().unwrap_or_default();
+    let plural = path.rsplit('/').nth(1).unwrap_or_default();
     let kind = KINDS.iter().find(|(.., known)| *known == plural).map_or("Node", |(kind, ..)| kind);
     let change = Change::live(Setting::Other(format!("{kind} {name}")), Some("present".into()), None);
     Write { method: Method::Delete, path: path.into(), body: json!(found.uid), changes: vec![change] }
@@ -193,7 +194,8 @@ pub fn writes(desired: &Desired, observed: &Observed, roster: &Roster, api: &Api
 impl Write {
     /// Returns the HTTP method, the path with its query, the content type and the body of the request.
     pub fn request(&self) -> (&'static str, String, &'static str, Value) {
-        let (path, body) = (format!("{}?fieldManager={MANAGER}", self.path), self.body.clone());
+        let path = format!("{}?fieldManager={MANAGER}", self.path);
+        let body = self.body.clone();
         match self.method {
             Method::Apply => ("PATCH", path + "&force=true", "application/apply-patch+yaml", body),
             Method::Create => ("POST", path, "application/json", body),

@@ -127,7 +127,8 @@ fn settings(name: &Name, node: &Node, ours: &Managed) -> Values {
 
 /// Returns the merge patch that gives an existing Node our fields, or `None` if it has them.
 fn update(name: &Name, found: &Node, wanted: &Whole<Node>) -> Option<Write> {
-    let (old_annotation, new_annotation) = (sealed_annotation(found), sealed_annotation(wanted));
+    let old_annotation = sealed_annotation(found);
+    let new_annotation = sealed_annotation(wanted);
     let before: Managed = serde_json::from_str(old_annotation).unwrap_or_default();
     let after: Managed = serde_json::from_str(new_annotation).unwrap_or_default();
     let ours = Managed {

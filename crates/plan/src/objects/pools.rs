@@ -35,9 +35,11 @@ pub(super) fn objects(
     // A joining node takes its binaries from the control plane, which has them only for its own architectures.
     let arches: BTreeSet<_> =
         roster.control_plane().filter_map(|(name, _)| Some(observed.report(name)?.facts.arch)).collect();
-    let (route, mut objects) = (Route::new(desired, observed), Vec::new());
+    let route = Route::new(desired, observed);
+    let mut objects = Vec::new();
     for pool in &desired.cluster.spec.pools {
-        let (name, group) = (config_name(&pool.name), token_group(&pool.name));
+        let name = config_name(&pool.name);
+        let group = token_group(&pool.name);
         let mut config = object("ConfigMap", Some(NAMESPACE), &name, json!({}));
         let published: ConfigMap = path("ConfigMap", &config).and_then(|path| api.object(&path)).unwrap_or_default();
         let mut data = Map::new();
@@ -49,7 +51,8 @@ pub(super) fn objects(
         for release in
             arches.iter().filter(|_| route.is_settled).filter_map(|arch| desired.locked(route.target(), *arch))
         {
-            let (template, key) = (template(desired, release, pool, roster)?, template_key(release.arch));
+            let template = template(desired, release, pool, roster)?;
+            let key = template_key(release.arch);
             data.extend(
                 template
                     .spec

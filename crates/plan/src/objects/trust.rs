@@ -14,11 +14,14 @@ pub const PATH: &str = "/api/v1/namespaces/kube-system/configmaps/extension-apis
 
 /// Returns the write that removes retired CAs, but only once no API server would put them back.
 pub(super) fn write(desired: &Desired, observed: &Observed, api: &Api) -> Option<Write> {
-    let (secrets, found, mut data) = (desired.secrets.as_ref()?, api.object::<ConfigMap>(PATH)?, Map::new());
+    let secrets = desired.secrets.as_ref()?;
+    let found = api.object::<ConfigMap>(PATH)?;
+    let mut data = Map::new();
     for (key, authority) in
         [("client-ca-file", Authority::Kubernetes), ("requestheader-client-ca-file", Authority::FrontProxy)]
     {
-        let (ours, listed) = (secrets.trust(authority), Certificate::parse_all(found.text(key)?).ok()?);
+        let ours = secrets.trust(authority);
+        let listed = Certificate::parse_all(found.text(key)?).ok()?;
         let agrees =
             |name: &Name| observed.spec(name).and_then(|spec| spec.file(&authority.trust_path())) == Some(&ours);
         let has_other = listed.iter().any(|certificate| !ours.contains(&certificate.to_pem()));

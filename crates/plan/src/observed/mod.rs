@@ -221,7 +221,8 @@ impl Observed {
 
     /// Returns why a machine that is to be removed can be neither drained nor wiped, or `None` if there is no obstacle.
     pub fn out_of_reach(&self, cluster: &Cluster, node: &Name) -> Option<String> {
-        let (machine, borrows) = (self.machines.get(node)?, cluster.spec.provider.borrows());
+        let machine = self.machines.get(node)?;
+        let borrows = cluster.spec.provider.borrows();
         match &machine.state {
             MachineState::Blank => None,
             MachineState::Stopped if self.is_revoked(node) => None,
@@ -249,7 +250,8 @@ impl Observed {
     /// Returns what the cluster file says about a node. The node may be listed in the file, have joined a pool, or be a
     /// stand-in for a listed node.
     pub fn describe<'a>(&self, cluster: &'a Cluster, name: &Name) -> Option<NodeDecl<'a>> {
-        let (nodes, original) = (self.nodes(cluster), name.stands_in_for());
+        let nodes = self.nodes(cluster);
+        let original = name.stands_in_for();
         let own = nodes.iter().find(|node| node.name == *name);
         let found = own.or_else(|| nodes.iter().find(|node| Some(&node.name) == original.as_ref()))?;
         Some(NodeDecl { name: name.clone(), ..found.clone() })
@@ -341,7 +343,9 @@ impl Observed {
     pub fn set_cloud_state(&mut self, cluster: &Cluster, cloud_state: CloudState) {
         for (name, server) in &cloud_state.servers {
             let Some(machine) = self.machines.get_mut(name) else { continue };
-            (machine.address, machine.arch, machine.survey) = (server.private.or(machine.address), server.arch, None);
+            machine.address = server.private.or(machine.address);
+            machine.arch = server.arch;
+            machine.survey = None;
         }
         let offer = |node: &NodeDecl<'_>| {
             cloud_state.catalogue.types.get(cluster.machine_type(node).unwrap_or(&cloud_state.catalogue.default_type))

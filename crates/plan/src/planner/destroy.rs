@@ -44,7 +44,8 @@ pub fn permit_destroy(cluster: &Cluster, observed: &Observed, permits: Permits) 
 /// Plans the start of a control plane that is switched off, since only the control plane can say whether the cluster is
 /// protected, and supply a last backup.
 pub fn plan_last_start(desired: &Desired, observed: &Observed) -> Plan {
-    let (mut plan, control_plane_nodes) = (Plan::default(), observed.control_plane_nodes(&desired.cluster));
+    let mut plan = Plan::default();
+    let control_plane_nodes = observed.control_plane_nodes(&desired.cluster);
     let has_begun = safeguards::founded(desired).is_some_and(|founded| founded.is_being_destroyed);
     if has_begun || desired.secrets.is_none() || control_plane_nodes.iter().any(|name| observed.report(name).is_some())
     {

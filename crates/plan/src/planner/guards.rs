@@ -37,7 +37,8 @@ pub(super) fn supported(desired: &Desired, observed: &Observed, nodes: &[NodeDec
 }
 
 fn orders(desired: &Desired, observed: &Observed) -> Result<(), Refusal> {
-    let (cluster, Orders { replace, forget, rebuild, rotate, revoke_admins, .. }) = (&desired.cluster, &desired.orders);
+    let cluster = &desired.cluster;
+    let Orders { replace, forget, rebuild, rotate, revoke_admins, .. } = &desired.orders;
     if (*revoke_admins || !rotate.is_empty() || !rebuild.is_empty()) && observed.owner.is_none() {
         return Err(Refusal::new(format!("the cluster {} does not exist", cluster.name()), "run `kubestead apply`"));
     }
@@ -146,7 +147,8 @@ fn revoked_names(cluster: &Cluster, observed: &Observed) -> Result<(), Refusal> 
 /// Refuses a file that leaves no pool, name or pod range for a node that has joined, since `apply` never removes such a
 /// node.
 fn joined(desired: &Desired, roster: &Roster, nodes: &[NodeDecl<'_>]) -> Result<(), Refusal> {
-    let (cluster, pods) = (&desired.cluster, desired.cluster.spec.network.pod_cidr);
+    let cluster = &desired.cluster;
+    let pods = desired.cluster.spec.network.pod_cidr;
     let refuse = |cause: String, cure: String| Err(Refusal::new(cause, cure).at("spec.pools"));
     if let Some((name, member)) = roster.joined().find(|(name, member)| cluster.describe(name, member).is_none()) {
         let pool = member.pool.as_ref().map(ToString::to_string).unwrap_or_default();

@@ -61,8 +61,8 @@ pub(super) fn examine(subject: &mut Subject<'_>) {
     system(subject);
     programs(subject);
     if survey.clock_ahead.abs() > CLOCK_SKEW {
-        let (minutes, way) =
-            ((survey.clock_ahead.abs() + 30) / 60, if survey.clock_ahead > 0 { "ahead of" } else { "behind" });
+        let minutes = (survey.clock_ahead.abs() + 30) / 60;
+        let way = if survey.clock_ahead > 0 { "ahead of" } else { "behind" };
         let cause = format!("its clock is {minutes} min {way} this machine's, and certificates depend on it");
         subject.unfit(cause, "set whichever is wrong, as with `timedatectl set-ntp true`");
     }
@@ -118,7 +118,9 @@ fn system(subject: &mut Subject<'_>) {
 }
 
 fn programs(subject: &mut Subject<'_>) {
-    let (survey, spec, debian) = (subject.survey, &subject.desired.cluster.spec, subject.runs_debian_builds());
+    let survey = subject.survey;
+    let spec = &subject.desired.cluster.spec;
+    let debian = subject.runs_debian_builds();
     match survey.glibc {
         None => subject.unfit("it has no glibc, which the kubelet needs", "use a distribution that has it"),
         Some((major, minor)) if debian && (major, minor) < DEBIAN_GLIBC => subject.unfit(

@@ -95,7 +95,8 @@ pub fn address(
 
 /// The ports that a node listens on, each with its address.
 fn listens(control_plane: bool, own: Ipv4Addr) -> Vec<(Port, Ipv4Addr)> {
-    let (any, local) = (Ipv4Addr::UNSPECIFIED, Ipv4Addr::LOCALHOST);
+    let any = Ipv4Addr::UNSPECIFIED;
+    let local = Ipv4Addr::LOCALHOST;
     let mut tcp = vec![(port::DNS, own)];
     tcp.extend([port::AGENT, port::AGENT_HTTP, port::KUBELET, port::PROXY_HEALTH].map(|port| (port, any)));
     tcp.extend(
@@ -122,7 +123,9 @@ fn list(ports: impl IntoIterator<Item = Port>) -> String {
 }
 
 pub(super) fn examine(subject: &mut Subject<'_>) {
-    let (cluster, survey, node) = (&subject.desired.cluster, subject.survey, subject.node);
+    let cluster = &subject.desired.cluster;
+    let survey = subject.survey;
+    let node = subject.node;
     let own = address(cluster, node, survey, subject.observed.recorded_address(&node.name));
     let own = own.map_err(|why| subject.refuse(why.cause, why.cure)).unwrap_or(Ipv4Addr::UNSPECIFIED);
     let taken = taken_ports(survey, node.is_control_plane(), own);
@@ -148,7 +151,8 @@ pub(super) fn examine(subject: &mut Subject<'_>) {
             subject.unfit(cause, format!("set network.{what}CIDR to a range that your network does not use"));
         }
     }
-    let (pods, rules) = (network.pod_cidr, &survey.forward_rules);
+    let pods = network.pod_cidr;
+    let rules = &survey.forward_rules;
     let passes = |rule: &String| rule.contains(&pods.to_string()) && rule.ends_with("-j ACCEPT");
     if survey.firewall.is_none() && rules.iter().any(|rule| rule == "-P FORWARD DROP") && !rules.iter().any(passes) {
         let cure = format!(
@@ -193,8 +197,9 @@ fn node_sources(cluster: &Cluster, observed: &Observed) -> Vec<Cidr> {
 
 pub(super) fn advise(subject: &mut Subject<'_>) {
     let Some(firewall) = subject.survey.firewall else { return };
-    let (cluster, observed, is_control_plane) =
-        (&subject.desired.cluster, subject.observed, subject.node.is_control_plane());
+    let cluster = &subject.desired.cluster;
+    let observed = subject.observed;
+    let is_control_plane = subject.node.is_control_plane();
     let pods = cluster.spec.network.pod_cidr;
     let mut ports = opens(true, is_control_plane, false);
     // The host's firewall sees the tunnel's packets twice: as WireGuard, and then as VXLAN.
@@ -244,8 +249,11 @@ pub fn paths(cluster: &Cluster, observed: &Observed, all: bool) -> Vec<Path> {
     }
     let nodes = cluster.nodes();
     let end = |index: usize| {
-        let (node, machine) = (&nodes[index], observed.machines.get(&nodes[index].name)?);
-        let (survey, address, is_control_plane) = (machine.survey.as_ref()?, machine.address?, node.is_control_plane());
+        let node = &nodes[index];
+        let machine = observed.machines.get(&nodes[index].name)?;
+        let survey = machine.survey.as_ref()?;
+        let address = machine.address?;
+        let is_control_plane = node.is_control_plane();
         let new = survey.owner.is_none();
         let answers = if new {
             taken_ports(survey, is_control_plane, address).is_empty()

@@ -41,11 +41,10 @@ fn judge(
 
 #[test]
 fn a_kubelet_gets_exactly_its_own() {
-    let (roster, nodes) = (roster(), "system:nodes");
-    let (own, theirs) = (
-        roster.members[&name("demo-web-1")].address.to_string(),
-        roster.members[&name("demo-cp-1")].address.to_string(),
-    );
+    let roster = roster();
+    let nodes = "system:nodes";
+    let own = roster.members[&name("demo-web-1")].address.to_string();
+    let theirs = roster.members[&name("demo-cp-1")].address.to_string();
     let cases = [
         (OWN, (OWN, nodes), "", "client auth", ""),
         (OWN, (OWN, nodes), "", "client auth,key encipherment", ""),
@@ -84,7 +83,9 @@ fn only_undecided_requests_of_our_signers_are_judged() {
 
 #[test]
 fn a_name_that_a_revoked_node_had_renews_nothing_while_its_certificate_lasts() {
-    let (mut roster, node, now) = (roster(), name("demo-web-1"), Timestamp::now());
+    let mut roster = roster();
+    let node = name("demo-web-1");
+    let now = Timestamp::now();
     let member = roster.members[&node].clone();
     roster.revoke(&node, now, Duration::from_secs(3600));
     roster.members.insert(node, member);
@@ -121,7 +122,8 @@ fn a_machine_cannot_take_a_name_or_an_address_that_means_something() {
 
 #[test]
 fn admitting_can_be_repeated_and_displaces_only_a_joined_node() {
-    let (mut roster, [first, second]) = (roster(), [(); 2].map(|()| Key::generate().unwrap()));
+    let mut roster = roster();
+    let [first, second] = [(); 2].map(|()| Key::generate().unwrap());
     let control_plane_node = roster.members[&name("demo-cp-1")].address.to_string();
     let mut admit =
         |key, node, address| candidate(key, node, "web", address)?.admit(&mut roster, &cluster(FILE), Timestamp::now());

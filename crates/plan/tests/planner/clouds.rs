@@ -197,7 +197,8 @@ fn destroying_takes_a_consent_for_protection_and_one_for_volumes() {
 
 #[test]
 fn a_server_that_is_still_to_be_claimed_is_never_deleted() {
-    let (mut world, node) = (World::running(&file("", "count: 0", "")), name("demo-w-1"));
+    let mut world = World::running(&file("", "count: 0", ""));
+    let node = name("demo-w-1");
     world.edit(&file("", "", "")).cloud_state().claimable.insert(node.clone(), server("theirs", 99, "medium", "old"));
     world.observed.machines.insert(node.clone(), Machine::new(None, MachineState::Unknown("no login".into())));
     assert!(world.plan().unwrap_err().why.cause.contains("no login"));
@@ -207,7 +208,8 @@ fn a_server_that_is_still_to_be_claimed_is_never_deleted() {
 #[test]
 fn a_claim_changes_no_type_and_outlives_its_server() {
     let claiming = |pool: &str| file("", pool, "").replace("hetzner: {}", "hetzner: {claim: {demo-w-1: theirs}}");
-    let (mut world, node) = (World::running(&file("", "count: 0", "")), name("demo-w-1"));
+    let mut world = World::running(&file("", "count: 0", ""));
+    let node = name("demo-w-1");
     assert!(world.edit(&claiming("")).plan().unwrap_err().why.cause.contains("no server theirs"));
     world
         .edit(&claiming("machineType: small"))

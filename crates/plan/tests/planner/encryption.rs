@@ -83,7 +83,9 @@ fn nothing_is_sent_into_a_tunnel_that_does_not_answer_and_the_way_back_stays_ope
     let mut world = with_keys("auto");
     world.execute(&world.plan().unwrap(), usize::MAX);
     world.report("demo-w-1").status.network.as_mut().unwrap().silent = vec![name("demo-w-2")];
-    let (cluster, observed, node) = (&world.desired.cluster, &world.observed, name("demo-w-1"));
+    let cluster = &world.desired.cluster;
+    let observed = &world.observed;
+    let node = name("demo-w-1");
     assert_eq!(stage(&roster::next(cluster, observed), "demo-cp-1", "demo-w-1"), Stage::Accept);
     assert!(world.plan().unwrap().has(Action::AwaitTunnels));
     let reason =
@@ -117,10 +119,11 @@ fn a_node_that_is_away_holds_up_no_other_and_follows_later() {
 fn a_machine_that_joins_is_encrypted_from_its_first_packet_or_denied() {
     let mut world = with_keys("auto");
     rounds(&mut world, "demo-w-1", "demo-w-2");
-    let (key, cluster) = (Key::generate().unwrap(), &world.desired.cluster);
+    let key = Key::generate().unwrap();
+    let cluster = &world.desired.cluster;
     let join = |serves: &str| {
-        let (token, mut roster) =
-            (json!({"groups": ["system:bootstrappers:kubestead:w"]}), world.observed.roster.clone().unwrap());
+        let token = json!({"groups": ["system:bootstrappers:kubestead:w"]});
+        let mut roster = world.observed.roster.clone().unwrap();
         let candidate = admission::candidate(&request(&key, ("new", "w"), serves, token), cluster).unwrap();
         candidate.admit(&mut roster, cluster, world.observed.at).map(|()| roster)
     };

@@ -67,7 +67,8 @@ fn machines_that_join_get_in_only_where_the_apis_clients_do() {
 
 #[test]
 fn the_roster_has_the_addresses_that_a_host_sends_from_and_no_floating_one() {
-    let (mut world, node) = (World::running(""), name("demo-cp-1"));
+    let mut world = World::running("");
+    let node = name("demo-cp-1");
     let machine = world.observed.machines.get_mut(&node).unwrap();
     let own = machine.address.unwrap().to_string();
     let mut survey =

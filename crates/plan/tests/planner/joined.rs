@@ -18,7 +18,9 @@ fn with_joined() -> World {
     let candidate = candidate(&Key::generate().unwrap(), "a", "web", "192.0.2.7").unwrap();
     candidate.admit(world.observed.roster.as_mut().unwrap(), &world.desired.cluster, world.observed.at).unwrap();
     let mut report = world.report("demo-web-1").clone();
-    (report.identity, report.generation, report.last_generation) = (candidate.member.identity, None, 0);
+    report.identity = candidate.member.identity;
+    report.generation = None;
+    report.last_generation = 0;
     world
         .observed
         .machines
@@ -36,8 +38,10 @@ fn a_template_holds_no_secret_and_gives_what_apply_would() {
     );
     world.desired.files.insert("p".into(), Secret::new("hunter2"));
     world.converge();
-    let (desired, roster) = (&world.desired, world.observed.roster.as_ref().unwrap());
-    let (release, nodes) = (desired.release(&world.observed, Arch::OURS).unwrap(), desired.cluster.nodes());
+    let desired = &world.desired;
+    let roster = world.observed.roster.as_ref().unwrap();
+    let release = desired.release(&world.observed, Arch::OURS).unwrap();
+    let nodes = desired.cluster.nodes();
     let [control_plane_node, worker] =
         [0, 1].map(|index| node_spec(desired, release, &nodes[index], &roster.members[&nodes[index].name]).unwrap());
 

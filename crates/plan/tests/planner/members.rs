@@ -93,7 +93,8 @@ fn a_wiped_member_joins_anew_and_one_that_lost_only_its_data_keeps_its_machine()
 #[test]
 fn the_only_member_is_replaced_through_a_stand_in() {
     let mut world = World::running("");
-    let (record, identity) = (world.members[0].id, world.report("demo-cp-1").identity.clone());
+    let record = world.members[0].id;
+    let identity = world.report("demo-cp-1").identity.clone();
     world.desired.orders.replace = [name("demo-cp-1")].into();
     assert!(gist(&world).starts_with("create-machine cp-1-next; add-learner cp-1-next"));
     world.converge();
@@ -153,7 +154,8 @@ fn old_nodes_stay_until_those_that_an_earlier_run_has_made_serve() {
 fn an_api_that_is_away_for_a_moment_costs_no_drain_and_no_snapshot() {
     let mut world = World::running("version: 1.33.1, pools: [{name: a, count: 2}]");
     let before = gist(world.edit("version: 1.34.1, pools: [{name: a}]"));
-    (world.observed.api, world.observed.etcd) = (Err("restarting".into()), Err("restarting".into()));
+    world.observed.api = Err("restarting".into());
+    world.observed.etcd = Err("restarting".into());
     assert!(before.contains("back-up") && before.contains("drain-node a-2") && gist(&world) == before);
 }
 
@@ -174,7 +176,8 @@ fn the_only_members_backups_outlast_its_replacement_wherever_the_run_is_killed()
     let mut start = World::running("");
     give_backup(&mut start, "demo-cp-1", 1);
     start.desired.orders.replace = [name("demo-cp-1")].into();
-    let (plan, steps) = (start.plan().unwrap(), gist(&start));
+    let plan = start.plan().unwrap();
+    let steps = gist(&start);
     assert!(
         steps.contains("back-up cp-1-next; hand-on-backups cp-1; remove-member cp-1; delete-machine cp-1"),
         "{steps}"

@@ -45,7 +45,8 @@ fn a_new_leader_ends_the_hop_and_no_more() {
     let mut world = led_by("demo-cp-1", &format!("{FIVE}, version: 1.32.3"));
     world.edit(&format!("{FIVE}, version: 1.34.3"));
     world.execute(&world.plan().unwrap(), 1);
-    let (plan, mut early) = (world.plan().unwrap(), world.clone());
+    let plan = world.plan().unwrap();
+    let mut early = world.clone();
     world.execute(&plan, outline(&plan).iter().position(|stage| stage == "reconfigure-node cp-2").unwrap() + 1);
     for world in [&mut world, &mut early] {
         world.drop_out("demo-cp-1");
@@ -155,8 +156,8 @@ fn a_repair_cannot_be_stopped_between_the_old_machine_and_the_new() {
 #[test]
 fn a_lock_that_was_edited_in_the_cluster_is_not_taken() {
     let world = World::running(&format!("{FIVE}, operator: {{enabled: true}}"));
-    let (mut applied, secrets) =
-        (world.api.as_ref().unwrap().objects[APPLIED.0].clone(), world.desired.secrets.as_ref().unwrap());
+    let mut applied = world.api.as_ref().unwrap().objects[APPLIED.0].clone();
+    let secrets = world.desired.secrets.as_ref().unwrap();
     assert_eq!(sealed_lock(&read(&applied), secrets).as_ref(), Some(&world.desired.lock));
     applied["data"]["cluster.lock"] =
         applied["data"]["cluster.lock"].as_str().unwrap().replace("size: ", "size: 1").into();

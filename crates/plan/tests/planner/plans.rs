@@ -32,7 +32,8 @@ fn a_new_cluster_is_founded_on_all_members_before_any_starts() {
 fn stopped_machines_start_together_and_nothing_else_is_decided() {
     let mut world = World::running("controlPlane: {count: 3}");
     world.observed.machines.values_mut().for_each(|machine| machine.state = MachineState::Stopped);
-    (world.observed.roster, world.observed.api) = (None, Err("down".into()));
+    world.observed.roster = None;
+    world.observed.api = Err("down".into());
     assert_eq!(outline(&world.plan().unwrap()), ["start-machine cp-1, start-machine cp-2, start-machine cp-3"]);
 }
 
@@ -40,11 +41,13 @@ fn stopped_machines_start_together_and_nothing_else_is_decided() {
 fn an_unknown_machine_never_justifies_a_founding_or_a_key() {
     let mut world = World::running(FIVE);
     world.observed.machines.values_mut().for_each(|machine| machine.state = MachineState::Blank);
-    (world.observed.roster, world.observed.api) = (None, Err("down".into()));
+    world.observed.roster = None;
+    world.observed.api = Err("down".into());
     assert!(world.plan().unwrap().steps().any(|step| step.action() == Action::FoundCluster));
     *world.state("demo-web-2") = MachineState::Unknown("no route".into());
     refused(&world, "demo-web-2 may hold this cluster's data");
-    (world.desired.secrets, world.observed.owner) = (None, None);
+    world.desired.secrets = None;
+    world.observed.owner = None;
     refused(&world, "no key is generated");
 }
 
@@ -86,7 +89,8 @@ fn a_wiped_worker_rejoins_with_its_old_range_and_a_lost_one_holds_up_nothing() {
 #[test]
 fn a_minor_stays_on_the_patch_that_runs_when_the_lock_is_lost() {
     let mut world = World::running("version: 1.34.3");
-    (world.desired.cluster, world.desired.lock) = (cluster("version: 1.34"), Default::default());
+    world.desired.cluster = cluster("version: 1.34");
+    world.desired.lock = Default::default();
     assert_eq!(world.plan().unwrap().stages[0][0].reason, "Kubernetes 1.34.3 is not locked yet");
 }
 
@@ -138,7 +142,8 @@ fn a_first_configuration_that_never_worked_is_corrected_on_all_members_at_once()
     ["demo-cp-1", "demo-cp-2", "demo-cp-3"]
         .iter()
         .for_each(|control_plane_node| world.report(control_plane_node).proven = false);
-    (world.desired.cluster, world.observed.api) = (cluster("controlPlane: {count: 3}"), Err("down".into()));
+    world.desired.cluster = cluster("controlPlane: {count: 3}");
+    world.observed.api = Err("down".into());
     assert_eq!(
         outline(&world.plan().unwrap()),
         ["configure-node cp-1, configure-node cp-2, configure-node cp-3", "publish-objects demo"]
@@ -151,8 +156,8 @@ fn a_plan_shows_neither_a_password_nor_a_command() {
     world.desired.cluster = cluster("prepare: [login canary], registries: {r.test: {username: u, passwordFile: p}}");
     world.desired.files.insert("p".into(), kubestead_spec::Secret::new("canary"));
     let plan = world.plan().unwrap();
-    let (shown, hash) =
-        (format!("{plan:?} {}", serde_json::json!(plan.stages)), kubestead_spec::Digest::of(b"canary").short());
+    let shown = format!("{plan:?} {}", serde_json::json!(plan.stages));
+    let hash = kubestead_spec::Digest::of(b"canary").short();
     assert!(shown.contains("host.prepare.1") && !shown.contains("canary") && !shown.contains(&hash), "{shown}");
     assert_eq!(plan.stages[1][0].restarts, [Component::Containerd]);
 }

@@ -30,7 +30,8 @@ pub fn server(addresses: &[(&str, &str)]) -> Survey {
 
 /// The refusal, or else the plan's notes.
 fn verdict(rest: &str, change: impl FnOnce(&mut Survey)) -> Result<String, String> {
-    let (mut world, mut survey) = (World::new(&format!("{ONE}, {rest}")), server(&[("192.0.2.7", "eth0")]));
+    let mut world = World::new(&format!("{ONE}, {rest}"));
+    let mut survey = server(&[("192.0.2.7", "eth0")]);
     change(&mut survey);
     let machine =
         Machine { survey: Some(survey.into()), ..Machine::new(Some([192, 0, 2, 7].into()), MachineState::Blank) };

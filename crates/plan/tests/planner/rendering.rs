@@ -40,9 +40,11 @@ fn no_unit_is_ordered_or_limited_and_etcd_is_never_told_to_found() {
 
 #[test]
 fn a_unit_restarts_for_its_own_inputs_only() {
-    let (spec, facts) = (spec("demo-cp-1"), server_facts());
+    let spec = spec("demo-cp-1");
+    let facts = server_facts();
     let changed = |new: &NodeSpec, new_facts: &Facts| -> Vec<Component> {
-        let (before, after) = (render(&spec, &facts).unwrap(), render(new, new_facts).unwrap());
+        let before = render(&spec, &facts).unwrap();
+        let after = render(new, new_facts).unwrap();
         before
             .units
             .iter()

@@ -12,7 +12,8 @@ use crate::world::{FIVE, World, name, outline};
 fn restoring(world: &mut World) -> &mut World {
     world.desired.orders.restore =
         Some(Restoring { taken_at: Timestamp::UNIX_EPOCH, saves_secrets: true, saves_lock: false, is_fork: false });
-    (world.observed.api, world.observed.etcd) = (Err(String::new()), Err(String::new()));
+    world.observed.api = Err(String::new());
+    world.observed.etcd = Err(String::new());
     world
 }
 
@@ -82,7 +83,8 @@ fn each_restore_has_a_higher_revision_than_any_before() {
 #[test]
 fn a_forked_secrets_file_counts_only_where_a_live_control_plane_has_it() {
     let fork = |world: &mut World| restoring(world).desired.orders.restore.as_mut().unwrap().is_fork = true;
-    let (mut live, mut burnt) = (World::running(FIVE), World::new(FIVE));
+    let mut live = World::running(FIVE);
+    let mut burnt = World::new(FIVE);
     burnt.desired.secrets = live.desired.secrets.clone();
     [&mut live, &mut burnt].into_iter().for_each(fork);
     assert!(live.plan().is_ok() && burnt.plan().unwrap_err().why.cause.contains("separate ways"));
@@ -128,7 +130,8 @@ fn a_restore_that_is_run_again_saves_no_backup_of_its_own_work() {
 
 #[test]
 fn a_backup_is_restored_only_under_its_own_domain() {
-    let (usual, own) = (crate::world::cluster(""), crate::world::cluster("network: {domain: shop.internal}"));
+    let usual = crate::world::cluster("");
+    let own = crate::world::cluster("network: {domain: shop.internal}");
     assert_eq!(restored::departure(&usual, &own), Some(("network.domain", "shop.internal".into())));
     assert_eq!(restored::departure(&own, &own), None);
     let mut by_hand = usual.clone();

@@ -58,7 +58,9 @@ fn crawl(world: &mut World, until: impl Fn(&World) -> bool) -> Vec<String> {
 #[test]
 fn every_key_is_replaced_and_no_node_ever_distrusts_another() {
     let mut world = rotating(&KeyKind::ALL);
-    let (old, roster, forecast) = (secrets(&world), world.observed.roster.clone().unwrap(), world.plan().unwrap());
+    let old = secrets(&world);
+    let roster = world.observed.roster.clone().unwrap();
+    let forecast = world.plan().unwrap();
     assert_eq!(outline(&forecast), ["update-secrets secrets.sops.yaml"]);
     let done = crawl(&mut world, |_| false);
     let essential = |line: &String| !line.starts_with("update-roster") && !line.starts_with("publish");
@@ -199,6 +201,7 @@ fn a_node_that_is_still_starting_is_waited_for() {
         !secrets(world).rotating().is_empty() && world.plan().unwrap().has(Action::UpdateSecrets)
     });
     let report = world.report("demo-cp-2");
-    (report.proven, report.generation.as_mut().unwrap().confirmed) = (false, false);
+    report.proven = false;
+    report.generation.as_mut().unwrap().confirmed = false;
     assert_eq!(outline(&world.plan().unwrap()), ["await-node cp-2"]);
 }

@@ -94,7 +94,8 @@ fn assert_sound(world: &World, step: &Step) {
     let is_member = |name: &Name| world.members.iter().any(|member| member.name == name.as_str());
     let servers: BTreeSet<u16> =
         specs.iter().filter(|spec| is_member(&spec.name)).filter_map(|spec| Some(spec.api_version()?.minor)).collect();
-    let (oldest, newest) = (*servers.first().unwrap(), *servers.last().unwrap());
+    let oldest = *servers.first().unwrap();
+    let newest = *servers.last().unwrap();
     assert!(
         newest - oldest <= 1 && specs.iter().all(|spec| (newest - 3..=oldest).contains(&spec.kubernetes.minor)),
         "skew after {step:?}"
@@ -103,7 +104,8 @@ fn assert_sound(world: &World, step: &Step) {
 
 /// The nodes of each pool that are cordoned.
 fn cordoned(world: &World) -> BTreeMap<Option<Name>, usize> {
-    let (mut counts, nodes) = (BTreeMap::new(), &world.api.as_ref().unwrap().nodes);
+    let mut counts = BTreeMap::new();
+    let nodes = &world.api.as_ref().unwrap().nodes;
     for node in world.desired.cluster.nodes().iter().filter(|node| !world.away.contains_key(&node.name)) {
         let is_cordoned = nodes.get(node.name.as_str()).is_some_and(|node| cordon::is_set(node));
         *counts.entry(node.pool.map(|pool| pool.name.clone())).or_default() += usize::from(is_cordoned);
@@ -223,7 +225,8 @@ fn play(events: Vec<Event>) {
     world.desired.orders = Default::default();
     apply(&mut world, None);
 
-    let (nodes, api) = (world.desired.cluster.nodes(), world.api.as_ref().unwrap());
+    let nodes = world.desired.cluster.nodes();
+    let api = world.api.as_ref().unwrap();
     let names: BTreeSet<&str> = nodes.iter().map(|node| node.name.as_str()).collect();
     assert_eq!(world.observed.machines.keys().map(Name::as_str).collect::<BTreeSet<_>>(), names);
     assert_eq!(
@@ -272,7 +275,10 @@ fn the_checker_catches_a_planner_that_is_broken_on_purpose() {
     let file = |version: &str, control_plane_nodes: u32| {
         format!("version: {version}, controlPlane: {{count: {control_plane_nodes}}}, pools: [{{name: a, count: 3}}]")
     };
-    let (upgrade, far, grow, shrink) = (file("1.34.1", 3), file("1.36.1", 3), file("1.31.1", 5), file("1.31.1", 1));
+    let upgrade = file("1.34.1", 3);
+    let far = file("1.36.1", 3);
+    let grow = file("1.31.1", 5);
+    let shrink = file("1.31.1", 1);
     let faults: [(&str, Fault, &str); 10] = [
         (
             &upgrade,

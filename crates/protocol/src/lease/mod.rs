@@ -232,7 +232,8 @@ impl<V: Voters> Lease<V> {
 
     pub fn require_majority(&self) -> Result<()> {
         let votes = self.shared.votes.borrow();
-        let (granted, voters) = (votes.count(), votes.voters);
+        let granted = votes.count();
+        let voters = votes.voters;
         ensure!(
             voters == 0 || votes.is_majority(),
             Diagnostic::new(

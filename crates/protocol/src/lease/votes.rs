@@ -112,7 +112,8 @@ impl Votes {
             if vote.state == State::Taken || !term.continues(vote.term) {
                 vote.state = State::Regained(now);
             }
-            (vote.term, vote.confirmed) = (term, asked);
+            vote.term = term;
+            vote.confirmed = asked;
         }
         let before = self.clone();
         for vote in self.votes.values_mut() {

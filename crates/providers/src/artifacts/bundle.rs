@@ -47,7 +47,8 @@ pub fn read(path: &Path, store: Option<&Store>) -> Result<Vec<Release>> {
     let read = || {
         let mut archive = tar::Archive::new(BufReader::new(files::open_plain(path)?));
         let mut entries = archive.entries()?;
-        let (mut first, mut bytes) = (entries.next().and_then(Result::ok).context("it is not a bundle")?, Vec::new());
+        let mut first = entries.next().and_then(Result::ok).context("it is not a bundle")?;
+        let mut bytes = Vec::new();
         first.by_ref().take(MAX_MANIFEST).read_to_end(&mut bytes)?;
         ensure!(first.path()? == Path::new(&manifest_name(&bytes)), "it is not a bundle, or its manifest is damaged");
         let Manifest { releases } = Manifest::from_bytes("its manifest", &bytes)?;

@@ -57,8 +57,9 @@ impl Downloader {
     ) -> Result<W> {
         let url = format!("{}{place}", self.prefix);
         let attempt = async || {
-            let (mut response, mut sink, mut size) =
-                (self.client.get(&url).send().await?.error_for_status()?, open().await?, 0);
+            let mut response = self.client.get(&url).send().await?.error_for_status()?;
+            let mut sink = open().await?;
+            let mut size = 0;
             while let Some(chunk) = response.chunk().await? {
                 size += chunk.len() as u64;
                 ensure!(size <= limit, "it is larger than {limit} bytes");

@@ -193,14 +193,16 @@ impl Cache {
 
     async fn unpack_bundle(&self, from: &Artifacts) -> Result<Vec<Release>> {
         self.require_source(from)?;
-        let (path, store) = (PathBuf::from(from.path.as_ref().context("artifacts.path is not set")?), self.store());
+        let path = PathBuf::from(from.path.as_ref().context("artifacts.path is not set")?);
+        let store = self.store();
         tokio::task::spawn_blocking(move || bundle::read(&path, Some(&store))).await?
     }
 
     /// Chooses exact versions for a request, and leaves their binaries in the cache.
     pub async fn resolve(&self, from: &Artifacts, version: VersionRequest, arch: Arch) -> Result<Release> {
         if from.source == Source::Paths {
-            let (from, store) = (from.clone(), self.store());
+            let from = from.clone();
+            let store = self.store();
             return tokio::task::spawn_blocking(move || paths::release(&from, version, &store)).await?;
         }
         if from.source == Source::Bundle {

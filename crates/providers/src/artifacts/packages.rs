@@ -72,7 +72,8 @@ async fn from_conda(
     requests: &[String],
 ) -> Result<Packages> {
     require("micromamba", "micromamba, or set artifacts.source to upstream", "the source `packages`")?;
-    let (scratch, store) = (cache.scratch()?, cache.store());
+    let scratch = cache.scratch()?;
+    let store = cache.store();
     let prefix = scratch.path().join("environment");
     let platform = if arch == Arch::Arm64 { "linux-aarch64" } else { "linux-64" };
     let mut command = process::command(
@@ -87,7 +88,8 @@ async fn from_conda(
             installed.iter().find_map(|record| record.strip_prefix(package)?.strip_prefix('-')?.strip_suffix(".json"));
         let version = version.with_context(|| format!("micromamba did not install {package}"))?.replace('-', "=");
         let add = |binary: &&str| {
-            let (name, file) = (binary.parse::<Name>()?, File::open(prefix.join("bin").join(binary)));
+            let name = binary.parse::<Name>()?;
+            let file = File::open(prefix.join("bin").join(binary));
             Ok((
                 name.clone(),
                 store.add(&name, file.with_context(|| format!("the package {package} has no {binary}"))?)?,
@@ -100,7 +102,8 @@ async fn from_conda(
 
 pub(super) async fn debian(cache: &Cache, arch: Arch, locked: Option<&Release>) -> Result<Packages> {
     require("mmdebstrap", "the packages mmdebstrap and debian-archive-keyring", "the source `packages`")?;
-    let (scratch, store) = (cache.scratch()?, cache.store());
+    let scratch = cache.scratch()?;
+    let store = cache.store();
     let archive = scratch.path().join("packages.tar");
     let include = DEBIAN.map(|(package, _)| pinned(package, locked).unwrap_or(package.into())).join(",");
     let mut command = process::command("mmdebstrap", ["--quiet", "--variant=extract", "--skip=check/qemu"]);
@@ -112,7 +115,8 @@ pub(super) async fn debian(cache: &Cache, arch: Arch, locked: Option<&Release>) 
         .context("cannot get etcd, containerd, runc and the CNI plugins from Debian")?;
 
     spawn_blocking(move || {
-        let (names, mut downloads) = (DEBIAN.map(|(_, binaries)| binaries).concat(), String::new());
+        let names = DEBIAN.map(|(_, binaries)| binaries).concat();
+        let mut downloads = String::new();
         let in_programs = |path: &Path| {
             ["usr/bin", "usr/sbin", "usr/lib/cni"]
                 .iter()

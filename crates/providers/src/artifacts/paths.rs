@@ -28,7 +28,8 @@ pub fn release(from: &Artifacts, version: VersionRequest, store: &Store) -> Resu
     for (name, installed) in &from.packages {
         let mut package = Package { version: installed.version.to_string(), binaries: Default::default() };
         for binary in binaries_of(name) {
-            let (path, binary) = (Path::new(&installed.path).join(binary), binary.parse()?);
+            let path = Path::new(&installed.path).join(binary);
+            let binary = binary.parse()?;
             ensure!(
                 path.is_file(),
                 Diagnostic::new(

@@ -152,7 +152,9 @@ impl Project {
         downloader: &Downloader,
         download: Download,
     ) -> Result<BTreeMap<Name, Artifact>> {
-        let (scratch, store, project) = (cache.scratch()?, cache.store(), self.name);
+        let scratch = cache.scratch()?;
+        let store = cache.store();
+        let project = self.name;
         let path = scratch.path().join("download");
         downloader.checked(&download.file, &download.checksum, &path).await?;
         spawn_blocking(move || {

@@ -27,8 +27,10 @@ pub async fn place_agent(
     deadline: Duration,
     announce: impl Fn(u64),
 ) -> Result<String> {
-    let (hash, cluster) = (artifact.sha256, owner.cluster);
-    let (stored, partial) = (layout::stored(&hash, Component::Agent.binary()), format!("{STORE}/{hash}.partial"));
+    let hash = artifact.sha256;
+    let cluster = owner.cluster;
+    let stored = layout::stored(&hash, Component::Agent.binary());
+    let partial = format!("{STORE}/{hash}.partial");
     let whole = format!(r#"set -e; umask 022; whole() {{ [ "$(sha256sum <"$1")" = "{hash}  -" ]; }}"#);
     // If two clusters claim a host at once, the hard link succeeds for only one of them.
     let claim = format!(

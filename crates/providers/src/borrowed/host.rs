@@ -81,7 +81,8 @@ impl Host {
             })?;
         let mut survey = survey::parse(&printed, jiff::Timestamp::now())?;
         if let Transport::Ssh(connection) = transport {
-            (survey.login_address, survey.host_keys) = (connection.address, connection.host_keys.clone());
+            survey.login_address = connection.address;
+            survey.host_keys = connection.host_keys.clone();
         }
         Ok(survey.into())
     }

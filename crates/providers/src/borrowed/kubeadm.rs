@@ -57,7 +57,8 @@ pub async fn with_port<T>(
     let mut child =
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).kill_on_drop(true).spawn()?;
     let (output, input) = child.stdout.take().zip(child.stdin.take()).context("both were piped")?;
-    let (mut output, mut line) = (BufReader::new(output), Vec::new());
+    let mut output = BufReader::new(output);
+    let mut line = Vec::new();
     let run = async {
         while !line.trim_ascii_end().ends_with(API_MARK.as_bytes()) {
             ensure!(output.read_until(b'\n', &mut line).await? > 0, "nothing listens on its port {port}");

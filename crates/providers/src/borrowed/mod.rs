@@ -46,7 +46,8 @@ impl Borrowed {
             cluster::Provider::Ssh(ssh) => Some(ssh.clone()),
             _ => None,
         };
-        let (nodes, pins) = (cluster.nodes(), lock.host_keys.clone());
+        let nodes = cluster.nodes();
+        let pins = lock.host_keys.clone();
         let listed = nodes.iter().map(|node| node.name.clone()).collect();
         let borrowed = Self { file: file.to_owned(), ssh, pins, listed, hosts: Default::default() };
         nodes.iter().for_each(|node| borrowed.add(&node.name, node.host));

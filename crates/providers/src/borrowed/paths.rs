@@ -42,7 +42,8 @@ async fn listen(provider: &dyn Provider, node: &Name, paths: &[(usize, &Path)]) 
     let mut command = provider.transport(node).await?.shell(&script, &[], false);
     let mut child =
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).kill_on_drop(true).spawn()?;
-    let (mut lines, mut ready) = (BufReader::new(child.stdout.take().context("it was piped")?).lines(), 0);
+    let mut lines = BufReader::new(child.stdout.take().context("it was piped")?).lines();
+    let mut ready = 0;
     while ready < ports.len() {
         match timeout(process::QUICK, lines.next_line()).await??.context("the listeners ended")? {
             line if line.contains("Listening on") => ready += 1,

@@ -61,7 +61,8 @@ fn owner(text: &str) -> Result<Option<Owner>> {
 
 pub(super) fn parse(printed: &str, now: Timestamp) -> Result<Survey> {
     let (_, lines) = printed.split_once(&format!("\n{MARK}\n")).context("its shell did not run our script")?;
-    let (mut survey, mut clock) = (Survey::default(), None);
+    let mut survey = Survey::default();
+    let mut clock = None;
     for (key, value) in lines.lines().filter_map(|line| line.split_once(' ')) {
         let words: Vec<&str> = value.split_whitespace().collect();
         let word = |index: usize| words.get(index).copied().unwrap_or_default();

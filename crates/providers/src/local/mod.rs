@@ -193,13 +193,14 @@ impl Local {
     /// else uses.
     async fn found_folder(&self, id: ClusterId) -> Result<Stamp> {
         let _turn = claim::wait(&Path::new(RUN).join(".subnets")).await?;
-        let (state, mut taken) = (state(), self.wish.avoid.clone());
+        let state = state();
+        let mut taken = self.wish.avoid.clone();
         taken.extend(routes::routed().await?.into_iter().map(|(range, _)| range));
         for other in files::list(&state)? {
             taken.extend(Stamp::load(&state.join(other).join(STAMP)).ok().flatten().map(|stamp| stamp.subnet));
         }
-        let (stamp, new) =
-            (Stamp { id, subnet: network::free_subnet(&taken)? }, state.join(format!(".{}.new", self.name)));
+        let stamp = Stamp { id, subnet: network::free_subnet(&taken)? };
+        let new = state.join(format!(".{}.new", self.name));
         make_private_folder(&new)?;
         stamp.save(&new.join(STAMP))?;
         std::fs::rename(&new, &self.folder).and_then(|()| files::sync_parent(&self.folder))?;

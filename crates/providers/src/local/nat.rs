@@ -65,7 +65,8 @@ impl Nat {
     }
 
     pub async fn load(&self) -> Result<()> {
-        let (link, subnet) = (&self.link, self.subnet);
+        let link = &self.link;
+        let subnet = self.subnet;
         let _turn = claim::wait(&self.changed.with_extension("lock")).await?;
         let closed: Vec<String> = routes::uplinks().await?.into_iter().filter(|link| !forwards(link)).collect();
         for uplink in &closed {

@@ -101,7 +101,9 @@ impl Network {
         if self.is_up() {
             return Ok(());
         }
-        let (subnet, link, switch) = (self.subnet, &self.link, self.switch());
+        let subnet = self.subnet;
+        let link = &self.link;
+        let switch = self.switch();
         if let Some((range, by)) = routed().await?.into_iter().find(|(range, by)| range.overlaps(subnet) && by != link)
         {
             bail!(Diagnostic::new(
@@ -175,14 +177,16 @@ impl Network {
         if !self.mark("online").exists() {
             return Ok(ETHERNET_MTU);
         }
-        let (uplinks, links) = (uplinks().await?, ip_json(&["link", "show"]).await?);
+        let uplinks = uplinks().await?;
+        let links = ip_json(&["link", "show"]).await?;
         let uplinks = links.iter().filter(|link| uplinks.iter().any(|name| link["ifname"] == **name));
         Ok(uplinks.filter_map(|link| link["mtu"].as_u64()).fold(ETHERNET_MTU, u64::min))
     }
 
     /// Gives the network namespace of a process an `eth0` on the bridge.
     pub async fn attach(&self, pid: u32, address: Ipv4Addr) -> Result<()> {
-        let (mtu, [a, b, c, d]) = (self.mtu().await?, address.octets());
+        let mtu = self.mtu().await?;
+        let [a, b, c, d] = address.octets();
         // The MAC address is the same after every start, so the neighbours' ARP caches stay valid.
         let peer = format!("eth0 address 02:6c:{a:02x}:{b:02x}:{c:02x}:{d:02x} mtu {mtu} netns {pid}");
         batch(Some(self.switch()), &format!("link add port{d} master br0 up type veth peer {peer}")).await?;

@@ -74,7 +74,9 @@ async fn build(cache: &Cache, extra: &[&str], target: &Path) -> Result<()> {
 /// Gives a cluster its own copy of the root file system, so that the cache can be deleted while the cluster exists.
 /// Hard links make the copy cheap.
 pub(super) async fn provide(cache: &Cache, extra: &[&str], cluster: &Path) -> Result<()> {
-    let (from, new, to) = (cached(cache, extra), cluster.join(".root.new"), cluster.join(FOLDER));
+    let from = cached(cache, extra);
+    let new = cluster.join(".root.new");
+    let to = cluster.join(FOLDER);
     if to.exists() {
         return Ok(());
     }

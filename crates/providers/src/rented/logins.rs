@@ -63,7 +63,9 @@ impl Logins {
     fn host(&self, node: &Name, server: &Server, pin: Option<String>, whose: Whose) -> Result<Arc<Host>> {
         let (address, kind) = if self.within { (server.private, "private") } else { (server.public, "public") };
         let address = address.with_context(|| format!("{} has no {kind} address", server.name))?.to_string();
-        let (user, port, pins) = (Some("root".into()), Some(22), pin.map(|pin| vec![pin]));
+        let user = Some("root".into());
+        let port = Some(22);
+        let pins = pin.map(|pin| vec![pin]);
         let login = Login {
             node: node.clone(),
             address,

@@ -84,7 +84,8 @@ impl Rented {
     }
 
     fn declared(&self, node: &Name) -> Result<NodeDecl<'_>> {
-        let (nodes, original) = (self.cluster.nodes(), node.stands_in_for());
+        let nodes = self.cluster.nodes();
+        let original = node.stands_in_for();
         let like = nodes
             .iter()
             .find(|own| own.name == *node)
@@ -129,8 +130,8 @@ impl Rented {
     pub async fn adopt(&self, node: &Name) -> Result<()> {
         let server =
             self.cloud_state.locked().claimable.get(node).cloned().context("there is no such server to claim")?;
-        let (transport, mut labels) =
-            (self.logins.users_own(node, &server)?.transport().await?, self.labels(&self.declared(node)?)?);
+        let transport = self.logins.users_own(node, &server)?.transport().await?;
+        let mut labels = self.labels(&self.declared(node)?)?;
         trust::set_host_key(&mut labels, &trust::open(&transport, &self.logins.public()).await?)?;
         labels.insert(label::CLAIMED.into(), "true".into());
         self.note(node, self.cloud()?.claim(&server, &labels).await?);
@@ -141,8 +142,8 @@ impl Rented {
     pub async fn open(&self, node: &Name, wait_timeout: Duration) -> Result<()> {
         let mut server = self.server(node)?;
         if server.labels.contains_key(label::UNOPENED) {
-            let (transport, mut labels) =
-                (self.logins.await_boot(node, &server, wait_timeout).await?, server.labels.clone());
+            let transport = self.logins.await_boot(node, &server, wait_timeout).await?;
+            let mut labels = server.labels.clone();
             labels.retain(|key, _| key.starts_with(label::PREFIX) && key != label::UNOPENED);
             trust::set_host_key(&mut labels, &trust::open(&transport, &self.logins.public()).await?)?;
             server = self.cloud()?.relabel(&server, &labels).await?;
@@ -162,7 +163,8 @@ impl Rented {
     }
 
     pub async fn resize(&self, node: &Name) -> Result<()> {
-        let (server, declared) = (self.server(node)?, self.declared(node)?);
+        let server = self.server(node)?;
+        let declared = self.declared(node)?;
         let kind = self.cluster.machine_type(&declared).context("the file names no type")?;
         self.cloud()?.stop(&server, true).await?;
         self.logins.forget(node);
@@ -173,7 +175,8 @@ impl Rented {
     /// Shuts a server down cleanly if its volume is attached. Deleting a server cuts its power, and the volume would
     /// lose the data that has not been written yet.
     pub async fn spare_volume(&self, node: &Name) -> Result<()> {
-        let (server, volume) = (self.server(node)?, self.cloud_state.locked().volumes.get(node).cloned());
+        let server = self.server(node)?;
+        let volume = self.cloud_state.locked().volumes.get(node).cloned();
         if volume.is_some_and(|volume| volume.server.as_ref() == Some(&server.id)) {
             self.cloud()?.stop(&server, true).await?;
         }
@@ -256,8 +259,8 @@ impl Machines for Rented {
             .cluster
             .machine_type(&declared)
             .map_or_else(|| self.cloud_state.locked().catalogue.default_type.clone(), Into::into);
-        let (mut labels, logins) =
-            (self.labels(&declared)?, [self.logins.public(), self.cloud_state.locked().operator_keys.clone()].concat());
+        let mut labels = self.labels(&declared)?;
+        let logins = [self.logins.public(), self.cloud_state.locked().operator_keys.clone()].concat();
         let user_data = trust::user_data(&mut labels, &logins).await?;
         let order = Order { node: node.clone(), kind, image: labels[label::IMAGE].clone(), labels, user_data };
         let server = self.cloud()?.create(self.id()?, &order).await?;

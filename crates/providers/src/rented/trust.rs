@@ -52,7 +52,8 @@ pub(super) async fn user_data(labels: &mut Labels, logins: &[String]) -> Result<
     let path = folder.path().join("key");
     let mut command = process::command("ssh-keygen", ["-q", "-t", "ecdsa", "-b", "256", "-N", "", "-C", FIRST, "-f"]);
     process::finish(command.arg(&path), &[], process::QUICK).await?;
-    let (private, public) = (std::fs::read_to_string(&path)?, std::fs::read_to_string(path.with_extension("pub"))?);
+    let private = std::fs::read_to_string(&path)?;
+    let public = std::fs::read_to_string(path.with_extension("pub"))?;
     set_host_key(labels, &public)?;
     labels.insert(label::UNOPENED.into(), "true".into());
     let config = json!({

@@ -34,7 +34,8 @@ fn line(pin: &str) -> String {
 }
 
 async fn known_to_user(settings: &Settings) -> Vec<String> {
-    let (host, port) = (settings.get("hostname").unwrap_or_default(), settings.get("port").unwrap_or("22"));
+    let host = settings.get("hostname").unwrap_or_default();
+    let port = settings.get("port").unwrap_or("22");
     let name = settings
         .get("hostkeyalias")
         .map_or_else(|| if port == "22" { host.into() } else { format!("[{host}]:{port}") }, String::from);

@@ -153,7 +153,8 @@ impl Login {
         let folder = private_folder()?;
         let arguments = self.arguments(folder.path())?;
         let settings = self.settings(&arguments).await?;
-        let (known, log) = (folder.path().join("known_hosts"), folder.path().join("log"));
+        let known = folder.path().join("known_hosts");
+        let log = folder.path().join("log");
         let mut command = process::command("ssh", &arguments);
         command.args(host_keys::options(self, &settings, &known).await?.iter().map(|option| format!("-o{option}")));
         command.args(OPTIONS.split_whitespace().map(|option| format!("-o{option}")));

@@ -79,7 +79,8 @@ impl<'a> Evaluator<'a> {
         let (true, Some(one), Some(other)) = (self.isolate, self.pods.get(&one), self.pods.get(&other)) else {
             return true;
         };
-        let (one, other) = (namespace(one), namespace(other));
+        let one = namespace(one);
+        let other = namespace(other);
         let is_global = |name| name == "kube-system" || self.namespaces[name]["kubestead.dev/network-global"] == "true";
         let group = |name| self.namespaces[name]["kubestead.dev/network-group"].as_str().unwrap_or("");
         one == other || is_global(one) || is_global(other) || (!group(one).is_empty() && group(one) == group(other))

@@ -51,7 +51,8 @@ impl World {
     }
 
     fn allows(&self, source: &str, destination: &str, protocol: Protocol, port: u16) -> bool {
-        let (source, destination) = (source.parse().unwrap(), destination.parse().unwrap());
+        let source = source.parse().unwrap();
+        let destination = destination.parse().unwrap();
         let evaluator = Evaluator::new(&self.pods, &self.namespaces, &self.policies, self.isolate);
         evaluator.allows(Connection { source, destination, protocol, port })
     }

@@ -62,7 +62,8 @@ impl World {
     }
 
     fn update_dns(&mut self, going: &[kubestead_spec::Name]) {
-        let (cluster, id) = (&self.desired.cluster, self.desired.secrets.as_ref().map(|secrets| secrets.cluster_id));
+        let cluster = &self.desired.cluster;
+        let id = self.desired.secrets.as_ref().map(|secrets| secrets.cluster_id);
         let wanted = dns::wanted(cluster, &self.observed, going).unwrap();
         for (zone, found) in &mut self.observed.zones {
             let wanted = if Some(zone) == cluster.zone().as_ref() { &wanted } else { &BTreeSet::new() };
@@ -102,8 +103,8 @@ impl World {
                 cloud_state.volumes.get_mut(&node).into_iter().for_each(|volume| volume.server = None);
             }
             Action::UpdateVolume => {
-                let (size, server) =
-                    (declared.unwrap().volume().unwrap().size, Some(cloud_state.servers[&node].id.clone()));
+                let size = declared.unwrap().volume().unwrap().size;
+                let server = Some(cloud_state.servers[&node].id.clone());
                 let new = Volume {
                     id: self.counter.to_string(),
                     size,
@@ -113,7 +114,8 @@ impl World {
                     protected: false,
                 };
                 let volume = cloud_state.volumes.entry(node).or_insert(new);
-                (volume.size, volume.server) = (size, server);
+                volume.size = size;
+                volume.server = server;
             }
             Action::DeleteVolume => _ = cloud_state.volumes.remove(&node).unwrap(),
             Action::UpdateBalancer => {

@@ -183,10 +183,8 @@ impl World {
     /// Returns how many more of etcd's voters may go down without losing the quorum. The result is negative if the
     /// quorum is already lost.
     pub fn margin(&self) -> isize {
-        let (voters, up) = (
-            self.members.iter().filter(|member| !member.learner),
-            self.members.iter().filter(|member| self.votes(member)),
-        );
+        let voters = self.members.iter().filter(|member| !member.learner);
+        let up = self.members.iter().filter(|member| self.votes(member));
         up.count() as isize - (voters.count() / 2 + 1) as isize
     }
 

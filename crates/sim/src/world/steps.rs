@@ -105,7 +105,8 @@ impl World {
             false => identities.next().map(|new| report.other_identity.clone().unwrap_or(new)),
         };
         let is_learner = report.founding.as_ref().is_some_and(|record| record.existing) && !report.proven;
-        (report.last_generation, report.proven) = (report.last_generation + 1, !is_learner);
+        report.last_generation = report.last_generation + 1;
+        report.proven = !is_learner;
         report.generation =
             Some(Running { number: report.last_generation, confirmed: !is_learner, spec: spec.redacted() });
         self.start_etcd(node);
@@ -115,9 +116,11 @@ impl World {
     }
 
     fn start_etcd(&mut self, node: &str) {
-        let (address, report) = (self.observed.machines[&name(node)].address, self.report(node));
+        let address = self.observed.machines[&name(node)].address;
+        let report = self.report(node);
         if report.founding.is_some() && report.generation.is_some() && !report.had_etcd_data {
-            (report.has_etcd_data, report.had_etcd_data) = (true, true);
+            report.has_etcd_data = true;
+            report.had_etcd_data = true;
             self.members
                 .iter_mut()
                 .filter(|member| member.address == address)
@@ -192,12 +195,14 @@ impl World {
         );
         let report = self.report(node);
         report.founding = Some(Founding { token: String::new(), members: Default::default(), existing: true });
-        (report.has_etcd_data, report.had_etcd_data) = (false, false);
+        report.has_etcd_data = false;
+        report.had_etcd_data = false;
         self.start_etcd(node);
     }
 
     pub fn run_stage(&mut self, plan: &Plan, steps: &[Step]) {
-        let (cluster, has) = (&self.desired.cluster, |action| steps.iter().any(|step| step.action() == action));
+        let cluster = &self.desired.cluster;
+        let has = |action| steps.iter().any(|step| step.action() == action);
         let roster = match has(Action::RemoveNode) {
             true => roster::without(
                 cluster,
@@ -245,8 +250,8 @@ impl World {
                 }
             }
             Action::PrepareProvider => {
-                (self.observed.owner, self.observed.provider_work) =
-                    (self.desired.secrets.as_ref().map(|secrets| secrets.cluster_id), None);
+                self.observed.owner = self.desired.secrets.as_ref().map(|secrets| secrets.cluster_id);
+                self.observed.provider_work = None;
             }
             Action::CreateMachine => {
                 let machine = Machine::new(Some((0xc612_0000 + self.counter).into()), MachineState::Blank);
@@ -284,7 +289,8 @@ impl World {
                     "a learner cannot serve"
                 );
                 let report = self.report(target);
-                (report.proven, report.generation.as_mut().unwrap().confirmed) = (true, true);
+                report.proven = true;
+                report.generation.as_mut().unwrap().confirmed = true;
             }
             Action::AwaitTunnels => {
                 let serial = self.observed.roster.as_ref().unwrap().serial;

@@ -76,7 +76,8 @@ pub(crate) fn run_round(store: &mut Store, running: &[&str]) {
     if !exists(store) {
         return;
     }
-    let (mut gone, mut starting) = (Vec::new(), Vec::new());
+    let mut gone = Vec::new();
+    let mut starting = Vec::new();
     for pod in store.list(PODS) {
         let has_node = running.contains(&node_of(pod)) && store.get(&Key::new(NODES, "", node_of(pod))).is_some();
         if is_ending(pod) || !has_node {

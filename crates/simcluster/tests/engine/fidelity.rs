@@ -129,7 +129,8 @@ async fn play(script: &[Line], mut channels: [Channel; 2]) -> Vec<String> {
 #[test]
 fn the_same_requests_get_the_same_answers() {
     with_one_seed(async |seed| {
-        let (script, folder) = (script(), tempfile::tempdir().unwrap());
+        let script = script();
+        let folder = tempfile::tempdir().unwrap();
         let agent = Agent::open(Root(folder.path().into()), 0).unwrap();
         let connect = async || {
             let (ours, theirs) = tokio::io::duplex(1 << 16);

@@ -73,7 +73,8 @@ fn a_rival_is_refused_and_the_first_run_goes_on() {
 fn of_two_runs_that_begin_together_one_does_the_work() {
     with_one_seed(async |seed| {
         let (cluster, folder) = edited(seed).await;
-        let (colleague, apply) = (folder.copy_for(&cluster), Command::apply());
+        let colleague = folder.copy_for(&cluster);
+        let apply = Command::apply();
         let (refusal, winner) = match tokio::join!(folder.run(&apply), colleague.run(&apply)) {
             (Ok(_), Err(refusal)) => (refusal, &folder),
             (Err(refusal), Ok(_)) => (refusal, &colleague),

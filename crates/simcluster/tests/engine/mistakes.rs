@@ -42,7 +42,8 @@ fn deleting_the_holder() -> Orders {
 }
 
 async fn assert_refused(cluster: &SimCluster, folder: &Folder, command: &Command, words: &[&str]) {
-    let (writes, files) = (cluster.writes(), folder.files());
+    let writes = cluster.writes();
+    let files = folder.files();
     let said = folder.failure_of(command).await;
     assert!(words.iter().all(|word| said.contains(word)), "{command:?}: {said}");
     assert_eq!(cluster.writes(), writes, "{command:?} has written to the cluster");

@@ -83,8 +83,11 @@ pub fn schema() -> Value {
 
 /// A commented file for a one-node cluster on this machine.
 pub fn template(name: &Name, source: Source, offline: bool) -> String {
-    let (name, source) = (yaml::to_string(name), yaml::to_string(&source));
-    let (name, source, version) = (name.trim_end(), source.trim_end(), Version::NEWEST_TESTED);
+    let name = yaml::to_string(name);
+    let source = yaml::to_string(&source);
+    let name = name.trim_end();
+    let source = source.trim_end();
+    let version = Version::NEWEST_TESTED;
     format!(
         "\
 # Edit this file and run `kubestead apply`. `kubestead schema` prints a JSON Schema for your editor.

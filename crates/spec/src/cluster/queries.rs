@@ -30,14 +30,12 @@ impl Cluster {
     }
 
     pub fn zone(&self) -> Option<ZoneId> {
-        let (dns, own) = (
-            self.spec.dns.as_ref()?,
-            match self.spec.provider {
-                Provider::Hetzner(_) => Some(DnsProvider::Hetzner),
-                Provider::Aws(_) => Some(DnsProvider::Route53),
-                _ => None,
-            },
-        );
+        let dns = self.spec.dns.as_ref()?;
+        let own = match self.spec.provider {
+            Provider::Hetzner(_) => Some(DnsProvider::Hetzner),
+            Provider::Aws(_) => Some(DnsProvider::Route53),
+            _ => None,
+        };
         Some(ZoneId { provider: dns.provider.or(own)?, name: dns.zone.clone() })
     }
 

@@ -107,7 +107,8 @@ fn is_plain(path: &str) -> bool {
 impl Body {
     /// By dotted paths below `spec`.
     fn faults(&self) -> Vec<(String, Diagnostic)> {
-        let (own, mut faults) = (&self.components, Vec::new());
+        let own = &self.components;
+        let mut faults = Vec::new();
         let mut refuse = |path: String, cause: String, cure: &str| faults.push((path, Diagnostic::new(cause, cure)));
         let listed = [
             ("etcd", Component::Etcd, own.etcd.as_ref().map(|block| &block.flags)),

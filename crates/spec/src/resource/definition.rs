@@ -73,7 +73,8 @@ fn spec() -> Value {
 }
 
 fn status() -> Value {
-    let (text, number) = (json!({"type": "string"}), json!({"type": "integer"}));
+    let text = json!({"type": "string"});
+    let number = json!({"type": "integer"});
     let said = |description: &str| json!({"type": "string", "description": description});
     let of = |item: Value| json!({"type": "array", "items": item});
     let step =

@@ -85,7 +85,8 @@ fn flatten(path: Vec<String>, value: &Value, out: &mut BTreeMap<Vec<String>, Val
 
 /// With pools and add-ons by their names.
 fn fields(cluster: &Cluster) -> BTreeMap<Vec<String>, Value> {
-    let (mut spec, mut out) = (json!(cluster.spec), BTreeMap::new());
+    let mut spec = json!(cluster.spec);
+    let mut out = BTreeMap::new();
     spec["pools"] = cluster.spec.pools.iter().map(|pool| (pool.name.to_string(), json!(pool))).collect();
     spec["addons"] =
         cluster.spec.addons.iter().filter_map(|addon| Some((addon.name()?.to_string(), json!(addon)))).collect();
@@ -97,7 +98,8 @@ fn fields(cluster: &Cluster) -> BTreeMap<Vec<String>, Value> {
 }
 
 fn differing(one: &Cluster, other: &Cluster) -> BTreeSet<Vec<String>> {
-    let (one, other) = (fields(one), fields(other));
+    let one = fields(one);
+    let other = fields(other);
     one.keys().chain(other.keys()).filter(|path| one.get(*path) != other.get(*path)).cloned().collect()
 }
 

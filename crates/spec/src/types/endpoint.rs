@@ -29,7 +29,8 @@ impl FromStr for Endpoint {
 
     fn from_str(text: &str) -> Result<Self, Diagnostic> {
         let (host, port) = text.split_once(':').map_or((text, None), |(host, port)| (host, Some(port)));
-        let (host, port) = (host.to_ascii_lowercase(), port.map(|port| port.parse().ok().filter(|port| *port > 0)));
+        let host = host.to_ascii_lowercase();
+        let port = port.map(|port| port.parse().ok().filter(|port| *port > 0));
         let numeric = host.chars().all(|c| c.is_ascii_digit() || c == '.');
         let sound = if numeric { host.parse::<Ipv4Addr>().is_ok() } else { is_dns_name(&host) };
         if sound && port != Some(None) {

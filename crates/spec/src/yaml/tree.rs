@@ -68,7 +68,9 @@ impl Node {
     /// Where to point for a dotted path such as `spec.pools.0.name`: at a scalar itself, at the key
     /// of a block, and at the nearest key above where the file leaves the rest out.
     pub fn locate(&self, path: &str) -> Range<usize> {
-        let (mut node, mut span, mut rest) = (self, self.span.start..self.span.start, path);
+        let mut node = self;
+        let mut span = self.span.start..self.span.start;
+        let mut rest = path;
         while !rest.is_empty() {
             // A key may have dots of its own, as docker.io has.
             let mut ends = std::iter::once(rest.len()).chain(rest.rmatch_indices('.').map(|(end, _)| end));
@@ -77,7 +79,9 @@ impl Node {
                 Some((node.entry(&rest[..end]).map(|(key, value)| (key, value)).or_else(item)?, end))
             };
             let Some(((key, value), end)) = ends.find_map(step) else { return span };
-            (node, span, rest) = (value, key.span.clone(), rest.get(end + 1..).unwrap_or_default());
+            node = value;
+            span = key.span.clone();
+            rest = rest.get(end + 1..).unwrap_or_default();
         }
         if node.text().is_some_and(|text| !text.is_empty()) { node.span.clone() } else { span }
     }
@@ -128,7 +132,8 @@ pub fn parse_foreign(text: &str) -> Result<Vec<Node>, Problem> {
 
 fn documents(text: &str, may_repeat: bool, any_tag: bool) -> Result<Vec<Node>, Problem> {
     let (mut open, mut anchors) = (Vec::<Open>::new(), BTreeMap::<usize, Measured>::new());
-    let (mut roots, mut total) = (Vec::new(), 0);
+    let mut roots = Vec::new();
+    let mut total = 0;
     for event in Parser::new_from_str(text) {
         let (event, span) = event.map_err(|error| syntax(text, &error))?;
         let span = span.byte_range().unwrap_or_default();
@@ -203,7 +208,9 @@ fn close(block: Open, end: usize, may_repeat: bool) -> Result<Measured, Problem>
 }
 
 fn entries(children: &[Node], may_repeat: bool) -> Result<Vec<(Node, Node)>, Problem> {
-    let (mut seen, mut entries, mut merged) = (BTreeSet::new(), Vec::new(), Vec::new());
+    let mut seen = BTreeSet::new();
+    let mut entries = Vec::new();
+    let mut merged = Vec::new();
     for [key, value] in children.as_chunks::<2>().0 {
         let Some(name) = key.text() else {
             let cure = "write a name before the colon; a value that starts with `{` or `[` needs quotes";

@@ -51,7 +51,8 @@ fn a_file_goes_to_the_resource_as_written_and_comes_back_the_same() {
     let mut written = loaded.as_written();
     assert_eq!(written["spec"]["pools"], json!([{"name": "w", "labels": {"tier": "1.30"}}]));
     // As kubectl reads those two.
-    (written["spec"]["version"], written["spec"]["network"]["kubeProxy"]) = (json!(1.34), json!(false));
+    written["spec"]["version"] = json!(1.34);
+    written["spec"]["network"]["kubeProxy"] = json!(false);
     let back = resource::as_file(&written, &loaded.cluster.metadata);
     assert_eq!(cluster::load("", back.as_bytes()).unwrap().cluster, loaded.cluster);
 

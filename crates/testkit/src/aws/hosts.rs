@@ -40,8 +40,10 @@ fn pump(mut from: &TcpStream, mut to: &TcpStream) {
 impl Listener {
     /// A connection goes to the first target that takes it. There are no health checks.
     fn open(address: Ipv4Addr, port: u16, machines: Weak<Machines>) -> Self {
-        let (socket, targets) = (TcpListener::bind((address, port)).unwrap(), Arc::<Targets>::default());
-        let (own, known) = (socket.try_clone().unwrap(), targets.clone());
+        let socket = TcpListener::bind((address, port)).unwrap();
+        let targets = Arc::<Targets>::default();
+        let own = socket.try_clone().unwrap();
+        let known = targets.clone();
         thread::spawn(move || {
             for client in own.incoming().map_while(Result::ok) {
                 let connect = |(address, port)| machines.upgrade()?.connect(address, port, Duration::from_secs(1)).ok();
@@ -93,8 +95,8 @@ impl Hosts {
             let mut admitted = Vec::new();
             let query = Call::new("ec2", "DescribeSecurityGroups", &[("GroupId.1", group)]);
             for rule in proxy.look(call, query, "securityGroupInfo/item/ipPermissions/item") {
-                let (protocol, port) =
-                    (if rule.get("ipProtocol") == "udp" { 17 } else { 6 }, |end| rule.get(end).parse().unwrap());
+                let protocol = if rule.get("ipProtocol") == "udp" { 17 } else { 6 };
+                let port = |end| rule.get(end).parse().unwrap();
                 let admit = |from: &str| Admit {
                     from: from.parse().unwrap(),
                     protocol,
@@ -116,7 +118,8 @@ impl Hosts {
             let listeners =
                 list("DescribeListeners", &[("LoadBalancerArn", balancer.get("LoadBalancerArn"))], "Listeners");
             for entry in listeners.iter().filter(|entry| entry.get("Protocol") == "TCP") {
-                let (port, group) = (entry.get("Port").parse().unwrap(), entry.search("TargetGroupArn").unwrap());
+                let port = entry.get("Port").parse().unwrap();
+                let group = entry.search("TargetGroupArn").unwrap();
                 let open = || Listener::open(self.balancer, port, Arc::downgrade(&self.machines));
                 let listener = old.remove(&port).unwrap_or_else(open);
                 let destination = list("DescribeTargetGroups", &[("TargetGroupArns.member.1", group)], "TargetGroups")
@@ -137,7 +140,8 @@ impl Hosts {
 
     /// Does to the hosts what moto has just done to its entries.
     pub fn follow(&mut self, proxy: &Proxy, call: &Call, answer: &Element) {
-        let (instance, volume) = (call.get("InstanceId.1"), answer.search("volumeId").unwrap_or(call.get("VolumeId")));
+        let instance = call.get("InstanceId.1");
+        let volume = answer.search("volumeId").unwrap_or(call.get("VolumeId"));
         match call.action.as_str() {
             "RunInstances" => self.boot(proxy, call, answer.all("instancesSet/item")[0]),
             "StartInstances" => self.machines.power_on(instance),

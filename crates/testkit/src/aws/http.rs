@@ -47,10 +47,12 @@ impl Request {
     pub fn signer(&self, secret: &str) -> Option<[String; 3]> {
         let authorization = self.headers.get("authorization")?;
         let part = |name: &str| authorization.split_once(name)?.1.split(',').next();
-        let ((key, scope), signed) = (part("Credential=")?.split_once('/')?, part("SignedHeaders=")?);
+        let (key, scope) = part("Credential=")?.split_once('/')?;
+        let signed = part("SignedHeaders=")?;
         let (path, query) = self.target.split_once('?').unwrap_or((&self.target, ""));
         let headers = signed.split(';').map(|name| Some(format!("{name}:{}\n", self.headers.get(name)?)));
-        let (headers, query) = (headers.collect::<Option<String>>()?, encode(&decode(query)));
+        let headers = headers.collect::<Option<String>>()?;
+        let query = encode(&decode(query));
         let canonical =
             format!("{}\n{path}\n{query}\n{headers}\n{signed}\n{}", self.method, Digest::of(self.body.as_bytes()));
         let text = format!(

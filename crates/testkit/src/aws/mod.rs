@@ -60,9 +60,10 @@ impl Moto {
     }
 
     fn around(hosts: Option<Hosts>) -> Self {
-        let (listener, proxy) =
-            (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::new(Mutex::new(Some(Proxy::new(hosts)))));
-        let (address, weak) = (listener.local_addr().unwrap(), Arc::downgrade(&proxy));
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let proxy = Arc::new(Mutex::new(Some(Proxy::new(hosts))));
+        let address = listener.local_addr().unwrap();
+        let weak = Arc::downgrade(&proxy);
         thread::spawn(move || {
             for stream in listener.incoming().flatten().take_while(|_| weak.strong_count() > 0) {
                 let weak = weak.clone();
@@ -125,8 +126,10 @@ impl Moto {
         let body = format!(
             "<{request}Request xmlns=\"https://route53.amazonaws.com/doc/2013-04-01/\">{content}</{request}Request>"
         );
-        let (path, body) = (format!("/2013-04-01{path}"), if request.is_empty() { String::new() } else { body });
-        let (region, fields) = ("us-east-1".into(), Default::default());
+        let path = format!("/2013-04-01{path}");
+        let body = if request.is_empty() { String::new() } else { body };
+        let region = "us-east-1".into();
+        let fields = Default::default();
         self.call(Call { region, fields, path, body, ..Call::new("route53", request, &[]) })
     }
 

@@ -59,7 +59,9 @@ impl Call {
         let version = if service == "ec2" { "2016-11-15" } else { "2015-12-01" };
         let fields = fields.iter().copied().chain([("Action", action), ("Version", version)]);
         let fields = fields.map(|(key, value)| (key.into(), value.into())).collect();
-        let (region, service, action) = (REGION.into(), service.into(), action.into());
+        let region = REGION.into();
+        let service = service.into();
+        let action = action.into();
         Self { region, service, action, fields, path: "/".into(), body: String::new() }
     }
 
@@ -105,7 +107,8 @@ fn turn_page(call: &Call, answer: &mut Element) {
     };
     content.children.retain(|child| child.name != given);
     let Some(list) = entries(content) else { return };
-    let (page, total) = (call.get(asked).parse().unwrap_or(0), list.children.len());
+    let page = call.get(asked).parse().unwrap_or(0);
+    let total = list.children.len();
     list.children = list.children.drain(..).skip(page).take(1).collect();
     content.children.extend((page + 1 < total).then(|| Element::leaf(given, page + 1)));
 }
@@ -137,7 +140,9 @@ impl Proxy {
 
     /// Moto's own answer, with no rule or fault of ours.
     pub(super) fn forward(&self, call: &Call) -> Result<Element, (u16, String)> {
-        let (port, scope, mut fields) = (self.server.port, [&*call.region, &*call.service], call.fields.clone());
+        let port = self.server.port;
+        let scope = [&*call.region, &*call.service];
+        let mut fields = call.fields.clone();
         fields.retain(|key, _| key != "NextToken" && key != "Marker");
         let (status, text) = match call.service.as_str() {
             "route53" if call.body.is_empty() => {

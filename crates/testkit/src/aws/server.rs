@@ -30,7 +30,8 @@ pub struct Server {
 impl Server {
     pub fn start() -> Self {
         let folder = tempfile::tempdir().unwrap();
-        let (images, log) = (folder.path().join("images.json"), File::create(folder.path().join("log")).unwrap());
+        let images = folder.path().join("images.json");
+        let log = File::create(folder.path().join("log")).unwrap();
         let entries = IMAGES.map(|(id, owner, name, arch, year)| {
             json!({"ami_id": id, "owner_id": owner, "name": name, "architecture": arch, "public": true, "description": name,
                    "creation_date": format!("{year}-01-15T00:00:00.000Z"), "root_device_type": "ebs", "root_device_name": "/dev/xvda"})

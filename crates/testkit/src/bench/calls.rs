@@ -12,7 +12,8 @@ const SERVERS: usize = 100;
 
 /// No hosts stand behind them, so the run ends at the first login. That login's one request is added for each.
 pub fn hundred_servers(bench: &mut Bench) {
-    let (creating, looking) = ("Requests to create 100 servers", "Requests of a no-op apply for them");
+    let creating = "Requests to create 100 servers";
+    let looking = "Requests of a no-op apply for them";
     for _ in 0..bench.runs {
         let spec = json!({"controlPlane": {"count": 3}, "pools": [{"name": "w", "count": SERVERS - 3}], "loadBalancer": {}, "dns": {"zone": ZONE}});
         let project = Project::new(&bench.program, Hetzner::start(), spec);

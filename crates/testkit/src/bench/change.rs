@@ -34,7 +34,8 @@ fn theirs() -> f64 {
 }
 
 pub fn upgrade(bench: &mut Bench) {
-    let (series, baseline) = ("Upgrade 3 + 2 by one minor", "kubeadm upgrade");
+    let series = "Upgrade 3 + 2 by one minor";
+    let baseline = "kubeadm upgrade";
     Cluster::new(&bench.program, json!({"version": VERSIONS[1]})).apply();
     for _ in 0..bench.runs {
         bench.report.sample(baseline, theirs());
@@ -60,7 +61,8 @@ fn plan(world: &mut World, file: &str) -> f64 {
 }
 
 pub fn planning(bench: &mut Bench) {
-    let (large, growth) = ("Plan for 5,000 nodes", "That, in plans for 500");
+    let large = "Plan for 5,000 nodes";
+    let growth = "That, in plans for 500";
     let [mut few, mut many] = [500, 5000].map(|nodes| {
         let pools: Vec<String> = (0..5).map(|pool| format!("{{name: p{pool}, count: {}}}", nodes / 5 - 1)).collect();
         let file =
@@ -68,7 +70,8 @@ pub fn planning(bench: &mut Bench) {
         (World::running(&format!("version: 1.31.4, {file}")), file)
     });
     for _ in 0..bench.runs * 3 {
-        let (small, big) = (plan(&mut few.0, &few.1), plan(&mut many.0, &many.1));
+        let small = plan(&mut few.0, &few.1);
+        let big = plan(&mut many.0, &many.1);
         bench.report.sample(large, big);
         bench.report.sample(growth, big / small);
     }

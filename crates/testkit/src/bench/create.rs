@@ -33,7 +33,8 @@ pub fn kubeadm(control_plane_nodes: usize, workers: usize) -> f64 {
 /// The same binaries, started by hand with every shortcut.
 fn floor() -> f64 {
     let host = Kubeadm::prepare(1, 0, &["1.34.3"]);
-    let (lab, node) = (&host.servers.lab, Lab::hostname(0));
+    let lab = &host.servers.lab;
+    let node = Lab::hostname(0);
     lab.write(0, "/root/floor.sh", include_str!("floor.sh"));
     let script = |task: &str| lab.on(0, &format!("sh /root/floor.sh {task} 1.34.3 {}", host.servers.address(0))).ok();
     script("keys");

@@ -16,7 +16,8 @@ fn run_a_pod(node: &str, kubectl: impl Fn(&[&str], &str) -> Output) {
 
 /// To 3 + 2. Our clock includes making and booting the machine and copying the image, and kubeadm's does not.
 pub fn one_more_worker(bench: &mut Bench) {
-    let (series, baseline) = ("Add a worker, until its first pod runs", "kubeadm join");
+    let series = "Add a worker, until its first pod runs";
+    let baseline = "kubeadm join";
     for _ in 0..bench.runs {
         let kubeadm = Kubeadm::prepare(3, 3, &["1.34.3"]);
         kubeadm.create_on(5);

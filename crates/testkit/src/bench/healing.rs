@@ -23,7 +23,8 @@ fn repair(cluster: &Cluster, damage: &str) -> f64 {
     let count = |name: &str| {
         format!("$(curl -s 127.0.0.1:6448/metrics | awk '/^kubestead_{name}/ {{n += $2}} END {{print n + 0}}')")
     };
-    let (passes, repairs) = (count("passes"), count("repairs"));
+    let passes = count("passes");
+    let repairs = count("repairs");
     let script = format!(
         "n={passes}; while [ {passes} = $n ]; do sleep 0.1; done; n={repairs}; start=$(date +%s.%N); {damage}
         while [ {repairs} -le $n ] || ! curl -fs 127.0.0.1:6448/healthz >/dev/null; do sleep 0.1; done
@@ -48,11 +49,9 @@ pub fn five_nodes(bench: &mut Bench) {
     let cluster = Cluster::new(&bench.program, three_and_two());
     create(&cluster, "w-2");
     cluster.create(&[workload::pod("far", Some(&cluster.node("w-2")), "exec busybox sleep 1d")]);
-    let (idle, started, before) = (
-        ["Idle agent, control plane", "Idle agent, worker"],
-        Instant::now(),
-        NODES.map(|node| cpu_seconds(&cluster, node)),
-    );
+    let idle = ["Idle agent, control plane", "Idle agent, worker"];
+    let started = Instant::now();
+    let before = NODES.map(|node| cpu_seconds(&cluster, node));
     sleep(IDLE);
     for (node, before) in NODES.into_iter().zip(before) {
         let share = (cpu_seconds(&cluster, node) - before) / started.elapsed().as_secs_f64();

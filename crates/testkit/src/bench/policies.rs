@@ -17,7 +17,8 @@ fn policy(namespace: &str, name: &str, spec: Value) -> Value {
 /// Each namespace has ten apps of ten pods, and each app a policy with peers in its own namespace, in its team's five, in
 /// all namespaces, and outside.
 fn objects(policies: u32) -> [Vec<Value>; 3] {
-    let (space, app) = (|number: u32| format!("space-{}", number / 10), |number: u32| format!("app-{}", number % 10));
+    let space = |number: u32| format!("space-{}", number / 10);
+    let app = |number: u32| format!("app-{}", number % 10);
     let pod = |number: u32| {
         json!({
             "metadata": {"namespace": space(number / 10), "name": format!("pod-{number}"), "labels": {"app": app(number / 10), "role": if number.is_multiple_of(100) { "monitor" } else { "work" }}},
@@ -50,7 +51,8 @@ fn objects(policies: u32) -> [Vec<Value>; 3] {
 
 /// For the worst case: every pod is on the one node, so every policy counts there.
 pub fn compiling(bench: &mut Bench) {
-    let (large, growth) = ("Compile 1,000 policies over 10,000 pods", "That, in compilations of a tenth");
+    let large = "Compile 1,000 policies over 10,000 pods";
+    let growth = "That, in compilations of a tenth";
     let all = vec!["10.0.0.0/8".parse().unwrap()];
     let scope = Scope { node: "here".into(), own: all.clone(), cluster: all, isolate: true, tunnels: Vec::new() };
     let time = |[pods, namespaces, policies]: &[Vec<Value>; 3]| {
@@ -60,9 +62,11 @@ pub fn compiling(bench: &mut Bench) {
         assert_eq!(text.matches("chain ingress_policy_").count(), policies.len());
         seconds
     };
-    let (few, many) = (objects(100), objects(1000));
+    let few = objects(100);
+    let many = objects(1000);
     for _ in 0..bench.runs * 3 {
-        let (small, big) = (time(&few), time(&many));
+        let small = time(&few);
+        let big = time(&many);
         bench.report.sample(large, big);
         bench.report.sample(growth, big / small);
     }

@@ -31,7 +31,8 @@ impl Report {
     fn summary(&self, series: &str, unit: &str) -> (f64, String) {
         let mut values = self.samples[series].clone();
         values.sort_by(f64::total_cmp);
-        let (last, median) = (values.len() - 1, (values[(values.len() - 1) / 2] + values[values.len() / 2]) / 2.0);
+        let last = values.len() - 1;
+        let median = (values[(values.len() - 1) / 2] + values[values.len() / 2]) / 2.0;
         let digits = if median < 2.0 { 2 } else { 1 };
         (median, format!("{median:.digits$} {unit} ({:.digits$} to {:.digits$})", values[0], values[last]))
     }
@@ -42,7 +43,8 @@ impl Report {
 
     /// A row for a series of seconds whose target is a share of another's.
     pub fn ratio(&mut self, series: &str, baseline: &str, limit: f64) {
-        let ((ours, ours_shown), (theirs, theirs_shown)) = (self.summary(series, "s"), self.summary(baseline, "s"));
+        let (ours, ours_shown) = self.summary(series, "s");
+        let (theirs, theirs_shown) = self.summary(baseline, "s");
         let ratio = ours / theirs;
         self.rows.push([
             series.into(),
@@ -55,7 +57,8 @@ impl Report {
 
     /// A row for a series of seconds beside another, with no target.
     pub fn beside(&mut self, series: &str, other: &str) {
-        let ((ours, ours_shown), (theirs, theirs_shown)) = (self.summary(series, "s"), self.summary(other, "s"));
+        let (ours, ours_shown) = self.summary(series, "s");
+        let (theirs, theirs_shown) = self.summary(other, "s");
         self.rows.push([
             format!("That, against {other}"),
             ours_shown,
@@ -72,7 +75,8 @@ impl Report {
 
     /// A row for a series that may grow from another by this factor.
     pub fn growth(&mut self, series: &str, smaller: &str, unit: &str, limit: f64) {
-        let ((large, shown), (small, _)) = (self.summary(series, unit), self.summary(smaller, unit));
+        let (large, shown) = self.summary(series, unit);
+        let (small, _) = self.summary(smaller, unit);
         self.figure(smaller, unit);
         self.rows.push([
             series.into(),

@@ -12,7 +12,8 @@ use crate::create::{create, kubeadm, warm_cache};
 use crate::report::seconds;
 
 fn seed(servers: &Servers, bench: &Bench, lock: &Lock) {
-    let (cache, seed) = (Cache::from_environment().unwrap().store(), Store::new(servers.lab.share()));
+    let cache = Cache::from_environment().unwrap().store();
+    let seed = Store::new(servers.lab.share());
     lock.releases[0].binaries().for_each(|(name, _, file)| seed.share(&cache, name, &file).unwrap());
     seed.add(&"kubestead".parse().unwrap(), std::fs::File::open(&bench.program).unwrap()).unwrap();
     for host in 0..5 {

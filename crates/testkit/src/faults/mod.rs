@@ -73,7 +73,8 @@ impl Matrix {
         };
         // A suspension takes a minute, so the smallest samples go without.
         let kinds = &[Fault::Kill, Fault::Power, Fault::Partition, Fault::Suspend][..size.clamp(3, 4)];
-        let (first, count) = (random.usize(..kinds.len()), self.operations.len());
+        let first = random.usize(..kinds.len());
+        let count = self.operations.len();
         let mut chosen: Vec<usize> = (0..size / count * count)
             .chain(random.choose_multiple(0..count, size % count).into_iter().map(|place| place + size / count * count))
             .collect();
@@ -86,14 +87,18 @@ impl Matrix {
 
     /// Tells of each trial as it ends. After one that fails, the next starts from nothing.
     pub fn run(&self, program: &Path) -> Vec<Row> {
-        let (mut random, mut rig) = (fastrand::Rng::with_seed(self.seed), Rig::new(program));
-        let (mut rows, mut kinds) = (Vec::new(), BTreeMap::new());
+        let mut random = fastrand::Rng::with_seed(self.seed);
+        let mut rig = Rig::new(program);
+        let mut rows = Vec::new();
+        let mut kinds = BTreeMap::new();
         for (operation, fault) in self.trials(&mut random) {
             if matches!((fault, kinds.get(&operation)), (Fault::Kill(kind), Some(count)) if kind >= *count && self.sample.is_none())
             {
                 continue;
             }
-            let (started, mut outcome, luck) = (Instant::now(), Outcome::default(), random.usize(..));
+            let started = Instant::now();
+            let mut outcome = Outcome::default();
+            let luck = random.usize(..);
             let trial =
                 || trial::run(&mut rig, operation, fault, luck, &mut outcome, kinds.entry(operation).or_insert(1));
             if let Err(panic) = catch_unwind(AssertUnwindSafe(trial)) {

@@ -37,7 +37,8 @@ impl Rig {
     pub fn new(program: &Path) -> Self {
         let cluster = Cluster::new(program, json!({"version": VERSIONS[0], "backup": {"schedule": "off"}}));
         let local = Local::new(cluster.name.parse().unwrap(), Wish::default(), Cache::from_environment().unwrap());
-        let (program, runtime) = (program.into(), Runtime::new().unwrap());
+        let program = program.into();
+        let runtime = Runtime::new().unwrap();
         Self { cluster, kubeadm: None, program, size: None, has_replicas: false, is_upgraded: false, local, runtime }
     }
 

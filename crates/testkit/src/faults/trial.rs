@@ -74,8 +74,8 @@ fn cut(
     }
     // The run may have started it, or deleted it.
     set(machine, false);
-    let (what, step) =
-        (if matches!(fault, Fault::Power(_)) { "power cut" } else { "partition" }, line.split_once("] ")?.1);
+    let what = if matches!(fault, Fault::Power(_)) { "power cut" } else { "partition" };
+    let step = line.split_once("] ")?.1;
     Some(format!("{what} of {machine} at {}", step.trim_end_matches(" ...")).replace(&rig.cluster.node(""), ""))
 }
 
@@ -91,11 +91,14 @@ fn suspend(run: &mut Background, kinds: &[String]) -> Option<String> {
 /// `luck` chooses nodes and values. `count` is set to the operation's kinds of step.
 pub fn run(rig: &mut Rig, operation: Operation, fault: Fault, luck: usize, outcome: &mut Outcome, count: &mut usize) {
     operation.prepare(rig);
-    let (mut writer, mut canaries) = (rig.writer(), Canaries::default());
+    let mut writer = rig.writer();
+    let mut canaries = Canaries::default();
     let mut acknowledged = writer.as_ref().map(writer::Writer::await_some).unwrap_or_default();
     let command = operation.ask(rig, luck);
-    let (rig_now, mut command) = (&*rig, Vec::from_iter(command.split(' ')));
-    let (cluster, kinds) = (&rig_now.cluster, kinds_of_step(rig_now, &command));
+    let rig_now = &*rig;
+    let mut command = Vec::from_iter(command.split(' '));
+    let cluster = &rig_now.cluster;
+    let kinds = kinds_of_step(rig_now, &command);
     *count = kinds.len();
     command.extend(["--yes", "--verbose"]);
     canaries.add_keys_of(cluster);

@@ -21,7 +21,9 @@ pub struct Job {
 
 impl Job {
     pub fn new(command: &str, kind: &str, subject: &Value, on_success: Value) -> Self {
-        let (command, kind, subject) = (command.into(), kind.into(), id(subject));
+        let command = command.into();
+        let kind = kind.into();
+        let subject = id(subject);
         Self { command, kind, subject, on_success, on_failure: json!({}), server: None, doomed: false }
     }
 
@@ -85,7 +87,8 @@ impl Project {
     pub fn take_effect(&mut self, action: u64) -> bool {
         let job = Arc::make_mut(self.jobs.get_mut(&action).unwrap());
         // Emptied, so that `future` does not apply it a second time.
-        let (on_success, job) = (std::mem::replace(&mut job.on_success, json!({})), job.clone());
+        let on_success = std::mem::replace(&mut job.on_success, json!({}));
+        let job = job.clone();
         let succeeds = !job.doomed && self.find(&job.kind, &job.subject.into()).is_some();
         self.patch(&job.kind, job.subject, if succeeds { &on_success } else { &job.on_failure });
         self.tidy();

@@ -18,7 +18,8 @@ fn check_service(service: &Value) -> Outcome<()> {
     let check = &service["health_check"];
     let ports = [&service["listen_port"], &service["destination_port"], &check["port"]];
     valid(ports.iter().all(|port| (1..=65_535).contains(&number(port))), "a port is from 1 to 65535")?;
-    let (interval, timeout) = (number(&check["interval"]), number(&check["timeout"]));
+    let interval = number(&check["interval"]);
+    let timeout = number(&check["timeout"]);
     valid((3..=60).contains(&interval), "the interval of a health check is from 3 to 60 seconds")?;
     valid((1..=interval).contains(&timeout), "the timeout of a health check is from 1 second to its interval")?;
     valid(number(&check["retries"]) <= 5, "a health check has at most 5 retries")?;
@@ -102,7 +103,8 @@ impl Project {
         )?;
         let in_zone = self.all("locations").find(|location| location["network_zone"] == body["network_zone"]);
         let location = self.named("locations", in_zone.map_or(&body["location"], |location| &location["id"]))?;
-        let (nothing, enabled) = (json!({"ip": null, "dns_ptr": null}), body["public_interface"] != false);
+        let nothing = json!({"ip": null, "dns_ptr": null});
+        let enabled = body["public_interface"] != false;
         let fields = json!({
             "load_balancer_type": self.named("load_balancer_types", &body["load_balancer_type"])?["id"],
             "location": location["id"], "algorithm": or(&body["algorithm"], json!({"type": "round_robin"})),
@@ -156,7 +158,8 @@ impl Project {
     }
 
     pub fn balancer_action(&mut self, balancer: &Value, verb: &str, body: &Value) -> Outcome {
-        let (mut new, services) = (balancer.clone(), items(&balancer["services"]));
+        let mut new = balancer.clone();
+        let services = items(&balancer["services"]);
         let index = services.iter().position(|service| service["listen_port"] == body["listen_port"]);
         let index = index.ok_or_else(|| invalid("no service listens on that port"));
         match verb {
@@ -168,7 +171,8 @@ impl Project {
             "delete_service" => drop(new["services"].as_array_mut().unwrap().remove(index?)),
             "add_target" => self.add_target(&mut new, body)?,
             "remove_target" => {
-                let (gone, targets) = (labels::entry(body)?, new["targets"].as_array_mut().unwrap());
+                let gone = labels::entry(body)?;
+                let targets = new["targets"].as_array_mut().unwrap();
                 let found = targets.extract_if(.., |old| is_same_entry(old, &gone)).count() > 0;
                 require(found, 404, "not_found", "the balancer has no such target")?;
             }

@@ -80,14 +80,16 @@ impl Cloud {
     }
 
     pub fn spawn(self: &Arc<Self>, work: impl FnOnce(&Arc<Self>) + Send + 'static) {
-        let (cloud, mut threads) = (self.clone(), lock(&self.threads));
+        let cloud = self.clone();
+        let mut threads = lock(&self.threads);
         threads.retain(|thread| !thread.is_finished());
         threads.push(std::thread::spawn(move || _ = cloud.succeeds(|| work(&cloud))));
     }
 
     /// False if the stand-in is being dropped.
     pub fn pause(&self, length: impl Fn(&Settings) -> Duration) -> bool {
-        let (started, mut settings) = (Instant::now(), lock(&self.settings));
+        let started = Instant::now();
+        let mut settings = lock(&self.settings);
         while !settings.stopping {
             let Some(left) = length(&settings).checked_sub(started.elapsed()) else { return true };
             settings = self.changed.wait_timeout(settings, left).unwrap().0;

@@ -17,7 +17,8 @@ fn ports(port: &Value) -> Option<RangeInclusive<u16>> {
 }
 
 fn rule(given: &Value) -> Outcome {
-    let (sources, destinations) = (items(&given["source_ips"]), items(&given["destination_ips"]));
+    let sources = items(&given["source_ips"]);
+    let destinations = items(&given["destination_ips"]);
     let (used, unused) = if given["direction"] == "in" { (sources, destinations) } else { (destinations, sources) };
     valid((1..=100).contains(&used.len()) && unused.is_empty(), "a rule has 1 to 100 ranges, on its far side only")?;
     let is_range = |range: &Value| text(range).parse::<IpNet>().is_ok_and(|range| range == range.trunc());
@@ -75,7 +76,8 @@ impl Project {
 
     /// `twice` is the error for what it is applied to already.
     fn apply(&mut self, firewall: &Value, given: &Value, twice: &'static str) -> Outcome<Vec<Value>> {
-        let (mut applied, mut actions) = (items(&firewall["applied_to"]).to_vec(), Vec::new());
+        let mut applied = items(&firewall["applied_to"]).to_vec();
+        let mut actions = Vec::new();
         for entry in items(given).iter().map(labels::entry) {
             let entry = entry?;
             require(!applied.iter().any(|old| is_same_entry(old, &entry)), 422, twice, "it is applied already")?;
@@ -106,7 +108,8 @@ impl Project {
                 vec![self.begin(Job::new("set_firewall_rules", "firewalls", firewall, changes))]
             }
             "remove_from_resources" => {
-                let (mut applied, mut actions) = (items(&firewall["applied_to"]).to_vec(), Vec::new());
+                let mut applied = items(&firewall["applied_to"]).to_vec();
+                let mut actions = Vec::new();
                 for entry in items(&body["remove_from"]).iter().map(labels::entry) {
                     let entry = entry?;
                     if applied.extract_if(.., |old| is_same_entry(old, &entry)).count() == 0 {

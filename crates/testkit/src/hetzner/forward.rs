@@ -52,7 +52,9 @@ fn machines(cloud: &Cloud) -> &Machines {
 }
 
 fn passes(machines: &Machines, check: &Value, address: Ipv4Addr) -> bool {
-    let (port, timeout, http) = (number(&check["port"]), number(&check["timeout"]), &check["http"]);
+    let port = number(&check["port"]);
+    let timeout = number(&check["timeout"]);
+    let http = &check["http"];
     if check["protocol"] == "tcp" {
         return machines.connect(address, port as u16, Duration::from_secs(timeout)).is_ok();
     }
@@ -109,13 +111,16 @@ impl Listening {
     }
 
     fn watch(&self, cloud: &Cloud, backend: (u64, Ipv4Addr)) {
-        let (key, mut failures, mut healthy, mut due) =
-            ((self.balancer, self.port, backend.0), 0, false, Instant::now());
+        let key = (self.balancer, self.port, backend.0);
+        let mut failures = 0;
+        let mut healthy = false;
+        let mut due = Instant::now();
         while !self.closed.load(Ordering::Relaxed)
             && let Some((service, _)) = self.current(cloud).filter(|(_, backends)| backends.contains(&backend))
         {
             if Instant::now() >= due {
-                let (check, started) = (&service["health_check"], Instant::now());
+                let check = &service["health_check"];
+                let started = Instant::now();
                 failures = if passes(machines(cloud), check, backend.1) { 0 } else { failures + 1 };
                 healthy = failures == 0 || (healthy && failures < number(&check["retries"]));
                 cloud.project().health.insert(key, healthy);
@@ -140,7 +145,8 @@ impl Listening {
                 let Ok(server) = machines(cloud).connect(address, port, Duration::from_secs(5)) else { return };
                 // These hold nothing of the stand-in's, and end with their connection.
                 for (from, to) in [(&client, &server), (&server, &client)] {
-                    let (from, to) = (from.try_clone().unwrap(), to.try_clone().unwrap());
+                    let from = from.try_clone().unwrap();
+                    let to = to.try_clone().unwrap();
                     std::thread::spawn(move || pump(from, to));
                 }
             });

@@ -82,7 +82,8 @@ impl Hosts {
             let name = text(&server["_machine"]);
             let host = made.machines.entry(name.into()).or_insert_with(|| {
                 let root_keys: Vec<_> = items(&server["_keys"]).iter().map(|key| text(key).trim().to_owned()).collect();
-                let (hostname, user_data) = (text(&server["name"]), text(&server["_user_data"]));
+                let hostname = text(&server["name"]);
+                let user_data = text(&server["_user_data"]);
                 self.machines.seed(name, &Seed { hostname, user_data, root_keys: &root_keys });
                 Host::default()
             });
@@ -106,7 +107,8 @@ impl Hosts {
         let is_gone = |name: &String, _: &mut _| project.named("volumes", &name.as_str().into()).is_err();
         made.volumes.extract_if(.., is_gone).for_each(|(name, _)| self.machines.delete_volume(&name));
         for volume in project.all("volumes") {
-            let (name, path) = (id(volume).to_string(), text(&volume["linux_device"]));
+            let name = id(volume).to_string();
+            let path = text(&volume["linux_device"]);
             self.machines.size_volume(&name, number(&volume["size"]) << 30);
             let machine = project.find("servers", &volume["server"]).map(|server| text(&server["_machine"]).to_owned());
             if made.volumes.insert(name.clone(), machine.clone()).flatten() != machine {
@@ -125,7 +127,8 @@ impl Hosts {
 
     /// A system may take minutes to shut down, and the end of a test should not wait for it.
     pub fn cut_shutdowns_short(&self, cloud: &Cloud) {
-        let (made, project) = (lock(&self.made), cloud.project().clone());
+        let made = lock(&self.made);
+        let project = cloud.project().clone();
         let halting = project.all("servers").filter(|server| server["_halting"] == true);
         let names = halting.map(|server| text(&server["_machine"])).filter(|name| made.machines.contains_key(*name));
         names.for_each(|name| self.machines.power_off(name));

@@ -34,7 +34,8 @@ impl Budget {
     }
 
     pub fn set(&mut self, remaining: u32) {
-        (self.remaining, self.at) = (remaining.into(), Instant::now());
+        self.remaining = remaining.into();
+        self.at = Instant::now();
     }
 
     pub fn set_refill(&mut self, each: Duration) {
@@ -48,7 +49,8 @@ impl Budget {
         let allowed = self.remaining >= 1.0;
         self.remaining -= f64::from(allowed);
         let full = SystemTime::now().duration_since(UNIX_EPOCH).unwrap() + self.refill.mul_f64(LIMIT - self.remaining);
-        let (remaining, reset) = (self.remaining.floor(), full.as_secs_f64().ceil());
+        let remaining = self.remaining.floor();
+        let reset = full.as_secs_f64().ceil();
         (
             allowed,
             format!("RateLimit-Limit: {LIMIT}\r\nRateLimit-Remaining: {remaining}\r\nRateLimit-Reset: {reset}\r\n"),
@@ -66,7 +68,8 @@ pub fn listen(cloud: &Arc<Cloud>, listener: &TcpListener) {
 /// The call, its authorization, and what is wrong with its form.
 fn read(stream: &TcpStream) -> io::Result<(Call, String, Vec<String>)> {
     stream.set_read_timeout(Some(Duration::from_secs(20)))?;
-    let (mut reader, mut head) = (BufReader::new(stream), Vec::new());
+    let mut reader = BufReader::new(stream);
+    let mut head = Vec::new();
     while !head.ends_with(b"\r\n\r\n") {
         if reader.read_until(b'\n', &mut head)? == 0 {
             return Err(io::ErrorKind::UnexpectedEof.into());
@@ -82,7 +85,8 @@ fn read(stream: &TcpStream) -> io::Result<(Call, String, Vec<String>)> {
     let mut bytes = vec![0; header("content-length").parse().unwrap_or(0)];
     reader.read_exact(&mut bytes)?;
 
-    let (target, body) = (parsed.path.unwrap_or_default(), serde_json::from_slice::<Value>(&bytes));
+    let target = parsed.path.unwrap_or_default();
+    let body = serde_json::from_slice::<Value>(&bytes);
     let is_json = body.is_ok() && header("content-type").starts_with("application/json");
     let problems = [
         (!target.starts_with("/v1/"), "the path is not below /v1"),

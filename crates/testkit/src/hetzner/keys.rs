@@ -8,7 +8,8 @@ use super::project::{Outcome, Project, invalid, require, text};
 
 fn fingerprint(line: &str) -> Option<String> {
     let mut words = line.split_whitespace();
-    let (algorithm, blob) = (words.next()?, BASE64_STANDARD.decode(words.next()?).ok()?);
+    let algorithm = words.next()?;
+    let blob = BASE64_STANDARD.decode(words.next()?).ok()?;
     let pairs: Vec<_> = Md5::digest(&blob).iter().map(|byte| format!("{byte:02x}")).collect();
     blob.get(4..)?.starts_with(algorithm.as_bytes()).then(|| pairs.join(":"))
 }

@@ -73,7 +73,8 @@ impl Hetzner {
     }
 
     fn serve(hosts: Option<Hosts>) -> Self {
-        let (cloud, listener) = (Arc::new(Cloud::new(hosts)), TcpListener::bind("127.0.0.1:0").unwrap());
+        let cloud = Arc::new(Cloud::new(hosts));
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let address = listener.local_addr().unwrap();
         cloud.spawn(move |cloud| http::listen(cloud, &listener));
         Self { cloud, address }
@@ -106,7 +107,8 @@ impl Hetzner {
     #[track_caller]
     pub fn all(&self, collection: &str) -> Vec<Value> {
         let (path, query) = collection.split_once('?').unwrap_or((collection, ""));
-        let (mut found, mut page) = (Vec::new(), Value::from(1));
+        let mut found = Vec::new();
+        let mut page = Value::from(1);
         while !page.is_null() {
             let reply = self.call("GET", &format!("{path}?page={page}&per_page=50&{query}"), Value::Null);
             found.extend_from_slice(items(&reply[path.rsplit('/').next().unwrap()]));

@@ -31,7 +31,8 @@ fn is_free(network: &Value, wanted: Ipv4Net) -> bool {
 }
 
 fn route(network: &Value, given: &Value) -> Outcome {
-    let (whole, via) = (range(&network["ip_range"])?, text(&given["gateway"]).parse::<Ipv4Addr>());
+    let whole = range(&network["ip_range"])?;
+    let via = text(&given["gateway"]).parse::<Ipv4Addr>();
     valid(is_free(network, range(&given["destination"])?), "the destination overlaps a subnet or a route")?;
     let usable = via.is_ok_and(|via| whole.contains(&via) && via != gateway(whole) && via != RESERVED);
     valid(usable, "the gateway is not a usable address of the network")?;
@@ -46,7 +47,8 @@ pub fn link<'a>(member: &'a Value, network: &Value) -> Option<&'a Value> {
 
 impl Project {
     fn subnet(&self, network: &Value, given: &Value) -> Outcome {
-        let (whole, zone) = (range(&network["ip_range"])?, &given["network_zone"]);
+        let whole = range(&network["ip_range"])?;
+        let zone = &given["network_zone"];
         let wanted = match &given["ip_range"] {
             Value::Null => {
                 whole.subnets(24).unwrap().find(|it| is_free(network, *it)).ok_or_else(|| invalid("no /24 is free"))?
@@ -123,7 +125,8 @@ impl Project {
     pub fn new_link(&self, member: &Value, body: &Value) -> Outcome {
         let network = self.get("networks", &body["network"])?;
         self.require_idle("networks", &network)?;
-        let (whole, taken) = (range(&network["ip_range"])?, self.addresses_in_use(&network));
+        let whole = range(&network["ip_range"])?;
+        let taken = self.addresses_in_use(&network);
         let subnets = items(&network["subnets"]).iter().filter(|subnet| {
             subnet["network_zone"] == *self.zone_of(member)
                 && subnet["type"] != "vswitch"
@@ -146,7 +149,8 @@ impl Project {
         if !items(&body["alias_ips"]).is_empty() {
             return Err(unmodelled("alias addresses"));
         }
-        let (future, wanted) = (self.future(), range(&self.get("networks", &body["network"])?["ip_range"])?);
+        let future = self.future();
+        let wanted = range(&self.get("networks", &body["network"])?["ip_range"])?;
         for old in items(&future.get("servers", &server["id"])?["private_net"]) {
             require(old["network"] != body["network"], 422, "server_already_attached", "it is attached already")?;
             let other = range(&self.get("networks", &old["network"])?["ip_range"])?;
@@ -154,7 +158,8 @@ impl Project {
         }
         let mut link = self.new_link(server, body)?;
         let [.., a, b, c] = id(server).to_be_bytes();
-        (link["alias_ips"], link["mac_address"]) = (json!([]), format!("86:00:00:{a:02x}:{b:02x}:{c:02x}").into());
+        link["alias_ips"] = json!([]);
+        link["mac_address"] = format!("86:00:00:{a:02x}:{b:02x}:{c:02x}").into();
         Ok(link)
     }
 }

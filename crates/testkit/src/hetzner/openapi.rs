@@ -115,7 +115,8 @@ impl<'a> Check<'a> {
     }
 
     fn parameter(&mut self, parameter: &'a Value, given: &[&str]) {
-        let (name, mut schema) = (text(&parameter["name"]), self.resolve(&parameter["schema"]));
+        let name = text(&parameter["name"]);
+        let mut schema = self.resolve(&parameter["schema"]);
         if given.is_empty() && parameter["required"] == true {
             self.problems.push(format!("the parameter {name} is missing"));
         }

@@ -145,7 +145,8 @@ impl Project {
             found.sort_by(|a, b| if order.ends_with(":desc") { key(b).cmp(&key(a)) } else { key(a).cmp(&key(b)) });
         }
         let most = context.page_size.min(if kind == "rrsets" { 100 } else { 50 });
-        let (page, size) = (request.count("page", 1)?, request.count("per_page", 25)?.min(most));
+        let page = request.count("page", 1)?;
+        let size = request.count("per_page", 25)?.min(most);
         let last = found.len().div_ceil(size).max(1);
         let entries: Vec<_> =
             found.chunks(size).nth(page - 1).unwrap_or_default().iter().map(|it| self.show(kind, it)).collect();

@@ -27,7 +27,8 @@ impl Project {
     }
 
     pub fn create_server(&mut self, body: &Value, host: Option<(String, Ipv4Addr)>) -> Outcome {
-        let (wanted, networks) = (&body["public_net"], items(&body["networks"]));
+        let wanted = &body["public_net"];
+        let networks = items(&body["networks"]);
         if wanted["ipv4"].is_u64() || wanted["ipv6"].is_u64() || body["automount"] == true {
             return Err(unmodelled("primary IPs or automount"));
         }
@@ -113,8 +114,8 @@ impl Project {
     }
 
     fn new_type(&self, server: &Value, body: &Value) -> Outcome {
-        let (old, new) =
-            (self.get("server_types", &server["server_type"])?, self.named("server_types", &body["server_type"])?);
+        let old = self.get("server_types", &server["server_type"])?;
+        let new = self.named("server_types", &body["server_type"])?;
         let fits = new["architecture"] == old["architecture"]
             && new["deprecated"] == false
             && number(&new["disk"]) >= number(&server["primary_disk_size"]);

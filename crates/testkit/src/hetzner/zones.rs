@@ -82,7 +82,9 @@ impl Project {
     }
 
     fn new_rrset(&mut self, zone: &str, body: &Value) -> Outcome {
-        let (zone, name, kind) = (self.zone(zone)?, text(&body["name"]), &body["type"]);
+        let zone = self.zone(zone)?;
+        let name = text(&body["name"]);
+        let kind = &body["type"];
         let plain = name.strip_prefix("*.").unwrap_or(name).replace('_', "x");
         let is_relative = !format!(".{name}").ends_with(&format!(".{}", text(&zone["name"])));
         let fits = matches!(name, "@" | "*") || (is_hostname(&plain) && name == name.to_lowercase() && is_relative);
@@ -119,7 +121,9 @@ impl Project {
 
     pub fn rrset_action(&mut self, rrset: &Value, verb: &str, body: &Value) -> Outcome {
         require(rrset["protection"]["change"] == false, 423, "protected", "the rrset is protected")?;
-        let (kind, old, given) = (&rrset["type"], items(&rrset["records"]), items(&body["records"]));
+        let kind = &rrset["type"];
+        let old = items(&rrset["records"]);
+        let given = items(&body["records"]);
         let (command, changes) = match verb {
             "change_ttl" => ("change_rrset_ttl", json!({"ttl": ttl(&body["ttl"])?})),
             "set_records" => ("set_rrset_records", json!({"records": records(kind, given)?})),

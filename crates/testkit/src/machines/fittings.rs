@@ -41,7 +41,8 @@ fn table(public: Ipv4Addr, rules: &[Admit]) -> String {
 impl Fittings {
     /// It can be run again, and takes away what an earlier one made and this one lacks.
     pub fn script(&self, public: Ipv4Addr) -> String {
-        let (mut make, mut undo) = (String::new(), String::new());
+        let mut make = String::new();
+        let mut undo = String::new();
         for address in &self.private {
             make += &format!("ip address replace {address} dev eth0\n");
             undo += &format!("ip address delete {address} dev eth0\n");

@@ -38,7 +38,8 @@ pub(super) fn prepare(root: &Path) {
         "[Unit]\nDefaultDependencies=no\nBefore=local-fs-pre.target sysinit.target cloud-init-local.service\n\
          ConditionPathExists=/var/lib/fittings\n[Service]\nType=oneshot\nExecStart={FIT}\n"
     );
-    let (units, wanted) = (root.join("etc/systemd/system"), root.join("etc/systemd/system/sysinit.target.wants"));
+    let units = root.join("etc/systemd/system");
+    let wanted = root.join("etc/systemd/system/sysinit.target.wants");
     fs::write(units.join("fittings.service"), unit).unwrap();
     fs::create_dir_all(&wanted).unwrap();
     std::os::unix::fs::symlink("../fittings.service", wanted.join("fittings.service")).unwrap();
@@ -53,7 +54,9 @@ pub struct Seed<'a> {
 
 impl Seed<'_> {
     pub(super) fn write(&self, disk: &Path) {
-        let (seed, etc, name) = (disk.join("var-lib/cloud/seed/nocloud"), disk.join("upper/etc"), self.hostname);
+        let seed = disk.join("var-lib/cloud/seed/nocloud");
+        let etc = disk.join("upper/etc");
+        let name = self.hostname;
         fs::create_dir_all(&seed).unwrap();
         let meta = json!({"instance-id": name, "local-hostname": name, "public-keys": self.root_keys});
         fs::write(seed.join("meta-data"), meta.to_string()).unwrap();

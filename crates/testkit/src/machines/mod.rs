@@ -163,7 +163,8 @@ impl Machines {
         if state.fittings == before {
             return;
         }
-        let (folder, script) = (self.disk(machine).join("var-lib"), state.fittings.script(machine.public));
+        let folder = self.disk(machine).join("var-lib");
+        let script = state.fittings.script(machine.public);
         fs::write(folder.join("fittings.new"), script).unwrap();
         fs::rename(folder.join("fittings.new"), folder.join("fittings")).unwrap();
         if state.on {
@@ -190,7 +191,8 @@ impl Machines {
     /// Makes a volume of this many bytes, or grows the one of that name.
     /// Hosts lack `CAP_SYS_RESOURCE`, so they can grow a mounted XFS but only an unmounted ext4.
     pub fn size_volume(&self, volume: &str, bytes: u64) {
-        let (mut volumes, file) = (lock(&self.volumes), self.lab.folder().join(format!("volume-{volume}")));
+        let mut volumes = lock(&self.volumes);
+        let file = self.lab.folder().join(format!("volume-{volume}"));
         match volumes.get_mut(volume) {
             Some(known) => known.grow(bytes),
             None => drop(volumes.insert(volume.into(), Volume::new(file, bytes, &self.lab.run_folder()))),

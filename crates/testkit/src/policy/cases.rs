@@ -103,7 +103,8 @@ fn defaults() -> Vec<Case> {
 fn selectors() -> Vec<Case> {
     // The same expression picks the policy's pods, its peers, and its peers' namespaces.
     let operator = |name, operator, tiers: &[&str], teams: &[&str]| {
-        let (pods, namespaces) = (expression("tier", operator, tiers), expression("team", operator, teams));
+        let pods = expression("tier", operator, tiers);
+        let namespaces = expression("team", operator, teams);
         case(
             name,
             [
@@ -112,7 +113,8 @@ fn selectors() -> Vec<Case> {
             ],
         )
     };
-    let (prod, web) = (label("env", "prod"), label("tier", "web"));
+    let prod = label("env", "prod");
+    let web = label("tier", "web");
     let both = json!({"matchLabels": {"tier": "web"}, "matchExpressions": [{"key": "app", "operator": "NotIn", "values": ["b"]}]});
     vec![
         case("a pod selector stays in its namespace", [from("red", json!([{"podSelector": web}]))]),
@@ -287,10 +289,12 @@ mod tests {
     fn every_case_has_a_matrix_of_its_own() {
         let mut pods = cast::MEMBERS.map(|member| member.pod(&["0", "1", "2"].map(String::from)));
         for (index, pod) in pods.iter_mut().enumerate() {
-            let (node, host) = (pod["spec"]["nodeName"].as_str().unwrap(), index + 2);
+            let node = pod["spec"]["nodeName"].as_str().unwrap();
+            let host = index + 2;
             pod["status"] = json!({"podIPs": [{"ip": format!("10.244.{node}.{host}")}, {"ip": format!("fd00:0:0:{node}::{host}")}]});
         }
-        let (namespaces, ends) = (cast::namespaces(), pods.iter().flat_map(addresses).collect::<Vec<_>>());
+        let namespaces = cast::namespaces();
+        let ends = pods.iter().flat_map(addresses).collect::<Vec<_>>();
         let mut connections = Vec::new();
         for &source in &ends {
             for &destination in ends.iter().filter(|end| end.is_ipv4() == source.is_ipv4()) {

@@ -84,7 +84,8 @@ impl<'a> File<'a> {
 
     /// No two are alike.
     pub fn order(&self, node: &str) -> Order {
-        let (key, mut labels) = (unique("canary-host-key"), cloud_state::stamp(self.id, &name("c")));
+        let key = unique("canary-host-key");
+        let mut labels = cloud_state::stamp(self.id, &name("c"));
         let own = [(label::NODE, node), (label::GROUP, node.split('-').nth(1).unwrap()), (label::IMAGE, "debian-13")];
         labels.extend(
             own.into_iter().chain([(label::UNOPENED, &*unique("n"))]).map(|(key, value)| (key.into(), value.into())),
@@ -99,7 +100,9 @@ impl<'a> File<'a> {
     }
 
     pub async fn apply(&self) -> Outcome {
-        let (cloud, cluster, id) = (self.cloud(), self.cluster(), self.id);
+        let cloud = self.cloud();
+        let cluster = self.cluster();
+        let id = self.id;
         cloud.prepare(id).await?;
         cloud.keep_balancer(id).await?;
         let nodes = cluster.nodes();
@@ -114,7 +117,8 @@ impl<'a> File<'a> {
     }
 
     pub async fn destroy(&self) -> Outcome {
-        let (cloud, id) = (self.cloud(), self.id);
+        let cloud = self.cloud();
+        let id = self.id;
         let cloud_state = Some(cloud.observe(Some(id)).await?)
             .filter(|cloud_state| cloud_state.owner == Some(id))
             .unwrap_or_default();

@@ -20,7 +20,8 @@ fn small(moto: &Moto) -> File<'_> {
 /// With what AWS itself gives a VPC and an instance.
 #[track_caller]
 fn assert_one_of_each(file: &File, before: &[String]) {
-    let (now, mut counts) = (file.moto.everything(), BTreeMap::new());
+    let now = file.moto.everything();
+    let mut counts = BTreeMap::new();
     assert!(before.iter().all(|id| now.contains(id)));
     for id in now.iter().filter(|id| !before.contains(id)) {
         *counts.entry(id.split(['-', '/']).next().unwrap()).or_insert(0) += 1;
@@ -68,7 +69,9 @@ fn first_time() -> impl FnMut(&Call) -> bool + Clone + Send + 'static {
 }
 
 pub fn a_kill_after_every_change(moto: &Moto) {
-    let (file, before, is_new) = (small(moto), moto.everything(), first_time());
+    let file = small(moto);
+    let before = moto.everything();
+    let is_new = first_time();
     let kills = (0..40).take_while(|_| is_killed(moto, is_new.clone(), file.apply())).count();
     assert!((18..40).contains(&kills), "{kills}");
     assert_one_of_each(&file, &before);
@@ -81,7 +84,8 @@ pub fn a_kill_after_every_change(moto: &Moto) {
 pub fn one_kill_in_each_run(moto: &Moto) {
     let before = moto.everything();
     for n in 1.. {
-        let (file, mut seen) = (small(moto), 0);
+        let file = small(moto);
+        let mut seen = 0;
         let nth = move |_: &Call| {
             seen += 1;
             seen == n
@@ -103,7 +107,8 @@ pub fn one_kill_in_each_run(moto: &Moto) {
 
 /// It throttles now and then, and loses the first answer to each of these calls.
 fn unreliable(is_lost: fn(&Call) -> bool) -> Faults {
-    let (mut is_new, mut count) = (first_time(), 0);
+    let mut is_new = first_time();
+    let mut count = 0;
     let throttle = move |_: &Call| {
         count += 1;
         (count % 50 == 0).then(|| (503, "RequestLimitExceeded", "Slow down.".into()))
@@ -113,7 +118,8 @@ fn unreliable(is_lost: fn(&Call) -> bool) -> Faults {
 }
 
 pub fn all_at_once(moto: &Moto) {
-    let (file, before) = (small(moto), moto.everything());
+    let file = small(moto);
+    let before = moto.everything();
     moto.set_faults(Faults { pages_of_one: true, ..unreliable(|_| true) });
     wait(file.apply()).unwrap();
     assert_one_of_each(&file, &before);
@@ -123,7 +129,8 @@ pub fn all_at_once(moto: &Moto) {
 }
 
 pub fn lost_answers_throttling_and_short_pages(moto: &Moto) {
-    let (file, before) = (small(moto), moto.everything());
+    let file = small(moto);
+    let before = moto.everything();
     moto.set_faults(unreliable(|call| call.action.starts_with("Create") || call.action.ends_with("Instances")));
     wait(file.apply()).unwrap();
     moto.set_faults(Faults { pages_of_one: true, ..Faults::default() });
@@ -141,12 +148,15 @@ pub fn lost_answers_throttling_and_short_pages(moto: &Moto) {
 }
 
 pub fn late_listings(moto: &Moto) {
-    let (file, before) = (small(moto), moto.everything());
+    let file = small(moto);
+    let before = moto.everything();
     moto.set_faults(Faults { lag: 2, ..Faults::default() });
     wait(file.cloud().prepare(file.id)).unwrap();
 
     // The second run sees no instance, has other user data, and gets the first run's instance.
-    let (cloud, first, signal) = (file.cloud(), file.order("c-cp-1"), Arc::new(Notify::new()));
+    let cloud = file.cloud();
+    let first = file.order("c-cp-1");
+    let signal = Arc::new(Notify::new());
     let own = signal.clone();
     let after = move |call: &Call| (call.action == "RunInstances").then(|| own.notify_one()).is_none();
     moto.set_faults(Faults { lag: 4, after: Some(Box::new(after)), ..Faults::default() });
@@ -170,7 +180,8 @@ pub fn late_listings(moto: &Moto) {
 }
 
 pub fn a_second_vpc_does_no_harm(moto: &Moto) {
-    let (file, before) = (small(moto).with(json!({"loadBalancer": null})), moto.everything());
+    let file = small(moto).with(json!({"loadBalancer": null}));
+    let before = moto.everything();
     let make = |action, fields: &[(&str, &str)], id| {
         let id = moto.ec2(action, fields).search(id).unwrap().to_owned();
         for (key, value) in cloud_state::stamp(file.id, &name("c")) {
@@ -188,7 +199,9 @@ pub fn a_second_vpc_does_no_harm(moto: &Moto) {
 }
 
 pub fn a_request_that_never_arrived(moto: &Moto) {
-    let (file, before, mut is_new) = (small(moto), moto.everything(), first_time());
+    let file = small(moto);
+    let before = moto.everything();
+    let mut is_new = first_time();
     let fail =
         move |call: &Call| (call.action == "CreateVpc" && is_new(call)).then(|| (500, "InternalError", "Oops.".into()));
     moto.set_faults(Faults { before: Some(Box::new(fail)), ..Faults::default() });

@@ -84,7 +84,8 @@ fn openings(moto: &Moto, role: &str) -> Vec<String> {
 
 fn it_is_made(life: &Life) {
     let file = life.file();
-    let (moto, blank) = (file.moto, file.cloud_state());
+    let moto = file.moto;
+    let blank = file.cloud_state();
     assert_eq!((blank.owner, &blank.obstacles, &blank.operator_keys), (None, &vec![], &vec![KEY.to_owned()]));
     assert!(
         blank.shared_edits.contains(&Edit::new("VPC", None, Some("10.0.0.0/16".into()))),
@@ -158,7 +159,9 @@ fn what_cannot_be_is_an_obstacle(life: &Life) {
 
 fn machines_change(life: &Life) {
     let file = life.file();
-    let (moto, cloud, id) = (file.moto, file.cloud(), file.id);
+    let moto = file.moto;
+    let cloud = file.cloud();
+    let id = file.id;
     let server = wait(cloud.observe(Some(id))).unwrap().servers[&name("c-cp-2")].clone();
     moto.ec2("CreateTags", &[("ResourceId.1", &server.id), ("Tag.1.Key", "team"), ("Tag.1.Value", "a&b")]);
     let mut labels = server.labels.clone();
@@ -202,9 +205,13 @@ fn machines_change(life: &Life) {
 
 fn volumes_outlive_machines(life: &Life) {
     let file = life.file();
-    let (moto, cloud, id, node) = (file.moto, file.cloud(), file.id, name("c-w-2"));
+    let moto = file.moto;
+    let cloud = file.cloud();
+    let id = file.id;
+    let node = name("c-w-2");
     let cloud_state = wait(cloud.observe(Some(id))).unwrap();
-    let (old, volume) = (&cloud_state.servers[&node], &cloud_state.volumes[&node]);
+    let old = &cloud_state.servers[&node];
+    let volume = &cloud_state.volumes[&node];
     assert_eq!(volume.device, format!("/dev/disk/by-id/nvme-Amazon_Elastic_Block_Store_vol{}", &volume.id[4..]));
     assert_fails(cloud.keep_volume(id, &node, &cloud_state.servers[&name("c-cp-2")], 10), &["is attached to", &old.id]);
     let doom =
@@ -227,7 +234,8 @@ fn volumes_outlive_machines(life: &Life) {
 
 fn the_edge_follows_the_file(life: &Life) {
     let file = life.file();
-    let (moto, id) = (file.moto, file.id);
+    let moto = file.moto;
+    let id = file.id;
     let changed = file.with(json!({
         "controlPlane": {"runWorkloads": true},
         "firewall": {"ssh": ["198.51.100.0/24"], "ports": [{"port": "30000-30010", "protocol": "udp"}]},
@@ -256,7 +264,8 @@ fn the_edge_follows_the_file(life: &Life) {
     let vpc = cloud_state.network_id.unwrap();
     let group =
         moto.elb("CreateTargetGroup", &[("Name", "theirs"), ("Protocol", "TCP"), ("Port", "25"), ("VpcId", &vpc)]);
-    let (group, balancer) = (group.search("TargetGroupArn").unwrap(), &cloud_state.balancer.unwrap().id);
+    let group = group.search("TargetGroupArn").unwrap();
+    let balancer = &cloud_state.balancer.unwrap().id;
     let forward = [("DefaultActions.member.1.Type", "forward"), ("DefaultActions.member.1.TargetGroupArn", group)];
     let fields = [("LoadBalancerArn", &**balancer), ("Protocol", "TCP"), ("Port", "25"), forward[0], forward[1]];
     let listener = moto.elb("CreateListener", &fields);

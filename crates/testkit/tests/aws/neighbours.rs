@@ -31,7 +31,8 @@ fn assert_untouched(moto: &Moto, theirs: &[String]) {
 
 pub fn look_alikes_stay(moto: &Moto) {
     let spec = json!({"provider": {"aws": {"zones": ["eu-west-1a"]}}, "pools": [{"name": "w", "volume": {"size": 1}}]});
-    let (twin, file) = (File::new(moto, spec.clone()), File::new(moto, spec));
+    let twin = File::new(moto, spec.clone());
+    let file = File::new(moto, spec);
     wait(twin.apply()).unwrap();
     let theirs = twin.cloud_state();
     let before = moto.everything();
@@ -39,10 +40,13 @@ pub fn look_alikes_stay(moto: &Moto) {
 
     assert_eq!(file.cloud_state().owner, Some(twin.id));
     wait(file.apply()).unwrap();
-    let (cloud, id, node) = (file.cloud(), file.id, name("c-w-1"));
+    let cloud = file.cloud();
+    let id = file.id;
+    let node = name("c-w-1");
     let cloud_state = wait(cloud.observe(Some(id))).unwrap();
-    let (server, volume, vpc) =
-        (&theirs.servers[&node], &theirs.volumes[&node], cloud_state.network_id.as_ref().unwrap());
+    let server = &theirs.servers[&node];
+    let volume = &theirs.volumes[&node];
+    let vpc = cloud_state.network_id.as_ref().unwrap();
     let disguised = Server { id: server.id.clone(), ..cloud_state.servers[&node].clone() };
     assert_fails(cloud.delete(id, &disguised), &["left alone"]);
     assert_fails(cloud.stop(&disguised, false), &["left alone"]);
@@ -73,7 +77,8 @@ pub fn look_alikes_stay(moto: &Moto) {
 
 pub fn borrowed_subnets_stay(moto: &Moto) {
     let vpc = |range| moto.ec2("CreateVpc", &[("CidrBlock", range)]).get("vpc/vpcId").to_owned();
-    let (home, other) = (vpc("172.20.0.0/16"), vpc("10.244.0.0/16"));
+    let home = vpc("172.20.0.0/16");
+    let other = vpc("10.244.0.0/16");
     let subnets = [subnet(moto, &home, "172.20.1.0/24", "b"), subnet(moto, &home, "172.20.2.0/24", "c")];
     let stray = subnet(moto, &other, "10.244.1.0/24", "a");
     look_alike(moto, &subnets[0]);

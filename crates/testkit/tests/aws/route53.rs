@@ -37,17 +37,19 @@ pub fn only_our_values_change(moto: &Moto) {
     assert_fails(open("ample.com").records(), &["no public zone ample.com"]);
     assert_fails(open("twice.example").records(), &["several public zones"]);
 
-    let (zone, none) = (open("example.com"), BTreeSet::new());
+    let zone = open("example.com");
+    let none = BTreeSet::new();
     write(moto, &path, "", "TXT", "", THEIRS);
     write(moto, &path, "weighted.", "A", "<SetIdentifier>one</SetIdentifier><Weight>1</Weight>", "127.0.0.9");
     let mut theirs = wait(zone.records()).unwrap();
-    let (other, text) = (RecordValue::Other("A".into()), RecordValue::Txt("verify=a&b\"c\"".into()));
+    let other = RecordValue::Other("A".into());
+    let text = RecordValue::Txt("verify=a&b\"c\"".into());
     assert!(theirs.is_superset(&set(&[("weighted", &other), ("@", &text)])), "{theirs:?}");
 
     let [one, two, three] = [1, 2, 3].map(|n| RecordValue::A([127, 0, 0, n].into()));
     let spf = RecordValue::Txt(format!("v=spf1 {}-all", "ip4:127.0.0.1 ".repeat(30)));
-    let (alias, cname) =
-        (RecordValue::Alias("lb.elb.invalid".into(), "Z1".into()), RecordValue::Cname("lb.elb.invalid".into()));
+    let alias = RecordValue::Alias("lb.elb.invalid".into(), "Z1".into());
+    let cname = RecordValue::Cname("lb.elb.invalid".into());
     let first = set(&[("@", &spf), ("*.apps", &one), ("*.apps", &two), ("api", &one), ("www", &cname), ("late", &one)]);
     write(moto, &path, "late.", "A", "", "127.0.0.3");
     theirs.extend(set(&[("late", &three)]));

@@ -16,7 +16,8 @@ const NONE: Value = Value::Null;
 
 /// All that comes back to a client, which is nothing where the reply is lost.
 fn raw(api: &Hetzner, token: &str, line: &str, body: &Value) -> String {
-    let ((method, path), endpoint) = (line.split_once(' ').unwrap(), api.endpoint());
+    let (method, path) = line.split_once(' ').unwrap();
+    let endpoint = api.endpoint();
     let mut stream = TcpStream::connect(endpoint.trim_start_matches("http://").trim_end_matches("/v1")).unwrap();
     let body = if body.is_null() { String::new() } else { body.to_string() };
     let head =

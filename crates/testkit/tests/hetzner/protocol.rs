@@ -67,7 +67,8 @@ fn actions_take_time_lock_their_resource_and_can_fail() {
         make(&api, "networks", json!({"name": "n", "ip_range": "10.0.0.0/16", "subnets": [range("10.0.0.0/24")]}));
     api.set_action_time(Duration::from_secs(3600));
     let made = ["a", "b"].map(|name| send(&api, "POST /servers", server(name, json!({"networks": [network.id]}))));
-    let (first, path) = (&made[0]["server"], format!("/servers/{}", made[0]["server"]["id"]));
+    let first = &made[0]["server"];
+    let path = format!("/servers/{}", made[0]["server"]["id"]);
     assert_eq!(json!([first["status"], first["locked"], first["private_net"]]), json!(["initializing", true, []]));
     refused(&api, &format!("POST {path}/actions/poweroff"), NONE, "locked");
     send(&api, &format!("POST {}/actions/add_subnet", network.path), range("10.0.1.0/24"));
@@ -104,7 +105,8 @@ fn the_token_and_the_rate_limit_are_enforced() {
 
 #[test]
 fn faults_are_injected_and_calls_are_logged() {
-    let (api, (tell, told)) = (Hetzner::start(), channel());
+    let api = Hetzner::start();
+    let (tell, told) = channel();
     api.intercept(move |call| match (call.body["name"].as_str().unwrap(), tell.clone()) {
         ("lost", _) => Fault::LoseReply,
         ("coded", _) => Fault::Refuse(409, "conflict"),

@@ -9,7 +9,8 @@ use serde_json::json;
 #[test]
 #[ignore = "needs hcloud"]
 fn real_hcloud_makes_changes_and_deletes_resources() {
-    let (api, home) = (Hetzner::start(), tempfile::tempdir().unwrap());
+    let api = Hetzner::start();
+    let home = tempfile::tempdir().unwrap();
     let hcloud = |line: &str| {
         let mut command = Command::new("hcloud");
         command.env_clear().env("PATH", std::env::var_os("PATH").unwrap()).env("HOME", home.path());

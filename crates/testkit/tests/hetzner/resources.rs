@@ -41,7 +41,8 @@ fn the_catalog_and_its_stock() {
 
 #[test]
 fn ssh_keys() {
-    let (api, folder) = (Hetzner::start(), tempfile::tempdir().unwrap());
+    let api = Hetzner::start();
+    let folder = tempfile::tempdir().unwrap();
     let script = "ssh-keygen -qt ed25519 -N '' -f key; cat key.pub; ssh-keygen -lE md5 -f key.pub";
     let printed = shell(&format!("cd {:?}; {script}", folder.path())).ok();
     let (public, summary) = printed.split_once('\n').unwrap();
@@ -96,7 +97,8 @@ fn networks() {
     for range in ["11.0.0.0/16", "10.0.0.0/25", "10.0.0.1/16"] {
         refused(&api, "POST /networks", json!({"name": "n", "ip_range": range}), "invalid_input");
     }
-    let (first, second) = (network(&api, "a", "10.0.0.0/16"), network(&api, "b", "10.0.0.0/8"));
+    let first = network(&api, "a", "10.0.0.0/16");
+    let second = network(&api, "b", "10.0.0.0/8");
     let abroad = json!({"location": "ash", "server_type": "cpx21", "networks": [first.id]});
     refused(&api, "POST /servers", server("far", abroad), "no_subnet_available");
     let subnet = json!({"type": "cloud", "network_zone": "eu-central", "ip_range": "10.0.7.0/24"});
@@ -107,7 +109,8 @@ fn networks() {
     assert_eq!(first.act("add_route", route("10.244.0.0/24"))["routes"], json!([route("10.244.0.0/24")]));
     assert_eq!(first.act("delete_route", route("10.244.0.0/24"))["routes"], json!([]));
 
-    let (member, at) = (make(&api, "servers", server("s", json!({}))), |ip| json!({"network": first.id, "ip": ip}));
+    let member = make(&api, "servers", server("s", json!({})));
+    let at = |ip| json!({"network": first.id, "ip": ip});
     member.refuses("attach_to_network", at("10.0.0.1"), "ip_not_available");
     assert_eq!(member.act("attach_to_network", at("10.0.7.7"))["private_net"][0]["ip"], "10.0.7.7");
     member.refuses("attach_to_network", at("10.0.7.8"), "server_already_attached");
@@ -225,7 +228,8 @@ fn zones_and_their_records() {
     assert_eq!(api.call("GET", "/zones/example.com", NONE)["zone"], zone.get());
     let records = |values: &[&str]| json!({"records": values.iter().map(|it| json!({"value": it})).collect::<Value>()});
     let named = |name: &str, kind: &str, value: &str| with(records(&[value]), json!({"name": name, "type": kind}));
-    let (sets, long) = ("POST /zones/example.com/rrsets", format!("\"{}\"", "x".repeat(256)));
+    let sets = "POST /zones/example.com/rrsets";
+    let long = format!("\"{}\"", "x".repeat(256));
     for wrong in [named("a.example.com", "A", "192.0.2.1"), named("a", "TXT", "bare"), named("a", "TXT", &long)] {
         refused(&api, sets, wrong, "invalid_input");
     }

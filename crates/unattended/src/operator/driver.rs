@@ -39,7 +39,8 @@ impl Driver {
     /// Returns the approved disruptions, or `None` if the plan is not approved. The rest of an approved plan has
     /// another ID, so the status remembers what was approved.
     fn approval(&self, plan: &Plan) -> Option<BTreeSet<String>> {
-        let (asked, recorded) = (operator::disruptions(plan), &self.resource.status.approved);
+        let asked = operator::disruptions(plan);
+        let recorded = &self.resource.status.approved;
         let recorded = recorded.steps.clone().filter(|_| recorded.edition == self.resource.edition());
         let earlier =
             self.begun.get().map(|(_, agreed)| agreed.clone()).or(recorded).filter(|agreed| asked.is_subset(agreed));
@@ -58,7 +59,8 @@ impl Driver {
             return Some((State::Refused, refusal.to_string()));
         }
         if self.settings.require_approval && self.approval(plan).is_none() {
-            let (name, id) = (&self.reporter.secrets.cluster_name, self.id(plan));
+            let name = &self.reporter.secrets.cluster_name;
+            let id = self.id(plan);
             let how =
                 format!("kubectl annotate --overwrite clusters.kubestead.dev {name} {}={id}", annotation::APPROVE);
             return Some((State::AwaitingApproval, format!("to run the steps in status.plan: {how}")));

@@ -64,7 +64,8 @@ enum Next {
 
 /// Decides whether to run a plan or to wait. `fields` collects the fields to write to the resource's status.
 async fn decide(engine: &mut Engine, driver: &Driver, fields: &mut Value) -> Result<Next> {
-    let (reporter, resource) = (&driver.reporter, &driver.resource);
+    let reporter = &driver.reporter;
+    let resource = &driver.resource;
     let Assessment { orders, observed, withheld } = assess(engine, resource).await?;
     let status = status_of(&engine.run, &observed)?;
     *fields = health(&status);
@@ -83,7 +84,8 @@ async fn decide(engine: &mut Engine, driver: &Driver, fields: &mut Value) -> Res
         if resource.annotation(annotation::DELETE).is_some() {
             reporter.remove_annotation(resource, annotation::DELETE).await?;
         }
-        (fields["approved"], fields["givenUp"]) = (Value::Null, Value::Null);
+        fields["approved"] = Value::Null;
+        fields["givenUp"] = Value::Null;
         if let Some(approval) = resource.annotation(annotation::APPROVE) {
             fields["spent"] = approval.into();
         }
@@ -133,8 +135,8 @@ async fn reconcile(
 /// Looks at the cluster once, runs what may be run, and returns the time until the next look.
 pub async fn operate() -> Result<Duration> {
     let own_node = OwnNode::ask().await?;
-    let (reporter, mut fields) =
-        (Arc::new(Reporter { node: own_node.node.clone(), secrets: own_node.secrets.clone() }), json!({}));
+    let reporter = Arc::new(Reporter { node: own_node.node.clone(), secrets: own_node.secrets.clone() });
+    let mut fields = json!({});
     let Some(resource) = reporter.read().await? else { return Ok(AT_REST) };
     let error = match reconcile(own_node, &reporter, &resource, &mut fields).await {
         Err(error) if error.is::<Interrupted>() || is_lost(&error) => return Ok(Duration::ZERO),
@@ -178,7 +180,8 @@ async fn assess(engine: &mut Engine, resource: &Resource) -> Result<Assessment> 
         last: engine.run.caller.node().cloned(),
         ..Orders::default()
     };
-    let (mut observed, mut withheld) = (engine.observe_for_plan().await?, Vec::new());
+    let mut observed = engine.observe_for_plan().await?;
+    let mut withheld = Vec::new();
     // A repair that waits for consent is left out, so that it blocks no other change.
     for node in operator::repairs(&engine.run.desired, &observed) {
         let deletion = Step::new(Operation::DeleteMachine { node: node.clone(), keeps_volume: true }, "it is silent");

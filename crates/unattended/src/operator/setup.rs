@@ -50,10 +50,8 @@ impl OwnNode {
         let secrets = Secrets::from_value(serde_json::from_slice(&secrets).unwrap_or_default())?;
         let report = agent.ask(&call::last_report(), process::QUICK).await?;
         let roster = agent.ask(&call::get_roster(), process::QUICK).await?.context("this node has no roster yet")?;
-        let (spec, roster) = (
-            report.generation.context("this node is not configured yet")?.spec,
-            roster.open(secrets.cluster_id, &secrets.trusted_signers()?)?,
-        );
+        let spec = report.generation.context("this node is not configured yet")?.spec;
+        let roster = roster.open(secrets.cluster_id, &secrets.trusted_signers()?)?;
         Ok(Self {
             node: spec.name,
             secrets,
@@ -79,7 +77,9 @@ pub(super) async fn engine(
     reporter: &Arc<Reporter>,
     resource: &Resource,
 ) -> Result<(Engine, Arc<Driver>)> {
-    let (client, secrets, file) = (reporter.client().await?, own_node.secrets, file());
+    let client = reporter.client().await?;
+    let secrets = own_node.secrets;
+    let file = file();
     let unfinished = |cause: &str| Refusal::new(cause, "run `kubestead apply`");
     let mandate = Mandate::read(&client, &secrets, &secrets.trusted_signers()?)
         .await?

@@ -160,7 +160,8 @@ impl Reporter {
     /// Creates an Event and logs it to the journal. A failure to create the Event is ignored.
     pub async fn event(&self, about: &Resource, reason: &str, message: &str, warning: bool) {
         tracing::info!("operator: {reason}: {message}");
-        let (name, now) = (&self.secrets.cluster_name, format!("{:.0}", Timestamp::now()));
+        let name = &self.secrets.cluster_name;
+        let now = format!("{:.0}", Timestamp::now());
         let event = json!({
             "metadata": {"generateName": format!("{name}.")},
             "involvedObject": {"apiVersion": "kubestead.dev/v1", "kind": "Cluster", "name": name, "uid": about.metadata.uid},
@@ -180,7 +181,9 @@ impl Reporter {
         let Some(now) = self.read().await?.filter(|now| now.metadata.uid == about.metadata.uid) else {
             return Ok(());
         };
-        let (old, generation, reason) = (&now.status, about.metadata.generation, format!("{state:?}"));
+        let old = &now.status;
+        let generation = about.metadata.generation;
+        let reason = format!("{state:?}");
         let message = &message[..message.floor_char_boundary(MAX_MESSAGE)];
         let before = |kind: &str| Condition::find(&old.conditions, kind);
         let condition = |(kind, holds): (&str, bool)| {
@@ -198,8 +201,9 @@ impl Reporter {
             ("Reconciling", matches!(state, Applying | Failed)),
             ("Stalled", matches!(state, Refused | RolledBack)),
         ];
-        (fields["conditions"], fields["observedGeneration"], fields["leader"]) =
-            (json!(conditions.map(condition)), generation.into(), json!(self.node));
+        fields["conditions"] = json!(conditions.map(condition));
+        fields["observedGeneration"] = generation.into();
+        fields["leader"] = json!(self.node);
         if fields.as_object().into_iter().flatten().all(|(key, value)| now.json()["status"][key] == *value) {
             return Ok(());
         }

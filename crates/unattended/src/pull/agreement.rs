@@ -69,7 +69,8 @@ mod tests {
         let names =
             |letters: &str| letters.chars().map(|letter| letter.to_string().parse().unwrap()).collect::<Vec<Name>>();
         let answer = |state: char| {
-            let (inputs, served) = (Some(Digest::of(&[state.to_ascii_lowercase() as u8])), state.is_lowercase());
+            let inputs = Some(Digest::of(&[state.to_ascii_lowercase() as u8]));
+            let served = state.is_lowercase();
             let answer = Answer {
                 inputs,
                 identity: PublicKey(String::new()),

@@ -52,8 +52,8 @@ impl ControlPlaneHost<'_> {
             spec.is_none_or(|spec| spec.components.etcd.is_some()),
             Diagnostic::new("this host is a worker", format!("{wipe}, before it has another role"))
         );
-        let (enrolled, running) =
-            (report.and_then(|report| Some(report.enrolment.clone()?.name)), spec.map(|spec| spec.address));
+        let enrolled = report.and_then(|report| Some(report.enrolment.clone()?.name));
+        let running = spec.map(|spec| spec.address);
         if cluster.spec.control_plane.hosts.is_none() {
             ensure!(
                 matches!(self.options.holds, Holds::OwnSecrets),
@@ -94,7 +94,8 @@ impl ControlPlaneHost<'_> {
 
     /// Reads the host's files, enrols the agent, and returns what a run would work from.
     async fn prepare(&mut self) -> Result<(PullHost, Cluster, Digest)> {
-        let (file, report) = (&self.options.file, self.host.report().await?);
+        let file = &self.options.file;
+        let report = self.host.report().await?;
         let cluster = inputs::cluster(file)?;
         let (node, address) = self.place(&cluster, report.as_deref())?;
         let (secrets, recipients) = match &self.options.holds {
@@ -119,7 +120,8 @@ impl ControlPlaneHost<'_> {
     }
 
     async fn introduce(&mut self, own: &PullHost, mut report: Option<Box<Report>>) -> Result<()> {
-        let (cluster, signers) = (own.secrets.cluster_id, own.secrets.trusted_signers()?);
+        let cluster = own.secrets.cluster_id;
+        let signers = own.secrets.trusted_signers()?;
         match report.as_ref().and_then(|report| report.enrolment.as_ref()) {
             Some(known) => ensure!(
                 (known.cluster, &known.name, &known.signers) == (cluster, &own.node, &signers),
@@ -171,7 +173,8 @@ impl ControlPlaneHost<'_> {
     }
 
     async fn agreed_run(&mut self) -> Result<AgreedRun> {
-        let (blank_since, prepared) = (self.blank_since.take(), self.prepare().await);
+        let blank_since = self.blank_since.take();
+        let prepared = self.prepare().await;
         // A host that remembers a cluster publishes no hash until it has seen the cluster serve. Otherwise a host that
         // does not remember the cluster would found it again.
         let remembers = |own: &PullHost| founding::require_no_mark(&own.file, Some(own.secrets.cluster_id)).is_err();
@@ -179,7 +182,8 @@ impl ControlPlaneHost<'_> {
         let agreed = agreed.map(|(.., digest)| *digest);
         self.update_status(|pull_status| pull_status.inputs = agreed)?;
         let (own, cluster, inputs) = prepared?;
-        let (answers, listed) = (self.poll.all(&own, &cluster).await?, cluster.control_plane_nodes());
+        let answers = self.poll.all(&own, &cluster).await?;
+        let listed = cluster.control_plane_nodes();
         ensure!(
             listed.contains(&own.node),
             Diagnostic::new(
@@ -240,7 +244,8 @@ pub(super) async fn keep(options: &Options, host: &Host, supply: Supply) {
         pull_status: host.pull_status(),
         blank_since,
     };
-    let ((agreed_runs, following), work) = (watch::channel(None), driver::Work::default());
+    let (agreed_runs, following) = watch::channel(None);
+    let work = driver::Work::default();
     let follow = async {
         let mut status_line = StatusLine::default();
         loop {

@@ -120,7 +120,8 @@ impl From<anyhow::Error> for Failure {
 /// current in case one of them must take over.
 async fn run(journal: &Arc<Journal>, wait_timeout: Duration) -> Result<(), Failure> {
     let AgreedRun { own, forget, .. } = &journal.agreed_run;
-    let (caller, workspace) = (Caller::PullMode(own.node.clone()), Workspace::open(&own.file)?);
+    let caller = Caller::PullMode(own.node.clone());
+    let workspace = Workspace::open(&own.file)?;
     let mut engine = Engine::new(Run::on_pull_host(own.clone(), caller, workspace, journal.clone(), wait_timeout)?);
     let release = journal.inputs.locked().supply.release().cloned();
     update_lock(&mut engine.run, release.as_ref()).await?;

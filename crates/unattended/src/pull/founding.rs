@@ -60,7 +60,8 @@ mod tests {
 
     #[test]
     fn blank_hosts_found_only_with_new_secrets_that_have_never_served() {
-        let (folder, now) = (tempfile::tempdir().unwrap(), Timestamp::now());
+        let folder = tempfile::tempdir().unwrap();
+        let now = Timestamp::now();
         let file = folder.path().join("cluster.yaml");
         let write = |pull: &str| {
             let head = "apiVersion: kubestead.dev/v1, kind: Cluster, metadata: {name: a}";

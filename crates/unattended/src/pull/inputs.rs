@@ -72,7 +72,8 @@ impl Inputs {
     /// Returns the hash of all of this host's inputs. The cluster file's comments and layout do not affect it.
     pub fn digest(&mut self, host: &PullHost, cluster: &Cluster) -> Result<Digest> {
         self.supply.keep(cluster)?;
-        let (files, binaries) = (self.hashes.all(&host.file, cluster)?, (self.supply.agent, self.supply.release()));
+        let files = self.hashes.all(&host.file, cluster)?;
+        let binaries = (self.supply.agent, self.supply.release());
         let all = json!([cluster, files, binaries, host.secrets.revision(), host.recipients]);
         Ok(Digest::of(all.to_string().as_bytes()))
     }
@@ -86,7 +87,8 @@ mod tests {
 
     #[test]
     fn the_hashes_follow_every_named_file_and_no_other() {
-        let (folder, mut hashes) = (tempfile::tempdir().unwrap(), Hashes::default());
+        let folder = tempfile::tempdir().unwrap();
+        let mut hashes = Hashes::default();
         let file = folder.path().join("cluster.yaml");
         let spec = "{version: 1.34.3, provider: {pull: {}}, addons: [{name: app, manifests: [app]}], \
             network: {plugin: flannel, helm: {valuesFiles: [values.yaml]}}}";

@@ -70,9 +70,12 @@ mod tests {
 
     #[test]
     fn it_stays_until_it_is_due_and_comes_back_when_damaged() {
-        let (folder, now) = (tempfile::tempdir().unwrap(), Timestamp::now());
-        let (path, group) = (folder.path().join("kubeconfig"), folder.path().metadata().unwrap().gid());
-        let (secrets, mut kubeconfig) = (Secrets::generate(&"a".parse().unwrap(), now).unwrap(), Kubeconfig::default());
+        let folder = tempfile::tempdir().unwrap();
+        let now = Timestamp::now();
+        let path = folder.path().join("kubeconfig");
+        let group = folder.path().metadata().unwrap().gid();
+        let secrets = Secrets::generate(&"a".parse().unwrap(), now).unwrap();
+        let mut kubeconfig = Kubeconfig::default();
         let mut after = |hours| {
             kubeconfig.keep(&path, &secrets, group, now + SignedDuration::from_hours(hours)).unwrap();
             std::fs::read_to_string(&path).unwrap()

@@ -21,7 +21,8 @@ async fn applied_lock(run: &Run) -> Option<Lock> {
 /// Updates the host's lock. It starts from the cluster's releases, and overrides them with those of a lock beside
 /// the cluster file, and then with `own`, the release of the source `paths`.
 pub async fn update_lock(run: &mut Run, own: Option<&Release>) -> Result<()> {
-    let (mut lock, beside) = (run.desired.lock.clone(), run.workspace.path.with_file_name("cluster.lock"));
+    let mut lock = run.desired.lock.clone();
+    let beside = run.workspace.path.with_file_name("cluster.lock");
     if let Some(applied) = applied_lock(run).await {
         lock.releases = applied.releases;
     }

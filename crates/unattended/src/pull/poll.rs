@@ -61,7 +61,8 @@ impl Poll {
 
     /// Polls every control-plane host that the cluster file or the roster lists, and returns their answers.
     pub async fn all(&mut self, own: &PullHost, cluster: &Cluster) -> Result<Answers> {
-        let (signers, mut answers) = (own.secrets.trusted_signers()?, Answers::new());
+        let signers = own.secrets.trusted_signers()?;
+        let mut answers = Answers::new();
         loop {
             let recorded =
                 self.roster().into_iter().flat_map(Roster::control_plane).map(|(name, member)| (name, member.address));
@@ -103,7 +104,8 @@ impl Poll {
 /// authenticated, so they are only ever used to block a founding.
 async fn is_a_node(address: Ipv4Addr) -> bool {
     let read = async {
-        let (mut stream, mut text) = (TcpStream::connect((address, port::AGENT_HTTP)).await.ok()?, String::new());
+        let mut stream = TcpStream::connect((address, port::AGENT_HTTP)).await.ok()?;
+        let mut text = String::new();
         stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").await.ok()?;
         stream.take(1 << 16).read_to_string(&mut text).await.ok().map(|_| text)
     };

@@ -99,7 +99,8 @@ mod tests {
 
     #[test]
     fn failures_are_retried_ever_more_slowly_until_a_run_succeeds() {
-        let (mut schedule, same) = (Schedule::new(Instant::now()), situation("a", 1));
+        let mut schedule = Schedule::new(Instant::now());
+        let same = situation("a", 1);
         assert_eq!([(); 7].map(|()| pause(&mut schedule, Outcome::Failed, &same)), [2, 4, 8, 16, 32, 60, 60]);
         assert_eq!(pause(&mut schedule, Outcome::Succeeded, &same), 60);
         assert_eq!(pause(&mut schedule, Outcome::Failed, &same), 2);

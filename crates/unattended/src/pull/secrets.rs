@@ -49,10 +49,13 @@ async fn require_new(host: &Host, file: &Path, cluster: &Cluster) -> Result<()> 
 
 /// Returns the host's own secrets and their recipients. It makes the secrets if they do not exist yet.
 pub(super) async fn own(host: &Host, file: &Path, cluster: &Cluster) -> Result<(Secrets, Vec<String>)> {
-    let (path, key_path) = (Path::new(layout::PULL).join(FILE), Path::new(layout::PULL).join("age.key"));
+    let path = Path::new(layout::PULL).join(FILE);
+    let key_path = Path::new(layout::PULL).join("age.key");
     if !path.try_exists()? {
         require_new(host, file, cluster).await?;
-        let (key, mut keyring, now) = (Keyring::generate(), Keyring::default(), Timestamp::now());
+        let key = Keyring::generate();
+        let mut keyring = Keyring::default();
+        let now = Timestamp::now();
         keyring.add(key.expose().as_bytes())?;
         let content = Secrets::generate(cluster.name(), now)?.to_value();
         let text = sops::encrypt(

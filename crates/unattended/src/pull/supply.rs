@@ -28,7 +28,8 @@ pub(super) struct Supply {
 
 impl Supply {
     pub fn new() -> Result<Self> {
-        let (store, name) = (PullHost::cache().store(), Component::Agent.binary().parse()?);
+        let store = PullHost::cache().store();
+        let name = Component::Agent.binary().parse()?;
         let supply = Self { agent: store.adopt(&name, layout::OWN_BINARY.as_ref())?, store, own: None, swept: None };
         supply.root(&name, &supply.agent).map(|()| supply)
     }
@@ -40,7 +41,8 @@ impl Supply {
     /// Adds a Nix garbage collector root for a binary in `/nix/store`. A generation outlives the NixOS system that
     /// named its binaries, and Nix must not collect them meanwhile.
     fn root(&self, name: &Name, file: &Artifact) -> Result<()> {
-        let (roots, target) = (Path::new(layout::NIX_ROOTS), self.store.path(name, file).canonicalize()?);
+        let roots = Path::new(layout::NIX_ROOTS);
+        let target = self.store.path(name, file).canonicalize()?;
         if target.starts_with("/nix/store") && roots.parent().is_some_and(Path::is_dir) {
             files::ensure_link(&roots.join(file.sha256.to_string()), &target)?;
         }

@@ -10,7 +10,8 @@ use kubestead_kubeapi::{JSON, Method};
 
 /// Makes the API accept each pool's token, and deletes every other pool token.
 pub async fn keep_pull_tokens(run: &Run) -> Result<()> {
-    let (client, mut missing) = (live_server(run).await?.client, BTreeMap::new());
+    let client = live_server(run).await?.client;
+    let mut missing = BTreeMap::new();
     for pool in run.cluster().spec.pools.iter().filter(|pool| run.cluster().takes_tokens(pool)) {
         let (id, secret) = token_of(run, pool)?;
         missing.insert(id.clone(), tokens::object(&pool.name, &id, secret.expose(), None));

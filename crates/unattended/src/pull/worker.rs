@@ -26,7 +26,8 @@ fn read_token(path: &Path) -> Result<PoolToken> {
 }
 
 async fn join(options: &Options, host: &Host, cluster: &Cluster, mut token: PoolToken) -> Result<()> {
-    let (entry, pool) = (place::entry(cluster)?, &token.pool);
+    let entry = place::entry(cluster)?;
+    let pool = &token.pool;
     match entry.map(|entry| (entry.name, entry.pool)) {
         Some((name, None)) => {
             bail!(Diagnostic::new(

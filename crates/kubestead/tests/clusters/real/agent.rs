@@ -16,10 +16,8 @@ pub struct Agent {
 
 impl Agent {
     pub fn of(cluster: &Cluster, suffix: &str) -> Self {
-        let (file, runtime) = (
-            kubestead_engine::workspace::read_cluster(&cluster.path("cluster.yaml")).unwrap(),
-            Runtime::new().unwrap(),
-        );
+        let file = kubestead_engine::workspace::read_cluster(&cluster.path("cluster.yaml")).unwrap();
+        let runtime = Runtime::new().unwrap();
         let cache = Cache::from_environment().unwrap();
         let provider =
             kubestead_providers::for_cluster(&file.cluster, &cluster.path("cluster.yaml"), &Default::default(), &cache);

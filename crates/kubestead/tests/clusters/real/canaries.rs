@@ -60,7 +60,8 @@ fn file_in_backup(cluster: &Cluster, name: &str) -> Value {
 }
 
 pub fn no_output_log_or_support_bundle_has_a_secret(cluster: &mut Cluster) {
-    let (mut canaries, mut texts) = (Canaries::default(), Vec::new());
+    let mut canaries = Canaries::default();
+    let mut texts = Vec::new();
     KINDS.iter().chain(&["output"]).for_each(|kind| canaries.add(kind, &canary(kind)));
     plant(cluster);
     let commands = [

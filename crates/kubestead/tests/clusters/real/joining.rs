@@ -83,7 +83,8 @@ fn set_up() -> Site {
 }
 
 fn a_binary_that_no_other_node_has_is_put_right(Site { cluster, .. }: &Site) {
-    let (pids, sums) = (cluster.pids(), "cd /var/lib/kubestead/bin; sha256sum runc kube-scheduler kubestead");
+    let pids = cluster.pids();
+    let sums = "cd /var/lib/kubestead/bin; sha256sum runc kube-scheduler kubestead";
     let before = cluster.on("cp-1", sums).ok();
     cluster.on("cp-1", "cd /var/lib/kubestead/bin; : >runc; rm $(readlink kube-scheduler kubestead)").ok();
     eventually("the binaries", || {
@@ -94,7 +95,8 @@ fn a_binary_that_no_other_node_has_is_put_right(Site { cluster, .. }: &Site) {
 }
 
 fn a_machine_joins_by_cloud_init(site: &Site) {
-    let (Site { cluster, servers }, document) = (site, site.token("web", "1h"));
+    let Site { cluster, servers } = site;
+    let document = site.token("web", "1h");
     let published = cluster.kubectl("-n kubestead-system get configmap pool-web -o yaml").ok();
     assert!(
         ["swordfish", "hunter2", "PRIVATE KEY"]
@@ -145,10 +147,13 @@ fn a_machine_joins_by_cloud_init(site: &Site) {
 }
 
 fn a_machine_that_may_not_join_waits_and_says_why(site: &Site) {
-    let (cluster, lab) = (&site.cluster, &site.servers.lab);
+    let cluster = &site.cluster;
+    let lab = &site.servers.lab;
     cluster.run(&["token", "create", "closed", "--yes"]).fails(2, &["allowJoin"]);
     cluster.run(&["token", "create", "webb", "--yes"]).fails(2, &["did you mean web?"]);
-    let (expired, others, good) = (site.token("web", "1s"), site.token("other", "1h"), site.token("web", "1h"));
+    let expired = site.token("web", "1s");
+    let others = site.token("other", "1h");
+    let good = site.token("web", "1h");
 
     lab.write(SECOND, "/etc/kubernetes/kubelet.conf", "theirs");
     site.join(SECOND, &good, "--bootstrap-config-name pool-web").fails(1, &["this host is in use", "kubelet.conf"]);
@@ -163,7 +168,8 @@ fn a_machine_that_may_not_join_waits_and_says_why(site: &Site) {
         ("cut", template[..99].into()),
         ("edited", template.replace("Webhook", "AlwaysAllow")),
     ] {
-        (config["metadata"], config["data"][&key]) = (json!({"name": name}), text.into());
+        config["metadata"] = json!({"name": name});
+        config["data"][&key] = text.into();
         cluster.kubectl_with(&["create", "-f", "-"], &config.to_string()).ok();
     }
     cluster.kubectl("create role copies --verb=get --resource=configmaps").ok();
@@ -256,7 +262,8 @@ fn joined_nodes_follow_their_pool_and_outlast_its_config_map(site: &mut Site) {
 }
 
 fn a_machine_that_has_gone_leaves_with_its_node(site: &Site) {
-    let (cluster, lab) = (&site.cluster, &site.servers.lab);
+    let cluster = &site.cluster;
+    let lab = &site.servers.lab;
     lab.cut_power(SECOND);
     assert_eq!(cluster.apply(), [""; 0], "`apply` neither waits for it nor removes it");
     assert!(site.node("host2").is_some());

@@ -78,7 +78,8 @@ fn clusters_coexist(cluster: &Cluster) {
 }
 
 fn apply_brings_it_back_after_a_reboot(cluster: &mut Cluster) {
-    let (id, address) = (cluster.secrets().cluster_id, cluster.address("cp-1"));
+    let id = cluster.secrets().cluster_id;
+    let address = cluster.address("cp-1");
     cluster.power("stop", &["cp-1"]);
     let run = format!("/run/kubestead-local/{id}");
     shell(&format!("ip link delete ks-{}; umount {run}/switch; rm -r {run}", id.short())).ok();

@@ -30,7 +30,9 @@ fn online_nodes_get_out_by_nat_and_offline_ones_do_not() {
             .env(INSIDE, "1");
         return assert!(run(&mut again, &[]).ok().contains("1 passed"));
     }
-    let (internet, node, folder) = (namespace(), namespace(), tempfile::tempdir().unwrap());
+    let internet = namespace();
+    let node = namespace();
+    let folder = tempfile::tempdir().unwrap();
     let inside = |holder: &Background, script: &str| {
         run(Command::new("nsenter").args(["-n", "-t", &holder.id().to_string(), "sh", "-ec", script]), &[])
     };

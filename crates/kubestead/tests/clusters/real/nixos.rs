@@ -28,7 +28,8 @@ impl Site {
     }
 
     fn install(&self, host: usize, given: &str) {
-        let (lab, system) = (&self.lab, self.evaluate(given));
+        let lab = &self.lab;
+        let system = self.evaluate(given);
         for (path, text) in system["files"].as_object().unwrap() {
             lab.write(host, path, text.as_str().unwrap());
         }
@@ -91,7 +92,8 @@ fn suite() -> Suite<Site> {
 
 fn set_up() -> Site {
     let lab = Lab::up(2, &[]);
-    let (share, work) = (lab.share(), lab.share().join("work"));
+    let share = lab.share();
+    let work = lab.share().join("work");
     let mut store = Programs::of("1.34.3").lay_out(&work, |folder| nix::add(&share, folder));
     for (package, binaries) in [("kubestead", &["kubestead"][..]), ("absent", &["crictl", "helm"])] {
         let bin = work.join(package).join("bin");
@@ -134,7 +136,8 @@ fn the_hosts_units_run_the_stores_binaries_as_ours_would(site: &Site) {
         ["ExecStart=", " ", "Environment", "UnsetEnvironment=", "LimitNOFILE=", "OOMScoreAdjust=", "#", "WantedBy="];
     for unit in rendered.lines() {
         let read = |folder: &str| site.lab.on(MASTER, &format!("cat {folder}/{unit}")).ok();
-        let (ours, theirs) = (read("/var/lib/kubestead/units"), read("/etc/systemd/system"));
+        let ours = read("/var/lib/kubestead/units");
+        let theirs = read("/etc/systemd/system");
         for line in ours.lines().filter(|line| !by_exec.iter().any(|start| line.starts_with(start))) {
             assert!(theirs.lines().any(|own| own == line), "the module's {unit} lacks {line}");
         }

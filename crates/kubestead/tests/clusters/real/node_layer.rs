@@ -47,7 +47,8 @@ fn suite() -> Suite<Host> {
 }
 
 fn set_up() -> Host {
-    let (programs, lab) = (Programs::of("1.34.3"), Lab::up(1, &[]));
+    let programs = Programs::of("1.34.3");
+    let lab = Lab::up(1, &[]);
     for binary in ["etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler", "kubectl"] {
         programs.link(binary, &lab.share());
     }

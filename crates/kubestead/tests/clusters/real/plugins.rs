@@ -26,7 +26,8 @@ fn write_stand_in(cluster: &Cluster) {
     pod["spec"]["containers"][0]["volumeMounts"] = json!([{"name": "net", "mountPath": "/net"}]);
     pod["spec"]["volumes"] =
         json!([{"name": "net", "hostPath": {"path": "/etc/cni/net.d", "type": "DirectoryOrCreate"}}]);
-    (pod["spec"]["hostNetwork"], pod["spec"]["tolerations"]) = (true.into(), json!([{"operator": "Exists"}]));
+    pod["spec"]["hostNetwork"] = true.into();
+    pod["spec"]["tolerations"] = json!([{"operator": "Exists"}]);
     let spec = json!({"selector": {"matchLabels": {"app": "stand-in"}}, "template": {"metadata": {"labels": {"app": "stand-in"}}, "spec": pod["spec"]}});
     cluster.write("stand-in/Chart.yaml", "apiVersion: v2\nname: stand-in\nversion: 1.0.0\n");
     cluster.write(
@@ -63,7 +64,8 @@ fn start_runtime(servers: &Servers) {
 
 /// Returns what a stranger reaches, having routed the pods and the node's second network by the node.
 fn open_to(stranger: &Stranger, cluster: &Cluster, expected: &[&str]) -> Vec<String> {
-    let (node, pod) = (cluster.address("cp-1"), cluster.kubectl("get pod web -o jsonpath={.status.podIP}").ok());
+    let node = cluster.address("cp-1");
+    let pod = cluster.kubectl("get pod web -o jsonpath={.status.podIP}").ok();
     stranger.on(&format!("ip route replace {pod} via {node}; ip route replace 198.19.0.0/24 via {node}")).ok();
     let ports = [("api", 6443), ("dns", 53), ("etcd", 2379), ("kubelet", 10250), ("ssh", 22)];
     let places = ports.map(|(name, port)| (name, format!("{node}:{port}")));

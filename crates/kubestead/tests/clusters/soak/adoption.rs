@@ -88,7 +88,8 @@ fn a_failing_member_goes_back_by_itself(site: &mut Site) {
     let files = site.files(1);
     let fault = |mode: Value| json!({"apiServer": {"flags": {"authorization-mode": mode}}});
     site.cluster.edit(with_fault("host0", fault("Nonsense".into()), "15s".into()));
-    let (before, run) = (site.files(0), site.cluster.start(ADOPT));
+    let before = site.files(0);
+    let run = site.cluster.start(ADOPT);
     await_on(site, 0, UNDER_WAY);
     drop(run);
     eventually("the node to go back", || Some(()).filter(|()| site.is_kubeadms(0)).ok_or("it is on trial".into()));

@@ -83,7 +83,9 @@ fn it_serves(account: &Account) {
 }
 
 fn the_balancer_and_the_names_lead_to_it(account: &Account) {
-    let (cluster, front, records) = (&account.cluster, account.moto.balancer_address(), account.records());
+    let cluster = &account.cluster;
+    let front = account.moto.balancer_address();
+    let records = account.records();
     let balancer = account.moto.elb("DescribeLoadBalancers", &[]).get("LoadBalancers/member/DNSName").to_owned();
     for name in [String::new(), "*.apps.".into(), format!("{}-api.", cluster.name)] {
         assert!(records.contains(&format!("{name}{ZONE}. A {balancer}.")), "{records:?}");

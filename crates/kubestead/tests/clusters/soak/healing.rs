@@ -64,7 +64,9 @@ fn add_extension(cluster: &Cluster) {
 /// It retries once, on the next server. Returns how many requests it made, how many of them twice, and the failures.
 fn client(cluster: &Cluster, stop: &AtomicBool) -> (usize, usize, Vec<String>) {
     let servers = PLANES.map(|node| format!("--server=https://{}:6443", cluster.address(node)));
-    let (mut made, mut retried, mut failures) = (0, 0, Vec::new());
+    let mut made = 0;
+    let mut retried = 0;
+    let mut failures = Vec::new();
     while !stop.load(Ordering::Relaxed) {
         // Between them they pass through etcd, both kubelets, DNS and a Service.
         let write = format!("annotate pod web --overwrite n={made}");
@@ -105,7 +107,10 @@ fn two_rounds_of_renewal_fail_no_request(cluster: &mut Cluster) {
     await_served(cluster);
     cluster.kubectl("wait --for=condition=Ready pod/web pod/far").ok();
     let pods = || cluster.kubectl("get pod web far -o jsonpath={..containerID}").ok();
-    let (containers, pids, started, stop) = (pods(), cluster.pids(), Instant::now(), AtomicBool::new(false));
+    let containers = pods();
+    let pids = cluster.pids();
+    let started = Instant::now();
+    let stop = AtomicBool::new(false);
     add_extension(cluster);
 
     let mut ends = BTreeMap::<String, BTreeSet<String>>::new();

@@ -112,8 +112,8 @@ fn a_firewall_that_shuts_us_out_is_opened_in_one_run(project: &mut Project) {
 }
 
 fn a_damaged_volume_is_not_formatted(project: &mut Project) {
-    let (cluster, device) =
-        (&project.cluster, project.cloud.all("volumes")[0]["linux_device"].as_str().unwrap().to_owned());
+    let cluster = &project.cluster;
+    let device = project.cloud.all("volumes")[0]["linux_device"].as_str().unwrap().to_owned();
     let damage = format!(
         "systemctl stop kubestead-api-balancer kubestead-agent; umount /mnt/volume; dd if={device} of=/root/head bs=4k count=1; dd if=/dev/zero of={device} bs=4k count=1 conv=fsync"
     );

@@ -109,7 +109,8 @@ fn suite() -> Suite<Cluster> {
 /// Has a port on a server's loopback lead to the stand-in, since a token goes in the clear to no other address.
 fn bring_in(cloud: &Hetzner, server: &str) -> u16 {
     let listener = cloud.machines().inside(&cloud.machine_of(server), || TcpListener::bind("127.0.0.1:0").unwrap());
-    let (port, to) = (listener.local_addr().unwrap().port(), cloud.endpoint().split('/').nth(2).unwrap().to_owned());
+    let port = listener.local_addr().unwrap().port();
+    let to = cloud.endpoint().split('/').nth(2).unwrap().to_owned();
     let pump = |mut from: TcpStream, mut to: TcpStream| {
         std::thread::spawn(move || copy(&mut from, &mut to).and(to.shutdown(Shutdown::Write)))
     };
@@ -129,7 +130,8 @@ fn it_sizes_a_pool_in_a_cloud_only_with_credentials() {
     let _turn = turn();
     let spec = json!({"operator": {"enabled": true}, "pools": [{"name": "w", "count": 0}], "loadBalancer": {}});
     let mut project = Project::new(crate::program(), Hetzner::with_hosts(), spec);
-    let (cluster, cloud) = (&mut project.cluster, &project.cloud);
+    let cluster = &mut project.cluster;
+    let cloud = &project.cloud;
     cluster.apply();
     // With no word from the cloud, it must still know the balancer's address.
     await_status(cluster, &["Converged"]);

@@ -170,8 +170,8 @@ fn an_upgrade_waits_until_every_host_has_the_binaries(hosts: &mut Hosts) {
 }
 
 fn a_worker_that_leaves_the_file_leaves_the_cluster(hosts: &mut Hosts) {
-    let (tokens, pools) =
-        (hosts.cluster.run(&["token", "list"]).ok(), json!([{"name": "w", "hosts": hosts.entries([1])}]));
+    let tokens = hosts.cluster.run(&["token", "list"]).ok();
+    let pools = json!([{"name": "w", "hosts": hosts.entries([1])}]);
     hosts.serve(2, 1);
     hosts.cluster.edit(json!({"pools": pools, "provider": {"pull": {"tokenSerial": 1}}}));
     hosts.hand_out([0]);

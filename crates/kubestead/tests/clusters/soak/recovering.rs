@@ -34,7 +34,9 @@ fn one_node_with_frequent_backups() -> Cluster {
 }
 
 fn each_key_is_replaced_by_itself(cluster: &mut Cluster) {
-    let (old, token, pods) = (cluster.secrets(), legacy_token(cluster), names(cluster, "pods"));
+    let old = cluster.secrets();
+    let token = legacy_token(cluster);
+    let pods = names(cluster, "pods");
     cluster.run(&["rotate", "encryption", "--yes"]).ok();
     assert!(cluster.secrets().encryption_keys != old.encryption_keys);
     assert_secrets_are_under_the_only_key(cluster);
@@ -193,7 +195,8 @@ fn a_broken_cluster_is_destroyed_and_comes_back_from_what_was_saved(cluster: &mu
 #[test]
 #[ignore = "long"]
 fn a_joined_node_takes_new_keys_and_a_backup_moves_to_another_host() {
-    let (_turn, servers) = (turn(), Servers::up(3, &[]));
+    let _turn = turn();
+    let servers = Servers::up(3, &[]);
     fs::create_dir_all(servers.lab.share())
         .and_then(|()| fs::copy(crate::program(), servers.lab.share().join("kubestead")))
         .unwrap();

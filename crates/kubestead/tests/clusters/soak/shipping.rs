@@ -21,7 +21,8 @@ fn serves(program: &Path) -> Cluster {
 #[ignore = "long"]
 fn the_archive_and_the_debian_package_make_clusters() {
     let _turn = turn();
-    let (made, prefix) = (shell(&format!("{CHECKOUT:?}/scripts/package")).ok(), tempfile::tempdir().unwrap());
+    let made = shell(&format!("{CHECKOUT:?}/scripts/package")).ok();
+    let prefix = tempfile::tempdir().unwrap();
     let [archive, package] = *made.lines().collect::<Vec<_>>().last_chunk().unwrap();
     shell(&format!("tar -xf {archive:?} --strip-components=1 -C {:?}", prefix.path())).ok();
     let program = prefix.path().join("bin/kubestead");
@@ -46,7 +47,8 @@ fn the_archive_and_the_debian_package_make_clusters() {
 #[ignore = "long"]
 fn cargo_installs_it_from_git() {
     let _turn = turn();
-    let (prefix, checkout) = (tempfile::tempdir().unwrap(), fs::canonicalize(CHECKOUT).unwrap());
+    let prefix = tempfile::tempdir().unwrap();
+    let checkout = fs::canonicalize(CHECKOUT).unwrap();
     let install =
         format!("cargo install --locked --git file://{} --rev $commit --root . kubestead", checkout.display());
     shell(&format!("commit=$(git -C {checkout:?} rev-parse HEAD); cd {:?}; {install}", prefix.path())).ok();

@@ -30,7 +30,8 @@ fn set_up() -> Scene {
 fn this_build_takes_over_and_no_pod_restarts(scene: &mut Scene) {
     scene.cluster.kubectl("create namespace legacy").ok();
     scene.cluster.create(&[pod_security::idle_host_deployment("legacy")]);
-    let (pids, before) = (scene.cluster.pids(), containers(&scene.cluster));
+    let pids = scene.cluster.pids();
+    let before = containers(&scene.cluster);
 
     scene.cluster.program = crate::program().into();
     assert!(scene.cluster.apply().contains(&"reconfigure-node cp-1".into()));
@@ -56,7 +57,8 @@ fn a_lost_cluster_gives_way_to_one_with_new_keys() {
     let _turn = turn();
     let cluster = crate::cluster(json!({}));
     cluster.apply();
-    let (old, lock) = (cluster.secrets(), std::fs::read(cluster.path("cluster.lock")).unwrap());
+    let old = cluster.secrets();
+    let lock = std::fs::read(cluster.path("cluster.lock")).unwrap();
     cluster.run(&["destroy", "--yes"]).ok();
     cluster.write("cluster.lock", lock);
     cluster.run(&["apply", "--yes"]).fails(1, &["--start-over"]);

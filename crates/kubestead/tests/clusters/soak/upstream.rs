@@ -16,7 +16,8 @@ use serde_json::json;
 #[ignore = "long"]
 fn a_cluster_comes_up_from_the_upstream_layout() {
     let _turn = turn();
-    let (cache, runtime) = (Cache::from_environment().unwrap(), tokio::runtime::Runtime::new().unwrap());
+    let cache = Cache::from_environment().unwrap();
+    let runtime = tokio::runtime::Runtime::new().unwrap();
     let packages = Artifacts { source: Source::Packages, ..Artifacts::default() };
     let resolving = cache.resolve(&packages, "1.33.4".parse().unwrap(), Arch::OURS);
     let release = runtime.block_on(resolving).unwrap();

@@ -140,8 +140,8 @@ fn the_host_provider_with_swap_on(machine: &VirtualMachine) {
 /// With no way to Debian, it finds the nodes' root file system in its cache.
 fn the_local_provider_with_the_kernels_wireguard(machine: &VirtualMachine) {
     prefetch::local_machines();
-    let (roots, scratch) =
-        (Cache::from_environment().unwrap().folder("rootfs"), tempfile::NamedTempFile::new().unwrap());
+    let roots = Cache::from_environment().unwrap().folder("rootfs");
+    let scratch = tempfile::NamedTempFile::new().unwrap();
     let plain = r#"cd "$0"; for root in *; do [ -e "$root/usr/sbin/sshd" ] || [ -e "$root/usr/bin/ctr" ] || echo "$root"; done | tar -cf "$1" -T -"#;
     run(std::process::Command::new("sh").args(["-ec", plain]).arg(roots).arg(scratch.path()), &[]).ok();
     machine.feed("mkdir -p .cache/kubestead/rootfs; tar -xC .cache/kubestead/rootfs", &fs::read(scratch).unwrap()).ok();

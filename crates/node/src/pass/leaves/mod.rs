@@ -45,7 +45,8 @@ impl Slot {
     }
 
     fn examine(&self, pair: Pair) -> Result<Sound, Unfit> {
-        let (certificate, key) = (Certificate::parse(pair.certificate.expose()), Key::parse(&pair.key));
+        let certificate = Certificate::parse(pair.certificate.expose());
+        let key = Key::parse(&pair.key);
         let (certificate, key) = certificate.ok().zip(key.ok()).ok_or(Unfit::Unreadable)?;
         let mut signers = Certificate::parse_all(&self.trust).unwrap_or_default();
         signers.truncate(if self.any_signer { usize::MAX } else { 1 });
@@ -94,8 +95,11 @@ impl Leaves {
     /// Makes `sound` agree with the disk, repairing the files if necessary. Returns why the pair on disk is unfit, if
     /// it is and could not be repaired.
     fn examine(&mut self, agent: &Agent, slot: &Slot, findings: &mut Findings) -> Result<Option<Unfit>> {
-        let (root, leaf, paused) = (&agent.root, slot.leaf, findings.paused);
-        let (found, known) = (Pair::read(root, leaf), self.sound.get(&leaf).filter(|known| known.slot == *slot));
+        let root = &agent.root;
+        let leaf = slot.leaf;
+        let paused = findings.paused;
+        let found = Pair::read(root, leaf);
+        let known = self.sound.get(&leaf).filter(|known| known.slot == *slot);
         let examined = known.is_none_or(|known| known.pair != found).then(|| slot.examine(found));
         match (examined, known) {
             (Some(Ok(new)), _) => drop(self.sound.insert(leaf, new)),
@@ -130,7 +134,8 @@ impl Leaves {
         leaf: Leaf,
         findings: &mut Findings,
     ) -> Result<Option<Order>> {
-        let (slot, now) = (Slot::new(spec, leaf, wanted)?, Timestamp::now());
+        let slot = Slot::new(spec, leaf, wanted)?;
+        let now = Timestamp::now();
         let unsound = self.examine(agent, &slot, findings)?;
         let held = self.sound.get(&leaf).filter(|_| unsound.is_none());
         let why = unsound.or_else(|| {
@@ -160,7 +165,8 @@ impl Leaves {
     }
 
     fn store(&mut self, agent: &Agent, order: &Order, pem: &str, findings: &mut Findings) -> Result<()> {
-        let (leaf, why) = (order.slot.leaf, order.why);
+        let leaf = order.slot.leaf;
+        let why = order.why;
         let new = order.slot.examine(Pair::new(leaf, pem, order.key.pem()));
         let new = new.and_then(|new| new.certificate.check_time(&new.signer, Timestamp::now()).map(|()| new));
         let new =

@@ -73,7 +73,8 @@ impl Pair {
 /// Removes the kubelet's replaced certificate files, which each hold a key and which the kubelet never removes. The
 /// newest file stays too, because the kubelet may be about to link to it.
 pub(super) fn prune(root: &Root, leaf: Leaf) -> Result<()> {
-    let (folder, current) = (root.at(layout::KUBELET_PKI), target(root, leaf));
+    let folder = root.at(layout::KUBELET_PKI);
+    let current = target(root, leaf);
     let mut dated = files::list(&folder)?;
     dated.retain(|name| name.starts_with(&format!("{}-2", leaf.name())) && name.ends_with(".pem"));
     dated.pop();

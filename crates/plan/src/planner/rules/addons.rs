@@ -62,7 +62,8 @@ impl Departure<'_> {
 
     /// Returns a note that says which leftovers stay, why they stay, and how they can be deleted.
     fn explain(&self, staying: &[&Leftover]) -> Option<String> {
-        let (name, hold) = (self.name, self.hold.filter(|_| !staying.is_empty())?);
+        let name = self.name;
+        let hold = self.hold.filter(|_| !staying.is_empty())?;
         let subject = match (self.is_listed, self.is_whole()) {
             (false, _) => format!("The add-on {name} has left the file, and stays whole"),
             (true, true) => format!("The former release of the add-on {name} stays whole"),

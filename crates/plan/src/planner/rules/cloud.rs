@@ -34,7 +34,8 @@ fn check_claim(
     cloud_state: &CloudState,
     node: &NodeDecl<'_>,
 ) -> Result<(), Refusal> {
-    let (cluster, name) = (&desired.cluster, &node.name);
+    let cluster = &desired.cluster;
+    let name = &node.name;
     let Provider::Hetzner(settings) = &cluster.spec.provider else { return Ok(()) };
     let Some(claimed) = settings.claim.get(name).filter(|_| !cloud_state.servers.contains_key(name)) else {
         return Ok(());

@@ -36,7 +36,8 @@ fn address(host: usize) -> Ipv4Addr {
 }
 
 fn control_plane(keys: &Secrets, host: usize) -> Vec<(String, String)> {
-    let (own, at) = (NAMES[host], address(host));
+    let own = NAMES[host];
+    let at = address(host);
     let pods = [
         (Component::Etcd, format!("--name={own} --advertise-client-urls=https://{at}:2379 --data-dir=/var/lib/etcd")),
         (
@@ -69,8 +70,11 @@ fn control_plane(keys: &Secrets, host: usize) -> Vec<(String, String)> {
 
 impl Found {
     pub fn new() -> Self {
-        let (mut world, keys) = (World::new(FILE), Secrets::generate(&name("theirs"), Timestamp::now()).unwrap());
-        let (mut api, mut members, mut readings) = (Api::default(), Vec::new(), Vec::new());
+        let mut world = World::new(FILE);
+        let keys = Secrets::generate(&name("theirs"), Timestamp::now()).unwrap();
+        let mut api = Api::default();
+        let mut members = Vec::new();
+        let mut readings = Vec::new();
         for (host, own) in NAMES.into_iter().enumerate() {
             let config =
                 json!({"cgroupDriver": "cgroupfs", "clusterDNS": ["10.32.0.10"], "clusterDomain": "cluster.local"});
@@ -112,7 +116,9 @@ impl Found {
                 Machine { survey: Some(survey.into()), ..Machine::new(Some(address(host)), MachineState::Blank) };
             world.observed.machines.insert(name(own), machine);
         }
-        (world.observed.api, world.observed.etcd, world.observed.at) = (Ok(api), Ok(members), Timestamp::now());
+        world.observed.api = Ok(api);
+        world.observed.etcd = Ok(members);
+        world.observed.at = Timestamp::now();
         world.desired.lock.releases.push(release("1.34.3".parse().unwrap()));
         let spec: Value = yaml::typed(&yaml::parse(&format!("{{version: 1.34.3, {FILE}}}")).unwrap()).unwrap();
         let file =

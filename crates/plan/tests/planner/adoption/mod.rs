@@ -100,7 +100,8 @@ fn the_clusters_own_settings_go_into_the_file_and_the_rest_is_shown() {
         pod["spec"]["containers"][0]["env"] = json!([{"name": "HTTP_PROXY", "value": "canary"}])
     });
     found.file["spec"]["controlPlane"]["apiServer"] = json!({"flags": {"audit-log-maxage": 90}});
-    let (plan, spec) = (found.plan().unwrap(), &found.file["spec"]);
+    let plan = found.plan().unwrap();
+    let spec = &found.file["spec"];
 
     assert_eq!(spec["controlPlane"]["apiServer"]["flags"], json!({"audit-log-maxage": 90, "event-ttl": "2h"}));
     assert_eq!(spec["nodes"], json!({"b": {"scheduler": {"flags": {"v": "4"}}}}));
@@ -194,7 +195,8 @@ fn no_other_plan_is_made_before_the_adoption_is_finished() {
 
 #[test]
 fn our_key_writes_only_once_no_api_server_of_kubeadms_must_read() {
-    let (mut found, theirs) = (Found::new(), json!({"aescbc": {"keys": [{"name": "old", "secret": "canary"}]}}));
+    let mut found = Found::new();
+    let theirs = json!({"aescbc": {"keys": [{"name": "old", "secret": "canary"}]}});
     found.encrypt(json!([{"resources": ["secrets", "configmaps"], "providers": [theirs]}]));
     assert!(!format!("{:?}", found.plan().unwrap()).contains("canary"));
     let entries = |secrets: Secrets| {
@@ -208,7 +210,8 @@ fn our_key_writes_only_once_no_api_server_of_kubeadms_must_read() {
         };
         config["resources"].as_array().unwrap().iter().map(entry).collect::<Value>()
     };
-    let (secrets, maps) = (found.world.desired.secrets.clone().unwrap(), json!([["configmaps"], ["aescbc"]]));
+    let secrets = found.world.desired.secrets.clone().unwrap();
+    let maps = json!([["configmaps"], ["aescbc"]]);
     assert_eq!(
         entries(secrets.with_adoption_finished()),
         json!([[["secrets"], ["secretbox", "aescbc", "identity"]], maps])

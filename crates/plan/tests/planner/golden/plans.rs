@@ -194,7 +194,8 @@ fn the_other_commands() {
 
     world.desired.orders.restore =
         Some(Restoring { taken_at: Timestamp::UNIX_EPOCH, saves_secrets: true, saves_lock: false, is_fork: false });
-    (world.observed.api, world.observed.etcd) = (Err("it is stopped".into()), Err("it is stopped".into()));
+    world.observed.api = Err("it is stopped".into());
+    world.observed.etcd = Err("it is stopped".into());
     assert_plan("restore", &world.plan().unwrap());
 
     let mut world = World::running("pools: [{name: web}]");

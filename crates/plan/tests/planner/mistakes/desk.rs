@@ -151,7 +151,8 @@ impl Desk {
     }
 
     pub fn agreed_plan(&self) -> Result<Plan, Refusal> {
-        let (plan, World { desired, observed, .. }) = (self.world.plan()?, &self.world);
+        let plan = self.world.plan()?;
+        let World { desired, observed, .. } = &self.world;
         let steps: Vec<&Step> = plan.shown().collect();
         let storage = observed.api.as_ref().map(|_| self.storage.clone()).map_err(String::clone);
         safeguards::require_consent(

@@ -48,7 +48,8 @@ fn a_change_to_an_add_ons_files_alone_leaves_other_folders_behind() {
     let copy = desk.world.desired.clone();
     desk.world.observed.addon_files = Some(Digest::of(b"new"));
     desk.run(Command::Apply, Orders::default()).unwrap();
-    (desk.world.desired, desk.world.observed.addon_files) = (copy, Some(Digest::of(b"old")));
+    desk.world.desired = copy;
+    desk.world.observed.addon_files = Some(Digest::of(b"old"));
     assert!(desk.run(Command::Apply, Orders::default()).unwrap_err().why.cause.contains("the files of the add-ons"));
 }
 
@@ -68,7 +69,8 @@ fn a_run_that_is_killed_between_the_lock_and_the_nodes_leaves_its_folder_current
 #[test]
 fn a_lost_cluster_is_given_up_only_by_its_id_or_by_starting_over() {
     let mut desk = wrong_account();
-    let (desired, observed) = (&mut desk.world.desired, &mut desk.world.observed);
+    let desired = &mut desk.world.desired;
+    let observed = &mut desk.world.observed;
     let id = desired.secrets.as_ref().unwrap().cluster_id;
     safeguards::require_destroyable(desired, observed, Some(id), Permits::default()).unwrap();
     desired.orders.start_over = true;
@@ -78,7 +80,8 @@ fn a_lost_cluster_is_given_up_only_by_its_id_or_by_starting_over() {
     assert!(safeguards::require_found(desired, observed).unwrap_err().why.cure.contains("`kubestead destroy`"));
 
     // Nor does a folder that has lost its secrets too make new ones.
-    (desired.secrets, observed.owner) = (None, None);
+    desired.secrets = None;
+    observed.owner = None;
     assert!(desk.world.plan().unwrap_err().why.cure.contains("--start-over"));
     desk.world.desired.lock.founded = None;
     assert!(desk.world.plan().unwrap().has(Action::FoundCluster));

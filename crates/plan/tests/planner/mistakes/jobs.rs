@@ -62,7 +62,8 @@ fn a_restore_takes_the_files_machines_once_some_are_lost_and_removes_no_live_wor
     let mut desk = edited("pools: [{name: web}]");
     ["demo-cp-2", "demo-cp-3"].into_iter().for_each(|node| desk.world.drop_out(node));
     desk.world.desired.orders.job = Some(Job::Restore);
-    let (desired, observed) = (&desk.world.desired, &desk.world.observed);
+    let desired = &desk.world.desired;
+    let observed = &desk.world.observed;
     assert_eq!(job::file(desired, observed, &json!(desired.cluster)), Ok(None));
     desk.world.come_back();
     assert!(

@@ -32,7 +32,8 @@ fn copied_folder() -> Desk {
     for (node, member) in &mut observed.roster.as_mut().unwrap().members {
         let address = member.address.to_string();
         let login = Host { address, name: None, user: None, port: None, private_address: None };
-        let (cluster, cluster_name) = (observed.owner.unwrap(), Some(name("demo")));
+        let cluster = observed.owner.unwrap();
+        let cluster_name = Some(name("demo"));
         let owner = Some(Owner { cluster, name: node.clone(), cluster_name, made: Vec::new() });
         observed.machines.get_mut(node).unwrap().survey = Some(Survey { owner, ..Survey::default() }.into());
         desired.lock.hosts.insert(node.clone(), login.clone());

@@ -46,7 +46,8 @@ fn our_own_parts_take_less_than_the_room_that_is_kept_for_them() {
     let objects = &world.api.as_ref().unwrap().objects;
     let template = json!(objects["/api/v1/namespaces/kubestead-system/configmaps/pool-a"]["data"]).to_string();
     assert!(template.len() < 16 << 10, "{}", template.len());
-    let (desired, roster) = (&world.desired, world.observed.roster.as_ref().unwrap());
+    let desired = &world.desired;
+    let roster = world.observed.roster.as_ref().unwrap();
     let member = &roster.members[&name("demo-cp-1")];
     let spec = kubestead_plan::node_spec(desired, &desired.lock.releases[0], &desired.cluster.nodes()[0], member);
     assert!(json!(json!(spec.unwrap()).to_string()).to_string().len() < 64 << 10);

@@ -116,7 +116,8 @@ fn external_ips_are_denied_by_the_plugin_or_kept_within_ranges_by_a_policy() {
         let expression = policy.map(|policy| policy["spec"]["validations"][0]["expression"].to_string());
         (api_flags(world)["enable-admission-plugins"].joined(), expression.map(|text| text.matches("cidr(").count()))
     };
-    let (with_plugin, without) = ("NodeRestriction,DenyServiceExternalIPs".to_owned(), "NodeRestriction".to_owned());
+    let with_plugin = "NodeRestriction,DenyServiceExternalIPs".to_owned();
+    let without = "NodeRestriction".to_owned();
     let mut world = World::running("");
     assert_eq!(guards(&world), (with_plugin.clone(), None));
 

@@ -76,7 +76,8 @@ fn the_standards_are_those_of_the_clusters_minor() {
 
 #[test]
 fn templates_count_but_not_those_of_former_revisions() {
-    let (mut needs, spec) = (Needs::default(), idle_host_deployment("")["spec"].take());
+    let mut needs = Needs::default();
+    let spec = idle_host_deployment("")["spec"].take();
     let former = json!({"metadata": {"name": "old", "ownerReferences": [{"kind": "Deployment"}]}, "spec": spec});
     needs.add("ReplicaSet", "a", &former, 34);
     needs.add("Pod", "b", &ordinary_pod(), 34);

@@ -29,7 +29,9 @@ fn call(call: &Call) -> Result<Answer> {
     );
     let mut stream = UnixStream::connect(layout::PORTER_SOCKET).ok().context(absent)?;
     stream.set_read_timeout(Some(CALL).filter(|_| !matches!(call, Call::Run(..))))?;
-    let (input, output, errors) = (std::io::stdin(), std::io::stdout(), std::io::stderr());
+    let input = std::io::stdin();
+    let output = std::io::stdout();
+    let errors = std::io::stderr();
     let streams = [input.as_fd(), output.as_fd(), errors.as_fd()];
     let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
     let mut passed = SendAncillaryBuffer::new(&mut room);

@@ -40,7 +40,8 @@ pub(in crate::local) async fn keep(folder: &Path, name: &Name, wanted: bool) -> 
     }
     files::remove(&folder.join(LOCK))?;
     if wanted {
-        let (mut command, started) = (std::process::Command::new(layout::OWN_BINARY), Instant::now());
+        let mut command = std::process::Command::new(layout::OWN_BINARY);
+        let started = Instant::now();
         command
             .arg0("kubestead")
             .args(["agent", "porter", name.as_str()])
@@ -71,7 +72,8 @@ async fn streams(stream: &UnixStream) -> Result<[OwnedFd; 3]> {
 }
 
 async fn answer(local: &Local, stream: &mut UnixStream) -> Result<Answer> {
-    let ([input, output, errors], mut line) = (streams(stream).await?, String::new());
+    let [input, output, errors] = streams(stream).await?;
+    let mut line = String::new();
     BufReader::new((&mut *stream).take(1 << 20)).read_line(&mut line).await?;
     Ok(match serde_json::from_str(&line)? {
         Call::List => {
@@ -107,7 +109,8 @@ fn listen(local: &Arc<Local>, folder: &File) -> Result<JoinHandle<()>> {
     let name = Path::new(layout::PORTER_SOCKET).file_name().unwrap_or_default();
     let path = Path::new(&format!("/proc/self/fd/{}", folder.as_raw_fd())).join(name);
     files::optional(std::fs::remove_file(&path))?;
-    let (listener, local) = (UnixListener::bind(&path)?, local.clone());
+    let listener = UnixListener::bind(&path)?;
+    let local = local.clone();
     Ok(tokio::spawn(async move {
         while let Ok((mut stream, _)) = listener.accept().await {
             if stream.peer_cred().is_ok_and(|peer| peer.uid() == 0) {
@@ -124,8 +127,10 @@ fn listen(local: &Arc<Local>, folder: &File) -> Result<JoinHandle<()>> {
 
 pub async fn serve(cluster: Name) -> Result<()> {
     let wish = Wish { porter: true, ..Wish::default() };
-    let (prefix, local) = (format!("{cluster}-cp-"), Arc::new(Local::new(cluster, wish, Cache::from_environment()?)));
-    let (path, machines) = (local.folder.join(LOCK), local.folder.join(machine::FOLDER));
+    let prefix = format!("{cluster}-cp-");
+    let local = Arc::new(Local::new(cluster, wish, Cache::from_environment()?));
+    let path = local.folder.join(LOCK);
+    let machines = local.folder.join(machine::FOLDER);
     let lock = File::create(&path)?;
     lock.lock()?;
     // `doors` holds the listeners by the inode of their folder. Each folder stays open so that its inode is not reused.

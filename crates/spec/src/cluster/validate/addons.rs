@@ -13,7 +13,8 @@ const MAX_RELEASE_NAME: usize = 53;
 /// `pinned` is for the block over a preset or a plugin, which has a chart already.
 fn helm(path: &str, helm: &Helm, pinned: bool, faults: &mut Faults) {
     let mut refuse = |field: &str, cause: &str, cure: &str| faults.add(format!("{path}.{field}"), cause, cure);
-    let (chart, version) = (helm.chart.as_deref(), helm.version.as_ref().map(Text::to_string));
+    let chart = helm.chart.as_deref();
+    let version = helm.version.as_ref().map(Text::to_string);
     let is_plain = |text: &str, also: &str| {
         text.starts_with(|c: char| c.is_ascii_alphanumeric())
             && text.chars().all(|c| c.is_ascii_alphanumeric() || also.contains(c))
@@ -83,7 +84,8 @@ fn source(path: &str, addon: &Addon, faults: &mut Faults) {
 }
 
 pub(super) fn validate(cluster: &Cluster, faults: &mut Faults) {
-    let (addons, network) = (&cluster.spec.addons, &cluster.spec.network);
+    let addons = &cluster.spec.addons;
+    let network = &cluster.spec.network;
     network.helm.iter().for_each(|chart| helm("spec.network.helm", chart, true, faults));
     let plugin: BTreeSet<Name> = network.plugin.addon().and_then(|name| name.parse().ok()).into_iter().collect();
     let mut names = plugin.clone();

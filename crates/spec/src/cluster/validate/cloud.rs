@@ -131,7 +131,9 @@ fn balancer(cluster: &Cluster, balancer: &LoadBalancer, cloud: &CloudLimits, fau
 }
 
 fn network(cluster: &Cluster, is_borrowed: bool, faults: &mut Faults) {
-    let (network, range, path) = (&cluster.spec.network, cluster.node_range(), "spec.network.nodeCIDR");
+    let network = &cluster.spec.network;
+    let range = cluster.node_range();
+    let path = "spec.network.nodeCIDR";
     let can_be_made = range.nth(0).is_private() && (16..=24).contains(&range.length());
     if is_borrowed && network.node_cidr.is_some() {
         faults.add(path, "a network of yours has its own range", "remove it");
@@ -160,7 +162,8 @@ fn hetzner(cluster: &Cluster, own: &Hetzner, faults: &mut Faults) {
         let cause = format!("a network of Hetzner's takes {MAX_HETZNER_NODES} servers, and the file has {total}");
         return faults.add("spec.pools", cause, "use fewer and larger ones");
     }
-    let (nodes, mut servers) = (cluster.nodes(), BTreeSet::new());
+    let nodes = cluster.nodes();
+    let mut servers = BTreeSet::new();
     for (node, server) in &own.claim {
         let path = format!("spec.provider.hetzner.claim.{node}");
         if nodes.iter().all(|listed| listed.name != *node) {
@@ -202,7 +205,8 @@ fn aws(cluster: &Cluster, own: &Aws, faults: &mut Faults) {
 
 /// Outside a cloud, the nodes' own firewall keeps `firewall.api`. It touches no port that is not the cluster's.
 fn own_servers(cluster: &Cluster, faults: &mut Faults) {
-    let (spec, firewall) = (&cluster.spec, &cluster.spec.firewall);
+    let spec = &cluster.spec;
+    let firewall = &cluster.spec.firewall;
     let given = [
         ("loadBalancer", spec.load_balancer.is_some()),
         ("firewall.ssh", firewall.ssh != anywhere()),

@@ -70,7 +70,8 @@ pub(super) fn faults(cluster: &Cluster) -> Faults {
 }
 
 pub(super) fn warnings(cluster: &Cluster) -> Vec<String> {
-    let (minor, newest) = (cluster.spec.version.minor, Version::NEWEST_TESTED.minor);
+    let minor = cluster.spec.version.minor;
+    let newest = Version::NEWEST_TESTED.minor;
     let mut warnings = Vec::new();
     if minor > newest {
         warnings.push(format!("Kubernetes 1.{minor} is not tested: the newest tested minor is 1.{newest}"));
@@ -188,7 +189,8 @@ fn capacity(cluster: &Cluster, faults: &mut Faults) -> bool {
 }
 
 fn names(cluster: &Cluster, faults: &mut Faults) {
-    let (mut pools, mut nodes) = (BTreeSet::new(), BTreeSet::new());
+    let mut pools = BTreeSet::new();
+    let mut nodes = BTreeSet::new();
     for group in cluster.groups() {
         let name_path = group.pool.map_or("metadata.name".into(), |_| format!("{}.name", group.path));
         match group.pool.map(|pool| pool.name.as_str()) {

@@ -30,7 +30,8 @@ pub(super) fn validate(cluster: &Cluster, faults: &mut Faults) {
 
 fn ranges(cluster: &Cluster, faults: &mut Faults) {
     let network = &cluster.spec.network;
-    let (pods, services) = (network.pod_cidr, network.service_cidr);
+    let pods = network.pod_cidr;
+    let services = network.service_cidr;
     if pods.overlaps(services) {
         let field = if pods == Network::default().pod_cidr { "serviceCIDR" } else { "podCIDR" };
         let cause = format!("the pod range {pods} overlaps the service range {services}");
@@ -66,7 +67,8 @@ fn ranges(cluster: &Cluster, faults: &mut Faults) {
 }
 
 fn ipv6(ipv4: Cidr, Ipv6 { pod_cidr, service_cidr }: Ipv6, faults: &mut Faults) {
-    let (pods, services) = ("spec.network.ipv6.podCIDR", "spec.network.ipv6.serviceCIDR");
+    let pods = "spec.network.ipv6.podCIDR";
+    let services = "spec.network.ipv6.serviceCIDR";
     let longest = 64 - NODE_RANGE_LENGTH.saturating_sub(ipv4.length());
     if pod_cidr.length() > longest {
         let cause = format!("{pod_cidr} lacks a /64 for each node that {ipv4} holds");
@@ -97,7 +99,8 @@ fn ipv6(ipv4: Cidr, Ipv6 { pod_cidr, service_cidr }: Ipv6, faults: &mut Faults) 
 }
 
 fn plugin(cluster: &Cluster, faults: &mut Faults) {
-    let (network, off) = (&cluster.spec.network, cluster.spec.network.kube_proxy == ProxyMode::Off);
+    let network = &cluster.spec.network;
+    let off = cluster.spec.network.kube_proxy == ProxyMode::Off;
     let mut refuse = |field: &str, cause: &str, cure: &str| faults.add(format!("spec.network.{field}"), cause, cure);
     if network.plugin != Plugin::Builtin && network.isolate_namespaces {
         refuse(

@@ -7,7 +7,8 @@ use crate::Interval;
 use crate::cluster::{Cluster, Repair};
 
 pub(super) fn validate(cluster: &Cluster, faults: &mut Faults) {
-    let (spec, operator) = (&cluster.spec, &cluster.spec.operator);
+    let spec = &cluster.spec;
+    let operator = &cluster.spec.operator;
     let mut refuse = |field: &str, cause: &str, cure: &str| faults.add(format!("spec.operator.{field}"), cause, cure);
     for (index, window) in operator.windows.iter().enumerate() {
         if window.start.after(Timestamp::UNIX_EPOCH).is_none() || window.duration < Interval::minutes(1) {

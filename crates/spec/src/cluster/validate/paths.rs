@@ -26,7 +26,8 @@ pub(super) fn validate(cluster: &Cluster, faults: &mut Faults) {
         }
     }
     for (name, package) in packages {
-        let (path, version) = (format!("{path}.{name}"), package.version.to_string());
+        let path = format!("{path}.{name}");
+        let version = package.version.to_string();
         if binaries_of(name).is_empty() {
             let known = PACKAGES.map(|(name, ..)| name);
             let cure = yaml::nearest(name.as_str(), known)

@@ -54,10 +54,12 @@ fn login(path: &str, user: Option<&str>, port: Option<u16>, faults: &mut Faults)
 }
 
 fn hosts(cluster: &Cluster, ssh: &Ssh, faults: &mut Faults) {
-    let (mut logins, mut privates) = (BTreeSet::new(), BTreeSet::new());
+    let mut logins = BTreeSet::new();
+    let mut privates = BTreeSet::new();
     for group in cluster.groups() {
         for (index, host) in group.hosts.unwrap_or_default().iter().enumerate() {
-            let (path, address) = (format!("{}.hosts.{index}", group.path), &host.address);
+            let path = format!("{}.hosts.{index}", group.path);
+            let address = &host.address;
             login(&path, host.user.as_deref(), host.port, faults);
             let mut wrong = |cause: String, cure: &str| faults.add(format!("{path}.address"), cause, cure);
             if !is_plain(address) {

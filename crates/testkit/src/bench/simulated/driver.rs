@@ -94,7 +94,8 @@ impl Ui for Silent {
 pub async fn run(agent: &Path, socket: &Path) {
     super::hosts::allow_many_files();
     let started = Instant::now();
-    let (file, timeout) = (Path::new("cluster.yaml"), Duration::from_secs(600));
+    let file = Path::new("cluster.yaml");
+    let timeout = Duration::from_secs(600);
     let Run { desired, provider: real, cache, .. } = Run::open(file, Arc::new(Silent), timeout).unwrap();
     let workers = desired.cluster.nodes().into_iter().filter(|node| !node.is_control_plane());
     let provider = Arc::new(Mixed { real, simulated: workers.map(|node| node.name).collect(), socket: socket.into() });

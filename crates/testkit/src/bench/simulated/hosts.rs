@@ -68,9 +68,11 @@ impl Hosts {
         let components =
             units.map(|name| ComponentStatus { name, state: ComponentState::Running, pid: Some(1) }).collect();
         host.send_modify(|report| {
-            (report.status.waiting, report.status.components, report.status.address) =
-                (Vec::new(), components, Some(spec.address));
-            (report.proven, report.revision) = (true, report.revision + 1);
+            report.status.waiting = Vec::new();
+            report.status.components = components;
+            report.status.address = Some(spec.address);
+            report.proven = true;
+            report.revision = report.revision + 1;
             report.generation.as_mut().unwrap().confirmed = true;
         });
     }
@@ -99,7 +101,8 @@ impl Hosts {
                 host.send_modify(|report| {
                     report.generation =
                         Some(Running { number: generation.number, confirmed: false, spec: generation.spec.redacted() });
-                    (report.last_generation, report.revision) = (generation.number, report.revision + 1);
+                    report.last_generation = generation.number;
+                    report.revision = report.revision + 1;
                     report.status.waiting = vec!["kubelet is starting".into()];
                 });
                 tokio::spawn(self.clone().come_up(host.clone(), generation));
@@ -112,7 +115,8 @@ impl Hosts {
 
     /// The caller first names the host, on a line.
     async fn converse(self: Arc<Self>, stream: UnixStream) -> Result<()> {
-        let (mut stream, mut name) = (BufReader::new(stream), String::new());
+        let mut stream = BufReader::new(stream);
+        let mut name = String::new();
         stream.read_line(&mut name).await?;
         let blank = || Arc::new(watch::Sender::new(world::blank_report(Key::generate().unwrap().public())));
         let host = self.hosts.lock().unwrap().entry(name).or_insert_with(blank).clone();
@@ -131,9 +135,11 @@ impl Hosts {
 /// They answer on that socket until the runtime is dropped.
 pub fn serve(cluster: &Cluster, socket: &Path) -> Runtime {
     allow_many_files();
-    let (runtime, secrets, server) = (Runtime::new().unwrap(), cluster.secrets(), cluster.address("cp-1"));
-    let (trust, admin) =
-        (secrets.trust(Authority::Kubernetes), credential(&secrets, Authority::Kubernetes, Some("system:masters")));
+    let runtime = Runtime::new().unwrap();
+    let secrets = cluster.secrets();
+    let server = cluster.address("cp-1");
+    let trust = secrets.trust(Authority::Kubernetes);
+    let admin = credential(&secrets, Authority::Kubernetes, Some("system:masters"));
     let connect = async || Client::open(TcpStream::connect((server.as_str(), 6443)).await?, &trust, &admin).await;
     let api = eventually("the API", || runtime.block_on(connect()).map_err(|error| error.to_string()));
     let hosts = Arc::new(Hosts { secrets, api, hosts: Mutex::default(), roster: Mutex::default() });

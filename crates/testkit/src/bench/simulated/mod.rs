@@ -23,10 +23,8 @@ fn measure(bench: &mut Bench, size: usize) {
     let mut cluster =
         Cluster::new(&bench.program, json!({"controlPlane": control_plane, "network": {"podCIDR": "10.128.0.0/13"}}));
     cluster.apply();
-    let (socket, pool) = (
-        cluster.path("hosts.sock"),
-        |kubelet: Value| json!({"pools": [{"name": "w", "count": size, "kubelet": kubelet, "rollout": {"maxUnavailable": "10%"}}]}),
-    );
+    let socket = cluster.path("hosts.sock");
+    let pool = |kubelet: Value| json!({"pools": [{"name": "w", "count": size, "kubelet": kubelet, "rollout": {"maxUnavailable": "10%"}}]});
     let _hosts = hosts::serve(&cluster, &socket);
     for (work, edit) in WORK.into_iter().zip([pool(json!({})), pool(json!({})), pool(json!({"flags": {"v": 1}}))]) {
         let figures = cluster.with_edit(edit, |cluster| {

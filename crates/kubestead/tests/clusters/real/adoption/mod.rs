@@ -50,7 +50,8 @@ fn a_refusal_and_a_plan_change_nothing(site: &mut Site) {
 }
 
 pub fn one_address_gives_the_file(site: &mut Site) {
-    let (cluster, servers) = (&mut site.cluster, &site.kubeadm.servers);
+    let cluster = &mut site.cluster;
+    let servers = &site.kubeadm.servers;
     fs::remove_file(cluster.path("cluster.yaml")).unwrap();
     let words = format!(
         "adopt --from {} --name {} --user root --key-file {} --config-file ssh_config --source packages",

@@ -21,7 +21,8 @@ pub fn each_destroy_is_killed_after_one_write(project: &Project) {
 }
 
 pub fn replies_are_lost_and_refused_and_pages_hold_one_item(project: &Project) {
-    let (cloud, before) = (&project.cloud, project.cloud.snapshot());
+    let cloud = &project.cloud;
+    let before = project.cloud.snapshot();
     cloud.set_page_size(1);
     cloud.set_rate_refill(Duration::from_millis(2));
     cloud.set_rate_budget(0);

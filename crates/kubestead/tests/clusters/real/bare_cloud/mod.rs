@@ -17,12 +17,13 @@ const NO_LOGIN: &str = "there is no login after 1 s";
 pub fn project() -> Project {
     let pool = json!({"name": "w", "count": 2, "volume": {"size": 10}});
     let mut project = Project::new(crate::program(), Hetzner::start(), json!({"pools": [pool], "loadBalancer": {}}));
-    let (cloud, name) = (&project.cloud, &project.cluster.name);
+    let cloud = &project.cloud;
+    let name = &project.cluster.name;
     cloud.set_action_time(Duration::from_millis(10));
     let like = |node: &str| json!({"kubestead.dev/cluster-name": name, "kubestead.dev/node": format!("{name}-{node}")});
     let mut neighbours = like("w-1");
-    (neighbours["kubestead.dev/cluster-name"], neighbours["kubestead.dev/cluster"]) =
-        (format!("{name}2").into(), "07".repeat(16).into());
+    neighbours["kubestead.dev/cluster-name"] = format!("{name}2").into();
+    neighbours["kubestead.dev/cluster"] = "07".repeat(16).into();
     for (server, labels) in [("w-3", json!({})), ("w-10", like("w-2")), ("w-11", neighbours)] {
         cloud.call(
             "POST",

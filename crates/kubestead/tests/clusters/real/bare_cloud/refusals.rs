@@ -37,8 +37,8 @@ pub fn what_stands_in_the_way_is_said_before_anything_is_made(project: &mut Proj
 }
 
 pub fn nothing_goes_without_proof_and_consent(project: &mut Project) {
-    let (server, network) =
-        (project.server("w-1")["id"].clone(), project.server("w-1")["private_net"][0]["network"].clone());
+    let server = project.server("w-1")["id"].clone();
+    let network = project.server("w-1")["private_net"][0]["network"].clone();
     let guest = project.server("w-3")["id"].clone();
     let Project { cluster, cloud, .. } = project;
     cloud.clear_calls();

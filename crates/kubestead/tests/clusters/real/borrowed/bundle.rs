@@ -16,7 +16,9 @@ fn bundle(site: &Site) -> (std::path::PathBuf, String) {
 }
 
 pub fn it_is_packed_with_images(site: &mut Site) {
-    let ((bundle, pulled), gate, cluster) = (bundle(site), site.servers.address(GATE), &mut site.cluster);
+    let (bundle, pulled) = bundle(site);
+    let gate = site.servers.address(GATE);
+    let cluster = &mut site.cluster;
     let login = BASE64_STANDARD.encode(format!("puller:{PASSWORD}"));
     fs::write(cluster.path("auth.json"), json!({"auths": {format!("{gate}:5000"): {"auth": login}}}).to_string())
         .unwrap();
@@ -30,7 +32,9 @@ pub fn it_is_packed_with_images(site: &mut Site) {
 
 /// The same hosts and keys again, now from a machine that has no cache, and hosts that take only the gate's logins.
 pub fn a_bundle_installs_through_a_jump_host_as_a_sudo_user(site: &mut Site) {
-    let ((bundle, pulled), gate, cluster) = (bundle(site), site.servers.address(GATE), &mut site.cluster);
+    let (bundle, pulled) = bundle(site);
+    let gate = site.servers.address(GATE);
+    let cluster = &mut site.cluster;
     cluster.environment.insert("XDG_CACHE_HOME", cluster.path("cache"));
     let mut config = format!("Host gate\n HostName {gate}\n User root\n StrictHostKeyChecking accept-new\n");
     for host in HOSTS {
@@ -69,7 +73,8 @@ pub fn a_bundle_installs_through_a_jump_host_as_a_sudo_user(site: &mut Site) {
 
 /// Inside a test host, as a user who has sudo, and who needs none for kubectl.
 pub fn this_host_becomes_the_cluster(site: &Site) {
-    let (lab, share) = (&site.servers.lab, site.servers.lab.share());
+    let lab = &site.servers.lab;
+    let share = site.servers.lab.share();
     run(std::process::Command::new("cp").arg(&site.cluster.program).arg(workload::image()).arg(&share), &[]).ok();
     let spec = json!({"version": "1.34", "artifacts": {"source": "bundle", "path": "/share/site.bundle"}, "provider": {"host": {}}});
     lab.write(

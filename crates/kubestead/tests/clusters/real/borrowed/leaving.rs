@@ -6,7 +6,8 @@ use serde_json::json;
 use super::{HOSTS, Site};
 
 pub fn destroy_removes_only_what_is_ours(site: &Site) {
-    let (cluster, node) = (&site.cluster, site.cluster.node("w-1"));
+    let cluster = &site.cluster;
+    let node = site.cluster.node("w-1");
     // The kubelet mounts a local volume below its own folder, where a careless removal would empty it.
     site.on(1, "mkdir /srv/volume");
     let size = json!({"storage": "1Mi"});
@@ -25,7 +26,8 @@ pub fn destroy_removes_only_what_is_ours(site: &Site) {
     cluster.create(&[object("PersistentVolume", volume), object("PersistentVolumeClaim", claim), pod]);
     cluster.kubectl("wait --for=condition=Ready pod/writer --timeout=240s").ok();
     site.on(1, "until [ -s /srv/volume/sub/file ]; do sleep 0.1; done");
-    let (by_hand, snapshot) = ("/var/lib/kubelet/checkpoints/by hand", "/var/lib/etcd/snapshot.db");
+    let by_hand = "/var/lib/kubelet/checkpoints/by hand";
+    let snapshot = "/var/lib/etcd/snapshot.db";
     site.on(2, &format!("mkdir '{by_hand}'; mount -t tmpfs none '{by_hand}'; echo kept >'{by_hand}/file'"));
     site.on(0, &format!("echo kept >{snapshot}"));
 

@@ -7,7 +7,8 @@ use serde_json::json;
 use super::Site;
 
 pub fn a_host_leaves_for_a_second_cluster_and_a_dead_one_is_forgotten(site: &Site) {
-    let (mut blue, servers) = (site.servers.cluster(crate::program(), 1, 2), &site.servers);
+    let mut blue = site.servers.cluster(crate::program(), 1, 2);
+    let servers = &site.servers;
     blue.edit(json!({"network": {"nodeCIDR": "198.18.7.0/24"}}));
     blue.apply();
     let pool = |hosts: &[usize], level: u32| json!({"pools": [{"name": "w", "hosts": servers.entries(hosts.to_vec()), "kubelet": {"flags": {"v": level}}}]});

@@ -78,7 +78,8 @@ pub fn every_problem_is_reported_at_once_and_nothing_changes(site: &mut Site) {
 }
 
 pub fn a_host_that_cannot_be_used_is_named(site: &mut Site) {
-    let (node, address) = (site.cluster.node("w-2"), site.servers.address(2));
+    let node = site.cluster.node("w-2");
+    let address = site.servers.address(2);
     let with_host = |site: &mut Site, host: serde_json::Value, code, words: &[&str]| {
         let pools = json!({"pools": [{"name": "w", "hosts": [{"address": site.servers.address(1)}, host]}]});
         site.cluster.with_edit(pools, |cluster| cluster.run(&["apply", "--yes"]).fails(code, words));

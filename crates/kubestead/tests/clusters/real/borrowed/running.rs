@@ -88,7 +88,9 @@ pub fn a_second_apply_takes_one_connection_and_changes_nothing(site: &Site) {
     // The hourly backup is the agent's, and may fall due meanwhile.
     let list = "find /etc /var/lib/kubestead -xdev -name backups -prune -o ! -type d -printf '%p %i %C@\\n' | sort";
     let files = || HOSTS.map(|host| site.on(host, list));
-    let (pids, written, before) = (site.cluster.pids(), files(), logins());
+    let pids = site.cluster.pids();
+    let written = files();
+    let before = logins();
     assert_eq!(site.cluster.apply(), [""; 0]);
     assert_eq!(logins(), before.map(|count| count + 1));
     assert_eq!((site.cluster.pids(), files()), (pids, written));
@@ -96,7 +98,8 @@ pub fn a_second_apply_takes_one_connection_and_changes_nothing(site: &Site) {
 }
 
 pub fn the_users_text_stays_text(site: &mut Site) {
-    let (cluster, node) = (&site.cluster, site.cluster.node("w-1"));
+    let cluster = &site.cluster;
+    let node = site.cluster.node("w-1");
     let printed = cluster.run(&["exec", &node, "--", "printf", "|%s", ODD, "", "-x", "a\nb"]).ok();
     assert!(printed.ends_with(&format!("|{ODD}||-x|a\nb")), "{printed}");
     assert!(cluster.run(&["logs", &node, "agent"]).ok().contains("ran command 2"));
@@ -156,7 +159,8 @@ pub fn clients_get_the_users_certificates(site: &mut Site) {
     });
 
     // A renewed certificate, its key now in a file that sops has encrypted, is served with no restart.
-    let (cluster, pids) = (&site.cluster, site.cluster.pids());
+    let cluster = &site.cluster;
+    let pids = site.cluster.pids();
     let renew = r#"openssl req -x509 -days 90 -key wildcard.key -CA root.crt -CAkey root.key -subj /CN=renewed -addext basicConstraints=CA:false -addext 'subjectAltName=DNS:*.example.test' -out wildcard.crt
         SOPS_DISABLE_VERSION_CHECK=1 sops encrypt --in-place --age "$(grep -o 'age1[a-z0-9]*' secrets.sops.yaml | head -1)" wildcard.key"#;
     run(cluster.as_user("sh".as_ref()).args(["-ec", renew]), &[]).ok();
@@ -171,8 +175,8 @@ pub fn clients_get_the_users_certificates(site: &mut Site) {
 
 pub fn images_come_from_a_mirror_through_the_proxy(site: &Site) {
     let mut pod = workload::pod("pulled", Some(&site.cluster.node("w-2")), "exec busybox sleep 1d");
-    (pod["spec"]["containers"][0]["image"], pod["spec"]["containers"][0]["imagePullPolicy"]) =
-        ("images.test/web:1".into(), "Always".into());
+    pod["spec"]["containers"][0]["image"] = "images.test/web:1".into();
+    pod["spec"]["containers"][0]["imagePullPolicy"] = "Always".into();
     site.cluster.create(&[pod]);
     site.cluster.kubectl("wait --for=condition=Ready pod/pulled --timeout=240s").ok();
     let exempt = site.on(2, "grep ^NO_PROXY /etc/kubestead/proxy.env");
@@ -198,7 +202,8 @@ pub fn a_changed_host_key_stops_the_run(site: &Site) {
 }
 
 pub fn a_host_that_is_down_is_named_and_comes_back_prepared(site: &Site) {
-    let (cluster, node) = (&site.cluster, site.cluster.node("w-2"));
+    let cluster = &site.cluster;
+    let node = site.cluster.node("w-2");
     site.servers.lab.cut_power(2);
     for command in ["apply", "destroy"] {
         cluster
@@ -235,7 +240,8 @@ pub fn doctor_finds_a_fault_and_leaks_no_secret(site: &Site) {
 
     let packed = shell(&format!("tar -xzOf {:?}", cluster.path("sick.tar.gz"))).ok() + &said.stderr;
     assert!(["leaked", "generation", "kubestead0", "cgroupControllers"].iter().all(|word| packed.contains(word)));
-    let (secrets, leaf) = (cluster.secrets(), site.on(0, "sed -n 2p /etc/kubernetes/pki/apiserver.key"));
+    let secrets = cluster.secrets();
+    let leaf = site.on(0, "sed -n 2p /etc/kubernetes/pki/apiserver.key");
     for secret in [
         PASSWORD,
         PROXY_PASSWORD,

@@ -76,10 +76,8 @@ fn open_gate(servers: &Servers, cluster: &Cluster) {
     lab.write(GATE, "/etc/tinyproxy/tinyproxy.conf", proxy);
     let script = "echo 127.0.0.1 registry.test >>/etc/hosts; rm /etc/ssh/sshd_config.d/test.conf; systemctl restart docker-registry tinyproxy ssh";
     lab.on(GATE, script).ok();
-    let (from, to) = (
-        format!("docker-archive:{}", workload::image().display()),
-        format!("docker://{}:5000/web:1", servers.address(GATE)),
-    );
+    let from = format!("docker-archive:{}", workload::image().display());
+    let to = format!("docker://{}:5000/web:1", servers.address(GATE));
     let login = format!("--dest-creds=puller:{PASSWORD}");
     eventually("the registry", || {
         run(cluster.as_user("skopeo".as_ref()).args(["copy", "--dest-tls-verify=false", &login, &from, &to]), &[])

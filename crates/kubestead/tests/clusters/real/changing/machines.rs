@@ -32,10 +32,8 @@ impl Busy {
 pub fn a_learner_whose_port_is_blocked_is_dropped(busy: &mut Busy) {
     let wall = "table ip wall { chain in { type filter hook input priority 0; tcp dport 2380 drop; }; }";
     let prepare = format!("[ \"$(cat /proc/sys/kernel/hostname)\" != {} ] || nft '{wall}'", busy.cluster.node("cp-4"));
-    let (pids, edit) = (
-        busy.cluster.pids(),
-        json!({"controlPlane": {"count": 5, "prepare": [prepare]}, "rollout": {"healthTimeout": "8s"}}),
-    );
+    let pids = busy.cluster.pids();
+    let edit = json!({"controlPlane": {"count": 5, "prepare": [prepare]}, "rollout": {"healthTimeout": "8s"}});
     busy.cluster.with_edit(edit, |cluster| cluster.run(&["apply", "--yes"]).fails(1, &["2380/tcp", "taken out again"]));
     assert_eq!((busy.members("cp-1").as_str(), busy.nodes("").as_str()), ("cp-1 cp-2 cp-3", "cp-1 cp-2 cp-3 w-1 w-2"));
     assert_eq!((busy.cluster.apply(), busy.cluster.pids()), (vec!["publish-objects cluster".into()], pids));

@@ -42,7 +42,8 @@ pub fn what_a_binary_lacks_is_refused_before_anything_stops(Busy { cluster, .. }
 }
 
 pub fn a_flag_and_its_file_restart_only_the_api_servers(busy: &mut Busy) {
-    let (cluster, policy) = (&mut busy.cluster, "/etc/kubestead/files/audit.yaml");
+    let cluster = &mut busy.cluster;
+    let policy = "/etc/kubestead/files/audit.yaml";
     let rules = json!([{"level": "Request", "resources": [{"resources": ["limitranges"]}], "verbs": ["list"]}]);
     std::fs::write(
         cluster.path("policy.yaml"),
@@ -53,7 +54,8 @@ pub fn a_flag_and_its_file_restart_only_the_api_servers(busy: &mut Busy) {
     cluster.edit(
         json!({"controlPlane": {"files": {"audit.yaml": {"from": "policy.yaml"}}}, "api": {"names": ["new.test"]}}),
     );
-    let (pids, shown) = (cluster.pids(), cluster.run(&["plan"]).ok());
+    let pids = cluster.pids();
+    let shown = cluster.run(&["plan"]).ok();
     for line in ["+ apiServer.flags.event-ttl: 2h  [restart]", "\"new.test\"]  [live]", "restarts kube-apiserver\n"] {
         assert_eq!(shown.matches(line).count(), 3, "{shown}");
     }
@@ -76,7 +78,8 @@ pub fn a_flag_and_its_file_restart_only_the_api_servers(busy: &mut Busy) {
 pub fn a_bad_value_is_undone_and_reaches_no_second_node(busy: &mut Busy) {
     let generations =
         |busy: &Busy| busy.cluster.nodes().iter().map(|node| node["generation"].clone()).collect::<Vec<_>>();
-    let (before, pids) = (generations(busy), busy.cluster.pids());
+    let before = generations(busy);
+    let pids = busy.cluster.pids();
     let edit = |mode: Value, timeout: Value| json!({"controlPlane": {"apiServer": {"flags": {"authorization-mode": mode}}}, "rollout": {"healthTimeout": timeout}});
     busy.cluster.edit(edit("Nonsense".into(), "12s".into()));
     busy.kill_at("cp-1", "kube-apiserver");
@@ -133,7 +136,8 @@ pub fn a_pools_kubelets_change_from_where_a_killed_run_was(busy: &mut Busy) {
 pub fn pods_outlast_a_new_runtime_and_a_new_cpu_policy_starts(busy: &mut Busy) {
     let containers = |busy: &Busy| busy.cluster.kubectl("get pods -o jsonpath={..containerID}").ok();
     busy.cluster.kubectl("rollout status deployment/three").ok();
-    let (before, pids) = (containers(busy), busy.cluster.pids());
+    let before = containers(busy);
+    let pids = busy.cluster.pids();
     let zone = "corp.test {\n    bind 127.0.0.1\n    template IN A {\n        answer \"corp.test 60 IN A 192.0.2.9\"\n    }\n}\n";
     let settings = json!({"containerd": {"config": {"debug": {"level": "warn"}}}, "coredns": {"config": {"serverBlocks": zone}}, "rollout": {"maxUnavailable": "100%"}});
     busy.cluster.edit(pool(settings));

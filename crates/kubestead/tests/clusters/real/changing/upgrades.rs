@@ -8,7 +8,8 @@ use crate::real::five_nodes::PLANES;
 pub fn three_minors_in_one_apply(busy: &mut Busy) {
     let cluster = &mut busy.cluster;
     cluster.kubectl("get --raw /apis/flowcontrol.apiserver.k8s.io/v1beta3/flowschemas").ok();
-    let (pids, cordoned) = (cluster.pids(), busy.cordoned());
+    let pids = cluster.pids();
+    let cordoned = busy.cordoned();
     busy.cluster.edit(json!({"version": "1.34.3"}));
     let removed = "flowschemas in flowcontrol.apiserver.k8s.io/v1beta3, which Kubernetes 1.32 removes";
     assert!(busy.cluster.run(&["plan"]).ok().contains(removed));

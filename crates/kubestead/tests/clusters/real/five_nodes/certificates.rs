@@ -55,8 +55,10 @@ pub fn a_kubelet_rotates_through_the_api(cluster: &Cluster) {
 
 pub fn a_bad_kubelet_certificate_is_not_reused(cluster: &Cluster) {
     let leaf = Leaf::KubeletClient;
-    let (own, others) = (read(cluster, "w-2", leaf), read(cluster, "w-1", leaf));
-    let (key, now) = (Key::generate().unwrap(), Timestamp::now());
+    let own = read(cluster, "w-2", leaf);
+    let others = read(cluster, "w-1", leaf);
+    let key = Key::generate().unwrap();
+    let now = Timestamp::now();
     let stranger = Signer::generate("kubernetes", now).unwrap();
     let profile = Certificate::parse(&own).unwrap().profile;
     let foreign = Signer::new(&stranger.cert, &stranger.key)
@@ -88,7 +90,8 @@ pub fn a_bad_kubelet_certificate_is_not_reused(cluster: &Cluster) {
 }
 
 pub fn a_kubelet_that_holds_an_expired_certificate_is_restarted(cluster: &Cluster) {
-    let (node, leaf) = (cluster.node("w-1"), Leaf::KubeletServer);
+    let node = cluster.node("w-1");
+    let leaf = Leaf::KubeletServer;
     // With no approver, it cannot help itself.
     cluster.kubectl("delete clusterrolebinding kubestead:agents").ok();
     cluster.run(&["pause", "--yes", &node]).ok();
@@ -127,7 +130,8 @@ pub fn a_control_plane_node_renews_without_the_api(cluster: &Cluster) {
     let end = cluster.metric("cp-3", r#"certificate_expiry_timestamp_seconds{certificate="apiserver"}"#);
     assert_eq!(end as i64, fresh[0].not_after.as_second());
 
-    let (listed, text) = (status["certificates"].as_array().unwrap(), cluster.run(&["status"]).ok());
+    let listed = status["certificates"].as_array().unwrap();
+    let text = cluster.run(&["status"]).ok();
     assert_eq!(listed.len(), 3 + 3 * 14 + 2 * 4);
     assert!(
         listed

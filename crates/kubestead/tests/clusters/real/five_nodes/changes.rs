@@ -22,7 +22,8 @@ pub fn writes(cluster: &Cluster) -> Vec<String> {
 }
 
 pub fn a_second_apply_changes_nothing(cluster: &Cluster) {
-    let (files, pids) = (writes(cluster), cluster.pids());
+    let files = writes(cluster);
+    let pids = cluster.pids();
     cluster.run(&["plan", "--check"]).ok();
     // With nothing to change, there is nothing to agree to either.
     assert_eq!(cluster.run(&["apply", "-o", "json"]).json(), json!({"steps": []}));
@@ -90,7 +91,8 @@ pub fn one_run_writes_at_a_time(cluster: &mut Cluster) {
 }
 
 pub fn a_bad_generation_is_rolled_back_by_the_node(cluster: &Cluster) {
-    let (mut agent, pids) = (Agent::of(cluster, "w-1"), cluster.pids());
+    let mut agent = Agent::of(cluster, "w-1");
+    let pids = cluster.pids();
     let running = agent.report().generation.unwrap();
     let mut spec = running.spec.clone();
     spec.components.kube_proxy.as_mut().unwrap().flags.insert("no-such-flag".into(), "it's 100% \"$BAD\"".into());
@@ -126,7 +128,8 @@ pub fn a_new_node_changes_no_other(cluster: &mut Cluster) {
 }
 
 pub fn a_new_build_replaces_the_agents_and_nothing_else(cluster: &mut Cluster) {
-    let (pids, next) = (cluster.pids(), cluster.path("next"));
+    let pids = cluster.pids();
+    let next = cluster.path("next");
     run(cluster.as_user("sh".as_ref()).args(["-ec", r#"cp "$0" next; echo >>next"#]).arg(&cluster.program), &[]).ok();
     cluster.program = next;
     let shown = cluster.run(&["plan"]).ok();

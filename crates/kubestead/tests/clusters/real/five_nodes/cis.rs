@@ -77,7 +77,8 @@ fn are_strong<'a>(ciphers: impl Iterator<Item = &'a str>) -> bool {
 }
 
 fn verdicts(cluster: &Cluster) -> BTreeMap<String, bool> {
-    let (mut verdicts, passes) = (BTreeMap::new(), |script: &str| cluster.on("cp-1", script).code == Some(0));
+    let mut verdicts = BTreeMap::new();
+    let passes = |script: &str| cluster.on("cp-1", script).code == Some(0);
     let stat = |files: &str| -> Vec<(u32, String)> {
         let line = |line: &str| {
             line.split_once(' ').map(|(mode, owner)| (u32::from_str_radix(mode, 8).unwrap(), owner.into()))
@@ -100,9 +101,9 @@ fn verdicts(cluster: &Cluster) -> BTreeMap<String, bool> {
             verdicts.insert(words.next().unwrap().to_owned(), words.all(|rule| holds(&flags, rule)));
         }
     }
-    let (api, etcd, pki) = (flags(cluster, "kube-apiserver"), flags(cluster, "etcd"), |end: &str| {
-        format!("$(find /etc/kubernetes/pki -name '*{end}')")
-    });
+    let api = flags(cluster, "kube-apiserver");
+    let etcd = flags(cluster, "etcd");
+    let pki = |end: &str| format!("$(find /etc/kubernetes/pki -name '*{end}')");
     let has_no_admin = passes("! ls /etc/kubernetes/*admin.conf");
     let kubelet = &cluster.kubectl(&format!("get --raw /api/v1/nodes/{}/proxy/configz", cluster.node("cp-1"))).json()["kubeletconfig"];
     let others = [

@@ -32,7 +32,8 @@ pub fn what_is_damaged_is_put_right_and_nothing_else_restarts(cluster: &Cluster)
     let state = "cd /etc; for file in kubestead/kubelet.json kubestead/Corefile kubernetes/kubelet.conf kubernetes/pki/ca.crt \
         kubernetes/pki/coredns.key /var/lib/kubestead/bin/runc /var/lib/kubestead/bin/ptp /var/lib/kubestead/bin/kubelet \
         systemd/system/multi-user.target.wants/kubestead-kubelet.service; do sha256sum <$file; stat -Lc '%a %U' $file; done";
-    let (before, pids) = (cluster.on("w-2", state).ok(), cluster.pids());
+    let before = cluster.on("w-2", state).ok();
+    let pids = cluster.pids();
     let damage = r#"cd /etc; rm kubestead/kubelet.json; echo '# mine' >>kubestead/Corefile; chown nobody kubernetes/kubelet.conf
         rm kubernetes/pki/ca.crt; mkdir kubernetes/pki/ca.crt; chmod 644 kubernetes/pki/coredns.key
         systemctl disable kubestead-kubelet; cd /var/lib/kubestead/bin; rm ptp "$(readlink kubelet)"
@@ -95,7 +96,8 @@ pub fn a_unit_that_is_stopped_or_masked_comes_back(cluster: &Cluster) {
 }
 
 pub fn lost_routes_and_tables_come_back(cluster: &Cluster) {
-    let (pids, web) = (cluster.pids(), cluster.kubectl("get pod web -o jsonpath={.status.podIP}").ok());
+    let pids = cluster.pids();
+    let web = cluster.kubectl("get pod web -o jsonpath={.status.podIP}").ok();
     let routes = cluster.on("w-1", "ip route").ok();
     cluster
         .on(
@@ -117,7 +119,9 @@ pub fn lost_routes_and_tables_come_back(cluster: &Cluster) {
 
 /// Asking for a report starts a pass, which saves waiting for one each time.
 pub fn every_managed_file_can_be_emptied(cluster: &Cluster) {
-    let (pids, mut agent, files) = (cluster.pids(), Agent::of(cluster, "cp-2"), cluster.on("cp-2", MANAGED).ok());
+    let pids = cluster.pids();
+    let mut agent = Agent::of(cluster, "cp-2");
+    let files = cluster.on("cp-2", MANAGED).ok();
     assert!(files.lines().count() > 60, "{files}");
     for file in files.lines() {
         // The kubelet's get a new name.
@@ -149,7 +153,8 @@ pub fn files_that_a_power_cut_has_emptied_are_rebuilt(cluster: &Cluster) {
 }
 
 pub fn a_pause_leaves_the_node_to_the_operator(cluster: &mut Cluster) {
-    let (node, pids) = (cluster.node("w-1"), cluster.pids());
+    let node = cluster.node("w-1");
+    let pids = cluster.pids();
     cluster.run(&["pause", &node]).fails(2, &["--yes"]);
     cluster.run(&["pause", "--yes", &node]).ok();
     let by_hand = "echo '# mine' >>/etc/kubestead/Corefile; systemctl restart kubestead-coredns; systemctl stop kubestead-kube-proxy; \
@@ -175,7 +180,9 @@ pub fn a_pause_leaves_the_node_to_the_operator(cluster: &mut Cluster) {
 
 /// The nodes' disk is this machine's, so small ones are mounted where the writes go.
 pub fn a_full_disk_tears_nothing(cluster: &mut Cluster) {
-    let (pids, node, folders) = (cluster.pids(), cluster.node("w-1"), "/etc/kubestead /var/lib/kubestead/generations");
+    let pids = cluster.pids();
+    let node = cluster.node("w-1");
+    let folders = "/etc/kubestead /var/lib/kubestead/generations";
     cluster.run(&["pause", "--yes", &node]).ok();
     let fill = format!(
         "for folder in {folders}; do mkdir /run/small; mount -t tmpfs -o size=256k tmpfs /run/small; cp -a $folder/. /run/small
@@ -206,8 +213,8 @@ pub fn a_full_disk_tears_nothing(cluster: &mut Cluster) {
 }
 
 pub fn node_objects_follow_the_file_between_runs(cluster: &mut Cluster) {
-    let (labels, taints) =
-        (json!({"node-role.kubernetes.io/web": ""}), json!([{"key": "ours", "effect": "PreferNoSchedule"}]));
+    let labels = json!({"node-role.kubernetes.io/web": ""});
+    let taints = json!([{"key": "ours", "effect": "PreferNoSchedule"}]);
     let (node, role) = (cluster.node("w-1"), "node-role.kubernetes.io/web");
     cluster.with_edit(json!({"pools": [{"name": "w", "count": 2, "labels": labels, "taints": taints}]}), |cluster| {
         cluster.kubectl(&format!("taint node {node} theirs:PreferNoSchedule")).ok();

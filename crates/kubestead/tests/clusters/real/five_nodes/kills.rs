@@ -29,7 +29,8 @@ pub fn kill_everything(cluster: &Cluster, rounds: std::ops::Range<u32>) {
 }
 
 pub fn components_that_are_killed_at_random_converge(cluster: &Cluster) {
-    let (pods, pids) = (restarts_of_pods(cluster), cluster.pids());
+    let pods = restarts_of_pods(cluster);
+    let pids = cluster.pids();
     kill_everything(cluster, 0..2);
     assert_eq!(cluster.restarted_since(&pids).len(), pids.len());
     kill_everything(cluster, 2..3);

@@ -62,8 +62,11 @@ impl<'a> Stolen<'a> {
 
 pub fn a_worker_gets_no_certificate_but_its_own(cluster: &Cluster) {
     let stolen = Stolen::from(cluster, "w-2");
-    let (own, other) = ((stolen.user.as_str(), "system:nodes"), format!("system:node:{}", cluster.node("w-1")));
-    let (name, address, theirs) = (cluster.node("w-2"), cluster.address("w-2"), cluster.address("cp-1"));
+    let own = (stolen.user.as_str(), "system:nodes");
+    let other = format!("system:node:{}", cluster.node("w-1"));
+    let name = cluster.node("w-2");
+    let address = cluster.address("w-2");
+    let theirs = cluster.address("cp-1");
     stolen.ask("a-other-signer", "example.com/theirs", own, &[], "client auth");
     stolen.ask("a-any-client", "kubernetes.io/kube-apiserver-client", own, &[], "client auth");
     // Since 1.32, admission refuses a request in another node's name before the approver could.
@@ -118,7 +121,8 @@ pub fn a_worker_gets_no_certificate_but_its_own(cluster: &Cluster) {
 }
 
 pub fn a_revoked_node_loses_its_rights_and_stays_out(cluster: &mut Cluster) {
-    let (node, stolen) = (cluster.node("gpu-1"), Stolen::from(cluster, "gpu-1"));
+    let node = cluster.node("gpu-1");
+    let stolen = Stolen::from(cluster, "gpu-1");
     cluster.run(&["revoke", "--yes", &cluster.node("cp-1")]).fails(2, &["only workers"]);
     cluster.kubectl(&format!("--kubeconfig=stolen annotate node {node} kubestead.dev/managed-")).ok();
     copy_credentials(cluster, "gpu-1", Leaf::KubeProxy, "proxy");

@@ -28,7 +28,8 @@ pub fn a_pod_gets_what_rbac_grants_and_no_more(cluster: &Cluster) {
     cluster.kubectl("create rolebinding reader --role=reader --serviceaccount=default:reader").ok();
     let mut pod = workload::pod("reader", Some(&cluster.node("w-2")), "exec busybox sleep 1d");
     pod["spec"]["serviceAccountName"] = "reader".into();
-    let (mut volumes, mut mounts) = (Vec::new(), Vec::new());
+    let mut volumes = Vec::new();
+    let mut mounts = Vec::new();
     // kubectl needs the node's loader.
     for (index, (from, to)) in
         [("/opt/kubectl", "/bin/kubectl"), ("/usr/lib", "/lib"), ("/usr/lib64", "/lib64")].iter().enumerate()
@@ -36,7 +37,8 @@ pub fn a_pod_gets_what_rbac_grants_and_no_more(cluster: &Cluster) {
         volumes.push(json!({"name": format!("v{index}"), "hostPath": {"path": from}}));
         mounts.push(json!({"name": format!("v{index}"), "mountPath": to}));
     }
-    (pod["spec"]["volumes"], pod["spec"]["containers"][0]["volumeMounts"]) = (volumes.into(), mounts.into());
+    pod["spec"]["volumes"] = volumes.into();
+    pod["spec"]["containers"][0]["volumeMounts"] = mounts.into();
     cluster.allow_privileged_pods("default");
     cluster.create(&[pod]);
     assert!(

@@ -32,8 +32,8 @@ pub fn names_services_and_ports_work_across_nodes(cluster: &Cluster) {
     );
 
     let service = cluster.kubectl("get service open -o json").json();
-    let (cluster_ip, node_port) =
-        (service["spec"]["clusterIP"].as_str().unwrap(), &service["spec"]["ports"][0]["nodePort"]);
+    let cluster_ip = service["spec"]["clusterIP"].as_str().unwrap();
+    let node_port = &service["spec"]["ports"][0]["nodePort"];
     let fetch = |pod: &str, target: &str| {
         let script = format!("busybox timeout 3 busybox wget -qO- http://{target}");
         assert_eq!(eventually(target, || cluster.in_pod(pod, &script).result()), "served\n");

@@ -28,7 +28,8 @@ pub fn a_worker_takes_another_type_and_a_larger_volume(project: &mut Project) {
     project.cluster.edit(pool(
         json!({"machineType": "cx33", "volume": {"size": 12, "format": "xfs"}, "rollout": {"maxUnavailable": 2}}),
     ));
-    let (said, before) = (project.cluster.run(&["plan"]).ok(), project.server("w-1"));
+    let said = project.cluster.run(&["plan"]).ok();
+    let before = project.server("w-1");
     assert!(
         ["machineType: cx23 -> cx33", "size: 10 GB -> 12 GB", "Monthly cost"].iter().all(|words| said.contains(words)),
         "{said}"
@@ -49,7 +50,8 @@ pub fn a_worker_takes_another_type_and_a_larger_volume(project: &mut Project) {
 }
 
 pub fn a_server_is_claimed_and_a_worker_leaves_its_volume(project: &mut Project) {
-    let (socket, gone) = (project.cluster.path("agent"), public(&project.server("w-2")));
+    let socket = project.cluster.path("agent");
+    let gone = public(&project.server("w-2"));
     let _agent = Background::start(project.cluster.as_user("ssh-agent".as_ref()).args(["-D", "-a", "agent"]));
     project.cluster.environment.insert("SSH_AUTH_SOCK", socket);
     eventually("ssh-agent", || run(project.cluster.as_user("ssh-add".as_ref()).arg("ops"), &[]).result());

@@ -28,10 +28,8 @@ pub fn it_comes_up_though_runs_are_killed_and_replies_lost(project: &Project) {
     assert!(project.names("servers").iter().eq(["cp-1", "cp-2", "cp-3", "w-1", "w-2"]));
     project.cluster.load_image();
     project.cluster.serve("w-1", "w-2");
-    let (server, node) = (
-        project.server("w-1"),
-        project.cluster.kubectl(&format!("get node {} -o json", project.cluster.node("w-1"))).json(),
-    );
+    let server = project.server("w-1");
+    let node = project.cluster.kubectl(&format!("get node {} -o json", project.cluster.node("w-1"))).json();
     assert_eq!(
         [&node["spec"]["providerID"], &node["status"]["addresses"][0]["address"]],
         [&json!(format!("hcloud://{}", server["id"])), &server["private_net"][0]["ip"]]
@@ -56,7 +54,9 @@ pub fn it_comes_up_though_runs_are_killed_and_replies_lost(project: &Project) {
 }
 
 pub fn the_balancer_forwards_and_the_firewall_filters(project: &Project) {
-    let (cluster, front, worker) = (&project.cluster, balancer(project), public(&project.server("w-2")));
+    let cluster = &project.cluster;
+    let front = balancer(project);
+    let worker = public(&project.server("w-2"));
     cluster.run(&["kubeconfig", "--to", "user-kubeconfig"]).ok();
     let kubectl = |words: &[&str]| {
         run(
@@ -85,7 +85,8 @@ pub fn the_balancer_forwards_and_the_firewall_filters(project: &Project) {
 }
 
 pub fn the_first_host_key_is_worth_nothing_afterwards(project: &Project) {
-    let (cluster, server) = (&project.cluster, project.server("w-2"));
+    let cluster = &project.cluster;
+    let server = project.server("w-2");
     let data = project.cloud.user_data(&cluster.node("w-2"));
     assert_eq!(data.matches("BEGIN").count(), 1, "{data}");
     let labels = server["labels"].as_object().unwrap();
@@ -139,7 +140,8 @@ pub fn a_second_apply_only_reads(project: &Project) {
 }
 
 pub fn real_ansible_reads_the_inventory(project: &Project) {
-    let (cluster, server) = (&project.cluster, project.server("w-1"));
+    let cluster = &project.cluster;
+    let server = project.server("w-1");
     cluster.write("inventory.yaml", cluster.run(&["export", "inventory"]).ok());
     let mut ansible = cluster.as_user("ansible-inventory".as_ref());
     let read = run(

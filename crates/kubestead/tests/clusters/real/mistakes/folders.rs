@@ -25,7 +25,8 @@ fn git(scene: &Scene, script: &str) {
 
 /// Every command that changes something, but for `restore`.
 fn commands(scene: &Scene) -> [String; 7] {
-    let (control_plane_node, worker) = (scene.cluster.node("cp-1"), scene.cluster.node("w-1"));
+    let control_plane_node = scene.cluster.node("cp-1");
+    let worker = scene.cluster.node("w-1");
     [
         "apply".into(),
         "destroy".into(),
@@ -139,7 +140,8 @@ pub fn a_suspended_run_does_nothing_more(scene: &mut Scene) {
 }
 
 pub fn destroy_clears_the_record(scene: &mut Scene) {
-    let (lock, colleague) = (scene.cluster.path("cluster.lock"), scene.copy("colleague"));
+    let lock = scene.cluster.path("cluster.lock");
+    let colleague = scene.copy("colleague");
     assert!(fs::read_to_string(&lock).unwrap().contains("founded:"));
     scene.yes("destroy").ok();
     assert!(!fs::read_to_string(&lock).unwrap().contains("founded:"));

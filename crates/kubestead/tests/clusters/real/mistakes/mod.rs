@@ -28,7 +28,8 @@ impl Scene {
             servers,
             control_plane_nodes,
         };
-        let (size, node) = (json!({"storage": "1Mi"}), scene.cluster.node("db-1"));
+        let size = json!({"storage": "1Mi"});
+        let node = scene.cluster.node("db-1");
         let claim = json!({
             "apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": "{{ .Release.Name }}-data"},
             "spec": {"accessModes": ["ReadWriteOnce"], "resources": {"requests": size}},

@@ -78,7 +78,8 @@ fn the_file_is_the_resource_and_both_drivers_agree(cluster: &Cluster) {
     assert_eq!(rows[1], [&cluster.name, "True", "Converged", "1.33.4", "4/4", "0", &cluster.node("cp-1")]);
     assert!(cluster.kubectl("explain clusters.spec.pools.labels").ok().contains("Labels for each Node"));
 
-    let (before, pids) = (resource(cluster).json()["metadata"]["resourceVersion"].clone(), cluster.pids());
+    let before = resource(cluster).json()["metadata"]["resourceVersion"].clone();
+    let pids = cluster.pids();
     assert_eq!(cluster.apply(), [""; 0]);
     assert_eq!((&resource(cluster).json()["metadata"]["resourceVersion"], cluster.pids()), (&before, pids));
 

@@ -39,10 +39,8 @@ impl Hosts {
 
     /// `supply` gives the file its binaries.
     pub fn with(control_plane_nodes: usize, workers: usize, supply: impl FnOnce(&mut Self)) -> Self {
-        let (lab, cluster) = (
-            Lab::up(control_plane_nodes + workers, &[]),
-            crate::cluster(json!({"provider": {"local": null, "pull": {}}})),
-        );
+        let lab = Lab::up(control_plane_nodes + workers, &[]);
+        let cluster = crate::cluster(json!({"provider": {"local": null, "pull": {}}}));
         let mut hosts = Self { cluster, lab, control_plane_nodes };
         Programs::of("1.34.3").link("kubectl", &hosts.lab.share());
         supply(&mut hosts);
@@ -66,7 +64,8 @@ impl Hosts {
 
     /// The binaries get Nix's marks, so that the hosts link them and need no copies.
     pub fn name_release(&mut self, version: &str) {
-        let (folder, links) = (self.lab.share().join(version), self.lab.share().join("links"));
+        let folder = self.lab.share().join(version);
+        let links = self.lab.share().join("links");
         let place =
             |package: &std::path::Path| format!("/share/{version}/{}/bin", package.file_name().unwrap().display());
         let packages = Programs::of(version).lay_out(&links, place);
@@ -80,7 +79,8 @@ impl Hosts {
     fn set_up(&self, host: usize) {
         let manual = include_str!("../../../../../../docs/pull.md");
         let unit = manual.split_once("```ini\n").unwrap().1.split_once("```").unwrap().0;
-        let (unit, secrets) = (unit.replace("/usr/local/bin", "/share"), "--secrets /etc/keys/secrets.sops.yaml");
+        let unit = unit.replace("/usr/local/bin", "/share");
+        let secrets = "--secrets /etc/keys/secrets.sops.yaml";
         if host < self.control_plane_nodes {
             for name in ["secrets.sops.yaml", "age.key"] {
                 self.lab.write(host, &format!("/etc/keys/{name}"), fs::read(self.cluster.path(name)).unwrap());

@@ -53,7 +53,8 @@ fn a_run_with_nothing_to_do_changes_nothing(hosts: &Hosts) {
     restart();
     let versions =
         || hosts.kubectl("get configmaps,secrets,clusterrolebindings -A -o jsonpath={..resourceVersion}").ok();
-    let (pids, before) = (hosts.cluster.pids(), versions());
+    let pids = hosts.cluster.pids();
+    let before = versions();
     hosts.lab.on(0, "touch /run/mark").ok();
     restart();
     // That one only tells the other hosts what this one waits for.

@@ -15,7 +15,8 @@ pub fn list(cluster: &Cluster) -> Vec<Value> {
 
 /// On a worker, since the nodes reach nothing but each other. Returns the file's `backup.s3`.
 pub fn serve_a_bucket(cluster: &Cluster, node: &str) -> Value {
-    let (address, program) = (cluster.address(node), kubestead_sys::process::find("weed").unwrap());
+    let address = cluster.address(node);
+    let program = kubestead_sys::process::find("weed").unwrap();
     fs::copy(program, Path::new("/var/lib/kubestead-local").join(&cluster.name).join("seed/weed")).unwrap();
     let server =
         s3::server("/var/lib/kubestead/seed/weed", &address, &[8333, 8334, 8335, 8336, 8337, 8338, 8339, 8340]);
@@ -31,7 +32,8 @@ pub fn serve_a_bucket(cluster: &Cluster, node: &str) -> Value {
 
 pub fn a_backup_is_taken_listed_and_proven(busy: &mut Busy) {
     let cluster = &mut busy.cluster;
-    let (pids, bucket) = (cluster.pids(), serve_a_bucket(cluster, "w-1"));
+    let pids = cluster.pids();
+    let bucket = serve_a_bucket(cluster, "w-1");
     cluster.edit(json!({"backup": {"s3": bucket}}));
     assert!(!cluster.run(&["plan"]).ok().contains(s3::LOGIN[1]));
     cluster.with_edit(json!({"backup": {"s3": {"bucket": "bakcups"}}}), |cluster| {

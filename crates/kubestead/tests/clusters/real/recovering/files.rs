@@ -45,10 +45,12 @@ pub fn users_get_kubeconfigs_and_the_administrators_is_revoked(Busy { cluster, .
 }
 
 pub fn recipients_come_and_go_and_a_lost_file_comes_back(Busy { cluster, .. }: &mut Busy) {
-    let (key, mut keyring) = (Keyring::generate(), Keyring::default());
+    let key = Keyring::generate();
+    let mut keyring = Keyring::default();
     keyring.add(key.expose().as_bytes()).unwrap();
     fs::write(cluster.path("bo.key"), key.expose()).unwrap();
-    let (own, other) = (cluster.run(&["secrets", "recipients"]).ok(), keyring.recipient().unwrap());
+    let own = cluster.run(&["secrets", "recipients"]).ok();
+    let other = keyring.recipient().unwrap();
     cluster.run(&["secrets", "add-recipient", "--yes", &other]).ok();
     sops(cluster, "bo.key", "secrets.sops.yaml").ok();
     cluster.run(&["secrets", "remove-recipient", "--yes", &own]).fails(2, &["none of your age keys"]);

@@ -41,8 +41,10 @@ pub fn every_key_is_replaced_by_runs_that_are_killed(busy: &mut Busy) {
     let cluster = &busy.cluster;
     let identities = || NODES.map(|node| Agent::of(cluster, node).report().identity);
     let leaf_keys = || [Leaf::EtcdPeer, Leaf::ApiServer, Leaf::KubeProxy].map(|leaf| cluster.leaf("cp-2", leaf).key);
-    let (old, stale, old_identities, old_keys) =
-        (cluster.secrets(), fs::read(cluster.path("secrets.sops.yaml")).unwrap(), identities(), leaf_keys());
+    let old = cluster.secrets();
+    let stale = fs::read(cluster.path("secrets.sops.yaml")).unwrap();
+    let old_identities = identities();
+    let old_keys = leaf_keys();
     let tokens = [legacy_token(cluster), pod_file(cluster, "token"), cluster.kubectl("create token default").ok()];
     assert_eq!(
         (opens(cluster, &old), tokens.each_ref().map(|token| status_for_token(cluster, token))),

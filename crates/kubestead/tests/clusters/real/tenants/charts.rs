@@ -156,8 +156,8 @@ pub fn charts_come_from_a_repository_and_a_registry(cluster: &mut Cluster) {
 pub fn a_killed_run_and_a_foreign_release_lose_nothing(cluster: &mut Cluster) {
     cluster.helm("install theirs charts/site -n site --set colour=theirs").ok();
     let mut hook = workload::pod("hook", None, "exec busybox sleep 1d");
-    (hook["metadata"]["annotations"], hook["spec"]["restartPolicy"]) =
-        (json!({"helm.sh/hook": "post-install"}), "Never".into());
+    hook["metadata"]["annotations"] = json!({"helm.sh/hook": "post-install"});
+    hook["spec"]["restartPolicy"] = "Never".into();
     cluster.edit(json!({"addons": [site(json!({"hook": hook}))]}));
     let run = cluster.start(&["apply", "--yes"]);
     eventually("the hook", || cluster.kubectl("get -n site pod hook").result());

@@ -55,7 +55,9 @@ fn switch_under_load(cluster: &mut Cluster, stranger: &Stranger, encryption: &st
     let mut stream = stranger.within(|| TcpStream::connect(door).unwrap());
     stream.set_read_timeout(Some(WAIT_TIMEOUT)).unwrap();
     let lost = |cluster: &Cluster| cluster.kubectl("logs reader").ok().matches("lost").count();
-    let (is_done, pids, lost_before) = (AtomicBool::new(false), cluster.pids(), lost(cluster));
+    let is_done = AtomicBool::new(false);
+    let pids = cluster.pids();
+    let lost_before = lost(cluster);
     cluster.edit(json!({"network": {"encryption": encryption}}));
     let applied = std::thread::scope(|scope| {
         scope.spawn(|| {
@@ -79,9 +81,10 @@ fn switch_under_load(cluster: &mut Cluster, stranger: &Stranger, encryption: &st
 
 /// Returns whether `w-1` takes a VXLAN packet that only claims to come from `w-2`.
 fn takes_forged_vxlan(cluster: &Cluster, stranger: &Stranger) -> bool {
-    let (node, peer) = (cluster.address("w-1"), cluster.address("w-2"));
-    let (web, hardware) =
-        (address(cluster, "default", "web"), cluster.on("w-1", "cat /sys/class/net/kubestead0/address").ok());
+    let node = cluster.address("w-1");
+    let peer = cluster.address("w-2");
+    let web = address(cluster, "default", "web");
+    let hardware = cluster.on("w-1", "cat /sys/class/net/kubestead0/address").ok();
     let unheard = || cluster.in_pod("web", "busybox awk '/^Udp: [0-9]/ {print $3}' /proc/net/snmp").ok();
     let before = unheard();
     let overlay = format!(
@@ -139,7 +142,8 @@ pub fn the_whole_matrix_holds_with_it(cluster: &Cluster) {
 
 pub fn the_page_stays_hidden_through_a_reboot_and_new_keys(cluster: &Cluster) {
     let keys = || NODES.map(|node| cluster.on(node, "wg show kubestead-wg public-key").ok());
-    let (mut capture, before) = (cluster.stranger().capture(), keys());
+    let mut capture = cluster.stranger().capture();
+    let before = keys();
     cluster.run(&["rotate", "all", "--yes"]).ok();
     assert!(keys().iter().all(|key| !before.contains(key)));
     assert_is_hidden(cluster, &mut capture);

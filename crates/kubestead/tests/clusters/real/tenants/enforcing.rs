@@ -11,7 +11,9 @@ fn policy(namespace: &str, name: &str, spec: Value) -> Value {
 }
 
 pub fn a_new_pod_is_under_its_policy_from_its_first_packet(cluster: &Cluster) {
-    let (node, near, far) = (cluster.node("w-1"), address(cluster, "green", "a"), address(cluster, "green", "b"));
+    let node = cluster.node("w-1");
+    let near = address(cluster, "green", "a");
+    let far = address(cluster, "green", "b");
     let own = cluster.address("w-1");
     let targets = [
         format!("+TCP/{near}/80"),
@@ -21,7 +23,8 @@ pub fn a_new_pod_is_under_its_policy_from_its_first_packet(cluster: &Cluster) {
         format!("+TCP/{own}/53"),
         format!("TCP/{own}/6448"),
     ];
-    let (mut objects, names) = (Vec::new(), ["first", "second", "third"]);
+    let mut objects = Vec::new();
+    let names = ["first", "second", "third"];
     // Each policy is written only a moment before its pod.
     for name in names {
         let mut pod = probe_pod("default", name, &node, &[]);
@@ -52,7 +55,8 @@ pub fn a_pod_cannot_pass_for_another(cluster: &Cluster) {
     forger["spec"]["containers"][0]["securityContext"] = json!({"capabilities": {"add": ["NET_ADMIN", "NET_RAW"]}});
     cluster.create(&[forger]);
     cluster.kubectl("wait --for=condition=Ready pod/forger --timeout=240s").ok();
-    let (victim, target) = (address(cluster, "green", "a"), address(cluster, "default", "web"));
+    let victim = address(cluster, "green", "a");
+    let target = address(cluster, "default", "web");
     let echoes =
         || cluster.in_pod("web", "busybox awk '/^Icmp: [0-9]/ {print $2}' /proc/net/snmp").ok().parse::<u32>().unwrap();
     let before = echoes();
@@ -79,7 +83,8 @@ pub fn rules_hold_without_the_agent_and_the_api(cluster: &Cluster) {
     policies::assert_matrix(cluster, false);
     let target =
         |port| Target { protocol: Protocol::Tcp, address: address(cluster, "green", "a").parse().unwrap(), port };
-    let (open, closed) = (target(80), target(81));
+    let open = target(80);
+    let closed = target(81);
     // From a pod on the other worker, and with no API between the test and that pod.
     let script = format!(
         "for pid in $(pgrep -f '^probe serve'); do nsenter -t $pid -n /proc/$pid/exe try +{open} {closed}; break; done"

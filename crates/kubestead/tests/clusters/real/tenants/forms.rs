@@ -79,8 +79,8 @@ pub fn namespaces_are_isolated_joined_and_global(cluster: &Cluster) {
     policies::assert_matrix(cluster, true);
     // Nor does a port on another node lead into another namespace, though that node no longer sees who has sent.
     cluster.kubectl("expose pod web --name=published --port=80 --type=NodePort").ok();
-    let (node, port) =
-        (cluster.address("w-2"), cluster.kubectl("get service published -o jsonpath={.spec.ports[0].nodePort}").ok());
+    let node = cluster.address("w-2");
+    let port = cluster.kubectl("get service published -o jsonpath={.spec.ports[0].nodePort}").ok();
     cluster.await_on("cp-1", &format!("curl -fsS -m 3 {node}:{port}"));
     let api = format!("TCP/{}/6443", cluster.address("cp-1"));
     assert_eq!(

@@ -14,8 +14,8 @@ fn settings(name: &str, colour: &str) -> String {
 }
 
 pub fn definition(kind: &str) -> String {
-    let (plural, schema) =
-        (kind.to_lowercase() + "s", json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true}));
+    let plural = kind.to_lowercase() + "s";
+    let schema = json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true});
     let versions = json!([{"name": "v1", "served": true, "storage": true, "schema": {"openAPIV3Schema": schema}}]);
     let spec = json!({"group": "example.test", "scope": "Namespaced", "names": {"kind": kind, "plural": plural}, "versions": versions});
     json!({"apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition", "metadata": {"name": format!("{plural}.example.test")}, "spec": spec}).to_string()
@@ -178,7 +178,8 @@ pub fn one_that_fails_holds_up_nothing_and_is_retried(cluster: &mut Cluster) {
     cluster.write("gadget.yaml", "apiVersion: example.test/v1\nkind: Gadget\nmetadata: {name: one}\n");
     ["after", "apart", "taken"].iter().for_each(|name| cluster.write(&format!("{name}.yaml"), settings(name, "red")));
     let entry = |name: &str| json!({"name": name, "manifests": [format!("{name}.yaml")], "timeout": "1s"});
-    let (mut after, mut taken) = (entry("after"), entry("taken"));
+    let mut after = entry("after");
+    let mut taken = entry("taken");
     after["dependsOn"] = json!(["gadget"]);
     cluster.edit(json!({"addons": [entry("gadget"), after, entry("apart"), taken]}));
     cluster.run(&["apply", "--yes"]).fails(

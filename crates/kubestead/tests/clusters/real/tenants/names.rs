@@ -26,7 +26,8 @@ fn assert_records(cluster: &Cluster, records: &[(&str, &str, &str)]) {
 
 pub fn the_records_are_the_specifications(cluster: &Cluster) {
     let mut web = workload::web_pod("web", Some(&cluster.node("w-1")));
-    (web["spec"]["hostname"], web["spec"]["subdomain"]) = ("first".into(), "headless".into());
+    web["spec"]["hostname"] = "first".into();
+    web["spec"]["subdomain"] = "headless".into();
     let service = |name: &str, spec: serde_json::Value| {
         let mut service = workload::service(name, "web", "ClusterIP");
         service["spec"]["ports"][0]["name"] = "http".into();
@@ -44,10 +45,8 @@ pub fn the_records_are_the_specifications(cluster: &Cluster) {
     let pair = |query: &str| {
         cluster.kubectl(query).ok().split_once(' ').map(|(one, other)| (one.to_owned(), other.to_owned())).unwrap()
     };
-    let ((pod, pod6), (own, own6)) = (
-        pair("get pod web -o jsonpath={.status.podIPs[*].ip}"),
-        pair("get service web -o jsonpath={.spec.clusterIPs[*]}"),
-    );
+    let (pod, pod6) = pair("get pod web -o jsonpath={.status.podIPs[*].ip}");
+    let (own, own6) = pair("get service web -o jsonpath={.spec.clusterIPs[*]}");
     assert!(pod6.starts_with("fd00:10:244:") && own6.starts_with("fd00:10:96:"), "{pod6} {own6}");
     let by_address = format!("{}.default.pod.cluster.local", pod.replace('.', "-"));
     assert_records(

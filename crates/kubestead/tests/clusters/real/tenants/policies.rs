@@ -34,7 +34,8 @@ pub fn the_matrix_is_the_evaluators(cluster: &Cluster) {
         let expected = stage.expect(&create(cluster, &case.policies), false);
         assert!(expected == stage.expect(&case.policies, false), "the API changed the meaning of `{}`", case.name);
         stage.await_matrix(case.name, &expected);
-        let (open, seconds) = (expected.iter().filter(|open| **open).count(), started.elapsed().as_secs_f64());
+        let open = expected.iter().filter(|open| **open).count();
+        let seconds = started.elapsed().as_secs_f64();
         eprintln!("   {}: {open} open and {} closed in {seconds:.1} s", case.name, expected.len() - open);
         // The rules of one case must not be able to pass another.
         assert_eq!(seen.insert(expected, case.name), None, "another case expects the same as `{}`", case.name);

@@ -59,7 +59,8 @@ fn targets(cluster: &Cluster, stranger: &Stranger) -> Vec<(String, SocketAddr)> 
 
 /// Returns whether a datagram that claims another pod's address gets to the pod `web`.
 fn forges_a_pod(cluster: &Cluster, stranger: &Stranger) -> bool {
-    let (victim, web) = (address(cluster, "green", "b"), address(cluster, "default", "web"));
+    let victim = address(cluster, "green", "b");
+    let web = address(cluster, "default", "web");
     let unheard = || cluster.in_pod("web", "busybox awk '/^Udp: [0-9]/ {print $3}' /proc/net/snmp").ok();
     let before = unheard();
     stranger.on(&format!("ip address add {victim}/32 dev lo")).ok();
