@@ -129,6 +129,10 @@ async fn real_etcd_takes_a_learner_promotes_it_hands_it_the_leadership_and_remov
     let too_early = first.client.promote(learner.id).await.unwrap_err().to_string();
     assert!(too_early.starts_with("etcdserver: can only promote a learner"), "{too_early}");
 
+    // The simulated etcd in `simcluster` has the rules that this test shows.
+    let another = first.client.add_learner(testbed.member("third").peer_url).await.unwrap_err().to_string();
+    assert!(another.contains("too many learner"), "{another}");
+
     let members = format!("--initial-cluster=first={},second={}", first.peer_url, second.peer_url);
     testbed.start(&mut second, &[&members, "--initial-cluster-state=existing"]);
     assert_eq!(eventually(async || second.client.status().await).await.member_id(), learner.id);

@@ -12,7 +12,7 @@ use kubestead_node::{Agent, Caller, simulation};
 use kubestead_pki::{Key, Signed};
 use kubestead_protocol::{BackupCall, Channel, Error, EtcdCall, Holder, Request, Response, RestoreCall};
 use kubestead_spec::roster::Founding;
-use kubestead_spec::{ClusterId, Locked, Name};
+use kubestead_spec::{ClusterId, Digest, Locked, Name};
 use tokio::io::{DuplexStream, duplex};
 
 use crate::api::SECRETS;
@@ -177,8 +177,11 @@ impl Session {
     fn record(&self, request: &Request, response: &Response) {
         let is_done = !matches!(response, Response::Refused(_) | Response::Held(_));
         if let Some(write) = describe_write(request).filter(|_| is_done) {
-            let generation = self.agent.generation().map_or(0, |generation| generation.number);
-            self.model.locked().journal.record_write(format!("{} at generation {generation}: {write}", self.node));
+            // The hash tells the writes of a run's phases apart. A generation's number would not do, since a repeated
+            // restore sends the same spec under a new one.
+            let spec = self.agent.generation().map(|generation| generation.spec.redacted());
+            let hash = Digest::of(&serde_json::to_vec(&spec).unwrap()).to_string();
+            self.model.locked().journal.record_write(format!("{} with spec {}: {write}", self.node, &hash[..8]));
         }
     }
 }

@@ -1,26 +1,22 @@
 //! What a test can do to a simulated cluster, and see of it, apart from running commands.
 
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use kubestead_protocol::Channel;
 use kubestead_spec::backup::MANUAL;
-use kubestead_spec::node::{Component, NodeSpec};
+use kubestead_spec::node::NodeSpec;
 use kubestead_spec::{Locked, Name, layout};
 use serde_json::{Value, json};
 use tempfile::TempDir;
-use tokio::time::sleep;
 
 use crate::api::{Key, NODES, SECRETS, Store, VOLUMES, workload};
+use crate::backups;
 use crate::journal::{Journal, Moment};
 use crate::machine::Machine;
 use crate::model::{Model, SharedModel};
 use crate::provider::SimProvider;
 use crate::wire::Gate;
-use crate::{Folder, backups};
 
-/// The workload has all its pods this long after they have found nodes.
-const SETTLING: Duration = Duration::from_secs(4);
 /// How many of the last moments a failed test prints.
 const MOMENTS_SHOWN: usize = 30;
 
@@ -62,18 +58,6 @@ impl SimCluster {
         let model = Model::start(folder.path().join("machines"), seed);
         let journal = model.locked().journal.clone();
         Self { model, journal, folder }
-    }
-
-    /// Creates a cluster with a workload and a Secret, and returns it with its user's folder. See [`Folder::edit`] for
-    /// `spec`.
-    pub async fn running(seed: u64, spec: &str) -> (Self, Folder) {
-        let cluster = Self::new(seed);
-        let folder = Folder::new(&cluster, spec);
-        folder.apply().await;
-        cluster.add_secret("canary");
-        cluster.set_min_available(workload::MIN_AVAILABLE);
-        sleep(SETTLING).await;
-        (cluster, folder)
     }
 
     pub(crate) fn path(&self) -> &Path {
@@ -163,6 +147,11 @@ impl SimCluster {
         });
     }
 
+    /// Lets these nodes be cordoned together, as nodes are that leave the cluster.
+    pub fn expect_removal(&self, nodes: &[&str]) {
+        self.model.locked().invariants.leaving.extend(nodes.iter().copied().map(name));
+    }
+
     /// Excuses the cluster from serving until [`Self::assert_converged`], as is needed to restore or destroy it.
     pub fn expect_outage(&self) {
         self.model.locked().invariants.is_outage_expected = true;
@@ -232,43 +221,5 @@ impl SimCluster {
         let Some(etcd) = model.live_etcd() else { return false };
         let is_node = |machine: &&Machine| etcd.store.get(&Key::new(NODES, "", machine.name.as_str())).is_some();
         model.machines.values().filter(is_node).any(|machine| machine.root.at("/canary").exists())
-    }
-
-    /// Asserts that `apply` from this folder has no steps and writes nothing, and that the cluster is whole.
-    pub async fn assert_converged(&self, folder: &Folder) {
-        self.model.locked().invariants.is_outage_expected = false;
-        let writes = self.writes();
-        let files = folder.files();
-        assert_eq!(folder.apply().await, []);
-        assert_eq!(self.writes(), writes, "a run with no steps has written to the cluster");
-        assert_eq!(folder.files(), files, "a run with no steps has written to its folder");
-
-        sleep(SETTLING).await;
-        assert_eq!(self.cordoned_nodes(), [""; 0]);
-        assert_whole(&self.model.locked());
-    }
-}
-
-/// Asserts that the machines, the Nodes and etcd's members agree, and that everything works.
-fn assert_whole(model: &Model) {
-    assert!(model.invariants.violations.is_empty(), "{:#?}", model.invariants.violations);
-    let etcd = model.live_etcd().expect("etcd has a quorum");
-    let mut machines = Vec::new();
-    let mut control_plane = Vec::new();
-    for (name, machine) in &model.machines {
-        let units = &machine.units;
-        assert!(machine.has_served && units.components().into_iter().all(|unit| units.works(unit)), "{name} is down");
-        machines.push(name.to_string());
-        if units.works(Component::Etcd) {
-            control_plane.push(name.to_string());
-        }
-    }
-    let nodes: Vec<String> = etcd.store.list(NODES).map(|node| Key::of(NODES, node).name).collect();
-    assert_eq!(nodes, machines);
-    let mut members: Vec<String> = etcd.members.iter().map(|member| member.name.clone()).collect();
-    members.sort();
-    assert_eq!(members, control_plane);
-    if workload::exists(&etcd.store) {
-        assert_eq!(workload::available_pods(&etcd.store).count(), workload::REPLICAS);
     }
 }

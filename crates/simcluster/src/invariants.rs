@@ -20,6 +20,8 @@ pub(crate) struct Invariants {
     pub violations: BTreeSet<String>,
     /// Whether the user has asked for something that takes the cluster down, such as a restore.
     pub is_outage_expected: bool,
+    /// The nodes that have left the cluster file. They are cordoned together, so that no evicted pod lands on one.
+    pub leaving: BTreeSet<Name>,
     has_had_api_server: bool,
     has_had_workload: bool,
 }
@@ -64,7 +66,8 @@ impl Invariants {
         let mut unavailable: BTreeMap<Option<Name>, Vec<&str>> = BTreeMap::new();
         for machine in machines.values().filter(|machine| machine.has_served) {
             let Some(node) = store.get(&Key::new(NODES, "", machine.name.as_str())) else { continue };
-            if node["spec"]["unschedulable"] == true || !machine.units.works(Component::Kubelet) {
+            let is_cordoned = node["spec"]["unschedulable"] == true && !self.leaving.contains(&machine.name);
+            if is_cordoned || !machine.units.works(Component::Kubelet) {
                 unavailable.entry(machine.pool.clone()).or_default().push(machine.name.as_str());
             }
         }

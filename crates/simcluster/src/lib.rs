@@ -13,6 +13,7 @@ mod agent;
 mod api;
 mod backups;
 mod cluster;
+mod converged;
 mod etcd;
 mod folder;
 mod invariants;
@@ -24,6 +25,7 @@ mod releases;
 mod seeds;
 mod wire;
 
+pub use api::fidelity::assert_api_is_like_the_model;
 pub use cluster::SimCluster;
 pub use folder::{Command, Folder};
 pub use journal::Moment;

@@ -79,6 +79,9 @@ impl World {
             self.update_dns(if let Records::Without(going) = records { going } else { &[] });
             return true;
         }
+        if self.observed.cloud_state.is_none() {
+            return false;
+        }
         let cluster = &self.desired.cluster;
         let (Target::Node(node) | Target::Volume(node) | Target::Cluster(node)) = step.target() else { return false };
         let node = node.clone();

@@ -1,6 +1,7 @@
 //! A model of the Kubernetes API, and of the kubelets and controllers that write to it.
 
 pub(crate) mod controllers;
+pub(crate) mod fidelity;
 mod requests;
 pub(crate) mod server;
 mod store;

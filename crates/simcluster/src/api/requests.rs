@@ -33,9 +33,11 @@ impl Request {
         self.query.split('&').find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))
     }
 
-    /// Returns the two sides of a selector. The model knows only those that test one value for equality.
-    fn selector(&self, name: &str) -> Option<(&str, &str)> {
-        self.parameter(name).map(|selector| selector.split_once("%3D").expect("the selector has an equals sign"))
+    /// Returns the key of a selector, and the value that it asks for. The model knows only selectors with one term,
+    /// which asks either for a value or, with `None`, for any value.
+    fn selector(&self, name: &str) -> Option<(&str, Option<&str>)> {
+        let selector = self.parameter(name)?;
+        Some(selector.split_once("%3D").map_or((selector, None), |(key, value)| (key, Some(value))))
     }
 
     /// Returns the object or the collection that the path names, and the subresource, if any. A collection has an empty
@@ -110,10 +112,12 @@ fn deletable<'a>(store: &'a Store, key: &Key, options: &Value) -> Result<&'a Val
 fn list(store: &Store, within: &Key, request: &Request) -> Value {
     let label = request.selector("labelSelector");
     let field = request.selector("fieldSelector");
+    let matches = |found: &Value, wanted: Option<&str>| wanted.map_or(!found.is_null(), |wanted| found == wanted);
     let is_selected = |object: &&Value| {
         (within.namespace.is_empty() || object["metadata"]["namespace"] == within.namespace.as_str())
-            && label.is_none_or(|(name, value)| object["metadata"]["labels"][name] == value)
-            && field.is_none_or(|(path, value)| path.split('.').fold(*object, |parent, name| &parent[name]) == value)
+            && label.is_none_or(|(name, value)| matches(&object["metadata"]["labels"][name], value))
+            && field
+                .is_none_or(|(path, value)| matches(path.split('.').fold(*object, |parent, name| &parent[name]), value))
     };
     let mut items: Vec<Value> = store.list(&within.collection).filter(is_selected).cloned().collect();
     for item in &mut items {
@@ -170,7 +174,7 @@ fn withdraw(object: &mut Map<String, Value>, earlier: &Map<String, Value>) {
 /// Returns an object after a server-side apply. The model assumes that only one manager applies to each object.
 fn applied(store: &Store, key: &Key, request: &Request) -> Answer {
     let Some(manager) = request.parameter("fieldManager") else {
-        return refuse(StatusCode::BAD_REQUEST, "an apply needs a field manager");
+        return refuse(StatusCode::UNPROCESSABLE_ENTITY, "an apply needs a field manager");
     };
     let mut object = store.get(key).cloned().unwrap_or(json!({}));
     if let Some(earlier) = store.entry(key).and_then(|entry| entry.applied.as_ref()) {

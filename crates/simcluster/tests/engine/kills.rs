@@ -15,6 +15,7 @@ use tokio::time::sleep;
 use crate::{FIVE_NODES, with_drain};
 
 const TWO_NODES: &str = "pools: [{name: web}]";
+const MAX_KILLS: usize = 300;
 
 /// Chooses the moments at which runs are killed.
 struct Killer {
@@ -44,7 +45,7 @@ impl Killer {
 async fn kill_until_done(seed: u64, cluster: &SimCluster, folder: &Folder, command: impl Fn(&[Moment]) -> Command) {
     let mut killer = Killer::new(seed);
     let start = cluster.moments().len();
-    for kills in 0.. {
+    for kills in 0..MAX_KILLS {
         let so_far = cluster.moments().split_off(start);
         let command = command(&so_far);
         killer.seen.extend(so_far);
@@ -55,6 +56,7 @@ async fn kill_until_done(seed: u64, cluster: &SimCluster, folder: &Folder, comma
         }
         sleep(killer.pause()).await;
     }
+    panic!("after {MAX_KILLS} kills, runs still do things that none has done before");
 }
 
 async fn kill_apply(seed: u64, cluster: &SimCluster, folder: &Folder) {
@@ -114,6 +116,7 @@ fn scaling_down() {
     with_one_seed(async |seed| {
         let (cluster, folder) = SimCluster::running(seed, FIVE_NODES).await;
         folder.edit(TWO_NODES);
+        cluster.expect_removal(&["demo-cp-2", "demo-cp-3", "demo-web-2"]);
         kill_apply(seed, &cluster, &folder).await;
         assert_eq!(cluster.machines(), ["demo-cp-1", "demo-web-1"]);
     });

@@ -120,7 +120,7 @@ fn two_hung_agents_of_three_stop_the_run_until_they_are_back() {
             cluster.hang_agent(node);
         }
         let said = format!("{:#}", run.await.unwrap_err());
-        assert!(said.contains("only 1 of 3 control-plane agents answer"), "{said}");
+        assert!(said.contains("demo-cp-2: the agent does not answer") && has_planned_again(&cluster), "{said}");
         assert_eq!(cluster.generation("demo-web-2").0, 1);
 
         for node in CONTROL_PLANE {

@@ -20,6 +20,7 @@ scenario_test! { #[ignore = "needs containers"] one_node_from_prompt_to_destroy 
 fn suite() -> Suite<Cluster> {
     scenarios! { Suite::in_turn(set_up).prefetching(|| prefetch::releases(&["1.34"])) =>
         #[set_up] a_terminal_gets_a_prompt_and_live_lines,
+        the_simulated_api_answers_as_the_real_one_does,
         clusters_coexist,
         #[long] apply_brings_it_back_after_a_reboot,
         a_stopped_agent_is_started_again,
@@ -55,6 +56,14 @@ fn a_terminal_gets_a_prompt_and_live_lines(cluster: &Cluster) {
     assert!(fs::read_to_string(cluster.path("cluster.lock")).unwrap().contains("kubernetes: \"1.34."));
     cluster.load_image();
     cluster.serve("cp-1", "cp-1");
+}
+
+fn the_simulated_api_answers_as_the_real_one_does(cluster: &Cluster) {
+    let address = cluster.address("cp-1").parse().unwrap();
+    let node = cluster.node("cp-1");
+    let secrets = cluster.secrets();
+    let check = kubestead_simcluster::assert_api_is_like_the_model(&node, address, &secrets);
+    tokio::runtime::Runtime::new().unwrap().block_on(check);
 }
 
 fn clusters_coexist(cluster: &Cluster) {
