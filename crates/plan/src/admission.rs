@@ -67,7 +67,8 @@ pub fn kubelet(request: &CertificateSigningRequest, kind: Kind, roster: &Roster,
     let spec = &request.spec;
     let asked = content(request)?;
     let requester = spec.username.as_str();
-    let name = requester.strip_prefix(NODE_USER).filter(|_| words(&spec.groups).contains(NODE_GROUP));
+    let is_in_node_group = words(&spec.groups).contains(NODE_GROUP);
+    let name = if is_in_node_group { requester.strip_prefix(NODE_USER) } else { None };
     let name: Name = name.and_then(|name| name.parse().ok()).ok_or(format!("{requester} is not a node"))?;
     require!(asked.user == requester, "{requester} may not have a certificate for {}", asked.user);
     let member = roster.members.get(&name).ok_or(format!("{name} does not belong to the cluster"))?;

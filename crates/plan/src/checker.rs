@@ -72,7 +72,9 @@ impl<'a> Rules<'a> {
         let pools: BTreeMap<Name, Name> =
             recorded.chain(listed).filter_map(|(name, pool)| Some((name, pool?))).collect();
         let mut limits = BTreeMap::<Name, usize>::new();
-        pools.values().for_each(|pool| *limits.entry(pool.clone()).or_default() += 1);
+        for pool in pools.values() {
+            *limits.entry(pool.clone()).or_default() += 1;
+        }
         for (pool, size) in &mut limits {
             let own = cluster.pool(pool).and_then(|pool| pool.rollout.max_unavailable);
             *size = own.unwrap_or(cluster.spec.rollout.max_unavailable).of(*size);
@@ -101,16 +103,27 @@ impl Model {
         for (name, report) in observed.reports().filter(|(name, _)| !observed.is_revoked(name)) {
             model.up.insert(name.clone());
             let Some(spec) = observed.spec(name) else { continue };
-            model.servers.extend(spec.api_version().map(|api| (name.clone(), api.minor)));
+            if let Some(api) = spec.api_version() {
+                model.servers.insert(name.clone(), api.minor);
+            }
             model.set_kubelet(name, Some(spec.kubernetes.minor));
-            model.loaded.extend(may_have_pods.then(|| name.clone()));
-            model.empty.extend((report.had_etcd_data && !report.has_etcd_data).then(|| name.clone()));
+            if may_have_pods {
+                model.loaded.insert(name.clone());
+            }
+            if report.had_etcd_data && !report.has_etcd_data {
+                model.empty.insert(name.clone());
+            }
         }
-        for (name, _) in observed.roster.iter().filter(|_| model.founded).flat_map(|roster| roster.control_plane()) {
-            match observed.etcd_member(name) {
-                Some(member) if member.learner => model.learners.insert(name.clone()),
-                found => (found.is_some() || observed.etcd.is_err()) && model.voters.insert(name.clone()),
-            };
+        if !model.founded {
+            return model;
+        }
+        for (name, _) in observed.roster.iter().flat_map(|roster| roster.control_plane()) {
+            let member = observed.etcd_member(name);
+            if member.is_some_and(|member| member.learner) {
+                model.learners.insert(name.clone());
+            } else if member.is_some() || observed.etcd.is_err() {
+                model.voters.insert(name.clone());
+            }
             // A host that kubeadm runs has its etcd data before it has an agent.
             let is_kubeadms = |machine: &Machine| machine.survey.as_ref().is_some_and(|survey| survey.is_kubeadms());
             let blank = observed
@@ -119,15 +132,21 @@ impl Model {
                 .is_none_or(|machine| matches!(machine.state, MachineState::Blank) && !is_kubeadms(machine));
             let unenlisted =
                 observed.report(name).is_some_and(|report| report.founding.is_none() && !report.has_etcd_data);
-            model.empty.extend((blank || unenlisted).then(|| name.clone()));
+            if blank || unenlisted {
+                model.empty.insert(name.clone());
+            }
         }
         model
     }
 
     fn set_kubelet(&mut self, name: &Name, minor: Option<u16>) {
-        self.kubelets.remove(name).into_iter().for_each(|old| *self.minors.entry(old).or_default() -= 1);
-        self.kubelets.extend(minor.map(|minor| (name.clone(), minor)));
-        minor.into_iter().for_each(|minor| *self.minors.entry(minor).or_default() += 1);
+        if let Some(old) = self.kubelets.remove(name) {
+            *self.minors.entry(old).or_default() -= 1;
+        }
+        if let Some(minor) = minor {
+            self.kubelets.insert(name.clone(), minor);
+            *self.minors.entry(minor).or_default() += 1;
+        }
     }
 
     fn votes(&self, name: &Name) -> bool {
@@ -139,8 +158,8 @@ impl Model {
     }
 
     fn require_drained(&self, name: &Name, what: &str) -> Result<(), Violation> {
-        let could = self.loaded.contains(name) && self.loaded.len() > 1;
-        require!(!could || self.drained.contains_key(name), Disruption, "{name} {what} with no drain");
+        let can_drain = self.loaded.contains(name) && self.loaded.len() > 1;
+        require!(!can_drain || self.drained.contains_key(name), Disruption, "{name} {what} with no drain");
         Ok(())
     }
 
@@ -157,7 +176,9 @@ impl Model {
             }
             self.set_kubelet(name, Some(minor));
         }
-        self.loaded.extend(rules.observed.api.is_ok().then(|| name.clone()));
+        if rules.observed.api.is_ok() {
+            self.loaded.insert(name.clone());
+        }
         Ok(())
     }
 
@@ -317,7 +338,9 @@ impl Model {
         let waiting = self.drained.iter().filter(|(_, returns)| **returns).map(|(name, _)| name);
         let down: BTreeSet<&Name> = stage.iter().filter(disrupts).filter_map(Step::node).chain(waiting).collect();
         let mut counts = BTreeMap::<Option<&Name>, usize>::new();
-        down.iter().for_each(|name| *counts.entry(rules.pool(name)).or_default() += 1);
+        for name in &down {
+            *counts.entry(rules.pool(name)).or_default() += 1;
+        }
         for (pool, count) in counts {
             let (limit, group) = pool.map_or((1, "the control plane"), |pool| (rules.limits[pool], pool.as_str()));
             require!(count <= limit, Disruption, "{count} nodes of {group} are down at once, and {limit} may be");
@@ -395,7 +418,9 @@ pub fn check(plan: &Plan, cluster: &Cluster, observed: &Observed) -> Result<(), 
         // The steps of a stage run together, so the founding takes effect only for the next stage.
         let (foundings, rest): (Vec<&Step>, Vec<&Step>) =
             stage.iter().partition(|step| step.action() == Action::FoundCluster);
-        rest.into_iter().chain(foundings).try_for_each(|step| model.run(&rules, step))?;
+        for step in rest.into_iter().chain(foundings) {
+            model.run(&rules, step)?;
+        }
         match model.check_skew() {
             Err(violation) if was_sound => return Err(violation),
             found => was_sound = found.is_ok(),

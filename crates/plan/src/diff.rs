@@ -233,5 +233,10 @@ fn restarts(old: &Side<'_>, new: &Side<'_>) -> (Vec<Component>, BTreeSet<String>
     let changed: Vec<Component> = before.units.keys().copied().filter(differs).collect();
     let units = before.units.iter().chain(&after.units).filter(|(component, _)| changed.contains(component));
     let read = units.flat_map(|(_, unit)| unit.reads_once.clone()).collect();
-    ((agent(old.spec) != agent(new.spec)).then_some(Component::Agent).into_iter().chain(changed).collect(), read)
+    let mut restarted = Vec::new();
+    if agent(old.spec) != agent(new.spec) {
+        restarted.push(Component::Agent);
+    }
+    restarted.extend(changed);
+    (restarted, read)
 }

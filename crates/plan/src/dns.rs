@@ -124,9 +124,9 @@ pub fn wanted(cluster: &Cluster, observed: &Observed, going: &[Name]) -> Result<
             _ => RecordValue::Cname(address.to_ascii_lowercase()),
         },
     );
-    let targets = |is_balanced: bool, nodes: Vec<Ipv4Addr>| match front.clone().filter(|_| is_balanced) {
-        Some(front) => vec![front],
-        None => nodes.into_iter().take(MAX_ADDRESSES).map(RecordValue::A).collect(),
+    let targets = |is_balanced: bool, nodes: Vec<Ipv4Addr>| match &front {
+        Some(front) if is_balanced => vec![front.clone()],
+        _ => nodes.into_iter().take(MAX_ADDRESSES).map(RecordValue::A).collect(),
     };
     let settings = cluster.spec.load_balancer.as_ref();
     let api = targets(settings.is_some_and(|own| own.api), addresses(&|node| node.is_control_plane()));
@@ -181,9 +181,10 @@ fn fit(zone: &ZoneId, wanted: &BTreeSet<Record>, theirs: &[&Record]) -> Result<(
         let mut neighbours =
             theirs.iter().copied().chain(wanted).filter(|other| other.name == record.name && *other != record);
         if let Some(other) = neighbours.find(|other| clash(&record.value, &other.value)) {
-            let cure = match is_spf(&other.value) {
-                true => "set dns.spfName to a name such as _cluster, and include that in your own SPF record",
-                false => "remove that record, or choose another name",
+            let cure = if is_spf(&other.value) {
+                "set dns.spfName to a name such as _cluster, and include that in your own SPF record"
+            } else {
+                "remove that record, or choose another name"
             };
             let cause = format!(
                 "{} has the record {}, which cannot stand beside ours",
@@ -249,11 +250,8 @@ impl Edits {
     pub(crate) fn changes(&self, zone: &ZoneId) -> Vec<Change> {
         let change = |(record, adds): (&Record, bool)| {
             let value = Some(shown(&record.value));
-            Change::live(
-                Setting::Other(zone.absolute(&record.name)),
-                value.clone().filter(|_| !adds),
-                value.filter(|_| adds),
-            )
+            let setting = Setting::Other(zone.absolute(&record.name));
+            if adds { Change::live(setting, None, value) } else { Change::live(setting, value, None) }
         };
         self.remove
             .iter()

@@ -21,7 +21,10 @@ fn target(cluster: &Cluster) -> Stages {
 /// Returns a member's tunnel for the roster. A member that is to encrypt nothing needs no key, and gets no tunnel.
 fn tunnel(cluster: &Cluster, key: Option<TunnelKey>, stages: Stages) -> Option<Tunnel> {
     let is_unused = stages == Stages::default() && stages == target(cluster);
-    key.filter(|_| !is_unused).map(|key| Tunnel { key, stages })
+    if is_unused {
+        return None;
+    }
+    key.map(|key| Tunnel { key, stages })
 }
 
 /// Returns the tunnel of a new node. It has no connection to lose, so it skips the stages and never sends in the clear.
@@ -48,7 +51,10 @@ pub fn waits(cluster: &Cluster, observed: &Observed, roster: &Roster, node: &Nam
         });
     };
     let blocks = |name: &&Name| {
-        let Some(peer) = roster.members.get(*name).filter(|_| observed.spec(name).is_some()) else { return false };
+        let Some(peer) = roster.members.get(*name) else { return false };
+        if observed.spec(name).is_none() {
+            return false;
+        }
         own.stage_with(peer) == Stage::Accept && target(cluster).between(own.address, peer.address) == Stage::Require
     };
     let peer = network.silent.iter().find(blocks)?;

@@ -56,7 +56,9 @@ pub(crate) fn pin(desired: &Desired, observed: &Observed) -> Option<Step> {
     }
     let mut changes = Vec::new();
     for node in desired.cluster.nodes() {
-        if let Some(host) = node.host.filter(|_| !desired.lock.host_keys.contains_key(&node.name)) {
+        if let Some(host) = node.host
+            && !desired.lock.host_keys.contains_key(&node.name)
+        {
             changes.extend(new_keys(observed, &node.name, &host.address));
         }
     }

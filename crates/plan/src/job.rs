@@ -9,7 +9,7 @@ use crate::{Job, Recorded, record};
 
 /// Returns whether a restore moves to other machines, because some applied machines are lost and the cluster file names
 /// others.
-fn moves_house(desired: &Desired, observed: &Observed, recorded: &Recorded) -> bool {
+fn moves_to_other_machines(desired: &Desired, observed: &Observed, recorded: &Recorded) -> bool {
     let Some(applied) = recorded.named_like(&desired.cluster) else { return true };
     let machines = |cluster: &Cluster| -> Vec<_> {
         let describe =
@@ -21,15 +21,16 @@ fn moves_house(desired: &Desired, observed: &Observed, recorded: &Recorded) -> b
     has_lost && machines(&applied) != machines(&desired.cluster)
 }
 
-/// Returns the cluster file that a job works from, or `None` if it works from the user's current file. `at_hand` is
+/// Returns the cluster file that a job works from, or `None` if it works from the user's current file. `current` is
 /// that current file, as written.
-pub fn file(desired: &Desired, observed: &Observed, at_hand: &Value) -> Result<Option<Value>, Refusal> {
+pub fn file(desired: &Desired, observed: &Observed, current: &Value) -> Result<Option<Value>, Refusal> {
     let (Some(job), Some(recorded)) = (desired.orders.job, &observed.recorded) else { return Ok(None) };
     crate::ownership(desired, observed)?;
     safeguards::require_own_hosts(&desired.cluster, observed)?;
     safeguards::require_current(desired, observed, None)?;
     // `apply` cannot run without a quorum, so a restore must be able to use an edit that it needs.
-    let needs_edits = job == Job::Restore && (desired.orders.overwrite || moves_house(desired, observed, recorded));
+    let needs_edits =
+        job == Job::Restore && (desired.orders.overwrite || moves_to_other_machines(desired, observed, recorded));
     if needs_edits || desired.cluster.is_pulled() || recorded.is_taken_back_by(&desired.cluster) {
         return Ok(None);
     }
@@ -41,13 +42,17 @@ pub fn file(desired: &Desired, observed: &Observed, at_hand: &Value) -> Result<O
     // The fields below say how the user logs in, and which CA comes next. They are no edits to the cluster, so they
     // come from the user's current file.
     if desired.cluster.spec.provider.borrows() {
-        file["spec"]["provider"] = at_hand["spec"]["provider"].clone();
+        file["spec"]["provider"] = current["spec"]["provider"].clone();
     }
     if recorded.cluster.as_ref().is_some_and(|applied| applied.spec.firewall.ssh != desired.cluster.spec.firewall.ssh) {
         file["spec"]["firewall"]["ssh"] = json!(desired.cluster.spec.firewall.ssh);
     }
-    match &at_hand["spec"]["pki"]["ca"] {
-        Value::Null => drop(file["spec"].get_mut("pki").and_then(Value::as_object_mut).map(|pki| pki.remove("ca"))),
+    match &current["spec"]["pki"]["ca"] {
+        Value::Null => {
+            if let Some(pki) = file["spec"].get_mut("pki").and_then(Value::as_object_mut) {
+                pki.remove("ca");
+            }
+        }
         authority => file["spec"]["pki"]["ca"] = authority.clone(),
     }
     Ok(Some(file))

@@ -22,15 +22,15 @@ pub fn lag(desired: &Desired, observed: &Observed) -> Result<usize, Refusal> {
             .is_some_and(|own| own.cluster == secrets.cluster_id)
     };
     let control_plane_nodes = observed.control_plane_nodes(&desired.cluster);
-    let held: Vec<(&Name, &String)> = control_plane_nodes
+    let revisions: Vec<(&Name, &String)> = control_plane_nodes
         .iter()
         .filter(|name| ours(name))
         .filter_map(|name| Some((name, observed.spec(name)?.keys.as_ref()?.revision.as_ref()?)))
         .collect();
-    let Some((node, _)) = held.iter().find(|(_, revision)| !secrets.knows(revision)) else { return Ok(0) };
+    let Some((node, _)) = revisions.iter().find(|(_, revision)| !secrets.knows(revision)) else { return Ok(0) };
     let mut phases =
         std::iter::successors(Some(secrets.clone()), |last| (!last.rotating().is_empty()).then(|| last.advanced()));
-    phases.position(|later| held.iter().all(|(_, revision)| later.knows(revision))).ok_or_else(|| {
+    phases.position(|later| revisions.iter().all(|(_, revision)| later.knows(revision))).ok_or_else(|| {
         Refusal::new(
             format!("secrets.sops.yaml is stale or was edited by hand: {node} has keys that it does not know"),
             "nothing was changed; get the current file from git, or run `kubestead secrets recover`",
@@ -87,8 +87,8 @@ pub fn held_up(secrets: &Secrets, observed: &Observed) -> Option<String> {
 
 /// Returns what to ask each node about its pods before the next phase, or `None` if that phase cannot break pods.
 pub fn pod_query(secrets: &Secrets) -> Result<Option<PodQuery>, Refusal> {
-    let pairs = Some(secrets.pairs(Authority::Kubernetes))
-        .filter(|_| secrets.phase(KeyKind::Authorities) == Some(Phase::Trust));
+    let is_trust_phase = secrets.phase(KeyKind::Authorities) == Some(Phase::Trust);
+    let pairs = if is_trust_phase { Some(secrets.pairs(Authority::Kubernetes)) } else { None };
     let authorities = pairs.and_then(|pairs| Some((pairs.first()?.cert.clone(), pairs.last()?.cert.clone())));
     let waits = secrets.phase(KeyKind::ServiceAccount) == Some(Phase::Switch);
     let old_key_ids = if waits { secrets.token_key_ids()?.split_off(1) } else { Vec::new() };

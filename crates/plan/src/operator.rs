@@ -42,11 +42,15 @@ pub fn permit(plan: &Plan, has_machines: bool, own: &Name) -> Result<(), Refusal
             | AwaitTunnels | ProveNode | ApplyAddon | PruneAddon | RemoveAddon => continue,
             PrepareProvider | CreateMachine | InstallAgent | ConfigureNode | CopyImages | AddLearner
             | PromoteMember | RemoveMember | RemoveNode | DeleteMachine | ResizeMachine | UpdateVolume
-            | UpdateBalancer | UpdateDns => match has_machines {
-                true if step.node() != Some(own) => continue,
-                true => "it runs on that machine",
-                false => "it may not make or delete machines",
-            },
+            | UpdateBalancer | UpdateDns => {
+                if !has_machines {
+                    "it may not make or delete machines"
+                } else if step.node() == Some(own) {
+                    "it runs on that machine"
+                } else {
+                    continue;
+                }
+            }
             _ => "it leaves keys, hosts and restores to the command line",
         };
         let cause =
@@ -84,9 +88,8 @@ pub fn disruptions(plan: &Plan) -> BTreeSet<String> {
 /// A machine that has never served counts against `maxAtOnce`, since it may be an earlier repair. Nothing is replaced
 /// if most nodes are unreachable, since the fault is then more likely in the network.
 pub fn repairs(desired: &Desired, observed: &Observed) -> BTreeSet<Name> {
-    let (Some(repair), nodes) = (&desired.cluster.spec.operator.repair, desired.cluster.nodes()) else {
-        return BTreeSet::new();
-    };
+    let Some(repair) = &desired.cluster.spec.operator.repair else { return BTreeSet::new() };
+    let nodes = desired.cluster.nodes();
     let is_silent = |name: &&Name| {
         observed.machines.get(*name).is_some_and(|machine| machine.why_unreachable().is_some())
             && !observed.is_revoked(name)

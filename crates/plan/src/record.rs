@@ -57,12 +57,14 @@ pub fn finished(desired: &Desired, applied: Applied) -> Applied {
 pub fn next(desired: &Desired, observed: &Observed, file: Value, author: Option<Author>) -> Applied {
     let old = observed.recorded.as_ref();
     let has_file = |old: &&Recorded| old.named_like(&desired.cluster).as_ref() == Some(&desired.cluster);
-    if let Some(old) = old.filter(has_file).filter(|_| author.is_none()) {
+    if let Some(old) = old.filter(has_file)
+        && author.is_none()
+    {
         // A file that only the API has published has no serial yet.
         return Applied { serial: old.applied.serial.max(1), ..old.applied.clone() };
     }
     // A restore reuses the lock's revision, so that folders which were current before the disaster stay current.
-    let restored = desired.lock.revision.as_ref().filter(|_| desired.orders.job == Some(Job::Restore));
+    let restored = if desired.orders.job == Some(Job::Restore) { desired.lock.revision.as_ref() } else { None };
     let former = old.and_then(|old| match &old.applied.former {
         None if desired.orders.job.is_none() && !has_file(&old) => Some(old.applied.file.clone()),
         former => former.clone(),
@@ -109,7 +111,8 @@ pub fn lock(desired: &Desired, observed: &Observed, applied: &Applied) -> Lock {
     });
     let before = observed.recorded.as_ref().and_then(|recorded| recorded.applied.revision.as_ref());
     // A command other than `apply` has not compared the add-ons, so it cannot say that the folder has caught up.
-    if let Some(revision) = applied.revision.as_ref().filter(|_| desired.orders.job.is_none() || before.is_none())
+    if let Some(revision) = &applied.revision
+        && (desired.orders.job.is_none() || before.is_none())
         && lock.revision.as_ref().is_none_or(|basis| basis.id != revision.id)
     {
         let parent = before.map(|before| before.id.clone()).filter(|id| *id != revision.id);

@@ -156,7 +156,10 @@ pub fn next(cluster: &Cluster, observed: &Observed) -> Roster {
     let mut free = free_ranges(network.pod_cidr, taken.clone());
 
     // Only `without` takes a member out of a cluster that has served.
-    let mut members = old.filter(|_| observed.has_served()).map(|old| old.members.clone()).unwrap_or_default();
+    let mut members = match old {
+        Some(old) if observed.has_served() => old.members.clone(),
+        _ => Default::default(),
+    };
     for node in &nodes {
         let seen = observed
             .machines
@@ -200,8 +203,8 @@ pub fn next(cluster: &Cluster, observed: &Observed) -> Roster {
         }
     }
     encryption::advance(cluster, observed, &mut members);
-    let held = observed.reports().filter_map(|(_, report)| report.roster);
-    let serial = held.map(|(serial, _)| serial).chain(old.map(|old| old.serial)).max().unwrap_or(0);
+    let reported = observed.reports().filter_map(|(_, report)| report.roster);
+    let serial = reported.map(|(serial, _)| serial).chain(old.map(|old| old.serial)).max().unwrap_or(0);
     let revoked = old.map(|old| revoked(old, &members, cluster, observed)).unwrap_or_default();
     let mut roster = Roster {
         serial,

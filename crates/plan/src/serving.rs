@@ -36,8 +36,11 @@ pub fn cluster_waits(observed: &Observed) -> Option<String> {
         _ if observed.is_full() => Some("etcd has reached its quota, and takes no writes".into()),
         Ok(api) if api.takes_pods => {
             let lacks_network = api.nodes.values().any(|node| awaits_users_network(observed, Some(node)));
-            let dns = api.object::<Workload>(objects::dns::DEPLOYMENT).filter(|_| !lacks_network);
-            dns.filter(|dns| dns.status.available_replicas == 0).map(|_| "no pod of CoreDNS is ready".into())
+            if lacks_network {
+                return None;
+            }
+            let dns = api.object::<Workload>(objects::dns::DEPLOYMENT)?;
+            (dns.status.available_replicas == 0).then(|| "no pod of CoreDNS is ready".into())
         }
         Ok(_) => Some("the controller manager has not set up the default namespace yet".into()),
         Err(reason) => Some(format!("no API server answers: {reason}")),

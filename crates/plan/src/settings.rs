@@ -46,7 +46,9 @@ fn runs(component: Component, mut tuning: Tuning, minor: u16) -> Vec<(Vec<String
             // The trial sets its own OOM score, and `config-dir` names a folder that exists only on the node.
             tuning.flags.retain(|name, _| !["oom-score-adj", "config-dir"].contains(&name.as_str()));
             tuning.config.insert("oomScoreAdj".into(), BAD_SCORE.into());
-            tuning.config.extend((minor >= 35).then(|| ("failCgroupV1".into(), false.into())));
+            if minor >= 35 {
+                tuning.config.insert("failCgroupV1".into(), false.into());
+            }
             let kind = json!({"apiVersion": "kubelet.config.k8s.io/v1beta1", "kind": "KubeletConfiguration"});
             let process = configured(Flags::new(), kind, tuning);
             vec![(arguments(&process.flags, &[]), Some(process.config.to_string()), Vec::new())]
@@ -105,10 +107,10 @@ pub fn trials(desired: &Desired, observed: &Observed, plan: &Plan) -> BTreeSet<T
             }
             let paths = cluster.tuning_paths(node, *component);
             let runs_it = node.is_control_plane() || !component.is_control_plane();
-            let Some((version, binary)) = release.binary(component.binary()).filter(|_| runs_it && !paths.is_empty())
-            else {
+            if !runs_it || paths.is_empty() {
                 continue;
-            };
+            }
+            let Some((version, binary)) = release.binary(component.binary()) else { continue };
             let version = version.split('=').next().unwrap_or(version);
             let Version { minor, .. } = release.kubernetes;
             trials.extend(runs(*component, cluster.tuning(node, *component), minor).into_iter().map(
@@ -157,8 +159,10 @@ impl Trial {
         let error = error
             .or_else(|| said.lines().find(|line| marks.iter().any(|mark| line.starts_with(mark))).map(Into::into))?;
         let Some((_, faults)) = error.split_once("failed to validate kubelet configuration, error: ") else {
-            let plain = error.trim_start_matches("Error: ").rsplit("error: ").next().map(String::from);
-            return plain.filter(|_| !error.contains(NO_KUBECONFIG));
+            if error.contains(NO_KUBECONFIG) {
+                return None;
+            }
+            return error.trim_start_matches("Error: ").rsplit("error: ").next().map(String::from);
         };
         let faults =
             faults.split(", path: ").next().unwrap_or(faults).trim_matches(['[', ']']).split("invalid configuration: ");
@@ -174,9 +178,12 @@ impl Trial {
         let Some(objection) = self.objection(succeeded, said) else { return Ok(()) };
         let key = |path: &String| path.rsplit('.').next().unwrap_or_default().to_owned();
         let named = self.paths.iter().find(|path| words(&objection).any(|word| word == key(path)));
-        let likely = |path: &&String| match objection.contains("admission plugin") {
-            true => PLUGIN_FLAGS.contains(&key(path).as_str()),
-            false => objection.contains("feature gate") && key(path).to_lowercase().starts_with("feature"),
+        let likely = |path: &&String| {
+            if objection.contains("admission plugin") {
+                PLUGIN_FLAGS.contains(&key(path).as_str())
+            } else {
+                objection.contains("feature gate") && key(path).to_lowercase().starts_with("feature")
+            }
         };
         let path = named.or(self.paths.iter().find(likely)).or(self.paths.first()).cloned().unwrap_or_default();
         let cure = "nothing was changed; correct it or remove it. In an upgrade it must suit each release on the way";

@@ -125,6 +125,9 @@ pub fn declared(cluster: &Cluster, observed: &Observed) -> Vec<Addon> {
 /// Merges a chart's values. Each values file overrides ours, and the values in the cluster file override both.
 pub fn values(ours: &Map<String, Value>, files: &[Map<String, Value>], helm: &Helm) -> Map<String, Value> {
     let mut all = ours.clone();
-    files.iter().chain([&helm.values]).for_each(|layer| merge(&mut all, layer));
+    for file in files {
+        merge(&mut all, file);
+    }
+    merge(&mut all, &helm.values);
     all
 }

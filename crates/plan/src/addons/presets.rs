@@ -114,10 +114,11 @@ pub(super) fn of_plugin(cluster: &Cluster, mtu: Option<u32>) -> Option<Pinned> {
                 .map(|range| json!({"cidr": range, "encapsulation": encapsulation, "natOutgoing": "Enabled"}))
                 .collect();
             // Some of Calico's pods are on the pod network, from which the node's API balancer cannot be reached.
-            let (host, port) = match cluster.spec.api.address.as_ref().filter(|_| network.kube_proxy == ProxyMode::Off)
-            {
-                Some(address) => (address.host.clone(), address.port.unwrap_or(port::API)),
-                None => (network.api_service().to_string(), 443),
+            let (host, port) = match &cluster.spec.api.address {
+                Some(address) if network.kube_proxy == ProxyMode::Off => {
+                    (address.host.clone(), address.port.unwrap_or(port::API))
+                }
+                _ => (network.api_service().to_string(), 443),
             };
             let dataplane = match network.kube_proxy {
                 ProxyMode::Nftables => "Nftables",

@@ -97,7 +97,10 @@ pub fn version(hosts: &Hosts, observed: &Observed) -> Result<Version, Refusal> {
     let running = kubelets.chain(hosts.values().filter_map(|host| host.api_version.as_deref()));
     let dotted = |text: &str| numbers(text).iter().take(3).map(u32::to_string).collect::<Vec<_>>().join(".");
     let running = Vec::from_iter(running.map(dotted).collect::<BTreeSet<String>>());
-    let only = running.first().filter(|_| running.len() == 1).and_then(|only| only.parse().ok());
+    let only = match running.as_slice() {
+        [only] => only.parse().ok(),
+        _ => None,
+    };
     only.ok_or_else(|| {
         Refusal::new(
             format!("the API servers and kubelets run Kubernetes {}", running.join(" and ")),
@@ -234,7 +237,7 @@ pub(super) fn settings(
         }
     }
     let network = &cluster.spec.network;
-    let domain = host.domain().filter(|_| host.is_control_plane());
+    let domain = if host.is_control_plane() { host.domain() } else { None };
     let fields = [
         ("network.domain", domain.as_ref().map(Domain::as_str), network.domain.to_string()),
         ("network.serviceCIDR", host.flag(Component::ApiServer, "service-cluster-ip-range"), network.service_ranges()),

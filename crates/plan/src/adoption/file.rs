@@ -69,7 +69,8 @@ fn domain_of(hosts: &Hosts) -> Option<Domain> {
 }
 
 fn only_name_server(host: &Host) -> Option<&Value> {
-    items(&host.config["clusterDNS"]).first().filter(|_| items(&host.config["clusterDNS"]).len() == 1)
+    let servers = items(&host.config["clusterDNS"]);
+    if servers.len() == 1 { servers.first() } else { None }
 }
 
 fn carried_config(host: &Host, name_server: &Value, domain: &Domain) -> Value {
@@ -86,24 +87,26 @@ fn carried_config(host: &Host, name_server: &Value, domain: &Domain) -> Value {
 /// Removes from `block`, at any depth, each key that `other` has too, and then each block that is left empty.
 fn subtract(block: &mut Value, other: &Value) {
     let Some(block) = block.as_object_mut() else { return };
-    block.retain(|key, value| match value.is_object() {
-        true => {
+    block.retain(|key, value| {
+        if value.is_object() {
             subtract(value, &other[key]);
             *value != json!({})
+        } else {
+            other[key].is_null()
         }
-        false => other[key].is_null(),
     });
 }
 
 /// Keeps in `block`, at any depth, only the values that are the same in `other`.
 fn intersect(block: &mut Value, other: &Value) {
     let Some(block) = block.as_object_mut() else { return };
-    block.retain(|key, value| match value.is_object() {
-        true => {
+    block.retain(|key, value| {
+        if value.is_object() {
             intersect(value, &other[key]);
             *value != json!({})
+        } else {
+            other[key] == *value
         }
-        false => other[key] == *value,
     });
 }
 
@@ -138,7 +141,9 @@ fn of_the_cluster(cluster: &Cluster, hosts: &Hosts, api: &Api) -> Value {
         "dnsAddress": first.and_then(only_name_server),
         "dns": {"runAs": "off"},
     });
-    network.as_object_mut().into_iter().for_each(|block| block.retain(|_, value| !value.is_null()));
+    if let Some(block) = network.as_object_mut() {
+        block.retain(|_, value| !value.is_null());
+    }
     let takes_pods = !hosts.values().filter(|host| host.is_control_plane()).all(is_tainted);
     let mut spec = json!({"runtime": "external", "network": network, "controlPlane": {"runWorkloads": takes_pods}});
     spec["runtimeSocket"] = json!(cluster.spec.runtime_socket.clone().or(first.map(Host::runtime_socket)));
@@ -185,7 +190,9 @@ pub fn complete(mut document: Value, cluster: &Cluster, hosts: &Hosts, api: &Api
         more_names(cluster, hosts, api, &domain).into_iter().partition(|name| name.parse::<std::net::IpAddr>().is_ok());
     for name in names.into_iter().chain(addresses) {
         fill(spec, json!({"api": {"names": []}}));
-        spec["api"]["names"].as_array_mut().into_iter().for_each(|names| names.push(name.as_str().into()));
+        if let Some(listed) = spec["api"]["names"].as_array_mut() {
+            listed.push(name.as_str().into());
+        }
     }
     let name_server = json!(hosts.values().find(|host| host.is_control_plane()).and_then(only_name_server));
     let pools =
@@ -196,19 +203,27 @@ pub fn complete(mut document: Value, cluster: &Cluster, hosts: &Hosts, api: &Api
         for (index, node, host) in group.filter_map(|(index, node)| Some((index, node, hosts.get(&node.name)?))) {
             let mut entry = json!({"name": host.name});
             let address = api.node(&host.name).and_then(Node::internal_address);
-            address.into_iter().for_each(|address| entry["privateAddress"] = address.into());
-            spec.pointer_mut(&format!("{place}/hosts/{index}")).into_iter().for_each(|own| fill(own, entry.clone()));
+            if let Some(address) = address {
+                entry["privateAddress"] = address.into();
+            }
+            if let Some(listed) = spec.pointer_mut(&format!("{place}/hosts/{index}")) {
+                fill(listed, entry);
+            }
             settings.push((&host.name, carried(cluster, node, host, &name_server, &domain)));
         }
         let Some(mut shared) = settings.first().map(|(_, own)| own.clone()) else { continue };
-        settings.iter().for_each(|(_, own)| intersect(&mut shared, own));
+        for (_, own) in &settings {
+            intersect(&mut shared, own);
+        }
         for (name, mut own) in settings {
             subtract(&mut own, &shared);
             if own != json!({}) {
                 fill(spec, json!({"nodes": {name: own}}));
             }
         }
-        spec.pointer_mut(&place).into_iter().for_each(|block| fill(block, shared.clone()));
+        if let Some(block) = spec.pointer_mut(&place) {
+            fill(block, shared);
+        }
     }
     document
 }

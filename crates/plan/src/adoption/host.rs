@@ -193,7 +193,10 @@ impl Host {
 
 /// Returns the names in the certificate of a host's API server.
 pub(super) fn api_names(host: &Host) -> Vec<String> {
-    let pem = host.reading.file(&Leaf::ApiServer.cert_path()).filter(|_| host.is_control_plane());
+    if !host.is_control_plane() {
+        return Vec::new();
+    }
+    let pem = host.reading.file(&Leaf::ApiServer.cert_path());
     let certificate = pem.and_then(|pem| Certificate::parse(pem).ok());
     certificate.iter().flat_map(|certificate| &certificate.profile.serves).map(|name| name.to_lowercase()).collect()
 }

@@ -136,11 +136,9 @@ pub fn plan(
         let cure = format!("write {version}, and upgrade once the cluster is adopted");
         return Err(Refusal::new(format!("the cluster runs Kubernetes {version}"), cure).at("spec.version"));
     }
-    if let Some((field, old)) = observed
-        .roster
-        .as_ref()
-        .filter(|_| observed.specs().next().is_some())
-        .and_then(|made| cluster.departs_from(made.fixed, made.pod_cidr, made.service_cidr))
+    if let Some(roster) = &observed.roster
+        && observed.specs().next().is_some()
+        && let Some((field, old)) = cluster.departs_from(roster.fixed, roster.pod_cidr, roster.service_cidr)
     {
         return Err(
             Refusal::new(format!("{field} is immutable"), format!("put {old} back")).at(format!("spec.{field}"))
@@ -191,7 +189,9 @@ pub fn plan(
         "our agents and API servers need their access rules",
     );
     plan.stage((grows || !changes.is_empty()).then(|| publish.changing(changes)));
-    moves.into_iter().for_each(|step| plan.stage([step]));
+    for step in moves {
+        plan.stage([step]);
+    }
     plan.stage([finish()]);
 
     plan.notes.push(format!(

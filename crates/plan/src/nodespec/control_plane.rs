@@ -134,17 +134,19 @@ fn etcd(spec: &NodeSpec) -> Flags {
     };
     // The API server's watch cache needs the progress notifications. A host with several addresses may connect from any
     // of them, so a peer is identified by its certificate alone. etcd 3.6 renamed all three settings.
-    flags.extend(match spec.binary("etcd").is_some_and(|etcd| etcd.series() >= (3, 6)) {
-        true => flags! {
+    let has_new_names = spec.binary("etcd").is_some_and(|etcd| etcd.series() >= (3, 6));
+    flags.extend(if has_new_names {
+        flags! {
             "watch-progress-notify-interval" => "5s",
             "peer-skip-client-san-verification" => true,
             "feature-gates" => "InitialCorruptCheck=true",
-        },
-        false => flags! {
+        }
+    } else {
+        flags! {
             "experimental-watch-progress-notify-interval" => "5s",
             "experimental-peer-skip-client-san-verification" => true,
             "experimental-initial-corrupt-check" => true,
-        },
+        }
     });
     flags
 }

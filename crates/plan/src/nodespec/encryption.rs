@@ -22,7 +22,9 @@ pub(super) fn config(secrets: &Secrets) -> File {
         |entry: &&Value| items(&entry["resources"]).any(|name| SECRETS.iter().chain(&WILDCARDS).any(|own| name == own));
     let mut providers: Vec<Value> =
         entries.iter().filter(covers).flat_map(|entry| items(&entry["providers"])).cloned().collect();
-    providers.extend((!providers.contains(&plain)).then_some(plain));
+    if !providers.contains(&plain) {
+        providers.push(plain);
+    }
     let place = if secrets.is_being_adopted() { providers.len() } else { 0 };
     providers.insert(place, json!({"secretbox": {"keys": secrets.encryption_keys}}));
     entries.retain_mut(|entry| {

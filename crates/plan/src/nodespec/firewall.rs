@@ -30,7 +30,9 @@ fn closed_ports(cluster: &Cluster, node: &NodeDecl<'_>) -> BTreeSet<u16> {
             port::CONTROLLER_MANAGER,
             port::SCHEDULER,
         ]);
-        ports.extend(closes_api(cluster).then_some(port::API));
+        if closes_api(cluster) {
+            ports.insert(port::API);
+        }
     }
     ports
 }

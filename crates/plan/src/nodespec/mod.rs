@@ -43,18 +43,19 @@ fn required_binaries(cluster: &Cluster, node: &NodeDecl<'_>) -> Vec<&'static str
         Runtime::External => &["ctr"],
     };
     let plugins = layout::CNI_PLUGINS.iter().filter(|name| **name != "bridge" || network.plugin != Plugin::Builtin);
-    let control_plane_nodes = layout::CONTROL_PLANE_BINARIES.iter().filter(|_| node.is_control_plane());
-    let proxy = (network.kube_proxy != ProxyMode::Off).then_some("kube-proxy");
-    let dns = (!network.dns_is_off()).then_some("coredns");
-    ["kubelet"]
-        .iter()
-        .chain(runtime)
-        .chain(plugins)
-        .chain(control_plane_nodes)
-        .copied()
-        .chain(dns)
-        .chain(proxy)
-        .collect()
+
+    let mut required = vec!["kubelet"];
+    required.extend(runtime.iter().chain(plugins).copied());
+    if node.is_control_plane() {
+        required.extend(layout::CONTROL_PLANE_BINARIES.iter().copied());
+    }
+    if !network.dns_is_off() {
+        required.push("coredns");
+    }
+    if network.kube_proxy != ProxyMode::Off {
+        required.push("kube-proxy");
+    }
+    required
 }
 
 const WHERE_THE_SOURCE_HAS_IT: &[&str] = &["crictl"];
@@ -77,9 +78,10 @@ pub fn next_spec(
     member: &Member,
     part: Part,
 ) -> Result<NodeSpec, Refusal> {
-    let api_servers = match node.is_control_plane() {
-        true => observed.specs().filter(|spec| spec.components.api_server.is_some()).collect(),
-        false => Vec::new(),
+    let api_servers = if node.is_control_plane() {
+        observed.specs().filter(|spec| spec.components.api_server.is_some()).collect()
+    } else {
+        Vec::new()
     };
     partial_spec(desired, release, node, member, part, &Running { own: observed.spec(&node.name), api_servers })
 }
@@ -111,7 +113,8 @@ pub(crate) fn partial_spec(
     part: Part,
     running: &Running<'_>,
 ) -> Result<NodeSpec, Refusal> {
-    let held = running.own.filter(|_| part != Part::Whole);
+    // A partial spec keeps the later parts of the spec that the node runs.
+    let kept_spec = if part == Part::Whole { None } else { running.own };
     let cluster = &desired.cluster;
     let secrets =
         desired.secrets.as_ref().ok_or_else(|| Refusal::new("there are no secrets yet", "run `kubestead apply`"))?;
@@ -155,7 +158,7 @@ pub(crate) fn partial_spec(
     spec.binaries.extend(wanted.map(|(name, version, file)| (name.clone(), Binary { version: version.into(), file })));
     spec.binaries.extend(Component::Agent.binary().parse().map(|name| (name, agent.clone())));
 
-    if let Some(old) = held {
+    if let Some(old) = kept_spec {
         spec.binaries.retain(|name, _| part_of(name.as_str()) <= part);
         spec.binaries.extend(old.binaries.clone().into_iter().filter(|(name, _)| part_of(name.as_str()) > part));
     }
@@ -173,7 +176,9 @@ pub(crate) fn partial_spec(
         };
         add_file(&mut spec, format!("{}/{name}", layout::FILES), content);
     }
-    held.into_iter().for_each(|old| hold_back(&mut spec, old, part));
+    if let Some(old) = kept_spec {
+        hold_back(&mut spec, old, part);
+    }
     if let Some(old) = running.own {
         hold_back_lists(&mut spec, old);
     }
@@ -254,7 +259,9 @@ pub(crate) fn tuned(mut ours: Flags, theirs: &Tuning) -> Flags {
     let listed = ours.remove(GATES).into_iter().chain(theirs.flags.get(GATES).cloned()).map(|gates| gates.joined());
     let gates: Vec<String> =
         listed.chain(theirs.feature_gates.iter().map(|(name, on)| format!("{name}={on}"))).collect();
-    ours.extend((!gates.is_empty()).then(|| (GATES.into(), gates.join(",").into())));
+    if !gates.is_empty() {
+        ours.insert(GATES.into(), gates.join(",").into());
+    }
     ours
 }
 

@@ -55,7 +55,9 @@ pub(super) fn config_map(desired: &Desired, observed: &Observed, api: &Api) -> V
         data[APPLIED.1] = json!(public).to_string().into();
         data[COMPLETE] = (public == *cluster).to_string().into();
     }
-    if let Some(secrets) = desired.secrets.as_ref().filter(|_| cluster.spec.operator.enabled || cluster.is_pulled()) {
+    if let Some(secrets) = &desired.secrets
+        && (cluster.spec.operator.enabled || cluster.is_pulled())
+    {
         data[SEAL] = secrets.seal(&lock).into();
     }
     object("ConfigMap", Some(NAMESPACE), "applied", json!({"data": data}))

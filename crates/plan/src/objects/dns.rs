@@ -23,18 +23,16 @@ fn deployment(desired: &Desired, observed: &Observed, labels: &Value) -> Vec<Val
     // CoreDNS does not start with a `resolv.conf` that lists no resolver.
     let has_resolvers = !cluster.spec.system.resolvers.is_empty()
         || observed.reports().all(|(_, report)| !report.facts.resolvers.is_empty());
-    let text =
-        corefile(&dns, Place::Pod { ready: READY }, &Vec::from_iter(has_resolvers.then(|| "/etc/resolv.conf".into())));
+    let upstreams = if has_resolvers { vec!["/etc/resolv.conf".into()] } else { Vec::new() };
+    let text = corefile(&dns, Place::Pod { ready: READY }, &upstreams);
     // The oldest version is used, so the pods restart only once every node has the new binary, and thus the new image.
     let versions = observed.specs().filter_map(|spec| Some(spec.binary(NAME)?.version.as_str()));
     let version = versions.min_by_key(|version| numbers(version)).unwrap_or_default();
-    let (image, pull) = match cluster.takes_images() {
-        true => (BuiltImage::CoreDns.name().into(), "Never"),
+    let (image, pull) = if cluster.takes_images() {
+        (BuiltImage::CoreDns.name().into(), "Never")
+    } else {
         // conda's versions end in `=build`.
-        false => (
-            format!("registry.k8s.io/coredns/coredns:v{}", version.split('=').next().unwrap_or(version)),
-            "IfNotPresent",
-        ),
+        (format!("registry.k8s.io/coredns/coredns:v{}", version.split('=').next().unwrap_or(version)), "IfNotPresent")
     };
     let flags = arguments(&dns.flags).into_iter();
     let container = json!({

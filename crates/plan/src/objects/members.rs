@@ -108,9 +108,10 @@ fn ban(roster: &Roster) -> [Value; 2] {
     let users: Vec<String> = roster.banned().iter().map(|name| format!("{NODE_USER}{name}")).collect();
     // The wider rule is evaluated for every write in the cluster, so it is used only in clusters that have had a node
     // revoked.
-    let rule = match roster.revoked.iter().any(|former| former.bar() != Bar::Lifted) {
-        true => json!({"apiGroups": ["*"], "apiVersions": ["*"], "operations": ["*"], "resources": ["*/*"]}),
-        false => json!({"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["nodes"]}),
+    let rule = if roster.revoked.iter().any(|former| former.bar() != Bar::Lifted) {
+        json!({"apiGroups": ["*"], "apiVersions": ["*"], "operations": ["*"], "resources": ["*/*"]})
+    } else {
+        json!({"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["nodes"]})
     };
     let policy = json!({"spec": {
         "matchConstraints": {"resourceRules": [rule]},

@@ -39,7 +39,8 @@ pub fn write(cluster: &Cluster, roster: &Roster, name: &Name, found: Option<&Nod
     match roster.members.get(name) {
         Some(member) => keep(cluster, &cluster.describe(name, member)?, member, found),
         None => {
-            found.filter(|_| roster.banned().contains(name)).map(|found| super::delete(&path(name), &found.metadata))
+            let found = found?;
+            if roster.banned().contains(name) { Some(super::delete(&path(name), &found.metadata)) } else { None }
         }
     }
 }

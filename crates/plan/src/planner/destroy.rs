@@ -27,10 +27,10 @@ pub fn permit_destroy(cluster: &Cluster, observed: &Observed, permits: Permits) 
         .iter()
         .filter(|(_, volume)| volume.protected)
         .map(|(node, _)| Target::Volume(node).to_string());
-    let held: Vec<String> =
+    let obstacles: Vec<String> =
         servers.chain(volumes).map(|what| what + " is protected").chain(cloud_state.undeletable.clone()).collect();
-    if !held.is_empty() {
-        return refuse(held.join("\n"), "change that in the cloud's console, and run this again");
+    if !obstacles.is_empty() {
+        return refuse(obstacles.join("\n"), "change that in the cloud's console, and run this again");
     }
     match cloud_state.volumes.len() {
         count @ 1.. if !permits.delete_volumes => refuse(
@@ -61,7 +61,8 @@ pub fn plan_last_start(desired: &Desired, observed: &Observed) -> Plan {
         .map(|name| Step::new(Operation::StartMachine(name.clone()), reason))
         .collect();
     // Local machines need their network after a reboot. A cloud's firewall stays as it is.
-    let work = observed.provider_work.as_ref().filter(|_| !starts.is_empty() && observed.cloud_state.is_none());
+    let starts_local_machines = !starts.is_empty() && observed.cloud_state.is_none();
+    let work = if starts_local_machines { observed.provider_work.as_ref() } else { None };
     plan.stage(
         work.map(|work| Step::new(Operation::PrepareProvider { cluster: desired.cluster.name().clone() }, work)),
     );
@@ -92,7 +93,9 @@ pub fn plan_destroy(cluster: &Cluster, observed: &Observed, forgotten: &[Name]) 
     let mut changes = Vec::new();
     for (zone, found) in &observed.zones {
         let edits = dns::edits(zone, observed.owner, found, &Default::default())?;
-        changes.extend((edits != dns::Edits::default()).then(|| (zone, edits.changes(zone))));
+        if edits != dns::Edits::default() {
+            changes.push((zone, edits.changes(zone)));
+        }
     }
     // The DNS records are deleted before the machines, since the machines' addresses then pass to somebody else.
     let clearing = changes.first().map(|(zone, _)| {

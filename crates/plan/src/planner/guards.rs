@@ -13,16 +13,18 @@ use crate::{Action, Desired, MachineState, Observed, Orders, Plan, Refusal};
 
 /// Refuses the edits and orders that the cluster cannot take, such as a change to an immutable field.
 pub(super) fn supported(desired: &Desired, observed: &Observed, nodes: &[NodeDecl<'_>]) -> Result<(), Refusal> {
-    let made = observed.roster.as_ref().filter(|_| observed.has_served());
-    if let Some((field, old)) =
-        made.and_then(|made| desired.cluster.departs_from(made.fixed, made.pod_cidr, made.service_cidr))
+    if let Some(roster) = &observed.roster
+        && observed.has_served()
+        && let Some((field, old)) = desired.cluster.departs_from(roster.fixed, roster.pod_cidr, roster.service_cidr)
     {
         let cause = format!("{field} is immutable: the cluster has {old}");
         return Err(Refusal::new(cause, format!("put {old} back, or make a new cluster")).at(format!("spec.{field}")));
     }
     let version = desired.cluster.spec.version;
-    let servers = observed.specs().filter_map(NodeSpec::api_version).filter(|_| desired.orders.restore.is_none());
-    if let Some(running) = servers.filter(|running| running.minor > version.minor).max() {
+    let servers = observed.specs().filter_map(NodeSpec::api_version);
+    if desired.orders.restore.is_none()
+        && let Some(running) = servers.filter(|running| running.minor > version.minor).max()
+    {
         let cause =
             format!("the cluster runs Kubernetes {running}, and an older minor may not read what that has stored");
         let cure = format!(
@@ -30,7 +32,9 @@ pub(super) fn supported(desired: &Desired, observed: &Observed, nodes: &[NodeDec
         );
         return Err(Refusal::new(cause, cure).at("spec.version"));
     }
-    observed.roster.as_ref().map_or(Ok(()), |roster| joined(desired, roster, nodes))?;
+    if let Some(roster) = &observed.roster {
+        joined(desired, roster, nodes)?;
+    }
     identities(observed)?;
     revoked_names(&desired.cluster, observed)?;
     orders(desired, observed)
@@ -79,11 +83,10 @@ fn orders(desired: &Desired, observed: &Observed) -> Result<(), Refusal> {
     {
         let is_blank =
             observed.machines.get(&node.name).is_some_and(|machine| matches!(machine.state, MachineState::Blank));
-        let recorded = observed
-            .roster
-            .as_ref()
-            .filter(|_| is_blank)
-            .and_then(|roster| roster.members.get(&node.name)?.login.as_ref());
+        if !is_blank {
+            continue;
+        }
+        let recorded = observed.roster.as_ref().and_then(|roster| roster.members.get(&node.name)?.login.as_ref());
         if let Some(old) = recorded.filter(|old| !old.is_same(host)) {
             let cure = format!(
                 "give the new host another `name`, so that the old one is drained and wiped; or, if that is gone, pass --forget {}",

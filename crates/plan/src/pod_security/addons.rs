@@ -52,9 +52,10 @@ fn cure(addon: &Addon, namespace: &str, need: &Need) -> String {
                 pods in that namespace take over a node"
             .into();
     }
-    let fields = match addon.namespace == namespace {
-        true => "`privileged: true`".into(),
-        false => format!("`namespace: {namespace}` and `privileged: true`"),
+    let fields = if addon.namespace == namespace {
+        "`privileged: true`".into()
+    } else {
+        format!("`namespace: {namespace}` and `privileged: true`")
     };
     format!(
         "give the add-on {fields}, which lets everyone who may create pods in {namespace} take over a node; or label \

@@ -27,8 +27,10 @@ fn purpose_of(namespace: &Namespace) -> Option<&str> {
 
 /// Returns the add-on for which a namespace is privileged.
 fn addon_of(namespace: &Namespace) -> Option<Name> {
-    let name = purpose_of(namespace)?.strip_prefix(FOR_ADDON)?.parse().ok();
-    name.filter(|_| level_of(namespace) == Some(PodSecurity::Privileged))
+    if level_of(namespace) != Some(PodSecurity::Privileged) {
+        return None;
+    }
+    purpose_of(namespace)?.strip_prefix(FOR_ADDON)?.parse().ok()
 }
 
 /// Returns the add-ons that have left the file while a namespace is still privileged for them.

@@ -111,9 +111,11 @@ fn system(subject: &mut Subject<'_>) {
     if survey.noexec {
         subject.unfit("/var/lib is mounted noexec", "mount a file system that allows programs at /var/lib/kubestead");
     }
-    for field in subject.desired.cluster.spec.system.kernel_wide().into_iter().filter(|_| survey.shared_kernel) {
-        let cause = format!("it is a container, and system.{field} would change a kernel that is not its own");
-        subject.refuse(cause, "remove that field, and set it on the container's host");
+    if survey.shared_kernel {
+        for field in subject.desired.cluster.spec.system.kernel_wide() {
+            let cause = format!("it is a container, and system.{field} would change a kernel that is not its own");
+            subject.refuse(cause, "remove that field, and set it on the container's host");
+        }
     }
 }
 

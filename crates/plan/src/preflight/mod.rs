@@ -133,7 +133,9 @@ pub fn examine(desired: &Desired, observed: &Observed, advice: bool, findings: &
     for node in desired.cluster.nodes().iter().filter(|node| !observed.is_barred(&node.name)) {
         let Some(machine) = observed.machines.get(&node.name) else { continue };
         let Some(survey) = &machine.survey else {
-            if let Some(why_unreachable) = machine.why_unreachable().filter(|_| !observed.has_served()) {
+            if let Some(why_unreachable) = machine.why_unreachable()
+                && !observed.has_served()
+            {
                 let cure = "bring it back, or correct its entry; a cluster is founded only when every host is seen to be blank";
                 findings.add(Some(&node.name), Severity::Problem, why_unreachable, cure);
             }

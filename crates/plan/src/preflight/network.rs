@@ -53,7 +53,7 @@ pub fn address(
                 "correct its `privateAddress`",
             )
         };
-        return all.contains(&declared).then_some(declared).ok_or_else(absent);
+        return if all.contains(&declared) { Ok(declared) } else { Err(absent()) };
     }
     let fit: Vec<Ipv4Addr> =
         all.into_iter().filter(|address| network.node_cidr.is_none_or(|range| range.contains(*address))).collect();
@@ -204,8 +204,9 @@ pub(super) fn advise(subject: &mut Subject<'_>) {
     let mut ports = opens(true, is_control_plane, false);
     // The host's firewall sees the tunnel's packets twice: as WireGuard, and then as VXLAN.
     let mut addresses = observed.machines.values().filter_map(|machine| machine.address);
-    ports
-        .extend(addresses.any(|address| is_encrypted(cluster, address, address)).then_some(Port::Udp(port::WIREGUARD)));
+    if addresses.any(|address| is_encrypted(cluster, address, address)) {
+        ports.push(Port::Udp(port::WIREGUARD));
+    }
     let sources: Vec<String> = node_sources(cluster, observed).iter().map(Cidr::to_string).collect();
     let each_port = |rule: &dyn Fn(&str, u16) -> String| -> String {
         let rules = ports.iter().map(|port| match port {
@@ -285,12 +286,9 @@ pub fn paths(cluster: &Cluster, observed: &Observed, all: bool) -> Vec<Path> {
         }
         let path =
             |port| Path { from: from.name.clone(), to: to.name.clone(), address: to.address, port, listen: to.new };
-        paths.extend(
-            ports
-                .into_iter()
-                .filter(|_| to.answers && from.address != to.address && (all || from.new || to.new))
-                .map(path),
-        );
+        if to.answers && from.address != to.address && (all || from.new || to.new) {
+            paths.extend(ports.into_iter().map(path));
+        }
     }
     paths
 }
@@ -308,12 +306,14 @@ pub(super) fn between(desired: &Desired, observed: &Observed, findings: &mut Fin
     let nodes = desired.cluster.nodes();
     for node in &nodes {
         let address = observed.machines.get(&node.name).and_then(|machine| machine.address);
-        address.into_iter().for_each(|address| holders.entry(address).or_default().push(&node.name));
+        if let Some(address) = address {
+            holders.entry(address).or_default().push(&node.name);
+        }
     }
     for (address, names) in holders.iter().filter(|(_, names)| names.len() > 1) {
         let cure = "list each host once; on hosts with several addresses, set network.nodeCIDR";
-        names.iter().for_each(|name| {
-            findings.add(Some(name), Severity::Problem, format!("they would share the address {address}"), cure)
-        });
+        for name in names {
+            findings.add(Some(name), Severity::Problem, format!("they would share the address {address}"), cure);
+        }
     }
 }

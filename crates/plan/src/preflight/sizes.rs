@@ -107,14 +107,14 @@ fn check_template(sizes: &mut Sizes<'_>, node: &NodeDecl<'_>, path: String, arch
 }
 
 fn check_generation(sizes: &mut Sizes<'_>, node: &NodeDecl<'_>, held_for_pools: usize) -> Result<(), Refusal> {
-    let held = if node.is_control_plane() { held_for_pools } else { 0 };
-    let size = sizes.public_parts(node) + sizes.secret_files(node, SIGNED) + held;
+    let pool_files = if node.is_control_plane() { held_for_pools } else { 0 };
+    let size = sizes.public_parts(node) + sizes.secret_files(node, SIGNED) + pool_files;
     // A generation travels in one message of the agent protocol.
     let limit = kubestead_protocol::MAX_JSON - REST_OF_GENERATION;
     if size <= limit {
         return Ok(());
     }
-    let shared = if held > 0 { ", with those that it holds for pools that machines may join," } else { "" };
+    let shared = if pool_files > 0 { ", with those that it holds for pools that machines may join," } else { "" };
     let cause = format!(
         "the files of {}{shared} take {} KiB in its configuration, which is over the limit of {} KiB",
         node.name,

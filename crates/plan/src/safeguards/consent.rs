@@ -68,7 +68,7 @@ pub fn losses(desired: &Desired, observed: &Observed, steps: &[&Step], storage: 
     let drops_balancer = desired.cluster.spec.load_balancer.is_none()
         && steps.iter().any(|step| step.action() == Action::UpdateBalancer);
     let address = observed.cloud_state.as_ref().and_then(|cloud_state| cloud_state.balancer.as_ref()?.address.as_ref());
-    if let Some(address) = address.filter(|_| drops_balancer) {
+    if drops_balancer && let Some(address) = address {
         losses.push(Loss {
             title: format!("LoadBalancer/{}", desired.cluster.name()),
             contents: vec![format!("the public address {address}, which the cloud does not give back")],

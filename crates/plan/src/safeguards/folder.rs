@@ -150,9 +150,10 @@ pub fn starts_over(desired: &Desired, observed: &Observed) -> bool {
 
 /// Refuses to found a cluster in the place of one that the lock remembers.
 pub fn require_found(desired: &Desired, observed: &Observed) -> Result<(), Refusal> {
-    let Some(founded) = founded(desired).filter(|_| is_vacant(observed) && desired.orders.restore.is_none()) else {
+    let Some(founded) = founded(desired) else { return Ok(()) };
+    if !is_vacant(observed) || desired.orders.restore.is_some() {
         return Ok(());
-    };
+    }
     let anew = match observed.owner {
         _ if desired.cluster.is_pulled() => "wipe the hosts and give them new secrets",
         Some(_) => "run `kubestead destroy` to remove what is left of it, and then `kubestead apply --start-over`",

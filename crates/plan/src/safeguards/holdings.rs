@@ -67,7 +67,7 @@ impl Storage {
         // name.
         let has_volume =
             observed.cloud_state.as_ref().is_some_and(|cloud_state| cloud_state.volumes.contains_key(node));
-        let mount = observed.spec(node).and_then(|spec| spec.host.volume.as_ref()).filter(|_| has_volume);
+        let mount = if has_volume { observed.spec(node).and_then(|spec| spec.host.volume.as_ref()) } else { None };
         let is_spared = |volume: &PersistentVolume| {
             volume
                 .folder()

@@ -19,7 +19,11 @@ impl Picture<'_> {
     pub fn advance(&mut self, segment: &Segment) {
         for entry in segment.entries() {
             match entry {
-                Entry::Stage(steps) => steps.iter().for_each(|step| self.apply(step)),
+                Entry::Stage(steps) => {
+                    for step in steps {
+                        self.apply(step);
+                    }
+                }
                 Entry::Decision(Decision::GiveUp(node)) => self.retire(node),
                 Entry::Decision(Decision::AwaitBeforeDisruption(node)) => {
                     self.unproven.insert(node.clone());

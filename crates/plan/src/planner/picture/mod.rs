@@ -136,7 +136,7 @@ impl<'a> Picture<'a> {
 
     /// Returns a node's observed report, unless the machine that sent it is gone.
     pub fn report(&self, name: &Name) -> Option<&'a Report> {
-        self.observed.report(name).filter(|_| !self.is_retired(name))
+        if self.is_retired(name) { None } else { self.observed.report(name) }
     }
 
     /// Returns why no step can be taken on a node, or `None` if the node is reachable.
@@ -187,7 +187,8 @@ impl<'a> Picture<'a> {
     pub fn spec(&self, name: &Name) -> Option<&NodeSpec> {
         match self.specs.get(name) {
             Some(planned) => Some(planned),
-            None => self.observed.spec(name).filter(|_| !self.is_retired(name)),
+            None if self.is_retired(name) => None,
+            None => self.observed.spec(name),
         }
     }
 

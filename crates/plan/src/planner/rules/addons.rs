@@ -63,7 +63,10 @@ impl Departure<'_> {
     /// Returns a note that says which leftovers stay, why they stay, and how they can be deleted.
     fn explain(&self, staying: &[&Leftover]) -> Option<String> {
         let name = self.name;
-        let hold = self.hold.filter(|_| !staying.is_empty())?;
+        if staying.is_empty() {
+            return None;
+        }
+        let hold = self.hold?;
         let subject = match (self.is_listed, self.is_whole()) {
             (false, _) => format!("The add-on {name} has left the file, and stays whole"),
             (true, true) => format!("The former release of the add-on {name} stays whole"),

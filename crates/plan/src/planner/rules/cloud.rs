@@ -37,9 +37,10 @@ fn check_claim(
     let cluster = &desired.cluster;
     let name = &node.name;
     let Provider::Hetzner(settings) = &cluster.spec.provider else { return Ok(()) };
-    let Some(claimed) = settings.claim.get(name).filter(|_| !cloud_state.servers.contains_key(name)) else {
+    let Some(claimed) = settings.claim.get(name) else { return Ok(()) };
+    if cloud_state.servers.contains_key(name) {
         return Ok(());
-    };
+    }
     // If the node is or was in the roster, the claim has been used, and its server has since been replaced or lost.
     let was_node = observed
         .roster

@@ -104,7 +104,9 @@ impl<'w> Comparer<'w> {
         let Some(difference) = self.difference(picture, node)? else { return Ok(None) };
         let mut reason = difference.reason.clone();
         let failure = picture.observed.report(&node.name).and_then(|report| report.failed.as_ref());
-        if let Some(failure) = failure.filter(|_| !picture.has_planned_spec(&node.name)) {
+        if let Some(failure) = failure
+            && !picture.has_planned_spec(&node.name)
+        {
             reason += &format!("; the last change was not healthy in time: {}", failure.reason);
         }
         let step = Step::new(Operation::ReconfigureNode { node: node.name.clone(), binaries: self.binaries }, reason)
@@ -261,7 +263,7 @@ pub fn first_generations(
         };
         let release = release.unwrap_or(usual_release);
         // In a restore a node has a spec already, which the next one may depend on.
-        let group = Group::of(wanted, picture, node).filter(|_| picture.spec(&node.name).is_none());
+        let group = if picture.spec(&node.name).is_none() { Group::of(wanted, picture, node) } else { None };
         let spec = match group.map(|group| shared.entry(group)) {
             Some(Entry::Occupied(known)) => Option::clone(known.get()),
             Some(Entry::Vacant(unknown)) => unknown.insert(first_spec(wanted, picture, node, release)?).clone(),
