@@ -109,8 +109,9 @@ impl Api {
             .iter()
             .find(|(version, kinds)| in_group(version) && kinds.contains_key(&id.kind))
             .map(|(version, _)| version.clone());
-        let versions = match known.or(id.group.is_empty().then(|| "v1".into())) {
+        let versions = match known {
             Some(version) => vec![version],
+            None if id.group.is_empty() => vec!["v1".into()],
             None => {
                 let group: ApiGroup = self.client.get_as(&format!("/apis/{}", id.group)).await?.unwrap_or_default();
                 group.versions.into_iter().map(|version| version.group_version).collect()

@@ -23,11 +23,12 @@ pub async fn of(objects: &[&Object], api: Option<&Api>, minor: u16) -> Result<De
             demands.pods.add_namespace(&id.name, &read(body));
         } else if id.is("", "Service") {
             let mut addresses = external_ips(body);
-            if let Some(api) = api.filter(|_| !addresses.is_empty())
+            if let Some(api) = api
+                && !addresses.is_empty()
                 && let Some(found) = api.live(id).await?
             {
-                let held = external_ips(found.live.json());
-                addresses.retain(|address| !held.contains(address));
+                let existing = external_ips(found.live.json());
+                addresses.retain(|address| !existing.contains(address));
             }
             demands.new_external_ips.extend(addresses.into_iter().map(|address| (id.to_string(), address)));
         }

@@ -17,11 +17,19 @@ fn flatten(path: &str, value: &Value, out: &mut BTreeMap<String, String>) {
     let below = |key: &str| if path.is_empty() { key.to_owned() } else { format!("{path}.{key}") };
     match value {
         _ if THE_SERVERS_OWN.contains(&path) => {}
-        Value::Object(map) if !map.is_empty() => map.iter().for_each(|(key, value)| flatten(&below(key), value, out)),
-        Value::Array(items) if !items.is_empty() => {
-            (0..).zip(items).for_each(|(index, item): (usize, _)| flatten(&below(&index.to_string()), item, out))
+        Value::Object(map) if !map.is_empty() => {
+            for (key, value) in map {
+                flatten(&below(key), value, out);
+            }
         }
-        other => drop(out.insert(path.into(), other.to_string())),
+        Value::Array(items) if !items.is_empty() => {
+            for (index, item) in items.iter().enumerate() {
+                flatten(&below(&index.to_string()), item, out);
+            }
+        }
+        other => {
+            out.insert(path.into(), other.to_string());
+        }
     }
 }
 

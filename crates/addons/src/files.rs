@@ -42,14 +42,18 @@ impl File {
         let nodes = parse_all(&text).map_err(|problem| located(&title, &text, problem))?;
         let was_encrypted =
             nodes.iter().any(|node| node.entry("sops").is_some_and(|(_, block)| block.entry("mac").is_some()));
-        let mut values = match was_encrypted {
-            true => sops::decrypt_all(&nodes, &keys()?).with_context(|| format!("cannot decrypt {title}"))?,
-            false => nodes.iter().map(yaml::value).collect(),
+        let mut values = if was_encrypted {
+            sops::decrypt_all(&nodes, &keys()?).with_context(|| format!("cannot decrypt {title}"))?
+        } else {
+            nodes.iter().map(yaml::value).collect()
         };
         // `sops --input-type binary` wraps the whole text in a JSON object with the one key `data`. The checks are
         // narrow, because a values file may have a `data` key of its own.
-        if let ([only], true) = (values.as_slice(), was_encrypted && text.starts_with('{'))
-            && let Some(inner) = only["data"].as_str().filter(|_| only.as_object().is_some_and(|map| map.len() == 1))
+        if was_encrypted
+            && text.starts_with('{')
+            && let [only] = values.as_slice()
+            && only.as_object().is_some_and(|map| map.len() == 1)
+            && let Some(inner) = only["data"].as_str()
         {
             let inner = decode(inner.as_bytes()).ok().and_then(|text| parse_all(&text).ok());
             values =

@@ -115,10 +115,12 @@ pub struct Object {
 fn encode_strings(secret: &mut Value) -> Result<(), Diagnostic> {
     let strings = secret.as_object_mut().and_then(|secret| secret.shift_remove("stringData")).unwrap_or_default();
     for (key, value) in strings.as_object().into_iter().flatten() {
-        let text = value
-            .as_str()
-            .or(value.is_null().then_some(""))
-            .filter(|_| secret["data"].is_null() || secret["data"].is_object());
+        let can_add_data = secret["data"].is_null() || secret["data"].is_object();
+        let text = match value {
+            _ if !can_add_data => None,
+            Value::Null => Some(""),
+            _ => value.as_str(),
+        };
         let text = text.ok_or_else(|| {
             Diagnostic::new(format!("the value of {key} in this Secret is not text"), "put it in quotes")
         })?;

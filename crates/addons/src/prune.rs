@@ -171,7 +171,9 @@ impl Pruning<'_> {
         // A second survey finds what was deleted or has moved to another add-on, under the ID that the record has for
         // it. Those entries leave the record.
         let after = Survey::take(api, name, &record, self.wanted).await?;
-        after.forgotten.iter().for_each(|(id, _)| record.release_object(id));
+        for (id, _) in &after.forgotten {
+            record.release_object(id);
+        }
         record.releases.retain(|id| !after.forgotten_releases.contains(id));
         if survey.has_left_the_file && record.inventory.is_empty() && record.releases.is_empty() {
             api.forget(name).await

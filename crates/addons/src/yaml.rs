@@ -4,20 +4,27 @@ use kubestead_spec::yaml::{Kind, Node};
 use serde_json::Value;
 
 fn integer(text: &str) -> Option<Value> {
-    let (negative, digits) =
-        text.strip_prefix('-').map_or((false, text.strip_prefix('+').unwrap_or(text)), |digits| (true, digits));
+    let (negative, digits) = match text.strip_prefix('-') {
+        Some(digits) => (true, digits),
+        None => (false, text.strip_prefix('+').unwrap_or(text)),
+    };
     let prefixed = [("0x", 16), ("0X", 16), ("0o", 8), ("0b", 2), ("0", 8)].into_iter();
     let (digits, radix) = prefixed
         .filter_map(|(prefix, radix)| Some((digits.strip_prefix(prefix)?, radix)))
         .find(|(rest, _)| !rest.is_empty())
         .unwrap_or((digits, 10));
-    let size = u64::from_str_radix(digits, radix).ok().filter(|_| !digits.starts_with('+'))?;
+    if digits.starts_with('+') {
+        return None;
+    }
+    let size = u64::from_str_radix(digits, radix).ok()?;
     if negative { 0_i64.checked_sub_unsigned(size).map(Into::into) } else { Some(size.into()) }
 }
 
 fn number(text: &str) -> Option<Value> {
-    let text =
-        Some(text.replace('_', "")).filter(|_| text.starts_with(|c: char| c.is_ascii_digit() || "+-.".contains(c)))?;
+    if !text.starts_with(|c: char| c.is_ascii_digit() || "+-.".contains(c)) {
+        return None;
+    }
+    let text = text.replace('_', "");
     let float = || text.parse::<f64>().ok().filter(|number| number.is_finite());
     // The API treats 1.0 and 1e3 as integers.
     integer(&text).or_else(|| {

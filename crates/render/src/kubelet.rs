@@ -46,8 +46,13 @@ fn on_node(process: &Configured, spec: &NodeSpec) -> Configured {
     let mut process = process.clone();
     process.flags.entry("hostname-override".into()).or_insert(spec.name.to_string().into());
     process.flags.entry("node-ip".into()).or_insert(spec.address.to_string().into());
-    let servers = process.config.get_mut("clusterDNS").and_then(Value::as_array_mut).into_iter().flatten();
-    servers.filter(|server| *server == "0.0.0.0").for_each(|server| *server = json!(spec.address));
+    if let Some(servers) = process.config.get_mut("clusterDNS").and_then(Value::as_array_mut) {
+        for server in servers {
+            if *server == "0.0.0.0" {
+                *server = json!(spec.address);
+            }
+        }
+    }
     process
 }
 
@@ -84,7 +89,9 @@ pub(crate) fn kubelet(spec: &NodeSpec, facts: &Facts, files: &mut Files) -> Resu
         defaults["failCgroupV1"] = false.into();
     }
     let mut service = configured(Component::Kubelet, &on_node(&kubelet.process, spec), defaults, files)?;
-    if let Some(certificates) = spec.certificates.as_ref().filter(|_| spec.has_leaf(Leaf::KubeletServer)) {
+    if let Some(certificates) = &spec.certificates
+        && spec.has_leaf(Leaf::KubeletServer)
+    {
         service.needs.push(Leaf::KubeletServer.cert_path());
         // A shorter lifetime replaces the kubelet's certificates, which the kubelet loads only when it starts. This
         // variable changes the fingerprint, and so restarts it.

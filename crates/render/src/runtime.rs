@@ -15,7 +15,9 @@ pub(crate) fn service(spec: &NodeSpec, facts: &Facts, files: &mut Files) -> Resu
     let Some(containerd) = &spec.components.containerd else { return Ok(None) };
     let version = spec.binary("containerd").map_or((2, 1), |binary| binary.series());
     let mut config = config(version, containerd, cni::folders(spec), facts);
-    config.as_object_mut().into_iter().for_each(|ours| merge(ours, &containerd.config));
+    if let Some(ours) = config.as_object_mut() {
+        merge(ours, &containerd.config);
+    }
     let path = format!("{}/containerd.toml", layout::CONFIG);
     let config = toml::to_string(&config).map_err(|_| Error::Config(Component::Containerd))?;
     let has_logins = containerd.registries.values().any(|registry| registry.login.is_some());
