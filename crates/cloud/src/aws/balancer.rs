@@ -44,9 +44,10 @@ impl Route {
             .with("HealthCheckTimeoutSeconds", 5)
             .with("HealthyThresholdCount", 2)
             .with("UnhealthyThresholdCount", 2);
-        match self.is_api {
-            true => query.with("HealthCheckProtocol", "HTTPS").with("HealthCheckPath", "/readyz"),
-            false => query.with("HealthCheckProtocol", "TCP"),
+        if self.is_api {
+            query.with("HealthCheckProtocol", "HTTPS").with("HealthCheckPath", "/readyz")
+        } else {
+            query.with("HealthCheckProtocol", "TCP")
         }
     }
 
@@ -63,7 +64,7 @@ impl Route {
         let listener = listener
             .with("DefaultActions.member.1.Type", "forward")
             .with("DefaultActions.member.1.TargetGroupArn", group);
-        (self.protocol == Protocol::Tcp).then_some(attributes).into_iter().chain([listener]).collect()
+        if self.protocol == Protocol::Tcp { vec![attributes, listener] } else { vec![listener] }
     }
 }
 
@@ -109,9 +110,8 @@ pub fn removal(found: &Inventory) -> Vec<Step> {
 
 impl Aws {
     fn routes(&self, found: &Inventory) -> Vec<Route> {
-        let (Some(spec), prefix) = (&self.cluster.spec.load_balancer, group_prefix(found.owner)) else {
-            return Vec::new();
-        };
+        let Some(spec) = &self.cluster.spec.load_balancer else { return Vec::new() };
+        let prefix = group_prefix(found.owner);
         let group = format!("{prefix}api");
         let protocol = Protocol::Tcp;
         let api =

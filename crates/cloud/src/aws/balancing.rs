@@ -61,7 +61,11 @@ impl Balancing {
     pub fn undeletable(&self) -> Vec<String> {
         let is_protected = self.attributes.get("deletion_protection.enabled").is_some_and(|value| value == "true");
         let foreign = self.foreign_ports().map(|port| format!("the {WHAT} has someone else's listener on port {port}"));
-        foreign.chain(is_protected.then(|| format!("the {WHAT} is protected from deletion"))).collect()
+        let mut reasons: Vec<String> = foreign.collect();
+        if is_protected {
+            reasons.push(format!("the {WHAT} is protected from deletion"));
+        }
+        reasons
     }
 }
 
@@ -98,7 +102,9 @@ impl Aws {
         }
         let mut is_ours = |thing: &Element, kind: &str| {
             let arn = thing.get(&format!("{kind}Arn")).to_owned();
-            found.taken.extend(ours.contains(&(arn.clone(), false)).then(|| thing.get(&format!("{kind}Name")).into()));
+            if ours.contains(&(arn.clone(), false)) {
+                found.taken.push(thing.get(&format!("{kind}Name")).into());
+            }
             ours.contains(&(arn, true))
         };
         groups.retain(|group| is_ours(group, "TargetGroup"));

@@ -31,8 +31,9 @@ impl Aws {
         id: ClusterId,
         plan: impl Fn(&Inventory) -> Result<Vec<Step>>,
     ) -> Result<std::sync::Arc<Inventory>> {
-        let (mut done, mut unanswered, mut wait) =
-            (BTreeSet::new(), BTreeMap::<Query, (Wait, u32)>::new(), Wait::start());
+        let mut done = BTreeSet::new();
+        let mut unanswered = BTreeMap::<Query, (Wait, u32)>::new();
+        let mut wait = Wait::start();
         loop {
             let found = self.inventory(id).await?;
             let steps = plan(&found)?;

@@ -22,8 +22,11 @@ fn section(text: &str, titles: &[String]) -> BTreeMap<String, String> {
     for line in text.lines().map(str::trim).filter(|line| !line.starts_with(['#', ';'])) {
         if let Some((title, _)) = line.strip_prefix('[').and_then(|rest| rest.split_once(']')) {
             is_inside = titles.contains(&title.split_whitespace().collect::<Vec<_>>().join(" "));
-        } else if let Some((key, value)) = line.split_once('=').filter(|_| is_inside) {
-            settings.extend(value.split_whitespace().next().map(|value| (key.trim().to_lowercase(), value.into())));
+        } else if is_inside
+            && let Some((key, rest)) = line.split_once('=')
+            && let Some(value) = rest.split_whitespace().next()
+        {
+            settings.insert(key.trim().to_lowercase(), value.into());
         }
     }
     settings
@@ -31,7 +34,10 @@ fn section(text: &str, titles: &[String]) -> BTreeMap<String, String> {
 
 fn profile(environment: &Environment, name: &str) -> Result<BTreeMap<String, String>> {
     let mut settings = BTreeMap::new();
-    let in_config = [format!("profile {name}")].into_iter().chain((name == "default").then(|| name.into())).collect();
+    let mut in_config = vec![format!("profile {name}")];
+    if name == "default" {
+        in_config.push(name.into());
+    }
     for (given, usual, titles) in [
         ("AWS_CONFIG_FILE", "~/.aws/config", in_config),
         ("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials", vec![name.to_owned()]),

@@ -67,7 +67,7 @@ pub fn rules(group: Option<&Element>) -> BTreeSet<Rule> {
     for entry in group.into_iter().flat_map(|group| group.all("ipPermissions/item")) {
         let protocol = entry.get("ipProtocol");
         let ports = entry.get("fromPort").parse().ok().zip(entry.get("toPort").parse().ok());
-        let ports = ports.filter(|_| protocol != EVERY_PROTOCOL);
+        let ports = if protocol == EVERY_PROTOCOL { None } else { ports };
         for (path, field) in SOURCES {
             let rule = |source: &str| Rule { protocol: protocol.into(), ports, field, source: source.into() };
             rules.extend(entry.texts(path).into_iter().map(rule));

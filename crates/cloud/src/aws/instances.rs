@@ -99,11 +99,8 @@ impl Aws {
         let members =
             members.filter(|member| Some(member.pool.map_or(CONTROL_PLANE_GROUP, |pool| pool.name.as_str())) == group);
         let members: Vec<Name> = members.map(|member| member.name).collect();
-        let volumes =
-            match self.cluster.spec.pools.iter().any(|pool| pool.volume.is_some()) || !found.volumes.is_empty() {
-                true => by_node(&self.volumes().await?, id, "volumeId")?,
-                false => BTreeMap::new(),
-            };
+        let has_volumes = self.cluster.spec.pools.iter().any(|pool| pool.volume.is_some()) || !found.volumes.is_empty();
+        let volumes = if has_volumes { by_node(&self.volumes().await?, id, "volumeId")? } else { BTreeMap::new() };
         // Instances that are being created concurrently are not listed yet, so their zones are kept in `chosen`.
         let mut chosen = self.chosen.locked();
         let zone = match volumes.get(node).map(Element::zone) {

@@ -157,9 +157,10 @@ impl Aws {
         } else if self.missing_subnets(found).iter().any(|(_, part)| part.is_none()) {
             obstacles.push(obstacle("provider.aws.zones", "the VPC has room for 8 subnets".into(), "list fewer zones"));
         }
-        let (field, key, kept): (_, _, BTreeSet<&str>) = match is_borrowed {
-            true => ("subnetIds", "SubnetId", self.spec.subnet_ids.iter().map(String::as_str).collect()),
-            false => ("zones", "ZoneName", found.zones.iter().map(String::as_str).collect()),
+        let (field, key, kept): (_, _, BTreeSet<&str>) = if is_borrowed {
+            ("subnetIds", "SubnetId", self.spec.subnet_ids.iter().map(String::as_str).collect())
+        } else {
+            ("zones", "ZoneName", found.zones.iter().map(String::as_str).collect())
         };
         let servers = found
             .servers

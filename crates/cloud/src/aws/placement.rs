@@ -16,7 +16,10 @@ pub fn choose<'a>(
     placed: &BTreeMap<Name, String>,
     zones: &[&'a str],
 ) -> Option<&'a str> {
-    let node = node.stands_in_for().filter(|_| !members.contains(node)).unwrap_or(node.clone());
+    let node = match node.stands_in_for() {
+        Some(original) if !members.contains(node) => original,
+        _ => node.clone(),
+    };
     if let Some(zone) = zones.iter().find(|zone| placed.get(&node).is_some_and(|own| own == *zone)) {
         return Some(zone);
     }

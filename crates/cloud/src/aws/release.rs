@@ -108,10 +108,10 @@ impl Aws {
     pub(super) async fn take_down(&self, id: ClusterId) -> Result<()> {
         let found = self.inventory(id).await?;
         let alive = found.instances.iter().filter(|instance| instance.is_alive());
-        let mut held: Vec<String> =
+        let mut obstacles: Vec<String> =
             alive.map(|instance| format!("{} is still there", instance.get("instanceId"))).collect();
-        held.extend(self.strangers(&found).await?);
-        ensure!(held.is_empty(), "the cluster's network stays, since {}", held.join("; "));
+        obstacles.extend(self.strangers(&found).await?);
+        ensure!(obstacles.is_empty(), "the cluster's network stays, since {}", obstacles.join("; "));
         self.converge(id, |found| Ok(steps(found))).await.map(drop)
     }
 }

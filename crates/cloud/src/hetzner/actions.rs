@@ -31,11 +31,11 @@ impl Client {
             let answer = self.get(&format!("actions?{}", ids.join("&"))).await?;
             let mut watched = self.actions.watched();
             for action in answer["actions"].as_array().into_iter().flatten() {
-                action["id"]
-                    .as_u64()
-                    .and_then(|id| watched.get_mut(&id))
-                    .into_iter()
-                    .for_each(|(_, seen)| *seen = action.clone());
+                if let Some(id) = action["id"].as_u64()
+                    && let Some((_, seen)) = watched.get_mut(&id)
+                {
+                    *seen = action.clone();
+                }
             }
         }
         Ok(())

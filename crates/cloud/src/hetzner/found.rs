@@ -40,9 +40,11 @@ fn only<T>(kind: &str, mut all: Vec<Resource<T>>) -> Result<Option<Resource<T>>>
 
 pub(super) fn by_node<T>(kind: &str, all: Vec<Resource<T>>) -> Result<BTreeMap<Name, Resource<T>>> {
     let mut nodes = BTreeMap::<Name, Vec<_>>::new();
-    all.into_iter()
-        .filter_map(|one| Some((one.node()?, one)))
-        .for_each(|(node, one)| nodes.entry(node).or_default().push(one));
+    for resource in all {
+        if let Some(node) = resource.node() {
+            nodes.entry(node).or_default().push(resource);
+        }
+    }
     nodes.into_iter().filter_map(|(node, all)| only(kind, all).map(|one| Some((node, one?))).transpose()).collect()
 }
 
@@ -101,12 +103,11 @@ impl Hetzner {
 
     /// Returns the ID of the network that the machines are in, or will be created in.
     pub(super) fn network_id(&self, found: &Found) -> Option<u64> {
-        let recorded = found
-            .firewall
-            .as_ref()
-            .filter(|_| !found.servers.is_empty())
-            .map(|firewall| firewall.label(BORROWED).and_then(|id| id.parse().ok()));
-        recorded.unwrap_or(self.settings.network_id).or(found.network.as_ref().map(|own| own.id))
+        let borrowed = match &found.firewall {
+            Some(firewall) if !found.servers.is_empty() => firewall.label(BORROWED).and_then(|id| id.parse().ok()),
+            _ => self.settings.network_id,
+        };
+        borrowed.or(found.network.as_ref().map(|own| own.id))
     }
 }
 
@@ -121,9 +122,12 @@ impl Found {
         let ours = self.server_ids();
         let mut reasons = Vec::new();
         let mut judge = |kind: &str, name: &str, protected: bool, is_used: bool| {
-            reasons.extend(protected.then(|| format!("the {kind} {name} is protected")));
-            reasons
-                .extend(is_used.then(|| format!("the {kind} {name} is used by something that is not this cluster's")));
+            if protected {
+                reasons.push(format!("the {kind} {name} is protected"));
+            }
+            if is_used {
+                reasons.push(format!("the {kind} {name} is used by something that is not this cluster's"));
+            }
         };
         let is_foreign = |id: &u64| !ours.contains(id);
         if let Some(Resource { name, protection, own, .. }) = &self.network {
@@ -139,15 +143,15 @@ impl Found {
                 own.applied_to.iter().any(|to| to["server"]["id"].as_u64().is_none_or(|id| is_foreign(&id))),
             );
         }
-        self.balancer
-            .iter()
-            .for_each(|balancer| judge("load balancer", &balancer.name, balancer.protection.delete, false));
-        self.groups
-            .iter()
-            .for_each(|group| judge("placement group", &group.name, false, group.own.servers.iter().any(is_foreign)));
-        self.volumes
-            .values()
-            .for_each(|volume| judge("volume", &volume.name, false, volume.own.server.iter().any(is_foreign)));
+        if let Some(balancer) = &self.balancer {
+            judge("load balancer", &balancer.name, balancer.protection.delete, false);
+        }
+        for group in &self.groups {
+            judge("placement group", &group.name, false, group.own.servers.iter().any(is_foreign));
+        }
+        for volume in self.volumes.values() {
+            judge("volume", &volume.name, false, volume.own.server.iter().any(is_foreign));
+        }
         reasons
     }
 }

@@ -77,7 +77,11 @@ impl HetznerZone {
                 return Ok(());
             }
             let mut body = json!({"records": texts.iter().map(|text| json!({"value": text})).collect::<Vec<_>>()});
-            ttl.filter(|_| set.is_none()).into_iter().for_each(|ttl| body["ttl"] = ttl.into());
+            if set.is_none()
+                && let Some(ttl) = ttl
+            {
+                body["ttl"] = ttl.into();
+            }
             if tries
                 .judge(
                     self.client.act(&path, if ttl.is_some() { "add_records" } else { "remove_records" }, &body).await,
