@@ -20,7 +20,11 @@ fn fields(mut message: &[u8], wanted: usize) -> Vec<&[u8]> {
     let mut found = Vec::new();
     while let Some((tag, length)) = number(&mut message).zip(number(&mut message)) {
         let content = if tag & 7 == 2 { message.split_off(..length) } else { None };
-        found.extend(content.filter(|_| tag >> 3 == wanted));
+        if tag >> 3 == wanted
+            && let Some(content) = content
+        {
+            found.push(content);
+        }
     }
     found
 }
@@ -51,7 +55,7 @@ impl Published {
 
     fn read(stored: &[u8]) -> Self {
         let is_complete = entry(stored, COMPLETE).is_none_or(|said| said != "false");
-        let file = entry(stored, "cluster.json").filter(|_| is_complete);
+        let file = if is_complete { entry(stored, "cluster.json") } else { None };
         Self {
             file: file.and_then(|text| serde_json::from_str(&text).ok()),
             lock: entry(stored, "cluster.lock").unwrap_or_default(),

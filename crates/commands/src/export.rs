@@ -42,15 +42,26 @@ pub struct ExportedNode {
 impl Export {
     /// Returns an Ansible inventory, with Kubespray's groups and variables, and a group for each pool.
     pub fn inventory(&self) -> Value {
-        let (mut hosts, mut groups) = (
-            Map::new(),
-            json!({"kube_control_plane": {"hosts": {}}, "etcd": {"hosts": {}}, "kube_node": {"hosts": {}}, "calico_rr": {"hosts": {}}}),
-        );
+        let mut hosts = Map::new();
+        let mut groups = json!({
+            "kube_control_plane": {"hosts": {}},
+            "etcd": {"hosts": {}},
+            "kube_node": {"hosts": {}},
+            "calico_rr": {"hosts": {}},
+        });
         for node in &self.nodes {
             let name = node.name.as_str();
             let is_control_plane = node.pool.is_none();
-            let mut variables = json!({"ansible_host": node.host, "ansible_user": node.user, "ansible_port": node.port, "ip": node.address, "etcd_member_name": is_control_plane.then_some(name)});
-            variables.as_object_mut().into_iter().for_each(|all| all.retain(|_, value| !value.is_null()));
+            let mut variables = json!({
+                "ansible_host": node.host,
+                "ansible_user": node.user,
+                "ansible_port": node.port,
+                "ip": node.address,
+                "etcd_member_name": is_control_plane.then_some(name),
+            });
+            if let Some(all) = variables.as_object_mut() {
+                all.retain(|_, value| !value.is_null());
+            }
             hosts.insert(name.into(), variables);
             let own =
                 [("kube_control_plane", is_control_plane), ("etcd", is_control_plane), ("kube_node", node.takes_pods)];

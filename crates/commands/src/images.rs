@@ -55,7 +55,9 @@ pub async fn load_image(run: &Run, archive: &Path, consent: impl FnOnce() -> Res
     let has_no_login = |node: &Name| observed.is_joined(node) || run.cluster().is_pulled();
     let artifact = nodes.iter().any(has_no_login).then(|| store::measure(archive)).transpose()?;
     let load = async |node: &Name| {
-        if let Some(artifact) = artifact.filter(|_| has_no_login(node)) {
+        if let Some(artifact) = artifact
+            && has_no_login(node)
+        {
             return send_image(run, node, archive, artifact).await;
         }
         let machine = &observed.machines[node];

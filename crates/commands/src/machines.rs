@@ -26,13 +26,12 @@ pub(crate) async fn running_transport(run: &Run, observed: &Observed, node: &Nam
 
 /// Returns the local command that runs `arguments` as root on a node.
 pub async fn exec(run: &Run, node: &str, arguments: &[String], terminal: bool) -> Result<Handover> {
-    let observed = match run.cluster().spec.provider.borrows() {
+    let observed = if run.cluster().spec.provider.borrows() {
         // The login is the user's own, so no other host has to be asked, and this host need not be a node yet.
-        true => {
-            let machine = |node: NodeDecl<'_>| (node.name, Machine::new(None, MachineState::Blank));
-            Observed { machines: run.cluster().nodes().into_iter().map(machine).collect(), ..Observed::default() }
-        }
-        false => own_machines(run).await?,
+        let machine = |node: NodeDecl<'_>| (node.name, Machine::new(None, MachineState::Blank));
+        Observed { machines: run.cluster().nodes().into_iter().map(machine).collect(), ..Observed::default() }
+    } else {
+        own_machines(run).await?
     };
     let name = match find_node(run, &observed, node) {
         Err(_) if joined_node(run, node).await.is_some() => {

@@ -21,7 +21,9 @@ pub fn set_recipient(run: &Run, recipient: &str, wanted: bool, consent: impl FnO
         return Ok(false);
     }
     recipients.retain(|listed| listed != recipient);
-    recipients.extend(wanted.then(|| recipient.into()));
+    if wanted {
+        recipients.push(recipient.into());
+    }
     let keyring = run.workspace.home.keyring()?;
     ensure!(
         recipients.iter().any(|listed| keyring.holds(listed)),

@@ -93,7 +93,9 @@ impl AddonReconciler<'_> {
                 repaired.insert(title.as_str());
             }
         }
-        if let Some(node) = self.agent.generation().map(|own| own.spec.name.clone()).filter(|_| !repaired.is_empty()) {
+        if !repaired.is_empty()
+            && let Some(node) = self.agent.generation().map(|own| own.spec.name.clone())
+        {
             let message = format!("applied {} of the add-on {name}", Vec::from_iter(repaired).join(", "));
             tracing::warn!("repair: {message}");
             self.agent.record(Event { node, reason: "Repaired", message, warning: true });

@@ -28,7 +28,9 @@ fn due(agent: &Agent, since: Timestamp) -> Option<Timestamp> {
         backup::list(agent.root()).ok()?.into_iter().rfind(|file| file.reason == SCHEDULED && file.taken_at <= now);
     let first = schedule.after(last.map_or(since.min(now), |file| file.taken_at))?;
     let passed = std::iter::successors(Some(first), |time| schedule.after(*time)).take_while(|time| *time <= now);
-    passed.take(100_000).last().filter(|_| first + STAGGER * place as i32 <= now)
+    let latest = passed.take(100_000).last()?;
+    let own_turn = first + STAGGER * place as i32;
+    (own_turn <= now).then_some(latest)
 }
 
 pub(crate) async fn on_schedule(agent: Arc<Agent>) {
@@ -42,7 +44,7 @@ pub(crate) async fn on_schedule(agent: Arc<Agent>) {
             agent.upkeep().backup_fault = None;
             continue;
         }
-        let owed = due(&agent, since).filter(|_| agent.runs(Component::Etcd));
+        let owed = if agent.runs(Component::Etcd) { due(&agent, since) } else { None };
         if owed.is_none() && unsent.is_none() {
             continue;
         }
@@ -73,7 +75,9 @@ pub(crate) async fn keep_on_workers(agent: Arc<Agent>) {
     loop {
         sleep(if last_fault.is_some() { RETRY } else { POLL }).await;
         let fault = backup::spread(&agent).await.err().map(|error| format!("{error:#}"));
-        if let Some(fault) = fault.as_ref().filter(|_| fault != last_fault) {
+        if fault != last_fault
+            && let Some(fault) = &fault
+        {
             tracing::warn!("{fault}");
         }
         last_fault = fault;

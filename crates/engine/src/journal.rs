@@ -20,7 +20,9 @@ impl LogOptions {
         let mut words = vec!["journalctl".into(), "--no-pager".into(), "--quiet".into()];
         words.extend(self.component.map(|component| format!("--unit={}", component.unit())));
         words.extend(self.lines.map(|lines| format!("--lines={lines}")));
-        words.extend(self.follow.then(|| "--follow".into()));
+        if self.follow {
+            words.push("--follow".into());
+        }
         words
     }
 }

@@ -110,9 +110,10 @@ async fn build_mandate(files: &AddonFiles<'_>, found: &Found, observed: &Observe
         files: named
             .map(|(_, name)| Ok((name.into(), files.run.desired.file(name)?.clone())))
             .collect::<Result<_>>()?,
-        addons: match files.run.desired.orders.leave_addons {
-            true => found.mandate.as_ref().map(|old| old.addons.clone()).unwrap_or_default(),
-            false => files.addon_content(found.mandate.as_ref().map(|old| &old.addons), observed).await?,
+        addons: if files.run.desired.orders.leave_addons {
+            found.mandate.as_ref().map(|old| old.addons.clone()).unwrap_or_default()
+        } else {
+            files.addon_content(found.mandate.as_ref().map(|old| &old.addons), observed).await?
         },
         agents: files.run.desired.agents.clone(),
         learned: files.run.desired.learned.clone(),
@@ -157,10 +158,10 @@ pub(crate) async fn compare_resource(
     let mut changes = Vec::new();
     let mut note = |title: String, exists: bool, is_current: bool| {
         let old = exists.then(|| if enabled { "outdated" } else { "present" }.into());
-        changes.extend(
-            if enabled { !is_current } else { exists }
-                .then(|| Change::live(Setting::Other(title), old, enabled.then(|| "current".into()))),
-        );
+        let must_change = if enabled { !is_current } else { exists };
+        if must_change {
+            changes.push(Change::live(Setting::Other(title), old, enabled.then(|| "current".into())));
+        }
     };
     for ((_, object), held) in wanted.iter().zip(&found.definitions) {
         let AnyObject { kind, metadata, .. } = read(object);

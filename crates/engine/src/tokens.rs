@@ -35,7 +35,9 @@ pub fn object(pool: &Name, id: &str, secret: &str, expires: Option<Timestamp>) -
             "auth-extra-groups": format!("{TOKEN_GROUP},{}", token_group(pool)),
         },
     });
-    expires.into_iter().for_each(|expires| object["stringData"]["expiration"] = json!(expires));
+    if let Some(expires) = expires {
+        object["stringData"]["expiration"] = json!(expires);
+    }
     object
 }
 

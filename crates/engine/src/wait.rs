@@ -137,8 +137,11 @@ pub(crate) async fn await_ready(run: &Run, node: &Name, report: &Report, observe
     let version = report.generation.as_ref().map(|running| running.spec.kubernetes);
     await_api(run, node, observed, async |client| {
         let found = client.get_as(&nodes::path(node)).await?;
-        Ok(serving::kubelet_waits(found.as_ref(), version)
-            .filter(|_| !serving::awaits_users_network(observed, found.as_ref())))
+        let reason = serving::kubelet_waits(found.as_ref(), version);
+        if reason.is_some() && serving::awaits_users_network(observed, found.as_ref()) {
+            return Ok(None);
+        }
+        Ok(reason)
     })
     .await
 }
@@ -272,7 +275,10 @@ pub(crate) async fn await_takeover(run: &Run, node: &Name) -> Result<Box<Report>
         }
         waiting.on(node.as_str(), &reason)?;
     };
-    let Some(failure) = report.failed.as_ref().filter(|_| !report.proven) else { return Ok(report) };
+    if report.proven {
+        return Ok(report);
+    }
+    let Some(failure) = report.failed.as_ref() else { return Ok(report) };
     Err(anyhow!(Diagnostic::new(
         format!(
             "{node} was not healthy in time, and has gone back to kubeadm's files: {}{}",

@@ -20,7 +20,9 @@ use crate::arguments::{Arguments, Command};
 
 fn main() -> ExitCode {
     // A container runtime runs its network plugins so.
-    if let Some(command) = std::env::var("CNI_COMMAND").ok().filter(|_| std::env::args_os().len() == 1) {
+    if let Ok(command) = std::env::var("CNI_COMMAND")
+        && std::env::args_os().len() == 1
+    {
         return agent::plugin(&command).unwrap_or_else(|error| failure::report(&error, arguments::Format::Text));
     }
     let arguments = match Arguments::try_parse() {

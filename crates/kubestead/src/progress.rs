@@ -78,14 +78,13 @@ impl Terminal {
         let mut targets = self.targets();
         let room = targets.len() < MAX_LIVE_LINES;
         let entry = targets.entry(target.to_owned()).or_insert_with(|| {
-            let line = self
-                .live
-                .as_ref()
-                .filter(|_| room)
-                .map(|live| live.add(ProgressBar::new_spinner().with_prefix(target.to_owned())));
-            line.inspect(|line| line.enable_steady_tick(Duration::from_millis(120)))
-                .map(|line| Target { line: Some(line), last_wait: None })
-                .unwrap_or_default()
+            if room && let Some(live) = &self.live {
+                let line = live.add(ProgressBar::new_spinner().with_prefix(target.to_owned()));
+                line.enable_steady_tick(Duration::from_millis(120));
+                Target { line: Some(line), last_wait: None }
+            } else {
+                Target::default()
+            }
         });
         match &entry.line {
             Some(line) => {

@@ -66,8 +66,11 @@ impl Timings {
         self.push("observe", begun);
         // A step may wait for a node other than its own target, so a stage's only step also takes another target's
         // reasons.
-        let reasons =
-            reasons.remove(&target).or_else(|| reasons.into_values().next().filter(|_| steps == 1)).unwrap_or_default();
+        let reasons = match reasons.remove(&target) {
+            Some(own) => own,
+            None if steps == 1 => reasons.into_values().next().unwrap_or_default(),
+            None => Vec::new(),
+        };
         let ends = reasons.iter().skip(1).map(|(since, _)| *since).chain([ended]);
         let waits = reasons
             .iter()

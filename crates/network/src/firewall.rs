@@ -91,7 +91,10 @@ impl Firewall<'_> {
     /// With the user's own plugin, returns a rule for the packets that count as a pod's by their link. `end` is
     /// `iifname` or `oifname`.
     fn by_inner_link(&self, end: &str, verdict: &str) -> Option<String> {
-        let uplinks = list(quoted(&self.links.uplinks)).filter(|_| self.settings.pod_links == PodLinks::Unknown)?;
+        if self.settings.pod_links != PodLinks::Unknown {
+            return None;
+        }
+        let uplinks = list(quoted(&self.links.uplinks))?;
         Some(format!("{end} != {uplinks} {verdict}"))
     }
 
@@ -228,7 +231,9 @@ impl Firewall<'_> {
         if let Some(inward) = self.by_inner_link("oifname", "return") {
             rules.push(format!("ip saddr @nodes {inward}"));
             rules.extend(for_ranges("saddr", self.settings.trusted.iter().copied(), &inward));
-            rules.extend((!self.settings.closes_pods).then_some(inward));
+            if !self.settings.closes_pods {
+                rules.push(inward);
+            }
         }
         if !self.earlier.ipv4 && !self.settings.routes_ipv4 {
             rules.push("meta nfproto ipv4 drop comment \"the host was no router before\"".into());

@@ -161,9 +161,10 @@ async fn neighbours(netlink: &Netlink, index: u32, topology: &Topology) -> Resul
             }
         }
         for (hardware, Destination { address, via }) in missing {
-            let mut request = match forwarding {
-                true => table.add_bridge(index, &hardware).destination(address).flags(NeighbourFlags::Own),
-                false => table.add(index, address).link_layer_address(&hardware),
+            let mut request = if forwarding {
+                table.add_bridge(index, &hardware).destination(address).flags(NeighbourFlags::Own)
+            } else {
+                table.add(index, address).link_layer_address(&hardware)
             };
             request.message_mut().attributes.extend(via.map(NeighbourAttribute::IfIndex));
             request.replace().execute().await?;

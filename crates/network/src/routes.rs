@@ -41,11 +41,13 @@ pub(crate) async fn keep(netlink: &Netlink, device: u32, topology: &Topology, fo
         let ranges = topology.ranges(*range);
         let direct = near.iter().find(|(range, _)| is_clear && range.contains(&peer)).map(|(_, link)| (peer, *link));
         // Nodes know only each other's IPv4 addresses, and an IPv6 route cannot have an IPv4 gateway.
-        wanted.extend(
-            ranges
-                .into_iter()
-                .map(|range| (range, direct.filter(|_| range.addr().is_ipv4()).unwrap_or((range.network(), device)))),
-        );
+        for range in ranges {
+            let next_hop = match direct {
+                Some(direct) if range.addr().is_ipv4() => direct,
+                _ => (range.network(), device),
+            };
+            wanted.insert(range, next_hop);
+        }
     }
     let is_ours = |route: &&RouteMessage| {
         (route.header.protocol == OURS && route.header.kind != RouteType::BlackHole)

@@ -16,9 +16,10 @@ pub(crate) fn with_policy(topology: &Topology, policy: &str) -> String {
     // masqueraded.
     let encrypted = topology.peers.iter().filter(|(peer, _)| topology.encrypted.contains(peer));
     let encrypted: Vec<String> = encrypted.map(|(_, range)| range.to_string()).collect();
-    let from_node = match encrypted.is_empty() {
-        true => String::new(),
-        false => format!("ip saddr {} ip daddr {{ {} }} masquerade", topology.address, encrypted.join(", ")),
+    let from_node = if encrypted.is_empty() {
+        String::new()
+    } else {
+        format!("ip saddr {} ip daddr {{ {} }} masquerade", topology.address, encrypted.join(", "))
     };
     format!(
         "\

@@ -30,8 +30,11 @@ fn generation() -> Option<u32> {
     rustix::net::send(&socket, &request, SendFlags::empty()).ok()?;
     let mut answer = [0; 128];
     rustix::net::recv(&socket, &mut answer, RecvFlags::DONTWAIT).ok()?;
+    if answer[4..6] != NEW.to_ne_bytes() {
+        return None;
+    }
     // The generation is the first attribute of the answer.
-    answer[24..].first_chunk().filter(|_| answer[4..6] == NEW.to_ne_bytes()).map(|bytes| u32::from_be_bytes(*bytes))
+    answer[24..].first_chunk().map(|bytes| u32::from_be_bytes(*bytes))
 }
 
 impl Table {

@@ -197,10 +197,11 @@ impl Agent {
 
     pub(crate) async fn pause(&self, paused: bool) -> Result<()> {
         let path = self.root.at(layout::PAUSED);
-        match paused {
-            true => files::ensure(&path, "", files::PUBLIC).map(drop),
-            false => files::remove(&path),
-        }?;
+        if paused {
+            files::ensure(&path, "", files::PUBLIC)?;
+        } else {
+            files::remove(&path)?;
+        }
         self.await_fresh_pass().await
     }
 

@@ -110,10 +110,12 @@ async fn follow(root: &Root, pool: &Pool) -> Result<()> {
                 }
             };
             let new: Vec<_> = list.servers.iter().map(backend).collect();
-            old.iter()
-                .filter(|backend| !list.servers.contains(&backend.address))
-                .for_each(|gone| gone.cut.notify_waiters());
-            watchers.drain(..).for_each(|watcher| watcher.abort());
+            for gone in old.iter().filter(|backend| !list.servers.contains(&backend.address)) {
+                gone.cut.notify_waiters();
+            }
+            for watcher in watchers.drain(..) {
+                watcher.abort();
+            }
             let interval = Duration::from_millis(list.probe_interval_ms);
             let spawn =
                 |backend: &Arc<Backend>| tokio::spawn(watch(pool.clone(), backend.clone(), prober.clone(), interval));

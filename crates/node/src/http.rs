@@ -48,7 +48,9 @@ impl Metrics {
     }
 
     pub fn add<'a>(&mut self, samples: impl IntoIterator<Item = (&'a str, &'a str, u64)>) {
-        samples.into_iter().for_each(|(name, help, sample)| self.labelled(name, help, "", [("", sample)]));
+        for (name, help, sample) in samples {
+            self.labelled(name, help, "", [("", sample)]);
+        }
     }
 }
 

@@ -30,10 +30,12 @@ fn find(root: &Root, query: &PodQuery) -> Result<Vec<String>> {
         |path: &Path| kubestead_pki::token_key_id(&read(path)).is_some_and(|id| query.old_key_ids.contains(&id));
     // A user's own bundle contains none of our CAs, so it never matches.
     let is_old_bundle = |path: &Path| {
-        query.authorities.as_ref().filter(|_| path.ends_with("ca.crt")).is_some_and(|(old, new)| {
-            let bundle = String::from_utf8_lossy(&read(path)).into_owned();
-            bundle.contains(old.trim()) && !bundle.contains(new.trim())
-        })
+        let Some((old, new)) = &query.authorities else { return false };
+        if !path.ends_with("ca.crt") {
+            return false;
+        }
+        let bundle = String::from_utf8_lossy(&read(path)).into_owned();
+        bundle.contains(old.trim()) && !bundle.contains(new.trim())
     };
     let pods = root.at(layout::KUBELET_DATA).join("pods");
     let has = |pod: &str, kind: &str, is_stale: &dyn Fn(&Path) -> bool| {

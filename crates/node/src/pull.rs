@@ -94,9 +94,10 @@ impl Host {
         }
         files::make_private_folder(&root.at(layout::PULL))?;
         let turn = root.pull_turn()?;
-        match has_own_units {
-            true => files::make_folder(&root.at(layout::RENDERED_UNITS))?,
-            false => files::remove(&root.at(layout::RENDERED_UNITS))?,
+        if has_own_units {
+            files::make_folder(&root.at(layout::RENDERED_UNITS))?;
+        } else {
+            files::remove(&root.at(layout::RENDERED_UNITS))?;
         }
         systemd::start_own_units(&root).await.map(|()| Self { _turn: turn, ..host })
     }

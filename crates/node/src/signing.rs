@@ -19,7 +19,7 @@ pub(crate) fn issue(
     let held = spec.file(&authority.trust_path()).zip(spec.file(&authority.key_path())).zip(spec.certificates.as_ref());
     let ((trust, signing_key), certificates) = held.context("this node holds no signing key")?;
     let signer = Signer::new(trust, &Secret::new(signing_key))?;
-    let bridge = spec.file(layout::BRIDGE).filter(|_| leaf == Leaf::ApiServer).unwrap_or_default();
+    let bridge = if leaf == Leaf::ApiServer { spec.file(layout::BRIDGE).unwrap_or_default() } else { "" };
     let lifetime = limit.map_or(certificates.lifetime, |limit| limit.min(certificates.lifetime));
     Ok(signer.sign(profile, key, Timestamp::now(), lifetime.duration())? + bridge)
 }

@@ -28,7 +28,8 @@ pub fn restore_state(agent: &Agent) -> Option<RestoreState> {
 /// Returns the record from which etcd may start with no data. A member that has had data has none.
 pub fn founding_to_start_from(agent: &Agent) -> Option<Founding> {
     let state = agent.state();
-    state.founding().filter(|_| !state.had_etcd_data()).cloned()
+    let founding = state.founding()?;
+    if state.had_etcd_data() { None } else { Some(founding.clone()) }
 }
 
 pub fn note_etcd_data(agent: &Agent) -> Result<()> {

@@ -64,8 +64,10 @@ pub(crate) async fn show(components: impl IntoIterator<Item = Component>) -> Res
         systemctl(&["show", "--property=Id,ActiveState,SubState,Job,MainPID,NRestarts,Environment"], components);
     let mut states = parse(&shown.await?);
     let root = Root::host();
-    for (component, state) in states.iter_mut().filter(|_| root.has_own_units()) {
-        state.loaded = crate::own_units::fingerprint(&root, *component);
+    if root.has_own_units() {
+        for (component, state) in states.iter_mut() {
+            state.loaded = crate::own_units::fingerprint(&root, *component);
+        }
     }
     Ok(states)
 }

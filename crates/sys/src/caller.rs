@@ -12,7 +12,10 @@ use crate::files;
 
 /// Returns one of sudo's numeric variables, if this process is root.
 fn sudo_id(variable: &str) -> Option<u32> {
-    std::env::var(variable).ok().filter(|_| rustix::process::geteuid().is_root())?.parse().ok()
+    if !rustix::process::geteuid().is_root() {
+        return None;
+    }
+    std::env::var(variable).ok()?.parse().ok()
 }
 
 /// Returns the home folder of the user who ran sudo, or None without sudo.

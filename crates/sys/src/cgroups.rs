@@ -66,7 +66,11 @@ fn clear(cgroup: &Path) {
 pub async fn remove(places: &BTreeSet<PathBuf>) -> Result<()> {
     let deadline = Instant::now() + process::QUICK;
     loop {
-        places.iter().filter(|place| place.exists()).for_each(|place| clear(place));
+        for place in places {
+            if place.exists() {
+                clear(place);
+            }
+        }
         let Some(left) = places.iter().find(|place| place.exists()) else { return Ok(()) };
         ensure!(
             Instant::now() < deadline,

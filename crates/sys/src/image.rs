@@ -95,13 +95,14 @@ pub fn names(path: &Path) -> Result<Vec<String>> {
             .map(|key| manifest["annotations"][key].as_str());
         name.or(reference.filter(|reference| reference.contains('/'))).map(str::to_owned)
     };
-    let names: Vec<String> = match oci.is_null() {
-        true => items(&docker)
+    let names: Vec<String> = if oci.is_null() {
+        items(&docker)
             .iter()
             .flat_map(|image| items(&image["RepoTags"]))
             .filter_map(|tag| tag.as_str().map(full_name))
-            .collect(),
-        false => items(&oci["manifests"]).iter().filter_map(annotated).collect(),
+            .collect()
+    } else {
+        items(&oci["manifests"]).iter().filter_map(annotated).collect()
     };
     ensure!(!names.is_empty(), "it names no image");
     Ok(names)

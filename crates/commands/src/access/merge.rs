@@ -147,7 +147,11 @@ pub(super) fn server(path: &Path, name: &str) -> Option<String> {
 pub(super) fn point_at(path: &Path, name: &str, url: &str) -> Result<()> {
     let mut config = load(path)?;
     let ours = config["clusters"].as_array_mut().into_iter().flatten().filter(|entry| entry["name"] == name);
-    ours.filter_map(|entry| entry.pointer_mut("/cluster/server")).for_each(|server| *server = url.into());
+    for entry in ours {
+        if let Some(server) = entry.pointer_mut("/cluster/server") {
+            *server = url.into();
+        }
+    }
     save(path, &config)
 }
 

@@ -104,7 +104,9 @@ pub async fn issue_kubeconfig(run: &Run, user: Option<&str>, groups: &[String], 
     // The user and the context get their own name, so that they do not collide with the administrator's.
     if let Some(name) = user.map(|user| json!(format!("{user}@{}", secrets.cluster_name))) {
         for place in ["/users/0/name", "/contexts/0/name", "/contexts/0/context/user", "/current-context"] {
-            config.pointer_mut(place).into_iter().for_each(|entry| *entry = name.clone());
+            if let Some(entry) = config.pointer_mut(place) {
+                *entry = name.clone();
+            }
         }
     }
     Ok(config)

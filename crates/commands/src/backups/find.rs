@@ -63,7 +63,8 @@ impl Listed {
 
 /// Returns the backup that an argument names, unless the argument is a file.
 fn named(given: &Path) -> Option<BackupFile> {
-    BackupFile::parse(given.file_name()?.to_str()?, 0).filter(|_| !given.exists())
+    let backup = BackupFile::parse(given.file_name()?.to_str()?, 0)?;
+    if given.exists() { None } else { Some(backup) }
 }
 
 fn open_bucket(run: &Run) -> Result<Option<Bucket>> {

@@ -131,9 +131,10 @@ const EVENT_REASONS: [&str; 8] = [
 ];
 
 pub(super) fn event_message(event: &Value) -> Value {
-    match EVENT_REASONS.iter().any(|reason| event["reason"] == *reason) {
-        true => event["message"].clone(),
-        false => REMOVED.into(),
+    if EVENT_REASONS.iter().any(|reason| event["reason"] == *reason) {
+        event["message"].clone()
+    } else {
+        REMOVED.into()
     }
 }
 

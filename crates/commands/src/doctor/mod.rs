@@ -34,7 +34,9 @@ fn examine_status(status: &Status, observed: &Observed, findings: &mut Findings)
             Some(MachineState::Unknown(_)) => "check the machine, and the way to it",
             _ => "run `kubestead apply`",
         };
-        node.waiting.iter().for_each(|reason| findings.add(Some(&node.name), Severity::Problem, reason, cure));
+        for reason in &node.waiting {
+            findings.add(Some(&node.name), Severity::Problem, reason, cure);
+        }
         if node.paused {
             findings.add(
                 Some(&node.name),
@@ -48,8 +50,10 @@ fn examine_status(status: &Status, observed: &Observed, findings: &mut Findings)
             findings.add(Some(&node.name), Severity::Warning, cause, "correct the file, and run `kubestead apply`");
         }
     }
-    for reason in status.waiting.iter().filter(|_| status.nodes.iter().all(|node| node.healthy)) {
-        findings.add(None, Severity::Problem, reason, "`kubestead logs` on a control-plane node shows more");
+    if status.nodes.iter().all(|node| node.healthy) {
+        for reason in &status.waiting {
+            findings.add(None, Severity::Problem, reason, "`kubestead logs` on a control-plane node shows more");
+        }
     }
     for warning in &status.warnings {
         let (cause, cure) = warning.rsplit_once("; ").unwrap_or((warning, "`kubestead logs NODE agent` shows more"));

@@ -56,7 +56,10 @@ fn read_chart(run: &Run, settings: &cluster::Helm) -> Result<ChartFiles> {
     let uploaded = run.uploaded();
     let resolve = |path: &str| run.workspace.resolve(path);
     let place = |path: &String| uploaded.map_or_else(|| Ok(resolve(path)), |content| content.chart(path, &resolve("")));
-    let path = settings.chart.as_ref().filter(|_| !settings.is_remote()).map(place).transpose()?;
+    let path = match &settings.chart {
+        Some(chart) if !settings.is_remote() => Some(place(chart)?),
+        _ => None,
+    };
     let layer = |file: &String| {
         uploaded.map_or_else(
             || files::values(&resolve(file), &|| run.workspace.home.keyring()),
@@ -211,7 +214,9 @@ impl AddonFiles<'_> {
             if let Some(file) = &helm.password_file {
                 content.passwords.insert(file.clone(), text_file::text(&resolve(file), &self.run.workspace.home)?);
             }
-            if let Some(chart) = helm.chart.as_ref().filter(|_| !helm.is_remote()) {
+            if let Some(chart) = &helm.chart
+                && !helm.is_remote()
+            {
                 content.charts.insert(chart.clone(), files::chart_files(&resolve(chart))?);
             } else {
                 let name = archive_name(helm);

@@ -149,12 +149,15 @@ impl AddonSteps<'_> {
         observed: &Observed,
     ) -> Result<bool> {
         let addons = declared(self.run.cluster(), observed);
-        let addon = addons.iter().find(|addon| addon.name == *name).filter(|_| step.action() == Action::ApplyAddon);
+        let addon =
+            if step.action() == Action::ApplyAddon { addons.iter().find(|addon| addon.name == *name) } else { None };
         // Old objects stay until their replacements are in place. Any failed chart blocks the deletion, because it is
         // unknown which objects that chart would have taken over.
         let may_succeed_it = |other: &&Addon| other.name == *name || matches!(other.source, Source::Chart(..));
         let has_failed = |other: &&Addon| self.outcomes.borrow().get(&other.name).is_some_and(Option::is_some);
-        if let Some(other) = addons.iter().filter(may_succeed_it).find(has_failed).filter(|_| addon.is_none()) {
+        if addon.is_none()
+            && let Some(other) = addons.iter().filter(may_succeed_it).find(has_failed)
+        {
             self.run.ui.event(Event::Warning(&format!(
                 "what has left the add-on {name} stays while {} fails, since it may be moving there",
                 other.name
@@ -172,16 +175,14 @@ impl AddonSteps<'_> {
         };
         let fault = outcome.await.err().map(|error| format!("{error:#}"));
         self.outcomes.send_modify(|outcomes| drop(outcomes.insert(name.clone(), fault.clone())));
-        match fault
-            .as_ref()
-            .filter(|_| addon.is_some_and(|addon| addon.is_network) && !serving::has_pod_network(observed))
-        {
-            Some(fault) => Err(anyhow!(Diagnostic::new(
+        let Some(fault) = &fault else { return Ok(true) };
+        if addon.is_some_and(|addon| addon.is_network) && !serving::has_pod_network(observed) {
+            return Err(anyhow!(Diagnostic::new(
                 fault,
                 "no node gets ready without it; mend that, or name another chart in network.helm"
-            ))),
-            None => Ok(fault.is_none()),
+            )));
         }
+        Ok(false)
     }
 }
 

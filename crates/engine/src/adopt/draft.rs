@@ -85,7 +85,9 @@ fn take_document(run: &mut Run, new: &serde_json::Value, mut hosts: Hosts) -> Re
 async fn choose_releases(run: &mut Run, version: Version, observed: &Observed) -> Result<bool> {
     let before = run.desired.lock.clone();
     let mut arches: std::collections::BTreeSet<Arch> = observed.machines.values().map(|machine| machine.arch).collect();
-    arches.extend(run.desired.runs_tools().then_some(Arch::OURS));
+    if run.desired.runs_tools() {
+        arches.insert(Arch::OURS);
+    }
     for arch in arches {
         let mut release = match run.desired.locked(version.into(), arch) {
             Some(locked) => locked.clone(),

@@ -37,7 +37,8 @@ fn endpoint(config: &ConfigMap) -> Option<Endpoint> {
 /// Converts a member of kubeadm's etcd. Its address counts only if its peers use the same port as ours do.
 fn member(found: &kubestead_etcd::Member) -> EtcdMember {
     let has_our_port = found.peer_endpoint().is_some_and(|endpoint| endpoint.port == Some(port::ETCD_PEER));
-    EtcdMember { address: found.peer_address().filter(|_| has_our_port), ..found.into() }
+    let address = if has_our_port { found.peer_address() } else { None };
+    EtcdMember { address, ..found.into() }
 }
 
 async fn read_host(run: &Run, node: &Name, observed: &Observed) -> Result<Host> {
@@ -120,7 +121,14 @@ pub(super) async fn read_cluster(run: &mut Run, observed: &mut Observed) -> Resu
         .await;
     let mut hosts = Hosts::new();
     let mut failures = Vec::new();
-    found.into_iter().for_each(|result| hosts.extend(result.map_err(|error| failures.push(error)).ok()));
+    for result in found {
+        match result {
+            Ok((node, host)) => {
+                hosts.insert(node, host);
+            }
+            Err(error) => failures.push(error),
+        }
+    }
     summarise(failures)?;
     let is_new = run.desired.secrets.is_none();
     let secrets = adoption::secrets(run.cluster().name(), run.desired.secrets.as_ref(), &hosts, observed.at);

@@ -39,9 +39,10 @@ async fn list_storage(run: &Run, observed: &Observed) -> Result<Storage, String>
 
 /// Returns a refusal if the user has not agreed to everything that these steps would lose.
 pub async fn missing_consent_to(run: &Run, steps: &[&Step], observed: &Observed) -> Option<Refusal> {
-    let storage = match safeguards::nodes_at_stake(observed, steps).is_empty() {
-        true => Ok(Storage::default()),
-        false => list_storage(run, observed).await,
+    let storage = if safeguards::nodes_at_stake(observed, steps).is_empty() {
+        Ok(Storage::default())
+    } else {
+        list_storage(run, observed).await
     };
     let losses = safeguards::losses(&run.desired, observed, steps, &storage);
     safeguards::require_consent(&run.desired, observed, steps, &losses).err()
@@ -57,7 +58,10 @@ pub async fn missing_consent(run: &Run, plan: &Plan, observed: &Observed) -> Opt
 pub(crate) async fn require_nothing_new(run: &Run, stage: &[Step], observed: &Observed) -> Result<()> {
     let steps: Vec<&Step> = stage.iter().collect();
     let nodes = safeguards::nodes_at_stake(observed, &steps);
-    let Some(node) = nodes.keys().next().filter(|_| observed.api.is_ok()) else { return Ok(()) };
+    if observed.api.is_err() {
+        return Ok(());
+    }
+    let Some(node) = nodes.keys().next() else { return Ok(()) };
     let only_drains = stage.iter().all(|step| step.action() == Action::DrainNode);
     let storage = OnceLock::new();
     await_api(run, node, observed, async |client| {

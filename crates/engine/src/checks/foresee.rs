@@ -14,8 +14,9 @@ use crate::run::Run;
 
 /// Adds warnings about what a plan would meet to its notes. Fails if a binary rejects the user's settings.
 pub(crate) async fn foresee(run: &Run, plan: &mut Plan, observed: &Observed) -> Result<()> {
-    let upgrade = Some(Route::new(&run.desired, observed).target())
-        .filter(|_| plan.steps().any(|step| step.action() == Action::ReconfigureNode));
+    let target = Route::new(&run.desired, observed).target();
+    let reconfigures_nodes = plan.steps().any(|step| step.action() == Action::ReconfigureNode);
+    let upgrade = reconfigures_nodes.then_some(target);
     let removed = async { Some(removed_apis(run, observed, upgrade?).await) };
     let (tried, drains, removed) =
         tokio::join!(try_settings(run, plan, observed), foresee_drains(run, plan, observed), removed);

@@ -7,6 +7,7 @@ use kubestead_plan::Job;
 use kubestead_plan::{Action, Desired, Disruption, Observed, Orders, Plan, Step, plan_rollback};
 use kubestead_protocol::Holder;
 use kubestead_protocol::lease::{Lapsed, LeaseHeld, is_lost};
+use kubestead_spec::node::Component;
 use kubestead_spec::{Diagnostic, Name};
 
 use super::Engine;
@@ -18,7 +19,7 @@ use crate::checks::{check_plan, foresee, missing_consent, plan_for, require_reco
 use crate::lease::Lease;
 use crate::observe::observe_cluster;
 use crate::record::Recorder;
-use crate::run::Caller;
+use crate::run::{Caller, Run};
 use crate::ui::Event;
 use crate::wait::await_api_briefly;
 use crate::{failure, lease};
@@ -50,7 +51,7 @@ impl Engine {
         // runs do.
         let orders = Orders {
             leave_addons: job.is_some(),
-            job: job.filter(|_| self.run.caller.is_command_line()),
+            job: if self.run.caller.is_command_line() { job } else { None },
             last: self.run.caller.node().cloned(),
             ..orders
         };
@@ -123,9 +124,9 @@ impl Engine {
 
     /// Plans and executes until the plan is empty, and adds the steps that ran to `done`.
     async fn run_plans(&mut self, lease: &Lease, done: &mut Vec<Step>) -> Result<()> {
-        let mut agreed = BTreeSet::new();
+        let mut consent = Consent::default();
         let mut rounds = 0;
-        let before = done.len();
+        let steps_before = done.len();
         loop {
             let (mut plan, mut observed) = self.next_plan(lease, rounds == 0).await?;
             if plan.is_empty() {
@@ -137,16 +138,15 @@ impl Engine {
                 return finish(&self.run, &self.addons, observed, done).await;
             }
             rounds += 1;
-            if let Some(step) = plan.steps().next().filter(|_| rounds > MAX_ROUNDS) {
+            if rounds > MAX_ROUNDS
+                && let Some(step) = plan.steps().next()
+            {
                 bail!(Diagnostic::new(
                     format!("{} for {} is needed again and again: {}", step.action(), step.target(), step.reason),
                     "`kubestead status` and `kubestead logs` show what undoes it"
                 ));
             }
-            let only_wakes = plan.certain.is_some()
-                && plan.steps().all(|step| {
-                    matches!(step.action(), Action::PrepareProvider | Action::StartMachine | Action::InstallAgent)
-                });
+            let only_wakes = only_wakes_nodes(&plan);
             // A restore may be the only way back to a majority, so it takes the lease from every agent that answers
             // instead.
             if !only_wakes && self.run.desired.orders.restore.is_none() {
@@ -157,20 +157,8 @@ impl Engine {
             }
             foresee(&self.run, &mut plan, &observed).await?;
             require_recoverable(&self.run, &plan, &observed).await?;
-            let terms =
-                |step: &Step| (step.action(), step.target().to_string(), step.disruption, step.restarts.clone());
-            let trusts_new_keys = |step: &Step| step.action() == Action::PinHostKeys && !step.changes.is_empty();
-            let harmless = |step: &Step| {
-                step.disruption == Disruption::None && step.action() != Action::FoundCluster && !trusts_new_keys(step)
-            };
-            let covered =
-                done.len() > before && plan.shown().all(|step| harmless(step) || agreed.contains(&terms(step)));
-            // The later steps of a rotation have been shown once already, so they are not shown again.
-            let later = if covered { std::mem::take(&mut plan.later) } else { plan.later.clone() };
-            self.run.ask_consent(&plan, covered)?;
-            // Consent carries over only to steps that have not run yet, so a step that recurs needs consent again.
-            let forecast = plan.stages.split_off(plan.certain.unwrap_or(plan.stages.len()));
-            agreed = forecast.iter().flatten().chain(&later).map(terms).collect();
+            let has_run_steps = done.len() > steps_before;
+            consent.ask(&self.run, &mut plan, has_run_steps)?;
             // A plan that only wakes nodes records nothing, since those nodes have not yet reported what was last
             // applied.
             if !only_wakes {
@@ -188,7 +176,9 @@ impl Engine {
                 prepare_restore(&mut self.run)?;
             }
             // Each phase of a rotation starts the count of rounds again.
-            rounds = if plan.has(Action::UpdateSecrets) { 1 } else { rounds };
+            if plan.has(Action::UpdateSecrets) {
+                rounds = 1;
+            }
             done.extend(plan.stages.into_iter().flatten());
             if observed.api.is_err()
                 && observed.has_served()
@@ -203,7 +193,10 @@ impl Engine {
 
     /// Removes the new nodes that a failed step names for rollback. Returns `error` with the outcome appended.
     async fn roll_back(&mut self, error: anyhow::Error, newcomers: Option<Vec<Name>>, lease: &Lease) -> anyhow::Error {
-        let Some(newcomers) = newcomers.filter(|_| !is_lost(&error)) else { return error };
+        let Some(newcomers) = newcomers else { return error };
+        if is_lost(&error) {
+            return error;
+        }
         let undo = async {
             let mut observed = observe_cluster(&self.run).await?;
             let plan = check_plan(&self.run, plan_rollback(&self.run.desired, &observed, &newcomers), &observed)?;
@@ -220,4 +213,63 @@ impl Engine {
         // A stopped machine still has its old key, so it blocks the rotation. Starting it is left to `apply`.
         self.apply(Orders { leave_stopped: true, ..orders }).await
     }
+}
+
+/// Returns whether the plan only brings machines and their agents up, so that the next round can observe them.
+fn only_wakes_nodes(plan: &Plan) -> bool {
+    plan.certain.is_some()
+        && plan
+            .steps()
+            .all(|step| matches!(step.action(), Action::PrepareProvider | Action::StartMachine | Action::InstallAgent))
+}
+
+/// The steps that the user has agreed to in one round of planning, and that are left for later rounds.
+#[derive(Default)]
+struct Consent {
+    agreed: BTreeSet<StepTerms>,
+}
+
+impl Consent {
+    /// Asks for consent to `plan`, telling the user interface whether earlier consent covers it. Then removes the
+    /// stages that are only a forecast from `plan`, and remembers them for the next round.
+    fn ask(&mut self, run: &Run, plan: &mut Plan, has_run_steps: bool) -> Result<()> {
+        let covered = has_run_steps && self.covers(plan);
+        // The later steps of a rotation have been shown once already, so they are not shown again.
+        let later = if covered { std::mem::take(&mut plan.later) } else { plan.later.clone() };
+        run.ask_consent(plan, covered)?;
+        // Consent carries over only to steps that have not run yet, so a step that recurs needs consent again.
+        let forecast = plan.stages.split_off(plan.certain.unwrap_or(plan.stages.len()));
+        self.agreed = forecast.iter().flatten().chain(&later).map(StepTerms::of).collect();
+        Ok(())
+    }
+
+    fn covers(&self, plan: &Plan) -> bool {
+        plan.shown().all(|step| is_harmless(step) || self.agreed.contains(&StepTerms::of(step)))
+    }
+}
+
+/// The parts of a step that the user agrees to. A step that differs in any of them needs consent again.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct StepTerms {
+    action: Action,
+    target: String,
+    disruption: Disruption,
+    restarts: Vec<Component>,
+}
+
+impl StepTerms {
+    fn of(step: &Step) -> Self {
+        Self {
+            action: step.action(),
+            target: step.target().to_string(),
+            disruption: step.disruption,
+            restarts: step.restarts.clone(),
+        }
+    }
+}
+
+/// Returns whether a step may run in a later round even though the user has not seen it.
+fn is_harmless(step: &Step) -> bool {
+    let trusts_new_keys = step.action() == Action::PinHostKeys && !step.changes.is_empty();
+    step.disruption == Disruption::None && step.action() != Action::FoundCluster && !trusts_new_keys
 }

@@ -73,9 +73,9 @@ impl Engine {
             safeguards::require_destroyable(&self.run.desired, &observed, id, permits)?;
         }
         // DNS records may remain after somebody else has deleted the machines.
-        observed.owner = observed
-            .owner
-            .or(id.or(self.run.desired.secrets.as_ref().map(|secrets| secrets.cluster_id)).filter(|_| has_zones));
+        if observed.owner.is_none() && has_zones {
+            observed.owner = id.or(self.run.desired.secrets.as_ref().map(|secrets| secrets.cluster_id));
+        }
         if observed.owner.is_some() {
             observe_zones(&self.run, &mut observed).await?;
         }

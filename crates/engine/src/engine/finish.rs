@@ -28,9 +28,13 @@ pub(super) async fn finish(run: &Run, addons: &Addons, mut observed: Observed, d
         return addons.require_success();
     }
     let warnings = kubestead_plan::warnings::all(&run.desired, &observed);
-    warnings.iter().for_each(|warning| run.ui.event(Event::Warning(warning)));
-    let secrets = run.desired.secrets.as_ref().filter(|_| run.desired.orders.job != Some(Job::Nodes));
-    if let Some(reason) = secrets.and_then(|secrets| kubestead_plan::keys::held_up(secrets, &observed)) {
+    for warning in &warnings {
+        run.ui.event(Event::Warning(warning));
+    }
+    if run.desired.orders.job != Some(Job::Nodes)
+        && let Some(secrets) = &run.desired.secrets
+        && let Some(reason) = kubestead_plan::keys::held_up(secrets, &observed)
+    {
         bail!(Diagnostic::new(
             reason,
             "commit secrets.sops.yaml; bring that back or remove it, and `kubestead apply` goes on"
@@ -54,9 +58,12 @@ pub(super) async fn finish(run: &Run, addons: &Addons, mut observed: Observed, d
 
 fn require_reachable(run: &Run, observed: &Observed) -> Result<()> {
     // Nodes that joined by a token are not checked, since they may also leave by themselves.
-    let fault = |name: &Name| match observed.is_revoked(name) {
-        true => serving::node_waits(observed, name).pop(),
-        false => observed.machines.get(name)?.why_unreachable(),
+    let fault = |name: &Name| {
+        if observed.is_revoked(name) {
+            serving::node_waits(observed, name).pop()
+        } else {
+            observed.machines.get(name)?.why_unreachable()
+        }
     };
     let forgotten = &run.desired.orders.forget;
     let nodes = run.cluster().nodes();

@@ -37,8 +37,10 @@ pub(super) fn rename_hosts(run: &mut Run, observed: &Observed) -> bool {
     known.retain(|name, _| !void.contains(name) || is_forgotten(name));
     for (node, host) in nodes.iter().filter_map(|node| Some((node, node.host?))) {
         // A revoked host could write any name into its stamp.
-        let machine = observed.machines.get(&node.name).filter(|_| !observed.is_barred(&node.name));
-        let stamp = machine.and_then(|machine| machine.owner());
+        if observed.is_barred(&node.name) {
+            continue;
+        }
+        let stamp = observed.machines.get(&node.name).and_then(|machine| machine.owner());
         if let Some(stamp) = stamp.filter(|stamp| Some(stamp.cluster) == observed.owner && stamp.name != node.name) {
             known.retain(|_, other| !other.is_same(host));
             known.insert(stamp.name.clone(), host.login());

@@ -31,13 +31,15 @@ pub(super) fn resolve_orders(run: &mut Run, observed: &Observed) -> Result<()> {
         recorded || listed.contains(name) || run.desired.lock.hosts.contains_key(name)
     };
     // A restore does not check the forgotten names, since an earlier attempt may have dropped those nodes already.
-    for name in replace
-        .iter()
-        .chain(forget.iter().filter(|_| run.restoring.is_none()))
-        .chain(rebuild)
-        .filter(|name| !is_known(name))
-    {
-        find_node(run, observed, name.as_str())?;
+    let mut to_check: Vec<&Name> = replace.iter().collect();
+    if run.restoring.is_none() {
+        to_check.extend(forget);
+    }
+    to_check.extend(rebuild);
+    for name in to_check {
+        if !is_known(name) {
+            find_node(run, observed, name.as_str())?;
+        }
     }
     if let Some(name) = replace.iter().find(|name| !listed.contains(*name)) {
         let cure = if observed.is_joined(name) {
@@ -63,14 +65,19 @@ pub(super) fn resolve_orders(run: &mut Run, observed: &Observed) -> Result<()> {
 /// again.
 pub(super) fn prepare_rotation(run: &mut Run) -> Result<()> {
     let asked = &run.desired.orders.rotate;
-    let Some(secrets) = run.desired.secrets.as_ref().filter(|_| !asked.is_empty()) else { return Ok(()) };
+    if asked.is_empty() {
+        return Ok(());
+    }
+    let Some(secrets) = run.desired.secrets.as_ref() else { return Ok(()) };
     if asked.is_subset(&secrets.rotating()) {
         run.ui.event(Event::Notice("That rotation is under way, and goes on."));
         run.desired.orders.rotate.clear();
         return Ok(());
     }
     let mut own_authority = None;
-    if let Some(ca) = run.desired.cluster.spec.pki.ca.as_ref().filter(|_| asked.contains(&KeyKind::Authorities)) {
+    if asked.contains(&KeyKind::Authorities)
+        && let Some(ca) = run.desired.cluster.spec.pki.ca.as_ref()
+    {
         if run.desired.files.get(&ca.cert_file).is_none_or(|named| named::holds(secrets, named)) {
             let cure = "name the next authority there, or remove pki.ca to have one made";
             return Err(

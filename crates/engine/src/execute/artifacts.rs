@@ -110,7 +110,9 @@ async fn send_binaries(run: &Run, node: &Name, wanted: BTreeMap<Name, Artifact>,
     if missing.keys().any(|name| !store.has(name, &wanted[name])) {
         fetch_release(run, release).await?;
     }
-    if let Some(seed) = run.provider.seed().filter(|_| !run.links.is_forwarded(node)) {
+    if let Some(seed) = run.provider.seed()
+        && !run.links.is_forwarded(node)
+    {
         missing.keys().try_for_each(|name| seed.share(&store, name, &wanted[name]))?;
         drop(turn);
         missing = missing_binaries(run, node, &wanted).await?;

@@ -17,7 +17,7 @@ pub(super) fn cloud_provider(run: &Run) -> Result<&Rented> {
 
 pub(super) async fn delete_machine(run: &Run, node: &Name, keeps_volume: bool, owner: ClusterId) -> Result<()> {
     run.links.forget(node);
-    if let Some(rented) = run.provider.rented().filter(|_| keeps_volume) {
+    if keeps_volume && let Some(rented) = run.provider.rented() {
         rented.spare_volume(node).await?;
     }
     run.provider.machines()?.delete(owner, node).await

@@ -23,9 +23,9 @@ pub(super) async fn update_dns(run: &Run, records: &Records, observed: &Observed
         Records::None => (None, &[][..]),
     };
     let mut lock = run.desired.lock.clone();
-    let mut record = |zones: Vec<ZoneId>| match std::mem::replace(&mut lock.zones, zones) == lock.zones {
-        true => Ok(()),
-        false => run.workspace.write_lock(&lock),
+    let mut record = |zones: Vec<ZoneId>| {
+        let before = std::mem::replace(&mut lock.zones, zones);
+        if before == lock.zones { Ok(()) } else { run.workspace.write_lock(&lock) }
     };
     record(known_zones(run).into_iter().collect())?;
     let ttl =

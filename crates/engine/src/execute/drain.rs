@@ -58,9 +58,12 @@ async fn sweep(client: &Client, node: &Name, leaving: bool, due: &mut Option<BTr
     // Terminating pods are waited for only if the kubelet is ready, since only it can report that a pod has ended.
     let is_ready =
         !pods.is_empty() && serving::kubelet_waits(client.get_as(&nodes::path(node)).await?.as_ref(), None).is_none();
-    let wait = async |pod: &Pod| match pod.metadata.is_terminating() {
-        false => evict(client, pod, fate(pod, leaving)).await,
-        true => is_ready.then(|| format!("the pod {} is ending", pod.metadata.title())),
+    let wait = async |pod: &Pod| {
+        if pod.metadata.is_terminating() {
+            is_ready.then(|| format!("the pod {} is ending", pod.metadata.title()))
+        } else {
+            evict(client, pod, fate(pod, leaving)).await
+        }
     };
     let mut reasons: Vec<String> =
         stream::iter(&pods).map(wait).buffered(EVICTIONS_AT_ONCE).filter_map(async |reason| reason).collect().await;

@@ -171,16 +171,15 @@ pub(super) async fn await_serving_node(
         .duration();
     if let Some(number) = seen.trial() {
         await_verdict(run, node, number, limit).await?;
-    } else if let Some(number) =
-        seen.generation.as_ref().map(|running| running.number).filter(|_| step.action() == Action::ProveNode)
+    } else if step.action() == Action::ProveNode
+        && let Some(number) = seen.generation.as_ref().map(|running| running.number)
     {
         // Give the node the full timeout from now. Its own timer ran while it was a learner, or while no run was
         // there to admit it.
         let started = Instant::now();
         let is_late = |report: &Report| failure(report, number).is_some() && started.elapsed() >= limit;
-        let report =
-            await_node(run, node, limit, |report| report.status.waiting.first().filter(|_| !is_late(report)).cloned())
-                .await?;
+        let waits_for = |report: &Report| if is_late(report) { None } else { report.status.waiting.first().cloned() };
+        let report = await_node(run, node, limit, waits_for).await?;
         if !report.is_healthy() {
             unless_failed(run, node, number, report).await?;
         }

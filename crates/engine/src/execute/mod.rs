@@ -121,9 +121,9 @@ impl<'a> Executor<'a> {
             observed.roster = Some(expel(self.run, &removed, observed).await?);
         }
         report_removed_apis(self.run, steps, observed).await;
-        let roster = match observed.roster.clone().filter(|_| has(&[RemoveNode])) {
-            Some(roster) => roster,
-            None => delivery::roster(self.run.cluster(), observed, steps)?,
+        let roster = match &observed.roster {
+            Some(roster) if has(&[RemoveNode]) => roster.clone(),
+            _ => delivery::roster(self.run.cluster(), observed, steps)?,
         };
         let signed_roster = if has(&[UpdateRoster]) { Some(self.run.secrets()?.sign(&roster)?) } else { None };
         let stage = Stage {

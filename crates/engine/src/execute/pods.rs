@@ -71,8 +71,9 @@ pub(super) async fn refresh_pods(run: &Run, node: &Name) -> Result<()> {
     loop {
         let stale = run.links.ask(node, &call::stale_pods(query.clone())).await?;
         let may_stay = run.desired.orders.retire_now && query.authorities.is_none();
-        let Some(pod) = stale.first().filter(|_| !may_stay) else {
-            return await_healthy(run, node).await.map(drop);
+        let pod = match stale.first() {
+            Some(pod) if !may_stay => pod,
+            _ => return await_healthy(run, node).await.map(drop),
         };
         let cure = if query.old_key_ids.is_empty() { "delete it" } else { "delete it, or rotate with --now" };
         waiting.on(

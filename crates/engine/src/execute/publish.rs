@@ -31,7 +31,10 @@ async fn publish_one(run: &Run, server: &Server, write: &Write, stage: &Stage<'_
     let mut written = server.write(write).await;
     for _ in 1..TRIES {
         let has_conflict = written.as_ref().is_err_and(|error| refusal(error) == Some(409));
-        let Some(name) = nodes::written_by(write).filter(|_| has_conflict) else { break };
+        if !has_conflict {
+            break;
+        }
+        let Some(name) = nodes::written_by(write) else { break };
         let found = server.client.get_as(&nodes::path(&name)).await?;
         written = match nodes::write(run.cluster(), stage.roster, &name, found.as_ref()) {
             Some(next) if next.method == Method::Delete => break,

@@ -36,10 +36,11 @@ fn observed_from(run: &Run, inventory: Inventory) -> Observed {
     let ours = run.desired.secrets.as_ref().map(|secrets| secrets.cluster_id);
     if run.cluster().spec.provider.borrows() && ours.is_some() {
         let listed: BTreeSet<Name> = run.cluster().nodes().into_iter().map(|node| node.name).collect();
-        machines
-            .iter_mut()
-            .filter(|(name, _)| !listed.contains(*name))
-            .for_each(|(name, machine)| disown(name, machine, ours));
+        for (name, machine) in &mut machines {
+            if !listed.contains(name) {
+                disown(name, machine, ours);
+            }
+        }
     }
     // With borrowed hosts, the stamps say which cluster ID has this cluster's name.
     let stamps = || machines.values().filter_map(Machine::owner);
@@ -76,8 +77,11 @@ pub async fn observe_machines(run: &Run) -> Result<Observed> {
         .for_each_concurrent(PARALLEL, observe)
         .await;
     for (name, reason) in &run.unwakeable {
-        let dormant = observed.machines.get_mut(name).filter(|machine| machine.why_unreachable().is_some());
-        dormant.into_iter().for_each(|machine| machine.state = MachineState::Unknown(reason.clone()));
+        if let Some(machine) = observed.machines.get_mut(name)
+            && machine.why_unreachable().is_some()
+        {
+            machine.state = MachineState::Unknown(reason.clone());
+        }
     }
     observe_members(run, &mut observed).await?;
     for node in run.cluster().nodes() {

@@ -114,11 +114,10 @@ async fn roster_of(run: &Run, node: &Name, secrets: &Secrets) -> Result<Roster> 
 async fn observe_roster(run: &Run, observed: &mut Observed) -> Result<()> {
     // A stale secrets file may lack the key that has signed the roster. Such a file is refused elsewhere, with its
     // own message.
-    let Some(secrets) =
-        run.desired.secrets.as_ref().filter(|_| kubestead_plan::keys::lag(&run.desired, observed).is_ok())
-    else {
+    let Some(secrets) = run.desired.secrets.as_ref() else { return Ok(()) };
+    if kubestead_plan::keys::lag(&run.desired, observed).is_err() {
         return Ok(());
-    };
+    }
     let control_plane_nodes: BTreeSet<Name> =
         run.control_plane(observed).into_iter().map(|(name, _)| name.clone()).collect();
     loop {

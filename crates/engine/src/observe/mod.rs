@@ -39,7 +39,9 @@ pub async fn observe_cluster(run: &Run) -> Result<Observed> {
     let mut arches: BTreeSet<Arch> =
         observed.nodes(run.cluster()).iter().map(|node| observed.arch(&node.name)).collect();
     arches.extend(observed.arches.values());
-    arches.extend(run.desired.runs_tools().then_some(Arch::OURS));
+    if run.desired.runs_tools() {
+        arches.insert(Arch::OURS);
+    }
     let hops = Route::new(&run.desired, &observed).hops;
     let releases = hops.iter().flat_map(|hop| arches.iter().filter_map(|arch| run.desired.locked(*hop, *arch)));
     observed.uncached = releases.flat_map(|release| run.cache.missing(release)).collect();

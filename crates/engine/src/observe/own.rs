@@ -10,14 +10,12 @@ use crate::api::Server;
 use crate::run::Run;
 
 pub async fn live_server(run: &Run) -> Result<Server> {
-    let found = match run.cluster().spec.provider.borrows() {
-        // A server's certificate proves which cluster it belongs to, so this needs neither root nor the other
-        // hosts.
-        true => {
-            run.secrets()?;
-            run.api_server_among(run.cluster().control_plane_nodes().iter()).await
-        }
-        false => run.api_server(&own_machines(run).await?).await,
+    let found = if run.cluster().spec.provider.borrows() {
+        // A server's certificate proves which cluster it belongs to, so this needs neither root nor the other hosts.
+        run.secrets()?;
+        run.api_server_among(run.cluster().control_plane_nodes().iter()).await
+    } else {
+        run.api_server(&own_machines(run).await?).await
     };
     let cure = "`kubestead status` says why, and `kubestead apply` starts a stopped cluster";
     found.map_err(|error| anyhow!(Diagnostic::new(format!("no API server is ready: {error:#}"), cure)))

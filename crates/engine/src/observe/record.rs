@@ -40,7 +40,9 @@ pub(crate) async fn observe_record(run: &Run, observed: &mut Observed) -> Result
             Err(error) => failure = Some(error.context(format!("cannot read on {node} what was last applied"))),
         }
     }
-    if let Some(failure) = failure.filter(|_| found.is_empty()) {
+    if found.is_empty()
+        && let Some(failure) = failure
+    {
         return Err(failure);
     }
     let newest = found.into_iter().max_by_key(|applied| applied.serial);

@@ -14,15 +14,17 @@ pub(crate) fn known_zones(run: &Run) -> BTreeSet<ZoneId> {
 }
 
 pub(crate) async fn observe_zones(run: &Run, observed: &mut Observed) -> Result<()> {
-    for zone in
-        known_zones(run).into_iter().filter(|_| !run.caller.is_operator() || run.cluster().spec.operator.machines)
-    {
-        let title = match run.cluster().zone().as_ref() == Some(&zone) {
-            true => format!("cannot read the zone {}", zone.name),
-            false => format!(
+    if run.caller.is_operator() && !run.cluster().spec.operator.machines {
+        return Ok(());
+    }
+    for zone in known_zones(run) {
+        let title = if run.cluster().zone().as_ref() == Some(&zone) {
+            format!("cannot read the zone {}", zone.name)
+        } else {
+            format!(
                 "cannot clear the former zone {}; if it has gone, delete it under `zones` in cluster.lock",
                 zone.name
-            ),
+            )
         };
         let records = async { clouds::zone(&zone)?.records().await }.await.context(title)?;
         observed.zones.insert(zone, records);

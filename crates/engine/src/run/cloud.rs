@@ -16,10 +16,9 @@ impl Run {
 
     /// Copies what the provider has seen or done into `observed`, without a request to the cloud.
     pub(crate) fn take_cloud_state(&self, observed: &mut Observed) {
-        self.provider
-            .rented()
-            .into_iter()
-            .for_each(|rented| observed.set_cloud_state(self.cluster(), rented.cloud_state()));
+        if let Some(rented) = self.provider.rented() {
+            observed.set_cloud_state(self.cluster(), rented.cloud_state());
+        }
     }
 
     pub(crate) fn learn(&mut self, observed: &Observed) {

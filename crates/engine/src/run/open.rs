@@ -39,9 +39,10 @@ impl Run {
         }
         let desired = workspace.desired()?;
         let cache = Cache::from_environment()?;
-        let provider: Arc<dyn Provider> = match desired.cluster.is_pulled() {
-            true => Arc::new(Pulled::new(&desired.cluster, desired.secrets.clone(), None)),
-            false => kubestead_providers::for_cluster(&desired.cluster, file, &desired.lock, &cache),
+        let provider: Arc<dyn Provider> = if desired.cluster.is_pulled() {
+            Arc::new(Pulled::new(&desired.cluster, desired.secrets.clone(), None))
+        } else {
+            kubestead_providers::for_cluster(&desired.cluster, file, &desired.lock, &cache)
         };
         Ok(Self::new(workspace, desired, Caller::CommandLine, cache, provider, ui, wait_timeout))
     }

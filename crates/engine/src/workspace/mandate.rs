@@ -98,7 +98,10 @@ impl Mandate {
 
     /// Returns the path of the agent for another architecture among the binaries that are stocked on the node.
     pub fn foreign_agent(&self, arch: Arch) -> Option<PathBuf> {
-        let agent = self.agents.get(&arch).filter(|_| arch != Arch::OURS)?;
+        if arch == Arch::OURS {
+            return None;
+        }
+        let agent = self.agents.get(&arch)?;
         Some(
             Path::new(OPERATOR_CACHE).join("store").join(layout::stored(&agent.file.sha256, Component::Agent.binary())),
         )

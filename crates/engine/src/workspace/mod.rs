@@ -83,7 +83,7 @@ impl Workspace {
         let lock = read_optional(&path)?.map(|bytes| Lock::parse(&path.display().to_string(), &bytes)).transpose()?;
         let (secrets, recipients) = match self.held.clone() {
             None => self.open_secrets()?.map(|opened| (opened.secrets, opened.recipients)).unzip(),
-            held => held.unzip(),
+            given => given.unzip(),
         };
         let mut desired = Desired {
             cluster: self.file.cluster.clone(),
@@ -122,8 +122,10 @@ impl Workspace {
         if let Some(mandate) = &self.mandate {
             return mandate.foreign_agent(arch).unwrap_or(layout::OWN_BINARY.into());
         }
-        let named = self.file.cluster.spec.artifacts.agents.get(&arch).filter(|_| arch != Arch::OURS);
-        named.map_or(self.agent.clone(), |path| self.resolve(path))
+        match self.file.cluster.spec.artifacts.agents.get(&arch) {
+            Some(path) if arch != Arch::OURS => self.resolve(path),
+            _ => self.agent.clone(),
+        }
     }
 
     pub fn write_lock(&self, lock: &Lock) -> Result<()> {

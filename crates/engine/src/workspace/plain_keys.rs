@@ -45,9 +45,10 @@ fn is_plain_secret(field: &str, text: &str) -> bool {
 
 /// Whether a text is a private key for SSH that has no passphrase.
 fn is_plain_login_key(text: &str) -> bool {
-    match text.contains("OPENSSH PRIVATE KEY") {
-        true => text.contains(PLAIN_OPENSSH_KEY),
-        false => text.contains(PRIVATE_KEY) && !text.contains("ENCRYPTED"),
+    if text.contains("OPENSSH PRIVATE KEY") {
+        text.contains(PLAIN_OPENSSH_KEY)
+    } else {
+        text.contains(PRIVATE_KEY) && !text.contains("ENCRYPTED")
     }
 }
 

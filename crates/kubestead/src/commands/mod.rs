@@ -192,7 +192,9 @@ impl Cli<'_> {
     fn validate(&self) -> Result<()> {
         let file = self.file();
         let loaded = read_cluster(&file)?;
-        loaded.warnings.iter().for_each(|warning| self.terminal.event(Event::Warning(warning)));
+        for warning in &loaded.warnings {
+            self.terminal.event(Event::Warning(warning));
+        }
         let cluster = &loaded.cluster;
         let nodes = loaded.cluster.nodes();
         let control_plane_nodes = nodes.iter().filter(|node| node.is_control_plane()).count();

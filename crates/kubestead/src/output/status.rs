@@ -22,7 +22,9 @@ fn time_left(seconds: i64) -> String {
 /// and those that expire first come first.
 fn certificates(entries: &[CertificateEntry]) -> Vec<String> {
     let mut holders = BTreeMap::<_, Vec<&CertificateEntry>>::new();
-    entries.iter().for_each(|entry| holders.entry(&entry.node).or_default().push(entry));
+    for entry in entries {
+        holders.entry(&entry.node).or_default().push(entry);
+    }
     let mut rows = Vec::new();
     for (node, mut entries) in holders {
         entries.sort_by_key(|entry| entry.seconds_left);

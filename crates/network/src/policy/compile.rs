@@ -142,7 +142,8 @@ impl<'a> Compiler<'a> {
     }
 
     fn ports(&mut self, ports: &'a [(&'static str, Port)], direction: Direction) -> Vec<Match> {
-        let (mut matches, mut ranges) = (Vec::new(), BTreeMap::<&str, Vec<(u16, u16)>>::new());
+        let mut matches = Vec::new();
+        let mut ranges = BTreeMap::<&str, Vec<(u16, u16)>>::new();
         for (protocol, port) in ports {
             match port {
                 Port::Any => matches.push((None, format!("meta l4proto {protocol} "))),
@@ -193,7 +194,9 @@ impl<'a> Compiler<'a> {
                     &format!("{name}_policy_{count}"),
                     [format!("comment \"{title}\"")].into_iter().chain(lines),
                 );
-                local.into_iter().for_each(|place| selected[place].push(count));
+                for place in local {
+                    selected[place].push(count);
+                }
                 count += 1;
             }
         }

@@ -33,7 +33,8 @@ pub(super) struct Directory<'a> {
 /// Maps each address to the index of its pod in `world.pods`. A pod's status may still show an address that another pod
 /// has by now.
 fn holders(world: &World, scope: &Scope) -> HashMap<IpAddr, usize> {
-    let (pods, mut holders): (Vec<&Pod>, _) = (world.pods.values().collect(), HashMap::<IpAddr, usize>::new());
+    let pods: Vec<&Pod> = world.pods.values().collect();
+    let mut holders = HashMap::<IpAddr, usize>::new();
     let is_own = |address: &IpAddr| scope.own.iter().any(|range| range.contains(address));
     for (place, pod) in pods.iter().enumerate() {
         // Another node's kubelet is not trusted to report an address in this node's range.
@@ -56,14 +57,19 @@ fn holders(world: &World, scope: &Scope) -> HashMap<IpAddr, usize> {
 impl<'a> Directory<'a> {
     pub fn new(world: &'a World, scope: &Scope) -> Self {
         let mut addresses = vec![Vec::new(); world.pods.len()];
-        holders(world, scope).into_iter().for_each(|(address, place)| addresses[place].push(address));
+        for (address, place) in holders(world, scope) {
+            addresses[place].push(address);
+        }
         let known: HashMap<&str, &Labels> =
             world.namespaces.iter().map(|((_, name), labels)| (name.as_str(), labels)).collect();
         let mut members = Vec::new();
         let mut namespaces = Vec::<Namespace<'_>>::new();
         for (((name, _), pod), mut addresses) in world.pods.iter().zip(addresses) {
             // Leave a pod out until its namespace is known, because until then the rules for the pod cannot be decided.
-            let Some(labels) = known.get(name.as_str()).filter(|_| !addresses.is_empty()) else { continue };
+            let Some(labels) = known.get(name.as_str()) else { continue };
+            if addresses.is_empty() {
+                continue;
+            }
             match namespaces.last_mut().filter(|last| last.name == name) {
                 Some(last) => last.members.end += 1,
                 None => namespaces.push(Namespace { name, labels, members: members.len()..members.len() + 1 }),

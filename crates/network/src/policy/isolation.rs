@@ -35,10 +35,9 @@ fn tenant<'a>(namespace: &Namespace<'a>) -> Tenant<'a> {
 /// Writes a chain for each tenant that has pods here, and returns the verdict for each of their addresses.
 pub(super) fn chains(directory: &Directory<'_>, scope: &Scope, text: &mut Text) -> Vec<(IpAddr, String)> {
     let mut tenants = BTreeMap::<Tenant<'_>, Vec<usize>>::new();
-    directory
-        .namespaces
-        .iter()
-        .for_each(|namespace| tenants.entry(tenant(namespace)).or_default().extend(namespace.members.clone()));
+    for namespace in &directory.namespaces {
+        tenants.entry(tenant(namespace)).or_default().extend(namespace.members.clone());
+    }
     let allow = |text: &mut Text, places: &[usize]| -> Vec<String> {
         let rule = |family: Family| {
             Some(format!(

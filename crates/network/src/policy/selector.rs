@@ -78,9 +78,9 @@ impl<'a> Index<'a> {
         let mut places = HashMap::<_, Vec<usize>>::new();
         for (place, labels) in labels.iter().enumerate() {
             for (key, value) in &labels.0 {
-                [None, Some(&**value)]
-                    .into_iter()
-                    .for_each(|value| places.entry((&**key, value)).or_default().push(place));
+                for value in [None, Some(&**value)] {
+                    places.entry((&**key, value)).or_default().push(place);
+                }
             }
         }
         Self { labels, places }

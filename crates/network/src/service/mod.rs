@@ -114,7 +114,8 @@ impl Service<'_> {
         let orders = Orders::load()?;
         if kernel.orders != orders {
             self.picture.send_modify(|picture| {
-                (picture.isolate, picture.revision) = (orders.topology.pods.isolate_namespaces, picture.revision + 1)
+                picture.isolate = orders.topology.pods.isolate_namespaces;
+                picture.revision += 1;
             });
             kernel.orders = orders;
         }

@@ -182,9 +182,9 @@ pub async fn upload(agent: &Agent, file: &BackupFile, due: Option<Timestamp>) ->
 /// moved the data aside, but only after it had salvaged the data.
 async fn salvage(agent: &Agent) -> Result<Made> {
     let earlier = |file: BackupFile| Some(Made { revision: file.salvaged_revision()?, file, unsent: None });
-    match newest(&agent.root).and_then(earlier).filter(|_| restore::state(&agent.root) == Some(RestoreState::Stopped)) {
-        Some(made) => Ok(made),
-        None => make(agent, None).await,
+    match newest(&agent.root).and_then(earlier) {
+        Some(made) if restore::state(&agent.root) == Some(RestoreState::Stopped) => Ok(made),
+        _ => make(agent, None).await,
     }
 }
 

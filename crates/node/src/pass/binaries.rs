@@ -101,7 +101,8 @@ fn copy(from: &Store, to: &Store, name: &Name, artifact: &Artifact) -> Result<()
 
 /// Returns the binaries that need a spare copy, because neither a seed nor another node holds them.
 fn lacking_spares(agent: &Agent, spec: &NodeSpec) -> Vec<(Name, Artifact)> {
-    let (Some(roster), root) = (agent.roster(), &agent.root) else { return Vec::new() };
+    let Some(roster) = agent.roster() else { return Vec::new() };
+    let root = &agent.root;
     if spec.components.etcd.is_none() || roster.control_plane().count() > 1 {
         return Vec::new();
     }

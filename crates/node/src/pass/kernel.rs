@@ -39,7 +39,8 @@ impl Kernel {
         }
         for result in results {
             match result {
-                Ok(change) => change.into_iter().for_each(|change| findings.changed(Drift::Kernel, change)),
+                Ok(Some(change)) => findings.changed(Drift::Kernel, change),
+                Ok(None) => {}
                 Err(error) => {
                     self.failures += 1;
                     findings.block(Wait::from_error(&error), self.failures);

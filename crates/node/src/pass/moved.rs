@@ -27,10 +27,9 @@ impl Record for Settled {
 
 /// Restarts the node's pods by stopping their sandboxes. The kubelet recreates a pod whose sandbox has died.
 async fn restart_pods(spec: &NodeSpec) -> Result<()> {
-    if let Some(socket) = spec
-        .components
-        .runtime_socket()
-        .filter(|_| spec.components.containerd.is_none() && spec.binary("crictl").is_some())
+    if let Some(socket) = spec.components.runtime_socket()
+        && spec.components.containerd.is_none()
+        && spec.binary("crictl").is_some()
     {
         let script = r#"pods=$("$0" --runtime-endpoint="$1" pods --quiet --state=ready); [ -z "$pods" ] || "$0" --runtime-endpoint="$1" stopp $pods"#;
         return process::run("sh", ["-ec", script, &format!("{}/crictl", layout::BIN), &format!("unix://{socket}")])

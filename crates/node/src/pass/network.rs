@@ -72,7 +72,10 @@ impl Network {
     /// Keeps the network working during a pass that makes no repairs. Following policies, new pods and nodes that come
     /// or go is not a repair, and neither is setting the network up after a boot.
     pub async fn stand_by(&mut self, agent: &Arc<Agent>, spec: &NodeSpec, facts: &Facts, findings: &mut Findings) {
-        let Some(pods) = spec.network.filter(|_| agent.state().generations.is_proven()) else { return };
+        let Some(pods) = spec.network else { return };
+        if !agent.state().generations.is_proven() {
+            return;
+        }
         let has_roster = |orders: &Orders| {
             let now =
                 agent.roster().map(|roster| Topology::new(orders.topology.address, orders.topology.pods, &roster));
@@ -98,9 +101,9 @@ impl Network {
         let roster = agent.roster().ok_or(Wait::Roster(RosterReader::PodNetwork))?;
         let silent = self.tunnels.keep(agent, &self.netlink, spec, &roster, facts, findings).await;
         Orders { node: spec.name.clone(), topology: Topology::new(spec.address, pods, &roster), mtu }.save()?;
-        forwarding::keep(pods.cluster6.is_some())?
-            .into_iter()
-            .for_each(|change| findings.changed(Drift::Network, change));
+        for change in forwarding::keep(pods.cluster6.is_some())? {
+            findings.changed(Drift::Network, change);
+        }
         self.take_or_yield(agent, pods.run_as).await?;
         let answer = match timeout(CALL, call()).await.unwrap_or_else(|late| Err(late.into())) {
             Err(_) if pods.run_as == RunAs::DaemonSet => {
@@ -109,14 +112,18 @@ impl Network {
             }
             answered => answered.context("the pod network's keeper does not answer")??,
         };
-        answer.changes.into_iter().for_each(|change| findings.changed(Drift::Network, change));
+        for change in answer.changes {
+            findings.changed(Drift::Network, change);
+        }
         findings.network = Some(NetworkStatus { roster: roster.serial, silent });
         if pods.run_as == RunAs::DaemonSet && !answer.apart {
             findings.wait_last(Wait::NetworkPod);
         }
         // A generation on trial does not wait if the API forbids the reads. That generation may be what brings the API
         // back, and only then can a run write the role.
-        if let Some(reason) = answer.waiting.filter(|_| confirmed || !answer.forbidden) {
+        if let Some(reason) = answer.waiting
+            && (confirmed || !answer.forbidden)
+        {
             findings.wait_last(Wait::NetworkPolicies(reason));
         }
         Ok(())

@@ -75,7 +75,8 @@ async fn run(root: &Root, setup: &HostSetup, script: &str, log: &str, may_cancel
         .stderr(output)
         .spawn()
         .context("cannot run systemd-run")?;
-    let mut cancel = Cancel(child.id().and_then(|pid| Pid::from_raw(pid as i32)).filter(|_| may_cancel));
+    let pid = child.id().and_then(|pid| Pid::from_raw(pid as i32));
+    let mut cancel = Cancel(if may_cancel { pid } else { None });
     let status = child.wait().await;
     cancel.0 = None;
     match status? {
@@ -117,19 +118,22 @@ pub(super) async fn install(root: &Root, setup: &HostSetup) -> Result<()> {
     let mut missing: Vec<String> =
         needed.map(|(_, for_apt, for_dnf)| if apt { for_apt } else { for_dnf }.into()).collect();
     for package in &setup.packages {
-        missing.extend((!is_installed(package, apt).await).then(|| package.clone()));
+        if !is_installed(package, apt).await {
+            missing.push(package.clone());
+        }
     }
     if missing.is_empty() {
         return Ok(());
     }
     let names = missing.iter().map(|name| shell_quote(name)).collect::<Vec<_>>().join(" ");
     // An unreachable package source, or an install that a power cut interrupted, need not stop this install.
-    let script = match apt {
-        true => format!(
+    let script = if apt {
+        format!(
             "dpkg --configure -a --force-confold || true\napt-get update -qq || true\n\
              apt-get install -qqy --no-install-recommends --no-remove -o DPkg::Lock::Timeout=600 -o Dpkg::Options::=--force-confold {names}"
-        ),
-        false => format!("dnf install -qy --setopt=install_weak_deps=False {names}"),
+        )
+    } else {
+        format!("dnf install -qy --setopt=install_weak_deps=False {names}")
     };
     if let Err(error) = run(root, setup, &script, INSTALL_LOG, false).await {
         bail!("cannot install {names}: {error:#}: {}", end_of_install_log(root, setup));

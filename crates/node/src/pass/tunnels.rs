@@ -66,7 +66,8 @@ impl Tunnels {
     ) -> Vec<Name> {
         let peers = wireguard::peers(roster, &spec.name);
         let all: Vec<Name> = peers.iter().map(|peer| peer.name.clone()).collect();
-        let Some(own) = roster.members.get(&spec.name).filter(|_| !peers.is_empty()) else {
+        let own = if peers.is_empty() { None } else { roster.members.get(&spec.name) };
+        let Some(own) = own else {
             if findings.attempt(wireguard::remove(netlink).await) == Some(true) {
                 findings.changed(Drift::Network, format!("removed the link {}", kubestead_network::devices::WIREGUARD));
             }
@@ -78,7 +79,9 @@ impl Tunnels {
         }
         let mut changes = Vec::new();
         let kept = async { wireguard::keep(netlink, &settings(agent, own, facts, peers)?, &mut changes).await }.await;
-        changes.into_iter().for_each(|change| findings.changed(Drift::Network, change));
+        for change in changes {
+            findings.changed(Drift::Network, change);
+        }
         if kept.as_ref().is_err_and(|error| error.is::<NoDriver>()) {
             self.install(agent, spec, "wireguard-go", findings).await;
             return all;

@@ -126,7 +126,7 @@ async fn converse(
                 Err(error) => refusal(error),
             },
             (Ok(()), request) => {
-                let writer = grip.as_ref().filter(|_| request.needs_lease());
+                let writer = if request.needs_lease() { grip.as_ref() } else { None };
                 let _write = writer.and_then(|grip| agent.vote.begin_write(grip));
                 let mut answer = Box::pin(requests::answer(agent, caller, request, body, &mut hold));
                 let answered = tokio::select! {

@@ -76,9 +76,8 @@ pub(super) async fn answer(
         Request::Introduce => Response::Standing(agent.pull_status()?),
         Request::RosterAfter(serial) => {
             let state = agent.state();
-            Response::Roster(
-                state.signed_roster().filter(|_| state.roster().is_some_and(|roster| roster.serial > serial)),
-            )
+            let is_newer = state.roster().is_some_and(|roster| roster.serial > serial);
+            Response::Roster(if is_newer { state.signed_roster() } else { None })
         }
         Request::Pause(paused) => done(agent.pause(paused).await)?,
         Request::Logs { component, lines } => return Ok((Response::Done, journal(component, lines).await?)),

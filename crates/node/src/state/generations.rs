@@ -154,8 +154,8 @@ impl Generations {
     }
 
     pub fn is_late(&self, now: Instant) -> bool {
-        let on_trial = self.current().filter(|_| !self.is_confirmed());
-        on_trial.is_some_and(|current| now.duration_since(self.since) >= current.health_timeout.duration())
+        let Some(current) = self.current() else { return false };
+        !self.is_confirmed() && now.duration_since(self.since) >= current.health_timeout.duration()
     }
 
     /// Marks the generation on trial as failed once its health timeout has passed, and rolls back to the confirmed one.

@@ -107,7 +107,9 @@ impl State {
             recover::<Enrolled>(&root.at(layout::ENROLMENT))?.map(|record| (record.enrolment, record.former)).unzip();
         let mut enrolment = own.clone();
         let former = former.unwrap_or_default();
-        enrolment.iter_mut().for_each(|lenient| lenient.signers.extend(former.clone()));
+        if let Some(lenient) = &mut enrolment {
+            lenient.signers.extend(former.clone());
+        }
         Ok(Self {
             root: root.clone(),
             epoch: 0,

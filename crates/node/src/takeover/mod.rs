@@ -149,7 +149,8 @@ pub(crate) async fn settle(agent: &Agent) -> Result<()> {
     let root = &agent.root;
     let (mut takeover, generation) = {
         let state = agent.state();
-        let (Some(takeover), generations) = (Takeover::read(root)?, &state.generations) else { return Ok(()) };
+        let Some(takeover) = Takeover::read(root)? else { return Ok(()) };
+        let generations = &state.generations;
         match generations.current() {
             _ if generations.is_proven() => return end(root),
             None if takeover.phase == Phase::Asked => return end(root),
@@ -162,7 +163,9 @@ pub(crate) async fn settle(agent: &Agent) -> Result<()> {
             takeover.enter(root, Phase::Returning)?;
             stop_ours(root).await?;
             aside::put_back(root)?;
-            generation.iter().try_for_each(|generation| remove_ours(root, &generation.spec))?;
+            if let Some(generation) = &generation {
+                remove_ours(root, &generation.spec)?;
+            }
             processes::start_kubelet(root, takeover.was_enabled).await?;
             takeover.enter(root, Phase::Returned)?;
             tracing::warn!("went back to kubeadm's files");

@@ -89,9 +89,11 @@ pub(super) async fn stop_static_pods(root: &Root, spec: &NodeSpec) -> Result<()>
                 bail!("the container {first} does not end");
             }
             let signal = if started.elapsed() < grace { "TERM" } else { "KILL" };
-            for id in live.iter().filter(|_| sent != Some(signal)) {
-                // The error is ignored, because the command fails for a container that has exited meanwhile.
-                let _ = ctr(words(&format!("tasks kill --signal={signal} {id}"))).await;
+            if sent != Some(signal) {
+                for id in &live {
+                    // The error is ignored, because the command fails for a container that has exited meanwhile.
+                    let _ = ctr(words(&format!("tasks kill --signal={signal} {id}"))).await;
+                }
             }
             sent = Some(signal);
             sleep(Duration::from_millis(100)).await;

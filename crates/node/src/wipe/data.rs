@@ -70,9 +70,14 @@ impl<'a> Remover<'a> {
         for state in [CONTAINERD_STATE, layout::CRIO_STATE] {
             self.mounts.extend(files::remove_tree(&self.root.at(state))?);
         }
-        PODS.into_iter()
-            .chain(CONTAINERD.into_iter().filter(|_| own_containerd))
-            .try_for_each(|(folder, patterns)| self.entries(folder, patterns))?;
+        for (folder, patterns) in PODS {
+            self.entries(folder, patterns)?;
+        }
+        if own_containerd {
+            for (folder, patterns) in CONTAINERD {
+                self.entries(folder, patterns)?;
+            }
+        }
         let own_logs: Vec<&str> =
             LOGS.into_iter().filter(|folder| self.made.iter().any(|made| made == folder)).collect();
         own_logs.into_iter().try_for_each(|folder| self.entries(folder, "*"))
@@ -94,7 +99,9 @@ impl<'a> Remover<'a> {
             nearest.is_some_and(|shared| *folder != Path::new(shared) || self.made.iter().any(|made| made == shared))
         };
         // The deepest folders are removed first. A folder that holds anything, or is a mount point, stays.
-        self.emptied.iter().rev().filter(ours).for_each(|folder| drop(std::fs::remove_dir(self.root.at(folder))));
+        for folder in self.emptied.iter().rev().filter(ours) {
+            let _ = std::fs::remove_dir(self.root.at(folder));
+        }
     }
 
     pub fn finish(mut self) -> Result<Vec<PathBuf>> {

@@ -80,7 +80,9 @@ pub fn read(path: &Path, store: Option<&Store>) -> Result<Vec<Release>> {
 
 /// Writes a bundle. The same releases always give the same bytes.
 pub fn write(path: &Path, mut releases: Vec<Release>, store: &Store) -> Result<Artifact> {
-    releases.iter_mut().for_each(|release| release.source = Source::Bundle);
+    for release in &mut releases {
+        release.source = Source::Bundle;
+    }
     let manifest = Manifest { releases };
     let bytes = manifest.to_bytes()?;
     files::write_with(path, files::PUBLIC, |file| {

@@ -249,7 +249,9 @@ impl Cache {
             packages.values().flat_map(|package| package.binaries.keys()).any(|name| name.as_str() == binary)
         };
         let known = known.filter(|packages| has(packages, "ptp") == has(packages, "bridge"));
-        if let Some(known) = known.as_ref().filter(|_| !moves || !is_older_than_a_day(&path)) {
+        if let Some(known) = &known
+            && (!moves || !is_older_than_a_day(&path))
+        {
             return Ok(known.clone());
         }
         match (self.download(from, lot, arch, None).await, known) {

@@ -122,7 +122,7 @@ pub(super) async fn debian(cache: &Cache, arch: Arch, locked: Option<&Release>) 
                 .iter()
                 .any(|folder| path.parent().is_some_and(|parent| parent.ends_with(folder)))
         };
-        let wanted = |path: &Path| unpack::by_file_name(path, &names).filter(|_| in_programs(path));
+        let wanted = |path: &Path| if in_programs(path) { unpack::by_file_name(path, &names) } else { None };
         let found = unpack::binaries(BufReader::new(File::open(archive)?), &store, wanted, |path, content| {
             if path == Path::new("./downloads") {
                 content.read_to_string(&mut downloads)?;

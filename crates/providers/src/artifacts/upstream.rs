@@ -170,8 +170,8 @@ impl Project {
                 &store,
                 // CRI-O's archive also has a shell completion file with the same name as the binary.
                 |path| {
-                    unpack::by_file_name(path, download.binaries)
-                        .filter(|_| !path.iter().any(|part| part == "completions" || part == "contrib"))
+                    let is_extra = path.iter().any(|part| part == "completions" || part == "contrib");
+                    if is_extra { None } else { unpack::by_file_name(path, download.binaries) }
                 },
                 |_, _| Ok(()),
             )?;

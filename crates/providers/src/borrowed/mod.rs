@@ -50,8 +50,14 @@ impl Borrowed {
         let pins = lock.host_keys.clone();
         let listed = nodes.iter().map(|node| node.name.clone()).collect();
         let borrowed = Self { file: file.to_owned(), ssh, pins, listed, hosts: Default::default() };
-        nodes.iter().for_each(|node| borrowed.add(&node.name, node.host));
-        lock.hosts.iter().filter(|_| borrowed.ssh.is_some()).for_each(|(name, host)| borrowed.add(name, Some(host)));
+        for node in &nodes {
+            borrowed.add(&node.name, node.host);
+        }
+        if borrowed.ssh.is_some() {
+            for (name, host) in &lock.hosts {
+                borrowed.add(name, Some(host));
+            }
+        }
         borrowed
     }
 
@@ -111,7 +117,9 @@ impl Provider for Borrowed {
     }
 
     async fn survey(&self, node: &Name, login: Option<&cluster::Host>) -> Option<MachineInfo> {
-        login.filter(|_| self.ssh.is_some()).into_iter().for_each(|login| self.add(node, Some(login)));
+        if self.ssh.is_some() && login.is_some() {
+            self.add(node, login);
+        }
         let survey = async { self.host(node).ok().context("there is no record of its login")?.survey().await };
         Some(MachineInfo::Borrowed(survey.await.map_err(|error| format!("{error:#}"))))
     }

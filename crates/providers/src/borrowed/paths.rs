@@ -95,7 +95,8 @@ impl Listener {
 pub async fn closed_paths(provider: &dyn Provider, paths: &[Path]) -> Vec<Path> {
     let untried =
         |node: &Name, error: anyhow::Error| tracing::warn!("the ports of {node} could not be tried: {error:#}");
-    let (mut by_target, mut by_source) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, Vec<_>>::new());
+    let mut by_target = BTreeMap::<_, Vec<_>>::new();
+    let mut by_source = BTreeMap::<_, Vec<_>>::new();
     for (number, path) in paths.iter().enumerate().filter(|(_, path)| path.listen) {
         by_target.entry(&path.to).or_default().push((number, path));
     }

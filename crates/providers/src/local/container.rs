@@ -15,14 +15,15 @@ const KUBELET_SETTINGS: &str = "vm/overcommit_memory=1 vm/panic_on_oom=0 kernel/
 
 /// Returns the script that runs as PID 1 and then executes systemd. It makes the mounts that runc refuses to make.
 fn boot_script() -> String {
-    let (cgroups, flags) = match cgroups::is_v2() {
-        true => ("", ""),
+    let (cgroups, flags) = if cgroups::is_v2() {
+        ("", "")
+    } else {
         // If the cgroup root were writable, systemd would mount more hierarchies, and those belong to the shared
         // kernel.
-        false => (
+        (
             "mount -o remount,ro /sys/fs/cgroup",
             "SYSTEMD_CGROUP_ENABLE_LEGACY_FORCE=1 systemd.unified_cgroup_hierarchy=0",
-        ),
+        )
     };
     format!(
         r#"mount -o bind /proc/sys /proc/sys

@@ -57,7 +57,9 @@ pub(super) struct Machine {
 fn start_time(pid: u32) -> Option<String> {
     let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
     let fields: Vec<&str> = stat.rsplit_once(") ")?.1.split(' ').collect();
-    fields.get(19).filter(|_| fields[0] != "Z").map(|time| (*time).to_owned())
+    let time = *fields.get(19)?;
+    let is_zombie = fields[0] == "Z";
+    if is_zombie { None } else { Some(time.to_owned()) }
 }
 
 impl Machine {

@@ -249,7 +249,9 @@ impl Provider for Local {
             ("unshare", "util-linux"),
             ("flock", "util-linux"),
         ];
-        tools.extend((!self.wish.offline).then_some(("nft", "nftables")));
+        if !self.wish.offline {
+            tools.push(("nft", "nftables"));
+        }
         if !self.folder.join(rootfs::FOLDER).exists() && !rootfs::cached(&self.cache, &self.wish.packages).exists() {
             tools.push(("mmdebstrap", "mmdebstrap and debian-archive-keyring"));
         }

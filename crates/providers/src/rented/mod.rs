@@ -53,8 +53,9 @@ impl Rented {
     }
 
     fn cloud(&self) -> Result<&dyn Cloud> {
-        let made = self.cloud.get().is_none().then(|| clouds::cloud(&self.cluster)).transpose()?;
-        made.into_iter().for_each(|cloud| drop(self.cloud.set(cloud)));
+        if self.cloud.get().is_none() {
+            let _ = self.cloud.set(clouds::cloud(&self.cluster)?);
+        }
         Ok(self.cloud.get().context("it has just been set")?.as_ref())
     }
 

@@ -68,9 +68,9 @@ pub(super) async fn options(login: &Login, settings: &Settings, file: &Path) -> 
     options.push(format!("StrictHostKeyChecking={}", if strict { "yes" } else { "accept-new" }));
     // The option is passed only if such a command is configured, because older clients do not know it and cannot have
     // one.
-    options.extend(
-        settings.get("knownhostscommand").filter(|_| login.pins.is_some()).map(|_| "KnownHostsCommand=none".into()),
-    );
+    if login.pins.is_some() && settings.get("knownhostscommand").is_some() {
+        options.push("KnownHostsCommand=none".into());
+    }
     Ok(options)
 }
 

@@ -41,7 +41,7 @@ impl Driver {
     fn approval(&self, plan: &Plan) -> Option<BTreeSet<String>> {
         let asked = operator::disruptions(plan);
         let recorded = &self.resource.status.approved;
-        let recorded = recorded.steps.clone().filter(|_| recorded.edition == self.resource.edition());
+        let recorded = if recorded.edition == self.resource.edition() { recorded.steps.clone() } else { None };
         let earlier =
             self.begun.get().map(|(_, agreed)| agreed.clone()).or(recorded).filter(|agreed| asked.is_subset(agreed));
         earlier.or((self.resource.annotation(annotation::APPROVE) == Some(&self.id(plan))).then_some(asked))

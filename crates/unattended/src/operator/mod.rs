@@ -47,13 +47,12 @@ fn at_rest(status: &Status, plan: &Plan) -> (State, String) {
         .filter(|node| !node.joined && !node.paused)
         .filter_map(|node| Some(format!("{}: {}", node.name, node.waiting.first()?)));
     let faults: Vec<String> = status.waiting.iter().cloned().chain(nodes).collect();
-    match faults.is_empty() {
-        true => (
-            State::Converged,
-            [&["the cluster is as this resource says".into()], plan.notes.as_slice()].concat().join("\n"),
-        ),
-        false => (State::Degraded, faults.join("\n")),
+    if !faults.is_empty() {
+        return (State::Degraded, faults.join("\n"));
     }
+    let mut lines = vec!["the cluster is as this resource says".to_owned()];
+    lines.extend_from_slice(&plan.notes);
+    (State::Converged, lines.join("\n"))
 }
 
 enum Next {
@@ -76,10 +75,8 @@ async fn decide(engine: &mut Engine, driver: &Driver, fields: &mut Value) -> Res
     let rest =
         driver.settings.repair.as_ref().map_or(AT_REST, |repair| repair.after.duration().clamp(WATCHFUL, AT_REST));
     if plan.is_empty() {
-        let (state, message) = match withheld.is_empty() {
-            true => at_rest(&status, &plan),
-            false => (State::AwaitingConsent, withheld.join("\n")),
-        };
+        let (state, message) =
+            if withheld.is_empty() { at_rest(&status, &plan) } else { (State::AwaitingConsent, withheld.join("\n")) };
         // Remove the consent to delete, so that it does not apply to something that gets the same name later.
         if resource.annotation(annotation::DELETE).is_some() {
             reporter.remove_annotation(resource, annotation::DELETE).await?;
@@ -132,7 +129,7 @@ async fn reconcile(
     }
 }
 
-/// Looks at the cluster once, runs what may be run, and returns the time until the next look.
+/// Reconciles the cluster once: observes it, runs what may be run, and returns the time until the next reconcile.
 pub async fn operate() -> Result<Duration> {
     let own_node = OwnNode::ask().await?;
     let reporter = Arc::new(Reporter { node: own_node.node.clone(), secrets: own_node.secrets.clone() });
@@ -167,7 +164,7 @@ pub async fn operate() -> Result<Duration> {
     }
     match state {
         State::Failed => Err(error),
-        // Look again soon, since a refusal may be due to a node that is down.
+        // Reconcile again soon, since a refusal may be due to a node that is down.
         _ => Ok(WATCHFUL),
     }
 }

@@ -64,11 +64,15 @@ impl OwnNode {
 fn machines(cluster: &Cluster, mandate: &Mandate) -> Result<Option<Arc<dyn Provider>>> {
     let given = mandate.cluster.spec.operator.credentials_file.as_ref().and_then(|file| mandate.files.get(file));
     clouds::use_credentials(clouds::credentials(given.map_or("", |text| text.expose()))?);
-    Ok(match cluster.spec.provider.is_cloud() {
-        _ if !mandate.cluster.spec.operator.machines => None,
-        true => Some(Arc::new(Rented::new(cluster, &file()).within())),
-        false => Some(Arc::new(Porter)),
-    })
+    if !mandate.cluster.spec.operator.machines {
+        return Ok(None);
+    }
+    let provider: Arc<dyn Provider> = if cluster.spec.provider.is_cloud() {
+        Arc::new(Rented::new(cluster, &file()).within())
+    } else {
+        Arc::new(Porter)
+    };
+    Ok(Some(provider))
 }
 
 /// Makes the operator's engine and its driver. An error of type `Refusal` or `Problems` means that a retry is useless.

@@ -99,7 +99,9 @@ impl Ui for Journal {
         if let Some(step) = plan.shown().find(|step| step.disruption == Disruption::Destroy && step.addon().is_none()) {
             bail!("{} {} would erase a disk, which pull mode never does", step.action(), step.target());
         }
-        plan.notes.iter().for_each(|note| self.event(Event::Notice(note)));
+        for note in &plan.notes {
+            self.event(Event::Notice(note));
+        }
         self.work.set(*agreed, Some("the files are being applied".into()));
         Ok(())
     }

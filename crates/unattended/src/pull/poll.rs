@@ -46,7 +46,10 @@ impl Poll {
         let newer = channel.ask(&call::roster_after(serial), ANSWER).await?;
         // A host that has lost its disk may have a file that lists none of the other hosts. It is sent the roster, so
         // that it learns that there is a cluster.
-        if let Some((signed, _)) = self.roster.as_ref().filter(|_| self.has_served && report.roster.is_none()) {
+        if self.has_served
+            && report.roster.is_none()
+            && let Some((signed, _)) = self.roster.as_ref()
+        {
             let _ = channel.ask(&call::put_roster(signed.clone()), ANSWER).await;
         }
         let answer = Answer {

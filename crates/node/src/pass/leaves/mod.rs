@@ -85,7 +85,9 @@ fn replace(agent: &Agent, leaf: Leaf, pair: &Pair, restart: Option<Unfit>) -> Re
     let written = pair.write(root, leaf);
     // Cancel the restart if the write failed. On a full disk, each try would otherwise restart the component for
     // nothing.
-    if let Some((component, _)) = owing.filter(|_| written.is_err()) {
+    if written.is_err()
+        && let Some((component, _)) = owing
+    {
         restarts::settle(root, component)?;
     }
     written
@@ -137,7 +139,7 @@ impl Leaves {
         let slot = Slot::new(spec, leaf, wanted)?;
         let now = Timestamp::now();
         let unsound = self.examine(agent, &slot, findings)?;
-        let held = self.sound.get(&leaf).filter(|_| unsound.is_none());
+        let held = if unsound.is_none() { self.sound.get(&leaf) } else { None };
         let why = unsound.or_else(|| {
             let Sound { certificate, signer, .. } = held?;
             // The kubelet rotates its own certificates. The agent steps in only if that has failed, or if the kubelet's
@@ -158,10 +160,12 @@ impl Leaves {
         let restart = leaf.is_kubelets() || !(in_time || why == Unfit::Unreadable);
         // A pair in two files keeps its key, so that no reader can find a new key beside an old certificate. The key is
         // replaced when the CA changes, because a new CA may be the response to a leak.
-        let kept = Key::parse(&Pair::read(&agent.root, leaf).key)
-            .ok()
-            .filter(|_| !leaf.is_kubelets() && why != Unfit::OtherSigner);
-        Ok(Some(Order { slot, key: kept.map_or_else(Key::generate, Ok)?, why, restart }))
+        let may_keep_key = !leaf.is_kubelets() && why != Unfit::OtherSigner;
+        let key = match Key::parse(&Pair::read(&agent.root, leaf).key) {
+            Ok(key) if may_keep_key => key,
+            _ => Key::generate()?,
+        };
+        Ok(Some(Order { slot, key, why, restart }))
     }
 
     fn store(&mut self, agent: &Agent, order: &Order, pem: &str, findings: &mut Findings) -> Result<()> {
@@ -185,7 +189,8 @@ impl Leaves {
 
     /// Repairs and renews the node's certificates. Returns whether a certificate changed.
     pub async fn keep(&mut self, agent: &Agent, spec: &NodeSpec, findings: &mut Findings) -> bool {
-        let (Some(wanted), repairs) = (&spec.certificates, findings.repairs.len()) else { return false };
+        let Some(wanted) = &spec.certificates else { return false };
+        let repairs = findings.repairs.len();
         let mut orders = Vec::new();
         for leaf in &wanted.leaves {
             let order = self.order(agent, spec, wanted, *leaf, findings);

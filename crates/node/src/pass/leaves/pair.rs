@@ -27,9 +27,10 @@ fn target(root: &Root, leaf: Leaf) -> Option<PathBuf> {
 impl Pair {
     pub fn new(leaf: Leaf, certificate: &str, key: &Secret) -> Self {
         let both = Secret::new(format!("{certificate}{}", key.expose()));
-        match leaf.is_kubelets() {
-            true => Self { certificate: both.clone(), key: both },
-            false => Self { certificate: Secret::new(certificate), key: key.clone() },
+        if leaf.is_kubelets() {
+            Self { certificate: both.clone(), key: both }
+        } else {
+            Self { certificate: Secret::new(certificate), key: key.clone() }
         }
     }
 
@@ -60,9 +61,9 @@ impl Pair {
     /// Returns whether the pair is on disk with the right owner and mode.
     pub fn is_guarded(&self, root: &Root, leaf: Leaf) -> bool {
         let holds = |path: PathBuf, text: &Secret, mode| files::holds(&path, text.expose().as_bytes(), mode);
-        match target(root, leaf).filter(|_| leaf.is_kubelets()) {
-            Some(path) => holds(path, &self.key, files::PRIVATE),
-            None => {
+        match target(root, leaf) {
+            Some(path) if leaf.is_kubelets() => holds(path, &self.key, files::PRIVATE),
+            _ => {
                 holds(root.at(leaf.key_path()), &self.key, files::PRIVATE)
                     && holds(root.at(leaf.cert_path()), &self.certificate, files::PUBLIC)
             }

@@ -34,7 +34,8 @@ async fn first_failures<'a>(
     prober: &Prober,
     lists: &BTreeMap<Component, &'a [Check]>,
 ) -> BTreeMap<Component, (&'a Check, String)> {
-    let (mut results, mut failures) = (BTreeMap::<&Probe, Option<String>>::new(), BTreeMap::new());
+    let mut results = BTreeMap::<&Probe, Option<String>>::new();
+    let mut failures = BTreeMap::new();
     for round in 0..lists.values().map(|checks| checks.len()).max().unwrap_or(0) {
         let open = lists.iter().filter(|(component, _)| !failures.contains_key(*component));
         let due: Vec<(Component, &Check)> =
@@ -169,7 +170,8 @@ impl Units {
         if is_outdated(unit, state) {
             return Ok(Some(Restart::NewConfiguration));
         }
-        Ok(restarts::owed(root, component).filter(|_| state.started).map(Restart::Repair))
+        let owed = restarts::owed(root, component);
+        Ok(if state.started { owed.map(Restart::Repair) } else { None })
     }
 
     /// Observes each unit, decides what it needs, and has systemd do that.

@@ -28,7 +28,8 @@ fn call(call: &Call) -> Result<Answer> {
         "run `kubestead apply`",
     );
     let mut stream = UnixStream::connect(layout::PORTER_SOCKET).ok().context(absent)?;
-    stream.set_read_timeout(Some(CALL).filter(|_| !matches!(call, Call::Run(..))))?;
+    let read_timeout = if matches!(call, Call::Run(..)) { None } else { Some(CALL) };
+    stream.set_read_timeout(read_timeout)?;
     let input = std::io::stdin();
     let output = std::io::stdout();
     let errors = std::io::stderr();

@@ -133,9 +133,10 @@ pub async fn serve(cluster: Name) -> Result<()> {
     let machines = local.folder.join(machine::FOLDER);
     let lock = File::create(&path)?;
     lock.lock()?;
-    // `doors` holds the listeners by the inode of their folder. Each folder stays open so that its inode is not reused.
-    let (own, mut doors) = (lock.metadata()?.ino(), BTreeMap::<u64, (File, JoinHandle<()>)>::new());
-    while path.metadata().is_ok_and(|found| found.ino() == own) {
+    let lock_inode = lock.metadata()?.ino();
+    // The listeners are indexed by the inode of their folder. Each folder stays open so that its inode is not reused.
+    let mut listeners = BTreeMap::<u64, (File, JoinHandle<()>)>::new();
+    while path.metadata().is_ok_and(|found| found.ino() == lock_inode) {
         let is_control_plane = |name: &String| name.strip_prefix(&prefix).is_some_and(|id| id.parse::<u32>().is_ok());
         let open = |name: String| {
             File::open(machines.join(name).join("var-lib"))
@@ -144,12 +145,14 @@ pub async fn serve(cluster: Name) -> Result<()> {
         };
         let folders: BTreeMap<u64, File> =
             files::list(&machines).unwrap_or_default().into_iter().filter(is_control_plane).filter_map(open).collect();
-        doors.extract_if(.., |inode, _| !folders.contains_key(inode)).for_each(|(_, (_, door))| door.abort());
+        for (_, (_folder, listener)) in listeners.extract_if(.., |inode, _| !folders.contains_key(inode)) {
+            listener.abort();
+        }
         for (inode, folder) in folders {
-            if !doors.contains_key(&inode)
-                && let Ok(door) = listen(&local, &folder)
+            if !listeners.contains_key(&inode)
+                && let Ok(listener) = listen(&local, &folder)
             {
-                doors.insert(inode, (folder, door));
+                listeners.insert(inode, (folder, listener));
             }
         }
         sleep(POLL).await;
