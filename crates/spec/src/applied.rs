@@ -14,41 +14,43 @@ pub const COMPLETE: &str = "complete";
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Applied {
-    /// Rises with each change. Of the nodes' records, the highest counts.
+    /// The serial number rises with each change. Where the nodes' records differ, the one with the highest number
+    /// counts.
     pub serial: u64,
-    /// The cluster file, without its defaults.
+    /// This is the cluster file, without its defaults.
     pub file: Value,
-    /// The file that was in force before, until a run has finished applying `file`.
+    /// The file that was in force before is kept here until a run has finished applying `file`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub former: Option<Value>,
-    /// None until `kubestead apply` has run, and in pull mode. The operator and a restore change only `file`.
+    /// There is no revision until `kubestead apply` has run, nor in pull mode. The operator and a restore change only
+    /// `file`.
     pub revision: Option<Revision>,
 }
 
-/// One state of a user's folder that `kubestead apply` has put in force.
+/// A revision is one state of a user's folder that `kubestead apply` has put in force.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Revision {
-    /// Random. The lock of a folder that is current has it too.
+    /// The ID is random. The lock of an up-to-date folder has the same ID.
     pub id: String,
-    /// Who applied it, as in `ann on laptop`.
+    /// This text says who applied the revision, as in `ann on laptop`.
     pub by: String,
     pub at: Timestamp,
-    /// The hash of the files that the cluster file names, but for those of add-ons.
+    /// This hash covers the files that the cluster file names, except those of add-ons.
     pub files: Digest,
-    /// The hash of the add-ons' objects, values and charts.
+    /// This hash covers the add-ons' objects, values and charts.
     pub addons: Option<Digest>,
     pub checkout: Option<Checkout>,
 }
 
-/// Where in git's history a folder stood.
+/// A checkout records where a folder stood in git's history.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Checkout {
     pub commit: String,
-    /// The cluster file's path in the repository.
+    /// This is the cluster file's path in the repository.
     pub path: String,
-    /// Git's hash of each file that differed from the commit.
+    /// This list holds git's hash of each file that differed from the commit.
     pub edits: Vec<String>,
 }
 
@@ -58,7 +60,8 @@ fn of_chart(helm: &Helm) -> impl Iterator<Item = &str> {
 }
 
 impl Cluster {
-    /// The files and folders that are applied with this file. The CA's are left out: the secrets hold it, so they may go.
+    /// Returns the files and folders that are applied with the cluster file. The CA's files are left out: the secrets
+    /// file holds the CA, so the user may delete them.
     pub fn named_paths(&self) -> Vec<&str> {
         let files = self.named_files().into_iter().filter(|(field, _)| !field.starts_with("spec.pki."));
         let mut names: Vec<&str> =

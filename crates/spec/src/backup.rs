@@ -10,13 +10,15 @@ use crate::node::Login;
 
 const SUFFIX: &str = ".tar.gz.age";
 const TIME: &str = "%Y%m%dT%H%M%SZ";
-/// An upgrade takes one for each hop, and must not push out its own first.
+/// At least this many backups stay in each class other than the scheduled one. An upgrade takes a backup for each minor
+/// version, and must not push out the first one that it took.
 const LEAST_KEPT: usize = 5;
 
 pub const SCHEDULED: &str = "scheduled";
 pub const MANUAL: &str = "manual";
 pub const BEFORE_RESTORE: &str = "before-restore";
-/// The reason of a backup that was made from a member's files begins so, and ends with etcd's revision.
+/// The reason of a backup that was made from an etcd member's files begins with this prefix, and ends with etcd's
+/// revision.
 pub const SALVAGED: &str = "salvaged-";
 
 /// The control-plane nodes all take their scheduled backups for one time within this span.
@@ -34,12 +36,12 @@ const PERIODS: [(i64, i64); 3] = [(HOUR, DAY), (DAY, WEEK), (WEEK, 5 * WEEK + 3 
 pub struct Backups {
     pub schedule: Schedule,
     pub keep: u32,
-    /// Whether scheduled backups beyond `keep` are thinned by age. Otherwise they all go.
+    /// If this is true, scheduled backups beyond `keep` are thinned by age. Otherwise they are all deleted.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub thin: bool,
-    /// In GiB.
+    /// The size limit is in GiB.
     pub max_size: u32,
-    /// Of age.
+    /// Backups are encrypted for these age recipients.
     pub recipients: Vec<String>,
     pub s3: Option<BucketSpec>,
 }
@@ -51,25 +53,25 @@ pub struct BucketSpec {
     pub bucket: String,
     pub region: String,
     pub path_style: bool,
-    /// How the keys of this cluster's backups begin.
+    /// The object keys of this cluster's backups begin with this prefix.
     pub folder: String,
     pub login: Login,
-    /// An authority in PEM, in place of the system's.
+    /// This CA certificate, in PEM, is trusted in place of the system's CAs.
     pub trust: Option<String>,
 }
 
-/// A backup, by what its name says.
+/// A backup file is described by its size and by what its name says.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct BackupFile {
     pub taken_at: Timestamp,
-    /// One word, as in `scheduled` or `before-1.34`.
+    /// The reason is one word, as in `scheduled` or `before-1.34`.
     pub reason: String,
     pub size: u64,
 }
 
 impl BackupFile {
-    /// None for a file that is not ours.
+    /// Parses the name of a backup file. Returns None for a name that Kubestead would not have written.
     pub fn parse(name: &str, size: u64) -> Option<Self> {
         let (time, reason) = name.strip_suffix(SUFFIX)?.split_once('-')?;
         let taken_at = jiff::tz::Offset::UTC.to_timestamp(jiff::civil::DateTime::strptime(TIME, time).ok()?).ok()?;
@@ -98,17 +100,18 @@ impl BackupFile {
         self.reason == other.reason && self.taken_at.duration_since(other.taken_at).abs() <= slack
     }
 
-    /// Each class is counted by itself, so that the hourly ones push out no other.
+    /// Returns the backup's class: scheduled, manual or other. Each class is counted separately, so that the hourly
+    /// backups push out no others.
     fn class(&self) -> usize {
         [SCHEDULED, MANUAL].iter().position(|reason| *reason == self.reason).unwrap_or(2)
     }
 }
 
 impl Backups {
-    /// Returns what goes once `new` is safe: the backups that neither the count nor thinning keeps, and then, for
-    /// room, scheduled ones before others.
+    /// Returns the backups to delete once `new` is safely stored. First come those that neither the count nor thinning
+    /// keeps. Then more are added until the rest fit into `room` bytes, scheduled ones before others.
     pub fn surplus(&self, mut files: Vec<BackupFile>, new: &BackupFile, room: u64) -> Vec<BackupFile> {
-        // One from a clock that was ahead counts as the oldest.
+        // A backup that was dated by a clock that ran ahead counts as the oldest.
         files.sort_by_key(|file| std::cmp::Reverse((file == new, file.taken_at <= new.taken_at, file.taken_at)));
         let by_age = if self.thin { last_of_each_period(&files, new.taken_at) } else { BTreeSet::new() };
         let mut counts = [0; 3];
@@ -169,7 +172,7 @@ mod tests {
         }
     }
 
-    /// Returns the ages in hours of what stays after two months of backups at this interval, the newest first.
+    /// Returns the ages in hours of the backups that stay after two months at this interval, the newest first.
     fn ages_that_stay(settings: &Backup, minutes: usize, room: u64) -> Vec<i64> {
         let rules = rules(settings);
         let start = file(0, SCHEDULED);

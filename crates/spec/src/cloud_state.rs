@@ -1,4 +1,4 @@
-//! What a cloud holds for one cluster, and what a zone holds, in words that suit every provider.
+//! The resources of one cluster in a cloud, and the records of a DNS zone, in types that suit every provider.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
@@ -8,35 +8,38 @@ use crate::{ClusterId, Diagnostic, Name};
 
 pub type Labels = BTreeMap<String, String>;
 
-/// The labels or tags that Kubestead puts on what it makes.
+/// Kubestead puts these labels or tags on the resources that it creates.
 pub mod label {
     pub const PREFIX: &str = "kubestead.dev/";
-    /// On everything. Nothing without it is ever changed or deleted.
+    /// Every resource has this label, with the cluster's ID. A resource without it is never changed or deleted.
     pub const CLUSTER: &str = "kubestead.dev/cluster";
-    /// On everything, so that it is found without the secrets file.
+    /// Every resource has this label, so that it can be found without the secrets file.
     pub const CLUSTER_NAME: &str = "kubestead.dev/cluster-name";
-    /// On a server and on its volume.
+    /// This label holds the node's name, on a server and on its volume.
     pub const NODE: &str = "kubestead.dev/node";
-    /// On a server: its pool, or `cp`.
+    /// This label holds a server's pool, or `cp` for the control plane.
     pub const GROUP: &str = "kubestead.dev/group";
-    /// On a server: its image, as the file or the default named it.
+    /// This label holds a server's image, as the cluster file or the default named it.
     pub const IMAGE: &str = "kubestead.dev/image";
-    /// On a server that nobody has logged in to yet, and whose host key is still the one in its user data.
+    /// This label marks a server that nobody has logged in to yet, and whose host key is still the one in its user
+    /// data.
     pub const UNOPENED: &str = "kubestead.dev/unopened";
-    /// On a server that was the user's before. It goes only by a plan that has been shown.
+    /// This label marks a server that was the user's before. Such a server is deleted only by a plan that has been
+    /// shown.
     pub const CLAIMED: &str = "kubestead.dev/claimed";
-    /// On a volume: the ID of the server that it was made for.
+    /// This label holds the ID of the server that a volume was created for.
     pub const MADE_FOR: &str = "kubestead.dev/made-for";
-    /// With a number after it: a piece of a server's public host key, in hexadecimal.
+    /// A label with this prefix and a number holds a piece of a server's public host key, in hexadecimal.
     pub const HOST_KEY: &str = "kubestead.dev/host-key-";
 }
 
-/// The two labels that everything has.
+/// Returns the two labels that every resource has.
 pub fn stamp(id: ClusterId, cluster: &Name) -> Labels {
     [(label::CLUSTER.into(), id.to_string()), (label::CLUSTER_NAME.into(), cluster.to_string())].into()
 }
 
-/// Of the IDs on all that bears a cluster's name: ours if it is among them, and else the first.
+/// Chooses among the cluster IDs on the resources that bear a cluster's name. Returns `ours` if it is among them, and
+/// otherwise the lowest.
 pub fn owner(found: impl IntoIterator<Item = ClusterId>, ours: Option<ClusterId>) -> Option<ClusterId> {
     let found: BTreeSet<ClusterId> = found.into_iter().collect();
     ours.filter(|ours| found.contains(ours)).or(found.first().copied())
@@ -44,61 +47,61 @@ pub fn owner(found: impl IntoIterator<Item = ClusterId>, ours: Option<ClusterId>
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct CloudState {
-    /// See [`owner`]. All below has this ID.
+    /// All the resources below have this cluster ID, which [`owner`] chooses.
     pub owner: Option<ClusterId>,
-    /// By their nodes' names.
+    /// The servers are keyed by their nodes' names.
     pub servers: BTreeMap<Name, Server>,
-    /// The servers that the file claims and that are not ours yet, likewise.
+    /// The cluster file claims these servers, but the cluster does not own them yet. They are keyed by node name too.
     pub claimable: BTreeMap<Name, Server>,
     pub volumes: BTreeMap<Name, Volume>,
     pub network_id: Option<String>,
-    /// What it takes to make the network, the firewall and the like match the file.
+    /// These edits would make the network, the firewall and other shared resources match the cluster file.
     pub shared_edits: Vec<Edit>,
     pub balancer: Option<Balancer>,
-    /// The same for the balancer, making and deleting it included.
+    /// These edits would make the load balancer match the cluster file. They include creating and deleting it.
     pub balancer_edits: Vec<Edit>,
-    /// The public keys that `sshKeys` gives or names.
+    /// These are the public keys that `sshKeys` gives or names.
     pub operator_keys: Vec<String>,
     pub catalogue: Catalogue,
-    /// Why the file cannot be applied, each with the dotted path of the field at fault.
+    /// Each entry is a reason why the cluster file cannot be applied, with the dotted path of the field at fault.
     pub obstacles: Vec<(String, Diagnostic)>,
-    /// What is protected from deletion in the cloud itself, or is in use by something that is not ours.
+    /// These resources are protected from deletion in the cloud itself, or are in use by something outside the cluster.
     pub undeletable: Vec<String>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Server {
     pub id: String,
-    /// What the cloud calls it.
+    /// This is the server's name in the cloud.
     pub name: String,
-    /// What Kubernetes' cloud controllers call it.
+    /// Kubernetes' cloud controller managers know the server by this ID.
     pub provider_id: String,
     pub kind: String,
     pub arch: Arch,
-    /// In GB, where that limits the types which it can take.
+    /// The disk's size in GB is given where it limits the machine types that the server can change to.
     pub disk: Option<u32>,
-    /// False only once it is off. One that is starting or stopping counts as running.
+    /// This is false only once the server is off. A server that is starting or stopping counts as running.
     pub running: bool,
     pub public: Option<Ipv4Addr>,
-    /// Whether that address outlasts a stop.
+    /// This is true if the server keeps its public address when it is stopped.
     pub keeps_address: bool,
-    /// In the cluster's network.
+    /// This is the server's address in the cluster's private network.
     pub private: Option<Ipv4Addr>,
     pub protected: bool,
-    /// Those of others too.
+    /// The labels include those that Kubestead did not set.
     pub labels: Labels,
 }
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Volume {
     pub id: String,
-    /// In GB.
+    /// The size is in GB.
     pub size: u32,
-    /// The ID of the server that it is attached to.
+    /// The volume is attached to the server with this ID.
     pub server: Option<String>,
-    /// The ID of the one that it was made for.
+    /// The volume was created for the server with this ID.
     pub made_for: Option<String>,
-    /// Its path on that server.
+    /// This is the path of the volume's block device on its server.
     pub device: String,
     pub protected: bool,
 }
@@ -106,13 +109,14 @@ pub struct Volume {
 #[derive(Debug, Clone, PartialEq)]
 pub struct Balancer {
     pub id: String,
-    /// An IPv4 address, or a DNS name. None while the cloud has not given it one.
+    /// The address is an IPv4 address or a DNS name. It is None until the cloud has assigned one.
     pub address: Option<String>,
-    /// For a name: the zone that an alias in Route 53 needs.
+    /// Where the address is a DNS name, an alias record in Route 53 needs this zone.
     pub alias_zone: Option<String>,
 }
 
-/// One difference from the file, for people to read. With no old value the thing is made, and with no new one it goes.
+/// An edit describes one difference from the cluster file, for people to read. With no old value the thing is created,
+/// and with no new value it is deleted.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Edit {
     pub what: String,
@@ -130,36 +134,37 @@ impl Edit {
 pub struct Catalogue {
     pub default_type: String,
     pub default_image: String,
-    /// The machine types of the cluster's place: at least those that the file, the default and the servers name.
+    /// These machine types belong to the cluster's location. They include at least those that the cluster file, the
+    /// default and the servers name.
     pub types: BTreeMap<String, Offer>,
-    /// None where the cloud tells no prices.
+    /// The prices are None where the cloud does not report any.
     pub prices: Option<Prices>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Offer {
     pub arch: Arch,
-    /// In GB, where a type has a disk of its own.
+    /// The disk's size in GB is given where the machine type has a disk of its own.
     pub disk: Option<u32>,
-    /// False for one that is sold out or retired.
+    /// This is false for a machine type that is sold out or retired.
     pub available: bool,
-    /// With its public address.
+    /// The monthly price includes the machine's public address.
     pub monthly: Option<f64>,
 }
 
-/// For a month, before tax.
+/// All prices are for one month, before tax.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Prices {
     pub currency: String,
     pub volume_per_gb: f64,
-    /// Now, and as the file has it.
+    /// The pair holds the load balancer's current price, and its price once it matches the cluster file.
     pub balancer: (f64, f64),
 }
 
-/// One value at one name.
+/// A DNS record is one value at one name.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Record {
-    /// In lower case and relative to the zone, with `@` for the zone itself.
+    /// The name is in lower case and relative to the zone, with `@` for the zone itself.
     pub name: String,
     pub value: RecordValue,
 }
@@ -167,12 +172,14 @@ pub struct Record {
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub enum RecordValue {
     A(Ipv4Addr),
-    /// A name with no last dot.
+    /// A CNAME record holds a name with no trailing dot.
     Cname(String),
-    /// Route 53's A record that follows a balancer: its name with no last dot, and its zone.
+    /// An alias is Route 53's A record that follows a load balancer. It holds the balancer's name, with no trailing
+    /// dot, and the balancer's zone.
     Alias(String, String),
-    /// The text of all its strings together, with no quotes or escapes.
+    /// A TXT record holds all its strings joined together, with no quotes or escapes.
     Txt(String),
-    /// A type that Kubestead never writes, or a record with a routing policy. It matters since a CNAME tolerates no other.
+    /// The record has a type that Kubestead never writes, or has a routing policy. It matters because a CNAME cannot
+    /// share its name with another record.
     Other(String),
 }

@@ -16,33 +16,33 @@ const LEAST_IPV6_MTU: u32 = 1280;
 pub struct Facts {
     pub arch: Arch,
     pub cgroup_v2: bool,
-    /// Whether limits may rise and OOM scores fall, which takes `CAP_SYS_RESOURCE`.
+    /// This is true if resource limits may be raised and OOM scores lowered, which takes `CAP_SYS_RESOURCE`.
     pub may_raise_limits: bool,
-    /// The hard limit on open files.
+    /// This is the hard limit on open files.
     pub max_open_files: u64,
-    /// Whether kernel-wide settings belong to someone else, as in a container.
+    /// This is true if kernel-wide settings belong to someone else, as in a container.
     pub shared_kernel: bool,
     pub cpus: u32,
     pub memory_mib: u64,
-    /// The MTU of the link that has the node's address, once the node has both.
+    /// This is the MTU of the interface that has the node's address. It is None until there is such an interface.
     pub mtu: Option<u32>,
-    /// Name servers that pods can reach, so none on loopback.
+    /// Pods can reach these name servers, so none of them is on loopback.
     pub resolvers: Vec<IpAddr>,
 }
 
 impl Facts {
-    /// The link's MTU, less the 50 bytes that VXLAN adds to each packet.
+    /// Returns the interface's MTU, less the 50 bytes that VXLAN adds to each packet.
     pub fn overlay_mtu(&self) -> Option<u32> {
         self.mtu?.checked_sub(50)
     }
 
-    /// The link's MTU, less what WireGuard adds to each packet.
+    /// Returns the interface's MTU, less what WireGuard adds to each packet.
     pub fn tunnel_mtu(&self) -> Option<u32> {
         self.mtu?.checked_sub(WIREGUARD_OVERHEAD)
     }
 
-    /// The MTU of a new pod on the node with this address. A larger packet, as from an older pod or one on a private node,
-    /// still arrives, since it crosses the tunnel in two pieces.
+    /// Returns the MTU of a new pod on the node with this address. A larger packet, as from an older pod or a pod on a
+    /// private node, still arrives, since it crosses the tunnel in two fragments.
     pub fn pod_mtu(&self, network: &PodNetwork, address: Ipv4Addr) -> Option<u32> {
         let overlay = self.overlay_mtu()?;
         if Stages::of(network.encryption).between(address, address) == Stage::Off {

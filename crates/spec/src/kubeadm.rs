@@ -6,23 +6,23 @@ use crate::Secret;
 use crate::node::Component;
 
 pub const MANIFESTS: &str = "/etc/kubernetes/manifests";
-/// Every node of kubeadm's has it, and none of ours.
+/// Every kubeadm node has this file, and no Kubestead node does.
 pub const KUBELET_CONFIG: &str = "/var/lib/kubelet/config.yaml";
 pub const KUBELET_UNIT: &str = "kubelet.service";
-/// Holds an adopted node's files from kubeadm, each under its whole path. Nothing of ours removes it.
+/// This folder holds an adopted node's files from kubeadm, each under its full path. Kubestead never removes it.
 pub const ASIDE: &str = "/var/lib/kubestead-kubeadm";
 
 pub fn manifest(component: Component) -> String {
     format!("{MANIFESTS}/{component}.yaml")
 }
 
-/// A host of kubeadm's, as a shell can tell.
+/// A reading describes a kubeadm host, as far as a shell can tell.
 #[derive(Debug, Clone, Default)]
 pub struct Reading {
     pub hostname: String,
-    /// The arguments of the kubelet that runs. None if none does.
+    /// These are the arguments of the running kubelet, or None if no kubelet runs.
     pub kubelet: Option<Vec<String>>,
-    /// By their paths on the host. Any of them may hold keys.
+    /// The files are keyed by their paths on the host. Any of them may hold keys.
     pub files: BTreeMap<String, Secret>,
     pub cgroup_v2: bool,
     pub max_open_files: u64,

@@ -11,20 +11,20 @@ use crate::{ClusterId, Diagnostic, Digest, Name, Problems, Version, VersionReque
 
 /// Version 2 adds `founded` and `revision`. A lock of version 1 reads as one that has neither.
 pub const FORMAT: u32 = 2;
-/// The package of a release whose files are image archives.
+/// The files of the package with this name are image archives.
 pub const IMAGES: &str = "images";
-/// Packages that a release has only where the file needs them.
+/// A release has the next two packages only where the cluster file needs them.
 pub const HELM: &str = "helm";
 pub const CRIO: &str = "cri-o";
 
-/// One file, known by its content.
+/// An artifact is one file, identified by its content.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Artifact {
     pub sha256: Digest,
     pub size: u64,
 }
 
-/// Programs that are released together.
+/// A package holds programs that are released together.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Package {
@@ -32,7 +32,7 @@ pub struct Package {
     pub binaries: BTreeMap<Name, Artifact>,
 }
 
-/// Everything that a node of one Kubernetes version and one architecture runs.
+/// A release holds everything that a node of one Kubernetes version and one architecture runs.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Release {
@@ -43,7 +43,7 @@ pub struct Release {
 }
 
 impl Release {
-    /// Whether it has Debian's builds, which need the host's libraries.
+    /// Returns whether the release has Debian's builds, which need the host's libraries.
     pub fn is_from_debian(&self) -> bool {
         self.packages.keys().any(|package| package.as_str() == "etcd-server")
     }
@@ -52,7 +52,7 @@ impl Release {
         self.packages.keys().any(|name| name.as_str() == package)
     }
 
-    /// The image archives that came in a bundle.
+    /// Returns the names of the image archives that came in a bundle.
     pub fn images(&self) -> impl Iterator<Item = &Name> {
         self.packages
             .iter()
@@ -60,7 +60,7 @@ impl Release {
             .flat_map(|(_, package)| package.binaries.keys())
     }
 
-    /// A binary and the version of its package.
+    /// Returns the version of a binary's package, and the binary's hash and size.
     pub fn binary(&self, name: &str) -> Option<(&str, Artifact)> {
         self.binaries().find(|(candidate, ..)| candidate.as_str() == name).map(|(_, version, file)| (version, file))
     }
@@ -72,25 +72,26 @@ impl Release {
     }
 }
 
-/// That a cluster has been founded from this folder, and has not been destroyed.
+/// This records that a cluster has been created from this folder, and has not been destroyed.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Founded {
     pub name: Name,
     pub id: ClusterId,
-    /// For messages, as in `at Hetzner Cloud in fsn1`.
+    /// Messages use this text to say where the cluster is, as in `at Hetzner Cloud in fsn1`.
     pub place: String,
-    /// Whether a `destroy` has been agreed to and has begun to delete.
+    /// This is true once a `destroy` has been confirmed and has begun to delete.
     #[serde(default, rename = "beingDestroyed", skip_serializing_if = "std::ops::Not::not")]
     pub is_being_destroyed: bool,
 }
 
-/// The revision in the cluster's record that this folder has last applied, or has been found equal to.
+/// The basis is the revision in the cluster's record that this folder last applied, or was found equal to.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Basis {
     pub id: String,
-    /// The revision before it. The lock is written first, so a killed run may have left the cluster at this one.
+    /// This is the ID of the previous revision. The lock is written first, so a killed run may have left the cluster at
+    /// that revision.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub parent: Option<String>,
 }
@@ -104,13 +105,14 @@ pub struct Lock {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub revision: Option<Basis>,
     pub releases: Vec<Release>,
-    /// Each node's SSH host keys, as lines of `known_hosts` without the host.
+    /// Each node's SSH host keys are kept as lines of `known_hosts` without the host.
     #[serde(default, rename = "hostKeys", skip_serializing_if = "BTreeMap::is_empty")]
     pub host_keys: BTreeMap<Name, Vec<String>>,
-    /// Which host is which node, so that no name shifts when an entry leaves the file.
+    /// This map records which host is which node, so that no name shifts when an entry leaves the cluster file.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub hosts: BTreeMap<Name, Host>,
-    /// The DNS zones that may hold records of ours, so that those go when the zone leaves the file.
+    /// These DNS zones may hold the cluster's records. They are listed so that the records are deleted when a zone
+    /// leaves the cluster file.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub zones: Vec<ZoneId>,
 }
@@ -130,7 +132,7 @@ impl Default for Lock {
 }
 
 impl Lock {
-    /// The newest locked release that satisfies a request.
+    /// Returns the newest locked release that satisfies a request.
     pub fn release(&self, version: VersionRequest, source: Source, arch: Arch) -> Option<&Release> {
         let fits =
             |release: &&Release| version.admits(release.kubernetes) && (release.source, release.arch) == (source, arch);

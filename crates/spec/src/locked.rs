@@ -3,7 +3,8 @@
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub trait Locked<T> {
-    /// Poison is passed over: a release build ends at a panic, and a test should fail only where it began to.
+    /// Locks the mutex and ignores poisoning. A release build aborts at a panic, and a test should fail only at its
+    /// first panic.
     fn locked(&self) -> MutexGuard<'_, T>;
 }
 

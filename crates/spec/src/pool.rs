@@ -1,4 +1,4 @@
-//! What lets a machine that is in no file join a pool.
+//! The tokens and templates that let a machine join a pool without being listed in the cluster file.
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
@@ -10,7 +10,7 @@ use crate::node::{File, Generation, Login, NodeSpec};
 use crate::roster::Member;
 use crate::{ClusterId, Endpoint, Interval, Name, PublicKey, Secret, layout};
 
-/// The signer of the certificate requests by which machines ask to join. It signs nothing.
+/// Machines ask to join by certificate signing requests with this signer name. Nothing is ever signed under it.
 pub const JOIN_SIGNER: &str = "kubestead.dev/join";
 /// Every pool token is in this group, and in its pool's.
 pub const TOKEN_GROUP: &str = "system:bootstrappers:kubestead";
@@ -20,17 +20,17 @@ pub fn token_group(pool: &Name) -> String {
     format!("{TOKEN_GROUP}:{pool}")
 }
 
-/// The name of a pool's ConfigMap.
+/// Returns the name of a pool's ConfigMap.
 pub fn config_name(pool: &Name) -> String {
     format!("{CONFIG_PREFIX}{pool}")
 }
 
-/// The key of the signed template in that ConfigMap.
+/// Returns the key of the signed template in a pool's ConfigMap.
 pub fn template_key(arch: Arch) -> String {
     format!("template-{arch}")
 }
 
-/// The key of the agent's SHA-256 in that ConfigMap.
+/// Returns the key of the agent's SHA-256 in a pool's ConfigMap.
 pub fn agent_key(arch: Arch) -> String {
     format!("agent-{arch}")
 }
@@ -39,19 +39,19 @@ pub fn withheld_path(pool: &Name) -> String {
     format!("{}/{pool}.json", layout::POOLS)
 }
 
-/// All that a machine is given. Only the token is secret.
+/// An invitation holds everything that a machine is given in order to join. Only the token is secret.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Invitation {
     pub servers: Vec<Endpoint>,
-    /// The pinned authority of the API, in PEM.
+    /// This is the API's pinned CA certificate, in PEM.
     pub trust: String,
     pub cluster: ClusterId,
-    /// The keys that a template must be signed by.
+    /// A template must be signed by one of these keys.
     pub signers: Vec<PublicKey>,
     pub token: Secret,
 }
 
-/// All that a worker in pull mode holds beside the cluster file.
+/// A pool token is all that a worker in pull mode holds besides the cluster file.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct PoolToken {
     pub pool: Name,
@@ -59,24 +59,24 @@ pub struct PoolToken {
     pub invitation: Invitation,
 }
 
-/// What any node of a pool runs, with no secret in it. It travels signed.
+/// A template describes what any node of a pool runs. It holds no secret, and it is signed.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Template {
     pub pool: Name,
     pub allow_join: bool,
-    /// The agents to turn to before the node has a roster.
+    /// A node contacts the agents of these members before it has a roster.
     pub control_plane: Vec<Member>,
     pub health_timeout: Interval,
-    /// For a node at 0.0.0.0.
+    /// The spec is written for a node with the placeholder address 0.0.0.0.
     pub spec: NodeSpec,
 }
 
-/// The parts of a pool's spec that are not published. A control-plane agent adds them for a node that has joined.
+/// These parts of a pool's spec are not published. A control-plane agent adds them for a node that has joined.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct Withheld {
-    /// People put tokens into such commands.
+    /// The commands are withheld because people put tokens into them.
     pub prepare: Vec<String>,
     pub proxy: Option<Login>,
     pub registries: BTreeMap<String, Login>,
@@ -99,7 +99,7 @@ impl Withheld {
 }
 
 impl Template {
-    /// The same that `apply` would send this member.
+    /// Returns a new member's first generation, which is the same that `apply` would send it.
     pub fn first_generation(self, name: &Name, member: &Member, mut withheld: Withheld) -> Generation {
         let mut spec = self.spec;
         spec.name = name.clone();

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use miette::{LabeledSpan, NamedSource, SourceCode};
 
-/// What is wrong, and what to do about it. Every error that has a cure is one of these, or holds one.
+/// A diagnostic says what is wrong, and what to do about it. Every error that has a cure is a diagnostic, or holds one.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, thiserror::Error)]
 #[error("{cause}\nhelp: {cure}")]
 pub struct Diagnostic {
@@ -19,8 +19,7 @@ impl Diagnostic {
         Self { cause: cause.into(), cure: cure.into() }
     }
 
-    /// Puts a diagnostic together again that has crossed a boundary which carries only text: serde's errors, or an
-    /// agent's refusal.
+    /// Parses a diagnostic that has been passed on as plain text, as in serde's errors or an agent's refusal.
     pub fn from_text(text: &str) -> Option<Self> {
         let (cause, cure) = text.rsplit_once("\nhelp: ")?;
         Some(Self::new(cause, cure))
@@ -44,7 +43,7 @@ impl Diagnostic {
     }
 }
 
-/// A request that is refused as it stands, with no place in a file to point at. Exit status 2.
+/// This error refuses a request that has no place in a file to point at. It leads to exit status 2.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
 pub struct BadInput(pub Diagnostic);
@@ -55,13 +54,13 @@ impl BadInput {
     }
 }
 
-/// Something wrong at a place in a file.
+/// A problem is something wrong at a place in a file.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{cause}")]
 pub struct Problem {
     pub cause: String,
     pub cure: String,
-    /// Byte offsets into the decoded text.
+    /// The span holds byte offsets into the decoded text.
     pub span: Option<Range<usize>>,
 }
 
@@ -78,7 +77,7 @@ impl From<Diagnostic> for Problem {
     }
 }
 
-/// Everything that is wrong with one file. Exit status 2.
+/// This error lists everything that is wrong with one file. It leads to exit status 2.
 #[derive(Debug)]
 pub struct Problems {
     source: Arc<NamedSource<String>>,
@@ -94,7 +93,7 @@ impl Problems {
         Self { source: Arc::new(NamedSource::new(file, text.to_owned())), list, may_quote: true }
     }
 
-    /// For a file that may hold secrets: places are named, and no line is shown.
+    /// Turns quoting off, for a file that may hold secrets. Positions are still given, but no line is shown.
     pub fn unquoted(self) -> Self {
         Self { may_quote: false, ..self }
     }
@@ -103,7 +102,7 @@ impl Problems {
         self.source.name()
     }
 
-    /// The line and column of a problem, both from 1.
+    /// Returns the line and column of a problem, both counted from 1.
     pub fn position(&self, problem: &Problem) -> (usize, usize) {
         let offset = problem.span.as_ref().map_or(0, |span| span.start);
         let text = self.source.inner();
@@ -120,7 +119,7 @@ impl Problems {
         })
     }
 
-    /// Each problem with the lines around it, for a report handler to draw.
+    /// Returns each problem with the lines around it, for a report handler to draw.
     pub fn diagnostics(&self) -> impl Iterator<Item = impl miette::Diagnostic> {
         self.list.iter().map(|problem| {
             let (line, column) = self.position(problem);

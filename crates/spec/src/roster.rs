@@ -11,7 +11,7 @@ use crate::cluster::{Fixed, Host, NODE_RANGE_LENGTH};
 use crate::tunnel::{Stage, Tunnel};
 use crate::{Cidr, Digest, Name, PublicKey};
 
-/// The members of a cluster. It travels signed, and a higher serial replaces a lower one.
+/// The roster lists the members of a cluster. It is signed, and a higher serial replaces a lower one.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Roster {
@@ -23,31 +23,33 @@ pub struct Roster {
     pub revoked: Vec<Revoked>,
     #[serde(default, skip_serializing_if = "Fixed::is_default")]
     pub fixed: Fixed,
-    /// Whether any member routes pods' packets directly, so that the others must take such packets from their link.
+    /// This is true if any member routes pods' packets directly, so that the others must accept such packets from their
+    /// link.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub direct_routing: bool,
 }
 
-/// A former member. Its identity opens nothing, but Kubernetes cannot take back its certificates.
+/// This records a former member. Its identity is no longer accepted, but Kubernetes cannot revoke its certificates.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Revoked {
     pub name: Name,
     pub identity: PublicKey,
-    /// When the last of them ends.
+    /// The last of the former member's certificates expires at this time.
     pub until: Timestamp,
     pub joined: bool,
-    /// Whether its machine has been deleted or wiped, and so cannot come back.
+    /// This is true if the machine has been deleted or wiped, and so cannot come back.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub gone: bool,
-    /// None where the other fields imply it. [`Self::bar`] gives it in either case.
+    /// The bar is None where the other fields imply it. [`Self::bar`] returns it in either case.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub bar: Option<Bar>,
-    /// The address of a node that `kubestead revoke` has named. No machine may join from it while the bar lasts.
+    /// This is the address of a node that `kubestead revoke` has named. No machine may join from it while the bar
+    /// lasts.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub address: Option<Ipv4Addr>,
 }
 
-/// How long no machine may take the name of a former member, whatever identity it shows.
+/// A bar says for how long no machine may take the name of a former member, whatever identity it presents.
 ///
 /// A host can make itself a new identity, and Kubernetes knows a node by its name alone. So a new member of that name
 /// would give the old certificates their rights back.
@@ -58,7 +60,7 @@ pub enum Bar {
     Lifted,
     /// The node was revoked, and has been in the cluster file ever since.
     WhileListed,
-    /// The node was revoked, and its name is free once its certificates have ended.
+    /// The node was revoked, and its name is free once its certificates have expired.
     UntilExpiry,
 }
 
@@ -80,49 +82,50 @@ impl Revoked {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Member {
-    /// None for a control-plane node.
+    /// The pool is None for a control-plane node.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pool: Option<Name>,
     pub address: Ipv4Addr,
     pub pod_range: Cidr,
     pub identity: PublicKey,
-    /// While identities are replaced: the one that it will show next, or has shown before.
+    /// While identities are rotated, this is the one that the member will present next, or has presented before.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub other_identity: Option<PublicKey>,
-    /// Whether it joined its pool by a token, and so is in no file.
+    /// This is true if the member joined its pool by a token, and so is not among the cluster file's nodes.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub joined: bool,
-    /// How a borrowed host is reached, so that it is still found once it has left the file.
+    /// The login of a user's own host is kept, so that the host can still be reached once it has left the cluster file.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub login: Option<Host>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cloud: Option<InCloud>,
-    /// The host's other addresses that its packets may come from, which the other nodes' firewalls admit too.
+    /// The host's packets may also come from these addresses, so the other nodes' firewalls admit them too.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub other_addresses: BTreeSet<Ipv4Addr>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tunnel: Option<Tunnel>,
 }
 
-/// What a cloud has given a member.
+/// This holds what a cloud has assigned to a member.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct InCloud {
     pub provider_id: String,
     pub public: Option<Ipv4Addr>,
-    /// The device of its volume.
+    /// This is the block device of the member's volume.
     pub volume: Option<String>,
-    /// Whether that was made for this very machine, so that no other has put anything on it.
+    /// This is true if the volume was created for this very machine, so that no other has written to it.
     pub volume_is_own: bool,
 }
 
 impl Member {
-    /// The range of a Node that has none, since its network plugin chooses addresses by itself.
+    /// Returns the placeholder for a Node that has no pod range, because its network plugin chooses addresses by
+    /// itself.
     pub fn no_range() -> Cidr {
         Cidr::around([0; 4], 32)
     }
 
-    /// Returns a member that has no more than every member must have.
+    /// Returns a member with only the required fields set.
     pub fn new(pool: Option<Name>, address: Ipv4Addr, pod_range: Cidr, identity: PublicKey) -> Self {
         Self {
             pool,
@@ -159,7 +162,8 @@ impl Member {
     }
 }
 
-/// Those for new nodes. Adopted nodes may have ranges of another size; and where they have none, new ones get none.
+/// Returns the pod ranges that are free for new nodes. Adopted nodes may have ranges of another size. Where no existing
+/// node has a range, new nodes get none either.
 pub fn free_ranges(pods: Cidr, taken: BTreeSet<Cidr>) -> impl Iterator<Item = Cidr> {
     let has_none = !taken.is_empty() && taken.iter().all(|range| *range == Member::no_range());
     let odd: Vec<Cidr> = taken.iter().copied().filter(|range| range.length() != NODE_RANGE_LENGTH).collect();
@@ -189,9 +193,9 @@ impl Roster {
         free_ranges(self.pod_cidr, self.members.values().map(|member| member.pod_range).collect()).next()
     }
 
-    /// Takes a member out. It may have been given a certificate of this lifetime just now.
+    /// Removes a member and records it as revoked. It may just have been given a certificate that lasts for `lifetime`.
     pub fn revoke(&mut self, name: &Name, now: Timestamp, lifetime: Duration) {
-        // A machine of the file stays listed, or the next `apply` would take it in again.
+        // A machine from the cluster file stays in this list, or the next `apply` would admit it again.
         self.revoked.retain(|former| former.until > now || former.is_barred(now) || !(former.joined || former.gone));
         if let Some(Member { identity, joined, .. }) = self.members.remove(name) {
             let until = Timestamp::from_second(now.as_second().saturating_add_unsigned(lifetime.as_secs()));
@@ -211,7 +215,7 @@ impl Roster {
         self.revoked.iter().find(|former| former.identity == *identity)
     }
 
-    /// The names that were revoked, and that no member has now.
+    /// Returns the names that were revoked, and that no member has now.
     pub fn banned(&self) -> BTreeSet<&Name> {
         self.revoked.iter().map(|former| &former.name).filter(|name| !self.members.contains_key(name)).collect()
     }
@@ -222,7 +226,7 @@ impl Roster {
         (last.is_barred(now) && !self.members.contains_key(name)).then_some(last)
     }
 
-    /// Until when a revoked node may hold a certificate in this name, if that is still to come.
+    /// Returns until when a revoked node may hold a certificate in this name, if that time is in the future.
     pub fn contested(&self, name: &Name, now: Timestamp) -> Option<Timestamp> {
         let ends = self.revoked.iter().filter(|former| former.name == *name).map(|former| former.until);
         ends.max().filter(|until| *until > now)
@@ -233,18 +237,19 @@ impl Roster {
     }
 }
 
-/// The one-time call that starts etcd, as every founding member records it; or a later member's call to join.
+/// This is the one-time request that bootstraps etcd, as every initial member records it, or a later member's request
+/// to join.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Founding {
     pub token: String,
     pub members: BTreeMap<Name, Ipv4Addr>,
-    /// Whether the cluster runs already. The token is then the ID that etcd has given the new member.
+    /// This is true if the etcd cluster runs already. The token is then the ID that etcd has given the new member.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub existing: bool,
 }
 
-/// A control-plane host's word, before any roster has it, that an identity is its own. Signed, it proves that the host
-/// holds the secrets.
+/// A control-plane host uses an introduction to claim an identity before any roster lists it. Its signature proves that
+/// the host holds the secrets.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Introduction {
     pub name: Name,

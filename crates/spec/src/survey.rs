@@ -1,4 +1,4 @@
-//! What a borrowed host is like, as a shell can tell before anything of ours is on it.
+//! The state of a user's own host, as far as a shell can tell before Kubestead has put anything on it.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -12,53 +12,53 @@ use crate::{Cidr, ClusterId, Name};
 #[serde(rename_all = "camelCase")]
 pub struct Survey {
     pub owner: Option<Owner>,
-    /// As `uname` gives them.
+    /// The system, the kernel and the machine are as `uname` prints them.
     pub system: String,
     pub kernel: String,
     pub machine: String,
     pub distribution: String,
-    /// None unless it is the init system.
+    /// This is systemd's version, or None if systemd is not the init system.
     pub systemd: Option<u32>,
     pub glibc: Option<(u32, u32)>,
     pub nft: Option<String>,
     pub cgroup_controllers: BTreeSet<String>,
     pub shared_kernel: bool,
     pub selinux_enforcing: bool,
-    /// Whether our store would be on a file system that runs no programs.
+    /// This is true if the store of binaries would be on a file system that is mounted with `noexec`.
     pub noexec: bool,
     pub machine_id: String,
-    /// How many seconds its clock is ahead of ours.
+    /// The host's clock is this many seconds ahead of this machine's.
     pub clock_ahead: i64,
     pub free_mib: Option<u64>,
     pub memory_mib: Option<u64>,
-    /// Without loopback.
+    /// The addresses do not include loopback.
     pub addresses: BTreeSet<Ipv4Addr>,
-    /// The one that SSH came in by.
+    /// The SSH connection came in at this address of the host.
     pub login_address: Option<Ipv4Addr>,
-    /// Each with its link. The default route is `0.0.0.0/0`.
+    /// Each route comes with its interface. The default route is `0.0.0.0/0`.
     pub routes: Vec<(Cidr, String)>,
-    /// The addresses that its routes send from, each with its link.
+    /// The host's routes send from these addresses. Each comes with its interface.
     pub sources: BTreeSet<(Ipv4Addr, String)>,
-    /// With `0.0.0.0` for every address.
+    /// A socket that listens on every address has `0.0.0.0`.
     pub listeners: BTreeSet<(Port, Ipv4Addr)>,
-    /// Those of the programs and libraries that we ask about.
+    /// Of the programs and libraries that the survey asks about, the host has these.
     pub programs: BTreeSet<String>,
-    /// Other container engines and Kubernetes that run, or will at the next boot.
+    /// These other container engines and Kubernetes installations are running, or will start at the next boot.
     pub rivals: BTreeSet<String>,
-    /// Those of the paths that a node writes which exist.
+    /// Of the paths that a node writes, these exist already.
     pub occupied: Vec<String>,
-    /// Those of `layout::SHARED_FOLDERS` which exist.
+    /// Of `layout::SHARED_FOLDERS`, these exist already.
     pub folders: Vec<String>,
     pub firewall: Option<Firewall>,
-    /// iptables' FORWARD chain.
+    /// These are the rules of iptables' FORWARD chain.
     pub forward_rules: Vec<String>,
     pub uses_proxy: bool,
-    /// As they would be pinned.
+    /// The SSH host keys are in the form in which they would be pinned.
     pub host_keys: Vec<String>,
 }
 
 impl Survey {
-    /// Whether kubeadm's files are in place, or on their way out or back.
+    /// Returns whether kubeadm's files are in place, or are being moved aside or back.
     pub fn is_kubeadms(&self) -> bool {
         self.occupied
             .iter()
@@ -66,7 +66,7 @@ impl Survey {
     }
 }
 
-/// The stamp on a borrowed host.
+/// This record marks a user's own host as belonging to a cluster.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Owner {
@@ -74,7 +74,7 @@ pub struct Owner {
     pub name: Name,
     #[serde(default)]
     pub cluster_name: Option<Name>,
-    /// Those of `layout::SHARED_FOLDERS` which the host did not have.
+    /// Of `layout::SHARED_FOLDERS`, the host did not have these before.
     #[serde(default)]
     pub made: Vec<String>,
 }
@@ -102,18 +102,18 @@ impl fmt::Display for Port {
     }
 }
 
-/// A way that must be open from one host to another.
+/// A path is a connection that must be possible from one host to another.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Path {
     pub from: Name,
     pub to: Name,
     pub address: Ipv4Addr,
     pub port: Port,
-    /// Whether the far end needs a stand-in listener, since it is no node yet.
+    /// This is true if the destination needs a temporary listener, since it is not a node yet.
     pub listen: bool,
 }
 
-/// The numbers in a version such as `6.1.0-18-amd64`, to compare.
+/// Returns the numbers in a version such as `6.1.0-18-amd64`, so that versions can be compared.
 pub fn numbers(version: &str) -> Vec<u32> {
     version.split(|c: char| !c.is_ascii_digit()).filter_map(|part| part.parse().ok()).collect()
 }

@@ -72,12 +72,12 @@ impl Stage {
     }
 }
 
-/// A member's stage for each kind of pair, since `auto` encrypts only one kind.
+/// A member has one stage for each kind of pair, since `auto` encrypts only one kind.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Stages {
-    /// For pairs in which at least one node has a public address.
+    /// This stage applies to pairs in which at least one node has a public address.
     pub public: Stage,
-    /// For pairs in which both addresses are private.
+    /// This stage applies to pairs in which both addresses are private.
     pub private: Stage,
 }
 

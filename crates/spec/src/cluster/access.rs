@@ -70,7 +70,7 @@ impl Default for Pki {
 }
 
 impl Api {
-    /// `names`, and the host of `address`.
+    /// Returns `names` in lower case, and the host of `address`.
     pub fn all_names(&self) -> Vec<String> {
         let mut names: Vec<String> = self.names.iter().map(|name| name.to_ascii_lowercase()).collect();
         names.extend(self.address.as_ref().map(|address| address.host.clone()).filter(|host| !names.contains(host)));

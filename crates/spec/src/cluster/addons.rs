@@ -96,7 +96,8 @@ blocks! {
 }
 
 impl Addon {
-    /// Returns whether its namespace admits privileged pods. Two presets' pods, or their helpers, use the host's files.
+    /// Returns whether the add-on's namespace admits privileged pods. Two presets always need that, because their pods
+    /// or helper pods use the host's files.
     pub fn is_privileged(&self) -> bool {
         match self.preset {
             Some(Preset::LocalPath | Preset::HetznerCsi) => true,
@@ -104,7 +105,7 @@ impl Addon {
         }
     }
 
-    /// Every add-on of a validated file has one.
+    /// Returns the add-on's own name, or else that of its preset. Every add-on of a validated file has a name.
     pub fn name(&self) -> Option<Name> {
         let preset = || serde_json::json!(self.preset?).as_str()?.parse().ok();
         self.name.clone().or_else(preset)

@@ -164,7 +164,7 @@ impl Firewall {
         self.api.iter().all(|range| range.length() > 0)
     }
 
-    /// With SSH and the API, and without those that nobody may reach.
+    /// Returns the open ports, including SSH and the API. Ports that no range may reach are left out.
     pub fn openings(&self) -> Vec<OpenPort> {
         let own = |(port, from): (u16, &Vec<Cidr>)| OpenPort {
             port: port.into(),

@@ -6,24 +6,24 @@ use super::Provider;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct CloudLimits {
-    /// The cloud's key below `provider` in the cluster file.
+    /// This is the cloud's key below `provider` in the cluster file.
     pub key: &'static str,
-    /// The cloud's name in a sentence.
+    /// Messages call the cloud by this name.
     pub title: &'static str,
-    /// The sizes that a volume can have, in GB.
+    /// A volume can have these sizes, in GB.
     pub volume_sizes: RangeInclusive<u32>,
-    /// Whether a machine's public address is on a link of its own, which the cloud's firewall guards.
+    /// This is true if a machine's public address is on a separate interface, which the cloud's firewall guards.
     pub has_public_link: bool,
     pub balancer: BalancerLimits,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct BalancerLimits {
-    /// Whether it can admit only some sources.
+    /// This is true if the load balancer can be limited to some source addresses.
     pub has_firewall: bool,
-    /// Whether the file can choose among several types.
+    /// This is true if the cluster file can choose among several types of load balancer.
     pub has_types: bool,
-    /// Whether it forwards UDP. It then checks the targets of such a port at their kubelets.
+    /// This is true if the load balancer forwards UDP. The health check of such a port goes to the targets' kubelets.
     pub carries_udp: bool,
 }
 
@@ -44,7 +44,7 @@ const AWS: CloudLimits = CloudLimits {
 };
 
 impl Provider {
-    /// Returns None for a provider that is no cloud.
+    /// Returns the limits of the provider's cloud, or None for a provider that is not a cloud.
     pub fn cloud(&self) -> Option<&'static CloudLimits> {
         match self {
             Self::Hetzner(_) => Some(&HETZNER),

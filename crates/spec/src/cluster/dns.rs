@@ -36,7 +36,7 @@ blocks! {
     }
 }
 
-/// A zone, and who serves it.
+/// A DNS zone is identified by its name and by the provider that serves it.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct ZoneId {
     pub provider: DnsProvider,

@@ -6,7 +6,8 @@ use serde_json::json;
 use super::{Cluster, Ipv6, Plugin, Runtime};
 use crate::Cidr;
 
-/// Those beside the IPv4 ranges. Running pods would not follow a change to any.
+/// These choices, like the IPv4 ranges, cannot change once the cluster exists. Running pods would not follow a change
+/// to any of them.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct Fixed {
@@ -61,7 +62,8 @@ impl Cluster {
         }
     }
 
-    /// The first field in which this file differs from what a cluster was made with, and what that was.
+    /// Returns the first field in which the cluster file differs from what the cluster was created with, and the
+    /// field's original value.
     pub fn departs_from(&self, fixed: Fixed, pods: Cidr, services: Cidr) -> Option<(&'static str, String)> {
         let now = self.fixed().fields(self.spec.network.pod_cidr, self.spec.network.service_cidr);
         fixed.fields(pods, services).into_iter().zip(now).find(|(old, new)| old != new).map(|(old, _)| old)

@@ -6,7 +6,7 @@ use super::{Cluster, ExtraFile, Files, NodeDecl, NodeSettings, Tuning, is_defaul
 use crate::Name;
 use crate::node::Component;
 
-/// The settings that one block of the file holds.
+/// A layer holds the settings of one block of the cluster file.
 pub(super) struct Layer<'a> {
     pub path: String,
     pub components: Vec<(Component, &'a Tuning)>,
@@ -55,13 +55,13 @@ impl Cluster {
         layers
     }
 
-    /// A node's entry under `nodes`. A stand-in has that of the node that it stands in for.
+    /// Returns a node's entry under `nodes`. A stand-in without an entry gets that of the node that it stands in for.
     pub fn node_settings(&self, node: &Name) -> Option<(&Name, &NodeSettings)> {
         let nodes = &self.spec.nodes;
         nodes.get_key_value(node).or_else(|| nodes.get_key_value(&node.stands_in_for()?))
     }
 
-    /// From the widest to the narrowest.
+    /// Returns the layers that apply to a node, from the widest (the whole cluster) to the narrowest (the node itself).
     pub(super) fn layers_of(&self, node: &NodeDecl<'_>) -> Vec<Layer<'_>> {
         let index = node.pool.and_then(|pool| self.spec.pools.iter().position(|other| other.name == pool.name));
         let group = match index {
@@ -74,7 +74,8 @@ impl Cluster {
             .collect()
     }
 
-    /// The blocks that set something for a node's component, each with its path, from the widest to the narrowest.
+    /// Returns the blocks that set something for a node's component, each with its path, from the widest to the
+    /// narrowest.
     fn blocks(&self, node: &NodeDecl<'_>, component: Component) -> Vec<(String, &Tuning)> {
         let layers = self.layers_of(node);
         let blocks = layers.iter().filter_map(|layer| {
@@ -84,7 +85,7 @@ impl Cluster {
         blocks.collect()
     }
 
-    /// All that the file sets for a node's component.
+    /// Returns everything that the cluster file sets for a node's component, with the layers merged.
     pub fn tuning(&self, node: &NodeDecl<'_>, component: Component) -> Tuning {
         let mut all = Tuning::default();
         if component.is_kubernetes() {
@@ -98,7 +99,7 @@ impl Cluster {
         all
     }
 
-    /// The dotted path of each such setting, the narrowest first.
+    /// Returns the dotted path of each setting that the cluster file gives a node's component, the narrowest first.
     pub fn tuning_paths(&self, node: &NodeDecl<'_>, component: Component) -> Vec<String> {
         let mut paths = Vec::new();
         for (path, tuning) in self.blocks(node, component).into_iter().rev() {

@@ -1,4 +1,4 @@
-//! Bytes to a valid cluster, and the files that help to write one.
+//! Loads and validates a cluster file, and provides the schema and the template that help to write one.
 
 use std::collections::BTreeMap;
 
@@ -9,7 +9,7 @@ use super::{Cluster, Source};
 use crate::yaml::{self, Document};
 use crate::{Diagnostic, Name, Problem, Problems, Version};
 
-/// A valid cluster file with its defaults filled in.
+/// This is a valid cluster file with its defaults filled in.
 #[derive(Debug)]
 pub struct Loaded {
     pub cluster: Cluster,
@@ -17,7 +17,7 @@ pub struct Loaded {
     document: Document,
 }
 
-/// Takes out of a value what a file does not have.
+/// Removes from a value the fields that the written file does not have.
 fn keep_written(value: &mut Value, written: &yaml::Node) {
     match value {
         Value::Object(block) => {
@@ -35,7 +35,8 @@ fn keep_written(value: &mut Value, written: &yaml::Node) {
 }
 
 impl Loaded {
-    /// With no default filled in, so that a later edit to the file can take any field out of a copy.
+    /// Returns the cluster with no default filled in, so that a later edit to the file can take any field out of a
+    /// copy.
     pub fn as_written(&self) -> Value {
         let mut value = serde_json::json!(self.cluster);
         keep_written(&mut value, &self.document.root);
@@ -64,7 +65,7 @@ fn refuse(document: &Document, mut problems: Vec<Problem>) -> Result<(), Problem
     if problems.is_empty() { Ok(()) } else { Err(document.problems(problems)) }
 }
 
-/// The defaults that depend on other fields.
+/// Fills in the defaults that depend on other fields.
 fn fill_defaults(cluster: &mut Cluster) {
     cluster.spec.control_plane.run_workloads = Some(cluster.control_plane_runs_workloads());
     let control_plane_nodes = &mut cluster.spec.control_plane;
@@ -76,12 +77,12 @@ fn fill_defaults(cluster: &mut Cluster) {
     }
 }
 
-/// The JSON Schema of the cluster file, in the draft that editors know best.
+/// Returns the JSON Schema of the cluster file, in draft 7, which editors support best.
 pub fn schema() -> Value {
     schemars::generate::SchemaSettings::draft07().into_generator().into_root_schema_for::<Cluster>().to_value()
 }
 
-/// A commented file for a one-node cluster on this machine.
+/// Returns a commented cluster file for a one-node cluster on this machine.
 pub fn template(name: &Name, source: Source, offline: bool) -> String {
     let name = yaml::to_string(name);
     let source = yaml::to_string(&source);

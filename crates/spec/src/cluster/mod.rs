@@ -66,7 +66,7 @@ pub use system::{Proxy, Swap, System};
 pub use tenants::{ADMISSION_CONFIG_FLAG, DENY_EXTERNAL_IPS, PodSecurity};
 pub use tuning::{ExtraFile, FeatureGates, Files, NodeSettings, Tuning, merge, tuning_field};
 
-/// The most nodes that one file may describe.
+/// One cluster file may describe at most this many nodes.
 pub const MAX_NODES: usize = 10_000;
 /// Each node's pods get a range of this length out of `network.podCIDR`.
 pub const NODE_RANGE_LENGTH: u8 = 24;

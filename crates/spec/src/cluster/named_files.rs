@@ -3,7 +3,8 @@
 use super::Cluster;
 
 impl Cluster {
-    /// The certificates, keys, passwords and other files that the file names, each with the path of its field.
+    /// Returns the certificates, keys, passwords and other files that the cluster file names, each with the path of its
+    /// field.
     pub fn named_files(&self) -> Vec<(String, &str)> {
         let spec = &self.spec;
         let mut files: Vec<(&str, &str, Option<&String>)> = Vec::new();

@@ -190,7 +190,7 @@ impl Default for Ipv6 {
 }
 
 impl Plugin {
-    /// The name of the add-on that installs it.
+    /// Returns the name of the add-on that installs the network plugin.
     pub fn addon(self) -> Option<&'static str> {
         match self {
             Self::Flannel => Some("flannel"),
@@ -202,12 +202,12 @@ impl Plugin {
 }
 
 impl Network {
-    /// The address of the `kubernetes` Service.
+    /// Returns the address of the `kubernetes` Service.
     pub fn api_service(&self) -> Ipv4Addr {
         self.service_cidr.nth(1)
     }
 
-    /// The address of the `kube-dns` Service.
+    /// Returns the address of the `kube-dns` Service.
     pub fn dns_service(&self) -> Ipv4Addr {
         self.service_cidr.nth(10)
     }
@@ -222,7 +222,7 @@ impl Network {
         self.dns.run_as == Some(DnsRunAs::Off)
     }
 
-    /// With a comma between the families, as Kubernetes' flags take them.
+    /// Returns the pod ranges with a comma between IPv4 and IPv6, as Kubernetes' flags take them.
     pub fn pod_ranges(&self) -> String {
         self.ipv6.map_or(self.pod_cidr.to_string(), |ipv6| format!("{},{}", self.pod_cidr, ipv6.pod_cidr))
     }

@@ -9,17 +9,17 @@ use crate::{Diagnostic, Name};
 
 pub const CONTROL_PLANE_LABEL: &str = "node-role.kubernetes.io/control-plane";
 pub const POOL_LABEL: &str = "kubestead.dev/pool";
-/// Those that a pool cannot set.
+/// A pool cannot set these labels, because Kubestead or the kubelet sets them.
 pub const OWN_LABELS: [&str; 5] =
     [POOL_LABEL, CONTROL_PLANE_LABEL, "kubernetes.io/hostname", "kubernetes.io/os", "kubernetes.io/arch"];
 
-/// One node of the file.
+/// This is one node as the cluster file declares it.
 #[derive(Debug, Clone, PartialEq)]
 pub struct NodeDecl<'a> {
     pub name: Name,
-    /// None for a control-plane node.
+    /// The pool is None for a control-plane node.
     pub pool: Option<&'a Pool>,
-    /// Its entry, with the provider `ssh`.
+    /// This is the node's entry under `hosts`, for a provider that lists hosts.
     pub host: Option<&'a Host>,
 }
 
@@ -38,7 +38,8 @@ impl<'a> NodeDecl<'a> {
 
     pub fn taints(&self, cluster: &Cluster) -> Vec<Taint> {
         match self.pool {
-            // It only proves that a machine is to be had. Pods would write to a disk that is about to go.
+            // A stand-in without the pool's volume only proves that a machine is available. Pods on it would write to a
+            // disk that is about to be deleted.
             Some(pool) if pool.volume.is_some() && self.volume().is_none() => {
                 let own = Taint {
                     key: LabelKey("kubestead.dev/no-volume".into()),
@@ -56,13 +57,13 @@ impl<'a> NodeDecl<'a> {
         }
     }
 
-    /// A machine that stands in for another has none.
+    /// Returns the volume of the node's pool. A machine that stands in for another gets no volume.
     pub fn volume(&self) -> Option<&'a Volume> {
         self.pool?.volume.as_ref().filter(|_| self.name.stands_in_for().is_none())
     }
 }
 
-/// The control plane or a pool, as far as naming its nodes goes.
+/// A group is the control plane or a pool, with only the fields that determine its nodes' names.
 pub(super) struct Group<'a> {
     pub path: String,
     pub pool: Option<&'a Pool>,
@@ -76,7 +77,7 @@ impl Group<'_> {
         self.hosts.map(<[Host]>::len).or(self.ids.map(<[u32]>::len)).unwrap_or(self.count.unwrap_or(1) as usize)
     }
 
-    /// The path of the field that sets the size.
+    /// Returns the path of the field that sets the group's size.
     pub fn size_path(&self) -> String {
         format!("{}.{}", self.path, self.hosts.map(|_| "hosts").or(self.ids.map(|_| "ids")).unwrap_or("count"))
     }
@@ -106,7 +107,8 @@ impl Cluster {
         self.spec.pools.iter().find(|pool| pool.name == *name)
     }
 
-    /// What this file says of a member, listed in it or not. None if its pool is gone.
+    /// Returns what the cluster file says of a member, whether or not the file lists it. Returns None if the member's
+    /// pool is gone.
     pub fn describe(&self, name: &Name, member: &Member) -> Option<NodeDecl<'_>> {
         let pool = match &member.pool {
             Some(pool) => Some(self.pool(pool)?),
@@ -138,8 +140,8 @@ impl Cluster {
         std::iter::once(first).chain(pools)
     }
 
-    /// Gives each host entry without a name the one that `known` has for its address. Any other gets that of its
-    /// place in the list, unless that is or was another host's, and then the lowest ID that is free.
+    /// Names each host entry that has no name. A host keeps the name that `known` has for its address. Any other host
+    /// is named after its position in the list. If that name is or was another host's, it gets the lowest free ID.
     pub fn name_hosts(&mut self, known: &BTreeMap<Name, Host>) {
         let cluster = self.metadata.name.clone();
         let pools = self.spec.pools.iter_mut().map(|pool| (pool.name.as_str(), &mut pool.hosts));
@@ -171,7 +173,7 @@ impl Cluster {
         self.groups().take(1).flat_map(|group| group.names(self.name()).flatten().collect::<Vec<_>>()).collect()
     }
 
-    /// Every node of a validated file, the control plane first.
+    /// Returns the nodes of a validated file, the control plane first. In pull mode, the workers are left out.
     pub fn nodes(&self) -> Vec<NodeDecl<'_>> {
         let mut nodes = Vec::new();
         for group in self.groups().filter(|group| group.pool.is_none() || !self.is_pulled()) {

@@ -70,7 +70,7 @@ impl Default for Repair {
 }
 
 impl Operator {
-    /// When the next window opens, unless one is open.
+    /// Returns when the next window opens. Returns None if a window is open now, or if there are no windows.
     pub fn closed_until(&self, now: Timestamp) -> Option<Timestamp> {
         let opening = |window: &Window| {
             let length = SignedDuration::try_from(window.duration.duration()).ok()?;

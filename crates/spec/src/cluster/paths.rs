@@ -12,7 +12,7 @@ blocks! {
     }
 }
 
-/// Each package that can be named, whether every cluster needs it, and the binaries that are taken from it.
+/// Each entry holds a package's name, whether every cluster needs the package, and the binaries that are taken from it.
 pub(super) const PACKAGES: [(&str, bool, &[&str]); 9] = [
     (
         "kubernetes",
@@ -29,7 +29,7 @@ pub(super) const PACKAGES: [(&str, bool, &[&str]); 9] = [
     (lock::CRIO, false, &["crio", "conmon", "pinns"]),
 ];
 
-/// Those that the folder of a package must have.
+/// Returns the binaries that the folder of a package must have.
 pub fn binaries_of(package: &Name) -> &'static [&'static str] {
     PACKAGES.iter().find(|(name, ..)| *name == package.as_str()).map_or(&[], |(.., binaries)| binaries)
 }

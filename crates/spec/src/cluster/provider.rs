@@ -68,7 +68,7 @@ blocks! {
 }
 
 impl Host {
-    /// Only what it takes to log in.
+    /// Returns a copy with only the fields that are needed to log in.
     pub fn login(&self) -> Self {
         Self { name: None, private_address: None, ..self.clone() }
     }
@@ -85,7 +85,7 @@ impl Default for Ssh {
 }
 
 impl Provider {
-    /// Whether the machines are the user's, and so never ours to make, stop or delete.
+    /// Returns whether the machines are the user's own, which Kubestead never creates, stops or deletes.
     pub fn borrows(&self) -> bool {
         matches!(self, Self::Host(_) | Self::Ssh(_) | Self::Pull(_))
     }

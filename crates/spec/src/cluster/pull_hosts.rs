@@ -6,12 +6,12 @@ use super::{Cluster, Pool, Provider, Pull};
 use crate::roster::Member;
 use crate::{Cidr, Name};
 
-/// A host's entry, with the provider `pull`.
+/// This is a host's entry in a cluster file with the provider `pull`.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Listed<'a> {
     pub name: &'a Name,
     pub address: Ipv4Addr,
-    /// None for a control-plane node.
+    /// The pool is None for a control-plane node.
     pub pool: Option<&'a Name>,
 }
 
@@ -27,7 +27,8 @@ impl Cluster {
         self.pull().is_some()
     }
 
-    /// The control plane first. The workers are not among `nodes`, since they join by a token.
+    /// Returns the hosts that the provider `pull` lists, the control plane first. [`Self::nodes`] leaves the workers
+    /// out, since they join by a token.
     pub fn listed(&self) -> impl Iterator<Item = Listed<'_>> {
         self.groups().filter(|_| self.is_pulled()).flat_map(|group| {
             let pool = group.pool.map(|pool| &pool.name);
@@ -38,17 +39,17 @@ impl Cluster {
         })
     }
 
-    /// The range of the pods or of the Services, if it holds this address.
+    /// Returns the range of the pods or of the Services, if it holds this address.
     pub fn range_around(&self, address: Ipv4Addr) -> Option<Cidr> {
         [self.spec.network.pod_cidr, self.spec.network.service_cidr].into_iter().find(|range| range.contains(address))
     }
 
-    /// Whether a token lets any machine into this pool, if only a listed one.
+    /// Returns whether any machine may join this pool by a token, even if only the listed hosts may.
     pub fn takes_tokens(&self, pool: &Pool) -> bool {
         pool.allow_join || (self.is_pulled() && pool.hosts.as_ref().is_some_and(|hosts| !hosts.is_empty()))
     }
 
-    /// Whether a member that joined by a token has lost its entry, in a pool that takes only listed hosts.
+    /// Returns whether a member that joined by a token has lost its entry, in a pool that takes only listed hosts.
     pub fn has_dropped(&self, name: &Name, member: &Member) -> bool {
         let pool = member.pool.as_ref().and_then(|pool| self.pool(pool));
         self.is_pulled()

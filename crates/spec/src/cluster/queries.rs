@@ -8,23 +8,25 @@ impl Cluster {
         self.spec.network.plugin.addon().is_some() || self.spec.addons.iter().any(Addon::is_chart)
     }
 
-    /// The range of a private network that a cloud makes for the nodes.
+    /// Returns the range of the private network that a cloud creates for the nodes.
     pub fn node_range(&self) -> Cidr {
         self.spec.network.node_cidr.unwrap_or(Cidr::around([10, 0, 0, 0], 16))
     }
 
-    /// The dotted path of a field of a node's group.
+    /// Returns the dotted path of a field of a node's pool, or of the control plane.
     pub fn field_of(&self, node: &NodeDecl<'_>, field: &str) -> String {
         let index = node.pool.and_then(|own| self.spec.pools.iter().position(|pool| pool.name == own.name));
         index.map_or(format!("spec.controlPlane.{field}"), |index| format!("spec.pools.{index}.{field}"))
     }
 
-    /// None where the file leaves it open. A new machine then gets the cloud's default, and an old one stays as it is.
+    /// Returns a node's machine type, or None where the cluster file sets none. A new machine then gets the cloud's
+    /// default, and an existing one stays as it is.
     pub fn machine_type<'a>(&'a self, node: &NodeDecl<'a>) -> Option<&'a str> {
         node.pool.map_or(&self.spec.control_plane.machine_type, |pool| &pool.machine_type).as_deref()
     }
 
-    /// Likewise.
+    /// Returns a node's image, or None where the cluster file sets none. A new machine then gets the cloud's default,
+    /// and an existing one stays as it is.
     pub fn image<'a>(&'a self, node: &NodeDecl<'a>) -> Option<&'a str> {
         node.pool.map_or(&self.spec.control_plane.image, |pool| &pool.image).as_deref()
     }
@@ -39,12 +41,12 @@ impl Cluster {
         Some(ZoneId { provider: dns.provider.or(own)?, name: dns.zone.clone() })
     }
 
-    /// Relative to the zone.
+    /// Returns the API's DNS name, relative to the zone.
     pub fn api_record(&self) -> Option<String> {
         Some(self.spec.dns.as_ref()?.api.clone().unwrap_or(format!("{}-api", self.name())))
     }
 
-    /// What holds for a pool, or with None for the control plane.
+    /// Returns the rollout settings of a pool, or those of the control plane if `pool` is None.
     pub fn rollout(&self, pool: Option<&Pool>) -> Rollout {
         let all = &self.spec.rollout;
         let Some(own) = pool.map(|pool| &pool.rollout) else {
@@ -58,14 +60,14 @@ impl Cluster {
         }
     }
 
-    /// Whether the runtime is containerd, the only one that can be given an image archive. An external one is taken for
-    /// that unless its socket is named for another.
+    /// Returns whether the runtime is containerd, the only one that can be given an image archive. An external runtime
+    /// is assumed to be containerd unless its socket is named for another.
     pub fn takes_images(&self) -> bool {
         self.spec.runtime != Runtime::Crio
             && !self.runtime_socket().is_some_and(|socket| socket.contains("crio") || socket.contains("dockerd"))
     }
 
-    /// The path of the socket of the runtime `external`.
+    /// Returns the path of the socket of the runtime `external`.
     pub fn runtime_socket(&self) -> Option<&str> {
         self.spec.runtime_socket.as_deref().map(|socket| socket.strip_prefix("unix://").unwrap_or(socket))
     }

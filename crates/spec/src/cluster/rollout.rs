@@ -50,7 +50,8 @@ pub enum Unavailable {
 }
 
 impl Unavailable {
-    /// Rounded down, but never to none.
+    /// Returns how many nodes of a pool of this size may change at once. A percentage is rounded down, but never to
+    /// zero.
     pub fn of(self, size: usize) -> usize {
         match self {
             Self::Nodes(count) => count as usize,

@@ -61,7 +61,7 @@ impl Default for System {
 }
 
 impl System {
-    /// The fields that would change more than a container's own part of the kernel.
+    /// Returns the fields that would change more than a container's own part of the kernel.
     pub fn kernel_wide(&self) -> Vec<&'static str> {
         let fields = [
             ("modules", !self.modules.is_empty()),

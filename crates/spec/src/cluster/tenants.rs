@@ -2,9 +2,9 @@
 
 use std::fmt;
 
-/// The API server's flag for the file that configures its admission plugins.
+/// This flag of the API server names the file that configures its admission plugins.
 pub const ADMISSION_CONFIG_FLAG: &str = "admission-control-config-file";
-/// The admission plugin that denies every new external IP.
+/// This admission plugin denies every new external IP.
 pub const DENY_EXTERNAL_IPS: &str = "DenyServiceExternalIPs";
 
 blocks! {

@@ -62,7 +62,7 @@ blocks! {
     }
 }
 
-/// The key of a component's block.
+/// Returns the key of a component's block in the cluster file.
 pub fn tuning_field(component: Component) -> &'static str {
     match component {
         Component::ApiServer => "apiServer",

@@ -62,7 +62,7 @@ impl Component {
         }
     }
 
-    /// Whether it is released with Kubernetes, and so has its version and its feature gates.
+    /// Returns whether the component is released with Kubernetes, and so has Kubernetes' version and feature gates.
     pub fn is_kubernetes(self) -> bool {
         self.name().starts_with("kube")
     }

@@ -11,19 +11,20 @@ use crate::{AnyCidr, Cidr};
 pub struct HostFirewall {
     pub pods: Vec<AnyCidr>,
     pub services: Vec<AnyCidr>,
-    /// The ranges that may reach all that a node may.
+    /// These ranges may reach everything that a node may.
     pub trusted: Vec<AnyCidr>,
-    /// The TCP ports that answer only nodes, pods and trusted ranges.
+    /// These TCP ports answer only nodes, pods and trusted ranges.
     pub closed_ports: BTreeSet<u16>,
-    /// The further sources that some of those ports answer.
+    /// Each opening lets more sources reach one of the closed ports.
     pub openings: Vec<Opening>,
-    /// The UDP port of the pod network's VXLAN, which answers only nodes.
+    /// The pod network's VXLAN uses this UDP port, which answers only nodes.
     pub overlay_port: Option<u16>,
     pub pod_links: PodLinks,
-    /// Whether strangers' packets to pods' addresses are dropped. Where eBPF serves node ports, those look the same.
+    /// If this is true, packets from outside the cluster to pods' addresses are dropped. Where eBPF serves node ports,
+    /// packets to a node port look the same.
     pub closes_pods: bool,
     pub allows_metadata: bool,
-    /// Whether the user has asked for the host to forward IPv4 for others.
+    /// This is true if the user has asked for the host to forward IPv4 for others.
     pub routes_ipv4: bool,
     pub routes_ipv6: bool,
 }
@@ -34,14 +35,15 @@ pub struct Opening {
     pub from: Vec<Cidr>,
 }
 
-/// How much is known of the ways that pods' packets take.
+/// Says how much is known about the interfaces that pods' packets pass through.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum PodLinks {
-    /// The network is the built-in one, so its links are known.
+    /// The network is the built-in one, so its interfaces are known.
     Builtin,
-    /// A chart of ours runs the network. The pods' addresses are known, but their links are not.
+    /// One of Kubestead's charts runs the network. The pods' addresses are known, but their interfaces are not.
     Chart,
-    /// The user's own plugin may give pods any address, so whatever does not come by an uplink counts as a pod's.
+    /// The user's own plugin may give pods any address, so every packet that does not come by an uplink counts as a
+    /// pod's.
     Unknown,
 }

@@ -25,7 +25,7 @@ impl FlagValue {
         &self.0[0]
     }
 
-    /// A program that takes only one value of a flag uses the last one.
+    /// Returns the last value, which is the one that a program uses if it takes only one.
     pub fn last(&self) -> &str {
         &self.0[self.0.len() - 1]
     }

@@ -13,25 +13,25 @@ pub struct HostSetup {
     pub modules: Vec<String>,
     pub sysctls: BTreeMap<String, String>,
     pub swap_off: bool,
-    /// Programs and libraries from `NEEDS`, each installed only where it is missing.
+    /// Each of these programs and libraries from `NEEDS` is installed only where it is missing.
     pub needs: Vec<String>,
     pub packages: Vec<String>,
-    /// Shell commands, each run once for its text.
+    /// Each of these shell commands runs once, and again only if its text changes.
     pub prepare: Vec<String>,
-    /// The limit on installing, and on each command.
+    /// This timeout applies to installing packages, and to each command.
     pub timeout: Option<Interval>,
-    /// In place of the host's own.
+    /// These name servers are used in place of the host's own.
     pub resolvers: Vec<Ipv4Addr>,
     pub proxy: Option<Proxy>,
-    /// The public keys that may log in as root. With none, those are not ours to keep.
+    /// These public keys may log in as root. If the list is empty, Kubestead does not manage root's keys.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub ssh_keys: Vec<String>,
-    /// Its device is in the roster.
+    /// The roster names the block device of this volume.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub volume: Option<crate::cluster::Volume>,
 }
 
-/// A program or a library, its package for apt, and its package for dnf.
+/// Each entry holds a program or a library, its package for apt, and its package for dnf.
 pub const NEEDS: [(&str, &str, &str); 9] = [
     ("mkfs.ext4", "e2fsprogs", "e2fsprogs"),
     ("mkfs.xfs", "xfsprogs", "xfsprogs"),
@@ -44,7 +44,7 @@ pub const NEEDS: [(&str, &str, &str); 9] = [
     ("libseccomp.so.2", "libseccomp2", "libseccomp"),
 ];
 
-/// Where the libraries among `NEEDS` may be.
+/// The libraries in `NEEDS` may be in any of these folders.
 pub const LIBRARY_FOLDERS: [&str; 6] = [
     "/usr/lib/x86_64-linux-gnu",
     "/usr/lib/aarch64-linux-gnu",
@@ -68,7 +68,7 @@ pub struct Proxy {
     pub exempt: Vec<String>,
 }
 
-/// As a part of a URL.
+/// Encodes text for use as a part of a URL.
 pub fn percent_encode(text: &str) -> String {
     let encode =
         |byte: u8| if byte.is_ascii_alphanumeric() { char::from(byte).to_string() } else { format!("%{byte:02X}") };
@@ -76,7 +76,8 @@ pub fn percent_encode(text: &str) -> String {
 }
 
 impl Proxy {
-    /// In both cases, since programs disagree on which they read.
+    /// Returns the proxy's environment variables in both lower and upper case, since programs disagree on which they
+    /// read.
     pub fn variables(&self) -> Vec<(String, Secret)> {
         let with_login = |url: &String| match &self.login {
             Some(Login { username, password }) => url.replacen(

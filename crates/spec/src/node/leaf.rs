@@ -24,7 +24,7 @@ impl Authority {
         }
     }
 
-    /// Every trusted certificate, the signer's first.
+    /// Returns the path of the file that holds every trusted CA certificate, with that of the signing CA first.
     pub fn trust_path(self) -> String {
         format!("{PKI}/{}.crt", self.name())
     }
@@ -46,7 +46,8 @@ pub enum Leaf {
     FrontProxyClient,
     ControllerManager,
     Scheduler,
-    /// A control-plane agent's, for approving requests and keeping Node objects.
+    /// A control-plane agent uses this certificate to approve certificate signing requests and to maintain Node
+    /// objects.
     Agent,
     KubeletClient,
     KubeletServer,
@@ -55,7 +56,7 @@ pub enum Leaf {
 }
 
 impl Leaf {
-    /// What every node has, and all that a worker may ask for.
+    /// Every node has these certificates, and a worker may ask for no others.
     pub const EVERY_NODE: [Self; 4] = [Self::KubeletClient, Self::KubeletServer, Self::KubeProxy, Self::CoreDns];
 
     pub const CONTROL_PLANE: [Self; 10] = [
@@ -98,13 +99,14 @@ impl Leaf {
         }
     }
 
-    /// The kubelet rotates these itself. Each is one file with its key, behind a link.
+    /// Returns whether the kubelet rotates this certificate itself. Such a certificate shares one file with its key,
+    /// behind a symbolic link.
     pub fn is_kubelets(self) -> bool {
         matches!(self, Self::KubeletClient | Self::KubeletServer)
     }
 
-    /// The component that is slow to notice a new one: it looks every five minutes, or never.
-    /// etcd and the API server read theirs for each new connection.
+    /// Returns the component that is slow to notice a renewal of this certificate, because it rereads the file every
+    /// five minutes or never. etcd and the API server read their certificates for each new connection.
     pub fn slow_reader(self) -> Option<Component> {
         match self {
             Self::ControllerManager => Some(Component::ControllerManager),

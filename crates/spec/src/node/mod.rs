@@ -25,7 +25,7 @@ use crate::cluster::{Encryption, Routing, RunAs};
 use crate::lock::Artifact;
 use crate::{Cidr, Cidr6, Interval, Name, PublicKey, Secret, Version, layout};
 
-/// Flags by name, without their dashes.
+/// Flags are keyed by name, without their dashes.
 pub type Flags = BTreeMap<String, FlagValue>;
 
 /// Returns flags as the words of a command line, with one word for each value.
@@ -42,16 +42,16 @@ pub fn arguments(flags: &Flags) -> Vec<String> {
 pub struct NodeSpec {
     pub name: Name,
     pub address: Ipv4Addr,
-    /// That of the kubelet. During an upgrade, the control plane's binaries are ahead of it.
+    /// This is the kubelet's version. During an upgrade, the control plane's binaries are ahead of it.
     pub kubernetes: Version,
     pub binaries: BTreeMap<Name, Binary>,
     pub components: Components,
     #[serde(default)]
     pub host: HostSetup,
-    /// By absolute path. A unit restarts when a file that it names, directly or not, changes.
+    /// The files are keyed by absolute path. A unit restarts when a file that it names, directly or not, changes.
     #[serde(default)]
     pub files: BTreeMap<String, File>,
-    /// The certificates that the agent keeps fresh; none where the user brings them.
+    /// The agent renews these certificates. This is None where the user provides the certificates.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub certificates: Option<Certificates>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -62,16 +62,17 @@ pub struct NodeSpec {
     pub keys: Option<NodeKeys>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub backup: Option<Backups>,
-    /// Images that the node builds out of its own binaries, for pods of ours.
+    /// The node builds these images out of its own binaries, for Kubestead's pods.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub built_images: Vec<BuiltImage>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NodeKeys {
-    /// The keys whose generations and rosters the node takes. It keeps an identity for each, and shows the first's.
+    /// The node accepts generations and rosters that are signed by these keys. It keeps an identity for each key, and
+    /// presents the identity for the first.
     pub signers: Vec<PublicKey>,
-    /// On a control-plane node, which revision of the secrets it has.
+    /// On a control-plane node, this is the revision of the secrets that the node has.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub revision: Option<String>,
 }
@@ -84,7 +85,7 @@ pub struct Binary {
 }
 
 impl Binary {
-    /// The major and minor version, as in (3, 5) for `3.5.16-4`.
+    /// Returns the major and minor version, as in (3, 5) for `3.5.16-4`.
     pub fn series(&self) -> (u32, u32) {
         let mut numbers = self.version.split(|c: char| !c.is_ascii_digit()).filter_map(|part| part.parse().ok());
         (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0))
@@ -102,7 +103,7 @@ pub struct Components {
     pub containerd: Option<Containerd>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub crio: Option<Crio>,
-    /// The socket of a runtime that is not ours.
+    /// This is the socket of a container runtime that Kubestead does not manage.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub external_runtime: Option<String>,
     pub kubelet: Option<Kubelet>,
@@ -115,7 +116,7 @@ pub struct Process {
     pub flags: Flags,
 }
 
-/// A component with a configuration file. What `config` leaves out, host facts may fill in.
+/// This describes a component that has a configuration file. The host's facts may fill in what `config` leaves out.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Configured {
     pub flags: Flags,
@@ -126,7 +127,8 @@ pub struct Configured {
 pub struct Kubelet {
     #[serde(flatten)]
     pub process: Configured,
-    /// Kept from pods for our units, which the scheduler cannot see. Never more than half the host.
+    /// These resources are reserved for Kubestead's units, which the scheduler cannot see. The reservation is never
+    /// more than half of the host.
     pub reserve: Resources,
 }
 
@@ -141,15 +143,15 @@ pub struct Resources {
 #[serde(rename_all = "camelCase")]
 pub struct Containerd {
     pub sandbox_image: String,
-    /// By host.
+    /// The registries are keyed by host.
     #[serde(default)]
     pub registries: BTreeMap<String, Registry>,
-    /// Those of the spec's binaries that are image archives, to import and keep.
+    /// These entries of the spec's `binaries` are image archives, which the node imports and keeps.
     #[serde(default)]
     pub images: Vec<Name>,
     #[serde(default, skip_serializing_if = "Flags::is_empty")]
     pub flags: Flags,
-    /// Merged over what is rendered.
+    /// These fields are merged over the rendered configuration.
     #[serde(default, skip_serializing_if = "Map::is_empty")]
     pub config: Map<String, Value>,
 }
@@ -159,7 +161,7 @@ pub struct Containerd {
 pub struct Registry {
     pub mirrors: Vec<String>,
     pub plain_http: bool,
-    /// The path of the authority to trust.
+    /// This is the path of the CA certificate to trust.
     pub trust: Option<String>,
     pub login: Option<Login>,
 }
@@ -168,7 +170,7 @@ pub struct Registry {
 #[serde(rename_all = "camelCase")]
 pub struct Crio {
     pub sandbox_image: String,
-    /// By host.
+    /// The registries are keyed by host.
     #[serde(default)]
     pub registries: BTreeMap<String, Registry>,
 }
@@ -181,7 +183,8 @@ pub enum BuiltImage {
 }
 
 impl BuiltImage {
-    /// The same for every build, so that a pod runs what its node does, whichever generation that is.
+    /// Returns the image's name. The name is the same for every build, so that a pod runs the binaries of its node's
+    /// current generation.
     pub fn name(self) -> &'static str {
         match self {
             Self::Network => "localhost/kubestead/network:1",
@@ -191,7 +194,7 @@ impl BuiltImage {
 }
 
 impl Components {
-    /// Those of whichever runtime is ours.
+    /// Returns the registries of the runtime that Kubestead manages, whether that is containerd or CRI-O.
     pub fn registries_mut(&mut self) -> impl Iterator<Item = (&String, &mut Registry)> {
         let crio = self.crio.iter_mut().flat_map(|runtime| &mut runtime.registries);
         self.containerd.iter_mut().flat_map(|runtime| &mut runtime.registries).chain(crio)
@@ -226,17 +229,17 @@ impl Components {
 pub struct CoreDns {
     pub domain: String,
     pub kubeconfig: String,
-    /// The address of the `kube-dns` Service. A node is healthy only once it answers.
+    /// This is the address of the `kube-dns` Service. A node is healthy only once that address answers.
     pub service: Ipv4Addr,
     #[serde(default, skip_serializing_if = "Flags::is_empty")]
     pub flags: Flags,
-    /// More text for the Corefile.
+    /// This text is added to the Corefile.
     #[serde(default, rename = "serverBlocks", skip_serializing_if = "String::is_empty")]
     pub server_blocks: String,
-    /// Name servers for other names, in place of the host's.
+    /// These name servers resolve names outside the cluster, in place of the host's.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub upstreams: Vec<SocketAddrV4>,
-    /// Domains that have name servers of their own.
+    /// These domains have name servers of their own.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub zones: BTreeMap<String, Vec<SocketAddrV4>>,
 }
@@ -262,23 +265,23 @@ impl File {
 pub struct Certificates {
     pub lifetime: Interval,
     pub leaves: Vec<Leaf>,
-    /// More names and addresses for the API server's certificate.
+    /// These names and addresses are added to the API server's certificate.
     #[serde(default)]
     pub api_names: Vec<String>,
-    /// Whether a leaf from any trusted authority will do. Otherwise only one from the first does.
+    /// If this is true, a certificate from any trusted CA is accepted. Otherwise it must come from the first CA.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub any_signer: bool,
 }
 
-/// The built-in pod network.
+/// These are a node's settings for the built-in pod network.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct PodNetwork {
-    /// The pods of the whole cluster.
+    /// This range holds the pods of the whole cluster.
     pub cluster: Cidr,
-    /// The pods of this node.
+    /// This range holds the pods of this node.
     pub range: Cidr,
-    /// The IPv6 addresses of the whole cluster's pods.
+    /// This range holds the IPv6 addresses of the whole cluster's pods.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cluster6: Option<Cidr6>,
     #[serde(default)]
@@ -297,21 +300,22 @@ fn unencrypted() -> Encryption {
 }
 
 impl PodNetwork {
-    /// The IPv6 range of the node that has this IPv4 range.
+    /// Returns the IPv6 range of the node that has this IPv4 range.
     pub fn range6_of(&self, range: Cidr) -> Option<Cidr6> {
         Some(self.cluster6?.for_node(self.cluster, range))
     }
 }
 
 impl NodeSpec {
-    /// The same spec with hashes for secrets: fit to report, and equal exactly when the originals are.
+    /// Returns the spec with hashes in place of its secrets. The result is safe to report, and two results are equal
+    /// exactly when the originals are.
     pub fn redacted(&self) -> Self {
         let mut spec = self.clone();
         spec.secrets_mut().for_each(|secret| *secret = secret.redacted());
         spec
     }
 
-    /// Every secret in it.
+    /// Returns every secret in the spec.
     pub fn secrets_mut(&mut self) -> impl Iterator<Item = &mut Secret> {
         let files = self.files.values_mut().filter_map(|file| match file {
             File::Secret(secret) => Some(secret),
@@ -330,7 +334,7 @@ impl NodeSpec {
         self.binaries.iter().find(|(candidate, _)| candidate.as_str() == name).map(|(_, binary)| binary)
     }
 
-    /// None on a worker.
+    /// Returns the API server's version, or None on a worker.
     pub fn api_version(&self) -> Option<Version> {
         // conda's versions end in `=build`.
         self.binary(Component::ApiServer.binary())?.version.split('=').next()?.parse().ok()
@@ -349,16 +353,16 @@ impl NodeSpec {
     }
 }
 
-/// A `NodeSpec` on its way to a node. It travels signed.
+/// A generation is a numbered `NodeSpec` that is sent to a node. It is signed.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Generation {
     pub number: u64,
-    /// The generation that the writer saw running. The node refuses the write if it runs another.
+    /// This is the generation that the writer saw running. The node refuses the write if it runs another.
     pub replaces: Option<u64>,
-    /// How long the node may take to become healthy before it returns to the previous generation.
+    /// A node that is not healthy after this long rolls back to the previous generation.
     pub health_timeout: Interval,
-    /// Set after a restore, when the previous generation no longer fits the data.
+    /// This forbids a rollback. It is set after a restore, when the previous generation no longer fits the data.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub no_return: bool,
     pub spec: NodeSpec,

@@ -92,7 +92,7 @@ blocks! {
     }
 }
 
-/// A spec whose binaries are the user's own, and so have paths in the place of hashes.
+/// The binaries of a hand-written spec are the user's own, so they have paths in place of hashes.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Written {
     pub spec: NodeSpec,
@@ -105,7 +105,7 @@ fn is_plain(path: &str) -> bool {
 }
 
 impl Body {
-    /// By dotted paths below `spec`.
+    /// Returns what is wrong with the spec, each fault with its dotted path below `spec`.
     fn faults(&self) -> Vec<(String, Diagnostic)> {
         let own = &self.components;
         let mut faults = Vec::new();
@@ -219,7 +219,7 @@ fn components(own: Blocks, address: Ipv4Addr) -> Components {
 
 impl Written {
     pub fn load(file: &str, bytes: &[u8]) -> Result<Self, Problems> {
-        // Its lines may hold keys.
+        // The file may hold keys, so errors do not quote its lines.
         let load = || {
             let document = Document::read(file, bytes)?;
             let root: Root = document.typed()?;

@@ -6,7 +6,8 @@ use super::{DEFINITION, SWITCHES};
 use crate::cluster::Spec;
 use crate::{Digest, Name};
 
-/// A structural schema has one type for a field, or none.
+/// Returns a schema that accepts any value. A structural schema cannot give a field several types, so such a field gets
+/// none.
 fn anything() -> Value {
     json!({"x-kubernetes-preserve-unknown-fields": true})
 }
@@ -17,7 +18,8 @@ fn list(value: &Value) -> Vec<&Value> {
         .map_or_else(|| Vec::from_iter(Some(value).filter(|one| !one.is_null())), |all| all.iter().collect())
 }
 
-/// Words become one `enum`, and blocks of one key each become one block that takes one key.
+/// Merges alternatives into one schema. Strings become one `enum`, and objects of one key each become one object that
+/// takes exactly one key.
 fn one_of(mut choices: Vec<Value>) -> Value {
     if choices.len() == 1 {
         return choices.remove(0);
@@ -97,7 +99,8 @@ fn status() -> Value {
     }})
 }
 
-/// It takes one resource, under the cluster's own name. The API rewrites a schema, so an annotation tells which this is.
+/// Returns the CustomResourceDefinition, which accepts only a resource with the cluster's own name. The API server
+/// rewrites a schema, so an annotation holds the hash of the original.
 pub fn definition(cluster: &Name) -> Value {
     let column = |name: &str, kind: &str, path: &str, priority: u8| json!({"name": name, "type": kind, "jsonPath": path, "priority": priority});
     let ready = |field: &str| format!(r#".status.conditions[?(@.type=="Ready")].{field}"#);

@@ -1,4 +1,5 @@
-//! What the resource may change of the file that the command line last applied. A field that is not listed, it may not.
+//! Decides what the resource may change in the file that the command line last applied. It may not change a field that
+//! is not listed here.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,7 +8,7 @@ use serde_json::{Value, json};
 use crate::Diagnostic;
 use crate::cluster::{Allowance, Cluster, Volume};
 
-/// The starts of those of the kubelet's fields that only set limits.
+/// The kubelet's fields that begin with one of these prefixes only set limits.
 const KUBELET_LIMITS: &str = "containerLogMax cpuCFSQuota cpuManager eviction imageGC imageM kubeAPI maxParallelImagePulls maxPods \
     memoryManager podPidsLimit podsPerCore registryBurst registryPullQPS reservedSystemCPUs serializeImagePulls shutdownGracePeriod \
     topologyManager";
@@ -19,7 +20,7 @@ enum Need {
     CommandLine,
 }
 
-/// For what the cluster, a group and a single node can all be given.
+/// Returns what is needed to change a setting that the cluster, a group and a single node can all have.
 fn of_nodes(path: &[&str]) -> Need {
     let is_limit = |field: &str| KUBELET_LIMITS.split_whitespace().any(|start| field.starts_with(start));
     match path {
@@ -47,7 +48,7 @@ fn need(resource: &Cluster, path: &[&str]) -> Need {
             Need::Allowed(Allowance::Files)
         }
         (_, ["prepare" | "system", ..]) | (["addons", _, "privileged"], _) => Need::Allowed(Allowance::Commands),
-        // Whichever namespace it moves to would admit privileged pods.
+        // Whichever namespace the add-on moves to would admit privileged pods.
         (["addons", name, "namespace"] | ["addons", name, "helm", "namespace"], _) if is_privileged(name) => {
             Need::Allowed(Allowance::Commands)
         }
@@ -56,7 +57,7 @@ fn need(resource: &Cluster, path: &[&str]) -> Need {
         | (["addons", _, "helm", "repository" | "chart" | "version" | "username" | "passwordFile" | "plainHTTP"], _) => {
             Need::Allowed(Allowance::Artifacts)
         }
-        // These open the cluster to its neighbours, or what is not theirs to pods.
+        // These fields open the cluster to neighbouring hosts, or give pods access to what is not theirs.
         (["network", "trusted" | "encryption" | "allowMetadata" | "externalIPs"], _) => Need::CommandLine,
         (["pools", _, "machineType" | "volume", ..], _) => Need::Machines,
         (["version" | "rollout" | "featureGates" | "addons" | "api" | "network", ..], _)
@@ -77,13 +78,13 @@ fn flatten(path: Vec<String>, value: &Value, out: &mut BTreeMap<Vec<String>, Val
         Value::Object(block) => block
             .iter()
             .for_each(|(key, value)| flatten([path.as_slice(), std::slice::from_ref(key)].concat(), value, out)),
-        // In what is merged with ours, an empty list takes the place of one.
+        // Empty lists are skipped, except in `config` and `values`, where they replace Kubestead's own lists.
         Value::Array(items) if items.is_empty() && !path.iter().any(|key| key == "config" || key == "values") => {}
         _ => drop(out.insert(path, value.clone())),
     }
 }
 
-/// With pools and add-ons by their names.
+/// Returns each field of the spec by its path. Pools and add-ons are keyed by name, not by index.
 fn fields(cluster: &Cluster) -> BTreeMap<Vec<String>, Value> {
     let mut spec = json!(cluster.spec);
     let mut out = BTreeMap::new();
@@ -92,7 +93,7 @@ fn fields(cluster: &Cluster) -> BTreeMap<Vec<String>, Value> {
         cluster.spec.addons.iter().filter_map(|addon| Some((addon.name()?.to_string(), json!(addon)))).collect();
     flatten(Vec::new(), &spec, &mut out);
     out.retain(|path, value| !(path.len() == 4 && path[2..] == ["volume", "path"] && *value == Volume::usual_path()));
-    // A new pool has this, and needs no leave for it.
+    // Every new pool has `allowJoin: false`, which needs no permission.
     out.retain(|path, value| !(path.len() == 3 && path[2] == "allowJoin" && *value == false));
     out
 }
@@ -103,12 +104,12 @@ fn differing(one: &Cluster, other: &Cluster) -> BTreeSet<Vec<String>> {
     one.keys().chain(other.keys()).filter(|path| one.get(*path) != other.get(*path)).cloned().collect()
 }
 
-/// The dotted paths of the fields in which two specs differ.
+/// Returns the dotted paths of the fields in which two specs differ.
 pub fn differences(one: &Cluster, other: &Cluster) -> Vec<String> {
     differing(one, other).iter().map(|path| format!("spec.{}", path.join("."))).collect()
 }
 
-/// Why a resource cannot follow the applied file: for each reason its cure, with the fields.
+/// Returns the reasons why a resource cannot replace the applied file, each with its cure and the fields concerned.
 pub fn refusals(applied: &Cluster, resource: &Cluster) -> Vec<Diagnostic> {
     let operator = &applied.spec.operator;
     let mut refused = BTreeMap::<Diagnostic, Vec<String>>::new();

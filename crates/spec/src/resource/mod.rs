@@ -18,18 +18,19 @@ pub const COLLECTION: &str = "/apis/kubestead.dev/v1/clusters";
 pub mod annotation {
     pub const PAUSED: &str = "kubestead.dev/paused";
     pub const APPROVE: &str = "kubestead.dev/approve";
-    /// Names the nodes and add-ons that may go with their data. The operator removes it once no steps are left.
+    /// This annotation names the nodes and add-ons that may be deleted with their data. The operator removes it once no
+    /// steps are left.
     pub const DELETE: &str = "kubestead.dev/delete";
-    /// Any new value has a change tried again that was given up.
+    /// Any new value of this annotation makes the operator retry a change that it has given up.
     pub const RETRY: &str = "kubestead.dev/retry";
-    /// When the command line last wrote what the operator works from.
+    /// This annotation records when the command line last wrote what the operator works from.
     pub const APPLIED: &str = "kubestead.dev/applied";
 }
 
-/// The fields that take `off`, which kubectl reads as false.
+/// These fields take `off`, which kubectl reads as false.
 const SWITCHES: [[&str; 2]; 3] = [["backup", "schedule"], ["network", "kubeProxy"], ["network", "loadBalancers"]];
 
-/// The text of a cluster file with a resource's spec.
+/// Returns the text of a cluster file with a resource's spec.
 pub fn as_file(resource: &Value, metadata: &Metadata) -> String {
     let mut spec = resource["spec"].clone();
     for [block, field] in SWITCHES {
@@ -48,7 +49,7 @@ fn field_at(node: &Node, offset: usize) -> Vec<String> {
     last.map(|(name, _, value)| [vec![name], field_at(value, offset)].concat()).unwrap_or_default()
 }
 
-/// Problems in such a text by their fields, since nobody sees its lines.
+/// Describes problems in a text from [`as_file`] by their fields, since nobody sees the lines of that text.
 pub fn by_field(problems: &Problems, text: &str) -> String {
     let root = yaml::parse(text).ok();
     let lines = problems.list.iter().map(|problem| {

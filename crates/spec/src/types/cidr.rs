@@ -13,7 +13,7 @@ pub struct Cidr(Ipv4Net);
 as_text!(Cidr, { "type": "string", "pattern": "^[0-9]+(\\.[0-9]+){3}/[0-9]+$" });
 
 impl Cidr {
-    /// The range of this length around an address. Lengths above 32 count as 32.
+    /// Returns the range of this length around an address. Lengths above 32 count as 32.
     pub fn around(address: impl Into<Ipv4Addr>, length: u8) -> Self {
         Self(Ipv4Net::new_assert(address.into(), length.min(32)).trunc())
     }
@@ -22,7 +22,7 @@ impl Cidr {
         self.0.prefix_len()
     }
 
-    /// The address at an offset from the start of the range.
+    /// Returns the address at an offset from the start of the range.
     pub fn nth(self, offset: u32) -> Ipv4Addr {
         Ipv4Addr::from(u32::from(self.0.network()).wrapping_add(offset))
     }
@@ -35,7 +35,7 @@ impl Cidr {
         self.0.contains(&other.0) || other.0.contains(&self.0)
     }
 
-    /// The ranges of this length inside, in order; none if they would be larger than this one.
+    /// Returns the subnets of this length in order, or none if they would be larger than this range.
     pub fn subnets(self, length: u8) -> impl Iterator<Item = Self> {
         self.0.subnets(length).into_iter().flatten().map(Self)
     }
@@ -83,7 +83,7 @@ pub struct Cidr6(Ipv6Net);
 as_text!(Cidr6, { "type": "string", "pattern": "^[0-9a-fA-F:.]+/[0-9]+$" });
 
 impl Cidr6 {
-    /// The range of this length around an address. Lengths above 128 count as 128.
+    /// Returns the range of this length around an address. Lengths above 128 count as 128.
     pub fn around(address: impl Into<Ipv6Addr>, length: u8) -> Self {
         Self(Ipv6Net::new_assert(address.into(), length.min(128)).trunc())
     }
@@ -96,7 +96,8 @@ impl Cidr6 {
         self.0.contains(&other.0) || other.0.contains(&self.0)
     }
 
-    /// A node's /64. It has the place in this range that the node's IPv4 range has among the pods', so it needs no record.
+    /// Returns a node's /64. Its position in this range is that of the node's IPv4 range in the pod range, so it need
+    /// not be recorded.
     pub fn for_node(self, pods: Cidr, node: Cidr) -> Self {
         let place = u32::from(node.nth(0)).wrapping_sub(pods.nth(0).into()) >> (32 - crate::cluster::NODE_RANGE_LENGTH);
         Self::around(u128::from(self.0.network()).wrapping_add(u128::from(place) << 64), 64)

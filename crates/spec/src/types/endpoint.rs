@@ -15,7 +15,8 @@ pub struct Endpoint {
 as_text!(Endpoint, { "type": "string" });
 
 impl Endpoint {
-    /// Where an `http` or `https` URL leads. A URL with a password, a space or a quote is none.
+    /// Returns the host and port of an `http` or `https` URL. Returns None for a URL with a password, a space or a
+    /// quote.
     pub fn of_url(url: &str) -> Option<Self> {
         let rest = url.strip_prefix("https://").or_else(|| url.strip_prefix("http://"))?;
         let (authority, path) = rest.split_once('/').unwrap_or((rest, ""));

@@ -15,7 +15,7 @@ macro_rules! hex_type {
         as_text!($type, { "type": "string", "pattern": "^[0-9a-f]+$" });
 
         impl $type {
-            /// The first eight digits, for people and for names that must be short.
+            /// Returns the first eight digits, for people to read and for names that must be short.
             pub fn short(&self) -> String {
                 hex::encode(&self.0[..4])
             }

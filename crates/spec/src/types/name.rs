@@ -19,7 +19,8 @@ impl Name {
         &self.0
     }
 
-    /// The name of the machine that serves while this node's is replaced. None if it would be too long.
+    /// Returns the name of the stand-in that serves while this node's machine is replaced, or None if it would be too
+    /// long.
     pub fn stand_in(&self) -> Option<Self> {
         format!("{self}{STAND_IN}").parse().ok()
     }

@@ -17,7 +17,7 @@ impl Schedule {
         Self("0 * * * *".into())
     }
 
-    /// None if it is off.
+    /// Returns the first scheduled time after `time`, or None if the schedule is off.
     pub fn after(&self, time: Timestamp) -> Option<Timestamp> {
         let time = chrono::DateTime::from_timestamp(time.as_second(), 0)?;
         Timestamp::from_second(self.0.parse::<Cron>().ok()?.find_next_occurrence(&time, false).ok()?.timestamp()).ok()

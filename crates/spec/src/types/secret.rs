@@ -4,7 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::Digest;
 
-/// Text that does not print. It serialises in full, for the secrets file and the agent protocol.
+/// A secret is text that is hidden from debug output. It serialises in full, for the secrets file and the agent
+/// protocol.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct Secret(String);
@@ -18,7 +19,7 @@ impl Secret {
         &self.0
     }
 
-    /// A stand-in that differs exactly when the secret does.
+    /// Returns a hash of the secret, which differs exactly when the secret does.
     pub fn redacted(&self) -> Self {
         Self(format!("sha256:{}", Digest::of(self.0.as_bytes())))
     }

@@ -8,16 +8,16 @@ use crate::Diagnostic;
 /// An operator's key for SSH.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum SshKey {
-    /// Its kind and its base64, with no comment.
+    /// The text holds the key's type and its base64, with no comment.
     Public(String),
-    /// What the cloud calls one that it has.
+    /// The text is the name of a key that the cloud stores.
     Named(String),
 }
 
 as_text!(SshKey, { "type": "string" });
 
 impl SshKey {
-    /// The kind that a public key in SSH's own encoding begins with.
+    /// Returns the key type that a public key in SSH's wire format begins with.
     pub fn kind_of(blob: &[u8]) -> Option<&str> {
         let (length, rest) = blob.split_first_chunk()?;
         let kind = str::from_utf8(rest.get(..u32::from_be_bytes(*length) as usize)?).ok()?;

@@ -23,7 +23,7 @@ as_text!(VersionRequest, { "type": ["string", "number"], "pattern": "^v?1\\.[0-9
 
 impl Version {
     pub const OLDEST_MINOR: u16 = 31;
-    /// By how many minors a kubelet or kube-proxy may trail an API server.
+    /// A kubelet or kube-proxy may be this many minor versions older than an API server.
     pub const SKEW: u16 = 3;
     pub const NEWEST_TESTED: Self = Self { minor: 34, patch: 3 };
 }

@@ -1,5 +1,5 @@
-//! A tree to Rust types. The type decides how a scalar is read, so `1.30` or `no` in a text field
-//! stays as typed.
+//! Deserializes a tree into Rust types. The type decides how a scalar is read, so `1.30` or `no` in a text field stays
+//! as typed.
 
 use std::fmt::Display;
 
@@ -19,7 +19,7 @@ fn read<'de, S: DeserializeSeed<'de>>(node: &Node, seed: S) -> Result<S::Value, 
     seed.deserialize(Reader(node)).map_err(|problem| problem.or_at(&node.span))
 }
 
-/// The candidate that a mistyped word most likely meant.
+/// Returns the candidate that a mistyped word most likely meant.
 pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     // A word this long is no typing mistake, and comparing it would be slow.
     let word = Some(word.to_lowercase()).filter(|word| word.len() < 100)?;
@@ -58,7 +58,7 @@ impl de::Error for Problem {
 struct Reader<'a>(&'a Node);
 
 impl Reader<'_> {
-    /// The value itself is left out of the message, since it may be a secret.
+    /// Returns the error for a value of the wrong type. The value itself is left out, since it may be a secret.
     fn mismatch(&self, expected: &str, cure: &str) -> Problem {
         let found = match &self.0.kind {
             _ if self.0.is_null() => "nothing",

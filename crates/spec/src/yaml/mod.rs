@@ -1,5 +1,5 @@
-//! The one way in for YAML: bytes as people save them, to a tree that remembers where each value
-//! stands and how it was typed, to Rust types.
+//! Reads all YAML input. Bytes are decoded into text, parsed into a tree that remembers where each value stands and how
+//! it was typed, and then deserialized into Rust types.
 
 mod de;
 mod text;
@@ -17,7 +17,7 @@ use crate::Problems;
 
 pub const MAX_FILE_BYTES: usize = 4 << 20;
 pub const MAX_DEPTH: usize = 64;
-/// The size of a document once its aliases are expanded: the bytes of its text, plus 16 for each value.
+/// This limits the size of a document once its aliases are expanded: the bytes of its text, plus 16 for each value.
 pub const MAX_EXPANDED_BYTES: usize = 16 << 20;
 
 /// A decoded and parsed file.
@@ -34,7 +34,7 @@ impl Document {
         match parse(&text) {
             Ok(root) => Ok(Self { file: file.to_owned(), text, root }),
             Err(mut problem) => {
-                // Text from a web page has these, and nobody can see them.
+                // Text that was copied from a web page may have no-break spaces, which look like ordinary spaces.
                 if let Some(at) = text.find('\u{a0}') {
                     problem.cure += &format!(
                         "; line {} has a no-break space where a plain one may belong",

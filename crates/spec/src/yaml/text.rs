@@ -1,4 +1,4 @@
-//! Bytes to text.
+//! Decodes the bytes of a file into text.
 
 use super::MAX_FILE_BYTES;
 use crate::{Diagnostic, Problem};

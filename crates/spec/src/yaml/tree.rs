@@ -1,4 +1,4 @@
-//! Parser events to a tree, within the limits.
+//! Builds a tree from the parser's events, within the limits on depth and size.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -9,7 +9,7 @@ use granit_parser::{Event, Parser, ScalarStyle, ScanError};
 use super::{MAX_DEPTH, MAX_EXPANDED_BYTES};
 use crate::{Diagnostic, Problem};
 
-/// A value and its place. Aliases share their target, so cloning is cheap.
+/// A node is a value with its position in the text. Aliases share their target, so cloning is cheap.
 #[derive(Debug, Clone)]
 pub struct Node {
     pub span: Range<usize>,
@@ -65,8 +65,8 @@ impl Node {
         self.entries().iter().find(|(candidate, _)| candidate.text() == Some(key))
     }
 
-    /// Where to point for a dotted path such as `spec.pools.0.name`: at a scalar itself, at the key
-    /// of a block, and at the nearest key above where the file leaves the rest out.
+    /// Returns the span that an error should mark for a dotted path such as `spec.pools.0.name`. That is a scalar
+    /// itself, the key of a block, or the nearest key above if the file leaves the rest of the path out.
     pub fn locate(&self, path: &str) -> Range<usize> {
         let mut node = self;
         let mut span = self.span.start..self.span.start;
@@ -115,17 +115,18 @@ pub fn parse(text: &str) -> Result<Node, Problem> {
     }
 }
 
-/// Every document in a text that is not empty.
+/// Parses every document in a text, and leaves out the empty ones.
 pub fn parse_all(text: &str) -> Result<Vec<Node>, Problem> {
     documents(text, false, false)
 }
 
-/// The same for what a program has written and Kubernetes has taken: of a key that is repeated, the last counts.
+/// Parses every document that a program has written and Kubernetes has accepted. If a key is repeated, the last counts.
 pub fn parse_generated(text: &str) -> Result<Vec<Node>, Problem> {
     documents(text, true, false)
 }
 
-/// The same for another tool's file, whose tags, such as Ansible's `!vault`, are passed over.
+/// Parses every document of another tool's file. If a key is repeated, the last counts, and tags such as Ansible's
+/// `!vault` are ignored.
 pub fn parse_foreign(text: &str) -> Result<Vec<Node>, Problem> {
     documents(text, true, true)
 }

@@ -7,7 +7,7 @@ use proptest::test_runner::RngSeed;
 
 const HEAD: &str = "apiVersion: kubestead.dev/v1\nkind: Cluster\nmetadata:\n  name: demo\nspec:\n";
 
-/// A file whose `spec` has a version on line 6, a provider on line 7, and then these lines.
+/// Returns a file whose `spec` has a version on line 6, a provider on line 7, and then these lines.
 fn file(rest: &str) -> String {
     format!("{HEAD}  version: 1.34.3\n  provider: {{local: {{}}}}\n{rest}")
 }
@@ -159,7 +159,7 @@ fn mistakes_are_located_and_have_a_hint() {
     refused("# nothing\n", "1:1", "empty", "kubestead init");
 }
 
-/// With `spec.provider.ssh` on line 7, one control-plane host on line 8, and then these lines.
+/// Returns a file with `spec.provider.ssh` on line 7, one control-plane host on line 8, and then these lines.
 fn over_ssh(rest: &str) -> String {
     file(&format!("  controlPlane: {{hosts: [{{address: a}}]}}\n{rest}")).replace("local", "ssh")
 }

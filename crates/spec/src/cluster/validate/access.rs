@@ -7,7 +7,7 @@ use crate::cluster::Cluster;
 use crate::types::is_dns_name;
 use crate::{Endpoint, Interval};
 
-/// Kubernetes signs for no less, and clients reread their certificates only every five minutes.
+/// Kubernetes signs no certificate for a shorter time, and clients reread their certificates only every five minutes.
 const LEAST_LIFETIME: Interval = Interval::minutes(10);
 
 pub(super) fn validate(cluster: &Cluster, faults: &mut Faults) {

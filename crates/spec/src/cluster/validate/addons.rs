@@ -7,10 +7,11 @@ use crate::Endpoint;
 use crate::cluster::{Addon, Cluster, Helm, Preset, Provider};
 use crate::{Name, Text, yaml};
 
-/// Helm's limit on the name of a release.
+/// Helm limits the name of a release to this many characters.
 const MAX_RELEASE_NAME: usize = 53;
 
-/// `pinned` is for the block over a preset or a plugin, which has a chart already.
+/// Checks a `helm` block. `pinned` is true for a block that overrides a preset or a network plugin, which has a chart
+/// already.
 fn helm(path: &str, helm: &Helm, pinned: bool, faults: &mut Faults) {
     let mut refuse = |field: &str, cause: &str, cure: &str| faults.add(format!("{path}.{field}"), cause, cure);
     let chart = helm.chart.as_deref();

@@ -8,12 +8,12 @@ use crate::cluster::{Aws, CloudLimits, Cluster, Hetzner, LoadBalancer, Protocol,
 use crate::layout::port;
 use crate::yaml;
 
-/// As many as one of Hetzner's networks takes.
+/// One of Hetzner's networks takes at most this many servers.
 const MAX_HETZNER_NODES: usize = 100;
-/// In one rule of Hetzner's firewalls.
+/// One rule of a Hetzner firewall takes at most this many ranges.
 const MAX_RANGES: usize = 100;
 
-/// What fits into a label of either cloud, and into a URL.
+/// Checks that a name or an ID fits into a label of either cloud, and into a URL.
 fn word(path: String, text: &str, faults: &mut Faults) {
     let is_end = |c: char| c.is_ascii_alphanumeric();
     if !(text.len() <= 63
@@ -203,7 +203,8 @@ fn aws(cluster: &Cluster, own: &Aws, faults: &mut Faults) {
     }
 }
 
-/// Outside a cloud, the nodes' own firewall keeps `firewall.api`. It touches no port that is not the cluster's.
+/// Checks the firewall and the load balancer outside a cloud. There the nodes' own firewall enforces `firewall.api`,
+/// and touches no port that is not the cluster's.
 fn own_servers(cluster: &Cluster, faults: &mut Faults) {
     let spec = &cluster.spec;
     let firewall = &cluster.spec.firewall;

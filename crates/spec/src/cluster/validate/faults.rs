@@ -5,7 +5,7 @@ use crate::Diagnostic;
 /// No more faults than this are listed.
 pub const MAX_PROBLEMS: usize = 20;
 
-/// Faults by the dotted path of the field that has them.
+/// Each fault is stored with the dotted path of the field that has it.
 #[derive(Default)]
 pub struct Faults(pub Vec<(String, Diagnostic)>);
 

@@ -58,7 +58,7 @@ pub(super) fn faults(cluster: &Cluster) -> Faults {
         size(&group, &mut faults);
         labels(&group, &mut faults);
     }
-    // Names are not spelled out for a count in the billions.
+    // Node names are not generated for a count that is over the limit, since it may be in the billions.
     if capacity(cluster, &mut faults) {
         names(cluster, &mut faults);
         if !cluster.spec.nodes.is_empty() {
@@ -168,7 +168,7 @@ fn labels(group: &Group<'_>, faults: &mut Faults) {
     }
 }
 
-/// False where there are more nodes than any file may have.
+/// Checks that the pod range has room for every node. Returns false if there are more nodes than any file may have.
 fn capacity(cluster: &Cluster, faults: &mut Faults) -> bool {
     let total: usize = cluster.groups().map(|group| group.size()).sum();
     let largest = cluster.groups().max_by_key(Group::size).map(|group| group.size_path()).unwrap_or_default();

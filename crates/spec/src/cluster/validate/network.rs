@@ -136,7 +136,7 @@ fn plugin(cluster: &Cluster, faults: &mut Faults) {
 fn dns(network: &Network, faults: &mut Faults) {
     let zones = network.dns.zones.iter().map(|(zone, servers)| (format!("zones.{zone}"), servers));
     for (field, servers) in zones.chain([("upstreams".into(), &network.dns.upstreams)]) {
-        // The most that CoreDNS takes.
+        // CoreDNS forwards to at most 15 name servers.
         if servers.len() > 15 {
             faults.add(format!("spec.network.dns.{field}"), "these are too many name servers", "keep up to 15");
         }

@@ -38,7 +38,8 @@ pub(super) fn validate(cluster: &Cluster, faults: &mut Faults) {
     }
 }
 
-/// OpenSSH hands names and users to a shell in `ProxyCommand`, so it takes none that a shell would expand.
+/// Returns whether a word is safe to give to ssh. OpenSSH hands host names and users to a shell in `ProxyCommand`, so
+/// it refuses those that a shell would expand.
 fn is_plain(word: &str) -> bool {
     !word.is_empty() && !word.starts_with('-') && word.chars().all(|c| c.is_alphanumeric() || "._-:%@+=/".contains(c))
 }

@@ -59,7 +59,7 @@ pub(super) fn validate(cluster: &Cluster, faults: &mut Faults) {
             }
         }
     }
-    // An entry that stayed would agree beforehand to the next mistake.
+    // An entry in `delete` for something that is still in the file would approve its accidental removal in advance.
     let nodes = cluster.listed().map(|host| format!("Node/{}", host.name));
     let addons = cluster.spec.addons.iter().filter_map(|addon| Some(format!("Addon/{}", addon.name()?)));
     for title in nodes.chain(addons).filter(|title| pull.delete.iter().any(|given| given.eq_ignore_ascii_case(title))) {

@@ -13,7 +13,7 @@ use crate::{Diagnostic, layout};
 const MAX_ARGUMENT_BYTES: usize = 128 << 10;
 const GATES: &str = "feature-gates";
 
-/// Returns every value that is no block, by its dotted path.
+/// Returns every value that is not a block, with its dotted path.
 fn leaves<'a>(prefix: &str, config: &'a Map<String, Value>) -> Vec<(String, &'a Value)> {
     let below = |(key, value): (&String, &'a Value)| match value {
         Value::Object(block) => leaves(&format!("{prefix}{key}."), block),
@@ -44,7 +44,7 @@ fn objection(cluster: &Cluster, setting: &ComponentSetting, shown: &str, value: 
         Access::FollowsRuntime if cluster.spec.runtime == Runtime::External => None,
         Access::Reserved | Access::FollowsRuntime => Some(reserved(shown)),
         Access::FollowsDomain if value == Some(network.domain.as_str()) => None,
-        // Only its owner knows which domain a name server of the user's own serves.
+        // Where the user runs the cluster's DNS, only the user knows which domain it serves.
         Access::FollowsDomain if network.dns_is_off() && is_default(&network.domain) => None,
         Access::FollowsDomain => Some(Diagnostic::new(
             format!("{shown} differs from network.domain, which is {}, so pods would find no Service", network.domain),
@@ -109,7 +109,8 @@ fn ignored_flags(path: &str, component: Component, tuning: &Tuning, faults: &mut
     }
 }
 
-/// The kubelet's gates go into its configuration file, and it prefers those of `--feature-gates`.
+/// Refuses the kubelet's feature gates that a wider layer's `--feature-gates` would override. The gates go into the
+/// kubelet's configuration file, and the kubelet prefers the flag.
 fn hidden_gates(wider: &Layer<'_>, narrower: &Layer<'_>, faults: &mut Faults) {
     let Some((wide, narrow)) = wider.tuning(Component::Kubelet).zip(narrower.tuning(Component::Kubelet)) else {
         return;
@@ -126,7 +127,8 @@ fn hidden_gates(wider: &Layer<'_>, narrower: &Layer<'_>, faults: &mut Faults) {
     }
 }
 
-/// A component prefers a flag to its field, so a narrower field could not win over a wider flag.
+/// Refuses the fields of a narrower layer that a wider layer's flags would override, since a component prefers a flag
+/// to its field.
 fn hidden_fields(wider: &Layer<'_>, narrower: &Layer<'_>, faults: &mut Faults) {
     hidden_gates(wider, narrower, faults);
     for (component, tuning) in narrower.components.iter().filter(|(_, tuning)| !tuning.config.is_empty()) {

@@ -29,7 +29,8 @@ pub(super) fn validate(cluster: &Cluster, faults: &mut Faults) {
     }
 }
 
-/// A file from before `podSecurity` may have such a flag, so the default level only gets a warning.
+/// Warns about a flag that overrides the default level of Pod Security. This is not an error, because a file from
+/// before `podSecurity` existed may have such a flag.
 pub(super) fn warning(cluster: &Cluster) -> Option<String> {
     if cluster.spec.pod_security != PodSecurity::Baseline {
         return None;

@@ -7,12 +7,12 @@ mod table;
 
 use crate::node::Component;
 
-/// One setting of a component. In a flag or a field, a star stands for any text.
+/// This describes one setting of a component. In a flag or a field, a star stands for any text.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct ComponentSetting {
-    /// The name of its flag, without dashes in front.
+    /// This is the name of the setting's flag, without dashes in front.
     pub flag: Option<&'static str>,
-    /// The dotted path of its field in the component's configuration file.
+    /// This is the dotted path of the setting's field in the component's configuration file.
     pub field: Option<&'static str>,
     pub access: Access,
     pub class: Class,
@@ -50,7 +50,7 @@ pub enum Class {
 }
 
 impl Class {
-    /// Whether running pods, or their tokens, may depend on the setting's value.
+    /// Returns whether running pods, or their tokens, may depend on the setting's value.
     pub fn binds_pods(self) -> bool {
         !matches!(self, Self::Live | Self::Restart)
     }
@@ -82,7 +82,7 @@ pub fn by_field(component: Component, path: &str) -> Option<&'static ComponentSe
     of(component).find(|setting| setting.field.is_some_and(|field| with_parents(path).any(|own| matches(field, own))))
 }
 
-/// Whether a flag takes the place of the field at a dotted path.
+/// Returns whether a flag takes the place of the field at a dotted path.
 ///
 /// A flag that has no row is named like its field, as `--sync-frequency` is like `syncFrequency`.
 pub fn overrides(component: Component, flag: &str, path: &str) -> bool {
@@ -97,7 +97,7 @@ pub fn overrides(component: Component, flag: &str, path: &str) -> bool {
     with_parents(path).any(|own| own.replace('.', "").eq_ignore_ascii_case(&letters))
 }
 
-/// Whether a component has a configuration file that `config` goes into.
+/// Returns whether a component has a configuration file that `config` goes into.
 pub fn has_config(component: Component) -> bool {
     !matches!(component, Component::Etcd | Component::ApiServer | Component::ControllerManager)
 }

@@ -136,7 +136,7 @@ const KUBELET: &[ComponentSetting] = &[
     both("rotate-server-certificates", "serverTLSBootstrap").reserved(),
     both("tls-cert-file", "tlsCertFile").reserved(),
     both("tls-private-key-file", "tlsPrivateKeyFile").reserved(),
-    // These taints count only when the Node is made.
+    // These taints count only when the kubelet registers the Node.
     both("register-with-taints", "registerWithTaints").reserved().class(Class::Live),
     // The kubelet gives these to a pod only when the pod starts.
     both("cgroup-driver", "cgroupDriver").access(Access::FollowsRuntime).drains(),
@@ -157,7 +157,7 @@ const KUBELET: &[ComponentSetting] = &[
     both("topology-manager-policy", "topologyManagerPolicy").drains(),
     both("topology-manager-policy-options", "topologyManagerPolicyOptions").drains(),
     both("topology-manager-scope", "topologyManagerScope").drains(),
-    // A kubelet that starts admits each running pod anew by these.
+    // When the kubelet starts, it admits each running pod again under these settings.
     both("max-pods", "maxPods").class(Class::DrainIfLower { unset: 110 }),
     both("pods-per-core", "podsPerCore").class(Class::DrainIfLower { unset: u32::MAX }),
     both("allowed-unsafe-sysctls", "allowedUnsafeSysctls").class(Class::DrainIfShorter),
@@ -184,7 +184,7 @@ const KUBELET: &[ComponentSetting] = &[
     both("v", "logging.verbosity"),
 ];
 
-/// kube-proxy always has a configuration file, and then heeds only the flags for its log.
+/// kube-proxy always has a configuration file, and so it obeys only its logging flags.
 const KUBE_PROXY: &[ComponentSetting] = &[
     flag("config").reserved(),
     flag("master").reserved(),
