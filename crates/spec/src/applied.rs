@@ -55,8 +55,8 @@ pub struct Checkout {
 }
 
 fn of_chart(helm: &Helm) -> impl Iterator<Item = &str> {
-    let chart = helm.chart.iter().filter(|_| !helm.is_remote());
-    chart.chain(&helm.values_files).chain(&helm.password_file).map(String::as_str)
+    let local_chart = if helm.is_remote() { None } else { helm.chart.as_ref() };
+    local_chart.into_iter().chain(&helm.values_files).chain(&helm.password_file).map(String::as_str)
 }
 
 impl Cluster {

@@ -76,7 +76,8 @@ impl BackupFile {
         let (time, reason) = name.strip_suffix(SUFFIX)?.split_once('-')?;
         let taken_at = jiff::tz::Offset::UTC.to_timestamp(jiff::civil::DateTime::strptime(TIME, time).ok()?).ok()?;
         let plain = reason.chars().all(|c| c.is_ascii_alphanumeric() || ".-".contains(c));
-        Some(Self { taken_at, reason: reason.into(), size }).filter(|file| plain && file.name() == name)
+        let file = Self { taken_at, reason: reason.into(), size };
+        if plain && file.name() == name { Some(file) } else { None }
     }
 
     pub fn name(&self) -> String {
@@ -115,12 +116,12 @@ impl Backups {
         files.sort_by_key(|file| std::cmp::Reverse((file == new, file.taken_at <= new.taken_at, file.taken_at)));
         let by_age = if self.thin { last_of_each_period(&files, new.taken_at) } else { BTreeSet::new() };
         let mut counts = [0; 3];
-        let goes = |file: &mut BackupFile| {
+        let is_surplus = |file: &mut BackupFile| {
             counts[file.class()] += 1;
             let least = if file.reason == SCHEDULED { 1 } else { LEAST_KEPT };
             counts[file.class()] > least.max(self.keep as usize) && !by_age.contains(file)
         };
-        let mut surplus: Vec<BackupFile> = files.extract_if(.., goes).collect();
+        let mut surplus: Vec<BackupFile> = files.extract_if(.., is_surplus).collect();
         files.sort_by_key(|file| (file != new, file.reason == SCHEDULED));
         while files.len() > 1 && files.iter().map(|file| file.size).sum::<u64>() > room {
             surplus.extend(files.pop());
@@ -176,14 +177,14 @@ mod tests {
     fn ages_that_stay(settings: &Backup, minutes: usize, room: u64) -> Vec<i64> {
         let rules = rules(settings);
         let start = file(0, SCHEDULED);
-        let mut held = Vec::new();
+        let mut stored = Vec::new();
         for minute in (0..=60 * 24 * 60).step_by(minutes) {
             let new = BackupFile { taken_at: start.taken_at + SignedDuration::from_mins(minute), ..start.clone() };
-            held.insert(0, new.clone());
-            let surplus = rules.surplus(held.clone(), &new, room);
-            held.retain(|file| !surplus.contains(file));
+            stored.insert(0, new.clone());
+            let surplus = rules.surplus(stored.clone(), &new, room);
+            stored.retain(|file| !surplus.contains(file));
         }
-        held.iter().map(|file| held[0].taken_at.duration_since(file.taken_at).as_hours()).collect()
+        stored.iter().map(|file| stored[0].taken_at.duration_since(file.taken_at).as_hours()).collect()
     }
 
     #[test]

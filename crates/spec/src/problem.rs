@@ -126,7 +126,10 @@ impl Problems {
             let text = self.source.inner();
             let quotable = text.lines().skip(line.saturating_sub(2)).take(3).all(|line| line.len() <= MAX_QUOTED_LINE);
             // Marking only the first line of a block keeps the quotation short.
-            let span = problem.span.as_ref().filter(|_| self.may_quote && quotable).and_then(|span| {
+            let span = problem.span.as_ref().and_then(|span| {
+                if !self.may_quote || !quotable {
+                    return None;
+                }
                 let first_line = text.get(span.clone())?.lines().next().unwrap_or_default();
                 Some(span.start..span.start + first_line.len())
             });

@@ -73,7 +73,11 @@ impl Api {
     /// Returns `names` in lower case, and the host of `address`.
     pub fn all_names(&self) -> Vec<String> {
         let mut names: Vec<String> = self.names.iter().map(|name| name.to_ascii_lowercase()).collect();
-        names.extend(self.address.as_ref().map(|address| address.host.clone()).filter(|host| !names.contains(host)));
+        if let Some(address) = &self.address
+            && !names.contains(&address.host)
+        {
+            names.push(address.host.clone());
+        }
         names
     }
 }

@@ -107,8 +107,10 @@ impl Cluster {
             paths.extend(tuning.feature_gates.keys().map(|name| format!("{path}.featureGates.{name}")));
             paths.extend(tuning.config.keys().map(|name| format!("{path}.config.{name}")));
         }
-        let everywhere = self.spec.feature_gates.keys().filter(|_| component.is_kubernetes());
-        paths.into_iter().chain(everywhere.map(|name| format!("spec.featureGates.{name}"))).collect()
+        if component.is_kubernetes() {
+            paths.extend(self.spec.feature_gates.keys().map(|name| format!("spec.featureGates.{name}")));
+        }
+        paths
     }
 
     pub fn files(&self, node: &NodeDecl<'_>) -> BTreeMap<&String, &ExtraFile> {

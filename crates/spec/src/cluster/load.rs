@@ -29,7 +29,11 @@ fn keep_written(value: &mut Value, written: &yaml::Node) {
                 !value.is_null()
             });
         }
-        Value::Array(items) => items.iter_mut().zip(written.items()).for_each(|(item, node)| keep_written(item, node)),
+        Value::Array(items) => {
+            for (item, node) in items.iter_mut().zip(written.items()) {
+                keep_written(item, node);
+            }
+        }
         _ => {}
     }
 }
@@ -68,12 +72,14 @@ fn refuse(document: &Document, mut problems: Vec<Problem>) -> Result<(), Problem
 /// Fills in the defaults that depend on other fields.
 fn fill_defaults(cluster: &mut Cluster) {
     cluster.spec.control_plane.run_workloads = Some(cluster.control_plane_runs_workloads());
-    let control_plane_nodes = &mut cluster.spec.control_plane;
-    let pools = cluster.spec.pools.iter_mut().map(|pool| (&mut pool.count, pool.ids.is_some() || pool.hosts.is_some()));
-    let first =
-        (&mut control_plane_nodes.count, control_plane_nodes.ids.is_some() || control_plane_nodes.hosts.is_some());
-    for (count, _) in pools.chain([first]).filter(|(_, listed)| !listed) {
-        count.get_or_insert(1);
+    let control_plane = &mut cluster.spec.control_plane;
+    if control_plane.ids.is_none() && control_plane.hosts.is_none() {
+        control_plane.count.get_or_insert(1);
+    }
+    for pool in &mut cluster.spec.pools {
+        if pool.ids.is_none() && pool.hosts.is_none() {
+            pool.count.get_or_insert(1);
+        }
     }
 }
 

@@ -59,7 +59,10 @@ impl<'a> NodeDecl<'a> {
 
     /// Returns the volume of the node's pool. A machine that stands in for another gets no volume.
     pub fn volume(&self) -> Option<&'a Volume> {
-        self.pool?.volume.as_ref().filter(|_| self.name.stands_in_for().is_none())
+        if self.name.stands_in_for().is_some() {
+            return None;
+        }
+        self.pool?.volume.as_ref()
     }
 }
 
@@ -79,7 +82,12 @@ impl Group<'_> {
 
     /// Returns the path of the field that sets the group's size.
     pub fn size_path(&self) -> String {
-        format!("{}.{}", self.path, self.hosts.map(|_| "hosts").or(self.ids.map(|_| "ids")).unwrap_or("count"))
+        let field = match (self.hosts, self.ids) {
+            (Some(_), _) => "hosts",
+            (None, Some(_)) => "ids",
+            (None, None) => "count",
+        };
+        format!("{}.{field}", self.path)
     }
 
     pub fn names(&self, cluster: &Name) -> impl Iterator<Item = Result<Name, Diagnostic>> {

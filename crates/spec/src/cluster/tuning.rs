@@ -78,7 +78,9 @@ pub fn merge(under: &mut Map<String, Value>, over: &Map<String, Value>) {
     for (key, value) in over {
         match (under.get_mut(key), value) {
             (Some(Value::Object(under)), Value::Object(over)) => merge(under, over),
-            _ => drop(under.insert(key.clone(), value.clone())),
+            _ => {
+                under.insert(key.clone(), value.clone());
+            }
         }
     }
 }

@@ -119,9 +119,10 @@ impl Leaf {
     }
 
     fn path(self, extension: &str) -> String {
-        match self.is_kubelets() {
-            true => format!("{KUBELET_PKI}/{}-current.pem", self.name()),
-            false => format!("{PKI}/{}.{extension}", self.name()),
+        if self.is_kubelets() {
+            format!("{KUBELET_PKI}/{}-current.pem", self.name())
+        } else {
+            format!("{PKI}/{}.{extension}", self.name())
         }
     }
 

@@ -216,12 +216,13 @@ impl Components {
     }
 
     pub fn runtime_socket(&self) -> Option<&str> {
-        let own = self
-            .containerd
-            .as_ref()
-            .map(|_| layout::CONTAINERD_SOCKET)
-            .or(self.crio.as_ref().map(|_| layout::CRIO_SOCKET));
-        own.or(self.external_runtime.as_deref())
+        if self.containerd.is_some() {
+            Some(layout::CONTAINERD_SOCKET)
+        } else if self.crio.is_some() {
+            Some(layout::CRIO_SOCKET)
+        } else {
+            self.external_runtime.as_deref()
+        }
     }
 }
 
@@ -311,7 +312,9 @@ impl NodeSpec {
     /// exactly when the originals are.
     pub fn redacted(&self) -> Self {
         let mut spec = self.clone();
-        spec.secrets_mut().for_each(|secret| *secret = secret.redacted());
+        for secret in spec.secrets_mut() {
+            *secret = secret.redacted();
+        }
         spec
     }
 

@@ -234,10 +234,10 @@ impl Written {
         let Root { metadata, spec: body, .. } = load().map_err(Problems::unquoted)?;
         let runtime = body.components.containerd.as_ref().map(|runtime| runtime.version.to_string());
         let binary = |(name, path): (&Name, &String)| {
-            let version = runtime
-                .clone()
-                .filter(|_| name.as_str() == Component::Containerd.binary())
-                .unwrap_or(body.version.to_string());
+            let version = match &runtime {
+                Some(version) if name.as_str() == Component::Containerd.binary() => version.clone(),
+                _ => body.version.to_string(),
+            };
             (name.clone(), Binary { version, file: Artifact { sha256: Digest::of(path.as_bytes()), size: 0 } })
         };
         let file = |(path, Content { content, private })| {

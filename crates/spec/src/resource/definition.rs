@@ -13,9 +13,11 @@ fn anything() -> Value {
 }
 
 fn list(value: &Value) -> Vec<&Value> {
-    value
-        .as_array()
-        .map_or_else(|| Vec::from_iter(Some(value).filter(|one| !one.is_null())), |all| all.iter().collect())
+    match value {
+        Value::Array(items) => items.iter().collect(),
+        Value::Null => Vec::new(),
+        single => vec![single],
+    }
 }
 
 /// Merges alternatives into one schema. Strings become one `enum`, and objects of one key each become one object that
@@ -41,10 +43,16 @@ fn plain(schema: &Value) -> Value {
     let [kind] = types[..] else { return anything() };
     let mut out = json!({"type": kind});
     for key in ["required", "enum", "pattern", "maxLength", "minimum", "maximum"] {
-        schema.get(key).into_iter().for_each(|value| out[key] = value.clone());
+        if let Some(value) = schema.get(key) {
+            out[key] = value.clone();
+        }
     }
-    schema.get("const").into_iter().for_each(|word| out["enum"] = json!([word]));
-    schema.get("items").into_iter().for_each(|item| out["items"] = structural(item));
+    if let Some(word) = schema.get("const") {
+        out["enum"] = json!([word]);
+    }
+    if let Some(item) = schema.get("items") {
+        out["items"] = structural(item);
+    }
     let values = schema["patternProperties"].as_object().and_then(|patterns| patterns.values().next());
     match (schema["properties"].as_object(), values.unwrap_or(&schema["additionalProperties"])) {
         (Some(fields), _) => out["properties"] = fields.iter().map(|(name, field)| (name, structural(field))).collect(),
@@ -60,7 +68,9 @@ fn structural(schema: &Value) -> Value {
         Some(choices) => one_of(choices.iter().filter(|choice| choice["type"] != "null").map(structural).collect()),
         None => plain(schema),
     };
-    schema.get("description").into_iter().for_each(|text| out["description"] = text.clone());
+    if let Some(text) = schema.get("description") {
+        out["description"] = text.clone();
+    }
     out
 }
 

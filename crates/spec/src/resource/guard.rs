@@ -75,12 +75,16 @@ fn need(resource: &Cluster, path: &[&str]) -> Need {
 
 fn flatten(path: Vec<String>, value: &Value, out: &mut BTreeMap<Vec<String>, Value>) {
     match value {
-        Value::Object(block) => block
-            .iter()
-            .for_each(|(key, value)| flatten([path.as_slice(), std::slice::from_ref(key)].concat(), value, out)),
+        Value::Object(block) => {
+            for (key, value) in block {
+                flatten([path.as_slice(), std::slice::from_ref(key)].concat(), value, out);
+            }
+        }
         // Empty lists are skipped, except in `config` and `values`, where they replace Kubestead's own lists.
         Value::Array(items) if items.is_empty() && !path.iter().any(|key| key == "config" || key == "values") => {}
-        _ => drop(out.insert(path, value.clone())),
+        _ => {
+            out.insert(path, value.clone());
+        }
     }
 }
 

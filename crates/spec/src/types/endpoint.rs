@@ -21,7 +21,7 @@ impl Endpoint {
         let rest = url.strip_prefix("https://").or_else(|| url.strip_prefix("http://"))?;
         let (authority, path) = rest.split_once('/').unwrap_or((rest, ""));
         let plain = path.chars().all(|c| c.is_ascii_alphanumeric() || "/.-_~%".contains(c));
-        authority.parse().ok().filter(|_| plain)
+        if plain { authority.parse().ok() } else { None }
     }
 }
 

@@ -30,11 +30,14 @@ impl FromStr for Schedule {
     fn from_str(text: &str) -> Result<Self, Diagnostic> {
         let fields: Vec<&str> = text.split_whitespace().collect();
         let schedule = Self(fields.join(" "));
-        let comes = (fields.len() == 5 || text.starts_with('@')) && schedule.after(Timestamp::UNIX_EPOCH).is_some();
+        let ever_fires =
+            (fields.len() == 5 || text.starts_with('@')) && schedule.after(Timestamp::UNIX_EPOCH).is_some();
         let cure = r#"write minute, hour, day, month and weekday in UTC, as in "0 * * * *"; or @daily; or off"#;
-        (comes || text == "off")
-            .then_some(schedule)
-            .ok_or_else(|| Diagnostic::new(format!("{text:?} is not a schedule"), cure))
+        if ever_fires || text == "off" {
+            Ok(schedule)
+        } else {
+            Err(Diagnostic::new(format!("{text:?} is not a schedule"), cure))
+        }
     }
 }
 

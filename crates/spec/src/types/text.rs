@@ -13,10 +13,10 @@ impl FromStr for Text {
     type Err = Diagnostic;
 
     fn from_str(text: &str) -> Result<Self, Diagnostic> {
-        match text.contains('\0') {
-            true => Err(Diagnostic::new("no program can be given a NUL character", "remove it")),
-            false => Ok(Self(text.to_owned())),
+        if text.contains('\0') {
+            return Err(Diagnostic::new("no program can be given a NUL character", "remove it"));
         }
+        Ok(Self(text.to_owned()))
     }
 }
 

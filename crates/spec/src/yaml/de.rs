@@ -22,7 +22,10 @@ fn read<'de, S: DeserializeSeed<'de>>(node: &Node, seed: S) -> Result<S::Value, 
 /// Returns the candidate that a mistyped word most likely meant.
 pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     // A word this long is no typing mistake, and comparing it would be slow.
-    let word = Some(word.to_lowercase()).filter(|word| word.len() < 100)?;
+    let word = word.to_lowercase();
+    if word.len() >= 100 {
+        return None;
+    }
     let scored = candidates.into_iter().map(|name| (strsim::jaro_winkler(&word, &name.to_lowercase()), name));
     scored.filter(|(score, _)| *score > 0.8).max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, name)| name)
 }

@@ -132,7 +132,8 @@ pub fn parse_foreign(text: &str) -> Result<Vec<Node>, Problem> {
 }
 
 fn documents(text: &str, may_repeat: bool, any_tag: bool) -> Result<Vec<Node>, Problem> {
-    let (mut open, mut anchors) = (Vec::<Open>::new(), BTreeMap::<usize, Measured>::new());
+    let mut open = Vec::<Open>::new();
+    let mut anchors = BTreeMap::<usize, Measured>::new();
     let mut roots = Vec::new();
     let mut total = 0;
     for event in Parser::new_from_str(text) {

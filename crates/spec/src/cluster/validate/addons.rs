@@ -87,7 +87,9 @@ fn source(path: &str, addon: &Addon, faults: &mut Faults) {
 pub(super) fn validate(cluster: &Cluster, faults: &mut Faults) {
     let addons = &cluster.spec.addons;
     let network = &cluster.spec.network;
-    network.helm.iter().for_each(|chart| helm("spec.network.helm", chart, true, faults));
+    if let Some(chart) = &network.helm {
+        helm("spec.network.helm", chart, true, faults);
+    }
     let plugin: BTreeSet<Name> = network.plugin.addon().and_then(|name| name.parse().ok()).into_iter().collect();
     let mut names = plugin.clone();
     for (index, addon) in addons.iter().enumerate() {

@@ -73,7 +73,9 @@ fn machines(cluster: &Cluster, faults: &mut Faults) {
             faults.add(path(field), format!("`{field}` is for the providers `hetzner` and `aws`"), "remove it");
         }
         for (field, text) in [("machineType", kind), ("image", image)] {
-            text.iter().for_each(|text| word(path(field), text, faults));
+            if let Some(text) = text {
+                word(path(field), text, faults);
+            }
         }
         match (own.as_ref().zip(spec.provider.cloud()), group.pool) {
             (Some(_), None) => faults.add(
@@ -104,7 +106,10 @@ fn balancer(cluster: &Cluster, balancer: &LoadBalancer, cloud: &CloudLimits, fau
             "add `api: false`, or remove firewall.api",
         );
     }
-    let mut taken = BTreeSet::from_iter(balancer.api.then_some(port::API));
+    let mut taken = BTreeSet::new();
+    if balancer.api {
+        taken.insert(port::API);
+    }
     for (index, port) in balancer.ports.iter().enumerate() {
         let path = format!(".ports.{index}");
         if port.listen == 0 || port.destination() == 0 {
@@ -233,8 +238,10 @@ pub(super) fn validate(cluster: &Cluster, faults: &mut Faults) {
         Provider::Aws(own) => aws(cluster, own, faults),
         _ => return own_servers(cluster, faults),
     }
-    if let Some((own, cloud)) = spec.load_balancer.as_ref().zip(spec.provider.cloud()) {
-        balancer(cluster, own, cloud, faults);
+    if let Some(load_balancer) = &spec.load_balancer
+        && let Some(cloud) = spec.provider.cloud()
+    {
+        balancer(cluster, load_balancer, cloud, faults);
     }
     if spec.firewall.ssh.is_empty() {
         faults.add("spec.firewall.ssh", "Kubestead reaches the machines by SSH", "list the range that you run it from");

@@ -9,9 +9,10 @@ const MAX_RECORD_BYTES: usize = 1000 << 10;
 const MAX_RESOURCE_BYTES: usize = 255 << 10;
 
 pub(super) fn validate(cluster: &Cluster, faults: &mut Faults) {
-    let (limit, holder) = match cluster.spec.operator.enabled {
-        true => (MAX_RESOURCE_BYTES, "the operator's Cluster resource"),
-        false => (MAX_RECORD_BYTES, "the cluster's record of it"),
+    let (limit, holder) = if cluster.spec.operator.enabled {
+        (MAX_RESOURCE_BYTES, "the operator's Cluster resource")
+    } else {
+        (MAX_RECORD_BYTES, "the cluster's record of it")
     };
     let size = cluster.recorded_bytes();
     if size <= limit {

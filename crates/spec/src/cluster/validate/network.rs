@@ -14,7 +14,9 @@ use crate::{Cidr, Cidr6};
 pub(super) fn validate(cluster: &Cluster, faults: &mut Faults) {
     let network = &cluster.spec.network;
     ranges(cluster, faults);
-    network.ipv6.into_iter().for_each(|ranges| ipv6(network.pod_cidr, ranges, faults));
+    if let Some(ranges) = network.ipv6 {
+        ipv6(network.pod_cidr, ranges, faults);
+    }
     plugin(cluster, faults);
     dns(network, faults);
     let is_tuned = |layer: &Layer<'_>| {

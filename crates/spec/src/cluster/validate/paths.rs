@@ -6,7 +6,9 @@ use crate::cluster::{Cluster, Runtime, Source, binaries_of};
 use crate::{lock, yaml};
 
 pub(super) fn validate(cluster: &Cluster, faults: &mut Faults) {
-    let (spec, packages, path) = (&cluster.spec, &cluster.spec.artifacts.packages, "spec.artifacts.packages");
+    let spec = &cluster.spec;
+    let packages = &spec.artifacts.packages;
+    let path = "spec.artifacts.packages";
     if spec.artifacts.source != Source::Paths {
         if !packages.is_empty() {
             faults.add(path, "`packages` is for the source `paths`", "remove it, or choose that source");

@@ -12,9 +12,10 @@ pub(super) fn validate(cluster: &Cluster, faults: &mut Faults) {
         match (provider, group.hosts) {
             (Provider::Ssh(_), Some(_)) | (Provider::Pull(_), _) => {}
             (Provider::Ssh(_), None) => {
-                let cure = match group.pool.is_some_and(|pool| pool.allow_join) {
-                    true => "list yours, or write `hosts: []` for a pool that machines only join",
-                    false => "list yours, as in `hosts: [{address: 192.0.2.7}]`",
+                let cure = if group.pool.is_some_and(|pool| pool.allow_join) {
+                    "list yours, or write `hosts: []` for a pool that machines only join"
+                } else {
+                    "list yours, as in `hosts: [{address: 192.0.2.7}]`"
                 };
                 faults.add(path, "the provider `ssh` makes no machines", cure);
             }
@@ -70,7 +71,9 @@ fn hosts(cluster: &Cluster, ssh: &Ssh, faults: &mut Faults) {
             } else if !logins.insert((address, host.port.or(ssh.port))) {
                 wrong(format!("{address} is listed twice"), "a server can be one node only");
             }
-            if let Some(private) = host.private_address.filter(|private| !privates.insert(*private)) {
+            if let Some(private) = host.private_address
+                && !privates.insert(private)
+            {
                 let cause = format!("two hosts have the private address {private}");
                 faults.add(format!("{path}.privateAddress"), cause, "give each its own");
             }

@@ -43,11 +43,9 @@ pub(super) fn validate(cluster: &Cluster, faults: &mut Faults) {
     if !cluster.takes_images() && spec.network.run_as == RunAs::DaemonSet {
         faults.add("spec.network.runAs", "only containerd can be given the image that each node builds", "use `host`");
     }
-    for layer in cluster.layers().iter().filter(|_| spec.runtime != Runtime::Containerd) {
-        if layer
-            .components
-            .iter()
-            .any(|(component, tuning)| *component == Component::Containerd && !is_default(*tuning))
+    for layer in cluster.layers() {
+        if spec.runtime != Runtime::Containerd
+            && layer.tuning(Component::Containerd).is_some_and(|tuning| !is_default(tuning))
         {
             faults.add(
                 format!("{}.containerd", layer.path),
@@ -56,8 +54,10 @@ pub(super) fn validate(cluster: &Cluster, faults: &mut Faults) {
             );
         }
     }
-    for layer in cluster.layers().iter().filter(|_| spec.network.dns_is_deployment()).skip(1) {
-        if layer.components.iter().any(|(component, tuning)| *component == Component::CoreDns && !is_default(*tuning)) {
+    for layer in cluster.layers().iter().skip(1) {
+        if spec.network.dns_is_deployment()
+            && layer.tuning(Component::CoreDns).is_some_and(|tuning| !is_default(tuning))
+        {
             faults.add(
                 format!("{}.coredns", layer.path),
                 "CoreDNS is one Deployment for all nodes",

@@ -112,10 +112,12 @@ fn ignored_flags(path: &str, component: Component, tuning: &Tuning, faults: &mut
 /// Refuses the kubelet's feature gates that a wider layer's `--feature-gates` would override. The gates go into the
 /// kubelet's configuration file, and the kubelet prefers the flag.
 fn hidden_gates(wider: &Layer<'_>, narrower: &Layer<'_>, faults: &mut Faults) {
-    let Some((wide, narrow)) = wider.tuning(Component::Kubelet).zip(narrower.tuning(Component::Kubelet)) else {
+    let Some(wide) = wider.tuning(Component::Kubelet) else { return };
+    let Some(narrow) = narrower.tuning(Component::Kubelet) else { return };
+    let Some(flag) = wide.flags.get(GATES) else { return };
+    if narrow.flags.contains_key(GATES) {
         return;
-    };
-    let Some(flag) = wide.flags.get(GATES).filter(|_| !narrow.flags.contains_key(GATES)) else { return };
+    }
     for (gate, _) in flag.joined().split(',').filter_map(|item| item.trim().split_once('=')) {
         if narrow.feature_gates.contains_key(gate) {
             faults.add(
@@ -168,7 +170,9 @@ pub(super) fn validate(cluster: &Cluster, faults: &mut Faults) {
         }
     }
     if let Some((whole_cluster, narrower)) = layers.split_first() {
-        narrower.iter().for_each(|layer| hidden_fields(whole_cluster, layer, faults));
+        for layer in narrower {
+            hidden_fields(whole_cluster, layer, faults);
+        }
     }
 }
 

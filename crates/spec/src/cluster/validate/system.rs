@@ -41,7 +41,9 @@ pub(super) fn validate(cluster: &Cluster, faults: &mut Faults) {
     if system.resolvers.len() > 3 {
         faults.add("spec.system.resolvers", "no more than three name servers are ever asked", "keep three");
     }
-    system.proxy.iter().for_each(|settings| proxy(settings, faults));
+    if let Some(settings) = &system.proxy {
+        proxy(settings, faults);
+    }
 }
 
 fn proxy(proxy: &Proxy, faults: &mut Faults) {
