@@ -115,7 +115,9 @@ impl Draft {
     /// list to find the refused offers, so that even a long list takes few loads.
     fn take<'a>(&mut self, offers: &[&'a Offer]) -> Vec<(&'a Offer, Diagnostic)> {
         let mut spec = self.spec.clone();
-        offers.iter().for_each(|offer| offer.apply(&mut spec));
+        for offer in offers {
+            offer.apply(&mut spec);
+        }
         match (self.load(&spec), offers) {
             (Ok(_), _) | (_, []) => {
                 self.spec = spec;
@@ -135,7 +137,9 @@ impl Draft {
         for (offer, invalid) in self.take(&again) {
             self.note(&offer.setting, format!("left out, since {}", invalid.cause));
         }
-        self.load(&self.spec)?.into_iter().for_each(|warning| self.note("the new file", warning));
+        for warning in self.load(&self.spec)? {
+            self.note("the new file", warning);
+        }
         let cluster = self.document(&self.spec);
         Ok(Imported { text: write::document(&cluster), cluster, not_carried: self.notes })
     }

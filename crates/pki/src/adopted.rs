@@ -12,7 +12,11 @@ impl Secrets {
     /// Returns the secrets with the adoption marked as finished. The result is a new revision, so that an older copy of
     /// the file cannot turn encryption off again.
     pub fn with_adoption_finished(&self) -> Self {
-        self.revised(|next| next.adopted.iter_mut().for_each(|adopted| adopted.finished = true))
+        self.revised(|next| {
+            if let Some(adopted) = &mut next.adopted {
+                adopted.finished = true;
+            }
+        })
     }
 
     pub fn inherited_encryption(&self) -> Vec<Value> {

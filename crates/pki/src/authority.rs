@@ -74,7 +74,10 @@ impl Signer {
         let mut chain = Certificate::parse_all(bundle)?;
         let public = Key::parse(key)?.public();
         let own = chain.iter().position(|certificate| certificate.key == public).unwrap_or(0);
-        let cert = (own < chain.len()).then(|| chain.remove(own)).ok_or(Error::Certificate)?.to_pem();
+        if own >= chain.len() {
+            return Err(Error::Certificate);
+        }
+        let cert = chain.remove(own).to_pem();
         Self::new(&cert, key)?.sign(&Profile::client("trial", None), &public, now, Duration::from_secs(60))?;
         Ok(KeyPair {
             cert,
@@ -120,8 +123,12 @@ impl Signer {
         params.is_ca = IsCa::ExplicitNoCa;
         params.use_authority_key_identifier_extension = true;
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
-        params.extended_key_usages.extend((!profile.serves.is_empty()).then_some(ExtendedKeyUsagePurpose::ServerAuth));
-        params.extended_key_usages.extend(profile.client.then_some(ExtendedKeyUsagePurpose::ClientAuth));
+        if !profile.serves.is_empty() {
+            params.extended_key_usages.push(ExtendedKeyUsagePurpose::ServerAuth);
+        }
+        if profile.client {
+            params.extended_key_usages.push(ExtendedKeyUsagePurpose::ClientAuth);
+        }
 
         let key = rcgen::SubjectPublicKeyInfo::from_der(&Key::public_to_der(key)?).map_err(|_| Error::PublicKey)?;
         let issuer = Issuer::from_ca_cert_der(&self.certificate.der.as_slice().into(), &groups)?;

@@ -74,7 +74,8 @@ impl Key {
 
 /// Checks a signature by an ECDSA P-256 key.
 pub(crate) fn verify(key: &PublicKey, message: &[u8], signature: &str) -> bool {
-    let (Ok(key), Ok(signature)) = (Key::public_to_der(key), BASE64_STANDARD.decode(signature)) else { return false };
+    let Ok(key) = Key::public_to_der(key) else { return false };
+    let Ok(signature) = BASE64_STANDARD.decode(signature) else { return false };
     let Ok(key) = rcgen::SubjectPublicKeyInfo::from_der(&key) else { return false };
     UnparsedPublicKey::new(&ECDSA_P256_SHA256_ASN1, key.der_bytes()).verify(message, &signature).is_ok()
 }

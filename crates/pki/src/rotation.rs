@@ -53,9 +53,10 @@ fn fingerprint(text: &str) -> String {
 
 fn advance<T>(list: &mut Vec<T>, retiring: &[String], key: impl Fn(&T) -> &Secret) {
     let is_old = |entry: &T| retiring.contains(&fingerprint(key(entry).expose()));
-    match list.first().is_some_and(is_old) {
-        true => list.sort_by_key(is_old),
-        false => list.retain(|entry| !is_old(entry)),
+    if list.first().is_some_and(is_old) {
+        list.sort_by_key(is_old);
+    } else {
+        list.retain(|entry| !is_old(entry));
     }
 }
 
@@ -169,7 +170,9 @@ impl Secrets {
     /// Returns the secrets with their rotation advanced by one phase. The same secrets always give the same result.
     pub fn advanced(&self) -> Self {
         self.revised(|next| {
-            next.authorities.values_mut().for_each(|pairs| advance(pairs, &self.retiring, |pair| &pair.key));
+            for pairs in next.authorities.values_mut() {
+                advance(pairs, &self.retiring, |pair| &pair.key);
+            }
             advance(&mut next.service_account_keys, &self.retiring, |key| key);
             advance(&mut next.encryption_keys, &self.retiring, |key| &key.secret);
             advance(&mut next.signing_keys, &self.retiring, |key| key);

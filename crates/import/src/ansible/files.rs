@@ -17,7 +17,10 @@ pub fn read(folder: &Path, kind: &str, name: &str, sealed: &mut Vec<String>) -> 
     let first = names.map(|name| folder.join(kind).join(name)).find(|path| path.exists());
     let mut paths = Vec::new();
     let mut variables = Variables::new();
-    if let Some(first) = first.filter(|_| !name.contains('/') && !name.trim_matches('.').is_empty()) {
+    if let Some(first) = first
+        && !name.contains('/')
+        && !name.trim_matches('.').is_empty()
+    {
         list(first, &mut BTreeSet::new(), &mut paths)?;
     }
     for path in paths {

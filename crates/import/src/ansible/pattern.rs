@@ -45,7 +45,9 @@ pub fn expand(pattern: &str) -> Result<(Vec<String>, Option<&str>), Diagnostic> 
         names = names.iter().flat_map(|name| items.iter().map(move |item| format!("{name}{head}{item}"))).collect();
         rest = tail;
     }
-    names.iter_mut().for_each(|name| name.push_str(rest));
+    for name in &mut names {
+        name.push_str(rest);
+    }
     let is_plain = |name: &String| name.chars().all(|c| c.is_alphanumeric() || "._-".contains(c));
     if names.iter().all(is_plain) { Ok((names, port)) } else { Err(not_a_host()) }
 }
@@ -56,14 +58,16 @@ fn range(bounds: &str) -> Option<Vec<String>> {
         [first, last, step] => (first, last, step.parse().ok().filter(|step| *step > 0)?),
         _ => return None,
     };
-    let letter = |bound: &str| LETTERS.find(bound).filter(|_| bound.len() == 1);
+    let letter = |bound: &str| if bound.len() == 1 { LETTERS.find(bound) } else { None };
     let items: Vec<_> = if let (Some(first), Some(last)) = (letter(first), letter(last)) {
         LETTERS.get(first..=last)?.chars().step_by(step).map(String::from).collect()
     } else {
         let width = if first.len() > 1 && first.starts_with('0') { first.len() } else { 0 };
         let numbers = if first.is_empty() { 0 } else { first.parse().ok()? }..=last.parse::<u64>().ok()?;
-        let numbers = Some(numbers).filter(|_| width == 0 || width == last.len())?;
+        if width != 0 && width != last.len() {
+            return None;
+        }
         numbers.step_by(step).take(MAX_NODES + 1).map(|number| format!("{number:0width$}")).collect()
     };
-    Some(items).filter(|items| !items.is_empty())
+    if items.is_empty() { None } else { Some(items) }
 }

@@ -23,12 +23,16 @@ fn group(name: &str, body: &Node, inventory: &mut Inventory) -> Result<(), Probl
     inventory.group(name);
     for (section, key, content) in entries(body, "`hosts`, `children` and `vars`")? {
         // Under `hosts` and `children`, a single name may stand in place of a mapping.
-        let lone = content.text().filter(|_| !content.is_null() && section != "vars");
+        let lone = if content.is_null() || section == "vars" { None } else { content.text() };
         let members = || lone.map_or_else(|| entries(content, section), |_| Ok(Vec::new()));
         match (section, lone) {
             ("hosts", Some(host)) => inventory.add_hosts(name, host, &content.span, &[])?,
             ("children", Some(child)) => inventory.add_child(name, child, &content.span)?,
-            ("vars", _) => members()?.into_iter().for_each(|(key, _, value)| inventory.set(name, key, value.clone())),
+            ("vars", _) => {
+                for (key, _, value) in members()? {
+                    inventory.set(name, key, value.clone());
+                }
+            }
             ("hosts", _) => {
                 for (pattern, key, own) in members()? {
                     let own: Vec<_> =

@@ -82,7 +82,9 @@ pub fn entries(hosts: &[&Host], reader: &mut Reader, draft: &mut Draft) -> Resul
         let first = entries.first().map(|entry| entry[field].clone()).unwrap_or_default();
         let is_shared = entries.iter().all(|entry| entry[field] == first);
         if is_shared || field == "keyFile" {
-            entries.iter_mut().for_each(|entry| entry[field] = Value::Null);
+            for entry in &mut entries {
+                entry[field] = Value::Null;
+            }
         }
         if is_shared && !first.is_null() {
             ssh[field] = first;
@@ -97,6 +99,8 @@ pub fn entries(hosts: &[&Host], reader: &mut Reader, draft: &mut Draft) -> Resul
         draft.note(KEY_FILE, "this path is now relative to the cluster file");
     }
     draft.spec["provider"] = json!({"ssh": ssh});
-    entries.iter_mut().filter_map(Value::as_object_mut).for_each(|entry| entry.retain(|_, value| !value.is_null()));
+    for entry in entries.iter_mut().filter_map(Value::as_object_mut) {
+        entry.retain(|_, value| !value.is_null());
+    }
     Ok(entries)
 }

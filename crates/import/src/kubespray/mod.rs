@@ -60,7 +60,9 @@ pub fn draft(source: &Source, options: &Options) -> Result<Draft, Error> {
     }
     settings::carry(&members, &mut reader, &mut draft);
     outsiders(&members[control_plane_nodes.len()..], &others, &mut draft);
-    inventory.sealed.iter().for_each(|file| draft.note(file, "not read, since it is encrypted"));
+    for file in &inventory.sealed {
+        draft.note(file, "not read, since it is encrypted");
+    }
     reader.report(&members, &mut draft);
     Ok(draft)
 }

@@ -75,10 +75,13 @@ fn taint(text: &str) -> Option<Value> {
 }
 
 pub fn carry(inventory: &Inventory, workers: &[&Host], entries: Vec<Value>, reader: &mut Reader, draft: &mut Draft) {
-    let (mut alike, mut groups) = (BTreeMap::<_, Vec<usize>>::new(), BTreeMap::<&str, Vec<usize>>::new());
+    let mut alike = BTreeMap::<_, Vec<usize>>::new();
+    let mut groups = BTreeMap::<&str, Vec<usize>>::new();
     for (place, host) in workers.iter().enumerate() {
         alike.entry(traits(host, reader)).or_default().push(place);
-        host.groups.iter().for_each(|group| groups.entry(group).or_default().push(place));
+        for group in &host.groups {
+            groups.entry(group).or_default().push(place);
+        }
     }
     for name in
         inventory.groups().filter(|group| !groups.contains_key(group)).filter_map(|group| group.strip_prefix(POOL))
@@ -95,7 +98,9 @@ pub fn carry(inventory: &Inventory, workers: &[&Host], entries: Vec<Value>, read
             groups.iter().find(|(group, own)| **own == places && !ROLES.contains(group)).map(|(group, _)| *group);
         let wanted = mend(traits.name.or(exact).unwrap_or_default(), "workers");
         let name = unique(&wanted, &mut taken);
-        if let Some(group) = traits.name.filter(|_| name != wanted) {
+        if let Some(group) = traits.name
+            && name != wanted
+        {
             draft.note(
                 format!("{POOL}{group}"),
                 format!("the name is taken, or its hosts differ in labels or taints, so there is a pool {name}"),

@@ -40,7 +40,8 @@ const SETTINGS: [(&str, &str, Convert); 21] = [
         items(value).iter().map(gate).collect::<Option<_>>().ok_or("it is not a list of Name=true or Name=false")
     }),
     ("kubelet_max_pods", "kubelet.config.maxPods", |value| match text(value).parse::<u32>() {
-        Ok(pods) => Ok(Vec::from_iter((pods != 110).then(|| pods.into()))),
+        Ok(110) => Ok(Vec::new()),
+        Ok(pods) => Ok(vec![pods.into()]),
         Err(_) => Err("it is not a number"),
     }),
     ("kube_apiserver_node_port_range", "controlPlane.apiServer.flags.service-node-port-range", |value| {
@@ -78,11 +79,12 @@ fn same(value: &Value) -> Result<Vec<Value>, &'static str> {
 
 fn unless(value: &Value, default: &str) -> Result<Vec<Value>, &'static str> {
     let own = value.as_str().ok_or("it is not text")?;
-    Ok(Vec::from_iter((own != default).then(|| own.into())))
+    if own == default { Ok(Vec::new()) } else { Ok(vec![own.into()]) }
 }
 
 fn when(value: &Value, then: Value) -> Result<Vec<Value>, &'static str> {
-    Ok(Vec::from_iter(flag(value).ok_or("it is neither true nor false")?.then_some(then)))
+    let is_on = flag(value).ok_or("it is neither true nor false")?;
+    if is_on { Ok(vec![then]) } else { Ok(Vec::new()) }
 }
 
 fn each(value: &Value) -> Result<Vec<Value>, &'static str> {
@@ -93,13 +95,19 @@ pub fn carry(hosts: &[&Host], reader: &mut Reader, draft: &mut Draft) {
     for (key, path, convert) in SETTINGS {
         match reader.shared(hosts, key).map(|value| (value.to_string().contains('@'), convert(&value))) {
             Some((true, _)) => draft.note(key, "left out, since it may hold a login"),
-            Some((_, Ok(values))) => values.into_iter().for_each(|value| draft.offer(key, path, value)),
+            Some((_, Ok(values))) => {
+                for value in values {
+                    draft.offer(key, path, value);
+                }
+            }
             Some((_, Err(reason))) => draft.note(key, format!("left out: {reason}")),
             None => {}
         }
     }
     for (key, component) in FLAGS {
-        reader.shared(hosts, key).into_iter().for_each(|given| flags(key, component, &given, draft));
+        if let Some(given) = reader.shared(hosts, key) {
+            flags(key, component, &given, draft);
+        }
     }
     api_address(hosts, reader, draft);
     let unset = DIFFERENT.iter().filter(|(key, _)| hosts.iter().all(|host| !host.variables.contains_key(*key)));
@@ -135,14 +143,19 @@ fn api_address(hosts: &[&Host], reader: &mut Reader, draft: &mut Draft) {
     let balancer = reader.shared(hosts, key);
     let name = reader.shared(hosts, name_key);
     let Some(balancer) = balancer else {
-        return name.into_iter().for_each(|name| draft.offer(name_key, "api.names", [name]));
+        if let Some(name) = name {
+            draft.offer(name_key, "api.names", [name]);
+        }
+        return;
     };
     let Some(host) = name.as_ref().or(balancer.get("address")).map(text) else {
         return draft.note(key, "left out: it has no address");
     };
     let port = balancer["port"].as_str().filter(|port| *port != "6443");
     draft.offer(key, "api.address", port.map_or(host.into(), |port| format!("{host}:{port}")));
-    if let Some(address) = balancer.get("address").filter(|_| name.is_some()) {
+    if name.is_some()
+        && let Some(address) = balancer.get("address")
+    {
         draft.offer(key, "api.names", [address.clone()]);
     }
 }

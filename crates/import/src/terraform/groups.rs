@@ -113,7 +113,9 @@ fn fill(
     } else if let Some(kind) = &first.machine_type {
         draft.offer(format!("{}.machine_type", first.setting), format!("{path}.machineType"), kind.as_str());
     }
-    image.into_iter().for_each(|image| draft.offer(&first.setting, format!("{path}.image"), image));
+    if let Some(image) = image {
+        draft.offer(&first.setting, format!("{path}.image"), image);
+    }
     ids.iter().map(|id| format!("{}-{label}-{id}", draft.name())).zip(groups.iter().flat_map(Group::servers)).collect()
 }
 
@@ -147,7 +149,9 @@ pub fn carry(
         if group.is_control_plane {
             let ids: Vec<_> = group.ids.drain(..room.min(group.ids.len())).collect();
             room -= ids.len();
-            control_plane_nodes.extend((!ids.is_empty()).then(|| Group { ids, ..group.clone() }));
+            if !ids.is_empty() {
+                control_plane_nodes.push(Group { ids, ..group.clone() });
+            }
             if group.ids.is_empty() {
                 continue;
             }

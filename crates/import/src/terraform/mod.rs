@@ -69,7 +69,8 @@ pub fn draft(root: &Node, options: &Options) -> Result<Draft, Problem> {
     }
     balancer(&mut cluster, &mut draft)?;
     dns(&mut top, &environment, &mut draft)?;
-    [cluster, top].iter().for_each(|block| block.report_rest(&mut draft));
+    cluster.report_rest(&mut draft);
+    top.report_rest(&mut draft);
     Ok(draft)
 }
 
@@ -174,7 +175,9 @@ fn dns(top: &mut Block<'_>, environment: &str, draft: &mut Draft) -> Result<(), 
     let dns = json!({"zone": zone.trim_end_matches('.').to_lowercase(), "provider": "route53"});
 
     draft.offer("root_domain", "dns", dns);
-    names.into_iter().for_each(|name| draft.offer("sub_domains", "dns.names", [name]));
+    for name in names {
+        draft.offer("sub_domains", "dns.names", [name]);
+    }
     if spf {
         draft.offer("create_spf_record", "dns", json!({"spf": true, "spfName": environment}));
     }

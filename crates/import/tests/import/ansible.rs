@@ -130,7 +130,9 @@ fn walk(listing: &Value, path: &[&str], hosts: &mut Hosts) {
             .0
             .extend(path.iter().map(|group| group.to_string()));
     }
-    names("children").for_each(|child| walk(listing, &[&[child], path].concat(), hosts));
+    for child in names("children") {
+        walk(listing, &[&[child], path].concat(), hosts);
+    }
 }
 
 fn tricky() -> TempDir {

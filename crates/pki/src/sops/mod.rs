@@ -124,7 +124,9 @@ impl<'a> Walk<'a> {
             }
             Kind::Scalar { .. } => {
                 let value: Value = yaml::typed(node).map_err(|_| damaged())?;
-                if let Some(plain) = Plain::of(&value).filter(|_| !self.mac_only_encrypted) {
+                if let Some(plain) = Plain::of(&value)
+                    && !self.mac_only_encrypted
+                {
                     self.mac.update(plain.text.as_bytes());
                 }
                 Ok(value)

@@ -71,7 +71,8 @@ impl DataKey {
         let (iv, rest) = rest.split_once(",tag:")?;
         let (tag, kind) = rest.split_once(",type:")?;
         let [data, iv, tag] = [data, iv, tag].map(|text| BASE64_STANDARD.decode(text).ok());
-        let (iv, sealed): ([u8; 32], _) = (iv?.try_into().ok()?, [data?, tag?].concat());
+        let iv: [u8; 32] = iv?.try_into().ok()?;
+        let sealed = [data?, tag?].concat();
         let plain =
             Cipher::new(&self.0.into()).decrypt(&iv.into(), Payload { msg: &sealed, aad: path.as_bytes() }).ok()?;
         Some(Plain { text: String::from_utf8(plain).ok()?, kind: kind.to_owned() })
