@@ -159,8 +159,8 @@ pub(crate) async fn watch(agent: &Arc<Agent>) -> Result<()> {
         memories.retain(|name, _| records.contains_key(name));
         for (name, record) in &records {
             let is_ready = |other: &Name| records.get(other).is_some_and(|other| other.state == State::Ready);
-            let is_held = record.state == State::Pending && !record.depends_on.iter().all(is_ready);
-            if is_held || !(record.has_objects() || record.state == State::Unready) {
+            let awaits_dependencies = record.state == State::Pending && !record.depends_on.iter().all(is_ready);
+            if awaits_dependencies || !(record.has_objects() || record.state == State::Unready) {
                 continue;
             }
             let memory = memories.entry(name.clone()).or_default();

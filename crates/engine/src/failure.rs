@@ -15,13 +15,14 @@ const LISTED: usize = 5;
 pub struct NotHealthy(pub Diagnostic);
 
 /// Returns the diagnostic that an error holds, whatever context has been added to it.
-fn held_by(error: &Error) -> Option<Diagnostic> {
-    let held = error
+fn diagnostic_in(error: &Error) -> Option<Diagnostic> {
+    let inner = error
         .downcast_ref::<Diagnostic>()
         .or_else(|| error.downcast_ref::<Refusal>().map(|refusal| &refusal.why))
         .or_else(|| error.downcast_ref::<BadInput>().map(|bad| &bad.0))
         .or_else(|| error.downcast_ref::<NotHealthy>().map(|failure| &failure.0));
-    held.cloned()
+    inner
+        .cloned()
         .or_else(|| error.downcast_ref().map(LeaseHeld::diagnostic))
         .or_else(|| error.downcast_ref().map(Lapsed::diagnostic))
         .or_else(|| kubestead_providers::diagnostic_of(error))
@@ -36,9 +37,9 @@ pub fn diagnose(error: &Error) -> Option<Diagnostic> {
     if let Some(problems) = error.downcast_ref::<Problems>() {
         return Diagnostic::join(problems.placed());
     }
-    let held = held_by(error)?;
-    let cause = format!("{error:#}").replacen(&held.to_string(), &held.cause, 1);
-    Some(Diagnostic::new(cause, held.cure))
+    let inner = diagnostic_in(error)?;
+    let cause = format!("{error:#}").replacen(&inner.to_string(), &inner.cause, 1);
+    Some(Diagnostic::new(cause, inner.cure))
 }
 
 /// Returns an error's diagnostic, with this cure if it has none of its own.

@@ -81,7 +81,7 @@ pub(crate) async fn keep_record(run: &mut Run, applied: &Applied, observed: &Obs
     }
     for (node, answer) in fetch_records(run, observed).await {
         // A run with no steps may hold no lease, so another may have recorded something newer meanwhile.
-        if matches!(&answer, Ok(Some(held)) if held == applied || held.serial > applied.serial) {
+        if matches!(&answer, Ok(Some(stored)) if stored == applied || stored.serial > applied.serial) {
             continue;
         }
         let put = run.links.ask(node, &call::put_applied(applied.clone())).await;

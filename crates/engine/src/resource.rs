@@ -1,4 +1,5 @@
-//! The command line's part of the operator: it writes and deletes the resource, its definition and the mandate.
+//! The command line's part of the operator: it writes and deletes the resource, its definition and the operator's
+//! inputs.
 
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
@@ -15,7 +16,7 @@ use serde_json::{Value, json};
 use crate::addons::AddonFiles;
 use crate::run::Run;
 use crate::wait::await_api;
-use crate::workspace::mandate::{self, Mandate};
+use crate::workspace::operator_inputs::{self, OperatorInputs};
 
 const POLICY: &str = "kubestead-operator";
 
@@ -77,8 +78,8 @@ pub(crate) async fn pause(client: &Client, cluster: &Name) -> Result<bool> {
 struct Found {
     definitions: [Option<Value>; 3],
     resource: Option<Value>,
-    mandate: Option<Mandate>,
-    /// Whether the mandate is signed by a key that is being retired.
+    operator_inputs: Option<OperatorInputs>,
+    /// Whether the operator's inputs are signed by a key that is being retired.
     is_stale: bool,
 }
 
@@ -91,29 +92,29 @@ async fn find_resource(run: &Run, client: &Client) -> Result<Found> {
     let [(policy, _), (binding, _), (definition, _)] = definitions(run.cluster().name());
     let signers = secrets.trusted_signers()?;
     let own = path(run.cluster().name());
-    let (policy, binding, definition, resource, mandate) = tokio::try_join!(
+    let (policy, binding, definition, resource, operator_inputs) = tokio::try_join!(
         client.get(&policy),
         client.get(&binding),
         client.get(&definition),
         client.get(&own),
-        Mandate::read(client, secrets, &signers),
+        OperatorInputs::read(client, secrets, &signers),
     )?;
-    let is_stale = signers.len() > 1 && Mandate::read(client, secrets, &signers[..1]).await?.is_err();
-    Ok(Found { definitions: [policy, binding, definition], resource, mandate: mandate.ok(), is_stale })
+    let is_stale = signers.len() > 1 && OperatorInputs::read(client, secrets, &signers[..1]).await?.is_err();
+    Ok(Found { definitions: [policy, binding, definition], resource, operator_inputs: operator_inputs.ok(), is_stale })
 }
 
-async fn build_mandate(files: &AddonFiles<'_>, found: &Found, observed: &Observed) -> Result<Mandate> {
+async fn build_operator_inputs(files: &AddonFiles<'_>, found: &Found, observed: &Observed) -> Result<OperatorInputs> {
     let named =
         file_as_written(files.run).named_files().into_iter().filter(|(field, _)| !field.starts_with("spec.pki."));
-    Ok(Mandate {
+    Ok(OperatorInputs {
         cluster: file_as_written(files.run).clone(),
         files: named
             .map(|(_, name)| Ok((name.into(), files.run.desired.file(name)?.clone())))
             .collect::<Result<_>>()?,
         addons: if files.run.desired.orders.leave_addons {
-            found.mandate.as_ref().map(|old| old.addons.clone()).unwrap_or_default()
+            found.operator_inputs.as_ref().map(|old| old.addons.clone()).unwrap_or_default()
         } else {
-            files.addon_content(found.mandate.as_ref().map(|old| &old.addons), observed).await?
+            files.addon_content(found.operator_inputs.as_ref().map(|old| &old.addons), observed).await?
         },
         agents: files.run.desired.agents.clone(),
         learned: files.run.desired.learned.clone(),
@@ -131,7 +132,7 @@ fn departures(run: &Run, found: &Found) -> (Vec<String>, bool) {
     fields.extend(
         (fields.is_empty() && loaded.cluster.spec != file_as_written(run).spec).then(|| "the order of a list".into()),
     );
-    (fields, found.mandate.as_ref().is_none_or(|applied| applied.cluster.spec != loaded.cluster.spec))
+    (fields, found.operator_inputs.as_ref().is_none_or(|applied| applied.cluster.spec != loaded.cluster.spec))
 }
 
 /// Compares the operator's objects with the file. Returns `None` if there is no comparison, as for the operator's
@@ -163,11 +164,15 @@ pub(crate) async fn compare_resource(
             changes.push(Change::live(Setting::Other(title), old, enabled.then(|| "current".into())));
         }
     };
-    for ((_, object), held) in wanted.iter().zip(&found.definitions) {
+    for ((_, object), existing) in wanted.iter().zip(&found.definitions) {
         let AnyObject { kind, metadata, .. } = read(object);
         let title = format!("{kind} {}", metadata.name);
         let part = if kind == "CustomResourceDefinition" { "metadata" } else { "spec" };
-        note(title, held.is_some(), held.as_ref().is_some_and(|held| covers(&held[part], &object[part])));
+        note(
+            title,
+            existing.is_some(),
+            existing.as_ref().is_some_and(|existing| covers(&existing[part], &object[part])),
+        );
     }
     let (fields, is_edited) = departures(files.run, &found);
     note(
@@ -175,8 +180,10 @@ pub(crate) async fn compare_resource(
         found.resource.is_some(),
         found.resource.is_some() && fields.is_empty(),
     );
-    let is_current = enabled && !found.is_stale && found.mandate == Some(build_mandate(files, &found, observed).await?);
-    note("the operator's copy of your files".into(), found.mandate.is_some(), is_current);
+    let is_current = enabled
+        && !found.is_stale
+        && found.operator_inputs == Some(build_operator_inputs(files, &found, observed).await?);
+    note("the operator's copy of your files".into(), found.operator_inputs.is_some(), is_current);
     Ok(Some(ResourceComparison {
         changes,
         exists: found.definitions[2].is_some(),
@@ -196,7 +203,7 @@ async fn write_resource(run: &Run, client: &Client, old: Option<&Value>) -> Resu
 }
 
 /// Writes or deletes the operator's objects. If the resource has been edited, returns the edited fields instead.
-/// The resource is written before the mandate, against which a later edit is detected.
+/// The resource is written before the operator's inputs, against which a later edit is detected.
 async fn update_once(files: &AddonFiles<'_>, client: &Client, observed: &Observed) -> Result<Option<String>> {
     let found = find_resource(files.run, client).await?;
     let name = files.run.cluster().name();
@@ -205,10 +212,10 @@ async fn update_once(files: &AddonFiles<'_>, client: &Client, observed: &Observe
         return Ok(Some(fields.join(", ")));
     }
     if !file_as_written(files.run).spec.operator.enabled {
-        mandate::delete(client, &[]).await?;
-        for ((path, _), held) in definitions(name).iter().zip(&found.definitions).rev() {
-            if let Some(held) = held {
-                client.delete(path, &read_metadata(held)).await?;
+        operator_inputs::delete(client, &[]).await?;
+        for ((path, _), existing) in definitions(name).iter().zip(&found.definitions).rev() {
+            if let Some(existing) = existing {
+                client.delete(path, &read_metadata(existing)).await?;
             }
         }
         return Ok(None);
@@ -219,7 +226,7 @@ async fn update_once(files: &AddonFiles<'_>, client: &Client, observed: &Observe
     if found.resource.is_none() || !fields.is_empty() {
         write_resource(files.run, client, found.resource.as_ref()).await.context("the resource is not served yet")?;
     }
-    build_mandate(files, &found, observed).await?.write(client, files.run.secrets()?).await?;
+    build_operator_inputs(files, &found, observed).await?.write(client, files.run.secrets()?).await?;
     annotate(client, name, annotation::APPLIED, &Timestamp::now().to_string()).await.map(|()| None)
 }
 

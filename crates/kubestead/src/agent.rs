@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use kubestead_node::JoinOptions;
-use kubestead_providers::local::porter;
+use kubestead_providers::local::machine_api;
 use kubestead_spec::layout;
 
 use crate::arguments::{AgentTask, Global, Join};
@@ -61,8 +61,10 @@ pub fn run(global: &Global, task: Option<AgentTask>, join: Join) -> Result<ExitC
                 &runtime.block_on(Box::pin(kubestead_unattended::operator::operate()))?.as_secs().to_string(),
             )
         }
-        Some(AgentTask::Porter { cluster }) => runtime()?.block_on(porter::serve(cluster)),
-        Some(AgentTask::Through { node, command }) => return porter::run_through(node, command).map(ExitCode::from),
+        Some(AgentTask::MachineApi { cluster }) => runtime()?.block_on(machine_api::serve(cluster)),
+        Some(AgentTask::Through { node, command }) => {
+            return machine_api::run_through(node, command).map(ExitCode::from);
+        }
         Some(AgentTask::Install) => runtime()?.block_on(kubestead_node::install()),
         Some(AgentTask::Pull(options)) => crate::pull::run(global, options),
         Some(AgentTask::Exec { component }) => kubestead_node::exec(component),

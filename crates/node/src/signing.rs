@@ -16,8 +16,9 @@ pub(crate) fn issue(
     limit: Option<Interval>,
 ) -> Result<String> {
     let authority = leaf.authority();
-    let held = spec.file(&authority.trust_path()).zip(spec.file(&authority.key_path())).zip(spec.certificates.as_ref());
-    let ((trust, signing_key), certificates) = held.context("this node holds no signing key")?;
+    let issuer =
+        spec.file(&authority.trust_path()).zip(spec.file(&authority.key_path())).zip(spec.certificates.as_ref());
+    let ((trust, signing_key), certificates) = issuer.context("this node holds no signing key")?;
     let signer = Signer::new(trust, &Secret::new(signing_key))?;
     let bridge = if leaf == Leaf::ApiServer { spec.file(layout::BRIDGE).unwrap_or_default() } else { "" };
     let lifetime = limit.map_or(certificates.lifetime, |limit| limit.min(certificates.lifetime));

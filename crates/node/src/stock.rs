@@ -26,6 +26,6 @@ pub(crate) fn keep(root: &Root, binaries: &[(Name, Artifact)]) -> Result<()> {
     files::make_private_folder(&folder)?;
     let stock = Store::new(folder.join("store"));
     binaries.iter().try_for_each(|(name, file)| stock.share(&root.store(), name, file))?;
-    stock.retain(|held| binaries.iter().any(|(_, file)| file.sha256 == *held))?;
+    stock.retain(|stocked| binaries.iter().any(|(_, file)| file.sha256 == *stocked))?;
     files::write(&mark(root), digest.to_string(), files::PUBLIC)
 }

@@ -62,7 +62,7 @@ pub(crate) enum Wait {
     WireGuardProgram(&'static str),
     #[error("the pod network waits for its pod of the DaemonSet kube-system/kubestead-network")]
     NetworkPod,
-    /// The keeper of the pod network cannot read the policies, for the reason that it gives.
+    /// The network service cannot read the policies, for the reason that it gives.
     #[error("the pod network waits for the policies: {0}")]
     NetworkPolicies(String),
 

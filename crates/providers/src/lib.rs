@@ -139,7 +139,7 @@ pub fn for_cluster(cluster: &Cluster, file: &Path, lock: &Lock, cache: &Cache) -
                 offline: settings.offline,
                 machines: cluster.nodes().len(),
                 avoid: vec![network.pod_cidr, network.service_cidr],
-                porter: cluster.spec.operator.enabled && cluster.spec.operator.machines,
+                machine_api: cluster.spec.operator.enabled && cluster.spec.operator.machines,
                 ..Default::default()
             };
             Arc::new(local::Local::new(cluster.name().clone(), wish, cache.clone()))

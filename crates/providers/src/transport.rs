@@ -33,8 +33,8 @@ pub enum Transport {
         sudo: bool,
     },
     Ssh(Arc<Connection>),
-    /// Runs commands through the porter, from a local control-plane node to another local machine.
-    Porter(kubestead_spec::Name),
+    /// Runs commands through the machine API, from a local control-plane node to another local machine.
+    MachineApi(kubestead_spec::Name),
 }
 
 #[derive(Debug, Clone)]
@@ -129,7 +129,7 @@ impl Transport {
             Self::Host { sudo: true } => process::command("sudo", [&["-n", "--"], arguments].concat()),
             Self::Host { sudo: false } => process::command("env", [&["--"], arguments].concat()),
             Self::Ssh(connection) => connection.command(arguments, terminal),
-            Self::Porter(node) => {
+            Self::MachineApi(node) => {
                 process::command(layout::AGENT, [&["agent", "through", node.as_str(), "--"], arguments].concat())
             }
         }
@@ -197,12 +197,12 @@ fn explain(said: &str, failure: String) -> Reach {
     let Some((facts, rest)) = said.split_once(MARK).and_then(|(_, rest)| rest.split_once('\n')) else {
         return Reach::Unreachable(reason(said));
     };
-    let (machine, held) = facts.trim().split_once(' ').unwrap_or_default();
+    let (machine, host_state) = facts.trim().split_once(' ').unwrap_or_default();
     let arch = match machine.parse::<Arch>() {
         Ok(arch) => arch,
         Err(unsupported) => return Reach::Unreachable(unsupported.cause),
     };
-    if held == "blank" {
+    if host_state == "blank" {
         Reach::Blank(arch)
     } else {
         Reach::AgentDown(arch, reason(rest).trim_start_matches("error: ").into())

@@ -57,8 +57,8 @@ pub async fn verify_backup(run: &Run, given: &Path) -> Result<Verified> {
     let objects = etcd.client().count("/registry/").await?;
     let secrets = secrets_by_key(etcd.client()).await?;
     ensure!(objects > 0, "the backup holds no object of Kubernetes");
-    let is_held = |name: &str| name.is_empty() || backup.secrets.holds_encryption_key(name);
-    if let Some((name, count)) = secrets.iter().find(|(name, _)| !is_held(name)) {
+    let has_key = |name: &str| name.is_empty() || backup.secrets.holds_encryption_key(name);
+    if let Some((name, count)) = secrets.iter().find(|(name, _)| !has_key(name)) {
         bail!(Diagnostic::new(
             format!("{count} Secrets in it are under the key {name}, which it lacks"),
             "take another backup"

@@ -40,9 +40,10 @@ pub(super) async fn back_up(run: &Run, node: &Name, reason: BackupReason, upload
 /// state folder.
 pub(super) async fn hand_on_backups(run: &Run, node: &Name, recipient: &Name, observed: &Observed) -> Result<()> {
     let cluster = observed.owner.context("nothing bears the cluster's ID")?;
-    let held = backups_on(run, recipient).await.with_context(|| format!("cannot list the backups on {recipient}"))?;
+    let existing =
+        backups_on(run, recipient).await.with_context(|| format!("cannot list the backups on {recipient}"))?;
     let mut files = backups_on(run, node).await?;
-    files.retain(|file| !held.iter().any(|other| other.stands_for(file)));
+    files.retain(|file| !existing.iter().any(|other| other.stands_for(file)));
     for file in files.iter().rev() {
         let name = file.name();
         run.ui.event(Event::Waiting { target: node.as_str(), reason: &format!("copying {name} to {recipient}") });
@@ -109,7 +110,7 @@ fn warn_of_no_backup(run: &Run, node: &Name, error: &anyhow::Error) {
 /// Fails if none of the user's age keys opens a saved backup. That stops the run while the backups that the user
 /// can open still exist.
 async fn require_readable(run: &Run, node: &Name, file: &BackupFile) -> Result<()> {
-    if run.desired.secrets.is_none() || run.workspace.held.is_some() || run.restoring.is_some() {
+    if run.desired.secrets.is_none() || run.workspace.node_secrets.is_some() || run.restoring.is_some() {
         return Ok(());
     }
     let header = read_piece(run, node, file, 0).await?;

@@ -52,7 +52,7 @@ fn observed_from(run: &Run, inventory: Inventory) -> Observed {
         at: jiff::Timestamp::now(),
         owner,
         provider_work: inventory.work,
-        network_id: run.workspace.mandate.as_ref().and_then(|mandate| mandate.network_id.clone()),
+        network_id: run.workspace.operator_inputs.as_ref().and_then(|inputs| inputs.network_id.clone()),
         machines,
         ..Observed::default()
     }

@@ -91,7 +91,7 @@ impl Run {
     }
 
     pub(crate) fn uploaded(&self) -> Option<&Content> {
-        self.workspace.mandate.as_ref().map(|mandate| &mandate.addons)
+        self.workspace.operator_inputs.as_ref().map(|inputs| &inputs.addons)
     }
 
     pub(crate) fn ask_consent(&self, plan: &Plan, covered: bool) -> Result<()> {

@@ -65,8 +65,11 @@ impl Run {
         wait_timeout: Duration,
     ) -> Result<Self> {
         let provider = Arc::new(Pulled::new(&workspace.file.cluster, Some(host.secrets.clone()), Some(host.address)));
-        let workspace =
-            Workspace { lock: Some(PullHost::lock_path()), held: Some((host.secrets, host.recipients)), ..workspace };
+        let workspace = Workspace {
+            lock: Some(PullHost::lock_path()),
+            node_secrets: Some((host.secrets, host.recipients)),
+            ..workspace
+        };
         let desired = workspace.desired()?;
         Ok(Self::new(workspace, desired, caller, PullHost::cache(), provider, ui, wait_timeout))
     }

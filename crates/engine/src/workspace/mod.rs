@@ -1,8 +1,8 @@
 //! The user's files: the cluster file, and beside it the secrets and the lock.
 
 mod home;
-pub mod mandate;
 pub mod named;
+pub mod operator_inputs;
 mod plain_keys;
 mod pull_host;
 mod secrets_file;
@@ -22,7 +22,7 @@ use kubestead_spec::{BadInput, cluster, layout, yaml};
 use kubestead_sys::{caller, files};
 
 pub use self::home::Home;
-use self::mandate::Mandate;
+use self::operator_inputs::OperatorInputs;
 pub use self::pull_host::PullHost;
 pub use self::unpacked::{Unpacked, recover_files};
 
@@ -35,9 +35,9 @@ pub struct Workspace {
     /// Where the lock is, if not beside the file.
     pub lock: Option<PathBuf>,
     /// On a node, the secrets and their recipients. There is no file for them, and they never change.
-    pub held: Option<(Secrets, Vec<String>)>,
-    /// The operator's mandate, which takes the place of every file that the cluster file names.
-    pub mandate: Option<Mandate>,
+    pub node_secrets: Option<(Secrets, Vec<String>)>,
+    /// The operator's inputs, which take the place of every file that the cluster file names.
+    pub operator_inputs: Option<OperatorInputs>,
 }
 
 /// Reads and validates a cluster file. It needs neither root nor a network.
@@ -69,8 +69,8 @@ impl Workspace {
             home: Home::Usual,
             agent: layout::OWN_BINARY.into(),
             lock: None,
-            held: None,
-            mandate: None,
+            node_secrets: None,
+            operator_inputs: None,
         }
     }
 
@@ -81,7 +81,7 @@ impl Workspace {
     pub fn desired(&self) -> Result<Desired> {
         let path = self.lock_path();
         let lock = read_optional(&path)?.map(|bytes| Lock::parse(&path.display().to_string(), &bytes)).transpose()?;
-        let (secrets, recipients) = match self.held.clone() {
+        let (secrets, recipients) = match self.node_secrets.clone() {
             None => self.open_secrets()?.map(|opened| (opened.secrets, opened.recipients)).unzip(),
             given => given.unzip(),
         };
@@ -96,7 +96,7 @@ impl Workspace {
             files: Default::default(),
             faults: Vec::new(),
             orders: Default::default(),
-            learned: self.mandate.as_ref().map(|mandate| mandate.learned.clone()).unwrap_or_default(),
+            learned: self.operator_inputs.as_ref().map(|inputs| inputs.learned.clone()).unwrap_or_default(),
         };
         desired.cluster.name_hosts(&desired.lock.hosts);
         named::read(self, &mut desired);
@@ -119,8 +119,8 @@ impl Workspace {
     /// Returns the path of the agent's binary for an architecture. For this machine's, that is normally this very
     /// program.
     pub(crate) fn agent_file(&self, arch: Arch) -> PathBuf {
-        if let Some(mandate) = &self.mandate {
-            return mandate.foreign_agent(arch).unwrap_or(layout::OWN_BINARY.into());
+        if let Some(operator_inputs) = &self.operator_inputs {
+            return operator_inputs.foreign_agent(arch).unwrap_or(layout::OWN_BINARY.into());
         }
         match self.file.cluster.spec.artifacts.agents.get(&arch) {
             Some(path) if arch != Arch::OURS => self.resolve(path),

@@ -14,7 +14,7 @@ use kubestead_spec::lock::Arch;
 use kubestead_spec::node::{Authority, Binary};
 use kubestead_sys::{files, store};
 
-use super::mandate::Mandate;
+use super::operator_inputs::OperatorInputs;
 use super::text_file::text;
 use super::{Workspace, plain_keys};
 use crate::failure;
@@ -47,9 +47,9 @@ pub(crate) const OTHER_AUTHORITY: &str = "spec.pki.ca.certFile";
 
 /// Whether the secrets have one of the authorities in this text.
 pub(crate) fn holds(secrets: &Secrets, named: &Secret) -> bool {
-    let [named, held] = [named.expose(), &secrets.trust(Authority::Kubernetes)]
+    let [named, trusted] = [named.expose(), &secrets.trust(Authority::Kubernetes)]
         .map(|pem| Certificate::parse_all(pem).unwrap_or_default());
-    named.iter().any(|certificate| held.iter().any(|own| own.key == certificate.key))
+    named.iter().any(|certificate| trusted.iter().any(|own| own.key == certificate.key))
 }
 
 /// Checks `pki.ca` against the secrets. Once the secrets exist they hold the authority, so its files may be deleted.
@@ -111,16 +111,17 @@ fn check_credentials(desired: &Desired) -> Result<(), Refusal> {
 
 pub(super) fn read(workspace: &Workspace, desired: &mut Desired) {
     let cluster = &workspace.file.cluster;
-    let relative = match workspace.mandate {
+    let relative = match workspace.operator_inputs {
         Some(_) => "the operator has only the files that the last `kubestead apply` has read; run that once",
         None => "correct the path, which is relative to the cluster file",
     };
-    let uploaded = |mandate: &Mandate, name: &str| mandate.files.get(name).cloned().context("it has not been uploaded");
+    let uploaded =
+        |inputs: &OperatorInputs, name: &str| inputs.files.get(name).cloned().context("it has not been uploaded");
     for (field, name) in cluster.named_files() {
         match workspace
-            .mandate
+            .operator_inputs
             .as_ref()
-            .map_or_else(|| text(&workspace.resolve(name), &workspace.home), |mandate| uploaded(mandate, name))
+            .map_or_else(|| text(&workspace.resolve(name), &workspace.home), |inputs| uploaded(inputs, name))
         {
             Ok(content) => drop(desired.files.insert(name.into(), content)),
             Err(_) if field.starts_with("spec.pki.") && desired.secrets.is_some() => {}
@@ -134,8 +135,8 @@ pub(super) fn read(workspace: &Workspace, desired: &mut Desired) {
             .into_iter()
             .filter_map(Result::err),
     );
-    if let Some(mandate) = &workspace.mandate {
-        return desired.agents.extend(mandate.agents.clone());
+    if let Some(operator_inputs) = &workspace.operator_inputs {
+        return desired.agents.extend(operator_inputs.agents.clone());
     }
     desired.faults.extend(plain_keys::refusals(workspace, desired));
     for arch in cluster.spec.artifacts.agents.keys().filter(|arch| **arch != Arch::OURS) {

@@ -69,7 +69,10 @@ impl Workspace {
 
     /// Creates the secrets file, or replaces an earlier revision in it. Any other entries in the file are kept.
     pub fn write_secrets(&self, secrets: &Secrets, recipients: &[String]) -> Result<()> {
-        ensure!(self.held.is_none(), Diagnostic::new("only the command line changes keys", "run `kubestead apply`"));
+        ensure!(
+            self.node_secrets.is_none(),
+            Diagnostic::new("only the command line changes keys", "run `kubestead apply`")
+        );
         let path = self.secrets_path();
         let now = Timestamp::now();
         let old = self.open_secrets()?;

@@ -35,8 +35,8 @@ pub(crate) fn title(addon: &Addon) -> Option<String> {
     Some(format!("{paths} for the namespace {}", addon.namespace))
 }
 
-fn find<T: Clone>(held: &BTreeMap<String, T>, name: &str) -> Result<T> {
-    held.get(name).cloned().with_context(|| format!("`kubestead apply` has not uploaded {name}"))
+fn find<T: Clone>(uploads: &BTreeMap<String, T>, name: &str) -> Result<T> {
+    uploads.get(name).cloned().with_context(|| format!("`kubestead apply` has not uploaded {name}"))
 }
 
 impl Content {

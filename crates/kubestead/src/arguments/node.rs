@@ -65,8 +65,8 @@ pub enum AgentTask {
     Balance,
     #[command(hide = true)]
     Operate,
-    #[command(hide = true)]
-    Porter { cluster: Name },
+    #[command(name = "porter", hide = true)]
+    MachineApi { cluster: Name },
     #[command(hide = true)]
     Through {
         node: Name,

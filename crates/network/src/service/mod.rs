@@ -57,7 +57,7 @@ impl Gauges {
 }
 
 struct Kernel {
-    keeper: KernelReconciler,
+    reconciler: KernelReconciler,
     orders: Orders,
     /// The revision of the picture that was last loaded into the nftables table.
     loaded: Option<u64>,
@@ -95,15 +95,15 @@ impl Service<'_> {
             figures.pods = picture.world.pods.len() as u64;
             (picture.revision, policy::compile(&picture.world, &scope(&kernel.orders)))
         };
-        if text != kernel.keeper.policy {
-            let before = std::mem::replace(&mut kernel.keeper.policy, text);
-            if let Err(error) = kernel.keeper.keep_table(&kernel.orders.topology).await {
-                kernel.keeper.policy = before;
+        if text != kernel.reconciler.policy {
+            let before = std::mem::replace(&mut kernel.reconciler.policy, text);
+            if let Err(error) = kernel.reconciler.keep_table(&kernel.orders.topology).await {
+                kernel.reconciler.policy = before;
                 self.gauges.figures().failures += 1;
                 return Err(error.context("cannot load the network policies"));
             }
             self.gauges.figures().updates += 1;
-            files::write(&path(POLICY), &kernel.keeper.policy, files::PRIVATE)?;
+            files::write(&path(POLICY), &kernel.reconciler.policy, files::PRIVATE)?;
         }
         kernel.loaded = Some(revision);
         Ok(true)
@@ -119,8 +119,8 @@ impl Service<'_> {
             });
             kernel.orders = orders;
         }
-        let Kernel { keeper, orders, .. } = &mut *kernel;
-        let kept = keeper.keep(&self.netlink, &orders.topology, orders.mtu).await;
+        let Kernel { reconciler, orders, .. } = &mut *kernel;
+        let kept = reconciler.keep(&self.netlink, &orders.topology, orders.mtu).await;
         let enforced = self.enforce(&mut kernel).await;
         let source = self.picture.borrow().source.clone();
         let mut figures = self.gauges.figures();
@@ -244,11 +244,11 @@ pub async fn run<F: Future<Output = Result<Client>>>(
     picture.isolate = orders.topology.pods.isolate_namespaces;
     picture.world.claims =
         files::read(&path(CLAIMS))?.and_then(|bytes| serde_json::from_slice(&bytes).ok()).unwrap_or_default();
-    let keeper = KernelReconciler {
+    let reconciler = KernelReconciler {
         policy: std::fs::read_to_string(path(POLICY)).unwrap_or_default(),
         ..KernelReconciler::default()
     };
-    let kernel = Kernel { keeper, orders, loaded: None }.into();
+    let kernel = Kernel { reconciler, orders, loaded: None }.into();
     let service = &Service { netlink: Netlink::open()?, picture: watch::Sender::new(picture), kernel, gauges, apart };
     gauges.figures().active = true;
     let callers = stream::poll_fn(|context| listener.poll_accept(context).map(Result::ok));

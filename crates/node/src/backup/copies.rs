@@ -67,9 +67,9 @@ pub(super) fn receive(agent: &Agent, file: &BackupFile, transfer: u64, offset: u
 /// Removes old backups. A worker keeps only its newest copy, and a control-plane node follows its retention rules.
 fn make_room(agent: &Agent, received: &BackupFile) -> Result<()> {
     let root = &agent.root;
-    let newest = newest(root).filter(|held| held > received).unwrap_or(received.clone());
+    let newest = newest(root).filter(|stored| stored > received).unwrap_or(received.clone());
     if is_worker(agent) {
-        for old in list(root)?.iter().filter(|held| **held != newest) {
+        for old in list(root)?.iter().filter(|stored| **stored != newest) {
             files::remove(&path_of(root, &old.name())?)?;
         }
     } else if let Some(rules) = agent.generation().and_then(|generation| generation.spec.backup.clone()) {

@@ -157,8 +157,8 @@ pub async fn upload(agent: &Agent, file: &BackupFile, due: Option<Timestamp>) ->
     // Each founding and each restore gets its own folder, so that a new, empty cluster does not push out the backups of
     // a lost one.
     let folder = format!("{}-{:016x}/", cluster.short(), etcd::local(&agent.root)?.status().await?.cluster_id());
-    let mut held: Vec<BackupFile> = bucket.list(&folder).await?.into_iter().map(|(_, file)| file).collect();
-    if held.iter().any(|other| {
+    let mut in_bucket: Vec<BackupFile> = bucket.list(&folder).await?.into_iter().map(|(_, file)| file).collect();
+    if in_bucket.iter().any(|other| {
         other.reason == file.reason && due.is_some_and(|due| (due..=Timestamp::now()).contains(&other.taken_at))
     }) {
         return Ok(());
@@ -166,9 +166,9 @@ pub async fn upload(agent: &Agent, file: &BackupFile, due: Option<Timestamp>) ->
     bucket
         .put(&format!("{folder}{}", file.name()), &File::open(agent.root.at(layout::BACKUPS).join(file.name()))?)
         .await?;
-    held.retain(|other| other.name() != file.name());
-    held.push(file.clone());
-    for old in rules.surplus(held, file, u64::MAX) {
+    in_bucket.retain(|other| other.name() != file.name());
+    in_bucket.push(file.clone());
+    for old in rules.surplus(in_bucket, file, u64::MAX) {
         // A failure is only logged, because a bucket may forbid deletion and have its own retention rules.
         bucket
             .delete(&format!("{folder}{}", old.name()))

@@ -21,12 +21,12 @@ const PIECE: Duration = Duration::from_secs(300);
 
 struct Worker {
     name: Name,
-    held: Vec<BackupFile>,
+    stored: Vec<BackupFile>,
 }
 
 async fn ask(agent: &Agent, name: Name) -> Result<Worker> {
-    let held = peers::ask(agent, &name, &call::list_backups(), peers::CALL).await?;
-    Ok(Worker { name, held })
+    let stored = peers::ask(agent, &name, &call::list_backups(), peers::CALL).await?;
+    Ok(Worker { name, stored })
 }
 
 /// Returns the workers that answer, the best place for a copy first. Every control-plane node finds the same order.
@@ -36,9 +36,9 @@ async fn survey(agent: &Agent, roster: &Roster, names: Vec<Name>) -> Vec<Worker>
     let mut workers: Vec<Worker> = answers.into_iter().flatten().collect();
     // Stand-ins and machines that joined by a token sort last, because they are the likeliest to leave. Otherwise
     // workers that hold a copy come first, so that copies stay where they are.
-    workers.sort_by_cached_key(|Worker { name, held }| {
+    workers.sort_by_cached_key(|Worker { name, stored }| {
         let is_passing = name.stands_in_for().is_some() || roster.members[name].joined;
-        (is_passing, held.is_empty(), name.clone())
+        (is_passing, stored.is_empty(), name.clone())
     });
     workers
 }
@@ -79,17 +79,17 @@ pub async fn spread(agent: &Agent) -> Result<()> {
     let workers = roster.members.iter().filter(|(_, member)| !member.is_control_plane());
     let names: Vec<Name> = workers.map(|(name, _)| name.clone()).collect();
     let wanted = names.len().min(COPIES);
-    let will_do = |held: &BackupFile| held.stands_for(&file) || (file.taken_at < held.taken_at && held.taken_at <= now);
+    let will_do = |copy: &BackupFile| copy.stands_for(&file) || (file.taken_at < copy.taken_at && copy.taken_at <= now);
     let mut copies = 0;
     let mut fault = "the others do not answer".to_owned();
-    for Worker { name, held } in survey(agent, &roster, names).await {
+    for Worker { name, stored } in survey(agent, &roster, names).await {
         if copies == COPIES {
-            for old in held.iter().filter(|old| old.taken_at <= file.taken_at) {
+            for old in stored.iter().filter(|old| old.taken_at <= file.taken_at) {
                 if let Err(error) = discard(agent, &name, old).await {
                     tracing::warn!("{} stays on {name}: {error:#}", old.name());
                 }
             }
-        } else if held.iter().any(will_do) {
+        } else if stored.iter().any(will_do) {
             copies += 1;
         } else {
             match send(agent, &name, &file).await {

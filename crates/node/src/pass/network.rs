@@ -1,4 +1,4 @@
-//! The pass's work on the built-in pod network. The pass saves the wanted state, and asks the network's keeper, which
+//! The pass's work on the built-in pod network. The pass saves the wanted state, and asks the network service, which
 //! is the agent or the DaemonSet's pod, to apply it.
 
 use std::net::Ipv4Addr;
@@ -22,9 +22,9 @@ use super::{Drift, Findings};
 use crate::Agent;
 use crate::wait::{RosterReader, Wait};
 
-/// The timeout for a call to the keeper. It is shorter than the watchdog's timeout.
+/// The timeout for a call to the network service. It is shorter than the watchdog's timeout.
 const CALL: Duration = Duration::from_secs(20);
-/// How often a call is tried. This is enough for a keeper that has just been started, or is taking over.
+/// How often a call is tried. This is enough for a network service that has just been started, or is taking over.
 const TRIES: u32 = 8;
 
 pub(super) struct Network {

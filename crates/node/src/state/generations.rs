@@ -39,26 +39,26 @@ pub(crate) enum Late {
 pub(crate) struct Generations {
     folder: PathBuf,
     ledger: Ledger,
-    held: BTreeMap<u64, SignedDocument<Generation>>,
+    documents: BTreeMap<u64, SignedDocument<Generation>>,
     /// When the current generation's trial began, or began again after a restart.
     since: Instant,
 }
 
 impl Generations {
     pub(super) fn load(folder: PathBuf, enrolment: Option<&Enrolment>) -> Result<Self> {
-        let mut held = BTreeMap::new();
+        let mut documents = BTreeMap::new();
         let mut highest = 0;
         for name in files::list(&folder)? {
             let Some(number) = name.strip_suffix(".json").and_then(|number| number.parse::<u64>().ok()) else {
                 continue;
             };
             highest = highest.max(number);
-            held.extend(load(&folder.join(name), enrolment)?.map(|generation| (number, generation)));
+            documents.extend(load(&folder.join(name), enrolment)?.map(|generation| (number, generation)));
         }
-        let newest = held.keys().next_back().copied();
+        let newest = documents.keys().next_back().copied();
         let ledger =
             recover(&folder.join(LEDGER))?.unwrap_or(Ledger { current: newest, last: highest, ..Ledger::default() });
-        Ok(Self { folder, ledger, held, since: Instant::now() })
+        Ok(Self { folder, ledger, documents, since: Instant::now() })
     }
 
     fn path(&self, number: u64) -> PathBuf {
@@ -66,17 +66,17 @@ impl Generations {
     }
 
     pub fn current(&self) -> Option<Arc<Generation>> {
-        self.held.get(&self.ledger.current?).map(|held| held.content.clone())
+        self.documents.get(&self.ledger.current?).map(|document| document.content.clone())
     }
 
     /// Returns the last generation that was healthy.
     pub fn confirmed(&self) -> Option<Arc<Generation>> {
-        self.held.get(&self.ledger.confirmed?).map(|held| held.content.clone())
+        self.documents.get(&self.ledger.confirmed?).map(|document| document.content.clone())
     }
 
     /// Every generation on disk, the current one included.
     pub fn kept(&self) -> Vec<Arc<Generation>> {
-        self.held.values().map(|held| held.content.clone()).collect()
+        self.documents.values().map(|document| document.content.clone()).collect()
     }
 
     pub fn is_confirmed(&self) -> bool {
@@ -130,7 +130,7 @@ impl Generations {
         ready(&new.content)?;
         new.stored.save(&self.path(number))?;
         self.switch(Ledger { current: Some(number), last: number, failed: None, ..self.ledger.clone() })?;
-        self.held.insert(number, new);
+        self.documents.insert(number, new);
         Ok(())
     }
 
@@ -147,7 +147,7 @@ impl Generations {
             ..self.ledger.clone()
         })?;
         let keep = [Some(number), self.ledger.previous];
-        for (old, _) in self.held.extract_if(.., |old, _| !keep.contains(&Some(*old))).collect::<Vec<_>>() {
+        for (old, _) in self.documents.extract_if(.., |old, _| !keep.contains(&Some(*old))).collect::<Vec<_>>() {
             files::remove(&self.path(old))?;
         }
         Ok(true)
@@ -180,11 +180,12 @@ impl Generations {
     pub(super) fn drop_unproven(&mut self) -> Result<()> {
         ensure!(!self.is_proven(), "this node has been healthy");
         self.switch(Ledger { current: None, ..self.ledger.clone() })?;
-        std::mem::take(&mut self.held).into_keys().try_for_each(|number| files::remove(&self.path(number)))
+        std::mem::take(&mut self.documents).into_keys().try_for_each(|number| files::remove(&self.path(number)))
     }
 
     pub(super) fn records(&self) -> Result<Vec<(PathBuf, Vec<u8>)>> {
-        let generations = self.held.iter().map(|(number, held)| Ok((self.path(*number), held.stored.to_bytes()?)));
+        let generations =
+            self.documents.iter().map(|(number, document)| Ok((self.path(*number), document.stored.to_bytes()?)));
         let ledger = (self.ledger.last > 0).then(|| Ok((self.folder.join(LEDGER), self.ledger.to_bytes()?)));
         generations.chain(ledger).collect()
     }

@@ -65,12 +65,12 @@ impl Identities {
     /// once, because no peer knows it yet.
     pub(super) fn under(&self, signers: &[PublicKey]) -> Result<Option<Self>> {
         let Stored { shown, other } = &self.stored;
-        let held = |signer: &PublicKey| {
+        let stored_entry = |signer: &PublicKey| {
             other.iter().chain([shown]).find(|entry| entry.signer.as_ref() == Some(signer)).cloned()
         };
         let Some(first) = signers.first() else { return Ok(None) };
-        let shown = held(first).unwrap_or(Entry { key: shown.key.clone(), signer: Some(first.clone()) });
-        let other = signers.get(1).map(|signer| match held(signer).filter(|entry| entry.key != shown.key) {
+        let shown = stored_entry(first).unwrap_or(Entry { key: shown.key.clone(), signer: Some(first.clone()) });
+        let other = signers.get(1).map(|signer| match stored_entry(signer).filter(|entry| entry.key != shown.key) {
             Some(entry) => Ok(entry),
             None => generate(Some(signer)),
         });

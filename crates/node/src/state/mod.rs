@@ -77,8 +77,10 @@ fn open<T: Signable>(signed: Signed, enrolment: Option<&Enrolment>) -> Result<Si
 }
 
 fn load<T: Signable>(path: &Path, enrolment: Option<&Enrolment>) -> Result<Option<SignedDocument<T>>> {
-    let held = recover::<Stored>(path)?.map(|stored| open(stored.signed, enrolment));
-    Ok(held.and_then(|held| held.inspect_err(|error| tracing::warn!("ignoring {}: {error:#}", path.display())).ok()))
+    let document = recover::<Stored>(path)?.map(|stored| open(stored.signed, enrolment));
+    Ok(document.and_then(|document| {
+        document.inspect_err(|error| tracing::warn!("ignoring {}: {error:#}", path.display())).ok()
+    }))
 }
 
 pub(crate) struct State {
@@ -150,15 +152,15 @@ impl State {
     }
 
     pub fn roster(&self) -> Option<Arc<Roster>> {
-        self.roster.as_ref().map(|held| held.content.clone())
+        self.roster.as_ref().map(|document| document.content.clone())
     }
 
     pub fn signed_roster(&self) -> Option<Signed> {
-        self.roster.as_ref().map(|held| held.stored.signed.clone())
+        self.roster.as_ref().map(|document| document.stored.signed.clone())
     }
 
     pub fn founding(&self) -> Option<&Founding> {
-        self.founding.as_ref().map(|held| held.content.as_ref())
+        self.founding.as_ref().map(|document| document.content.as_ref())
     }
 
     pub fn had_etcd_data(&self) -> bool {
@@ -261,9 +263,9 @@ impl State {
     /// Signs a document with the signing key in a control-plane node's own generation.
     pub fn sign<T: Signable>(&self, content: &T) -> Result<Signed> {
         let generation = self.generations.current();
-        let held =
+        let credentials =
             generation.as_ref().and_then(|generation| generation.spec.file(layout::SIGNING_KEY)).zip(self.enrolment());
-        let (key, enrolment) = held.context("this node holds no signing key")?;
+        let (key, enrolment) = credentials.context("this node holds no signing key")?;
         Ok(Signed::new(content, enrolment.cluster, &Key::parse(&Secret::new(key))?)?)
     }
 
@@ -278,8 +280,8 @@ impl State {
             ));
         }
         let signed = [
-            (ROSTER, self.roster.as_ref().map(|held| &held.stored)),
-            (FOUNDING, self.founding.as_ref().map(|held| &held.stored)),
+            (ROSTER, self.roster.as_ref().map(|document| &document.stored)),
+            (FOUNDING, self.founding.as_ref().map(|document| &document.stored)),
         ];
         for (name, stored) in signed.into_iter().filter_map(|(name, stored)| Some((name, stored?))) {
             records.push((self.root.state(name), stored.to_bytes()?));

@@ -54,8 +54,8 @@ fn capabilities() -> Result<Vec<String>> {
         | C::AUDIT_CONTROL
         | C::AUDIT_READ
         | C::MAC_ADMIN;
-    let held = rustix::thread::capabilities(None)?.permitted;
-    Ok(held.difference(shared).iter_names().map(|(name, _)| format!("CAP_{name}")).collect())
+    let permitted = rustix::thread::capabilities(None)?.permitted;
+    Ok(permitted.difference(shared).iter_names().map(|(name, _)| format!("CAP_{name}")).collect())
 }
 
 pub(super) fn config(node: &Name, cgroup: &str, (seed, seed_at): (&Path, &str), resolvers: &Path) -> Result<Value> {

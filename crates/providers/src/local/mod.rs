@@ -5,9 +5,9 @@
 
 mod container;
 mod machine;
+pub mod machine_api;
 mod nat;
 pub mod network;
-pub mod porter;
 mod rootfs;
 mod routes;
 
@@ -45,14 +45,14 @@ pub struct Wish {
     /// The path at which machines see the seed, the store of binaries that they share.
     pub seed_at: &'static str,
     /// Whether the operator may make and delete machines.
-    pub porter: bool,
+    pub machine_api: bool,
 }
 
 /// The default asks for no machines and no route to the internet.
 impl Default for Wish {
     fn default() -> Self {
         let (avoid, packages) = Default::default();
-        Self { offline: true, machines: 0, avoid, packages, seed_at: kubestead_spec::layout::SEED, porter: false }
+        Self { offline: true, machines: 0, avoid, packages, seed_at: kubestead_spec::layout::SEED, machine_api: false }
     }
 }
 
@@ -178,8 +178,8 @@ impl Local {
             })
         } else if files::read(&self.folder.join(machine::RESOLVERS))?.as_deref() != Some(self.resolvers().as_bytes()) {
             Some("this machine's name servers have changed")
-        } else if porter::is_running(&self.folder) != self.wish.porter {
-            Some(if self.wish.porter {
+        } else if machine_api::is_running(&self.folder) != self.wish.machine_api {
+            Some(if self.wish.machine_api {
                 "the operator needs its porter on this machine"
             } else {
                 "the operator's porter must end"
@@ -234,9 +234,9 @@ impl Provider for Local {
             bail!(BadInput::new(cause, "use fewer nodes"));
         }
         require_root()?;
-        let held = rustix::thread::capabilities(None)?.effective;
+        let effective = rustix::thread::capabilities(None)?.effective;
         ensure!(
-            held.contains(CapabilitySet::SYS_ADMIN | CapabilitySet::NET_ADMIN),
+            effective.contains(CapabilitySet::SYS_ADMIN | CapabilitySet::NET_ADMIN),
             Diagnostic::new(
                 "the local provider needs CAP_SYS_ADMIN and CAP_NET_ADMIN",
                 "run it on the machine itself, or in a privileged container"
@@ -291,7 +291,7 @@ impl Machines for Local {
         make_private_folder(&self.folder.join(machine::SEED))?;
         // The file is written in place, because running machines have it bind-mounted.
         std::fs::write(self.folder.join(machine::RESOLVERS), self.resolvers())?;
-        porter::keep(&self.folder, &self.name, self.wish.porter).await?;
+        machine_api::keep(&self.folder, &self.name, self.wish.machine_api).await?;
         let connect = async {
             network.bring_up().await?;
             network.set_online(!self.wish.offline).await

@@ -1,4 +1,4 @@
-//! Making an engine out of the resource, the mandate and what this node holds.
+//! Making an engine out of the resource, the operator's inputs and what this node holds.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use kubestead_engine::run::Caller;
-use kubestead_engine::workspace::mandate::Mandate;
+use kubestead_engine::workspace::operator_inputs::OperatorInputs;
 use kubestead_engine::workspace::{Workspace, named};
 use kubestead_engine::{Engine, Run};
 use kubestead_pki::Secrets;
@@ -15,7 +15,7 @@ use kubestead_plan::objects::{APPLIED, sealed_lock};
 use kubestead_protocol::call;
 use kubestead_providers::artifacts::Cache;
 use kubestead_providers::inside::{Inside, own_agent};
-use kubestead_providers::local::porter::Porter;
+use kubestead_providers::local::machine_api::MachineApi;
 use kubestead_providers::rented::Rented;
 use kubestead_providers::{Provider, clouds};
 use kubestead_spec::cluster::Cluster;
@@ -61,16 +61,22 @@ impl OwnNode {
     }
 }
 
-fn machines(cluster: &Cluster, mandate: &Mandate) -> Result<Option<Arc<dyn Provider>>> {
-    let given = mandate.cluster.spec.operator.credentials_file.as_ref().and_then(|file| mandate.files.get(file));
+fn machines(cluster: &Cluster, operator_inputs: &OperatorInputs) -> Result<Option<Arc<dyn Provider>>> {
+    let given = operator_inputs
+        .cluster
+        .spec
+        .operator
+        .credentials_file
+        .as_ref()
+        .and_then(|file| operator_inputs.files.get(file));
     clouds::use_credentials(clouds::credentials(given.map_or("", |text| text.expose()))?);
-    if !mandate.cluster.spec.operator.machines {
+    if !operator_inputs.cluster.spec.operator.machines {
         return Ok(None);
     }
     let provider: Arc<dyn Provider> = if cluster.spec.provider.is_cloud() {
         Arc::new(Rented::new(cluster, &file()).within())
     } else {
-        Arc::new(Porter)
+        Arc::new(MachineApi)
     };
     Ok(Some(provider))
 }
@@ -85,7 +91,7 @@ pub(super) async fn engine(
     let secrets = own_node.secrets;
     let file = file();
     let unfinished = |cause: &str| Refusal::new(cause, "run `kubestead apply`");
-    let mandate = Mandate::read(&client, &secrets, &secrets.trusted_signers()?)
+    let operator_inputs = OperatorInputs::read(&client, &secrets, &secrets.trusted_signers()?)
         .await?
         .map_err(|error| unfinished(&format!("{error:#}")))?;
     ensure!(
@@ -94,17 +100,17 @@ pub(super) async fn engine(
     );
     let own = named::agent(layout::OWN_BINARY.as_ref())?;
     ensure!(
-        mandate.agents.get(&Arch::OURS) == Some(&own),
+        operator_inputs.agents.get(&Arch::OURS) == Some(&own),
         unfinished("the last `apply` has not brought its agent to this node")
     );
 
     let folder = file.parent().context("it has a folder")?;
     files::remove(folder)?;
     files::make_private_folder(folder)?;
-    files::write(&file, resource::as_file(resource.json(), &mandate.cluster.metadata), files::PRIVATE)?;
+    files::write(&file, resource::as_file(resource.json(), &operator_inputs.cluster.metadata), files::PRIVATE)?;
     let workspace = Workspace::open(&file)?;
     let cluster = workspace.file.cluster.clone();
-    if let Some(why) = Diagnostic::join(resource::refusals(&mandate.cluster, &cluster)) {
+    if let Some(why) = Diagnostic::join(resource::refusals(&operator_inputs.cluster, &cluster)) {
         bail!(Refusal { why, field: None });
     }
     let applied = client.get_as(APPLIED.0).await?.unwrap_or_default();
@@ -116,7 +122,7 @@ pub(super) async fn engine(
         secrets.cluster_id,
         own_node.node.clone(),
         &own_node.roster,
-        machines(&cluster, &mandate)?,
+        machines(&cluster, &operator_inputs)?,
     ));
     let driver = Arc::new(Driver {
         reporter: reporter.clone(),
@@ -124,7 +130,11 @@ pub(super) async fn engine(
         settings: cluster.spec.operator,
         begun: Default::default(),
     });
-    let workspace = Workspace { mandate: Some(mandate), held: Some((secrets, own_node.recipients)), ..workspace };
+    let workspace = Workspace {
+        operator_inputs: Some(operator_inputs),
+        node_secrets: Some((secrets, own_node.recipients)),
+        ..workspace
+    };
     let desired = workspace.desired()?;
     let caller = Caller::Operator(own_node.node);
     let run = Run::new(workspace, desired, caller, Cache::on_node(), provider, driver.clone(), WAIT_TIMEOUT);

@@ -139,9 +139,9 @@ impl Leaves {
         let slot = Slot::new(spec, leaf, wanted)?;
         let now = Timestamp::now();
         let unsound = self.examine(agent, &slot, findings)?;
-        let held = if unsound.is_none() { self.sound.get(&leaf) } else { None };
+        let current = if unsound.is_none() { self.sound.get(&leaf) } else { None };
         let why = unsound.or_else(|| {
-            let Sound { certificate, signer, .. } = held?;
+            let Sound { certificate, signer, .. } = current?;
             // The kubelet rotates its own certificates. The agent steps in only if that has failed, or if the kubelet's
             // requests would be denied.
             let contested = || agent.roster().is_some_and(|roster| roster.contested(&spec.name, now).is_some());
@@ -154,8 +154,8 @@ impl Leaves {
         let only_renews = |why: &Unfit| !leaf.is_kubelets() && matches!(why, Unfit::Due | Unfit::Expired);
         let Some(why) = why.filter(|why| !findings.paused || only_renews(why)) else { return Ok(None) };
 
-        let in_time = held.is_some_and(|held| {
-            matches!(why, Unfit::Due | Unfit::TooLong) && !held.certificate.ends_before_reload(now)
+        let in_time = current.is_some_and(|current| {
+            matches!(why, Unfit::Due | Unfit::TooLong) && !current.certificate.ends_before_reload(now)
         });
         let restart = leaf.is_kubelets() || !(in_time || why == Unfit::Unreadable);
         // A pair in two files keeps its key, so that no reader can find a new key beside an old certificate. The key is

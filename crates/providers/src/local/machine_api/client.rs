@@ -1,4 +1,4 @@
-//! The client by which a control-plane node calls the porter.
+//! The client by which a control-plane node calls the machine API.
 
 use std::io::{BufRead, BufReader, IoSlice, Write};
 use std::mem::MaybeUninit;
@@ -57,10 +57,10 @@ pub fn run_through(node: Name, arguments: Vec<String>) -> Result<u8> {
     Ok(code)
 }
 
-pub struct Porter;
+pub struct MachineApi;
 
 #[async_trait]
-impl Provider for Porter {
+impl Provider for MachineApi {
     async fn inventory(&self) -> Result<Inventory> {
         let Answer::Machines(owner, machines) = ask(Call::List).await? else {
             bail!(kubestead_protocol::Error::Malformed)
@@ -83,7 +83,7 @@ impl Provider for Porter {
     }
 
     async fn transport(&self, node: &Name) -> Result<Transport> {
-        Ok(Transport::Porter(node.clone()))
+        Ok(Transport::MachineApi(node.clone()))
     }
 
     async fn api(&self, _: &Name) -> Result<ApiRoute> {
@@ -92,7 +92,7 @@ impl Provider for Porter {
 }
 
 #[async_trait]
-impl Machines for Porter {
+impl Machines for MachineApi {
     async fn prepare(&self, _: ClusterId) -> Result<()> {
         bail!(not_offered())
     }

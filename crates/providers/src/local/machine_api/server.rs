@@ -1,4 +1,4 @@
-//! The porter's server. It runs for as long as its lock file exists, and that file is deleted with the cluster.
+//! The machine API's server. It runs for as long as its lock file exists, and that file is deleted with the cluster.
 
 use std::collections::BTreeMap;
 use std::fs::{File, TryLockError};
@@ -33,7 +33,7 @@ pub(in crate::local) fn is_running(folder: &Path) -> bool {
     File::open(folder.join(LOCK)).is_ok_and(|lock| matches!(lock.try_lock_shared(), Err(TryLockError::WouldBlock)))
 }
 
-/// Starts or ends the porter of a cluster.
+/// Starts or ends the machine API of a cluster.
 pub(in crate::local) async fn keep(folder: &Path, name: &Name, wanted: bool) -> Result<()> {
     if wanted && is_running(folder) {
         return Ok(());
@@ -47,9 +47,9 @@ pub(in crate::local) async fn keep(folder: &Path, name: &Name, wanted: bool) -> 
             .args(["agent", "porter", name.as_str()])
             .env("KUBESTEAD_LOCAL_DIR", crate::local::state());
         command.current_dir("/").process_group(0).stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
-        let mut porter = command.spawn().context("cannot start the porter")?;
+        let mut child = command.spawn().context("cannot start the porter")?;
         while !is_running(folder) {
-            ensure!(porter.try_wait()?.is_none() && started.elapsed() < process::QUICK, "the porter has not started");
+            ensure!(child.try_wait()?.is_none() && started.elapsed() < process::QUICK, "the porter has not started");
             sleep(Duration::from_millis(10)).await;
         }
     }
@@ -126,7 +126,7 @@ fn listen(local: &Arc<Local>, folder: &File) -> Result<JoinHandle<()>> {
 }
 
 pub async fn serve(cluster: Name) -> Result<()> {
-    let wish = Wish { porter: true, ..Wish::default() };
+    let wish = Wish { machine_api: true, ..Wish::default() };
     let prefix = format!("{cluster}-cp-");
     let local = Arc::new(Local::new(cluster, wish, Cache::from_environment()?));
     let path = local.folder.join(LOCK);

@@ -1,7 +1,7 @@
-//! The mandate, which the command line leaves in the cluster for the operator. It holds the applied cluster file and
-//! everything that the file names.
+//! The operator's inputs, which the command line leaves in the cluster: the applied cluster file and everything that
+//! the file names.
 //!
-//! The mandate is signed, gzipped, and split over as many Secrets as it needs. The first Secret names the others, and
+//! The inputs are signed, gzipped, and split over as many Secrets as they need. The first Secret names the others, and
 //! is written last.
 
 use std::collections::BTreeMap;
@@ -28,12 +28,12 @@ const TYPE: &str = "kubestead.dev/operator";
 
 const FIRST: &str = "operator";
 
-/// The size of each Secret's part of the mandate. A Secret holds at most 1 MiB.
+/// The size of each Secret's part of the inputs. A Secret holds at most 1 MiB.
 const PART: usize = 900 << 10;
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Mandate {
+pub struct OperatorInputs {
     pub cluster: Cluster,
     pub files: BTreeMap<String, Secret>,
     pub addons: Content,
@@ -42,7 +42,7 @@ pub struct Mandate {
     pub network_id: Option<String>,
 }
 
-impl Signable for Mandate {
+impl Signable for OperatorInputs {
     const KIND: &'static str = "operator's mandate";
 }
 
@@ -62,7 +62,7 @@ fn assemble(secrets: &[k8s::Secret]) -> Option<Signed> {
     serde_json::from_slice(&gunzip(&parts?.concat()).ok()?).ok()
 }
 
-/// Deletes the mandate's Secrets, except those named in `keep`.
+/// Deletes the Secrets that hold the inputs, except those named in `keep`.
 pub(crate) async fn delete(client: &Client, keep: &[String]) -> Result<()> {
     for old in list(client).await?.iter().filter(|old| !keep.contains(&old.metadata.name)) {
         client.delete(&path(&old.metadata.name), &old.metadata).await?;
@@ -70,8 +70,8 @@ pub(crate) async fn delete(client: &Client, keep: &[String]) -> Result<()> {
     Ok(())
 }
 
-impl Mandate {
-    /// Reads the mandate. The inner error says why there is no mandate that one of `signers` has signed.
+impl OperatorInputs {
+    /// Reads the inputs. The inner error says why there are none that one of `signers` has signed.
     pub async fn read(client: &Client, secrets: &Secrets, signers: &[PublicKey]) -> Result<Result<Self>> {
         let signed = assemble(&list(client).await?)
             .with_context(|| format!("the Secret {NAMESPACE}/{FIRST} is missing or damaged"));

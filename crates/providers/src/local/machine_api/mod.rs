@@ -1,5 +1,6 @@
-//! Lets the operator manage local machines. The operator runs inside one of them, so a process on the host, the porter,
-//! takes the place of a cloud's API. Only the control plane's machines have its socket.
+//! Lets the operator manage local machines. The operator runs inside one of them, so a process on the host, the machine
+//! API, takes the place of a cloud's API. Only the control plane's machines have its socket. Messages, file names and
+//! the hidden subcommand call this process the porter.
 //!
 //! A connection carries one call as a line of JSON, after one byte that passes the file descriptors of the caller's
 //! standard streams.
@@ -10,7 +11,7 @@ mod server;
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 
-pub use client::{Porter, run_through};
+pub use client::{MachineApi, run_through};
 use kubestead_spec::{ClusterId, Name};
 use serde::{Deserialize, Serialize};
 pub use server::serve;
