@@ -1,4 +1,4 @@
-//! Finding secrets where they must not be.
+//! Finds secrets in places where they must not be.
 
 use std::fs;
 
@@ -7,12 +7,12 @@ use serde_json::Value;
 
 use crate::Cluster;
 
-/// Each secret's name, and texts that only it has.
+/// A list of secrets to search for. Each entry has a secret's name and a text that only this secret contains.
 #[derive(Default)]
 pub struct Canaries(Vec<(String, String)>);
 
 impl Canaries {
-    /// It is also looked for in base64, at each of the three places where it can begin there.
+    /// Adds a secret to search for, both as it is and in base64 at each of the three possible alignments.
     pub fn add(&mut self, name: &str, secret: &str) {
         let shifted = (0..3)
             .map(|skip| &secret.as_bytes()[skip..])
@@ -24,14 +24,14 @@ impl Canaries {
         match value {
             Value::Object(map) => map.iter().for_each(|(key, value)| self.add_keys(&format!("{path}.{key}"), value)),
             Value::Array(items) => items.iter().for_each(|item| self.add_keys(path, item)),
-            // The second line begins within the private number.
+            // The second line of base64 begins inside the key's private number.
             Value::String(text) if text.contains("PRIVATE KEY") => self.add(path, &text.lines().nth(2).unwrap()[..24]),
             Value::String(text) if path.ends_with(".secret") => self.add(path, text),
             _ => {}
         }
     }
 
-    /// The age key, and every key that the secrets file has now.
+    /// Adds the cluster's age key, and every key that its secrets file has now.
     pub fn add_keys_of(&mut self, cluster: &Cluster) {
         if cluster.path("secrets.sops.yaml").exists() {
             let known = self.0.len();
@@ -42,7 +42,7 @@ impl Canaries {
         }
     }
 
-    /// The names of those in a text.
+    /// Returns the names of the secrets that occur in `text`.
     pub fn found_in(&self, text: &str) -> Vec<&str> {
         let mut found: Vec<&str> =
             self.0.iter().filter(|(_, secret)| text.contains(secret)).map(|(name, _)| name.as_str()).collect();

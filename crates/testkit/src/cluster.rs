@@ -1,4 +1,4 @@
-//! A user's folder, and the real program run in it.
+//! Runs the real `kubestead` program in a temporary folder, as a user would.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use crate::{Background, Output, Stranger, eventually, run, unique, workload};
 
-/// Destroyed when dropped, after a failure too.
+/// A user's folder and the cluster that it describes. Dropping this destroys the cluster, even after a failure.
 pub struct Cluster {
     pub name: String,
     pub program: PathBuf,
@@ -30,7 +30,8 @@ pub(crate) fn open_secrets(file: &Path, age_key: &Path) -> Secrets {
 }
 
 impl Cluster {
-    /// A file for one offline local node from `packages`, changed by a patch to its `spec`. Nothing runs yet.
+    /// Writes a cluster file for one offline local node with binaries from `packages`, and applies `patch` to its
+    /// `spec`. The cluster is not created yet.
     pub fn new(program: impl Into<PathBuf>, patch: Value) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let environment = [
@@ -52,14 +53,14 @@ impl Cluster {
         fs::write(self.path("cluster.yaml"), yaml::to_string(&file)).unwrap();
     }
 
-    /// Takes in what a command has written to the file, so that edits start from that.
+    /// Reads the cluster file again after a command has written to it, so that later edits start from its new content.
     pub fn reread(&mut self) -> &Value {
         let root = yaml::parse(&fs::read_to_string(self.path("cluster.yaml")).unwrap()).unwrap();
         self.spec = yaml::typed::<Value>(&root).unwrap()["spec"].take();
         &self.spec
     }
 
-    /// Runs something with an edit in place, and then takes the edit back.
+    /// Applies `patch` to the cluster file, runs `work`, and then undoes the edit.
     pub fn with_edit<T>(&mut self, patch: Value, work: impl FnOnce(&Self) -> T) -> T {
         let before = self.spec.clone();
         self.edit(patch);
@@ -79,14 +80,14 @@ impl Cluster {
         fs::write(self.path(name), content).unwrap();
     }
 
-    /// Where the cache has a binary that the lock names.
+    /// Returns the path in the cache of a binary that the lock file names.
     pub fn locked(&self, binary: &str) -> PathBuf {
         let lock = kubestead_spec::lock::Lock::parse("", &fs::read(self.path("cluster.lock")).unwrap()).unwrap();
         let (_, file) = lock.releases.iter().find_map(|release| release.binary(binary)).unwrap();
         kubestead_providers::artifacts::Cache::from_environment().unwrap().store().path(&binary.parse().unwrap(), &file)
     }
 
-    /// The locked Helm, as the administrator. The words are split at spaces.
+    /// Runs the Helm that the lock file names, as the cluster's administrator. `words` is split at spaces.
     pub fn helm(&self, words: &str) -> Output {
         if !self.path("helm-kubeconfig").exists() {
             self.run(&["kubeconfig", "--to", "helm-kubeconfig"]).ok();
@@ -96,12 +97,12 @@ impl Cluster {
         run(helm.env("KUBECONFIG", self.path("helm-kubeconfig")).env("NO_PROXY", "*").args(words.split(' ')), &[])
     }
 
-    /// The full name of a node such as `cp-1`.
+    /// Returns the full name of the node with a suffix such as `cp-1`.
     pub fn node(&self, suffix: &str) -> String {
         format!("{}-{suffix}", self.name)
     }
 
-    /// Any program, with this user's folder and environment.
+    /// Returns a command that runs any program in this user's folder and environment.
     pub fn as_user(&self, program: &Path) -> Command {
         let mut command = Command::new(program);
 
@@ -124,7 +125,7 @@ impl Cluster {
         Background::start(&mut self.command(arguments))
     }
 
-    /// Steps as `action target`, with the cluster's name taken off node names.
+    /// Returns the steps in a command's JSON result as `action target`, without the cluster's name in node names.
     pub fn describe(&self, result: &Value) -> Vec<String> {
         let describe =
             |step: &Value| format!("{} {}", step["action"].as_str().unwrap(), step["target"].as_str().unwrap());
@@ -166,7 +167,7 @@ impl Cluster {
             .to_owned()
     }
 
-    /// Every component's process ID, by node suffix and component.
+    /// Returns every component's process ID, keyed by node suffix and component.
     pub fn pids(&self) -> BTreeMap<(String, String), u64> {
         let mut pids = BTreeMap::new();
         for node in self.nodes() {
@@ -181,21 +182,21 @@ impl Cluster {
         pids
     }
 
-    /// The components that have another process now, as `node component`.
+    /// Returns the components whose process ID has changed since `before`, each as `node component`.
     pub fn restarted_since(&self, before: &BTreeMap<(String, String), u64>) -> Vec<String> {
         let after = self.pids();
         let changed = before.iter().filter(|(unit, pid)| after.get(*unit) != Some(pid));
         changed.map(|((node, component), _)| format!("{node} {component}")).collect()
     }
 
-    /// One sample of a node's agent, as in `repairs_total{kind="file"}`.
+    /// Returns the value of one metric of a node's agent, such as `repairs_total{kind="file"}`.
     pub fn metric(&self, suffix: &str, name: &str) -> u64 {
         let text = self.on(suffix, "curl -fsS --noproxy '*' 127.0.0.1:6448/metrics").ok();
         let sample = text.lines().find_map(|line| line.strip_prefix(&format!("kubestead_{name} ")));
         sample.unwrap_or_else(|| panic!("no {name} in {text}")).parse().unwrap()
     }
 
-    /// Waits until a script succeeds on a node. It asks the agent nothing, so it hurries no repair.
+    /// Waits until a script succeeds on a node. Waiting sends no request to the agent, so it triggers no early repair.
     #[track_caller]
     pub fn await_on(&self, suffix: &str, script: &str) -> String {
         eventually(script, || self.on(suffix, script).result())
@@ -207,7 +208,7 @@ impl Cluster {
         run(&mut self.command(&["exec", &self.node(suffix), "--", "sh", "-ec", script]), input.as_bytes()).ok();
     }
 
-    /// The words are split at spaces.
+    /// Runs kubectl against the cluster. `words` is split at spaces.
     pub fn kubectl(&self, words: &str) -> Output {
         self.kubectl_with(&words.split(' ').collect::<Vec<_>>(), "")
     }
@@ -252,7 +253,7 @@ impl Cluster {
         self.run(&["image", "load", "--yes", workload::image().to_str().unwrap()]).ok();
     }
 
-    /// Runs the workload afresh between two nodes, and returns once it has been served.
+    /// Recreates the test workload on two nodes, and returns once the client pod has fetched the server pod's page.
     #[track_caller]
     pub fn serve(&self, server: &str, client: &str) {
         self.kubectl("delete pod web client --ignore-not-found --force").ok();
@@ -263,13 +264,13 @@ impl Cluster {
         open_secrets(&self.path("secrets.sops.yaml"), &self.environment["SOPS_AGE_KEY_FILE"])
     }
 
-    /// Plugs a host that is no node into the link of a local cluster.
+    /// Connects a host that is not a node to the network of a local cluster.
     pub fn stranger(&self) -> Stranger {
         let switch = format!("/run/kubestead-local/{}/switch", self.secrets().cluster_id);
         Stranger::beside(switch.into(), self.address("cp-1").parse().unwrap())
     }
 
-    /// Every process, mount, link, rule, cgroup and folder that bears the cluster's ID or name.
+    /// Lists every process, mount, link, nftables rule, cgroup and folder that contains the cluster's ID or name.
     pub fn leftovers(&self) -> String {
         let id = self.secrets().cluster_id.short();
         let name = &self.name;
@@ -299,7 +300,7 @@ impl Drop for Cluster {
                 return eprintln!("the cluster is kept in {}", self.folder.path().display());
             }
         }
-        // Its hosts go with their lab.
+        // The hosts of a `pull` cluster are removed with their `Lab`.
         if self.spec["provider"]["pull"].is_object() {
             return;
         }

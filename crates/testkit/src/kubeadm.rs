@@ -1,7 +1,7 @@
-//! A cluster by real kubeadm, from the same binaries as ours, on bare hosts.
+//! Creates a cluster on bare hosts with real kubeadm, from the same binaries that Kubestead uses.
 //!
-//! `prepare` boots the hosts, starts the runtime, loads images and sets up the pod network, so the benchmark has all that
-//! off its clock. Workers join while the control plane does.
+//! `prepare` boots the hosts, starts the container runtime, loads images and sets up the pod network, so the benchmark
+//! does not time that work. Workers join at the same time as the other control-plane nodes.
 
 use std::fs;
 use std::path::PathBuf;
@@ -22,11 +22,11 @@ const LENIENT: &str = "--ignore-preflight-errors=all";
 pub struct Kubeadm {
     pub servers: Servers,
     control_plane_nodes: usize,
-    /// What `kubeadm init` gets as its ClusterConfiguration.
+    /// The ClusterConfiguration that is passed to `kubeadm init`.
     pub config: Value,
 }
 
-/// conda-forge's binaries of one version.
+/// Returns the folder with conda-forge's binaries of one Kubernetes version, and installs them if they are missing.
 fn environment(version: &str) -> PathBuf {
     let folder = Cache::from_environment().unwrap().folder("bench").join(version);
     if !folder.join("bin/kubeadm").exists() {
@@ -46,7 +46,7 @@ fn has_cgroup_v2() -> bool {
 }
 
 impl Kubeadm {
-    /// The cluster starts at the first version, and the hosts have the images of all.
+    /// Prepares hosts for a cluster that starts at the first of `versions`. The hosts get the images of all versions.
     pub fn prepare(control_plane_nodes: usize, workers: usize, versions: &[&str]) -> Self {
         let packages = ["containerd", "runc", "containernetworking-plugins", "etcd-server", "catatonit", "openssl"];
         let servers = Servers::up(control_plane_nodes + workers, &packages);
@@ -77,7 +77,7 @@ impl Kubeadm {
             .ok()
     }
 
-    /// Each image that kubeadm would pull, as its program and the libraries that this loads.
+    /// Builds each image that kubeadm would pull, from the image's program and the libraries that the program loads.
     fn build_images(&self, version: &str) {
         for name in self.image_names(version).lines() {
             let (repository, _) = name.split_once(':').unwrap();
@@ -85,13 +85,14 @@ impl Kubeadm {
             let (name, programs, entrypoint) = match part {
                 "pause" => (name.to_owned(), "/usr/bin/catatonit".to_owned(), json!(["catatonit", "-P"])),
                 "etcd" => (format!("{repository}:{ETCD_TAG}"), "/usr/bin/etcd".into(), Value::Null),
-                // Without the names of protocols, nft lists numbers, and each second full sync deletes every Service.
+                // Without /etc/protocols, nft lists protocols by number, and every second full sync deletes every
+                // Service.
                 "kube-proxy" => {
                     (name.into(), format!("/share/{version}/{part} /usr/sbin/nft /etc/protocols"), Value::Null)
                 }
                 _ => (name.into(), format!("/share/{version}/{part}"), json!([part])),
             };
-            // /bin/true brings the loader, which conda-forge's programs need although they load nothing.
+            // /bin/true adds the dynamic loader, which conda-forge's programs need although they load no library.
             let script = format!(
                 "for file in {programs} $(ldd /bin/true {programs} 2>/dev/null | grep -o '/lib[^ ]*'); do echo $file $(realpath $file); done"
             );
@@ -140,10 +141,10 @@ impl Kubeadm {
             ExecStart=/usr/local/bin/kubelet --config=/var/lib/kubelet/config.yaml --kubeconfig=/etc/kubernetes/kubelet.conf \
             --bootstrap-kubeconfig=/etc/kubernetes/bootstrap-kubelet.conf $KUBELET_KUBEADM_ARGS\n";
         lab.write(host, "/etc/systemd/system/kubelet.service", [kubelet, AT_BOOT].concat());
-        // CoreDNS does not start with no upstream. The lab's gateway stands in, and answers nothing.
+        // CoreDNS does not start without an upstream server. The lab's gateway is named as one, and never answers.
         let [a, b, c, _] = lab.addresses[host].octets();
         lab.write(host, "/etc/pods-resolv.conf", format!("nameserver {a}.{b}.{c}.1\n"));
-        // The hosts share a link, so plain routes do.
+        // The hosts share a link, so plain routes are enough for the pod network.
         let ipam =
             json!({"type": "host-local", "subnet": format!("10.244.{host}.0/24"), "routes": [{"dst": "0.0.0.0/0"}]});
         lab.write(
@@ -193,7 +194,7 @@ impl Kubeadm {
         format!("{}:6443", self.servers.lab.addresses[0])
     }
 
-    /// The CA and the credential in kubeadm's `admin.conf`.
+    /// Returns the CA certificate and the client credential from kubeadm's `admin.conf`.
     pub(crate) fn admin(&self) -> (String, Credential) {
         let config = self.kubectl(&["config", "view", "--raw", "-o", "json"], "").json();
         let pem = |data: &Value| String::from_utf8(BASE64_STANDARD.decode(data.as_str().unwrap()).unwrap()).unwrap();
@@ -206,7 +207,7 @@ impl Kubeadm {
         (pem(&cluster["certificate-authority-data"]), credential)
     }
 
-    /// On the first host, with that file.
+    /// Runs kubectl on the first host, with kubeadm's `admin.conf`.
     pub fn kubectl(&self, arguments: &[&str], input: &str) -> Output {
         self.servers.lab.feed(
             0,
@@ -215,21 +216,23 @@ impl Kubeadm {
         )
     }
 
-    /// conda-forge's CoreDNS is older than the options that kubeadm gives its cache.
+    /// Removes the cache options that kubeadm puts into the Corefile, because conda-forge's CoreDNS is too old for
+    /// them.
     fn simplify_corefile(&self) -> Result<String, String> {
         let script = r"export KUBECONFIG=/etc/kubernetes/admin.conf
             kubectl -n kube-system get configmap coredns -o yaml | sed '/disable \(success\|denial\)/d' | kubectl replace -f -";
         self.servers.lab.on(0, script).result()
     }
 
-    /// Runs the workload afresh, from the first host to the last.
+    /// Runs the test workload, with the server pod on the first host and the client pod on the last.
     pub fn serve(&self) {
         workload::serve(&Lab::hostname(0), &Lab::hostname(self.servers.lab.addresses.len() - 1), |arguments, input| {
             self.kubectl(arguments, input)
         });
     }
 
-    /// Its control plane then takes no ordinary pods, as ours does not.
+    /// Adds the test replicas. The control-plane nodes are tainted first, so that they take no ordinary pods, as in a
+    /// Kubestead cluster.
     pub fn add_replicas(&self) {
         for control_plane in 0..self.control_plane_nodes {
             self.kubectl(
@@ -256,7 +259,8 @@ impl Kubeadm {
         self.kubectl(&["rollout", "status", "deployment/three", "--timeout=240s"], "").ok();
     }
 
-    /// As its manual has it: the control plane node by node, and then each kubelet behind a drain.
+    /// Upgrades the cluster as kubeadm's manual says: first the control plane node by node, then each kubelet after a
+    /// drain.
     pub fn upgrade(&self, version: &str) {
         let lab = &self.servers.lab;
         let kubeadm = format!("/share/{version}/kubeadm upgrade");
@@ -301,12 +305,12 @@ impl Kubeadm {
         self.serve();
     }
 
-    /// A cluster serves before its last node is ready, and `adopt` takes only ready ones.
+    /// Waits until every node is Ready. A cluster serves earlier than that, but `adopt` accepts only Ready nodes.
     pub fn await_nodes(&self) {
         self.kubectl(&["wait", "--for=condition=Ready", "nodes", "--all", "--timeout=240s"], "").ok();
     }
 
-    /// On the first hosts alone.
+    /// Creates the cluster on the first `hosts` hosts only.
     pub fn create_on(&self, hosts: usize) {
         let lab = &self.servers.lab;
         self.write_config();

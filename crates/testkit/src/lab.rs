@@ -12,7 +12,7 @@ use tokio::runtime::Runtime;
 
 use crate::{Output, Stranger, eventually, run, unique};
 
-/// Removed when dropped.
+/// A set of bare hosts on one network. Dropping this removes the hosts.
 pub struct Lab {
     id: ClusterId,
     provider: Local,
@@ -55,12 +55,12 @@ impl Lab {
         name(host).to_string()
     }
 
-    /// What is put here, every host sees read-only at `/share`.
+    /// Returns the folder that every host sees read-only at `/share`.
     pub fn share(&self) -> PathBuf {
         self.provider.folder().join("seed")
     }
 
-    /// The hosts' root file system, before their own changes.
+    /// Returns the root file system that the hosts share, without the changes that each host has made.
     pub fn root(&self) -> PathBuf {
         self.provider.folder().join("root")
     }
@@ -90,12 +90,12 @@ impl Lab {
         self.await_boot(host);
     }
 
-    /// It does not wait for the boot, which a member of etcd ends only with a quorum.
+    /// Powers a host on. This does not wait for the boot, because an etcd member finishes booting only with a quorum.
     pub fn start(&self, host: usize) {
         self.runtime.block_on(self.provider.start(&name(host))).unwrap();
     }
 
-    /// One more host, with its power off.
+    /// Adds a host that is powered off, and returns its address.
     pub(crate) fn add(&self, host: usize) -> Ipv4Addr {
         self.runtime.block_on(self.provider.make_disk(&name(host))).unwrap()
     }
@@ -104,7 +104,7 @@ impl Lab {
         self.runtime.block_on(self.provider.delete(self.id, &name(host))).unwrap();
     }
 
-    /// Plugs one more host into the link, with nothing but a network.
+    /// Connects one more host to the network. That host is only a network namespace.
     pub fn stranger(&self) -> Stranger {
         Stranger::beside(self.run_folder().join("switch"), self.addresses[0])
     }
@@ -113,7 +113,8 @@ impl Lab {
         self.provider.folder()
     }
 
-    /// Holds the network's namespace, `switch`, and a folder below `machines` for each host that has power.
+    /// Returns the folder that holds the network's namespace, `switch`, and a folder below `machines` for each running
+    /// host.
     pub(crate) fn run_folder(&self) -> PathBuf {
         Path::new("/run/kubestead-local").join(self.id.to_string())
     }

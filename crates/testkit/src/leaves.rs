@@ -1,4 +1,4 @@
-//! Certificates of a real cluster, forged as time would have left them.
+//! Forges a real cluster's certificates, so that they are as old as a test needs.
 
 use std::fs;
 use std::path::PathBuf;
@@ -14,7 +14,7 @@ use crate::Cluster;
 
 const LEAVES: [&[Leaf]; 2] = [&Leaf::EVERY_NODE, &Leaf::CONTROL_PLANE];
 
-/// A client's, for a day.
+/// Returns a client certificate and its key. The certificate is valid for a day.
 pub fn credential(secrets: &Secrets, authority: Authority, group: Option<&str>) -> Credential {
     let key = Key::generate().unwrap();
     let signer = secrets.signer(authority).unwrap();
@@ -24,7 +24,7 @@ pub fn credential(secrets: &Secrets, authority: Authority, group: Option<&str>) 
 }
 
 impl Cluster {
-    /// Where a file of a local node is on this machine. Write there only while the node is off.
+    /// Returns the path on this machine of a local node's file. Write there only while the node is off.
     pub fn on_disk(&self, node: &str, path: &str) -> PathBuf {
         let disk = PathBuf::from("/var/lib/kubestead-local").join(&self.name).join("machines").join(self.node(node));
         match path.strip_prefix("/var/lib/") {
@@ -37,7 +37,7 @@ impl Cluster {
         Certificate::parse(&self.on(node, &format!("cat {}", leaf.cert_path())).ok()).unwrap()
     }
 
-    /// The same text, with a certificate that is as old as the cluster and ends after this many seconds.
+    /// Returns `pem` with a certificate that is as old as the cluster and expires after `seconds_left` seconds.
     pub fn aged(&self, leaf: Leaf, pem: &str, seconds_left: i64) -> String {
         let old = Certificate::parse(pem).unwrap();
         let signer = self.secrets().signer(leaf.authority()).unwrap();
@@ -49,7 +49,7 @@ impl Cluster {
         new + if has_key { &pem[pem.rfind("-----BEGIN").unwrap()..] } else { "" }
     }
 
-    /// The node must be off.
+    /// Replaces a node's leaf certificates with expired ones. The node must be off.
     pub fn expire_leaves(&self, node: &str) {
         for leaf in LEAVES[..1 + usize::from(node.starts_with("cp"))].concat() {
             let path = self.on_disk(node, &leaf.cert_path());

@@ -1,4 +1,4 @@
-//! Real clusters and bare hosts for the tests and the benchmark. Whatever goes wrong here panics.
+//! This crate provides real clusters and bare hosts for the tests and the benchmark. It panics on any error.
 #![allow(clippy::unwrap_used)]
 
 pub mod aws;
@@ -44,7 +44,7 @@ pub use turn::{Turn, turn};
 pub use vm::VirtualMachine;
 pub use witness::{Witness, replicas};
 
-/// Long enough for anything on a busy machine. No test asserts on speed.
+/// This timeout is long enough for anything on a busy machine. No test asserts on speed.
 pub const WAIT_TIMEOUT: Duration = Duration::from_secs(240);
 
 /// Waits for a state that is bound to come, and panics with the last reason if it does not.
@@ -60,7 +60,7 @@ pub fn eventually<T>(what: &str, mut attempt: impl FnMut() -> Result<T, String>)
     }
 }
 
-/// A name that no other run on this machine has.
+/// Returns `prefix` with a random suffix, so that runs on the same machine use different names.
 pub fn unique(prefix: &str) -> String {
     format!("{prefix}{:04x}", u16::from_be_bytes(kubestead_pki::random()))
 }

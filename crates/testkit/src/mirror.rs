@@ -1,4 +1,4 @@
-//! A loopback web server with the layout of upstream's download sites, which cannot be reached from a test.
+//! A loopback web server with the layout of upstream's download servers, which a test cannot reach.
 
 use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader, Write};
@@ -10,8 +10,8 @@ use flate2::write::GzEncoder;
 use kubestead_spec::Digest;
 
 #[derive(Default)]
-pub struct Site {
-    /// By `<host>/<path>`.
+pub struct MirrorState {
+    /// The content of each file that is served, keyed by `<host>/<path>`.
     pub files: BTreeMap<String, Vec<u8>>,
     /// Files whose next download breaks off half way.
     pub flaky: Vec<String>,
@@ -20,18 +20,18 @@ pub struct Site {
 
 pub struct Mirror {
     pub url: String,
-    site: Arc<Mutex<Site>>,
+    state: Arc<Mutex<MirrorState>>,
 }
 
-fn answer(site: &Mutex<Site>, mut stream: std::net::TcpStream) -> std::io::Result<()> {
+fn answer(state: &Mutex<MirrorState>, mut stream: std::net::TcpStream) -> std::io::Result<()> {
     let head: Vec<String> =
         BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
     let path = head.first().and_then(|line| line.split(' ').nth(1)).unwrap_or_default().trim_start_matches('/');
-    let mut site = site.lock().unwrap();
-    site.requests.push(path.to_owned());
-    let broken = site.flaky.extract_if(.., |file| file == path).count() > 0;
-    let body = site.files.get(path).cloned();
-    drop(site);
+    let mut state = state.lock().unwrap();
+    state.requests.push(path.to_owned());
+    let broken = state.flaky.extract_if(.., |file| file == path).count() > 0;
+    let body = state.files.get(path).cloned();
+    drop(state);
     let (status, body) = body.map_or(("404 Not Found", Vec::new()), |body| ("200 OK", body));
     write!(stream, "HTTP/1.1 {status}\r\nContent-Length: {}\r\nConnection: close\r\n\r\n", body.len())?;
     stream.write_all(&body[..if broken { body.len() / 2 } else { body.len() }])
@@ -49,7 +49,7 @@ fn tarball(folder: &str, names: &[&str], binary: &dyn Fn(&str) -> Vec<u8>) -> Ve
 
 impl Mirror {
     /// Publishes a Kubernetes release as the newest of its minor, and the projects that go with it.
-    /// `binary` gives each program's content.
+    /// `binary` returns the content of each program.
     pub fn with_release(kubernetes: &str, etcd: &str, binary: impl Fn(&str) -> Vec<u8>) -> Self {
         let arch = kubestead_spec::lock::Arch::OURS;
         let minor = kubernetes.rsplit_once('.').unwrap().0;
@@ -120,22 +120,22 @@ impl Mirror {
         Self::serving(files)
     }
 
-    /// Any files, by their paths.
+    /// Starts a server for arbitrary files, which are keyed by their paths.
     pub fn serving(files: BTreeMap<String, Vec<u8>>) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let site = Arc::new(Mutex::new(Site { files, ..Site::default() }));
+        let state = Arc::new(Mutex::new(MirrorState { files, ..MirrorState::default() }));
         let url = format!("http://{}", listener.local_addr().unwrap());
-        let served = site.clone();
+        let served = state.clone();
         std::thread::spawn(move || {
             for stream in listener.incoming().flatten() {
-                let site = served.clone();
-                std::thread::spawn(move || answer(&site, stream));
+                let state = served.clone();
+                std::thread::spawn(move || answer(&state, stream));
             }
         });
-        Self { url, site }
+        Self { url, state }
     }
 
-    pub fn site(&self) -> MutexGuard<'_, Site> {
-        self.site.lock().unwrap()
+    pub fn state(&self) -> MutexGuard<'_, MirrorState> {
+        self.state.lock().unwrap()
     }
 }

@@ -1,4 +1,4 @@
-//! Real Nix, with a store and settings of its own. It builds and fetches nothing.
+//! Runs real Nix with a separate store and separate settings. Nothing is built or fetched.
 
 use std::path::Path;
 use std::process::Command;
@@ -15,7 +15,7 @@ fn nix(program: &str, store: &str, arguments: &[&str]) -> Output {
     run(command.args(arguments), &[])
 }
 
-/// Copies a folder into the store below `root`, and returns its path where that store is /nix/store.
+/// Copies a folder into the Nix store below `root`, and returns its path on a host that has that store at /nix/store.
 pub fn add(root: &Path, folder: &Path) -> String {
     nix("nix-store", root.to_str().unwrap(), &["--add", folder.to_str().unwrap()]).ok()
 }

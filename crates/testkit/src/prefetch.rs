@@ -1,4 +1,4 @@
-//! Fills the cache with what a test will need, so that a cold cache costs none of the test's turn.
+//! Fills the cache with what a test will need, so that the test does not spend its turn on downloads and builds.
 
 use crate::{Lab, Programs, Servers};
 

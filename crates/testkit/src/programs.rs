@@ -1,4 +1,4 @@
-//! The real binaries of a release, as a host would have them that no `apply` supplies.
+//! Provides the real binaries of a release, for hosts that do not get them from `apply`.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -11,7 +11,7 @@ use serde_json::{Map, Value, json};
 pub struct Programs(Release);
 
 impl Programs {
-    /// From the source `packages`.
+    /// Fetches the binaries of a Kubernetes version from the source `packages`.
     pub fn of(version: &str) -> Self {
         let from = Artifacts { source: Source::Packages, ..Artifacts::default() };
         let cache = Cache::from_environment().unwrap();
@@ -23,7 +23,7 @@ impl Programs {
         Cache::from_environment().unwrap().store().path(&binary.parse().unwrap(), &self.0.binary(binary).unwrap().1)
     }
 
-    /// It may be the cache's own file, so nothing may change it.
+    /// Hard-links or copies a binary into `folder`. The result may be the cache's own file, so nothing may change it.
     pub fn link(&self, binary: &str, folder: &Path) {
         let from = self.path(binary);
         let to = folder.join(binary);

@@ -1,4 +1,4 @@
-//! A user's folder for a cluster in a project of the stand-in for Hetzner, and runs that meet faults there.
+//! Runs a cluster's commands against the stand-in for Hetzner, and injects faults into them.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -11,7 +11,7 @@ use crate::{Cluster, shell};
 
 pub const ZONE: &str = "example.com";
 
-/// The cluster goes first, while its cloud is there.
+/// A cluster and the Hetzner stand-in that it runs in. The cluster is dropped first, while its cloud still exists.
 pub struct Project {
     pub cluster: Cluster,
     pub cloud: Hetzner,
@@ -23,7 +23,7 @@ impl Project {
     /// A public key for `sshKeys`, without which no cluster is founded in a cloud. Nobody has its private half.
     pub const OWN_LOGIN: &str = "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIAkJCQkJCQkJCQkJCQkJCQkJCQkJCQkJCQkJCQkJCQkJ";
 
-    /// With an empty zone. `patch` is to the file's `spec`.
+    /// Writes a cluster file for Hetzner, and creates an empty DNS zone. `patch` is applied to the file's `spec`.
     pub fn new(program: impl Into<PathBuf>, cloud: Hetzner, patch: Value) -> Self {
         let mut cluster =
             Cluster::new(program, json!({"provider": {"local": null, "hetzner": {"sshKeys": [Self::OWN_LOGIN]}}}));
@@ -47,7 +47,7 @@ impl Project {
         assert_eq!(&self.cloud.snapshot(), self.baseline.as_ref().expect("a baseline has been marked"));
     }
 
-    /// The names in a collection, without the cluster's.
+    /// Returns the names of the resources in a collection, without the cluster's name as their prefix.
     pub fn names(&self, collection: &str) -> BTreeSet<String> {
         self.cloud
             .all(collection)
@@ -60,7 +60,7 @@ impl Project {
         self.cloud.all(&format!("servers?name={}", self.cluster.node(suffix))).remove(0)
     }
 
-    /// Those of one name and type, in order.
+    /// Returns the sorted values of the DNS records with this name and type.
     pub fn records(&self, name: &str, kind: &str) -> Vec<String> {
         let sets = self
             .cloud
@@ -77,8 +77,8 @@ impl Project {
         self.cloud.calls().into_iter().filter(|call| call.method != "GET").collect()
     }
 
-    /// Kills a run once the cloud has done the first call for which `is_last` holds, and before the run hears of it.
-    /// Returns the exit status and all that was said, if the run has ended by itself.
+    /// Kills a command after the cloud has performed the first call that `is_last` accepts, and before the command gets
+    /// the reply. Returns the exit status and all output if the command has ended by itself.
     pub fn kill_after(
         &self,
         arguments: &[&str],
@@ -88,7 +88,7 @@ impl Project {
         let mut pid = Some(pid);
         self.cloud.intercept(move |call| match pid.take_if(|_| is_last(call)) {
             Some(pid) => Fault::Then(Box::new(move || drop(shell(&format!("kill -9 {}", pid.recv().unwrap()))))),
-            // What the run sends while the signal is on its way must not be done, or one kill would cover several writes.
+            // Calls that arrive while the signal is on its way are refused, or one kill would cover several writes.
             None if pid.is_none() => Fault::Refuse(503, "unavailable"),
             None => Fault::None,
         });
@@ -99,7 +99,8 @@ impl Project {
         code.map(|code| (code, said))
     }
 
-    /// Runs a command again and again, and kills each run after its first write. Returns the last run's end, and the kills.
+    /// Runs a command repeatedly, and kills each run after its first write. Returns the exit status and output of the
+    /// last run, and the number of kills.
     pub fn kill_after_each_write(&self, arguments: &[&str]) -> ((i32, String), usize) {
         for kills in 0..200 {
             if let Some(end) = self.kill_after(arguments, |call| call.method != "GET") {
@@ -109,7 +110,7 @@ impl Project {
         panic!("{arguments:?} gets no further: {:?}", self.writes().last())
     }
 
-    /// From now on, each write first meets one of the refusals that pass, and then loses its reply. Some reads fail too.
+    /// Makes each write first get a transient error, and then lose its reply when it is retried. Some reads fail too.
     pub fn make_unreliable(&self) {
         let mut seen = Vec::new();
         let mut reads = 0;

@@ -1,4 +1,4 @@
-//! Running programs.
+//! Runs programs and collects their output.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::process::{Child, Command, Stdio};
@@ -48,7 +48,7 @@ impl Output {
         }
     }
 
-    /// Standard output, trimmed, of a command that must have succeeded.
+    /// Asserts that the command has succeeded, and returns its trimmed standard output.
     #[track_caller]
     pub fn ok(self) -> String {
         match self.result() {
@@ -62,7 +62,7 @@ impl Output {
         serde_json::from_str(&self.ok()).expect("the output is JSON")
     }
 
-    /// Asserts the exit status, and that standard error says each of these things.
+    /// Asserts that the exit status is `code`, and that standard error contains each of `words`.
     #[track_caller]
     pub fn fails(self, code: i32, words: &[&str]) -> Self {
         let fits = self.code == Some(code) && words.iter().all(|word| self.stderr.contains(word));
@@ -75,7 +75,7 @@ impl Output {
     }
 }
 
-/// A program whose lines can be awaited. It is killed when dropped.
+/// A running program whose output a test can wait for, line by line. Dropping this kills the program.
 pub struct Background {
     child: Child,
     lines: Receiver<String>,
@@ -111,7 +111,8 @@ impl Background {
         line.unwrap_or_else(|| panic!("no line said {choices:?}:\n{}", self.seen.join("\n")))
     }
 
-    /// None if the program ends first, or is silent for that long.
+    /// Waits for a line that `is_it` accepts. Returns `None` if the program ends first, or prints nothing for
+    /// `silence`.
     pub fn until(&mut self, silence: Duration, is_it: impl Fn(&str) -> bool) -> Option<String> {
         loop {
             let line = self.seen.push_mut(self.lines.recv_timeout(silence).ok()?);
@@ -137,7 +138,7 @@ impl Background {
         self.child.stdin.as_mut().unwrap().write_all(text.as_bytes()).unwrap();
     }
 
-    /// Its exit status and all that it said.
+    /// Waits for the program to end, and returns its exit status and all its output.
     pub fn finish(mut self) -> (Option<i32>, String) {
         let code = self.child.wait().unwrap().code();
         self.seen.extend(self.lines.iter());

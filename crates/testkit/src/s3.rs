@@ -1,11 +1,12 @@
-//! A real S3 server: seaweedfs, which `scripts/setup --tests` provides.
+//! Runs a real S3 server, seaweedfs, which `scripts/setup --tests` provides.
 
 use crate::{eventually, shell};
 
 pub const BUCKET: &str = "backups";
 pub const LOGIN: [&str; 2] = ["tester", "s3-canary-secret"];
 
-/// A script that serves on a port of this address, and keeps all its other ports on loopback. It works in the current folder.
+/// Returns a script that serves S3 on a port of `address`, and keeps the server's other ports on loopback. The server
+/// works in the current folder.
 pub fn server(program: &str, address: &str, ports: &[u16; 8]) -> String {
     let names = ["s3", "master", "volume", "filer"]
         .into_iter()

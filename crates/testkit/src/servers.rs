@@ -1,4 +1,4 @@
-//! Bare hosts as a user's fresh servers: real sshd, a key for root, and no forwarding.
+//! Test hosts that resemble a user's fresh servers: they have real sshd, a key for root, and no forwarding.
 
 use std::fs;
 use std::path::PathBuf;
@@ -59,8 +59,8 @@ impl Servers {
         hosts.into_iter().map(|host| json!({"address": self.address(host)})).collect()
     }
 
-    /// A user's folder whose file has the first hosts as the control plane, and the next ones as the pool `w`.
-    /// The OpenSSH configuration of whoever runs the tests plays no part.
+    /// Returns a user's folder whose cluster file lists the first hosts as the control plane and the next ones as the
+    /// pool `w`. The cluster ignores the OpenSSH configuration of whoever runs the tests.
     pub fn cluster(&self, program: impl Into<PathBuf>, control_plane_nodes: usize, workers: usize) -> Cluster {
         let ssh = json!({"user": "root", "keyFile": self.key(), "configFile": "ssh_config"});
         let mut spec = json!({"provider": {"local": null, "ssh": ssh}, "controlPlane": {"hosts": self.entries(0..control_plane_nodes)}});

@@ -1,4 +1,4 @@
-//! A test host on the nodes' link that is no node, and that can listen in on that link.
+//! A test host that is on the nodes' network but is not a node. It can capture that network's traffic.
 
 use std::net::{Ipv4Addr, SocketAddr, TcpStream};
 use std::path::{Path, PathBuf};
@@ -11,14 +11,14 @@ use crate::{Background, Output, WAIT_TIMEOUT, run, shell, unique};
 /// How long a port may be silent before it counts as closed.
 const SILENCE: Duration = Duration::from_secs(2);
 
-/// It is a network namespace, which goes when this is dropped.
+/// A host that is only a network namespace. Dropping this removes the namespace.
 pub struct Stranger {
     holder: Background,
     switch: PathBuf,
     pub address: Ipv4Addr,
 }
 
-/// All that crosses the link while this lives.
+/// A capture of all packets that cross the nodes' link until this is dropped.
 pub struct Capture {
     tcpdump: Background,
     file: tempfile::NamedTempFile,
@@ -31,7 +31,8 @@ fn inside(namespace: &Path) -> Command {
 }
 
 impl Stranger {
-    /// `switch` is the namespace of the bridge, and `node` the address of any host on it.
+    /// Connects a new host to a bridge. `switch` is the bridge's namespace, and `node` is the address of any host on
+    /// it.
     pub(crate) fn beside(switch: PathBuf, node: Ipv4Addr) -> Self {
         let mut holder =
             Background::start(Command::new("unshare").args(["--net", "sh", "-c", "echo made; exec sleep 7200"]));
@@ -44,7 +45,7 @@ impl Stranger {
         run(inside(&switch).args(["sh", "-ec", &plug]), &[]).ok();
         let [a, b, c, _] = node.octets();
         let stranger = Self { holder, switch, address: [a, b, c, 5].into() };
-        // It never answers for an address that it only forges.
+        // These settings keep the host from answering ARP requests for an address that it only forges.
         let quiet = "echo 1 >/proc/sys/net/ipv4/conf/all/arp_ignore; echo 2 >/proc/sys/net/ipv4/conf/all/arp_announce";
         stranger
             .on(&format!(
@@ -63,12 +64,13 @@ impl Stranger {
         run(inside(&self.namespace()).args(["sh", "-ec", script]), &[])
     }
 
-    /// Does something in its network. Sockets that are opened there stay there.
+    /// Runs `work` in this host's network namespace. Sockets that are opened there stay in that namespace.
     pub fn within<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
         in_network(&self.namespace(), work)
     }
 
-    /// Tries TCP ports all at once, and returns the names of those that answer. An `expected` one gets more time.
+    /// Connects to all targets at once over TCP, and returns the names of those that answer. The targets named in
+    /// `expected` get a longer timeout.
     pub fn reaches(&self, targets: &[(String, SocketAddr)], expected: &[&str]) -> Vec<String> {
         let namespace = self.namespace();
         let answers = |name: &str, target: &SocketAddr| {
@@ -92,7 +94,7 @@ impl Stranger {
 }
 
 impl Capture {
-    /// Returns whether these words have crossed the link in the clear so far.
+    /// Returns whether `words` has crossed the link unencrypted so far.
     pub fn has_seen(&mut self, words: &str) -> bool {
         assert!(!self.tcpdump.has_ended(), "the capture has ended");
         shell(&format!("grep -qaF {words:?} {:?}", self.file.path())).code == Some(0)

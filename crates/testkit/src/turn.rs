@@ -1,4 +1,4 @@
-//! Tests that run containers take turns, because two cores bear only one cluster.
+//! Tests that run containers take turns, because two cores can run only one cluster.
 
 use std::sync::{Condvar, Mutex};
 

@@ -43,7 +43,7 @@ impl VirtualMachine {
         machine
     }
 
-    /// `options` are more arguments for qemu.
+    /// Boots the machine and waits for its sshd. `options` are more arguments for qemu.
     pub fn restore_power(&mut self, options: &[&str]) {
         let mut qemu = Command::new("qemu-system-x86_64");
         qemu.current_dir(&self.folder)
@@ -56,7 +56,7 @@ impl VirtualMachine {
         eventually("the virtual machine's sshd", || self.on("true").result());
     }
 
-    /// What the guest has not written to its disk is lost.
+    /// Cuts the power, so that whatever the guest has not written to its disk is lost.
     pub fn cut_power(&mut self) {
         self.power = None;
     }
@@ -77,7 +77,7 @@ impl VirtualMachine {
         self.feed(script, &[])
     }
 
-    /// A user's folder whose file has this machine as its one host, with every deadline at its default.
+    /// Returns a user's folder whose cluster file has this machine as its only host, with every timeout at its default.
     pub fn cluster(&self, program: impl Into<PathBuf>) -> Cluster {
         let ssh = json!({"user": "root", "port": self.port, "keyFile": self.folder.path().join("key"), "configFile": "ssh_config"});
         let mut cluster = Cluster::new(

@@ -1,4 +1,4 @@
-//! Two clients that go on while a cluster changes: one writes to the API, and one fetches from a Service.
+//! Two clients that keep running while a cluster changes: one writes to the API, and one fetches pages from a Service.
 
 use serde_json::{Value, json};
 
@@ -7,14 +7,14 @@ use crate::{Cluster, Kubeadm, Lab, Output, eventually, workload};
 
 pub struct Witness {
     writer: Writer,
-    /// How many lines of the fetcher's have been judged.
+    /// The number of lines in the fetcher pod's log that have been checked.
     fetched: usize,
 }
 
-/// Three replicas, of which a budget keeps two.
+/// Returns a Deployment of three replicas, a PodDisruptionBudget that keeps two available, and their Service.
 pub fn replicas() -> [Value; 3] {
     let mut pod = workload::web_pod("three", None);
-    // It serves on for that long, since it takes no notice of the signal.
+    // The pod ignores SIGTERM, so it keeps serving for the whole grace period.
     pod["spec"]["terminationGracePeriodSeconds"] = 2.into();
     pod["spec"]["containers"][0]["readinessProbe"] =
         json!({"tcpSocket": {"port": 80}, "periodSeconds": 1, "timeoutSeconds": 5});
@@ -29,13 +29,15 @@ pub fn replicas() -> [Value; 3] {
 }
 
 impl Witness {
-    /// The fetcher is a pod on this node, which must stay. The cluster has the workload's image.
+    /// Starts both clients. The fetcher is a pod on `node`, which must stay in the cluster. The workload's image must
+    /// be loaded already.
     pub fn start(cluster: &Cluster, node: &str) -> Self {
         let kubectl = |arguments: &[&str], input: &str| cluster.kubectl_with(arguments, input);
         Self::begin(Access::of(cluster), cluster.address(node), &cluster.node(node), kubectl)
     }
 
-    /// It writes with kubeadm's own credential, and fetches on the first host.
+    /// Starts both clients on a kubeadm cluster. The writer uses kubeadm's credential, and the fetcher runs on the
+    /// first host.
     pub fn of_kubeadm(kubeadm: &Kubeadm) -> Self {
         let kubectl = |arguments: &[&str], input: &str| kubeadm.kubectl(arguments, input);
         Self::begin(Access::of_kubeadm(kubeadm), kubeadm.servers.address(0), &Lab::hostname(0), kubectl)
@@ -62,14 +64,14 @@ impl Witness {
         self.writer.stop();
     }
 
-    /// Since the last call: no acknowledged write is lost, no page has failed, and no write has that had this many
-    /// servers to choose from.
+    /// Asserts that since the last call no acknowledged write was lost and no page request failed. A write may have
+    /// failed only if it had fewer than `servers` API servers to choose from.
     #[track_caller]
     pub fn assert_unharmed(&mut self, cluster: &Cluster, servers: usize) {
         self.assert_unharmed_by(|arguments| cluster.kubectl_with(arguments, ""), servers)
     }
 
-    /// As this kubectl sees it.
+    /// Asserts the same as `assert_unharmed`, and reads the cluster through the given kubectl.
     #[track_caller]
     pub fn assert_unharmed_by(&mut self, kubectl: impl Fn(&[&str]) -> Output, servers: usize) {
         let Record { acknowledged, retried, mut failures } = self.writer.take();

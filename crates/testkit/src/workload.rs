@@ -1,4 +1,5 @@
-//! What "serving" means: a client pod finds a server pod by its Service's name and fetches a page.
+//! The workload that shows whether a cluster serves: a client pod finds a server pod by its Service's name and fetches
+//! a page.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -11,7 +12,8 @@ use serde_json::{Value, json};
 
 use crate::{Output, WAIT_TIMEOUT, eventually};
 
-/// An image of Debian's static busybox, which `scripts/setup` unpacks into the folder of test tools.
+/// Returns the path of an image of Debian's static busybox, which `scripts/setup` unpacks into the folder of test
+/// tools.
 pub fn image() -> &'static Path {
     static PATH: OnceLock<PathBuf> = OnceLock::new();
     PATH.get_or_init(|| {

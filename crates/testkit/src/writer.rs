@@ -1,4 +1,4 @@
-//! A client that keeps writing to the API, and records each write that is acknowledged.
+//! A client that keeps writing to the Kubernetes API, and records each write that is acknowledged.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -15,7 +15,7 @@ use tokio::net::TcpStream;
 
 use crate::{Cluster, Kubeadm, Output, eventually};
 
-/// A namespace that every cluster has from its start.
+/// The client writes ConfigMaps to this path, whose namespace exists from the start of every cluster.
 pub(crate) const MAPS: &str = "/api/v1/namespaces/kube-node-lease/configmaps";
 const REQUEST: Duration = Duration::from_secs(10);
 
@@ -23,12 +23,14 @@ const REQUEST: Duration = Duration::from_secs(10);
 pub(crate) struct Record {
     pub acknowledged: Vec<u64>,
     pub retried: usize,
-    /// Each with the number of servers that there were to choose from.
+    /// The writes that failed twice. Each has the number of API servers that the client could choose from, and the
+    /// errors.
     pub failures: Vec<(usize, String)>,
 }
 
 pub(crate) struct Access {
-    /// The user's secrets and age key, and how the first was when these two were made from it. With none, they stay.
+    /// The paths of the user's secrets file and age key. `made` holds the stamp of the secrets file, and the CA
+    /// certificates and the credential that were made from it. Without paths, `made` never changes.
     paths: Option<[PathBuf; 2]>,
     made: Option<(files::Stamp, String, Credential)>,
 }
@@ -46,7 +48,7 @@ impl Access {
         Self { paths: None, made: Some((None, trust, credential)) }
     }
 
-    /// Like a merged kubeconfig, it follows the secrets file.
+    /// Makes a new credential if the secrets file has changed, so that it stays current as a merged kubeconfig does.
     fn renew(&mut self) {
         let Some([secrets, age_key]) = &self.paths else { return };
         let stamp = files::stamp(secrets);
@@ -57,7 +59,8 @@ impl Access {
         }
     }
 
-    /// On a new connection, as a client behind a plain list of servers would. That list follows the `kubernetes` Service.
+    /// Creates one ConfigMap over a new connection, as a client with a plain list of API servers would. It then updates
+    /// `servers` from the endpoints of the `kubernetes` Service.
     async fn write(&mut self, servers: &mut Vec<String>, number: u64, turn: usize) -> Result<(), String> {
         self.renew();
         let (_, trust, credential) = self.made.as_ref().ok_or("there are no secrets yet")?;
@@ -66,7 +69,7 @@ impl Access {
             let stream = TcpStream::connect((server.as_str(), 6443)).await?;
             let client = Client::open(stream, trust, credential).await?;
             match client.send(Method::POST, MAPS, JSON, &json!({"metadata": {"name": format!("n{number}")}})).await {
-                // The first try has arrived after all.
+                // A conflict means that an earlier attempt was stored after all, so it counts as a success.
                 Err(error) if refusal(&error) != Some(409) => Err(error),
                 _ => Ok(client.get("/apis/discovery.k8s.io/v1/namespaces/default/endpointslices/kubernetes").await),
             }
@@ -83,7 +86,7 @@ impl Access {
     }
 }
 
-/// It stops when dropped.
+/// A thread that keeps writing to the API. Dropping this stops the thread.
 pub(crate) struct Writer {
     record: Arc<Mutex<Record>>,
     stop: Arc<AtomicBool>,
@@ -128,12 +131,12 @@ impl Writer {
         self.thread.take().map(JoinHandle::join);
     }
 
-    /// What has happened since the last call.
+    /// Returns the record of the writes since the last call, and starts a new record.
     pub fn take(&self) -> Record {
         std::mem::take(&mut *self.record.lock().unwrap())
     }
 
-    /// The writes since the last call, once there is one.
+    /// Waits for at least one acknowledged write, and returns those since the record was last taken.
     pub fn await_some(&self) -> Vec<u64> {
         eventually("a write", || {
             let Record { acknowledged, mut failures, .. } = self.take();
@@ -148,7 +151,7 @@ impl Drop for Writer {
     }
 }
 
-/// Those of these writes that the cluster lacks.
+/// Returns the acknowledged writes that are missing from the cluster.
 pub(crate) fn lost(acknowledged: &[u64], kubectl: impl Fn(&[&str]) -> Output) -> Vec<u64> {
     let stored = kubectl(&["get", "--raw", MAPS]).json();
     let stored: BTreeSet<&str> =

@@ -19,7 +19,7 @@ struct World {
 }
 
 impl World {
-    /// With one policy in `default`.
+    /// Makes the test's objects, with one policy in the namespace `default`.
     fn new(spec: Value) -> Self {
         let pod = |namespace: &str, role: &str, address: &str| {
             let metadata = json!({"namespace": namespace, "labels": {"role": role}});

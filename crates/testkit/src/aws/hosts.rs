@@ -1,4 +1,4 @@
-//! Test hosts behind moto's instances, with their volumes, their security group and the balancer's listeners.
+//! Runs test hosts for moto's instances, with their volumes, their security group and the load balancer's listeners.
 
 use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, Shutdown, TcpListener, TcpStream};
@@ -20,9 +20,9 @@ type Targets = Mutex<Vec<(Ipv4Addr, u16)>>;
 
 pub struct Hosts {
     machines: Arc<Machines>,
-    /// With the security group, by the instances' IDs, which are the machines' names too.
+    /// The public address and security group of each instance, keyed by its ID, which is also its machine's name.
     public: BTreeMap<String, (Ipv4Addr, String)>,
-    /// Where the balancer listens.
+    /// The address on which the load balancer listens.
     pub balancer: Ipv4Addr,
     listeners: BTreeMap<u16, Listener>,
 }
@@ -38,7 +38,7 @@ fn pump(mut from: &TcpStream, mut to: &TcpStream) {
 }
 
 impl Listener {
-    /// A connection goes to the first target that takes it. There are no health checks.
+    /// Opens a listener that forwards each connection to the first target that accepts it. There are no health checks.
     fn open(address: Ipv4Addr, port: u16, machines: Weak<Machines>) -> Self {
         let socket = TcpListener::bind((address, port)).unwrap();
         let targets = Arc::<Targets>::default();
@@ -78,10 +78,11 @@ impl Hosts {
         self.public.get(instance).map(|(address, _)| *address)
     }
 
-    /// The hosts share one link, so each gets its VPC's prefix and not its subnet's.
+    /// Boots the host of an instance. The hosts share one link, so each gets its VPC's prefix length and not its
+    /// subnet's.
     fn boot(&mut self, proxy: &Proxy, call: &Call, instance: &Element) {
         let query = Call::new("ec2", "DescribeVpcs", &[("VpcId.1", instance.get("vpcId"))]);
-        let range: Ipv4Net = proxy.look(call, query, "vpcSet/item/cidrBlock")[0].text.parse().unwrap();
+        let range: Ipv4Net = proxy.query_moto(call, query, "vpcSet/item/cidrBlock")[0].text.parse().unwrap();
         let private = Ipv4Net::new(instance.get("privateIpAddress").parse().unwrap(), range.prefix_len()).unwrap();
         let user_data = String::from_utf8(BASE64_STANDARD.decode(call.get("UserData")).unwrap()).unwrap();
         let id = instance.get("instanceId");
@@ -89,12 +90,13 @@ impl Hosts {
         self.public.insert(id.into(), (self.machines.create(id, &user_data, Some(private)), group));
     }
 
-    /// Only the rules with ranges, since only public addresses are filtered.
+    /// Applies the security groups to the hosts. Only rules with IP ranges count, because only public addresses are
+    /// filtered.
     fn filter(&self, proxy: &Proxy, call: &Call) {
         for (id, (_, group)) in &self.public {
             let mut admitted = Vec::new();
             let query = Call::new("ec2", "DescribeSecurityGroups", &[("GroupId.1", group)]);
-            for rule in proxy.look(call, query, "securityGroupInfo/item/ipPermissions/item") {
+            for rule in proxy.query_moto(call, query, "securityGroupInfo/item/ipPermissions/item") {
                 let protocol = if rule.get("ipProtocol") == "udp" { 17 } else { 6 };
                 let port = |end| rule.get(end).parse().unwrap();
                 let admit = |from: &str| Admit {
@@ -111,7 +113,7 @@ impl Hosts {
 
     fn balance(&mut self, proxy: &Proxy, call: &Call) {
         let list = |action: &str, fields: &[(&str, &str)], path| {
-            proxy.look(call, Call::new(ELB, action, fields), &format!("{action}Result/{path}/member"))
+            proxy.query_moto(call, Call::new(ELB, action, fields), &format!("{action}Result/{path}/member"))
         };
         let mut old = std::mem::take(&mut self.listeners);
         for balancer in list("DescribeLoadBalancers", &[], "LoadBalancers") {
@@ -138,7 +140,7 @@ impl Hosts {
         }
     }
 
-    /// Does to the hosts what moto has just done to its entries.
+    /// Applies to the hosts the change that moto has just made to its records.
     pub fn follow(&mut self, proxy: &Proxy, call: &Call, answer: &Element) {
         let instance = call.get("InstanceId.1");
         let volume = answer.search("volumeId").unwrap_or(call.get("VolumeId"));

@@ -1,4 +1,4 @@
-//! As much HTTP as the stand-in needs on either side.
+//! A minimal HTTP server and client for the AWS stand-in.
 
 use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader, Read, Write};
@@ -12,7 +12,7 @@ pub type Fields = BTreeMap<String, String>;
 pub struct Request {
     pub method: String,
     pub target: String,
-    /// By their names in lower case.
+    /// The request's headers, keyed by their names in lower case.
     pub headers: Fields,
     pub body: String,
 }
@@ -29,7 +29,7 @@ pub fn encode(fields: &Fields) -> String {
 }
 
 impl Request {
-    /// None once the other side has gone.
+    /// Reads one request. Returns `None` once the client has closed the connection.
     pub fn read(stream: &mut BufReader<TcpStream>) -> Option<Self> {
         let mut lines = stream.lines().map_while(Result::ok).take_while(|line| !line.is_empty());
         let first = lines.next()?;
@@ -42,8 +42,8 @@ impl Request {
         Some(Self { method: words.next()?, target: words.next()?, headers, body: String::from_utf8(body).ok()? })
     }
 
-    /// The key's ID, the region and the service, if the signature is right. It shares no code with the signer under
-    /// test.
+    /// Returns the access key ID, the region and the service if the request's signature is right. This check shares no
+    /// code with the signer under test.
     pub fn signer(&self, secret: &str) -> Option<[String; 3]> {
         let authorization = self.headers.get("authorization")?;
         let part = |name: &str| authorization.split_once(name)?.1.split(',').next();
@@ -70,7 +70,7 @@ impl Request {
     }
 }
 
-/// Moto takes the region and the service from the signature, and does not check it.
+/// Sends a request to moto, which takes the region and the service from the signature but does not verify it.
 pub fn ask_moto(port: u16, [region, service]: [&str; 2], method: &str, target: &str, body: &str) -> (u16, String) {
     let kind = if body.starts_with('<') { "xml" } else { "x-www-form-urlencoded" };
     let request = format!(

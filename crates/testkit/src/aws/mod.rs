@@ -21,14 +21,14 @@ pub use self::proxy::{Call, Faults};
 use crate::machines::lock;
 
 pub const REGION: &str = "eu-west-1";
-/// The only other one that the account has.
+/// The account's only other region.
 pub const OTHER_REGION: &str = "eu-north-1";
-/// The only ones that are accepted.
+/// The only access key ID and secret key that the stand-in accepts.
 pub const KEYS: [&str; 2] = ["AKIAMADEUPFORTESTS00", "made-up/canary+secret"];
 
 pub struct Moto {
     address: SocketAddr,
-    /// One call at a time, since moto is not safe among threads.
+    /// The mutex admits one call at a time, because moto is not thread-safe.
     proxy: Arc<Mutex<Option<Proxy>>>,
 }
 
@@ -44,17 +44,18 @@ fn serve(stream: TcpStream, proxy: &Weak<Mutex<Option<Proxy>>>) -> Option<()> {
 }
 
 impl Moto {
-    /// Its instances are only entries, with public addresses in 127.0.0.0/8.
+    /// Starts a stand-in whose instances are only records, with public addresses in 127.0.0.0/8.
     pub fn start() -> Self {
         Self::around(None)
     }
 
-    /// Each of its instances is a test host. It needs what `Lab` needs.
+    /// Starts a stand-in that runs a test host for each instance. It has the same requirements as `Lab`.
     pub fn with_hosts() -> Self {
         Self::around(Some(Hosts::new()))
     }
 
-    /// Where the balancer's TCP listeners are, since its name resolves nowhere. Only with hosts.
+    /// Returns the address of the load balancer's TCP listeners, because its DNS name does not resolve. This panics
+    /// unless the stand-in has hosts.
     pub fn balancer_address(&self) -> Ipv4Addr {
         self.with(|proxy| proxy.hosts.as_ref().unwrap().balancer)
     }
@@ -77,12 +78,13 @@ impl Moto {
         work(lock(&self.proxy).as_mut().unwrap())
     }
 
-    /// It names each service's endpoint too, so that no variable of the tester's leads elsewhere.
+    /// Returns the environment for an AWS client. It sets each service's endpoint too, so that no variable of whoever
+    /// runs the tests can send a request elsewhere.
     pub fn environment(&self) -> Environment {
         self.variables().into_iter().map(|(name, value)| (name.into(), value)).collect()
     }
 
-    /// The same, for `Cluster::environment`.
+    /// Returns the variables of `environment` in the form that `Cluster::environment` takes.
     pub fn variables(&self) -> Vec<(&'static str, String)> {
         let endpoints = [
             "AWS_ENDPOINT_URL",
@@ -99,12 +101,12 @@ impl Moto {
         self.with(|proxy| proxy.faults = faults);
     }
 
-    /// Those of the program since this was last asked.
+    /// Returns the calls that the program has made since this method was last called.
     pub fn calls(&self) -> Vec<Call> {
         self.with(|proxy| std::mem::take(&mut proxy.calls))
     }
 
-    /// A call of somebody else in the account. It meets no fault, and is not logged.
+    /// Makes a call as somebody else in the account. The call gets no injected fault, and is not logged.
     #[track_caller]
     pub fn call(&self, call: Call) -> Element {
         self.with(|proxy| proxy.perform(&call)).unwrap()
@@ -120,7 +122,7 @@ impl Moto {
         self.call(Call::new("elasticloadbalancing", action, fields)).children.remove(0)
     }
 
-    /// With no request's name, it reads.
+    /// Makes a Route 53 call as somebody else in the account. If `request` is empty, the call is a read.
     #[track_caller]
     pub fn route53(&self, path: &str, request: &str, content: &str) -> Element {
         let body = format!(
@@ -133,13 +135,13 @@ impl Moto {
         self.call(Call { region, fields, path, body, ..Call::new("route53", request, &[]) })
     }
 
-    /// Gives its path.
+    /// Creates a hosted zone, and returns its path.
     pub fn make_zone(&self, name: &str) -> String {
         let content = format!("<Name>{name}</Name><CallerReference>{}</CallerReference>", crate::unique("zone"));
         self.route53("/hostedzone", "CreateHostedZone", &content).get("HostedZone/Id").into()
     }
 
-    /// The ID of all that exists in the region, whoever has made it, in order.
+    /// Returns the IDs of all resources in the region in order, whoever has made them.
     pub fn everything(&self) -> Vec<String> {
         let mut ids = Vec::new();
         for (action, path, id) in [

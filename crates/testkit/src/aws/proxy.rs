@@ -1,4 +1,4 @@
-//! One request's way to moto and back, and the faults on that way.
+//! Forwards each request to moto, and injects faults on the way there and back.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
@@ -10,7 +10,7 @@ use super::http::{Fields, Request, ask_moto, decode, encode};
 use super::server::Server;
 use super::{KEYS, OTHER_REGION, REGION};
 
-/// The actions that users are told to allow. Any other is denied.
+/// This page lists the IAM actions that users are told to allow. The proxy denies any other action.
 const DOCS: &str = include_str!("../../../../docs/aws.md");
 
 #[derive(Clone, Debug)]
@@ -19,23 +19,23 @@ pub struct Call {
     pub service: String,
     pub action: String,
     pub fields: Fields,
-    /// For Route 53.
+    /// The request's path, which only Route 53 uses.
     pub path: String,
     pub body: String,
 }
 
-/// A status, a code and a message.
+/// An error reply, as its HTTP status, its error code and its message.
 pub type Refusal = (u16, &'static str, String);
 
 #[derive(Default)]
 pub struct Faults {
     pub pages_of_one: bool,
-    /// What is made is left out of this many listings.
+    /// A new resource is left out of this many listings.
     pub lag: u32,
     pub sold_out: BTreeSet<String>,
-    /// Runs before each call, and may refuse it.
+    /// This hook runs before each call, and may refuse the call.
     pub before: Option<Hook<Option<Refusal>>>,
-    /// Runs after each call that has succeeded. With false, its answer is lost.
+    /// This hook runs after each call that has succeeded. If it returns false, the call's answer is lost.
     pub after: Option<Hook<bool>>,
 }
 
@@ -46,11 +46,11 @@ pub struct Proxy {
     pub faults: Faults,
     pub calls: Vec<Call>,
     pub hosts: Option<Hosts>,
-    /// The request and the answer of each token, by its zone or subnet and itself.
+    /// The request and the answer for each client token, keyed by the zone or subnet and the token.
     pub(super) tokens: BTreeMap<(String, String), (Fields, Element)>,
-    /// By name, since moto does not give them back.
+    /// The public keys by name, which are kept here because moto does not return them.
     pub(super) public_keys: Fields,
-    /// Fresh IDs, and how many more listings lack each.
+    /// The IDs of new resources, each with the number of listings that will still omit it.
     hidden: BTreeMap<String, u32>,
 }
 
@@ -92,13 +92,13 @@ pub fn walk(element: &mut Element, visit: &mut impl FnMut(&mut Element)) {
     element.children.iter_mut().for_each(|child| walk(child, visit));
 }
 
-/// Where a listing has its entries.
+/// Returns the element that holds a listing's entries.
 fn entries(answer: &mut Element) -> Option<&mut Element> {
     let is_list = |list: &Element| list.children.first().is_some_and(|first| matches!(&*first.name, "item" | "member"));
     answer.children.iter_mut().find(|child| is_list(child))
 }
 
-/// Cuts a listing down to the entry that the call's token names.
+/// Cuts a listing down to the one entry that the call's pagination token names.
 fn turn_page(call: &Call, answer: &mut Element) {
     let (asked, given) = if call.service == "ec2" { ("NextToken", "nextToken") } else { ("Marker", "NextMarker") };
     let content = match answer.children.iter().position(|child| child.name.ends_with("Result")) {
@@ -119,7 +119,7 @@ impl Proxy {
         Self { server: Server::start(), faults, calls, hosts, tokens, public_keys, hidden }
     }
 
-    /// Moto invents addresses and names that belong to somebody. None of them gets past this.
+    /// Replaces the public addresses and DNS names that moto invents, because they belong to somebody on the internet.
     fn disarm(&self, answer: &mut Element) {
         walk(answer, &mut |parent| {
             let host = self.hosts.as_ref().and_then(|hosts| hosts.address(parent.get("instanceId")));
@@ -138,7 +138,7 @@ impl Proxy {
         });
     }
 
-    /// Moto's own answer, with no rule or fault of ours.
+    /// Sends a call to moto and returns the answer, without the proxy's extra checks and faults.
     pub(super) fn forward(&self, call: &Call) -> Result<Element, (u16, String)> {
         let port = self.server.port;
         let scope = [&*call.region, &*call.service];
@@ -160,7 +160,7 @@ impl Proxy {
         Ok(answer)
     }
 
-    /// As AWS would answer on a good day.
+    /// Answers a call as AWS would when nothing goes wrong: with the extra checks, and without injected faults.
     pub(super) fn perform(&mut self, call: &Call) -> Result<Element, (u16, String)> {
         if let Some(earlier) = self.replay(call).map_err(refusal)? {
             return Ok(earlier);
@@ -173,7 +173,7 @@ impl Proxy {
         }
         self.complete(call, &mut answer);
         if call.action == "DescribeRegions" {
-            // Moto takes a second to set up each.
+            // Moto takes a second to set up each region, so only two are listed.
             entries(&mut answer)
                 .unwrap()
                 .children
@@ -207,7 +207,7 @@ impl Proxy {
         self.faults.before.as_mut().and_then(|hook| hook(call)).map_or(Ok(()), Err)
     }
 
-    /// None where the answer is lost.
+    /// Returns the status and the body of the answer to a request, or `None` if the answer is to be lost.
     pub fn answer(&mut self, request: &Request) -> Option<(u16, String)> {
         let Some([_, region, service]) = request.signer(KEYS[1]).filter(|[key, ..]| key == KEYS[0]) else {
             return Some(refusal((403, "SignatureDoesNotMatch", format!("The request was {:?}", request.headers))));

@@ -1,4 +1,4 @@
-//! The moto process.
+//! Starts and stops the moto process.
 
 use std::fs::{self, File};
 use std::process::{Child, Command, Stdio};
@@ -11,7 +11,8 @@ use crate::eventually;
 const DEBIAN: &str = "136693071363";
 const CANONICAL: &str = "099720109477";
 
-/// The ID, owner, name, architecture and year of each. The last is a stranger's, with a name like Debian's.
+/// The ID, owner, name, architecture and year of each machine image. The last has a name like Debian's but another
+/// owner.
 const IMAGES: [(&str, &str, &str, &str, u16); 6] = [
     ("ami-00000130", DEBIAN, "debian-13-amd64-20250811-2201", "x86_64", 2025),
     ("ami-00000131", DEBIAN, "debian-13-amd64-20260112-2355", "x86_64", 2026),
@@ -37,7 +38,7 @@ impl Server {
                    "creation_date": format!("{year}-01-15T00:00:00.000Z"), "root_device_type": "ebs", "root_device_name": "/dev/xvda"})
         });
         fs::write(&images, json!(entries).to_string()).unwrap();
-        // Not the one on PATH: the proxy makes up for the gaps of one release.
+        // The moto on PATH is not used, because the proxy makes up for the gaps of one particular release.
         let tools = Cache::from_environment().unwrap().folder("test-tools");
         let mut command = Command::new(tools.join("bin/moto_server"));
         command.args(["--host", "127.0.0.1", "--port", "0"]).stdin(Stdio::null()).stdout(Stdio::null()).stderr(log);

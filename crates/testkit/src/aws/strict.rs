@@ -1,4 +1,4 @@
-//! What AWS is documented to refuse or to answer, and moto does not.
+//! Adds the refusals and answers that AWS documents and that moto lacks.
 
 use base64::prelude::*;
 use kubestead_cloud::aws::Element;
@@ -11,25 +11,25 @@ fn refuse_if(is_wrong: bool, code: &'static str) -> Result<(), Refusal> {
     if is_wrong { Err((400, code, "The stand-in refuses this.".into())) } else { Ok(()) }
 }
 
-/// A token holds within one zone.
+/// Returns a call's zone or subnet and its client token, because a token is valid only within one zone.
 fn token(call: &Call) -> Option<(String, String)> {
     let place = [call.get("AvailabilityZone"), call.get("NetworkInterface.1.SubnetId")].concat();
     Some((place, call.fields.get("ClientToken")?.clone()))
 }
 
 impl Proxy {
-    pub(super) fn look(&self, near: &Call, call: Call, path: &str) -> Vec<Element> {
+    pub(super) fn query_moto(&self, near: &Call, call: Call, path: &str) -> Vec<Element> {
         let answer = self.forward(&Call { region: near.region.clone(), ..call }).unwrap_or_default();
         answer.all(path).into_iter().cloned().collect()
     }
 
     pub(super) fn instance(&self, near: &Call, id: &str) -> Element {
-        self.look(near, Call::new("ec2", "DescribeInstances", &[("InstanceId.1", id)]), INSTANCES)
+        self.query_moto(near, Call::new("ec2", "DescribeInstances", &[("InstanceId.1", id)]), INSTANCES)
             .pop()
             .unwrap_or_default()
     }
 
-    /// The answer to a call that has been made before.
+    /// Returns the answer to a call that repeats an earlier one, or `None` if the call is new.
     pub(super) fn replay(&self, call: &Call) -> Result<Option<Element>, Refusal> {
         if call.action == "TerminateInstances"
             && self.instance(call, call.get("InstanceId.1")).get("instanceState/name") == "terminated"
@@ -45,7 +45,7 @@ impl Proxy {
 
     fn check_batch(&self, call: &Call) -> Result<(), Refusal> {
         let listing = Call { body: String::new(), path: call.path.trim_end_matches('/').into(), ..call.clone() };
-        let mut sets = self.look(call, listing, "ResourceRecordSets/ResourceRecordSet");
+        let mut sets = self.query_moto(call, listing, "ResourceRecordSets/ResourceRecordSet");
         let name = |set: &Element| set.get("Name").replace("\\052", "*");
         let content = |set: &Element| {
             ["TTL", "ResourceRecords/ResourceRecord/Value", "AliasTarget/DNSName"]
@@ -71,14 +71,14 @@ impl Proxy {
     }
 
     fn is_in_use(&self, call: &Call, id: &str) -> bool {
-        let instances = self.look(call, Call::new("ec2", "DescribeInstances", &[]), INSTANCES);
+        let instances = self.query_moto(call, Call::new("ec2", "DescribeInstances", &[]), INSTANCES);
         let alive = instances.into_iter().filter(|instance| instance.get("instanceState/name") != "terminated");
-        let balancers = self.look(
+        let balancers = self.query_moto(
             call,
             Call::new("elasticloadbalancing", "DescribeLoadBalancers", &[]),
             "DescribeLoadBalancersResult",
         );
-        let groups = self.look(call, Call::new("ec2", "DescribeSecurityGroups", &[]), "securityGroupInfo/item");
+        let groups = self.query_moto(call, Call::new("ec2", "DescribeSecurityGroups", &[]), "securityGroupInfo/item");
         alive
             .chain(balancers)
             .chain(groups.into_iter().filter(|group| group.get("groupId") != id))
@@ -100,7 +100,7 @@ impl Proxy {
             "RegisterTargets" => refuse_if(state("Targets.member.1.Id") != "running", "InvalidTarget"),
             "AttachVolume" => {
                 let query = Call::new("ec2", "DescribeVolumes", &[("VolumeId.1", call.get("VolumeId"))]);
-                let volume = self.look(call, query, "volumeSet/item").pop().unwrap_or_default();
+                let volume = self.query_moto(call, query, "volumeSet/item").pop().unwrap_or_default();
                 let instance = self.instance(call, call.get("InstanceId"));
                 refuse_if(volume.get("status") == "in-use", "VolumeInUse")?;
                 refuse_if(
@@ -115,7 +115,7 @@ impl Proxy {
         }
     }
 
-    /// Notes what moto forgets, and adds what it leaves out.
+    /// Records what moto forgets, and adds to the answer what moto leaves out.
     pub(super) fn complete(&mut self, call: &Call, answer: &mut Element) {
         self.tokens.extend(token(call).map(|token| (token, (call.fields.clone(), answer.clone()))));
         match call.action.as_str() {

@@ -1,4 +1,4 @@
-//! What a hundred servers cost in requests to Hetzner.
+//! Counts the requests to Hetzner that a hundred servers cost.
 
 use std::time::Duration;
 
@@ -10,14 +10,15 @@ use crate::Bench;
 
 const SERVERS: usize = 100;
 
-/// No hosts stand behind them, so the run ends at the first login. That login's one request is added for each.
+/// Counts the requests for a hundred servers. The servers have no hosts, so the run ends at the first login, and the
+/// one request for that login is added for each server.
 pub fn hundred_servers(bench: &mut Bench) {
     let creating = "Requests to create 100 servers";
     let looking = "Requests of a no-op apply for them";
     for _ in 0..bench.runs {
         let spec = json!({"controlPlane": {"count": 3}, "pools": [{"name": "w", "count": SERVERS - 3}], "loadBalancer": {}, "dns": {"zone": ZONE}});
         let project = Project::new(&bench.program, Hetzner::start(), spec);
-        // About what a real server takes, since a longer wait asks more often.
+        // This is about the time that a real server takes. It matters because a longer wait polls more often.
         project.cloud.set_action_time(Duration::from_secs(10));
         project.cluster.run(&["apply", "--yes", "--timeout=1s"]).fails(1, &["there is no login"]);
         assert_eq!(project.names("servers").len(), SERVERS);

@@ -1,4 +1,4 @@
-//! Upgrading a cluster, and planning for a large one.
+//! Measures upgrading a cluster, and planning for a large one.
 
 use kubestead_plan::checker;
 use kubestead_sim::world::World;
@@ -44,7 +44,8 @@ pub fn upgrade(bench: &mut Bench) {
     bench.report.ratio(series, baseline, 0.15);
 }
 
-/// The slowest of three plans, each with its check: for no change, a flag on every kubelet, and three minors.
+/// Returns the time of the slowest of three plans, each with its check: no change, a flag on every kubelet, and an
+/// upgrade by three minor versions.
 fn plan(world: &mut World, file: &str) -> f64 {
     let edits = [
         format!("version: 1.31.4, {file}"),

@@ -1,5 +1,5 @@
-//! Creating a cluster. Our clock runs from `apply` with a warm cache, through node boot and
-//! `image load`, until the workload is served. The two tools take turns, so both meet the same noise.
+//! Measures creating a cluster. Kubestead's time runs from `apply` with a warm cache, through node boot and `image
+//! load`, until the workload is served. The two tools take turns, so both meet the same noise.
 
 use kubestead_testkit::{Cluster, Kubeadm, Lab, workload};
 use serde_json::{Value, json};
@@ -30,7 +30,7 @@ pub fn kubeadm(control_plane_nodes: usize, workers: usize) -> f64 {
     seconds(|| kubeadm.create())
 }
 
-/// The same binaries, started by hand with every shortcut.
+/// Measures a lower bound: the same binaries, started directly with every shortcut.
 fn floor() -> f64 {
     let host = Kubeadm::prepare(1, 0, &["1.34.3"]);
     let lab = &host.servers.lab;

@@ -1,4 +1,4 @@
-//! More nodes: one more worker, and as many as this machine holds.
+//! Measures adding one worker, and running as many nodes as this machine holds.
 
 use kubestead_testkit::{Cluster, Kubeadm, Lab, Output, workload};
 use serde_json::json;
@@ -14,7 +14,8 @@ fn run_a_pod(node: &str, kubectl: impl Fn(&[&str], &str) -> Output) {
     kubectl(&["wait", "--for=jsonpath={.status.phase}=Running", "pod/first", "--timeout=240s"], "").ok();
 }
 
-/// To 3 + 2. Our clock includes making and booting the machine and copying the image, and kubeadm's does not.
+/// Measures growing to three control-plane nodes and two workers. Kubestead's time includes making and booting the
+/// machine and copying the image, and kubeadm's does not.
 pub fn one_more_worker(bench: &mut Bench) {
     let series = "Add a worker, until its first pod runs";
     let baseline = "kubeadm join";

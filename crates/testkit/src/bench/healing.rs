@@ -1,4 +1,4 @@
-//! What an idle agent costs, and how soon a node is right again. Nothing here asks an agent for a pass.
+//! Measures what an idle agent costs, and how soon it repairs a node. Nothing here asks an agent to reconcile.
 
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -12,13 +12,14 @@ use crate::report::seconds;
 const NODES: [&str; 5] = ["cp-1", "cp-2", "cp-3", "w-1", "w-2"];
 const IDLE: Duration = Duration::from_secs(300);
 
-/// The agent's, with that of the programs that it has run.
+/// Returns the CPU time of a node's agent, including that of the programs that it has run.
 fn cpu_seconds(cluster: &Cluster, node: &str) -> f64 {
     let script = "awk -v tick=$(getconf CLK_TCK) '{print ($14 + $15 + $16 + $17) / tick}' /proc/$(systemctl show -P MainPID kubestead-agent)/stat";
     cluster.on(node, script).ok().parse().unwrap()
 }
 
-/// The clock starts just after a pass, when the next is furthest away, and stops when the node is healthy again.
+/// Returns the time until a damaged node is healthy again. The clock starts just after the agent has reconciled, when
+/// its next pass is furthest away.
 fn repair(cluster: &Cluster, damage: &str) -> f64 {
     let count = |name: &str| {
         format!("$(curl -s 127.0.0.1:6448/metrics | awk '/^kubestead_{name}/ {{n += $2}} END {{print n + 0}}')")
@@ -33,7 +34,7 @@ fn repair(cluster: &Cluster, damage: &str) -> f64 {
     cluster.run(&["exec", &cluster.node("w-1"), "--", "timeout", "240", "sh", "-ec", &script]).ok().parse().unwrap()
 }
 
-/// From the return of power until a pod has a page from another node.
+/// Returns the time from powering on nodes with expired certificates until a pod fetches a page from another node.
 fn expired(cluster: &Cluster, nodes: &[&str]) -> f64 {
     cluster.power("stop", nodes);
     nodes.iter().for_each(|node| cluster.expire_leaves(node));

@@ -1,4 +1,4 @@
-//! How soon a policy holds, what compiling many costs, and what they cost a packet.
+//! Measures how soon a NetworkPolicy takes effect, how long many take to compile, and what they cost each packet.
 
 use std::net::Ipv4Addr;
 use std::time::{Instant, SystemTime, UNIX_EPOCH};
@@ -49,7 +49,7 @@ fn objects(policies: u32) -> [Vec<Value>; 3] {
     ]
 }
 
-/// For the worst case: every pod is on the one node, so every policy counts there.
+/// Measures compiling in the worst case: every pod is on one node, so every policy applies there.
 pub fn compiling(bench: &mut Bench) {
     let large = "Compile 1,000 policies over 10,000 pods";
     let growth = "That, in compilations of a tenth";
@@ -74,7 +74,7 @@ pub fn compiling(bench: &mut Bench) {
     bench.report.limit(growth, "times", 15.0);
 }
 
-/// From the start of the kubectl that sends a change, to the first connection that meets it.
+/// Returns the time from the start of the kubectl that sends a change until the first connection that it affects.
 fn takes_effect(cluster: &Cluster, server: &str, state: &str, port: u16) -> f64 {
     let mut watcher = cluster.start(&["kubectl", "--", "exec", "client", "--", "probe", "await", server, "80", state]);
     watcher.await_line("ready");
@@ -117,7 +117,7 @@ pub fn three_nodes(bench: &mut Bench) {
     }
     bench.report.limit(effect, "s", 1.0);
 
-    // A hundred that select both ends, of which only the last lets the traffic pass.
+    // A hundred policies select both ends, and only the last one lets the traffic pass.
     let rules = |peers: &str, number: u16| json!([{peers: [{"podSelector": {}}], "ports": [{"port": if number == 99 { SINK_PORT } else { 1000 + number }}]}]);
     let many: Vec<Value> = (0..100)
         .map(|number| {
@@ -173,7 +173,7 @@ fn firewall(bench: &mut Bench, cluster: &Cluster, server: &str) {
     bench.report.floor(name, 0.95);
 }
 
-/// The pods are made anew under each setting, so that they have its MTU.
+/// Measures throughput with and without encryption. The pods are recreated for each setting, so that they have its MTU.
 fn encryption(bench: &mut Bench, cluster: &mut Cluster) {
     for encryption in ["off", "wireguard"] {
         cluster.edit(json!({"network": {"encryption": encryption}}));

@@ -1,4 +1,4 @@
-//! Rotating every key, restoring, and what a large backup costs in memory.
+//! Measures rotating every key, restoring, and the memory that a large backup needs.
 
 use kubestead_testkit::{Cluster, run};
 use serde_json::json;
@@ -32,7 +32,7 @@ pub fn five_nodes(bench: &mut Bench) {
     bench.report.ratio(restore, own, 1.5);
 }
 
-/// The peak of a command that starts no large program, in megabytes.
+/// Returns the peak memory, in megabytes, of a command that starts no large program.
 fn peak(cluster: &Cluster, arguments: &[&str]) -> f64 {
     let watch = r#""$@" >/dev/null & while kb=$(awk '/VmHWM/ {print $2}' /proc/$!/status 2>/dev/null) && [ -n "$kb" ]; do echo "$kb"; sleep 0.05; done; wait $!"#;
     let said =
@@ -40,7 +40,7 @@ fn peak(cluster: &Cluster, arguments: &[&str]) -> f64 {
     said.lines().last().unwrap().parse::<f64>().unwrap() * 1024.0 / 1e6
 }
 
-/// The values are random, so nothing is saved by compressing them.
+/// Measures the memory for a large backup. The values are random, so compression saves nothing.
 pub fn large_backup(bench: &mut Bench) {
     let series = ["Agent memory, backup of 1 GB", "Command's memory, backup of 1 GB", "Command's memory, verifying it"];
     let cluster = Cluster::new(&bench.program, json!({"backup": {"maxSize": 1}}));

@@ -10,7 +10,7 @@ pub struct Report {
 }
 
 pub fn seconds(work: impl FnOnce()) -> f64 {
-    // What setting up has left in the page cache must not be written out on the clock.
+    // Dirty pages that the set-up has left must not be written out during the measurement.
     kubestead_testkit::shell("sync").ok();
     let started = Instant::now();
     work();
@@ -27,7 +27,7 @@ impl Report {
         self.samples.contains_key(series)
     }
 
-    /// The median, and how it is shown with its range.
+    /// Returns the median of a series, and a text that shows the median with the range.
     fn summary(&self, series: &str, unit: &str) -> (f64, String) {
         let mut values = self.samples[series].clone();
         values.sort_by(f64::total_cmp);
@@ -41,7 +41,7 @@ impl Report {
         format!("{limit}{unit}: {}", if value <= limit { "met" } else { "MISSED" })
     }
 
-    /// A row for a series of seconds whose target is a share of another's.
+    /// Adds a row for a series of seconds whose target is a fraction of another series.
     pub fn ratio(&mut self, series: &str, baseline: &str, limit: f64) {
         let (ours, ours_shown) = self.summary(series, "s");
         let (theirs, theirs_shown) = self.summary(baseline, "s");
@@ -55,7 +55,7 @@ impl Report {
         ]);
     }
 
-    /// A row for a series of seconds beside another, with no target.
+    /// Adds a row that shows a series of seconds beside another, with no target.
     pub fn beside(&mut self, series: &str, other: &str) {
         let (ours, ours_shown) = self.summary(series, "s");
         let (theirs, theirs_shown) = self.summary(other, "s");
@@ -68,12 +68,12 @@ impl Report {
         ]);
     }
 
-    /// A row with no target.
+    /// Adds a row with no target.
     pub fn figure(&mut self, series: &str, unit: &str) {
         self.rows.push([series.into(), self.summary(series, unit).1, String::new(), String::new(), String::new()]);
     }
 
-    /// A row for a series that may grow from another by this factor.
+    /// Adds a row for a series that may exceed another by the factor `limit`.
     pub fn growth(&mut self, series: &str, smaller: &str, unit: &str, limit: f64) {
         let (large, shown) = self.summary(series, unit);
         let (small, _) = self.summary(smaller, unit);
@@ -98,7 +98,7 @@ impl Report {
         ]);
     }
 
-    /// A row for a share that must not fall below a floor.
+    /// Adds a row for a ratio that must not fall below `floor`.
     pub fn floor(&mut self, series: &str, floor: f64) {
         let (median, shown) = self.summary(series, "times");
         let verdict = format!("at least {floor}: {}", if median >= floor { "met" } else { "MISSED" });

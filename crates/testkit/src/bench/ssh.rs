@@ -1,4 +1,5 @@
-//! 3 + 2 over SSH, on hosts that have booted and hold the binaries in their seed. Preflight is on the clock.
+//! Measures three control-plane nodes and two workers over SSH, on hosts that have booted and hold the binaries in
+//! their seed. The time includes the preflight checks.
 
 use kubestead_providers::artifacts::Cache;
 use kubestead_spec::layout;
@@ -36,7 +37,7 @@ pub fn five_hosts(bench: &mut Bench) {
         let cluster = servers.cluster(&bench.program, 3, 2);
         bench.report.sample(series, create(&cluster, "w-2"));
         (0..3).for_each(|_| bench.report.sample(no_op, seconds(|| assert_eq!(cluster.apply(), [""; 0]))));
-        // Silent, as behind a firewall, which takes longest to notice.
+        // The host does not answer at all, as behind a firewall, which is the failure that takes longest to notice.
         servers
             .lab
             .on(4, "nft 'add table ip wall; add chain ip wall in { type filter hook input priority 0; policy drop; }'")

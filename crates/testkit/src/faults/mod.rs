@@ -13,20 +13,20 @@ pub use self::operations::Operation;
 use self::rig::Rig;
 use self::trial::{Fault, Outcome};
 
-/// A run that is suspended for this long has lost the lease.
+/// A command that is suspended for this long has lost the lease.
 pub const BEYOND_THE_LEASE: Duration = kubestead_protocol::LEASE_EXPIRY.saturating_add(Duration::from_secs(2));
-/// How many moments of an operation get a power cut, how many a partition, and how many a suspension.
+/// Each operation gets a power cut, a partition and a suspension at this many points of its plan.
 const MOMENTS: usize = 4;
-/// More than any operation has.
+/// No operation has this many kinds of step.
 const MAX_KINDS: usize = 24;
 
 pub struct Matrix {
     pub operations: Vec<Operation>,
-    /// Chooses the nodes that are hit, and the sample.
+    /// This seed chooses the nodes that get a fault, and the trials of a sample.
     pub seed: u64,
-    /// How many trials to run, if not all.
+    /// The number of trials to run, or `None` to run all.
     pub sample: Option<usize>,
-    /// Runs only one suspension of each operation, in this quarter of its plan.
+    /// If this is set, each operation is only suspended once, in this quarter of its plan.
     pub suspend_at: Option<usize>,
 }
 
@@ -42,7 +42,7 @@ impl Row {
         self.outcome.failure.is_some()
     }
 
-    /// Not where a planned step turned out not to be needed.
+    /// Returns whether the fault was injected. It is not if the step that it waited for turned out to be unnecessary.
     pub fn has_struck(&self) -> bool {
         self.outcome.struck.is_some()
     }
@@ -56,7 +56,7 @@ impl Row {
 }
 
 impl Matrix {
-    /// In rounds, within which each operation leaves the cluster as the next needs it.
+    /// Returns the trials in rounds. Within a round, each operation leaves the cluster as the next one needs it.
     fn trials(&self, random: &mut fastrand::Rng) -> Vec<(Operation, Fault)> {
         let cuts = |round| {
             (round < MOMENTS)
@@ -71,7 +71,7 @@ impl Matrix {
             let faults = (0..MAX_KINDS).flat_map(|round| [Fault::Kill(round)].into_iter().chain(cuts(round)));
             return faults.flat_map(|fault| self.operations.iter().map(move |operation| (*operation, fault))).collect();
         };
-        // A suspension takes a minute, so the smallest samples go without.
+        // A suspension takes a minute, so the smallest samples leave it out.
         let kinds = &[Fault::Kill, Fault::Power, Fault::Partition, Fault::Suspend][..size.clamp(3, 4)];
         let first = random.usize(..kinds.len());
         let count = self.operations.len();
@@ -85,7 +85,7 @@ impl Matrix {
         chosen.into_iter().enumerate().map(trial).collect()
     }
 
-    /// Tells of each trial as it ends. After one that fails, the next starts from nothing.
+    /// Runs the trials, and prints a line as each ends. After a failed trial, the next one starts with a new cluster.
     pub fn run(&self, program: &Path) -> Vec<Row> {
         let mut random = fastrand::Rng::with_seed(self.seed);
         let mut rig = Rig::new(program);
@@ -110,7 +110,7 @@ impl Matrix {
                         .unwrap_or_default()
                         .into(),
                 );
-                // As after any failed test: the cluster is explained, and goes as far as it can.
+                // Dropping the cluster during a panic prints its state and destroys what it can, as in any failed test.
                 let broken = std::mem::replace(&mut rig, Rig::new(program));
                 let _ = catch_unwind(AssertUnwindSafe(move || {
                     let _broken = broken;
@@ -124,7 +124,7 @@ impl Matrix {
     }
 }
 
-/// Passed trials, of those whose fault has struck or that have failed before.
+/// Returns a table of how many trials passed. A trial counts only if its fault was injected or if it failed.
 pub fn table(rows: &[Row]) -> String {
     let rows: Vec<&Row> = rows.iter().filter(|row| row.has_struck() || row.has_failed()).collect();
     let line = |name: &str, rows: &[&Row]| {

@@ -1,10 +1,10 @@
-//! What is interrupted, and the cluster that each operation starts from.
+//! The operations that a fault interrupts, and the cluster that each one starts from.
 
 use serde_json::json;
 
 use super::rig::{LARGE, Rig, SMALL, VERSIONS};
 
-/// In the order of a round.
+/// An operation that a fault interrupts. The variants are in the order in which a round runs them.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Operation {
     Create,
@@ -29,7 +29,7 @@ impl Operation {
             [self as usize]
     }
 
-    /// Makes the cluster that it starts from, undisturbed.
+    /// Makes the cluster that this operation starts from, without any fault.
     pub(super) fn prepare(self, rig: &mut Rig) {
         match self {
             Create => rig.start_over(),
@@ -43,7 +43,7 @@ impl Operation {
         }
     }
 
-    /// Edits the file, and returns the command.
+    /// Edits the cluster file for this operation, and returns the command to run.
     pub(super) fn ask(self, rig: &mut Rig, luck: usize) -> String {
         match self {
             Create | ScaleUp => rig.resize(LARGE),
@@ -67,7 +67,7 @@ impl Operation {
         "apply".into()
     }
 
-    /// Whether a run that has broken off is finished by its own command, and not by `apply`.
+    /// Returns whether an interrupted run is finished by repeating its own command, and not by `apply`.
     pub(super) fn is_repeated(self) -> bool {
         matches!(self, Rotate | Restore | Destroy | Adopt)
     }

@@ -1,4 +1,4 @@
-//! The cluster that trials share, and the hands on its machines' power and cables.
+//! The cluster that the trials share, with control over its machines' power and network links.
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
@@ -15,20 +15,21 @@ use crate::writer::{Access, Writer};
 use crate::{Cluster, Kubeadm, Output, eventually, replicas, run};
 
 pub const VERSIONS: [&str; 2] = ["1.33.4", "1.34.3"];
-/// Control-plane nodes and workers.
+/// A cluster's size is its number of control-plane nodes and its number of workers.
 pub const SMALL: [u32; 2] = [1, 1];
 pub const LARGE: [u32; 2] = [3, 2];
 
-/// The cluster goes first, while its hosts are there.
+/// The cluster is declared first so that it is dropped while its hosts still exist.
 pub struct Rig {
     pub cluster: Cluster,
     kubeadm: Option<Kubeadm>,
     program: PathBuf,
-    /// None while there is no cluster of our own making.
+    /// The cluster's size, or `None` while there is no cluster that Kubestead has made.
     size: Option<[u32; 2]>,
     has_replicas: bool,
     pub is_upgraded: bool,
-    /// The command holds the provider's claim, so `machine stop` would not do.
+    /// This provider controls the machines directly. `machine stop` would fail, because the command under test holds
+    /// the provider's claim.
     local: Local,
     runtime: Runtime,
 }
@@ -52,7 +53,8 @@ impl Rig {
         self.size = Some([control_plane_nodes, workers]);
     }
 
-    /// With three replicas behind a budget, so that drains have work to do.
+    /// Provides a cluster of this size. It runs three replicas with a PodDisruptionBudget, so that drains have work to
+    /// do.
     pub fn provide(&mut self, size: [u32; 2]) {
         if self.kubeadm.is_some() {
             self.start_over();
@@ -81,7 +83,7 @@ impl Rig {
         self.kubeadm.as_ref().map_or(&self.local, |kubeadm| kubeadm.servers.lab.provider())
     }
 
-    /// Those that have power. One that is being made or deleted may spoil a look.
+    /// Returns the running machines. The listing is retried, because it may fail while a machine is made or deleted.
     pub fn machines(&self) -> BTreeMap<Name, Ipv4Addr> {
         let inventory = eventually("the machines", || {
             self.runtime.block_on(self.provider().inventory()).map_err(|error| error.to_string())
@@ -93,14 +95,14 @@ impl Rig {
         inventory.machines.into_iter().filter_map(running).collect()
     }
 
-    /// None while there is no machine to write to.
+    /// Starts a client that writes to the API. Returns `None` if no machine is running.
     pub fn writer(&self) -> Option<Writer> {
         let servers: Vec<String> = self.machines().values().map(ToString::to_string).collect();
         let access = self.kubeadm.as_ref().map_or_else(|| Access::of(&self.cluster), Access::of_kubeadm);
         (!servers.is_empty()).then(|| Writer::start(access, servers))
     }
 
-    /// False for a machine that has gone meanwhile.
+    /// Powers a machine on or off. Returns false if the machine has been deleted meanwhile.
     pub fn power(&self, machine: &Name, on: bool) -> bool {
         self.runtime.block_on(if on { self.provider().start(machine) } else { self.provider().stop(machine) }).is_ok()
     }
@@ -112,7 +114,8 @@ impl Rig {
         run(command.as_std_mut(), &[])
     }
 
-    /// Nothing passes its link, in either direction. False for a machine that has gone meanwhile.
+    /// Blocks a machine's traffic in both directions, or unblocks it. Returns false if the machine has been deleted
+    /// meanwhile.
     pub fn partition(&self, machine: &Name, apart: bool) -> bool {
         let chains = [("prerouting", "iifname"), ("postrouting", "oifname")].map(|(hook, link)| {
             format!("chain {hook} {{ type filter hook {hook} priority -500; {link} eth0 drop; }};")

@@ -1,4 +1,4 @@
-//! One operation under one fault. Whatever must not happen panics.
+//! Runs one operation under one fault, and panics if anything happens that must not.
 
 use std::time::{Duration, Instant};
 
@@ -7,14 +7,15 @@ use super::{BEYOND_THE_LEASE, MOMENTS, Operation};
 use crate::canaries::Canaries;
 use crate::{Background, WAIT_TIMEOUT, writer};
 
-/// How long a node stays cut off, unless the run ends first. That outlasts an election, and the command's wait for one answer.
+/// A node stays cut off for this long, unless the command ends first. This is longer than an election, and than the
+/// command's timeout for one answer.
 const OUTAGE: Duration = Duration::from_secs(15);
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Fault {
-    /// Once the first step of the plan's nth kind is done.
+    /// The command is killed once the first step of the plan's nth kind of step is done.
     Kill(usize),
-    /// As the first step of a kind begins, in the nth part of the plan.
+    /// A machine loses power as the first step of a kind begins, in the nth part of the plan.
     Power(usize),
     Partition(usize),
     /// The command itself is stopped for longer than the lease lasts, as on a laptop that sleeps.
@@ -23,14 +24,15 @@ pub enum Fault {
 
 #[derive(Default)]
 pub struct Outcome {
-    /// What was done, and when.
+    /// A description of the fault that was injected and of the step that it hit.
     pub struck: Option<String>,
-    /// Those that were acknowledged, and then looked for.
+    /// The number of writes that were acknowledged, and then checked for in the cluster.
     pub writes: usize,
     pub failure: Option<String>,
 }
 
-/// In their order. With no terminal and no `--yes`, a command shows its plan and refuses.
+/// Returns the kinds of step in a command's plan, in order. With no terminal and no `--yes`, a command shows its plan
+/// and refuses to run.
 fn kinds_of_step(rig: &Rig, command: &[&str]) -> Vec<String> {
     let mut kinds = Vec::new();
     for line in rig.cluster.run(command).fails(2, &["--yes"]).stderr.lines() {
@@ -41,7 +43,8 @@ fn kinds_of_step(rig: &Rig, command: &[&str]) -> Vec<String> {
     kinds
 }
 
-/// Cuts a machine off for a while, from the first step of one of these kinds at which there is one.
+/// Cuts a machine's power or network for a while, starting at the first step of one of `kinds` during which a machine
+/// runs.
 fn cut(
     rig: &Rig,
     run: &mut Background,
@@ -61,7 +64,7 @@ fn cut(
         }
     };
     *writes = writes.take().or_else(|| rig.writer());
-    // In half of the trials it is the very node that the step works on.
+    // Half of the trials choose the node that the step works on.
     let own =
         machines.iter().find(|machine| line.contains(&format!(" {machine}: "))).filter(|_| luck.is_multiple_of(2));
     let machine = own
@@ -72,7 +75,7 @@ fn cut(
     while since.elapsed() < OUTAGE && !run.has_ended() {
         std::thread::sleep(Duration::from_millis(100));
     }
-    // The run may have started it, or deleted it.
+    // The result is ignored, because the command may have started or deleted the machine.
     set(machine, false);
     let what = if matches!(fault, Fault::Power(_)) { "power cut" } else { "partition" };
     let step = line.split_once("] ")?.1;
@@ -88,7 +91,7 @@ fn suspend(run: &mut Background, kinds: &[String]) -> Option<String> {
     Some(format!("suspended at {}", line.trim_end_matches(" ...").rsplit(' ').next()?))
 }
 
-/// `luck` chooses nodes and values. `count` is set to the operation's kinds of step.
+/// Runs one trial. `luck` chooses nodes and values, and `count` is set to the number of kinds of step in the plan.
 pub fn run(rig: &mut Rig, operation: Operation, fault: Fault, luck: usize, outcome: &mut Outcome, count: &mut usize) {
     operation.prepare(rig);
     let mut writer = rig.writer();

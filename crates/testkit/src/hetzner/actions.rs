@@ -1,4 +1,4 @@
-//! Actions: a request is judged at once, and has its effect when the action ends.
+//! Models Hetzner's actions. A request is validated at once, and takes effect when its action ends.
 
 use std::sync::Arc;
 
@@ -11,10 +11,10 @@ pub struct Job {
     command: String,
     kind: String,
     subject: u64,
-    /// Patches to the subject.
+    /// This patch is applied to the resource if the action succeeds, and `on_failure` if it fails.
     on_success: Value,
     on_failure: Value,
-    /// A server that is locked as well.
+    /// The ID of a server that the action locks as well.
     server: Option<u64>,
     doomed: bool,
 }
@@ -37,7 +37,7 @@ impl Job {
 }
 
 impl Project {
-    /// Gives the action as the API shows it.
+    /// Starts an action, and returns it as the API shows it.
     pub fn begin(&mut self, job: Job) -> Value {
         let subject = match job.kind.as_str() {
             "rrsets" => json!({"id": self.find("rrsets", &job.subject.into()).unwrap()["zone"], "type": "zone"}),
@@ -54,7 +54,7 @@ impl Project {
         action
     }
 
-    /// The reply to a request that starts one action.
+    /// Starts one action, and returns the reply to the request that asked for it.
     pub fn act(&mut self, command: &str, kind: &str, subject: &Value, changes: Value) -> Outcome {
         Ok(json!({"action": self.begin(Job::new(command, kind, subject, changes))}))
     }
@@ -76,17 +76,18 @@ impl Project {
         require(!self.is_busy(resource), status, code, &format!("an action is running on the {}", singular(kind)))
     }
 
-    /// As it will be once every running action has succeeded.
+    /// Returns the project as it will be once every running action has succeeded.
     pub fn future(&self) -> Self {
         let mut future = self.clone();
         self.jobs.values().for_each(|job| future.patch(&job.kind, job.subject, &job.on_success));
         future
     }
 
-    /// Whether it succeeds. It does not if an action before it has lost the resource.
+    /// Applies an action's patch, and returns whether the action succeeds. It fails if a test has asked for that, or if
+    /// an earlier action has removed the resource.
     pub fn take_effect(&mut self, action: u64) -> bool {
         let job = Arc::make_mut(self.jobs.get_mut(&action).unwrap());
-        // Emptied, so that `future` does not apply it a second time.
+        // The patch is taken out of the job, so that `future` does not apply it a second time.
         let on_success = std::mem::replace(&mut job.on_success, json!({}));
         let job = job.clone();
         let succeeds = !job.doomed && self.find(&job.kind, &job.subject.into()).is_some();
@@ -95,7 +96,7 @@ impl Project {
         succeeds
     }
 
-    /// Gives the server, if one has now to shut down.
+    /// Marks an action as finished. Returns the action's server if that server must now shut down.
     pub fn finish(&mut self, action: u64, succeeded: bool) -> Option<Value> {
         let job = self.jobs.remove(&action).unwrap();
         let error = (!succeeded).then(|| json!({"code": "action_failed", "message": "Action failed"}));

@@ -26,7 +26,8 @@ fn check_service(service: &Value) -> Outcome<()> {
     valid(check["protocol"] != "http" || check["http"].is_object(), "an HTTP health check needs `http`")
 }
 
-/// With the defaults that the API fills in, and without what its protocols do not use.
+/// Returns a load balancer's service with the defaults that the API fills in, and without the fields that its protocols
+/// do not use.
 fn service(given: &Value) -> Outcome {
     let check =
         json!({"protocol": "tcp", "port": given["destination_port"], "interval": 15, "timeout": 10, "retries": 3});
@@ -62,7 +63,7 @@ impl Project {
         covers(target, server) && address(balancer, target, server).is_some()
     }
 
-    /// The servers behind a balancer, and the address at which it reaches each.
+    /// Returns the servers behind a load balancer, each with the address at which the load balancer reaches it.
     pub fn backends(&self, balancer: &Value) -> Vec<(u64, Ipv4Addr)> {
         let backend = |server: &Value| {
             let mut targets = items(&balancer["targets"]).iter().filter(|target| covers(target, server));
@@ -119,7 +120,7 @@ impl Project {
         items(&body["targets"]).iter().try_for_each(|given| self.add_target(&mut balancer, given))?;
         self.require_room(&balancer, 403, "resource_limit_exceeded")?;
 
-        // Its addresses come only with the end of the action.
+        // The load balancer gets its addresses only when the action ends.
         balancer["public_net"]["ipv4"]["ip"] = json!(self.next_loopback());
         let addresses = json!({"public_net": balancer["public_net"], "private_net": balancer["private_net"]});
         self.patch(KIND, id(&balancer), &json!({"services": balancer["services"], "targets": balancer["targets"]}));

@@ -1,4 +1,4 @@
-//! What is for sale. The prices are plausible, and no more than that.
+//! The catalog of what the stand-in sells. The prices are plausible but are not Hetzner's real ones.
 
 use serde_json::{Value, json};
 
@@ -13,7 +13,7 @@ const LOCATIONS: [(&str, &str, &str, &str, f64, f64); 4] = [
 const EUROPE: &[&str] = &["fsn1", "nbg1", "hel1"];
 const EVERYWHERE: &[&str] = &["fsn1", "nbg1", "hel1", "ash"];
 
-/// Cores, gigabytes of memory and of disk, euros a month, and where.
+/// A server type's cores, gigabytes of memory and of disk, price in euros a month, and locations.
 type Size = (u32, u32, u32, f64, &'static [&'static str]);
 const SERVER_TYPES: [(&str, Size); 9] = [
     ("cx22", (2, 4, 40, 3.79, EUROPE)),
@@ -28,7 +28,7 @@ const SERVER_TYPES: [(&str, Size); 9] = [
 ];
 const RETIRED: &str = "cx22";
 
-/// Services, targets and euros a month.
+/// Each load balancer type has a name, limits on services and on targets, and a price in euros a month.
 const BALANCER_TYPES: [(&str, u32, u32, f64); 3] =
     [("lb11", 5, 25, 7.49), ("lb21", 15, 75, 21.49), ("lb31", 30, 150, 42.99)];
 
@@ -131,7 +131,7 @@ impl Project {
         require(server_type["_sold_out"] != true, 412, "resource_unavailable", "the server type is sold out")
     }
 
-    /// The network zone of a server, a volume or a balancer.
+    /// Returns the network zone of a server, a volume or a load balancer.
     pub fn zone_of(&self, resource: &Value) -> &Value {
         &self.find("locations", &resource["location"]).unwrap()["network_zone"]
     }

@@ -1,4 +1,4 @@
-//! What the stand-in's threads share, and the passing of time.
+//! The state that the stand-in's threads share, and the timing of actions.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
@@ -36,7 +36,7 @@ pub struct Cloud {
     pub token: String,
     pub hosts: Option<Hosts>,
     pub settings: Mutex<Settings>,
-    /// Told of a change to the settings.
+    /// This is notified when the settings change.
     pub changed: Condvar,
     pub budget: Mutex<Budget>,
     pub calls: Mutex<Vec<Call>>,
@@ -71,7 +71,8 @@ impl Cloud {
         lock(&self.violations).extend(problems.into_iter().map(|problem| format!("{request}: {problem}")));
     }
 
-    /// A panic on another thread would not fail the test by itself.
+    /// Runs `work` and returns whether it succeeded. A panic is recorded as a violation, because a panic on another
+    /// thread would not fail the test by itself.
     fn succeeds(&self, work: impl FnOnce()) -> bool {
         let Err(panic) = catch_unwind(AssertUnwindSafe(work)) else { return true };
         let words = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
@@ -86,7 +87,7 @@ impl Cloud {
         threads.push(std::thread::spawn(move || _ = cloud.succeeds(|| work(&cloud))));
     }
 
-    /// False if the stand-in is being dropped.
+    /// Sleeps for the time that `length` reads from the settings. Returns false if the stand-in is being dropped.
     pub fn pause(&self, length: impl Fn(&Settings) -> Duration) -> bool {
         let started = Instant::now();
         let mut settings = lock(&self.settings);
@@ -101,7 +102,7 @@ impl Cloud {
         lock(&self.settings).stopping
     }
 
-    /// Ends every thread, so that the hosts are removed by the test's own, before it ends.
+    /// Ends every thread, so that the test's own thread removes the hosts before the test ends.
     pub fn stop(&self, wake: impl FnOnce()) {
         lock(&self.settings).stopping = true;
         self.changed.notify_all();
@@ -113,7 +114,8 @@ impl Cloud {
     }
 
     pub fn answer(self: &Arc<Self>, request: &Request, caller: Caller) -> (u16, Value) {
-        // The reply has the host's address, and making its disk must not hold up other requests.
+        // The host is reserved first, because the reply needs its address and making its disk must not block other
+        // requests.
         let host = self.hosts.as_ref().filter(|_| request.method == "POST" && request.path == ["servers"]);
         let host = host.map(Hosts::reserve);
         let page_size = if caller == Caller::Client { lock(&self.settings).page_size } else { usize::MAX };
@@ -143,7 +145,7 @@ impl Cloud {
         self.succeeds(|| self.hosts.iter().for_each(|hosts| hosts.converge(self)))
     }
 
-    /// One after another. An action is over only when the hosts show its effect.
+    /// Runs actions one after another. An action finishes only when the hosts show its effect.
     fn carry_out(self: &Arc<Self>, actions: &[u64], caller: Caller) {
         self.converge();
         for &action in actions {

@@ -46,7 +46,7 @@ impl Project {
         self.all("firewalls").filter(applies)
     }
 
-    /// What may come in to a server's public address. None where it has no firewall.
+    /// Returns the traffic that may reach a server's public address, or `None` if the server has no firewall.
     pub fn filter_of(&self, server: &Value) -> Option<Vec<Admit>> {
         self.firewalls_of(server).next()?;
         let mut admitted = Vec::new();
@@ -74,7 +74,7 @@ impl Project {
         json!({"applied_to": entries})
     }
 
-    /// `twice` is the error for what it is applied to already.
+    /// Applies a firewall to resources. `twice` is the error code for a resource that already has this firewall.
     fn apply(&mut self, firewall: &Value, given: &Value, twice: &'static str) -> Outcome<Vec<Value>> {
         let mut applied = items(&firewall["applied_to"]).to_vec();
         let mut actions = Vec::new();

@@ -1,4 +1,4 @@
-//! A balancer's service at work: its health checks, and its connections.
+//! Runs one service of a load balancer: checks its targets' health and forwards its connections.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -18,7 +18,7 @@ use crate::run;
 /// A target that is not healthy is tried this often, whatever the interval, so that tests wait less.
 const RETRY: Duration = Duration::from_secs(1);
 
-/// Stops listening when dropped.
+/// A running service of a load balancer. Dropping this stops its listener.
 pub struct Service(Arc<Listening>);
 
 struct Listening {
@@ -82,13 +82,13 @@ fn pump(mut from: TcpStream, mut to: TcpStream) {
 }
 
 impl Listening {
-    /// Shutting the socket down ends a wait for a connection.
+    /// Closes the listener. Shutting the socket down wakes a thread that waits for a connection.
     fn close(&self) {
         self.closed.store(true, Ordering::Relaxed);
         let _ = rustix::net::shutdown(&self.listener, rustix::net::Shutdown::Both);
     }
 
-    /// The service as it is now, and its servers.
+    /// Returns the service's current settings and its servers.
     fn current(&self, cloud: &Cloud) -> Option<(Value, Vec<(u64, Ipv4Addr)>)> {
         let project = cloud.project();
         let balancer = project.find("load_balancers", &self.balancer.into())?;
@@ -98,7 +98,7 @@ impl Listening {
 
     fn check_health(&self, cloud: &Cloud) {
         std::thread::scope(|scope| {
-            // A thread for each server, so that one that does not answer delays no other's check.
+            // Each server gets a thread, so that a server that does not answer delays no other health check.
             let mut watchers = BTreeMap::<_, std::thread::ScopedJoinHandle<()>>::new();
             while !self.closed.load(Ordering::Relaxed) && cloud.pause(|_| Duration::from_millis(100)) {
                 watchers.retain(|_, watcher| !watcher.is_finished());
@@ -131,7 +131,7 @@ impl Listening {
         cloud.project().health.remove(&key);
     }
 
-    /// Servers take turns. With none that is healthy, a connection is accepted and closed.
+    /// Forwards connections to the healthy servers in turn. If none is healthy, a connection is accepted and closed.
     fn accept(&self, cloud: &Arc<Cloud>) {
         let open = self.listener.incoming().take_while(|_| !self.closed.load(Ordering::Relaxed));
         for (turn, client) in open.flatten().enumerate() {
@@ -143,7 +143,7 @@ impl Listening {
                 assert!(service["proxyprotocol"] == false, "the stand-in does not have the PROXY protocol");
                 let port = number(&service["destination_port"]) as u16;
                 let Ok(server) = machines(cloud).connect(address, port, Duration::from_secs(5)) else { return };
-                // These hold nothing of the stand-in's, and end with their connection.
+                // These threads hold none of the stand-in's state, and end with their connection.
                 for (from, to) in [(&client, &server), (&server, &client)] {
                     let from = from.try_clone().unwrap();
                     let to = to.try_clone().unwrap();

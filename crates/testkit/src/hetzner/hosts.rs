@@ -23,10 +23,10 @@ pub struct Hosts {
 #[derive(Default)]
 struct Made {
     machines: BTreeMap<String, Host>,
-    /// The machine that each is attached to.
+    /// The machine to which each volume is attached.
     volumes: BTreeMap<String, Option<String>>,
     formatted: BTreeSet<String>,
-    /// By balancer and listening port.
+    /// The running services, keyed by load balancer and listening port.
     services: BTreeMap<(u64, u64), Service>,
 }
 
@@ -49,7 +49,7 @@ impl Hosts {
         Self { machines: Machines::up(), reserved: AtomicUsize::new(0), made: Mutex::default() }
     }
 
-    /// A server can be renamed, so its machine has a name of its own.
+    /// Reserves a machine, and returns its name and address. It has a name of its own because a server can be renamed.
     pub fn reserve(&self) -> (String, Ipv4Addr) {
         let name = self.reserved.fetch_add(1, Ordering::Relaxed).to_string();
         let address = self.machines.reserve(&name);
@@ -115,7 +115,8 @@ impl Hosts {
                 self.machines.detach_volume(&name);
                 machine.iter().for_each(|machine| self.machines.attach_volume(&name, machine, path));
             }
-            // The tools are in the hosts, so a volume is formatted when it first meets one that runs.
+            // The formatting tools are in the hosts, so a volume is formatted when it is first attached to a running
+            // host.
             if let Some((format, machine)) = volume["format"].as_str().zip(machine)
                 && made.machines[&machine].on
                 && made.formatted.insert(name)
@@ -125,7 +126,7 @@ impl Hosts {
         }
     }
 
-    /// A system may take minutes to shut down, and the end of a test should not wait for it.
+    /// Ends the shutdowns in progress, because one may take minutes and the end of a test should not wait for it.
     pub fn cut_shutdowns_short(&self, cloud: &Cloud) {
         let made = lock(&self.made);
         let project = cloud.project().clone();

@@ -1,4 +1,5 @@
-//! The wire: one request for each connection, the token, the rate limit and injected faults.
+//! The stand-in's HTTP server. It reads one request per connection, checks the token and the rate limit, and injects
+//! faults.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -43,7 +44,7 @@ impl Budget {
         self.refill = each;
     }
 
-    /// Whether there was a request left, and the headers.
+    /// Counts one request against the rate limit. Returns whether the request is allowed, and the `RateLimit` headers.
     fn spend(&mut self) -> (bool, String) {
         self.catch_up();
         let allowed = self.remaining >= 1.0;
@@ -60,12 +61,12 @@ impl Budget {
 
 pub fn listen(cloud: &Arc<Cloud>, listener: &TcpListener) {
     for stream in listener.incoming().flatten().take_while(|_| !cloud.is_stopping()) {
-        // A client that is killed half way is no fault of anybody's.
+        // An I/O error is ignored, because a client may be killed in the middle of a request.
         cloud.spawn(move |cloud| drop(exchange(cloud, &stream)));
     }
 }
 
-/// The call, its authorization, and what is wrong with its form.
+/// Reads a request, and returns the call, its authorization and the problems with its form.
 fn read(stream: &TcpStream) -> io::Result<(Call, String, Vec<String>)> {
     stream.set_read_timeout(Some(Duration::from_secs(20)))?;
     let mut reader = BufReader::new(stream);

@@ -4,7 +4,8 @@ use serde_json::Value;
 
 use super::project::{Outcome, invalid, valid};
 
-/// Alphanumeric at both ends, with these characters allowed between.
+/// Returns whether a word is at most `longest` long and alphanumeric. The characters in `inner` are also allowed,
+/// except at the ends.
 pub fn is_word(word: &str, longest: usize, inner: &str) -> bool {
     let plain = |c: char| c.is_ascii_alphanumeric();
     word.len() <= longest
@@ -35,7 +36,7 @@ pub fn check(labels: &Value) -> Outcome<()> {
 
 struct Term<'a> {
     key: &'a str,
-    /// None for any value.
+    /// The values that match, or `None` if any value does.
     values: Option<Vec<&'a str>>,
     negated: bool,
 }
@@ -75,7 +76,8 @@ impl<'a> Selector<'a> {
     }
 }
 
-/// Whether a balancer's target, or what a firewall is applied to, takes in a server.
+/// Returns whether an entry covers a server. The entry is a load balancer's target or part of a firewall's
+/// `applied_to`.
 pub fn covers(entry: &Value, server: &Value) -> bool {
     match entry["label_selector"]["selector"].as_str() {
         Some(selector) => Selector::parse(selector).is_ok_and(|selector| selector.matches(server)),
@@ -87,7 +89,7 @@ pub fn is_same_entry(one: &Value, other: &Value) -> bool {
     ["server", "label_selector"].iter().all(|key| one[key] == other[key])
 }
 
-/// Such an entry, with only the fields of its type.
+/// Returns a load balancer's target or an entry of a firewall's `applied_to`, with only the fields of its type.
 pub fn entry(given: &Value) -> Outcome {
     let kind = given["type"].as_str().unwrap_or_default();
     match kind {

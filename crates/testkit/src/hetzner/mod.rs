@@ -1,7 +1,8 @@
 //! A strict stand-in for the Hetzner Cloud API, on loopback.
 //!
-//! It keeps one project. Each request and each reply is held against the OpenAPI description, and a test that
-//! strays from it fails when the stand-in is dropped. Where the real answer is unknown, it gives the harsher one.
+//! The stand-in keeps one project. It validates each request and each reply against the OpenAPI description, and a
+//! violation fails the test when the stand-in is dropped. Where the real API's answer is unknown, it gives the harsher
+//! one.
 
 mod actions;
 mod balancers;
@@ -34,25 +35,25 @@ use self::routes::Request;
 use crate::machines::{Machines, lock};
 use crate::{Output, eventually};
 
-/// A request of the client's.
+/// A request that the client has sent.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Call {
     pub method: String,
-    /// What follows `/v1`, as it was sent: `/servers?page=2`.
+    /// The path after `/v1` as it was sent, such as `/servers?page=2`.
     pub path: String,
-    /// Null where there is none.
+    /// The request's body, or null if it has none.
     pub body: Value,
-    /// That of the reply, even a lost one. It is 0 while an interceptor looks at the call.
+    /// The status of the reply, even if the reply was lost. It is 0 while an interceptor examines the call.
     pub status: u16,
 }
 
 pub enum Fault {
     None,
-    /// Does it, and closes the connection with no answer.
+    /// The stand-in performs the request, and closes the connection without a reply.
     LoseReply,
-    /// Answers with this status and error code instead of doing it. An empty code gives a reply that is not JSON.
+    /// The stand-in refuses the request with this status and error code. An empty code gives a reply that is not JSON.
     Refuse(u16, &'static str),
-    /// Does it, runs the closure, and closes the connection with no answer.
+    /// The stand-in performs the request, runs the closure, and closes the connection without a reply.
     Then(Box<dyn FnOnce() + Send>),
 }
 
@@ -62,12 +63,12 @@ pub struct Hetzner {
 }
 
 impl Hetzner {
-    /// Its servers have no hosts, and their public addresses are on loopback.
+    /// Starts a stand-in whose servers have no hosts. Their public addresses are on loopback.
     pub fn start() -> Self {
         Self::serve(None)
     }
 
-    /// Each server is a test host, and balancers, firewalls and volumes really work.
+    /// Starts a stand-in in which each server is a test host, and load balancers, firewalls and volumes really work.
     pub fn with_hosts() -> Self {
         Self::serve(Some(Hosts::up()))
     }
@@ -88,8 +89,8 @@ impl Hetzner {
         self.cloud.token.clone()
     }
 
-    /// Acts as somebody else in the project, whom no log, fault or limit concerns. It waits for a locked resource.
-    /// The reply is as the API gives it, but its actions have finished by the time it is returned.
+    /// Sends a request as somebody else in the project, with no logging, injected fault or rate limit. It waits for a
+    /// locked resource. The reply is as the API gives it, but its actions have finished by the time it is returned.
     #[track_caller]
     pub fn call(&self, method: &str, path: &str, body: Value) -> Value {
         let request = Request::new(method, path, body);
@@ -103,7 +104,7 @@ impl Hetzner {
         reply
     }
 
-    /// Every page of a collection, such as `servers` or `zones/example.com/rrsets`.
+    /// Returns the items on all pages of a collection, such as `servers` or `zones/example.com/rrsets`.
     #[track_caller]
     pub fn all(&self, collection: &str) -> Vec<Value> {
         let (path, query) = collection.split_once('?').unwrap_or((collection, ""));
@@ -117,7 +118,8 @@ impl Hetzner {
         found
     }
 
-    /// All resources by collection, for comparing. It leaves out what is derived, such as the health of targets.
+    /// Returns all resources by collection, for comparisons. Derived values, such as the health of targets, are left
+    /// out.
     pub fn snapshot(&self) -> Value {
         self.cloud.project().snapshot()
     }
@@ -134,7 +136,8 @@ impl Hetzner {
         lock(&self.cloud.settings).page_size = entries.max(1);
     }
 
-    /// In every location. Only if it is `announced` does the list of types say so.
+    /// Makes a server type unavailable in every location. The list of server types shows that only if `announced` is
+    /// true.
     pub fn sell_out(&self, server_type: &str, announced: bool) {
         self.cloud.project().set_stock(server_type, false, !announced);
     }
@@ -147,12 +150,13 @@ impl Hetzner {
         lock(&self.cloud.budget).set(remaining);
     }
 
-    /// How long the budget takes to gain one request. The default is the real second.
+    /// Sets how long the rate limit takes to allow one more request. The default is one second, as in the real API.
     pub fn set_rate_refill(&self, each: Duration) {
         lock(&self.cloud.budget).set_refill(each);
     }
 
-    /// It holds for the actions that are running too, so a long time and then a short one lets them go.
+    /// Sets how long an action takes. This applies to running actions too, so a test can hold them with a long time and
+    /// release them with a short one.
     pub fn set_action_time(&self, time: Duration) {
         lock(&self.cloud.settings).action_time = time;
         self.cloud.changed.notify_all();
@@ -168,7 +172,7 @@ impl Hetzner {
         *lock(&self.cloud.interceptor) = Box::new(decide);
     }
 
-    /// For a test that expects some. They then no longer fail it.
+    /// Returns the violations so far, which then no longer fail the test. This is for a test that expects some.
     pub fn take_violations(&self) -> Vec<String> {
         std::mem::take(&mut lock(&self.cloud.violations))
     }
@@ -185,7 +189,7 @@ impl Hetzner {
         text(&found.unwrap_or_else(|| panic!("no server is named {server}"))[field]).to_owned()
     }
 
-    /// What a server was created with. The API never gives it back.
+    /// Returns the user data that a server was created with, which the API never returns.
     #[track_caller]
     pub fn user_data(&self, server: &str) -> String {
         self.hidden(server, "_user_data")
@@ -196,7 +200,7 @@ impl Hetzner {
         &self.cloud.hosts.as_ref().expect("this stand-in has no hosts").machines
     }
 
-    /// The name of a server's host among `machines`.
+    /// Returns the name that a server's host has in `machines`.
     #[track_caller]
     pub fn machine_of(&self, server: &str) -> String {
         self.hidden(server, "_machine")

@@ -23,7 +23,7 @@ fn gateway(network: Ipv4Net) -> Ipv4Addr {
     network.hosts().next().unwrap()
 }
 
-/// Whether no subnet and no route has any of a range. A default route is apart from everything but another.
+/// Returns whether a range overlaps no subnet and no route. A default route conflicts only with another default route.
 fn is_free(network: &Value, wanted: Ipv4Net) -> bool {
     let subnets = items(&network["subnets"]).iter().map(|subnet| &subnet["ip_range"]);
     let taken = subnets.chain(items(&network["routes"]).iter().map(|route| &route["destination"])).flat_map(range);
@@ -40,7 +40,7 @@ fn route(network: &Value, given: &Value) -> Outcome {
     Ok(json!({"destination": given["destination"], "gateway": given["gateway"]}))
 }
 
-/// A server's or a balancer's place in a network.
+/// Returns the entry for a network in the `private_net` of a server or a load balancer.
 pub fn link<'a>(member: &'a Value, network: &Value) -> Option<&'a Value> {
     items(&member["private_net"]).iter().find(|link| link["network"] == *network)
 }
@@ -93,7 +93,7 @@ impl Project {
         json!({"servers": self.members("servers", network), "load_balancers": self.members("load_balancers", network)})
     }
 
-    /// Also those that running actions will give out.
+    /// Returns the addresses that are in use in a network, including those that running actions will assign.
     fn addresses_in_use(&self, network: &Value) -> Vec<Ipv4Addr> {
         let future = self.future();
         let members = [self, &future].into_iter().flat_map(|at| at.all("servers").chain(at.all("load_balancers")));
@@ -121,7 +121,7 @@ impl Project {
         self.act(verb, "networks", network, changes)
     }
 
-    /// A new entry for a member's `private_net`, as the body of `attach_to_network` asks for it.
+    /// Returns a new entry for a member's `private_net`, as the body of `attach_to_network` asks for it.
     pub fn new_link(&self, member: &Value, body: &Value) -> Outcome {
         let network = self.get("networks", &body["network"])?;
         self.require_idle("networks", &network)?;

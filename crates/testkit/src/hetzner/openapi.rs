@@ -1,4 +1,5 @@
-//! Holds requests and replies against Hetzner's OpenAPI description. Unlike it, this allows no unknown field.
+//! Validates requests and replies against Hetzner's OpenAPI description. Unlike the description, this allows no unknown
+//! field.
 
 use std::path::Path;
 use std::sync::LazyLock;
@@ -8,12 +9,12 @@ use serde_json::{Value, json};
 use super::project::{items, text};
 use super::routes::Request;
 
-/// From the repository's root. It is Hetzner's, so the repository has no copy.
+/// The description's path from the repository's root. The file belongs to Hetzner, so the repository has no copy.
 const FILE: &str = "../shared/data/hetzner/hcloud.json";
 
 static DESCRIPTION: LazyLock<Option<Value>> = LazyLock::new(|| {
     let Ok(bytes) = std::fs::read(Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(FILE)) else {
-        // Not by `eprintln`, which a test that passes would swallow.
+        // This avoids `eprintln!`, whose output is hidden when a test passes.
         let words = format!("Skipped validating the Hetzner API's requests and replies, since {FILE} is absent.\n");
         std::io::Write::write_all(&mut std::io::stderr(), words.as_bytes()).unwrap();
         return None;
@@ -23,7 +24,8 @@ static DESCRIPTION: LazyLock<Option<Value>> = LazyLock::new(|| {
     Some(description)
 });
 
-/// In 2026 servers lost `datacenter`, and the locations of a server type gained `available`.
+/// Updates a schema to the API of 2026, when servers lost `datacenter` and a server type's locations gained
+/// `available`.
 fn bring_up_to_date(schema: &mut Value) {
     let Some(fields) = schema.get_mut("properties").and_then(Value::as_object_mut) else { return };
     if fields.len() == 3 && ["deprecation", "id", "name"].iter().all(|name| fields.contains_key(*name)) {
@@ -41,7 +43,8 @@ struct Check<'a> {
 }
 
 impl<'a> Check<'a> {
-    /// The operation, and the path's template. A fixed word wins over a parameter, as `/servers/actions` does.
+    /// Returns a request's OpenAPI operation and its path template. A literal segment, as in `/servers/actions`, wins
+    /// over a parameter.
     fn operation(&self, request: &Request) -> Option<(&'a Value, Vec<&'a str>)> {
         let paths = self.description["paths"].as_object()?.iter();
         let paths = paths.map(|(template, methods)| (methods, template[1..].split('/').collect::<Vec<_>>()));

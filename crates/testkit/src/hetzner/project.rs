@@ -1,5 +1,5 @@
-//! The project's resources, as JSON. What follows from others is not stored, and a field that starts with `_` is
-//! not shown.
+//! Stores the project's resources as JSON. Derived values are not stored, and the API does not show a field that starts
+//! with `_`.
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::actions::Job;
 use super::labels;
 
-/// Each refers only to those before it, firewalls aside.
+/// Each kind of resource refers only to the kinds before it in this list, except for firewalls.
 pub const RESOURCES: [&str; 9] = [
     "ssh_keys",
     "networks",
@@ -33,7 +33,7 @@ pub struct Refusal {
 pub type Outcome<T = Value> = Result<T, Refusal>;
 
 impl Refusal {
-    /// For what the real API does and the stand-in does not. It fails the test.
+    /// The error code for a request that the real API supports and the stand-in does not. It fails the test.
     pub const UNMODELLED: &str = "not_in_the_stand_in";
 
     pub fn reply(self) -> (u16, Value) {
@@ -81,7 +81,7 @@ pub fn or(value: &Value, default: impl Into<Value>) -> Value {
     if value.is_null() { default.into() } else { value.clone() }
 }
 
-/// Objects are merged, and anything else is replaced.
+/// Returns `base` with `changes` applied. Objects are merged, and any other value is replaced.
 pub fn merged(mut base: Value, changes: &Value) -> Value {
     for (key, new) in changes.as_object().into_iter().flatten() {
         base[key] = if base[key].is_object() && new.is_object() { merged(base[key].take(), new) } else { new.clone() };
@@ -101,7 +101,7 @@ fn visible(resource: &Value) -> Value {
     resource.as_object().unwrap().clone().into_iter().filter(|(key, _)| !key.starts_with('_')).collect()
 }
 
-/// Cheap to copy, which is how a refused request leaves no trace.
+/// The state of a Hetzner project. It is cheap to copy, which is how a refused request is kept from changing anything.
 #[derive(Clone, Default)]
 pub struct Project {
     tables: BTreeMap<String, BTreeMap<u64, Arc<Value>>>,
@@ -111,7 +111,7 @@ pub struct Project {
     pub jobs: BTreeMap<u64, Arc<Job>>,
     /// Commands whose next action fails.
     pub doomed: Vec<String>,
-    /// By balancer, listening port and server.
+    /// The health of each target, keyed by load balancer, listening port and server.
     pub health: BTreeMap<(u64, u64, u64), bool>,
 }
 
@@ -147,7 +147,7 @@ impl Project {
         self.find(kind, id).cloned().ok_or_else(|| refusal(404, "not_found", format!("no {} {id}", singular(kind))))
     }
 
-    /// By its name or its ID. For an SSH key, a text is always a name.
+    /// Finds a resource by its name or its ID. For an SSH key, a string is always a name.
     pub fn named(&self, kind: &str, word: &Value) -> Outcome {
         let number = word.as_u64().or(text(word).parse().ok().filter(|_| kind != "ssh_keys"));
         let found = self.all(kind).find(|resource| resource["name"] == *word || Some(id(resource)) == number);
@@ -196,7 +196,7 @@ impl Project {
         self.all(kind).filter(|resource| wanted(resource)).map(id).collect()
     }
 
-    /// As the API gives it.
+    /// Returns a resource as the API shows it.
     pub fn show(&self, kind: &str, resource: &Value) -> Value {
         let derived = match kind {
             "servers" => self.derive_server(resource),
@@ -212,7 +212,7 @@ impl Project {
         merged(visible(resource), &derived)
     }
 
-    /// Null where there is none with this ID.
+    /// Returns the resource with this ID as the API shows it, or null if there is none.
     pub fn shown(&self, kind: &str, id: &Value) -> Value {
         self.find(kind, id).map(|resource| self.show(kind, resource)).unwrap_or_default()
     }
@@ -221,7 +221,7 @@ impl Project {
         RESOURCES.into_iter().map(|kind| (kind, self.all(kind).map(visible).collect::<Value>())).collect()
     }
 
-    /// Takes away whatever refers to a resource that has gone.
+    /// Removes every reference to a resource that has been deleted.
     pub fn tidy(&mut self) {
         let lists = [
             ("servers", "private_net", "/network", "networks"),
@@ -244,7 +244,7 @@ impl Project {
         }
     }
 
-    /// Null removes the resource. A field that starts with `+` adds an entry to that list.
+    /// Changes a resource, or removes it if `changes` is null. A field that starts with `+` adds an entry to that list.
     pub fn patch(&mut self, kind: &str, id: u64, changes: &Value) {
         let Some(changes) = changes.as_object() else { return self.remove(kind, id) };
         let Ok(mut resource) = self.get(kind, &id.into()) else { return };

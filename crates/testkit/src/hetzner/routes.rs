@@ -1,4 +1,4 @@
-//! Which code answers a request, and what all kinds of resource have in common.
+//! Routes each request to its handler, and handles what all kinds of resource have in common.
 
 use std::fmt;
 use std::net::Ipv4Addr;
@@ -59,7 +59,8 @@ fn numeric(word: &str) -> Value {
 }
 
 impl Project {
-    /// Gives the status, the reply and the actions that have begun. A refused request changes nothing.
+    /// Handles a request, and returns the status, the reply and the actions that have begun. A refused request changes
+    /// nothing.
     pub fn handle(&mut self, request: &Request, context: &Context) -> Outcome<(u16, Value, Vec<u64>)> {
         let path: Vec<&str> = request.path.iter().map(String::as_str).collect();
         if request.method == "GET" {
@@ -80,7 +81,7 @@ impl Project {
         Ok((status, reply, begun))
     }
 
-    /// The kind and the resource that a path starts with, and the rest of the path.
+    /// Returns the kind and the resource that a path starts with, and the rest of the path.
     fn locate<'a, 'p>(&self, path: &'a [&'p str]) -> Outcome<(&'p str, Value, &'a [&'p str])> {
         match path {
             ["zones", zone, "rrsets", name, kind, rest @ ..] => Ok(("rrsets", self.rrset(zone, name, kind)?, rest)),
@@ -235,7 +236,7 @@ impl Project {
         }
     }
 
-    /// Those that requests of several kinds can break.
+    /// Checks the limits that several kinds of request can exceed.
     fn check_limits(&self) -> Outcome<()> {
         let within = |count: usize, most: usize, what: &str| {
             require(count <= most, 403, "resource_limit_exceeded", &format!("the limit is {most} {what}"))

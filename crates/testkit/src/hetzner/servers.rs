@@ -17,7 +17,7 @@ impl Project {
         Ok(json!({"placement_group": self.show("placement_groups", &group), "action": null}))
     }
 
-    /// A name stands for one image of each architecture.
+    /// Returns the image for a server type. An image's name stands for one image of each architecture.
     fn image_for(&self, server_type: &Value, word: &Value) -> Outcome {
         let image = self.named("images", word)?;
         let fits = |it: &&Value| {
@@ -47,7 +47,7 @@ impl Project {
 
         let (machine, address) = host.unwrap_or_else(|| (String::new(), self.next_loopback()));
         let ipv4 = json!({"id": self.next_id(), "ip": address, "blocked": false, "dns_ptr": "server.invalid"});
-        // No IPv6 range could be handed out that leads nowhere else.
+        // Servers get no IPv6 range, because any range that could be handed out might lead somewhere else.
         let public_net =
             json!({"ipv4": (wanted["enable_ipv4"] != false).then_some(ipv4), "ipv6": null, "floating_ips": []});
         let fields = json!({
@@ -67,7 +67,7 @@ impl Project {
 
         let job = |command, changes| Job::new(command, "servers", &server, changes);
         let action = self.begin(job("create_server", json!({"status": "off"})).or_else(Value::Null));
-        // It runs before it is attached, which a client must be ready for.
+        // The server runs before it is attached to its networks, and a client must cope with that.
         let mut next = Vec::from_iter(starts.then(|| self.begin(job("start_server", json!({"status": "running"})))));
         for network in networks {
             let link = self.new_server_link(&server, &json!({"network": network}))?;
@@ -106,7 +106,7 @@ impl Project {
         Ok(json!({"action": self.begin(job.or_else(json!({"status": server["status"]})))}))
     }
 
-    /// Its system has shut down, unless its power was cut meanwhile.
+    /// Records that a server's system has shut down, unless its power was cut meanwhile.
     pub fn halted(&mut self, server: &Value) {
         if self.find("servers", &server["id"]).is_some_and(|it| it["_halting"] == true && it["status"] == "running") {
             self.patch("servers", id(server), &json!({"status": "off", "_halting": false}));

@@ -11,7 +11,7 @@ fn size(body: &Value) -> Outcome<u64> {
 }
 
 impl Project {
-    /// Gives the action.
+    /// Starts attaching a volume to a server, and returns the action.
     pub fn attach_volume(&mut self, volume: &Value, server: &Value) -> Outcome {
         require(volume["server"].is_null(), 422, "volume_already_attached", "the volume is attached already")?;
         valid(volume["location"] == server["location"], "the volume and the server are in different locations")?;

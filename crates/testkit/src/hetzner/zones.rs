@@ -10,7 +10,7 @@ use super::project::{Outcome, Project, items, or, refusal, require, text, unmode
 
 const NAME_SERVERS: [&str; 3] = ["a.ns.invalid.", "b.ns.invalid.", "c.ns.invalid."];
 
-/// One or more quoted strings of at most 255 bytes each.
+/// Returns whether a value is valid in a TXT record: one or more quoted strings of at most 255 bytes each.
 fn is_txt(value: &str) -> bool {
     let plain = value.replace("\\\\", "_").replace("\\\"", "_");
     let parts: Vec<_> = plain.split('"').collect();
@@ -18,7 +18,7 @@ fn is_txt(value: &str) -> bool {
     parts.len() >= 3 && parts.len() % 2 == 1 && parts.iter().enumerate().all(fits)
 }
 
-/// In an order of their own, since a client may not count on getting back the one it sent.
+/// Validates records and reorders them, because a client must not count on getting them back in the order it sent.
 fn records(kind: &Value, given: &[Value]) -> Outcome {
     let is_value = |record: &Value| match (text(kind), text(&record["value"])) {
         ("A", value) => value.parse::<Ipv4Addr>().is_ok(),
@@ -107,7 +107,7 @@ impl Project {
         Ok(json!({"rrset": self.show("rrsets", &rrset), "action": action}))
     }
 
-    /// `add_records` makes a set that is missing.
+    /// Creates the record set that an `add_records` request names, when that set does not exist yet.
     pub fn add_first_records(&mut self, zone: &str, body: &Value) -> Outcome {
         let rrset = self.new_rrset(zone, body)?;
         let job = Job::new("add_rrset_records", "rrsets", &rrset, json!({})).or_else(Value::Null);

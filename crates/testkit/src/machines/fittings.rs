@@ -1,4 +1,4 @@
-//! What a cloud does to a machine from outside, as a script that runs inside it.
+//! Builds a script that does inside a machine what a cloud does from outside: addresses, firewall rules and volumes.
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
@@ -12,7 +12,7 @@ use super::volume::Device;
 #[derive(Clone, Debug, PartialEq)]
 pub struct Admit {
     pub from: Ipv4Net,
-    /// IP's number for it: 1 is ICMP, 6 TCP and 17 UDP.
+    /// The IP protocol number: 1 is ICMP, 6 is TCP and 17 is UDP.
     pub protocol: u8,
     pub ports: Option<RangeInclusive<u16>>,
 }
@@ -21,11 +21,12 @@ pub struct Admit {
 pub(super) struct Fittings {
     pub private: Vec<Ipv4Net>,
     pub filter: Option<Vec<Admit>>,
-    /// The device and the path of each.
+    /// The device of each attached volume, and its path in the machine.
     pub volumes: BTreeMap<String, (Device, String)>,
 }
 
-/// The chain comes after connection tracking, and before any translation could hide the public address.
+/// Returns the firewall's nftables table. Its chain runs after connection tracking, and before any address translation
+/// could hide the public address.
 fn table(public: Ipv4Addr, rules: &[Admit]) -> String {
     let rule = |Admit { from, protocol, ports }: &Admit| {
         let ports = ports.as_ref().map(|ports| format!("th dport {}-{}", ports.start(), ports.end()));
@@ -39,7 +40,8 @@ fn table(public: Ipv4Addr, rules: &[Admit]) -> String {
 }
 
 impl Fittings {
-    /// It can be run again, and takes away what an earlier one made and this one lacks.
+    /// Returns the script that applies these settings. It can run repeatedly, and removes what an earlier script made
+    /// that is no longer wanted.
     pub fn script(&self, public: Ipv4Addr) -> String {
         let mut make = String::new();
         let mut undo = String::new();

@@ -1,17 +1,19 @@
-//! What makes a bare host a cloud's image, and what the cloud tells it at its first boot.
+//! Turns a bare host into a cloud's image, and writes the seed that cloud-init reads at the first boot.
 
 use std::fs;
 use std::path::Path;
 
 use serde_json::json;
 
-/// What a cloud's image has beyond the packages of [`Servers`](crate::Servers).
+/// The packages that a cloud's image has in addition to those of [`Servers`](crate::Servers).
 pub const CLOUD_PACKAGES: &[&str] = &["cloud-init", "e2fsprogs", "xfsprogs"];
 
-/// Applies a machine's fittings. The lock keeps a boot and a change apart.
+/// This command runs a machine's `Fittings` script. The lock keeps a boot and a change from running it at the same
+/// time.
 pub(crate) const FIT: &str = "flock /run/fittings.lock sh -e /var/lib/fittings";
 
-/// With NoCloud alone it asks no metadata address. Modules that need a real machine or a network are left out.
+/// These cloud-init settings allow only NoCloud, so no metadata address is contacted. They leave out the modules that
+/// need a real machine or a network.
 const CLOUD_INIT: &str = "\
 datasource_list: [NoCloud]
 network: {config: disabled}
@@ -24,7 +26,8 @@ cloud_config_modules: [runcmd]
 cloud_final_modules: [scripts_user]
 ";
 
-/// The files in `root` are hard links into the cache, so they may be removed or added but never rewritten.
+/// Turns a root file system into a cloud's image. The files in `root` are hard links into the cache, so they may be
+/// removed or added but never rewritten.
 pub(super) fn prepare(root: &Path) {
     fs::remove_file(root.join("etc/cloud/cloud-init.disabled")).unwrap();
     for entry in fs::read_dir(root.join("etc/ssh")).unwrap().flatten() {

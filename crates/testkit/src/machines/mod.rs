@@ -1,6 +1,6 @@
-//! Test hosts as the servers of any cloud: bare Debian with sshd, and cloud-init that reads a seed on its disk.
+//! Test hosts that act as the servers of any cloud: bare Debian with sshd, and cloud-init that reads a seed from disk.
 //!
-//! Threads may share it. Work on one machine does not hold up another, and nothing waits for a boot.
+//! Threads may share [`Machines`]. Work on one machine does not block another, and no method waits for a boot.
 
 mod fittings;
 mod image;
@@ -40,7 +40,7 @@ struct State {
     fittings: Fittings,
 }
 
-/// Removed when dropped, with the volumes.
+/// A cloud's machines and volumes. Dropping this removes them all.
 pub struct Machines {
     lab: Lab,
     made: AtomicUsize,
@@ -48,7 +48,7 @@ pub struct Machines {
     volumes: Mutex<BTreeMap<String, Volume>>,
 }
 
-/// A failure in one thread must not stop the cleaning up.
+/// Locks a mutex even if it is poisoned, because a panic in one thread must not prevent the cleanup.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
@@ -63,14 +63,14 @@ pub(crate) fn in_network<T: Send>(namespace: &std::path::Path, work: impl FnOnce
 }
 
 impl Machines {
-    /// A network with no machines yet.
+    /// Creates a network that has no machines yet.
     pub fn up() -> Self {
         let lab = Lab::up(0, &[Servers::PACKAGES, CLOUD_PACKAGES].concat());
         image::prepare(&lab.root());
         Self { lab, made: AtomicUsize::new(0), machines: Mutex::default(), volumes: Mutex::default() }
     }
 
-    /// What is put here, every machine sees read-only at `/share`.
+    /// Returns the folder that every machine sees read-only at `/share`.
     pub fn share(&self) -> PathBuf {
         self.lab.share()
     }
@@ -84,7 +84,8 @@ impl Machines {
         self.lab.folder().join("machines").join(Lab::hostname(machine.host))
     }
 
-    /// Starts a machine and gives its public address. `private` is its address with the prefix of its network.
+    /// Starts a new machine and returns its public address. `private` is its private address with its network's prefix
+    /// length.
     pub fn create(&self, name: &str, user_data: &str, private: Option<Ipv4Net>) -> Ipv4Addr {
         let public = self.reserve(name);
         self.seed(name, &Seed { hostname: name, user_data, root_keys: &[] });
@@ -93,7 +94,7 @@ impl Machines {
         public
     }
 
-    /// The first step of `create`: a blank machine with its power off, and its public address.
+    /// Makes a blank machine that is powered off, and returns its public address. This is the first step of `create`.
     pub fn reserve(&self, name: &str) -> Ipv4Addr {
         let host = self.made.fetch_add(1, Ordering::Relaxed);
         let public = self.lab.add(host);
@@ -102,7 +103,7 @@ impl Machines {
         public
     }
 
-    /// Before the first boot.
+    /// Writes cloud-init's seed to a machine's disk. Call this before the first boot.
     pub fn seed(&self, name: &str, seed: &Seed) {
         seed.write(&self.disk(&self.get(name)));
     }
@@ -115,7 +116,7 @@ impl Machines {
         state.on = true;
     }
 
-    /// Pulls the plug.
+    /// Cuts a machine's power without a shutdown.
     pub fn power_off(&self, name: &str) {
         let machine = self.get(name);
         let mut state = lock(&machine.state);
@@ -132,7 +133,7 @@ impl Machines {
             if state.boots != boot {
                 return Ok(());
             }
-            // Asked again each time, since a system that is only just starting does not hear it.
+            // The request is repeated on each attempt, because a system that is only just starting misses it.
             let ask = "systemctl start --no-block --job-mode=replace-irreversibly poweroff.target || true";
             if state.on && self.lab.on(machine.host, ask).code == Some(0) {
                 return Err("it still runs".into());
@@ -143,7 +144,7 @@ impl Machines {
         });
     }
 
-    /// Its volumes stay.
+    /// Deletes a machine and keeps its volumes.
     pub fn delete(&self, name: &str) {
         let Some(machine) = lock(&self.machines).remove(name) else { return };
         let mut state = lock(&machine.state);
@@ -155,7 +156,8 @@ impl Machines {
         self.lab.on(self.get(name).host, script)
     }
 
-    /// Takes effect now if the machine runs, and at each boot.
+    /// Changes a machine's addresses, firewall or volumes. The change applies now if the machine runs, and at each
+    /// boot.
     fn refit(&self, machine: &Machine, change: impl FnOnce(&mut Fittings)) {
         let mut state = lock(&machine.state);
         let before = state.fittings.clone();
@@ -169,12 +171,12 @@ impl Machines {
         fs::rename(folder.join("fittings.new"), folder.join("fittings")).unwrap();
         if state.on {
             let done = self.lab.on(machine.host, FIT).result();
-            // One that has just shut itself down gets them at its next boot.
+            // A machine that has just shut itself down gets the change at its next boot.
             assert!(done.is_ok() || self.lab.on(machine.host, "true").code != Some(0), "{done:?}");
         }
     }
 
-    /// Replaces its private addresses. The first address of each network is the gateway's.
+    /// Replaces a machine's private addresses. The first address of each network belongs to the gateway.
     pub fn set_private(&self, name: &str, addresses: &[Ipv4Net]) {
         for address in addresses {
             let gateway = format!("{}/{}", address.hosts().next().unwrap(), address.prefix_len());
@@ -183,7 +185,7 @@ impl Machines {
         self.refit(&self.get(name), |fittings| fittings.private = addresses.into());
     }
 
-    /// Drops what comes to its public address unless a rule admits it. `None` admits everything.
+    /// Makes a machine drop traffic to its public address unless a rule admits it. `None` admits everything.
     pub fn set_filter(&self, name: &str, rules: Option<Vec<Admit>>) {
         self.refit(&self.get(name), |fittings| fittings.filter = rules);
     }
@@ -199,7 +201,7 @@ impl Machines {
         }
     }
 
-    /// The volume appears in the machine at `path`, which is below `/dev`.
+    /// Attaches a volume to a machine, where it appears at `path`, which is below `/dev`.
     pub fn attach_volume(&self, volume: &str, name: &str, path: &str) {
         let device = lock(&self.volumes)[volume].device.clone();
         self.refit(&self.get(name), |fittings| drop(fittings.volumes.insert(volume.into(), (device, path.into()))));
@@ -215,13 +217,13 @@ impl Machines {
         lock(&self.volumes).remove(volume);
     }
 
-    /// Does something on the machines' gateway, which reaches their addresses of both kinds and nothing else.
-    /// Sockets and programs that are started there stay there.
+    /// Runs `work` in the network namespace of the machines' gateway, which reaches their public and private addresses
+    /// and nothing else. Sockets and programs that are started there stay in that namespace.
     pub fn at_gateway<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
         in_network(&self.lab.run_folder().join("switch"), work)
     }
 
-    /// The same in the network of a machine that runs.
+    /// Runs `work` in the network namespace of a running machine.
     pub fn inside<T: Send>(&self, name: &str, work: impl FnOnce() -> T + Send) -> T {
         let pid = fs::read_to_string(
             self.lab.run_folder().join("machines").join(Lab::hostname(self.get(name).host)).join("pid"),

@@ -1,4 +1,4 @@
-//! A sparse file behind a loop device, which goes when this process does, however it ends.
+//! A volume is a sparse file behind a loop device. The device is released when this process ends, however it ends.
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
@@ -9,8 +9,9 @@ use std::process::{Child, Command, Stdio};
 
 use crate::run;
 
-/// Detaching a device that is open only marks it to go at its last close. When the input ends, hosts that
-/// still run lose its node first, since its number may next be given to somebody else.
+/// This script holds a loop device open until its standard input ends. Detaching an open device only marks it for
+/// removal at its last close. Before it exits, the script removes the device node from the hosts that still run,
+/// because the device's number may next be given to somebody else.
 const HOLD: &str = r#"
 device=$(losetup --find --show "$1")
 exec 3<"$device"
@@ -40,7 +41,7 @@ impl Volume {
         File::create_new(&file).unwrap().set_len(bytes).unwrap();
         let mut command = Command::new("sh");
         command.args(["-ec", HOLD, "sh"]).arg(&file).arg(run_folder).stdin(Stdio::piped()).stdout(Stdio::piped());
-        // In a group of its own, it outlives an interrupt for long enough to clean up.
+        // In its own process group, the script survives an interrupt for long enough to clean up.
         let mut holder = command.process_group(0).spawn().unwrap();
         let node = BufReader::new(holder.stdout.take().unwrap()).lines().next().expect("a loop device").unwrap();
         let number = fs::metadata(&node).unwrap().rdev();
@@ -59,7 +60,7 @@ impl Volume {
 
 impl Drop for Volume {
     fn drop(&mut self) {
-        // Waiting closes its input.
+        // Waiting closes the script's standard input, which ends the script.
         let _ = self.holder.wait();
         let _ = fs::remove_file(&self.file);
     }

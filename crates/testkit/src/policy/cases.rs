@@ -1,4 +1,5 @@
-//! Policies over the cast. Each case closes something, so that a cluster with no rules passes none of them.
+//! NetworkPolicy test cases for the pods in `cast`. Each case denies some traffic, so a cluster that enforces nothing
+//! passes none of them.
 
 use std::net::IpAddr;
 
@@ -12,7 +13,7 @@ pub struct Case {
     pub policies: Vec<Value>,
 }
 
-/// `pods` are the cast's as the API returns them, since some cases name their addresses.
+/// Returns every case. `pods` are the test pods as the API returns them, because some cases name their addresses.
 pub fn all(pods: &[Value]) -> Vec<Case> {
     [defaults(), selectors(), blocks(pods), ports(), combinations()].into_iter().flatten().collect()
 }
@@ -139,7 +140,7 @@ fn selectors() -> Vec<Case> {
 }
 
 fn blocks(pods: &[Value]) -> Vec<Case> {
-    // The range that leaves these many bits free around a pod's address.
+    // This returns the CIDR around a pod's address that has `bits` host bits.
     let around = |is_family: fn(&IpAddr) -> bool, namespace, name, bits: u8| {
         let address = addresses(cast::find(pods, namespace, name)).into_iter().find(is_family);
         let host = IpNet::from(address.expect("the cluster is dual-stack"));

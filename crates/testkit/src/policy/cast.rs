@@ -1,4 +1,4 @@
-//! The pods that the cases are about.
+//! The pods that the NetworkPolicy test cases select and connect.
 
 use serde_json::{Value, json};
 
@@ -7,12 +7,12 @@ use super::probe_pod;
 
 pub const NAMESPACES: [&str; 3] = ["red", "green", "blue"];
 pub const PORTS: [(Protocol, u16); 7] = [(Tcp, 80), (Tcp, 81), (Tcp, 82), (Udp, 80), (Udp, 81), (Sctp, 80), (Sctp, 81)];
-/// A Service's ports differ from its pod's by this much, so rules that look at the wrong one fail.
+/// A Service's ports differ from its pod's by this much, so a rule that matches the wrong port fails the test.
 pub const SERVICE_OFFSET: u16 = 8000;
 
 pub struct Member {
     pub namespace: &'static str,
-    /// Also its Service's name, and its label `app`.
+    /// The pod's name, which is also its Service's name and its label `app`.
     pub name: &'static str,
     node: usize,
     tier: Option<&'static str>,
@@ -29,7 +29,8 @@ const fn member(
     Member { namespace, name, node, tier, ports }
 }
 
-/// Pods share a node both within a namespace and across namespaces, and no port's name has one meaning.
+/// These pods share nodes both within a namespace and across namespaces. Each port name means different ports on
+/// different pods.
 pub const MEMBERS: [Member; 9] = [
     member("red", "a", 0, Some("web"), &[("http", Tcp, 80), ("dns", Udp, 80), ("signal", Sctp, 81)]),
     member("red", "b", 0, Some("db"), &[("http", Tcp, 81), ("dns", Udp, 81)]),
@@ -60,7 +61,7 @@ impl Member {
         }
         let ports = (self.ports.iter())
             .map(|(name, protocol, port)| json!({"name": name, "protocol": protocol.name(), "containerPort": port}));
-        // One pod has its names on a sidecar.
+        // One pod declares its named ports on a sidecar container.
         if (self.namespace, self.name) == ("blue", "c") {
             pod["spec"]["initContainers"] = json!([{
                 "name": "sidecar", "image": super::PROBE_IMAGE, "imagePullPolicy": "Never", "command": ["probe", "idle"],
@@ -84,7 +85,7 @@ impl Member {
     }
 }
 
-/// One of these objects, which must be there.
+/// Returns the object with this namespace and name, and panics if there is none.
 #[track_caller]
 pub fn find<'a>(objects: &'a [Value], namespace: &str, name: &str) -> &'a Value {
     let found = objects.iter().find(|it| it["metadata"]["namespace"] == namespace && it["metadata"]["name"] == name);

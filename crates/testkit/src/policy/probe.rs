@@ -1,4 +1,4 @@
-//! The probe's image, its pods, and a way to give one orders.
+//! Builds the probe's image and pods, and tells a probe pod which connections to try.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -17,7 +17,7 @@ pub const PROBE_IMAGE: &str = "localhost/probe:1";
 /// The TCP port that `probe pump` sends to.
 pub const SINK_PORT: u16 = 9;
 
-/// An image that holds `probe` and nothing else.
+/// Returns the path of an image that holds only the `probe` program.
 pub fn probe_image() -> &'static Path {
     static PATH: OnceLock<PathBuf> = OnceLock::new();
     PATH.get_or_init(|| {
@@ -30,7 +30,8 @@ pub fn probe_image() -> &'static Path {
     })
 }
 
-/// A pod with the label `app: NAME` that answers on these ports in every protocol. Its namespace must be privileged.
+/// Returns a pod with the label `app: NAME` that answers on these ports in every protocol. Its namespace must be
+/// privileged.
 pub fn probe_pod(namespace: &str, name: &str, node: &str, ports: &[u16]) -> Value {
     let command: Vec<_> =
         ["probe".into(), "serve".into()].into_iter().chain(ports.iter().map(u16::to_string)).collect();
@@ -56,7 +57,7 @@ impl fmt::Display for Target {
     }
 }
 
-/// One `kubectl exec` that serves many orders, since starting one costs more than hundreds of connections.
+/// One `kubectl exec` session that serves many requests, because starting one costs more than hundreds of connections.
 pub struct Prober(Background);
 
 impl Prober {
@@ -64,13 +65,14 @@ impl Prober {
         Self(cluster.start(&["kubectl", "--", "exec", "-i", "-n", namespace, pod, "-c", "main", "--", "probe", "try"]))
     }
 
-    /// Returns at once, so that many pods can work together. Targets marked true get several seconds to answer.
+    /// Tells the probe to try these targets, and returns at once so that many pods can work together. Targets that are
+    /// marked true get several seconds to answer.
     pub fn order(&mut self, targets: impl Iterator<Item = (Target, bool)>) {
         let words = targets.map(|(target, expected)| format!("{}{target} ", if expected { "+" } else { "" }));
         self.0.send(&(words.collect::<String>() + "\n"));
     }
 
-    /// The targets of the last order that answered, as they are displayed.
+    /// Waits for the result of the last `order`, and returns the targets that answered, in their `Display` form.
     #[track_caller]
     pub fn answered(&mut self) -> BTreeSet<String> {
         let line = self.0.await_line("answered:");

@@ -1,4 +1,4 @@
-//! Scenarios: the parts of a test that share one subject, such as a cluster, because it is dear to make.
+//! Scenarios are the parts of a test that share one subject, such as a cluster, because the subject is slow to make.
 //!
 //! A [`Suite`] lists a test's scenarios in their order, with what each needs. `scripts/test` and `scripts/soak` choose
 //! among them through the variables that [`selection`] reads. A scenario that fails does not hide the others: its subject

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::fmt;
 
-/// What the attributes in [`scenarios!`](crate::scenarios!) say of a scenario.
+/// The attributes that a scenario has in [`scenarios!`](crate::scenarios!).
 #[derive(Clone, Copy, Default)]
 pub struct Marks {
     is_long: bool,

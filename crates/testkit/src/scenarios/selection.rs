@@ -1,4 +1,4 @@
-//! Which scenarios a run asks for.
+//! Decides which scenarios a run asks for.
 
 use super::scenario::Scenario;
 
@@ -8,9 +8,10 @@ pub fn long() -> bool {
 }
 
 pub(super) struct Selection {
-    /// A scenario is chosen if `test::scenario` contains one of these. With none, every scenario is.
+    /// A scenario is chosen if `test::scenario` contains one of these names. If the list is empty, every scenario is
+    /// chosen.
     pub names: Vec<String>,
-    /// Without this, a long scenario is chosen only by its function's whole name.
+    /// If this is false, a long scenario is chosen only by its function's whole name.
     pub includes_long: bool,
 }
 

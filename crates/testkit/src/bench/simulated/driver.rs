@@ -1,4 +1,4 @@
-//! One `apply` in a process of its own, so that its memory can be told. Its workers are the simulated hosts.
+//! Runs one `apply` in its own process, so that its memory can be measured. Its workers are the simulated hosts.
 
 use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
@@ -18,9 +18,10 @@ use serde_json::json;
 use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
 
-/// The benchmark's first argument, when it is to be this.
+/// This first argument makes the benchmark's program run as the driver.
 pub const WORD: &str = "--drive";
-/// From the range that is set aside for benchmarks. The cluster is offline, so nothing reaches it.
+/// The simulated workers' addresses start here, in the range that is reserved for benchmarks. The cluster is offline,
+/// so nothing reaches that range.
 const FIRST_ADDRESS: u32 = Ipv4Addr::new(198, 18, 0, 1).to_bits();
 
 struct Mixed {
@@ -49,7 +50,7 @@ impl Provider for Mixed {
         Ok(Reach::Agent(Channel::open(stream).await?, None))
     }
 
-    /// The real one holds fewer nodes than the file has.
+    /// Skips the check, because the real provider holds fewer nodes than the file has.
     fn check(&self) -> Result<()> {
         Ok(())
     }
@@ -89,7 +90,7 @@ impl Ui for Silent {
     }
 }
 
-/// Prints its seconds, its peak in megabytes, its requests to the API, and its steps.
+/// Runs `apply`, and prints its seconds, its peak memory in megabytes, its requests to the API, and its steps.
 #[tokio::main(worker_threads = 2)]
 pub async fn run(agent: &Path, socket: &Path) {
     super::hosts::allow_many_files();

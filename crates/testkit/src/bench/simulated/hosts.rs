@@ -25,7 +25,7 @@ use tokio::time::{sleep, timeout};
 const LOGIN: Duration = Duration::from_millis(200);
 const ROUND_TRIP: Duration = Duration::from_millis(20);
 const SYNCED_WRITE: Duration = Duration::from_millis(10);
-/// From a generation's arrival to its confirmation, as on a real worker.
+/// A generation is confirmed this long after it arrives, as on a real worker.
 const HEALTHY: Duration = Duration::from_secs(4);
 const LONG_POLL: Duration = Duration::from_secs(1);
 
@@ -35,7 +35,8 @@ struct Hosts {
     secrets: Secrets,
     api: Client,
     hosts: Mutex<BTreeMap<String, Host>>,
-    /// The last roster, with what a report says of it. Real hosts would each open it with a processor of their own.
+    /// The last roster, with what a report says of it. It is cached because real hosts would each open it on their own
+    /// CPU.
     roster: Mutex<Option<(Signed, (u64, Digest))>>,
 }
 
@@ -49,7 +50,7 @@ impl Hosts {
         Ok(signed.open(self.secrets.cluster_id, &self.secrets.trusted_signers()?)?)
     }
 
-    /// What the agent and the kubelet would do.
+    /// Simulates what the agent and the kubelet do with a new generation.
     async fn come_up(self: Arc<Self>, host: Host, Generation { spec, .. }: Generation) {
         sleep(HEALTHY).await;
         let now = format!("{:.0}", jiff::Timestamp::now());
@@ -113,7 +114,7 @@ impl Hosts {
         Ok(Response::Done)
     }
 
-    /// The caller first names the host, on a line.
+    /// Serves one connection. The caller first sends the host's name on a line.
     async fn converse(self: Arc<Self>, stream: UnixStream) -> Result<()> {
         let mut stream = BufReader::new(stream);
         let mut name = String::new();
@@ -132,7 +133,7 @@ impl Hosts {
     }
 }
 
-/// They answer on that socket until the runtime is dropped.
+/// Starts the simulated workers, which answer on `socket` until the returned runtime is dropped.
 pub fn serve(cluster: &Cluster, socket: &Path) -> Runtime {
     allow_many_files();
     let runtime = Runtime::new().unwrap();
