@@ -39,7 +39,7 @@ fn kubelet() -> String {
 #[tokio::test]
 async fn a_minor_resolves_to_its_newest_patch_and_a_warm_cache_needs_no_request() {
     let fixture = Fixture::new();
-    fixture.mirror.site().flaky.push(kubelet());
+    fixture.mirror.state().flaky.push(kubelet());
     let release = fixture.resolve("1.34").await.unwrap();
     assert_eq!(release.kubernetes.to_string(), "1.34.3");
     assert_eq!(release.binaries().count(), 20);
@@ -49,10 +49,10 @@ async fn a_minor_resolves_to_its_newest_patch_and_a_warm_cache_needs_no_request(
     let lock = Lock { releases: vec![release.clone()], ..Lock::default() };
     assert_eq!(Lock::parse("", lock.to_yaml().replace('\n', "\r\n").as_bytes()).unwrap(), lock);
 
-    fixture.mirror.site().requests.clear();
+    fixture.mirror.state().requests.clear();
     assert_eq!(fixture.resolve("1.34.3").await.unwrap(), release);
     fixture.cache.fetch(&fixture.from, &release).await.unwrap();
-    assert_eq!(fixture.mirror.site().requests, [""; 0]);
+    assert_eq!(fixture.mirror.state().requests, [""; 0]);
 
     // Only what is damaged is fetched again.
     fs::write(
@@ -63,7 +63,7 @@ async fn a_minor_resolves_to_its_newest_patch_and_a_warm_cache_needs_no_request(
     fixture.cache.fetch(&fixture.from, &release).await.unwrap();
     assert!(fixture.cache.missing(&release).is_empty());
     assert_eq!(
-        fixture.mirror.site().requests.iter().map(|path| path.contains("/runc/")).collect::<Vec<_>>(),
+        fixture.mirror.state().requests.iter().map(|path| path.contains("/runc/")).collect::<Vec<_>>(),
         [true; 2]
     );
 }
@@ -71,7 +71,7 @@ async fn a_minor_resolves_to_its_newest_patch_and_a_warm_cache_needs_no_request(
 #[tokio::test]
 async fn a_download_that_differs_from_its_checksum_is_not_kept() {
     let fixture = Fixture::new();
-    fixture.mirror.site().files.insert(kubelet(), b"something else".into());
+    fixture.mirror.state().files.insert(kubelet(), b"something else".into());
     assert!(fixture.resolve("1.34.3").await.unwrap_err().contains("its publisher says"));
     assert!(!fixture.folder.path().join("cache/store").join(Digest::of(b"something else").to_string()).exists());
     assert!(
@@ -90,7 +90,7 @@ async fn the_lock_outranks_a_publisher_who_changes_a_file_and_its_checksum() {
     fs::remove_dir_all(fixture.folder.path().join("cache")).unwrap();
     let swapped =
         [(kubelet(), b"swapped".to_vec()), (kubelet() + ".sha256", Digest::of(b"swapped").to_string().into())];
-    fixture.mirror.site().files.extend(swapped);
+    fixture.mirror.state().files.extend(swapped);
     let error = fixture.cache.fetch(&fixture.from, &release).await.unwrap_err().to_string();
     assert!(error.contains("kubelet does not have the SHA-256 in cluster.lock"), "{error}");
 }

@@ -133,8 +133,8 @@ fn naming_some_of_the_data_deletes_nothing_else() {
 #[test]
 fn a_delete_hook_runs_only_when_its_add_on_is_named() {
     let risks = vec!["the delete hook Job/drop".into()];
-    let site = AddonComparison { risks, has_former_release: true, ..left(&[("Release/site/site", false)], &[]) };
-    let mut world = with_addons("", [("site", site)]);
+    let comparison = AddonComparison { risks, has_former_release: true, ..left(&[("Release/site/site", false)], &[]) };
+    let mut world = with_addons("", [("site", comparison)]);
     assert_deletes(&world, &[], Disruption::None);
     agree(&mut world, &["Addon/site"]);
     assert_deletes(&world, &["Release/site/site"], Disruption::Destroy);

@@ -15,7 +15,7 @@ use crate::world::{World, outline};
 #[derive(Debug, Clone)]
 enum Event {
     Upgrade(u16),
-    Planes(Vec<u32>),
+    ControlPlaneNodes(Vec<u32>),
     /// With None, the pool leaves the file.
     Pool(usize, Option<Vec<u32>>),
     Flag,
@@ -42,7 +42,7 @@ fn event() -> impl Strategy<Value = Event> {
     let rollouts = vec!["maxUnavailable: 1", "maxUnavailable: 2", "maxUnavailable: 50%", "strategy: replace"];
     prop_oneof![
         2 => (1..=4u16).prop_map(Event::Upgrade),
-        3 => control_plane_nodes.prop_map(Event::Planes),
+        3 => control_plane_nodes.prop_map(Event::ControlPlaneNodes),
         2 => (0..2usize, workers).prop_map(|(pool, ids)| Event::Pool(pool, ids)),
         1 => Just(Event::Flag), 1 => Just(Event::Rotate),
         2 => (0..2usize, any::<bool>()).prop_map(|(pool, drains)| Event::Kubelet(pool, drains)),
@@ -176,7 +176,7 @@ fn play(events: Vec<Event>) {
     for event in events {
         match event {
             Event::Upgrade(minors) => file.minor += minors,
-            Event::Planes(ids) => file.control_plane_nodes = ids,
+            Event::ControlPlaneNodes(ids) => file.control_plane_nodes = ids,
             Event::Pool(pool, ids) => file.pools[pool].0 = ids,
             Event::Flag => file.flag += 1,
             Event::Kubelet(pool, false) => file.pools[pool].1 += 1,

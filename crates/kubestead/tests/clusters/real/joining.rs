@@ -6,11 +6,11 @@ use kubestead_testkit::machines::CLOUD_PACKAGES;
 use kubestead_testkit::{Cluster, Output, Servers, Suite, eventually, prefetch, scenario_test, scenarios, workload};
 use serde_json::{Value, json};
 
-/// The hosts after the control plane's.
+/// The hosts that join come after the control-plane host.
 const FIRST: usize = 1;
 const SECOND: usize = 2;
 
-struct Site {
+struct JoiningHosts {
     cluster: Cluster,
     servers: Servers,
 }
@@ -21,7 +21,7 @@ fn pools(web: Value) -> Value {
     json!({"pools": [pool, {"name": "other", "hosts": [], "allowJoin": true}, {"name": "closed", "hosts": []}]})
 }
 
-impl Site {
+impl JoiningHosts {
     fn token(&self, pool: &str, lifetime: &str) -> String {
         self.cluster.run(&["token", "create", pool, "--yes", "--lifetime", lifetime]).ok()
     }
@@ -54,7 +54,7 @@ impl Site {
 
 scenario_test! { #[ignore = "needs containers"] machines_join_a_pool = suite }
 
-fn suite() -> Suite<Site> {
+fn suite() -> Suite<JoiningHosts> {
     scenarios! { Suite::in_turn(set_up).prefetching(prefetch::cloud_servers) =>
         a_binary_that_no_other_node_has_is_put_right,
         a_machine_joins_by_cloud_init,
@@ -69,7 +69,7 @@ fn suite() -> Suite<Site> {
     }
 }
 
-fn set_up() -> Site {
+fn set_up() -> JoiningHosts {
     // Only cloud-init is needed, but with the packages of a cloud's servers the root file system is built once for both.
     let servers = Servers::up(3, CLOUD_PACKAGES);
     fs::create_dir_all(servers.lab.share()).unwrap();
@@ -79,10 +79,10 @@ fn set_up() -> Site {
     cluster.edit(json!({"registries": {"registry.test": {"username": "me", "passwordFile": "password"}}}));
     cluster.edit(pools(json!({"labels": {"node-role.kubernetes.io/web": ""}})));
     cluster.apply();
-    Site { cluster, servers }
+    JoiningHosts { cluster, servers }
 }
 
-fn a_binary_that_no_other_node_has_is_put_right(Site { cluster, .. }: &Site) {
+fn a_binary_that_no_other_node_has_is_put_right(JoiningHosts { cluster, .. }: &JoiningHosts) {
     let pids = cluster.pids();
     let sums = "cd /var/lib/kubestead/bin; sha256sum runc kube-scheduler kubestead";
     let before = cluster.on("cp-1", sums).ok();
@@ -94,9 +94,9 @@ fn a_binary_that_no_other_node_has_is_put_right(Site { cluster, .. }: &Site) {
     assert_eq!(cluster.restarted_since(&pids), [""; 0]);
 }
 
-fn a_machine_joins_by_cloud_init(site: &Site) {
-    let Site { cluster, servers } = site;
-    let document = site.token("web", "1h");
+fn a_machine_joins_by_cloud_init(hosts: &JoiningHosts) {
+    let JoiningHosts { cluster, servers } = hosts;
+    let document = hosts.token("web", "1h");
     let published = cluster.kubectl("-n kubestead-system get configmap pool-web -o yaml").ok();
     assert!(
         ["swordfish", "hunter2", "PRIVATE KEY"]
@@ -104,7 +104,7 @@ fn a_machine_joins_by_cloud_init(site: &Site) {
             .all(|secret| !published.contains(secret) && !document.contains(secret))
     );
 
-    // It reads its seed from the disk, and asks no metadata address.
+    // cloud-init reads its seed from the disk, and contacts no metadata address.
     let seed = "/var/lib/cloud/seed/nocloud";
     let settings = "datasource_list: [NoCloud]\nnetwork: {config: disabled}\npreserve_hostname: true\n\
         cloud_init_modules: [write_files]\ncloud_config_modules: [runcmd]\ncloud_final_modules: [scripts_user]\n";
@@ -134,7 +134,7 @@ fn a_machine_joins_by_cloud_init(site: &Site) {
     assert_eq!(cluster.kubectl("get nodes -l node-role.kubernetes.io/web -o name").ok(), "node/host1");
     let on_node = "cat /root/prepared; grep -c swordfish /etc/kubestead/containerd.toml; [ ! -e /run/kubestead-join ]; [ ! -e /var/lib/kubestead/join.json ]";
     assert_eq!(servers.lab.on(FIRST, on_node).ok(), "hunter2\n1");
-    site.serve("host1", &cluster.node("cp-1"));
+    hosts.serve("host1", &cluster.node("cp-1"));
     assert!(
         cluster
             .kubectl("exec web -- busybox cat /etc/resolv.conf")
@@ -146,17 +146,17 @@ fn a_machine_joins_by_cloud_init(site: &Site) {
     cluster.run(&["exec", "host1", "--", "true"]).fails(2, &["no login"]);
 }
 
-fn a_machine_that_may_not_join_waits_and_says_why(site: &Site) {
-    let cluster = &site.cluster;
-    let lab = &site.servers.lab;
+fn a_machine_that_may_not_join_waits_and_says_why(hosts: &JoiningHosts) {
+    let cluster = &hosts.cluster;
+    let lab = &hosts.servers.lab;
     cluster.run(&["token", "create", "closed", "--yes"]).fails(2, &["allowJoin"]);
     cluster.run(&["token", "create", "webb", "--yes"]).fails(2, &["did you mean web?"]);
-    let expired = site.token("web", "1s");
-    let others = site.token("other", "1h");
-    let good = site.token("web", "1h");
+    let expired = hosts.token("web", "1s");
+    let others = hosts.token("other", "1h");
+    let good = hosts.token("web", "1h");
 
     lab.write(SECOND, "/etc/kubernetes/kubelet.conf", "theirs");
-    site.join(SECOND, &good, "--bootstrap-config-name pool-web").fails(1, &["this host is in use", "kubelet.conf"]);
+    hosts.join(SECOND, &good, "--bootstrap-config-name pool-web").fails(1, &["this host is in use", "kubelet.conf"]);
     lab.on(SECOND, "[ ! -e /var/lib/kubestead ]; rm -r /etc/kubernetes").ok();
 
     // Copies of the ConfigMap in another namespace: a damaged one, and one that was edited.
@@ -177,7 +177,7 @@ fn a_machine_that_may_not_join_waits_and_says_why(site: &Site) {
 
     let copy = |name: &str| format!("--bootstrap-config-namespace default --bootstrap-config-name {name}");
     let web = |more: &str| format!("--bootstrap-config-name pool-web {more}");
-    let control_plane_node = site.servers.address(0);
+    let control_plane_node = hosts.servers.address(0);
     let cases = [
         (&others, web(""), "another pool's"),
         (&others, copy("whole"), "the token is not for the pool web"),
@@ -192,7 +192,7 @@ fn a_machine_that_may_not_join_waits_and_says_why(site: &Site) {
     ];
     for (document, arguments, words) in cases {
         eventually(words, || {
-            let said = site
+            let said = hosts
                 .join(SECOND, document, &format!("{arguments} --timeout 2s"))
                 .fails(1, &["the agent goes on trying"])
                 .stderr;
@@ -205,18 +205,19 @@ fn a_machine_that_may_not_join_waits_and_says_why(site: &Site) {
     );
     assert_eq!(cluster.nodes().len(), 2);
 
-    site.join(SECOND, &good, &copy("whole")).ok();
+    hosts.join(SECOND, &good, &copy("whole")).ok();
 }
 
-/// Unless it has done so above.
-fn a_machine_joins_by_hand(site: &Site) {
-    let cluster = &site.cluster;
-    if site.node("host2").is_none() {
-        site.join(SECOND, &site.token("other", "1h"), "--bootstrap-config-name pool-web --timeout 2s")
+/// Joins a machine with the agent's command, unless it has already joined in an earlier scenario.
+fn a_machine_joins_by_hand(hosts: &JoiningHosts) {
+    let cluster = &hosts.cluster;
+    if hosts.node("host2").is_none() {
+        hosts
+            .join(SECOND, &hosts.token("other", "1h"), "--bootstrap-config-name pool-web --timeout 2s")
             .fails(1, &["the agent goes on trying"]);
-        site.join(SECOND, &site.token("web", "1h"), "--bootstrap-config-name pool-web").ok();
+        hosts.join(SECOND, &hosts.token("web", "1h"), "--bootstrap-config-name pool-web").ok();
     }
-    site.serve("host2", "host1");
+    hosts.serve("host2", "host1");
     let tokens = cluster.run(&["token", "list", "-o", "json"]).json();
     for token in tokens["tokens"].as_array().unwrap().iter().filter(|token| token["pool"] == "other") {
         cluster.run(&["token", "delete", "--yes", token["id"].as_str().unwrap()]).ok();
@@ -224,9 +225,9 @@ fn a_machine_joins_by_hand(site: &Site) {
     assert!(!cluster.run(&["token", "list"]).ok().contains("other"));
 }
 
-fn joined_nodes_follow_their_pool_and_outlast_its_config_map(site: &mut Site) {
-    site.cluster.edit(pools(json!({"labels": {"tier": "web"}, "kubelet": {"config": {"maxPods": 42}}})));
-    let Site { cluster, servers } = &*site;
+fn joined_nodes_follow_their_pool_and_outlast_its_config_map(hosts: &mut JoiningHosts) {
+    hosts.cluster.edit(pools(json!({"labels": {"tier": "web"}, "kubelet": {"config": {"maxPods": 42}}})));
+    let JoiningHosts { cluster, servers } = &*hosts;
     assert_eq!(
         cluster.apply(),
         [
@@ -247,41 +248,41 @@ fn joined_nodes_follow_their_pool_and_outlast_its_config_map(site: &mut Site) {
 
     cluster.kubectl("-n kubestead-system delete configmap pool-web").ok();
     servers.lab.cut_power(SECOND);
-    assert_eq!(site.node("host2").unwrap()["healthy"], false);
+    assert_eq!(hosts.node("host2").unwrap()["healthy"], false);
     servers.restore_power(SECOND);
     assert_eq!(cluster.await_healthy()["nodes"][2]["generation"], 2);
     assert_eq!(cluster.apply(), ["publish-objects cluster"]);
 
-    // The Node of a machine that answers is only put back.
+    // If the machine still answers, its deleted Node is simply registered again.
     cluster.kubectl("delete node host2").ok();
     eventually("the Node", || cluster.kubectl("get node host2").result());
     cluster.await_healthy();
-    site.cluster.with_edit(json!({"pools": []}), |cluster| {
+    hosts.cluster.with_edit(json!({"pools": []}), |cluster| {
         cluster.run(&["apply", "--yes"]).fails(2, &["has joined the pool web"])
     });
 }
 
-fn a_machine_that_has_gone_leaves_with_its_node(site: &Site) {
-    let cluster = &site.cluster;
-    let lab = &site.servers.lab;
+fn a_machine_that_has_gone_leaves_with_its_node(hosts: &JoiningHosts) {
+    let cluster = &hosts.cluster;
+    let lab = &hosts.servers.lab;
     lab.cut_power(SECOND);
     assert_eq!(cluster.apply(), [""; 0], "`apply` neither waits for it nor removes it");
-    assert!(site.node("host2").is_some());
+    assert!(hosts.node("host2").is_some());
     cluster.kubectl("delete node host2").ok();
-    eventually("it to leave", || site.node("host2").map_or(Ok(()), |node| Err(node.to_string())));
+    eventually("it to leave", || hosts.node("host2").map_or(Ok(()), |node| Err(node.to_string())));
     assert_eq!(cluster.status()["revoked"][0]["name"], "host2");
     eventually("its DNS endpoint and routes to go", || {
         Some(cluster.plan()).filter(Vec::is_empty).ok_or("they are there".into())
     });
 
-    // As a new machine of the same name it is welcome.
-    site.servers.restore_power(SECOND);
-    site.wipe(SECOND);
+    // The host may join again as a new machine of the same name.
+    hosts.servers.restore_power(SECOND);
+    hosts.wipe(SECOND);
     lab.on(SECOND, "[ ! -e /var/lib/kubestead ]; [ ! -e /etc/kubernetes ]").ok();
-    site.join(SECOND, &site.token("other", "1h"), "--bootstrap-config-name pool-other").ok();
+    hosts.join(SECOND, &hosts.token("other", "1h"), "--bootstrap-config-name pool-other").ok();
     assert_eq!(cluster.await_healthy()["nodes"][2]["pool"], "other");
     assert_eq!(cluster.kubectl("get pods --field-selector=spec.nodeName=host2 -o name").ok(), "", "it inherits no pod");
-    site.serve("host2", "host1");
+    hosts.serve("host2", "host1");
     assert_eq!(cluster.plan(), [""; 0]);
     cluster.run(&["destroy", "--yes"]).fails(0, &["host1", "joined by a token"]);
 }

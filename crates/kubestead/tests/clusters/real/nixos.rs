@@ -8,21 +8,21 @@ use serde_json::{Map, Value, json};
 const MASTER: usize = 0;
 const WORKER: usize = 1;
 
-/// What differs on NixOS, at each boot.
+/// This unit recreates at each boot what differs on NixOS.
 const READ_ONLY: &str = "[Unit]\nDefaultDependencies=no\nBefore=sysinit.target\n[Service]\nType=oneshot\n\
     ExecStart=mount -o bind,ro /share/nix/store /nix/store\n\
     ExecStart=mount -o bind,ro /etc/systemd/system /etc/systemd/system\n\
     ExecStart=mount -o bind,ro /usr/local /usr/local\n\
     [Install]\nWantedBy=sysinit.target\n";
 
-struct Site {
+struct NixosHosts {
     lab: Lab,
     store: Map<String, Value>,
 }
 
-impl Site {
+impl NixosHosts {
     fn evaluate(&self, given: &str) -> Value {
-        // No build of these two is at hand.
+        // No build of these two packages is available.
         let absent = ["cri-tools", "kubernetes-helm"].map(|name| (name.into(), self.store["absent"].clone()));
         nix::system(&self.store.clone().into_iter().chain(absent).collect(), given).json()
     }
@@ -47,7 +47,7 @@ impl Site {
         self.lab.restore_power(host);
     }
 
-    /// In a login shell on the master.
+    /// Runs a command as a user, in a login shell on the host that has the role `master`.
     fn as_user(&self, user: &str, arguments: &[&str], input: &str) -> kubestead_testkit::Output {
         let login =
             ["setpriv", "--reset-env", "--init-groups", "--reuid", user, "--regid", user, "sh", "-lc", r#""$@""#, "sh"];
@@ -70,7 +70,7 @@ impl Site {
     }
 }
 
-impl Drop for Site {
+impl Drop for NixosHosts {
     fn drop(&mut self) {
         if std::thread::panicking() {
             super::pull::explain(&self.lab);
@@ -80,7 +80,7 @@ impl Drop for Site {
 
 scenario_test! { #[ignore = "needs containers and Nix"] real_nix_module_makes_a_cluster = suite }
 
-fn suite() -> Suite<Site> {
+fn suite() -> Suite<NixosHosts> {
     scenarios! { Suite::in_turn(set_up) =>
         #[set_up] two_lines_are_a_cluster_that_a_group_can_use,
         a_worker_joins_by_the_masters_address,
@@ -90,7 +90,7 @@ fn suite() -> Suite<Site> {
     }
 }
 
-fn set_up() -> Site {
+fn set_up() -> NixosHosts {
     let lab = Lab::up(2, &[]);
     let share = lab.share();
     let work = lab.share().join("work");
@@ -105,53 +105,53 @@ fn set_up() -> Site {
         store.insert(package.into(), json!({"version": "1", "path": nix::add(&share, &work.join(package))}));
     }
     fs::copy(workload::image(), share.join("image.tar")).unwrap();
-    Site { lab, store }
+    NixosHosts { lab, store }
 }
 
-fn two_lines_are_a_cluster_that_a_group_can_use(site: &Site) {
-    site.install(MASTER, r#"{ enable = true; roles = [ "master" "node" ]; }"#);
-    site.install(
+fn two_lines_are_a_cluster_that_a_group_can_use(hosts: &NixosHosts) {
+    hosts.install(MASTER, r#"{ enable = true; roles = [ "master" "node" ]; }"#);
+    hosts.install(
         WORKER,
-        &format!(r#"{{ enable = true; roles = [ "node" ]; masterAddress = "{}"; }}"#, site.lab.addresses[MASTER]),
+        &format!(r#"{{ enable = true; roles = [ "node" ]; masterAddress = "{}"; }}"#, hosts.lab.addresses[MASTER]),
     );
-    super::pull::await_said(&site.lab, MASTER, "the cluster is as the files say");
-    assert_eq!(site.as_user("member", &["kubectl", "get", "nodes", "-o", "name"], "").ok(), "node/nixos-cp-1");
-    site.as_user("other", &["cat", "/run/kubestead-admin/kubeconfig"], "").fails(1, &["Permission denied"]);
+    super::pull::await_said(&hosts.lab, MASTER, "the cluster is as the files say");
+    assert_eq!(hosts.as_user("member", &["kubectl", "get", "nodes", "-o", "name"], "").ok(), "node/nixos-cp-1");
+    hosts.as_user("other", &["cat", "/run/kubestead-admin/kubeconfig"], "").fails(1, &["Permission denied"]);
 }
 
-fn a_worker_joins_by_the_masters_address(site: &Site) {
-    super::pull::await_said(&site.lab, WORKER, "cannot read /var/lib/kubestead-token");
-    let token = site.as_user("root", &["kubestead", "token", "create", "workers"], "").ok();
-    site.lab.write(WORKER, "/var/lib/kubestead-token", token);
-    super::pull::await_said(&site.lab, WORKER, "the node is healthy");
-    site.as_user("root", &["kubestead", "image", "load", "--yes", "/share/image.tar"], "").ok();
-    site.serve("nixos-cp-1", "host1");
-    site.await_healthy(2);
+fn a_worker_joins_by_the_masters_address(hosts: &NixosHosts) {
+    super::pull::await_said(&hosts.lab, WORKER, "cannot read /var/lib/kubestead-token");
+    let token = hosts.as_user("root", &["kubestead", "token", "create", "workers"], "").ok();
+    hosts.lab.write(WORKER, "/var/lib/kubestead-token", token);
+    super::pull::await_said(&hosts.lab, WORKER, "the node is healthy");
+    hosts.as_user("root", &["kubestead", "image", "load", "--yes", "/share/image.tar"], "").ok();
+    hosts.serve("nixos-cp-1", "host1");
+    hosts.await_healthy(2);
 }
 
-fn the_hosts_units_run_the_stores_binaries_as_ours_would(site: &Site) {
-    let rendered = site.lab.on(MASTER, "cd /var/lib/kubestead/units; ls *.service").ok();
+fn the_hosts_units_run_the_stores_binaries_as_ours_would(hosts: &NixosHosts) {
+    let rendered = hosts.lab.on(MASTER, "cd /var/lib/kubestead/units; ls *.service").ok();
     assert_eq!(rendered.lines().count(), 10);
     let by_exec =
         ["ExecStart=", " ", "Environment", "UnsetEnvironment=", "LimitNOFILE=", "OOMScoreAdjust=", "#", "WantedBy="];
     for unit in rendered.lines() {
-        let read = |folder: &str| site.lab.on(MASTER, &format!("cat {folder}/{unit}")).ok();
+        let read = |folder: &str| hosts.lab.on(MASTER, &format!("cat {folder}/{unit}")).ok();
         let ours = read("/var/lib/kubestead/units");
         let theirs = read("/etc/systemd/system");
         for line in ours.lines().filter(|line| !by_exec.iter().any(|start| line.starts_with(start))) {
             assert!(theirs.lines().any(|own| own == line), "the module's {unit} lacks {line}");
         }
         assert!(theirs.contains("X-RestartIfChanged=false"));
-        let program = site.lab.on(MASTER, &format!("readlink /proc/$(systemctl show -P MainPID {unit})/exe")).ok();
+        let program = hosts.lab.on(MASTER, &format!("readlink /proc/$(systemctl show -P MainPID {unit})/exe")).ok();
         assert!(program.starts_with("/nix/store/"), "{unit} runs {program}");
-        site.lab.on(MASTER, &format!("readlink /nix/var/nix/gcroots/kubestead/* | grep -x {program}")).ok();
+        hosts.lab.on(MASTER, &format!("readlink /nix/var/nix/gcroots/kubestead/* | grep -x {program}")).ok();
     }
 }
 
-fn a_host_comes_back_from_its_own_disk(site: &Site) {
-    site.lab.on(WORKER, "rm /var/lib/kubestead-token /etc/kubestead/cluster.yaml").ok();
-    site.reboot(WORKER);
+fn a_host_comes_back_from_its_own_disk(hosts: &NixosHosts) {
+    hosts.lab.on(WORKER, "rm /var/lib/kubestead-token /etc/kubestead/cluster.yaml").ok();
+    hosts.reboot(WORKER);
     eventually("the worker", || {
-        site.lab.on(WORKER, "curl -fsS --noproxy '*' 127.0.0.1:6448/metrics | grep -x 'kubestead_healthy 1'").result()
+        hosts.lab.on(WORKER, "curl -fsS --noproxy '*' 127.0.0.1:6448/metrics | grep -x 'kubestead_healthy 1'").result()
     });
 }

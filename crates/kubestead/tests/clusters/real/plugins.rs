@@ -11,7 +11,7 @@ use super::tenants::strangers::{BEHIND, BEHIND_HOST, REMOVE_BEHIND};
 const SOCKET: &str = "/run/containerd/containerd.sock";
 const CTR: &str = "/share/ctr --namespace";
 
-/// As the real ones do, it writes its configuration onto each host from a pod.
+/// Writes the stand-in chart. Like a real plugin, it writes its CNI configuration onto each host from a pod.
 fn write_stand_in(cluster: &Cluster) {
     let ipam = json!({"type": "host-local", "subnet": "{{ .Values.podCidr }}", "dataDir": "/run/stand-in"});
     let bridge = json!({"type": "bridge", "bridge": "cni0", "isDefaultGateway": true, "hairpinMode": true, "mtu": "MTU", "ipam": ipam});
@@ -37,7 +37,8 @@ fn write_stand_in(cluster: &Cluster) {
     );
 }
 
-/// With the busybox image for its sandboxes too, and a container of its owner's.
+/// Starts a containerd that uses the busybox image for its sandboxes too, and that runs a container of the host's
+/// owner.
 fn start_runtime(servers: &Servers) {
     let programs = Programs::of("1.34.3");
     for binary in ["containerd", "containerd-shim-runc-v2", "ctr", "runc"] {
@@ -62,7 +63,8 @@ fn start_runtime(servers: &Servers) {
     servers.lab.on(0, &script).ok();
 }
 
-/// Returns what a stranger reaches, having routed the pods and the node's second network by the node.
+/// Routes the pod network and the node's second network through the node, and returns what the outside host then
+/// reaches.
 fn open_to(stranger: &Stranger, cluster: &Cluster, expected: &[&str]) -> Vec<String> {
     let node = cluster.address("cp-1");
     let pod = cluster.kubectl("get pod web -o jsonpath={.status.podIP}").ok();
@@ -77,8 +79,8 @@ fn open_to(stranger: &Stranger, cluster: &Cluster, expected: &[&str]) -> Vec<Str
     reached
 }
 
-/// The cluster goes first, while its host is there.
-struct Site {
+/// A host with its own containerd, and the cluster on it. The cluster is dropped first, while its host still exists.
+struct ExternalRuntimeHost {
     cluster: Cluster,
     servers: Servers,
 }
@@ -95,7 +97,7 @@ fn own_plugin_suite() -> Suite<Cluster> {
 
 scenario_test! { #[ignore = "needs containers"] a_cluster_takes_another_runtime = external_runtime_suite }
 
-fn external_runtime_suite() -> Suite<Site> {
+fn external_runtime_suite() -> Suite<ExternalRuntimeHost> {
     scenarios! { Suite::in_turn(host_with_a_runtime) =>
         #[set_up] a_plugins_chart_and_a_dns_deployment_serve_on_an_external_runtime,
         what_the_pods_depend_on_cannot_change,
@@ -107,10 +109,10 @@ fn external_runtime_suite() -> Suite<Site> {
     }
 }
 
-fn host_with_a_runtime() -> Site {
+fn host_with_a_runtime() -> ExternalRuntimeHost {
     let servers = Servers::up(1, &[]);
     start_runtime(&servers);
-    Site { cluster: servers.cluster(crate::program(), 1, 0), servers }
+    ExternalRuntimeHost { cluster: servers.cluster(crate::program(), 1, 0), servers }
 }
 
 fn the_users_own_plugin_is_waited_for_by_nothing(cluster: &mut Cluster) {
@@ -146,7 +148,9 @@ fn kube_proxy_changes_its_mode_and_goes(cluster: &mut Cluster) {
     cluster.on("cp-1", "nft list table ip kube-proxy").ok();
 }
 
-fn a_plugins_chart_and_a_dns_deployment_serve_on_an_external_runtime(Site { cluster, servers }: &mut Site) {
+fn a_plugins_chart_and_a_dns_deployment_serve_on_an_external_runtime(
+    ExternalRuntimeHost { cluster, servers }: &mut ExternalRuntimeHost,
+) {
     cluster.run(&["plan"]).fails(1, &["containerd"]);
     write_stand_in(cluster);
     let network = json!({"podCIDR": "10.77.0.0/24", "plugin": "flannel", "helm": {"chart": "stand-in"}, "dns": {"runAs": "deployment"}, "kubeProxy": "iptables"});
@@ -175,14 +179,16 @@ fn a_plugins_chart_and_a_dns_deployment_serve_on_an_external_runtime(Site { clus
     assert_eq!(open_to(&servers.lab.stranger(), cluster, &["api", "ssh"]), ["api", "ssh"]);
 }
 
-fn what_the_pods_depend_on_cannot_change(Site { cluster, .. }: &mut Site) {
+fn what_the_pods_depend_on_cannot_change(ExternalRuntimeHost { cluster, .. }: &mut ExternalRuntimeHost) {
     let edit = json!({"network": {"plugin": "calico"}});
     cluster.with_edit(edit, |cluster| {
         cluster.run(&["apply", "--yes"]).fails(2, &["network.plugin is immutable: the cluster has flannel"])
     });
 }
 
-fn destroy_leaves_the_runtime_and_its_owners_containers(Site { cluster, servers }: &mut Site) {
+fn destroy_leaves_the_runtime_and_its_owners_containers(
+    ExternalRuntimeHost { cluster, servers }: &mut ExternalRuntimeHost,
+) {
     cluster.run(&["destroy", "--yes"]).ok();
     assert!(servers.lab.on(0, &format!("{CTR} theirs tasks list")).ok().contains("RUNNING"));
     servers.lab.on(0, "systemctl is-active containerd; test -d /etc/cni/net.d").ok();
@@ -191,8 +197,8 @@ fn destroy_leaves_the_runtime_and_its_owners_containers(Site { cluster, servers 
     assert!(!servers.lab.on(0, "nft list tables").ok().contains("kubestead"));
 }
 
-/// The host is a router this time, and the API is for one other address.
-fn the_built_in_network_serves_on_it_too(Site { cluster, servers }: &mut Site) {
+/// The host is a router in this scenario, and the API admits only one other address.
+fn the_built_in_network_serves_on_it_too(ExternalRuntimeHost { cluster, servers }: &mut ExternalRuntimeHost) {
     assert_eq!(servers.lab.on(0, "cat /proc/sys/net/ipv4/ip_forward; echo 1 >/proc/sys/net/ipv4/ip_forward").ok(), "0");
     cluster.edit(json!({"network": null, "firewall": {"api": ["192.0.2.1/32"]}}));
     cluster.apply();
@@ -202,6 +208,6 @@ fn the_built_in_network_serves_on_it_too(Site { cluster, servers }: &mut Site) {
     assert_eq!(open_to(&servers.lab.stranger(), cluster, &["ssh", "behind"]), ["ssh", "behind"]);
 }
 
-fn destroy_leaves_no_trace_of_the_built_in_network(site: &mut Site) {
-    destroy_leaves_the_runtime_and_its_owners_containers(site);
+fn destroy_leaves_no_trace_of_the_built_in_network(runtime_host: &mut ExternalRuntimeHost) {
+    destroy_leaves_the_runtime_and_its_owners_containers(runtime_host);
 }

@@ -12,7 +12,7 @@ use kubestead_testkit::{Cluster, Suite, eventually, scenario_test, scenarios, wo
 use serde_json::{Value, json};
 
 use crate::real::five_nodes::traffic::await_served;
-use crate::real::five_nodes::{NODES, PLANES, changes, kills};
+use crate::real::five_nodes::{CONTROL_PLANE_NODES, NODES, changes, kills};
 
 scenario_test! { #[ignore = "long"] left_alone_and_then_with_ten_minute_certificates = suite }
 
@@ -39,8 +39,10 @@ fn set_up() -> Cluster {
 fn five_idle_minutes_change_nothing(cluster: &Cluster) {
     let journals =
         || NODES.map(|node| cluster.on(node, "journalctl -q -u kubestead-agent -u kubestead-api-balancer").ok());
-    let by_agents =
-        || PLANES.map(|node| cluster.on(node, "grep -c kubestead:agent: /var/log/kubernetes/audit.log || true").ok());
+    let by_agents = || {
+        CONTROL_PLANE_NODES
+            .map(|node| cluster.on(node, "grep -c kubestead:agent: /var/log/kubernetes/audit.log || true").ok())
+    };
     let before = (changes::writes(cluster), cluster.pids(), journals(), by_agents());
     sleep(Duration::from_secs(300));
     assert_eq!((changes::writes(cluster), cluster.pids(), journals(), by_agents()), before);
@@ -63,7 +65,7 @@ fn add_extension(cluster: &Cluster) {
 
 /// It retries once, on the next server. Returns how many requests it made, how many of them twice, and the failures.
 fn client(cluster: &Cluster, stop: &AtomicBool) -> (usize, usize, Vec<String>) {
-    let servers = PLANES.map(|node| format!("--server=https://{}:6443", cluster.address(node)));
+    let servers = CONTROL_PLANE_NODES.map(|node| format!("--server=https://{}:6443", cluster.address(node)));
     let mut made = 0;
     let mut retried = 0;
     let mut failures = Vec::new();
@@ -138,7 +140,7 @@ fn two_rounds_of_renewal_fail_no_request(cluster: &mut Cluster) {
     }
 
     // Each of these takes a client whose first certificate has long ended.
-    for control_plane_node in PLANES {
+    for control_plane_node in CONTROL_PLANE_NODES {
         let server = format!("--server=https://{}:6443", cluster.address(control_plane_node));
         let page = eventually("the extension", || {
             cluster.kubectl(&format!("{server} get --raw /apis/echo.test/v1/x")).result()

@@ -51,7 +51,7 @@ fn a_change_that_is_rolled_back_is_not_tried_again_by_itself(cluster: &mut Clust
     cluster.edit(json!({"rollout": {"healthTimeout": "10s"}}));
     commit(cluster, flag("/no/such/file".into()));
     await_status(cluster, &["RolledBack", "returned to its previous configuration", "kubestead.dev/retry"]);
-    // A later look has filled in the steps that are left.
+    // A later reconciliation has filled in the steps that are left.
     eventually("another look", || {
         Some(await_status(cluster, &["RolledBack"]))
             .filter(|status| status["nodes"] == "2/2" && status["plan"]["count"] == 1)

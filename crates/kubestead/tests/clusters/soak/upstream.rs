@@ -36,7 +36,7 @@ fn a_cluster_comes_up_from_the_upstream_layout() {
     fs::write(cluster.path("cluster.lock"), Lock { releases, ..Lock::default() }.to_yaml().replace("2.1.5", "1.7.24"))
         .unwrap();
     let renamed: Vec<_> = mirror
-        .site()
+        .state()
         .files
         .iter()
         .filter(|(path, _)| path.contains("2.1.5"))
@@ -45,7 +45,7 @@ fn a_cluster_comes_up_from_the_upstream_layout() {
             (path.replace("2.1.5", "1.7.24"), checksums.unwrap_or(content.clone()))
         })
         .collect();
-    mirror.site().files.extend(renamed);
+    mirror.state().files.extend(renamed);
     assert!(cluster.apply().contains(&"fetch-artifacts cluster.lock".into()));
     assert_eq!(cluster.on("w-1", "crictl").ok(), "unix:///run/containerd/containerd.sock");
     cluster.load_image();

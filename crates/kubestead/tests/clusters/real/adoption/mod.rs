@@ -1,18 +1,18 @@
 //! `adopt`, on a cluster that real kubeadm has made.
 
-pub mod site;
+pub mod kubeadm_hosts;
 
 use std::fs;
 
 use kubestead_testkit::{Suite, scenario_test, scenarios};
 use serde_json::{Value, json};
 
-use self::site::{API_NAME, ISSUER, NEIGHBOURS, Site};
+use self::kubeadm_hosts::{API_NAME, ISSUER, KubeadmHosts, NEIGHBOURS};
 
 scenario_test! { #[ignore = "needs containers"] a_kubeadm_cluster_is_adopted_under_load = suite }
 
-fn suite() -> Suite<Site> {
-    scenarios! { Suite::in_turn(|| Site::build(1, 2, "1.34.3")) =>
+fn suite() -> Suite<KubeadmHosts> {
+    scenarios! { Suite::in_turn(|| KubeadmHosts::build(1, 2, "1.34.3")) =>
         a_refusal_and_a_plan_change_nothing,
         one_address_gives_the_file,
         #[needs(one_address_gives_the_file)]
@@ -22,19 +22,19 @@ fn suite() -> Suite<Site> {
     }
 }
 
-fn a_refusal_and_a_plan_change_nothing(site: &mut Site) {
-    let state = |site: &Site| {
-        let hosts = site.hosts().map(|host| site.files(host) + &site.on(host, "ls /var/lib"));
-        (hosts.collect::<Vec<_>>(), fs::read(site.cluster.path("cluster.yaml")).unwrap())
+fn a_refusal_and_a_plan_change_nothing(hosts: &mut KubeadmHosts) {
+    let state = |hosts: &KubeadmHosts| {
+        let contents = hosts.indices().map(|host| hosts.files(host) + &hosts.on(host, "ls /var/lib"));
+        (contents.collect::<Vec<_>>(), fs::read(hosts.cluster.path("cluster.yaml")).unwrap())
     };
-    let before = state(site);
-    site.cluster.run(&["apply", "--yes"]).fails(1, &["kubestead adopt"]);
-    site.on(0, "mv /etc/kubernetes/pki/ca.key /root");
-    site.cluster.run(&["adopt", "--yes"]).fails(1, &["external CA", "nothing was changed"]);
-    site.on(0, "mv /root/ca.key /etc/kubernetes/pki");
+    let before = state(hosts);
+    hosts.cluster.run(&["apply", "--yes"]).fails(1, &["kubestead adopt"]);
+    hosts.on(0, "mv /etc/kubernetes/pki/ca.key /root");
+    hosts.cluster.run(&["adopt", "--yes"]).fails(1, &["external CA", "nothing was changed"]);
+    hosts.on(0, "mv /root/ca.key /etc/kubernetes/pki");
 
-    let plan = site.cluster.run(&["adopt", "--plan", "-o", "json"]).json();
-    let steps = site.cluster.describe(&plan);
+    let plan = hosts.cluster.run(&["adopt", "--plan", "-o", "json"]).json();
+    let steps = hosts.cluster.describe(&plan);
     let place =
         |step: &str| steps.iter().position(|own| own == step).unwrap_or_else(|| panic!("no {step} in {steps:?}"));
     assert!(
@@ -45,13 +45,13 @@ fn a_refusal_and_a_plan_change_nothing(site: &mut Site) {
         |setting: &str| changes.iter().find(|change| change["setting"] == setting).map(|change| change["new"].clone());
     assert_eq!(new("apiServer.flags.profiling"), Some("false".into()));
     assert_eq!(new("apiServer.flags.event-ttl"), None);
-    assert_eq!(state(site), before);
-    assert!(!site.cluster.path("secrets.sops.yaml").exists() && !site.cluster.path("cluster.lock").exists());
+    assert_eq!(state(hosts), before);
+    assert!(!hosts.cluster.path("secrets.sops.yaml").exists() && !hosts.cluster.path("cluster.lock").exists());
 }
 
-pub fn one_address_gives_the_file(site: &mut Site) {
-    let cluster = &mut site.cluster;
-    let servers = &site.kubeadm.servers;
+pub fn one_address_gives_the_file(hosts: &mut KubeadmHosts) {
+    let cluster = &mut hosts.cluster;
+    let servers = &hosts.kubeadm.servers;
     fs::remove_file(cluster.path("cluster.yaml")).unwrap();
     let words = format!(
         "adopt --from {} --name {} --user root --key-file {} --config-file ssh_config --source packages",
@@ -64,8 +64,8 @@ pub fn one_address_gives_the_file(site: &mut Site) {
     cluster.run(&words).fails(2, &["exists already"]);
 
     let spec = cluster.reread();
-    let hosts = [&spec["controlPlane"]["hosts"], &spec["pools"][0]["hosts"]].map(Value::as_array);
-    let addresses: Vec<&Value> = hosts.into_iter().flatten().flatten().map(|host| &host["address"]).collect();
+    let host_lists = [&spec["controlPlane"]["hosts"], &spec["pools"][0]["hosts"]].map(Value::as_array);
+    let addresses: Vec<&Value> = host_lists.into_iter().flatten().flatten().map(|host| &host["address"]).collect();
     assert_eq!(json!(addresses), json!(servers.lab.addresses));
     assert_eq!([&spec["runtime"], &spec["network"]["plugin"]], ["external", "none"]);
     assert!(spec["api"]["names"].as_array().unwrap().contains(&API_NAME.into()), "{spec}");
@@ -75,39 +75,39 @@ pub fn one_address_gives_the_file(site: &mut Site) {
     );
 }
 
-pub fn it_is_adopted_and_no_pod_restarts(site: &mut Site) {
-    let nodes = site.nodes();
-    site.cluster.run(&["adopt", "--yes"]).ok();
-    site.assert_no_pod_has_restarted();
-    assert_eq!(site.nodes(), nodes);
-    site.assert_adopted();
-    assert_eq!(site.cluster.run(&["adopt", "--yes", "-o", "json"]).json()["steps"], json!([]));
+pub fn it_is_adopted_and_no_pod_restarts(hosts: &mut KubeadmHosts) {
+    let nodes = hosts.nodes();
+    hosts.cluster.run(&["adopt", "--yes"]).ok();
+    hosts.assert_no_pod_has_restarted();
+    assert_eq!(hosts.nodes(), nodes);
+    hosts.assert_adopted();
+    assert_eq!(hosts.cluster.run(&["adopt", "--yes", "-o", "json"]).json()["steps"], json!([]));
 
-    let backups = site.cluster.run(&["backup", "list", "-o", "json"]).json();
+    let backups = hosts.cluster.run(&["backup", "list", "-o", "json"]).json();
     let first = backups["backups"].as_array().unwrap().iter().find(|backup| backup["reason"] == "before-adoption");
     let verified =
-        site.cluster.run(&["backup", "verify", first.unwrap()["name"].as_str().unwrap(), "-o", "json"]).json();
+        hosts.cluster.run(&["backup", "verify", first.unwrap()["name"].as_str().unwrap(), "-o", "json"]).json();
     assert!(verified["secrets"].as_u64() > Some(0), "{verified}");
 }
 
-fn destroy_leaves_what_is_not_ours(site: &mut Site) {
-    site.witness = None;
-    let images = site.on(0, "/usr/bin/ctr -n k8s.io images list -q");
-    site.cluster.run(&["destroy", "--yes"]).fails(0, &["/var/lib/kubestead-kubeadm"]);
-    NEIGHBOURS.iter().for_each(|path| assert_eq!(site.on(0, &format!("cat {path}")), "theirs"));
-    assert_eq!(site.on(0, "/usr/bin/ctr -n k8s.io images list -q"), images);
-    site.on(
+fn destroy_leaves_what_is_not_ours(hosts: &mut KubeadmHosts) {
+    hosts.witness = None;
+    let images = hosts.on(0, "/usr/bin/ctr -n k8s.io images list -q");
+    hosts.cluster.run(&["destroy", "--yes"]).fails(0, &["/var/lib/kubestead-kubeadm"]);
+    NEIGHBOURS.iter().for_each(|path| assert_eq!(hosts.on(0, &format!("cat {path}")), "theirs"));
+    assert_eq!(hosts.on(0, "/usr/bin/ctr -n k8s.io images list -q"), images);
+    hosts.on(
         0,
         "ls /etc/at-rest/keys.json /etc/kubernetes/admin.conf /var/lib/kubestead-kubeadm/etc/kubernetes/pki/ca.key",
     );
-    site.on(2, "ls /etc/kubernetes/manifests/own.json");
-    for host in site.hosts() {
-        site.on(
+    hosts.on(2, "ls /etc/kubernetes/manifests/own.json");
+    for host in hosts.indices() {
+        hosts.on(
             host,
             "ls /etc/cni/net.d/pods.conflist /etc/containerd/config.toml /etc/systemd/system/kubelet.service",
         );
         assert_eq!(
-            site.on(host, "ls -d /var/lib/kubestead /var/lib/etcd/member /etc/systemd/system/kubestead* || true"),
+            hosts.on(host, "ls -d /var/lib/kubestead /var/lib/etcd/member /etc/systemd/system/kubestead* || true"),
             ""
         );
     }

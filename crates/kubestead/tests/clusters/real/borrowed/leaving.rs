@@ -3,13 +3,13 @@
 use kubestead_testkit::workload;
 use serde_json::json;
 
-use super::{HOSTS, Site};
+use super::{BorrowedHosts, HOSTS};
 
-pub fn destroy_removes_only_what_is_ours(site: &Site) {
-    let cluster = &site.cluster;
-    let node = site.cluster.node("w-1");
+pub fn destroy_removes_only_what_is_ours(hosts: &BorrowedHosts) {
+    let cluster = &hosts.cluster;
+    let node = hosts.cluster.node("w-1");
     // The kubelet mounts a local volume below its own folder, where a careless removal would empty it.
-    site.on(1, "mkdir /srv/volume");
+    hosts.on(1, "mkdir /srv/volume");
     let size = json!({"storage": "1Mi"});
     let on_node = json!({"required": {"nodeSelectorTerms": [{"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "In", "values": [node]}]}]}});
     let volume = json!({"capacity": size, "accessModes": ["ReadWriteOnce"], "local": {"path": "/srv/volume"}, "nodeAffinity": on_node});
@@ -25,17 +25,17 @@ pub fn destroy_removes_only_what_is_ours(site: &Site) {
     cluster.allow_privileged_pods("default");
     cluster.create(&[object("PersistentVolume", volume), object("PersistentVolumeClaim", claim), pod]);
     cluster.kubectl("wait --for=condition=Ready pod/writer --timeout=240s").ok();
-    site.on(1, "until [ -s /srv/volume/sub/file ]; do sleep 0.1; done");
+    hosts.on(1, "until [ -s /srv/volume/sub/file ]; do sleep 0.1; done");
     let by_hand = "/var/lib/kubelet/checkpoints/by hand";
     let snapshot = "/var/lib/etcd/snapshot.db";
-    site.on(2, &format!("mkdir '{by_hand}'; mount -t tmpfs none '{by_hand}'; echo kept >'{by_hand}/file'"));
-    site.on(0, &format!("echo kept >{snapshot}"));
+    hosts.on(2, &format!("mkdir '{by_hand}'; mount -t tmpfs none '{by_hand}'; echo kept >'{by_hand}/file'"));
+    hosts.on(0, &format!("echo kept >{snapshot}"));
 
     cluster.run(&["destroy"]).fails(2, &["wipe-host", "--yes"]);
     cluster.run(&["destroy", "--yes"]).fails(0, &[&format!("{by_hand} is a mount, so it and its data stay")]);
-    assert_eq!(site.on(1, "cat /srv/volume/file /srv/volume/sub/file"), "precious\ntoo");
+    assert_eq!(hosts.on(1, "cat /srv/volume/file /srv/volume/sub/file"), "precious\ntoo");
     assert_eq!(
-        site.on(
+        hosts.on(
             2,
             &format!(
                 "cat '{by_hand}/file'; umount '{by_hand}'; rmdir '{by_hand}' /var/lib/kubelet/checkpoints /var/lib/kubelet"
@@ -43,11 +43,11 @@ pub fn destroy_removes_only_what_is_ours(site: &Site) {
         ),
         "kept"
     );
-    assert_eq!(site.on(0, &format!("cat {snapshot}; rm {snapshot}; rmdir /var/lib/etcd")), "kept");
-    site.assert_pristine();
+    assert_eq!(hosts.on(0, &format!("cat {snapshot}; rm {snapshot}; rmdir /var/lib/etcd")), "kept");
+    hosts.assert_pristine();
     for host in HOSTS {
         assert_eq!(
-            site.on(host, "iptables -S theirs; cat /usr/local/bin/etcdctl /etc/containerd/config.toml"),
+            hosts.on(host, "iptables -S theirs; cat /usr/local/bin/etcdctl /etc/containerd/config.toml"),
             "-N theirs\ntheirs\ntheirs"
         );
     }

@@ -5,33 +5,33 @@ mod leaving;
 pub mod moving;
 mod preflight;
 pub mod running;
-pub mod site;
+pub mod set_up;
 
 use kubestead_testkit::{Cluster, Servers, Suite, prefetch, scenario_test, scenarios};
 
 /// The hosts that become nodes, and their nodes' names.
 const HOSTS: [usize; 3] = [0, 1, 2];
 const NODES: [&str; 3] = ["cp-1", "w-1", "w-2"];
-/// The jump host, the registry and the proxy.
+/// The host that serves as the jump host, the registry and the proxy.
 const GATE: usize = 3;
 
-/// The cluster goes first, while its hosts are there.
-pub struct Site {
+/// A user's own hosts and the cluster on them. The cluster is dropped first, while its hosts still exist.
+pub struct BorrowedHosts {
     cluster: Cluster,
     servers: Servers,
-    /// Each host, before anything of ours was on it.
+    /// The result of `traces` for each host before Kubestead was on it.
     pristine: Vec<String>,
 }
 
-impl Site {
+impl BorrowedHosts {
     #[track_caller]
     fn on(&self, host: usize, script: &str) -> String {
         self.servers.lab.on(host, script).ok()
     }
 
-    /// Every file, process, mount, link, rule and cgroup that could be ours.
+    /// Lists, for each host, every file, process, mount, link, rule and cgroup that could be Kubestead's.
     fn traces(&self) -> Vec<String> {
-        // What a login, a boot or apt leaves behind by itself.
+        // This pattern matches what a login, a boot or apt leaves behind by itself.
         let noise = "journal|^/run/(systemd|ssh|user|sudo|mount|motd|credentials|xtables|lock)|/(apt|sudo)(/|$)|wtmp|lastlog|dpkg.log|[.]updated";
         let script = format!(
             "find /etc /usr/local /usr/libexec /opt /root /var/lib /var/log /run -maxdepth 4 | grep -Ev '{noise}' | sort
@@ -64,8 +64,8 @@ impl Site {
 
 scenario_test! { #[ignore = "needs containers"] a_cluster_on_the_users_own_hosts = suite }
 
-fn suite() -> Suite<Site> {
-    scenarios! { Suite::in_turn(site::build).prefetching(|| prefetch::servers(site::GATE_PACKAGES)) =>
+fn suite() -> Suite<BorrowedHosts> {
+    scenarios! { Suite::in_turn(set_up::build).prefetching(|| prefetch::servers(set_up::GATE_PACKAGES)) =>
         preflight::every_problem_is_reported_at_once_and_nothing_changes,
         preflight::a_host_that_cannot_be_used_is_named,
 

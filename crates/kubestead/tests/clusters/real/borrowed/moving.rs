@@ -4,14 +4,14 @@ use std::fs;
 
 use serde_json::json;
 
-use super::Site;
+use super::BorrowedHosts;
 
-pub fn a_host_leaves_for_a_second_cluster_and_a_dead_one_is_forgotten(site: &Site) {
-    let mut blue = site.servers.cluster(crate::program(), 1, 2);
-    let servers = &site.servers;
+pub fn a_host_leaves_for_a_second_cluster_and_a_dead_one_is_forgotten(hosts: &BorrowedHosts) {
+    let mut blue = hosts.servers.cluster(crate::program(), 1, 2);
+    let servers = &hosts.servers;
     blue.edit(json!({"network": {"nodeCIDR": "198.18.7.0/24"}}));
     blue.apply();
-    let pool = |hosts: &[usize], level: u32| json!({"pools": [{"name": "w", "hosts": servers.entries(hosts.to_vec()), "kubelet": {"flags": {"v": level}}}]});
+    let pool = |indices: &[usize], level: u32| json!({"pools": [{"name": "w", "hosts": servers.entries(indices.to_vec()), "kubelet": {"flags": {"v": level}}}]});
 
     // The entry before it goes, and the lock with it, but the second worker keeps its name.
     blue.edit(pool(&[2], 0));
@@ -19,8 +19,8 @@ pub fn a_host_leaves_for_a_second_cluster_and_a_dead_one_is_forgotten(site: &Sit
     fs::write(blue.path("cluster.lock"), lock.split_once("hostKeys:").unwrap().0).unwrap();
     let steps = blue.apply();
     assert!(["drain-node w-1", "wipe-host w-1"].iter().all(|step| steps.contains(&(*step).into())), "{steps:?}");
-    assert_eq!(site.traces()[1], site.pristine[1]);
-    assert_eq!(blue.address("w-2"), super::site::private_address(2));
+    assert_eq!(hosts.traces()[1], hosts.pristine[1]);
+    assert_eq!(blue.address("w-2"), super::set_up::private_address(2));
 
     let mut green = servers.cluster(crate::program(), 1, 0);
     green.edit(json!({"controlPlane": {"hosts": servers.entries([1])}}));
@@ -40,10 +40,10 @@ pub fn a_host_leaves_for_a_second_cluster_and_a_dead_one_is_forgotten(site: &Sit
     assert_eq!((blue.nodes().len(), blue.plan()), (2, Vec::new()));
 
     servers.restore_power(2);
-    site.on(
+    hosts.on(
         2,
         &format!("iptables -N theirs; /var/lib/kubestead/bin/kubestead agent wipe --yes {}", blue.secrets().cluster_id),
     );
     drop(blue);
-    site.assert_pristine();
+    hosts.assert_pristine();
 }

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::Busy;
-use crate::real::five_nodes::PLANES;
+use crate::real::five_nodes::CONTROL_PLANE_NODES;
 
 pub fn three_minors_in_one_apply(busy: &mut Busy) {
     let cluster = &mut busy.cluster;
@@ -23,7 +23,7 @@ pub fn three_minors_in_one_apply(busy: &mut Busy) {
     // No kubelet follows before every API server is there.
     busy.cluster.start(&["apply", "--yes"]).await_line(": drain-node");
     assert!(busy.cluster.restarted_since(&pids).iter().filter(|unit| unit.ends_with("kubelet")).count() <= 1);
-    for server in PLANES.map(|control_plane_node| {
+    for server in CONTROL_PLANE_NODES.map(|control_plane_node| {
         format!("--server=https://{}:6443 get --raw /version", busy.cluster.address(control_plane_node))
     }) {
         assert!(busy.cluster.kubectl(&server).ok().contains("v1.34.3"));
@@ -35,7 +35,7 @@ pub fn three_minors_in_one_apply(busy: &mut Busy) {
     let versions = cluster.kubectl("get nodes -o jsonpath={..kubeletVersion}").ok() + &cluster.kubectl("version").ok();
     assert_eq!(versions.matches("v1.34.3").count(), 7, "{versions}");
     let backups = cluster.run(&["backup", "list", "-o", "json"]).json();
-    for (control_plane_node, hop) in PLANES.into_iter().flat_map(|control_plane_node| {
+    for (control_plane_node, hop) in CONTROL_PLANE_NODES.into_iter().flat_map(|control_plane_node| {
         ["before-1.32", "before-1.33", "before-1.34"].map(|hop| (control_plane_node, hop))
     }) {
         let is_it =

@@ -7,7 +7,7 @@ use kubestead_spec::node::Generation;
 use kubestead_testkit::{Cluster, eventually, run, shell};
 use serde_json::json;
 
-use super::{NODES, PLANES};
+use super::{CONTROL_PLANE_NODES, NODES};
 use crate::real::agent::Agent;
 
 /// The identity and change time of every file of ours, and how often we have written to the API.
@@ -17,7 +17,7 @@ pub fn writes(cluster: &Cluster) -> Vec<String> {
         NODES.iter().map(|node| cluster.on(node, &format!("find /etc /usr/local /var/lib/kubestead {list}")).ok());
     // Reads of Secrets are audited too, and each plan reads the add-ons' records.
     let count = r#"grep '"username":"kubestead"' /var/log/kubernetes/audit.log | grep -cv '"verb":"list"' || true"#;
-    let api = PLANES.iter().map(|node| cluster.on(node, count).ok());
+    let api = CONTROL_PLANE_NODES.iter().map(|node| cluster.on(node, count).ok());
     nodes.chain(api).chain([shell(&format!("find {:?} {list}", cluster.path(""))).ok()]).collect()
 }
 

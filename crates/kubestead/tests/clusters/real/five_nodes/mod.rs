@@ -14,7 +14,7 @@ pub mod traffic;
 use kubestead_testkit::{Cluster, Suite, scenario_test, scenarios};
 use serde_json::json;
 
-pub const PLANES: [&str; 3] = ["cp-1", "cp-2", "cp-3"];
+pub const CONTROL_PLANE_NODES: [&str; 3] = ["cp-1", "cp-2", "cp-3"];
 pub const NODES: [&str; 5] = ["cp-1", "cp-2", "cp-3", "w-1", "w-2"];
 
 scenario_test! { #[ignore = "needs containers"] a_highly_available_cluster = suite }

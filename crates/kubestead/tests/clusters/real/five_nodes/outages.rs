@@ -5,7 +5,7 @@ use kubestead_testkit::{Cluster, eventually};
 use serde_json::json;
 
 use super::access::kubectl_with_file;
-use super::{NODES, PLANES};
+use super::{CONTROL_PLANE_NODES, NODES};
 
 fn ready_since(cluster: &Cluster) -> String {
     let conditions = r#"{.items[*].status.conditions[?(@.type=="Ready")]['status','lastTransitionTime']}"#;
@@ -25,7 +25,7 @@ fn await_heartbeat(cluster: &Cluster, node: &str, after: Timestamp) {
 pub fn any_one_control_plane_node_can_be_off(cluster: &Cluster) {
     let before = ready_since(cluster);
     assert_eq!(before.matches("True").count(), 2);
-    for control_plane_node in PLANES {
+    for control_plane_node in CONTROL_PLANE_NODES {
         let address = cluster.address(control_plane_node);
         cluster.power("stop", &[control_plane_node]);
         let cut = Timestamp::now();

@@ -82,8 +82,10 @@ pub fn the_defaults_are_safe(cluster: &Cluster) {
     let aggregation = cluster.kubectl("-n kube-system get configmap extension-apiserver-authentication -o json").json();
     assert_eq!(aggregation["data"]["requestheader-allowed-names"], r#"["front-proxy-client"]"#);
     assert_ne!(aggregation["data"]["requestheader-client-ca-file"], aggregation["data"]["client-ca-file"]);
-    let audit: String =
-        super::PLANES.iter().map(|node| cluster.on(node, "cat /var/log/kubernetes/audit.log").ok()).collect();
+    let audit: String = super::CONTROL_PLANE_NODES
+        .iter()
+        .map(|node| cluster.on(node, "cat /var/log/kubernetes/audit.log").ok())
+        .collect();
     assert!(audit.contains(r#""name":"canary""#) && !audit.contains("swordfish") && !audit.contains("c3dvcmRmaXNo"));
 
     // This machine is on the nodes' link, and is neither a node nor a pod.

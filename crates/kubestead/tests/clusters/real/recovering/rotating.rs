@@ -10,7 +10,7 @@ use kubestead_testkit::{Cluster, credential};
 use super::{assert_secrets_are_under_the_only_key, legacy_token, status_for, status_for_token};
 use crate::real::agent::Agent;
 use crate::real::changing::Busy;
-use crate::real::five_nodes::{NODES, PLANES};
+use crate::real::five_nodes::{CONTROL_PLANE_NODES, NODES};
 
 const POD_FILES: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 
@@ -27,7 +27,7 @@ pub fn opens(cluster: &Cluster, secrets: &Secrets) -> [bool; 2] {
             .result()
             .is_ok()
     };
-    let control_plane_nodes = PLANES.iter().filter(|control_plane_node| {
+    let control_plane_nodes = CONTROL_PLANE_NODES.iter().filter(|control_plane_node| {
         cluster.nodes().iter().any(|node| node["name"] == cluster.node(control_plane_node))
     });
     [status_for(cluster, "--cert /root/api.pem") == "200", control_plane_nodes.into_iter().any(etcd)]

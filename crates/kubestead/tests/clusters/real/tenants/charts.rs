@@ -33,7 +33,7 @@ fn write_chart(cluster: &Cluster) {
     cluster.write("charts/site/templates/all.yaml", TEMPLATES);
 }
 
-fn site(values: Value) -> Value {
+fn chart_addon(values: Value) -> Value {
     json!({"name": "site", "helm": {"chart": "charts/site", "namespace": "site", "values": values}})
 }
 
@@ -51,11 +51,11 @@ fn colour(cluster: &Cluster, name: &str) -> String {
 
 pub fn a_chart_is_installed_changed_repaired_and_removed(cluster: &mut Cluster) {
     write_chart(cluster);
-    cluster.edit(json!({"addons": [site(json!({"colour": "red", "claims": ["old", "lasting"]}))]}));
+    cluster.edit(json!({"addons": [chart_addon(json!({"colour": "red", "claims": ["old", "lasting"]}))]}));
     assert_eq!(cluster.apply(), ["lock-artifacts cluster.lock", "publish-objects cluster", "apply-addon site"]);
     assert_eq!((releases(cluster), cluster.plan()), (vec!["site site 1 deployed site-1.2.3".into()], Vec::new()));
 
-    cluster.edit(json!({"addons": [site(json!({"colour": "blue", "claims": ["lasting"]}))]}));
+    cluster.edit(json!({"addons": [chart_addon(json!({"colour": "blue", "claims": ["lasting"]}))]}));
     let plan = cluster.run(&["plan"]).ok();
     assert!(
         plan.contains(r#"~ ConfigMap/site/site data.colour: "red" -> "blue""#)
@@ -78,7 +78,7 @@ pub fn a_chart_is_installed_changed_repaired_and_removed(cluster: &mut Cluster) 
 
     cluster.write("values.sops.yaml", "password: canary-in-values\ncolour: overridden\n");
     encrypt(cluster, "values.sops.yaml");
-    let mut sealed = site(json!({"colour": "blue", "claims": ["lasting"]}));
+    let mut sealed = chart_addon(json!({"colour": "blue", "claims": ["lasting"]}));
     sealed["helm"]["valuesFiles"] = json!(["values.sops.yaml"]);
     cluster.edit(json!({"addons": [sealed]}));
     let run = cluster.run(&["apply", "--yes", "-v"]).fails(0, &["data.password: a secret -> a new secret"]);
@@ -87,7 +87,7 @@ pub fn a_chart_is_installed_changed_repaired_and_removed(cluster: &mut Cluster) 
         cluster.kubectl("get -n site configmap site -o jsonpath={.data}").ok(),
         r#"{"colour":"blue","password":"canary-in-values"}"#
     );
-    cluster.edit(json!({"addons": [site(json!({"colour": "blue", "claims": ["lasting"]}))]}));
+    cluster.edit(json!({"addons": [chart_addon(json!({"colour": "blue", "claims": ["lasting"]}))]}));
     let plan = cluster.run(&["plan"]).ok();
     assert!(plan.contains("data.password") && !plan.contains("canary"), "{plan}");
 
@@ -149,7 +149,7 @@ pub fn charts_come_from_a_repository_and_a_registry(cluster: &mut Cluster) {
         true
     );
     drop(registry);
-    repository.site().files.clear();
+    repository.state().files.clear();
     assert_eq!(cluster.plan(), [""; 0]);
 }
 
@@ -158,7 +158,7 @@ pub fn a_killed_run_and_a_foreign_release_lose_nothing(cluster: &mut Cluster) {
     let mut hook = workload::pod("hook", None, "exec busybox sleep 1d");
     hook["metadata"]["annotations"] = json!({"helm.sh/hook": "post-install"});
     hook["spec"]["restartPolicy"] = "Never".into();
-    cluster.edit(json!({"addons": [site(json!({"hook": hook}))]}));
+    cluster.edit(json!({"addons": [chart_addon(json!({"hook": hook}))]}));
     let run = cluster.start(&["apply", "--yes"]);
     eventually("the hook", || cluster.kubectl("get -n site pod hook").result());
     let helm = kubestead_testkit::shell(&format!("pgrep -P {} -x helm", run.id())).ok();
@@ -170,7 +170,7 @@ pub fn a_killed_run_and_a_foreign_release_lose_nothing(cluster: &mut Cluster) {
     let uid = cluster.kubectl("get -n site configmap site -o jsonpath={.metadata.uid}").ok();
 
     let mut theirs = json!({"name": "theirs", "namespace": "site", "helm": {"chart": "charts/site"}});
-    cluster.edit(json!({"addons": [site(json!({})), theirs]}));
+    cluster.edit(json!({"addons": [chart_addon(json!({})), theirs]}));
     cluster.run(&["apply", "--yes"]).fails(1, &["the add-on theirs: Release/site/theirs was there before"]);
     // Those that have left the file stay too, since the chart that fails may be their successor.
     let mut now = releases(cluster);

@@ -1,4 +1,4 @@
-//! A cluster by real kubeadm with settings of its own, under load, and what must stay true of it.
+//! Builds a cluster with real kubeadm, custom settings and a workload, and checks what an adoption must preserve.
 
 use std::collections::BTreeSet;
 
@@ -7,18 +7,18 @@ use serde_json::{Value, json};
 
 pub const ISSUER: &str = "https://issuer.example.test";
 pub const API_NAME: &str = "k8s.example.test";
-/// Neither ours nor kubeadm's.
+/// These files belong to neither Kubestead nor kubeadm.
 pub const NEIGHBOURS: [&str; 3] = ["/opt/cni/bin/portmap", "/etc/kubernetes/notes", "/var/lib/etcd/notes"];
 
-/// The fields go in this order, since the hosts must be there for the others.
-pub struct Site {
+/// Hosts that run a kubeadm cluster. The fields are dropped in this order, because the earlier ones need the hosts.
+pub struct KubeadmHosts {
     pub witness: Option<Witness>,
     pub cluster: Cluster,
     pub kubeadm: Kubeadm,
     pub control_plane_nodes: usize,
-    /// Of the workload, CoreDNS, kube-proxy and a static pod, before the adoption.
+    /// The containers of the workload, CoreDNS, kube-proxy and a static pod, before the adoption.
     containers: BTreeSet<String>,
-    /// A service account's, from then.
+    /// A service account's token from before the adoption.
     token: String,
 }
 
@@ -37,8 +37,8 @@ fn configure(kubeadm: &mut Kubeadm, control_plane_nodes: usize) {
     });
 }
 
-impl Site {
-    /// Its cluster file lists the hosts by their addresses, and says nothing else of the cluster.
+impl KubeadmHosts {
+    /// Creates the kubeadm cluster, and a cluster file that lists the hosts by address and says nothing else about it.
     pub fn build(control_plane_nodes: usize, workers: usize, version: &str) -> Self {
         let started = std::time::Instant::now();
         let mut kubeadm = Kubeadm::prepare(control_plane_nodes, workers, &[version]);
@@ -53,25 +53,25 @@ impl Site {
         let own = workload::pod("static", None, "exec busybox sleep 100000");
         lab.write(control_plane_nodes + workers - 1, "/etc/kubernetes/manifests/own.json", own.to_string());
         NEIGHBOURS.iter().for_each(|path| lab.write(0, path, "theirs"));
-        // Those that joined have the taint.
+        // The control-plane nodes that joined have the taint.
         kubeadm.kubectl(&["taint", "nodes", "--all", "node-role.kubernetes.io/control-plane-"], "");
         let witness = Some(Witness::of_kubeadm(&kubeadm));
-        let mut site =
+        let mut hosts =
             Self { witness, cluster, kubeadm, control_plane_nodes, containers: BTreeSet::new(), token: String::new() };
-        site.kubectl("create secret generic old --from-literal=word=kept").ok();
-        site.kubectl("create namespace legacy").ok();
-        site.kubeadm.kubectl(&["apply", "-f", "-"], &pod_security::idle_host_deployment("legacy").to_string()).ok();
-        site.token = site.kubectl("create token default --duration=2h").ok();
-        site.containers = eventually("every pod to run", || {
-            let found = site.containers();
+        hosts.kubectl("create secret generic old --from-literal=word=kept").ok();
+        hosts.kubectl("create namespace legacy").ok();
+        hosts.kubeadm.kubectl(&["apply", "-f", "-"], &pod_security::idle_host_deployment("legacy").to_string()).ok();
+        hosts.token = hosts.kubectl("create token default --duration=2h").ok();
+        hosts.containers = eventually("every pod to run", || {
+            let found = hosts.containers();
             // Three replicas, two of CoreDNS, `web`, the fetcher, the static pod, and each node's kube-proxy.
-            if found.len() == 8 + site.hosts().len() { Ok(found) } else { Err(format!("{found:#?}")) }
+            if found.len() == 8 + hosts.indices().len() { Ok(found) } else { Err(format!("{found:#?}")) }
         });
         eprintln!("   kubeadm's cluster is under load after {:.0?}", started.elapsed());
-        site
+        hosts
     }
 
-    pub fn hosts(&self) -> std::ops::Range<usize> {
+    pub fn indices(&self) -> std::ops::Range<usize> {
         0..self.kubeadm.servers.lab.addresses.len()
     }
 
@@ -80,7 +80,7 @@ impl Site {
         self.kubeadm.servers.lab.on(host, script).ok()
     }
 
-    /// With kubeadm's `admin.conf`. The words are split at spaces.
+    /// Runs kubectl with kubeadm's `admin.conf`. `words` is split at spaces.
     pub fn kubectl(&self, words: &str) -> Output {
         self.kubeadm.kubectl(&words.split(' ').collect::<Vec<_>>(), "")
     }
@@ -90,7 +90,7 @@ impl Site {
         list["items"].as_array().unwrap().clone()
     }
 
-    /// Each that runs, with its ID and restarts, but for the control plane's.
+    /// Returns each running container with its ID and restart count, except those of the control plane.
     fn containers(&self) -> BTreeSet<String> {
         let describe = |pod: &Value| {
             let status = &pod["status"]["containerStatuses"][0];
@@ -100,12 +100,12 @@ impl Site {
         self.items("get pods -A -l tier!=control-plane -o json").iter().filter_map(describe).collect()
     }
 
-    /// What an adoption must leave as it is of each Node.
+    /// Returns the UID and the `spec` of each Node, which an adoption must not change.
     pub fn nodes(&self) -> Vec<Value> {
         self.items("get nodes -o json").iter().map(|node| json!([node["metadata"]["uid"], node["spec"]])).collect()
     }
 
-    /// kubeadm's files on a host, with their hashes.
+    /// Lists kubeadm's files on a host, with their hashes.
     pub fn files(&self, host: usize) -> String {
         self.on(
             host,
@@ -119,7 +119,8 @@ impl Site {
         self.kubeadm.servers.lab.on(host, script).code == Some(0)
     }
 
-    /// No acknowledged write is lost and no page has failed. With three API servers, no write has.
+    /// Asserts that no acknowledged write is lost and no page request has failed. With three API servers, no write may
+    /// fail.
     #[track_caller]
     pub fn assert_served(&mut self) {
         let kubectl = |arguments: &[&str]| self.kubeadm.kubectl(arguments, "");
@@ -132,20 +133,20 @@ impl Site {
         self.assert_served();
     }
 
-    /// How etcd holds a Secret.
+    /// Returns the prefix that shows how a Secret is encrypted in etcd.
     fn cipher(&self, name: &str) -> String {
         self.on(0, &format!("etcdctl get /registry/secrets/default/{name} | grep -ao 'k8s:enc:[a-z]*'"))
     }
 
-    /// Every node is ours, and all that clients had from kubeadm's cluster still works.
+    /// Asserts that Kubestead runs every node, and that all that clients had from kubeadm's cluster still works.
     #[track_caller]
     pub fn assert_adopted(&self) {
         assert_eq!(self.cluster.plan(), [""; 0]);
         assert_eq!(self.cluster.status()["healthy"], true);
         assert_eq!(self.kubectl("get pods -A -l tier=control-plane -o name").ok(), "", "mirror pods are left");
         assert_eq!(self.on(0, "etcdctl member list").matches(", started,").count(), self.control_plane_nodes);
-        for host in self.hosts() {
-            // As an upgrade of its package would.
+        for host in self.indices() {
+            // An upgrade of the kubelet's package would start the old unit like this.
             self.on(host, "systemctl start kubelet; ! systemctl is-active kubelet");
             assert_eq!(self.on(host, "systemctl is-active containerd kubestead-kubelet"), "active\nactive");
             // The API server now verifies the kubelet.
@@ -167,7 +168,7 @@ impl Site {
 
         pod_security::assert_only_privileged("legacy", |words| self.kubectl(words));
 
-        // New pods get addresses from its network, names from its CoreDNS, and Services from its kube-proxy.
+        // New pods get addresses, DNS and Services from the network, CoreDNS and kube-proxy of kubeadm's cluster.
         self.kubectl("delete pod web client --ignore-not-found --force").ok();
         self.kubeadm.serve();
     }

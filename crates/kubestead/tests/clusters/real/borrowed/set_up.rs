@@ -1,12 +1,12 @@
-//! The hosts, made as awkward as real ones are: two links, a small MTU, a DNS stub, a talkative login, and
-//! no way to images but a proxy.
+//! Sets up hosts that are as awkward as real ones: they have two links, a small MTU, a DNS stub and a login that prints
+//! text, and they reach images only through a proxy.
 
 use std::fs;
 
 use kubestead_testkit::{Cluster, Servers, eventually, run, workload};
 use serde_json::json;
 
-use super::{GATE, HOSTS, Site};
+use super::{BorrowedHosts, GATE, HOSTS};
 
 /// The packages for the registry and the proxy.
 pub const GATE_PACKAGES: &[&str] = &["docker-registry", "apache2-utils", "tinyproxy"];
@@ -14,7 +14,7 @@ pub const PASSWORD: &str = r#"can'ary "$HOME" 100%"#;
 pub const PROXY_PASSWORD: &str = "proxy-canary";
 pub const ODD: &str = r#"it's "$HOME" 50% `id` \n"#;
 
-/// On the second link. It exists only inside the hosts.
+/// Returns a host's address on the second link, which exists only inside the hosts.
 pub fn private_address(host: usize) -> String {
     format!("198.18.7.{}", 10 + host)
 }
@@ -34,7 +34,7 @@ fn make_awkward(servers: &Servers, host: usize) {
     let unit = "[Unit]\nBefore=ssh.service\n[Service]\nType=oneshot\nExecStart=sh -e /etc/awkward\n[Install]\nWantedBy=multi-user.target\n";
     servers.lab.write(host, "/etc/systemd/system/awkward.service", unit);
     servers.lab.write(host, "/root/.bashrc", "printf 'Welcome, with no newline'\n");
-    // The host's own, all of which must outlast us.
+    // These files belong to the host's owner, and Kubestead must leave them all in place.
     for path in
         ["/etc/containerd/config.toml", "/var/lib/containerd/image", "/etc/kubernetes/notes", "/usr/local/bin/etcdctl"]
     {
@@ -46,7 +46,7 @@ fn make_awkward(servers: &Servers, host: usize) {
     servers.lab.on(host, script).ok();
 }
 
-/// A root with an intermediate for the cluster, and another authority for the API's wildcard and the registry.
+/// Makes a root CA with an intermediate for the cluster, and another CA for the API's wildcard name and the registry.
 fn make_certificates(cluster: &Cluster, gate: &str) {
     let script = r#"new() { name=$1; shift; openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 90 -subj "/CN=$name" -keyout "$name.key" -out "$name.crt" "$@" 2>&1; }
         leaf() { new "$1" -CA "$2.crt" -CAkey "$2.key" -addext basicConstraints=CA:false -addext "subjectAltName=DNS:$3"; }
@@ -56,7 +56,7 @@ fn make_certificates(cluster: &Cluster, gate: &str) {
     run(cluster.as_user("sh".as_ref()).args(["-ec", script, gate]), &[]).ok();
 }
 
-/// Only the proxy can resolve the registry's name.
+/// Starts the registry and the proxy. Only the proxy can resolve the registry's name.
 fn open_gate(servers: &Servers, cluster: &Cluster) {
     let lab = &servers.lab;
     for file in ["registry.crt", "registry.key"] {
@@ -85,7 +85,7 @@ fn open_gate(servers: &Servers, cluster: &Cluster) {
     });
 }
 
-/// An apt repository with one package, `greeter`.
+/// Makes an apt repository with one package, `greeter`.
 fn publish_package(servers: &Servers) {
     let script = r#"mkdir -p "$0/apt" greeter/DEBIAN; chmod 755 greeter/DEBIAN "$0"
         printf 'Package: greeter\nVersion: 1\nArchitecture: all\nMaintainer: none\nDescription: none\n' >greeter/DEBIAN/control
@@ -96,7 +96,7 @@ fn publish_package(servers: &Servers) {
         .ok();
 }
 
-pub fn build() -> Site {
+pub fn build() -> BorrowedHosts {
     let servers = Servers::up(4, GATE_PACKAGES);
     let mut cluster = servers.cluster(crate::program(), 1, 2);
     HOSTS.into_iter().for_each(|host| make_awkward(&servers, host));
@@ -124,7 +124,7 @@ pub fn build() -> Site {
             "proxy": {"http": format!("http://{}:8888", servers.address(GATE)), "username": "nodes", "passwordFile": "proxy-password"},
         },
     }));
-    let mut site = Site { cluster, servers, pristine: Vec::new() };
-    site.pristine = site.traces();
-    site
+    let mut hosts = BorrowedHosts { cluster, servers, pristine: Vec::new() };
+    hosts.pristine = hosts.traces();
+    hosts
 }
