@@ -24,17 +24,17 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::{Fixture, fixtures};
 
-/// Between the bars.
+/// The pieces of text that the fuzzer inserts, separated by `|`.
 const PIECES: &str = "|\n|\r\n| |\t|\0|\"|'|[|]|{|}|:|: |=|#|,|-|- |.|/|\\|&a |*a|<<: |!!binary |---\n|? |>\n|%|~|null|true|é|\u{85}|\u{feff}|\u{1f600}|\
     0|-1|1.5|1e999|255|65536|4294967295|4294967296|18446744073709551615|99999999999999999999|0s|99999999999d|0%|999%|\
     0.0.0.0/0|255.255.255.255/32|::/0|../|[1:4]|{{|ENC[|[]|{}|\"\"";
 
 #[derive(Debug, Clone)]
 enum Edit {
-    /// That many bytes make way for a piece.
+    /// This many bytes are replaced by a piece.
     Splice(Index, usize, &'static str),
     Byte(Index, u8),
-    /// A word makes way for a piece, or for another of the file's words. The syntax often survives that.
+    /// A word is replaced by a piece, or by another of the file's words. The syntax often stays valid.
     Word(Index, Result<&'static str, Index>),
     DropLine(Index),
     CopyLine(Index, Index),
@@ -54,7 +54,7 @@ fn edit() -> impl Strategy<Value = Edit> {
     ]
 }
 
-/// The longest run of such bytes around a place.
+/// Returns the longest range around `at` whose bytes all satisfy `belongs`.
 fn run_at(bytes: &[u8], at: Index, belongs: fn(&u8) -> bool) -> std::ops::Range<usize> {
     let at = at.index(bytes.len() + 1);
     at - bytes[..at].iter().rev().take_while(|byte| belongs(byte)).count()
@@ -80,7 +80,8 @@ fn damage(mut bytes: Vec<u8>, edits: &[Edit]) -> Vec<u8> {
     bytes
 }
 
-/// `parse` gets a sample's number and its damaged bytes, and says whether it took them. Some must go each way.
+/// Calls `parse` with a sample's number and its damaged bytes. `parse` returns whether it accepted them, and it must
+/// accept some inputs and refuse others.
 fn fuzz(cases: u32, samples: &[Vec<u8>], parse: impl Fn(usize, &[u8]) -> bool) {
     let number = |name: &str| std::env::var(name).ok().map(|text| text.parse::<u32>().unwrap());
     let cases = number("FUZZ_CASES").unwrap_or(cases);

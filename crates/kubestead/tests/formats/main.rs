@@ -57,7 +57,7 @@ impl Fixture {
     }
 }
 
-/// A later release may say more, but nothing else.
+/// Asserts that a value keeps all that an earlier release had. A later release may only add to it.
 #[track_caller]
 fn assert_kept(path: &str, now: &Value, then: &Value) {
     match then {

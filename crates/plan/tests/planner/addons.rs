@@ -20,7 +20,7 @@ fn left(titles: &[(&str, bool)], depends_on: &[&str]) -> AddonComparison {
     }
 }
 
-/// The chart, its version and its values.
+/// Returns an add-on's chart with its version, and its values.
 fn chart(world: &World, index: usize) -> (String, Value) {
     let Source::Chart(helm, ours) = declared(&world.desired.cluster, &world.observed).remove(index).source else {
         panic!("no chart")
@@ -54,7 +54,7 @@ fn one_that_stays_wrong_has_one_step_in_a_run() {
 const CLAIM: &str = "PersistentVolumeClaim/shop/stock";
 const DATABASE: [(&str, bool); 3] = [(CLAIM, true), ("Secret/shop/login", false), ("StatefulSet/shop/db", false)];
 
-/// A running cluster whose add-ons stand like this, and have had no step yet.
+/// Returns a running cluster whose add-ons have these comparisons, and have had no step yet.
 fn with_addons<const N: usize>(file: &str, comparisons: [(&str, AddonComparison); N]) -> World {
     let mut world = World::running(file);
     world.desired.orders.tried.clear();
@@ -66,7 +66,7 @@ fn agree(world: &mut World, titles: &[&str]) {
     world.desired.orders.delete = titles.iter().map(|title| (*title).to_owned()).collect();
 }
 
-/// All that the plan deletes of add-ons, and its worst disruption.
+/// Returns everything that the plan deletes from add-ons, and the plan's worst disruption.
 fn deletions(world: &World) -> (Vec<String>, Disruption) {
     let plan = world.plan().unwrap();
     let titles = |step: &Step| match &step.operation {
@@ -84,7 +84,7 @@ fn assert_deletes(world: &World, titles: &[&str], disruption: Disruption) {
     assert_eq!(deletions(world), (titles.iter().map(|title| (*title).to_owned()).collect(), disruption));
 }
 
-/// The steps' reasons and the notes that mention a word.
+/// Returns the steps' reasons and the plan's notes that mention a word.
 fn entries(world: &World, word: &str) -> Vec<String> {
     let plan = world.plan().unwrap();
     let reasons = plan.steps().map(|step| &step.reason);
@@ -177,7 +177,7 @@ fn new_addon() -> AddonComparison {
     AddonComparison { work: Some("it is not installed".into()), ..AddonComparison::default() }
 }
 
-/// How the add-ons stand once the release `db` is called `database` in the file.
+/// Returns the add-ons' comparisons after the release `db` has been renamed to `database` in the file.
 pub fn after_a_rename() -> std::collections::BTreeMap<kubestead_spec::Name, AddonComparison> {
     [
         (name("db"), left(&DATABASE, &[])),

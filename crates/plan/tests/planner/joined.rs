@@ -12,7 +12,7 @@ use crate::admission::{FILE, candidate};
 use crate::plans::refused;
 use crate::world::{FIVE, World, cluster, name, outline};
 
-/// As the agents leave it once the machine `a` has joined, but for its first generation.
+/// Returns a cluster that the machine `a` has joined. The machine does not have its first generation yet.
 fn with_joined() -> World {
     let mut world = World::running(FILE);
     let candidate = candidate(&Key::generate().unwrap(), "a", "web", "192.0.2.7").unwrap();

@@ -12,7 +12,7 @@ fn control_plane_nodes(count: u32) -> String {
     format!("controlPlane: {{count: {count}}}")
 }
 
-/// Without the stages that only pass on the roster and the objects.
+/// Returns the plan's outline without the stages that only distribute the roster and the objects.
 fn gist(world: &World) -> String {
     let routine = |stage: &String| {
         ["update-roster", "publish", "install", "configure", "cordon"].iter().any(|word| stage.starts_with(word))

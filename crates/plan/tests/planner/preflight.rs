@@ -28,7 +28,7 @@ pub fn server(addresses: &[(&str, &str)]) -> Survey {
     }
 }
 
-/// The refusal, or else the plan's notes.
+/// Returns the planner's refusal as an error, or else the plan's notes.
 fn verdict(rest: &str, change: impl FnOnce(&mut Survey)) -> Result<String, String> {
     let mut world = World::new(&format!("{ONE}, {rest}"));
     let mut survey = server(&[("192.0.2.7", "eth0")]);

@@ -13,7 +13,7 @@ use crate::world::{FIVE, World, name, outline, release};
 
 const TWO_POOLS: &str = "controlPlane: {count: 3}, pools: [{name: a, count: 4}, {name: b}]";
 
-/// Each change of a node as `node setting class restarts`.
+/// Returns each change of a node as `node setting class restarts`.
 fn effects(plan: &Plan) -> Vec<String> {
     let steps = plan.steps().filter(|step| step.action() == Action::ReconfigureNode);
     let effect = |step: &kubestead_plan::Step| {

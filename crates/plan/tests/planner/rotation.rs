@@ -21,7 +21,7 @@ fn secrets(world: &World) -> Secrets {
     world.desired.secrets.clone().unwrap()
 }
 
-/// Whatever one node signs with, every other must trust.
+/// Asserts that every node trusts whatever any other node signs with.
 #[track_caller]
 fn assert_all_trust_each_other(world: &World) {
     let roster = world.observed.roster.as_ref().unwrap();
@@ -41,7 +41,7 @@ fn assert_all_trust_each_other(world: &World) {
     );
 }
 
-/// One stage at a time, as if each run were killed after its first. Returns what was run.
+/// Runs one stage at a time, as if each run were killed after its first stage. Returns what was run.
 fn crawl(world: &mut World, until: impl Fn(&World) -> bool) -> Vec<String> {
     let mut done = Vec::new();
     while let Some(plan) = Some(world.plan().unwrap()).filter(|plan| !plan.is_empty() && !until(world)) {

@@ -16,14 +16,15 @@ use crate::world::{World, outline};
 enum Event {
     Upgrade(u16),
     ControlPlaneNodes(Vec<u32>),
-    /// With None, the pool leaves the file.
+    /// A pool gets these node IDs, or is removed from the file if they are `None`.
     Pool(usize, Option<Vec<u32>>),
     Flag,
-    /// Whether it takes a drain.
+    /// A setting of a pool's kubelets changes. The flag says whether the change needs a drain.
     Kubelet(usize, bool),
     Rollout(&'static str),
     Replace(Index),
-    /// The run is killed after this share of its steps. With true, a change that it has sent stays on trial.
+    /// A plan runs. With `Some`, the run is killed after this share of its steps, and if the flag is true, a change
+    /// that it has sent stays on trial.
     Run(Option<(Index, bool)>),
     EndTrials(bool),
     DropOut(Index),
@@ -63,7 +64,7 @@ struct File {
     minor: u16,
     control_plane_nodes: Vec<u32>,
     flag: u32,
-    /// Each with its IDs, a setting that restarts its kubelets and one that drains them.
+    /// Each pool has its node IDs, a setting that restarts its kubelets, and a setting that drains its nodes.
     pools: [(Option<Vec<u32>>, u32, u32); 2],
     rollout: &'static str,
 }
@@ -82,7 +83,7 @@ impl File {
     }
 }
 
-/// What must hold of the cluster itself, with the nodes that do not answer.
+/// Asserts what must hold of the cluster's real state, including the nodes that do not answer.
 fn assert_sound(world: &World, step: &Step) {
     assert!(world.margin() >= 0, "no quorum after {step:?}");
     let restarts_member = step.action() == Action::ReconfigureNode && step.takes_a_member_down();
@@ -102,7 +103,7 @@ fn assert_sound(world: &World, step: &Step) {
     );
 }
 
-/// The nodes of each pool that are cordoned.
+/// Returns the number of cordoned nodes in each pool.
 fn cordoned(world: &World) -> BTreeMap<Option<Name>, usize> {
     let mut counts = BTreeMap::new();
     let nodes = &world.api.as_ref().unwrap().nodes;
@@ -113,7 +114,7 @@ fn cordoned(world: &World) -> BTreeMap<Option<Name>, usize> {
     counts
 }
 
-/// Runs this many steps, each by itself.
+/// Runs `count` steps of a plan, one at a time.
 fn run(world: &mut World, plan: &Plan, count: usize, interrupts: bool) {
     for (index, step) in plan.steps().take(count).enumerate() {
         let before = cordoned(world);
@@ -160,7 +161,7 @@ fn apply(world: &mut World, kill: Option<(Index, bool)>) {
     panic!("it does not converge: {:#?}", outline(&world.plan().unwrap()));
 }
 
-/// A node that answers, and without which etcd keeps its quorum.
+/// Chooses a node that answers, and without which etcd keeps its quorum.
 fn victim(world: &World, choice: Index) -> Option<String> {
     let spare = |name: &&Name| {
         world.margin() > 0 || world.members.iter().all(|member| member.name != name.as_str() || member.learner)

@@ -33,7 +33,7 @@ pub fn name(text: &str) -> Name {
     text.parse().unwrap()
 }
 
-/// The actions that have changed something since the log was last read.
+/// Returns the actions that have changed something since the log was last read.
 pub fn changes(moto: &Moto) -> Vec<String> {
     moto.calls().into_iter().filter(|call| call.is_change()).map(|call| call.action).collect()
 }
@@ -46,7 +46,7 @@ pub struct File<'a> {
 }
 
 impl<'a> File<'a> {
-    /// Every cluster here is named `c`.
+    /// Makes a cluster file from `spec`. Every cluster in these tests is named `c`.
     pub fn new(moto: &'a Moto, spec: Value) -> Self {
         let base = json!({"version": "1.34.3", "provider": {"aws": {"region": REGION}}});
         Self { moto, id: ClusterId(kubestead_pki::random()), spec: base }.with(spec)
@@ -73,7 +73,7 @@ impl<'a> File<'a> {
         cluster::load("cluster.yaml", file.to_string().as_bytes()).unwrap().cluster
     }
 
-    /// A new run.
+    /// Returns a new AWS client, as a new run of the program would have.
     pub fn cloud(&self) -> Aws {
         Aws::new(&self.cluster(), &self.moto.environment()).unwrap()
     }
@@ -82,7 +82,7 @@ impl<'a> File<'a> {
         wait(self.cloud().observe(Some(self.id))).unwrap()
     }
 
-    /// No two are alike.
+    /// Returns an order for a node's machine. No two orders are alike.
     pub fn order(&self, node: &str) -> Order {
         let key = unique("canary-host-key");
         let mut labels = cloud_state::stamp(self.id, &name("c"));
@@ -145,7 +145,7 @@ impl<'a> File<'a> {
     }
 }
 
-/// The last letter of its name.
+/// Returns the last letter of the name of a server's availability zone.
 pub fn zone(server: &Server) -> char {
     server.provider_id.split('/').nth(3).unwrap().chars().last().unwrap()
 }

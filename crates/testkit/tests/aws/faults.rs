@@ -11,13 +11,13 @@ use tokio::sync::Notify;
 
 use crate::account::{File, Outcome, assert_fails, changes, name, wait};
 
-/// One of everything.
+/// Returns a cluster file that needs one resource of each kind.
 fn small(moto: &Moto) -> File<'_> {
     let spec = json!({"pools": [{"name": "w", "volume": {"size": 1}}], "loadBalancer": {"ports": []}});
     File::new(moto, spec).with(json!({"provider": {"aws": {"zones": ["eu-west-1a"]}}}))
 }
 
-/// With what AWS itself gives a VPC and an instance.
+/// Asserts that there is one resource of each kind, counting those that AWS itself adds to a VPC and an instance.
 #[track_caller]
 fn assert_one_of_each(file: &File, before: &[String]) {
     let now = file.moto.everything();
@@ -41,7 +41,7 @@ fn assert_one_of_each(file: &File, before: &[String]) {
     assert!(file.converged().volumes.values().all(|volume| volume.server.is_some()));
 }
 
-/// Whether the work was dropped, after a change that `is_fatal` picked and before its answer.
+/// Returns whether the work was cancelled after a change that `is_fatal` picked, and before that change's answer.
 fn is_killed(
     moto: &Moto,
     mut is_fatal: impl FnMut(&Call) -> bool + Send + 'static,
@@ -62,7 +62,7 @@ fn is_killed(
     was_killed
 }
 
-/// True the first time that it is shown a call.
+/// Returns a predicate that is true only the first time that it sees each call.
 fn first_time() -> impl FnMut(&Call) -> bool + Clone + Send + 'static {
     let seen = Arc::new(Mutex::new(BTreeSet::new()));
     move |call| seen.lock().unwrap().insert(call.fields.clone())
@@ -105,7 +105,7 @@ pub fn one_kill_in_each_run(moto: &Moto) {
     }
 }
 
-/// It throttles now and then, and loses the first answer to each of these calls.
+/// Returns faults that throttle now and then, and lose the first answer to each call that `is_lost` picks.
 fn unreliable(is_lost: fn(&Call) -> bool) -> Faults {
     let mut is_new = first_time();
     let mut count = 0;

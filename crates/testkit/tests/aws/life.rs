@@ -55,7 +55,7 @@ impl Life {
     }
 }
 
-/// The nodes behind a port.
+/// Returns the nodes behind a port of the load balancer.
 fn targets(moto: &Moto, cloud_state: &CloudState, port: &str) -> Vec<String> {
     let listeners = moto.elb("DescribeListeners", &[("LoadBalancerArn", &cloud_state.balancer.as_ref().unwrap().id)]);
     let listener = listeners.all("Listeners/member").into_iter().find(|own| own.get("Port") == port).unwrap();
@@ -69,7 +69,7 @@ fn targets(moto: &Moto, cloud_state: &CloudState, port: &str) -> Vec<String> {
         .collect()
 }
 
-/// What a group lets in from ranges.
+/// Returns what a role's security group admits from IP ranges.
 fn openings(moto: &Moto, role: &str) -> Vec<String> {
     let groups = moto
         .ec2("DescribeSecurityGroups", &[("Filter.1.Name", "tag:Name"), ("Filter.1.Value.1", &format!("c-{role}"))]);

@@ -12,7 +12,7 @@ fn subnet(moto: &Moto, vpc: &str, range: &str, zone: &str) -> String {
     moto.ec2("CreateSubnet", &fields).get("subnet/subnetId").into()
 }
 
-/// It has all of our tags but the ID.
+/// Makes a resource that has all of the cluster's tags except its ID.
 fn look_alike(moto: &Moto, subnet: &str) -> String {
     let fields = [("ImageId", "ami-00000131"), ("MinCount", "1"), ("MaxCount", "1"), ("SubnetId", subnet)];
     let id = moto.ec2("RunInstances", &fields).get("instancesSet/item/instanceId").to_owned();

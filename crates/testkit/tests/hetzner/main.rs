@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 
 const NONE: Value = Value::Null;
 
-/// All that comes back to a client, which is nothing where the reply is lost.
+/// Sends a request and returns the whole reply, which is empty if the reply is lost.
 fn raw(api: &Hetzner, token: &str, line: &str, body: &Value) -> String {
     let (method, path) = line.split_once(' ').unwrap();
     let endpoint = api.endpoint();
@@ -76,7 +76,7 @@ impl Made<'_> {
         self.api.call("GET", &self.path, NONE)[self.kind].take()
     }
 
-    /// Gives the resource as the action leaves it.
+    /// Runs an action, and returns the resource as the action leaves it.
     #[track_caller]
     fn act(&self, verb: &str, body: Value) -> Value {
         self.api.call("POST", &format!("{}/actions/{verb}", self.path), body);

@@ -19,7 +19,8 @@ const POINTS: [&str; 10] = [
     "publish-objects done",
 ];
 
-/// The cluster that an undisturbed run gives: one founding, every member started, nothing left to do.
+/// Asserts that the cluster is as an undisturbed run leaves it: founded once, with every member started and nothing
+/// left to do.
 pub fn assert_whole(cluster: &Cluster, control_plane_nodes: usize) {
     assert_eq!(cluster.status()["healthy"], true);
     assert_eq!(cluster.plan(), [""; 0]);

@@ -4,7 +4,7 @@ use std::fs;
 
 use kubestead_testkit::{Lab, Programs, Suite, eventually, scenario_test, scenarios, shell};
 
-/// The manual's own example.
+/// Returns an example from the manual.
 fn example(block: &str) -> String {
     let manual = include_str!("../../../../../docs/node-spec.md");
     manual.split_once(&format!("```{block}\n")).unwrap().1.split_once("```").unwrap().0.to_owned()

@@ -4,7 +4,7 @@ use kubestead_testkit::aws::{Moto, REGION};
 use kubestead_testkit::{Cluster, Suite, ZONE, eventually, scenario_test, scenarios, shell, workload};
 use serde_json::json;
 
-/// The cluster goes first, while its cloud is there.
+/// A cluster and the AWS stand-in that it runs in. The cluster is dropped first, while its cloud still exists.
 struct Account {
     cluster: Cluster,
     moto: Moto,
@@ -14,7 +14,7 @@ struct Account {
 }
 
 impl Account {
-    /// Each as its name, its type and its value.
+    /// Returns each DNS record as its name, its type and its value.
     fn records(&self) -> Vec<String> {
         let sets = self.moto.route53(&format!("{}/rrset", self.zone), "", "");
         let sets = sets.all("ResourceRecordSets/ResourceRecordSet").into_iter();
@@ -29,7 +29,7 @@ impl Account {
         sets.map(line).collect()
     }
 
-    /// A field of a node's living instance.
+    /// Returns a field of a node's instance that has not been terminated.
     fn instance(&self, suffix: &str, field: &str) -> String {
         let filter = [("Filter.1.Name", "tag:Name"), ("Filter.1.Value.1", &self.cluster.node(suffix))];
         let answer = self.moto.ec2("DescribeInstances", &filter);

@@ -48,7 +48,7 @@ fn five_idle_minutes_change_nothing(cluster: &Cluster) {
     assert_eq!((changes::writes(cluster), cluster.pids(), journals(), by_agents()), before);
 }
 
-/// An extension API server that shows which certificate the aggregation layer has called it with.
+/// Adds an extension API server that shows which certificate the aggregation layer has called it with.
 fn add_extension(cluster: &Cluster) {
     let pki = "/etc/kubernetes/pki";
     let server = format!(
@@ -63,7 +63,8 @@ fn add_extension(cluster: &Cluster) {
     cluster.create(&[json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": "echo"}, "spec": {"ports": [{"port": 443}]}}), slice, api]);
 }
 
-/// It retries once, on the next server. Returns how many requests it made, how many of them twice, and the failures.
+/// Sends requests until `stop` is set, and retries a failed one once on the next server. Returns the number of
+/// requests, the number of retries, and the failures.
 fn client(cluster: &Cluster, stop: &AtomicBool) -> (usize, usize, Vec<String>) {
     let servers = CONTROL_PLANE_NODES.map(|node| format!("--server=https://{}:6443", cluster.address(node)));
     let mut made = 0;

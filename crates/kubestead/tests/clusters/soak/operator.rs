@@ -106,7 +106,7 @@ fn suite() -> Suite<Cluster> {
     }
 }
 
-/// Has a port on a server's loopback lead to the stand-in, since a token goes in the clear to no other address.
+/// Forwards a port on a server's loopback to the stand-in, because a token is sent unencrypted to no other address.
 fn bring_in(cloud: &Hetzner, server: &str) -> u16 {
     let listener = cloud.machines().inside(&cloud.machine_of(server), || TcpListener::bind("127.0.0.1:0").unwrap());
     let port = listener.local_addr().unwrap().port();

@@ -5,7 +5,7 @@ use serde_json::json;
 
 use crate::real::pull::{Hosts, IN_FORCE};
 
-/// Each host boots once the one before has said something.
+/// Boots the hosts in this order, each once the previous one has logged something.
 fn boot_in_order(hosts: &Hosts, order: [usize; 3]) {
     for host in order {
         hosts.lab.start(host);
@@ -109,7 +109,7 @@ fn an_edit_that_does_not_work_reaches_one_node(hosts: &mut Hosts) {
     hosts.await_said(0, IN_FORCE);
 }
 
-/// As root on the first host, with no cluster file named.
+/// Runs a command as root on the first host, without naming a cluster file.
 fn run(hosts: &Hosts, words: &str) {
     hosts.lab.on(0, &format!("cd /root; SOPS_AGE_KEY_FILE=/etc/keys/age.key /share/kubestead {words}")).ok();
 }

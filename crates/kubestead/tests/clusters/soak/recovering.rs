@@ -251,7 +251,7 @@ fn cluster_with_a_small_quota() -> Cluster {
     cluster
 }
 
-/// Until etcd refuses. `$key` may name the count, `$i`.
+/// Writes to etcd until it refuses. `key` may contain the counter `$i`.
 fn fill(cluster: &Cluster, key: &str) {
     let script = format!(
         "head -c 1000000 /dev/urandom >/root/value; for i in $(seq 200); do etcdctl put {key} </root/value || exit 0; done; exit 1"

@@ -5,7 +5,7 @@ use serde_json::json;
 
 use crate::real::mistakes::{Scene, with_every_mistake};
 
-/// Each container's ID, and how often it has restarted.
+/// Returns each container's ID and restart count.
 fn containers(cluster: &Cluster) -> String {
     cluster.kubectl("get pods -A -o jsonpath={..containerID}{..restartCount}").ok()
 }

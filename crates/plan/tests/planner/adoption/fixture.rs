@@ -132,7 +132,7 @@ impl Found {
         self.readings[host].files.insert(path.into(), Secret::new(document.to_string()));
     }
 
-    /// In the place of that flag, if a static pod has it.
+    /// Sets a flag of a component's static pod, and replaces the flag if the pod has it already.
     pub fn flag(&mut self, host: usize, component: Component, name: &str, value: &str) {
         self.edit(host, &manifest(component), |pod| {
             let words = pod["spec"]["containers"][0]["command"].as_array_mut().unwrap();

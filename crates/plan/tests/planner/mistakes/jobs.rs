@@ -12,7 +12,7 @@ use crate::world::{World, name};
 
 const JOBS: [Command; 5] =
     [Command::Replace, Command::Rotate, Command::Rebuild, Command::RevokeAdmins, Command::Restore];
-/// It drops an empty worker, adds a pool, and changes a flag.
+/// This edit removes an empty worker, adds a pool, and changes a flag.
 const EDIT: &str = "controlPlane: {count: 3}, pools: [{name: web}, {name: db}, {name: new}], kubelet: {flags: {v: 4}}";
 
 fn has_worker(desk: &Desk) -> bool {

@@ -13,7 +13,8 @@ pub const APPLY: &[&str] = &["apply", "--yes", "--timeout=1s"];
 pub const DESTROY: &[&str] = &["destroy", "--yes", "--delete-volumes"];
 const NO_LOGIN: &str = "there is no login after 1 s";
 
-/// With things of somebody else's that look like ours: by name, by the cluster's name, and by another cluster's ID.
+/// Returns a project with somebody else's resources that resemble the cluster's: by name, by the cluster's name, and by
+/// another cluster's ID.
 pub fn project() -> Project {
     let pool = json!({"name": "w", "count": 2, "volume": {"size": 10}});
     let mut project = Project::new(crate::program(), Hetzner::start(), json!({"pools": [pool], "loadBalancer": {}}));
@@ -43,7 +44,7 @@ pub fn project() -> Project {
     project
 }
 
-/// Each thing is there once, and the cloud needs no more steps.
+/// Asserts that each resource exists once, and that the cloud needs no more steps.
 #[track_caller]
 pub fn assert_whole(project: &Project, (code, said): (i32, String)) {
     assert!(code == 1 && said.contains(NO_LOGIN), "{said}");

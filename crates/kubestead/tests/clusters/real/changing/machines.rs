@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::Busy;
 
 impl Busy {
-    /// etcd's members as this node knows them, with a mark on each learner.
+    /// Returns etcd's members as this node knows them, with a mark on each learner.
     pub fn members(&self, node: &str) -> String {
         let listed = self.cluster.on(node, "etcdctl member list | cut -d, -f3,6 | sort").ok();
         listed
@@ -141,7 +141,7 @@ pub fn a_member_that_loses_its_data_keeps_its_machine(busy: &mut Busy) {
     busy.assert_unharmed();
 }
 
-/// The fetcher goes with that node, so this comes last.
+/// This scenario comes last, because the fetcher pod is lost with the first node.
 pub fn the_first_node_is_wiped_and_then_replaced_as_the_only_one(busy: &mut Busy) {
     busy.cluster.kubectl("create configmap precious").ok();
     wipe(busy, "cp-1");

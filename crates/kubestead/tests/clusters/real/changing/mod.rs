@@ -7,7 +7,7 @@ pub mod upgrades;
 use kubestead_testkit::{Cluster, Suite, Witness, prefetch, scenario_test, scenarios};
 use serde_json::{Value, json};
 
-/// The clients go first.
+/// A cluster with clients that keep it under load. The clients are dropped first.
 pub struct Busy {
     pub witness: Witness,
     pub cluster: Cluster,
@@ -26,7 +26,7 @@ impl Busy {
         self.witness.assert_unharmed(&self.cluster, 0);
     }
 
-    /// Starts `apply`, and kills it once it has said this of a node.
+    /// Starts `apply`, and kills it once it has printed `words` about a node.
     #[track_caller]
     pub fn kill_at(&self, node: &str, words: &str) -> String {
         let mut run = self.cluster.start(&["apply", "--yes"]);
@@ -34,7 +34,7 @@ impl Busy {
         run.seen.join("\n")
     }
 
-    /// The suffixes of the nodes that a query of kubectl's lists.
+    /// Returns the suffixes of the nodes that a kubectl query lists.
     pub fn nodes(&self, query: &str) -> String {
         let names = self.cluster.kubectl(format!("get nodes -o name {query}").trim()).ok();
         names.replace(&format!("node/{}", self.cluster.node("")), "").replace('\n', " ")

@@ -7,7 +7,7 @@ use base64::prelude::*;
 use kubestead_pki::Certificate;
 use kubestead_testkit::{Cluster, Output, run};
 
-/// Plain kubectl with one of the user's files, and no help from us.
+/// Runs plain kubectl with one of the user's kubeconfig files, and no help from Kubestead.
 pub fn kubectl_with_file(cluster: &Cluster, file: &str, words: &str) -> Output {
     cluster.kubectl(&format!("--kubeconfig {file} --request-timeout=5s {words}"))
 }

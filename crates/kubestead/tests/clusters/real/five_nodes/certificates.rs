@@ -26,7 +26,7 @@ fn await_fresh(cluster: &Cluster, node: &str, leaf: Leaf) -> Certificate {
     eventually(leaf.name(), || Some(cluster.leaf(node, leaf)).filter(is_fresh).ok_or("it is the old one".into()))
 }
 
-/// While it is paused, so that the agent takes no part.
+/// The node is paused in this scenario, so that the agent takes no part in the rotation.
 pub fn a_kubelet_rotates_through_the_api(cluster: &Cluster) {
     let node = cluster.node("w-1");
     cluster.run(&["pause", "--yes", &node]).ok();

@@ -10,7 +10,7 @@ use serde_json::json;
 use super::{CONTROL_PLANE_NODES, NODES};
 use crate::real::agent::Agent;
 
-/// The identity and change time of every file of ours, and how often we have written to the API.
+/// Returns the identity and change time of each of Kubestead's files, and how often Kubestead has written to the API.
 pub fn writes(cluster: &Cluster) -> Vec<String> {
     let list = "-xdev ! -type d -printf '%p %i %C@\\n' | sort";
     let nodes =

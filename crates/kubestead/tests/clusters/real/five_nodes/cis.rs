@@ -22,7 +22,7 @@ const FILES: [(&str, u32, &str); 13] = [
     ("4.1.9", 0o600, "/etc/kubestead/kubelet.json"),
 ];
 
-/// By component. `a` must be set and `!a` must not; `a=b` must list b, and `a!=b` must not.
+/// The rules for each component's flags. `a` must be set and `!a` must not; `a=b` must list b, and `a!=b` must not.
 const FLAGS: [(&str, &str); 5] = [
     (
         "kube-apiserver",

@@ -38,7 +38,7 @@ pub fn components_that_are_killed_at_random_converge(cluster: &Cluster) {
     assert_eq!(cluster.plan(), [""; 0]);
 }
 
-/// As at a boot after which the agent is late.
+/// This scenario simulates a boot after which the agent starts late.
 pub fn components_that_start_before_their_inputs_converge_quietly(cluster: &Cluster) {
     const WAIT: u64 = 20;
     let nodes = ["cp-3", "w-2"];

@@ -12,7 +12,8 @@ fn ready_since(cluster: &Cluster) -> String {
     cluster.kubectl(&format!("get nodes -l kubestead.dev/pool=w -o jsonpath={conditions}")).ok()
 }
 
-/// Only a kubelet that reaches a live API server can renew its lease, and only that keeps it Ready.
+/// Waits for a node to renew its Lease. Only a kubelet that reaches a live API server can do that, and only that keeps
+/// the node Ready.
 fn await_heartbeat(cluster: &Cluster, node: &str, after: Timestamp) {
     eventually("a heartbeat", || {
         let renewed = cluster

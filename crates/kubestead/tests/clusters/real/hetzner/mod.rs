@@ -18,7 +18,7 @@ pub fn pool(more: Value) -> Value {
     json!({"pools": [pool]})
 }
 
-/// With an operator's key in the project, and a record of somebody else's where our SPF record goes.
+/// Returns a project with an operator's SSH key, and with somebody else's record where the cluster's SPF record goes.
 pub fn project(control_plane_nodes: u32) -> Project {
     let spec = json!({
         "provider": {"hetzner": {"sshKeys": ["ops"]}},

@@ -23,7 +23,7 @@ fn git(scene: &Scene, script: &str) {
     run(scene.cluster.as_user("sh".as_ref()).args(["-ec", &format!("{git}; {script}")]), &[]).ok();
 }
 
-/// Every command that changes something, but for `restore`.
+/// Returns every command that changes something, except `restore`.
 fn commands(scene: &Scene) -> [String; 7] {
     let control_plane_node = scene.cluster.node("cp-1");
     let worker = scene.cluster.node("w-1");

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use kubestead_testkit::{Cluster, Servers, Suite, Witness, prefetch, run, scenario_test, scenarios, workload};
 use serde_json::{Value, json};
 
-/// The cluster goes first, while its hosts are there.
+/// A cluster on which the scenarios make mistakes. The cluster is dropped first, while its hosts still exist.
 pub struct Scene {
     /// The clients that keep the cluster under load, in a test that has started them.
     pub witness: Option<Witness>,
@@ -19,7 +19,7 @@ pub struct Scene {
 }
 
 impl Scene {
-    /// A cluster whose node `db-1` holds the canary, in a volume that the add-on `shop` claims.
+    /// Makes a cluster whose node `db-1` holds the canary, in a volume that the add-on `shop` claims.
     pub fn new(program: impl Into<PathBuf>, control_plane_nodes: usize) -> Self {
         let servers = Servers::up(control_plane_nodes + 3, &[]);
         let mut scene = Self {
@@ -57,7 +57,7 @@ impl Scene {
         scene
     }
 
-    /// An edit that gives the workers' hosts, in their order, to pools of these names.
+    /// Returns an edit that gives the workers' hosts, in their order, to pools of these names.
     fn pools(&self, names: &[&str]) -> Value {
         let pool = |(host, name): (usize, &&str)| json!({"name": name, "hosts": self.servers.entries([host])});
         json!({"pools": (self.control_plane_nodes..).zip(names).map(pool).collect::<Vec<_>>()})
@@ -70,7 +70,7 @@ impl Scene {
         format!("{folder}/cluster.yaml")
     }
 
-    /// The same, with an edit to the copy alone.
+    /// Copies the user's folder as `copy` does, and applies `patch` to the copy alone.
     fn edited_copy(&mut self, folder: &str, patch: Value) -> String {
         let text = self.cluster.with_edit(patch, |cluster| std::fs::read(cluster.path("cluster.yaml")).unwrap());
         let file = self.copy(folder);

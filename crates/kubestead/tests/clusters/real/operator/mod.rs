@@ -53,7 +53,7 @@ pub fn addons(colour: &str) -> Value {
     json!({"addons": [{"name": "notes", "manifests": ["notes.yaml"]}, {"name": "site", "helm": chart}]})
 }
 
-/// With an add-on of each kind, and an operator that has converged.
+/// Returns a cluster with an add-on of each kind, and an operator that has converged.
 pub fn operated(patch: Value) -> Cluster {
     let mut cluster = crate::cluster(json!({"operator": {"enabled": true}}));
     [pool(json!({})), addons("red"), patch].into_iter().for_each(|patch| cluster.edit(patch));

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::{addons, await_status, commit};
 
-/// The disruptive stages so far, as `leader: action target`.
+/// Returns the disruptive stages so far, as `leader: action target`.
 fn steps(cluster: &Cluster) -> Vec<String> {
     let events = cluster.kubectl("get events -o json --field-selector involvedObject.kind=Cluster,reason=Step").json();
     let mut events: Vec<&Value> = events["items"].as_array().unwrap().iter().collect();

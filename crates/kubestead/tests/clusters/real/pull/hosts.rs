@@ -23,7 +23,8 @@ pub fn explain(lab: &Lab) {
     }
 }
 
-/// The first hosts are the control plane, and the others the pool `w`. Each is named as its host is.
+/// The hosts of a cluster in pull mode. The first are the control plane, and the others are the pool `w`. Each node has
+/// its host's name.
 pub struct Hosts {
     /// The user's folder.
     pub cluster: Cluster,
@@ -32,12 +33,12 @@ pub struct Hosts {
 }
 
 impl Hosts {
-    /// With their power off.
+    /// Makes the hosts, and leaves them powered off.
     pub fn new(control_plane_nodes: usize, workers: usize, version: &str) -> Self {
         Self::with(control_plane_nodes, workers, |hosts| hosts.name_release(version))
     }
 
-    /// `supply` gives the file its binaries.
+    /// Makes the hosts, and calls `supply` to put the binaries into the cluster file.
     pub fn with(control_plane_nodes: usize, workers: usize, supply: impl FnOnce(&mut Self)) -> Self {
         let lab = Lab::up(control_plane_nodes + workers, &[]);
         let cluster = crate::cluster(json!({"provider": {"local": null, "pull": {}}}));
@@ -106,7 +107,7 @@ impl Hosts {
         }
     }
 
-    /// Boots a host, and waits for it to say something.
+    /// Boots a host, and waits for it to log `words`.
     pub fn boot(&self, host: usize, words: &str) {
         self.lab.start(host);
         self.await_said(host, words);
@@ -124,7 +125,7 @@ impl Hosts {
         self.lab.feed(0, &[&KUBECTL, arguments].concat(), input.as_bytes())
     }
 
-    /// On the first host. The words are split at spaces.
+    /// Runs kubectl on the first host. `words` is split at spaces.
     pub fn kubectl(&self, words: &str) -> Output {
         self.kubectl_with(&words.split(' ').collect::<Vec<_>>(), "")
     }
@@ -137,7 +138,7 @@ impl Hosts {
         });
     }
 
-    /// Leaves it with its files, and with pull mode stopped.
+    /// Wipes a host, and leaves it with its files and with pull mode stopped.
     pub fn wipe(&self, host: usize) {
         let wipe = format!("/share/kubestead agent wipe --yes {}", self.cluster.secrets().cluster_id);
         self.lab.on(host, &wipe).fails(1, &["stop its unit first"]);

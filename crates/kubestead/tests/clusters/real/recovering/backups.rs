@@ -13,7 +13,7 @@ pub fn list(cluster: &Cluster) -> Vec<Value> {
     cluster.run(&["backup", "list", "-o", "json"]).json()["backups"].as_array().unwrap().clone()
 }
 
-/// On a worker, since the nodes reach nothing but each other. Returns the file's `backup.s3`.
+/// Starts an S3 server on a worker, because the nodes reach nothing but each other. Returns the file's `backup.s3`.
 pub fn serve_a_bucket(cluster: &Cluster, node: &str) -> Value {
     let address = cluster.address(node);
     let program = kubestead_sys::process::find("weed").unwrap();

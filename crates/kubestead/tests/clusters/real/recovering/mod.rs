@@ -10,7 +10,7 @@ use serde_json::json;
 
 use super::changing::Busy;
 
-/// A Secret and a token of the old kind, which must outlast everything.
+/// Creates a Secret and a token of the old kind, which must survive every scenario.
 pub fn plant(cluster: &Cluster) {
     let account = json!({"name": "legacy", "annotations": {"kubernetes.io/service-account.name": "default"}});
     cluster.create(&[
@@ -26,7 +26,7 @@ pub fn legacy_token(cluster: &Cluster) -> String {
     })
 }
 
-/// The status of a request that any known user may make, with these options of curl.
+/// Returns the HTTP status of a request that any authenticated user may make, sent with these curl options.
 pub fn status_for(cluster: &Cluster, options: &str) -> String {
     cluster
         .on("cp-1", &format!("curl -sk -o /dev/null -w '%{{http_code}}' {options} https://127.0.0.1:6443/api || true"))

@@ -14,7 +14,7 @@ use crate::real::five_nodes::{CONTROL_PLANE_NODES, NODES};
 
 const POD_FILES: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 
-/// Whether the API and etcd take certificates from these secrets.
+/// Returns whether the API server and etcd accept certificates made from these secrets.
 pub fn opens(cluster: &Cluster, secrets: &Secrets) -> [bool; 2] {
     for (file, authority) in [("api", Authority::Kubernetes), ("etcd", Authority::Etcd)] {
         let credential = credential(secrets, authority, Some("system:masters"));

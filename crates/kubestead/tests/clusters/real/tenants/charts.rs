@@ -37,7 +37,7 @@ fn chart_addon(values: Value) -> Value {
     json!({"name": "site", "helm": {"chart": "charts/site", "namespace": "site", "values": values}})
 }
 
-/// What `helm list` shows.
+/// Returns a line for each release that `helm list` shows.
 pub fn releases(cluster: &Cluster) -> Vec<String> {
     let line = |release: &Value| {
         ["namespace", "name", "revision", "status", "chart"].map(|field| release[field].as_str().unwrap()).join(" ")

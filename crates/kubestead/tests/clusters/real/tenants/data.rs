@@ -9,7 +9,7 @@ use super::manifests::definition;
 
 const NAME: &str = "{{ .Release.Name }}";
 
-/// Its controller makes the claim, though no volume is ever bound to that.
+/// Returns a StatefulSet. Its controller makes the claim, though no volume is ever bound to it.
 fn stateful_set(name: &str) -> Value {
     let pod = workload::pod(name, None, "exec busybox sleep 1d");
     let claim = json!({"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}});

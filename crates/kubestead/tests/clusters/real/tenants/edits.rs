@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::addon;
 
-/// Each run of it adds a word to a file on the first node, and then goes on with the rest of its script.
+/// Returns a Job. Each run of it appends `word` to a file on the first node, and then runs the script `rest`.
 fn job(cluster: &Cluster, name: &str, word: &str, rest: &str) -> Value {
     let script = format!("echo {word} >>/runs/{name}; {rest}");
     let mut pod = workload::pod(name, Some(&cluster.node("cp-1")), &script)["spec"].take();

@@ -17,12 +17,12 @@ use serde_json::{Value, json};
 
 const NODES: [&str; 3] = ["cp-1", "w-1", "w-2"];
 
-/// A pod's first address, which is IPv4.
+/// Returns a pod's first address, which is IPv4.
 fn address(cluster: &Cluster, namespace: &str, pod: &str) -> String {
     cluster.kubectl(&format!("get pod -n {namespace} {pod} -o jsonpath={{.status.podIP}}")).ok()
 }
 
-/// The state and the message that `status` has for an add-on.
+/// Returns the state and the message that `status` shows for an add-on.
 fn addon(cluster: &Cluster, name: &str) -> (String, String) {
     let status = cluster.status();
     let found = status["addons"].as_array().unwrap().iter().find(|addon| addon["name"] == name).unwrap_or(&Value::Null);

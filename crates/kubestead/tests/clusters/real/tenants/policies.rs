@@ -59,7 +59,7 @@ fn list(objects: &[Value]) -> String {
     json!({"apiVersion": "v1", "kind": "List", "items": objects}).to_string()
 }
 
-/// The objects as the API has stored them.
+/// Creates objects, and returns them as the API has stored them.
 fn create(cluster: &Cluster, objects: &[Value]) -> Vec<Value> {
     let text = cluster.kubectl_with(&["create", "--validate=false", "-o", "json", "-f", "-"], &list(objects)).ok();
     let printed = serde_json::Deserializer::from_str(&text).into_iter::<Value>().map(Result::unwrap);
@@ -110,7 +110,7 @@ impl Stage {
         Self { pods, namespaces, policies, cells, probers }
     }
 
-    /// Whether each cell is open.
+    /// Returns, for each connection, whether the policies allow it.
     fn expect(&self, policies: &[Value], isolate: bool) -> Vec<bool> {
         let evaluator = Evaluator::new(&self.pods, &self.namespaces, policies, isolate);
         self.cells.iter().map(|cell| evaluator.allows(cell.connection)).collect()
