@@ -77,9 +77,10 @@ fn structural(schema: &Value) -> Value {
 fn spec() -> Value {
     let settings = schemars::generate::SchemaSettings::draft07().with(|settings| settings.inline_subschemas = true);
     let mut spec = structural(&settings.into_generator().into_root_schema_for::<Spec>().to_value());
-    for [block, field] in SWITCHES {
-        let switch = &mut spec["properties"][block]["properties"][field];
-        *switch = json!({"description": switch["description"], "x-kubernetes-preserve-unknown-fields": true});
+    for pointer in SWITCHES {
+        if let Some(switch) = spec.pointer_mut(&pointer.replace('/', "/properties/")) {
+            *switch = json!({"description": switch["description"], "x-kubernetes-preserve-unknown-fields": true});
+        }
     }
     spec
 }

@@ -27,15 +27,16 @@ pub mod annotation {
     pub const APPLIED: &str = "kubestead.dev/applied";
 }
 
-/// These fields take `off`, which kubectl reads as false.
-const SWITCHES: [[&str; 2]; 3] = [["backup", "schedule"], ["network", "kubeProxy"], ["network", "loadBalancers"]];
+/// These fields of the spec take `off`, which kubectl reads as false.
+const SWITCHES: [&str; 5] =
+    ["/backup/schedule", "/network/dns/runAs", "/network/encryption", "/network/kubeProxy", "/network/loadBalancers"];
 
 /// Returns the text of a cluster file with a resource's spec.
 pub fn as_file(resource: &Value, metadata: &Metadata) -> String {
     let mut spec = resource["spec"].clone();
-    for [block, field] in SWITCHES {
-        if spec[block][field] == false {
-            spec[block][field] = "off".into();
+    for pointer in SWITCHES {
+        if let Some(switch @ Value::Bool(false)) = spec.pointer_mut(pointer) {
+            *switch = "off".into();
         }
     }
     yaml::to_string(&json!({"apiVersion": "kubestead.dev/v1", "kind": "Cluster", "metadata": metadata, "spec": spec}))

@@ -163,3 +163,15 @@ fn a_window_is_open_from_its_start_for_its_duration() {
     assert_eq!(load("").cluster.spec.operator.closed_until(jiff::Timestamp::UNIX_EPOCH), None);
     assert!(cluster::load("", text("operator: {windows: [{start: off, duration: 1h}]}").as_bytes()).is_err());
 }
+
+#[test]
+fn every_field_that_takes_off_takes_it_without_quotes() {
+    let definition = resource::definition(&"demo".parse().unwrap());
+    assert!(!definition.to_string().contains(r#""off""#), "an enum of the resource would refuse false");
+
+    let loaded = load("network: {encryption: off, dns: {runAs: off}}");
+    let mut written = loaded.as_written();
+    written["spec"]["network"] = json!({"encryption": false, "dns": {"runAs": false}});
+    let back = resource::as_file(&written, &loaded.cluster.metadata);
+    assert_eq!(cluster::load("", back.as_bytes()).unwrap().cluster, loaded.cluster);
+}
