@@ -120,12 +120,13 @@ impl Connection {
         if head.status.is_success() {
             return Ok(body);
         }
-        let message = match serde_json::from_slice::<ErrorMessage>(&collect(body).await?) {
+        let body = collect(body).await?;
+        let message = match serde_json::from_slice::<ErrorMessage>(&body) {
             Ok(error) => error.message,
             Err(_) if head.status == StatusCode::NOT_FOUND => {
                 "etcd's JSON gateway is off; remove the flag enable-grpc-gateway from etcd's settings".into()
             }
-            Err(_) => format!("etcd answers {}", head.status),
+            Err(_) => format!("etcd answers {}: {:.200}", head.status, String::from_utf8_lossy(&body).trim()),
         };
         Err(Refused { status: head.status, message }.into())
     }

@@ -21,6 +21,8 @@ use kubestead_spec::roster::Roster;
 use kubestead_spec::{Locked, Name};
 
 const CALL: Duration = Duration::from_secs(5);
+/// The limit on confirming the lease. It is short, since a run that wants the lease waits for an agent only so long.
+const CONFIRMATION: Duration = Duration::from_secs(10);
 /// How many workers are sent a new roster at once.
 const PARALLEL: usize = 64;
 
@@ -137,7 +139,7 @@ impl AgentLease {
         for node in self.lease.granted_by() {
             self.lease.keep_renewing(&node);
         }
-        let outcome = match self.lease.confirm().await {
+        let outcome = match self.lease.confirm_within(CONFIRMATION).await {
             Ok(()) => self.lease.guard(work).await,
             Err(error) => Err(error),
         };

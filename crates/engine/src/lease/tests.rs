@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::bail;
 use async_trait::async_trait;
-use kubestead_protocol::lease::LeaseHeld;
+use kubestead_protocol::lease::{Lapsed, LeaseHeld};
 use kubestead_protocol::{Channel, EtcdCall, Request, Response, Term, call};
 use kubestead_providers::{ApiRoute, Claim, Inventory, Machines, Provider, Reach, Transport};
 use kubestead_spec::Locked;
@@ -115,4 +115,15 @@ async fn a_write_that_is_refused_for_the_lease_is_known_as_that() {
     agents.set("a", Behaviour::HasRival);
     let refused = links.ask(&name("a"), &call::etcd(EtcdCall::Remove(1))).await;
     assert!(refused.unwrap_err().is::<LeaseHeld>());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_confirmation_with_a_limit_does_not_wait_for_agents_that_hang() {
+    let (lease, _, agents) = take([Behaviour::Grants(1); 3]).await.unwrap();
+    agents.set("a", Behaviour::Hangs);
+    agents.set("b", Behaviour::Hangs);
+    sleep(Duration::from_secs(1)).await;
+    let started = tokio::time::Instant::now();
+    assert!(lease.confirm_within(Duration::from_secs(10)).await.unwrap_err().is::<Lapsed>());
+    assert_eq!(started.elapsed().as_secs(), 10);
 }

@@ -35,7 +35,7 @@ const OUR_FILES: &str = "client-ca-file kubelet-client-certificate kubelet-clien
     proxy-client-key-file";
 
 fn is_reserved(row: Option<&ComponentSetting>) -> bool {
-    row.is_some_and(|row| row.access == Access::Reserved)
+    row.is_some_and(|row| matches!(row.access, Access::Reserved | Access::AlwaysOn))
 }
 
 /// Whether a flag with this value stays out of the file, because we do its work in our own way.

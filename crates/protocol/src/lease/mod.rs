@@ -252,6 +252,11 @@ impl<V: Voters> Lease<V> {
         self.guard(async { Ok(votes.wait_for(|votes| votes.is_confirmed_since(since)).await.map(drop)?) }).await
     }
 
+    /// Does what [`Self::confirm`] does, but counts the lease as lost if the agents take longer than `limit` to answer.
+    pub async fn confirm_within(&self, limit: Duration) -> Result<()> {
+        tokio::time::timeout(limit, self.confirm()).await.map_err(|_| Lapsed::Unanswered)?
+    }
+
     /// Runs `work` for as long as the lease is certainly held. The clock is read before each poll of the work, so a run
     /// that wakes from a long sleep does nothing more at an agent, at the API or at a provider.
     pub async fn guard<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {

@@ -46,6 +46,7 @@ fn etcd_keeps_its_json_gateway_on_the_client_port() {
     for flag in ["enable-grpc-gateway: false", "listen-client-http-urls: 'https://127.0.0.1:2382'"] {
         refused(&format!("controlPlane: {{etcd: {{flags: {{{flag}}}}}}}"), &["depends on our value"]);
     }
+    load("controlPlane: {etcd: {flags: {enable-grpc-gateway: true}}}").unwrap();
 }
 
 #[test]

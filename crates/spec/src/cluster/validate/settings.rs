@@ -42,7 +42,8 @@ fn objection(cluster: &Cluster, setting: &ComponentSetting, shown: &str, value: 
     match setting.access {
         Access::Open | Access::FieldOnly => None,
         Access::FollowsRuntime if cluster.spec.runtime == Runtime::External => None,
-        Access::Reserved | Access::FollowsRuntime => Some(reserved(shown)),
+        Access::AlwaysOn if value == Some("true") => None,
+        Access::Reserved | Access::AlwaysOn | Access::FollowsRuntime => Some(reserved(shown)),
         Access::FollowsDomain if value == Some(network.domain.as_str()) => None,
         // Where the user runs the cluster's DNS, only the user knows which domain it serves.
         Access::FollowsDomain if network.dns_is_off() && is_default(&network.domain) => None,

@@ -24,6 +24,8 @@ pub enum Access {
     Open,
     /// The value follows from the cluster's keys, addresses or data.
     Reserved,
+    /// The setting is on by default, and must stay on.
+    AlwaysOn,
     /// The value must match the runtime's, so it is open only where the runtime is the user's own.
     FollowsRuntime,
     /// The value must match the domain that the cluster's DNS serves.

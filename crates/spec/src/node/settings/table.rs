@@ -69,7 +69,7 @@ const ETCD: &[ComponentSetting] = &[
     flag("listen-client-urls").reserved(),
     // The agent needs etcd's JSON gateway on the client port. These two flags would move it, or turn it off.
     flag("listen-client-http-urls").reserved(),
-    flag("enable-grpc-gateway").reserved(),
+    flag("enable-grpc-gateway").access(Access::AlwaysOn),
     flag("listen-peer-urls").reserved(),
     flag("*cert-file").reserved(),
     flag("*key-file").reserved(),
