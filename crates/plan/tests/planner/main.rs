@@ -7,6 +7,7 @@ mod adoption;
 mod balancers;
 mod clouds;
 mod convergence;
+mod delivery;
 mod encryption;
 mod firewall;
 mod golden;

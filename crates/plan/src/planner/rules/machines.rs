@@ -72,10 +72,14 @@ fn update_roster(picture: &Picture<'_>, has_grown: bool) -> Vec<Step> {
 
 fn planned_roster(picture: &Picture<'_>) -> PlannedRoster {
     let mut unsettled: BTreeSet<Name> = picture.fresh().union(picture.retired()).cloned().collect();
-    // Pod ranges are given out in the file's order, so that of a node which has none yet depends on the new machines.
-    let is_recorded =
-        |name: &&Name| picture.observed.roster.as_ref().is_some_and(|old| old.members.contains_key(*name));
-    unsettled.extend(picture.observed.machines.keys().filter(|name| !is_recorded(name)).cloned());
+    // Pod ranges are given out in the file's order, so that of a node which needs a new one depends on the new machines.
+    let range_in = |roster: &Roster, name: &Name| roster.members.get(name).map(|member| member.pod_range);
+    for name in picture.observed.machines.keys().chain(picture.roster.members.keys()) {
+        let recorded = picture.observed.roster.as_ref().and_then(|old| range_in(old, name));
+        if recorded.is_none() || recorded != range_in(&picture.roster, name) {
+            unsettled.insert(name.clone());
+        }
+    }
     PlannedRoster { roster: picture.roster.clone(), unsettled }
 }
 
