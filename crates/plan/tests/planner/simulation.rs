@@ -248,17 +248,28 @@ fn play(events: Vec<Event>) {
     assert!(world.observed.versions().all(|version| version.minor == file.minor));
 }
 
-fn cases() -> u32 {
-    std::env::var("PROPTEST_CASES").ok().and_then(|cases| cases.parse().ok()).unwrap_or(60)
+/// Plays random histories. `PROPTEST_CASES` asks for another number of them.
+fn play_histories(seed: u64, cases: u32) {
+    let cases = std::env::var("PROPTEST_CASES").map_or(cases, |cases| cases.parse().unwrap());
+    let config = ProptestConfig {
+        cases,
+        rng_seed: RngSeed::Fixed(seed),
+        max_shrink_iters: 64,
+        failure_persistence: None,
+        ..Default::default()
+    };
+    proptest!(config, |(events in prop::collection::vec(event(), 4..24))| play(events));
 }
 
-proptest! {
-    #![proptest_config(ProptestConfig { cases: cases(), rng_seed: RngSeed::Fixed(5), max_shrink_iters: 64, failure_persistence: None, ..Default::default() })]
+#[test]
+fn any_history_converges_within_quorum_skew_and_the_disruption_limit() {
+    play_histories(5, 8);
+}
 
-    #[test]
-    fn any_history_converges_within_quorum_skew_and_the_disruption_limit(events in prop::collection::vec(event(), 4..24)) {
-        play(events);
-    }
+#[test]
+#[ignore = "is too slow for the quick tier"]
+fn many_more_histories_converge() {
+    play_histories(6, 52);
 }
 
 #[test]

@@ -103,6 +103,8 @@ fn in_the_wrong_account_only_a_restore_makes_machines() {
 
         let writes = cluster.writes();
         astray.run(&Command::Restore(cluster.take_backup("demo-cp-1"))).await.unwrap();
+        // A restore does not read the add-ons' files, so the first `apply` has a revision to record.
+        assert_eq!(astray.apply().await, []);
         other_account.assert_converged(&astray).await;
         assert!(other_account.key_of_secret("canary").is_some());
         assert!(cluster.has_canary() && cluster.writes() == writes);
