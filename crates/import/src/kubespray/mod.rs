@@ -13,7 +13,7 @@ use crate::draft::{Draft, control_plane_size, few, mend};
 use crate::source::Source;
 use crate::{Error, Options};
 
-const PLANES: &str = "kube_control_plane";
+const CONTROL_PLANE_GROUPS: &str = "kube_control_plane";
 const NODES: &str = "kube_node";
 const POOL: &str = "pool_";
 /// The number of nodes that the default pod range has room for.
@@ -26,18 +26,19 @@ fn is_in(host: &Host, group: &str) -> bool {
 pub fn draft(source: &Source, options: &Options) -> Result<Draft, Error> {
     let mut inventory = Inventory::parse(source)?;
     // Kubespray makes these groups as it starts, so their `group_vars` count even where the inventory lacks them.
-    inventory.gather(PLANES, &["kube-master", "kube_master"]);
+    inventory.gather(CONTROL_PLANE_GROUPS, &["kube-master", "kube_master"]);
     inventory.gather(NODES, &["kube-node"]);
     inventory.gather("calico_rr", &["calico-rr"]);
-    inventory.gather("k8s_cluster", &["k8s-cluster", PLANES, NODES, "calico_rr"]);
+    inventory.gather("k8s_cluster", &["k8s-cluster", CONTROL_PLANE_GROUPS, NODES, "calico_rr"]);
     let inventory = inventory.resolve(source)?;
-    let is_member = |host: &&Host| is_in(host, PLANES) || is_in(host, NODES) || pools::named(host).is_some();
+    let is_member =
+        |host: &&Host| is_in(host, CONTROL_PLANE_GROUPS) || is_in(host, NODES) || pools::named(host).is_some();
     let (mut members, others): (Vec<_>, Vec<_>) = inventory.hosts.iter().partition(is_member);
-    members.sort_by_key(|host| !is_in(host, PLANES));
-    let asked = members.iter().filter(|host| is_in(host, PLANES)).count();
+    members.sort_by_key(|host| !is_in(host, CONTROL_PLANE_GROUPS));
+    let asked = members.iter().filter(|host| is_in(host, CONTROL_PLANE_GROUPS)).count();
     if asked == 0 {
         let cure = "list the control plane's hosts there, or import Terraform variables with `k8s_cluster`";
-        return Err(source.refuse(Diagnostic::new(format!("no host is in the group {PLANES}"), cure)));
+        return Err(source.refuse(Diagnostic::new(format!("no host is in the group {CONTROL_PLANE_GROUPS}"), cure)));
     }
     let mut reader = Reader::default();
     let mut draft = begin(source, options, &members, &mut reader);
@@ -48,7 +49,7 @@ pub fn draft(source: &Source, options: &Options) -> Result<Draft, Error> {
     for host in &members[control_plane_nodes.len()..asked] {
         reader.note(
             host,
-            PLANES,
+            CONTROL_PLANE_GROUPS,
             format!("a control plane has 1, 3 or 5 nodes, not {asked}, so the rest become workers"),
         );
     }

@@ -161,7 +161,7 @@ impl Joiner {
         let reason = format!("the request to join was denied: {}", verdict.message());
         self.request = None;
         self.denied = Some((Instant::now(), reason.clone()));
-        self.denials = self.denials + 1;
+        self.denials += 1;
         bail!(reason)
     }
 }

@@ -106,8 +106,7 @@ pub(crate) async fn keep(agent: Arc<Agent>, netlink: Netlink) -> Result<()> {
         let request = *agent.requests.borrow();
         let epoch = agent.state().epoch;
         let generation = agent.generation();
-        let mut findings = Findings::default();
-        findings.paused = agent.root.is_paused();
+        let mut findings = Findings { paused: agent.root.is_paused(), ..Findings::default() };
         let is_stuck = findings.attempt(settled).is_none();
         let mtu = match &generation {
             Some(generation) => findings.attempt(pass.netlink.mtu_at(generation.spec.address).await).flatten(),
@@ -164,7 +163,7 @@ impl Pass {
             record(reason, message.into(), false);
         }
         let mut counts = agent.counts();
-        counts.passes = counts.passes + 1;
+        counts.passes += 1;
         counts.last_pass = tokio::time::Instant::now();
         for (kind, what) in findings.repairs.drain(..) {
             *counts.repairs.entry(kind).or_default() += 1;

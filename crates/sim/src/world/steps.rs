@@ -105,7 +105,7 @@ impl World {
             false => identities.next().map(|new| report.other_identity.clone().unwrap_or(new)),
         };
         let is_learner = report.founding.as_ref().is_some_and(|record| record.existing) && !report.proven;
-        report.last_generation = report.last_generation + 1;
+        report.last_generation += 1;
         report.proven = !is_learner;
         report.generation =
             Some(Running { number: report.last_generation, confirmed: !is_learner, spec: spec.redacted() });

@@ -73,7 +73,7 @@ impl Hosts {
             report.status.components = components;
             report.status.address = Some(spec.address);
             report.proven = true;
-            report.revision = report.revision + 1;
+            report.revision += 1;
             report.generation.as_mut().unwrap().confirmed = true;
         });
     }
@@ -103,7 +103,7 @@ impl Hosts {
                     report.generation =
                         Some(Running { number: generation.number, confirmed: false, spec: generation.spec.redacted() });
                     report.last_generation = generation.number;
-                    report.revision = report.revision + 1;
+                    report.revision += 1;
                     report.status.waiting = vec!["kubelet is starting".into()];
                 });
                 tokio::spawn(self.clone().come_up(host.clone(), generation));
