@@ -26,7 +26,7 @@ fn a_spec_that_is_no_longer_the_planned_one_is_refused() {
     assert_eq!(spec_for(&world, reconfigure).unwrap().redacted(), *reconfigure.planned_spec().unwrap().spec);
 
     let cause = spec_for(world.edit("kubelet: {flags: {v: 3}}"), reconfigure).unwrap_err().why.cause;
-    assert!(cause.contains("no longer the one that was planned") && cause.contains("--v"), "{cause}");
+    assert!(cause.contains("no longer the one that was planned") && cause.contains("kubelet.flags.v"), "{cause}");
 }
 
 #[test]
