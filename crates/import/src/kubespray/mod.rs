@@ -13,7 +13,7 @@ use crate::draft::{Draft, control_plane_size, few, mend};
 use crate::source::Source;
 use crate::{Error, Options};
 
-const CONTROL_PLANE_GROUP: &str = "kube_control_plane";
+const KUBE_CONTROL_PLANE: &str = "kube_control_plane";
 const NODES: &str = "kube_node";
 const POOL: &str = "pool_";
 /// The number of nodes that the default pod range has room for.
@@ -26,19 +26,19 @@ fn is_in(host: &Host, group: &str) -> bool {
 pub fn draft(source: &Source, options: &Options) -> Result<Draft, Error> {
     let mut inventory = Inventory::parse(source)?;
     // Kubespray makes these groups as it starts, so their `group_vars` count even where the inventory lacks them.
-    inventory.gather(CONTROL_PLANE_GROUP, &["kube-master", "kube_master"]);
+    inventory.gather(KUBE_CONTROL_PLANE, &["kube-master", "kube_master"]);
     inventory.gather(NODES, &["kube-node"]);
     inventory.gather("calico_rr", &["calico-rr"]);
-    inventory.gather("k8s_cluster", &["k8s-cluster", CONTROL_PLANE_GROUP, NODES, "calico_rr"]);
+    inventory.gather("k8s_cluster", &["k8s-cluster", KUBE_CONTROL_PLANE, NODES, "calico_rr"]);
     let inventory = inventory.resolve(source)?;
     let is_member =
-        |host: &&Host| is_in(host, CONTROL_PLANE_GROUP) || is_in(host, NODES) || pools::named(host).is_some();
+        |host: &&Host| is_in(host, KUBE_CONTROL_PLANE) || is_in(host, NODES) || pools::named(host).is_some();
     let (mut members, others): (Vec<_>, Vec<_>) = inventory.hosts.iter().partition(is_member);
-    members.sort_by_key(|host| !is_in(host, CONTROL_PLANE_GROUP));
-    let asked = members.iter().filter(|host| is_in(host, CONTROL_PLANE_GROUP)).count();
+    members.sort_by_key(|host| !is_in(host, KUBE_CONTROL_PLANE));
+    let asked = members.iter().filter(|host| is_in(host, KUBE_CONTROL_PLANE)).count();
     if asked == 0 {
         let cure = "list the control plane's hosts there, or import Terraform variables with `k8s_cluster`";
-        return Err(source.refuse(Diagnostic::new(format!("no host is in the group {CONTROL_PLANE_GROUP}"), cure)));
+        return Err(source.refuse(Diagnostic::new(format!("no host is in the group {KUBE_CONTROL_PLANE}"), cure)));
     }
     let mut reader = Reader::default();
     let mut draft = begin(source, options, &members, &mut reader);
@@ -49,7 +49,7 @@ pub fn draft(source: &Source, options: &Options) -> Result<Draft, Error> {
     for host in &members[control_plane_nodes.len()..asked] {
         reader.note(
             host,
-            CONTROL_PLANE_GROUP,
+            KUBE_CONTROL_PLANE,
             format!("a control plane has 1, 3 or 5 nodes, not {asked}, so the rest become workers"),
         );
     }

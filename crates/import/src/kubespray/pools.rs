@@ -7,14 +7,14 @@ use kubestead_spec::layout::CONTROL_PLANE_GROUP;
 use serde_json::{Value, json};
 
 use super::reader::{Reader, items, text};
-use super::{CONTROL_PLANE_GROUP, NODES, POOL};
+use super::{KUBE_CONTROL_PLANE, NODES, POOL};
 use crate::ansible::{Host, Inventory};
 use crate::draft::{Draft, mend, unique};
 
 /// The groups that only give hosts a role, so no pool is named after them.
 const ROLES: [&str; 11] = [
     "all",
-    CONTROL_PLANE_GROUP,
+    KUBE_CONTROL_PLANE,
     NODES,
     "kube-master",
     "kube_master",
