@@ -141,8 +141,10 @@ pub fn a_member_that_loses_its_data_keeps_its_machine(busy: &mut Busy) {
     busy.assert_unharmed();
 }
 
-/// This scenario comes last, because the fetcher pod is lost with the first node.
+/// This scenario comes last, because it deletes the fetcher pod. That pod has no controller, so `replace` would refuse
+/// to remove its node.
 pub fn the_first_node_is_wiped_and_then_replaced_as_the_only_one(busy: &mut Busy) {
+    busy.cluster.kubectl("delete pod fetcher --now").ok();
     busy.cluster.kubectl("create configmap precious").ok();
     wipe(busy, "cp-1");
     busy.cluster.apply();

@@ -12,7 +12,8 @@ use crate::real::agent::Agent;
 
 /// Returns the identity and change time of each of Kubestead's files, and how often Kubestead has written to the API.
 pub fn writes(cluster: &Cluster) -> Vec<String> {
-    let list = "-xdev ! -type d -printf '%p %i %C@\\n' | sort";
+    // Machines share files by hard links, and a link that another cluster makes changes such a file's change time.
+    let list = r"-xdev ! -type d \( -links 1 -printf '%p %i %C@\n' -o -printf '%p %i %m %U %s %T@\n' \) | sort";
     let nodes =
         NODES.iter().map(|node| cluster.on(node, &format!("find /etc /usr/local /var/lib/kubestead {list}")).ok());
     // Reads of Secrets are audited too, and each plan reads the add-ons' records.
