@@ -52,7 +52,9 @@ pub(crate) fn cloud(cluster: &Cluster) -> Result<Box<dyn Cloud>> {
     Ok(match &cluster.spec.provider {
         Provider::Hetzner(settings) => Box::new(Hetzner::new(cluster, settings, hetzner_client()?)),
         Provider::Aws(_) => Box::new(Aws::new(cluster, &environment())?),
-        _ => bail!("the machines are not from a cloud"),
+        Provider::Local(_) | Provider::Host(_) | Provider::Ssh(_) | Provider::Pull(_) => {
+            bail!("the machines are not from a cloud")
+        }
     })
 }
 

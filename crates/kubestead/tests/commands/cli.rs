@@ -70,8 +70,9 @@ fn bad_input_is_status_2_with_a_place_and_a_hint_and_changes_nothing() {
 #[test]
 fn a_plan_for_a_new_cluster_says_that_it_founds_one_and_writes_nothing() {
     let mut user = user();
-    user.edit(json!({"version": "1.35"}));
-    let shown = user.run(&["plan", "--check"]).fails(3, &["warning: Kubernetes 1.35 is not tested"]).stdout;
+    let next = format!("1.{}", kubestead_spec::Version::NEWEST_TESTED.minor + 1);
+    user.edit(json!({"version": next}));
+    let shown = user.run(&["plan", "--check"]).fails(3, &[&format!("warning: Kubernetes {next} is not tested")]).stdout;
     assert!(shown.contains("a new and empty one starts on"), "{shown}");
     let first = &user.run(&["plan", "-o", "json"]).json()["steps"][0];
     assert_eq!(

@@ -87,13 +87,16 @@ impl Default for Ssh {
 impl Provider {
     /// Returns whether the machines are the user's own, which Kubestead never creates, stops or deletes.
     pub fn borrows(&self) -> bool {
-        matches!(self, Self::Host(_) | Self::Ssh(_) | Self::Pull(_))
+        match self {
+            Self::Host(_) | Self::Ssh(_) | Self::Pull(_) => true,
+            Self::Local(_) | Self::Hetzner(_) | Self::Aws(_) => false,
+        }
     }
 
     pub fn ssh_keys(&self) -> &[SshKey] {
         match self {
             Self::Hetzner(Hetzner { ssh_keys, .. }) | Self::Aws(Aws { ssh_keys, .. }) => ssh_keys,
-            _ => &[],
+            Self::Local(_) | Self::Host(_) | Self::Ssh(_) | Self::Pull(_) => &[],
         }
     }
 }

@@ -1,5 +1,5 @@
-//! Decides what the resource may change in the file that the command line last applied. It may not change a field that
-//! is not listed here.
+//! Decides what the resource may change in the file that the command line last applied. A field has the first rule that
+//! matches it or its block. Only the command line changes a field that no rule matches.
 
 use std::collections::{BTreeMap, BTreeSet};
 

@@ -204,8 +204,10 @@ fn features_that_have_not_landed_are_refused() {
 
 #[test]
 fn a_newer_minor_is_accepted_with_a_warning() {
-    let loaded = cluster::load("c", file("").replace("1.34.3", "1.35").as_bytes()).unwrap();
-    assert_eq!(loaded.warnings, ["Kubernetes 1.35 is not tested: the newest tested minor is 1.34"]);
+    let newest = kubestead_spec::Version::NEWEST_TESTED.minor;
+    let next = format!("1.{}", newest + 1);
+    let loaded = cluster::load("c", file("").replace("1.34.3", &next).as_bytes()).unwrap();
+    assert_eq!(loaded.warnings, [format!("Kubernetes {next} is not tested: the newest tested minor is 1.{newest}")]);
 }
 
 #[test]

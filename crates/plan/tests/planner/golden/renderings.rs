@@ -3,6 +3,7 @@
 use std::fmt::Write as _;
 
 use kubestead_render::{Rendered, render};
+use kubestead_spec::Version;
 
 use super::assert_golden;
 use crate::world::{FIVE, World, name, server_facts};
@@ -13,7 +14,7 @@ fn rendered(world: &World, node: &str) -> Rendered {
 
 #[test]
 fn each_minor_renders_as_recorded() {
-    for minor in 31..=34 {
+    for minor in Version::OLDEST_MINOR..=Version::NEWEST_TESTED.minor {
         let world = World::running(&format!("version: 1.{minor}.3, {FIVE}"));
         let control_plane = rendered(&world, "demo-cp-1");
         let mut text = String::new();

@@ -236,7 +236,9 @@ pub(super) fn validate(cluster: &Cluster, faults: &mut Faults) {
     match &spec.provider {
         Provider::Hetzner(own) => hetzner(cluster, own, faults),
         Provider::Aws(own) => aws(cluster, own, faults),
-        _ => return own_servers(cluster, faults),
+        Provider::Local(_) | Provider::Host(_) | Provider::Ssh(_) | Provider::Pull(_) => {
+            return own_servers(cluster, faults);
+        }
     }
     if let Some(load_balancer) = &spec.load_balancer
         && let Some(cloud) = spec.provider.cloud()
