@@ -23,6 +23,8 @@ fn a_cluster_comes_up_from_the_upstream_layout() {
     let release = runtime.block_on(resolving).unwrap();
     let mirror = Mirror::with_release("1.33.4", "3.5.32", |name| match name {
         "crictl" => b"#!/bin/sh\necho $CONTAINER_RUNTIME_ENDPOINT\n".into(),
+        // The mirror has these too, and this cluster needs none of them.
+        "helm" | "crio" | "conmon" | "pinns" | "crun" => Vec::new(),
         _ => fs::read(cache.store().path(&name.parse().unwrap(), &release.binary(name).unwrap().1)).unwrap(),
     });
 
