@@ -110,15 +110,7 @@ impl Node {
             let pool = (!node.starts_with("cp")).then(|| name("web"));
             (name(node), Member::new(pool, [192, 0, 2, 7].into(), range, (*identity).clone()))
         };
-        let roster = Roster {
-            direct_routing: false,
-            fixed: Default::default(),
-            serial,
-            pod_cidr: range,
-            service_cidr: range,
-            members: members.iter().map(member).collect(),
-            revoked: Vec::new(),
-        };
+        let roster = Roster::new(serial, range, range, members.iter().map(member).collect());
         Request::PutRoster(self.secrets.sign(&roster).unwrap())
     }
 }

@@ -172,6 +172,12 @@ pub fn free_ranges(pods: Cidr, taken: BTreeSet<Cidr>) -> impl Iterator<Item = Ci
 }
 
 impl Roster {
+    /// Returns a roster with only the required fields set.
+    pub fn new(serial: u64, pod_cidr: Cidr, service_cidr: Cidr, members: BTreeMap<Name, Member>) -> Self {
+        let fixed = Fixed::default();
+        Self { serial, pod_cidr, service_cidr, members, revoked: Vec::new(), fixed, direct_routing: false }
+    }
+
     pub fn digest(&self) -> Digest {
         Digest::of(&serde_json::to_vec(self).expect("a roster has text keys"))
     }

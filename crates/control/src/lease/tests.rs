@@ -67,15 +67,7 @@ impl Cluster {
             }
             agents.push(agent);
         }
-        let roster = Roster {
-            serial: 1,
-            members,
-            pod_cidr: range,
-            service_cidr: range,
-            direct_routing: false,
-            fixed: Default::default(),
-            revoked: Vec::new(),
-        };
+        let roster = Roster::new(1, range, range, members);
         for agent in &agents {
             ask(agent, call::put_roster(secrets.sign(&roster).unwrap())).await;
         }

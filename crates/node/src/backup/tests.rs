@@ -57,15 +57,7 @@ impl Nodes {
             Member::new((index > 0).then(|| name("w")), address(index), range, self.agents[index].identity().public())
         };
         let members = indices.iter().map(|index| (name(NAMES[*index]), member(*index))).collect();
-        let roster = Roster {
-            direct_routing: false,
-            serial,
-            pod_cidr: range,
-            service_cidr: range,
-            members,
-            revoked: Vec::new(),
-            fixed: Default::default(),
-        };
+        let roster = Roster::new(serial, range, range, members);
         for index in indices {
             self.agents[*index].change(|state| state.put_roster(self.secrets.sign(&roster).unwrap())).unwrap();
         }

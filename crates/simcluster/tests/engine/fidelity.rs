@@ -41,15 +41,7 @@ fn lease(run: u64) -> Request {
 
 fn roster(secrets: &Secrets, serial: u64) -> Request {
     let range = Cidr::around([10, 244, 0, 0], 16);
-    let roster = Roster {
-        direct_routing: false,
-        fixed: Default::default(),
-        serial,
-        pod_cidr: range,
-        service_cidr: range,
-        members: Default::default(),
-        revoked: Vec::new(),
-    };
+    let roster = Roster::new(serial, range, range, Default::default());
     Request::PutRoster(secrets.sign(&roster).unwrap())
 }
 
