@@ -7,10 +7,11 @@
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 
-use kubestead_spec::Name;
 use kubestead_spec::cluster::Cluster;
+use kubestead_spec::lock::Release;
 use kubestead_spec::node::NodeSpec;
 use kubestead_spec::roster::{Founding, Member, Roster};
+use kubestead_spec::{Interval, Name};
 
 use crate::nodespec::{next_spec, tokens};
 use crate::{
@@ -25,16 +26,24 @@ const ETCD_ADDRESS_FLAGS: [&str; 4] =
     ["listen-client-urls", "advertise-client-urls", "listen-peer-urls", "initial-advertise-peer-urls"];
 const API_ADDRESS_FLAG: &str = "advertise-address";
 
+/// A node's whole spec, and what else the executor needs in order to send it.
+pub struct Completed<'a> {
+    pub spec: NodeSpec,
+    /// The release that has the spec's binaries.
+    pub release: &'a Release,
+    pub health_timeout: Interval,
+}
+
 /// Returns the whole spec of a node's next generation, with its secrets and its place in `roster`. `planned` is `None`
 /// if the planner could not build the spec, since earlier steps generate its secrets or lock its release.
-pub fn spec(
-    desired: &Desired,
+pub fn spec<'a>(
+    desired: &'a Desired,
     observed: &Observed,
     roster: &Roster,
     node: &Name,
     binaries: Binaries,
     planned: Option<&PlannedSpec>,
-) -> Result<NodeSpec, Refusal> {
+) -> Result<Completed<'a>, Refusal> {
     let Some((declared, member)) = observed.describe(&desired.cluster, node).zip(roster.members.get(node)) else {
         return Err(Refusal::new(format!("{node} is not in the roster"), PLAN_AGAIN));
     };
@@ -47,7 +56,7 @@ pub fn spec(
     if let Some(planned) = planned.filter(|planned| planned.arch == arch) {
         require_planned_spec(&spec, &desired.learned, planned)?;
     }
-    Ok(spec)
+    Ok(Completed { spec, release, health_timeout: desired.cluster.rollout(declared.pool).health_timeout })
 }
 
 fn require_planned_spec(spec: &NodeSpec, learned: &Learned, planned: &PlannedSpec) -> Result<(), Refusal> {

@@ -15,6 +15,7 @@ use crate::failure::{NotHealthy, diagnose_or};
 use crate::journal::last_lines;
 use crate::run::Run;
 use crate::wait::{await_healthy, await_node, await_ready};
+use kubestead_plan::delivery::Completed;
 
 const CURE: &str = "no further node was changed; correct the file, or raise rollout.healthTimeout";
 
@@ -34,18 +35,15 @@ pub(super) async fn stage_generation(
     planned: Option<&PlannedSpec>,
     stage: &Stage<'_>,
 ) -> Result<Generation> {
-    let cluster = run.cluster();
     let observed = stage.observed;
     let report = observed.report(node).context("the node has not reported")?;
-    let pool = observed.describe(cluster, node).and_then(|declared| declared.pool);
-    let spec = delivery::spec(&run.desired, observed, stage.roster, node, binaries, planned)?;
-    let release =
-        run.desired.locked(binaries.release, observed.arch(node)).context("cluster.lock has no release for it")?;
+    let Completed { spec, release, health_timeout } =
+        delivery::spec(&run.desired, observed, stage.roster, node, binaries, planned)?;
     stage_binaries(run, &spec, release).await?;
     Ok(Generation {
         number: report.last_generation + 1,
         replaces: report.generation.as_ref().map(|running| running.number),
-        health_timeout: cluster.rollout(pool).health_timeout,
+        health_timeout,
         no_return: run.desired.orders.restore.is_some(),
         spec,
     })

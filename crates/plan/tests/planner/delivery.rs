@@ -16,6 +16,7 @@ fn spec_for(world: &World, step: &Step) -> Result<NodeSpec, Refusal> {
     let roster = roster::next(&world.desired.cluster, &world.observed);
     let binaries = step.operation.binaries().unwrap();
     delivery::spec(&world.desired, &world.observed, &roster, step.node().unwrap(), binaries, step.planned_spec())
+        .map(|completed| completed.spec)
 }
 
 #[test]

@@ -87,7 +87,7 @@ impl World {
     }
 
     fn send(&mut self, node: &str, binaries: Binaries, planned: Option<&PlannedSpec>, roster: &Roster) {
-        let spec = delivery::spec(&self.desired, &self.observed, roster, &name(node), binaries, planned).unwrap();
+        let spec = delivery::spec(&self.desired, &self.observed, roster, &name(node), binaries, planned).unwrap().spec;
         let report = self.report(node);
         assert!(
             report.roster.is_some() && (spec.components.etcd.is_none() || report.founding.is_some()),
