@@ -33,50 +33,66 @@ async fn path(file: &Path) -> Option<String> {
     Some(format!("{}{}", prefix.trim_end_matches('\n'), file.file_name()?.to_str()?))
 }
 
-/// Describes the commit and the uncommitted edits of the cluster file's folder. `named` lists the files and folders
-/// that the cluster file names, relative to it.
-pub(crate) async fn checkout(file: &Path, named: &[&str]) -> Option<Checkout> {
-    let commit = git(file, &["rev-parse", "--verify", "HEAD"]).await?.trim().to_owned();
-    let own = file.file_name()?.to_str()?;
-    // The history says nothing of a cluster file that git ignores.
-    if git(file, &["check-ignore", "--quiet", "--", own]).await.is_some() {
-        return None;
-    }
-    let top = PathBuf::from(git(file, &["rev-parse", "--show-toplevel"]).await?.trim_end_matches('\n'));
-    let mut edits = Vec::new();
-    for name in named.iter().chain([&own]) {
-        // Git refuses a path outside the repository. That error is ignored, since such a path has no history there.
-        let status = ["status", "--porcelain", "-z", "--no-renames", "--untracked-files=all", "--", name];
-        let changed = git(file, &status).await.unwrap_or_default();
-        for changed in changed.split_terminator('\0').filter_map(|entry| entry.get(3..)).map(|path| top.join(path)) {
-            if changed.file_name().is_some_and(|name| name != "cluster.lock") && changed.is_file() {
-                edits.push(git(file, &["hash-object", "--", changed.to_str()?]).await?.trim().to_owned());
-            }
-        }
-    }
-    Some(Checkout { commit, path: path(file).await?, edits })
+/// The history in git of the folder that holds a cluster file.
+pub(crate) struct History {
+    file: PathBuf,
 }
 
-/// Returns whether this folder's history has the commit of `applied`, and after it every edit that was uncommitted
-/// then.
-pub(crate) async fn contains(file: &Path, applied: &Checkout) -> bool {
-    let is_hash = |text: &String| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_hexdigit());
-    // A copy of the folder in the same repository has the same history, but not the same content.
-    if path(file).await.as_ref() != Some(&applied.path) || !applied.edits.iter().chain([&applied.commit]).all(is_hash) {
-        return false;
+impl History {
+    pub fn of(file: &Path) -> Self {
+        Self { file: file.into() }
     }
-    if git(file, &["merge-base", "--is-ancestor", &applied.commit, "HEAD"]).await.is_none() {
-        return false;
+
+    /// Describes the commit and the uncommitted edits of the cluster file's folder. `named` lists the files and folders
+    /// that the cluster file names, relative to it.
+    pub async fn checkout(&self, named: &[&str]) -> Option<Checkout> {
+        let file = &self.file;
+        let commit = git(file, &["rev-parse", "--verify", "HEAD"]).await?.trim().to_owned();
+        let own = file.file_name()?.to_str()?;
+        // The history says nothing of a cluster file that git ignores.
+        if git(file, &["check-ignore", "--quiet", "--", own]).await.is_some() {
+            return None;
+        }
+        let top = PathBuf::from(git(file, &["rev-parse", "--show-toplevel"]).await?.trim_end_matches('\n'));
+        let mut edits = Vec::new();
+        for name in named.iter().chain([&own]) {
+            // Git refuses a path outside the repository. That error is ignored, since such a path has no history there.
+            let status = ["status", "--porcelain", "-z", "--no-renames", "--untracked-files=all", "--", name];
+            let changed = git(file, &status).await.unwrap_or_default();
+            for changed in changed.split_terminator('\0').filter_map(|entry| entry.get(3..)).map(|path| top.join(path))
+            {
+                if changed.file_name().is_some_and(|name| name != "cluster.lock") && changed.is_file() {
+                    edits.push(git(file, &["hash-object", "--", changed.to_str()?]).await?.trim().to_owned());
+                }
+            }
+        }
+        Some(Checkout { commit, path: path(file).await?, edits })
     }
-    for edit in &applied.edits {
-        let object = format!("--find-object={edit}");
-        let range = format!("{}..HEAD", applied.commit);
-        let commits = git(file, &["log", "--format=%H", "--max-count=1", &object, &range]).await;
-        if commits.is_none_or(|commits| commits.trim().is_empty()) {
+
+    /// Returns whether this folder's history has the commit of `applied`, and after it every edit that was uncommitted
+    /// then.
+    pub async fn contains(&self, applied: &Checkout) -> bool {
+        let file = &self.file;
+        let is_hash = |text: &String| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_hexdigit());
+        // A copy of the folder in the same repository has the same history, but not the same content.
+        if path(file).await.as_ref() != Some(&applied.path)
+            || !applied.edits.iter().chain([&applied.commit]).all(is_hash)
+        {
             return false;
         }
+        if git(file, &["merge-base", "--is-ancestor", &applied.commit, "HEAD"]).await.is_none() {
+            return false;
+        }
+        for edit in &applied.edits {
+            let object = format!("--find-object={edit}");
+            let range = format!("{}..HEAD", applied.commit);
+            let commits = git(file, &["log", "--format=%H", "--max-count=1", &object, &range]).await;
+            if commits.is_none_or(|commits| commits.trim().is_empty()) {
+                return false;
+            }
+        }
+        true
     }
-    true
 }
 
 #[cfg(test)]
@@ -97,19 +113,19 @@ mod tests {
         let named = ["app", "/outside"];
         let [ann, ci, copy] = ["ann/prod", "ci/prod", "ci/copy"].map(|folder| root.join(folder).join("cluster.yaml"));
         shell(root, "mkdir -p ann/prod/app; cd ann/prod; echo 1 >cluster.yaml; echo 1 >app/a.yaml").await;
-        assert_eq!(checkout(&ann, &named).await, None);
+        assert_eq!(History::of(&ann).checkout(&named).await, None);
         shell(root, "cd ann; git init -q; git add .; git commit -qm one; git clone -q . ../ci").await;
-        assert!(contains(&ci, &checkout(&ann, &named).await.unwrap()).await);
+        assert!(History::of(&ci).contains(&History::of(&ann).checkout(&named).await.unwrap()).await);
 
         shell(root, "cd ann/prod; echo 2 >app/b.yaml; echo 2 >notes; echo 2 >cluster.lock").await;
-        let edited = checkout(&ann, &named).await.unwrap();
-        assert!(edited.edits.len() == 1 && !contains(&ci, &edited).await);
+        let edited = History::of(&ann).checkout(&named).await.unwrap();
+        assert!(edited.edits.len() == 1 && !History::of(&ci).contains(&edited).await);
         shell(root, "cd ann/prod; git add app; git commit -qm two; echo 3 >cluster.yaml; git commit -qam three").await;
-        let committed = checkout(&ann, &named).await.unwrap();
-        assert!(!contains(&ci, &committed).await);
+        let committed = History::of(&ann).checkout(&named).await.unwrap();
+        assert!(!History::of(&ci).contains(&committed).await);
 
         shell(root, "cd ci; cp -r prod copy; git pull -q").await;
-        assert!(contains(&ci, &edited).await && contains(&ci, &committed).await);
-        assert!(!contains(&copy, &committed).await);
+        assert!(History::of(&ci).contains(&edited).await && History::of(&ci).contains(&committed).await);
+        assert!(!History::of(&copy).contains(&committed).await);
     }
 }

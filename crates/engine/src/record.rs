@@ -8,7 +8,6 @@ use kubestead_protocol::{Holder, call};
 use kubestead_spec::ClusterId;
 use kubestead_spec::applied::Applied;
 
-use crate::git;
 use crate::observe::fetch_records;
 use crate::run::Run;
 use crate::ui::Event;
@@ -40,8 +39,8 @@ impl Recorder {
         let mut author = None;
         if record::needs_revision(&run.desired, observed) {
             let mut checkout = None;
-            if !run.has_own_surroundings {
-                checkout = git::checkout(&run.workspace.path, &run.cluster().named_paths()).await;
+            if let Some(history) = &run.history {
+                checkout = history.checkout(&run.cluster().named_paths()).await;
             }
             author = Some(Author {
                 id: ClusterId(kubestead_pki::random()).to_string(),

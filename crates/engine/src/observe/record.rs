@@ -8,7 +8,6 @@ use kubestead_protocol::{Error, call};
 use kubestead_spec::Name;
 use kubestead_spec::applied::Applied;
 
-use crate::git;
 use crate::run::Run;
 
 /// Returns whether an agent refused the request, as one that keeps no record does. The run that upgrades it gives it
@@ -50,10 +49,10 @@ pub(crate) async fn observe_record(run: &Run, observed: &mut Observed) -> Result
     if let Some(checkout) = recorded.applied.revision.as_ref().and_then(|revision| revision.checkout.as_ref())
         && run.caller.is_command_line()
         && !run.has_resumed
-        && !run.has_own_surroundings
+        && let Some(history) = &run.history
         && !recorded.is_known_to(&run.desired.lock)
     {
-        recorded.is_in_history = git::contains(&run.workspace.path, checkout).await;
+        recorded.is_in_history = history.contains(checkout).await;
     }
     observed.recorded = Some(recorded);
     Ok(())

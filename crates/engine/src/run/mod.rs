@@ -5,6 +5,7 @@ mod cloud;
 mod open;
 
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -21,10 +22,13 @@ pub use self::caller::Caller;
 pub use self::open::Surroundings;
 use crate::api::{Server, Servers};
 use crate::blocking::blocking;
+use crate::git::History;
 use crate::link::Links;
 use crate::ui::Ui;
 use crate::workspace::uploaded::Content;
 use crate::workspace::{Unpacked, Workspace};
+
+type ChooseProvider = Box<dyn Fn(&Cluster, &Path, &Lock, &Cache) -> Arc<dyn Provider> + Send + Sync>;
 
 /// One command's hold on one cluster.
 pub struct Run {
@@ -40,8 +44,10 @@ pub struct Run {
     pub ui: Arc<dyn Ui>,
     /// The limit on each wait for nodes or the API.
     pub wait_timeout: Duration,
-    /// Whether the caller has given the run its [`Surroundings`]. Such a run keeps its provider, and does not ask git.
-    pub(crate) has_own_surroundings: bool,
+    /// Chooses the provider anew, after the run has learned of other hosts.
+    choose_provider: ChooseProvider,
+    /// Where git is asked about the folder's history. It is `None` if git is not to be asked.
+    pub(crate) history: Option<History>,
     /// Serializes fetching and copying binaries. Nodes are staged concurrently, and one fetch or copy serves them all.
     pub(crate) supply: tokio::sync::Mutex<()>,
     /// The backup that this run restores.
@@ -56,10 +62,7 @@ pub struct Run {
 impl Run {
     /// Switches to the provider for these hosts, and drops every connection that the former one has made.
     pub(crate) fn reconnect(&mut self, lock: &Lock) {
-        if !self.has_own_surroundings {
-            self.provider =
-                kubestead_providers::for_cluster(&self.desired.cluster, &self.workspace.path, lock, &self.cache);
-        }
+        self.provider = (self.choose_provider)(&self.desired.cluster, &self.workspace.path, lock, &self.cache);
         self.links.start_over(self.provider.clone());
         self.api.disconnect();
     }

@@ -14,6 +14,7 @@ use kubestead_providers::pull::Pulled;
 use super::Run;
 use super::caller::Caller;
 use crate::api::Servers;
+use crate::git::History;
 use crate::link::Links;
 use crate::ui::{Event, Ui};
 use crate::workspace::{Home, PullHost, Workspace};
@@ -52,8 +53,8 @@ impl Run {
         let Surroundings { home, cache, agent, provider } = surroundings;
         let workspace = Workspace { home, agent, ..Workspace::open(file)? };
         let desired = workspace.desired()?;
-        let run = Self::new(workspace, desired, Caller::CommandLine, cache, provider, ui, wait_timeout);
-        Ok(Self { has_own_surroundings: true, ..run })
+        let run = Self::new(workspace, desired, Caller::CommandLine, cache, provider.clone(), ui, wait_timeout);
+        Ok(Self { choose_provider: Box::new(move |_, _, _, _| provider.clone()), history: None, ..run })
     }
 
     /// Begins a run on a control-plane host in pull mode, with the secrets and the lock that the host keeps.
@@ -84,6 +85,7 @@ impl Run {
         wait_timeout: Duration,
     ) -> Self {
         Self {
+            history: Some(History::of(&workspace.path)),
             workspace,
             desired,
             caller,
@@ -93,7 +95,7 @@ impl Run {
             api: Servers::new(wait_timeout),
             ui,
             wait_timeout,
-            has_own_surroundings: false,
+            choose_provider: Box::new(kubestead_providers::for_cluster),
             supply: Default::default(),
             restoring: None,
             unwakeable: BTreeMap::new(),
