@@ -17,7 +17,7 @@ use serde_json::json;
 use tokio::sync::{Mutex, Semaphore};
 
 use crate::lease::AgentLease;
-use crate::{Backoff, applied, publish};
+use crate::{Failures, applied, publish};
 
 /// How many requests of each kind are handled at once. A request that is waiting for a retry does not count.
 const PARALLEL: usize = 16;
@@ -122,9 +122,9 @@ impl Approver<'_> {
     }
 
     async fn settle(&self, name: String, kind: Kind) -> String {
-        let mut backoff = Backoff::default();
+        let mut failures = Failures::default();
         while let Err(error) = self.decide(&name, kind).await {
-            backoff.after(&format!("decide the request {name}"), error).await;
+            failures.pause_after(&format!("decide the request {name}"), error).await;
         }
         name
     }

@@ -34,15 +34,15 @@ const LAST_RETRY: Duration = Duration::from_secs(5);
 /// A failure is logged once it has lasted this long, and after that only when its reason changes.
 const WORTH_LOGGING: Duration = Duration::from_secs(30);
 
-/// Spaces out the retries of one piece of work.
+/// The unbroken run of failures of one piece of work. It spaces out the retries, and logs a failure that lasts.
 #[derive(Default)]
-struct Backoff {
+struct Failures {
     since: Option<Instant>,
     logged: String,
 }
 
-impl Backoff {
-    async fn after(&mut self, doing: &str, error: anyhow::Error) {
+impl Failures {
+    async fn pause_after(&mut self, doing: &str, error: anyhow::Error) {
         let lasted = self.since.get_or_insert_with(Instant::now).elapsed();
         let reason = format!("{error:#}");
         if lasted >= WORTH_LOGGING && reason != self.logged {
@@ -73,15 +73,15 @@ async fn publish(client: &Client, roster: &Roster) -> Result<()> {
 
 /// Restarts a watch whenever it ends. The watch waits for the local API server, so it never starts on a worker.
 async fn for_ever(agent: &Agent, doing: &str, mut watch: impl AsyncFnMut() -> Result<()>) -> Result<()> {
-    let mut backoff = Backoff::default();
+    let mut failures = Failures::default();
     loop {
         agent.await_running(Component::ApiServer).await;
         let started = Instant::now();
         let ended = watch().await;
         if started.elapsed() >= WORTH_LOGGING {
-            backoff = Backoff::default();
+            failures = Failures::default();
         }
-        backoff.after(doing, ended.err().unwrap_or_else(|| anyhow::anyhow!("the watch has ended"))).await;
+        failures.pause_after(doing, ended.err().unwrap_or_else(|| anyhow::anyhow!("the watch has ended"))).await;
     }
 }
 
