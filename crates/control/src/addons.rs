@@ -14,7 +14,6 @@ use kubestead_node::{Agent, Event};
 use kubestead_plan::Setting;
 use kubestead_spec::{Digest, Name};
 use serde_json::Value;
-use tokio::time::Instant;
 
 use crate::lease::AgentLease;
 
@@ -147,25 +146,13 @@ fn is_turn(agent: &Agent) -> bool {
     roster.control_plane().nth(place as usize).is_some_and(|(name, _)| *name == own.spec.name) && !agent.is_paused()
 }
 
-/// Connects with a new certificate. Also returns when to connect again, which is at half of that certificate's life,
-/// because the API server checks the certificate at each request.
-async fn connect(agent: &Agent) -> Result<(Api, Instant)> {
-    let generation = agent.generation().context("this node is not configured yet")?;
-    let lifetime = generation.spec.certificates.as_ref().context("this node keeps no certificates")?.lifetime;
-    let api = Api::new(agent.api_as_admin().await?, agent.cluster_id().context("this node is not enrolled")?);
-    Ok((api, Instant::now() + lifetime.duration() / 2))
-}
-
 pub(crate) async fn watch(agent: &Arc<Agent>) -> Result<()> {
-    let (mut api, mut renew_at) = connect(agent).await?;
+    let api = Api::new(agent.api_as_admin().await?, agent.cluster_id().context("this node is not enrolled")?);
     let mut memories = BTreeMap::<Name, Memory>::new();
     loop {
         tokio::time::sleep(Duration::from_secs((ROUND - Timestamp::now().as_second() % ROUND).unsigned_abs())).await;
         if !is_turn(agent) {
             continue;
-        }
-        if Instant::now() >= renew_at {
-            (api, renew_at) = connect(agent).await?;
         }
         let records: BTreeMap<Name, Record> =
             api.records().await?.into_iter().filter_map(|(name, record)| Some((name, record.ok()?))).collect();

@@ -12,7 +12,7 @@ mod watch;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, anyhow};
 use http_body_util::{BodyExt, Full, Limited};
@@ -90,13 +90,16 @@ pub struct Credential {
 pub struct Client {
     sender: http2::SendRequest<Full<Bytes>>,
     token: Option<Secret>,
+    /// When the client stops sending requests. See [`Client::until`].
+    ends: Option<SystemTime>,
 }
 
 fn plainly(error: impl Into<anyhow::Error>) -> anyhow::Error {
     anyhow!("{}", error.into().root_cause())
 }
 
-fn certificates(pem: &str) -> Result<Vec<CertificateDer<'static>>> {
+/// Reads PEM certificates in the form that rustls takes.
+pub fn certificates(pem: &str) -> Result<Vec<CertificateDer<'static>>> {
     Ok(Certificate::parse_all(pem)?.into_iter().map(|certificate| certificate.der.into()).collect())
 }
 
@@ -141,10 +144,20 @@ impl Client {
         builder.timer(TokioTimer::new()).keep_alive_interval(PING).keep_alive_timeout(PING);
         let (sender, connection) = builder.handshake(TokioIo::new(stream)).await?;
         tokio::spawn(connection);
-        Ok(Self { sender, token })
+        Ok(Self { sender, token, ends: None })
+    }
+
+    /// Returns a client that refuses new requests from this time on, as the server would once the client's certificate
+    /// has expired. Its user then connects anew, and the server sees no expired certificate.
+    pub fn until(self, ends: SystemTime) -> Self {
+        Self { ends: Some(ends), ..self }
     }
 
     async fn begin(&self, method: Method, path: &str, kind: &str, body: Vec<u8>) -> Result<Incoming> {
+        if self.ends.is_some_and(|ends| SystemTime::now() >= ends) {
+            let message = "the connection's certificate is about to expire".into();
+            return Err(Refused { code: 401, message, causes: Vec::new() }.into());
+        }
         SENT.fetch_add(1, Ordering::Relaxed);
         let mut request = hyper::Request::builder().method(method).uri(format!("https://{SERVER_NAME}{path}"));
         if let Some(token) = &self.token {
@@ -269,5 +282,18 @@ mod tests {
     fn an_error_that_is_not_json_is_described_by_its_code() {
         let refused = Refused::read(StatusCode::BAD_GATEWAY, b"<html>");
         assert_eq!(refused.to_string(), "502 Bad Gateway");
+    }
+
+    #[tokio::test]
+    async fn a_client_sends_no_request_after_its_end() {
+        let (stream, server) = tokio::io::duplex(4096);
+        let (sender, connection) = http2::handshake(TokioExecutor::new(), TokioIo::new(stream)).await.unwrap();
+        drop((connection, server));
+        let client = Client { sender, token: None, ends: None };
+
+        let before = client.clone().until(SystemTime::now() + REQUEST).get("/version").await.unwrap_err();
+        assert_eq!(refusal(&before), None, "it tries the closed connection");
+        let after = client.until(SystemTime::now()).get("/version").await.unwrap_err();
+        assert_eq!(refusal(&after), Some(401));
     }
 }

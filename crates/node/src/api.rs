@@ -1,11 +1,11 @@
 //! The agent's own connections to the Kubernetes API.
 
 use std::net::Ipv4Addr;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 use kubestead_kubeapi::{Client, Credential};
-use kubestead_pki::{Key, Profile};
+use kubestead_pki::{Certificate, Key, Profile};
 use kubestead_spec::Secret;
 use kubestead_spec::layout::port;
 use kubestead_spec::node::{Authority, Leaf};
@@ -14,6 +14,8 @@ use tokio::net::TcpStream;
 use crate::{Agent, signing};
 
 const CONNECT: Duration = Duration::from_secs(10);
+/// A connection keeps the certificate that it began with, so it is given up this long before that one expires.
+const EXPIRY_MARGIN: Duration = Duration::from_secs(60);
 
 impl Agent {
     /// Opens a new connection through the node's API balancer, with the certificate that is on disk now.
@@ -43,9 +45,10 @@ impl Agent {
             stream.set_nodelay(true)?;
             Client::open(stream, trust, credential).await
         };
-        tokio::time::timeout(CONNECT, open)
-            .await
-            .unwrap_or_else(|late| Err(late.into()))
-            .context("cannot reach the API")
+        let client = tokio::time::timeout(CONNECT, open).await.unwrap_or_else(|late| Err(late.into()));
+        let client = client.context("cannot reach the API")?;
+        let ends = SystemTime::from(Certificate::parse(&credential.certificate)?.not_after) - EXPIRY_MARGIN;
+        // A certificate that has not been renewed by now is the only one, and is used to its end.
+        Ok(if SystemTime::now() < ends { client.until(ends) } else { client })
     }
 }

@@ -143,11 +143,12 @@ pub(super) async fn for_ever<F: Future<Output = Result<Client>>>(
             let client = connect().await?;
             picture.send_modify(|picture| picture.source = Some(Ok(client.clone())));
             let mut seen = picture.subscribe();
-tokio::select! {
-failed = follower.follow(&client) => failed,
-() = async { drop(seen.wait_for(|picture| picture.source.is_none()).await) } => Err(anyhow!("its credentials have expired")),
-}
-}
+            let expired = async { drop(seen.wait_for(|picture| picture.source.is_none()).await) };
+            tokio::select! {
+                failed = follower.follow(&client) => failed,
+                () = expired => Err(anyhow!("its credentials have expired")),
+            }
+        }
         .await;
         picture.send_modify(|picture| picture.source = Some(Err((format!("{error:#}"), refusal(&error) == Some(403)))));
         if started.elapsed() > LAST_RETRY {

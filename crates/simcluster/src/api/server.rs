@@ -11,11 +11,11 @@ use hyper::service::service_fn;
 use hyper::{Method, StatusCode};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use jiff::Timestamp;
-use kubestead_pki::{Certificate, Key, Profile, Signer};
+use kubestead_kubeapi::certificates;
+use kubestead_pki::{Key, Profile, Signer};
 use kubestead_protocol::tls;
 use kubestead_spec::node::{Authority, Component, Leaf, NodeSpec};
 use kubestead_spec::{Locked, Name, Secret, layout};
-use rustls::pki_types::CertificateDer;
 use rustls::server::WebPkiClientVerifier;
 use rustls::{RootCertStore, ServerConfig};
 use serde_json::json;
@@ -26,10 +26,6 @@ use super::requests::{self, Answer, Request, refuse};
 use crate::model::{Model, SharedModel};
 
 const CERTIFICATE_LIFETIME: Duration = Duration::from_secs(3600);
-
-fn certificates(pem: &str) -> Result<Vec<CertificateDer<'static>>> {
-    Ok(Certificate::parse_all(pem)?.into_iter().map(|certificate| certificate.der.into()).collect())
-}
 
 /// Returns a TLS server that shows a certificate from the node's signing authority, and takes only clients with a
 /// certificate from an authority that the node trusts.
