@@ -12,6 +12,7 @@ use kubestead_spec::roster::Founding;
 use kubestead_spec::tunnel::TunnelKey;
 use kubestead_spec::{ClusterId, Digest, PublicKey};
 use serde::{Deserialize, Serialize};
+use crate::{Activity, CheckResult, Disk, Fault, Upkeep};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -50,6 +51,10 @@ pub struct Report {
     pub restore: Option<RestoreState>,
     #[serde(default)]
     pub upkeep: Upkeep,
+    #[serde(default)]
+    pub activity: Activity,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub disks: Vec<Disk>,
     /// The digest of the list of binaries that the node keeps for the operator.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub stock: Option<Digest>,
@@ -73,34 +78,6 @@ pub struct Enrolment {
 pub enum RestoreState {
     Stopped,
     Started,
-}
-
-/// What a node knows of its backups and of its etcd member's data. A worker has at most a copy of a backup.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase", default)]
-pub struct Upkeep {
-    pub last_backup: Option<BackupFile>,
-    /// Why the last attempt at a backup failed, if it did.
-    pub backup_fault: Option<String>,
-    pub space: Option<Space>,
-    /// What etcd has said of damage to this member's data.
-    pub damage: Option<String>,
-}
-
-/// The size, use and quota of etcd's database, in bytes.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Space {
-    pub size: u64,
-    pub used: u64,
-    pub quota: u64,
-    /// Whether etcd's `NOSPACE` alarm is raised. While it is, etcd accepts no writes.
-    pub alarm: bool,
-}
-
-impl Space {
-    pub fn is_tight(&self) -> bool {
-        self.size > self.quota / 5 * 4
-    }
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -138,6 +115,12 @@ pub struct Status {
     /// The state of the built-in network. It is `None` unless the pass has reconciled that network's routes and rules.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub network: Option<NetworkStatus>,
+    /// The checks from a pod's point of view. An agent of an earlier release has none.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub checks: Vec<CheckResult>,
+    /// The causes of what fails, with the likeliest root cause first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub faults: Vec<Fault>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

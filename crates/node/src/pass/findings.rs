@@ -5,7 +5,7 @@ use std::net::Ipv4Addr;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use kubestead_protocol::{CertificateStatus, ComponentState, ComponentStatus, NetworkStatus, Status};
+use kubestead_protocol::{CheckResult, Fault, CertificateStatus, ComponentState, ComponentStatus, NetworkStatus, Status};
 use kubestead_render::Probe;
 use kubestead_spec::node::Component;
 
@@ -35,6 +35,9 @@ pub(super) struct Findings {
     pub components: Vec<ComponentStatus>,
     pub certificates: Vec<CertificateStatus>,
     pub network: Option<NetworkStatus>,
+    pub checks: Vec<CheckResult>,
+    /// The causes that the host shows for what fails.
+    pub faults: Vec<Fault>,
     /// The probes that failed. The next pass starts as soon as one of them passes.
     pub pending: BTreeSet<Probe>,
     /// Whether something failed that no probe can check, so that the agent has to try it again.
@@ -55,6 +58,8 @@ pub(super) struct Findings {
 impl Findings {
     /// Returns what the node's report says of this pass.
     pub fn status(&self) -> Status {
+        let mut faults = self.faults.clone();
+        faults.sort_by_key(|fault| (fault.kind, fault.component));
         Status {
             waiting: self.waiting.iter().map(Wait::to_string).collect(),
             blocked: self.blocked.as_ref().map(|(reason, tries)| (reason.to_string(), *tries)),
@@ -63,6 +68,8 @@ impl Findings {
             components: self.components.clone(),
             certificates: self.certificates.clone(),
             network: self.network.clone(),
+            checks: self.checks.clone(),
+            faults,
         }
     }
 
