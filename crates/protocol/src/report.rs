@@ -2,9 +2,9 @@
 
 use std::net::Ipv4Addr;
 
+use crate::{Activity, CheckResult, Disk, Fault, Upkeep};
 use jiff::Timestamp;
 use kubestead_spec::Name;
-use kubestead_spec::backup::BackupFile;
 use kubestead_spec::facts::Facts;
 use kubestead_spec::lock::Artifact;
 use kubestead_spec::node::{Component, NodeSpec};
@@ -12,7 +12,6 @@ use kubestead_spec::roster::Founding;
 use kubestead_spec::tunnel::TunnelKey;
 use kubestead_spec::{ClusterId, Digest, PublicKey};
 use serde::{Deserialize, Serialize};
-use crate::{Activity, CheckResult, Disk, Fault, Upkeep};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]

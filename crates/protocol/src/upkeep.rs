@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use kubestead_spec::Name;
 use serde::{Deserialize, Serialize};
 
-use crate::BackupFile;
+use kubestead_spec::backup::BackupFile;
 
 /// What a node knows of its backups and of its etcd member's data. A worker has at most a copy of a backup.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
