@@ -103,7 +103,7 @@ pub(crate) async fn await_node(
 }
 
 pub(crate) async fn await_healthy(run: &Run, node: &Name) -> Result<Box<Report>> {
-    await_node(run, node, Duration::ZERO, |report| report.status.waiting.first().cloned()).await
+    await_node(run, node, Duration::ZERO, |report| report.waits_for()).await
 }
 
 /// Waits until a node no longer blocks the next stage of network encryption.
@@ -185,7 +185,7 @@ async fn control_plane_waits(run: &Run, observed: &Observed, waiting: &Waiting<'
             return Ok(None);
         }
         waiting.unless_blocked(node, &report)?;
-        reasons.extend(report.status.waiting.first().map(|reason| format!("on {node}, {reason}")));
+        reasons.extend(report.waits_for().map(|reason| format!("on {node}, {reason}")));
     }
     Ok(reasons.into_iter().next())
 }
@@ -200,7 +200,12 @@ pub(crate) async fn await_api_briefly(run: &Run, observed: &Observed) {
     }
 }
 
-/// Returns once every node of the file is healthy and Ready. A healthy node has had an answer from DNS through its Service.
+fn note_report(observed: &mut Observed, node: &Name, report: Box<Report>) {
+    observed.machines.entry(node.clone()).and_modify(|machine| machine.state = MachineState::Reporting(report));
+}
+
+/// Returns once every node of the file is Ready, has started a container, and has seen a pod reach the API, its name
+/// server and other nodes' pods.
 pub(crate) async fn await_serving(run: &Run, observed: &mut Observed) -> Result<()> {
     let names = run
         .cluster()
@@ -213,8 +218,7 @@ pub(crate) async fn await_serving(run: &Run, observed: &mut Observed) -> Result<
     let unhealthy: Vec<&Name> =
         names.iter().filter(|name| !observed.report(name).is_some_and(Report::is_healthy)).collect();
     for (name, report) in unhealthy.iter().zip(join_all(unhealthy.iter().map(|name| await_healthy(run, name))).await) {
-        let report = report?;
-        observed.machines.entry((*name).clone()).and_modify(|machine| machine.state = MachineState::Reporting(report));
+        note_report(observed, name, report?);
     }
     let waiting = start_waiting(run);
     let mut pending = names;
@@ -237,6 +241,13 @@ pub(crate) async fn await_serving(run: &Run, observed: &mut Observed) -> Result<
             None => {}
         }
         waiting.pause().await;
+        let reports = join_all(pending.iter().map(async |name| run.links.ask(name, &call::last_report()).await)).await;
+        // A node that does not answer keeps its last report, and so its reason.
+        for (name, report) in pending.iter().zip(reports) {
+            if let Ok(report) = report {
+                note_report(observed, name, report);
+            }
+        }
         let api = async {
             let server = run.api_server(observed).await?;
             if run.cluster().spec.network.dns_is_deployment() {

@@ -4,6 +4,7 @@
 //! while it is unreachable.
 
 pub mod calls;
+pub mod check_pod;
 pub mod cni;
 pub mod devices;
 pub mod firewall;
@@ -12,10 +13,12 @@ mod netlink;
 mod overlay;
 mod pods;
 pub mod policy;
+pub mod published;
 mod routes;
 pub mod rules;
 pub mod service;
 mod table;
+pub mod trace;
 pub mod wireguard;
 
 use std::collections::BTreeSet;

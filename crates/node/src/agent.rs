@@ -21,6 +21,7 @@ use crate::hold::Holds;
 use crate::state::State;
 use crate::vote::Vote;
 use crate::wait::Wait;
+use crate::checks::Checks;
 
 /// The outcome of the last pass.
 #[derive(Clone)]
@@ -56,6 +57,7 @@ pub struct Agent {
     pub(crate) requests: watch::Sender<u64>,
     pub(crate) outcome: watch::Sender<Outcome>,
     pub(crate) events: EventQueue,
+    pub(crate) checks: Checks,
     /// The gauges of the built-in pod network, for as long as the agent keeps that network itself.
     pub(crate) network: kubestead_network::service::Gauges,
     /// Whether no control-plane agent answered when this worker last asked for the roster.
@@ -85,6 +87,7 @@ impl Agent {
             requests: watch::Sender::new(0),
             outcome: watch::Sender::new(outcome),
             events: EventQueue::default(),
+            checks: Checks::default(),
             network: Default::default(),
             lost_control_plane: AtomicBool::new(false),
             counts: Mutex::default(),

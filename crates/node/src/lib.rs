@@ -5,6 +5,7 @@ mod api;
 mod applied;
 pub mod backup;
 pub mod balancer;
+mod checks;
 mod counts;
 pub mod etcd;
 mod etcd_start;
@@ -75,10 +76,12 @@ pub async fn run<F: Future<Output = Result<()>>>(beside: impl FnOnce(Arc<Agent>)
     tokio::spawn(metrics::serve(agent.clone()));
     tokio::spawn(events::deliver(agent.clone()));
     tokio::spawn(membership::follow(agent.clone()));
+    let netlink = Netlink::open()?;
+    tokio::spawn(checks::keep(agent.clone(), netlink.clone()));
     tokio::select! {
         result = serve::listen_socket(agent.clone(), socket) => result,
         result = listen_tls(agent.clone(), port) => result,
-        result = pass::keep(agent.clone(), Netlink::open()?) => result,
+        result = pass::keep(agent.clone(), netlink) => result,
         result = beside(agent) => result,
     }
 }

@@ -4,7 +4,7 @@ use std::net::Ipv4Addr;
 
 use anyhow::Result;
 use kubestead_network::forwarding::Earlier;
-use kubestead_network::{Netlink, devices, firewall, rules, wireguard};
+use kubestead_network::{trace, Netlink, devices, firewall, rules, wireguard};
 use kubestead_sys::files::Record;
 use kubestead_sys::process;
 
@@ -62,7 +62,8 @@ pub(crate) async fn remove_all(root: &Root, address: Option<Ipv4Addr>) -> Result
             earlier.restore()?;
         }
     }
-    remove_tables(&[&format!("inet {}", rules::TABLE), &format!("inet {}", firewall::TABLE)]).await?;
+    let tables = [rules::TABLE, firewall::TABLE, trace::TABLE].map(|table| format!("inet {table}"));
+    remove_tables(&tables.each_ref().map(String::as_str)).await?;
     remove_rules(true).await
 }
 

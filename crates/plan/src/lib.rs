@@ -14,6 +14,7 @@ pub mod dns;
 pub mod encryption;
 mod etcd_version;
 pub mod foresight;
+pub mod health;
 pub mod hosts;
 pub mod job;
 pub mod keys;

@@ -1,15 +1,59 @@
 //! Works out whether a cluster serves, and if not, what it waits for.
 
-use kubestead_k8s::{Node, Workload};
+use kubestead_k8s::{Condition, Node, Workload};
+use kubestead_protocol::{CheckResult, Report};
 use kubestead_spec::cluster::Plugin;
 use kubestead_spec::survey::numbers;
 use kubestead_spec::{Name, Version};
 
 use crate::{Observed, objects};
 
-/// Returns what a node waits for. The list is empty if its components are healthy and Kubernetes will schedule pods on
-/// it.
+/// The conditions of a Node under which it takes no new pods, although it is Ready.
+const PRESSURES: [&str; 3] = ["DiskPressure", "MemoryPressure", "PIDPressure"];
+
+/// Returns what a node waits for, with the likeliest cause first. The list is empty if pods can start there, resolve
+/// names, and reach the API and the pods of other nodes.
 pub fn node_waits(observed: &Observed, name: &Name) -> Vec<String> {
+    let own = own_waits(observed, name);
+    if own.is_empty() { unreached_peers(observed, name).map(|(_, reason)| reason.into()).collect() } else { own }
+}
+
+/// Returns what a node's own report holds against it: the causes that its host shows, then its components, and then the
+/// checks that involve no other node.
+pub fn report_waits(report: &Report) -> Vec<String> {
+    let status = &report.status;
+    let mut reasons: Vec<String> = status.faults.iter().map(|fault| fault.cause.clone()).collect();
+    reasons.extend(status.waiting.iter().cloned());
+    // A check that has not run yet adds nothing to a reason that is known.
+    let own_checks = || status.checks.iter().filter(|check| check.peer.is_none());
+    let is_known = !reasons.is_empty() || own_checks().any(CheckResult::is_failing);
+    let checks = own_checks().filter(|check| check.is_failing() || !is_known);
+    for reason in checks.filter_map(CheckResult::reason) {
+        if !reasons.iter().any(|listed| listed == reason) {
+            reasons.push(reason.into());
+        }
+    }
+    reasons
+}
+
+/// Returns the nodes whose pods this one cannot reach, each with the reason. It leaves out those that have trouble of
+/// their own, which explains it, and those whose agents are too old to answer such a check.
+pub(crate) fn unreached_peers<'a>(observed: &'a Observed, name: &Name) -> impl Iterator<Item = (&'a Name, &'a str)> {
+    let checks = observed.report(name).into_iter().flat_map(|report| &report.status.checks);
+    checks.filter_map(|check| check.peer.as_ref().zip(check.reason())).filter(|(peer, _)| {
+        observed.report(peer).is_some_and(|report| !report.status.checks.is_empty())
+            && own_waits(observed, peer).is_empty()
+    })
+}
+
+fn pressure(node: Option<&Node>) -> Option<String> {
+    let conditions = &node?.status.conditions;
+    let found = PRESSURES.into_iter().filter_map(|kind| Condition::find(conditions, kind)).find(|it| it.is_true())?;
+    Some(format!("its Node has {}, and takes no new pods: {}", found.kind, found.message()))
+}
+
+/// Returns what a node waits for, apart from its exchanges with other nodes.
+pub(crate) fn own_waits(observed: &Observed, name: &Name) -> Vec<String> {
     if observed.is_barred(name) {
         return vec![
             "it has been revoked: take it out of the file, which with `count` means listing the other `ids`".into(),
@@ -22,10 +66,11 @@ pub fn node_waits(observed: &Observed, name: &Name) -> Vec<String> {
     let Some(report) = machine.report() else {
         return vec![machine.why_unreachable().unwrap_or("the machine is blank".into())];
     };
+    let reasons = report_waits(report);
     match &observed.api {
-        _ if !report.is_healthy() => report.status.waiting.clone(),
+        _ if !reasons.is_empty() => reasons,
         Ok(api) if awaits_users_network(observed, api.node(name.as_str())) => Vec::new(),
-        Ok(api) => unready(api.node(name.as_str())).into_iter().collect(),
+        Ok(api) => unready(api.node(name.as_str())).or_else(|| pressure(api.node(name.as_str()))).into_iter().collect(),
         Err(reason) => vec![format!("no API server answers: {reason}")],
     }
 }

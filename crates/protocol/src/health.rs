@@ -44,6 +44,10 @@ pub struct CheckResult {
 }
 
 impl CheckResult {
+    pub fn is_failing(&self) -> bool {
+        matches!(self.state, CheckState::Failing(_))
+    }
+
     /// Returns why the check does not pass, or `None` if it does.
     pub fn reason(&self) -> Option<&str> {
         match &self.state {

@@ -172,6 +172,12 @@ impl Report {
         self.status.waiting.is_empty()
     }
 
+    /// Returns the best single reason why the node's components are not healthy, or `None` if they are.
+    pub fn waits_for(&self) -> Option<String> {
+        let first = self.status.waiting.first()?;
+        Some(self.status.faults.first().map_or(first, |fault| &fault.cause).clone())
+    }
+
     pub fn runs(&self, component: Component) -> bool {
         self.status.runs(component)
     }

@@ -201,7 +201,7 @@ impl<'a> Compiler<'a> {
             }
         }
         let mut groups = HashMap::from([(&[][..], "accept".to_owned())]);
-        let mut verdicts = Vec::new();
+        let mut verdicts = Vec::from_iter(self.scope.check_pod_verdict());
         for (member, policies) in directory.members.iter().zip(&selected).filter(|(member, _)| member.is_local) {
             let number = groups.len();
             let verdict = groups.entry(policies).or_insert_with(|| {
@@ -252,7 +252,8 @@ pub fn compile(world: &World, scope: &Scope) -> String {
         compiler.hook(place, direction.ends().0, direction.name());
     }
     if scope.isolate {
-        let verdicts = isolation::chains(&directory, scope, &mut compiler.text);
+        let mut verdicts = isolation::chains(&directory, scope, &mut compiler.text);
+        verdicts.extend(scope.check_pod_verdict());
         compiler.text.dispatch("isolation", "saddr", &verdicts);
         compiler.hook(2, "saddr", "isolation");
     }

@@ -20,6 +20,12 @@ pub struct Scope {
 }
 
 impl Scope {
+    /// Returns the entry for the [check pod](crate::check_pod), which is like a pod that no policy selects.
+    pub(super) fn check_pod_verdict(&self) -> Option<(IpAddr, String)> {
+        let range = self.own.iter().find(|range| range.addr().is_ipv4())?;
+        Some((range.broadcast(), "accept".into()))
+    }
+
     pub(super) fn families(&self) -> impl Iterator<Item = Family> {
         self.own.iter().map(|range| Family::of(range.addr()))
     }

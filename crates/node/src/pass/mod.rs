@@ -5,6 +5,7 @@ pub(crate) mod alone;
 pub(crate) mod binaries;
 mod built;
 mod checkpoints;
+mod checks;
 mod clock;
 mod etcd;
 mod findings;
@@ -120,7 +121,8 @@ pub(crate) async fn keep(agent: Arc<Agent>, netlink: Netlink) -> Result<()> {
         match &generation {
             Some(_) if is_stuck => {}
             Some(generation) if findings.paused || agent.is_held() => {
-                pass.observe(generation, &facts, &mut findings).await
+                pass.observe(generation, &facts, &mut findings).await;
+                checks::exchange(&agent, generation, &facts, &mut findings);
             }
             Some(generation) => {
                 if findings.attempt(pass.must_hand_over(&generation.spec)) == Some(true) {
@@ -128,11 +130,13 @@ pub(crate) async fn keep(agent: Arc<Agent>, netlink: Netlink) -> Result<()> {
                     return Ok(());
                 }
                 pass.converge(generation, &facts, &mut findings).await;
+                checks::exchange(&agent, generation, &facts, &mut findings);
                 let judged = pass.judge.judge(&agent, pass.own_binary.sha256, generation, &mut findings);
                 findings.attempt(judged);
             }
             None => {
                 pass.joiner.attempt(&agent).await.map(|attempt| findings.attempt(attempt));
+                agent.checks.examine(None);
                 findings.wait(Wait::NotConfigured);
             }
         }

@@ -11,6 +11,7 @@ mod delivery;
 mod encryption;
 mod firewall;
 mod golden;
+mod health;
 mod joined;
 mod members;
 mod mistakes;
