@@ -35,6 +35,7 @@ pub(crate) use as_text;
 mod arch;
 mod cidr;
 mod domain;
+mod end_of_life;
 mod endpoint;
 mod ids;
 mod interval;
