@@ -1,69 +1,43 @@
-//! A plain HTTP port for health and metrics.
+//! What the HTTP ports for health and metrics have in common.
 
-use std::fmt::Write;
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 use std::time::Duration;
 
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full};
-use hyper::body::Bytes;
+use hyper::body::{Bytes, Incoming};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 
+use crate::metrics::Metrics;
 use crate::tcp;
 
 const MAX_CONNECTIONS: usize = 128;
 /// Downloads may stall, so they must leave room for health checks.
 const MAX_DOWNLOADS: usize = MAX_CONNECTIONS / 4;
-const HEADER: Duration = Duration::from_secs(5);
+pub(crate) const HEADER: Duration = Duration::from_secs(5);
 const CONNECTION: Duration = Duration::from_secs(300);
 pub(crate) const PIECE: usize = 64 << 10;
 
 pub(crate) type Body = UnsyncBoxBody<Bytes, anyhow::Error>;
 pub(crate) type Response = hyper::http::Result<hyper::Response<Body>>;
 
-/// Metrics in Prometheus' text format. Each label's value is a fixed word from our own code.
-#[derive(Default)]
-pub(crate) struct Metrics(String);
-
-impl Metrics {
-    pub fn labelled<'a>(
-        &mut self,
-        name: &str,
-        help: &str,
-        label: &str,
-        samples: impl IntoIterator<Item = (&'a str, u64)>,
-    ) {
-        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
-        let _ = writeln!(self.0, "# HELP kubestead_{name} {help}\n# TYPE kubestead_{name} {kind}");
-        for (value, sample) in samples {
-            let labels = if label.is_empty() { String::new() } else { format!("{{{label}={value:?}}}") };
-            let _ = writeln!(self.0, "kubestead_{name}{labels} {sample}");
-        }
-    }
-
-    pub fn add<'a>(&mut self, samples: impl IntoIterator<Item = (&'a str, &'a str, u64)>) {
-        for (name, help, sample) in samples {
-            self.labelled(name, help, "", [("", sample)]);
-        }
+pub(crate) fn answer(path: &str, live: bool, healthy: bool, metrics: impl FnOnce() -> Metrics) -> Response {
+    match path {
+        "/metrics" => plain(200, metrics().into_text()),
+        "/livez" => verdict(live),
+        "/healthz" => verdict(live && healthy),
+        _ => plain(404, "there are /healthz, /livez and /metrics\n".into()),
     }
 }
 
-pub(crate) fn answer(path: &str, live: bool, healthy: bool, metrics: impl FnOnce() -> Metrics) -> Response {
-    let verdict =
-        |good| if good { (200, "ok\n".into()) } else { (503, "not ok; `kubestead status` says why\n".into()) };
-    let (code, text): (u16, String) = match path {
-        "/metrics" => (200, metrics().0),
-        "/livez" => verdict(live),
-        "/healthz" => verdict(live && healthy),
-        _ => (404, "there are /healthz, /livez and /metrics\n".into()),
-    };
-    plain(code, text)
+pub(crate) fn verdict(is_good: bool) -> Response {
+    if is_good { plain(200, "ok\n".into()) } else { plain(503, "not ok; `kubestead status` says why\n".into()) }
 }
 
 pub(crate) fn plain(code: u16, text: String) -> Response {
@@ -94,34 +68,60 @@ impl Downloads {
     }
 }
 
-pub(crate) async fn serve(port: u16, answer: impl Fn(IpAddr, &str) -> Response + Clone + Send + 'static) {
-    let listen = || tcp::listen((Ipv4Addr::UNSPECIFIED, port).into());
-    let mut listening = listen().inspect_err(|error| tracing::warn!("there are no metrics: {error:#}"));
-    while listening.is_err() {
+/// Listens on a port of every address. If the port is taken, it waits until the port is free.
+pub(crate) async fn listen(port: u16) -> TcpListener {
+    let mut has_warned = false;
+    loop {
+        match tcp::listen((Ipv4Addr::UNSPECIFIED, port).into()) {
+            Ok(listener) => return listener,
+            Err(error) if !has_warned => tracing::warn!("there are no metrics: {error:#}"),
+            Err(_) => {}
+        }
+        has_warned = true;
         sleep(Duration::from_secs(10)).await;
-        listening = listen();
-    }
-    if let Ok(listener) = listening {
-        accept(listener, answer).await;
     }
 }
 
-async fn accept(listener: TcpListener, answer: impl Fn(IpAddr, &str) -> Response + Clone + Send + 'static) {
+/// Runs `handle` for each connection, for at most `limit` and for a bounded number of connections at once.
+pub(crate) async fn each_connection<F>(listener: TcpListener, limit: Duration, handle: impl Fn(TcpStream) -> F)
+where
+    F: Future<Output = anyhow::Result<()>> + Send + 'static,
+{
     let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     while let Ok(permit) = room.clone().acquire_owned().await {
         let stream = tcp::accept(&listener).await;
-        let answer = answer.clone();
-        let Ok(peer) = stream.peer_addr() else { continue };
-        let service =
-            service_fn(move |request: hyper::Request<_>| std::future::ready(answer(peer.ip(), request.uri().path())));
-        let mut server = http1::Builder::new();
-        server.timer(TokioTimer::new()).header_read_timeout(HEADER).keep_alive(false).max_buf_size(PIECE);
-        let connection = timeout(CONNECTION, server.serve_connection(TokioIo::new(stream), service));
+        let connection = timeout(limit, handle(stream));
         tokio::spawn(async move {
             let _ = connection.await;
             drop(permit);
         });
     }
+}
+
+/// Returns the settings for a connection that carries one request, whose caller has little time to send it.
+pub(crate) fn one_request() -> http1::Builder {
+    let mut server = http1::Builder::new();
+    server.timer(TokioTimer::new()).header_read_timeout(HEADER).keep_alive(false).max_buf_size(PIECE);
+    server
+}
+
+pub(crate) async fn serve(port: u16, answer: impl Fn(IpAddr, &str) -> Response + Clone + Send + 'static) {
+    accept(listen(port).await, answer).await;
+}
+
+async fn accept(listener: TcpListener, answer: impl Fn(IpAddr, &str) -> Response + Clone + Send + 'static) {
+    each_connection(listener, CONNECTION, move |stream| serve_plain(stream, answer.clone())).await;
+}
+
+async fn serve_plain(
+    stream: TcpStream,
+    answer: impl Fn(IpAddr, &str) -> Response + Send + 'static,
+) -> anyhow::Result<()> {
+    let caller = stream.peer_addr()?.ip();
+    let service =
+        service_fn(move |request: hyper::Request<Incoming>| std::future::ready(answer(caller, request.uri().path())));
+    let connection = one_request().serve_connection(TokioIo::new(stream), service);
+    Ok(connection.await?)
 }
 
 #[cfg(test)]
@@ -130,7 +130,6 @@ mod tests {
     use http_body_util::StreamBody;
     use hyper::body::Frame;
     use tokio::io::{AsyncReadExt, AsyncWriteExt};
-    use tokio::net::TcpStream;
 
     use super::*;
 

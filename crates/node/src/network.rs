@@ -13,7 +13,8 @@ use kubestead_spec::{BadInput, Digest};
 use kubestead_sys::files;
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::http::{self, Metrics};
+use crate::http;
+use crate::metrics::Metrics;
 
 /// The environment variable that holds the hash of the binary in an image that a node has built.
 pub(crate) const BUILD_VARIABLE: &str = "KUBESTEAD_BUILD";

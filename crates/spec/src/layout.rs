@@ -135,6 +135,10 @@ pub mod port {
     pub const NETWORK_HTTP: u16 = 6449;
     /// WireGuard uses this UDP port, because the host's own VPN may have the usual one.
     pub const WIREGUARD: u16 = 6450;
+    /// The agent serves its own metrics and those of the components here, over TLS and to authorised tokens.
+    pub const METRICS: u16 = 6452;
+    /// containerd serves its metrics on loopback only. An external runtime may have the usual port for that.
+    pub const CONTAINERD_METRICS: u16 = 6453;
     /// Calico's VXLAN uses this UDP port.
     pub const CALICO_VXLAN: u16 = 4789;
     /// VXLAN uses this UDP port, except with Calico.

@@ -9,6 +9,7 @@ pub mod kubeadm;
 pub mod layout;
 pub mod lock;
 mod locked;
+pub mod metrics;
 pub mod node;
 pub mod pool;
 mod problem;

@@ -53,7 +53,9 @@ pub(super) fn chains(directory: &Directory<'_>, scope: &Scope, text: &mut Text) 
     // Restrict traffic to other nodes. Such a node would translate a node port or a host port to a pod's address, and
     // would then not know the sender.
     let nodes = text.addresses(Family::V4, scope.tunnels.iter().map(|(node, _)| *node));
-    let services = format!("meta l4proto {{ tcp, udp }} th dport {{ {}, {} }}", port::DNS, port::API);
+    // The two ports for metrics ask every caller for a token, so a Prometheus need not leave isolation to scrape them.
+    let ports = [port::DNS, port::API, port::METRICS, port::KUBELET].map(|port| port.to_string()).join(", ");
+    let services = format!("meta l4proto {{ tcp, udp }} th dport {{ {ports} }}");
     let nodes = nodes
         .into_iter()
         .flat_map(|nodes| [format!("ip daddr {nodes} {services} accept"), format!("ip daddr {nodes} drop")]);

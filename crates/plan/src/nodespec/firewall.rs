@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use kubestead_spec::Cidr;
-use kubestead_spec::cluster::{Cluster, NodeDecl, Plugin, Protocol, ProxyMode, RunAs};
+use kubestead_spec::cluster::{Cluster, NodeDecl, Plugin, Protocol, ProxyMode, RunAs, Runtime};
 use kubestead_spec::layout::port;
 use kubestead_spec::node::{HostFirewall, Opening, PodLinks};
 
@@ -15,7 +15,10 @@ pub(crate) fn closes_api(cluster: &Cluster) -> bool {
 /// Returns the ports that the firewall closes. Some of them are bound only to loopback, but a setting can change that.
 fn closed_ports(cluster: &Cluster, node: &NodeDecl<'_>) -> BTreeSet<u16> {
     let network = &cluster.spec.network;
-    let mut ports = BTreeSet::from([port::AGENT, port::AGENT_HTTP, port::KUBELET_HEALTH, port::KUBELET]);
+    let mut ports = BTreeSet::from([port::AGENT, port::AGENT_HTTP, port::METRICS, port::KUBELET_HEALTH, port::KUBELET]);
+    if cluster.spec.runtime == Runtime::Containerd {
+        ports.insert(port::CONTAINERD_METRICS);
+    }
     if network.kube_proxy != ProxyMode::Off {
         ports.extend([port::PROXY_METRICS, port::PROXY_HEALTH]);
     }

@@ -2,11 +2,13 @@
 
 use std::net::Ipv4Addr;
 
-use kubestead_spec::cluster::{NodeDecl, Plugin, Runtime, Swap};
+use kubestead_spec::cluster::{NodeDecl, Plugin, Runtime, Swap, merge};
+use kubestead_spec::layout::port;
 use kubestead_spec::lock::Release;
 use kubestead_spec::node::{Component, Containerd, Crio, File, HostSetup, Login, NodeSpec, Proxy, Registry};
 use kubestead_spec::roster::Member;
 use kubestead_spec::{Secret, layout};
+use serde_json::{Map, Value, json};
 
 use super::needs::needs;
 use super::{add_file, tuned};
@@ -89,6 +91,15 @@ pub(super) fn setup(
     })
 }
 
+/// Returns containerd's settings, with the user's over ours. containerd serves no metrics until it has an address for
+/// them. The address is in the spec, and not left to the node's rendering, so that a plan shows the restart.
+fn containerd_config(theirs: &Map<String, Value>) -> Map<String, Value> {
+    let metrics = json!({"address": format!("127.0.0.1:{}", port::CONTAINERD_METRICS)});
+    let mut config = Map::from_iter([("metrics".to_owned(), metrics)]);
+    merge(&mut config, theirs);
+    config
+}
+
 pub(super) fn add_runtime(
     spec: &mut NodeSpec,
     desired: &Desired,
@@ -113,7 +124,7 @@ pub(super) fn add_runtime(
         Runtime::Containerd => {
             components.containerd = Some(Containerd {
                 flags: tuned(Default::default(), &tuning),
-                config: tuning.config,
+                config: containerd_config(&tuning.config),
                 sandbox_image: layout::SANDBOX_IMAGE.into(),
                 registries,
                 images: release.images().cloned().collect(),
@@ -123,4 +134,20 @@ pub(super) fn add_runtime(
         Runtime::External => components.external_runtime = desired.cluster.runtime_socket().map(Into::into),
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn containerd_serves_metrics_on_loopback_unless_the_user_has_chosen_an_address() {
+        let metrics =
+            |theirs: Value| containerd_config(json!({"metrics": theirs}).as_object().unwrap())["metrics"].clone();
+        assert_eq!(
+            metrics(json!({"grpc_histogram": true})),
+            json!({"address": "127.0.0.1:6453", "grpc_histogram": true})
+        );
+        assert_eq!(metrics(json!({"address": "0.0.0.0:7"})), json!({"address": "0.0.0.0:7"}));
+    }
 }
