@@ -1,5 +1,7 @@
 //! The machines' addresses and IDs, for other tools.
 
+pub mod monitoring;
+
 use std::net::Ipv4Addr;
 
 use anyhow::Result;
