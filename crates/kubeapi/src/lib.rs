@@ -8,6 +8,7 @@
 
 mod config;
 mod mirror;
+mod versions;
 mod watch;
 
 use std::sync::Arc;
@@ -32,6 +33,7 @@ use tokio::time::timeout;
 
 pub use crate::config::Config;
 pub use crate::mirror::{Key as ObjectKey, Mirror, Update, key_of};
+pub use crate::versions::{Version, VersionWatches, Versions};
 pub use crate::watch::Watch;
 
 const REQUEST: Duration = Duration::from_secs(30);
@@ -44,6 +46,9 @@ pub const JSON: &str = "application/json";
 pub const MERGE: &str = "application/merge-patch+json";
 pub const APPLY: &str = "application/apply-patch+yaml";
 pub const SIGNING_REQUESTS: &str = "/apis/certificates.k8s.io/v1/certificatesigningrequests";
+/// These two ask for objects with only their metadata. A server that cannot leave the rest out sends whole objects.
+const METADATA_LIST: &str = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json";
+const METADATA_EVENTS: &str = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json";
 
 static SENT: AtomicU64 = AtomicU64::new(0);
 
@@ -75,6 +80,11 @@ impl Refused {
     }
 }
 
+/// The error for a list of a kind that the server does not have.
+#[derive(Debug, thiserror::Error)]
+#[error("{0} is not served")]
+struct NotServed(String);
+
 /// Returns the HTTP status code if the error is a response from the server.
 pub fn refusal(error: &anyhow::Error) -> Option<u16> {
     error.downcast_ref::<Refused>().map(|refused| refused.code)
@@ -92,6 +102,8 @@ pub struct Client {
     token: Option<Secret>,
     /// When the client stops sending requests. See [`Client::until`].
     ends: Option<SystemTime>,
+    /// The form in which answers are asked for, unless that is plain JSON.
+    accept: Option<&'static str>,
 }
 
 fn plainly(error: impl Into<anyhow::Error>) -> anyhow::Error {
@@ -140,17 +152,26 @@ impl Client {
         config.alpn_protocols = vec![b"h2".into()];
         let stream =
             tokio_rustls::TlsConnector::from(Arc::new(config)).connect(name.to_owned().try_into()?, stream).await?;
+        Ok(Self { token, ..Self::over(stream).await? })
+    }
+
+    /// Speaks HTTP/2 on a stream as it is, and adds neither encryption nor a credential.
+    pub async fn over(stream: impl Stream + 'static) -> Result<Self> {
         let mut builder = http2::Builder::new(TokioExecutor::new());
         builder.timer(TokioTimer::new()).keep_alive_interval(PING).keep_alive_timeout(PING);
         let (sender, connection) = builder.handshake(TokioIo::new(stream)).await?;
         tokio::spawn(connection);
-        Ok(Self { sender, token, ends: None })
+        Ok(Self { sender, token: None, ends: None, accept: None })
     }
 
     /// Returns a client that refuses new requests from this time on, as the server would once the client's certificate
     /// has expired. Its user then connects anew, and the server sees no expired certificate.
     pub fn until(self, ends: SystemTime) -> Self {
         Self { ends: Some(ends), ..self }
+    }
+
+    fn accepting(&self, form: &'static str) -> Self {
+        Self { accept: Some(form), ..self.clone() }
     }
 
     async fn begin(&self, method: Method, path: &str, kind: &str, body: Vec<u8>) -> Result<Incoming> {
@@ -162,6 +183,9 @@ impl Client {
         let mut request = hyper::Request::builder().method(method).uri(format!("https://{SERVER_NAME}{path}"));
         if let Some(token) = &self.token {
             request = request.header("authorization", format!("Bearer {}", token.expose()));
+        }
+        if let Some(form) = self.accept {
+            request = request.header("accept", form);
         }
         let request = request.header("content-type", kind).header("user-agent", "kubestead").body(body.into())?;
         let (head, body) = self.sender.clone().send_request(request).await.map_err(plainly)?.into_parts();
@@ -226,7 +250,7 @@ impl Client {
     /// Returns one page of a list. Pass an empty token for the first page, and then the token of the page before.
     pub async fn page_as<T: Readable>(&self, path: &str, limit: usize, token: &str) -> Result<List<T>> {
         let page = with_query(path, &format!("limit={limit}&continue={token}"));
-        self.get_as(&page).await?.with_context(|| format!("{path} is not served"))
+        self.get_as(&page).await?.ok_or_else(|| NotServed(path.into()).into())
     }
 
     /// Returns the items from every page of a list. Only the JSON of one page is in memory at a time.
@@ -241,6 +265,13 @@ impl Client {
                 return Ok(items);
             }
         }
+    }
+
+    /// Returns the items of a list with only their metadata. That is small, so one request gets them all. A kind that
+    /// the server does not have has no items.
+    pub async fn list_metadata_as<T: Readable>(&self, path: &str) -> Result<Vec<T>> {
+        let list: Option<List<T>> = self.accepting(METADATA_LIST).get_as(path).await?;
+        Ok(list.unwrap_or_default().items)
     }
 
     /// Returns the items from every page of a list.
@@ -289,7 +320,7 @@ mod tests {
         let (stream, server) = tokio::io::duplex(4096);
         let (sender, connection) = http2::handshake(TokioExecutor::new(), TokioIo::new(stream)).await.unwrap();
         drop((connection, server));
-        let client = Client { sender, token: None, ends: None };
+        let client = Client { sender, token: None, ends: None, accept: None };
 
         let before = client.clone().until(SystemTime::now() + REQUEST).get("/version").await.unwrap_err();
         assert_eq!(refusal(&before), None, "it tries the closed connection");

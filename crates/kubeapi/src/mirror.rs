@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::Result;
 use kubestead_k8s::{EventKind, Resource, WatchEvent};
 
-use crate::{Client, refusal, with_query};
+use crate::{Client, METADATA_EVENTS, METADATA_LIST, refusal, with_query};
 
 /// The number of objects in a page. It is small because each page is held in memory whole.
 const PAGE: usize = 100;
@@ -49,15 +49,26 @@ pub struct Mirror<K, T> {
     /// Extracts the part of an object that is to be kept.
     read: fn(&K) -> Option<T>,
     version: Option<String>,
+    wants_only_metadata: bool,
 }
 
 impl<K: Resource, T> Mirror<K, T> {
     pub fn new(path: impl Into<String>, read: fn(&K) -> Option<T>) -> Self {
-        Self { path: path.into(), read, version: None }
+        Self { path: path.into(), read, version: None, wants_only_metadata: false }
+    }
+
+    /// Asks the server to leave out all but the metadata of each object.
+    pub(crate) fn metadata_only(self) -> Self {
+        Self { wants_only_metadata: true, ..self }
+    }
+
+    fn client_for(&self, client: &Client, metadata_form: &'static str) -> Client {
+        if self.wants_only_metadata { client.accepting(metadata_form) } else { client.clone() }
     }
 
     /// Lists the collection as it is now, and remembers its resource version.
     pub async fn list(&mut self, client: &Client) -> Result<BTreeMap<Key, T>> {
+        let client = self.client_for(client, METADATA_LIST);
         let mut all = BTreeMap::new();
         let mut token = String::new();
         loop {
@@ -88,6 +99,7 @@ impl<K: Resource, T> Mirror<K, T> {
 
     async fn watch(&mut self, client: &Client, take: &mut impl FnMut(Update<T>)) -> Result<()> {
         let query = format!("allowWatchBookmarks=true&resourceVersion={}", self.version.as_deref().unwrap_or_default());
+        let client = self.client_for(client, METADATA_EVENTS);
         let mut watch = client.watch(&with_query(&self.path, &query)).await?;
         while let Some(WatchEvent { kind, object }) = watch.next_as::<K>().await? {
             match kind {
