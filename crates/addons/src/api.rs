@@ -5,8 +5,8 @@ use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
-use kubestead_k8s::{AnyObject, ApiGroup, ApiResourceList, Whole, edit};
-use kubestead_kubeapi::{APPLY, Client, JSON, Method, refusal};
+use kubestead_k8s::{AnyObject, ApiGroup, ApiResource, ApiResourceList, Whole, edit};
+use kubestead_kubeapi::{APPLY, Client, JSON, Method, ObjectKey, refusal};
 use kubestead_spec::ClusterId;
 use kubestead_spec::Locked;
 use serde_json::{Value, json};
@@ -18,18 +18,56 @@ use crate::faults::Immutable;
 pub(crate) const MANAGER: &str = "kubestead-addons";
 /// The annotation that holds the cluster's ID. It is on every object that an add-on has made or adopted.
 pub(crate) const STAMP: &str = "kubestead.dev/cluster";
+/// The label that holds the name of the add-on, on each object that has `STAMP` from manifests.
+pub(crate) const ADDON_LABEL: &str = "kubestead.dev/addon";
 
 /// An object of any kind as the cluster has it, with its metadata read.
 pub(crate) type Live = Whole<AnyObject>;
-
-/// A kind's plural name, and whether the kind is namespaced.
-type Resource = (String, bool);
 
 pub struct Api {
     pub(crate) client: Client,
     pub(crate) cluster: ClusterId,
     /// The cached results of API discovery, keyed by API version and then by kind.
-    known: Mutex<BTreeMap<String, BTreeMap<String, Resource>>>,
+    known: Mutex<BTreeMap<String, BTreeMap<String, Collection>>>,
+}
+
+/// Where the API serves the objects of one kind.
+#[derive(Clone)]
+pub(crate) struct Collection {
+    prefix: String,
+    plural: String,
+    is_namespaced: bool,
+}
+
+impl Collection {
+    fn new(prefix: String, resource: ApiResource) -> Self {
+        Self { prefix, plural: resource.name, is_namespaced: resource.namespaced }
+    }
+
+    /// Returns the path that lists the objects in a namespace, or in all namespaces if that is empty.
+    pub fn path(&self, namespace: &str) -> String {
+        if self.is_namespaced && !namespace.is_empty() {
+            format!("{}/namespaces/{namespace}/{}", self.prefix, self.plural)
+        } else {
+            format!("{}/{}", self.prefix, self.plural)
+        }
+    }
+
+    /// Returns the path of the smallest single list that has all of these objects, or `None` if there are none.
+    pub fn path_around(&self, ids: &[&Id]) -> Option<String> {
+        let namespace = &ids.first()?.namespace;
+        Some(self.path(if ids.iter().all(|id| id.namespace == *namespace) { namespace.as_str() } else { "" }))
+    }
+
+    /// Returns the key that an object has in the lists of this collection.
+    pub fn key(&self, id: &Id) -> ObjectKey {
+        (if self.is_namespaced { id.namespace.clone() } else { String::new() }, id.name.clone())
+    }
+
+    pub fn place(&self, id: &Id) -> Place {
+        let id = if self.is_namespaced { id.clone() } else { id.unscoped() };
+        Place { path: format!("{}/{}", self.path(&id.namespace), id.name), id }
+    }
 }
 
 /// The path at which the API serves an object, or would serve it if it existed.
@@ -76,33 +114,26 @@ impl Api {
         Self { client, cluster, known: Mutex::default() }
     }
 
-    fn known(&self) -> MutexGuard<'_, BTreeMap<String, BTreeMap<String, Resource>>> {
+    fn known(&self) -> MutexGuard<'_, BTreeMap<String, BTreeMap<String, Collection>>> {
         self.known.locked()
     }
 
-    /// Returns an object's place in an API version, or `None` if that version does not serve the kind. A missing kind
-    /// is never cached, since its CRD may be about to be installed.
-    pub(crate) async fn place(&self, id: &Id, version: &str) -> Result<Option<Place>> {
+    /// Returns the collection of an object's kind in an API version, or `None` if that version does not serve the kind.
+    /// A missing kind is never cached, since its CRD may be about to be installed.
+    async fn collection_in(&self, id: &Id, version: &str) -> Result<Option<Collection>> {
         let remembered = || self.known().get(version)?.get(&id.kind).cloned();
         if remembered().is_none() {
             let listed: ApiResourceList = self.client.get_as(&prefix(version)).await?.unwrap_or_default();
             let kinds = listed.resources.into_iter().filter(|resource| !resource.name.contains('/'));
-            let kinds = kinds.map(|resource| (resource.kind, (resource.name, resource.namespaced))).collect();
-            self.known().insert(version.into(), kinds);
+            let kinds = kinds.map(|resource| (resource.kind.clone(), Collection::new(prefix(version), resource)));
+            self.known().insert(version.into(), kinds.collect());
         }
-        Ok(remembered().map(|(plural, scoped)| {
-            let within = if scoped { format!("/namespaces/{}", id.namespace) } else { String::new() };
-            let namespace = if scoped { id.namespace.clone() } else { String::new() };
-            Place {
-                path: format!("{}{within}/{plural}/{}", prefix(version), id.name),
-                id: Id { namespace, ..id.clone() },
-            }
-        }))
+        Ok(remembered())
     }
 
-    /// Returns an object's place in any version of its API group. The result is `None` only if the API has said that it
-    /// has no such kind.
-    pub(crate) async fn find(&self, id: &Id) -> Result<Option<Place>> {
+    /// Returns the collection of an object's kind in any version of its API group. The result is `None` only if the API
+    /// has said that it has no such kind.
+    async fn collection_in_group(&self, id: &Id) -> Result<Option<Collection>> {
         let in_group = |version: &str| version.rsplit_once('/').map_or("", |(group, _)| group) == id.group;
         let known = self
             .known()
@@ -118,11 +149,29 @@ impl Api {
             }
         };
         for version in versions {
-            if let Some(place) = self.place(id, &version).await? {
-                return Ok(Some(place));
+            if let Some(collection) = self.collection_in(id, &version).await? {
+                return Ok(Some(collection));
             }
         }
         Ok(None)
+    }
+
+    /// Returns the collection of an object's kind in an API version, or in another if the API no longer has that one.
+    pub(crate) async fn collection(&self, id: &Id, version: &str) -> Result<Option<Collection>> {
+        match self.collection_in(id, version).await? {
+            Some(collection) => Ok(Some(collection)),
+            None => self.collection_in_group(id).await,
+        }
+    }
+
+    /// Returns an object's place in an API version, or `None` if that version does not serve the kind.
+    pub(crate) async fn place(&self, id: &Id, version: &str) -> Result<Option<Place>> {
+        Ok(self.collection_in(id, version).await?.map(|collection| collection.place(id)))
+    }
+
+    /// Returns an object's place in any version of its API group, or `None` if the API has no such kind.
+    pub(crate) async fn find(&self, id: &Id) -> Result<Option<Place>> {
+        Ok(self.collection_in_group(id).await?.map(|collection| collection.place(id)))
     }
 
     pub(crate) async fn live(&self, id: &Id) -> Result<Option<Found>> {

@@ -17,6 +17,7 @@ use crate::api::{Found, STAMP};
 use crate::faults::{Immutable, gather, shorten};
 use crate::helm::Helm;
 use crate::limits::TooLarge;
+use crate::namespace::Presence;
 use crate::shield::{self, Kept};
 use crate::{
     Api, Effect, Faults, Id, Object, PARALLEL, RETRYING, Record, Release, ReleaseId, Rendered, State, diff, jobs,
@@ -197,6 +198,10 @@ impl Installation<'_> {
     /// Compares the chart with the cluster, and changes nothing. It calls `helm` only if the chart must be rendered.
     pub async fn compare(&self, record: &Record, helm: impl AsyncFnOnce() -> Result<Helm>) -> Result<Comparison> {
         let release = self.release().await?;
+        // The release and its objects may still be there, but they are about to go.
+        if namespace::presence(self.api, &self.addon.namespace).await? == Presence::Terminating {
+            return Ok(Comparison { work: Some("its namespace is being deleted".into()), ..Comparison::default() });
+        }
         let may_fail = |faults: Faults| format!("it may fail: {faults}");
         if let Some(objects) = self.current(record, release.as_ref())? {
             let (effect, faults) = self.differences(&objects, true).await;
@@ -204,6 +209,7 @@ impl Installation<'_> {
             return Ok(Comparison { work: faults.map(may_fail).or(drift), effect, rendered: None, installed: objects });
         }
         let reason = match &release {
+            None if record.release.as_ref().is_some_and(|(id, _)| *id == self.id()) => "its release is gone".into(),
             None => "it is not installed".into(),
             Some(release) if release.is_locked() => bail!("its release is {}", release.status),
             Some(release) if release.status != "deployed" => format!("its release is {}", release.status),

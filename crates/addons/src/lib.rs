@@ -3,6 +3,7 @@
 //! The command line and the control plane's agents share this crate, and also each add-on's record in the cluster.
 
 mod api;
+mod causes;
 pub mod chart;
 mod claims;
 mod compression;
@@ -11,8 +12,11 @@ pub mod demands;
 mod diff;
 pub mod digests;
 mod effect;
+#[cfg(test)]
+mod fake_api;
 mod faults;
 pub mod files;
+pub mod health;
 pub mod helm;
 mod jobs;
 mod kustomization;
@@ -26,8 +30,10 @@ mod record;
 mod release;
 mod shield;
 pub mod survey;
+mod suspect;
 #[cfg(test)]
 mod testing;
+pub mod tracker;
 mod walk;
 mod wanted;
 mod yaml;

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use futures::stream::{self, StreamExt};
 use kubestead_k8s::{CustomResourceDefinitionSpec, edit, read_spec};
 use kubestead_spec::Locked;
@@ -16,11 +16,10 @@ use kubestead_spec::Name;
 use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
-use crate::api::{Live, MANAGER, Place, STAMP};
+use crate::api::{ADDON_LABEL, Live, MANAGER, Place, STAMP};
 use crate::faults::gather;
-use crate::{Api, Effect, Faults, Id, Object, PARALLEL, Record, ready};
+use crate::{Api, Effect, Faults, Id, Object, PARALLEL, Record};
 
-const ADDON_LABEL: &str = "kubestead.dev/addon";
 /// How long to wait for the API to serve a kind after its CRD has been applied.
 const ESTABLISHING: Duration = Duration::from_secs(20);
 
@@ -169,19 +168,4 @@ impl Manifests<'_> {
         }
         gather(outcomes)
     }
-}
-
-/// Returns a message that names the first object that is not ready and says why, or `None` if all are ready.
-pub async fn unready(api: &Api, objects: &[Object]) -> Result<Option<String>> {
-    for object in objects {
-        let reason =
-            match api.live(&object.id).await.map_err(|error| anyhow!("{}: {}", object.id, error.root_cause()))? {
-                Some(found) => ready::waits(found.id(), &found.live),
-                None => (!object.expires()).then(|| "it does not exist".into()),
-            };
-        if let Some(reason) = reason {
-            return Ok(Some(format!("{} is not ready: {reason}", object.id)));
-        }
-    }
-    Ok(None)
 }

@@ -1,4 +1,4 @@
-//! The label on the namespace of a privileged add-on.
+//! An add-on's namespace: whether it is there, and the label that a privileged add-on gives it.
 
 use anyhow::{Context, Result};
 use kubestead_k8s::{Namespace, edit};
@@ -13,6 +13,22 @@ const NAMESPACES: &str = "/api/v1/namespaces";
 /// Returns whether an object is the namespace of this add-on.
 pub fn is_of(addon: &Addon, object: &Object) -> bool {
     object.id.is("", "Namespace") && object.id.name == addon.namespace
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Presence {
+    Present,
+    /// The namespace has been deleted, and the API refuses new objects in it until it has gone.
+    Terminating,
+    Absent,
+}
+
+pub async fn presence(api: &Api, name: &str) -> Result<Presence> {
+    Ok(match api.client.get_as::<Namespace>(&format!("{NAMESPACES}/{name}")).await? {
+        Some(namespace) if namespace.metadata.is_terminating() => Presence::Terminating,
+        Some(_) => Presence::Present,
+        None => Presence::Absent,
+    })
 }
 
 /// Labels the namespace of a privileged add-on, if that exists.

@@ -1,4 +1,4 @@
-//! Deciding whether an object is ready.
+//! Deciding whether an object has finished its rollout, which is what `wait` waits for.
 
 use kubestead_k8s::{
     CommonStatus, Condition, JobSpec, PodCounts, PodPhase, PodStatus, Workload, read, read_spec, read_status,
@@ -7,7 +7,7 @@ use kubestead_k8s::{
 use crate::Id;
 use crate::api::Live;
 
-const UNOBSERVED: &str = "its controller has not seen it yet";
+pub(crate) const UNOBSERVED: &str = "its controller has not seen it yet";
 
 /// Returns why an object is not ready, or `None` if it is. A kind that reports no readiness is ready once it exists.
 pub(crate) fn waits(id: &Id, live: &Live) -> Option<String> {
@@ -27,7 +27,7 @@ pub(crate) fn waits(id: &Id, live: &Live) -> Option<String> {
 }
 
 /// Returns a message if a condition is absent or does not hold.
-fn lacks(status: &CommonStatus, kind: &str) -> Option<String> {
+pub(crate) fn lacks(status: &CommonStatus, kind: &str) -> Option<String> {
     match Condition::find(&status.conditions, kind) {
         Some(condition) if condition.is_true() => None,
         Some(Condition { message: Some(why), .. }) => Some(format!("it is not {kind}: {why}")),
@@ -37,12 +37,17 @@ fn lacks(status: &CommonStatus, kind: &str) -> Option<String> {
 
 fn job_waits(status: &CommonStatus) -> Option<String> {
     let why = lacks(status, "Complete")?;
-    let has_failed = Condition::find(&status.conditions, "Failed").is_some_and(Condition::is_true);
-    Some(if has_failed { "it has failed".into() } else { why })
+    Some(job_failure(status).unwrap_or(why))
+}
+
+/// Returns a message if a Job has failed for good.
+pub(crate) fn job_failure(status: &CommonStatus) -> Option<String> {
+    let failed = Condition::find(&status.conditions, "Failed").filter(|failed| failed.is_true())?;
+    Some(failed.message.as_ref().map_or("it has failed".into(), |why| format!("it has failed: {why}")))
 }
 
 /// Returns a DaemonSet's counts. It counts nodes and not pods, so it never has more than it wants.
-fn daemon_counts(set: &Workload) -> PodCounts {
+pub(crate) fn daemon_counts(set: &Workload) -> PodCounts {
     let counts = set.daemon_counts();
     PodCounts { present: counts.wanted, ..counts }
 }

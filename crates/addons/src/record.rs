@@ -12,8 +12,9 @@ use kubestead_spec::{Digest, Name, check_format};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::api::MANAGER;
+use crate::api::{ADDON_LABEL, MANAGER};
 use crate::limits::{self, TooLarge};
+use crate::release::HELM_LABEL;
 use crate::{Api, Id, Object, ReleaseId, digests, gunzip, gzip};
 
 const FORMAT: u32 = 2;
@@ -68,6 +69,11 @@ fn path(name: &Name) -> String {
     format!("/api/v1/namespaces/{NAMESPACE}/secrets/{PREFIX}{name}")
 }
 
+/// Returns the path and the query that list all records.
+pub(crate) fn list_path() -> String {
+    format!("/api/v1/namespaces/{NAMESPACE}/secrets?fieldSelector=type%3D{TYPE}")
+}
+
 fn job_key(id: &Id) -> String {
     format!("{}/{}", id.namespace, id.name)
 }
@@ -92,6 +98,15 @@ impl Record {
     /// Returns whether all the objects of the recorded inputs have been applied.
     pub fn is_applied(&self) -> bool {
         matches!(self.state, State::Ready | State::Unready)
+    }
+
+    /// Returns the query that selects the objects which add-ons of this one's sort have made. A borrowed object lacks
+    /// the label.
+    pub(crate) fn label_query(&self) -> String {
+        match self.release {
+            Some(_) => format!("labelSelector={}%3D{}", HELM_LABEL.0, HELM_LABEL.1),
+            None => format!("labelSelector={ADDON_LABEL}"),
+        }
     }
 
     pub fn has_objects(&self) -> bool {
@@ -199,8 +214,7 @@ impl Record {
 impl Api {
     /// Returns the records of all add-ons. A record that cannot be read gives an error for its own add-on only.
     pub async fn records(&self) -> Result<BTreeMap<Name, Result<Record>>> {
-        let secrets: Vec<Secret> =
-            self.client.list_as(&format!("/api/v1/namespaces/{NAMESPACE}/secrets?fieldSelector=type%3D{TYPE}")).await?;
+        let secrets: Vec<Secret> = self.client.list_as(&list_path()).await?;
         let name = |secret: &Secret| secret.metadata.name.strip_prefix(PREFIX)?.parse().ok();
         Ok(secrets.iter().filter_map(|secret| Some((name(secret)?, Record::read(secret)))).collect())
     }

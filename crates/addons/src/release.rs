@@ -18,6 +18,10 @@ use crate::{Api, Object, limits, yaml};
 /// The annotations by which Helm knows the release that an object belongs to.
 const RELEASE_NAME: &str = "meta.helm.sh/release-name";
 const RELEASE_NAMESPACE: &str = "meta.helm.sh/release-namespace";
+/// The label that Helm gives every object of a release.
+pub(crate) const HELM_LABEL: (&str, &str) = ("app.kubernetes.io/managed-by", "Helm");
+/// The path and the query that list the revisions which `Release::read` reads, for all releases.
+pub(crate) const REVISIONS: &str = "/api/v1/secrets?labelSelector=owner%3Dhelm,status!%3Dsuperseded";
 /// The key in a revision's Secret that holds its content.
 const CONTENT: &str = "release";
 
@@ -47,7 +51,7 @@ impl ReleaseId {
 
     /// Gives an object the label and the annotations by which Helm recognises it as part of this release.
     pub(crate) fn mark(&self, body: &mut Value) {
-        edit::set_label(body, "app.kubernetes.io/managed-by", "Helm");
+        edit::set_label(body, HELM_LABEL.0, HELM_LABEL.1);
         edit::set_annotation(body, RELEASE_NAME, self.name.as_str());
         edit::set_annotation(body, RELEASE_NAMESPACE, self.namespace.as_str());
     }

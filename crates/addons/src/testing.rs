@@ -1,12 +1,14 @@
 //! Objects and files for this crate's tests.
 
 use std::path::Path;
+use std::time::Duration;
 
 use kubestead_sys::files;
 use serde_json::{Value, json};
 
-use crate::Object;
 use crate::api::{Found, Live, Place};
+use crate::manifests::Manifests;
+use crate::{Api, Object, Record, State};
 
 pub fn write(path: &Path, content: &str) {
     files::write(path, content, files::PUBLIC).unwrap();
@@ -60,4 +62,35 @@ pub fn claim(name: &str, app: &str) -> Object {
 
 pub fn titles<T: ToString>(items: impl IntoIterator<Item = T>) -> Vec<String> {
     items.into_iter().map(|item| item.to_string()).collect()
+}
+
+/// Returns this many ConfigMaps, named `settings-0` and so on.
+pub fn config_maps(count: usize) -> Vec<Object> {
+    let config_map = |number: usize| {
+        let metadata = json!({"name": format!("settings-{number}")});
+        object(json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": {"colour": "red"}}))
+    };
+    (0..count).map(config_map).collect()
+}
+
+/// Applies objects as the add-on `shop`, and returns the record that it has saved for them.
+pub async fn install(api: &Api, objects: &[Object]) -> Record {
+    let name = "shop".parse().unwrap();
+    let mut record = Record::default();
+    record.set_objects(objects).unwrap();
+    let manifests = Manifests {
+        api,
+        name: &name,
+        objects,
+        adopt: false,
+        is_repeat: false,
+        may_lose_claims: false,
+        timeout: Duration::ZERO,
+        seen: &Default::default(),
+    };
+    let (_, faults) = manifests.apply(&mut record).await;
+    assert!(faults.is_none(), "{faults:?}");
+    record.set(State::Ready, "");
+    api.save(&name, &record).await.unwrap();
+    record
 }

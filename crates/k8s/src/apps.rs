@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use serde::Deserialize;
 
-use crate::{AnyObject, LabelSelector, ObjectMeta, PodTemplateSpec};
+use crate::{AnyObject, Condition, LabelSelector, ObjectMeta, PodTemplateSpec};
 
 /// A Deployment, a StatefulSet or a DaemonSet, with the fields that show how far its rollout is.
 #[derive(Debug, Clone, Default, PartialEq, Deserialize)]
@@ -57,6 +57,7 @@ pub struct WorkloadSpec {
     pub replicas: u64,
     /// Only a Deployment can be paused.
     pub paused: bool,
+    pub selector: LabelSelector,
     pub update_strategy: UpdateStrategy,
 }
 
@@ -86,6 +87,7 @@ pub struct RollingUpdate {
 #[serde(default, rename_all = "camelCase")]
 pub struct WorkloadStatus {
     pub observed_generation: u64,
+    pub conditions: Vec<Condition>,
 
     // A Deployment and a StatefulSet have these fields.
     pub replicas: u64,

@@ -7,4 +7,24 @@ use serde::Deserialize;
 pub struct Event {
     /// How often the Event has happened.
     pub count: Option<u64>,
+    /// The type is `Normal` or `Warning`.
+    #[serde(rename = "type")]
+    pub kind: String,
+    /// The reason is one word for programs, such as `FailedCreate`.
+    pub reason: String,
+    pub message: String,
+    pub last_timestamp: Option<String>,
+    /// An Event that was written through the group `events.k8s.io` has this time in place of `lastTimestamp`.
+    pub event_time: Option<String>,
+}
+
+impl Event {
+    pub fn is_warning(&self) -> bool {
+        self.kind == "Warning"
+    }
+
+    /// Returns the time in RFC 3339, so sorting by it sorts by time.
+    pub fn time(&self) -> Option<&str> {
+        self.last_timestamp.as_deref().or(self.event_time.as_deref())
+    }
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::{ObjectMeta, SecurityContext, VolumePath};
+use crate::{Condition, ObjectMeta, SecurityContext, VolumePath};
 
 #[derive(Debug, Clone, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -19,6 +19,10 @@ impl Pod {
     /// Returns whether all of the pod's containers have ended for good.
     pub fn has_finished(&self) -> bool {
         matches!(self.status.phase, PodPhase::Succeeded | PodPhase::Failed)
+    }
+
+    pub fn is_ready(&self) -> bool {
+        Condition::find(&self.status.conditions, "Ready").is_some_and(Condition::is_true)
     }
 
     /// Returns, for a mirror pod, the UID by which the kubelet and the runtime know its static pod.
@@ -64,10 +68,13 @@ impl PodSpec {
         self.containers.iter().chain(sidecars)
     }
 
-    /// Returns whether the pod mounts the PersistentVolumeClaim of this name in its own namespace.
+    /// Returns the names of the PersistentVolumeClaims that the pod mounts, which are in its own namespace.
+    pub fn claims(&self) -> impl Iterator<Item = &str> {
+        self.volumes.iter().filter_map(|volume| Some(volume.persistent_volume_claim.as_ref()?.claim_name.as_str()))
+    }
+
     pub fn mounts_claim(&self, name: &str) -> bool {
-        let mut claims = self.volumes.iter().filter_map(|volume| volume.persistent_volume_claim.as_ref());
-        claims.any(|claim| claim.claim_name == name)
+        self.claims().any(|claim| claim == name)
     }
 }
 
@@ -171,6 +178,44 @@ pub struct PodStatus {
     pub start_time: Option<String>,
     #[serde(rename = "podIPs")]
     pub pod_ips: Vec<PodIp>,
+    pub conditions: Vec<Condition>,
+    pub init_container_statuses: Vec<ContainerStatus>,
+    pub container_statuses: Vec<ContainerStatus>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ContainerStatus {
+    pub name: String,
+    pub image: String,
+    pub restart_count: u64,
+    pub state: ContainerState,
+    /// How the container's run before the last restart has ended.
+    pub last_state: ContainerState,
+}
+
+/// The state of a container. One that runs has neither of these fields.
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ContainerState {
+    pub waiting: Option<ContainerStateWaiting>,
+    pub terminated: Option<ContainerStateTerminated>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ContainerStateWaiting {
+    /// The reason is one word for programs, such as `ImagePullBackOff`.
+    pub reason: String,
+    pub message: String,
+}
+
+/// How a container has ended. Its message is left out, since that may be the end of the container's log.
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ContainerStateTerminated {
+    pub exit_code: i64,
+    pub reason: String,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]

@@ -1,4 +1,4 @@
-//! PersistentVolumes.
+//! PersistentVolumes and their claims.
 
 use serde::Deserialize;
 
@@ -67,5 +67,24 @@ pub struct VolumeNodeAffinity {
 #[derive(Debug, Clone, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct PersistentVolumeStatus {
+    pub phase: String,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct PersistentVolumeClaim {
+    pub metadata: ObjectMeta,
+    pub status: PersistentVolumeClaimStatus,
+}
+
+impl PersistentVolumeClaim {
+    pub fn is_bound(&self) -> bool {
+        self.status.phase == "Bound"
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct PersistentVolumeClaimStatus {
     pub phase: String,
 }

@@ -6,8 +6,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail};
 use kubestead_addons::chart::Installation;
 use kubestead_addons::manifests::Manifests;
+use kubestead_addons::namespace::Presence;
 use kubestead_addons::prune::Pruning;
-use kubestead_addons::{Api, Object, RETRYING, Record, State, manifests, namespace};
+use kubestead_addons::{Api, Object, RETRYING, Record, State, health, namespace};
 use kubestead_plan::addons::{Addon, Source, declared};
 use kubestead_plan::{Action, Disruption, Observed, Operation, Plan, Step, serving};
 use kubestead_spec::{Diagnostic, Name};
@@ -75,6 +76,10 @@ impl AddonSteps<'_> {
             record.state = State::Pending;
             bail!("it waits for the add-on {other}");
         }
+        if chart.is_some() || objects.iter().any(|object| namespace::is_of(addon, object)) {
+            let ended = await_former_namespace(self.run, api, addon).await;
+            ended.inspect_err(|_| record.state = State::Failed)?;
+        }
         if let Some(chart) = &chart {
             let wanted = &self.files.wanted(api, observed).await?.listed();
             let installed = Installation { api, addon, chart, wanted, may_lose_claims }
@@ -103,7 +108,7 @@ impl AddonSteps<'_> {
         if addon.wait {
             record.set(State::Unready, "its objects are not ready yet");
             api.save(&addon.name, record).await?;
-            await_objects(self.run, api, addon, &objects).await?;
+            await_objects(self.run, api, addon, record, &objects).await?;
         }
         record.set(State::Ready, "");
         Ok(())
@@ -208,14 +213,32 @@ async fn apply_objects(run: &Run, manifests: &Manifests<'_>, addon: &Addon, reco
     }
 }
 
-async fn await_objects(run: &Run, api: &Api, addon: &Addon, objects: &[Object]) -> Result<()> {
+/// Shows what an add-on waits for and pauses, or fails with that reason once the add-on's timeout has passed.
+async fn pause(run: &Run, addon: &Addon, started: Instant, reason: &str) -> Result<()> {
+    if started.elapsed() >= addon.timeout.duration() {
+        bail!("after {}, {reason}", addon.timeout);
+    }
+    run.ui.event(Event::Waiting { target: addon.name.as_str(), reason });
+    sleep(POLL).await;
+    Ok(())
+}
+
+/// Waits for an add-on's namespace to go if it has been deleted, since it cannot be made again until then.
+async fn await_former_namespace(run: &Run, api: &Api, addon: &Addon) -> Result<()> {
     let started = Instant::now();
-    while let Some(reason) = manifests::unready(api, objects).await.unwrap_or_else(|error| Some(format!("{error:#}"))) {
-        if started.elapsed() >= addon.timeout.duration() {
-            bail!("after {}, {reason}", addon.timeout);
-        }
-        run.ui.event(Event::Waiting { target: addon.name.as_str(), reason: &reason });
-        sleep(POLL).await;
+    while namespace::presence(api, &addon.namespace).await? == Presence::Terminating {
+        pause(run, addon, started, &format!("the namespace {} is still being deleted", addon.namespace)).await?;
     }
     Ok(())
+}
+
+async fn await_objects(run: &Run, api: &Api, addon: &Addon, record: &Record, objects: &[Object]) -> Result<()> {
+    let started = Instant::now();
+    loop {
+        match health::unready(api, record, objects).await {
+            Ok(None) => return Ok(()),
+            Ok(Some(reason)) => pause(run, addon, started, &reason).await?,
+            Err(error) => pause(run, addon, started, &format!("{error:#}")).await?,
+        }
+    }
 }
