@@ -16,6 +16,8 @@ const PART: u64 = 6 << 20;
 const VALID: Duration = Duration::from_secs(3600);
 const TRIES: u32 = 3;
 const TRIAL: Duration = Duration::from_secs(45);
+/// The time limit of `probe`, which is short so that a bucket that hangs is noticed soon.
+const PROBE: Duration = Duration::from_secs(8);
 /// The key of the upload that `try_out` begins. No backup has this key.
 const TRIAL_KEY: &str = "trial";
 
@@ -115,8 +117,19 @@ impl Bucket {
             self.abandon_upload(&key, &begun).await;
             Ok(())
         };
-        let silent = || anyhow!("cannot use {}: no answer within {} s", self.title, TRIAL.as_secs());
-        tokio::time::timeout(TRIAL, trial).await.unwrap_or_else(|_| Err(silent()))
+        self.within(TRIAL, trial).await
+    }
+
+    /// Checks with one small request that the bucket answers and accepts the login. It writes nothing.
+    pub async fn probe(&self) -> Result<()> {
+        self.within(PROBE, self.list(TRIAL_KEY)).await.map(drop)
+    }
+
+    async fn within<T>(&self, limit: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
+        match tokio::time::timeout(limit, work).await {
+            Ok(outcome) => outcome,
+            Err(_) => Err(anyhow!("cannot use {}: no answer within {} s", self.title, limit.as_secs())),
+        }
     }
 
     /// Returns the ID of the upload.

@@ -11,13 +11,15 @@ use kubestead_kubeapi::{Client, JSON, Method, SIGNING_REQUESTS};
 use kubestead_node::{Agent, Event, answers_at, membership};
 use kubestead_plan::admission::{self, Kind};
 use kubestead_plan::objects::nodes;
+use kubestead_protocol::Duty;
 use kubestead_spec::layout::port;
 use kubestead_spec::node::Leaf;
 use serde_json::json;
 use tokio::sync::{Mutex, Semaphore};
 
+use crate::failures::{Failures, Postponed};
 use crate::lease::AgentLease;
-use crate::{Failures, applied, publish};
+use crate::{applied, publish};
 
 /// How many requests of each kind are handled at once. A request that is waiting for a retry does not count.
 const PARALLEL: usize = 16;
@@ -89,7 +91,7 @@ impl Approver<'_> {
                     publish(client, &roster).await?;
                     lease.write(roster).await?;
                 }
-                bail!("pods of an earlier node named {name} have not been deleted yet");
+                bail!(Postponed(format!("pods of an earlier node named {name} have not been deleted yet")));
             }
             lease.write(roster.clone()).await?;
             let message = format!("{name} at {} has joined the pool {pool}", candidate.member.address);
@@ -122,9 +124,9 @@ impl Approver<'_> {
     }
 
     async fn settle(&self, name: String, kind: Kind) -> String {
-        let mut failures = Failures::default();
+        let mut failures = Failures::new(self.agent, Duty::Certificates, format!("decide the request {name}"));
         while let Err(error) = self.decide(&name, kind).await {
-            failures.pause_after(&format!("decide the request {name}"), error).await;
+            failures.pause_after(error).await;
         }
         name
     }

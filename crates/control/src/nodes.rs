@@ -15,12 +15,14 @@ use kubestead_k8s::{EventKind, Node, WatchEvent};
 use kubestead_kubeapi::{Client, refusal};
 use kubestead_node::{Agent, Event, answers_at, membership};
 use kubestead_plan::objects::{Method, nodes};
+use kubestead_protocol::Duty;
 use kubestead_spec::Name;
 use kubestead_spec::cluster::Cluster;
 use kubestead_spec::node::Leaf;
 use kubestead_spec::roster::Roster;
 use tokio::time::{Instant, MissedTickBehavior};
 
+use crate::failures::Failures;
 use crate::lease::AgentLease;
 use crate::{applied, publish};
 
@@ -39,6 +41,8 @@ struct NodeReconciler<'a> {
     suspect: BTreeSet<Name>,
     /// The joined nodes that have no Node, each with the time since which it has not answered.
     silent: BTreeMap<Name, Instant>,
+    /// The failures to correct each Node that seems wrong.
+    failures: BTreeMap<Name, Failures<'a>>,
 }
 
 /// Reconciles one Node. Returns false for a joined node that has no Node and does not answer.
@@ -113,6 +117,7 @@ impl NodeReconciler<'_> {
     async fn round(&mut self) -> Result<()> {
         let suspects = self.agent.roster().map(|roster| self.suspects(&roster)).unwrap_or_default();
         self.silent.retain(|name, _| suspects.contains(name));
+        self.failures.retain(|name, _| suspects.contains(name));
         if suspects.is_empty() {
             return Ok(());
         }
@@ -141,7 +146,8 @@ impl NodeReconciler<'_> {
                 other => other.map(drop),
             };
             // The next round retries this Node. Until then, `plan` shows what differs.
-            outcome.unwrap_or_else(|error| tracing::debug!("cannot keep the Node {name}: {error:#}"));
+            let new = || Failures::new(agent, Duty::Nodes, format!("keep the Node {name}"));
+            self.failures.entry(name.clone()).or_insert_with(new).note(&outcome);
         }
         Ok(())
     }
@@ -151,8 +157,14 @@ pub(crate) async fn watch(agent: &Arc<Agent>) -> Result<()> {
     let client = agent.api(Leaf::Agent).await?;
     let cluster = applied(&client).await?;
     let mut watch = client.watch("/api/v1/nodes").await?;
-    let mut reconciler =
-        NodeReconciler { agent, cluster, present: BTreeSet::new(), suspect: BTreeSet::new(), silent: BTreeMap::new() };
+    let mut reconciler = NodeReconciler {
+        agent,
+        cluster,
+        present: BTreeSet::new(),
+        suspect: BTreeSet::new(),
+        silent: BTreeMap::new(),
+        failures: BTreeMap::new(),
+    };
     let mut rounds = tokio::time::interval_at(Instant::now() + ROUND, ROUND);
     rounds.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {

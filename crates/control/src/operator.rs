@@ -8,6 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use kubestead_k8s::{AnyObject, EventKind, ObjectMeta};
 use kubestead_node::Agent;
+use kubestead_protocol::Duty;
 use kubestead_spec::layout;
 use kubestead_spec::resource::{COLLECTION, DEFINITION, DEFINITIONS};
 use kubestead_sys::backoff::Backoff;
@@ -15,6 +16,7 @@ use tokio::sync::watch::{Receiver, Sender};
 use tokio::time::{Instant, sleep};
 
 use crate::election;
+use crate::failures::Failures;
 
 const ROUND: Duration = Duration::from_secs(3);
 const FIRST_RETRY: Duration = Duration::from_secs(6);
@@ -54,13 +56,14 @@ async fn run_once(agent: &Agent) -> Result<Duration> {
     command.args(["agent", "operate"]).env("HOME", "/root").env_remove("NOTIFY_SOCKET").kill_on_drop(true);
     command.envs(proxy.iter().map(|(name, value)| (name, value.expose())));
     let ended = command.stdin(Stdio::null()).stdout(Stdio::piped()).spawn()?.wait_with_output().await?;
-    ensure!(ended.status.success(), "{}", ended.status);
+    ensure!(ended.status.success(), "it has ended with {}, and the agent's log has its error", ended.status);
     Ok(Duration::from_secs(String::from_utf8_lossy(&ended.stdout).trim().parse().context("it printed no time")?))
 }
 
 pub(crate) async fn run(agent: &Agent, mut edits: Receiver<Option<Edit>>) -> Result<()> {
     let mut due = Instant::now();
     let mut backoff = Backoff::new(FIRST_RETRY, LONGEST_RETRY);
+    let mut failures = Failures::new(agent, Duty::Operator, "run the operator");
     loop {
         let exists = edits.borrow().is_some();
         tokio::select! {
@@ -71,16 +74,22 @@ pub(crate) async fn run(agent: &Agent, mut edits: Receiver<Option<Edit>>) -> Res
             }
             () = sleep(ROUND), if exists => {}
         }
-        if edits.borrow().is_none() || !election::is_elected(agent).await || agent.is_leased() {
+        if edits.borrow().is_none() || !election::is_elected(agent).await {
+            failures.clear();
+            due = Instant::now();
+        } else if agent.is_leased() {
             due = Instant::now();
         } else if due <= Instant::now() {
             let pause = match run_once(agent).await {
                 Ok(pause) => {
+                    failures.clear();
                     backoff.reset();
                     pause
                 }
                 Err(error) => {
-                    tracing::debug!("the operator has failed: {error:#}");
+                    // The lease ends a moment after the process, and a failure under it would be excused.
+                    sleep(ROUND).await;
+                    failures.fail(&error);
                     backoff.after_failure()
                 }
             };

@@ -3,16 +3,17 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
 use kubestead_etcd::{Alarm, AlarmKind, Client, Status};
 use kubestead_node::Agent;
-use kubestead_protocol::Space;
+use kubestead_protocol::{Duty, Space};
 use kubestead_spec::layout;
 use kubestead_spec::node::{Component, NodeSpec};
 use kubestead_sys::process;
 use tokio::time::{Instant, sleep};
 
+use crate::failures::Failures;
 use crate::lease::AgentLease;
 
 const POLL: Duration = Duration::from_secs(5);
@@ -125,7 +126,7 @@ async fn maintain(agent: &Arc<Agent>, quota: u64) -> Result<()> {
         (space, status) = inspect(agent, &etcd, quota).await?;
     }
     if needs_defragmenting(space) {
-        defragment(agent, &etcd, space).await?;
+        defragment(agent, &etcd, space).await.context("it is not defragmented")?;
         (space, status) = inspect(agent, &etcd, quota).await?;
     }
     let alarms = status.alarms();
@@ -139,11 +140,13 @@ async fn maintain(agent: &Arc<Agent>, quota: u64) -> Result<()> {
 pub(crate) async fn keep(agent: Arc<Agent>) {
     let mut asked = None::<(Instant, u64, u64)>;
     let database = agent.root().at(layout::ETCD_DATA).join("member/snap/db");
+    let mut failures = Failures::new(&agent, Duty::Etcd, "look after etcd");
     loop {
         sleep(POLL).await;
         let Some((quota, file)) =
             agent.generation().and_then(|running| quota(&running.spec)).zip(database.metadata().ok())
         else {
+            failures.clear();
             continue;
         };
         let runs = agent.runs(Component::Etcd);
@@ -154,11 +157,17 @@ pub(crate) async fn keep(agent: Arc<Agent>) {
             continue;
         }
         asked = Some((Instant::now(), file.len(), quota));
+        if !runs {
+            // The report names etcd itself as the cause.
+            failures.clear();
+        }
         if let Some(words) = if runs { None } else { logged_damage(&agent).await } {
             agent.upkeep().damage = Some(format!("it exits with {words:?}"));
         } else if let Err(error) = maintain(&agent, quota).await {
-            tracing::debug!("cannot look after etcd: {error:#}");
+            failures.fail(&error);
             asked = None;
+        } else {
+            failures.clear();
         }
     }
 }

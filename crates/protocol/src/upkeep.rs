@@ -13,11 +13,13 @@ use kubestead_spec::backup::BackupFile;
 #[serde(rename_all = "camelCase", default)]
 pub struct Upkeep {
     pub last_backup: Option<BackupFile>,
-    /// Why the last attempt at a backup failed, if it did.
+    /// The newest backup that this agent knows the bucket to have. Another agent may know of a newer one.
+    pub last_upload: Option<BackupFile>,
+    /// Why the last attempt at a scheduled backup failed, or else why the bucket cannot be used now.
     pub backup_fault: Option<String>,
     /// The number of scheduled backups and uploads that have failed since the agent started.
     pub backup_failures: u64,
-    /// The duties that keep failing on this node.
+    /// The duties that keep failing on this node. Each is listed once.
     pub failures: Vec<DutyFailure>,
     /// Whether each add-on was ready when this agent last measured it.
     pub addons: BTreeMap<Name, bool>,
@@ -38,6 +40,8 @@ pub enum Duty {
     Balancers,
     Operator,
     Etcd,
+    /// Keeping copies of the newest backup on workers.
+    BackupCopies,
     /// A duty that only a newer agent knows.
     #[serde(other)]
     Other,

@@ -20,9 +20,14 @@ use kubestead_protocol::{Channel, Error, Holder, Term, call};
 use kubestead_spec::roster::Roster;
 use kubestead_spec::{Locked, Name};
 
+use crate::failures::Postponed;
+
 const CALL: Duration = Duration::from_secs(5);
 /// The limit on confirming the lease. It is short, since a run that wants the lease waits for an agent only so long.
 const CONFIRMATION: Duration = Duration::from_secs(10);
+/// The time limit for repairs under the lease. It is well below the time that a run waits for the lease, because that
+/// run may be the one that fixes the cause.
+const HOLD: Duration = Duration::from_secs(25);
 /// How many workers are sent a new roster at once.
 const PARALLEL: usize = 64;
 
@@ -113,7 +118,7 @@ impl AgentLease {
             connections.put(node, channel);
             if let Err(error) = lease.take_vote(node).await {
                 if let Some(LeaseHeld(other)) = error.downcast_ref() {
-                    bail!("the cluster is being changed by {other}");
+                    bail!(Postponed(format!("the cluster is being changed by {other}")));
                 }
             } else if connections.take_newer_roster(node).await.is_err() {
                 lease.set_voters(voters.len(), |other| other != node);
@@ -144,7 +149,14 @@ impl AgentLease {
             Err(error) => Err(error),
         };
         // The cure that a lapse names is for the user of a run.
-        outcome.map_err(|error| if error.is::<Lapsed>() { anyhow!("the lease is lost") } else { error })
+        outcome
+            .map_err(|error| if error.is::<Lapsed>() { anyhow!(Postponed("the lease is lost".into())) } else { error })
+    }
+
+    /// Does what [`Self::during`] does, but gives the work up before a run that waits for the lease would.
+    pub async fn briefly<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let late = |_| anyhow!("it has not finished within {} s", HOLD.as_secs());
+        self.during(async { tokio::time::timeout(HOLD, work).await.map_err(late)? }).await
     }
 
     pub fn roster(&self) -> Result<Roster> {

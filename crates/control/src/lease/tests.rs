@@ -101,6 +101,8 @@ async fn a_majority_stores_the_roster_and_the_next_holder_starts_from_it() {
     lease.write(lease.roster().unwrap()).await.unwrap();
     assert_eq!(cluster.serials(), [3, 3, 1]);
     assert!(cluster.refusal_for(1).await.starts_with("the cluster is being changed by `kubestead agent`"));
+    assert!(AgentLease::take(&cluster.agents[1]).await.err().unwrap().is::<Postponed>());
+    assert!(!cluster.agents[0].is_leased_to_run());
 
     drop(lease);
     cluster.await_release().await;

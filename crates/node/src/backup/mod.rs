@@ -147,6 +147,25 @@ fn prune(root: &Root, rules: &Backups, newest: &BackupFile) -> Result<()> {
     Ok(())
 }
 
+/// Notes for the node's report that the bucket has a backup, unless it is known to have a newer one. A backup that was
+/// dated by a clock that ran ahead does not count.
+fn note_upload(agent: &Agent, file: &BackupFile) {
+    let mut upkeep = agent.upkeep();
+    if file.taken_at <= Timestamp::now() && upkeep.last_upload.as_ref().is_none_or(|known| known < file) {
+        upkeep.last_upload = Some(file.clone());
+    }
+}
+
+/// Looks up this cluster's newest backup in the bucket for the node's report. An agent that has just started has no
+/// other way to know it.
+pub async fn find_last_upload(agent: &Agent, bucket: &Bucket) -> Result<()> {
+    let cluster = agent.cluster_id().context("this node is not enrolled")?;
+    for (_, file) in bucket.list(&format!("{}-", cluster.short())).await? {
+        note_upload(agent, &file);
+    }
+    Ok(())
+}
+
 /// Uploads a backup to the bucket, if one is configured. For a scheduled backup, `due` is the time when it was due. The
 /// upload is skipped if another node has already sent a backup for that time.
 pub async fn upload(agent: &Agent, file: &BackupFile, due: Option<Timestamp>) -> Result<()> {
@@ -158,14 +177,16 @@ pub async fn upload(agent: &Agent, file: &BackupFile, due: Option<Timestamp>) ->
     // a lost one.
     let folder = format!("{}-{:016x}/", cluster.short(), etcd::local(&agent.root)?.status().await?.cluster_id());
     let mut in_bucket: Vec<BackupFile> = bucket.list(&folder).await?.into_iter().map(|(_, file)| file).collect();
-    if in_bucket.iter().any(|other| {
+    if let Some(sent) = in_bucket.iter().find(|other| {
         other.reason == file.reason && due.is_some_and(|due| (due..=Timestamp::now()).contains(&other.taken_at))
     }) {
+        note_upload(agent, sent);
         return Ok(());
     }
     bucket
         .put(&format!("{folder}{}", file.name()), &File::open(agent.root.at(layout::BACKUPS).join(file.name()))?)
         .await?;
+    note_upload(agent, file);
     in_bucket.retain(|other| other.name() != file.name());
     in_bucket.push(file.clone());
     for old in rules.surplus(in_bucket, file, u64::MAX) {
