@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use kubestead_etcd::{Client, Credentials};
-use kubestead_protocol::{EtcdCall, EtcdMember};
+use kubestead_protocol::{EtcdCall, EtcdMember, MemberStatus};
 use kubestead_spec::Secret;
 use kubestead_spec::layout::port;
 use kubestead_spec::node::{Authority, Leaf};
@@ -36,6 +36,11 @@ pub(crate) async fn announce(root: &Root, address: Ipv4Addr) -> Result<()> {
 
 pub(crate) async fn hand_on_leadership(root: &Root) -> Result<()> {
     local(root)?.hand_on_leadership().await
+}
+
+pub(crate) async fn member_status(root: &Root) -> Result<MemberStatus> {
+    let status = local(root)?.status().await?;
+    Ok(MemberStatus { id: status.member_id(), leader: status.leader, size: status.size })
 }
 
 async fn members(etcd: &Client) -> Result<Vec<EtcdMember>> {

@@ -3,7 +3,7 @@
 
 use std::sync::{Arc, Mutex, Weak};
 
-use kubestead_protocol::{Holder, LEASE_EXPIRY, Term};
+use kubestead_protocol::{ActiveRun, Holder, LEASE_EXPIRY, Progress, Term};
 use kubestead_spec::{Locked, layout};
 use kubestead_sys::files;
 use tokio::time::Instant;
@@ -22,6 +22,7 @@ struct Grant {
     holder: Holder,
     term: Term,
     renewed: Instant,
+    progress: Progress,
     connections: Weak<()>,
     /// Counts the run's writes that are still being carried out.
     writes: Weak<()>,
@@ -80,9 +81,33 @@ impl Vote {
         let renewed = Instant::now();
         let grant = match last.take().filter(|grant| grant.term == term) {
             Some(same) => Grant { renewed, ..same },
-            None => Grant { holder, term, renewed, connections: Weak::new(), writes: Weak::new() },
+            None => Grant {
+                holder,
+                term,
+                renewed,
+                progress: Progress::default(),
+                connections: Weak::new(),
+                writes: Weak::new(),
+            },
         };
         Ok(Grip { term, _connection: join(&mut last.insert(grant).connections) })
+    }
+
+    /// Keeps the progress that a run has sent with its request for the vote. A body that holds none changes nothing.
+    pub fn note_progress(&self, grip: &Grip, body: &[u8]) {
+        if let Ok(progress) = serde_json::from_slice(body)
+            && let Some(grant) = self.0.locked().as_mut().filter(|grant| grant.term == grip.term)
+        {
+            grant.progress = progress;
+        }
+    }
+
+    /// Returns the run that has the vote now. An agent that holds the lease for a moment is no run.
+    pub fn active_run(&self) -> Option<ActiveRun> {
+        let last = self.0.locked();
+        let grant = last.as_ref()?;
+        let holder = grant.current().filter(|holder| holder.command != Holder::AGENT)?;
+        Some(ActiveRun { holder, progress: grant.progress.clone() })
     }
 
     /// Returns the run that blocks a connection's write, if any. A grip from an earlier term never becomes valid again,

@@ -6,15 +6,19 @@ use std::collections::BTreeMap;
 use kubestead_pki::Signed;
 use kubestead_spec::applied::Applied;
 use kubestead_spec::backup::{BackupFile, BucketSpec};
-use kubestead_spec::lock::Artifact;
+use kubestead_spec::lock::{Arch, Artifact};
 use kubestead_spec::node::{Component, Leaf};
-use kubestead_spec::{Interval, Name, PublicKey};
+use kubestead_spec::{Endpoint, Interval, Name, PublicKey};
 
+use crate::activity::Progress;
 use crate::backup::{BackupCall, Made};
 use crate::error::{Error, Result};
 use crate::fence::Term;
 use crate::holder::Holder;
-use crate::messages::{EtcdCall, EtcdMember, PodQuery, PullStatus, Request, Response, RestoreCall, TakeOverCall};
+use crate::journal::JournalQuery;
+use crate::messages::{
+    EtcdCall, EtcdMember, MemberStatus, PodQuery, PullStatus, Request, Response, RestoreCall, TakeOverCall,
+};
 use crate::report::{Enrolment, Report};
 
 /// A request whose answer is a `T`.
@@ -84,6 +88,15 @@ pub fn last_report() -> Call<Box<Report>> {
 
 pub fn logs(component: Option<Component>, lines: u32) -> Call<String> {
     text(Request::Logs { component, lines })
+}
+
+pub fn journal(query: JournalQuery) -> Call<String> {
+    text(Request::Journal(query))
+}
+
+/// The answer is the reason why the node does not reach the API at the address, and is empty if it does.
+pub fn try_api(address: Endpoint) -> Call<String> {
+    text(Request::TryApi(address))
 }
 
 pub fn stale_pods(query: PodQuery) -> Call<Vec<String>> {
@@ -159,6 +172,10 @@ pub fn get_artifact(name: Name, artifact: Artifact, offset: u64) -> Call<Vec<u8>
     bytes(Request::GetArtifact { name, artifact, offset })
 }
 
+pub fn find_binary(name: Name, arch: Arch) -> Call<Option<Artifact>> {
+    expecting!(Request::FindBinary { name, arch }, Response::Binary(file) => file)
+}
+
 pub fn stock(binaries: Vec<(Name, Artifact)>) -> Call<()> {
     done(Request::Stock(binaries))
 }
@@ -177,6 +194,13 @@ pub fn lease(holder: Holder) -> Call<Term> {
     Call::new(Request::Lease(holder), |response, body| {
         matches!(response, Response::Done).then(|| Term::from_body(&body))
     })
+}
+
+/// Works like [`lease`], and tells the agent how far the run has come.
+pub fn lease_with_progress(holder: Holder, progress: &Progress) -> Call<Term> {
+    // A body that is too large would fail the renewal, and the lease matters more than its progress.
+    let body = serde_json::to_vec(progress).ok().filter(|body| body.len() <= crate::MAX_PIECE);
+    lease(holder).with_body(body.unwrap_or_default())
 }
 
 pub fn sign(keys: BTreeMap<Leaf, PublicKey>) -> Call<BTreeMap<Leaf, String>> {
@@ -211,6 +235,10 @@ pub fn reports(nodes: Vec<Name>) -> Call<BTreeMap<Name, std::result::Result<Repo
 
 pub fn etcd(call: EtcdCall) -> Call<Vec<EtcdMember>> {
     expecting!(Request::Etcd(call), Response::Members(members) => members)
+}
+
+pub fn member_status() -> Call<MemberStatus> {
+    expecting!(Request::MemberStatus, Response::MemberStatus(status) => status)
 }
 
 pub fn count_secrets() -> Call<BTreeMap<String, u64>> {

@@ -7,14 +7,15 @@ use std::net::Ipv4Addr;
 use kubestead_pki::Signed;
 use kubestead_spec::applied::Applied;
 use kubestead_spec::backup::BackupFile;
-use kubestead_spec::lock::Artifact;
+use kubestead_spec::lock::{Arch, Artifact};
 use kubestead_spec::node::{Component, Leaf};
 use kubestead_spec::roster::Founding;
-use kubestead_spec::{Digest, Interval, Name, PublicKey};
+use kubestead_spec::{Digest, Endpoint, Interval, Name, PublicKey};
 use serde::{Deserialize, Serialize};
 
 use crate::backup::{BackupCall, Made};
 use crate::holder::Holder;
+use crate::journal::JournalQuery;
 use crate::report::{Enrolment, Report};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -45,8 +46,13 @@ pub enum Request {
         artifact: Artifact,
         offset: u64,
     },
-    /// Takes or renews this agent's part of the lease, for as long as the connection lasts. The body of the
-    /// answer is the `Term`.
+    /// Asks which file the node runs as the binary of this name. A node of another architecture names none.
+    FindBinary {
+        name: Name,
+        arch: Arch,
+    },
+    /// Takes or renews this agent's part of the lease, for as long as the connection lasts. The body of the request may
+    /// be the run's `Progress` as JSON, and the body of the answer is the `Term`.
     Lease(Holder),
     /// Asks a control-plane node what was last applied to the cluster.
     GetApplied,
@@ -76,6 +82,11 @@ pub enum Request {
         component: Option<Component>,
         lines: u32,
     },
+    /// Works like `Logs`, with the options that agents of an earlier release would ignore there.
+    Journal(JournalQuery),
+    /// Tells the node to connect to the API at this address, as a client outside the cluster would. The body of the
+    /// answer is the reason for a failure, and is empty on success.
+    TryApi(Endpoint),
     /// Imports an image archive that has been sent as an artifact, and drops the archive.
     ImportImage {
         name: Name,
@@ -87,6 +98,8 @@ pub enum Request {
     Stock(Vec<(Name, Artifact)>),
     /// Passes a call to the etcd member on this node.
     Etcd(EtcdCall),
+    /// Asks what the etcd member on this node says of itself. This needs no quorum.
+    MemberStatus,
     Backup(BackupCall),
     Restore(RestoreCall),
     TakeOver(TakeOverCall),
@@ -192,6 +205,15 @@ pub struct EtcdMember {
     pub learner: bool,
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct MemberStatus {
+    pub id: u64,
+    /// The ID of the leader, or zero if the member knows none.
+    pub leader: u64,
+    /// The size of the database file, in bytes.
+    pub size: u64,
+}
+
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Response {
@@ -212,6 +234,8 @@ pub enum Response {
     },
     Standing(PullStatus),
     Members(Vec<EtcdMember>),
+    MemberStatus(MemberStatus),
+    Binary(Option<Artifact>),
     Made(Made),
     Counts(BTreeMap<String, u64>),
     Backups(Vec<BackupFile>),

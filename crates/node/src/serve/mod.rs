@@ -118,7 +118,10 @@ async fn converse(
             (Err(error), _) => refusal(error),
             _ if let Some(rival) = rival => (Response::Held(rival), Vec::new()),
             (Ok(()), Request::Lease(holder)) => match agent.vote.take(&agent.root, holder) {
-                Ok(taken) => (Response::Done, grip.insert(taken).term.to_body()),
+                Ok(taken) => {
+                    agent.vote.note_progress(&taken, &body);
+                    (Response::Done, grip.insert(taken).term.to_body())
+                }
                 Err(other) => (Response::Held(other), Vec::new()),
             },
             (Ok(()), Request::Relay(node)) => match peers::dial(agent, &node).await {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use kubestead_protocol::{Report, Running, Upkeep};
+use kubestead_protocol::{Activity, Report, Running, Upkeep};
 
 use crate::agent::Outcome;
 use crate::wait::Wait;
@@ -24,6 +24,8 @@ pub(crate) async fn report(agent: &Agent, since: Option<u64>) -> Report {
         let _ = tokio::time::timeout(FRESH_PASS, outcomes.wait_for(|outcome| outcome.request >= wanted)).await;
     }
     let Outcome { epoch, request, revision, facts, mut status } = outcomes.borrow().clone();
+    let activity = Activity { run: agent.vote.active_run(), repairs: agent.events.repairs() };
+    let disks = crate::disks::measure(&agent.root);
     let state = agent.state();
     // The result of an earlier pass must not count as the health of a later state.
     if (epoch != state.epoch || request < wanted) && status.waiting.is_empty() {
@@ -37,6 +39,8 @@ pub(crate) async fn report(agent: &Agent, since: Option<u64>) -> Report {
         tunnel_key: Some(state.identities.shown().tunnel_key()),
         stock: stock::digest(&agent.root),
         upkeep: Upkeep { last_backup: backup::newest(&agent.root), ..agent.upkeep().clone() },
+        activity,
+        disks,
         enrolment: state.enrolment().cloned(),
         facts,
         roster: state.roster().map(|roster| (roster.serial, roster.digest())),

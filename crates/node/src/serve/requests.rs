@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use kubestead_backup::secrets_by_key;
-use kubestead_protocol::{MAX_PIECE, Request, Response};
-use kubestead_spec::lock::Artifact;
-use kubestead_spec::node::{Component, Generation};
-use kubestead_spec::{Name, layout};
+use kubestead_kubeapi::{Credential, try_address};
+use kubestead_protocol::{JournalQuery, MAX_PIECE, Request, Response};
+use kubestead_spec::lock::{Arch, Artifact};
+use kubestead_spec::node::{Authority, Generation, Leaf};
+use kubestead_spec::{Endpoint, Name, Secret, layout};
 use kubestead_sys::ctr::Ctr;
 use kubestead_sys::process;
 use tokio::task::spawn_blocking;
@@ -30,6 +31,7 @@ pub(super) fn authorise(agent: &Agent, caller: &Caller, request: &Request) -> Re
             Request::Sign(_)
             | Request::SignWithin(..)
             | Request::GetArtifact { .. }
+            | Request::FindBinary { .. }
             | Request::GetRoster
             | Request::RosterAfter(_) => true,
             Request::Welcome(_) => member.joined,
@@ -68,6 +70,7 @@ pub(super) async fn answer(
             let piece = spawn_blocking(move || store.piece(&name, &artifact, offset, MAX_PIECE)).await??;
             return Ok((Response::Done, piece));
         }
+        Request::FindBinary { name, arch } => Response::Binary(find_binary(agent, &name, arch)),
         Request::GetApplied => Response::Applied(applied::load(&agent.root)?.map(Box::new)),
         Request::PutApplied(record) => done(applied::save(&agent.root, *record))?,
         Request::Sign(keys) => Response::Certificates(workers::sign(agent, caller, &keys, None)?),
@@ -80,7 +83,12 @@ pub(super) async fn answer(
             Response::Roster(if is_newer { state.signed_roster() } else { None })
         }
         Request::Pause(paused) => done(agent.pause(paused).await)?,
-        Request::Logs { component, lines } => return Ok((Response::Done, journal(component, lines).await?)),
+        Request::Logs { component, lines } => {
+            let query = JournalQuery { component, lines: Some(lines), ..JournalQuery::default() };
+            return Ok((Response::Done, journal(query).await?));
+        }
+        Request::Journal(query) => return Ok((Response::Done, journal(query).await?)),
+        Request::TryApi(address) => return Ok((Response::Done, try_api(agent, &address).await?.into())),
         Request::ImportImage { name, artifact } => {
             let ctr = Ctr::of(&agent.generation().context("this node is not configured yet")?.spec);
             done(images::load(&ctr, &store.path(&name, &artifact)).await)?
@@ -91,6 +99,7 @@ pub(super) async fn answer(
             done(spawn_blocking(move || crate::stock::keep(&root, &binaries)).await?)?
         }
         Request::Etcd(call) => Response::Members(etcd::answer(&agent.root, call).await?),
+        Request::MemberStatus => Response::MemberStatus(etcd::member_status(&agent.root).await?),
         Request::Backup(call) => return crate::backup::answer(agent, call, body).await,
         Request::Restore(call) => done(crate::restore::answer(agent, call, body).await)?,
         Request::TakeOver(call) => crate::takeover::answer(agent, call, |new| can_run(agent, new)).await?,
@@ -128,11 +137,27 @@ async fn stage(agent: &Agent, wanted: BTreeMap<Name, Artifact>) -> Result<BTreeM
     Ok(missing.into_iter().map(|(name, artifact)| (name, agent.root.store().received(&artifact))).collect())
 }
 
+fn find_binary(agent: &Agent, name: &Name, arch: Arch) -> Option<Artifact> {
+    let generation = agent.generation().filter(|_| arch == Arch::OURS)?;
+    generation.spec.binaries.get(name).map(|binary| binary.file)
+}
+
+/// Returns why this node does not reach the API at an address, or nothing if it does.
+async fn try_api(agent: &Agent, address: &Endpoint) -> Result<String> {
+    let generation = agent.generation().context("this node is not configured yet")?;
+    let trust = agent.root.read(&Authority::Kubernetes.trust_path())?;
+    let credential = Credential {
+        certificate: agent.root.read(&Leaf::KubeletClient.cert_path())?,
+        key: Secret::new(agent.root.read(&Leaf::KubeletClient.key_path())?),
+    };
+    let outcome = try_address(address, &trust, generation.spec.file(layout::OWN_CERTIFICATE), &credential).await;
+    Ok(outcome.err().map(|error| format!("{error:#}")).unwrap_or_default())
+}
+
 /// Returns the end of the journal, cut to what fits in one message.
-async fn journal(component: Option<Component>, lines: u32) -> Result<Vec<u8>> {
-    let mut command =
-        process::command("journalctl", ["--no-pager", "--quiet", &format!("--lines={}", lines.min(MAX_LINES))]);
-    command.args(component.map(|component| format!("--unit={}", component.unit())));
+async fn journal(query: JournalQuery) -> Result<Vec<u8>> {
+    let lines = query.lines.unwrap_or(MAX_LINES).min(MAX_LINES);
+    let mut command = process::command("journalctl", JournalQuery { lines: Some(lines), ..query }.arguments());
     let mut text = process::finish(&mut command, &[], process::QUICK).await?;
     Ok(text.split_off(text.ceil_char_boundary(text.len().saturating_sub(MAX_PIECE))).into())
 }
