@@ -6,6 +6,7 @@
 pub mod addons;
 mod adopt;
 pub mod api;
+pub mod api_address;
 pub mod backups;
 pub mod binaries;
 pub mod blocking;
@@ -23,6 +24,7 @@ pub mod lease;
 pub mod link;
 pub mod members;
 pub mod observe;
+pub mod progress;
 mod record;
 pub mod resource;
 pub mod run;

@@ -14,6 +14,8 @@ use kubestead_spec::{Locked, Name};
 use tokio::process::Child;
 use tokio::time::{Instant, sleep, timeout};
 
+use crate::progress::Tracker;
+
 /// The factor by which the timeout of a request that may write to a slow disk exceeds that of a query.
 const CALL_FACTOR: u32 = 10;
 
@@ -59,6 +61,8 @@ pub struct Links {
     /// The nodes that no provider knows, each with the control-plane node that forwards requests to it. They share that
     /// node's connection, since sshd allows only a few.
     forwarded: Mutex<BTreeMap<Name, Name>>,
+    /// The run's progress, which goes to the agents with each request for their vote.
+    pub(crate) tracker: Arc<Mutex<Tracker>>,
 }
 
 impl Links {
@@ -69,10 +73,10 @@ impl Links {
             provider: provider.into(),
             query: (wait_timeout / 20).max(QUERY),
             links: Mutex::default(),
-
             relays: Mutex::default(),
             tickets: Mutex::default(),
             forwarded: Mutex::default(),
+            tracker: Arc::default(),
         }
     }
 
@@ -115,6 +119,11 @@ impl Links {
         }
         relays.insert(node.clone(), Relay::Via(via.clone()));
         true
+    }
+
+    /// Returns whether a node is reached through another, because its own transport has failed.
+    pub fn is_relayed(&self, node: &Name) -> bool {
+        matches!(self.relays.locked().get(node), Some(Relay::Via(_)))
     }
 
     pub fn give_up_relay(&self, node: &Name) {
@@ -161,6 +170,8 @@ impl Links {
                 | Request::Lease(_)
                 | Request::GetRoster
                 | Request::GetApplied
+                | Request::MemberStatus
+                | Request::TryApi(_)
                 | Request::Etcd(EtcdCall::List)
         );
         let forward =
@@ -196,6 +207,10 @@ impl Links {
         }
     }
 
+    fn lease_call(&self, holder: &Holder) -> Call<Term> {
+        call::lease_with_progress(holder.clone(), &self.tracker.locked().progress())
+    }
+
     /// Presents the vote on a connection that has not presented it yet. That also regains the vote at once from an
     /// agent that has restarted. If another run has had the vote, only a write fails.
     async fn present(&self, node: &Name, connection: &mut Connection, request: &Request) -> Result<()> {
@@ -204,7 +219,7 @@ impl Links {
             return Ok(());
         }
         let Some(ticket) = ticket else { return Ok(()) };
-        match connection.channel.ask(&call::lease(ticket.holder.clone()), self.query).await {
+        match connection.channel.ask(&self.lease_call(&ticket.holder), self.query).await {
             Ok(term) if term.continues(ticket.term) => connection.presented = Some(ticket),
             Ok(_) | Err(Error::Held(_)) if !request.needs_lease() => {}
             Ok(_) => bail!(Lapsed::Superseded),
@@ -262,8 +277,8 @@ impl Voters for Links {
             Ok(link) => link,
             Err(_) => SharedLink::default().lock_owned().await,
         };
-        let call = call::lease(holder.clone());
-        let (response, body) = self.exchange_on(&mut link, node, &call.request, &[], self.query).await?;
+        let call = self.lease_call(holder);
+        let (response, body) = self.exchange_on(&mut link, node, &call.request, &call.body, self.query).await?;
         Ok(call.answer(response, body)?)
     }
 

@@ -60,6 +60,12 @@ pub trait Provider: Send + Sync {
     /// Lists the cluster's machines. It fails rather than leave a machine out.
     async fn inventory(&self) -> Result<Inventory>;
 
+    /// Works like `inventory`, but lists a host whose key is not trusted as unreachable, and returns the reason beside
+    /// the list. Only commands that change no machine may go on without such a host.
+    async fn inventory_with_untrusted(&self) -> Result<(Inventory, BTreeMap<Name, Diagnostic>)> {
+        Ok((self.inventory().await?, BTreeMap::new()))
+    }
+
     /// Surveys one borrowed host again. `login` is for a host that was removed from the cluster file. Providers that
     /// make their machines return `None`.
     async fn survey(&self, _node: &Name, _login: Option<&Host>) -> Option<MachineInfo> {

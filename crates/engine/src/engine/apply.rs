@@ -38,6 +38,7 @@ impl Engine {
         let command = match self.run.caller {
             Caller::PullMode(_) => Holder::PULL,
             Caller::Operator(_) => Holder::OPERATOR,
+            Caller::Node(_) => bail!(Diagnostic::new("this node has no cluster file", "run this in the file's folder")),
             Caller::CommandLine if self.run.restoring.is_some() => "restore",
             Caller::CommandLine if !orders.rotate.is_empty() => "rotate",
             Caller::CommandLine if !orders.replace.is_empty() => "replace",

@@ -7,6 +7,7 @@ use kubestead_plan::{Observed, Step, serving};
 use kubestead_spec::{Diagnostic, Name};
 
 use crate::addons::Addons;
+use crate::api_address::await_address;
 use crate::run::Run;
 use crate::ui::Event;
 use crate::wait::await_serving;
@@ -53,7 +54,9 @@ pub(super) async fn finish(run: &Run, addons: &Addons, mut observed: Observed, d
             run.ui.event(Event::Warning(&warning));
         }
     }
-    addons.require_success()
+    // An add-on may be what serves the address, so its failure is reported first.
+    addons.require_success()?;
+    await_address(run, &observed, !done.is_empty()).await
 }
 
 fn require_reachable(run: &Run, observed: &Observed) -> Result<()> {

@@ -77,18 +77,30 @@ impl Engine {
         if !std::mem::replace(&mut self.hosts_are_named, true) && rename_hosts(&mut self.run, &observed) {
             observed = observe_cluster(&self.run).await?;
         }
-        self.run.learn(&observed);
-        observe_record(&self.run, &mut observed).await?;
-        match observe_zones(&self.run, &mut observed).await {
+        self.observe_records(&mut observed).await?;
+        let closed =
+            closed_paths(self.run.provider.as_ref(), &preflight::paths(self.run.cluster(), &observed, false)).await;
+        Ok(Observed { closed, ..observed })
+    }
+
+    /// Observes the record of what was applied, and the records in the DNS zones.
+    async fn observe_records(&mut self, observed: &mut Observed) -> Result<()> {
+        self.run.learn(observed);
+        observe_record(&self.run, observed).await?;
+        match observe_zones(&self.run, observed).await {
             Err(error) if self.run.desired.orders.leave_addons => {
                 observed.zones.clear();
                 self.run.ui.event(Event::Warning(&format!("DNS is left as it is: {error:#}")))
             }
             seen => seen?,
         }
-        let closed =
-            closed_paths(self.run.provider.as_ref(), &preflight::paths(self.run.cluster(), &observed, false)).await;
-        Ok(Observed { closed, ..observed })
+        Ok(())
+    }
+
+    /// Adds to an observation of the cluster all else that a plan compares with the file.
+    pub async fn complete_observation(&mut self, observed: &mut Observed) -> Result<()> {
+        self.observe_records(observed).await?;
+        self.observe_addons(observed).await
     }
 
     /// Observes what is in the cluster because of files that the cluster file names: the add-ons and the operator's

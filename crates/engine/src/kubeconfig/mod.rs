@@ -5,4 +5,4 @@ mod tools;
 mod tunnel;
 
 pub use self::document::{Target, document, document_named, embedded, entry_name, url};
-pub use self::tools::{ToolAccess, tool_access};
+pub use self::tools::{ToolAccess, direct_access, tool_access};

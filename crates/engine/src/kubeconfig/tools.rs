@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::Write;
 
 use anyhow::Result;
+use kubestead_pki::Secrets;
 use kubestead_providers::ApiRoute;
 use rustix::fs::{MemfdFlags, Mode};
 
@@ -41,10 +42,15 @@ pub async fn tool_access(run: &Run, route: ApiRoute) -> Result<ToolAccess> {
             ("127.0.0.1".into(), Some(tunnel::serve(route, secrets.cluster_id).await?))
         }
     };
+    Ok(ToolAccess { is_tunnel: port.is_some(), ..direct_access(secrets, host, port)? })
+}
+
+/// Writes an administrator's kubeconfig for the server at this host and port to an in-memory file.
+pub fn direct_access(secrets: &Secrets, host: String, port: Option<u16>) -> Result<ToolAccess> {
     let target = Target { url: url(&host, port), trust: Some(secrets.client_trust()), by_alias: false };
     let config = document::document(&secrets.cluster_name, target, document::embedded(&for_admin(secrets, IN_MEMORY)?));
     let mut memory = File::from(rustix::fs::memfd_create("kubeconfig", MemfdFlags::CLOEXEC)?);
     rustix::fs::fchmod(&memory, Mode::RUSR | Mode::WUSR)?;
     memory.write_all(config.to_string().as_bytes())?;
-    Ok(ToolAccess { kubeconfig: memory, host, is_tunnel: port.is_some() })
+    Ok(ToolAccess { kubeconfig: memory, host, is_tunnel: false })
 }

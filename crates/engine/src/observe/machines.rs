@@ -7,13 +7,41 @@ use futures::stream;
 use futures::stream::StreamExt;
 use kubestead_plan::{Machine, MachineState, Observed, preflight};
 use kubestead_providers::Inventory;
-use kubestead_spec::Name;
+use kubestead_spec::{Diagnostic, Name};
 
 use super::machine::{disown, observe_machine, unasked};
 use super::members::observe_members;
+use super::observe_services;
 use crate::each_node::PARALLEL;
 use crate::link::RESTART;
 use crate::run::Run;
+
+/// What the provider knows, for a command that changes no machine and so goes on without a host whose key has changed.
+pub struct Listing {
+    observed: Observed,
+    /// The hosts whose keys are not trusted, each with the reason. No command is run on them.
+    pub untrusted: BTreeMap<Name, Diagnostic>,
+}
+
+impl Listing {
+    pub async fn take(run: &Run) -> Result<Self> {
+        run.brief_provider()?;
+        let (inventory, untrusted) = run.provider.inventory_with_untrusted().await?;
+        let mut observed = observed_from(run, inventory);
+        run.take_cloud_state(&mut observed);
+        Ok(Self { observed, untrusted })
+    }
+
+    /// Observes the agents and the roster now, without asking the provider again.
+    pub async fn observe_machines(&self, run: &Run) -> Result<Observed> {
+        observe_agents(run, Observed { at: jiff::Timestamp::now(), ..self.observed.clone() }).await
+    }
+
+    /// Observes the agents, the roster, etcd and the API now, without asking the provider again.
+    pub async fn observe_cluster(&self, run: &Run) -> Result<Observed> {
+        Ok(observe_services(run, self.observe_machines(run).await?).await)
+    }
+}
 
 /// Observes only what the provider knows, without asking any agent.
 pub async fn observe_provider(run: &Run) -> Result<Observed> {
@@ -60,7 +88,10 @@ fn observed_from(run: &Run, inventory: Inventory) -> Observed {
 
 /// Observes the provider, the agents and the roster, but not the Kubernetes API.
 pub async fn observe_machines(run: &Run) -> Result<Observed> {
-    let mut observed = observe_provider(run).await?;
+    observe_agents(run, observe_provider(run).await?).await
+}
+
+async fn observe_agents(run: &Run, mut observed: Observed) -> Result<Observed> {
     let owner = observed.owner;
     let has_agent = |machine: &Machine| match &machine.survey {
         Some(survey) => survey.owner.as_ref().is_some_and(|stamp| Some(stamp.cluster) == owner),

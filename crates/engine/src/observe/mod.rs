@@ -18,14 +18,19 @@ use kubestead_spec::node::Component;
 
 pub(crate) use self::api::observe_api;
 pub(crate) use self::machine::{observe_machine, unasked};
-pub use self::machines::{observe_machines, observe_provider};
-pub use self::own::{find_node, live_server, own_machines, own_members};
+pub use self::machines::{Listing, observe_machines, observe_provider};
+pub use self::own::{find_node, live_server, own_machines, own_members, require_members};
+pub use self::record::last_applied;
 pub(crate) use self::record::{fetch_records, observe_record};
 pub(crate) use self::zones::{known_zones, observe_zones};
 use crate::run::Run;
 
 pub async fn observe_cluster(run: &Run) -> Result<Observed> {
-    let mut observed = observe_machines(run).await?;
+    Ok(observe_services(run, observe_machines(run).await?).await)
+}
+
+/// Adds etcd, the API and the cache of binaries to an observation of the machines.
+async fn observe_services(run: &Run, mut observed: Observed) -> Observed {
     if run.desired.orders.restore.is_some() {
         // A restore ignores what the old data says, so that no member is left out of the lease either.
         observed.api = Err("it is being restored".into());
@@ -45,7 +50,7 @@ pub async fn observe_cluster(run: &Run) -> Result<Observed> {
     let hops = Route::new(&run.desired, &observed).hops;
     let releases = hops.iter().flat_map(|hop| arches.iter().filter_map(|arch| run.desired.locked(*hop, *arch)));
     observed.uncached = releases.flat_map(|release| run.cache.missing(release)).collect();
-    Ok(observed)
+    observed
 }
 
 async fn observe_etcd(run: &Run, observed: &Observed) -> Result<Vec<EtcdMember>> {

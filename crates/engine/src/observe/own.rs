@@ -51,15 +51,20 @@ pub fn find_node(run: &Run, observed: &Observed, node: &str) -> Result<Name> {
 /// Observes the machines and their agents, checks that they are this cluster's, and returns that with the roster.
 pub async fn own_members(run: &Run) -> Result<(Observed, Roster)> {
     let observed = observe_machines(run).await?;
-    run.require_existing(&observed)?;
+    let roster = require_members(run, &observed)?;
+    Ok((observed, roster))
+}
+
+/// Checks that the observed machines are this cluster's, and returns the roster.
+pub fn require_members(run: &Run, observed: &Observed) -> Result<Roster> {
+    run.require_existing(observed)?;
     let name = run.cluster().name();
     // Only the control plane's reports decide ownership. Otherwise a worker could keep itself from being revoked.
     let machines =
-        run.control_plane(&observed).into_iter().map(|(name, machine)| (name.clone(), machine.clone())).collect();
+        run.control_plane(observed).into_iter().map(|(name, machine)| (name.clone(), machine.clone())).collect();
     run.require_ours(&Observed { owner: observed.owner, machines, ..Observed::default() })?;
-    let roster = observed
+    observed
         .roster
         .clone()
-        .with_context(|| Diagnostic::new(format!("no agent of {name} has a roster"), "`kubestead status` says why"))?;
-    Ok((observed, roster))
+        .with_context(|| Diagnostic::new(format!("no agent of {name} has a roster"), "`kubestead status` says why"))
 }

@@ -29,6 +29,12 @@ pub(crate) async fn fetch_records<'a>(run: &Run, observed: &'a Observed) -> Vec<
     join_all(nodes.map(async |(node, _)| (node, run.links.ask(node, &call::get_applied()).await))).await
 }
 
+/// Returns the newest record that any node gives.
+pub async fn last_applied(run: &Run, observed: &Observed) -> Option<Recorded> {
+    let found = fetch_records(run, observed).await.into_iter().filter_map(|(_, answer)| answer.ok().flatten());
+    found.max_by_key(|applied| applied.serial).map(Recorded::new)
+}
+
 pub(crate) async fn observe_record(run: &Run, observed: &mut Observed) -> Result<()> {
     let mut found = Vec::new();
     let mut failure = None;

@@ -2,13 +2,15 @@
 
 use kubestead_spec::Name;
 
-/// The three callers of the apply loop. The operator and pull mode run on a control-plane node, which they change last.
+/// The first three call the apply loop. The operator and pull mode run on a control-plane node, which they change last.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Caller {
     /// A user's command. That includes one which root runs on a host in pull mode.
     CommandLine,
     Operator(Name),
     PullMode(Name),
+    /// A command of root on a control-plane node, which has no cluster file and only reads.
+    Node(Name),
 }
 
 impl Caller {
@@ -16,7 +18,7 @@ impl Caller {
     pub fn node(&self) -> Option<&Name> {
         match self {
             Self::CommandLine => None,
-            Self::Operator(node) | Self::PullMode(node) => Some(node),
+            Self::Operator(node) | Self::PullMode(node) | Self::Node(node) => Some(node),
         }
     }
 

@@ -5,19 +5,24 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use kubestead_plan::Desired;
+use kubestead_protocol::call;
 use kubestead_providers::Provider;
 use kubestead_providers::artifacts::Cache;
+use kubestead_providers::inside::{Inside, own_agent};
 use kubestead_providers::pull::Pulled;
+use kubestead_spec::{Diagnostic, cluster, layout};
+use kubestead_sys::process;
 
 use super::Run;
 use super::caller::Caller;
 use crate::api::Servers;
 use crate::git::History;
 use crate::link::Links;
+use crate::progress::Tracked;
 use crate::ui::{Event, Ui};
-use crate::workspace::{Home, PullHost, Workspace};
+use crate::workspace::{Home, OwnNode, PullHost, Workspace};
 
 /// What a run takes from this machine, for a program that has machines and folders of its own, such as a test.
 pub struct Surroundings {
@@ -75,6 +80,27 @@ impl Run {
         Ok(Self::new(workspace, desired, caller, PullHost::cache(), provider, ui, wait_timeout))
     }
 
+    /// Begins a command of root on a control-plane node, from the node's own secrets and its record of the cluster
+    /// file. The node has none of the files that the cluster file names, so this run can observe but cannot plan.
+    pub async fn on_node(ui: Arc<dyn Ui>, wait_timeout: Duration) -> Result<Self> {
+        let own = OwnNode::ask().await?;
+        let applied = own_agent().await?.ask(&call::get_applied(), process::QUICK).await?;
+        let applied = applied.with_context(|| {
+            Diagnostic::new("this node has no record of the cluster file yet", "let `kubestead apply` finish")
+        })?;
+        let mut file = cluster::load("the file that was last applied", applied.file.to_string().as_bytes())?;
+        let logins = own.roster.members.iter().filter_map(|(name, member)| Some((name.clone(), member.login.clone()?)));
+        file.cluster.name_hosts(&logins.collect());
+
+        let provider = Arc::new(Inside::new(own.secrets.cluster_id, own.node.clone(), &own.roster, None));
+        // Nothing is ever in this folder.
+        let path = Path::new(layout::RUN).join("applied/cluster.yaml");
+        let workspace = Workspace { node_secrets: Some((own.secrets, own.recipients)), ..Workspace::of(&path, file) };
+        let desired = workspace.desired()?;
+        let run = Self::new(workspace, desired, Caller::Node(own.node), Cache::on_node(), provider, ui, wait_timeout);
+        Ok(Self { history: None, ..run })
+    }
+
     pub fn new(
         workspace: Workspace,
         desired: Desired,
@@ -84,13 +110,15 @@ impl Run {
         ui: Arc<dyn Ui>,
         wait_timeout: Duration,
     ) -> Self {
+        let links = Arc::new(Links::new(provider.clone(), wait_timeout));
+        let ui = Arc::new(Tracked { ui, tracker: links.tracker.clone() });
         Self {
             history: Some(History::of(&workspace.path)),
             workspace,
             desired,
             caller,
             cache,
-            links: Arc::new(Links::new(provider.clone(), wait_timeout)),
+            links,
             provider,
             api: Servers::new(wait_timeout),
             ui,

@@ -3,6 +3,7 @@
 mod home;
 pub mod named;
 pub mod operator_inputs;
+mod own_node;
 mod plain_keys;
 mod pull_host;
 mod secrets_file;
@@ -23,6 +24,7 @@ use kubestead_sys::{caller, files};
 
 pub use self::home::Home;
 use self::operator_inputs::OperatorInputs;
+pub use self::own_node::OwnNode;
 pub use self::pull_host::PullHost;
 pub use self::unpacked::{Unpacked, recover_files};
 

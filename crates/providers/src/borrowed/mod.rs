@@ -96,24 +96,32 @@ fn not_ours<T>() -> Result<T> {
 #[async_trait]
 impl Provider for Borrowed {
     async fn inventory(&self) -> Result<Inventory> {
+        let (inventory, untrusted) = self.inventory_with_untrusted().await?;
+        if let Some(diagnostic) = Diagnostic::join(untrusted.into_values()) {
+            bail!(diagnostic);
+        }
+        Ok(inventory)
+    }
+
+    async fn inventory_with_untrusted(&self) -> Result<(Inventory, BTreeMap<Name, Diagnostic>)> {
         self.check()?;
         let hosts = self.hosts().clone();
         let surveys = hosts.iter().map(async |(name, host)| (name.clone(), host.survey().await)).collect::<Vec<_>>();
         let surveys: BTreeMap<Name, Result<Box<Survey>>> =
             stream::iter(surveys).buffer_unordered(PARALLEL).collect().await;
-        // An untrusted host key stops the run only for a host in the cluster file. A removed host whose address shows
-        // another key counts only as unreachable.
-        let untrusted = surveys
-            .iter()
-            .filter(|(name, _)| self.listed.contains(*name))
-            .filter_map(|(_, survey)| Some(survey.as_ref().err()?.downcast_ref::<Untrusted>()?.0.clone()));
-        if let Some(diagnostic) = Diagnostic::join(untrusted) {
-            bail!(diagnostic);
+        let mut inventory = Inventory::default();
+        let mut untrusted = BTreeMap::new();
+        for (name, survey) in surveys {
+            // A host that was removed from the cluster file, and whose address shows another key, is only unreachable.
+            if let Err(error) = &survey
+                && let Some(Untrusted(diagnostic)) = error.downcast_ref::<Untrusted>()
+                && self.listed.contains(&name)
+            {
+                untrusted.insert(name.clone(), diagnostic.clone());
+            }
+            inventory.machines.insert(name, MachineInfo::Borrowed(survey.map_err(|error| format!("{error:#}"))));
         }
-        let info = |(name, survey): (Name, Result<_>)| {
-            (name, MachineInfo::Borrowed(survey.map_err(|error| format!("{error:#}"))))
-        };
-        Ok(Inventory { owner: None, work: None, machines: surveys.into_iter().map(info).collect() })
+        Ok((inventory, untrusted))
     }
 
     async fn survey(&self, node: &Name, login: Option<&cluster::Host>) -> Option<MachineInfo> {

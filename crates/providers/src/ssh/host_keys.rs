@@ -11,7 +11,7 @@ use kubestead_sys::process;
 
 use super::{Login, Settings};
 
-/// The error for a host whose key is not trusted. It stops the whole run.
+/// The error for a host whose key is not trusted. It stops any run that could change a machine.
 #[derive(Debug, Clone, thiserror::Error)]
 #[error("{0}")]
 pub(crate) struct Untrusted(pub Diagnostic);
