@@ -1,9 +1,8 @@
-//! What an administrator does to machines by hand: running commands, reading logs and switching power.
+//! What an administrator does to machines by hand: running commands and switching power.
 
 use anyhow::{Result, bail, ensure};
 use kubestead_engine::each_node::on_each;
-use kubestead_engine::journal::{LogOptions, log_lines};
-use kubestead_engine::observe::{find_node, observe_machines, own_machines};
+use kubestead_engine::observe::{Listing, find_node, own_machines};
 use kubestead_engine::{Run, lease};
 use kubestead_plan::{Machine, MachineState, Observed};
 use kubestead_providers::Transport;
@@ -11,12 +10,6 @@ use kubestead_spec::cluster::NodeDecl;
 use kubestead_spec::{BadInput, Diagnostic, Name};
 
 use crate::handover::Handover;
-
-pub enum Logs {
-    Program(Handover),
-    /// Log lines from the agent of a node that has no login, such as one that joined by a token.
-    Text(String),
-}
 
 pub(crate) async fn running_transport(run: &Run, observed: &Observed, node: &Name) -> Result<Transport> {
     let stopped = observed.machines.get(node).is_none_or(|machine| matches!(machine.state, MachineState::Stopped));
@@ -50,26 +43,10 @@ pub async fn exec(run: &Run, node: &str, arguments: &[String], terminal: bool) -
 }
 
 /// Returns the name if the node is not in the file and has joined by a token. Its agent can be called afterwards.
-async fn joined_node(run: &Run, node: &str) -> Option<Name> {
+pub(crate) async fn joined_node(run: &Run, node: &str) -> Option<Name> {
     let name: Name =
         node.parse().ok().filter(|name| run.cluster().nodes().iter().all(|declared| declared.name != *name))?;
-    observe_machines(run).await.ok()?.is_joined(&name).then_some(name)
-}
-
-pub async fn logs(run: &Run, node: &str, options: &LogOptions) -> Result<Logs> {
-    if run.cluster().is_pulled() {
-        ensure!(!options.follow, BadInput::new("with no login, a journal cannot be followed", "leave out --follow"));
-        let name = find_node(run, &observe_machines(run).await?, node)?;
-        return log_lines(run, &name, options).await.map(Logs::Text);
-    }
-    match joined_node(run, node).await {
-        Some(_) if options.follow => bail!(BadInput::new(
-            format!("{node} joined by a token, so its journal cannot be followed"),
-            "leave out --follow"
-        )),
-        Some(name) => log_lines(run, &name, options).await.map(Logs::Text),
-        None => exec(run, node, &options.command(), false).await.map(Logs::Program),
-    }
+    Listing::take(run).await.ok()?.observe_machines(run).await.ok()?.is_joined(&name).then_some(name)
 }
 
 /// Switches the power of machines on or off, all at once. `consent` is called after the names have been checked.

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+use kubestead_commands::status::{Status, status};
 use kubestead_engine::workspace::{Home, Unpacked};
 use kubestead_engine::{Engine, Event, Orders, Permits, Run, Surroundings, Ui};
 use kubestead_plan::{Plan, Step};
@@ -133,6 +134,10 @@ impl Folder {
 
     pub async fn plan(&self) -> Result<Plan> {
         Box::pin(Engine::new(self.open()?).plan()).await
+    }
+
+    pub async fn status(&self) -> Status {
+        Box::pin(status(&self.open().unwrap())).await.unwrap()
     }
 
     /// Runs a command with a new engine, and returns its steps. Dropping the future kills the run.

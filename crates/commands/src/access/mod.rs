@@ -4,7 +4,7 @@ mod credential;
 mod merge;
 mod plugin;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -13,7 +13,7 @@ use jiff::Timestamp;
 use kubestead_engine::api::Server;
 use kubestead_engine::binaries::locked_tool;
 use kubestead_engine::credentials::{for_admin, issue};
-use kubestead_engine::kubeconfig::{Target, tool_access, url};
+use kubestead_engine::kubeconfig::{Target, ToolAccess, tool_access, url};
 use kubestead_engine::observe::{live_server, observe_provider};
 use kubestead_engine::{Run, kubeconfig};
 use kubestead_k8s::Node;
@@ -150,7 +150,11 @@ pub async fn kubectl(run: &Run, arguments: &[String]) -> Result<Handover> {
     let route = live_server(run).await?.route;
     run.api.disconnect();
     let access = tool_access(run, route).await?;
-    let mut command = tokio::process::Command::new(locked_tool(run, "kubectl").await?);
+    kubectl_with(&locked_tool(run, "kubectl").await?, arguments, access)
+}
+
+pub(crate) fn kubectl_with(program: &Path, arguments: &[String], access: ToolAccess) -> Result<Handover> {
+    let mut command = tokio::process::Command::new(program);
     // kubectl may replace this process by exec, so the kubeconfig's descriptor must stay open across that.
     rustix::io::fcntl_setfd(&access.kubeconfig, rustix::io::FdFlags::empty())?;
     command.args(arguments).envs(access.variables("self"));

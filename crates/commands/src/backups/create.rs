@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::{Result, anyhow, ensure};
 use kubestead_engine::backups::{download, read_piece};
 use kubestead_engine::blocking::blocking;
-use kubestead_engine::observe::own_members;
+use kubestead_engine::observe::{Listing, require_members};
 use kubestead_engine::{Event, Run};
 use kubestead_protocol::{Made, call};
 use kubestead_spec::backup::{BackupFile, MANUAL};
@@ -16,7 +16,8 @@ use kubestead_sys::{caller, files};
 
 /// Takes a backup on the first healthy member that can. It takes no lease.
 async fn back_up_anywhere(run: &Run, recipients: Option<Vec<String>>) -> Result<(Name, Made)> {
-    let (observed, _) = own_members(run).await?;
+    let observed = Listing::take(run).await?.observe_machines(run).await?;
+    require_members(run, &observed)?;
     let mut failure = anyhow!(Diagnostic::new(
         "no member of etcd is healthy",
         "`kubestead status` says why, and `kubestead backup list` shows the earlier backups"

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, anyhow};
 use kubestead_backup::Bucket;
 use kubestead_engine::backups::{Shelf, backups_on, download};
 use kubestead_engine::blocking::blocking;
-use kubestead_engine::observe::observe_machines;
+use kubestead_engine::observe::Listing;
 use kubestead_engine::workspace::{Home, Unpacked};
 use kubestead_engine::{Event, Run};
 use kubestead_spec::backup::BackupFile;
@@ -79,7 +79,7 @@ fn warn_unless<T>(run: &Run, found: Result<Vec<T>>, what: &str) -> Vec<T> {
 }
 
 async fn backups_on_nodes(run: &Run) -> Result<Vec<(Source, BackupFile)>> {
-    let observed = observe_machines(run).await?;
+    let observed = Listing::take(run).await?.observe_machines(run).await?;
     let control_plane_nodes = observed.control_plane_nodes(run.cluster());
     let mut found = Vec::new();
     for (node, machine) in run.control_plane(&observed) {

@@ -113,7 +113,7 @@ const NODE_SPEC: Keep = Fields(&[
 pub(super) const REPORT: Keep = Fields(&[
     ("identity otherIdentity roster hasEtcdData hadEtcdData lastGeneration proven revision boot", Plain),
     ("images restore stock tunnelKey", Plain),
-    ("enrolment facts failed status upkeep", Whole),
+    ("enrolment facts failed status upkeep disks activity", Whole),
     ("founding", Fields(&[("members", Each(&Plain)), ("existing", Plain)])),
     ("generation", Fields(&[("number confirmed", Plain), ("spec", NODE_SPEC)])),
 ]);

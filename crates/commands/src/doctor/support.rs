@@ -19,7 +19,7 @@ use serde_json::{Value, json};
 use super::allowed;
 use super::allowed::{CLUSTER_FILE, REPORT};
 use super::scrub::Scrubber;
-use crate::status::status_of;
+use crate::status::{Status, status_of};
 
 const LOG_LINES: u32 = 400;
 
@@ -135,6 +135,7 @@ pub(super) async fn write_support_bundle(
     to: &Path,
     findings: &[Finding],
     observed: &Observed,
+    status: Option<Status>,
 ) -> Result<()> {
     let mut file = json!(run.cluster());
     let mut removed = Vec::new();
@@ -146,7 +147,8 @@ pub(super) async fn write_support_bundle(
         ("cluster.json".into(), Content::Json(file)),
         ("cluster.lock".into(), Content::Text(run.desired.lock.to_yaml())),
     ];
-    entries.extend(status_of(run, observed).map(|status| ("status.json".into(), Content::Json(json!(status)))));
+    let status = status.or_else(|| status_of(run, observed).ok());
+    entries.extend(status.map(|status| ("status.json".into(), Content::Json(json!(status)))));
     if observed.api.is_ok() {
         entries.extend(
             api_entries(run, observed)

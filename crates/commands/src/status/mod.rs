@@ -1,156 +1,175 @@
-//! The state of a cluster, as `status` shows it. The JSON form is a stable interface.
+//! Finds out how a cluster is, and what is wrong with it.
 
 mod addons;
-
-use std::net::Ipv4Addr;
+mod encryption;
+mod etcd;
+mod hosts;
+mod model;
+mod nodes;
+mod problems;
+mod run_scope;
+mod worker;
 
 use anyhow::Result;
-use jiff::Timestamp;
+pub use kubestead_addons::State as AddonState;
 use kubestead_engine::Run;
-use kubestead_engine::observe::observe_cluster;
+use kubestead_engine::api_address::{AddressFault, address_fault};
+use kubestead_engine::observe::Listing;
 use kubestead_pki::{Certificate, Secrets};
-use kubestead_plan::{Observed, serving};
-use kubestead_protocol::{ComponentStatus, call};
+use kubestead_plan::health::{self, Problem};
+use kubestead_plan::{NO_CLUSTER, Observed, serving};
+use kubestead_protocol::call;
+use kubestead_spec::Name;
 use kubestead_spec::node::Authority;
-use kubestead_spec::{Name, Version};
-use serde::Serialize;
 
 pub use self::addons::AddonStatus;
 use self::addons::addon_statuses;
-
-#[derive(Debug, Serialize)]
-pub struct Status {
-    pub healthy: bool,
-    /// What the cluster waits for beyond its nodes.
-    pub waiting: Vec<String>,
-    pub nodes: Vec<NodeStatus>,
-    pub certificates: Vec<CertificateEntry>,
-    /// The revoked nodes that may still hold a valid certificate.
-    pub revoked: Vec<Revocation>,
-    /// The newest backup on any control-plane node that answers.
-    pub backup: Option<LastBackup>,
-    pub warnings: Vec<String>,
-    /// The add-ons' states, from their records. A failed add-on does not make the cluster unhealthy.
-    pub addons: Vec<AddonStatus>,
-}
-
-#[derive(Debug, Serialize)]
-#[serde(rename_all = "camelCase")]
-pub struct LastBackup {
-    pub name: String,
-    pub node: Name,
-    pub taken_at: Timestamp,
-    pub age_seconds: i64,
-}
-
-#[derive(Debug, Serialize)]
-pub struct Revocation {
-    pub name: Name,
-    pub until: Timestamp,
-}
-
-#[derive(Debug, Serialize)]
-pub struct NodeStatus {
-    pub name: Name,
-    pub address: Option<Ipv4Addr>,
-    /// `control-plane` or `worker`.
-    pub role: &'static str,
-    pub pool: Option<Name>,
-    pub version: Option<Version>,
-    pub generation: Option<u64>,
-    pub healthy: bool,
-    pub paused: bool,
-    /// Whether it joined by a token, and so is not in the file.
-    pub joined: bool,
-    pub waiting: Vec<String>,
-    pub components: Vec<ComponentStatus>,
-}
-
-#[derive(Debug, Serialize)]
-#[serde(rename_all = "camelCase")]
-pub struct CertificateEntry {
-    pub name: String,
-    /// The node that holds the certificate. It is `None` for an authority, and for the user's own certificate.
-    pub node: Option<Name>,
-    pub not_after: Timestamp,
-    /// The seconds until the certificate expires, negative once it has.
-    pub seconds_left: i64,
-}
-
-fn node_status(observed: &Observed, name: &Name, pool: Option<&Name>) -> NodeStatus {
-    let report = observed.report(name);
-    let waiting = serving::node_waits(observed, name);
-    NodeStatus {
-        name: name.clone(),
-        address: observed.machines.get(name).and_then(|machine| machine.address).or(observed.recorded_address(name)),
-        role: if pool.is_none() { "control-plane" } else { "worker" },
-        pool: pool.cloned(),
-        version: observed.spec(name).map(|spec| spec.kubernetes),
-        generation: report.and_then(|report| Some(report.generation.as_ref()?.number)),
-        healthy: waiting.is_empty(),
-        paused: observed.is_paused(name),
-        joined: observed.is_joined(name),
-        waiting,
-        components: report.map(|report| report.status.components.clone()).unwrap_or_default(),
-    }
-}
+pub use self::model::*;
+use self::problems::of_cluster;
+use self::run_scope::RunScope;
+pub(crate) use self::worker::worker_status;
 
 pub async fn status(run: &Run) -> Result<Status> {
-    let observed = observe_cluster(run).await?;
-    observed.owner.map_or(Ok(()), |_| run.require_ours(&observed))?;
-    let mut status = status_of(run, &observed)?;
-    add_pull_status(run, &observed, &mut status).await;
-    if observed.api.is_ok() {
-        match addon_statuses(run, &observed).await {
-            Ok(addons) => status.addons = addons,
-            Err(error) => status.warnings.push(format!("cannot tell how the add-ons are: {error:#}")),
+    status_from(run, &Listing::take(run).await?).await
+}
+
+/// Returns the status now, of the machines that the provider has listed.
+pub(crate) async fn status_from(run: &Run, listing: &Listing) -> Result<Status> {
+    let look = async || -> Result<Status> {
+        let observed = observe(run, listing).await?;
+        observed.owner.map_or(Ok(()), |_| run.require_ours(&observed))?;
+        measure(run, listing, &observed).await
+    };
+    let first = Box::pin(look()).await?;
+    // The run may have moved on while the nodes were asked, or restarted the very API server that was being read.
+    if first.run.is_some() && !first.problems.is_empty() { Box::pin(look()).await } else { Ok(first) }
+}
+
+fn may_exist(observed: &Observed) -> bool {
+    observed.has_served() || observed.machines.values().any(|machine| machine.why_unreachable().is_some())
+}
+
+pub(crate) async fn observe(run: &Run, listing: &Listing) -> Result<Observed> {
+    let mut observed = listing.observe_cluster(run).await?;
+    if !observed.has_served() && may_exist(&observed) {
+        observed.api = Err("no control-plane node answers".into());
+    }
+    Ok(observed)
+}
+
+/// Returns the status with all that takes further requests: etcd's leader, the add-ons and `api.address`.
+pub(crate) async fn measure(run: &Run, listing: &Listing, observed: &Observed) -> Result<Status> {
+    let mut status = status_of(run, observed)?;
+    let scope = RunScope::of(run.cluster(), observed);
+    hosts::add_logins(run, listing, observed, &mut status);
+    add_pull_status(run, observed, &scope, &mut status).await;
+    let through_api = async {
+        observed.api.as_ref().ok()?;
+        Some(tokio::join!(addon_statuses(run, observed), address_fault(run, observed)))
+    };
+    let (etcd, upgrade, through_api) =
+        tokio::join!(etcd::etcd_status(run, observed), problems::unfinished_upgrade(run, observed), through_api);
+    status.etcd = etcd;
+    if let Some(problem) = upgrade.filter(|_| !scope.is_active()) {
+        status.add(problem, false);
+    }
+    let Some((addons, address)) = through_api else { return Ok(status) };
+    match address {
+        Some(AddressFault::Everywhere(fault)) => {
+            status.add(of_cluster(fault.cause, fault.cure), scope.explains_outage());
+        }
+        Some(AddressFault::OnlyHere(warning)) => status.warnings.push(warning),
+        None => {}
+    }
+    match addons {
+        Ok(addons) => problems::add_addons(addons, &scope, &mut status),
+        Err(error) => {
+            let cause = format!("cannot tell how the add-ons are: {error:#}");
+            if run.cluster().spec.addons.is_empty() {
+                status.warnings.push(cause);
+            } else {
+                status.add(of_cluster(cause, "run this again with --verbose"), scope.is_active());
+            }
         }
     }
     Ok(status)
 }
 
+/// Returns as much of the status as an observation shows by itself.
 pub fn status_of(run: &Run, observed: &Observed) -> Result<Status> {
-    let declared = run.cluster().nodes();
-    let mut nodes: Vec<_> =
-        declared.iter().map(|node| node_status(observed, &node.name, node.pool.map(|pool| &pool.name))).collect();
-    // A node that has been removed from the file is still listed until `apply` removes it from the cluster.
-    let known: std::collections::BTreeSet<&Name> = declared.iter().map(|node| &node.name).collect();
-    let others = observed.roster.iter().flat_map(|roster| &roster.members).filter(|(name, _)| !known.contains(name));
-    nodes.extend(others.map(|(name, member)| node_status(observed, name, member.pool.as_ref())));
-
-    let entry = |name: &str, node: Option<&Name>, not_after: Timestamp| CertificateEntry {
-        name: name.into(),
-        node: node.cloned(),
-        not_after,
-        seconds_left: not_after.duration_since(observed.at).as_secs(),
+    let scope = RunScope::of(run.cluster(), observed);
+    let revoked = observed.roster.iter().flat_map(|roster| &roster.revoked).filter(|former| former.until > observed.at);
+    let mut status = Status {
+        healthy: true,
+        exists: may_exist(observed),
+        run: scope.describe(),
+        waiting: Vec::from_iter(serving::cluster_waits(observed)),
+        nodes: nodes::all(run.cluster(), observed),
+        encryption: observed.roster.as_ref().map(encryption::of),
+        certificates: certificates(run, observed)?,
+        revoked: revoked.map(|former| Revocation { name: former.name.clone(), until: former.until }).collect(),
+        backup: last_backup(run, observed),
+        warnings: warnings(run, observed),
+        repairs: nodes::repairs(observed),
+        at: observed.at,
+        ..Status::default()
     };
+    if !status.exists {
+        status.add(of_cluster(NO_CLUSTER, "`kubestead apply` makes it"), scope.is_active());
+        status.healthy = false;
+        return Ok(status);
+    }
+    let names: Vec<Name> = status.nodes.iter().map(|node| node.name.clone()).collect();
+    for problem in health::problems(observed, &names) {
+        let is_under_way = scope.explains(observed, &problem);
+        status.add(problem, is_under_way);
+    }
+    // A run may explain why the cluster does not serve, but that does not make it healthy.
+    if !status.waiting.is_empty() || (scope.starts_cluster() && !status.under_way.is_empty()) {
+        status.healthy = false;
+    }
+    problems::add_expired_certificate(&mut status);
+    problems::add_upkeep(observed, &scope, &mut status);
+    status.warnings.extend(nodes::disk_warnings(observed));
+    if !scope.is_active() {
+        status.warnings.extend(nodes::cordon_warnings(observed));
+    }
+    Ok(status)
+}
+
+fn certificates(run: &Run, observed: &Observed) -> Result<Vec<CertificateEntry>> {
+    let entry = |name: &str, not_after| CertificateEntry::new(name, None, not_after, observed.at);
     let mut certificates = Vec::new();
-    for (secrets, authority) in
-        run.desired.secrets.iter().flat_map(|secrets| Authority::ALL.map(|authority| (secrets, authority)))
-    {
-        let trusted = Certificate::parse_all(&secrets.trust(authority))?;
-        certificates.extend(trusted.iter().map(|found| entry(authority.name(), None, found.not_after)));
+    if let Some(secrets) = &run.desired.secrets {
+        for authority in Authority::ALL {
+            let trusted = Certificate::parse_all(&secrets.trust(authority))?;
+            certificates.extend(trusted.iter().map(|found| entry(authority.name(), found.not_after)));
+        }
     }
     let own = run.cluster().spec.api.certificate.as_ref().and_then(|own| run.desired.files.get(&own.cert_file));
     let own = own.and_then(|pem| Certificate::parse(pem.expose()).ok());
-    certificates.extend(own.map(|own| entry("api.certificate", None, own.not_after)));
-    for (node, report) in observed.reports().filter(|(node, _)| !observed.is_revoked(node)) {
-        certificates
-            .extend(report.status.certificates.iter().map(|leaf| entry(&leaf.name, Some(node), leaf.not_after)));
-    }
-    let revoked = observed.roster.iter().flat_map(|roster| &roster.revoked).filter(|former| former.until > observed.at);
-    let revoked = revoked.map(|former| Revocation { name: former.name.clone(), until: former.until }).collect();
-    let waiting = Vec::from_iter(serving::cluster_waits(observed));
-    let backups = run
-        .control_plane(observed)
-        .into_iter()
-        .filter_map(|(node, machine)| Some((machine.report()?.upkeep.last_backup.as_ref()?, node)));
-    let backup = backups.max().map(|(file, node)| LastBackup {
+    certificates.extend(own.map(|own| entry(problems::OWN_CERTIFICATE, own.not_after)));
+    certificates.extend(nodes::certificates(observed));
+    Ok(certificates)
+}
+
+fn last_backup(run: &Run, observed: &Observed) -> Option<LastBackup> {
+    let control_plane = run.control_plane(observed).into_iter();
+    let newest =
+        control_plane.filter_map(|(node, machine)| Some((machine.report()?.upkeep.last_backup.as_ref()?, node)));
+    let (file, node) = newest.max()?;
+    let holders = observed.reports().filter(|(_, report)| report.upkeep.last_backup.as_ref() == Some(file));
+    Some(LastBackup {
         name: file.name(),
         node: node.clone(),
+        copies: holders.map(|(holder, _)| holder).filter(|holder| *holder != node).cloned().collect(),
+        has_bucket: run.cluster().spec.backup.s3.is_some(),
         taken_at: file.taken_at,
         age_seconds: observed.at.duration_since(file.taken_at).as_secs(),
-    });
+    })
+}
+
+fn warnings(run: &Run, observed: &Observed) -> Vec<String> {
     let mut warnings = kubestead_plan::warnings::all(&run.desired, observed);
     let rotating = run.desired.secrets.iter().map(Secrets::rotating).filter(|kinds| !kinds.is_empty());
     warnings.extend(rotating.map(|kinds| {
@@ -159,28 +178,21 @@ pub fn status_of(run: &Run, observed: &Observed) -> Result<Status> {
             kubestead_plan::keys::titles(&kinds)
         )
     }));
-    Ok(Status {
-        healthy: waiting.is_empty() && nodes.iter().all(|node| node.healthy),
-        waiting,
-        nodes,
-        certificates,
-        revoked,
-        backup,
-        warnings,
-        addons: Vec::new(),
-    })
+    warnings
 }
 
 /// Adds the listed workers that are still to join, and why the hosts' files are not in force.
-async fn add_pull_status(run: &Run, observed: &Observed, status: &mut Status) {
-    let absent = run.cluster().listed().filter(|host| host.pool.is_some() && !observed.is_joined(host.name));
-    status.waiting.extend(absent.map(|host| format!("{} has not joined yet", host.name)));
-    status.healthy &= status.waiting.is_empty();
-    for node in run
-        .cluster()
-        .control_plane_nodes()
-        .iter()
-        .filter(|node| run.cluster().is_pulled() && observed.report(node).is_some())
+async fn add_pull_status(run: &Run, observed: &Observed, scope: &RunScope<'_>, status: &mut Status) {
+    let cluster = run.cluster();
+    for host in cluster.listed().filter(|host| host.pool.is_some() && !observed.is_joined(host.name)) {
+        status.waiting.push(format!("{} has not joined yet", host.name));
+        status.healthy = false;
+        let cure = "start `kubestead agent pull` there with its token, and read that unit's journal";
+        let problem = Problem { node: Some(host.name.clone()), ..of_cluster("the host has not joined yet", cure) };
+        status.add(problem, scope.starts_cluster());
+    }
+    for node in
+        cluster.control_plane_nodes().iter().filter(|node| cluster.is_pulled() && observed.report(node).is_some())
     {
         if let Ok(pull_status) = run.links.ask(node, &call::introduce()).await {
             status.warnings.extend(pull_status.waiting.map(|reason| format!("on {node}, {reason}")));

@@ -7,6 +7,7 @@ mod kills;
 mod lease;
 mod mistakes;
 mod rollouts;
+mod status;
 
 /// Three control-plane nodes and two workers.
 const FIVE_NODES: &str = "controlPlane: {count: 3}, pools: [{name: web, count: 2}]";
