@@ -11,6 +11,7 @@ mod progress;
 mod pull;
 mod render;
 mod timings;
+mod watch;
 
 use std::process::ExitCode;
 

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
+use kubestead_engine::progress::Tracker;
 use kubestead_engine::{Event, Ui};
 use kubestead_plan::{Plan, Step};
 use kubestead_spec::BadInput;
@@ -26,19 +27,34 @@ struct Target {
     last_wait: Option<(Instant, String)>,
 }
 
+fn style(template: &str) -> ProgressStyle {
+    ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_spinner())
+}
+
 pub struct Terminal {
     yes: bool,
     started: Instant,
     /// The live lines, or `None` if standard error is not a terminal.
     live: Option<MultiProgress>,
     targets: Mutex<BTreeMap<String, Target>>,
+    /// The live line above the others, which has the count of steps and the time so far.
+    header: Mutex<Option<ProgressBar>>,
+    tracker: Mutex<Tracker>,
     timings: Mutex<Timings>,
 }
 
 impl Terminal {
     pub fn new(yes: bool) -> Self {
         let live = Some(MultiProgress::new()).filter(|live| !live.is_hidden());
-        Self { yes, started: Instant::now(), live, targets: Mutex::default(), timings: Mutex::default() }
+        Self {
+            yes,
+            started: Instant::now(),
+            live,
+            targets: Mutex::default(),
+            header: Mutex::default(),
+            tracker: Mutex::default(),
+            timings: Mutex::default(),
+        }
     }
 
     fn timings(&self) -> std::sync::MutexGuard<'_, Timings> {
@@ -65,6 +81,7 @@ impl Terminal {
         std::mem::take(&mut *self.targets())
             .into_values()
             .filter_map(|target| target.line)
+            .chain(self.header.locked().take())
             .for_each(|line| line.finish_and_clear());
     }
 
@@ -72,9 +89,33 @@ impl Terminal {
         self.started.elapsed()
     }
 
+    /// Returns the number of finished steps and of all known ones, once a plan has been agreed to.
+    fn steps(&self) -> Option<(usize, usize)> {
+        let tracker = self.tracker.locked();
+        (tracker.total() > 0).then(|| (tracker.done(), tracker.total()))
+    }
+
+    fn show_header(&self) {
+        let Some((live, (done, total))) = self.live.as_ref().zip(self.steps()) else { return };
+        let mut header = self.header.locked();
+        let line = header.get_or_insert_with(|| {
+            let line = ProgressBar::new_spinner().with_style(style("{msg} in {elapsed_precise}"));
+            let line = live.insert(0, line.with_elapsed(self.elapsed()));
+            line.enable_steady_tick(Duration::from_millis(500));
+            line
+        });
+        line.set_message(format!("{done} of {} done", output::count(total, "step")));
+    }
+
+    fn log(&self, target: &str, state: &str) {
+        let steps = self.steps().map(|(done, total)| format!(" {done}/{total}")).unwrap_or_default();
+        self.say(&format!("[{:6.1}s{steps}] {target}: {state}", self.elapsed().as_secs_f64()));
+    }
+
     /// Shows a target's state. `mark` replaces the spinner once the target is no longer busy. A target without a live
     /// line gets a plain log line, but only if `logged` is true.
     fn show(&self, target: &str, mark: Option<&str>, state: &str, logged: bool) {
+        self.show_header();
         let mut targets = self.targets();
         let room = targets.len() < MAX_LIVE_LINES;
         let entry = targets.entry(target.to_owned()).or_insert_with(|| {
@@ -88,13 +129,11 @@ impl Terminal {
         });
         match &entry.line {
             Some(line) => {
-                let template = format!("{} {{prefix:24}} {{wide_msg}}", mark.unwrap_or("{spinner}"));
-                line.set_style(
-                    ProgressStyle::with_template(&template).unwrap_or_else(|_| ProgressStyle::default_spinner()),
-                );
-                line.set_message(state.lines().next().unwrap_or_default().to_owned());
+                // A long reason runs on over further rows, because its end is often what matters.
+                line.set_style(style(&format!("{} {{prefix:24}} {{msg}}", mark.unwrap_or("{spinner}"))));
+                line.set_message(state.trim_end().to_owned());
             }
-            None if logged => self.say(&format!("[{:6.1}s] {target}: {state}", self.elapsed().as_secs_f64())),
+            None if logged => self.log(target, state),
             None => {}
         }
     }
@@ -138,6 +177,7 @@ impl Terminal {
 impl Ui for Terminal {
     fn event(&self, event: Event<'_>) {
         self.timings().note(event, self.elapsed());
+        self.tracker.locked().note(event);
         match event {
             Event::Converged => {}
             Event::Notice(text) => self.say(text),
@@ -165,10 +205,12 @@ impl Ui for Terminal {
         let shown = self.elapsed();
         let answer = if covered { Ok(()) } else { self.confirm("Go ahead?") };
         self.timings().prompt(shown, self.elapsed());
+        self.tracker.locked().begin_plan(plan);
         answer
     }
 
-    fn proceed(&self, _: &[Vec<Step>], _: bool) -> Result<()> {
+    fn proceed(&self, rest: &[Vec<Step>], _: bool) -> Result<()> {
+        self.tracker.locked().begin_stage(rest);
         self.timings().close();
         Ok(())
     }

@@ -4,7 +4,6 @@ use std::path::PathBuf;
 
 use clap::Subcommand;
 use kubestead_spec::lock::Arch;
-use kubestead_spec::node::Component;
 use kubestead_spec::{ClusterId, Name, VersionRequest};
 
 use super::details::*;
@@ -88,8 +87,15 @@ pub enum ClusterCommand {
     /// Print the machines for other tools
     #[command(subcommand)]
     Export(Export),
-    /// Show each node's health, and what it waits for
-    Status,
+    /// Show whether the cluster is healthy, and what is wrong. On a node, root needs no cluster file
+    Status {
+        /// Exit with status 1 if the cluster is not healthy
+        #[arg(long)]
+        check: bool,
+        /// Show a live view on the whole screen
+        #[arg(long, conflicts_with = "check")]
+        watch: bool,
+    },
     /// Print a kubeconfig for the administrator, or for a named user
     Kubeconfig(Kubeconfig),
     /// Replace keys in place, with no outage
@@ -122,7 +128,7 @@ pub enum ClusterCommand {
     /// Mend etcd where `apply` may not
     #[command(subcommand)]
     Etcd(Etcd),
-    /// Run the matching kubectl against the cluster
+    /// Run the matching kubectl against the cluster. On a node, root needs no cluster file
     Kubectl {
         /// kubectl's own arguments, after `--`
         #[arg(trailing_var_arg = true, value_name = "ARGS")]
@@ -135,18 +141,8 @@ pub enum ClusterCommand {
         #[arg(trailing_var_arg = true, required = true)]
         command: Vec<String>,
     },
-    /// Read a node's journal
-    Logs {
-        node: String,
-        /// One component, such as kubelet or etcd
-        component: Option<Component>,
-        /// Only the last N lines
-        #[arg(short = 'n', long, value_name = "N")]
-        lines: Option<u32>,
-        /// Keep printing new lines
-        #[arg(long)]
-        follow: bool,
-    },
+    /// Read the journals of nodes
+    Logs(Logs),
     /// Have nodes stop repairing themselves, so that you can work on them by hand
     Pause {
         #[arg(required = true, value_name = "NODE")]

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use clap::{Args, Subcommand, ValueEnum};
+use jiff::Timestamp;
 use kubestead_spec::cluster::Source;
 use kubestead_spec::{Interval, Name, VersionRequest};
 
@@ -41,6 +42,30 @@ pub struct Import {
     /// Have the servers that Terraform made at Hetzner become the nodes
     #[arg(long)]
     pub claim: bool,
+}
+
+#[derive(Args)]
+pub struct Logs {
+    /// One or more nodes. A last word such as kubelet or etcd chooses that component
+    #[arg(required = true, value_name = "NODE")]
+    pub words: Vec<String>,
+    /// Only the last N lines of each node
+    #[arg(short = 'n', long, value_name = "N")]
+    pub lines: Option<u32>,
+    /// Only lines since a while ago, such as 10m, or since a time, such as 2026-01-02T03:04:05Z
+    #[arg(long, value_name = "TIME", value_parser = parse_since)]
+    pub since: Option<Timestamp>,
+    /// Keep printing new lines
+    #[arg(long)]
+    pub follow: bool,
+}
+
+fn parse_since(text: &str) -> Result<Timestamp, &'static str> {
+    let time = match text.parse::<Interval>() {
+        Ok(ago) => Timestamp::now().checked_sub(ago.duration()),
+        Err(_) => text.parse(),
+    };
+    time.map_err(|_| "write a length of time such as 90s or 2h, or a time with its zone such as 2026-01-02T03:04:05Z")
 }
 
 #[derive(Args)]

@@ -5,7 +5,9 @@ mod backups;
 mod import;
 mod init;
 mod keys;
+mod logs;
 mod members;
+mod status;
 
 use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
@@ -19,9 +21,9 @@ use kubestead_commands::bundle::{BundleOptions, write_bundle};
 use kubestead_commands::doctor::doctor;
 use kubestead_commands::export::export;
 use kubestead_commands::images::load_image;
-use kubestead_commands::machines::{Logs, exec, logs, switch_power};
-use kubestead_commands::status::status;
-use kubestead_engine::journal::LogOptions;
+use kubestead_commands::machines::{exec, switch_power};
+use kubestead_commands::on_node;
+use kubestead_commands::viewpoint::Viewpoint;
 use kubestead_engine::workspace::{PullHost, read_cluster};
 use kubestead_engine::{Engine, Event, Orders, Permits, Run, Ui};
 use kubestead_plan::preflight::Severity;
@@ -82,8 +84,24 @@ impl Cli<'_> {
     /// Returns the path of the cluster file. On a control-plane host in pull mode, this is the host's own file if the
     /// user has named no other and the current folder has no `cluster.yaml`.
     fn file(&self) -> std::path::PathBuf {
-        let is_unnamed = self.global.file == Path::new("cluster.yaml") && !self.global.file.exists();
-        is_unnamed.then(PullHost::here).flatten().map_or(self.global.file.clone(), |host| host.file)
+        self.has_no_file().then(PullHost::here).flatten().map_or(self.global.file.clone(), |host| host.file)
+    }
+
+    fn has_no_file(&self) -> bool {
+        self.global.file == Path::new("cluster.yaml") && !self.global.file.exists()
+    }
+
+    /// Returns whether this machine is a node, and what the node holds must take the place of a cluster file.
+    fn is_on_node(&self) -> bool {
+        self.has_no_file() && PullHost::here().is_none() && on_node::is_node()
+    }
+
+    async fn viewpoint(&self, ui: Arc<dyn Ui>) -> Result<Viewpoint> {
+        let wait_timeout = self.global.timeout.duration();
+        if self.is_on_node() {
+            return Viewpoint::on_node(ui, wait_timeout).await;
+        }
+        Ok(Viewpoint::Cluster(Run::open(&self.file(), ui, wait_timeout)?.into()))
     }
 
     fn open(&self) -> Result<Run> {
@@ -132,10 +150,8 @@ impl Cli<'_> {
                 let export = export(&self.open()?).await?;
                 self.print(&export, &kubestead_spec::yaml::to_string(&export.inventory()))
             }
-            ClusterCommand::Status => {
-                let status = status(&self.open()?).await?;
-                self.print(&status, &output::status::text(&status))
-            }
+            ClusterCommand::Status { watch: true, .. } => Box::pin(self.watch()).await,
+            ClusterCommand::Status { check, .. } => return self.status(check).await,
             ClusterCommand::Kubeconfig(options) => self.kubeconfig(options).await,
             ClusterCommand::Rotate { keys, now, restart_workloads } => self.rotate(keys, now, restart_workloads).await,
             ClusterCommand::Secrets(command) => self.secrets(command).await,
@@ -144,6 +160,9 @@ impl Cli<'_> {
                 self.restore(&backup, Orders { forget: forget.into_iter().collect(), ..consent.into() }).await
             }
             ClusterCommand::Etcd(command) => self.etcd(command).await,
+            ClusterCommand::Kubectl { arguments } if self.is_on_node() => {
+                return handover::run(on_node::kubectl(&arguments).await?).await;
+            }
             ClusterCommand::Kubectl { arguments } => {
                 let run = self.open()?;
                 return handover::run(kubectl(&run, &arguments).await?).await;
@@ -153,16 +172,7 @@ impl Cli<'_> {
                 let terminal = std::io::stdin().is_terminal() && std::io::stdout().is_terminal();
                 return handover::run(exec(&run, &node, &command, terminal).await?).await;
             }
-            ClusterCommand::Logs { node, component, lines, follow } => {
-                let run = self.open()?;
-                match logs(&run, &node, &LogOptions { component, lines, follow }).await? {
-                    Logs::Text(text) => output::text(&text),
-                    Logs::Program(mut journal) => {
-                        journal.command.stdin(std::process::Stdio::null());
-                        return handover::run(journal).await;
-                    }
-                }
-            }
+            ClusterCommand::Logs(options) => return Box::pin(self.logs(options)).await,
             ClusterCommand::Bundle { to, images, source, from, arches } => {
                 self.bundle(&to, &BundleOptions { source: source.map(Into::into), from, arches, images }).await
             }
@@ -282,11 +292,11 @@ impl Cli<'_> {
     }
 
     async fn doctor(&self, to: Option<PathBuf>) -> Result<ExitCode> {
-        let run = self.open()?;
+        let mut engine = self.engine()?;
         if let Some(to) = &to {
             self.may_write(to)?;
         }
-        let findings = doctor(&run, to.as_deref()).await?;
+        let findings = doctor(&mut engine, to.as_deref()).await?;
         let problems = findings.iter().filter(|finding| finding.severity == Severity::Problem).count();
         self.print(
             &json!({"healthy": problems == 0, "findings": findings, "bundle": to}),

@@ -81,6 +81,9 @@ fn a_plan_for_a_new_cluster_says_that_it_founds_one_and_writes_nothing() {
     );
     assert!(first["reason"].is_string());
     assert_eq!(user.status()["healthy"], false);
+    assert!(user.run(&["status", "--check"]).fails(1, &[]).stdout.starts_with("The cluster does not exist."));
+    user.run(&["status", "--watch"]).fails(2, &["needs a terminal"]);
+    user.run(&["logs", "a", "b", "--since", "lately"]).fails(2, &["such as 90s"]);
     assert!(user.run(&["destroy"]).ok().contains("does not exist"));
     user.run(&["kubectl", "--", "version"]).fails(1, &["has no machines", "kubestead apply"]);
     assert_eq!(files(&user), ["cluster.yaml"]);
