@@ -6,6 +6,7 @@ use std::net::Ipv4Addr;
 
 use serde::{Deserialize, Serialize};
 
+use crate::disk::FileSystem;
 use crate::{Cidr, ClusterId, Name};
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize)]
@@ -30,6 +31,8 @@ pub struct Survey {
     /// The host's clock is this many seconds ahead of this machine's.
     pub clock_ahead: i64,
     pub free_mib: Option<u64>,
+    /// These file systems hold those of a node's folders that exist already.
+    pub disks: Vec<FileSystem>,
     pub memory_mib: Option<u64>,
     /// The addresses do not include loopback.
     pub addresses: BTreeSet<Ipv4Addr>,
@@ -50,8 +53,12 @@ pub struct Survey {
     /// Of `layout::SHARED_FOLDERS`, these exist already.
     pub folders: Vec<String>,
     pub firewall: Option<Firewall>,
-    /// These are the rules of iptables' FORWARD chain.
-    pub forward_rules: Vec<String>,
+    /// These are the lines of `iptables -S`, without kube-proxy's and the kubelet's.
+    pub iptables_rules: Vec<String>,
+    /// These are the lines of `nft list table`, for the host's own tables that see IPv4.
+    pub nftables_rules: Vec<String>,
+    /// These drop-ins apply to units with the names of ours.
+    pub drop_ins: Vec<String>,
     pub uses_proxy: bool,
     /// The SSH host keys are in the form in which they would be pinned.
     pub host_keys: Vec<String>,

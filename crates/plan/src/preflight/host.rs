@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use kubestead_spec::Name;
 use kubestead_spec::cluster::{Cluster, Runtime};
+use kubestead_spec::disk::FileSystem;
 use kubestead_spec::lock::Arch;
 use kubestead_spec::survey::numbers;
 
@@ -66,10 +67,11 @@ pub(super) fn examine(subject: &mut Subject<'_>) {
         let cause = format!("its clock is {minutes} min {way} this machine's, and certificates depend on it");
         subject.unfit(cause, "set whichever is wrong, as with `timedatectl set-ntp true`");
     }
-    // A member needs less free space, since its binaries are already in place.
-    let room = if subject.is_new() { DISK_MIB } else { DISK_MIB / 4 };
-    if let Some(free) = survey.free_mib.filter(|free| *free < room) {
-        subject.unfit(format!("/var/lib has {free} MiB free, and a node needs {room}"), "make room, or grow the disk");
+    disks(subject);
+    // On a member, a drop-in is the user's own tuning. The agent names it if its unit fails.
+    if subject.is_new() && !survey.drop_ins.is_empty() {
+        let cause = format!("it has drop-ins that will change our units: {}", survey.drop_ins.join(", "));
+        subject.warn(cause, "remove those that are left from an earlier cluster, and run `systemctl daemon-reload`");
     }
     // The user runs an external runtime, which may be Docker's containerd, so those services are no conflict.
     let is_external = subject.desired.cluster.spec.runtime == Runtime::External;
@@ -83,6 +85,18 @@ pub(super) fn examine(subject: &mut Subject<'_>) {
             format!("it has another Kubernetes' files, which we will not overwrite: {}", survey.occupied.join(", "));
         let adopt = "run `kubestead adopt` to take kubeadm's cluster over, or use another host";
         subject.refuse(cause, if survey.is_kubeadms() { adopt } else { "use another host, or move them away" });
+    }
+}
+
+fn disks(subject: &mut Subject<'_>) {
+    let survey = subject.survey;
+    // A member needs less free space, since its binaries are already in place.
+    let room = if subject.is_new() { DISK_MIB } else { DISK_MIB / 4 };
+    if let Some(free) = survey.free_mib.filter(|free| *free < room) {
+        subject.unfit(format!("/var/lib has {free} MiB free, and a node needs {room}"), "make room, or grow the disk");
+    }
+    for fault in survey.disks.iter().filter_map(FileSystem::fault) {
+        subject.unfit(fault.cause, fault.cure);
     }
 }
 

@@ -2,8 +2,10 @@
 //! be nodes. Hosts are judged by their surveys, so every problem with them is found at once.
 
 mod domain;
+mod firewall;
 mod host;
 mod network;
+mod ports;
 mod sizes;
 
 pub use host::STATIC_BUILD;
@@ -145,9 +147,10 @@ pub fn examine(desired: &Desired, observed: &Observed, advice: bool, findings: &
         if host::belongs(&mut subject) {
             host::examine(&mut subject);
             network::examine(&mut subject);
+            firewall::examine(&mut subject);
             if advice || subject.is_new() {
                 host::advise(&mut subject);
-                network::advise(&mut subject);
+                firewall::advise(&mut subject);
             }
         }
     }

@@ -3,12 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 
-use kubestead_spec::cluster::{Cluster, NodeDecl, Plugin};
+use kubestead_spec::cluster::{Cluster, NodeDecl};
 use kubestead_spec::layout::port;
-use kubestead_spec::survey::{Firewall, Path, Port, Survey};
-use kubestead_spec::tunnel::{Stage, Stages};
+use kubestead_spec::survey::{Path, Port, Survey};
 use kubestead_spec::{Cidr, Diagnostic, Name};
 
+use super::ports::{self, list};
 use super::{Findings, Severity, Subject};
 use crate::nodespec::firewall::closes_api;
 use crate::{Desired, Observed};
@@ -93,42 +93,13 @@ pub fn address(
     })
 }
 
-/// The ports that a node listens on, each with its address.
-fn listens(control_plane: bool, own: Ipv4Addr) -> Vec<(Port, Ipv4Addr)> {
-    let any = Ipv4Addr::UNSPECIFIED;
-    let local = Ipv4Addr::LOCALHOST;
-    let mut tcp = vec![(port::DNS, own)];
-    tcp.extend([port::AGENT, port::AGENT_HTTP, port::KUBELET, port::PROXY_HEALTH].map(|port| (port, any)));
-    tcp.extend(
-        [port::API_BALANCER, port::DNS_METRICS, port::KUBELET_HEALTH, port::PROXY_METRICS].map(|port| (port, local)),
-    );
-    if control_plane {
-        tcp.extend([(port::API, any), (port::ETCD_CLIENT, any), (port::ETCD_PEER, own)]);
-        tcp.extend([port::ETCD_METRICS, port::CONTROLLER_MANAGER, port::SCHEDULER].map(|port| (port, local)));
-    }
-    let udp = [(Port::Udp(port::DNS), own), (Port::Udp(port::VXLAN), any), (Port::Udp(port::WIREGUARD), any)];
-    tcp.into_iter().map(|(port, address)| (Port::Tcp(port), address)).chain(udp).collect()
-}
-
-fn taken_ports(survey: &Survey, control_plane: bool, own: Ipv4Addr) -> Vec<Port> {
-    let clashes = |(port, address): &(Port, Ipv4Addr)| {
-        let mut others = survey.listeners.iter().filter(|(other, _)| other == port);
-        others.any(|(_, bound)| bound == address || bound.is_unspecified() || address.is_unspecified())
-    };
-    listens(control_plane, own).into_iter().filter(clashes).map(|(port, _)| port).collect()
-}
-
-fn list(ports: impl IntoIterator<Item = Port>) -> String {
-    ports.into_iter().map(|port| port.to_string()).collect::<Vec<_>>().join(", ")
-}
-
 pub(super) fn examine(subject: &mut Subject<'_>) {
     let cluster = &subject.desired.cluster;
     let survey = subject.survey;
     let node = subject.node;
     let own = address(cluster, node, survey, subject.observed.recorded_address(&node.name));
     let own = own.map_err(|why| subject.refuse(why.cause, why.cure)).unwrap_or(Ipv4Addr::UNSPECIFIED);
-    let taken = taken_ports(survey, node.is_control_plane(), own);
+    let taken = ports::taken(cluster, survey, node.is_control_plane(), own);
     if subject.is_new() && !taken.is_empty() {
         subject.refuse(
             format!("a node needs ports that are in use: {}", list(taken)),
@@ -151,89 +122,10 @@ pub(super) fn examine(subject: &mut Subject<'_>) {
             subject.unfit(cause, format!("set network.{what}CIDR to a range that your network does not use"));
         }
     }
-    let pods = network.pod_cidr;
-    let rules = &survey.forward_rules;
-    let passes = |rule: &String| rule.contains(&pods.to_string()) && rule.ends_with("-j ACCEPT");
-    if survey.firewall.is_none() && rules.iter().any(|rule| rule == "-P FORWARD DROP") && !rules.iter().any(passes) {
-        let cure = format!(
-            "if Docker left it so, reboot; else add `-s {pods} -j ACCEPT` and `-d {pods} -j ACCEPT` to that chain for good"
-        );
-        subject.unfit("iptables drops what it forwards, and so all traffic of pods", cure);
-    }
     if survey.routes.iter().all(|(range, _)| !range.contains(network.api_service())) {
         let cause = "it has no default route, so nothing on it can send to a Service";
         subject.unfit(cause, "add one, even to a gateway that leads nowhere");
     }
-}
-
-/// Returns the ports that one node must be able to reach on another.
-fn opens(from_control_plane: bool, to_control_plane: bool, encrypted: bool) -> Vec<Port> {
-    let tcp = [
-        (port::ETCD_PEER, from_control_plane && to_control_plane),
-        (port::API, to_control_plane),
-        (port::AGENT, from_control_plane || to_control_plane),
-        (port::KUBELET, from_control_plane),
-    ];
-    tcp.into_iter()
-        .filter(|(_, needed)| *needed)
-        .map(|(port, _)| Port::Tcp(port))
-        .chain([Port::Udp(if encrypted { port::WIREGUARD } else { port::VXLAN })])
-        .collect()
-}
-
-fn is_encrypted(cluster: &Cluster, one: Ipv4Addr, other: Ipv4Addr) -> bool {
-    let network = &cluster.spec.network;
-    network.plugin == Plugin::Builtin && Stages::of(network.encryption).between(one, other) != Stage::Off
-}
-
-/// Returns the nodes' range where the file names one, and else each node's address.
-fn node_sources(cluster: &Cluster, observed: &Observed) -> Vec<Cidr> {
-    let addresses = observed.machines.values().filter_map(|machine| machine.address);
-    match cluster.spec.network.node_cidr {
-        Some(range) => vec![range],
-        None => addresses.map(|address| Cidr::around(address, 32)).collect(),
-    }
-}
-
-pub(super) fn advise(subject: &mut Subject<'_>) {
-    let Some(firewall) = subject.survey.firewall else { return };
-    let cluster = &subject.desired.cluster;
-    let observed = subject.observed;
-    let is_control_plane = subject.node.is_control_plane();
-    let pods = cluster.spec.network.pod_cidr;
-    let mut ports = opens(true, is_control_plane, false);
-    // The host's firewall sees the tunnel's packets twice: as WireGuard, and then as VXLAN.
-    let mut addresses = observed.machines.values().filter_map(|machine| machine.address);
-    if addresses.any(|address| is_encrypted(cluster, address, address)) {
-        ports.push(Port::Udp(port::WIREGUARD));
-    }
-    let sources: Vec<String> = node_sources(cluster, observed).iter().map(Cidr::to_string).collect();
-    let each_port = |rule: &dyn Fn(&str, u16) -> String| -> String {
-        let rules = ports.iter().map(|port| match port {
-            Port::Tcp(number) => rule("tcp", *number),
-            Port::Udp(number) => rule("udp", *number),
-        });
-        format!("for node in {}; do {}done", sources.join(" "), rules.collect::<String>())
-    };
-    let (name, how) = match firewall {
-        Firewall::Ufw => {
-            let allow =
-                each_port(&|protocol, port| format!("ufw allow from $node to any port {port} proto {protocol}; "));
-            ("ufw", format!("{allow}; ufw allow from {pods}; ufw route allow from {pods}; ufw route allow to {pods}"))
-        }
-        Firewall::Firewalld => {
-            let allow = each_port(&|protocol, port| {
-                let rule = format!("rule family=ipv4 source address=$node port port={port} protocol={protocol} accept");
-                format!("firewall-cmd --permanent --add-rich-rule=\"{rule}\"; ")
-            });
-            let trust = format!("firewall-cmd --permanent --zone=trusted --add-source={pods}");
-            ("firewalld", format!("{allow}; {trust}; firewall-cmd --reload"))
-        }
-    };
-    let cause = format!("{name} is on, and must let the other nodes reach {}, and pass the pods' traffic", list(ports));
-    let clients =
-        if is_control_plane { format!(", and open {}/tcp to the API's clients", port::API) } else { String::new() };
-    subject.warn(cause, format!("run `{how}`{clients}"));
 }
 
 /// Returns the network paths to test: between each host and every control-plane node, and between neighbours in the
@@ -257,7 +149,7 @@ pub fn paths(cluster: &Cluster, observed: &Observed, all: bool) -> Vec<Path> {
         let is_control_plane = node.is_control_plane();
         let new = survey.owner.is_none();
         let answers = if new {
-            taken_ports(survey, is_control_plane, address).is_empty()
+            ports::taken(cluster, survey, is_control_plane, address).is_empty()
         } else {
             machine.report()?.is_healthy()
         };
@@ -277,8 +169,9 @@ pub fn paths(cluster: &Cluster, observed: &Observed, all: bool) -> Vec<Path> {
     {
         // UDP is tested only toward new hosts. On a member the kernel takes the overlay's datagrams, so no program can
         // see them arrive.
-        let mut ports =
-            opens(from.is_control_plane, to.is_control_plane, is_encrypted(cluster, from.address, to.address));
+        let mut ports = ports::for_nodes(cluster, from.is_control_plane, to.is_control_plane);
+        let unused = if ports::is_encrypted(cluster, from.address, to.address) { port::VXLAN } else { port::WIREGUARD };
+        ports.retain(|port| *port != Port::Udp(unused));
         ports.retain(|port| to.new || matches!(port, Port::Tcp(_)));
         // A member's firewall opens its closed ports to a host only once that host is in the roster.
         if observed.spec(to.name).is_some() && observed.recorded_address(from.name) != Some(from.address) {

@@ -3,6 +3,7 @@
 use std::net::Ipv4Addr;
 
 use kubestead_plan::{Action, Change, Machine, MachineState, Setting, preflight};
+use kubestead_spec::disk::FileSystem;
 use kubestead_spec::survey::{Firewall, Port, Survey};
 
 use crate::world::{World, cluster};
@@ -28,6 +29,14 @@ pub fn server(addresses: &[(&str, &str)]) -> Survey {
     }
 }
 
+fn lines(text: &str) -> Vec<String> {
+    text.lines().map(|line| line.trim().to_owned()).collect()
+}
+
+fn full_disk() -> FileSystem {
+    FileSystem { folders: vec!["/var/log".into()], size: 1 << 30, ..FileSystem::default() }
+}
+
 /// Returns the planner's refusal as an error, or else the plan's notes.
 fn verdict(rest: &str, change: impl FnOnce(&mut Survey)) -> Result<String, String> {
     let mut world = World::new(&format!("{ONE}, {rest}"));
@@ -47,7 +56,7 @@ fn each_unfit_host_is_refused_with_its_cure() {
         Ok(String::new())
     );
     type Case = (&'static str, fn(&mut Survey), &'static str);
-    let cases: [Case; 13] = [
+    let cases: [Case; 14] = [
         ("", |host| host.systemd = None, "systemd is not its init system"),
         ("", |host| host.machine = "riscv64".into(), "riscv64 is not supported"),
         ("", |host| _ = host.cgroup_controllers.remove("memory"), "cgroup_enable=memory"),
@@ -56,7 +65,12 @@ fn each_unfit_host_is_refused_with_its_cure() {
         ("", |host| host.free_mib = Some(900), "900 MiB free"),
         ("", |host| host.clock_ahead = -200, "3 min behind"),
         ("", |host| drop(host.routes.pop()), "no default route"),
-        ("", |host| host.forward_rules = vec!["-P FORWARD DROP".into()], "iptables drops what it forwards"),
+        (
+            "",
+            |host| host.iptables_rules = lines("-P FORWARD DROP"),
+            "drops the traffic between pods: `-P FORWARD DROP`",
+        ),
+        ("", |host| host.disks = vec![full_disk()], "the disk that holds /var/log is full"),
         ("", |host| host.listeners = [(Port::Udp(53), Ipv4Addr::UNSPECIFIED)].into(), "in use: 53/udp"),
         ("", |host| _ = host.programs.remove("nft"), "it lacks nft, and has neither apt nor dnf"),
         ("artifacts: {source: packages}", |_| {}, "it has glibc 2.36"),
@@ -82,6 +96,109 @@ fn a_firewall_and_an_undeclared_proxy_are_named_in_the_plan() {
         .all(|words| notes.contains(words)),
         "{notes}"
     );
+}
+
+#[test]
+fn ufw_is_told_of_every_port_that_nodes_and_pods_need() {
+    let notes = verdict("", |host| host.firewall = Some(Firewall::Ufw)).unwrap();
+    for words in [
+        "the other nodes reach 2380/tcp, 6443/tcp, 6447/tcp, 10250/tcp, 8472/udp",
+        "pods reach 53/tcp, 53/udp, 6443/tcp, 10250/tcp",
+        "ufw allow from $node to any port 10250 proto tcp",
+        "ufw allow from 10.244.0.0/16 to any port 53 proto udp",
+        "ufw route allow to 10.244.0.0/16",
+        "ufw allow from 10.244.0.0/16 to any port 6452 proto tcp",
+    ] {
+        assert!(notes.contains(words), "{words}: {notes}");
+    }
+}
+
+#[test]
+fn a_leftover_drop_in_is_named_in_the_plan() {
+    let path = "/etc/systemd/system/kubestead-etcd.service.d/limit.conf";
+    assert!(verdict("", |host| host.drop_ins = vec![path.into()]).unwrap().contains(path));
+}
+
+#[test]
+fn iptables_that_end_in_reject_are_refused_until_pods_are_let_through() {
+    let with = |first: &str| {
+        let rules = format!(
+            "-P INPUT ACCEPT
+            -P FORWARD ACCEPT
+            -N site
+            -A INPUT -m state --state RELATED,ESTABLISHED -j ACCEPT
+            -A INPUT -p icmp -j ACCEPT
+            -A INPUT -i lo -j ACCEPT
+            -A INPUT -s 192.0.2.0/24 -m comment --comment \"our -j LAN\" -j ACCEPT
+            -A INPUT -p tcp -m state --state NEW -m tcp --dport 22 -j ACCEPT
+            -A INPUT -j site
+            -A INPUT -j REJECT --reject-with icmp-host-prohibited
+            -A FORWARD -i docker0 ! -o docker0 -j ACCEPT
+            -A FORWARD -j site
+            -A FORWARD -j REJECT
+            -A site -m limit --limit 5/min -j LOG
+            {first}"
+        );
+        verdict("", |host| host.iptables_rules = lines(&rules))
+    };
+    let refusal = with("").unwrap_err();
+    for words in [
+        "the chain INPUT of the iptables table filter drops what pods send to 53/tcp, 53/udp, 6443/tcp, 10250/tcp: \
+         `-A INPUT -j REJECT --reject-with icmp-host-prohibited`",
+        "iptables -I INPUT -s 10.244.0.0/16 -j ACCEPT",
+        "the chain FORWARD of the iptables table filter drops the traffic between pods: `-A FORWARD -j REJECT`",
+    ] {
+        assert!(refusal.contains(words), "{words}: {refusal}");
+    }
+    let refusal = with("-A site -p tcp -m multiport --dports 53,6000:11000 -j ACCEPT").unwrap_err();
+    assert!(refusal.contains("pods send to 53/udp: "), "{refusal}");
+    assert_eq!(with("-A site -s 10.0.0.0/8 -j ACCEPT"), Ok(String::new()));
+    assert_eq!(with("-A site ! -i eth0 -j ACCEPT"), Ok(String::new()));
+    // Preflight cannot see into a set, and refuses no host on a guess.
+    assert_eq!(with("-A site -m set --match-set friends src -j ACCEPT"), Ok(String::new()));
+}
+
+#[test]
+fn an_nftables_chain_that_drops_pods_is_named_with_its_table() {
+    let with = |policy: &str, rule: &str| {
+        let rules = format!(
+            "table inet wall {{
+                set friends {{
+                    type ipv4_addr
+                }}
+                chain ports {{
+                    tcp dport {{ 22, 80 }} counter accept comment \"ssh and web\"
+                    {rule}
+                }}
+                chain in {{
+                    type filter hook input priority filter; policy {policy};
+                    ct state vmap {{ invalid : drop, established : accept, related : accept }}
+                    iif \"lo\" accept
+                    icmpv6 type nd-neighbor-solicit accept
+                    meta protocol vmap {{ ip : jump ports, ip6 : accept }}
+                }}
+            }}"
+        );
+        verdict("", |host| host.nftables_rules = lines(&rules))
+    };
+    let refusal = with("drop", "").unwrap_err();
+    let words = "the chain in of the nftables table inet wall drops what pods send to 53/tcp, 53/udp, 6443/tcp, \
+                 10250/tcp: `policy drop`";
+    assert!(refusal.contains(words), "{refusal}");
+    assert!(refusal.contains("nft insert rule inet wall in ip saddr 10.244.0.0/16 accept"), "{refusal}");
+    let refusal = with("accept", "tcp dport 2380-6443 reject with tcp reset").unwrap_err();
+    assert!(refusal.contains("pods send to 6443/tcp: `tcp dport 2380-6443 reject with tcp reset`"), "{refusal}");
+    for (policy, rule) in [
+        ("accept", ""),
+        ("accept", "ip saddr != 10.244.0.0/16 drop"),
+        ("accept", "ip saddr @friends drop"),
+        ("accept", "tcp flags syn limit rate over 50/second drop"),
+        ("drop", "ip saddr 10.244.0.0/16 accept"),
+        ("drop", "ip saddr . tcp dport @friends accept"),
+        ("drop", "meta l4proto { tcp, udp } th dport { 53, 6443-10250 } log prefix \"pods \" accept"),
+    ] {
+        assert_eq!(with(policy, rule), Ok(String::new()), "{rule}");
+    }
 }
 
 #[test]
@@ -118,7 +235,7 @@ fn the_ways_to_try_grow_with_the_hosts_and_no_faster() {
         }
         preflight::paths(&world.desired.cluster, &world.observed, false).len()
     };
-    assert_eq!([1, 100, 200].map(count), [6, 798, 1598]);
+    assert_eq!([1, 100, 200].map(count), [7, 1096, 2196]);
 }
 
 #[test]

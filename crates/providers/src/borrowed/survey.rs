@@ -4,7 +4,9 @@ use std::net::Ipv4Addr;
 
 use anyhow::{Context, Result};
 use jiff::Timestamp;
+use kubestead_spec::disk::{self, FileSystem};
 use kubestead_spec::node::{LIBRARY_FOLDERS, NEEDS};
+use kubestead_spec::ports::{kernel_address, kernel_socket};
 use kubestead_spec::survey::{Firewall, Owner, Port, Survey, numbers};
 use kubestead_spec::{Cidr, Diagnostic, layout, shell_quote};
 use kubestead_sys::files::Record;
@@ -25,6 +27,7 @@ pub(super) fn script() -> String {
         ("LIBRARIES", LIBRARY_FOLDERS.join(" ")),
         ("RIVALS", RIVALS.into()),
         ("WRITTEN", layout::written()),
+        ("DISKS", disk::FOLDERS.map(|(folder, _)| folder).join(" ")),
         ("FOLDERS", layout::SHARED_FOLDERS.join(" ")),
     ];
     let variables: String =
@@ -32,22 +35,23 @@ pub(super) fn script() -> String {
     format!("export LC_ALL=C PATH=\"$PATH:{}\"\n{variables}{}", layout::SYSTEM_PATH, include_str!("survey.sh"))
 }
 
-/// The kernel prints addresses in the host's byte order, which is little-endian on both architectures.
-fn hex_address(hex: &str) -> Option<Ipv4Addr> {
-    Some(u32::from_str_radix(hex, 16).ok()?.to_le_bytes().into())
-}
-
 fn route(words: &[&str]) -> Option<(Cidr, String)> {
-    let length = u32::from(hex_address(words.get(7)?)?).count_ones();
-    Some((Cidr::around(hex_address(words.get(1)?)?, length as u8), (*words.first()?).into()))
+    let length = u32::from(kernel_address(words.get(7)?)?).count_ones();
+    Some((Cidr::around(kernel_address(words.get(1)?)?, length as u8), (*words.first()?).into()))
 }
 
-/// Parses a line of the kernel's socket table. An IPv6 socket counts only if it accepts IPv4 too.
-fn listener(words: &[&str]) -> Option<(u16, Ipv4Addr)> {
-    let (address, port) = words.get(1)?.split_once(':')?;
-    let mapped =
-        address.strip_prefix("0000000000000000FFFF0000").or(address.bytes().all(|digit| digit == b'0').then_some("0"));
-    Some((u16::from_str_radix(port, 16).ok()?, hex_address(mapped.or((address.len() == 8).then_some(address))?)?))
+fn file_system(words: &[&str]) -> Option<FileSystem> {
+    let number = |index: usize| words.get(index)?.parse::<u64>().ok();
+    let block = number(3)?;
+    Some(FileSystem {
+        folders: vec![(*words.first()?).into()],
+        read_only: *words.get(1)? == "ro",
+        device: number(2)?,
+        size: number(4)?.saturating_mul(block),
+        free: number(5)?.saturating_mul(block),
+        inodes: number(6)?,
+        free_inodes: number(7)?,
+    })
 }
 
 /// Parses the ownership stamp. A damaged stamp proves nothing and counts as absent. A stamp from a newer release is an
@@ -78,6 +82,11 @@ pub(super) fn parse(printed: &str, now: Timestamp) -> Result<Survey> {
             "memory" => survey.memory_mib = mebibytes(1),
             "controllers" => survey.cgroup_controllers.extend(value.split([' ', ',']).map(Into::into)),
             "disk" => survey.free_mib = mebibytes(3),
+            "file-system" => {
+                if let Some(found) = file_system(&words) {
+                    found.add_to(&mut survey.disks);
+                }
+            }
             "mount" => survey.noexec = value.split([',', ' ']).any(|option| option == "noexec"),
             "address" => {
                 survey.addresses.extend(word(1).parse().ok().filter(|address: &Ipv4Addr| !address.is_loopback()))
@@ -92,7 +101,9 @@ pub(super) fn parse(printed: &str, now: Timestamp) -> Result<Survey> {
                 "ufw" => survey.firewall = Some(Firewall::Ufw),
                 rival => drop(survey.rivals.insert(rival.into())),
             },
-            "forward" => survey.forward_rules.push(value.into()),
+            "iptables" => survey.iptables_rules.push(value.into()),
+            "nftables" => survey.nftables_rules.push(value.trim().into()),
+            "drop-in" => survey.drop_ins.push(value.into()),
             "proxy" => survey.uses_proxy = true,
             "owner" => survey.owner = owner(value)?,
             // If a node has lost its ownership stamp, its enrolment still names its cluster.
@@ -100,8 +111,8 @@ pub(super) fn parse(printed: &str, now: Timestamp) -> Result<Survey> {
                 let record = serde_json::from_str::<serde_json::Value>(value).unwrap_or_default();
                 survey.owner = serde_json::from_value(record["enrolment"].clone()).ok();
             }
-            "tcp" => survey.listeners.extend(listener(&words).map(|(port, address)| (Port::Tcp(port), address))),
-            "udp" => survey.listeners.extend(listener(&words).map(|(port, address)| (Port::Udp(port), address))),
+            "tcp" => survey.listeners.extend(kernel_socket(word(1)).map(|(port, address)| (Port::Tcp(port), address))),
+            "udp" => survey.listeners.extend(kernel_socket(word(1)).map(|(port, address)| (Port::Udp(port), address))),
             "occupied" => survey.occupied.push(value.into()),
             "folder" => survey.folders.push(value.into()),
             "clock" => clock = value.parse::<i64>().ok(),
@@ -123,6 +134,7 @@ mod tests {
             route Iface Destination Gateway Flags RefCnt Use Metric Mask\nroute eth0 000200C0 00000000 0001 0 0 0 00FFFFFF\n\
             tcp 0: 3500007F:0035 00000000:0000 0A\ntcp 1: 00000000000000000000000000000000:192B 0:0 0A\n\
             udp 2: 00000000000000000000000001000000:0035 0:0 07\nunit docker.socket loaded\nunit docker.sock\nunit ufw.service\n\
+            file-system /run rw 24 4096 1000 0 50 40\nfile-system /var/log rw 24 4096 1000 0 50 40\n\
             selinux 1\nowner {\nenrolment {\"enrolment\": {\"cluster\": \"07070707070707070707070707070707\", \"name\": \"a\"}}\nclock 1100\n";
         let now = Timestamp::from_second(1000).unwrap();
         let survey = parse(printed, now).unwrap();
@@ -138,6 +150,8 @@ mod tests {
         );
         assert_eq!((survey.rivals, survey.firewall), (["docker".into()].into(), Some(Firewall::Ufw)));
         assert!(survey.selinux_enforcing && survey.cgroup_controllers.contains("cpu"));
+        let faults: Vec<_> = survey.disks.iter().map(|disk| (disk.size, disk.fault().unwrap().cause)).collect();
+        assert_eq!(faults, [(4_096_000, "the disk that holds /run, /var/log is full".to_owned())]);
         assert_eq!(survey.owner.unwrap().name.as_str(), "a");
         assert!(parse(printed.trim_end_matches("clock 1100\n"), now).is_err());
         assert!(parse(&printed.replace("owner {", r#"owner {"format": 2}"#), now).is_err());

@@ -29,6 +29,12 @@ survey() {
   place=$STATE && [ -d "$place" ] || place=/var/lib
   df -Pk "$place" | each disk
   say mount "$(findmnt -no OPTIONS -T "$place")"
+  for folder in $DISKS; do
+    [ "$folder" = "$STATE" ] && path=$place || path=$folder
+    [ -d "$path" ] || continue
+    mode=$(findmnt -no OPTIONS -T "$path" | tail -n 1 | cut -d, -f1)
+    say file-system "$folder ${mode:-rw} $(stat -Lc %d "$path") $(stat -fc '%S %b %a %c %d' "$path")"
+  done
 
   grep -B1 '/32 host LOCAL' /proc/net/fib_trie | each address
   head -n 50000 /proc/net/route | each route
@@ -45,7 +51,16 @@ survey() {
     for path in /etc/systemd/system/*.target.wants/"$unit"; do [ -e "$path" ] && say unit "${path##*/}"; done
   done
   grep -q '^ENABLED=yes' /etc/ufw/ufw.conf && say unit ufw.service
-  command -v iptables >/dev/null && iptables -S FORWARD | each forward
+  iptables -S | sed '/ KUBE-/d; s/^/iptables /'
+  nft list tables | while read -r _ family table; do
+    case "$family $table" in
+      *" kube-proxy" | *" kubestead"* | *" firewalld" | "ip nat") ;;
+      "ip "* | "inet "*) nft --stateless --terse list table "$family" "$table" | sed 's/^/nftables /' ;;
+    esac
+  done
+  for path in /etc/systemd/system*/kubestead-*.service.d/*.conf /run/systemd/system*/kubestead-*.service.d/*.conf; do
+    [ -e "$path" ] && say drop-in "$path"
+  done
   grep -qi '^[^#]*https*_proxy=' /etc/environment && say proxy
 
   [ -e "$OWNER" ] && say owner "$(tr -d '\n' <"$OWNER")"
