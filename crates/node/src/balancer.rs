@@ -1,11 +1,18 @@
-//! The API balancer: a TCP proxy on loopback that sends each connection to the first ready API
-//! server, and cuts the connections to one that has stopped being ready.
+//! The API balancer: a TCP proxy on loopback that sends each connection to the first ready API server, and cuts the
+//! connections to one that has stopped being ready. It answers plain HTTP itself, as its health check.
 
+use std::convert::Infallible;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::Result;
+use http_body_util::Empty;
+use hyper::body::{Bytes, Incoming};
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper::{Request, Response};
+use hyper_util::rt::TokioIo;
 use kubestead_render::Probe;
 use kubestead_spec::Locked;
 use kubestead_spec::layout::{self, port};
@@ -21,6 +28,8 @@ use crate::probe::Prober;
 use crate::tcp::{accept, keep_alive, listen};
 
 const CONNECT: Duration = Duration::from_secs(1);
+/// A client must begin to speak within this time, as it must at an API server.
+const FIRST_BYTE: Duration = Duration::from_secs(10);
 /// A server that has not been ready for this long loses its connections, if another is ready.
 const GRACE: Duration = Duration::from_secs(3);
 
@@ -83,7 +92,7 @@ pub async fn serve(root: Root, listener: TcpListener) -> Result<()> {
     let pool = Pool::default();
     let connections = async {
         loop {
-            tokio::spawn(proxy(pool.clone(), accept(&listener).await));
+            tokio::spawn(attend(pool.clone(), accept(&listener).await));
         }
     };
     tokio::select! {
@@ -147,6 +156,22 @@ async fn watch(pool: Pool, backend: Arc<Backend>, prober: Arc<Prober>, interval:
         }
         sleep(if any_ready { interval } else { interval / 4 }).await;
     }
+}
+
+async fn alive(_: Request<Incoming>) -> Result<Response<Empty<Bytes>>, Infallible> {
+    Ok(Response::new(Empty::new()))
+}
+
+/// Answers a health check, or passes the connection on. A health check begins with `GET`, which no TLS record does.
+async fn attend(pool: Pool, client: TcpStream) {
+    let mut first = [0u8];
+    let Ok(Ok(1)) = timeout(FIRST_BYTE, client.peek(&mut first)).await else { return };
+    if first != *b"G" {
+        return proxy(pool, client).await;
+    }
+    // Each check needs a new connection, so that it shows that the balancer still accepts them.
+    let answer = http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(client), service_fn(alive));
+    let _ = timeout(FIRST_BYTE, answer).await;
 }
 
 async fn proxy(pool: Pool, mut client: TcpStream) {

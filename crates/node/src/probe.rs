@@ -15,9 +15,11 @@ use kubestead_render::{Probe, Tls};
 use kubestead_spec::Locked;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpStream, UdpSocket, UnixStream};
+use tokio::time::{Instant, timeout_at};
 
-use crate::Root;
+use crate::{Root, cri};
 
 const DEADLINE: Duration = Duration::from_secs(3);
 /// A lost datagram is sent again after this long.
@@ -25,6 +27,19 @@ const DNS_RETRY: Duration = Duration::from_millis(250);
 const MAX_BODY: usize = 1 << 20;
 
 type Connection = SendRequest<Empty<Bytes>>;
+
+/// What became of a liveness probe.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Pulse {
+    /// The process reacted, if only with a refusal.
+    Answers,
+    /// The process answered with the HTTP status 500.
+    Fails,
+    /// The kernel accepted the connection, and the process said nothing.
+    Silent,
+    /// No connection came about, which may be a firewall's doing.
+    Unreachable,
+}
 
 /// Runs probes. It keeps HTTP connections open, since a handshake costs both sides more than the probe does.
 pub(crate) struct Prober {
@@ -50,13 +65,50 @@ impl Prober {
         let run = async {
             match probe {
                 Probe::Http { address, path, tls } => self.get(probe, *address, path, tls.as_ref()).await,
-                Probe::Tcp(address) => Ok(TcpStream::connect(address).await.map(drop)?),
-                Probe::Socket(path) => Ok(UnixStream::connect(self.root.at(path)).await.map(drop)?),
+                Probe::Runtime(path) => cri::Client::connect(&self.root.at(path)).await?.require_ready().await,
                 Probe::Exists(path) => self.root.at(path).metadata().map(drop).map_err(|_| anyhow!("no {path} yet")),
                 Probe::Dns { server, name } => resolve(*server, name).await,
             }
         };
         tokio::time::timeout(DEADLINE, run).await.map_err(|_| anyhow!("no answer within {} s", DEADLINE.as_secs()))?
+    }
+
+    /// Finds out whether the process behind a probe reacts at all. A name server is asked over TCP, because a lost
+    /// datagram would not show whose fault it is.
+    pub async fn pulse(&self, probe: &Probe) -> Pulse {
+        let deadline = Instant::now() + DEADLINE;
+        let open = async {
+            let stream: Box<dyn Stream> = match probe {
+                Probe::Http { address, .. } | Probe::Dns { server: address, .. } => Box::new(dial(*address).await?),
+                Probe::Runtime(path) | Probe::Exists(path) => Box::new(UnixStream::connect(self.root.at(path)).await?),
+            };
+            anyhow::Ok(stream)
+        };
+        let Ok(Ok(stream)) = timeout_at(deadline, open).await else { return Pulse::Unreachable };
+        match timeout_at(deadline, self.ask(probe, stream)).await {
+            Ok(pulse) => pulse.unwrap_or(Pulse::Answers),
+            Err(_) => Pulse::Silent,
+        }
+    }
+
+    async fn ask(&self, probe: &Probe, mut stream: Box<dyn Stream>) -> Result<Pulse> {
+        match probe {
+            Probe::Http { path, tls, .. } => {
+                let (status, _) = exchange(&mut self.handshake(stream, tls.as_ref()).await?, path).await?;
+                if status == 500 {
+                    return Ok(Pulse::Fails);
+                }
+            }
+            Probe::Runtime(_) => cri::Client::over(stream).await?.require_ready().await?,
+            Probe::Dns { name, .. } => {
+                let query = query(kubestead_pki::random(), name);
+                let length = u16::try_from(query.len())?.to_be_bytes();
+                stream.write_all(&[length.as_slice(), query.as_slice()].concat()).await?;
+                stream.read_u16().await?;
+            }
+            Probe::Exists(_) => {}
+        }
+        Ok(Pulse::Answers)
     }
 
     async fn get(&self, probe: &Probe, address: SocketAddr, path: &str, tls: Option<&Tls>) -> Result<()> {
@@ -68,7 +120,7 @@ impl Prober {
         let (connection, (status, body)) = match reused {
             Some(reused) => reused,
             None => {
-                let mut connection = self.connect(address, tls).await?;
+                let mut connection = self.handshake(Box::new(dial(address).await?), tls).await?;
                 let answer = exchange(&mut connection, path).await?;
                 (connection, answer)
             }
@@ -87,15 +139,13 @@ impl Prober {
         }
     }
 
-    async fn connect(&self, address: SocketAddr, tls: Option<&Tls>) -> Result<Connection> {
-        let stream = TcpStream::connect(address).await?;
-        stream.set_nodelay(true)?;
+    async fn handshake(&self, stream: Box<dyn Stream>, tls: Option<&Tls>) -> Result<Connection> {
         let stream: Box<dyn Stream> = match tls {
             Some(tls) => {
                 let connector = tokio_rustls::TlsConnector::from(Arc::new(self.client_config(tls)?));
                 Box::new(connector.connect(ServerName::try_from(tls.server_name.clone())?, stream).await?)
             }
-            None => Box::new(stream),
+            None => stream,
         };
         let (connection, driver) = http1::handshake(TokioIo::new(stream)).await?;
         tokio::spawn(driver);
@@ -118,6 +168,12 @@ impl Prober {
     }
 }
 
+async fn dial(address: SocketAddr) -> Result<TcpStream> {
+    let stream = TcpStream::connect(address).await?;
+    stream.set_nodelay(true)?;
+    Ok(stream)
+}
+
 async fn exchange(connection: &mut Connection, path: &str) -> Result<(u16, String)> {
     connection.ready().await?;
     let request = hyper::Request::get(path).header("host", "localhost").header("user-agent", "kubestead");
@@ -127,15 +183,21 @@ async fn exchange(connection: &mut Connection, path: &str) -> Result<(u16, Strin
     Ok((status, String::from_utf8_lossy(&body.to_bytes()).into_owned()))
 }
 
-/// Asks a DNS server for a name's address, and fails unless the reply has at least one answer.
-async fn resolve(server: SocketAddr, name: &str) -> Result<()> {
-    let id: [u8; 2] = kubestead_pki::random();
+/// Returns a DNS query for a name's address.
+fn query(id: [u8; 2], name: &str) -> Vec<u8> {
     let mut query = [id.as_slice(), &[1, 0, 0, 1, 0, 0, 0, 0, 0, 0]].concat();
     for label in name.split('.') {
         query.push(label.len() as u8);
         query.extend(label.bytes());
     }
     query.extend([0, 0, 1, 0, 1]);
+    query
+}
+
+/// Asks a DNS server for a name's address, and fails unless the reply has at least one answer.
+async fn resolve(server: SocketAddr, name: &str) -> Result<()> {
+    let id: [u8; 2] = kubestead_pki::random();
+    let query = query(id, name);
     loop {
         // Each try uses a new source port, or conntrack would treat it as it treated the last try.
         let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0)).await?;
@@ -146,5 +208,32 @@ async fn resolve(server: SocketAddr, name: &str) -> Result<()> {
         let found = received? >= 12 && answer[..2] == id && answer[3] & 0xf == 0 && answer[6..8] != [0, 0];
         ensure!(found, "{name} is not known yet");
         return Ok(());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::net::TcpListener;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn the_balancer_answers_for_itself_and_a_port_that_only_accepts_is_silent() {
+        let folder = tempfile::tempdir().unwrap();
+        let root = Root(folder.path().into());
+        let prober = Prober::new(root.clone());
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap();
+        let probe = Probe::Http { address: listener.local_addr().unwrap(), path: "/livez".into(), tls: None };
+        assert_eq!(prober.pulse(&probe).await, Pulse::Silent);
+
+        // The balancer has no API server to send anything to.
+        let balancer = tokio::spawn(crate::balancer::serve(root, listener));
+        assert_eq!(prober.pulse(&probe).await, Pulse::Answers);
+        prober.run(&probe).await.unwrap();
+        prober.run(&probe).await.unwrap();
+
+        balancer.abort();
+        let _ = balancer.await;
+        assert_eq!(prober.pulse(&probe).await, Pulse::Unreachable);
     }
 }

@@ -3,7 +3,9 @@
 use std::net::{Ipv4Addr, SocketAddr};
 
 use kubestead_spec::layout::port;
-use kubestead_spec::node::{Authority, Leaf, NodeSpec};
+use kubestead_spec::node::{Authority, Component, Leaf, NodeSpec};
+
+use crate::Unit;
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Probe {
@@ -13,9 +15,9 @@ pub enum Probe {
         path: String,
         tls: Option<Tls>,
     },
-    Tcp(SocketAddr),
-    /// Passes if the Unix socket accepts connections.
-    Socket(String),
+    /// Passes if the container runtime at this Unix socket says that it is ready. A connection alone would prove
+    /// nothing, since the kernel accepts it for a daemon that is stopped.
+    Runtime(String),
     Exists(String),
     /// Passes if the name server resolves the name.
     Dns {
@@ -58,6 +60,26 @@ impl Probe {
 
     pub(crate) fn for_(self, what: &str) -> Check {
         Check { what: what.into(), probe: self }
+    }
+}
+
+impl Unit {
+    /// Returns the health check that asks the component itself. The others go through what it depends on.
+    pub fn own_check(&self, component: Component) -> Option<&Check> {
+        // The kubelet's checks begin with the runtime, if that is not ours.
+        if component == Component::Kubelet { self.health.last() } else { self.health.first() }
+    }
+
+    /// Returns a probe that the process can answer even when all that it depends on is away.
+    pub fn liveness(&self, component: Component) -> Option<Probe> {
+        let mut probe = self.own_check(component)?.probe.clone();
+        match (&mut probe, component) {
+            // A serializable read needs neither a leader nor a quorum.
+            (Probe::Http { path, .. }, Component::Etcd) => *path = "/health?serializable=true&exclude=NOSPACE".into(),
+            (Probe::Http { path, .. }, Component::ApiServer) => *path = "/livez?exclude=etcd".into(),
+            _ => {}
+        }
+        Some(probe)
     }
 }
 

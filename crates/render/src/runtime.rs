@@ -44,7 +44,7 @@ pub(crate) fn as_runtime(mut service: Service, socket: &str, spec: &NodeSpec, fi
         files.insert(path.clone(), File::Secret(Secret::new(lines.collect::<String>())));
         service.settings.push(format!("EnvironmentFile={path}"));
     }
-    service.health.push(Probe::Socket(socket.into()).for_("its socket"));
+    service.health.push(Probe::Runtime(socket.into()).for_("an answer at its socket"));
     service.needs.extend(cni::path(spec));
     service
 }
