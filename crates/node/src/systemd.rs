@@ -19,8 +19,10 @@ pub(crate) struct UnitState {
     /// Whether systemd is already stopping or restarting the unit.
     pub busy: bool,
     pub pid: Option<u32>,
-    /// Whether systemd has restarted the unit, and so would wait longer before the next restart.
-    pub backs_off: bool,
+    /// Whether the unit's process has yet to tell systemd that it is ready.
+    pub starting: bool,
+    /// How often systemd has restarted the unit. It waits longer before each further restart.
+    pub restarts: u32,
     /// The fingerprint in the unit as systemd has loaded it.
     pub loaded: Option<Digest>,
 }
@@ -40,7 +42,8 @@ fn parse(shown: &str) -> BTreeMap<Component, UnitState> {
             |key: &str| block.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix('=')).unwrap_or_default();
         let state = UnitState {
             started: !matches!(value("ActiveState"), "inactive" | "failed") || !matches!(value("Job"), "" | "0"),
-            backs_off: !matches!(value("NRestarts"), "" | "0"),
+            starting: value("ActiveState") == "activating",
+            restarts: value("NRestarts").parse().unwrap_or(0),
             resting: value("SubState").starts_with("auto-restart"),
             busy: value("ActiveState") == "deactivating",
             pid: value("MainPID").parse().ok().filter(|pid| *pid != 0),
@@ -70,6 +73,16 @@ pub(crate) async fn show(components: impl IntoIterator<Item = Component>) -> Res
         }
     }
     Ok(states)
+}
+
+/// Returns the paths of the drop-ins that systemd has loaded for a unit, in the order in which they apply.
+pub(crate) async fn drop_ins(component: Component) -> Result<Vec<String>> {
+    let shown = systemctl(&["show", "--value", "--property=DropInPaths"], [component]).await?;
+    Ok(shown.split_whitespace().map(String::from).collect())
+}
+
+pub(crate) async fn thaw(component: Component) -> Result<()> {
+    systemctl(&["thaw"], [component]).await.map(drop)
 }
 
 pub(crate) async fn reload() -> Result<()> {

@@ -11,7 +11,7 @@ use kubestead_spec::{Digest, layout};
 use super::Findings;
 use crate::Agent;
 use crate::state::Late;
-use crate::wait::{self, Wait};
+use crate::wait::Wait;
 
 /// How long new settings must stay healthy, since a component may pass its checks and exit a moment later.
 const STEADY: Duration = Duration::from_secs(3);
@@ -37,6 +37,18 @@ fn settings(generation: &Generation) -> impl Iterator<Item = (&String, &kubestea
 
 fn pids(findings: &Findings) -> Vec<Option<u32>> {
     findings.components.iter().map(|unit| unit.pid).collect()
+}
+
+/// Returns why the node is not healthy, with the causes first. A rollback ends them, so only this text keeps them.
+fn reason(findings: &Findings) -> String {
+    let status = findings.status();
+    let mut reasons: Vec<String> = status.faults.into_iter().map(|fault| fault.cause).collect();
+    for waiting in status.waiting {
+        if !reasons.contains(&waiting) {
+            reasons.push(waiting);
+        }
+    }
+    reasons.join("; ")
 }
 
 impl Judge {
@@ -98,11 +110,8 @@ impl Judge {
             return Ok(());
         }
         let unhealthy = findings.components.iter().filter(|unit| unit.state != ComponentState::Running);
-        let failure = Failure {
-            number,
-            reason: wait::describe(&findings.waiting),
-            components: unhealthy.map(|unit| unit.name).collect(),
-        };
+        let failure =
+            Failure { number, reason: reason(findings), components: unhealthy.map(|unit| unit.name).collect() };
         let hopeless = findings.blocked.as_ref().map(|_| generation.health_timeout.duration());
         match state.generations.give_up_if_late(failure, Instant::now() + hopeless.unwrap_or_default())? {
             Some(Late::ReturnedTo(confirmed)) => {

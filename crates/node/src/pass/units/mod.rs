@@ -1,20 +1,27 @@
 //! Starting and restarting units, and judging their health.
 
 mod decision;
+mod hang;
+mod hung;
+mod probes;
+mod process;
+mod trouble;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use anyhow::Result;
-use futures::future::join_all;
 use kubestead_protocol::{ComponentState, ComponentStatus};
-use kubestead_render::{Check, Probe, Rendered, Unit};
+use kubestead_render::{Check, Rendered, Unit};
 use kubestead_spec::layout;
 use kubestead_spec::node::Component;
 
 pub(super) use self::decision::Mode;
 use self::decision::{Checks, Decision, Observation, Restart};
+use self::hung::Hung;
+use self::probes::{etcd_works, first_failures};
 use super::restarts::{self, Witness};
 use super::{Drift, Findings};
+use crate::causes::Causes;
 use crate::probe::Prober;
 use crate::systemd::{self, UnitState};
 use crate::wait::Wait;
@@ -27,42 +34,12 @@ pub(super) struct Units {
     settled: Option<BTreeMap<Component, UnitState>>,
     witness: Witness,
     pids: BTreeMap<Component, u32>,
-}
-
-/// Runs each list of checks up to its first failure. A probe that several lists share runs once.
-async fn first_failures<'a>(
-    prober: &Prober,
-    lists: &BTreeMap<Component, &'a [Check]>,
-) -> BTreeMap<Component, (&'a Check, String)> {
-    let mut results = BTreeMap::<&Probe, Option<String>>::new();
-    let mut failures = BTreeMap::new();
-    for round in 0..lists.values().map(|checks| checks.len()).max().unwrap_or(0) {
-        let open = lists.iter().filter(|(component, _)| !failures.contains_key(*component));
-        let due: Vec<(Component, &Check)> =
-            open.filter_map(|(component, checks)| Some((*component, checks.get(round)?))).collect();
-        let new: BTreeSet<&Probe> =
-            due.iter().map(|(_, check)| &check.probe).filter(|probe| !results.contains_key(probe)).collect();
-        let run = async |probe| (probe, prober.run(probe).await.err().map(|error| error.root_cause().to_string()));
-        results.extend(join_all(new.into_iter().map(run)).await);
-        failures.extend(
-            due.into_iter().filter_map(|(component, check)| Some((component, (check, results[&check.probe].clone()?)))),
-        );
-    }
-    failures
+    hung: Hung,
+    causes: Causes,
 }
 
 fn is_outdated(unit: &Unit, state: &UnitState) -> bool {
     state.pid.and_then(systemd::running_fingerprint).is_some_and(|running| running != unit.fingerprint)
-}
-
-/// Returns whether etcd passes its health checks. If it does not, a stopping API server would only hang.
-async fn etcd_works(prober: &Prober, rendered: &Rendered) -> bool {
-    for check in rendered.units.get(&Component::Etcd).iter().flat_map(|etcd| &etcd.health) {
-        if prober.run(&check.probe).await.is_err() {
-            return false;
-        }
-    }
-    true
 }
 
 /// Notes why a unit is not healthy yet, and when the next pass should come. `failure` is its first failed check.
@@ -218,7 +195,9 @@ impl Units {
         if api_server_is_stopping {
             systemd::begin_stop(Component::ApiServer).await?;
         }
-        let failures = first_failures(prober, &checks).await;
+        // These run together, so that any number of hung components costs the pass one probe's deadline.
+        let (failures, evidence) =
+            tokio::join!(first_failures(prober, &checks), self.hung.probe(agent, prober, rendered));
         for (component, unit) in &mut units {
             unit.fails_a_check = failures.contains_key(component);
         }
@@ -232,6 +211,9 @@ impl Units {
             explain(*name, &rendered.units[name], state, decision, failures.get(name), findings);
             findings.components.push(ComponentStatus { name: *name, state: decision.state(), pid: state.pid });
         }
+        let signs = trouble::signs(rendered, &units, &decisions, &failures);
+        let hangs = self.hung.keep(root, mode, &signs, &evidence, findings).await;
+        self.note_trouble(root, &signs, &hangs, &failures);
         if mode == Mode::Observe {
             return Ok(());
         }
@@ -263,7 +245,7 @@ impl Units {
         if are_running {
             let mut backing_off = Vec::new();
             for (component, unit) in &mut units {
-                if std::mem::take(&mut unit.state.backs_off) {
+                if std::mem::take(&mut unit.state.restarts) > 0 {
                     backing_off.push(*component);
                 }
             }
