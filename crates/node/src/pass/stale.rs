@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use kubestead_pki::Certificate;
+use kubestead_protocol::{Fault, FaultKind};
 use kubestead_render::Probe;
 use kubestead_spec::layout::port;
 use kubestead_spec::node::{Component, Leaf, NodeSpec};
@@ -76,11 +77,11 @@ impl StaleState {
         // CoreDNS is healthy only once it has answered through its Service, which shows that kube-proxy's rules work.
         // On a node without CoreDNS, the rules themselves are checked, but less often.
         let is_due = self.checked.get_or_insert_with(Instant::now).elapsed() >= RECHECK;
-        let is_due =
+        let checks_rules =
             proxy.is_some() && if spec.components.coredns.is_some() { proxy == self.proven_proxy } else { is_due };
-        if findings.runs(Component::CoreDns) || (is_due && has_service_rules(spec).await) {
+        if findings.runs(Component::CoreDns) || (checks_rules && has_service_rules(spec).await) {
             self.proven_proxy = proxy;
-        } else if is_due && proxy == self.proven_proxy {
+        } else if checks_rules && proxy == self.proven_proxy {
             self.proven_proxy = None;
             owed.push((
                 Component::KubeProxy,
@@ -88,6 +89,11 @@ impl StaleState {
             ));
         }
 
+        // A look at a hung component would only wait for its deadline.
+        let answers = |component| {
+            let is_hung = |fault: &Fault| fault.kind == FaultKind::Hung && fault.component == Some(component);
+            pid(component).is_some() && !findings.faults.iter().any(is_hung)
+        };
         if is_due {
             self.checked = Some(Instant::now());
             let now = Timestamp::now();
@@ -95,12 +101,12 @@ impl StaleState {
             let has_better = leaves.iter().any(|leaf| leaf.name == Leaf::KubeletServer.name() && leaf.not_after > now);
             let lacks = |served| !matches!(served, Served::Certificate(own) if own.not_after > now);
             if has_better
-                && pid(Component::Kubelet).is_some()
+                && answers(Component::Kubelet)
                 && peek::served((spec.address, port::KUBELET).into(), spec.name.as_str()).await.is_some_and(lacks)
             {
                 owed.push((Component::Kubelet, "it held an expired certificate"));
             }
-            if pid(Component::ApiServer).is_some()
+            if answers(Component::ApiServer)
                 && let Some(Served::Certificate(own)) =
                     peek::served(SocketAddr::from((Ipv4Addr::LOCALHOST, port::API)), LOOPBACK).await
                 && own.profile.serves.contains(LOOPBACK)
