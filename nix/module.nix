@@ -130,7 +130,7 @@ in
 
     networking.dhcpcd.denyInterfaces = [ "kubestead0" "kubestead-wg" ];
     networking.firewall = lib.mkIf cfg.openFirewall {
-      allowedTCPPorts = [ 53 6447 6448 10250 ] ++ lib.optionals isMaster [ 2380 6443 ];
+      allowedTCPPorts = [ 53 6447 6448 6452 10250 ] ++ lib.optionals isMaster [ 2380 6443 ];
       allowedUDPPorts = [ 53 6450 8472 ];
       checkReversePath = lib.mkDefault "loose";
     };

@@ -6,6 +6,7 @@
 //! A method whose name ends in `_as` reads its answer as a type of `kubestead_k8s`. The others return plain JSON, for
 //! objects of any kind.
 
+mod address;
 mod config;
 mod mirror;
 mod versions;
@@ -31,6 +32,7 @@ use rustls::{ClientConfig, ConfigBuilder};
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
+pub use crate::address::try_address;
 pub use crate::config::Config;
 pub use crate::mirror::{Key as ObjectKey, Mirror, Update, key_of};
 pub use crate::versions::{Version, VersionWatches, Versions};
@@ -115,7 +117,8 @@ pub fn certificates(pem: &str) -> Result<Vec<CertificateDer<'static>>> {
     Ok(Certificate::parse_all(pem)?.into_iter().map(|certificate| certificate.der.into()).collect())
 }
 
-fn trusting(trust: &str) -> Result<ConfigBuilder<ClientConfig, WantsClientCert>> {
+/// Begins a client's TLS configuration that trusts these CA certificates, in PEM.
+pub fn trusting(trust: &str) -> Result<ConfigBuilder<ClientConfig, WantsClientCert>> {
     let mut roots = rustls::RootCertStore::empty();
     roots.add_parsable_certificates(certificates(trust)?);
     let builder = ClientConfig::builder_with_provider(tls::provider()).with_safe_default_protocol_versions()?;

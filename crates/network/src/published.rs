@@ -57,7 +57,11 @@ fn host_ports(record: &[u8], node: Ipv4Addr) -> Vec<PublishedPort> {
     let mut ports = Vec::new();
     for PortMapping { host_port, protocol, host_ip } in capability_args.port_mappings {
         if host_ip.is_empty() || host_ip.parse().is_ok_and(|at: Ipv4Addr| at == node || at.is_unspecified()) {
-            ports.push(PublishedPort { protocol: protocol.to_lowercase(), port: host_port, by: Publisher::Pod(pod.clone()) });
+            ports.push(PublishedPort {
+                protocol: protocol.to_lowercase(),
+                port: host_port,
+                by: Publisher::Pod(pod.clone()),
+            });
         }
     }
     ports

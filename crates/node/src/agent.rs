@@ -15,13 +15,13 @@ use kubestead_sys::files;
 use tokio::sync::{Notify, watch};
 
 use crate::Root;
+use crate::checks::Checks;
 use crate::counts::Counts;
 use crate::event_queue::{Event, EventQueue};
 use crate::hold::Holds;
 use crate::state::State;
 use crate::vote::Vote;
 use crate::wait::Wait;
-use crate::checks::Checks;
 
 /// The outcome of the last pass.
 #[derive(Clone)]
@@ -176,6 +176,11 @@ impl Agent {
     /// Returns whether this agent has granted the lease to anyone.
     pub fn is_leased(&self) -> bool {
         self.vote.rival(None).is_some()
+    }
+
+    /// Returns whether this agent has granted the lease to a run, and not just to an agent for a moment.
+    pub fn is_leased_to_run(&self) -> bool {
+        self.vote.rival(None).is_some_and(|holder| holder.command != kubestead_protocol::Holder::AGENT)
     }
 
     pub fn roster(&self) -> Option<Arc<Roster>> {

@@ -4,7 +4,7 @@ use std::net::Ipv4Addr;
 
 use anyhow::Result;
 use kubestead_network::forwarding::Earlier;
-use kubestead_network::{trace, Netlink, devices, firewall, rules, wireguard};
+use kubestead_network::{Netlink, devices, firewall, rules, trace, wireguard};
 use kubestead_sys::files::Record;
 use kubestead_sys::process;
 

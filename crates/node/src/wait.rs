@@ -17,6 +17,8 @@ pub(crate) enum Wait {
     Unchecked,
     #[error("the node has no configuration yet")]
     NotConfigured,
+    #[error("the runtime has not started a container yet")]
+    ContainerStart,
     #[error("the new settings must hold for a moment")]
     NotSteady,
     #[error("{0}")]

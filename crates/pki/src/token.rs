@@ -30,6 +30,11 @@ impl Secrets {
         BASE64_STANDARD.encode(self.tag("lock", lock))
     }
 
+    /// Returns such an HMAC of the record of the built-in objects.
+    pub fn seal_objects(&self, record: &str) -> String {
+        BASE64_STANDARD.encode(self.tag("objects", record))
+    }
+
     /// Returns the ID and the secret of a pool's bootstrap token. Both are derived from the signing key, so no running
     /// cluster is needed.
     pub fn pool_token(&self, pool: &Name, serial: u32) -> (String, Secret) {

@@ -15,7 +15,7 @@ const MAX_ADDRESSES: usize = 100;
 const CONDITION: &str = "kubestead.dev/PortsTaken";
 /// The ports that a node listens on at its own address, including SSH and Calico's tunnel. A Service on such a port
 /// would take the node's traffic away.
-const NODES_OWN: [u16; 13] = [
+const NODES_OWN: [u16; 14] = [
     22,
     port::DNS,
     port::ETCD_CLIENT,
@@ -24,6 +24,7 @@ const NODES_OWN: [u16; 13] = [
     port::AGENT,
     port::AGENT_HTTP,
     port::NETWORK_HTTP,
+    port::METRICS,
     port::VXLAN,
     port::WIREGUARD,
     port::CALICO_VXLAN,

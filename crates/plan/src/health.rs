@@ -50,7 +50,8 @@ fn rank(report: &Report) -> Rank {
         | Component::KubeProxy
         | Component::CoreDns => Rank::Dependent,
     };
-    let starts_nothing = report.status.checks.iter().any(|check| check.kind == CheckKind::Runtime && check.is_failing());
+    let starts_nothing =
+        report.status.checks.iter().any(|check| check.kind == CheckKind::Runtime && check.is_failing());
     let ranks = failing.map(|unit| of_component(unit.name));
     let ranks = ranks.chain(starts_nothing.then_some(Rank::OwnComponent));
     ranks.chain(report.status.faults.first().map(|_| Rank::Fault)).min().unwrap_or(Rank::Dependent)
@@ -105,7 +106,8 @@ fn between_nodes(observed: &Observed, nodes: &[&Name]) -> Vec<Problem> {
         let has_seen = |name: &Name| failures.iter().any(|(node, ..)| *node == name);
         let suspect = counts.into_iter().min_by_key(|(name, count)| (Reverse(*count), !has_seen(name)));
         let Some((suspect, _)) = suspect else { return problems };
-        let mut explained: Vec<_> = failures.extract_if(.., |(node, peer, _)| [*node, *peer].contains(&suspect)).collect();
+        let mut explained: Vec<_> =
+            failures.extract_if(.., |(node, peer, _)| [*node, *peer].contains(&suspect)).collect();
         explained.sort_by_key(|(node, ..)| *node != suspect);
         let reason = |(node, _, reason): (&Name, &Name, &str)| {
             if node == suspect { reason.to_owned() } else { format!("on {node}, {reason}") }

@@ -8,6 +8,7 @@ mod error;
 mod fence;
 mod health;
 mod holder;
+mod journal;
 pub mod lease;
 mod messages;
 mod report;
@@ -22,7 +23,10 @@ pub use error::{Error, Result};
 pub use fence::{LEASE_EXPIRY, Term};
 pub use health::*;
 pub use holder::Holder;
-pub use messages::{EtcdCall, EtcdMember, PodQuery, PullStatus, Request, Response, RestoreCall, TakeOverCall};
+pub use journal::JournalQuery;
+pub use messages::{
+    EtcdCall, EtcdMember, MemberStatus, PodQuery, PullStatus, Request, Response, RestoreCall, TakeOverCall,
+};
 pub use report::{
     CertificateStatus, ComponentState, ComponentStatus, Enrolment, Failure, NetworkStatus, Report, RestoreState,
     Running, Status, stock_digest,

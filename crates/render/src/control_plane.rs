@@ -26,7 +26,7 @@ fn balancer(process: &Process) -> Service {
     service.arguments.splice(..0, ["agent".into(), "balance".into()]);
     service.notifies = true;
     service.needs.push(layout::API_SERVERS.into());
-    service.health.push(Probe::Tcp(loopback(port::API_BALANCER)).for_("its port"));
+    service.health.push(Probe::http(port::API_BALANCER, "/livez").for_("its health check"));
     service
 }
 

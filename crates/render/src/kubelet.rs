@@ -100,9 +100,9 @@ pub(crate) fn kubelet(spec: &NodeSpec, facts: &Facts, files: &mut Files) -> Resu
     service.notifies = true;
     service.rereads.push(resolvers);
     let runtime = if spec.components.containerd.is_some() { "containerd" } else { "the container runtime" };
-    service.gates.extend(spec.components.runtime_socket().map(|socket| Probe::Socket(socket.into()).for_(runtime)));
-    // An external runtime has no unit of ours that would show it is down, so the kubelet's health includes its socket.
-    service.health.extend(spec.components.external_runtime.clone().map(|socket| Probe::Socket(socket).for_(runtime)));
+    service.gates.extend(spec.components.runtime_socket().map(|socket| Probe::Runtime(socket.into()).for_(runtime)));
+    // An external runtime has no unit of ours that would show it is down, so the kubelet's health includes it.
+    service.health.extend(spec.components.external_runtime.clone().map(|socket| Probe::Runtime(socket).for_(runtime)));
     service.gates.extend(api_gates(spec, None));
     service.health.push(Probe::http(port::KUBELET_HEALTH, "/healthz").for_("its health checks"));
     Ok(Some(service))

@@ -28,10 +28,23 @@ pub(crate) fn render(spec: &NodeSpec) -> BTreeMap<String, String> {
     let is_wanted = |name: &str| spec.binary(name).is_some() && (name != "ctr" || spec.components.containerd.is_some());
     let present = tools.into_iter().filter(|(name, _)| is_wanted(name));
     let tools = present.map(|(name, defaults)| (format!("/usr/local/bin/{name}"), script(name, &defaults)));
+    // Only a node of a cluster has a status to show.
+    let tools = tools.chain(spec.keys.iter().map(|_| ("/usr/local/bin/kubestead".to_owned(), own_script())));
     // The plugins are installed as scripts, which give way to the binaries that another network plugin installs.
     let plugins = layout::CNI_PLUGINS.iter().copied().chain(spec.network.map(|_| Component::Agent.binary()));
     let plugins = plugins.filter(|name| cni::is_shared(spec) && spec.binary(name).is_some());
     tools.chain(plugins.map(|name| (format!("{}/{name}", layout::CNI_PROGRAMS), script(name, &[])))).collect()
+}
+
+/// Returns a script that runs the agent's binary, unless the host has another `kubestead`. The user's own must never be
+/// hidden, or `apply` on this host would go on installing the old release.
+fn own_script() -> String {
+    let search = r#"IFS=:
+for folder in $PATH; do
+  other=$folder/kubestead
+  if [ -f "$other" ] && [ -x "$other" ] && ! [ "$other" -ef "$0" ]; then exec "$other" "$@"; fi
+done"#;
+    format!("{TOOL_MARK}{search}\nexec {} \"$@\"\n", layout::AGENT)
 }
 
 /// Returns a script that sets default variables and runs the tool. etcdctl refuses a flag together with its variable,

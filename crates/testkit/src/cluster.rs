@@ -152,7 +152,11 @@ impl Cluster {
     pub fn await_healthy(&self) -> Value {
         eventually("a healthy cluster", || {
             let status = self.status();
-            if status["healthy"] == true { Ok(status) } else { Err(self.run(&["status"]).stdout) }
+            if status["healthy"] == true && status["underWay"][0].is_null() {
+                Ok(status)
+            } else {
+                Err(self.run(&["status"]).stdout)
+            }
         })
     }
 

@@ -20,7 +20,7 @@ use kubestead_plan::delivery::Completed;
 const CURE: &str = "no further node was changed; correct the file, or raise rollout.healthTimeout";
 
 fn first_wait(report: &Report) -> String {
-    report.status.waiting.first().cloned().unwrap_or_default()
+    report.waits_for().unwrap_or_default()
 }
 
 fn failure(report: &Report, number: u64) -> Option<&Failure> {

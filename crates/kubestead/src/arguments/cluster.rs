@@ -84,7 +84,7 @@ pub enum ClusterCommand {
         #[arg(long)]
         overwrite: bool,
     },
-    /// Print the machines for other tools
+    /// Print the machines, or what monitoring needs, for other tools
     #[command(subcommand)]
     Export(Export),
     /// Show whether the cluster is healthy, and what is wrong. On a node, root needs no cluster file

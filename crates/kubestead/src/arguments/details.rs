@@ -26,6 +26,27 @@ pub enum Token {
 pub enum Export {
     /// An Ansible inventory with Kubespray's groups; with `-o json`, the addresses and IDs
     Inventory,
+    /// Prometheus' scrape configuration and alert rules
+    Monitoring {
+        /// Print one document, ready to use
+        #[arg(long)]
+        part: Option<MonitoringPart>,
+        /// The namespace of Prometheus' service account, for `--part rbac`
+        #[arg(long, default_value = "monitoring")]
+        namespace: Name,
+    },
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum MonitoringPart {
+    /// A whole prometheus.yml
+    Config,
+    /// The alert rules
+    Rules,
+    /// A service account that may scrape, with its role
+    Rbac,
+    /// The values for the chart kube-prometheus-stack
+    ChartValues,
 }
 
 #[derive(Args)]

@@ -7,6 +7,7 @@ mod init;
 mod keys;
 mod logs;
 mod members;
+mod monitoring;
 mod status;
 
 use std::io::IsTerminal;
@@ -146,6 +147,7 @@ impl Cli<'_> {
                 let outcome = if steps.is_empty() { "does not exist" } else { "is destroyed" };
                 self.print(&json!({"steps": steps}), &format!("The cluster {} {outcome}.", engine.cluster().name()))
             }
+            ClusterCommand::Export(Export::Monitoring { part, namespace }) => self.export_monitoring(part, &namespace),
             ClusterCommand::Export(Export::Inventory) => {
                 let export = export(&self.open()?).await?;
                 self.print(&export, &kubestead_spec::yaml::to_string(&export.inventory()))

@@ -5,6 +5,7 @@ mod bucket;
 mod bundle;
 mod cli;
 mod import;
+mod monitoring;
 mod nixos_module;
 mod render;
 mod safekeeping;

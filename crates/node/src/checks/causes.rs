@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use kubestead_network::check_pod;
 use kubestead_network::published::{self, PublishedPort, Publisher};
 use kubestead_network::trace::{self, DroppingRule, Traffic};
-use kubestead_network::check_pod;
 use kubestead_protocol::{Fault, FaultKind};
 use kubestead_spec::layout::port;
 use kubestead_spec::node::NodeSpec;

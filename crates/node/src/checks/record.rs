@@ -64,7 +64,8 @@ mod tests {
 
     #[test]
     fn only_an_unbroken_run_of_failures_counts() {
-        let mut found = states(&[(0, true), (10, false), (24, false), (25, true), (26, false), (40, false), (41, false)]);
+        let mut found =
+            states(&[(0, true), (10, false), (24, false), (25, true), (26, false), (40, false), (41, false)]);
         assert_eq!(found.pop(), Some(CheckState::Failing("no answer".into())));
         assert_eq!(found, vec![CheckState::Passing; 6]);
     }

@@ -98,7 +98,8 @@ pub(super) async fn keep(agent: &Agent) {
         let proof = RuntimeProof { made_with: makers(&subject), at: Instant::now(), failure };
         checks.runtime.send_replace(Some(proof.clone()));
         agent.wake.notify_one();
-        let is_outdated = |now: &Option<Subject>| now.as_ref().is_some_and(|now| now.runtime.is_some() && !proof.is_of(now));
+        let is_outdated =
+            |now: &Option<Subject>| now.as_ref().is_some_and(|now| now.runtime.is_some() && !proof.is_of(now));
         tokio::select! {
             () = sleep_until(proof.at + pause) => {}
             () = checks.prove_runtime.notified() => {}

@@ -18,8 +18,14 @@ pub(super) enum Target {
     /// The kubelet and the agent, at the node's address.
     OwnPorts,
     Api(SocketAddr),
-    Dns { server: Ipv4Addr, name: String },
-    Peer { node: Name, pod: SocketAddr },
+    Dns {
+        server: Ipv4Addr,
+        name: String,
+    },
+    Peer {
+        node: Name,
+        pod: SocketAddr,
+    },
 }
 
 /// Whose job it is to make a check pass.
@@ -116,7 +122,8 @@ mod tests {
         let member = || Member::new(None, Ipv4Addr::LOCALHOST, range, PublicKey(String::new()));
         let members = (0..size).map(|number| (format!("node-{number}").parse().unwrap(), member())).collect();
         let roster = Roster::new(1, range, range, members);
-        let checked_by = |own: &Name| Vec::from_iter(peers(&roster, own).into_iter().map(|(peer, _)| (own.clone(), peer.clone())));
+        let checked_by =
+            |own: &Name| Vec::from_iter(peers(&roster, own).into_iter().map(|(peer, _)| (own.clone(), peer.clone())));
         roster.members.keys().flat_map(checked_by).collect()
     }
 

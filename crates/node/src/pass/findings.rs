@@ -5,7 +5,9 @@ use std::net::Ipv4Addr;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use kubestead_protocol::{CheckResult, Fault, CertificateStatus, ComponentState, ComponentStatus, NetworkStatus, Status};
+use kubestead_protocol::{
+    CertificateStatus, CheckResult, ComponentState, ComponentStatus, Fault, NetworkStatus, Status,
+};
 use kubestead_render::Probe;
 use kubestead_spec::node::Component;
 

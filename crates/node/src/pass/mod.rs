@@ -122,6 +122,7 @@ pub(crate) async fn keep(agent: Arc<Agent>, netlink: Netlink) -> Result<()> {
             Some(_) if is_stuck => {}
             Some(generation) if findings.paused || agent.is_held() => {
                 pass.observe(generation, &facts, &mut findings).await;
+                pass.units.find_causes(&agent.root, &generation.spec, &mut findings);
                 checks::exchange(&agent, generation, &facts, &mut findings);
             }
             Some(generation) => {
@@ -130,6 +131,7 @@ pub(crate) async fn keep(agent: Arc<Agent>, netlink: Netlink) -> Result<()> {
                     return Ok(());
                 }
                 pass.converge(generation, &facts, &mut findings).await;
+                pass.units.find_causes(&agent.root, &generation.spec, &mut findings);
                 checks::exchange(&agent, generation, &facts, &mut findings);
                 let judged = pass.judge.judge(&agent, pass.own_binary.sha256, generation, &mut findings);
                 findings.attempt(judged);

@@ -20,6 +20,7 @@ pub(crate) async fn report(agent: &Agent, since: Option<u64>) -> Report {
     if let Some(since) = since {
         let _ = tokio::time::timeout(LONG_POLL, outcomes.wait_for(|outcome| outcome.revision != since)).await;
     } else if agent.state().generations.current().is_some() {
+        agent.checks.refresh().await;
         wanted = agent.request_pass();
         let _ = tokio::time::timeout(FRESH_PASS, outcomes.wait_for(|outcome| outcome.request >= wanted)).await;
     }

@@ -153,6 +153,8 @@ pub(crate) fn partial_spec(
     let wanted = release.binaries().filter(|(name, ..)| {
         required.contains(&name.as_str())
             || WHERE_THE_SOURCE_HAS_IT.contains(&name.as_str())
+            // Root uses it there with no cluster file, and a worker copies it from there on first use.
+            || (node.is_control_plane() && name.as_str() == "kubectl")
             || release.images().any(|image| image == *name)
     });
     spec.binaries.extend(wanted.map(|(name, version, file)| (name.clone(), Binary { version: version.into(), file })));

@@ -5,6 +5,7 @@ mod builtin;
 pub mod cordon;
 pub mod dns;
 mod external_ips;
+pub mod kept;
 mod members;
 mod network;
 pub mod nodes;
@@ -175,6 +176,7 @@ pub fn writes(desired: &Desired, observed: &Observed, roster: &Roster, api: &Api
         pools::objects(desired, observed, roster, api)?,
     ]
     .concat();
+    let objects = kept::with_record(objects, desired, roster);
     let wanted: BTreeSet<String> =
         objects.iter().filter_map(|object| path(&read::<AnyObject>(object).kind, object)).collect();
     let unwanted = api.objects.iter().filter(|(path, _)| !wanted.contains(*path));

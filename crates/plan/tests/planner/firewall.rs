@@ -38,7 +38,7 @@ fn a_node_closes_only_the_ports_of_what_it_runs_whatever_the_plugin() {
     for plugin in ["builtin", "flannel", "calico", "cilium", "none"] {
         let [control_plane_node, worker] =
             firewalls(&own_servers("ssh", "", &format!("network: {{plugin: {plugin}}}")));
-        assert_eq!(Vec::from_iter(worker.closed_ports.clone()), [6447, 6448, 10248, 10249, 10250, 10256]);
+        assert_eq!(Vec::from_iter(worker.closed_ports.clone()), [6447, 6448, 6452, 6453, 10248, 10249, 10250, 10256]);
         assert_eq!(
             Vec::from_iter(&control_plane_node.closed_ports - &worker.closed_ports),
             [2379, 2380, 2381, 10257, 10259]

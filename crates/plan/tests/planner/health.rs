@@ -14,7 +14,8 @@ const WORKER: &str = "demo-web-2";
 fn checked() -> World {
     let mut world = World::running(FIVE);
     for node in NODES {
-        world.report(node).status.checks = vec![CheckResult { kind: CheckKind::Runtime, peer: None, state: CheckState::Passing }];
+        world.report(node).status.checks =
+            vec![CheckResult { kind: CheckKind::Runtime, peer: None, state: CheckState::Passing }];
     }
     world
 }
@@ -30,7 +31,9 @@ fn problems(world: &World) -> Vec<Problem> {
 }
 
 fn causes(world: &World) -> Vec<String> {
-    let line = |problem: Problem| format!("{}: {}", problem.node.map_or("cluster".into(), |node| node.to_string()), problem.cause);
+    let line = |problem: Problem| {
+        format!("{}: {}", problem.node.map_or("cluster".into(), |node| node.to_string()), problem.cause)
+    };
     problems(world).into_iter().map(line).collect()
 }
 

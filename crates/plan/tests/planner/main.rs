@@ -13,6 +13,7 @@ mod firewall;
 mod golden;
 mod health;
 mod joined;
+mod kept;
 mod members;
 mod mistakes;
 mod networks;

@@ -44,6 +44,8 @@ pub fn blank_report(identity: PublicKey) -> Report {
         other_identity: None,
         restore: None,
         upkeep: Default::default(),
+        activity: Default::default(),
+        disks: Vec::new(),
         stock: None,
         tunnel_key: None,
     }

@@ -12,6 +12,7 @@ use kubestead_commands::status::{Status, status_of};
 use kubestead_engine::Engine;
 use kubestead_engine::checks::{missing_consent, missing_consent_to, plan_for};
 use kubestead_engine::failure::NotHealthy;
+use kubestead_engine::workspace::OwnNode;
 use kubestead_plan::{Observed, Operation, Orders, Plan, Refusal, Step, operator};
 use kubestead_protocol::lease::is_lost;
 use kubestead_spec::resource::{annotation, by_field};
@@ -19,7 +20,6 @@ use kubestead_spec::{BadInput, Problems};
 use serde_json::{Value, json};
 
 use self::driver::{Driver, Interrupted};
-use self::setup::OwnNode;
 use self::status::{Reporter, Resource, State};
 
 /// The time until the next reconciliation, unless the resource is edited first.

@@ -7,22 +7,19 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use kubestead_engine::run::Caller;
 use kubestead_engine::workspace::operator_inputs::OperatorInputs;
-use kubestead_engine::workspace::{Workspace, named};
+use kubestead_engine::workspace::{OwnNode, Workspace, named};
 use kubestead_engine::{Engine, Run};
-use kubestead_pki::Secrets;
 use kubestead_plan::Refusal;
 use kubestead_plan::objects::{APPLIED, sealed_lock};
-use kubestead_protocol::call;
 use kubestead_providers::artifacts::Cache;
-use kubestead_providers::inside::{Inside, own_agent};
+use kubestead_providers::inside::Inside;
 use kubestead_providers::local::machine_api::MachineApi;
 use kubestead_providers::rented::Rented;
 use kubestead_providers::{Provider, clouds};
 use kubestead_spec::cluster::Cluster;
 use kubestead_spec::lock::{Arch, Lock};
-use kubestead_spec::roster::Roster;
-use kubestead_spec::{Diagnostic, Name, layout, resource};
-use kubestead_sys::{files, process};
+use kubestead_spec::{Diagnostic, layout, resource};
+use kubestead_sys::files;
 
 use super::driver::Driver;
 use super::status::{Reporter, Resource};
@@ -33,32 +30,6 @@ const WAIT_TIMEOUT: Duration = Duration::from_secs(600);
 /// Returns the path of the operator's cluster file, which is on a file system in memory.
 pub(super) fn file() -> PathBuf {
     Path::new(layout::RUN).join("operator/cluster.yaml")
-}
-
-/// The name, secrets and roster that this node's agent holds.
-pub(super) struct OwnNode {
-    pub node: Name,
-    pub secrets: Secrets,
-    recipients: Vec<String>,
-    roster: Roster,
-}
-
-impl OwnNode {
-    pub async fn ask() -> Result<Self> {
-        let mut agent = own_agent().await?;
-        let secrets = agent.ask(&call::get_secrets(), process::QUICK).await?;
-        let secrets = Secrets::from_value(serde_json::from_slice(&secrets).unwrap_or_default())?;
-        let report = agent.ask(&call::last_report(), process::QUICK).await?;
-        let roster = agent.ask(&call::get_roster(), process::QUICK).await?.context("this node has no roster yet")?;
-        let spec = report.generation.context("this node is not configured yet")?.spec;
-        let roster = roster.open(secrets.cluster_id, &secrets.trusted_signers()?)?;
-        Ok(Self {
-            node: spec.name,
-            secrets,
-            recipients: spec.backup.map(|backup| backup.recipients).unwrap_or_default(),
-            roster,
-        })
-    }
 }
 
 fn machines(cluster: &Cluster, operator_inputs: &OperatorInputs) -> Result<Option<Arc<dyn Provider>>> {

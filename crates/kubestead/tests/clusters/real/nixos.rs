@@ -58,7 +58,9 @@ impl NixosHosts {
         eventually("a healthy cluster", || {
             let text = self.as_user("root", &["kubestead", "status", "-o", "json"], "").result()?;
             let status: Value = serde_json::from_str(&text).unwrap();
-            let is_whole = status["healthy"] == true && status["nodes"].as_array().unwrap().len() == nodes;
+            let is_whole = status["healthy"] == true
+                && status["underWay"][0].is_null()
+                && status["nodes"].as_array().unwrap().len() == nodes;
             if is_whole { Ok(()) } else { Err(text) }
         });
     }

@@ -42,6 +42,9 @@ fn this_build_takes_over_and_no_pod_restarts(scene: &mut Scene) {
     let mut restarted = scene.cluster.restarted_since(&pids);
     restarted
         .retain(|unit| !["agent", "balancer", "controller-manager", "scheduler"].iter().any(|end| unit.ends_with(end)));
+    // containerd gets an address for its metrics.
+    let runtimes: Vec<String> = restarted.extract_if(.., |unit| unit.ends_with("containerd")).collect();
+    assert_eq!(runtimes, ["cp-1", "cp-2", "cp-3", "db-1", "w-1"].map(|node| format!("{node} containerd")));
     assert_eq!(restarted, ["cp-1 kube-apiserver", "cp-2 kube-apiserver", "cp-3 kube-apiserver"]);
     assert_eq!(containers(&scene.cluster), before);
     scene.witness.as_mut().unwrap().assert_unharmed(&scene.cluster, 0);

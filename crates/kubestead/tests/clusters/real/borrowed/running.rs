@@ -194,12 +194,19 @@ pub fn a_changed_host_key_stops_the_run(hosts: &BorrowedHosts) {
     let pids = hosts.cluster.pids();
     hosts.on(2, "cp -a /etc/ssh /srv/ssh");
     hosts.servers.new_host_key(2);
-    for command in ["apply", "destroy", "status"] {
+    for command in ["apply", "destroy"] {
         hosts
             .cluster
             .run(&[command, "--yes"])
             .fails(1, &[&format!("the host key of {}", hosts.cluster.node("w-2")), "has changed", "hostKeys"]);
     }
+    let node = hosts.cluster.node("w-2");
+    hosts.cluster.run(&["status", "--check"]).fails(1, &[]);
+    let status = hosts.cluster.status();
+    assert_eq!(status["problems"][0]["node"], node, "{status:#}");
+    assert!(status["problems"][0]["cause"].as_str().unwrap().contains("has changed"), "{status:#}");
+    assert!(status["nodes"].as_array().unwrap().iter().all(|node| node["healthy"] == true), "{status:#}");
+    hosts.cluster.run(&["backup", "create"]).ok();
     hosts.on(2, "cp -a /srv/ssh /etc; rm -r /srv/ssh");
     hosts.servers.restart_sshd(2);
     assert_eq!(hosts.cluster.pids(), pids);
@@ -236,11 +243,9 @@ pub fn doctor_finds_a_fault_and_leaks_no_secret(hosts: &BorrowedHosts) {
     let said = cluster.run(&["doctor", "--to", "sick.tar.gz", "-o", "json", "--verbose"]).fails(1, &[]);
     hosts.on(1, "nft delete table ip wall");
     let findings = serde_json::from_str::<Value>(&said.stdout).unwrap()["findings"].clone();
-    assert_eq!(
-        findings[0]["message"],
-        format!("cannot reach {} at {} on 10250/tcp", cluster.node("w-1"), private_address(1)),
-        "{findings:#}"
-    );
+    // The node's agent may have found the rule by now, and its problem then comes first.
+    let closed = format!("cannot reach {} at {} on 10250/tcp", cluster.node("w-1"), private_address(1));
+    assert!(findings.as_array().unwrap().iter().any(|finding| finding["message"] == closed), "{findings:#}");
 
     let packed = shell(&format!("tar -xzOf {:?}", cluster.path("sick.tar.gz"))).ok() + &said.stderr;
     assert!(["leaked", "generation", "kubestead0", "cgroupControllers"].iter().all(|word| packed.contains(word)));

@@ -44,6 +44,11 @@ pub fn operators_have_commands_logs_and_tools(cluster: &Cluster) {
     cluster.run(&["exec", "w-1", "--", "true"]).fails(2, &[&format!("did you mean {node}?")]);
     assert!(cluster.run(&["logs", &node, "agent"]).ok().contains("generation 1 is healthy"));
     assert!(!cluster.run(&["logs", &cluster.node("cp-1")]).ok().contains("PRIVATE KEY"));
+    let merged = cluster.run(&["logs", &node, &cluster.node("cp-1"), "agent", "--since", "1d"]).ok();
+    for name in [&node, &cluster.node("cp-1")] {
+        assert!(merged.lines().any(|line| line.starts_with(name.as_str()) && line.contains("generation 1 is healthy")));
+    }
+    assert_eq!(cluster.run(&["logs", &node, "--since", "2200-01-01T00:00:00Z"]).ok(), "");
     let peer = cluster.address("cp-2");
     assert!(
         cluster.on("cp-1", &format!("etcdctl --endpoints=https://{peer}:2379 endpoint status")).ok().contains(&peer)
@@ -54,4 +59,17 @@ pub fn operators_have_commands_logs_and_tools(cluster: &Cluster) {
     );
     cluster.run(&["image", "load", "--yes", "cluster.yaml"]).fails(1, &[&cluster.node("cp-1"), "docker save"]);
     cluster.run(&["machine", "stop", &node]).fails(2, &["--yes"]);
+}
+
+pub fn root_on_a_node_needs_no_cluster_file(cluster: &mut Cluster) {
+    let whole = cluster.on("cp-2", "kubestead status --check -o json").json();
+    assert_eq!(whole["nodes"].as_array().unwrap().len(), 5);
+    assert!(whole["etcd"]["quorumMargin"] == 1 && whole["etcd"]["leader"].is_string(), "{whole:#}");
+    assert_eq!(cluster.on("cp-2", "kubestead kubectl -- auth can-i '*' '*'").ok(), "yes");
+
+    let worker = cluster.node("w-1");
+    assert_eq!(cluster.on("w-1", "kubestead status --check -o json").json()["onlyNode"], worker);
+    let own = cluster.on("w-1", &format!("kubestead kubectl -- get node {worker} -o name")).ok();
+    assert_eq!(own, format!("node/{worker}"));
+    cluster.on("w-1", "kubestead kubectl -- get secrets -A").fails(1, &["Forbidden"]);
 }

@@ -92,7 +92,13 @@ pub fn a_bad_kubelet_certificate_is_not_reused(cluster: &Cluster) {
 pub fn a_kubelet_that_holds_an_expired_certificate_is_restarted(cluster: &Cluster) {
     let node = cluster.node("w-1");
     let leaf = Leaf::KubeletServer;
-    // With no approver, it cannot help itself.
+    // With no approver, it cannot help itself. The control plane is paused, or it would restore the binding.
+    let on_control_plane = |command: &str| {
+        for name in super::CONTROL_PLANE_NODES {
+            cluster.run(&[command, "--yes", &cluster.node(name)]).ok();
+        }
+    };
+    on_control_plane("pause");
     cluster.kubectl("delete clusterrolebinding kubestead:agents").ok();
     cluster.run(&["pause", "--yes", &node]).ok();
     let good = read(cluster, "w-1", leaf);
@@ -102,6 +108,7 @@ pub fn a_kubelet_that_holds_an_expired_certificate_is_restarted(cluster: &Cluste
     cluster.run(&["resume", "--yes", &node]).ok();
     cluster.await_on("w-1", "journalctl -u kubestead-agent | grep 'restarted kubelet: it held an expired certificate'");
     assert_eq!(cluster.apply(), ["publish-objects cluster"]);
+    on_control_plane("resume");
     eventually("logs", || cluster.kubectl("logs web").result());
 }
 
@@ -133,12 +140,9 @@ pub fn a_control_plane_node_renews_without_the_api(cluster: &Cluster) {
     let listed = status["certificates"].as_array().unwrap();
     let text = cluster.run(&["status"]).ok();
     assert_eq!(listed.len(), 3 + 3 * 14 + 2 * 4);
-    assert!(
-        listed
-            .iter()
-            .all(|entry| entry["secondsLeft"].as_i64() > Some(0) && text.contains(entry["name"].as_str().unwrap()))
-    );
-    assert!(text.contains("29 days"), "{text}");
+    assert!(listed.iter().all(|entry| entry["secondsLeft"].as_i64() > Some(0)));
+    assert!(listed.iter().any(|entry| entry["secondsLeft"].as_i64().unwrap() / 86_400 == 29));
+    assert!(text.contains(&format!("Certificates: {} valid;", listed.len())) && !text.contains("HOLDER"), "{text}");
 }
 
 fn come_back_expired(cluster: &Cluster, nodes: &[&str]) {

@@ -234,3 +234,18 @@ pub fn node_objects_follow_the_file_between_runs(cluster: &mut Cluster) {
     cluster.apply();
     assert_eq!(cluster.kubectl(&format!("get nodes -l !{role},theirs -o jsonpath={{..taints[*].key}}")).ok(), "theirs");
 }
+
+pub fn built_in_objects_are_restored_between_runs(cluster: &Cluster) {
+    // Server-side apply alone cannot undo an edit of a port's number.
+    let edit = json!([{"op": "replace", "path": "/spec/ports/0/port", "value": 54}]);
+    cluster.kubectl(&format!("patch -n kube-system service kube-dns --type=json -p {edit}")).ok();
+    cluster.kubectl("delete -n kube-system endpointslice/kube-dns-0 clusterrolebinding/kubestead:agents").ok();
+    eventually("the Events of the repairs", || {
+        let selector = "--field-selector=reason=Repaired";
+        let events = cluster.kubectl(&format!("get events {selector} -o jsonpath={{.items[*].message}}")).result()?;
+        let titles =
+            ["Service kube-system/kube-dns", "EndpointSlice kube-system/kube-dns-0", "Binding kubestead:agents"];
+        if titles.iter().all(|title| events.contains(title)) { Ok(()) } else { Err(events) }
+    });
+    assert_eq!(cluster.plan(), [""; 0]);
+}

@@ -39,6 +39,7 @@ fn suite() -> Suite<Cluster> {
         changes::a_second_apply_changes_nothing,
         access::kubeconfigs_are_private_and_short_lived,
         access::operators_have_commands_logs_and_tools,
+        access::root_on_a_node_needs_no_cluster_file,
         #[needs(the_workload_is_served_across_nodes)]
         changes::what_cannot_be_done_safely_is_refused,
         changes::one_run_writes_at_a_time,
@@ -54,6 +55,7 @@ fn suite() -> Suite<Cluster> {
         drift::a_full_disk_tears_nothing,
         #[needs(one_run_writes_at_a_time)]
         drift::node_objects_follow_the_file_between_runs,
+        drift::built_in_objects_are_restored_between_runs,
 
         #[needs(the_defaults_are_safe)]
         requests::a_worker_gets_no_certificate_but_its_own,

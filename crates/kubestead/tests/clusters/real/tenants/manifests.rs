@@ -194,7 +194,10 @@ pub fn one_that_fails_holds_up_nothing_and_is_retried(cluster: &mut Cluster) {
         ["gadget", "after", "apart", "taken"].map(|name| addon(cluster, name).0),
         ["failed", "pending", "ready", "failed"]
     );
-    assert_eq!(cluster.status()["healthy"], true);
+    let status = cluster.status();
+    let problems = status["problems"].as_array().unwrap();
+    let is_of_addon = |problem: &serde_json::Value| problem["cause"].as_str().unwrap().starts_with("the add-on ");
+    assert!(status["healthy"] == false && problems.len() == 3 && problems.iter().all(is_of_addon), "{status:#}");
     assert!(cluster.run(&["status"]).stdout.contains("the API has no such kind"));
     cluster.kubectl("get configmap after").fails(1, &["NotFound"]);
 
@@ -209,6 +212,8 @@ pub fn one_that_fails_holds_up_nothing_and_is_retried(cluster: &mut Cluster) {
     cluster.edit(json!({"addons": [taken]}));
     cluster.apply();
     assert_eq!(cluster.kubectl("get configmap taken -o jsonpath={.data.colour}").ok(), "red");
+    let findings = cluster.run(&["doctor"]).stdout;
+    assert!(findings.contains("Found ") && !findings.contains("differs from the file"), "{findings}");
     cluster.edit(json!({"addons": null}));
     cluster.apply();
     assert_eq!(cluster.kubectl("get configmaps,gadgets -o name").ok(), "configmap/kube-root-ca.crt");

@@ -8,6 +8,7 @@ mod encrypted;
 mod enforcing;
 mod forms;
 mod manifests;
+mod monitoring;
 mod names;
 mod policies;
 pub mod strangers;
@@ -98,6 +99,10 @@ fn suite() -> Suite<Cluster> {
 
         #[needs(the_records_are_the_specifications)]
         forms::the_network_becomes_a_daemon_set_under_traffic,
+        #[needs(the_network_becomes_a_daemon_set_under_traffic)]
+        monitoring::metrics_go_only_to_a_token_that_may_read_them,
+        #[long] #[needs(metrics_go_only_to_a_token_that_may_read_them)]
+        monitoring::prometheus_scrapes_every_target_and_fires_the_backup_alert,
         #[needs(the_cast_is_started, the_network_becomes_a_daemon_set_under_traffic)]
         forms::namespaces_are_isolated_joined_and_global,
         #[needs(the_cast_is_started, the_network_becomes_a_daemon_set_under_traffic)]

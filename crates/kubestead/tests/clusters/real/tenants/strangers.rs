@@ -80,7 +80,9 @@ pub fn they_reach_the_api_and_what_is_published_until_they_are_trusted(cluster: 
     let targets = targets(cluster, &stranger);
     let all: Vec<&str> = targets.iter().map(|(name, _)| name.as_str()).collect();
     assert!(
-        ["cp-1:2379", "cp-1:2380", "w-1:53", "w-1:6447", "w-1:6448", "w-1:10250"].iter().all(|port| all.contains(port))
+        ["cp-1:2379", "cp-1:2380", "w-1:53", "w-1:6447", "w-1:6448", "w-1:6452", "w-1:10250"]
+            .iter()
+            .all(|port| all.contains(port))
     );
     let assert_reaches = |expected: &[&str]| assert_eq!(stranger.reaches(&targets, expected), expected);
 
