@@ -5,6 +5,7 @@ mod encryption;
 mod etcd;
 mod hosts;
 mod model;
+mod new_pods;
 mod nodes;
 mod problems;
 mod run_scope;
@@ -65,7 +66,11 @@ pub(crate) async fn measure(run: &Run, listing: &Listing, observed: &Observed) -
     add_pull_status(run, observed, &scope, &mut status).await;
     let through_api = async {
         observed.api.as_ref().ok()?;
-        Some(tokio::join!(addon_statuses(run, observed), address_fault(run, observed)))
+        Some(tokio::join!(
+            addon_statuses(run, observed),
+            address_fault(run, observed),
+            new_pods::admission(run, observed)
+        ))
     };
     let (etcd, upgrade, through_api) =
         tokio::join!(etcd::etcd_status(run, observed), problems::unfinished_upgrade(run, observed), through_api);
@@ -73,7 +78,12 @@ pub(crate) async fn measure(run: &Run, listing: &Listing, observed: &Observed) -
     if let Some(problem) = upgrade.filter(|_| !scope.is_active()) {
         status.add(problem, false);
     }
-    let Some((addons, address)) = through_api else { return Ok(status) };
+    let Some((addons, address, admission)) = through_api else { return Ok(status) };
+    let nodes = observed.api.iter().flat_map(|api| api.nodes.values()).map(|node| &**node);
+    for problem in admission.into_iter().chain(new_pods::cordons(nodes)) {
+        // A run cordons nodes, and evicts webhooks' pods.
+        status.add(problem, scope.is_active());
+    }
     match address {
         Some(AddressFault::Everywhere(fault)) => {
             status.add(of_cluster(fault.cause, fault.cure), scope.explains_outage());

@@ -10,6 +10,7 @@ mod outages;
 mod requests;
 mod security;
 pub mod traffic;
+mod verdicts;
 
 use kubestead_testkit::{Cluster, Suite, scenario_test, scenarios};
 use serde_json::json;
@@ -56,6 +57,9 @@ fn suite() -> Suite<Cluster> {
         #[needs(one_run_writes_at_a_time)]
         drift::node_objects_follow_the_file_between_runs,
         drift::built_in_objects_are_restored_between_runs,
+        verdicts::a_sample_of_faults_is_named,
+        #[long] #[needs(names_services_and_ports_work_across_nodes)]
+        verdicts::every_other_fault_is_named_or_healed,
 
         #[needs(the_defaults_are_safe)]
         requests::a_worker_gets_no_certificate_but_its_own,
