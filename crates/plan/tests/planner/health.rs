@@ -5,6 +5,7 @@ use kubestead_plan::{MachineState, serving};
 use kubestead_protocol::{CheckKind, CheckResult, CheckState, ComponentState, ComponentStatus, Fault, FaultKind};
 use kubestead_spec::Name;
 use kubestead_spec::node::Component;
+use serde_json::json;
 
 use crate::world::{FIVE, World, name};
 
@@ -13,6 +14,10 @@ const WORKER: &str = "demo-web-2";
 
 fn checked() -> World {
     let mut world = World::running(FIVE);
+    let api = world.observed.api.as_mut().unwrap();
+    api.takes_pods = true;
+    let ready = json!({"status": {"conditions": [{"type": "Ready", "status": "True"}]}});
+    api.nodes = NODES.map(|node| (node.to_owned(), kubestead_k8s::read(&ready))).into();
     for node in NODES {
         world.report(node).status.checks =
             vec![CheckResult { kind: CheckKind::Runtime, peer: None, state: CheckState::Passing }];

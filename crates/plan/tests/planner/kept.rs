@@ -52,7 +52,10 @@ fn agents_keep_what_pods_need_as_the_run_has_published_it_and_admit_nobody() {
 #[test]
 fn what_a_run_has_removed_does_not_come_back() {
     let mut world = World::running(&format!("{CLUSTER}, network: {{runAs: daemonset}}"));
-    world.edit(CLUSTER).converge();
+    // The DaemonSet goes in a second plan, once no node uses it.
+    let plan = world.edit(CLUSTER).plan().unwrap();
+    world.execute(&plan, usize::MAX);
+    world.converge();
     assert!(!has(&writes(&world), "daemonsets/kubestead-network"));
 
     // `revoke` was killed after it had written the roster, so the record is as before.
