@@ -76,11 +76,11 @@ impl StaleState {
         // CoreDNS is healthy only once it has answered through its Service, which shows that kube-proxy's rules work.
         // On a node without CoreDNS, the rules themselves are checked, but less often.
         let is_due = self.checked.get_or_insert_with(Instant::now).elapsed() >= RECHECK;
-        let is_due =
+        let checks_rules =
             proxy.is_some() && if spec.components.coredns.is_some() { proxy == self.proven_proxy } else { is_due };
-        if findings.runs(Component::CoreDns) || (is_due && has_service_rules(spec).await) {
+        if findings.runs(Component::CoreDns) || (checks_rules && has_service_rules(spec).await) {
             self.proven_proxy = proxy;
-        } else if is_due && proxy == self.proven_proxy {
+        } else if checks_rules && proxy == self.proven_proxy {
             self.proven_proxy = None;
             owed.push((
                 Component::KubeProxy,
@@ -119,6 +119,22 @@ impl StaleState {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn served_certificates_are_looked_at_on_time_whatever_kube_proxy_does() {
+        let folder = tempfile::tempdir().unwrap();
+        let agent = Agent::open(crate::Root(folder.path().into()), 0).unwrap();
+        let spec = serde_json::json!({"name": "one", "address": "192.0.2.1", "kubernetes": "1.34.3", "binaries": {}, "components": {}});
+        let spec: NodeSpec = serde_json::from_value(spec).unwrap();
+        let prober = Prober::new(agent.root.clone());
+        let mut stale = StaleState::default();
+        let start = Instant::now();
+        for last_look in [0, 0, 20, 20, 40] {
+            stale.check(&agent, &spec, &prober, &mut Findings::default()).await;
+            assert_eq!(stale.checked, Some(start + Duration::from_secs(last_look)));
+            tokio::time::advance(RECHECK / 2).await;
+        }
+    }
 
     #[test]
     fn turns_never_meet_even_on_clocks_that_differ() {
