@@ -2,7 +2,6 @@
 
 mod agent;
 mod api;
-mod applied;
 pub mod backup;
 pub mod balancer;
 mod counts;

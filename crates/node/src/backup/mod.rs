@@ -24,7 +24,7 @@ use tokio::task::spawn_blocking;
 
 pub use self::spread::spread;
 use crate::room::require_room;
-use crate::{Agent, Root, applied, etcd, restore};
+use crate::{Agent, Root, etcd, restore};
 
 /// A caller waits at most this long for the copies to reach workers. Sending continues after the timeout.
 const AWAIT_COPIES: Duration = Duration::from_secs(10);
@@ -61,12 +61,13 @@ async fn revive_copy(root: &Root, work: &Path) -> Result<Scratch> {
 /// Builds a backup in the folder `work`, and moves it to the parent folder. If `reason` is `None`, the data is salvaged
 /// from the member's files instead of being read from the running etcd.
 async fn fill(
-    root: &Root,
+    agent: &Agent,
     generation: &Generation,
     reason: Option<&str>,
     given: Option<(String, String)>,
     work: &Path,
 ) -> Result<Made> {
+    let root = &agent.root;
     let spec = &generation.spec;
     let database = root.at(layout::ETCD_DATA).join("member/snap/db");
     let size = database.metadata().context("etcd has no data here")?.len();
@@ -78,7 +79,7 @@ async fn fill(
     };
     let published = Published::fetch(&etcd).await.context("etcd does not answer")?;
     // A damaged record of what was applied must not prevent the backup.
-    let recorded = applied::load(root).ok().flatten();
+    let recorded = agent.state().applied.get().ok().flatten();
     let (cluster, lock) = given.unwrap_or_else(|| (published.cluster_file(recorded.as_ref()), published.lock));
     let manifest = Manifest {
         taken_at: Timestamp::from_second(Timestamp::now().as_second())?,
@@ -128,7 +129,7 @@ pub(crate) async fn make_under(
     let work = folder.join("work");
     files::remove(&work)?;
     [&folder, &work].into_iter().try_for_each(|folder| files::make_private_folder(folder))?;
-    let made = fill(root, generation, reason, given, &work).await;
+    let made = fill(agent, generation, reason, given, &work).await;
     files::remove(&work)?;
     let made = made?;
     prune(root, rules(generation)?, &made.file)?;

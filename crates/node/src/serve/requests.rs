@@ -16,7 +16,7 @@ use tokio::task::spawn_blocking;
 use super::{Caller, relay, report, workers};
 use crate::hold::Hold;
 use crate::pass::{binaries, images};
-use crate::{Agent, applied, etcd, etcd_start, halt};
+use crate::{Agent, etcd, etcd_start, halt};
 
 const MAX_LINES: u32 = 5000;
 
@@ -68,8 +68,13 @@ pub(super) async fn answer(
             let piece = spawn_blocking(move || store.piece(&name, &artifact, offset, MAX_PIECE)).await??;
             return Ok((Response::Done, piece));
         }
-        Request::GetApplied => Response::Applied(applied::load(&agent.root)?.map(Box::new)),
-        Request::PutApplied(record) => done(applied::save(&agent.root, *record))?,
+        Request::GetApplied => Response::Applied(agent.state().applied.get()?.map(Box::new)),
+        Request::PutApplied(record) => {
+            agent.state().applied.put(*record)?;
+            // A pass brings the record's copy up to date.
+            agent.wake.notify_one();
+            Response::Done
+        }
         Request::Sign(keys) => Response::Certificates(workers::sign(agent, caller, &keys, None)?),
         Request::SignWithin(keys, limit) => Response::Certificates(workers::sign(agent, caller, &keys, Some(limit))?),
         Request::Welcome(template) => workers::welcome(agent, caller, &template)?,

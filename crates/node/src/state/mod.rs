@@ -1,5 +1,6 @@
 //! What a node stores about itself, and the rules for changing it. Memory changes only after the disk has.
 
+mod applied;
 mod copy;
 mod generations;
 mod identities;
@@ -18,6 +19,7 @@ use kubestead_spec::{Diagnostic, PublicKey, Secret, layout};
 use kubestead_sys::files::{self, Record};
 use serde::{Deserialize, Serialize};
 
+use self::applied::LastApplied;
 use crate::Root;
 
 const IDENTITY: &str = "identity.json";
@@ -97,6 +99,7 @@ pub(crate) struct State {
     images: Vec<String>,
     had_etcd_data: bool,
     pub generations: Generations,
+    pub applied: LastApplied,
 }
 
 impl State {
@@ -121,6 +124,7 @@ impl State {
             had_etcd_data: root.state(ETCD_MEMBER).try_exists()?,
             images: recover::<Loaded>(&root.state(IMAGES))?.map(|loaded| loaded.names).unwrap_or_default(),
             generations: Generations::load(root.state("generations"), enrolment.as_ref())?,
+            applied: LastApplied::load(root),
             enrolment: own,
             former,
             identities,
@@ -292,6 +296,7 @@ impl State {
         if !self.images.is_empty() {
             records.push((self.root.state(IMAGES), Loaded { names: self.images.clone() }.to_bytes()?));
         }
+        records.extend(self.applied.record()?);
         records.extend(self.generations.records()?);
         let mut restored = Vec::new();
         for (path, content) in &records {
