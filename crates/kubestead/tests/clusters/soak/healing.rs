@@ -63,8 +63,11 @@ fn add_extension(cluster: &Cluster) {
     cluster.create(&[json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": "echo"}, "spec": {"ports": [{"port": 443}]}}), slice, api]);
 }
 
-/// Sends requests until `stop` is set, and retries a failed one once on the next server. Returns the number of
-/// requests, the number of retries, and the failures.
+/// Sends requests to each server in turn until `stop` is set. Returns the number of requests, the number of retries,
+/// and the failures.
+///
+/// A failed request is retried once on the same server. An API server that notices its new certificate closes all its
+/// connections to kubelets, including the one that it is opening, and the next server may be about to do the same.
 fn client(cluster: &Cluster, stop: &AtomicBool) -> (usize, usize, Vec<String>) {
     let servers = CONTROL_PLANE_NODES.map(|node| format!("--server=https://{}:6443", cluster.address(node)));
     let mut made = 0;
@@ -76,12 +79,10 @@ fn client(cluster: &Cluster, stop: &AtomicBool) -> (usize, usize, Vec<String>) {
         for words in
             [&write, "logs web --tail=1", "exec far -- busybox timeout 5 busybox wget -qO- web", "get --raw /readyz"]
         {
-            let attempt = |turn: usize| {
-                cluster.kubectl(&format!("{} --request-timeout=10s {words}", servers[(made + turn) % 3])).result()
-            };
-            if attempt(0).is_err() {
+            let attempt = || cluster.kubectl(&format!("{} --request-timeout=10s {words}", servers[made % 3])).result();
+            if attempt().is_err() {
                 retried += 1;
-                failures.extend(attempt(1).err());
+                failures.extend(attempt().err());
             }
             made += 1;
         }
