@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use kubestead_plan::delivery::Completed;
 use kubestead_plan::{Action, Binaries, Observed, PlannedSpec, Step, delivery};
 use kubestead_protocol::{Failure, Report, call};
 use kubestead_spec::node::{Component, Generation};
@@ -15,7 +16,6 @@ use crate::failure::{NotHealthy, diagnose_or};
 use crate::journal::last_lines;
 use crate::run::Run;
 use crate::wait::{await_healthy, await_node, await_ready};
-use kubestead_plan::delivery::Completed;
 
 const CURE: &str = "no further node was changed; correct the file, or raise rollout.healthTimeout";
 
