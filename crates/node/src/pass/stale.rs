@@ -126,6 +126,22 @@ impl StaleState {
 mod tests {
     use super::*;
 
+    #[tokio::test(start_paused = true)]
+    async fn served_certificates_are_looked_at_on_time_whatever_kube_proxy_does() {
+        let folder = tempfile::tempdir().unwrap();
+        let agent = Agent::open(crate::Root(folder.path().into()), 0).unwrap();
+        let spec = serde_json::json!({"name": "one", "address": "192.0.2.1", "kubernetes": "1.34.3", "binaries": {}, "components": {}});
+        let spec: NodeSpec = serde_json::from_value(spec).unwrap();
+        let prober = Prober::new(agent.root.clone());
+        let mut stale = StaleState::default();
+        let start = Instant::now();
+        for last_look in [0, 0, 20, 20, 40] {
+            stale.check(&agent, &spec, &prober, &mut Findings::default()).await;
+            assert_eq!(stale.checked, Some(start + Duration::from_secs(last_look)));
+            tokio::time::advance(RECHECK / 2).await;
+        }
+    }
+
     #[test]
     fn turns_never_meet_even_on_clocks_that_differ() {
         let at = |second| Timestamp::from_second(1_800_000_000 + second).unwrap();
