@@ -135,7 +135,7 @@ async fn deepen(api: &Api, pod: &Pod, Cause { weight, text }: Cause) -> Result<C
     }
     let events = events(api, &pod.metadata.namespace, pod.metadata.uid.as_deref()).await?;
     let warning = events.iter().find(|event| event.is_warning() && event.reason != "FailedScheduling");
-    Ok(Cause { weight, text: with_detail(text, warning.map_or("", |event| event.message.as_str())) })
+    Ok(Cause { weight, text: with_detail(text, warning.map_or("", |event| event.summary())) })
 }
 
 /// The result of going through an object's pods.

@@ -77,8 +77,12 @@ async fn is_in_place(client: &Client, write: &Write) -> Result<bool> {
 
 async fn out_of_place(client: &Client, writes: Vec<Write>) -> Result<Vec<Write>> {
     let mut differing = Vec::new();
-    for write in writes {
-        if !is_in_place(client, &write).await? {
+    for mut write in writes {
+        let found = client.get(&write.path).await?;
+        if let Some(found) = &found {
+            kept::follow_scale(&mut write, found);
+        }
+        if !found.is_some_and(|found| covers(&found, &write.body)) {
             differing.push(write);
         }
     }

@@ -108,6 +108,10 @@ impl Tracker {
                 self.total = self.done;
                 self.current.clear();
                 self.next.clear();
+                // What is still wrong with a node now is a problem, however long the run waits for it.
+                self.nearby.clear();
+                self.disrupted.clear();
+                self.out_of_service.clear();
                 self.waits.clear();
             }
             Event::Serving(node) => {

@@ -1,6 +1,6 @@
 //! Waiting for nodes and the API. Each wait shows its reason, and names that reason when it times out.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Mutex;
 use std::time::Duration;
 
@@ -204,6 +204,19 @@ fn note_report(observed: &mut Observed, node: &Name, report: Box<Report>) {
     observed.machines.entry(node.clone()).and_modify(|machine| machine.state = MachineState::Reporting(report));
 }
 
+/// Asks these nodes for their reports again, and also the nodes that they cannot reach, whose own trouble may be why. A
+/// node that does not answer keeps its last report, and so its reason.
+async fn refresh_reports(run: &Run, observed: &mut Observed, nodes: &[Name]) {
+    let unreached = nodes.iter().flat_map(|node| serving::unreached_peers(observed, node)).map(|(peer, _)| peer);
+    let asked: BTreeSet<Name> = nodes.iter().chain(unreached).cloned().collect();
+    let reports = join_all(asked.iter().map(async |name| run.links.ask(name, &call::last_report()).await)).await;
+    for (name, report) in asked.iter().zip(reports) {
+        if let Ok(report) = report {
+            note_report(observed, name, report);
+        }
+    }
+}
+
 /// Returns once every node of the file is Ready, has started a container, and has seen a pod reach the API, its name
 /// server and other nodes' pods.
 pub(crate) async fn await_serving(run: &Run, observed: &mut Observed) -> Result<()> {
@@ -241,13 +254,7 @@ pub(crate) async fn await_serving(run: &Run, observed: &mut Observed) -> Result<
             None => {}
         }
         waiting.pause().await;
-        let reports = join_all(pending.iter().map(async |name| run.links.ask(name, &call::last_report()).await)).await;
-        // A node that does not answer keeps its last report, and so its reason.
-        for (name, report) in pending.iter().zip(reports) {
-            if let Ok(report) = report {
-                note_report(observed, name, report);
-            }
-        }
+        refresh_reports(run, observed, &pending).await;
         let api = async {
             let server = run.api_server(observed).await?;
             if run.cluster().spec.network.dns_is_deployment() {

@@ -19,6 +19,23 @@ pub struct Event {
 }
 
 impl Event {
+    /// The reasons of the Events whose messages may be passed on. Others can quote a pod's command, or what a probe has printed.
+    pub const QUOTABLE_REASONS: [&str; 8] = [
+        "BackOff",
+        "Evicted",
+        "FailedAttachVolume",
+        "FailedCreatePodSandBox",
+        "FailedScheduling",
+        "NetworkNotReady",
+        "NodeNotReady",
+        "Repaired",
+    ];
+
+    /// Returns the message if it can hold no secret, and otherwise the reason.
+    pub fn summary(&self) -> &str {
+        if Self::QUOTABLE_REASONS.contains(&self.reason.as_str()) { &self.message } else { &self.reason }
+    }
+
     pub fn is_warning(&self) -> bool {
         self.kind == "Warning"
     }

@@ -9,6 +9,8 @@ pub(crate) fn with_policy(topology: &Topology, policy: &str) -> String {
     let services = topology.services;
     let pods = topology.pods.cluster;
     let own = topology.pods.range;
+    // The node's own pods take this address for a broadcast, and could not answer it.
+    let check_pod = crate::check_pod::address(own);
     let ipv6 = topology.pods.cluster6.zip(topology.pods.range6_of(own));
     let outbound6 =
         ipv6.map(|(pods, own)| format!("ip6 saddr {own} ip6 daddr != {pods} masquerade")).unwrap_or_default();
@@ -37,6 +39,7 @@ table inet {TABLE} {{
   chain outbound {{
     type nat hook postrouting priority srcnat + 5
     ip saddr {own} ip daddr != {pods} masquerade
+    ip saddr {check_pod} ip daddr {own} masquerade
     {outbound6}
     {from_node}
   }}

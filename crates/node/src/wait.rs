@@ -41,10 +41,6 @@ pub(crate) enum Wait {
     #[error("{0} is starting")]
     Starting(Component),
 
-    /// A disk takes no more writes. The text is the cause of that fault.
-    #[error("{0}")]
-    Disk(String),
-
     #[error("a restore has stopped the control plane here, and has not started it yet")]
     StoppedByRestore,
     #[error("etcd waits for the founding record")]

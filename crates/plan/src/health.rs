@@ -62,7 +62,7 @@ fn fold(name: &Name, report: Option<&Report>, reasons: Vec<String>, cure: &str) 
     let mut reasons = reasons.into_iter();
     let cause = reasons.next()?;
     let fault = report.and_then(|report| report.status.faults.first());
-    let cure = fault.map_or_else(|| cure.replace("NODE", name.as_str()), |fault| fault.cure.clone());
+    let cure = fault.map_or(cure, |fault| &fault.cure).replace("NODE", name.as_str());
     Some(Problem { node: Some(name.clone()), cause, cure, follows: reasons.collect() })
 }
 

@@ -37,11 +37,12 @@ pub fn report_waits(report: &Report) -> Vec<String> {
 }
 
 /// Returns the nodes whose pods this one cannot reach, each with the reason. It leaves out those that have trouble of
-/// their own, which explains it, and those whose agents are too old to answer such a check.
-pub(crate) fn unreached_peers<'a>(observed: &'a Observed, name: &Name) -> impl Iterator<Item = (&'a Name, &'a str)> {
+/// their own, which explains it, those that are paused, and those whose agents are too old to answer such a check.
+pub fn unreached_peers<'a>(observed: &'a Observed, name: &Name) -> impl Iterator<Item = (&'a Name, &'a str)> + use<'a> {
     let checks = observed.report(name).into_iter().flat_map(|report| &report.status.checks);
     checks.filter_map(|check| check.peer.as_ref().zip(check.reason())).filter(|(peer, _)| {
         observed.report(peer).is_some_and(|report| !report.status.checks.is_empty())
+            && !observed.is_paused(peer)
             && own_waits(observed, peer).is_empty()
     })
 }

@@ -37,7 +37,7 @@ pub enum CheckState {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CheckResult {
     pub kind: CheckKind,
-    /// The other node, for a check of the kind `Peer`.
+    /// The other node, if the check is of that node's pods or API server.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub peer: Option<Name>,
     pub state: CheckState,

@@ -118,20 +118,8 @@ pub(super) const REPORT: Keep = Fields(&[
     ("generation", Fields(&[("number confirmed", Plain), ("spec", NODE_SPEC)])),
 ]);
 
-/// The reasons of the Events whose messages stay. Others can quote a pod's command, or what a probe has printed.
-const EVENT_REASONS: [&str; 8] = [
-    "BackOff",
-    "Evicted",
-    "FailedAttachVolume",
-    "FailedCreatePodSandBox",
-    "FailedScheduling",
-    "NetworkNotReady",
-    "NodeNotReady",
-    "Repaired",
-];
-
 pub(super) fn event_message(event: &Value) -> Value {
-    if EVENT_REASONS.iter().any(|reason| event["reason"] == *reason) {
+    if kubestead_k8s::Event::QUOTABLE_REASONS.iter().any(|reason| event["reason"] == *reason) {
         event["message"].clone()
     } else {
         REMOVED.into()

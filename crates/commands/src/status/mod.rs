@@ -75,14 +75,14 @@ pub(crate) async fn measure(run: &Run, listing: &Listing, observed: &Observed) -
     let (etcd, upgrade, through_api) =
         tokio::join!(etcd::etcd_status(run, observed), problems::unfinished_upgrade(run, observed), through_api);
     status.etcd = etcd;
-    if let Some(problem) = upgrade.filter(|_| !scope.is_active()) {
+    if let Some(problem) = upgrade.filter(|_| !scope.has_steps()) {
         status.add(problem, false);
     }
     let Some((addons, address, admission)) = through_api else { return Ok(status) };
     let nodes = observed.api.iter().flat_map(|api| api.nodes.values()).map(|node| &**node);
     for problem in admission.into_iter().chain(new_pods::cordons(nodes)) {
         // A run cordons nodes, and evicts webhooks' pods.
-        status.add(problem, scope.is_active());
+        status.add(problem, scope.has_steps());
     }
     match address {
         Some(AddressFault::Everywhere(fault)) => {
@@ -98,7 +98,7 @@ pub(crate) async fn measure(run: &Run, listing: &Listing, observed: &Observed) -
             if run.cluster().spec.addons.is_empty() {
                 status.warnings.push(cause);
             } else {
-                status.add(of_cluster(cause, "run this again with --verbose"), scope.is_active());
+                status.add(of_cluster(cause, "run this again with --verbose"), scope.has_steps());
             }
         }
     }
@@ -173,6 +173,7 @@ fn last_backup(run: &Run, observed: &Observed) -> Option<LastBackup> {
         name: file.name(),
         node: node.clone(),
         copies: holders.map(|(holder, _)| holder).filter(|holder| *holder != node).cloned().collect(),
+        is_in_bucket: observed.reports().any(|(_, report)| report.upkeep.last_upload.as_ref() == Some(file)),
         has_bucket: run.cluster().spec.backup.s3.is_some(),
         taken_at: file.taken_at,
         age_seconds: observed.at.duration_since(file.taken_at).as_secs(),

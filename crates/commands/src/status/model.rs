@@ -140,6 +140,8 @@ pub struct LastBackup {
     pub copies: Vec<Name>,
     /// Whether the cluster file names a bucket for backups.
     pub has_bucket: bool,
+    /// Whether an agent has seen it in the bucket.
+    pub is_in_bucket: bool,
     pub taken_at: Timestamp,
     pub age_seconds: i64,
 }

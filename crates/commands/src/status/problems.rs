@@ -69,7 +69,7 @@ pub(super) fn add_addons(addons: Vec<AddonStatus>, scope: &RunScope<'_>, status:
         };
         let reason = if message.is_empty() { String::new() } else { format!(": {message}") };
         // A run applies add-ons and evicts their pods, but it does not make one fail in passing.
-        let is_under_way = scope.is_active() && *state != AddonState::Failed;
+        let is_under_way = scope.has_steps() && *state != AddonState::Failed;
         status.add(of_cluster(format!("the add-on {name} {verb}{reason}"), cure), is_under_way);
     }
     status.addons = addons;
@@ -100,7 +100,12 @@ fn half_done(
 /// Asks the control plane again for a run, since one may have begun after the cluster was observed.
 async fn has_run_now(run: &Run, observed: &Observed) -> bool {
     for (node, _) in run.control_plane(observed).into_iter().filter(|(_, machine)| machine.report().is_some()) {
-        if run.links.ask(node, &call::last_report()).await.is_ok_and(|report| report.activity.run.is_some()) {
+        if run
+            .links
+            .ask(node, &call::last_report())
+            .await
+            .is_ok_and(|report| report.activity.run.is_some_and(|run| run.progress.total > 0))
+        {
             return true;
         }
     }

@@ -49,6 +49,11 @@ impl<'a> RunScope<'a> {
         self.run.is_some()
     }
 
+    /// Returns whether the run has steps. One that still plans, or waits for its user's answer, explains no trouble.
+    pub fn has_steps(&self) -> bool {
+        self.run.is_some_and(|run| run.progress.total > 0)
+    }
+
     pub fn starts_cluster(&self) -> bool {
         self.run.is_some_and(|run| run.progress.starts_cluster)
     }
@@ -75,7 +80,7 @@ impl<'a> RunScope<'a> {
     pub fn explains(&self, observed: &Observed, problem: &Problem) -> bool {
         let Some(node) = &problem.node else { return self.explains_outage() && !observed.is_full() };
         let report = observed.report(node);
-        if !self.is_active() || report.is_some_and(has_host_fault) {
+        if !self.has_steps() || report.is_some_and(has_host_fault) {
             return false;
         }
         self.works_on(node)

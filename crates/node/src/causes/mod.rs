@@ -58,7 +58,7 @@ fn oom_kills(root: &Root) -> u64 {
 }
 
 /// Returns the components of the same node without which this one cannot work.
-fn needs(component: Component) -> &'static [Component] {
+pub(crate) fn needs(component: Component) -> &'static [Component] {
     match component {
         Component::ApiServer => &[Component::Etcd],
         Component::ControllerManager | Component::Scheduler => &[Component::ApiServer],

@@ -7,9 +7,10 @@ use kubestead_network::check_pod;
 use kubestead_network::published::{self, PublishedPort, Publisher};
 use kubestead_network::trace::{self, DroppingRule, Traffic};
 use kubestead_protocol::{Fault, FaultKind};
-use kubestead_spec::layout::port;
-use kubestead_spec::node::NodeSpec;
+use kubestead_spec::node::{Component, NodeSpec};
+use kubestead_spec::ports::{LISTENERS, Listener};
 use kubestead_spec::roster::Roster;
+use kubestead_spec::survey::Port;
 use kubestead_sys::backoff::Backoff;
 use tokio::time::sleep;
 
@@ -21,22 +22,25 @@ const LONG_WAIT: Duration = Duration::from_secs(20);
 const FIRST_RETRY: Duration = Duration::from_secs(5);
 const LAST_RETRY: Duration = Duration::from_secs(30);
 
-/// Returns the TCP ports at which other nodes must reach this one.
-fn tcp_ports(spec: &NodeSpec) -> Vec<u16> {
-    let mut ports = vec![port::AGENT, port::KUBELET];
-    ports.extend(spec.components.api_server.as_ref().map(|_| port::API));
-    ports.extend(spec.components.etcd.as_ref().map(|_| port::ETCD_PEER));
-    ports
+/// Returns the ports of this node that other nodes or pods must reach.
+fn needed_ports(spec: &NodeSpec) -> impl Iterator<Item = Port> {
+    let runs = |component: Component| match component {
+        Component::Etcd | Component::ApiServer => spec.components.api_server.is_some(),
+        Component::CoreDns => spec.components.coredns.is_some(),
+        _ => true,
+    };
+    let is_called = |listener: &Listener| listener.is_needed_by_node(true, true) || listener.is_needed_by_pods();
+    LISTENERS
+        .iter()
+        .filter(move |listener| runs(listener.component) && is_called(listener))
+        .map(|listener| listener.port)
 }
 
 fn is_needed(spec: &NodeSpec, PublishedPort { protocol, port, .. }: &PublishedPort) -> bool {
-    let overlay = spec.firewall.as_ref().and_then(|firewall| firewall.overlay_port);
-    match protocol.as_str() {
-        _ if *port == port::DNS => spec.components.coredns.is_some(),
-        "tcp" => tcp_ports(spec).contains(port),
-        "udp" => Some(*port) == overlay || *port == port::WIREGUARD,
-        _ => false,
-    }
+    needed_ports(spec).any(|needed| match needed {
+        Port::Tcp(number) => protocol == "tcp" && number == *port,
+        Port::Udp(number) => protocol == "udp" && number == *port,
+    })
 }
 
 fn taken_port(PublishedPort { protocol, port, by }: PublishedPort) -> Fault {
@@ -64,7 +68,9 @@ async fn find(spec: &NodeSpec, roster: &Roster) -> Vec<Fault> {
         node: spec.address,
         check_pod: spec.network.map(|network| check_pod::address(network.range)),
         peers: peers.map(|(_, member)| member.address).collect(),
-        own_ports: tcp_ports(spec),
+        own_ports: needed_ports(spec)
+            .filter_map(|port| if let Port::Tcp(number) = port { Some(number) } else { None })
+            .collect(),
     };
     // Without a trace, the failing checks still say what fails.
     let rules = trace::dropping_rules(&traffic).await.unwrap_or_else(|error| {

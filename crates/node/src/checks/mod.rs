@@ -23,7 +23,7 @@ pub(crate) use self::runtime::RuntimeProof;
 use crate::Agent;
 
 /// A report waits this long for a container to start, and otherwise gives the result of the last start.
-const FRESH_START: Duration = Duration::from_secs(4);
+const FRESH_START: Duration = Duration::from_secs(2);
 
 /// What the last pass has found of the node.
 #[derive(Clone)]
@@ -61,7 +61,7 @@ pub(crate) struct Checks {
     runtime: watch::Sender<Option<RuntimeProof>>,
     /// Asks for a container to be started now.
     prove_runtime: Notify,
-    network: watch::Sender<Vec<CheckResult>>,
+    network: watch::Sender<Option<network::Round>>,
     /// Whether a check of the network has failed for long enough to look for a cause.
     is_network_failing: watch::Sender<bool>,
     faults: watch::Sender<Vec<Fault>>,
@@ -85,7 +85,7 @@ impl Checks {
 
     pub fn results(&self) -> Vec<CheckResult> {
         let Some(subject) = self.subject.borrow().clone() else { return Vec::new() };
-        let network = network::results(&subject, &self.network.borrow());
+        let network = network::results(&subject, self.network.borrow().as_ref());
         [runtime::result(self.runtime().as_ref())].into_iter().chain(network).collect()
     }
 

@@ -2,7 +2,7 @@
 //! plugin, which gives addresses only to real pods, they start from the host.
 
 use std::collections::BTreeMap;
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,8 +16,8 @@ use kubestead_spec::Cidr;
 use kubestead_spec::layout::port;
 use kubestead_spec::node::NodeSpec;
 use kubestead_spec::roster::Roster;
-use tokio::net::UdpSocket;
-use tokio::time::{Instant, sleep};
+use tokio::net::{TcpStream, UdpSocket};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::record::Record;
 use super::targets::{self, Provider, Target};
@@ -25,19 +25,28 @@ use super::{Subject, echo, publish};
 use crate::peek::{self, Served};
 use crate::probe::Prober;
 use crate::{Agent, Root, peers};
+use kubestead_sys::files;
 
 /// The time between rounds while every check passes.
 const PERIOD: Duration = Duration::from_secs(10);
+const CONNECT: Duration = Duration::from_secs(3);
 const FIRST_RETRY: Duration = Duration::from_millis(100);
 const LAST_RETRY: Duration = Duration::from_secs(2);
 /// A cause is sought for a check that has failed for this long, so that it is known by the time the check counts as
 /// failing.
 const WORTH_TRACING: Duration = Duration::from_secs(6);
 
-/// Returns the results for a node's status. Before the first round, that is one result which says so.
-pub(super) fn results(subject: &Subject, last_round: &[CheckResult]) -> Vec<CheckResult> {
-    if subject.has_worked && !last_round.is_empty() {
-        return last_round.into();
+/// The results of trying each check once.
+#[derive(PartialEq)]
+pub(super) struct Round {
+    generation: u64,
+    results: Vec<CheckResult>,
+}
+
+/// Returns the results for a node's status. Before a generation's first round, that is one result which says so.
+pub(super) fn results(subject: &Subject, last: Option<&Round>) -> Vec<CheckResult> {
+    if let Some(round) = last.filter(|round| subject.has_worked && round.generation == subject.generation.number) {
+        return round.results.clone();
     }
     let state = CheckState::Pending("the pods' network has not been checked yet".into());
     vec![CheckResult { kind: CheckKind::Api, peer: None, state }]
@@ -89,13 +98,22 @@ async fn own_ports(agent: &Agent, spec: &NodeSpec, roster: &Roster) -> Result<()
     Ok(())
 }
 
-/// Runs a probe on a new connection, since a firewall treats that differently from one that it knows.
-async fn probe(root: Root, pod: Option<&CheckPod>, probe: Probe) -> Result<()> {
-    let work = async move { Prober::new(root).run(&probe).await };
+/// Runs some work in the check pod, or on the host if the node has no such pod.
+async fn run_in(pod: Option<&CheckPod>, work: impl Future<Output = Result<()>> + Send + 'static) -> Result<()> {
     match pod {
         Some(pod) => pod.run(work).await,
         None => work.await,
     }
+}
+
+/// Runs a probe on a new connection, since a firewall treats that differently from one that it knows.
+async fn probe(root: Root, probe: Probe) -> Result<()> {
+    Prober::new(root).run(&probe).await
+}
+
+async fn connect(address: SocketAddr) -> Result<()> {
+    timeout(CONNECT, TcpStream::connect(address)).await.ok().context("no answer")??;
+    Ok(())
 }
 
 async fn attempt(
@@ -110,11 +128,14 @@ async fn attempt(
         Target::OwnPorts => return own_ports(agent, subject.spec(), roster).await.map_err(|error| error.to_string()),
         Target::Api(address) => {
             let livez = Probe::https(*address, kubestead_kubeapi::SERVER_NAME, "/livez", None);
-            (probe(root, pod, livez).await, format!("reach the API at {address}"))
+            (run_in(pod, probe(root, livez)).await, format!("reach the API at {address}"))
+        }
+        Target::PeerApi { node, address } => {
+            (run_in(pod, connect(*address)).await, format!("reach the API server on {node}"))
         }
         Target::Dns { server, name } => {
             let query = Probe::Dns { server: (*server, port::DNS).into(), name: name.clone() };
-            (probe(root, pod, query).await, format!("resolve names at {server}"))
+            (run_in(pod, probe(root, query)).await, format!("resolve names at {server}"))
         }
         Target::Peer { node, pod: address } => {
             let Some((pod, mtu)) = pod.zip(subject.pod_mtu) else { return Ok(()) };
@@ -128,6 +149,19 @@ async fn attempt(
 struct Rounds {
     pod: Option<CheckPod>,
     records: BTreeMap<Target, Record>,
+    /// The generation and the roster's serial of the last round.
+    inputs: Option<(u64, u64)>,
+}
+
+/// Returns whether a check of something that others provide has ever passed on this node. That is kept on disk, so that
+/// the check's failure is still reported after a reboot.
+fn has_ever_passed(root: &Root, target: &Target, passes: bool) -> bool {
+    let mark = root.state(&format!("checked-{}", <&str>::from(target.kind())));
+    if passes {
+        // On a full disk this fails, and is tried again in the next round.
+        let _ = files::ensure(&mark, "", files::PUBLIC);
+    }
+    passes || mark.exists()
 }
 
 impl Rounds {
@@ -141,6 +175,10 @@ impl Rounds {
     ) -> (Vec<CheckResult>, Vec<Duration>) {
         let targets = targets::all(subject.spec(), roster);
         self.records.retain(|old, _| targets.iter().any(|(target, _)| target == old));
+        let inputs = (subject.generation.number, roster.serial);
+        if self.inputs.replace(inputs) != Some(inputs) {
+            self.records.values_mut().for_each(Record::forget_success);
+        }
         let wired = keep_pod(&mut self.pod, netlink, subject).await;
         let wired = wired.map_err(|error| format!("the node cannot give a pod its network: {error:#}"));
         let pod = self.pod.as_ref();
@@ -155,8 +193,9 @@ impl Rounds {
         let mut failing = Vec::new();
         for ((target, provider), outcome) in targets.into_iter().zip(outcomes) {
             let record = self.records.entry(target.clone()).or_default();
+            let counts = provider == Provider::Kubestead || has_ever_passed(&agent.root, &target, outcome.is_ok());
             record.note(outcome, now);
-            if provider == Provider::Kubestead || record.has_passed() {
+            if counts {
                 results.push(CheckResult { kind: target.kind(), peer: target.peer(), state: record.state(now) });
                 failing.extend(record.failing_for(now));
             }
@@ -175,7 +214,7 @@ pub(super) async fn keep(agent: &Arc<Agent>, netlink: &Netlink) {
         if let Some((subject, roster)) = subject.zip(agent.roster()) {
             let (results, failing) = rounds.run(agent, netlink, &subject, &roster).await;
             publish(&checks.is_network_failing, failing.iter().any(|time| *time >= WORTH_TRACING));
-            if publish(&checks.network, results) {
+            if publish(&checks.network, Some(Round { generation: subject.generation.number, results })) {
                 agent.wake.notify_one();
             }
             if let Some(shortest) = failing.into_iter().min() {

@@ -22,8 +22,9 @@ impl Record {
         self.failure = outcome.err().map(|reason| (since, reason));
     }
 
-    pub fn has_passed(&self) -> bool {
-        self.has_passed
+    /// Ends the grace that an earlier success has earned, because the node has been changed since.
+    pub fn forget_success(&mut self) {
+        self.has_passed = false;
     }
 
     /// Returns for how long the attempts have failed, or `None` if the last one has passed.
@@ -60,6 +61,16 @@ mod tests {
         let reason = || "no answer".to_owned();
         let expected = [CheckState::Pending(reason()), CheckState::Failing(reason()), CheckState::Passing];
         assert_eq!(states(&[(0, false), (15, false), (16, true)]), expected);
+    }
+
+    #[test]
+    fn a_success_from_before_a_change_excuses_no_failure() {
+        let now = Instant::now();
+        let mut record = Record::default();
+        record.note(Ok(()), now);
+        record.forget_success();
+        record.note(Err("no answer".into()), now);
+        assert_eq!(record.state(now), CheckState::Pending("no answer".into()));
     }
 
     #[test]

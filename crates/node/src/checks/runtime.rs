@@ -1,6 +1,7 @@
 //! Proves that the node can start a pod, by having its runtime start a sandbox.
 
 use std::net::Ipv4Addr;
+use std::pin::pin;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -9,7 +10,7 @@ use kubestead_spec::node::NodeSpec;
 use kubestead_spec::{Digest, layout};
 use kubestead_sys::backoff::Backoff;
 use kubestead_sys::files;
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::Subject;
 use crate::{Agent, Root, cri};
@@ -22,6 +23,8 @@ const FIRST_RETRY: Duration = Duration::from_secs(1);
 const LAST_RETRY: Duration = Duration::from_secs(20);
 /// A start is tried this often before it counts as failed, since the runtime may be restarting at that moment.
 const TRIES: u32 = 3;
+/// A start that takes this long counts as failed until it ends.
+const SLOW: Duration = Duration::from_secs(20);
 const BETWEEN_TRIES: Duration = Duration::from_millis(500);
 
 /// The outcome of starting a container.
@@ -29,7 +32,10 @@ const BETWEEN_TRIES: Duration = Duration::from_millis(500);
 pub(crate) struct RuntimeProof {
     made_with: Makers,
     at: Instant,
+    /// Why the runtime has started no container.
     pub failure: Option<String>,
+    /// Why a new pod would get no address.
+    shortage: Option<String>,
 }
 
 /// The runtime's PID and the node's binaries. A proof holds only while these stay the same.
@@ -40,6 +46,10 @@ fn makers(subject: &Subject) -> Makers {
 }
 
 impl RuntimeProof {
+    fn reason(&self) -> Option<String> {
+        self.failure.clone().or_else(|| self.shortage.clone())
+    }
+
     pub(super) fn is_of(&self, subject: &Subject) -> bool {
         self.made_with == makers(subject)
     }
@@ -52,7 +62,7 @@ impl RuntimeProof {
 pub(super) fn result(proof: Option<&RuntimeProof>) -> CheckResult {
     let state = match proof {
         None => CheckState::Pending("the runtime has not started a container yet".into()),
-        Some(proof) => proof.failure.clone().map_or(CheckState::Passing, CheckState::Failing),
+        Some(proof) => proof.reason().map_or(CheckState::Passing, CheckState::Failing),
     };
     CheckResult { kind: CheckKind::Runtime, peer: None, state }
 }
@@ -68,17 +78,36 @@ fn require_free_address(root: &Root, spec: &NodeSpec) -> Result<()> {
     Ok(())
 }
 
-/// Returns why no pod can start, if none can.
-async fn failure(root: &Root, spec: &NodeSpec) -> Option<String> {
-    if let Err(error) = require_free_address(root, spec) {
-        return Some(format!("a new pod can get no address: {error:#}"));
-    }
-    for _ in 1..TRIES {
-        cri::start_sandbox(spec).await.err()?;
+/// Returns why the runtime cannot start a container, if it cannot.
+async fn start_failure(spec: &NodeSpec) -> Option<String> {
+    let began = Instant::now();
+    let mut tries = 1;
+    loop {
+        let error = cri::start_sandbox(spec).await.err()?;
+        if tries == TRIES || began.elapsed() >= SLOW {
+            return Some(format!("the runtime cannot start a container: {error:#}"));
+        }
+        tries += 1;
         sleep(BETWEEN_TRIES).await;
     }
-    let error = cri::start_sandbox(spec).await.err()?;
-    Some(format!("the runtime cannot start a container: {error:#}"))
+}
+
+/// Starts a container and publishes the outcome. A start that hangs is reported before its own deadline.
+async fn prove(agent: &Agent, subject: &Subject) -> RuntimeProof {
+    let publish = |failure| {
+        let shortage = require_free_address(&agent.root, subject.spec()).err();
+        let shortage = shortage.map(|error| format!("a new pod can get no address: {error:#}"));
+        let proof = RuntimeProof { made_with: makers(subject), at: Instant::now(), failure, shortage };
+        agent.checks.runtime.send_replace(Some(proof.clone()));
+        agent.wake.notify_one();
+        proof
+    };
+    let mut start = pin!(start_failure(subject.spec()));
+    if let Ok(failure) = timeout(SLOW, &mut start).await {
+        return publish(failure);
+    }
+    publish(Some(format!("the runtime cannot start a container within {} s", SLOW.as_secs())));
+    publish(start.await)
 }
 
 pub(super) async fn keep(agent: &Agent) {
@@ -88,16 +117,13 @@ pub(super) async fn keep(agent: &Agent) {
     loop {
         let runs = subjects.wait_for(|subject| subject.as_ref().is_some_and(|subject| subject.runtime.is_some()));
         let Some(subject) = runs.await.ok().and_then(|subject| subject.clone()) else { return };
-        let failure = failure(&agent.root, subject.spec()).await;
-        let pause = if failure.is_some() {
+        let proof = prove(agent, &subject).await;
+        let pause = if proof.reason().is_some() {
             backoff.after_failure()
         } else {
             backoff.reset();
             PERIOD
         };
-        let proof = RuntimeProof { made_with: makers(&subject), at: Instant::now(), failure };
-        checks.runtime.send_replace(Some(proof.clone()));
-        agent.wake.notify_one();
         let is_outdated =
             |now: &Option<Subject>| now.as_ref().is_some_and(|now| now.runtime.is_some() && !proof.is_of(now));
         tokio::select! {

@@ -18,6 +18,11 @@ pub(super) enum Target {
     /// The kubelet and the agent, at the node's address.
     OwnPorts,
     Api(SocketAddr),
+    /// Another node's API server. Every node checks each one, so only a connection is opened.
+    PeerApi {
+        node: Name,
+        address: SocketAddr,
+    },
     Dns {
         server: Ipv4Addr,
         name: String,
@@ -40,7 +45,7 @@ impl Target {
     pub fn kind(&self) -> CheckKind {
         match self {
             Self::OwnPorts => CheckKind::Ports,
-            Self::Api(_) => CheckKind::Api,
+            Self::Api(_) | Self::PeerApi { .. } => CheckKind::Api,
             Self::Dns { .. } => CheckKind::Dns,
             Self::Peer { .. } => CheckKind::Peer,
         }
@@ -48,7 +53,7 @@ impl Target {
 
     pub fn peer(&self) -> Option<Name> {
         match self {
-            Self::Peer { node, .. } => Some(node.clone()),
+            Self::Peer { node, .. } | Self::PeerApi { node, .. } => Some(node.clone()),
             Self::OwnPorts | Self::Api(_) | Self::Dns { .. } => None,
         }
     }
@@ -88,14 +93,22 @@ pub(super) fn all(spec: &NodeSpec, roster: &Roster) -> Vec<(Target, Provider)> {
         targets.push((Target::OwnPorts, Provider::Kubestead));
     }
     targets.push((Target::Api((roster.service_cidr.nth(1), API_SERVICE_PORT).into()), provider(has_proxy)));
-    // The Service picks one of several servers, and so could hide that this node's own is closed.
-    if spec.components.api_server.is_some() {
-        targets.push((Target::Api((spec.address, port::API).into()), Provider::Kubestead));
+    // The Service picks one of several servers, and so could hide that one of them is closed to pods.
+    for (node, member) in roster.control_plane() {
+        let target = if *node == spec.name {
+            Target::Api((spec.address, port::API).into())
+        } else {
+            Target::PeerApi { node: node.clone(), address: (member.address, port::API).into() }
+        };
+        targets.push((target, Provider::Kubestead));
     }
     if let Some((servers, domain)) = name_servers(spec) {
         for server in servers {
-            let own = spec.components.coredns.as_ref();
-            let is_ours = own.is_some_and(|dns| server == spec.address || (server == dns.service && has_proxy));
+            let is_ours = spec
+                .components
+                .coredns
+                .as_ref()
+                .is_some_and(|dns| server == spec.address || (server == dns.service && has_proxy));
             targets.push((Target::Dns { server, name: format!("kubernetes.default.svc.{domain}") }, provider(is_ours)));
         }
     }

@@ -19,7 +19,7 @@ use prost::Message;
 use tokio::net::UnixStream;
 
 use self::messages::{StatusRequest, StatusResponse};
-pub(crate) use self::sandbox::start_sandbox;
+pub(crate) use self::sandbox::{remove_sandbox, start_sandbox};
 use crate::causes::steady;
 
 const MAX_ANSWER: usize = 1 << 20;

@@ -24,6 +24,8 @@ use super::{Client, NOT_FOUND, Refused};
 
 /// This is long enough for an emulated machine.
 const DEADLINE: Duration = Duration::from_secs(45);
+/// A wipe waits this long for a runtime, which may be hung.
+const REMOVAL: Duration = Duration::from_secs(10);
 /// The time that the kubelet gets to finish stopping the sandbox, if a removal has collided with that.
 const SETTLE: Duration = Duration::from_millis(500);
 /// The pod's name and UID. It is always the same, so a runtime that is stuck never collects more than one sandbox.
@@ -154,4 +156,10 @@ pub(crate) async fn start_sandbox(spec: &NodeSpec) -> Result<()> {
     let removed = files::remove(&logs);
     outcome.ok().with_context(|| format!("no answer within {} s", DEADLINE.as_secs()))??;
     removed
+}
+
+/// Removes the sandbox of a proof that was interrupted. Its cgroup is not among those of the pods.
+pub(crate) async fn remove_sandbox(spec: &NodeSpec) -> Result<()> {
+    let socket = spec.components.runtime_socket().context("the node has no container runtime")?;
+    timeout(REMOVAL, async { Client::connect(Path::new(socket)).await?.remove_leftovers().await }).await?
 }

@@ -2,14 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use kubestead_protocol::{CheckKind, CheckResult, CheckState, ComponentState, Disk, Fault, Status};
+use kubestead_protocol::{CheckResult, CheckState, ComponentState, Disk, Fault, Status};
 
 use super::Metrics;
 
 /// Returns whether the node can do its work. A check of another node does not count, since it also fails while that
 /// node is off.
 pub(super) fn is_healthy(status: &Status) -> bool {
-    let fails = |check: &CheckResult| check.kind != CheckKind::Peer && check.is_failing();
+    let fails = |check: &CheckResult| check.peer.is_none() && check.is_failing();
     status.waiting.is_empty() && status.faults.is_empty() && !status.checks.iter().any(fails)
 }
 
@@ -39,7 +39,11 @@ pub(super) fn add(metrics: &mut Metrics, status: &Status) {
     let up = components.map(|unit| ([unit.name.name()], u64::from(unit.state == ComponentState::Running)));
     metrics.labelled("component_up", "Whether a component passes its checks.", ["component"], up);
 
-    let checks = status.checks.iter().filter_map(check_sample);
+    // Several checks may have the same labels, such as those of two name servers.
+    let mut checks = BTreeMap::new();
+    for (labels, passes) in status.checks.iter().filter_map(check_sample) {
+        *checks.entry(labels).or_insert(1) &= passes;
+    }
     metrics.labelled("check_passing", "Whether a check from a pod's point of view passes.", ["check", "peer"], checks);
 
     let mut faults = BTreeMap::<[String; 2], u64>::new();
@@ -93,7 +97,10 @@ mod tests {
     fn a_wait_a_failing_check_and_a_fault_each_make_it_unhealthy_and_show_no_reason() {
         assert_eq!(shown(&Status { waiting: vec!["a reason".into()], ..Status::default() }), ["healthy 0"]);
 
-        let checks = vec![check(CheckKind::Dns, None, CheckState::Failing("a reason".into()))];
+        let checks = vec![
+            check(CheckKind::Dns, None, CheckState::Failing("a reason".into())),
+            check(CheckKind::Dns, None, CheckState::Passing),
+        ];
         assert_eq!(shown(&Status { checks, ..Status::default() }), ["healthy 0", r#"check_passing{check="dns"} 0"#]);
 
         let fault = |kind, component| Fault { kind, component, cause: "a reason".into(), cure: "a cure".into() };

@@ -20,9 +20,10 @@ pub(crate) async fn report(agent: &Agent, since: Option<u64>) -> Report {
     if let Some(since) = since {
         let _ = tokio::time::timeout(LONG_POLL, outcomes.wait_for(|outcome| outcome.revision != since)).await;
     } else if agent.state().generations.current().is_some() {
+        let deadline = tokio::time::Instant::now() + FRESH_PASS;
         agent.checks.refresh().await;
         wanted = agent.request_pass();
-        let _ = tokio::time::timeout(FRESH_PASS, outcomes.wait_for(|outcome| outcome.request >= wanted)).await;
+        let _ = tokio::time::timeout_at(deadline, outcomes.wait_for(|outcome| outcome.request >= wanted)).await;
     }
     let Outcome { epoch, request, revision, facts, mut status } = outcomes.borrow().clone();
     let activity = Activity { run: agent.vote.active_run(), repairs: agent.events.repairs() };

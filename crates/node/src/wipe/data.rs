@@ -32,7 +32,7 @@ const LOGS: [&str; 2] = ["/var/log/pods", "/var/log/containers"];
 /// The names of the agent's records. A seed belongs to the host, and is not removed.
 const RECORDS: &str = "generations bin store spare operator join.json paused etcd.env etcd-member.json api-servers.json address.json \
     applied.json forwarding.json founding.json images.json backups restore restore.json roster.json identity.json \
-    prepare.* prepared.json units pull *.damaged";
+    checked-* prepare.* prepared.json units pull *.damaged";
 
 pub(super) struct Remover<'a> {
     root: &'a Root,

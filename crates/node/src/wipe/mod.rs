@@ -49,6 +49,10 @@ pub async fn wipe(cluster: ClusterId) -> Result<Vec<PathBuf>> {
     };
     systemd::stop(present(&[Component::Agent, Component::ApiBalancer])).await?;
     prepare::end(&root).await?;
+    if let Some(generation) = state.generations.current() {
+        // This fails where the runtime does not run.
+        let _ = crate::cri::remove_sandbox(&generation.spec).await;
+    }
     Component::ALL.into_iter().try_for_each(|component| files::remove(&root.at(systemd::boot_link(component))))?;
     let units = present(&Component::ALL);
     let ran_pods = [Component::Containerd, Component::Crio, Component::Kubelet].iter().any(|unit| units.contains(unit));

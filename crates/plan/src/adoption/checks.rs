@@ -117,9 +117,9 @@ pub(super) fn without_kubeadm(cluster: &Cluster, observed: &Observed) -> Observe
         let survey = std::sync::Arc::make_mut(survey);
         survey.occupied.retain(|path| path.starts_with(layout::CONFIG));
         survey.rivals.remove("kubelet");
-        survey
-            .listeners
-            .retain(|(port, _)| matches!(port, Port::Tcp(port::API_BALANCER..=port::AGENT_HTTP | port::METRICS)));
+        survey.listeners.retain(|(port, _)| {
+            matches!(port, Port::Tcp(port::API_BALANCER..=port::AGENT_HTTP | port::METRICS | port::CONTAINERD_METRICS))
+        });
         // Routes within the pod range belong to the cluster's network plugin.
         survey.routes.retain(|(range, _)| !range.overlaps(pods) || range.length() < pods.length());
         // The pods of the running cluster get through, by its network plugin's rules.

@@ -94,3 +94,12 @@ pub fn writes(applied: &ConfigMap, secrets: &Secrets, roster: &Roster) -> Vec<Wr
     }
     record.objects.into_iter().filter_map(|object| apply(object, &Api::default())).collect()
 }
+
+/// Gives a write the number of replicas that its object has now, unless that is none. Agents would otherwise fight
+/// whoever scales CoreDNS.
+pub fn follow_scale(write: &mut Write, found: &Value) {
+    let now = found.pointer("/spec/replicas").filter(|replicas| **replicas != 0);
+    if let Some((ours, now)) = write.body.pointer_mut("/spec/replicas").zip(now) {
+        *ours = now.clone();
+    }
+}

@@ -96,3 +96,14 @@ fn the_members_objects_of_a_release_that_writes_them_otherwise_are_left_alone() 
     let kept = writes_from(&newer, &world);
     assert!(has(&kept, "services/kube-dns") && !has(&kept, "kube-dns-0") && !has(&kept, "kubestead:proxies"));
 }
+
+#[test]
+fn coredns_may_be_scaled_but_not_to_nothing() {
+    let world = World::running(&format!("{CLUSTER}, network: {{dns: {{runAs: deployment}}}}"));
+    let ours = writes(&world).into_iter().find(|write| write.path.ends_with("deployments/coredns")).unwrap();
+    for (now, expected) in [(5, 5), (0, 2)] {
+        let mut write = ours.clone();
+        kept::follow_scale(&mut write, &json!({"spec": {"replicas": now}}));
+        assert_eq!(write.body["spec"]["replicas"], expected);
+    }
+}

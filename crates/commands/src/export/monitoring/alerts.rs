@@ -38,7 +38,7 @@ const NODES: &[Alert] = &[
     },
     Alert {
         name: "KubesteadCheckFailing",
-        expression: "kubestead_check_passing{check!='peer'} == 0 unless on (instance) kubestead_faults > 0",
+        expression: "kubestead_check_passing{peer=''} == 0 unless on (instance) kubestead_faults > 0",
         delay: "5m",
         severity: CRITICAL,
         summary: "The {{ $labels.check }} check fails for pods on {{ $labels.instance }}. Run `kubestead status`.",
@@ -46,7 +46,7 @@ const NODES: &[Alert] = &[
     Alert {
         name: "KubesteadNodeUnhealthy",
         expression: "kubestead_healthy == 0 unless on (instance) kubestead_faults > 0 \
-            unless on (instance) kubestead_check_passing{check!='peer'} == 0",
+            unless on (instance) kubestead_check_passing{peer=''} == 0",
         delay: "10m",
         severity: CRITICAL,
         summary: "{{ $labels.instance }} is not healthy. `kubestead status` says what it waits for.",
@@ -54,12 +54,12 @@ const NODES: &[Alert] = &[
     // A node that is off or unhealthy has an alert of its own, and one with no checks does not answer those of others.
     Alert {
         name: "KubesteadPeerUnreachable",
-        expression: "kubestead_check_passing{check='peer'} == 0 and on (instance) kubestead_healthy == 1 \
+        expression: "kubestead_check_passing{peer!=''} == 0 and on (instance) kubestead_healthy == 1 \
             and on (peer) label_replace(kubestead_healthy == 1 and on (instance) kubestead_check_passing, \
             'peer', '$1', 'instance', '(.*)')",
         delay: "5m",
         severity: CRITICAL,
-        summary: "Pods on {{ $labels.instance }} cannot reach pods on {{ $labels.peer }}. Run `kubestead status`.",
+        summary: "Pods on {{ $labels.instance }} cannot reach pods or the API on {{ $labels.peer }}. Run `kubestead status`.",
     },
     Alert {
         name: "KubesteadTargetDown",

@@ -28,7 +28,11 @@ fn backup(status: &Status) -> Option<String> {
         return is_expected.then(|| "Backup: no node that answers has one yet".into());
     };
     let holders: Vec<&str> = [&last.node].into_iter().chain(&last.copies).map(Name::as_str).collect();
-    let bucket = if last.has_bucket { "a bucket is set too" } else { "no bucket is set" };
+    let bucket = match (last.has_bucket, last.is_in_bucket) {
+        (true, true) => "it is in the bucket too",
+        (true, false) => "it has not been seen in the bucket",
+        (false, _) => "no bucket is set",
+    };
     Some(format!("Backup: {} old, on {}; {bucket}", duration(last.age_seconds), holders.join(", ")))
 }
 

@@ -69,6 +69,7 @@ pub fn healthy() -> Status {
             node: name("demo-cp-3"),
             copies: vec![name("demo-w-1")],
             has_bucket: false,
+            is_in_bucket: false,
             taken_at: at(-600),
             age_seconds: 600,
         }),

@@ -1,4 +1,5 @@
 mod adoption;
+mod alarms;
 mod aws;
 mod borrowed;
 mod changing;

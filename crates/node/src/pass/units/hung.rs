@@ -14,6 +14,7 @@ use kubestead_sys::files;
 use super::hang::{self, Halt, Hang, Remedy, Sample, Watch};
 use super::trouble::Signs;
 use super::{Mode, process};
+use crate::causes;
 use crate::causes::Condition;
 use crate::pass::{Drift, Findings};
 use crate::probe::{Prober, Pulse};
@@ -109,10 +110,16 @@ impl Hung {
         let now = Instant::now();
         let mut explained = BTreeMap::new();
         self.0.retain(|component, _| signs.contains_key(component));
+        let fails =
+            |component: &Component| signs.get(component).is_some_and(|it| it.sighting.condition != Condition::Works);
         for (&component, signs) in signs {
             let new = || Followed { watch: Watch::new(component), failing: None, proven: None };
             let followed = self.0.entry(component).or_insert_with(new);
-            let sample = followed.sample(root, now, component, signs, evidence);
+            let mut sample = followed.sample(root, now, component, signs, evidence);
+            // A kubelet says that it is stuck once it has lacked its runtime for a while, and a restart would not help.
+            if let Some(sample) = sample.as_mut().filter(|_| causes::needs(component).iter().any(fails)) {
+                sample.pulse.take_if(|pulse| *pulse == Pulse::Fails);
+            }
             let watch = &mut followed.watch;
             watch.note(now, sample);
             let Some((hang, Sample { pid, .. })) = watch.hang().zip(sample) else { continue };

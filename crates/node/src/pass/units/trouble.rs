@@ -11,7 +11,6 @@ use super::decision::{Decision, Observation};
 use super::probes::Failures;
 use crate::causes::{Condition, Sighting};
 use crate::pass::Findings;
-use crate::wait::Wait;
 use crate::{Root, disks};
 
 /// What a pass has seen of one unit.
@@ -75,10 +74,7 @@ impl Units {
     /// Adds the causes that the host shows. A disk that takes no writes makes the node unhealthy before anything has
     /// crashed. Call this at the end of a pass, however far the pass has come.
     pub(in crate::pass) fn find_causes(&mut self, root: &Root, spec: &NodeSpec, findings: &mut Findings) {
-        for fault in disks::faults(root) {
-            findings.wait(Wait::Disk(fault.cause.clone()));
-            findings.faults.push(fault);
-        }
+        findings.faults.extend(disks::faults(root));
         let faults = self.causes.faults(root, spec, &findings.components);
         findings.faults.extend(faults);
     }

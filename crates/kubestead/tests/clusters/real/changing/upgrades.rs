@@ -1,5 +1,6 @@
 //! Every tested minor, one after the other.
 
+use kubestead_testkit::eventually;
 use serde_json::{Value, json};
 
 use super::Busy;
@@ -19,6 +20,10 @@ pub fn three_minors_in_one_apply(busy: &mut Busy) {
     let flag = json!({"controlPlane": {"apiServer": {"flags": {"cloud-provider": "external"}}}});
     busy.cluster.with_edit(flag, |cluster| {
         cluster.run(&["apply", "--yes"]).fails(2, &["kube-apiserver 1.33", "--cloud-provider"])
+    });
+    eventually("the killed run to count as gone", || {
+        let problems = busy.cluster.status()["problems"].to_string();
+        if problems.contains("is half done") { Ok(()) } else { Err(problems) }
     });
     // No kubelet follows before every API server is there.
     busy.cluster.start(&["apply", "--yes"]).await_line(": drain-node");

@@ -10,7 +10,7 @@ mod outages;
 mod requests;
 mod security;
 pub mod traffic;
-mod verdicts;
+pub mod verdicts;
 
 use kubestead_testkit::{Cluster, Suite, scenario_test, scenarios};
 use serde_json::json;
@@ -60,6 +60,7 @@ fn suite() -> Suite<Cluster> {
         verdicts::a_sample_of_faults_is_named,
         #[long] #[needs(names_services_and_ports_work_across_nodes)]
         verdicts::every_other_fault_is_named_or_healed,
+        #[long] verdicts::an_api_address_that_nothing_serves_is_a_problem,
 
         #[needs(the_defaults_are_safe)]
         requests::a_worker_gets_no_certificate_but_its_own,

@@ -5,7 +5,7 @@ mod table;
 use std::time::{Duration, Instant};
 
 use kubestead_testkit::{Cluster, eventually};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use self::table::{Action, Fault};
 
@@ -79,7 +79,38 @@ pub fn a_sample_of_faults_is_named(cluster: &Cluster) {
 }
 
 /// `FAULTS` chooses the faults whose names contain it.
-pub fn every_other_fault_is_named_or_healed(cluster: &Cluster) {
+pub fn every_other_fault_is_named_or_healed(cluster: &mut Cluster) {
     let chosen = std::env::var("FAULTS").unwrap_or_default();
-    play(cluster, table::others().into_iter().filter(|fault| fault.name.contains(&chosen)).collect());
+    let faults = table::others().into_iter().filter(|fault| fault.name.contains(&chosen)).collect();
+    // One fault gives a Service this node's address.
+    let edit = json!({"network": {"externalIPs": [format!("{}/32", cluster.address("w-2"))]}});
+    cluster.with_edit(edit, |cluster| {
+        cluster.apply();
+        play(cluster, faults);
+    });
+    cluster.apply();
+}
+
+pub fn an_api_address_that_nothing_serves_is_a_problem(cluster: &mut Cluster) {
+    cluster.with_edit(json!({"api": {"address": "127.0.0.1:1"}}), |cluster| {
+        cluster.run(&["apply", "--yes"]).fails(1, &["nothing serves api.address"]);
+        let problem = first_problem(cluster).unwrap();
+        assert!(problem["cause"].as_str().unwrap().starts_with("nothing serves api.address, 127.0.0.1:1"), "{problem}");
+    });
+    cluster.apply();
+    assert_eq!(first_problem(cluster), None);
+}
+
+/// Does some work, and fails if `status --check` fails at any time meanwhile.
+pub fn without_alarm<T: Send>(cluster: &Cluster, work: impl FnOnce() -> T + Send) -> T {
+    std::thread::scope(|scope| {
+        let work = scope.spawn(work);
+        let mut alarms = Vec::new();
+        while !work.is_finished() {
+            alarms.extend(first_problem(cluster));
+            std::thread::sleep(Duration::from_secs(3));
+        }
+        assert!(alarms.is_empty(), "{alarms:#?}");
+        work.join().unwrap()
+    })
 }

@@ -83,7 +83,10 @@ fn full_disk_of_etcd() -> Fault {
     let fill = "touch /var/lib/kubestead/paused; systemctl stop kubestead-etcd; mv /var/lib/etcd/member /var/lib/member
         mount -t tmpfs -o size=300m,mode=700 tmpfs /var/lib/etcd; mv /var/lib/member /var/lib/etcd/
         systemctl start kubestead-etcd; rm /var/lib/kubestead/paused; cat /dev/zero >/var/lib/etcd/ballast || true";
-    let empty = "rm /var/lib/etcd/ballast";
+    let empty =
+        "touch /var/lib/kubestead/paused; systemctl stop kubestead-etcd; mv /var/lib/etcd/member /var/lib/member
+        umount /var/lib/etcd; mv /var/lib/member /var/lib/etcd/
+        systemctl start --no-block kubestead-etcd; rm /var/lib/kubestead/paused";
     Fault::on_node("etcd's disk full", "cp-2", fill, empty, &["the disk that holds /var/lib/etcd is full"])
 }
 
@@ -128,6 +131,12 @@ fn of_the_network() -> Vec<Fault> {
         nftables("API closed to pods", "w-1", "forward", "tcp dport 6443 drop"),
         nftables("overlay cannot leave", "cp-1", "output", "udp dport 8472 drop"),
         nftables("kubelet closed", "w-2", "input", "tcp dport 10250 drop"),
+        on_the_wire(
+            "one API server closed",
+            "cp-2",
+            "tcp dport 6443 tcp flags syn",
+            &["cannot reach the API server on"],
+        ),
         on_the_wire("overlay lost on the wire", "w-2", "udp dport 8472", &["pods cannot reach the pods on"]),
         on_the_wire("small MTU on the wire", "w-1", "udp dport 8472 ip length > 1400", &["bytes are lost"]),
         Fault::new(
@@ -223,7 +232,7 @@ fn of_the_cluster() -> Vec<Fault> {
             "rules": [{"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["pods"]}],
         }],
     });
-    let cordon = Action::Kubectl("cordon -l tier=web");
+    let cordon = Action::Kubectl("cordon -l kubestead.dev/pool=w");
     vec![
         Fault::of_cluster(
             "webhook down",
@@ -231,7 +240,7 @@ fn of_the_cluster() -> Vec<Fault> {
             "delete validatingwebhookconfiguration gone",
             &["creates no pods", "gone.example.com"],
         ),
-        Fault::of_cluster("workers cordoned", cordon, "uncordon -l tier=web", &["is cordoned"]),
+        Fault::of_cluster("workers cordoned", cordon, "uncordon -l kubestead.dev/pool=w", &["is cordoned"]),
     ]
 }
 
