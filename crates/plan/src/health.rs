@@ -137,6 +137,10 @@ pub fn problems(observed: &Observed, nodes: &[Name]) -> Vec<Problem> {
     let mut problems: Vec<Problem> = Vec::new();
     let mut root = None;
     for (rank, problem) in ranked {
+        // A node that lacks only the API repeats what is said of the cluster below.
+        if observed.api.is_err() && cluster.as_ref() == Some(&problem.cause) {
+            continue;
+        }
         if let Some(root) = root.filter(|_| rank >= Rank::ControlPlane)
             && let Some(node) = &problem.node
         {
@@ -153,10 +157,6 @@ pub fn problems(observed: &Observed, nodes: &[Name]) -> Vec<Problem> {
         match root {
             Some(root) => problems[root].follows.push(cause),
             None => {
-                // With no cause on the control plane, the nodes can only repeat that they lack the API.
-                if observed.api.is_err() {
-                    problems.retain(|problem| problem.cause != cause);
-                }
                 let cure = "`kubestead logs` on a control-plane node shows more".into();
                 problems.push(Problem { node: None, cause, cure, follows: Vec::new() });
             }

@@ -54,8 +54,10 @@ fn taken_port(PublishedPort { protocol, port, by }: PublishedPort) -> Fault {
     Fault { kind: FaultKind::PortTaken, component: None, cause, cure: cure.into() }
 }
 
-fn firewall(rule: DroppingRule) -> Fault {
-    let cause = format!("the host's firewall stops the cluster's packets, by {rule}");
+/// Makes one fault of all the rules, since none of them follows from another.
+fn firewall(rules: &BTreeSet<DroppingRule>) -> Fault {
+    let rules: Vec<String> = rules.iter().map(DroppingRule::to_string).collect();
+    let cause = format!("the host's firewall stops the cluster's packets, by {}", rules.join(", and by "));
     let cure = "let the other nodes and the pod range through, as docs/hosts.md lists".into();
     Fault { kind: FaultKind::Firewall, component: None, cause, cure }
 }
@@ -77,7 +79,9 @@ async fn find(spec: &NodeSpec, roster: &Roster) -> Vec<Fault> {
         tracing::info!("cannot trace the cluster's packets: {error:#}");
         BTreeSet::new()
     });
-    faults.extend(rules.into_iter().map(firewall));
+    if !rules.is_empty() {
+        faults.push(firewall(&rules));
+    }
     faults
 }
 

@@ -65,6 +65,8 @@ pub(super) fn add_disks(metrics: &mut Metrics, disks: &[Disk]) {
 
 #[cfg(test)]
 mod tests {
+    use kubestead_protocol::CheckKind;
+
     use kubestead_protocol::FaultKind;
     use kubestead_spec::node::Component;
 
