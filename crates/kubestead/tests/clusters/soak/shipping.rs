@@ -35,9 +35,10 @@ fn the_archive_and_the_debian_package_make_clusters() {
     let file = json!({"apiVersion": "kubestead.dev/v1", "kind": "Cluster", "metadata": {"name": "one"}, "spec": spec});
     lab.write(0, "/root/cluster.yaml", file.to_string());
     lab.on(0, "dpkg --install /share/kubestead.deb; dpkg --listfiles kubestead | grep man1/kubestead-apply.1.gz").ok();
-    let nodes = lab
-        .on(0, "cd /root; export HOME=/root; /usr/bin/kubestead apply --yes; /usr/bin/kubestead kubectl -- get nodes")
-        .ok();
+    // Without a terminal, an age key is made only in a file that the user names.
+    let script = "cd /root; export HOME=/root SOPS_AGE_KEY_FILE=/root/age.key
+        /usr/bin/kubestead apply --yes; /usr/bin/kubestead kubectl -- get nodes";
+    let nodes = lab.on(0, script).ok();
     assert!(nodes.contains(" Ready "), "{nodes}");
     lab.on(0, "dpkg --purge kubestead; systemctl restart kubestead-agent; test ! -e /usr/bin/kubestead").ok();
 }
