@@ -1,5 +1,7 @@
 //! Observations for commands that need an existing cluster. Each refuses machines that are not this cluster's.
 
+use std::time::Duration;
+
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use kubestead_plan::Observed;
 use kubestead_spec::roster::Roster;
@@ -9,16 +11,30 @@ use super::machines::{observe_addresses, observe_machines};
 use crate::api::Server;
 use crate::run::Run;
 
+/// A lone API server on a slow host misses a readiness check now and then, which must not fail a user's command.
+const TRIES: u32 = 3;
+const BETWEEN_TRIES: Duration = Duration::from_secs(1);
+
 pub async fn live_server(run: &Run) -> Result<Server> {
-    let found = if run.cluster().spec.provider.borrows() {
-        // A server's certificate proves which cluster it belongs to, so this needs neither root nor the other hosts.
+    // A server's certificate proves which cluster it belongs to, so borrowed hosts need neither root nor the other hosts.
+    let machines = if run.cluster().spec.provider.borrows() {
         run.secrets()?;
-        run.api_server_among(run.cluster().control_plane_nodes().iter()).await
+        None
     } else {
-        run.api_server(&own_machines(run).await?).await
+        Some(own_machines(run).await?)
     };
+    let find = async || match &machines {
+        Some(machines) => run.api_server(machines).await,
+        None => run.api_server_among(run.cluster().control_plane_nodes().iter()).await,
+    };
+    for _ in 1..TRIES {
+        match find().await {
+            Ok(server) => return Ok(server),
+            Err(_) => tokio::time::sleep(BETWEEN_TRIES).await,
+        }
+    }
     let cure = "`kubestead status` says why, and `kubestead apply` starts a stopped cluster";
-    found.map_err(|error| anyhow!(Diagnostic::new(format!("no API server is ready: {error:#}"), cure)))
+    find().await.map_err(|error| anyhow!(Diagnostic::new(format!("no API server is ready: {error:#}"), cure)))
 }
 
 /// Returns the provider's machines, after checking that they belong to this cluster.
