@@ -1,12 +1,12 @@
 //! Works out whether a cluster serves, and if not, what it waits for.
 
 use kubestead_k8s::{Condition, Node, Workload};
-use kubestead_protocol::{CheckResult, Report};
+use kubestead_protocol::{CheckResult, CheckState, Report};
 use kubestead_spec::cluster::Plugin;
 use kubestead_spec::survey::numbers;
 use kubestead_spec::{Name, Version};
 
-use crate::{Observed, objects};
+use crate::{Api, Observed, objects};
 
 /// The conditions of a Node under which it takes no new pods, although it is Ready.
 const PRESSURES: [&str; 3] = ["DiskPressure", "MemoryPressure", "PIDPressure"];
@@ -53,6 +53,17 @@ fn pressure(node: Option<&Node>) -> Option<String> {
     Some(format!("its Node has {}, and takes no new pods: {}", found.kind, found.message()))
 }
 
+/// Returns why a check has never passed on a node, once it should have. A ready pod of our CoreDNS shows that the pod
+/// network and Services have been installed, whoever provides them.
+fn unproven(api: &Api, report: &Report) -> Option<String> {
+    let reason = report.status.checks.iter().find_map(|check| match &check.state {
+        CheckState::Unproven(reason) => Some(reason),
+        _ => None,
+    })?;
+    let dns = api.object::<Workload>(objects::dns::DEPLOYMENT)?;
+    (dns.status.available_replicas > 0).then(|| reason.clone())
+}
+
 /// Returns what a node waits for, apart from its exchanges with other nodes.
 pub(crate) fn own_waits(observed: &Observed, name: &Name) -> Vec<String> {
     if observed.is_barred(name) {
@@ -71,7 +82,10 @@ pub(crate) fn own_waits(observed: &Observed, name: &Name) -> Vec<String> {
     match &observed.api {
         _ if !reasons.is_empty() => reasons,
         Ok(api) if awaits_users_network(observed, api.node(name.as_str())) => Vec::new(),
-        Ok(api) => unready(api.node(name.as_str())).or_else(|| pressure(api.node(name.as_str()))).into_iter().collect(),
+        Ok(api) => {
+            let node = api.node(name.as_str());
+            unready(node).or_else(|| pressure(node)).or_else(|| unproven(api, report)).into_iter().collect()
+        }
         Err(reason) => vec![format!("no API server answers: {reason}")],
     }
 }

@@ -30,6 +30,9 @@ pub enum CheckState {
     Passing,
     /// The check has not passed yet since the agent started, for this reason. It is too early to call that a failure.
     Pending(String),
+    /// The check is of something that pods or the user provide, and has never passed on this node, for this reason.
+    /// Only a caller that sees the API can tell whether it should have.
+    Unproven(String),
     /// The check has kept failing. The text is a whole clause, such as "pods cannot resolve names: no answer".
     Failing(String),
 }
@@ -48,10 +51,10 @@ impl CheckResult {
         matches!(self.state, CheckState::Failing(_))
     }
 
-    /// Returns why the check does not pass, or `None` if it does.
+    /// Returns why the check counts against its node, or `None` if it does not.
     pub fn reason(&self) -> Option<&str> {
         match &self.state {
-            CheckState::Passing => None,
+            CheckState::Passing | CheckState::Unproven(_) => None,
             CheckState::Pending(reason) | CheckState::Failing(reason) => Some(reason),
         }
     }

@@ -164,15 +164,17 @@ fn has_ever_passed(root: &Root, target: &Target, passes: bool) -> bool {
     passes || mark.exists()
 }
 
+/// What a round has found.
+struct Outcome {
+    results: Vec<CheckResult>,
+    is_worth_tracing: bool,
+    /// The time until the next round.
+    pause: Duration,
+}
+
 impl Rounds {
-    /// Tries each check once. Returns the results, and for how long each check that fails has done so.
-    async fn run(
-        &mut self,
-        agent: &Agent,
-        netlink: &Netlink,
-        subject: &Subject,
-        roster: &Roster,
-    ) -> (Vec<CheckResult>, Vec<Duration>) {
+    /// Tries each check once.
+    async fn run(&mut self, agent: &Agent, netlink: &Netlink, subject: &Subject, roster: &Roster) -> Outcome {
         let targets = targets::all(subject.spec(), roster);
         self.records.retain(|old, _| targets.iter().any(|(target, _)| target == old));
         let inputs = (subject.generation.number, roster.serial);
@@ -189,18 +191,22 @@ impl Rounds {
         let outcomes = join_all(attempts).await;
 
         let now = Instant::now();
-        let mut results = Vec::new();
-        let mut failing = Vec::new();
+        let mut round = Outcome { results: Vec::new(), is_worth_tracing: false, pause: PERIOD };
         for ((target, provider), outcome) in targets.into_iter().zip(outcomes) {
             let record = self.records.entry(target.clone()).or_default();
             let counts = provider == Provider::Kubestead || has_ever_passed(&agent.root, &target, outcome.is_ok());
-            record.note(outcome, now);
-            if counts {
-                results.push(CheckResult { kind: target.kind(), peer: target.peer(), state: record.state(now) });
-                failing.extend(record.failing_for(now));
+            record.note(outcome.clone(), now);
+            if let Some(time) = record.failing_for(now) {
+                round.is_worth_tracing |= counts && time >= WORTH_TRACING;
+                round.pause = round.pause.min((time / 10).clamp(FIRST_RETRY, if counts { LAST_RETRY } else { PERIOD }));
             }
+            let state = match outcome {
+                Err(reason) if !counts => CheckState::Unproven(reason),
+                _ => record.state(now),
+            };
+            round.results.push(CheckResult { kind: target.kind(), peer: target.peer(), state });
         }
-        (results, failing)
+        round
     }
 }
 
@@ -212,14 +218,13 @@ pub(super) async fn keep(agent: &Arc<Agent>, netlink: &Netlink) {
         let subject = subjects.borrow_and_update().clone().filter(|subject| subject.has_worked);
         let mut pause = PERIOD;
         if let Some((subject, roster)) = subject.zip(agent.roster()) {
-            let (results, failing) = rounds.run(agent, netlink, &subject, &roster).await;
-            publish(&checks.is_network_failing, failing.iter().any(|time| *time >= WORTH_TRACING));
-            if publish(&checks.network, Some(Round { generation: subject.generation.number, results })) {
+            let outcome = rounds.run(agent, netlink, &subject, &roster).await;
+            publish(&checks.is_network_failing, outcome.is_worth_tracing);
+            let round = Round { generation: subject.generation.number, results: outcome.results };
+            if publish(&checks.network, Some(round)) {
                 agent.wake.notify_one();
             }
-            if let Some(shortest) = failing.into_iter().min() {
-                pause = (shortest / 10).clamp(FIRST_RETRY, LAST_RETRY);
-            }
+            pause = outcome.pause;
         } else {
             rounds = Rounds::default();
         }

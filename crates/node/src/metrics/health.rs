@@ -18,7 +18,7 @@ fn check_sample(check: &CheckResult) -> Option<([&str; 2], u64)> {
     let passes = match check.state {
         CheckState::Passing => 1,
         CheckState::Failing(_) => 0,
-        CheckState::Pending(_) => return None,
+        CheckState::Pending(_) | CheckState::Unproven(_) => return None,
     };
     let kind: &'static str = check.kind.into();
     Some(([kind, check.peer.as_ref().map_or("", |peer| peer.as_str())], passes))

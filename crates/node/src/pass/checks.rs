@@ -2,24 +2,13 @@
 
 use std::sync::Arc;
 
-use kubestead_protocol::ComponentState;
 use kubestead_spec::facts::Facts;
-use kubestead_spec::node::{Component, Generation, NodeSpec};
+use kubestead_spec::node::Generation;
 
 use super::findings::Findings;
 use crate::Agent;
 use crate::checks::Subject;
 use crate::wait::Wait;
-
-/// Returns the PID of the runtime if that works, or of the kubelet if the runtime is not ours.
-fn runtime_pid(spec: &NodeSpec, findings: &Findings) -> Option<u32> {
-    let runtime = match &spec.components {
-        components if components.containerd.is_some() => Component::Containerd,
-        components if components.crio.is_some() => Component::Crio,
-        _ => Component::Kubelet,
-    };
-    findings.components.iter().find(|unit| unit.name == runtime && unit.state == ComponentState::Running)?.pid
-}
 
 pub(super) fn exchange(agent: &Agent, generation: &Arc<Generation>, facts: &Facts, findings: &mut Findings) {
     let spec = &generation.spec;
@@ -35,7 +24,7 @@ pub(super) fn exchange(agent: &Agent, generation: &Arc<Generation>, facts: &Fact
         generation: generation.clone(),
         roster: agent.roster().map(|roster| roster.serial),
         pod_mtu: spec.network.and_then(|network| facts.pod_mtu(&network, spec.address)),
-        runtime: runtime_pid(spec, findings).filter(|_| !findings.working),
+        runtime: findings.runtime_pid(spec).filter(|_| !findings.working),
         has_worked: is_proven || !is_waiting,
         is_waiting,
     }));

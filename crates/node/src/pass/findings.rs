@@ -9,7 +9,7 @@ use kubestead_protocol::{
     CertificateStatus, CheckResult, ComponentState, ComponentStatus, Fault, NetworkStatus, Status,
 };
 use kubestead_render::Probe;
-use kubestead_spec::node::Component;
+use kubestead_spec::node::{Component, NodeSpec};
 
 use crate::counts::Drift;
 use crate::wait::Wait;
@@ -77,6 +77,16 @@ impl Findings {
 
     pub fn runs(&self, component: Component) -> bool {
         self.components.iter().any(|unit| unit.name == component && unit.state == ComponentState::Running)
+    }
+
+    /// Returns the PID of the runtime if that works, or of the kubelet if the runtime is not ours.
+    pub fn runtime_pid(&self, spec: &NodeSpec) -> Option<u32> {
+        let runtime = match &spec.components {
+            components if components.containerd.is_some() => Component::Containerd,
+            components if components.crio.is_some() => Component::Crio,
+            _ => Component::Kubelet,
+        };
+        self.components.iter().find(|unit| unit.name == runtime && unit.state == ComponentState::Running)?.pid
     }
 
     pub fn wait(&mut self, reason: Wait) {

@@ -6,9 +6,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use kubestead_protocol::ComponentState;
 use kubestead_spec::layout;
-use kubestead_spec::node::{BuiltImage, Component, NodeSpec};
+use kubestead_spec::node::{BuiltImage, NodeSpec};
 use kubestead_sys::ctr::Ctr;
 use kubestead_sys::{files, image, process};
 
@@ -157,9 +156,7 @@ impl Default for Images {
 impl Images {
     pub async fn keep(&mut self, agent: &Arc<Agent>, spec: &NodeSpec, findings: &mut Findings) {
         let containerd = spec.components.containerd.as_ref();
-        let sign = if containerd.is_some() { Component::Containerd } else { Component::Kubelet };
-        let unit = findings.components.iter().find(|unit| unit.name == sign && unit.state == ComponentState::Running);
-        let Some(pid) = unit.and_then(|unit| unit.pid) else { return };
+        let Some(pid) = findings.runtime_pid(spec) else { return };
         let stored = |name| Some(agent.root.store().path(name, &spec.binaries.get(name)?.file));
         let wanted = Wanted {
             ctr: Ctr::of(spec),

@@ -116,3 +116,20 @@ fn all_that_needs_the_api_follows_from_the_control_planes_cause() {
     assert_eq!(causes(&world), ["demo-cp-2: the disk is full", "demo-web-2: containerd is down"]);
     assert!(problems(&world)[0].follows.contains(&"on demo-web-1, kube-proxy is down".to_owned()));
 }
+
+#[test]
+fn names_that_have_never_resolved_are_a_problem_once_a_pod_of_core_dns_is_ready() {
+    let mut world = checked();
+    let state = CheckState::Unproven("pods cannot resolve names".into());
+    world.report(WORKER).status.checks.push(CheckResult { kind: CheckKind::Dns, peer: None, state });
+    assert_eq!(causes(&world), [""; 0], "the user may install a name server later");
+
+    let mut with_ready_pods = |count: u32| {
+        let objects = &mut world.observed.api.as_mut().unwrap().objects;
+        objects
+            .insert(kubestead_plan::objects::dns::DEPLOYMENT.into(), json!({"status": {"availableReplicas": count}}));
+        causes(&world)
+    };
+    assert_eq!(with_ready_pods(0), ["cluster: no pod of CoreDNS is ready"]);
+    assert_eq!(with_ready_pods(1), ["demo-web-2: pods cannot resolve names"]);
+}

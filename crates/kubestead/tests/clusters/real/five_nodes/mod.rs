@@ -60,6 +60,8 @@ fn suite() -> Suite<Cluster> {
         verdicts::a_sample_of_faults_is_named,
         #[long] #[needs(names_services_and_ports_work_across_nodes)]
         verdicts::every_other_fault_is_named_or_healed,
+        #[long] #[needs(the_workload_is_served_across_nodes)]
+        verdicts::the_faults_of_an_add_on_are_named,
         #[long] verdicts::an_api_address_that_nothing_serves_is_a_problem,
 
         #[needs(the_defaults_are_safe)]

@@ -4,7 +4,7 @@ mod table;
 
 use std::time::{Duration, Instant};
 
-use kubestead_testkit::{Cluster, eventually};
+use kubestead_testkit::{Cluster, eventually, workload};
 use serde_json::{Value, json};
 
 use self::table::{Action, Fault};
@@ -20,6 +20,7 @@ fn act(cluster: &Cluster, node: &str, action: &Action) {
         Action::Kubectl(words) => drop(cluster.kubectl(&fill(words)).ok()),
         Action::Create(object) => cluster.create(&[serde_json::from_str(&fill(&object.to_string())).unwrap()]),
         Action::Power(verb) => cluster.power(verb, &[node]),
+        Action::Apply => drop(cluster.apply()),
     }
 }
 
@@ -87,6 +88,21 @@ pub fn every_other_fault_is_named_or_healed(cluster: &mut Cluster) {
     cluster.with_edit(edit, |cluster| {
         cluster.apply();
         play(cluster, faults);
+    });
+    cluster.apply();
+}
+
+pub fn the_faults_of_an_add_on_are_named(cluster: &mut Cluster) {
+    let template = json!({"metadata": {"labels": {"app": "site"}}, "spec": workload::web_pod("site", None)["spec"]});
+    let spec =
+        json!({"strategy": {"type": "Recreate"}, "selector": {"matchLabels": {"app": "site"}}, "template": template});
+    let site = json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "site"}, "spec": spec});
+    cluster.write("site/Chart.yaml", "apiVersion: v2\nname: site\nversion: 1.0.0\n");
+    cluster.write("site/templates/site.yaml", format!("{site:#}"));
+    let addon = json!({"name": "site", "helm": {"chart": "site", "namespace": "site"}, "wait": true});
+    cluster.with_edit(json!({"addons": [addon]}), |cluster| {
+        cluster.apply();
+        play(cluster, table::of_a_chart());
     });
     cluster.apply();
 }

@@ -10,6 +10,7 @@ pub enum Action {
     Kubectl(&'static str),
     Create(Value),
     Power(&'static str),
+    Apply,
 }
 
 pub struct Fault {
@@ -241,6 +242,22 @@ fn of_the_cluster() -> Vec<Fault> {
             &["creates no pods", "gone.example.com"],
         ),
         Fault::of_cluster("workers cordoned", cordon, "uncordon -l kubestead.dev/pool=w", &["is cordoned"]),
+    ]
+}
+
+/// Returns the faults of the chart `site`, which has one Deployment of that name.
+pub fn of_a_chart() -> Vec<Fault> {
+    let edited = |name: &str, edit: &'static str, words: &str| {
+        let words = ["the add-on site is not ready", words];
+        Fault::of_cluster(name, Action::Kubectl(edit), "rollout undo -n site deployment/site", &words)
+    };
+    let claim = r#"patch -n site deployment/site -p {"spec":{"template":{"spec":{"volumes":[{"name":"data","persistentVolumeClaim":{"claimName":"data"}}]}}}}"#;
+    let namespace = edited("namespace deleted", "delete namespace site --wait=false", "its namespace site");
+    vec![
+        edited("no room for a pod", "set resources -n site deployment/site --requests=cpu=999", "Insufficient cpu"),
+        edited("claim missing", claim, "waits for the claim data"),
+        edited("image missing", "set image -n site deployment/site *=example.test/absent:1", "example.test/absent:1"),
+        Fault { cure: Action::Apply, ..namespace },
     ]
 }
 
