@@ -8,7 +8,7 @@ use futures::stream::{FuturesUnordered, StreamExt};
 use jiff::Timestamp;
 use kubestead_k8s::{CertificateSigningRequest, EventKind, Node, Whole};
 use kubestead_kubeapi::{Client, JSON, Method, SIGNING_REQUESTS};
-use kubestead_node::{Agent, Event, answers_at, membership};
+use kubestead_node::{Agent, Event, Severity, answers_at, membership};
 use kubestead_plan::admission::{self, Kind};
 use kubestead_plan::objects::nodes;
 use kubestead_protocol::Duty;
@@ -96,7 +96,7 @@ impl Approver<'_> {
             lease.write(roster.clone()).await?;
             let message = format!("{name} at {} has joined the pool {pool}", candidate.member.address);
             tracing::info!("{message}");
-            self.agent.record(Event { node: name.clone(), reason: "Joined", message, warning: false });
+            self.agent.record(Event { node: name.clone(), reason: "Joined", message, severity: Severity::Normal });
         }
         publish(client, &roster).await?;
         if let Some(write) = nodes::write(&cluster, &roster, name, client.get_as::<Node>(&path).await?.as_ref()) {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::Context;
 use jiff::{SignedDuration, Timestamp};
 use kubestead_backup::Bucket;
-use kubestead_node::{Agent, backup};
+use kubestead_node::{Agent, Severity, backup};
 use kubestead_protocol::Duty;
 use kubestead_spec::Locked;
 use kubestead_spec::backup::{BucketSpec, SCHEDULED};
@@ -98,7 +98,7 @@ impl Backups {
             if let Some(fault) = fault {
                 agent.upkeep().backup_failures += 1;
                 if is_new {
-                    agent.warn("BackupFailed", format!("a scheduled backup has failed: {fault}"));
+                    agent.warn(Severity::Failure, "BackupFailed", format!("a scheduled backup has failed: {fault}"));
                 }
                 let _ = timeout(RETRY, self.bucket_is_back.notified()).await;
             }
@@ -112,7 +112,7 @@ impl Backups {
     fn set_bucket_fault(&self, fault: Option<String>) {
         if self.set_fault(|faults| &mut faults.bucket, fault.clone()) {
             match fault {
-                Some(fault) => self.agent.warn("BucketUnreachable", fault),
+                Some(fault) => self.agent.warn(Severity::Failure, "BucketUnreachable", fault),
                 None => self.bucket_is_back.notify_one(),
             }
         }

@@ -25,7 +25,7 @@ use futures::future::try_join_all;
 use kubestead_addons::tracker::Trackers;
 use kubestead_k8s::ConfigMap;
 use kubestead_kubeapi::Client;
-use kubestead_node::{Agent, Event};
+use kubestead_node::{Agent, Event, Severity};
 use kubestead_plan::objects::{APPLIED, member_writes};
 use kubestead_protocol::Duty;
 use kubestead_spec::cluster::Cluster;
@@ -70,7 +70,7 @@ async fn require_connection(client: &Client) -> Result<()> {
 fn record_repair(agent: &Agent, message: String) {
     tracing::warn!("repair: {message}");
     if let Some(node) = agent.name() {
-        agent.record(Event { node, reason: "Repaired", message, warning: true });
+        agent.record(Event { node, reason: "Repaired", message, severity: Severity::Repair });
     }
 }
 

@@ -13,7 +13,7 @@ use futures::stream::{self, StreamExt};
 use jiff::Timestamp;
 use kubestead_k8s::{EventKind, Node, WatchEvent};
 use kubestead_kubeapi::{Client, refusal};
-use kubestead_node::{Agent, Event, answers_at, membership};
+use kubestead_node::{Agent, Event, Severity, answers_at, membership};
 use kubestead_plan::objects::{Method, nodes};
 use kubestead_protocol::Duty;
 use kubestead_spec::Name;
@@ -67,7 +67,7 @@ async fn keep(agent: &Agent, client: &Client, name: &Name) -> Result<bool> {
     let message =
         format!("{} {settings}", if write.method == Method::Delete { "deleted the revoked" } else { "wrote" });
     tracing::warn!("repair: {message}");
-    agent.record(Event { node: name.clone(), reason: "Repaired", message, warning: true });
+    agent.record(Event { node: name.clone(), reason: "Repaired", message, severity: Severity::Repair });
     Ok(true)
 }
 
@@ -84,7 +84,7 @@ impl NodeReconciler<'_> {
             lease.write(roster).await?;
             let message = format!("{name} has left its pool: its Node was deleted, and its machine does not answer");
             tracing::info!("{message}");
-            self.agent.record(Event { node: name.clone(), reason: "Left", message, warning: false });
+            self.agent.record(Event { node: name.clone(), reason: "Left", message, severity: Severity::Normal });
         }
         self.silent.remove(name);
         Ok(())

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
 use kubestead_etcd::{Alarm, AlarmKind, Client, Status};
-use kubestead_node::Agent;
+use kubestead_node::{Agent, Severity};
 use kubestead_protocol::{Duty, Space};
 use kubestead_spec::layout;
 use kubestead_spec::node::{Component, NodeSpec};
@@ -96,7 +96,7 @@ async fn defragment(agent: &Arc<Agent>, etcd: &Client, space: Space) -> Result<(
     };
     lease.during(work).await?;
     let message = format!("defragmented etcd, from {} to {} MiB", space.size >> 20, etcd.status().await?.size >> 20);
-    agent.warn("Defragmented", message);
+    agent.warn(Severity::Repair, "Defragmented", message);
     Ok(())
 }
 
@@ -108,7 +108,7 @@ async fn clear_alarms(agent: &Agent, etcd: &Client, alarms: &[Alarm]) -> Result<
         |alarm: &Alarm| alarm.kind != AlarmKind::NoSpace && members.iter().any(|member| member.id == alarm.member_id);
     if !alarms.iter().any(stands) {
         etcd.disarm_alarms().await?;
-        agent.warn("AlarmCleared", "cleared etcd's alarm".into());
+        agent.warn(Severity::Repair, "AlarmCleared", "cleared etcd's alarm".into());
     }
     Ok(())
 }

@@ -17,7 +17,7 @@ use tokio::sync::{Notify, watch};
 use crate::Root;
 use crate::checks::Checks;
 use crate::counts::Counts;
-use crate::event_queue::{Event, EventQueue};
+use crate::event_queue::{Event, EventQueue, Severity};
 use crate::hold::Holds;
 use crate::state::State;
 use crate::vote::Vote;
@@ -153,10 +153,10 @@ impl Agent {
     }
 
     /// Logs a warning about this node to the journal, and queues it as an Event.
-    pub fn warn(&self, reason: &'static str, message: String) {
+    pub fn warn(&self, severity: Severity, reason: &'static str, message: String) {
         tracing::warn!("{message}");
         if let Some(node) = self.name() {
-            self.record(Event { node, reason, message, warning: true });
+            self.record(Event { node, reason, message, severity });
         }
     }
 

@@ -19,14 +19,16 @@ pub struct Event {
     /// The Event's reason, which is one word such as `Repaired`.
     pub reason: &'static str,
     pub message: String,
-    pub warning: bool,
+    pub severity: Severity,
 }
 
-impl Event {
-    /// Returns whether the agent has put something right. Its other warnings tell of work that has failed.
-    fn is_repair(&self) -> bool {
-        self.warning && !self.reason.ends_with("Failed")
-    }
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Severity {
+    Normal,
+    /// The agent has put something right.
+    Repair,
+    /// Some of the agent's work has failed.
+    Failure,
 }
 
 /// An Event that has not been written yet, with how often and when it last happened.
@@ -70,7 +72,7 @@ impl EventQueue {
 
     /// Queues an Event. One that is queued already moves to the end, and counts once more.
     pub fn push(&self, event: Event) {
-        if event.is_repair() {
+        if event.severity == Severity::Repair {
             self.note_repair(&event);
         }
         let mut waiting = self.waiting();
@@ -91,14 +93,14 @@ mod tests {
     #[test]
     fn the_last_repairs_are_kept_and_a_repeated_one_is_counted() {
         let queue = EventQueue::default();
-        let push = |reason, message: &str, warning| {
-            queue.push(Event { node: "a".parse().unwrap(), reason, message: message.into(), warning });
+        let push = |reason, message: &str, severity| {
+            queue.push(Event { node: "a".parse().unwrap(), reason, message: message.into(), severity });
         };
         for number in (0..12).chain([5]) {
-            push("Repaired", &number.to_string(), true);
+            push("Repaired", &number.to_string(), Severity::Repair);
         }
-        push("Paused", "repairs are paused", false);
-        push("BackupFailed", "no space", true);
+        push("Paused", "repairs are paused", Severity::Normal);
+        push("BucketUnreachable", "connection refused", Severity::Failure);
         queue.waiting().clear();
 
         let repairs = queue.repairs();

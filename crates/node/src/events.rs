@@ -11,7 +11,7 @@ use kubestead_spec::{Digest, Name};
 use serde_json::json;
 
 use crate::Agent;
-use crate::event_queue::Queued;
+use crate::event_queue::{Queued, Severity};
 
 const RETRY: Duration = Duration::from_secs(3);
 const EVENTS: &str = "/api/v1/namespaces/default/events";
@@ -26,7 +26,7 @@ async fn write(client: &Client, own: &Name, Queued { event, count, at }: &Queued
         // `kubectl describe node` finds Events that have the node's name in place of its UID.
         "involvedObject": {"apiVersion": "v1", "kind": "Node", "name": event.node, "uid": event.node},
         "source": {"component": "kubestead", "host": own},
-        "type": if event.warning { "Warning" } else { "Normal" },
+        "type": if event.severity == Severity::Normal { "Normal" } else { "Warning" },
         "reason": event.reason,
         "message": event.message,
         "count": count,

@@ -51,7 +51,7 @@ use std::sync::Arc;
 
 pub use agent::Agent;
 use anyhow::Result;
-pub use event_queue::Event;
+pub use event_queue::{Event, Severity};
 pub use install::{connect, connect_api, install};
 pub use join::{JoinOptions, join};
 use kubestead_network::Netlink;

@@ -47,7 +47,7 @@ use crate::counts::Drift;
 use crate::join::Joiner;
 use crate::probe::Prober;
 use crate::wait::{Wait, Work};
-use crate::{Agent, Event, facts, takeover, watchdog};
+use crate::{Agent, Event, Severity, facts, takeover, watchdog};
 
 /// The state that the loop keeps between passes. None of it has to survive a restart of the agent.
 struct Pass {
@@ -160,20 +160,21 @@ impl Pass {
         let agent = &self.agent;
         let paused = findings.paused;
         let node = agent.name();
-        let record =
-            |reason, message, warning| node.clone().map(|node| agent.record(Event { node, reason, message, warning }));
+        let record = |reason, message, severity| {
+            node.clone().map(|node| agent.record(Event { node, reason, message, severity }))
+        };
         if std::mem::replace(&mut self.paused, paused) != paused {
             let (reason, message) =
                 if paused { ("Paused", "repairs are paused") } else { ("Resumed", "repairs go on") };
             tracing::info!("{message}");
-            record(reason, message.into(), false);
+            record(reason, message.into(), Severity::Normal);
         }
         let mut counts = agent.counts();
         counts.passes += 1;
         counts.last_pass = tokio::time::Instant::now();
         for (kind, what) in findings.repairs.drain(..) {
             *counts.repairs.entry(kind).or_default() += 1;
-            record("Repaired", what, true);
+            record("Repaired", what, Severity::Repair);
         }
     }
 

@@ -156,7 +156,10 @@ pub fn prometheus_scrapes_every_target_and_fires_the_backup_alert(cluster: &mut 
     let codes =
         "for path in healthz healthz/upkeep; do curl -s -o /dev/null -w '%{http_code} ' 127.0.0.1:6448/$path; done";
     assert_eq!(cluster.on("cp-1", codes).ok(), "200 503");
-    cluster.run(&["status", "--check"]).fails(1, &["bucket"]);
+    let status = cluster.run(&["status", "--check", "-o", "json"]).fails(1, &[]);
+    let status: Value = serde_json::from_str(&status.stdout).unwrap();
+    assert!(status["problems"][0]["cause"].as_str().unwrap().contains("cannot use the bucket"), "{status:#}");
+    assert!(!status["repairs"].to_string().contains("bucket"), "a failure is no repair: {status:#}");
     await_backup_alert(cluster, &["firing"]);
     assert!(cluster.metric("cp-1", "backup_failures_total") > 1);
 
