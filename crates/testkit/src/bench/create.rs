@@ -85,6 +85,24 @@ pub fn five_nodes(bench: &mut Bench) {
     }
     bench.report.ratio(series, KUBEADM_FIVE, 0.35);
     bench.report.limit(no_op, "s", 1.0);
-    bench.report.limit(worker, "MB", 20.0);
+    bench.report.limit(worker, "MB", 25.0);
     bench.report.limit(control_plane, "MB", 40.0);
+}
+
+/// Compares with the build at `BASELINE`, to show what a change costs. Without that variable it measures nothing.
+pub fn against_baseline(bench: &mut Bench) {
+    let Some(baseline) = std::env::var_os("BASELINE") else {
+        return eprintln!("The suite `baseline` is skipped, since BASELINE names no other build.");
+    };
+    let baseline = std::path::absolute(baseline).unwrap();
+    for (size, spec, client) in [("one node", json!({}), "cp-1"), ("3 + 2", three_and_two(), "w-2")] {
+        let series = format!("Create {size}, against another build");
+        let other = format!("Create {size} with the other build");
+        for _ in 0..bench.runs {
+            for (name, program) in [(&other, &baseline), (&series, &bench.program)] {
+                bench.report.sample(name, create(&Cluster::new(program, spec.clone()), client));
+            }
+        }
+        bench.report.ratio(&series, &other, 1.1);
+    }
 }

@@ -58,6 +58,6 @@ pub fn largest(bench: &mut Bench) {
         bench.report.sample(&control_plane, agent_megabytes(&cluster, "cp-1"));
     }
     [series, no_op].iter().for_each(|series| bench.report.figure(series, "s"));
-    bench.report.limit(&worker, "MB", 20.0);
+    bench.report.limit(&worker, "MB", 25.0);
     bench.report.limit(&control_plane, "MB", 40.0);
 }

@@ -8,7 +8,6 @@ mod change;
 mod create;
 mod grow;
 mod healing;
-
 mod policies;
 mod recover;
 mod report;
@@ -30,6 +29,7 @@ type Suite = (&'static str, fn(&mut Bench));
 const SUITES: &[Suite] = &[
     ("one", create::one_node),
     ("five", create::five_nodes),
+    ("baseline", create::against_baseline),
     ("add", grow::one_more_worker),
     ("largest", grow::largest),
     ("simulated", simulated::growth),
