@@ -14,9 +14,10 @@ pub(super) struct RunScope<'a> {
     has_control_plane: bool,
 }
 
-/// Returns whether the host shows a cause that no step brings about. A component's errors are usual while it starts.
+/// Returns whether the host shows a cause that no step brings about. A component's errors are usual while it starts,
+/// and its drop-ins are named whenever it fails.
 fn has_host_fault(report: &Report) -> bool {
-    report.status.faults.iter().any(|fault| fault.kind != FaultKind::ComponentError)
+    report.status.faults.iter().any(|fault| !matches!(fault.kind, FaultKind::ComponentError | FaultKind::DropIn))
 }
 
 /// Returns whether a node of the cluster file has yet to be healthy for the first time.

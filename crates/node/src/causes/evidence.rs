@@ -41,15 +41,14 @@ impl Evidence {
         Some(self.fault(FaultKind::OutOfMemory, format!("{component} is OOM-killed: {why}"), cure))
     }
 
-    fn drop_in(&self) -> Option<Fault> {
+    fn local_drop_ins(&self) -> Option<String> {
         let local: Vec<String> = self.drop_ins.iter().filter(|own| own.is_local()).map(DropIn::describe).collect();
-        let drop_ins = match local.len() {
+        let noun = match local.len() {
             0 => return None,
             1 => "the drop-in",
             _ => "the drop-ins",
         };
-        let cause = format!("{} fails, and its unit is changed by {drop_ins} {}", self.component, local.join(", "));
-        Some(self.fault(FaultKind::DropIn, cause, format!("correct or remove what is not meant to be there, {RELOAD}")))
+        Some(format!("{noun} {}", local.join(", ")))
     }
 
     /// Returns what the component's log says, as words that follow its name.
@@ -79,11 +78,23 @@ impl Evidence {
             return vec![fault];
         }
         let component = self.component;
-        let error = self.complaint().map(|complaint| {
-            let cure = format!("read more with `kubestead logs NODE {component}`");
-            self.fault(FaultKind::ComponentError, format!("{component} {complaint}"), cure)
-        });
-        self.drop_in().into_iter().chain(error).collect()
+        let read = format!("read more with `kubestead logs NODE {component}`");
+        match (self.complaint(), self.local_drop_ins()) {
+            (None, None) => Vec::new(),
+            (Some(complaint), None) => {
+                vec![self.fault(FaultKind::ComponentError, format!("{component} {complaint}"), read)]
+            }
+            // A drop-in may be harmless, so the component's own words come first.
+            (complaint, Some(drop_ins)) => {
+                let complaint = complaint.unwrap_or("fails".into());
+                let cause = format!("{component} {complaint}; its unit is changed by {drop_ins}");
+                vec![self.fault(
+                    FaultKind::DropIn,
+                    cause,
+                    format!("{read}; if a drop-in is at fault, correct it {RELOAD}"),
+                )]
+            }
+        }
     }
 }
 
@@ -139,10 +150,9 @@ mod tests {
         ];
         assert_eq!(
             causes(Symptom::Crashes, &entries, Some("# a=b\nEnvironment=A=1 \\\nTOKEN=hush\nTasksMax=3"), true),
-            [
-                format!("kubelet fails, and its unit is changed by the drop-in {PATH} (Environment, TasksMax=3)"),
-                "kubelet keeps exiting: bad file".to_owned()
-            ]
+            [format!(
+                "kubelet keeps exiting: bad file; its unit is changed by the drop-in {PATH} (Environment, TasksMax=3)"
+            )]
         );
     }
 

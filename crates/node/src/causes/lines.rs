@@ -30,7 +30,8 @@ const AWAY: [&str; 17] = [
     "election lost",
 ];
 /// Plain lines with which a program gives up. Its usage or a stack trace may follow.
-const LAST_WORDS: [&str; 6] = ["Error: ", "panic: ", "fatal error: ", "flag provided but", "invalid value ", "× "];
+const LAST_WORDS: [&str; 7] =
+    ["Error: ", "panic: ", "fatal error: ", "runtime/cgo: ", "flag provided but", "invalid value ", "× "];
 /// Messages of Kubernetes that add nothing to the error that comes with them.
 const COMMAND_FAILED: &str = "command failed";
 const UNHANDLED: &str = "Unhandled Error";
@@ -168,7 +169,7 @@ mod tests {
 
     #[test]
     fn the_last_words_of_each_component_are_found_among_what_follows_them() {
-        let cases: [(&[&str], &str); 7] = [
+        let cases: [(&[&str], &str); 8] = [
             (
                 &[
                     r#"E0102 05:11:50.265267      66 run.go:72] "command failed" err="unknown flag: \"--x\"""#,
@@ -187,6 +188,7 @@ mod tests {
                 "cannot serve: bad root",
             ),
             (&["[INFO] starting", "Corefile:3 - Unknown directive 'x'"], "Corefile:3 - Unknown directive 'x'"),
+            (&["runtime/cgo: pthread_create failed", "SIGABRT: abort", "gs 0x0"], "runtime/cgo: pthread_create failed"),
             (&["panic: oops", "", "goroutine 1 [running]:", "\tmain.go:1"], "panic: oops"),
         ];
         for (lines, expected) in cases {
