@@ -1,12 +1,15 @@
 //! When a disk can no longer serve a node. Preflight and the agent judge by the same rule.
 
+use std::path::Path;
+
 use serde::Serialize;
 
 use crate::node::Component;
 use crate::{Diagnostic, layout};
 
-/// The folders that a node writes to, each with the component that needs it if only one does.
-pub const FOLDERS: [(&str, Option<Component>); 7] = [
+/// The folders that a node writes to, each with the component that needs it if only one does. A folder follows
+/// the one that holds it.
+pub const FOLDERS: [(&str, Option<Component>); 9] = [
     (layout::ETCD_DATA, Some(Component::Etcd)),
     (layout::CONTAINERD_DATA, Some(Component::Containerd)),
     (layout::CRIO_DATA, Some(Component::Crio)),
@@ -14,6 +17,8 @@ pub const FOLDERS: [(&str, Option<Component>); 7] = [
     (layout::STATE, None),
     ("/run", None),
     ("/var/log", None),
+    ("/var/lib/kubelet/pods", Some(Component::Kubelet)),
+    ("/var/log/pods", Some(Component::Kubelet)),
 ];
 
 /// A disk is full with less than this many bytes free, which is the size of one file of etcd's write-ahead log. On a
@@ -38,10 +43,13 @@ pub struct FileSystem {
 
 impl FileSystem {
     /// Adds this measurement to a list that has each file system once. A read-only mount stays apart from a writable
-    /// one of the same device.
-    pub fn add_to(self, all: &mut Vec<Self>) {
+    /// one of the same device, and a folder is left out beside the one that holds it.
+    pub fn add_to(mut self, all: &mut Vec<Self>) {
         match all.iter_mut().find(|known| known.device == self.device && known.read_only == self.read_only) {
-            Some(known) => known.folders.extend(self.folders),
+            Some(known) => {
+                self.folders.retain(|folder| !known.folders.iter().any(|outer| Path::new(folder).starts_with(outer)));
+                known.folders.extend(self.folders);
+            }
             None => all.push(self),
         }
     }
@@ -68,6 +76,18 @@ mod tests {
     fn cause(size: u64, free: u64, inodes: u64, free_inodes: u64) -> Option<String> {
         let disk = FileSystem { folders: vec!["/run".into()], size, free, inodes, free_inodes, ..Default::default() };
         disk.fault().map(|fault| fault.cause)
+    }
+
+    #[test]
+    fn an_inner_folder_is_named_only_if_it_has_a_disk_of_its_own() {
+        let mut all = Vec::new();
+        for (device, folder) in
+            [(1, "/var/lib/kubelet"), (1, "/var/log"), (1, "/var/lib/kubelet/pods"), (2, "/var/log/pods")]
+        {
+            FileSystem { device, folders: vec![folder.into()], ..Default::default() }.add_to(&mut all);
+        }
+        let folders: Vec<String> = all.iter().map(|disk| disk.folders.join(" ")).collect();
+        assert_eq!(folders, ["/var/lib/kubelet /var/log", "/var/log/pods"]);
     }
 
     #[test]

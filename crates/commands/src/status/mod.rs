@@ -4,6 +4,8 @@ mod addons;
 mod encryption;
 mod etcd;
 mod hosts;
+mod kubelets;
+mod leaders;
 mod model;
 mod new_pods;
 mod nodes;
@@ -58,6 +60,20 @@ pub(crate) async fn observe(run: &Run, listing: &Listing) -> Result<Observed> {
     Ok(observed)
 }
 
+/// Returns the problems that no node can see, and that only requests to the API show.
+async fn seen_through_api(run: &Run, observed: &Observed) -> Vec<Problem> {
+    let Ok(server) = run.api_server(observed).await else { return Vec::new() };
+    let client = &server.client;
+    let is_well = |name: &&Name| !observed.is_paused(name) && serving::node_waits(observed, name).is_empty();
+    let well = observed.machines.keys().filter(is_well).cloned().collect();
+    let (leaders, admission, kubelets) = tokio::join!(
+        leaders::problems(client, observed),
+        new_pods::admission(client),
+        kubelets::problems(client, well)
+    );
+    leaders.into_iter().chain(admission).chain(kubelets).collect()
+}
+
 /// Returns the status with all that takes further requests: etcd's leader, the add-ons and `api.address`.
 pub(crate) async fn measure(run: &Run, listing: &Listing, observed: &Observed) -> Result<Status> {
     let mut status = status_of(run, observed)?;
@@ -66,11 +82,7 @@ pub(crate) async fn measure(run: &Run, listing: &Listing, observed: &Observed) -
     add_pull_status(run, observed, &scope, &mut status).await;
     let through_api = async {
         observed.api.as_ref().ok()?;
-        Some(tokio::join!(
-            addon_statuses(run, observed),
-            address_fault(run, observed),
-            new_pods::admission(run, observed)
-        ))
+        Some(tokio::join!(addon_statuses(run, observed), address_fault(run, observed), seen_through_api(run, observed)))
     };
     let (etcd, upgrade, through_api) =
         tokio::join!(etcd::etcd_status(run, observed), problems::unfinished_upgrade(run, observed), through_api);
@@ -78,10 +90,11 @@ pub(crate) async fn measure(run: &Run, listing: &Listing, observed: &Observed) -
     if let Some(problem) = upgrade.filter(|_| !scope.has_steps()) {
         status.add(problem, false);
     }
-    let Some((addons, address, admission)) = through_api else { return Ok(status) };
+    let Some((addons, address, found)) = through_api else { return Ok(status) };
     let nodes = observed.api.iter().flat_map(|api| api.nodes.values()).map(|node| &**node);
-    for problem in admission.into_iter().chain(new_pods::cordons(nodes)) {
-        // A run cordons nodes, and evicts webhooks' pods.
+    status.warnings.extend(new_pods::taints(nodes.clone()));
+    for problem in found.into_iter().chain(new_pods::cordons(nodes)) {
+        // A run cordons nodes, restarts leaders and kubelets, and evicts webhooks' pods.
         status.add(problem, scope.has_steps());
     }
     match address {

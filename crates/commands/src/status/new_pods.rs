@@ -1,10 +1,8 @@
-//! What keeps new pods from starting although every node is well: cordons, and admission webhooks that are down.
+//! What keeps new pods from starting although every node is well: cordons, taints, and admission webhooks that are down.
 
 use anyhow::Result;
-use kubestead_engine::Run;
 use kubestead_k8s::Node;
 use kubestead_kubeapi::{Client, JSON, Method, refusal};
-use kubestead_plan::Observed;
 use kubestead_plan::health::Problem;
 use serde_json::{Value, json};
 
@@ -12,12 +10,21 @@ use super::problems::of_cluster;
 
 const ADMISSION: &str = "/apis/admissionregistration.k8s.io/v1";
 
+/// Returns whether a node has a lasting taint that keeps ordinary pods away.
+fn repels(node: &Node) -> bool {
+    let mut lasting = node.spec.taints.iter().filter(|taint| !taint.key.starts_with("node.kubernetes.io/"));
+    lasting.any(|taint| taint.effect != "PreferNoSchedule")
+}
+
+/// Returns a warning if no node takes an ordinary pod. That is no problem, since every pool may be set aside on purpose.
+pub(super) fn taints<'a>(nodes: impl Iterator<Item = &'a Node>) -> Option<String> {
+    let mut nodes = nodes.peekable();
+    let is_closed = nodes.peek().is_some() && nodes.all(repels);
+    is_closed.then(|| "every node has a taint, so only pods that tolerate one are scheduled".into())
+}
+
 /// Returns a problem if all the nodes that would take an ordinary pod are cordoned.
 pub(super) fn cordons<'a>(nodes: impl Iterator<Item = &'a Node>) -> Option<Problem> {
-    let repels = |node: &Node| {
-        let mut lasting = node.spec.taints.iter().filter(|taint| !taint.key.starts_with("node.kubernetes.io/"));
-        lasting.any(|taint| taint.effect != "PreferNoSchedule")
-    };
     let takers: Vec<&Node> = nodes.filter(|node| !repels(node)).collect();
     let first = takers.first().filter(|_| takers.iter().all(|node| node.spec.unschedulable))?;
     let cure = format!("run `kubectl uncordon {}`, or `kubestead apply` if a run has left it so", first.metadata.name);
@@ -34,9 +41,8 @@ async fn has_webhooks(client: &Client) -> Result<bool> {
 }
 
 /// Asks for a pod as a dry run, and returns a problem if the API fails. A policy that forbids this pod is no failure.
-pub(super) async fn admission(run: &Run, observed: &Observed) -> Option<Problem> {
-    let client = run.api_server(observed).await.ok()?.client;
-    if !has_webhooks(&client).await.ok()? {
+pub(super) async fn admission(client: &Client) -> Option<Problem> {
+    if !has_webhooks(client).await.ok()? {
         return None;
     }
     let container = json!({"name": "check", "image": "check", "securityContext": {
@@ -67,5 +73,13 @@ mod tests {
         assert!(is_problem(&[&control_plane, &cordoned]));
         assert!(!is_problem(&[&control_plane, &cordoned, &json!({})]));
         assert!(!is_problem(&[&control_plane]));
+    }
+
+    #[test]
+    fn taints_are_a_warning_only_if_every_node_has_one() {
+        let tainted: Node = kubestead_k8s::read(&json!({"spec": {"taints": [{"key": "a", "effect": "NoSchedule"}]}}));
+        assert!(taints([&tainted].into_iter()).is_some());
+        assert_eq!(taints([&tainted, &Node::default()].into_iter()), None);
+        assert_eq!(taints([].into_iter()), None);
     }
 }

@@ -22,7 +22,7 @@ pub(super) fn of_cluster(cause: impl Into<String>, cure: impl Into<String>) -> P
     Problem { node: None, cause: cause.into(), cure: cure.into(), follows: Vec::new() }
 }
 
-fn of_node(node: &Name, cause: impl Into<String>, cure: impl Into<String>) -> Problem {
+pub(super) fn of_node(node: &Name, cause: impl Into<String>, cure: impl Into<String>) -> Problem {
     Problem { node: Some(node.clone()), ..of_cluster(cause, cure) }
 }
 

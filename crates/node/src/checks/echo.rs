@@ -1,13 +1,13 @@
 //! The exchange of packets between the check pods of two nodes.
 //!
-//! It uses UDP, because host firewalls often let pings through while they stop everything else.
+//! It uses UDP and TCP, because host firewalls often let pings through while they stop everything else.
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
-use tokio::net::UdpSocket;
-use tokio::time::timeout;
+use anyhow::{Context, Result, anyhow, ensure};
+use tokio::net::{TcpListener, TcpStream, UdpSocket};
+use tokio::time::{sleep, timeout};
 
 /// This port is open only inside the check pod's namespace.
 pub(super) const PORT: u16 = 6451;
@@ -15,9 +15,26 @@ pub(super) const PORT: u16 = 6451;
 const HEADERS: usize = 28;
 const TRIES: u32 = 4;
 const WAIT: Duration = Duration::from_millis(400);
+/// This leaves time for the kernel to send a lost first packet again.
+const CONNECT: Duration = Duration::from_secs(2);
+
+/// Starts to answer other check pods at an address, and returns that address.
+pub(super) async fn listen(address: SocketAddr, mtu: u16) -> Result<SocketAddr> {
+    let listener = TcpListener::bind(address).await?;
+    let address = listener.local_addr()?;
+    tokio::spawn(serve(UdpSocket::bind(address).await?, mtu));
+    tokio::spawn(async move {
+        loop {
+            if listener.accept().await.is_err() {
+                sleep(WAIT).await;
+            }
+        }
+    });
+    Ok(address)
+}
 
 /// Answers each datagram with one of the same size, which begins with this end's MTU.
-pub(super) async fn serve(socket: UdpSocket, mtu: u16) {
+async fn serve(socket: UdpSocket, mtu: u16) {
     let mut buffer = vec![0; usize::from(mtu) - HEADERS];
     loop {
         // Two of these servers must not answer each other for ever.
@@ -49,12 +66,16 @@ async fn exchange(peer: SocketAddr, size: usize) -> Result<u16> {
     Err(failure)
 }
 
-/// Exchanges a small packet with another check pod, and then the largest that TCP between the two would send.
+/// Exchanges a small packet with another check pod, and then the largest that TCP between the two would send. Then it
+/// opens a connection.
 pub(super) async fn reach(peer: SocketAddr, mtu: u16) -> Result<()> {
     const SMALL: usize = HEADERS + 2;
     let largest = usize::from(mtu.min(exchange(peer, SMALL).await?)).max(SMALL);
     let lost = || format!("small packets arrive, but those of {largest} bytes are lost, so a link's MTU is too small");
-    exchange(peer, largest).await.ok().with_context(lost).map(drop)
+    exchange(peer, largest).await.ok().with_context(lost)?;
+    let connected = matches!(timeout(CONNECT, TcpStream::connect(peer)).await, Ok(Ok(_)));
+    ensure!(connected, "UDP arrives, but TCP does not");
+    Ok(())
 }
 
 #[cfg(test)]
@@ -77,17 +98,20 @@ mod tests {
 
     #[tokio::test]
     async fn two_ends_with_different_mtus_agree_on_the_smaller() {
-        let socket = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap();
-        let address = socket.local_addr().unwrap();
-        tokio::spawn(serve(socket, 1450));
+        let address = listen((Ipv4Addr::LOCALHOST, 0).into(), 1450).await.unwrap();
         reach(address, 8950).await.unwrap();
         reach(address, 1280).await.unwrap();
     }
 
     #[tokio::test]
     async fn a_path_that_loses_only_large_packets_is_named_as_such() {
-        reach(server(1450, 1450).await, 1450).await.unwrap();
         let error = reach(server(1450, 1449).await, 1450).await.unwrap_err();
         assert!(error.to_string().contains("those of 1450 bytes are lost"), "{error}");
+    }
+
+    #[tokio::test]
+    async fn a_path_that_takes_only_udp_is_named_as_such() {
+        let error = reach(server(1450, 1450).await, 1450).await.unwrap_err();
+        assert_eq!(error.to_string(), "UDP arrives, but TCP does not");
     }
 }

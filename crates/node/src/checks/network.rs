@@ -16,7 +16,7 @@ use kubestead_spec::Cidr;
 use kubestead_spec::layout::port;
 use kubestead_spec::node::NodeSpec;
 use kubestead_spec::roster::Roster;
-use tokio::net::{TcpStream, UdpSocket};
+use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::record::Record;
@@ -54,11 +54,8 @@ pub(super) fn results(subject: &Subject, last: Option<&Round>) -> Vec<CheckResul
 
 async fn make_pod(netlink: &Netlink, range: Cidr, mtu: u32) -> Result<CheckPod> {
     let pod = CheckPod::make(netlink, range, mtu).await?;
-    let listen = async move {
-        let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, echo::PORT)).await?;
-        tokio::spawn(echo::serve(socket, packet_size(mtu)));
-        Ok(())
-    };
+    let listen =
+        async move { echo::listen((Ipv4Addr::UNSPECIFIED, echo::PORT).into(), packet_size(mtu)).await.map(drop) };
     pod.run(listen).await.map(|()| pod)
 }
 

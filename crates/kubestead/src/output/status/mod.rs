@@ -27,7 +27,7 @@ pub fn duration(seconds: i64) -> String {
 }
 
 pub fn bytes(bytes: u64) -> String {
-    if bytes < 10 << 30 { format!("{} MiB", bytes >> 20) } else { format!("{} GiB", bytes >> 30) }
+    if bytes < 10 << 30 { format!("{} MiB", bytes.div_ceil(1 << 20)) } else { format!("{} GiB", bytes >> 30) }
 }
 
 pub fn verdict(status: &Status) -> String {

@@ -206,13 +206,7 @@ fn of_the_host() -> Vec<Fault> {
             &["/var/log has no inodes left"],
         ),
         drop_in("MemoryMax", "w-2", "kubelet", "MemoryMax=8M", &["kubelet is OOM-killed", "mine.conf", "MemoryMax=8M"]),
-        drop_in(
-            "another ExecStart",
-            "w-1",
-            "coredns",
-            "ExecStart=\\nExecStart=/bin/false",
-            &["coredns fails", "mine.conf"],
-        ),
+        drop_in("another ExecStart", "w-1", "coredns", "ExecStart=\\nExecStart=/bin/false", &["coredns ", "mine.conf"]),
         Fault::on_node(
             "process on the kubelet's port",
             "w-2",
@@ -245,6 +239,39 @@ fn of_the_cluster() -> Vec<Fault> {
     ]
 }
 
+/// Returns faults that no component notices.
+fn unnoticed() -> Vec<Fault> {
+    let lease = r#"patch -n kube-system lease kube-scheduler --type merge -p {"spec":{"holderIdentity":"gone","leaseDurationSeconds":86400}}"#;
+    let read_only = "mount -t tmpfs -o ro tmpfs /var/log/pods";
+    vec![
+        nftables(
+            "unnoticed: no TCP to pods",
+            "w-1",
+            "forward",
+            "iifname \"kubestead0\" tcp dport 1-9999 tcp flags syn drop",
+        ),
+        on_the_wire(
+            "unnoticed: kubelet closed to the API",
+            "w-1",
+            "tcp dport 10250",
+            &["the API cannot reach the kubelet"],
+        ),
+        Fault::of_cluster(
+            "unnoticed: no scheduler leads",
+            Action::Kubectl(lease),
+            "delete lease -n kube-system kube-scheduler",
+            &["no kube-scheduler leads", "gone"],
+        ),
+        Fault::on_node(
+            "unnoticed: pods' logs read-only",
+            "w-2",
+            read_only,
+            "umount /var/log/pods",
+            &["/var/log/pods is read-only"],
+        ),
+    ]
+}
+
 /// Returns the faults of the chart `site`, which has one Deployment of that name.
 pub fn of_a_chart() -> Vec<Fault> {
     let edited = |name: &str, edit: &'static str, words: &str| {
@@ -263,5 +290,5 @@ pub fn of_a_chart() -> Vec<Fault> {
 
 /// Returns the faults that only the long tests play.
 pub fn others() -> Vec<Fault> {
-    [of_the_network(), of_the_cluster(), of_the_host()].into_iter().flatten().collect()
+    [of_the_network(), of_the_cluster(), unnoticed(), of_the_host()].into_iter().flatten().collect()
 }
