@@ -82,10 +82,17 @@ fn answer(model: &mut Model, node: &Name, request: &Request) -> Answer {
     let machine = model.machines.get(node).filter(|machine| machine.units.works(Component::ApiServer));
     let encryption_key = machine.and_then(|machine| machine.units.encryption_keys.first().cloned());
     let journal = model.journal.clone();
+    let kubelet = request.path.strip_prefix("/api/v1/nodes/").and_then(|rest| rest.strip_suffix("/proxy/healthz"));
+    let kubelet_works = kubelet.map(|name| {
+        model.machines.iter().any(|(own, machine)| own.as_str() == name && machine.units.works(Component::Kubelet))
+    });
     let (Some(encryption_key), Some(etcd)) = (encryption_key, model.live_etcd_mut()) else {
         return refuse(StatusCode::SERVICE_UNAVAILABLE, "the server is not ready");
     };
-    if ["/readyz", "/metrics"].contains(&request.path.as_str()) {
+    if kubelet_works == Some(false) {
+        return refuse(StatusCode::SERVICE_UNAVAILABLE, "the kubelet does not answer");
+    }
+    if kubelet.is_some() || ["/readyz", "/metrics"].contains(&request.path.as_str()) {
         return Ok("ok".into());
     }
     let object = requests::answer(&mut etcd.store, request, &encryption_key)?;
