@@ -7,7 +7,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
+
+use super::callers::Callers;
 
 /// This port is open only inside the check pod's namespace.
 pub(super) const PORT: u16 = 6451;
@@ -19,14 +21,15 @@ const WAIT: Duration = Duration::from_millis(400);
 const CONNECT: Duration = Duration::from_secs(2);
 
 /// Starts to answer other check pods at an address, and returns that address.
-pub(super) async fn listen(address: SocketAddr, mtu: u16) -> Result<SocketAddr> {
+pub(super) async fn listen(address: SocketAddr, mtu: u16, callers: Callers) -> Result<SocketAddr> {
     let listener = TcpListener::bind(address).await?;
     let address = listener.local_addr()?;
-    tokio::spawn(serve(UdpSocket::bind(address).await?, mtu));
+    tokio::spawn(serve(UdpSocket::bind(address).await?, mtu, callers.clone()));
     tokio::spawn(async move {
         loop {
-            if listener.accept().await.is_err() {
-                sleep(WAIT).await;
+            match listener.accept().await {
+                Ok((_, caller)) => callers.note_connection(caller.ip()),
+                Err(_) => sleep(WAIT).await,
             }
         }
     });
@@ -34,13 +37,14 @@ pub(super) async fn listen(address: SocketAddr, mtu: u16) -> Result<SocketAddr> 
 }
 
 /// Answers each datagram with one of the same size, which begins with this end's MTU.
-async fn serve(socket: UdpSocket, mtu: u16) {
+async fn serve(socket: UdpSocket, mtu: u16, callers: Callers) {
     let mut buffer = vec![0; usize::from(mtu) - HEADERS];
     loop {
         // Two of these servers must not answer each other for ever.
         if let Ok((size, sender)) = socket.recv_from(&mut buffer).await
             && sender.port() != PORT
         {
+            callers.note_datagram(sender.ip(), Instant::now());
             buffer[..2].copy_from_slice(&mtu.to_be_bytes());
             let _ = socket.send_to(&buffer[..size], sender).await;
         }
@@ -98,7 +102,7 @@ mod tests {
 
     #[tokio::test]
     async fn two_ends_with_different_mtus_agree_on_the_smaller() {
-        let address = listen((Ipv4Addr::LOCALHOST, 0).into(), 1450).await.unwrap();
+        let address = listen((Ipv4Addr::LOCALHOST, 0).into(), 1450, Callers::default()).await.unwrap();
         reach(address, 8950).await.unwrap();
         reach(address, 1280).await.unwrap();
     }

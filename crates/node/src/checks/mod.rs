@@ -4,6 +4,7 @@
 //! The checks run beside the passes, because a failing one takes seconds. A pass tells them what the node runs, and puts
 //! their last results into the node's status.
 
+mod callers;
 mod causes;
 mod echo;
 mod network;

@@ -19,6 +19,7 @@ use kubestead_spec::roster::Roster;
 use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep, timeout};
 
+use super::callers::Callers;
 use super::record::Record;
 use super::targets::{self, Provider, Target};
 use super::{Subject, echo, publish};
@@ -52,10 +53,11 @@ pub(super) fn results(subject: &Subject, last: Option<&Round>) -> Vec<CheckResul
     vec![CheckResult { kind: CheckKind::Api, peer: None, state }]
 }
 
-async fn make_pod(netlink: &Netlink, range: Cidr, mtu: u32) -> Result<CheckPod> {
+async fn make_pod(netlink: &Netlink, range: Cidr, mtu: u32, callers: Callers) -> Result<CheckPod> {
     let pod = CheckPod::make(netlink, range, mtu).await?;
-    let listen =
-        async move { echo::listen((Ipv4Addr::UNSPECIFIED, echo::PORT).into(), packet_size(mtu)).await.map(drop) };
+    let listen = async move {
+        echo::listen((Ipv4Addr::UNSPECIFIED, echo::PORT).into(), packet_size(mtu), callers).await.map(drop)
+    };
     pod.run(listen).await.map(|()| pod)
 }
 
@@ -64,7 +66,7 @@ fn packet_size(mtu: u32) -> u16 {
 }
 
 /// Makes the check pod, or makes it anew if the host has lost its link or its route.
-async fn keep_pod(pod: &mut Option<CheckPod>, netlink: &Netlink, subject: &Subject) -> Result<()> {
+async fn keep_pod(pod: &mut Option<CheckPod>, netlink: &Netlink, subject: &Subject, callers: &Callers) -> Result<()> {
     let Some(network) = subject.spec().network else {
         *pod = None;
         return Ok(());
@@ -76,7 +78,7 @@ async fn keep_pod(pod: &mut Option<CheckPod>, netlink: &Netlink, subject: &Subje
         return Ok(());
     }
     *pod = None;
-    *pod = Some(make_pod(netlink, network.range, mtu).await?);
+    *pod = Some(make_pod(netlink, network.range, mtu, callers.clone()).await?);
     Ok(())
 }
 
@@ -145,6 +147,7 @@ async fn attempt(
 #[derive(Default)]
 struct Rounds {
     pod: Option<CheckPod>,
+    callers: Callers,
     records: BTreeMap<Target, Record>,
     /// The generation and the roster's serial of the last round.
     inputs: Option<(u64, u64)>,
@@ -178,7 +181,7 @@ impl Rounds {
         if self.inputs.replace(inputs) != Some(inputs) {
             self.records.values_mut().for_each(Record::forget_success);
         }
-        let wired = keep_pod(&mut self.pod, netlink, subject).await;
+        let wired = keep_pod(&mut self.pod, netlink, subject, &self.callers).await;
         let wired = wired.map_err(|error| format!("the node cannot give a pod its network: {error:#}"));
         let pod = self.pod.as_ref();
         let attempts = targets.iter().map(|(target, _)| async {
@@ -188,7 +191,8 @@ impl Rounds {
         let outcomes = join_all(attempts).await;
 
         let now = Instant::now();
-        let mut round = Outcome { results: Vec::new(), is_worth_tracing: false, pause: PERIOD };
+        let is_worth_tracing = self.callers.longest_failure(now) >= WORTH_TRACING;
+        let mut round = Outcome { results: Vec::new(), is_worth_tracing, pause: PERIOD };
         for ((target, provider), outcome) in targets.into_iter().zip(outcomes) {
             let record = self.records.entry(target.clone()).or_default();
             let counts = provider == Provider::Kubestead || has_ever_passed(&agent.root, &target, outcome.is_ok());
