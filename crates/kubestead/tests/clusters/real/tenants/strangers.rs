@@ -91,7 +91,11 @@ pub fn they_reach_the_api_and_what_is_published_until_they_are_trusted(cluster: 
         cluster.run(&["pause", "--yes", &cluster.node(node)]).ok();
         cluster.on(node, "nft delete table inet kubestead-firewall").ok();
     }
-    assert_reaches(&all);
+    // After an outage of the API, kube-proxy may back off for a minute before it sees the new Service.
+    eventually("every target to answer", || {
+        let reached = stranger.reaches(&targets, &all);
+        if reached == all { Ok(()) } else { Err(format!("only {reached:?}")) }
+    });
     assert!(reads_metadata(cluster));
     eventually("a forged packet", || forges_a_pod(cluster, &stranger).then_some(()).ok_or_else(String::new));
     for node in super::NODES {
