@@ -206,7 +206,13 @@ fn of_the_host() -> Vec<Fault> {
             &["/var/log has no inodes left"],
         ),
         drop_in("MemoryMax", "w-2", "kubelet", "MemoryMax=8M", &["kubelet is OOM-killed", "mine.conf", "MemoryMax=8M"]),
-        drop_in("another ExecStart", "w-1", "coredns", "ExecStart=\\nExecStart=/bin/false", &["coredns ", "mine.conf"]),
+        drop_in(
+            "another ExecStart",
+            "w-1",
+            "coredns",
+            "ExecStart=\\nExecStart=/bin/false",
+            &["coredns keeps exiting", "mine.conf"],
+        ),
         Fault::on_node(
             "process on the kubelet's port",
             "w-2",
